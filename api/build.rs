@@ -1,0 +1,18 @@
+//! Compiles the `.proto` files with protox, so that no `protoc` is needed.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const PUBLIC: [&str; 2] = ["spanmq/v1/broker.proto", "spanmq/v1/admin.proto"];
+const INTERNAL: [&str; 2] = ["spanmq/internal/v1/control.proto", "spanmq/internal/v1/bridge.proto"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("spanmq.v1.bin"), protox::compile(PUBLIC, ["proto"])?.encode_to_vec())?;
+
+    let all = protox::compile(PUBLIC.iter().chain(&INTERNAL), ["proto"])?;
+    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(all)?;
+    Ok(())
+}

@@ -1,0 +1,140 @@
+//! The catalogue of error reasons, and how they travel in a gRPC status.
+
+use std::collections::HashMap;
+
+use tonic::{Code, Status};
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::v1::Refusal;
+
+const DOMAIN: &str = "spanmq.io";
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $text:literal, $code:ident;)*) => {
+        /// Why a request failed. The text of each reason never changes.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Reason {
+            /// The value of `ErrorInfo.reason`.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $text,)* }
+            }
+
+            fn code(self) -> Code {
+                match self { $(Self::$variant => Code::$code,)* }
+            }
+
+            fn from_text(text: &str) -> Self {
+                match text { $($text => Self::$variant,)* _ => Self::Other }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// A destination, label or ID is malformed or too long.
+    InvalidName = "INVALID_NAME", InvalidArgument;
+    /// A subscription's pattern is malformed.
+    InvalidPattern = "INVALID_PATTERN", InvalidArgument;
+    /// A request breaks the rules of the API.
+    InvalidRequest = "INVALID_REQUEST", InvalidArgument;
+    /// A header's name is reserved.
+    ReservedHeader = "RESERVED_HEADER", InvalidArgument;
+    /// A body is over the network's limit.
+    BodyTooLarge = "BODY_TOO_LARGE", InvalidArgument;
+    /// A message's headers are over their limit.
+    HeadersTooLarge = "HEADERS_TOO_LARGE", InvalidArgument;
+    /// A delivery is larger than the consumer said it can read.
+    ResponseTooLarge = "RESPONSE_TOO_LARGE", FailedPrecondition;
+    /// A broker holds as many of something as it allows.
+    LimitReached = "LIMIT_REACHED", ResourceExhausted;
+    /// What the request names does not exist.
+    NotFound = "NOT_FOUND", NotFound;
+    /// The broker cannot serve now. The only reason that means "try again".
+    Unavailable = "UNAVAILABLE", Unavailable;
+    /// A message may or may not have been taken.
+    OutcomeUnknown = "OUTCOME_UNKNOWN", DeadlineExceeded;
+    /// A call did not end in time.
+    TimedOut = "TIMED_OUT", DeadlineExceeded;
+    /// The client was disconnected for good.
+    Quit = "QUIT", Aborted;
+    /// This release does not have the feature.
+    Unsupported = "UNSUPPORTED", Unimplemented;
+    /// A reason that this build does not know.
+    Other = "OTHER", Unknown;
+}
+
+/// A reason for programs and a sentence for people.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    reason: Reason,
+    message: String,
+}
+
+impl Error {
+    pub fn new(reason: Reason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let details = ErrorDetails::with_error_info(error.reason.as_str(), DOMAIN, HashMap::new());
+        Status::with_error_details(error.reason.code(), error.message, details)
+    }
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        let reason = match (status.get_details_error_info(), status.code()) {
+            (Some(info), _) => Reason::from_text(&info.reason),
+            (None, Code::DeadlineExceeded) => Reason::TimedOut,
+            (None, Code::Unimplemented) => Reason::Unsupported,
+            // A broker's own statuses all carry a reason, so these come from a broken connection.
+            (None, Code::Unavailable | Code::Unknown | Code::Internal | Code::Cancelled) => {
+                Reason::Unavailable
+            }
+            (None, _) => Reason::Other,
+        };
+        Self::new(reason, status.message())
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self { reason: error.reason.as_str().to_owned(), message: error.message }
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::new(Reason::from_text(&refusal.reason), refusal.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_survives_a_status() {
+        let error = Error::new(Reason::BodyTooLarge, "too large");
+        let status = Status::from(error.clone());
+        assert_eq!(status.code(), Code::InvalidArgument);
+        assert_eq!(status.get_details_error_info().unwrap().reason, "BODY_TOO_LARGE");
+        assert_eq!(Error::from(status), error);
+    }
+}

@@ -1,0 +1,36 @@
+//! What every part of spanmq shares: the gRPC API, names and patterns, limits, error reasons
+//! and the packed form of a batch.
+
+mod error;
+pub mod limits;
+mod name;
+pub mod packed;
+
+pub use error::{Error, Reason};
+pub use name::{Destination, Kind, Pattern};
+
+/// The API that applications use, generated from `proto/spanmq/v1`.
+pub mod v1 {
+    tonic::include_proto!("spanmq.v1");
+
+    /// The encoded descriptors of this package, for server reflection.
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("spanmq.v1");
+}
+
+/// What brokers and the operator say to each other. Not for applications.
+#[doc(hidden)]
+pub mod internal {
+    /// The newest plan format that this build reads, and the one it writes.
+    pub const PLAN_FORMAT: u32 = 1;
+    /// The protocol of the control stream.
+    pub const CONTROL_PROTOCOL: u32 = 1;
+
+    pub mod v1 {
+        tonic::include_proto!("spanmq.internal.v1");
+    }
+}
+
+/// The ID of the message with this number in this series.
+pub fn message_id(series: u64, sequence: u64) -> String {
+    format!("{series:016x}-{sequence}")
+}

@@ -1,0 +1,24 @@
+//! Sizes past which a request is refused.
+
+/// The largest body, unless the manifest says otherwise.
+pub const DEFAULT_MAX_BODY_BYTES: usize = 3 << 20;
+/// The most that a manifest may raise the body limit to.
+pub const MAX_BODY_BYTES: usize = 64 << 20;
+/// One message's encoded headers and options.
+pub const MAX_HEADER_BYTES: usize = 64 << 10;
+/// A destination, pattern, label or client ID.
+pub const MAX_NAME_BYTES: usize = 255;
+/// The largest gRPC message that anything reads: the largest body with room for the rest.
+pub const MAX_FRAME_BYTES: usize = MAX_BODY_BYTES + (2 << 20);
+/// What generated stubs read unless told otherwise.
+pub const DEFAULT_RESPONSE_BYTES: usize = 4 << 20;
+/// Streams on one connection.
+pub const MAX_STREAMS: u32 = 10_000;
+/// Brokers in one network.
+pub const MAX_BROKERS: usize = 256;
+/// Unsettled deliveries of a consumer that does not set its prefetch.
+pub const DEFAULT_PREFETCH: u32 = 32;
+/// The highest priority.
+pub const MAX_PRIORITY: u32 = 9;
+/// Headers with this prefix are the broker's own.
+pub const RESERVED_PREFIX: &str = "spanmq-";

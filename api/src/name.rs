@@ -1,0 +1,217 @@
+//! Destinations, and the patterns that match them.
+
+use std::{fmt, str::FromStr};
+
+use bytes::Bytes;
+
+use crate::{Error, Reason, limits::MAX_NAME_BYTES};
+
+/// Whether a message goes to one consumer or to all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Queue,
+    Topic,
+}
+
+/// Both prefixes are this long.
+const PREFIX_BYTES: usize = "queue:".len();
+
+/// A checked name, such as `topic:prices.gold`. Cheap to clone.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Destination(Bytes);
+
+/// A checked name in which `*` stands for one word and a final `>` for one or more.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Pattern(Destination);
+
+impl Destination {
+    /// Checks a name from another broker or from disk. It is copied, so as not to keep the
+    /// buffer that it came in alive.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        String::from_utf8_lossy(bytes).parse()
+    }
+
+    pub fn kind(&self) -> Kind {
+        if self.0.starts_with(b"q") { Kind::Queue } else { Kind::Topic }
+    }
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).unwrap_or_default()
+    }
+
+    pub fn as_bytes(&self) -> &Bytes {
+        &self.0
+    }
+
+    /// The name without its kind.
+    pub fn name(&self) -> &str {
+        &self.as_str()[PREFIX_BYTES..]
+    }
+}
+
+impl Pattern {
+    pub fn kind(&self) -> Kind {
+        self.0.kind()
+    }
+
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
+    /// The words of the pattern, wildcards included.
+    pub fn words(&self) -> impl Iterator<Item = &str> {
+        self.0.name().split('.')
+    }
+
+    /// The one destination that this matches, if it has no wildcard.
+    pub fn literal(&self) -> Option<&Destination> {
+        self.words().all(|word| !is_wildcard(word)).then_some(&self.0)
+    }
+
+    pub fn matches(&self, destination: &Destination) -> bool {
+        let mut words = destination.name().split('.');
+        for wanted in self.words() {
+            match words.next() {
+                Some(_) if wanted == ">" => return self.kind() == destination.kind(),
+                Some(word) if wanted == "*" || wanted == word => {}
+                _ => return false,
+            }
+        }
+        self.kind() == destination.kind() && words.next().is_none()
+    }
+}
+
+fn is_wildcard(word: &str) -> bool {
+    word == "*" || word == ">"
+}
+
+fn parse(text: &str, wildcards: bool) -> Result<Destination, String> {
+    let Some((kind @ ("queue" | "topic"), rest)) = text.split_once(':') else {
+        return Err("it must start with \"queue:\" or \"topic:\"".into());
+    };
+    let name = rest.strip_prefix("//").unwrap_or(rest);
+    if name.len() > MAX_NAME_BYTES {
+        return Err(format!("it has {} bytes and the limit is {MAX_NAME_BYTES}", name.len()));
+    }
+    if name.starts_with('/') {
+        return Err("a name cannot start with \"/\"".into());
+    }
+    if name.chars().any(|c| c.is_control() || c.is_whitespace()) {
+        return Err("it has a space or a control character".into());
+    }
+    let mut words = name.split('.').peekable();
+    while let Some(word) = words.next() {
+        let problem = match word {
+            "" => "it has an empty word",
+            _ if !word.contains(['*', '>']) => continue,
+            _ if !wildcards => "\"*\" and \">\" are only for subscribing",
+            ">" if words.peek().is_some() => "\">\" can only be the last word",
+            "*" | ">" => continue,
+            _ => "\"*\" and \">\" must be whole words",
+        };
+        return Err(problem.into());
+    }
+    Ok(Destination(format!("{kind}:{name}").into()))
+}
+
+/// The start of a bad name, with control characters escaped.
+fn quoted(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(80)];
+    format!("{shown:?}{}", if shown.len() < text.len() { "..." } else { "" })
+}
+
+impl FromStr for Destination {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        parse(text, false).map_err(|why| {
+            Error::new(Reason::InvalidName, format!("bad destination {}: {why}", quoted(text)))
+        })
+    }
+}
+
+impl FromStr for Pattern {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        parse(text, true).map(Self).map_err(|why| {
+            Error::new(Reason::InvalidPattern, format!("bad pattern {}: {why}", quoted(text)))
+        })
+    }
+}
+
+impl From<Destination> for Pattern {
+    fn from(destination: Destination) -> Self {
+        Self(destination)
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl fmt::Debug for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_str().fmt(f)
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_spellings_give_one_name() {
+        let plain: Destination = "queue:orders.é".parse().unwrap();
+        assert_eq!("queue://orders.é".parse(), Ok(plain.clone()));
+        assert_eq!((plain.kind(), plain.name()), (Kind::Queue, "orders.é"));
+    }
+
+    #[test]
+    fn a_bad_name_is_refused_with_its_cause() {
+        let long = format!("topic:{}", "é".repeat(128));
+        for (text, cause) in [
+            ("orders", "must start with"),
+            ("Topic:a", "must start with"),
+            ("topic:", "empty word"),
+            ("topic:a..b", "empty word"),
+            ("topic:////a", "cannot start with"),
+            ("topic:a b", "space"),
+            ("topic:a\u{1b}[2J", "\\u{1b}"),
+            ("topic:a.*", "only for subscribing"),
+            (&long, "256 bytes and the limit is 255"),
+        ] {
+            let error = text.parse::<Destination>().unwrap_err();
+            assert_eq!(error.reason(), Reason::InvalidName);
+            assert!(error.message().contains(cause), "{text}: {error}");
+        }
+        for (text, cause) in [("topic:>.a", "last word"), ("topic:a*", "whole words")] {
+            assert!(text.parse::<Pattern>().unwrap_err().message().contains(cause), "{text}");
+        }
+    }
+
+    #[test]
+    fn wildcards_match_whole_words() {
+        for (pattern, name, expected) in [
+            ("topic:a.*", "topic:a.b", true),
+            ("topic:a.*", "topic:a.b.c", false),
+            ("topic:a.*", "topic:a", false),
+            ("topic:a.>", "topic:a.b.c", true),
+            ("topic:a.>", "topic:a", false),
+            ("topic:>", "queue:a", false),
+            ("topic:a", "queue:a", false),
+            ("topic:a", "topic:A", false),
+        ] {
+            let matched = pattern.parse::<Pattern>().unwrap().matches(&name.parse().unwrap());
+            assert_eq!(matched, expected, "{pattern} on {name}");
+        }
+    }
+}
