@@ -1,1 +1,80 @@
-fn main() {}
+//! The `spanmq` command. Each subcommand is a module with `Args` and `run`.
+
+mod failure;
+
+use std::{
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+    thread,
+};
+
+use clap::{Parser, Subcommand};
+use tokio::runtime::Builder;
+use tracing_subscriber::EnvFilter;
+
+use crate::failure::Failure;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A network of message brokers that behaves like one broker.
+#[derive(Parser)]
+#[command(name = "spanmq", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Commands that run until they are stopped. They log more, and may use every core.
+const SERVERS: [&str; 3] = ["broker", "dev", "operator"];
+
+async fn run(command: Command) -> Result<(), Failure> {
+    match command {}
+}
+
+fn main() -> ExitCode {
+    let is_server =
+        std::env::args_os().nth(1).is_some_and(|name| SERVERS.iter().any(|s| name == *s));
+    start_logging(is_server);
+    let Err(failure) = block_on(is_server, async { run(Cli::parse().command).await }) else {
+        return ExitCode::SUCCESS;
+    };
+    let (message, code) = failure.into_parts();
+    if let Some(message) = message {
+        let _ = writeln!(io::stderr(), "spanmq: {message}");
+    }
+    code
+}
+
+fn start_logging(is_server: bool) {
+    let default = if is_server { "info" } else { "warn" };
+    let filter = EnvFilter::try_from_env("SPANMQ_LOG").unwrap_or_else(|_| EnvFilter::new(default));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+}
+
+fn block_on(
+    is_server: bool,
+    command: impl Future<Output = Result<(), Failure>>,
+) -> Result<(), Failure> {
+    // With few cores, handing work between threads costs more than it gains.
+    let many_cores = thread::available_parallelism().is_ok_and(|cores| cores.get() > 2);
+    let mut builder = if is_server && many_cores {
+        Builder::new_multi_thread()
+    } else {
+        Builder::new_current_thread()
+    };
+    let runtime = builder.enable_all().build()?;
+    let result = runtime.block_on(command);
+    // A read of stdin cannot be cancelled, and must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}
