@@ -1,6 +1,10 @@
 //! The `spanmq` command. Each subcommand is a module with `Args` and `run`.
 
+mod dev;
 mod failure;
+mod manifest_file;
+mod plan;
+mod stop;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -26,13 +30,21 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run a manifest as local processes, with no cluster
+    Dev(dev::Args),
+    /// Check a manifest and show its wiring
+    Plan(plan::Args),
+}
 
 /// Commands that run until they are stopped. They log more, and may use every core.
 const SERVERS: [&str; 3] = ["broker", "dev", "operator"];
 
 async fn run(command: Command) -> Result<(), Failure> {
-    match command {}
+    match command {
+        Command::Dev(args) => dev::run(args).await,
+        Command::Plan(args) => plan::run(args),
+    }
 }
 
 fn main() -> ExitCode {

@@ -1,1 +1,10 @@
+//! Turns a `BrokerNetwork` into a running network.
+//!
+//! [`manifest`] reads and checks one, [`planner`] decides its wiring, and [`control`] hands that
+//! to the brokers and hears from them. `spanmq dev` drives these three with child processes.
 
+pub mod control;
+pub mod manifest;
+pub mod observed;
+pub mod planner;
+pub mod stored;

@@ -1,0 +1,247 @@
+//! The control server: plans go down to brokers, and their reports come up.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures::{Stream, StreamExt, stream};
+use spanmq_api::{
+    internal::{
+        CONTROL_PROTOCOL,
+        v1::{
+            Hello, Plan, Report,
+            control_server::{Control, ControlServer},
+        },
+    },
+    limits::MAX_BROKERS,
+};
+use tokio::{
+    net::TcpListener,
+    sync::{Notify, watch},
+    time::timeout,
+};
+use tonic::{
+    Request, Response, Status, Streaming,
+    codegen::BoxStream,
+    transport::{Server, server::TcpIncoming},
+};
+
+use crate::{
+    observed::{Attached, Observed},
+    stored,
+};
+
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+/// A broker that vanishes without closing its connection is detached after about twice this.
+const PING: Duration = Duration::from_secs(5);
+
+/// Where the planning side and the brokers' streams meet. Clones share one state.
+#[derive(Clone, Default)]
+pub struct Hub {
+    state: Arc<Mutex<State>>,
+    news: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct State {
+    networks: HashMap<String, Entry>,
+    /// Networks whose brokers have reported something new.
+    changed: BTreeSet<String>,
+    streams_opened: u64,
+}
+
+struct Entry {
+    observed: Observed,
+    plans: watch::Sender<Arc<Plan>>,
+}
+
+impl Hub {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sends a plan, which must have been saved, to its brokers. Until a network has a plan here
+    /// they are refused with `UNAVAILABLE`, as they always are by an operator on standby.
+    pub fn publish(&self, plan: Plan) {
+        let plan = Arc::new(plan);
+        let mut state = self.lock();
+        let entry = state.networks.entry(plan.network.clone()).or_insert_with(|| Entry {
+            observed: Observed::default(),
+            plans: watch::Sender::new(plan.clone()),
+        });
+        if entry.observed.sent.as_ref() != Some(&plan) {
+            entry.observed.brokers.retain(|name, _| has_broker(&plan, name));
+            entry.observed.sent = Some(plan.clone());
+            entry.plans.send_replace(plan);
+        }
+    }
+
+    /// Ends the streams of a network that is gone.
+    pub fn forget(&self, network: &str) {
+        self.lock().networks.remove(network);
+    }
+
+    pub fn observe(&self, network: &str) -> Observed {
+        self.lock().networks.get(network).map(|entry| entry.observed.clone()).unwrap_or_default()
+    }
+
+    /// Waits for a network in which more than the counters has changed. It is for one caller, and
+    /// safe to cancel.
+    pub async fn changed(&self) -> String {
+        loop {
+            if let Some(network) = self.lock().changed.pop_first() {
+                return network;
+            }
+            self.news.notified().await;
+        }
+    }
+
+    /// Serves the control stream and gRPC health until it is dropped.
+    pub async fn serve(self, listener: TcpListener) -> Result<(), tonic::transport::Error> {
+        let (_reporter, health) = tonic_health::server::health_reporter();
+        Server::builder()
+            .http2_keepalive_interval(Some(PING))
+            .http2_keepalive_timeout(Some(PING))
+            .add_service(health)
+            .add_service(ControlServer::new(self))
+            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+            .await
+    }
+
+    fn announce(&self, state: &mut State, network: &str) {
+        state.changed.insert(network.into());
+        self.news.notify_one();
+    }
+
+    fn admit(&self, hello: Hello) -> Result<Session, Status> {
+        let Hello { protocol, network, broker, incarnation, plan } = hello;
+        if protocol > CONTROL_PROTOCOL {
+            return Err(Status::failed_precondition(format!(
+                "the broker speaks control protocol {protocol} and the operator \
+                 {CONTROL_PROTOCOL}: upgrade the operator"
+            )));
+        }
+        let plan = plan.filter(|plan| plan.epoch != 0);
+        if let Some(plan) = &plan {
+            stored::check(plan).map_err(|error| Status::failed_precondition(error.to_string()))?;
+            if plan.network != network {
+                return Err(Status::failed_precondition("its plan is for another network"));
+            }
+        }
+
+        let mut state = self.lock();
+        state.streams_opened += 1;
+        let stream = state.streams_opened;
+        let Some(entry) = state.networks.get_mut(&network) else {
+            return Err(Status::unavailable("this operator stands by, or has no such network"));
+        };
+        if !has_broker(&entry.plans.borrow(), &broker) {
+            return Err(Status::unavailable("the network's plan has no such broker"));
+        }
+        let brought = plan.map(Arc::new);
+        let attached = Attached { stream, incarnation, brought, ..Attached::default() };
+        entry.observed.brokers.insert(broker.clone(), attached);
+        let mut plans = entry.plans.subscribe();
+        plans.mark_changed();
+        self.announce(&mut state, &network);
+        Ok(Session { hub: self.clone(), network, broker, stream, plans })
+    }
+}
+
+fn has_broker(plan: &Plan, name: &str) -> bool {
+    plan.brokers.iter().any(|broker| broker.name == name)
+}
+
+/// One broker's stream. Dropping it detaches the broker.
+struct Session {
+    hub: Hub,
+    network: String,
+    broker: String,
+    stream: u64,
+    plans: watch::Receiver<Arc<Plan>>,
+}
+
+impl Session {
+    /// `None` once the broker has been removed, or has opened a newer stream.
+    fn attached<'a>(&self, state: &'a mut State) -> Option<&'a mut Attached> {
+        let brokers = &mut state.networks.get_mut(&self.network)?.observed.brokers;
+        brokers.get_mut(&self.broker).filter(|broker| broker.stream == self.stream)
+    }
+
+    fn record(&self, report: Report) -> Result<(), Status> {
+        let Report { epoch, bridges_up, reachable, counters, .. } = report;
+        if epoch >= stored::MAX_EPOCH || bridges_up.len() > MAX_BROKERS {
+            return Err(Status::invalid_argument("the report is out of range"));
+        }
+        let mut state = self.hub.lock();
+        let broker = self.attached(&mut state).ok_or_else(superseded)?;
+        broker.counters = counters.unwrap_or_default();
+        broker.brought.take_if(|plan| plan.epoch < epoch);
+        if (broker.epoch, &broker.bridges_up, broker.reachable) != (epoch, &bridges_up, reachable) {
+            (broker.epoch, broker.bridges_up, broker.reachable) = (epoch, bridges_up, reachable);
+            self.hub.announce(&mut state, &self.network);
+        }
+        Ok(())
+    }
+
+    /// Records reports until there is a plan to send. `None` when the broker has left.
+    async fn next_plan(&mut self, reports: &mut Streaming<Report>) -> Result<Option<Plan>, Status> {
+        loop {
+            tokio::select! {
+                report = reports.message() => match report? {
+                    Some(report) => self.record(report)?,
+                    None => return Ok(None),
+                },
+                changed = self.plans.changed() => {
+                    changed.map_err(|_| superseded())?;
+                    self.attached(&mut self.hub.lock()).ok_or_else(superseded)?;
+                    return Ok(Some(Plan::clone(&self.plans.borrow_and_update())));
+                }
+            }
+        }
+    }
+
+    fn into_stream(self, reports: Streaming<Report>) -> impl Stream<Item = Result<Plan, Status>> {
+        stream::try_unfold((self, reports), |(mut session, mut reports)| async move {
+            let plan = session.next_plan(&mut reports).await?;
+            Ok(plan.map(|plan| (plan, (session, reports))))
+        })
+    }
+}
+
+fn superseded() -> Status {
+    Status::unavailable("the broker was removed, or has attached again")
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let mut state = self.hub.lock();
+        if self.attached(&mut state).is_some()
+            && let Some(entry) = state.networks.get_mut(&self.network)
+        {
+            entry.observed.brokers.remove(&self.broker);
+            self.hub.announce(&mut state, &self.network);
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Control for Hub {
+    type AttachStream = BoxStream<Plan>;
+
+    async fn attach(
+        &self,
+        request: Request<Streaming<Report>>,
+    ) -> Result<Response<Self::AttachStream>, Status> {
+        let no_hello =
+            || Status::invalid_argument("the first report must come at once, with hello");
+        let mut reports = request.into_inner();
+        let first = timeout(HELLO_TIMEOUT, reports.message()).await.map_err(|_| no_hello())?;
+        let mut first = first?.ok_or_else(no_hello)?;
+        let session = self.admit(first.hello.take().ok_or_else(no_hello)?)?;
+        session.record(first)?;
+        Ok(Response::new(session.into_stream(reports).boxed()))
+    }
+}

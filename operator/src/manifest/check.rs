@@ -1,0 +1,254 @@
+//! The checks that turn a manifest into a [`Network`], which can always be planned.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use petgraph::unionfind::UnionFind;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+use spanmq_api::{
+    Pattern,
+    limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS},
+};
+
+use super::{
+    DestinationRule, Problem, Spec, Template,
+    problem::Path,
+    spec::{MAX_COST, MAX_LINKS, MAX_NAMES_LENGTH, MAX_RULES},
+};
+
+const MAX_SLOW_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+/// A manifest that has passed every check.
+#[derive(Clone, Debug)]
+pub struct Network {
+    namespace: String,
+    name: String,
+    spec: Spec,
+    rules: Vec<Rule>,
+    max_body_bytes: u64,
+}
+
+/// A destination rule with its values parsed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rule {
+    pub pattern: Pattern,
+    pub home: Option<String>,
+    pub slow_after: Option<Duration>,
+}
+
+impl Network {
+    pub fn check(namespace: &str, name: &str, spec: &Value) -> Result<Self, Problem> {
+        check_identity(namespace, name)?;
+        let at = Path::top("spec");
+        let spec: Spec = at.parse(spec)?;
+        check_brokers(name, &spec, &at.key("brokers"))?;
+        check_links(&spec, &at)?;
+        if let Some(home) = &spec.default_home {
+            find_broker(&spec, home, at.key("defaultHome"))?;
+        }
+        let rules = spec.destinations.as_deref().unwrap_or_default();
+        check_count(rules.len(), MAX_RULES, at.key("destinations"))?;
+        let rules = (rules.iter().enumerate())
+            .map(|(index, rule)| check_rule(&spec, rule, &at.key("destinations").index(index)))
+            .collect::<Result<_, _>>()?;
+        let max_body_bytes = check_body_limit(&spec, &at.key("limits"))?;
+        check_template(spec.template.as_ref(), &at.key("template"))?;
+        Ok(Self { namespace: namespace.into(), name: name.into(), spec, rules, max_body_bytes })
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.namespace
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// `NAMESPACE/NAME`, as brokers and plans know it.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// In the manifest's order.
+    pub fn broker_names(&self) -> impl Iterator<Item = &str> {
+        self.spec.brokers.iter().map(|broker| broker.name.as_str())
+    }
+
+    pub fn rules(&self) -> &[Rule] {
+        &self.rules
+    }
+
+    pub fn max_body_bytes(&self) -> u64 {
+        self.max_body_bytes
+    }
+}
+
+fn check_label(name: &str, at: Path) -> Result<(), Problem> {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    let fits = (1..=63).contains(&name.len()) && !name.starts_with('-') && !name.ends_with('-');
+    if fits && name.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(at.problem(format!(
+        "{name:?} is not a DNS label: use up to 63 lower-case letters, digits and inner hyphens"
+    )))
+}
+
+fn check_identity(namespace: &str, name: &str) -> Result<(), Problem> {
+    let at = Path::top("metadata");
+    check_label(namespace, at.key("namespace"))?;
+    check_label(name, at.key("name"))?;
+    if name.starts_with(|c: char| c.is_ascii_digit()) {
+        let message = format!("{name:?} must start with a letter, as the names of Services do");
+        return Err(at.key("name").problem(message));
+    }
+    Ok(())
+}
+
+fn check_count(count: usize, limit: usize, at: Path) -> Result<(), Problem> {
+    if count > limit {
+        return Err(at.problem(format!("there are {count} and the limit is {limit}")));
+    }
+    Ok(())
+}
+
+fn check_brokers(network: &str, spec: &Spec, at: &Path) -> Result<(), Problem> {
+    if spec.brokers.is_empty() {
+        return Err(at.clone().problem("a network needs at least one broker"));
+    }
+    check_count(spec.brokers.len(), MAX_BROKERS, at.clone())?;
+    let mut seen = BTreeSet::new();
+    for (index, broker) in spec.brokers.iter().enumerate() {
+        let (at, name) = (at.index(index), &broker.name);
+        check_label(name, at.key("name"))?;
+        let length = network.len() + name.len();
+        if length > MAX_NAMES_LENGTH {
+            return Err(at.key("name").problem(format!(
+                "{network:?} and {name:?} have {length} characters together, \
+                 and the limit is {MAX_NAMES_LENGTH}"
+            )));
+        }
+        if !seen.insert(name) {
+            return Err(at.key("name").problem(format!("broker {name:?} is listed twice")));
+        }
+        if broker.replicas.is_some_and(|replicas| replicas != 1) {
+            let message = "this release cannot replicate a broker: replicas must be 1";
+            return Err(at.key("replicas").problem(message));
+        }
+        check_template(broker.template.as_ref(), &at.key("template"))?;
+    }
+    Ok(())
+}
+
+fn find_broker(spec: &Spec, name: &str, at: Path) -> Result<usize, Problem> {
+    let index = spec.brokers.iter().position(|broker| broker.name == name);
+    index.ok_or_else(|| at.problem(format!("unknown broker {name:?}: it is not in spec.brokers")))
+}
+
+fn check_links(spec: &Spec, at_spec: &Path) -> Result<(), Problem> {
+    let Some(links) = &spec.links else { return Ok(()) };
+    check_count(links.len(), MAX_LINKS, at_spec.key("links"))?;
+    let mut islands = UnionFind::new(spec.brokers.len());
+    let mut seen = BTreeSet::new();
+    for (index, link) in links.iter().enumerate() {
+        let at = at_spec.key("links").index(index);
+        let from = find_broker(spec, &link.from, at.key("from"))?;
+        let to = find_broker(spec, &link.to, at.key("to"))?;
+        if from == to {
+            return Err(at.problem(format!("broker {:?} cannot link to itself", link.from)));
+        }
+        if !seen.insert((from, to)) {
+            let message = format!("the link from {:?} to {:?} is listed twice", link.from, link.to);
+            return Err(at.problem(message));
+        }
+        if let Some(cost) = link.cost.filter(|cost| !(1..=MAX_COST).contains(cost)) {
+            return Err(at.key("cost").problem(format!("{cost} is not from 1 to {MAX_COST}")));
+        }
+        islands.union(from, to);
+    }
+
+    // The largest island is taken for the network, so that the stray broker is the one named.
+    let islands = islands.into_labeling();
+    let size = |island: &usize| islands.iter().filter(|other| *other == island).count();
+    let brokers = || islands.iter().zip(&spec.brokers);
+    let Some((mainland, inland)) = brokers().rev().max_by_key(|(island, _)| size(island)) else {
+        return Ok(());
+    };
+    match brokers().enumerate().find(|(_, (island, _))| *island != mainland) {
+        None => Ok(()),
+        Some((index, (_, stray))) => Err(at_spec.key("brokers").index(index).problem(format!(
+            "broker {:?} is unreachable: no path in spec.links joins it to {:?}",
+            stray.name, inland.name
+        ))),
+    }
+}
+
+fn check_rule(spec: &Spec, rule: &DestinationRule, at: &Path) -> Result<Rule, Problem> {
+    let pattern = (rule.pattern.parse::<Pattern>())
+        .map_err(|error| at.key("match").problem(error.message()))?;
+    if let Some(home) = &rule.home {
+        find_broker(spec, home, at.key("home"))?;
+    }
+    let slow_after = (rule.slow_after.as_deref())
+        .map(|text| check_duration(text, MAX_SLOW_AFTER, at.key("slowAfter")))
+        .transpose()?;
+    Ok(Rule { pattern, home: rule.home.clone(), slow_after })
+}
+
+fn check_duration(text: &str, limit: Duration, at: Path) -> Result<Duration, Problem> {
+    let allowed = Duration::from_millis(1)..=limit;
+    humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration)).ok_or_else(
+        || {
+            let limit = humantime::format_duration(limit);
+            at.problem(format!("{text:?} is not a duration from 1ms to {limit}, such as 500ms"))
+        },
+    )
+}
+
+fn check_body_limit(spec: &Spec, at: &Path) -> Result<u64, Problem> {
+    match spec.limits.as_ref().and_then(|limits| limits.max_body_bytes.as_ref()) {
+        None => Ok(DEFAULT_MAX_BODY_BYTES as u64),
+        Some(size) if (1..=MAX_BODY_BYTES as u64).contains(&size.bytes()) => Ok(size.bytes()),
+        Some(size) => Err(at
+            .key("maxBodyBytes")
+            .problem(format!("{size} is not from 1 byte to {}Mi", MAX_BODY_BYTES >> 20))),
+    }
+}
+
+fn check_template(template: Option<&Template>, at: &Path) -> Result<(), Problem> {
+    let Some(template) = template else { return Ok(()) };
+    let size = template.storage.as_ref().and_then(|storage| storage.size.as_ref());
+    if let Some(size) = size.filter(|size| size.bytes() < 1 << 20) {
+        return Err(at.key("storage").key("size").problem(format!("{size} is less than 1Mi")));
+    }
+    let pod = template.pod.as_ref();
+    pod.map_or(Ok(()), |pod| check_fields::<PodTemplateSpec>(pod, &at.key("pod")))
+}
+
+/// Kubernetes' types skip the fields that they do not know, so those are lost on the way back.
+pub(super) fn check_fields<T: DeserializeOwned + Serialize>(
+    value: &Value,
+    at: &Path,
+) -> Result<(), Problem> {
+    let kept = serde_json::to_value(at.parse::<T>(value)?).unwrap_or_default();
+    find_lost_field(value, &kept, at)
+}
+
+fn find_lost_field(given: &Value, kept: &Value, at: &Path) -> Result<(), Problem> {
+    match given {
+        Value::Object(fields) => fields.iter().try_for_each(|(key, value)| match kept.get(key) {
+            Some(kept) => find_lost_field(value, kept, &at.key(key)),
+            None if value.is_null() => Ok(()),
+            None => Err(at.key(key).problem(format!("unknown field `{key}`"))),
+        }),
+        Value::Array(items) => (items.iter().enumerate())
+            .try_for_each(|(index, item)| find_lost_field(item, &kept[index], &at.index(index))),
+        _ => Ok(()),
+    }
+}

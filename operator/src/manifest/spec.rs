@@ -1,0 +1,114 @@
+//! The fields of `spec`. Their doc comments are what `kubectl explain` shows.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use spanmq_api::limits::MAX_BROKERS;
+
+use super::{Quantity, Template};
+
+/// A network's name and a broker's together. With `-spanmq-` between them they name a
+/// StatefulSet, to which Kubernetes adds 11 characters in a label of at most 63.
+pub const MAX_NAMES_LENGTH: usize = 44;
+pub const MAX_LINKS: usize = 1024;
+pub const MAX_RULES: usize = 1024;
+pub const MAX_COST: u32 = 1_000_000;
+const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+
+/// The brokers, and how they may be linked.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping with `brokers`")]
+#[non_exhaustive]
+pub struct Spec {
+    /// The brokers of the network. Each is one pod with one volume.
+    #[schemars(length(min = 1, max = MAX_BROKERS))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
+    pub brokers: Vec<Broker>,
+
+    /// The pairs of brokers that may be bridged. Loops are welcome: the operator picks a tree, and
+    /// the other links stand by. Left out, any pair may link.
+    #[schemars(length(max = MAX_LINKS))]
+    #[schemars(extend("x-kubernetes-list-type" = "map"))]
+    #[schemars(extend("x-kubernetes-list-map-keys" = ["from", "to"]))]
+    pub links: Option<Vec<Link>>,
+
+    /// The root of the tree, and the home of each destination that no rule gives one. Left out,
+    /// the most central broker is chosen and then kept.
+    #[schemars(length(max = MAX_NAMES_LENGTH))]
+    pub default_home: Option<String>,
+
+    /// Settings for queues and topics. Each setting of a destination comes from the first matching
+    /// rule that has it.
+    #[schemars(length(max = MAX_RULES))]
+    pub destinations: Option<Vec<DestinationRule>>,
+
+    /// Sizes past which a message is refused.
+    pub limits: Option<Limits>,
+
+    /// The brokers' image. Left out, the operator's own is taken when the network is created and
+    /// then kept, so that upgrading the operator restarts no broker.
+    pub image: Option<String>,
+
+    /// Storage, resources and pod settings for every broker.
+    pub template: Option<Template>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a broker, such as {name: a}")]
+#[non_exhaustive]
+pub struct Broker {
+    /// A DNS label. With the network's name it may have 44 characters.
+    #[schemars(length(max = MAX_NAMES_LENGTH), regex(pattern = DNS_LABEL))]
+    pub name: String,
+
+    /// Pods that make up this broker. This release takes only 1.
+    pub replicas: Option<u32>,
+
+    /// Overrides the network's template for this broker, field by field.
+    pub template: Option<Template>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a link, such as {from: a, to: b}")]
+#[non_exhaustive]
+pub struct Link {
+    /// The broker that dials. Traffic flows both ways.
+    #[schemars(length(max = MAX_NAMES_LENGTH))]
+    pub from: String,
+
+    /// The broker that is dialled.
+    #[schemars(length(max = MAX_NAMES_LENGTH))]
+    pub to: String,
+
+    /// The tree takes the cheapest path from the default home to each broker. The default is 1.
+    #[schemars(range(min = 1, max = MAX_COST))]
+    pub cost: Option<u32>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a rule with `match`")]
+#[non_exhaustive]
+pub struct DestinationRule {
+    /// A name or pattern, such as "topic:prices.>". `*` stands for one word and a final `>` for
+    /// one or more.
+    #[serde(rename = "match")]
+    #[schemars(length(max = 263), regex(pattern = "^(queue|topic):"))]
+    pub pattern: String,
+
+    /// The broker that persistent messages for these destinations pass through.
+    #[schemars(length(max = MAX_NAMES_LENGTH))]
+    pub home: Option<String>,
+
+    /// How long a live subscriber may hold back producers before it is shed with a gap notice,
+    /// such as "500ms". The default is 2s.
+    #[schemars(length(max = 32))]
+    pub slow_after: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping of limits")]
+#[non_exhaustive]
+pub struct Limits {
+    /// The largest message body, up to 64Mi. The default is 3Mi. Generated gRPC stubs receive
+    /// 4 MiB unless told otherwise.
+    pub max_body_bytes: Option<Quantity>,
+}

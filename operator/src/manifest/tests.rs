@@ -1,0 +1,142 @@
+use std::time::Duration;
+
+use super::*;
+
+const HEAD: &str = "apiVersion: spanmq.io/v1alpha1\nkind: BrokerNetwork\nmetadata: {name: demo}\n";
+const HUB: &str = include_str!("../../../examples/hub-and-spoke.yaml");
+
+/// A manifest with brokers a and b, in which `rest` starts on line 8.
+fn manifest(rest: &str) -> String {
+    format!("{HEAD}spec:\n  brokers:\n    - name: a\n    - name: b\n{rest}\n")
+}
+
+fn summary(bytes: &[u8]) -> Vec<String> {
+    let describe = |n: &Network| format!("{} {}", n.id(), n.broker_names().collect::<String>());
+    read(bytes).unwrap().iter().map(describe).collect()
+}
+
+fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes).collect()
+}
+
+#[track_caller]
+fn assert_refused(bytes: impl AsRef<[u8]>, line: u64, cause: &str) {
+    let error = read(bytes.as_ref()).unwrap_err();
+    assert!(error.message.contains(cause), "wanted {cause:?} in: {error}");
+    assert_eq!(error.line, Some(line), "{error}");
+    assert!(!error.message.contains(char::is_control), "{error:?}");
+}
+
+#[test]
+fn a_file_is_read_however_it_was_saved() {
+    let crlf = HUB.replace('\n', "\r\n");
+    let other = "apiVersion: v1\nkind: ConfigMap\ndata: {80: web, empty: }\n";
+    let listed = format!("kind: List\nitems:\n- {}", HUB.replace('\n', "\n  "));
+    for bytes in [
+        format!("\u{feff}{HUB}").into_bytes(),
+        utf16(&crlf, u16::to_le_bytes),
+        utf16(HUB, u16::to_be_bytes),
+        [b"# caf\xe9\n", crlf.as_bytes()].concat(),
+        format!("---\n# nothing\n---\n{other}---\n{HUB}---\n- a list\n...\n").into_bytes(),
+        format!("{other}---\n\u{feff}{HUB}").into_bytes(),
+        listed.into_bytes(),
+    ] {
+        assert_eq!(summary(&bytes), ["default/demo abcd"], "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn json_and_what_kubectl_prints_are_read() {
+    let json = r#"{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
+        "metadata": {"name": "n", "namespace": "shop", "creationTimestamp": null, "generation": 2},
+        "spec": {"brokers": [{"name": "x"}], "links": null}, "status": {"epoch": 1}}"#;
+    assert_eq!(
+        summary(format!("{json}\n---\n{HUB}").as_bytes()),
+        ["shop/n x", "default/demo abcd"]
+    );
+}
+
+#[test]
+fn values_are_parsed() {
+    let text = manifest(
+        "    - {name: y, replicas: 1}
+  destinations: [{match: 'topic://a.>', home: y, slowAfter: 1m30s}]
+  limits: {maxBodyBytes: 1.5Mi}
+  template: {pod: {spec: {containers: [{name: broker, resources: {limits: {cpu: '1'}}}]}}}",
+    );
+    let network = read(text.as_bytes()).unwrap().remove(0);
+    let rule = &network.rules()[0];
+    assert_eq!((rule.pattern.as_str(), rule.home.as_deref()), ("topic:a.>", Some("y")));
+    assert_eq!(rule.slow_after, Some(Duration::from_secs(90)));
+    assert_eq!(network.max_body_bytes(), 3 << 19);
+}
+
+#[test]
+fn a_bad_field_is_refused_by_name_with_its_line() {
+    let long = format!("    - name: {}", "x".repeat(41));
+    for (rest, line, cause) in [
+        ("  linx:\n    - {from: a, to: b}", 8, "unknown field `linx`"),
+        ("    - name: c\n      replica: 1", 9, "spec.brokers[2].replica: unknown field"),
+        ("    - name: a", 8, "broker \"a\" is listed twice"),
+        ("    - name: C", 8, "\"C\" is not a DNS label"),
+        ("    - name: \"\\e[2J\"", 8, "\\u{1b}[2J"),
+        ("  \"\\e[2J\": 1", 8, "\\u{1b}[2J"),
+        ("    - c", 8, "expected a broker, such as {name: a}"),
+        ("    - {}", 8, "missing field `name`"),
+        (&long, 8, "45 characters together"),
+        ("    - {name: c, replicas: 3}", 8, "replicas must be 1"),
+        ("  links:\n    - from: a\n      to: x", 10, "spec.links[0].to: unknown broker \"x\""),
+        ("  links:\n    - {from: a, to: b}\n    - {from: b, to: b}", 10, "\"b\" cannot link to it"),
+        ("  links:\n    - {from: a, to: b}\n    - {from: a, to: b}", 10, "listed twice"),
+        ("  links: [{from: a, to: b, cost: 0}]", 8, "0 is not from 1"),
+        ("  links: [{from: a, to: b, cost: -1}]", 8, "spec.links[0].cost"),
+        ("  links: []", 7, "broker \"b\" is unreachable"),
+        ("    - name: c\n  links: [{from: b, to: c}]", 6, "broker \"a\" is unreachable"),
+        ("  defaultHome: x", 8, "unknown broker \"x\""),
+        ("  destinations:\n    - match: topic:>.a", 9, "can only be the last word"),
+        ("  destinations:\n    - {match: 'topic:a', home: x}", 9, "unknown broker \"x\""),
+        ("  destinations:\n    - {match: 'topic:a', slowAfter: soon}", 9, "not a duration"),
+        ("  limits: {maxBodyBytes: 65Mi}", 8, "65Mi is not from 1 byte to 64Mi"),
+        ("  limits: {maxBodyBytes: 3MB}", 8, "\"3MB\" is not a quantity"),
+        ("  limits: {maxBodyBytes: 3m}", 8, "3m is not from 1 byte"),
+        ("  template: {storage: {size: 10}}", 8, "less than 1Mi"),
+        ("  template:\n    pod:\n      spec:\n        nodeSelecter: {}", 11, "`nodeSelecter`"),
+        ("  template:\n    pod: {spec: {tolerations: 1}}", 9, "pod.spec.tolerations"),
+        ("sepc: {}", 8, "unknown field `sepc`"),
+        ("  brokers: []", 8, "duplicate"),
+        ("  links: [", 8, "bad YAML"),
+    ] {
+        let text = manifest(rest);
+        assert_refused(&text, line, cause);
+        let saved_on_windows = format!("kind: Other\n---\n{text}").replace('\n', "\r\n");
+        assert_refused(utf16(&saved_on_windows, u16::to_le_bytes), line + 2, cause);
+    }
+}
+
+#[test]
+fn a_bad_head_is_refused_with_its_line() {
+    let good = manifest("");
+    assert_refused(good.replace("v1alpha1", "v1"), 1, "expected spanmq.io/v1alpha1");
+    assert_refused(good.replace("BrokerNetwork", "Network"), 2, "expected BrokerNetwork");
+    assert_refused(good.replace("{name: demo}", "{}"), 3, "needs a name");
+    assert_refused(good.replace("demo", "1st"), 3, "must start with a letter");
+    assert_refused(good.replace("demo", "demo, namspace: x"), 3, "unknown field `namspace`");
+    assert_refused(format!("{HEAD}spec: {{brokers: []}}"), 4, "at least one broker");
+    assert_refused(HEAD, 1, "expected a mapping with `brokers`");
+    assert_refused(format!("{good}---\n{good}"), 12, "in this file twice");
+}
+
+#[test]
+fn a_file_that_is_no_manifest_is_refused() {
+    let deep = "[".repeat(100_000);
+    for (bytes, cause) in [
+        (&b""[..], "no document has"),
+        (b"kind: ConfigMap", "no document has"),
+        (b"k\0i\0n\0d\0", "save it as UTF-8"),
+        (deep.as_bytes(), "bad YAML"),
+        (&vec![b' '; MAX_FILE_BYTES + 1], "larger than 16 MiB"),
+    ] {
+        let error = read(bytes).unwrap_err();
+        assert!(error.message.contains(cause), "{error}");
+    }
+}

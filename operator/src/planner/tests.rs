@@ -1,0 +1,249 @@
+use std::collections::BTreeSet;
+
+use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::stored;
+
+/// A connected graph over brokers `b0` to `b{size - 1}`.
+#[derive(Clone, Debug)]
+struct Shape {
+    size: usize,
+    links: Vec<(usize, usize, u32)>,
+    /// The manifest has no `links`.
+    open: bool,
+}
+
+impl Shape {
+    fn network(&self) -> Network {
+        self.in_order((0..self.size).collect(), self.links.clone())
+    }
+
+    fn in_order(&self, brokers: Vec<usize>, links: Vec<(usize, usize, u32)>) -> Network {
+        let brokers: Value = brokers.iter().map(|b| json!({"name": format!("b{b}")})).collect();
+        let links: Value = (links.iter())
+            .map(|(a, b, cost)| json!({"from": format!("b{a}"), "to": format!("b{b}"), "cost": cost}))
+            .collect();
+        network(json!({"brokers": brokers, "links": (!self.open).then_some(links)}))
+    }
+
+    fn cost(&self, a: usize, b: usize) -> Option<u32> {
+        let joins = |link: &&(usize, usize, u32)| [(a, b), (b, a)].contains(&(link.0, link.1));
+        self.links.iter().filter(joins).map(|link| link.2).min()
+    }
+
+    fn pairs(&self) -> Vec<(usize, usize)> {
+        let all = (0..self.size).flat_map(|b| (0..b).map(move |a| (a, b)));
+        all.filter(|&(a, b)| self.cost(a, b).is_some()).collect()
+    }
+
+    /// Bellman-Ford over `pairs`: the planner's answer is checked by another method than its own.
+    fn distances(&self, home: usize, pairs: &[(usize, usize)]) -> Vec<u32> {
+        let mut found = vec![u32::MAX; self.size];
+        found[home] = 0;
+        for &(a, b) in pairs.iter().cycle().take(self.size * pairs.len()) {
+            let cost = self.cost(a, b).unwrap();
+            found[a] = found[a].min(found[b].saturating_add(cost));
+            found[b] = found[b].min(found[a].saturating_add(cost));
+        }
+        found
+    }
+}
+
+fn shapes(most: usize) -> impl Strategy<Value = Shape> {
+    let link = || (any::<Index>(), any::<Index>(), any::<bool>(), 1..4u32);
+    let (spine, extra) =
+        (prop::collection::vec(link(), 0..most), prop::collection::vec(link(), 0..12));
+    (spine, extra, prop::bool::weighted(0.15)).prop_map(|(spine, extra, open)| {
+        let size = spine.len() + 1;
+        let spine = spine.iter().zip(1..).map(|((earlier, _, flip, cost), b)| {
+            if *flip { (b, earlier.index(b), *cost) } else { (earlier.index(b), b, *cost) }
+        });
+        let extra = extra.iter().map(|(a, b, _, cost)| (a.index(size), b.index(size), *cost));
+        let every = (0..size).flat_map(|a| (0..size).map(move |b| (a, b, 1)));
+        let mut links: Vec<_> = if open { every.collect() } else { spine.chain(extra).collect() };
+        let mut seen = BTreeSet::new();
+        links.retain(|&(a, b, _)| a != b && seen.insert((a, b)));
+        Shape { size, links, open }
+    })
+}
+
+fn network(spec: Value) -> Network {
+    Network::check("default", "demo", &spec).unwrap()
+}
+
+fn of(names: &str) -> Network {
+    network(json!({"brokers": names.chars().map(|c| json!({"name": c})).collect::<Value>()}))
+}
+
+fn plan_with(network: &Network, history: &History) -> Plan {
+    plan(network, history, |name| format!("{name}:7401"))
+}
+
+fn plan_after(network: &Network, saved: Option<&Plan>) -> Plan {
+    plan_with(network, &History { saved, ..History::default() })
+}
+
+fn number(plan: &Plan, id: u32) -> usize {
+    broker_name(plan, id).unwrap()[1..].parse().unwrap()
+}
+
+fn pairs(plan: &Plan, links: &[Link]) -> Vec<(usize, usize)> {
+    let ends = links.iter().map(|link| (number(plan, link.from), number(plan, link.to)));
+    ends.map(|(a, b)| (a.min(b), a.max(b))).collect()
+}
+
+fn ids(plan: &Plan) -> Vec<(&str, u32)> {
+    plan.brokers.iter().map(|broker| (broker.name.as_str(), broker.id)).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(7400),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn the_bridges_are_a_cheapest_path_tree(before in shapes(14), shape in shapes(14)) {
+        let last = plan_after(&before.network(), None);
+        for saved in [None, Some(&last)] {
+            let plan = plan_after(&shape.network(), saved);
+            let (bridges, home) = (pairs(&plan, &plan.bridges), number(&plan, plan.default_home));
+            // With n - 1 edges that reach all n brokers, there is no loop.
+            prop_assert_eq!(bridges.len(), shape.size - 1);
+            let by_tree = shape.distances(home, &bridges);
+            prop_assert!(!by_tree.contains(&u32::MAX));
+            prop_assert_eq!(by_tree, shape.distances(home, &shape.pairs()));
+
+            let mut all = [bridges, pairs(&plan, &plan.standby)].concat();
+            all.sort_by_key(|&(a, b)| (b, a));
+            prop_assert_eq!(all, shape.pairs());
+            for link in &plan.bridges {
+                let ends = (number(&plan, link.from), number(&plan, link.to));
+                prop_assert!(shape.links.iter().any(|&(from, to, _)| (from, to) == ends));
+            }
+        }
+    }
+
+    #[test]
+    fn the_order_of_the_manifest_does_not_matter(
+        (shape, brokers, links) in shapes(14).prop_flat_map(|shape| {
+            let brokers = Just(Vec::from_iter(0..shape.size)).prop_shuffle();
+            (Just(shape.clone()), brokers, Just(shape.links).prop_shuffle())
+        })
+    ) {
+        let shuffled = shape.in_order(brokers, links);
+        prop_assert_eq!(plan_after(&shuffled, None), plan_after(&shape.network(), None));
+    }
+
+    #[test]
+    fn planning_again_changes_nothing(before in shapes(14), shape in shapes(14)) {
+        let first = plan_after(&before.network(), None);
+        prop_assert_eq!(&plan_after(&before.network(), Some(&first)), &first);
+        let second = plan_after(&shape.network(), Some(&first));
+        prop_assert_eq!(&plan_after(&shape.network(), Some(&second)), &second);
+    }
+
+    #[test]
+    fn no_cheapest_path_tree_keeps_more_bridges(before in shapes(6), after in shapes(6)) {
+        let old = plan_after(&before.network(), None);
+        let new = plan_after(&after.network(), Some(&old));
+        let old_bridges = pairs(&old, &old.bridges);
+        let kept = |tree: &[(usize, usize)]| tree.iter().filter(|p| old_bridges.contains(p)).count();
+
+        let (home, all) = (number(&new, new.default_home), after.pairs());
+        let cheapest = after.distances(home, &all);
+        let best = (0..1u32 << all.len())
+            .filter(|mask| mask.count_ones() as usize == after.size - 1)
+            .map(|mask| Vec::from_iter((0..all.len()).filter(|i| mask >> i & 1 == 1).map(|i| all[i])))
+            .filter(|tree| after.distances(home, tree) == cheapest)
+            .map(|tree| kept(&tree))
+            .max();
+        prop_assert_eq!(Some(kept(&pairs(&new, &new.bridges))), best);
+    }
+
+    #[test]
+    fn over_many_edits_ids_are_never_reused_and_the_home_is_kept(
+        edits in prop::collection::vec(shapes(8), 2..8)
+    ) {
+        let mut last = plan_after(&edits[0].network(), None);
+        let mut used: BTreeSet<u32> = last.brokers.iter().map(|broker| broker.id).collect();
+        for shape in &edits[1..] {
+            let plan = plan_after(&shape.network(), Some(&last));
+            for (name, id) in ids(&plan) {
+                match ids(&last).iter().find(|(old, _)| *old == name) {
+                    Some((_, old_id)) => prop_assert_eq!(id, *old_id),
+                    None => prop_assert!(used.insert(id)),
+                }
+            }
+            if number(&last, last.default_home) < shape.size {
+                prop_assert_eq!(plan.default_home, last.default_home);
+            }
+            prop_assert!(plan == last || plan.epoch == last.epoch + 1);
+            last = plan;
+        }
+    }
+}
+
+#[test]
+fn the_default_home_is_the_one_named_or_the_most_central() {
+    let chain = Shape { size: 5, links: (0..4).map(|b| (b, b + 1, 1)).collect(), open: false };
+    let central = plan_after(&chain.network(), None);
+    assert_eq!(broker_name(&central, central.default_home), Some("b2"));
+
+    let named = network(json!({"brokers": [{"name": "b2"}, {"name": "z"}], "defaultHome": "z"}));
+    let plan = plan_after(&named, Some(&central));
+    assert_eq!(broker_name(&plan, plan.default_home), Some("z"));
+    assert_eq!(named_links(&plan, &plan.bridges).collect::<Vec<_>>(), [("b2", "z")]);
+}
+
+#[test]
+fn the_epoch_is_above_every_reported_one() {
+    let saved = plan_after(&of("ab"), None);
+    let history = History { saved: Some(&saved), in_force: vec![], highest_epoch: 41 };
+    assert_eq!(plan_with(&of("ab"), &history).epoch, 42);
+}
+
+#[test]
+fn a_reported_plan_outranks_a_lost_or_restored_status() {
+    let backup = plan_after(&of("bc"), None);
+    let running = plan_after(&of("abc"), Some(&backup));
+    assert_eq!(ids(&running), [("a", 3), ("b", 1), ("c", 2)]);
+    let guess = plan_after(&of("abc"), None);
+    for saved in [None, Some(&backup), Some(&guess)] {
+        let history = History { saved, in_force: vec![&running], highest_epoch: running.epoch };
+        assert_eq!(plan_with(&of("abc"), &history), running);
+    }
+
+    // The guess was made, and sent, under the epoch that the brokers already run.
+    let guess = Plan { epoch: running.epoch, ..guess };
+    let history =
+        History { saved: Some(&guess), in_force: vec![&running, &guess], highest_epoch: 2 };
+    assert_eq!(plan_with(&of("abc"), &history), Plan { epoch: 3, ..running.clone() });
+}
+
+#[test]
+fn the_largest_network_is_planned_and_fits_in_a_status() {
+    let plan = plan_after(&Shape { size: 256, links: vec![], open: true }.network(), None);
+    assert_eq!((plan.bridges.len(), plan.standby.len()), (255, 255 * 254 / 2));
+    assert!(stored::encode(&plan).len() < 400 << 10);
+}
+
+#[test]
+fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
+    let sample = include_str!("../../tests/samples/plan-format-1.txt");
+    let spec = json!({
+        "brokers": [{"name": "a"}, {"name": "b"}, {"name": "c"}],
+        "destinations": [{"match": "topic:a.>", "home": "c", "slowAfter": "5s"}],
+    });
+    let saved = stored::decode(sample.trim()).unwrap();
+    assert_eq!((saved.epoch, ids(&saved)), (2, vec![("a", 3), ("b", 1), ("c", 4)]));
+    assert_eq!(plan_after(&network(spec), Some(&saved)), saved);
+
+    let newer = stored::encode(&Plan { format: 2, ..saved.clone() });
+    assert_eq!(stored::decode(&newer), Err(stored::BadPlan::Newer(2)));
+    let reusing = stored::encode(&Plan { next_broker_id: 4, ..saved });
+    assert_eq!(stored::decode(&reusing), Err(stored::BadPlan::Damaged));
+}

@@ -1,0 +1,43 @@
+//! A plan as text, for a network's status and for the state of `spanmq dev`.
+
+use std::collections::BTreeSet;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use prost::Message;
+use spanmq_api::internal::{PLAN_FORMAT, v1::Plan};
+
+/// Leaves room to count on, within the integers that JSON carries exactly.
+pub(crate) const MAX_EPOCH: u64 = 1 << 52;
+const MAX_BROKER_ID: u32 = 1 << 31;
+
+/// Why a stored or reported plan cannot be built on.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadPlan {
+    #[error("the plan has format {0} and this release reads up to {PLAN_FORMAT}: upgrade it")]
+    Newer(u32),
+    #[error("the plan is damaged")]
+    Damaged,
+}
+
+pub fn encode(plan: &Plan) -> String {
+    BASE64_STANDARD.encode(plan.encode_to_vec())
+}
+
+pub fn decode(text: &str) -> Result<Plan, BadPlan> {
+    let bytes = BASE64_STANDARD.decode(text).map_err(|_| BadPlan::Damaged)?;
+    let plan = Plan::decode(&bytes[..]).map_err(|_| BadPlan::Damaged)?;
+    check(&plan).map(|()| plan)
+}
+
+/// Checks what the planner carries over from an earlier plan: the epoch and the IDs.
+pub(crate) fn check(plan: &Plan) -> Result<(), BadPlan> {
+    if plan.format > PLAN_FORMAT {
+        return Err(BadPlan::Newer(plan.format));
+    }
+    let mut ids = BTreeSet::new();
+    let sound = (1..MAX_EPOCH).contains(&plan.epoch)
+        && (1..MAX_BROKER_ID).contains(&plan.next_broker_id)
+        && (plan.brokers.iter())
+            .all(|broker| (1..plan.next_broker_id).contains(&broker.id) && ids.insert(broker.id));
+    if sound { Ok(()) } else { Err(BadPlan::Damaged) }
+}

@@ -1,0 +1,139 @@
+//! The control server, over a real socket.
+
+use std::time::Duration;
+
+use serde_json::json;
+use spanmq_api::internal::v1::{Hello, Plan, Report, control_client::ControlClient};
+use spanmq_operator::{control::Hub, manifest::Network, observed::Observed, planner};
+use tokio::{net::TcpListener, sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status, Streaming};
+
+const NETWORK: &str = "default/demo";
+
+struct Operator {
+    hub: Hub,
+    url: String,
+}
+
+#[derive(Debug)]
+struct Broker {
+    reports: mpsc::Sender<Report>,
+    plans: Streaming<Plan>,
+}
+
+impl Operator {
+    async fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let hub = Hub::default();
+        tokio::spawn(hub.clone().serve(listener));
+        Self { hub, url }
+    }
+
+    fn plan(&self, names: &[&str]) -> Plan {
+        let brokers: Vec<_> = names.iter().map(|name| json!({"name": name})).collect();
+        let network = Network::check("default", "demo", &json!({"brokers": brokers})).unwrap();
+        let plan = planner::plan(&network, &self.hub.observe(NETWORK).history(None), str::to_owned);
+        self.hub.publish(plan.clone());
+        plan
+    }
+
+    async fn attach(&self, hello: Hello) -> Result<Broker, Status> {
+        let (reports, outgoing) = mpsc::channel(4);
+        let epoch = hello.plan.as_ref().map_or(0, |plan| plan.epoch);
+        reports.send(Report { hello: Some(hello), epoch, ..Report::default() }).await.unwrap();
+        let mut client = ControlClient::connect(self.url.clone()).await.unwrap();
+        let plans = client.attach(ReceiverStream::new(outgoing)).await?.into_inner();
+        Ok(Broker { reports, plans })
+    }
+
+    async fn until(&self, holds: impl Fn(&Observed) -> bool) {
+        while !holds(&self.hub.observe(NETWORK)) {
+            timeout(Duration::from_secs(60), self.hub.changed()).await.unwrap();
+        }
+    }
+}
+
+impl Broker {
+    async fn next(&mut self) -> Result<Plan, Code> {
+        let next = timeout(Duration::from_secs(60), self.plans.message()).await.unwrap();
+        next.map(Option::unwrap).map_err(|status| status.code())
+    }
+
+    async fn report(&self, epoch: u64, bridges_up: Vec<u32>, reachable: u32) {
+        let report = Report { epoch, bridges_up, reachable, ..Report::default() };
+        self.reports.send(report).await.unwrap();
+    }
+}
+
+fn hello(broker: &str) -> Hello {
+    Hello { protocol: 1, network: NETWORK.into(), broker: broker.into(), ..Hello::default() }
+}
+
+#[tokio::test]
+async fn plans_go_down_and_reports_come_up() {
+    let operator = Operator::start().await;
+    let plan = operator.plan(&["a", "b"]);
+    let mut a = operator.attach(hello("a")).await.unwrap();
+    let mut b = operator.attach(hello("b")).await.unwrap();
+    assert_eq!((a.next().await, b.next().await), (Ok(plan.clone()), Ok(plan.clone())));
+
+    a.report(1, vec![2], 1).await;
+    b.report(1, vec![1], 0).await;
+    operator.until(|seen| seen.is_up(&plan, &plan.bridges[0])).await;
+    assert!(!operator.hub.observe(NETWORK).is_settled(&plan));
+    b.report(1, vec![1], 1).await;
+    operator.until(|seen| seen.is_settled(&plan)).await;
+
+    let smaller = operator.plan(&["a"]);
+    assert_eq!((a.next().await, b.next().await), (Ok(smaller), Err(Code::Unavailable)));
+    drop(a);
+    operator.until(|seen| seen.brokers.is_empty()).await;
+}
+
+#[tokio::test]
+async fn an_old_stream_does_not_detach_its_successor() {
+    let operator = Operator::start().await;
+    operator.plan(&["a"]);
+    let mut old = operator.attach(hello("a")).await.unwrap();
+    old.next().await.unwrap();
+    let mut new = operator.attach(Hello { incarnation: 2, ..hello("a") }).await.unwrap();
+    old.report(1, vec![], 0).await;
+    assert_eq!(old.next().await, Err(Code::Unavailable));
+    assert_eq!(operator.hub.observe(NETWORK).brokers["a"].incarnation, 2);
+
+    new.next().await.unwrap();
+    operator.hub.forget(NETWORK);
+    assert_eq!(new.next().await, Err(Code::Unavailable));
+}
+
+#[tokio::test]
+async fn the_plan_that_a_broker_brings_is_built_on() {
+    let operator = Operator::start().await;
+    let held = Plan { epoch: 9, next_broker_id: 7, ..operator.plan(&["a"]) };
+    let _a = operator.attach(Hello { plan: Some(held), ..hello("a") }).await.unwrap();
+    let next = operator.plan(&["a", "b"]);
+    assert_eq!((next.epoch, next.brokers[1].id), (10, 7));
+}
+
+#[tokio::test]
+async fn brokers_that_cannot_be_served_are_told_why() {
+    let operator = Operator::start().await;
+    let standing_by = operator.attach(hello("a")).await.unwrap_err();
+    assert_eq!(standing_by.code(), Code::Unavailable);
+
+    let plan = operator.plan(&["a"]);
+    let with = |plan| Hello { plan: Some(plan), ..hello("a") };
+    for (hello, cause) in [
+        (hello("x"), "no such broker"),
+        (Hello { protocol: 2, ..hello("a") }, "upgrade the operator"),
+        (with(Plan { format: 2, ..plan.clone() }), "format 2"),
+        (with(Plan { epoch: u64::MAX, ..plan.clone() }), "damaged"),
+        (with(Plan { network: "other/demo".into(), ..plan.clone() }), "another network"),
+    ] {
+        let status = operator.attach(hello).await.unwrap_err();
+        assert!(status.message().contains(cause), "{status}");
+    }
+    assert!(operator.hub.observe(NETWORK).brokers.is_empty());
+}
