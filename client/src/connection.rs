@@ -1,0 +1,239 @@
+//! Which server is in use, and when to try the next.
+
+use std::{
+    error::Error as StdError,
+    iter,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use spanmq_api::{
+    limits::{MAX_FRAME_BYTES, MAX_STREAMS},
+    v1::broker_client::BrokerClient,
+};
+use tokio::time::{sleep, timeout};
+use tonic::{
+    Status,
+    transport::{Channel, Endpoint},
+};
+
+use crate::{Error, Reason};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+const PING_AFTER: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// The most that HTTP/2 allows. It is a limit, not an allocation.
+const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
+/// Even if every other stream stalls, the connection has room for one more.
+const STREAM_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / MAX_STREAMS;
+/// A full batch fits in one HTTP/2 frame.
+const HTTP2_FRAME_BYTES: u32 = 128 << 10;
+
+#[derive(Debug)]
+pub(crate) struct Connection {
+    servers: Vec<Server>,
+    current: Mutex<(Turn, Channel)>,
+    pub name: String,
+    pub timeout: Duration,
+}
+
+#[derive(Debug)]
+struct Server {
+    address: String,
+    endpoint: Endpoint,
+}
+
+/// Counts moves from server to server, so that many streams that fail together move only once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Turn(usize);
+
+impl Connection {
+    pub async fn dial(servers: &str, name: String, limit: Duration) -> Result<Self, Error> {
+        let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
+        let share = DIAL_TIMEOUT.min(limit.div_f64(servers.len() as f64));
+        let mut failures = Vec::new();
+        for (index, server) in servers.iter().enumerate() {
+            let cause = match timeout(share, server.endpoint.connect()).await {
+                Ok(Ok(channel)) => {
+                    let current = Mutex::new((Turn(index), channel));
+                    return Ok(Self { servers, current, name, timeout: limit });
+                }
+                Ok(Err(error)) => root_cause(&error),
+                Err(_) => format!("no answer in {share:.1?}"),
+            };
+            failures.push(format!("{}: {cause}", server.address));
+        }
+        Err(Error::new(Reason::Unavailable, format!("cannot reach {}", failures.join("; "))))
+    }
+
+    /// Attempts something until it works, is refused, or the client's timeout has passed.
+    pub async fn attempt_in_time<T, F>(
+        &self,
+        attempt: impl FnMut(Channel) -> F,
+    ) -> Result<(T, Turn), Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let mut last = None;
+        let result = timeout(self.timeout, self.retry(attempt, &mut last)).await;
+        result.unwrap_or_else(|_| {
+            let address = &self.server(lock(&self.current).0).address;
+            let cause = last.map(|cause| format!("; the last failure was {cause}"));
+            let (limit, cause) = (self.timeout, cause.unwrap_or_default());
+            let message = format!("no answer from {address} in {limit:?}{cause}");
+            Err(Error::new(Reason::TimedOut, message))
+        })
+    }
+
+    /// Opens a stream in place of one that broke on this turn. Only a refusal ends the attempts.
+    pub async fn reopen<T, F>(
+        &self,
+        broken: Turn,
+        cause: &Error,
+        mut attempt: impl FnMut(Channel) -> F,
+    ) -> Result<(T, Turn), Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        tracing::info!(server = self.server(broken).address, %cause, "reconnecting");
+        self.move_on(broken);
+        // A broker that ends each stream as soon as it opens must not make this spin.
+        sleep(jittered(FIRST_PAUSE)).await;
+        // The timeout may be short for the sake of messages; a subscribe can rightly take longer.
+        let limit = self.timeout.max(PING_AFTER + PING_TIMEOUT);
+        let bounded = |channel| {
+            let opening = timeout(limit, attempt(channel));
+            async { opening.await.unwrap_or_else(|_| Err(unavailable("no answer"))) }
+        };
+        self.retry(bounded, &mut None).await
+    }
+
+    async fn retry<T, F>(
+        &self,
+        mut attempt: impl FnMut(Channel) -> F,
+        last_failure: &mut Option<String>,
+    ) -> Result<(T, Turn), Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            for _ in &self.servers {
+                let (turn, channel) = lock(&self.current).clone();
+                match attempt(channel).await {
+                    Err(error) if error.reason() == Reason::Unavailable => {
+                        *last_failure = Some(format!("{}: {error}", self.server(turn).address));
+                        self.move_on(turn);
+                    }
+                    result => return result.map(|value| (value, turn)),
+                }
+            }
+            sleep(jittered(pause)).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    /// With one address this still dials afresh, since a Service may then pick another broker.
+    fn move_on(&self, failed: Turn) {
+        let mut current = lock(&self.current);
+        if current.0 == failed {
+            let next = Turn(failed.0.wrapping_add(1));
+            *current = (next, self.server(next).endpoint.connect_lazy());
+        }
+    }
+
+    fn server(&self, turn: Turn) -> &Server {
+        &self.servers[turn.0 % self.servers.len()]
+    }
+}
+
+impl Server {
+    fn parse(address: &str) -> Result<Self, Error> {
+        let address = address.trim();
+        let has_port = address
+            .rsplit_once(':')
+            .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .ok()
+            .filter(|_| has_port && !address.contains(['/', '@', '?', '#']))
+            .ok_or_else(|| {
+                let message = format!("bad server address {address:?}: it must be HOST:PORT");
+                Error::new(Reason::InvalidName, message)
+            })?
+            .connect_timeout(DIAL_TIMEOUT)
+            .tcp_nodelay(true)
+            .http2_keep_alive_interval(PING_AFTER)
+            .keep_alive_timeout(PING_TIMEOUT)
+            .keep_alive_while_idle(true)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .max_frame_size(HTTP2_FRAME_BYTES);
+        Ok(Self { address: address.to_owned(), endpoint })
+    }
+}
+
+pub(crate) fn broker(channel: Channel) -> BrokerClient<Channel> {
+    BrokerClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)
+}
+
+/// A status with a source was made on this side, from a fault of the connection.
+pub(crate) fn from_status(status: Status) -> Error {
+    match status.source() {
+        Some(source) => unavailable(root_cause(source)),
+        None => status.into(),
+    }
+}
+
+/// The next response of a stream. One that just ends, with no `Quit`, is to be opened again.
+pub(crate) fn response<T>(read: Result<Option<T>, Status>) -> Result<T, Error> {
+    read.map_err(from_status)?.ok_or_else(|| unavailable("the broker ended the stream"))
+}
+
+pub(crate) fn told_to_quit(reason: &str) -> Error {
+    let colon = if reason.is_empty() { "" } else { ": " };
+    Error::new(Reason::Quit, format!("the broker disconnected this client{colon}{reason}"))
+}
+
+/// Names a producer or consumer across its reconnects. The standard library seeds each
+/// `RandomState` from the system; an application cannot reseed that, as it can `fastrand`.
+pub(crate) fn unique_id() -> String {
+    use std::hash::{BuildHasher, RandomState};
+    let random = RandomState::new();
+    format!("{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
+}
+
+/// No code of the application runs under these locks, so a poisoned one is still sound.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(Reason::Unavailable, message)
+}
+
+fn root_cause(error: &(dyn StdError + 'static)) -> String {
+    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}
+
+/// Keeps clients that lost one broker from all coming back at once.
+fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_a_host_and_a_port() {
+        for good in ["localhost:7400", " 127.0.0.1:1 ", "[::1]:7400"] {
+            assert!(Server::parse(good).is_ok(), "{good}");
+        }
+        for bad in ["", "localhost", ":7400", "a:70000", "http://a:1", "me@a:1", "a b:1", "a?:1"] {
+            assert_eq!(Server::parse(bad).unwrap_err().reason(), Reason::InvalidName, "{bad}");
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Messages that travel together, and the receipts that tell how each of them fared.
+
+use std::{
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::{Bytes, BytesMut};
+use futures::{FutureExt, channel::oneshot, future::Shared};
+use spanmq_api::{packed, v1::Properties};
+use tokio::time::Instant;
+
+use crate::{Error, Message, MessageId, Reason};
+
+/// A batch takes no message that would carry it past this, unless that is its first.
+pub(super) const BATCH_BYTES: usize = 64 << 10;
+
+/// What became of a batch's messages up to `end`, from where the span before it ends.
+#[derive(Debug)]
+struct Span {
+    end: u32,
+    /// When confirmed, the ID of the batch's message 0.
+    result: Result<MessageId, Error>,
+}
+
+type Verdict = Shared<oneshot::Receiver<Arc<[Span]>>>;
+
+/// The outcome of one message, to await or to drop. The message is on its way either way.
+pub struct Receipt {
+    verdict: Verdict,
+    index: u32,
+}
+
+impl Future for Receipt {
+    type Output = Result<MessageId, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let index = self.index;
+        self.verdict.poll_unpin(cx).map(|spans| {
+            let span = spans.iter().flat_map(|spans| spans.iter()).find(|span| index < span.end);
+            let stopped = || unknown("the producer's runtime has stopped");
+            let first = span.ok_or_else(stopped)?.result.clone()?;
+            Ok(MessageId { sequence: first.sequence + u64::from(index), ..first })
+        })
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt").finish_non_exhaustive()
+    }
+}
+
+pub(super) fn unknown(cause: impl fmt::Display) -> Error {
+    let message = format!("the message may or may not have been published: {cause}");
+    Error::new(Reason::OutcomeUnknown, message)
+}
+
+pub(super) struct Batch {
+    /// Takes messages until the batch is sealed; then they move to `sealed`.
+    open: Option<BytesMut>,
+    sealed: Bytes,
+    /// The number of message 0, given when the batch is first written.
+    pub base: Option<u64>,
+    pub count: u32,
+    pub largest_body: usize,
+    pub deadline: Instant,
+    /// Whether it was written on an earlier connection, and so may have been taken already.
+    pub resent: bool,
+    /// How many of its messages, from the first, the broker has answered.
+    pub answered: u32,
+    spans: Vec<Span>,
+    /// `None` once the receipts have their outcomes.
+    decide: Option<oneshot::Sender<Arc<[Span]>>>,
+    verdict: Verdict,
+}
+
+impl Batch {
+    pub fn new(capacity: usize, deadline: Instant) -> Self {
+        let (decide, verdict) = oneshot::channel();
+        Self {
+            open: Some(BytesMut::with_capacity(capacity)),
+            sealed: Bytes::new(),
+            base: None,
+            count: 0,
+            largest_body: 0,
+            deadline,
+            resent: false,
+            answered: 0,
+            spans: Vec::new(),
+            decide: Some(decide),
+            verdict: verdict.shared(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.open.as_ref().map_or(self.sealed.len(), BytesMut::len)
+    }
+
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.open.as_ref().is_some_and(|open| open.len() + bytes <= BATCH_BYTES)
+    }
+
+    /// Only for a batch that is not sealed.
+    pub fn push(&mut self, message: &Message) -> Receipt {
+        let open = self.open.get_or_insert_default();
+        match &message.properties {
+            Some(properties) => packed::push(open, properties, message.body),
+            None => packed::push(open, &Properties::default(), message.body),
+        }
+        self.largest_body = self.largest_body.max(message.body.len());
+        self.count += 1;
+        self.last_receipt()
+    }
+
+    pub fn last_receipt(&self) -> Receipt {
+        Receipt { verdict: self.verdict.clone(), index: self.count - 1 }
+    }
+
+    pub fn seal(&mut self) {
+        if let Some(open) = self.open.take() {
+            self.sealed = open.freeze();
+        }
+    }
+
+    /// The messages of a sealed batch that have no answer yet.
+    pub fn unanswered(&self) -> Bytes {
+        let mut rest = self.sealed.clone();
+        packed::split_to(&mut rest, self.answered as usize);
+        rest
+    }
+
+    /// The number of the first message without an answer.
+    pub fn next_unanswered(&self) -> Option<u64> {
+        Some(self.base? + u64::from(self.answered))
+    }
+
+    /// The number after that of the last message.
+    pub fn end(&self) -> Option<u64> {
+        Some(self.base? + u64::from(self.count))
+    }
+
+    pub fn is_decided(&self) -> bool {
+        self.decide.is_none()
+    }
+
+    /// Records the broker's answer for the messages up to `end`.
+    pub fn answer(&mut self, end: u32, result: Result<MessageId, Error>) {
+        self.answered = end;
+        self.record(end, result);
+    }
+
+    /// Fails every message that has no answer yet.
+    pub fn give_up(&mut self, error: Error) {
+        self.record(self.count, Err(error));
+    }
+
+    fn record(&mut self, end: u32, result: Result<MessageId, Error>) {
+        if self.is_decided() {
+            return;
+        }
+        self.spans.push(Span { end, result });
+        if let Some(decide) = self.decide.take_if(|_| end == self.count) {
+            let _ = decide.send(std::mem::take(&mut self.spans).into());
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! All that a producer has accepted and not yet seen answered. No IO: the time is an argument.
+
+use std::collections::{HashMap, VecDeque};
+
+use prost::Message as _;
+use spanmq_api::{Destination, packed, v1};
+use tokio::time::Instant;
+
+use super::{
+    batch::{BATCH_BYTES, Receipt},
+    series::{FirstFailure, Load, Series},
+};
+use crate::{Error, Message};
+
+/// Past this much waiting to be written, a destination takes no more.
+const DESTINATION_BUFFER_BYTES: usize = 4 * BATCH_BYTES;
+/// The same for all destinations together.
+const BUFFER_BYTES: usize = 64 << 20;
+/// Idle destinations are forgotten once there are this many.
+const IDLE_DESTINATIONS: usize = 1024;
+/// The two lengths in front of a packed message take no more than this.
+const LENGTH_BYTES: usize = 7;
+
+/// What is held for one destination.
+struct Lane {
+    destination: String,
+    /// Persistent, then transient.
+    series: [Series; 2],
+    /// Whether it is in `Pending::ready`.
+    queued: bool,
+}
+
+impl Lane {
+    fn load(&self) -> Load {
+        let [one, other] = [self.series[0].load, self.series[1].load];
+        Load { waiting: one.waiting + other.waiting, written: one.written + other.written }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Pending {
+    lanes: Vec<Lane>,
+    by_name: HashMap<String, usize>,
+    /// The lane of the last message, which spares most messages the hashing.
+    last: usize,
+    /// Lanes that may have something to write, in turn.
+    ready: VecDeque<usize>,
+    /// Forgotten lanes used no number above this, so one that comes back can go on from here.
+    retired_sequence: u64,
+    forget_at: usize,
+    load: Load,
+    failure: FirstFailure,
+    max_body: usize,
+    destination_window: usize,
+    stream_window: usize,
+}
+
+impl Pending {
+    /// Takes on the limits of a new connection.
+    pub fn connect(&mut self, opened: &v1::ProducerOpened) {
+        let size = |bytes| usize::try_from(bytes).unwrap_or(usize::MAX);
+        self.max_body = size(opened.max_body_bytes);
+        self.destination_window = size(opened.destination_window_bytes);
+        self.stream_window = size(opened.stream_window_bytes);
+    }
+
+    /// Checks and packs a message. `None` means that there is no room for it now.
+    pub fn push(
+        &mut self,
+        message: &Message,
+        deadline: impl FnOnce() -> Instant,
+    ) -> Result<Option<Receipt>, Error> {
+        packed::check_body(message.body.len(), self.max_body)?;
+        let mut bytes = message.body.len() + LENGTH_BYTES;
+        if let Some(properties) = &message.properties {
+            packed::check_properties(properties)?;
+            bytes += properties.encoded_len();
+        }
+        let index = self.lane_for(message.destination)?;
+        if self.lanes[index].load().waiting >= DESTINATION_BUFFER_BYTES
+            || self.load.waiting >= BUFFER_BYTES
+        {
+            return Ok(None);
+        }
+        let push = |series: &mut Series, _: &mut _| series.push(message, bytes, deadline);
+        Ok(Some(self.change(index, message.transient, push)))
+    }
+
+    /// The batches that the windows allow now, up to about one batch's worth of bytes.
+    pub fn write(&mut self) -> Vec<v1::Batch> {
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        while bytes < BATCH_BYTES / 2
+            && self.load.written <= self.stream_window
+            && let Some(index) = self.ready.pop_front()
+        {
+            self.lanes[index].queued = false;
+            for transient in [false, true] {
+                let lane = &self.lanes[index];
+                let written = lane.load().written;
+                // A batch that is larger than the window goes alone.
+                let fits = |len| written == 0 || written + len <= self.destination_window;
+                if !lane.series[usize::from(transient)].next_len().is_some_and(fits) {
+                    continue;
+                }
+                let max_body = self.max_body;
+                let write = |series: &mut Series, failure: &mut _| series.write(max_body, failure);
+                if let Some(batch) = self.change(index, transient, write) {
+                    let destination = self.lanes[index].destination.clone();
+                    bytes += batch.packed.len() + destination.len();
+                    batches.push(v1::Batch { destination, transient, ..batch });
+                }
+            }
+        }
+        batches
+    }
+
+    pub fn answer(&mut self, outcome: &v1::BatchOutcome) {
+        if let Some(&index) = self.by_name.get(&outcome.destination) {
+            self.change(index, outcome.transient, |series, failure| {
+                series.answer(outcome, failure)
+            });
+        }
+    }
+
+    pub fn disconnect(&mut self, cause: &Error) {
+        self.change_all(|series, transient, failure| series.disconnect(transient, cause, failure));
+    }
+
+    /// Fails all that is left: nothing more will be written.
+    pub fn abandon(&mut self, error: &Error) {
+        self.disconnect(error);
+        self.change_all(|series, _, failure| series.abandon(error, failure));
+    }
+
+    /// Fails what is past its deadline, and gives the next deadline.
+    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+        let mut next = None;
+        self.change_all(|series, _, failure| {
+            next = next.into_iter().chain(series.expire(now, failure)).min();
+        });
+        next
+    }
+
+    /// A receipt for each batch that has no outcome yet.
+    pub fn undecided(&self) -> impl Iterator<Item = Receipt> {
+        self.lanes.iter().flat_map(|lane| &lane.series).flat_map(Series::undecided)
+    }
+
+    pub fn take_failure(&mut self) -> Option<Error> {
+        self.failure.0.take()
+    }
+
+    /// Every change to a series goes through here, which keeps `load` and `ready` true.
+    fn change<T>(
+        &mut self,
+        index: usize,
+        transient: bool,
+        change: impl FnOnce(&mut Series, &mut FirstFailure) -> T,
+    ) -> T {
+        let lane = &mut self.lanes[index];
+        let series = &mut lane.series[usize::from(transient)];
+        let before = series.load;
+        let result = change(series, &mut self.failure);
+        self.load.waiting = self.load.waiting + series.load.waiting - before.waiting;
+        self.load.written = self.load.written + series.load.written - before.written;
+        if !lane.queued && lane.load().waiting > 0 {
+            lane.queued = true;
+            self.ready.push_back(index);
+        }
+        result
+    }
+
+    fn change_all(&mut self, mut change: impl FnMut(&mut Series, bool, &mut FirstFailure)) {
+        for index in 0..self.lanes.len() {
+            for transient in [false, true] {
+                if self.lanes[index].series[usize::from(transient)].load != Load::default() {
+                    self.change(index, transient, |series, first| change(series, transient, first));
+                }
+            }
+        }
+    }
+
+    fn lane_for(&mut self, name: &str) -> Result<usize, Error> {
+        if self.lanes.get(self.last).is_none_or(|lane| lane.destination != name) {
+            self.last = match self.by_name.get(name) {
+                Some(&index) => index,
+                None => self.lane_for_checked(name.parse()?),
+            };
+        }
+        Ok(self.last)
+    }
+
+    /// Both spellings of a name lead here, and share one count.
+    fn lane_for_checked(&mut self, destination: Destination) -> usize {
+        if let Some(&index) = self.by_name.get(destination.as_str()) {
+            return index;
+        }
+        if self.lanes.len() >= self.forget_at {
+            self.forget_idle();
+        }
+        let series = [(); 2].map(|()| Series::starting_at(self.retired_sequence + 1));
+        self.by_name.insert(destination.to_string(), self.lanes.len());
+        self.lanes.push(Lane { destination: destination.to_string(), series, queued: false });
+        self.lanes.len() - 1
+    }
+
+    fn forget_idle(&mut self) {
+        for idle in self.lanes.extract_if(.., |lane| lane.load() == Load::default()) {
+            for series in idle.series {
+                self.retired_sequence = self.retired_sequence.max(series.next_sequence - 1);
+            }
+        }
+        let lanes = self.lanes.iter().enumerate();
+        self.by_name = lanes.clone().map(|(at, lane)| (lane.destination.clone(), at)).collect();
+        self.ready = lanes.filter(|(_, lane)| lane.queued).map(|(at, _)| at).collect();
+        self.forget_at = 2 * self.lanes.len() + IDLE_DESTINATIONS;
+    }
+}
+
+#[cfg(test)]
+#[path = "pending_tests.rs"]
+mod tests;

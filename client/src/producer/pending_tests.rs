@@ -1,0 +1,233 @@
+use std::time::Duration;
+
+use futures::FutureExt;
+
+use super::*;
+use crate::Reason;
+
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Rig {
+    pending: Pending,
+    now: Instant,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let mut rig = Self { pending: Pending::default(), now: Instant::now() };
+        rig.connect(1 << 20);
+        rig
+    }
+
+    fn connect(&mut self, max_body_bytes: u64) {
+        self.pending.connect(&v1::ProducerOpened {
+            max_body_bytes,
+            destination_window_bytes: 200_000,
+            stream_window_bytes: 500_000,
+            ..Default::default()
+        });
+    }
+
+    fn offer(&mut self, message: Message) -> Result<Option<Receipt>, Error> {
+        self.pending.push(&message, || self.now + SECOND)
+    }
+
+    fn send(&mut self, destination: &str) -> Receipt {
+        self.offer(Message::new(destination, "x")).unwrap().unwrap()
+    }
+
+    fn write_all(&mut self) -> Vec<v1::Batch> {
+        let requests = std::iter::repeat_with(|| self.pending.write());
+        requests.take_while(|batches| !batches.is_empty()).flatten().collect()
+    }
+
+    /// The first number, floor and message count of each batch that can be written.
+    fn write(&mut self) -> Vec<(u64, u64, usize)> {
+        let numbers = |b: v1::Batch| (b.first_sequence, b.floor, packed::items(&b.packed).count());
+        self.write_all().into_iter().map(numbers).collect()
+    }
+
+    fn answer(&mut self, first_sequence: u64, count: u32, refusal: Option<Reason>) {
+        self.pending.answer(&v1::BatchOutcome {
+            destination: "topic:a".into(),
+            transient: false,
+            first_sequence,
+            count,
+            series: 7,
+            refusal: refusal.map(|reason| Error::new(reason, "no").into()),
+        });
+    }
+
+    fn disconnect(&mut self) {
+        self.pending.disconnect(&Error::new(Reason::Unavailable, "gone"));
+    }
+
+    fn pass(&mut self, time: Duration) -> Option<Instant> {
+        self.now += time;
+        self.pending.expire(self.now)
+    }
+}
+
+fn outcome(receipt: Receipt) -> Option<Result<u64, Reason>> {
+    Some(receipt.now_or_never()?.map(|id| id.sequence).map_err(|error| error.reason()))
+}
+
+#[test]
+fn what_is_waiting_goes_as_one_batch_under_either_spelling() {
+    let mut rig = Rig::new();
+    let receipts = ["topic:a", "topic://a", "topic:a"].map(|name| rig.send(name));
+    assert_eq!(rig.write(), [(1, 1, 3)]);
+    let later = rig.send("topic:a");
+    assert_eq!(rig.write(), [(4, 1, 1)]);
+
+    rig.answer(1, 4, None);
+    assert_eq!(receipts.map(outcome), [Some(Ok(1)), Some(Ok(2)), Some(Ok(3))]);
+    assert_eq!(outcome(later), Some(Ok(4)));
+    assert_eq!(rig.pending.load, Load::default());
+}
+
+#[test]
+fn a_bad_message_takes_no_number() {
+    let mut rig = Rig::new();
+    let large = vec![0; (1 << 20) + 1];
+    for (message, reason) in [
+        (Message::new("topic:a.*", "x"), Reason::InvalidName),
+        (Message::new("topic:a", &large), Reason::BodyTooLarge),
+        (Message::new("topic:a", "x").header("spanmq-x", 1), Reason::ReservedHeader),
+        (Message::new("topic:a", "x").reply_to("nowhere"), Reason::InvalidName),
+    ] {
+        assert_eq!(rig.offer(message).unwrap_err().reason(), reason);
+    }
+    rig.send("topic:a");
+    assert_eq!(rig.write(), [(1, 1, 1)]);
+}
+
+#[test]
+fn a_destination_without_credit_fills_its_own_buffer_and_delays_no_other() {
+    let mut rig = Rig::new();
+    let mut written = 0;
+    for _ in 0..2 {
+        while rig.offer(Message::new("topic:a", &[0; 1000])).unwrap().is_some() {}
+        for batch in rig.write_all() {
+            assert!(batch.packed.len() <= BATCH_BYTES);
+            written += batch.packed.len();
+        }
+    }
+    assert!((200_000 - BATCH_BYTES..=200_000).contains(&written), "{written}");
+
+    rig.send("topic:b");
+    assert_eq!(rig.write(), [(1, 1, 1)]);
+    rig.answer(1, 65, None);
+    assert_eq!(rig.write(), [(196, 66, 65)]);
+}
+
+#[test]
+fn the_stream_window_bounds_all_destinations_and_a_large_body_goes_alone() {
+    let mut rig = Rig::new();
+    for name in ["topic:a", "topic:b", "topic:c"] {
+        rig.offer(Message::new(name, &vec![0; 300_000])).unwrap().unwrap();
+    }
+    assert_eq!(rig.write().len(), 2);
+    rig.answer(1, 1, None);
+    assert_eq!(rig.write().len(), 1);
+}
+
+#[test]
+fn only_unanswered_persistent_messages_are_resent() {
+    let mut rig = Rig::new();
+    let receipts = [(); 3].map(|()| rig.send("topic:a"));
+    let transient = rig.offer(Message::new("topic:a", "x").transient(true)).unwrap().unwrap();
+    assert_eq!(rig.write(), [(1, 1, 3), (1, 1, 1)]);
+    rig.answer(1, 1, None);
+
+    rig.disconnect();
+    assert_eq!(outcome(transient), Some(Err(Reason::OutcomeUnknown)));
+    rig.send("topic:a");
+    assert_eq!(rig.write(), [(2, 2, 2), (4, 2, 1)]);
+    rig.answer(2, 1, None);
+    rig.answer(3, 1, Some(Reason::LimitReached));
+    let expected = [Some(Ok(1)), Some(Ok(2)), Some(Err(Reason::OutcomeUnknown))];
+    assert_eq!(receipts.map(outcome), expected);
+}
+
+#[test]
+fn after_a_refusal_the_next_batch_waits_for_a_floor_past_it() {
+    let mut rig = Rig::new();
+    let [first, second] = [(); 2].map(|()| (rig.send("topic:a"), rig.write()).0);
+    rig.answer(1, 1, Some(Reason::LimitReached));
+    rig.send("topic:a");
+    assert_eq!(rig.write(), []);
+    rig.answer(2, 1, Some(Reason::LimitReached));
+    assert_eq!(rig.write(), [(3, 3, 1)]);
+    assert_eq!([first, second].map(outcome), [Some(Err(Reason::LimitReached)); 2]);
+    assert_eq!(rig.pending.take_failure().unwrap().reason(), Reason::LimitReached);
+}
+
+#[test]
+fn a_resend_steps_over_a_hole_only_at_the_floor() {
+    let mut rig = Rig::new();
+    for _ in 0..3 {
+        rig.send("topic:a");
+        rig.write();
+    }
+    rig.answer(2, 1, Some(Reason::LimitReached));
+    rig.disconnect();
+    assert_eq!(rig.write(), [(1, 1, 1)]);
+    rig.answer(1, 1, None);
+    assert_eq!(rig.write(), [(3, 3, 1)]);
+}
+
+#[test]
+fn at_its_deadline_a_message_is_unknown_only_if_it_was_ever_written() {
+    let mut rig = Rig::new();
+    let written = rig.send("topic:a");
+    rig.write();
+    rig.disconnect();
+    let unwritten = rig.send("topic:a");
+    assert_eq!(rig.pass(SECOND / 2), Some(rig.now + SECOND / 2));
+    let later = rig.send("topic:a");
+
+    assert_eq!(rig.pass(SECOND / 2), Some(rig.now + SECOND / 2));
+    assert_eq!(outcome(written), Some(Err(Reason::OutcomeUnknown)));
+    assert_eq!(outcome(unwritten), Some(Err(Reason::TimedOut)));
+    assert_eq!(rig.write(), [(2, 2, 1)]);
+
+    assert_eq!(rig.pass(SECOND), None);
+    assert_eq!(outcome(later), Some(Err(Reason::OutcomeUnknown)));
+    assert!(rig.pending.load.written > 0, "the broker still holds it");
+    rig.disconnect();
+    assert_eq!(rig.pending.load, Load::default());
+}
+
+#[test]
+fn a_lowered_body_limit_fails_what_no_longer_fits() {
+    let mut rig = Rig::new();
+    let large = rig.offer(Message::new("topic:a", &vec![0; 100_000])).unwrap().unwrap();
+    rig.send("topic:a");
+    rig.connect(1000);
+    assert_eq!(rig.write(), [(1, 1, 1)]);
+    assert_eq!(outcome(large), Some(Err(Reason::BodyTooLarge)));
+}
+
+#[test]
+fn a_forgotten_destination_never_uses_a_number_again() {
+    let mut rig = Rig::new();
+    let held = rig.send("topic:held");
+    rig.send("topic:a");
+    rig.write();
+    rig.answer(1, 1, None);
+    for n in 0..3 * IDLE_DESTINATIONS {
+        let destination = format!("topic:n.{n}");
+        rig.send(&destination);
+        let (first_sequence, ..) = rig.write()[0];
+        let confirmed = v1::BatchOutcome { first_sequence, count: 1, ..Default::default() };
+        rig.pending.answer(&v1::BatchOutcome { destination, ..confirmed });
+    }
+    assert!(rig.pending.lanes.len() <= IDLE_DESTINATIONS + 2);
+
+    rig.send("topic:a");
+    let (first, floor, _) = rig.write()[0];
+    assert!(first > 1 && floor == first);
+    rig.pending.abandon(&Error::new(Reason::Quit, "quit"));
+    assert_eq!(outcome(held), Some(Err(Reason::OutcomeUnknown)));
+}
