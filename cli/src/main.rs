@@ -1,10 +1,19 @@
 //! The `spanmq` command. Each subcommand is a module with `Args` and `run`.
 
+mod admin;
+mod bench;
+mod clients;
+mod connect;
 mod dev;
 mod failure;
 mod manifest_file;
+mod output;
 mod plan;
+mod publish;
+mod stats;
 mod stop;
+mod subscribe;
+mod topology;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -35,6 +44,18 @@ enum Command {
     Dev(dev::Args),
     /// Check a manifest and show its wiring
     Plan(plan::Args),
+    /// Publish a message, or each line of stdin
+    Pub(publish::Args),
+    /// Subscribe and print what arrives
+    Sub(subscribe::Args),
+    /// Show every broker's counters
+    Stats(stats::Args),
+    /// Show the live tree of bridges
+    Topology(topology::Args),
+    /// List the producers and consumers, or disconnect one
+    Clients(clients::Args),
+    /// Generate load, and measure rate, latency and loss
+    Bench(bench::Args),
 }
 
 /// Commands that run until they are stopped. They log more, and may use every core.
@@ -44,6 +65,12 @@ async fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::Dev(args) => dev::run(args).await,
         Command::Plan(args) => plan::run(args),
+        Command::Pub(args) => publish::run(args).await,
+        Command::Sub(args) => subscribe::run(args).await,
+        Command::Stats(args) => stats::run(args).await,
+        Command::Topology(args) => topology::run(args).await,
+        Command::Clients(args) => clients::run(args).await,
+        Command::Bench(args) => bench::run(args).await,
     }
 }
 

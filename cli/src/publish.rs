@@ -1,0 +1,182 @@
+//! `spanmq pub`.
+
+use std::{ffi::OsString, num::NonZeroU64, os::unix::ffi::OsStrExt, time::Duration};
+
+use futures::FutureExt;
+use serde_json::json;
+use spanmq_api::{Destination, limits::MAX_BODY_BYTES};
+use spanmq_client::{Error, Message, Producer, Reason, Receipt};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
+    sync::mpsc,
+    time::{Instant, sleep_until},
+};
+
+use crate::{
+    connect::{Connection, positive_duration},
+    failure::Failure,
+    output::{Format, Stdout},
+};
+
+/// Lines sent whose IDs are not printed yet.
+const PIPELINE: usize = 16 << 10;
+const READ_BYTES: usize = 64 << 10;
+/// After a pause in the input, `--rate` makes up for no more than this.
+const CATCH_UP: Duration = Duration::from_millis(20);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to publish, such as topic:prices.gold
+    #[arg(value_name = "DEST")]
+    destination: String,
+    /// The body; without it, each line of stdin is a message
+    #[arg(allow_negative_numbers = true)]
+    body: Option<OsString>,
+    /// Send at most once, straight to live subscribers
+    #[arg(long)]
+    transient: bool,
+    /// Set a header; may be repeated
+    #[arg(short = 'H', long = "header", value_name = "KEY=VALUE", value_parser = header)]
+    headers: Vec<(String, String)>,
+    /// Publish no more than this many messages a second
+    #[arg(long, value_name = "N")]
+    rate: Option<NonZeroU64>,
+    /// How long each message may take to be confirmed
+    #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = positive_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn header(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("a header is KEY=VALUE"),
+    }
+}
+
+/// A message on its way, or why it could not be sent.
+type Sent = Result<(Receipt, Instant), Failure>;
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    args.destination.parse::<Destination>()?;
+    let producer = args.connection.client("pub", args.timeout).await?.producer().await?;
+    let (sent, receipts) = mpsc::channel(PIPELINE);
+    let send = async {
+        if let Err(failure) = send_all(&args, &producer, &sent).await {
+            let _ = sent.send(Err(failure)).await;
+        }
+        drop(sent);
+        std::future::pending().await
+    };
+    let mut stdout = Stdout::new();
+    let printed = tokio::select! {
+        never = send => never,
+        printed = print_ids(&args, receipts, &mut stdout) => printed,
+    };
+    let flushed = stdout.flush().await;
+    match printed {
+        // Unlike a reader's leaving `sub`, this leaves work undone.
+        Err(Failure::PipeClosed) => {
+            Err(Failure::failed("stdout was closed; the rest of the input was not published"))
+        }
+        Err(failure) => Err(failure),
+        Ok(()) => {
+            producer.close().await?;
+            Ok(flushed?)
+        }
+    }
+}
+
+async fn send_all(
+    args: &Args,
+    producer: &Producer,
+    sent: &mpsc::Sender<Sent>,
+) -> Result<(), Failure> {
+    let send = async |body: &[u8]| {
+        let plain = Message::new(&args.destination, body).transient(args.transient);
+        let message = args.headers.iter().fold(plain, |m, (name, text)| m.header(name, &**text));
+        let started = Instant::now();
+        let receipt = producer.send(message).await?;
+        let _ = sent.send(Ok((receipt, started))).await;
+        Ok(())
+    };
+    if let Some(body) = &args.body {
+        return send(body.as_bytes()).await;
+    }
+
+    let mut stdin = BufReader::with_capacity(READ_BYTES, tokio::io::stdin());
+    let mut line = Vec::new();
+    let mut due = Instant::now();
+    loop {
+        line.clear();
+        let mut bounded = (&mut stdin).take((MAX_BODY_BYTES + "\r\n".len()) as u64);
+        let read = tokio::select! {
+            biased;
+            read = bounded.read_until(b'\n', &mut line) => read,
+            error = producer.ended() => return Err(error.into()),
+        };
+        if read.map_err(|error| Failure::failed(format!("cannot read stdin: {error}")))? == 0 {
+            return Ok(());
+        }
+        if let Some(rate) = args.rate {
+            let now = Instant::now();
+            if due > now {
+                sleep_until(due).await;
+            }
+            let interval = Duration::from_secs(1).div_f64(rate.get() as f64);
+            due = due.max(now.checked_sub(CATCH_UP).unwrap_or(now)) + interval;
+        }
+        send(line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line)).await?;
+    }
+}
+
+/// Stops at the first message that fails, so that the Nth ID is always that of the Nth line.
+async fn print_ids(
+    args: &Args,
+    mut receipts: mpsc::Receiver<Sent>,
+    stdout: &mut Stdout,
+) -> Result<(), Failure> {
+    for line in 1u64.. {
+        if receipts.is_empty() && !receipts.is_closed() || stdout.is_full() {
+            stdout.flush().await?;
+        }
+        let Some(sent) = receipts.recv().await else { break };
+        let (mut receipt, started) = sent.map_err(|failure| at_line(args, line, failure, ""))?;
+        let outcome = match (&mut receipt).now_or_never() {
+            Some(outcome) => outcome,
+            None => {
+                stdout.flush().await?;
+                receipt.await
+            }
+        };
+        let id = outcome.map_err(|error| {
+            let failure = unconfirmed(error, started.elapsed(), args.timeout);
+            at_line(args, line, failure, "; later lines may have been published")
+        })?;
+        match args.connection.output {
+            Format::Text => stdout.line(id.to_string().as_bytes()),
+            Format::Json => stdout.json(&json!({"id": id.to_string()}))?,
+        }
+    }
+    Ok(())
+}
+
+/// An outcome is unknown because time ran out, or sooner because a connection was lost. A
+/// message shares the deadline of its batch, which can be a little before its own.
+fn unconfirmed(error: Error, waited: Duration, timeout: Duration) -> Failure {
+    let ran_out = error.reason() == Reason::OutcomeUnknown && waited >= timeout.mul_f64(0.9);
+    match error.into() {
+        Failure::Failed(message) if ran_out => Failure::TimedOut(message),
+        failure => failure,
+    }
+}
+
+fn at_line(args: &Args, line: u64, mut failure: Failure, rest: &str) -> Failure {
+    if let (None, Failure::Failed(message) | Failure::TimedOut(message)) =
+        (&args.body, &mut failure)
+    {
+        *message = format!("line {line}: {message}{rest}");
+    }
+    failure
+}
