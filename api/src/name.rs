@@ -79,6 +79,20 @@ impl Pattern {
         }
         self.kind() == destination.kind() && words.next().is_none()
     }
+
+    /// Whether some destination matches both patterns.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (mut ours, mut theirs) = (self.words(), other.words());
+        loop {
+            match (ours.next(), theirs.next()) {
+                (None, None) | (Some(">"), Some(_)) | (Some(_), Some(">")) => {
+                    return self.kind() == other.kind();
+                }
+                (Some(a), Some(b)) if a == b || a == "*" || b == "*" => {}
+                _ => return false,
+            }
+        }
+    }
 }
 
 fn is_wildcard(word: &str) -> bool {
@@ -212,6 +226,20 @@ mod tests {
         ] {
             let matched = pattern.parse::<Pattern>().unwrap().matches(&name.parse().unwrap());
             assert_eq!(matched, expected, "{pattern} on {name}");
+        }
+    }
+
+    #[test]
+    fn patterns_overlap_when_a_name_fits_both() {
+        for (a, b, expected) in [
+            ("topic:a.*", "topic:*.b", true),
+            ("topic:a.>", "topic:*.b.c", true),
+            ("topic:a.>", "topic:a", false),
+            ("topic:a.*", "topic:b.*", false),
+            ("topic:>", "queue:>", false),
+        ] {
+            let (a, b): (Pattern, Pattern) = (a.parse().unwrap(), b.parse().unwrap());
+            assert_eq!((a.overlaps(&b), b.overlaps(&a)), (expected, expected), "{a} and {b}");
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod bench;
+mod broker;
 mod clients;
 mod connect;
 mod dev;
@@ -56,6 +57,8 @@ enum Command {
     Clients(clients::Args),
     /// Generate load, and measure rate, latency and loss
     Bench(bench::Args),
+    /// Run one broker, as its pod does
+    Broker(broker::Args),
 }
 
 /// Commands that run until they are stopped. They log more, and may use every core.
@@ -71,6 +74,7 @@ async fn run(command: Command) -> Result<(), Failure> {
         Command::Topology(args) => topology::run(args).await,
         Command::Clients(args) => clients::run(args).await,
         Command::Bench(args) => bench::run(args).await,
+        Command::Broker(args) => broker::run(args).await,
     }
 }
 

@@ -1,0 +1,35 @@
+//! What the list of clients says about one stream.
+
+use prost_types::Timestamp;
+use spanmq_api::{Error, Reason, limits::MAX_NAME_BYTES, v1::Client};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{ClientId, context::Context};
+
+/// What a client is told when `spanmq clients quit` names it.
+pub const QUIT_BY_ADMIN: &str = "an administrator disconnected this client";
+
+pub fn new(cx: &Context, client: ClientId, address: String) -> Client {
+    let broker = cx.wiring().my_name().to_owned();
+    // Hashed with the incarnation, so that a stale ID never names a later client.
+    let hash = xxh3_64_with_seed(&client.to_le_bytes(), cx.network.incarnation());
+    let id = format!("{broker}-{:012x}", hash >> 16);
+    Client { id, broker, address, connected_at: Some(timestamp(cx.now())), ..Client::default() }
+}
+
+pub fn timestamp(unix_ms: u64) -> Timestamp {
+    Timestamp { seconds: (unix_ms / 1_000) as i64, nanos: (unix_ms % 1_000) as i32 * 1_000_000 }
+}
+
+/// Checks a name or ID that a client chose.
+pub fn check_label(field: &str, label: &str) -> Result<(), Error> {
+    if label.len() <= MAX_NAME_BYTES {
+        return Ok(());
+    }
+    let message = format!("{field} has {} bytes and the limit is {MAX_NAME_BYTES}", label.len());
+    Err(Error::new(Reason::InvalidName, message))
+}
+
+pub fn unsupported(feature: &str) -> Error {
+    Error::new(Reason::Unsupported, format!("this release of spanmq does not support {feature}"))
+}

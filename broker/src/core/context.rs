@@ -1,0 +1,37 @@
+//! What the supervisor lends to an actor while it runs.
+
+use spanmq_api::{Destination, Error, internal::v1::Publication};
+
+use super::{ClientId, Effect, Wiring, fan_out::FanOut, network::Network, supervision::Failpoints};
+
+pub struct Context {
+    pub network: Network,
+    pub fan_out: FanOut,
+    pub effects: Vec<Effect>,
+    pub failpoints: Failpoints,
+}
+
+impl Context {
+    pub fn now(&self) -> u64 {
+        self.network.now
+    }
+
+    pub fn wiring(&self) -> &Wiring {
+        self.network.wiring()
+    }
+
+    /// Sends to every live subscriber, or to none and says so if it must wait.
+    pub fn try_fan_out(&mut self, destination: &Destination, publication: &Publication) -> bool {
+        self.fan_out.try_send(&mut self.network, destination, publication)
+    }
+
+    pub fn close(&mut self, client: ClientId, error: Option<Error>) {
+        self.effects.push(Effect::Close { client, error });
+    }
+
+    /// Starts a new incarnation, so that all that ran over a channel is declared again.
+    pub fn reincarnate(&mut self) {
+        self.network.reincarnate();
+        self.fan_out = FanOut::new(false);
+    }
+}

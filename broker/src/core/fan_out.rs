@@ -1,0 +1,142 @@
+//! What every broker wants, and the start of each fan-out: match once, stamp the set of brokers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Destination, Pattern,
+    internal::v1::{
+        InterestState, InterestTaken, InterestUpdate, Lane, Publication, Skipped, envelope::Body,
+    },
+};
+
+use super::{
+    BrokerId,
+    network::{Cargo, Network},
+    pattern_index::PatternIndex,
+    sender::MAX_INTERESTS,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Want {
+    broker: BrokerId,
+    id: u64,
+    paused: bool,
+}
+
+#[derive(Default)]
+struct Peer {
+    wants: BTreeMap<u64, (Pattern, Want)>,
+    /// How many fan-outs there had been when its last version was taken.
+    taken_at: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct FanOut {
+    index: PatternIndex<Want>,
+    peers: BTreeMap<BrokerId, Peer>,
+    /// Brokers that were left out, and have not been told yet.
+    skipped: BTreeSet<BrokerId>,
+    fan_outs: u64,
+    /// Something that made [`Self::try_send`] wait has changed.
+    unblocked: bool,
+}
+
+impl FanOut {
+    /// Unless this is the broker's first life, it may have fanned out in an earlier one.
+    pub fn new(first_life: bool) -> Self {
+        Self { fan_outs: u64::from(!first_life), ..Self::default() }
+    }
+
+    pub fn take_unblocked(&mut self) -> bool {
+        std::mem::take(&mut self.unblocked)
+    }
+
+    pub fn update(&mut self, network: &mut Network, broker: BrokerId, update: InterestUpdate) {
+        let peer = self.peers.entry(broker).or_default();
+        for change in update.changes {
+            if let Some((pattern, want)) = peer.wants.remove(&change.id) {
+                self.index.remove(&pattern, &want);
+            }
+            if change.state() != InterestState::Removed
+                && peer.wants.len() < MAX_INTERESTS
+                && let Ok(pattern) = change.pattern.parse()
+            {
+                let paused = change.state() == InterestState::Paused;
+                let want = Want { broker, id: change.id, paused };
+                self.index.insert(&pattern, want);
+                peer.wants.insert(change.id, (pattern, want));
+            }
+        }
+        self.unblocked = true;
+        if update.version != 0 {
+            let fanned_out = peer.taken_at.replace(self.fan_outs).unwrap_or(0) != self.fan_outs;
+            // On the live lane, so that a gap lands between the right two messages.
+            let taken = InterestTaken { version: update.version, fanned_out };
+            network.send(broker, Lane::Live, Body::InterestTaken(taken));
+        }
+    }
+
+    pub fn forget(&mut self, broker: BrokerId) {
+        for (pattern, want) in self.peers.remove(&broker).unwrap_or_default().wants.values() {
+            self.index.remove(pattern, want);
+        }
+        self.skipped.remove(&broker);
+        self.unblocked = true;
+    }
+
+    /// Must run between the return of room and the next fan-out.
+    pub fn tell_skipped(&mut self, network: &mut Network) {
+        let has_room = |broker: &BrokerId| network.has_room(*broker, Lane::Live);
+        let brokers: Vec<_> = self.skipped.extract_if(.., has_room).collect();
+        network.multicast(&brokers, Lane::Live, Body::Skipped(Skipped {}), None);
+    }
+
+    /// Sends only when every target has room, so that one copy serves them all. A target that
+    /// has been stuck for the destination's `slowAfter` is left out, and told so later.
+    pub fn try_send(
+        &mut self,
+        network: &mut Network,
+        destination: &Destination,
+        publication: &Publication,
+    ) -> bool {
+        if self.awaits_interest(network) {
+            return false;
+        }
+        let (mut targets, mut paused) = (Vec::new(), false);
+        self.index.for_each_match(destination, |want| {
+            paused |= want.paused && network.is_reachable(want.broker);
+            targets.push(want.broker);
+        });
+        if paused {
+            return false;
+        }
+        targets.sort_unstable();
+        targets.dedup();
+        let full: Vec<_> = targets.extract_if(.., |b| !network.has_room(*b, Lane::Live)).collect();
+        let slow_after_ms = || network.wiring().slow_after_ms(destination);
+        if full.iter().any(|broker| network.stalled_ms(*broker, Lane::Live) <= slow_after_ms()) {
+            return false;
+        }
+        self.skipped.extend(full);
+        self.fan_outs += 1;
+        let cargo = Cargo { destination: destination.clone(), messages: publication.count };
+        network.multicast(
+            &targets,
+            Lane::Live,
+            Body::Publication(publication.clone()),
+            Some(cargo),
+        );
+        true
+    }
+
+    /// A broker that has just started gives the others a moment to say what they want.
+    fn awaits_interest(&self, network: &Network) -> bool {
+        let has_declared = |broker| self.peers.get(&broker).is_some_and(|p| p.taken_at.is_some());
+        network.is_starting() && !network.wiring().brokers().all(has_declared)
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.index.is_empty()
+    }
+}

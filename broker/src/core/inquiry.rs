@@ -1,0 +1,158 @@
+//! Admin calls: ask every broker for its share, and put the answers together.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Error, Reason,
+    internal::v1::{Answer, Lane, Link, Query, envelope::Body, query},
+    v1::{
+        Bridge, BridgeState, ListClientsRequest, ListClientsResponse, QuitClientRequest,
+        StatsRequest, StatsResponse, TopologyRequest, TopologyResponse,
+    },
+};
+
+use super::{
+    BrokerId, ClientId, Effect, Question, Reply, Wiring, context::Context, plan::next_hops,
+};
+
+const ANSWER_WITHIN_MS: u64 = 2_000;
+/// Keeps a list under what generated stubs read.
+pub const MAX_LISTED_CLIENTS: usize = 2_500;
+
+struct Inquiry {
+    question: Question,
+    deadline: u64,
+    awaited: BTreeSet<BrokerId>,
+    answers: BTreeMap<BrokerId, Answer>,
+}
+
+/// One for each open admin call.
+#[derive(Default)]
+pub struct Inquiries(BTreeMap<ClientId, Inquiry>);
+
+impl Inquiries {
+    pub fn ask(&mut self, cx: &mut Context, client: ClientId, question: Question) {
+        let asked = match &question {
+            Question::Stats(filter) => query::Question::Stats(StatsRequest {
+                destination: filter.as_ref().map(ToString::to_string).unwrap_or_default(),
+            }),
+            Question::Topology => query::Question::Topology(TopologyRequest {}),
+            Question::Clients => query::Question::Clients(ListClientsRequest {}),
+            Question::Quit(id) => query::Question::Quit(QuitClientRequest { id: id.clone() }),
+        };
+        let brokers: Vec<_> =
+            cx.wiring().brokers().filter(|b| cx.network.is_reachable(*b)).collect();
+        let query = Query { id: client, question: Some(asked) };
+        cx.network.multicast(&brokers, Lane::Control, Body::Query(query), None);
+        let (deadline, awaited) = (cx.now() + ANSWER_WITHIN_MS, brokers.into_iter().collect());
+        self.0.insert(client, Inquiry { question, deadline, awaited, answers: BTreeMap::new() });
+    }
+
+    pub fn answered(&mut self, cx: &mut Context, from: BrokerId, answer: Answer) {
+        let client = answer.id;
+        let Some(inquiry) = self.0.get_mut(&client) else { return };
+        if inquiry.awaited.remove(&from) {
+            inquiry.answers.insert(from, answer);
+        }
+        if inquiry.awaited.is_empty()
+            && let Some(inquiry) = self.0.remove(&client)
+        {
+            cx.effects.push(Effect::Answered { client, reply: inquiry.reply(cx.wiring()) });
+        }
+    }
+
+    pub fn tick(&mut self, cx: &mut Context) {
+        let now = cx.now();
+        for (client, inquiry) in self.0.extract_if(.., |_, inquiry| inquiry.deadline <= now) {
+            cx.effects.push(Effect::Answered { client, reply: inquiry.reply(cx.wiring()) });
+        }
+    }
+
+    pub fn cancel(&mut self, client: ClientId) {
+        self.0.remove(&client);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.0.is_empty()
+    }
+}
+
+impl Inquiry {
+    fn reply(self, wiring: &Wiring) -> Reply {
+        let silent = wiring.brokers().filter(|broker| !self.answers.contains_key(broker));
+        let unreachable: Vec<_> = silent.map(|broker| wiring.name(broker).to_owned()).collect();
+        match &self.question {
+            Question::Stats(_) => Reply::Stats(StatsResponse { unreachable, ..self.stats(wiring) }),
+            Question::Clients => {
+                Reply::Clients(ListClientsResponse { unreachable, ..self.clients() })
+            }
+            Question::Topology => {
+                let plan = wiring.plan();
+                let tree = plan.bridges.iter().map(|link| self.bridge(wiring, link, false));
+                let standby = plan.standby.iter().map(|link| self.bridge(wiring, link, true));
+                let bridges = tree.chain(standby).collect();
+                Reply::Topology(TopologyResponse { epoch: plan.epoch, bridges, unreachable })
+            }
+            Question::Quit(_) if self.answers.values().any(|answer| answer.found) => {
+                Reply::Quit(Ok(()))
+            }
+            Question::Quit(id) if unreachable.is_empty() => Reply::Quit(Err(Error::new(
+                Reason::NotFound,
+                format!("no client has the ID {id:?}"),
+            ))),
+            Question::Quit(id) => {
+                let silent = unreachable.join(", ");
+                let message = format!("client {id:?} was not found, and {silent} did not answer");
+                Reply::Quit(Err(Error::new(Reason::Unavailable, message)))
+            }
+        }
+    }
+
+    fn stats(&self, wiring: &Wiring) -> StatsResponse {
+        let local = |broker: &BrokerId| self.answers.get(broker).and_then(|answer| answer.counters);
+        let mut response = StatsResponse::default();
+        for broker in self.answers.keys() {
+            let mut counters = local(broker).unwrap_or_default();
+            let bridges_with_consumers: BTreeSet<_> = next_hops(&wiring.plan().bridges, *broker)
+                .into_iter()
+                .filter(|(beyond, _)| local(beyond).is_some_and(|counters| counters.consumers > 0))
+                .map(|(_, hop)| hop)
+                .collect();
+            counters.consumers =
+                counters.consumers.saturating_add(bridges_with_consumers.len() as u64);
+            response.brokers.insert(wiring.name(*broker).to_owned(), counters);
+        }
+        response
+    }
+
+    fn bridge(&self, wiring: &Wiring, link: &Link, stands_by: bool) -> Bridge {
+        let seen_by = |end, peer| self.answers.get(&end)?.bridges.iter().find(|b| b.peer == peer);
+        let (near, far) = (seen_by(link.from, link.to), seen_by(link.to, link.from));
+        let state = match (near, far) {
+            _ if stands_by => BridgeState::Standby,
+            (Some(near), Some(far)) if near.up && far.up => BridgeState::Up,
+            _ => BridgeState::Down,
+        };
+        let (sent, received) = near
+            .map(|near| (near.sent, near.received))
+            .or(far.map(|far| (far.received, far.sent)))
+            .unwrap_or_default();
+        let (from, to) = (wiring.name(link.from).to_owned(), wiring.name(link.to).to_owned());
+        Bridge { from, to, state: state.into(), sent, received }
+    }
+
+    fn clients(self) -> ListClientsResponse {
+        let mut all = ListClientsResponse::default();
+        for share in self.answers.into_values().filter_map(|answer| answer.clients) {
+            all.producers.extend(share.producers);
+            all.consumers.extend(share.consumers);
+            all.omitted = all.omitted.saturating_add(share.omitted);
+        }
+        for list in [&mut all.producers, &mut all.consumers] {
+            let omitted = list.len().saturating_sub(MAX_LISTED_CLIENTS);
+            all.omitted = all.omitted.saturating_add(omitted as u64);
+            list.truncate(MAX_LISTED_CLIENTS);
+        }
+        all
+    }
+}

@@ -1,0 +1,27 @@
+//! The broker without IO: inputs and the time go in, packets and effects come out. It owns no
+//! socket, clock, file or random source, so whole networks of it can run in a simulator.
+
+mod client_info;
+mod context;
+mod fan_out;
+mod inquiry;
+mod io;
+mod network;
+mod pattern_index;
+mod plan;
+mod publication;
+mod receiver;
+mod recent;
+mod sender;
+mod stats;
+mod supervision;
+mod supervisor;
+
+pub use self::{
+    client_info::{check_label, timestamp, unsupported},
+    io::{Actor, ClientId, Effect, Failure, Input, Question, Reply},
+    network::{BridgeQueue, greeting},
+    plan::{BrokerId, PlanError, Wiring},
+    sender::UNDRAINED_BYTES,
+    supervisor::Supervisor,
+};

@@ -1,0 +1,102 @@
+//! Finds every pattern that matches a destination, in one walk.
+
+use std::{collections::BTreeSet, iter};
+
+use foldhash::HashMap;
+use spanmq_api::{Destination, Kind, Pattern};
+
+/// A trie of patterns by word, each holding a set of values.
+pub struct PatternIndex<T> {
+    children: HashMap<Box<str>, Self>,
+    values: BTreeSet<T>,
+}
+
+impl<T> Default for PatternIndex<T> {
+    fn default() -> Self {
+        Self { children: HashMap::default(), values: BTreeSet::new() }
+    }
+}
+
+impl<T: Ord> PatternIndex<T> {
+    pub fn insert(&mut self, pattern: &Pattern, value: T) {
+        let path = path(pattern.kind(), pattern.words());
+        path.fold(self, |node, word| node.children.entry(word.into()).or_default())
+            .values
+            .insert(value);
+    }
+
+    pub fn remove(&mut self, pattern: &Pattern, value: &T) {
+        self.remove_at(path(pattern.kind(), pattern.words()), value);
+    }
+
+    fn remove_at<'a>(&mut self, mut words: impl Iterator<Item = &'a str>, value: &T) {
+        let Some(word) = words.next() else {
+            self.values.remove(value);
+            return;
+        };
+        let Some(child) = self.children.get_mut(word) else { return };
+        child.remove_at(words, value);
+        if child.is_empty() {
+            self.children.remove(word);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty() && self.children.is_empty()
+    }
+
+    pub fn for_each_match(&self, destination: &Destination, mut visit: impl FnMut(&T)) {
+        self.walk(path(destination.kind(), destination.name().split('.')), &mut visit);
+    }
+
+    fn walk<'a>(
+        &self,
+        mut words: impl Iterator<Item = &'a str> + Clone,
+        visit: &mut impl FnMut(&T),
+    ) {
+        let Some(word) = words.next() else { return self.values.iter().for_each(visit) };
+        if let Some(rest) = self.children.get(">") {
+            rest.values.iter().for_each(&mut *visit);
+        }
+        for child in [word, "*"].into_iter().filter_map(|key| self.children.get(key)) {
+            child.walk(words.clone(), visit);
+        }
+    }
+}
+
+fn path<'a, W: Iterator<Item = &'a str>>(
+    kind: Kind,
+    words: W,
+) -> iter::Chain<iter::Once<&'a str>, W> {
+    iter::once(if kind == Kind::Queue { "queue" } else { "topic" }).chain(words)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn random_name(rng: &mut fastrand::Rng, words: &[&str]) -> String {
+        let words: Vec<_> = (0..rng.usize(1..4)).map(|_| words[rng.usize(..words.len())]).collect();
+        format!("{}:{}", if rng.bool() { "queue" } else { "topic" }, words.join("."))
+    }
+
+    #[test]
+    fn it_agrees_with_matching_one_by_one_and_leaves_nothing_behind() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let patterns: Vec<Pattern> = (0..300)
+            .filter_map(|_| random_name(&mut rng, &["a", "b", "*", ">"]).parse().ok())
+            .collect();
+        let mut index = PatternIndex::default();
+        patterns.iter().enumerate().for_each(|(n, pattern)| index.insert(pattern, n));
+        for _ in 0..200 {
+            let destination = random_name(&mut rng, &["a", "b", "c"]).parse().unwrap();
+            let mut found = Vec::new();
+            index.for_each_match(&destination, |n| found.push(*n));
+            found.sort();
+            let wanted = (0..patterns.len()).filter(|n| patterns[*n].matches(&destination));
+            assert_eq!(found, wanted.collect::<Vec<_>>(), "{destination}");
+        }
+        patterns.iter().enumerate().for_each(|(n, pattern)| index.remove(pattern, &n));
+        assert!(index.is_empty());
+    }
+}

@@ -1,0 +1,125 @@
+//! Checks what a producer sent and cuts it into packed chunks.
+
+use bytes::{Bytes, BytesMut};
+use spanmq_api::{
+    Destination, Error, Kind, Reason, packed,
+    v1::{Batch, Message, Properties},
+};
+
+use crate::core::client_info::unsupported;
+
+/// A chunk ends at the first message that takes it past this.
+const CHUNK_BYTES: usize = 64 << 10;
+
+/// Checked messages for one destination, in one mode.
+pub struct Run {
+    pub destination: Destination,
+    pub transient: bool,
+    pub count: u32,
+    pub packed: Bytes,
+}
+
+fn destination(name: &str) -> Result<Destination, Error> {
+    let destination: Destination = name.parse()?;
+    match destination.kind() {
+        Kind::Queue => Err(unsupported("queues")),
+        Kind::Topic => Ok(destination),
+    }
+}
+
+fn check_options(properties: &Properties) -> Result<(), Error> {
+    let Some(options) = &properties.options else { return Ok(()) };
+    let asked = [
+        ("key", !options.key.is_empty()),
+        ("priority", options.priority.is_some()),
+        ("ttl", options.ttl.is_some()),
+        ("delay", options.delay.is_some()),
+        ("idempotency_key", !options.idempotency_key.is_empty()),
+    ];
+    match asked.into_iter().find(|(_, set)| *set) {
+        Some((name, _)) => Err(unsupported(&format!("the option {name}"))),
+        None => Ok(()),
+    }
+}
+
+/// Packs a stub's messages, up to the first bad one.
+pub fn pack(messages: Vec<Message>, max_body_bytes: usize) -> (Vec<Run>, Result<(), Error>) {
+    let mut packer = Packer::default();
+    let result = messages.into_iter().try_for_each(|message| packer.push(message, max_body_bytes));
+    packer.seal();
+    (packer.runs, result)
+}
+
+#[derive(Default)]
+struct Packer {
+    runs: Vec<Run>,
+    /// The messages of the last run, while it can still grow.
+    buffer: BytesMut,
+}
+
+impl Packer {
+    fn push(&mut self, message: Message, max_body_bytes: usize) -> Result<(), Error> {
+        let Message { destination: name, body, headers, transient, options } = message;
+        let last = self.runs.last().filter(|_| self.buffer.len() < CHUNK_BYTES);
+        let continues =
+            last.is_some_and(|run| run.transient == transient && run.destination.as_str() == name);
+        let starts = if continues { None } else { Some(destination(&name)?) };
+        let properties = Properties { headers, options };
+        packed::check_body(body.len(), max_body_bytes)?;
+        packed::check_properties(&properties)?;
+        check_options(&properties)?;
+        if let Some(destination) = starts {
+            self.seal();
+            self.runs.push(Run { destination, transient, count: 0, packed: Bytes::new() });
+        }
+        packed::push(&mut self.buffer, &properties, &body);
+        if let Some(run) = self.runs.last_mut() {
+            run.count += 1;
+        }
+        Ok(())
+    }
+
+    fn seal(&mut self) {
+        if let Some(run) = self.runs.last_mut() {
+            run.packed = self.buffer.split().freeze();
+        }
+    }
+}
+
+/// Checks a numbered batch, and cuts it, without copying, if it is large.
+pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
+    let (destination, transient) = (destination(&batch.destination)?, batch.transient);
+    let mut left = packed::check(&batch.packed, max_body_bytes)?;
+    for item in packed::items(&batch.packed).filter(|item| !item.properties.is_empty()) {
+        check_options(&item.decode_properties()?)?;
+    }
+    let (first, floor) = (batch.first_sequence, batch.floor);
+    if first == 0 || first > u64::MAX / 2 || floor > first {
+        let message = format!(
+            "a batch for {destination} has first_sequence {first} and floor {floor}; \
+             numbers count from 1, and none is below the floor"
+        );
+        return Err(Error::new(Reason::InvalidRequest, message));
+    }
+    let (mut runs, mut rest) = (Vec::new(), batch.packed);
+    while left > 0 {
+        let (mut count, mut bytes) = (left, rest.len());
+        if bytes > CHUNK_BYTES * 3 / 2 {
+            (count, bytes) = (0, 0);
+            let mut items = packed::items(&rest);
+            while bytes < CHUNK_BYTES
+                && let Some(item) = items.next()
+            {
+                (count, bytes) = (count + 1, bytes + item.packed_len);
+            }
+        }
+        left -= count;
+        runs.push(Run {
+            destination: destination.clone(),
+            transient,
+            count,
+            packed: rest.split_to(bytes),
+        });
+    }
+    Ok(runs)
+}

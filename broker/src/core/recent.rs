@@ -1,0 +1,52 @@
+//! A map that forgets what has not been used for longest.
+
+use std::{hash::Hash, mem};
+
+use foldhash::HashMap;
+
+/// Keeps at least the last `generation` keys used, and at most twice as many.
+pub struct Recent<K, V> {
+    young: HashMap<K, V>,
+    old: HashMap<K, V>,
+    generation: usize,
+}
+
+impl<K: Hash + Eq + Clone, V: Default> Recent<K, V> {
+    pub fn new(generation: usize) -> Self {
+        Self { young: HashMap::default(), old: HashMap::default(), generation }
+    }
+
+    /// The value of a key, or the default if it is new or forgotten.
+    pub fn touch(&mut self, key: &K) -> &mut V {
+        let mut kept = None;
+        if !self.young.contains_key(key) {
+            kept = self.old.remove(key);
+            if self.young.len() >= self.generation {
+                self.old = mem::take(&mut self.young);
+            }
+        }
+        self.young.entry(key.clone()).or_insert_with(|| kept.unwrap_or_default())
+    }
+
+    /// In no fixed order.
+    pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
+        self.young.iter().chain(&self.old)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_in_use_outlives_a_flood_of_others() {
+        let mut recent = Recent::<u32, u32>::new(4);
+        for other in 1..100 {
+            *recent.touch(&0) += 1;
+            *recent.touch(&other) = 1;
+            assert!(recent.iter().count() <= 8);
+        }
+        assert_eq!(*recent.touch(&0), 99);
+        assert_eq!(*recent.touch(&1), 0);
+    }
+}

@@ -1,0 +1,153 @@
+//! What this broker's subscribers want, counted by pattern and announced in versions.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Destination, Error, Pattern, Reason,
+    internal::v1::{InterestChange, InterestState, InterestUpdate, Lane, envelope::Body},
+};
+
+use crate::core::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex};
+
+/// Different patterns on one broker. Every other broker holds a copy of each.
+pub const MAX_INTERESTS: usize = 200_000;
+const CHANGES_PER_UPDATE: usize = 1_000;
+
+struct Entry {
+    pattern: Pattern,
+    /// The version that first announced it.
+    version: u64,
+    subscribers: BTreeSet<ClientId>,
+    /// How many of them are holding producers back.
+    pausing: usize,
+}
+
+pub struct Interest {
+    entries: BTreeMap<u64, Entry>,
+    ids: BTreeMap<Pattern, u64>,
+    index: PatternIndex<u64>,
+    next_id: u64,
+    version: u64,
+    /// Entries that changed since the last announcement.
+    changed: BTreeSet<u64>,
+    /// Only additions need a new version, and an answer.
+    has_added: bool,
+}
+
+impl Default for Interest {
+    fn default() -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            ids: BTreeMap::new(),
+            index: PatternIndex::default(),
+            next_id: 0,
+            version: 1,
+            changed: BTreeSet::new(),
+            has_added: false,
+        }
+    }
+}
+
+impl Interest {
+    /// Returns the entry's ID, and the version that a broker must take to serve it.
+    pub fn add(&mut self, pattern: &Pattern, client: ClientId) -> Result<(u64, u64), Error> {
+        let id = self.ids.get(pattern).copied().unwrap_or(self.next_id);
+        if id == self.next_id {
+            if self.entries.len() == MAX_INTERESTS {
+                let message = format!("this broker has its limit of {MAX_INTERESTS} patterns");
+                return Err(Error::new(Reason::LimitReached, message));
+            }
+            self.next_id += 1;
+            self.ids.insert(pattern.clone(), id);
+            self.index.insert(pattern, id);
+            self.changed.insert(id);
+            self.has_added = true;
+        }
+        let entry = self.entries.entry(id).or_insert_with(|| Entry {
+            pattern: pattern.clone(),
+            version: self.version + 1,
+            subscribers: BTreeSet::new(),
+            pausing: 0,
+        });
+        entry.subscribers.insert(client);
+        Ok((id, entry.version))
+    }
+
+    pub fn remove(&mut self, id: u64, client: ClientId) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        entry.subscribers.remove(&client);
+        if entry.subscribers.is_empty() {
+            self.ids.remove(&entry.pattern);
+            self.index.remove(&entry.pattern, &id);
+            self.entries.remove(&id);
+            self.changed.insert(id);
+        }
+    }
+
+    /// One subscriber starts or stops holding producers back.
+    pub fn set_pausing(&mut self, id: u64, pausing: bool) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        entry.pausing = if pausing { entry.pausing + 1 } else { entry.pausing - 1 };
+        if entry.pausing == usize::from(pausing) {
+            self.changed.insert(id);
+        }
+    }
+
+    pub fn for_each_subscriber(&self, destination: &Destination, mut visit: impl FnMut(ClientId)) {
+        self.index.for_each_match(destination, |id| {
+            self.entries[id].subscribers.iter().copied().for_each(&mut visit);
+        });
+    }
+
+    /// How many subscribers want something that `filter` matches.
+    pub fn count(&self, filter: &Pattern) -> usize {
+        let entries = self.entries.values().filter(|entry| entry.pattern.overlaps(filter));
+        entries.map(|entry| entry.subscribers.len()).sum()
+    }
+
+    /// Tells every broker what has changed.
+    pub fn announce(&mut self, network: &mut Network) {
+        if self.changed.is_empty() {
+            return;
+        }
+        let has_added = std::mem::take(&mut self.has_added);
+        self.version += u64::from(has_added);
+        let brokers: Vec<_> = network.wiring().brokers().collect();
+        let changed = std::mem::take(&mut self.changed);
+        self.send(network, &brokers, changed.iter(), if has_added { self.version } else { 0 });
+    }
+
+    /// Tells one broker everything, on a channel that has just opened.
+    pub fn declare(&self, network: &mut Network, broker: BrokerId) {
+        self.send(network, &[broker], self.entries.keys(), self.version);
+    }
+
+    fn send<'a>(
+        &self,
+        network: &mut Network,
+        brokers: &[BrokerId],
+        mut ids: impl ExactSizeIterator<Item = &'a u64>,
+        version: u64,
+    ) {
+        loop {
+            let changes =
+                ids.by_ref().take(CHANGES_PER_UPDATE).map(|id| self.change(*id)).collect();
+            let is_last = ids.len() == 0;
+            let update = InterestUpdate { version: if is_last { version } else { 0 }, changes };
+            network.multicast(brokers, Lane::Control, Body::InterestUpdate(update), None);
+            if is_last {
+                return;
+            }
+        }
+    }
+
+    fn change(&self, id: u64) -> InterestChange {
+        let mut change = InterestChange { id, ..InterestChange::default() };
+        if let Some(entry) = self.entries.get(&id) {
+            change.pattern = entry.pattern.to_string();
+            let is_paused = entry.pausing > 0;
+            change.set_state(if is_paused { InterestState::Paused } else { InterestState::Active });
+        }
+        change
+    }
+}

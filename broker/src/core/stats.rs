@@ -1,0 +1,70 @@
+//! The counters behind the stats table.
+
+use spanmq_api::{Destination, Pattern, v1::Counters};
+
+use super::recent::Recent;
+
+/// Destinations that are counted one by one. The totals cover all of them.
+const COUNTED_DESTINATIONS: usize = 32_768;
+
+/// What happened to some messages.
+#[derive(Clone, Copy, Debug)]
+pub enum Count {
+    /// Taken in, from a producer or a bridge.
+    Enqueued,
+    /// Handed to a consumer that owes no confirmation.
+    Delivered,
+    /// Handed to a bridge.
+    Forwarded,
+    /// A resent copy was dropped.
+    Duplicate,
+}
+
+impl Count {
+    fn apply(self, counters: &mut Counters, messages: u64) {
+        match self {
+            Self::Enqueued => counters.enqueue += messages,
+            Self::Duplicate => counters.duplicates += messages,
+            Self::Delivered => {
+                counters.dispatch += messages;
+                counters.dequeue += messages;
+            }
+            Self::Forwarded => {
+                counters.forward += messages;
+                Self::Delivered.apply(counters, messages);
+            }
+        }
+    }
+}
+
+pub struct Stats {
+    total: Counters,
+    by_destination: Recent<Destination, Counters>,
+}
+
+impl Default for Stats {
+    fn default() -> Self {
+        Self { total: Counters::default(), by_destination: Recent::new(COUNTED_DESTINATIONS) }
+    }
+}
+
+impl Stats {
+    pub fn add(&mut self, destination: &Destination, count: Count, messages: u32) {
+        count.apply(&mut self.total, messages.into());
+        count.apply(self.by_destination.touch(destination), messages.into());
+    }
+
+    /// The counters of the destinations that match, or of all.
+    pub fn read(&self, filter: Option<&Pattern>) -> Counters {
+        let Some(filter) = filter else { return self.total };
+        let mut sum = Counters::default();
+        for (_, part) in self.by_destination.iter().filter(|(name, _)| filter.matches(name)) {
+            sum.enqueue += part.enqueue;
+            sum.dequeue += part.dequeue;
+            sum.dispatch += part.dispatch;
+            sum.forward += part.forward;
+            sum.duplicates += part.duplicates;
+        }
+        sum
+    }
+}

@@ -1,0 +1,248 @@
+//! The root of the supervision tree. It owns the plan and the channels, and hands each event to
+//! the actor that it is for.
+
+use spanmq_api::{
+    Pattern,
+    internal::v1::{Answer, Lane, Packet, Query, Report, envelope::Body, query::Question},
+    v1::{Counters, ListClientsResponse},
+};
+
+use super::{
+    Actor, BrokerId, ClientId, Effect, Failure, Input, Wiring,
+    context::Context,
+    fan_out::FanOut,
+    inquiry::{Inquiries, MAX_LISTED_CLIENTS},
+    network::{Event, Network},
+    receiver::Receiver,
+    sender::Sender,
+    supervision::Child,
+};
+
+/// How often timers are looked at while anything waits on one.
+const TICK_MS: u64 = 20;
+
+/// One broker, with no IO.
+///
+/// Give it all the inputs that are waiting with [`Self::handle`], call [`Self::poll`], then carry
+/// out its packets and effects. Poll again by [`Self::next_deadline`]. After an `Err` it has
+/// given up, and the process should exit.
+pub struct Supervisor {
+    cx: Context,
+    receiver: Child<Receiver>,
+    sender: Child<Sender>,
+    inquiries: Inquiries,
+    ticked_at: u64,
+}
+
+impl Supervisor {
+    /// `first_life` is true when no earlier incarnation of this broker is known.
+    pub fn new(wiring: Wiring, incarnation: u64, first_life: bool, now: u64) -> Self {
+        let cx = Context {
+            network: Network::new(wiring, incarnation, now),
+            fan_out: FanOut::new(first_life),
+            effects: Vec::new(),
+            failpoints: Vec::new(),
+        };
+        let (receiver, sender) = (Child::new(Actor::Receiver), Child::new(Actor::Sender));
+        Self { cx, receiver, sender, inquiries: Inquiries::default(), ticked_at: 0 }
+    }
+
+    pub fn handle(&mut self, input: Input, now: u64) -> Result<(), Failure> {
+        let Self { cx, receiver, sender, inquiries, .. } = self;
+        cx.network.now = now;
+        match input {
+            Input::Plan(wiring) => {
+                cx.network.set_wiring(*wiring);
+                receiver.run_leaf(cx, |r, cx| r.resend(cx, None))?;
+            }
+            Input::Bridge { peer, up } => cx.network.set_bridge(peer, up),
+            Input::Packets { bridge, packets } => {
+                for packet in packets {
+                    // An event is handled in the life of the channel that it came in.
+                    self.take_events()?;
+                    self.cx.network.receive(bridge, packet);
+                }
+            }
+            Input::ProducerConnected { client, address } => {
+                receiver.run_leaf(cx, |r, cx| r.connect(cx, client, address))?;
+            }
+            Input::Produce { client, request } => {
+                receiver.run_leaf(cx, |r, cx| r.request(cx, client, *request))?;
+            }
+            Input::ProducerFinished { client, error } => {
+                receiver.run_leaf(cx, |r, _| r.finish(client, error))?;
+            }
+            Input::ConsumerConnected { client, address, subscribe } => {
+                sender.run_leaf(cx, |s, cx| s.connect(cx, client, address, *subscribe))?;
+            }
+            Input::Consume { client, request } => {
+                sender.run_leaf(cx, |s, cx| s.request(cx, client, *request))?;
+            }
+            Input::Drained { client, bytes } => {
+                sender.run_leaf(cx, |s, _| s.drained(client, bytes))?
+            }
+            Input::Ask { client, question } => inquiries.ask(cx, client, question),
+            Input::Disconnected { client } => {
+                inquiries.cancel(client);
+                receiver.run_leaf(cx, |r, cx| r.disconnect(cx, client))?;
+                sender.run_leaf(cx, |s, _| s.disconnect(client))?;
+            }
+        }
+        self.take_events()
+    }
+
+    /// Runs timers, and moves on everything that can move.
+    pub fn poll(&mut self, now: u64) -> Result<(), Failure> {
+        self.cx.network.now = now;
+        let mut retry_blocked = now >= self.ticked_at + TICK_MS;
+        if retry_blocked {
+            self.ticked_at = now;
+            self.cx.network.tick();
+            self.inquiries.tick(&mut self.cx);
+            self.sender.run_leaf(&mut self.cx, |sender, cx| sender.tick(cx))?;
+        }
+        loop {
+            self.take_events()?;
+            let cx = &mut self.cx;
+            // Resends go before new work, or a lane that has just been given credit looks full.
+            cx.network.resend();
+            cx.fan_out.tell_skipped(&mut cx.network);
+            retry_blocked |= cx.network.take_room_returned() | cx.fan_out.take_unblocked();
+            self.receiver.run_leaf(cx, |receiver, cx| receiver.pump(cx, retry_blocked))?;
+            self.sender.run(cx, |sender, cx| sender.pump(cx, retry_blocked))?;
+            retry_blocked = false;
+            if !cx.network.has_news() {
+                break;
+            }
+        }
+        self.receiver.run_leaf(&mut self.cx, Receiver::flush)?;
+        // Acknowledgements go last, so that a pause arrives before the credit that it concerns.
+        self.cx.network.acknowledge();
+        Ok(())
+    }
+
+    fn take_events(&mut self) -> Result<(), Failure> {
+        while let Some(event) = self.cx.network.next_event() {
+            let Self { cx, receiver, sender, inquiries, .. } = self;
+            match event {
+                Event::Opened(broker) => sender.run_leaf(cx, |s, cx| s.opened(cx, broker))?,
+                Event::Closed(broker) => {
+                    cx.fan_out.forget(broker);
+                    receiver.run_leaf(cx, |r, cx| r.resend(cx, Some(broker)))?;
+                    sender.run_leaf(cx, |s, cx| s.closed(cx, broker))?;
+                }
+                Event::Received(from, Body::InterestUpdate(update)) => {
+                    cx.fan_out.update(&mut cx.network, from, update);
+                }
+                Event::Received(_, Body::Appended(appended)) => {
+                    receiver.run_leaf(cx, |r, cx| r.appended(cx, &appended))?;
+                }
+                Event::Received(from, Body::Answer(answer)) => inquiries.answered(cx, from, answer),
+                Event::Received(from, Body::Query(query)) => self.answer(from, query)?,
+                Event::Received(from, body) => {
+                    sender.run(cx, |s, cx| s.received(cx, from, body))?
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, asker: BrokerId, query: Query) -> Result<(), Failure> {
+        let mut answer = Answer { id: query.id, ..Answer::default() };
+        let (producers, consumers) = (self.receiver.get().clients(), self.sender.get().clients());
+        match query.question {
+            Some(Question::Stats(request)) => {
+                answer.counters = Some(self.counters(request.destination.parse().ok().as_ref()));
+            }
+            Some(Question::Topology(_)) => {
+                answer.bridges = self.cx.network.bridges().copied().collect()
+            }
+            Some(Question::Clients(_)) => {
+                let over = |listed: usize| listed.saturating_sub(MAX_LISTED_CLIENTS) as u64;
+                answer.clients = Some(ListClientsResponse {
+                    omitted: over(producers.len()) + over(consumers.len()),
+                    producers: producers.take(MAX_LISTED_CLIENTS).cloned().collect(),
+                    consumers: consumers.take(MAX_LISTED_CLIENTS).cloned().collect(),
+                    unreachable: Vec::new(),
+                });
+            }
+            Some(Question::Quit(request)) => {
+                answer.found = producers.chain(consumers).any(|client| client.id == request.id);
+                self.receiver.run_leaf(&mut self.cx, |r, cx| r.quit(cx, &request.id))?;
+                self.sender.run_leaf(&mut self.cx, |s, cx| s.quit(cx, &request.id))?;
+            }
+            None => {}
+        }
+        self.cx.network.send(asker, Lane::Control, Body::Answer(answer));
+        Ok(())
+    }
+
+    fn counters(&self, filter: Option<&Pattern>) -> Counters {
+        let consumers = self.sender.get().count(filter) as u64;
+        Counters { consumers, ..self.cx.network.counters(filter) }
+    }
+
+    /// Whether anything is held, or sent and not yet acknowledged.
+    pub fn is_busy(&self) -> bool {
+        self.receiver.get().is_busy()
+            || self.sender.get().is_busy()
+            || self.inquiries.is_busy()
+            || self.cx.network.is_busy()
+    }
+
+    pub fn next_deadline(&self) -> u64 {
+        let next_tick = self.ticked_at + TICK_MS;
+        if self.is_busy() { next_tick } else { self.cx.network.next_keepalive_at().max(next_tick) }
+    }
+
+    /// The packets to write, each with the peer of its bridge.
+    pub fn drain_packets(&mut self) -> impl Iterator<Item = (BrokerId, Packet)> {
+        self.cx.network.drain_packets()
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.cx.effects)
+    }
+
+    /// How many more bytes may be read from a producer's stream.
+    pub fn producer_room(&self, client: ClientId) -> usize {
+        self.receiver.get().room(client)
+    }
+
+    pub fn wiring(&self) -> &Wiring {
+        self.cx.wiring()
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.cx.network.incarnation()
+    }
+
+    /// For the operator.
+    pub fn report(&self) -> Report {
+        let network = &self.cx.network;
+        let others = self.wiring().brokers().filter(|broker| *broker != network.me());
+        Report {
+            epoch: self.wiring().plan().epoch,
+            bridges_up: network.bridges().filter(|bridge| bridge.up).map(|b| b.peer).collect(),
+            reachable: others.filter(|broker| network.is_reachable(*broker)).count() as u32,
+            counters: Some(self.counters(None)),
+            ..Report::default()
+        }
+    }
+}
+
+#[cfg(test)]
+impl Supervisor {
+    /// Makes an actor panic the next time it runs.
+    pub fn plant_fault(&mut self, actor: Actor) {
+        self.cx.failpoints.push(actor);
+    }
+
+    pub fn has_planted_fault(&self) -> bool {
+        !self.cx.failpoints.is_empty()
+    }
+
+    pub fn knows_no_interest(&self) -> bool {
+        self.cx.fan_out.is_empty()
+    }
+}

@@ -1,0 +1,129 @@
+//! Opens a bridge, from the side that dials and from the side that answers.
+
+use std::{error::Error, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::BoxStream};
+use spanmq_api::internal::v1::{
+    Frame, Greeting, PlannedBroker, peer_client::PeerClient, peer_server::Peer,
+};
+use tokio::time::{sleep, timeout};
+use tonic::{Request, Response, Status, Streaming, transport::Endpoint};
+
+use super::stream::{Pipe, Standing};
+use crate::{
+    core::{BrokerId, greeting},
+    shell::handle::Handle,
+};
+
+/// HTTP/2 settings of a bridge. Channels have their own credit, so these are only large.
+pub const WINDOW_BYTES: u32 = 16 << 20;
+pub const FRAME_BYTES: u32 = 1 << 20;
+
+const GREET_WITHIN: Duration = Duration::from_secs(3);
+const FIRST_PAUSE_MS: u64 = 20;
+const LONGEST_PAUSE_MS: u64 = 500;
+
+/// For a long-lived stream to another process of the network.
+pub fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
+    Ok(Endpoint::from_shared(format!("http://{address}"))?
+        .connect_timeout(GREET_WITHIN)
+        .tcp_nodelay(true)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(i32::MAX as u32)
+        .max_frame_size(FRAME_BYTES)
+        .http2_keep_alive_interval(Duration::from_secs(5))
+        .keep_alive_timeout(Duration::from_secs(5)))
+}
+
+/// The innermost cause, which is the one that tells people something.
+pub fn cause_of(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), cause_of)
+}
+
+/// Pauses between dials, and logs a cause only when it differs from the last.
+#[derive(Default)]
+pub struct Backoff {
+    pause_ms: u64,
+    last_cause: String,
+}
+
+impl Backoff {
+    pub async fn after(&mut self, what: &str, attempt: Result<(), String>) {
+        match attempt {
+            Ok(()) => *self = Self::default(),
+            // The first failures are only the other side starting.
+            Err(cause) if self.pause_ms == LONGEST_PAUSE_MS && cause != self.last_cause => {
+                tracing::warn!("cannot reach {what}: {}; still trying", cause.escape_debug());
+                self.last_cause = cause;
+            }
+            Err(_) => {}
+        }
+        self.pause_ms = (self.pause_ms * 2).clamp(FIRST_PAUSE_MS, LONGEST_PAUSE_MS);
+        sleep(Duration::from_millis(fastrand::u64(self.pause_ms / 2..=self.pause_ms))).await;
+    }
+}
+
+fn greet(handle: &Handle, peer: BrokerId) -> Result<Greeting, String> {
+    let status = handle.status.borrow();
+    let wiring = status.wiring.as_ref().ok_or("the broker has no plan yet")?;
+    Ok(greeting::greet(wiring, status.incarnation, peer))
+}
+
+async fn hear_greeting(inbound: &mut Streaming<Frame>) -> Result<Greeting, String> {
+    let first = timeout(GREET_WITHIN, inbound.message()).await.map_err(|_| "no greeting came")?;
+    let first = first.map_err(|status| status.message().to_owned())?;
+    first.and_then(|frame| frame.greeting).ok_or_else(|| "the first frame is no greeting".into())
+}
+
+pub async fn dial_for_ever(handle: Handle, peer: PlannedBroker) {
+    let what = format!("broker {} at {}", peer.name, peer.peer_address);
+    let mut backoff = Backoff::default();
+    loop {
+        backoff.after(&what, dial(&handle, &peer).await).await;
+    }
+}
+
+/// Returns `Ok` when a bridge that was up has ended.
+async fn dial(handle: &Handle, peer: &PlannedBroker) -> Result<(), String> {
+    let pipe = Arc::new(Pipe::default());
+    let frames = pipe.clone().frames(greet(handle, peer.id)?);
+    let open = async {
+        let endpoint = endpoint(&peer.peer_address).map_err(|error| cause_of(&error))?;
+        let channel = endpoint.connect().await.map_err(|error| cause_of(&error))?;
+        PeerClient::new(channel).bridge(frames).await.map_err(|status| status.message().to_owned())
+    };
+    let _closer = Closer(&pipe);
+    let mut inbound =
+        timeout(GREET_WITHIN, open).await.map_err(|_| "it did not answer")??.into_inner();
+    let theirs = hear_greeting(&mut inbound).await?;
+    Standing::ask(handle, &pipe, theirs, true).await?.read(inbound).await;
+    Ok(())
+}
+
+/// Ends the frames of a dial that failed or was cancelled, which frees its connection.
+struct Closer<'a>(&'a Pipe);
+
+impl Drop for Closer<'_> {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+pub struct Acceptor(pub Handle);
+
+#[tonic::async_trait]
+impl Peer for Acceptor {
+    type BridgeStream = BoxStream<'static, Result<Frame, Status>>;
+
+    async fn bridge(
+        &self,
+        request: Request<Streaming<Frame>>,
+    ) -> Result<Response<Self::BridgeStream>, Status> {
+        let (mut inbound, pipe) = (request.into_inner(), Arc::new(Pipe::default()));
+        let theirs = hear_greeting(&mut inbound).await.map_err(Status::invalid_argument)?;
+        let ours = greet(&self.0, theirs.broker).map_err(Status::unavailable)?;
+        let standing = Standing::ask(&self.0, &pipe, theirs, false).await;
+        tokio::spawn(standing.map_err(Status::failed_precondition)?.read(inbound));
+        Ok(Response::new(pipe.frames(ours).map(Ok).boxed()))
+    }
+}

@@ -1,0 +1,104 @@
+//! The bridges that are up, and the diallers that keep the planned ones so.
+
+mod connect;
+mod stream;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use spanmq_api::internal::v1::{Greeting, Packet};
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
+
+pub use self::connect::{Acceptor, Backoff, FRAME_BYTES, WINDOW_BYTES, cause_of, endpoint};
+use self::stream::Pipe;
+use super::handle::Handle;
+use crate::core::{BridgeQueue, BrokerId, Input, Wiring, greeting};
+
+pub enum BridgeCommand {
+    /// Greetings have been exchanged, and the bridge asks to stand.
+    Greeted {
+        bridge: Bridge,
+        verdict: oneshot::Sender<Result<(), String>>,
+    },
+    Ended {
+        peer: BrokerId,
+        pipe: Arc<Pipe>,
+    },
+}
+
+pub struct Bridge {
+    theirs: Greeting,
+    dialled_here: bool,
+    pipe: Arc<Pipe>,
+}
+
+impl Drop for Bridge {
+    fn drop(&mut self) {
+        self.pipe.close();
+    }
+}
+
+pub struct Bridges {
+    handle: Handle,
+    wiring: Option<Arc<Wiring>>,
+    up: BTreeMap<BrokerId, Bridge>,
+    /// By peer and address.
+    diallers: BTreeMap<(BrokerId, String), AbortOnDropHandle<()>>,
+}
+
+impl Bridges {
+    pub fn new(handle: Handle) -> Self {
+        Self { handle, wiring: None, up: BTreeMap::new(), diallers: BTreeMap::new() }
+    }
+
+    /// Dials the bridges that a plan adds, and closes and returns those that it drops.
+    pub fn follow(&mut self, wiring: Arc<Wiring>) -> Vec<BrokerId> {
+        let plan = wiring.plan();
+        let is_dialled = |id| plan.bridges.iter().any(|l| l.from == wiring.me() && l.to == id);
+        let mut running = std::mem::take(&mut self.diallers);
+        for peer in plan.brokers.iter().filter(|broker| is_dialled(broker.id)) {
+            let key = (peer.id, peer.peer_address.clone());
+            let dial = || tokio::spawn(connect::dial_for_ever(self.handle.clone(), peer.clone()));
+            let dialler = running.remove(&key).unwrap_or_else(|| AbortOnDropHandle::new(dial()));
+            self.diallers.insert(key, dialler);
+        }
+        let is_dropped = |_: &_, bridge: &mut Bridge| {
+            greeting::check(&wiring, &bridge.theirs, bridge.dialled_here).is_err()
+        };
+        let dropped = self.up.extract_if(.., is_dropped).map(|(peer, _)| peer).collect();
+        self.wiring = Some(wiring);
+        dropped
+    }
+
+    /// Returns what the core must be told.
+    pub fn obey(&mut self, command: BridgeCommand) -> Option<Input> {
+        let wiring = self.wiring.as_ref()?;
+        match command {
+            BridgeCommand::Greeted { bridge, verdict } => {
+                let peer = bridge.theirs.broker;
+                let standing = self.up.get(&peer).map(|standing| &standing.theirs);
+                let checked = greeting::check(wiring, &bridge.theirs, bridge.dialled_here)
+                    .and_then(|()| greeting::check_replacement(standing, &bridge.theirs));
+                let is_accepted = checked.is_ok();
+                if verdict.send(checked).is_err() || !is_accepted {
+                    return None;
+                }
+                tracing::info!(peer = wiring.name(peer), "bridge up");
+                self.up.insert(peer, bridge);
+                Some(Input::Bridge { peer, up: true })
+            }
+            BridgeCommand::Ended { peer, pipe } => {
+                self.up.get(&peer).filter(|standing| Arc::ptr_eq(&standing.pipe, &pipe))?;
+                tracing::warn!(peer = wiring.name(peer), "bridge down");
+                self.up.remove(&peer);
+                Some(Input::Bridge { peer, up: false })
+            }
+        }
+    }
+
+    pub fn push(&self, peer: BrokerId, packet: Packet) {
+        if let (Some(bridge), Some(wiring)) = (self.up.get(&peer), &self.wiring) {
+            bridge.pipe.push(packet, BridgeQueue::cap_bytes(wiring));
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The `Broker` gRPC service.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use foldhash::HashMap;
+use futures::{Stream, StreamExt, stream::BoxStream};
+use spanmq_api::{
+    Error, Reason,
+    limits::{MAX_FRAME_BYTES, MAX_STREAMS},
+    v1::{self, broker_server::Broker},
+};
+use tonic::{Code, Request, Response, Status, Streaming};
+
+use super::{consume, handle::Handle, produce};
+use crate::core::unsupported;
+
+type Answer<T> = Result<Response<T>, Status>;
+type StreamCounts = Arc<Mutex<HashMap<Option<SocketAddr>, u32>>>;
+
+pub struct Front {
+    handle: Handle,
+    streams: StreamCounts,
+}
+
+/// One of a connection's streams, for as long as it lives.
+struct Seat {
+    streams: StreamCounts,
+    connection: Option<SocketAddr>,
+}
+
+impl Seat {
+    fn address(&self) -> String {
+        self.connection.map(|address| address.to_string()).unwrap_or_default()
+    }
+
+    fn hold<T>(
+        self,
+        responses: impl Stream<Item = Result<T, Error>> + Send + 'static,
+    ) -> Response<BoxStream<'static, Result<T, Status>>> {
+        let responses = responses.map(move |response| {
+            let _seat = &self;
+            response.map_err(Status::from)
+        });
+        Response::new(responses.boxed())
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(count) = streams.remove(&self.connection).filter(|count| *count > 1) {
+            streams.insert(self.connection, count - 1);
+        }
+    }
+}
+
+impl Front {
+    pub fn new(handle: Handle) -> Self {
+        Self { handle, streams: StreamCounts::default() }
+    }
+
+    fn seat<T>(&self, request: &Request<T>) -> Result<Seat, Error> {
+        let connection = request.remote_addr();
+        let mut streams = self.streams.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = streams.entry(connection).or_default();
+        if *count == MAX_STREAMS {
+            let message = format!("this connection has its limit of {MAX_STREAMS} streams");
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        *count += 1;
+        Ok(Seat { streams: self.streams.clone(), connection })
+    }
+}
+
+/// Why a request could not be read. If the client has gone, nobody will see it.
+pub fn unreadable(status: &Status) -> Error {
+    match status.code() {
+        Code::OutOfRange => Error::new(
+            Reason::BodyTooLarge,
+            format!("a request is over {MAX_FRAME_BYTES} bytes, and so over limits.maxBodyBytes"),
+        ),
+        _ => Error::new(
+            Reason::InvalidRequest,
+            format!("a request is malformed: {}", status.message()),
+        ),
+    }
+}
+
+#[tonic::async_trait]
+impl Broker for Front {
+    type ProduceStream = BoxStream<'static, Result<v1::ProduceResponse, Status>>;
+    type ConsumeStream = BoxStream<'static, Result<v1::ConsumeResponse, Status>>;
+
+    async fn produce(
+        &self,
+        request: Request<Streaming<v1::ProduceRequest>>,
+    ) -> Answer<Self::ProduceStream> {
+        let seat = self.seat(&request)?;
+        let responses = produce::serve(&self.handle, seat.address(), request.into_inner());
+        Ok(seat.hold(responses))
+    }
+
+    async fn consume(
+        &self,
+        request: Request<Streaming<v1::ConsumeRequest>>,
+    ) -> Answer<Self::ConsumeStream> {
+        let seat = self.seat(&request)?;
+        let responses = consume::serve(&self.handle, seat.address(), request.into_inner());
+        Ok(seat.hold(responses))
+    }
+
+    async fn publish(&self, request: Request<v1::PublishRequest>) -> Answer<v1::PublishResponse> {
+        let seat = self.seat(&request)?;
+        let message = request.into_inner().message.unwrap_or_default();
+        let id = produce::publish(&self.handle, seat.address(), message).await?;
+        Ok(Response::new(v1::PublishResponse { id }))
+    }
+
+    async fn receive(&self, _: Request<v1::ReceiveRequest>) -> Answer<v1::ReceiveResponse> {
+        Err(unsupported("queues").into())
+    }
+
+    async fn ack(&self, _: Request<v1::AckRequest>) -> Answer<v1::AckResponse> {
+        Err(unsupported("queues").into())
+    }
+
+    async fn nack(&self, _: Request<v1::NackRequest>) -> Answer<v1::NackResponse> {
+        Err(unsupported("queues").into())
+    }
+
+    async fn commit(&self, _: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {
+        Err(unsupported("transactions").into())
+    }
+}

@@ -1,0 +1,80 @@
+//! How the tasks of the shell reach the one task that owns the core.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use spanmq_api::{Error, Reason, internal::v1::Report};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+
+use super::{bridge::BridgeCommand, clients::Outlet};
+use crate::core::{ClientId, Input, Wiring};
+
+/// Requests and frames that may wait for the core. All else in its inbox is a few notices for
+/// each open stream.
+const WAITING_REQUESTS: usize = 256;
+
+pub enum Command {
+    Input(Input),
+    /// The first input of a client, and where its responses go.
+    Open {
+        client: ClientId,
+        outlet: Outlet,
+        input: Input,
+    },
+    /// A request of this size has passed its stream's gate.
+    Produce {
+        client: ClientId,
+        bytes: usize,
+        input: Input,
+    },
+    Plan(Box<Wiring>),
+    Bridge(BridgeCommand),
+}
+
+pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)>;
+
+/// What the core last said of itself.
+pub struct Status {
+    pub incarnation: u64,
+    pub wiring: Option<Arc<Wiring>>,
+    pub report: Report,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    commands: mpsc::UnboundedSender<(Command, Option<OwnedSemaphorePermit>)>,
+    permits: Arc<Semaphore>,
+    next_id: Arc<AtomicU64>,
+    pub status: watch::Sender<Status>,
+}
+
+impl Handle {
+    pub fn new(incarnation: u64) -> (Self, Inbox) {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let status =
+            watch::Sender::new(Status { incarnation, wiring: None, report: Report::default() });
+        let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
+        (Self { commands, permits, next_id: Arc::default(), status }, inbox)
+    }
+
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// For what came from a socket. It waits only while the core is short of CPU.
+    pub async fn send(&self, command: Command) {
+        let permit = self.permits.clone().acquire_owned().await.ok();
+        let _ = self.commands.send((command, permit));
+    }
+
+    /// For notices, of which a stream has only a few waiting.
+    pub fn notify(&self, command: Command) {
+        let _ = self.commands.send((command, None));
+    }
+}
+
+pub fn unavailable(why: &str) -> Error {
+    Error::new(Reason::Unavailable, why)
+}

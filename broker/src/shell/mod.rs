@@ -1,0 +1,133 @@
+//! Runs the core on tokio: sockets, files, the clock and the gRPC services.
+
+mod admin;
+mod bridge;
+mod clients;
+mod consume;
+mod control;
+mod data_dir;
+mod driver;
+mod front;
+mod handle;
+mod produce;
+mod server;
+
+use std::{
+    io,
+    path::PathBuf,
+    sync::Arc,
+    time::{Instant, SystemTime, UNIX_EPOCH},
+};
+
+use tokio::{net::TcpListener, task::JoinSet};
+
+use self::{data_dir::DataDir, driver::Driver, handle::Handle};
+use crate::core::{PlanError, Wiring};
+
+/// Who a broker is, and where it listens and keeps its files.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub name: String,
+    /// `NAMESPACE/NAME`.
+    pub network: String,
+    /// `HOST:PORT` of the operator.
+    pub control: String,
+    /// `HOST:PORT` for clients.
+    pub listen: String,
+    /// `HOST:PORT` for bridges.
+    pub peer_listen: String,
+    pub data: PathBuf,
+}
+
+/// Why a broker could not start, or stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum RunError {
+    #[error(
+        "cannot listen on {address}: {cause}; stop what uses it, or choose another with {flag}"
+    )]
+    Listen { address: String, flag: &'static str, cause: io::Error },
+    #[error("{}: {problem}", path.display())]
+    Data { path: PathBuf, problem: String },
+    #[error("the operator's address {0:?} is not HOST:PORT")]
+    ControlAddress(String),
+    #[error("the broker gave up: {0}")]
+    GaveUp(String),
+}
+
+/// Milliseconds since the Unix epoch, which never step back within one run.
+#[derive(Clone, Copy)]
+struct Clock {
+    started: Instant,
+    started_unix_ms: u64,
+}
+
+impl Clock {
+    fn start() -> Self {
+        let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { started: Instant::now(), started_unix_ms: unix.as_millis() as u64 }
+    }
+
+    fn now(&self) -> u64 {
+        self.started_unix_ms + self.started.elapsed().as_millis() as u64
+    }
+}
+
+/// Runs a broker until `shutdown` ends or the broker fails.
+pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
+    let operator = bridge::endpoint(&config.control)
+        .map_err(|_| RunError::ControlAddress(config.control.clone()))?;
+    let data = Arc::new(DataDir::open(&config.data)?);
+    let wiring = stored_wiring(&data, &config)?;
+    let clients = listen(&config.listen, "--listen").await?;
+    let peers = listen(&config.peer_listen, "--peer-listen").await?;
+
+    let clock = Clock::start();
+    let last_incarnation = data.load_incarnation()?;
+    // The clock orders incarnations even when the disk has been lost.
+    let incarnation = clock.now().max(last_incarnation.unwrap_or(0) + 1);
+    data.save_incarnation(incarnation);
+    tracing::info!(name = config.name, network = config.network, config.listen, "broker started");
+
+    let (handle, inbox) = Handle::new(incarnation);
+    let mut tasks = JoinSet::new();
+    tasks.spawn(server::serve_clients(clients, handle.clone()));
+    tasks.spawn(server::serve_peers(peers, handle.clone()));
+    tasks.spawn(control::attach_for_ever(operator, config, handle.clone(), data.clone()));
+    let driver = Driver::new(handle, data, clock, last_incarnation.is_none(), wiring);
+    let stop = tokio_util::sync::CancellationToken::new();
+    // A task of its own, so that it takes turns with the connections that feed it.
+    let mut driver = tokio::spawn(driver.run(inbox, stop.clone()));
+    let ended = tokio::select! {
+        ended = &mut driver => ended,
+        Some(ended) = tasks.join_next() => Ok(Err(ended.unwrap_or_else(|panic| panic.to_string()))),
+        () = shutdown => {
+            stop.cancel();
+            driver.await
+        }
+    };
+    ended.unwrap_or_else(|panic| Err(panic.to_string())).map_err(RunError::GaveUp)
+}
+
+fn stored_wiring(data: &DataDir, config: &Config) -> Result<Option<Wiring>, RunError> {
+    let Some(plan) = data.load_plan()? else { return Ok(None) };
+    let refuse = |problem| Err(RunError::Data { path: config.data.clone(), problem });
+    if plan.network != config.network {
+        return refuse(format!(
+            "it belongs to network {:?}; choose another with --data",
+            plan.network
+        ));
+    }
+    match Wiring::new(plan, &config.name) {
+        Ok(wiring) => Ok(Some(wiring)),
+        Err(PlanError::NotPlanned(_)) => {
+            refuse("it belongs to another broker; choose another with --data".into())
+        }
+        Err(error) => refuse(error.to_string()),
+    }
+}
+
+async fn listen(address: &str, flag: &'static str) -> Result<TcpListener, RunError> {
+    let refuse = |cause| RunError::Listen { address: address.to_owned(), flag, cause };
+    TcpListener::bind(address).await.map_err(refuse)
+}

@@ -1,0 +1,251 @@
+//! Random networks under random load, with and without faults.
+
+use spanmq_api::internal::v1::Plan;
+
+use super::{
+    checker, for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World,
+};
+use crate::core::{Actor, BrokerId, Supervisor};
+
+const TOPICS: [&str; 4] = ["topic:a.b", "topic:a.c", "topic:a.b.c", "topic:z"];
+const PATTERNS: [&str; 6] =
+    ["topic:a.b", "topic:a.*", "topic:a.>", "topic:*.c", "topic:z", "topic:>"];
+const MAX_BROKERS: BrokerId = 7;
+const MAX_UNANSWERED: usize = 64;
+
+struct Run {
+    world: World,
+    plan: Plan,
+    producers: Vec<Producer>,
+    subscribers: Vec<Subscriber>,
+    /// Brokers that have not been given the newest plan.
+    behind: Vec<BrokerId>,
+}
+
+fn random_plan(rng: &mut fastrand::Rng, epoch: u64, brokers: BrokerId) -> Plan {
+    let mut order: Vec<_> = (1..=brokers).collect();
+    rng.shuffle(&mut order);
+    let bridges: Vec<_> = (1..order.len()).map(|n| (order[n], order[rng.usize(..n)])).collect();
+    Plan { default_home: rng.u32(1..=brokers), ..plan(epoch, &bridges) }
+}
+
+impl Run {
+    fn new(seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let brokers = rng.u32(2..MAX_BROKERS);
+        let plan = random_plan(&mut rng, 1, brokers);
+        let mut world = World::new(rng.u64(..), &plan);
+        world.max_delay_ms = rng.u64(..30);
+        let producers = (0..6).map(|id| {
+            let broker = world.any_broker();
+            Producer::new(id, rng.choice(TOPICS).unwrap(), rng.bool()).at(&mut world, broker)
+        });
+        Self {
+            producers: producers.collect(),
+            world,
+            plan,
+            subscribers: Vec::new(),
+            behind: Vec::new(),
+        }
+    }
+
+    fn one_in(&mut self, steps: u32) -> bool {
+        self.world.rng.u32(..steps) == 0
+    }
+
+    /// Says whether every producer has its outcomes.
+    fn poll_clients(&mut self) -> bool {
+        let world = &mut self.world;
+        for subscriber in &mut self.subscribers {
+            subscriber.poll(world);
+        }
+        let mut all_answered = true;
+        for producer in &mut self.producers {
+            all_answered &= producer.poll(world);
+            if !producer.is_connected() {
+                let broker = world.any_broker();
+                producer.connect(world, broker);
+            }
+        }
+        all_answered
+    }
+
+    fn load(&mut self) {
+        let (publishes, subscribes, leaves) = (self.one_in(8), self.one_in(150), self.one_in(400));
+        let world = &mut self.world;
+        let producer = world.rng.choice(&mut self.producers).unwrap();
+        if publishes && producer.is_connected() && producer.unanswered() < MAX_UNANSWERED {
+            // The large ones fill windows and travel in fragments.
+            let (count, bytes) =
+                if world.rng.u8(..40) == 0 { (2, 300_000) } else { (world.rng.usize(1..6), 16) };
+            producer.publish(world, count, bytes);
+        }
+        if subscribes {
+            let (broker, pattern) = (world.any_broker(), world.rng.choice(PATTERNS).unwrap());
+            self.subscribers.push(Subscriber::new(world, broker, pattern));
+        }
+        if leaves && let Some(subscriber) = world.rng.choice(&mut self.subscribers) {
+            subscriber.disconnect(world);
+        }
+    }
+
+    fn fault(&mut self) {
+        let world = &mut self.world;
+        let broker = world.any_broker();
+        match world.rng.u8(..12) {
+            0 | 1 => {
+                let link = world.rng.choice(&self.plan.bridges).unwrap();
+                world.cut(link.from, link.to);
+            }
+            2 => world.mend(),
+            3 => world.loss = world.rng.choice([0.0, 0.0, 0.02, 0.3]).unwrap(),
+            4 => world.crash(broker),
+            5 | 6 => world.brokers().into_iter().for_each(|broker| world.start(broker)),
+            7 => {
+                let actor =
+                    world.rng.choice([Actor::Receiver, Actor::Sender, Actor::Ledger]).unwrap();
+                world.core(broker).into_iter().for_each(|core| core.plant_fault(actor));
+            }
+            8 => {
+                let brokers =
+                    (self.plan.brokers.len() as u32 + world.rng.u32(..2)).min(MAX_BROKERS);
+                self.plan = random_plan(&mut world.rng, self.plan.epoch + 1, brokers);
+                self.behind = (1..=brokers).collect();
+                world.rng.shuffle(&mut self.behind);
+            }
+            9 => {
+                // The first two stay put, so that their gaps must be exactly in place.
+                let producer = world.rng.choice(&mut self.producers[2..]).unwrap();
+                if world.rng.bool() {
+                    producer.disconnect(world);
+                }
+                producer.connect(world, broker);
+            }
+            10 => {
+                if let Some(subscriber) = world.rng.choice(&mut self.subscribers) {
+                    // One that is not live yet would not know when it became so.
+                    subscriber.is_reading =
+                        subscriber.live_since.is_none() || !subscriber.is_reading;
+                }
+            }
+            _ => {
+                // Long enough, now and then, for channels to reset.
+                let ms = world.rng.choice([300, 300, 3_500, 17_000]).unwrap();
+                self.run_for(ms, |run| {
+                    if run.one_in(10) {
+                        run.load();
+                    }
+                });
+            }
+        }
+    }
+
+    fn run_for(&mut self, ms: u64, each_step: impl Fn(&mut Self)) {
+        let end = self.world.now + ms;
+        while self.world.now < end {
+            each_step(self);
+            self.poll_clients();
+            self.world.step();
+        }
+    }
+
+    fn heal(&mut self) {
+        let world = &mut self.world;
+        self.behind.drain(..).for_each(|broker| world.give_plan(broker, &self.plan));
+        world.mend();
+        world.loss = 0.0;
+        self.subscribers.iter_mut().for_each(|subscriber| subscriber.is_reading = true);
+        self.settle();
+    }
+
+    /// Runs until nothing has been waiting for a while.
+    fn settle(&mut self) {
+        let (deadline, mut quiet_since) = (self.world.now + 60_000, self.world.now);
+        while self.world.now < quiet_since + 1_500 {
+            assert!(self.world.now < deadline, "the network never settled");
+            self.world.brokers().into_iter().for_each(|broker| self.world.start(broker));
+            if !(self.poll_clients()
+                && self.world.is_whole()
+                && self.world.all_cores(|c| !c.is_busy()))
+            {
+                quiet_since = self.world.now;
+            }
+            self.world.step();
+        }
+    }
+
+    fn check(&mut self) {
+        for (subscriber, producer) in
+            self.subscribers.iter().flat_map(|s| self.producers.iter().map(move |p| (s, p)))
+        {
+            checker::check_order(subscriber, producer);
+            if subscriber.is_connected() {
+                checker::check_no_silent_loss(subscriber, producer);
+            }
+        }
+    }
+
+    /// After the faults, every subscriber gets the next messages, and leaves no interest behind.
+    fn check_recovery(&mut self) {
+        self.producers.iter_mut().for_each(|producer| producer.publish(&mut self.world, 1, 16));
+        self.settle();
+        for subscriber in self.subscribers.iter_mut().filter(|s| s.is_connected()) {
+            for producer in
+                self.producers.iter().filter(|p| subscriber.pattern.matches(&p.destination))
+            {
+                let last = subscriber.numbers_from(producer.id).pop();
+                assert_eq!(last, Some(producer.published.len() as u64), "from p{}", producer.id);
+            }
+            subscriber.disconnect(&mut self.world);
+        }
+        self.settle();
+        assert!(self.world.all_cores(Supervisor::knows_no_interest));
+    }
+}
+
+fn stormy_run(seed: u64) -> Run {
+    let mut run = Run::new(seed);
+    for _ in 0..40 {
+        let ms = run.world.rng.u64(..400);
+        run.run_for(ms, |run| {
+            run.load();
+            if run.one_in(60)
+                && let Some(broker) = run.behind.pop()
+            {
+                run.world.give_plan(broker, &run.plan);
+            }
+        });
+        run.fault();
+    }
+    run.heal();
+    run
+}
+
+#[test]
+fn with_no_fault_each_subscriber_gets_one_copy_and_no_gap() {
+    for_each_seed(40, |seed| {
+        let mut run = Run::new(seed);
+        run.run_for(6_000, Run::load);
+        run.settle();
+        run.check();
+        assert!(run.subscribers.iter().all(|subscriber| subscriber.gaps().is_empty()));
+        checker::check_one_copy(&mut run.world);
+        run.check_recovery();
+    });
+}
+
+#[test]
+fn under_faults_nothing_is_doubled_reordered_or_lost_in_silence() {
+    for_each_seed(100, |seed| {
+        let mut run = stormy_run(seed);
+        run.check();
+        run.check_recovery();
+    });
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let seen = |run: Run| run.subscribers.into_iter().flat_map(|s| s.seen).collect::<Vec<_>>();
+    let first = seen(stormy_run(3));
+    assert!(!first.is_empty() && first == seen(stormy_run(3)));
+}

@@ -1,0 +1,61 @@
+//! The promises, checked against what simulated clients saw.
+
+use super::{
+    producer::Producer,
+    subscriber::{Seen, Subscriber},
+    world::World,
+};
+
+/// With no fault, a message crosses a bridge at most once each way, and nothing is resent.
+pub fn check_one_copy(world: &mut World) {
+    let twice = world.crossings.iter().find(|(_, count)| **count > 1);
+    assert_eq!(twice, None, "(series, number, from, to) crossed more than once");
+    for broker in world.brokers() {
+        assert_eq!(world.counters(broker).duplicates, 0, "duplicates at b{broker}");
+    }
+}
+
+/// One producer's messages arrive in order, and so none arrives twice.
+pub fn check_order(subscriber: &Subscriber, producer: &Producer) {
+    let numbers = subscriber.numbers_from(producer.id);
+    let backwards = numbers.windows(2).find(|pair| pair[0] >= pair[1]);
+    assert_eq!(backwards, None, "order from p{} on {}", producer.id, subscriber.pattern);
+}
+
+/// Each confirmed message published after the subscribe returned arrived, or a gap came after it
+/// was published. If all came by one path, the gap stands exactly in its place.
+pub fn check_no_silent_loss(subscriber: &Subscriber, producer: &Producer) {
+    let Some(live_since) = subscriber.live_since else { return };
+    if !subscriber.pattern.matches(&producer.destination) {
+        return;
+    }
+    let has_one_path = producer.transient && producer.connections == 1;
+    let latest_gap = |seen: &[Seen]| {
+        seen.iter()
+            .rev()
+            .find_map(|seen| if let Seen::Gap { at, .. } = seen { Some(*at) } else { None })
+    };
+    let arrivals = subscriber.seen.iter().enumerate().filter_map(|(place, seen)| match seen {
+        Seen::Message { producer: from, number } if *from == producer.id => Some((place, *number)),
+        _ => None,
+    });
+    let end = (subscriber.seen.len(), producer.published.len() as u64 + 1);
+    let (mut last_place, mut last_number) = (0, 0);
+    for (place, number) in arrivals.chain([end]) {
+        for missing in last_number + 1..number {
+            let published = &producer.published[missing as usize - 1];
+            if published.is_confirmed && published.at > live_since {
+                let gap = latest_gap(
+                    &subscriber.seen[last_place..if has_one_path { place } else { end.0 }],
+                );
+                assert!(
+                    gap.is_some_and(|at| at >= published.at),
+                    "message {missing} of p{} was lost in silence on {}",
+                    producer.id,
+                    subscriber.pattern
+                );
+            }
+        }
+        (last_place, last_number) = (place, number);
+    }
+}

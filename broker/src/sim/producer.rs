@@ -1,0 +1,137 @@
+//! A simulated producer that numbers its messages and resends the persistent ones.
+
+use std::collections::VecDeque;
+
+use bytes::BytesMut;
+use spanmq_api::{
+    Destination, packed,
+    v1::{Batch, OpenProducer, ProduceRequest, Properties},
+};
+
+use super::world::World;
+use crate::core::{BrokerId, ClientId, Effect, Input};
+
+pub struct Published {
+    pub at: u64,
+    pub is_confirmed: bool,
+    body_bytes: usize,
+}
+
+pub struct Producer {
+    pub id: usize,
+    pub destination: Destination,
+    pub transient: bool,
+    /// Message `n` is at `n - 1`.
+    pub published: Vec<Published>,
+    pub connections: u32,
+    client: Option<ClientId>,
+    unanswered: VecDeque<u64>,
+}
+
+/// The producer and number that a body starts with.
+pub fn read_body(body: &[u8]) -> (usize, u64) {
+    let word = |at: usize| u64::from_le_bytes(body[at..at + 8].try_into().unwrap());
+    (word(0) as usize, word(8))
+}
+
+impl Producer {
+    pub fn new(id: usize, destination: &str, transient: bool) -> Self {
+        Self {
+            id,
+            destination: destination.parse().unwrap(),
+            transient,
+            published: Vec::new(),
+            connections: 0,
+            client: None,
+            unanswered: VecDeque::new(),
+        }
+    }
+
+    pub fn at(mut self, world: &mut World, broker: BrokerId) -> Self {
+        self.connect(world, broker);
+        self
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.is_some()
+    }
+
+    pub fn unanswered(&self) -> usize {
+        self.unanswered.len()
+    }
+
+    /// Leaves any earlier connection open, as a client does whose network has failed.
+    pub fn connect(&mut self, world: &mut World, broker: BrokerId) {
+        let connected = |client| Input::ProducerConnected { client, address: String::new() };
+        self.client = world.connect(broker, connected);
+        self.connections += 1;
+        let open = OpenProducer { producer_id: format!("p{}", self.id), ..OpenProducer::default() };
+        self.request(world, ProduceRequest { open: Some(open), ..ProduceRequest::default() });
+        if self.transient {
+            self.unanswered.clear();
+        }
+        let mut again: &[u64] = &Vec::from(self.unanswered.clone());
+        while !again.is_empty() {
+            let batch = again.split_off(..world.rng.usize(1..=again.len())).unwrap();
+            self.send(world, batch);
+        }
+    }
+
+    pub fn disconnect(&mut self, world: &mut World) {
+        self.client.take().into_iter().for_each(|client| world.disconnect(client));
+    }
+
+    pub fn publish(&mut self, world: &mut World, count: usize, body_bytes: usize) {
+        let first = self.published.len() as u64 + 1;
+        let numbers: Vec<_> = (first..first + count as u64).collect();
+        let published = |_| Published { at: world.now, is_confirmed: false, body_bytes };
+        self.published.extend(numbers.iter().map(published));
+        self.unanswered.extend(&numbers);
+        self.send(world, &numbers);
+    }
+
+    fn send(&self, world: &mut World, numbers: &[u64]) {
+        let mut buffer = BytesMut::new();
+        for number in numbers {
+            let mut body = [self.id as u64, *number].map(u64::to_le_bytes).concat();
+            body.resize(self.published[*number as usize - 1].body_bytes.max(body.len()), 0);
+            packed::push(&mut buffer, &Properties::default(), &body);
+        }
+        let batch = Batch {
+            destination: self.destination.to_string(),
+            transient: self.transient,
+            first_sequence: numbers[0],
+            floor: self.unanswered[0],
+            packed: buffer.freeze(),
+        };
+        self.request(world, ProduceRequest { batches: vec![batch], ..ProduceRequest::default() });
+    }
+
+    fn request(&self, world: &mut World, request: ProduceRequest) {
+        if let Some(client) = self.client {
+            world.send(client, Input::Produce { client, request: request.into() });
+        }
+    }
+
+    /// Reads its outcomes, and says whether it has them all.
+    pub fn poll(&mut self, world: &mut World) -> bool {
+        for effect in self.client.map(|client| world.receive(client)).unwrap_or_default() {
+            let Effect::Produced { response, .. } = effect else {
+                let Effect::Close { error: Some(error), .. } = effect else { panic!("{effect:?}") };
+                assert_eq!(error.reason(), spanmq_api::Reason::Unavailable, "{error}");
+                self.client = None;
+                break;
+            };
+            for outcome in response.batch_outcomes {
+                assert_eq!(outcome.refusal, None);
+                for number in
+                    outcome.first_sequence..outcome.first_sequence + u64::from(outcome.count)
+                {
+                    assert_eq!(self.unanswered.pop_front(), Some(number), "outcomes come in order");
+                    self.published[number as usize - 1].is_confirmed = true;
+                }
+            }
+        }
+        self.unanswered.is_empty()
+    }
+}

@@ -1,0 +1,102 @@
+//! A simulated live subscriber, which writes down all that it sees.
+
+use prost::Message;
+use spanmq_api::{
+    Pattern, packed,
+    v1::{GapReason, Subscribe},
+};
+
+use super::{producer::read_body, world::World};
+use crate::core::{BrokerId, ClientId, Effect, Input};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seen {
+    Message { producer: usize, number: u64 },
+    Gap { reason: GapReason, at: u64 },
+}
+
+pub struct Subscriber {
+    pub pattern: Pattern,
+    /// When its subscribe returned.
+    pub live_since: Option<u64>,
+    pub seen: Vec<Seen>,
+    /// While false, its connection takes nothing.
+    pub is_reading: bool,
+    client: Option<ClientId>,
+}
+
+impl Subscriber {
+    pub fn new(world: &mut World, broker: BrokerId, pattern: &str) -> Self {
+        let subscribe = Box::new(Subscribe { destination: pattern.into(), ..Subscribe::default() });
+        let connected =
+            |client| Input::ConsumerConnected { client, address: String::new(), subscribe };
+        let client = world.connect(broker, connected);
+        Self {
+            pattern: pattern.parse().unwrap(),
+            live_since: None,
+            seen: Vec::new(),
+            is_reading: true,
+            client,
+        }
+    }
+
+    /// Waits for the subscribe to return.
+    pub fn live(world: &mut World, broker: BrokerId, pattern: &str) -> Self {
+        let mut subscriber = Self::new(world, broker, pattern);
+        world.until("subscribe returned", |world| subscriber.poll(world).live_since.is_some());
+        subscriber
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.is_some()
+    }
+
+    pub fn disconnect(&mut self, world: &mut World) {
+        self.client.take().into_iter().for_each(|client| world.disconnect(client));
+    }
+
+    pub fn poll(&mut self, world: &mut World) -> &Self {
+        let Some(client) = self.client.filter(|_| self.is_reading) else { return self };
+        for effect in world.receive(client) {
+            let Effect::Consumed { response, .. } = effect else {
+                self.client = None;
+                break;
+            };
+            world.send(client, Input::Drained { client, bytes: response.encoded_len() });
+            assert_eq!(
+                response.subscribed.is_some(),
+                self.live_since.is_none(),
+                "subscribed is first"
+            );
+            self.live_since.get_or_insert(world.now);
+            self.seen.extend(
+                response.gap.iter().map(|gap| Seen::Gap { reason: gap.reason(), at: world.now }),
+            );
+            for batch in &response.batches {
+                assert!(self.pattern.matches(&batch.destination.parse().unwrap()));
+                for (sequence, item) in (batch.first_sequence..).zip(packed::items(&batch.packed)) {
+                    let (producer, number) = read_body(item.body);
+                    assert_eq!(number, sequence, "a body keeps its ID");
+                    self.seen.push(Seen::Message { producer, number });
+                }
+            }
+        }
+        self
+    }
+
+    pub fn numbers_from(&self, from: usize) -> Vec<u64> {
+        let number = |seen: &Seen| match *seen {
+            Seen::Message { producer, number } if producer == from => Some(number),
+            _ => None,
+        };
+        self.seen.iter().filter_map(number).collect()
+    }
+
+    pub fn gaps(&self) -> Vec<GapReason> {
+        let reason = |seen: &Seen| match seen {
+            Seen::Gap { reason, .. } => Some(*reason),
+            Seen::Message { .. } => None,
+        };
+        self.seen.iter().filter_map(reason).collect()
+    }
+}

@@ -1,0 +1,46 @@
+//! `spanmq broker`: what a broker's pod runs.
+
+use std::path::PathBuf;
+
+use spanmq_broker::Config;
+
+use crate::{failure::Failure, stop::Stop};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// This broker's name in the manifest
+    #[arg(long)]
+    name: String,
+    /// The network that it belongs to
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    network: String,
+    /// The operator's control server
+    #[arg(long, value_name = "HOST:PORT")]
+    control: String,
+    /// Where clients connect
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
+    listen: String,
+    /// Where other brokers connect
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7401")]
+    peer_listen: String,
+    /// The folder for this broker's files
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+    /// Stop when stdin closes, so as to end with the parent process
+    #[arg(long, hide = true)]
+    exit_with_stdin: bool,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let Args { name, network, control, listen, peer_listen, data, exit_with_stdin } = args;
+    let mut stop = Stop::listen()?;
+    let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
+    let shutdown = async {
+        tokio::select! {
+            () = stop.requested() => {}
+            _ = tokio::io::copy(&mut stdin, &mut sink), if exit_with_stdin => {}
+        }
+    };
+    let config = Config { name, network, control, listen, peer_listen, data };
+    spanmq_broker::run(config, shutdown).await.map_err(Failure::failed)
+}
