@@ -3,8 +3,13 @@
 use std::time::Duration;
 
 use spanmq_client::{Client, Reason};
+use tokio::sync::OnceCell;
 
-use crate::{failure::Failure, output::Format};
+use crate::{
+    failure::Failure,
+    network::{Forward, forward},
+    output::Format,
+};
 
 /// For calls whose time no flag sets.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -21,6 +26,14 @@ pub struct Connection {
         value_name = "HOST:PORT[,HOST:PORT…]"
     )]
     server: String,
+    /// Reach this BrokerNetwork through the kubeconfig, in place of -s
+    #[arg(long, global = true, value_name = "NAME")]
+    network: Option<String>,
+    /// The namespace of --network [default: the kubeconfig's]
+    #[arg(short, long, global = true, requires = "network", value_name = "NAMESPACE")]
+    namespace: Option<String>,
+    #[arg(skip)]
+    forward: OnceCell<Forward>,
     /// How to print; json is one object a line
     #[arg(short, long, global = true, value_enum, default_value_t)]
     pub output: Format,
@@ -29,7 +42,11 @@ pub struct Connection {
 impl Connection {
     /// Connects, as "spanmq COMMAND" in the list of clients.
     pub async fn client(&self, command: &str, timeout: Duration) -> Result<Client, Failure> {
-        dial(&self.server, "-s", command, timeout).await
+        let Some(name) = &self.network else {
+            return dial(&self.server, "-s", command, timeout).await;
+        };
+        let forward = self.forward.get_or_try_init(|| forward(name, self.namespace.as_deref()));
+        dial(forward.await?.address(), "-s", command, timeout).await
     }
 }
 

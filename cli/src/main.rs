@@ -8,6 +8,8 @@ mod connect;
 mod dev;
 mod failure;
 mod manifest_file;
+mod network;
+mod operator;
 mod output;
 mod plan;
 mod publish;
@@ -45,6 +47,8 @@ enum Command {
     Dev(dev::Args),
     /// Check a manifest and show its wiring
     Plan(plan::Args),
+    /// Run the Kubernetes operator
+    Operator(operator::Args),
     /// Publish a message, or each line of stdin
     Pub(publish::Args),
     /// Subscribe and print what arrives
@@ -68,6 +72,7 @@ async fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::Dev(args) => dev::run(args).await,
         Command::Plan(args) => plan::run(args),
+        Command::Operator(args) => operator::run(args).await,
         Command::Pub(args) => publish::run(args).await,
         Command::Sub(args) => subscribe::run(args).await,
         Command::Stats(args) => stats::run(args).await,

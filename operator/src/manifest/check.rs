@@ -89,10 +89,14 @@ impl Network {
     }
 }
 
-fn check_label(name: &str, at: Path) -> Result<(), Problem> {
+pub fn is_dns_label(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
     let fits = (1..=63).contains(&name.len()) && !name.starts_with('-') && !name.ends_with('-');
-    if fits && name.chars().all(allowed) {
+    fits && name.chars().all(allowed)
+}
+
+fn check_label(name: &str, at: Path) -> Result<(), Problem> {
+    if is_dns_label(name) {
         return Ok(());
     }
     Err(at.problem(format!(

@@ -9,10 +9,12 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-pub use check::{Network, Rule};
+pub use check::{Network, Rule, is_dns_label};
 pub use problem::Problem;
+pub(crate) use problem::printable;
 pub use quantity::Quantity;
 pub use read::{MAX_FILE_BYTES, ReadError, read};
+pub(crate) use spec::MAX_NAMES_LENGTH;
 pub use spec::{Broker, DestinationRule, Limits, Link, Spec};
 pub use template::{Resources, Storage, Template, WhenDeleted};
 

@@ -1,0 +1,431 @@
+{{- if .Values.crds.install }}
+# Generated from the operator's types by `make crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: brokernetworks.spanmq.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: spanmq.io
+  scope: Namespaced
+  names:
+    kind: BrokerNetwork
+    plural: brokernetworks
+    singular: brokernetwork
+    shortNames:
+    - bn
+    categories:
+    - spanmq
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Brokers
+      type: string
+      jsonPath: .status.readyBrokers
+    - name: Bridges
+      type: string
+      jsonPath: .status.bridgesUp
+    - name: Epoch
+      type: integer
+      jsonPath: .status.epoch
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: A network of message brokers that behaves like one broker.
+        type: object
+        required:
+        - spec
+        properties:
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 44
+          spec:
+            description: The brokers, and how they may be linked.
+            type: object
+            required:
+            - brokers
+            properties:
+              brokers:
+                description: The brokers of the network. Each is one pod with one volume.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  properties:
+                    name:
+                      description: A DNS label. With the network's name it may have 44 characters.
+                      type: string
+                      maxLength: 44
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    replicas:
+                      description: Pods that make up this broker. This release takes only 1.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                    template:
+                      description: Overrides the network's template for this broker, field by field.
+                      type: object
+                      properties:
+                        pod:
+                          description: >-
+                            A pod template (`metadata` and `spec`) that is merged into the operator's. The
+                            broker's container is named "broker".
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        resources:
+                          description: CPU and memory for the broker's container.
+                          type: object
+                          properties:
+                            limits:
+                              description: The most that the container may use.
+                              type: object
+                              additionalProperties:
+                                pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                                x-kubernetes-int-or-string: true
+                            requests:
+                              description: What the scheduler sets aside.
+                              type: object
+                              additionalProperties:
+                                pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                                x-kubernetes-int-or-string: true
+                        storage:
+                          description: The broker's volume.
+                          type: object
+                          properties:
+                            size:
+                              description: The size of the volume. The default is 10Gi. It is fixed once the broker exists.
+                              pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                              x-kubernetes-int-or-string: true
+                            storageClassName:
+                              description: >-
+                                The StorageClass. Left out, the cluster's default. It is fixed once the broker
+                                exists.
+                              type: string
+                            whenDeleted:
+                              description: >-
+                                Whether the volume claim is kept (Retain, the default) or deleted (Delete) when
+                                its broker or the network is deleted.
+                              type: string
+                              enum:
+                              - Retain
+                              - Delete
+                  x-kubernetes-validations:
+                  - rule: "!has(self.replicas) || self.replicas == 1"
+                    message: "this release cannot replicate a broker: replicas must be 1"
+                    fieldPath: .replicas
+                maxItems: 256
+                minItems: 1
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              defaultHome:
+                description: >-
+                  The root of the tree, and the home of each destination that no rule gives one.
+                  Left out, the most central broker is chosen and then kept.
+                type: string
+                maxLength: 44
+              destinations:
+                description: >-
+                  Settings for queues and topics. Each setting of a destination comes from the
+                  first matching rule that has it.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - match
+                  properties:
+                    home:
+                      description: The broker that persistent messages for these destinations pass through.
+                      type: string
+                      maxLength: 44
+                    match:
+                      description: >-
+                        A name or pattern, such as "topic:prices.>". `*` stands for one word and a
+                        final `>` for one or more.
+                      type: string
+                      maxLength: 263
+                      pattern: "^(queue|topic):"
+                    slowAfter:
+                      description: >-
+                        How long a live subscriber may hold back producers before it is shed with a gap
+                        notice, such as "500ms". The default is 2s.
+                      type: string
+                      maxLength: 32
+                maxItems: 1024
+              image:
+                description: >-
+                  The brokers' image. Left out, the operator's own is taken when the network is
+                  created and then kept, so that upgrading the operator restarts no broker.
+                type: string
+              limits:
+                description: Sizes past which a message is refused.
+                type: object
+                properties:
+                  maxBodyBytes:
+                    description: >-
+                      The largest message body, up to 64Mi. The default is 3Mi. Generated gRPC stubs
+                      receive 4 MiB unless told otherwise.
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                    x-kubernetes-int-or-string: true
+              links:
+                description: "The pairs of brokers that may be bridged. Loops are welcome: the operator picks a tree, and the other links stand by. Left out, any pair may link."
+                type: array
+                items:
+                  type: object
+                  required:
+                  - from
+                  - to
+                  properties:
+                    cost:
+                      description: >-
+                        The tree takes the cheapest path from the default home to each broker. The
+                        default is 1.
+                      type: integer
+                      format: int64
+                      maximum: 1000000
+                      minimum: 1
+                    from:
+                      description: The broker that dials. Traffic flows both ways.
+                      type: string
+                      maxLength: 44
+                    to:
+                      description: The broker that is dialled.
+                      type: string
+                      maxLength: 44
+                  x-kubernetes-validations:
+                  - rule: self.from != self.to
+                    messageExpression: "'broker \"%s\" cannot link to itself'.format([self.from])"
+                maxItems: 1024
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - from
+                - to
+              template:
+                description: Storage, resources and pod settings for every broker.
+                type: object
+                properties:
+                  pod:
+                    description: >-
+                      A pod template (`metadata` and `spec`) that is merged into the operator's. The
+                      broker's container is named "broker".
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  resources:
+                    description: CPU and memory for the broker's container.
+                    type: object
+                    properties:
+                      limits:
+                        description: The most that the container may use.
+                        type: object
+                        additionalProperties:
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                          x-kubernetes-int-or-string: true
+                      requests:
+                        description: What the scheduler sets aside.
+                        type: object
+                        additionalProperties:
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                          x-kubernetes-int-or-string: true
+                  storage:
+                    description: The broker's volume.
+                    type: object
+                    properties:
+                      size:
+                        description: The size of the volume. The default is 10Gi. It is fixed once the broker exists.
+                        pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                        x-kubernetes-int-or-string: true
+                      storageClassName:
+                        description: >-
+                          The StorageClass. Left out, the cluster's default. It is fixed once the broker
+                          exists.
+                        type: string
+                      whenDeleted:
+                        description: >-
+                          Whether the volume claim is kept (Retain, the default) or deleted (Delete) when
+                          its broker or the network is deleted.
+                        type: string
+                        enum:
+                        - Retain
+                        - Delete
+            x-kubernetes-validations:
+            - rule: "!has(self.links) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.links.exists(item, has(item.from) && !(item.from in names)))"
+              messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.brokers.transformMapEntry(i, b, {b.name: true})].map(names, self.links.filter(item, has(item.from) && !(item.from in names))[0].from))"
+              fieldPath: .links
+            - rule: "!has(self.links) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.links.exists(item, has(item.to) && !(item.to in names)))"
+              messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.brokers.transformMapEntry(i, b, {b.name: true})].map(names, self.links.filter(item, has(item.to) && !(item.to in names))[0].to))"
+              fieldPath: .links
+            - rule: "!has(self.destinations) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.destinations.exists(item, has(item.home) && !(item.home in names)))"
+              messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.brokers.transformMapEntry(i, b, {b.name: true})].map(names, self.destinations.filter(item, has(item.home) && !(item.home in names))[0].home))"
+              fieldPath: .destinations
+            - rule: "!has(self.defaultHome) || self.brokers.exists(b, b.name == self.defaultHome)"
+              messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.defaultHome])"
+              fieldPath: .defaultHome
+          status:
+            description: What the operator last saw.
+            type: object
+            properties:
+              bridgesUp:
+                description: Bridges that are up, out of all, such as "2/3".
+                type: string
+              brokers:
+                description: Each broker, by name.
+                additionalProperties:
+                  type: object
+                  properties:
+                    counters:
+                      description: Counts since it started, up to 30 seconds old. Absent while it is not attached.
+                      type: object
+                      properties:
+                        consumers:
+                          description: Consumers that are connected to this broker.
+                          format: int64
+                          type: integer
+                        dequeue:
+                          description: "Copies done with: confirmed by a consumer, or passed on where no confirmation is owed."
+                          format: int64
+                          type: integer
+                        dispatch:
+                          description: Copies handed to a consumer or a bridge.
+                          format: int64
+                          type: integer
+                        duplicates:
+                          description: Resent copies that were dropped.
+                          format: int64
+                          type: integer
+                        enqueue:
+                          description: Messages taken in, from a producer or a bridge.
+                          format: int64
+                          type: integer
+                        forward:
+                          description: Of those, to a bridge.
+                          format: int64
+                          type: integer
+                        inflight:
+                          description: Dispatched and not yet confirmed.
+                          format: int64
+                          type: integer
+                    homes:
+                      description: The patterns of the rules that make it a home.
+                      items:
+                        type: string
+                      type: array
+                    ready:
+                      description: Whether it is attached to the operator and runs the current plan.
+                      type: boolean
+                type: object
+              conditions:
+                description: Ready, Progressing and Degraded.
+                x-kubernetes-list-type: map
+                type: array
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  type: object
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      type: string
+                      format: date-time
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      type: integer
+                      format: int64
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                x-kubernetes-list-map-keys:
+                - type
+              defaultHome:
+                description: The root of the tree, and the home of each destination that no rule gives one.
+                type: string
+              epoch:
+                description: The number of the plan. It rises with each change of wiring or rules.
+                minimum: 0
+                type: integer
+                format: int64
+              image:
+                description: The brokers' image.
+                type: string
+              links:
+                description: The bridges, and up to 1024 links that stand by.
+                items:
+                  type: object
+                  required:
+                  - from
+                  - state
+                  - to
+                  properties:
+                    from:
+                      description: The broker that dials.
+                      type: string
+                    state:
+                      description: Up or Down for a bridge, and Standby for a link that is not in the tree.
+                      type: string
+                      enum:
+                      - Up
+                      - Down
+                      - Standby
+                    to:
+                      description: The broker that is dialled.
+                      type: string
+                type: array
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+              plan:
+                description: The plan, for the operator's own use.
+                type: string
+              readyBrokers:
+                description: Brokers that run the plan, out of all, such as "3/4".
+                type: string
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: metadata.name must be a DNS label that starts with a letter
+        - rule: "!self.spec.brokers.exists(b, size(self.metadata.name) + size(b.name) > 44)"
+          messageExpression: "'\"%s\" and \"%s\" have more than 44 characters together'.format([self.metadata.name, self.spec.brokers.filter(b, size(self.metadata.name) + size(b.name) > 44)[0].name])"
+          fieldPath: .spec.brokers
+{{- end }}

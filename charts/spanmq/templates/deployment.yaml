@@ -1,0 +1,57 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "spanmq.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  selector:
+    matchLabels: {{- include "spanmq.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "spanmq.labels" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "spanmq.name" . }}
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          image: {{ include "spanmq.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - operator
+            - --broker-image={{ include "spanmq.image" . }}
+            - --control-address={{ include "spanmq.name" . }}.{{ .Release.Namespace }}.svc:7402
+            - --lease={{ include "spanmq.name" . }}
+            {{- if .Values.namespaced }}
+            - --watch-namespace={{ .Release.Namespace }}
+            {{- end }}
+          env:
+            - {name: SPANMQ_LOG, value: {{ .Values.logLevel | quote }}}
+          ports:
+            - {name: tls-control, containerPort: 7402}
+          readinessProbe:
+            grpc: {port: 7402}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 5
+          livenessProbe:
+            grpc: {port: 7402}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with get $.Values $key }}
+      {{ $key }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}

@@ -1,0 +1,35 @@
+{{- define "spanmq.networkRules" -}}
+- apiGroups: [spanmq.io]
+  resources: [brokernetworks]
+  verbs: [list, watch]
+- apiGroups: [spanmq.io]
+  resources: [brokernetworks/status]
+  verbs: [update]
+- apiGroups: [apps]
+  resources: [statefulsets]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [""]
+  resources: [services]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [events.k8s.io]
+  resources: [events]
+  verbs: [create, patch]
+{{- end }}
+
+{{- define "spanmq.leaseRules" -}}
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  verbs: [create]
+- apiGroups: [coordination.k8s.io]
+  resources: [leases]
+  resourceNames: [{{ include "spanmq.name" . }}]
+  verbs: [get, patch]
+{{- end -}}
+
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "spanmq.metadata" . | nindent 2 }}
+{{- $name := include "spanmq.name" . }}
+{{- $kind := ternary "Role" "ClusterRole" .Values.namespaced }}
+{{- include "spanmq.grant" (dict "root" . "kind" $kind "name" $name "rules" "spanmq.networkRules") }}
+{{- include "spanmq.grant" (dict "root" . "kind" "Role" "name" (print $name "-lease") "rules" "spanmq.leaseRules") }}

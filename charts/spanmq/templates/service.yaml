@@ -1,0 +1,8 @@
+# Brokers hold their control streams to this. An operator on standby refuses them, and they redial.
+apiVersion: v1
+kind: Service
+metadata: {{- include "spanmq.metadata" . | nindent 2 }}
+spec:
+  selector: {{- include "spanmq.selector" . | nindent 4 }}
+  ports:
+    - {name: tls-control, port: 7402}

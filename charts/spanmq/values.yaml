@@ -1,0 +1,31 @@
+# The operator's image. A network that names no image of its own takes this one when it is created.
+image:
+  repository: spanmq
+  tag: "" # empty: the chart's appVersion
+  digest: "" # such as sha256:...; it outranks the tag
+  pullPolicy: IfNotPresent
+
+# For the operator's pods. Brokers take theirs from spec.template.pod in the manifest.
+imagePullSecrets: []
+
+# One leads and the others stand by. Brokers carry on while none runs.
+replicas: 1
+
+# Serve only the release's namespace, with a Role in place of a ClusterRole.
+namespaced: false
+
+crds:
+  # Install and upgrade the CRD with the chart. It is kept on uninstall, and so are the networks.
+  install: true
+
+# A filter such as "debug" or "info,kube=debug".
+logLevel: info
+
+resources:
+  requests: {cpu: 50m, memory: 64Mi}
+
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""

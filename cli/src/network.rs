@@ -1,0 +1,146 @@
+//! `--network`: reaches a network in a cluster by forwarding a local port to one of its brokers.
+
+use std::{io, net::Ipv4Addr, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{
+    Api, Client, ResourceExt,
+    api::{DynamicObject, ListParams, Portforwarder},
+};
+use spanmq_operator::{
+    kubernetes::{
+        crd,
+        names::{self, CLIENT_PORT},
+    },
+    manifest::is_dns_label,
+};
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_util::task::AbortOnDropHandle;
+use tracing::{debug, warn};
+
+use crate::failure::Failure;
+
+const API_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: usize = 256;
+
+/// A loopback port that leads to a ready broker for as long as this lives.
+pub struct Forward {
+    address: String,
+    _task: AbortOnDropHandle<io::Result<()>>,
+}
+
+impl Forward {
+    /// HOST:PORT.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+}
+
+/// Without `namespace`, the kubeconfig's is taken.
+pub async fn forward(name: &str, namespace: Option<&str>) -> Result<Forward, Failure> {
+    for (flag, value) in [("--network", Some(name)), ("--namespace", namespace)] {
+        if let Some(value) = value.filter(|value| !is_dns_label(value)) {
+            return Err(Failure::Usage(format!("{flag} {value:?} is not a DNS label")));
+        }
+    }
+    let client = kube_client().await?;
+    let namespace = namespace.unwrap_or(client.default_namespace()).to_owned();
+    let target = Target { client, namespace, name: name.into() };
+    // Opening one now turns a wrong name or a missing permission into an error that says so.
+    let first = target.open().await?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let address = listener.local_addr()?.to_string();
+    let task = tokio::spawn(serve(listener, target, first));
+    Ok(Forward { address, _task: AbortOnDropHandle::new(task) })
+}
+
+pub async fn kube_client() -> Result<Client> {
+    Client::try_default().await.map_err(|error| {
+        anyhow!("found no cluster to use, so check `kubectl config current-context`: {error}")
+    })
+}
+
+async fn serve(listener: TcpListener, target: Target, first: Portforwarder) -> io::Result<()> {
+    let mut first = Some(first);
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
+                connections.spawn(relay(accepted?.0, target.clone(), first.take()));
+            }
+            Some(_) = connections.join_next() => {}
+        }
+    }
+}
+
+/// Each connection finds a pod anew, so a client that reconnects outlives the pod that it was on.
+async fn relay(mut local: TcpStream, target: Target, opened: Option<Portforwarder>) {
+    let opened = match opened {
+        Some(tunnel) => Ok(tunnel),
+        None => target.open().await,
+    };
+    let Ok(mut tunnel) = opened.inspect_err(|error| warn!("{error:#}")) else { return };
+    let _ = local.set_nodelay(true);
+    if let Some(mut remote) = tunnel.take_stream(CLIENT_PORT)
+        && let Err(error) = copy_bidirectional(&mut local, &mut remote).await
+    {
+        debug!("a forwarded connection ended: {error}");
+    }
+    tunnel.abort();
+}
+
+#[derive(Clone)]
+struct Target {
+    client: Client,
+    namespace: String,
+    name: String,
+}
+
+impl Target {
+    async fn open(&self) -> Result<Portforwarder> {
+        let opened = timeout(API_TIMEOUT, self.open_to_ready_pod()).await;
+        opened.context("the cluster does not answer, so check `kubectl cluster-info`")?
+    }
+
+    async fn open_to_ready_pod(&self) -> Result<Portforwarder> {
+        let Self { client, namespace, name } = self;
+        let pods: Api<Pod> = Api::namespaced(client.clone(), namespace);
+        let found = pods.list(&ListParams::default().labels(&names::network_selector(name))).await;
+        let found = found.map_err(|error| {
+            anyhow!(
+                "cannot list pods, so check `kubectl get pods -n {namespace}`: {}",
+                cause(&error)
+            )
+        })?;
+        if let Some(pod) = found.iter().find(|pod| is_ready(pod)).map(Pod::name_any) {
+            return pods.portforward(&pod, &[CLIENT_PORT]).await.map_err(|error| {
+                anyhow!("cannot use pods/portforward on {namespace}/{pod}: {}", cause(&error))
+            });
+        }
+        let networks: Api<DynamicObject> =
+            Api::namespaced_with(client.clone(), namespace, &crd::resource());
+        if let Ok(None) = networks.get_opt(name).await {
+            bail!("namespace {namespace} has no network {name}: see `kubectl get bn -A`");
+        }
+        bail!("network {name} has no ready broker: see `kubectl describe bn {name} -n {namespace}`")
+    }
+}
+
+fn cause(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => status.message.clone(),
+        other => other.to_string(),
+    }
+}
+
+fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    pod.metadata.deletion_timestamp.is_none()
+        && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}

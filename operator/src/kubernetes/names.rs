@@ -1,0 +1,40 @@
+//! The names, labels and ports of what the operator makes.
+
+use std::collections::BTreeMap;
+
+pub const CLIENT_PORT: u16 = 7400;
+pub const BRIDGE_PORT: u16 = 7401;
+pub const BROKER_LABEL: &str = "spanmq.io/broker-name";
+const NETWORK_LABEL: &str = "spanmq.io/network";
+pub(super) const MANAGER: &str = "spanmq-operator";
+pub(super) const MANAGED_SELECTOR: &str = "app.kubernetes.io/managed-by=spanmq-operator";
+
+/// The Service that reaches any broker.
+pub fn of_network(network: &str) -> String {
+    format!("{network}-spanmq")
+}
+
+/// One broker's StatefulSet and Service.
+pub fn of_broker(network: &str, broker: &str) -> String {
+    format!("{network}-spanmq-{broker}")
+}
+
+/// Finds a network's pods, and everything else of it.
+pub fn network_selector(network: &str) -> String {
+    format!("{MANAGED_SELECTOR},{NETWORK_LABEL}={network}")
+}
+
+/// Selects the pods of a network, or of one broker in it. A StatefulSet's selector is immutable.
+pub(super) fn selector(network: &str, broker: Option<&str>) -> BTreeMap<String, String> {
+    let labels = [("app.kubernetes.io/managed-by", MANAGER), (NETWORK_LABEL, network)];
+    let labels = labels.into_iter().chain(broker.map(|broker| (BROKER_LABEL, broker)));
+    labels.map(|(key, value)| (key.into(), value.into())).collect()
+}
+
+pub(super) fn labels(network: &str, broker: Option<&str>) -> BTreeMap<String, String> {
+    let mut labels = selector(network, broker);
+    for (key, value) in [("name", "spanmq"), ("instance", network), ("component", "broker")] {
+        labels.insert(format!("app.kubernetes.io/{key}"), value.into());
+    }
+    labels
+}

@@ -1,0 +1,231 @@
+//! One pass over one network: children, then the plan, then status and events.
+
+use std::{
+    collections::HashMap,
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::jiff::Timestamp;
+use kube::{
+    Api, Client, Resource, ResourceExt,
+    api::{DynamicObject, PostParams},
+    runtime::{
+        controller::Action,
+        events::{Event, EventType, Recorder},
+    },
+};
+use serde::Deserialize;
+use serde_json::json;
+use tracing::{info, warn};
+
+use super::{
+    Config,
+    children::peer_address,
+    crd, names,
+    owned::Applied,
+    status::{Cause, Outcome, Status},
+    workload::Workload,
+};
+use crate::{
+    control::Hub,
+    manifest::Network,
+    planner,
+    stored::{self, BadPlan},
+};
+
+/// Counters alone are written no more often than this.
+const COUNTER_PERIOD: Duration = Duration::from_secs(30);
+/// How long brokers have to find a new leader before their absence goes into status.
+const ATTACH_GRACE: Duration = Duration::from_secs(15);
+const FIRST_RETRY: Duration = Duration::from_millis(250);
+
+pub struct Reconciler {
+    client: Client,
+    config: Config,
+    hub: Hub,
+    recorder: Recorder,
+    memories: Mutex<HashMap<String, Memory>>,
+}
+
+/// What is kept between passes over a network. Losing it costs only a few needless requests.
+#[derive(Clone)]
+struct Memory {
+    first_seen: Instant,
+    status_written: Instant,
+    failures: u32,
+    applied: Applied,
+}
+
+impl Reconciler {
+    pub fn new(client: Client, config: Config, hub: Hub) -> Self {
+        let recorder = Recorder::new(client.clone(), names::MANAGER.into());
+        Self { client, config, hub, recorder, memories: Mutex::default() }
+    }
+
+    fn memories(&self) -> MutexGuard<'_, HashMap<String, Memory>> {
+        self.memories.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn forget(&self, id: &str) {
+        self.hub.forget(id);
+        self.memories().remove(id);
+    }
+
+    pub async fn reconcile(&self, object: &DynamicObject) -> kube::Result<Action> {
+        let (id, now) = (id_of(object), Instant::now());
+        if object.metadata.deletion_timestamp.is_some() {
+            self.forget(&id);
+            return Ok(Action::await_change());
+        }
+        let remembered = self.memories().get(&id).cloned();
+        let mut memory = remembered.unwrap_or_else(|| Memory {
+            first_seen: now,
+            status_written: now,
+            failures: 0,
+            applied: Applied::new(),
+        });
+        let result = self.converge(object, &mut memory).await;
+        memory.failures = if result.is_ok() { 0 } else { memory.failures.saturating_add(1) };
+        self.memories().insert(id, memory);
+        result.map(Action::requeue)
+    }
+
+    pub fn retry(&self, object: &DynamicObject, error: &kube::Error) -> Action {
+        let id = id_of(object);
+        // A conflict is the compare-and-swap at work: the next pass has the newer object.
+        if !matches!(error, kube::Error::Api(status) if status.is_conflict()) {
+            warn!("{id}: {error}");
+        }
+        let failures = self.memories().get(&id).map_or(0, |memory| memory.failures);
+        Action::requeue((FIRST_RETRY * (1 << failures.min(8))).min(COUNTER_PERIOD))
+    }
+
+    /// Returns how soon to look again if nothing happens.
+    async fn converge(
+        &self,
+        object: &DynamicObject,
+        memory: &mut Memory,
+    ) -> kube::Result<Duration> {
+        let stored_status = &object.data["status"];
+        let old = Status::deserialize(stored_status).unwrap_or_default();
+        let saved = stored::decode(stored_status["plan"].as_str().unwrap_or_default());
+        let namespace = object.namespace().unwrap_or_default();
+        let network = match &saved {
+            Err(error @ BadPlan::Newer(_)) => Err(Cause("NewerPlan", error.to_string())),
+            _ => Network::check(&namespace, &object.name_any(), &object.data["spec"])
+                .map_err(|problem| Cause("InvalidSpec", problem.to_string())),
+        };
+        // A status that was copied from another network holds that one's plan.
+        let saved = saved.ok().filter(|plan| plan.network == id_of(object));
+
+        // Children come first: the plan must not lead through a broker that cannot be made.
+        let (outcome, applied) = match &network {
+            Err(cause) => (Outcome::Refused(cause.clone()), None),
+            Ok(network) => {
+                let uid = object.uid().unwrap_or_default();
+                let mut workload =
+                    Workload::survey(&self.client, &self.config, network, &uid, &old.image).await?;
+                let outcome = workload.apply(&mut memory.applied).await?;
+                let is_applied = matches!(outcome, Outcome::Applied { .. });
+                (outcome, is_applied.then_some((network, workload)))
+            }
+        };
+        let observed = self.hub.observe(&id_of(object));
+        let plan = match &applied {
+            Some((network, _)) => {
+                let history = observed.history(saved.as_ref());
+                Some(planner::plan(network, &history, |broker| peer_address(network, broker)))
+            }
+            None => observed.sent.as_deref().cloned().or(saved.clone()),
+        };
+
+        let generation = object.metadata.generation.unwrap_or_default();
+        let mut status = old.next(generation, plan.as_ref(), &observed, &outcome, Timestamp::now());
+        if let Some((_, workload)) = &applied {
+            status.image.clone_from(&workload.image);
+        }
+        let grace = ATTACH_GRACE.saturating_sub(memory.first_seen.elapsed());
+        let is_awaiting_brokers = !grace.is_zero()
+            && (generation, &plan) == (old.observed_generation, &saved)
+            && old
+                .brokers
+                .iter()
+                .any(|(name, it)| it.ready && !observed.brokers.contains_key(name));
+        let is_due = status.without_counters() != old.without_counters()
+            || (status != old && memory.status_written.elapsed() >= COUNTER_PERIOD);
+        if is_due && !is_awaiting_brokers {
+            self.write_status(object, &status).await?;
+            memory.status_written = Instant::now();
+            self.tell(object, events(&old, &status)).await;
+        }
+
+        if let Some(plan) = plan {
+            self.hub.publish(plan);
+        }
+        if let Some((_, workload)) = applied {
+            workload.prune().await?;
+        }
+        Ok(if is_awaiting_brokers { grace } else { COUNTER_PERIOD })
+    }
+
+    /// Fails with a conflict unless the object is still as it was read. So two operators that both
+    /// think they lead cannot send different plans under one epoch.
+    async fn write_status(&self, object: &DynamicObject, status: &Status) -> kube::Result<()> {
+        let namespace = object.namespace().unwrap_or_default();
+        let api = Api::namespaced_with(self.client.clone(), &namespace, &crd::resource());
+        let mut object = object.clone();
+        object.data["status"] = json!(status);
+        let params = PostParams { field_manager: Some(names::MANAGER.into()), dry_run: false };
+        let _: DynamicObject = api.replace_status(&object.name_any(), &params, &object).await?;
+        Ok(())
+    }
+
+    async fn tell(&self, object: &DynamicObject, events: Vec<Event>) {
+        let (id, reference) = (id_of(object), object.object_ref(&crd::resource()));
+        for event in events {
+            info!("{id}: {}: {}", event.reason, event.note.as_deref().unwrap_or_default());
+            if let Err(error) = self.recorder.publish(&event, &reference).await {
+                warn!("{id}: cannot record an event: {error}");
+            }
+        }
+    }
+}
+
+pub fn id(namespace: Option<&str>, name: &str) -> String {
+    format!("{}/{name}", namespace.unwrap_or_default())
+}
+
+fn id_of(object: &DynamicObject) -> String {
+    id(object.metadata.namespace.as_deref(), &object.name_any())
+}
+
+/// What is worth telling of the step from one status to the next.
+fn events(old: &Status, new: &Status) -> Vec<Event> {
+    // The recorder folds events with one reason and action into the first, and drops their notes.
+    let event = |type_, reason: &str, note: String| Event {
+        type_,
+        reason: reason.into(),
+        note: Some(note),
+        action: format!("Generation{}Epoch{}", new.observed_generation, new.epoch),
+        secondary: None,
+    };
+    let mut events = Vec::new();
+    if new.epoch != old.epoch {
+        let note = format!("epoch {}, with default home {}", new.epoch, new.default_home);
+        events.push(event(EventType::Normal, "Planned", note));
+    }
+    for (kind, type_) in [("Ready", EventType::Normal), ("Degraded", EventType::Warning)] {
+        let [before, after] =
+            [old, new].map(|status| status.condition(kind).filter(|it| it.status == "True"));
+        if let Some(after) = after
+            && before.is_none_or(|before| {
+                (&before.reason, before.observed_generation)
+                    != (&after.reason, after.observed_generation)
+            })
+        {
+            events.push(event(type_, &after.reason, after.message.clone()));
+        }
+    }
+    events
+}

@@ -1,0 +1,275 @@
+//! A network's status, and how it follows from the plan and the brokers' reports. No IO.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::{SignedDuration, Timestamp},
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spanmq_api::internal::v1::Plan;
+
+use crate::{
+    manifest::printable,
+    observed::Observed,
+    planner::{broker_name, named_links},
+    stored,
+};
+
+/// Without `links`, 256 brokers have 32,385 that stand by: too many to store.
+const MAX_STANDBY_SHOWN: usize = 1024;
+/// A change that takes longer than this to settle marks the network as degraded.
+const PROGRESS_DEADLINE: SignedDuration = SignedDuration::from_mins(5);
+const SETTLED: &str = "Settled";
+
+/// What the operator last saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    /// The generation of the spec that this status is about.
+    pub observed_generation: i64,
+    /// Ready, Progressing and Degraded.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The number of the plan. It rises with each change of wiring or rules.
+    pub epoch: u64,
+    /// Brokers that run the plan, out of all, such as "3/4".
+    pub ready_brokers: String,
+    /// Bridges that are up, out of all, such as "2/3".
+    pub bridges_up: String,
+    /// The root of the tree, and the home of each destination that no rule gives one.
+    pub default_home: String,
+    /// The brokers' image.
+    pub image: String,
+    /// Each broker, by name.
+    pub brokers: BTreeMap<String, BrokerStatus>,
+    /// The bridges, and up to 1024 links that stand by.
+    pub links: Vec<LinkStatus>,
+    /// The plan, for the operator's own use.
+    pub plan: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct BrokerStatus {
+    /// Whether it is attached to the operator and runs the current plan.
+    pub ready: bool,
+    /// The patterns of the rules that make it a home.
+    pub homes: Vec<String>,
+    /// Counts since it started, up to 30 seconds old. Absent while it is not attached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counters: Option<Counters>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Counters {
+    /// Messages taken in, from a producer or a bridge.
+    enqueue: i64,
+    /// Copies done with: confirmed by a consumer, or passed on where no confirmation is owed.
+    dequeue: i64,
+    /// Copies handed to a consumer or a bridge.
+    dispatch: i64,
+    /// Of those, to a bridge.
+    forward: i64,
+    /// Dispatched and not yet confirmed.
+    inflight: i64,
+    /// Consumers that are connected to this broker.
+    consumers: i64,
+    /// Resent copies that were dropped.
+    duplicates: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LinkStatus {
+    /// The broker that dials.
+    from: String,
+    /// The broker that is dialled.
+    to: String,
+    /// Up or Down for a bridge, and Standby for a link that is not in the tree.
+    state: LinkState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+enum LinkState {
+    Up,
+    Down,
+    Standby,
+}
+
+/// The reason and message of a condition.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cause(pub &'static str, pub String);
+
+/// How far the spec has been carried out.
+pub enum Outcome {
+    /// Not at all. Whatever was running has been left alone.
+    Refused(Cause),
+    Applied {
+        /// Brokers whose pods are not ready, or not yet as the spec has them.
+        rolling: Vec<String>,
+        /// A part of the spec that cannot be carried out, and does not hinder the rest.
+        shortfall: Option<Cause>,
+    },
+}
+
+impl Status {
+    /// The status that follows this one. `plan` is `None` if there has never been a good spec.
+    pub fn next(
+        &self,
+        generation: i64,
+        plan: Option<&Plan>,
+        observed: &Observed,
+        outcome: &Outcome,
+        now: Timestamp,
+    ) -> Self {
+        let mut next = Self { observed_generation: generation, ..self.clone() };
+        if let Some(plan) = plan {
+            next.describe(plan, observed);
+        }
+        let good = |reason| (false, Cause(reason, String::new()));
+        let [ready, progressing, degraded] = match outcome {
+            Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
+            Outcome::Applied { rolling, shortfall } => {
+                let is_settled = plan.is_some_and(|plan| observed.is_settled(plan));
+                let otherwise = shortfall.clone().map_or(good("AsExpected"), |cause| (true, cause));
+                match next.hindrance(rolling, is_settled) {
+                    None => {
+                        let whole = Cause("NetworkUp", "every broker reaches every other".into());
+                        [(true, whole), good(SETTLED), otherwise]
+                    }
+                    Some(cause) if self.has_settled(generation) => {
+                        [(false, cause.clone()), good(SETTLED), (true, cause)]
+                    }
+                    Some(cause) => {
+                        let is_late = self.is_late(generation, now);
+                        let degraded = if is_late { (true, cause.clone()) } else { otherwise };
+                        [(false, cause.clone()), (true, cause), degraded]
+                    }
+                }
+            }
+        };
+        next.conditions = [("Ready", ready), ("Progressing", progressing), ("Degraded", degraded)]
+            .map(|(kind, (holds, cause))| self.moved(kind, holds, cause, generation, now))
+            .into();
+        next
+    }
+
+    fn describe(&mut self, plan: &Plan, observed: &Observed) {
+        self.epoch = plan.epoch;
+        self.plan = stored::encode(plan);
+        self.default_home = broker_name(plan, plan.default_home).unwrap_or_default().into();
+        self.brokers = (plan.brokers.iter())
+            .map(|broker| {
+                let rules = plan.rules.iter().filter(|rule| rule.home == Some(broker.id));
+                let status = BrokerStatus {
+                    ready: observed.is_current(plan, &broker.name),
+                    homes: rules.map(|rule| rule.pattern.clone()).collect(),
+                    counters: observed.brokers.get(&broker.name).map(|it| (&it.counters).into()),
+                };
+                (broker.name.clone(), status)
+            })
+            .collect();
+
+        let bridges = named_links(plan, &plan.bridges).zip(&plan.bridges).map(|(ends, link)| {
+            (ends, if observed.is_up(plan, link) { LinkState::Up } else { LinkState::Down })
+        });
+        let standby = named_links(plan, &plan.standby).map(|ends| (ends, LinkState::Standby));
+        self.links = (bridges.chain(standby.take(MAX_STANDBY_SHOWN)))
+            .map(|((from, to), state)| LinkStatus { from: from.into(), to: to.into(), state })
+            .collect();
+
+        let ready = self.brokers.values().filter(|broker| broker.ready).count();
+        let up = self.links.iter().filter(|link| link.state == LinkState::Up).count();
+        self.ready_brokers = format!("{ready}/{}", plan.brokers.len());
+        self.bridges_up = format!("{up}/{}", plan.bridges.len());
+    }
+
+    /// The first thing that keeps the network from being ready.
+    fn hindrance(&self, rolling: &[String], is_settled: bool) -> Option<Cause> {
+        let absent = self.brokers.iter().filter(|(_, broker)| !broker.ready);
+        let absent: Vec<_> = absent.map(|(name, _)| name.clone()).collect();
+        let down = self.links.iter().filter(|link| link.state == LinkState::Down);
+        let down: Vec<_> = down.map(|link| format!("{} -> {}", link.from, link.to)).collect();
+        let waiting = [
+            ("BrokersNotReady", "brokers", &absent[..]),
+            ("BridgesDown", "bridges", &down),
+            ("PodsNotReady", "the pods of brokers", rolling),
+        ];
+        match waiting.into_iter().find(|(.., names)| !names.is_empty()) {
+            Some((reason, what, names)) => {
+                Some(Cause(reason, format!("waiting for {what}: {}", names.join(", "))))
+            }
+            None if is_settled => None,
+            None => Some(Cause("Connecting", "not every broker reaches every other yet".into())),
+        }
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind)
+    }
+
+    fn progress(&self, generation: i64) -> Option<&Condition> {
+        self.condition("Progressing").filter(|it| it.observed_generation == Some(generation))
+    }
+
+    /// Whether this generation has been ready, so that trouble now is a fault and not progress.
+    fn has_settled(&self, generation: i64) -> bool {
+        self.progress(generation).is_some_and(|progress| progress.reason == SETTLED)
+    }
+
+    fn is_late(&self, generation: i64, now: Timestamp) -> bool {
+        self.progress(generation).is_some_and(|progress| {
+            progress.status == "True"
+                && now.duration_since(progress.last_transition_time.0) > PROGRESS_DEADLINE
+        })
+    }
+
+    /// A condition whose time moves only when its status flips.
+    fn moved(
+        &self,
+        kind: &str,
+        holds: bool,
+        Cause(reason, message): Cause,
+        generation: i64,
+        now: Timestamp,
+    ) -> Condition {
+        let status = if holds { "True" } else { "False" };
+        let unchanged = self.condition(kind).filter(|old| old.status == status);
+        Condition {
+            type_: kind.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message: printable(&message),
+            observed_generation: Some(generation),
+            last_transition_time: unchanged.map_or(Time(now), |it| it.last_transition_time.clone()),
+        }
+    }
+
+    pub fn without_counters(&self) -> Self {
+        let mut rest = self.clone();
+        rest.brokers.values_mut().for_each(|broker| broker.counters = None);
+        rest
+    }
+}
+
+impl From<&spanmq_api::v1::Counters> for Counters {
+    fn from(counters: &spanmq_api::v1::Counters) -> Self {
+        // The API server refuses a whole status for one integer that is out of its range.
+        let fit = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
+        Self {
+            enqueue: fit(counters.enqueue),
+            dequeue: fit(counters.dequeue),
+            dispatch: fit(counters.dispatch),
+            forward: fit(counters.forward),
+            inflight: fit(counters.inflight),
+            consumers: fit(counters.consumers),
+            duplicates: fit(counters.duplicates),
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "status_tests.rs"]
+mod tests;

@@ -1,0 +1,88 @@
+use serde_json::json;
+
+use super::*;
+use crate::{
+    manifest::Network,
+    observed::Attached,
+    planner::{self, History},
+};
+
+fn plan() -> Plan {
+    let spec = json!({
+        "brokers": [{"name": "a"}, {"name": "b"}, {"name": "c"}],
+        "destinations": [{"match": "topic:x.>", "home": "c"}],
+    });
+    let network = Network::check("default", "demo", &spec).unwrap();
+    planner::plan(&network, &History::default(), str::to_owned)
+}
+
+/// The named brokers, with a as the hub, each saying that all is well.
+fn attached(names: &str) -> Observed {
+    let broker = |name: char| {
+        let bridges_up = if name == 'a' { vec![2, 3] } else { vec![1] };
+        (name.into(), Attached { epoch: 1, bridges_up, reachable: 2, ..Attached::default() })
+    };
+    Observed { sent: None, brokers: names.chars().map(broker).collect() }
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+fn step(status: &Status, generation: i64, names: &str, second: i64) -> Status {
+    let outcome = Outcome::Applied { rolling: vec![], shortfall: None };
+    status.next(generation, Some(&plan()), &attached(names), &outcome, at(second))
+}
+
+fn true_conditions(status: &Status) -> Vec<String> {
+    let holding = status.conditions.iter().filter(|condition| condition.status == "True");
+    holding.map(|condition| format!("{} {}", condition.type_, condition.reason)).collect()
+}
+
+#[test]
+fn trouble_is_progress_after_an_edit_and_a_fault_after_being_ready() {
+    let starting = step(&Status::default(), 1, "a", 0);
+    assert_eq!(true_conditions(&starting), ["Progressing BrokersNotReady"]);
+    assert_eq!(starting.conditions[0].message, "waiting for brokers: b, c");
+    let ready = step(&starting, 1, "abc", 1);
+    assert_eq!(true_conditions(&ready), ["Ready NetworkUp"]);
+    let broken = step(&ready, 1, "ab", 2);
+    assert_eq!(true_conditions(&broken), ["Degraded BrokersNotReady"]);
+    let edited = step(&broken, 2, "ab", 3);
+    assert_eq!(true_conditions(&edited), ["Progressing BrokersNotReady"]);
+    let stuck = step(&edited, 2, "ab", 400);
+    assert_eq!(
+        true_conditions(&stuck),
+        ["Progressing BrokersNotReady", "Degraded BrokersNotReady"]
+    );
+}
+
+#[test]
+fn a_status_read_back_does_not_change_with_time() {
+    let ready = step(&Status::default(), 1, "abc", 0);
+    let read_back: Status = serde_json::from_value(json!(ready)).unwrap();
+    assert_eq!(step(&read_back, 1, "abc", 9999), read_back);
+}
+
+#[test]
+fn brokers_and_links_are_described() {
+    let status = json!(step(&Status::default(), 1, "ab", 0));
+    assert_eq!((&status["readyBrokers"], &status["bridgesUp"]), (&json!("2/3"), &json!("1/2")));
+    assert_eq!(status["brokers"]["c"], json!({"ready": false, "homes": ["topic:x.>"]}));
+    assert_eq!(status["brokers"]["a"]["counters"]["enqueue"], 0);
+    let links = json!([
+        {"from": "b", "to": "a", "state": "Up"},
+        {"from": "c", "to": "a", "state": "Down"},
+        {"from": "b", "to": "c", "state": "Standby"},
+    ]);
+    assert_eq!(status["links"], links);
+}
+
+#[test]
+fn a_refusal_keeps_the_plan_even_if_it_cannot_be_read() {
+    let before = Status { plan: "from a later release".into(), ..Status::default() };
+    let refused = Outcome::Refused(Cause("NewerPlan", "upgrade".into()));
+    let after = before.next(2, None, &Observed::default(), &refused, at(0));
+    assert_eq!(true_conditions(&after), ["Degraded NewerPlan"]);
+    assert_eq!(after.plan, before.plan);
+}

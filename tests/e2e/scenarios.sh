@@ -1,0 +1,255 @@
+#!/usr/bin/env bash
+# Each scenario leaves the network `demo` as examples/hub-and-spoke.yaml has it.
+: "${work:?}" "${image:?}" "${binary:?}" "${system:?}" "${namespace:?}" "${patience:?}"
+
+# shellcheck disable=SC2034 # `run` reads it
+scenarios=(
+  install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside rewire
+  broker_pod_deleted operator_deleted mesh foreign_objects bad_image network_deleted
+)
+
+demo_pods=(demo-spanmq-{a,b,c,d}-0)
+
+chart() {
+  helm upgrade --install spanmq charts/spanmq --namespace "$system" --wait --timeout "${patience}s" \
+    --set "image.repository=${image%:*},image.tag=${image##*:},image.pullPolicy=IfNotPresent" \
+    "$@" >/dev/null
+}
+
+restore_demo() {
+  k patch bn demo --type json \
+    --patch "[{\"op\": \"replace\", \"path\": \"/spec\", \"value\": $(<"$work/demo-spec")}]"
+  await_ready demo
+}
+
+install() {
+  local name
+  for name in "$system" "$namespace"; do
+    kubectl create namespace "$name"
+    kubectl label namespace "$name" pod-security.kubernetes.io/enforce=restricted
+  done
+  chart
+  kubectl wait --for=condition=Established crd/brokernetworks.spanmq.io
+  await shows cheapest kubectl explain bn.spec.links.cost
+  refused no kubectl auth can-i get secrets -A --as "system:serviceaccount:$system:spanmq-operator"
+  start_client_pod
+}
+
+hub_and_spoke() {
+  k apply -f examples/hub-and-spoke.yaml
+  network demo .spec >"$work/demo-spec"
+  k wait --for=condition=Ready --timeout="${patience}s" bn/demo
+  k get bn | grep -E '^demo +True +4/4 +3/3 +1 '
+  same links "a-b Up, c-b Up, d-b Up" "$(links demo)"
+
+  subscribe once demo-spanmq-c demo-spanmq-d
+  echo hello | publish once demo-spanmq-a
+  got_one_copy once
+  local table='[.[] | [.enqueue, .dequeue, .dispatch, .forward, .inflight, .consumers, .duplicates]]'
+  await prints '[[1,1,1,1,0,1,0],[1,2,2,2,0,2,0],[1,1,1,0,0,2,0],[1,1,1,0,0,2,0]]' \
+    ask demo-spanmq stats ".brokers | $table"
+  await prints '[[1,1,1,1,0,0,0],[1,2,2,2,0,0,0],[1,1,1,0,0,1,0],[1,1,1,0,0,1,0]]' \
+    network demo "[.status.brokers[].counters] | $table"
+  await shows NetworkUp \
+    k get events --field-selector involvedObject.name=demo
+}
+
+idle() {
+  local writes='resource="brokernetworks".*verb="PUT"|resource="(services|statefulsets)".*verb="APPLY"'
+  local passes='resource="statefulsets",scope="namespace".*verb="LIST"' before seen poke
+  before=$(requests "$writes")
+  ((before > 0)) || fail "the API server's metrics show no writes at all"
+  for poke in 1 2 3; do
+    seen=$(requests "$passes")
+    k annotate --overwrite bn demo "poke=$poke"
+    await has_served_more "$passes" "$seen"
+  done
+  same "writes by an idle operator" "$before" "$(requests "$writes")"
+}
+
+refused_by_the_api_server() {
+  # manifest NAME SPEC
+  manifest() {
+    k create --dry-run=server -f - <<END
+{apiVersion: spanmq.io/v1alpha1, kind: BrokerNetwork, metadata: {name: $1}, spec: {$2}}
+END
+  }
+  local two='brokers: [{name: a}, {name: b}]' long
+  long=$(printf 'x%.0s' {1..42})
+  refused 'unknown field "spec.linx"' manifest bad "$two, linx: []"
+  refused 'unknown broker "x"' manifest bad "$two, links: [{from: a, to: b}, {from: x, to: b}]"
+  refused 'unknown broker "z"' manifest bad "$two, links: [{from: a, to: z}]"
+  refused 'unknown broker "h"' manifest bad "$two, defaultHome: h"
+  refused 'unknown broker "r"' manifest bad "$two, destinations: [{match: 'topic:a', home: r}]"
+  refused '"b" cannot link to itself' manifest bad "$two, links: [{from: b, to: b}]"
+  refused 'Duplicate value: {"name":"a"}' manifest bad 'brokers: [{name: a}, {name: a}]'
+  refused 'replicas must be 1' manifest bad 'brokers: [{name: a, replicas: 3}]'
+  refused "\"$long\" have more than 44" manifest bad "brokers: [{name: $long}]"
+  refused 'starts with a letter' manifest 1st "$two"
+  refused 'maxBodyBytes' manifest bad "$two, limits: {maxBodyBytes: 3MB}"
+
+  # The largest manifest stays within the rules' budget.
+  manifest big "$(jq -nr '"broker-with-a-name-of-some-length-" as $b | {
+    brokers: [range(256) | {name: "\($b)\(.)"}],
+    links: [range(256) as $i | range(1; 5) | {from: "\($b)\($i)", to: "\($b)\(($i + .) % 256)"}],
+    destinations: [range(1024) | {match: "topic:t\(.)", home: "\($b)255"}]} | tojson[1:-1]')"
+}
+
+refused_in_status() {
+  local before epoch
+  before=$(lives "${demo_pods[@]}") epoch=$(network demo .status.epoch)
+  subscribe refusal demo-spanmq-d
+  start_flow refusal demo-spanmq-a
+  edit demo '{"spec": {"links": [{"from": "a", "to": "b"}, {"from": "c", "to": "b"}]}}'
+  await has_condition demo Degraded '^True InvalidSpec: .*broker "d" is unreachable'
+  same links "a-b Up, c-b Up, d-b Up" "$(links demo)"
+  restore_demo
+
+  edit demo '{"spec": {"template": {"pod": {"metadata": {"labels": {"not a label": "x"}}}}}}'
+  await has_condition demo Degraded '^True Rejected: .*not a label'
+  restore_demo
+
+  edit demo '{"spec": {"template": {"storage": {"size": "20Gi"}}}}'
+  await has_condition demo Degraded '^True StorageFixed: .*a, b, c, d'
+  restore_demo
+
+  end_flow refusal
+  same epoch "$epoch" "$(network demo .status.epoch)"
+  same pods "$before" "$(lives "${demo_pods[@]}")"
+  await shows unreachable \
+    k get events --field-selector type=Warning,involvedObject.name=demo
+}
+
+from_outside() {
+  subscribe outside demo-spanmq-d
+  seq 1000 | tee "$work/outside.sent" |
+    "$binary" pub topic:outside --network demo -n "$namespace" >/dev/null
+  got_one_copy outside
+  same bridges '["Up","Up","Up"]' \
+    "$("$binary" topology -o json --network demo -n "$namespace" | jq -c '[.bridges[].state]')"
+  refused 'has no network other' "$binary" stats --network other -n "$namespace"
+}
+
+rewire() {
+  local before
+  before=$(lives "${demo_pods[@]}")
+  subscribe rewire demo-spanmq-c demo-spanmq-d
+  start_flow rewire demo-spanmq-a
+  edit demo '{"spec": {
+    "brokers": [{"name": "a"}, {"name": "b"}, {"name": "c"}, {"name": "d"},
+      {"name": "e", "template": {"storage": {"whenDeleted": "Delete"}}}],
+    "links": [{"from": "a", "to": "b"}, {"from": "c", "to": "b"}, {"from": "d", "to": "c"},
+      {"from": "e", "to": "d"}, {"from": "d", "to": "b", "cost": 10}]}}'
+  await_ready demo
+  same links "a-b Up, c-b Up, d-c Up, e-d Up, d-b Standby" "$(links demo)"
+  subscribe far demo-spanmq-e
+  seq 100 | publish far demo-spanmq-a
+  got_one_copy far
+
+  restore_demo
+  end_flow rewire
+  await prints "" k get statefulsets,services,pods,pvc -l spanmq.io/broker-name=e -o name
+  same pods "$before" "$(lives "${demo_pods[@]}")"
+}
+
+broker_pod_deleted() {
+  k delete pod demo-spanmq-b-0
+  await k wait --for=condition=Ready pod/demo-spanmq-b-0
+  await_ready demo
+  subscribe hub demo-spanmq-c demo-spanmq-d
+  seq 1000 | publish hub demo-spanmq-a
+  got_one_copy hub
+  await shows 'waiting for brokers: b' \
+    k get events --field-selector type=Warning,involvedObject.name=demo
+
+  k delete service demo-spanmq
+  await k get service demo-spanmq
+}
+
+operator_deleted() {
+  local plan first
+  plan=$(network demo .status.plan)
+  subscribe alone demo-spanmq-c
+  start_flow alone demo-spanmq-a
+  k_system delete deployment spanmq-operator --cascade=foreground
+  flows alone
+
+  # With no operator, a broker comes back from the plan on its disk.
+  k delete pod demo-spanmq-d-0
+  await k wait --for=condition=Ready pod/demo-spanmq-d-0
+  await prints '["Up","Up","Up"]' ask demo-spanmq-d topology '[.bridges[].state]'
+  subscribe back demo-spanmq-d
+  seq 100 | publish back demo-spanmq-a
+  got_one_copy back
+
+  # The status is lost too, and the new operator takes the brokers' plan.
+  k patch bn demo --subresource status --type json --patch '[{"op": "remove", "path": "/status"}]'
+  chart --set replicas=2
+  await_ready demo
+  same plan "$plan" "$(network demo .status.plan)"
+
+  first=$(leader)
+  k_system delete "$(k_system logs --prefix --tail=-1 -l app.kubernetes.io/component=operator |
+    sed -n 's|^\[\(pod/[^/]*\)/.* leading$|\1|p')"
+  edit demo '{"spec": {"limits": {"maxBodyBytes": "1Ki"}}}'
+  await_ready demo
+  [[ $(leader) != "$first" ]] || fail "the lease did not change hands"
+  refused 1024 in_pod demo-spanmq-c pub topic:big "$(printf '%02000d' 0)" </dev/null
+  restore_demo
+  end_flow alone
+}
+
+mesh() {
+  local services=(mesh-spanmq-{east,north,south,west}) service
+  k create -f examples/mesh.yaml --dry-run=client -o json |
+    jq '.spec.template.storage.whenDeleted = "Delete"' | k apply -f -
+  await_ready mesh
+  same "bridges and links that stand by" '["3/3",3]' \
+    "$(network mesh '.status | [.bridgesUp, (.links | map(select(.state == "Standby")) | length)]')"
+  same homes '["topic:prices.>"]' "$(network mesh .status.brokers.east.homes)"
+  subscribe prices.gold "${services[@]}"
+  for service in "${services[@]}"; do
+    seq -f "$service %g" 200 | publish prices.gold "$service"
+  done
+  got_one_copy prices.gold
+  same duplicates 0 "$(ask mesh-spanmq stats '[.brokers[].duplicates] | add')"
+
+  k delete bn mesh
+  await prints "" names statefulsets,services,pods,pvc mesh
+}
+
+foreign_objects() {
+  local version
+  version=$(k create service clusterip solo-spanmq-a --tcp=80 -o 'jsonpath={.metadata.resourceVersion}')
+  k apply -f - <<<'{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
+    "metadata": {"name": "solo"}, "spec": {"brokers": [{"name": "a"}]}}'
+  await has_condition solo Degraded '^True NameTaken: Service solo-spanmq-a'
+  same children "" "$(names statefulsets,services solo)"
+  k delete bn solo --cascade=foreground
+  same "the foreign Service" "$version" \
+    "$(k get service solo-spanmq-a -o 'jsonpath={.metadata.resourceVersion}')"
+}
+
+bad_image() {
+  local before
+  before=$(lives "${demo_pods[@]:1}")
+  edit demo '{"spec": {"image": "localhost/missing:1",
+    "template": {"pod": {"spec": {"containers": [{"name": "broker", "imagePullPolicy": "Never"}]}}}}}'
+  await prints ErrImageNeverPull \
+    k get pod demo-spanmq-a-0 -o 'jsonpath={.status.containerStatuses[0].state.waiting.reason}'
+  await has_condition demo Progressing '^True BrokersNotReady: waiting for brokers: a$'
+  edit demo "{\"spec\": {\"image\": \"$image\", \"template\": null}}"
+  await_ready demo
+  restore_demo
+  same "the other pods" "$before" "$(lives "${demo_pods[@]:1}")"
+}
+
+network_deleted() {
+  # The chart goes first: nothing may hang on the operator.
+  helm uninstall spanmq --namespace "$system" --wait
+  k delete bn demo --timeout="${patience}s"
+  await prints "" names statefulsets,services,pods,endpointslices,controllerrevisions demo
+  same "retained claims" "${demo_pods[*]/#/data-}" "$(names pvc demo)"
+  kubectl delete namespace "$namespace" "$system" --timeout="${patience}s"
+  kubectl delete crd brokernetworks.spanmq.io
+}
