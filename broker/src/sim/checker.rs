@@ -45,9 +45,8 @@ pub fn check_no_silent_loss(subscriber: &Subscriber, producer: &Producer) {
         for missing in last_number + 1..number {
             let published = &producer.published[missing as usize - 1];
             if published.is_confirmed && published.at > live_since {
-                let gap = latest_gap(
-                    &subscriber.seen[last_place..if has_one_path { place } else { end.0 }],
-                );
+                let places = if has_one_path { last_place..place } else { 0..end.0 };
+                let gap = latest_gap(&subscriber.seen[places]);
                 assert!(
                     gap.is_some_and(|at| at >= published.at),
                     "message {missing} of p{} was lost in silence on {}",
