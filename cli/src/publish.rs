@@ -4,7 +4,10 @@ use std::{ffi::OsString, num::NonZeroU64, os::unix::ffi::OsStrExt, time::Duratio
 
 use futures::FutureExt;
 use serde_json::json;
-use spanmq_api::{Destination, limits::MAX_BODY_BYTES};
+use spanmq_api::{
+    Destination,
+    limits::{MAX_BODY_BYTES, RESERVED_PREFIX},
+};
 use spanmq_client::{Error, Message, Producer, Reason, Receipt};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
@@ -48,10 +51,13 @@ pub struct Args {
     connection: Connection,
 }
 
-fn header(text: &str) -> Result<(String, String), &'static str> {
+fn header(text: &str) -> Result<(String, String), String> {
     match text.split_once('=') {
+        Some((name, _)) if name.starts_with(RESERVED_PREFIX) => {
+            Err(format!("names that start with {RESERVED_PREFIX:?} are reserved"))
+        }
         Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
-        _ => Err("a header is KEY=VALUE"),
+        _ => Err("a header is KEY=VALUE".into()),
     }
 }
 

@@ -133,6 +133,15 @@ fn the_stream_window_bounds_all_destinations_and_a_large_body_goes_alone() {
 }
 
 #[test]
+fn a_trickle_that_gets_no_answers_ends_up_in_one_batch() {
+    let mut rig = Rig::new();
+    let written = (0..2000).flat_map(|_| (rig.send("topic:a"), rig.write()).1).count();
+    assert_eq!(written, 1024);
+    rig.answer(1, 1, None);
+    assert_eq!(rig.write(), [(1025, 2, 976)]);
+}
+
+#[test]
 fn only_unanswered_persistent_messages_are_resent() {
     let mut rig = Rig::new();
     let receipts = [(); 3].map(|()| rig.send("topic:a"));

@@ -10,6 +10,8 @@ use crate::{Error, Message, MessageId, Reason};
 
 /// What a batch takes in memory besides its messages, roughly.
 const BATCH_OVERHEAD_BYTES: usize = 512;
+/// The windows count only messages, which would allow a vast number of tiny batches.
+const MAX_WRITTEN_BATCHES: usize = 1024;
 
 /// The first error since the application last asked.
 #[derive(Default)]
@@ -91,7 +93,8 @@ impl Series {
         let first = next.next_unanswered().unwrap_or(self.next_sequence);
         // The home steps over missing numbers only at the floor.
         let follows = |last: &Batch| !self.draining && last.end() == Some(first);
-        self.written.back().is_none_or(follows).then(|| next.len())
+        let may_write = self.written.back().is_none_or(follows);
+        (may_write && self.written.len() < MAX_WRITTEN_BATCHES).then(|| next.len())
     }
 
     /// Numbers the next batch and counts it as written. One with a body that is over the limit,
