@@ -1,0 +1,70 @@
+//! What the tests share. Every wait is for a condition, and fails after `PATIENCE`.
+
+mod network;
+mod process;
+mod proxy;
+pub mod raw;
+
+use std::{fmt::Debug, time::Duration};
+
+use spanmq_client::{Consumer, Delivery, Event, GapReason};
+use tokio::time::{Instant, sleep, timeout};
+
+pub use self::{
+    network::{Network, Shape},
+    process::{Process, spanmq},
+    proxy::Proxy,
+};
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
+    timeout(PATIENCE, future).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// Looks again and again until it sees `expected`.
+pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncFnMut() -> T) {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let seen = look().await;
+        if seen == expected || Instant::now() > deadline {
+            return assert_eq!(seen, expected);
+        }
+        sleep(Duration::from_millis(25)).await;
+    }
+}
+
+pub async fn event(consumer: &mut Consumer) -> Event {
+    in_time("an event", consumer.receive()).await.unwrap()
+}
+
+/// The next event, which must be a message.
+pub async fn message(consumer: &mut Consumer) -> Delivery {
+    match event(consumer).await {
+        Event::Message(delivery) => delivery,
+        other => panic!("expected a message, not {other:?}"),
+    }
+}
+
+/// The next message, where another broker's restart may have left gaps before it.
+pub async fn message_after_restart(consumer: &mut Consumer) -> Delivery {
+    loop {
+        match event(consumer).await {
+            Event::Message(delivery) => return delivery,
+            Event::Gap(gap) if gap.reason == GapReason::Network => {}
+            other => panic!("expected a message, not {other:?}"),
+        }
+    }
+}
+
+/// The next event, which must be a gap.
+pub async fn gap(consumer: &mut Consumer) -> GapReason {
+    match event(consumer).await {
+        Event::Gap(gap) => gap.reason,
+        other => panic!("expected a gap, not {other:?}"),
+    }
+}
+
+pub fn text(delivery: Delivery) -> String {
+    String::from_utf8(delivery.body().to_vec()).unwrap()
+}

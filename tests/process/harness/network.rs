@@ -1,0 +1,193 @@
+//! A network under `spanmq dev`.
+
+use std::{collections::BTreeSet, fs, path::PathBuf, thread};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use spanmq_client::{Client, Consumer, Producer};
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStdout},
+};
+
+use super::{
+    PATIENCE, Process, in_time,
+    process::{command, signal},
+    spanmq,
+};
+
+/// The `spec` of a manifest.
+pub struct Shape(Value);
+
+impl Shape {
+    pub fn single() -> Self {
+        Self(json!({"brokers": [{"name": "a"}]}))
+    }
+
+    /// From links such as `"a-b c-b"`.
+    pub fn linked(links: &str) -> Self {
+        let pairs: Vec<_> = links.split(' ').map(|link| link.split_once('-').unwrap()).collect();
+        let names: BTreeSet<_> = pairs.iter().flat_map(|&(from, to)| [from, to]).collect();
+        let brokers: Value = names.iter().map(|name| json!({"name": name})).collect();
+        let links: Value = pairs.iter().map(|(from, to)| json!({"from": from, "to": to})).collect();
+        Self(json!({"brokers": brokers, "links": links}))
+    }
+
+    pub fn hub_and_spoke() -> Self {
+        Self::linked("a-b c-b d-b")
+    }
+
+    pub fn with(mut self, field: &str, value: Value) -> Self {
+        self.0[field] = value;
+        self
+    }
+
+    pub async fn start(self) -> Network {
+        let folder = TempDir::new().unwrap();
+        let path = |name| folder.path().join(name);
+        self.save(path("network.yaml"));
+        let mut dev = command()
+            .args(["dev", "--port", "0", "-f"])
+            .arg(path("network.yaml"))
+            .arg("--data")
+            .arg(path("data"))
+            .stderr(fs::File::create(path("log")).unwrap())
+            .spawn()
+            .unwrap();
+        let stdout = BufReader::new(dev.stdout.take().unwrap()).lines();
+        let network = Network { _dev: dev, stdout: stdout.into(), folder };
+        network.ready().await;
+        network
+    }
+
+    fn save(self, path: PathBuf) {
+        let manifest = json!({
+            "apiVersion": "spanmq.io/v1alpha1",
+            "kind": "BrokerNetwork",
+            "metadata": {"name": "test"},
+            "spec": self.0,
+        });
+        fs::write(path, manifest.to_string()).unwrap();
+    }
+}
+
+/// Dropping it kills `dev`, and the brokers end with that.
+pub struct Network {
+    _dev: Child,
+    stdout: tokio::sync::Mutex<Lines<BufReader<ChildStdout>>>,
+    folder: TempDir,
+}
+
+impl Network {
+    async fn ready(&self) {
+        let line = in_time("`ready`", self.stdout.lock().await.next_line()).await;
+        assert_eq!(line.unwrap().as_deref(), Some("ready"));
+    }
+
+    /// Edits the manifest, and waits until the edit is in force.
+    pub async fn reshape(&self, shape: Shape) {
+        shape.save(self.folder.path().join("network.yaml"));
+        self.ready().await;
+    }
+
+    /// `kill -9`, then waits until the broker is back and bridged.
+    pub async fn crash(&self, broker: &str) {
+        signal(self.pid(broker), Signal::KILL);
+        self.ready().await;
+    }
+
+    /// SIGTERM, then waits until the broker is back and bridged.
+    pub async fn restart(&self, broker: &str) {
+        signal(self.pid(broker), Signal::TERM);
+        self.ready().await;
+    }
+
+    /// Stops a broker until the result is dropped.
+    pub fn freeze(&self, broker: &str) -> Frozen {
+        let pid = self.pid(broker);
+        signal(pid, Signal::STOP);
+        Frozen(pid)
+    }
+
+    fn processes(&self) -> Value {
+        let file = fs::read(self.folder.path().join("data/network.json")).unwrap();
+        serde_json::from_slice::<Value>(&file).unwrap()["brokers"].take()
+    }
+
+    fn pid(&self, broker: &str) -> u32 {
+        serde_json::from_value(self.processes()[broker]["pids"][0].take()).unwrap()
+    }
+
+    pub fn brokers(&self) -> Vec<String> {
+        self.processes().as_object().unwrap().keys().cloned().collect()
+    }
+
+    pub fn address(&self, broker: &str) -> String {
+        self.processes()[broker]["addresses"][0].as_str().unwrap().to_owned()
+    }
+
+    pub async fn client(&self, broker: &str) -> Client {
+        Client::builder(self.address(broker)).timeout(PATIENCE).connect().await.unwrap()
+    }
+
+    pub async fn producer(&self, broker: &str) -> Producer {
+        self.client(broker).await.producer().await.unwrap()
+    }
+
+    pub async fn subscribe(&self, broker: &str, pattern: &str) -> Consumer {
+        self.client(broker).await.subscribe(pattern).await.unwrap()
+    }
+
+    /// Starts a command that talks to this broker.
+    pub fn spanmq(&self, broker: &str, arguments: &str) -> Process {
+        spanmq(&self.address(broker), arguments)
+    }
+
+    /// What a command prints with `-o json`, asked of broker `a`.
+    pub async fn json(&self, arguments: &str) -> Value {
+        self.spanmq("a", &format!("{arguments} -o json")).exit().await.json()
+    }
+
+    /// One row of the stats table.
+    pub async fn counter(&self, name: &str) -> Vec<u64> {
+        let stats = self.json("stats").await;
+        let brokers = stats["brokers"].as_object().unwrap();
+        brokers.values().map(|counters| counters[name].as_u64().unwrap()).collect()
+    }
+
+    /// For each bridge that is up, its name as in `a-b`, and the messages that went each way.
+    pub async fn crossings(&self) -> Vec<(String, u64, u64)> {
+        let topology = self.json("topology").await;
+        let up = topology["bridges"].as_array().unwrap().iter().filter(|b| b["state"] == "Up");
+        let crossing = |bridge: &Value| {
+            let [from, to] = ["from", "to"].map(|key| bridge[key].as_str().unwrap());
+            let [sent, received] = ["sent", "received"].map(|key| bridge[key].as_u64().unwrap());
+            (format!("{from}-{to}"), sent, received)
+        };
+        let mut crossings: Vec<_> = up.map(crossing).collect();
+        crossings.sort();
+        crossings
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let log = fs::read_to_string(self.folder.path().join("log")).unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!(
+                "the end of the log:\n{}",
+                lines[lines.len().saturating_sub(40)..].join("\n")
+            );
+        }
+    }
+}
+
+pub struct Frozen(u32);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        signal(self.0, Signal::CONT);
+    }
+}

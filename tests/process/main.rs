@@ -1,0 +1,10 @@
+//! Tests on real processes: each starts its own network with `spanmq dev`.
+
+mod bad_input;
+mod clients;
+mod commands;
+mod failover;
+mod flow;
+mod harness;
+mod routing;
+mod stubs;

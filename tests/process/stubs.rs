@@ -1,0 +1,95 @@
+//! A generated stub is enough.
+
+use futures::stream;
+use spanmq_api::v1::{
+    ConsumeRequest, ProduceRequest, PublishRequest, Subscribe, broker_client::BrokerClient,
+};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+use tonic_reflection::pb::v1::{
+    ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+    server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
+};
+
+use crate::harness::{Shape, in_time, raw};
+
+#[tokio::test]
+async fn destination_and_body_are_all_that_a_stub_has_to_set() {
+    let network = Shape::linked("a-b b-c").start().await;
+    let mut near = BrokerClient::new(raw::channel(&network, "a").await);
+    let mut far = BrokerClient::new(raw::channel(&network, "c").await);
+
+    // Both close their request side at once, as the simplest code in any language does.
+    let subscribe = Some(Subscribe { destination: "topic:t".into(), ..Default::default() });
+    let only = stream::iter([ConsumeRequest { subscribe, ..Default::default() }]);
+    let mut consumer = far.consume(only).await.unwrap().into_inner();
+    assert_eq!(consumer.message().await.unwrap().unwrap().subscribed.unwrap().broker, "c");
+
+    let message = Some(raw::message("topic:t", "0"));
+    let mut ids = vec![near.publish(PublishRequest { message }).await.unwrap().into_inner().id];
+    // More than the default prefetch: a live subscriber owes no acknowledgements.
+    let requests = (1..100).map(|n| ProduceRequest {
+        messages: vec![raw::message("topic:t", n.to_string())],
+        ..Default::default()
+    });
+    let mut outcomes = near.produce(stream::iter(requests)).await.unwrap().into_inner();
+    while let Some(response) = in_time("outcomes", outcomes.message()).await.unwrap() {
+        for outcome in response.outcomes {
+            assert_eq!((outcome.index + 1, outcome.refusal), (ids.len() as u64, None));
+            ids.push(outcome.id);
+        }
+    }
+    assert_eq!(ids.len(), 100);
+
+    let mut deliveries = Vec::new();
+    while deliveries.len() < ids.len() {
+        let response = in_time("deliveries", consumer.message()).await.unwrap().unwrap();
+        deliveries.extend(response.deliveries.into_iter().map(|d| (d.id, d.body)));
+    }
+    let bodies = (0..).map(|n: u32| n.to_string().into());
+    assert_eq!(deliveries, ids.into_iter().zip(bodies).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn responses_stay_within_what_a_stub_reads_by_default() {
+    let rule = serde_json::json!([{"match": "topic:>", "slowAfter": "10m"}]);
+    let network = Shape::single().with("destinations", rule).start().await;
+    let channel = raw::channel(&network, "a").await;
+    let mut consumer = raw::consume(&channel, "topic:t").await.unwrap();
+    let messages = vec![raw::message("topic:t", vec![7; 3 << 20]); 4];
+    let request = ProduceRequest { messages, ..Default::default() };
+    let _producer = raw::produce(&channel, request).await.unwrap();
+    for _ in 0..4 {
+        let sizes: Vec<_> = consumer.next().await.deliveries.iter().map(|d| d.body.len()).collect();
+        assert_eq!(sizes, [3 << 20]);
+    }
+}
+
+#[tokio::test]
+async fn health_and_reflection_are_on() {
+    let network = Shape::single().start().await;
+    let channel = raw::channel(&network, "a").await;
+    let health = HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await;
+    assert_eq!(health.unwrap().into_inner().status(), ServingStatus::Serving);
+
+    let questions = [
+        MessageRequest::ListServices(String::new()),
+        MessageRequest::FileContainingSymbol("spanmq.v1.Broker".into()),
+    ]
+    .map(|question| ServerReflectionRequest {
+        host: String::new(),
+        message_request: Some(question),
+    });
+    let mut reflection = ServerReflectionClient::new(channel);
+    let call = reflection.server_reflection_info(stream::iter(questions)).await;
+    let mut answers = call.unwrap().into_inner();
+    let mut answer = async || answers.message().await.unwrap().unwrap().message_response.unwrap();
+
+    let MessageResponse::ListServicesResponse(list) = answer().await else { panic!("no list") };
+    let names = list.service.into_iter().map(|service| service.name);
+    let mut ours: Vec<_> = names.filter(|name| name.starts_with("spanmq")).collect();
+    ours.sort();
+    assert_eq!(ours, ["spanmq.v1.Admin", "spanmq.v1.Broker"]);
+    assert!(matches!(answer().await, MessageResponse::FileDescriptorResponse(_)));
+}
