@@ -1,0 +1,95 @@
+//! `spanmq bench --transient -o json`, for core NATS.
+
+#[path = "../../../cli/src/bench/measure.rs"]
+mod measure;
+
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use async_nats::{Client, Subject, Subscriber};
+use bytes::Bytes;
+use clap::Parser;
+use futures::{FutureExt, StreamExt};
+use tokio::{runtime::Builder, time::timeout};
+
+use crate::measure::{Load, Sink, Source};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const SUBJECT: Subject = Subject::from_static("bench");
+/// More than the publisher's lead at any size, so that the client never drops a message.
+const SUBSCRIPTION_CAPACITY: usize = 1 << 20;
+
+#[derive(Parser)]
+struct Args {
+    /// The server to publish on
+    #[arg(long = "pub", value_name = "ADDR")]
+    publisher: String,
+    /// A server to run a subscriber on; may be repeated
+    #[arg(long = "sub", value_name = "ADDR", required = true)]
+    subscribers: Vec<String>,
+    #[command(flatten)]
+    load: Load,
+    /// Use every core, not one thread as `spanmq bench` does
+    #[arg(long)]
+    threads: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut runtime =
+        if args.threads { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+    runtime.enable_all().build()?.block_on(run(args))
+}
+
+async fn run(args: Args) -> Result<()> {
+    let publisher = async_nats::connect(&args.publisher).await?;
+    let mut subscribers = Vec::new();
+    for address in &args.subscribers {
+        let options =
+            async_nats::ConnectOptions::new().subscription_capacity(SUBSCRIPTION_CAPACITY);
+        let mut subscriber = options.connect(address).await?.subscribe(SUBJECT).await?;
+        let reached = timeout(Duration::from_secs(30), reach(&publisher, &mut subscriber)).await;
+        reached.with_context(|| format!("no message got through to {address}"))??;
+        subscribers.push(subscriber);
+    }
+    let report = measure::run(&args.load, publisher, subscribers).await?;
+    println!("{}", serde_json::to_string(&report)?);
+    Ok(())
+}
+
+/// Interest spreads after `subscribe` has returned. The measurement ignores these empty probes.
+async fn reach(publisher: &Client, subscriber: &mut Subscriber) -> Result<()> {
+    loop {
+        publisher.publish(SUBJECT, Bytes::new()).await?;
+        if timeout(Duration::from_millis(50), subscriber.next()).await.is_ok() {
+            return Ok(());
+        }
+    }
+}
+
+impl Sink for Client {
+    type Error = Error;
+
+    async fn publish(&mut self, body: &[u8]) -> Result<()> {
+        Ok(Client::publish(self, SUBJECT, Bytes::copy_from_slice(body)).await?)
+    }
+
+    async fn finish(self) -> Result<()> {
+        Ok(self.flush().await?)
+    }
+}
+
+impl Source for Subscriber {
+    type Error = Error;
+
+    async fn wait(&mut self, take: impl FnOnce(&[u8]) + Send) -> Result<()> {
+        take(&self.next().await.context("the subscription ended")?.payload);
+        Ok(())
+    }
+
+    fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool {
+        self.next().now_or_never().flatten().map(|message| take(&message.payload)).is_some()
+    }
+}
