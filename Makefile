@@ -7,10 +7,12 @@ SCRIPTS = $(shell grep -rlsE '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples
 # Every check that needs no cluster.
 test: lint
 	cargo test --workspace --locked
+	tests/python/run
 
 lint:
 	tools/need shellcheck actionlint helm
 	cargo fmt --all --check
+	cargo fmt --manifest-path bench/nats-load/Cargo.toml --check
 	shellcheck --external-sources $(SCRIPTS)
 	actionlint .github/workflows/*.yml
 	helm lint --quiet --strict --kube-version 1.33.0 charts/spanmq
