@@ -145,9 +145,9 @@ rewire() {
   subscribe far demo-spanmq-e
   seq 100 | publish far demo-spanmq-a
   got_one_copy far
+  end_flow rewire
 
   restore_demo
-  end_flow rewire
   await prints "" k get statefulsets,services,pods,pvc -l spanmq.io/broker-name=e -o name
   same pods "$before" "$(lives "${demo_pods[@]}")"
 }
@@ -172,7 +172,7 @@ operator_deleted() {
   subscribe alone demo-spanmq-c
   start_flow alone demo-spanmq-a
   k_system delete deployment spanmq-operator --cascade=foreground
-  flows alone
+  end_flow alone
 
   # With no operator, a broker comes back from the plan on its disk.
   k delete pod demo-spanmq-d-0
@@ -183,6 +183,8 @@ operator_deleted() {
   got_one_copy back
 
   # The status is lost too, and the new operator takes the brokers' plan.
+  subscribe again demo-spanmq-c demo-spanmq-d
+  start_flow again demo-spanmq-a
   k patch bn demo --subresource status --type json --patch '[{"op": "remove", "path": "/status"}]'
   chart --set replicas=2
   await_ready demo
@@ -196,7 +198,7 @@ operator_deleted() {
   [[ $(leader) != "$first" ]] || fail "the lease did not change hands"
   refused 1024 in_pod demo-spanmq-c pub topic:big "$(printf '%02000d' 0)" </dev/null
   restore_demo
-  end_flow alone
+  end_flow again
 }
 
 mesh() {
