@@ -3,6 +3,7 @@
 mod bad_input;
 mod clients;
 mod commands;
+mod dev;
 mod failover;
 mod flow;
 mod harness;

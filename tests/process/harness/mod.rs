@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub use self::{
     network::{Network, Shape},
-    process::{Process, spanmq},
+    process::{Process, signal, spanmq},
     proxy::Proxy,
 };
 

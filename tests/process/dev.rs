@@ -1,0 +1,161 @@
+//! `spanmq dev` and `spanmq plan`.
+
+use std::{fs, net::TcpListener};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::net::TcpStream;
+
+use crate::harness::{Process, eventually, signal, spanmq};
+
+const HUB: &str = include_str!("../../examples/hub-and-spoke.yaml");
+const MESH: &str = include_str!("../../examples/mesh.yaml");
+
+/// A manifest and a data folder, which outlast any one run of `dev`.
+struct Project(TempDir);
+
+impl Project {
+    fn new(manifest: &str) -> Self {
+        let project = Self(TempDir::new().unwrap());
+        project.edit(manifest);
+        project
+    }
+
+    fn edit(&self, manifest: &str) {
+        fs::write(self.0.path().join("network.yaml"), manifest).unwrap();
+    }
+
+    fn dev(&self, port: u16) -> Process {
+        let folder = self.0.path().display();
+        spanmq("", &format!("dev -f {folder}/network.yaml --data {folder}/data --port {port}"))
+    }
+
+    async fn ready(&self) -> Process {
+        let mut dev = self.dev(0);
+        assert_eq!(dev.line().await, "ready");
+        dev
+    }
+
+    /// The first of `addresses` or `pids` for each broker in network.json.
+    fn listed(&self, key: &str) -> Vec<Value> {
+        let file = fs::read(self.0.path().join("data/network.json")).unwrap();
+        let file: Value = serde_json::from_slice(&file).unwrap();
+        file["brokers"].as_object().unwrap().values().map(|it| it[key][0].clone()).collect()
+    }
+
+    async fn epoch(&self) -> Value {
+        let addresses = self.listed("addresses");
+        let topology = spanmq(addresses[0].as_str().unwrap(), "topology -o json");
+        topology.exit().await.json()["epoch"].take()
+    }
+}
+
+async fn listening(addresses: &[Value]) -> usize {
+    let mut count = 0;
+    for address in addresses {
+        count += usize::from(TcpStream::connect(address.as_str().unwrap()).await.is_ok());
+    }
+    count
+}
+
+fn plan(arguments: &str) -> Process {
+    spanmq("", &format!("plan -f {arguments}"))
+}
+
+#[tokio::test]
+async fn plan_shows_the_wiring_of_each_network() {
+    let both = format!("{HUB}---\n{MESH}");
+    let plans = plan("- -o json").given(&both).await.json_lines();
+    let spokes = ["a", "c", "d"].map(|spoke| json!({"from": spoke, "to": "b"}));
+    assert_eq!(plans[0], json!({"bridges": spokes, "standby": [], "defaultHome": "b"}));
+    assert_eq!(plans[1]["standby"][1], json!({"from": "south", "to": "north"}));
+
+    let dot = plan("- -o dot --name mesh").given(&both).await.text();
+    assert!(dot.starts_with("digraph \"mesh\" {\n"), "{dot}");
+    assert!(dot.contains("\"south\" -> \"north\" [style=dashed];"), "{dot}");
+    let text = plan("-").given(MESH).await.text();
+    assert!(include_str!("../../docs/manifest.md").contains(&text), "{text}");
+}
+
+#[tokio::test]
+async fn a_bad_manifest_is_exit_code_2_with_its_line() {
+    let bad = HUB.replace("{from: c,", "{from: x,");
+    let cause = "line 14: spec.links[1].from: unknown broker \"x\"";
+    plan("-").given(&bad).await.assert_failed(2, cause);
+    Project::new(&bad).dev(0).exit().await.assert_failed(2, cause);
+    plan("no-such.yaml").exit().await.assert_failed(2, "cannot read no-such.yaml");
+    let both = Project::new(&format!("{HUB}---\n{MESH}"));
+    both.dev(0).exit().await.assert_failed(2, "choose one with --name");
+}
+
+#[tokio::test]
+async fn edits_restart_no_broker_and_a_bad_one_changes_nothing() {
+    let project = Project::new(HUB);
+    let mut dev = project.ready().await;
+    let pids = project.listed("pids");
+
+    project.edit(&HUB.replace("{from: d, to: b}", "{from: d, to: d}"));
+    dev.logs("line 15: spec.links[2]: broker \"d\" cannot link to itself").await;
+    project.edit(&HUB.replace("demo", "other"));
+    dev.logs("cannot be renamed").await;
+    assert_eq!(project.epoch().await, 1);
+
+    let with_e = HUB.replace("  links:", "    - name: e\n  links:\n    - {from: e, to: a}");
+    project.edit(&with_e);
+    assert_eq!(dev.line().await, "ready");
+    let addresses = project.listed("addresses");
+    assert_eq!((listening(&addresses).await, project.epoch().await), (5, json!(2)));
+
+    project.edit(HUB);
+    assert_eq!(dev.line().await, "ready");
+    assert_eq!((project.listed("pids"), project.epoch().await), (pids, json!(3)));
+
+    // It comes back with its old plan on disk, and gets a new ID.
+    project.edit(&with_e);
+    assert_eq!(dev.line().await, "ready");
+}
+
+#[tokio::test]
+async fn a_broker_that_dies_comes_back_on_its_port() {
+    let project = Project::new(HUB);
+    let mut dev = project.ready().await;
+    let (addresses, pids) = (project.listed("addresses"), project.listed("pids"));
+    signal(serde_json::from_value(pids[1].clone()).unwrap(), Signal::KILL);
+    assert_eq!(dev.line().await, "ready");
+    let now = project.listed("pids");
+    assert_eq!([0, 1, 2, 3].map(|broker| now[broker] == pids[broker]), [true, false, true, true]);
+    assert_eq!((listening(&addresses).await, project.listed("addresses")), (4, addresses));
+}
+
+#[tokio::test]
+async fn brokers_end_with_dev_and_the_next_run_carries_on() {
+    let project = Project::new(HUB);
+    let mut dev = project.ready().await;
+    project.edit(&format!("{HUB}  defaultHome: a\n"));
+    assert_eq!(dev.line().await, "ready");
+    let addresses = project.listed("addresses");
+    project.dev(0).exit().await.assert_failed(1, "another `spanmq dev` is using");
+
+    drop(dev); // kill -9
+    eventually(0, async || listening(&addresses).await).await;
+    let dev = project.ready().await;
+    assert_eq!((project.listed("addresses"), project.epoch().await), (addresses.clone(), json!(2)));
+    dev.terminate();
+    assert_eq!(dev.exit().await.text(), "");
+    assert_eq!(listening(&addresses).await, 0);
+
+    // The plan that the brokers hold outranks a lost one.
+    fs::remove_file(project.0.path().join("data/dev.json")).unwrap();
+    let _dev = project.ready().await;
+    assert_eq!(project.epoch().await, 3);
+}
+
+#[tokio::test]
+async fn a_taken_port_gets_one_line_that_says_what_to_do() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    let exit = Project::new(HUB).dev(port).exit().await;
+    exit.assert_failed(1, &format!("port {port}, for broker a, is taken: stop what is using it"));
+    assert_eq!(exit.stderr.lines().count(), 1, "{exit:?}");
+}
