@@ -386,7 +386,7 @@ spec:
                 type: integer
                 format: int64
               image:
-                description: The brokers' image.
+                description: "The image that brokers run while the spec names none: the last that all of them ran."
                 type: string
               links:
                 description: The bridges, and up to 1024 links that stand by.

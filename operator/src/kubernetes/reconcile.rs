@@ -143,7 +143,7 @@ impl Reconciler {
         let generation = object.metadata.generation.unwrap_or_default();
         let mut status = old.next(generation, plan.as_ref(), &observed, &outcome, Timestamp::now());
         if let Some((_, workload)) = &applied {
-            status.image.clone_from(&workload.image);
+            status.image = workload.image_to_keep().into();
         }
         let grace = ATTACH_GRACE.saturating_sub(memory.first_seen.elapsed());
         let is_awaiting_brokers = !grace.is_zero()
@@ -152,9 +152,14 @@ impl Reconciler {
                 .brokers
                 .iter()
                 .any(|(name, it)| it.ready && !observed.brokers.contains_key(name));
-        let is_due = status.without_counters() != old.without_counters()
-            || (status != old && memory.status_written.elapsed() >= COUNTER_PERIOD);
-        if is_due && !is_awaiting_brokers {
+        let delay = if is_awaiting_brokers {
+            grace
+        } else if status.without_counters() == old.without_counters() {
+            COUNTER_PERIOD.saturating_sub(memory.status_written.elapsed())
+        } else {
+            Duration::ZERO
+        };
+        if delay.is_zero() && status != old {
             self.write_status(object, &status).await?;
             memory.status_written = Instant::now();
             self.tell(object, events(&old, &status)).await;
@@ -166,7 +171,7 @@ impl Reconciler {
         if let Some((_, workload)) = applied {
             workload.prune().await?;
         }
-        Ok(if is_awaiting_brokers { grace } else { COUNTER_PERIOD })
+        Ok(if delay.is_zero() { COUNTER_PERIOD } else { delay })
     }
 
     /// Fails with a conflict unless the object is still as it was read. So two operators that both
@@ -182,11 +187,11 @@ impl Reconciler {
     }
 
     async fn tell(&self, object: &DynamicObject, events: Vec<Event>) {
-        let (id, reference) = (id_of(object), object.object_ref(&crd::resource()));
+        let reference = object.object_ref(&crd::resource());
         for event in events {
-            info!("{id}: {}: {}", event.reason, event.note.as_deref().unwrap_or_default());
+            info!("{}: {}", event.reason, event.note.as_deref().unwrap_or_default());
             if let Err(error) = self.recorder.publish(&event, &reference).await {
-                warn!("{id}: cannot record an event: {error}");
+                warn!("cannot record an event: {error}");
             }
         }
     }

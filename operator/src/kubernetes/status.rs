@@ -40,7 +40,7 @@ pub struct Status {
     pub bridges_up: String,
     /// The root of the tree, and the home of each destination that no rule gives one.
     pub default_home: String,
-    /// The brokers' image.
+    /// The image that brokers run while the spec names none: the last that all of them ran.
     pub image: String,
     /// Each broker, by name.
     pub brokers: BTreeMap<String, BrokerStatus>,

@@ -13,7 +13,9 @@ use super::{
 use crate::manifest::Network;
 
 pub struct Workload {
-    pub image: String,
+    image: String,
+    /// What `image` is when the spec names none.
+    kept_image: String,
     services: Owned<Service>,
     sets: Owned<StatefulSet>,
     wanted_services: Vec<Service>,
@@ -33,10 +35,10 @@ impl Workload {
     ) -> kube::Result<Self> {
         let services = Owned::list(client, network, uid).await?;
         let sets = Owned::list(client, network, uid).await?;
-        let images =
-            [network.spec().image.as_deref(), Some(kept_image), sets.all().find_map(image_of)];
-        let image = images.into_iter().flatten().find(|image| !image.is_empty());
-        let image = image.unwrap_or(&config.broker_image).to_owned();
+        let running = sets.all().filter(|set| is_rolled_out(set)).find_map(image_of);
+        let kept_image = given(kept_image).or(running).unwrap_or(&config.broker_image).to_owned();
+        let image =
+            network.spec().image.as_deref().and_then(given).unwrap_or(&kept_image).to_owned();
 
         let blueprint =
             Blueprint { network, uid, image: &image, control_address: &config.control_address };
@@ -52,7 +54,7 @@ impl Workload {
             wanted_sets.push(set.map_err(kube::Error::SerdeError)?);
         }
         let wanted_services = blueprint.services().map_err(kube::Error::SerdeError)?;
-        Ok(Self { image, services, sets, wanted_services, wanted_sets, fixed_storage })
+        Ok(Self { image, kept_image, services, sets, wanted_services, wanted_sets, fixed_storage })
     }
 
     pub async fn apply(&mut self, applied: &mut Applied) -> kube::Result<Outcome> {
@@ -72,20 +74,13 @@ impl Workload {
             result => result?,
         }
 
-        let rolling = (self.wanted_sets.iter())
-            .filter(|wanted| {
-                let live = self.sets.get(&wanted.name_any());
-                !live.is_some_and(|live| has_same_pod(live, wanted) && is_rolled_out(live))
-            })
-            .filter_map(|set| set.labels().get(names::BROKER_LABEL).cloned())
-            .collect();
         let shortfall = (!self.fixed_storage.is_empty()).then(|| {
             let brokers = self.fixed_storage.join(", ");
             let message =
                 format!("a volume's size and class cannot be changed; kept for: {brokers}");
             Cause("StorageFixed", message)
         });
-        Ok(Outcome::Applied { rolling, shortfall })
+        Ok(Outcome::Applied { rolling: self.rolling().cloned().collect(), shortfall })
     }
 
     async fn apply_all(&mut self, applied: &mut Applied) -> kube::Result<()> {
@@ -109,9 +104,28 @@ impl Workload {
         Ok(())
     }
 
+    /// An image is kept only once it has worked, so that taking a bad one out of the spec undoes it.
+    pub fn image_to_keep(&self) -> &str {
+        if self.rolling().next().is_none() { &self.image } else { &self.kept_image }
+    }
+
+    /// The brokers whose pods are not ready, or not yet as the spec has them.
+    fn rolling(&self) -> impl Iterator<Item = &String> {
+        (self.wanted_sets.iter())
+            .filter(|wanted| {
+                let live = self.sets.get(&wanted.name_any());
+                !live.is_some_and(|live| has_same_pod(live, wanted) && is_rolled_out(live))
+            })
+            .filter_map(|set| set.labels().get(names::BROKER_LABEL))
+    }
+
     /// Deletes what the spec no longer has.
     pub async fn prune(&self) -> kube::Result<()> {
         self.sets.prune(&self.wanted_sets).await?;
         self.services.prune(&self.wanted_services).await
     }
+}
+
+fn given(image: &str) -> Option<&str> {
+    (!image.is_empty()).then_some(image)
 }
