@@ -56,7 +56,16 @@ condition() {
     | \"\(.status) \(.reason): \(.message)\""
 }
 has_condition() { shows "$3" condition "$1" "$2"; }
-await_ready() { await has_condition "$1" Ready ^True; }
+
+# A Service leads to a pod only a moment after the pod is ready.
+await_ready() {
+  local service
+  await has_condition "$1" Ready ^True
+  for service in $(network "$1" '.spec.brokers[].name'); do
+    await ask "$1-spanmq-$service" topology .epoch
+  done
+}
+
 links() { network "$1" '[.status.links[] | "\(.from)-\(.to) \(.state)"] | join(", ")'; }
 
 # names KINDS NETWORK
@@ -112,7 +121,7 @@ subscribe() {
       >"$work/$1.$service.out" 2>"$work/$1.$service.err" &
     clients+=($!)
   done
-  for service in "${@:2}"; do await grep -x ready "$work/$1.$service.err"; done
+  for service in "${@:2}"; do await shows '^ready$' cat "$work/$1.$service.err"; done
 }
 
 # publish TOPIC SERVICE: each line of stdin, which it notes for `got_one_copy`.

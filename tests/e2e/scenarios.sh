@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Each scenario leaves the network `demo` as examples/hub-and-spoke.yaml has it.
+# But for the last two, each scenario leaves the network `demo` as examples/hub-and-spoke.yaml has it.
 : "${work:?}" "${image:?}" "${binary:?}" "${system:?}" "${namespace:?}" "${patience:?}"
 
 # shellcheck disable=SC2034 # `run` reads it
 scenarios=(
   install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside rewire
-  broker_pod_deleted operator_deleted mesh foreign_objects bad_image network_deleted
+  broker_pod_deleted operator_deleted mesh foreign_objects bad_image namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
+operator_user=system:serviceaccount:$system:spanmq-operator
+solo='{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
+  "metadata": {"name": "solo"}, "spec": {"brokers": [{"name": "a"}]}}'
 
 chart() {
   helm upgrade --install spanmq charts/spanmq --namespace "$system" --wait --timeout "${patience}s" \
@@ -31,7 +34,7 @@ install() {
   chart
   kubectl wait --for=condition=Established crd/brokernetworks.spanmq.io
   await shows cheapest kubectl explain bn.spec.links.cost
-  refused no kubectl auth can-i get secrets -A --as "system:serviceaccount:$system:spanmq-operator"
+  refused no kubectl auth can-i get secrets -A --as "$operator_user"
   start_client_pod
 }
 
@@ -39,6 +42,7 @@ hub_and_spoke() {
   k apply -f examples/hub-and-spoke.yaml
   network demo .spec >"$work/demo-spec"
   k wait --for=condition=Ready --timeout="${patience}s" bn/demo
+  await_ready demo
   k get bn | grep -E '^demo +True +4/4 +3/3 +1 '
   same links "a-b Up, c-b Up, d-b Up" "$(links demo)"
 
@@ -223,8 +227,7 @@ mesh() {
 foreign_objects() {
   local version
   version=$(k create service clusterip solo-spanmq-a --tcp=80 -o 'jsonpath={.metadata.resourceVersion}')
-  k apply -f - <<<'{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
-    "metadata": {"name": "solo"}, "spec": {"brokers": [{"name": "a"}]}}'
+  k apply -f - <<<"$solo"
   await has_condition solo Degraded '^True NameTaken: Service solo-spanmq-a'
   same children "" "$(names statefulsets,services solo)"
   k delete bn solo --cascade=foreground
@@ -240,10 +243,15 @@ bad_image() {
   await prints ErrImageNeverPull \
     k get pod demo-spanmq-a-0 -o 'jsonpath={.status.containerStatuses[0].state.waiting.reason}'
   await has_condition demo Progressing '^True BrokersNotReady: waiting for brokers: a$'
-  edit demo "{\"spec\": {\"image\": \"$image\", \"template\": null}}"
-  await_ready demo
   restore_demo
   same "the other pods" "$before" "$(lives "${demo_pods[@]:1}")"
+}
+
+namespaced() {
+  chart --set namespaced=true
+  refused no kubectl auth can-i list statefulsets --namespace "$namespace" --as "$operator_user"
+  k_system apply -f - <<<"$solo"
+  k_system wait --for=condition=Ready --timeout="${patience}s" bn/solo
 }
 
 network_deleted() {
