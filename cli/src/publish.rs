@@ -23,6 +23,7 @@ use crate::{
 
 /// Lines sent whose IDs are not printed yet.
 const PIPELINE: usize = 16 << 10;
+const LINE_BYTES: usize = MAX_BODY_BYTES + "\r\n".len();
 const READ_BYTES: usize = 64 << 10;
 /// After a pause in the input, `--rate` makes up for no more than this.
 const CATCH_UP: Duration = Duration::from_millis(20);
@@ -116,7 +117,7 @@ async fn send_all(
     let mut due = Instant::now();
     loop {
         line.clear();
-        let mut bounded = (&mut stdin).take((MAX_BODY_BYTES + "\r\n".len()) as u64);
+        let mut bounded = (&mut stdin).take(LINE_BYTES as u64);
         let read = tokio::select! {
             biased;
             read = bounded.read_until(b'\n', &mut line) => read,
@@ -124,6 +125,11 @@ async fn send_all(
         };
         if read.map_err(|error| Failure::failed(format!("cannot read stdin: {error}")))? == 0 {
             return Ok(());
+        }
+        if line.len() == LINE_BYTES && !line.ends_with(b"\n") {
+            let message =
+                format!("the body is over {MAX_BODY_BYTES} bytes, which no network allows");
+            return Err(Error::new(Reason::BodyTooLarge, message).into());
         }
         if let Some(rate) = args.rate {
             let now = Instant::now();

@@ -13,7 +13,7 @@ use spanmq_api::{
 };
 use tokio::time::{sleep, timeout};
 use tonic::{
-    Status,
+    Code, Status,
     transport::{Channel, Endpoint},
 };
 
@@ -99,7 +99,9 @@ impl Connection {
         F: Future<Output = Result<T, Error>>,
     {
         tracing::info!(server = self.server(broken).address, %cause, "reconnecting");
-        self.move_on(broken);
+        if cause.reason() == Reason::Unavailable {
+            self.move_on(broken);
+        }
         // A broker that ends each stream as soon as it opens must not make this spin.
         sleep(jittered(FIRST_PAUSE)).await;
         // The timeout may be short for the sake of messages; a subscribe can rightly take longer.
@@ -183,6 +185,10 @@ pub(crate) fn broker(channel: Channel) -> BrokerClient<Channel> {
 pub(crate) fn from_status(status: Status) -> Error {
     match status.source() {
         Some(source) => unavailable(root_cause(source)),
+        None if status.code() == Code::Unimplemented && status.message().is_empty() => Error::new(
+            Reason::Unsupported,
+            "the server does not know this call; check that the address is a broker's client port",
+        ),
         None => status.into(),
     }
 }
@@ -194,7 +200,7 @@ pub(crate) fn response<T>(read: Result<Option<T>, Status>) -> Result<T, Error> {
 
 pub(crate) fn told_to_quit(reason: &str) -> Error {
     let colon = if reason.is_empty() { "" } else { ": " };
-    Error::new(Reason::Quit, format!("the broker disconnected this client{colon}{reason}"))
+    Error::new(Reason::Quit, format!("told to quit{colon}{reason}"))
 }
 
 /// Names a producer or consumer across its reconnects. The standard library seeds each

@@ -133,6 +133,8 @@ async fn pub_stops_at_a_line_that_is_refused_and_names_it() {
     let exit = network.spanmq("a", "pub topic:t").given(input).await;
     exit.assert_failed(1, "line 2: the body has 1025 bytes and limits.maxBodyBytes is 1024");
     assert_eq!(exit.stdout.lines().count(), 1);
+    let endless = network.spanmq("a", "pub topic:t").given(vec![b'x'; 65 << 20]).await;
+    endless.assert_failed(1, "line 1: the body is over 67108864 bytes");
 
     network.spanmq("a", "pub topic:t -1").exit().await.text();
     assert_eq!([subscriber.line().await, subscriber.line().await], ["first", "-1"]);

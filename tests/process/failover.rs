@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use spanmq_client::{Client, GapReason, Message, Producer, Reason, Receipt};
+use spanmq_client::{Client, Consumer, GapReason, Message, Producer, Reason, Receipt};
 
 use crate::harness::{
     Network, PATIENCE, Proxy, Shape, gap, in_time, message, message_after_restart, text,
@@ -188,4 +188,24 @@ async fn every_call_ends_by_its_deadline_when_the_broker_hangs() {
         while producer.publish(Message::new("topic:t", "x")).await.is_err() {}
     })
     .await;
+}
+
+#[tokio::test]
+async fn after_a_crash_every_open_consumer_is_declared_again_and_no_closed_one() {
+    const OPEN: usize = 1000;
+    let network = Shape::single().start().await;
+    let client = network.client("a").await;
+    let subscribe_all = || try_join_all((0..OPEN).map(|_| client.subscribe("topic:t")));
+    let mut open = subscribe_all().await.unwrap();
+    try_join_all(subscribe_all().await.unwrap().into_iter().map(Consumer::close)).await.unwrap();
+
+    network.crash("a").await;
+    for consumer in &mut open {
+        assert_eq!(gap(consumer).await, GapReason::Reconnected);
+    }
+    assert_eq!(network.counter("consumers").await, [OPEN as u64]);
+    let id = client.producer().await.unwrap().publish(Message::new("topic:t", "x")).await.unwrap();
+    for consumer in &mut open {
+        assert_eq!(message(consumer).await.id(), id);
+    }
 }

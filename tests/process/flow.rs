@@ -2,10 +2,12 @@
 
 use std::cell::Cell;
 
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
 use serde_json::json;
+use spanmq_api::limits::MAX_STREAMS;
 use spanmq_client::{Event, GapReason, HeaderValue, Message, Reason};
 
-use crate::harness::{Shape, event, in_time, message};
+use crate::harness::{PATIENCE, Shape, event, in_time, message};
 
 fn slow_after(duration: &str) -> Shape {
     let rule = json!([{"match": "topic:>", "slowAfter": duration}]);
@@ -152,7 +154,7 @@ async fn a_message_keeps_its_headers_and_options() {
     assert_eq!(got.headers(), headers.map(|(name, value)| (name.to_owned(), value)).into());
     assert_eq!((got.reply_to(), got.correlation_id()), (Some("topic:r".into()), Some("7".into())));
     assert_eq!((got.is_transient(), got.is_redelivered(), got.delivery_count()), (false, false, 1));
-    assert!(got.published_at().elapsed().unwrap_or_default() < crate::harness::PATIENCE);
+    assert!(got.published_at().elapsed().unwrap_or_default() < PATIENCE);
 }
 
 #[tokio::test]
@@ -175,4 +177,49 @@ async fn one_producer_can_use_any_number_of_destinations() {
         numbers.sort();
         assert!(numbers.into_iter().eq(chunk..chunk + 100));
     }
+}
+
+#[tokio::test]
+async fn stalled_subscribers_leave_their_connection_working() {
+    let rule = json!([{"match": "topic:>", "slowAfter": "100ms"}]);
+    let network = Shape::single().with("destinations", rule).start().await;
+    let client = network.client("a").await;
+    let _stalled = try_join_all((0..50).map(|_| client.subscribe("topic:flood"))).await.unwrap();
+    let mut steady = client.subscribe("topic:other").await.unwrap();
+    let producer = client.producer().await.unwrap();
+
+    // HTTP/2 limits both the number of tiny frames that lie unread, and the bytes.
+    for (count, size) in [(200, 1), (100, 64 << 10)] {
+        for _ in 0..count {
+            producer.publish(Message::new("topic:flood", &vec![0; size])).await.unwrap();
+        }
+        let id = producer.publish(Message::new("topic:other", "x")).await.unwrap();
+        assert_eq!(message(&mut steady).await.id(), id);
+    }
+}
+
+#[tokio::test]
+async fn a_stream_past_the_connections_limit_is_refused_by_name() {
+    let network = Shape::single().start().await;
+    let client = network.client("a").await;
+    let subscribing = stream::iter(0..MAX_STREAMS).map(|_| client.subscribe("topic:t"));
+    let mut open: Vec<_> = subscribing.buffer_unordered(100).try_collect().await.unwrap();
+
+    let refused = client.subscribe("topic:t").await.unwrap_err();
+    assert!(refused.reason() == Reason::LimitReached && refused.message().contains("10000"));
+    open.pop().unwrap().close().await.unwrap();
+    client.subscribe("topic:t").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_limit_that_is_lowered_fails_one_message_and_not_its_producer() {
+    let network = Shape::single().start().await;
+    let mut consumer = network.subscribe("a", "topic:>").await;
+    let producer = network.producer("a").await;
+    network.reshape(Shape::single().with("limits", json!({"maxBodyBytes": "64Ki"}))).await;
+
+    let large = producer.send(Message::new("topic:t", &vec![0; 1 << 20])).await.unwrap();
+    let small = producer.send(Message::new("topic:t", "small")).await.unwrap();
+    assert_eq!(large.await.unwrap_err().reason(), Reason::BodyTooLarge);
+    assert_eq!(message(&mut consumer).await.id(), small.await.unwrap());
 }

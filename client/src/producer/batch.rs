@@ -64,6 +64,8 @@ pub(super) struct Batch {
     sealed: Bytes,
     /// The number of message 0, given when the batch is first written.
     pub base: Option<u64>,
+    /// Where it stands among all that the producer has written.
+    pub order: u64,
     pub count: u32,
     pub largest_body: usize,
     pub deadline: Instant,
@@ -84,6 +86,7 @@ impl Batch {
             open: Some(BytesMut::with_capacity(capacity)),
             sealed: Bytes::new(),
             base: None,
+            order: 0,
             count: 0,
             largest_body: 0,
             deadline,

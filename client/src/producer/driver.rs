@@ -129,14 +129,23 @@ impl Driver {
     async fn keep_open(&mut self) -> Error {
         loop {
             let Err(cause) = self.read_outcomes().await;
-            // Bodies are checked here first, so the limit was lowered: a new call learns it.
-            if !matches!(cause.reason(), Reason::Unavailable | Reason::BodyTooLarge) {
+            let goes_on = self.shared.release(|state| {
+                state.call += 1;
+                match cause.reason() {
+                    Reason::Unavailable => {
+                        state.pending.disconnect(&cause);
+                        true
+                    }
+                    // What could not be checked here, such as a limit that was just lowered.
+                    Reason::BodyTooLarge | Reason::LimitReached | Reason::Unsupported => {
+                        state.pending.reject_one(&cause)
+                    }
+                    _ => false,
+                }
+            });
+            if !goes_on {
                 return cause;
             }
-            self.shared.release(|state| {
-                state.call += 1;
-                state.pending.disconnect(&cause);
-            });
             let open = |channel| Call::open(channel, &self.identity, &self.shared);
             match self.connection.reopen(self.turn, &cause, open).await {
                 Ok(reopened) => (self.call, self.turn) = reopened,

@@ -48,6 +48,7 @@ pub(super) struct Pending {
     /// Forgotten lanes used no number above this, so one that comes back can go on from here.
     retired_sequence: u64,
     forget_at: usize,
+    batches_written: u64,
     load: Load,
     failure: FirstFailure,
     max_body: usize,
@@ -102,8 +103,10 @@ impl Pending {
                 if !lane.series[usize::from(transient)].next_len().is_some_and(fits) {
                     continue;
                 }
-                let max_body = self.max_body;
-                let write = |series: &mut Series, failure: &mut _| series.write(max_body, failure);
+                self.batches_written += 1;
+                let (order, max_body) = (self.batches_written, self.max_body);
+                let write =
+                    |series: &mut Series, failure: &mut _| series.write(order, max_body, failure);
                 if let Some(batch) = self.change(index, transient, write) {
                     let destination = self.lanes[index].destination.clone();
                     bytes += batch.packed.len() + destination.len();
@@ -124,6 +127,20 @@ impl Pending {
 
     pub fn disconnect(&mut self, cause: &Error) {
         self.change_all(|series, transient, failure| series.disconnect(transient, cause, failure));
+    }
+
+    /// The broker ended the stream at a batch that it would not take, after answering all before
+    /// it and reading none after it. Returns whether there is such a batch.
+    pub fn reject_one(&mut self, error: &Error) -> bool {
+        let all = self.lanes.iter().flat_map(|lane| &lane.series);
+        let Some(order) = all.filter_map(Series::first_written).min() else { return false };
+        self.change_all(|series, _, failure| {
+            if series.first_written() == Some(order) {
+                series.reject_first_written(error, failure);
+            }
+            series.rewind();
+        });
+        true
     }
 
     /// Fails all that is left: nothing more will be written.

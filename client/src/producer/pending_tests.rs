@@ -187,6 +187,20 @@ fn a_resend_steps_over_a_hole_only_at_the_floor() {
 }
 
 #[test]
+fn a_status_fails_the_first_unanswered_batch_and_no_other() {
+    let mut rig = Rig::new();
+    let receipts = ["topic:a", "queue:q", "topic:a"].map(|name| (rig.send(name), rig.write()).0);
+    rig.answer(1, 1, None);
+    let status = Error::new(Reason::Unsupported, "no queues");
+    assert!(rig.pending.reject_one(&status));
+
+    assert_eq!(rig.write(), [(2, 2, 1)]);
+    rig.answer(2, 1, None);
+    assert_eq!(receipts.map(outcome), [Some(Ok(1)), Some(Err(Reason::Unsupported)), Some(Ok(2))]);
+    assert!(!rig.pending.reject_one(&status));
+}
+
+#[test]
 fn at_its_deadline_a_message_is_unknown_only_if_it_was_ever_written() {
     let mut rig = Rig::new();
     let written = rig.send("topic:a");

@@ -24,6 +24,12 @@ impl FirstFailure {
             batch.give_up(error);
         }
     }
+
+    /// For an error that would mean "not published", had no copy been written before.
+    fn reject(&mut self, batch: &mut Batch, error: Error) {
+        let error = if batch.resent { unknown(error) } else { error };
+        self.fail(batch, error);
+    }
 }
 
 /// Bytes held, by what they are waiting for.
@@ -99,14 +105,19 @@ impl Series {
 
     /// Numbers the next batch and counts it as written. One with a body that is over the limit,
     /// which must have been lowered since, fails instead.
-    pub fn write(&mut self, max_body: usize, failure: &mut FirstFailure) -> Option<v1::Batch> {
+    pub fn write(
+        &mut self,
+        order: u64,
+        max_body: usize,
+        failure: &mut FirstFailure,
+    ) -> Option<v1::Batch> {
         let mut batch = self.pop_waiting()?;
         if let Err(error) = packed::check_body(batch.largest_body, max_body) {
-            let error = if batch.resent { unknown(error) } else { error };
-            failure.fail(&mut batch, error);
+            failure.reject(&mut batch, error);
             return None;
         }
         batch.seal();
+        batch.order = order;
         if batch.base.is_none() {
             batch.base = Some(self.next_sequence);
             self.next_sequence += u64::from(batch.count);
@@ -154,15 +165,32 @@ impl Series {
 
     /// The connection is gone. What it carried is to be resent, unless it is transient.
     pub fn disconnect(&mut self, transient: bool, cause: &Error, failure: &mut FirstFailure) {
-        self.load.written = 0;
-        while let Some(mut batch) = self.written.pop_back() {
+        for batch in &mut self.written {
+            batch.resent = true;
             if transient {
-                failure.fail(&mut batch, unknown(format!("the connection was lost: {cause}")));
-            } else if !batch.is_decided() {
-                batch.resent = true;
-                self.load.waiting += batch.len() + BATCH_OVERHEAD_BYTES;
-                self.waiting.push_front(batch);
+                failure.fail(batch, unknown(format!("the connection was lost: {cause}")));
             }
+        }
+        self.rewind();
+    }
+
+    /// The `order` of the first batch that has no answer.
+    pub fn first_written(&self) -> Option<u64> {
+        self.written.front().map(|batch| batch.order)
+    }
+
+    pub fn reject_first_written(&mut self, error: &Error, failure: &mut FirstFailure) {
+        if let Some(batch) = self.written.front_mut() {
+            failure.reject(batch, error.clone());
+        }
+    }
+
+    /// Puts what was written, and has no outcome, back in line.
+    pub fn rewind(&mut self) {
+        self.load.written = 0;
+        for batch in self.written.drain(..).rev().filter(|batch| !batch.is_decided()) {
+            self.load.waiting += batch.len() + BATCH_OVERHEAD_BYTES;
+            self.waiting.push_front(batch);
         }
     }
 
@@ -200,8 +228,7 @@ impl Series {
 
     fn fail_first_waiting(&mut self, error: &Error, failure: &mut FirstFailure) {
         if let Some(mut batch) = self.pop_waiting() {
-            let error = if batch.resent { unknown(error) } else { error.clone() };
-            failure.fail(&mut batch, error);
+            failure.reject(&mut batch, error.clone());
         }
     }
 
