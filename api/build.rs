@@ -5,7 +5,11 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const PUBLIC: [&str; 2] = ["spanmq/v1/broker.proto", "spanmq/v1/admin.proto"];
-const INTERNAL: [&str; 2] = ["spanmq/internal/v1/control.proto", "spanmq/internal/v1/bridge.proto"];
+const INTERNAL: [&str; 3] = [
+    "spanmq/internal/v1/control.proto",
+    "spanmq/internal/v1/bridge.proto",
+    "spanmq/internal/v1/record.proto",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
@@ -13,6 +17,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("spanmq.v1.bin"), protox::compile(PUBLIC, ["proto"])?.encode_to_vec())?;
 
     let all = protox::compile(PUBLIC.iter().chain(&INTERNAL), ["proto"])?;
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(all)?;
+    tonic_prost_build::configure()
+        .bytes(".")
+        .btree_map(".")
+        .boxed("ToHome.request.declare")
+        .boxed("ToHome.request.forward")
+        .compile_fds(all)?;
     Ok(())
 }

@@ -64,6 +64,28 @@ reasons! {
     Quit = "QUIT", Aborted;
     /// This release does not have the feature.
     Unsupported = "UNSUPPORTED", Unimplemented;
+    /// A selector is malformed or over its limits.
+    InvalidSelector = "INVALID_SELECTOR", InvalidArgument;
+    /// A delivery token is not one that a broker gave out.
+    InvalidToken = "INVALID_TOKEN", InvalidArgument;
+    /// A delivery was settled before, timed out, or went to another consumer.
+    StaleToken = "STALE_TOKEN", FailedPrecondition;
+    /// A commit's acknowledgements, or a durable subscription's pattern, have more than one home.
+    SpansHomes = "SPANS_HOMES", FailedPrecondition;
+    /// A commit is over its limit of operations or bytes.
+    TransactionTooLarge = "TRANSACTION_TOO_LARGE", InvalidArgument;
+    /// A destination or an outbox holds its `maxBytes`.
+    DestinationFull = "DESTINATION_FULL", ResourceExhausted;
+    /// A home's disk is nearly full.
+    DiskFull = "DISK_FULL", ResourceExhausted;
+    /// Numbered messages came after a hole in their numbers, and were not stored.
+    OutOfSequence = "OUT_OF_SEQUENCE", FailedPrecondition;
+    /// A durable subscription exists with another selector.
+    SubscriptionConflict = "SUBSCRIPTION_CONFLICT", AlreadyExists;
+    /// A queue cannot be deleted while it has consumers.
+    QueueInUse = "QUEUE_IN_USE", FailedPrecondition;
+    /// A later connection of the same consumer has taken over.
+    Superseded = "SUPERSEDED", Aborted;
     /// A reason that this build does not know.
     Other = "OTHER", Unknown;
 }

@@ -5,9 +5,13 @@ mod error;
 pub mod limits;
 mod name;
 pub mod packed;
+mod selector;
+mod token;
 
 pub use error::{Error, Reason};
 pub use name::{Destination, Kind, Pattern};
+pub use selector::Selector;
+pub use token::Token;
 
 /// The API that applications use, generated from `proto/spanmq/v1`.
 pub mod v1 {

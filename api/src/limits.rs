@@ -22,3 +22,15 @@ pub const DEFAULT_PREFETCH: u32 = 32;
 pub const MAX_PRIORITY: u32 = 9;
 /// Headers with this prefix are the broker's own.
 pub const RESERVED_PREFIX: &str = "spanmq-";
+/// The priority of a message that sets none.
+pub const DEFAULT_PRIORITY: u32 = 4;
+/// The text of a selector.
+pub const MAX_SELECTOR_BYTES: usize = 4 << 10;
+/// How deep a selector may nest.
+pub const MAX_SELECTOR_DEPTH: usize = 32;
+/// Acknowledgements and messages in one commit.
+pub const MAX_TRANSACTION_OPERATIONS: usize = 10_000;
+/// The messages of one commit, packed.
+pub const MAX_TRANSACTION_BYTES: usize = 64 << 20;
+/// Unsettled deliveries of one consumer. A higher prefetch counts as this.
+pub const MAX_PREFETCH: u32 = 65_536;

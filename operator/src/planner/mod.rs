@@ -67,6 +67,7 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
                 id,
                 name: name.into(),
                 peer_address: peer_address(name),
+                store_and_forward: None,
             })
             .collect(),
         next_broker_id,
@@ -78,6 +79,7 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
                 pattern: rule.pattern.to_string(),
                 home: rule.home.as_deref().and_then(id),
                 slow_after_ms: rule.slow_after.map(|after| after.as_millis() as u64),
+                ..Rule::default()
             })
             .collect(),
         max_body_bytes: network.max_body_bytes(),
