@@ -1,8 +1,11 @@
 //! The spanmq broker: a core with no IO, and a shell that runs it on tokio.
 
 mod core;
+mod home;
+mod relay;
 mod shell;
 #[cfg(test)]
 mod sim;
+mod store;
 
 pub use shell::{Config, RunError, run};

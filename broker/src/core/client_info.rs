@@ -29,7 +29,3 @@ pub fn check_label(field: &str, label: &str) -> Result<(), Error> {
     let message = format!("{field} has {} bytes and the limit is {MAX_NAME_BYTES}", label.len());
     Err(Error::new(Reason::InvalidName, message))
 }
-
-pub fn unsupported(feature: &str) -> Error {
-    Error::new(Reason::Unsupported, format!("this release of spanmq does not support {feature}"))
-}

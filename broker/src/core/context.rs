@@ -2,11 +2,16 @@
 
 use spanmq_api::{Destination, Error, internal::v1::Publication};
 
-use super::{ClientId, Effect, Wiring, fan_out::FanOut, network::Network, supervision::Failpoints};
+use super::{
+    ClientId, Effect, Wiring, fan_out::FanOut, network::Network, sender::Store,
+    supervision::Failpoints,
+};
+use crate::home::Policy;
 
 pub struct Context {
     pub network: Network,
     pub fan_out: FanOut,
+    pub store: Store,
     pub effects: Vec<Effect>,
     pub failpoints: Failpoints,
 }
@@ -20,9 +25,17 @@ impl Context {
         self.network.wiring()
     }
 
+    pub fn policy(&self) -> Policy {
+        Policy::new(self.wiring().plan(), self.network.me())
+    }
+
     /// Sends to every live subscriber, or to none and says so if it must wait.
     pub fn try_fan_out(&mut self, destination: &Destination, publication: &Publication) -> bool {
-        self.fan_out.try_send(&mut self.network, destination, publication)
+        let may_send = self.fan_out.may_send(&self.network, destination);
+        if may_send {
+            self.fan_out.send(&mut self.network, destination, publication.clone());
+        }
+        may_send
     }
 
     pub fn close(&mut self, client: ClientId, error: Option<Error>) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Destination, Pattern,
+    Destination, Pattern, Selector,
     internal::v1::{
         InterestState, InterestTaken, InterestUpdate, Lane, Publication, Skipped, envelope::Body,
     },
@@ -13,6 +13,7 @@ use super::{
     BrokerId,
     network::{Cargo, Network},
     pattern_index::PatternIndex,
+    publication,
     sender::MAX_INTERESTS,
 };
 
@@ -21,11 +22,12 @@ struct Want {
     broker: BrokerId,
     id: u64,
     paused: bool,
+    selective: bool,
 }
 
 #[derive(Default)]
 struct Peer {
-    wants: BTreeMap<u64, (Pattern, Want)>,
+    wants: BTreeMap<u64, (Pattern, Selector, Want)>,
     /// How many fan-outs there had been when its last version was taken.
     taken_at: Option<u64>,
 }
@@ -37,7 +39,7 @@ pub struct FanOut {
     /// Brokers that were left out, and have not been told yet.
     skipped: BTreeSet<BrokerId>,
     fan_outs: u64,
-    /// Something that made [`Self::try_send`] wait has changed.
+    /// Something that made [`Self::may_send`] wait has changed.
     unblocked: bool,
 }
 
@@ -54,17 +56,20 @@ impl FanOut {
     pub fn update(&mut self, network: &mut Network, broker: BrokerId, update: InterestUpdate) {
         let peer = self.peers.entry(broker).or_default();
         for change in update.changes {
-            if let Some((pattern, want)) = peer.wants.remove(&change.id) {
+            if let Some((pattern, _, want)) = peer.wants.remove(&change.id) {
                 self.index.remove(&pattern, &want);
             }
+            // A selector from a later release lets everything through, for its own broker to judge.
             if change.state() != InterestState::Removed
                 && peer.wants.len() < MAX_INTERESTS
                 && let Ok(pattern) = change.pattern.parse()
+                && let Ok(selector) = change.selector.parse().or_else(|_| "".parse())
             {
                 let paused = change.state() == InterestState::Paused;
-                let want = Want { broker, id: change.id, paused };
+                let want =
+                    Want { broker, id: change.id, paused, selective: !change.selector.is_empty() };
                 self.index.insert(&pattern, want);
-                peer.wants.insert(change.id, (pattern, want));
+                peer.wants.insert(change.id, (pattern, selector, want));
             }
         }
         self.unblocked = true;
@@ -77,7 +82,7 @@ impl FanOut {
     }
 
     pub fn forget(&mut self, broker: BrokerId) {
-        for (pattern, want) in self.peers.remove(&broker).unwrap_or_default().wants.values() {
+        for (pattern, _, want) in self.peers.remove(&broker).unwrap_or_default().wants.values() {
             self.index.remove(pattern, want);
         }
         self.skipped.remove(&broker);
@@ -91,42 +96,58 @@ impl FanOut {
         network.multicast(&brokers, Lane::Live, Body::Skipped(Skipped {}), None);
     }
 
-    /// Sends only when every target has room, so that one copy serves them all. A target that
-    /// has been stuck for the destination's `slowAfter` is left out, and told so later.
-    pub fn try_send(
+    /// Whether every target has room, so that one copy can serve them all. One that has been
+    /// stuck for the destination's `slowAfter` is not waited for.
+    pub fn may_send(&self, network: &Network, destination: &Destination) -> bool {
+        let mut must_wait = self.awaits_interest(network);
+        self.index.for_each_match(destination, |&Want { broker, paused, .. }| {
+            must_wait |= paused && network.is_reachable(broker)
+                || !network.has_room(broker, Lane::Live)
+                    && network.stalled_ms(broker, Lane::Live)
+                        <= network.wiring().slow_after_ms(destination);
+        });
+        !must_wait
+    }
+
+    /// A target with no room is left out, and told so later.
+    pub fn send(
         &mut self,
         network: &mut Network,
         destination: &Destination,
-        publication: &Publication,
-    ) -> bool {
-        if self.awaits_interest(network) {
-            return false;
-        }
-        let (mut targets, mut paused) = (Vec::new(), false);
-        self.index.for_each_match(destination, |want| {
-            paused |= want.paused && network.is_reachable(want.broker);
-            targets.push(want.broker);
-        });
-        if paused {
-            return false;
-        }
-        targets.sort_unstable();
-        targets.dedup();
-        let full: Vec<_> = targets.extract_if(.., |b| !network.has_room(*b, Lane::Live)).collect();
-        let slow_after_ms = || network.wiring().slow_after_ms(destination);
-        if full.iter().any(|broker| network.stalled_ms(*broker, Lane::Live) <= slow_after_ms()) {
-            return false;
-        }
-        self.skipped.extend(full);
+        publication: Publication,
+    ) {
         self.fan_outs += 1;
-        let cargo = Cargo { destination: destination.clone(), messages: publication.count };
-        network.multicast(
-            &targets,
-            Lane::Live,
-            Body::Publication(publication.clone()),
-            Some(cargo),
-        );
-        true
+        let (mut takers, mut selective) = (Vec::new(), Vec::new());
+        self.index.for_each_match(destination, |want| match want {
+            Want { broker, .. } if !network.has_room(*broker, Lane::Live) => {
+                _ = self.skipped.insert(*broker)
+            }
+            Want { broker, selective: false, .. } => takers.push(*broker),
+            Want { broker, id, .. } => selective.push((*broker, &self.peers[broker].wants[id].1)),
+        });
+        takers.sort_unstable();
+        takers.dedup();
+        selective.retain(|(broker, _)| !takers.contains(broker));
+        let mut multicast = |targets: &[BrokerId], part: Publication| {
+            let cargo = Cargo::new(destination.clone(), part.count);
+            network.multicast(targets, Lane::Live, Body::Publication(part), Some(cargo));
+        };
+        if selective.is_empty() {
+            return multicast(&takers, publication);
+        }
+        let targets_of = |properties| {
+            let mut targets = takers.clone();
+            for (broker, selector) in &selective {
+                if !targets.contains(broker) && selector.matches(&properties) {
+                    targets.push(*broker);
+                }
+            }
+            targets
+        };
+        let targets: Vec<_> =
+            publication::properties(&publication).into_iter().map(targets_of).collect();
+        publication::runs(&publication, &targets)
+            .for_each(|(targets, part)| multicast(targets, part));
     }
 
     /// A broker that has just started gives the others a moment to say what they want.

@@ -10,11 +10,14 @@ use spanmq_api::{
 };
 
 use super::{BrokerId, Wiring};
+use crate::{
+    relay::{self, Call},
+    store::{Finished, StoreError},
+};
 
 /// Names one stream or call. The shell never uses a number twice.
 pub type ClientId = u64;
 
-#[derive(Debug)]
 pub enum Input {
     Plan(Box<Wiring>),
     Bridge {
@@ -48,15 +51,23 @@ pub enum Input {
         client: ClientId,
         request: Box<ConsumeRequest>,
     },
-    /// A consumer's connection has taken this many encoded bytes of its responses.
+    /// A consumer's connection has taken responses of this cost.
     Drained {
         client: ClientId,
-        bytes: usize,
+        cost: u64,
     },
     Ask {
         client: ClientId,
         question: Question,
     },
+    /// A unary call for a home, to be answered by `deadline`.
+    Call {
+        client: ClientId,
+        call: Box<Call>,
+        deadline: u64,
+    },
+    /// A job of the store has been run.
+    Written(Finished),
     Disconnected {
         client: ClientId,
     },
@@ -71,12 +82,13 @@ pub enum Effect {
     Consumed {
         client: ClientId,
         response: Box<ConsumeResponse>,
+        cost: u64,
     },
     Answered {
         client: ClientId,
         reply: Reply,
     },
-    /// Ends a stream, after the responses before this.
+    /// Ends a stream or fails a call, after the responses before this.
     Close {
         client: ClientId,
         error: Option<Error>,
@@ -99,6 +111,7 @@ pub enum Reply {
     Topology(TopologyResponse),
     Clients(ListClientsResponse),
     Quit(Result<(), Error>),
+    Home(relay::Reply),
 }
 
 /// The children in the supervision tree.
@@ -114,4 +127,16 @@ pub enum Actor {
 pub struct Failure {
     pub actor: Actor,
     pub cause: String,
+}
+
+/// Why a broker must stop.
+#[derive(Debug, thiserror::Error)]
+pub enum Fatal {
+    #[error("the broker gave up: {0}")]
+    GaveUp(#[from] Failure),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// It was removed from the manifest and added again. Its next start uses the new number.
+    #[error("the plan gives this broker a new number, so it must start again")]
+    NewIdentity,
 }

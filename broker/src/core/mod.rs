@@ -18,10 +18,10 @@ mod supervision;
 mod supervisor;
 
 pub use self::{
-    client_info::{check_label, timestamp, unsupported},
-    io::{Actor, ClientId, Effect, Failure, Input, Question, Reply},
+    client_info::{check_label, timestamp},
+    io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
-    sender::UNDRAINED_BYTES,
+    sender::{Store, UNDRAINED_BYTES},
     supervisor::Supervisor,
 };

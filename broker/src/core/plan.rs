@@ -93,6 +93,14 @@ impl Wiring {
         self.setting(destination, |rule| rule.home).unwrap_or(self.plan.default_home)
     }
 
+    pub fn stores_and_forwards(&self) -> bool {
+        self.is_store_and_forward(self.my_name())
+    }
+
+    pub fn is_store_and_forward(&self, name: &str) -> bool {
+        self.plan.brokers.iter().any(|b| b.store_and_forward.is_some() && b.name == name)
+    }
+
     pub fn slow_after_ms(&self, destination: &Destination) -> u64 {
         self.setting(destination, |rule| rule.slow_after_ms).unwrap_or(DEFAULT_SLOW_AFTER_MS)
     }

@@ -28,6 +28,10 @@ impl<K: Hash + Eq + Clone, V: Default> Recent<K, V> {
         self.young.entry(key.clone()).or_insert_with(|| kept.unwrap_or_default())
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.young.values_mut().chain(self.old.values_mut())
+    }
+
     /// In no fixed order.
     pub fn iter(&self) -> impl Iterator<Item = (&K, &V)> {
         self.young.iter().chain(&self.old)

@@ -16,6 +16,12 @@ pub enum Count {
     Delivered,
     /// Handed to a bridge.
     Forwarded,
+    /// Handed to a consumer that owes a confirmation. One of the next two follows.
+    Dispatched,
+    Acknowledged,
+    Returned,
+    /// Of those dispatched, sent over a bridge.
+    Relayed,
     /// A resent copy was dropped.
     Duplicate,
 }
@@ -25,6 +31,16 @@ impl Count {
         match self {
             Self::Enqueued => counters.enqueue += messages,
             Self::Duplicate => counters.duplicates += messages,
+            Self::Relayed => counters.forward += messages,
+            Self::Dispatched => {
+                counters.dispatch += messages;
+                counters.inflight += messages;
+            }
+            Self::Returned => counters.inflight = counters.inflight.saturating_sub(messages),
+            Self::Acknowledged => {
+                counters.dequeue += messages;
+                Self::Returned.apply(counters, messages);
+            }
             Self::Delivered => {
                 counters.dispatch += messages;
                 counters.dequeue += messages;
@@ -49,9 +65,16 @@ impl Default for Stats {
 }
 
 impl Stats {
-    pub fn add(&mut self, destination: &Destination, count: Count, messages: u32) {
-        count.apply(&mut self.total, messages.into());
-        count.apply(self.by_destination.touch(destination), messages.into());
+    pub fn add(&mut self, destination: &Destination, count: Count, messages: impl Into<u64>) {
+        let messages = messages.into();
+        count.apply(&mut self.total, messages);
+        count.apply(self.by_destination.touch(destination), messages);
+    }
+
+    /// A restarted Ledger counts what it had dispatched again, as consumers claim it.
+    pub fn forget_inflight(&mut self) {
+        self.total.inflight = 0;
+        self.by_destination.values_mut().for_each(|counters| counters.inflight = 0);
     }
 
     /// The counters of the destinations that match, or of all.
@@ -63,6 +86,7 @@ impl Stats {
             sum.dequeue += part.dequeue;
             sum.dispatch += part.dispatch;
             sum.forward += part.forward;
+            sum.inflight += part.inflight;
             sum.duplicates += part.duplicates;
         }
         sum

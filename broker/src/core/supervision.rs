@@ -10,6 +10,10 @@ const RESTART_WINDOW_MS: u64 = 60_000;
 /// Actors that will panic the next time they run. Only tests fill it.
 pub type Failpoints = Vec<Actor>;
 
+pub trait Start {
+    fn start(cx: &mut Context) -> Self;
+}
+
 /// An actor, as its parent holds it.
 pub struct Child<A> {
     actor: Actor,
@@ -17,9 +21,9 @@ pub struct Child<A> {
     restarted_at: Vec<u64>,
 }
 
-impl<A: Default> Child<A> {
-    pub fn new(actor: Actor) -> Self {
-        Self { actor, state: A::default(), restarted_at: Vec::new() }
+impl<A: Start> Child<A> {
+    pub fn new(actor: Actor, cx: &mut Context) -> Self {
+        Self { actor, state: A::start(cx), restarted_at: Vec::new() }
     }
 
     pub fn get(&self) -> &A {
@@ -57,8 +61,8 @@ impl<A: Default> Child<A> {
             return Err(failure);
         }
         self.restarted_at.push(now);
-        self.state = A::default();
         cx.reincarnate();
+        self.state = A::start(cx);
         cx.effects.push(Effect::Restarted(failure));
         Ok(())
     }

@@ -8,7 +8,7 @@ use spanmq_api::{
 };
 
 use super::{
-    Actor, BrokerId, ClientId, Effect, Failure, Input, Wiring,
+    Actor, BrokerId, ClientId, Effect, Failure, Fatal, Input, Store, Wiring,
     context::Context,
     fan_out::FanOut,
     inquiry::{Inquiries, MAX_LISTED_CLIENTS},
@@ -17,6 +17,7 @@ use super::{
     sender::Sender,
     supervision::Child,
 };
+use crate::store::Job;
 
 /// How often timers are looked at while anything waits on one.
 const TICK_MS: u64 = 20;
@@ -24,7 +25,7 @@ const TICK_MS: u64 = 20;
 /// One broker, with no IO.
 ///
 /// Give it all the inputs that are waiting with [`Self::handle`], call [`Self::poll`], then carry
-/// out its packets and effects. Poll again by [`Self::next_deadline`]. After an `Err` it has
+/// out its packets, effects and job. Poll again by [`Self::next_deadline`]. After an `Err` it has
 /// given up, and the process should exit.
 pub struct Supervisor {
     cx: Context,
@@ -36,24 +37,27 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// `first_life` is true when no earlier incarnation of this broker is known.
-    pub fn new(wiring: Wiring, incarnation: u64, first_life: bool, now: u64) -> Self {
-        let cx = Context {
+    pub fn new(wiring: Wiring, store: Store, incarnation: u64, first_life: bool, now: u64) -> Self {
+        let mut cx = Context {
+            store,
             network: Network::new(wiring, incarnation, now),
             fan_out: FanOut::new(first_life),
             effects: Vec::new(),
             failpoints: Vec::new(),
         };
-        let (receiver, sender) = (Child::new(Actor::Receiver), Child::new(Actor::Sender));
+        let (receiver, sender) =
+            (Child::new(Actor::Receiver, &mut cx), Child::new(Actor::Sender, &mut cx));
         Self { cx, receiver, sender, inquiries: Inquiries::default(), ticked_at: 0 }
     }
 
-    pub fn handle(&mut self, input: Input, now: u64) -> Result<(), Failure> {
+    pub fn handle(&mut self, input: Input, now: u64) -> Result<(), Fatal> {
         let Self { cx, receiver, sender, inquiries, .. } = self;
         cx.network.now = now;
         match input {
             Input::Plan(wiring) => {
                 cx.network.set_wiring(*wiring);
                 receiver.run_leaf(cx, |r, cx| r.resend(cx, None))?;
+                sender.run(cx, Sender::replan)?;
             }
             Input::Bridge { peer, up } => cx.network.set_bridge(peer, up),
             Input::Packets { bridge, packets } => {
@@ -78,21 +82,30 @@ impl Supervisor {
             Input::Consume { client, request } => {
                 sender.run_leaf(cx, |s, cx| s.request(cx, client, *request))?;
             }
-            Input::Drained { client, bytes } => {
-                sender.run_leaf(cx, |s, _| s.drained(client, bytes))?
+            Input::Drained { client, cost } => {
+                sender.run_leaf(cx, |s, cx| s.drained(cx, client, cost))?;
+            }
+            Input::Call { client, call, deadline } => {
+                sender.run_leaf(cx, |s, cx| s.call(cx, client, *call, deadline))?;
+            }
+            Input::Written(finished) => {
+                let finished = cx.store.end_write(finished)?;
+                sender.run(cx, |s, cx| s.ledger.run_leaf(cx, |l, cx| l.written(cx, finished)))?;
             }
             Input::Ask { client, question } => inquiries.ask(cx, client, question),
             Input::Disconnected { client } => {
                 inquiries.cancel(client);
                 receiver.run_leaf(cx, |r, cx| r.disconnect(cx, client))?;
-                sender.run_leaf(cx, |s, _| s.disconnect(client))?;
+                sender.run_leaf(cx, |s, cx| s.disconnect(cx, client))?;
             }
         }
-        self.take_events()
+        self.take_events()?;
+        self.cx.store.check()
     }
 
-    /// Runs timers, and moves on everything that can move.
-    pub fn poll(&mut self, now: u64) -> Result<(), Failure> {
+    /// Runs timers, and moves on everything that can move. The job, if there is one, must be run
+    /// and its result given back.
+    pub fn poll(&mut self, now: u64) -> Result<Option<Job>, Fatal> {
         self.cx.network.now = now;
         let mut retry_blocked = now >= self.ticked_at + TICK_MS;
         if retry_blocked {
@@ -109,7 +122,7 @@ impl Supervisor {
             cx.fan_out.tell_skipped(&mut cx.network);
             retry_blocked |= cx.network.take_room_returned() | cx.fan_out.take_unblocked();
             self.receiver.run_leaf(cx, |receiver, cx| receiver.pump(cx, retry_blocked))?;
-            self.sender.run(cx, |sender, cx| sender.pump(cx, retry_blocked))?;
+            self.sender.run(cx, Sender::pump)?;
             retry_blocked = false;
             if !cx.network.has_news() {
                 break;
@@ -118,18 +131,31 @@ impl Supervisor {
         self.receiver.run_leaf(&mut self.cx, Receiver::flush)?;
         // Acknowledgements go last, so that a pause arrives before the credit that it concerns.
         self.cx.network.acknowledge();
-        Ok(())
+        self.cx.store.check()?;
+        let mut job = None;
+        self.sender
+            .run(&mut self.cx, |s, cx| s.ledger.run_leaf(cx, |l, cx| job = l.take_job(cx)))?;
+        Ok(job)
+    }
+
+    /// Logs what makes the next start exact. Poll on while [`Self::is_writing`].
+    pub fn shut_down(&mut self) -> Result<(), Fatal> {
+        Ok(self.sender.run(&mut self.cx, |s, cx| s.ledger.run_leaf(cx, |l, cx| l.shut_down(cx)))?)
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.cx.store.is_writing()
     }
 
     fn take_events(&mut self) -> Result<(), Failure> {
         while let Some(event) = self.cx.network.next_event() {
             let Self { cx, receiver, sender, inquiries, .. } = self;
             match event {
-                Event::Opened(broker) => sender.run_leaf(cx, |s, cx| s.opened(cx, broker))?,
+                Event::Opened(broker) => sender.run(cx, |s, cx| s.opened(cx, broker))?,
                 Event::Closed(broker) => {
                     cx.fan_out.forget(broker);
                     receiver.run_leaf(cx, |r, cx| r.resend(cx, Some(broker)))?;
-                    sender.run_leaf(cx, |s, cx| s.closed(cx, broker))?;
+                    sender.run(cx, |s, cx| s.closed(cx, broker))?;
                 }
                 Event::Received(from, Body::InterestUpdate(update)) => {
                     cx.fan_out.update(&mut cx.network, from, update);
@@ -149,7 +175,6 @@ impl Supervisor {
 
     fn answer(&mut self, asker: BrokerId, query: Query) -> Result<(), Failure> {
         let mut answer = Answer { id: query.id, ..Answer::default() };
-        let (producers, consumers) = (self.receiver.get().clients(), self.sender.get().clients());
         match query.question {
             Some(Question::Stats(request)) => {
                 answer.counters = Some(self.counters(request.destination.parse().ok().as_ref()));
@@ -158,16 +183,18 @@ impl Supervisor {
                 answer.bridges = self.cx.network.bridges().copied().collect()
             }
             Some(Question::Clients(_)) => {
-                let over = |listed: usize| listed.saturating_sub(MAX_LISTED_CLIENTS) as u64;
+                let (mut producers, mut consumers) =
+                    (self.receiver.get().clients(), self.sender.get().clients());
                 answer.clients = Some(ListClientsResponse {
-                    omitted: over(producers.len()) + over(consumers.len()),
-                    producers: producers.take(MAX_LISTED_CLIENTS).cloned().collect(),
-                    consumers: consumers.take(MAX_LISTED_CLIENTS).cloned().collect(),
+                    producers: producers.by_ref().take(MAX_LISTED_CLIENTS).cloned().collect(),
+                    consumers: consumers.by_ref().take(MAX_LISTED_CLIENTS).cloned().collect(),
+                    omitted: producers.chain(consumers).count() as u64,
                     unreachable: Vec::new(),
                 });
             }
             Some(Question::Quit(request)) => {
-                answer.found = producers.chain(consumers).any(|client| client.id == request.id);
+                answer.found = (self.receiver.get().clients().chain(self.sender.get().clients()))
+                    .any(|client| client.id == request.id);
                 self.receiver.run_leaf(&mut self.cx, |r, cx| r.quit(cx, &request.id))?;
                 self.sender.run_leaf(&mut self.cx, |s, cx| s.quit(cx, &request.id))?;
             }
@@ -192,7 +219,14 @@ impl Supervisor {
 
     pub fn next_deadline(&self) -> u64 {
         let next_tick = self.ticked_at + TICK_MS;
-        if self.is_busy() { next_tick } else { self.cx.network.next_keepalive_at().max(next_tick) }
+        let own = if self.is_busy() {
+            next_tick
+        } else {
+            self.cx.network.next_keepalive_at().max(next_tick)
+        };
+        // A restart in the last step of a poll leaves events behind.
+        let pending = self.cx.network.has_news().then_some(self.cx.now());
+        pending.into_iter().chain(self.sender.get().next_deadline()).fold(own, u64::min)
     }
 
     /// The packets to write, each with the peer of its bridge.

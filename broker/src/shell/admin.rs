@@ -1,14 +1,17 @@
 //! The `Admin` gRPC service.
 
 use spanmq_api::v1::{self, admin_server::Admin};
-use tokio::sync::oneshot;
 use tonic::{Request, Response, Status};
 
 use super::{
-    clients::{Outlet, Presence},
-    handle::{Command, Handle, unavailable},
+    clients,
+    handle::Handle,
+    home_call::{call, deliveries, mismatched},
 };
-use crate::core::{Input, Question, Reply, check_label};
+use crate::{
+    core::{Input, Question, Reply, check_label},
+    relay::{self, Call},
+};
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -16,16 +19,15 @@ pub struct AdminFront(pub Handle);
 
 impl AdminFront {
     async fn ask(&self, question: Question) -> Result<Reply, Status> {
-        let presence = Presence::new(&self.0);
-        let (client, (asker, reply)) = (presence.client, oneshot::channel());
-        let input = Input::Ask { client, question };
-        self.0.send(Command::Open { client, outlet: Outlet::Asker(asker), input }).await;
-        Ok(reply.await.unwrap_or_else(|_| Err(unavailable("the broker is stopping")))?)
+        Ok(clients::call(&self.0, |client| Input::Ask { client, question }).await?)
     }
-}
 
-fn mismatched() -> Status {
-    Status::internal("the broker answered another question")
+    async fn affect<T>(&self, request: Request<T>, which: fn(T) -> Call) -> Result<u64, Status> {
+        match call(&self.0, request, which).await? {
+            relay::Reply::Affected(messages) => Ok(messages),
+            _ => Err(mismatched()),
+        }
+    }
 }
 
 #[tonic::async_trait]
@@ -66,5 +68,51 @@ impl Admin for AdminFront {
             return Err(mismatched());
         };
         Ok(Response::new(result.map(|()| v1::QuitClientResponse {})?))
+    }
+
+    async fn list_queues(
+        &self,
+        request: Request<v1::ListQueuesRequest>,
+    ) -> Answer<v1::ListQueuesResponse> {
+        let relay::Reply::Listed(queues) = call(&self.0, request, Call::ListQueues).await? else {
+            return Err(mismatched());
+        };
+        Ok(Response::new(queues))
+    }
+
+    async fn browse_queue(
+        &self,
+        request: Request<v1::BrowseQueueRequest>,
+    ) -> Answer<v1::BrowseQueueResponse> {
+        let relay::Reply::Browsed { batches, cursor } =
+            call(&self.0, request, Call::BrowseQueue).await?
+        else {
+            return Err(mismatched());
+        };
+        Ok(Response::new(v1::BrowseQueueResponse { messages: deliveries(batches), cursor }))
+    }
+
+    async fn purge_queue(
+        &self,
+        request: Request<v1::PurgeQueueRequest>,
+    ) -> Answer<v1::PurgeQueueResponse> {
+        let purged = self.affect(request, Call::PurgeQueue).await?;
+        Ok(Response::new(v1::PurgeQueueResponse { purged }))
+    }
+
+    async fn redrive_queue(
+        &self,
+        request: Request<v1::RedriveQueueRequest>,
+    ) -> Answer<v1::RedriveQueueResponse> {
+        let redriven = self.affect(request, Call::RedriveQueue).await?;
+        Ok(Response::new(v1::RedriveQueueResponse { redriven }))
+    }
+
+    async fn delete_queue(
+        &self,
+        request: Request<v1::DeleteQueueRequest>,
+    ) -> Answer<v1::DeleteQueueResponse> {
+        let purged = self.affect(request, Call::DeleteQueue).await?;
+        Ok(Response::new(v1::DeleteQueueResponse { purged }))
     }
 }

@@ -15,8 +15,12 @@ use crate::core::{Actor, ClientId, Effect, Input, Reply, Supervisor};
 pub type Responses<T> = mpsc::UnboundedSender<Result<T, Error>>;
 
 pub enum Outlet {
-    Producer { responses: Responses<ProduceResponse>, gate: watch::Sender<Gate> },
-    Consumer(Responses<ConsumeResponse>),
+    Producer {
+        responses: Responses<ProduceResponse>,
+        gate: watch::Sender<Gate>,
+    },
+    /// Each response comes with the cost to give back once it is written.
+    Consumer(Responses<(ConsumeResponse, u64)>),
     Asker(oneshot::Sender<Result<Reply, Error>>),
 }
 
@@ -72,6 +76,14 @@ impl Drop for Presence {
     }
 }
 
+/// Makes a unary call on the core.
+pub async fn call(handle: &Handle, input: impl FnOnce(ClientId) -> Input) -> Result<Reply, Error> {
+    let presence = Presence::new(handle);
+    let (client, (asker, reply)) = (presence.client, oneshot::channel());
+    handle.send(Command::Open { client, outlet: Outlet::Asker(asker), input: input(client) }).await;
+    reply.await.unwrap_or_else(|_| Err(unavailable("the broker is stopping")))
+}
+
 #[derive(Default)]
 pub struct Clients(HashMap<ClientId, Outlet>);
 
@@ -101,9 +113,9 @@ impl Clients {
                     let _ = responses.send(Ok(response));
                 }
             }
-            Effect::Consumed { client, response } => {
+            Effect::Consumed { client, response, cost } => {
                 if let Some(Outlet::Consumer(responses)) = self.0.get(&client) {
-                    let _ = responses.send(Ok(*response));
+                    let _ = responses.send(Ok((*response, cost)));
                 }
             }
             Effect::Answered { client, reply } => {
@@ -120,8 +132,7 @@ impl Clients {
                 tracing::error!("{failure}; it was restarted");
                 self.dismiss("the broker restarted a part of itself", |outlet| match outlet {
                     Outlet::Producer { .. } => failure.actor == Actor::Receiver,
-                    Outlet::Consumer(_) => failure.actor == Actor::Sender,
-                    Outlet::Asker(_) => false,
+                    Outlet::Consumer(_) | Outlet::Asker(_) => failure.actor == Actor::Sender,
                 });
             }
         }

@@ -10,8 +10,7 @@ use prost::Message;
 use spanmq_api::{
     Error, Reason,
     limits::DEFAULT_RESPONSE_BYTES,
-    message_id, packed,
-    v1::{ConsumeRequest, ConsumeResponse, Delivery, DeliveryBatch},
+    v1::{ConsumeRequest, ConsumeResponse, DeliveryBatch},
 };
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -21,13 +20,12 @@ use super::{
     clients::{Outlet, Presence, Responses},
     front::unreadable,
     handle::{Command, Handle},
+    unpack::unpack,
 };
-use crate::core::{ClientId, Input, UNDRAINED_BYTES, timestamp};
+use crate::core::{ClientId, Input, UNDRAINED_BYTES};
 
 /// Unpacking makes small messages much larger, so one response may become several of this size.
 const UNPACKED_BYTES: usize = 256 << 10;
-/// An allowance for a delivery's fields, bar its destination, properties and body.
-const DELIVERY_OVERHEAD_BYTES: usize = 128;
 
 /// How the consumer asked for its deliveries.
 #[derive(Clone, Copy, Default)]
@@ -40,9 +38,9 @@ struct Writer {
     presence: Presence,
     _reader: AbortOnDropHandle<()>,
     format: Arc<OnceLock<Format>>,
-    outgoing: mpsc::UnboundedReceiver<Result<ConsumeResponse, Error>>,
+    outgoing: mpsc::UnboundedReceiver<Result<(ConsumeResponse, u64), Error>>,
     to_unpack: VecDeque<DeliveryBatch>,
-    drained_bytes: usize,
+    drained_cost: u64,
 }
 
 pub fn serve(
@@ -60,7 +58,7 @@ pub fn serve(
         format,
         outgoing,
         to_unpack: VecDeque::new(),
-        drained_bytes: 0,
+        drained_cost: 0,
     };
     stream::unfold(writer, |mut writer| async move { Some((writer.next().await?, writer)) })
 }
@@ -70,7 +68,7 @@ async fn read(
     client: ClientId,
     address: String,
     mut requests: Streaming<ConsumeRequest>,
-    responses: Responses<ConsumeResponse>,
+    responses: Responses<(ConsumeResponse, u64)>,
     format: Arc<OnceLock<Format>>,
 ) {
     let mut request = match requests.message().await {
@@ -108,16 +106,17 @@ impl Writer {
     async fn next(&mut self) -> Option<Result<ConsumeResponse, Error>> {
         let mut response = ConsumeResponse::default();
         if self.to_unpack.is_empty() {
-            response = match self.outgoing.recv().await? {
+            let cost;
+            (response, cost) = match self.outgoing.recv().await? {
                 Ok(response) => response,
                 Err(error) => return Some(Err(error)),
             };
-            self.note_drained(response.encoded_len());
+            self.note_drained(cost);
         }
         let format = self.format.get().copied().unwrap_or_default();
         if !format.packed {
             self.to_unpack.extend(response.batches.drain(..));
-            response.deliveries = unpack(&mut self.to_unpack);
+            response.deliveries = unpack(&mut self.to_unpack, UNPACKED_BYTES);
         }
         let bytes = response.encoded_len();
         if bytes > format.max_response_bytes {
@@ -131,43 +130,11 @@ impl Writer {
     }
 
     /// The core is told in steps, so that a single message does not wake it twice.
-    fn note_drained(&mut self, bytes: usize) {
-        self.drained_bytes += bytes;
-        if self.drained_bytes >= UNDRAINED_BYTES / 8 {
-            let (client, bytes) = (self.presence.client, std::mem::take(&mut self.drained_bytes));
-            self.presence.handle.notify(Command::Input(Input::Drained { client, bytes }));
+    fn note_drained(&mut self, cost: u64) {
+        self.drained_cost += cost;
+        if self.drained_cost >= UNDRAINED_BYTES / 8 {
+            let (client, cost) = (self.presence.client, std::mem::take(&mut self.drained_cost));
+            self.presence.handle.notify(Command::Input(Input::Drained { client, cost }));
         }
     }
-}
-
-/// Takes one response's worth of deliveries off the batches.
-fn unpack(batches: &mut VecDeque<DeliveryBatch>) -> Vec<Delivery> {
-    let (mut deliveries, mut bytes) = (Vec::new(), 0);
-    while let Some(batch) = batches.front_mut() {
-        let Some(item) = packed::items(&batch.packed).next() else {
-            batches.pop_front();
-            continue;
-        };
-        bytes += item.packed_len + batch.destination.len() + DELIVERY_OVERHEAD_BYTES;
-        if bytes > UNPACKED_BYTES && !deliveries.is_empty() {
-            break;
-        }
-        // The producer's broker has checked them.
-        let properties = item.decode_properties().unwrap_or_default();
-        let (body_len, packed_len) = (item.body.len(), item.packed_len);
-        deliveries.push(Delivery {
-            id: message_id(batch.series, batch.first_sequence),
-            destination: batch.destination.clone(),
-            body: batch.packed.split_to(packed_len).split_off(packed_len - body_len),
-            headers: properties.headers,
-            options: properties.options,
-            transient: batch.transient,
-            published_at: Some(timestamp(batch.published_at_ms)),
-            token: String::new(),
-            redelivered: batch.redelivered,
-            delivery_count: batch.delivery_count,
-        });
-        batch.first_sequence = batch.first_sequence.wrapping_add(1);
-    }
-    deliveries
 }

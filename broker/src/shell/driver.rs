@@ -3,42 +3,62 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::{
+    task::{spawn_blocking, yield_now},
+    time::{Instant, sleep},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Clock,
     bridge::Bridges,
     clients::Clients,
     data_dir::DataDir,
     handle::{Command, Handle, Inbox, unavailable},
 };
-use crate::core::{Failure, Input, Supervisor, Wiring};
+use crate::{
+    core::{Fatal, Input, Store, Supervisor, Wiring},
+    home::Policy,
+    store::{Disk, Folder},
+};
 
 const COMMANDS_PER_TURN: usize = 256;
 const STATUS_EVERY_MS: u64 = 50;
 const IDLE_MS: u64 = 60_000;
 /// How long a stopping broker waits for the others to acknowledge what it has sent.
 const DRAIN_MS: u64 = 1_000;
+const CLOSE_MS: u64 = 5_000;
 
 pub struct Driver {
     /// There is none until there is a plan.
     core: Option<Supervisor>,
     handle: Handle,
     data: Arc<DataDir>,
-    clock: Clock,
+    disk: Arc<dyn Disk>,
     first_life: bool,
     clients: Clients,
     bridges: Bridges,
     status_due: u64,
-    stopping_until: Option<u64>,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// The clients have been sent away, and what they sent is still going out.
+    Draining {
+        until: u64,
+    },
+    /// The log is writing its last.
+    Closing {
+        until: u64,
+    },
 }
 
 impl Driver {
     pub fn new(
         handle: Handle,
         data: Arc<DataDir>,
-        clock: Clock,
+        disk: Folder,
         first_life: bool,
         stored: Option<Wiring>,
     ) -> Self {
@@ -52,11 +72,11 @@ impl Driver {
             bridges: Bridges::new(handle.clone()),
             handle,
             data,
-            clock,
+            disk: Arc::new(disk),
             first_life,
             clients: Clients::default(),
             status_due: 0,
-            stopping_until: None,
+            phase: Phase::Serving,
         }
     }
 
@@ -64,44 +84,73 @@ impl Driver {
         self.drive(inbox, stop).await.map_err(|failure| failure.to_string())
     }
 
-    async fn drive(&mut self, mut inbox: Inbox, stop: CancellationToken) -> Result<(), Failure> {
+    async fn drive(&mut self, mut inbox: Inbox, stop: CancellationToken) -> Result<(), Fatal> {
         let mut commands = Vec::new();
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
         let mut stopped = std::pin::pin!(stop.cancelled());
-        let mut timer_at = 0;
+        let (mut timer_at, mut has_more) = (0, false);
         loop {
             tokio::select! {
                 biased;
-                () = &mut stopped, if self.stopping_until.is_none() => self.begin_stopping()?,
+                () = &mut stopped, if self.phase == Phase::Serving => self.begin_stopping()?,
                 _ = inbox.recv_many(&mut commands, COMMANDS_PER_TURN) => {}
+                () = yield_now(), if has_more => {}
                 () = &mut timer => timer_at = 0,
             }
-            let now = self.clock.now();
+            let mut now = self.handle.clock.now();
             for (command, _permit) in commands.drain(..) {
+                if let Command::Plan(wiring) = &command {
+                    self.start_core(wiring).await?;
+                    now = self.handle.clock.now();
+                }
                 self.obey(command, now)?;
             }
             let deadline = self.finish_turn(now)?;
-            let is_busy = || self.core.as_ref().is_some_and(Supervisor::is_busy);
-            if self.stopping_until.is_some_and(|until| now >= until || !is_busy()) {
-                return Ok(());
+            has_more = deadline <= now;
+            match (self.phase, &mut self.core) {
+                (Phase::Serving, _) => {}
+                (_, None) => return Ok(()),
+                (Phase::Draining { until }, Some(core))
+                    if now >= until || !core.is_busy() && !core.is_writing() =>
+                {
+                    core.shut_down()?;
+                    (self.phase, has_more) = (Phase::Closing { until: now + CLOSE_MS }, true);
+                }
+                (Phase::Closing { until }, Some(core)) if now >= until || !core.is_writing() => {
+                    return Ok(());
+                }
+                _ => {}
             }
-            if deadline != timer_at {
+            if deadline != timer_at && !has_more {
                 timer_at = deadline;
-                timer
-                    .as_mut()
-                    .reset(Instant::now() + Duration::from_millis(deadline.saturating_sub(now)));
+                timer.as_mut().reset(Instant::now() + Duration::from_millis(deadline - now));
             }
         }
     }
 
-    fn begin_stopping(&mut self) -> Result<(), Failure> {
-        let now = self.clock.now();
-        self.stopping_until = Some(now + DRAIN_MS);
+    /// The first plan says who this broker is, and so lets it open its store.
+    async fn start_core(&mut self, wiring: &Wiring) -> Result<(), Fatal> {
+        if let Some(core) = &self.core {
+            let is_the_same = core.wiring().me() == wiring.me();
+            return if is_the_same { Ok(()) } else { Err(Fatal::NewIdentity) };
+        }
+        let (disk, policy) = (self.disk.clone(), Policy::new(wiring.plan(), wiring.me()));
+        let opened = spawn_blocking(move || Store::open(disk, fastrand::u64(1..), policy)).await;
+        let store =
+            opened.unwrap_or_else(|failed| std::panic::resume_unwind(failed.into_panic()))?;
+        let (incarnation, now) = (self.handle.status.borrow().incarnation, self.handle.clock.now());
+        self.core = Some(Supervisor::new(wiring.clone(), store, incarnation, self.first_life, now));
+        Ok(())
+    }
+
+    fn begin_stopping(&mut self) -> Result<(), Fatal> {
+        let now = self.handle.clock.now();
+        self.phase = Phase::Draining { until: now + DRAIN_MS };
         let dismissed = self.clients.dismiss("the broker is stopping", |_| true);
         dismissed.into_iter().try_for_each(|client| self.feed(Input::Disconnected { client }, now))
     }
 
-    fn obey(&mut self, command: Command, now: u64) -> Result<(), Failure> {
+    fn obey(&mut self, command: Command, now: u64) -> Result<(), Fatal> {
         match command {
             Command::Input(input) => {
                 if let Input::Disconnected { client } = input {
@@ -112,7 +161,7 @@ impl Driver {
             Command::Open { outlet, .. } if self.core.is_none() => {
                 outlet.fail(unavailable("the broker has no plan from the operator yet"));
             }
-            Command::Open { outlet, .. } if self.stopping_until.is_some() => {
+            Command::Open { outlet, .. } if self.phase != Phase::Serving => {
                 outlet.fail(unavailable("the broker is stopping"));
             }
             Command::Open { client, outlet, input } => {
@@ -134,37 +183,30 @@ impl Driver {
     }
 
     /// Effects are carried out at once, so that a restart dismisses only the clients before it.
-    fn feed(&mut self, input: Input, now: u64) -> Result<(), Failure> {
+    fn feed(&mut self, input: Input, now: u64) -> Result<(), Fatal> {
         let Some(core) = &mut self.core else { return Ok(()) };
         core.handle(input, now)?;
         core.take_effects().into_iter().for_each(|effect| self.clients.carry_out(core, effect));
         Ok(())
     }
 
-    fn take_plan(&mut self, wiring: Wiring, now: u64) -> Result<(), Failure> {
+    fn take_plan(&mut self, wiring: Wiring, now: u64) -> Result<(), Fatal> {
         tracing::info!(epoch = wiring.plan().epoch, "a plan is in force");
-        // Removed and added again under one name, it is a new broker to the others.
-        if self.core.take_if(|core| core.wiring().me() != wiring.me()).is_some() {
-            self.clients.dismiss("the broker has a new identity", |_| true);
-            self.bridges = Bridges::new(self.handle.clone());
-        }
         let shared = Arc::new(wiring.clone());
         self.handle.status.send_modify(|status| status.wiring = Some(shared.clone()));
         for peer in self.bridges.follow(shared) {
             self.feed(Input::Bridge { peer, up: false }, now)?;
         }
-        if self.core.is_some() {
-            return self.feed(Input::Plan(wiring.into()), now);
-        }
-        let incarnation = self.handle.status.borrow().incarnation;
-        self.core = Some(Supervisor::new(wiring, incarnation, self.first_life, now));
-        Ok(())
+        self.feed(Input::Plan(wiring.into()), now)
     }
 
     /// Returns when the next turn is due.
-    fn finish_turn(&mut self, now: u64) -> Result<u64, Failure> {
+    fn finish_turn(&mut self, now: u64) -> Result<u64, Fatal> {
         let Some(core) = &mut self.core else { return Ok(now + IDLE_MS) };
-        core.poll(now)?;
+        if let Some(job) = core.poll(now)? {
+            let handle = self.handle.clone();
+            spawn_blocking(move || handle.notify(Command::Input(Input::Written(job.run()))));
+        }
         core.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
         core.take_effects().into_iter().for_each(|effect| self.clients.carry_out(core, effect));
         if now < self.status_due {
@@ -175,7 +217,7 @@ impl Driver {
         self.handle.status.send_if_modified(|status| {
             if std::mem::replace(&mut status.incarnation, incarnation) != incarnation {
                 let data = self.data.clone();
-                tokio::task::spawn_blocking(move || data.save_incarnation(incarnation));
+                spawn_blocking(move || data.save_incarnation(incarnation));
             }
             std::mem::replace(&mut status.report, report.clone()) != report
         });

@@ -14,8 +14,16 @@ use spanmq_api::{
 };
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use super::{consume, handle::Handle, produce};
-use crate::core::unsupported;
+use super::{
+    consume,
+    handle::Handle,
+    home_call::{call, deliveries, mismatched},
+    produce,
+};
+use crate::relay::{Call, Reply};
+
+/// Keeps a response of small messages under what generated stubs read.
+const MAX_RECEIVED: u32 = 1_000;
 
 type Answer<T> = Result<Response<T>, Status>;
 type StreamCounts = Arc<Mutex<HashMap<Option<SocketAddr>, u32>>>;
@@ -119,19 +127,35 @@ impl Broker for Front {
         Ok(Response::new(v1::PublishResponse { id }))
     }
 
-    async fn receive(&self, _: Request<v1::ReceiveRequest>) -> Answer<v1::ReceiveResponse> {
-        Err(unsupported("queues").into())
+    async fn receive(
+        &self,
+        mut request: Request<v1::ReceiveRequest>,
+    ) -> Answer<v1::ReceiveResponse> {
+        let _seat = self.seat(&request)?;
+        request.get_mut().max_messages = request.get_ref().max_messages.min(MAX_RECEIVED);
+        let Reply::Received(batches) = call(&self.handle, request, Call::Receive).await? else {
+            return Err(mismatched());
+        };
+        Ok(Response::new(v1::ReceiveResponse { deliveries: deliveries(batches) }))
     }
 
-    async fn ack(&self, _: Request<v1::AckRequest>) -> Answer<v1::AckResponse> {
-        Err(unsupported("queues").into())
+    async fn ack(&self, request: Request<v1::AckRequest>) -> Answer<v1::AckResponse> {
+        let _seat = self.seat(&request)?;
+        call(&self.handle, request, Call::Ack).await?;
+        Ok(Response::new(v1::AckResponse {}))
     }
 
-    async fn nack(&self, _: Request<v1::NackRequest>) -> Answer<v1::NackResponse> {
-        Err(unsupported("queues").into())
+    async fn nack(&self, request: Request<v1::NackRequest>) -> Answer<v1::NackResponse> {
+        let _seat = self.seat(&request)?;
+        call(&self.handle, request, Call::Nack).await?;
+        Ok(Response::new(v1::NackResponse {}))
     }
 
-    async fn commit(&self, _: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {
-        Err(unsupported("transactions").into())
+    async fn commit(&self, request: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {
+        let _seat = self.seat(&request)?;
+        let Reply::Committed(response) = call(&self.handle, request, Call::Commit).await? else {
+            return Err(mismatched());
+        };
+        Ok(Response::new(response))
     }
 }

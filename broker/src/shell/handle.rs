@@ -8,7 +8,7 @@ use std::sync::{
 use spanmq_api::{Error, Reason, internal::v1::Report};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use super::{bridge::BridgeCommand, clients::Outlet};
+use super::{Clock, bridge::BridgeCommand, clients::Outlet};
 use crate::core::{ClientId, Input, Wiring};
 
 /// Requests and frames that may wait for the core. All else in its inbox is a few notices for
@@ -47,16 +47,17 @@ pub struct Handle {
     commands: mpsc::UnboundedSender<(Command, Option<OwnedSemaphorePermit>)>,
     permits: Arc<Semaphore>,
     next_id: Arc<AtomicU64>,
+    pub clock: Clock,
     pub status: watch::Sender<Status>,
 }
 
 impl Handle {
-    pub fn new(incarnation: u64) -> (Self, Inbox) {
+    pub fn new(clock: Clock, incarnation: u64) -> (Self, Inbox) {
         let (commands, inbox) = mpsc::unbounded_channel();
         let status =
             watch::Sender::new(Status { incarnation, wiring: None, report: Report::default() });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
-        (Self { commands, permits, next_id: Arc::default(), status }, inbox)
+        (Self { commands, permits, next_id: Arc::default(), clock, status }, inbox)
     }
 
     pub fn new_id(&self) -> u64 {

@@ -9,8 +9,10 @@ mod data_dir;
 mod driver;
 mod front;
 mod handle;
+mod home_call;
 mod produce;
 mod server;
+mod unpack;
 
 use std::{
     io,
@@ -22,7 +24,10 @@ use std::{
 use tokio::{net::TcpListener, task::JoinSet};
 
 use self::{data_dir::DataDir, driver::Driver, handle::Handle};
-use crate::core::{PlanError, Wiring};
+use crate::{
+    core::{PlanError, Wiring},
+    store::Folder,
+};
 
 /// Who a broker is, and where it listens and keeps its files.
 #[derive(Clone, Debug)]
@@ -51,8 +56,8 @@ pub enum RunError {
     Data { path: PathBuf, problem: String },
     #[error("the operator's address {0:?} is not HOST:PORT")]
     ControlAddress(String),
-    #[error("the broker gave up: {0}")]
-    GaveUp(String),
+    #[error("{0}")]
+    Stopped(String),
 }
 
 /// Milliseconds since the Unix epoch, which never step back within one run.
@@ -79,6 +84,8 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
         .map_err(|_| RunError::ControlAddress(config.control.clone()))?;
     let data = Arc::new(DataDir::open(&config.data)?);
     let wiring = stored_wiring(&data, &config)?;
+    let disk = Folder::open(&config.data.join("log"))
+        .map_err(|error| RunError::Stopped(error.to_string()))?;
     let clients = listen(&config.listen, "--listen").await?;
     let peers = listen(&config.peer_listen, "--peer-listen").await?;
 
@@ -89,12 +96,12 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     data.save_incarnation(incarnation);
     tracing::info!(name = config.name, network = config.network, config.listen, "broker started");
 
-    let (handle, inbox) = Handle::new(incarnation);
+    let (handle, inbox) = Handle::new(clock, incarnation);
     let mut tasks = JoinSet::new();
     tasks.spawn(server::serve_clients(clients, handle.clone()));
     tasks.spawn(server::serve_peers(peers, handle.clone()));
     tasks.spawn(control::attach_for_ever(operator, config, handle.clone(), data.clone()));
-    let driver = Driver::new(handle, data, clock, last_incarnation.is_none(), wiring);
+    let driver = Driver::new(handle, data, disk, last_incarnation.is_none(), wiring);
     let stop = tokio_util::sync::CancellationToken::new();
     // A task of its own, so that it takes turns with the connections that feed it.
     let mut driver = tokio::spawn(driver.run(inbox, stop.clone()));
@@ -106,7 +113,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
             driver.await
         }
     };
-    ended.unwrap_or_else(|panic| Err(panic.to_string())).map_err(RunError::GaveUp)
+    ended.unwrap_or_else(|panic| Err(panic.to_string())).map_err(RunError::Stopped)
 }
 
 fn stored_wiring(data: &DataDir, config: &Config) -> Result<Option<Wiring>, RunError> {

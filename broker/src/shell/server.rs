@@ -73,7 +73,7 @@ async fn try_serve_clients(
     set_health(ServingStatus::NotServing).await;
     let mut status = handle.status.subscribe();
     let become_healthy = async {
-        let _ = status.wait_for(|status| status.wiring.is_some()).await.map(drop);
+        let _ = status.wait_for(|status| status.report.epoch > 0).await.map(drop);
         set_health(ServingStatus::Serving).await;
         Ok(())
     };

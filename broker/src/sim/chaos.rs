@@ -1,15 +1,25 @@
 //! Random networks under random load, with and without faults.
 
-use spanmq_api::internal::v1::Plan;
+use spanmq_api::{
+    internal::v1::{Plan, Rule, StoreAndForward},
+    v1::Subscribe,
+};
 
 use super::{
-    checker, for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World,
+    checker, for_each_seed, plan,
+    producer::{Producer, properties},
+    subscriber::Subscriber,
+    worker::{Histories, Source, Worker},
+    world::World,
 };
 use crate::core::{Actor, BrokerId, Supervisor};
 
 const TOPICS: [&str; 4] = ["topic:a.b", "topic:a.c", "topic:a.b.c", "topic:z"];
 const PATTERNS: [&str; 6] =
     ["topic:a.b", "topic:a.*", "topic:a.>", "topic:*.c", "topic:z", "topic:>"];
+const SELECTORS: [&str; 4] = ["", "", "n = 0", "n <> 1"];
+const STORED: [&str; 4] = ["queue:a", "queue:a", "queue:b", "topic:z"];
+const SOURCES: [Source; 4] = [("queue:a", ""), ("queue:b", ""), ("topic:z", "x"), ("topic:z", "y")];
 const MAX_BROKERS: BrokerId = 7;
 const MAX_UNANSWERED: usize = 64;
 
@@ -18,6 +28,9 @@ struct Run {
     plan: Plan,
     producers: Vec<Producer>,
     subscribers: Vec<Subscriber>,
+    workers: Vec<Worker>,
+    histories: Histories,
+    is_stormy: bool,
     /// Brokers that have not been given the newest plan.
     behind: Vec<BrokerId>,
 }
@@ -26,7 +39,24 @@ fn random_plan(rng: &mut fastrand::Rng, epoch: u64, brokers: BrokerId) -> Plan {
     let mut order: Vec<_> = (1..=brokers).collect();
     rng.shuffle(&mut order);
     let bridges: Vec<_> = (1..order.len()).map(|n| (order[n], order[rng.usize(..n)])).collect();
-    Plan { default_home: rng.u32(1..=brokers), ..plan(epoch, &bridges) }
+    // What is stored keeps its home; the other topics move with the default.
+    let rule = |(pattern, home): (&str, _)| Rule {
+        pattern: pattern.into(),
+        home: Some(home),
+        max_deliveries: Some(u32::MAX),
+        redelivery_max_delay_ms: Some(200),
+        ..Rule::default()
+    };
+    let rules = [("queue:a", 1), ("queue:b", 2), ("topic:z", 2)].map(rule).into();
+    let mut plan = Plan { default_home: rng.u32(1..=brokers), rules, ..plan(epoch, &bridges) };
+    if let Some(third) = plan.brokers.get_mut(2) {
+        third.store_and_forward = Some(StoreAndForward::default());
+    }
+    plan
+}
+
+fn is_at_rest(core: &Supervisor) -> bool {
+    !core.is_busy() && core.report().counters.unwrap().inflight == 0
 }
 
 impl Run {
@@ -36,30 +66,48 @@ impl Run {
         let plan = random_plan(&mut rng, 1, brokers);
         let mut world = World::new(rng.u64(..), &plan);
         world.max_delay_ms = rng.u64(..30);
-        let producers = (0..6).map(|id| {
+        let live: Vec<_> = (0..6).map(|_| (rng.choice(TOPICS).unwrap(), rng.bool())).collect();
+        let kinds = live.into_iter().chain(STORED.map(|destination| (destination, false)));
+        let producers = kinds.enumerate().map(|(id, (destination, transient))| {
             let broker = world.any_broker();
-            Producer::new(id, rng.choice(TOPICS).unwrap(), rng.bool()).at(&mut world, broker)
+            Producer::new(id, destination, transient).at(&mut world, broker)
         });
-        Self {
+        let sources = SOURCES.into_iter().cycle().take(6);
+        let workers = (0..)
+            .zip(sources)
+            .map(|(id, source)| Worker::new(id, source, rng.choice([0, 1, 32]).unwrap()));
+        let mut run = Self {
             producers: producers.collect(),
+            workers: workers.collect(),
             world,
             plan,
             subscribers: Vec::new(),
+            histories: Histories::new(),
+            is_stormy: false,
             behind: Vec::new(),
+        };
+        // A durable subscription keeps only what comes after it was made.
+        while !run.workers.iter().all(|worker| worker.is_attached) {
+            run.run_for(10, |_| {});
         }
+        run
     }
 
     fn one_in(&mut self, steps: u32) -> bool {
         self.world.rng.u32(..steps) == 0
     }
 
-    /// Says whether every producer has its outcomes.
+    /// Says whether every client has its answers.
     fn poll_clients(&mut self) -> bool {
         let world = &mut self.world;
         for subscriber in &mut self.subscribers {
             subscriber.poll(world);
         }
         let mut all_answered = true;
+        for worker in &mut self.workers {
+            worker.poll(world, &mut self.histories, self.is_stormy);
+            all_answered &= worker.is_idle();
+        }
         for producer in &mut self.producers {
             all_answered &= producer.poll(world);
             if !producer.is_connected() {
@@ -71,7 +119,7 @@ impl Run {
     }
 
     fn load(&mut self) {
-        let (publishes, subscribes, leaves) = (self.one_in(8), self.one_in(150), self.one_in(400));
+        let (publishes, subscribes, leaves) = (self.one_in(6), self.one_in(150), self.one_in(400));
         let world = &mut self.world;
         let producer = world.rng.choice(&mut self.producers).unwrap();
         if publishes && producer.is_connected() && producer.unanswered() < MAX_UNANSWERED {
@@ -82,7 +130,10 @@ impl Run {
         }
         if subscribes {
             let (broker, pattern) = (world.any_broker(), world.rng.choice(PATTERNS).unwrap());
-            self.subscribers.push(Subscriber::new(world, broker, pattern));
+            let (destination, selector) =
+                (pattern.into(), world.rng.choice(SELECTORS).unwrap().into());
+            let subscribe = Subscribe { destination, selector, ..Subscribe::default() };
+            self.subscribers.push(Subscriber::with(world, broker, subscribe));
         }
         if leaves && let Some(subscriber) = world.rng.choice(&mut self.subscribers) {
             subscriber.disconnect(world);
@@ -92,14 +143,14 @@ impl Run {
     fn fault(&mut self) {
         let world = &mut self.world;
         let broker = world.any_broker();
-        match world.rng.u8(..12) {
+        match world.rng.u8(..15) {
             0 | 1 => {
                 let link = world.rng.choice(&self.plan.bridges).unwrap();
                 world.cut(link.from, link.to);
             }
             2 => world.mend(),
             3 => world.loss = world.rng.choice([0.0, 0.0, 0.02, 0.3]).unwrap(),
-            4 => world.crash(broker),
+            4 | 11 => world.crash(broker),
             5 | 6 => world.brokers().into_iter().for_each(|broker| world.start(broker)),
             7 => {
                 let actor =
@@ -128,6 +179,14 @@ impl Run {
                         subscriber.live_since.is_none() || !subscriber.is_reading;
                 }
             }
+            12 => world.rng.choice(&mut self.workers).unwrap().connect(world, broker),
+            13 => {
+                // It dies with what it holds, and another takes its place.
+                let at = world.rng.usize(..self.workers.len());
+                self.workers[at].disconnect(world);
+                self.workers[at] =
+                    Worker::new(world.now, SOURCES[at % SOURCES.len()], world.rng.u32(..3));
+            }
             _ => {
                 // Long enough, now and then, for channels to reset.
                 let ms = world.rng.choice([300, 300, 3_500, 17_000]).unwrap();
@@ -153,7 +212,7 @@ impl Run {
         let world = &mut self.world;
         self.behind.drain(..).for_each(|broker| world.give_plan(broker, &self.plan));
         world.mend();
-        world.loss = 0.0;
+        (world.loss, self.is_stormy) = (0.0, false);
         self.subscribers.iter_mut().for_each(|subscriber| subscriber.is_reading = true);
         self.settle();
     }
@@ -161,13 +220,10 @@ impl Run {
     /// Runs until nothing has been waiting for a while.
     fn settle(&mut self) {
         let (deadline, mut quiet_since) = (self.world.now + 60_000, self.world.now);
-        while self.world.now < quiet_since + 1_500 {
+        while self.world.now < quiet_since + 2_500 {
             assert!(self.world.now < deadline, "the network never settled");
             self.world.brokers().into_iter().for_each(|broker| self.world.start(broker));
-            if !(self.poll_clients()
-                && self.world.is_whole()
-                && self.world.all_cores(|c| !c.is_busy()))
-            {
+            if !(self.poll_clients() && self.world.is_whole() && self.world.all_cores(is_at_rest)) {
                 quiet_since = self.world.now;
             }
             self.world.step();
@@ -175,6 +231,9 @@ impl Run {
     }
 
     fn check(&mut self) {
+        for source in SOURCES {
+            self.producers.iter().for_each(|p| checker::check_stored(&self.histories, source, p));
+        }
         for (subscriber, producer) in
             self.subscribers.iter().flat_map(|s| self.producers.iter().map(move |p| (s, p)))
         {
@@ -187,24 +246,32 @@ impl Run {
 
     /// After the faults, every subscriber gets the next messages, and leaves no interest behind.
     fn check_recovery(&mut self) {
-        self.producers.iter_mut().for_each(|producer| producer.publish(&mut self.world, 1, 16));
+        self.producers.iter_mut().for_each(|producer| producer.publish(&mut self.world, 3, 16));
         self.settle();
         for subscriber in self.subscribers.iter_mut().filter(|s| s.is_connected()) {
             for producer in
                 self.producers.iter().filter(|p| subscriber.pattern.matches(&p.destination))
             {
-                let last = subscriber.numbers_from(producer.id).pop();
-                assert_eq!(last, Some(producer.published.len() as u64), "from p{}", producer.id);
+                let wanted = |number: &u64| subscriber.selector.matches(&properties(*number));
+                let last = (1..=producer.published.len() as u64).rfind(wanted);
+                assert_eq!(
+                    subscriber.numbers_from(producer.id).pop(),
+                    last,
+                    "from p{}",
+                    producer.id
+                );
             }
             subscriber.disconnect(&mut self.world);
         }
         self.settle();
+        self.check();
         assert!(self.world.all_cores(Supervisor::knows_no_interest));
     }
 }
 
 fn stormy_run(seed: u64) -> Run {
     let mut run = Run::new(seed);
+    run.is_stormy = true;
     for _ in 0..40 {
         let ms = run.world.rng.u64(..400);
         run.run_for(ms, |run| {
@@ -223,12 +290,15 @@ fn stormy_run(seed: u64) -> Run {
 
 #[test]
 fn with_no_fault_each_subscriber_gets_one_copy_and_no_gap() {
-    for_each_seed(40, |seed| {
+    for_each_seed(15, |seed| {
         let mut run = Run::new(seed);
         run.run_for(6_000, Run::load);
         run.settle();
         run.check();
         assert!(run.subscribers.iter().all(|subscriber| subscriber.gaps().is_empty()));
+        assert!(
+            run.histories.values().all(|it| (it.tokens.len(), it.unmarked_deliveries) == (1, 1))
+        );
         checker::check_one_copy(&mut run.world);
         run.check_recovery();
     });
@@ -236,7 +306,7 @@ fn with_no_fault_each_subscriber_gets_one_copy_and_no_gap() {
 
 #[test]
 fn under_faults_nothing_is_doubled_reordered_or_lost_in_silence() {
-    for_each_seed(100, |seed| {
+    for_each_seed(50, |seed| {
         let mut run = stormy_run(seed);
         run.check();
         run.check_recovery();

@@ -1,8 +1,11 @@
 //! The promises, checked against what simulated clients saw.
 
+use spanmq_api::Pattern;
+
 use super::{
-    producer::Producer,
+    producer::{Producer, properties},
     subscriber::{Seen, Subscriber},
+    worker::{Histories, Source},
     world::World,
 };
 
@@ -44,7 +47,10 @@ pub fn check_no_silent_loss(subscriber: &Subscriber, producer: &Producer) {
     for (place, number) in arrivals.chain([end]) {
         for missing in last_number + 1..number {
             let published = &producer.published[missing as usize - 1];
-            if published.is_confirmed && published.at > live_since {
+            if published.is_confirmed
+                && published.at > live_since
+                && subscriber.selector.matches(&properties(missing))
+            {
                 let places = if has_one_path { last_place..place } else { 0..end.0 };
                 let gap = latest_gap(&subscriber.seen[places]);
                 assert!(
@@ -56,5 +62,31 @@ pub fn check_no_silent_loss(subscriber: &Subscriber, producer: &Producer) {
             }
         }
         (last_place, last_number) = (place, number);
+    }
+}
+
+/// Each confirmed message was delivered from one place in the queue, behind the message before
+/// it. Only its first delivery was unmarked, and no two had one token.
+pub fn check_stored(histories: &Histories, source: Source, producer: &Producer) {
+    if producer.transient || !source.0.parse::<Pattern>().unwrap().matches(&producer.destination) {
+        return;
+    }
+    let mut last_offset = None;
+    for (number, published) in (1..).zip(&producer.published) {
+        let what = format!("message {number} of p{} from {source:?}", producer.id);
+        assert!(published.is_confirmed, "{what} was never confirmed");
+        let Some(history) = histories.get(&(source, (producer.id, number))) else {
+            panic!("{what} was never delivered");
+        };
+        let offset = Some(history.tokens[0].offset);
+        assert!(
+            history.tokens.iter().all(|it| Some(it.offset) == offset),
+            "{what} was stored twice"
+        );
+        assert!(std::mem::replace(&mut last_offset, offset) < offset, "{what} is out of order");
+        assert!(history.unmarked_deliveries <= 1, "{what} came again unmarked");
+        let leases: std::collections::BTreeSet<_> =
+            history.tokens.iter().map(|it| it.lease).collect();
+        assert_eq!(leases.len(), history.tokens.len(), "{what} came twice under one token");
     }
 }

@@ -4,10 +4,12 @@
 
 mod chaos;
 mod checker;
+mod node;
 mod producer;
 mod routing_tests;
 mod subscriber;
 mod supervision_tests;
+mod worker;
 mod world;
 
 use std::{env, panic};
@@ -22,8 +24,12 @@ use crate::core::BrokerId;
 /// A plan over brokers `b1`, `b2`…, with these bridges and `b1` as the home.
 pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
     let count = bridges.iter().map(|(from, to)| *from.max(to)).max().unwrap_or(1);
-    let broker =
-        |id| PlannedBroker { id, name: format!("b{id}"), peer_address: format!("b{id}:7401") };
+    let broker = |id| PlannedBroker {
+        id,
+        name: format!("b{id}"),
+        peer_address: format!("b{id}:7401"),
+        store_and_forward: None,
+    };
     Plan {
         format: PLAN_FORMAT,
         network: "sim/net".into(),

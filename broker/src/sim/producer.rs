@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use spanmq_api::{
     Destination, packed,
-    v1::{Batch, OpenProducer, ProduceRequest, Properties},
+    v1::{Batch, HeaderValue, OpenProducer, ProduceRequest, Properties, header_value::Value},
 };
 
 use super::world::World;
@@ -24,6 +24,8 @@ pub struct Producer {
     /// Message `n` is at `n - 1`.
     pub published: Vec<Published>,
     pub connections: u32,
+    /// What the first broker to answer said.
+    pinned_to: Option<String>,
     client: Option<ClientId>,
     unanswered: VecDeque<u64>,
 }
@@ -34,6 +36,12 @@ pub fn read_body(body: &[u8]) -> (usize, u64) {
     (word(0) as usize, word(8))
 }
 
+/// The header `n` is the message's number, modulo 3.
+pub fn properties(number: u64) -> Properties {
+    let n = HeaderValue { value: Some(Value::Integer((number % 3) as i64)) };
+    Properties { headers: [("n".into(), n)].into(), options: None }
+}
+
 impl Producer {
     pub fn new(id: usize, destination: &str, transient: bool) -> Self {
         Self {
@@ -42,6 +50,7 @@ impl Producer {
             transient,
             published: Vec::new(),
             connections: 0,
+            pinned_to: None,
             client: None,
             unanswered: VecDeque::new(),
         }
@@ -63,13 +72,21 @@ impl Producer {
     /// Leaves any earlier connection open, as a client does whose network has failed.
     pub fn connect(&mut self, world: &mut World, broker: BrokerId) {
         let connected = |client| Input::ProducerConnected { client, address: String::new() };
+        world.abandoned.extend(self.client);
         self.client = world.connect(broker, connected);
         self.connections += 1;
-        let open = OpenProducer { producer_id: format!("p{}", self.id), ..OpenProducer::default() };
+        let open = OpenProducer {
+            producer_id: format!("p{}", self.id),
+            resumed: self.pinned_to.is_some(),
+            pinned_to: self.pinned_to.clone().unwrap_or_default(),
+            ..OpenProducer::default()
+        };
         self.request(world, ProduceRequest { open: Some(open), ..ProduceRequest::default() });
         if self.transient {
             self.unanswered.clear();
         }
+        // As a real client does, it sends nothing until it knows whether it is pinned.
+        self.read(world);
         let mut again: &[u64] = &Vec::from(self.unanswered.clone());
         while !again.is_empty() {
             let batch = again.split_off(..world.rng.usize(1..=again.len())).unwrap();
@@ -95,7 +112,7 @@ impl Producer {
         for number in numbers {
             let mut body = [self.id as u64, *number].map(u64::to_le_bytes).concat();
             body.resize(self.published[*number as usize - 1].body_bytes.max(body.len()), 0);
-            packed::push(&mut buffer, &Properties::default(), &body);
+            packed::push(&mut buffer, &properties(*number), &body);
         }
         let batch = Batch {
             destination: self.destination.to_string(),
@@ -115,6 +132,11 @@ impl Producer {
 
     /// Reads its outcomes, and says whether it has them all.
     pub fn poll(&mut self, world: &mut World) -> bool {
+        self.read(world);
+        self.unanswered.is_empty()
+    }
+
+    fn read(&mut self, world: &mut World) {
         for effect in self.client.map(|client| world.receive(client)).unwrap_or_default() {
             let Effect::Produced { response, .. } = effect else {
                 let Effect::Close { error: Some(error), .. } = effect else { panic!("{effect:?}") };
@@ -122,6 +144,9 @@ impl Producer {
                 self.client = None;
                 break;
             };
+            if let Some(opened) = response.opened {
+                self.pinned_to.get_or_insert(opened.pinned_to);
+            }
             for outcome in response.batch_outcomes {
                 assert_eq!(outcome.refusal, None);
                 for number in
@@ -132,6 +157,5 @@ impl Producer {
                 }
             }
         }
-        self.unanswered.is_empty()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use spanmq_api::{
     internal::v1::{Lane, Packet, PacketKind, Plan, Target},
-    v1::GapReason,
+    v1::{ConsumeRequest, GapReason, Pull, Settle, Subscribe},
 };
 
 use super::{checker, plan, producer::Producer, subscriber::Subscriber, world::World};
@@ -52,6 +52,55 @@ fn a_message_goes_only_toward_its_home_or_a_subscriber() {
         assert_eq!(crossed, expected.into_iter().collect());
         assert_eq!(wanting.numbers_from(0), [1]);
     }
+}
+
+#[test]
+fn what_no_selector_wants_crosses_no_bridge_toward_it() {
+    let mut world = hub_and_spoke();
+    let [mut c, mut d] = [(3, "n = 0"), (4, "n = 1")].map(|(broker, selector)| {
+        let (destination, selector) = ("topic:a".into(), selector.into());
+        Subscriber::with(
+            &mut world,
+            broker,
+            Subscribe { destination, selector, ..Subscribe::default() },
+        )
+    });
+    let mut producer = Producer::new(0, "topic:a", true).at(&mut world, 1);
+    run(&mut world, 200, &mut producer, &mut [&mut c, &mut d]);
+    producer.publish(&mut world, 6, 16);
+    run(&mut world, 200, &mut producer, &mut [&mut c, &mut d]);
+    assert_eq!([c.numbers_from(0), d.numbers_from(0)], [[3, 6], [1, 4]]);
+    assert_eq!([1, 2, 3, 4].map(|broker| world.counters(broker).enqueue), [6, 4, 2, 2]);
+}
+
+#[test]
+fn a_live_subscriber_that_confirms_or_pulls_gets_no_more_than_its_credit() {
+    let mut world = hub_and_spoke();
+    let [mut confirms, mut pulls] = [(2, true), (0, false)].map(|(prefetch, confirm)| {
+        let (destination, prefetch) = ("topic:a".into(), Some(prefetch));
+        Subscriber::with(
+            &mut world,
+            3,
+            Subscribe { destination, prefetch, confirm, ..Subscribe::default() },
+        )
+    });
+    let mut producer = Producer::new(0, "topic:a", true).at(&mut world, 1);
+    run(&mut world, 200, &mut producer, &mut [&mut confirms, &mut pulls]);
+    producer.publish(&mut world, 5, 16);
+    run(&mut world, 200, &mut producer, &mut [&mut confirms, &mut pulls]);
+    assert_eq!((confirms.numbers_from(0), pulls.numbers_from(0)), (vec![1, 2], vec![]));
+    assert_eq!((world.counters(3).inflight, world.counters(3).dequeue), (2, 0));
+
+    let settle = Some(Settle { ranges: confirms.tokens.clone(), ..Settle::default() });
+    confirms.request(&mut world, ConsumeRequest { settle, ..ConsumeRequest::default() });
+    let pull = Some(Pull { count: 1, ..Pull::default() });
+    pulls.request(&mut world, ConsumeRequest { pull, ..ConsumeRequest::default() });
+    run(&mut world, 200, &mut producer, &mut [&mut confirms, &mut pulls]);
+    assert_eq!((confirms.numbers_from(0), pulls.numbers_from(0)), (vec![1, 2, 3, 4], vec![1]));
+    assert_eq!((world.counters(3).inflight, world.counters(3).dequeue), (2, 3));
+
+    confirms.disconnect(&mut world);
+    assert_eq!(world.counters(3).inflight, 0);
 }
 
 #[test]

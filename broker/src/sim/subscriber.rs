@@ -1,12 +1,14 @@
 //! A simulated live subscriber, which writes down all that it sees.
 
-use prost::Message;
 use spanmq_api::{
-    Pattern, packed,
-    v1::{GapReason, Subscribe},
+    Pattern, Selector, packed,
+    v1::{ConsumeRequest, GapReason, Subscribe, TokenRange},
 };
 
-use super::{producer::read_body, world::World};
+use super::{
+    producer::{properties, read_body},
+    world::World,
+};
 use crate::core::{BrokerId, ClientId, Effect, Input};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +19,8 @@ pub enum Seen {
 
 pub struct Subscriber {
     pub pattern: Pattern,
+    pub selector: Selector,
+    pub tokens: Vec<TokenRange>,
     /// When its subscribe returned.
     pub live_since: Option<u64>,
     pub seen: Vec<Seen>,
@@ -27,12 +31,20 @@ pub struct Subscriber {
 
 impl Subscriber {
     pub fn new(world: &mut World, broker: BrokerId, pattern: &str) -> Self {
-        let subscribe = Box::new(Subscribe { destination: pattern.into(), ..Subscribe::default() });
+        Self::with(world, broker, Subscribe { destination: pattern.into(), ..Subscribe::default() })
+    }
+
+    pub fn with(world: &mut World, broker: BrokerId, subscribe: Subscribe) -> Self {
+        let (pattern, selector) =
+            (subscribe.destination.parse().unwrap(), subscribe.selector.parse().unwrap());
+        let subscribe = Box::new(subscribe);
         let connected =
             |client| Input::ConsumerConnected { client, address: String::new(), subscribe };
         let client = world.connect(broker, connected);
         Self {
-            pattern: pattern.parse().unwrap(),
+            pattern,
+            selector,
+            tokens: Vec::new(),
             live_since: None,
             seen: Vec::new(),
             is_reading: true,
@@ -55,14 +67,19 @@ impl Subscriber {
         self.client.take().into_iter().for_each(|client| world.disconnect(client));
     }
 
+    pub fn request(&self, world: &mut World, request: ConsumeRequest) {
+        let client = self.client.unwrap();
+        world.send(client, Input::Consume { client, request: request.into() });
+    }
+
     pub fn poll(&mut self, world: &mut World) -> &Self {
         let Some(client) = self.client.filter(|_| self.is_reading) else { return self };
         for effect in world.receive(client) {
-            let Effect::Consumed { response, .. } = effect else {
+            let Effect::Consumed { response, cost, .. } = effect else {
                 self.client = None;
                 break;
             };
-            world.send(client, Input::Drained { client, bytes: response.encoded_len() });
+            world.send(client, Input::Drained { client, cost });
             assert_eq!(
                 response.subscribed.is_some(),
                 self.live_since.is_none(),
@@ -73,10 +90,12 @@ impl Subscriber {
                 response.gap.iter().map(|gap| Seen::Gap { reason: gap.reason(), at: world.now }),
             );
             for batch in &response.batches {
+                self.tokens.extend(batch.tokens);
                 assert!(self.pattern.matches(&batch.destination.parse().unwrap()));
                 for (sequence, item) in (batch.first_sequence..).zip(packed::items(&batch.packed)) {
                     let (producer, number) = read_body(item.body);
                     assert_eq!(number, sequence, "a body keeps its ID");
+                    assert!(self.selector.matches(&properties(number)));
                     self.seen.push(Seen::Message { producer, number });
                 }
             }

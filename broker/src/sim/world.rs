@@ -9,20 +9,14 @@ use spanmq_api::{
     v1::Counters,
 };
 
+use super::node::Node;
 use crate::core::{
-    Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Input, Supervisor, Wiring, greeting,
+    Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
 };
 
 const START_MS: u64 = 1_800_000_000_000;
 const STEP_MS: u64 = 2;
 const PATIENCE_MS: u64 = 120_000;
-
-struct Node {
-    core: Option<Supervisor>,
-    plan: Plan,
-    incarnation: u64,
-    has_input: bool,
-}
 
 /// One direction of a bridge.
 struct Wire {
@@ -49,15 +43,13 @@ pub struct World {
     pub restarts: Vec<Failure>,
     /// Failures that a supervisor gave up on.
     pub exits: Vec<Failure>,
+    /// Connections that their clients have left without a word.
+    pub abandoned: Vec<ClientId>,
     nodes: BTreeMap<BrokerId, Node>,
     wires: BTreeMap<(BrokerId, BrokerId), Wire>,
     cut: BTreeSet<(BrokerId, BrokerId)>,
     connections: BTreeMap<ClientId, Connection>,
     next_client: ClientId,
-}
-
-fn wiring(plan: &Plan, broker: BrokerId) -> Wiring {
-    Wiring::new(plan.clone(), &format!("b{broker}")).unwrap()
 }
 
 impl World {
@@ -71,6 +63,7 @@ impl World {
             crossings: BTreeMap::new(),
             restarts: Vec::new(),
             exits: Vec::new(),
+            abandoned: Vec::new(),
             nodes: BTreeMap::new(),
             wires: BTreeMap::new(),
             cut: BTreeSet::new(),
@@ -109,14 +102,11 @@ impl World {
     /// A broker that is new starts now; one that is down finds the plan when it starts.
     pub fn give_plan(&mut self, broker: BrokerId, plan: &Plan) {
         let Some(node) = self.nodes.get_mut(&broker) else {
-            self.nodes.insert(
-                broker,
-                Node { core: None, plan: plan.clone(), incarnation: 0, has_input: false },
-            );
+            self.nodes.insert(broker, Node::new(broker, plan.clone()));
             return self.start(broker);
         };
         node.plan = plan.clone();
-        let wiring = wiring(plan, broker);
+        let wiring = node.wiring();
         let is_dropped = |((near, _), wire): &(&(BrokerId, BrokerId), &Wire)| {
             *near == broker && greeting::check(&wiring, &wire.greeting.0, wire.greeting.1).is_err()
         };
@@ -126,24 +116,13 @@ impl World {
     }
 
     pub fn start(&mut self, broker: BrokerId) {
-        let node = self.nodes.get_mut(&broker).unwrap();
-        if node.core.is_none() {
-            let (first_life, incarnation) =
-                (node.incarnation == 0, self.now.max(node.incarnation + 1));
-            node.core = Some(Supervisor::new(
-                wiring(&node.plan, broker),
-                incarnation,
-                first_life,
-                self.now,
-            ));
-            node.has_input = true;
-        }
+        self.nodes.get_mut(&broker).unwrap().start(self.now);
     }
 
     pub fn crash(&mut self, broker: BrokerId) {
-        let node = self.nodes.get_mut(&broker).unwrap();
-        let Some(core) = node.core.take() else { return };
-        node.incarnation = core.incarnation();
+        if !self.nodes.get_mut(&broker).unwrap().crash(&mut self.rng) {
+            return;
+        }
         self.brokers().into_iter().for_each(|peer| self.drop_bridge(broker, peer));
         self.dismiss(|connection| connection.broker == broker);
     }
@@ -154,8 +133,10 @@ impl World {
         self.drop_bridge(a, b);
     }
 
+    /// Lets bridges come up again, and brokers notice the connections that were abandoned.
     pub fn mend(&mut self) {
         self.cut.clear();
+        std::mem::take(&mut self.abandoned).into_iter().for_each(|client| self.disconnect(client));
     }
 
     fn drop_bridge(&mut self, a: BrokerId, b: BrokerId) {
@@ -219,13 +200,13 @@ impl World {
         self.nodes.get_mut(&broker).unwrap().has_input = true;
     }
 
-    fn turn(
+    fn turn<T>(
         &mut self,
         broker: BrokerId,
-        work: impl FnOnce(&mut Supervisor, u64) -> Result<(), Failure>,
-    ) {
+        work: impl FnOnce(&mut Supervisor, u64) -> Result<T, Fatal>,
+    ) -> Option<T> {
         let now = self.now;
-        let Some(core) = self.core(broker) else { return };
+        let core = self.core(broker)?;
         let outcome = work(core, now);
         for effect in core.take_effects() {
             match effect {
@@ -238,18 +219,19 @@ impl World {
                 | Effect::Consumed { client, .. }
                 | Effect::Answered { client, .. }
                 | Effect::Close { client, .. } => {
-                    self.connections
-                        .get_mut(&client)
-                        .into_iter()
-                        .zip([effect])
-                        .for_each(|(c, e)| c.inbox.push(e));
+                    if let Some(connection) = self.connections.get_mut(&client) {
+                        connection.inbox.push(effect);
+                    }
                 }
             }
         }
-        if let Err(failure) = outcome {
-            self.exits.push(failure);
-            self.crash(broker);
+        match outcome {
+            Ok(done) => return Some(done),
+            Err(Fatal::GaveUp(failure)) => self.exits.push(failure),
+            Err(fatal) => panic!("{fatal}"),
         }
+        self.crash(broker);
+        None
     }
 
     pub fn step(&mut self) {
@@ -266,10 +248,17 @@ impl World {
             }
         }
         for broker in self.brokers() {
+            let (node, now) = (self.nodes.get_mut(&broker).unwrap(), self.now);
+            if let Some((_, job)) = node.job.take_if(|(due, _)| *due <= now) {
+                self.feed(broker, Input::Written(job.run()));
+            }
             let node = self.nodes.get_mut(&broker).unwrap();
             let is_due = node.core.as_ref().is_some_and(|core| core.next_deadline() <= self.now);
             if std::mem::take(&mut node.has_input) || is_due {
-                self.turn(broker, Supervisor::poll);
+                if let Some(job) = self.turn(broker, Supervisor::poll).flatten() {
+                    let due = now + self.rng.u64(..=self.max_delay_ms);
+                    self.nodes.get_mut(&broker).unwrap().job = Some((due, job));
+                }
                 self.queue_packets(broker);
             }
         }

@@ -8,6 +8,8 @@ use std::collections::VecDeque;
 use bytes::{Bytes, BytesMut};
 use spanmq_api::{Destination, limits::MAX_FRAME_BYTES};
 
+use crate::core::stats::Count;
+
 /// Unacknowledged bytes past which a lane has no room.
 pub const WINDOW_BYTES: usize = 2 << 20;
 /// Makes the byte limits bound the number of small fragments too.
@@ -21,6 +23,14 @@ const SLOWEST_PROBE_MS: u64 = 1_000;
 pub struct Cargo {
     pub destination: Destination,
     pub messages: u32,
+    /// How leaving this broker counts.
+    pub departure: Count,
+}
+
+impl Cargo {
+    pub fn new(destination: Destination, messages: u32) -> Self {
+        Self { destination, messages, departure: Count::Forwarded }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -52,7 +62,11 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn has_room(&self) -> bool {
-        self.sent == self.buffer.len() && self.sent_bytes < WINDOW_BYTES
+        self.has_sent_all() && self.sent_bytes < WINDOW_BYTES
+    }
+
+    pub fn has_sent_all(&self) -> bool {
+        self.sent == self.buffer.len()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -190,7 +190,8 @@ impl Network {
     }
 
     /// Sends to every open channel among `brokers`. Those with room share their packets, however
-    /// large the body; the others get their own copies as credit returns.
+    /// large the body; the others get their own copies as credit returns. Whoever sends cargo has
+    /// asked for room first, and may overrun the window with the parts of one batch.
     pub fn multicast(
         &mut self,
         brokers: &[BrokerId],
@@ -198,9 +199,12 @@ impl Network {
         body: Body,
         cargo: Option<Cargo>,
     ) {
-        let open = |peer: &BrokerId| self.channels.get(peer).is_some_and(Channel::is_open);
-        let peers: Vec<_> =
-            brokers.iter().filter(|b| open(b)).map(|b| (*b, self.has_room(*b, lane))).collect();
+        let peers = brokers.iter().filter_map(|peer| {
+            let outgoing =
+                &self.channels.get(peer).filter(|c| c.is_open())?.outgoing[lane as usize];
+            Some((*peer, outgoing.has_room() || cargo.is_some() && outgoing.has_sent_all()))
+        });
+        let peers: Vec<_> = peers.collect();
         if brokers.contains(&self.me()) {
             self.looped_bytes += body.encoded_len();
             self.events.push_back(Event::Received(self.me(), body.clone()));
@@ -231,10 +235,7 @@ impl Network {
     /// Takes a packet from a bridge.
     pub fn receive(&mut self, bridge: BrokerId, mut packet: Packet) {
         let cargo = Some(packet.messages).filter(|count| *count > 0).and_then(|messages| {
-            Some(Cargo {
-                destination: Destination::from_bytes(&packet.destination).ok()?,
-                messages,
-            })
+            Some(Cargo::new(Destination::from_bytes(&packet.destination).ok()?, messages))
         });
         if let Some(cargo) = &cargo {
             self.router.count_arrival(bridge, cargo);
@@ -407,7 +408,7 @@ fn signal(kind: PacketKind, lane: Lane, targets: Vec<Target>) -> Packet {
 fn send_data(router: &mut Router, lane: Lane, fragment: Fragment, targets: Vec<Target>) {
     let Fragment { payload, more, cargo } = fragment;
     let mut packet = Packet { payload, more, ..signal(PacketKind::Data, lane, targets) };
-    if let Some(Cargo { destination, messages }) = &cargo {
+    if let Some(Cargo { destination, messages, .. }) = &cargo {
         (packet.destination, packet.messages) = (destination.as_bytes().clone(), *messages);
     }
     router.originate(packet, cargo.as_ref());

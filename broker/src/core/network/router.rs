@@ -72,7 +72,7 @@ impl Router {
         }
         let Some(cargo) = cargo else { return };
         for (hop, _) in &self.outbound[first_copy..] {
-            self.stats.add(&cargo.destination, Count::Forwarded, cargo.messages);
+            self.stats.add(&cargo.destination, cargo.departure, cargo.messages);
             if let Some(bridge) = self.bridges.get_mut(hop) {
                 bridge.sent += u64::from(cargo.messages);
             }

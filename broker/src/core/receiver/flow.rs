@@ -3,39 +3,36 @@
 use std::collections::VecDeque;
 
 use spanmq_api::{
-    Destination,
+    Destination, Kind,
     internal::v1::{Append, Appended, Lane, Publication, Withdraw, envelope::Body},
-    packed,
     v1::Refusal,
 };
 
 use super::intake::Run;
-use crate::core::{BrokerId, ClientId, context::Context, network::Cargo};
+use crate::core::{BrokerId, ClientId, context::Context, network::Cargo, publication};
 
 /// How much of one series may be at its home unconfirmed.
 pub const WINDOW_BYTES: usize = 1 << 20;
 const RETRY_MS: u64 = 50;
 
+pub struct Chunk {
+    pub publication: Publication,
+    /// The producer's floor, or the last one that this was sent with.
+    floor: Option<u64>,
+    /// Set if the broker numbered it: outcomes then name its messages by their place in the stream.
+    pub first_index: Option<u64>,
+}
+
 /// Who numbers the messages.
 #[derive(Clone, Copy, Debug)]
 pub enum Numbering {
-    Producer {
-        floor: u64,
-    },
-    /// Outcomes name these messages by their place in the stream.
-    Broker {
-        first_index: u64,
-    },
-}
-
-pub struct Chunk {
-    pub publication: Publication,
-    pub numbering: Numbering,
+    Producer { floor: u64 },
+    Broker { first_index: u64 },
 }
 
 impl Chunk {
     fn end(&self) -> u64 {
-        self.publication.first_sequence + u64::from(self.publication.count)
+        publication::end(&self.publication)
     }
 
     /// What holding this costs, with the outcomes that it will need. A split changes no sum.
@@ -45,14 +42,9 @@ impl Chunk {
 
     fn split_to(&mut self, sequence: u64) -> Self {
         let count = (sequence - self.publication.first_sequence) as u32;
-        let packed = packed::split_to(&mut self.publication.packed, count as usize);
-        let publication = Publication { count, packed, ..self.publication.clone() };
-        let front = Self { publication, numbering: self.numbering };
-        self.publication.first_sequence = sequence;
-        self.publication.count -= count;
-        if let Numbering::Broker { first_index } = &mut self.numbering {
-            *first_index += u64::from(count);
-        }
+        let publication = publication::split_to(&mut self.publication, count);
+        let front = Self { publication, ..*self };
+        self.first_index = self.first_index.map(|index| index + u64::from(count));
         front
     }
 }
@@ -83,6 +75,8 @@ pub struct Flow {
     pub next_sequence: u64,
     /// In the receiver's turn order, or blocked there.
     pub scheduled: bool,
+    /// Its producer's messages go through this broker's outbox.
+    pub is_pinned: bool,
     chunks: VecDeque<Chunk>,
     /// How many chunks are at `home`.
     sent: usize,
@@ -94,8 +88,22 @@ pub struct Flow {
     refused: Option<(u64, Refusal)>,
 }
 
+fn home_of(cx: &Context, destination: &Destination, is_pinned: bool) -> BrokerId {
+    let wiring = cx.wiring();
+    if is_pinned && wiring.stores_and_forwards() {
+        wiring.me()
+    } else {
+        wiring.home_of(destination)
+    }
+}
+
 impl Flow {
-    pub fn new(client: ClientId, run: &Run, series: u64, next_sequence: u64) -> Self {
+    pub fn new(
+        client: ClientId,
+        is_pinned: bool,
+        run: &Run,
+        (series, next_sequence): (u64, u64),
+    ) -> Self {
         Self {
             client,
             destination: run.destination.clone(),
@@ -103,6 +111,7 @@ impl Flow {
             series,
             next_sequence,
             scheduled: false,
+            is_pinned,
             chunks: VecDeque::new(),
             sent: 0,
             sent_bytes: 0,
@@ -128,7 +137,14 @@ impl Flow {
             published_at_ms: now,
             packed: run.packed,
         };
-        let chunk = Chunk { publication, numbering };
+        let chunk = match numbering {
+            Numbering::Producer { floor } => {
+                Chunk { publication, floor: Some(floor), first_index: None }
+            }
+            Numbering::Broker { first_index } => {
+                Chunk { publication, floor: None, first_index: Some(first_index) }
+            }
+        };
         let cost = chunk.cost();
         self.next_sequence = chunk.end();
         self.chunks.push_back(chunk);
@@ -140,8 +156,9 @@ impl Flow {
         if let Some(settled) = self.refuse_follower() {
             return Step::Settled(settled);
         }
-        let Some(chunk) = self.chunks.get(self.sent) else { return Step::Idle };
-        if self.transient {
+        let own_floor = self.chunks.front().map_or(0, |front| front.publication.first_sequence);
+        let Some(chunk) = self.chunks.get_mut(self.sent) else { return Step::Idle };
+        if self.transient && self.destination.kind() == Kind::Topic {
             if !cx.try_fan_out(&self.destination, &chunk.publication) {
                 return Step::Blocked;
             }
@@ -152,18 +169,18 @@ impl Flow {
         if self.sent_bytes >= WINDOW_BYTES {
             return Step::Idle;
         }
-        let home = *self.home.get_or_insert_with(|| cx.wiring().home_of(&self.destination));
+        let home = *self.home.get_or_insert_with(|| home_of(cx, &self.destination, self.is_pinned));
         if cx.now() < self.retry_at || !cx.network.has_room(home, Lane::Homes) {
             return Step::Blocked;
         }
         // A producer's own floor lags behind what this broker has confirmed to it, and a home
         // with no record of the series would take that for a hole.
-        let floor = match chunk.numbering {
-            Numbering::Producer { floor } => floor.max(self.confirmed_below),
-            Numbering::Broker { .. } => self.chunks[0].publication.first_sequence,
+        let floor = match (chunk.first_index, chunk.floor) {
+            (None, Some(floor)) => floor.max(self.confirmed_below),
+            _ => own_floor,
         };
-        let cargo =
-            Cargo { destination: self.destination.clone(), messages: chunk.publication.count };
+        chunk.floor = Some(floor);
+        let cargo = Cargo::new(self.destination.clone(), chunk.publication.count);
         let append = Append { publication: Some(chunk.publication.clone()), floor };
         cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
         self.sent += 1;
@@ -171,10 +188,11 @@ impl Flow {
         Step::Sent
     }
 
+    /// The home refuses whatever follows a refusal with an older floor, so this is certain.
     fn refuse_follower(&mut self) -> Option<Settled> {
         let (below, refusal) = self.refused.as_mut()?;
         let front = self.chunks.front()?;
-        if !matches!(front.numbering, Numbering::Producer { floor } if floor < *below) {
+        if front.floor.is_none_or(|floor| floor >= *below) {
             self.refused = None;
             return None;
         }
@@ -186,21 +204,16 @@ impl Flow {
     /// Takes a home's answer.
     pub fn settle(&mut self, appended: &Appended, now: u64) -> Vec<Settled> {
         let mut settled = Vec::new();
-        let next = appended.next_sequence;
-        let taken_below = if appended.refusal.is_some() { appended.refused_sequence } else { next };
-        while let Some(chunk) = self.pop_below(taken_below) {
-            self.confirmed_below = chunk.end();
-            settled.push(Settled { chunk, refusal: None });
-        }
-        if let Some(refusal) = &appended.refusal {
-            while let Some(chunk) = self.pop_below(next) {
-                self.refused = Some((chunk.end(), refusal.clone()));
-                settled.push(Settled { chunk, refusal: Some(refusal.clone()) });
+        while let Some(chunk) = self.pop_below(appended.next_sequence) {
+            match &appended.refusal {
+                Some(refusal) => self.refused = Some((chunk.end(), refusal.clone())),
+                None => self.confirmed_below = chunk.end(),
             }
+            settled.push(Settled { chunk, refusal: appended.refusal.clone() });
         }
-        if appended.retry || self.refused.is_some() {
+        if appended.retry {
             self.rewind();
-            self.retry_at = if appended.retry { now + RETRY_MS } else { now };
+            self.retry_at = now + RETRY_MS;
         }
         settled
     }
@@ -222,8 +235,10 @@ impl Flow {
         Some(chunk)
     }
 
-    pub fn home(&self) -> Option<BrokerId> {
-        self.home
+    /// Whether what it has sent went over a channel that has `closed`, or to a former home.
+    pub fn is_astray(&self, cx: &Context, closed: Option<BrokerId>) -> bool {
+        let is_former = |home| home != home_of(cx, &self.destination, self.is_pinned);
+        self.home.is_some_and(|home| Some(home) == closed || is_former(home))
     }
 
     /// Everything unconfirmed will be sent again, to whichever broker is then the home.

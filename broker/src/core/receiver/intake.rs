@@ -6,8 +6,6 @@ use spanmq_api::{
     v1::{Batch, Message, Properties},
 };
 
-use crate::core::client_info::unsupported;
-
 /// A chunk ends at the first message that takes it past this.
 const CHUNK_BYTES: usize = 64 << 10;
 
@@ -19,27 +17,16 @@ pub struct Run {
     pub packed: Bytes,
 }
 
-fn destination(name: &str) -> Result<Destination, Error> {
-    let destination: Destination = name.parse()?;
-    match destination.kind() {
-        Kind::Queue => Err(unsupported("queues")),
-        Kind::Topic => Ok(destination),
+/// Only a home can hold a message back or know it again, and these never reach one.
+fn check_transient(destination: &Destination, properties: &Properties) -> Result<(), Error> {
+    let options = properties.options.as_ref().filter(|_| destination.kind() == Kind::Topic);
+    if options.is_some_and(|options| options.delay.is_some() || !options.idempotency_key.is_empty())
+    {
+        let message =
+            format!("a delay or an idempotency key on {destination} needs a persistent message");
+        return Err(Error::new(Reason::InvalidRequest, message));
     }
-}
-
-fn check_options(properties: &Properties) -> Result<(), Error> {
-    let Some(options) = &properties.options else { return Ok(()) };
-    let asked = [
-        ("key", !options.key.is_empty()),
-        ("priority", options.priority.is_some()),
-        ("ttl", options.ttl.is_some()),
-        ("delay", options.delay.is_some()),
-        ("idempotency_key", !options.idempotency_key.is_empty()),
-    ];
-    match asked.into_iter().find(|(_, set)| *set) {
-        Some((name, _)) => Err(unsupported(&format!("the option {name}"))),
-        None => Ok(()),
-    }
+    Ok(())
 }
 
 /// Packs a stub's messages, up to the first bad one.
@@ -61,14 +48,16 @@ impl Packer {
     fn push(&mut self, message: Message, max_body_bytes: usize) -> Result<(), Error> {
         let Message { destination: name, body, headers, transient, options } = message;
         let last = self.runs.last().filter(|_| self.buffer.len() < CHUNK_BYTES);
-        let continues =
-            last.is_some_and(|run| run.transient == transient && run.destination.as_str() == name);
-        let starts = if continues { None } else { Some(destination(&name)?) };
+        let last =
+            last.filter(|run| run.transient == transient && run.destination.as_str() == name);
+        let destination = last.map_or_else(|| name.parse(), |run| Ok(run.destination.clone()))?;
         let properties = Properties { headers, options };
         packed::check_body(body.len(), max_body_bytes)?;
         packed::check_properties(&properties)?;
-        check_options(&properties)?;
-        if let Some(destination) = starts {
+        if transient {
+            check_transient(&destination, &properties)?;
+        }
+        if last.is_none() {
             self.seal();
             self.runs.push(Run { destination, transient, count: 0, packed: Bytes::new() });
         }
@@ -88,10 +77,11 @@ impl Packer {
 
 /// Checks a numbered batch, and cuts it, without copying, if it is large.
 pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
-    let (destination, transient) = (destination(&batch.destination)?, batch.transient);
+    let (destination, transient) = (batch.destination.parse::<Destination>()?, batch.transient);
     let mut left = packed::check(&batch.packed, max_body_bytes)?;
-    for item in packed::items(&batch.packed).filter(|item| !item.properties.is_empty()) {
-        check_options(&item.decode_properties()?)?;
+    for item in packed::items(&batch.packed).filter(|item| transient && !item.properties.is_empty())
+    {
+        check_transient(&destination, &item.decode_properties()?)?;
     }
     let (first, floor) = (batch.first_sequence, batch.floor);
     if first == 0 || first > u64::MAX / 2 || floor > first {

@@ -19,7 +19,7 @@ use self::{
     producer::Producer,
     series::SeriesPool,
 };
-use super::{BrokerId, ClientId, client_info, context::Context, stats::Count};
+use super::{BrokerId, ClientId, client_info, context::Context, stats::Count, supervision::Start};
 
 /// A stream is not read while this much of it is unconfirmed.
 const STREAM_WINDOW_BYTES: usize = 16 << 20;
@@ -48,9 +48,17 @@ fn invalid(message: impl Into<String>) -> Error {
     Error::new(Reason::InvalidRequest, message)
 }
 
+impl Start for Receiver {
+    fn start(_: &mut Context) -> Self {
+        Self::default()
+    }
+}
+
 impl Receiver {
     pub fn connect(&mut self, cx: &Context, client: ClientId, address: String) {
-        self.producers.insert(client, Producer::new(client, client_info::new(cx, client, address)));
+        let (info, is_pinned) =
+            (client_info::new(cx, client, address), cx.wiring().stores_and_forwards());
+        self.producers.insert(client, Producer::new(client, info, is_pinned));
     }
 
     pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ProduceRequest) {
@@ -89,6 +97,16 @@ impl Receiver {
     ) -> Result<(), Error> {
         client_info::check_label("producer_id", &open.producer_id)?;
         client_info::check_label("name", &open.name)?;
+        client_info::check_label("pinned_to", &open.pinned_to)?;
+        let (wiring, pinned_to) = (cx.wiring(), &open.pinned_to);
+        // Only a broker that is still there, and still stores and forwards, can hold it back.
+        if pinned_to != wiring.my_name() && wiring.is_store_and_forward(pinned_to) {
+            let message =
+                format!("this producer began on broker {pinned_to}, and must go back there");
+            return Err(Error::new(Reason::Unavailable, message));
+        }
+        let is_pinned =
+            wiring.stores_and_forwards() && (!open.resumed || pinned_to == wiring.my_name());
         let identity = Some(open.producer_id).filter(|id| !id.is_empty());
         if let Some(identity) = &identity {
             if let Some(&older) = self.identities.get(identity) {
@@ -98,13 +116,14 @@ impl Receiver {
             self.identities.insert(identity.clone(), client);
         }
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
-        (producer.identity, producer.info.name) = (identity, open.name);
+        (producer.identity, producer.info.name, producer.is_pinned) =
+            (identity, open.name, is_pinned);
         producer.response.opened = Some(ProducerOpened {
             broker: cx.wiring().my_name().to_owned(),
             max_body_bytes: cx.wiring().max_body_bytes() as u64,
             destination_window_bytes: flow::WINDOW_BYTES as u64,
             stream_window_bytes: STREAM_WINDOW_BYTES as u64 / 2,
-            pinned_to: String::new(),
+            pinned_to: if is_pinned { cx.wiring().my_name().to_owned() } else { String::new() },
         });
         producer.flush(cx);
         Ok(())
@@ -195,12 +214,13 @@ impl Receiver {
         let (series, next_sequence) = match (numbered, &producer.identity) {
             (true, Some(identity)) => (series::of_producer(identity, run), 0),
             (true, None) => return Err(invalid("`batches` need an `open` with a producer_id")),
-            (false, _) => self.pool.lend(cx, run),
+            (false, _) => self.pool.lend(cx, run, producer.is_pinned),
         };
         if self.flows.contains_key(&series) {
             return Err(invalid("this producer_id collides with another; choose a new one"));
         }
-        self.flows.insert(series, Flow::new(client, run, series, next_sequence));
+        self.flows
+            .insert(series, Flow::new(client, producer.is_pinned, run, (series, next_sequence)));
         producer.series.insert(key, series);
         Ok(series)
     }
@@ -258,9 +278,7 @@ impl Receiver {
     /// Resends what is at a broker whose channel has `closed`, or that is no longer the home.
     pub fn resend(&mut self, cx: &Context, closed: Option<BrokerId>) {
         for flow in self.flows.values_mut() {
-            let is_stale =
-                |home| Some(home) == closed || home != cx.wiring().home_of(&flow.destination);
-            if flow.home().is_some_and(is_stale) {
+            if flow.is_astray(cx, closed) {
                 flow.rewind();
                 schedule(&mut self.ready, flow);
             }
@@ -313,7 +331,7 @@ impl Receiver {
         window.saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
     }
 
-    pub fn clients(&self) -> impl ExactSizeIterator<Item = &Client> {
+    pub fn clients(&self) -> impl Iterator<Item = &Client> {
         self.producers.values().map(|producer| &producer.info)
     }
 }

@@ -7,7 +7,7 @@ use spanmq_api::{
     v1::{BatchOutcome, Client, Outcome, ProduceResponse},
 };
 
-use super::flow::{Numbering, Settled};
+use super::flow::Settled;
 use crate::core::{ClientId, Effect, context::Context};
 
 /// Keeps a response under what generated stubs read, even when each outcome is a refusal.
@@ -19,6 +19,8 @@ pub struct Producer {
     /// Set by `open`, for a producer that numbers its own messages.
     pub identity: Option<String>,
     pub has_spoken: bool,
+    /// It began on this broker, which stores and forwards for it.
+    pub is_pinned: bool,
     /// Its series, by destination, whether transient, and whether it numbers them itself.
     pub series: BTreeMap<(Destination, bool, bool), u64>,
     /// Idle series are dropped when there are this many.
@@ -31,12 +33,13 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn new(client: ClientId, info: Client) -> Self {
+    pub fn new(client: ClientId, info: Client, is_pinned: bool) -> Self {
         Self {
             client,
             info,
             identity: None,
             has_spoken: false,
+            is_pinned,
             series: BTreeMap::new(),
             sweep_at: 0,
             next_index: 0,
@@ -51,7 +54,7 @@ impl Producer {
         self.held_bytes -= chunk.cost();
         let (series, count) = (chunk.publication.series, chunk.publication.count);
         let first_sequence = chunk.publication.first_sequence;
-        if let Numbering::Broker { first_index } = chunk.numbering {
+        if let Some(first_index) = chunk.first_index {
             for n in 0..u64::from(count) {
                 let id = refusal.is_none().then(|| message_id(series, first_sequence + n));
                 let (index, id) = (first_index + n, id.unwrap_or_default());

@@ -19,15 +19,15 @@ pub fn of_producer(identity: &str, run: &Run) -> u64 {
 /// single calls do not leave a million resend records.
 #[derive(Default)]
 pub struct SeriesPool {
-    spare: HashMap<(Destination, bool), Vec<(u64, u64)>>,
+    spare: HashMap<(Destination, bool, bool), Vec<(u64, u64)>>,
     spare_count: usize,
     made: u64,
 }
 
 impl SeriesPool {
     /// A series and its next number.
-    pub fn lend(&mut self, cx: &Context, run: &Run) -> (u64, u64) {
-        let key = (run.destination.clone(), run.transient);
+    pub fn lend(&mut self, cx: &Context, run: &Run, is_pinned: bool) -> (u64, u64) {
+        let key = (run.destination.clone(), run.transient, is_pinned);
         if let Some(mut spare) = self.spare.remove(&key)
             && let Some(series) = spare.pop()
         {
@@ -45,7 +45,8 @@ impl SeriesPool {
             (self.spare, self.spare_count) = Default::default();
         }
         self.spare_count += 1;
-        let spare = self.spare.entry((flow.destination, flow.transient)).or_default();
+        let spare =
+            self.spare.entry((flow.destination, flow.transient, flow.is_pinned)).or_default();
         spare.push((flow.series, flow.next_sequence));
     }
 }

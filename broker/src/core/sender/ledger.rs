@@ -1,90 +1,232 @@
-//! The Ledger: a topic's home. It takes each persistent message once and in order, holds it
-//! until it has been fanned out, and then confirms it. It keeps nothing on disk.
+//! The Ledger: runs this broker's home, which keeps each stored message with the number of
+//! consumers yet to confirm it. It restarts from the log.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use spanmq_api::{
     Destination,
-    internal::v1::{Append, Appended, Lane, Publication, envelope::Body},
+    internal::v1::{
+        Deliver, Lane, Publication, ToHome, ToRelay, envelope::Body, to_home::Request,
+        to_relay::Answer,
+    },
+    packed,
+    v1::DeliveryBatch,
 };
 
-use crate::core::{BrokerId, context::Context, publication, recent::Recent, stats::Count};
+use crate::{
+    core::{BrokerId, Fatal, context::Context, network::Cargo, stats::Count, supervision::Start},
+    home::{self, Counted, Home, Policy},
+    store::{Disk, FileLog, Finished, Job, StoreError},
+};
 
-const REMEMBERED_SERIES: usize = 262_144;
-/// Past this, a destination that is already waiting takes no more.
-const SOFT_HELD_BYTES: usize = 128 << 20;
-const MAX_HELD_BYTES: usize = 256 << 20;
-const RECORD_OVERHEAD_BYTES: usize = 256;
-
-/// A range of message IDs, and the broker that waits to confirm them.
-struct Record {
-    from: BrokerId,
-    /// Empty for a resend, which only waits its turn to be confirmed.
-    publication: Publication,
+/// A broker's disk, as it outlives each run of the Ledger.
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    new_store_id: u64,
+    /// For the Ledger's first run.
+    recovered: Option<Home<FileLog>>,
+    is_writing: bool,
+    /// The broker must stop.
+    failure: Option<StoreError>,
 }
 
-impl Record {
-    fn cost(&self) -> usize {
-        self.publication.packed.len() + RECORD_OVERHEAD_BYTES
+impl Store {
+    /// Replays the log, which takes a while. An empty disk gets the random `new_store_id`.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        new_store_id: u64,
+        policy: Policy,
+    ) -> Result<Self, StoreError> {
+        let store = Self { disk, new_store_id, recovered: None, is_writing: false, failure: None };
+        Ok(Self { recovered: Some(store.recover(policy)?), ..store })
+    }
+
+    fn recover(&self, policy: Policy) -> Result<Home<FileLog>, StoreError> {
+        Home::recover(FileLog::open(self.disk.clone(), self.new_store_id)?, policy)
+    }
+
+    /// A failed write stops the broker, even if the Ledger that began it has been restarted.
+    pub fn end_write(&mut self, finished: Finished) -> Result<Finished, StoreError> {
+        self.is_writing = false;
+        finished.checked()
+    }
+
+    pub fn check(&mut self) -> Result<(), Fatal> {
+        self.failure.take().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    pub fn is_writing(&self) -> bool {
+        self.is_writing
     }
 }
 
 pub struct Ledger {
-    /// The next number of each series.
-    expected: Recent<u64, u64>,
-    held: BTreeMap<Destination, VecDeque<Record>>,
-    held_bytes: usize,
-    has_news: bool,
+    /// There is none while a write of the last run is under way, or after the store has failed.
+    home: Option<Home<FileLog>>,
+    has_shut_down: bool,
 }
 
-impl Default for Ledger {
-    fn default() -> Self {
-        let expected = Recent::new(REMEMBERED_SERIES);
-        Self { expected, held: BTreeMap::new(), held_bytes: 0, has_news: false }
+impl Start for Ledger {
+    fn start(cx: &mut Context) -> Self {
+        let mut ledger = Self { home: cx.store.recovered.take(), has_shut_down: false };
+        ledger.recover(cx);
+        cx.network.stats().forget_inflight();
+        ledger
     }
 }
 
 impl Ledger {
-    pub fn append(&mut self, cx: &mut Context, from: BrokerId, append: Append) {
-        let Some(mut publication) = append.publication else { return };
-        let Some(destination) = publication::destination(&publication) else { return };
-        let is_waiting = self.held.contains_key(&destination);
-        let is_full = self.held_bytes > if is_waiting { SOFT_HELD_BYTES } else { MAX_HELD_BYTES };
-        let expected = self.expected.touch(&publication.series);
-        if is_full || publication.first_sequence > append.floor.max(*expected).max(1) {
-            let retry = Appended { series: publication.series, retry: true, ..Default::default() };
-            return cx.network.send(from, Lane::Homes, Body::Appended(retry));
+    /// Says whether it did.
+    fn recover(&mut self, cx: &mut Context) -> bool {
+        if self.home.is_some() || cx.store.is_writing || cx.store.failure.is_some() {
+            return false;
         }
-        let resent = publication::skip_seen(&mut publication, expected);
-        cx.network.stats().add(&destination, Count::Duplicate, resent);
-        let record = Record { from, publication };
-        self.held_bytes += record.cost();
-        self.held.entry(destination).or_default().push_back(record);
-        self.has_news = true;
+        match cx.store.recover(cx.policy()) {
+            Ok(home) => self.home = Some(home),
+            Err(error) => cx.store.failure = Some(error),
+        }
+        self.home.is_some()
     }
 
-    pub fn pump(&mut self, cx: &mut Context, retry_blocked: bool) {
-        let mut may_move = std::mem::take(&mut self.has_news) || retry_blocked;
-        while std::mem::take(&mut may_move) {
-            self.held.retain(|destination, records| {
-                let has_gone = |record: &mut Record| {
-                    record.publication.count == 0
-                        || cx.try_fan_out(destination, &record.publication)
-                };
-                if let Some(record) = records.pop_front_if(has_gone) {
-                    may_move = true;
-                    self.held_bytes -= record.cost();
-                    let next_sequence = publication::end(&record.publication);
-                    let series = record.publication.series;
-                    let appended = Appended { series, next_sequence, ..Default::default() };
-                    cx.network.send(record.from, Lane::Homes, Body::Appended(appended));
+    fn run(
+        &mut self,
+        cx: &mut Context,
+        work: impl FnOnce(&mut Home<FileLog>, &mut Context) -> Result<(), StoreError>,
+    ) {
+        if let Some(Err(error)) = self.home.as_mut().map(|home| work(home, cx)) {
+            (self.home, cx.store.failure) = (None, Some(error));
+        }
+    }
+
+    /// As [`Self::run`], until it has shut down and only the log may move.
+    fn serve(
+        &mut self,
+        cx: &mut Context,
+        work: impl FnOnce(&mut Home<FileLog>, &mut Context) -> Result<(), StoreError>,
+    ) {
+        if !self.has_shut_down {
+            self.run(cx, work);
+        }
+    }
+
+    pub fn replan(&mut self, cx: &mut Context) {
+        self.serve(cx, |home, cx| {
+            home.set_policy(cx.policy());
+            Ok(())
+        });
+    }
+
+    pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) {
+        self.serve(cx, |home, _| {
+            home.opened(broker);
+            Ok(())
+        });
+    }
+
+    pub fn closed(&mut self, cx: &mut Context, broker: BrokerId) {
+        self.serve(cx, |home, cx| {
+            home.closed(broker, cx.now());
+            Ok(())
+        });
+    }
+
+    pub fn received(&mut self, cx: &mut Context, from: BrokerId, body: Body) {
+        if let Body::ToHome(ToHome { request: Some(Request::Transaction(commit)), .. }) = &body {
+            for cargo in
+                commit.batches.iter().filter_map(|batch| cargo(std::slice::from_ref(batch)))
+            {
+                cx.network.stats().add(&cargo.destination, Count::Enqueued, cargo.messages);
+            }
+        }
+        self.serve(cx, |home, cx| home.handle(from, body, cx.now()));
+    }
+
+    pub fn pump(&mut self, cx: &mut Context) {
+        if self.recover(cx) {
+            // All that came while there was no home was dropped, and must be declared again.
+            cx.reincarnate();
+            return;
+        }
+        self.serve(cx, |home, cx| home.flush(cx.now(), &mut Output(cx)));
+    }
+
+    pub fn take_job(&mut self, cx: &mut Context) -> Option<Job> {
+        let job = self.home.as_mut()?.log_mut().take_job(cx.now())?;
+        cx.store.is_writing = true;
+        Some(job)
+    }
+
+    pub fn written(&mut self, cx: &mut Context, finished: Finished) {
+        self.run(cx, |home, _| home.log_mut().finish(finished));
+    }
+
+    pub fn shut_down(&mut self, cx: &mut Context) {
+        self.serve(cx, |home, _| {
+            home.shut_down();
+            Ok(())
+        });
+        self.has_shut_down = true;
+    }
+
+    pub fn next_deadline(&self) -> Option<u64> {
+        let home = self.home.as_ref().filter(|_| !self.has_shut_down)?;
+        home.next_deadline().into_iter().chain(home.log().next_deadline()).min()
+    }
+}
+
+/// What batches for one destination count as.
+fn cargo(batches: &[DeliveryBatch]) -> Option<Cargo> {
+    let count = |batch: &DeliveryBatch| match batch.tokens {
+        Some(tokens) => tokens.count,
+        None => packed::items(&batch.packed).count() as u32,
+    };
+    Some(Cargo::new(batches.first()?.destination.parse().ok()?, batches.iter().map(count).sum()))
+}
+
+struct Output<'a>(&'a mut Context);
+
+impl home::Output for Output<'_> {
+    fn send(&mut self, peer: BrokerId, body: Body) {
+        let mut send = |body, cargo| self.0.network.multicast(&[peer], Lane::Homes, body, cargo);
+        match &body {
+            Body::ToRelay(ToRelay { handle, answer: Some(Answer::Deliver(deliver)) }) => {
+                // A packet names one destination, for the counters along its way.
+                for batches in deliver.batches.chunk_by(|a, b| a.destination == b.destination) {
+                    let answer = Some(Answer::Deliver(Deliver { batches: batches.to_vec() }));
+                    let relayed =
+                        cargo(batches).map(|cargo| Cargo { departure: Count::Relayed, ..cargo });
+                    send(Body::ToRelay(ToRelay { handle: *handle, answer }), relayed);
                 }
-                !records.is_empty()
-            });
+            }
+            Body::ToHome(ToHome { request: Some(Request::Forward(forward)), .. }) => {
+                let cargo = cargo(forward.batch.as_slice());
+                send(body, cargo);
+            }
+            _ => send(body, None),
         }
     }
 
-    pub fn is_busy(&self) -> bool {
-        !self.held.is_empty()
+    fn has_room(&self, peer: BrokerId) -> bool {
+        self.0.network.has_room(peer, Lane::Homes)
+    }
+
+    fn may_fan_out(&mut self, topic: &Destination) -> bool {
+        self.0.fan_out.may_send(&self.0.network, topic)
+    }
+
+    fn fan_out(&mut self, topic: &Destination, publication: Publication) {
+        self.0.fan_out.send(&mut self.0.network, topic, publication);
+    }
+
+    fn count(&mut self, destination: &Destination, what: Counted, messages: u64) {
+        let count = match what {
+            // Counted as it came in, from its producer or a bridge.
+            Counted::Stored => return,
+            Counted::Duplicate => Count::Duplicate,
+            Counted::Dispatched => Count::Dispatched,
+            Counted::Acknowledged => Count::Acknowledged,
+            Counted::Returned => Count::Returned,
+        };
+        self.0.network.stats().add(destination, count, messages);
     }
 }

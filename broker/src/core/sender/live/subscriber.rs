@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 
 use prost::Message;
 use spanmq_api::{
-    Destination,
+    Destination, Error, Reason,
     internal::v1::Publication,
-    v1::{Client, ConsumeResponse, DeliveryBatch, Gap, GapReason},
+    v1::{Client, ConsumeResponse, DeliveryBatch, Gap, GapReason, Settle},
 };
 
-use crate::core::{ClientId, Effect, context::Context, stats::Count};
+use super::credit::Credit;
+use crate::core::{ClientId, Effect, context::Context, publication};
 
 /// Responses that the connection may hold unwritten.
-pub const UNDRAINED_BYTES: usize = 256 << 10;
+pub const UNDRAINED_BYTES: u64 = 256 << 10;
 const RESPONSE_BYTES: usize = 128 << 10;
 const PAUSE_ABOVE_BYTES: usize = 1 << 20;
 const RESUME_BELOW_BYTES: usize = 512 << 10;
@@ -21,7 +22,6 @@ const SHED_ABOVE_BYTES: usize = 128 << 20;
 const BATCH_OVERHEAD_BYTES: usize = 384;
 
 /// A publication, as each of its subscribers buffers it.
-#[derive(Clone)]
 pub struct Arrived {
     pub destination: Destination,
     pub publication: Publication,
@@ -48,15 +48,21 @@ pub struct Subscriber {
     /// Its subscribe has returned.
     pub is_live: bool,
     pub is_pausing: bool,
+    pub credit: Credit,
     buffer: VecDeque<Item>,
     buffered_bytes: usize,
-    undrained_bytes: usize,
+    undrained_bytes: u64,
     /// Set once it has been shed. It then slows nobody, until its buffer is empty after this time.
     lagging_until: Option<u64>,
 }
 
 impl Subscriber {
-    pub fn new(client: ClientId, info: Client, interest: u64, version: u64) -> Self {
+    pub fn new(
+        client: ClientId,
+        info: Client,
+        credit: Credit,
+        (interest, version): (u64, u64),
+    ) -> Self {
         Self {
             client,
             info,
@@ -64,6 +70,7 @@ impl Subscriber {
             version,
             is_live: false,
             is_pausing: false,
+            credit,
             buffer: VecDeque::new(),
             buffered_bytes: 0,
             undrained_bytes: 0,
@@ -114,49 +121,72 @@ impl Subscriber {
         self.buffered_bytes > 0
     }
 
-    pub fn drained(&mut self, bytes: usize) {
+    pub fn drained(&mut self, bytes: u64) {
         self.undrained_bytes = self.undrained_bytes.saturating_sub(bytes);
     }
 
     /// Hands the connection as much as it has room for.
     pub fn flush(&mut self, cx: &mut Context) {
-        while self.undrained_bytes < UNDRAINED_BYTES && !self.buffer.is_empty() {
-            let response = self.next_response(cx);
+        while self.is_live && self.undrained_bytes < UNDRAINED_BYTES {
+            let mut response = ConsumeResponse::default();
+            if let Some(Item::Gap(gap)) =
+                self.buffer.pop_front_if(|item| matches!(item, Item::Gap(_)))
+            {
+                response.gap = Some(gap);
+            } else {
+                response.batches = self.take_batches(cx);
+                if response.batches.is_empty() {
+                    let Some(drained) = self.credit.take_drained() else { return };
+                    response.drained = Some(drained);
+                }
+            }
             self.respond(cx, response);
         }
     }
 
     pub fn respond(&mut self, cx: &mut Context, response: ConsumeResponse) {
-        self.undrained_bytes += response.encoded_len();
-        cx.effects.push(Effect::Consumed { client: self.client, response: response.into() });
+        let cost = (response.encoded_len() + BATCH_OVERHEAD_BYTES) as u64;
+        self.undrained_bytes += cost;
+        cx.effects.push(Effect::Consumed { client: self.client, response: response.into(), cost });
     }
 
-    fn next_response(&mut self, cx: &mut Context) -> ConsumeResponse {
-        let (mut response, mut bytes) = (ConsumeResponse::default(), 0);
-        while let Some(item) = self.buffer.pop_front_if(|item| match item {
-            Item::Batch(next) => bytes == 0 || bytes + next.cost() <= RESPONSE_BYTES,
-            Item::Gap(_) => bytes == 0,
-        }) {
-            let arrived = match item {
-                Item::Gap(gap) => return ConsumeResponse { gap: Some(gap), ..response },
-                Item::Batch(arrived) => arrived,
-            };
-            bytes += arrived.cost();
-            self.buffered_bytes -= arrived.cost();
-            let Arrived { destination, publication, .. } = arrived;
-            cx.network.stats().add(&destination, Count::Delivered, publication.count);
-            self.info.messages += u64::from(publication.count);
-            response.batches.push(DeliveryBatch {
-                destination: destination.to_string(),
-                transient: publication.transient,
-                series: publication.series,
-                first_sequence: publication.first_sequence,
-                packed: publication.packed,
-                published_at_ms: publication.published_at_ms,
-                delivery_count: 1,
-                ..DeliveryBatch::default()
-            });
+    pub fn settle(&mut self, cx: &mut Context, settle: Settle) -> Result<(), Error> {
+        let Some(settled) = self.credit.settle(cx.network.stats(), settle)? else { return Ok(()) };
+        // Deliveries stop long before this. Only answers to its own requests can pile up so far.
+        if self.undrained_bytes > SHED_ABOVE_BYTES as u64 {
+            let message = "this consumer sends requests and does not read the responses";
+            return Err(Error::new(Reason::LimitReached, message));
         }
-        response
+        self.respond(cx, ConsumeResponse { settled: Some(settled), ..ConsumeResponse::default() });
+        Ok(())
+    }
+
+    fn take_batches(&mut self, cx: &mut Context) -> Vec<DeliveryBatch> {
+        let (mut batches, mut bytes) = (Vec::new(), 0);
+        while let Some(Item::Batch(arrived)) = self.buffer.front_mut()
+            && (bytes == 0 || bytes + arrived.cost() <= RESPONSE_BYTES)
+            && self.credit.available() > 0
+        {
+            bytes += arrived.cost();
+            let part = publication::split_to(&mut arrived.publication, self.credit.available());
+            self.buffered_bytes -= part.packed.len();
+            self.info.messages += u64::from(part.count);
+            batches.push(DeliveryBatch {
+                destination: arrived.destination.to_string(),
+                transient: part.transient,
+                series: part.series,
+                first_sequence: part.first_sequence,
+                packed: part.packed,
+                published_at_ms: part.published_at_ms,
+                tokens: self.credit.spend(cx.network.stats(), &arrived.destination, part.count),
+                redelivered: false,
+                delivery_count: 1,
+            });
+            if arrived.publication.count == 0 {
+                self.buffered_bytes -= arrived.cost();
+                self.buffer.pop_front();
+            }
+        }
+        batches
     }
 }

@@ -3,18 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Destination, Error, Pattern, Reason,
+    Destination, Error, Pattern, Reason, Selector,
     internal::v1::{InterestChange, InterestState, InterestUpdate, Lane, envelope::Body},
 };
 
 use crate::core::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex};
 
-/// Different patterns on one broker. Every other broker holds a copy of each.
+/// Different pairs of pattern and selector on one broker. Every other broker holds a copy of each.
 pub const MAX_INTERESTS: usize = 200_000;
+/// Keeps a whole declaration well under what a lane may hold.
+const MAX_SELECTORS_BYTES: usize = 32 << 20;
 const CHANGES_PER_UPDATE: usize = 1_000;
 
 struct Entry {
     pattern: Pattern,
+    selector: Selector,
     /// The version that first announced it.
     version: u64,
     subscribers: BTreeSet<ClientId>,
@@ -24,7 +27,8 @@ struct Entry {
 
 pub struct Interest {
     entries: BTreeMap<u64, Entry>,
-    ids: BTreeMap<Pattern, u64>,
+    ids: BTreeMap<(Pattern, String), u64>,
+    selectors_bytes: usize,
     index: PatternIndex<u64>,
     next_id: u64,
     version: u64,
@@ -39,6 +43,7 @@ impl Default for Interest {
         Self {
             entries: BTreeMap::new(),
             ids: BTreeMap::new(),
+            selectors_bytes: 0,
             index: PatternIndex::default(),
             next_id: 0,
             version: 1,
@@ -50,21 +55,34 @@ impl Default for Interest {
 
 impl Interest {
     /// Returns the entry's ID, and the version that a broker must take to serve it.
-    pub fn add(&mut self, pattern: &Pattern, client: ClientId) -> Result<(u64, u64), Error> {
-        let id = self.ids.get(pattern).copied().unwrap_or(self.next_id);
+    pub fn add(
+        &mut self,
+        pattern: &Pattern,
+        selector: Selector,
+        client: ClientId,
+    ) -> Result<(u64, u64), Error> {
+        let key = (pattern.clone(), selector.to_string());
+        let id = self.ids.get(&key).copied().unwrap_or(self.next_id);
         if id == self.next_id {
-            if self.entries.len() == MAX_INTERESTS {
-                let message = format!("this broker has its limit of {MAX_INTERESTS} patterns");
+            if self.entries.len() == MAX_INTERESTS
+                || self.selectors_bytes + key.1.len() > MAX_SELECTORS_BYTES
+            {
+                let message = format!(
+                    "this broker is at its limit of {MAX_INTERESTS} different subscriptions, \
+                     or {MAX_SELECTORS_BYTES} bytes of selectors"
+                );
                 return Err(Error::new(Reason::LimitReached, message));
             }
             self.next_id += 1;
-            self.ids.insert(pattern.clone(), id);
+            self.selectors_bytes += key.1.len();
+            self.ids.insert(key, id);
             self.index.insert(pattern, id);
             self.changed.insert(id);
             self.has_added = true;
         }
         let entry = self.entries.entry(id).or_insert_with(|| Entry {
             pattern: pattern.clone(),
+            selector,
             version: self.version + 1,
             subscribers: BTreeSet::new(),
             pausing: 0,
@@ -77,7 +95,8 @@ impl Interest {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.subscribers.remove(&client);
         if entry.subscribers.is_empty() {
-            self.ids.remove(&entry.pattern);
+            self.ids.remove(&(entry.pattern.clone(), entry.selector.to_string()));
+            self.selectors_bytes -= entry.selector.as_str().len();
             self.index.remove(&entry.pattern, &id);
             self.entries.remove(&id);
             self.changed.insert(id);
@@ -93,9 +112,15 @@ impl Interest {
         }
     }
 
-    pub fn for_each_subscriber(&self, destination: &Destination, mut visit: impl FnMut(ClientId)) {
+    /// Visits each selector on a matching pattern, with its subscribers.
+    pub fn for_each_match(
+        &self,
+        destination: &Destination,
+        mut visit: impl FnMut(&Selector, &BTreeSet<ClientId>),
+    ) {
         self.index.for_each_match(destination, |id| {
-            self.entries[id].subscribers.iter().copied().for_each(&mut visit);
+            let entry = &self.entries[id];
+            visit(&entry.selector, &entry.subscribers);
         });
     }
 
@@ -145,6 +170,7 @@ impl Interest {
         let mut change = InterestChange { id, ..InterestChange::default() };
         if let Some(entry) = self.entries.get(&id) {
             change.pattern = entry.pattern.to_string();
+            change.selector = entry.selector.to_string();
             let is_paused = entry.pausing > 0;
             change.set_state(if is_paused { InterestState::Paused } else { InterestState::Active });
         }

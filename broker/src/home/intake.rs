@@ -1,0 +1,312 @@
+//! Numbered messages from producers and outboxes: each is taken once, and in order.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use spanmq_api::{
+    Destination, Error, Kind, Reason,
+    internal::v1::{
+        Append, Appended, Forward, Forwarded, SeriesTaken, ToHome, WhenFull, Withdraw,
+        envelope::Body, record::Change, to_home::Request,
+    },
+};
+
+use super::{
+    Counted, Home, Route,
+    effects::{Effect, Turn},
+    offsets::length,
+    parcel::Parcel,
+};
+use crate::store::{Log, Room, StoreError};
+
+/// Messages that wait for room, for one destination and for all. Past this, senders keep them.
+const MAX_LINE_BYTES: usize = 8 << 20;
+const MAX_WAITING_BYTES: usize = 64 << 20;
+const MAX_SETBACKS: usize = 1 << 16;
+/// Resend records.
+const MAX_SERIES: usize = 1_000_000;
+
+#[derive(Default)]
+pub struct Intake {
+    lines: BTreeMap<Destination, Line>,
+    waiting_bytes: usize,
+    /// Explains the hole that the next batches of a series will come after.
+    setbacks: BTreeMap<u64, Setback>,
+}
+
+#[derive(Default)]
+struct Line {
+    offers: VecDeque<Offer>,
+    bytes: usize,
+}
+
+enum Setback {
+    Dropped,
+    Refused { below: u64, error: Error },
+}
+
+/// The parcel's offsets are its numbers in `series`.
+struct Offer {
+    from: u32,
+    series: u64,
+    floor: u64,
+    from_outbox: bool,
+    parcel: Parcel,
+    /// The first that has not been dealt with.
+    next: u64,
+}
+
+/// Why an offer was not taken whole.
+enum Halt {
+    Wait,
+    /// The sender keeps it, and sends it again.
+    Drop,
+    Refuse(Error),
+}
+
+impl Intake {
+    pub fn forget(&mut self, peer: u32) {
+        let destinations: Vec<_> = self.lines.keys().cloned().collect();
+        for destination in destinations {
+            self.drop_waiting(&destination, |offer| offer.from == peer);
+        }
+    }
+
+    fn drop_waiting(&mut self, destination: &Destination, dropped: impl Fn(&Offer) -> bool) {
+        let Some(mut line) = self.lines.remove(destination) else { return };
+        self.waiting_bytes -= line.bytes;
+        line.offers.retain(|offer| !dropped(offer));
+        line.offers.into_iter().for_each(|offer| self.wait(offer));
+    }
+
+    fn wait(&mut self, offer: Offer) {
+        let line = self.lines.entry(offer.parcel.destination.clone()).or_default();
+        line.bytes += offer.parcel.weight();
+        self.waiting_bytes += offer.parcel.weight();
+        line.offers.push_back(offer);
+    }
+
+    fn set_back(&mut self, series: u64, setback: Setback) {
+        if self.setbacks.len() == MAX_SETBACKS {
+            self.setbacks.pop_first();
+        }
+        self.setbacks.insert(series, setback);
+    }
+}
+
+impl<L: Log> Home<L> {
+    pub(super) fn append(&mut self, from: u32, append: Append) -> Result<(), StoreError> {
+        let Append { publication: Some(publication), floor } = append else { return Ok(()) };
+        let (series, next, count) =
+            (publication.series, publication.first_sequence, publication.count);
+        match Parcel::from_publication(publication) {
+            Some(parcel) if length(&parcel.span()) == u64::from(count) => {
+                self.offer(Offer { from, series, floor, from_outbox: false, parcel, next })
+            }
+            _ => {
+                let error = Error::new(Reason::InvalidRequest, "the batch is malformed");
+                let refused = Appended {
+                    series,
+                    next_sequence: next.saturating_add(count.into()),
+                    refusal: Some(error.into()),
+                    refused_sequence: next,
+                    retry: false,
+                };
+                self.after_commit(Effect::Send(from, Body::Appended(refused)));
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn take_forward(
+        &mut self,
+        route: Route,
+        forward: Forward,
+    ) -> Result<(), StoreError> {
+        let Forward { batch, first_sequence: next, floor, only_for } = forward;
+        let Some(parcel) = batch.and_then(|batch| Parcel::from_batch(batch, next, only_for)) else {
+            return Ok(());
+        };
+        let (from, series) = (route.peer, route.handle);
+        self.offer(Offer { from, series, floor, from_outbox: true, parcel, next })
+    }
+
+    pub(super) fn withdraw(&mut self, from: u32, withdraw: &Withdraw) {
+        if let Ok(destination) = Destination::from_bytes(&withdraw.destination) {
+            let withdrawn = |offer: &Offer| offer.from == from && offer.series == withdraw.series;
+            self.intake.drop_waiting(&destination, withdrawn);
+        }
+    }
+
+    fn offer(&mut self, mut offer: Offer) -> Result<(), StoreError> {
+        let line_bytes = self.intake.lines.get(&offer.parcel.destination).map(|line| line.bytes);
+        let is_resend = offer.parcel.span().end <= self.expected(&offer);
+        if self.effects.is_full() {
+            self.send_back(&offer);
+        } else if (line_bytes.is_none() || is_resend) && self.deal_with(&mut offer)? {
+            // Answered, one way or another.
+        } else if line_bytes < Some(MAX_LINE_BYTES) && self.intake.waiting_bytes < MAX_WAITING_BYTES
+        {
+            self.intake.wait(offer);
+        } else {
+            self.send_back(&offer);
+        }
+        Ok(())
+    }
+
+    /// Tries the offers that wait for room again.
+    pub(super) fn take_waiting(&mut self) -> Result<(), StoreError> {
+        for (destination, mut line) in std::mem::take(&mut self.intake.lines) {
+            while let Some(offer) = line.offers.front_mut()
+                && self.deal_with(offer)?
+            {
+                line.bytes -= offer.parcel.weight();
+                self.intake.waiting_bytes -= offer.parcel.weight();
+                line.offers.pop_front();
+            }
+            if !line.offers.is_empty() {
+                self.intake.lines.insert(destination, line);
+            }
+        }
+        Ok(())
+    }
+
+    fn expected(&self, offer: &Offer) -> u64 {
+        let next = self.state.series.get(&offer.series).map_or(1, |taken| taken.next_sequence);
+        next.max(offer.floor)
+    }
+
+    /// Takes as much as it can. False if the rest must wait.
+    fn deal_with(&mut self, offer: &mut Offer) -> Result<bool, StoreError> {
+        let (before, end) = (offer.next, offer.parcel.span().end);
+        offer.next = self.expected(offer).clamp(before, end);
+        if offer.next > before {
+            self.effects.count(&offer.parcel.destination, Counted::Duplicate, offer.next - before);
+        }
+        let halt = if offer.next < end { self.take(offer)? } else { None };
+        if offer.next > before {
+            self.reply(offer, Appended { next_sequence: offer.next, ..Appended::default() });
+        }
+        match halt {
+            None => {}
+            Some(Halt::Wait) => return Ok(false),
+            // An outbox has confirmed its messages, so it never gives up on them.
+            Some(Halt::Refuse(error)) if !offer.from_outbox => {
+                if error.reason() != Reason::OutOfSequence {
+                    let setback = Setback::Refused { below: end, error: error.clone() };
+                    self.intake.set_back(offer.series, setback);
+                }
+                let (refusal, refused_sequence) = (Some(error.into()), offer.next);
+                let taken = Appended { next_sequence: end, ..Appended::default() };
+                self.reply(offer, Appended { refusal, refused_sequence, ..taken });
+            }
+            Some(Halt::Drop | Halt::Refuse(_)) => self.send_back(offer),
+        }
+        Ok(true)
+    }
+
+    fn take(&mut self, offer: &mut Offer) -> Result<Option<Halt>, StoreError> {
+        let (parcel, rest) = (&offer.parcel, offer.next..offer.parcel.span().end);
+        if let Some(halt) = self.obstacle(offer) {
+            return Ok(Some(halt));
+        }
+        let target = match self.target(parcel) {
+            Ok(target) => target,
+            Err(error) => return Ok(Some(Halt::Refuse(error))),
+        };
+        let fitting = match target.when_full {
+            WhenFull::DropOldest => rest.end,
+            WhenFull::Block | WhenFull::Refuse => self.fitting(&target, parcel, rest.clone()),
+        };
+        // A message from an outbox has nowhere else to go, so it may overfill an empty queue.
+        let oversized =
+            fitting < rest.end && u64::from(parcel.facts(fitting).bytes) > target.max_bytes;
+        let squeezed = oversized && offer.from_outbox && self.held_bytes(&target) == 0;
+        let end = fitting + u64::from(squeezed);
+        if end > rest.start {
+            self.store(&target, parcel, rest.start..end)?;
+            self.record(Change::Series(SeriesTaken {
+                series: offer.series,
+                next_sequence: end,
+                uptime_ms: self.state.uptime_ms,
+                lasting: offer.from_outbox,
+            }));
+            self.intake.setbacks.remove(&offer.series);
+            offer.next = end;
+        }
+        let waits = offer.from_outbox || target.when_full == WhenFull::Block && !oversized;
+        Ok((end < rest.end).then(|| {
+            if waits { Halt::Wait } else { Halt::Refuse(target.full(&parcel.destination)) }
+        }))
+    }
+
+    fn obstacle(&self, offer: &Offer) -> Option<Halt> {
+        let (destination, expected) = (&offer.parcel.destination, self.expected(offer));
+        let refuse = |reason, message| Some(Halt::Refuse(Error::new(reason, message)));
+        match self.intake.setbacks.get(&offer.series) {
+            Some(Setback::Refused { below, error }) if expected < *below => {
+                return Some(Halt::Refuse(error.clone()));
+            }
+            _ if offer.next == expected => {}
+            Some(Setback::Dropped) => return Some(Halt::Drop),
+            Some(Setback::Refused { error, .. }) => return Some(Halt::Refuse(error.clone())),
+            None => {
+                let message = format!("number {} came while {expected} was due", offer.next);
+                return refuse(Reason::OutOfSequence, message);
+            }
+        }
+        let me = self.policy.me;
+        let is_home = self.policy.home_of(destination) == me;
+        let stores_and_forwards = offer.from == me && self.policy.outbox_bytes.is_some();
+        if !is_home && (offer.from_outbox || !stores_and_forwards) {
+            // One of the two plans is behind, and will catch up.
+            return Some(Halt::Drop);
+        }
+        if self.state.series.len() >= MAX_SERIES && !self.state.series.contains_key(&offer.series) {
+            let message =
+                format!("broker {} remembers its limit of {MAX_SERIES} producers", self.name());
+            return refuse(Reason::LimitReached, message);
+        }
+        match self.log.room(offer.parcel.record.packed.len() as u64) {
+            Room::Full => Some(Halt::Refuse(self.disk_full())),
+            Room::Busy => Some(Halt::Wait),
+            Room::Enough => (!self.effects.can_fan_out_more(destination)).then_some(Halt::Wait),
+        }
+    }
+
+    /// Drops an offer, and all that waits of its series, since the sender will resend it all.
+    fn send_back(&mut self, offer: &Offer) {
+        let same = |other: &Offer| other.from == offer.from && other.series == offer.series;
+        self.intake.drop_waiting(&offer.parcel.destination, same);
+        if !matches!(self.intake.setbacks.get(&offer.series), Some(Setback::Refused { .. })) {
+            self.intake.set_back(offer.series, Setback::Dropped);
+        }
+        let retry = offer.answer(Appended { retry: true, ..Appended::default() });
+        self.effects.send(offer.from, retry);
+    }
+
+    fn reply(&mut self, offer: &Offer, appended: Appended) {
+        // A refusal confirms what came before it, so it can go first only if that has been
+        // confirmed. It should: on a disk with no space at all, the log does not move.
+        let urgent = appended.refusal.is_some()
+            && self.log.room(0) == Room::Full
+            && !self.effects.owes_answer(offer.series);
+        let (destination, body) = (&offer.parcel.destination, offer.answer(appended));
+        if urgent {
+            return self.effects.send(offer.from, body);
+        }
+        self.after_commit(match destination.kind() {
+            Kind::Queue => Effect::Send(offer.from, body),
+            Kind::Topic => Effect::InTurn(destination.clone(), Turn::Send(offer.from, body)),
+        });
+    }
+}
+
+impl Offer {
+    fn answer(&self, appended: Appended) -> Body {
+        if !self.from_outbox {
+            return Body::Appended(Appended { series: self.series, ..appended });
+        }
+        let forwarded = Forwarded { next_sequence: appended.next_sequence, retry: appended.retry };
+        Body::ToHome(ToHome { handle: self.series, request: Some(Request::Forwarded(forwarded)) })
+    }
+}

@@ -1,0 +1,385 @@
+//! A home: the queues, durable subscriptions and outbox of one broker, over its log.
+//!
+//! It is sans-IO. Give it what arrives, in any amount, then call [`Home::flush`], and then let the
+//! log write. Flush again when the log has committed, and at [`Home::next_deadline`].
+
+mod admin;
+mod commit;
+mod consumers;
+mod deadlines;
+mod desk;
+mod dispatch;
+mod effects;
+mod expiry;
+mod intake;
+mod keys;
+mod lease;
+mod letters;
+mod offsets;
+mod outbox;
+mod parcel;
+mod policy;
+mod settle;
+mod state;
+mod storing;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prost::Message;
+use spanmq_api::{
+    Destination, Error, Pattern, Reason,
+    internal::v1::{
+        Checkpoint, Marked, Publication, QueueCreated, QueueRole, Record, Started, ToHome,
+        envelope::Body, record::Change, to_home::Request, to_relay::Answer,
+    },
+};
+
+use self::{
+    consumers::Consumers,
+    desk::ConsumerId,
+    effects::{Effect, Effects},
+    state::{Queue, State},
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub(crate) use self::{
+    consumers::batch_cost,
+    deadlines::Deadlines,
+    lease::{Lease, span_of},
+    policy::{check_label, stored_name},
+    state::parse_selector,
+};
+use crate::store::{Log, Place, Replayed, StoreError};
+pub use policy::Policy;
+
+/// How long the deliveries of a consumer that has vanished are kept for it.
+const GRACE_MS: u64 = 2_000;
+/// How soon to ask again when a channel had no room, or a fan-out was held back.
+const RECHECK_MS: u64 = 10;
+/// Queues and durable subscriptions at one home.
+const MAX_QUEUES: usize = 100_000;
+/// About how many messages one flush looks at for one queue, so that none starves the rest.
+const WORK_PER_FLUSH: u64 = 8_192;
+
+/// Where a home's effects go.
+pub trait Output {
+    /// On the homes lane.
+    fn send(&mut self, peer: u32, body: Body);
+    fn has_room(&self, peer: u32) -> bool;
+    fn may_fan_out(&mut self, topic: &Destination) -> bool;
+    fn fan_out(&mut self, topic: &Destination, publication: Publication);
+    fn count(&mut self, destination: &Destination, what: Counted, messages: u64);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Counted {
+    /// Taken into the log, from a producer, a commit or an outbox.
+    Stored,
+    /// A resend, or a repeated idempotency key.
+    Duplicate,
+    /// Handed to a consumer; or, after a restart, claimed by one. Each is later one of the next two.
+    Dispatched,
+    Acknowledged,
+    /// Released, failed or timed out.
+    Returned,
+}
+
+/// A consumer or a call at a relay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Route {
+    peer: u32,
+    handle: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Queue(u32),
+    Consumer(ConsumerId),
+    Upkeep,
+}
+
+/// Why a request was not carried out.
+enum Fault {
+    Refused(Error),
+    Store(StoreError),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<StoreError> for Fault {
+    fn from(error: StoreError) -> Self {
+        Self::Store(error)
+    }
+}
+
+/// After any [`StoreError`], drop the home and stop the broker.
+pub struct Home<L> {
+    log: L,
+    state: State,
+    policy: Policy,
+    now_ms: u64,
+    open_peers: BTreeSet<u32>,
+    consumers: Consumers,
+    effects: Effects,
+    intake: intake::Intake,
+    redrives: BTreeMap<Route, admin::Redrive>,
+    /// The outboxes that hold messages, by their series.
+    outboxes: BTreeMap<u64, u32>,
+    upkeep: upkeep::Upkeep,
+    timers: Deadlines<Timer>,
+    /// Queues that may have something to do.
+    stirred: BTreeSet<u32>,
+}
+
+impl<L: Log> Home<L> {
+    /// Replays the log. The home's clock starts at its first call after this, so the time that
+    /// the replay takes is not taken from the grace.
+    pub fn recover(log: L, policy: Policy) -> Result<Self, StoreError> {
+        let mut state = State::default();
+        log.replay(|replayed| match replayed {
+            Replayed::Checkpoint(saved) => {
+                state = State::restore(Checkpoint::decode(saved).map_err(|why| why.to_string())?)?;
+                Ok(())
+            }
+            Replayed::Record(place, record) => {
+                let record = Record::decode(record).map_err(|why| why.to_string())?;
+                state.apply(record.change.ok_or("the record is of an unknown kind")?, place)
+            }
+        })?;
+        let mut home = Self {
+            log,
+            stirred: state.queues.keys().copied().collect(),
+            state,
+            open_peers: [policy.me].into(),
+            policy,
+            now_ms: 0,
+            consumers: Consumers::default(),
+            effects: Effects::default(),
+            intake: intake::Intake::default(),
+            redrives: BTreeMap::new(),
+            outboxes: BTreeMap::new(),
+            upkeep: upkeep::Upkeep::default(),
+            timers: Deadlines::default(),
+        };
+        // Each store has its own offsets, so that a token from a lost disk settles nothing.
+        let first_offset = xxh3_64(&home.log.identity().store_id.to_le_bytes()) >> 16;
+        home.record(Change::Started(Started { boot: home.state.boot + 1, first_offset }));
+        Ok(home)
+    }
+
+    fn set_time(&mut self, now_ms: u64) {
+        if self.now_ms == 0 {
+            self.now_ms = now_ms.max(1);
+            self.state.queues.values_mut().for_each(|queue| queue.start(now_ms));
+        }
+        self.state.uptime_ms += now_ms.saturating_sub(self.now_ms);
+        self.now_ms = self.now_ms.max(now_ms);
+    }
+
+    pub fn log(&self) -> &L {
+        &self.log
+    }
+
+    /// For taking the log's jobs and giving back their results.
+    pub fn log_mut(&mut self) -> &mut L {
+        &mut self.log
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.policy = policy;
+        self.stir_outboxes();
+    }
+
+    /// Takes `Append`, `Withdraw` and `ToHome`, and ignores the rest.
+    pub fn handle(&mut self, from: u32, body: Body, now_ms: u64) -> Result<(), StoreError> {
+        self.set_time(now_ms);
+        match body {
+            Body::Append(append) => self.append(from, append),
+            Body::Withdraw(withdraw) => {
+                self.withdraw(from, &withdraw);
+                Ok(())
+            }
+            Body::ToHome(ToHome { handle, request: Some(request) }) => {
+                let route = Route { peer: from, handle };
+                match self.request(route, request) {
+                    Ok(()) => {}
+                    Err(Fault::Refused(error)) => self.refuse(route, error),
+                    Err(Fault::Store(error)) => return Err(error),
+                }
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn request(&mut self, route: Route, request: Request) -> Result<(), Fault> {
+        let answer = match request {
+            Request::Demand(demand) => {
+                self.demand(route, demand);
+                return Ok(());
+            }
+            Request::Forward(forward) => return Ok(self.take_forward(route, *forward)?),
+            Request::Forwarded(forwarded) => {
+                self.forwarded(route, forwarded);
+                return Ok(());
+            }
+            Request::Leave(leave) => self.leave(route, &leave)?,
+            _ if self.effects.is_full() => {
+                self.detach_route(route);
+                return Err(self.unavailable("is waiting for its disk").into());
+            }
+            Request::Declare(declare) => return self.declare(route, *declare),
+            Request::Redrive(request) => return self.begin_redrive(route, &request),
+            Request::Settle(settle) => self.settle(route, &settle)?,
+            Request::Transaction(transaction) => self.commit(transaction)?,
+            Request::List(request) => self.list(&request)?,
+            Request::Browse(request) => self.browse(&request)?,
+            Request::Purge(request) => self.purge(&request)?,
+            Request::Delete(request) => self.delete(&request)?,
+        };
+        self.answer(route, answer);
+        Ok(())
+    }
+
+    pub fn opened(&mut self, peer: u32) {
+        self.open_peers.insert(peer);
+        self.stir_outboxes();
+    }
+
+    pub fn closed(&mut self, peer: u32, now_ms: u64) {
+        self.set_time(now_ms);
+        self.open_peers.remove(&peer);
+        self.detach_peer(peer);
+        self.intake.forget(peer);
+        self.redrives.retain(|route, _| route.peer != peer);
+        self.effects.forget(peer);
+        for queue in self.state.queues.values_mut() {
+            queue.desk.sending.closed(peer);
+        }
+    }
+
+    /// Does all that is due, and gives out the effects.
+    pub fn flush(&mut self, now_ms: u64, out: &mut impl Output) -> Result<(), StoreError> {
+        self.set_time(now_ms);
+        while let Some(timer) = self.timers.pop_due(self.now_ms) {
+            match timer {
+                Timer::Queue(queue) => _ = self.stirred.insert(queue),
+                Timer::Consumer(consumer) => self.consumer_timed_out(consumer)?,
+                Timer::Upkeep => self.tidy()?,
+            }
+        }
+        self.give_out(out);
+        self.take_waiting()?;
+        self.go_on_redriving()?;
+        for queue in std::mem::take(&mut self.stirred) {
+            if self.state.queues.contains_key(&queue) {
+                self.work(queue, out)?;
+            }
+        }
+        self.plan_upkeep();
+        self.give_out(out);
+        Ok(())
+    }
+
+    fn work(&mut self, id: u32, out: &mut impl Output) -> Result<(), StoreError> {
+        self.timers.remove(Timer::Queue(id));
+        self.time_out_holds(id)?;
+        self.wake_and_expire(id)?;
+        match self.queue(id).role() {
+            QueueRole::Queue | QueueRole::Durable => self.dispatch(id, out)?,
+            QueueRole::Outbox => self.drain_outbox(id, out)?,
+            QueueRole::Schedule => self.fan_out_due(id)?,
+        }
+        let Queue { backlog, desk, .. } = self.queue(id);
+        let timeout = desk.holds.earliest().map(|hold| hold.deadline_ms);
+        let due = [timeout, backlog.next_wake(), backlog.expiries.next()];
+        if let Some(due_ms) = due.into_iter().flatten().min() {
+            self.timers.advance(Timer::Queue(id), due_ms);
+        }
+        Ok(())
+    }
+
+    /// When to flush though nothing has arrived. It may be now.
+    pub fn next_deadline(&self) -> Option<u64> {
+        let held_back = self.effects.is_held_back() || !self.redrives.is_empty();
+        let soon = held_back.then_some(self.now_ms + RECHECK_MS);
+        let now = (!self.stirred.is_empty() || self.can_redrive()).then_some(self.now_ms);
+        [now, soon, self.timers.next()].into_iter().flatten().min()
+    }
+
+    /// Notes exactly what has been delivered, so that the next start marks no other message as
+    /// redelivered. Let the log commit after this, and use the home no more.
+    pub fn shut_down(&mut self) {
+        let lowered = self.state.queues.iter().filter_map(|(&queue, state)| {
+            let below = state.backlog.seen.end().max(state.desk.holds.offsets().end());
+            (below < state.marked_below).then_some(Marked { queue, below })
+        });
+        for marked in lowered.collect::<Vec<_>>() {
+            self.record(Change::Marked(marked));
+        }
+    }
+
+    /// Logs a change and applies it. It is promised to nobody until it has committed.
+    fn record(&mut self, change: Change) -> Place {
+        let record = Record { change: Some(change) };
+        let place = self.log.append(&record);
+        let applied = record.change.map_or(Ok(()), |change| self.state.apply(change, place));
+        // Failing here keeps the record from the disk, where it would fail every replay.
+        applied.expect("a home can apply its own records");
+        place
+    }
+
+    fn queue(&mut self, id: u32) -> &mut Queue {
+        self.state.queues.get_mut(&id).expect("a queue's number is checked before it is used")
+    }
+
+    fn check_queue_limit(&self) -> Result<(), Error> {
+        if self.state.queues.len() < MAX_QUEUES {
+            return Ok(());
+        }
+        let message = format!("broker {} has its limit of {MAX_QUEUES} queues", self.name());
+        Err(Error::new(Reason::LimitReached, message))
+    }
+
+    fn create(&mut self, role: QueueRole, pattern: &Pattern, durable: &str, selector: &str) -> u32 {
+        let queue = self.state.unused_queue_number();
+        self.record(Change::Created(QueueCreated {
+            queue,
+            role: role.into(),
+            pattern: pattern.to_string(),
+            durable: durable.to_owned(),
+            selector: selector.to_owned(),
+        }));
+        self.queue(queue).desk.used_at_ms = self.now_ms;
+        queue
+    }
+
+    fn name(&self) -> &str {
+        self.policy.name(self.policy.me)
+    }
+
+    fn unavailable(&self, why: &str) -> Error {
+        Error::new(Reason::Unavailable, format!("broker {} {why}", self.name()))
+    }
+
+    /// Answers once all that is logged so far has committed.
+    fn answer(&mut self, route: Route, answer: Answer) {
+        self.after_commit(Effect::Send(route.peer, effects::to_relay(route, answer)));
+    }
+
+    fn refuse(&mut self, route: Route, error: Error) {
+        // It says nothing about the log, and must get through when the log does not move.
+        if error.reason() == Reason::Unavailable {
+            self.effects.tell(route, Answer::Refusal(error.into()));
+        } else {
+            self.answer(route, Answer::Refusal(error.into()));
+        }
+    }
+}

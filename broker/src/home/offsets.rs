@@ -1,0 +1,174 @@
+//! A set of offsets that stays small whether it is one long run or every other offset.
+
+use std::collections::{BTreeMap, btree_map::Entry};
+
+use spanmq_api::internal::v1::SavedOffsets;
+
+pub type Span = std::ops::Range<u64>;
+
+pub const EVERYTHING: Span = 0..u64::MAX;
+
+const WORDS: usize = 4;
+const BLOCK: u64 = 64 * WORDS as u64;
+
+pub fn length(span: &Span) -> u64 {
+    span.end.saturating_sub(span.start)
+}
+
+/// A bitmap that keeps only the blocks that have a member.
+#[derive(Clone, Debug, Default)]
+pub struct Offsets {
+    blocks: BTreeMap<u64, [u64; WORDS]>,
+    len: u64,
+}
+
+/// The bits of a block's word that lie in `span`.
+fn mask(block: u64, word: usize, span: &Span) -> u64 {
+    let base = block * BLOCK + 64 * word as u64;
+    let below = |end: u64| match end.saturating_sub(base) {
+        bits @ 0..64 => (1 << bits) - 1,
+        _ => u64::MAX,
+    };
+    below(span.end) & !below(span.start)
+}
+
+impl Offsets {
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    fn word(&self, offset: u64) -> u64 {
+        self.blocks.get(&(offset / BLOCK)).map_or(0, |words| words[(offset % BLOCK / 64) as usize])
+    }
+
+    pub fn contains(&self, offset: u64) -> bool {
+        self.word(offset) >> (offset % 64) & 1 == 1
+    }
+
+    pub fn insert(&mut self, span: Span) {
+        if span.is_empty() {
+            return;
+        }
+        for block in span.start / BLOCK..span.end.div_ceil(BLOCK) {
+            for (index, word) in self.blocks.entry(block).or_default().iter_mut().enumerate() {
+                let added = mask(block, index, &span) & !*word;
+                self.len += u64::from(added.count_ones());
+                *word |= added;
+            }
+        }
+    }
+
+    /// Returns how many there were.
+    pub fn remove(&mut self, span: Span) -> u64 {
+        let (before, mut from) = (self.len, span.start / BLOCK);
+        let end = span.end.div_ceil(BLOCK);
+        while from < end
+            && let Some((&block, _)) = self.blocks.range(from..end).next()
+            && let Entry::Occupied(mut entry) = self.blocks.entry(block)
+        {
+            for (index, word) in entry.get_mut().iter_mut().enumerate() {
+                let removed = mask(block, index, &span) & *word;
+                self.len -= u64::from(removed.count_ones());
+                *word &= !removed;
+            }
+            if *entry.get() == [0; WORDS] {
+                entry.remove();
+            }
+            from = block + 1;
+        }
+        before - self.len
+    }
+
+    pub fn first(&self, within: Span) -> Option<u64> {
+        if within.is_empty() {
+            return None;
+        }
+        let blocks = self.blocks.range(within.start / BLOCK..within.end.div_ceil(BLOCK));
+        blocks.into_iter().find_map(|(&block, words)| {
+            words.iter().enumerate().find_map(|(index, word)| {
+                let bits = word & mask(block, index, &within);
+                let bit = 64 * index as u64 + u64::from(bits.trailing_zeros());
+                (bits != 0).then(|| block * BLOCK + bit)
+            })
+        })
+    }
+
+    /// One past the highest member, or zero.
+    pub fn end(&self) -> u64 {
+        let Some((block, words)) = self.blocks.last_key_value() else { return 0 };
+        let index = words.iter().rposition(|word| *word != 0).unwrap_or(0);
+        block * BLOCK + 64 * (index as u64 + 1) - u64::from(words[index].leading_zeros())
+    }
+
+    /// The first consecutive members within a span, and at most `max` of them.
+    pub fn first_run(&self, within: Span, max: u64) -> Option<Span> {
+        let start = self.first(within.clone())?;
+        let (mut end, limit) = (start, within.end.min(start.saturating_add(max)));
+        while end < limit {
+            let ones = u64::from((self.word(end) >> (end % 64)).trailing_ones());
+            end += ones;
+            if ones == 0 || end % 64 != 0 {
+                break;
+            }
+        }
+        Some(start..end.min(limit))
+    }
+
+    pub fn runs(&self, mut within: Span) -> impl Iterator<Item = Span> {
+        std::iter::from_fn(move || {
+            let run = self.first_run(within.clone(), u64::MAX)?;
+            within.start = run.end;
+            Some(run)
+        })
+    }
+
+    pub fn save(&self) -> SavedOffsets {
+        SavedOffsets {
+            blocks: self.blocks.keys().copied().collect(),
+            words: self.blocks.values().flatten().copied().collect(),
+        }
+    }
+
+    pub fn restore(saved: SavedOffsets) -> Self {
+        let len = saved.words.iter().map(|word| u64::from(word.count_ones())).sum();
+        let words = saved.words.as_chunks::<WORDS>().0.iter().copied();
+        Self { blocks: saved.blocks.into_iter().zip(words).collect(), len }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_plain_set() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut offsets, mut plain) = (Offsets::default(), BTreeSet::new());
+        for _ in 0..3000 {
+            let mut span = || {
+                let (start, scale) = (random.u64(..1500), random.u32(..10));
+                start..start + random.u64(..1 << scale)
+            };
+            let (added, removed, seen) = (span(), span(), span());
+            offsets.insert(added.clone());
+            plain.extend(added);
+            let gone = removed.clone().filter(|offset| plain.remove(offset)).count();
+            assert_eq!(offsets.remove(removed), gone as u64);
+
+            offsets = Offsets::restore(offsets.save());
+            assert!(offsets.runs(seen.clone()).flatten().eq(plain.range(seen.clone()).copied()));
+            assert!(
+                offsets.runs(seen.clone()).all(|r| r.end == seen.end || !plain.contains(&r.end))
+            );
+            assert_eq!(offsets.len(), plain.len() as u64);
+            assert_eq!(offsets.end(), plain.last().map_or(0, |last| last + 1));
+        }
+        assert_eq!(offsets.remove(EVERYTHING), plain.len() as u64);
+    }
+}

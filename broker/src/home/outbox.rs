@@ -1,0 +1,124 @@
+//! The built-in producer that takes logged messages to their homes.
+
+use std::collections::VecDeque;
+
+use spanmq_api::internal::v1::{
+    Forward, Forwarded, QueueRole, ToHome, envelope::Body, to_home::Request,
+};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    Home, Output, RECHECK_MS, Route, Timer,
+    offsets::{EVERYTHING, Span},
+    parcel::Parcel,
+    state::MAX_RUN,
+};
+use crate::store::{Log, StoreError};
+
+/// Unconfirmed, for one destination.
+const WINDOW_BYTES: u64 = 1 << 20;
+const MAX_UNCONFIRMED_BATCHES: usize = 1024;
+const RETRY_MS: u64 = 200;
+
+/// How far an outbox has got on the present life of a channel.
+#[derive(Default)]
+pub struct Sending {
+    peer: u32,
+    unconfirmed: VecDeque<(Span, u64)>,
+    bytes: u64,
+    resume_ms: u64,
+}
+
+impl Sending {
+    pub fn closed(&mut self, peer: u32) {
+        if self.peer == peer {
+            *self = Self::default();
+        }
+    }
+}
+
+impl<L: Log> Home<L> {
+    /// Logs messages for their home, which may be this broker. They are never refused there.
+    pub(super) fn post(&mut self, parcel: &Parcel) {
+        let name = parcel.destination.clone().into();
+        let outbox = self.state.find(QueueRole::Outbox, &name, "");
+        let outbox = outbox.unwrap_or_else(|| self.create(QueueRole::Outbox, &name, "", ""));
+        self.log_messages(outbox, &[outbox], parcel.part(&parcel.span()));
+    }
+
+    pub(super) fn stir_outboxes(&mut self) {
+        self.stirred.extend(self.state.with_role(QueueRole::Outbox).map(|(id, _)| id));
+    }
+
+    pub(super) fn drain_outbox(
+        &mut self,
+        id: u32,
+        out: &mut impl Output,
+    ) -> Result<(), StoreError> {
+        let Some(destination) = self.queue(id).pattern.literal().cloned() else { return Ok(()) };
+        let Some(floor) = self.queue(id).backlog.live.first(EVERYTHING) else { return Ok(()) };
+        self.mark(id, self.state.streams.end(id), 0);
+        // An emptied store has another ID, so its messages are not taken for old ones.
+        let series = xxh3_64_with_seed(destination.as_bytes(), self.log.identity().store_id);
+        self.outboxes.insert(series, id);
+        let peer = self.policy.home_of(&destination);
+        let sending = &mut self.queue(id).desk.sending;
+        if sending.peer != peer {
+            *sending = Sending { peer, ..Sending::default() };
+        }
+        while self.open_peers.contains(&peer) {
+            let (now_ms, queue) = (self.now_ms, self.queue(id));
+            let sending = &queue.desk.sending;
+            let next = sending.unconfirmed.back().map_or(0, |(span, _)| span.end);
+            let run = queue.backlog.live.first_run(next..queue.desk.safe_below, MAX_RUN);
+            let open =
+                sending.bytes < WINDOW_BYTES && sending.unconfirmed.len() < MAX_UNCONFIRMED_BATCHES;
+            let Some(run) = run.filter(|_| open) else { break };
+            if now_ms < sending.resume_ms || !out.has_room(peer) {
+                let due_ms = sending.resume_ms.max(now_ms + RECHECK_MS);
+                self.timers.advance(Timer::Queue(id), due_ms);
+                break;
+            }
+            let (parcel, run) = self.read(id, run)?;
+            let forward = Forward {
+                batch: Some(parcel.batch(&run)),
+                first_sequence: run.start,
+                floor,
+                only_for: parcel.record.only_for.clone(),
+            };
+            out.send(
+                peer,
+                Body::ToHome(ToHome {
+                    handle: series,
+                    request: Some(Request::Forward(forward.into())),
+                }),
+            );
+            let (sending, bytes) = (&mut self.queue(id).desk.sending, parcel.bytes(&run));
+            sending.bytes += bytes;
+            sending.unconfirmed.push_back((run, bytes));
+        }
+        Ok(())
+    }
+
+    pub(super) fn forwarded(&mut self, route: Route, forwarded: Forwarded) {
+        let Some(&id) = self.outboxes.get(&route.handle) else { return };
+        if self.queue(id).desk.sending.peer != route.peer {
+            return;
+        }
+        let taken = |(span, _): &mut (Span, u64)| span.end <= forwarded.next_sequence;
+        while let Some((span, bytes)) = self.queue(id).desk.sending.unconfirmed.pop_front_if(taken)
+        {
+            self.queue(id).desk.sending.bytes -= bytes;
+            self.remove(id, &span, bytes);
+        }
+        if forwarded.retry {
+            let resume_ms = self.now_ms + RETRY_MS;
+            self.queue(id).desk.sending =
+                Sending { peer: route.peer, resume_ms, ..Sending::default() };
+        }
+        if self.queue(id).backlog.live.is_empty() {
+            self.outboxes.remove(&route.handle);
+        }
+        self.stirred.insert(id);
+    }
+}

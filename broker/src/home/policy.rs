@@ -1,0 +1,167 @@
+//! What the plan says about homes and destinations.
+
+use std::collections::BTreeMap;
+
+use spanmq_api::{
+    Destination, Error, Kind, Pattern, Reason,
+    internal::v1::{Plan, Rule, WhenFull},
+    limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
+};
+
+const DEFAULT_DEAD_LETTER: &str = "queue:dlq.{name}";
+/// For a name that is too long to go into its rule's.
+const LAST_DEAD_LETTER: &str = "queue:dlq";
+
+/// The part of a plan that homes and relays go by.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub(crate) me: u32,
+    names: BTreeMap<u32, String>,
+    default_home: u32,
+    rules: Vec<(Pattern, Rule)>,
+    pub(crate) max_body_bytes: usize,
+    /// The outbox's limit, if this broker stores and forwards.
+    pub(crate) outbox_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub max_bytes: u64,
+    pub when_full: WhenFull,
+    pub max_deliveries: u32,
+    pub ack_timeout_ms: u64,
+    pub dedup_window_ms: u64,
+    delay_ms: u64,
+    multiplier: f64,
+    max_delay_ms: u64,
+}
+
+impl Settings {
+    pub fn backoff_ms(&self, failures: u32) -> u64 {
+        let factor = self.multiplier.max(1.0).powf(failures.saturating_sub(1).into());
+        ((self.delay_ms as f64 * factor) as u64).min(self.max_delay_ms)
+    }
+}
+
+impl Policy {
+    /// For a plan that has been checked: a rule with a bad pattern is left out.
+    pub fn new(plan: &Plan, me: u32) -> Self {
+        let rules = plan.rules.iter().filter_map(|r| Some((r.pattern.parse().ok()?, r.clone())));
+        let mine = plan.brokers.iter().find(|broker| broker.id == me);
+        let outbox = mine.and_then(|broker| broker.store_and_forward);
+        Self {
+            me,
+            names: plan.brokers.iter().map(|broker| (broker.id, broker.name.clone())).collect(),
+            default_home: plan.default_home,
+            rules: rules.collect(),
+            max_body_bytes: match plan.max_body_bytes {
+                0 => DEFAULT_MAX_BODY_BYTES,
+                bytes => bytes.min(MAX_BODY_BYTES as u64) as usize,
+            },
+            outbox_bytes: outbox.map(|outbox| outbox.max_bytes.unwrap_or(u64::MAX)),
+        }
+    }
+
+    pub(crate) fn brokers(&self) -> impl Iterator<Item = u32> {
+        self.names.keys().copied()
+    }
+
+    pub(crate) fn name(&self, broker: u32) -> &str {
+        self.names.get(&broker).map_or("unknown", String::as_str)
+    }
+
+    /// From the first rule that has the field and matches all that `pattern` does.
+    fn setting<'a, T>(
+        &'a self,
+        pattern: &Pattern,
+        field: impl Fn(&'a Rule) -> Option<T>,
+    ) -> Option<T> {
+        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| covers(wide, pattern)))
+    }
+
+    pub(crate) fn home_of(&self, destination: &Destination) -> u32 {
+        self.setting(&destination.clone().into(), |rule| rule.home).unwrap_or(self.default_home)
+    }
+
+    /// The one home of all that a pattern matches.
+    pub(crate) fn home_of_all(&self, pattern: &Pattern) -> Result<u32, Error> {
+        let home = self.setting(pattern, |rule| rule.home).unwrap_or(self.default_home);
+        let homes = self.rules.iter().filter_map(|(part, rule)| Some((part, rule.home?)));
+        let mut earlier = Vec::new();
+        for (part, other) in homes.take_while(|(part, _)| !covers(part, pattern)) {
+            let shadowed = earlier.iter().any(|wide| covers(wide, part));
+            if other != home && part.overlaps(pattern) && !shadowed {
+                let (first, second) = (self.name(other), self.name(home));
+                let message = format!(
+                    "{pattern} spans two homes: {part} is on {first}, and the rest on {second}"
+                );
+                return Err(Error::new(Reason::SpansHomes, message));
+            }
+            earlier.push(part.clone());
+        }
+        Ok(home)
+    }
+
+    pub(crate) fn settings(&self, destination: &Destination) -> Settings {
+        let of = &destination.clone().into();
+        let when_full = self.setting(of, |rule| rule.when_full).and_then(|n| n.try_into().ok());
+        Settings {
+            max_bytes: self.setting(of, |rule| rule.max_bytes).unwrap_or(u64::MAX),
+            when_full: when_full.unwrap_or(WhenFull::Block),
+            max_deliveries: self.setting(of, |rule| rule.max_deliveries).unwrap_or(10),
+            ack_timeout_ms: self
+                .setting(of, |rule| rule.ack_timeout_ms)
+                .unwrap_or(1_800_000)
+                .max(1),
+            dedup_window_ms: self.setting(of, |rule| rule.dedup_window_ms).unwrap_or(600_000),
+            delay_ms: self.setting(of, |rule| rule.redelivery_delay_ms).unwrap_or(1_000),
+            multiplier: self.setting(of, |rule| rule.redelivery_multiplier).unwrap_or(2.0),
+            max_delay_ms: self.setting(of, |rule| rule.redelivery_max_delay_ms).unwrap_or(300_000),
+        }
+    }
+
+    pub(crate) fn dead_letter(&self, destination: &Destination) -> Option<Destination> {
+        let rule = self.setting(&destination.clone().into(), |rule| rule.dead_letter.as_deref());
+        let name = rule.unwrap_or(DEFAULT_DEAD_LETTER).replace("{name}", destination.name());
+        name.parse().or_else(|_| LAST_DEAD_LETTER.parse()).ok()
+    }
+}
+
+/// Whether `wide` matches every destination that `narrow` does.
+fn covers(wide: &Pattern, narrow: &Pattern) -> bool {
+    let (mut ours, mut theirs) = (wide.words(), narrow.words());
+    loop {
+        match (ours.next(), theirs.next()) {
+            (None, None) | (Some(">"), Some(_)) => return wide.kind() == narrow.kind(),
+            (Some(a), Some(b)) if a == b || a == "*" && b != ">" => {}
+            _ => return false,
+        }
+    }
+}
+
+/// Checks the two fields that name a queue or a durable subscription.
+pub(crate) fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
+    let pattern: Pattern = destination.parse()?;
+    let (reason, why) = match pattern.kind() {
+        Kind::Queue if pattern.literal().is_none() => {
+            (Reason::InvalidPattern, "a queue is read by its name, with no wildcard")
+        }
+        Kind::Queue if !durable.is_empty() => {
+            (Reason::InvalidRequest, "a durable name is only for topics")
+        }
+        Kind::Topic if durable.is_empty() => {
+            (Reason::InvalidRequest, "a topic keeps messages only for a durable name")
+        }
+        _ => return check_label("durable name", durable).map(|()| pattern),
+    };
+    Err(Error::new(reason, format!("{pattern}: {why}")))
+}
+
+pub(crate) fn check_label(what: &str, label: &str) -> Result<(), Error> {
+    let limit = spanmq_api::limits::MAX_NAME_BYTES;
+    if label.len() <= limit && !label.contains(char::is_control) {
+        return Ok(());
+    }
+    let message = format!("a {what} has at most {limit} bytes, and no control character");
+    Err(Error::new(Reason::InvalidName, message))
+}

@@ -1,0 +1,260 @@
+//! Which messages a queue has, and which of them can go out next.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use spanmq_api::internal::v1::{SavedQueue, SavedRest};
+
+use super::{saved_span, span_from};
+use crate::home::{
+    deadlines::Deadlines,
+    offsets::{EVERYTHING, Offsets, Span, length},
+    parcel::Facts,
+};
+
+/// Expiry is tracked for this many offsets together.
+pub const EXPIRY_BLOCK: u64 = 1024;
+/// The longest run that goes out as one batch.
+pub const MAX_RUN: u64 = 1024;
+/// Views that are kept after their consumer has left, for the next with the same selector.
+const MAX_IDLE_VIEWS: usize = 32;
+
+/// A hash of a selector's text.
+pub type ViewId = u64;
+
+/// A live message is ready, resting, held by a consumer, or waiting for its key.
+#[derive(Default)]
+pub struct Backlog {
+    pub live: Offsets,
+    pub bytes: u64,
+    /// Delivered before, or perhaps so.
+    pub seen: Offsets,
+    /// When each block next has a message expire.
+    pub expiries: Deadlines<u64>,
+    lanes: BTreeMap<u8, Lane>,
+    by_failures: BTreeMap<u32, Offsets>,
+    resting: Offsets,
+    /// From the time due and the start of a span to its end.
+    rests: BTreeMap<(u64, u64), u64>,
+    idle_views: VecDeque<ViewId>,
+}
+
+/// The messages of one priority.
+#[derive(Default)]
+struct Lane {
+    live: Offsets,
+    ready: Offsets,
+    views: BTreeMap<ViewId, View>,
+}
+
+/// How far a selector has looked, so that it rejects no message twice.
+#[derive(Default)]
+struct View {
+    cursor: u64,
+    /// Became ready after the cursor had passed.
+    again: Offsets,
+}
+
+impl Backlog {
+    /// Adds messages that are alike in priority and delay.
+    pub fn add(&mut self, span: Span, facts: &Facts, bytes: u64) {
+        self.live.insert(span.clone());
+        self.bytes += bytes;
+        let lane = self.lanes.entry(facts.priority).or_default();
+        lane.live.insert(span.clone());
+        match facts.due_ms {
+            0 => lane.ready.insert(span),
+            due_ms => self.rest(span, due_ms),
+        }
+    }
+
+    /// Returns how many were live.
+    pub fn remove(&mut self, span: Span) -> u64 {
+        self.make_unready(span.clone());
+        for lane in self.lanes.values_mut() {
+            lane.live.remove(span.clone());
+        }
+        self.set_failures(span.clone(), 0);
+        self.seen.remove(span.clone());
+        if self.resting.remove(span.clone()) > 0 && self.resting.is_empty() {
+            self.rests.clear();
+        }
+        self.live.remove(span)
+    }
+
+    pub fn make_ready(&mut self, span: Span) {
+        for lane in self.lanes.values_mut() {
+            for run in lane.live.runs(span.clone()) {
+                for view in lane.views.values_mut() {
+                    view.again.insert(run.start..run.end.min(view.cursor));
+                }
+                lane.ready.insert(run);
+            }
+        }
+    }
+
+    pub fn make_unready(&mut self, span: Span) {
+        for lane in self.lanes.values_mut() {
+            if lane.ready.remove(span.clone()) > 0 {
+                for view in lane.views.values_mut() {
+                    view.again.remove(span.clone());
+                }
+            }
+        }
+    }
+
+    pub fn ready(&self) -> u64 {
+        self.lanes.values().map(|lane| lane.ready.len()).sum()
+    }
+
+    /// How many ready messages lie below an offset, counting no further than `enough`.
+    pub fn ready_below(&self, end: u64, enough: u64) -> u64 {
+        let mut count = 0;
+        for lane in self.lanes.values() {
+            let mut from = 0;
+            while count < enough
+                && let Some(run) = lane.ready.first_run(from..end, enough - count)
+            {
+                count += length(&run);
+                from = run.end;
+            }
+        }
+        count
+    }
+
+    /// The next ready messages of the highest priority that this view has not rejected.
+    pub fn candidates(&self, view: Option<ViewId>) -> Option<Span> {
+        self.lanes.values().rev().find_map(|lane| match view.and_then(|id| lane.views.get(&id)) {
+            None => lane.ready.first_run(EVERYTHING, MAX_RUN),
+            Some(view) => (view.again.first_run(EVERYTHING, MAX_RUN))
+                .or_else(|| lane.ready.first_run(view.cursor..u64::MAX, MAX_RUN)),
+        })
+    }
+
+    /// The view does not want these, which began its candidates.
+    pub fn reject(&mut self, view: ViewId, priority: u8, span: Span) {
+        let view = self.lanes.entry(priority).or_default().views.entry(view).or_default();
+        view.cursor = view.cursor.max(span.end);
+        view.again.remove(span);
+    }
+
+    pub fn view_used(&mut self, view: ViewId) {
+        self.idle_views.retain(|idle| *idle != view);
+    }
+
+    pub fn view_left(&mut self, view: ViewId) {
+        self.view_used(view);
+        self.idle_views.push_back(view);
+        if self.idle_views.len() > MAX_IDLE_VIEWS
+            && let Some(oldest) = self.idle_views.pop_front()
+        {
+            self.lanes.values_mut().for_each(|lane| _ = lane.views.remove(&oldest));
+        }
+    }
+
+    pub fn failures(&self, offset: u64) -> u32 {
+        self.by_failures.iter().find(|(_, offsets)| offsets.contains(offset)).map_or(0, |(n, _)| *n)
+    }
+
+    pub fn set_failures(&mut self, span: Span, failures: u32) {
+        self.by_failures
+            .retain(|_, offsets| offsets.remove(span.clone()) == 0 || !offsets.is_empty());
+        if failures > 0 {
+            self.by_failures.entry(failures).or_default().insert(span);
+        }
+    }
+
+    /// Keeps messages back until `due_ms`.
+    pub fn rest(&mut self, span: Span, due_ms: u64) {
+        self.make_unready(span.clone());
+        self.resting.insert(span.clone());
+        match self.rests.range_mut((due_ms, 0)..(due_ms, span.start)).next_back() {
+            Some((_, end)) if *end == span.start => *end = span.end,
+            _ => _ = self.rests.insert((due_ms, span.start), span.end),
+        }
+    }
+
+    /// In a replay, a rest that was over before the message failed again is still listed.
+    pub fn forget_earlier_rests(&mut self) {
+        let mut covered = Offsets::default();
+        for ((due_ms, start), end) in std::mem::take(&mut self.rests).into_iter().rev() {
+            let mut from = start;
+            for later in covered.runs(start..end).chain(std::iter::once(end..end)) {
+                for run in self.resting.runs(from..later.start) {
+                    self.rests.insert((due_ms, run.start), run.end);
+                }
+                from = later.end;
+            }
+            covered.insert(start..end);
+        }
+    }
+
+    pub fn end_rest(&mut self, span: Span) {
+        self.resting.remove(span.clone());
+        self.make_ready(span);
+    }
+
+    pub fn resting(&self) -> &Offsets {
+        &self.resting
+    }
+
+    pub fn rests(&self) -> usize {
+        self.rests.len()
+    }
+
+    /// Ends one rest that is over, if there is one.
+    pub fn wake_one(&mut self, now_ms: u64) -> bool {
+        let Some(rest) = self.rests.first_entry().filter(|rest| rest.key().0 <= now_ms) else {
+            return false;
+        };
+        let ((_, start), end) = rest.remove_entry();
+        while let Some(run) = self.resting.first_run(start..end, u64::MAX) {
+            self.end_rest(run);
+        }
+        true
+    }
+
+    pub fn next_wake(&self) -> Option<u64> {
+        self.rests.first_key_value().map(|((due_ms, _), _)| *due_ms)
+    }
+
+    pub fn save(&self) -> SavedQueue {
+        let rests = self.rests.iter().flat_map(|(&(due_ms, start), &end)| {
+            self.resting
+                .runs(start..end)
+                .map(move |run| SavedRest { span: saved_span(&run), due_ms })
+        });
+        SavedQueue {
+            bytes: self.bytes,
+            by_priority: self
+                .lanes
+                .iter()
+                .map(|(n, lane)| ((*n).into(), lane.live.save()))
+                .collect(),
+            by_failures: self.by_failures.iter().map(|(n, offsets)| (*n, offsets.save())).collect(),
+            resting: rests.collect(),
+            expiries: self.expiries.all().clone(),
+            ..SavedQueue::default()
+        }
+    }
+
+    pub fn restore(saved: SavedQueue) -> Self {
+        let mut backlog = Self { bytes: saved.bytes, ..Self::default() };
+        for (priority, offsets) in saved.by_priority {
+            let live = Offsets::restore(offsets);
+            live.runs(EVERYTHING).for_each(|run| backlog.live.insert(run));
+            backlog
+                .lanes
+                .insert(priority as u8, Lane { ready: live.clone(), live, ..Lane::default() });
+        }
+        for (failures, offsets) in saved.by_failures {
+            backlog.by_failures.insert(failures, Offsets::restore(offsets));
+        }
+        for rest in saved.resting {
+            backlog.rest(span_from(rest.span), rest.due_ms);
+        }
+        for (block, due_ms) in saved.expiries {
+            backlog.expiries.set(block, due_ms);
+        }
+        backlog
+    }
+}

@@ -1,0 +1,228 @@
+//! What a home's log amounts to. Records change it in one way, live and in a replay.
+
+mod backlog;
+mod memory;
+mod queue;
+mod streams;
+
+use std::collections::BTreeMap;
+
+use spanmq_api::{
+    Destination, Pattern,
+    internal::v1::{self as proto, Checkpoint, QueueRole, SeriesTaken, record::Change},
+};
+
+pub use backlog::{Backlog, EXPIRY_BLOCK, MAX_RUN, ViewId};
+pub use memory::{Memory, remembered};
+pub use queue::{Queue, parse_selector};
+pub use streams::{Streams, TOPICS};
+
+use super::{
+    lease::Lease,
+    offsets::{EVERYTHING, Span, length},
+    parcel::Parcel,
+};
+use crate::store::Place;
+
+const MAX_CACHED_TOPICS: usize = 16_384;
+
+pub fn saved_span(span: &Span) -> Option<proto::Span> {
+    Some(proto::Span { start: span.start, count: length(span) })
+}
+
+pub fn span_from(saved: Option<proto::Span>) -> Span {
+    saved.map_or(0..0, |span| span.start..span.start.saturating_add(span.count))
+}
+
+#[derive(Default)]
+pub struct State {
+    pub boot: u64,
+    /// Over all runs. Records expire by this, so that an outage does not use up their time.
+    pub uptime_ms: u64,
+    pub streams: Streams,
+    pub queues: BTreeMap<u32, Queue>,
+    pub series: BTreeMap<u64, SeriesTaken>,
+    pub idempotency_keys: Memory,
+    pub commits: Memory,
+    /// A new stream starts here, so that old tokens and old numbers mean nothing in it.
+    next_offset: u64,
+    last_queue: u32,
+    names: BTreeMap<(QueueRole, Pattern, String), u32>,
+    subscriptions: BTreeMap<Destination, Vec<u32>>,
+    last_destination: Option<Destination>,
+}
+
+impl State {
+    pub fn find(&self, role: QueueRole, pattern: &Pattern, durable: &str) -> Option<u32> {
+        self.names.get(&(role, pattern.clone(), durable.to_owned())).copied()
+    }
+
+    /// In the order of their names.
+    pub fn with_role(&self, role: QueueRole) -> impl Iterator<Item = (u32, &Queue)> {
+        let least = "queue:!".parse().map(|least| (role, least, String::new()));
+        let named = least.into_iter().flat_map(|least| self.names.range(least..));
+        named.take_while(move |(name, _)| name.0 == role).map(|(_, id)| (*id, &self.queues[id]))
+    }
+
+    pub fn unused_queue_number(&self) -> u32 {
+        let mut numbers = (self.last_queue + 1..=Lease::MAX_QUEUE).chain(1..);
+        numbers.find(|number| !self.queues.contains_key(number)).unwrap_or_default()
+    }
+
+    /// The durable subscriptions whose patterns match a topic.
+    pub fn subscriptions(&mut self, topic: &Destination) -> Vec<u32> {
+        if let Some(found) = self.subscriptions.get(topic) {
+            return found.clone();
+        }
+        let matching = self.with_role(QueueRole::Durable).filter(|(_, q)| q.pattern.matches(topic));
+        let found: Vec<_> = matching.map(|(id, _)| id).collect();
+        if self.subscriptions.len() == MAX_CACHED_TOPICS {
+            self.subscriptions.clear();
+        }
+        self.subscriptions.insert(topic.clone(), found.clone());
+        found
+    }
+
+    fn queue(&mut self, id: u32) -> Result<&mut Queue, String> {
+        self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))
+    }
+
+    pub fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
+        match change {
+            Change::Started(started) => {
+                self.boot = started.boot;
+                self.next_offset = self.next_offset.max(started.first_offset);
+            }
+            Change::Created(created) => {
+                self.last_queue = created.queue;
+                self.insert(Queue::new(created).map_err(|error| error.to_string())?);
+            }
+            Change::Messages(record) => {
+                let parcel = Parcel::new(record, self.last_destination.as_ref());
+                self.add(parcel.ok_or("its messages are malformed")?, place)?;
+            }
+            Change::Series(taken) => {
+                self.uptime_ms = self.uptime_ms.max(taken.uptime_ms);
+                self.series.insert(taken.series, taken);
+            }
+            Change::Marked(marked) => self.queue(marked.queue)?.marked_below = marked.below,
+            Change::Removed(removed) => {
+                let span = span_from(removed.span);
+                let queue = self.queue(removed.queue)?;
+                if queue.backlog.remove(span.clone()) != length(&span) {
+                    return Err("it removes messages that are not there".into());
+                }
+                queue.backlog.bytes = queue.backlog.bytes.saturating_sub(removed.bytes);
+                let stream = queue.stream();
+                self.streams.confirm(stream, span);
+            }
+            Change::Failed(failed) => {
+                let (span, backlog) =
+                    (span_from(failed.span), &mut self.queue(failed.queue)?.backlog);
+                backlog.set_failures(span.clone(), failed.failures);
+                backlog.seen.insert(span.clone());
+                match failed.due_ms {
+                    0 => backlog.end_rest(span),
+                    due_ms => backlog.rest(span, due_ms),
+                }
+            }
+            Change::Purged(purged) => {
+                let mut from = 0;
+                for kept in purged.kept.into_iter().map(|kept| span_from(Some(kept))) {
+                    self.drop_all(purged.queue, from..kept.start)?;
+                    from = kept.end;
+                }
+                self.drop_all(purged.queue, from..u64::MAX)?;
+                self.queue(purged.queue)?.backlog.bytes = purged.kept_bytes;
+            }
+            Change::Deleted(id) => {
+                self.drop_all(id, EVERYTHING)?;
+                if let Some(queue) = self.queues.remove(&id) {
+                    self.names.remove(&(queue.role(), queue.pattern, queue.created.durable));
+                }
+                self.subscriptions.clear();
+                self.streams.delete(id);
+            }
+            Change::IdempotencyKeys(keys) => self.idempotency_keys.insert(keys),
+            Change::Commits(commits) => self.commits.insert(commits),
+            Change::Copied(_) => {}
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, queue: Queue) {
+        let id = queue.created.queue;
+        self.streams.create(queue.stream(), self.next_offset.max(1));
+        if queue.role() == QueueRole::Durable {
+            self.subscriptions.clear();
+        }
+        self.names.insert((queue.role(), queue.pattern.clone(), queue.created.durable.clone()), id);
+        self.queues.insert(id, queue);
+    }
+
+    fn add(&mut self, parcel: Parcel, place: Place) -> Result<(), String> {
+        let (stream, span) = (parcel.record.stream, parcel.span());
+        if span.start != self.streams.end(stream) {
+            return Err(format!("offset {} is out of order in stream {stream}", span.start));
+        }
+        let mut unconfirmed = 0;
+        for id in
+            if stream == TOPICS { &parcel.record.queues[..] } else { std::slice::from_ref(&stream) }
+        {
+            unconfirmed += self.queue(*id)?.add(&parcel);
+        }
+        self.next_offset = self.next_offset.max(span.end);
+        self.streams.push(stream, span, place, unconfirmed);
+        self.last_destination = Some(parcel.destination);
+        Ok(())
+    }
+
+    fn drop_all(&mut self, id: u32, span: Span) -> Result<(), String> {
+        let queue = self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))?;
+        for run in queue.backlog.live.runs(span.clone()) {
+            self.streams.confirm(queue.stream(), run);
+        }
+        queue.backlog.remove(span);
+        Ok(())
+    }
+
+    pub fn save(&self) -> Checkpoint {
+        let queues = self.queues.values().map(|queue| proto::SavedQueue {
+            created: Some(queue.created.clone()),
+            marked_below: queue.marked_below,
+            ..queue.backlog.save()
+        });
+        Checkpoint {
+            boot: self.boot,
+            uptime_ms: self.uptime_ms,
+            next_offset: self.next_offset,
+            last_queue: self.last_queue,
+            streams: self.streams.save(),
+            queues: queues.collect(),
+            series: self.series.values().copied().collect(),
+            idempotency_keys: self.idempotency_keys.save(),
+            commits: self.commits.save(),
+        }
+    }
+
+    pub fn restore(saved: Checkpoint) -> Result<Self, String> {
+        let mut state = Self {
+            boot: saved.boot,
+            uptime_ms: saved.uptime_ms,
+            next_offset: saved.next_offset,
+            last_queue: saved.last_queue,
+            series: saved.series.into_iter().map(|taken| (taken.series, taken)).collect(),
+            ..Self::default()
+        };
+        saved.streams.into_iter().for_each(|stream| state.streams.restore(stream));
+        for mut saved in saved.queues {
+            let created = saved.created.take().unwrap_or_default();
+            let queue = Queue::new(created).map_err(|error| error.to_string())?;
+            let marked_below = saved.marked_below;
+            state.insert(Queue { marked_below, backlog: Backlog::restore(saved), ..queue });
+        }
+        saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
+        saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));
+        Ok(state)
+    }
+}

@@ -1,0 +1,104 @@
+//! A queue, a durable subscription, an outbox or the schedule: one way through a stream.
+
+use spanmq_api::{
+    Pattern, Selector,
+    internal::v1::{QueueCreated, QueueRole},
+};
+
+use super::{Backlog, EXPIRY_BLOCK, TOPICS};
+use crate::home::{
+    GRACE_MS,
+    desk::Desk,
+    offsets::{EVERYTHING, length},
+    parcel::{Facts, Parcel, runs_by},
+};
+
+pub struct Queue {
+    pub created: QueueCreated,
+    pub pattern: Pattern,
+    /// What a durable subscription keeps.
+    pub selector: Option<Selector>,
+    pub backlog: Backlog,
+    /// Offsets below this may have been delivered.
+    pub marked_below: u64,
+    /// Not logged: it starts empty at each boot.
+    pub desk: Desk,
+}
+
+/// `None` for the text that selects everything.
+pub fn parse_selector(text: &str) -> Result<Option<Selector>, spanmq_api::Error> {
+    (!text.trim().is_empty()).then(|| text.parse()).transpose()
+}
+
+impl Queue {
+    pub fn new(created: QueueCreated) -> Result<Self, spanmq_api::Error> {
+        Ok(Self {
+            pattern: created.pattern.parse()?,
+            selector: parse_selector(&created.selector)?,
+            created,
+            backlog: Backlog::default(),
+            marked_below: 0,
+            desk: Desk::default(),
+        })
+    }
+
+    /// After a replay: whatever is below the mark may be with a consumer.
+    pub fn start(&mut self, now_ms: u64) {
+        self.backlog.forget_earlier_rests();
+        while self.backlog.wake_one(now_ms) {}
+        self.desk.used_at_ms = now_ms;
+        self.desk.paused_until_ms = now_ms + GRACE_MS;
+        if matches!(self.role(), QueueRole::Queue | QueueRole::Durable) {
+            for run in self.backlog.live.runs(0..self.marked_below) {
+                self.backlog.seen.insert(run.clone());
+                self.desk.unclaimed.insert(run);
+            }
+            // What still rests had come back before the restart, or had never gone out.
+            for run in self.backlog.resting().runs(EVERYTHING) {
+                self.desk.unclaimed.remove(run);
+            }
+        }
+    }
+
+    pub fn role(&self) -> QueueRole {
+        self.created.role()
+    }
+
+    pub fn stream(&self) -> u32 {
+        match self.role() {
+            QueueRole::Queue | QueueRole::Outbox => self.created.queue,
+            QueueRole::Durable | QueueRole::Schedule => TOPICS,
+        }
+    }
+
+    pub fn wants(&self, parcel: &Parcel, offset: u64) -> bool {
+        (self.role() != QueueRole::Schedule || parcel.facts(offset).due_ms > 0)
+            && parcel.selected(offset, self.selector.as_ref())
+    }
+
+    /// Adds the messages that it wants, and counts them.
+    pub fn add(&mut self, parcel: &Parcel) -> u64 {
+        if self.role() == QueueRole::Outbox {
+            // Options take effect at the home that the messages are going to.
+            self.backlog.add(parcel.span(), &Facts::PLAIN, parcel.bytes(&parcel.span()));
+            return length(&parcel.span());
+        }
+        let alike = |offset| {
+            let facts = parcel.facts(offset);
+            self.wants(parcel, offset).then_some((facts.priority, facts.due_ms))
+        };
+        let wanted = runs_by(parcel.span(), alike).filter_map(|(run, alike)| alike.map(|_| run));
+        let mut count = 0;
+        for run in wanted.collect::<Vec<_>>() {
+            for offset in run.clone() {
+                let expires_ms = parcel.facts(offset).expires_ms;
+                if expires_ms < u64::MAX {
+                    self.backlog.expiries.advance(offset / EXPIRY_BLOCK, expires_ms);
+                }
+            }
+            count += length(&run);
+            self.backlog.add(run.clone(), parcel.facts(run.start), parcel.bytes(&run));
+        }
+        count
+    }
+}

@@ -1,0 +1,247 @@
+//! Where stored messages lie in the log, and the ledger of how many confirmations they await.
+//!
+//! A stream numbers its messages by offset. Memory holds a few bytes for each record, in chunks;
+//! the messages themselves are read a chunk at a time, into a bounded cache.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use prost::encoding::{decode_varint, encode_varint};
+use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
+
+use super::{saved_span, span_from};
+use crate::{
+    home::{
+        offsets::{Span, length},
+        parcel::Parcel,
+    },
+    store::{Log, Place, StoreError},
+};
+
+/// The one stream of all topics. Queues and outboxes have their own, under their number.
+pub const TOPICS: u32 = 0;
+
+const CHUNK_BYTES: u64 = 64 << 10;
+const CACHE_BYTES: usize = 32 << 20;
+
+/// A stream, and the first offset of a chunk in it.
+pub type ChunkId = (u32, u64);
+
+#[derive(Default)]
+pub struct Streams {
+    ends: BTreeMap<u32, u64>,
+    chunks: BTreeMap<ChunkId, Chunk>,
+    cache: Cache,
+}
+
+/// Neighbouring records of one stream, in one segment. It goes when nothing is unconfirmed.
+#[derive(Default)]
+struct Chunk {
+    end: u64,
+    segment: u64,
+    /// As in `SavedChunk`.
+    places: Vec<u8>,
+    places_end: u64,
+    bytes: u64,
+    messages: u64,
+    unconfirmed: u64,
+}
+
+#[derive(Default)]
+struct Cache {
+    pages: BTreeMap<ChunkId, Page>,
+    by_age: BTreeMap<u64, ChunkId>,
+    clock: u64,
+    bytes: usize,
+}
+
+/// The records of a chunk that have been read. The chunk may have grown since.
+#[derive(Default)]
+struct Page {
+    parcels: Vec<Arc<Parcel>>,
+    places_read: usize,
+    places_end: u64,
+    bytes: usize,
+    age: u64,
+}
+
+impl Chunk {
+    fn push(&mut self, place: Place, messages: u64) {
+        encode_varint(place.offset - self.places_end, &mut self.places);
+        encode_varint(place.bytes, &mut self.places);
+        (self.segment, self.places_end) = (place.segment, place.end());
+        self.bytes += place.bytes;
+        self.messages += messages;
+    }
+
+    fn places(&self, from: usize, mut end: u64) -> impl Iterator<Item = Place> {
+        let mut rest = &self.places[from..];
+        std::iter::from_fn(move || {
+            let mut next = || (!rest.is_empty()).then(|| decode_varint(&mut rest).ok())?;
+            let place = Place { segment: self.segment, offset: end + next()?, bytes: next()? };
+            end = place.end();
+            Some(place)
+        })
+    }
+}
+
+impl Cache {
+    fn remove(&mut self, id: ChunkId) {
+        if let Some(page) = self.pages.remove(&id) {
+            self.by_age.remove(&page.age);
+            self.bytes -= page.bytes;
+        }
+    }
+
+    fn load(&mut self, log: &impl Log, id: ChunkId, chunk: &Chunk) -> Result<&Page, StoreError> {
+        while self.bytes > CACHE_BYTES
+            && let Some(oldest) = self.by_age.values().copied().find(|other| *other != id)
+        {
+            self.remove(oldest);
+        }
+        let page = self.pages.entry(id).or_insert_with(|| {
+            self.clock += 1;
+            self.by_age.insert(self.clock, id);
+            Page { age: self.clock, ..Page::default() }
+        });
+        if page.places_read < chunk.places.len() {
+            let places: Vec<_> = chunk.places(page.places_read, page.places_end).collect();
+            for record in log.read::<Record>(&places)? {
+                let likely = page.parcels.last().map(|last| &last.destination);
+                if let Some(Change::Messages(record) | Change::Copied(record)) = record.change
+                    && let Some(parcel) = Parcel::new(record, likely)
+                {
+                    page.bytes += parcel.weight();
+                    self.bytes += parcel.weight();
+                    page.parcels.push(Arc::new(parcel));
+                }
+            }
+            (page.places_read, page.places_end) = (chunk.places.len(), chunk.places_end);
+        }
+        Ok(page)
+    }
+}
+
+impl Streams {
+    pub fn create(&mut self, stream: u32, first_offset: u64) {
+        self.ends.entry(stream).or_insert(first_offset);
+    }
+
+    /// For a stream whose messages have all been confirmed.
+    pub fn delete(&mut self, stream: u32) {
+        self.ends.remove(&stream);
+    }
+
+    /// The offset that the next message gets.
+    pub fn end(&self, stream: u32) -> u64 {
+        self.ends.get(&stream).copied().unwrap_or(0)
+    }
+
+    pub fn push(&mut self, stream: u32, span: Span, place: Place, unconfirmed: u64) {
+        self.ends.insert(stream, span.end);
+        if unconfirmed == 0 {
+            return;
+        }
+        let mut first = span.start;
+        if let Some((id, last)) = self.chunks.range_mut((stream, 0)..(stream, first)).next_back() {
+            if last.end == span.start
+                && last.segment == place.segment
+                && last.bytes + place.bytes <= CHUNK_BYTES
+            {
+                first = id.1;
+            } else {
+                last.places.shrink_to_fit();
+            }
+        }
+        let chunk = self.chunks.entry((stream, first)).or_default();
+        chunk.push(place, length(&span));
+        chunk.end = span.end;
+        chunk.unconfirmed += unconfirmed;
+    }
+
+    /// One queue is done with these messages.
+    pub fn confirm(&mut self, stream: u32, mut span: Span) {
+        while !span.is_empty()
+            && let Some((&id, chunk)) =
+                self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
+        {
+            let overlap = span.start.max(id.1)..span.end.min(chunk.end);
+            chunk.unconfirmed = chunk.unconfirmed.saturating_sub(length(&overlap));
+            if chunk.unconfirmed == 0 {
+                self.chunks.remove(&id);
+                self.cache.remove(id);
+            }
+            span.end = id.1;
+        }
+    }
+
+    /// The record that holds a message which some queue has yet to confirm.
+    pub fn parcel(
+        &mut self,
+        log: &impl Log,
+        stream: u32,
+        offset: u64,
+    ) -> Result<Arc<Parcel>, StoreError> {
+        if let Some((&id, chunk)) = self.chunks.range((stream, 0)..=(stream, offset)).next_back() {
+            let parcels = &self.cache.load(log, id, chunk)?.parcels;
+            let found = parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset));
+            if let Some(parcel) = found.filter(|parcel| parcel.span().contains(&offset)) {
+                return Ok(parcel.clone());
+            }
+        }
+        Err(StoreError::Missing { file: format!("message {offset} of stream {stream}") })
+    }
+
+    /// An estimate for each segment that holds any, taking a chunk's messages to be of one size.
+    pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
+        let mut live = BTreeMap::new();
+        for chunk in self.chunks.values() {
+            let share = chunk.bytes * chunk.unconfirmed.min(chunk.messages);
+            *live.entry(chunk.segment).or_default() += share.div_ceil(chunk.messages.max(1));
+        }
+        live
+    }
+
+    pub fn chunks_in(&self, segments: &[u64]) -> Vec<(ChunkId, Span)> {
+        let chosen = self.chunks.iter().filter(|(_, chunk)| segments.contains(&chunk.segment));
+        chosen.map(|(id, chunk)| (*id, id.1..chunk.end)).collect()
+    }
+
+    /// Points a chunk at copies of its unconfirmed messages, given with the count in each.
+    pub fn relocate(&mut self, id: ChunkId, copies: &[(Place, u64)]) {
+        self.cache.remove(id);
+        if let Some(chunk) = self.chunks.get_mut(&id) {
+            *chunk = Chunk { end: chunk.end, unconfirmed: chunk.unconfirmed, ..Chunk::default() };
+            for (place, messages) in copies {
+                chunk.push(*place, *messages);
+            }
+        }
+    }
+
+    pub fn save(&self) -> Vec<SavedStream> {
+        let save = |(&stream, &next_offset): (&u32, &u64)| {
+            let chunks = self.chunks.range((stream, 0)..=(stream, u64::MAX));
+            let chunks = chunks.map(|(id, chunk)| SavedChunk {
+                span: saved_span(&(id.1..chunk.end)),
+                segment: chunk.segment,
+                places: chunk.places.clone().into(),
+                messages: chunk.messages,
+                unconfirmed: chunk.unconfirmed,
+            });
+            SavedStream { stream, next_offset, chunks: chunks.collect() }
+        };
+        self.ends.iter().map(save).collect()
+    }
+
+    pub fn restore(&mut self, saved: SavedStream) {
+        self.ends.insert(saved.stream, saved.next_offset);
+        for SavedChunk { span, segment, places, messages, unconfirmed } in saved.chunks {
+            let (span, places) = (span_from(span), places.to_vec());
+            let mut chunk =
+                Chunk { end: span.end, segment, places, messages, unconfirmed, ..Chunk::default() };
+            (chunk.bytes, chunk.places_end) = chunk
+                .places(0, 0)
+                .fold((0, 0), |(bytes, _), place| (bytes + place.bytes, place.end()));
+            self.chunks.insert((saved.stream, span.start), chunk);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The edge broker's side of queues and durable subscriptions. It is sans-IO.
+//!
+//! It keeps what each consumer wants as a value, and declares that whole to the home after every
+//! reset of the channel. There are no commands to replay, and so none to forget.
+
+mod calls;
+mod consumer;
+mod held;
+mod streams;
+mod transaction;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Error, Reason,
+    internal::v1::{ToHome, ToRelay, envelope::Body, to_home::Request},
+    v1::{
+        AckRequest, BrowseQueueRequest, CommitRequest, CommitResponse, ConsumeResponse,
+        DeleteQueueRequest, DeliveryBatch, ListQueuesRequest, ListQueuesResponse, NackRequest,
+        PurgeQueueRequest, ReceiveRequest, RedriveQueueRequest,
+    },
+};
+
+use crate::home::{Deadlines, Policy};
+
+/// Where a relay's effects go.
+pub trait Output {
+    /// On the homes lane.
+    fn send(&mut self, peer: u32, body: Body);
+    /// Give `cost` back to [`Relay::drained`] once the response has been written out.
+    fn respond(&mut self, client: u64, response: ConsumeResponse, cost: u64);
+    /// Ends a stream, after its responses.
+    fn end(&mut self, client: u64, result: Result<(), Error>);
+    fn finish(&mut self, call: u64, result: Result<Reply, Error>);
+}
+
+/// A unary call.
+#[derive(Clone, Debug)]
+pub enum Call {
+    Receive(ReceiveRequest),
+    Ack(AckRequest),
+    Nack(NackRequest),
+    Commit(CommitRequest),
+    ListQueues(ListQueuesRequest),
+    BrowseQueue(BrowseQueueRequest),
+    PurgeQueue(PurgeQueueRequest),
+    RedriveQueue(RedriveQueueRequest),
+    DeleteQueue(DeleteQueueRequest),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reply {
+    Received(Vec<DeliveryBatch>),
+    /// For `Ack` and `Nack`.
+    Settled,
+    Committed(CommitResponse),
+    Listed(ListQueuesResponse),
+    Browsed {
+        batches: Vec<DeliveryBatch>,
+        cursor: u64,
+    },
+    /// How many messages were purged, redriven or deleted.
+    Affected(u64),
+}
+
+/// Streams and calls are numbered apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Client {
+    Stream(u64),
+    Call(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Redeclare(Client),
+    GiveUp(Client),
+}
+
+pub struct Relay {
+    policy: Policy,
+    /// Keeps the names that this relay makes up apart from those of its earlier runs.
+    incarnation: u64,
+    open_peers: BTreeSet<u32>,
+    consumers: BTreeMap<Client, consumer::Consumer>,
+    calls: BTreeMap<u64, calls::Pending>,
+    calls_bytes: usize,
+    /// Each declaration has a new handle, so that answers to an earlier one fall away.
+    handles: BTreeMap<u64, Client>,
+    last_handle: u64,
+    timers: Deadlines<Timer>,
+}
+
+fn send(out: &mut impl Output, home: u32, handle: u64, request: Request) {
+    out.send(home, Body::ToHome(ToHome { handle, request: Some(request) }));
+}
+
+impl Relay {
+    /// `incarnation` must differ for each relay that this broker makes. The channel to the broker
+    /// itself counts as open.
+    pub fn new(policy: Policy, incarnation: u64) -> Self {
+        Self {
+            open_peers: [policy.me].into(),
+            policy,
+            incarnation,
+            consumers: BTreeMap::new(),
+            calls: BTreeMap::new(),
+            calls_bytes: 0,
+            handles: BTreeMap::new(),
+            last_handle: 0,
+            timers: Deadlines::default(),
+        }
+    }
+
+    pub fn set_policy(&mut self, policy: Policy, out: &mut impl Output) {
+        self.policy = policy;
+        self.follow_homes(out);
+    }
+
+    pub fn handle(&mut self, from: u32, message: ToRelay, now_ms: u64, out: &mut impl Output) {
+        let (Some(&client), Some(answer)) = (self.handles.get(&message.handle), message.answer)
+        else {
+            return;
+        };
+        match client {
+            _ if self.consumers.contains_key(&client) => {
+                self.consumer_answered(client, answer, now_ms, out)
+            }
+            Client::Call(call) => self.call_answered(call, from, answer, out),
+            Client::Stream(_) => {}
+        }
+    }
+
+    pub fn opened(&mut self, peer: u32, out: &mut impl Output) {
+        if !self.open_peers.insert(peer) {
+            return;
+        }
+        for client in self.consumers_at(peer) {
+            self.declare(client, out);
+        }
+        self.send_calls(peer, out);
+    }
+
+    pub fn closed(&mut self, peer: u32, out: &mut impl Output) {
+        self.open_peers.remove(&peer);
+        for client in self.consumers_at(peer) {
+            self.unlink(client);
+        }
+        self.calls_cut_off(peer, out);
+    }
+
+    pub fn tick(&mut self, now_ms: u64, out: &mut impl Output) {
+        while let Some(timer) = self.timers.pop_due(now_ms) {
+            match timer {
+                Timer::Redeclare(client) => self.declare(client, out),
+                Timer::GiveUp(Client::Call(call)) if self.calls.contains_key(&call) => {
+                    self.call_timed_out(call, out);
+                }
+                Timer::GiveUp(client) => self.consumer_timed_out(client, now_ms, out),
+            }
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<u64> {
+        self.timers.next()
+    }
+
+    fn new_handle(&mut self, client: Client) -> u64 {
+        self.last_handle += 1;
+        self.handles.insert(self.last_handle, client);
+        self.last_handle
+    }
+
+    /// A name that no client can give, and that no other relay makes.
+    fn made_up_name(&mut self) -> String {
+        self.last_handle += 1;
+        format!("\0{}-{}-{}", self.policy.me, self.incarnation, self.last_handle)
+    }
+
+    fn out_of_reach(&self, home: u32) -> Error {
+        let message = format!("broker {}, the home, is out of reach", self.policy.name(home));
+        Error::new(Reason::Unavailable, message)
+    }
+}

@@ -1,0 +1,78 @@
+//! Checks a commit and packs it for its home.
+
+use std::collections::BTreeMap;
+
+use bytes::BytesMut;
+use spanmq_api::{
+    Destination, Error, Reason,
+    internal::v1::Transaction,
+    limits::{MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
+    message_id, packed,
+    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
+};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::{Relay, calls::parse_tokens};
+use crate::home::check_label;
+
+fn too_large(what: &str, limit: usize) -> Error {
+    Error::new(Reason::TransactionTooLarge, format!("a commit has at most {limit} {what}"))
+}
+
+impl Relay {
+    /// The home, what to send it, and the response if it succeeds. A repeat gets the same IDs.
+    pub(super) fn transaction(
+        &mut self,
+        request: CommitRequest,
+        now_ms: u64,
+    ) -> Result<(u32, Transaction, CommitResponse), Error> {
+        check_label("commit ID", &request.id)?;
+        if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
+            return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
+        }
+        let id = if request.id.is_empty() { self.made_up_name() } else { request.id };
+        let acknowledged = parse_tokens(&request.tokens)?;
+        let mut homes = self.by_home(acknowledged.clone())?.into_keys();
+        let mut home = homes.next();
+        if let Some((first, second)) = home.zip(homes.next()) {
+            let (first, second) = (self.policy.name(first), self.policy.name(second));
+            let message = format!("a commit acknowledges at one home, not at {first} and {second}");
+            return Err(Error::new(Reason::SpansHomes, message));
+        }
+
+        let series = |to: &Destination| xxh3_64_with_seed(to.as_bytes(), xxh3_64(id.as_bytes()));
+        let (mut batches, mut ids, mut bytes) =
+            (BTreeMap::<_, (u64, BytesMut)>::new(), Vec::new(), 0);
+        for message in request.messages {
+            let destination: Destination = message.destination.parse()?;
+            if message.transient {
+                return Err(Error::new(
+                    Reason::InvalidRequest,
+                    "a commit's messages cannot be transient",
+                ));
+            }
+            let properties = Properties { headers: message.headers, options: message.options };
+            packed::check_properties(&properties)?;
+            packed::check_body(message.body.len(), self.policy.max_body_bytes)?;
+            bytes += prost::Message::encoded_len(&properties) + message.body.len();
+            if bytes > MAX_TRANSACTION_BYTES {
+                return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
+            }
+            home.get_or_insert_with(|| self.policy.home_of(&destination));
+            let (count, buffer) = batches.entry(destination.clone()).or_default();
+            *count += 1;
+            ids.push(message_id(series(&destination), *count));
+            packed::push(buffer, &properties, &message.body);
+        }
+        let batches = batches.into_iter().map(|(destination, (_, packed))| DeliveryBatch {
+            destination: destination.to_string(),
+            series: series(&destination),
+            first_sequence: 1,
+            packed: packed.freeze(),
+            published_at_ms: now_ms,
+            ..DeliveryBatch::default()
+        });
+        let transaction = Transaction { batches: batches.collect(), id, acknowledged };
+        Ok((home.unwrap_or(self.policy.me), transaction, CommitResponse { ids }))
+    }
+}

@@ -1,0 +1,153 @@
+//! The few things that the store asks of a file system.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, TryLockError},
+    io,
+    os::unix::fs::{FileExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
+
+use super::StoreError;
+
+const MAX_OPEN_FILES: usize = 64;
+
+/// One folder of files. A change may be lost in a crash until it has been synced.
+pub trait Disk: Send + Sync {
+    /// How to name a file to a person.
+    fn path(&self, name: &str) -> String;
+    fn list(&self) -> io::Result<Vec<String>>;
+    fn size(&self, name: &str) -> io::Result<u64>;
+    fn read(&self, name: &str, offset: u64, into: &mut [u8]) -> io::Result<()>;
+    /// Makes an empty file, in place of any of that name.
+    fn create(&self, name: &str) -> io::Result<()>;
+    fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Takes space for an empty file.
+    fn allocate(&self, name: &str, bytes: u64) -> io::Result<()>;
+    fn truncate(&self, name: &str, bytes: u64) -> io::Result<()>;
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes a file's contents last.
+    fn sync(&self, name: &str) -> io::Result<()>;
+    /// Makes creations, renamings and removals last.
+    fn sync_names(&self) -> io::Result<()>;
+    fn space(&self) -> io::Result<Space>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// A real folder, locked against other processes while this lives.
+pub struct Folder {
+    path: PathBuf,
+    handle: File,
+    open: Mutex<BTreeMap<String, Arc<File>>>,
+}
+
+impl Folder {
+    /// Makes the folder if it is not there. Its parent must be.
+    pub fn open(path: &Path) -> Result<Self, StoreError> {
+        let open = || {
+            if !path.is_dir() {
+                fs::create_dir(path)?;
+                File::open(path.join(".."))?.sync_all()?;
+            }
+            let handle = File::open(path)?;
+            handle.try_lock().map_err(|error| match error {
+                TryLockError::WouldBlock => io::Error::other("another broker is using it"),
+                TryLockError::Error(error) => error,
+            })?;
+            Ok(Self { path: path.to_owned(), handle, open: Mutex::default() })
+        };
+        open().map_err(|cause| StoreError::Io { file: path.display().to_string(), cause })
+    }
+
+    fn open_files(&self) -> MutexGuard<'_, BTreeMap<String, Arc<File>>> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn file(&self, name: &str) -> io::Result<Arc<File>> {
+        let mut open = self.open_files();
+        if let Some(file) = open.get(name) {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(File::options().read(true).write(true).open(self.path.join(name))?);
+        // The segment being written has the last name. It must stay open from write to sync,
+        // or the sync may not hear of a failed write.
+        if open.len() == MAX_OPEN_FILES {
+            open.pop_first();
+        }
+        open.insert(name.to_owned(), file.clone());
+        Ok(file)
+    }
+}
+
+impl Disk for Folder {
+    fn path(&self, name: &str) -> String {
+        self.path.join(name).display().to_string()
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    }
+
+    fn size(&self, name: &str) -> io::Result<u64> {
+        Ok(fs::metadata(self.path.join(name))?.len())
+    }
+
+    fn read(&self, name: &str, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.file(name)?.read_exact_at(into, offset)
+    }
+
+    fn create(&self, name: &str) -> io::Result<()> {
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o660);
+        options.open(self.path.join(name)).map(drop)
+    }
+
+    fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file(name)?.write_all_at(bytes, offset)
+    }
+
+    fn allocate(&self, name: &str, bytes: u64) -> io::Result<()> {
+        Ok(fallocate(self.file(name)?, FallocateFlags::empty(), 0, bytes)?)
+    }
+
+    fn truncate(&self, name: &str, bytes: u64) -> io::Result<()> {
+        self.file(name)?.set_len(bytes)
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        self.open_files().retain(|name, _| name != from && name != to);
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.open_files().remove(name);
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn sync(&self, name: &str) -> io::Result<()> {
+        self.file(name)?.sync_data()
+    }
+
+    fn sync_names(&self) -> io::Result<()> {
+        self.handle.sync_all()
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        let volume = fstatvfs(&self.handle)?;
+        Ok(Space {
+            free_bytes: volume.f_bavail.saturating_mul(volume.f_frsize),
+            total_bytes: volume.f_blocks.saturating_mul(volume.f_frsize),
+        })
+    }
+}

@@ -1,0 +1,327 @@
+//! The log of a single broker: segments in a folder, with group commit.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+};
+
+use bytes::{Bytes, BytesMut};
+use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
+
+use super::{
+    Disk, Finished, Identity, Job, Log, Place, Replayed, Room, Space, StoreError, Usage,
+    format::{
+        self, BAD_CHECKSUM, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Framing, SEAL, SYNCED,
+    },
+    job::{Group, Step},
+    open,
+};
+
+const MIN_SEGMENT_BYTES: u64 = 4 << 10;
+const MAX_SEGMENT_BYTES: u64 = 32 << 20;
+/// Past this, new messages wait for a commit.
+const MAX_UNCOMMITTED_BYTES: u64 = 16 << 20;
+/// Left free for acknowledgements and compaction.
+const MAX_RESERVE_BYTES: u64 = 64 << 20;
+/// How often a disk that is nearly full is looked at again.
+const PROBE_MS: u64 = 500;
+/// Records at most this far apart are fetched with one read.
+const MAX_READ_GAP_BYTES: u64 = 256;
+
+/// Appends gather in memory while one [`Job`] at a time writes and syncs those before them.
+pub struct FileLog {
+    disk: Arc<dyn Disk>,
+    identity: Identity,
+    usage: Usage,
+    space: Space,
+    checkpoint: u64,
+    /// The segment that appends go to, and where in it `open_group` starts.
+    segment: u64,
+    offset: u64,
+    zeroed_to: u64,
+    open_group: BytesMut,
+    /// Not known to be on disk yet.
+    steps: VecDeque<Arc<Step>>,
+    steps_bytes: u64,
+    appended: u64,
+    committed: u64,
+    job_out: bool,
+    /// The last job ran out of space.
+    stuck: bool,
+    last_job_ms: u64,
+}
+
+impl FileLog {
+    /// Checks the store, or begins one with the random `new_store_id`. Nothing is written before
+    /// the first job runs, so a store that is refused is left as it was.
+    pub fn open(disk: Arc<dyn Disk>, new_store_id: u64) -> Result<Self, StoreError> {
+        let index = open::check(&*disk, new_store_id)?;
+        let space = disk.space().map_err(|cause| StoreError::io(&*disk, "", cause))?;
+        let last = index.segments.last().copied().unwrap_or_default();
+        let replayed = index.segments.iter().filter(|segment| segment.number >= index.checkpoint);
+        let usage = Usage {
+            segments: index.segments.iter().map(|file| (file.number, file.bytes)).collect(),
+            segment_bytes: (space.total_bytes / 16).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
+            checkpoint_bytes: disk.size(&format::checkpoint_name(index.checkpoint)).unwrap_or(0),
+            replay_bytes: replayed.map(|segment| segment.bytes).sum(),
+            free_bytes: space.free_bytes,
+        };
+        let mut log = Self {
+            disk,
+            identity: Identity { store_id: index.store_id, generation: index.generation + 1 },
+            usage,
+            space,
+            checkpoint: index.checkpoint,
+            segment: last.number,
+            offset: last.bytes,
+            zeroed_to: 0,
+            open_group: BytesMut::new(),
+            steps: VecDeque::new(),
+            steps_bytes: 0,
+            appended: 0,
+            committed: 0,
+            job_out: false,
+            stuck: false,
+            last_job_ms: 0,
+        };
+        log.roll(None);
+        Ok(log)
+    }
+
+    /// The next job, unless one is out or there is nothing to do. Call it after each flush of the
+    /// home, never from within one.
+    pub fn take_job(&mut self, now_ms: u64) -> Option<Job> {
+        let has_work = !self.stuck && (!self.open_group.is_empty() || !self.steps.is_empty());
+        if self.job_out || !has_work && self.next_deadline().is_none_or(|due| now_ms < due) {
+            return None;
+        }
+        // While stuck, later records stay in one group, so that the steps do not pile up.
+        if !self.stuck {
+            self.close_group();
+        }
+        if self.offset >= self.usage.segment_bytes && self.open_group.is_empty() {
+            self.roll(None);
+        }
+        (self.job_out, self.last_job_ms) = (true, now_ms);
+        Some(Job { disk: self.disk.clone(), steps: self.steps.clone() })
+    }
+
+    /// Takes a job's result. The home hears of new commits at its next flush.
+    pub fn finish(&mut self, finished: Finished) -> Result<(), StoreError> {
+        // After an error the job stays out, so that nothing more is written.
+        self.space = finished.result?;
+        self.usage.free_bytes = self.space.free_bytes;
+        (self.job_out, self.stuck) = (false, finished.stuck);
+        for step in self.steps.drain(..finished.steps_done) {
+            if let Step::Write(group) = &*step {
+                self.committed = group.appended;
+                self.steps_bytes -= group.frames.len() as u64;
+            }
+        }
+        Ok(())
+    }
+
+    /// When to call [`Self::take_job`] even if nothing has happened.
+    pub fn next_deadline(&self) -> Option<u64> {
+        let tight = self.room(self.reserve_bytes()) == Room::Full;
+        (tight && !self.job_out).then_some(self.last_job_ms + PROBE_MS)
+    }
+
+    fn reserve_bytes(&self) -> u64 {
+        MAX_RESERVE_BYTES.min(self.space.total_bytes / 4) + 2 * self.usage.checkpoint_bytes
+    }
+
+    fn framing(&self, segment: u64) -> Framing {
+        Framing::new(self.identity.store_id, segment)
+    }
+
+    fn end(&self) -> u64 {
+        self.offset + self.open_group.len() as u64
+    }
+
+    fn close_group(&mut self) {
+        if self.open_group.is_empty() {
+            return;
+        }
+        for tag in [SEAL, SYNCED] {
+            let header = self.framing(self.segment).header(self.end(), tag, &[]);
+            self.open_group.extend_from_slice(&header);
+        }
+        let (end, bytes) = (self.end(), self.open_group.len() as u64);
+        let mut zeroed = 0..0;
+        if end > self.zeroed_to {
+            // A large group gains less from a quicker sync than writing twice would cost it.
+            let ahead = self.usage.segment_bytes / 32;
+            self.zeroed_to = if bytes < ahead / 16 { end + ahead } else { end };
+            zeroed = end - FRAME_HEADER_BYTES as u64..self.zeroed_to;
+        }
+        self.steps.push_back(Arc::new(Step::Write(Group {
+            segment: self.segment,
+            offset: self.offset,
+            frames: self.open_group.split().freeze(),
+            zeroed,
+            appended: self.appended,
+        })));
+        self.steps_bytes += bytes;
+        self.offset = end;
+        self.usage.segments.insert(self.segment, end);
+    }
+
+    fn roll(&mut self, checkpoint: Option<Vec<u8>>) {
+        let closed = (self.segment > 0).then_some((self.segment, self.offset));
+        self.segment += 1;
+        (self.offset, self.zeroed_to) = (FILE_HEADER_BYTES as u64, 0);
+        if checkpoint.is_some() {
+            self.checkpoint = self.segment;
+        }
+        let files = self.usage.segments.iter().chain([(&self.segment, &0)]);
+        let index = StoreIndex {
+            store_id: self.identity.store_id,
+            generation: self.identity.generation,
+            segments: files.map(|(&number, &bytes)| SegmentFile { number, bytes }).collect(),
+            checkpoint: self.checkpoint,
+        };
+        self.usage.segments.insert(self.segment, self.offset);
+        self.steps.push_back(Arc::new(Step::Roll { closed, index, checkpoint }));
+    }
+
+    /// The bytes from `first` on, if they are still in memory.
+    fn unwritten(&self, first: Place) -> Option<&[u8]> {
+        let groups = self.steps.iter().filter_map(|step| match &**step {
+            Step::Write(group) => Some((group.segment, group.offset, &group.frames[..])),
+            Step::Roll { .. } => None,
+        });
+        groups.chain([(self.segment, self.offset, &self.open_group[..])]).find_map(
+            |(segment, offset, frames)| {
+                let rest = frames.get(first.offset.checked_sub(offset)? as usize..)?;
+                (segment == first.segment && !rest.is_empty()).then_some(rest)
+            },
+        )
+    }
+
+    /// Reads the first of `places` and as many neighbours as come cheaply with it.
+    fn fetch(&self, first: Place, rest: &[Place]) -> Result<Bytes, StoreError> {
+        if let Some(frames) = self.unwritten(first) {
+            return Ok(Bytes::copy_from_slice(&frames[..frames.len().min(first.bytes as usize)]));
+        }
+        let mut end = first.end();
+        for place in rest {
+            let near = (end..=end + MAX_READ_GAP_BYTES).contains(&place.offset);
+            if place.segment != first.segment || !near || self.unwritten(*place).is_some() {
+                break;
+            }
+            end = place.end();
+        }
+        let name = &format::segment_name(first.segment);
+        let mut bytes = vec![0; (end - first.offset) as usize];
+        let result = self.disk.read(name, first.offset, &mut bytes);
+        result.map_err(|cause| StoreError::io(&*self.disk, name, cause))?;
+        Ok(bytes.into())
+    }
+
+    fn damaged(&self, segment: u64, offset: u64, why: impl ToString) -> StoreError {
+        StoreError::damaged(&*self.disk, &format::segment_name(segment), offset, why)
+    }
+}
+
+impl Log for FileLog {
+    fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    fn replay(
+        &self,
+        mut apply: impl FnMut(Replayed) -> Result<(), String>,
+    ) -> Result<(), StoreError> {
+        let disk = &*self.disk;
+        if self.checkpoint > 0 {
+            let name = &format::checkpoint_name(self.checkpoint);
+            apply(Replayed::Checkpoint(format::read_whole_file(disk, name)?))
+                .map_err(|why| StoreError::damaged(disk, name, 0, why))?;
+        }
+        for (&segment, &bytes) in self.usage.segments.range(self.checkpoint..self.segment) {
+            let mut file = Vec::new();
+            format::read_file(disk, &format::segment_name(segment), &mut file)?;
+            file.truncate(bytes as usize);
+            let file = Bytes::from(file);
+            let mut end = FILE_HEADER_BYTES as u64;
+            for (offset, frame) in self.framing(segment).frames(&file) {
+                let place = Place { segment, offset: offset as u64, bytes: frame.bytes() as u64 };
+                if let Frame::Record(record) = frame {
+                    apply(Replayed::Record(place, file.slice_ref(record)))
+                        .map_err(|why| self.damaged(segment, place.offset, why))?;
+                }
+                end = place.end();
+            }
+            if end < bytes {
+                return Err(self.damaged(segment, end, BAD_CHECKSUM));
+            }
+        }
+        Ok(())
+    }
+
+    fn append(&mut self, record: &impl prost::Message) -> Place {
+        let (offset, start, length) = (self.end(), self.open_group.len(), record.encoded_len());
+        self.open_group.reserve(3 * FRAME_HEADER_BYTES + length);
+        self.open_group.extend_from_slice(&[0; FRAME_HEADER_BYTES]);
+        record.encode_raw(&mut self.open_group);
+        let framing = self.framing(self.segment);
+        let (header, record) = self.open_group[start..].split_at_mut(FRAME_HEADER_BYTES);
+        header.copy_from_slice(&framing.header(offset, (length as u32).to_le_bytes(), record));
+
+        let place = Place { segment: self.segment, offset, bytes: self.end() - offset };
+        self.appended += 1;
+        self.usage.replay_bytes += place.bytes;
+        place
+    }
+
+    fn appended(&self) -> u64 {
+        self.appended
+    }
+
+    fn committed(&self) -> u64 {
+        self.committed
+    }
+
+    fn read<R: prost::Message + Default>(&self, places: &[Place]) -> Result<Vec<R>, StoreError> {
+        let mut records = Vec::with_capacity(places.len());
+        let (mut fetched, mut from) = (Bytes::new(), Place { segment: 0, offset: 0, bytes: 0 });
+        for (index, &place) in places.iter().enumerate() {
+            let within = from.offset..from.offset + fetched.len() as u64;
+            if place.segment != from.segment || !within.contains(&place.offset) {
+                (fetched, from) = (self.fetch(place, &places[index + 1..])?, place);
+            }
+            let frame = &fetched[(place.offset - from.offset) as usize..];
+            let Some(Frame::Record(record)) =
+                self.framing(place.segment).parse(place.offset, frame)
+            else {
+                return Err(self.damaged(place.segment, place.offset, BAD_CHECKSUM));
+            };
+            let record = R::decode(fetched.slice_ref(record));
+            records.push(record.map_err(|why| self.damaged(place.segment, place.offset, why))?);
+        }
+        Ok(records)
+    }
+
+    fn room(&self, bytes: u64) -> Room {
+        let uncommitted = self.steps_bytes + self.open_group.len() as u64;
+        if self.stuck || self.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
+            Room::Full
+        } else if uncommitted > MAX_UNCOMMITTED_BYTES {
+            Room::Busy
+        } else {
+            Room::Enough
+        }
+    }
+
+    fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    fn checkpoint(&mut self, state: Vec<u8>, kept: &BTreeSet<u64>) {
+        self.close_group();
+        self.usage.segments.retain(|segment, _| kept.contains(segment));
+        (self.usage.checkpoint_bytes, self.usage.replay_bytes) = (state.len() as u64, 0);
+        self.roll(Some(state));
+    }
+}

@@ -1,0 +1,128 @@
+//! The log that a home keeps its state in, and its implementation as files.
+
+mod disk;
+#[cfg(test)]
+mod fake;
+mod format;
+mod job;
+mod log;
+mod open;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::BTreeMap, collections::BTreeSet, io};
+
+use bytes::Bytes;
+
+pub use disk::{Disk, Folder, Space};
+#[cfg(test)]
+pub use fake::FakeDisk;
+pub use job::{Finished, Job};
+pub use log::FileLog;
+
+/// Records in order. An append commits later, and nothing may be promised on it until then.
+///
+/// All that is appended between two calls into the home commits together or not at all.
+pub trait Log {
+    fn identity(&self) -> Identity;
+
+    /// Gives the last checkpoint, if there is one, and then each record after it.
+    /// An `Err` from `apply` says why the record makes no sense, and counts as damage.
+    fn replay(&self, apply: impl FnMut(Replayed) -> Result<(), String>) -> Result<(), StoreError>;
+
+    fn append(&mut self, record: &impl prost::Message) -> Place;
+
+    /// How many records have been appended since the log was opened.
+    fn appended(&self) -> u64;
+
+    /// How many of those are committed.
+    fn committed(&self) -> u64;
+
+    /// Reads records back, committed or not. The places are in the order of the log.
+    fn read<R: prost::Message + Default>(&self, places: &[Place]) -> Result<Vec<R>, StoreError>;
+
+    /// Whether this many bytes of new messages may be appended. Other records always may.
+    fn room(&self, bytes: u64) -> Room;
+
+    fn usage(&self) -> &Usage;
+
+    /// Replaces every record so far by `state`. Only those in the `kept` segments stay readable.
+    fn checkpoint(&mut self, state: Vec<u8>, kept: &BTreeSet<u64>);
+}
+
+/// Tells a store from an empty or an older one in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub store_id: u64,
+    pub generation: u64,
+}
+
+/// Where a record lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub segment: u64,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+impl Place {
+    pub fn end(self) -> u64 {
+        self.offset + self.bytes
+    }
+}
+
+pub enum Replayed {
+    Checkpoint(Bytes),
+    Record(Place, Bytes),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Enough,
+    /// Too much is waiting to commit: hold back until some has.
+    Busy,
+    /// The disk is nearly full.
+    Full,
+}
+
+/// What a home needs to know to decide on compaction.
+#[derive(Debug, Default)]
+pub struct Usage {
+    /// The size of each segment.
+    pub segments: BTreeMap<u64, u64>,
+    /// The size at which a segment is closed.
+    pub segment_bytes: u64,
+    pub checkpoint_bytes: u64,
+    /// What a restart would replay.
+    pub replay_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// The broker must stop on any of these.
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the store is damaged: {file} at offset {offset}: {why}")]
+    Damaged { file: String, offset: u64, why: String },
+    #[error("the store is damaged: {file} is missing")]
+    Missing { file: String },
+    #[error(
+        "{file} has format {format}, and this release reads up to {}: run a newer release",
+        format::FORMAT
+    )]
+    NewerFormat { file: String, format: u32 },
+    #[error("cannot use {file}: {cause}")]
+    Io { file: String, cause: io::Error },
+}
+
+impl StoreError {
+    fn damaged(disk: &dyn Disk, name: &str, offset: u64, why: impl ToString) -> Self {
+        Self::Damaged { file: disk.path(name), offset, why: why.to_string() }
+    }
+
+    fn io(disk: &dyn Disk, name: &str, cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::NotFound => Self::Missing { file: disk.path(name) },
+            _ => Self::Io { file: disk.path(name), cause },
+        }
+    }
+}

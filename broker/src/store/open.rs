@@ -1,0 +1,75 @@
+//! Checks a store before it is used. Nothing here writes.
+
+use prost::Message;
+use spanmq_api::internal::v1::StoreIndex;
+
+use super::{
+    Disk, StoreError,
+    format::{self, BAD_CHECKSUM, FILE_HEADER_BYTES, Frame, Framing, INDEX, SYNCED},
+};
+
+/// How much from before the checkpoint is checked at a start, newest first. The rest is checked
+/// as it is read, so that the time to start does not grow with the backlog.
+const CHECKED_BYTES: u64 = 512 << 20;
+
+/// The store's index, with the last segment's size set to where its torn tail begins.
+pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreError> {
+    let names = disk.list().map_err(|cause| StoreError::io(disk, "", cause))?;
+    if !names.iter().any(|name| name == INDEX) {
+        // A crash in the first start may leave a segment, but none with a record.
+        let has_records = |name: &String| {
+            name.starts_with(format::SEGMENT_PREFIX)
+                && !disk.size(name).is_ok_and(|bytes| bytes <= FILE_HEADER_BYTES as u64)
+        };
+        if names.iter().any(has_records) {
+            return Err(StoreError::Missing { file: disk.path(INDEX) });
+        }
+        return Ok(StoreIndex { store_id: new_store_id, ..StoreIndex::default() });
+    }
+    let mut index = StoreIndex::decode(format::read_whole_file(disk, INDEX)?)
+        .map_err(|why| StoreError::damaged(disk, INDEX, 0, why))?;
+
+    let (mut file, mut checked_bytes) = (Vec::new(), 0);
+    for (age, segment) in index.segments.iter_mut().rev().enumerate() {
+        let name = format::segment_name(segment.number);
+        let framing = Framing::new(index.store_id, segment.number);
+        if age == 0 {
+            format::read_file(disk, &name, &mut file)?;
+            segment.bytes = sealed_bytes(framing, &file)
+                .map_err(|offset| StoreError::damaged(disk, &name, offset, BAD_CHECKSUM))?;
+            continue;
+        }
+        let bytes = disk.size(&name).map_err(|cause| StoreError::io(disk, &name, cause))?;
+        if bytes < segment.bytes {
+            let why = format!("the file ends there, and should have {} bytes", segment.bytes);
+            return Err(StoreError::damaged(disk, &name, bytes, why));
+        }
+        // Replay checks the segments from the checkpoint on.
+        if segment.number < index.checkpoint && checked_bytes < CHECKED_BYTES {
+            checked_bytes += segment.bytes;
+            format::read_file(disk, &name, &mut file)?;
+            let frames = framing.frames(&file).map(|(offset, frame)| offset + frame.bytes());
+            let end = frames.last().unwrap_or(FILE_HEADER_BYTES) as u64;
+            if end < segment.bytes {
+                return Err(StoreError::damaged(disk, &name, end, BAD_CHECKSUM));
+            }
+        }
+    }
+    Ok(index)
+}
+
+/// Where the last whole group ends, or else the offset of a fault in what had been synced.
+fn sealed_bytes(framing: Framing, file: &[u8]) -> Result<u64, u64> {
+    let (mut sealed, mut valid) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
+    for (offset, frame) in framing.frames(file) {
+        valid = offset + frame.bytes();
+        if !matches!(frame, Frame::Record(_)) {
+            sealed = valid;
+        }
+    }
+    let synced_later = (valid..file.len()).any(|offset| {
+        file[offset..].starts_with(&SYNCED)
+            && framing.parse(offset as u64, &file[offset..]).is_some()
+    });
+    if synced_later { Err(valid as u64) } else { Ok(sealed as u64) }
+}
