@@ -8,7 +8,8 @@ use spanmq_api::internal::{PLAN_FORMAT, v1::Plan};
 
 /// Leaves room to count on, within the integers that JSON carries exactly.
 pub(crate) const MAX_EPOCH: u64 = 1 << 52;
-const MAX_BROKER_ID: u32 = 1 << 31;
+/// A delivery token has 16 bits for its home.
+const MAX_BROKER_ID: u32 = 1 << 16;
 
 /// Why a stored or reported plan cannot be built on.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -26,7 +26,7 @@ impl Context {
     }
 
     pub fn policy(&self) -> Policy {
-        Policy::new(self.wiring().plan(), self.network.me())
+        self.wiring().policy().clone()
     }
 
     /// Sends to every live subscriber, or to none and says so if it must wait.

@@ -6,15 +6,15 @@ use spanmq_api::{
     Destination, Pattern,
     internal::{
         PLAN_FORMAT,
-        v1::{Link, Plan, Rule},
+        v1::{Link, Plan},
     },
-    limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS},
+    limits::MAX_BROKERS,
 };
+
+use crate::home::Policy;
 
 /// A broker's number in the plan.
 pub type BrokerId = u32;
-
-const DEFAULT_SLOW_AFTER_MS: u64 = 2_000;
 
 /// Why a plan cannot be used.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -30,10 +30,8 @@ pub enum PlanError {
 #[derive(Clone, Debug)]
 pub struct Wiring {
     plan: Plan,
-    me: BrokerId,
-    names: BTreeMap<BrokerId, String>,
+    policy: Policy,
     next_hops: BTreeMap<BrokerId, BrokerId>,
-    rules: Vec<(Pattern, Rule)>,
 }
 
 impl Wiring {
@@ -46,17 +44,26 @@ impl Wiring {
         }
         let me = plan.brokers.iter().find(|broker| broker.name == name);
         let me = me.ok_or_else(|| PlanError::NotPlanned(name.to_owned()))?.id;
-        let names: BTreeMap<_, _> = plan.brokers.iter().map(|b| (b.id, b.name.clone())).collect();
+        let policy = Policy::new(&plan, me);
         let ends = plan.bridges.iter().chain(&plan.standby).flat_map(|link| [link.from, link.to]);
         let homes = plan.rules.iter().filter_map(|rule| rule.home).chain([plan.default_home]);
-        if let Some(id) = ends.chain(homes).find(|id| !names.contains_key(id)) {
+        if let Some(id) = ends.chain(homes).find(|id| !policy.contains(*id)) {
             return Err(PlanError::Malformed(format!("it names an unknown broker {id}")));
         }
-        let rules = plan.rules.iter().map(|rule| Ok((rule.pattern.parse()?, rule.clone())));
-        let rules = rules
-            .collect::<Result<_, spanmq_api::Error>>()
-            .map_err(|error| PlanError::Malformed(error.to_string()))?;
-        Ok(Self { next_hops: next_hops(&plan.bridges, me), plan, me, names, rules })
+        // A token has 16 bits for its home, and zero stands for none.
+        if let Some(id) = policy.brokers().find(|id| !(1..=u16::MAX.into()).contains(id)) {
+            return Err(PlanError::Malformed(format!("broker number {id} is out of range")));
+        }
+        if let Some(error) =
+            plan.rules.iter().find_map(|rule| rule.pattern.parse::<Pattern>().err())
+        {
+            return Err(PlanError::Malformed(error.to_string()));
+        }
+        Ok(Self { next_hops: next_hops(&plan.bridges, me), plan, policy })
+    }
+
+    pub fn policy(&self) -> &Policy {
+        &self.policy
     }
 
     pub fn plan(&self) -> &Plan {
@@ -64,24 +71,24 @@ impl Wiring {
     }
 
     pub fn me(&self) -> BrokerId {
-        self.me
+        self.policy.me
     }
 
     /// Every broker, this one included.
     pub fn brokers(&self) -> impl ExactSizeIterator<Item = BrokerId> {
-        self.names.keys().copied()
+        self.policy.brokers()
     }
 
     pub fn contains(&self, broker: BrokerId) -> bool {
-        self.names.contains_key(&broker)
+        self.policy.contains(broker)
     }
 
     pub fn name(&self, broker: BrokerId) -> &str {
-        self.names.get(&broker).map_or("unknown", String::as_str)
+        self.policy.name(broker)
     }
 
     pub fn my_name(&self) -> &str {
-        self.name(self.me)
+        self.name(self.me())
     }
 
     /// The neighbour on the way to `target`.
@@ -90,11 +97,11 @@ impl Wiring {
     }
 
     pub fn home_of(&self, destination: &Destination) -> BrokerId {
-        self.setting(destination, |rule| rule.home).unwrap_or(self.plan.default_home)
+        self.policy.home_of(destination)
     }
 
     pub fn stores_and_forwards(&self) -> bool {
-        self.is_store_and_forward(self.my_name())
+        self.policy.outbox_bytes.is_some()
     }
 
     pub fn is_store_and_forward(&self, name: &str) -> bool {
@@ -102,19 +109,11 @@ impl Wiring {
     }
 
     pub fn slow_after_ms(&self, destination: &Destination) -> u64 {
-        self.setting(destination, |rule| rule.slow_after_ms).unwrap_or(DEFAULT_SLOW_AFTER_MS)
-    }
-
-    /// A setting from the first matching rule that has it.
-    pub fn setting<T>(&self, to: &Destination, field: impl Fn(&Rule) -> Option<T>) -> Option<T> {
-        self.rules.iter().find_map(|(pattern, rule)| field(rule).filter(|_| pattern.matches(to)))
+        self.policy.slow_after_ms(destination)
     }
 
     pub fn max_body_bytes(&self) -> usize {
-        match usize::try_from(self.plan.max_body_bytes) {
-            Ok(0) => DEFAULT_MAX_BODY_BYTES,
-            bytes => bytes.unwrap_or(usize::MAX).min(MAX_BODY_BYTES),
-        }
+        self.policy.max_body_bytes
     }
 }
 
@@ -141,6 +140,8 @@ pub fn next_hops(tree: &[Link], from: BrokerId) -> BTreeMap<BrokerId, BrokerId> 
 
 #[cfg(test)]
 mod tests {
+    use spanmq_api::internal::v1::Rule;
+
     use super::*;
     use crate::sim::plan;
 

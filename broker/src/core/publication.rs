@@ -1,6 +1,8 @@
 //! Cuts publications by number and by selector, without copying.
 
-use spanmq_api::{Destination, internal::v1::Publication, packed, v1::Properties};
+use spanmq_api::{
+    Destination, internal::v1::Publication, limits::RESERVED_PREFIX, packed, v1::Properties,
+};
 
 pub fn destination(publication: &Publication) -> Option<Destination> {
     Destination::from_bytes(&publication.destination).ok()
@@ -24,10 +26,19 @@ pub fn split_to(publication: &mut Publication, count: u32) -> Publication {
     front
 }
 
-/// Drops the messages below `expected` and counts them.
-pub fn skip_seen(publication: &mut Publication, expected: u64) -> u32 {
-    let seen = expected.saturating_sub(publication.first_sequence).min(publication.count.into());
-    split_to(publication, seen as u32).count
+/// Drops the messages below `expected` and counts them, unless they are out of order on purpose.
+pub fn skip_late(publication: &mut Publication, expected: u64) -> u32 {
+    let late = expected.saturating_sub(publication.first_sequence).min(publication.count.into());
+    if late == 0 || properties(publication).iter().all(is_held_back) {
+        return 0;
+    }
+    split_to(publication, late as u32).count
+}
+
+/// It was delayed, or is a dead letter, which alone has the broker's own headers.
+fn is_held_back(properties: &Properties) -> bool {
+    properties.options.as_ref().is_some_and(|options| options.delay.is_some())
+        || properties.headers.keys().any(|name| name.starts_with(RESERVED_PREFIX))
 }
 
 /// Each message's properties. The producer's broker has checked them.

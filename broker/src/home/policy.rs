@@ -62,8 +62,12 @@ impl Policy {
         }
     }
 
-    pub(crate) fn brokers(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn brokers(&self) -> impl ExactSizeIterator<Item = u32> {
         self.names.keys().copied()
+    }
+
+    pub(crate) fn contains(&self, broker: u32) -> bool {
+        self.names.contains_key(&broker)
     }
 
     pub(crate) fn name(&self, broker: u32) -> &str {
@@ -118,6 +122,10 @@ impl Policy {
             multiplier: self.setting(of, |rule| rule.redelivery_multiplier).unwrap_or(2.0),
             max_delay_ms: self.setting(of, |rule| rule.redelivery_max_delay_ms).unwrap_or(300_000),
         }
+    }
+
+    pub(crate) fn slow_after_ms(&self, destination: &Destination) -> u64 {
+        self.setting(&destination.clone().into(), |rule| rule.slow_after_ms).unwrap_or(2_000)
     }
 
     pub(crate) fn dead_letter(&self, destination: &Destination) -> Option<Destination> {

@@ -32,7 +32,7 @@ pub fn check_no_silent_loss(subscriber: &Subscriber, producer: &Producer) {
     if !subscriber.pattern.matches(&producer.destination) {
         return;
     }
-    let has_one_path = producer.transient && producer.connections == 1;
+    let has_one_path = producer.transient && producer.connections == 1 && subscriber.began_whole;
     let latest_gap = |seen: &[Seen]| {
         seen.iter()
             .rev()

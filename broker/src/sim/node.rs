@@ -6,7 +6,6 @@ use spanmq_api::internal::v1::Plan;
 
 use crate::{
     core::{BrokerId, Store, Supervisor, Wiring},
-    home::Policy,
     store::{FakeDisk, Job},
 };
 
@@ -42,7 +41,7 @@ impl Node {
 
     pub fn start(&mut self, now: u64) {
         if self.core.is_none() {
-            let policy = Policy::new(&self.plan, self.id);
+            let policy = self.wiring().policy().clone();
             let store = Store::open(Arc::new(self.disk.clone()), self.id.into(), policy).unwrap();
             let (first_life, incarnation) = (self.incarnation == 0, now.max(self.incarnation + 1));
             self.core = Some(Supervisor::new(self.wiring(), store, incarnation, first_life, now));

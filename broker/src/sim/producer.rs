@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use spanmq_api::{
     Destination, packed,
-    v1::{Batch, HeaderValue, OpenProducer, ProduceRequest, Properties, header_value::Value},
+    v1::{
+        Batch, HeaderValue, OpenProducer, Options, ProduceRequest, Properties, header_value::Value,
+    },
 };
 
 use super::world::World;
@@ -23,6 +25,8 @@ pub struct Producer {
     pub transient: bool,
     /// Message `n` is at `n - 1`.
     pub published: Vec<Published>,
+    /// For the messages that it sends from now on.
+    pub options: Option<Options>,
     pub connections: u32,
     /// What the first broker to answer said.
     pinned_to: Option<String>,
@@ -49,6 +53,7 @@ impl Producer {
             destination: destination.parse().unwrap(),
             transient,
             published: Vec::new(),
+            options: None,
             connections: 0,
             pinned_to: None,
             client: None,
@@ -88,7 +93,7 @@ impl Producer {
         // As a real client does, it sends nothing until it knows whether it is pinned.
         self.read(world);
         let mut again: &[u64] = &Vec::from(self.unanswered.clone());
-        while !again.is_empty() {
+        while self.is_connected() && !again.is_empty() {
             let batch = again.split_off(..world.rng.usize(1..=again.len())).unwrap();
             self.send(world, batch);
         }
@@ -110,9 +115,14 @@ impl Producer {
     fn send(&self, world: &mut World, numbers: &[u64]) {
         let mut buffer = BytesMut::new();
         for number in numbers {
-            let mut body = [self.id as u64, *number].map(u64::to_le_bytes).concat();
-            body.resize(self.published[*number as usize - 1].body_bytes.max(body.len()), 0);
-            packed::push(&mut buffer, &properties(*number), &body);
+            let mut body = vec![0; self.published[*number as usize - 1].body_bytes];
+            body[..16]
+                .copy_from_slice([self.id as u64, *number].map(u64::to_le_bytes).as_flattened());
+            packed::push(
+                &mut buffer,
+                &Properties { options: self.options.clone(), ..properties(*number) },
+                &body,
+            );
         }
         let batch = Batch {
             destination: self.destination.to_string(),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use spanmq_api::{
     internal::v1::{Lane, Packet, PacketKind, Plan, Target},
-    v1::{ConsumeRequest, GapReason, Pull, Settle, Subscribe},
+    v1::{ConsumeRequest, GapReason, Options, Pull, Settle, Subscribe},
 };
 
 use super::{checker, plan, producer::Producer, subscriber::Subscriber, world::World};
@@ -101,6 +101,20 @@ fn a_live_subscriber_that_confirms_or_pulls_gets_no_more_than_its_credit() {
 
     confirms.disconnect(&mut world);
     assert_eq!(world.counters(3).inflight, 0);
+}
+
+#[test]
+fn a_delayed_message_is_not_taken_for_a_late_one() {
+    let mut world = hub_and_spoke();
+    let mut subscriber = Subscriber::live(&mut world, 3, "topic:a");
+    let mut producer = Producer::new(0, "topic:a", false).at(&mut world, 1);
+    let delay = Some(prost_types::Duration { seconds: 1, nanos: 0 });
+    for options in [Some(Options { delay, ..Options::default() }), None] {
+        producer.options = options;
+        producer.publish(&mut world, 1, 16);
+    }
+    run(&mut world, 1_500, &mut producer, &mut [&mut subscriber]);
+    assert_eq!((subscriber.numbers_from(0), subscriber.gaps()), (vec![2, 1], vec![]));
 }
 
 #[test]

@@ -23,6 +23,8 @@ pub struct Subscriber {
     pub tokens: Vec<TokenRange>,
     /// When its subscribe returned.
     pub live_since: Option<u64>,
+    /// No broker was out of reach then. One that was may send older messages before its gap.
+    pub began_whole: bool,
     pub seen: Vec<Seen>,
     /// While false, its connection takes nothing.
     pub is_reading: bool,
@@ -46,6 +48,7 @@ impl Subscriber {
             selector,
             tokens: Vec::new(),
             live_since: None,
+            began_whole: false,
             seen: Vec::new(),
             is_reading: true,
             client,
@@ -85,7 +88,9 @@ impl Subscriber {
                 self.live_since.is_none(),
                 "subscribed is first"
             );
-            self.live_since.get_or_insert(world.now);
+            if self.live_since.is_none() {
+                (self.live_since, self.began_whole) = (Some(world.now), world.is_whole());
+            }
             self.seen.extend(
                 response.gap.iter().map(|gap| Seen::Gap { reason: gap.reason(), at: world.now }),
             );

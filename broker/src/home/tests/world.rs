@@ -18,7 +18,7 @@ pub use spanmq_api::{
 pub(crate) use crate::{
     home::{self, Counted, Home, Policy},
     relay::{self, Call, Relay, Reply},
-    store::{FakeDisk, FileLog, Log},
+    store::{FakeDisk, FileLog},
 };
 
 pub const BROKERS: [u32; 3] = [1, 2, 3];

@@ -177,11 +177,10 @@ impl Live {
     fn dispatch(&mut self, cx: &mut Context, from: BrokerId, mut publication: Publication) {
         let Some(destination) = publication::destination(&publication) else { return };
         let (expected, source) = self.expected.touch(&publication.series);
-        // One source keeps its own order, and leaves holes and delays on purpose. So numbers
-        // show a loss or a late message only where the series comes from another source.
+        // A series has holes where nobody here wanted it, so only one at a move is a sign of loss.
         let has_moved = *source != from && *expected > 0;
         let has_overtaken = has_moved && publication.first_sequence > *expected;
-        let late = if has_moved { publication::skip_seen(&mut publication, *expected) } else { 0 };
+        let late = publication::skip_late(&mut publication, *expected);
         if publication.count > 0 {
             (*expected, *source) = (publication::end(&publication).max(*expected), from);
         }
