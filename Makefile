@@ -28,7 +28,7 @@ demo:
 	cargo build --locked
 	examples/demo.sh
 
-# spanmq beside nats-server, in one run.
+# spanmq beside nats-server, in one run; then a large backlog.
 bench:
 	bench/run
 

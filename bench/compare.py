@@ -1,6 +1,7 @@
 """Runs one load through spanmq and through nats-server, in turns, and prints the ratio.
 
-Both have hub b with spokes a, c and d. Transient messages go from a to both c and d.
+Both have hub b with spokes a, c and d. Transient messages go from a to both c and d. Persistent
+ones go from a to a queue on b, which syncs each before it confirms, and on to a consumer on c.
 """
 
 from __future__ import annotations
@@ -8,44 +9,21 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import re
-import signal
 import subprocess
 import sys
-import tempfile
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+from servers import Dev, Server, workspace
+
 MANIFEST = Path(__file__).resolve().parent.parent / "examples" / "hub-and-spoke.yaml"
-START_SECONDS = 60
-
-
-@dataclass
-class Server:
-    """A process with its output in a file."""
-
-    process: subprocess.Popen[bytes]
-    log: Path
-
-    @classmethod
-    def start(cls, stack: ExitStack, log: Path, command: list[str]) -> Server:
-        with log.open("wb") as output:
-            process = subprocess.Popen(command, stdout=output, stderr=output)
-        stack.callback(process.wait)
-        stack.callback(process.terminate)
-        return cls(process, log)
-
-    def wait_for(self, pattern: str) -> str:
-        """The first group of the pattern, once the log has it."""
-        deadline = time.monotonic() + START_SECONDS
-        while not (found := re.search(pattern, self.log.read_text(), re.MULTILINE)):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"bench: a server did not start:\n{self.log.read_text()}")
-            time.sleep(0.05)
-        return found[1]
+LOADS = {
+    "transient": "transient messages from a to both c and d, by way of b",
+    "persistent": "persistent messages from a to a queue on b and its consumer on c, 256 in flight",
+}
+WINDOWS = ["--inflight", "256", "--prefetch", "1024"]
 
 
 @dataclass
@@ -84,28 +62,35 @@ def cpu_seconds(pids: list[int]) -> float:
     return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
 
 
-def endpoints(addresses: dict[str, str]) -> list[str]:
-    return ["--pub", addresses["a"], "--sub", addresses["c"], "--sub", addresses["d"]]
+def endpoints(addresses: dict[str, str], load: str) -> list[str]:
+    rest = WINDOWS if load == "persistent" else ["--sub", addresses["d"]]
+    return ["--pub", addresses["a"], "--sub", addresses["c"], *rest]
 
 
-def start_spanmq(stack: ExitStack, folder: Path, spanmq: str) -> Contender:
-    data = folder / "spanmq"
-    command = [spanmq, "dev", "-f", str(MANIFEST), "--data", str(data), "--port", "0"]
-    Server.start(stack, folder / "spanmq.log", command).wait_for(r"^(ready)$")
-    brokers = json.loads((data / "network.json").read_text())["brokers"]
-    addresses = {name: broker["addresses"][0] for name, broker in brokers.items()}
-    load = [spanmq, "bench", "topic:bench", "--transient", "-o", "json", *endpoints(addresses)]
-    return Contender("spanmq", load, [broker["pids"][0] for broker in brokers.values()])
+def start_spanmq(stack: ExitStack, folder: Path, spanmq: str, load: str) -> Contender:
+    dev = Dev.start(stack, folder, spanmq, MANIFEST)
+    target = ["queue:bench"] if load == "persistent" else ["topic:bench", "--transient"]
+    addresses = {name: dev.address(name) for name in "abcd"}
+    command = [spanmq, "bench", *target, "-o", "json", *endpoints(addresses, load)]
+    return Contender("spanmq", command, [dev.pid(name) for name in "abcd"])
 
 
-def start_nats(stack: ExitStack, folder: Path, nats_server: str, load: str) -> list[Contender]:
-    def start(name: str, leafnodes: str) -> Server:
+def start_nats(
+    stack: ExitStack, folder: Path, nats_server: str, client: str, load: str
+) -> list[Contender]:
+    def start(name: str, leafnodes: str, more: str = "") -> Server:
         config = folder / f"{name}.conf"
-        config.write_text(f'server_name: {name}\nlisten: "127.0.0.1:-1"\nleafnodes {leafnodes}\n')
+        config.write_text(
+            f'server_name: {name}\nlisten: "127.0.0.1:-1"\nleafnodes {leafnodes}\n{more}\n'
+        )
         return Server.start(stack, folder / f"{name}.log", [nats_server, "-c", str(config)])
 
+    is_stored = load == "persistent"
+    store = f'jetstream {{domain: hub, store_dir: "{folder}", sync_interval: always}}'
     # Leaf nodes may otherwise compress, which spanmq does not and loopback does not reward.
-    servers = {"b": start("b", '{listen: "127.0.0.1:-1", compression: off}')}
+    servers = {
+        "b": start("b", '{listen: "127.0.0.1:-1", compression: off}', store if is_stored else "")
+    }
     version = servers["b"].wait_for(r"Version:\s+(\d+\.\d+\.\d+)")
     if [int(part) for part in version.split(".")] < [2, 10]:
         sys.exit(f"bench: nats-server is {version}, and 2.10 or later is needed")
@@ -113,7 +98,8 @@ def start_nats(stack: ExitStack, folder: Path, nats_server: str, load: str) -> l
     for name in "acd":
         servers[name] = start(name, f'{{remotes: [{{url: "nats://{hub}", compression: off}}]}}')
     listening = r"Listening for client connections on (\S+)\n"
-    command = [load, *endpoints({name: s.wait_for(listening) for name, s in servers.items()})]
+    addresses = {name: server.wait_for(listening) for name, server in servers.items()}
+    command = [client, *endpoints(addresses, load), *(["--jetstream"] if is_stored else [])]
     pids = [server.process.pid for server in servers.values()]
     return [
         Contender(f"nats-server {version}, client on one thread", command, pids),
@@ -132,6 +118,26 @@ def print_table(contenders: list[Contender]) -> None:
         )
 
 
+def compare(args: argparse.Namespace, load: str) -> None:
+    flags = ["--size", args.size, "--duration", args.duration]
+    flags += ["--rate", args.rate] if args.rate else []
+    with workspace(args.data) as (stack, folder):
+        spanmq = start_spanmq(stack, folder, args.spanmq, load)
+        peers = start_nats(stack, folder, args.nats_server, args.nats_load, load)
+        for _ in range(args.rounds):
+            for contender in (spanmq, *peers):
+                contender.run(flags)
+
+    print(f"\n{args.size}-byte {LOADS[load]}; {os.cpu_count()} CPUs")
+    print(f"medians of {args.rounds} rounds of {args.duration}\n")
+    print_table([spanmq, *peers])
+    if any(c.total("lost") or c.total("duplicates") for c in (spanmq, *peers)):
+        sys.exit("bench: messages were lost or doubled, so the rates do not compare")
+    if not args.rate:
+        ratio = spanmq.median("rate") / max(peer.median("rate") for peer in peers)
+        print(f"\nspanmq / the faster nats-server: {ratio:.2f}\n", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for program in ("--spanmq", "--nats-server", "--nats-load"):
@@ -140,28 +146,11 @@ def main() -> None:
     parser.add_argument("--size", default="128", metavar="BYTES")
     parser.add_argument("--duration", default="5s", help="of each round")
     parser.add_argument("--rate", metavar="N", help="messages a second, to compare latency")
+    parser.add_argument("--load", choices=LOADS, help="run only this one")
+    parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
     args = parser.parse_args()
-    flags = ["--size", args.size, "--duration", args.duration]
-    flags += ["--rate", args.rate] if args.rate else []
-    # So that the servers are stopped on this signal too.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        spanmq = start_spanmq(stack, folder, args.spanmq)
-        peers = start_nats(stack, folder, args.nats_server, args.nats_load)
-        for _ in range(args.rounds):
-            for contender in (spanmq, *peers):
-                contender.run(flags)
-
-    print(f"\n{args.size}-byte messages from a to both c and d, by way of b; {os.cpu_count()} CPUs")
-    print(f"medians of {args.rounds} rounds of {args.duration}\n")
-    print_table([spanmq, *peers])
-    if any(c.total("lost") or c.total("duplicates") for c in (spanmq, *peers)):
-        sys.exit("bench: messages were lost or doubled, so the rates do not compare")
-    if not args.rate:
-        ratio = spanmq.median("rate") / max(peer.median("rate") for peer in peers)
-        print(f"\nspanmq / the faster nats-server: {ratio:.2f}")
+    for load in [args.load] if args.load else LOADS:
+        compare(args, load)
 
 
 if __name__ == "__main__":

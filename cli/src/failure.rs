@@ -61,9 +61,10 @@ impl From<spanmq_api::Error> for Failure {
     fn from(error: spanmq_api::Error) -> Self {
         let message = format!("{error} ({})", error.reason().as_str());
         match error.reason() {
-            Reason::InvalidName | Reason::InvalidPattern | Reason::ReservedHeader => {
-                Self::Usage(message)
-            }
+            Reason::InvalidName
+            | Reason::InvalidPattern
+            | Reason::InvalidSelector
+            | Reason::ReservedHeader => Self::Usage(message),
             Reason::TimedOut => Self::TimedOut(message),
             _ => Self::Failed(message),
         }

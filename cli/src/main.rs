@@ -4,7 +4,9 @@ mod admin;
 mod bench;
 mod broker;
 mod clients;
+mod compose;
 mod connect;
+mod delivery;
 mod dev;
 mod failure;
 mod manifest_file;
@@ -13,6 +15,8 @@ mod operator;
 mod output;
 mod plan;
 mod publish;
+mod queue;
+mod request;
 mod stats;
 mod stop;
 mod subscribe;
@@ -53,6 +57,10 @@ enum Command {
     Pub(publish::Args),
     /// Subscribe and print what arrives
     Sub(subscribe::Args),
+    /// Publish a message and print the reply
+    Request(request::Args),
+    /// List, browse, purge, redrive or delete queues and durable subscriptions
+    Queue(queue::Args),
     /// Show every broker's counters
     Stats(stats::Args),
     /// Show the live tree of bridges
@@ -75,6 +83,8 @@ async fn run(command: Command) -> Result<(), Failure> {
         Command::Operator(args) => operator::run(args).await,
         Command::Pub(args) => publish::run(args).await,
         Command::Sub(args) => subscribe::run(args).await,
+        Command::Request(args) => request::run(args).await,
+        Command::Queue(args) => queue::run(args).await,
         Command::Stats(args) => stats::run(args).await,
         Command::Topology(args) => topology::run(args).await,
         Command::Clients(args) => clients::run(args).await,

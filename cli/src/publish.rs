@@ -4,10 +4,7 @@ use std::{ffi::OsString, num::NonZeroU64, os::unix::ffi::OsStrExt, time::Duratio
 
 use futures::FutureExt;
 use serde_json::json;
-use spanmq_api::{
-    Destination,
-    limits::{MAX_BODY_BYTES, RESERVED_PREFIX},
-};
+use spanmq_api::{Destination, limits::MAX_BODY_BYTES};
 use spanmq_client::{Error, Message, Producer, Reason, Receipt};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
@@ -16,6 +13,7 @@ use tokio::{
 };
 
 use crate::{
+    compose::{Compose, set},
     connect::{Connection, positive_duration},
     failure::Failure,
     output::{Format, Stdout},
@@ -36,12 +34,14 @@ pub struct Args {
     /// The body; without it, each line of stdin is a message
     #[arg(allow_negative_numbers = true)]
     body: Option<OsString>,
-    /// Send at most once, straight to live subscribers
-    #[arg(long)]
-    transient: bool,
-    /// Set a header; may be repeated
-    #[arg(short = 'H', long = "header", value_name = "KEY=VALUE", value_parser = header)]
-    headers: Vec<(String, String)>,
+    #[command(flatten)]
+    compose: Compose,
+    /// Name the destination that an answer should go to
+    #[arg(long, value_name = "DEST")]
+    reply_to: Option<String>,
+    /// Tie an answer to its request
+    #[arg(long, value_name = "ID")]
+    correlation_id: Option<String>,
     /// Publish no more than this many messages a second
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU64>,
@@ -50,16 +50,6 @@ pub struct Args {
     timeout: Duration,
     #[command(flatten)]
     connection: Connection,
-}
-
-fn header(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, _)) if name.starts_with(RESERVED_PREFIX) => {
-            Err(format!("names that start with {RESERVED_PREFIX:?} are reserved"))
-        }
-        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
-        _ => Err("a header is KEY=VALUE".into()),
-    }
 }
 
 /// A message on its way, or why it could not be sent.
@@ -100,22 +90,27 @@ async fn send_all(
     producer: &Producer,
     sent: &mpsc::Sender<Sent>,
 ) -> Result<(), Failure> {
-    let send = async |body: &[u8]| {
-        let plain = Message::new(&args.destination, body).transient(args.transient);
-        let message = args.headers.iter().fold(plain, |m, (name, text)| m.header(name, &**text));
+    let send = async |body: &[u8], number: u64| {
+        let mut message = args.compose.message(&args.destination, body);
+        message = set(message, args.reply_to.as_ref(), Message::reply_to);
+        message = set(message, args.correlation_id.as_ref(), Message::correlation_id);
+        if let (None, Some(key)) = (&args.body, &args.compose.idempotency_key) {
+            // One key for all lines would drop all but the first.
+            message = message.idempotency_key(line_key(key, number));
+        }
         let started = Instant::now();
         let receipt = producer.send(message).await?;
         let _ = sent.send(Ok((receipt, started))).await;
         Ok(())
     };
     if let Some(body) = &args.body {
-        return send(body.as_bytes()).await;
+        return send(body.as_bytes(), 1).await;
     }
 
     let mut stdin = BufReader::with_capacity(READ_BYTES, tokio::io::stdin());
     let mut line = Vec::new();
     let mut due = Instant::now();
-    loop {
+    for number in 1.. {
         line.clear();
         let mut bounded = (&mut stdin).take(LINE_BYTES as u64);
         let read = tokio::select! {
@@ -124,7 +119,7 @@ async fn send_all(
             error = producer.ended() => return Err(error.into()),
         };
         if read.map_err(|error| Failure::failed(format!("cannot read stdin: {error}")))? == 0 {
-            return Ok(());
+            break;
         }
         if line.len() == LINE_BYTES && !line.ends_with(b"\n") {
             let message =
@@ -139,8 +134,15 @@ async fn send_all(
             let interval = Duration::from_secs(1).div_f64(rate.get() as f64);
             due = due.max(now.checked_sub(CATCH_UP).unwrap_or(now)) + interval;
         }
-        send(line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line)).await?;
+        let body = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line);
+        send(body, number).await?;
     }
+    Ok(())
+}
+
+/// The first line has the key itself, as a body on the command line does.
+fn line_key(key: &str, number: u64) -> String {
+    if number == 1 { key.to_owned() } else { format!("{key}#{number}") }
 }
 
 /// Stops at the first message that fails, so that the Nth ID is always that of the Nth line.

@@ -2,25 +2,27 @@
 
 use std::time::Duration;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Map, Value, json};
-use spanmq_api::Pattern;
-use spanmq_client::{Consumer, Delivery, Event, Gap, HeaderValue};
+use clap::builder::NonEmptyStringValueParser;
+use serde_json::json;
+use spanmq_api::{Kind, Pattern, Selector, limits::MAX_PREFETCH};
+use spanmq_client::{Consumer, Delivery, Event, Subscription};
 use tokio::time::timeout;
 
 use crate::{
+    compose::set,
     connect::{Connection, DEFAULT_TIMEOUT, duration},
+    delivery,
     failure::Failure,
     output::{Format, Stdout, note},
     stop::Stop,
 };
 
-/// How long a stuck reader or broker can delay the exit, once that is decided.
+/// How long a stuck reader can delay the exit, or a stuck broker that owes no confirmation.
 const PARTING: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A topic or a pattern, such as 'topic:prices.*'
+    /// A queue, a topic or a pattern, such as 'topic:prices.*'
     #[arg(value_name = "DEST")]
     destination: String,
     /// Exit after this many messages
@@ -29,92 +31,144 @@ pub struct Args {
     /// Exit after this much silence; with code 3 if --count was not reached
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     timeout: Option<Duration>,
+    /// How many messages may be unacknowledged; 0 fetches one at a time [default: 32]
+    #[arg(long, value_name = "N")]
+    prefetch: Option<u32>,
+    /// Name a subscription to topics that keeps messages while nobody reads
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    durable: Option<String>,
+    /// Take only messages whose headers match, such as "region = 'eu'"
+    #[arg(long, value_name = "EXPR")]
+    selector: Option<String>,
+    /// Take every message of the queue, or stand by while an older exclusive consumer does
+    #[arg(long)]
+    exclusive: bool,
+    /// Fail each message, so that it comes again or becomes a dead letter
+    #[arg(long, conflicts_with = "no_ack")]
+    nack: bool,
+    /// Hold each message, and hand it back at the exit
+    #[arg(long)]
+    no_ack: bool,
     #[command(flatten)]
     connection: Connection,
 }
 
+impl Args {
+    fn subscription(&self, is_stored: bool) -> Subscription {
+        // Held messages count against the prefetch, so the default one would stop it at 32.
+        let all = self.count.and_then(|count| count.try_into().ok()).unwrap_or(MAX_PREFETCH);
+        let prefetch = self.prefetch.or((self.no_ack && is_stored).then_some(all));
+        let mut subscription = Subscription::new(&self.destination)
+            .exclusive(self.exclusive)
+            .confirm(!is_stored && prefetch.is_some_and(|prefetch| prefetch > 0));
+        subscription = set(subscription, prefetch, Subscription::prefetch);
+        subscription = set(subscription, self.durable.as_ref(), Subscription::durable);
+        set(subscription, self.selector.as_ref(), Subscription::selector)
+    }
+}
+
 pub async fn run(args: Args) -> Result<(), Failure> {
-    args.destination.parse::<Pattern>()?;
+    let is_queue = args.destination.parse::<Pattern>()?.kind() == Kind::Queue;
+    args.selector.as_deref().unwrap_or_default().parse::<Selector>()?;
+    let is_stored = is_queue || args.durable.is_some();
+    if is_queue && args.durable.is_some() {
+        return Err(Failure::usage("--durable is for topics; a queue always keeps its messages"));
+    }
+    if args.exclusive && !is_stored {
+        return Err(Failure::usage("--exclusive needs a queue or --durable"));
+    }
     let client = args.connection.client("sub", DEFAULT_TIMEOUT).await?;
-    let mut consumer = client.subscribe(&args.destination).await?;
+    let mut consumer = client.subscribe(args.subscription(is_stored)).await?;
     let mut stop = Stop::listen()?;
     note("ready");
 
-    let mut stdout = Stdout::new();
+    let mut printer =
+        Printer { args: &args, stdout: Stdout::new(), unflushed: Vec::new(), held: Vec::new() };
     let printed = tokio::select! {
-        printed = print_all(&args, &mut consumer, &mut stdout) => printed,
+        printed = printer.print_all(&mut consumer) => printed,
         () = stop.requested() => Ok(()),
     };
-    let _ = timeout(PARTING, async { tokio::join!(stdout.flush(), consumer.close()) }).await;
-    printed
+    let _ = timeout(PARTING, printer.flush()).await;
+    if !is_stored {
+        let _ = timeout(PARTING, consumer.close()).await;
+        return printed;
+    }
+    let closed = tokio::select! {
+        closed = consumer.close() => closed.map_err(Failure::from),
+        () = stop.requested() => Err(Failure::failed("stopped before the broker had confirmed")),
+    };
+    match printed {
+        Ok(()) | Err(Failure::PipeClosed) => closed,
+        failed => failed,
+    }
 }
 
-async fn print_all(
-    args: &Args,
-    consumer: &mut Consumer,
-    stdout: &mut Stdout,
-) -> Result<(), Failure> {
-    let mut printed = 0;
-    while args.count != Some(printed) {
-        let mut event = consumer.buffered();
-        if event.is_none() || stdout.is_full() {
-            stdout.flush().await?;
-        }
-        if event.is_none() {
-            event = consumer.receive_within(args.timeout.unwrap_or(Duration::MAX)).await?;
-        }
-        match (event, args.connection.output) {
-            (Some(Event::Message(delivery)), format) => {
-                printed += 1;
-                match format {
-                    Format::Text => stdout.line(delivery.body()),
-                    Format::Json => stdout.json(&delivery_json(&delivery))?,
+struct Printer<'a> {
+    args: &'a Args,
+    stdout: Stdout,
+    /// A message is settled only once it has been written out.
+    unflushed: Vec<Delivery>,
+    /// With `--no-ack`. A reconnect would hand back any that were dropped.
+    held: Vec<Delivery>,
+}
+
+impl Printer<'_> {
+    async fn print_all(&mut self, consumer: &mut Consumer) -> Result<(), Failure> {
+        let (args, mut printed) = (self.args, 0);
+        while args.count != Some(printed) {
+            let mut event = consumer.buffered();
+            if event.is_none() {
+                self.flush().await?;
+                event = match args.timeout.unwrap_or(Duration::MAX) {
+                    Duration::ZERO => consumer.try_receive().await?,
+                    wait => consumer.receive_within(wait).await?,
+                };
+            }
+            match (event, args.connection.output) {
+                (Some(Event::Message(message)), format) => {
+                    printed += 1;
+                    delivery::print(&mut self.stdout, format, &message)?;
+                    self.unflushed.push(message);
+                }
+                (Some(Event::Gap(gap)), Format::Text) => {
+                    self.flush().await?;
+                    note(format_args!("gap ({}): {}", gap.reason.as_str(), gap.detail));
+                }
+                (Some(Event::Gap(gap)), Format::Json) => {
+                    let gap = json!({"reason": gap.reason.as_str(), "detail": gap.detail});
+                    self.stdout.json(&json!({"gap": gap}))?;
+                }
+                (Some(_), _) => {}
+                (None, _) => {
+                    let Some(count) = args.count else { break };
+                    let silence = humantime::format_duration(args.timeout.unwrap_or_default());
+                    let message =
+                        format!("nothing for {silence}, after {printed} of {count} messages");
+                    return Err(Failure::timed_out(message));
                 }
             }
-            (Some(Event::Gap(gap)), Format::Text) => {
-                stdout.flush().await?;
-                note(format_args!("gap ({}): {}", gap.reason.as_str(), gap.detail));
-            }
-            (Some(Event::Gap(gap)), Format::Json) => stdout.json(&gap_json(&gap))?,
-            (Some(_), _) => {}
-            (None, _) => {
-                let Some(count) = args.count else { break };
-                let silence = humantime::format_duration(args.timeout.unwrap_or_default());
-                let message = format!("nothing for {silence}, after {printed} of {count} messages");
-                return Err(Failure::timed_out(message));
+            if self.stdout.is_full() {
+                self.flush().await?;
             }
         }
+        self.flush().await
     }
-    Ok(stdout.flush().await?)
-}
 
-fn delivery_json(delivery: &Delivery) -> Value {
-    let (body_key, body) = match str::from_utf8(delivery.body()) {
-        Ok(text) => ("body", text.to_owned()),
-        Err(_) => ("bodyBase64", BASE64_STANDARD.encode(delivery.body())),
-    };
-    let headers: Map<_, _> =
-        delivery.headers().into_iter().map(|(name, value)| (name, header_json(value))).collect();
-    json!({
-        "id": delivery.id().to_string(),
-        "destination": delivery.destination(),
-        body_key: body,
-        "headers": headers,
-        "redelivered": delivery.is_redelivered(),
-        "deliveryCount": delivery.delivery_count(),
-    })
-}
-
-fn header_json(value: HeaderValue) -> Value {
-    match value {
-        HeaderValue::Text(text) => text.into(),
-        HeaderValue::Integer(integer) => integer.into(),
-        HeaderValue::Number(number) => number.into(),
-        HeaderValue::Flag(flag) => flag.into(),
-        _ => Value::Null,
+    async fn flush(&mut self) -> Result<(), Failure> {
+        if let Err(error) = self.stdout.flush().await {
+            // The error is told only once, and a later flush must not take these for written.
+            self.unflushed.clear();
+            return Err(error.into());
+        }
+        for message in self.unflushed.drain(..) {
+            if self.args.nack {
+                message.nack();
+            } else if !self.args.no_ack {
+                message.ack();
+            } else if self.held.len() < MAX_PREFETCH as usize {
+                self.held.push(message);
+            }
+        }
+        Ok(())
     }
-}
-
-fn gap_json(gap: &Gap) -> Value {
-    json!({"gap": {"reason": gap.reason.as_str(), "detail": gap.detail}})
 }

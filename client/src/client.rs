@@ -3,11 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use spanmq_api::limits::MAX_NAME_BYTES;
+use tokio::{sync::OnceCell, time::timeout};
 use tonic::{Response, Status, transport::Channel};
 
 use crate::{
-    Consumer, Error, Producer, Reason, Subscription,
-    connection::{Connection, from_status},
+    Consumer, Delivery, Error, Message, Producer, Queue, QueueList, Reason, Subscription,
+    TransactedConsumer, Transaction, connection::Connection, queue, request::Requester,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -17,7 +18,10 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 /// One connection to a network, shared by all the producers and consumers made from it.
 /// Cheap to clone.
 #[derive(Clone, Debug)]
-pub struct Client(Arc<Connection>);
+pub struct Client {
+    connection: Arc<Connection>,
+    requester: Arc<OnceCell<Requester>>,
+}
 
 /// The settings of a [`Client`].
 #[derive(Clone, Debug)]
@@ -50,7 +54,8 @@ impl ClientBuilder {
             let message = format!("the name has {bytes} bytes and the limit is {MAX_NAME_BYTES}");
             return Err(Error::new(Reason::InvalidName, message));
         }
-        Ok(Client(Arc::new(Connection::dial(&self.servers, self.name, self.timeout).await?)))
+        let connection = Connection::dial(&self.servers, self.name, self.timeout).await?;
+        Ok(Client { connection: Arc::new(connection), requester: Arc::default() })
     }
 }
 
@@ -68,16 +73,58 @@ impl Client {
 
     /// Opens a producer, which can publish to any destination.
     pub async fn producer(&self) -> Result<Producer, Error> {
-        Producer::open(self.0.clone()).await
+        Producer::open(self.connection.clone()).await
     }
 
-    /// Subscribes to a pattern such as `"topic:prices.*"`. Once this returns, every later
-    /// publication on any broker arrives, or a [`Gap`](crate::Gap) in its place.
+    /// Consumes a queue, or subscribes to a pattern such as `"topic:prices.*"`. Once this
+    /// returns, a subscriber gets every later publication on any broker, or a
+    /// [`Gap`](crate::Gap) in its place.
     pub async fn subscribe(
         &self,
         subscription: impl Into<Subscription>,
     ) -> Result<Consumer, Error> {
-        Consumer::open(self.0.clone(), subscription.into()).await
+        Consumer::open(self.connection.clone(), subscription.into()).await
+    }
+
+    /// Consumes a queue or durable subscription in transactions.
+    pub async fn transacted(
+        &self,
+        subscription: impl Into<Subscription>,
+    ) -> Result<TransactedConsumer, Error> {
+        TransactedConsumer::open(self.connection.clone(), subscription.into()).await
+    }
+
+    /// Starts a transaction, which can take deliveries from several consumers.
+    pub fn transaction(&self) -> Transaction {
+        Transaction::new(self.connection.clone())
+    }
+
+    /// Publishes a message and waits for its [reply](Delivery::reply), for the client's timeout
+    /// at most. It sets the message's reply address and correlation ID.
+    ///
+    /// The address is a live subscription that all of this client's requests share, so a reply
+    /// that is sent while the client is reconnecting is lost. A request that has timed out stays
+    /// in its queue, unless it has a [`ttl`](Message::ttl).
+    pub async fn request(&self, message: Message<'_>) -> Result<Delivery, Error> {
+        let (limit, destination) = (self.connection.timeout, message.destination.clone());
+        let reply = async {
+            let requester = self.requester.get_or_try_init(|| Requester::open(&self.connection));
+            requester.await?.request(message).await
+        };
+        timeout(limit, reply).await.unwrap_or_else(|_| {
+            Err(Error::new(Reason::TimedOut, format!("no reply from {destination} in {limit:?}")))
+        })
+    }
+
+    /// Lists the network's queues and durable subscriptions that overlap a pattern. An empty one
+    /// lists all.
+    pub async fn queues(&self, pattern: &str) -> Result<QueueList, Error> {
+        queue::list(&self.connection, pattern).await
+    }
+
+    /// Names a queue to browse, purge, redrive or delete.
+    pub fn queue(&self, destination: impl Into<String>) -> Queue {
+        Queue::new(self.connection.clone(), destination.into())
     }
 
     /// Makes a unary call with a generated stub, again while it is `UNAVAILABLE`. For the
@@ -87,10 +134,6 @@ impl Client {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
-        let attempt = |channel| {
-            let answer = call(channel);
-            async { answer.await.map(Response::into_inner).map_err(from_status) }
-        };
-        Ok(self.0.attempt_in_time(attempt).await?.0)
+        self.connection.call(call).await
     }
 }

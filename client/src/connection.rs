@@ -13,7 +13,7 @@ use spanmq_api::{
 };
 use tokio::time::{sleep, timeout};
 use tonic::{
-    Code, Status,
+    Code, Response, Status,
     transport::{Channel, Endpoint},
 };
 
@@ -86,6 +86,18 @@ impl Connection {
             let message = format!("no answer from {address} in {limit:?}{cause}");
             Err(Error::new(Reason::TimedOut, message))
         })
+    }
+
+    /// Makes a unary call, again while it is `UNAVAILABLE`.
+    pub async fn call<T, F>(&self, call: impl Fn(Channel) -> F) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let attempt = |channel| {
+            let answer = call(channel);
+            async { answer.await.map(Response::into_inner).map_err(from_status) }
+        };
+        Ok(self.attempt_in_time(attempt).await?.0)
     }
 
     /// Opens a stream in place of one that broke on this turn. Only a refusal ends the attempts.

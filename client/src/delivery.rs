@@ -7,13 +7,15 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use spanmq_api::{
+    Token,
+    limits::DEFAULT_PRIORITY,
     packed,
-    v1::{self, DeliveryBatch, Properties},
+    v1::{self, Action, DeliveryBatch, Properties},
 };
 
-use crate::{HeaderValue, MessageId};
+use crate::{HeaderValue, Message, MessageId, Settlement, consumer::Lot};
 
 /// The next thing on a subscription.
 #[derive(Clone, Debug)]
@@ -27,11 +29,15 @@ pub enum Event {
 
 /// A received message. It points into the buffer that it arrived in, and keeps all of that
 /// alive: to hold on to a small body for long, copy it.
+///
+/// Any task can settle it, while its consumer is open. One that is dropped unsettled comes again
+/// after the `ackTimeout`, a reconnect or a close. Where a live subscriber does not confirm,
+/// settling does nothing.
 #[derive(Clone)]
 pub struct Delivery {
-    batch: Arc<DeliveryBatch>,
+    lot: Arc<Lot>,
     /// Which message of the batch this is.
-    index: u64,
+    index: usize,
     start: usize,
     body_start: usize,
     end: usize,
@@ -40,30 +46,41 @@ pub struct Delivery {
 impl Delivery {
     /// The ID that the message's producer was given.
     pub fn id(&self) -> MessageId {
-        let sequence = self.batch.first_sequence.wrapping_add(self.index);
-        MessageId { series: self.batch.series, sequence }
+        let sequence = self.lot.batch.first_sequence.wrapping_add(self.index as u64);
+        MessageId { series: self.lot.batch.series, sequence }
     }
 
     /// Where the message was published.
     pub fn destination(&self) -> &str {
-        &self.batch.destination
+        &self.lot.batch.destination
     }
 
     /// The body.
     #[inline]
     pub fn body(&self) -> &[u8] {
-        &self.batch.packed[self.body_start..self.end]
+        &self.lot.batch.packed[self.body_start..self.end]
     }
 
     /// The body, owned but not copied.
     pub fn body_bytes(&self) -> Bytes {
-        self.batch.packed.slice(self.body_start..self.end)
+        self.lot.batch.packed.slice(self.body_start..self.end)
     }
 
     /// The headers, decoded on each call.
     pub fn headers(&self) -> BTreeMap<String, HeaderValue> {
         let headers = self.properties().headers.into_iter();
         headers.filter_map(|(name, value)| Some((name, HeaderValue::from_wire(value)?))).collect()
+    }
+
+    /// The key that orders it.
+    pub fn key(&self) -> Option<String> {
+        Some(self.properties().options?.key).filter(|key| !key.is_empty())
+    }
+
+    /// From 0 to 9.
+    pub fn priority(&self) -> u8 {
+        let priority = self.properties().options.and_then(|options| options.priority);
+        priority.unwrap_or(DEFAULT_PRIORITY).try_into().unwrap_or(u8::MAX)
     }
 
     /// The destination that an answer should go to.
@@ -78,28 +95,86 @@ impl Delivery {
 
     /// Whether the message was published as transient.
     pub fn is_transient(&self) -> bool {
-        self.batch.transient
+        self.lot.batch.transient
     }
 
     /// When a broker took the message in, by that broker's clock.
     pub fn published_at(&self) -> SystemTime {
-        let since_epoch = Duration::from_millis(self.batch.published_at_ms);
+        let since_epoch = Duration::from_millis(self.lot.batch.published_at_ms);
         SystemTime::UNIX_EPOCH.checked_add(since_epoch).unwrap_or(SystemTime::UNIX_EPOCH)
     }
 
     /// Whether the message may have been delivered before.
     pub fn is_redelivered(&self) -> bool {
-        self.batch.redelivered
+        self.lot.batch.redelivered
     }
 
     /// 1 on the first delivery.
     pub fn delivery_count(&self) -> u32 {
-        self.batch.delivery_count.max(1)
+        self.lot.batch.delivery_count.max(1)
+    }
+
+    /// The answer to this message, if it asks for one: to publish, or to add to a transaction.
+    pub fn reply<'a>(&self, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Option<Message<'a>> {
+        let message = Message { destination: self.reply_to()?.into(), ..Message::new("", body) };
+        Some(message.correlation_id(self.correlation_id().unwrap_or_else(|| self.id().to_string())))
+    }
+
+    /// Done with, for good.
+    #[inline]
+    pub fn ack(&self) -> Settlement {
+        self.lot.settle(self.index, Action::Ack)
+    }
+
+    /// Failed: it comes again after a backoff, or becomes a dead letter.
+    pub fn nack(&self) -> Settlement {
+        self.lot.settle(self.index, Action::Nack)
+    }
+
+    /// Not acted on: it goes back in its place at once, as if it had never been delivered.
+    pub fn release(&self) -> Settlement {
+        self.lot.settle(self.index, Action::Release)
+    }
+
+    /// Still at work: starts its `ackTimeout` again.
+    pub fn extend(&self) -> Settlement {
+        self.lot.settle(self.index, Action::Extend)
+    }
+
+    pub(crate) fn stored_token(&self) -> Option<Token> {
+        self.lot.stored_token(self.index)
+    }
+
+    /// A commit has acknowledged it.
+    pub(crate) fn disown(&self) {
+        self.lot.disown(self.index);
+    }
+
+    pub(crate) fn browsed(wire: v1::Delivery) -> Option<Self> {
+        let id = MessageId::parse(&wire.id).unwrap_or(MessageId { series: 0, sequence: 0 });
+        let published_at = wire.published_at.and_then(|time| SystemTime::try_from(time).ok());
+        let since_epoch =
+            published_at.and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let properties = Properties { headers: wire.headers, options: wire.options };
+        let mut bytes = BytesMut::new();
+        packed::push(&mut bytes, &properties, &wire.body);
+        let batch = DeliveryBatch {
+            destination: wire.destination,
+            transient: wire.transient,
+            series: id.series,
+            first_sequence: id.sequence,
+            packed: bytes.freeze(),
+            published_at_ms: since_epoch.unwrap_or_default().as_millis() as u64,
+            tokens: None,
+            redelivered: wire.redelivered,
+            delivery_count: wire.delivery_count.saturating_add(1),
+        };
+        Deliveries::new(Arc::new(Lot::without_tokens(batch))).next()
     }
 
     /// The producer's broker has checked that these decode.
     fn properties(&self) -> Properties {
-        let item = packed::items(&self.batch.packed[self.start..self.end]).next();
+        let item = packed::items(&self.lot.batch.packed[self.start..self.end]).next();
         item.and_then(|item| item.decode_properties().ok()).unwrap_or_default()
     }
 }
@@ -115,16 +190,21 @@ impl fmt::Debug for Delivery {
 }
 
 /// The messages of a batch that have not been handed out yet.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Deliveries {
-    batch: Arc<DeliveryBatch>,
-    index: u64,
+    lot: Arc<Lot>,
+    index: usize,
     offset: usize,
 }
 
 impl Deliveries {
-    pub fn new(batch: DeliveryBatch) -> Self {
-        Self { batch: Arc::new(batch), index: 0, offset: 0 }
+    pub fn new(lot: Arc<Lot>) -> Self {
+        Self { lot, index: 0, offset: 0 }
+    }
+
+    /// What is left, if it has tokens to give back.
+    pub fn abandon(self) -> Option<DeliveryBatch> {
+        self.lot.split_off(self.index, self.offset)
     }
 }
 
@@ -134,11 +214,11 @@ impl Iterator for Deliveries {
     #[inline]
     fn next(&mut self) -> Option<Delivery> {
         let (index, start) = (self.index, self.offset);
-        let item = packed::items(&self.batch.packed[start..]).next()?;
+        let item = packed::items(&self.lot.batch.packed[start..]).next()?;
         let end = start + item.packed_len;
         let body_start = end - item.body.len();
         (self.index, self.offset) = (index + 1, end);
-        Some(Delivery { batch: self.batch.clone(), index, start, body_start, end })
+        Some(Delivery { lot: self.lot.clone(), index, start, body_start, end })
     }
 }
 

@@ -25,10 +25,17 @@ mod consumer;
 mod delivery;
 mod message;
 mod producer;
+mod queue;
+mod request;
+mod subscription;
+mod transaction;
 
 pub use client::{Client, ClientBuilder};
-pub use consumer::{Consumer, Subscription};
+pub use consumer::{Consumer, Settlement};
 pub use delivery::{Delivery, Event, Gap, GapReason};
 pub use message::{HeaderValue, Message, MessageId};
 pub use producer::{Producer, Receipt};
+pub use queue::{Browser, Queue, QueueInfo, QueueList};
 pub use spanmq_api::{Error, Reason};
+pub use subscription::Subscription;
+pub use transaction::{TransactedConsumer, Transaction};

@@ -1,15 +1,18 @@
 //! What a producer publishes.
 
-use std::fmt;
+use std::{borrow::Cow, fmt, time::Duration};
 
 use spanmq_api::v1::{self, Properties, header_value::Value};
+
+/// Stands for any longer time to live or delay, which the API may not be able to express.
+const LONGEST: Duration = Duration::from_hours(100 * 365 * 24);
 
 /// A message to publish. It borrows its destination and body, which are copied once, straight
 /// into a batch.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Message<'a> {
-    pub(crate) destination: &'a str,
+    pub(crate) destination: Cow<'a, str>,
     pub(crate) body: &'a [u8],
     pub(crate) transient: bool,
     /// Boxed, so that a message without any is small.
@@ -20,10 +23,12 @@ impl<'a> Message<'a> {
     /// A persistent message for a destination such as `"topic:prices.gold"`.
     #[inline]
     pub fn new(destination: &'a str, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        let destination = destination.into();
         Self { destination, body: body.as_ref(), transient: false, properties: None }
     }
 
-    /// A transient message goes straight to live subscribers, and is sent at most once.
+    /// A transient message goes straight to live subscribers, and is sent at most once. A queue
+    /// stores it like any other.
     #[inline]
     pub fn transient(mut self, transient: bool) -> Self {
         self.transient = transient;
@@ -34,6 +39,38 @@ impl<'a> Message<'a> {
     pub fn header(mut self, name: impl Into<String>, value: impl Into<HeaderValue>) -> Self {
         let headers = &mut self.properties.get_or_insert_default().headers;
         headers.insert(name.into(), value.into().into_wire());
+        self
+    }
+
+    /// Messages with one key go to one consumer of a queue at a time, in order.
+    pub fn key(mut self, key: impl Into<String>) -> Self {
+        self.options().key = key.into();
+        self
+    }
+
+    /// From 0 to 9; higher goes first. The default is 4.
+    pub fn priority(mut self, priority: u8) -> Self {
+        self.options().priority = Some(priority.into());
+        self
+    }
+
+    /// Drops the message if it has not been delivered this long after it was published. Zero
+    /// means never.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.options().ttl = ttl.min(LONGEST).try_into().ok();
+        self
+    }
+
+    /// Stores the message at once, and delivers it no sooner than this.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.options().delay = delay.min(LONGEST).try_into().ok();
+        self
+    }
+
+    /// A second message with this key, within the destination's `dedupWindow`, is confirmed and
+    /// not stored. It makes an application's own retry safe.
+    pub fn idempotency_key(mut self, key: impl Into<String>) -> Self {
+        self.options().idempotency_key = key.into();
         self
     }
 
@@ -109,6 +146,16 @@ header_value_from!(
 pub struct MessageId {
     pub(crate) series: u64,
     pub(crate) sequence: u64,
+}
+
+impl MessageId {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (series, sequence) = text.split_once('-')?;
+        Some(Self {
+            series: u64::from_str_radix(series, 16).ok()?,
+            sequence: sequence.parse().ok()?,
+        })
+    }
 }
 
 impl fmt::Display for MessageId {

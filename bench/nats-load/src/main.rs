@@ -1,5 +1,7 @@
-//! `spanmq bench --transient -o json`, for core NATS.
+//! `spanmq bench --transient -o json`, for core NATS, and `spanmq bench` on a queue, for
+//! JetStream.
 
+mod jetstream;
 #[path = "../../../cli/src/bench/measure.rs"]
 mod measure;
 
@@ -12,7 +14,7 @@ use clap::Parser;
 use futures::{FutureExt, StreamExt};
 use tokio::{runtime::Builder, time::timeout};
 
-use crate::measure::{Load, Sink, Source};
+use crate::measure::{Load, Report, Sink, Source};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -34,16 +36,29 @@ struct Args {
     /// Use every core, not one thread as `spanmq bench` does
     #[arg(long)]
     threads: bool,
+    /// Use a work-queue stream on the server in the JetStream domain "hub"
+    #[arg(long)]
+    jetstream: bool,
+    /// With --jetstream, the most messages that may be unconfirmed
+    #[arg(long, value_name = "N", default_value_t = 256)]
+    inflight: usize,
+    /// With --jetstream, the most messages that may be unacknowledged
+    #[arg(long, value_name = "N", default_value_t = 1024)]
+    prefetch: u16,
 }
 
 fn main() -> Result<()> {
     let args = Args::parse();
     let mut runtime =
         if args.threads { Builder::new_multi_thread() } else { Builder::new_current_thread() };
-    runtime.enable_all().build()?.block_on(run(args))
+    let report = runtime.enable_all().build()?.block_on(async {
+        if args.jetstream { jetstream::run(args).await } else { run(args).await }
+    })?;
+    println!("{}", serde_json::to_string(&report)?);
+    Ok(())
 }
 
-async fn run(args: Args) -> Result<()> {
+async fn run(args: Args) -> Result<Report> {
     let publisher = async_nats::connect(&args.publisher).await?;
     let mut subscribers = Vec::new();
     for address in &args.subscribers {
@@ -54,9 +69,7 @@ async fn run(args: Args) -> Result<()> {
         reached.with_context(|| format!("no message got through to {address}"))??;
         subscribers.push(subscriber);
     }
-    let report = measure::run(&args.load, publisher, subscribers).await?;
-    println!("{}", serde_json::to_string(&report)?);
-    Ok(())
+    measure::run(&args.load, publisher, subscribers).await
 }
 
 /// Interest spreads after `subscribe` has returned. The measurement ignores these empty probes.
@@ -91,5 +104,9 @@ impl Source for Subscriber {
 
     fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool {
         self.next().now_or_never().flatten().map(|message| take(&message.payload)).is_some()
+    }
+
+    async fn finish(self) -> Result<()> {
+        Ok(())
     }
 }

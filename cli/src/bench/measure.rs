@@ -70,6 +70,8 @@ pub trait Source: Send + 'static {
     ) -> impl Future<Output = Result<(), Self::Error>> + Send;
     /// Takes a message if one has arrived.
     fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool;
+    /// Returns once the broker has taken any acknowledgements.
+    fn finish(self) -> impl Future<Output = Result<(), Self::Error>> + Send;
 }
 
 #[derive(Debug, Serialize)]
@@ -198,7 +200,7 @@ async fn consume<S: Source>(run: Arc<Run>, index: usize, mut source: S) -> Resul
             let now = run.start.elapsed();
             let quiet_since = tally.last_arrival.max(*published_at.get_or_insert(now));
             if now >= quiet_since + if tally.distinct < published { PATIENCE } else { LINGER } {
-                return Ok(tally);
+                return source.finish().await.map(|()| tally);
             }
         }
     }
@@ -293,6 +295,10 @@ mod tests {
 
         fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool {
             self.try_recv().map(|body| take(&body)).is_ok()
+        }
+
+        async fn finish(self) -> Result<(), Infallible> {
+            Ok(())
         }
     }
 

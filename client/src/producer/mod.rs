@@ -101,7 +101,7 @@ impl Shared {
                 return Ok(receipt);
             }
             if timeout_at(deadline, room).await.is_err() {
-                let (name, limit) = (message.destination, self.timeout);
+                let (name, limit) = (&message.destination, self.timeout);
                 let message = format!("no room for a message to {name} in {limit:?}");
                 return Err(Error::new(Reason::TimedOut, message));
             }

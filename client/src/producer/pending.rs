@@ -77,7 +77,7 @@ impl Pending {
             packed::check_properties(properties)?;
             bytes += properties.encoded_len();
         }
-        let index = self.lane_for(message.destination)?;
+        let index = self.lane_for(&message.destination)?;
         if self.lanes[index].load().waiting >= DESTINATION_BUFFER_BYTES
             || self.load.waiting >= BUFFER_BYTES
         {

@@ -1,0 +1,143 @@
+//! A work-queue stream on disk, with confirmed publishes and one acknowledging consumer.
+
+use std::{collections::VecDeque, time::Duration};
+
+use anyhow::{Context as _, Error, Result, anyhow};
+use async_nats::{
+    Client, Subject,
+    jetstream::{
+        self, Context, Message,
+        consumer::{AckPolicy, pull},
+        context::PublishAckFuture,
+        stream::{self, RetentionPolicy, StorageType},
+    },
+};
+use bytes::Bytes;
+use futures::{FutureExt, StreamExt};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Args, SUBJECT,
+    measure::{self, Report, Sink, Source},
+};
+
+const DOMAIN: &str = "hub";
+const STREAM: &str = "BENCH";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub async fn run(args: Args) -> Result<Report> {
+    let (_, publishing) = connect(&args.publisher).await?;
+    let config = stream::Config {
+        name: STREAM.into(),
+        subjects: vec![SUBJECT.to_string()],
+        retention: RetentionPolicy::WorkQueue,
+        storage: StorageType::File,
+        ..Default::default()
+    };
+    publishing.create_stream(config).await?;
+
+    let (client, consuming) = connect(args.subscribers.first().context("no --sub")?).await?;
+    let config = pull::Config {
+        durable_name: Some("worker".into()),
+        ack_policy: AckPolicy::Explicit,
+        max_ack_pending: args.prefetch.into(),
+        ..Default::default()
+    };
+    let consumer = consuming.create_consumer_on_stream(config, STREAM).await?;
+    let batch = consumer.stream().max_messages_per_batch(args.prefetch.into());
+    let worker = Worker { client, messages: batch.messages().await?, to_ack: Vec::new() };
+
+    let (context, inflight) = (publishing.clone(), args.inflight);
+    let publisher = Publisher { context, inflight, unconfirmed: VecDeque::new() };
+    let report = measure::run(&args.load, publisher, vec![worker]).await?;
+    // Acknowledgements that it is still working off must not slow the next round.
+    publishing.delete_stream(STREAM).await?;
+    Ok(report)
+}
+
+/// Returns once the hub answers through this leaf node.
+async fn connect(address: &str) -> Result<(Client, Context)> {
+    let client = async_nats::connect(address).await?;
+    let mut context = jetstream::with_domain(client.clone(), DOMAIN);
+    context.set_timeout(PATIENCE);
+    let deadline = Instant::now() + PATIENCE;
+    while let Err(error) = context.query_account().await {
+        if Instant::now() > deadline {
+            return Err(error.into());
+        }
+        sleep(Duration::from_millis(50)).await;
+    }
+    Ok((client, context))
+}
+
+struct Publisher {
+    context: Context,
+    inflight: usize,
+    unconfirmed: VecDeque<PublishAckFuture>,
+}
+
+impl Sink for Publisher {
+    type Error = Error;
+
+    async fn publish(&mut self, body: &[u8]) -> Result<()> {
+        let confirmation = self.context.publish(SUBJECT, Bytes::copy_from_slice(body)).await?;
+        self.unconfirmed.push_back(confirmation);
+        if self.unconfirmed.len() >= self.inflight
+            && let Some(oldest) = self.unconfirmed.pop_front()
+        {
+            oldest.await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(self) -> Result<()> {
+        for confirmation in self.unconfirmed {
+            confirmation.await?;
+        }
+        Ok(())
+    }
+}
+
+struct Worker {
+    client: Client,
+    messages: pull::Stream,
+    /// Sending an acknowledgement can wait, which `poll` cannot.
+    to_ack: Vec<Subject>,
+}
+
+impl Worker {
+    fn take(&mut self, message: Message, take: impl FnOnce(&[u8])) {
+        take(&message.payload);
+        self.to_ack.extend(message.message.reply);
+    }
+
+    /// As `Message::ack`, which does not wait for an answer either.
+    async fn ack(&mut self) -> Result<()> {
+        while let Some(subject) = self.to_ack.last() {
+            self.client.publish(subject.clone(), Bytes::new()).await?;
+            self.to_ack.pop();
+        }
+        Ok(())
+    }
+}
+
+impl Source for Worker {
+    type Error = Error;
+
+    async fn wait(&mut self, take: impl FnOnce(&[u8]) + Send) -> Result<()> {
+        self.ack().await?;
+        let message = self.messages.next().await.ok_or_else(|| anyhow!("the consumer ended"))??;
+        self.take(message, take);
+        Ok(())
+    }
+
+    fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool {
+        let message = self.messages.next().now_or_never().flatten().and_then(Result::ok);
+        message.map(|message| self.take(message, take)).is_some()
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        self.ack().await?;
+        Ok(self.client.flush().await?)
+    }
+}

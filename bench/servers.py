@@ -1,0 +1,81 @@
+"""Starting and stopping the servers that the benchmarks measure."""
+
+from __future__ import annotations
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+START_SECONDS = 60
+
+
+@contextmanager
+def workspace(parent: str) -> Iterator[tuple[ExitStack, Path]]:
+    """A folder, and a stack for servers. Both are cleared away at the end, or on SIGTERM."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=parent))
+        yield stack, Path(folder).resolve()
+
+
+@dataclass
+class Server:
+    """A process with its output in a file."""
+
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    @classmethod
+    def start(cls, stack: ExitStack, log: Path, command: list[str]) -> Server:
+        with log.open("wb") as output:
+            process = subprocess.Popen(command, stdout=output, stderr=output)
+        stack.callback(process.wait)
+        stack.callback(process.terminate)
+        return cls(process, log)
+
+    def wait_for(self, pattern: str, times: int = 1) -> str:
+        """The group of the pattern, once the log has it so many times."""
+        deadline = time.monotonic() + START_SECONDS
+        while len(found := re.findall(pattern, self.log.read_text(), re.MULTILINE)) < times:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"bench: a server did not start:\n{self.log.read_text()}")
+            time.sleep(0.05)
+        return str(found[0])
+
+
+@dataclass
+class Dev:
+    """A network under `spanmq dev`."""
+
+    server: Server
+    data: Path
+
+    @classmethod
+    def start(cls, stack: ExitStack, folder: Path, spanmq: str, manifest: Path) -> Dev:
+        data = folder / "spanmq"
+        command = [spanmq, "dev", "-f", str(manifest), "--data", str(data), "--port", "0"]
+        dev = cls(Server.start(stack, folder / "spanmq.log", command), data)
+        dev.wait_until_ready()
+        return dev
+
+    def wait_until_ready(self, restarts: int = 0) -> None:
+        self.server.wait_for(r"^(ready)$", restarts + 1)
+
+    def address(self, broker: str) -> str:
+        return str(self._first(broker, "addresses"))
+
+    def pid(self, broker: str) -> int:
+        return int(self._first(broker, "pids"))
+
+    def _first(self, broker: str, key: str) -> str | int:
+        brokers = json.loads((self.data / "network.json").read_text())["brokers"]
+        first: str | int = brokers[broker][key][0]
+        return first

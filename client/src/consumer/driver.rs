@@ -1,0 +1,181 @@
+//! The task behind a consumer: it keeps a `Consume` call open, and closes it cleanly.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream};
+use spanmq_api::v1::{ConsumeRequest, ConsumeResponse};
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tonic::{Streaming, transport::Channel};
+
+use super::{Shared, state::State, stopped};
+use crate::{
+    Error, Reason,
+    connection::{Connection, Turn, broker, from_status, lock, response, told_to_quit},
+};
+
+/// How long, and for how many round trips, a close waits for deliveries that are on their way.
+const COLLECT_TIME: Duration = Duration::from_secs(3);
+const COLLECT_ROUNDS: usize = 8;
+
+type Responses = Streaming<ConsumeResponse>;
+
+pub(super) struct Driver {
+    connection: Arc<Connection>,
+    shared: Arc<Shared>,
+    /// Unset between calls.
+    responses: Option<Responses>,
+    turn: Turn,
+}
+
+fn open_call(
+    channel: Channel,
+    shared: &Arc<Shared>,
+) -> impl Future<Output = Result<Responses, Error>> + use<> {
+    let shared = shared.clone();
+    let subscribe = shared.change(State::declare);
+    let mut generation = Some(subscribe.generation);
+    let first = ConsumeRequest { subscribe: Some(subscribe), ..Default::default() };
+    let writer = shared.clone();
+    let later = stream::poll_fn(move |cx| next_request(&writer, &mut generation, cx));
+    async move {
+        let call = broker(channel).consume(stream::iter([first]).chain(later)).await;
+        let mut responses = call.map_err(from_status)?.into_inner();
+        while !read(&mut responses, &shared).await? {}
+        Ok(responses)
+    }
+}
+
+/// Polled by HTTP/2 whenever it can take more.
+fn next_request(
+    shared: &Shared,
+    generation: &mut Option<u64>,
+    cx: &mut Context,
+) -> Poll<Option<ConsumeRequest>> {
+    let mut state = lock(&shared.state);
+    if *generation != Some(state.generation()) || state.ended.is_some() {
+        return Poll::Ready(None);
+    }
+    let Some(request) = state.write() else {
+        state.writer = Some(cx.waker().clone());
+        return Poll::Pending;
+    };
+    generation.take_if(|_| request.quit.is_some());
+    Poll::Ready(Some(request))
+}
+
+/// Takes in one response, and says whether that was `subscribed`.
+async fn read(responses: &mut Responses, shared: &Shared) -> Result<bool, Error> {
+    let answer = response(responses.message().await)?;
+    if let Some(quit) = answer.quit {
+        return Err(told_to_quit(&quit.reason));
+    }
+    let (is_subscribed, is_for_receive) = (answer.subscribed.is_some(), answer.settled.is_none());
+    shared.change(|state| state.read(answer));
+    if is_for_receive {
+        shared.arrived.notify_one();
+    }
+    Ok(is_subscribed)
+}
+
+impl Driver {
+    pub async fn open(connection: Arc<Connection>, shared: Arc<Shared>) -> Result<Self, Error> {
+        let (responses, turn) = connection.attempt_in_time(|to| open_call(to, &shared)).await?;
+        Ok(Self { connection, shared, responses: Some(responses), turn })
+    }
+
+    pub async fn run(mut self, closing: CancellationToken) -> Result<(), Error> {
+        let shared = self.shared.clone();
+        let closed = async {
+            closing.cancelled().await;
+            let deadline = Instant::now() + shared.timeout;
+            let flushed = shared.flush().await;
+            let _ = timeout_at(deadline.min(Instant::now() + COLLECT_TIME), collect(&shared)).await;
+            (flushed, deadline)
+        };
+        tokio::select! {
+            error = self.keep_open() => {
+                self.end(error);
+                shared.flush().await
+            }
+            (flushed, deadline) = closed => flushed.and(self.quit(deadline).await),
+        }
+    }
+
+    /// Returns the error that ends the subscription for good.
+    async fn keep_open(&mut self) -> Error {
+        loop {
+            let Err(cause) = self.read_all().await;
+            self.responses = None;
+            if cause.reason() != Reason::Unavailable {
+                return cause;
+            }
+            let open = |channel| open_call(channel, &self.shared);
+            match self.connection.reopen(self.turn, &cause, open).await {
+                Ok((responses, turn)) => (self.responses, self.turn) = (Some(responses), turn),
+                Err(error) => return error,
+            }
+            self.shared.change(|state| state.reconnected(&cause));
+            self.shared.arrived.notify_one();
+        }
+    }
+
+    async fn read_all(&mut self) -> Result<Infallible, Error> {
+        let responses = self.responses.as_mut().ok_or_else(stopped)?;
+        loop {
+            let is_paused = {
+                let mut state = lock(&self.shared.state);
+                state.is_paused = !state.should_read();
+                state.is_paused
+            };
+            if is_paused {
+                self.shared.room.notified().await;
+            } else {
+                read(responses, &self.shared).await?;
+            }
+        }
+    }
+
+    /// A call that has broken ends at once, and its subscription went with it.
+    async fn quit(&mut self, deadline: Instant) -> Result<(), Error> {
+        let Some(responses) = &mut self.responses else { return Ok(()) };
+        self.shared.change(State::quit);
+        let ended = async { while let Ok(Some(_)) = responses.message().await {} };
+        timeout_at(deadline, ended).await.map_err(|_| {
+            let message = format!("no answer to the unsubscribe in {:?}", self.shared.timeout);
+            Error::new(Reason::TimedOut, message)
+        })
+    }
+
+    fn end(&self, error: Error) {
+        self.shared.change(|state| state.end(error));
+        self.shared.arrived.notify_one();
+    }
+}
+
+/// Deliveries that a quit overtakes come back marked as redelivered, and those that are released
+/// do not. So this waits for what is on its way, until a round trip brings no more.
+async fn collect(shared: &Shared) {
+    if !lock(&shared.state).is_stored {
+        return;
+    }
+    for _ in 0..COLLECT_ROUNDS {
+        let (before, barrier) = shared.change(|state| (state.arrivals, state.barrier()));
+        let _ = barrier.await;
+        if lock(&shared.state).arrivals == before {
+            return;
+        }
+    }
+}
+
+/// However the task ends, no caller is left waiting for it.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.end(Error::new(Reason::Quit, "the consumer is closed, or its runtime has stopped"));
+    }
+}

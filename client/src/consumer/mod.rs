@@ -1,0 +1,206 @@
+//! Receiving. All that a consumer wants is one [`State`], which a task declares whole on each
+//! connection: there are no commands to replay.
+
+mod driver;
+mod lot;
+mod settles;
+mod state;
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{sync::Notify, task::JoinHandle, time::timeout};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::lot::Lot;
+pub use self::settles::Settlement;
+use self::{
+    driver::Driver,
+    state::{Arrival, State},
+};
+use crate::{
+    Error, Event, Reason, Subscription,
+    connection::{Connection, lock},
+    delivery::Deliveries,
+};
+
+/// An open subscription. Dropping it closes it in the background.
+///
+/// Each message from a queue or a durable subscription must be settled, with
+/// [`Delivery::ack`](crate::Delivery::ack) or its like.
+pub struct Consumer {
+    current: Deliveries,
+    shared: Arc<Shared>,
+    closing: CancellationToken,
+    task: JoinHandle<Result<(), Error>>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    timeout: Duration,
+    /// Wakes the application's receive.
+    arrived: Notify,
+    /// Wakes the task, when it had stopped reading.
+    room: Notify,
+}
+
+impl Shared {
+    /// Makes a change after which there may be more to write, or a reason to read.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = lock(&self.state);
+        let result = change(&mut state);
+        if let Some(writer) = state.writer.take() {
+            writer.wake();
+        }
+        if state.is_paused && state.should_read() {
+            state.is_paused = false;
+            self.room.notify_one();
+        }
+        result
+    }
+
+    async fn flush(&self) -> Result<(), Error> {
+        let last = lock(&self.state).settles.last();
+        // Settles are answered in order, and a failure among them is kept.
+        let answered = Settlement::new(last, self.timeout).answered().await;
+        lock(&self.state).settles.take_failure().map_or(answered.map(drop), Err)
+    }
+}
+
+/// A receive in progress. However that ends, its pull ends with it.
+struct Receiving(Arc<Shared>);
+
+impl Drop for Receiving {
+    fn drop(&mut self) {
+        self.0.change(State::end_receive);
+    }
+}
+
+impl Consumer {
+    pub(crate) async fn open(
+        connection: Arc<Connection>,
+        subscription: Subscription,
+    ) -> Result<Self, Error> {
+        let (subscribe, is_stored) = subscription.into_wire(&connection.name)?;
+        let shared = Arc::new(Shared {
+            state: Mutex::new(State::new(subscribe, is_stored)),
+            timeout: connection.timeout,
+            arrived: Notify::new(),
+            room: Notify::new(),
+        });
+        let driver = Driver::open(connection, shared.clone()).await?;
+        let closing = CancellationToken::new();
+        let task = tokio::spawn(driver.run(closing.clone()));
+        Ok(Self { current: Deliveries::default(), shared, closing, task })
+    }
+
+    /// Waits for the next event, through any number of reconnects. An error is final, such as
+    /// [`Reason::Quit`]. Cancelling this call loses nothing.
+    pub async fn receive(&mut self) -> Result<Event, Error> {
+        loop {
+            if let Some(event) = self.fetch(false).await? {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// As [`receive`](Self::receive), but gives `None` once `wait` has passed, connected or not.
+    /// With prefetch 0, the wait must allow for the way to the queue's home and back.
+    pub async fn receive_within(&mut self, wait: Duration) -> Result<Option<Event>, Error> {
+        timeout(wait, self.receive()).await.ok().transpose()
+    }
+
+    /// Does not wait for a message to be published. With prefetch 0 it asks the broker for one
+    /// that is waiting; otherwise it takes only what has arrived.
+    pub async fn try_receive(&mut self) -> Result<Option<Event>, Error> {
+        let limit = self.shared.timeout;
+        let late = |_| Err(Error::new(Reason::TimedOut, format!("no answer in {limit:?}")));
+        timeout(limit, self.fetch(true)).await.unwrap_or_else(late)
+    }
+
+    /// The next event, if it has already arrived in this process.
+    #[inline]
+    pub fn buffered(&mut self) -> Option<Event> {
+        loop {
+            if let Some(delivery) = self.current.next() {
+                return Some(Event::Message(delivery));
+            }
+            let gap = self.shared.change(|state| match state.take()? {
+                Arrival::Gap(gap) => Some(Some(gap)),
+                Arrival::Batch(batch) => {
+                    let lot = Arc::new(Lot::new(batch, &self.shared));
+                    state.track(&lot);
+                    self.current = Deliveries::new(lot);
+                    Some(None)
+                }
+            })?;
+            if let Some(gap) = gap {
+                return Some(Event::Gap(gap));
+            }
+        }
+    }
+
+    /// Waits until all that has been settled so far is confirmed. Fails if an acknowledgement has
+    /// failed since the last flush, so that a caller who drops its [`Settlement`]s learns of it.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.shared.flush().await
+    }
+
+    /// Flushes, hands back what is not settled at no cost to its delivery count, and waits until
+    /// the broker has let go of this consumer. A durable subscription stays.
+    pub async fn close(mut self) -> Result<(), Error> {
+        self.begin_close();
+        (&mut self.task).await.unwrap_or_else(|_| Err(stopped()))
+    }
+
+    pub(crate) fn is_stored(&self) -> bool {
+        lock(&self.shared.state).is_stored
+    }
+
+    async fn fetch(&mut self, no_wait: bool) -> Result<Option<Event>, Error> {
+        if let Some(event) = self.buffered() {
+            return Ok(Some(event));
+        }
+        let receiving = Receiving(self.shared.clone());
+        receiving.0.change(|state| state.begin_receive(no_wait));
+        loop {
+            // Read first: whatever came before the end is then still handed out.
+            let (ended, is_pulling) = {
+                let state = lock(&self.shared.state);
+                (state.ended.clone(), state.is_pulling())
+            };
+            match (self.buffered(), ended) {
+                (Some(event), _) => return Ok(Some(event)),
+                (None, Some(error)) => return Err(error),
+                (None, None) if no_wait && !is_pulling => return Ok(None),
+                (None, None) => self.shared.arrived.notified().await,
+            }
+        }
+    }
+
+    fn begin_close(&mut self) {
+        if let Some(unseen) = std::mem::take(&mut self.current).abandon() {
+            self.shared.change(|state| state.put_back(unseen));
+        }
+        self.closing.cancel();
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        self.begin_close();
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer").finish_non_exhaustive()
+    }
+}
+
+fn stopped() -> Error {
+    Error::new(Reason::Quit, "the runtime that this consumer was made on has stopped")
+}

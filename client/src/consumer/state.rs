@@ -1,0 +1,238 @@
+//! All that a consumer wants and holds. No IO.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Weak},
+    task::Waker,
+};
+
+use spanmq_api::{
+    limits::MAX_PREFETCH,
+    v1::{
+        Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Pull, Quit, Settled, Subscribe,
+        TokenRange,
+    },
+};
+
+use super::{
+    Lot,
+    settles::{Settles, Verdict},
+};
+use crate::{Error, Gap, GapReason};
+
+/// Past this the stream is not read, so the broker sees that a subscriber is slow.
+const LIVE_READ_AHEAD_BYTES: usize = 256 << 10;
+/// Only a stream that is read shows that its connection has gone, and a home soon gives up on a
+/// consumer that does not come back. So this covers a usual prefetch.
+const STORED_READ_AHEAD_BYTES: usize = 16 << 20;
+const ARRIVAL_OVERHEAD_BYTES: usize = 256;
+
+pub(super) enum Arrival {
+    Batch(DeliveryBatch),
+    Gap(Gap),
+}
+
+impl Arrival {
+    fn cost(&self) -> usize {
+        match self {
+            Self::Batch(batch) => ARRIVAL_OVERHEAD_BYTES + batch.packed.len(),
+            Self::Gap(_) => ARRIVAL_OVERHEAD_BYTES,
+        }
+    }
+
+    fn tokens(&self) -> Option<TokenRange> {
+        match self {
+            Self::Batch(batch) => batch.tokens,
+            Self::Gap(_) => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Without `held`. Its generation also numbers the calls.
+    subscribe: Subscribe,
+    pub is_stored: bool,
+    /// What the application has not seen.
+    inbox: VecDeque<Arrival>,
+    inbox_bytes: usize,
+    /// Counts responses with deliveries.
+    pub arrivals: u64,
+    lots: VecDeque<Weak<Lot>>,
+    sweep_at: usize,
+    pub settles: Settles,
+    /// With a count of zero while no receive is waiting.
+    pull: Pull,
+    is_pull_written: bool,
+    quit: Option<Quit>,
+    pub ended: Option<Error>,
+    /// The request side of the call, while it has nothing to write.
+    pub writer: Option<Waker>,
+    pub is_paused: bool,
+}
+
+impl State {
+    pub fn new(subscribe: Subscribe, is_stored: bool) -> Self {
+        Self { subscribe, is_stored, ..Self::default() }
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.subscribe.generation
+    }
+
+    /// The first request of a new call. The settles and the pull follow it.
+    pub fn declare(&mut self) -> Subscribe {
+        self.subscribe.generation += 1;
+        self.settles.rewind();
+        self.is_pull_written = !self.is_pulling();
+        let mut held = Vec::new();
+        if self.is_stored {
+            held.extend(self.settles.held().chain(self.inbox.iter().filter_map(Arrival::tokens)));
+            // An application may keep deliveries that timed out long ago; the newest count.
+            for lot in self.lots.iter().rev().filter_map(Weak::upgrade) {
+                lot.unsettled().for_each(|token| token.push_onto(&mut held));
+            }
+            held.truncate(2 * MAX_PREFETCH as usize);
+        }
+        Subscribe { held, ..self.subscribe.clone() }
+    }
+
+    pub fn reconnected(&mut self, cause: &Error) {
+        if !self.is_stored {
+            let detail = format!("subscribed again after losing the connection: {cause}");
+            self.push(Arrival::Gap(Gap { reason: GapReason::Reconnected, detail }));
+        }
+    }
+
+    pub fn write(&mut self) -> Option<ConsumeRequest> {
+        let mut request = ConsumeRequest { settle: self.settles.write(), ..Default::default() };
+        if self.settles.is_all_written() {
+            if !self.is_pull_written && (!self.is_pulling() || self.wants_delivery()) {
+                (request.pull, self.is_pull_written) = (Some(self.pull), true);
+            }
+            // With the last release, or the home would hand those deliveries straight back.
+            request.quit = self.quit.take();
+        }
+        (request != ConsumeRequest::default()).then_some(request)
+    }
+
+    /// Answers never wait behind deliveries. The prefetch bounds what is read for their sake.
+    pub fn should_read(&self) -> bool {
+        let limit = if self.is_stored { STORED_READ_AHEAD_BYTES } else { LIVE_READ_AHEAD_BYTES };
+        self.inbox_bytes < limit || !self.settles.is_empty()
+    }
+
+    pub fn read(&mut self, response: ConsumeResponse) {
+        self.arrivals += u64::from(!response.batches.is_empty());
+        for batch in response.batches {
+            if self.pulls() && self.is_stored && !self.wants_delivery() {
+                // It used up the broker's copy of the pull, if there is a pull.
+                self.is_pull_written &= !self.is_pulling();
+                self.settles.release(batch.tokens.into_iter().collect());
+            } else {
+                self.push(Arrival::Batch(batch));
+                (self.pull.count, self.is_pull_written) = (0, true);
+            }
+        }
+        if let Some(gap) = response.gap {
+            self.push(Arrival::Gap(Gap::from_wire(gap)));
+        }
+        if let Some(settled) = response.settled {
+            // A live token ends with its connection, and no message depends on it.
+            let stale = if self.is_stored { settled.stale } else { 0 };
+            self.settles.answer(Settled { stale, ..settled });
+        }
+        if response.drained.is_some_and(|it| it.id == self.pull.id && self.is_pull_written) {
+            self.pull.count = 0;
+        }
+    }
+
+    fn push(&mut self, arrival: Arrival) {
+        self.inbox_bytes += arrival.cost();
+        self.inbox.push_back(arrival);
+    }
+
+    pub fn take(&mut self) -> Option<Arrival> {
+        let arrival = self.inbox.pop_front()?;
+        self.inbox_bytes -= arrival.cost();
+        Some(arrival)
+    }
+
+    pub fn put_back(&mut self, batch: DeliveryBatch) {
+        let arrival = Arrival::Batch(batch);
+        self.inbox_bytes += arrival.cost();
+        self.inbox.push_front(arrival);
+    }
+
+    /// Counts a batch as held, for as long as the application has it.
+    pub fn track(&mut self, lot: &Arc<Lot>) {
+        if !self.is_stored {
+            return;
+        }
+        if self.lots.len() >= self.sweep_at {
+            self.lots.retain(|lot| lot.upgrade().is_some_and(|it| it.unsettled().next().is_some()));
+            self.sweep_at = 2 * self.lots.len() + 16;
+        }
+        self.lots.push_back(Arc::downgrade(lot));
+    }
+
+    fn pulls(&self) -> bool {
+        self.subscribe.prefetch == Some(0)
+    }
+
+    pub fn is_pulling(&self) -> bool {
+        self.pull.count > 0
+    }
+
+    /// What comes before a release is answered may be later than what was released.
+    fn wants_delivery(&self) -> bool {
+        self.is_pulling() && !self.settles.is_releasing()
+    }
+
+    pub fn begin_receive(&mut self, no_wait: bool) {
+        if self.pulls() && self.inbox.is_empty() {
+            self.pull = Pull { id: self.pull.id + 1, count: 1, no_wait };
+            self.is_pull_written = false;
+        }
+    }
+
+    /// Withdraws a pull that was not served, and releases what came too late for it.
+    pub fn end_receive(&mut self) {
+        if self.is_pulling() {
+            self.pull = Pull { id: self.pull.id + 1, count: 0, no_wait: false };
+            self.is_pull_written = false;
+        }
+        if self.pulls() {
+            self.release_unseen();
+        }
+    }
+
+    fn release_unseen(&mut self) {
+        if self.is_stored && !self.inbox.is_empty() {
+            let ranges = self.inbox.drain(..).filter_map(|arrival| arrival.tokens()).collect();
+            self.inbox_bytes = 0;
+            self.settles.release(ranges);
+        }
+    }
+
+    /// Its answer comes after all that the home has sent so far.
+    pub fn barrier(&mut self) -> Verdict {
+        self.settles.push_ranges(Action::Extend, Vec::new())
+    }
+
+    pub fn quit(&mut self) {
+        self.release_unseen();
+        self.quit = Some(Quit::default());
+    }
+
+    /// The home gives a stored consumer's deliveries to others, so those are not handed out.
+    pub fn end(&mut self, error: Error) {
+        self.release_unseen();
+        self.settles.abandon(&error);
+        self.ended.get_or_insert(error);
+    }
+}
+
+#[cfg(test)]
+#[path = "state_tests.rs"]
+mod tests;

@@ -1,0 +1,96 @@
+//! Request and reply.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+};
+
+use tokio::sync::oneshot;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    Consumer, Delivery, Error, Event, Message, Producer, Reason,
+    connection::{Connection, lock, unique_id},
+};
+
+/// A client's reply address, and the producer of its requests.
+#[derive(Debug)]
+pub(crate) struct Requester {
+    address: String,
+    producer: Producer,
+    waiting: Arc<Mutex<Waiting>>,
+    _listener: AbortOnDropHandle<()>,
+}
+
+#[derive(Debug, Default)]
+struct Waiting {
+    by_correlation_id: HashMap<String, oneshot::Sender<Delivery>>,
+    ended: Option<Error>,
+}
+
+/// Forgets a request, however its call ends.
+struct Place<'a>(&'a Mutex<Waiting>, String);
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        lock(self.0).by_correlation_id.remove(&self.1);
+    }
+}
+
+impl Requester {
+    pub async fn open(connection: &Arc<Connection>) -> Result<Self, Error> {
+        let address = format!("topic:reply.{}", unique_id());
+        let (replies, producer) = tokio::try_join!(
+            Consumer::open(connection.clone(), address.as_str().into()),
+            Producer::open(connection.clone()),
+        )?;
+        let waiting = Arc::<Mutex<Waiting>>::default();
+        let listener = AbortOnDropHandle::new(tokio::spawn(listen(replies, waiting.clone())));
+        Ok(Self { address, producer, waiting, _listener: listener })
+    }
+
+    pub async fn request(&self, message: Message<'_>) -> Result<Delivery, Error> {
+        let place = Place(&self.waiting, unique_id());
+        let (sender, mut reply) = oneshot::channel();
+        {
+            let mut waiting = lock(&self.waiting);
+            if let Some(error) = &waiting.ended {
+                return Err(error.clone());
+            }
+            waiting.by_correlation_id.insert(place.1.clone(), sender);
+        }
+        let message = message.reply_to(&self.address).correlation_id(&place.1);
+        let receipt = self.producer.send(message).await?;
+        // A reply proves that the request was published, whatever becomes of its receipt.
+        let reply = tokio::select! {
+            reply = &mut reply => reply,
+            outcome = receipt => match outcome {
+                Err(error) if error.reason() != Reason::OutcomeUnknown => return Err(error),
+                _ => reply.await,
+            },
+        };
+        reply.map_err(|_| {
+            let stopped = || Error::new(Reason::Quit, "the client's runtime has stopped");
+            lock(&self.waiting).ended.clone().unwrap_or_else(stopped)
+        })
+    }
+}
+
+/// A reply that nobody waits for is late, or a second one.
+async fn listen(mut replies: Consumer, waiting: Arc<Mutex<Waiting>>) {
+    loop {
+        match replies.receive().await {
+            Ok(Event::Message(reply)) => {
+                let id = reply.correlation_id().unwrap_or_default();
+                if let Some(caller) = lock(&waiting).by_correlation_id.remove(&id) {
+                    let _ = caller.send(reply);
+                }
+            }
+            Ok(Event::Gap(gap)) => tracing::info!(gap.detail, "replies may have been lost"),
+            Err(error) => {
+                *lock(&waiting) = Waiting { ended: Some(error), ..Waiting::default() };
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What a consumer asks for.
+
+use spanmq_api::{Kind, Pattern, Selector, limits::MAX_FRAME_BYTES, v1::Subscribe};
+
+use crate::{Error, connection::unique_id};
+
+/// What to receive. A string converts into one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Subscription(pub(crate) Subscribe);
+
+impl Subscription {
+    /// A queue, a topic, or a topic pattern in which `*` stands for one word and a final `>` for
+    /// one or more.
+    pub fn new(destination: impl Into<String>) -> Self {
+        Self(Subscribe { destination: destination.into(), ..Subscribe::default() })
+    }
+
+    /// Takes only the messages for which a JMS selector is true, such as `region = 'eu'`.
+    pub fn selector(mut self, selector: impl Into<String>) -> Self {
+        self.0.selector = selector.into();
+        self
+    }
+
+    /// Names a subscription to topics that keeps messages while nobody reads. Consumers that give
+    /// the same pattern and name share it like a queue.
+    pub fn durable(mut self, name: impl Into<String>) -> Self {
+        self.0.durable = name.into();
+        self
+    }
+
+    /// How many deliveries may be unsettled; the default is 32. With 0, each receive fetches one.
+    pub fn prefetch(mut self, deliveries: u32) -> Self {
+        self.0.prefetch = Some(deliveries);
+        self
+    }
+
+    /// While any consumer of a queue is exclusive, the oldest such gets every message.
+    pub fn exclusive(mut self, exclusive: bool) -> Self {
+        self.0.exclusive = exclusive;
+        self
+    }
+
+    /// Has a live subscriber settle its deliveries, and so keep to its prefetch. Nothing is
+    /// delivered to it again: a nack only makes room for the next message.
+    pub fn confirm(mut self, confirm: bool) -> Self {
+        self.0.confirm = confirm;
+        self
+    }
+
+    /// Checks it, and makes it one new consumer's own. Also says whether its messages are stored.
+    pub(crate) fn into_wire(self, name: &str) -> Result<(Subscribe, bool), Error> {
+        let pattern: Pattern = self.0.destination.parse()?;
+        self.0.selector.parse::<Selector>()?;
+        let is_stored = pattern.kind() == Kind::Queue || !self.0.durable.is_empty();
+        let subscribe = Subscribe {
+            destination: pattern.to_string(),
+            name: name.to_owned(),
+            consumer_id: unique_id(),
+            packed: true,
+            max_response_bytes: MAX_FRAME_BYTES as u64,
+            ..self.0
+        };
+        Ok((subscribe, is_stored))
+    }
+}
+
+impl<T: AsRef<str> + ?Sized> From<&T> for Subscription {
+    fn from(destination: &T) -> Self {
+        Self::new(destination.as_ref())
+    }
+}
+
+impl From<String> for Subscription {
+    fn from(destination: String) -> Self {
+        Self::new(destination)
+    }
+}
