@@ -86,6 +86,12 @@ reasons! {
     QueueInUse = "QUEUE_IN_USE", FailedPrecondition;
     /// A later connection of the same consumer has taken over.
     Superseded = "SUPERSEDED", Aborted;
+    /// A home came back with an empty or an older store, and nobody has accepted the loss.
+    StoreLost = "STORE_LOST", FailedPrecondition;
+    /// A broker cannot be forgotten, because its store is not lost.
+    NothingLost = "NOTHING_LOST", FailedPrecondition;
+    /// A broker cannot be forgotten, because it does not answer.
+    BrokerDown = "BROKER_DOWN", FailedPrecondition;
     /// A reason that this build does not know.
     Other = "OTHER", Unknown;
 }

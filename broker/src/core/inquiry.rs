@@ -6,8 +6,8 @@ use spanmq_api::{
     Error, Reason,
     internal::v1::{Answer, Lane, Link, Query, envelope::Body, query},
     v1::{
-        Bridge, BridgeState, ListClientsRequest, ListClientsResponse, QuitClientRequest,
-        StatsRequest, StatsResponse, TopologyRequest, TopologyResponse,
+        Bridge, BridgeState, ForgetBrokerRequest, ListClientsRequest, ListClientsResponse,
+        QuitClientRequest, StatsRequest, StatsResponse, TopologyRequest, TopologyResponse,
     },
 };
 
@@ -39,6 +39,9 @@ impl Inquiries {
             Question::Topology => query::Question::Topology(TopologyRequest {}),
             Question::Clients => query::Question::Clients(ListClientsRequest {}),
             Question::Quit(id) => query::Question::Quit(QuitClientRequest { id: id.clone() }),
+            Question::Forget(name) => {
+                query::Question::Forget(ForgetBrokerRequest { broker: name.clone() })
+            }
         };
         let brokers: Vec<_> =
             cx.wiring().brokers().filter(|b| cx.network.is_reachable(*b)).collect();
@@ -93,6 +96,7 @@ impl Inquiry {
                 let bridges = tree.chain(standby).collect();
                 Reply::Topology(TopologyResponse { epoch: plan.epoch, bridges, unreachable })
             }
+            Question::Forget(name) => Reply::Forget(self.is_lost(wiring, name)),
             Question::Quit(_) if self.answers.values().any(|answer| answer.found) => {
                 Reply::Quit(Ok(()))
             }
@@ -106,6 +110,20 @@ impl Inquiry {
                 Reply::Quit(Err(Error::new(Reason::Unavailable, message)))
             }
         }
+    }
+
+    fn is_lost(&self, wiring: &Wiring, name: &str) -> Result<bool, Error> {
+        let broker = wiring.brokers().find(|broker| wiring.name(*broker) == name);
+        let unknown = || Error::new(Reason::NotFound, format!("there is no broker {name:?}"));
+        let answer = self.answers.get(&broker.ok_or_else(unknown)?);
+        answer.map(|answer| answer.found).ok_or_else(|| {
+            let message = format!(
+                "broker {name} does not answer. Start it, on an empty volume if need be, and \
+                 forget it then; or take it out of the manifest, with the annotation \
+                 spanmq.io/abandon: {name}"
+            );
+            Error::new(Reason::BrokerDown, message)
+        })
     }
 
     fn stats(&self, wiring: &Wiring) -> StatsResponse {

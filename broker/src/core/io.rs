@@ -103,6 +103,8 @@ pub enum Question {
     Topology,
     Clients,
     Quit(String),
+    /// Accepts the loss of this broker's store.
+    Forget(String),
 }
 
 #[derive(Debug)]
@@ -111,6 +113,8 @@ pub enum Reply {
     Topology(TopologyResponse),
     Clients(ListClientsResponse),
     Quit(Result<(), Error>),
+    /// Whether the store is still lost.
+    Forget(Result<bool, Error>),
     Home(relay::Reply),
 }
 

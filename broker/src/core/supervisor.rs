@@ -198,7 +198,7 @@ impl Supervisor {
                 self.receiver.run_leaf(&mut self.cx, |r, cx| r.quit(cx, &request.id))?;
                 self.sender.run_leaf(&mut self.cx, |s, cx| s.quit(cx, &request.id))?;
             }
-            None => {}
+            Some(Question::Forget(_)) | None => {}
         }
         self.cx.network.send(asker, Lane::Control, Body::Answer(answer));
         Ok(())

@@ -108,7 +108,6 @@ impl<L: Log> Home<L> {
                     series,
                     next_sequence: next.saturating_add(count.into()),
                     refusal: Some(error.into()),
-                    refused_sequence: next,
                     retry: false,
                 };
                 self.after_commit(Effect::Send(from, Body::Appended(refused)));
@@ -195,9 +194,8 @@ impl<L: Log> Home<L> {
                     let setback = Setback::Refused { below: end, error: error.clone() };
                     self.intake.set_back(offer.series, setback);
                 }
-                let (refusal, refused_sequence) = (Some(error.into()), offer.next);
-                let taken = Appended { next_sequence: end, ..Appended::default() };
-                self.reply(offer, Appended { refusal, refused_sequence, ..taken });
+                let refusal = Some(error.into());
+                self.reply(offer, Appended { next_sequence: end, refusal, ..Appended::default() });
             }
             Some(Halt::Drop | Halt::Refuse(_)) => self.send_back(offer),
         }

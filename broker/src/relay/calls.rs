@@ -229,8 +229,10 @@ impl Relay {
             return;
         }
         match (answer, &mut pending.reply) {
-            (Answer::Refusal(_), Reply::Listed(all)) => {
-                all.unreachable.push(self.policy.name(from).to_owned())
+            (Answer::Refusal(refusal), Reply::Listed(all)) => {
+                let is_lost = refusal.reason == Reason::StoreLost.as_str();
+                let brokers = if is_lost { &mut all.lost } else { &mut all.unreachable };
+                brokers.push(self.policy.name(from).to_owned())
             }
             (Answer::Refusal(refusal), _) => return self.fail(id, refusal.into(), out),
             (Answer::Settled(settled), _) => pending.stale += u64::from(settled.stale),

@@ -1,6 +1,12 @@
 //! The `Admin` gRPC service.
 
-use spanmq_api::v1::{self, admin_server::Admin};
+use std::time::Duration;
+
+use spanmq_api::{
+    Error, Reason,
+    v1::{self, admin_server::Admin},
+};
+use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use super::{
@@ -13,6 +19,10 @@ use crate::{
     relay::{self, Call},
 };
 
+/// How long the operator has to put an accepted loss into a plan.
+const FORGET_WITHIN: Duration = Duration::from_secs(20);
+const FORGET_POLL: Duration = Duration::from_millis(100);
+
 type Answer<T> = Result<Response<T>, Status>;
 
 pub struct AdminFront(pub Handle);
@@ -20,6 +30,14 @@ pub struct AdminFront(pub Handle);
 impl AdminFront {
     async fn ask(&self, question: Question) -> Result<Reply, Status> {
         Ok(clients::call(&self.0, |client| Input::Ask { client, question }).await?)
+    }
+
+    /// Says whether the store is still lost.
+    async fn accept_loss(&self, broker: &str) -> Result<bool, Error> {
+        match self.ask(Question::Forget(broker.into())).await? {
+            Reply::Forget(is_lost) => is_lost,
+            _ => Err(mismatched().into()),
+        }
     }
 
     async fn affect<T>(&self, request: Request<T>, which: fn(T) -> Call) -> Result<u64, Status> {
@@ -114,5 +132,30 @@ impl Admin for AdminFront {
     ) -> Answer<v1::DeleteQueueResponse> {
         let purged = self.affect(request, Call::DeleteQueue).await?;
         Ok(Response::new(v1::DeleteQueueResponse { purged }))
+    }
+
+    async fn forget_broker(
+        &self,
+        request: Request<v1::ForgetBrokerRequest>,
+    ) -> Answer<v1::ForgetBrokerResponse> {
+        let broker = request.into_inner().broker;
+        check_label("broker", &broker)?;
+        if !self.accept_loss(&broker).await? {
+            let message = format!("broker {broker} has lost nothing that the network knows of");
+            return Err(Error::new(Reason::NothingLost, message).into());
+        }
+        let served = timeout(FORGET_WITHIN, async {
+            while self.accept_loss(&broker).await != Ok(false) {
+                sleep(FORGET_POLL).await;
+            }
+        });
+        served.await.map_err(|_| {
+            let message = format!(
+                "broker {broker} has accepted the loss, and serves once the operator has \
+                 recorded that: check that the operator is running"
+            );
+            Error::new(Reason::TimedOut, message)
+        })?;
+        Ok(Response::new(v1::ForgetBrokerResponse {}))
     }
 }

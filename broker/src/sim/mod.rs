@@ -28,7 +28,7 @@ pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
         id,
         name: format!("b{id}"),
         peer_address: format!("b{id}:7401"),
-        store_and_forward: None,
+        ..PlannedBroker::default()
     };
     Plan {
         format: PLAN_FORMAT,

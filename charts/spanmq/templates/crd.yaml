@@ -76,6 +76,22 @@ spec:
                       type: integer
                       format: int64
                       minimum: 0
+                    storeAndForward:
+                      description: Lets this broker confirm its own producers while their homes are out of reach.
+                      type: object
+                      required:
+                      - enabled
+                      properties:
+                        enabled:
+                          description: >-
+                            Whether the broker logs its producers' messages in an outbox, confirms them,
+                            and takes them to their homes later. The network's Service leaves such a broker
+                            out, so changing this replaces its pod.
+                          type: boolean
+                        maxBytes:
+                          description: The most that the outbox holds. Left out, what the disk holds.
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                          x-kubernetes-int-or-string: true
                     template:
                       description: Overrides the network's template for this broker, field by field.
                       type: object
@@ -148,8 +164,29 @@ spec:
                   required:
                   - match
                   properties:
+                    ackTimeout:
+                      description: >-
+                        How long a consumer may hold a delivery before it counts as failed. A consumer
+                        can extend it. The default is 30m.
+                      type: string
+                      maxLength: 32
+                      pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                    deadLetter:
+                      description: >-
+                        Where dead letters go. "{name}" stands for the name that the message was sent
+                        to. The default is "queue:dlq.{name}".
+                      type: string
+                      maxLength: 263
+                      pattern: ^(queue|topic):([^*>{} ]|\{name\})+$
+                    dedupWindow:
+                      description: How long an idempotency key is remembered. The default is 10m.
+                      type: string
+                      maxLength: 32
+                      pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
                     home:
-                      description: The broker that persistent messages for these destinations pass through.
+                      description: >-
+                        The broker that stores these destinations' messages. An edit that would take a
+                        home from a queue with messages, or from a durable subscription, is held.
                       type: string
                       maxLength: 44
                     match:
@@ -159,12 +196,54 @@ spec:
                       type: string
                       maxLength: 263
                       pattern: "^(queue|topic):"
+                    maxBytes:
+                      description: >-
+                        The most that each queue or durable subscription holds. Left out, what the disk
+                        holds.
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                      x-kubernetes-int-or-string: true
+                    maxDeliveries:
+                      description: >-
+                        How many deliveries of a message may fail before it is a dead letter. The
+                        default is 10, and 0 means no limit.
+                      type: integer
+                      format: int64
+                      maximum: 4294967295
+                      minimum: 0
+                    redelivery:
+                      description: How long a message waits after a delivery has failed.
+                      type: object
+                      properties:
+                        delay:
+                          description: The wait after the first failure. The default is 1s.
+                          type: string
+                          maxLength: 32
+                          pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                        maxDelay:
+                          description: The longest wait. The default is 5m.
+                          type: string
+                          maxLength: 32
+                          pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                        multiplier:
+                          description: Each wait is this many times the one before. The default is 2.
+                          type: number
+                          format: double
+                          maximum: 100.0
+                          minimum: 1
                     slowAfter:
                       description: >-
                         How long a live subscriber may hold back producers before it is shed with a gap
                         notice, such as "500ms". The default is 2s.
                       type: string
                       maxLength: 32
+                      pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                    whenFull:
+                      description: "What happens at maxBytes: producers wait (Block, the default), producers are refused (Refuse), or the oldest messages are dropped (DropOldest)."
+                      type: string
+                      enum:
+                      - Block
+                      - Refuse
+                      - DropOldest
                 maxItems: 1024
               image:
                 description: >-

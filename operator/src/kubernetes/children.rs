@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::names::{self, BRIDGE_PORT, CLIENT_PORT};
+use super::names::{self, BRIDGE_PORT, CLIENT_PORT, OUTBOX_LABEL};
 use crate::manifest::{
     API_VERSION, Broker, KIND, Network, Quantity, Resources, Template, WhenDeleted,
 };
@@ -74,9 +74,11 @@ impl Blueprint<'_> {
         let port = |name, port| json!({"name": name, "port": port, "targetPort": port});
         let mut ports = vec![port("tls-client", CLIENT_PORT)];
         ports.extend(broker.map(|_| port("tls-bridge", BRIDGE_PORT)));
+        let mut selector = names::selector(self.network.name(), broker);
+        selector.extend(broker.is_none().then(|| (OUTBOX_LABEL.into(), false.to_string())));
         serde_json::from_value(json!({
             "metadata": self.metadata(broker),
-            "spec": {"selector": names::selector(self.network.name(), broker), "ports": ports},
+            "spec": {"selector": selector, "ports": ports},
         }))
     }
 
@@ -146,7 +148,9 @@ impl Blueprint<'_> {
 
     fn pod(&self, broker: &Broker) -> serde_json::Result<PodTemplateSpec> {
         let mut pod = PodTemplateSpec::deserialize(self.base_pod(&broker.name))?;
-        let selector = names::selector(self.network.name(), Some(&broker.name));
+        let mut selector = names::selector(self.network.name(), Some(&broker.name));
+        // In the template, so that a pod that is replaced while the operator is down has it too.
+        selector.insert(OUTBOX_LABEL.into(), broker.outbox().is_some().to_string());
         let patches = self.templates(broker).flat_map(|template| {
             template.resources.iter().map(resources_patch).chain(template.pod.clone())
         });
@@ -262,13 +266,31 @@ mod tests {
     fn wiring_rules_and_other_brokers_do_not_touch_a_stateful_set() {
         let alone = first_set(json!({"brokers": [{"name": "a"}]}));
         let linked = first_set(json!({
-            "brokers": [{"name": "a"}, {"name": "b"}],
+            "brokers": [{"name": "a"}, {"name": "b", "storeAndForward": {"enabled": true}}],
             "links": [{"from": "a", "to": "b"}],
             "defaultHome": "b",
             "destinations": [{"match": "topic:>", "home": "a"}],
             "limits": {"maxBodyBytes": "1Mi"},
         }));
         assert_eq!(alone, linked);
+    }
+
+    #[test]
+    fn the_networks_service_leaves_out_brokers_that_store_and_forward() {
+        let broker = |name, enabled| json!({"name": name, "storeAndForward": {"enabled": enabled}});
+        let spec = json!({"brokers": [{"name": "a"}, broker("b", true), broker("c", false)]});
+        let network = &Network::check("shop", "demo", &spec).unwrap();
+        let blueprint = Blueprint { network, uid: "1", image: "spanmq:1", control_address: "op:1" };
+        let reached = |service: Service| -> String {
+            let selector = service.spec.unwrap().selector.unwrap();
+            let is_selected = |broker: &&Broker| {
+                let labels = blueprint.pod(broker).unwrap().metadata.unwrap().labels.unwrap();
+                selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+            };
+            network.spec().brokers.iter().filter(is_selected).map(|it| it.name.as_str()).collect()
+        };
+        let reached: Vec<_> = blueprint.services().unwrap().into_iter().map(reached).collect();
+        assert_eq!(reached, ["ac", "a", "b", "c"]);
     }
 
     #[test]

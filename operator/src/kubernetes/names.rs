@@ -6,10 +6,12 @@ pub const CLIENT_PORT: u16 = 7400;
 pub const BRIDGE_PORT: u16 = 7401;
 pub const BROKER_LABEL: &str = "spanmq.io/broker-name";
 const NETWORK_LABEL: &str = "spanmq.io/network";
+/// On a pod: whether its broker stores and forwards. The network's Service selects by it.
+pub(super) const OUTBOX_LABEL: &str = "spanmq.io/store-and-forward";
 pub(super) const MANAGER: &str = "spanmq-operator";
 pub(super) const MANAGED_SELECTOR: &str = "app.kubernetes.io/managed-by=spanmq-operator";
 
-/// The Service that reaches any broker.
+/// The Service that reaches any broker that does not store and forward.
 pub fn of_network(network: &str) -> String {
     format!("{network}-spanmq")
 }

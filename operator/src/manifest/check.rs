@@ -1,23 +1,19 @@
 //! The checks that turn a manifest into a [`Network`], which can always be planned.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use petgraph::unionfind::UnionFind;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
-use spanmq_api::{
-    Pattern,
-    limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS},
-};
+use spanmq_api::limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS};
 
 use super::{
-    DestinationRule, Problem, Spec, Template,
+    DestinationRule, Problem, Rule, Spec, Template,
     problem::Path,
+    rule::check_size,
     spec::{MAX_COST, MAX_LINKS, MAX_NAMES_LENGTH, MAX_RULES},
 };
-
-const MAX_SLOW_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// A manifest that has passed every check.
 #[derive(Clone, Debug)]
@@ -27,15 +23,6 @@ pub struct Network {
     spec: Spec,
     rules: Vec<Rule>,
     max_body_bytes: u64,
-}
-
-/// A destination rule with its values parsed.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Rule {
-    pub pattern: Pattern,
-    pub home: Option<String>,
-    pub slow_after: Option<Duration>,
 }
 
 impl Network {
@@ -145,6 +132,9 @@ fn check_brokers(network: &str, spec: &Spec, at: &Path) -> Result<(), Problem> {
             let message = "this release cannot replicate a broker: replicas must be 1";
             return Err(at.key("replicas").problem(message));
         }
+        if let Some(outbox) = &broker.store_and_forward {
+            check_size(outbox.max_bytes.as_ref(), at.key("storeAndForward").key("maxBytes"))?;
+        }
         check_template(broker.template.as_ref(), &at.key("template"))?;
     }
     Ok(())
@@ -194,25 +184,10 @@ fn check_links(spec: &Spec, at_spec: &Path) -> Result<(), Problem> {
 }
 
 fn check_rule(spec: &Spec, rule: &DestinationRule, at: &Path) -> Result<Rule, Problem> {
-    let pattern = (rule.pattern.parse::<Pattern>())
-        .map_err(|error| at.key("match").problem(error.message()))?;
     if let Some(home) = &rule.home {
         find_broker(spec, home, at.key("home"))?;
     }
-    let slow_after = (rule.slow_after.as_deref())
-        .map(|text| check_duration(text, MAX_SLOW_AFTER, at.key("slowAfter")))
-        .transpose()?;
-    Ok(Rule { pattern, home: rule.home.clone(), slow_after })
-}
-
-fn check_duration(text: &str, limit: Duration, at: Path) -> Result<Duration, Problem> {
-    let allowed = Duration::from_millis(1)..=limit;
-    humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration)).ok_or_else(
-        || {
-            let limit = humantime::format_duration(limit);
-            at.problem(format!("{text:?} is not a duration from 1ms to {limit}, such as 500ms"))
-        },
-    )
+    rule.check(at)
 }
 
 fn check_body_limit(spec: &Spec, at: &Path) -> Result<u64, Problem> {

@@ -4,18 +4,20 @@ mod check;
 mod problem;
 mod quantity;
 mod read;
+mod rule;
 mod spec;
 mod template;
 #[cfg(test)]
 mod tests;
 
-pub use check::{Network, Rule, is_dns_label};
+pub use check::{Network, is_dns_label};
 pub use problem::Problem;
 pub(crate) use problem::printable;
 pub use quantity::Quantity;
 pub use read::{MAX_FILE_BYTES, ReadError, read};
+pub use rule::{DestinationRule, Redelivery, Rule, WhenFull};
 pub(crate) use spec::MAX_NAMES_LENGTH;
-pub use spec::{Broker, DestinationRule, Limits, Link, Spec};
+pub use spec::{Broker, Limits, Link, Spec, StoreAndForward};
 pub use template::{Resources, Storage, Template, WhenDeleted};
 
 pub const GROUP: &str = "spanmq.io";

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use spanmq_api::limits::MAX_BROKERS;
 
-use super::{Quantity, Template};
+use super::{DestinationRule, Quantity, Template};
 
 /// A network's name and a broker's together. With `-spanmq-` between them they name a
 /// StatefulSet, to which Kubernetes adds 11 characters in a label of at most 63.
@@ -53,7 +53,7 @@ pub struct Spec {
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "a broker, such as {name: a}")]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a broker, such as {name: a}")]
 #[non_exhaustive]
 pub struct Broker {
     /// A DNS label. With the network's name it may have 44 characters.
@@ -63,8 +63,32 @@ pub struct Broker {
     /// Pods that make up this broker. This release takes only 1.
     pub replicas: Option<u32>,
 
+    /// Lets this broker confirm its own producers while their homes are out of reach.
+    pub store_and_forward: Option<StoreAndForward>,
+
     /// Overrides the network's template for this broker, field by field.
     pub template: Option<Template>,
+}
+
+impl Broker {
+    /// `None` unless it stores and forwards.
+    pub fn outbox(&self) -> Option<&StoreAndForward> {
+        self.store_and_forward.as_ref().filter(|outbox| outbox.enabled)
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(expecting = "a mapping such as {enabled: true}")]
+#[non_exhaustive]
+pub struct StoreAndForward {
+    /// Whether the broker logs its producers' messages in an outbox, confirms them, and takes them
+    /// to their homes later. The network's Service leaves such a broker out, so changing this
+    /// replaces its pod.
+    pub enabled: bool,
+
+    /// The most that the outbox holds. Left out, what the disk holds.
+    pub max_bytes: Option<Quantity>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -82,26 +106,6 @@ pub struct Link {
     /// The tree takes the cheapest path from the default home to each broker. The default is 1.
     #[schemars(range(min = 1, max = MAX_COST))]
     pub cost: Option<u32>,
-}
-
-#[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a rule with `match`")]
-#[non_exhaustive]
-pub struct DestinationRule {
-    /// A name or pattern, such as "topic:prices.>". `*` stands for one word and a final `>` for
-    /// one or more.
-    #[serde(rename = "match")]
-    #[schemars(length(max = 263), regex(pattern = "^(queue|topic):"))]
-    pub pattern: String,
-
-    /// The broker that persistent messages for these destinations pass through.
-    #[schemars(length(max = MAX_NAMES_LENGTH))]
-    pub home: Option<String>,
-
-    /// How long a live subscriber may hold back producers before it is shed with a gap notice,
-    /// such as "500ms". The default is 2s.
-    #[schemars(length(max = 32))]
-    pub slow_after: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]

@@ -1,4 +1,4 @@
-use std::time::Duration;
+use spanmq_api::internal::v1 as plan;
 
 use super::*;
 
@@ -60,14 +60,30 @@ fn json_and_what_kubectl_prints_are_read() {
 fn values_are_parsed() {
     let text = manifest(
         "    - {name: y, replicas: 1}
-  destinations: [{match: 'topic://a.>', home: y, slowAfter: 1m30s}]
+  destinations:
+    - {match: 'topic://a.>', home: y, slowAfter: 1m30s, maxBytes: 1Ki, whenFull: DropOldest,
+       maxDeliveries: 0, deadLetter: 'queue:{name}.dead', ackTimeout: 1h, dedupWindow: 5ms,
+       redelivery: {delay: 0s, multiplier: 1.5, maxDelay: 2s}}
   limits: {maxBodyBytes: 1.5Mi}
   template: {pod: {spec: {containers: [{name: broker, resources: {limits: {cpu: '1'}}}]}}}",
     );
     let network = read(text.as_bytes()).unwrap().remove(0);
     let rule = &network.rules()[0];
-    assert_eq!((rule.pattern.as_str(), rule.home.as_deref()), ("topic:a.>", Some("y")));
-    assert_eq!(rule.slow_after, Some(Duration::from_secs(90)));
+    let settings = plan::Rule {
+        pattern: "topic:a.>".into(),
+        home: None,
+        slow_after_ms: Some(90_000),
+        max_bytes: Some(1024),
+        when_full: Some(plan::WhenFull::DropOldest.into()),
+        max_deliveries: Some(0),
+        dead_letter: Some("queue:{name}.dead".into()),
+        redelivery_delay_ms: Some(0),
+        redelivery_multiplier: Some(1.5),
+        redelivery_max_delay_ms: Some(2_000),
+        ack_timeout_ms: Some(3_600_000),
+        dedup_window_ms: Some(5),
+    };
+    assert_eq!((rule.home.as_deref(), &rule.settings), (Some("y"), &settings));
     assert_eq!(network.max_body_bytes(), 3 << 19);
 }
 
@@ -96,6 +112,17 @@ fn a_bad_field_is_refused_by_name_with_its_line() {
         ("  destinations:\n    - match: topic:>.a", 9, "can only be the last word"),
         ("  destinations:\n    - {match: 'topic:a', home: x}", 9, "unknown broker \"x\""),
         ("  destinations:\n    - {match: 'topic:a', slowAfter: soon}", 9, "not a duration"),
+        ("  destinations: [{match: 'queue:a', maxBytes: 0}]", 8, "maxBytes: 0 is less than a byte"),
+        ("  destinations: [{match: 'queue:a', whenFull: block}]", 8, "`Block`, `Refuse`"),
+        ("  destinations: [{match: 'queue:a', maxDeliveries: -1}]", 8, "expected a count"),
+        ("  destinations: [{match: 'queue:a', deadLetter: dlq}]", 8, "must start with"),
+        ("  destinations: [{match: 'queue:a', deadLetter: 'queue:{Name}'}]", 8, "braces"),
+        ("  destinations: [{match: 'queue:a', ackTimeout: 0s}]", 8, "from 1ms to 7days"),
+        ("  destinations: [{match: 'queue:a', dedupWindow: 8d}]", 8, "from 1ms to 7days"),
+        ("  destinations: [{match: 'queue:a', redelivery: {multiplier: 0.5}}]", 8, "from 1 to"),
+        ("  destinations: [{match: 'queue:a', redelivery: {delay: 2s, maxDelay: 1s}}]", 8, "2s to"),
+        ("      storeAndForward: {maxBytes: 1Gi}", 8, "missing field `enabled`"),
+        ("      storeAndForward: {enabled: true, maxBytes: 1m}", 8, "less than a byte"),
         ("  limits: {maxBodyBytes: 65Mi}", 8, "65Mi is not from 1 byte to 64Mi"),
         ("  limits: {maxBodyBytes: 3MB}", 8, "\"3MB\" is not a quantity"),
         ("  limits: {maxBodyBytes: 3m}", 8, "3m is not from 1 byte"),

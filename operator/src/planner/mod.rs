@@ -10,11 +10,11 @@ use std::collections::BTreeMap;
 use prost::Message;
 use spanmq_api::internal::{
     PLAN_FORMAT,
-    v1::{Link, Plan, PlannedBroker, Rule},
+    v1::{Link, Plan, PlannedBroker, Rule, StoreAndForward},
 };
 
 use self::tree::{Graph, Pair};
-use crate::manifest::Network;
+use crate::manifest::{Network, Quantity};
 
 /// What is known of earlier plans.
 #[derive(Clone, Debug, Default)]
@@ -67,7 +67,8 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
                 id,
                 name: name.into(),
                 peer_address: peer_address(name),
-                store_and_forward: None,
+                store_and_forward: store_and_forward(network, name),
+                store: None,
             })
             .collect(),
         next_broker_id,
@@ -75,14 +76,10 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
         standby: links(standby),
         default_home: id(home).unwrap_or_default(),
         rules: (network.rules().iter())
-            .map(|rule| Rule {
-                pattern: rule.pattern.to_string(),
-                home: rule.home.as_deref().and_then(id),
-                slow_after_ms: rule.slow_after.map(|after| after.as_millis() as u64),
-                ..Rule::default()
-            })
+            .map(|rule| Rule { home: rule.home.as_deref().and_then(id), ..rule.settings.clone() })
             .collect(),
         max_body_bytes: network.max_body_bytes(),
+        proposal: None,
     };
     // Brokers take only higher epochs, so one epoch must never stand for two plans.
     let contested = history.plans().any(|plan| plan.epoch == next.epoch && *plan != next);
@@ -90,6 +87,11 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
         next.epoch = next.epoch.max(history.highest_epoch).saturating_add(1);
     }
     next
+}
+
+fn store_and_forward(network: &Network, name: &str) -> Option<StoreAndForward> {
+    let outbox = network.spec().brokers.iter().find(|broker| broker.name == name)?.outbox()?;
+    Some(StoreAndForward { max_bytes: outbox.max_bytes.as_ref().map(Quantity::bytes) })
 }
 
 /// Each broker's ID, and the first that is still free.

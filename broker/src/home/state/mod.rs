@@ -93,6 +93,10 @@ impl State {
                 self.boot = started.boot;
                 self.next_offset = self.next_offset.max(started.first_offset);
             }
+            Change::SkippedTo(offset) => {
+                self.next_offset = self.next_offset.max(offset);
+                self.streams.skip_to(offset);
+            }
             Change::Created(created) => {
                 self.last_queue = created.queue;
                 self.insert(Queue::new(created).map_err(|error| error.to_string())?);

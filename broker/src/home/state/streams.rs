@@ -126,6 +126,10 @@ impl Streams {
         self.ends.entry(stream).or_insert(first_offset);
     }
 
+    pub fn skip_to(&mut self, offset: u64) {
+        self.ends.values_mut().for_each(|end| *end = offset.max(*end));
+    }
+
     /// For a stream whose messages have all been confirmed.
     pub fn delete(&mut self, stream: u32) {
         self.ends.remove(&stream);

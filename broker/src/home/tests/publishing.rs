@@ -11,11 +11,11 @@ fn batch(world: &World, first: u64, floor: u64, words: &str) -> Body {
     Body::Append(Append { floor, ..append(Q, 9, first, &plain(words), world.now) })
 }
 
-/// Each answer as its next number, and "retry" or the reason and first number of a refusal.
+/// Each answer as its next number, and "retry" or the reason of a refusal.
 fn told(answers: Vec<Appended>) -> String {
     let one = |it: &Appended| match &it.refusal {
         Some(refusal) => {
-            format!("{} {}..{}", refusal.reason, it.refused_sequence, it.next_sequence)
+            format!("{} ..{}", refusal.reason, it.next_sequence)
         }
         None if it.retry => "retry".to_owned(),
         None => it.next_sequence.to_string(),
@@ -58,7 +58,7 @@ fn p3_resends_through_any_broker_are_stored_once_and_holes_are_refused() {
     for (from, first, floor, words, expected) in [
         (2, 1, 1, "a b", "3"),
         (3, 2, 1, "b c", "4"),
-        (2, 6, 4, "f", "OUT_OF_SEQUENCE 6..7"),
+        (2, 6, 4, "f", "OUT_OF_SEQUENCE ..7"),
         (2, 1, 1, "a b", "3"),
         (3, 4, 4, "d", "5"),
         (3, 9, 9, "i", "10"),
@@ -103,7 +103,7 @@ fn q6_a_full_queue_holds_back_only_its_own_producers() {
         (bodies(&world.drain(consumer)), told(world.answers())),
         ("a b c d e".into(), "5, 6".into())
     );
-    assert_eq!(told(world.send(2, 1, batch(&world, 6, 6, "too-large"))), "DESTINATION_FULL 6..7");
+    assert_eq!(told(world.send(2, 1, batch(&world, 6, 6, "too-large"))), "DESTINATION_FULL ..7");
 }
 
 #[test]
@@ -120,11 +120,11 @@ fn what_waits_for_room_is_bounded() {
 #[test]
 fn a_refusal_stands_until_the_floor_has_passed_it() {
     let mut world = limited(WhenFull::Refuse);
-    assert_eq!(told(world.send(2, 1, batch(&world, 1, 1, "a b c d"))), "4, DESTINATION_FULL 4..5");
+    assert_eq!(told(world.send(2, 1, batch(&world, 1, 1, "a b c d"))), "4, DESTINATION_FULL ..5");
     let consumer = world.subscribe(3, to(Q, 9));
     world.drain(consumer);
-    assert_eq!(told(world.send(2, 1, batch(&world, 5, 1, "e"))), "DESTINATION_FULL 5..6");
-    assert_eq!(told(world.send(2, 1, batch(&world, 5, 5, "e"))), "DESTINATION_FULL 5..6");
+    assert_eq!(told(world.send(2, 1, batch(&world, 5, 1, "e"))), "DESTINATION_FULL ..6");
+    assert_eq!(told(world.send(2, 1, batch(&world, 5, 5, "e"))), "DESTINATION_FULL ..6");
     assert_eq!(told(world.send(2, 1, batch(&world, 6, 6, "f"))), "7");
     assert_eq!(bodies(&world.drain(consumer)), "f");
 }
