@@ -1,9 +1,10 @@
 //! What the commands that look into a network share.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use serde_json::Value;
 use spanmq_api::v1::admin_client::AdminClient;
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tonic::{Response, Status, transport::Channel};
 
 use crate::{
@@ -24,6 +25,16 @@ where
 {
     let client = connection.client("admin", TIMEOUT).await?;
     Ok(client.call(|channel| call(AdminClient::new(channel))).await?)
+}
+
+/// Fails unless the person at the terminal says yes.
+pub async fn confirm(question: impl Display) -> Result<(), Failure> {
+    note(format_args!("{question} [y/N]"));
+    let answer = BufReader::new(tokio::io::stdin()).lines().next_line().await?;
+    match answer.unwrap_or_default().trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::failed("nothing was changed")),
+    }
 }
 
 /// Prints an answer as `json` or by `text`, and names the brokers that are missing from it.

@@ -9,6 +9,7 @@ mod connect;
 mod delivery;
 mod dev;
 mod failure;
+mod forget;
 mod manifest_file;
 mod network;
 mod operator;
@@ -67,6 +68,8 @@ enum Command {
     Topology(topology::Args),
     /// List the producers and consumers, or disconnect one
     Clients(clients::Args),
+    /// Accept the loss of a broker's data, so that its home serves again
+    Forget(forget::Args),
     /// Generate load, and measure rate, latency and loss
     Bench(bench::Args),
     /// Run one broker, as its pod does
@@ -88,6 +91,7 @@ async fn run(command: Command) -> Result<(), Failure> {
         Command::Stats(args) => stats::run(args).await,
         Command::Topology(args) => topology::run(args).await,
         Command::Clients(args) => clients::run(args).await,
+        Command::Forget(args) => forget::run(args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Broker(args) => broker::run(args).await,
     }

@@ -11,7 +11,6 @@ use futures::FutureExt;
 use serde_json::{Value, json};
 use spanmq_api::{Kind, Pattern, Selector};
 use spanmq_client::{Client, Queue, QueueInfo};
-use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::{
     admin,
@@ -148,12 +147,8 @@ impl Removal {
         let listed = client.queues(&name).await?.queues;
         let found = listed.iter().find(|it| it.name == name && it.durable == self.target.durable);
         let size = found.map(|queue| format!(", with {} waiting", messages(queue.depth)));
-        note(format_args!("{verb} {}{}? [y/N]", self.target.name(), size.unwrap_or_default()));
-        let answer = BufReader::new(tokio::io::stdin()).lines().next_line().await?;
-        match answer.unwrap_or_default().trim().to_lowercase().as_str() {
-            "y" | "yes" => Ok(()),
-            _ => Err(Failure::failed("nothing was changed")),
-        }
+        admin::confirm(format_args!("{verb} {}{}?", self.target.name(), size.unwrap_or_default()))
+            .await
     }
 }
 
@@ -165,6 +160,14 @@ async fn list(client: &Client, pattern: &str, format: Format) -> Result<(), Fail
     if listed.omitted > 0 {
         note(format_args!("spanmq: {} more are not listed; give a pattern", listed.omitted));
         json["omitted"] = listed.omitted.into();
+    }
+    for broker in &listed.lost {
+        note(format_args!(
+            "spanmq: broker {broker} has lost its store: see `spanmq forget {broker}`"
+        ));
+    }
+    if !listed.lost.is_empty() {
+        json["lost"] = listed.lost.into();
     }
     admin::print(format, &listed.unreachable, json, |out| {
         let keys = ["name", "durable", "home", "depth", "inflight", "consumers", "bytes"];

@@ -28,6 +28,8 @@ pub struct QueueList {
     pub outboxes: Vec<QueueInfo>,
     /// Brokers that did not answer, and whose queues are missing.
     pub unreachable: Vec<String>,
+    /// Brokers whose store is lost, and whose queues are missing. See `spanmq forget`.
+    pub lost: Vec<String>,
     /// How many were left out to keep the answer small.
     pub omitted: u64,
 }
@@ -72,6 +74,7 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
         queues: listed.queues.into_iter().map(info).collect(),
         outboxes: listed.outboxes.into_iter().map(info).collect(),
         unreachable: listed.unreachable,
+        lost: listed.lost,
         omitted: listed.omitted,
     })
 }

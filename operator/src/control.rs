@@ -7,11 +7,12 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, stream};
+use prost::Message;
 use spanmq_api::{
     internal::{
         CONTROL_PROTOCOL,
         v1::{
-            Hello, Plan, Report,
+            Hello, OpenStore, Plan, Report,
             control_server::{Control, ControlServer},
         },
     },
@@ -33,6 +34,7 @@ use crate::{
     stored,
 };
 
+const MAX_STRANDED_BYTES: usize = 8 << 10;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// A broker that vanishes without closing its connection is detached after about twice this.
 const PING: Duration = Duration::from_secs(5);
@@ -73,7 +75,9 @@ impl Hub {
         });
         if entry.observed.sent.as_ref() != Some(&plan) {
             entry.observed.brokers.retain(|name, _| has_broker(&plan, name));
+            entry.observed.progress.retain(|name, _| has_broker(&plan, name));
             entry.observed.sent = Some(plan.clone());
+            plan.brokers.iter().for_each(|broker| entry.observed.note_progress(&broker.name));
             entry.plans.send_replace(plan);
         }
     }
@@ -87,7 +91,7 @@ impl Hub {
         self.lock().networks.get(network).map(|entry| entry.observed.clone()).unwrap_or_default()
     }
 
-    /// Waits for a network in which more than the counters has changed. It is for one caller, and
+    /// Waits for a network in which more than counters and progress has changed. It is for one caller, and
     /// safe to cancel.
     pub async fn changed(&self) -> String {
         loop {
@@ -171,16 +175,25 @@ impl Session {
     }
 
     fn record(&self, report: Report) -> Result<(), Status> {
-        let Report { epoch, bridges_up, reachable, counters, .. } = report;
-        if epoch >= stored::MAX_EPOCH || bridges_up.len() > MAX_BROKERS {
+        let Report { epoch, bridges_up, reachable, counters, store, stranded, .. } = report;
+        let is_long = stranded.as_ref().is_some_and(|it| it.encoded_len() > MAX_STRANDED_BYTES);
+        if epoch >= stored::MAX_EPOCH || bridges_up.len() > MAX_BROKERS || is_long {
             return Err(Status::invalid_argument("the report is out of range"));
         }
         let mut state = self.hub.lock();
         let broker = self.attached(&mut state).ok_or_else(superseded)?;
         broker.counters = counters.unwrap_or_default();
         broker.brought.take_if(|plan| plan.epoch < epoch);
-        if (broker.epoch, &broker.bridges_up, broker.reachable) != (epoch, &bridges_up, reachable) {
-            (broker.epoch, broker.bridges_up, broker.reachable) = (epoch, bridges_up, reachable);
+        let opening = |store: Option<OpenStore>| store.map(|it| (it.opening, it.loss_accepted));
+        let is_news = (broker.epoch, &broker.bridges_up, broker.reachable)
+            != (epoch, &bridges_up, reachable)
+            || (opening(broker.store), &broker.stranded) != (opening(store), &stranded);
+        (broker.epoch, broker.bridges_up, broker.reachable) = (epoch, bridges_up, reachable);
+        (broker.store, broker.stranded) = (store, stranded);
+        if let Some(entry) = state.networks.get_mut(&self.network) {
+            entry.observed.note_progress(&self.broker);
+        }
+        if is_news {
             self.hub.announce(&mut state, &self.network);
         }
         Ok(())

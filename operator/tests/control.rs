@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use serde_json::json;
-use spanmq_api::internal::v1::{Hello, Plan, Report, control_client::ControlClient};
+use spanmq_api::internal::v1::{
+    Hello, Loss, OpenStore, Plan, Report, control_client::ControlClient,
+};
 use spanmq_operator::{control::Hub, manifest::Network, observed::Observed, planner};
 use tokio::{net::TcpListener, sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
@@ -34,6 +36,7 @@ impl Operator {
     fn plan(&self, names: &[&str]) -> Plan {
         let brokers: Vec<_> = names.iter().map(|name| json!({"name": name})).collect();
         let network = Network::check("default", "demo", &json!({"brokers": brokers})).unwrap();
+        let network = network.abandoning(Some("b"));
         let plan = planner::plan(&network, &self.hub.observe(NETWORK).history(None), str::to_owned);
         self.hub.publish(plan.clone());
         plan
@@ -62,7 +65,8 @@ impl Broker {
     }
 
     async fn report(&self, epoch: u64, bridges_up: Vec<u32>, reachable: u32) {
-        let report = Report { epoch, bridges_up, reachable, ..Report::default() };
+        let store = Some(OpenStore::default());
+        let report = Report { epoch, bridges_up, reachable, store, ..Report::default() };
         self.reports.send(report).await.unwrap();
     }
 }
@@ -82,8 +86,11 @@ async fn plans_go_down_and_reports_come_up() {
     a.report(1, vec![2], 1).await;
     b.report(1, vec![1], 0).await;
     operator.until(|seen| seen.is_up(&plan, &plan.bridges[0])).await;
+    let plan = operator.plan(&["a", "b"]);
+    assert_eq!((a.next().await, b.next().await), (Ok(plan.clone()), Ok(plan.clone())));
     assert!(!operator.hub.observe(NETWORK).is_settled(&plan));
-    b.report(1, vec![1], 1).await;
+    a.report(2, vec![2], 1).await;
+    b.report(2, vec![1], 1).await;
     operator.until(|seen| seen.is_settled(&plan)).await;
 
     let smaller = operator.plan(&["a"]);
@@ -136,4 +143,23 @@ async fn brokers_that_cannot_be_served_are_told_why() {
         assert!(status.message().contains(cause), "{status}");
     }
     assert!(operator.hub.observe(NETWORK).brokers.is_empty());
+}
+
+#[tokio::test]
+async fn progress_makes_no_plan_and_is_what_the_next_start_is_judged_by() {
+    let operator = Operator::start().await;
+    operator.plan(&["a"]);
+    let mut epochs = Vec::new();
+    let mut a = operator.attach(hello("a")).await.unwrap();
+    for (step, (opening, found, committed)) in (1..).zip([(1, 0, 10), (1, 0, 50), (2, 49, 60)]) {
+        if opening == 2 {
+            a = operator.attach(hello("a")).await.unwrap();
+        }
+        let store = Some(OpenStore { id: 7, opening, found, committed, loss_accepted: false });
+        a.reports.send(Report { store, reachable: step, ..Report::default() }).await.unwrap();
+        operator.until(|seen| seen.brokers["a"].reachable == step).await;
+        let plan = operator.plan(&["a"]);
+        epochs.push((plan.epoch, plan.brokers[0].store.unwrap().loss()));
+    }
+    assert_eq!(epochs, [(2, Loss::None), (2, Loss::None), (3, Loss::Older)]);
 }

@@ -5,7 +5,8 @@
 # shellcheck disable=SC2034 # `run` reads it
 scenarios=(
   install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside rewire
-  broker_pod_deleted operator_deleted mesh foreign_objects bad_image namespaced network_deleted
+  broker_pod_deleted stored_messages operator_deleted mesh foreign_objects bad_image namespaced
+  network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
@@ -43,7 +44,7 @@ hub_and_spoke() {
   network demo .spec >"$work/demo-spec"
   k wait --for=condition=Ready --timeout="${patience}s" bn/demo
   await_ready demo
-  k get bn | grep -E '^demo +True +4/4 +3/3 +1 '
+  k get bn | grep -E '^demo +True +4/4 +3/3 +[0-9]+ '
   same links "a-b Up, c-b Up, d-b Up" "$(links demo)"
 
   subscribe once demo-spanmq-c demo-spanmq-d
@@ -90,6 +91,11 @@ END
   refused 'replicas must be 1' manifest bad 'brokers: [{name: a, replicas: 3}]'
   refused "\"$long\" have more than 44" manifest bad "brokers: [{name: $long}]"
   refused 'starts with a letter' manifest 1st "$two"
+  refused 'whenFull' manifest bad "$two, destinations: [{match: 'queue:a', whenFull: Drop}]"
+  refused 'deadLetter' manifest bad "$two, destinations: [{match: 'queue:a', deadLetter: 'queue:*'}]"
+  refused 'ackTimeout' manifest bad "$two, destinations: [{match: 'queue:a', ackTimeout: soon}]"
+  manifest good "$two, destinations: [{match: 'queue:>', maxBytes: 1Gi, deadLetter: 'queue:d.{name}',
+    maxDeliveries: 0, redelivery: {delay: 1m30s, multiplier: 1.5}, whenFull: DropOldest}]"
   refused 'maxBodyBytes' manifest bad "$two, limits: {maxBodyBytes: 3MB}"
 
   # The largest manifest stays within the rules' budget.
@@ -170,9 +176,41 @@ broker_pod_deleted() {
   await k get service demo-spanmq
 }
 
+stored_messages() {
+  local behind='[.items[].endpoints[]?.targetRef.name] | sort | join(" ")' before
+  pods_behind() { k get endpointslices -l "kubernetes.io/service-name=$1" -o json | jq -r "$behind"; }
+
+  # A queue outlives its pod.
+  seq 1000 | in_pod demo-spanmq-a pub queue:kept >/dev/null
+  k delete pod demo-spanmq-b-0
+  await k wait --for=condition=Ready pod/demo-spanmq-b-0
+  await_ready demo
+
+  # It keeps its home until it is drained. Then the whole edit goes through.
+  before=$(lives "${demo_pods[@]:1}")
+  edit demo '{"spec": {"destinations": [{"match": "queue:kept", "home": "c"}], "brokers": [
+    {"name": "a", "storeAndForward": {"enabled": true}}, {"name": "b"}, {"name": "c"}, {"name": "d"}]}}'
+  await has_condition demo Degraded '^True EditHeld: .*queue:kept on broker b'
+  same queue "$(seq 1000)" "$(in_pod demo-spanmq-d sub queue:kept --count 1000 </dev/null)"
+  await_ready demo
+  await prints "${demo_pods[*]:1}" pods_behind demo-spanmq
+  same "the other pods" "$before" "$(lives "${demo_pods[@]:1}")"
+
+  # The home loses its volume.
+  k delete pvc/data-demo-spanmq-c-0 pod/demo-spanmq-c-0 --wait=false
+  await has_condition demo Degraded '^True StoreLost: .*spanmq forget c'
+  await prints '["Up","Up","Up"]' ask demo-spanmq-d topology '[.bridges[].state]'
+  refused STORE_LOST in_pod demo-spanmq-d pub queue:kept refused </dev/null
+  "$binary" forget c --yes --network demo -n "$namespace"
+  await_ready demo
+  in_pod demo-spanmq-a pub queue:kept new </dev/null
+  same queue new "$(in_pod demo-spanmq-d sub queue:kept --count 1 </dev/null)"
+  restore_demo
+}
+
 operator_deleted() {
-  local plan first
-  plan=$(network demo .status.plan)
+  local epoch first
+  epoch=$(network demo .status.epoch)
   subscribe alone demo-spanmq-c
   start_flow alone demo-spanmq-a
   k_system delete deployment spanmq-operator --cascade=foreground
@@ -192,7 +230,8 @@ operator_deleted() {
   k patch bn demo --subresource status --type json --patch '[{"op": "remove", "path": "/status"}]'
   chart --set replicas=2
   await_ready demo
-  same plan "$plan" "$(network demo .status.plan)"
+  # The one new plan records d's start.
+  same epoch "$((epoch + 1))" "$(network demo .status.epoch)"
 
   first=$(leader)
   k_system delete "$(k_system logs --prefix --tail=-1 -l app.kubernetes.io/component=operator |

@@ -4,52 +4,12 @@ use std::{fs, net::TcpListener};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 use tokio::net::TcpStream;
 
-use crate::harness::{Process, eventually, signal, spanmq};
+use crate::harness::{Process, Project, eventually, signal, spanmq};
 
 const HUB: &str = include_str!("../../examples/hub-and-spoke.yaml");
 const MESH: &str = include_str!("../../examples/mesh.yaml");
-
-/// A manifest and a data folder, which outlast any one run of `dev`.
-struct Project(TempDir);
-
-impl Project {
-    fn new(manifest: &str) -> Self {
-        let project = Self(TempDir::new().unwrap());
-        project.edit(manifest);
-        project
-    }
-
-    fn edit(&self, manifest: &str) {
-        fs::write(self.0.path().join("network.yaml"), manifest).unwrap();
-    }
-
-    fn dev(&self, port: u16) -> Process {
-        let folder = self.0.path().display();
-        spanmq("", &format!("dev -f {folder}/network.yaml --data {folder}/data --port {port}"))
-    }
-
-    async fn ready(&self) -> Process {
-        let mut dev = self.dev(0);
-        assert_eq!(dev.line().await, "ready");
-        dev
-    }
-
-    /// The first of `addresses` or `pids` for each broker in network.json.
-    fn listed(&self, key: &str) -> Vec<Value> {
-        let file = fs::read(self.0.path().join("data/network.json")).unwrap();
-        let file: Value = serde_json::from_slice(&file).unwrap();
-        file["brokers"].as_object().unwrap().values().map(|it| it[key][0].clone()).collect()
-    }
-
-    async fn epoch(&self) -> Value {
-        let addresses = self.listed("addresses");
-        let topology = spanmq(addresses[0].as_str().unwrap(), "topology -o json");
-        topology.exit().await.json()["epoch"].take()
-    }
-}
 
 async fn listening(addresses: &[Value]) -> usize {
     let mut count = 0;
@@ -93,23 +53,23 @@ async fn a_bad_manifest_is_exit_code_2_with_its_line() {
 async fn edits_restart_no_broker_and_a_bad_one_changes_nothing() {
     let project = Project::new(HUB);
     let mut dev = project.ready().await;
-    let pids = project.listed("pids");
+    let (pids, epoch) = (project.listed("pids"), project.epoch().await);
 
     project.edit(&HUB.replace("{from: d, to: b}", "{from: d, to: d}"));
     dev.logs("line 15: spec.links[2]: broker \"d\" cannot link to itself").await;
     project.edit(&HUB.replace("demo", "other"));
     dev.logs("cannot be renamed").await;
-    assert_eq!(project.epoch().await, 1);
+    assert_eq!(project.epoch().await, epoch);
 
     let with_e = HUB.replace("  links:", "    - name: e\n  links:\n    - {from: e, to: a}");
     project.edit(&with_e);
     assert_eq!(dev.line().await, "ready");
     let addresses = project.listed("addresses");
-    assert_eq!((listening(&addresses).await, project.epoch().await), (5, json!(2)));
+    assert_eq!(listening(&addresses).await, 5);
 
     project.edit(HUB);
     assert_eq!(dev.line().await, "ready");
-    assert_eq!((project.listed("pids"), project.epoch().await), (pids, json!(3)));
+    assert_eq!(project.listed("pids"), pids);
 
     // It comes back with its old plan on disk, and gets a new ID.
     project.edit(&with_e);
@@ -134,21 +94,22 @@ async fn brokers_end_with_dev_and_the_next_run_carries_on() {
     let mut dev = project.ready().await;
     project.edit(&format!("{HUB}  defaultHome: a\n"));
     assert_eq!(dev.line().await, "ready");
-    let addresses = project.listed("addresses");
+    let (addresses, first) = (project.listed("addresses"), project.epoch().await);
     project.dev(0).exit().await.assert_failed(1, "another `spanmq dev` is using");
 
     drop(dev); // kill -9
     eventually(0, async || listening(&addresses).await).await;
     let dev = project.ready().await;
-    assert_eq!((project.listed("addresses"), project.epoch().await), (addresses.clone(), json!(2)));
+    let second = project.epoch().await;
+    assert!(project.listed("addresses") == addresses && second > first);
     dev.terminate();
     assert_eq!(dev.exit().await.text(), "");
     assert_eq!(listening(&addresses).await, 0);
 
     // The plan that the brokers hold outranks a lost one.
-    fs::remove_file(project.0.path().join("data/dev.json")).unwrap();
+    fs::remove_file(project.data("dev.json")).unwrap();
     let _dev = project.ready().await;
-    assert_eq!(project.epoch().await, 3);
+    assert!(project.epoch().await > second);
 }
 
 #[tokio::test]

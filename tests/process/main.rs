@@ -8,4 +8,6 @@ mod failover;
 mod flow;
 mod harness;
 mod routing;
+mod stores;
+mod stranding;
 mod stubs;

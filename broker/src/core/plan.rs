@@ -6,7 +6,7 @@ use spanmq_api::{
     Destination, Pattern,
     internal::{
         PLAN_FORMAT,
-        v1::{Link, Plan},
+        v1::{KnownStore, Link, Plan},
     },
     limits::MAX_BROKERS,
 };
@@ -89,6 +89,11 @@ impl Wiring {
 
     pub fn my_name(&self) -> &str {
         self.name(self.me())
+    }
+
+    /// What the network remembers of this broker's store.
+    pub fn known_store(&self) -> Option<KnownStore> {
+        self.plan.brokers.iter().find(|broker| broker.id == self.me())?.store
     }
 
     /// The neighbour on the way to `target`.

@@ -2,7 +2,7 @@
 //! the actor that it is for.
 
 use spanmq_api::{
-    Pattern,
+    Error, Pattern,
     internal::v1::{Answer, Lane, Packet, Query, Report, envelope::Body, query::Question},
     v1::{Counters, ListClientsResponse},
 };
@@ -198,6 +198,9 @@ impl Supervisor {
                 self.receiver.run_leaf(&mut self.cx, |r, cx| r.quit(cx, &request.id))?;
                 self.sender.run_leaf(&mut self.cx, |s, cx| s.quit(cx, &request.id))?;
             }
+            Some(Question::Forget(request)) if request.broker == self.wiring().my_name() => {
+                answer.found = self.sender.get().ledger.get().accept_loss(&mut self.cx);
+            }
             Some(Question::Forget(_)) | None => {}
         }
         self.cx.network.send(asker, Lane::Control, Body::Answer(answer));
@@ -251,6 +254,11 @@ impl Supervisor {
         self.cx.network.incarnation()
     }
 
+    /// Why its home does not serve.
+    pub fn loss(&self) -> Option<Error> {
+        self.sender.get().ledger.get().loss(&self.cx)
+    }
+
     /// For the operator.
     pub fn report(&self) -> Report {
         let network = &self.cx.network;
@@ -260,7 +268,9 @@ impl Supervisor {
             bridges_up: network.bridges().filter(|bridge| bridge.up).map(|b| b.peer).collect(),
             reachable: others.filter(|broker| network.is_reachable(*broker)).count() as u32,
             counters: Some(self.counters(None)),
-            ..Report::default()
+            store: self.cx.store.report(),
+            stranded: self.sender.get().ledger.get().stranded().cloned(),
+            hello: None,
         }
     }
 }

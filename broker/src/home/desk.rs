@@ -40,6 +40,8 @@ pub struct Desk {
     /// Goes into leases.
     pub returns: u16,
     pub used_at_ms: u64,
+    /// When it last got a message.
+    pub stored_at_ms: Option<u64>,
     pub sending: Sending,
 }
 

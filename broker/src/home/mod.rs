@@ -22,6 +22,7 @@ mod policy;
 mod settle;
 mod state;
 mod storing;
+mod stranded;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -190,6 +191,13 @@ impl<L: Log> Home<L> {
     /// For taking the log's jobs and giving back their results.
     pub fn log_mut(&mut self) -> &mut L {
         &mut self.log
+    }
+
+    /// Numbers new messages by the clock, above all that this store has numbered before: also in a
+    /// life that it does not remember, because it is an older copy. Otherwise other homes would
+    /// drop what its outbox sends as resends, and old tokens would settle new messages.
+    pub fn skip_ahead(&mut self, now_ms: u64) {
+        self.record(Change::SkippedTo(now_ms.min(1 << 46) << 16));
     }
 
     pub fn set_policy(&mut self, policy: Policy) {

@@ -73,7 +73,9 @@ impl<L: Log> Home<L> {
             let run = queue.backlog.live.first_run(next..queue.desk.safe_below, MAX_RUN);
             let open =
                 sending.bytes < WINDOW_BYTES && sending.unconfirmed.len() < MAX_UNCONFIRMED_BATCHES;
-            let Some(run) = run.filter(|_| open) else { break };
+            // The other home takes what follows a skip only once it is the floor.
+            let follows = |run: &Span| run.start == next || sending.unconfirmed.is_empty();
+            let Some(run) = run.filter(|run| open && follows(run)) else { break };
             if now_ms < sending.resume_ms || !out.has_room(peer) {
                 let due_ms = sending.resume_ms.max(now_ms + RECHECK_MS);
                 self.timers.advance(Timer::Queue(id), due_ms);

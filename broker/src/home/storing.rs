@@ -200,7 +200,8 @@ impl<L: Log> Home<L> {
             ..messages
         }));
         for queue in queues {
-            self.queue(*queue).desk.used_at_ms = self.now_ms;
+            let (now_ms, desk) = (self.now_ms, &mut self.queue(*queue).desk);
+            (desk.used_at_ms, desk.stored_at_ms) = (now_ms, Some(now_ms));
             self.stirred.insert(*queue);
         }
     }

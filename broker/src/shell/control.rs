@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{Stream, StreamExt, stream};
 use spanmq_api::internal::{
     CONTROL_PROTOCOL,
-    v1::{Hello, Plan, Report, control_client::ControlClient},
+    v1::{Hello, OpenStore, Plan, Report, control_client::ControlClient},
 };
 use tokio::{sync::watch, time::timeout};
 use tonic::transport::Endpoint;
@@ -18,7 +18,8 @@ use super::{
 };
 use crate::core::Wiring;
 
-const COUNTERS_EVERY: Duration = Duration::from_secs(2);
+/// An older copy of a store is noticed only if it lacks something that has been reported.
+const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 
 struct Control {
     config: Config,
@@ -92,25 +93,31 @@ impl Control {
         let data = self.data.clone();
         let _ = tokio::task::spawn_blocking(move || data.save_plan(&plan)).await;
         self.epoch = epoch;
-        self.handle.send(Command::Plan(wiring.into())).await;
+        self.handle.status.send_modify(|status| status.offered = Some(Arc::new(wiring.clone())));
+        self.handle.notify(Command::Plan(wiring.into()));
     }
 }
 
-/// A report at once when the wiring changes, and at a slow pace while only the counters do.
+fn without_progress(report: &Report) -> Report {
+    let store = report.store.map(|store| OpenStore { committed: 0, ..store });
+    Report { hello: None, counters: None, store, ..report.clone() }
+}
+
+/// A report at once when there is news, and at a slow pace while only the counters and the log move.
 fn changes(status: watch::Receiver<Status>, first: Report) -> impl Stream<Item = Report> + Send {
-    let wiring_of = |report: &Report| Report { hello: None, counters: None, ..report.clone() };
     stream::unfold((status, first), move |(mut status, last)| async move {
         loop {
             // Until the driver has caught up with the stored plan, its report is older than `first`.
             let is_new = |now: &Status| {
-                now.report.epoch >= last.epoch && wiring_of(&now.report) != wiring_of(&last)
+                now.report.epoch >= last.epoch
+                    && without_progress(&now.report) != without_progress(&last)
             };
             let has_changed =
-                timeout(COUNTERS_EVERY, status.wait_for(is_new)).await.map(|r| r.is_ok());
+                timeout(PROGRESS_EVERY, status.wait_for(is_new)).await.map(|r| r.is_ok());
             let report = status.borrow().report.clone();
             match has_changed {
                 Ok(false) => return None,
-                Err(_) if report.counters == last.counters => {}
+                Err(_) if (report.counters, report.store) == (last.counters, last.store) => {}
                 _ => return Some((report.clone(), (status, report))),
             }
         }

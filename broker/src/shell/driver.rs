@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{
     task::{spawn_blocking, yield_now},
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -13,7 +13,7 @@ use super::{
     bridge::Bridges,
     clients::Clients,
     data_dir::DataDir,
-    handle::{Command, Handle, Inbox, unavailable},
+    handle::{Command, Handle, Inbox, Status, unavailable},
 };
 use crate::{
     core::{Fatal, Input, Store, Supervisor, Wiring},
@@ -27,6 +27,8 @@ const IDLE_MS: u64 = 60_000;
 /// How long a stopping broker waits for the others to acknowledge what it has sent.
 const DRAIN_MS: u64 = 1_000;
 const CLOSE_MS: u64 = 5_000;
+/// How long a starting broker waits for the operator to judge its store, before it goes on without.
+const VERDICT_WITHIN: Duration = Duration::from_secs(2);
 
 pub struct Driver {
     /// There is none until there is a plan.
@@ -99,11 +101,7 @@ impl Driver {
             }
             let mut now = self.handle.clock.now();
             for (command, _permit) in commands.drain(..) {
-                if let Command::Plan(wiring) = &command {
-                    self.start_core(wiring).await?;
-                    now = self.handle.clock.now();
-                }
-                self.obey(command, now)?;
+                self.obey(command, &mut now).await?;
             }
             let deadline = self.finish_turn(now)?;
             has_more = deadline <= now;
@@ -128,19 +126,44 @@ impl Driver {
         }
     }
 
-    /// The first plan says who this broker is, and so lets it open its store.
-    async fn start_core(&mut self, wiring: &Wiring) -> Result<(), Fatal> {
-        if let Some(core) = &self.core {
-            let is_the_same = core.wiring().me() == wiring.me();
-            return if is_the_same { Ok(()) } else { Err(Fatal::NewIdentity) };
-        }
-        let (disk, policy) = (self.disk.clone(), Policy::new(wiring.plan(), wiring.me()));
-        let opened = spawn_blocking(move || Store::open(disk, fastrand::u64(1..), policy)).await;
+    async fn follow(&mut self, wiring: Wiring) -> Result<(), Fatal> {
+        let wiring = match &self.core {
+            None => self.start_core(wiring).await?,
+            Some(core) if core.wiring().plan().epoch >= wiring.plan().epoch => return Ok(()),
+            Some(core) if core.wiring().me() != wiring.me() => return Err(Fatal::NewIdentity),
+            Some(_) => wiring,
+        };
+        self.take_plan(wiring, self.handle.clock.now())
+    }
+
+    /// The first plan says who this broker is, and so lets it open its store. Returns the plan
+    /// that it starts on.
+    async fn start_core(&mut self, first: Wiring) -> Result<Wiring, Fatal> {
+        let (disk, policy) = (self.disk.clone(), Policy::new(first.plan(), first.me()));
+        let (opening, now) = (fastrand::u64(1..), self.handle.clock.now());
+        let opened = spawn_blocking(move || Store::open(disk, opening, policy)?.begin(now)).await;
         let store =
             opened.unwrap_or_else(|failed| std::panic::resume_unwind(failed.into_panic()))?;
-        let (incarnation, now) = (self.handle.status.borrow().incarnation, self.handle.clock.now());
-        self.core = Some(Supervisor::new(wiring.clone(), store, incarnation, self.first_life, now));
-        Ok(())
+
+        // The stored plan is as old as the store, so only the operator can tell if that is too old.
+        self.handle.status.send_modify(|status| {
+            (status.report.epoch, status.report.store) = (first.plan().epoch, store.report());
+        });
+        let is_judged = |status: &Status| {
+            let known = status.offered.as_ref().and_then(|wiring| wiring.known_store());
+            known.is_some_and(|known| known.opening == opening)
+        };
+        let mut status = self.handle.status.subscribe();
+        let _ = timeout(VERDICT_WITHIN, status.wait_for(is_judged)).await;
+        let Status { incarnation, offered, .. } = &*status.borrow();
+        let wiring = offered.as_deref().unwrap_or(&first).clone();
+        if wiring.me() != first.me() {
+            return Err(Fatal::NewIdentity);
+        }
+        let now = self.handle.clock.now();
+        self.core =
+            Some(Supervisor::new(wiring.clone(), store, *incarnation, self.first_life, now));
+        Ok(wiring)
     }
 
     fn begin_stopping(&mut self) -> Result<(), Fatal> {
@@ -150,7 +173,8 @@ impl Driver {
         dismissed.into_iter().try_for_each(|client| self.feed(Input::Disconnected { client }, now))
     }
 
-    fn obey(&mut self, command: Command, now: u64) -> Result<(), Fatal> {
+    async fn obey(&mut self, command: Command, clock: &mut u64) -> Result<(), Fatal> {
+        let now = *clock;
         match command {
             Command::Input(input) => {
                 if let Input::Disconnected { client } = input {
@@ -172,7 +196,10 @@ impl Driver {
                 self.feed(input, now)?;
                 self.core.iter().for_each(|core| self.clients.produced(core, client, bytes));
             }
-            Command::Plan(wiring) => self.take_plan(*wiring, now)?,
+            Command::Plan(wiring) => {
+                self.follow(*wiring).await?;
+                *clock = self.handle.clock.now();
+            }
             Command::Bridge(command) => {
                 if let Some(input) = self.bridges.obey(command) {
                     self.feed(input, now)?;
@@ -197,7 +224,11 @@ impl Driver {
         for peer in self.bridges.follow(shared) {
             self.feed(Input::Bridge { peer, up: false }, now)?;
         }
-        self.feed(Input::Plan(wiring.into()), now)
+        self.feed(Input::Plan(wiring.into()), now)?;
+        if let Some(loss) = self.core.as_ref().and_then(Supervisor::loss) {
+            tracing::error!("{loss}");
+        }
+        Ok(())
     }
 
     /// Returns when the next turn is due.

@@ -39,6 +39,8 @@ pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)
 pub struct Status {
     pub incarnation: u64,
     pub wiring: Option<Arc<Wiring>>,
+    /// The operator's latest plan, which may not have reached the core yet.
+    pub offered: Option<Arc<Wiring>>,
     pub report: Report,
 }
 
@@ -54,8 +56,12 @@ pub struct Handle {
 impl Handle {
     pub fn new(clock: Clock, incarnation: u64) -> (Self, Inbox) {
         let (commands, inbox) = mpsc::unbounded_channel();
-        let status =
-            watch::Sender::new(Status { incarnation, wiring: None, report: Report::default() });
+        let status = watch::Sender::new(Status {
+            incarnation,
+            wiring: None,
+            offered: None,
+            report: Report::default(),
+        });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
         (Self { commands, permits, next_id: Arc::default(), clock, status }, inbox)
     }

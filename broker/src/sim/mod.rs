@@ -7,6 +7,7 @@ mod checker;
 mod node;
 mod producer;
 mod routing_tests;
+mod store_tests;
 mod subscriber;
 mod supervision_tests;
 mod worker;

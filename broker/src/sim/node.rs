@@ -43,6 +43,7 @@ impl Node {
         if self.core.is_none() {
             let policy = self.wiring().policy().clone();
             let store = Store::open(Arc::new(self.disk.clone()), self.id.into(), policy).unwrap();
+            let store = store.begin(now).unwrap();
             let (first_life, incarnation) = (self.incarnation == 0, now.max(self.incarnation + 1));
             self.core = Some(Supervisor::new(self.wiring(), store, incarnation, first_life, now));
             self.has_input = true;

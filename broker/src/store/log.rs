@@ -45,6 +45,7 @@ pub struct FileLog {
     steps_bytes: u64,
     appended: u64,
     committed: u64,
+    committed_position: u64,
     job_out: bool,
     /// The last job ran out of space.
     stuck: bool,
@@ -80,6 +81,7 @@ impl FileLog {
             steps_bytes: 0,
             appended: 0,
             committed: 0,
+            committed_position: position(last.number, last.bytes),
             job_out: false,
             stuck: false,
             last_job_ms: 0,
@@ -115,10 +117,19 @@ impl FileLog {
         for step in self.steps.drain(..finished.steps_done) {
             if let Step::Write(group) = &*step {
                 self.committed = group.appended;
+                // The mark at a group's end is not synced, and a power loss may take it.
+                let sealed = group.offset + (group.frames.len() - FRAME_HEADER_BYTES) as u64;
+                self.committed_position = position(group.segment, sealed);
                 self.steps_bytes -= group.frames.len() as u64;
             }
         }
         Ok(())
+    }
+
+    /// Where the log ended when it was opened, and then where its last commit does. Once there has
+    /// been one, no later opening finds less, whatever the crash.
+    pub fn committed_position(&self) -> u64 {
+        self.committed_position
     }
 
     /// When to call [`Self::take_job`] even if nothing has happened.
@@ -222,6 +233,11 @@ impl FileLog {
     fn damaged(&self, segment: u64, offset: u64, why: impl ToString) -> StoreError {
         StoreError::damaged(&*self.disk, &format::segment_name(segment), offset, why)
     }
+}
+
+/// The network remembers these, so their order must hold in every release.
+fn position(segment: u64, offset: u64) -> u64 {
+    segment << 32 | offset.min(u32::MAX.into())
 }
 
 impl Log for FileLog {

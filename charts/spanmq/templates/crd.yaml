@@ -461,7 +461,9 @@ spec:
                 description: The root of the tree, and the home of each destination that no rule gives one.
                 type: string
               epoch:
-                description: The number of the plan. It rises with each change of wiring or rules.
+                description: >-
+                  The number of the plan. It rises with each change of wiring or rules, and each
+                  start of a broker.
                 minimum: 0
                 type: integer
                 format: int64

@@ -6,9 +6,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use spanmq_api::internal::v1::Plan;
-use spanmq_operator::{control::Hub, manifest::Network, planner, stored};
+use spanmq_operator::{
+    control::Hub,
+    manifest::Network,
+    observed::Fault,
+    planner::{self, edits::Hold},
+    stored,
+};
 use tokio::{process::Command, sync::watch};
-use tracing::info;
+use tracing::{error, info};
 
 use super::{
     child::{Child, Pids},
@@ -27,6 +33,10 @@ pub struct LocalNetwork {
     brokers: BTreeMap<String, Broker>,
     pids: Pids,
     pid_changes: watch::Receiver<BTreeMap<String, u32>>,
+    edits_accepted: u64,
+    /// Lags while an edit is held.
+    edits_in_force: u64,
+    warnings: Vec<String>,
 }
 
 struct Broker {
@@ -35,7 +45,7 @@ struct Broker {
     child: Option<Child>,
 }
 
-/// A state in which the network was whole: its epoch, and each broker's incarnation.
+/// A state in which the network was whole: the edit in force, and each broker's incarnation.
 #[derive(PartialEq)]
 pub struct Settled(u64, Vec<u64>);
 
@@ -69,6 +79,9 @@ impl LocalNetwork {
             brokers: BTreeMap::new(),
             pids,
             pid_changes,
+            edits_accepted: 0,
+            edits_in_force: 0,
+            warnings: Vec::new(),
         };
         local.accept(network).await.map_err(|why| anyhow!(why))?;
         local.converge().await?;
@@ -82,7 +95,12 @@ impl LocalNetwork {
             return Err(format!("a running network cannot be renamed to {}", network.id()));
         }
         let mut added = BTreeMap::new();
-        for name in network.broker_names().filter(|name| !self.brokers.contains_key(*name)) {
+        // A broker that was taken out between two runs must still be asked what it holds.
+        let planned = self.plan.iter().flat_map(|plan| &plan.brokers).map(|it| it.name.as_str());
+        for name in network.broker_names().chain(planned) {
+            if self.brokers.contains_key(name) || added.contains_key(name) {
+                continue;
+            }
             let client_port = self.client_port(name, &added).await?;
             let peer_port = Port::kept_or_free(self.state.ports.get(name).map(|[_, peer]| *peer));
             let peer_port = peer_port.await.map_err(|error| format!("no free port: {error}"))?;
@@ -90,6 +108,7 @@ impl LocalNetwork {
         }
         self.brokers.extend(added);
         self.network = network;
+        self.edits_accepted += 1;
         Ok(())
     }
 
@@ -125,14 +144,31 @@ impl LocalNetwork {
 
     /// Plans, and starts and stops processes to match.
     pub async fn converge(&mut self) -> Result<()> {
-        let is_wanted = |name: &str| self.network.broker_names().any(|wanted| wanted == name);
-        let removed = self.brokers.extract_if(.., |name, _| !is_wanted(name));
-        let removed: Vec<Child> = removed.filter_map(|(_, broker)| broker.child).collect();
-        self.state.ports = self.brokers.iter().map(|(name, b)| (name.clone(), b.ports())).collect();
-        self.folder.save(&self.state)?;
-        self.replan()?;
+        let observed = self.hub.observe(&self.network.id());
+        let history = observed.history(self.plan.as_ref());
+        let (plan, hold) = planner::decide(&self.network, &history, |name| {
+            self.brokers.get(name).map(|b| b.peer_port.address.to_string()).unwrap_or_default()
+        });
+        self.warn(hold, observed.faults(&plan));
+        if plan.proposal.is_none() {
+            self.edits_in_force = self.edits_accepted;
+            if self.plan.as_ref().is_some_and(|before| before.proposal.is_some()) {
+                info!("the manifest strands no messages, and is in force");
+            }
+        }
 
-        for (name, broker) in self.brokers.iter_mut().filter(|(_, broker)| broker.child.is_none()) {
+        let is_planned = |name: &str| plan.brokers.iter().any(|broker| broker.name == name);
+        let is_wanted = |name: &str| self.network.broker_names().any(|wanted| wanted == name);
+        let removed = self.brokers.extract_if(.., |name, _| !is_planned(name) && !is_wanted(name));
+        let removed: Vec<Child> = removed.filter_map(|(_, broker)| broker.child).collect();
+        self.save(&plan)?;
+        self.hub.publish(plan.clone());
+
+        let mut has_changed = !removed.is_empty();
+        for (name, broker) in &mut self.brokers {
+            if broker.child.is_some() || !is_planned(name) {
+                continue;
+            }
             let mut command = Command::new(&self.program);
             command.args(["broker", "--exit-with-stdin", "--name", name]);
             command.args(["--network", &self.network.id()]);
@@ -142,23 +178,30 @@ impl LocalNetwork {
             command.arg("--data").arg(self.folder.of_broker(name));
             broker.child = Some(Child::start(name.clone(), command, self.pids.clone()));
             info!("broker {name} takes clients on {}", broker.client_port.address);
+            has_changed = true;
         }
         join_all(removed.into_iter().map(Child::stop)).await;
-        self.write_addresses()
+        if has_changed { self.write_addresses() } else { Ok(()) }
     }
 
-    pub fn replan(&mut self) -> Result<()> {
-        let observed = self.hub.observe(&self.network.id());
-        let plan = planner::plan(&self.network, &observed.history(self.plan.as_ref()), |name| {
-            self.brokers.get(name).map(|b| b.peer_port.address.to_string()).unwrap_or_default()
-        });
-        if self.plan.as_ref() != Some(&plan) {
-            self.state.plan = Some(stored::encode(&plan));
+    fn save(&mut self, plan: &Plan) -> Result<()> {
+        let ports = self.brokers.iter().map(|(name, b)| (name.clone(), b.ports())).collect();
+        if self.plan.as_ref() != Some(plan) || self.state.ports != ports {
+            (self.state.plan, self.state.ports) = (Some(stored::encode(plan)), ports);
             self.folder.save(&self.state)?;
             self.plan = Some(plan.clone());
         }
-        self.hub.publish(plan);
         Ok(())
+    }
+
+    /// Logs what a person must put right, once for each time that it arises.
+    fn warn(&mut self, hold: Option<Hold>, faults: Vec<Fault>) {
+        let mut warnings: Vec<_> = faults.into_iter().map(|fault| fault.message).collect();
+        if let Some(Hold::Blocked(why)) = hold {
+            warnings.push(format!("{why}; the network is left as it was"));
+        }
+        warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| error!("{it}"));
+        self.warnings = warnings;
     }
 
     pub async fn process_changed(&mut self) {
@@ -171,7 +214,8 @@ impl LocalNetwork {
             let (address, pids) = (broker.client_port.address, Vec::from_iter(pids.get(name)));
             (name.clone(), json!({"addresses": [address], "pids": pids, "leader": 0}))
         };
-        let brokers: Value = self.brokers.iter().map(describe).collect();
+        let brokers: Value =
+            self.brokers.iter().filter(|(_, it)| it.child.is_some()).map(describe).collect();
         self.folder.replace(ADDRESS_FILE, &json!({"brokers": brokers}))
     }
 
@@ -180,12 +224,16 @@ impl LocalNetwork {
         let (plan, observed) = (self.plan.as_ref()?, self.hub.observe(&self.network.id()));
         let incarnations = observed.brokers.values().map(|broker| broker.incarnation);
         (observed.is_settled(plan) && !self.pid_changes.has_changed().unwrap_or(false))
-            .then(|| Settled(plan.epoch, incarnations.collect()))
+            .then(|| Settled(self.edits_in_force, incarnations.collect()))
     }
 
-    pub async fn stop(self) {
-        join_all(self.brokers.into_values().filter_map(|broker| broker.child).map(Child::stop))
-            .await;
+    /// Leaves how far each store has got, for the next run to judge it by.
+    pub async fn stop(mut self) -> Result<()> {
+        let children = self.brokers.values_mut().filter_map(|broker| broker.child.take());
+        join_all(children.map(Child::stop)).await;
+        let observed = self.hub.observe(&self.network.id());
+        let last = self.plan.as_ref().map(|it| planner::with_progress(it, &observed.history(None)));
+        last.map_or(Ok(()), |plan| self.save(&plan))
     }
 }
 

@@ -56,8 +56,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         result = supervise(&mut local, &hub, &args.file, edits) => result,
         () = stop.requested() => Ok(()),
     };
-    local.stop().await;
-    Ok(result?)
+    Ok(result.and(local.stop().await)?)
 }
 
 async fn supervise(
@@ -72,14 +71,13 @@ async fn supervise(
     let mut announced = None;
     loop {
         tokio::select! {
-            _ = hub.changed() => local.replan()?,
+            _ = hub.changed() => local.converge().await?,
             () = local.process_changed() => local.write_addresses()?,
             _ = ticks.tick(), if edits.is_some() => {
-                if let Some(bytes) = edits.as_mut().and_then(|edits| edits.poll(file.bytes())) {
-                    match apply_edit(local, file, bytes).await? {
-                        Ok(()) => announced = None,
-                        Err(why) => error!("{why}; the network is left as it was"),
-                    }
+                if let Some(bytes) = edits.as_mut().and_then(|edits| edits.poll(file.bytes()))
+                    && let Err(why) = apply_edit(local, file, bytes).await?
+                {
+                    error!("{why}; the network is left as it was");
                 }
             }
         }

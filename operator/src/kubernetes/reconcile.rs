@@ -29,8 +29,8 @@ use super::{
 };
 use crate::{
     control::Hub,
-    manifest::Network,
-    planner,
+    manifest::{ABANDON_ANNOTATION, Network},
+    planner::{self, edits::Hold},
     stored::{self, BadPlan},
 };
 
@@ -111,38 +111,44 @@ impl Reconciler {
         let old = Status::deserialize(stored_status).unwrap_or_default();
         let saved = stored::decode(stored_status["plan"].as_str().unwrap_or_default());
         let namespace = object.namespace().unwrap_or_default();
+        let abandoned = object.annotations().get(ABANDON_ANNOTATION);
         let network = match &saved {
             Err(error @ BadPlan::Newer(_)) => Err(Cause("NewerPlan", error.to_string())),
             _ => Network::check(&namespace, &object.name_any(), &object.data["spec"])
+                .map(|network| network.abandoning(abandoned.map(String::as_str)))
                 .map_err(|problem| Cause("InvalidSpec", problem.to_string())),
         };
         // A status that was copied from another network holds that one's plan.
         let saved = saved.ok().filter(|plan| plan.network == id_of(object));
 
-        // Children come first: the plan must not lead through a broker that cannot be made.
-        let (outcome, applied) = match &network {
-            Err(cause) => (Outcome::Refused(cause.clone()), None),
-            Ok(network) => {
+        let observed = self.hub.observe(&id_of(object));
+        let history = observed.history(saved.as_ref());
+        let decided = network.as_ref().map(|network| {
+            (network, planner::decide(network, &history, |broker| peer_address(network, broker)))
+        });
+        let (plan, outcome, applied) = match decided {
+            Err(cause) => (planner::keep(&history), Outcome::Refused(cause.clone()), None),
+            Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan), Outcome::Asking, None),
+            Ok((_, (plan, Some(Hold::Blocked(why))))) => {
+                (Some(plan), Outcome::Refused(Cause("EditHeld", why)), None)
+            }
+            // Children come first: the plan must not lead through a broker that cannot be made.
+            Ok((network, (plan, None))) => {
                 let uid = object.uid().unwrap_or_default();
                 let mut workload =
                     Workload::survey(&self.client, &self.config, network, &uid, &old.image).await?;
-                let outcome = workload.apply(&mut memory.applied).await?;
-                let is_applied = matches!(outcome, Outcome::Applied { .. });
-                (outcome, is_applied.then_some((network, workload)))
+                match workload.apply(&mut memory.applied).await? {
+                    outcome @ Outcome::Applied { .. } => (Some(plan), outcome, Some(workload)),
+                    outcome => (planner::keep(&history), outcome, None),
+                }
             }
         };
-        let observed = self.hub.observe(&id_of(object));
-        let plan = match &applied {
-            Some((network, _)) => {
-                let history = observed.history(saved.as_ref());
-                Some(planner::plan(network, &history, |broker| peer_address(network, broker)))
-            }
-            None => observed.sent.as_deref().cloned().or(saved.clone()),
-        };
+        // A later release's plan is never written over.
+        let plan = plan.filter(|_| !matches!(network, Err(Cause("NewerPlan", _))));
 
         let generation = object.metadata.generation.unwrap_or_default();
         let mut status = old.next(generation, plan.as_ref(), &observed, &outcome, Timestamp::now());
-        if let Some((_, workload)) = &applied {
+        if let Some(workload) = &applied {
             status.image = workload.image_to_keep().into();
         }
         let grace = ATTACH_GRACE.saturating_sub(memory.first_seen.elapsed());
@@ -168,7 +174,7 @@ impl Reconciler {
         if let Some(plan) = plan {
             self.hub.publish(plan);
         }
-        if let Some((_, workload)) = applied {
+        if let Some(workload) = applied {
             workload.prune().await?;
         }
         Ok(if delay.is_zero() { COUNTER_PERIOD } else { delay })

@@ -32,7 +32,7 @@ pub struct Status {
     /// Ready, Progressing and Degraded.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-    /// The number of the plan. It rises with each change of wiring or rules.
+    /// The number of the plan. It rises with each change of wiring or rules, and each start of a broker.
     pub epoch: u64,
     /// Brokers that run the plan, out of all, such as "3/4".
     pub ready_brokers: String,
@@ -106,6 +106,8 @@ pub struct Cause(pub &'static str, pub String);
 pub enum Outcome {
     /// Not at all. Whatever was running has been left alone.
     Refused(Cause),
+    /// Not yet: the brokers are being asked whether it would strand messages.
+    Asking,
     Applied {
         /// Brokers whose pods are not ready, or not yet as the spec has them.
         rolling: Vec<String>,
@@ -129,7 +131,13 @@ impl Status {
             next.describe(plan, observed);
         }
         let good = |reason| (false, Cause(reason, String::new()));
-        let [ready, progressing, degraded] = match outcome {
+        let [mut ready, progressing, mut degraded] = match outcome {
+            Outcome::Asking => {
+                let cause = Cause("CheckingEdit", "asking the brokers what they hold".into());
+                let is_late = self.is_late(generation, now);
+                let degraded = if is_late { (true, cause.clone()) } else { good("AsExpected") };
+                [(false, cause.clone()), (true, cause), degraded]
+            }
             Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
             Outcome::Applied { rolling, shortfall } => {
                 let is_settled = plan.is_some_and(|plan| observed.is_settled(plan));
@@ -150,6 +158,12 @@ impl Status {
                 }
             }
         };
+        let faults = plan.map(|plan| observed.faults(plan)).unwrap_or_default();
+        if let Some(first) = faults.first() {
+            let messages: Vec<_> = faults.iter().map(|fault| fault.message.as_str()).collect();
+            let cause = Cause(first.reason, messages.join(". "));
+            (ready, degraded) = ((false, cause.clone()), (true, cause));
+        }
         next.conditions = [("Ready", ready), ("Progressing", progressing), ("Degraded", degraded)]
             .map(|(kind, (holds, cause))| self.moved(kind, holds, cause, generation, now))
             .into();

@@ -1,4 +1,5 @@
 use serde_json::json;
+use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore};
 
 use super::*;
 use crate::{
@@ -13,16 +14,19 @@ fn plan() -> Plan {
         "destinations": [{"match": "topic:x.>", "home": "c"}],
     });
     let network = Network::check("default", "demo", &spec).unwrap();
-    planner::plan(&network, &History::default(), str::to_owned)
+    let mut plan = planner::plan(&network, &History::default(), str::to_owned);
+    plan.brokers.iter_mut().for_each(|broker| broker.store = Some(KnownStore::default()));
+    plan
 }
 
 /// The named brokers, with a as the hub, each saying that all is well.
 fn attached(names: &str) -> Observed {
+    let store = Some(OpenStore::default());
     let broker = |name: char| {
         let bridges_up = if name == 'a' { vec![2, 3] } else { vec![1] };
-        (name.into(), Attached { epoch: 1, bridges_up, reachable: 2, ..Attached::default() })
+        (name.into(), Attached { epoch: 1, bridges_up, reachable: 2, store, ..Attached::default() })
     };
-    Observed { sent: None, brokers: names.chars().map(broker).collect() }
+    Observed { brokers: names.chars().map(broker).collect(), ..Observed::default() }
 }
 
 fn at(second: i64) -> Timestamp {
@@ -85,4 +89,14 @@ fn a_refusal_keeps_the_plan_even_if_it_cannot_be_read() {
     let after = before.next(2, None, &Observed::default(), &refused, at(0));
     assert_eq!(true_conditions(&after), ["Degraded NewerPlan"]);
     assert_eq!(after.plan, before.plan);
+}
+
+#[test]
+fn a_lost_store_degrades_a_network_whose_bridges_are_up() {
+    let mut plan = plan();
+    plan.brokers[2].store = Some(KnownStore { loss: Loss::Older.into(), ..KnownStore::default() });
+    let outcome = Outcome::Applied { rolling: vec![], shortfall: None };
+    let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
+    assert_eq!(true_conditions(&status), ["Degraded StoreLost"]);
+    assert!(status.conditions[2].message.contains("`spanmq forget c`"));
 }

@@ -23,6 +23,7 @@ pub struct Network {
     spec: Spec,
     rules: Vec<Rule>,
     max_body_bytes: u64,
+    abandoned: String,
 }
 
 impl Network {
@@ -42,7 +43,17 @@ impl Network {
             .collect::<Result<_, _>>()?;
         let max_body_bytes = check_body_limit(&spec, &at.key("limits"))?;
         check_template(spec.template.as_ref(), &at.key("template"))?;
-        Ok(Self { namespace: namespace.into(), name: name.into(), spec, rules, max_body_bytes })
+        let (namespace, name) = (namespace.into(), name.into());
+        Ok(Self { namespace, name, spec, rules, max_body_bytes, abandoned: String::new() })
+    }
+
+    /// Takes the value of [`super::ABANDON_ANNOTATION`].
+    pub fn abandoning(self, brokers: Option<&str>) -> Self {
+        Self { abandoned: brokers.unwrap_or_default().into(), ..self }
+    }
+
+    pub fn abandons(&self, broker: &str) -> bool {
+        self.abandoned.split(',').any(|name| name.trim() == broker)
     }
 
     pub fn namespace(&self) -> &str {

@@ -23,4 +23,6 @@ pub use template::{Resources, Storage, Template, WhenDeleted};
 pub const GROUP: &str = "spanmq.io";
 pub const VERSION: &str = "v1alpha1";
 pub const API_VERSION: &str = "spanmq.io/v1alpha1";
+/// Lists brokers, with commas between, that may be removed whatever they hold.
+pub const ABANDON_ANNOTATION: &str = "spanmq.io/abandon";
 pub const KIND: &str = "BrokerNetwork";

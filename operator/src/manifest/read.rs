@@ -11,7 +11,7 @@ use serde_json::Value;
 use serde_saphyr::{MessageFormatter, Options, Spanned, UserMessageFormatter};
 
 use super::{
-    API_VERSION, GROUP, KIND, Network, Problem,
+    ABANDON_ANNOTATION, API_VERSION, GROUP, KIND, Network, Problem,
     check::check_fields,
     problem::{Path, Step, printable},
 };
@@ -111,7 +111,9 @@ fn network(object: &Value) -> Result<Option<Network>, Problem> {
     let name = name.ok_or_else(|| at.key("name").problem("a network needs a name"))?;
     check_fields::<ObjectMeta>(metadata, &at)?;
     let namespace = namespace.filter(|namespace| !namespace.is_empty());
-    Network::check(namespace.as_deref().unwrap_or("default"), &name, &object["spec"]).map(Some)
+    let network =
+        Network::check(namespace.as_deref().unwrap_or("default"), &name, &object["spec"])?;
+    Ok(Some(network.abandoning(metadata["annotations"][ABANDON_ANNOTATION].as_str())))
 }
 
 /// The line of the field at `path`, or of the nearest one above it that exists.

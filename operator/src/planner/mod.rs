@@ -1,6 +1,8 @@
 //! Decides a network's wiring: the manifest and what is known of earlier plans go in, and the
 //! next plan comes out. It does no IO.
 
+pub mod edits;
+pub mod stores;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -10,11 +12,17 @@ use std::collections::BTreeMap;
 use prost::Message;
 use spanmq_api::internal::{
     PLAN_FORMAT,
-    v1::{Link, Plan, PlannedBroker, Rule, StoreAndForward},
+    v1::{Link, OpenStore, Plan, PlannedBroker, Rule, StoreAndForward},
 };
 
-use self::tree::{Graph, Pair};
-use crate::manifest::{Network, Quantity};
+use self::{
+    edits::Hold,
+    tree::{Graph, Pair},
+};
+use crate::{
+    manifest::{Network, Quantity},
+    observed::Attached,
+};
 
 /// What is known of earlier plans.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +33,10 @@ pub struct History<'a> {
     pub in_force: Vec<&'a Plan>,
     /// The highest epoch that any broker has reported.
     pub highest_epoch: u64,
+    /// From the brokers that are attached, by name.
+    pub reports: Option<&'a BTreeMap<String, Attached>>,
+    /// The last report of each store that a plan has vouched for, by its broker's name.
+    pub progress: Option<&'a BTreeMap<String, OpenStore>>,
 }
 
 impl History<'_> {
@@ -38,12 +50,81 @@ impl History<'_> {
         let in_force = self.in_force.iter().copied().filter(|plan| plan.epoch == epoch);
         in_force.max_by_key(|plan| (Some(*plan) != self.saved, plan.encode_to_vec())).or(self.saved)
     }
+
+    fn add_progress(&self, plan: &mut Plan) {
+        for broker in &mut plan.brokers {
+            if let Some(known) = &mut broker.store
+                && let Some(open) = self.progress.and_then(|it| it.get(&broker.name))
+                && stores::vouches_for(known, open)
+            {
+                known.committed = known.committed.max(open.committed);
+            }
+        }
+    }
+
+    /// Judges the stores that have been reported, and gives `plan` its epoch.
+    fn conclude(&self, mut plan: Plan) -> Plan {
+        let reported = |name: &str| self.reports?.get(name)?.store.as_ref();
+        let has_news = plan.brokers.iter().any(|broker| {
+            reported(&broker.name)
+                .is_some_and(|it| Some(stores::judge(broker.store, it)) != broker.store)
+        });
+        // Brokers take only higher epochs, so one epoch must never stand for two plans.
+        let contested = self.plans().any(|other| other.epoch == plan.epoch && *other != plan);
+        if plan.epoch == 0 || has_news || contested || self.highest_epoch > plan.epoch {
+            plan.epoch = plan.epoch.max(self.highest_epoch).saturating_add(1);
+            self.add_progress(&mut plan);
+            for broker in &mut plan.brokers {
+                let judged = reported(&broker.name).map(|open| stores::judge(broker.store, open));
+                broker.store = judged.or(broker.store);
+            }
+        }
+        plan
+    }
 }
 
-/// The plan for `network`. It is the latest plan of `history`, epoch and all, if that still fits.
+/// The plan for `network`, or the running one with a proposal while that must wait. It is the
+/// latest plan of `history`, epoch and all, if that still fits.
 pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) -> String) -> Plan {
+    decide(network, history, peer_address).0
+}
+
+/// As [`plan`], and says why there is a proposal.
+pub fn decide(
+    network: &Network,
+    history: &History,
+    peer_address: impl Fn(&str) -> String,
+) -> (Plan, Option<Hold>) {
     let nothing = Plan::default();
     let latest = history.latest().unwrap_or(&nothing);
+    let wanted = wire(network, latest, history);
+    let proposal = edits::proposal(&wanted);
+    let hold = edits::hold(network, latest, &proposal, history.reports.unwrap_or(&BTreeMap::new()));
+    let mut next = match hold {
+        None => wanted,
+        Some(_) => Plan { proposal: Some(proposal.into()), ..latest.clone() },
+    };
+    for broker in &mut next.brokers {
+        broker.peer_address = peer_address(&broker.name);
+    }
+    (history.conclude(next), hold)
+}
+
+/// The running plan, for while the manifest is refused: stores must still be judged.
+pub fn keep(history: &History) -> Option<Plan> {
+    Some(history.conclude(history.latest()?.clone()))
+}
+
+/// `plan` with how far each store has got, under a new epoch if any has moved.
+pub fn with_progress(plan: &Plan, history: &History) -> Plan {
+    let mut next = plan.clone();
+    history.add_progress(&mut next);
+    next.epoch = next.epoch.saturating_add((next != *plan).into());
+    next
+}
+
+/// The plan that `network` asks for, without addresses.
+fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
     let first_free_id = history.plans().map(|plan| plan.next_broker_id).max().unwrap_or(1);
     let (ids, next_broker_id) = assign_ids(network, latest, first_free_id);
     let id = |name: &str| ids.get(name).copied();
@@ -58,7 +139,7 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
         pairs.into_iter().filter_map(link).collect()
     };
 
-    let mut next = Plan {
+    Plan {
         format: PLAN_FORMAT,
         network: network.id(),
         epoch: latest.epoch,
@@ -66,9 +147,9 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
             .map(|(&name, &id)| PlannedBroker {
                 id,
                 name: name.into(),
-                peer_address: peer_address(name),
+                peer_address: String::new(),
                 store_and_forward: store_and_forward(network, name),
-                store: None,
+                store: latest.brokers.iter().find(|it| it.id == id).and_then(|it| it.store),
             })
             .collect(),
         next_broker_id,
@@ -80,13 +161,7 @@ pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) ->
             .collect(),
         max_body_bytes: network.max_body_bytes(),
         proposal: None,
-    };
-    // Brokers take only higher epochs, so one epoch must never stand for two plans.
-    let contested = history.plans().any(|plan| plan.epoch == next.epoch && *plan != next);
-    if next.epoch == 0 || contested || history.highest_epoch > next.epoch {
-        next.epoch = next.epoch.max(history.highest_epoch).saturating_add(1);
     }
-    next
 }
 
 fn store_and_forward(network: &Network, name: &str) -> Option<StoreAndForward> {

@@ -2,9 +2,10 @@ use std::collections::BTreeSet;
 
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
+use spanmq_api::internal::v1::{QueueCreated, Stranded};
 
 use super::*;
-use crate::stored;
+use crate::{observed::Observed, stored};
 
 /// A connected graph over brokers `b0` to `b{size - 1}`.
 #[derive(Clone, Debug)]
@@ -202,7 +203,7 @@ fn the_default_home_is_the_one_named_or_the_most_central() {
 #[test]
 fn the_epoch_is_above_every_reported_one() {
     let saved = plan_after(&of("ab"), None);
-    let history = History { saved: Some(&saved), in_force: vec![], highest_epoch: 41 };
+    let history = History { saved: Some(&saved), highest_epoch: 41, ..History::default() };
     assert_eq!(plan_with(&of("ab"), &history).epoch, 42);
 }
 
@@ -213,14 +214,23 @@ fn a_reported_plan_outranks_a_lost_or_restored_status() {
     assert_eq!(ids(&running), [("a", 3), ("b", 1), ("c", 2)]);
     let guess = plan_after(&of("abc"), None);
     for saved in [None, Some(&backup), Some(&guess)] {
-        let history = History { saved, in_force: vec![&running], highest_epoch: running.epoch };
+        let history = History {
+            saved,
+            in_force: vec![&running],
+            highest_epoch: running.epoch,
+            ..History::default()
+        };
         assert_eq!(plan_with(&of("abc"), &history), running);
     }
 
     // The guess was made, and sent, under the epoch that the brokers already run.
     let guess = Plan { epoch: running.epoch, ..guess };
-    let history =
-        History { saved: Some(&guess), in_force: vec![&running, &guess], highest_epoch: 2 };
+    let history = History {
+        saved: Some(&guess),
+        in_force: vec![&running, &guess],
+        highest_epoch: 2,
+        ..History::default()
+    };
     assert_eq!(plan_with(&of("abc"), &history), Plan { epoch: 3, ..running.clone() });
 }
 
@@ -246,4 +256,61 @@ fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
     assert_eq!(stored::decode(&newer), Err(stored::BadPlan::Newer(2)));
     let reusing = stored::encode(&Plan { next_broker_id: 4, ..saved });
     assert_eq!(stored::decode(&reusing), Err(stored::BadPlan::Damaged));
+}
+
+/// The plan of brokers a, b and c with a as the home, and their reports, once each has a store.
+fn running() -> (Plan, BTreeMap<String, Attached>) {
+    let store = Some(OpenStore { id: 7, opening: 1, committed: 9, ..OpenStore::default() });
+    let report = |name: char| (name.into(), Attached { store, ..Attached::default() });
+    let reports = "abc".chars().map(report).collect();
+    (plan_with(&of("abc"), &History { reports: Some(&reports), ..History::default() }), reports)
+}
+
+fn decide_on(
+    network: &Network,
+    saved: &Plan,
+    reports: &BTreeMap<String, Attached>,
+) -> (Plan, Option<Hold>) {
+    let history = History { saved: Some(saved), reports: Some(reports), ..History::default() };
+    decide(network, &history, |name| format!("{name}:7401"))
+}
+
+#[test]
+fn a_removal_waits_for_an_answer_to_its_own_proposal() {
+    let (plan, mut reports) = running();
+    let c = reports.get_mut("c").unwrap();
+    (c.epoch, c.stranded) = (plan.epoch, Some(Stranded::default()));
+    let (asking, hold) = decide_on(&of("ab"), &plan, &reports);
+    assert_eq!((ids(&asking), hold), (ids(&plan), Some(Hold::Asking)));
+    assert_eq!(decide_on(&of("ab"), &asking, &reports), (asking.clone(), Some(Hold::Asking)));
+    assert_eq!(decide_on(&of("abc"), &asking, &reports).0.proposal, None);
+
+    reports.get_mut("c").unwrap().epoch = asking.epoch;
+    let (done, hold) = decide_on(&of("ab"), &asking, &reports);
+    assert_eq!((ids(&done), hold), (vec![("a", 1), ("b", 2)], None));
+}
+
+#[test]
+fn a_silent_broker_holds_only_the_edits_that_concern_it() {
+    let (plan, mut reports) = running();
+    reports.remove("c");
+    let Some(Hold::Blocked(why)) = decide_on(&of("ab"), &plan, &reports).1 else { panic!() };
+    assert!(why.contains("c is not reporting") && why.contains("spanmq.io/abandon: c"), "{why}");
+    assert_eq!(decide_on(&of("ab").abandoning(Some("x, c")), &plan, &reports).1, None);
+    assert_eq!(decide_on(&of("abcd"), &plan, &reports).1, None);
+
+    // The annotation does not cover a broker that stays.
+    let brokers = ["a", "b", "c"].map(|name| json!({"name": name}));
+    let moved = network(json!({"brokers": brokers, "defaultHome": "b"})).abandoning(Some("a"));
+    assert_eq!(decide_on(&moved, &plan, &reports).1, Some(Hold::Asking));
+}
+
+#[test]
+fn messages_that_slipped_past_the_check_are_a_fault() {
+    let (plan, mut brokers) = running();
+    let examples = vec![QueueCreated { pattern: "queue:q".into(), ..QueueCreated::default() }];
+    let b = brokers.get_mut("b").unwrap();
+    (b.epoch, b.stranded) = (plan.epoch, Some(Stranded { examples, count: 3 }));
+    let [fault] = &Observed { brokers, ..Observed::default() }.faults(&plan)[..] else { panic!() };
+    assert!(fault.message.starts_with("broker b holds queue:q and 2 more"), "{fault:?}");
 }

@@ -2,6 +2,7 @@
 
 mod network;
 mod process;
+mod project;
 mod proxy;
 pub mod raw;
 
@@ -11,8 +12,9 @@ use spanmq_client::{Consumer, Delivery, Event, GapReason};
 use tokio::time::{Instant, sleep, timeout};
 
 pub use self::{
-    network::{Network, Shape},
+    network::{Frozen, Network, Shape},
     process::{Process, signal, spanmq},
+    project::Project,
     proxy::Proxy,
 };
 

@@ -105,9 +105,7 @@ impl Network {
 
     /// Stops a broker until the result is dropped.
     pub fn freeze(&self, broker: &str) -> Frozen {
-        let pid = self.pid(broker);
-        signal(pid, Signal::STOP);
-        Frozen(pid)
+        Frozen::new(self.pid(broker))
     }
 
     fn processes(&self) -> Value {
@@ -185,6 +183,18 @@ impl Drop for Network {
 }
 
 pub struct Frozen(u32);
+
+impl Frozen {
+    pub fn new(pid: u32) -> Self {
+        signal(pid, Signal::STOP);
+        Self(pid)
+    }
+
+    /// It never runs again.
+    pub fn kill(self) {
+        signal(std::mem::ManuallyDrop::new(self).0, Signal::KILL);
+    }
+}
 
 impl Drop for Frozen {
     fn drop(&mut self) {

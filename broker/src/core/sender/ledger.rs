@@ -4,25 +4,30 @@
 use std::sync::Arc;
 
 use spanmq_api::{
-    Destination,
+    Destination, Error,
     internal::v1::{
-        Deliver, Lane, Publication, ToHome, ToRelay, envelope::Body, to_home::Request,
-        to_relay::Answer,
+        Deliver, Lane, OpenStore, Publication, Stranded, ToHome, ToRelay, envelope::Body,
+        to_home::Request, to_relay::Answer,
     },
     packed,
     v1::DeliveryBatch,
 };
 
+use super::lost;
 use crate::{
     core::{BrokerId, Fatal, context::Context, network::Cargo, stats::Count, supervision::Start},
     home::{self, Counted, Home, Policy},
-    store::{Disk, FileLog, Finished, Job, StoreError},
+    store::{Disk, FileLog, Finished, Job, Log, StoreError},
 };
+
+/// How often what is stranded is looked for again, while an edit waits or anything is.
+const SURVEY_MS: u64 = 250;
 
 /// A broker's disk, as it outlives each run of the Ledger.
 pub struct Store {
     disk: Arc<dyn Disk>,
-    new_store_id: u64,
+    /// Nothing is committed until the first write of this opening is.
+    state: OpenStore,
     /// For the Ledger's first run.
     recovered: Option<Home<FileLog>>,
     is_writing: bool,
@@ -31,18 +36,33 @@ pub struct Store {
 }
 
 impl Store {
-    /// Replays the log, which takes a while. An empty disk gets the random `new_store_id`.
-    pub fn open(
-        disk: Arc<dyn Disk>,
-        new_store_id: u64,
-        policy: Policy,
-    ) -> Result<Self, StoreError> {
-        let store = Self { disk, new_store_id, recovered: None, is_writing: false, failure: None };
-        Ok(Self { recovered: Some(store.recover(policy)?), ..store })
+    /// Replays the log, which takes a while. `opening` is random, and an empty disk gets it as its ID.
+    pub fn open(disk: Arc<dyn Disk>, opening: u64, policy: Policy) -> Result<Self, StoreError> {
+        let home = Home::recover(FileLog::open(disk.clone(), opening)?, policy)?;
+        let (id, found) = (home.log().identity().store_id, home.log().committed_position());
+        let state = OpenStore { id, opening, found, ..OpenStore::default() };
+        Ok(Self { disk, state, recovered: Some(home), is_writing: false, failure: None })
+    }
+
+    /// Makes the first write on this thread, so that the store can be reported before it serves.
+    pub fn begin(mut self, now: u64) -> Result<Self, StoreError> {
+        if let Some(home) = &mut self.recovered {
+            home.skip_ahead(now);
+            if let Some(job) = home.log_mut().take_job(now) {
+                home.log_mut().finish(job.run())?;
+                note_progress(&mut self.state, home.log());
+            }
+        }
+        Ok(self)
+    }
+
+    /// `None` while a crash could still undo its ID, or anything that it found.
+    pub fn report(&self) -> Option<OpenStore> {
+        (self.state.committed > 0).then_some(self.state)
     }
 
     fn recover(&self, policy: Policy) -> Result<Home<FileLog>, StoreError> {
-        Home::recover(FileLog::open(self.disk.clone(), self.new_store_id)?, policy)
+        Home::recover(FileLog::open(self.disk.clone(), self.state.opening)?, policy)
     }
 
     /// A failed write stops the broker, even if the Ledger that began it has been restarted.
@@ -60,15 +80,31 @@ impl Store {
     }
 }
 
+fn note_progress(state: &mut OpenStore, log: &FileLog) {
+    if log.committed() > 0 {
+        state.committed = log.committed_position();
+    }
+}
+
 pub struct Ledger {
     /// There is none while a write of the last run is under way, or after the store has failed.
     home: Option<Home<FileLog>>,
     has_shut_down: bool,
+    /// The home is there, and neither hears nor says anything.
+    is_lost: bool,
+    stranded: Option<Stranded>,
+    survey_due: Option<u64>,
 }
 
 impl Start for Ledger {
     fn start(cx: &mut Context) -> Self {
-        let mut ledger = Self { home: cx.store.recovered.take(), has_shut_down: false };
+        let mut ledger = Self {
+            home: cx.store.recovered.take(),
+            has_shut_down: false,
+            is_lost: lost::is_lost(cx.wiring(), cx.store.state.id),
+            stranded: None,
+            survey_due: Some(0),
+        };
         ledger.recover(cx);
         cx.network.stats().forget_inflight();
         ledger
@@ -114,6 +150,35 @@ impl Ledger {
             home.set_policy(cx.policy());
             Ok(())
         });
+        self.survey(cx);
+        let is_lost = lost::is_lost(cx.wiring(), cx.store.state.id);
+        if !std::mem::replace(&mut self.is_lost, is_lost) && is_lost {
+            // It began on its stored plan. Its consumers are declared again, and so refused.
+            cx.reincarnate();
+        }
+    }
+
+    fn survey(&mut self, cx: &Context) {
+        let proposal = cx.wiring().plan().proposal.as_deref();
+        let proposal = proposal.map(|plan| Policy::new(plan, cx.network.me()));
+        self.stranded = self.home.as_ref().map(|home| home.stranded(proposal.as_ref(), cx.now()));
+        let may_change = proposal.is_some() || self.stranded != Some(Stranded::default());
+        self.survey_due = may_change.then(|| cx.now() + SURVEY_MS);
+    }
+
+    pub fn stranded(&self) -> Option<&Stranded> {
+        self.stranded.as_ref()
+    }
+
+    /// Why the home does not serve.
+    pub fn loss(&self, cx: &Context) -> Option<Error> {
+        self.is_lost.then(|| lost::error(cx.wiring().my_name()))
+    }
+
+    /// Says whether there is a loss. The home serves once a plan has recorded the acceptance.
+    pub fn accept_loss(&self, cx: &mut Context) -> bool {
+        cx.store.state.loss_accepted |= self.is_lost;
+        self.is_lost
     }
 
     pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) {
@@ -131,6 +196,12 @@ impl Ledger {
     }
 
     pub fn received(&mut self, cx: &mut Context, from: BrokerId, body: Body) {
+        if self.is_lost {
+            if let Some(answer) = lost::refuse(cx.wiring().my_name(), body) {
+                cx.network.send(from, Lane::Homes, answer);
+            }
+            return;
+        }
         if let Body::ToHome(ToHome { request: Some(Request::Transaction(commit)), .. }) = &body {
             for cargo in
                 commit.batches.iter().filter_map(|batch| cargo(std::slice::from_ref(batch)))
@@ -147,7 +218,12 @@ impl Ledger {
             cx.reincarnate();
             return;
         }
-        self.serve(cx, |home, cx| home.flush(cx.now(), &mut Output(cx)));
+        if !self.is_lost {
+            self.serve(cx, |home, cx| home.flush(cx.now(), &mut Output(cx)));
+        }
+        if self.survey_due.is_some_and(|due| due <= cx.now()) {
+            self.survey(cx);
+        }
     }
 
     pub fn take_job(&mut self, cx: &mut Context) -> Option<Job> {
@@ -158,6 +234,7 @@ impl Ledger {
 
     pub fn written(&mut self, cx: &mut Context, finished: Finished) {
         self.run(cx, |home, _| home.log_mut().finish(finished));
+        self.home.iter().for_each(|home| note_progress(&mut cx.store.state, home.log()));
     }
 
     pub fn shut_down(&mut self, cx: &mut Context) {
@@ -170,7 +247,8 @@ impl Ledger {
 
     pub fn next_deadline(&self) -> Option<u64> {
         let home = self.home.as_ref().filter(|_| !self.has_shut_down)?;
-        home.next_deadline().into_iter().chain(home.log().next_deadline()).min()
+        let serving = home.next_deadline().filter(|_| !self.is_lost);
+        [serving, home.log().next_deadline(), self.survey_due].into_iter().flatten().min()
     }
 }
 

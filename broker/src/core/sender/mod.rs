@@ -2,6 +2,7 @@
 
 mod ledger;
 mod live;
+mod lost;
 mod stored;
 
 use spanmq_api::{

@@ -1,0 +1,53 @@
+//! `spanmq forget`.
+
+use std::{
+    io::{self, IsTerminal},
+    time::Duration,
+};
+
+use serde_json::json;
+use spanmq_api::v1::{ForgetBrokerRequest, admin_client::AdminClient};
+
+use crate::{admin, connect::Connection, failure::Failure, output::note};
+
+/// Longer than a broker waits for the operator, so that its own account of a failure arrives.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A broker that came back with an empty or an older store
+    broker: String,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let broker = &args.broker;
+    if !args.yes {
+        confirm(broker).await?;
+    }
+    let client = args.connection.client("admin", TIMEOUT).await?;
+    let forget = |channel| async move {
+        let request = ForgetBrokerRequest { broker: broker.clone() };
+        AdminClient::new(channel).forget_broker(request).await
+    };
+    client.call(forget).await?;
+    admin::print(args.connection.output, &[], json!({"broker": broker}), |_| {
+        note(format_args!("broker {broker} serves again, from the store that it has now"));
+    })
+    .await
+}
+
+async fn confirm(broker: &str) -> Result<(), Failure> {
+    if !io::stdin().is_terminal() {
+        return Err(Failure::usage("there is no terminal to ask on: accept the loss with --yes"));
+    }
+    admin::confirm(format_args!(
+        "What broker {broker} has lost stays lost, and an older copy delivers again what was \
+         acknowledged since. Accept that?"
+    ))
+    .await
+}
