@@ -3,7 +3,7 @@
 use spanmq_api::{
     Error, Reason,
     v1::{
-        Batch, HeaderValue, Message, OpenProducer, ProduceRequest, PublishRequest,
+        Batch, HeaderValue, Message, OpenProducer, ProduceRequest, PublishRequest, Subscribe,
         broker_client::BrokerClient,
     },
 };
@@ -123,6 +123,19 @@ async fn consume_refuses_a_bad_pattern() {
         for pattern in ["", "prices.*", "topic:>.a", "topic:a*", "topic:a b"] {
             let status = raw::consume(channel, pattern).await.err().expect(pattern);
             assert_refused(status, Reason::InvalidPattern, &format!("{pattern:?}"));
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_bad_selector_is_refused_with_its_position() {
+    beside_good_streams(async |channel| {
+        for destination in ["queue:q", "topic:t"] {
+            let (destination, selector) = (destination.into(), "n > 1 AND ) = 2".into());
+            let subscribe = Subscribe { destination, selector, ..Default::default() };
+            let status = raw::subscribe(channel, subscribe).await.err().unwrap();
+            assert_refused(status, Reason::InvalidSelector, "position 11");
         }
     })
     .await;

@@ -3,9 +3,8 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tokio::net::TcpSocket;
 
-use crate::harness::{Shape, eventually, spanmq};
+use crate::harness::{Shape, closed_port, eventually, spanmq};
 
 const STATS_TABLE: &str = "            a  b  c  d  meaning
 enqueue     1  1  1  1  taken in, from a producer or a bridge
@@ -16,14 +15,6 @@ inflight    0  0  0  0  dispatched and not yet confirmed
 consumers   1  2  2  2  local consumers, plus bridges with a consumer beyond
 duplicates  0  0  0  0  resent copies that were dropped
 ";
-
-/// An address that refuses connections for as long as the socket is kept.
-fn closed_port() -> (TcpSocket, String) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let address = socket.local_addr().unwrap().to_string();
-    (socket, address)
-}
 
 #[tokio::test]
 async fn the_stats_table_after_one_publication() {

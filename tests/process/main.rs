@@ -1,13 +1,19 @@
 //! Tests on real processes: each starts its own network with `spanmq dev`.
 
+mod bad_folders;
 mod bad_input;
 mod clients;
 mod commands;
+mod consumers;
+mod crashes;
 mod dev;
 mod failover;
 mod flow;
 mod harness;
+mod options;
+mod queue_commands;
 mod routing;
 mod stores;
 mod stranding;
 mod stubs;
+mod transactions;

@@ -3,9 +3,9 @@
 use std::cell::Cell;
 
 use futures::{StreamExt, stream};
-use spanmq_client::{Consumer, Message, Producer};
+use spanmq_client::{Consumer, Message, Producer, Subscription};
 
-use crate::harness::{Network, Shape, eventually, message, text};
+use crate::harness::{Network, Shape, eventually, message, take, text};
 
 fn crossed(bridges: &[(&str, u64, u64)]) -> Vec<(String, u64, u64)> {
     bridges.iter().map(|&(name, sent, received)| (name.to_owned(), sent, received)).collect()
@@ -202,4 +202,25 @@ async fn rewiring_under_load_loses_and_reorders_nothing() {
         }
     };
     tokio::join!(rewire, traffic);
+}
+
+#[tokio::test]
+async fn r7_what_no_selector_wants_crosses_no_bridge_toward_it() {
+    let network = Shape::hub_and_spoke().with("defaultHome", "a".into()).start().await;
+    let region = |name| Subscription::new("topic:t").selector(format!("region = '{name}'"));
+    let mut europe = network.subscribe("c", region("eu")).await;
+    let mut america = network.subscribe("d", region("us")).await;
+    let producer = network.producer("a").await;
+    for transient in [false, true] {
+        for name in ["asia", "eu", "us", "asia", "eu"] {
+            let message = Message::new("topic:t", name).header("region", name);
+            producer.send(message.transient(transient)).await.unwrap();
+        }
+        producer.flush().await.unwrap();
+        assert_eq!(take(&mut europe, 2).await, ["eu", "eu"]);
+        assert_eq!(take(&mut america, 1).await, ["us"]);
+    }
+    let expected = [("a-b", 6, 0), ("c-b", 0, 4), ("d-b", 0, 2)];
+    let expected = expected.map(|(name, sent, received)| (name.to_owned(), sent, received));
+    assert_eq!(network.crossings().await, expected);
 }

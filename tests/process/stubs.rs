@@ -1,8 +1,14 @@
 //! A generated stub is enough.
 
+use std::time::Duration;
+
 use futures::stream;
-use spanmq_api::v1::{
-    ConsumeRequest, ProduceRequest, PublishRequest, Subscribe, broker_client::BrokerClient,
+use spanmq_api::{
+    Error, Reason,
+    v1::{
+        AckRequest, CommitRequest, ConsumeRequest, NackRequest, ProduceRequest, PublishRequest,
+        ReceiveRequest, Settle, Subscribe, broker_client::BrokerClient,
+    },
 };
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
@@ -12,7 +18,7 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
 
-use crate::harness::{Shape, in_time, raw};
+use crate::harness::{Shape, eventually, in_time, numbers, raw};
 
 #[tokio::test]
 async fn destination_and_body_are_all_that_a_stub_has_to_set() {
@@ -92,4 +98,63 @@ async fn health_and_reflection_are_on() {
     ours.sort();
     assert_eq!(ours, ["spanmq.v1.Admin", "spanmq.v1.Broker"]);
     assert!(matches!(answer().await, MessageResponse::FileDescriptorResponse(_)));
+}
+
+#[tokio::test]
+async fn a_stub_consumes_a_queue_with_only_a_destination_and_tokens() {
+    let network = Shape::chain().start().await;
+    network.fill("a", "queue:q", 0..40).await;
+    let mut call = raw::consume(&raw::channel(&network, "c").await, "queue:q").await.unwrap();
+    let mut deliveries = Vec::new();
+    for total in [32, 40] {
+        let settled = deliveries.len();
+        while deliveries.len() < total {
+            deliveries.extend(call.next().await.deliveries);
+        }
+        assert_eq!(network.size("queue:q").await, (40 - total as u64, (total - settled) as u64));
+        let tokens = deliveries[settled..].iter().map(|it| it.token.clone()).collect();
+        let settle = Some(Settle { tokens, ..Default::default() });
+        call.send(ConsumeRequest { settle, ..Default::default() });
+    }
+    assert!(deliveries.iter().map(|it| &it.body).eq(&numbers(0..40)));
+    eventually((0, 0), async || network.size("queue:q").await).await;
+}
+
+#[tokio::test]
+async fn unary_calls_work_on_any_broker_and_across_a_crash_of_the_home() {
+    let network = Shape::chain().start().await;
+    let mut a = BrokerClient::new(raw::channel(&network, "a").await);
+    let c = BrokerClient::new(raw::channel(&network, "c").await);
+    let receive = async |wait: Option<Duration>| {
+        let wait = wait.map(|wait| wait.try_into().unwrap());
+        let request = ReceiveRequest { destination: "queue:q".into(), wait, ..Default::default() };
+        in_time("a receive", c.clone().receive(request)).await.unwrap().into_inner().deliveries
+    };
+    for wait in [Duration::ZERO, Duration::from_millis(50)] {
+        assert_eq!(receive(Some(wait)).await, []);
+    }
+    let (first, ()) = tokio::join!(receive(None), async {
+        network.crash("b").await;
+        network.fill("a", "queue:q", 0..1).await;
+    });
+    a.nack(NackRequest { tokens: vec![first[0].token.clone()], release: false }).await.unwrap();
+    let second = receive(None).await.remove(0);
+    assert_eq!((&second.id, second.redelivered, second.delivery_count), (&first[0].id, true, 2));
+
+    let mut ack = async |token: &str| {
+        let answer = a.ack(AckRequest { tokens: vec![token.into()] }).await;
+        answer.map(drop).map_err(|status| Error::from(status).reason())
+    };
+    assert_eq!(ack("nonsense").await, Err(Reason::InvalidToken));
+    assert_eq!(ack(&first[0].token).await, Err(Reason::StaleToken));
+
+    let messages = vec![raw::message("queue:q", "next")];
+    let commit = CommitRequest { id: "once".into(), tokens: vec![second.token], messages };
+    let ids = c.clone().commit(commit.clone()).await.unwrap().into_inner().ids;
+    network.crash("b").await;
+    assert_eq!(c.clone().commit(commit).await.unwrap().into_inner().ids, ids);
+    let next = receive(None).await.remove(0);
+    assert_eq!(ids, [next.id]);
+    assert_eq!(ack(&next.token).await, Ok(()));
+    assert_eq!(network.size("queue:q").await, (0, 0));
 }

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import unittest
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -86,15 +86,45 @@ class GeneratedStubs(unittest.TestCase):
         self.assertEqual((got.id, got.body.decode()), (printed.strip(), "é"))
         self.assertEqual(got.headers["k"].text, "v")
 
+    def receive(self, queue: str) -> api.Delivery:
+        request = api.ReceiveRequest(destination=queue)
+        (delivery,) = self.stub("c").Receive(request, timeout=PATIENCE).deliveries
+        return delivery
+
+    def test_a_queue_works_with_unary_calls_on_any_broker(self) -> None:
+        sent = self.publish("queue:unary", b"job")
+        first = self.receive("queue:unary")
+        self.stub("d").Nack(api.NackRequest(tokens=[first.token]), timeout=PATIENCE)
+        second = self.receive("queue:unary")
+        self.assertEqual((second.id, second.redelivered, second.delivery_count), (sent, True, 2))
+
+        result = api.Message(destination="queue:unary.done", body=b"result")
+        commit = api.CommitRequest(id="once", tokens=[second.token], messages=[result])
+        ids = [self.stub(broker).Commit(commit, timeout=PATIENCE).ids for broker in "ad"]
+        done = self.receive("queue:unary.done")
+        self.assertEqual(ids, [[done.id], [done.id]])
+
+        ack = api.AckRequest(tokens=[done.token])
+        self.stub("a").Ack(ack, timeout=PATIENCE)
+        with self.fails(grpc.StatusCode.FAILED_PRECONDITION, "STALE_TOKEN"):
+            self.stub("a").Ack(ack, timeout=PATIENCE)
+        listed = json.loads(run(SPANMQ, "queue", "ls", "-o", "json", "-s", addresses["a"]))
+        self.assertEqual([q["depth"] + q["inflight"] for q in listed["queues"]], [0, 0])
+
     def test_an_error_carries_its_reason(self) -> None:
-        with self.assertRaises(grpc.RpcError) as raised:
+        with self.fails(grpc.StatusCode.INVALID_ARGUMENT, "INVALID_NAME"):
             self.publish("prices", b"")
+
+    @contextmanager
+    def fails(self, code: grpc.StatusCode, reason: str) -> Iterator[None]:
+        with self.assertRaises(grpc.RpcError) as raised:
+            yield
         call = raised.exception
         assert isinstance(call, grpc.Call)
-        self.assertEqual(call.code(), grpc.StatusCode.INVALID_ARGUMENT)
+        self.assertEqual(call.code(), code)
         info = ErrorInfo()
         self.assertTrue(rpc_status.from_call(call).details[0].Unpack(info))
-        self.assertEqual((info.domain, info.reason), ("spanmq.io", "INVALID_NAME"))
+        self.assertEqual((info.domain, info.reason), ("spanmq.io", reason))
 
     def test_the_example_works(self) -> None:
         lines = run(sys.executable, str(EXAMPLES / "prices.py"), addresses["c"]).splitlines()

@@ -6,14 +6,17 @@ mod project;
 mod proxy;
 pub mod raw;
 
-use std::{fmt::Debug, time::Duration};
+use std::{fmt::Debug, ops::Range, time::Duration};
 
 use spanmq_client::{Consumer, Delivery, Event, GapReason};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    net::TcpSocket,
+    time::{Instant, sleep, timeout},
+};
 
 pub use self::{
     network::{Frozen, Network, Shape},
-    process::{Process, signal, spanmq},
+    process::{Exit, Process, signal, spanmq},
     project::Project,
     proxy::Proxy,
 };
@@ -34,6 +37,14 @@ pub async fn eventually<T: PartialEq + Debug>(expected: T, mut look: impl AsyncF
         }
         sleep(Duration::from_millis(25)).await;
     }
+}
+
+/// An address that refuses connections for as long as the socket is kept.
+pub fn closed_port() -> (TcpSocket, String) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    (socket, address)
 }
 
 pub async fn event(consumer: &mut Consumer) -> Event {
@@ -65,6 +76,23 @@ pub async fn gap(consumer: &mut Consumer) -> GapReason {
         Event::Gap(gap) => gap.reason,
         other => panic!("expected a gap, not {other:?}"),
     }
+}
+
+/// The next bodies, each acknowledged for good.
+pub async fn take(consumer: &mut Consumer, count: usize) -> Vec<String> {
+    let mut bodies = Vec::new();
+    for _ in 0..count {
+        let delivery = message(consumer).await;
+        delivery.ack();
+        bodies.push(text(delivery));
+    }
+    consumer.flush().await.unwrap();
+    bodies
+}
+
+/// The bodies that `Network::fill` publishes.
+pub fn numbers(range: Range<u32>) -> Vec<String> {
+    range.map(|number| number.to_string()).collect()
 }
 
 pub fn text(delivery: Delivery) -> String {

@@ -1,10 +1,10 @@
 //! A network under `spanmq dev`.
 
-use std::{collections::BTreeSet, fs, path::PathBuf, thread};
+use std::{collections::BTreeSet, fs, ops::Range, path::PathBuf, thread};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use spanmq_client::{Client, Consumer, Producer};
+use spanmq_client::{Client, Consumer, Message, Producer, Subscription};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
@@ -38,6 +38,15 @@ impl Shape {
         Self::linked("a-b c-b d-b")
     }
 
+    /// `a - b - c`, with `b` the home of everything.
+    pub fn chain() -> Self {
+        Self::linked("a-b b-c").with("defaultHome", "b".into())
+    }
+
+    pub fn rules(self, rules: Value) -> Self {
+        self.with("destinations", rules)
+    }
+
     pub fn with(mut self, field: &str, value: Value) -> Self {
         self.0[field] = value;
         self
@@ -56,7 +65,7 @@ impl Shape {
             .spawn()
             .unwrap();
         let stdout = BufReader::new(dev.stdout.take().unwrap()).lines();
-        let network = Network { _dev: dev, stdout: stdout.into(), folder };
+        let network = Network { dev, stdout: stdout.into(), folder };
         network.ready().await;
         network
     }
@@ -74,13 +83,14 @@ impl Shape {
 
 /// Dropping it kills `dev`, and the brokers end with that.
 pub struct Network {
-    _dev: Child,
+    dev: Child,
     stdout: tokio::sync::Mutex<Lines<BufReader<ChildStdout>>>,
     folder: TempDir,
 }
 
 impl Network {
-    async fn ready(&self) {
+    /// Waits until every bridge is up, once for each start, edit and kill.
+    pub async fn ready(&self) {
         let line = in_time("`ready`", self.stdout.lock().await.next_line()).await;
         assert_eq!(line.unwrap().as_deref(), Some("ready"));
     }
@@ -93,8 +103,28 @@ impl Network {
 
     /// `kill -9`, then waits until the broker is back and bridged.
     pub async fn crash(&self, broker: &str) {
-        signal(self.pid(broker), Signal::KILL);
+        self.kill(broker);
         self.ready().await;
+    }
+
+    pub fn kill(&self, broker: &str) {
+        signal(self.pid(broker), Signal::KILL);
+    }
+
+    /// Ends `dev` and its brokers, and gives the folder of their folders.
+    pub async fn stop(&mut self) -> PathBuf {
+        signal(self.dev.id().unwrap(), Signal::TERM);
+        in_time("`dev` to end", self.dev.wait()).await.unwrap();
+        self.data()
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    /// What `dev` and its brokers have logged.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.folder.path().join("log")).unwrap_or_default()
     }
 
     /// SIGTERM, then waits until the broker is back and bridged.
@@ -109,7 +139,7 @@ impl Network {
     }
 
     fn processes(&self) -> Value {
-        let file = fs::read(self.folder.path().join("data/network.json")).unwrap();
+        let file = fs::read(self.data().join("network.json")).unwrap();
         serde_json::from_slice::<Value>(&file).unwrap()["brokers"].take()
     }
 
@@ -133,8 +163,24 @@ impl Network {
         self.client(broker).await.producer().await.unwrap()
     }
 
-    pub async fn subscribe(&self, broker: &str, pattern: &str) -> Consumer {
-        self.client(broker).await.subscribe(pattern).await.unwrap()
+    pub async fn subscribe(&self, broker: &str, to: impl Into<Subscription>) -> Consumer {
+        self.client(broker).await.subscribe(to).await.unwrap()
+    }
+
+    /// Publishes these numbers as text, and waits until they are confirmed.
+    pub async fn fill(&self, broker: &str, destination: &str, numbers: Range<u32>) {
+        let producer = self.producer(broker).await;
+        for number in numbers {
+            producer.send(Message::new(destination, &number.to_string())).await.unwrap();
+        }
+        producer.close().await.unwrap();
+    }
+
+    /// The depth and the messages in flight, over all queues of this name.
+    pub async fn size(&self, name: &str) -> (u64, u64) {
+        let listed = self.client("a").await.queues(name).await.unwrap();
+        assert_eq!(listed.unreachable, [""; 0]);
+        listed.queues.iter().fold((0, 0), |sum, it| (sum.0 + it.depth, sum.1 + it.inflight))
     }
 
     /// Starts a command that talks to this broker.
@@ -172,7 +218,7 @@ impl Network {
 impl Drop for Network {
     fn drop(&mut self) {
         if thread::panicking() {
-            let log = fs::read_to_string(self.folder.path().join("log")).unwrap_or_default();
+            let log = self.log();
             let lines: Vec<_> = log.lines().collect();
             eprintln!(
                 "the end of the log:\n{}",

@@ -67,7 +67,14 @@ pub async fn consume(
     channel: &Channel,
     destination: &str,
 ) -> Result<Call<ConsumeRequest, ConsumeResponse>, Status> {
-    let subscribe = Some(Subscribe { destination: destination.into(), ..Default::default() });
+    subscribe(channel, Subscribe { destination: destination.into(), ..Default::default() }).await
+}
+
+pub async fn subscribe(
+    channel: &Channel,
+    subscribe: Subscribe,
+) -> Result<Call<ConsumeRequest, ConsumeResponse>, Status> {
+    let subscribe = Some(subscribe);
     let (requests, stream) = starting_with(ConsumeRequest { subscribe, ..Default::default() });
     let responses = BrokerClient::new(channel.clone()).consume(stream).await?.into_inner();
     let mut call = Call { requests, responses };

@@ -1,0 +1,225 @@
+//! Consumers of queues and durable subscriptions: shares, pulls, settling and reconnects.
+
+use std::time::Duration;
+
+use serde_json::json;
+use spanmq_client::{Client, Delivery, Event, GapReason, Message, Reason, Subscription};
+
+use crate::harness::{PATIENCE, Proxy, Shape, eventually, gap, message, numbers, take, text};
+
+fn marks(delivery: &Delivery) -> (bool, u32) {
+    (delivery.is_redelivered(), delivery.delivery_count())
+}
+
+#[tokio::test]
+async fn q2_shares_are_fair_wherever_consumers_are() {
+    let network = Shape::chain().start().await;
+    let mut consumers = Vec::new();
+    for broker in ["a", "c", "c"] {
+        consumers.push(network.subscribe(broker, "queue:q").await);
+    }
+    network.fill("a", "queue:q", 0..30).await;
+    for consumer in &mut consumers {
+        take(consumer, 10).await;
+    }
+    assert_eq!(network.size("queue:q").await, (0, 0));
+}
+
+#[tokio::test]
+async fn q3_a_consumer_gets_the_rest_on_another_broker() {
+    let network = Shape::hub_and_spoke().start().await;
+    for (name, durable) in [("queue:q", ""), ("topic:t", "mine")] {
+        let subscription = || Subscription::new(name).durable(durable);
+        let mut first = network.subscribe("c", subscription()).await;
+        network.fill("a", name, 0..200).await;
+        assert_eq!(take(&mut first, 100).await, numbers(0..100));
+        first.close().await.unwrap();
+        network.crash("b").await;
+
+        let mut second = network.subscribe("d", subscription()).await;
+        assert_eq!(take(&mut second, 100).await, numbers(100..200));
+        assert_eq!(network.size(name).await, (0, 0));
+    }
+    assert_eq!(network.counter("duplicates").await, [0; 4]);
+}
+
+#[tokio::test]
+async fn q4_a_clean_close_costs_its_prefetched_messages_nothing() {
+    let rule = json!([{"match": "queue:q", "maxDeliveries": 2}]);
+    let network = Shape::chain().rules(rule).start().await;
+    network.fill("a", "queue:q", 0..150).await;
+    let subscribe = || network.subscribe("c", Subscription::new("queue:q").prefetch(100));
+    for round in 0..10 {
+        let mut consumer = subscribe().await;
+        let first = message(&mut consumer).await;
+        assert_eq!((marks(&first), text(first.clone())), ((false, 1), round.to_string()));
+        first.ack();
+        consumer.close().await.unwrap();
+        assert_eq!(network.size("queue:>").await, (149 - round, 0));
+    }
+
+    let mut consumer = subscribe().await;
+    let seen = message(&mut consumer).await;
+    consumer.close().await.unwrap();
+    assert_eq!(seen.ack().await.unwrap_err().reason(), Reason::Quit);
+    let mut consumer = subscribe().await;
+    for number in 10..150 {
+        let delivery = message(&mut consumer).await;
+        delivery.ack();
+        assert_eq!((marks(&delivery), text(delivery)), ((number == 10, 1), number.to_string()));
+    }
+}
+
+#[tokio::test]
+async fn q6_a_full_queue_and_a_deaf_consumer_hold_up_nothing_else() {
+    let rule = json!([{"match": "queue:full", "maxBytes": "64Ki"}]);
+    let network = Shape::chain().rules(rule).start().await;
+    let (near, far) = (network.client("a").await, network.client("c").await);
+    let _deaf = far.subscribe(Subscription::new("queue:deaf").prefetch(1000)).await.unwrap();
+    let mut steady = far.subscribe("queue:steady").await.unwrap();
+    let producer = near.producer().await.unwrap();
+    for _ in 0..200 {
+        producer.send(Message::new("queue:full", &[0; 1000])).await.unwrap();
+        producer.send(Message::new("queue:deaf", &vec![0; 128 << 10])).await.unwrap();
+    }
+    for number in numbers(0..100) {
+        producer.publish(Message::new("queue:steady", &number)).await.unwrap();
+        assert_eq!(take(&mut steady, 1).await, [number]);
+    }
+    let full = near.queues("queue:full").await.unwrap().queues.remove(0);
+    assert!((1..=64 << 10).contains(&full.bytes), "{full:?}");
+
+    take(&mut far.subscribe("queue:full").await.unwrap(), 200).await;
+    producer.close().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_pull_takes_one_message_and_a_withdrawn_one_takes_none() {
+    let network = Shape::chain().start().await;
+    let mut puller = network.subscribe("c", Subscription::new("queue:q").prefetch(0)).await;
+    assert!(puller.try_receive().await.unwrap().is_none());
+    assert!(puller.receive_within(Duration::from_millis(50)).await.unwrap().is_none());
+    network.fill("a", "queue:q", 0..300).await;
+    eventually((300, 0), async || network.size("queue:q").await).await;
+
+    // Many of these waits end while their message is on its way.
+    let (mut next, mut polls) = (0, 0);
+    while next < 200 {
+        polls += 1;
+        let event = match polls % 8 {
+            0 => puller.try_receive().await.map(|event| Some(event.expect("one is waiting"))),
+            n => puller.receive_within(Duration::from_micros(n * n * 30)).await,
+        };
+        if let Some(Event::Message(delivery)) = event.unwrap() {
+            delivery.ack();
+            assert_eq!((marks(&delivery), text(delivery)), ((false, 1), next.to_string()));
+            next += 1;
+        }
+    }
+    eventually((100, 0), async || network.size("queue:q").await).await;
+}
+
+#[tokio::test]
+async fn each_way_to_settle_does_what_it_says() {
+    let rule = json!([{"match": "queue:q", "ackTimeout": "3s", "redelivery": {"delay": "10ms"}}]);
+    let network = Shape::chain().rules(rule).start().await;
+    network.fill("a", "queue:q", 0..1).await;
+    let mut consumer = network.subscribe("c", "queue:q").await;
+
+    message(&mut consumer).await.release().await.unwrap();
+    let released = message(&mut consumer).await;
+    released.nack().await.unwrap();
+    let nacked = message(&mut consumer).await;
+    let timed_out = message(&mut consumer).await;
+    assert_eq!([&released, &nacked, &timed_out].map(marks), [(false, 1), (true, 2), (true, 3)]);
+    assert_eq!(nacked.ack().await.unwrap_err().reason(), Reason::StaleToken);
+    assert_eq!(consumer.flush().await.unwrap_err().reason(), Reason::StaleToken);
+
+    for _ in 0..8 {
+        timed_out.extend().await.unwrap();
+        assert!(consumer.receive_within(Duration::from_millis(500)).await.unwrap().is_none());
+    }
+    timed_out.ack().await.unwrap();
+    assert_eq!(timed_out.nack().await.unwrap_err().reason(), Reason::StaleToken);
+    assert_eq!(network.size("queue:q").await, (0, 0));
+}
+
+#[tokio::test]
+async fn an_ack_is_confirmed_however_much_waits_unread() {
+    let network = Shape::single().start().await;
+    let producer = network.producer("a").await;
+    for _ in 0..30 {
+        producer.send(Message::new("queue:q", &vec![0; 1 << 20])).await.unwrap();
+    }
+    producer.close().await.unwrap();
+    let mut consumer = network.subscribe("a", "queue:q").await;
+    let first = message(&mut consumer).await;
+    eventually(true, async || network.size("queue:q").await.1 > 17).await;
+    first.ack().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_quick_reconnect_redelivers_nothing_and_repeats_what_had_no_answer() {
+    let network = Shape::chain().start().await;
+    network.fill("a", "queue:q", 0..20).await;
+    let proxy = Proxy::to(network.address("a")).await;
+    let servers = format!("{},{}", proxy.address, network.address("c"));
+    let client = Client::builder(servers).timeout(PATIENCE).connect().await.unwrap();
+    let mut consumer = client.subscribe("queue:q").await.unwrap();
+    let (answered_late, held) = (message(&mut consumer).await, message(&mut consumer).await);
+    eventually((0, 20), async || network.size("queue:q").await).await;
+    held.extend().await.unwrap();
+
+    proxy.mute();
+    let settlement = answered_late.ack();
+    eventually((0, 19), async || network.size("queue:q").await).await;
+    drop(proxy);
+    settlement.await.unwrap();
+    held.ack().await.unwrap();
+    assert_eq!(take(&mut consumer, 18).await, numbers(2..20));
+    assert_eq!(network.size("queue:q").await, (0, 0));
+}
+
+#[tokio::test]
+async fn the_oldest_exclusive_consumer_gets_everything() {
+    let network = Shape::chain().start().await;
+    let exclusive = || Subscription::new("queue:q").exclusive(true);
+    let mut plain = network.subscribe("a", "queue:q").await;
+    let mut active = network.subscribe("c", exclusive()).await;
+    let mut standby = network.subscribe("a", exclusive()).await;
+    network.fill("a", "queue:q", 0..50).await;
+    assert_eq!(take(&mut active, 25).await, numbers(0..25));
+    active.close().await.unwrap();
+    assert_eq!(take(&mut standby, 25).await, numbers(25..50));
+
+    network.crash("b").await;
+    let attached = async || network.json("queue ls").await["queues"][0]["consumers"].take();
+    eventually(json!(2), attached).await;
+    network.fill("a", "queue:q", 50..100).await;
+    assert_eq!(take(&mut standby, 50).await, numbers(50..100));
+    assert!(plain.buffered().is_none());
+}
+
+#[tokio::test]
+async fn a_live_subscriber_can_confirm_and_pull() {
+    let network = Shape::single().start().await;
+    let topic = || Subscription::new("topic:t");
+    let mut confirming = network.subscribe("a", topic().confirm(true).prefetch(1)).await;
+    let mut pulling = network.subscribe("a", topic().prefetch(0)).await;
+    assert!(pulling.try_receive().await.unwrap().is_none());
+    network.fill("a", "topic:t", 0..3).await;
+    assert_eq!(take(&mut pulling, 3).await, numbers(0..3));
+
+    let first = message(&mut confirming).await;
+    first.extend().await.unwrap();
+    assert!(confirming.buffered().is_none());
+    first.nack().await.unwrap();
+    let second = message(&mut confirming).await;
+    assert_eq!(second.body(), b"1");
+
+    network.crash("a").await;
+    assert_eq!(gap(&mut confirming).await, GapReason::Reconnected);
+    second.ack().await.unwrap();
+    network.fill("a", "topic:t", 3..5).await;
+    assert_eq!(take(&mut confirming, 2).await, numbers(3..5));
+}
