@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 use spanmq_api::{Kind, Pattern, Selector, limits::MAX_PREFETCH};
-use spanmq_client::{Consumer, Delivery, Event, Subscription};
+use spanmq_client::{Consumer, Delivery, Event, Reason, Subscription};
 use tokio::time::timeout;
 
 use crate::{
@@ -94,7 +94,14 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         return printed;
     }
     let closed = tokio::select! {
-        closed = consumer.close() => closed.map_err(Failure::from),
+        closed = consumer.close() => match closed {
+            // As at-least-once delivery allows, after a timeout or a long outage.
+            Err(error) if error.reason() == Reason::StaleToken => {
+                note("spanmq: some acknowledgements came too late, and their messages go out again");
+                Ok(())
+            }
+            closed => closed.map_err(Failure::from),
+        },
         () = stop.requested() => Err(Failure::failed("stopped before the broker had confirmed")),
     };
     match printed {

@@ -47,7 +47,7 @@ struct Server {
 }
 
 /// Counts moves from server to server, so that many streams that fail together move only once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Turn(usize);
 
 impl Connection {

@@ -223,3 +223,16 @@ async fn a_live_subscriber_can_confirm_and_pull() {
     network.fill("a", "topic:t", 3..5).await;
     assert_eq!(take(&mut confirming, 2).await, numbers(3..5));
 }
+
+#[tokio::test]
+async fn a_subscribe_that_is_given_up_leaves_no_consumer() {
+    let network = Shape::chain().start().await;
+    let builder = Client::builder(network.address("a")).timeout(Duration::from_millis(500));
+    let client = builder.connect().await.unwrap();
+    let frozen = network.freeze("b");
+    assert_eq!(client.subscribe("queue:q").await.unwrap_err().reason(), Reason::TimedOut);
+    drop(frozen);
+    eventually(json!([]), async || network.json("clients").await["consumers"].take()).await;
+    network.fill("a", "queue:q", 0..1).await;
+    assert_eq!(network.size("queue:q").await, (1, 0));
+}

@@ -85,8 +85,12 @@ async fn read(responses: &mut Responses, shared: &Shared) -> Result<bool, Error>
 
 impl Driver {
     pub async fn open(connection: Arc<Connection>, shared: Arc<Shared>) -> Result<Self, Error> {
-        let (responses, turn) = connection.attempt_in_time(|to| open_call(to, &shared)).await?;
-        Ok(Self { connection, shared, responses: Some(responses), turn })
+        // Made first: only its drop ends the request side of a call that is given up.
+        let mut driver = Self { connection, shared, responses: None, turn: Turn::default() };
+        let open = |channel| open_call(channel, &driver.shared);
+        let (responses, turn) = driver.connection.attempt_in_time(open).await?;
+        (driver.responses, driver.turn) = (Some(responses), turn);
+        Ok(driver)
     }
 
     pub async fn run(mut self, closing: CancellationToken) -> Result<(), Error> {

@@ -66,7 +66,8 @@ impl Shared {
         let last = lock(&self.state).settles.last();
         // Settles are answered in order, and a failure among them is kept.
         let answered = Settlement::new(last, self.timeout).answered().await;
-        lock(&self.state).settles.take_failure().map_or(answered.map(drop), Err)
+        let failure = lock(&self.state).settles.take_failure();
+        answered.and(failure.map_or(Ok(()), Err))
     }
 }
 
@@ -182,9 +183,8 @@ impl Consumer {
     }
 
     fn begin_close(&mut self) {
-        if let Some(unseen) = std::mem::take(&mut self.current).abandon() {
-            self.shared.change(|state| state.put_back(unseen));
-        }
+        let current = std::mem::take(&mut self.current);
+        self.shared.change(|state| current.abandon().map(|unseen| state.put_back(unseen)));
         self.closing.cancel();
     }
 }

@@ -81,7 +81,7 @@ pub(super) struct Settles {
     written: usize,
     last_id: u64,
     ranges: usize,
-    /// The first acknowledgement that failed since the application last asked.
+    /// The last acknowledgement that failed since the application last asked.
     failure: Option<Error>,
 }
 
@@ -155,7 +155,7 @@ impl Settles {
         let Some(Unanswered { settle, decide, .. }) = self.unanswered.pop_front() else { return };
         self.ranges -= settle.ranges.len();
         if let (Err(error), Action::Ack) = (&outcome, settle.action()) {
-            self.failure.get_or_insert_with(|| error.clone());
+            self.failure = Some(error.clone());
         }
         let _ = decide.send(outcome);
     }
