@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use futures::FutureExt;
 use serde_json::json;
 use spanmq_client::{Client, Delivery, Event, GapReason, Message, Reason, Subscription};
+use tokio::task::yield_now;
 
 use crate::harness::{PATIENCE, Proxy, Shape, eventually, gap, message, numbers, take, text};
 
@@ -102,21 +104,22 @@ async fn a_pull_takes_one_message_and_a_withdrawn_one_takes_none() {
     network.fill("a", "queue:q", 0..300).await;
     eventually((300, 0), async || network.size("queue:q").await).await;
 
-    // Many of these waits end while their message is on its way.
-    let (mut next, mut polls) = (0, 0);
-    while next < 200 {
-        polls += 1;
-        let event = match polls % 8 {
-            0 => puller.try_receive().await.map(|event| Some(event.expect("one is waiting"))),
-            n => puller.receive_within(Duration::from_micros(n * n * 30)).await,
-        };
-        if let Some(Event::Message(delivery)) = event.unwrap() {
-            delivery.ack();
-            assert_eq!((marks(&delivery), text(delivery)), ((false, 1), next.to_string()));
-            next += 1;
+    for number in 0..10 {
+        // It is given up before its pull is written, while the message is on its way, or after.
+        let mut receive = Box::pin(puller.receive());
+        assert!((&mut receive).now_or_never().is_none());
+        for _ in 0..number {
+            yield_now().await;
         }
+        std::thread::sleep(Duration::from_millis(50));
+        drop(receive);
+        eventually((300 - number, 0), async || network.size("queue:q").await).await;
+        let Some(Event::Message(delivery)) = puller.try_receive().await.unwrap() else {
+            panic!("a message is waiting");
+        };
+        delivery.ack().await.unwrap();
+        assert_eq!((marks(&delivery), text(delivery)), ((false, 1), number.to_string()));
     }
-    eventually((100, 0), async || network.size("queue:q").await).await;
 }
 
 #[tokio::test]
