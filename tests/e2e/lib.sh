@@ -73,6 +73,12 @@ names() {
   k get "$1" -l "spanmq.io/network=$2" -o json | jq -r '[.items[].metadata.name] | sort | join(" ")'
 }
 
+# pods_behind SERVICE
+pods_behind() {
+  k get endpointslices -l "kubernetes.io/service-name=$1" -o json |
+    jq -r '[.items[].endpoints[]?.targetRef.name] | sort | join(" ")'
+}
+
 # lives POD...: changes if any of the pods is replaced, or its container restarts.
 lives() {
   k get pod "$@" -o json | jq -c '[.items[] | .metadata.uid, .status.containerStatuses[].restartCount]'

@@ -177,8 +177,7 @@ broker_pod_deleted() {
 }
 
 stored_messages() {
-  local behind='[.items[].endpoints[]?.targetRef.name] | sort | join(" ")' before
-  pods_behind() { k get endpointslices -l "kubernetes.io/service-name=$1" -o json | jq -r "$behind"; }
+  local before
 
   # A queue outlives its pod.
   seq 1000 | in_pod demo-spanmq-a pub queue:kept >/dev/null
