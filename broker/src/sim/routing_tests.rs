@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use spanmq_api::{
     internal::v1::{Lane, Packet, PacketKind, Plan, Target},
-    v1::{ConsumeRequest, GapReason, Options, Pull, Settle, Subscribe},
+    v1::{ConsumeRequest, GapReason, Message, Options, ProduceRequest, Pull, Settle, Subscribe},
 };
 
 use super::{checker, plan, producer::Producer, subscriber::Subscriber, world::World};
@@ -247,6 +247,26 @@ fn a_broker_out_of_reach_is_waited_for_and_then_left_out_with_a_gap() {
     run(&mut world, 2_500, &mut producer, &mut [&mut cut_off]);
     assert_eq!(cut_off.gaps(), [GapReason::Network]);
     checker::check_no_silent_loss(&cut_off, &producer);
+}
+
+#[test]
+fn a_broker_stops_resending_for_a_stub_after_an_hour() {
+    let mut world = hub_and_spoke();
+    world.crash(2);
+    let client = world
+        .connect(1, |client| Input::ProducerConnected { client, address: String::new() })
+        .unwrap();
+    let messages = vec![Message { destination: "queue:a".into(), ..Message::default() }];
+    let request = Box::new(ProduceRequest { messages, ..ProduceRequest::default() });
+    world.send(client, Input::Produce { client, request });
+    let mut after = |minutes: u64| {
+        world.now += minutes * 60_000;
+        world.pass(100, |_| {});
+        world.receive(client)
+    };
+    assert!(after(59).is_empty());
+    let [Effect::Produced { response, .. }] = &after(1)[..] else { panic!("no outcome") };
+    assert_eq!(response.outcomes[0].refusal.as_ref().unwrap().reason, "OUTCOME_UNKNOWN");
 }
 
 #[test]

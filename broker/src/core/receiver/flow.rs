@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use spanmq_api::{
-    Destination, Kind,
+    Destination, Error, Kind, Reason,
     internal::v1::{Append, Appended, Lane, Publication, Withdraw, envelope::Body},
     v1::Refusal,
 };
@@ -14,6 +14,8 @@ use crate::core::{BrokerId, ClientId, context::Context, network::Cargo, publicat
 /// How much of one series may be at its home unconfirmed.
 pub const WINDOW_BYTES: usize = 1 << 20;
 const RETRY_MS: u64 = 50;
+/// A home remembers a series for longer than this, so a resend is never stored twice.
+const GIVE_UP_MS: u64 = 3_600_000;
 
 pub struct Chunk {
     pub publication: Publication,
@@ -153,7 +155,7 @@ impl Flow {
 
     /// Moves one chunk on, if it can.
     pub fn step(&mut self, cx: &mut Context) -> Step {
-        if let Some(settled) = self.refuse_follower() {
+        if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(cx.now())) {
             return Step::Settled(settled);
         }
         let own_floor = self.chunks.front().map_or(0, |front| front.publication.first_sequence);
@@ -198,6 +200,16 @@ impl Flow {
         }
         *below = front.end();
         let refusal = Some(refusal.clone());
+        Some(Settled { chunk: self.pop()?, refusal })
+    }
+
+    fn give_up(&mut self, now: u64) -> Option<Settled> {
+        let front = self.chunks.front().filter(|_| self.sent == 0)?;
+        if now < front.publication.published_at_ms + GIVE_UP_MS {
+            return None;
+        }
+        let message = format!("{} did not answer for an hour", self.destination);
+        let refusal = Some(Error::new(Reason::OutcomeUnknown, message).into());
         Some(Settled { chunk: self.pop()?, refusal })
     }
 
