@@ -27,13 +27,13 @@ where
     Ok(client.call(|channel| call(AdminClient::new(channel))).await?)
 }
 
-/// Fails unless the person at the terminal says yes.
+/// Fails unless the answer on stdin is yes.
 pub async fn confirm(question: impl Display) -> Result<(), Failure> {
     note(format_args!("{question} [y/N]"));
     let answer = BufReader::new(tokio::io::stdin()).lines().next_line().await?;
     match answer.unwrap_or_default().trim().to_lowercase().as_str() {
         "y" | "yes" => Ok(()),
-        _ => Err(Failure::failed("nothing was changed")),
+        _ => Err(Failure::failed("nothing was changed; --yes skips the question")),
     }
 }
 

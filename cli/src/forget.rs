@@ -1,9 +1,6 @@
 //! `spanmq forget`.
 
-use std::{
-    io::{self, IsTerminal},
-    time::Duration,
-};
+use std::time::Duration;
 
 use serde_json::json;
 use spanmq_api::v1::{ForgetBrokerRequest, admin_client::AdminClient};
@@ -42,9 +39,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 }
 
 async fn confirm(broker: &str) -> Result<(), Failure> {
-    if !io::stdin().is_terminal() {
-        return Err(Failure::usage("there is no terminal to ask on: accept the loss with --yes"));
-    }
     admin::confirm(format_args!(
         "What broker {broker} has lost stays lost, and an older copy delivers again what was \
          acknowledged since. Accept that?"

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 use spanmq_api::{Kind, Pattern, Selector, limits::MAX_PREFETCH};
-use spanmq_client::{Consumer, Delivery, Event, Reason, Subscription};
+use spanmq_client::{Client, Consumer, Delivery, Event, Reason, Subscription};
 use tokio::time::timeout;
 
 use crate::{
@@ -19,6 +19,10 @@ use crate::{
 
 /// How long a stuck reader can delay the exit, or a stuck broker that owes no confirmation.
 const PARTING: Duration = Duration::from_secs(2);
+/// The least that `--timeout` leaves for subscribing: a round trip to a home, or the wait for a
+/// broker that has just died.
+const TO_REACH_HOME: Duration = Duration::from_secs(2);
+const TO_REACH_ALL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,6 +58,24 @@ pub struct Args {
 }
 
 impl Args {
+    async fn subscribe(&self, client: &Client, is_stored: bool) -> Result<Consumer, Failure> {
+        let (least, awaited) = match is_stored {
+            true => (TO_REACH_HOME, "its home"),
+            false => (TO_REACH_ALL, "another broker"),
+        };
+        let limit =
+            self.timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.clamp(least, DEFAULT_TIMEOUT));
+        match timeout(limit, client.subscribe(self.subscription(is_stored))).await {
+            Ok(Err(error)) if error.reason() != Reason::TimedOut => Err(error.into()),
+            Ok(Ok(consumer)) => Ok(consumer),
+            _ => Err(Failure::timed_out(format!(
+                "not subscribed to {} in {}: the server or {awaited} does not answer",
+                self.destination,
+                humantime::format_duration(limit)
+            ))),
+        }
+    }
+
     fn subscription(&self, is_stored: bool) -> Subscription {
         // Held messages count against the prefetch, so the default one would stop it at 32.
         let all = self.count.and_then(|count| count.try_into().ok()).unwrap_or(MAX_PREFETCH);
@@ -78,7 +100,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         return Err(Failure::usage("--exclusive needs a queue or --durable"));
     }
     let client = args.connection.client("sub", DEFAULT_TIMEOUT).await?;
-    let mut consumer = client.subscribe(args.subscription(is_stored)).await?;
+    let mut consumer = args.subscribe(&client, is_stored).await?;
     let mut stop = Stop::listen()?;
     note("ready");
 

@@ -25,7 +25,17 @@ pub(crate) struct Requester {
 #[derive(Debug, Default)]
 struct Waiting {
     by_correlation_id: HashMap<String, oneshot::Sender<Delivery>>,
+    requests_made: u64,
     ended: Option<Error>,
+}
+
+impl Waiting {
+    /// A reply with no correlation ID is unambiguous only while there has been one request.
+    fn take(&mut self, correlation_id: Option<String>) -> Option<oneshot::Sender<Delivery>> {
+        let only = || self.by_correlation_id.keys().next().filter(|_| self.requests_made == 1);
+        let id = correlation_id.or_else(|| only().cloned())?;
+        self.by_correlation_id.remove(&id)
+    }
 }
 
 /// Forgets a request, however its call ends.
@@ -57,6 +67,7 @@ impl Requester {
             if let Some(error) = &waiting.ended {
                 return Err(error.clone());
             }
+            waiting.requests_made += 1;
             waiting.by_correlation_id.insert(place.1.clone(), sender);
         }
         let message = message.reply_to(&self.address).correlation_id(&place.1);
@@ -81,8 +92,7 @@ async fn listen(mut replies: Consumer, waiting: Arc<Mutex<Waiting>>) {
     loop {
         match replies.receive().await {
             Ok(Event::Message(reply)) => {
-                let id = reply.correlation_id().unwrap_or_default();
-                if let Some(caller) = lock(&waiting).by_correlation_id.remove(&id) {
+                if let Some(caller) = lock(&waiting).take(reply.correlation_id()) {
                     let _ = caller.send(reply);
                 }
             }

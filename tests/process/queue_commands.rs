@@ -91,6 +91,17 @@ async fn queue_lists_redrives_purges_and_deletes() {
 }
 
 #[tokio::test]
+async fn sub_keeps_to_its_timeout_while_the_home_is_stopped() {
+    let network = Shape::hub_and_spoke().start().await;
+    let _stopped = network.freeze("b");
+    let exit = network.spanmq("a", "sub queue:q --count 1 --timeout 500ms").exit().await;
+    exit.assert_failed(
+        3,
+        "not subscribed to queue:q in 2s: the server or its home does not answer",
+    );
+}
+
+#[tokio::test]
 async fn request_prints_the_reply_or_times_out() {
     let network = Shape::chain().start().await;
     let asker = network.spanmq("c", "request queue:q ping");
@@ -101,6 +112,13 @@ async fn request_prints_the_reply_or_times_out() {
         network.spanmq("a", &reply).exit().await.text();
     }
     assert_eq!(asker.exit().await.text(), "pong\n");
+
+    let asker = network.spanmq("c", "request queue:q ping");
+    let request = network.json("sub queue:q --count 1").await;
+    let uncorrelated = format!("pub {} plain", request["replyTo"].as_str().unwrap());
+    network.spanmq("a", &uncorrelated).exit().await.text();
+    assert_eq!(asker.exit().await.text(), "plain\n");
+
     let unanswered = network.spanmq("c", "request queue:q ping --timeout 1s").exit().await;
     unanswered.assert_failed(3, "no reply from queue:q in 1s");
 }

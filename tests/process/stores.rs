@@ -78,11 +78,11 @@ async fn s4_an_emptied_broker_routes_but_serves_nothing_until_it_is_forgotten() 
     project.run("a", "pub queue:c through").await;
     assert_eq!(project.run("a", "sub queue:c --count 1").await, "through\n");
 
-    project.spanmq("a", "forget b").given("y\n").await.assert_failed(2, "--yes");
+    project.spanmq("a", "forget b").given("").await.assert_failed(1, "--yes");
     crash(&project, &mut dev).await;
     assert_lost(&project).await;
 
-    project.run("c", "forget b --yes").await;
+    project.spanmq("c", "forget b").given("y\n").await.text();
     for queue in ["queue:b", "queue:c"] {
         project.run("b", &format!("pub {queue} new")).await;
         assert_eq!(project.run("a", &format!("sub {queue} --count 1")).await, "new\n");
