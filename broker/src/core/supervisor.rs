@@ -246,6 +246,11 @@ impl Supervisor {
         self.receiver.get().room(client)
     }
 
+    /// The room of a stream that holds nothing. It shrinks while memory is short.
+    pub fn stream_window(&self) -> usize {
+        self.receiver.get().stream_window()
+    }
+
     pub fn wiring(&self) -> &Wiring {
         self.cx.wiring()
     }

@@ -14,7 +14,8 @@ use super::{Call, Client, Output, Relay, Reply, Timer, send};
 use crate::home::{Lease, parse_selector, stored_name};
 
 /// What the calls that wait for a home may take in all, each counting as at least `CALL_BYTES`.
-const MAX_CALLS_BYTES: usize = 256 << 20;
+/// It is well under the backlog at which a lane resets.
+const MAX_CALLS_BYTES: usize = 128 << 20;
 const CALL_BYTES: usize = 1 << 10;
 /// No call is resent for longer, as homes remember commits only for so long.
 const MAX_CALL_MS: u64 = 3_600_000;

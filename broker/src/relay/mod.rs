@@ -21,6 +21,7 @@ use spanmq_api::{
     },
 };
 
+pub use self::streams::check_tokens;
 use crate::home::{Deadlines, Policy};
 
 /// Where a relay's effects go.

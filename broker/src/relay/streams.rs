@@ -8,7 +8,7 @@ use spanmq_api::{
     limits::{DEFAULT_PREFETCH, MAX_PREFETCH},
     v1::{
         Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Drained, Pull, Quit,
-        ReceiveRequest, Settle, Subscribe, Subscribed,
+        ReceiveRequest, Settle, Subscribe, Subscribed, TokenRange,
     },
 };
 
@@ -21,6 +21,8 @@ use crate::home::{batch_cost, check_label, parse_selector, stored_name};
 
 const MAX_CONSUMERS: usize = 200_000;
 const MAX_RANGES: usize = 2 * MAX_PREFETCH as usize;
+/// Bounds the work of one request, whose ranges may overlap.
+const MAX_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
 /// What a response without deliveries counts as.
 const NOTICE_BYTES: u64 = 256;
 const REDECLARE_MS: u64 = 200;
@@ -33,6 +35,13 @@ fn invalid(message: &str) -> Error {
 
 fn over_limit(what: &str, limit: usize) -> Error {
     Error::new(Reason::LimitReached, format!("the limit of {limit} {what} is reached"))
+}
+
+pub fn check_tokens(ranges: &[TokenRange]) -> Result<(), Error> {
+    match ranges.iter().map(|range| u64::from(range.count)).sum::<u64>() {
+        0..=MAX_TOKENS => Ok(()),
+        _ => Err(over_limit("tokens in one settle", MAX_TOKENS as usize)),
+    }
 }
 
 impl Relay {
@@ -69,6 +78,7 @@ impl Relay {
             Action::try_from(settle.action)
                 .map_err(|_| invalid("the settle's action is unknown"))?;
             settle.ranges.extend(parse_tokens(&settle.tokens)?);
+            check_tokens(&settle.ranges)?;
             if consumer.unanswered_ranges + settle.ranges.len() > 2 * MAX_RANGES {
                 return Err(over_limit("unanswered settlements", MAX_RANGES));
             }
@@ -105,6 +115,12 @@ impl Relay {
         if subscribe.held.len() > MAX_RANGES {
             return Err(over_limit("held ranges", MAX_RANGES));
         }
+        // No consumer holds this many, so the rest can only be stale.
+        let mut tokens = 0;
+        subscribe.held.retain(|range| {
+            tokens += u64::from(range.count);
+            tokens <= MAX_TOKENS
+        });
         let home = self.policy.home_of_all(&pattern)?;
         if subscribe.consumer_id.is_empty() {
             (subscribe.consumer_id, subscribe.generation) = (self.made_up_name(), 0);

@@ -6,7 +6,7 @@ use bytes::BytesMut;
 use spanmq_api::{
     Destination, Error, Reason,
     internal::v1::Transaction,
-    limits::{MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
+    limits::{MAX_FRAME_BYTES, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
 };
@@ -14,6 +14,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Relay, calls::parse_tokens};
 use crate::home::check_label;
+
+const ENVELOPE_BYTES: usize = 1 << 10;
 
 fn too_large(what: &str, limit: usize) -> Error {
     Error::new(Reason::TransactionTooLarge, format!("a commit has at most {limit} {what}"))
@@ -73,6 +75,10 @@ impl Relay {
             ..DeliveryBatch::default()
         });
         let transaction = Transaction { batches: batches.collect(), id, acknowledged };
+        // Names and framing count too, or the channel would reset at every resend of it.
+        if prost::Message::encoded_len(&transaction) + ENVELOPE_BYTES > MAX_FRAME_BYTES {
+            return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
+        }
         Ok((home.unwrap_or(self.policy.me), transaction, CommitResponse { ids }))
     }
 }

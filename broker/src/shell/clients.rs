@@ -1,15 +1,18 @@
 //! Where each open stream's responses go.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use prost::Message;
 use spanmq_api::{
-    Error,
+    Error, Reason,
     v1::{ConsumeResponse, ProduceResponse},
 };
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::handle::{Command, Handle, unavailable};
-use crate::core::{Actor, ClientId, Effect, Input, Reply, Supervisor};
+use crate::{
+    core::{Actor, ClientId, Effect, Input, Reply, Supervisor},
+    relay::Call,
+};
 
 /// Unbounded in type only: a producer's gate and a consumer's undrained bytes bound them.
 pub type Responses<T> = mpsc::UnboundedSender<Result<T, Error>>;
@@ -80,51 +83,78 @@ impl Drop for Presence {
 pub async fn call(handle: &Handle, input: impl FnOnce(ClientId) -> Input) -> Result<Reply, Error> {
     let presence = Presence::new(handle);
     let (client, (asker, reply)) = (presence.client, oneshot::channel());
-    handle.send(Command::Open { client, outlet: Outlet::Asker(asker), input: input(client) }).await;
-    reply.await.unwrap_or_else(|_| Err(unavailable("the broker is stopping")))
+    let input = input(client);
+    let once = matches!(&input, Input::Call { call, .. }
+        if matches!(**call, Call::PurgeQueue(_) | Call::RedriveQueue(_) | Call::DeleteQueue(_)));
+    handle.send(Command::Open { client, outlet: Outlet::Asker(asker), input, once }).await;
+    reply.await.unwrap_or_else(|_| Err(cut_short("the broker is stopping", once)))
+}
+
+/// `UNAVAILABLE` asks for a repeat, so a call that may have had its one effect never gets it.
+pub fn cut_short(why: &str, once: bool) -> Error {
+    match once {
+        true => {
+            Error::new(Reason::OutcomeUnknown, format!("{why}; the call may have taken effect"))
+        }
+        false => unavailable(why),
+    }
 }
 
 #[derive(Default)]
-pub struct Clients(HashMap<ClientId, Outlet>);
+pub struct Clients {
+    outlets: HashMap<ClientId, Outlet>,
+    /// Calls that are not safe to repeat.
+    once: HashSet<ClientId>,
+    stream_window: usize,
+}
 
 impl Clients {
-    pub fn open(&mut self, client: ClientId, outlet: Outlet) {
-        self.0.insert(client, outlet);
+    pub fn open(&mut self, client: ClientId, outlet: Outlet, once: bool) {
+        self.once.extend(once.then_some(client));
+        self.outlets.insert(client, outlet);
     }
 
     pub fn remove(&mut self, client: ClientId) {
-        self.0.remove(&client);
+        self.once.remove(&client);
+        self.outlets.remove(&client);
     }
 
     /// The core has taken in a request of this size.
     pub fn produced(&self, core: &Supervisor, client: ClientId, bytes: usize) {
-        if let Some(Outlet::Producer { gate, .. }) = self.0.get(&client) {
+        if let Some(Outlet::Producer { gate, .. }) = self.outlets.get(&client) {
             let room = core.producer_room(client);
             Gate::update(gate, |gate| *gate = Gate { room, waiting: gate.waiting - bytes });
+        }
+    }
+
+    /// When memory is no longer short, opens the gates that no request or outcome would.
+    pub fn follow_window(&mut self, core: &Supervisor) {
+        if std::mem::replace(&mut self.stream_window, core.stream_window()) < self.stream_window {
+            self.outlets.keys().for_each(|client| self.produced(core, *client, 0));
         }
     }
 
     pub fn carry_out(&mut self, core: &Supervisor, effect: Effect) {
         match effect {
             Effect::Produced { client, response } => {
-                if let Some(Outlet::Producer { responses, gate }) = self.0.get(&client) {
+                if let Some(Outlet::Producer { responses, gate }) = self.outlets.get(&client) {
                     let (room, bytes) = (core.producer_room(client), response.encoded_len());
                     Gate::update(gate, |gate| *gate = Gate { room, waiting: gate.waiting + bytes });
                     let _ = responses.send(Ok(response));
                 }
             }
             Effect::Consumed { client, response, cost } => {
-                if let Some(Outlet::Consumer(responses)) = self.0.get(&client) {
+                if let Some(Outlet::Consumer(responses)) = self.outlets.get(&client) {
                     let _ = responses.send(Ok((*response, cost)));
                 }
             }
             Effect::Answered { client, reply } => {
-                if let Some(Outlet::Asker(asker)) = self.0.remove(&client) {
+                if let Some(Outlet::Asker(asker)) = self.outlets.remove(&client) {
                     let _ = asker.send(Ok(reply));
                 }
             }
             Effect::Close { client, error } => {
-                if let (Some(outlet), Some(error)) = (self.0.remove(&client), error) {
+                if let (Some(outlet), Some(error)) = (self.outlets.remove(&client), error) {
                     outlet.fail(error);
                 }
             }
@@ -138,12 +168,31 @@ impl Clients {
         }
     }
 
-    /// Tells the chosen clients to try again, and returns them.
+    /// Sends the chosen clients away, and returns them.
     pub fn dismiss(&mut self, why: &str, chosen: impl Fn(&Outlet) -> bool) -> Vec<ClientId> {
-        let dismissed = self.0.extract_if(|_, outlet| chosen(outlet)).map(|(client, outlet)| {
-            outlet.fail(unavailable(why));
-            client
-        });
+        let dismissed =
+            self.outlets.extract_if(|_, outlet| chosen(outlet)).map(|(client, outlet)| {
+                outlet.fail(cut_short(why, self.once.contains(&client)));
+                client
+            });
         dismissed.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_call_that_is_safe_to_repeat_is_told_to_try_again() {
+        let mut clients = Clients::default();
+        let replies = [false, true].map(|once| {
+            let (asker, reply) = oneshot::channel();
+            clients.open(once.into(), Outlet::Asker(asker), once);
+            reply
+        });
+        clients.dismiss("stopping", |_| true);
+        let reasons = replies.map(|mut reply| reply.try_recv().unwrap().unwrap_err().reason());
+        assert_eq!(reasons, [Reason::Unavailable, Reason::OutcomeUnknown]);
     }
 }

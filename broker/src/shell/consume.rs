@@ -22,7 +22,7 @@ use super::{
     handle::{Command, Handle},
     unpack::unpack,
 };
-use crate::core::{ClientId, Input, UNDRAINED_BYTES};
+use crate::core::{Input, UNDRAINED_BYTES};
 
 /// Unpacking makes small messages much larger, so one response may become several of this size.
 const UNPACKED_BYTES: usize = 256 << 10;
@@ -35,7 +35,8 @@ struct Format {
 }
 
 struct Writer {
-    presence: Presence,
+    /// The reader holds it too, so that the core hears of a client's end after all its requests.
+    presence: Arc<Presence>,
     _reader: AbortOnDropHandle<()>,
     format: Arc<OnceLock<Format>>,
     outgoing: mpsc::UnboundedReceiver<Result<(ConsumeResponse, u64), Error>>,
@@ -48,10 +49,9 @@ pub fn serve(
     address: String,
     requests: Streaming<ConsumeRequest>,
 ) -> impl Stream<Item = Result<ConsumeResponse, Error>> + Send + 'static {
-    let (presence, format) = (Presence::new(handle), Arc::new(OnceLock::new()));
+    let (presence, format) = (Arc::new(Presence::new(handle)), Arc::new(OnceLock::new()));
     let (responses, outgoing) = mpsc::unbounded_channel();
-    let reader =
-        read(handle.clone(), presence.client, address, requests, responses, format.clone());
+    let reader = read(presence.clone(), address, requests, responses, format.clone());
     let writer = Writer {
         presence,
         _reader: AbortOnDropHandle::new(tokio::spawn(reader)),
@@ -64,13 +64,13 @@ pub fn serve(
 }
 
 async fn read(
-    handle: Handle,
-    client: ClientId,
+    presence: Arc<Presence>,
     address: String,
     mut requests: Streaming<ConsumeRequest>,
     responses: Responses<(ConsumeResponse, u64)>,
     format: Arc<OnceLock<Format>>,
 ) {
+    let (handle, client) = (&presence.handle, presence.client);
     let mut request = match requests.message().await {
         Ok(request) => request.unwrap_or_default(),
         Err(status) => return drop(responses.send(Err(unreadable(&status)))),
@@ -84,7 +84,9 @@ async fn read(
     let _ = format.set(Format { packed: subscribe.packed, max_response_bytes });
     let failures = responses.downgrade();
     let input = Input::ConsumerConnected { client, address, subscribe: subscribe.into() };
-    handle.send(Command::Open { client, outlet: Outlet::Consumer(responses), input }).await;
+    handle
+        .send(Command::Open { client, outlet: Outlet::Consumer(responses), input, once: false })
+        .await;
     loop {
         if request != ConsumeRequest::default() {
             handle.send(Command::Input(Input::Consume { client, request: request.into() })).await;

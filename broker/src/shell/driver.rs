@@ -188,8 +188,8 @@ impl Driver {
             Command::Open { outlet, .. } if self.phase != Phase::Serving => {
                 outlet.fail(unavailable("the broker is stopping"));
             }
-            Command::Open { client, outlet, input } => {
-                self.clients.open(client, outlet);
+            Command::Open { client, outlet, input, once } => {
+                self.clients.open(client, outlet, once);
                 self.feed(input, now)?;
             }
             Command::Produce { client, bytes, input } => {
@@ -240,6 +240,7 @@ impl Driver {
         }
         core.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
         core.take_effects().into_iter().for_each(|effect| self.clients.carry_out(core, effect));
+        self.clients.follow_window(core);
         if now < self.status_due {
             return Ok(core.next_deadline().min(self.status_due));
         }

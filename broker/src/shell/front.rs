@@ -107,7 +107,7 @@ impl Broker for Front {
         request: Request<Streaming<v1::ProduceRequest>>,
     ) -> Answer<Self::ProduceStream> {
         let seat = self.seat(&request)?;
-        let responses = produce::serve(&self.handle, seat.address(), request.into_inner());
+        let responses = produce::serve(&self.handle, seat.address(), false, request.into_inner());
         Ok(seat.hold(responses))
     }
 

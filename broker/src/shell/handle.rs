@@ -17,10 +17,12 @@ const WAITING_REQUESTS: usize = 256;
 
 pub enum Command {
     Input(Input),
-    /// The first input of a client, and where its responses go.
+    /// The first input of a client, and where its responses go. `once` marks a call that is not
+    /// safe to repeat.
     Open {
         client: ClientId,
         outlet: Outlet,
+        once: bool,
         input: Input,
     },
     /// A request of this size has passed its stream's gate.

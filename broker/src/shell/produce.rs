@@ -14,18 +14,20 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::{
-    clients::{Gate, Outlet, Presence},
+    clients::{Gate, Outlet, Presence, cut_short},
     front::unreadable,
-    handle::{Command, Handle, unavailable},
+    handle::{Command, Handle},
 };
 use crate::core::{ClientId, Input};
 
 /// Requests that are already waiting are joined, up to this.
 const JOINED_BYTES: usize = 128 << 10;
 
+/// `once` is for a unary call, whose caller could not repeat it safely.
 pub fn serve(
     handle: &Handle,
     address: String,
+    once: bool,
     requests: impl Stream<Item = Result<ProduceRequest, Status>> + Send + 'static,
 ) -> impl Stream<Item = Result<ProduceResponse, Error>> + Send + 'static {
     let presence = Presence::new(handle);
@@ -34,7 +36,7 @@ pub fn serve(
     let gate = watch::Sender::new(Gate { room: 1, waiting: 0 });
     let outlet = Outlet::Producer { responses, gate: gate.clone() };
     let input = Input::ProducerConnected { client, address };
-    handle.notify(Command::Open { client, outlet, input });
+    handle.notify(Command::Open { client, outlet, input, once });
     let reader = tokio::spawn(read(handle.clone(), client, requests, gate.clone()));
     let held = (presence, AbortOnDropHandle::new(reader));
     UnboundedReceiverStream::new(outgoing).inspect(move |response| {
@@ -86,9 +88,9 @@ fn is_plain(request: &ProduceRequest) -> bool {
 /// A stream of one message. Returns its ID.
 pub async fn publish(handle: &Handle, address: String, message: Message) -> Result<String, Error> {
     let request = ProduceRequest { messages: vec![message], ..ProduceRequest::default() };
-    let mut responses = pin!(serve(handle, address, stream::iter([Ok(request)])));
+    let mut responses = pin!(serve(handle, address, true, stream::iter([Ok(request)])));
     let outcome =
         responses.next().await.transpose()?.and_then(|mut response| response.outcomes.pop());
-    let outcome = outcome.ok_or_else(|| unavailable("the call was ended before its outcome"))?;
+    let outcome = outcome.ok_or_else(|| cut_short("the broker ended the call", true))?;
     outcome.refusal.map_or(Ok(outcome.id), |refusal| Err(refusal.into()))
 }

@@ -3,12 +3,19 @@
 use std::collections::BTreeSet;
 
 use spanmq_api::{
+    Reason,
     internal::v1::{Lane, Packet, PacketKind, Plan, Target},
-    v1::{ConsumeRequest, GapReason, Message, Options, ProduceRequest, Pull, Settle, Subscribe},
+    v1::{
+        CommitRequest, ConsumeRequest, GapReason, Message, Options, ProduceRequest, Pull, Settle,
+        Subscribe, TokenRange,
+    },
 };
 
 use super::{checker, plan, producer::Producer, subscriber::Subscriber, world::World};
-use crate::core::{BrokerId, Effect, Input, Question, Reply};
+use crate::{
+    core::{BrokerId, Effect, Input, Question, Reply},
+    relay::Call,
+};
 
 const HUB_AND_SPOKE: [(BrokerId, BrokerId); 3] = [(1, 2), (3, 2), (4, 2)];
 
@@ -267,6 +274,38 @@ fn a_broker_stops_resending_for_a_stub_after_an_hour() {
     assert!(after(59).is_empty());
     let [Effect::Produced { response, .. }] = &after(1)[..] else { panic!("no outcome") };
     assert_eq!(response.outcomes[0].refusal.as_ref().unwrap().reason, "OUTCOME_UNKNOWN");
+}
+
+#[test]
+fn a_settle_of_endless_ranges_is_refused() {
+    let mut world = hub_and_spoke();
+    for destination in ["topic:a", "queue:a"] {
+        let mut consumer = Subscriber::live(&mut world, 1, destination);
+        let ranges = vec![TokenRange { count: 65_536, ..TokenRange::default() }; 17];
+        let settle = Some(Settle { ranges, ..Settle::default() });
+        consumer.request(&mut world, ConsumeRequest { settle, ..ConsumeRequest::default() });
+        assert!(!consumer.poll(&mut world).is_connected(), "{destination}");
+    }
+}
+
+#[test]
+fn a_commit_that_no_channel_could_carry_is_refused() {
+    let mut world = hub_and_spoke();
+    let body = bytes::Bytes::from(vec![0; 6_710]);
+    let message = |n| Message {
+        destination: format!("queue:{n:0250}"),
+        body: body.clone(),
+        ..Message::default()
+    };
+    let commit =
+        CommitRequest { messages: (0..10_000).map(message).collect(), ..CommitRequest::default() };
+    let call = Box::new(Call::Commit(commit));
+    let client =
+        world.connect(1, |client| Input::Call { client, call, deadline: u64::MAX }).unwrap();
+    let [Effect::Close { error: Some(error), .. }] = &world.receive(client)[..] else {
+        panic!("it was sent")
+    };
+    assert_eq!(error.reason(), Reason::TransactionTooLarge);
 }
 
 #[test]

@@ -23,6 +23,8 @@ pub struct Chunk {
     floor: Option<u64>,
     /// Set if the broker numbered it: outcomes then name its messages by their place in the stream.
     pub first_index: Option<u64>,
+    /// What the chunk itself takes, which is most of the cost of a tiny message.
+    overhead_bytes: usize,
 }
 
 /// Who numbers the messages.
@@ -39,13 +41,13 @@ impl Chunk {
 
     /// What holding this costs, with the outcomes that it will need. A split changes no sum.
     pub fn cost(&self) -> usize {
-        self.publication.packed.len() + 16 * self.publication.count as usize
+        self.publication.packed.len() + 16 * self.publication.count as usize + self.overhead_bytes
     }
 
     fn split_to(&mut self, sequence: u64) -> Self {
         let count = (sequence - self.publication.first_sequence) as u32;
         let publication = publication::split_to(&mut self.publication, count);
-        let front = Self { publication, ..*self };
+        let front = Self { publication, overhead_bytes: 0, ..*self };
         self.first_index = self.first_index.map(|index| index + u64::from(count));
         front
     }
@@ -139,14 +141,11 @@ impl Flow {
             published_at_ms: now,
             packed: run.packed,
         };
-        let chunk = match numbering {
-            Numbering::Producer { floor } => {
-                Chunk { publication, floor: Some(floor), first_index: None }
-            }
-            Numbering::Broker { first_index } => {
-                Chunk { publication, floor: None, first_index: Some(first_index) }
-            }
+        let (floor, first_index) = match numbering {
+            Numbering::Producer { floor } => (Some(floor), None),
+            Numbering::Broker { first_index } => (None, Some(first_index)),
         };
+        let chunk = Chunk { publication, floor, first_index, overhead_bytes: size_of::<Chunk>() };
         let cost = chunk.cost();
         self.next_sequence = chunk.end();
         self.chunks.push_back(chunk);

@@ -326,9 +326,12 @@ impl Receiver {
 
     /// How many more bytes may be read from a producer's stream.
     pub fn room(&self, client: ClientId) -> usize {
+        self.stream_window().saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
+    }
+
+    pub fn stream_window(&self) -> usize {
         let is_tight = self.held_bytes > BROKER_BUDGET_BYTES;
-        let window = if is_tight { SMALL_STREAM_WINDOW_BYTES } else { STREAM_WINDOW_BYTES };
-        window.saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
+        if is_tight { SMALL_STREAM_WINDOW_BYTES } else { STREAM_WINDOW_BYTES }
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {

@@ -9,7 +9,10 @@ use spanmq_api::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::core::stats::{Count, Stats};
+use crate::{
+    core::stats::{Count, Stats},
+    relay::check_tokens,
+};
 
 const MAX_UNCONFIRMED: u32 = 65_536;
 
@@ -78,6 +81,7 @@ impl Credit {
         for token in &settle.tokens {
             token.parse::<Token>()?.push_onto(&mut ranges);
         }
+        check_tokens(&ranges)?;
         let mut stale = 0_u32;
         for range in ranges {
             let length = if range.lease == self.lease { range.count.into() } else { 0 };
