@@ -219,8 +219,13 @@ impl Run {
 
     /// Runs until nothing has been waiting for a while.
     fn settle(&mut self) {
-        let (deadline, mut quiet_since) = (self.world.now + 60_000, self.world.now);
+        let (mut deadline, mut quiet_since, mut delivered) =
+            (self.world.now + 60_000, self.world.now, 0);
         while self.world.now < quiet_since + 2_500 {
+            // One pull at a time over a long, slow chain can take minutes, and is still progress.
+            if std::mem::replace(&mut delivered, self.histories.len()) < delivered {
+                deadline = self.world.now + 60_000;
+            }
             assert!(self.world.now < deadline, "the network never settled");
             self.world.brokers().into_iter().for_each(|broker| self.world.start(broker));
             if !(self.poll_clients() && self.world.is_whole() && self.world.all_cores(is_at_rest)) {
