@@ -2,6 +2,7 @@
 
 mod core;
 mod home;
+mod invalid;
 mod relay;
 mod shell;
 #[cfg(test)]

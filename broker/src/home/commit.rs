@@ -19,7 +19,10 @@ use super::{
     storing::Target,
     upkeep::RESEND_MS,
 };
-use crate::store::{Log, Room};
+use crate::{
+    invalid::invalid,
+    store::{Log, Room},
+};
 
 /// Stands for all outboxes, which share one limit.
 const OUTBOXES: u32 = 0;
@@ -52,8 +55,7 @@ impl<L: Log> Home<L> {
         let mut publications = Vec::new();
         for batch in transaction.batches {
             let parcel = Parcel::from_batch(batch, 0, String::new());
-            let parcel =
-                parcel.ok_or_else(|| Error::new(Reason::InvalidRequest, "a batch is malformed"))?;
+            let parcel = parcel.ok_or_else(|| invalid("a batch is malformed"))?;
             publications.push((self.target(&parcel)?, parcel));
         }
         self.check_room(&publications, &freed)?;

@@ -16,7 +16,10 @@ use super::{
     offsets::length,
     parcel::Parcel,
 };
-use crate::store::{Log, Room, StoreError};
+use crate::{
+    invalid::invalid,
+    store::{Log, Room, StoreError},
+};
 
 /// Messages that wait for room, for one destination and for all. Past this, senders keep them.
 const MAX_LINE_BYTES: usize = 8 << 20;
@@ -103,7 +106,7 @@ impl<L: Log> Home<L> {
                 self.offer(Offer { from, series, floor, from_outbox: false, parcel, next })
             }
             _ => {
-                let error = Error::new(Reason::InvalidRequest, "the batch is malformed");
+                let error = invalid("the batch is malformed");
                 let refused = Appended {
                     series,
                     next_sequence: next.saturating_add(count.into()),

@@ -165,7 +165,7 @@ impl Relay {
         for range in ranges {
             by_home.entry(Lease(range.lease).home()).or_default().push(range);
         }
-        if by_home.keys().all(|home| self.policy.brokers().any(|broker| broker == *home)) {
+        if by_home.keys().all(|home| self.policy.contains(*home)) {
             return Ok(by_home);
         }
         Err(Error::new(Reason::InvalidToken, "a token is not from any broker of this network"))

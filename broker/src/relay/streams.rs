@@ -17,7 +17,10 @@ use super::{
     calls::parse_tokens,
     consumer::{Consumer, WINDOW_BYTES},
 };
-use crate::home::{batch_cost, check_label, parse_selector, stored_name};
+use crate::{
+    home::{batch_cost, check_label, parse_selector, stored_name},
+    invalid::invalid,
+};
 
 const MAX_CONSUMERS: usize = 200_000;
 const MAX_RANGES: usize = 2 * MAX_PREFETCH as usize;
@@ -28,10 +31,6 @@ const NOTICE_BYTES: u64 = 256;
 const REDECLARE_MS: u64 = 200;
 /// How long a quit, or a receive that does not wait, waits for the home's answer.
 const PATIENCE_MS: u64 = 5_000;
-
-fn invalid(message: &str) -> Error {
-    Error::new(Reason::InvalidRequest, message)
-}
 
 fn over_limit(what: &str, limit: usize) -> Error {
     Error::new(Reason::LimitReached, format!("the limit of {limit} {what} is reached"))

@@ -13,7 +13,7 @@ use spanmq_api::{
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Relay, calls::parse_tokens};
-use crate::home::check_label;
+use crate::{home::check_label, invalid::invalid};
 
 const ENVELOPE_BYTES: usize = 1 << 10;
 
@@ -48,10 +48,7 @@ impl Relay {
         for message in request.messages {
             let destination: Destination = message.destination.parse()?;
             if message.transient {
-                return Err(Error::new(
-                    Reason::InvalidRequest,
-                    "a commit's messages cannot be transient",
-                ));
+                return Err(invalid("a commit's messages cannot be transient"));
             }
             let properties = Properties { headers: message.headers, options: message.options };
             packed::check_properties(&properties)?;

@@ -22,7 +22,10 @@ use super::{
     handle::{Command, Handle},
     unpack::unpack,
 };
-use crate::core::{Input, UNDRAINED_BYTES};
+use crate::{
+    core::{Input, UNDRAINED_BYTES},
+    invalid::invalid,
+};
 
 /// Unpacking makes small messages much larger, so one response may become several of this size.
 const UNPACKED_BYTES: usize = 256 << 10;
@@ -76,7 +79,7 @@ async fn read(
         Err(status) => return drop(responses.send(Err(unreadable(&status)))),
     };
     let Some(subscribe) = request.subscribe.take() else {
-        let error = Error::new(Reason::InvalidRequest, "the first request must set `subscribe`");
+        let error = invalid("the first request must set `subscribe`");
         return drop(responses.send(Err(error)));
     };
     let declared = usize::try_from(subscribe.max_response_bytes).unwrap_or(usize::MAX);

@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     core::{Fatal, Input, Store, Supervisor, Wiring},
-    home::Policy,
     store::{Disk, Folder},
 };
 
@@ -139,7 +138,7 @@ impl Driver {
     /// The first plan says who this broker is, and so lets it open its store. Returns the plan
     /// that it starts on.
     async fn start_core(&mut self, first: Wiring) -> Result<Wiring, Fatal> {
-        let (disk, policy) = (self.disk.clone(), Policy::new(first.plan(), first.me()));
+        let (disk, policy) = (self.disk.clone(), first.policy().clone());
         let (opening, now) = (fastrand::u64(1..), self.handle.clock.now());
         let opened = spawn_blocking(move || Store::open(disk, opening, policy)?.begin(now)).await;
         let store =

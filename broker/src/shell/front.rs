@@ -20,7 +20,10 @@ use super::{
     home_call::{call, deliveries, mismatched},
     produce,
 };
-use crate::relay::{Call, Reply};
+use crate::{
+    invalid::invalid,
+    relay::{Call, Reply},
+};
 
 /// Keeps a response of small messages under what generated stubs read.
 const MAX_RECEIVED: u32 = 1_000;
@@ -90,10 +93,7 @@ pub fn unreadable(status: &Status) -> Error {
             Reason::BodyTooLarge,
             format!("a request is over {MAX_FRAME_BYTES} bytes, and so over limits.maxBodyBytes"),
         ),
-        _ => Error::new(
-            Reason::InvalidRequest,
-            format!("a request is malformed: {}", status.message()),
-        ),
+        _ => invalid(format!("a request is malformed: {}", status.message())),
     }
 }
 

@@ -2,9 +2,11 @@
 
 use bytes::{Bytes, BytesMut};
 use spanmq_api::{
-    Destination, Error, Kind, Reason, packed,
+    Destination, Error, Kind, packed,
     v1::{Batch, Message, Properties},
 };
+
+use crate::invalid::invalid;
 
 /// A chunk ends at the first message that takes it past this.
 const CHUNK_BYTES: usize = 64 << 10;
@@ -24,7 +26,7 @@ fn check_transient(destination: &Destination, properties: &Properties) -> Result
     {
         let message =
             format!("a delay or an idempotency key on {destination} needs a persistent message");
-        return Err(Error::new(Reason::InvalidRequest, message));
+        return Err(invalid(message));
     }
     Ok(())
 }
@@ -89,7 +91,7 @@ pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
             "a batch for {destination} has first_sequence {first} and floor {floor}; \
              numbers count from 1, and none is below the floor"
         );
-        return Err(Error::new(Reason::InvalidRequest, message));
+        return Err(invalid(message));
     }
     let (mut runs, mut rest) = (Vec::new(), batch.packed);
     while left > 0 {

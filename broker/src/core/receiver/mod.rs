@@ -20,6 +20,7 @@ use self::{
     series::SeriesPool,
 };
 use super::{BrokerId, ClientId, client_info, context::Context, stats::Count, supervision::Start};
+use crate::invalid::invalid;
 
 /// A stream is not read while this much of it is unconfirmed.
 const STREAM_WINDOW_BYTES: usize = 16 << 20;
@@ -42,10 +43,6 @@ pub struct Receiver {
     /// Producers with a response to send, or that may be ready to end.
     owed: BTreeSet<ClientId>,
     held_bytes: usize,
-}
-
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(Reason::InvalidRequest, message)
 }
 
 impl Start for Receiver {

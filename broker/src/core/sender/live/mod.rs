@@ -12,7 +12,7 @@ use std::{
 };
 
 use spanmq_api::{
-    Error, Pattern, Reason,
+    Error, Pattern,
     internal::v1::{Publication, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
 };
@@ -24,8 +24,12 @@ use self::{
     subscriber::{Arrived, Subscriber},
 };
 pub use self::{interest::MAX_INTERESTS, subscriber::UNDRAINED_BYTES};
-use crate::core::{
-    BrokerId, ClientId, client_info, context::Context, publication, recent::Recent, stats::Count,
+use crate::{
+    core::{
+        BrokerId, ClientId, client_info, context::Context, publication, recent::Recent,
+        stats::Count,
+    },
+    invalid::invalid,
 };
 
 /// Series whose last number is kept, to catch a message that comes after a later one.
@@ -54,10 +58,6 @@ impl Default for Live {
             behind: BTreeSet::new(),
         }
     }
-}
-
-fn invalid(message: &str) -> Error {
-    Error::new(Reason::InvalidRequest, message)
 }
 
 impl Live {
