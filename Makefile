@@ -17,6 +17,8 @@ lint:
 	actionlint .github/workflows/*.yml
 	helm lint --quiet --strict --kube-version 1.33.0 charts/spanmq
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --manifest-path bench/nats-load/Cargo.toml --target-dir target/nats-load \
+		--all-targets --locked -- -D warnings
 
 # The chart, the operator and clients in pods: on kind, or on the cluster that tests/e2e/run is given.
 e2e:
