@@ -5,10 +5,11 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const PUBLIC: [&str; 2] = ["spanmq/v1/broker.proto", "spanmq/v1/admin.proto"];
-const INTERNAL: [&str; 3] = [
+const INTERNAL: [&str; 4] = [
     "spanmq/internal/v1/control.proto",
     "spanmq/internal/v1/bridge.proto",
     "spanmq/internal/v1/record.proto",
+    "spanmq/internal/v1/replica.proto",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -120,7 +120,7 @@ impl Hub {
     }
 
     fn admit(&self, hello: Hello) -> Result<Session, Status> {
-        let Hello { protocol, network, broker, incarnation, plan } = hello;
+        let Hello { protocol, network, broker, incarnation, plan, .. } = hello;
         if protocol > CONTROL_PROTOCOL {
             return Err(Status::failed_precondition(format!(
                 "the broker speaks control protocol {protocol} and the operator \

@@ -155,7 +155,7 @@ async fn progress_makes_no_plan_and_is_what_the_next_start_is_judged_by() {
         if opening == 2 {
             a = operator.attach(hello("a")).await.unwrap();
         }
-        let store = Some(OpenStore { id: 7, opening, found, committed, loss_accepted: false });
+        let store = Some(OpenStore { id: 7, opening, found, committed, ..OpenStore::default() });
         a.reports.send(Report { store, reachable: step, ..Report::default() }).await.unwrap();
         operator.until(|seen| seen.brokers["a"].reachable == step).await;
         let plan = operator.plan(&["a"]);

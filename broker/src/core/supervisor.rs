@@ -275,7 +275,7 @@ impl Supervisor {
             counters: Some(self.counters(None)),
             store: self.cx.store.report(),
             stranded: self.sender.get().ledger.get().stranded().cloned(),
-            hello: None,
+            ..Report::default()
         }
     }
 }

@@ -77,6 +77,7 @@ impl Control {
             broker: self.config.name.clone(),
             incarnation: status.incarnation,
             plan,
+            replica: 0,
         };
         Report { hello: Some(hello), epoch, ..status.report.clone() }
     }

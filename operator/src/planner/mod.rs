@@ -148,6 +148,7 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
                 id,
                 name: name.into(),
                 peer_address: String::new(),
+                replicas: Vec::new(),
                 store_and_forward: store_and_forward(network, name),
                 store: latest.brokers.iter().find(|it| it.id == id).and_then(|it| it.store),
             })
@@ -161,6 +162,7 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
             .collect(),
         max_body_bytes: network.max_body_bytes(),
         proposal: None,
+        avoided: Vec::new(),
     }
 }
 

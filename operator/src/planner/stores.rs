@@ -5,8 +5,8 @@ use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore};
 /// What is known once `open` has been reported. Progress alone changes nothing, or each write
 /// would make a plan.
 pub fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
-    let OpenStore { id, opening, committed, .. } = *open;
-    let sound = KnownStore { id, opening, committed, loss: Loss::None.into() };
+    let OpenStore { id, opening, committed, tenure, .. } = *open;
+    let sound = KnownStore { id, opening, committed, tenure, loss: Loss::None.into() };
     let Some(known) = known else { return sound };
     let loss = match known.loss() {
         Loss::None if known.opening == opening => return known,
@@ -31,7 +31,7 @@ mod tests {
     use super::*;
 
     fn open(id: u64, opening: u64, found: u64) -> OpenStore {
-        OpenStore { id, opening, found, committed: found + 10, loss_accepted: false }
+        OpenStore { id, opening, found, committed: found + 10, ..OpenStore::default() }
     }
 
     /// The verdict on each opening, after a first one that committed up to 50.

@@ -4,7 +4,8 @@ use std::{error::Error, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
 use spanmq_api::internal::v1::{
-    Frame, Greeting, PlannedBroker, peer_client::PeerClient, peer_server::Peer,
+    AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_client::PeerClient,
+    peer_server::Peer,
 };
 use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Status, Streaming, transport::Endpoint};
@@ -114,6 +115,13 @@ pub struct Acceptor(pub Handle);
 #[tonic::async_trait]
 impl Peer for Acceptor {
     type BridgeStream = BoxStream<'static, Result<Frame, Status>>;
+
+    async fn await_lead(
+        &self,
+        _: Request<AwaitLeadRequest>,
+    ) -> Result<Response<AwaitLeadResponse>, Status> {
+        Ok(Response::new(AwaitLeadResponse {}))
+    }
 
     async fn bridge(
         &self,
