@@ -31,7 +31,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let networks = args.file.bytes().and_then(|bytes| args.file.networks(&bytes));
     let mut out = io::BufWriter::new(io::stdout().lock());
     for network in networks.map_err(Failure::Usage)? {
-        let plan = planner::plan(&network, &History::default(), |_| String::new());
+        let plan = planner::plan(&network, &History::default(), |_, _| Default::default());
         let home = broker_name(&plan, plan.default_home).unwrap_or_default();
         match args.output {
             Format::Text => write_text(&mut out, network.name(), &plan, home)?,

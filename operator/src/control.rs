@@ -12,7 +12,7 @@ use spanmq_api::{
     internal::{
         CONTROL_PROTOCOL,
         v1::{
-            Hello, OpenStore, Plan, Report,
+            Hello, OpenStore, Plan, ReplicaState, Report, Role,
             control_server::{Control, ControlServer},
         },
     },
@@ -30,11 +30,13 @@ use tonic::{
 };
 
 use crate::{
-    observed::{Attached, Observed},
+    manifest::MAX_REPLICAS,
+    observed::{Attached, Observed, has_replica},
     stored,
 };
 
 const MAX_STRANDED_BYTES: usize = 8 << 10;
+const MAX_DAMAGE_CHARS: usize = 500;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// A broker that vanishes without closing its connection is detached after about twice this.
 const PING: Duration = Duration::from_secs(5);
@@ -74,10 +76,7 @@ impl Hub {
             plans: watch::Sender::new(plan.clone()),
         });
         if entry.observed.sent.as_ref() != Some(&plan) {
-            entry.observed.brokers.retain(|name, _| has_broker(&plan, name));
-            entry.observed.progress.retain(|name, _| has_broker(&plan, name));
-            entry.observed.sent = Some(plan.clone());
-            plan.brokers.iter().for_each(|broker| entry.observed.note_progress(&broker.name));
+            entry.observed.follow(plan.clone());
             entry.plans.send_replace(plan);
         }
     }
@@ -120,7 +119,7 @@ impl Hub {
     }
 
     fn admit(&self, hello: Hello) -> Result<Session, Status> {
-        let Hello { protocol, network, broker, incarnation, plan, .. } = hello;
+        let Hello { protocol, network, broker, incarnation, plan, replica } = hello;
         if protocol > CONTROL_PROTOCOL {
             return Err(Status::failed_precondition(format!(
                 "the broker speaks control protocol {protocol} and the operator \
@@ -141,58 +140,66 @@ impl Hub {
         let Some(entry) = state.networks.get_mut(&network) else {
             return Err(Status::unavailable("this operator stands by, or has no such network"));
         };
-        if !has_broker(&entry.plans.borrow(), &broker) {
-            return Err(Status::unavailable("the network's plan has no such broker"));
+        if !has_replica(&entry.plans.borrow(), &broker, replica) {
+            return Err(Status::unavailable("the network's plan has no such broker or replica"));
         }
         let brought = plan.map(Arc::new);
-        let attached = Attached { stream, incarnation, brought, ..Attached::default() };
-        entry.observed.brokers.insert(broker.clone(), attached);
+        let attached = Attached { stream, replica, incarnation, brought, ..Attached::default() };
+        entry.observed.record(&broker, attached);
         let mut plans = entry.plans.subscribe();
         plans.mark_changed();
         self.announce(&mut state, &network);
-        Ok(Session { hub: self.clone(), network, broker, stream, plans })
+        Ok(Session { hub: self.clone(), network, broker, replica, stream, plans })
     }
 }
 
-fn has_broker(plan: &Plan, name: &str) -> bool {
-    plan.brokers.iter().any(|broker| broker.name == name)
-}
-
-/// One broker's stream. Dropping it detaches the broker.
+/// One replica's stream. Dropping it detaches the replica.
 struct Session {
     hub: Hub,
     network: String,
     broker: String,
+    replica: u32,
     stream: u64,
     plans: watch::Receiver<Arc<Plan>>,
 }
 
 impl Session {
-    /// `None` once the broker has been removed, or has opened a newer stream.
-    fn attached<'a>(&self, state: &'a mut State) -> Option<&'a mut Attached> {
-        let brokers = &mut state.networks.get_mut(&self.network)?.observed.brokers;
-        brokers.get_mut(&self.broker).filter(|broker| broker.stream == self.stream)
+    /// `None` once the replica has been removed, or has opened a newer stream.
+    fn observed<'a>(&self, state: &'a mut State) -> Option<&'a mut Observed> {
+        let observed = &mut state.networks.get_mut(&self.network)?.observed;
+        (observed.replica(&self.broker, self.replica)?.stream == self.stream).then_some(observed)
     }
 
     fn record(&self, report: Report) -> Result<(), Status> {
-        let Report { epoch, bridges_up, reachable, counters, store, stranded, .. } = report;
-        let is_long = stranded.as_ref().is_some_and(|it| it.encoded_len() > MAX_STRANDED_BYTES);
-        if epoch >= stored::MAX_EPOCH || bridges_up.len() > MAX_BROKERS || is_long {
+        let Report { epoch, bridges_up, reachable, counters, store, stranded, replica, .. } =
+            report;
+        let mut replica = replica.unwrap_or_else(lone);
+        replica.damage = replica.damage.chars().take(MAX_DAMAGE_CHARS).collect();
+        let is_long = stranded.as_ref().is_some_and(|it| it.encoded_len() > MAX_STRANDED_BYTES)
+            || bridges_up.len() > MAX_BROKERS
+            || replica.members.len().max(replica.in_step.len()) > 2 * MAX_REPLICAS as usize;
+        if epoch >= stored::MAX_EPOCH || is_long {
             return Err(Status::invalid_argument("the report is out of range"));
         }
         let mut state = self.hub.lock();
-        let broker = self.attached(&mut state).ok_or_else(superseded)?;
-        broker.counters = counters.unwrap_or_default();
-        broker.brought.take_if(|plan| plan.epoch < epoch);
+        let observed = self.observed(&mut state).ok_or_else(superseded)?;
+        let old = observed.replica(&self.broker, self.replica).cloned().unwrap_or_default();
         let opening = |store: Option<OpenStore>| store.map(|it| (it.opening, it.loss_accepted));
-        let is_news = (broker.epoch, &broker.bridges_up, broker.reachable)
-            != (epoch, &bridges_up, reachable)
-            || (opening(broker.store), &broker.stranded) != (opening(store), &stranded);
-        (broker.epoch, broker.bridges_up, broker.reachable) = (epoch, bridges_up, reachable);
-        (broker.store, broker.stranded) = (store, stranded);
-        if let Some(entry) = state.networks.get_mut(&self.network) {
-            entry.observed.note_progress(&self.broker);
-        }
+        let is_news = (old.epoch, &old.bridges_up, old.reachable, &old.state)
+            != (epoch, &bridges_up, reachable, &replica)
+            || (opening(old.store), &old.stranded) != (opening(store), &stranded);
+        let new = Attached {
+            state: replica,
+            brought: old.brought.filter(|plan| plan.epoch >= epoch),
+            epoch,
+            bridges_up,
+            reachable,
+            counters: counters.unwrap_or_default(),
+            store,
+            stranded,
+            ..old
+        };
+        observed.record(&self.broker, new);
         if is_news {
             self.hub.announce(&mut state, &self.network);
         }
@@ -209,7 +216,7 @@ impl Session {
                 },
                 changed = self.plans.changed() => {
                     changed.map_err(|_| superseded())?;
-                    self.attached(&mut self.hub.lock()).ok_or_else(superseded)?;
+                    self.observed(&mut self.hub.lock()).ok_or_else(superseded)?;
                     return Ok(Some(Plan::clone(&self.plans.borrow_and_update())));
                 }
             }
@@ -224,6 +231,12 @@ impl Session {
     }
 }
 
+/// What a broker that says nothing of replicas is.
+pub(crate) fn lone() -> ReplicaState {
+    let role = Role::Leading.into();
+    ReplicaState { role, members: vec![0], in_step: vec![0], damage: String::new() }
+}
+
 fn superseded() -> Status {
     Status::unavailable("the broker was removed, or has attached again")
 }
@@ -231,10 +244,8 @@ fn superseded() -> Status {
 impl Drop for Session {
     fn drop(&mut self) {
         let mut state = self.hub.lock();
-        if self.attached(&mut state).is_some()
-            && let Some(entry) = state.networks.get_mut(&self.network)
-        {
-            entry.observed.brokers.remove(&self.broker);
+        if let Some(observed) = self.observed(&mut state) {
+            observed.detach(&self.broker, self.replica);
             self.hub.announce(&mut state, &self.network);
         }
     }

@@ -2,11 +2,12 @@
 //!
 //! [`manifest`] reads and checks one, [`planner`] decides its wiring, and [`control`] hands that
 //! to the brokers and hears from them. [`kubernetes`] drives these three with pods, and
-//! `spanmq dev` with child processes.
+//! `spanmq dev` with child processes, by way of a [`pilot`].
 
 pub mod control;
 pub mod kubernetes;
 pub mod manifest;
 pub mod observed;
+pub mod pilot;
 pub mod planner;
 pub mod stored;

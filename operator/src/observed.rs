@@ -3,27 +3,31 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::{
-    internal::v1::{Link, Loss, OpenStore, Plan, PlannedBroker, Stranded},
+    internal::v1::{Link, Loss, OpenStore, Plan, PlannedBroker, ReplicaState, Role, Stranded},
     v1::Counters,
 };
 
-use crate::planner::{History, broker_name, edits, stores};
+use crate::planner::{History, broker_name, edits, replicas, stores};
 
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
     /// The plan that was last handed out.
     pub sent: Option<Arc<Plan>>,
-    /// The brokers that are attached, by name.
+    /// The report of each broker's leader, by name, while one is attached. A lone broker leads.
     pub brokers: BTreeMap<String, Attached>,
+    /// The replicas that are attached, by their broker's name and their number.
+    pub replicas: BTreeMap<String, BTreeMap<u32, Attached>>,
     /// How far each store has got. It outlasts the broker's stream, to judge its next start by.
     pub progress: BTreeMap<String, OpenStore>,
 }
 
-/// One broker's latest report.
+/// One replica's latest report.
 #[derive(Clone, Debug, Default)]
 pub struct Attached {
-    /// Tells this control stream from the broker's earlier ones.
+    /// Tells this control stream from the replica's earlier ones.
     pub(crate) stream: u64,
+    pub replica: u32,
+    pub state: ReplicaState,
     pub incarnation: u64,
     /// The plan that it came with, until it takes a newer one.
     pub brought: Option<Arc<Plan>>,
@@ -35,6 +39,22 @@ pub struct Attached {
     pub stranded: Option<Stranded>,
 }
 
+impl Attached {
+    fn leads(&self) -> bool {
+        self.state.role() == Role::Leading
+    }
+
+    fn depose(&mut self) {
+        if self.leads() {
+            self.state = ReplicaState::default();
+        }
+    }
+}
+
+pub(crate) fn has_replica(plan: &Plan, broker: &str, number: u32) -> bool {
+    plan.brokers.iter().any(|it| it.name == broker && number < replicas::count(it))
+}
+
 /// Something that a person must put right.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
@@ -44,20 +64,82 @@ pub struct Fault {
 }
 
 impl Observed {
+    /// Every replica of every broker that is attached.
+    pub fn attached(&self) -> impl Iterator<Item = &Attached> {
+        self.replicas.values().flat_map(BTreeMap::values)
+    }
+
+    pub fn replica(&self, broker: &str, number: u32) -> Option<&Attached> {
+        self.replicas.get(broker)?.get(&number)
+    }
+
+    /// The number of the replica that leads `broker`.
+    pub fn leader(&self, broker: &str) -> Option<u32> {
+        self.brokers.get(broker).map(|leader| leader.replica)
+    }
+
+    /// Takes a replica's report. Of two that claim to lead, the deposed one is taken as waiting,
+    /// so that it is not believed again when its successor leaves.
+    pub(crate) fn record(&mut self, broker: &str, mut report: Attached) {
+        let known = self.planned(broker).and_then(|planned| planned.store);
+        let group = self.replicas.entry(broker.into()).or_default();
+        if let Some(open) = report.store.filter(|_| report.leads()) {
+            let rivals = group.values().filter(|it| it.leads() && it.replica != report.replica);
+            let rivals = rivals.filter_map(|it| it.store).map(|it| (it.id, it.tenure));
+            let mut others = rivals.chain(known.map(|it| (it.id, it.tenure)));
+            if others.any(|(id, tenure)| stores::is_deposed(&open, id, tenure)) {
+                report.depose();
+            } else {
+                group.values_mut().for_each(Attached::depose);
+            }
+        }
+        group.insert(report.replica, report);
+        self.find_leader(broker);
+    }
+
+    pub(crate) fn detach(&mut self, broker: &str, replica: u32) {
+        self.replicas.get_mut(broker).and_then(|group| group.remove(&replica));
+        self.find_leader(broker);
+    }
+
+    /// Drops what `plan`, which is being handed out, no longer has.
+    pub(crate) fn follow(&mut self, plan: Arc<Plan>) {
+        self.replicas.retain(|name, group| {
+            group.retain(|number, _| has_replica(&plan, name, *number));
+            !group.is_empty()
+        });
+        self.progress.retain(|name, _| has_replica(&plan, name, 0));
+        self.brokers.clear();
+        self.sent = Some(plan.clone());
+        plan.brokers.iter().for_each(|broker| self.find_leader(&broker.name));
+    }
+
+    fn find_leader(&mut self, broker: &str) {
+        let group = self.replicas.get(broker).into_iter().flat_map(BTreeMap::values);
+        match group.filter(|it| it.leads()).max_by_key(|it| it.store.is_some()) {
+            Some(leader) => self.brokers.insert(broker.into(), leader.clone()),
+            None => self.brokers.remove(broker),
+        };
+        self.note_progress(broker);
+    }
+
+    fn planned(&self, broker: &str) -> Option<&PlannedBroker> {
+        self.sent.as_ref()?.brokers.iter().find(|it| it.name == broker)
+    }
+
     pub fn history<'a>(&'a self, saved: Option<&'a Plan>) -> History<'a> {
-        let brought = self.brokers.values().filter_map(|broker| broker.brought.as_deref());
+        let brought = self.attached().filter_map(|replica| replica.brought.as_deref());
         History {
             saved,
             in_force: brought.chain(self.sent.as_deref()).collect(),
-            highest_epoch: self.brokers.values().map(|broker| broker.epoch).max().unwrap_or(0),
+            highest_epoch: self.attached().map(|replica| replica.epoch).max().unwrap_or(0),
             reports: Some(&self.brokers),
             progress: Some(&self.progress),
         }
     }
 
-    pub(crate) fn note_progress(&mut self, name: &str) {
-        let planned = self.sent.iter().flat_map(|plan| &plan.brokers).find(|it| it.name == name);
-        if let Some(known) = planned.and_then(|broker| broker.store)
+    fn note_progress(&mut self, name: &str) {
+        if let Some(known) = self.planned(name).and_then(|broker| broker.store)
             && let Some(open) = self.brokers.get(name).and_then(|broker| broker.store)
             && stores::vouches_for(&known, &open)
         {
@@ -116,12 +198,24 @@ impl Observed {
         self.brokers.get(name).is_some_and(|broker| broker.epoch == plan.epoch)
     }
 
-    /// Whether every broker runs `plan`, has its bridges up and reaches all the others.
+    /// Whether a replica is a voter that has caught up, by its own word and its leader's.
+    pub fn is_in_step(&self, broker: &str, number: u32) -> bool {
+        let serves = |it: &Attached| matches!(it.state.role(), Role::Leading | Role::Following);
+        self.replica(broker, number).is_some_and(serves)
+            && self.brokers.get(broker).is_some_and(|it| it.state.in_step.contains(&number))
+    }
+
+    /// Whether `broker` has just the replicas that the manifest asks for, all in step.
+    pub fn is_whole(&self, broker: &PlannedBroker) -> bool {
+        !broker.replicas.iter().any(|replica| replica.leaving)
+            && (0..replicas::count(broker)).all(|number| self.is_in_step(&broker.name, number))
+    }
+
+    /// Whether every broker is whole, runs `plan`, has its bridges up and reaches all the others.
     pub fn is_settled(&self, plan: &Plan) -> bool {
         let reaches_all = |broker: &Attached| broker.reachable as usize + 1 == plan.brokers.len();
-        plan.brokers
-            .iter()
-            .all(|broker| self.is_current(plan, &broker.name) && self.is_judged(broker))
+        plan.brokers.iter().all(|broker| self.is_whole(broker) && self.is_judged(broker))
+            && self.attached().all(|replica| replica.epoch == plan.epoch)
             && self.brokers.values().all(reaches_all)
             && plan.bridges.iter().all(|bridge| self.is_up(plan, bridge))
     }

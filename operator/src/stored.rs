@@ -6,6 +6,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use prost::Message;
 use spanmq_api::internal::{PLAN_FORMAT, v1::Plan};
 
+use crate::manifest::MAX_REPLICAS;
+
 /// Leaves room to count on, within the integers that JSON carries exactly.
 pub(crate) const MAX_EPOCH: u64 = 1 << 52;
 /// A delivery token has 16 bits for its home.
@@ -30,7 +32,7 @@ pub fn decode(text: &str) -> Result<Plan, BadPlan> {
     check(&plan).map(|()| plan)
 }
 
-/// Checks what the planner carries over from an earlier plan: the epoch and the IDs.
+/// Checks what the planner carries over from an earlier plan: the epoch, IDs and replicas.
 pub(crate) fn check(plan: &Plan) -> Result<(), BadPlan> {
     if plan.format > PLAN_FORMAT {
         return Err(BadPlan::Newer(plan.format));
@@ -38,6 +40,7 @@ pub(crate) fn check(plan: &Plan) -> Result<(), BadPlan> {
     let mut ids = BTreeSet::new();
     let sound = (1..MAX_EPOCH).contains(&plan.epoch)
         && (1..MAX_BROKER_ID).contains(&plan.next_broker_id)
+        && plan.brokers.iter().all(|broker| broker.replicas.len() <= MAX_REPLICAS as usize)
         && (plan.brokers.iter())
             .all(|broker| (1..plan.next_broker_id).contains(&broker.id) && ids.insert(broker.id));
     if sound { Ok(()) } else { Err(BadPlan::Damaged) }

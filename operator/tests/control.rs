@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use spanmq_api::internal::v1::{
-    Hello, Loss, OpenStore, Plan, Report, control_client::ControlClient,
+    Hello, Loss, OpenStore, Plan, ReplicaState, Report, Role, control_client::ControlClient,
 };
-use spanmq_operator::{control::Hub, manifest::Network, observed::Observed, planner};
+use spanmq_operator::{control::Hub, manifest::Network, observed::Observed, pilot::Pilot};
 use tokio::{net::TcpListener, sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
@@ -35,9 +35,14 @@ impl Operator {
 
     fn plan(&self, names: &[&str]) -> Plan {
         let brokers: Vec<_> = names.iter().map(|name| json!({"name": name})).collect();
+        self.plan_of(brokers)
+    }
+
+    fn plan_of(&self, brokers: Vec<Value>) -> Plan {
         let network = Network::check("default", "demo", &json!({"brokers": brokers})).unwrap();
         let network = network.abandoning(Some("b"));
-        let plan = planner::plan(&network, &self.hub.observe(NETWORK).history(None), str::to_owned);
+        let (plan, _) =
+            Pilot::new(self.hub.clone()).decide(&network, None, |_, _| Default::default());
         self.hub.publish(plan.clone());
         plan
     }
@@ -45,7 +50,11 @@ impl Operator {
     async fn attach(&self, hello: Hello) -> Result<Broker, Status> {
         let (reports, outgoing) = mpsc::channel(4);
         let epoch = hello.plan.as_ref().map_or(0, |plan| plan.epoch);
-        reports.send(Report { hello: Some(hello), epoch, ..Report::default() }).await.unwrap();
+        let replica = (hello.replica > 0).then(ReplicaState::default);
+        reports
+            .send(Report { hello: Some(hello), epoch, replica, ..Report::default() })
+            .await
+            .unwrap();
         let mut client = ControlClient::connect(self.url.clone()).await.unwrap();
         let plans = client.attach(ReceiverStream::new(outgoing)).await?.into_inner();
         Ok(Broker { reports, plans })
@@ -116,6 +125,33 @@ async fn an_old_stream_does_not_detach_its_successor() {
 }
 
 #[tokio::test]
+async fn a_broker_is_its_latest_leader_and_a_deposed_one_is_not_believed_again() {
+    let operator = Operator::start().await;
+    let replan = || operator.plan_of(vec![json!({"name": "a", "replicas": 3})]);
+    replan();
+    let attach = async |replica| operator.attach(Hello { replica, ..hello("a") }).await.unwrap();
+    let (old, new) = (attach(1).await, attach(2).await);
+    let claim = async |replica: &Broker, number, tenure, step| {
+        let (opening, found) = (tenure, tenure * 10);
+        let store =
+            OpenStore { id: 7, opening, found, committed: found, tenure, ..Default::default() };
+        let state = ReplicaState { role: Role::Leading.into(), ..ReplicaState::default() };
+        let (store, state) = (Some(store), Some(state));
+        let report = Report { store, replica: state, reachable: step, ..Report::default() };
+        replica.reports.send(report).await.unwrap();
+        operator.until(|seen| seen.replicas["a"][&number].reachable == step).await;
+        let known = replan().brokers[0].store.unwrap();
+        (operator.hub.observe(NETWORK).leader("a"), known.tenure, known.loss())
+    };
+    assert_eq!(claim(&old, 1, 3, 1).await, (Some(1), 3, Loss::None));
+    assert_eq!(claim(&new, 2, 4, 2).await, (Some(2), 4, Loss::None));
+    drop(new);
+    operator.until(|seen| seen.leader("a").is_none()).await;
+    assert_eq!(claim(&old, 1, 3, 3).await, (None, 4, Loss::None));
+    assert_eq!(claim(&old, 1, 5, 4).await, (Some(1), 5, Loss::None));
+}
+
+#[tokio::test]
 async fn the_plan_that_a_broker_brings_is_built_on() {
     let operator = Operator::start().await;
     let held = Plan { epoch: 9, next_broker_id: 7, ..operator.plan(&["a"]) };
@@ -134,6 +170,7 @@ async fn brokers_that_cannot_be_served_are_told_why() {
     let with = |plan| Hello { plan: Some(plan), ..hello("a") };
     for (hello, cause) in [
         (hello("x"), "no such broker"),
+        (Hello { replica: 1, ..hello("a") }, "no such broker or replica"),
         (Hello { protocol: 2, ..hello("a") }, "upgrade the operator"),
         (with(Plan { format: 2, ..plan.clone() }), "format 2"),
         (with(Plan { epoch: u64::MAX, ..plan.clone() }), "damaged"),

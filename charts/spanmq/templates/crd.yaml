@@ -59,7 +59,7 @@ spec:
             - brokers
             properties:
               brokers:
-                description: The brokers of the network. Each is one pod with one volume.
+                description: The brokers of the network. Each replica of each is one pod with one volume.
                 type: array
                 items:
                   type: object
@@ -72,7 +72,7 @@ spec:
                       maxLength: 44
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                     replicas:
-                      description: Pods that make up this broker. This release takes only 1.
+                      description: "Pods that make up this broker: 1, the default, 3 or 5. It works while most of them do. The number can be changed while it runs, and keeps the data."
                       type: integer
                       format: int64
                       minimum: 0
@@ -140,8 +140,8 @@ spec:
                               - Retain
                               - Delete
                   x-kubernetes-validations:
-                  - rule: "!has(self.replicas) || self.replicas == 1"
-                    message: "this release cannot replicate a broker: replicas must be 1"
+                  - rule: "!has(self.replicas) || self.replicas in [1, 3, 5]"
+                    message: replicas must be 1, 3 or 5
                     fieldPath: .replicas
                 maxItems: 256
                 minItems: 1
@@ -151,7 +151,7 @@ spec:
               defaultHome:
                 description: >-
                   The root of the tree, and the home of each destination that no rule gives one.
-                  Left out, the most central broker is chosen and then kept.
+                  Left out, a replicated broker is chosen, or else the most central, and then kept.
                 type: string
                 maxLength: 44
               destinations:

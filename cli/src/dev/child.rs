@@ -1,4 +1,4 @@
-//! Keeps one broker's process running.
+//! Keeps one replica's process running.
 
 use std::{
     io::{self, Write},
@@ -23,7 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 const STOP_GRACE: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
-/// Each broker's process ID, while it has one.
+/// Each replica's process ID, by its label, while it has one.
 pub type Pids = watch::Sender<std::collections::BTreeMap<String, u32>>;
 
 pub struct Child {

@@ -1,5 +1,5 @@
 //! The data folder: `network.json` for scripts, `dev.json` for the next run, and a folder for each
-//! broker.
+//! replica of each broker.
 
 use std::{
     collections::BTreeMap,
@@ -22,7 +22,7 @@ const STATE_FORMAT: u32 = 1;
 pub struct State {
     /// The `--port` that `ports` were chosen for.
     pub first_port: u16,
-    /// Each broker's ports for clients and for bridges.
+    /// Each replica's ports for clients and for its peers, by its label.
     pub ports: BTreeMap<String, [u16; 2]>,
     pub plan: Option<String>,
 }
@@ -68,8 +68,17 @@ impl Folder {
         &self.path
     }
 
-    pub fn of_broker(&self, name: &str) -> PathBuf {
-        self.path.join(name)
+    pub fn of_replica(&self, label: &str) -> PathBuf {
+        self.path.join(label)
+    }
+
+    /// Deletes the folder of a replica that has left its group, which has all that it held.
+    pub fn discard(&self, label: &str) -> Result<()> {
+        let path = self.of_replica(label);
+        match fs::remove_dir_all(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.with_context(|| format!("cannot delete {}", path.display())),
+        }
     }
 
     pub fn load(&self) -> Result<State> {

@@ -9,8 +9,9 @@ use spanmq_api::internal::v1::Plan;
 use spanmq_operator::{
     control::Hub,
     manifest::Network,
-    observed::Fault,
-    planner::{self, edits::Hold},
+    observed::{Fault, Observed},
+    pilot::Pilot,
+    planner::{self, edits::Hold, replicas},
     stored,
 };
 use tokio::{process::Command, sync::watch};
@@ -20,6 +21,7 @@ use super::{
     child::{Child, Pids},
     folder::{ADDRESS_FILE, Folder, State},
     ports::Port,
+    replica::{Replica, ReplicaId},
 };
 
 pub struct LocalNetwork {
@@ -28,24 +30,21 @@ pub struct LocalNetwork {
     state: State,
     plan: Option<Plan>,
     hub: Hub,
+    pilot: Pilot,
     control: SocketAddr,
     program: PathBuf,
-    brokers: BTreeMap<String, Broker>,
+    replicas: BTreeMap<ReplicaId, Replica>,
     pids: Pids,
     pid_changes: watch::Receiver<BTreeMap<String, u32>>,
+    /// What `network.json` says.
+    listed: Value,
     edits_accepted: u64,
     /// Lags while an edit is held.
     edits_in_force: u64,
     warnings: Vec<String>,
 }
 
-struct Broker {
-    client_port: Port,
-    peer_port: Port,
-    child: Option<Child>,
-}
-
-/// A state in which the network was whole: the edit in force, and each broker's incarnation.
+/// A state in which the network was whole: the edit in force, and each replica's incarnation.
 #[derive(PartialEq)]
 pub struct Settled(u64, Vec<u64>);
 
@@ -73,12 +72,14 @@ impl LocalNetwork {
             folder,
             state,
             plan,
+            pilot: Pilot::new(hub.clone()),
             hub,
             control,
             program: std::env::current_exe().context("cannot find this program's file")?,
-            brokers: BTreeMap::new(),
+            replicas: BTreeMap::new(),
             pids,
             pid_changes,
+            listed: Value::Null,
             edits_accepted: 0,
             edits_in_force: 0,
             warnings: Vec::new(),
@@ -94,28 +95,39 @@ impl LocalNetwork {
         if network.id() != self.network.id() {
             return Err(format!("a running network cannot be renamed to {}", network.id()));
         }
-        let mut added = BTreeMap::new();
+        let wanted = network.spec().brokers.iter().map(|it| (&*it.name, it.replica_count()));
+        let mut ids = ReplicaId::all(wanted);
         // A broker that was taken out between two runs must still be asked what it holds.
-        let planned = self.plan.iter().flat_map(|plan| &plan.brokers).map(|it| it.name.as_str());
-        for name in network.broker_names().chain(planned) {
-            if self.brokers.contains_key(name) || added.contains_key(name) {
-                continue;
-            }
-            let client_port = self.client_port(name, &added).await?;
-            let peer_port = Port::kept_or_free(self.state.ports.get(name).map(|[_, peer]| *peer));
-            let peer_port = peer_port.await.map_err(|error| format!("no free port: {error}"))?;
-            added.insert(name.to_owned(), Broker { client_port, peer_port, child: None });
-        }
-        self.brokers.extend(added);
+        ids.extend(self.plan.iter().flat_map(planned));
+        self.reserve_ports(ids).await?;
         self.network = network;
         self.edits_accepted += 1;
+        Ok(())
+    }
+
+    /// For all of `ids` that have none yet, or for none.
+    async fn reserve_ports(&mut self, mut ids: Vec<ReplicaId>) -> Result<(), String> {
+        // So a broker's first port does not depend on how many replicas the others have.
+        ids.sort_by_key(|id| id.number > 0);
+        let mut added = BTreeMap::new();
+        for id in ids {
+            if self.replicas.contains_key(&id) || added.contains_key(&id) {
+                continue;
+            }
+            let label = id.label();
+            let client_port = self.client_port(&label, &added).await?;
+            let peer_port = Port::kept_or_free(self.state.ports.get(&label).map(|[_, peer]| *peer));
+            let peer_port = peer_port.await.map_err(|error| format!("no free port: {error}"))?;
+            added.insert(id, Replica { client_port, peer_port, child: None });
+        }
+        self.replicas.extend(added);
         Ok(())
     }
 
     async fn client_port(
         &self,
         name: &str,
-        added: &BTreeMap<String, Broker>,
+        added: &BTreeMap<ReplicaId, Replica>,
     ) -> Result<Port, String> {
         let kept = self.state.ports.get(name).map(|[client, _]| *client);
         let first = self.state.first_port;
@@ -126,7 +138,7 @@ impl LocalNetwork {
         }
         let is_spoken_for = |number: &u16| {
             self.state.ports.values().flatten().any(|port| port == number)
-                || added.values().flat_map(Broker::ports).any(|port| port == *number)
+                || added.values().flat_map(Replica::ports).any(|port| port == *number)
         };
         let number = (kept.or_else(|| (first..=u16::MAX).find(|number| !is_spoken_for(number))))
             .ok_or_else(|| {
@@ -142,14 +154,22 @@ impl LocalNetwork {
         })
     }
 
+    fn decide(&mut self) -> (Plan, Option<Hold>) {
+        self.pilot.decide(&self.network, self.plan.as_ref(), |broker, number| {
+            let replica = self.replicas.get(&ReplicaId { broker: broker.into(), number });
+            replica.map(Replica::addresses).unwrap_or_default()
+        })
+    }
+
     /// Plans, and starts and stops processes to match.
     pub async fn converge(&mut self) -> Result<()> {
-        let observed = self.hub.observe(&self.network.id());
-        let history = observed.history(self.plan.as_ref());
-        let (plan, hold) = planner::decide(&self.network, &history, |name| {
-            self.brokers.get(name).map(|b| b.peer_port.address.to_string()).unwrap_or_default()
-        });
-        self.warn(hold, observed.faults(&plan));
+        let (mut plan, mut hold) = self.decide();
+        // A plan that a broker brought may have replicas that neither file knows of.
+        while planned(&plan).iter().any(|id| !self.replicas.contains_key(id)) {
+            self.reserve_ports(planned(&plan)).await.map_err(|why| anyhow!(why))?;
+            (plan, hold) = self.decide();
+        }
+        self.warn(hold, self.hub.observe(&self.network.id()).faults(&plan));
         if plan.proposal.is_none() {
             self.edits_in_force = self.edits_accepted;
             if self.plan.as_ref().is_some_and(|before| before.proposal.is_some()) {
@@ -157,35 +177,50 @@ impl LocalNetwork {
             }
         }
 
-        let is_planned = |name: &str| plan.brokers.iter().any(|broker| broker.name == name);
-        let is_wanted = |name: &str| self.network.broker_names().any(|wanted| wanted == name);
-        let removed = self.brokers.extract_if(.., |name, _| !is_planned(name) && !is_wanted(name));
-        let removed: Vec<Child> = removed.filter_map(|(_, broker)| broker.child).collect();
-        self.save(&plan)?;
-        self.hub.publish(plan.clone());
-
-        let mut has_changed = !removed.is_empty();
-        for (name, broker) in &mut self.brokers {
-            if broker.child.is_some() || !is_planned(name) {
-                continue;
+        let planned = planned(&plan);
+        let is_unwanted = |id: &ReplicaId, _: &mut Replica| {
+            let wanted = self.network.broker(&id.broker).map_or(0, |it| it.replica_count());
+            id.number >= wanted && !planned.contains(id)
+        };
+        let mut removed = Vec::new();
+        for (id, replica) in self.replicas.extract_if(.., is_unwanted) {
+            match replica.child {
+                // Before the plan is saved, or a crash could leave its data for a later namesake.
+                Some(child) if planned.iter().any(|other| other.broker == id.broker) => {
+                    child.stop().await;
+                    self.folder.discard(&id.label())?;
+                }
+                child => removed.extend(child),
             }
-            let mut command = Command::new(&self.program);
-            command.args(["broker", "--exit-with-stdin", "--name", name]);
-            command.args(["--network", &self.network.id()]);
-            command.args(["--control", &self.control.to_string()]);
-            command.args(["--listen", &broker.client_port.address.to_string()]);
-            command.args(["--peer-listen", &broker.peer_port.address.to_string()]);
-            command.arg("--data").arg(self.folder.of_broker(name));
-            broker.child = Some(Child::start(name.clone(), command, self.pids.clone()));
-            info!("broker {name} takes clients on {}", broker.client_port.address);
-            has_changed = true;
         }
+        self.save(&plan)?;
+        self.hub.publish(plan);
+        planned.iter().for_each(|id| self.run(id));
         join_all(removed.into_iter().map(Child::stop)).await;
-        if has_changed { self.write_addresses() } else { Ok(()) }
+        self.write_addresses()
+    }
+
+    /// Starts a replica, unless it is running.
+    fn run(&mut self, id: &ReplicaId) {
+        let Some(replica) = self.replicas.get_mut(id).filter(|it| it.child.is_none()) else {
+            return;
+        };
+        let (label, addresses) = (id.label(), replica.addresses());
+        let mut command = Command::new(&self.program);
+        command.args(["broker", "--exit-with-stdin", "--name", &id.broker]);
+        command.args(["--network", &self.network.id()]);
+        command.args(["--control", &self.control.to_string()]);
+        command.args(["--listen", &addresses.client, "--peer-listen", &addresses.peer]);
+        command.arg("--data").arg(self.folder.of_replica(&label));
+        if id.number > 0 {
+            command.args(["--replica", &id.number.to_string()]);
+        }
+        info!("broker {label} takes clients on {}", addresses.client);
+        replica.child = Some(Child::start(label, command, self.pids.clone()));
     }
 
     fn save(&mut self, plan: &Plan) -> Result<()> {
-        let ports = self.brokers.iter().map(|(name, b)| (name.clone(), b.ports())).collect();
+        let ports = self.replicas.iter().map(|(id, it)| (id.label(), it.ports())).collect();
         if self.plan.as_ref() != Some(plan) || self.state.ports != ports {
             (self.state.plan, self.state.ports) = (Some(stored::encode(plan)), ports);
             self.folder.save(&self.state)?;
@@ -204,32 +239,49 @@ impl LocalNetwork {
         self.warnings = warnings;
     }
 
-    pub async fn process_changed(&mut self) {
-        let _ = self.pid_changes.changed().await;
+    /// Waits until there is a reason to converge again. It is safe to cancel.
+    pub async fn changed(&mut self) {
+        tokio::select! {
+            () = self.pilot.changed() => {}
+            _ = self.pid_changes.changed() => {}
+        }
     }
 
-    pub fn write_addresses(&mut self) -> Result<()> {
-        let pids = self.pid_changes.borrow_and_update().clone();
-        let describe = |(name, broker): (&String, &Broker)| {
-            let (address, pids) = (broker.client_port.address, Vec::from_iter(pids.get(name)));
-            (name.clone(), json!({"addresses": [address], "pids": pids, "leader": 0}))
+    fn write_addresses(&mut self) -> Result<()> {
+        self.pid_changes.mark_unchanged();
+        let listing = self.listing(&self.hub.observe(&self.network.id()));
+        if listing != self.listed {
+            self.folder.replace(ADDRESS_FILE, &listing)?;
+            self.listed = listing;
+        }
+        Ok(())
+    }
+
+    fn listing(&self, observed: &Observed) -> Value {
+        let pids = self.pid_changes.borrow();
+        let describe = |name: &String| {
+            let group = self.replicas.iter().filter(|(id, _)| id.broker == *name);
+            let (addresses, pids): (Vec<_>, Vec<_>) = (group.filter(|(_, it)| it.child.is_some()))
+                .map(|(id, it)| (it.client_port.address, pids.get(&id.label())))
+                .unzip();
+            let leader = observed.leader(name);
+            (name.clone(), json!({"addresses": addresses, "pids": pids, "leader": leader}))
         };
-        let brokers: Value =
-            self.brokers.iter().filter(|(_, it)| it.child.is_some()).map(describe).collect();
-        self.folder.replace(ADDRESS_FILE, &json!({"brokers": brokers}))
+        let brokers = self.plan.iter().flat_map(|plan| &plan.brokers);
+        json!({"brokers": brokers.map(|broker| describe(&broker.name)).collect::<Value>()})
     }
 
     /// `None` until the network is whole and `network.json` says so.
     pub fn settled(&self) -> Option<Settled> {
         let (plan, observed) = (self.plan.as_ref()?, self.hub.observe(&self.network.id()));
-        let incarnations = observed.brokers.values().map(|broker| broker.incarnation);
-        (observed.is_settled(plan) && !self.pid_changes.has_changed().unwrap_or(false))
+        let incarnations = observed.attached().map(|replica| replica.incarnation);
+        (observed.is_settled(plan) && self.listing(&observed) == self.listed)
             .then(|| Settled(self.edits_in_force, incarnations.collect()))
     }
 
     /// Leaves how far each store has got, for the next run to judge it by.
     pub async fn stop(mut self) -> Result<()> {
-        let children = self.brokers.values_mut().filter_map(|broker| broker.child.take());
+        let children = self.replicas.values_mut().filter_map(|replica| replica.child.take());
         join_all(children.map(Child::stop)).await;
         let observed = self.hub.observe(&self.network.id());
         let last = self.plan.as_ref().map(|it| planner::with_progress(it, &observed.history(None)));
@@ -237,8 +289,6 @@ impl LocalNetwork {
     }
 }
 
-impl Broker {
-    fn ports(&self) -> [u16; 2] {
-        [self.client_port.address.port(), self.peer_port.address.port()]
-    }
+fn planned(plan: &Plan) -> Vec<ReplicaId> {
+    ReplicaId::all(plan.brokers.iter().map(|broker| (&*broker.name, replicas::count(broker))))
 }

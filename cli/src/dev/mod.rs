@@ -4,6 +4,7 @@ mod child;
 mod folder;
 mod local;
 mod ports;
+mod replica;
 
 use std::{
     io::{self, Write},
@@ -34,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
 
-    /// The first broker's port; the others follow it. 0 picks free ones
+    /// The first broker's port; the other brokers follow it, and then further replicas. 0 picks free ones
     #[arg(long, value_name = "N", default_value_t = 7400)]
     port: u16,
 }
@@ -53,7 +54,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let edits = args.file.is_editable().then_some(Edits { applied: Ok(bytes), candidate: None });
     let result = tokio::select! {
         result = hub.clone().serve(listener) => result.context("the control server failed"),
-        result = supervise(&mut local, &hub, &args.file, edits) => result,
+        result = supervise(&mut local, &args.file, edits) => result,
         () = stop.requested() => Ok(()),
     };
     Ok(result.and(local.stop().await)?)
@@ -61,7 +62,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 
 async fn supervise(
     local: &mut LocalNetwork,
-    hub: &Hub,
     file: &ManifestFile,
     mut edits: Option<Edits>,
 ) -> anyhow::Result<()> {
@@ -71,8 +71,7 @@ async fn supervise(
     let mut announced = None;
     loop {
         tokio::select! {
-            _ = hub.changed() => local.converge().await?,
-            () = local.process_changed() => local.write_addresses()?,
+            () = local.changed() => local.converge().await?,
             _ = ticks.tick(), if edits.is_some() => {
                 if let Some(bytes) = edits.as_mut().and_then(|edits| edits.poll(file.bytes()))
                     && let Err(why) = apply_edit(local, file, bytes).await?

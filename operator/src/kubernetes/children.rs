@@ -15,8 +15,9 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::names::{self, BRIDGE_PORT, CLIENT_PORT, OUTBOX_LABEL};
-use crate::manifest::{
-    API_VERSION, Broker, KIND, Network, Quantity, Resources, Template, WhenDeleted,
+use crate::{
+    manifest::{API_VERSION, Broker, KIND, Network, Quantity, Resources, Template, WhenDeleted},
+    planner::Addresses,
 };
 
 const CONTAINER: &str = "broker";
@@ -58,9 +59,9 @@ impl PartialEq for Claim {
     }
 }
 
-pub fn peer_address(network: &Network, broker: &str) -> String {
-    let service = names::of_broker(network.name(), broker);
-    format!("{service}.{}.svc:{BRIDGE_PORT}", network.namespace())
+pub fn addresses(network: &Network, broker: &str, _replica: u32) -> Addresses {
+    let host = format!("{}.{}.svc", names::of_broker(network.name(), broker), network.namespace());
+    Addresses { peer: format!("{host}:{BRIDGE_PORT}"), client: format!("{host}:{CLIENT_PORT}") }
 }
 
 impl Blueprint<'_> {

@@ -12,7 +12,7 @@ use schemars::{
 use serde_json::{Value, json};
 
 use super::status::Status;
-use crate::manifest::{GROUP, KIND, MAX_NAMES_LENGTH, Spec, VERSION};
+use crate::manifest::{GROUP, KIND, MAX_NAMES_LENGTH, REPLICA_COUNTS, Spec, VERSION};
 
 const PLURAL: &str = "brokernetworks";
 
@@ -76,8 +76,8 @@ fn root_schema() -> Value {
         "messageExpression": "'broker \"%s\" cannot link to itself'.format([self.from])",
     }]);
     spec["properties"]["brokers"]["items"]["x-kubernetes-validations"] = json!([{
-        "rule": "!has(self.replicas) || self.replicas == 1",
-        "message": "this release cannot replicate a broker: replicas must be 1",
+        "rule": format!("!has(self.replicas) || self.replicas in {REPLICA_COUNTS:?}"),
+        "message": "replicas must be 1, 3 or 5",
         "fieldPath": ".replicas",
     }]);
     let too_long = format!("size(self.metadata.name) + size(b.name) > {MAX_NAMES_LENGTH}");

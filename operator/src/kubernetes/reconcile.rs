@@ -21,7 +21,7 @@ use tracing::{info, warn};
 
 use super::{
     Config,
-    children::peer_address,
+    children::addresses,
     crd, names,
     owned::Applied,
     status::{Cause, Outcome, Status},
@@ -124,7 +124,7 @@ impl Reconciler {
         let observed = self.hub.observe(&id_of(object));
         let history = observed.history(saved.as_ref());
         let decided = network.as_ref().map(|network| {
-            (network, planner::decide(network, &history, |broker| peer_address(network, broker)))
+            (network, planner::decide(network, &history, |broker, n| addresses(network, broker, n)))
         });
         let (plan, outcome, applied) = match decided {
             Err(cause) => (planner::keep(&history), Outcome::Refused(cause.clone()), None),

@@ -3,6 +3,7 @@ use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore};
 
 use super::*;
 use crate::{
+    control::lone,
     manifest::Network,
     observed::Attached,
     planner::{self, History},
@@ -14,7 +15,7 @@ fn plan() -> Plan {
         "destinations": [{"match": "topic:x.>", "home": "c"}],
     });
     let network = Network::check("default", "demo", &spec).unwrap();
-    let mut plan = planner::plan(&network, &History::default(), str::to_owned);
+    let mut plan = planner::plan(&network, &History::default(), |_, _| Default::default());
     plan.brokers.iter_mut().for_each(|broker| broker.store = Some(KnownStore::default()));
     plan
 }
@@ -22,11 +23,13 @@ fn plan() -> Plan {
 /// The named brokers, with a as the hub, each saying that all is well.
 fn attached(names: &str) -> Observed {
     let store = Some(OpenStore::default());
-    let broker = |name: char| {
+    let mut observed = Observed::default();
+    for name in names.chars() {
         let bridges_up = if name == 'a' { vec![2, 3] } else { vec![1] };
-        (name.into(), Attached { epoch: 1, bridges_up, reachable: 2, store, ..Attached::default() })
-    };
-    Observed { brokers: names.chars().map(broker).collect(), ..Observed::default() }
+        let lone = Attached { state: lone(), store, ..Attached::default() };
+        observed.record(&name.to_string(), Attached { epoch: 1, bridges_up, reachable: 2, ..lone });
+    }
+    observed
 }
 
 fn at(second: i64) -> Timestamp {

@@ -9,10 +9,10 @@ use serde_json::Value;
 use spanmq_api::limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS};
 
 use super::{
-    DestinationRule, Problem, Rule, Spec, Template,
+    Broker, DestinationRule, Problem, Rule, Spec, Template,
     problem::Path,
     rule::check_size,
-    spec::{MAX_COST, MAX_LINKS, MAX_NAMES_LENGTH, MAX_RULES},
+    spec::{MAX_COST, MAX_LINKS, MAX_NAMES_LENGTH, MAX_RULES, REPLICA_COUNTS},
 };
 
 /// A manifest that has passed every check.
@@ -78,6 +78,10 @@ impl Network {
         self.spec.brokers.iter().map(|broker| broker.name.as_str())
     }
 
+    pub fn broker(&self, name: &str) -> Option<&Broker> {
+        self.spec.brokers.iter().find(|broker| broker.name == name)
+    }
+
     pub fn rules(&self) -> &[Rule] {
         &self.rules
     }
@@ -139,8 +143,8 @@ fn check_brokers(network: &str, spec: &Spec, at: &Path) -> Result<(), Problem> {
         if !seen.insert(name) {
             return Err(at.key("name").problem(format!("broker {name:?} is listed twice")));
         }
-        if broker.replicas.is_some_and(|replicas| replicas != 1) {
-            let message = "this release cannot replicate a broker: replicas must be 1";
+        if !REPLICA_COUNTS.contains(&broker.replica_count()) {
+            let message = format!("replicas must be 1, 3 or 5, not {}", broker.replica_count());
             return Err(at.key("replicas").problem(message));
         }
         if let Some(outbox) = &broker.store_and_forward {

@@ -12,6 +12,9 @@ pub const MAX_NAMES_LENGTH: usize = 44;
 pub const MAX_LINKS: usize = 1024;
 pub const MAX_RULES: usize = 1024;
 pub const MAX_COST: u32 = 1_000_000;
+pub const MAX_REPLICAS: u32 = 5;
+/// An even number would survive no more failures than one fewer.
+pub const REPLICA_COUNTS: [u32; 3] = [1, 3, MAX_REPLICAS];
 const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 
 /// The brokers, and how they may be linked.
@@ -19,7 +22,7 @@ const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping with `brokers`")]
 #[non_exhaustive]
 pub struct Spec {
-    /// The brokers of the network. Each is one pod with one volume.
+    /// The brokers of the network. Each replica of each is one pod with one volume.
     #[schemars(length(min = 1, max = MAX_BROKERS))]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["name"]))]
     pub brokers: Vec<Broker>,
@@ -32,7 +35,7 @@ pub struct Spec {
     pub links: Option<Vec<Link>>,
 
     /// The root of the tree, and the home of each destination that no rule gives one. Left out,
-    /// the most central broker is chosen and then kept.
+    /// a replicated broker is chosen, or else the most central, and then kept.
     #[schemars(length(max = MAX_NAMES_LENGTH))]
     pub default_home: Option<String>,
 
@@ -60,7 +63,8 @@ pub struct Broker {
     #[schemars(length(max = MAX_NAMES_LENGTH), regex(pattern = DNS_LABEL))]
     pub name: String,
 
-    /// Pods that make up this broker. This release takes only 1.
+    /// Pods that make up this broker: 1, the default, 3 or 5. It works while most of them do. The
+    /// number can be changed while it runs, and keeps the data.
     pub replicas: Option<u32>,
 
     /// Lets this broker confirm its own producers while their homes are out of reach.
@@ -71,6 +75,10 @@ pub struct Broker {
 }
 
 impl Broker {
+    pub fn replica_count(&self) -> u32 {
+        self.replicas.unwrap_or(1)
+    }
+
     /// `None` unless it stores and forwards.
     pub fn outbox(&self) -> Option<&StoreAndForward> {
         self.store_and_forward.as_ref().filter(|outbox| outbox.enabled)

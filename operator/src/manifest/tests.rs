@@ -59,7 +59,7 @@ fn json_and_what_kubectl_prints_are_read() {
 #[test]
 fn values_are_parsed() {
     let text = manifest(
-        "    - {name: y, replicas: 1}
+        "    - {name: y, replicas: 5}
   destinations:
     - {match: 'topic://a.>', home: y, slowAfter: 1m30s, maxBytes: 1Ki, whenFull: DropOldest,
        maxDeliveries: 0, deadLetter: 'queue:{name}.dead', ackTimeout: 1h, dedupWindow: 5ms,
@@ -100,7 +100,8 @@ fn a_bad_field_is_refused_by_name_with_its_line() {
         ("    - c", 8, "expected a broker, such as {name: a}"),
         ("    - {}", 8, "missing field `name`"),
         (&long, 8, "45 characters together"),
-        ("    - {name: c, replicas: 3}", 8, "replicas must be 1"),
+        ("    - {name: c, replicas: 2}", 8, "replicas must be 1, 3 or 5, not 2"),
+        ("    - {name: c, replicas: 0}", 8, "replicas must be 1, 3 or 5, not 0"),
         ("  links:\n    - from: a\n      to: x", 10, "spec.links[0].to: unknown broker \"x\""),
         ("  links:\n    - {from: a, to: b}\n    - {from: b, to: b}", 10, "\"b\" cannot link to it"),
         ("  links:\n    - {from: a, to: b}\n    - {from: a, to: b}", 10, "listed twice"),

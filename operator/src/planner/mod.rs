@@ -2,6 +2,7 @@
 //! next plan comes out. It does no IO.
 
 pub mod edits;
+pub mod replicas;
 pub mod stores;
 #[cfg(test)]
 mod tests;
@@ -15,12 +16,13 @@ use spanmq_api::internal::{
     v1::{Link, OpenStore, Plan, PlannedBroker, Rule, StoreAndForward},
 };
 
+pub use self::replicas::Addresses;
 use self::{
     edits::Hold,
     tree::{Graph, Pair},
 };
 use crate::{
-    manifest::{Network, Quantity},
+    manifest::{Broker, Network, Quantity},
     observed::Attached,
 };
 
@@ -33,7 +35,7 @@ pub struct History<'a> {
     pub in_force: Vec<&'a Plan>,
     /// The highest epoch that any broker has reported.
     pub highest_epoch: u64,
-    /// From the brokers that are attached, by name.
+    /// From the leader of each broker that has one attached, by name.
     pub reports: Option<&'a BTreeMap<String, Attached>>,
     /// The last report of each store that a plan has vouched for, by its broker's name.
     pub progress: Option<&'a BTreeMap<String, OpenStore>>,
@@ -85,15 +87,19 @@ impl History<'_> {
 
 /// The plan for `network`, or the running one with a proposal while that must wait. It is the
 /// latest plan of `history`, epoch and all, if that still fits.
-pub fn plan(network: &Network, history: &History, peer_address: impl Fn(&str) -> String) -> Plan {
-    decide(network, history, peer_address).0
+pub fn plan(
+    network: &Network,
+    history: &History,
+    addresses: impl Fn(&str, u32) -> Addresses,
+) -> Plan {
+    decide(network, history, addresses).0
 }
 
 /// As [`plan`], and says why there is a proposal.
 pub fn decide(
     network: &Network,
     history: &History,
-    peer_address: impl Fn(&str) -> String,
+    addresses: impl Fn(&str, u32) -> Addresses,
 ) -> (Plan, Option<Hold>) {
     let nothing = Plan::default();
     let latest = history.latest().unwrap_or(&nothing);
@@ -105,7 +111,7 @@ pub fn decide(
         Some(_) => Plan { proposal: Some(proposal.into()), ..latest.clone() },
     };
     for broker in &mut next.brokers {
-        broker.peer_address = peer_address(&broker.name);
+        replicas::address(broker, &addresses);
     }
     (history.conclude(next), hold)
 }
@@ -132,26 +138,41 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
     let graph = Graph::new(network, &named_links(latest, &latest.bridges).collect());
     let kept_home = broker_name(latest, latest.default_home).filter(|name| id(name).is_some());
     let home = network.spec().default_home.as_deref().or(kept_home);
-    let home = home.unwrap_or_else(|| graph.most_central());
+    let is_replicated = |name: &str| network.broker(name).is_some_and(|it| it.replica_count() > 1);
+    let home = home.or_else(|| graph.most_central(is_replicated));
+    let home = home.or_else(|| graph.most_central(|_| true)).unwrap_or_default();
     let (bridges, standby) = graph.tree(home);
     let links = |pairs: Vec<Pair>| -> Vec<Link> {
         let link = |(from, to): Pair| Some(Link { from: id(from)?, to: id(to)? });
         pairs.into_iter().filter_map(link).collect()
     };
 
+    let planned = |broker: &Broker, id| {
+        let before = latest.brokers.iter().find(|it| it.id == id);
+        let leader = history.reports.and_then(|reports| reports.get(&broker.name));
+        PlannedBroker {
+            id,
+            name: broker.name.clone(),
+            peer_address: String::new(),
+            replicas: replicas::next(
+                broker.replica_count(),
+                before.map_or(&[], |it| &it.replicas),
+                leader.filter(|leader| leader.epoch == latest.epoch),
+            ),
+            store_and_forward: (broker.outbox()).map(|it| StoreAndForward {
+                max_bytes: it.max_bytes.as_ref().map(Quantity::bytes),
+            }),
+            store: before.and_then(|it| it.store),
+        }
+    };
+
     Plan {
         format: PLAN_FORMAT,
         network: network.id(),
         epoch: latest.epoch,
-        brokers: (ids.iter())
-            .map(|(&name, &id)| PlannedBroker {
-                id,
-                name: name.into(),
-                peer_address: String::new(),
-                replicas: Vec::new(),
-                store_and_forward: store_and_forward(network, name),
-                store: latest.brokers.iter().find(|it| it.id == id).and_then(|it| it.store),
-            })
+        brokers: ids
+            .iter()
+            .filter_map(|(name, id)| Some(planned(network.broker(name)?, *id)))
             .collect(),
         next_broker_id,
         bridges: links(bridges),
@@ -164,11 +185,6 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
         proposal: None,
         avoided: Vec::new(),
     }
-}
-
-fn store_and_forward(network: &Network, name: &str) -> Option<StoreAndForward> {
-    let outbox = network.spec().brokers.iter().find(|broker| broker.name == name)?.outbox()?;
-    Some(StoreAndForward { max_bytes: outbox.max_bytes.as_ref().map(Quantity::bytes) })
 }
 
 /// Each broker's ID, and the first that is still free.

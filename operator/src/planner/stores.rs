@@ -9,6 +9,7 @@ pub fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
     let sound = KnownStore { id, opening, committed, tenure, loss: Loss::None.into() };
     let Some(known) = known else { return sound };
     let loss = match known.loss() {
+        _ if is_deposed(open, known.id, known.tenure) => return known,
         Loss::None if known.opening == opening => return known,
         _ if open.loss_accepted => return sound,
         _ if known.opening == opening => return known,
@@ -18,7 +19,13 @@ pub fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
         _ if open.found < known.committed => Loss::Older,
         _ => return sound,
     };
-    KnownStore { opening, loss: loss.into(), ..known }
+    KnownStore { opening, tenure, loss: loss.into(), ..known }
+}
+
+/// Whether `open` is an earlier leader's than the opening of store `id` under `tenure`. Another
+/// store is another group's, which counts its tenures afresh.
+pub fn is_deposed(open: &OpenStore, id: u64, tenure: u64) -> bool {
+    open.id == id && (1..tenure).contains(&open.tenure)
 }
 
 /// Whether `open` is the store that is known, and so says how far that has got.
@@ -54,6 +61,17 @@ mod tests {
         let seen = verdicts([open(8, 2, 0), open(8, 3, 99), open(7, 4, 50)]);
         assert_eq!(seen, [Loss::Replaced, Loss::Replaced, Loss::None]);
         assert_eq!(verdicts([open(8, 2, 0), open(7, 3, 49)]), [Loss::Replaced, Loss::Older]);
+    }
+
+    #[test]
+    fn a_deposed_leaders_late_report_is_no_older_copy() {
+        let led = |tenure, open| OpenStore { tenure, ..open };
+        let known = judge(None, &led(4, open(7, 2, 90)));
+        assert_eq!(judge(Some(known), &led(3, open(7, 1, 40))), known);
+        let verdict = |open| judge(Some(known), &open).loss();
+        assert_eq!(verdict(led(5, open(7, 3, 40))), Loss::Older);
+        assert_eq!(verdict(led(0, open(7, 3, 40))), Loss::Older);
+        assert_eq!(verdict(led(1, open(8, 3, 0))), Loss::Replaced);
     }
 
     #[test]

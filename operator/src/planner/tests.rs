@@ -78,8 +78,13 @@ fn of(names: &str) -> Network {
     network(json!({"brokers": names.chars().map(|c| json!({"name": c})).collect::<Value>()}))
 }
 
+fn addresses(name: &str, replica: u32) -> Addresses {
+    let host = if replica == 0 { name.into() } else { format!("{name}.{replica}") };
+    Addresses { peer: format!("{host}:7401"), client: format!("{host}:7400") }
+}
+
 fn plan_with(network: &Network, history: &History) -> Plan {
-    plan(network, history, |name| format!("{name}:7401"))
+    plan(network, history, addresses)
 }
 
 fn plan_after(network: &Network, saved: Option<&Plan>) -> Plan {
@@ -201,6 +206,40 @@ fn the_default_home_is_the_one_named_or_the_most_central() {
 }
 
 #[test]
+fn a_replicated_broker_is_the_default_home_before_a_more_central_one() {
+    let links = [["a", "b"], ["b", "c"]].map(|[from, to]| json!({"from": from, "to": to}));
+    let brokers = json!([{"name": "a"}, {"name": "b"}, {"name": "c", "replicas": 3}]);
+    let plan = plan_after(&network(json!({"brokers": brokers, "links": links})), None);
+    assert_eq!(broker_name(&plan, plan.default_home), Some("c"));
+    let last = &plan.brokers[2].replicas[2];
+    assert_eq!((&*last.peer_address, &*last.client_address), ("c.2:7401", "c.2:7400"));
+}
+
+#[test]
+fn a_replica_stays_in_the_plan_until_its_leader_has_dropped_it() {
+    let sized = |replicas| network(json!({"brokers": [{"name": "a", "replicas": replicas}]}));
+    let mut plan = plan_after(&sized(5), None);
+    let mut step = |replicas: u32, lag: u64, members: Option<&[u32]>| -> String {
+        let leader = |members: &[u32]| {
+            let mut leader = Attached { epoch: plan.epoch - lag, ..Attached::default() };
+            leader.state.members = members.into();
+            ("a".to_owned(), leader)
+        };
+        let reports = members.map(leader).into_iter().collect();
+        plan = decide_on(&sized(replicas), &plan, &reports).0;
+        plan.brokers[0].replicas.iter().map(|it| if it.leaving { '-' } else { '+' }).collect()
+    };
+    // A leader that has not seen them marked may be about to add them.
+    assert_eq!(step(1, 0, Some(&[0])), "+----");
+    assert_eq!(step(1, 1, Some(&[0])), "+----");
+    assert_eq!(step(1, 0, None), "+----");
+    assert_eq!(step(1, 0, Some(&[0, 3])), "+---");
+    assert_eq!(step(3, 0, Some(&[0, 3])), "+++-");
+    assert_eq!(step(1, 0, Some(&[0])), "+--");
+    assert_eq!(step(1, 0, Some(&[0])), "");
+}
+
+#[test]
 fn the_epoch_is_above_every_reported_one() {
     let saved = plan_after(&of("ab"), None);
     let history = History { saved: Some(&saved), highest_epoch: 41, ..History::default() };
@@ -272,7 +311,7 @@ fn decide_on(
     reports: &BTreeMap<String, Attached>,
 ) -> (Plan, Option<Hold>) {
     let history = History { saved: Some(saved), reports: Some(reports), ..History::default() };
-    decide(network, &history, |name| format!("{name}:7401"))
+    decide(network, &history, addresses)
 }
 
 #[test]

@@ -72,14 +72,15 @@ impl<'a> Graph<'a> {
         self.graph.node_indices().map(|node| found.get(&node).copied().unwrap_or(0)).collect()
     }
 
-    /// The broker whose farthest peer is nearest, and then whose peers are nearest in all.
-    pub fn most_central(&self) -> &'a str {
-        let candidates = if self.open { 1 } else { self.names.len() };
-        let best = (0..candidates).min_by_key(|&broker| {
+    /// Of `candidates`, the one whose farthest peer is nearest, and then whose peers are nearest in
+    /// all.
+    pub fn most_central(&self, candidates: impl Fn(&str) -> bool) -> Option<&'a str> {
+        let candidates = (0..self.names.len()).filter(|&broker| candidates(self.names[broker]));
+        let best = candidates.take(if self.open { 1 } else { usize::MAX }).min_by_key(|&broker| {
             let distances = self.distances(broker);
             (distances.iter().max().copied(), distances.iter().sum::<u64>())
         });
-        self.names[best.unwrap_or(0)]
+        best.map(|broker| self.names[broker])
     }
 
     /// The bridges of a cheapest-path tree from `home`, and the links that stand by.

@@ -1,6 +1,6 @@
 //! A network under `spanmq dev`.
 
-use std::{collections::BTreeSet, fs, ops::Range, path::PathBuf, thread};
+use std::{collections::BTreeSet, fs, ops::Range, path::PathBuf, thread, time::Duration};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
     process::{Child, ChildStdout},
+    time::sleep,
 };
 
 use super::{
@@ -41,6 +42,13 @@ impl Shape {
     /// `a - b - c`, with `b` the home of everything.
     pub fn chain() -> Self {
         Self::linked("a-b b-c").with("defaultHome", "b".into())
+    }
+
+    #[allow(dead_code)]
+    pub fn replicas(mut self, broker: &str, count: u32) -> Self {
+        let mut brokers = self.0["brokers"].as_array_mut().unwrap().iter_mut();
+        brokers.find(|it| it["name"] == broker).unwrap()["replicas"] = count.into();
+        self
     }
 
     pub fn rules(self, rules: Value) -> Self {
@@ -143,8 +151,11 @@ impl Network {
         serde_json::from_slice::<Value>(&file).unwrap()["brokers"].take()
     }
 
+    /// Of the leader. A lone broker's is known even while it is not attached.
     fn pid(&self, broker: &str) -> u32 {
-        serde_json::from_value(self.processes()[broker]["pids"][0].take()).unwrap()
+        let listed = self.processes()[broker].take();
+        let leader = listed["leader"].as_u64().unwrap_or(0) as usize;
+        serde_json::from_value(listed["pids"][leader].clone()).unwrap()
     }
 
     pub fn brokers(&self) -> Vec<String> {
@@ -155,8 +166,14 @@ impl Network {
         self.processes()[broker]["addresses"][0].as_str().unwrap().to_owned()
     }
 
+    /// Of each replica, by its number.
+    pub fn addresses(&self, broker: &str) -> Vec<String> {
+        serde_json::from_value(self.processes()[broker]["addresses"].take()).unwrap()
+    }
+
+    /// Over all of the broker's replicas.
     pub async fn client(&self, broker: &str) -> Client {
-        Client::builder(self.address(broker)).timeout(PATIENCE).connect().await.unwrap()
+        Client::builder(self.addresses(broker).join(",")).timeout(PATIENCE).connect().await.unwrap()
     }
 
     pub async fn producer(&self, broker: &str) -> Producer {
@@ -185,7 +202,7 @@ impl Network {
 
     /// Starts a command that talks to this broker.
     pub fn spanmq(&self, broker: &str, arguments: &str) -> Process {
-        spanmq(&self.address(broker), arguments)
+        spanmq(&self.addresses(broker).join(","), arguments)
     }
 
     /// What a command prints with `-o json`, asked of broker `a`.
@@ -212,6 +229,53 @@ impl Network {
         let mut crossings: Vec<_> = up.map(crossing).collect();
         crossings.sort();
         crossings
+    }
+}
+
+#[allow(dead_code)]
+impl Network {
+    /// Waits until the broker has a leader, and gives its number.
+    pub async fn leader(&self, broker: &str) -> usize {
+        let leader = || self.processes()[broker]["leader"].as_u64();
+        let wait = async {
+            loop {
+                match leader() {
+                    Some(number) => return number as usize,
+                    None => sleep(Duration::from_millis(25)).await,
+                }
+            }
+        };
+        in_time("a leader", wait).await
+    }
+
+    pub async fn followers(&self, broker: &str) -> Vec<usize> {
+        let leader = self.leader(broker).await;
+        (0..self.addresses(broker).len()).filter(|number| *number != leader).collect()
+    }
+
+    /// Of each replica, by its number, while it runs.
+    pub fn pids(&self, broker: &str) -> Vec<Option<u32>> {
+        serde_json::from_value(self.processes()[broker]["pids"].take()).unwrap()
+    }
+
+    pub fn pid_of(&self, broker: &str, replica: usize) -> u32 {
+        self.pids(broker)[replica].unwrap()
+    }
+
+    pub fn folder_of(&self, broker: &str, replica: usize) -> PathBuf {
+        self.data().join(if replica == 0 { broker.into() } else { format!("{broker}.{replica}") })
+    }
+
+    pub fn kill_replica(&self, broker: &str, replica: usize) {
+        signal(self.pid_of(broker, replica), Signal::KILL);
+    }
+
+    pub fn freeze_replica(&self, broker: &str, replica: usize) -> Frozen {
+        Frozen::new(self.pid_of(broker, replica))
+    }
+
+    pub async fn client_at(&self, broker: &str, replica: usize) -> Client {
+        Client::builder(&self.addresses(broker)[replica]).timeout(PATIENCE).connect().await.unwrap()
     }
 }
 

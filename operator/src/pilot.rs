@@ -1,0 +1,38 @@
+//! The planning loop of one network, for a program that runs its brokers itself.
+//!
+//! Call [`Pilot::decide`], save the plan, publish it on the hub, wait for [`Pilot::changed`], and
+//! begin again.
+
+use spanmq_api::internal::v1::Plan;
+
+use crate::{
+    control::Hub,
+    manifest::Network,
+    planner::{self, Addresses, edits::Hold},
+};
+
+pub struct Pilot {
+    hub: Hub,
+}
+
+impl Pilot {
+    pub fn new(hub: Hub) -> Self {
+        Self { hub }
+    }
+
+    /// The plan that follows `saved`, given what the brokers have reported.
+    pub fn decide(
+        &mut self,
+        network: &Network,
+        saved: Option<&Plan>,
+        addresses: impl Fn(&str, u32) -> Addresses,
+    ) -> (Plan, Option<Hold>) {
+        let observed = self.hub.observe(&network.id());
+        planner::decide(network, &observed.history(saved), addresses)
+    }
+
+    /// Waits until another plan may be due. It is safe to cancel.
+    pub async fn changed(&self) {
+        self.hub.changed().await;
+    }
+}
