@@ -2,7 +2,10 @@ export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
 SCRIPTS = $(shell grep -rlsE '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples tests tools)
 
-.PHONY: test lint e2e demo bench crds
+DURATION ?= 1m
+BUILD_CHAOS = cargo build --workspace --bins --examples --locked
+
+.PHONY: test lint e2e chaos chaos-planted demo bench crds
 
 # Every check that needs no cluster.
 test: lint
@@ -24,6 +27,19 @@ lint:
 e2e:
 	cargo build --workspace --all-targets --locked
 	tests/e2e/run
+
+# Real brokers under seeded faults, judged by what their clients saw: make chaos DURATION=1h SEED=7
+chaos:
+	tools/need ip nft
+	$(BUILD_CHAOS)
+	target/debug/examples/chaos run --duration $(DURATION) $(if $(SEED),--seed $(SEED))
+
+# Fails unless that checker catches brokers that break a promise. Their build must not keep its name.
+chaos-planted:
+	tools/need ip nft
+	$(BUILD_CHAOS) --features spanmq-broker/planted-faults
+	mv target/debug/spanmq target/debug/spanmq-planted
+	target/debug/examples/chaos planted --spanmq target/debug/spanmq-planted --patience 25s
 
 # Hub and spokes as local processes: one publication, one copy each.
 demo:

@@ -3,6 +3,7 @@
 mod core;
 mod home;
 mod invalid;
+mod planted;
 mod relay;
 mod shell;
 #[cfg(test)]

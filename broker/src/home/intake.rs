@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     invalid::invalid,
+    planted::Planted,
     store::{Log, Room, StoreError},
 };
 
@@ -174,7 +175,7 @@ impl<L: Log> Home<L> {
 
     fn expected(&self, offer: &Offer) -> u64 {
         let next = self.state.series.get(&offer.series).map_or(1, |taken| taken.next_sequence);
-        next.max(offer.floor)
+        if Planted::NoResendRecords.is_on() { offer.next } else { next.max(offer.floor) }
     }
 
     /// Takes as much as it can. False if the rest must wait.
@@ -292,7 +293,7 @@ impl<L: Log> Home<L> {
             && self.log.room(0) == Room::Full
             && !self.effects.owes_answer(offer.series);
         let (destination, body) = (&offer.parcel.destination, offer.answer(appended));
-        if urgent {
+        if urgent || Planted::ConfirmBeforeSync.is_on() {
             return self.effects.send(offer.from, body);
         }
         self.after_commit(match destination.kind() {

@@ -10,7 +10,7 @@ use spanmq_api::{
 };
 
 use super::{Output, held::Held, send};
-use crate::home::batch_cost;
+use crate::{home::batch_cost, planted::Planted};
 
 /// What a client may leave unread before the home stops sending to it.
 pub const WINDOW_BYTES: u64 = 1 << 20;
@@ -104,6 +104,9 @@ impl Consumer {
     }
 
     pub fn declare(&mut self, handle: u64, out: &mut impl Output) {
+        if Planted::ForgottenPull.is_on() && self.attached {
+            self.pull = Pull::default();
+        }
         let demand = self.demand(&Link::default());
         self.link = Some(Link { handle, told: demand, ..Link::default() });
         let subscribe = Some(Subscribe { held: self.held.ranges(), ..self.subscribe.clone() });

@@ -1,0 +1,357 @@
+//! Each test adds a few events to a sound history, and names all that is then wrong with it.
+
+use super::{Kind::*, progress::ENOUGH_EACH, *};
+use crate::history::{self, History, Outcome::*, Probe, Settling, Settling::*};
+
+const QUEUE: &str = "queue:q";
+const KEPT: &str = "queue:kept";
+const TOPIC: &str = "topic:t";
+
+struct Story(Vec<Record>);
+
+fn id(number: u64) -> Id {
+    Id("p".into(), number)
+}
+
+impl Story {
+    /// `c` consumes the queue and `s` subscribes to the topic. Numbers from 100 are unused.
+    fn new() -> Self {
+        let mut story = Self(Vec::new());
+        story.subscribe("c", QUEUE, None).subscribe("s", TOPIC, None).fault().enter(Phase::Healed);
+        for number in 0..ENOUGH_EACH as u64 {
+            story.send(2 * number, QUEUE, Confirmed).consume("c", 2 * number);
+            story.send(2 * number + 1, TOPIC, Confirmed).get("s", 2 * number + 1);
+        }
+        story.fault();
+        story
+    }
+
+    fn add(&mut self, event: Event) -> &mut Self {
+        self.0.push(Record { at_us: self.0.len() as u64, event });
+        self
+    }
+
+    fn fault(&mut self) -> &mut Self {
+        self.add(Event::Fault { what: "a kill".into() })
+    }
+
+    fn enter(&mut self, phase: Phase) -> &mut Self {
+        self.add(Event::Phase { phase })
+    }
+
+    fn subscribe(&mut self, consumer: &str, destination: &str, durable: Option<&str>) -> &mut Self {
+        let (source, asked_us) = (Source::new(destination, durable), self.0.len() as u64);
+        self.add(Event::Subscribed { consumer: consumer.into(), source, asked_us })
+    }
+
+    fn send_as(
+        &mut self,
+        id: Id,
+        destination: &str,
+        transient: bool,
+        outcome: Outcome,
+    ) -> &mut Self {
+        self.add(Event::Sent { id: id.clone(), destination: destination.into(), transient });
+        self.add(Event::Published { id, outcome })
+    }
+
+    fn send(&mut self, number: u64, destination: &str, outcome: Outcome) -> &mut Self {
+        self.send_as(id(number), destination, false, outcome)
+    }
+
+    fn receive(&mut self, consumer: &str, id: Id, redelivered: bool) -> &mut Self {
+        self.add(Event::Received { consumer: consumer.into(), id, redelivered })
+    }
+
+    fn get(&mut self, consumer: &str, number: u64) -> &mut Self {
+        self.receive(consumer, id(number), false)
+    }
+
+    fn get_marked(&mut self, consumer: &str, number: u64) -> &mut Self {
+        self.receive(consumer, id(number), true)
+    }
+
+    fn settle(
+        &mut self,
+        consumer: &str,
+        number: u64,
+        how: Settling,
+        outcome: Outcome,
+    ) -> &mut Self {
+        self.add(Event::Settled { consumer: consumer.into(), id: id(number), how, outcome })
+    }
+
+    fn consume(&mut self, consumer: &str, number: u64) -> &mut Self {
+        self.get(consumer, number).settle(consumer, number, Ack, Confirmed)
+    }
+
+    fn gap(&mut self) -> &mut Self {
+        self.add(Event::Gap { consumer: "s".into(), reason: "NETWORK".into() })
+    }
+
+    fn find(&mut self, numbers: &[u64]) -> &mut Self {
+        let found = |number: &u64| Event::Found { destination: KEPT.into(), id: id(*number) };
+        numbers.iter().map(found).fold(self, Self::add)
+    }
+
+    /// One publication on `d`, whose home is `b`, with a subscriber on `c`.
+    fn probe(&mut self, bridges: &[(&str, &str, u64, u64)]) -> &mut Self {
+        let both_ways = |&(from, to, sent, received): &(&str, &str, u64, u64)| {
+            [(from.into(), to.into(), sent), (to.into(), from.into(), received)]
+        };
+        let probe = Probe {
+            publisher: "d".into(),
+            home: Some("b".into()),
+            subscribers: vec!["c".into()],
+            publications: 1,
+            crossings: bridges.iter().flat_map(both_ways).collect(),
+        };
+        self.add(Event::Probed { probe: probe.into() })
+    }
+
+    /// The clients that a test adds are not expected to do much.
+    #[track_caller]
+    fn breaks(&mut self, kinds: &[Kind]) {
+        let mut verdict = check(&self.enter(Phase::Drained).enter(Phase::Ended).0);
+        if progress::clients(&self.0).len() > 3 {
+            verdict.0.retain(|kind, _| !matches!(kind, TooLittle | Stalled));
+        }
+        assert!(verdict.0.keys().eq(kinds), "expected {kinds:?}, and found:\n{verdict}");
+    }
+
+    #[track_caller]
+    fn is_sound(&mut self) {
+        self.breaks(&[]);
+    }
+}
+
+#[test]
+fn a_sound_history_passes_also_from_its_file() {
+    let mut story = Story::new();
+    story.is_sound();
+    let (history, file) = (History::new(), tempfile::NamedTempFile::new().unwrap());
+    *history.records() = story.0;
+    history.save(file.path()).unwrap();
+    let loaded = history::load(file.path()).unwrap();
+    assert_eq!(loaded.len(), history.records().len());
+    assert!(check(&loaded).is_clean());
+}
+
+#[test]
+fn a_publication_crosses_each_bridge_on_its_way_once_and_no_other() {
+    let probe = |bridges: &[_], kinds: &[_]| Story::new().probe(bridges).breaks(kinds);
+    let (a, c, d) = (("a", "b", 0, 0), ("c", "b", 1, 1), ("d", "c", 1, 0));
+    probe(&[a, c, d], &[]);
+    probe(&[a, ("c", "b", 1, 2), d], &[Misrouted]);
+    probe(&[("a", "b", 0, 1), c, d], &[Misrouted]);
+    probe(&[a, c, d, ("a", "c", 0, 0)], &[Misrouted]);
+}
+
+#[test]
+fn no_duplicates_are_counted_without_a_fault() {
+    Story::new().add(Event::Duplicates { broker: "b".into(), count: 0 }).is_sound();
+    Story::new()
+        .add(Event::Duplicates { broker: "b".into(), count: 1 })
+        .breaks(&[DuplicatesCounted]);
+}
+
+#[test]
+fn a_live_subscriber_gets_one_copy_even_across_a_gap() {
+    Story::new()
+        .send(100, TOPIC, Confirmed)
+        .get("s", 100)
+        .gap()
+        .get("s", 100)
+        .breaks(&[DoubleCopy]);
+}
+
+#[test]
+fn a_confirmed_message_must_come_out() {
+    Story::new().send(100, QUEUE, Confirmed).breaks(&[Lost]);
+    Story::new().send(100, KEPT, Confirmed).breaks(&[Lost]);
+    Story::new().send(100, KEPT, Confirmed).find(&[100]).is_sound();
+}
+
+#[test]
+fn a_message_stays_until_it_may_have_been_acknowledged() {
+    let settled = |how, outcome, kinds: &[_]| {
+        let mut story = Story::new();
+        story
+            .send(100, QUEUE, Confirmed)
+            .get("c", 100)
+            .settle("c", 100, how, outcome)
+            .breaks(kinds);
+    };
+    settled(Nack, Confirmed, &[Lost]);
+    settled(Commit, Refused, &[Lost]);
+    settled(Ack, Unknown, &[]);
+}
+
+#[test]
+fn a_durable_subscription_is_owed_what_was_sent_after_it_was_made() {
+    Story::new().subscribe("d", TOPIC, Some("audit")).is_sound();
+    let mut story = Story::new();
+    story
+        .subscribe("d", TOPIC, Some("audit"))
+        .send(100, TOPIC, Confirmed)
+        .get("s", 100)
+        .breaks(&[Lost]);
+}
+
+#[test]
+fn an_unknown_outcome_may_go_either_way() {
+    Story::new().send(100, QUEUE, Unknown).send(101, QUEUE, Unknown).consume("c", 101).is_sound();
+    Story::new().send(100, TOPIC, Unknown).send(101, TOPIC, Unknown).get("s", 101).is_sound();
+}
+
+#[test]
+fn a_message_is_stored_once() {
+    Story::new().send(100, KEPT, Unknown).find(&[100, 100]).breaks(&[StoredTwice]);
+}
+
+#[test]
+fn only_what_was_published_there_comes_out() {
+    Story::new().consume("c", 100).breaks(&[Phantom]);
+    Story::new().send(100, QUEUE, Refused).consume("c", 100).breaks(&[Phantom]);
+    Story::new().send(100, KEPT, Unknown).consume("c", 100).breaks(&[Phantom]);
+    Story::new().send(100, KEPT, Refused).find(&[100]).breaks(&[Phantom]);
+}
+
+fn with_two(destination: &str) -> Story {
+    let mut story = Story::new();
+    story.send(100, destination, Confirmed).send(101, destination, Confirmed);
+    story
+}
+
+#[test]
+fn a_producer_s_order_holds() {
+    with_two(QUEUE).consume("c", 101).consume("c", 100).breaks(&[Reordered]);
+    with_two(KEPT).find(&[101, 100]).breaks(&[Reordered]);
+    with_two(TOPIC).get("s", 101).get("s", 100).breaks(&[Reordered]);
+}
+
+#[test]
+fn a_redelivery_or_a_second_consumer_may_change_the_order() {
+    with_two(QUEUE)
+        .consume("c", 101)
+        .get_marked("c", 100)
+        .settle("c", 100, Ack, Confirmed)
+        .is_sound();
+    with_two(QUEUE).subscribe("d", QUEUE, None).consume("c", 101).consume("c", 100).is_sound();
+}
+
+#[test]
+fn all_subscribers_see_persistent_messages_in_one_order() {
+    for (transient, kinds) in [(false, &[Reordered][..]), (true, &[])] {
+        let (mut story, other) = (Story::new(), Id("q".into(), 1));
+        story.subscribe("t", TOPIC, None).send(100, TOPIC, Confirmed);
+        story.send_as(other.clone(), TOPIC, transient, Confirmed);
+        story.get("s", 100).receive("s", other.clone(), false);
+        story.receive("t", other, false).get("t", 100).breaks(kinds);
+    }
+}
+
+/// `d` consumes the queue too, and message 100 waits in it.
+fn with_rival() -> Story {
+    let mut story = Story::new();
+    story.subscribe("d", QUEUE, None).send(100, QUEUE, Confirmed);
+    story
+}
+
+#[test]
+fn a_second_delivery_is_marked() {
+    with_rival().get("d", 100).consume("c", 100).breaks(&[Unmarked]);
+    with_rival().get_marked("c", 100).consume("c", 100).breaks(&[Unmarked]);
+    // The first delivery was the slower one.
+    with_rival().get_marked("d", 100).consume("c", 100).is_sound();
+}
+
+#[test]
+fn a_confirmed_acknowledgement_is_final() {
+    with_rival().consume("c", 100).get_marked("c", 100).breaks(&[Resurrected]);
+    let mut story = with_rival();
+    story.consume("c", 100).subscribe("d", QUEUE, None).get_marked("d", 100).breaks(&[Resurrected]);
+    let mut story = with_rival();
+    story.consume("c", 100).send(101, QUEUE, Confirmed).consume("d", 101);
+    story.get_marked("d", 100).breaks(&[Resurrected]);
+}
+
+#[test]
+fn a_stale_copy_may_be_late_and_an_unconfirmed_acknowledgement_undone() {
+    with_rival().consume("c", 100).get_marked("d", 100).settle("d", 100, Ack, Confirmed).is_sound();
+    with_rival().get("c", 100).settle("c", 100, Ack, Unknown).get_marked("c", 100).is_sound();
+}
+
+#[test]
+fn one_commit_at_most_takes_a_message() {
+    for (outcome, kinds) in [(Confirmed, &[CommittedTwice][..]), (Refused, &[])] {
+        let mut story = with_rival();
+        story.get("c", 100).get_marked("d", 100).settle("c", 100, Commit, Confirmed);
+        story.settle("d", 100, Commit, outcome).breaks(kinds);
+    }
+}
+
+#[test]
+fn a_gap_stands_in_the_place_of_a_missed_message() {
+    with_two(TOPIC).gap().get("s", 101).is_sound();
+    with_two(TOPIC).get("s", 100).gap().is_sound();
+    with_two(TOPIC).get("s", 101).breaks(&[SilentLoss]);
+    with_two(TOPIC).get("s", 101).gap().breaks(&[SilentLoss]);
+    with_two(TOPIC).gap().get("s", 100).breaks(&[SilentLoss]);
+}
+
+#[test]
+fn the_gap_for_a_transient_message_comes_after_it_was_sent() {
+    Story::new().send_as(id(100), TOPIC, true, Confirmed).gap().is_sound();
+    Story::new().gap().send_as(id(100), TOPIC, true, Confirmed).breaks(&[SilentLoss]);
+}
+
+#[test]
+fn a_subscriber_that_has_left_is_owed_nothing_more() {
+    let closed = || Event::Closed { consumer: "s".into() };
+    with_two(TOPIC).get("s", 100).add(closed()).is_sound();
+    with_two(TOPIC).get("s", 101).add(closed()).breaks(&[SilentLoss]);
+    with_two(TOPIC).get("s", 100).enter(Phase::Drained).add(closed()).breaks(&[SilentLoss]);
+}
+
+#[test]
+fn every_client_gets_on_after_each_healing() {
+    let mut story = Story::new();
+    story
+        .send(100, QUEUE, Confirmed)
+        .enter(Phase::Healed)
+        .send(101, TOPIC, Confirmed)
+        .get("s", 101);
+    // Neither an older message counts, nor one that a later fault shakes loose.
+    story
+        .consume("c", 100)
+        .send(102, QUEUE, Confirmed)
+        .fault()
+        .consume("c", 102)
+        .breaks(&[Stalled]);
+    Story::new().add(Event::Unsettled { why: "b-1 is behind".into() }).breaks(&[Stalled]);
+}
+
+#[test]
+fn a_message_that_waits_for_ever_is_stuck_and_not_lost() {
+    let left = Event::Left { source: Source::new(QUEUE, None), is_outbox: false, messages: 1 };
+    Story::new().send(100, QUEUE, Confirmed).add(left).breaks(&[Stuck]);
+}
+
+#[test]
+fn a_late_call_or_a_failed_process_fails_the_run() {
+    Story::new().add(Event::Overdue { client: "c".into(), call: "ack".into() }).breaks(&[Overdue]);
+    Story::new().add(Event::Failed { who: "b-0".into(), why: "panic".into() }).breaks(&[Failure]);
+}
+
+#[test]
+fn a_run_in_which_little_happened_proves_nothing() {
+    Story(Vec::new()).breaks(&[TooLittle]);
+    let mut story = Story::new();
+    assert!(check(&story.0).has(TooLittle), "it has no end");
+    story.0.retain(|record| !matches!(record.event, Event::Fault { .. }));
+    story.breaks(&[TooLittle]);
+    let mut story = Story::new();
+    story.0.truncate(story.0.len() - 4);
+    story.breaks(&[TooLittle]);
+}

@@ -1,0 +1,164 @@
+//! One network of broker processes under its operator, and the waiting for it.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail};
+use spanmq_api::internal::v1::PlannedBroker;
+use spanmq_operator::planner::named_links;
+use tokio::time::sleep;
+
+use crate::{
+    check::progress,
+    history::{Event, History, Phase},
+    network::{self, Node},
+    operator::{Operator, Sizes},
+    processes::{Processes, Program},
+};
+
+const POLL: Duration = Duration::from_millis(50);
+
+pub struct Cluster {
+    pub history: History,
+    pub operator: Operator,
+    pub processes: Processes,
+    pub sizes: Sizes,
+    /// How long it may take to come together, at the start or after faults.
+    pub patience: Duration,
+}
+
+impl Cluster {
+    pub fn new(program: Program, folder: &Path, sizes: Sizes, patience: Duration) -> Result<Self> {
+        let history = History::new();
+        let operator = Operator::new(&sizes, history.clone())?;
+        let processes = Processes::new(program, folder, history.clone());
+        Ok(Self { history, operator, processes, sizes, patience })
+    }
+
+    pub async fn start(&mut self) -> Result<()> {
+        self.heal().await?;
+        if let Some(why) = self.wait_out(Self::unsettled).await? {
+            bail!("the network did not start: {why}");
+        }
+        Ok(())
+    }
+
+    /// Those that the plan has, so a replica that is leaving too.
+    pub fn nodes(&self) -> Vec<Node> {
+        let nodes = |broker: &PlannedBroker| {
+            let count = broker.replicas.len().max(1);
+            Vec::from_iter(broker.name.chars().flat_map(Node::all_of).take(count))
+        };
+        self.operator.plan().brokers.iter().flat_map(nodes).collect()
+    }
+
+    pub fn nodes_of(&self, broker: char) -> Vec<Node> {
+        self.nodes().into_iter().filter(|node| node.broker == broker).collect()
+    }
+
+    /// As far as the operator knows.
+    pub fn leader(&self, broker: char) -> Option<Node> {
+        let replica = self.operator.observe().leader(&broker.to_string())?;
+        Some(Node { broker, replica: replica as u8 })
+    }
+
+    pub fn bridges(&self) -> Vec<(char, char)> {
+        let plan = self.operator.plan();
+        named_links(&plan, &plan.bridges)
+            .flat_map(|(from, to)| from.chars().zip(to.chars()))
+            .collect()
+    }
+
+    /// Why the network is not whole: every replica running and in step, and every bridge up.
+    pub fn unsettled(&self) -> Option<String> {
+        let (plan, observed, nodes) = (self.operator.plan(), self.operator.observe(), self.nodes());
+        if let Some(fault) = observed.faults(&plan).pop() {
+            return Some(fault.message);
+        }
+        if let Some(node) = nodes.iter().find(|node| !self.processes.is_serving(**node)) {
+            return Some(format!("{node} is down, or has not stopped"));
+        }
+        for (broker, size) in &self.sizes {
+            let count = nodes.iter().filter(|node| node.broker == *broker).count();
+            if count != usize::from(*size) {
+                return Some(format!("the plan has {count} replicas of {broker}, not {size}"));
+            }
+        }
+        (!observed.is_settled(&plan)).then(|| {
+            let reports = observed.replicas.iter().flat_map(|(name, replicas)| {
+                replicas.iter().map(move |(number, replica)| {
+                    let (epoch, role, in_step) =
+                        (replica.epoch, replica.state.role(), &replica.state.in_step);
+                    format!("{name}-{number} {role:?} on {epoch} with {in_step:?}")
+                })
+            });
+            let (epoch, reports) = (plan.epoch, Vec::from_iter(reports).join(", "));
+            format!("the network has not settled on plan {epoch}: {reports}")
+        })
+    }
+
+    /// Keeps the processes running until `work` is done.
+    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            self.processes.tend(&self.nodes()).await?;
+            tokio::select! {
+                result = &mut work => return Ok(result),
+                () = sleep(POLL) => {}
+            }
+        }
+    }
+
+    pub async fn pass(&mut self, time: Duration) -> Result<()> {
+        self.during(sleep(time)).await
+    }
+
+    /// Waits until there is no obstacle, or gives the one that outlasted the patience.
+    pub async fn wait_out<T>(
+        &mut self,
+        mut obstacle: impl FnMut(&Self) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let (started, mut pause) = (Instant::now(), POLL);
+        loop {
+            self.pass(pause).await?;
+            match obstacle(self) {
+                Some(_) if started.elapsed() < self.patience => {
+                    pause = POLL.max(started.elapsed() / 10)
+                }
+                last => return Ok(last),
+            }
+        }
+    }
+
+    pub fn record_fault(&self, what: String) {
+        self.history.record(Event::Fault { what });
+    }
+
+    /// Ends every fault.
+    pub async fn heal(&mut self) -> Result<()> {
+        network::heal().await?;
+        self.operator.start()?;
+        self.processes.release()
+    }
+
+    /// Waits until every client has had a confirm or a delivery of a message that was sent after
+    /// the history's record `since`.
+    pub async fn wait_for_clients(&mut self, since: usize, enough: usize) -> Result<bool> {
+        let clients = progress::clients(&self.history.records());
+        let lagging =
+            |it: &Self| progress::lagging(&clients, &it.history.records()[since..], enough).pop();
+        Ok(self.wait_out(lagging).await?.is_none())
+    }
+
+    /// Heals, and says whether the clients got on and the network became whole in time.
+    pub async fn recover(&mut self) -> Result<bool> {
+        self.heal().await?;
+        let healed = self.history.enter(Phase::Healed);
+        let has_served = self.wait_for_clients(healed, 1).await?;
+        let Some(why) = self.wait_out(Self::unsettled).await? else { return Ok(has_served) };
+        self.history.record(Event::Unsettled { why });
+        Ok(false)
+    }
+}

@@ -1,0 +1,226 @@
+//! What is done to the network, and when.
+
+use std::{fs, net::Ipv4Addr, os::unix::fs::FileExt, path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use fastrand::Rng;
+use rustix::process::Signal;
+
+use crate::{
+    cluster::Cluster,
+    network::{self, BROKERS, CLIENTS, Node, OPERATOR},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Fault {
+    KillLeader,
+    KillFollower,
+    KillLone,
+    KillGroup,
+    TerminateLeader,
+    TerminateAny,
+    FreezeLeader,
+    FreezeAny,
+    /// The leader from its followers.
+    CutLeader,
+    /// Two replicas from each other, while both reach the rest.
+    CutReplicas,
+    CutBridge,
+    /// The clients from all replicas of a broker, or from one.
+    CutClients,
+    /// A process from the operator.
+    CutOperator,
+    /// A process from everything.
+    CutAll,
+    OperatorAway,
+    Wipe,
+    FlipBit,
+    Resize,
+}
+
+impl Fault {
+    /// These begin an episode, when the network is whole, so that they never take a majority's disks.
+    fn needs_whole_network(self) -> bool {
+        matches!(self, Self::Wipe | Self::FlipBit | Self::Resize)
+    }
+}
+
+/// Deals faults from a shuffled deck, so that a short run has many kinds. The kinds and the times
+/// follow from the seed alone; who is hit depends on who leads, too.
+pub struct Schedule {
+    rng: Rng,
+    kinds: Vec<Fault>,
+    deck: Vec<Fault>,
+}
+
+impl Schedule {
+    /// No kinds means all.
+    pub fn new(rng: Rng, kinds: &[Fault]) -> Self {
+        let kinds = if kinds.is_empty() { Fault::value_variants() } else { kinds };
+        Self { rng, kinds: kinds.into(), deck: Vec::new() }
+    }
+
+    /// Up to three faults that overlap. Returns when it is time to heal them.
+    pub async fn episode(&mut self, cluster: &mut Cluster) -> Result<()> {
+        if self.deck.is_empty() {
+            self.deck.clone_from(&self.kinds);
+            self.rng.shuffle(&mut self.deck);
+        }
+        let mut faults = Vec::from_iter(self.deck.pop());
+        for _ in 0..self.rng.usize(0..3) {
+            faults.extend(self.deck.pop_if(|next| !next.needs_whole_network()));
+        }
+        for fault in faults {
+            cluster.pass(Duration::from_millis(self.rng.u64(0..1_500))).await?;
+            let what = inject(fault, cluster, &mut self.rng.fork()).await?;
+            println!("  {:5.1} s  {what}", cluster.history.now_us() as f64 / 1e6);
+            cluster.record_fault(what);
+        }
+        // Before an election, before a bridge is given up, and past a client's ping.
+        let hold_ms =
+            [0..800, 1_200..4_000, 1_200..4_000, 5_000..11_000][self.rng.usize(0..4)].clone();
+        cluster.pass(Duration::from_millis(self.rng.u64(hold_ms))).await
+    }
+}
+
+/// Says what it did. A fault that needs replicas where there are none falls back on a kill.
+async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {
+    let nodes = cluster.nodes();
+    let (replicated, lone): (Vec<_>, Vec<_>) =
+        BROKERS.into_iter().partition(|broker| cluster.nodes_of(*broker).len() > 1);
+    let broker = rng.choice(replicated).unwrap_or('b');
+    let group = cluster.nodes_of(broker);
+    let member = pick(rng, &group)?;
+    let leader = cluster.leader(broker).unwrap_or(member);
+    let followers: Vec<_> = group.iter().copied().filter(|node| *node != leader).collect();
+    let follower = pick(rng, &followers).unwrap_or(leader);
+    let any_broker = pick(rng, &BROKERS)?;
+    let any = pick(rng, &cluster.nodes_of(any_broker))?;
+    let has_spare = cluster.sizes[&broker] > 1;
+
+    let killed = match fault {
+        Fault::KillLeader => vec![leader],
+        Fault::KillFollower => vec![follower],
+        Fault::KillLone => cluster.nodes_of(pick(rng, &lone)?),
+        Fault::KillGroup => group,
+        Fault::TerminateLeader | Fault::TerminateAny => {
+            let node = if fault == Fault::TerminateLeader { leader } else { any };
+            cluster.processes.terminate(node)?;
+            return Ok(format!("SIGTERM {node}"));
+        }
+        Fault::FreezeLeader | Fault::FreezeAny => {
+            let node = if fault == Fault::FreezeLeader { leader } else { any };
+            cluster.processes.signal(node, Signal::STOP)?;
+            return Ok(format!("SIGSTOP {node}"));
+        }
+        Fault::CutLeader | Fault::CutReplicas | Fault::Wipe | Fault::FlipBit if !has_spare => {
+            vec![leader]
+        }
+        Fault::CutLeader => return cut(rng, Side::of(&[leader]), Side::of(&followers)).await,
+        Fault::CutReplicas => {
+            let others: Vec<_> = group.iter().copied().filter(|node| *node != member).collect();
+            let other = pick(rng, &others).unwrap_or(member);
+            return cut(rng, Side::of(&[member]), Side::of(&[other])).await;
+        }
+        Fault::CutBridge => {
+            let (from, to) = pick(rng, &cluster.bridges())?;
+            return cut(rng, Side::of(&cluster.nodes_of(from)), Side::of(&cluster.nodes_of(to)))
+                .await;
+        }
+        Fault::CutClients => {
+            let far = if rng.bool() { cluster.nodes_of(any_broker) } else { vec![leader] };
+            return cut(rng, Side("the clients".into(), vec![CLIENTS]), Side::of(&far)).await;
+        }
+        Fault::CutOperator => {
+            let far = if rng.bool() { any } else { leader };
+            return cut(rng, Side("the operator".into(), vec![OPERATOR]), Side::of(&[far])).await;
+        }
+        Fault::CutAll => {
+            let near = if rng.bool() { any } else { leader };
+            let rest = nodes.iter().filter(|node| **node != near).map(|node| node.ip());
+            let rest = Side("all".into(), rest.chain([CLIENTS, OPERATOR]).collect());
+            return cut(rng, Side::of(&[near]), rest).await;
+        }
+        Fault::OperatorAway => {
+            cluster.operator.stop();
+            return Ok("the operator is away".into());
+        }
+        Fault::Wipe => {
+            let count = rng.usize(1..=group.len() / 2);
+            let victims = rng.choose_multiple(group, count);
+            for node in &victims {
+                cluster.processes.kill(*node).await?;
+                cluster.processes.wipe(*node)?;
+            }
+            // They come back at once, so that the next faults meet the rebuilding.
+            cluster.processes.release()?;
+            return Ok(format!("wipe {}", Side::of(&victims).0));
+        }
+        Fault::FlipBit => {
+            cluster.processes.kill(member).await?;
+            let place = flip_bit(&cluster.processes.data(member).join("log"), rng)?;
+            cluster.processes.release()?;
+            return Ok(format!("flip a bit of {member}, {place}"));
+        }
+        Fault::Resize => {
+            let broker = pick(rng, &['b', 'b', 'c'])?;
+            let before = cluster.sizes[&broker];
+            let after =
+                pick(rng, &Vec::from_iter([1, 3, 5].into_iter().filter(|it| *it != before)))?;
+            cluster.sizes.insert(broker, after);
+            cluster.operator.resize(&cluster.sizes)?;
+            return Ok(format!("resize {broker} from {before} to {after}"));
+        }
+    };
+    for node in &killed {
+        cluster.processes.signal(*node, Signal::STOP)?;
+    }
+    for node in &killed {
+        cluster.processes.kill(*node).await?;
+    }
+    Ok(format!("kill -9 {}", Side::of(&killed).0))
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> Result<T> {
+    rng.choice(choices).copied().context("there is nothing to choose from")
+}
+
+/// One side of a partition: its name, and its addresses.
+struct Side(String, Vec<Ipv4Addr>);
+
+impl Side {
+    fn of(nodes: &[Node]) -> Self {
+        let names = Vec::from_iter(nodes.iter().map(Node::to_string));
+        Self(names.join(" "), nodes.iter().map(|node| node.ip()).collect())
+    }
+}
+
+/// Both ways, half of the time.
+async fn cut(rng: &mut Rng, near: Side, far: Side) -> Result<String> {
+    let (near, far) = if rng.bool() { (near, far) } else { (far, near) };
+    network::cut(&near.1, &far.1).await?;
+    if rng.bool() {
+        return Ok(format!("drop packets from {} to {}", near.0, far.0));
+    }
+    network::cut(&far.1, &near.1).await?;
+    Ok(format!("drop packets between {} and {}", near.0, far.0))
+}
+
+/// In the fullest segment, and well before its end, where damage would pass for a torn write.
+fn flip_bit(log: &Path, rng: &mut Rng) -> Result<String> {
+    let mut segments = Vec::new();
+    for entry in fs::read_dir(log).with_context(|| format!("cannot list {}", log.display()))? {
+        let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with("segment-") {
+            let used = fs::read(entry.path())?.iter().rposition(|byte| *byte != 0);
+            segments.push((used.unwrap_or(0) as u64, entry.file_name()));
+        }
+    }
+    let (used, name) = segments.into_iter().max().context("the log has no segment")?;
+    let file = fs::File::options().read(true).write(true).open(log.join(&name))?;
+    let (offset, mut byte) = (rng.u64(0..=used / 2), [0]);
+    file.read_exact_at(&mut byte, offset)?;
+    file.write_all_at(&[byte[0] ^ (1 << rng.u8(0..8))], offset)?;
+    Ok(format!("at {offset} of {}", name.display()))
+}

@@ -1,0 +1,136 @@
+//! `make chaos`: real brokers under faults, judged by what their clients saw. See docs/failover.md.
+
+mod calm;
+mod check;
+mod cluster;
+mod faults;
+mod history;
+mod measure;
+mod network;
+mod operator;
+mod planted;
+mod processes;
+mod round;
+mod sandbox;
+mod workloads;
+
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use humantime::parse_duration;
+
+use self::{
+    check::progress::Tally,
+    faults::Fault,
+    processes::Program,
+    round::{Round, Setting},
+};
+
+/// Runs spanmq's brokers under faults, and checks its promises
+#[derive(Parser)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The program to test
+    #[arg(long, global = true, value_name = "FILE", default_value = "target/debug/spanmq")]
+    spanmq: PathBuf,
+    /// Where the brokers keep their data, and where a round that fails stays
+    #[arg(long, global = true, value_name = "DIR", default_value = "target/chaos")]
+    data: PathBuf,
+    /// How long the network may take to recover once it has been healed
+    #[arg(long, global = true, value_name = "D", default_value = "60s", value_parser = parse_duration)]
+    patience: Duration,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Plays rounds of seeded faults, until the time is up or one fails
+    Run(Run),
+    /// Fails unless each fault of a build with the feature planted-faults is caught
+    Planted {
+        /// The seed of the first round for each
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// Measures the pauses of failovers, and the throughput of replicas
+    Measure(measure::Args),
+    /// Judges a history that was kept
+    Check { history: PathBuf },
+}
+
+#[derive(clap::Args)]
+struct Run {
+    /// The seed of the first round; each next one has the next [default: random]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// For how long rounds begin
+    #[arg(long, value_name = "D", default_value = "1m", value_parser = parse_duration)]
+    duration: Duration,
+    /// For how long faults begin in one round
+    #[arg(long, value_name = "D", default_value = "1m", value_parser = parse_duration)]
+    round: Duration,
+    /// The kinds of fault [default: all]
+    #[arg(long, value_name = "KIND,…", value_delimiter = ',')]
+    faults: Vec<Fault>,
+    /// How many replicas the default home starts with [default: 3 or 5, by the seed]
+    #[arg(long, value_name = "N")]
+    replicas: Option<u8>,
+}
+
+fn main() -> ExitCode {
+    start(Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("chaos: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
+    if let Command::Check { history } = &command {
+        let records = history::load(history)?;
+        let verdict = check::check(&records);
+        ensure!(verdict.is_clean(), "a promise was broken:\n{verdict}");
+        println!("every promise was kept: {}", Tally::of(&records));
+        return Ok(ExitCode::SUCCESS);
+    }
+    ensure!(spanmq.is_file(), "there is no {}: build it, or give --spanmq", spanmq.display());
+    if !sandbox::is_inside() {
+        return sandbox::enter();
+    }
+    let program = Program { path: spanmq.canonicalize()?, planted_fault: None };
+    let setting = Setting { program, data, patience };
+    let work = async {
+        network::build().await?;
+        match command {
+            Command::Run(args) => run(setting, args).await,
+            Command::Planted { seed } => planted::run(setting, seed).await,
+            Command::Measure(args) => measure::run(setting, args).await,
+            Command::Check { .. } => Ok(()),
+        }
+    };
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        tokio::select! {
+            result = work => result.map(|()| ExitCode::SUCCESS),
+            () = sandbox::orphaned() => bail!("interrupted"),
+        }
+    })
+}
+
+async fn run(setting: Setting, args: Run) -> Result<()> {
+    let Run { seed, duration, round, faults, replicas } = args;
+    let first = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    let (started, mut rounds, mut total) = (Instant::now(), 0, Tally::default());
+    while rounds == 0 || started.elapsed() < duration {
+        let seed = first.wrapping_add(rounds);
+        let round = Round::chaos(&setting, seed, round.min(duration), &faults, replicas).await?;
+        println!("seed {seed}: {}", Tally::of(&round.history.records()));
+        round.judge(&mut total).with_context(|| format!("seed {seed}"))?;
+        rounds += 1;
+    }
+    println!("every promise was kept, in {rounds} rounds and {:.0?}: {total}", started.elapsed());
+    Ok(())
+}

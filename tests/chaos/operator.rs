@@ -1,0 +1,141 @@
+//! The operator's own planner and control server, on a runtime that can be taken away.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, anyhow};
+use serde_json::json;
+use spanmq_api::internal::v1::Plan;
+use spanmq_operator::{
+    control::Hub, manifest::Network, observed::Observed, pilot::Pilot, planner::Addresses,
+};
+use tokio::{
+    net::TcpListener,
+    runtime::{Builder, Runtime},
+    sync::watch,
+};
+
+use crate::{
+    history::History,
+    network::{Node, OPERATOR},
+};
+
+pub const NETWORK: &str = "default/chaos";
+pub const CONTROL_PORT: u16 = 7500;
+
+/// How many replicas each broker has.
+pub type Sizes = BTreeMap<char, u8>;
+
+/// The tree is a - b - c - d, and every bridge has a standby. `a` stores and forwards, `b` is the
+/// default home, `c` is the home of names that start with `c.`, and `d` only routes.
+fn manifest(sizes: &Sizes) -> Result<Network> {
+    let brokers = sizes.iter().map(|(name, replicas)| {
+        json!({"name": name, "replicas": replicas, "storeAndForward": {"enabled": *name == 'a'}})
+    });
+    let links = [('a', 'b', 1), ('c', 'b', 1), ('d', 'c', 1), ('d', 'b', 10), ('a', 'c', 10)];
+    // Nothing is to end as a dead letter, nor to wait long after a nack.
+    let patient = |pattern: &str| {
+        let redelivery = json!({"delay": "50ms", "maxDelay": "200ms"});
+        json!({"match": pattern, "maxDeliveries": 0, "redelivery": redelivery})
+    };
+    let spec = json!({
+        "brokers": Vec::from_iter(brokers),
+        "links": links.map(|(from, to, cost)| json!({"from": from, "to": to, "cost": cost})),
+        "defaultHome": "b",
+        "destinations": [
+            {"match": "queue:c.>", "home": "c"},
+            {"match": "topic:c.>", "home": "c"},
+            patient("queue:>"),
+            patient("topic:>"),
+        ],
+    });
+    Network::check("default", "chaos", &spec).map_err(|problem| anyhow!("{problem}"))
+}
+
+fn addresses(broker: &str, replica: u32) -> Addresses {
+    let node = Node { broker: broker.chars().next().unwrap_or('a'), replica: replica as u8 };
+    Addresses { peer: node.peer_address().to_string(), client: node.client_address().to_string() }
+}
+
+pub struct Operator {
+    /// These two stand for the Kubernetes API: they outlast the operator.
+    manifest: watch::Sender<Network>,
+    saved: watch::Sender<Option<Plan>>,
+    running: Option<(Hub, Runtime)>,
+    history: History,
+}
+
+impl Operator {
+    pub fn new(sizes: &Sizes, history: History) -> Result<Self> {
+        let (manifest, saved) = (watch::Sender::new(manifest(sizes)?), watch::Sender::new(None));
+        Ok(Self { manifest, saved, running: None, history })
+    }
+
+    /// With no memory but the saved plan. Does nothing if it runs.
+    pub fn start(&mut self) -> Result<()> {
+        if self.running.is_some() {
+            return Ok(());
+        }
+        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let hub = Hub::default();
+        let work =
+            runtime.spawn(operate(hub.clone(), self.manifest.subscribe(), self.saved.clone()));
+        let history = self.history.clone();
+        tokio::spawn(async move {
+            match work.await {
+                Ok(Err(error)) => history.fail("the operator", error),
+                Err(error) if error.is_panic() => history.fail("the operator", error),
+                _ => {}
+            }
+        });
+        self.running = Some((hub, runtime));
+        Ok(())
+    }
+
+    /// Returns once its port is free.
+    pub fn stop(&mut self) {
+        if let Some((_, runtime)) = self.running.take() {
+            // A runtime cannot be waited for on another's thread.
+            let _ = std::thread::spawn(move || drop(runtime)).join();
+        }
+    }
+
+    pub fn resize(&self, sizes: &Sizes) -> Result<()> {
+        self.manifest.send_replace(manifest(sizes)?);
+        Ok(())
+    }
+
+    pub fn plan(&self) -> Plan {
+        self.saved.borrow().clone().unwrap_or_default()
+    }
+
+    pub fn observe(&self) -> Observed {
+        self.running.as_ref().map(|(hub, _)| hub.observe(NETWORK)).unwrap_or_default()
+    }
+}
+
+impl Drop for Operator {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+async fn operate(
+    hub: Hub,
+    mut manifest: watch::Receiver<Network>,
+    saved: watch::Sender<Option<Plan>>,
+) -> Result<()> {
+    let listener = TcpListener::bind((OPERATOR, CONTROL_PORT)).await?;
+    let mut serving = std::pin::pin!(hub.clone().serve(listener));
+    let mut pilot = Pilot::new(hub.clone());
+    loop {
+        let (plan, _) =
+            pilot.decide(&manifest.borrow_and_update(), saved.borrow().as_ref(), addresses);
+        saved.send_replace(Some(plan.clone()));
+        hub.publish(plan);
+        tokio::select! {
+            _ = pilot.changed() => {}
+            changed = manifest.changed() => changed?,
+            ended = &mut serving => return Ok(ended?),
+        }
+    }
+}

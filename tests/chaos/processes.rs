@@ -1,0 +1,168 @@
+//! The broker processes, their folders and their logs.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::{ErrorKind, Write},
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::process::Child;
+
+use crate::{
+    history::History,
+    network::{Node, OPERATOR},
+    operator::{CONTROL_PORT, NETWORK},
+};
+
+/// A broker survives the panic of one of its actors, so only its log tells.
+const ALARMS: [&str; 2] = ["panicked at", "it was restarted"];
+
+/// The `spanmq` to run.
+#[derive(Clone)]
+pub struct Program {
+    pub path: PathBuf,
+    /// Has an effect only on a build with the feature `planted-faults`.
+    pub planted_fault: Option<&'static str>,
+}
+
+struct Process {
+    child: Child,
+    is_asked_to_stop: bool,
+}
+
+pub struct Processes {
+    program: Program,
+    folder: PathBuf,
+    history: History,
+    running: BTreeMap<Node, Process>,
+    kept_down: BTreeSet<Node>,
+}
+
+impl Processes {
+    pub fn new(program: Program, folder: &Path, history: History) -> Self {
+        let (running, kept_down) = Default::default();
+        Self { program, folder: folder.into(), history, running, kept_down }
+    }
+
+    pub fn data(&self, node: Node) -> PathBuf {
+        self.folder.join(node.to_string())
+    }
+
+    fn log(&self, node: Node) -> PathBuf {
+        self.folder.join(format!("{node}.log"))
+    }
+
+    /// Does as a kubelet would: starts what is wanted, again if it has ended, and ends the rest.
+    pub async fn tend(&mut self, wanted: &[Node]) -> Result<()> {
+        for node in Vec::from_iter(self.running.keys().copied()) {
+            if !wanted.contains(&node) {
+                self.kill(node).await?;
+                self.kept_down.remove(&node);
+                self.wipe(node)?;
+            }
+            self.reap(node)?;
+        }
+        for &node in wanted {
+            if !self.running.contains_key(&node) && !self.kept_down.contains(&node) {
+                self.start(node)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, node: Node) -> Result<()> {
+        let mut log = File::options().create(true).append(true).open(self.log(node))?;
+        writeln!(log, "--- started at {} µs of the history", self.history.now_us())?;
+        let mut command = node.command();
+        command.arg(&self.program.path).args(["broker", "--network", NETWORK]);
+        command.args(["--name", &node.broker.to_string()]);
+        if node.replica > 0 {
+            command.args(["--replica", &node.replica.to_string()]);
+        }
+        command.args(["--control", &format!("{OPERATOR}:{CONTROL_PORT}")]);
+        command.args(["--listen", &node.client_address().to_string()]);
+        command.args(["--peer-listen", &node.peer_address().to_string()]);
+        command.arg("--data").arg(self.data(node));
+        command.envs(self.program.planted_fault.map(|name| ("SPANMQ_PLANTED_FAULT", name)));
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).kill_on_drop(true);
+        // So that Ctrl-C is not taken for a crash.
+        let child = command.process_group(0).spawn().context("cannot run nsenter")?;
+        self.running.insert(node, Process { child, is_asked_to_stop: false });
+        Ok(())
+    }
+
+    /// Forgets a process that has ended. One that failed stays down until the next healing.
+    fn reap(&mut self, node: Node) -> Result<()> {
+        let Some(process) = self.running.get_mut(&node) else { return Ok(()) };
+        let Some(status) = process.child.try_wait()? else { return Ok(()) };
+        // The signal may come before a new process has its handler.
+        let is_clean = status.success() || status.signal() == Some(Signal::TERM.as_raw());
+        if !(process.is_asked_to_stop && is_clean) {
+            let log = String::from_utf8_lossy(&fs::read(self.log(node))?).into_owned();
+            let last = log.lines().next_back().unwrap_or_default().escape_debug();
+            self.history.fail(node, format_args!("it ended ({status}) after saying: {last}"));
+            self.kept_down.insert(node);
+        }
+        self.running.remove(&node);
+        Ok(())
+    }
+
+    /// With SIGKILL. It stays down until [`Self::release`].
+    pub async fn kill(&mut self, node: Node) -> Result<()> {
+        self.reap(node)?;
+        self.kept_down.insert(node);
+        if let Some(mut process) = self.running.remove(&node) {
+            process.child.kill().await?;
+        }
+        Ok(())
+    }
+
+    /// With SIGTERM. It stays down until [`Self::release`].
+    pub fn terminate(&mut self, node: Node) -> Result<()> {
+        self.kept_down.insert(node);
+        self.running.entry(node).and_modify(|process| process.is_asked_to_stop = true);
+        self.signal(node, Signal::TERM)
+    }
+
+    pub fn signal(&self, node: Node, signal: Signal) -> Result<()> {
+        let id = self.running.get(&node).and_then(|process| process.child.id());
+        let pid = id.and_then(|id| Pid::from_raw(id as i32));
+        Ok(pid.map_or(Ok(()), |pid| kill_process(pid, signal))?)
+    }
+
+    /// Lets what is frozen go on, and what is down start.
+    pub fn release(&mut self) -> Result<()> {
+        self.kept_down.clear();
+        self.running.keys().try_for_each(|node| self.signal(*node, Signal::CONT))
+    }
+
+    pub fn is_serving(&self, node: Node) -> bool {
+        self.running.get(&node).is_some_and(|process| !process.is_asked_to_stop)
+    }
+
+    pub fn wipe(&self, node: Node) -> Result<()> {
+        match fs::remove_dir_all(self.data(node)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Kills all, and records the panics in their logs.
+    pub async fn finish(&mut self) -> Result<()> {
+        for node in Node::all() {
+            self.kill(node).await?;
+            let log = fs::read(self.log(node)).unwrap_or_default();
+            for line in String::from_utf8_lossy(&log).lines() {
+                if ALARMS.iter().any(|alarm| line.contains(alarm)) {
+                    self.history.fail(node, format_args!("its log says: {}", line.escape_debug()));
+                }
+            }
+        }
+        Ok(())
+    }
+}

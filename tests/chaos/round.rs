@@ -1,0 +1,127 @@
+//! One round: a new network, something done to it, and the verdict on its history.
+
+use std::{
+    fs,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use fastrand::Rng;
+use tempfile::TempDir;
+
+use crate::{
+    calm,
+    check::{Verdict, check, progress::Tally},
+    cluster::Cluster,
+    faults::{Fault, Schedule},
+    history::History,
+    operator::Sizes,
+    processes::Program,
+    workloads::{Workloads, mix},
+};
+
+/// What all rounds of a run share.
+#[derive(Clone)]
+pub struct Setting {
+    pub program: Program,
+    /// Each round has a folder in this one.
+    pub data: PathBuf,
+    pub patience: Duration,
+}
+
+pub struct Round {
+    pub history: History,
+    folder: TempDir,
+}
+
+/// The replicas of the two homes. The other brokers have one each.
+pub fn sizes(b: u8, c: u8) -> Sizes {
+    [('a', 1), ('b', b), ('c', c), ('d', 1)].into()
+}
+
+impl Round {
+    /// An error of `script` goes into the history.
+    pub async fn play(
+        setting: &Setting,
+        name: &str,
+        sizes: Sizes,
+        script: impl AsyncFnOnce(&mut Cluster) -> Result<()>,
+    ) -> Result<Self> {
+        let Setting { program, data, patience } = setting;
+        let folder = fs::create_dir_all(data)
+            .and_then(|()| TempDir::with_prefix_in(format!("{name}-"), data))
+            .with_context(|| format!("cannot make a folder in {}", data.display()))?;
+        let mut cluster = Cluster::new(program.clone(), folder.path(), sizes, *patience)?;
+        let played = async {
+            cluster.start().await?;
+            script(&mut cluster).await
+        };
+        if let Err(error) = played.await {
+            cluster.history.fail("the round", error);
+        }
+        cluster.processes.finish().await?;
+        Ok(Self { history: cluster.history.clone(), folder })
+    }
+
+    /// Seeded faults, in episodes that begin for `duration`. No kinds means all.
+    pub async fn chaos(
+        setting: &Setting,
+        seed: u64,
+        duration: Duration,
+        kinds: &[Fault],
+        replicas: Option<u8>,
+    ) -> Result<Self> {
+        let mut rng = Rng::with_seed(seed);
+        let (b, c) = [(3, 1), (3, 1), (3, 1), (5, 1), (3, 3)][rng.usize(..5)];
+        let (b, c) = replicas.map_or((b, c), |b| (b, 1));
+        // Enough, now and then, for the logs to be compacted and a replica to need a snapshot.
+        let large_share = if rng.u8(..3) == 0 { 0.04 } else { 0.002 };
+        println!(
+            "seed {seed}: {b} replicas of b, {c} of c, {}% large messages",
+            large_share * 100.0
+        );
+        Self::play(setting, &format!("seed-{seed}"), sizes(b, c), async |cluster| {
+            let mut schedule = Schedule::new(rng.fork(), kinds);
+            calm::probe(cluster).await?;
+            let workloads = Workloads::start(mix::varied(large_share), cluster, &mut rng).await?;
+            calm::count_duplicates(cluster).await?;
+            let started = Instant::now();
+            loop {
+                schedule.episode(cluster).await?;
+                let healed = Instant::now();
+                if !cluster.recover().await? {
+                    break;
+                }
+                println!("           healed, and whole after {:.1?}", healed.elapsed());
+                if started.elapsed() >= duration {
+                    break;
+                }
+            }
+            workloads.drain(cluster).await
+        })
+        .await
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        check(&self.history.records())
+    }
+
+    /// Fails unless the history is clean.
+    pub fn judge(self, total: &mut Tally) -> Result<()> {
+        total.add(&self.history.records());
+        let verdict = self.verdict();
+        if verdict.is_clean() {
+            Ok(())
+        } else {
+            self.condemn(&format!("a promise was broken:\n{verdict}"))
+        }
+    }
+
+    /// Keeps the history, the logs and the brokers' folders, and fails.
+    pub fn condemn(self, why: &str) -> Result<()> {
+        let folder = self.folder.keep();
+        self.history.save(&folder.join("history.jsonl"))?;
+        bail!("{}\nThe history and the logs are in {}", why.trim_end(), folder.display())
+    }
+}

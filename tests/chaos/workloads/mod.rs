@@ -1,0 +1,175 @@
+//! Applications, on the Rust client, that write down all that they do and see.
+
+mod actor;
+mod body;
+mod consumer;
+pub mod mix;
+mod producer;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use fastrand::Rng;
+use spanmq_client::Client;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use self::{actor::Actor, consumer::Habits, producer::Output};
+use crate::{
+    check::{live, progress},
+    cluster::Cluster,
+    history::{Event, History, Phase, Source},
+    network::Node,
+};
+
+/// Longer than it takes the most patient client to end a call and then close.
+const STOP_WITHIN: Duration = Duration::from_secs(60);
+/// A message may slip past a listing as it leaves an outbox, and passes through two at most.
+const EMPTY_LISTINGS: u32 = 3;
+
+pub struct Part {
+    name: &'static str,
+    /// One letter each, in the order in which it tries them.
+    brokers: &'static str,
+    timeout_s: u64,
+    role: Role,
+}
+
+enum Role {
+    Producer(Output),
+    Consumer(Habits),
+}
+
+/// Gives the client the address of every replica that the brokers have, or may get.
+pub async fn connect(brokers: &str, timeout: Duration, rng: &mut Rng) -> Result<Client> {
+    let replicas = |broker| {
+        let mut nodes = Vec::from_iter(Node::all_of(broker));
+        rng.shuffle(&mut nodes);
+        nodes
+    };
+    let addresses =
+        brokers.chars().flat_map(replicas).map(|node| node.client_address().to_string());
+    Ok(Client::builder(Vec::from_iter(addresses).join(",")).timeout(timeout).connect().await?)
+}
+
+#[derive(Default)]
+struct Crew {
+    tasks: JoinSet<()>,
+    stop: CancellationToken,
+}
+
+impl Crew {
+    async fn add(&mut self, part: Part, history: &History, rng: &mut Rng) -> Result<()> {
+        let Part { name, brokers, timeout_s, role } = part;
+        let (timeout, history) = (Duration::from_secs(timeout_s), history.clone());
+        let client = connect(brokers, timeout, rng).await?;
+        let actor =
+            Actor { name, client, timeout, history: history.clone(), stop: self.stop.clone() };
+        let rng = rng.fork();
+        self.tasks.spawn(async move {
+            let result = match role {
+                Role::Producer(output) => producer::produce(actor, output, rng).await,
+                Role::Consumer(habits) => consumer::consume(actor, habits, rng).await,
+            };
+            result.unwrap_or_else(|error| history.fail(name, error));
+        });
+        Ok(())
+    }
+
+    async fn finish(mut self) -> Result<()> {
+        self.stop.cancel();
+        let ended = async {
+            while self.tasks.join_next().await.transpose()?.is_some() {}
+            Ok(())
+        };
+        timeout(STOP_WITHIN, ended).await.context("a client did not stop")?
+    }
+}
+
+#[derive(Default)]
+pub struct Workloads {
+    producers: Crew,
+    consumers: Crew,
+}
+
+impl Workloads {
+    /// Returns once every client is well under way.
+    pub async fn start(parts: Vec<Part>, cluster: &mut Cluster, rng: &mut Rng) -> Result<Self> {
+        let mut workloads = Self::default();
+        let (producers, consumers): (Vec<_>, Vec<_>) =
+            parts.into_iter().partition(|part| matches!(part.role, Role::Producer(_)));
+        let mut started = 0;
+        for (crew, parts) in
+            [(&mut workloads.consumers, consumers), (&mut workloads.producers, producers)]
+        {
+            let names: Vec<_> = parts.iter().map(|part| part.name).collect();
+            for part in parts {
+                crew.add(part, &cluster.history, rng).await?;
+            }
+            started += names.len();
+            let is_early = |it: &Cluster| {
+                (progress::clients(&it.history.records()).len() < started).then_some(())
+            };
+            if cluster.wait_out(is_early).await?.is_some() {
+                bail!("not all of these clients began: {}", names.join(", "));
+            }
+        }
+        cluster.wait_for_clients(0, progress::ENOUGH_EACH).await?;
+        Ok(workloads)
+    }
+
+    /// Stops the producers, lets the consumers take all that there is, and records what is left.
+    pub async fn drain(self, cluster: &mut Cluster) -> Result<()> {
+        let (history, patience) = (cluster.history.clone(), cluster.patience);
+        history.enter(Phase::Draining);
+        cluster.during(self.producers.finish()).await??;
+        let client = connect("b", patience, &mut Rng::with_seed(0)).await?;
+        let left = cluster.during(wait_until_empty(&client, patience)).await??;
+        cluster.wait_out(|it| live::is_owed_more(&it.history.records()).then_some(())).await?;
+        history.enter(Phase::Drained);
+        cluster.during(self.consumers.finish()).await??;
+
+        left.into_iter().for_each(|left| history.record(left));
+        for queue in mix::KEPT {
+            if client.queues(queue).await?.queues.is_empty() {
+                continue;
+            }
+            let mut browser = client.queue(queue).browse("");
+            while let Some(message) = browser.next().await? {
+                let id = body::read(message.body())
+                    .with_context(|| format!("{message:?} is garbled"))?;
+                history.record(Event::Found { destination: queue.into(), id });
+            }
+        }
+        history.enter(Phase::Ended);
+        Ok(())
+    }
+}
+
+/// Gives what is left, if the patience runs out.
+async fn wait_until_empty(client: &Client, patience: Duration) -> Result<Vec<Event>> {
+    let (deadline, mut empty_listings) = (Instant::now() + patience, 0);
+    while empty_listings < EMPTY_LISTINGS {
+        sleep(Duration::from_millis(200)).await;
+        let list = client.queues("").await?;
+        let queues = list.queues.iter().filter(|queue| !mix::KEPT.contains(&queue.name.as_str()));
+        let all =
+            queues.map(|queue| (queue, false)).chain(list.outboxes.iter().map(|it| (it, true)));
+        let left = all.filter(|(it, _)| it.depth + it.inflight > 0).map(|(it, is_outbox)| {
+            let source = Source::new(&it.name, it.durable.as_deref());
+            Event::Left { source, is_outbox, messages: it.depth + it.inflight }
+        });
+        let silent = list.unreachable.iter().chain(&list.lost);
+        let silent =
+            silent.map(|broker| Event::Unsettled { why: format!("{broker} lists no queues") });
+        let left: Vec<_> = left.chain(silent).collect();
+        if !left.is_empty() && Instant::now() > deadline {
+            return Ok(left);
+        }
+        empty_listings = if left.is_empty() { empty_listings + 1 } else { 0 };
+    }
+    Ok(Vec::new())
+}

@@ -1,0 +1,58 @@
+//! A producer that keeps its pace, whatever becomes of its messages.
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use spanmq_client::{Message, Reason};
+use tokio::time::sleep;
+use tokio_util::task::TaskTracker;
+
+use super::{actor::Actor, body};
+use crate::history::{Event, Id};
+
+const REFUSALS: [Reason; 2] = [Reason::TimedOut, Reason::Unavailable];
+
+#[derive(Clone)]
+pub struct Output {
+    pub destinations: &'static [&'static str],
+    pub transient: bool,
+    /// Between bursts, each of which has one destination.
+    pub pause_ms: RangeInclusive<u64>,
+    pub burst: RangeInclusive<u32>,
+    /// The share of messages that are large enough to travel in fragments.
+    pub large_share: f64,
+}
+
+pub async fn produce(actor: Actor, output: Output, mut rng: Rng) -> Result<()> {
+    let producer = actor.call("opening", actor.client.producer()).await?;
+    let (receipts, mut number) = (TaskTracker::new(), 0);
+    let pause = |rng: &mut Rng| sleep(Duration::from_millis(rng.u64(output.pause_ms.clone())));
+    while actor.stop.run_until_cancelled(pause(&mut rng)).await.is_some() {
+        let destination = *rng.choice(output.destinations).context("there is no destination")?;
+        for _ in 0..rng.u32(output.burst.clone()) {
+            number += 1;
+            let (id, transient) = (Id(actor.name.into(), number), output.transient);
+            let most = if rng.f64() < output.large_share { body::MAX_FILLER_BYTES } else { 200 };
+            let body = body::write(&id, rng.usize(..=most));
+            actor.history.record(Event::Sent {
+                id: id.clone(),
+                destination: destination.into(),
+                transient,
+            });
+            let message = Message::new(destination, &body).transient(transient);
+            let (sent, actor) = (actor.call("send", producer.send(message)).await, actor.clone());
+            receipts.spawn(async move {
+                let result = async { actor.call("a receipt", sent?).await }.await;
+                actor
+                    .history
+                    .record(Event::Published { id, outcome: actor.outcome(&result, &REFUSALS) });
+            });
+        }
+    }
+    receipts.close();
+    receipts.wait().await;
+    // It reports the first failure, which has been recorded.
+    let _ = actor.call("close", producer.close()).await;
+    Ok(())
+}
