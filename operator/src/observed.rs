@@ -135,6 +135,7 @@ impl Observed {
             highest_epoch: self.attached().map(|replica| replica.epoch).max().unwrap_or(0),
             reports: Some(&self.brokers),
             progress: Some(&self.progress),
+            ..History::default()
         }
     }
 

@@ -3,21 +3,25 @@
 //! Call [`Pilot::decide`], save the plan, publish it on the hub, wait for [`Pilot::changed`], and
 //! begin again.
 
+use std::time::Instant;
+
 use spanmq_api::internal::v1::Plan;
+use tokio::time::timeout_at;
 
 use crate::{
     control::Hub,
     manifest::Network,
-    planner::{self, Addresses, edits::Hold},
+    planner::{self, Addresses, edits::Hold, health::Health},
 };
 
 pub struct Pilot {
     hub: Hub,
+    health: Health,
 }
 
 impl Pilot {
     pub fn new(hub: Hub) -> Self {
-        Self { hub }
+        Self { hub, health: Health::default() }
     }
 
     /// The plan that follows `saved`, given what the brokers have reported.
@@ -28,11 +32,14 @@ impl Pilot {
         addresses: impl Fn(&str, u32) -> Addresses,
     ) -> (Plan, Option<Hold>) {
         let observed = self.hub.observe(&network.id());
-        planner::decide(network, &observed.history(saved), addresses)
+        planner::decide(network, &self.health.history(&observed, saved, Instant::now()), addresses)
     }
 
     /// Waits until another plan may be due. It is safe to cancel.
     pub async fn changed(&self) {
-        self.hub.changed().await;
+        match self.health.next_look() {
+            Some(moment) => _ = timeout_at(moment.into(), self.hub.changed()).await,
+            None => _ = self.hub.changed().await,
+        }
     }
 }

@@ -12,6 +12,7 @@ mod flow;
 mod harness;
 mod options;
 mod queue_commands;
+mod rewiring;
 mod routing;
 mod stores;
 mod stranding;

@@ -147,7 +147,8 @@ impl Inquiry {
         let seen_by = |end, peer| self.answers.get(&end)?.bridges.iter().find(|b| b.peer == peer);
         let (near, far) = (seen_by(link.from, link.to), seen_by(link.to, link.from));
         let state = match (near, far) {
-            _ if stands_by => BridgeState::Standby,
+            _ if stands_by && !wiring.plan().avoided.contains(link) => BridgeState::Standby,
+            (Some(near), Some(far)) if near.up && far.up && stands_by => BridgeState::Standby,
             (Some(near), Some(far)) if near.up && far.up => BridgeState::Up,
             _ => BridgeState::Down,
         };

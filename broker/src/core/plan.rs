@@ -45,7 +45,7 @@ impl Wiring {
         let me = plan.brokers.iter().find(|broker| broker.name == name);
         let me = me.ok_or_else(|| PlanError::NotPlanned(name.to_owned()))?.id;
         let policy = Policy::new(&plan, me);
-        let ends = plan.bridges.iter().chain(&plan.standby).flat_map(|link| [link.from, link.to]);
+        let ends = dialled(&plan).chain(&plan.standby).flat_map(|link| [link.from, link.to]);
         let homes = plan.rules.iter().filter_map(|rule| rule.home).chain([plan.default_home]);
         if let Some(id) = ends.chain(homes).find(|id| !policy.contains(*id)) {
             return Err(PlanError::Malformed(format!("it names an unknown broker {id}")));
@@ -96,6 +96,11 @@ impl Wiring {
         self.plan.brokers.iter().find(|broker| broker.id == self.me())?.store
     }
 
+    /// Whether `from` is to dial `to`.
+    pub fn dials(&self, from: BrokerId, to: BrokerId) -> bool {
+        dialled(&self.plan).any(|link| *link == Link { from, to })
+    }
+
     /// The neighbour on the way to `target`.
     pub fn next_hop(&self, target: BrokerId) -> Option<BrokerId> {
         self.next_hops.get(&target).copied()
@@ -120,6 +125,11 @@ impl Wiring {
     pub fn max_body_bytes(&self) -> usize {
         self.policy.max_body_bytes
     }
+}
+
+/// The tree, and the avoided links. Those carry no messages, and only show when they work again.
+fn dialled(plan: &Plan) -> impl Iterator<Item = &Link> {
+    plan.bridges.iter().chain(&plan.avoided)
 }
 
 /// For each broker that `tree` joins to `from`, the first step towards it.

@@ -1,7 +1,7 @@
 //! Random networks under random load, with and without faults.
 
 use spanmq_api::{
-    internal::v1::{Plan, Rule, StoreAndForward},
+    internal::v1::{Link, Plan, Rule, StoreAndForward},
     v1::Subscribe,
 };
 
@@ -49,6 +49,12 @@ fn random_plan(rng: &mut fastrand::Rng, epoch: u64, brokers: BrokerId) -> Plan {
     };
     let rules = [("queue:a", 1), ("queue:b", 2), ("topic:z", 2)].map(rule).into();
     let mut plan = Plan { default_home: rng.u32(1..=brokers), rules, ..plan(epoch, &bridges) };
+    // A link that is dialled and is not in the tree, as after a rewire.
+    let (from, to) = (order[0], order[order.len() - 1]);
+    if !bridges.contains(&(to, from)) {
+        plan.avoided = vec![Link { from, to }];
+        plan.standby = plan.avoided.clone();
+    }
     if let Some(third) = plan.brokers.get_mut(2) {
         third.store_and_forward = Some(StoreAndForward::default());
     }

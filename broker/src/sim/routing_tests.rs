@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use spanmq_api::{
     Reason,
-    internal::v1::{Lane, Packet, PacketKind, Plan, Target},
+    internal::v1::{Lane, Link, Packet, PacketKind, Plan, Target},
     v1::{
-        CommitRequest, ConsumeRequest, GapReason, Message, Options, ProduceRequest, Pull, Settle,
-        Subscribe, TokenRange,
+        BridgeState, CommitRequest, ConsumeRequest, GapReason, Message, Options, ProduceRequest,
+        Pull, Settle, Subscribe, TokenRange,
     },
 };
 
@@ -150,6 +150,25 @@ fn a_rewire_under_load_loses_nothing() {
     }
     run(&mut world, 1_500, &mut producer, &mut [&mut subscriber]);
     assert_eq!((subscriber.numbers_from(0), subscriber.gaps()), ((1..=200).collect(), vec![]));
+}
+
+#[test]
+fn an_avoided_link_is_dialled_and_carries_no_message() {
+    let avoided = vec![Link { from: 3, to: 1 }];
+    let plan = Plan { standby: avoided.clone(), avoided, ..plan(1, &[(1, 2), (3, 2)]) };
+    let mut world = World::new(1, &plan);
+    let state = |world: &mut World| {
+        let Reply::Topology(topology) = ask(world, 2, Question::Topology) else { panic!() };
+        topology.bridges[2].state()
+    };
+    let mut subscriber = Subscriber::live(&mut world, 3, "topic:t");
+    let mut producer = Producer::new(0, "topic:t", false).at(&mut world, 1);
+    producer.publish(&mut world, 1, 16);
+    run(&mut world, 500, &mut producer, &mut [&mut subscriber]);
+    let crossed: Vec<_> = world.crossings.keys().map(|(_, _, from, to)| (*from, *to)).collect();
+    assert_eq!((crossed, state(&mut world)), (vec![(1, 2), (2, 3)], BridgeState::Standby));
+    world.cut(3, 1);
+    assert_eq!(state(&mut world), BridgeState::Down);
 }
 
 #[test]

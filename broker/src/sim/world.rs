@@ -293,8 +293,9 @@ impl World {
     }
 
     fn dial(&mut self) {
-        let planned =
-            self.nodes.iter().flat_map(|(id, n)| n.plan.bridges.iter().filter(|l| l.from == *id));
+        let planned = self.nodes.iter().flat_map(|(id, n)| {
+            n.plan.bridges.iter().chain(&n.plan.avoided).filter(|l| l.from == *id)
+        });
         for (from, to) in planned.map(|link| (link.from, link.to)).collect::<Vec<_>>() {
             if self.wires.contains_key(&(from, to)) || self.cut.contains(&(from, to)) {
                 continue;

@@ -471,7 +471,7 @@ spec:
                 description: "The image that brokers run while the spec names none: the last that all of them ran."
                 type: string
               links:
-                description: The bridges, and up to 1024 links that stand by.
+                description: The bridges, and up to 1024 other links.
                 items:
                   type: object
                   required:
@@ -483,7 +483,9 @@ spec:
                       description: The broker that dials.
                       type: string
                     state:
-                      description: Up or Down for a bridge, and Standby for a link that is not in the tree.
+                      description: >-
+                        Up or Down for a bridge. A link that is not in the tree is Standby, or Down
+                        while it is avoided and does not work.
                       type: string
                       enum:
                       - Up

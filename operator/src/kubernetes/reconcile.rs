@@ -30,7 +30,7 @@ use super::{
 use crate::{
     control::Hub,
     manifest::{ABANDON_ANNOTATION, Network},
-    planner::{self, edits::Hold},
+    planner::{self, edits::Hold, health::Health},
     stored::{self, BadPlan},
 };
 
@@ -48,13 +48,15 @@ pub struct Reconciler {
     memories: Mutex<HashMap<String, Memory>>,
 }
 
-/// What is kept between passes over a network. Losing it costs only a few needless requests.
+/// What is kept between passes over a network. Losing it costs only a few needless requests, and
+/// the count of each link's failures.
 #[derive(Clone)]
 struct Memory {
     first_seen: Instant,
     status_written: Instant,
     failures: u32,
     applied: Applied,
+    health: Health,
 }
 
 impl Reconciler {
@@ -84,6 +86,7 @@ impl Reconciler {
             status_written: now,
             failures: 0,
             applied: Applied::new(),
+            health: Health::default(),
         });
         let result = self.converge(object, &mut memory).await;
         memory.failures = if result.is_ok() { 0 } else { memory.failures.saturating_add(1) };
@@ -122,7 +125,7 @@ impl Reconciler {
         let saved = saved.ok().filter(|plan| plan.network == id_of(object));
 
         let observed = self.hub.observe(&id_of(object));
-        let history = observed.history(saved.as_ref());
+        let history = memory.health.history(&observed, saved.as_ref(), Instant::now());
         let decided = network.as_ref().map(|network| {
             (network, planner::decide(network, &history, |broker, n| addresses(network, broker, n)))
         });
@@ -177,7 +180,9 @@ impl Reconciler {
         if let Some(workload) = applied {
             workload.prune().await?;
         }
-        Ok(if delay.is_zero() { COUNTER_PERIOD } else { delay })
+        let delay = if delay.is_zero() { COUNTER_PERIOD } else { delay };
+        let look = memory.health.next_look().map(|at| at.saturating_duration_since(Instant::now()));
+        Ok(look.map_or(delay, |look| look.min(delay)))
     }
 
     /// Fails with a conflict unless the object is still as it was read. So two operators that both

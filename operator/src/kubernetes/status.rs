@@ -8,7 +8,7 @@ use k8s_openapi::{
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use spanmq_api::internal::v1::Plan;
+use spanmq_api::internal::v1::{Link, Plan};
 
 use crate::{
     manifest::printable,
@@ -44,7 +44,7 @@ pub struct Status {
     pub image: String,
     /// Each broker, by name.
     pub brokers: BTreeMap<String, BrokerStatus>,
-    /// The bridges, and up to 1024 links that stand by.
+    /// The bridges, and up to 1024 other links.
     pub links: Vec<LinkStatus>,
     /// The plan, for the operator's own use.
     pub plan: String,
@@ -87,7 +87,8 @@ pub struct LinkStatus {
     from: String,
     /// The broker that is dialled.
     to: String,
-    /// Up or Down for a bridge, and Standby for a link that is not in the tree.
+    /// Up or Down for a bridge. A link that is not in the tree is Standby, or Down while it is
+    /// avoided and does not work.
     state: LinkState,
 }
 
@@ -141,8 +142,16 @@ impl Status {
             Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
             Outcome::Applied { rolling, shortfall } => {
                 let is_settled = plan.is_some_and(|plan| observed.is_settled(plan));
-                let otherwise = shortfall.clone().map_or(good("AsExpected"), |cause| (true, cause));
-                match next.hindrance(rolling, is_settled) {
+                let down = |links: fn(&Plan) -> &[Link]| {
+                    plan.map(|plan| links_down(plan, links(plan), observed)).unwrap_or_default()
+                };
+                let detour = down(|plan| &plan.avoided);
+                let detour = (!detour.is_empty()).then(|| {
+                    Cause("LinksAvoided", format!("routing around links: {}", detour.join(", ")))
+                });
+                let otherwise = shortfall.clone().or(detour);
+                let otherwise = otherwise.map_or(good("AsExpected"), |cause| (true, cause));
+                match next.hindrance(&down(|plan| &plan.bridges), rolling, is_settled) {
                     None => {
                         let whole = Cause("NetworkUp", "every broker reaches every other".into());
                         [(true, whole), good(SETTLED), otherwise]
@@ -186,11 +195,15 @@ impl Status {
             })
             .collect();
 
-        let bridges = named_links(plan, &plan.bridges).zip(&plan.bridges).map(|(ends, link)| {
-            (ends, if observed.is_up(plan, link) { LinkState::Up } else { LinkState::Down })
-        });
-        let standby = named_links(plan, &plan.standby).map(|ends| (ends, LinkState::Standby));
-        self.links = (bridges.chain(standby.take(MAX_STANDBY_SHOWN)))
+        let state = |link, if_up| if observed.is_up(plan, link) { if_up } else { LinkState::Down };
+        let bridges = named_links(plan, &plan.bridges).zip(&plan.bridges);
+        let bridges = bridges.map(|(ends, link)| (ends, state(link, LinkState::Up)));
+        let avoided = named_links(plan, &plan.avoided).zip(&plan.avoided);
+        let avoided = avoided.map(|(ends, link)| (ends, state(link, LinkState::Standby)));
+        let spare = named_links(plan, &plan.standby).zip(&plan.standby);
+        let spare = spare.filter(|(_, link)| !plan.avoided.contains(link));
+        let spare = spare.map(|(ends, _)| (ends, LinkState::Standby));
+        self.links = (bridges.chain(avoided.chain(spare).take(MAX_STANDBY_SHOWN)))
             .map(|((from, to), state)| LinkStatus { from: from.into(), to: to.into(), state })
             .collect();
 
@@ -201,14 +214,12 @@ impl Status {
     }
 
     /// The first thing that keeps the network from being ready.
-    fn hindrance(&self, rolling: &[String], is_settled: bool) -> Option<Cause> {
+    fn hindrance(&self, down: &[String], rolling: &[String], is_settled: bool) -> Option<Cause> {
         let absent = self.brokers.iter().filter(|(_, broker)| !broker.ready);
         let absent: Vec<_> = absent.map(|(name, _)| name.clone()).collect();
-        let down = self.links.iter().filter(|link| link.state == LinkState::Down);
-        let down: Vec<_> = down.map(|link| format!("{} -> {}", link.from, link.to)).collect();
         let waiting = [
             ("BrokersNotReady", "brokers", &absent[..]),
-            ("BridgesDown", "bridges", &down),
+            ("BridgesDown", "bridges", down),
             ("PodsNotReady", "the pods of brokers", rolling),
         ];
         match waiting.into_iter().find(|(.., names)| !names.is_empty()) {
@@ -266,6 +277,11 @@ impl Status {
         rest.brokers.values_mut().for_each(|broker| broker.counters = None);
         rest
     }
+}
+
+fn links_down(plan: &Plan, links: &[Link], observed: &Observed) -> Vec<String> {
+    let down = named_links(plan, links).zip(links).filter(|(_, link)| !observed.is_up(plan, link));
+    down.map(|((from, to), _)| format!("{from} -> {to}")).collect()
 }
 
 impl From<&spanmq_api::v1::Counters> for Counters {

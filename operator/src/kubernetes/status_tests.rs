@@ -86,6 +86,16 @@ fn brokers_and_links_are_described() {
 }
 
 #[test]
+fn a_network_that_goes_round_a_dead_link_is_ready_and_degraded() {
+    let plan = Plan { avoided: plan().standby, ..plan() };
+    let outcome = Outcome::Applied { rolling: vec![], shortfall: None };
+    let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
+    assert_eq!(true_conditions(&status), ["Ready NetworkUp", "Degraded LinksAvoided"]);
+    assert_eq!((&*status.bridges_up, status.links.len()), ("2/2", 3));
+    assert_eq!(json!(status.links[2]), json!({"from": "b", "to": "c", "state": "Down"}));
+}
+
+#[test]
 fn a_refusal_keeps_the_plan_even_if_it_cannot_be_read() {
     let before = Status { plan: "from a later release".into(), ..Status::default() };
     let refused = Outcome::Refused(Cause("NewerPlan", "upgrade".into()));

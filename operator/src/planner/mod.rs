@@ -2,6 +2,9 @@
 //! next plan comes out. It does no IO.
 
 pub mod edits;
+pub mod health;
+#[cfg(test)]
+mod health_tests;
 pub mod replicas;
 pub mod stores;
 #[cfg(test)]
@@ -17,10 +20,7 @@ use spanmq_api::internal::{
 };
 
 pub use self::replicas::Addresses;
-use self::{
-    edits::Hold,
-    tree::{Graph, Pair},
-};
+use self::{edits::Hold, health::Verdict, tree::Graph};
 use crate::{
     manifest::{Broker, Network, Quantity},
     observed::Attached,
@@ -39,6 +39,8 @@ pub struct History<'a> {
     pub reports: Option<&'a BTreeMap<String, Attached>>,
     /// The last report of each store that a plan has vouched for, by its broker's name.
     pub progress: Option<&'a BTreeMap<String, OpenStore>>,
+    /// Which links and brokers to go round.
+    pub verdict: Verdict,
 }
 
 impl History<'_> {
@@ -108,7 +110,7 @@ pub fn decide(
     let hold = edits::hold(network, latest, &proposal, history.reports.unwrap_or(&BTreeMap::new()));
     let mut next = match hold {
         None => wanted,
-        Some(_) => Plan { proposal: Some(proposal.into()), ..latest.clone() },
+        Some(_) => Plan { proposal: Some(proposal.into()), ..repair(latest, history) },
     };
     for broker in &mut next.brokers {
         replicas::address(broker, &addresses);
@@ -116,9 +118,19 @@ pub fn decide(
     (history.conclude(next), hold)
 }
 
-/// The running plan, for while the manifest is refused: stores must still be judged.
+/// The running plan, for while the manifest is refused: stores and links must still be judged.
 pub fn keep(history: &History) -> Option<Plan> {
-    Some(history.conclude(history.latest()?.clone()))
+    Some(history.conclude(repair(history.latest()?, history)))
+}
+
+/// `running` with its dead bridges replaced. Only a manifest has the costs for a cheaper tree.
+fn repair(running: &Plan, history: &History) -> Plan {
+    let mut next = running.clone();
+    if let Some(home) = broker_name(running, running.default_home) {
+        let verdict = Verdict { is_unsure: true, ..history.verdict.clone() };
+        Graph::of_plan(running).tree(home, &verdict).wire(&mut next);
+    }
+    next
 }
 
 /// `plan` with how far each store has got, under a new epoch if any has moved.
@@ -135,17 +147,12 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
     let (ids, next_broker_id) = assign_ids(network, latest, first_free_id);
     let id = |name: &str| ids.get(name).copied();
 
-    let graph = Graph::new(network, &named_links(latest, &latest.bridges).collect());
+    let graph = Graph::new(network, latest);
     let kept_home = broker_name(latest, latest.default_home).filter(|name| id(name).is_some());
     let home = network.spec().default_home.as_deref().or(kept_home);
     let is_replicated = |name: &str| network.broker(name).is_some_and(|it| it.replica_count() > 1);
     let home = home.or_else(|| graph.most_central(is_replicated));
     let home = home.or_else(|| graph.most_central(|_| true)).unwrap_or_default();
-    let (bridges, standby) = graph.tree(home);
-    let links = |pairs: Vec<Pair>| -> Vec<Link> {
-        let link = |(from, to): Pair| Some(Link { from: id(from)?, to: id(to)? });
-        pairs.into_iter().filter_map(link).collect()
-    };
 
     let planned = |broker: &Broker, id| {
         let before = latest.brokers.iter().find(|it| it.id == id);
@@ -166,7 +173,7 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
         }
     };
 
-    Plan {
+    let mut plan = Plan {
         format: PLAN_FORMAT,
         network: network.id(),
         epoch: latest.epoch,
@@ -175,16 +182,15 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
             .filter_map(|(name, id)| Some(planned(network.broker(name)?, *id)))
             .collect(),
         next_broker_id,
-        bridges: links(bridges),
-        standby: links(standby),
         default_home: id(home).unwrap_or_default(),
         rules: (network.rules().iter())
             .map(|rule| Rule { home: rule.home.as_deref().and_then(id), ..rule.settings.clone() })
             .collect(),
         max_body_bytes: network.max_body_bytes(),
-        proposal: None,
-        avoided: Vec::new(),
-    }
+        ..Plan::default()
+    };
+    graph.tree(home, &history.verdict).wire(&mut plan);
+    plan
 }
 
 /// Each broker's ID, and the first that is still free.

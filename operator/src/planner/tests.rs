@@ -4,7 +4,7 @@ use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
 use spanmq_api::internal::v1::{QueueCreated, Stranded};
 
-use super::*;
+use super::{health::Trouble, *};
 use crate::{observed::Observed, stored};
 
 /// A connected graph over brokers `b0` to `b{size - 1}`.
@@ -131,6 +131,55 @@ proptest! {
                 prop_assert!(shape.links.iter().any(|&(from, to, _)| (from, to) == ends));
             }
         }
+    }
+
+    #[test]
+    fn what_healthy_links_can_join_is_joined_by_them(
+        shape in shapes(10),
+        dead in prop::collection::vec(prop::bool::weighted(0.4), 55),
+        absent in prop::option::of(0..10usize),
+        is_unsure: bool,
+    ) {
+        let (network, all, name) = (shape.network(), shape.pairs(), |b: usize| format!("b{b}"));
+        let dead: Vec<_> = all.iter().zip(dead).filter(|it| it.1).map(|it| *it.0).collect();
+        let verdict = Verdict {
+            links: dead.iter().map(|&(a, b)| (health::ends(&name(a), &name(b)), Trouble::Dead)).collect(),
+            absent: absent.map(name).into_iter().collect(),
+            is_unsure,
+        };
+        let after = |saved| History { saved: Some(saved), verdict: verdict.clone(), ..History::default() };
+        let old = plan_after(&network, None);
+        let new = plan_with(&network, &after(&old));
+        prop_assert_eq!(&plan_with(&network, &after(&new)), &new);
+        prop_assert_eq!(&keep(&after(&new)).unwrap(), &new);
+
+        let (bridges, home) = (pairs(&new, &new.bridges), number(&new, new.default_home));
+        prop_assert_eq!(bridges.len(), shape.size - 1);
+        prop_assert!(!shape.distances(home, &bridges).contains(&u32::MAX));
+        let healthy = |links: &[(usize, usize)]| -> Vec<_> {
+            let works = |link: &(usize, usize)| {
+                !dead.contains(link) && ![Some(link.0), Some(link.1)].contains(&absent)
+            };
+            links.iter().copied().filter(works).collect()
+        };
+        for broker in 0..shape.size {
+            let [by_tree, best] = [&bridges, &all].map(|it| shape.distances(broker, &healthy(it)));
+            prop_assert!(by_tree.iter().zip(&best).all(|(a, b)| (*a == u32::MAX) == (*b == u32::MAX)));
+            prop_assert!(by_tree == best || broker != home || is_unsure);
+        }
+        let working = healthy(&pairs(&old, &old.bridges));
+        prop_assert!(!is_unsure || working.iter().all(|bridge| bridges.contains(bridge)));
+
+        // Each dead link is dialled, and from the side that dialled it before.
+        let dialled = [&new.bridges[..], &new.avoided].concat();
+        prop_assert!(dead.iter().all(|link| pairs(&new, &dialled).contains(link)));
+        let is_turned = |it: &Link| dialled.contains(&Link { from: it.to, to: it.from });
+        prop_assert!(!old.bridges.iter().any(is_turned));
+        prop_assert!(new.avoided.iter().all(|link| new.standby.contains(link)));
+
+        let healed = plan_after(&network, Some(&new));
+        prop_assert_eq!(shape.distances(home, &pairs(&healed, &healed.bridges)), shape.distances(home, &all));
+        prop_assert!(healed.avoided.is_empty());
     }
 
     #[test]

@@ -2,8 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use petgraph::{algo::dijkstra, graph::UnGraph};
+use petgraph::{algo::dijkstra, graph::UnGraph, unionfind::UnionFind};
+use spanmq_api::internal::v1::{Link, Plan};
 
+use super::{
+    health::{Trouble, Verdict},
+    named_links,
+};
 use crate::manifest::Network;
 
 /// The broker that dials, and the one that is dialled.
@@ -14,9 +19,10 @@ pub type Pair<'a> = (&'a str, &'a str);
 pub struct Graph<'a> {
     names: Vec<&'a str>,
     edges: Vec<Edge>,
-    graph: UnGraph<(), u64, usize>,
     /// The last plan's bridges.
     in_use: BTreeSet<(usize, usize)>,
+    /// Those, and the links that it avoids.
+    dialled: BTreeSet<(usize, usize)>,
     /// The manifest has no `links`, so every broker is as central as any other.
     open: bool,
 }
@@ -30,46 +36,94 @@ struct Edge {
     reversible: bool,
 }
 
+/// How gladly a link is used. All but the first only join what would otherwise stay apart.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Sound,
+    Spare,
+    Recovering,
+    Dead,
+}
+
+#[derive(Default)]
+pub struct Tree<'a> {
+    bridges: Vec<Pair<'a>>,
+    standby: Vec<Pair<'a>>,
+    avoided: Vec<Pair<'a>>,
+}
+
+impl Tree<'_> {
+    /// Makes these the links of `plan`, which has their brokers.
+    pub fn wire(self, plan: &mut Plan) {
+        let ids: BTreeMap<&str, u32> = plan.brokers.iter().map(|it| (&*it.name, it.id)).collect();
+        let link = |(from, to): Pair| Some(Link { from: *ids.get(from)?, to: *ids.get(to)? });
+        [plan.bridges, plan.standby, plan.avoided] = [self.bridges, self.standby, self.avoided]
+            .map(|mut pairs| {
+                pairs.sort_unstable();
+                pairs.into_iter().filter_map(link).collect()
+            });
+    }
+}
+
 impl<'a> Graph<'a> {
-    pub fn new(network: &'a Network, last_bridges: &BTreeSet<Pair>) -> Self {
-        let mut names: Vec<&str> = network.broker_names().collect();
+    pub fn new(network: &'a Network, last: &Plan) -> Self {
+        let links = network.spec().links.as_ref().map(|links| {
+            links.iter().map(|it| ((&*it.from, &*it.to), it.cost.unwrap_or(1).into())).collect()
+        });
+        Self::with(network.broker_names().collect(), links, last)
+    }
+
+    /// The links of `plan` itself, which does not know their costs.
+    pub fn of_plan(plan: &'a Plan) -> Self {
+        let links = named_links(plan, &plan.bridges).chain(named_links(plan, &plan.standby));
+        let names = plan.brokers.iter().map(|broker| broker.name.as_str()).collect();
+        Self::with(names, Some(links.map(|pair| (pair, 1)).collect()), plan)
+    }
+
+    fn with(mut names: Vec<&'a str>, links: Option<Vec<(Pair, u64)>>, last: &Plan) -> Self {
         names.sort_unstable();
         let index = |name: &str| names.binary_search(&name).ok();
-        let in_use =
-            last_bridges.iter().filter_map(|(from, to)| index(from).zip(index(to))).collect();
+        let numbered = |(from, to): Pair| index(from).zip(index(to));
+        let in_use: BTreeSet<_> = named_links(last, &last.bridges).filter_map(numbered).collect();
+        let avoided = named_links(last, &last.avoided).filter_map(numbered);
+        let dialled = avoided.chain(in_use.iter().copied()).collect();
 
-        let mut allowed: Vec<(usize, usize, u64)> = match &network.spec().links {
-            Some(links) => (links.iter())
-                .filter_map(|link| {
-                    Some((index(&link.from)?, index(&link.to)?, link.cost.unwrap_or(1).into()))
-                })
-                .collect(),
+        let mut allowed: Vec<((usize, usize), u64)> = match &links {
+            Some(links) => {
+                links.iter().filter_map(|&(pair, cost)| Some((numbered(pair)?, cost))).collect()
+            }
             None => (0..names.len())
-                .flat_map(|b| (0..b).flat_map(move |a| [(a, b, 1), (b, a, 1)]))
+                .flat_map(|b| (0..b).flat_map(move |a| [((a, b), 1), ((b, a), 1)]))
                 .collect(),
         };
         // Of a link and its reverse, the cheaper counts.
-        allowed.sort_by_key(|&(from, _, cost)| (cost, from));
+        allowed.sort_by_key(|&((from, _), cost)| (cost, from));
         let mut pairs: BTreeMap<_, Edge> = BTreeMap::new();
-        for (from, to, cost) in allowed {
+        for ((from, to), cost) in allowed {
             (pairs.entry((from.min(to), from.max(to))))
                 .and_modify(|edge| edge.reversible = edge.cost == cost)
                 .or_insert(Edge { from, to, cost, reversible: false });
         }
+        Self { names, edges: pairs.into_values().collect(), in_use, dialled, open: links.is_none() }
+    }
 
-        let edges: Vec<Edge> = pairs.into_values().collect();
-        let mut graph = UnGraph::default();
-        for _ in &names {
+    fn index(&self, name: &str) -> Option<usize> {
+        self.names.binary_search(&name).ok()
+    }
+
+    fn is_in_use(&self, a: usize, b: usize) -> bool {
+        self.in_use.contains(&(a, b)) || self.in_use.contains(&(b, a))
+    }
+
+    /// The cost of the cheapest path over `edges` from `start` to each broker.
+    fn distances(&self, edges: &[Edge], start: usize) -> Vec<u64> {
+        let mut graph = UnGraph::<(), u64, usize>::default();
+        for _ in &self.names {
             graph.add_node(());
         }
         graph.extend_with_edges(edges.iter().map(|edge| (edge.from, edge.to, edge.cost)));
-        Self { names, edges, graph, in_use, open: network.spec().links.is_none() }
-    }
-
-    /// The cost of the cheapest path from `start` to each broker.
-    fn distances(&self, start: usize) -> Vec<u64> {
-        let found = dijkstra(&self.graph, start.into(), None, |edge| *edge.weight());
-        self.graph.node_indices().map(|node| found.get(&node).copied().unwrap_or(0)).collect()
+        let found = dijkstra(&graph, start.into(), None, |edge| *edge.weight());
+        graph.node_indices().map(|node| found.get(&node).copied().unwrap_or(0)).collect()
     }
 
     /// Of `candidates`, the one whose farthest peer is nearest, and then whose peers are nearest in
@@ -77,48 +131,73 @@ impl<'a> Graph<'a> {
     pub fn most_central(&self, candidates: impl Fn(&str) -> bool) -> Option<&'a str> {
         let candidates = (0..self.names.len()).filter(|&broker| candidates(self.names[broker]));
         let best = candidates.take(if self.open { 1 } else { usize::MAX }).min_by_key(|&broker| {
-            let distances = self.distances(broker);
+            let distances = self.distances(&self.edges, broker);
             (distances.iter().max().copied(), distances.iter().sum::<u64>())
         });
         best.map(|broker| self.names[broker])
     }
 
-    /// The bridges of a cheapest-path tree from `home`, and the links that stand by.
+    /// The sound links, and as few of the others as will join every broker. A high cost for those
+    /// would not do: around a home that is cut off, it would send every path through the home.
+    fn usable(&self, rank: impl Fn(&Edge) -> Rank) -> Vec<Edge> {
+        let mut ranked: Vec<_> = self.edges.iter().map(|edge| (rank(edge), *edge)).collect();
+        ranked.sort_by_key(|(rank, it)| (*rank, !self.is_in_use(it.from, it.to), it.cost));
+        let mut joined = UnionFind::new(self.names.len());
+        ranked.retain(|(rank, edge)| joined.union(edge.from, edge.to) || *rank == Rank::Sound);
+        ranked.into_iter().map(|(_, edge)| edge).collect()
+    }
+
+    /// Each broker's neighbour on a cheapest path from `home`.
     ///
-    /// Each broker takes one link that ends a cheapest path to it, and prefers one that is in use.
-    /// Costs are positive, so no link can serve both its ends: the choices are independent, and no
-    /// other cheapest-path tree keeps more bridges.
-    pub fn tree(&self, home: &str) -> (Vec<Pair<'a>>, Vec<Pair<'a>>) {
-        let distances = self.distances(self.names.binary_search(&home).unwrap_or(0));
-        let is_in_use = |a, b| self.in_use.contains(&(a, b)) || self.in_use.contains(&(b, a));
+    /// Each takes one link that ends a cheapest path to it, and prefers one that is in use. Costs
+    /// are positive, so no link can serve both its ends: the choices are independent, and no other
+    /// cheapest-path tree keeps more bridges.
+    fn parents(&self, edges: &[Edge], home: usize) -> BTreeMap<usize, usize> {
+        let distances = self.distances(edges, home);
         let mut parents: BTreeMap<usize, usize> = BTreeMap::new();
-        for edge in &self.edges {
+        for edge in edges {
             for (parent, child) in [(edge.from, edge.to), (edge.to, edge.from)] {
                 if distances[parent] + edge.cost == distances[child] {
                     let chosen = parents.entry(child).or_insert(parent);
-                    if is_in_use(parent, child) && !is_in_use(*chosen, child) {
-                        *chosen = parent;
-                    }
+                    let merit = |parent| (!self.is_in_use(parent, child), parent);
+                    *chosen = merit(*chosen).min(merit(parent)).1;
                 }
             }
         }
+        parents
+    }
 
-        let (mut bridges, mut standby) = (Vec::new(), Vec::new());
-        let named = |from: usize, to: usize| (self.names[from], self.names[to]);
-        for &Edge { from, to, reversible, .. } in &self.edges {
-            let is_uplink = |(child, parent): &(usize, usize)| parents.get(child) == Some(parent);
-            match [(from, to), (to, from)].into_iter().find(is_uplink) {
-                None => standby.push(named(from, to)),
-                Some(_) if !reversible => bridges.push(named(from, to)),
-                // Where either may dial, the one that does goes on, and else the farther one dials.
-                Some((child, parent)) if self.in_use.contains(&(parent, child)) => {
-                    bridges.push(named(parent, child));
-                }
-                Some((child, parent)) => bridges.push(named(child, parent)),
-            }
+    /// A cheapest-path tree from `home`, over healthy links wherever there are any.
+    pub fn tree(&self, home: &str, verdict: &Verdict) -> Tree<'a> {
+        let Some(home) = self.index(home) else { return Tree::default() };
+        let troubles: BTreeMap<_, _> = (verdict.links.iter())
+            .filter_map(|((a, b), trouble)| Some(((self.index(a)?, self.index(b)?), *trouble)))
+            .collect();
+        let trouble = |edge: &Edge| troubles.get(&(edge.from.min(edge.to), edge.from.max(edge.to)));
+        let is_absent = |broker: usize| verdict.absent.contains(self.names[broker]);
+        let usable = self.usable(|edge| match trouble(edge) {
+            _ if is_absent(edge.from) || is_absent(edge.to) => Rank::Dead,
+            Some(Trouble::Dead) => Rank::Dead,
+            Some(Trouble::Recovering) => Rank::Recovering,
+            None if verdict.is_unsure && !self.is_in_use(edge.from, edge.to) => Rank::Spare,
+            None => Rank::Sound,
+        });
+        let parents = self.parents(&usable, home);
+
+        let mut tree = Tree::default();
+        for edge in &self.edges {
+            let ways = [(edge.from, edge.to), (edge.to, edge.from)];
+            let uplink =
+                ways.into_iter().find(|(child, parent)| parents.get(child) == Some(parent));
+            let is_avoided = uplink.is_none() && trouble(edge).is_some();
+            // Where either may dial, the one that does goes on, and else the farther one dials.
+            let dialled = ways.into_iter().find(|way| self.dialled.contains(way));
+            let chosen = dialled.filter(|_| uplink.is_some() || is_avoided).or(uplink);
+            let (from, to) = chosen.filter(|_| edge.reversible).unwrap_or(ways[0]);
+            let pair = (self.names[from], self.names[to]);
+            if uplink.is_some() { &mut tree.bridges } else { &mut tree.standby }.push(pair);
+            tree.avoided.extend(is_avoided.then_some(pair));
         }
-        bridges.sort_unstable();
-        standby.sort_unstable();
-        (bridges, standby)
+        tree
     }
 }

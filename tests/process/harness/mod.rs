@@ -1,5 +1,6 @@
 //! What the tests share. Every wait is for a condition, and fails after `PATIENCE`.
 
+mod cables;
 mod network;
 mod process;
 mod project;
@@ -15,6 +16,7 @@ use tokio::{
 };
 
 pub use self::{
+    cables::Cabled,
     network::{Frozen, Network, Shape},
     process::{Exit, Process, signal, spanmq},
     project::Project,

@@ -19,7 +19,7 @@ use super::{
 };
 
 /// The `spec` of a manifest.
-pub struct Shape(Value);
+pub struct Shape(pub(super) Value);
 
 impl Shape {
     pub fn single() -> Self {

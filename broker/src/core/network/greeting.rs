@@ -1,6 +1,6 @@
 //! The first frame of a bridge, and who may open one.
 
-use spanmq_api::internal::v1::{Greeting, Link};
+use spanmq_api::internal::v1::Greeting;
 
 use crate::core::{BrokerId, Wiring};
 
@@ -37,7 +37,7 @@ pub fn check(wiring: &Wiring, theirs: &Greeting, dialled_here: bool) -> Result<(
     let (from, to) = if dialled_here { (me, theirs.broker) } else { (theirs.broker, me) };
     // A dialler with a newer plan knows better.
     let newer = !dialled_here && theirs.epoch > plan.epoch;
-    if !newer && !plan.bridges.contains(&Link { from, to }) {
+    if !newer && !wiring.dials(from, to) {
         return Err(format!("epoch {} has no such bridge between {name} and {mine}", plan.epoch));
     }
     Ok(())

@@ -54,7 +54,7 @@ impl Bridges {
     /// Dials the bridges that a plan adds, and closes and returns those that it drops.
     pub fn follow(&mut self, wiring: Arc<Wiring>) -> Vec<BrokerId> {
         let plan = wiring.plan();
-        let is_dialled = |id| plan.bridges.iter().any(|l| l.from == wiring.me() && l.to == id);
+        let is_dialled = |id| wiring.dials(wiring.me(), id);
         let mut running = std::mem::take(&mut self.diallers);
         for peer in plan.brokers.iter().filter(|broker| is_dialled(broker.id)) {
             let key = (peer.id, peer.peer_address.clone());

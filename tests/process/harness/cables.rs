@@ -1,0 +1,132 @@
+//! A network whose links can fall silent. The test is its operator, and plans a relay in front of
+//! each replica's peer port.
+
+use std::{collections::BTreeMap, process::Stdio};
+
+use spanmq_client::Client;
+use spanmq_operator::{control::Hub, manifest, pilot::Pilot, planner::Addresses};
+use tempfile::TempDir;
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpSocket, TcpStream},
+    process::Child,
+    sync::watch,
+    task::JoinSet,
+};
+
+use super::{PATIENCE, Shape, eventually, process::command};
+
+pub struct Cabled {
+    /// Where clients reach each broker.
+    servers: BTreeMap<String, Vec<String>>,
+    /// The broker whose dialled links are silent.
+    silenced: watch::Sender<&'static str>,
+    _tasks: JoinSet<()>,
+    _brokers: Vec<(Child, [TcpSocket; 2])>,
+    _folder: TempDir,
+}
+
+impl Cabled {
+    pub async fn start(shape: Shape) -> Self {
+        let network = manifest::Network::check("default", "test", &shape.0).unwrap();
+        let (hub, mut tasks, folder) = (Hub::default(), JoinSet::new(), TempDir::new().unwrap());
+        let (listener, control) = listen().await;
+        let server = hub.clone().serve(listener);
+        tasks.spawn(async { server.await.unwrap() });
+
+        let silenced = watch::Sender::new("");
+        let (mut addresses, mut brokers) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for broker in &network.spec().brokers {
+            for replica in 0..broker.replica_count() {
+                let [(client_port, client), (peer_port, peer)] = [reserve(), reserve()];
+                let mut run = command();
+                run.args(["broker", "--exit-with-stdin", "--network", &network.id()]);
+                run.args(["--name", &broker.name, "--control", &control]);
+                run.args(["--listen", &client, "--peer-listen", &peer]);
+                run.arg("--data").arg(folder.path().join(format!("{}.{replica}", broker.name)));
+                if replica > 0 {
+                    run.args(["--replica", &replica.to_string()]);
+                }
+                brokers
+                    .push((run.stderr(Stdio::null()).spawn().unwrap(), [client_port, peer_port]));
+                let (listener, relayed) = listen().await;
+                tasks.spawn(relay(listener, peer, broker.name.clone(), silenced.subscribe()));
+                let group = addresses.entry(broker.name.clone()).or_default();
+                group.push(Addresses { peer: relayed, client });
+            }
+        }
+        let clients = |group: &[Addresses]| group.iter().map(|it| it.client.clone()).collect();
+        let servers =
+            addresses.iter().map(|(name, group)| (name.clone(), clients(group))).collect();
+
+        let (id, plans) = (network.id(), hub.clone());
+        tasks.spawn(async move {
+            let mut pilot = Pilot::new(plans.clone());
+            loop {
+                let address = |name: &str, replica: u32| addresses[name][replica as usize].clone();
+                plans.publish(pilot.decide(&network, None, address).0);
+                pilot.changed().await;
+            }
+        });
+        eventually(true, async || {
+            let observed = hub.observe(&id);
+            observed.sent.as_ref().is_some_and(|plan| observed.is_settled(plan))
+        })
+        .await;
+        Self { servers, silenced, _tasks: tasks, _brokers: brokers, _folder: folder }
+    }
+
+    /// Until [`Self::mend`], what is sent either way on the links that are dialled to this broker
+    /// vanishes, and no connection is closed.
+    pub fn silence_links_to(&self, broker: &'static str) {
+        self.silenced.send_replace(broker);
+    }
+
+    pub fn mend(&self) {
+        self.silenced.send_replace("");
+    }
+
+    pub fn servers(&self, broker: &str) -> String {
+        self.servers[broker].join(",")
+    }
+
+    pub async fn client(&self, broker: &str) -> Client {
+        Client::builder(self.servers(broker)).timeout(PATIENCE).connect().await.unwrap()
+    }
+}
+
+async fn listen() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    (listener, address)
+}
+
+/// A port that a broker may listen on, and that nobody else is given while the socket is kept.
+fn reserve() -> (TcpSocket, String) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    (socket, address)
+}
+
+async fn relay(
+    listener: TcpListener,
+    to: String,
+    broker: String,
+    silenced: watch::Receiver<&'static str>,
+) {
+    while let Ok((mut near, _)) = listener.accept().await {
+        let (broker, mut silenced) = (broker.clone(), silenced.clone());
+        let Ok(mut far) = TcpStream::connect(&to).await else { continue };
+        [&near, &far].iter().for_each(|stream| _ = stream.set_nodelay(true));
+        tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                _ = silenced.wait_for(|name| *name == broker) => {}
+                _ = copy_bidirectional(&mut near, &mut far) => return,
+            }
+            _ = silenced.wait_for(|name| *name != broker).await;
+        });
+    }
+}

@@ -1,0 +1,120 @@
+//! A silent link or broker is routed around, and the cheaper tree comes back.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use spanmq_client::{Client, Consumer, Message};
+use tokio::{sync::watch, time::sleep};
+
+use crate::harness::{Cabled, Shape, eventually, in_time, message, spanmq, text};
+
+const CHEAPEST: &str = "a-b Up, b-c Up, c-a Standby";
+
+/// Messages from `c` reach their home `a` by way of `b`, unless the dear link takes over.
+fn triangle() -> Shape {
+    let links = json!([
+        {"from": "a", "to": "b"},
+        {"from": "b", "to": "c"},
+        {"from": "c", "to": "a", "cost": 10},
+    ]);
+    Shape::linked("a-b b-c").with("links", links).with("defaultHome", "a".into())
+}
+
+async fn links(server: &str) -> String {
+    let exit = spanmq(server, "topology -o json").exit().await;
+    // It exits with 1 while a broker does not answer, and prints what it could learn.
+    let topology: Value = serde_json::from_str(&exit.stdout).unwrap_or_else(|_| panic!("{exit:?}"));
+    let describe = |link: &Value| {
+        let [from, to, state] = ["from", "to", "state"].map(|key| link[key].as_str().unwrap());
+        format!("{from}-{to} {state}")
+    };
+    let mut links: Vec<_> = topology["bridges"].as_array().unwrap().iter().map(describe).collect();
+    links.sort();
+    links.join(", ")
+}
+
+/// Waits until messages that were published after this call have arrived everywhere.
+async fn flows(arrived: &watch::Receiver<u32>) {
+    let later = *arrived.borrow() + 50;
+    in_time("traffic", arrived.clone().wait_for(|count| *count > later)).await.unwrap();
+}
+
+/// Publishes to a queue and a topic all through `faults`, whatever is confirmed, and checks that
+/// each consumer gets each message once, in order, and with no gap.
+async fn under_traffic(client: Client, faults: impl AsyncFnOnce(&watch::Receiver<u32>)) {
+    const DESTINATIONS: [&str; 2] = ["queue:q", "topic:t"];
+    let mut consumers: Vec<Consumer> = Vec::new();
+    for destination in DESTINATIONS {
+        consumers.push(client.subscribe(destination).await.unwrap());
+    }
+    let producer = client.producer().await.unwrap();
+    let send = async |body: &str| {
+        for destination in DESTINATIONS {
+            producer.send(Message::new(destination, body)).await.unwrap();
+        }
+    };
+    let ((counter, arrived), is_over) = (watch::channel(0), watch::Sender::new(false));
+    let produce = async {
+        for number in (0u32..).take_while(|_| !*is_over.borrow()) {
+            send(&number.to_string()).await;
+            sleep(Duration::from_millis(10)).await;
+        }
+        send("end").await;
+        producer.flush().await.unwrap();
+    };
+    let consume = async {
+        for number in 0u32.. {
+            let mut bodies = Vec::new();
+            for consumer in &mut consumers {
+                let delivery = message(consumer).await;
+                delivery.ack();
+                bodies.push(text(delivery));
+            }
+            if bodies == ["end"; 2] {
+                break;
+            }
+            assert_eq!(bodies, [number; 2].map(|it| it.to_string()));
+            counter.send_replace(number);
+        }
+    };
+    let disturb = async {
+        flows(&arrived).await;
+        faults(&arrived).await;
+        flows(&arrived).await;
+        is_over.send_replace(true);
+    };
+    tokio::join!(produce, consume, disturb);
+}
+
+async fn silence_a_link(shape: Shape) {
+    let network = Cabled::start(shape).await;
+    let server = network.servers("c");
+    under_traffic(network.client("c").await, async |arrived| {
+        eventually(CHEAPEST.into(), async || links(&server).await).await;
+        network.silence_links_to("c");
+        eventually("a-b Up, b-c Down, c-a Up".into(), async || links(&server).await).await;
+        flows(arrived).await;
+        network.mend();
+        eventually(CHEAPEST.into(), async || links(&server).await).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn r8_a_silent_link_is_replaced_and_what_was_in_flight_is_resent() {
+    silence_a_link(triangle()).await;
+}
+
+#[tokio::test]
+async fn r8_a_stopped_broker_in_transit_is_gone_round() {
+    let network = triangle().start().await;
+    let server = network.address("c");
+    under_traffic(network.client("c").await, async |arrived| {
+        let frozen = network.freeze("b");
+        eventually("a-b Down, b-c Down, c-a Up".into(), async || links(&server).await).await;
+        flows(arrived).await;
+        drop(frozen);
+        eventually(CHEAPEST.into(), async || links(&server).await).await;
+    })
+    .await;
+}
