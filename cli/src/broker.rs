@@ -11,6 +11,9 @@ pub struct Args {
     /// This broker's name in the manifest
     #[arg(long)]
     name: String,
+    /// Which of its replicas this is: a number, or a pod's name that ends in one
+    #[arg(long, value_name = "N", default_value = "0", value_parser = replica_number)]
+    replica: u32,
     /// The network that it belongs to
     #[arg(long, value_name = "NAMESPACE/NAME")]
     network: String,
@@ -20,7 +23,7 @@ pub struct Args {
     /// Where clients connect
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
     listen: String,
-    /// Where other brokers connect
+    /// Where other brokers and replicas connect
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7401")]
     peer_listen: String,
     /// The folder for this broker's files
@@ -31,8 +34,13 @@ pub struct Args {
     exit_with_stdin: bool,
 }
 
+fn replica_number(text: &str) -> Result<u32, String> {
+    let number = text.rsplit_once('-').filter(|(pod, _)| !pod.is_empty()).map_or(text, |it| it.1);
+    number.parse().map_err(|_| "it must be a number from 0, or end in a dash and one".into())
+}
+
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let Args { name, network, control, listen, peer_listen, data, exit_with_stdin } = args;
+    let Args { name, replica, network, control, listen, peer_listen, data, exit_with_stdin } = args;
     let mut stop = Stop::listen()?;
     let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
     let shutdown = async {
@@ -41,6 +49,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             _ = tokio::io::copy(&mut stdin, &mut sink), if exit_with_stdin => {}
         }
     };
-    let config = Config { name, network, control, listen, peer_listen, data };
+    let config = Config { name, replica, network, control, listen, peer_listen, data };
     spanmq_broker::run(config, shutdown).await.map_err(Failure::failed)
 }

@@ -112,7 +112,8 @@ fn main() -> ExitCode {
 }
 
 fn start_logging(is_server: bool) {
-    let default = if is_server { "info" } else { "warn" };
+    // openraft logs each missed heartbeat; the broker says what comes of them.
+    let default = if is_server { "info,openraft=off" } else { "warn" };
     let filter = EnvFilter::try_from_env("SPANMQ_LOG").unwrap_or_else(|_| EnvFilter::new(default));
     tracing_subscriber::fmt()
         .with_env_filter(filter)

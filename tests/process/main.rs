@@ -12,6 +12,8 @@ mod flow;
 mod harness;
 mod options;
 mod queue_commands;
+mod rebuilding;
+mod replicas;
 mod rewiring;
 mod routing;
 mod stores;

@@ -1,12 +1,12 @@
 //! A broker that comes back with an empty or an older store (S4), and `spanmq forget`.
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, time::Duration};
 
 use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::harness::{Frozen, Process, Project, eventually, signal};
+use crate::harness::{Frozen, Process, Project, copy_folder, eventually, signal};
 
 /// b is between the others. It is the home of `queue:b`, and sends the rest through its outbox.
 const MANIFEST: &str = "
@@ -19,17 +19,6 @@ spec:
   defaultHome: c
   destinations: [{match: 'queue:b', home: b}]
 ";
-
-fn copy(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        let to = to.join(entry.file_name());
-        match entry.path().is_dir() {
-            true => copy(&entry.path(), &to),
-            false => _ = fs::copy(entry.path(), to).unwrap(),
-        }
-    }
-}
 
 async fn stop(dev: Process) {
     dev.terminate();
@@ -98,7 +87,7 @@ async fn s4_an_older_copy_is_noticed_and_its_new_messages_are_not_taken_for_old_
     project.run("b", "pub queue:c 1").await;
     assert_eq!(project.run("c", "sub queue:c --count 1").await, "1\n");
     stop(dev).await;
-    copy(&project.data("b"), &project.data("backup"));
+    copy_folder(&project.data("b"), &project.data("backup"));
 
     let dev = project.ready().await;
     project.run("a", "pub queue:b gone").await;

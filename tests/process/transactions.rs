@@ -10,10 +10,10 @@ use tokio::time::Instant;
 use crate::harness::{PATIENCE, Proxy, Shape, eventually, in_time, message, take, text};
 
 /// AMQ-7337: other consumers on its connection must not make a broker forget a waiting pull.
-async fn q1(others_stay_open: bool) {
+async fn q1(replicas: u32, others_stay_open: bool) {
     const QUEUES: u32 = 50;
     const OTHERS: u32 = 5000;
-    let network = Shape::single().start().await;
+    let network = Shape::single().replicas("a", replicas).start().await;
     let client = network.client("a").await;
     let mut waiters = Vec::new();
     for wait in [None, Some(10 * PATIENCE)] {
@@ -72,12 +72,22 @@ async fn q1(others_stay_open: bool) {
 
 #[tokio::test]
 async fn q1_a_waiting_pull_outlives_its_broker_after_5000_consumers_have_closed() {
-    q1(false).await;
+    q1(1, false).await;
 }
 
 #[tokio::test]
 async fn q1_a_waiting_pull_outlives_its_broker_among_5000_open_consumers() {
-    q1(true).await;
+    q1(1, true).await;
+}
+
+#[tokio::test]
+async fn q1_a_waiting_pull_outlives_the_leader_after_5000_consumers_have_closed() {
+    q1(3, false).await;
+}
+
+#[tokio::test]
+async fn q1_a_waiting_pull_outlives_the_leader_among_5000_open_consumers() {
+    q1(3, true).await;
 }
 
 #[tokio::test]

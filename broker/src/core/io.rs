@@ -143,4 +143,8 @@ pub enum Fatal {
     /// It was removed from the manifest and added again. Its next start uses the new number.
     #[error("the plan gives this broker a new number, so it must start again")]
     NewIdentity,
+    #[error("the Ledger failed, so another replica must lead")]
+    LedgerOfReplica,
+    #[error("the log did not finish its last write in time")]
+    Unwritten,
 }

@@ -6,7 +6,7 @@ use spanmq_api::{
     Destination, Pattern,
     internal::{
         PLAN_FORMAT,
-        v1::{KnownStore, Link, Plan},
+        v1::{KnownStore, Link, Plan, PlannedBroker, PlannedReplica},
     },
     limits::MAX_BROKERS,
 };
@@ -91,9 +91,18 @@ impl Wiring {
         self.name(self.me())
     }
 
+    fn planned(&self) -> Option<&PlannedBroker> {
+        self.plan.brokers.iter().find(|broker| broker.id == self.me())
+    }
+
     /// What the network remembers of this broker's store.
     pub fn known_store(&self) -> Option<KnownStore> {
-        self.plan.brokers.iter().find(|broker| broker.id == self.me())?.store
+        self.planned()?.store
+    }
+
+    /// This broker's replicas, or none if it has only the first.
+    pub fn replicas(&self) -> &[PlannedReplica] {
+        self.planned().map_or(&[], |broker| &broker.replicas)
     }
 
     /// Whether `from` is to dial `to`.

@@ -139,21 +139,38 @@ pub struct Home<L> {
     stirred: BTreeSet<u32>,
 }
 
-impl<L: Log> Home<L> {
-    /// Replays the log. The home's clock starts at its first call after this, so the time that
-    /// the replay takes is not taken from the grace.
-    pub fn recover(log: L, policy: Policy) -> Result<Self, StoreError> {
-        let mut state = State::default();
-        log.replay(|replayed| match replayed {
+/// What a log amounts to so far. A follower keeps one current, so that it can take over at once.
+#[derive(Default)]
+pub struct Replay(State);
+
+impl Replay {
+    pub fn apply(&mut self, replayed: Replayed) -> Result<(), String> {
+        match replayed {
             Replayed::Checkpoint(saved) => {
-                state = State::restore(Checkpoint::decode(saved).map_err(|why| why.to_string())?)?;
+                // The old state goes first, or memory would hold two.
+                self.0 = State::default();
+                self.0 = State::restore(Checkpoint::decode(saved).map_err(|why| why.to_string())?)?;
                 Ok(())
             }
             Replayed::Record(place, record) => {
                 let record = Record::decode(record).map_err(|why| why.to_string())?;
-                state.apply(record.change.ok_or("the record is of an unknown kind")?, place)
+                self.0.apply(record.change.ok_or("the record is of an unknown kind")?, place)
             }
-        })?;
+        }
+    }
+}
+
+impl<L: Log> Home<L> {
+    /// Replays the log. The home's clock starts at its first call after this, so the time that
+    /// the replay takes is not taken from the grace.
+    pub fn recover(log: L, policy: Policy) -> Result<Self, StoreError> {
+        let mut replay = Replay::default();
+        log.replay(|replayed| replay.apply(replayed))?;
+        Ok(Self::resume(log, replay, policy))
+    }
+
+    /// For a log that has been replayed to its end.
+    pub fn resume(log: L, Replay(state): Replay, policy: Policy) -> Self {
         let mut home = Self {
             log,
             stirred: state.queues.keys().copied().collect(),
@@ -172,7 +189,7 @@ impl<L: Log> Home<L> {
         // Each store has its own offsets, so that a token from a lost disk settles nothing.
         let first_offset = xxh3_64(&home.log.identity().store_id.to_le_bytes()) >> 16;
         home.record(Change::Started(Started { boot: home.state.boot + 1, first_offset }));
-        Ok(home)
+        home
     }
 
     fn set_time(&mut self, now_ms: u64) {

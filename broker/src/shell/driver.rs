@@ -1,41 +1,39 @@
-//! The task that owns the core. It feeds it all that is waiting, then carries out what it
+//! Owns the core for one tenure. It feeds it all that is waiting, then carries out what it
 //! decided, so batches form by themselves.
 
 use std::{sync::Arc, time::Duration};
 
+use futures::future::{BoxFuture, OptionFuture};
 use tokio::{
-    task::{spawn_blocking, yield_now},
-    time::{Instant, sleep, timeout},
+    task::yield_now,
+    time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
 use super::{
     bridge::Bridges,
     clients::Clients,
-    data_dir::DataDir,
-    handle::{Command, Handle, Inbox, Status, unavailable},
+    handle::{Command, Inbox, unavailable},
+    process::Process,
+    tenure::{Tenure, Writer},
 };
 use crate::{
-    core::{Fatal, Input, Store, Supervisor, Wiring},
-    store::{Disk, Folder},
+    core::{ClientId, Fatal, Input, Supervisor, Wiring},
+    store::Finished,
 };
 
 const COMMANDS_PER_TURN: usize = 256;
 const STATUS_EVERY_MS: u64 = 50;
-const IDLE_MS: u64 = 60_000;
-/// How long a stopping broker waits for the others to acknowledge what it has sent.
-const DRAIN_MS: u64 = 1_000;
 const CLOSE_MS: u64 = 5_000;
-/// How long a starting broker waits for the operator to judge its store, before it goes on without.
-const VERDICT_WITHIN: Duration = Duration::from_secs(2);
+const LEASE_RECHECK: Duration = Duration::from_millis(5);
 
 pub struct Driver {
-    /// There is none until there is a plan.
-    core: Option<Supervisor>,
-    handle: Handle,
-    data: Arc<DataDir>,
-    disk: Arc<dyn Disk>,
-    first_life: bool,
+    core: Supervisor,
+    process: Arc<Process>,
+    writer: Box<dyn Writer>,
+    writing: Option<BoxFuture<'static, Finished>>,
+    resign: CancellationToken,
+    drain_ms: u64,
     clients: Clients,
     bridges: Bridges,
     status_due: u64,
@@ -56,68 +54,72 @@ enum Phase {
 }
 
 impl Driver {
-    pub fn new(
-        handle: Handle,
-        data: Arc<DataDir>,
-        disk: Folder,
-        first_life: bool,
-        stored: Option<Wiring>,
-    ) -> Self {
-        if let Some(wiring) = stored {
-            // The control stream's first report must already carry it.
-            handle.status.send_modify(|status| status.wiring = Some(Arc::new(wiring.clone())));
-            handle.notify(Command::Plan(wiring.into()));
-        }
+    pub fn new(process: Arc<Process>, tenure: Tenure) -> Self {
+        let Tenure { store, wiring, writer, resign, drain_ms } = tenure;
+        // It starts on the latest plan, which may have the verdict on its store.
+        let wiring = process.wiring().filter(|latest| latest.me() == wiring.me()).unwrap_or(wiring);
+        let (first_life, now) = (process.take_first_life(), process.handle.clock.now());
         Self {
-            core: None,
-            bridges: Bridges::new(handle.clone()),
-            handle,
-            data,
-            disk: Arc::new(disk),
-            first_life,
+            core: Supervisor::new((*wiring).clone(), store, process.incarnation(), first_life, now),
+            bridges: Bridges::new(process.handle.clone()),
+            process,
+            writer,
+            writing: None,
+            resign,
+            drain_ms,
             clients: Clients::default(),
             status_due: 0,
             phase: Phase::Serving,
         }
     }
 
-    pub async fn run(mut self, inbox: Inbox, stop: CancellationToken) -> Result<(), String> {
-        self.drive(inbox, stop).await.map_err(|failure| failure.to_string())
-    }
+    pub async fn run(&mut self, inbox: &mut Inbox) -> Result<(), Fatal> {
+        let clock = self.process.handle.clock;
+        let wiring = self.process.wiring().map_or(self.core.wiring().clone(), |it| (*it).clone());
+        self.take_plan(wiring, clock.now())?;
 
-    async fn drive(&mut self, mut inbox: Inbox, stop: CancellationToken) -> Result<(), Fatal> {
         let mut commands = Vec::new();
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
-        let mut stopped = std::pin::pin!(stop.cancelled());
+        let mut resigned = std::pin::pin!(self.resign.clone().cancelled_owned());
         let (mut timer_at, mut has_more) = (0, false);
         loop {
+            let mut written = None;
             tokio::select! {
                 biased;
-                () = &mut stopped, if self.phase == Phase::Serving => self.begin_stopping()?,
+                () = &mut resigned, if self.phase == Phase::Serving => self.begin_stopping()?,
+                Some(finished) = OptionFuture::from(self.writing.as_mut()) => {
+                    (written, self.writing) = (Some(finished), None);
+                    while commands.len() < COMMANDS_PER_TURN && let Ok(command) = inbox.try_recv() {
+                        commands.push(command);
+                    }
+                }
                 _ = inbox.recv_many(&mut commands, COMMANDS_PER_TURN) => {}
                 () = yield_now(), if has_more => {}
                 () = &mut timer => timer_at = 0,
             }
-            let mut now = self.handle.clock.now();
+            // A leader that was paused must not deliver what its successor has delivered since.
+            while !self.writer.may_serve() {
+                sleep(LEASE_RECHECK).await;
+            }
+            let now = clock.now();
+            written.map_or(Ok(()), |finished| self.feed(Input::Written(finished), now))?;
             for (command, _permit) in commands.drain(..) {
-                self.obey(command, &mut now).await?;
+                self.obey(command, now)?;
             }
-            let deadline = self.finish_turn(now)?;
+            let mut deadline = self.finish_turn(now)?;
+            match self.phase {
+                Phase::Serving => {}
+                Phase::Draining { until } if now >= until || self.is_idle() => {
+                    self.core.shut_down()?;
+                    (self.phase, deadline) = (Phase::Closing { until: now + CLOSE_MS }, now);
+                }
+                Phase::Closing { .. } if !self.core.is_writing() => return Ok(()),
+                Phase::Closing { until } if now >= until => return Err(Fatal::Unwritten),
+                Phase::Draining { until } | Phase::Closing { until } => {
+                    deadline = deadline.min(until)
+                }
+            }
             has_more = deadline <= now;
-            match (self.phase, &mut self.core) {
-                (Phase::Serving, _) => {}
-                (_, None) => return Ok(()),
-                (Phase::Draining { until }, Some(core))
-                    if now >= until || !core.is_busy() && !core.is_writing() =>
-                {
-                    core.shut_down()?;
-                    (self.phase, has_more) = (Phase::Closing { until: now + CLOSE_MS }, true);
-                }
-                (Phase::Closing { until }, Some(core)) if now >= until || !core.is_writing() => {
-                    return Ok(());
-                }
-                _ => {}
-            }
             if deadline != timer_at && !has_more {
                 timer_at = deadline;
                 timer.as_mut().reset(Instant::now() + Duration::from_millis(deadline - now));
@@ -125,64 +127,29 @@ impl Driver {
         }
     }
 
-    async fn follow(&mut self, wiring: Wiring) -> Result<(), Fatal> {
-        let wiring = match &self.core {
-            None => self.start_core(wiring).await?,
-            Some(core) if core.wiring().plan().epoch >= wiring.plan().epoch => return Ok(()),
-            Some(core) if core.wiring().me() != wiring.me() => return Err(Fatal::NewIdentity),
-            Some(_) => wiring,
-        };
-        self.take_plan(wiring, self.handle.clock.now())
+    fn is_idle(&self) -> bool {
+        !self.core.is_busy() && !self.core.is_writing()
     }
 
-    /// The first plan says who this broker is, and so lets it open its store. Returns the plan
-    /// that it starts on.
-    async fn start_core(&mut self, first: Wiring) -> Result<Wiring, Fatal> {
-        let (disk, policy) = (self.disk.clone(), first.policy().clone());
-        let (opening, now) = (fastrand::u64(1..), self.handle.clock.now());
-        let opened = spawn_blocking(move || Store::open(disk, opening, policy)?.begin(now)).await;
-        let store =
-            opened.unwrap_or_else(|failed| std::panic::resume_unwind(failed.into_panic()))?;
-
-        // The stored plan is as old as the store, so only the operator can tell if that is too old.
-        self.handle.status.send_modify(|status| {
-            (status.report.epoch, status.report.store) = (first.plan().epoch, store.report());
-        });
-        let is_judged = |status: &Status| {
-            let known = status.offered.as_ref().and_then(|wiring| wiring.known_store());
-            known.is_some_and(|known| known.opening == opening)
-        };
-        let mut status = self.handle.status.subscribe();
-        let _ = timeout(VERDICT_WITHIN, status.wait_for(is_judged)).await;
-        let Status { incarnation, offered, .. } = &*status.borrow();
-        let wiring = offered.as_deref().unwrap_or(&first).clone();
-        if wiring.me() != first.me() {
-            return Err(Fatal::NewIdentity);
-        }
-        let now = self.handle.clock.now();
-        self.core =
-            Some(Supervisor::new(wiring.clone(), store, *incarnation, self.first_life, now));
-        Ok(wiring)
+    /// Sends every client away.
+    pub fn dismiss(&mut self, why: &str) -> Vec<ClientId> {
+        self.clients.dismiss(why, |_| true)
     }
 
     fn begin_stopping(&mut self) -> Result<(), Fatal> {
-        let now = self.handle.clock.now();
-        self.phase = Phase::Draining { until: now + DRAIN_MS };
-        let dismissed = self.clients.dismiss("the broker is stopping", |_| true);
+        let now = self.process.handle.clock.now();
+        self.phase = Phase::Draining { until: now + self.drain_ms };
+        let dismissed = self.dismiss("the broker is stopping");
         dismissed.into_iter().try_for_each(|client| self.feed(Input::Disconnected { client }, now))
     }
 
-    async fn obey(&mut self, command: Command, clock: &mut u64) -> Result<(), Fatal> {
-        let now = *clock;
+    fn obey(&mut self, command: Command, now: u64) -> Result<(), Fatal> {
         match command {
             Command::Input(input) => {
                 if let Input::Disconnected { client } = input {
                     self.clients.remove(client);
                 }
                 self.feed(input, now)?;
-            }
-            Command::Open { outlet, .. } if self.core.is_none() => {
-                outlet.fail(unavailable("the broker has no plan from the operator yet"));
             }
             Command::Open { outlet, .. } if self.phase != Phase::Serving => {
                 outlet.fail(unavailable("the broker is stopping"));
@@ -193,12 +160,10 @@ impl Driver {
             }
             Command::Produce { client, bytes, input } => {
                 self.feed(input, now)?;
-                self.core.iter().for_each(|core| self.clients.produced(core, client, bytes));
+                self.clients.produced(&self.core, client, bytes);
             }
-            Command::Plan(wiring) => {
-                self.follow(*wiring).await?;
-                *clock = self.handle.clock.now();
-            }
+            Command::Plan(wiring) if wiring.plan().epoch <= self.core.wiring().plan().epoch => {}
+            Command::Plan(wiring) => self.take_plan(*wiring, now)?,
             Command::Bridge(command) => {
                 if let Some(input) = self.bridges.obey(command) {
                     self.feed(input, now)?;
@@ -210,21 +175,29 @@ impl Driver {
 
     /// Effects are carried out at once, so that a restart dismisses only the clients before it.
     fn feed(&mut self, input: Input, now: u64) -> Result<(), Fatal> {
-        let Some(core) = &mut self.core else { return Ok(()) };
-        core.handle(input, now)?;
-        core.take_effects().into_iter().for_each(|effect| self.clients.carry_out(core, effect));
+        self.core.handle(input, now)?;
+        self.carry_out_effects();
         Ok(())
     }
 
+    fn carry_out_effects(&mut self) {
+        for effect in self.core.take_effects() {
+            self.clients.carry_out(&self.core, effect);
+        }
+    }
+
     fn take_plan(&mut self, wiring: Wiring, now: u64) -> Result<(), Fatal> {
+        if wiring.me() != self.core.wiring().me() {
+            return Err(Fatal::NewIdentity);
+        }
         tracing::info!(epoch = wiring.plan().epoch, "a plan is in force");
         let shared = Arc::new(wiring.clone());
-        self.handle.status.send_modify(|status| status.wiring = Some(shared.clone()));
+        self.process.handle.status.send_modify(|status| status.wiring = Some(shared.clone()));
         for peer in self.bridges.follow(shared) {
             self.feed(Input::Bridge { peer, up: false }, now)?;
         }
         self.feed(Input::Plan(wiring.into()), now)?;
-        if let Some(loss) = self.core.as_ref().and_then(Supervisor::loss) {
+        if let Some(loss) = self.core.loss() {
             tracing::error!("{loss}");
         }
         Ok(())
@@ -232,26 +205,19 @@ impl Driver {
 
     /// Returns when the next turn is due.
     fn finish_turn(&mut self, now: u64) -> Result<u64, Fatal> {
-        let Some(core) = &mut self.core else { return Ok(now + IDLE_MS) };
-        if let Some(job) = core.poll(now)? {
-            let handle = self.handle.clone();
-            spawn_blocking(move || handle.notify(Command::Input(Input::Written(job.run()))));
+        if let Some(job) = self.core.poll(now)? {
+            self.writing = Some(self.writer.write(job));
         }
-        core.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
-        core.take_effects().into_iter().for_each(|effect| self.clients.carry_out(core, effect));
-        self.clients.follow_window(core);
+        self.core.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
+        self.carry_out_effects();
+        self.clients.follow_window(&self.core);
         if now < self.status_due {
-            return Ok(core.next_deadline().min(self.status_due));
+            return Ok(self.core.next_deadline().min(self.status_due));
         }
         self.status_due = now + STATUS_EVERY_MS;
-        let (incarnation, report) = (core.incarnation(), core.report());
-        self.handle.status.send_if_modified(|status| {
-            if std::mem::replace(&mut status.incarnation, incarnation) != incarnation {
-                let data = self.data.clone();
-                spawn_blocking(move || data.save_incarnation(incarnation));
-            }
-            std::mem::replace(&mut status.report, report.clone()) != report
-        });
-        Ok(core.next_deadline())
+        self.process.raise_incarnation(self.core.incarnation());
+        let (status, report) = (&self.process.handle.status, self.core.report());
+        status.send_if_modified(|it| std::mem::replace(&mut it.report, report.clone()) != report);
+        Ok(self.core.next_deadline())
     }
 }

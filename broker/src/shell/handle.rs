@@ -5,10 +5,13 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use spanmq_api::{Error, Reason, internal::v1::Report};
+use spanmq_api::{
+    Error, Reason,
+    internal::v1::{ReplicaState, Report},
+};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use super::{Clock, bridge::BridgeCommand, clients::Outlet};
+use super::{Clock, bridge::BridgeCommand, clients::Outlet, door::Door};
 use crate::core::{ClientId, Input, Wiring};
 
 /// Requests and frames that may wait for the core. All else in its inbox is a few notices for
@@ -37,13 +40,16 @@ pub enum Command {
 
 pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)>;
 
-/// What the core last said of itself.
 pub struct Status {
+    /// The broker's highest that this replica knows of.
     pub incarnation: u64,
+    /// The core's plan, while this replica runs the core.
     pub wiring: Option<Arc<Wiring>>,
-    /// The operator's latest plan, which may not have reached the core yet.
+    /// The latest plan, which may not have reached the core yet.
     pub offered: Option<Arc<Wiring>>,
+    /// What the core last said of itself.
     pub report: Report,
+    pub replica: ReplicaState,
 }
 
 #[derive(Clone)]
@@ -53,19 +59,35 @@ pub struct Handle {
     next_id: Arc<AtomicU64>,
     pub clock: Clock,
     pub status: watch::Sender<Status>,
+    pub door: watch::Sender<Door>,
 }
 
 impl Handle {
-    pub fn new(clock: Clock, incarnation: u64) -> (Self, Inbox) {
+    pub fn new(clock: Clock, incarnation: u64, stored: Option<Wiring>) -> (Self, Inbox) {
         let (commands, inbox) = mpsc::unbounded_channel();
+        let door = watch::Sender::new(match stored {
+            Some(_) => Door::Waiting,
+            None => Door::Closed("the broker has no plan from the operator yet".into()),
+        });
+        let epoch = stored.as_ref().map_or(0, |wiring| wiring.plan().epoch);
         let status = watch::Sender::new(Status {
             incarnation,
             wiring: None,
-            offered: None,
-            report: Report::default(),
+            offered: stored.map(Arc::new),
+            report: Report { epoch, ..Report::default() },
+            replica: ReplicaState::default(),
         });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
-        (Self { commands, permits, next_id: Arc::default(), clock, status }, inbox)
+        (Self { commands, permits, next_id: Arc::default(), clock, status, door }, inbox)
+    }
+
+    pub fn set_door(&self, door: Door) {
+        self.door.send_if_modified(|old| std::mem::replace(old, door.clone()) != door);
+    }
+
+    pub fn set_replica(&self, state: ReplicaState) {
+        self.status
+            .send_if_modified(|it| std::mem::replace(&mut it.replica, state.clone()) != state);
     }
 
     pub fn new_id(&self) -> u64 {

@@ -6,12 +6,17 @@ mod clients;
 mod consume;
 mod control;
 mod data_dir;
+mod door;
 mod driver;
 mod front;
 mod handle;
 mod home_call;
+mod keeper;
+mod process;
 mod produce;
+mod replica;
 mod server;
+mod tenure;
 mod unpack;
 
 use std::{
@@ -21,9 +26,10 @@ use std::{
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
+use tokio_util::sync::CancellationToken;
 
-use self::{data_dir::DataDir, driver::Driver, handle::Handle};
+use self::{data_dir::DataDir, handle::Handle, process::Process};
 use crate::{
     core::{PlanError, Wiring},
     store::Folder,
@@ -33,13 +39,15 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Config {
     pub name: String,
+    /// Which of the broker's replicas this is, from 0.
+    pub replica: u32,
     /// `NAMESPACE/NAME`.
     pub network: String,
     /// `HOST:PORT` of the operator.
     pub control: String,
     /// `HOST:PORT` for clients.
     pub listen: String,
-    /// `HOST:PORT` for bridges.
+    /// `HOST:PORT` for bridges and the other replicas.
     pub peer_listen: String,
     pub data: PathBuf,
 }
@@ -82,7 +90,7 @@ impl Clock {
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
     let operator = bridge::endpoint(&config.control)
         .map_err(|_| RunError::ControlAddress(config.control.clone()))?;
-    let data = Arc::new(DataDir::open(&config.data)?);
+    let data = DataDir::open(&config.data)?;
     let wiring = stored_wiring(&data, &config)?;
     let disk = Folder::open(&config.data.join("log"))
         .map_err(|error| RunError::Stopped(error.to_string()))?;
@@ -96,21 +104,24 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     data.save_incarnation(incarnation);
     tracing::info!(name = config.name, network = config.network, config.listen, "broker started");
 
-    let (handle, inbox) = Handle::new(clock, incarnation);
+    let (handle, inbox) = Handle::new(clock, incarnation, wiring);
+    let (tenures, next_tenures) = mpsc::channel(1);
+    let first_life = last_incarnation.is_none();
+    let process = Arc::new(Process::new(config, handle, data, disk, tenures, first_life));
     let mut tasks = JoinSet::new();
-    tasks.spawn(server::serve_clients(clients, handle.clone()));
-    tasks.spawn(server::serve_peers(peers, handle.clone()));
-    tasks.spawn(control::attach_for_ever(operator, config, handle.clone(), data.clone()));
-    let driver = Driver::new(handle, data, disk, last_incarnation.is_none(), wiring);
-    let stop = tokio_util::sync::CancellationToken::new();
+    tasks.spawn(server::serve_clients(clients, process.handle.clone()));
+    tasks.spawn(server::serve_peers(peers, process.clone()));
+    tasks.spawn(control::attach_for_ever(operator, process.clone()));
     // A task of its own, so that it takes turns with the connections that feed it.
-    let mut driver = tokio::spawn(driver.run(inbox, stop.clone()));
+    tasks.spawn(tenure::host(process.clone(), inbox, next_tenures));
+    let stop = CancellationToken::new();
+    let mut keeper = tokio::spawn(keeper::keep(process, stop.clone()));
     let ended = tokio::select! {
-        ended = &mut driver => ended,
+        ended = &mut keeper => ended,
         Some(ended) = tasks.join_next() => Ok(Err(ended.unwrap_or_else(|panic| panic.to_string()))),
         () = shutdown => {
             stop.cancel();
-            driver.await
+            keeper.await
         }
     };
     ended.unwrap_or_else(|panic| Err(panic.to_string())).map_err(RunError::Stopped)

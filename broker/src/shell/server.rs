@@ -1,24 +1,27 @@
-//! The two listeners: one for clients and one for bridges.
+//! The two listeners: one for clients, and one for bridges and the other replicas.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use spanmq_api::{
-    internal::v1::peer_server::PeerServer,
+    internal::v1::{Role, peer_server::PeerServer},
     limits::{MAX_FRAME_BYTES, MAX_STREAMS},
     v1::{self, admin_server::AdminServer, broker_server::BrokerServer},
 };
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::watch};
 use tonic::{
     server::NamedService,
     transport::{Server, server::TcpIncoming},
 };
-use tonic_health::ServingStatus;
+use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
     admin::AdminFront,
     bridge::{self, Acceptor, cause_of},
+    door::{self, Door},
     front::Front,
-    handle::Handle,
+    handle::{Handle, Status},
+    process::Process,
+    replica,
 };
 
 /// HTTP/2 lets in a few more than the limit, so that they get a refusal and do not queue.
@@ -36,16 +39,38 @@ fn builder() -> Server {
         .http2_keepalive_timeout(Some(PING_AFTER))
 }
 
-fn incoming(listener: TcpListener) -> TcpIncoming {
-    TcpIncoming::from(listener).with_nodelay(Some(true))
+/// Keeps gRPC health in line with something that is watched.
+async fn report_health<T>(
+    reporter: HealthReporter,
+    services: &[&str],
+    mut watched: watch::Receiver<T>,
+    is_healthy: fn(&T) -> bool,
+) -> Result<(), tonic::transport::Error> {
+    loop {
+        let healthy = is_healthy(&watched.borrow());
+        let status = if healthy { ServingStatus::Serving } else { ServingStatus::NotServing };
+        for service in services {
+            reporter.set_service_status(service, status).await;
+        }
+        if watched.wait_for(|now| is_healthy(now) != healthy).await.is_err() {
+            return Ok(());
+        }
+    }
 }
 
 /// Returns why it stopped.
-pub async fn serve_peers(listener: TcpListener, handle: Handle) -> String {
+pub async fn serve_peers(listener: TcpListener, process: Arc<Process>) -> String {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let is_ready =
+        |status: &Status| matches!(status.replica.role(), Role::Leading | Role::Following);
+    let reports = report_health(reporter, &[""], process.handle.status.subscribe(), is_ready);
     let router = builder()
         .initial_stream_window_size(bridge::WINDOW_BYTES)
-        .add_service(PeerServer::new(Acceptor(handle)));
-    let cause = router.serve_with_incoming(incoming(listener)).await.err();
+        .add_service(PeerServer::new(Acceptor(process.handle.clone())))
+        .add_service(replica::service(process))
+        .add_service(health);
+    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let cause = tokio::try_join!(biased; reports, router.serve_with_incoming(incoming)).err();
     format!("the bridge port closed: {}", cause.map(|error| cause_of(&error)).unwrap_or_default())
 }
 
@@ -65,18 +90,10 @@ async fn try_serve_clients(
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let (reporter, health) = tonic_health::server::health_reporter();
-    let set_health = async move |status| {
-        for service in ["", BrokerServer::<Front>::NAME, AdminServer::<AdminFront>::NAME] {
-            reporter.set_service_status(service, status).await;
-        }
-    };
-    set_health(ServingStatus::NotServing).await;
-    let mut status = handle.status.subscribe();
-    let become_healthy = async {
-        let _ = status.wait_for(|status| status.report.epoch > 0).await.map(drop);
-        set_health(ServingStatus::Serving).await;
-        Ok(())
-    };
+    let services = ["", BrokerServer::<Front>::NAME, AdminServer::<AdminFront>::NAME];
+    let is_open = |door: &Door| *door == Door::Open;
+    let reports = report_health(reporter, &services, handle.door.subscribe(), is_open);
+    let incoming = door::admit(listener, handle.door.subscribe());
     let router = builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .max_concurrent_streams(HTTP2_STREAMS)
@@ -90,6 +107,6 @@ async fn try_serve_clients(
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    tokio::try_join!(router.serve_with_incoming(incoming(listener)), become_healthy)?;
+    tokio::try_join!(biased; reports, router.serve_with_incoming(incoming))?;
     Ok(())
 }

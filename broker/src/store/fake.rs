@@ -52,12 +52,19 @@ impl FakeDisk {
     pub fn crash(&self, random: &mut fastrand::Rng) {
         let state = &mut *self.state();
         state.changes_left = None;
+        let were_named: Vec<u64> = state.synced_names.values().copied().collect();
         for (name, file) in &state.names {
             if random.bool() {
                 state.synced_names.insert(name.clone(), *file);
             }
         }
         state.synced_names.retain(|name, _| state.names.contains_key(name) || random.bool());
+        // A renamed file has one of its two names.
+        for (name, file) in &state.names {
+            if were_named.contains(file) && !state.synced_names.values().any(|it| it == file) {
+                state.synced_names.insert(name.clone(), *file);
+            }
+        }
         // A renamed file does not keep its old name too.
         let saved = state.synced_names.clone();
         state.synced_names.retain(|name, file| {

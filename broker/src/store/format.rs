@@ -1,5 +1,7 @@
 //! The bytes of a store's files, as docs/disk-format.md describes them.
 
+use std::{io::ErrorKind, ops::Range};
+
 use bytes::Bytes;
 use crc32c::{crc32c, crc32c_append};
 
@@ -9,7 +11,10 @@ use super::{Disk, StoreError};
 pub const FORMAT: u32 = 1;
 
 pub const INDEX: &str = "index";
-pub const NEW_INDEX: &str = "index.new";
+/// Only a replica has it.
+pub const RAFT: &str = "raft";
+/// Before the name of each file of a snapshot, until all have arrived.
+pub const INCOMING_PREFIX: &str = "incoming-";
 /// Space that is given up when something else fills the disk, so that draining can go on.
 pub const BALLAST: &str = "ballast";
 pub const SEGMENT_PREFIX: &str = "segment-";
@@ -120,14 +125,41 @@ impl Framing {
         (self.header(offset, tag, record) == *header).then_some(frame)
     }
 
-    /// The valid frames at the start of a segment, with their offsets.
-    pub fn frames(self, segment: &[u8]) -> impl Iterator<Item = (usize, Frame<'_>)> {
-        let mut next = FILE_HEADER_BYTES;
+    /// The valid frames at the start of `bytes`, which lie at `start`, with their offsets.
+    pub fn frames(self, start: u64, bytes: &[u8]) -> impl Iterator<Item = (u64, Frame<'_>)> {
+        let mut next = 0;
         std::iter::from_fn(move || {
-            let offset = next;
-            let frame = self.parse(offset as u64, segment.get(offset..)?)?;
+            let offset = start + next as u64;
+            let frame = self.parse(offset, bytes.get(next..)?)?;
             next += frame.bytes();
             Some((offset, frame))
         })
     }
+}
+
+/// Reads a part of a segment that must be whole frames, and gives each to `visit`.
+pub fn read_frames(
+    disk: &dyn Disk,
+    store_id: u64,
+    segment: u64,
+    range: Range<u64>,
+    mut visit: impl FnMut(u64, Frame, &Bytes) -> Result<(), String>,
+) -> Result<Bytes, StoreError> {
+    let name = &segment_name(segment);
+    let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
+    disk.read(name, range.start, &mut bytes).map_err(|cause| match cause.kind() {
+        ErrorKind::UnexpectedEof => {
+            StoreError::damaged(disk, name, range.start, "it ends too soon")
+        }
+        _ => StoreError::io(disk, name, cause),
+    })?;
+    let (bytes, mut end) = (Bytes::from(bytes), range.start);
+    for (offset, frame) in Framing::new(store_id, segment).frames(range.start, &bytes) {
+        end = offset + frame.bytes() as u64;
+        visit(offset, frame, &bytes).map_err(|why| StoreError::damaged(disk, name, offset, why))?;
+    }
+    if end < range.end {
+        return Err(StoreError::damaged(disk, name, end, BAD_CHECKSUM));
+    }
+    Ok(bytes)
 }

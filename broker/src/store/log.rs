@@ -1,4 +1,4 @@
-//! The log of a single broker: segments in a folder, with group commit.
+//! The log as a home sees it: segments in a folder, with group commit.
 
 use std::{
     collections::{BTreeSet, VecDeque},
@@ -13,12 +13,11 @@ use super::{
     format::{
         self, BAD_CHECKSUM, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Framing, SEAL, SYNCED,
     },
-    job::{Group, Step},
-    open,
+    job::Step,
+    open, replay,
+    write::{self, Group, Zeroing},
 };
 
-const MIN_SEGMENT_BYTES: u64 = 4 << 10;
-const MAX_SEGMENT_BYTES: u64 = 32 << 20;
 /// Past this, new messages wait for a commit.
 const MAX_UNCOMMITTED_BYTES: u64 = 16 << 20;
 /// Left free for acknowledgements and compaction.
@@ -38,7 +37,7 @@ pub struct FileLog {
     /// The segment that appends go to, and where in it `open_group` starts.
     segment: u64,
     offset: u64,
-    zeroed_to: u64,
+    zeroing: Zeroing,
     open_group: BytesMut,
     /// Not known to be on disk yet.
     steps: VecDeque<Arc<Step>>,
@@ -57,12 +56,17 @@ impl FileLog {
     /// the first job runs, so a store that is refused is left as it was.
     pub fn open(disk: Arc<dyn Disk>, new_store_id: u64) -> Result<Self, StoreError> {
         let index = open::check(&*disk, new_store_id)?;
+        Self::resume(disk, &index)
+    }
+
+    /// Goes on from a store that has been checked.
+    pub fn resume(disk: Arc<dyn Disk>, index: &StoreIndex) -> Result<Self, StoreError> {
         let space = disk.space().map_err(|cause| StoreError::io(&*disk, "", cause))?;
         let last = index.segments.last().copied().unwrap_or_default();
         let replayed = index.segments.iter().filter(|segment| segment.number >= index.checkpoint);
         let usage = Usage {
             segments: index.segments.iter().map(|file| (file.number, file.bytes)).collect(),
-            segment_bytes: (space.total_bytes / 16).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES),
+            segment_bytes: write::segment_bytes(space),
             checkpoint_bytes: disk.size(&format::checkpoint_name(index.checkpoint)).unwrap_or(0),
             replay_bytes: replayed.map(|segment| segment.bytes).sum(),
             free_bytes: space.free_bytes,
@@ -75,7 +79,7 @@ impl FileLog {
             checkpoint: index.checkpoint,
             segment: last.number,
             offset: last.bytes,
-            zeroed_to: 0,
+            zeroing: Zeroing::new(space),
             open_group: BytesMut::new(),
             steps: VecDeque::new(),
             steps_bytes: 0,
@@ -115,8 +119,8 @@ impl FileLog {
         self.usage.free_bytes = self.space.free_bytes;
         (self.job_out, self.stuck) = (false, finished.stuck);
         for step in self.steps.drain(..finished.steps_done) {
-            if let Step::Write(group) = &*step {
-                self.committed = group.appended;
+            if let Step::Write { group, appended } = &*step {
+                self.committed = *appended;
                 // The mark at a group's end is not synced, and a power loss may take it.
                 let sealed = group.offset + (group.frames.len() - FRAME_HEADER_BYTES) as u64;
                 self.committed_position = position(group.segment, sealed);
@@ -130,6 +134,11 @@ impl FileLog {
     /// been one, no later opening finds less, whatever the crash.
     pub fn committed_position(&self) -> u64 {
         self.committed_position
+    }
+
+    /// Whether all that its jobs were given is on disk.
+    pub fn is_written(&self) -> bool {
+        self.steps.is_empty()
     }
 
     /// When to call [`Self::take_job`] even if nothing has happened.
@@ -159,29 +168,19 @@ impl FileLog {
             self.open_group.extend_from_slice(&header);
         }
         let (end, bytes) = (self.end(), self.open_group.len() as u64);
-        let mut zeroed = 0..0;
-        if end > self.zeroed_to {
-            // A large group gains less from a quicker sync than writing twice would cost it.
-            let ahead = self.usage.segment_bytes / 32;
-            self.zeroed_to = if bytes < ahead / 16 { end + ahead } else { end };
-            zeroed = end - FRAME_HEADER_BYTES as u64..self.zeroed_to;
-        }
-        self.steps.push_back(Arc::new(Step::Write(Group {
-            segment: self.segment,
-            offset: self.offset,
-            frames: self.open_group.split().freeze(),
-            zeroed,
-            appended: self.appended,
-        })));
+        let (segment, offset, frames) =
+            (self.segment, self.offset, self.open_group.split().freeze());
+        let group = Group { segment, offset, frames, zeroed: self.zeroing.ahead_of(offset..end) };
+        self.steps.push_back(Arc::new(Step::Write { group, appended: self.appended }));
         self.steps_bytes += bytes;
         self.offset = end;
         self.usage.segments.insert(self.segment, end);
     }
 
-    fn roll(&mut self, checkpoint: Option<Vec<u8>>) {
+    fn roll(&mut self, checkpoint: Option<Bytes>) {
         let closed = (self.segment > 0).then_some((self.segment, self.offset));
         self.segment += 1;
-        (self.offset, self.zeroed_to) = (FILE_HEADER_BYTES as u64, 0);
+        (self.offset, self.zeroing) = (FILE_HEADER_BYTES as u64, Zeroing::new(self.space));
         if checkpoint.is_some() {
             self.checkpoint = self.segment;
         }
@@ -199,7 +198,7 @@ impl FileLog {
     /// The bytes from `first` on, if they are still in memory.
     fn unwritten(&self, first: Place) -> Option<&[u8]> {
         let groups = self.steps.iter().filter_map(|step| match &**step {
-            Step::Write(group) => Some((group.segment, group.offset, &group.frames[..])),
+            Step::Write { group, .. } => Some((group.segment, group.offset, &group.frames[..])),
             Step::Roll { .. } => None,
         });
         groups.chain([(self.segment, self.offset, &self.open_group[..])]).find_map(
@@ -245,35 +244,15 @@ impl Log for FileLog {
         self.identity
     }
 
-    fn replay(
-        &self,
-        mut apply: impl FnMut(Replayed) -> Result<(), String>,
-    ) -> Result<(), StoreError> {
-        let disk = &*self.disk;
-        if self.checkpoint > 0 {
-            let name = &format::checkpoint_name(self.checkpoint);
-            apply(Replayed::Checkpoint(format::read_whole_file(disk, name)?))
-                .map_err(|why| StoreError::damaged(disk, name, 0, why))?;
-        }
-        for (&segment, &bytes) in self.usage.segments.range(self.checkpoint..self.segment) {
-            let mut file = Vec::new();
-            format::read_file(disk, &format::segment_name(segment), &mut file)?;
-            file.truncate(bytes as usize);
-            let file = Bytes::from(file);
-            let mut end = FILE_HEADER_BYTES as u64;
-            for (offset, frame) in self.framing(segment).frames(&file) {
-                let place = Place { segment, offset: offset as u64, bytes: frame.bytes() as u64 };
-                if let Frame::Record(record) = frame {
-                    apply(Replayed::Record(place, file.slice_ref(record)))
-                        .map_err(|why| self.damaged(segment, place.offset, why))?;
-                }
-                end = place.end();
-            }
-            if end < bytes {
-                return Err(self.damaged(segment, end, BAD_CHECKSUM));
-            }
-        }
-        Ok(())
+    fn replay(&self, apply: impl FnMut(Replayed) -> Result<(), String>) -> Result<(), StoreError> {
+        let closed = self.usage.segments.range(..self.segment);
+        let index = StoreIndex {
+            store_id: self.identity.store_id,
+            segments: closed.map(|(&number, &bytes)| SegmentFile { number, bytes }).collect(),
+            checkpoint: self.checkpoint,
+            ..StoreIndex::default()
+        };
+        replay::replay(&*self.disk, &index, None, apply)
     }
 
     fn append(&mut self, record: &impl prost::Message) -> Place {
@@ -338,6 +317,6 @@ impl Log for FileLog {
         self.close_group();
         self.usage.segments.retain(|segment, _| kept.contains(segment));
         (self.usage.checkpoint_bytes, self.usage.replay_bytes) = (state.len() as u64, 0);
-        self.roll(Some(state));
+        self.roll(Some(state.into()));
     }
 }

@@ -1,4 +1,4 @@
-//! The log that a home keeps its state in, and its implementation as files.
+//! The log that a home keeps its state in, and its files: a lone broker's, and a replica's.
 
 mod disk;
 #[cfg(test)]
@@ -6,19 +6,24 @@ mod fake;
 mod format;
 mod job;
 mod log;
+mod mirror;
 mod open;
+mod replay;
 #[cfg(test)]
 mod tests;
+mod write;
 
 use std::{collections::BTreeMap, collections::BTreeSet, io};
 
 use bytes::Bytes;
+use spanmq_api::internal::v1::StoreIndex;
 
 pub use disk::{Disk, Folder, Space};
 #[cfg(test)]
 pub use fake::FakeDisk;
 pub use job::{Finished, Job};
 pub use log::FileLog;
+pub use mirror::{Contents, Incoming, Mirror, Slot, View};
 
 /// Records in order. An append commits later, and nothing may be promised on it until then.
 ///
@@ -71,6 +76,25 @@ impl Place {
     }
 }
 
+/// A point between two frames of the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub segment: u64,
+    pub offset: u64,
+}
+
+impl Position {
+    fn start_of(segment: u64) -> Self {
+        Self { segment, offset: format::FILE_HEADER_BYTES as u64 }
+    }
+
+    /// For an index whose last segment has its size set.
+    fn end_of(index: &StoreIndex) -> Self {
+        let last = index.segments.last().copied().unwrap_or_default();
+        Self { segment: last.number, offset: last.bytes }
+    }
+}
+
 pub enum Replayed {
     Checkpoint(Bytes),
     Record(Place, Bytes),
@@ -98,7 +122,7 @@ pub struct Usage {
     pub free_bytes: u64,
 }
 
-/// The broker must stop on any of these.
+/// The broker must stop on any of these, unless it is damage and a replica can be rebuilt.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the store is damaged: {file} at offset {offset}: {why}")]
@@ -110,11 +134,22 @@ pub enum StoreError {
         format::FORMAT
     )]
     NewerFormat { file: String, format: u32 },
+    #[error("{folder} is too far behind, and has no room for a snapshot beside what it holds")]
+    NoRoomForTwo { folder: String },
     #[error("cannot use {file}: {cause}")]
     Io { file: String, cause: io::Error },
 }
 
 impl StoreError {
+    /// Whether a replica can get over it by being rebuilt.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. } | Self::Missing { .. } | Self::NoRoomForTwo { .. })
+    }
+
+    pub fn is_full(&self) -> bool {
+        matches!(self, Self::Io { cause, .. } if write::is_full(cause))
+    }
+
     fn damaged(disk: &dyn Disk, name: &str, offset: u64, why: impl ToString) -> Self {
         Self::Damaged { file: disk.path(name), offset, why: why.to_string() }
     }

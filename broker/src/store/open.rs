@@ -32,10 +32,9 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
     let (mut file, mut checked_bytes) = (Vec::new(), 0);
     for (age, segment) in index.segments.iter_mut().rev().enumerate() {
         let name = format::segment_name(segment.number);
-        let framing = Framing::new(index.store_id, segment.number);
         if age == 0 {
             format::read_file(disk, &name, &mut file)?;
-            segment.bytes = sealed_bytes(framing, &file)
+            segment.bytes = sealed_bytes(Framing::new(index.store_id, segment.number), &file)
                 .map_err(|offset| StoreError::damaged(disk, &name, offset, BAD_CHECKSUM))?;
             continue;
         }
@@ -44,15 +43,14 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
             let why = format!("the file ends there, and should have {} bytes", segment.bytes);
             return Err(StoreError::damaged(disk, &name, bytes, why));
         }
+        let mut header = [0; FILE_HEADER_BYTES];
+        disk.read(&name, 0, &mut header).map_err(|cause| StoreError::io(disk, &name, cause))?;
+        format::check_file_header(disk, &name, &header)?;
         // Replay checks the segments from the checkpoint on.
         if segment.number < index.checkpoint && checked_bytes < CHECKED_BYTES {
             checked_bytes += segment.bytes;
-            format::read_file(disk, &name, &mut file)?;
-            let frames = framing.frames(&file).map(|(offset, frame)| offset + frame.bytes());
-            let end = frames.last().unwrap_or(FILE_HEADER_BYTES) as u64;
-            if end < segment.bytes {
-                return Err(StoreError::damaged(disk, &name, end, BAD_CHECKSUM));
-            }
+            let frames = FILE_HEADER_BYTES as u64..segment.bytes;
+            format::read_frames(disk, index.store_id, segment.number, frames, |_, _, _| Ok(()))?;
         }
     }
     Ok(index)
@@ -61,8 +59,8 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
 /// Where the last whole group ends, or else the offset of a fault in what had been synced.
 fn sealed_bytes(framing: Framing, file: &[u8]) -> Result<u64, u64> {
     let (mut sealed, mut valid) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
-    for (offset, frame) in framing.frames(file) {
-        valid = offset + frame.bytes();
+    for (offset, frame) in framing.frames(valid as u64, &file[valid..]) {
+        valid = offset as usize + frame.bytes();
         if !matches!(frame, Frame::Record(_)) {
             sealed = valid;
         }

@@ -7,7 +7,7 @@ mod project;
 mod proxy;
 pub mod raw;
 
-use std::{fmt::Debug, ops::Range, time::Duration};
+use std::{fmt::Debug, fs, ops::Range, path::Path, time::Duration};
 
 use spanmq_client::{Consumer, Delivery, Event, GapReason};
 use tokio::{
@@ -47,6 +47,17 @@ pub fn closed_port() -> (TcpSocket, String) {
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
     (socket, address)
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let to = to.join(entry.file_name());
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to),
+            false => _ = fs::copy(entry.path(), to).unwrap(),
+        }
+    }
 }
 
 pub async fn event(consumer: &mut Consumer) -> Event {

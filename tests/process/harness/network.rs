@@ -146,6 +146,10 @@ impl Network {
         Frozen::new(self.pid(broker))
     }
 
+    pub fn freeze_operator(&self) -> Frozen {
+        Frozen::new(self.dev.id().unwrap())
+    }
+
     fn processes(&self) -> Value {
         let file = fs::read(self.data().join("network.json")).unwrap();
         serde_json::from_slice::<Value>(&file).unwrap()["brokers"].take()

@@ -25,14 +25,15 @@ const SURVEY_MS: u64 = 250;
 
 /// A broker's disk, as it outlives each run of the Ledger.
 pub struct Store {
-    disk: Arc<dyn Disk>,
+    /// A replica has none: its files may lag its group's log, so it cannot start again from them.
+    disk: Option<Arc<dyn Disk>>,
     /// Nothing is committed until the first write of this opening is.
     state: OpenStore,
     /// For the Ledger's first run.
     recovered: Option<Home<FileLog>>,
     is_writing: bool,
     /// The broker must stop.
-    failure: Option<StoreError>,
+    failure: Option<Fatal>,
 }
 
 impl Store {
@@ -41,7 +42,24 @@ impl Store {
         let home = Home::recover(FileLog::open(disk.clone(), opening)?, policy)?;
         let (id, found) = (home.log().identity().store_id, home.log().committed_position());
         let state = OpenStore { id, opening, found, ..OpenStore::default() };
-        Ok(Self { disk, state, recovered: Some(home), is_writing: false, failure: None })
+        Ok(Self {
+            disk: Some(disk),
+            state,
+            recovered: Some(home),
+            is_writing: false,
+            failure: None,
+        })
+    }
+
+    /// For the new leader of a group. `state` names the group, the opening and the tenure.
+    pub fn take_over(mut home: Home<FileLog>, state: OpenStore, now: u64) -> Self {
+        let state = OpenStore { found: home.log().committed_position(), ..state };
+        home.skip_ahead(now);
+        Self { disk: None, state, recovered: Some(home), is_writing: false, failure: None }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.state.id
     }
 
     /// Makes the first write on this thread, so that the store can be reported before it serves.
@@ -61,8 +79,9 @@ impl Store {
         (self.state.committed > 0).then_some(self.state)
     }
 
-    fn recover(&self, policy: Policy) -> Result<Home<FileLog>, StoreError> {
-        Home::recover(FileLog::open(self.disk.clone(), self.state.opening)?, policy)
+    fn recover(&self, policy: Policy) -> Result<Home<FileLog>, Fatal> {
+        let disk = self.disk.clone().ok_or(Fatal::LedgerOfReplica)?;
+        Ok(Home::recover(FileLog::open(disk, self.state.opening)?, policy)?)
     }
 
     /// A failed write stops the broker, even if the Ledger that began it has been restarted.
@@ -72,7 +91,7 @@ impl Store {
     }
 
     pub fn check(&mut self) -> Result<(), Fatal> {
-        self.failure.take().map_or(Ok(()), |error| Err(error.into()))
+        self.failure.take().map_or(Ok(()), Err)
     }
 
     pub fn is_writing(&self) -> bool {
@@ -130,7 +149,7 @@ impl Ledger {
         work: impl FnOnce(&mut Home<FileLog>, &mut Context) -> Result<(), StoreError>,
     ) {
         if let Some(Err(error)) = self.home.as_mut().map(|home| work(home, cx)) {
-            (self.home, cx.store.failure) = (None, Some(error));
+            (self.home, cx.store.failure) = (None, Some(error.into()));
         }
     }
 

@@ -20,6 +20,8 @@ use crate::{
 pub const WINDOW_BYTES: u32 = 16 << 20;
 pub const FRAME_BYTES: u32 = 1 << 20;
 
+pub const NOT_SERVING: &str = "it is starting, or is a replica that does not lead";
+
 const GREET_WITHIN: Duration = Duration::from_secs(3);
 const FIRST_PAUSE_MS: u64 = 20;
 const LONGEST_PAUSE_MS: u64 = 500;
@@ -66,7 +68,7 @@ impl Backoff {
 
 fn greet(handle: &Handle, peer: BrokerId) -> Result<Greeting, String> {
     let status = handle.status.borrow();
-    let wiring = status.wiring.as_ref().ok_or("the broker has no plan yet")?;
+    let wiring = status.wiring.as_ref().ok_or(NOT_SERVING)?;
     Ok(greeting::greet(wiring, status.incarnation, peer))
 }
 
@@ -76,23 +78,43 @@ async fn hear_greeting(inbound: &mut Streaming<Frame>) -> Result<Greeting, Strin
     first.and_then(|frame| frame.greeting).ok_or_else(|| "the first frame is no greeting".into())
 }
 
-pub async fn dial_for_ever(handle: Handle, peer: PlannedBroker) {
-    let what = format!("broker {} at {}", peer.name, peer.peer_address);
+/// One replica of a broker.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    broker: BrokerId,
+    name: String,
+    address: String,
+}
+
+impl Target {
+    pub fn each_of(broker: &PlannedBroker) -> impl Iterator<Item = Self> {
+        let others = broker.replicas.iter().skip(1).map(|replica| &replica.peer_address);
+        [&broker.peer_address].into_iter().chain(others).map(|address| Self {
+            broker: broker.id,
+            name: broker.name.clone(),
+            address: address.clone(),
+        })
+    }
+}
+
+pub async fn dial_for_ever(handle: Handle, target: Target) {
+    let what = format!("broker {} at {}", target.name, target.address);
     let mut backoff = Backoff::default();
     loop {
-        backoff.after(&what, dial(&handle, &peer).await).await;
+        backoff.after(&what, dial(&handle, &target).await).await;
     }
 }
 
 /// Returns `Ok` when a bridge that was up has ended.
-async fn dial(handle: &Handle, peer: &PlannedBroker) -> Result<(), String> {
+async fn dial(handle: &Handle, target: &Target) -> Result<(), String> {
+    let endpoint = endpoint(&target.address).map_err(|error| cause_of(&error))?;
+    let mut client = PeerClient::new(endpoint.connect().await.map_err(|error| cause_of(&error))?);
+    // A call waits at every replica, so a new leader has its bridges at once, and need not wait
+    // for those of a silent one to time out.
+    client.await_lead(AwaitLeadRequest {}).await.map_err(|status| status.message().to_owned())?;
     let pipe = Arc::new(Pipe::default());
-    let frames = pipe.clone().frames(greet(handle, peer.id)?);
-    let open = async {
-        let endpoint = endpoint(&peer.peer_address).map_err(|error| cause_of(&error))?;
-        let channel = endpoint.connect().await.map_err(|error| cause_of(&error))?;
-        PeerClient::new(channel).bridge(frames).await.map_err(|status| status.message().to_owned())
-    };
+    let frames = pipe.clone().frames(greet(handle, target.broker)?);
+    let open = async { client.bridge(frames).await.map_err(|status| status.message().to_owned()) };
     let _closer = Closer(&pipe);
     let mut inbound =
         timeout(GREET_WITHIN, open).await.map_err(|_| "it did not answer")??.into_inner();
@@ -120,6 +142,7 @@ impl Peer for Acceptor {
         &self,
         _: Request<AwaitLeadRequest>,
     ) -> Result<Response<AwaitLeadResponse>, Status> {
+        let _ = self.0.status.subscribe().wait_for(|status| status.wiring.is_some()).await;
         Ok(Response::new(AwaitLeadResponse {}))
     }
 

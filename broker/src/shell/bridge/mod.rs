@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::connect::{Acceptor, Backoff, FRAME_BYTES, WINDOW_BYTES, cause_of, endpoint};
-use self::stream::Pipe;
+use self::{connect::Target, stream::Pipe};
 use super::handle::Handle;
 use crate::core::{BridgeQueue, BrokerId, Input, Wiring, greeting};
 
@@ -42,8 +42,7 @@ pub struct Bridges {
     handle: Handle,
     wiring: Option<Arc<Wiring>>,
     up: BTreeMap<BrokerId, Bridge>,
-    /// By peer and address.
-    diallers: BTreeMap<(BrokerId, String), AbortOnDropHandle<()>>,
+    diallers: BTreeMap<Target, AbortOnDropHandle<()>>,
 }
 
 impl Bridges {
@@ -56,11 +55,10 @@ impl Bridges {
         let plan = wiring.plan();
         let is_dialled = |id| wiring.dials(wiring.me(), id);
         let mut running = std::mem::take(&mut self.diallers);
-        for peer in plan.brokers.iter().filter(|broker| is_dialled(broker.id)) {
-            let key = (peer.id, peer.peer_address.clone());
-            let dial = || tokio::spawn(connect::dial_for_ever(self.handle.clone(), peer.clone()));
-            let dialler = running.remove(&key).unwrap_or_else(|| AbortOnDropHandle::new(dial()));
-            self.diallers.insert(key, dialler);
+        for target in plan.brokers.iter().filter(|it| is_dialled(it.id)).flat_map(Target::each_of) {
+            let dial = || tokio::spawn(connect::dial_for_ever(self.handle.clone(), target.clone()));
+            let dialler = running.remove(&target).unwrap_or_else(|| AbortOnDropHandle::new(dial()));
+            self.diallers.insert(target, dialler);
         }
         let is_dropped = |_: &_, bridge: &mut Bridge| {
             greeting::check(&wiring, &bridge.theirs, bridge.dialled_here).is_err()

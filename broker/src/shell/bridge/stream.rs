@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
-use super::{Bridge, BridgeCommand};
+use super::{Bridge, BridgeCommand, connect::NOT_SERVING};
 use crate::{
     core::{BridgeQueue, BrokerId, Input},
     shell::handle::{Command, Handle},
@@ -98,7 +98,7 @@ impl Standing {
         let (verdict, answer) = oneshot::channel();
         let bridge = Bridge { theirs, dialled_here, pipe: pipe.clone() };
         handle.send(Command::Bridge(BridgeCommand::Greeted { bridge, verdict })).await;
-        answer.await.unwrap_or_else(|_| Err("the broker has no plan yet".into()))?;
+        answer.await.unwrap_or_else(|_| Err(NOT_SERVING.into()))?;
         Ok(standing)
     }
 

@@ -1,0 +1,125 @@
+//! One replica of a broker: Raft over its store. The leader runs the core, and the others keep
+//! the log and relay their clients.
+
+mod decide;
+mod group;
+mod journal;
+mod lead;
+mod machine;
+mod members;
+mod service;
+mod survey;
+mod table;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod upkeep;
+mod wire;
+
+use std::sync::Arc;
+
+use spanmq_api::internal::v1::{Holding, ProbeResponse};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+pub use self::{decide::Move, service::service, survey::Survey};
+use self::{group::Group, journal::Journal, survey::Sight, wire::count};
+use super::{
+    keeper::End,
+    process::{Process, blocking},
+};
+use crate::store::Mirror;
+
+/// What replicas speak to each other.
+const PROTOCOL: u32 = 1;
+
+/// What a replica holds.
+#[derive(Clone)]
+pub enum Standing {
+    /// In no group, with the ID of its store or of the group that it was in, or zero.
+    Outside(Holding, u64),
+    Member(Arc<Group>),
+}
+
+impl Standing {
+    fn describe(&self, process: &Process) -> ProbeResponse {
+        let leading = process.handle.status.borrow().wiring.is_some();
+        match self {
+            &Self::Outside(holding, group) => {
+                ProbeResponse { holding: holding.into(), group, leading, ..Default::default() }
+            }
+            Self::Member(group) => ProbeResponse {
+                holding: Holding::Member.into(),
+                group: group.id,
+                member: group.member,
+                leading,
+                last: group.journal.table().last(),
+                matched: group.matched(),
+                plan: None,
+            },
+        }
+    }
+}
+
+/// Takes part in the group that the folder belongs to, until that must end.
+pub async fn run(process: &Arc<Process>, stop: &CancellationToken) -> End {
+    process.standing.send_replace(None);
+    let disk = process.disk.clone();
+    let (mirror, slots) = match blocking(move || Mirror::open(disk)).await {
+        Ok(opened) => opened,
+        Err(error) => return error.into(),
+    };
+    let (id, member) = (mirror.file().group, mirror.file().member);
+    let journal = match Journal::start(mirror, slots) {
+        Ok(journal) => journal,
+        Err(error) => return End::Failed(format!("cannot start the replica's log: {error}")),
+    };
+    let ended = take_part(process, &journal, id, member, stop).await;
+    process.standing.send_replace(None);
+    // A fault in the files is the cause of whatever else failed.
+    journal.close().await.map_or(ended, End::from)
+}
+
+async fn take_part(
+    process: &Arc<Process>,
+    journal: &Journal,
+    id: u64,
+    member: u64,
+    stop: &CancellationToken,
+) -> End {
+    // An older copy has forgotten votes and entries that the others count on, so it must not vote.
+    let mut survey = Survey::new(process);
+    let claimed = survey.look().await.answers.values().filter(|it| it.leading && it.group == id);
+    if claimed.filter_map(|it| it.matched.get(&member)).any(|n| *n > count(journal.table().last()))
+    {
+        let place = process.disk.path("");
+        return End::Damaged(format!("{place} is an older copy: it lacks what it had confirmed"));
+    }
+    let group = match Group::start(process, journal.clone(), id, member).await {
+        Ok(group) => Arc::new(group),
+        Err(why) => return End::Failed(why),
+    };
+    process.standing.send_replace(Some(Standing::Member(group.clone())));
+    let (sights, sight) = watch::channel(Sight::default());
+    let watch_others = async {
+        loop {
+            if let Some(next) = survey.next().await {
+                return End::Move(next);
+            }
+            sights.send_replace(survey.sight().clone());
+        }
+    };
+    let ended = tokio::select! {
+        ended = lead::lead(&group, &sight, stop) => ended,
+        ended = watch_others => ended,
+        why = group.failed() => End::Failed(why),
+        never = upkeep::show_role(&group, &sight, stop) => match never {},
+        never = upkeep::stand_by(&group) => match never {},
+        never = upkeep::trim_log(&group) => match never {},
+    };
+    lead::hand_over(&group).await;
+    // Raft may be waiting for the disk, and the disk for space.
+    journal.give_up_waiting();
+    let _ = group.raft.shutdown().await;
+    ended
+}

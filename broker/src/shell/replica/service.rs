@@ -1,0 +1,244 @@
+//! Answers the other replicas.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{
+    StreamExt, future,
+    stream::{self, BoxStream},
+};
+use openraft::raft::{AppendEntriesRequest, StreamAppendError, TransferLeaderRequest, VoteRequest};
+use spanmq_api::internal::v1::{
+    self as proto, Addressee, SnapshotPart,
+    replicas_server::{Replicas, ReplicasServer},
+    replicate_response::Outcome,
+};
+use tokio::time::{Instant, timeout};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{
+    PROTOCOL, Standing,
+    group::Group,
+    machine::{Files, Snapshot},
+    wire::{LogId, Types, Vote, Wire, count, meta_of, unpack_entry, unpack_vote},
+};
+use crate::{
+    shell::process::{Process, blocking},
+    store::{Incoming, StoreError},
+};
+
+/// An entry is a whole group of records, or a whole checkpoint.
+const MAX_REQUEST_BYTES: usize = 1 << 30;
+const PART_WITHIN: Duration = Duration::from_secs(30);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+pub fn service(process: Arc<Process>) -> ReplicasServer<Service> {
+    ReplicasServer::new(Service(process)).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+pub struct Service(Arc<Process>);
+
+fn stopped(cause: impl ToString) -> Status {
+    Status::unavailable(cause.to_string())
+}
+
+fn malformed(what: &str) -> Status {
+    Status::invalid_argument(format!("{what} is malformed"))
+}
+
+impl Service {
+    fn standing(&self, protocol: u32) -> Result<Standing, Status> {
+        if protocol != PROTOCOL {
+            let message =
+                format!("it speaks replica protocol {PROTOCOL}, and was asked in {protocol}");
+            return Err(Status::failed_precondition(message));
+        }
+        self.0.standing.borrow().clone().ok_or_else(|| stopped("it is starting"))
+    }
+
+    /// A replica that has been rebuilt must not answer for the member that it was.
+    fn addressed(&self, to: Option<Addressee>) -> Result<Arc<Group>, Status> {
+        let to = to.unwrap_or_default();
+        match self.standing(to.protocol)? {
+            Standing::Member(group) if (group.id, group.member) == (to.group, to.member) => {
+                self.0.raise_incarnation(to.incarnation);
+                Ok(group)
+            }
+            _ => Err(Status::failed_precondition("this replica is not that member")),
+        }
+    }
+}
+
+/// Raft takes these things on trust, and would panic.
+fn is_in_order(vote: Vote, ids: impl IntoIterator<Item = LogId>) -> bool {
+    let mut last: Option<LogId> = None;
+    let follows = |id: LogId| {
+        let fits =
+            last.replace(id).is_none_or(|last| last < id && count(Some(last.pack())) == id.index);
+        fits && id.leader_id <= vote.leader_id && id.index < u64::MAX
+    };
+    vote.committed && ids.into_iter().all(follows)
+}
+
+fn unpack_request(request: proto::ReplicateRequest) -> Option<AppendEntriesRequest<Types>> {
+    let entries: Result<Vec<_>, _> = request.entries.into_iter().map(unpack_entry).collect();
+    let (vote, entries) = (unpack_vote(request.vote), entries.ok()?);
+    let prev_log_id: Option<LogId> = Wire::unpack(request.previous);
+    let leader_commit = Wire::unpack(request.committed);
+    (is_in_order(vote, prev_log_id.into_iter().chain(entries.iter().map(|entry| entry.log_id)))
+        && entries.first().is_none_or(|first| first.log_id.index == count(request.previous)))
+    .then_some(AppendEntriesRequest { vote, prev_log_id, entries, leader_commit })
+}
+
+#[tonic::async_trait]
+impl Replicas for Service {
+    type ReplicateStream = BoxStream<'static, Result<proto::ReplicateResponse, Status>>;
+
+    async fn probe(&self, request: Request<proto::ProbeRequest>) -> Answer<proto::ProbeResponse> {
+        let (asked, config) = (request.into_inner(), &self.0.config);
+        if (&asked.network, &asked.broker, asked.replica)
+            != (&config.network, &config.name, config.replica)
+        {
+            let message = format!(
+                "it is replica {} of broker {} of {}",
+                config.replica, config.name, config.network
+            );
+            return Err(Status::failed_precondition(message));
+        }
+        let newer = self.0.wiring().filter(|wiring| wiring.plan().epoch > asked.epoch);
+        let plan = newer.map(|wiring| wiring.plan().clone());
+        Ok(Response::new(proto::ProbeResponse {
+            plan,
+            ..self.standing(asked.protocol)?.describe(&self.0)
+        }))
+    }
+
+    async fn request_vote(
+        &self,
+        request: Request<proto::VoteRequest>,
+    ) -> Answer<proto::VoteResponse> {
+        let proto::VoteRequest { to, vote, last, trial, handed_over } = request.into_inner();
+        let (group, vote) = (self.addressed(to)?, unpack_vote(vote));
+        let request =
+            VoteRequest { vote, last_log_id: Wire::unpack(last), leadership_transfer: handed_over };
+        let answer =
+            if trial { group.raft.pre_vote(request).await } else { group.raft.vote(request).await };
+        let answer = answer.map_err(stopped)?;
+        let (vote, last) = (Some(answer.vote.pack()), answer.last_log_id.pack());
+        Ok(Response::new(proto::VoteResponse { vote, granted: answer.vote_granted, last }))
+    }
+
+    async fn replicate(
+        &self,
+        request: Request<Streaming<proto::ReplicateRequest>>,
+    ) -> Answer<Self::ReplicateStream> {
+        let (mut requests, this) = (request.into_inner(), Self(self.0.clone()));
+        // A leader may open its stream long before it has anything to send.
+        let Some(first) = requests.message().await? else {
+            return Ok(Response::new(stream::empty().boxed()));
+        };
+        let group = self.addressed(first.to)?;
+        let member = group.member;
+        let requests = stream::iter([Ok(first)]).chain(requests).scan((), move |(), request| {
+            let is_mine = |to| this.addressed(to).is_ok_and(|group| group.member == member);
+            future::ready(request.ok().filter(|it| is_mine(it.to)).and_then(unpack_request))
+        });
+        let answers = group.raft.stream_append(requests).map(move |outcome| {
+            let outcome = match outcome.map_err(stopped)? {
+                Ok(matched) => matched.pack().map(Outcome::Matched),
+                Err(StreamAppendError::Conflict(id)) => Some(Outcome::Conflict(id.pack())),
+                Err(StreamAppendError::HigherVote(vote)) => Some(Outcome::HigherVote(vote.pack())),
+            };
+            if !matches!(outcome, Some(Outcome::HigherVote(_))) {
+                group.heard_at.send_replace(Some(Instant::now()));
+            }
+            Ok(proto::ReplicateResponse { outcome })
+        });
+        Ok(Response::new(answers.boxed()))
+    }
+
+    async fn install_snapshot(
+        &self,
+        request: Request<Streaming<SnapshotPart>>,
+    ) -> Answer<proto::InstallSnapshotResponse> {
+        let mut parts = request.into_inner();
+        let first = next_part(&mut parts).await?.ok_or_else(|| malformed("the snapshot"))?;
+        let group = self.addressed(first.to)?;
+        // A task of its own, so that a caller that leaves cannot interrupt an installation.
+        let vote = tokio::spawn(receive_snapshot(group, first, parts)).await.map_err(stopped)??;
+        Ok(Response::new(proto::InstallSnapshotResponse { vote: Some(vote.pack()) }))
+    }
+
+    async fn hand_over(
+        &self,
+        request: Request<proto::HandOverRequest>,
+    ) -> Answer<proto::HandOverResponse> {
+        let proto::HandOverRequest { to, vote, successor, last } = request.into_inner();
+        let request = TransferLeaderRequest::new(unpack_vote(vote), successor, Wire::unpack(last));
+        self.addressed(to)?
+            .raft
+            .handle_transfer_leader(request)
+            .await
+            .map_err(stopped)?
+            .map_err(stopped)?;
+        Ok(Response::new(proto::HandOverResponse {}))
+    }
+}
+
+async fn next_part(parts: &mut Streaming<SnapshotPart>) -> Result<Option<SnapshotPart>, Status> {
+    timeout(PART_WITHIN, parts.message())
+        .await
+        .map_err(|_| stopped("the snapshot stopped coming"))?
+}
+
+async fn receive_snapshot(
+    group: Arc<Group>,
+    first: SnapshotPart,
+    parts: Streaming<SnapshotPart>,
+) -> Result<Vote, Status> {
+    let _only = group.receiving.try_lock().map_err(|_| stopped("another snapshot is arriving"))?;
+    let (snapshot, index) = (first.snapshot.unwrap_or_default(), first.index.unwrap_or_default());
+    let (vote, meta) =
+        (unpack_vote(first.vote), meta_of(&snapshot).map_err(|_| malformed("the snapshot"))?);
+    if meta.last_log_id.is_none() || !is_in_order(vote, meta.last_log_id) {
+        return Err(malformed("the snapshot"));
+    }
+    let installed = async {
+        receive_files(&group, index.clone(), parts).await?;
+        let snapshot = Snapshot { meta, snapshot: Files { snapshot, index, view: None } };
+        Ok(group.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?.vote)
+    };
+    let installed = installed.await;
+    let _ = group.journal.ask(|mirror| mirror.clear_incoming()).await;
+    installed
+}
+
+async fn receive_files(
+    group: &Group,
+    index: proto::StoreIndex,
+    mut parts: Streaming<SnapshotPart>,
+) -> Result<(), Status> {
+    let failed = |error: StoreError| {
+        let status = stopped(&error);
+        match error.is_full() && group.journal.table().last().is_some() {
+            true => {
+                group.journal.fail(StoreError::NoRoomForTwo { folder: group.process.disk.path("") })
+            }
+            false => tracing::warn!("cannot take in a snapshot: {error}"),
+        }
+        status
+    };
+    let mut incoming =
+        group.journal.ask(move |mirror| mirror.begin_incoming(&index)).await.map_err(stopped)?;
+    while let Some(SnapshotPart { file, bytes, .. }) = next_part(&mut parts).await? {
+        // The folder is no longer this member's once its journal has closed.
+        if group.journal.has_ended() {
+            return Err(stopped("the replica's log has closed"));
+        }
+        let write = move || Ok(incoming.write(&file, &bytes)?.then_some(incoming));
+        incoming =
+            blocking(write).await.map_err(failed)?.ok_or_else(|| malformed("the snapshot"))?;
+    }
+    let is_whole = blocking(move || Incoming::finish(incoming)).await.map_err(failed)?;
+    is_whole.then_some(()).ok_or_else(|| malformed("the snapshot"))
+}

@@ -1,0 +1,181 @@
+//! Asks the other replicas what they hold, a few times a second.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use spanmq_api::internal::v1::{Holding, ProbeRequest, ProbeResponse};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::{
+    PROTOCOL, Standing,
+    decide::{Facts, Move},
+    transport::{Client, connect},
+};
+use crate::shell::{door::Door, process::Process};
+
+const ASK_EVERY: Duration = Duration::from_millis(250);
+const ANSWER_WITHIN: Duration = Duration::from_millis(500);
+/// Answers are not from one moment, so a lost majority must be seen for this long.
+const SURE_AFTER: Duration = Duration::from_secs(3);
+/// For how long clients are held while there is no leader, before they are told so.
+const HOLD_CLIENTS: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Default)]
+pub struct Sight {
+    pub asked_at: Option<Instant>,
+    pub answers: BTreeMap<u32, ProbeResponse>,
+}
+
+impl Sight {
+    pub fn leader(&self) -> Option<u32> {
+        self.answers.iter().find(|(_, answer)| answer.leading).map(|(replica, _)| *replica)
+    }
+}
+
+/// Where a replica that does not lead sends its clients.
+pub struct Usher {
+    had_leader_at: Instant,
+}
+
+impl Usher {
+    pub fn new() -> Self {
+        Self { had_leader_at: Instant::now() }
+    }
+
+    pub fn door(&mut self, process: &Process, leader: Option<u32>) -> Door {
+        let leader =
+            leader.and_then(|replica| process.replicas().into_iter().nth(replica as usize));
+        match leader {
+            Some(leader) => {
+                self.had_leader_at = Instant::now();
+                Door::Relay(leader.client_address)
+            }
+            None if self.had_leader_at.elapsed() < HOLD_CLIENTS => Door::Waiting,
+            None => Door::Closed(format!(
+                "broker {} has no leader: replica {} does not reach a quorum",
+                process.config.name, process.config.replica
+            )),
+        }
+    }
+}
+
+pub struct Survey {
+    process: Arc<Process>,
+    /// By address. One that fails is dropped, in case its connection has gone silent.
+    clients: BTreeMap<String, Client>,
+    sight: Sight,
+    planned: usize,
+    hopeless_since: Option<Instant>,
+    usher: Usher,
+    last_refusal: String,
+}
+
+impl Survey {
+    pub fn new(process: &Arc<Process>) -> Self {
+        Self {
+            process: process.clone(),
+            clients: BTreeMap::new(),
+            sight: Sight::default(),
+            planned: 0,
+            hopeless_since: None,
+            usher: Usher::new(),
+            last_refusal: String::new(),
+        }
+    }
+
+    pub fn sight(&self) -> &Sight {
+        &self.sight
+    }
+
+    /// For a replica that is in no group.
+    pub fn door(&mut self) -> Door {
+        self.usher.door(&self.process, self.sight.leader())
+    }
+
+    /// Whether another replica has the log of a group that was founded on this store.
+    pub fn sees_group_of(&self, store: u64) -> bool {
+        let mut members = self.sight.answers.values().filter(|it| it.holding() == Holding::Member);
+        members.any(|member| member.group == store && member.last.is_some())
+    }
+
+    pub async fn look(&mut self) -> &Sight {
+        let (asked_at, config) = (Instant::now(), &self.process.config);
+        let request = ProbeRequest {
+            protocol: PROTOCOL,
+            network: config.network.clone(),
+            broker: config.name.clone(),
+            replica: 0,
+            epoch: self.process.wiring().map_or(0, |wiring| wiring.plan().epoch),
+        };
+        let (replicas, mut clients) = (self.process.replicas(), std::mem::take(&mut self.clients));
+        let planned = replicas.len();
+        let others = (0..).zip(replicas).filter(|(replica, _)| *replica != config.replica);
+        let asked = others.map(|(replica, planned)| {
+            let (address, request) =
+                (planned.peer_address, ProbeRequest { replica, ..request.clone() });
+            let client = clients.remove(&address).or_else(|| connect(&address).ok());
+            async move {
+                let mut client = client?;
+                let answer = timeout(ANSWER_WITHIN, client.probe(request)).await.ok()?;
+                Some((replica, address, client, answer))
+            }
+        });
+        let mut answers = BTreeMap::new();
+        for (replica, address, client, answer) in join_all(asked).await.into_iter().flatten() {
+            match answer.map(tonic::Response::into_inner) {
+                Ok(mut answer) => {
+                    if let Some(plan) = answer.plan.take() {
+                        self.process.take_plan(plan).await;
+                    }
+                    self.clients.insert(address, client);
+                    answers.insert(replica, answer);
+                }
+                Err(refusal) => self.note(replica, &refusal),
+            }
+        }
+        (self.sight, self.planned) = (Sight { asked_at: Some(asked_at), answers }, planned);
+        &self.sight
+    }
+
+    fn note(&mut self, replica: u32, refusal: &tonic::Status) {
+        if refusal.code() == tonic::Code::FailedPrecondition
+            && refusal.message() != self.last_refusal
+        {
+            self.last_refusal = refusal.message().to_owned();
+            tracing::warn!(
+                "replica {replica} refuses this one: {}",
+                self.last_refusal.escape_debug()
+            );
+        }
+    }
+
+    /// Looks again when that is due, and says what this replica must do.
+    pub async fn next(&mut self) -> Option<Move> {
+        if let Some(asked_at) = self.sight.asked_at {
+            sleep_until(asked_at + ASK_EVERY).await;
+        }
+        self.look().await;
+        let (standing, wiring) = (self.process.standing.borrow().clone()?, self.process.wiring()?);
+        let voters = match &standing {
+            Standing::Outside(..) => Vec::new(),
+            Standing::Member(group) => group
+                .with_metrics(|it| it.membership_config.membership().get_joint_config().clone()),
+        };
+        let facts = Facts {
+            replica: self.process.config.replica,
+            mine: standing.describe(&self.process),
+            voters,
+            planned: self.planned.max(wiring.replicas().len()),
+            is_shrinking_to_one: wiring.replicas().iter().skip(1).all(|it| it.leaving),
+            answers: &self.sight.answers,
+            known: wiring.known_store().map(|known| known.id),
+        };
+        let next = facts.next_move();
+        let since = self.hopeless_since.take().unwrap_or_else(Instant::now);
+        if next == Some(Move::FoundAgain) {
+            self.hopeless_since = Some(since);
+            return next.filter(|_| since.elapsed() > SURE_AFTER);
+        }
+        next
+    }
+}

@@ -1,0 +1,24 @@
+use std::sync::Arc;
+
+use openraft::{
+    StorageError,
+    testing::log::{StoreBuilder, Suite},
+};
+
+use super::{journal::Journal, machine::Machine, wire::Types};
+use crate::store::{FakeDisk, Mirror};
+
+struct OnFakeDisk;
+
+impl StoreBuilder<Types, Journal, Machine> for OnFakeDisk {
+    async fn build(&self) -> Result<((), Journal, Machine), StorageError<Types>> {
+        let mirror = Mirror::join(Arc::new(FakeDisk::new(1 << 20)), 1, 1).unwrap();
+        let journal = Journal::start(mirror, Vec::new()).unwrap();
+        Ok(((), journal.clone(), Machine::new(journal).await.unwrap().0))
+    }
+}
+
+#[tokio::test]
+async fn the_log_passes_the_storage_suite_of_openraft() {
+    Suite::test_all(OnFakeDisk).await.unwrap();
+}

@@ -1,0 +1,279 @@
+//! Raft's requests to another member, over gRPC.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt, Stream, StreamExt,
+    future::{BoxFuture, poll_fn},
+    stream::{self, BoxStream},
+};
+use openraft::{
+    RaftNetworkFactory,
+    errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
+    network::{
+        Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
+    },
+    raft::{
+        AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
+        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    },
+};
+use spanmq_api::internal::v1::{
+    self as proto, Addressee, SnapshotPart, replicas_client::ReplicasClient,
+    replicate_response::Outcome,
+};
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+
+use super::{
+    PROTOCOL,
+    journal::Journal,
+    machine::{Files, Snapshot},
+    wire::{LogId, MemberId, Types, Vote, Wire, pack_entry, unpack_vote},
+};
+use crate::{
+    shell::{bridge, process::Process},
+    store::{StoreError, View},
+};
+
+const PING_AFTER: Duration = Duration::from_secs(1);
+/// A connection that has gone silent is dropped soon, or a healed link would wait for TCP's backoff.
+const PONG_WITHIN: Duration = Duration::from_secs(2);
+const PART_BYTES: usize = 1 << 20;
+
+pub type Client = ReplicasClient<Channel>;
+
+/// It dials when it is used, and again after a failure.
+pub fn connect(address: &str) -> Result<Client, tonic::transport::Error> {
+    let endpoint = bridge::endpoint(address)?.connect_timeout(PING_AFTER);
+    let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PONG_WITHIN);
+    Ok(ReplicasClient::new(endpoint.connect_lazy()))
+}
+
+#[derive(Clone)]
+pub struct Dialler {
+    pub process: Arc<Process>,
+    pub journal: Journal,
+    pub group: u64,
+}
+
+impl Dialler {
+    fn addressee(&self, member: MemberId) -> Option<Addressee> {
+        let (group, incarnation) = (self.group, self.process.incarnation());
+        Some(Addressee { protocol: PROTOCOL, group, member, incarnation })
+    }
+}
+
+impl RaftNetworkFactory<Types> for Dialler {
+    type Network = Link;
+
+    async fn new_client(&mut self, member: MemberId, replica: &u32) -> Link {
+        Link { dialler: self.clone(), member, replica: *replica, client: None }
+    }
+}
+
+/// A connection of its own, so that heartbeats never wait behind entries or a snapshot.
+pub struct Link {
+    dialler: Dialler,
+    member: MemberId,
+    replica: u32,
+    client: Option<(String, Client)>,
+}
+
+fn unreachable(cause: impl ToString) -> Unreachable<Types> {
+    Unreachable::new(&io::Error::other(cause.to_string()))
+}
+
+impl Link {
+    fn client(&mut self) -> Result<Client, Unreachable<Types>> {
+        let planned = self.dialler.process.replicas().into_iter().nth(self.replica as usize);
+        let address =
+            planned.ok_or_else(|| unreachable("the plan has no such replica"))?.peer_address;
+        let client = match self.client.take() {
+            Some((dialled, client)) if dialled == address => client,
+            _ => connect(&address).map_err(unreachable)?,
+        };
+        self.client = Some((address, client.clone()));
+        Ok(client)
+    }
+
+    async fn ask_for_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        trial: bool,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let request = proto::VoteRequest {
+            to: self.dialler.addressee(self.member),
+            vote: Some(request.vote.pack()),
+            last: request.last_log_id.pack(),
+            trial,
+            handed_over: request.leadership_transfer,
+        };
+        let answer = self.client()?.request_vote(request).await.map_err(unreachable)?.into_inner();
+        Ok(VoteResponse::new(unpack_vote(answer.vote), Wire::unpack(answer.last), answer.granted))
+    }
+}
+
+impl NetBackoff<Types> for Link {
+    fn backoff(&self) -> Option<Backoff> {
+        None
+    }
+}
+
+impl NetVote<Types> for Link {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_for_vote(request, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_for_vote(request, true).await
+    }
+}
+
+type Outcomes<'a> = BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>;
+
+impl NetStreamAppend<Types> for Link {
+    fn stream_append<'a, S>(
+        &'a mut self,
+        requests: S,
+        _: RPCOption,
+    ) -> BoxFuture<'a, Result<Outcomes<'a>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let (dialler, member) = (self.dialler.clone(), self.member);
+        let requests = requests.map(move |request| proto::ReplicateRequest {
+            to: dialler.addressee(member),
+            vote: Some(request.vote.pack()),
+            previous: request.prev_log_id.pack(),
+            entries: request.entries.into_iter().map(pack_entry).collect(),
+            committed: request.leader_commit.pack(),
+        });
+        // Raft's stream holds a lock that its next one needs, so it must not be left with a
+        // connection that polls it no more: it is driven from here, and dropped with the answers.
+        let (sender, sent) = mpsc::channel(1);
+        let pump = async move {
+            let mut requests = requests;
+            while let Ok(room) = sender.reserve().await
+                && let Some(request) = requests.next().await
+            {
+                room.send(request);
+            }
+        };
+        let open = async move {
+            let (mut client, mut pump) = (self.client()?, pump.boxed().fuse());
+            let mut opening = client.replicate(ReceiverStream::new(sent)).boxed();
+            let opened = poll_fn(|cx| {
+                let _ = pump.poll_unpin(cx);
+                opening.poll_unpin(cx)
+            });
+            let answers = opened.await.map_err(unreachable)?;
+            let outcomes = answers.into_inner().map(|answer| {
+                Ok(match answer.map_err(unreachable)?.outcome {
+                    None => Ok(None),
+                    Some(Outcome::Matched(id)) => Ok(Some(LogId::unpack(id))),
+                    Some(Outcome::Conflict(id)) => {
+                        Err(StreamAppendError::Conflict(LogId::unpack(id)))
+                    }
+                    Some(Outcome::HigherVote(vote)) => {
+                        Err(StreamAppendError::HigherVote(Vote::unpack(vote)))
+                    }
+                })
+            });
+            let mut outcomes = outcomes.boxed();
+            let pumped = stream::poll_fn(move |cx| {
+                let _ = pump.poll_unpin(cx);
+                outcomes.poll_next_unpin(cx)
+            });
+            Ok(pumped.boxed())
+        };
+        open.boxed()
+    }
+}
+
+impl NetSnapshot<Types> for Link {
+    type SnapshotData = Files;
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let Files { snapshot, index, view } = snapshot.snapshot;
+        let (mut client, journal) = (self.client()?, self.dialler.journal.clone());
+        let bytes: u64 = index.segments.iter().map(|segment| segment.bytes).sum();
+        let first = SnapshotPart {
+            to: self.dialler.addressee(self.member),
+            vote: Some(vote.pack()),
+            snapshot: Some(snapshot),
+            index: Some(index),
+            ..SnapshotPart::default()
+        };
+        let (parts, ready) = mpsc::channel(2);
+        spawn_blocking(move || {
+            if let Some(Err(error)) = view.map(|view| send_files(&view, first, &parts)) {
+                journal.fail(error);
+            }
+        });
+        let answer = tokio::select! {
+            closed = cancel => return Err(closed.into()),
+            answer = client.install_snapshot(ReceiverStream::new(ready)) => answer.map_err(unreachable)?,
+        };
+        tracing::info!(replica = self.replica, bytes, "a replica has been sent a snapshot");
+        Ok(SnapshotResponse::new(unpack_vote(answer.into_inner().vote)))
+    }
+}
+
+/// Memory holds one file at a time.
+fn send_files(
+    view: &View,
+    first: SnapshotPart,
+    parts: &mpsc::Sender<SnapshotPart>,
+) -> Result<(), StoreError> {
+    if parts.blocking_send(first).is_err() {
+        return Ok(());
+    }
+    for file in view.files() {
+        let (file, pieces) = file?;
+        for mut rest in pieces {
+            while !rest.is_empty() {
+                let bytes = rest.split_to(rest.len().min(PART_BYTES));
+                if parts
+                    .blocking_send(SnapshotPart { file: file.clone(), bytes, ..Default::default() })
+                    .is_err()
+                {
+                    return Ok(());
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+impl NetTransferLeader<Types> for Link {
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let request = proto::HandOverRequest {
+            to: self.dialler.addressee(self.member),
+            vote: Some(request.from_leader().pack()),
+            successor: *request.to_node_id(),
+            last: request.last_log_id().copied().pack(),
+        };
+        self.client()?.hand_over(request).await.map_err(unreachable)?;
+        Ok(Ok(()))
+    }
+}

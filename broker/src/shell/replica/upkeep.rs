@@ -1,0 +1,144 @@
+//! What every member does beside Raft: says what it is, keeps ready to lead, and trims its log.
+
+use std::{convert::Infallible, time::Duration};
+
+use spanmq_api::internal::v1::{ReplicaState, Role};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    group::{Group, SILENCE},
+    survey::{Sight, Usher},
+    wire::{Wire, count},
+};
+use crate::shell::door::Door;
+
+const SHOW_EVERY: Duration = Duration::from_millis(100);
+/// A take-over replays what has committed since the last of these.
+const CATCH_UP_EVERY: Duration = Duration::from_millis(50);
+const TRIM_EVERY: Duration = Duration::from_millis(500);
+/// A member that is away for less of the log than this needs no snapshot.
+const KEPT_WEIGHT: u64 = 256 << 20;
+/// For a member that is there and catching up.
+const HELD_WEIGHT: u64 = 1 << 30;
+/// Less than this is not worth a write of the file `raft`. A checkpoint always weighs as much.
+const TRIM_WEIGHT: u64 = 256 << 10;
+/// A follower with more committed entries than this still to come is not ready.
+const READY_LAG: u64 = 1_000;
+
+/// Keeps the door and the report in line with what this member is.
+pub async fn show_role(
+    group: &Group,
+    sight: &watch::Receiver<Sight>,
+    stop: &CancellationToken,
+) -> Infallible {
+    let (process, mut usher) = (&group.process, Usher::new());
+    let mut status = process.handle.status.subscribe();
+    // What a survey saw before this may be a leader that has since followed this one.
+    let mut elected_at = Instant::now();
+    loop {
+        let is_serving = status.borrow_and_update().wiring.is_some();
+        if group.reign().is_some_and(|(_, silence)| silence < SILENCE) {
+            (elected_at, usher) = (Instant::now(), Usher::new());
+        }
+        let (state, leader) = if is_serving { (leading(group), None) } else { following(group) };
+        let seen = Some(sight.borrow())
+            .filter(|it| it.asked_at > Some(elected_at))
+            .and_then(|it| it.leader());
+        process.handle.set_door(match is_serving {
+            true if stop.is_cancelled() => Door::Waiting,
+            true => Door::Open,
+            false => usher.door(process, leader.or(seen)),
+        });
+        process.handle.set_replica(state);
+        tokio::select! {
+            () = group.news(SHOW_EVERY) => {}
+            _ = status.changed() => {}
+        }
+    }
+}
+
+fn leading(group: &Group) -> ReplicaState {
+    let in_step = group.in_step();
+    group.with_metrics(|metrics| {
+        let (next, members) = (&metrics.membership_config, &metrics.committed_membership_config);
+        let mut all: Vec<_> =
+            members.nodes().chain(next.nodes()).map(|(_, replica)| *replica).collect();
+        all.sort_unstable();
+        all.dedup();
+        let is_settled = members.membership().get_joint_config().len() == 1 && members == next;
+        let voters = members
+            .voter_ids()
+            .filter(|it| in_step.contains(it) && (is_settled || *it == group.member));
+        let mut in_step: Vec<_> = voters.filter_map(|it| members.get_node(&it).copied()).collect();
+        in_step.sort_unstable();
+        ReplicaState { role: Role::Leading.into(), members: all, in_step, ..Default::default() }
+    })
+}
+
+/// With the number of the leader's replica, if it is known and has been heard lately.
+fn following(group: &Group) -> (ReplicaState, Option<u32>) {
+    let hears = group.heard_at.borrow().is_some_and(|at| at.elapsed() < SILENCE);
+    group.with_metrics(|metrics| {
+        let members = &metrics.membership_config;
+        let leader = metrics.current_leader.filter(|leader| hears && *leader != group.member);
+        // While it takes another's place, the group cannot yet do without a third.
+        let sets = metrics.committed_membership_config.membership().get_joint_config();
+        let is_voter = !sets.is_empty() && sets.iter().all(|set| set.contains(&group.member));
+        let lag = count(metrics.cluster_committed.pack())
+            .saturating_sub(count(metrics.last_applied.pack()));
+        let role = match leader {
+            None => Role::Waiting,
+            Some(_) if is_voter && lag <= READY_LAG => Role::Following,
+            Some(_) => Role::Learning,
+        };
+        let replica = leader.and_then(|leader| members.get_node(&leader).copied());
+        (ReplicaState { role: role.into(), ..Default::default() }, replica)
+    })
+}
+
+/// A leader's home is ahead of the committed log, so only the others do this.
+pub async fn stand_by(group: &Group) -> Infallible {
+    let mut standby = group.standby.clone();
+    loop {
+        if group.reign().is_none() {
+            // A fault ends the journal, and so this.
+            let _ = standby.catch_up().await;
+        }
+        sleep(CATCH_UP_EVERY).await;
+        standby.news().await;
+    }
+}
+
+pub async fn trim_log(group: &Group) -> Infallible {
+    loop {
+        sleep(TRIM_EVERY).await;
+        let Ok(space) = group.journal.ask(|mirror| mirror.sweep()).await else { continue };
+        let (matched, answering) = (group.matched(), group.answering(3 * SILENCE));
+        let needed_from =
+            answering.iter().map(|member| matched.get(member).copied().unwrap_or(0)).min();
+        let (covered, applied) =
+            group.with_metrics(|it| (count(it.snapshot.pack()), count(it.last_applied.pack())));
+        let (is_snapshot_due, purge_to) = {
+            let (mut table, written) = (group.journal.table(), group.journal.written());
+            table.forget_bodies(written);
+            let kept_from = table.newest(KEPT_WEIGHT.min(space.free_bytes / 8));
+            let held_from = table.newest(HELD_WEIGHT.min(space.free_bytes / 2));
+            let first = kept_from.min(needed_from.unwrap_or(u64::MAX)).max(held_from).min(covered);
+            let least = TRIM_WEIGHT.min(space.free_bytes / 8);
+            (
+                table.weight(covered..applied) >= least.max(1),
+                (table.weight(0..first) > least).then_some(first),
+            )
+        };
+        if is_snapshot_due {
+            let _ = group.raft.trigger().snapshot().await;
+        }
+        if let Some(last) = purge_to.and_then(|first| first.checked_sub(1)) {
+            let _ = group.raft.trigger().purge_log(last).await;
+        }
+    }
+}
