@@ -67,7 +67,10 @@ impl Schedule {
             self.deck.clone_from(&self.kinds);
             self.rng.shuffle(&mut self.deck);
         }
-        let mut faults = Vec::from_iter(self.deck.pop());
+        // Most faults are for replicas, so the default home does not stay alone for long.
+        let regrows = cluster.sizes[&'b'] == 1 && self.kinds.contains(&Fault::Resize);
+        let mut faults =
+            Vec::from_iter(if regrows { Some(Fault::Resize) } else { self.deck.pop() });
         for _ in 0..self.rng.usize(0..3) {
             faults.extend(self.deck.pop_if(|next| !next.needs_whole_network()));
         }
@@ -164,7 +167,7 @@ async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<St
             return Ok(format!("flip a bit of {member}, {place}"));
         }
         Fault::Resize => {
-            let broker = pick(rng, &['b', 'b', 'c'])?;
+            let broker = if cluster.sizes[&'b'] == 1 { 'b' } else { pick(rng, &['b', 'b', 'c'])? };
             let before = cluster.sizes[&broker];
             let after =
                 pick(rng, &Vec::from_iter([1, 3, 5].into_iter().filter(|it| *it != before)))?;

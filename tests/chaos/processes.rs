@@ -81,9 +81,7 @@ impl Processes {
         let mut command = node.command();
         command.arg(&self.program.path).args(["broker", "--network", NETWORK]);
         command.args(["--name", &node.broker.to_string()]);
-        if node.replica > 0 {
-            command.args(["--replica", &node.replica.to_string()]);
-        }
+        command.args(["--replica", &node.replica.to_string()]);
         command.args(["--control", &format!("{OPERATOR}:{CONTROL_PORT}")]);
         command.args(["--listen", &node.client_address().to_string()]);
         command.args(["--peer-listen", &node.peer_address().to_string()]);
