@@ -2,6 +2,10 @@
 
 use std::{
     path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -19,6 +23,7 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(50);
+const BEHIND_AFTER: Duration = Duration::from_secs(2);
 
 pub struct Cluster {
     pub history: History,
@@ -27,6 +32,9 @@ pub struct Cluster {
     pub sizes: Sizes,
     /// How long it may take to come together, at the start or after faults.
     pub patience: Duration,
+    /// Consumers have been waited for a while. On a busy machine, one that pulls can work its
+    /// backlog off only if the producers ease up.
+    pub is_behind: Arc<AtomicBool>,
 }
 
 impl Cluster {
@@ -34,7 +42,7 @@ impl Cluster {
         let history = History::new();
         let operator = Operator::new(&sizes, history.clone())?;
         let processes = Processes::new(program, folder, history.clone());
-        Ok(Self { history, operator, processes, sizes, patience })
+        Ok(Self { history, operator, processes, sizes, patience, is_behind: Arc::default() })
     }
 
     pub async fn start(&mut self) -> Result<()> {
@@ -147,9 +155,14 @@ impl Cluster {
     /// the history's record `since`.
     pub async fn wait_for_clients(&mut self, since: usize, enough: usize) -> Result<bool> {
         let clients = progress::clients(&self.history.records());
-        let lagging =
-            |it: &Self| progress::lagging(&clients, &it.history.records()[since..], enough).pop();
-        Ok(self.wait_out(lagging).await?.is_none())
+        let began = Instant::now();
+        let lagging = |it: &Self| {
+            it.is_behind.store(began.elapsed() > BEHIND_AFTER, Ordering::Relaxed);
+            progress::lagging(&clients, &it.history.records()[since..], enough).pop()
+        };
+        let has_served = self.wait_out(lagging).await?.is_none();
+        self.is_behind.store(false, Ordering::Relaxed);
+        Ok(has_served)
     }
 
     /// Heals, and says whether the clients got on and the network became whole in time.

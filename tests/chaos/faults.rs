@@ -18,6 +18,8 @@ pub enum Fault {
     KillFollower,
     KillLone,
     KillGroup,
+    /// The leader, once its answers have been dropped for a second: what it stored is resent.
+    KillUnheard,
     TerminateLeader,
     TerminateAny,
     FreezeLeader,
@@ -107,6 +109,12 @@ async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<St
         Fault::KillFollower => vec![follower],
         Fault::KillLone => cluster.nodes_of(pick(rng, &lone)?),
         Fault::KillGroup => group,
+        Fault::KillUnheard => {
+            network::cut(&Side::of(&group).1, &[CLIENTS]).await?;
+            cluster.pass(Duration::from_secs(1)).await?;
+            cluster.processes.kill(leader).await?;
+            return Ok(format!("drop packets from {broker} to the clients, then kill -9 {leader}"));
+        }
         Fault::TerminateLeader | Fault::TerminateAny => {
             let node = if fault == Fault::TerminateLeader { leader } else { any };
             cluster.processes.terminate(node)?;

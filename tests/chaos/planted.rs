@@ -13,7 +13,7 @@ use crate::{
 /// Each with the faults that bring it out, and what it must be caught as.
 const PLANTED: [(&str, &[Fault], Kind); 3] = [
     ("confirm-before-sync", &[Fault::CutLeader], Kind::Lost),
-    ("no-resend-records", &[Fault::CutBridge, Fault::KillLeader], Kind::StoredTwice),
+    ("no-resend-records", &[Fault::KillUnheard], Kind::StoredTwice),
     ("forgotten-pull", &[Fault::KillLeader], Kind::Stalled),
 ];
 const ROUND: Duration = Duration::from_secs(15);

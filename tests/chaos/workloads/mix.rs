@@ -26,6 +26,7 @@ pub fn varied(large_share: f64) -> Vec<Part> {
         destinations,
         transient: false,
         pause_ms: 20..=120,
+        eases_by: 5,
         burst: 1..=3,
         large_share,
     };
@@ -46,7 +47,14 @@ pub fn varied(large_share: f64) -> Vec<Part> {
     ];
     let edge =
         &["queue:kept", "queue:c.kept", "queue:sole", "queue:shared", "queue:work", "topic:news"];
-    let far = &["queue:kept", "queue:pulled", "queue:shared", "topic:c.news"];
+    let far = &[
+        "queue:kept",
+        "queue:c.kept",
+        "queue:sole",
+        "queue:pulled",
+        "queue:shared",
+        "topic:c.news",
+    ];
     vec![
         producer("direct", "b", PATIENT, to(direct)),
         producer("roaming", "cbda", HASTY, to(roaming)),
@@ -80,6 +88,7 @@ pub fn even() -> Vec<Part> {
         destinations,
         transient: false,
         pause_ms: 4..=4,
+        eases_by: 1,
         burst: 5..=5,
         large_share: 0.0,
     };

@@ -21,7 +21,7 @@ use self::{actor::Actor, consumer::Habits, producer::Output};
 use crate::{
     check::{live, progress},
     cluster::Cluster,
-    history::{Event, History, Phase, Source},
+    history::{Event, Phase, Source},
     network::Node,
 };
 
@@ -62,16 +62,16 @@ struct Crew {
 }
 
 impl Crew {
-    async fn add(&mut self, part: Part, history: &History, rng: &mut Rng) -> Result<()> {
+    async fn add(&mut self, part: Part, cluster: &Cluster, rng: &mut Rng) -> Result<()> {
         let Part { name, brokers, timeout_s, role } = part;
-        let (timeout, history) = (Duration::from_secs(timeout_s), history.clone());
+        let (timeout, history) = (Duration::from_secs(timeout_s), cluster.history.clone());
         let client = connect(brokers, timeout, rng).await?;
         let actor =
             Actor { name, client, timeout, history: history.clone(), stop: self.stop.clone() };
-        let rng = rng.fork();
+        let (rng, is_behind) = (rng.fork(), cluster.is_behind.clone());
         self.tasks.spawn(async move {
             let result = match role {
-                Role::Producer(output) => producer::produce(actor, output, rng).await,
+                Role::Producer(output) => producer::produce(actor, output, &is_behind, rng).await,
                 Role::Consumer(habits) => consumer::consume(actor, habits, rng).await,
             };
             result.unwrap_or_else(|error| history.fail(name, error));
@@ -107,7 +107,7 @@ impl Workloads {
         {
             let names: Vec<_> = parts.iter().map(|part| part.name).collect();
             for part in parts {
-                crew.add(part, &cluster.history, rng).await?;
+                crew.add(part, cluster, rng).await?;
             }
             started += names.len();
             let is_early = |it: &Cluster| {

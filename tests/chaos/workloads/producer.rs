@@ -1,6 +1,10 @@
 //! A producer that keeps its pace, whatever becomes of its messages.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
@@ -19,15 +23,25 @@ pub struct Output {
     pub transient: bool,
     /// Between bursts, each of which has one destination.
     pub pause_ms: RangeInclusive<u64>,
+    /// How many times longer the pauses are while the consumers are behind.
+    pub eases_by: u32,
     pub burst: RangeInclusive<u32>,
     /// The share of messages that are large enough to travel in fragments.
     pub large_share: f64,
 }
 
-pub async fn produce(actor: Actor, output: Output, mut rng: Rng) -> Result<()> {
+pub async fn produce(
+    actor: Actor,
+    output: Output,
+    is_behind: &AtomicBool,
+    mut rng: Rng,
+) -> Result<()> {
     let producer = actor.call("opening", actor.client.producer()).await?;
     let (receipts, mut number) = (TaskTracker::new(), 0);
-    let pause = |rng: &mut Rng| sleep(Duration::from_millis(rng.u64(output.pause_ms.clone())));
+    let pause = |rng: &mut Rng| {
+        let slowness = if is_behind.load(Ordering::Relaxed) { output.eases_by } else { 1 };
+        sleep(Duration::from_millis(rng.u64(output.pause_ms.clone())) * slowness)
+    };
     while actor.stop.run_until_cancelled(pause(&mut rng)).await.is_some() {
         let destination = *rng.choice(output.destinations).context("there is no destination")?;
         for _ in 0..rng.u32(output.burst.clone()) {
