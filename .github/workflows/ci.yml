@@ -32,3 +32,18 @@ jobs:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
       - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
       - run: make ${{ matrix.target }}
+      # Here, it shares the build. Ubuntu keeps user namespaces from programs that it does not know.
+      - if: matrix.target == 'test'
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends nftables
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          make chaos SEED=6 DURATION=45s
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: chaos-${{ matrix.target }}
+          path: |
+            target/chaos/*/history.jsonl
+            target/chaos/*/*.log
+          if-no-files-found: ignore
