@@ -10,7 +10,7 @@ use kube::{
 };
 use spanmq_operator::{
     kubernetes::{
-        crd,
+        crd, is_ready,
         names::{self, CLIENT_PORT},
     },
     manifest::is_dns_label,
@@ -137,10 +137,4 @@ fn cause(error: &kube::Error) -> String {
         kube::Error::Api(status) => status.message.clone(),
         other => other.to_string(),
     }
-}
-
-fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    pod.metadata.deletion_timestamp.is_none()
-        && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }

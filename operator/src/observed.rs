@@ -212,12 +212,45 @@ impl Observed {
             && (0..replicas::count(broker)).all(|number| self.is_in_step(&broker.name, number))
     }
 
-    /// Whether every broker is whole, runs `plan`, has its bridges up and reaches all the others.
+    /// Whether the network is connected, and every replica is in step and runs `plan`.
     pub fn is_settled(&self, plan: &Plan) -> bool {
-        let reaches_all = |broker: &Attached| broker.reachable as usize + 1 == plan.brokers.len();
-        plan.brokers.iter().all(|broker| self.is_whole(broker) && self.is_judged(broker))
+        self.is_connected(plan)
+            && plan.brokers.iter().all(|broker| self.is_whole(broker))
             && self.attached().all(|replica| replica.epoch == plan.epoch)
+    }
+
+    /// Whether every broker runs `plan`, has its bridges up and reaches all the others.
+    pub fn is_connected(&self, plan: &Plan) -> bool {
+        let reaches_all = |broker: &Attached| broker.reachable as usize + 1 == plan.brokers.len();
+        plan.brokers.iter().all(|it| self.is_current(plan, &it.name) && self.is_judged(it))
             && self.brokers.values().all(reaches_all)
             && plan.bridges.iter().all(|bridge| self.is_up(plan, bridge))
+    }
+}
+
+#[cfg(test)]
+impl Observed {
+    /// Makes `broker` a group with a letter for each replica: Leading, Following, Waiting, Damaged,
+    /// or `-` for one that is not attached. What the broker has reported goes to its leader.
+    pub(crate) fn with_group(mut self, broker: &str, roles: &str) -> Self {
+        let base = self.brokers.get(broker).cloned().unwrap_or_default();
+        self.detach(broker, 0);
+        let roles = (0..).zip(roles.chars());
+        let numbers =
+            |of: &str| roles.clone().filter(|it| of.contains(it.1)).map(|it| it.0).collect();
+        for (replica, letter) in roles.clone() {
+            let role = match letter {
+                'L' => Role::Leading,
+                'F' => Role::Following,
+                'W' => Role::Waiting,
+                'D' => Role::Damaged,
+                _ => continue,
+            };
+            let (members, in_step) = (numbers("LFWD-"), numbers("LF"));
+            let state =
+                ReplicaState { role: role.into(), members, in_step, damage: "a bad sum".into() };
+            self.record(broker, Attached { replica, state, ..base.clone() });
+        }
+        self
     }
 }

@@ -84,6 +84,12 @@ lives() {
   k get pod "$@" -o json | jq -c '[.items[] | .metadata.uid, .status.containerStatuses[].restartCount]'
 }
 
+# evict POD: as a drain does, and only as a trial.
+evict() {
+  jq -n --arg name "$1" '{apiVersion: "policy/v1", kind: "Eviction", metadata: {$name}}' |
+    kubectl create --raw "/api/v1/namespaces/$namespace/pods/$1/eviction?dryRun=All" -f -
+}
+
 leader() { k_system get lease spanmq-operator -o 'jsonpath={.spec.holderIdentity}'; }
 
 # requests PATTERN: how many requests with these labels the API server has served.
@@ -119,19 +125,24 @@ in_pod() { k exec -i client -- spanmq "${@:2}" -s "$1:7400"; }
 # ask SERVICE COMMAND FILTER
 ask() { in_pod "$1" "$2" -o json </dev/null | jq -c "$3"; }
 
+# destination TOPIC: where a TOPIC is asked for, `queue:NAME` will do too.
+destination() { if [[ $1 == queue:* ]]; then echo "$1"; else echo "topic:$1"; fi; }
+
 # subscribe TOPIC SERVICE...: returns when each has subscribed.
 subscribe() {
   local service
   for service in "${@:2}"; do
-    kubectl --namespace "$namespace" exec client -- spanmq sub "topic:$1" -s "$service:7400" \
-      >"$work/$1.$service.out" 2>"$work/$1.$service.err" &
+    kubectl --namespace "$namespace" exec client -- spanmq sub "$(destination "$1")" \
+      -s "$service:7400" >"$work/$1.$service.out" 2>"$work/$1.$service.err" &
     clients+=($!)
   done
   for service in "${@:2}"; do await shows '^ready$' cat "$work/$1.$service.err"; done
 }
 
 # publish TOPIC SERVICE: each line of stdin, which it notes for `got_one_copy`.
-publish() { tee -a "$work/$1.sent" | in_pod "$2" pub "topic:$1" --timeout 2m >/dev/null; }
+publish() {
+  tee -a "$work/$1.sent" | in_pod "$2" pub "$(destination "$1")" --timeout 2m >/dev/null
+}
 
 # got_one_copy TOPIC: each subscriber got what was sent, in order, with no gap and nothing more.
 got_one_copy() {

@@ -5,8 +5,8 @@
 # shellcheck disable=SC2034 # `run` reads it
 scenarios=(
   install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside rewire
-  broker_pod_deleted stored_messages operator_deleted mesh foreign_objects bad_image namespaced
-  network_deleted
+  broker_pod_deleted stored_messages operator_deleted mesh replicas foreign_objects bad_image
+  namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
@@ -88,7 +88,7 @@ END
   refused 'unknown broker "r"' manifest bad "$two, destinations: [{match: 'topic:a', home: r}]"
   refused '"b" cannot link to itself' manifest bad "$two, links: [{from: b, to: b}]"
   refused 'Duplicate value: {"name":"a"}' manifest bad 'brokers: [{name: a}, {name: a}]'
-  refused 'replicas must be 1' manifest bad 'brokers: [{name: a, replicas: 3}]'
+  refused 'replicas must be 1, 3 or 5' manifest bad 'brokers: [{name: a, replicas: 2}]'
   refused "\"$long\" have more than 44" manifest bad "brokers: [{name: $long}]"
   refused 'starts with a letter' manifest 1st "$two"
   refused 'whenFull' manifest bad "$two, destinations: [{match: 'queue:a', whenFull: Drop}]"
@@ -244,9 +244,9 @@ operator_deleted() {
 }
 
 mesh() {
-  local services=(mesh-spanmq-{east,north,south,west}) service
+  local services=(mesh-spanmq-{east,north,south,west}) service before
   k create -f examples/mesh.yaml --dry-run=client -o json |
-    jq '.spec.template.storage.whenDeleted = "Delete"' | k apply -f -
+    jq '.spec.template.storage.whenDeleted = "Delete" | .spec.links[3].cost = 2' | k apply -f -
   await_ready mesh
   same "bridges and links that stand by" '["3/3",3]' \
     "$(network mesh '.status | [.bridgesUp, (.links | map(select(.state == "Standby")) | length)]')"
@@ -258,8 +258,80 @@ mesh() {
   got_one_copy prices.gold
   same duplicates 0 "$(ask mesh-spanmq stats '[.brokers[].duplicates] | add')"
 
+  # A broker in transit cannot start, and south goes round it.
+  before=$(links mesh)
+  subscribe detour mesh-spanmq-south
+  kubectl cordon --selector kubernetes.io/hostname
+  k delete pod mesh-spanmq-east-0
+  await shows 'south-east Down' links mesh
+  seq 100 | publish detour mesh-spanmq-north
+  await grep -x 100 "$work/detour.mesh-spanmq-south.out"
+  kubectl uncordon --selector kubernetes.io/hostname
+  await prints "$before" links mesh
+
   k delete bn mesh
   await prints "" names statefulsets,services,pods,pvc mesh
+}
+
+# One network goes from 1 replica to 3 and back, and keeps a queue through all that befalls it.
+replicas() {
+  local pods=(ha-spanmq-a-{0,1,2}) first old follower
+  await_whole() {
+    await prints '["Follower","Follower","Leader"]' \
+      network ha '[.status.brokers.a.replicas[]? | select(.inStep).role] | sort'
+    await has_condition ha Degraded ^False
+    await_ready ha
+  }
+  leading() { network ha .status.brokers.a.leader; }
+
+  jq '.metadata.name = "ha" | .spec.brokers += [{name: "b"}] | .spec.template.storage.whenDeleted = "Delete"' \
+    <<<"$solo" | k apply -f -
+  await_ready ha
+  seq 1000 | in_pod ha-spanmq-b pub queue:kept >/dev/null
+  first=$(lives "${pods[0]}")
+  edit ha '{"spec": {"brokers": [{"name": "a", "replicas": 3}, {"name": "b"}]}}'
+  await_whole
+  same "the first pod" "$first" "$(lives "${pods[0]}")"
+  await prints '2 1' k get pdb ha-spanmq-a -o 'jsonpath={.spec.minAvailable} {.status.disruptionsAllowed}'
+
+  # With no operator, the leader's pod goes and another takes over: the node is closed to the first.
+  old=$(leading)
+  subscribe queue:flow ha-spanmq-b
+  start_flow queue:flow ha-spanmq-a
+  k_system scale deployment spanmq-operator --replicas 0
+  await prints "" k_system get pods -o name
+  kubectl cordon --selector kubernetes.io/hostname
+  k delete pod "$old"
+  flows queue:flow
+  for follower in "${pods[@]}"; do [[ $follower == "$old" ]] || break; done
+  refused 'disruption budget' evict "$follower"
+  kubectl uncordon --selector kubernetes.io/hostname
+  k_system scale deployment spanmq-operator --replicas 1
+  await prints true network ha ".status.brokers.a.leader | . != null and . != \"$old\""
+  await_whole
+
+  # A replica that loses its volume is rebuilt.
+  follower=$(network ha 'first(.status.brokers.a.replicas[] | select(.role == "Follower").pod)')
+  k delete "pvc/data-$follower" "pod/$follower" --wait=false
+  await has_condition ha Degraded "^True ReplicasNotReady: .*$follower"
+  await has_condition ha Ready ^True
+  await_whole
+
+  # A new template reaches every pod, the leader's last.
+  old=$(leading)
+  edit ha '{"spec": {"brokers": [{"name": "b"},
+    {"name": "a", "replicas": 3, "template": {"pod": {"metadata": {"labels": {"round": "2"}}}}}]}}'
+  await_whole
+  same "the pod replaced last" "3 $old" "$(k get pods -l round=2 -o json |
+    jq -r '.items | "\(length) \(max_by(.metadata.creationTimestamp).metadata.name)"')"
+
+  k patch bn ha --type json --patch '[{"op": "remove", "path": "/spec/brokers/1/replicas"}]'
+  await_ready ha
+  await prints "data-${pods[0]} data-ha-spanmq-b-0" names pvc,pdb ha
+  end_flow queue:flow
+  same queue "$(seq 1000)" "$(in_pod ha-spanmq-b sub queue:kept --count 1000 </dev/null)"
+  k delete bn ha
+  await prints "" names statefulsets,services,pods,pvc ha
 }
 
 foreign_objects() {

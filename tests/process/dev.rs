@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
-use crate::harness::{Process, Project, eventually, signal, spanmq};
+use crate::harness::{Process, Project, Shape, eventually, signal, spanmq};
 
 const HUB: &str = include_str!("../../examples/hub-and-spoke.yaml");
 const MESH: &str = include_str!("../../examples/mesh.yaml");
@@ -86,6 +86,34 @@ async fn a_broker_that_dies_comes_back_on_its_port() {
     let now = project.listed("pids");
     assert_eq!([0, 1, 2, 3].map(|broker| now[broker] == pids[broker]), [true, false, true, true]);
     assert_eq!((listening(&addresses).await, project.listed("addresses")), (4, addresses));
+}
+
+#[tokio::test]
+async fn replicas_come_and_go_while_the_first_keeps_running() {
+    let network = Shape::single().start().await;
+    let first = (network.address("a"), network.pid_of("a", 0));
+    for count in [3, 5, 3, 1, 3] {
+        network.reshape(Shape::single().replicas("a", count)).await;
+        let (addresses, count) = (network.addresses("a"), count as usize);
+        assert_eq!((addresses[0].clone(), network.pid_of("a", 0)), first);
+        assert_eq!(
+            listening(&addresses.into_iter().map(Value::from).collect::<Vec<_>>()).await,
+            count
+        );
+        assert_eq!(network.pids("a").into_iter().flatten().count(), count);
+        assert!(
+            (0..5).all(|replica| network.folder_of("a", replica).exists() == (replica < count))
+        );
+    }
+
+    // `ready` comes again after a follower's restart, and after the leader's.
+    for replica in [network.followers("a").await[0], network.leader("a").await] {
+        let before = network.pids("a");
+        network.kill_replica("a", replica);
+        network.ready().await;
+        let after = network.pids("a");
+        assert!((0..3).all(|number| (before[number] == after[number]) == (number != replica)));
+    }
 }
 
 #[tokio::test]

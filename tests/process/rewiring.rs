@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use spanmq_client::{Client, Consumer, Message};
 use tokio::{sync::watch, time::sleep};
 
-use crate::harness::{Cabled, Shape, eventually, in_time, message, spanmq, text};
+use crate::harness::{Cabled, Frozen, Shape, eventually, in_time, message, spanmq, text};
 
 const CHEAPEST: &str = "a-b Up, b-c Up, c-a Standby";
 
@@ -106,15 +106,29 @@ async fn r8_a_silent_link_is_replaced_and_what_was_in_flight_is_resent() {
 }
 
 #[tokio::test]
-async fn r8_a_stopped_broker_in_transit_is_gone_round() {
-    let network = triangle().start().await;
+async fn r8_a_silent_link_from_a_replicated_broker_is_replaced() {
+    silence_a_link(triangle().replicas("a", 3).replicas("b", 3)).await;
+}
+
+async fn stop_the_broker_in_transit(shape: Shape) {
+    let network = shape.start().await;
     let server = network.address("c");
     under_traffic(network.client("c").await, async |arrived| {
-        let frozen = network.freeze("b");
+        let frozen: Vec<_> = network.pids("b").into_iter().flatten().map(Frozen::new).collect();
         eventually("a-b Down, b-c Down, c-a Up".into(), async || links(&server).await).await;
         flows(arrived).await;
         drop(frozen);
         eventually(CHEAPEST.into(), async || links(&server).await).await;
     })
     .await;
+}
+
+#[tokio::test]
+async fn r8_a_stopped_broker_in_transit_is_gone_round() {
+    stop_the_broker_in_transit(triangle()).await;
+}
+
+#[tokio::test]
+async fn r8_a_broker_whose_replicas_are_all_stopped_is_gone_round() {
+    stop_the_broker_in_transit(triangle().replicas("b", 3)).await;
 }

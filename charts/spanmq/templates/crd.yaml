@@ -402,9 +402,43 @@ spec:
                       items:
                         type: string
                       type: array
+                    leader:
+                      description: >-
+                        The pod that leads it, or its only one. Absent while none is attached to the
+                        operator.
+                      type: string
                     ready:
                       description: Whether it is attached to the operator and runs the current plan.
                       type: boolean
+                    replicas:
+                      description: Each replica, if it has several.
+                      type: array
+                      items:
+                        type: object
+                        required:
+                        - inStep
+                        - pod
+                        - role
+                        properties:
+                          inStep:
+                            description: Whether it votes, and has caught up with the leader.
+                            type: boolean
+                          pod:
+                            description: The name of its pod.
+                            type: string
+                          role:
+                            description: >-
+                              Leader or Follower; Learner while it is being given the log; Waiting while it
+                              knows of no leader; Damaged until it can be rebuilt; or Absent while it is not
+                              attached to the operator.
+                            type: string
+                            enum:
+                            - Leader
+                            - Follower
+                            - Learner
+                            - Waiting
+                            - Damaged
+                            - Absent
                 type: object
               conditions:
                 description: Ready, Progressing and Degraded.

@@ -11,6 +11,17 @@
 - apiGroups: [""]
   resources: [services]
   verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [policy]
+  resources: [poddisruptionbudgets]
+  verbs: [get, list, watch, create, patch, delete]
+# To replace a replicated broker's pods in a safe order.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [list, delete]
+# Of a replica that has left its group.
+- apiGroups: [""]
+  resources: [persistentvolumeclaims]
+  verbs: [delete]
 - apiGroups: [events.k8s.io]
   resources: [events]
   verbs: [create, patch]

@@ -212,9 +212,7 @@ impl LocalNetwork {
         command.args(["--control", &self.control.to_string()]);
         command.args(["--listen", &addresses.client, "--peer-listen", &addresses.peer]);
         command.arg("--data").arg(self.folder.of_replica(&label));
-        if id.number > 0 {
-            command.args(["--replica", &id.number.to_string()]);
-        }
+        command.args(["--replica", &id.number.to_string()]);
         info!("broker {label} takes clients on {}", addresses.client);
         replica.child = Some(Child::start(label, command, self.pids.clone()));
     }

@@ -1,12 +1,13 @@
-//! The Services and StatefulSets that make up a network. No IO.
+//! The Services, StatefulSets and disruption budgets that make up a network. No IO.
 
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
     DeepMerge,
     api::{
-        apps::v1::StatefulSet,
+        apps::v1::{StatefulSet, StatefulSetStatus},
         core::v1::{PodTemplateSpec, Service},
+        policy::v1::PodDisruptionBudget,
     },
 };
 use kube::ResourceExt;
@@ -14,10 +15,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::names::{self, BRIDGE_PORT, CLIENT_PORT, OUTBOX_LABEL};
+use super::names::{self, BRIDGE_PORT, CLIENT_PORT, OUTBOX_LABEL, VOLUME};
 use crate::{
     manifest::{API_VERSION, Broker, KIND, Network, Quantity, Resources, Template, WhenDeleted},
-    planner::Addresses,
+    planner::{Addresses, replicas::quorum},
 };
 
 const CONTAINER: &str = "broker";
@@ -27,8 +28,8 @@ const USER: u32 = 65532;
 /// Tells whether applying a StatefulSet would restart its pod.
 const POD_HASH: &str = "spanmq.io/pod-hash";
 
-/// What the children of a network are made from. The plan is no part of it, so that rewiring
-/// restarts no pod.
+/// What the children of a network are made from. Neither the plan nor the number of replicas is
+/// part of a pod, so that changing them restarts none.
 pub struct Blueprint<'a> {
     pub network: &'a Network,
     pub uid: &'a str,
@@ -59,8 +60,12 @@ impl PartialEq for Claim {
     }
 }
 
-pub fn addresses(network: &Network, broker: &str, _replica: u32) -> Addresses {
-    let host = format!("{}.{}.svc", names::of_broker(network.name(), broker), network.namespace());
+pub fn addresses(network: &Network, broker: &str, replica: u32) -> Addresses {
+    let host = format!(
+        "{}.{}.svc",
+        names::of_replica(network.name(), broker, replica),
+        network.namespace()
+    );
     Addresses { peer: format!("{host}:{BRIDGE_PORT}"), client: format!("{host}:{CLIENT_PORT}") }
 }
 
@@ -72,14 +77,40 @@ impl Blueprint<'_> {
     }
 
     fn service(&self, broker: Option<&str>) -> serde_json::Result<Service> {
-        let port = |name, port| json!({"name": name, "port": port, "targetPort": port});
-        let mut ports = vec![port("tls-client", CLIENT_PORT)];
-        ports.extend(broker.map(|_| port("tls-bridge", BRIDGE_PORT)));
         let mut selector = names::selector(self.network.name(), broker);
         selector.extend(broker.is_none().then(|| (OUTBOX_LABEL.into(), false.to_string())));
         serde_json::from_value(json!({
             "metadata": self.metadata(broker),
-            "spec": {"selector": selector, "ports": ports},
+            "spec": {"selector": selector, "ports": [port("tls-client", CLIENT_PORT)]},
+        }))
+    }
+
+    /// For bridges and the other replicas, which must reach a pod before it is ready. A headless
+    /// Service would leave them with a replaced pod's address for as long as DNS caches it.
+    pub fn replica_service(&self, broker: &str, number: u32) -> serde_json::Result<Service> {
+        let network = self.network.name();
+        let mut metadata = self.metadata(Some(broker));
+        metadata["name"] = names::of_replica(network, broker, number).into();
+        let mut selector = names::selector(network, Some(broker));
+        selector.insert("apps.kubernetes.io/pod-index".into(), number.to_string());
+        serde_json::from_value(json!({
+            "metadata": metadata,
+            "spec": {
+                "selector": selector,
+                "ports": [port("tls-client", CLIENT_PORT), port("tls-bridge", BRIDGE_PORT)],
+                "publishNotReadyAddresses": true,
+            },
+        }))
+    }
+
+    /// For a broker of several pods. One for a lone pod could only keep its node from draining.
+    pub fn budget(&self, broker: &str, pods: u32) -> serde_json::Result<PodDisruptionBudget> {
+        serde_json::from_value(json!({
+            "metadata": self.metadata(Some(broker)),
+            "spec": {
+                "selector": {"matchLabels": names::selector(self.network.name(), Some(broker))},
+                "minAvailable": quorum(pods),
+            },
         }))
     }
 
@@ -91,16 +122,27 @@ impl Blueprint<'_> {
         }
     }
 
-    pub fn stateful_set(&self, broker: &Broker, claim: &Claim) -> serde_json::Result<StatefulSet> {
+    pub fn stateful_set(
+        &self,
+        broker: &Broker,
+        claim: &Claim,
+        pods: u32,
+    ) -> serde_json::Result<StatefulSet> {
         let (network, name) = (self.network.name(), Some(broker.name.as_str()));
         let pod = self.pod(broker)?;
         let mut metadata = self.metadata(name);
         metadata["annotations"] = json!({POD_HASH: format!("{:016x}", hash(&pod))});
         let when_deleted = self.setting(broker, |it| it.storage.as_ref()?.when_deleted);
+        // The partition is the default. It is set so as to be ours, and go when it must.
+        let strategy = match pods {
+            1 => json!({"type": "RollingUpdate", "rollingUpdate": {"partition": 0}}),
+            _ => json!({"type": "OnDelete"}),
+        };
         serde_json::from_value(json!({
             "metadata": metadata,
             "spec": {
-                "replicas": 1,
+                "replicas": pods,
+                "updateStrategy": strategy,
                 "serviceName": names::of_broker(network, &broker.name),
                 // The ordered policy would not replace a pod that never became ready.
                 "podManagementPolicy": "Parallel",
@@ -108,10 +150,11 @@ impl Blueprint<'_> {
                 "template": pod,
                 "persistentVolumeClaimRetentionPolicy": {
                     "whenDeleted": when_deleted.unwrap_or(WhenDeleted::Retain),
+                    // Or scaling it to zero by hand would delete the broker's data.
                     "whenScaled": "Retain",
                 },
                 "volumeClaimTemplates": [{
-                    "metadata": {"name": "data", "labels": names::selector(network, name)},
+                    "metadata": {"name": VOLUME, "labels": names::selector(network, name)},
                     "spec": {
                         "accessModes": ["ReadWriteOnce"],
                         "storageClassName": claim.class,
@@ -169,29 +212,36 @@ impl Blueprint<'_> {
             "args": [
                 "broker",
                 "--name", broker,
+                "--replica", "$(POD_NAME)",
                 "--network", self.network.id(),
                 "--control", self.control_address,
                 "--listen", format!("0.0.0.0:{CLIENT_PORT}"),
                 "--peer-listen", format!("0.0.0.0:{BRIDGE_PORT}"),
                 "--data", DATA_PATH,
             ],
+            "env": [{"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
             "ports": [
                 {"name": "tls-client", "containerPort": CLIENT_PORT},
                 {"name": "tls-bridge", "containerPort": BRIDGE_PORT},
             ],
             "readinessProbe": {
-                "grpc": {"port": CLIENT_PORT},
+                // On the client port, a follower would answer with its leader's health.
+                "grpc": {"port": BRIDGE_PORT},
                 "periodSeconds": 2,
                 "timeoutSeconds": 2,
                 "failureThreshold": 5,
             },
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": [{"name": "data", "mountPath": DATA_PATH}],
+            "volumeMounts": [{"name": VOLUME, "mountPath": DATA_PATH}],
             "securityContext": {
                 "allowPrivilegeEscalation": false,
                 "readOnlyRootFilesystem": true,
                 "capabilities": {"drop": ["ALL"]},
             },
+        });
+        let apart = ["kubernetes.io/hostname", "topology.kubernetes.io/zone"].map(|key| {
+            let replicas = json!({"matchLabels": names::selector(network, Some(broker))});
+            json!({"weight": 100, "podAffinityTerm": {"topologyKey": key, "labelSelector": replicas}})
         });
         json!({
             "metadata": {"labels": names::labels(network, Some(broker))},
@@ -207,6 +257,9 @@ impl Blueprint<'_> {
                     "fsGroupChangePolicy": "OnRootMismatch",
                     "seccompProfile": {"type": "RuntimeDefault"},
                 },
+                "affinity": {
+                    "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart},
+                },
                 "topologySpreadConstraints": [{
                     "topologyKey": "kubernetes.io/hostname",
                     "maxSkew": 1,
@@ -216,6 +269,10 @@ impl Blueprint<'_> {
             },
         })
     }
+}
+
+fn port(name: &str, number: u16) -> Value {
+    json!({"name": name, "port": number, "targetPort": number})
 }
 
 fn resources_patch(resources: &Resources) -> Value {
@@ -237,13 +294,20 @@ pub fn has_same_pod(a: &StatefulSet, b: &StatefulSet) -> bool {
     a.annotations().get(POD_HASH) == b.annotations().get(POD_HASH)
 }
 
-/// Whether its pod is of the latest template, and ready.
+pub fn pod_count(set: &StatefulSet) -> u32 {
+    set.spec.as_ref().and_then(|spec| spec.replicas).map_or(1, i32::unsigned_abs)
+}
+
+/// The status, once it is about the latest spec.
+pub fn current_status(set: &StatefulSet) -> Option<&StatefulSetStatus> {
+    set.status.as_ref().filter(|status| status.observed_generation == set.metadata.generation)
+}
+
+/// Whether it has just the pods that it should, all of the latest template and ready.
 pub fn is_rolled_out(set: &StatefulSet) -> bool {
-    set.status.as_ref().is_some_and(|status| {
-        status.observed_generation == set.metadata.generation
-            && status.updated_replicas == Some(1)
-            && status.ready_replicas == Some(1)
-            && status.current_revision == status.update_revision
+    current_status(set).is_some_and(|status| {
+        let counts = [Some(status.replicas), status.updated_replicas, status.ready_replicas];
+        counts.iter().all(|count| count.map(i32::unsigned_abs) == Some(pod_count(set)))
     })
 }
 
@@ -253,72 +317,5 @@ pub fn image_of(set: &StatefulSet) -> Option<&str> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn first_set(spec: Value) -> StatefulSet {
-        let network = &Network::check("shop", "demo", &spec).unwrap();
-        let blueprint = Blueprint { network, uid: "1", image: "spanmq:1", control_address: "op:1" };
-        let broker = &network.spec().brokers[0];
-        blueprint.stateful_set(broker, &blueprint.claim(broker)).unwrap()
-    }
-
-    #[test]
-    fn wiring_rules_and_other_brokers_do_not_touch_a_stateful_set() {
-        let alone = first_set(json!({"brokers": [{"name": "a"}]}));
-        let linked = first_set(json!({
-            "brokers": [{"name": "a"}, {"name": "b", "storeAndForward": {"enabled": true}}],
-            "links": [{"from": "a", "to": "b"}],
-            "defaultHome": "b",
-            "destinations": [{"match": "topic:>", "home": "a"}],
-            "limits": {"maxBodyBytes": "1Mi"},
-        }));
-        assert_eq!(alone, linked);
-    }
-
-    #[test]
-    fn the_networks_service_leaves_out_brokers_that_store_and_forward() {
-        let broker = |name, enabled| json!({"name": name, "storeAndForward": {"enabled": enabled}});
-        let spec = json!({"brokers": [{"name": "a"}, broker("b", true), broker("c", false)]});
-        let network = &Network::check("shop", "demo", &spec).unwrap();
-        let blueprint = Blueprint { network, uid: "1", image: "spanmq:1", control_address: "op:1" };
-        let reached = |service: Service| -> String {
-            let selector = service.spec.unwrap().selector.unwrap();
-            let is_selected = |broker: &&Broker| {
-                let labels = blueprint.pod(broker).unwrap().metadata.unwrap().labels.unwrap();
-                selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-            };
-            network.spec().brokers.iter().filter(is_selected).map(|it| it.name.as_str()).collect()
-        };
-        let reached: Vec<_> = blueprint.services().unwrap().into_iter().map(reached).collect();
-        assert_eq!(reached, ["ac", "a", "b", "c"]);
-    }
-
-    #[test]
-    fn a_broker_overrides_the_template_field_by_field() {
-        let env = json!([{"name": "SPANMQ_LOG", "value": "debug"}]);
-        let set = first_set(json!({
-            "brokers": [{"name": "a", "template": {
-                "storage": {"size": "2Gi"},
-                "resources": {"limits": {"memory": "2Gi"}},
-                "pod": {"metadata": {"labels": {"team": "x", "spanmq.io/network": "other"}}},
-            }}],
-            "template": {
-                "storage": {"size": "1Gi", "storageClassName": "fast", "whenDeleted": "Delete"},
-                "resources": {"limits": {"cpu": 2, "memory": "1Gi"}},
-                "pod": {"spec": {"containers": [{"name": "broker", "env": env}]}},
-            },
-        }));
-        let claim = Claim { size: "2048Mi".into(), class: Some("fast".into()) };
-        assert_eq!((Claim::of(&set), image_of(&set)), (Some(claim), Some("spanmq:1")));
-        assert!(!has_same_pod(&set, &first_set(json!({"brokers": [{"name": "a"}]}))));
-
-        let spec = json!(set.spec);
-        assert_eq!(spec["persistentVolumeClaimRetentionPolicy"]["whenDeleted"], "Delete");
-        let labels = &spec["template"]["metadata"]["labels"];
-        assert_eq!((&labels["team"], &labels["spanmq.io/network"]), (&json!("x"), &json!("demo")));
-        let container = &spec["template"]["spec"]["containers"][0];
-        assert_eq!(container["resources"], json!({"limits": {"cpu": "2", "memory": "2Gi"}}));
-        assert_eq!((&container["env"], &container["args"][0]), (&env, &json!("broker")));
-    }
-}
+#[path = "children_tests.rs"]
+mod tests;

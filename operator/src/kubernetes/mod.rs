@@ -5,6 +5,8 @@ pub mod crd;
 pub mod names;
 mod owned;
 mod reconcile;
+mod replica_status;
+mod rollout;
 mod status;
 mod workload;
 
@@ -13,7 +15,7 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 use k8s_openapi::{
     NamespaceResourceScope,
-    api::{apps::v1::StatefulSet, core::v1::Service},
+    api::{apps::v1::StatefulSet, core::v1::Service, policy::v1::PodDisruptionBudget},
 };
 use kube::{
     Api, Client, Resource,
@@ -25,6 +27,7 @@ use tokio::{net::TcpListener, time::timeout};
 use tracing::{debug, info, warn};
 
 use self::reconcile::Reconciler;
+pub use self::rollout::is_ready;
 use crate::control::Hub;
 
 const LEASE_SECONDS: u64 = 15;
@@ -106,6 +109,7 @@ async fn control_networks(client: Client, config: Config, hub: Hub) {
     let pace = controller::Config::default().debounce(DEBOUNCE).concurrency(CONCURRENT_RECONCILES);
     let controller = Controller::new_with(networks, watcher::Config::default(), resource)
         .owns(scoped::<StatefulSet>(&client, namespace), ours.clone())
+        .owns(scoped::<PodDisruptionBudget>(&client, namespace), ours.clone())
         .owns(scoped::<Service>(&client, namespace), ours)
         .reconcile_on(reports)
         .with_config(pace);

@@ -8,6 +8,7 @@ pub const BROKER_LABEL: &str = "spanmq.io/broker-name";
 const NETWORK_LABEL: &str = "spanmq.io/network";
 /// On a pod: whether its broker stores and forwards. The network's Service selects by it.
 pub(super) const OUTBOX_LABEL: &str = "spanmq.io/store-and-forward";
+pub(super) const VOLUME: &str = "data";
 pub(super) const MANAGER: &str = "spanmq-operator";
 pub(super) const MANAGED_SELECTOR: &str = "app.kubernetes.io/managed-by=spanmq-operator";
 
@@ -16,9 +17,24 @@ pub fn of_network(network: &str) -> String {
     format!("{network}-spanmq")
 }
 
-/// One broker's StatefulSet and Service.
+/// One broker's StatefulSet, Service and disruption budget.
 pub fn of_broker(network: &str, broker: &str) -> String {
     format!("{network}-spanmq-{broker}")
+}
+
+/// The Service that reaches one replica. Its number stands where no broker's name can imitate it.
+pub(super) fn of_replica(network: &str, broker: &str, number: u32) -> String {
+    format!("{network}-spanmq{number}-{broker}")
+}
+
+/// As a StatefulSet names it.
+pub(super) fn of_pod(network: &str, broker: &str, number: u32) -> String {
+    format!("{}-{number}", of_broker(network, broker))
+}
+
+/// As a StatefulSet names it.
+pub(super) fn of_claim(network: &str, broker: &str, number: u32) -> String {
+    format!("{VOLUME}-{}", of_pod(network, broker, number))
 }
 
 /// Finds a network's pods, and everything else of it.

@@ -85,14 +85,29 @@ where
             if is_going || wanted.iter().any(|kept| kept.meta().name.as_ref() == Some(name)) {
                 continue;
             }
-            info!("deleting {} {}/{name}", K::kind(&()), object.namespace().unwrap_or_default());
-            let this_one = Preconditions { uid: object.uid(), resource_version: None };
-            match self.api.delete(name, &DeleteParams::background().preconditions(this_one)).await {
-                Err(kube::Error::Api(status)) if status.is_not_found() => {}
-                result => _ = result?,
-            }
+            self.delete(name).await?;
         }
         Ok(())
+    }
+
+    pub async fn delete(&self, name: &str) -> kube::Result<()> {
+        match self.get(name) {
+            Some(object) => delete(&self.api, name, object.uid()).await,
+            None => Ok(()),
+        }
+    }
+}
+
+/// Deletes the object of this name, if there is one and it has `uid`.
+pub async fn delete<K>(api: &Api<K>, name: &str, uid: Option<String>) -> kube::Result<()>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned,
+{
+    info!("deleting {} {}/{name}", K::kind(&()), api.namespace().unwrap_or_default());
+    let this_one = Preconditions { uid, resource_version: None };
+    match api.delete(name, &DeleteParams::background().preconditions(this_one)).await {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        result => result.map(drop),
     }
 }
 

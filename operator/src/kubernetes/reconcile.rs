@@ -25,7 +25,7 @@ use super::{
     crd, names,
     owned::Applied,
     status::{Cause, Outcome, Status},
-    workload::Workload,
+    workload::{Goal, Workload},
 };
 use crate::{
     control::Hub,
@@ -129,19 +129,23 @@ impl Reconciler {
         let decided = network.as_ref().map(|network| {
             (network, planner::decide(network, &history, |broker, n| addresses(network, broker, n)))
         });
-        let (plan, outcome, applied) = match decided {
-            Err(cause) => (planner::keep(&history), Outcome::Refused(cause.clone()), None),
-            Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan), Outcome::Asking, None),
+        let uid = object.uid().unwrap_or_default();
+        let (plan, outcome, applied) = match &decided {
+            Err(cause) => (planner::keep(&history), Outcome::Refused((*cause).clone()), None),
+            Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan.clone()), Outcome::Asking, None),
             Ok((_, (plan, Some(Hold::Blocked(why))))) => {
-                (Some(plan), Outcome::Refused(Cause("EditHeld", why)), None)
+                (Some(plan.clone()), Outcome::Refused(Cause("EditHeld", why.clone())), None)
             }
             // Children come first: the plan must not lead through a broker that cannot be made.
             Ok((network, (plan, None))) => {
-                let uid = object.uid().unwrap_or_default();
+                let last_plan = history.latest();
+                let goal = Goal { network, uid: &uid, plan, last_plan, observed: &observed };
                 let mut workload =
-                    Workload::survey(&self.client, &self.config, network, &uid, &old.image).await?;
+                    Workload::survey(&self.client, &self.config, goal, &old.image).await?;
                 match workload.apply(&mut memory.applied).await? {
-                    outcome @ Outcome::Applied { .. } => (Some(plan), outcome, Some(workload)),
+                    outcome @ Outcome::Applied { .. } => {
+                        (Some(plan.clone()), outcome, Some(workload))
+                    }
                     outcome => (planner::keep(&history), outcome, None),
                 }
             }
@@ -157,10 +161,7 @@ impl Reconciler {
         let grace = ATTACH_GRACE.saturating_sub(memory.first_seen.elapsed());
         let is_awaiting_brokers = !grace.is_zero()
             && (generation, &plan) == (old.observed_generation, &saved)
-            && old
-                .brokers
-                .iter()
-                .any(|(name, it)| it.ready && !observed.brokers.contains_key(name));
+            && old.misses_a_broker(&observed);
         let delay = if is_awaiting_brokers {
             grace
         } else if status.without_counters() == old.without_counters() {

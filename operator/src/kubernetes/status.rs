@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spanmq_api::internal::v1::{Link, Plan};
 
+use super::replica_status::{self, ReplicaStatus};
 use crate::{
     manifest::printable,
     observed::Observed,
@@ -55,6 +56,12 @@ pub struct Status {
 pub struct BrokerStatus {
     /// Whether it is attached to the operator and runs the current plan.
     pub ready: bool,
+    /// The pod that leads it, or its only one. Absent while none is attached to the operator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leader: Option<String>,
+    /// Each replica, if it has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaStatus>,
     /// The patterns of the rules that make it a home.
     pub homes: Vec<String>,
     /// Counts since it started, up to 30 seconds old. Absent while it is not attached.
@@ -141,23 +148,18 @@ impl Status {
             }
             Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
             Outcome::Applied { rolling, shortfall } => {
-                let is_settled = plan.is_some_and(|plan| observed.is_settled(plan));
-                let down = |links: fn(&Plan) -> &[Link]| {
-                    plan.map(|plan| links_down(plan, links(plan), observed)).unwrap_or_default()
-                };
-                let detour = down(|plan| &plan.avoided);
-                let detour = (!detour.is_empty()).then(|| {
-                    Cause("LinksAvoided", format!("routing around links: {}", detour.join(", ")))
-                });
-                let otherwise = shortfall.clone().or(detour);
+                let otherwise = shortfall.clone().or_else(|| detour(plan?, observed));
                 let otherwise = otherwise.map_or(good("AsExpected"), |cause| (true, cause));
-                match next.hindrance(&down(|plan| &plan.bridges), rolling, is_settled) {
-                    None => {
-                        let whole = Cause("NetworkUp", "every broker reaches every other".into());
-                        [(true, whole), good(SETTLED), otherwise]
-                    }
+                let outage = next.outage(plan, observed, rolling);
+                let serves = outage.is_none();
+                let hindrance = outage
+                    .or_else(|| replica_status::shortfall(plan?, observed))
+                    .or_else(|| pods_awaited(rolling));
+                match hindrance {
+                    None => [(true, network_up()), good(SETTLED), otherwise],
                     Some(cause) if self.has_settled(generation) => {
-                        [(false, cause.clone()), good(SETTLED), (true, cause)]
+                        let ready = if serves { network_up() } else { cause.clone() };
+                        [(serves, ready), good(SETTLED), (true, cause)]
                     }
                     Some(cause) => {
                         let is_late = self.is_late(generation, now);
@@ -188,6 +190,9 @@ impl Status {
                 let rules = plan.rules.iter().filter(|rule| rule.home == Some(broker.id));
                 let status = BrokerStatus {
                     ready: observed.is_current(plan, &broker.name),
+                    leader: (observed.leader(&broker.name))
+                        .map(|number| replica_status::pod_name(plan, broker, number)),
+                    replicas: replica_status::describe(plan, broker, observed),
                     homes: rules.map(|rule| rule.pattern.clone()).collect(),
                     counters: observed.brokers.get(&broker.name).map(|it| (&it.counters).into()),
                 };
@@ -213,22 +218,37 @@ impl Status {
         self.bridges_up = format!("{up}/{}", plan.bridges.len());
     }
 
-    /// The first thing that keeps the network from being ready.
-    fn hindrance(&self, down: &[String], rolling: &[String], is_settled: bool) -> Option<Cause> {
-        let absent = self.brokers.iter().filter(|(_, broker)| !broker.ready);
-        let absent: Vec<_> = absent.map(|(name, _)| name.clone()).collect();
-        let waiting = [
-            ("BrokersNotReady", "brokers", &absent[..]),
-            ("BridgesDown", "bridges", down),
-            ("PodsNotReady", "the pods of brokers", rolling),
-        ];
-        match waiting.into_iter().find(|(.., names)| !names.is_empty()) {
-            Some((reason, what, names)) => {
-                Some(Cause(reason, format!("waiting for {what}: {}", names.join(", "))))
-            }
-            None if is_settled => None,
-            None => Some(Cause("Connecting", "not every broker reaches every other yet".into())),
-        }
+    /// The first thing that keeps a broker from serving, or from reaching another.
+    fn outage(
+        &self,
+        plan: Option<&Plan>,
+        observed: &Observed,
+        rolling: &[String],
+    ) -> Option<Cause> {
+        let connecting = || Cause("Connecting", "not every broker reaches every other yet".into());
+        let Some(plan) = plan else { return Some(connecting()) };
+        let named = |test: &dyn Fn(&String, &BrokerStatus) -> bool| -> Vec<String> {
+            self.brokers.iter().filter(|it| test(it.0, it.1)).map(|it| it.0.clone()).collect()
+        };
+        replica_status::lost_quorum(plan, observed)
+            .or_else(|| awaited("BrokersNotReady", "brokers", &named(&|_, it| !it.ready)))
+            .or_else(|| {
+                awaited("BridgesDown", "bridges", &links_down(plan, &plan.bridges, observed))
+            })
+            .or_else(|| {
+                pods_awaited(&named(&|name, it| it.replicas.is_empty() && rolling.contains(name)))
+            })
+            .or_else(|| (!observed.is_connected(plan)).then(connecting))
+    }
+
+    /// Whether a broker or replica that worked when this was written is not attached.
+    pub fn misses_a_broker(&self, observed: &Observed) -> bool {
+        self.brokers.iter().any(|(name, broker)| {
+            let mut replicas = (0..).zip(&broker.replicas);
+            broker.ready && observed.leader(name).is_none()
+                || replicas
+                    .any(|(number, it)| it.in_step && observed.replica(name, number).is_none())
+        })
     }
 
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
@@ -277,6 +297,24 @@ impl Status {
         rest.brokers.values_mut().for_each(|broker| broker.counters = None);
         rest
     }
+}
+
+fn network_up() -> Cause {
+    Cause("NetworkUp", "every broker reaches every other".into())
+}
+
+fn awaited(reason: &'static str, what: &str, names: &[String]) -> Option<Cause> {
+    (!names.is_empty()).then(|| Cause(reason, format!("waiting for {what}: {}", names.join(", "))))
+}
+
+fn pods_awaited(brokers: &[String]) -> Option<Cause> {
+    awaited("PodsNotReady", "the pods of brokers", brokers)
+}
+
+fn detour(plan: &Plan, observed: &Observed) -> Option<Cause> {
+    let down = links_down(plan, &plan.avoided, observed);
+    let message = format!("routing around links that are down: {}", down.join(", "));
+    (!down.is_empty()).then_some(Cause("LinksAvoided", message))
 }
 
 fn links_down(plan: &Plan, links: &[Link], observed: &Observed) -> Vec<String> {

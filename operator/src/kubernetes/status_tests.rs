@@ -1,5 +1,5 @@
 use serde_json::json;
-use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore};
+use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore, PlannedReplica};
 
 use super::*;
 use crate::{
@@ -93,6 +93,38 @@ fn a_network_that_goes_round_a_dead_link_is_ready_and_degraded() {
     assert_eq!(true_conditions(&status), ["Ready NetworkUp", "Degraded LinksAvoided"]);
     assert_eq!((&*status.bridges_up, status.links.len()), ("2/2", 3));
     assert_eq!(json!(status.links[2]), json!({"from": "b", "to": "c", "state": "Down"}));
+}
+
+#[test]
+fn a_replicated_broker_is_ready_while_it_has_a_leader() {
+    let mut plan = plan();
+    plan.brokers[1].replicas = vec![PlannedReplica::default(); 3];
+    let step = |status: &Status, roles: &str| {
+        let rolling = Vec::from_iter(roles.contains('-').then(|| "b".to_owned()));
+        let outcome = Outcome::Applied { rolling, shortfall: None };
+        status.next(1, Some(&plan), &attached("abc").with_group("b", roles), &outcome, at(0))
+    };
+    let starting = step(&Status::default(), "FL-");
+    assert_eq!(true_conditions(&starting), ["Progressing ReplicasNotReady"]);
+    let b = &json!(starting)["brokers"]["b"];
+    assert_eq!(b["leader"], "demo-spanmq-b-1");
+    assert_eq!(
+        b["replicas"][0],
+        json!({"pod": "demo-spanmq-b-0", "role": "Follower", "inStep": true})
+    );
+    let ready = step(&starting, "FLF");
+    assert_eq!(true_conditions(&ready), ["Ready NetworkUp"]);
+
+    for (roles, is_ready, reason, message) in [
+        ("FL-", "True", "ReplicasNotReady", "waiting for replicas: demo-spanmq-b-2"),
+        ("DLF", "True", "ReplicaDamaged", "demo-spanmq-b-0 is damaged: a bad sum"),
+        ("W-W", "False", "BrokersNotReady", "waiting for brokers: b"),
+        ("W-D", "False", "QuorumLost", "broker b needs 2 of its 3 replicas, and has 1"),
+    ] {
+        let [ready, _, degraded] = step(&ready, roles).conditions.try_into().unwrap();
+        assert_eq!([ready.status, degraded.status], [is_ready, "True"]);
+        assert_eq!([degraded.reason, degraded.message], [reason, message]);
+    }
 }
 
 #[test]

@@ -1,39 +1,67 @@
-//! Brings a network's Services and StatefulSets in line with its spec.
+//! Brings a network's Services, StatefulSets and disruption budgets in line with its spec.
 
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Service};
-use kube::{Client, ResourceExt};
+use k8s_openapi::api::{
+    apps::v1::StatefulSet,
+    core::v1::{PersistentVolumeClaim, Pod, Service},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::{Api, Client, ResourceExt};
+use spanmq_api::internal::v1::{Plan, PlannedBroker};
 
 use super::{
     Config,
-    children::{Blueprint, Claim, has_same_pod, image_of, is_rolled_out},
+    children::{
+        Blueprint, Claim, current_status, has_same_pod, image_of, is_rolled_out, pod_count,
+    },
     names,
-    owned::{Applied, Owned},
+    owned::{self, Applied, Owned},
+    rollout::{self, ReplicaPod},
     status::{Cause, Outcome},
 };
-use crate::manifest::Network;
+use crate::{
+    manifest::{Broker, MAX_REPLICAS, Network},
+    observed::Observed,
+    planner::replicas,
+};
 
-pub struct Workload {
+/// A spec, and what is known of the brokers that run it.
+#[derive(Clone, Copy)]
+pub struct Goal<'a> {
+    pub network: &'a Network,
+    pub uid: &'a str,
+    /// The plan for `network`, and the one that it follows.
+    pub plan: &'a Plan,
+    pub last_plan: Option<&'a Plan>,
+    pub observed: &'a Observed,
+}
+
+pub struct Workload<'a> {
+    client: &'a Client,
+    goal: Goal<'a>,
     image: String,
     /// What `image` is when the spec names none.
     kept_image: String,
     services: Owned<Service>,
     sets: Owned<StatefulSet>,
+    budgets: Owned<PodDisruptionBudget>,
     wanted_services: Vec<Service>,
+    wanted_budgets: Vec<PodDisruptionBudget>,
     wanted_sets: Vec<StatefulSet>,
     /// Brokers whose volume the spec would change.
     fixed_storage: Vec<String>,
 }
 
-impl Workload {
+impl<'a> Workload<'a> {
     /// Reads what exists, and works out what should. `kept_image` is empty if none is known.
     pub async fn survey(
-        client: &Client,
+        client: &'a Client,
         config: &Config,
-        network: &Network,
-        uid: &str,
+        goal: Goal<'a>,
         kept_image: &str,
     ) -> kube::Result<Self> {
+        let Goal { network, uid, plan, observed, .. } = goal;
         let services = Owned::list(client, network, uid).await?;
+        let budgets = Owned::list(client, network, uid).await?;
         let sets = Owned::list(client, network, uid).await?;
         let running = sets.all().filter(|set| is_rolled_out(set)).find_map(image_of);
         let kept_image = given(kept_image).or(running).unwrap_or(&config.broker_image).to_owned();
@@ -42,26 +70,58 @@ impl Workload {
 
         let blueprint =
             Blueprint { network, uid, image: &image, control_address: &config.control_address };
-        let (mut wanted_sets, mut fixed_storage) = (Vec::new(), Vec::new());
-        for broker in &network.spec().brokers {
-            let asked = blueprint.claim(broker);
-            let made =
-                sets.get(&names::of_broker(network.name(), &broker.name)).and_then(Claim::of);
-            if made.as_ref().is_some_and(|made| *made != asked) {
-                fixed_storage.push(broker.name.clone());
-            }
-            let set = blueprint.stateful_set(broker, &made.unwrap_or(asked));
-            wanted_sets.push(set.map_err(kube::Error::SerdeError)?);
-        }
         let wanted_services = blueprint.services().map_err(kube::Error::SerdeError)?;
-        Ok(Self { image, kept_image, services, sets, wanted_services, wanted_sets, fixed_storage })
+        let mut workload = Self {
+            client,
+            goal,
+            image: image.clone(),
+            kept_image,
+            services,
+            sets,
+            budgets,
+            wanted_services,
+            wanted_budgets: Vec::new(),
+            wanted_sets: Vec::new(),
+            fixed_storage: Vec::new(),
+        };
+        for broker in &network.spec().brokers {
+            let running = workload.set_of(&broker.name).map_or(0, pod_count);
+            let planned = plan.brokers.iter().find(|planned| planned.name == broker.name);
+            let pods = planned.map_or(running, |it| rollout::size(it, running, observed));
+            workload.want(&blueprint, broker, pods).map_err(kube::Error::SerdeError)?;
+        }
+        Ok(workload)
+    }
+
+    fn set_of(&self, broker: &str) -> Option<&StatefulSet> {
+        self.sets.get(&names::of_broker(self.goal.network.name(), broker))
+    }
+
+    fn want(
+        &mut self,
+        blueprint: &Blueprint,
+        broker: &Broker,
+        pods: u32,
+    ) -> serde_json::Result<()> {
+        let (name, asked) = (&broker.name, blueprint.claim(broker));
+        let made = self.set_of(name).and_then(Claim::of);
+        if made.as_ref().is_some_and(|made| *made != asked) {
+            self.fixed_storage.push(name.clone());
+        }
+        self.wanted_sets.push(blueprint.stateful_set(broker, &made.unwrap_or(asked), pods)?);
+        for number in 0..pods.min(MAX_REPLICAS) {
+            self.wanted_services.push(blueprint.replica_service(name, number)?);
+        }
+        if pods > 1 {
+            self.wanted_budgets.push(blueprint.budget(name, pods)?);
+        }
+        Ok(())
     }
 
     pub async fn apply(&mut self, applied: &mut Applied) -> kube::Result<Outcome> {
-        let foreign = match self.services.find_foreign(&self.wanted_services).await? {
-            None => self.sets.find_foreign(&self.wanted_sets).await?,
-            found => found,
-        };
+        let foreign = (self.services.find_foreign(&self.wanted_services).await?)
+            .or(self.sets.find_foreign(&self.wanted_sets).await?)
+            .or(self.budgets.find_foreign(&self.wanted_budgets).await?);
         if let Some(foreign) = foreign {
             let message = format!("{foreign} exists and does not belong to this network");
             return Ok(Outcome::Refused(Cause("NameTaken", message)));
@@ -86,12 +146,17 @@ impl Workload {
     async fn apply_all(&mut self, applied: &mut Applied) -> kube::Result<()> {
         let uids =
             self.services.all().map(Service::uid).chain(self.sets.all().map(StatefulSet::uid));
-        let uids: Vec<String> = uids.flatten().collect();
+        let uids: Vec<String> =
+            uids.chain(self.budgets.all().map(|it| it.uid())).flatten().collect();
         applied.retain(|uid, _| uids.contains(uid));
 
         for service in &self.wanted_services {
             self.services.apply(service, applied).await?;
         }
+        for budget in &self.wanted_budgets {
+            self.budgets.apply(budget, applied).await?;
+        }
+        self.discard_claims().await?;
         for wanted in &self.wanted_sets {
             // A working pod is replaced only while all the others work, so a bad image stops at one.
             let live = self.sets.get(&wanted.name_any());
@@ -101,7 +166,38 @@ impl Workload {
                 self.sets.apply(wanted, applied).await?;
             }
         }
+        for broker in &self.goal.plan.brokers {
+            self.replace_a_pod(broker).await?;
+        }
         Ok(())
+    }
+
+    /// A replica that has left must not find its old log if it joins again. Its claim lasts for as
+    /// long as its pod does.
+    async fn discard_claims(&self) -> kube::Result<()> {
+        let Goal { network, plan, last_plan, .. } = self.goal;
+        let claims =
+            Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), network.namespace());
+        for (broker, number) in replicas::departed(last_plan.unwrap_or(plan), plan) {
+            owned::delete(&claims, &names::of_claim(network.name(), broker, number), None).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes a replicated broker one step towards its latest template.
+    async fn replace_a_pod(&self, broker: &PlannedBroker) -> kube::Result<()> {
+        let Goal { network, observed, .. } = self.goal;
+        let is_behind = |set: &&StatefulSet| {
+            pod_count(set) > 1
+                && current_status(set).is_some_and(|it| it.updated_replicas != Some(it.replicas))
+        };
+        let Some(set) = self.set_of(&broker.name).filter(is_behind) else { return Ok(()) };
+        let pods = Owned::<Pod>::list(self.client, network, &set.uid().unwrap_or_default()).await?;
+        let replicas: Vec<_> = pods.all().filter_map(|pod| ReplicaPod::of(pod, set)).collect();
+        match rollout::next_to_replace(&replicas, broker, observed) {
+            Some(number) => pods.delete(&names::of_pod(network.name(), &broker.name, number)).await,
+            None => Ok(()),
+        }
     }
 
     /// An image is kept only once it has worked, so that taking a bad one out of the spec undoes it.
@@ -122,6 +218,7 @@ impl Workload {
     /// Deletes what the spec no longer has.
     pub async fn prune(&self) -> kube::Result<()> {
         self.sets.prune(&self.wanted_sets).await?;
+        self.budgets.prune(&self.wanted_budgets).await?;
         self.services.prune(&self.wanted_services).await
     }
 }

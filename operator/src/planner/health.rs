@@ -116,16 +116,9 @@ impl Health {
         now: Instant,
     ) -> History<'a> {
         let (history, mut clock) = (observed.history(saved), Clock { now, next: None });
-        let verdict = match history.latest() {
-            Some(plan) => self.assess(plan, observed, &mut clock),
-            // No tree exists that ignorance could spoil.
-            None => {
-                self.is_warm = true;
-                Verdict::default()
-            }
-        };
+        let verdict = history.latest().map(|plan| self.assess(plan, observed, &mut clock));
         self.next_look = clock.next;
-        History { verdict, ..history }
+        History { verdict: verdict.unwrap_or_default(), ..history }
     }
 
     /// When the verdict may change even if nothing is reported.

@@ -49,7 +49,7 @@ impl History<'_> {
     }
 
     /// The plan to start from. Its encoding breaks ties, so the order of reports does not matter.
-    fn latest(&self) -> Option<&Plan> {
+    pub(crate) fn latest(&self) -> Option<&Plan> {
         let epoch = self.plans().map(|plan| plan.epoch).max()?;
         let in_force = self.in_force.iter().copied().filter(|plan| plan.epoch == epoch);
         in_force.max_by_key(|plan| (Some(*plan) != self.saved, plan.encode_to_vec())).or(self.saved)

@@ -1,6 +1,6 @@
 //! Which replicas a broker has. Its group changes its own members, to match the plan.
 
-use spanmq_api::internal::v1::{PlannedBroker, PlannedReplica};
+use spanmq_api::internal::v1::{Plan, PlannedBroker, PlannedReplica};
 
 use crate::observed::Attached;
 
@@ -14,6 +14,20 @@ pub struct Addresses {
 /// How many processes the plan has for `broker`, counting those that are leaving.
 pub fn count(broker: &PlannedBroker) -> u32 {
     broker.replicas.len().max(1) as u32
+}
+
+/// How many of `count` replicas must work.
+pub fn quorum(count: u32) -> u32 {
+    count / 2 + 1
+}
+
+/// The replicas that `before` has and `after` has not, of brokers that stay. Their groups have
+/// dropped them, and have all that they held.
+pub fn departed<'a>(before: &'a Plan, after: &'a Plan) -> impl Iterator<Item = (&'a str, u32)> {
+    after.brokers.iter().flat_map(|broker| {
+        let old = before.brokers.iter().find(|old| old.id == broker.id).map_or(0, count);
+        (count(broker)..old).map(|number| (broker.name.as_str(), number))
+    })
 }
 
 /// The replicas that follow `before`, without addresses. `leader` must have been reported under

@@ -44,9 +44,7 @@ impl Cabled {
                 run.args(["--name", &broker.name, "--control", &control]);
                 run.args(["--listen", &client, "--peer-listen", &peer]);
                 run.arg("--data").arg(folder.path().join(format!("{}.{replica}", broker.name)));
-                if replica > 0 {
-                    run.args(["--replica", &replica.to_string()]);
-                }
+                run.args(["--replica", &replica.to_string()]);
                 brokers
                     .push((run.stderr(Stdio::null()).spawn().unwrap(), [client_port, peer_port]));
                 let (listener, relayed) = listen().await;
