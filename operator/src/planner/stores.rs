@@ -9,7 +9,7 @@ pub fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
     let sound = KnownStore { id, opening, committed, tenure, loss: Loss::None.into() };
     let Some(known) = known else { return sound };
     let loss = match known.loss() {
-        _ if is_deposed(open, known.id, known.tenure) => return known,
+        _ if is_deposed(open, known.tenure) => return known,
         Loss::None if known.opening == opening => return known,
         _ if open.loss_accepted => return sound,
         _ if known.opening == opening => return known,
@@ -22,10 +22,9 @@ pub fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
     KnownStore { opening, tenure, loss: loss.into(), ..known }
 }
 
-/// Whether `open` is an earlier leader's than the opening of store `id` under `tenure`. Another
-/// store is another group's, which counts its tenures afresh.
-pub fn is_deposed(open: &OpenStore, id: u64, tenure: u64) -> bool {
-    open.id == id && (1..tenure).contains(&open.tenure)
+/// Whether `open` is an earlier leader's than the opening under `tenure`.
+pub fn is_deposed(open: &OpenStore, tenure: u64) -> bool {
+    (1..tenure).contains(&open.tenure)
 }
 
 /// Whether `open` is the store that is known, and so says how far that has got.
@@ -71,7 +70,8 @@ mod tests {
         let verdict = |open| judge(Some(known), &open).loss();
         assert_eq!(verdict(led(5, open(7, 3, 40))), Loss::Older);
         assert_eq!(verdict(led(0, open(7, 3, 40))), Loss::Older);
-        assert_eq!(verdict(led(1, open(8, 3, 0))), Loss::Replaced);
+        assert_eq!(verdict(led(5, open(8, 3, 0))), Loss::Replaced);
+        assert_eq!(verdict(led(3, open(8, 3, 0))), Loss::None);
     }
 
     #[test]
