@@ -288,10 +288,10 @@ replicas() {
     <<<"$solo" | k apply -f -
   await_ready ha
   seq 1000 | in_pod ha-spanmq-b pub queue:kept >/dev/null
-  first=$(lives "${pods[0]}")
+  first=$(lives "${pods[0]}" ha-spanmq-b-0)
   edit ha '{"spec": {"brokers": [{"name": "a", "replicas": 3}, {"name": "b"}]}}'
   await_whole
-  same "the first pod" "$first" "$(lives "${pods[0]}")"
+  same "the first pods" "$first" "$(lives "${pods[0]}" ha-spanmq-b-0)"
   await prints '2 1' k get pdb ha-spanmq-a -o 'jsonpath={.spec.minAvailable} {.status.disruptionsAllowed}'
 
   # With no operator, the leader's pod goes and another takes over: the node is closed to the first.

@@ -6,9 +6,17 @@ use serde_json::{Value, json};
 use spanmq_client::{Client, Consumer, Message};
 use tokio::{sync::watch, time::sleep};
 
-use crate::harness::{Cabled, Frozen, Shape, eventually, in_time, message, spanmq, text};
+use crate::harness::{
+    Cabled, Frozen, Shape, eventually, in_time, message, message_after_restart, spanmq, text,
+};
 
 const CHEAPEST: &str = "a-b Up, b-c Up, c-a Standby";
+
+/// A new leader, or a broker that is long away, causes gap notices even where nothing is lost.
+enum Gaps {
+    None,
+    Allowed,
+}
 
 /// Messages from `c` reach their home `a` by way of `b`, unless the dear link takes over.
 fn triangle() -> Shape {
@@ -40,8 +48,12 @@ async fn flows(arrived: &watch::Receiver<u32>) {
 }
 
 /// Publishes to a queue and a topic all through `faults`, whatever is confirmed, and checks that
-/// each consumer gets each message once, in order, and with no gap.
-async fn under_traffic(client: Client, faults: impl AsyncFnOnce(&watch::Receiver<u32>)) {
+/// each consumer gets each message once and in order.
+async fn under_traffic(
+    client: Client,
+    gaps: Gaps,
+    faults: impl AsyncFnOnce(&watch::Receiver<u32>),
+) {
     const DESTINATIONS: [&str; 2] = ["queue:q", "topic:t"];
     let mut consumers: Vec<Consumer> = Vec::new();
     for destination in DESTINATIONS {
@@ -66,7 +78,10 @@ async fn under_traffic(client: Client, faults: impl AsyncFnOnce(&watch::Receiver
         for number in 0u32.. {
             let mut bodies = Vec::new();
             for consumer in &mut consumers {
-                let delivery = message(consumer).await;
+                let delivery = match gaps {
+                    Gaps::None => message(consumer).await,
+                    Gaps::Allowed => message_after_restart(consumer).await,
+                };
                 delivery.ack();
                 bodies.push(text(delivery));
             }
@@ -86,10 +101,10 @@ async fn under_traffic(client: Client, faults: impl AsyncFnOnce(&watch::Receiver
     tokio::join!(produce, consume, disturb);
 }
 
-async fn silence_a_link(shape: Shape) {
+async fn silence_a_link(shape: Shape, gaps: Gaps) {
     let network = Cabled::start(shape).await;
     let server = network.servers("c");
-    under_traffic(network.client("c").await, async |arrived| {
+    under_traffic(network.client("c").await, gaps, async |arrived| {
         eventually(CHEAPEST.into(), async || links(&server).await).await;
         network.silence_links_to("c");
         eventually("a-b Up, b-c Down, c-a Up".into(), async || links(&server).await).await;
@@ -102,18 +117,18 @@ async fn silence_a_link(shape: Shape) {
 
 #[tokio::test]
 async fn r8_a_silent_link_is_replaced_and_what_was_in_flight_is_resent() {
-    silence_a_link(triangle()).await;
+    silence_a_link(triangle(), Gaps::None).await;
 }
 
 #[tokio::test]
 async fn r8_a_silent_link_from_a_replicated_broker_is_replaced() {
-    silence_a_link(triangle().replicas("a", 3).replicas("b", 3)).await;
+    silence_a_link(triangle().replicas("a", 3).replicas("b", 3), Gaps::Allowed).await;
 }
 
 async fn stop_the_broker_in_transit(shape: Shape) {
     let network = shape.start().await;
     let server = network.address("c");
-    under_traffic(network.client("c").await, async |arrived| {
+    under_traffic(network.client("c").await, Gaps::Allowed, async |arrived| {
         let frozen: Vec<_> = network.pids("b").into_iter().flatten().map(Frozen::new).collect();
         eventually("a-b Down, b-c Down, c-a Up".into(), async || links(&server).await).await;
         flows(arrived).await;

@@ -44,7 +44,6 @@ impl Shape {
         Self::linked("a-b b-c").with("defaultHome", "b".into())
     }
 
-    #[allow(dead_code)]
     pub fn replicas(mut self, broker: &str, count: u32) -> Self {
         let mut brokers = self.0["brokers"].as_array_mut().unwrap().iter_mut();
         brokers.find(|it| it["name"] == broker).unwrap()["replicas"] = count.into();
@@ -236,7 +235,7 @@ impl Network {
     }
 }
 
-#[allow(dead_code)]
+/// Replicas, by their numbers.
 impl Network {
     /// Waits until the broker has a leader, and gives its number.
     pub async fn leader(&self, broker: &str) -> usize {
