@@ -104,7 +104,11 @@ async fn make(process: &Process, next: Move) -> Result<(), StoreError> {
     let (disk, replica, member) =
         (process.disk.clone(), process.config.replica, fastrand::u64(1..));
     match next {
-        Move::Join(_) => tracing::info!("this replica is being built from the leader"),
+        Move::Join(_) => {
+            // This folder is new, but the broker is not.
+            process.take_first_life();
+            tracing::info!("this replica is being built from the leader");
+        }
         Move::Found => tracing::info!("this replica founds the broker's group"),
         Move::FoundAgain => tracing::error!(
             "most of the broker's replicas have lost their disks; this one goes on with what it has"

@@ -22,7 +22,7 @@ use spanmq_api::internal::v1::{
     self as proto, Addressee, SnapshotPart, replicas_client::ReplicasClient,
     replicate_response::Outcome,
 };
-use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 
@@ -33,13 +33,17 @@ use super::{
     wire::{LogId, MemberId, Types, Vote, Wire, pack_entry, unpack_vote},
 };
 use crate::{
-    shell::{bridge, process::Process},
+    shell::{
+        bridge,
+        process::{Process, blocking},
+    },
     store::{StoreError, View},
 };
 
 const PING_AFTER: Duration = Duration::from_secs(1);
 /// A connection that has gone silent is dropped soon, or a healed link would wait for TCP's backoff.
 const PONG_WITHIN: Duration = Duration::from_secs(2);
+const SNAPSHOT_RETRY: Duration = Duration::from_secs(1);
 const PART_BYTES: usize = 1 << 20;
 
 pub type Client = ReplicasClient<Channel>;
@@ -220,15 +224,27 @@ impl NetSnapshot<Types> for Link {
             index: Some(index),
             ..SnapshotPart::default()
         };
-        let (parts, ready) = mpsc::channel(2);
-        spawn_blocking(move || {
-            if let Some(Err(error)) = view.map(|view| send_files(&view, first, &parts)) {
+        let (parts, ready) = mpsc::channel(1);
+        tokio::spawn(async move {
+            // Nothing is read for a replica that cannot be reached.
+            if parts.send(first).await.is_ok()
+                && parts.reserve().await.is_ok()
+                && let Some(view) = view
+                && let Err(error) = blocking(move || send_files(&view, &parts)).await
+            {
                 journal.fail(error);
             }
         });
+        let send = async {
+            let answer = client.install_snapshot(ReceiverStream::new(ready)).await;
+            if answer.is_err() {
+                sleep(SNAPSHOT_RETRY).await;
+            }
+            answer.map_err(unreachable)
+        };
         let answer = tokio::select! {
             closed = cancel => return Err(closed.into()),
-            answer = client.install_snapshot(ReceiverStream::new(ready)) => answer.map_err(unreachable)?,
+            answer = send => answer?,
         };
         tracing::info!(replica = self.replica, bytes, "a replica has been sent a snapshot");
         Ok(SnapshotResponse::new(unpack_vote(answer.into_inner().vote)))
@@ -236,14 +252,7 @@ impl NetSnapshot<Types> for Link {
 }
 
 /// Memory holds one file at a time.
-fn send_files(
-    view: &View,
-    first: SnapshotPart,
-    parts: &mpsc::Sender<SnapshotPart>,
-) -> Result<(), StoreError> {
-    if parts.blocking_send(first).is_err() {
-        return Ok(());
-    }
+fn send_files(view: &View, parts: &mpsc::Sender<SnapshotPart>) -> Result<(), StoreError> {
     for file in view.files() {
         let (file, pieces) = file?;
         for mut rest in pieces {
