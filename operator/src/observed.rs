@@ -85,9 +85,14 @@ impl Observed {
         let group = self.replicas.entry(broker.into()).or_default();
         if let Some(open) = report.store.filter(|_| report.leads()) {
             let rivals = group.values().filter(|it| it.leads() && it.replica != report.replica);
-            let rivals = rivals.filter_map(|it| it.store).map(|it| it.tenure);
-            let mut others = rivals.chain(known.map(|it| it.tenure));
-            if others.any(|tenure| stores::is_deposed(&open, tenure)) {
+            let rivals = rivals.filter_map(|it| it.store).map(|it| (it.id, it.tenure));
+            // A copy from before the group was founded, which is about to be rebuilt.
+            let predates = |(id, tenure)| id == open.id && open.tenure == 0 && tenure > 0;
+            let mut others =
+                rivals.clone().map(|(_, tenure)| tenure).chain(known.map(|it| it.tenure));
+            if rivals.clone().any(predates)
+                || others.any(|tenure| stores::is_deposed(&open, tenure))
+            {
                 report.depose();
             } else {
                 group.values_mut().for_each(Attached::depose);

@@ -31,6 +31,11 @@ fn wipe(folder: &Path) {
     fs::remove_dir_all(folder).unwrap();
 }
 
+fn restore(backup: &Path, folder: &Path) {
+    wipe(folder);
+    fs::rename(backup, folder).unwrap();
+}
+
 /// Shows that a replica votes, by leaving it the only one that can lead, and then runs `check`.
 async fn led_by(network: &Network, replica: usize, check: impl AsyncFnOnce()) {
     let leader = network.leader("a").await;
@@ -107,13 +112,23 @@ async fn s4_an_older_copy_of_a_replica_is_rebuilt_before_it_votes() {
         producer.publish(Message::new("queue:q", &number.to_string())).await.unwrap();
     }
     drop(other);
-    tamper(&network, replica, |folder| {
-        wipe(folder);
-        fs::rename(&backup, folder).unwrap();
-    })
-    .await;
+    tamper(&network, replica, |folder| restore(&backup, folder)).await;
     assert!(network.log().contains("is an older copy"));
     assert_whole(&network, replica, 100).await;
+}
+
+#[tokio::test]
+async fn s4_a_copy_from_before_the_broker_was_replicated_is_rebuilt_too() {
+    let network = Shape::single().start().await;
+    let backup = network.data().join("backup");
+    tamper(&network, 0, |folder| copy_folder(folder, &backup)).await;
+    network.reshape(Shape::single().replicas("a", 3)).await;
+    network.fill("a", "queue:q", 0..100).await;
+    while network.leader("a").await == 0 {
+        network.restart("a").await;
+    }
+    tamper(&network, 0, |folder| restore(&backup, folder)).await;
+    assert_whole(&network, 0, 100).await;
 }
 
 #[tokio::test]

@@ -81,6 +81,7 @@ pub async fn keep(process: Arc<Process>, stop: CancellationToken) -> Result<(), 
 async fn start(process: &Arc<Process>, stop: &CancellationToken) -> End {
     process.handle.set_door(Door::Waiting);
     process.handle.set_replica(ReplicaState::default());
+    process.handle.status.send_modify(|status| status.report.store = None);
     let (disk, is_first) = (process.disk.clone(), process.config.replica == 0);
     match blocking(move || Contents::of(&*disk)).await {
         Err(error) => error.into(),
@@ -197,23 +198,25 @@ async fn lone(process: &Arc<Process>, stop: &CancellationToken) -> Result<End, F
     let state = ReplicaState { role, in_step: members.clone(), members, ..Default::default() };
     process.handle.set_replica(state);
     let is_judged = |it: &Wiring| it.known_store().is_some_and(|known| known.opening == opening);
-    let _ = timeout(VERDICT_WITHIN, process.wiring_with(is_judged)).await;
-
-    process.handle.set_door(Door::Open);
-    let resign = stop.child_token();
-    let tenure = Tenure {
-        store,
-        wiring,
-        writer: Box::new(OwnDisk),
-        resign: resign.clone(),
-        drain_ms: DRAIN_MS,
-    };
-    let mut serving = std::pin::pin!(tenure.serve(process));
+    let (id, resign) = (store.id(), stop.child_token());
+    let mut serving = std::pin::pin!(async {
+        let verdict = timeout(VERDICT_WITHIN, process.wiring_with(is_judged));
+        if resign.run_until_cancelled(verdict).await.is_none() {
+            return Ok(());
+        }
+        process.handle.set_door(Door::Open);
+        let (writer, resign) = (Box::new(OwnDisk), resign.clone());
+        Tenure { store, wiring, writer, resign, drain_ms: DRAIN_MS }.serve(process).await
+    });
     let next = async {
         loop {
             process.wiring_with(|wiring| !wiring.replicas().is_empty()).await;
-            if let Some(next) = survey.next().await.filter(|next| *next != Move::Serve) {
-                return next;
+            match survey.next().await {
+                Some(Move::Serve) => {}
+                Some(next) => return next,
+                // Starts over, and so waits for that group's leader.
+                None if survey.sees_group_of(id) => return Move::Serve,
+                None => {}
             }
         }
     };

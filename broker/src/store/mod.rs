@@ -23,7 +23,7 @@ pub use disk::{Disk, Folder, Space};
 pub use fake::FakeDisk;
 pub use job::{Finished, Job};
 pub use log::FileLog;
-pub use mirror::{Contents, Incoming, Mirror, Slot, View};
+pub use mirror::{Contents, Incoming, Mirror, Patience, Slot, View};
 
 /// Records in order. An append commits later, and nothing may be promised on it until then.
 ///

@@ -101,11 +101,15 @@ pub fn new_file(disk: &dyn Disk, name: &str, bytes: &[u8]) -> Result<(), Stop> {
     sync(disk, name)
 }
 
-/// Replaces a file whole. The files that were made before it last too.
+/// Replaces a file whole, once the files that were made before it are sure to last.
 pub fn replace(disk: &dyn Disk, name: &str, contents: &impl Message) -> Result<(), Stop> {
+    sync_names(disk)?;
+    replace_alone(disk, name, contents)
+}
+
+pub fn replace_alone(disk: &dyn Disk, name: &str, contents: &impl Message) -> Result<(), Stop> {
     let draft = &format!("{name}.new");
     new_file(disk, draft, &format::whole_file(&contents.encode_to_vec()))?;
-    sync_names(disk)?;
     change(disk, name, disk.rename(draft, name))?;
     sync_names(disk)
 }

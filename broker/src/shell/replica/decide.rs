@@ -45,7 +45,11 @@ fn is_blank(replica: &ProbeResponse) -> bool {
 impl Facts<'_> {
     pub fn next_move(&self) -> Option<Move> {
         let (mine, holding) = (&self.mine, self.mine.holding());
-        if self.planned == 0 && self.replica == 0 && holding != Holding::Member {
+        // One that has been removed hears from nobody, and must not take them for gone.
+        if self.replica as usize >= self.planned.max(1) {
+            return None;
+        }
+        if self.planned == 0 && holding != Holding::Member {
             return Some(Move::Serve);
         }
         let leaders = self.answers.values().filter(|other| other.leading);
@@ -159,6 +163,23 @@ mod tests {
             .next_move()
         };
         assert_eq!([None, Some(KNOWN)].map(alone), [Some(Move::Found), None]);
+    }
+
+    #[test]
+    fn a_replica_that_has_left_the_plan_founds_nothing() {
+        let (mine, voters, answers) =
+            (member(KNOWN, 2, 5), vec![[1, 2, 3].into()], &BTreeMap::new());
+        let known = Some(KNOWN);
+        let facts = Facts {
+            replica: 1,
+            mine,
+            voters,
+            planned: 0,
+            is_shrinking_to_one: true,
+            answers,
+            known,
+        };
+        assert_eq!(facts.next_move(), None);
     }
 
     #[test]

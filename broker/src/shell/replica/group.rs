@@ -45,6 +45,9 @@ pub struct Group {
     pub standby: Standby,
     pub id: u64,
     pub member: MemberId,
+    pub started_at: Instant,
+    /// The entries below this are to be purged.
+    pub purging: watch::Sender<u64>,
     /// When a leader was last accepted.
     pub heard_at: watch::Sender<Option<Instant>>,
     /// Held while a snapshot arrives.
@@ -79,11 +82,29 @@ impl Group {
         let failed = |error: &dyn std::fmt::Display| format!("cannot start Raft: {error}");
         let config = Arc::new(config.validate().map_err(|error| failed(&error))?);
         let (machine, standby) = Machine::new(journal.clone()).await.map_err(|it| failed(&it))?;
-        let dialler = Dialler { process: process.clone(), journal: journal.clone(), group: id };
+        let (purging, watched) = watch::channel(0);
+        let dialler = Dialler {
+            process: process.clone(),
+            journal: journal.clone(),
+            group: id,
+            purging: watched,
+        };
         let raft = Raft::new(member, config, dialler, journal.clone(), machine).await;
         let (raft, process) = (raft.map_err(|error| failed(&error))?, process.clone());
         let (heard_at, receiving) = (watch::Sender::new(None), Mutex::new(()));
-        Ok(Self { process, raft, journal, standby, id, member, heard_at, receiving })
+        let started_at = Instant::now();
+        Ok(Self {
+            process,
+            raft,
+            journal,
+            standby,
+            id,
+            member,
+            started_at,
+            purging,
+            heard_at,
+            receiving,
+        })
     }
 
     pub fn with_metrics<T>(&self, look: impl FnOnce(&Metrics) -> T) -> T {

@@ -4,12 +4,9 @@ use std::{
     fmt::Debug,
     io,
     ops::{Bound, Range, RangeBounds},
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering},
-        mpsc,
-    },
+    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering, mpsc},
     thread,
+    time::{Duration, Instant},
 };
 
 use futures::{Stream, stream};
@@ -24,12 +21,14 @@ use super::{
     table::Table,
     wire::{Entry, LogId, Types, Vote, Wire, count, pack_entry, unpack_entry},
 };
-use crate::store::{Mirror, Slot, StoreError};
+use crate::store::{Mirror, Patience, Slot, StoreError};
 
 /// About the most that one request to a follower carries, unless it is a single entry.
 const REQUEST_WEIGHT: u64 = 1 << 20;
 /// About the most that shares one sync.
 const SYNC_BYTES: usize = 8 << 20;
+/// A candidate waits little longer than this for an answer.
+const SLOW_VOTE: Duration = Duration::from_millis(250);
 
 type Work = Box<dyn FnOnce(&mut Mirror) -> Result<(), StoreError> + Send>;
 
@@ -51,7 +50,7 @@ pub struct Journal {
 
 struct Shared {
     table: Mutex<Table>,
-    patient: Arc<AtomicBool>,
+    patience: Arc<Patience>,
     failure: Mutex<Option<StoreError>>,
     written: Mutex<Option<watch::Sender<u64>>>,
 }
@@ -116,10 +115,10 @@ impl Journal {
         let table = Table::new(mirror.file(), slots);
         let ((sender, written), (tasks, queue)) =
             (watch::channel(table.held().end), mpsc::channel());
-        let patient = mirror.patience();
-        patient.store(true, Ordering::Relaxed);
+        let patience = mirror.patience();
+        patience.may_wait.store(true, Ordering::Relaxed);
         let (table, failure, sender) = (table.into(), Mutex::default(), Some(sender).into());
-        let shared = Arc::new(Shared { table, patient, failure, written: sender });
+        let shared = Arc::new(Shared { table, patience, failure, written: sender });
         let ending = Ending(shared.clone());
         thread::Builder::new().name("journal".into()).spawn(move || {
             let ending = ending;
@@ -174,9 +173,13 @@ impl Journal {
         self.written.has_changed().is_err()
     }
 
+    pub fn is_waiting_for_space(&self) -> bool {
+        self.shared.patience.is_waiting.load(Ordering::Relaxed)
+    }
+
     /// A write that waits for space ends the journal from now on.
     pub fn give_up_waiting(&self) {
-        self.shared.patient.store(false, Ordering::Relaxed);
+        self.shared.patience.may_wait.store(false, Ordering::Relaxed);
     }
 
     /// Gives the fault that had ended it, if one had.
@@ -295,8 +298,14 @@ impl RaftLogStorage<Types> for Journal {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        let vote = vote.pack();
+        let (vote, began) = (vote.pack(), Instant::now());
         self.ask(move |mirror| mirror.save_vote(vote)).await?;
+        if began.elapsed() > SLOW_VOTE {
+            tracing::warn!(
+                "the disk took {:.0?} to save a vote; elections can fail",
+                began.elapsed()
+            );
+        }
         self.table().vote = Some(vote);
         Ok(())
     }

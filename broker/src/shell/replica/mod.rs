@@ -16,10 +16,10 @@ mod transport;
 mod upkeep;
 mod wire;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use spanmq_api::internal::v1::{Holding, ProbeResponse};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 pub use self::{decide::Move, service::service, survey::Survey};
@@ -32,6 +32,8 @@ use crate::store::Mirror;
 
 /// What replicas speak to each other.
 const PROTOCOL: u32 = 1;
+/// A follower with no space waits this long for some, and then makes room by being rebuilt.
+const FULL_FOR: Duration = Duration::from_secs(10);
 
 /// What a replica holds.
 #[derive(Clone)]
@@ -102,11 +104,22 @@ async fn take_part(
     process.standing.send_replace(Some(Standing::Member(group.clone())));
     let (sights, sight) = watch::channel(Sight::default());
     let watch_others = async {
+        let mut needed_at = Instant::now();
         loop {
             if let Some(next) = survey.next().await {
                 return End::Move(next);
             }
             sights.send_replace(survey.sight().clone());
+            // What would free its space is queued behind the write that has none.
+            let mut others = survey.sight().answers.values();
+            if !journal.is_waiting_for_space() || !others.any(|it| it.leading && it.group == id) {
+                needed_at = Instant::now();
+            } else if needed_at.elapsed() > FULL_FOR {
+                tracing::error!(
+                    "this replica's disk is full, and its group has gone on without it"
+                );
+                return End::Move(Move::Join(id));
+            }
         }
     };
     let ended = tokio::select! {

@@ -1,6 +1,6 @@
 //! Answers the other replicas.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use futures::{
     StreamExt, future,
@@ -17,8 +17,9 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     PROTOCOL, Standing,
-    group::Group,
+    group::{Group, LEASE},
     machine::{Files, Snapshot},
+    transport::PART_WITHIN,
     wire::{LogId, Types, Vote, Wire, count, meta_of, unpack_entry, unpack_vote},
 };
 use crate::{
@@ -28,7 +29,6 @@ use crate::{
 
 /// An entry is a whole group of records, or a whole checkpoint.
 const MAX_REQUEST_BYTES: usize = 1 << 30;
-const PART_WITHIN: Duration = Duration::from_secs(30);
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -119,6 +119,10 @@ impl Replicas for Service {
     ) -> Answer<proto::VoteResponse> {
         let proto::VoteRequest { to, vote, last, trial, handed_over } = request.into_inner();
         let (group, vote) = (self.addressed(to)?, unpack_vote(vote));
+        // Before it restarted, it may have promised a leader to vote for no other.
+        if !handed_over && group.started_at.elapsed() < LEASE {
+            return Err(stopped("it has only just started"));
+        }
         let request =
             VoteRequest { vote, last_log_id: Wire::unpack(last), leadership_transfer: handed_over };
         let answer =
@@ -203,12 +207,14 @@ async fn receive_snapshot(
     if meta.last_log_id.is_none() || !is_in_order(vote, meta.last_log_id) {
         return Err(malformed("the snapshot"));
     }
-    let installed = async {
-        receive_files(&group, index.clone(), parts).await?;
-        let snapshot = Snapshot { meta, snapshot: Files { snapshot, index, view: None } };
-        Ok(group.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?.vote)
+    let installed = match receive_files(&group, index.clone(), parts).await {
+        Err(status) => Err(status),
+        Ok(()) => {
+            let snapshot = Snapshot { meta, snapshot: Files { snapshot, index, view: None } };
+            // If Raft has stopped, the files may yet be installed. The next start sees to them.
+            Ok(group.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?.vote)
+        }
     };
-    let installed = installed.await;
     let _ = group.journal.ask(|mirror| mirror.clear_incoming()).await;
     installed
 }

@@ -1,10 +1,17 @@
 //! Raft's requests to another member, over gRPC.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
 use futures::{
     FutureExt, Stream, StreamExt,
-    future::{BoxFuture, poll_fn},
+    future::BoxFuture,
     stream::{self, BoxStream},
 };
 use openraft::{
@@ -22,7 +29,11 @@ use spanmq_api::internal::v1::{
     self as proto, Addressee, SnapshotPart, replicas_client::ReplicasClient,
     replicate_response::Outcome,
 };
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 
@@ -30,7 +41,7 @@ use super::{
     PROTOCOL,
     journal::Journal,
     machine::{Files, Snapshot},
-    wire::{LogId, MemberId, Types, Vote, Wire, pack_entry, unpack_vote},
+    wire::{LogId, MemberId, Types, Vote, Wire, count, pack_entry, unpack_vote},
 };
 use crate::{
     shell::{
@@ -44,6 +55,8 @@ const PING_AFTER: Duration = Duration::from_secs(1);
 /// A connection that has gone silent is dropped soon, or a healed link would wait for TCP's backoff.
 const PONG_WITHIN: Duration = Duration::from_secs(2);
 const SNAPSHOT_RETRY: Duration = Duration::from_secs(1);
+/// A snapshot that is being sent keeps its files from going, so it must not stall for ever.
+pub const PART_WITHIN: Duration = Duration::from_secs(30);
 const PART_BYTES: usize = 1 << 20;
 
 pub type Client = ReplicasClient<Channel>;
@@ -60,6 +73,8 @@ pub struct Dialler {
     pub process: Arc<Process>,
     pub journal: Journal,
     pub group: u64,
+    /// The entries below this are to be purged.
+    pub purging: watch::Receiver<u64>,
 }
 
 impl Dialler {
@@ -73,7 +88,17 @@ impl RaftNetworkFactory<Types> for Dialler {
     type Network = Link;
 
     async fn new_client(&mut self, member: MemberId, replica: &u32) -> Link {
-        Link { dialler: self.clone(), member, replica: *replica, client: None }
+        Link {
+            dialler: self.clone(),
+            member,
+            replica: *replica,
+            client: None,
+            is_for_heartbeats: false,
+        }
+    }
+
+    async fn new_heartbeat_client(&mut self, member: MemberId, replica: &u32) -> Link {
+        Link { is_for_heartbeats: true, ..self.new_client(member, replica).await }
     }
 }
 
@@ -83,6 +108,7 @@ pub struct Link {
     member: MemberId,
     replica: u32,
     client: Option<(String, Client)>,
+    is_for_heartbeats: bool,
 }
 
 fn unreachable(cause: impl ToString) -> Unreachable<Types> {
@@ -100,6 +126,48 @@ impl Link {
         };
         self.client = Some((address, client.clone()));
         Ok(client)
+    }
+
+    /// Passes Raft's requests on. It ends only to fail the stream of a member that still `needs`
+    /// entries which are to be purged: Raft would keep them for as long as the stream is open.
+    fn pump<S>(
+        &self,
+        mut requests: S,
+        sender: mpsc::Sender<proto::ReplicateRequest>,
+        needs: Arc<AtomicU64>,
+    ) -> impl Future<Output = Unreachable<Types>> + Send + use<S>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin,
+    {
+        let (dialler, member, is_for_heartbeats) =
+            (self.dialler.clone(), self.member, self.is_for_heartbeats);
+        async move {
+            let pass_on = async {
+                while let Ok(room) = sender.reserve().await
+                    && let Some(request) = requests.next().await
+                {
+                    needs.fetch_min(count(request.prev_log_id.pack()), Ordering::Relaxed);
+                    room.send(proto::ReplicateRequest {
+                        to: dialler.addressee(member),
+                        vote: Some(request.vote.pack()),
+                        previous: request.prev_log_id.pack(),
+                        entries: request.entries.into_iter().map(pack_entry).collect(),
+                        committed: request.leader_commit.pack(),
+                    });
+                }
+                drop(sender);
+                std::future::pending::<()>().await;
+            };
+            let mut purging = dialler.purging.clone();
+            let is_in_the_way =
+                |below: &u64| !is_for_heartbeats && needs.load(Ordering::Relaxed) < *below;
+            tokio::select! {
+                biased;
+                () = pass_on => {}
+                _ = purging.wait_for(is_in_the_way).map(drop) => {}
+            }
+            unreachable("it is too far behind")
+        }
     }
 
     async fn ask_for_vote(
@@ -154,53 +222,48 @@ impl NetStreamAppend<Types> for Link {
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
-        let (dialler, member) = (self.dialler.clone(), self.member);
-        let requests = requests.map(move |request| proto::ReplicateRequest {
-            to: dialler.addressee(member),
-            vote: Some(request.vote.pack()),
-            previous: request.prev_log_id.pack(),
-            entries: request.entries.into_iter().map(pack_entry).collect(),
-            committed: request.leader_commit.pack(),
-        });
         // Raft's stream holds a lock that its next one needs, so it must not be left with a
         // connection that polls it no more: it is driven from here, and dropped with the answers.
-        let (sender, sent) = mpsc::channel(1);
-        let pump = async move {
-            let mut requests = requests;
-            while let Ok(room) = sender.reserve().await
-                && let Some(request) = requests.next().await
-            {
-                room.send(request);
-            }
-        };
+        let ((sender, sent), needs) = (mpsc::channel(1), Arc::new(AtomicU64::new(u64::MAX)));
+        let mut pump = self.pump(requests, sender, needs.clone()).boxed();
         let open = async move {
-            let (mut client, mut pump) = (self.client()?, pump.boxed().fuse());
-            let mut opening = client.replicate(ReceiverStream::new(sent)).boxed();
-            let opened = poll_fn(|cx| {
-                let _ = pump.poll_unpin(cx);
-                opening.poll_unpin(cx)
+            let mut client = self.client()?;
+            let answers = tokio::select! {
+                biased;
+                stalled = &mut pump => return Err(stalled.into()),
+                opened = client.replicate(ReceiverStream::new(sent)) => opened.map_err(unreachable)?,
+            };
+            let outcomes = stream::unfold(Some((answers.into_inner(), pump)), move |state| {
+                let needs = needs.clone();
+                async move {
+                    let (mut answers, mut pump) = state?;
+                    let answer = tokio::select! {
+                        biased;
+                        stalled = &mut pump => return Some((Err(stalled.into()), None)),
+                        answer = answers.next() => answer?,
+                    };
+                    let outcome = answer.map(|answer| outcome_of(answer, &needs));
+                    Some((
+                        outcome.map_err(|status| unreachable(status).into()),
+                        Some((answers, pump)),
+                    ))
+                }
             });
-            let answers = opened.await.map_err(unreachable)?;
-            let outcomes = answers.into_inner().map(|answer| {
-                Ok(match answer.map_err(unreachable)?.outcome {
-                    None => Ok(None),
-                    Some(Outcome::Matched(id)) => Ok(Some(LogId::unpack(id))),
-                    Some(Outcome::Conflict(id)) => {
-                        Err(StreamAppendError::Conflict(LogId::unpack(id)))
-                    }
-                    Some(Outcome::HigherVote(vote)) => {
-                        Err(StreamAppendError::HigherVote(Vote::unpack(vote)))
-                    }
-                })
-            });
-            let mut outcomes = outcomes.boxed();
-            let pumped = stream::poll_fn(move |cx| {
-                let _ = pump.poll_unpin(cx);
-                outcomes.poll_next_unpin(cx)
-            });
-            Ok(pumped.boxed())
+            Ok(outcomes.boxed())
         };
         open.boxed()
+    }
+}
+
+fn outcome_of(answer: proto::ReplicateResponse, needs: &AtomicU64) -> StreamAppendResult<Types> {
+    match answer.outcome {
+        None => Ok(None),
+        Some(Outcome::Matched(id)) => {
+            needs.store(count(Some(id)), Ordering::Relaxed);
+            Ok(Some(LogId::unpack(id)))
+        }
+        Some(Outcome::Conflict(id)) => Err(StreamAppendError::Conflict(LogId::unpack(id))),
+        Some(Outcome::HigherVote(vote)) => Err(StreamAppendError::HigherVote(Vote::unpack(vote))),
     }
 }
 
@@ -228,7 +291,7 @@ impl NetSnapshot<Types> for Link {
         tokio::spawn(async move {
             // Nothing is read for a replica that cannot be reached.
             if parts.send(first).await.is_ok()
-                && parts.reserve().await.is_ok()
+                && timeout(PART_WITHIN, parts.reserve()).await.is_ok_and(|room| room.is_ok())
                 && let Some(view) = view
                 && let Err(error) = blocking(move || send_files(&view, &parts)).await
             {
@@ -258,10 +321,8 @@ fn send_files(view: &View, parts: &mpsc::Sender<SnapshotPart>) -> Result<(), Sto
         for mut rest in pieces {
             while !rest.is_empty() {
                 let bytes = rest.split_to(rest.len().min(PART_BYTES));
-                if parts
-                    .blocking_send(SnapshotPart { file: file.clone(), bytes, ..Default::default() })
-                    .is_err()
-                {
+                let part = SnapshotPart { file: file.clone(), bytes, ..Default::default() };
+                if Handle::current().block_on(parts.send_timeout(part, PART_WITHIN)).is_err() {
                     return Ok(());
                 }
             }

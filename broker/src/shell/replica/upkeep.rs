@@ -53,7 +53,12 @@ pub async fn show_role(
             true => Door::Open,
             false => usher.door(process, leader.or(seen)),
         });
-        process.handle.set_replica(state);
+        let damage = Some("its disk is full".into())
+            .filter(|_| !is_serving && group.journal.is_waiting_for_space());
+        process.handle.set_replica(match damage {
+            Some(damage) => ReplicaState { role: Role::Damaged.into(), damage, ..state },
+            None => state,
+        });
         tokio::select! {
             () = group.news(SHOW_EVERY) => {}
             _ = status.changed() => {}
@@ -139,6 +144,7 @@ pub async fn trim_log(group: &Group) -> Infallible {
         }
         if let Some(last) = purge_to.and_then(|first| first.checked_sub(1)) {
             let _ = group.raft.trigger().purge_log(last).await;
+            group.purging.send_replace(last + 1);
         }
     }
 }

@@ -52,8 +52,14 @@ pub struct Mirror {
     /// No file is removed while a [`View`] shares this.
     pins: Arc<()>,
     has_garbage: bool,
-    /// While it is set, a write to a full disk waits for space.
-    patient: Arc<AtomicBool>,
+    patience: Arc<Patience>,
+}
+
+/// What a write does on a full disk, for other threads to set and see.
+#[derive(Default)]
+pub struct Patience {
+    pub may_wait: AtomicBool,
+    pub is_waiting: AtomicBool,
 }
 
 impl Mirror {
@@ -61,8 +67,8 @@ impl Mirror {
         &self.file
     }
 
-    pub fn patience(&self) -> Arc<AtomicBool> {
-        self.patient.clone()
+    pub fn patience(&self) -> Arc<Patience> {
+        self.patience.clone()
     }
 
     fn end(&self) -> Position {
@@ -71,12 +77,14 @@ impl Mirror {
 
     fn persist(&self, write: impl Fn(&dyn Disk) -> Result<(), Stop>) -> Result<(), StoreError> {
         loop {
-            match write::with_ballast(&*self.disk, || write(&*self.disk)) {
-                Err(Stop::NoSpace(_)) if self.patient.load(Ordering::Relaxed) => {
-                    thread::sleep(SPACE_RETRY);
-                }
-                result => return Ok(result?),
+            let result = write::with_ballast(&*self.disk, || write(&*self.disk));
+            let waits = matches!(result, Err(Stop::NoSpace(_)))
+                && self.patience.may_wait.load(Ordering::Relaxed);
+            self.patience.is_waiting.store(waits, Ordering::Relaxed);
+            if !waits {
+                return Ok(result?);
             }
+            thread::sleep(SPACE_RETRY);
         }
     }
 
@@ -90,7 +98,7 @@ impl Mirror {
 
     pub fn save_vote(&mut self, vote: Vote) -> Result<(), StoreError> {
         self.file.vote = Some(vote);
-        self.save()
+        self.persist(|disk| write::replace_alone(disk, RAFT, &self.file))
     }
 
     /// Groups that follow each other share one sync.

@@ -43,8 +43,8 @@ impl Contents {
 impl Mirror {
     fn new(disk: Arc<dyn Disk>, file: RaftFile, index: StoreIndex) -> Result<Self, StoreError> {
         let space = disk.space().map_err(|cause| StoreError::io(&*disk, "", cause))?;
-        let (zeroing, pins, patient) = (Zeroing::new(space), Arc::default(), Arc::default());
-        Ok(Self { disk, space, file, index, zeroing, pins, has_garbage: true, patient })
+        let (zeroing, pins, patience) = (Zeroing::new(space), Arc::default(), Arc::default());
+        Ok(Self { disk, space, file, index, zeroing, pins, has_garbage: true, patience })
     }
 
     /// Discards all that the folder holds, to be given the group's store as a new member.
