@@ -6,6 +6,7 @@ mod invalid;
 mod planted;
 mod relay;
 mod shell;
+pub mod sidecar;
 #[cfg(test)]
 mod sim;
 mod store;

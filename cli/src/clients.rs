@@ -43,7 +43,7 @@ async fn list(connection: &Connection) -> Result<(), Failure> {
         json["omitted"] = clients.omitted.into();
     }
     admin::print(connection.output, &clients.unreachable, json, |out| {
-        let keys = ["id", "role", "broker", "name", "address", "destination", "messages"];
+        let keys = ["id", "role", "broker", "name", "pod", "address", "destination", "messages"];
         out.table(admin::rows(&keys, &[producers, consumers].concat()));
     })
     .await
@@ -66,6 +66,7 @@ fn client_json(role: &str, client: &Client) -> Value {
         "role": role,
         "broker": client.broker,
         "name": client.name,
+        "pod": client.pod,
         "address": client.address,
         "destination": client.destination,
         "messages": client.messages,

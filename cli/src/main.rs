@@ -18,6 +18,7 @@ mod plan;
 mod publish;
 mod queue;
 mod request;
+mod sidecar;
 mod stats;
 mod stop;
 mod subscribe;
@@ -74,6 +75,8 @@ enum Command {
     Bench(bench::Args),
     /// Run one broker, as its pod does
     Broker(broker::Args),
+    /// Serve the API on loopback for one pod, over one connection to a broker
+    Sidecar(sidecar::Args),
 }
 
 /// Commands that run until they are stopped. They log more, and may use every core.
@@ -94,13 +97,15 @@ async fn run(command: Command) -> Result<(), Failure> {
         Command::Forget(args) => forget::run(args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Broker(args) => broker::run(args).await,
+        Command::Sidecar(args) => sidecar::run(args).await,
     }
 }
 
 fn main() -> ExitCode {
     let is_server =
         std::env::args_os().nth(1).is_some_and(|name| SERVERS.iter().any(|s| name == *s));
-    start_logging(is_server);
+    // A sidecar logs as a server does, and keeps to one thread so as to stay small.
+    start_logging(is_server || std::env::args_os().nth(1).is_some_and(|name| name == "sidecar"));
     let Err(failure) = block_on(is_server, async { run(Cli::parse().command).await }) else {
         return ExitCode::SUCCESS;
     };

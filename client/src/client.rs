@@ -13,7 +13,7 @@ use crate::{
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Brokers remember a producer's numbers for longer than this, so a resend is never taken twice.
-const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// One connection to a network, shared by all the producers and consumers made from it.
 /// Cheap to clone.

@@ -69,6 +69,13 @@ impl Connection {
         Err(Error::new(Reason::Unavailable, format!("cannot reach {}", failures.join("; "))))
     }
 
+    /// Dials with the first call, and so needs no server to be up.
+    pub fn lazy(servers: &str, limit: Duration) -> Result<Self, Error> {
+        let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
+        let current = Mutex::new((Turn(0), servers[0].endpoint.connect_lazy()));
+        Ok(Self { servers, current, name: String::new(), timeout: limit })
+    }
+
     /// Attempts something until it works, is refused, or the client's timeout has passed.
     pub async fn attempt_in_time<T, F>(
         &self,
@@ -110,7 +117,10 @@ impl Connection {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        tracing::info!(server = self.server(broken).address, %cause, "reconnecting");
+        // Once for the connection, and not for each of its streams.
+        if lock(&self.current).0 == broken {
+            tracing::info!(server = self.server(broken).address, %cause, "reconnecting");
+        }
         if cause.reason() == Reason::Unavailable {
             self.move_on(broken);
         }
@@ -125,7 +135,7 @@ impl Connection {
         self.retry(bounded, &mut None).await
     }
 
-    async fn retry<T, F>(
+    pub async fn retry<T, F>(
         &self,
         mut attempt: impl FnMut(Channel) -> F,
         last_failure: &mut Option<String>,

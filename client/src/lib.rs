@@ -23,6 +23,8 @@ mod client;
 mod connection;
 mod consumer;
 mod delivery;
+#[doc(hidden)]
+pub mod internal;
 mod message;
 mod producer;
 mod queue;

@@ -137,12 +137,14 @@ async fn unary_calls_work_on_any_broker_and_across_a_crash_of_the_home() {
         network.crash("b").await;
         network.fill("a", "queue:q", 0..1).await;
     });
-    a.nack(NackRequest { tokens: vec![first[0].token.clone()], release: false }).await.unwrap();
+    a.nack(NackRequest { tokens: vec![first[0].token.clone()], ..Default::default() })
+        .await
+        .unwrap();
     let second = receive(None).await.remove(0);
     assert_eq!((&second.id, second.redelivered, second.delivery_count), (&first[0].id, true, 2));
 
     let mut ack = async |token: &str| {
-        let answer = a.ack(AckRequest { tokens: vec![token.into()] }).await;
+        let answer = a.ack(AckRequest { tokens: vec![token.into()], resent: false }).await;
         answer.map(drop).map_err(|status| Error::from(status).reason())
     };
     assert_eq!(ack("nonsense").await, Err(Reason::InvalidToken));

@@ -1,7 +1,11 @@
 //! What the list of clients says about one stream.
 
 use prost_types::Timestamp;
-use spanmq_api::{Error, Reason, limits::MAX_NAME_BYTES, v1::Client};
+use spanmq_api::{
+    Error, Pattern, Reason,
+    limits::MAX_NAME_BYTES,
+    v1::{Client, Subscribe},
+};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{ClientId, context::Context};
@@ -15,6 +19,20 @@ pub fn new(cx: &Context, client: ClientId, address: String) -> Client {
     let hash = xxh3_64_with_seed(&client.to_le_bytes(), cx.network.incarnation());
     let id = format!("{broker}-{:012x}", hash >> 16);
     Client { id, broker, address, connected_at: Some(timestamp(cx.now())), ..Client::default() }
+}
+
+/// Checks what a consumer says of itself.
+pub fn of_consumer(
+    cx: &Context,
+    client: ClientId,
+    address: String,
+    to: &Subscribe,
+) -> Result<(Client, Pattern), Error> {
+    let pattern: Pattern = to.destination.parse()?;
+    check_label("name", &to.name)?;
+    check_label("pod", &to.pod)?;
+    let (name, pod, destination) = (to.name.clone(), to.pod.clone(), pattern.to_string());
+    Ok((Client { name, pod, destination, ..new(cx, client, address) }, pattern))
 }
 
 pub fn timestamp(unix_ms: u64) -> Timestamp {

@@ -22,6 +22,7 @@ pub use self::{
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
-    sender::{Store, UNDRAINED_BYTES},
+    receiver::check_transient,
+    sender::{Arrived, Buffer, Credit, Store, UNDRAINED_BYTES, is_live},
     supervisor::Supervisor,
 };

@@ -53,6 +53,19 @@ impl Count {
     }
 }
 
+/// Where counts go. `()` keeps none.
+pub trait Tally {
+    fn count(&mut self, _: &Destination, _: Count, _messages: u32) {}
+}
+
+impl Tally for () {}
+
+impl Tally for Stats {
+    fn count(&mut self, destination: &Destination, count: Count, messages: u32) {
+        self.add(destination, count, messages);
+    }
+}
+
 pub struct Stats {
     total: Counters,
     by_destination: Recent<Destination, Counters>,

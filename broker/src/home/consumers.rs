@@ -45,7 +45,7 @@ pub struct Consumer {
     pub turn: u64,
     pub link: Option<Link>,
     /// Its grace is over.
-    gone: bool,
+    pub gone: bool,
 }
 
 /// One attachment of a consumer.
@@ -304,14 +304,17 @@ impl<L: Log> Home<L> {
         }
         let consumer = self.consumer(id);
         consumer.gone = true;
-        let (queue, generation) = (consumer.queue, consumer.generation);
+        // A receive is remembered only for as long as a repeat of it would have something to requeue.
+        let is_remembered =
+            consumer.generation > 0 && (fate.is_some() || !consumer.held.is_empty());
+        let queue = consumer.queue;
         if let Some(state) = self.state.queues.get_mut(&queue) {
             state.desk.exclusive.remove(&id);
             self.stirred.insert(queue);
         }
-        match generation {
-            0 => self.forget_consumer(id),
-            _ => self.timers.set(Timer::Consumer(id), self.now_ms + TOMBSTONE_MS),
+        match is_remembered {
+            false => self.forget_consumer(id),
+            true => self.timers.set(Timer::Consumer(id), self.now_ms + TOMBSTONE_MS),
         }
         Ok(())
     }

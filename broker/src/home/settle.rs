@@ -6,7 +6,7 @@ use spanmq_api::{
 };
 
 use super::{
-    Counted, GRACE_MS, Home, Route, WORK_PER_FLUSH,
+    Counted, GRACE_MS, Home, Route, Timer, WORK_PER_FLUSH,
     desk::{ConsumerId, Hold, NOBODY, Slip},
     lease::{Lease, span_of},
     offsets::{Span, length},
@@ -87,6 +87,9 @@ impl<L: Log> Home<L> {
         for hold in &holds {
             let Some(consumer) = self.consumers.by_id.get_mut(&hold.consumer) else { continue };
             consumer.held.remove(hold.span());
+            if consumer.gone && consumer.held.is_empty() {
+                self.timers.set(Timer::Consumer(hold.consumer), self.now_ms);
+            }
             if let Some(link) = consumer.link.as_ref().filter(|_| asker != Some(hold.consumer)) {
                 let ranges = vec![hold.lease.range(&hold.span())];
                 self.effects.tell(link.route, Answer::Revoked(Revoked { ranges }));

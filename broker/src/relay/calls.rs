@@ -83,10 +83,12 @@ impl Relay {
         let longest_ms = if matches!(call, Call::ListQueues(_)) { LIST_MS } else { MAX_CALL_MS };
         let (requests, reply) = match call {
             Call::Receive(request) => return self.receive(id, request, (now_ms, deadline_ms), out),
-            Call::Ack(ack) => (self.settlements(&ack.tokens, Action::Ack)?, Reply::Settled),
+            Call::Ack(ack) => {
+                (self.settlements(&ack.tokens, Action::Ack, ack.resent)?, Reply::Settled)
+            }
             Call::Nack(nack) => {
                 let action = if nack.release { Action::Release } else { Action::Nack };
-                (self.settlements(&nack.tokens, action)?, Reply::Settled)
+                (self.settlements(&nack.tokens, action, nack.resent)?, Reply::Settled)
             }
             Call::Commit(request) => {
                 let (home, transaction, response) = self.transaction(request, now_ms)?;
@@ -175,9 +177,11 @@ impl Relay {
         &self,
         tokens: &[String],
         action: Action,
+        resent: bool,
     ) -> Result<BTreeMap<u32, Request>, Error> {
-        let settle =
-            |ranges| Request::Settle(Settle { action: action.into(), ranges, ..Settle::default() });
+        let settle = |ranges| {
+            Request::Settle(Settle { action: action.into(), ranges, resent, ..Settle::default() })
+        };
         Ok(self
             .by_home(parse_tokens(tokens)?)?
             .into_iter()

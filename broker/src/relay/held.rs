@@ -36,6 +36,17 @@ impl Held {
         }
     }
 
+    /// Forgets the lowest ranges, which are mostly the oldest, until no more than these are left.
+    pub fn trim(&mut self, most_ranges: usize) {
+        while self.0.len() > most_ranges {
+            self.0.pop_first();
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn ranges(&self) -> Vec<TokenRange> {
         self.0.iter().map(|(&(lease, start), &end)| Lease(lease).range(&(start..end))).collect()
     }

@@ -21,7 +21,7 @@ use spanmq_api::{
     },
 };
 
-pub use self::streams::check_tokens;
+pub use self::{calls::parse_tokens, held::Held, streams::check_tokens};
 use crate::home::{Deadlines, Policy};
 
 /// Where a relay's effects go.

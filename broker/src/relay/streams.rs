@@ -125,6 +125,7 @@ impl Relay {
             (subscribe.consumer_id, subscribe.generation) = (self.made_up_name(), 0);
         }
         subscribe.name.clear();
+        subscribe.pod.clear();
         subscribe.prefetch.get_or_insert(DEFAULT_PREFETCH);
         Ok(self.consumers.entry(client).or_insert(Consumer::new(subscribe, pattern, home)))
     }
@@ -158,12 +159,27 @@ impl Relay {
         (now_ms, deadline_ms): (u64, u64),
         out: &mut impl Output,
     ) -> Result<(), Error> {
-        let ReceiveRequest { destination, selector, durable, max_messages, wait } = request;
+        let ReceiveRequest {
+            destination,
+            selector,
+            durable,
+            max_messages,
+            wait,
+            consumer_id,
+            generation,
+        } = request;
         let wait =
             wait.map(Duration::try_from).transpose().map_err(|_| invalid("wait is negative"))?;
         let wait_ms = wait.map_or(u64::MAX, |wait| wait.as_millis().try_into().unwrap_or(u64::MAX));
-        let subscribe =
-            Subscribe { destination, selector, durable, prefetch: Some(0), ..Subscribe::default() };
+        let subscribe = Subscribe {
+            destination,
+            selector,
+            durable,
+            consumer_id,
+            generation,
+            prefetch: Some(0),
+            ..Subscribe::default()
+        };
         let client = Client::Call(call);
         let consumer = self.add_consumer(client, subscribe)?;
         consumer.deadline_ms = deadline_ms;

@@ -1,16 +1,11 @@
 //! A Consume stream, between its connection and the core.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 use futures::{Stream, stream};
-use prost::Message;
 use spanmq_api::{
-    Error, Reason,
-    limits::DEFAULT_RESPONSE_BYTES,
-    v1::{ConsumeRequest, ConsumeResponse, DeliveryBatch},
+    Error,
+    v1::{ConsumeRequest, ConsumeResponse, Subscribe},
 };
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -20,22 +15,12 @@ use super::{
     clients::{Outlet, Presence, Responses},
     front::unreadable,
     handle::{Command, Handle},
-    unpack::unpack,
+    unpack::{Format, Unpacker},
 };
 use crate::{
     core::{Input, UNDRAINED_BYTES},
     invalid::invalid,
 };
-
-/// Unpacking makes small messages much larger, so one response may become several of this size.
-const UNPACKED_BYTES: usize = 256 << 10;
-
-/// How the consumer asked for its deliveries.
-#[derive(Clone, Copy, Default)]
-struct Format {
-    packed: bool,
-    max_response_bytes: usize,
-}
 
 struct Writer {
     /// The reader holds it too, so that the core hears of a client's end after all its requests.
@@ -43,7 +28,7 @@ struct Writer {
     _reader: AbortOnDropHandle<()>,
     format: Arc<OnceLock<Format>>,
     outgoing: mpsc::UnboundedReceiver<Result<(ConsumeResponse, u64), Error>>,
-    to_unpack: VecDeque<DeliveryBatch>,
+    unpacker: Unpacker,
     drained_cost: u64,
 }
 
@@ -60,10 +45,20 @@ pub fn serve(
         _reader: AbortOnDropHandle::new(tokio::spawn(reader)),
         format,
         outgoing,
-        to_unpack: VecDeque::new(),
+        unpacker: Unpacker::default(),
         drained_cost: 0,
     };
     stream::unfold(writer, |mut writer| async move { Some((writer.next().await?, writer)) })
+}
+
+/// The subscription, and the rest of the request that has it.
+pub async fn first_request(
+    requests: &mut Streaming<ConsumeRequest>,
+) -> Result<(Subscribe, ConsumeRequest), Error> {
+    let first = requests.message().await.map_err(|status| unreadable(&status))?;
+    let mut request = first.unwrap_or_default();
+    let subscribe = request.subscribe.take();
+    Ok((subscribe.ok_or_else(|| invalid("the first request must set `subscribe`"))?, request))
 }
 
 async fn read(
@@ -74,17 +69,11 @@ async fn read(
     format: Arc<OnceLock<Format>>,
 ) {
     let (handle, client) = (&presence.handle, presence.client);
-    let mut request = match requests.message().await {
-        Ok(request) => request.unwrap_or_default(),
-        Err(status) => return drop(responses.send(Err(unreadable(&status)))),
+    let (subscribe, mut request) = match first_request(&mut requests).await {
+        Ok(first) => first,
+        Err(error) => return drop(responses.send(Err(error))),
     };
-    let Some(subscribe) = request.subscribe.take() else {
-        let error = invalid("the first request must set `subscribe`");
-        return drop(responses.send(Err(error)));
-    };
-    let declared = usize::try_from(subscribe.max_response_bytes).unwrap_or(usize::MAX);
-    let max_response_bytes = declared.max(DEFAULT_RESPONSE_BYTES);
-    let _ = format.set(Format { packed: subscribe.packed, max_response_bytes });
+    let _ = format.set(Format::of(&subscribe));
     let failures = responses.downgrade();
     let input = Input::ConsumerConnected { client, address, subscribe: subscribe.into() };
     handle
@@ -110,7 +99,7 @@ async fn read(
 impl Writer {
     async fn next(&mut self) -> Option<Result<ConsumeResponse, Error>> {
         let mut response = ConsumeResponse::default();
-        if self.to_unpack.is_empty() {
+        if self.unpacker.is_idle() {
             let cost;
             (response, cost) = match self.outgoing.recv().await? {
                 Ok(response) => response,
@@ -118,20 +107,7 @@ impl Writer {
             };
             self.note_drained(cost);
         }
-        let format = self.format.get().copied().unwrap_or_default();
-        if !format.packed {
-            self.to_unpack.extend(response.batches.drain(..));
-            response.deliveries = unpack(&mut self.to_unpack, UNPACKED_BYTES);
-        }
-        let bytes = response.encoded_len();
-        if bytes > format.max_response_bytes {
-            let message = format!(
-                "a delivery has {bytes} bytes and this consumer reads {}; raise max_response_bytes",
-                format.max_response_bytes
-            );
-            return Some(Err(Error::new(Reason::ResponseTooLarge, message)));
-        }
-        Some(Ok(response))
+        Some(self.unpacker.shape(response, self.format.get().copied().unwrap_or_default()))
     }
 
     /// The core is told in steps, so that a single message does not wake it twice.

@@ -19,18 +19,19 @@ pub async fn call<T>(
     request: Request<T>,
     call: impl FnOnce(T) -> Call,
 ) -> Result<relay::Reply, Status> {
-    let timeout = request
-        .metadata()
-        .get("grpc-timeout")
-        .and_then(|value| parse_timeout(value.to_str().ok()?));
-    let within_ms =
-        timeout.map(|timeout| (timeout - WAY_BACK.min(timeout / 10)).as_millis() as u64);
-    let deadline = within_ms.map_or(u64::MAX, |ms| handle.clock.now() + ms);
+    let deadline = time_to_answer(&request)
+        .map_or(u64::MAX, |time| handle.clock.now() + time.as_millis() as u64);
     let call = Box::new(call(request.into_inner()));
     match clients::call(handle, |client| Input::Call { client, call, deadline }).await? {
         Reply::Home(reply) => Ok(reply),
         _ => Err(mismatched()),
     }
+}
+
+/// How soon an answer must leave, to come before the caller's deadline.
+pub fn time_to_answer<T>(request: &Request<T>) -> Option<Duration> {
+    let timeout = parse_timeout(request.metadata().get("grpc-timeout")?.to_str().ok()?)?;
+    Some(timeout - WAY_BACK.min(timeout / 10))
 }
 
 pub fn mismatched() -> Status {

@@ -29,6 +29,13 @@ use std::{
 use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::{
+    consume::first_request,
+    front::unreadable,
+    home_call::time_to_answer,
+    server::{CLIENT_SERVICES, client_port},
+    unpack::{Format, Unpacker},
+};
 use self::{data_dir::DataDir, handle::Handle, process::Process};
 use crate::{
     core::{PlanError, Wiring},

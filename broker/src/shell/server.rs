@@ -5,12 +5,16 @@ use std::{sync::Arc, time::Duration};
 use spanmq_api::{
     internal::v1::{Role, peer_server::PeerServer},
     limits::{MAX_FRAME_BYTES, MAX_STREAMS},
-    v1::{self, admin_server::AdminServer, broker_server::BrokerServer},
+    v1::{
+        self,
+        admin_server::{self, Admin, AdminServer},
+        broker_server::{self, Broker, BrokerServer},
+    },
 };
 use tokio::{net::TcpListener, sync::watch};
-use tonic::{
-    server::NamedService,
-    transport::{Server, server::TcpIncoming},
+use tonic::transport::{
+    Server,
+    server::{Router, TcpIncoming},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 
@@ -30,6 +34,9 @@ const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
 /// Every stream can be held back at once without using up its connection's window.
 const STREAM_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / HTTP2_STREAMS;
 const PING_AFTER: Duration = Duration::from_secs(10);
+/// Whose health the client port reports.
+pub const CLIENT_SERVICES: [&str; 3] =
+    ["", broker_server::SERVICE_NAME, admin_server::SERVICE_NAME];
 
 fn builder() -> Server {
     Server::builder()
@@ -84,29 +91,34 @@ async fn try_serve_clients(
     listener: TcpListener,
     handle: Handle,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let (router, reporter) = client_port(Front::new(handle.clone()), AdminFront(handle.clone()))?;
+    let is_open = |door: &Door| *door == Door::Open;
+    let reports = report_health(reporter, &CLIENT_SERVICES, handle.door.subscribe(), is_open);
+    let incoming = door::admit(listener, handle.door.subscribe());
+    tokio::try_join!(biased; reports, router.serve_with_incoming(incoming))?;
+    Ok(())
+}
+
+/// What clients talk to, on a broker or a sidecar: the two services, with health and reflection.
+pub fn client_port(
+    broker: impl Broker,
+    admin: impl Admin,
+) -> Result<(Router, HealthReporter), tonic_reflection::server::Error> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let (reporter, health) = tonic_health::server::health_reporter();
-    let services = ["", BrokerServer::<Front>::NAME, AdminServer::<AdminFront>::NAME];
-    let is_open = |door: &Door| *door == Door::Open;
-    let reports = report_health(reporter, &services, handle.door.subscribe(), is_open);
-    let incoming = door::admit(listener, handle.door.subscribe());
     let router = builder()
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .max_concurrent_streams(HTTP2_STREAMS)
         // Opening and cancelling many short streams is ordinary use.
         .http2_max_pending_accept_reset_streams(Some(HTTP2_STREAMS as usize))
-        .add_service(
-            BrokerServer::new(Front::new(handle.clone()))
-                .max_decoding_message_size(MAX_FRAME_BYTES),
-        )
-        .add_service(AdminServer::new(AdminFront(handle)))
+        .add_service(BrokerServer::new(broker).max_decoding_message_size(MAX_FRAME_BYTES))
+        .add_service(AdminServer::new(admin))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    tokio::try_join!(biased; reports, router.serve_with_incoming(incoming))?;
-    Ok(())
+    Ok((router, reporter))
 }

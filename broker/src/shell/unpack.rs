@@ -2,15 +2,65 @@
 
 use std::collections::VecDeque;
 
+use prost::Message;
 use spanmq_api::{
-    Token, message_id, packed,
-    v1::{Delivery, DeliveryBatch},
+    Error, Reason, Token,
+    limits::DEFAULT_RESPONSE_BYTES,
+    message_id, packed,
+    v1::{ConsumeResponse, Delivery, DeliveryBatch, Subscribe},
 };
 
 use crate::core::timestamp;
 
 /// An allowance for a delivery's fields, bar its destination, properties and body.
 const DELIVERY_OVERHEAD_BYTES: usize = 128;
+/// Unpacking makes small messages much larger, so one response may become several of this size.
+const UNPACKED_BYTES: usize = 256 << 10;
+
+/// How a consumer asked for its deliveries.
+#[derive(Clone, Copy, Default)]
+pub struct Format {
+    packed: bool,
+    max_response_bytes: usize,
+}
+
+impl Format {
+    pub fn of(subscribe: &Subscribe) -> Self {
+        let declared = usize::try_from(subscribe.max_response_bytes).unwrap_or(usize::MAX);
+        Self { packed: subscribe.packed, max_response_bytes: declared.max(DEFAULT_RESPONSE_BYTES) }
+    }
+}
+
+/// Holds what is left of a response that has become several.
+#[derive(Default)]
+pub struct Unpacker(VecDeque<DeliveryBatch>);
+
+impl Unpacker {
+    /// Until it is, `shape` must be given empty responses.
+    pub fn is_idle(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn shape(
+        &mut self,
+        mut response: ConsumeResponse,
+        format: Format,
+    ) -> Result<ConsumeResponse, Error> {
+        if !format.packed {
+            self.0.extend(response.batches.drain(..));
+            response.deliveries = unpack(&mut self.0, UNPACKED_BYTES);
+        }
+        let bytes = response.encoded_len();
+        if bytes > format.max_response_bytes {
+            let message = format!(
+                "a delivery has {bytes} bytes and this consumer reads {}; raise max_response_bytes",
+                format.max_response_bytes
+            );
+            return Err(Error::new(Reason::ResponseTooLarge, message));
+        }
+        Ok(response)
+    }
+}
 
 /// Takes deliveries off the batches: at least one, and else no more than `most_bytes` of them.
 pub fn unpack(batches: &mut VecDeque<DeliveryBatch>, most_bytes: usize) -> Vec<Delivery> {

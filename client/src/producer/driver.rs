@@ -94,14 +94,21 @@ fn next_request(
 }
 
 impl Driver {
-    pub async fn open(connection: Arc<Connection>, shared: Arc<Shared>) -> Result<Self, Error> {
-        let name = connection.name.clone();
-        let identity = OpenProducer { producer_id: unique_id(), name, ..Default::default() };
+    pub async fn open(
+        connection: Arc<Connection>,
+        shared: Arc<Shared>,
+        labels: OpenProducer,
+    ) -> Result<Self, Error> {
+        let identity = OpenProducer { producer_id: unique_id(), ..labels };
         let open = |channel| Call::open(channel, &identity, &shared);
         let (call, turn) = connection.attempt_in_time(open).await?;
         let mut driver = Self { connection, shared, identity, call, turn };
         driver.start_call();
         Ok(driver)
+    }
+
+    pub fn opened(&self) -> ProducerOpened {
+        self.call.opened.clone()
     }
 
     pub async fn run(mut self, closing: CancellationToken) {

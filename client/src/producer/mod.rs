@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use spanmq_api::v1::{OpenProducer, ProducerOpened};
 use tokio::{
     sync::Notify,
     task::JoinHandle,
@@ -123,16 +124,39 @@ impl Shared {
 
 impl Producer {
     pub(crate) async fn open(connection: Arc<Connection>) -> Result<Self, Error> {
+        let labels = OpenProducer { name: connection.name.clone(), ..Default::default() };
+        Ok(Self::open_as(connection, labels).await?.0)
+    }
+
+    pub(crate) async fn open_as(
+        connection: Arc<Connection>,
+        labels: OpenProducer,
+    ) -> Result<(Self, ProducerOpened), Error> {
         let shared = Arc::new(Shared {
             state: Mutex::default(),
             timeout: connection.timeout,
             room: Notify::new(),
             deadline_set: Notify::new(),
         });
-        let driver = Driver::open(connection, shared.clone()).await?;
-        let closing = CancellationToken::new();
+        let driver = Driver::open(connection, shared.clone(), labels).await?;
+        let (opened, closing) = (driver.opened(), CancellationToken::new());
         let task = tokio::spawn(driver.run(closing.clone()));
-        Ok(Self { shared, closing: closing.drop_guard(), task })
+        Ok((Self { shared, closing: closing.drop_guard(), task }, opened))
+    }
+
+    /// `None` means that there is no room for the message now.
+    pub(crate) fn try_send(&self, message: &Message) -> Result<Option<Receipt>, Error> {
+        self.shared.try_send(message)
+    }
+
+    /// Ends at the first change after this call that may have made room.
+    pub(crate) fn room(&self) -> impl Future<Output = ()> {
+        self.shared.room.notified()
+    }
+
+    /// Cancels the stream, and resends nothing.
+    pub(crate) fn abort(&self) {
+        self.task.abort();
     }
 
     /// Publishes a message and waits until it is confirmed, for the client's timeout at most.

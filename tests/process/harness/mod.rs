@@ -6,6 +6,7 @@ mod process;
 mod project;
 mod proxy;
 pub mod raw;
+mod sidecar;
 
 use std::{fmt::Debug, fs, ops::Range, path::Path, time::Duration};
 
@@ -21,6 +22,7 @@ pub use self::{
     process::{Exit, Process, signal, spanmq},
     project::Project,
     proxy::Proxy,
+    sidecar::Sidecar,
 };
 
 pub const PATIENCE: Duration = Duration::from_secs(60);

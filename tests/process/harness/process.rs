@@ -77,8 +77,12 @@ impl Process {
         self.stdout = None;
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id().unwrap()
+    }
+
     pub fn terminate(&self) {
-        signal(self.child.id().unwrap(), Signal::TERM);
+        signal(self.pid(), Signal::TERM);
     }
 
     /// Gives it all of its input, and waits for it to end.

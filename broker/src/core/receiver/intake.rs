@@ -20,7 +20,7 @@ pub struct Run {
 }
 
 /// Only a home can hold a message back or know it again, and these never reach one.
-fn check_transient(destination: &Destination, properties: &Properties) -> Result<(), Error> {
+pub fn check_transient(destination: &Destination, properties: &Properties) -> Result<(), Error> {
     let options = properties.options.as_ref().filter(|_| destination.kind() == Kind::Topic);
     if options.is_some_and(|options| options.delay.is_some() || !options.idempotency_key.is_empty())
     {

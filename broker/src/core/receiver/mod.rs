@@ -13,6 +13,7 @@ use spanmq_api::{
     v1::{Batch, Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
 };
 
+pub use self::intake::check_transient;
 use self::{
     flow::{Flow, Numbering, Step},
     intake::Run,
@@ -94,6 +95,7 @@ impl Receiver {
     ) -> Result<(), Error> {
         client_info::check_label("producer_id", &open.producer_id)?;
         client_info::check_label("name", &open.name)?;
+        client_info::check_label("pod", &open.pod)?;
         client_info::check_label("pinned_to", &open.pinned_to)?;
         let (wiring, pinned_to) = (cx.wiring(), &open.pinned_to);
         // Only a broker that is still there, and still stores and forwards, can hold it back.
@@ -115,6 +117,7 @@ impl Receiver {
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
         (producer.identity, producer.info.name, producer.is_pinned) =
             (identity, open.name, is_pinned);
+        producer.info.pod = open.pod;
         producer.response.opened = Some(ProducerOpened {
             broker: cx.wiring().my_name().to_owned(),
             max_body_bytes: cx.wiring().max_body_bytes() as u64,

@@ -6,7 +6,7 @@ mod lost;
 mod stored;
 
 use spanmq_api::{
-    Error, Kind, Pattern,
+    Error, Pattern,
     internal::v1::envelope::Body,
     v1::{Client, ConsumeRequest, Subscribe},
 };
@@ -14,7 +14,7 @@ use spanmq_api::{
 use self::{ledger::Ledger, live::Live, stored::Stored};
 pub use self::{
     ledger::Store,
-    live::{MAX_INTERESTS, UNDRAINED_BYTES},
+    live::{Arrived, Buffer, Credit, MAX_INTERESTS, UNDRAINED_BYTES, is_live},
 };
 use super::{
     Actor, BrokerId, ClientId, Failure, client_info,
@@ -53,11 +53,11 @@ impl Sender {
         address: String,
         to: Subscribe,
     ) -> Result<(), Error> {
-        let pattern: Pattern = to.destination.parse()?;
-        client_info::check_label("name", &to.name)?;
-        let (name, destination) = (to.name.clone(), pattern.to_string());
-        let info = Client { name, destination, ..client_info::new(cx, client, address) };
-        if pattern.kind() == Kind::Topic && to.durable.is_empty() {
+        if to.merged {
+            return self.live.connect_merged(cx, client, address, &to);
+        }
+        let (info, pattern) = client_info::of_consumer(cx, client, address, &to)?;
+        if is_live(&pattern, &to) {
             return self.live.connect(client, info, &pattern, &to);
         }
         self.stored.connect(cx, client, info, pattern, to);

@@ -314,11 +314,11 @@ fn p6_every_call_ends_while_its_home_is_out_of_reach() {
     let tokens = tokens(&world.receive(Q, 1));
     let purge = Call::PurgeQueue(PurgeQueueRequest { destination: Q.into(), ..Default::default() });
     let mut calls = vec![
-        world.begin(3, Call::Ack(AckRequest { tokens: tokens.clone() })),
+        world.begin(3, Call::Ack(AckRequest { tokens: tokens.clone(), resent: false })),
         world.begin(3, purge),
     ];
     world.cut(1, 3);
-    calls.push(world.begin(3, Call::Ack(AckRequest { tokens })));
+    calls.push(world.begin(3, Call::Ack(AckRequest { tokens, resent: false })));
     calls.push(
         world.begin(
             3,

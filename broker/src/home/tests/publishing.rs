@@ -193,7 +193,7 @@ fn mangled_envelopes_cause_no_panic_and_leave_a_log_that_replays() {
     let stream = world
         .open(3, Subscribe { held: ranges(&got[..3]), selector: "n IS NULL".into(), ..to(Q, 0) });
     world.pull(stream, 3, true);
-    world.begin(3, Call::Nack(NackRequest { tokens: tokens(&got[3..6]), release: false }));
+    world.begin(3, Call::Nack(NackRequest { tokens: tokens(&got[3..6]), ..Default::default() }));
     world.begin(
         3,
         Call::Commit(CommitRequest {

@@ -141,7 +141,9 @@ fn write_sample(folder: &Path) {
             .unwrap();
         world.publish(&queue, &plain("acked nacked usual"));
         let got = world.receive(&queue, 2);
-        world.call(Call::Nack(NackRequest { tokens: tokens(&got[1..]), release: false })).unwrap();
+        world
+            .call(Call::Nack(NackRequest { tokens: tokens(&got[1..]), ..Default::default() }))
+            .unwrap();
         let messages = [
             with("high", |it| (it.priority, it.idempotency_key) = (Some(9), "k".into())),
             with("expired", |it| it.ttl = seconds(1)),

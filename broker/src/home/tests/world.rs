@@ -505,7 +505,7 @@ impl World {
     }
 
     pub fn ack(&mut self, got: &[Got]) -> Result<Reply, Reason> {
-        self.call(Call::Ack(AckRequest { tokens: tokens(got) }))
+        self.call(Call::Ack(AckRequest { tokens: tokens(got), resent: false }))
     }
 
     pub fn commit(&mut self, id: &str, got: &[Got], messages: &[Message]) -> Result<Reply, Reason> {

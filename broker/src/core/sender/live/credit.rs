@@ -10,7 +10,8 @@ use spanmq_api::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    core::stats::{Count, Stats},
+    core::stats::{Count, Tally},
+    invalid::invalid,
     relay::check_tokens,
 };
 
@@ -48,15 +49,20 @@ impl Credit {
     }
 
     /// Counts deliveries, and returns their tokens if they are to be confirmed.
-    pub fn spend(&mut self, stats: &mut Stats, to: &Destination, count: u32) -> Option<TokenRange> {
+    pub fn spend(
+        &mut self,
+        stats: &mut impl Tally,
+        to: &Destination,
+        count: u32,
+    ) -> Option<TokenRange> {
         if let Some(pull) = &mut self.pull {
             pull.count -= count;
         }
         if self.prefetch.is_none() {
-            stats.add(to, Count::Delivered, count);
+            stats.count(to, Count::Delivered, count);
             return None;
         }
-        stats.add(to, Count::Dispatched, count);
+        stats.count(to, Count::Dispatched, count);
         let first_offset = self.next_offset;
         self.next_offset += u64::from(count);
         self.unconfirmed
@@ -64,9 +70,9 @@ impl Credit {
         Some(TokenRange { lease: self.lease, first_offset, count })
     }
 
-    /// False if this subscriber does not pull.
-    pub fn pull(&mut self, pull: Pull) -> bool {
-        self.pull.as_mut().map(|last| *last = pull).is_some()
+    pub fn pull(&mut self, pull: Pull) -> Result<(), Error> {
+        *self.pull.as_mut().ok_or_else(|| invalid("a pull needs prefetch 0"))? = pull;
+        Ok(())
     }
 
     /// Ends a pull that does not wait.
@@ -76,7 +82,11 @@ impl Credit {
     }
 
     /// A live message is never delivered again, so a nack or a release only returns its credit.
-    pub fn settle(&mut self, stats: &mut Stats, settle: Settle) -> Result<Option<Settled>, Error> {
+    pub fn settle(
+        &mut self,
+        stats: &mut impl Tally,
+        settle: Settle,
+    ) -> Result<Option<Settled>, Error> {
         let (action, mut ranges) = (settle.action(), settle.ranges);
         for token in &settle.tokens {
             token.parse::<Token>()?.push_onto(&mut ranges);
@@ -90,7 +100,7 @@ impl Credit {
             let known = match action {
                 Action::Extend => self.unconfirmed.range(offsets).count(),
                 _ => (self.unconfirmed.extract_if(offsets, |_, _| true))
-                    .inspect(|(_, destination)| stats.add(destination, what, 1_u32))
+                    .inspect(|(_, destination)| stats.count(destination, what, 1))
                     .count(),
             };
             stale = stale.saturating_add(range.count - known as u32);
@@ -98,9 +108,9 @@ impl Credit {
         Ok((settle.id != 0 || stale > 0).then_some(Settled { id: settle.id, stale }))
     }
 
-    pub fn abandon(self, stats: &mut Stats) {
+    pub fn abandon(self, stats: &mut impl Tally) {
         self.unconfirmed
             .values()
-            .for_each(|destination| stats.add(destination, Count::Returned, 1_u32));
+            .for_each(|destination| stats.count(destination, Count::Returned, 1));
     }
 }

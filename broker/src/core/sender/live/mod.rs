@@ -1,29 +1,37 @@
 //! Live subscribers: their interest, the barrier that their subscribe waits at, and dispatch.
 
 mod barrier;
+mod buffer;
 mod credit;
 mod interest;
+mod merged;
 mod subscriber;
 
 use std::{
     cell::LazyCell,
     collections::{BTreeMap, BTreeSet},
     ops::RangeBounds,
+    rc::Rc,
 };
 
 use spanmq_api::{
-    Error, Pattern,
+    Error, Kind, Pattern,
     internal::v1::{Publication, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
 };
 
 use self::{
     barrier::Barrier,
-    credit::Credit,
     interest::Interest,
-    subscriber::{Arrived, Subscriber},
+    merged::{Members, Shares},
+    subscriber::Subscriber,
 };
-pub use self::{interest::MAX_INTERESTS, subscriber::UNDRAINED_BYTES};
+pub use self::{
+    buffer::{Arrived, Buffer},
+    credit::Credit,
+    interest::MAX_INTERESTS,
+    subscriber::UNDRAINED_BYTES,
+};
 use crate::{
     core::{
         BrokerId, ClientId, client_info, context::Context, publication, recent::Recent,
@@ -35,8 +43,15 @@ use crate::{
 /// Series whose last number is kept, to catch a message that comes after a later one.
 const ORDERED_SERIES: usize = 65_536;
 
+/// Whether a subscription gets only what is published while it lasts.
+pub fn is_live(pattern: &Pattern, to: &Subscribe) -> bool {
+    pattern.kind() == Kind::Topic && to.durable.is_empty()
+}
+
 pub struct Live {
+    /// One for each stream, merged ones too.
     subscribers: BTreeMap<ClientId, Subscriber>,
+    members: Members,
     interest: Interest,
     barrier: Barrier,
     /// For each series, its next number and the broker that it last came from.
@@ -51,6 +66,7 @@ impl Default for Live {
     fn default() -> Self {
         Self {
             subscribers: BTreeMap::new(),
+            members: Members::default(),
             interest: Interest::default(),
             barrier: Barrier::default(),
             expected: Recent::new(ORDERED_SERIES),
@@ -68,14 +84,38 @@ impl Live {
         pattern: &Pattern,
         to: &Subscribe,
     ) -> Result<(), Error> {
+        let (interest, version) = self.add_interest(client, pattern, to)?;
+        let credit = Credit::new(to, &info.id);
+        let subscriber = Subscriber::new(client, info, credit, (Some(interest), version));
+        self.subscribers.insert(client, subscriber);
+        Ok(())
+    }
+
+    fn add_interest(
+        &mut self,
+        client: ClientId,
+        pattern: &Pattern,
+        to: &Subscribe,
+    ) -> Result<(u64, u64), Error> {
         if to.exclusive {
             return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
         }
         let (interest, version) = self.interest.add(pattern, to.selector.parse()?, client)?;
-        let credit = Credit::new(to, &info.id);
-        self.subscribers.insert(client, Subscriber::new(client, info, credit, (interest, version)));
         self.barrier.hold(version, client);
-        Ok(())
+        Ok((interest, version))
+    }
+
+    fn remove_interest(
+        &mut self,
+        client: ClientId,
+        (interest, version): (u64, u64),
+        is_pausing: bool,
+    ) {
+        if is_pausing {
+            self.interest.set_pausing(interest, false);
+        }
+        self.interest.remove(interest, client);
+        self.barrier.cancel(version, client);
     }
 
     pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ConsumeRequest) {
@@ -101,10 +141,10 @@ impl Live {
         if let Some(settle) = request.settle {
             subscriber.settle(cx, settle)?;
         }
-        match request.pull.is_none_or(|pull| subscriber.credit.pull(pull)) {
-            true => Ok(()),
-            false => Err(invalid("a pull needs prefetch 0")),
+        if let Some(pull) = request.pull {
+            subscriber.credit.pull(pull)?;
         }
+        request.members.into_iter().try_for_each(|change| self.change_member(cx, client, change))
     }
 
     pub fn drained(&mut self, client: ClientId, cost: u64) {
@@ -124,15 +164,17 @@ impl Live {
             self.disconnect(cx, client);
             cx.close(client, None);
         }
+        self.quit_member(cx, id);
     }
 
     pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
         let Some(subscriber) = self.subscribers.remove(&client) else { return };
-        if subscriber.is_pausing {
-            self.interest.set_pausing(subscriber.interest, false);
+        match subscriber.interest {
+            Some(interest) => {
+                self.remove_interest(client, (interest, subscriber.version), subscriber.is_pausing)
+            }
+            None => self.remove_members(client),
         }
-        self.interest.remove(subscriber.interest, client);
-        self.barrier.cancel(subscriber.version, client);
         self.behind.remove(&client);
         subscriber.credit.abandon(cx.network.stats());
     }
@@ -166,9 +208,14 @@ impl Live {
 
     /// Tells the live subscribers whose interest dates from one of `versions`.
     fn gap(&mut self, versions: impl RangeBounds<u64>, detail: &str) {
+        let merged = self.members.streams_since(&versions);
         for (client, subscriber) in &mut self.subscribers {
-            if subscriber.is_live && versions.contains(&subscriber.version) {
-                subscriber.push_gap(GapReason::Network, detail);
+            let is_told = match subscriber.interest {
+                Some(_) => subscriber.is_live && versions.contains(&subscriber.version),
+                None => merged.contains(client),
+            };
+            if is_told {
+                subscriber.buffer.push_gap(GapReason::Network, detail);
                 self.stirred.insert(*client);
             }
         }
@@ -187,50 +234,63 @@ impl Live {
         if late > 0 {
             cx.network.stats().add(&destination, Count::Duplicate, late);
         }
-        let stale_at = cx.now().saturating_add(cx.wiring().slow_after_ms(&destination));
+        let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
         let properties = LazyCell::new(|| publication::properties(&publication));
+        let mut hand = |client, parts: &mut dyn Iterator<Item = (Publication, Vec<u64>)>| {
+            let Some(subscriber) = self.subscribers.get_mut(&client).filter(|s| s.is_live) else {
+                return;
+            };
+            let buffer = &mut subscriber.buffer;
+            if has_overtaken {
+                buffer.push_gap(GapReason::Network, "a producer or its home changed brokers");
+            }
+            if late > 0 {
+                buffer.push_gap(GapReason::Late, "messages came after later ones");
+            }
+            for (publication, members) in parts.filter(|(part, _)| part.count > 0) {
+                let destination = destination.clone();
+                buffer.push(Arrived { destination, publication, members, slow_after_ms }, now);
+            }
+            self.stirred.insert(client);
+        };
+        let mut shares = Shares::default();
         self.interest.for_each_match(&destination, |selector, clients| {
-            let parts: Vec<_> = if selector.as_str().is_empty() {
-                vec![publication.clone()]
-            } else {
-                let wanted: Vec<_> = properties.iter().map(|it| selector.matches(it)).collect();
-                publication::runs(&publication, &wanted)
+            let wanted: Option<Rc<[bool]>> = (!selector.as_str().is_empty())
+                .then(|| properties.iter().map(|it| selector.matches(it)).collect());
+            let parts: Vec<_> = match &wanted {
+                None => vec![publication.clone()],
+                Some(wanted) => publication::runs(&publication, wanted)
                     .filter_map(|(wanted, part)| wanted.then_some(part))
-                    .collect()
+                    .collect(),
             };
             for client in clients {
-                let Some(subscriber) = self.subscribers.get_mut(client).filter(|s| s.is_live)
-                else {
-                    continue;
-                };
-                if has_overtaken {
-                    subscriber
-                        .push_gap(GapReason::Network, "a producer or its home changed brokers");
+                match self.members.get_mut(*client) {
+                    Some(member) => shares.add(member, &wanted, &parts, slow_after_ms),
+                    None => hand(*client, &mut parts.iter().map(|it| (it.clone(), Vec::new()))),
                 }
-                if late > 0 {
-                    subscriber.push_gap(GapReason::Late, "messages came after later ones");
-                }
-                for part in parts.iter().filter(|part| part.count > 0) {
-                    let (destination, publication) = (destination.clone(), part.clone());
-                    subscriber.push(Arrived { destination, publication, stale_at }, cx.now());
-                }
-                self.stirred.insert(*client);
             }
         });
+        for (client, parts) in shares.cut(&publication) {
+            hand(client, &mut parts.into_iter());
+        }
     }
 
     pub fn tick(&mut self, cx: &Context) {
         for client in &self.behind {
             if let Some(subscriber) = self.subscribers.get_mut(client) {
-                subscriber.shed_if_stale(cx);
+                subscriber.buffer.shed_if_stale(cx.now());
                 self.stirred.insert(*client);
             }
         }
+        self.end_holds(cx.now());
     }
 
     pub fn pump(&mut self, cx: &mut Context) {
         for client in self.barrier.release(&cx.network) {
-            let Some(subscriber) = self.subscribers.get_mut(&client) else { continue };
+            let Some(subscriber) = self.subscribers.get_mut(&client) else {
+                self.admit_member(cx, client);
+                continue;
+            };
             subscriber.is_live = true;
             self.stirred.insert(client);
             let subscribed = Some(Subscribed { broker: cx.wiring().my_name().to_owned() });
@@ -239,27 +299,31 @@ impl Live {
         while let Some(client) = self.stirred.pop_first() {
             let Some(subscriber) = self.subscribers.get_mut(&client) else { continue };
             subscriber.flush(cx);
-            if subscriber.is_pausing != subscriber.should_pause() {
-                subscriber.is_pausing = !subscriber.is_pausing;
-                self.interest.set_pausing(subscriber.interest, subscriber.is_pausing);
-            }
-            match subscriber.has_backlog() {
-                true => self.behind.insert(client),
-                false => self.behind.remove(&client),
+            match subscriber.buffer.stale_at() {
+                Some(_) => self.behind.insert(client),
+                None => self.behind.remove(&client),
             };
+            if subscriber.is_pausing != subscriber.buffer.should_pause(subscriber.is_pausing) {
+                subscriber.is_pausing = !subscriber.is_pausing;
+                match subscriber.interest {
+                    Some(interest) => self.interest.set_pausing(interest, subscriber.is_pausing),
+                    None => self.follow_stream(client),
+                }
+            }
         }
         self.interest.announce(&mut cx.network);
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.behind.is_empty() || self.barrier.is_busy()
+        !self.behind.is_empty() || self.barrier.is_busy() || self.members.is_busy()
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
-        self.subscribers.values().map(|subscriber| &subscriber.info)
+        let own = self.subscribers.values().filter(|subscriber| subscriber.interest.is_some());
+        own.map(|subscriber| &subscriber.info).chain(self.members.clients())
     }
 
     pub fn count(&self, filter: Option<&Pattern>) -> usize {
-        filter.map_or(self.subscribers.len(), |filter| self.interest.count(filter))
+        filter.map_or_else(|| self.clients().count(), |filter| self.interest.count(filter))
     }
 }

@@ -1,0 +1,137 @@
+//! A local live subscriber: a member of the merged stream, with the buffer and the credit that a
+//! broker would keep for it. So it falls behind, holds producers back and is shed on its own.
+
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+use spanmq_api::{
+    Error, Selector,
+    v1::{ConsumeRequest, ConsumeResponse, GapReason, Subscribe},
+};
+use spanmq_client::internal::unique_id;
+use tokio::time::Instant;
+use tonic::Status;
+
+use super::{Shared, merge::News, replies::Replies, sleep_until, stopping};
+use crate::{
+    core::{Buffer, Credit},
+    invalid::invalid,
+    shell::unreadable,
+};
+
+/// What was on its way when its producers were held back must still fit.
+const SHED_ABOVE_BYTES: usize = 32 << 20;
+
+struct Subscriber<'a> {
+    replies: &'a mut Replies<ConsumeResponse>,
+    buffer: Buffer,
+    credit: Credit,
+    has_subscribed: bool,
+    /// The buffer counts milliseconds from here.
+    started: Instant,
+}
+
+pub(super) async fn serve(
+    shared: &Shared,
+    subscribe: Subscribe,
+    mut requests: impl Stream<Item = Result<ConsumeRequest, Status>> + Unpin,
+    replies: &mut Replies<ConsumeResponse>,
+) -> Result<(), Error> {
+    // Only what has been checked goes onto the stream that others share.
+    subscribe.selector.parse::<Selector>()?;
+    let (buffer, credit) = (Buffer::new(SHED_ABOVE_BYTES), Credit::new(&subscribe, &unique_id()));
+    let Subscribe { destination, selector, exclusive, name, pod, .. } = subscribe;
+    let mut member = shared.merge.join(Subscribe {
+        destination,
+        selector,
+        exclusive,
+        name,
+        pod,
+        ..Default::default()
+    });
+    let mut subscriber =
+        Subscriber { replies, buffer, credit, has_subscribed: false, started: Instant::now() };
+    let (mut is_reading, mut is_over) = (true, false);
+    while !is_over && !subscriber.replies.is_gone() {
+        subscriber.flush();
+        member.set_behind(subscriber.buffer.should_pause(member.is_behind));
+        let (stale_at, has_room) = (subscriber.stale_at(), !subscriber.replies.is_full());
+        tokio::select! {
+            news = member.news.recv() => {
+                is_over = subscriber.hear(news.ok_or_else(stopping)?)?;
+                // All of it, so that the channel stays empty and the buffer's bound counts.
+                while !is_over && let Ok(news) = member.news.try_recv() {
+                    is_over = subscriber.hear(news)?;
+                }
+            }
+            request = requests.next(), if is_reading && has_room => match request {
+                Some(request) => is_over = subscriber.take(request.map_err(|it| unreadable(&it))?)?,
+                None => is_reading = false,
+            },
+            _ = subscriber.replies.pass_on() => {}
+            () = sleep_until(stale_at) => subscriber.buffer.shed_if_stale(subscriber.now()),
+            () = shared.parting.cancelled() => return Err(stopping()),
+        }
+    }
+    Ok(())
+}
+
+impl Subscriber<'_> {
+    fn now(&self) -> u64 {
+        self.started.elapsed().as_millis() as u64
+    }
+
+    fn stale_at(&self) -> Option<Instant> {
+        self.started.checked_add(Duration::from_millis(self.buffer.stale_at()?))
+    }
+
+    fn flush(&mut self) {
+        while self.has_subscribed
+            && self.replies.is_empty()
+            && let Some(response) = self.buffer.respond(&mut self.credit, &mut ())
+        {
+            self.replies.push(response);
+        }
+    }
+
+    /// True if the subscription has ended.
+    fn hear(&mut self, news: News) -> Result<bool, Error> {
+        match news {
+            News::Batch(arrived) => self.buffer.push(arrived, self.now()),
+            News::Gap(gap) => self.buffer.push_gap(gap.reason(), &gap.detail),
+            News::Subscribed(_, cause) if self.has_subscribed => {
+                let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
+                let detail = format!("the sidecar subscribed again after losing its broker{cause}");
+                self.buffer.push_gap(GapReason::Reconnected, &detail);
+            }
+            News::Subscribed(subscribed, _) => {
+                self.has_subscribed = true;
+                self.replies
+                    .push(ConsumeResponse { subscribed: Some(subscribed), ..Default::default() });
+            }
+            News::Quit(quit) => {
+                self.flush();
+                self.replies.push(ConsumeResponse { quit: Some(quit), ..Default::default() });
+                return Ok(true);
+            }
+            News::Refused(error) => return Err(error),
+        }
+        Ok(false)
+    }
+
+    /// True if the client has quit.
+    fn take(&mut self, request: ConsumeRequest) -> Result<bool, Error> {
+        if request.subscribe.is_some() || !request.members.is_empty() {
+            return Err(invalid("only the first request may subscribe"));
+        }
+        if let Some(settle) = request.settle
+            && let Some(settled) = self.credit.settle(&mut (), settle)?
+        {
+            self.replies.push(ConsumeResponse { settled: Some(settled), ..Default::default() });
+        }
+        if let Some(pull) = request.pull {
+            self.credit.pull(pull)?;
+        }
+        Ok(request.quit.is_some())
+    }
+}

@@ -1,0 +1,229 @@
+//! The one upstream stream that all live subscriptions share. The broker sends each message down it
+//! once and names the members that want it, so nothing is matched or unpacked here.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use spanmq_api::{
+    Error,
+    limits::MAX_FRAME_BYTES,
+    v1::{
+        ConsumeRequest, ConsumeResponse, Gap, MemberChange, MemberNotice, Quit, Subscribe,
+        Subscribed,
+    },
+};
+use spanmq_client::internal::Upstream;
+use tokio::sync::mpsc;
+
+use super::link::{self, Event, Link};
+use crate::core::Arrived;
+
+const CHANGES_PER_REQUEST: usize = 256;
+
+/// What a member hears.
+pub enum News {
+    /// Again after each failover, with the reason for that.
+    Subscribed(Subscribed, Option<Error>),
+    Batch(Arrived),
+    Gap(Gap),
+    Quit(Quit),
+    Refused(Error),
+}
+
+enum Command {
+    Join(Box<Subscribe>, mpsc::UnboundedSender<News>),
+    Behind(bool),
+    Leave,
+}
+
+/// Both kinds of channel are unbounded in type only: their readers never wait for anything else.
+pub struct Merge {
+    commands: mpsc::UnboundedSender<(u64, Command)>,
+    members: AtomicU64,
+}
+
+/// One subscription. Dropping it leaves.
+pub struct Membership<'a> {
+    merge: &'a Merge,
+    number: u64,
+    pub news: mpsc::UnboundedReceiver<News>,
+    pub is_behind: bool,
+}
+
+impl Merge {
+    /// Also gives the task, which opens the stream for its first member.
+    pub fn new(upstream: Upstream) -> (Self, impl Future<Output = ()>) {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let stream = Stream {
+            link: Link::closed(&upstream),
+            members: BTreeMap::new(),
+            changed: BTreeSet::new(),
+            last_break: None,
+        };
+        (Self { commands, members: AtomicU64::new(0) }, stream.run(inbox))
+    }
+
+    pub fn join(&self, subscribe: Subscribe) -> Membership<'_> {
+        let (number, (sender, news)) =
+            (self.members.fetch_add(1, Relaxed), mpsc::unbounded_channel());
+        let _ = self.commands.send((number, Command::Join(subscribe.into(), sender)));
+        Membership { merge: self, number, news, is_behind: false }
+    }
+}
+
+impl Membership<'_> {
+    pub fn set_behind(&mut self, is_behind: bool) {
+        if std::mem::replace(&mut self.is_behind, is_behind) != is_behind {
+            let _ = self.merge.commands.send((self.number, Command::Behind(is_behind)));
+        }
+    }
+}
+
+impl Drop for Membership<'_> {
+    fn drop(&mut self) {
+        let _ = self.merge.commands.send((self.number, Command::Leave));
+    }
+}
+
+struct Member {
+    subscribe: Subscribe,
+    news: mpsc::UnboundedSender<News>,
+    /// On this upstream stream.
+    stage: Stage,
+    is_behind: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Unknown,
+    Joined,
+    Subscribed,
+}
+
+struct Stream {
+    link: Link<ConsumeRequest>,
+    members: BTreeMap<u64, Member>,
+    /// Members that upstream is behind on. One that is not among `members` has left.
+    changed: BTreeSet<u64>,
+    last_break: Option<Error>,
+}
+
+impl Stream {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<(u64, Command)>) {
+        loop {
+            tokio::select! {
+                biased;
+                command = inbox.recv() => match command {
+                    Some((number, command)) => self.obey(number, command),
+                    None => return,
+                },
+                event = self.link.next(true) => self.follow(event),
+            }
+            if inbox.is_empty() {
+                self.write();
+            }
+            // Lets the members take what they were handed, however fast upstream is.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn obey(&mut self, number: u64, command: Command) {
+        match command {
+            Command::Join(subscribe, news) => {
+                let member =
+                    Member { subscribe: *subscribe, news, stage: Stage::Unknown, is_behind: false };
+                self.members.insert(number, member);
+                self.changed.insert(number);
+                if self.link.is_closed() {
+                    self.open(None);
+                }
+            }
+            Command::Behind(is_behind) => {
+                if let Some(member) = self.members.get_mut(&number) {
+                    member.is_behind = is_behind;
+                    self.changed.insert(number);
+                }
+            }
+            Command::Leave => match self.members.remove(&number) {
+                Some(member) if member.stage != Stage::Unknown => _ = self.changed.insert(number),
+                _ => _ = self.changed.remove(&number),
+            },
+        }
+    }
+
+    /// A new stream knows no member.
+    fn open(&mut self, cause: Option<Error>) {
+        self.members.values_mut().for_each(|member| member.stage = Stage::Unknown);
+        self.changed = self.members.keys().copied().collect();
+        self.last_break.clone_from(&cause);
+        let max_response_bytes = MAX_FRAME_BYTES as u64;
+        self.link.open(cause, move || {
+            let subscribe =
+                Subscribe { merged: true, packed: true, max_response_bytes, ..Default::default() };
+            ConsumeRequest { subscribe: Some(subscribe), ..Default::default() }
+        });
+    }
+
+    fn write(&mut self) {
+        while self.link.is_open() && !self.link.is_backed_up() && !self.changed.is_empty() {
+            let numbers = std::iter::from_fn(|| self.changed.pop_first()).take(CHANGES_PER_REQUEST);
+            let members = numbers.map(|number| {
+                let mut change = MemberChange { member: number, ..Default::default() };
+                match self.members.get_mut(&number) {
+                    None => change.leave = Some(Quit::default()),
+                    Some(member) if member.stage == Stage::Unknown => {
+                        (member.stage, change.join) =
+                            (Stage::Joined, Some(member.subscribe.clone()));
+                    }
+                    Some(member) => change.behind = Some(member.is_behind),
+                }
+                change
+            });
+            let members = members.collect();
+            self.link.send(ConsumeRequest { members, ..Default::default() });
+        }
+    }
+
+    fn follow(&mut self, event: Result<Event<ConsumeResponse>, Error>) {
+        match event {
+            Ok(Event::Opened(response) | Event::Response(response)) => self.read(response),
+            Ok(Event::Written) => {}
+            Ok(Event::Ended) => self.open(Some(link::ended())),
+            Ok(Event::Broken(cause)) => self.open(Some(cause)),
+            Err(error) => {
+                self.changed.clear();
+                for member in std::mem::take(&mut self.members).into_values() {
+                    let _ = member.news.send(News::Refused(error.clone()));
+                }
+            }
+        }
+    }
+
+    fn read(&mut self, response: ConsumeResponse) {
+        for mut merged in response.merged {
+            let numbers = std::mem::take(&mut merged.members);
+            let Some(arrived) = Arrived::from_merged(merged) else { continue };
+            for member in numbers.iter().filter_map(|number| self.members.get(number)) {
+                let _ = member.news.send(News::Batch(arrived.clone()));
+            }
+        }
+        if let Some(gap) = response.gap {
+            for member in self.members.values().filter(|it| it.stage == Stage::Subscribed) {
+                let _ = member.news.send(News::Gap(gap.clone()));
+            }
+        }
+        if let Some(MemberNotice { member, subscribed, quit, refusal }) = response.notice
+            && let Some(member) = self.members.get_mut(&member)
+        {
+            if let Some(subscribed) = subscribed {
+                member.stage = Stage::Subscribed;
+                let _ = member.news.send(News::Subscribed(subscribed, self.last_break.clone()));
+            }
+            if let Some(end) = quit.map(News::Quit).or(refusal.map(|it| News::Refused(it.into()))) {
+                let _ = member.news.send(end);
+            }
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What the sidecar needs of this crate. Not a stable part of it.
+
+use std::{sync::Arc, time::Duration};
+
+use spanmq_api::v1::{self, OpenProducer, ProducerOpened, Properties, broker_client::BrokerClient};
+use tonic::{Status, transport::Channel};
+
+use crate::{
+    Error, Message, Producer, Receipt,
+    client::MAX_TIMEOUT,
+    connection::{self, Connection},
+};
+
+/// For how long anything may be sent again.
+pub const RESEND_FOR: Duration = MAX_TIMEOUT;
+
+/// One connection at a time, to any of some brokers.
+#[derive(Clone, Debug)]
+pub struct Upstream(Arc<Connection>);
+
+/// Names the connection that a stream was opened on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Turn(connection::Turn);
+
+impl Upstream {
+    /// Checks the addresses. It dials with the first call.
+    pub fn new(servers: &str) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Connection::lazy(servers, RESEND_FOR)?)))
+    }
+
+    /// Attempts something on one broker after another, for as long as it is `UNAVAILABLE`.
+    pub async fn retry<T, F>(
+        &self,
+        attempt: impl FnMut(Channel) -> F,
+        last_failure: &mut Option<String>,
+    ) -> Result<(T, Turn), Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        self.0.retry(attempt, last_failure).await.map(|(value, turn)| (value, Turn(turn)))
+    }
+
+    /// As `retry`, for a stream in place of one that broke.
+    pub async fn reopen<T, F>(
+        &self,
+        broken: Turn,
+        cause: &Error,
+        attempt: impl FnMut(Channel) -> F,
+    ) -> Result<(T, Turn), Error>
+    where
+        F: Future<Output = Result<T, Error>>,
+    {
+        self.0.reopen(broken.0, cause, attempt).await.map(|(value, turn)| (value, Turn(turn)))
+    }
+
+    /// Opens a producer with these labels, and an ID of its own.
+    pub async fn producer(&self, labels: OpenProducer) -> Result<(Proxy, ProducerOpened), Error> {
+        let (producer, opened) = Producer::open_as(self.0.clone(), labels).await?;
+        Ok((Proxy(producer), opened))
+    }
+}
+
+/// A producer that stands in for another's stream. Dropping it cancels what is unconfirmed.
+#[derive(Debug)]
+pub struct Proxy(Producer);
+
+impl Proxy {
+    /// `None` means that there is no room for the message now.
+    pub fn try_send(&self, wire: &v1::Message) -> Result<Option<Receipt>, Error> {
+        let properties = (!wire.headers.is_empty() || wire.options.is_some()).then(|| {
+            Box::new(Properties { headers: wire.headers.clone(), options: wire.options.clone() })
+        });
+        let message = Message::new(&wire.destination, &wire.body).transient(wire.transient);
+        self.0.try_send(&Message { properties, ..message })
+    }
+
+    /// Ends at the first change after this call that may have made room.
+    pub fn room(&self) -> impl Future<Output = ()> {
+        self.0.room()
+    }
+
+    /// As [`Producer::ended`].
+    pub async fn ended(&self) -> Error {
+        self.0.ended().await
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// A stub that reads the largest responses.
+pub fn broker(channel: Channel) -> BrokerClient<Channel> {
+    connection::broker(channel)
+}
+
+/// Takes a fault of the connection for `UNAVAILABLE`.
+pub fn from_status(status: Status) -> Error {
+    connection::from_status(status)
+}
+
+/// An ID that no other process makes.
+pub fn unique_id() -> String {
+    connection::unique_id()
+}
+
+/// The broker's words, from the error of a producer that it told to quit.
+pub fn quit_reason(error: &Error) -> &str {
+    error.message().split_once(": ").map_or("", |(_, reason)| reason)
+}
