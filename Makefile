@@ -1,11 +1,11 @@
 export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
-SCRIPTS = $(shell grep -rlsE '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples tests tools)
+SCRIPTS = $(shell grep -rlsE '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples fuzz/run tests tools)
 
 DURATION ?= 1m
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test lint e2e chaos chaos-planted demo bench crds
+.PHONY: test lint e2e chaos chaos-planted fuzz demo bench crds
 
 # Every check that needs no cluster.
 test: lint
@@ -16,6 +16,7 @@ lint:
 	tools/need shellcheck actionlint helm
 	cargo fmt --all --check
 	cargo fmt --manifest-path bench/nats-load/Cargo.toml --check
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	shellcheck --external-sources $(SCRIPTS)
 	actionlint .github/workflows/*.yml
 	helm lint --quiet --strict --kube-version 1.33.0 charts/spanmq
@@ -40,6 +41,10 @@ chaos-planted:
 	$(BUILD_CHAOS) --features spanmq-broker/planted-faults
 	mv target/debug/spanmq target/debug/spanmq-planted
 	target/debug/examples/chaos planted --spanmq target/debug/spanmq-planted --patience 25s
+
+# Each parser under libFuzzer: make fuzz FUZZ_SECONDS=600 FUZZ_TARGETS=log
+fuzz:
+	fuzz/run $(or $(FUZZ_SECONDS),60) $(FUZZ_TARGETS)
 
 # Hub and spokes as local processes: one publication, one copy each.
 demo:

@@ -11,4 +11,6 @@ pub mod sidecar;
 mod sim;
 mod store;
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use home::fuzzing::check_log;
 pub use shell::{Config, RunError, run};

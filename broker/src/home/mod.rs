@@ -11,6 +11,8 @@ mod desk;
 mod dispatch;
 mod effects;
 mod expiry;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod intake;
 mod keys;
 mod lease;

@@ -11,6 +11,14 @@ pub const EVERYTHING: Span = 0..u64::MAX;
 const WORDS: usize = 4;
 const BLOCK: u64 = 64 * WORDS as u64;
 
+/// No count or offset that a home logs comes near this, so that sums of them cannot overflow.
+const MAX_NUMBER: u64 = 1 << 63;
+
+/// Checks a number from the log.
+pub fn possible(number: u64) -> Result<u64, String> {
+    (number < MAX_NUMBER).then_some(number).ok_or_else(|| format!("{number} is too high a number"))
+}
+
 pub fn length(span: &Span) -> u64 {
     span.end.saturating_sub(span.start)
 }
@@ -133,10 +141,16 @@ impl Offsets {
         }
     }
 
-    pub fn restore(saved: SavedOffsets) -> Self {
+    pub fn restore(saved: SavedOffsets) -> Result<Self, String> {
+        if saved.words.len() != WORDS * saved.blocks.len()
+            || !saved.blocks.is_sorted_by(|a, b| a < b)
+        {
+            return Err("a set of offsets is malformed".into());
+        }
+        possible(saved.blocks.last().map_or(0, |block| block.saturating_mul(BLOCK)))?;
         let len = saved.words.iter().map(|word| u64::from(word.count_ones())).sum();
         let words = saved.words.as_chunks::<WORDS>().0.iter().copied();
-        Self { blocks: saved.blocks.into_iter().zip(words).collect(), len }
+        Ok(Self { blocks: saved.blocks.into_iter().zip(words).collect(), len })
     }
 }
 
@@ -161,7 +175,7 @@ mod tests {
             let gone = removed.clone().filter(|offset| plain.remove(offset)).count();
             assert_eq!(offsets.remove(removed), gone as u64);
 
-            offsets = Offsets::restore(offsets.save());
+            offsets = Offsets::restore(offsets.save()).unwrap();
             assert!(offsets.runs(seen.clone()).flatten().eq(plain.range(seen.clone()).copied()));
             assert!(
                 offsets.runs(seen.clone()).all(|r| r.end == seen.end || !plain.contains(&r.end))

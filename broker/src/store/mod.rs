@@ -1,9 +1,12 @@
 //! The log that a home keeps its state in, and its files: a lone broker's, and a replica's.
 
 mod disk;
-#[cfg(test)]
+#[cfg(any(test, feature = "fuzzing"))]
+#[cfg_attr(not(test), allow(dead_code))]
 mod fake;
 mod format;
+#[cfg(any(test, feature = "fuzzing"))]
+mod fuzzing;
 mod job;
 mod log;
 mod mirror;
@@ -21,6 +24,8 @@ use spanmq_api::internal::v1::StoreIndex;
 pub use disk::{Disk, Folder, Space};
 #[cfg(test)]
 pub use fake::FakeDisk;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use fuzzing::replay_arbitrary;
 pub use job::{Finished, Job};
 pub use log::FileLog;
 pub use mirror::{Contents, Incoming, Mirror, Patience, Slot, View};

@@ -1,7 +1,7 @@
 //! Checks a store before it is used. Nothing here writes.
 
 use prost::Message;
-use spanmq_api::internal::v1::StoreIndex;
+use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
 use super::{
     Disk, StoreError,
@@ -28,6 +28,10 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
     }
     let mut index = StoreIndex::decode(format::read_whole_file(disk, INDEX)?)
         .map_err(|why| StoreError::damaged(disk, INDEX, 0, why))?;
+    let is_last = |segment: &SegmentFile| segment.number == u64::MAX;
+    if index.generation == u64::MAX || index.segments.iter().any(is_last) {
+        return Err(StoreError::damaged(disk, INDEX, 0, "it has a number with no next"));
+    }
 
     let (mut file, mut checked_bytes) = (Vec::new(), 0);
     for (age, segment) in index.segments.iter_mut().rev().enumerate() {

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use spanmq_api::internal::v1::{SavedQueue, SavedRest};
+use spanmq_api::{
+    internal::v1::{SavedQueue, SavedRest},
+    limits::MAX_PRIORITY,
+};
 
 use super::{saved_span, span_from};
 use crate::home::{
@@ -58,13 +61,18 @@ impl Backlog {
     /// Adds messages that are alike in priority and delay.
     pub fn add(&mut self, span: Span, facts: &Facts, bytes: u64) {
         self.live.insert(span.clone());
-        self.bytes += bytes;
+        self.bytes = self.bytes.saturating_add(bytes);
         let lane = self.lanes.entry(facts.priority).or_default();
         lane.live.insert(span.clone());
         match facts.due_ms {
             0 => lane.ready.insert(span),
             due_ms => self.rest(span, due_ms),
         }
+    }
+
+    /// A span from the log may be far longer than memory could hold; its live part cannot.
+    pub fn live_runs(&self, span: Span) -> Vec<Span> {
+        self.live.runs(span).collect()
     }
 
     /// Returns how many were live.
@@ -169,7 +177,10 @@ impl Backlog {
         self.resting.insert(span.clone());
         match self.rests.range_mut((due_ms, 0)..(due_ms, span.start)).next_back() {
             Some((_, end)) if *end == span.start => *end = span.end,
-            _ => _ = self.rests.insert((due_ms, span.start), span.end),
+            _ => {
+                let end = self.rests.entry((due_ms, span.start)).or_default();
+                *end = span.end.max(*end);
+            }
         }
     }
 
@@ -237,24 +248,29 @@ impl Backlog {
         }
     }
 
-    pub fn restore(saved: SavedQueue) -> Self {
+    pub fn restore(saved: SavedQueue) -> Result<Self, String> {
         let mut backlog = Self { bytes: saved.bytes, ..Self::default() };
         for (priority, offsets) in saved.by_priority {
-            let live = Offsets::restore(offsets);
+            if priority > MAX_PRIORITY {
+                return Err(format!("there is no priority {priority}"));
+            }
+            let live = Offsets::restore(offsets)?;
             live.runs(EVERYTHING).for_each(|run| backlog.live.insert(run));
             backlog
                 .lanes
                 .insert(priority as u8, Lane { ready: live.clone(), live, ..Lane::default() });
         }
         for (failures, offsets) in saved.by_failures {
-            backlog.by_failures.insert(failures, Offsets::restore(offsets));
+            backlog.by_failures.insert(failures, Offsets::restore(offsets)?);
         }
         for rest in saved.resting {
-            backlog.rest(span_from(rest.span), rest.due_ms);
+            for span in backlog.live_runs(span_from(rest.span)) {
+                backlog.rest(span, rest.due_ms);
+            }
         }
         for (block, due_ms) in saved.expiries {
             backlog.expiries.set(block, due_ms);
         }
-        backlog
+        Ok(backlog)
     }
 }

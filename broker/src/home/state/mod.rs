@@ -19,7 +19,7 @@ pub use streams::{Streams, TOPICS};
 
 use super::{
     lease::Lease,
-    offsets::{EVERYTHING, Span, length},
+    offsets::{EVERYTHING, Span, length, possible},
     parcel::Parcel,
 };
 use crate::store::Place;
@@ -90,23 +90,23 @@ impl State {
     pub fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
         match change {
             Change::Started(started) => {
-                self.boot = started.boot;
-                self.next_offset = self.next_offset.max(started.first_offset);
+                self.boot = possible(started.boot)?;
+                self.next_offset = self.next_offset.max(possible(started.first_offset)?);
             }
             Change::SkippedTo(offset) => {
-                self.next_offset = self.next_offset.max(offset);
+                self.next_offset = self.next_offset.max(possible(offset)?);
                 self.streams.skip_to(offset);
             }
             Change::Created(created) => {
                 self.last_queue = created.queue;
-                self.insert(Queue::new(created).map_err(|error| error.to_string())?);
+                self.insert(Queue::new(created).map_err(|error| error.to_string())?)?;
             }
             Change::Messages(record) => {
                 let parcel = Parcel::new(record, self.last_destination.as_ref());
                 self.add(parcel.ok_or("its messages are malformed")?, place)?;
             }
             Change::Series(taken) => {
-                self.uptime_ms = self.uptime_ms.max(taken.uptime_ms);
+                self.uptime_ms = self.uptime_ms.max(possible(taken.uptime_ms)?);
                 self.series.insert(taken.series, taken);
             }
             Change::Marked(marked) => self.queue(marked.queue)?.marked_below = marked.below,
@@ -121,13 +121,14 @@ impl State {
                 self.streams.confirm(stream, span);
             }
             Change::Failed(failed) => {
-                let (span, backlog) =
-                    (span_from(failed.span), &mut self.queue(failed.queue)?.backlog);
-                backlog.set_failures(span.clone(), failed.failures);
-                backlog.seen.insert(span.clone());
-                match failed.due_ms {
-                    0 => backlog.end_rest(span),
-                    due_ms => backlog.rest(span, due_ms),
+                let backlog = &mut self.queue(failed.queue)?.backlog;
+                for span in backlog.live_runs(span_from(failed.span)) {
+                    backlog.set_failures(span.clone(), failed.failures);
+                    backlog.seen.insert(span.clone());
+                    match failed.due_ms {
+                        0 => backlog.end_rest(span),
+                        due_ms => backlog.rest(span, due_ms),
+                    }
                 }
             }
             Change::Purged(purged) => {
@@ -154,14 +155,18 @@ impl State {
         Ok(())
     }
 
-    fn insert(&mut self, queue: Queue) {
+    fn insert(&mut self, queue: Queue) -> Result<(), String> {
         let id = queue.created.queue;
+        if !(1..=Lease::MAX_QUEUE).contains(&id) || self.queues.contains_key(&id) {
+            return Err(format!("a new queue cannot have the number {id}"));
+        }
         self.streams.create(queue.stream(), self.next_offset.max(1));
         if queue.role() == QueueRole::Durable {
             self.subscriptions.clear();
         }
         self.names.insert((queue.role(), queue.pattern.clone(), queue.created.durable.clone()), id);
         self.queues.insert(id, queue);
+        Ok(())
     }
 
     fn add(&mut self, parcel: Parcel, place: Place) -> Result<(), String> {
@@ -169,11 +174,16 @@ impl State {
         if span.start != self.streams.end(stream) {
             return Err(format!("offset {} is out of order in stream {stream}", span.start));
         }
+        possible(span.end)?;
         let mut unconfirmed = 0;
         for id in
             if stream == TOPICS { &parcel.record.queues[..] } else { std::slice::from_ref(&stream) }
         {
-            unconfirmed += self.queue(*id)?.add(&parcel);
+            let queue = self.queue(*id)?;
+            if queue.stream() != stream {
+                return Err(format!("queue {id} does not read stream {stream}"));
+            }
+            unconfirmed += queue.add(&parcel);
         }
         self.next_offset = self.next_offset.max(span.end);
         self.streams.push(stream, span, place, unconfirmed);
@@ -211,19 +221,24 @@ impl State {
 
     pub fn restore(saved: Checkpoint) -> Result<Self, String> {
         let mut state = Self {
-            boot: saved.boot,
-            uptime_ms: saved.uptime_ms,
-            next_offset: saved.next_offset,
-            last_queue: saved.last_queue,
+            boot: possible(saved.boot)?,
+            uptime_ms: possible(saved.uptime_ms)?,
+            next_offset: possible(saved.next_offset)?,
+            last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
             series: saved.series.into_iter().map(|taken| (taken.series, taken)).collect(),
             ..Self::default()
         };
-        saved.streams.into_iter().for_each(|stream| state.streams.restore(stream));
+        for stream in saved.streams {
+            if stream.next_offset > state.next_offset.max(1) {
+                return Err(format!("stream {} is ahead of all streams", stream.stream));
+            }
+            state.streams.restore(stream)?;
+        }
         for mut saved in saved.queues {
             let created = saved.created.take().unwrap_or_default();
             let queue = Queue::new(created).map_err(|error| error.to_string())?;
             let marked_below = saved.marked_below;
-            state.insert(Queue { marked_below, backlog: Backlog::restore(saved), ..queue });
+            state.insert(Queue { marked_below, backlog: Backlog::restore(saved)?, ..queue })?;
         }
         saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
         saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));

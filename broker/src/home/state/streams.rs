@@ -11,7 +11,7 @@ use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
 use super::{saved_span, span_from};
 use crate::{
     home::{
-        offsets::{Span, length},
+        offsets::{Span, length, possible},
         parcel::Parcel,
     },
     store::{Log, Place, StoreError},
@@ -70,7 +70,7 @@ impl Chunk {
         encode_varint(place.bytes, &mut self.places);
         (self.segment, self.places_end) = (place.segment, place.end());
         self.bytes += place.bytes;
-        self.messages += messages;
+        self.messages = self.messages.saturating_add(messages);
     }
 
     fn places(&self, from: usize, mut end: u64) -> impl Iterator<Item = Place> {
@@ -133,6 +133,9 @@ impl Streams {
     /// For a stream whose messages have all been confirmed.
     pub fn delete(&mut self, stream: u32) {
         self.ends.remove(&stream);
+        // Only a checkpoint with wrong counts leaves any.
+        let left = self.chunks.extract_if((stream, 0)..=(stream, u64::MAX), |_, _| true);
+        left.for_each(|(id, _)| self.cache.remove(id));
     }
 
     /// The offset that the next message gets.
@@ -149,6 +152,7 @@ impl Streams {
         if let Some((id, last)) = self.chunks.range_mut((stream, 0)..(stream, first)).next_back() {
             if last.end == span.start
                 && last.segment == place.segment
+                && last.places_end <= place.offset
                 && last.bytes + place.bytes <= CHUNK_BYTES
             {
                 first = id.1;
@@ -159,7 +163,7 @@ impl Streams {
         let chunk = self.chunks.entry((stream, first)).or_default();
         chunk.push(place, length(&span));
         chunk.end = span.end;
-        chunk.unconfirmed += unconfirmed;
+        chunk.unconfirmed = chunk.unconfirmed.saturating_add(unconfirmed);
     }
 
     /// One queue is done with these messages.
@@ -199,8 +203,9 @@ impl Streams {
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
         let mut live = BTreeMap::new();
         for chunk in self.chunks.values() {
-            let share = chunk.bytes * chunk.unconfirmed.min(chunk.messages);
-            *live.entry(chunk.segment).or_default() += share.div_ceil(chunk.messages.max(1));
+            let share = chunk.bytes.saturating_mul(chunk.unconfirmed.min(chunk.messages));
+            let sum: &mut u64 = live.entry(chunk.segment).or_default();
+            *sum = sum.saturating_add(share.div_ceil(chunk.messages.max(1)));
         }
         live
     }
@@ -236,16 +241,27 @@ impl Streams {
         self.ends.iter().map(save).collect()
     }
 
-    pub fn restore(&mut self, saved: SavedStream) {
-        self.ends.insert(saved.stream, saved.next_offset);
+    pub fn restore(&mut self, saved: SavedStream) -> Result<(), String> {
+        let malformed = || format!("stream {} is malformed", saved.stream);
+        if self.ends.insert(saved.stream, saved.next_offset).is_some() {
+            return Err(malformed());
+        }
         for SavedChunk { span, segment, places, messages, unconfirmed } in saved.chunks {
-            let (span, places) = (span_from(span), places.to_vec());
-            let mut chunk =
-                Chunk { end: span.end, segment, places, messages, unconfirmed, ..Chunk::default() };
-            (chunk.bytes, chunk.places_end) = chunk
-                .places(0, 0)
-                .fold((0, 0), |(bytes, _), place| (bytes + place.bytes, place.end()));
+            let span = span_from(span);
+            if span.is_empty() || span.end > saved.next_offset {
+                return Err(malformed());
+            }
+            let (mut bytes, mut places_end, mut rest) = (0, 0, &places[..]);
+            while !rest.is_empty() {
+                let mut next = || decode_varint(&mut rest).map_err(|_| malformed());
+                let (gap, size) = (next()?, next()?);
+                places_end = possible(gap.saturating_add(size).saturating_add(places_end))?;
+                bytes += size;
+            }
+            let (end, places) = (span.end, places.to_vec());
+            let chunk = Chunk { end, segment, places, places_end, bytes, messages, unconfirmed };
             self.chunks.insert((saved.stream, span.start), chunk);
         }
+        Ok(())
     }
 }
