@@ -31,6 +31,7 @@ pub fn of_consumer(
     let pattern: Pattern = to.destination.parse()?;
     check_label("name", &to.name)?;
     check_label("pod", &to.pod)?;
+    check_label("consumer_id", &to.consumer_id)?;
     let (name, pod, destination) = (to.name.clone(), to.pod.clone(), pattern.to_string());
     Ok((Client { name, pod, destination, ..new(cx, client, address) }, pattern))
 }

@@ -1,22 +1,18 @@
 //! Decides where each client connection goes: to this replica's services, or to the leader's.
 
-use std::{
-    convert::Infallible,
-    io,
-    pin::Pin,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{convert::Infallible, time::Duration};
 
-use futures::{FutureExt, Stream, future::BoxFuture};
+use futures::{FutureExt, Stream};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf, copy_bidirectional_with_sizes},
+    io::{AsyncWriteExt, BufReader, copy_buf, split},
     net::{TcpListener, TcpStream},
     sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::server::{Connected, TcpConnectInfo};
+
+use super::{connection::Connection, quota::Quota};
 
 /// For the last answers of a leader that has resigned to reach its clients.
 const LINGER: Duration = Duration::from_millis(100);
@@ -25,6 +21,14 @@ const RETRY: Duration = Duration::from_millis(100);
 /// How often a leader that this replica follows is dialled for one client.
 const DIALS: u32 = 30;
 const RELAY_BUFFER_BYTES: usize = 32 << 10;
+/// One that is relayed counts twice, as it has two sockets.
+const MAX_CONNECTIONS: usize = 32_768;
+/// Descriptors that clients never get: a log that cannot open a file stops the broker.
+const RESERVED_DESCRIPTORS: usize = 2_048;
+/// How long a connection that has no room stays open, to be told so.
+const REFUSE_FOR: Duration = Duration::from_secs(5);
+
+type Admitted = mpsc::Sender<Result<Connection, Infallible>>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Door {
@@ -44,44 +48,75 @@ impl Door {
     }
 }
 
+/// How many connections may be served, and how many more may be open to hear that they are not.
+fn room() -> (usize, usize) {
+    let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
+    let reserved = RESERVED_DESCRIPTORS.min(descriptors / 2);
+    (MAX_CONNECTIONS.min(descriptors - reserved), reserved / 8)
+}
+
 /// Gives the connections that are to be served here.
 pub fn admit(
     listener: TcpListener,
     door: watch::Receiver<Door>,
 ) -> impl Stream<Item = Result<Connection, Infallible>> {
+    // The soft limit is often 1,024, for the sake of programs that call `select`.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     let (local, admitted) = mpsc::channel(1);
+    let (served, refused) = (Quota::default(), Quota::default());
     tokio::spawn(async move {
         loop {
-            tokio::select! {
+            let accepted = tokio::select! {
                 () = local.closed() => return,
-                accepted = listener.accept() => match accepted {
-                    Ok((socket, _)) => drop(tokio::spawn(lead_in(socket, door.clone(), local.clone()))),
-                    // Out of descriptors, or a client that left at once.
-                    Err(_) => sleep(RETRY).await,
-                },
+                accepted = listener.accept() => accepted,
+            };
+            let Ok((socket, _)) = accepted else {
+                // Out of descriptors, or a client that left at once.
+                sleep(RETRY).await;
+                continue;
+            };
+            let (most_served, most_refused) = room();
+            if let Some(share) = served.take(1, most_served) {
+                let connection = Connection::new(socket, share);
+                tokio::spawn(lead_in(connection, door.clone(), served.clone(), local.clone()));
+            } else if let Some(share) = refused.take(1, most_refused) {
+                turn_away(Connection::new(socket, share), &local).await;
             }
         }
     });
     ReceiverStream::new(admitted)
 }
 
+async fn turn_away(connection: Connection, local: &Admitted) {
+    let why = format!(
+        "the broker has its limit of {} connections, where a relayed one counts twice",
+        room().0
+    );
+    let _ = local.send(Ok(connection.refusing(why).until(sleep(REFUSE_FOR)))).await;
+}
+
 async fn lead_in(
-    mut socket: TcpStream,
+    connection: Connection,
     mut door: watch::Receiver<Door>,
-    local: mpsc::Sender<Result<Connection, Infallible>>,
+    served: Quota,
+    local: Admitted,
 ) {
-    let _ = socket.set_nodelay(true);
     for _ in 0..DIALS {
         let Ok(way) = door.wait_for(|door| *door != Door::Waiting).await.map(|it| it.clone())
         else {
             return;
         };
         let Door::Relay(leader) = &way else {
+            // The client then connects again, and is held or relayed.
             let cut = async move {
                 let _ = door.wait_for(|door| !door.is_local()).await;
                 sleep(LINGER).await;
             };
-            return drop(local.send(Ok(Connection { socket, cut: Some(cut.boxed()) })).await);
+            return drop(local.send(Ok(connection.until(cut))).await);
+        };
+        let Some(_second_socket) = served.take(1, room().0) else {
+            return turn_away(connection, &local).await;
         };
         let mut moved = std::pin::pin!(door.wait_for(|door| *door != way).map(drop));
         let dial = async {
@@ -95,73 +130,31 @@ async fn lead_in(
             () = &mut moved => None,
             upstream = dial => upstream,
         };
-        if let Some(mut upstream) = upstream {
-            let _ = upstream.set_nodelay(true);
-            let bytes = RELAY_BUFFER_BYTES;
+        if let Some(upstream) = upstream {
             return tokio::select! {
                 biased;
-                _ = copy_bidirectional_with_sizes(&mut socket, &mut upstream, bytes, bytes) => {}
+                _ = relay(connection, upstream) => {}
                 () = moved => {}
             };
         }
     }
 }
 
-/// A client's connection, which ends when this replica stops being the place for it. The client
-/// then connects again, and is held or relayed.
-pub struct Connection {
-    socket: TcpStream,
-    cut: Option<BoxFuture<'static, ()>>,
-}
-
-impl Connected for Connection {
-    type ConnectInfo = TcpConnectInfo;
-
-    fn connect_info(&self) -> TcpConnectInfo {
-        self.socket.connect_info()
-    }
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        into: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        self.cut.take_if(|cut| cut.poll_unpin(cx).is_ready());
-        match self.cut {
-            Some(_) => Pin::new(&mut self.socket).poll_read(cx, into),
-            None => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
-        }
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write(cx, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context,
-        slices: &[io::IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket).poll_write_vectored(cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.socket.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
+/// Ends when the leader does, so that a client that it has dropped is not kept here.
+async fn relay(client: Connection, mut leader: TcpStream) -> std::io::Result<u64> {
+    let _ = leader.set_nodelay(true);
+    let ((from_client, mut to_client), (from_leader, mut to_leader)) =
+        (split(client), leader.split());
+    let mut requests = BufReader::with_capacity(RELAY_BUFFER_BYTES, from_client);
+    let mut responses = BufReader::with_capacity(RELAY_BUFFER_BYTES, from_leader);
+    let upward = async {
+        copy_buf(&mut requests, &mut to_leader).await?;
+        to_leader.shutdown().await?;
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        ended = copy_buf(&mut responses, &mut to_client) => ended,
+        failed = upward => failed,
     }
 }

@@ -3,19 +3,23 @@
 mod admin;
 mod bridge;
 mod clients;
+mod connection;
 mod consume;
 mod control;
 mod data_dir;
 mod door;
 mod driver;
 mod front;
+mod guard;
 mod handle;
 mod home_call;
 mod keeper;
 mod process;
 mod produce;
+mod quota;
 mod replica;
 mod server;
+mod stall;
 mod tenure;
 mod unpack;
 
@@ -31,7 +35,9 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::{
     consume::first_request,
+    door::{Door, admit},
     front::unreadable,
+    guard::Guard,
     home_call::time_to_answer,
     server::{CLIENT_SERVICES, client_port},
     unpack::{Format, Unpacker},

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use spanmq_api::{
     internal::v1::{Role, peer_server::PeerServer},
-    limits::{MAX_FRAME_BYTES, MAX_STREAMS},
+    limits::{DEFAULT_MAX_BODY_BYTES, MAX_FRAME_BYTES, MAX_STREAMS},
     v1::{
         self,
         admin_server::{self, Admin, AdminServer},
@@ -17,12 +17,14 @@ use tonic::transport::{
     server::{Router, TcpIncoming},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
+use tower_layer::{Identity, Stack};
 
 use super::{
     admin::AdminFront,
     bridge::{self, Acceptor, cause_of},
     door::{self, Door},
     front::Front,
+    guard::{Guard, REQUEST_BYTES},
     handle::{Handle, Status},
     process::Process,
     replica,
@@ -91,7 +93,11 @@ async fn try_serve_clients(
     listener: TcpListener,
     handle: Handle,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-    let (router, reporter) = client_port(Front::new(handle.clone()), AdminFront(handle.clone()))?;
+    let status = handle.status.subscribe();
+    let guard = Guard::new(move || {
+        status.borrow().offered.as_ref().map_or(DEFAULT_MAX_BODY_BYTES, |it| it.max_body_bytes())
+    });
+    let (router, reporter) = client_port(guard, Front(handle.clone()), AdminFront(handle.clone()))?;
     let is_open = |door: &Door| *door == Door::Open;
     let reports = report_health(reporter, &CLIENT_SERVICES, handle.door.subscribe(), is_open);
     let incoming = door::admit(listener, handle.door.subscribe());
@@ -101,9 +107,10 @@ async fn try_serve_clients(
 
 /// What clients talk to, on a broker or a sidecar: the two services, with health and reflection.
 pub fn client_port(
+    guard: Guard,
     broker: impl Broker,
     admin: impl Admin,
-) -> Result<(Router, HealthReporter), tonic_reflection::server::Error> {
+) -> Result<(Router<Stack<Guard, Identity>>, HealthReporter), tonic_reflection::server::Error> {
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
@@ -111,12 +118,13 @@ pub fn client_port(
     };
     let (reporter, health) = tonic_health::server::health_reporter();
     let router = builder()
+        .layer(guard)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .max_concurrent_streams(HTTP2_STREAMS)
         // Opening and cancelling many short streams is ordinary use.
         .http2_max_pending_accept_reset_streams(Some(HTTP2_STREAMS as usize))
         .add_service(BrokerServer::new(broker).max_decoding_message_size(MAX_FRAME_BYTES))
-        .add_service(AdminServer::new(admin))
+        .add_service(AdminServer::new(admin).max_decoding_message_size(REQUEST_BYTES))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);

@@ -27,23 +27,22 @@ use std::{
 
 use spanmq_api::{
     Error, Reason,
-    limits::{MAX_NAME_BYTES, MAX_STREAMS},
+    limits::{MAX_BODY_BYTES, MAX_NAME_BYTES, MAX_STREAMS},
 };
 use spanmq_client::internal::Upstream;
 use tokio::{
     net::{TcpListener, lookup_host},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{Instant, timeout},
 };
 use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker, task_tracker::TaskTrackerToken},
 };
-use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 
 use self::{front::Front, holdings::Holdings, merge::Merge, publish::Pool};
-use crate::shell::{CLIENT_SERVICES, client_port};
+use crate::shell::{CLIENT_SERVICES, Door, Guard, admit, client_port};
 
 /// How long clients get to read their last responses.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -191,7 +190,9 @@ impl Sidecar {
         });
         let _merging = AbortOnDropHandle::new(tokio::spawn(merging));
         let stopped = |cause: &dyn ToString| SidecarError::Stopped(cause.to_string());
-        let (router, health) = client_port(Front(shared.clone()), Front(shared.clone()))
+        // Upstream knows the network's limit for a body, and names it in its refusal.
+        let guard = Guard::new(|| MAX_BODY_BYTES);
+        let (router, health) = client_port(guard, Front(shared.clone()), Front(shared.clone()))
             .map_err(|error| stopped(&error))?;
         let set_health = async |status| {
             for service in CLIENT_SERVICES {
@@ -199,7 +200,8 @@ impl Sidecar {
             }
         };
         set_health(ServingStatus::Serving).await;
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let door = watch::Sender::new(Door::Open);
+        let incoming = admit(listener, door.subscribe());
         let serve = router.serve_with_incoming_shutdown(incoming, shared.abandoned.cancelled());
         let stop = async {
             shutdown.await;

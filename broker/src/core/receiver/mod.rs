@@ -5,7 +5,7 @@ mod intake;
 mod producer;
 mod series;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 
 use spanmq_api::{
     Error, Reason,
@@ -29,13 +29,23 @@ const STREAM_WINDOW_BYTES: usize = 16 << 20;
 const BROKER_BUDGET_BYTES: usize = 512 << 20;
 const SMALL_STREAM_WINDOW_BYTES: usize = 64 << 10;
 const IDLE_SERIES_KEPT: usize = 1_024;
-/// Destinations that one stream may have messages waiting for.
+/// Destinations that one connection may have messages waiting for.
 const MAX_SERIES: usize = 65_536;
+/// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
+const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
+
+/// The producers that share one address.
+#[derive(Default)]
+struct Connection {
+    clients: BTreeSet<ClientId>,
+    series: usize,
+}
 
 #[derive(Default)]
 pub struct Receiver {
     producers: BTreeMap<ClientId, Producer>,
     identities: BTreeMap<String, ClientId>,
+    connections: BTreeMap<String, Connection>,
     flows: BTreeMap<u64, Flow>,
     pool: SeriesPool,
     /// Series that take turns, a chunk at a time.
@@ -54,6 +64,7 @@ impl Start for Receiver {
 
 impl Receiver {
     pub fn connect(&mut self, cx: &Context, client: ClientId, address: String) {
+        self.connections.entry(address.clone()).or_default().clients.insert(client);
         let (info, is_pinned) =
             (client_info::new(cx, client, address), cx.wiring().stores_and_forwards());
         self.producers.insert(client, Producer::new(client, info, is_pinned));
@@ -190,27 +201,13 @@ impl Receiver {
         run: &Run,
         numbered: bool,
     ) -> Result<u64, Error> {
-        let Some(producer) = self.producers.get_mut(&client) else { return Ok(0) };
+        let Some(producer) = self.producers.get(&client) else { return Ok(0) };
         let key = (run.destination.clone(), run.transient, numbered);
         if let Some(series) = producer.series.get(&key) {
             return Ok(*series);
         }
-        if producer.series.len() >= producer.sweep_at.max(IDLE_SERIES_KEPT) {
-            let is_idle =
-                |_: &_, series: &mut u64| self.flows.get(series).is_some_and(Flow::is_idle);
-            let idle: Vec<_> = producer.series.extract_if(.., is_idle).collect();
-            for ((_, _, numbered), series) in idle {
-                if let Some(flow) = self.flows.remove(&series).filter(|_| !numbered) {
-                    self.pool.give_back(flow);
-                }
-            }
-            if producer.series.len() >= MAX_SERIES {
-                let message =
-                    format!("this stream has messages waiting for {MAX_SERIES} destinations");
-                return Err(Error::new(Reason::LimitReached, message));
-            }
-            producer.sweep_at = 2 * producer.series.len();
-        }
+        self.make_room_for_series(client)?;
+        let Some(producer) = self.producers.get_mut(&client) else { return Ok(0) };
         let (series, next_sequence) = match (numbered, &producer.identity) {
             (true, Some(identity)) => (series::of_producer(identity, run), 0),
             (true, None) => return Err(invalid("`batches` need an `open` with a producer_id")),
@@ -222,7 +219,46 @@ impl Receiver {
         self.flows
             .insert(series, Flow::new(client, producer.is_pinned, run, (series, next_sequence)));
         producer.series.insert(key, series);
+        if let Some(connection) = self.connections.get_mut(&producer.info.address) {
+            connection.series += 1;
+        }
         Ok(series)
+    }
+
+    fn make_room_for_series(&mut self, client: ClientId) -> Result<(), Error> {
+        let Some(producer) = self.producers.get(&client) else { return Ok(()) };
+        let connection = self.connections.get(&producer.info.address);
+        if let Some(full) = connection.filter(|it| it.series >= CHECKED_AT_SERIES) {
+            let clients = full.clients.clone();
+            let left: usize = clients.into_iter().map(|client| self.drop_idle_series(client)).sum();
+            if left >= MAX_SERIES {
+                let message = format!(
+                    "this connection has messages waiting for its limit of {MAX_SERIES} \
+                     destinations"
+                );
+                return Err(Error::new(Reason::LimitReached, message));
+            }
+        } else if producer.series.len() >= producer.sweep_at.max(IDLE_SERIES_KEPT) {
+            self.drop_idle_series(client);
+        }
+        Ok(())
+    }
+
+    /// Returns how many series the producer has left.
+    fn drop_idle_series(&mut self, client: ClientId) -> usize {
+        let Some(producer) = self.producers.get_mut(&client) else { return 0 };
+        let is_idle = |_: &_, series: &mut u64| self.flows.get(series).is_some_and(Flow::is_idle);
+        let idle: Vec<_> = producer.series.extract_if(.., is_idle).collect();
+        if let Some(connection) = self.connections.get_mut(&producer.info.address) {
+            connection.series -= idle.len();
+        }
+        for ((_, _, numbered), series) in idle {
+            if let Some(flow) = self.flows.remove(&series).filter(|_| !numbered) {
+                self.pool.give_back(flow);
+            }
+        }
+        producer.sweep_at = 2 * producer.series.len();
+        producer.series.len()
     }
 
     pub fn finish(&mut self, client: ClientId, error: Option<Error>) {
@@ -254,6 +290,14 @@ impl Receiver {
         self.held_bytes -= producer.held_bytes;
         if let Some(identity) = &producer.identity {
             self.identities.remove(identity);
+        }
+        if let Entry::Occupied(mut entry) = self.connections.entry(producer.info.address) {
+            let connection = entry.get_mut();
+            connection.series -= producer.series.len();
+            connection.clients.remove(&client);
+            if connection.clients.is_empty() {
+                entry.remove();
+            }
         }
         for ((_, _, numbered), series) in producer.series {
             match self.flows.remove(&series) {

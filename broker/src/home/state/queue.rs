@@ -27,7 +27,9 @@ pub struct Queue {
 
 /// `None` for the text that selects everything.
 pub fn parse_selector(text: &str) -> Result<Option<Selector>, spanmq_api::Error> {
-    (!text.trim().is_empty()).then(|| text.parse()).transpose()
+    // White space is kept with the consumer like any other text, so it has the same limit.
+    let selector = (!text.is_empty()).then(|| text.parse()).transpose()?;
+    Ok(selector.filter(|_| !text.trim().is_empty()))
 }
 
 impl Queue {

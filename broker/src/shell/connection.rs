@@ -1,0 +1,132 @@
+//! A client's socket, which fails when the client stalls or its time here is over.
+
+use std::{
+    io::{self, ErrorKind},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+use tonic::transport::server::Connected;
+
+use super::{guard::Caller, quota::Share, stall::Stall};
+
+/// HTTP/2 starts to ping a client only once it has sent this much.
+const PREFACE_BYTES: usize = 24;
+
+pub struct Connection {
+    socket: TcpStream,
+    caller: Arc<Caller>,
+    /// `None` once it has ended the connection.
+    cut: Option<BoxFuture<'static, ()>>,
+    preface_left: usize,
+    greeting: Stall,
+    /// A failed ping cannot end a connection whose socket is full: the goodbye must go out first.
+    writing: Stall,
+    _descriptor: Share,
+}
+
+impl Connection {
+    pub fn new(socket: TcpStream, descriptor: Share) -> Self {
+        let _ = socket.set_nodelay(true);
+        let address = socket.peer_addr().map(|address| address.to_string()).unwrap_or_default();
+        Self {
+            socket,
+            caller: Arc::new(Caller::new(address)),
+            cut: Some(std::future::pending().boxed()),
+            preface_left: PREFACE_BYTES,
+            greeting: Stall::default(),
+            writing: Stall::default(),
+            _descriptor: descriptor,
+        }
+    }
+
+    pub fn until(self, cut: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { cut: Some(cut.boxed()), ..self }
+    }
+
+    /// Each of its calls will be refused, for this reason.
+    pub fn refusing(self, why: String) -> Self {
+        self.caller.refuse(why);
+        self
+    }
+
+    fn write(
+        &mut self,
+        cx: &mut Context,
+        write: impl FnOnce(Pin<&mut TcpStream>, &mut Context) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let written = write(Pin::new(&mut self.socket), cx);
+        if written.is_ready() {
+            self.writing.end();
+        } else if self.writing.is_over(cx) {
+            return Poll::Ready(Err(ErrorKind::TimedOut.into()));
+        }
+        written
+    }
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Arc<Caller>;
+
+    fn connect_info(&self) -> Arc<Caller> {
+        self.caller.clone()
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        into: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.cut.take_if(|cut| cut.poll_unpin(cx).is_ready());
+        if self.cut.is_none() {
+            return Poll::Ready(Err(ErrorKind::ConnectionAborted.into()));
+        }
+        let before = into.filled().len();
+        let read = Pin::new(&mut self.socket).poll_read(cx, into);
+        self.preface_left = self.preface_left.saturating_sub(into.filled().len() - before);
+        if self.preface_left == 0 {
+            self.greeting.end();
+        } else if read.is_pending() && self.greeting.is_over(cx) {
+            return Poll::Ready(Err(ErrorKind::TimedOut.into()));
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.write(cx, |socket, cx| socket.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        slices: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.write(cx, |socket, cx| socket.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,116 @@
+//! The scan, and the bounds that would take a process test too long to reach.
+
+use std::{collections::VecDeque, future::poll_fn};
+
+use http_body::Body as _;
+use prost::Message as _;
+use spanmq_api::{
+    limits::DEFAULT_MAX_BODY_BYTES,
+    v1::{CommitRequest, ConsumeRequest, HeaderValue, Message, Settle, TokenRange},
+};
+
+use super::{scan::Scan, schema::SHORTEST_LIST, *};
+
+fn method(name: &str) -> &'static Method {
+    Method::at(&format!("/spanmq.v1.Broker/{name}"))
+}
+
+fn scan(name: &str, request: &[u8], piece_bytes: usize) -> Result<(), Reason> {
+    let mut scan = Scan::new(method(name), request.len());
+    request.chunks(piece_bytes).try_for_each(|it| scan.feed(it)).map_err(|error| error.reason())
+}
+
+#[test]
+fn a_list_is_counted_exactly_however_its_bytes_are_cut() {
+    let message = Message {
+        // These bytes would count, if they were taken for fields.
+        body: b"\x1a\x00".repeat(70).into(),
+        headers: [("h".into(), HeaderValue::default())].into(),
+        transient: true,
+        ..Message::default()
+    };
+    let commit = |count| CommitRequest { messages: vec![message.clone(); count], ..<_>::default() };
+    let settle = |count| {
+        let ranges = vec![TokenRange { lease: 1, first_offset: u64::MAX, count: 1 }; count];
+        ConsumeRequest { settle: Some(Settle { ranges, ..<_>::default() }), ..<_>::default() }
+    };
+    for (name, request, outcome) in [
+        ("Commit", commit(10_000).encode_to_vec(), Ok(())),
+        ("Commit", commit(10_001).encode_to_vec(), Err(Reason::TransactionTooLarge)),
+        ("Consume", settle(131_072).encode_to_vec(), Ok(())),
+        ("Consume", settle(131_073).encode_to_vec(), Err(Reason::LimitReached)),
+    ] {
+        for piece_bytes in [1, 7, usize::MAX] {
+            assert_eq!(scan(name, &request, piece_bytes), outcome, "{name} by {piece_bytes}");
+        }
+    }
+}
+
+#[test]
+fn what_the_decoder_might_read_otherwise_is_refused() {
+    let overlong = [&[0x08][..], &[0xff; 11]].concat();
+    // A group, a field longer than its request, and one longer than its message.
+    for request in [&b"\x0b\x0c"[..], b"\x12\x05a", b"\x12\x02\x12\x02ab", &overlong] {
+        assert_eq!(scan("Produce", request, 1), Err(Reason::InvalidRequest), "{request:?}");
+    }
+}
+
+#[test]
+fn no_list_can_pass_its_limit_in_a_request_that_is_not_scanned() {
+    for name in ["Produce", "Consume", "Publish", "Ack", "Nack", "Commit"] {
+        let lists = &method(name).lists;
+        assert!(!lists.is_empty() && lists.iter().all(|it| it.limit >= SHORTEST_LIST), "{name}");
+    }
+}
+
+#[test]
+fn a_broker_has_a_limit_of_streams_over_all_connections() {
+    let guard = Guard::new(|| DEFAULT_MAX_BODY_BYTES);
+    let seat = || guard.seat(&Caller::default(), method("Consume"));
+    let mut seats: Vec<_> = (0..MAX_BROKER_STREAMS).map(|_| seat().unwrap()).collect();
+    assert!(seat().is_err_and(|error| error.message().contains("250000 streams")));
+    seats.pop();
+    assert!(seat().is_ok());
+}
+
+struct Pieces(VecDeque<Bytes>);
+
+impl http_body::Body for Pieces {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
+    }
+}
+
+#[tokio::test]
+async fn requests_that_are_still_arriving_have_a_limit_on_a_connection_and_on_a_broker() {
+    const MIB: usize = 1 << 20;
+    let guard = Guard::new(|| DEFAULT_MAX_BODY_BYTES);
+    let piece = Bytes::from(vec![0; MIB]);
+    // The first 4 MiB of a request of 8.
+    let begin = async |caller: &Arc<Caller>| {
+        let prefix = [&[0][..], &(8 * MIB as u32).to_be_bytes()].concat();
+        let pieces = [prefix.into()].into_iter().chain(vec![piece.clone(); 4]);
+        let body = Body::new(Pieces(pieces.collect()));
+        let mut call = Requests::new(body, method("Receive"), caller.clone(), guard.0.clone());
+        while let Some(frame) = poll_fn(|cx| Pin::new(&mut call).poll_frame(cx)).await {
+            frame?;
+        }
+        Ok::<_, Status>(call)
+    };
+    let mut calls = Vec::new();
+    for caller in [Arc::default(), Arc::default()] {
+        for _ in 0..64 {
+            calls.push(begin(&caller).await.unwrap());
+        }
+        assert!(begin(&caller).await.is_err_and(|it| it.message().contains("256 MiB")));
+    }
+    assert!(begin(&Arc::default()).await.is_err_and(|it| it.message().contains("512 MiB")));
+    calls.pop();
+    assert!(begin(&Arc::default()).await.is_ok());
+}
