@@ -92,6 +92,14 @@ reasons! {
     NothingLost = "NOTHING_LOST", FailedPrecondition;
     /// A broker cannot be forgotten, because it does not answer.
     BrokerDown = "BROKER_DOWN", FailedPrecondition;
+    /// A call has no valid token, or came in plaintext to a port that needs TLS.
+    Unauthenticated = "UNAUTHENTICATED", Unauthenticated;
+    /// No access rule lets this identity do this.
+    PermissionDenied = "PERMISSION_DENIED", PermissionDenied;
+    /// A client did not trust a server's certificate.
+    Untrusted = "UNTRUSTED", FailedPrecondition;
+    /// A client's own CA or token cannot be read, or cannot be used as it was told to.
+    InvalidCredentials = "INVALID_CREDENTIALS", InvalidArgument;
     /// A reason that this build does not know.
     Other = "OTHER", Unknown;
 }

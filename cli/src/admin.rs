@@ -4,8 +4,9 @@ use std::{fmt::Display, time::Duration};
 
 use serde_json::Value;
 use spanmq_api::v1::admin_client::AdminClient;
+use spanmq_client::internal::Channel;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status};
 
 use crate::{
     connect::Connection,

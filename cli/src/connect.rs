@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use spanmq_client::{Client, Reason};
+use spanmq_client::{Client, Reason, internal::Credentials};
 use tokio::sync::OnceCell;
 
 use crate::{
+    credentials::CredentialFlags,
     failure::Failure,
     network::{Forward, forward},
     output::Format,
@@ -26,7 +27,9 @@ pub struct Connection {
         value_name = "HOST:PORT[,HOST:PORT…]"
     )]
     server: String,
-    /// Reach this BrokerNetwork through the kubeconfig, in place of -s
+    #[command(flatten)]
+    credentials: CredentialFlags,
+    /// Reach this BrokerNetwork through the kubeconfig, in place of -s and its credentials
     #[arg(long, global = true, value_name = "NAME")]
     network: Option<String>,
     /// The namespace of --network [default: the kubeconfig's]
@@ -43,26 +46,39 @@ impl Connection {
     /// Connects, as "spanmq COMMAND" in the list of clients.
     pub async fn client(&self, command: &str, timeout: Duration) -> Result<Client, Failure> {
         let Some(name) = &self.network else {
-            return dial(&self.server, "-s", command, timeout).await;
+            return self.client_at(&self.server, "-s", command, timeout).await;
         };
         let forward = self.forward.get_or_try_init(|| forward(name, self.namespace.as_deref()));
-        dial(forward.await?.address(), "-s", command, timeout).await
+        let Forward { address, credentials, .. } = forward.await?;
+        dial(address, credentials.clone(), "-s", command, timeout).await
+    }
+
+    /// Connects to the servers that `flag` named.
+    pub async fn client_at(
+        &self,
+        servers: &str,
+        flag: &str,
+        command: &str,
+        timeout: Duration,
+    ) -> Result<Client, Failure> {
+        dial(servers, self.credentials.credentials(), flag, command, timeout).await
     }
 }
 
-/// Connects to the servers that `flag` named.
-pub async fn dial(
+async fn dial(
     servers: &str,
+    credentials: Credentials,
     flag: &str,
     command: &str,
     timeout: Duration,
 ) -> Result<Client, Failure> {
     let builder = Client::builder(servers).name(format!("spanmq {command}")).timeout(timeout);
-    builder.connect().await.map_err(|error| match error.reason() {
+    builder.credentials(credentials).connect().await.map_err(|error| match error.reason() {
         Reason::Unavailable => Failure::failed(format!(
             "{error}. Start a network with `spanmq dev -f FILE`, or name a broker with {flag} \
              HOST:PORT"
         )),
+        Reason::Untrusted => error.into(),
         _ => Failure::usage(error),
     })
 }

@@ -61,7 +61,8 @@ impl From<spanmq_api::Error> for Failure {
     fn from(error: spanmq_api::Error) -> Self {
         let message = format!("{error} ({})", error.reason().as_str());
         match error.reason() {
-            Reason::InvalidName
+            Reason::InvalidCredentials
+            | Reason::InvalidName
             | Reason::InvalidPattern
             | Reason::InvalidSelector
             | Reason::ReservedHeader => Self::Usage(message),

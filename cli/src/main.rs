@@ -6,6 +6,7 @@ mod broker;
 mod clients;
 mod compose;
 mod connect;
+mod credentials;
 mod delivery;
 mod dev;
 mod failure;

@@ -10,7 +10,7 @@ use std::{
 
 use spanmq_broker::sidecar::{Config, Sidecar, SidecarError};
 
-use crate::{connect::duration, failure::Failure, stop::Stop};
+use crate::{connect::duration, credentials::CredentialFlags, failure::Failure, stop::Stop};
 
 const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
 
@@ -19,6 +19,8 @@ pub struct Args {
     /// The brokers upstream; one is used at a time
     #[arg(short, long, value_name = "HOST:PORT[,HOST:PORT…]")]
     server: String,
+    #[command(flatten)]
+    credentials: CredentialFlags,
     /// Where applications connect; it must be on loopback
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
     listen: String,
@@ -32,10 +34,15 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     shun_huge_pages();
-    let Args { server, listen, pod, drain_timeout } = args;
+    let Args { server, credentials, listen, pod, drain_timeout } = args;
     let mut stop = Stop::listen()?;
-    let config =
-        Config { upstream: server.clone(), listen, pod: pod.unwrap_or_default(), drain_timeout };
+    let config = Config {
+        upstream: server.clone(),
+        credentials: credentials.credentials(),
+        listen,
+        pod: pod.unwrap_or_default(),
+        drain_timeout,
+    };
     let sidecar = Sidecar::bind(config).await.map_err(failure)?;
     tracing::info!(upstream = server, listen = %sidecar.address(), "sidecar started");
     // It serves whether or not anybody reads this.

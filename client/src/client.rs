@@ -1,14 +1,18 @@
 //! The entry point.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use spanmq_api::limits::MAX_NAME_BYTES;
 use tokio::{sync::OnceCell, time::timeout};
-use tonic::{Response, Status, transport::Channel};
+use tonic::{Response, Status};
 
 use crate::{
     Consumer, Delivery, Error, Message, Producer, Queue, QueueList, Reason, Subscription,
-    TransactedConsumer, Transaction, connection::Connection, queue, request::Requester,
+    TransactedConsumer, Transaction,
+    connection::Connection,
+    credentials::{Channel, Credentials, Source},
+    queue,
+    request::Requester,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,6 +34,7 @@ pub struct ClientBuilder {
     servers: String,
     name: String,
     timeout: Duration,
+    credentials: Credentials,
 }
 
 impl ClientBuilder {
@@ -46,15 +51,54 @@ impl ClientBuilder {
         self
     }
 
-    /// Connects to the first server that answers, or fails with [`Reason::Unavailable`] once
-    /// each has been tried.
+    /// Uses TLS, and trusts the PEM certificates in this file, such as a mount of the network's
+    /// CA ConfigMap. It is read again for each new connection, so it may rotate.
+    pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.credentials.ca = Some(Source::File(path.into()));
+        self
+    }
+
+    /// As [`ca_file`](Self::ca_file), for a client that ends before the CA rotates.
+    pub fn ca_pem(mut self, pem: impl Into<String>) -> Self {
+        self.credentials.ca = Some(Source::fixed(pem.into()));
+        self
+    }
+
+    /// The name that a broker's certificate must have. The default is the host that is dialled.
+    pub fn server_name(mut self, name: impl Into<String>) -> Self {
+        self.credentials.server_name = Some(name.into());
+        self
+    }
+
+    /// Sends the ServiceAccount token in this file, which is read again as it is renewed.
+    /// Beyond loopback a token needs TLS.
+    pub fn token_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.credentials.token = Some(Source::File(path.into()));
+        self
+    }
+
+    /// As [`token_file`](Self::token_file), for a client that ends before its token expires.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.credentials.token = Some(Source::fixed(token.into()));
+        self
+    }
+
+    /// For the `spanmq` command; not a stable part of this crate.
+    #[doc(hidden)]
+    pub fn credentials(self, credentials: Credentials) -> Self {
+        Self { credentials, ..self }
+    }
+
+    /// Connects to the first server that answers. Once each has been tried it fails with
+    /// [`Reason::Unavailable`], or [`Reason::Untrusted`] if one had the wrong certificate.
     pub async fn connect(self) -> Result<Client, Error> {
         if self.name.len() > MAX_NAME_BYTES {
             let bytes = self.name.len();
             let message = format!("the name has {bytes} bytes and the limit is {MAX_NAME_BYTES}");
             return Err(Error::new(Reason::InvalidName, message));
         }
-        let connection = Connection::dial(&self.servers, self.name, self.timeout).await?;
+        let connection =
+            Connection::dial(&self.servers, self.credentials, self.name, self.timeout).await?;
         Ok(Client { connection: Arc::new(connection), requester: Arc::default() })
     }
 }
@@ -63,7 +107,12 @@ impl Client {
     /// Starts a client for `HOST:PORT[,HOST:PORT…]`, any brokers of one network. It uses one at
     /// a time, and moves to the next when that one fails.
     pub fn builder(servers: impl Into<String>) -> ClientBuilder {
-        ClientBuilder { servers: servers.into(), name: String::new(), timeout: DEFAULT_TIMEOUT }
+        ClientBuilder {
+            servers: servers.into(),
+            name: String::new(),
+            timeout: DEFAULT_TIMEOUT,
+            credentials: Credentials::default(),
+        }
     }
 
     /// Connects with the default settings. See [`Client::builder`].

@@ -14,10 +14,13 @@ use spanmq_api::{
 use tokio::time::{sleep, timeout};
 use tonic::{
     Code, Response, Status,
-    transport::{Channel, Endpoint},
+    transport::{Endpoint, Uri},
 };
 
-use crate::{Error, Reason};
+use crate::{
+    Error, Reason,
+    credentials::{Channel, Credentials, Keyring, distrust},
+};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const PING_AFTER: Duration = Duration::from_secs(3);
@@ -35,6 +38,7 @@ const HTTP2_FRAME_BYTES: u32 = 128 << 10;
 #[derive(Debug)]
 pub(crate) struct Connection {
     servers: Vec<Server>,
+    keyring: Keyring,
     current: Mutex<(Turn, Channel)>,
     pub name: String,
     pub timeout: Duration,
@@ -43,7 +47,8 @@ pub(crate) struct Connection {
 #[derive(Debug)]
 struct Server {
     address: String,
-    endpoint: Endpoint,
+    plain: Uri,
+    secure: Uri,
 }
 
 /// Counts moves from server to server, so that many streams that fail together move only once.
@@ -51,29 +56,41 @@ struct Server {
 pub(crate) struct Turn(usize);
 
 impl Connection {
-    pub async fn dial(servers: &str, name: String, limit: Duration) -> Result<Self, Error> {
-        let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
-        let share = DIAL_TIMEOUT.min(limit.div_f64(servers.len() as f64));
-        let mut failures = Vec::new();
-        for (index, server) in servers.iter().enumerate() {
-            let cause = match timeout(share, server.endpoint.connect()).await {
+    pub async fn dial(
+        servers: &str,
+        credentials: Credentials,
+        name: String,
+        limit: Duration,
+    ) -> Result<Self, Error> {
+        let connection = Self { name, ..Self::lazy(servers, credentials, limit)? };
+        let share = DIAL_TIMEOUT.min(limit.div_f64(connection.servers.len() as f64));
+        let (mut failures, mut reason) = (Vec::new(), Reason::Unavailable);
+        for (index, server) in connection.servers.iter().enumerate() {
+            let endpoint = server.secured(&connection.keyring)?;
+            let cause = match timeout(share, endpoint.connect()).await {
                 Ok(Ok(channel)) => {
-                    let current = Mutex::new((Turn(index), channel));
-                    return Ok(Self { servers, current, name, timeout: limit });
+                    *lock(&connection.current) = (Turn(index), connection.keyring.sign(channel));
+                    return Ok(connection);
                 }
-                Ok(Err(error)) => root_cause(&error),
+                Ok(Err(error)) => {
+                    reason = distrust(&error).map_or(reason, |_| Reason::Untrusted);
+                    root_cause(&error)
+                }
                 Err(_) => format!("no answer in {share:.1?}"),
             };
             failures.push(format!("{}: {cause}", server.address));
         }
-        Err(Error::new(Reason::Unavailable, format!("cannot reach {}", failures.join("; "))))
+        Err(Error::new(reason, format!("cannot reach {}", failures.join("; "))))
     }
 
     /// Dials with the first call, and so needs no server to be up.
-    pub fn lazy(servers: &str, limit: Duration) -> Result<Self, Error> {
+    pub fn lazy(servers: &str, credentials: Credentials, limit: Duration) -> Result<Self, Error> {
+        let keyring = Keyring::new(credentials)?;
         let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
-        let current = Mutex::new((Turn(0), servers[0].endpoint.connect_lazy()));
-        Ok(Self { servers, current, name: String::new(), timeout: limit })
+        let endpoints: Vec<_> =
+            servers.iter().map(|server| server.secured(&keyring)).collect::<Result<_, _>>()?;
+        let current = Mutex::new((Turn(0), keyring.sign(endpoints[0].connect_lazy())));
+        Ok(Self { servers, keyring, current, name: String::new(), timeout: limit })
     }
 
     /// Attempts something until it works, is refused, or the client's timeout has passed.
@@ -130,7 +147,18 @@ impl Connection {
         let limit = self.timeout.max(PING_AFTER + PING_TIMEOUT);
         let bounded = |channel| {
             let opening = timeout(limit, attempt(channel));
-            async { opening.await.unwrap_or_else(|_| Err(unavailable("no answer"))) }
+            async {
+                match opening.await.unwrap_or_else(|_| Err(unavailable("no answer"))) {
+                    // The token was good once, so its file is only late to be renewed.
+                    Err(error)
+                        if error.reason() == Reason::Unauthenticated
+                            && self.keyring.renews_token() =>
+                    {
+                        Err(unavailable(error.message()))
+                    }
+                    opened => opened,
+                }
+            }
         };
         self.retry(bounded, &mut None).await
     }
@@ -165,7 +193,11 @@ impl Connection {
         let mut current = lock(&self.current);
         if current.0 == failed {
             let next = Turn(failed.0.wrapping_add(1));
-            *current = (next, self.server(next).endpoint.connect_lazy());
+            current.0 = next;
+            // Each server's settings were tried at the start, and only a good CA replaces another.
+            if let Ok(endpoint) = self.server(next).secured(&self.keyring) {
+                current.1 = self.keyring.sign(endpoint.connect_lazy());
+            }
         }
     }
 
@@ -180,13 +212,29 @@ impl Server {
         let has_port = address
             .rsplit_once(':')
             .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .ok()
-            .filter(|_| has_port && !address.contains(['/', '@', '?', '#']))
-            .ok_or_else(|| {
+        let parse = |scheme| {
+            let uri = format!("{scheme}://{address}").parse().ok();
+            uri.filter(|_| has_port && !address.contains(['/', '@', '?', '#'])).ok_or_else(|| {
                 let message = format!("bad server address {address:?}: it must be HOST:PORT");
                 Error::new(Reason::InvalidName, message)
-            })?
+            })
+        };
+        Ok(Self { address: address.to_owned(), plain: parse("http")?, secure: parse("https")? })
+    }
+
+    /// How to dial it, with the CA as it is now.
+    fn secured(&self, keyring: &Keyring) -> Result<Endpoint, Error> {
+        let endpoint = match keyring.tls(self.plain.host().unwrap_or_default())? {
+            None => Endpoint::from(self.plain.clone()),
+            Some(tls) => Endpoint::from(self.secure.clone())
+                .tls_config(tls.timeout(DIAL_TIMEOUT))
+                .map_err(|error| {
+                    let (address, cause) = (&self.address, root_cause(&error));
+                    let message = format!("cannot use TLS to {address}: {cause}");
+                    Error::new(Reason::InvalidCredentials, message)
+                })?,
+        };
+        Ok(endpoint
             .connect_timeout(DIAL_TIMEOUT)
             .tcp_nodelay(true)
             .http2_keep_alive_interval(PING_AFTER)
@@ -194,8 +242,7 @@ impl Server {
             .keep_alive_while_idle(true)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .max_frame_size(HTTP2_FRAME_BYTES);
-        Ok(Self { address: address.to_owned(), endpoint })
+            .max_frame_size(HTTP2_FRAME_BYTES))
     }
 }
 
@@ -243,7 +290,8 @@ fn unavailable(message: impl Into<String>) -> Error {
 }
 
 fn root_cause(error: &(dyn StdError + 'static)) -> String {
-    iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+    let deepest = iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
+    distrust(error).unwrap_or_else(|| deepest.to_string())
 }
 
 /// Keeps clients that lost one broker from all coming back at once.

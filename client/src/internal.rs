@@ -1,10 +1,11 @@
-//! What the sidecar needs of this crate. Not a stable part of it.
+//! What the sidecar and the `spanmq` command need of this crate. Not a stable part of it.
 
 use std::{sync::Arc, time::Duration};
 
 use spanmq_api::v1::{self, OpenProducer, ProducerOpened, Properties, broker_client::BrokerClient};
-use tonic::{Status, transport::Channel};
+use tonic::Status;
 
+pub use crate::credentials::{Channel, Credentials, Source};
 use crate::{
     Error, Message, Producer, Receipt,
     client::MAX_TIMEOUT,
@@ -24,8 +25,8 @@ pub struct Turn(connection::Turn);
 
 impl Upstream {
     /// Checks the addresses. It dials with the first call.
-    pub fn new(servers: &str) -> Result<Self, Error> {
-        Ok(Self(Arc::new(Connection::lazy(servers, RESEND_FOR)?)))
+    pub fn new(servers: &str, credentials: Credentials) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Connection::lazy(servers, credentials, RESEND_FOR)?)))
     }
 
     /// Attempts something on one broker after another, for as long as it is `UNAVAILABLE`.

@@ -22,6 +22,7 @@
 mod client;
 mod connection;
 mod consumer;
+mod credentials;
 mod delivery;
 #[doc(hidden)]
 pub mod internal;

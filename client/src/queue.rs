@@ -9,11 +9,12 @@ use spanmq_api::{
         RedriveQueueRequest, admin_client::AdminClient,
     },
 };
-use tonic::{Request, Response, Status, transport::Channel};
+use tonic::{Request, Response, Status};
 
 use crate::{
     Delivery, Error, Reason,
     connection::{Connection, from_status},
+    credentials::Channel,
 };
 
 const PAGE_MESSAGES: u32 = 1000;

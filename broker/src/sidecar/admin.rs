@@ -7,9 +7,9 @@ use spanmq_api::{
     limits::MAX_FRAME_BYTES,
     v1::{self, admin_client::AdminClient, admin_server::Admin},
 };
-use spanmq_client::internal::from_status;
+use spanmq_client::internal::{Channel, from_status};
 use tokio::time::Instant;
-use tonic::{Request, Response, transport::Channel};
+use tonic::{Request, Response};
 
 use super::{
     calls::{Call, is_cut_off, no_answer},

@@ -13,9 +13,9 @@ use spanmq_api::{
     Error, Reason,
     v1::{AckRequest, AckResponse, CommitRequest, CommitResponse, NackRequest, NackResponse},
 };
-use spanmq_client::internal::{RESEND_FOR, broker, from_status, unique_id};
+use spanmq_client::internal::{Channel, RESEND_FOR, broker, from_status, unique_id};
 use tokio::time::Instant;
-use tonic::{ConnectError, Request, Status, transport::Channel};
+use tonic::{ConnectError, Request, Status};
 
 use super::{Seat, Shared, front::Answer, sleep_until};
 use crate::shell::time_to_answer;

@@ -7,10 +7,10 @@ use spanmq_api::{
     Error, Reason,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
 };
-use spanmq_client::internal::{Turn, Upstream, broker, from_status};
+use spanmq_client::internal::{Channel, Turn, Upstream, broker, from_status};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Response, Status, Streaming, transport::Channel};
+use tonic::{Response, Status, Streaming};
 
 /// Requests that wait for HTTP/2 to take them. More wait in `unwritten`.
 const QUEUED_REQUESTS: usize = 16;

@@ -29,7 +29,7 @@ use spanmq_api::{
     Error, Reason,
     limits::{MAX_BODY_BYTES, MAX_NAME_BYTES, MAX_STREAMS},
 };
-use spanmq_client::internal::Upstream;
+use spanmq_client::internal::{Credentials, Upstream};
 use tokio::{
     net::{TcpListener, lookup_host},
     sync::{OwnedSemaphorePermit, Semaphore, watch},
@@ -52,6 +52,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct Config {
     /// `HOST:PORT[,HOST:PORT…]` of brokers.
     pub upstream: String,
+    /// The pod's own, for upstream.
+    pub credentials: Credentials,
     /// `HOST:PORT` on loopback.
     pub listen: String,
     /// `NAMESPACE/NAME`, for the list of clients.
@@ -142,7 +144,7 @@ impl Shared {
 impl Sidecar {
     /// It needs no broker to be up.
     pub async fn bind(config: Config) -> Result<Self, SidecarError> {
-        let upstream = Upstream::new(&config.upstream)
+        let upstream = Upstream::new(&config.upstream, config.credentials.clone())
             .map_err(|error| SidecarError::Config(error.to_string()))?;
         let listen = &config.listen;
         let bad = |why: &str| SidecarError::Config(format!("cannot listen on {listen:?}: {why}"));

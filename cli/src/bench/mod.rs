@@ -13,7 +13,7 @@ use spanmq_client::{Client, Consumer, Error, Event, Message, Producer, Receipt, 
 
 use self::measure::{Load, Sink, Source};
 use crate::{
-    connect::{Connection, DEFAULT_TIMEOUT, dial},
+    connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
     output::{Format, Stdout},
 };
@@ -47,7 +47,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<(), Failure> {
     let is_queue = args.destination.parse::<Destination>()?.kind() == Kind::Queue;
     let connect = async |address: Option<&String>, flag| match address {
-        Some(address) => dial(address, flag, "bench", DEFAULT_TIMEOUT).await,
+        Some(address) => args.connection.client_at(address, flag, "bench", DEFAULT_TIMEOUT).await,
         None => args.connection.client("bench", DEFAULT_TIMEOUT).await,
     };
     let client = connect(args.publisher.as_ref(), "--pub").await?;

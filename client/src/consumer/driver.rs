@@ -11,12 +11,13 @@ use futures::{StreamExt, stream};
 use spanmq_api::v1::{ConsumeRequest, ConsumeResponse};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 use super::{Shared, state::State, stopped};
 use crate::{
     Error, Reason,
     connection::{Connection, Turn, broker, from_status, lock, response, told_to_quit},
+    credentials::Channel,
 };
 
 /// How long, and for how many round trips, a close waits for deliveries that are on their way.

@@ -14,12 +14,13 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
-use tonic::{Streaming, transport::Channel};
+use tonic::Streaming;
 
 use super::Shared;
 use crate::{
     Error, Reason,
     connection::{Connection, Turn, broker, from_status, lock, response, told_to_quit, unique_id},
+    credentials::Channel,
 };
 
 /// A batch that is kept waiting takes new messages for about this share of the timeout. They

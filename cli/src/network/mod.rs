@@ -1,6 +1,8 @@
 //! `--network`: reaches a network in a cluster by forwarding a local port to one of its brokers.
 
-use std::{io, net::Ipv4Addr, time::Duration};
+mod admission;
+
+use std::{net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
 use k8s_openapi::api::core::v1::Pod;
@@ -8,6 +10,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::{DynamicObject, ListParams, Portforwarder},
 };
+use spanmq_client::internal::Credentials;
 use spanmq_operator::{
     kubernetes::{
         crd, is_ready,
@@ -21,7 +24,6 @@ use tokio::{
     task::JoinSet,
     time::timeout,
 };
-use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
 
 use crate::failure::Failure;
@@ -29,17 +31,12 @@ use crate::failure::Failure;
 const API_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 256;
 
-/// A loopback port that leads to a ready broker for as long as this lives.
+/// A loopback port that leads to a ready broker, and a way in, for as long as this lives.
 pub struct Forward {
-    address: String,
-    _task: AbortOnDropHandle<io::Result<()>>,
-}
-
-impl Forward {
     /// HOST:PORT.
-    pub fn address(&self) -> &str {
-        &self.address
-    }
+    pub address: String,
+    pub credentials: Credentials,
+    _tasks: JoinSet<()>,
 }
 
 /// Without `namespace`, the kubeconfig's is taken.
@@ -56,8 +53,11 @@ pub async fn forward(name: &str, namespace: Option<&str>) -> Result<Forward, Fai
     let first = target.open().await?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let address = listener.local_addr()?.to_string();
-    let task = tokio::spawn(serve(listener, target, first));
-    Ok(Forward { address, _task: AbortOnDropHandle::new(task) })
+    let (credentials, renew) = admission::admit(target.clone()).await?;
+    let mut tasks = JoinSet::new();
+    tasks.spawn(renew);
+    tasks.spawn(serve(listener, target, first));
+    Ok(Forward { address, credentials, _tasks: tasks })
 }
 
 pub async fn kube_client() -> Result<Client> {
@@ -66,13 +66,14 @@ pub async fn kube_client() -> Result<Client> {
     })
 }
 
-async fn serve(listener: TcpListener, target: Target, first: Portforwarder) -> io::Result<()> {
+async fn serve(listener: TcpListener, target: Target, first: Portforwarder) {
     let mut first = Some(first);
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                connections.spawn(relay(accepted?.0, target.clone(), first.take()));
+                let Ok((local, _)) = accepted else { return };
+                connections.spawn(relay(local, target.clone(), first.take()));
             }
             Some(_) = connections.join_next() => {}
         }
@@ -104,8 +105,7 @@ struct Target {
 
 impl Target {
     async fn open(&self) -> Result<Portforwarder> {
-        let opened = timeout(API_TIMEOUT, self.open_to_ready_pod()).await;
-        opened.context("the cluster does not answer, so check `kubectl cluster-info`")?
+        in_time(self.open_to_ready_pod()).await
     }
 
     async fn open_to_ready_pod(&self) -> Result<Portforwarder> {
@@ -130,6 +130,11 @@ impl Target {
         }
         bail!("network {name} has no ready broker: see `kubectl describe bn {name} -n {namespace}`")
     }
+}
+
+async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let done = timeout(API_TIMEOUT, work).await;
+    done.context("the cluster does not answer, so check `kubectl cluster-info`")?
 }
 
 fn cause(error: &kube::Error) -> String {
