@@ -9,5 +9,6 @@ pub mod kubernetes;
 pub mod manifest;
 pub mod observed;
 pub mod pilot;
+pub mod pki;
 pub mod planner;
 pub mod stored;
