@@ -57,6 +57,62 @@ spec:
             required:
             - brokers
             properties:
+              access:
+                description: >-
+                  Which ServiceAccounts may publish, consume and administer. Left out, those of
+                  the network's own namespace may publish and consume.
+                type: object
+                properties:
+                  allowOwnNamespace:
+                    description: >-
+                      Whether every ServiceAccount of the network's namespace may publish and consume
+                      anything. The default is true.
+                    type: boolean
+                  networkPolicy:
+                    description: >-
+                      Makes a NetworkPolicy that lets only the network's namespace, and those that
+                      the rules name, reach its brokers. The default is false.
+                    type: boolean
+                  rules:
+                    description: >-
+                      Whom else to let in, and for what. Rules only add. A change applies to open
+                      streams too.
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - serviceAccount
+                      properties:
+                        admin:
+                          description: "Whether it may make Admin calls: see every counter, client and queue, disconnect clients, and purge and delete queues. To browse or redrive it needs `consume` and `publish` too."
+                          type: boolean
+                        consume:
+                          description: >-
+                            Names or patterns that it may consume. A subscription must lie wholly within
+                            one of them.
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 263
+                            pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
+                          maxItems: 64
+                        publish:
+                          description: Names or patterns that it may publish to, such as "queue:orders.>".
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 263
+                            pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
+                          maxItems: 64
+                        serviceAccount:
+                          description: NAMESPACE/NAME, or NAMESPACE/* for all of a namespace.
+                          type: string
+                          maxLength: 317
+                          x-kubernetes-validations:
+                          - rule: >-
+                              self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
+                            message: must be NAMESPACE/NAME or NAMESPACE/*
+                    maxItems: 1024
               brokers:
                 description: The brokers of the network. Each replica of each is one pod with one volume.
                 type: array
@@ -177,6 +233,9 @@ spec:
                       type: string
                       maxLength: 263
                       pattern: ^(queue|topic):([^*>{} ]|\{name\})+$
+                      x-kubernetes-validations:
+                      - rule: "!self.endsWith(':{name}') && !self.endsWith('://{name}')"
+                        message: needs a fixed part, as in queue:dlq.{name}
                     dedupWindow:
                       description: How long an idempotency key is remembered. The default is 10m.
                       type: string
@@ -394,6 +453,12 @@ spec:
                           type: integer
                         inflight:
                           description: Dispatched and not yet confirmed.
+                          format: int64
+                          type: integer
+                        refused:
+                          description: >-
+                            Calls, subscriptions and batches that were refused for their token or for want
+                            of a grant.
                           format: int64
                           type: integer
                     homes:

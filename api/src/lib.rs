@@ -1,6 +1,7 @@
 //! What every part of spanmq shares: the gRPC API, names and patterns, limits, error reasons
 //! and the packed form of a batch.
 
+mod account;
 mod error;
 pub mod limits;
 mod name;
@@ -8,8 +9,9 @@ pub mod packed;
 mod selector;
 mod token;
 
+pub use account::is_service_account;
 pub use error::{Error, Reason};
-pub use name::{Destination, Kind, Pattern};
+pub use name::{Destination, Kind, Pattern, ReplyAddress};
 pub use selector::Selector;
 pub use token::Token;
 
@@ -24,8 +26,10 @@ pub mod v1 {
 /// What brokers and the operator say to each other. Not for applications.
 #[doc(hidden)]
 pub mod internal {
-    /// The newest plan format that this build reads, and the one it writes.
-    pub const PLAN_FORMAT: u32 = 1;
+    /// The newest plan format that this build reads.
+    pub const PLAN_FORMAT: u32 = 2;
+    /// Written for a plan with no access part, which no earlier build would leave unenforced.
+    pub const OPEN_PLAN_FORMAT: u32 = 1;
     /// The protocol of the control stream.
     pub const CONTROL_PROTOCOL: u32 = 1;
 

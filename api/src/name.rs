@@ -24,6 +24,16 @@ pub struct Destination(Bytes);
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Pattern(Destination);
 
+/// A topic for the replies to one client's requests. Each part is 32 lower-case hex digits.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplyAddress<'a> {
+    /// `topic:reply.ID`, as a client gives it.
+    Bare { id: &'a str },
+    /// `topic:reply.ID.SEAL`, which a broker has tied to an account. No wildcard matches it.
+    Sealed { id: &'a str, seal: &'a str },
+}
+
 impl Destination {
     /// Checks a name from another broker or from disk. It is copied, so as not to keep the
     /// buffer that it came in alive.
@@ -46,6 +56,26 @@ impl Destination {
     /// The name without its kind.
     pub fn name(&self) -> &str {
         &self.as_str()[PREFIX_BYTES..]
+    }
+
+    #[doc(hidden)]
+    pub fn reply_address(&self) -> Option<ReplyAddress<'_>> {
+        let words = str::from_utf8(self.0.strip_prefix(b"topic:reply.")?).ok()?;
+        let is_part = |word: &str| {
+            word.len() == 32 && word.bytes().all(|it| matches!(it, b'0'..=b'9' | b'a'..=b'f'))
+        };
+        match words.split_once('.') {
+            None => is_part(words).then_some(ReplyAddress::Bare { id: words }),
+            Some((id, seal)) => {
+                (is_part(id) && is_part(seal)).then_some(ReplyAddress::Sealed { id, seal })
+            }
+        }
+    }
+
+    /// Whether only a live subscription to this very name gets its messages.
+    #[doc(hidden)]
+    pub fn is_private(&self) -> bool {
+        matches!(self.reply_address(), Some(ReplyAddress::Sealed { .. }))
     }
 }
 
@@ -78,6 +108,18 @@ impl Pattern {
             }
         }
         self.kind() == destination.kind() && words.next().is_none()
+    }
+
+    /// Whether this matches every destination that `narrow` does.
+    pub fn covers(&self, narrow: &Self) -> bool {
+        let (mut ours, mut theirs) = (self.words(), narrow.words());
+        loop {
+            match (ours.next(), theirs.next()) {
+                (None, None) | (Some(">"), Some(_)) => return self.kind() == narrow.kind(),
+                (Some(a), Some(b)) if a == b || a == "*" && b != ">" => {}
+                _ => return false,
+            }
+        }
     }
 
     /// Whether some destination matches both patterns.

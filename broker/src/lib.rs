@@ -1,5 +1,6 @@
 //! The spanmq broker: a core with no IO, and a shell that runs it on tokio.
 
+mod access;
 mod core;
 mod home;
 mod invalid;

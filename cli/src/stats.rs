@@ -43,8 +43,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         admin::ask(&args.connection, |mut admin| async move { admin.stats(request.clone()).await })
             .await?;
 
-    let object = |counters| -> Map<_, _> {
-        ROWS.iter().map(|(name, value, _)| (name.to_string(), value(counters).into())).collect()
+    let object = |counters: &Counters| -> Map<_, _> {
+        let rows = ROWS.iter().map(|(name, value, _)| (name.to_string(), value(counters).into()));
+        rows.chain([("refused".into(), counters.refused.into())]).collect()
     };
     let brokers: Map<_, _> =
         stats.brokers.iter().map(|(name, c)| (name.clone(), Value::from(object(c)))).collect();

@@ -12,7 +12,7 @@ use spanmq_api::{
     internal::{
         CONTROL_PROTOCOL,
         v1::{
-            Hello, OpenStore, Plan, ReplicaState, Report, Role,
+            Hello, OpenStore, Plan, ReplicaState, Report, Role, TokenQuery, TokenVerdict,
             control_server::{Control, ControlServer},
         },
     },
@@ -33,6 +33,7 @@ use crate::{
     manifest::MAX_REPLICAS,
     observed::{Attached, Observed, has_replica},
     stored,
+    tokens::Reviewer,
 };
 
 const MAX_STRANDED_BYTES: usize = 8 << 10;
@@ -46,6 +47,7 @@ const PING: Duration = Duration::from_secs(5);
 pub struct Hub {
     state: Arc<Mutex<State>>,
     news: Arc<Notify>,
+    reviewer: Option<Arc<Reviewer>>,
 }
 
 #[derive(Default)]
@@ -64,6 +66,11 @@ struct Entry {
 impl Hub {
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Without one, no token passes a review.
+    pub fn with_reviewer(self, reviewer: Reviewer) -> Self {
+        Self { reviewer: Some(reviewer.into()), ..self }
     }
 
     /// Sends a plan, which must have been saved, to its brokers. Until a network has a plan here
@@ -267,5 +274,19 @@ impl Control for Hub {
         let session = self.admit(first.hello.take().ok_or_else(no_hello)?)?;
         session.record(first)?;
         Ok(Response::new(session.into_stream(reports).boxed()))
+    }
+
+    async fn review_token(
+        &self,
+        request: Request<TokenQuery>,
+    ) -> Result<Response<TokenVerdict>, Status> {
+        let query = request.into_inner();
+        if !self.lock().networks.contains_key(&query.network) {
+            return Err(Status::unavailable("this operator stands by, or has no such network"));
+        }
+        Ok(Response::new(match &self.reviewer {
+            Some(reviewer) => reviewer.review(query).await?,
+            None => TokenVerdict { user: String::new(), problem: "there is no cluster".into() },
+        }))
     }
 }

@@ -12,3 +12,4 @@ pub mod pilot;
 pub mod pki;
 pub mod planner;
 pub mod stored;
+pub mod tokens;

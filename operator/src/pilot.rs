@@ -5,23 +5,25 @@
 
 use std::time::Instant;
 
-use spanmq_api::internal::v1::Plan;
+use spanmq_api::internal::v1::{Plan, TokenKey};
 use tokio::time::timeout_at;
 
 use crate::{
     control::Hub,
     manifest::Network,
-    planner::{self, Addresses, edits::Hold, health::Health},
+    planner::{self, Addresses, History, edits::Hold, health::Health},
 };
 
 pub struct Pilot {
     hub: Hub,
     health: Health,
+    /// With none, the brokers ask for no tokens and `spec.access` has no effect.
+    pub token_keys: Option<Vec<TokenKey>>,
 }
 
 impl Pilot {
     pub fn new(hub: Hub) -> Self {
-        Self { hub, health: Health::default() }
+        Self { hub, health: Health::default(), token_keys: None }
     }
 
     /// The plan that follows `saved`, given what the brokers have reported.
@@ -32,7 +34,9 @@ impl Pilot {
         addresses: impl Fn(&str, u32) -> Addresses,
     ) -> (Plan, Option<Hold>) {
         let observed = self.hub.observe(&network.id());
-        planner::decide(network, &self.health.history(&observed, saved, Instant::now()), addresses)
+        let access = self.token_keys.clone().map(|keys| network.admission().planned(keys));
+        let history = History { access, ..self.health.history(&observed, saved, Instant::now()) };
+        planner::decide(network, &history, addresses)
     }
 
     /// Waits until another plan may be due. It is safe to cancel.

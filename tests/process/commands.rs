@@ -31,7 +31,7 @@ async fn the_stats_table_after_one_publication() {
         }
         let hub = json!({
             "enqueue": 1, "dequeue": 2, "dispatch": 2, "forward": 2,
-            "inflight": 0, "consumers": 2, "duplicates": 0,
+            "inflight": 0, "consumers": 2, "duplicates": 0, "refused": 0,
         });
         assert_eq!(network.json("stats").await["brokers"]["b"], hub);
         assert_eq!(network.json("stats topic:other").await["brokers"]["b"]["enqueue"], 0);

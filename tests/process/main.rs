@@ -1,5 +1,8 @@
 //! Tests on real processes: each starts its own network with `spanmq dev`.
 
+mod access;
+mod access_reach;
+mod access_tokens;
 mod bad_folders;
 mod bad_input;
 mod clients;

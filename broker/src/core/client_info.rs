@@ -21,13 +21,16 @@ pub fn new(cx: &Context, client: ClientId, address: String) -> Client {
     Client { id, broker, address, connected_at: Some(timestamp(cx.now())), ..Client::default() }
 }
 
-/// Checks what a consumer says of itself.
+/// Checks what a consumer says of itself, and that the account of its `stream` may subscribe.
 pub fn of_consumer(
     cx: &Context,
-    client: ClientId,
+    (stream, client): (ClientId, ClientId),
     address: String,
-    to: &Subscribe,
+    to: &mut Subscribe,
 ) -> Result<(Client, Pattern), Error> {
+    if let Some(grants) = cx.grants(stream)? {
+        grants.subscription(&mut to.destination, &mut to.durable, &mut to.consumer_id)?;
+    }
     let pattern: Pattern = to.destination.parse()?;
     check_label("name", &to.name)?;
     check_label("pod", &to.pod)?;

@@ -4,7 +4,7 @@ use spanmq_api::{Destination, Error, internal::v1::Publication};
 
 use super::{
     ClientId, Effect, Wiring, fan_out::FanOut, network::Network, sender::Store,
-    supervision::Failpoints,
+    supervision::Failpoints, warden::Warden,
 };
 use crate::home::Policy;
 
@@ -12,6 +12,7 @@ pub struct Context {
     pub network: Network,
     pub fan_out: FanOut,
     pub store: Store,
+    pub warden: Warden,
     pub effects: Vec<Effect>,
     pub failpoints: Failpoints,
 }
@@ -39,6 +40,7 @@ impl Context {
     }
 
     pub fn close(&mut self, client: ClientId, error: Option<Error>) {
+        error.iter().for_each(|error| self.note(error));
         self.effects.push(Effect::Close { client, error });
     }
 

@@ -11,6 +11,7 @@ use spanmq_api::{
 
 use super::{BrokerId, Wiring};
 use crate::{
+    access::Account,
     relay::{self, Call},
     store::{Finished, StoreError},
 };
@@ -27,6 +28,11 @@ pub enum Input {
     Packets {
         bridge: BrokerId,
         packets: Vec<Packet>,
+    },
+    /// Comes before anything else of a client that has shown a token.
+    Identified {
+        client: ClientId,
+        account: Account,
     },
     ProducerConnected {
         client: ClientId,
@@ -93,6 +99,8 @@ pub enum Effect {
         client: ClientId,
         error: Option<Error>,
     },
+    /// To be logged and counted. The client is told by another effect.
+    Denied(Error),
     /// An actor was restarted and has forgotten its clients. The broker has a new incarnation.
     Restarted(Failure),
 }

@@ -16,6 +16,7 @@ mod sender;
 mod stats;
 mod supervision;
 mod supervisor;
+mod warden;
 
 pub use self::{
     client_info::{check_label, timestamp},

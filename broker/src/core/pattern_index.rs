@@ -46,7 +46,12 @@ impl<T: Ord> PatternIndex<T> {
     }
 
     pub fn for_each_match(&self, destination: &Destination, mut visit: impl FnMut(&T)) {
-        self.walk(path(destination.kind(), destination.name().split('.')), &mut visit);
+        let mut words = path(destination.kind(), destination.name().split('.'));
+        if !destination.is_private() {
+            return self.walk(words, &mut visit);
+        }
+        let exact = words.try_fold(self, |node, word| node.children.get(word));
+        exact.into_iter().flat_map(|node| &node.values).for_each(visit);
     }
 
     fn walk<'a>(

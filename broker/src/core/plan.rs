@@ -11,7 +11,7 @@ use spanmq_api::{
     limits::MAX_BROKERS,
 };
 
-use crate::home::Policy;
+use crate::{access::Access, home::Policy};
 
 /// A broker's number in the plan.
 pub type BrokerId = u32;
@@ -64,6 +64,11 @@ impl Wiring {
 
     pub fn policy(&self) -> &Policy {
         &self.policy
+    }
+
+    /// `None` if anybody may do anything.
+    pub fn access(&self) -> Option<&Access> {
+        self.policy.access.as_deref()
     }
 
     pub fn plan(&self) -> &Plan {

@@ -16,6 +16,7 @@ use super::{
     receiver::Receiver,
     sender::Sender,
     supervision::Child,
+    warden::Warden,
 };
 use crate::store::Job;
 
@@ -42,6 +43,7 @@ impl Supervisor {
             store,
             network: Network::new(wiring, incarnation, now),
             fan_out: FanOut::new(first_life),
+            warden: Warden::default(),
             effects: Vec::new(),
             failpoints: Vec::new(),
         };
@@ -56,6 +58,7 @@ impl Supervisor {
         match input {
             Input::Plan(wiring) => {
                 cx.network.set_wiring(*wiring);
+                cx.warden.replan(cx.network.wiring());
                 receiver.run_leaf(cx, |r, cx| r.resend(cx, None))?;
                 sender.run(cx, Sender::replan)?;
             }
@@ -66,6 +69,9 @@ impl Supervisor {
                     self.take_events()?;
                     self.cx.network.receive(bridge, packet);
                 }
+            }
+            Input::Identified { client, account } => {
+                cx.warden.admit(cx.network.wiring(), client, account);
             }
             Input::ProducerConnected { client, address } => {
                 receiver.run_leaf(cx, |r, cx| r.connect(cx, client, address))?;
@@ -95,6 +101,7 @@ impl Supervisor {
             Input::Ask { client, question } => inquiries.ask(cx, client, question),
             Input::Disconnected { client } => {
                 inquiries.cancel(client);
+                cx.warden.forget(client);
                 receiver.run_leaf(cx, |r, cx| r.disconnect(cx, client))?;
                 sender.run_leaf(cx, |s, cx| s.disconnect(cx, client))?;
             }
@@ -209,7 +216,13 @@ impl Supervisor {
 
     fn counters(&self, filter: Option<&Pattern>) -> Counters {
         let consumers = self.sender.get().count(filter) as u64;
-        Counters { consumers, ..self.cx.network.counters(filter) }
+        let refused = if filter.is_none() { self.cx.warden.refused } else { 0 };
+        Counters { consumers, refused, ..self.cx.network.counters(filter) }
+    }
+
+    /// The shell counts refusals, since it makes those of tokens itself.
+    pub fn set_refused(&mut self, total: u64) {
+        self.cx.warden.refused = total;
     }
 
     /// Whether anything is held, or sent and not yet acknowledged.

@@ -18,7 +18,10 @@ use super::{
     settle::Fate,
     state::{MAX_RUN, parse_selector, saved_span},
 };
-use crate::store::{Log, Room, StoreError};
+use crate::{
+    access::Account,
+    store::{Log, Room, StoreError},
+};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const DEFAULT_BROWSED: u32 = 100;
@@ -30,6 +33,8 @@ pub struct Redrive {
     /// What was there at the start, so that a message that dies again does not go round.
     rest: Span,
     selector: Option<Selector>,
+    /// A letter stays if this account may not publish to where it came from.
+    caller: Option<Account>,
     limit: u64,
     done: u64,
 }
@@ -143,6 +148,7 @@ impl<L: Log> Home<L> {
         &mut self,
         route: Route,
         request: &RedriveQueueRequest,
+        account: &str,
     ) -> Result<(), Fault> {
         let queue = self.existing(&request.destination, &request.durable)?;
         if self.redrives.len() >= MAX_REDRIVES {
@@ -152,6 +158,7 @@ impl<L: Log> Home<L> {
             queue,
             rest: 0..self.queue(queue).backlog.live.end(),
             selector: parse_selector(&request.selector)?,
+            caller: self.grants_of(account)?.map(|grants| grants.account),
             limit: if request.max_messages == 0 { u64::MAX } else { request.max_messages },
             done: 0,
         };
@@ -181,6 +188,9 @@ impl<L: Log> Home<L> {
 
     /// True when it is done.
     fn redrive_some(&mut self, redrive: &mut Redrive) -> Result<bool, StoreError> {
+        let caller = self.policy.access.as_ref().zip(redrive.caller.clone());
+        let grants = caller.map(|(access, account)| access.grants_of(account));
+        let may_publish = |to: &_| grants.as_ref().is_none_or(|it| it.check_publish(to).is_ok());
         let mut work = 0;
         while work < WORK_PER_FLUSH && self.log.room(0) == Room::Enough {
             let left = redrive.limit - redrive.done;
@@ -190,6 +200,7 @@ impl<L: Log> Home<L> {
             (redrive.rest.start, work) = (run.end, work + length(&run));
             let chosen = |offset| {
                 origin(&parcel.open(offset).0)
+                    .filter(|(to, _)| may_publish(to))
                     .filter(|_| parcel.selected(offset, redrive.selector.as_ref()))
             };
             for (run, origin) in runs_by(run, chosen) {

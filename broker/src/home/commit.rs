@@ -28,7 +28,11 @@ use crate::{
 const OUTBOXES: u32 = 0;
 
 impl<L: Log> Home<L> {
-    pub(super) fn commit(&mut self, transaction: Transaction) -> Result<Answer, Fault> {
+    pub(super) fn commit(
+        &mut self,
+        transaction: Transaction,
+        account: &str,
+    ) -> Result<Answer, Fault> {
         let id = xxh3_128(transaction.id.as_bytes());
         if let Some(outcome) = self.state.commits.get(id, self.state.uptime_ms) {
             return Ok(
@@ -38,7 +42,7 @@ impl<L: Log> Home<L> {
         if self.state.commits.is_full() {
             return Err(self.unavailable("remembers as many commits as it can").into());
         }
-        let refusal = match self.try_commit(transaction) {
+        let refusal = match self.try_commit(transaction, account) {
             Ok(()) => None,
             Err(Fault::Refused(error)) if error.reason() != Reason::Unavailable => {
                 Some(error.into())
@@ -50,12 +54,21 @@ impl<L: Log> Home<L> {
         Ok(refusal.map_or(Answer::Done(Done {}), Answer::Refusal))
     }
 
-    fn try_commit(&mut self, transaction: Transaction) -> Result<(), Fault> {
+    fn try_commit(&mut self, mut transaction: Transaction, account: &str) -> Result<(), Fault> {
+        if let Some(grants) = self.grants_of(account)? {
+            self.check_may_settle(Some(&grants), &transaction.acknowledged)?;
+            for batch in &mut transaction.batches {
+                let to = batch.destination.parse()?;
+                grants.check_publish(&to)?;
+                let screened = grants.screen(&to, &mut batch.packed);
+                batch.packed = screened.refusal.map_or(Ok(screened.packed), Err)?;
+            }
+        }
         let freed = self.check_tokens(&transaction.acknowledged)?;
         let mut publications = Vec::new();
         for batch in transaction.batches {
             let parcel = Parcel::from_batch(batch, 0, String::new());
-            let parcel = parcel.ok_or_else(|| invalid("a batch is malformed"))?;
+            let parcel = parcel.ok_or_else(|| invalid("a batch is malformed"))?.sent_by(account);
             publications.push((self.target(&parcel)?, parcel));
         }
         self.check_room(&publications, &freed)?;

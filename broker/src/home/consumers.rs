@@ -37,7 +37,7 @@ pub struct Consumers {
 }
 
 pub struct Consumer {
-    queue: u32,
+    pub queue: u32,
     name: String,
     generation: u64,
     pub held: Offsets,

@@ -99,10 +99,12 @@ impl Intake {
 
 impl<L: Log> Home<L> {
     pub(super) fn append(&mut self, from: u32, append: Append) -> Result<(), StoreError> {
-        let Append { publication: Some(publication), floor } = append else { return Ok(()) };
+        let Append { publication: Some(publication), floor, account } = append else {
+            return Ok(());
+        };
         let (series, next, count) =
             (publication.series, publication.first_sequence, publication.count);
-        match Parcel::from_publication(publication) {
+        match Parcel::from_publication(publication).map(|parcel| parcel.sent_by(&account)) {
             Some(parcel) if length(&parcel.span()) == u64::from(count) => {
                 self.offer(Offer { from, series, floor, from_outbox: false, parcel, next })
             }
@@ -125,11 +127,11 @@ impl<L: Log> Home<L> {
         route: Route,
         forward: Forward,
     ) -> Result<(), StoreError> {
-        let Forward { batch, first_sequence: next, floor, only_for } = forward;
+        let Forward { batch, first_sequence: next, floor, only_for, account } = forward;
         let Some(parcel) = batch.and_then(|batch| Parcel::from_batch(batch, next, only_for)) else {
             return Ok(());
         };
-        let (from, series) = (route.peer, route.handle);
+        let (from, series, parcel) = (route.peer, route.handle, parcel.sent_by(&account));
         self.offer(Offer { from, series, floor, from_outbox: true, parcel, next })
     }
 
@@ -309,6 +311,7 @@ impl Offer {
             return Body::Appended(Appended { series: self.series, ..appended });
         }
         let forwarded = Forwarded { next_sequence: appended.next_sequence, retry: appended.retry };
-        Body::ToHome(ToHome { handle: self.series, request: Some(Request::Forwarded(forwarded)) })
+        let request = Some(Request::Forwarded(forwarded));
+        Body::ToHome(ToHome { handle: self.series, request, ..ToHome::default() })
     }
 }

@@ -20,6 +20,7 @@ mod letters;
 mod offsets;
 mod outbox;
 mod parcel;
+mod permits;
 mod policy;
 mod settle;
 mod state;
@@ -233,9 +234,9 @@ impl<L: Log> Home<L> {
                 self.withdraw(from, &withdraw);
                 Ok(())
             }
-            Body::ToHome(ToHome { handle, request: Some(request) }) => {
+            Body::ToHome(ToHome { handle, request: Some(request), account }) => {
                 let route = Route { peer: from, handle };
-                match self.request(route, request) {
+                match self.request(route, request, &account) {
                     Ok(()) => {}
                     Err(Fault::Refused(error)) => self.refuse(route, error),
                     Err(Fault::Store(error)) => return Err(error),
@@ -246,7 +247,7 @@ impl<L: Log> Home<L> {
         }
     }
 
-    fn request(&mut self, route: Route, request: Request) -> Result<(), Fault> {
+    fn request(&mut self, route: Route, request: Request, account: &str) -> Result<(), Fault> {
         let answer = match request {
             Request::Demand(demand) => {
                 self.demand(route, demand);
@@ -263,9 +264,9 @@ impl<L: Log> Home<L> {
                 return Err(self.unavailable("is waiting for its disk").into());
             }
             Request::Declare(declare) => return self.declare(route, *declare),
-            Request::Redrive(request) => return self.begin_redrive(route, &request),
-            Request::Settle(settle) => self.settle(route, &settle)?,
-            Request::Transaction(transaction) => self.commit(transaction)?,
+            Request::Redrive(request) => return self.begin_redrive(route, &request, account),
+            Request::Settle(settle) => self.settle(route, &settle, account)?,
+            Request::Transaction(transaction) => self.commit(transaction, account)?,
             Request::List(request) => self.list(&request)?,
             Request::Browse(request) => self.browse(&request)?,
             Request::Purge(request) => self.purge(&request)?,

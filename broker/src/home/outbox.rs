@@ -87,12 +87,14 @@ impl<L: Log> Home<L> {
                 first_sequence: run.start,
                 floor,
                 only_for: parcel.record.only_for.clone(),
+                account: parcel.record.account.clone(),
             };
             out.send(
                 peer,
                 Body::ToHome(ToHome {
                     handle: series,
                     request: Some(Request::Forward(forward.into())),
+                    ..ToHome::default()
                 }),
             );
             let (sending, bytes) = (&mut self.queue(id).desk.sending, parcel.bytes(&run));

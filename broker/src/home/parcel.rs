@@ -12,6 +12,7 @@ use spanmq_api::{
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::offsets::Span;
+use crate::access::digest;
 
 /// Delays are rounded up to this, so that neighbours share a timer.
 const DELAY_STEP_MS: u64 = 10;
@@ -128,6 +129,14 @@ impl Parcel {
         Self::new(record, None)
     }
 
+    /// Makes its idempotency keys this account's own.
+    pub fn sent_by(mut self, account: &str) -> Self {
+        if !account.is_empty() && self.facts.iter().any(|facts| facts.idempotent) {
+            self.record.account = account.into();
+        }
+        self
+    }
+
     pub fn span(&self) -> Span {
         self.record.first_offset..self.record.first_offset + self.facts.len() as u64
     }
@@ -165,9 +174,13 @@ impl Parcel {
         selector.is_none_or(|selector| selector.matches(&self.open(offset).0))
     }
 
-    /// A hash of the destination and the message's idempotency key, if it has one.
+    /// A hash of the account, the destination and the message's idempotency key, if it has one.
     pub fn idempotency_key(&self, offset: u64) -> Option<u128> {
         let options = self.facts(offset).idempotent.then(|| self.open(offset).0.options)??;
+        if !self.record.account.is_empty() {
+            let parts = [&self.record.account, self.destination.as_str(), &options.idempotency_key];
+            return Some(digest(&parts));
+        }
         let seed = xxh3_64(self.destination.as_bytes());
         Some(xxh3_128_with_seed(options.idempotency_key.as_bytes(), seed))
     }
@@ -184,6 +197,7 @@ impl Parcel {
             first_sequence: self.sequence(span.start),
             packed: self.packed(span),
             only_for: self.record.only_for.clone(),
+            account: self.record.account.clone(),
             queues: Vec::new(),
             ..self.record
         }

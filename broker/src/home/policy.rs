@@ -1,12 +1,14 @@
 //! What the plan says about homes and destinations.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::{
     Destination, Error, Kind, Pattern, Reason,
     internal::v1::{Plan, Rule, WhenFull},
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
 };
+
+use crate::access::{Access, without_owner};
 
 const DEFAULT_DEAD_LETTER: &str = "queue:dlq.{name}";
 /// For a name that is too long to go into its rule's.
@@ -22,6 +24,8 @@ pub struct Policy {
     pub(crate) max_body_bytes: usize,
     /// The outbox's limit, if this broker stores and forwards.
     pub(crate) outbox_bytes: Option<u64>,
+    /// Unset lets anybody do anything.
+    pub(crate) access: Option<Arc<Access>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +63,7 @@ impl Policy {
                 bytes => bytes.min(MAX_BODY_BYTES as u64) as usize,
             },
             outbox_bytes: outbox.map(|outbox| outbox.max_bytes.unwrap_or(u64::MAX)),
+            access: plan.access.as_ref().map(|access| Access::new(access).into()),
         }
     }
 
@@ -80,7 +85,7 @@ impl Policy {
         pattern: &Pattern,
         field: impl Fn(&'a Rule) -> Option<T>,
     ) -> Option<T> {
-        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| covers(wide, pattern)))
+        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| wide.covers(pattern)))
     }
 
     pub(crate) fn home_of(&self, destination: &Destination) -> u32 {
@@ -92,8 +97,8 @@ impl Policy {
         let home = self.setting(pattern, |rule| rule.home).unwrap_or(self.default_home);
         let homes = self.rules.iter().filter_map(|(part, rule)| Some((part, rule.home?)));
         let mut earlier = Vec::new();
-        for (part, other) in homes.take_while(|(part, _)| !covers(part, pattern)) {
-            let shadowed = earlier.iter().any(|wide| covers(wide, part));
+        for (part, other) in homes.take_while(|(part, _)| !part.covers(pattern)) {
+            let shadowed = earlier.iter().any(|wide: &Pattern| wide.covers(part));
             if other != home && part.overlaps(pattern) && !shadowed {
                 let (first, second) = (self.name(other), self.name(home));
                 let message = format!(
@@ -135,18 +140,6 @@ impl Policy {
     }
 }
 
-/// Whether `wide` matches every destination that `narrow` does.
-fn covers(wide: &Pattern, narrow: &Pattern) -> bool {
-    let (mut ours, mut theirs) = (wide.words(), narrow.words());
-    loop {
-        match (ours.next(), theirs.next()) {
-            (None, None) | (Some(">"), Some(_)) => return wide.kind() == narrow.kind(),
-            (Some(a), Some(b)) if a == b || a == "*" && b != ">" => {}
-            _ => return false,
-        }
-    }
-}
-
 /// Checks the two fields that name a queue or a durable subscription.
 pub(crate) fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
     let pattern: Pattern = destination.parse()?;
@@ -160,7 +153,7 @@ pub(crate) fn stored_name(destination: &str, durable: &str) -> Result<Pattern, E
         Kind::Topic if durable.is_empty() => {
             (Reason::InvalidRequest, "a topic keeps messages only for a durable name")
         }
-        _ => return check_label("durable name", durable).map(|()| pattern),
+        _ => return check_label("durable name", without_owner(durable)).map(|()| pattern),
     };
     Err(Error::new(reason, format!("{pattern}: {why}")))
 }

@@ -6,7 +6,7 @@ use spanmq_api::{
 };
 
 use super::{
-    Counted, GRACE_MS, Home, Route, Timer, WORK_PER_FLUSH,
+    Counted, Fault, GRACE_MS, Home, Route, Timer, WORK_PER_FLUSH,
     desk::{ConsumerId, Hold, NOBODY, Slip},
     lease::{Lease, span_of},
     offsets::{Span, length},
@@ -155,8 +155,18 @@ impl<L: Log> Home<L> {
         hold.deadline_ms = self.now_ms.saturating_add(timeout_ms);
     }
 
-    pub(super) fn settle(&mut self, route: Route, settle: &Settle) -> Result<Answer, StoreError> {
+    pub(super) fn settle(
+        &mut self,
+        route: Route,
+        settle: &Settle,
+        account: &str,
+    ) -> Result<Answer, Fault> {
         let asker = self.consumers.at(route);
+        // A stream has shown its grant for its own queue, and for no other.
+        let only = asker.filter(|_| self.policy.access.is_some()).map(|id| self.consumer(id).queue);
+        if asker.is_none() {
+            self.check_may_settle(self.grants_of(account)?.as_ref(), &settle.ranges)?;
+        }
         let fate = match Action::try_from(settle.action) {
             Ok(Action::Ack) => Some(Fate::Acknowledged),
             Ok(Action::Nack) => Some(Fate::Failed(Cause::Nacked)),
@@ -166,6 +176,10 @@ impl<L: Log> Home<L> {
         };
         let mut stale = 0;
         for range in &settle.ranges {
+            if only.is_some() && self.queue_of(range) != only {
+                stale += u64::from(range.count);
+                continue;
+            }
             let settled = self.settle_range(range, fate, asker)?;
             stale += match (fate, self.queue_of(range)) {
                 // The first try may have done it. Only a message that is still here shows otherwise.

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use prost::Message;
 use spanmq_api::{
     Error, Pattern, Reason, Token,
-    internal::v1::{Parting, to_home::Request, to_relay::Answer},
+    internal::v1::{Parting, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     limits::MAX_PREFETCH,
     v1::{Action, ListQueuesResponse, Settle, TokenRange},
 };
 
-use super::{Call, Client, Output, Relay, Reply, Timer, send};
+use super::{Call, Client, Output, Relay, Reply, Timer};
 use crate::home::{Lease, parse_selector, stored_name};
 
 /// What the calls that wait for a home may take in all, each counting as at least `CALL_BYTES`.
@@ -25,6 +25,7 @@ const MAX_LIST_BYTES: usize = 3 << 20;
 
 pub struct Pending {
     handle: u64,
+    account: String,
     /// For each home that has yet to answer.
     requests: BTreeMap<u32, Request>,
     was_sent: bool,
@@ -53,10 +54,11 @@ fn is_read_only(request: &Request) -> bool {
 
 impl Relay {
     /// Ends with one [`Output::finish`], by `deadline_ms` at the latest, unless it is cancelled.
+    /// The call comes with its account, which is empty in a network that asks for no tokens.
     pub fn call(
         &mut self,
         id: u64,
-        call: Call,
+        call: (Call, String),
         deadline_ms: u64,
         now_ms: u64,
         out: &mut impl Output,
@@ -75,7 +77,7 @@ impl Relay {
     fn try_call(
         &mut self,
         id: u64,
-        call: Call,
+        (call, account): (Call, String),
         deadline_ms: u64,
         now_ms: u64,
         out: &mut impl Output,
@@ -136,7 +138,8 @@ impl Relay {
         }
         self.calls_bytes += bytes;
         let handle = self.new_handle(Client::Call(id));
-        let mut pending = Pending { handle, requests, was_sent: false, reply, stale: 0, bytes };
+        let mut pending =
+            Pending { handle, account, requests, was_sent: false, reply, stale: 0, bytes };
         let homes = pending.requests.keys().filter(|home| self.open_peers.contains(home));
         for home in homes.copied().collect::<Vec<_>>() {
             pending.send(home, out);
@@ -295,7 +298,8 @@ impl Relay {
 impl Pending {
     fn send(&mut self, home: u32, out: &mut impl Output) {
         let Some(request) = self.requests.get_mut(&home) else { return };
-        send(out, home, self.handle, request.clone());
+        let (handle, account) = (self.handle, self.account.clone());
+        out.send(home, Body::ToHome(ToHome { handle, request: Some(request.clone()), account }));
         self.was_sent = true;
         if let Request::Settle(settle) = request {
             settle.resent = true;

@@ -92,7 +92,7 @@ pub struct Relay {
 }
 
 fn send(out: &mut impl Output, home: u32, handle: u64, request: Request) {
-    out.send(home, Body::ToHome(ToHome { handle, request: Some(request) }));
+    out.send(home, Body::ToHome(ToHome { handle, request: Some(request), ..ToHome::default() }));
 }
 
 impl Relay {

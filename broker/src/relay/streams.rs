@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use spanmq_api::{
-    Error, Reason,
+    Error, Pattern, Reason,
     internal::v1::{Parting, to_relay::Answer},
     limits::{DEFAULT_PREFETCH, MAX_PREFETCH},
     v1::{
@@ -149,6 +149,23 @@ impl Relay {
             let quit = Some(Quit { reason });
             out.respond(stream, ConsumeResponse { quit, ..ConsumeResponse::default() }, 0);
             out.end(stream, Ok(()));
+        }
+    }
+
+    /// Ends the streams and receives that `why` has an error for, and hands back their deliveries
+    /// at no cost.
+    pub fn expel<O: Output>(
+        &mut self,
+        out: &mut O,
+        why: impl Fn(&O, u64, &Pattern) -> Option<Error>,
+    ) {
+        let error_of = |(client, consumer): (&Client, &Consumer)| {
+            let (Client::Stream(id) | Client::Call(id)) = *client;
+            Some((*client, why(out, id, &consumer.pattern)?))
+        };
+        for (client, error) in self.consumers.iter().filter_map(error_of).collect::<Vec<_>>() {
+            self.dismiss(client, Parting::Quit, out);
+            self.end(client, Err(error), out);
         }
     }
 

@@ -29,7 +29,7 @@ pub struct AdminFront(pub Handle);
 
 impl AdminFront {
     async fn ask(&self, question: Question) -> Result<Reply, Status> {
-        Ok(clients::call(&self.0, |client| Input::Ask { client, question }).await?)
+        Ok(clients::call(&self.0, None, |client| Input::Ask { client, question }).await?)
     }
 
     /// Says whether the store is still lost.

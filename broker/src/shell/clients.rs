@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::handle::{Command, Handle, unavailable};
 use crate::{
+    access::Account,
     core::{Actor, ClientId, Effect, Input, Reply, Supervisor},
     relay::Call,
 };
@@ -68,8 +69,12 @@ pub struct Presence {
 }
 
 impl Presence {
-    pub fn new(handle: &Handle) -> Self {
-        Self { client: handle.new_id(), handle: handle.clone() }
+    pub fn new(handle: &Handle, account: Option<Account>) -> Self {
+        let client = handle.new_id();
+        if let Some(account) = account {
+            handle.notify(Command::Input(Input::Identified { client, account }));
+        }
+        Self { client, handle: handle.clone() }
     }
 }
 
@@ -80,8 +85,12 @@ impl Drop for Presence {
 }
 
 /// Makes a unary call on the core.
-pub async fn call(handle: &Handle, input: impl FnOnce(ClientId) -> Input) -> Result<Reply, Error> {
-    let presence = Presence::new(handle);
+pub async fn call(
+    handle: &Handle,
+    account: Option<Account>,
+    input: impl FnOnce(ClientId) -> Input,
+) -> Result<Reply, Error> {
+    let presence = Presence::new(handle, account);
     let (client, (asker, reply)) = (presence.client, oneshot::channel());
     let input = input(client);
     let once = matches!(&input, Input::Call { call, .. }
@@ -158,6 +167,8 @@ impl Clients {
                     outlet.fail(error);
                 }
             }
+            // The driver has recorded it.
+            Effect::Denied(_) => {}
             Effect::Restarted(failure) => {
                 tracing::error!("{failure}; it was restarted");
                 self.dismiss("the broker restarted a part of itself", |outlet| match outlet {

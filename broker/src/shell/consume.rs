@@ -13,7 +13,7 @@ use tonic::Streaming;
 
 use super::{
     clients::{Outlet, Presence, Responses},
-    front::unreadable,
+    front::{Origin, unreadable},
     handle::{Command, Handle},
     unpack::{Format, Unpacker},
 };
@@ -34,10 +34,10 @@ struct Writer {
 
 pub fn serve(
     handle: &Handle,
-    address: String,
+    Origin { address, account }: Origin,
     requests: Streaming<ConsumeRequest>,
 ) -> impl Stream<Item = Result<ConsumeResponse, Error>> + Send + 'static {
-    let (presence, format) = (Arc::new(Presence::new(handle)), Arc::new(OnceLock::new()));
+    let (presence, format) = (Arc::new(Presence::new(handle, account)), Arc::new(OnceLock::new()));
     let (responses, outgoing) = mpsc::unbounded_channel();
     let reader = read(presence.clone(), address, requests, responses, format.clone());
     let writer = Writer {

@@ -33,6 +33,7 @@ async fn attach(operator: &Endpoint, process: &Arc<Process>) -> Result<(), Strin
     let channel = operator.connect().await.map_err(|error| cause_of(&error))?;
     let (first, status) = (first_report(process), process.handle.status.subscribe());
     let reports = stream::iter([first.clone()]).chain(changes(status, first));
+    let _reviews = process.handle.tokens.reviews.attach(channel.clone());
     let mut client = ControlClient::new(channel);
     let mut plans = client.attach(reports).await.map_err(|s| s.message().to_owned())?.into_inner();
     let mut has_planned = false;

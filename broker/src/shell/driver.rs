@@ -18,7 +18,7 @@ use super::{
     tenure::{Tenure, Writer},
 };
 use crate::{
-    core::{ClientId, Fatal, Input, Supervisor, Wiring},
+    core::{ClientId, Effect, Fatal, Input, Supervisor, Wiring},
     store::Finished,
 };
 
@@ -102,6 +102,7 @@ impl Driver {
                 sleep(LEASE_RECHECK).await;
             }
             let now = clock.now();
+            self.core.set_refused(self.process.handle.refusals.total());
             written.map_or(Ok(()), |finished| self.feed(Input::Written(finished), now))?;
             for (command, _permit) in commands.drain(..) {
                 self.obey(command, now)?;
@@ -182,6 +183,9 @@ impl Driver {
 
     fn carry_out_effects(&mut self) {
         for effect in self.core.take_effects() {
+            if let Effect::Denied(error) = &effect {
+                self.process.handle.refusals.record(error, None);
+            }
             self.clients.carry_out(&self.core, effect);
         }
     }

@@ -17,6 +17,7 @@ use super::{
     produce,
 };
 use crate::{
+    access::Account,
     invalid::invalid,
     relay::{Call, Reply},
 };
@@ -28,8 +29,15 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub struct Front(pub Handle);
 
-fn address<T>(request: &Request<T>) -> String {
-    request.extensions().get::<Arc<Caller>>().map(|it| it.address.clone()).unwrap_or_default()
+/// Where a call comes from, and whose it is.
+pub struct Origin {
+    pub address: String,
+    pub account: Option<Account>,
+}
+
+fn origin<T>(request: &Request<T>) -> Origin {
+    let address = request.extensions().get::<Arc<Caller>>().map(|it| it.address.clone());
+    Origin { address: address.unwrap_or_default(), account: request.extensions().get().cloned() }
 }
 
 fn streamed<T>(
@@ -55,20 +63,20 @@ impl Broker for Front {
         &self,
         request: Request<Streaming<v1::ProduceRequest>>,
     ) -> Answer<Self::ProduceStream> {
-        streamed(produce::serve(&self.0, address(&request), false, request.into_inner()))
+        streamed(produce::serve(&self.0, origin(&request), false, request.into_inner()))
     }
 
     async fn consume(
         &self,
         request: Request<Streaming<v1::ConsumeRequest>>,
     ) -> Answer<Self::ConsumeStream> {
-        streamed(consume::serve(&self.0, address(&request), request.into_inner()))
+        streamed(consume::serve(&self.0, origin(&request), request.into_inner()))
     }
 
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Answer<v1::PublishResponse> {
-        let address = address(&request);
+        let origin = origin(&request);
         let message = request.into_inner().message.unwrap_or_default();
-        let id = produce::publish(&self.0, address, message).await?;
+        let id = produce::publish(&self.0, origin, message).await?;
         Ok(Response::new(v1::PublishResponse { id }))
     }
 

@@ -11,7 +11,9 @@ use spanmq_api::{
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
-use super::{Clock, bridge::BridgeCommand, clients::Outlet, door::Door};
+use super::{
+    Clock, bridge::BridgeCommand, clients::Outlet, door::Door, refusals::Refusals, tokens::Tokens,
+};
 use crate::core::{ClientId, Input, Wiring};
 
 /// Requests and frames that may wait for the core. All else in its inbox is a few notices for
@@ -60,6 +62,8 @@ pub struct Handle {
     pub clock: Clock,
     pub status: watch::Sender<Status>,
     pub door: watch::Sender<Door>,
+    pub tokens: Arc<Tokens>,
+    pub refusals: Arc<Refusals>,
 }
 
 impl Handle {
@@ -78,7 +82,8 @@ impl Handle {
             replica: ReplicaState::default(),
         });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
-        (Self { commands, permits, next_id: Arc::default(), clock, status, door }, inbox)
+        let (next_id, tokens, refusals) = Default::default();
+        (Self { commands, permits, next_id, clock, status, door, tokens, refusals }, inbox)
     }
 
     pub fn set_door(&self, door: Door) {

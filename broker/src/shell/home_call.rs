@@ -21,8 +21,9 @@ pub async fn call<T>(
 ) -> Result<relay::Reply, Status> {
     let deadline = time_to_answer(&request)
         .map_or(u64::MAX, |time| handle.clock.now() + time.as_millis() as u64);
+    let account = request.extensions().get().cloned();
     let call = Box::new(call(request.into_inner()));
-    match clients::call(handle, |client| Input::Call { client, call, deadline }).await? {
+    match clients::call(handle, account, |client| Input::Call { client, call, deadline }).await? {
         Reply::Home(reply) => Ok(reply),
         _ => Err(mismatched()),
     }

@@ -17,10 +17,12 @@ mod keeper;
 mod process;
 mod produce;
 mod quota;
+mod refusals;
 mod replica;
 mod server;
 mod stall;
 mod tenure;
+mod tokens;
 mod unpack;
 
 use std::{

@@ -15,7 +15,7 @@ use tonic::Status;
 
 use super::{
     clients::{Gate, Outlet, Presence, cut_short},
-    front::unreadable,
+    front::{Origin, unreadable},
     handle::{Command, Handle},
 };
 use crate::core::{ClientId, Input};
@@ -26,11 +26,11 @@ const JOINED_BYTES: usize = 128 << 10;
 /// `once` is for a unary call, whose caller could not repeat it safely.
 pub fn serve(
     handle: &Handle,
-    address: String,
+    Origin { address, account }: Origin,
     once: bool,
     requests: impl Stream<Item = Result<ProduceRequest, Status>> + Send + 'static,
 ) -> impl Stream<Item = Result<ProduceResponse, Error>> + Send + 'static {
-    let presence = Presence::new(handle);
+    let presence = Presence::new(handle, account);
     let client = presence.client;
     let (responses, outgoing) = mpsc::unbounded_channel();
     let gate = watch::Sender::new(Gate { room: 1, waiting: 0 });
@@ -86,9 +86,9 @@ fn is_plain(request: &ProduceRequest) -> bool {
 }
 
 /// A stream of one message. Returns its ID.
-pub async fn publish(handle: &Handle, address: String, message: Message) -> Result<String, Error> {
+pub async fn publish(handle: &Handle, origin: Origin, message: Message) -> Result<String, Error> {
     let request = ProduceRequest { messages: vec![message], ..ProduceRequest::default() };
-    let mut responses = pin!(serve(handle, address, true, stream::iter([Ok(request)])));
+    let mut responses = pin!(serve(handle, origin, true, stream::iter([Ok(request)])));
     let outcome =
         responses.next().await.transpose()?.and_then(|mut response| response.outcomes.pop());
     let outcome = outcome.ok_or_else(|| cut_short("the broker ended the call", true))?;

@@ -97,6 +97,7 @@ async fn try_serve_clients(
     let guard = Guard::new(move || {
         status.borrow().offered.as_ref().map_or(DEFAULT_MAX_BODY_BYTES, |it| it.max_body_bytes())
     });
+    let guard = guard.of_broker(handle.clone());
     let (router, reporter) = client_port(guard, Front(handle.clone()), AdminFront(handle.clone()))?;
     let is_open = |door: &Door| *door == Door::Open;
     let reports = report_health(reporter, &CLIENT_SERVICES, handle.door.subscribe(), is_open);

@@ -210,6 +210,7 @@ impl World {
         let outcome = work(core, now);
         for effect in core.take_effects() {
             match effect {
+                Effect::Denied(error) => panic!("no simulated plan has an access part: {error}"),
                 Effect::Restarted(failure) => {
                     assert!(failure.cause.ends_with("a planted fault"), "{failure}");
                     self.dismiss(|c| c.broker == broker && c.served_by == Some(failure.actor));

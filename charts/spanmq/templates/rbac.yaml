@@ -14,6 +14,21 @@
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
   verbs: [get, list, watch, create, patch, delete]
+# A network's admin account, and its optional policy.
+- apiGroups: [""]
+  resources: [serviceaccounts]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [get, list, watch, create, patch, delete]
+{{- if not .Values.namespaced }}
+# The keys that tokens are signed with, and a verdict on a token whose key is not among them.
+- nonResourceURLs: [/openid/v1/jwks]
+  verbs: [get]
+- apiGroups: [authentication.k8s.io]
+  resources: [tokenreviews]
+  verbs: [create]
+{{- end }}
 # To replace a replicated broker's pods in a safe order.
 - apiGroups: [""]
   resources: [pods]

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io::ErrorKind, net::SocketAddr, path::PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use serde_json::{Value, json};
-use spanmq_api::internal::v1::Plan;
+use spanmq_api::internal::v1::{Plan, TokenKey};
 use spanmq_operator::{
     control::Hub,
     manifest::Network,
@@ -55,6 +55,7 @@ impl LocalNetwork {
         first_port: u16,
         hub: Hub,
         control: SocketAddr,
+        token_keys: Option<Vec<TokenKey>>,
     ) -> Result<Self> {
         let mut state = folder.load()?;
         let place = folder.path().display();
@@ -84,6 +85,7 @@ impl LocalNetwork {
             edits_in_force: 0,
             warnings: Vec::new(),
         };
+        local.pilot.token_keys = token_keys;
         local.accept(network).await.map_err(|why| anyhow!(why))?;
         local.converge().await?;
         info!("addresses are in {}", local.folder.path().join(ADDRESS_FILE).display());

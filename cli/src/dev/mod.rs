@@ -7,14 +7,16 @@ mod ports;
 mod replica;
 
 use std::{
+    fs,
     io::{self, Write},
     net::Ipv4Addr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::Context;
-use spanmq_operator::control::Hub;
+use spanmq_api::internal::v1::TokenKey;
+use spanmq_operator::{control::Hub, tokens::read_keys};
 use tokio::{
     net::TcpListener,
     time::{MissedTickBehavior, interval},
@@ -38,18 +40,24 @@ pub struct Args {
     /// The first broker's port; the other brokers follow it, and then further replicas. 0 picks free ones
     #[arg(long, value_name = "N", default_value_t = 7400)]
     port: u16,
+
+    /// For tests: ask for tokens that are signed with these keys, and enforce spec.access
+    #[arg(long, value_name = "JWKS_FILE", hide = true)]
+    token_keys: Option<PathBuf>,
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     let bytes = args.file.bytes().map_err(Failure::Usage)?;
     let network = args.file.only_network(&bytes).map_err(Failure::Usage)?;
+    let keys = args.token_keys.as_deref().map(token_keys).transpose().map_err(Failure::Usage)?;
     let mut stop = Stop::listen()?;
     let folder = Folder::open(args.data)?;
 
     let hub = Hub::default();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let control = listener.local_addr()?;
-    let mut local = LocalNetwork::start(network, folder, args.port, hub.clone(), control).await?;
+    let mut local =
+        LocalNetwork::start(network, folder, args.port, hub.clone(), control, keys).await?;
 
     let edits = args.file.is_editable().then_some(Edits { applied: Ok(bytes), candidate: None });
     let result = tokio::select! {
@@ -58,6 +66,12 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         () = stop.requested() => Ok(()),
     };
     Ok(result.and(local.stop().await)?)
+}
+
+fn token_keys(file: &Path) -> Result<Vec<TokenKey>, String> {
+    let refuse = |why: String| format!("cannot use the keys in {}: {why}", file.display());
+    let jwks = fs::read(file).map_err(|error| refuse(error.to_string()))?;
+    read_keys(&jwks).map_err(|error| refuse(error.to_string()))
 }
 
 async fn supervise(

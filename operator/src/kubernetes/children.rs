@@ -166,19 +166,7 @@ impl Blueprint<'_> {
     }
 
     fn metadata(&self, broker: Option<&str>) -> Value {
-        let network = self.network.name();
-        json!({
-            "name": broker.map_or(names::of_network(network), |it| names::of_broker(network, it)),
-            "namespace": self.network.namespace(),
-            "labels": names::labels(network, broker),
-            "ownerReferences": [{
-                "apiVersion": API_VERSION,
-                "kind": KIND,
-                "name": network,
-                "uid": self.uid,
-                "controller": true,
-            }],
-        })
+        metadata(self.network, self.uid, broker)
     }
 
     /// The network's template and then the broker's, which overrides it.
@@ -269,6 +257,23 @@ impl Blueprint<'_> {
             },
         })
     }
+}
+
+/// For a child of the network, or of one broker in it.
+pub fn metadata(network: &Network, uid: &str, broker: Option<&str>) -> Value {
+    let (namespace, network) = (network.namespace(), network.name());
+    json!({
+        "name": broker.map_or(names::of_network(network), |it| names::of_broker(network, it)),
+        "namespace": namespace,
+        "labels": names::labels(network, broker),
+        "ownerReferences": [{
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "name": network,
+            "uid": uid,
+            "controller": true,
+        }],
+    })
 }
 
 fn port(name: &str, number: u16) -> Value {

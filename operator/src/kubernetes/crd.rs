@@ -80,6 +80,16 @@ fn root_schema() -> Value {
         "message": "replicas must be 1, 3 or 5",
         "fieldPath": ".replicas",
     }]);
+    let rule = &mut spec["properties"]["access"]["properties"]["rules"]["items"];
+    rule["properties"]["serviceAccount"]["x-kubernetes-validations"] = json!([{
+        "rule": "self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')",
+        "message": "must be NAMESPACE/NAME or NAMESPACE/*",
+    }]);
+    let rule = &mut spec["properties"]["destinations"]["items"];
+    rule["properties"]["deadLetter"]["x-kubernetes-validations"] = json!([{
+        "rule": "!self.endsWith(':{name}') && !self.endsWith('://{name}')",
+        "message": "needs a fixed part, as in queue:dlq.{name}",
+    }]);
     let too_long = format!("size(self.metadata.name) + size(b.name) > {MAX_NAMES_LENGTH}");
     json!({
         "description": "A network of message brokers that behaves like one broker.",

@@ -1,7 +1,9 @@
 //! The operator proper: leader election, and the controller for `BrokerNetwork`s.
 
+mod access;
 mod children;
 pub mod crd;
+mod issuer;
 pub mod names;
 mod owned;
 mod reconcile;
@@ -15,7 +17,12 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 use k8s_openapi::{
     NamespaceResourceScope,
-    api::{apps::v1::StatefulSet, core::v1::Service, policy::v1::PodDisruptionBudget},
+    api::{
+        apps::v1::StatefulSet,
+        core::v1::{Service, ServiceAccount},
+        networking::v1::NetworkPolicy,
+        policy::v1::PodDisruptionBudget,
+    },
 };
 use kube::{
     Api, Client, Resource,
@@ -26,8 +33,8 @@ use kube_lease_manager::{LeaseManagerBuilder, LeaseManagerError};
 use tokio::{net::TcpListener, time::timeout};
 use tracing::{debug, info, warn};
 
-use self::reconcile::Reconciler;
 pub use self::rollout::is_ready;
+use self::{issuer::Issuer, reconcile::Reconciler};
 use crate::control::Hub;
 
 const LEASE_SECONDS: u64 = 15;
@@ -71,13 +78,14 @@ pub async fn run(
         .with_grace(LEASE_GRACE_SECONDS);
     let (mut is_leader, election) = election.build().await?.watch().await;
 
-    let hub = Hub::default();
+    let issuer = Issuer::new(client.clone());
+    let hub = Hub::default().with_reviewer(issuer.reviewer());
     let lead = async {
         info!("waiting for the lease {}", config.lease);
         if is_leader.wait_for(|is_leader| *is_leader).await.is_ok() {
             info!("leading");
             tokio::select! {
-                () = control_networks(client, config, hub.clone()) => {}
+                () = control_networks(client, config, hub.clone(), issuer.clone()) => {}
                 _ = is_leader.wait_for(|is_leader| !is_leader) => {}
             }
         }
@@ -85,6 +93,7 @@ pub async fn run(
     let result = tokio::select! {
         () = lead => Err(Error::Deposed),
         result = hub.clone().serve(listener) => result.map_err(Error::from),
+        never = issuer.keep_keys_current() => match never {},
         () = stop => Ok(()),
     };
     // This releases the lease, so that a successor need not wait for it to expire.
@@ -93,7 +102,7 @@ pub async fn run(
     result
 }
 
-async fn control_networks(client: Client, config: Config, hub: Hub) {
+async fn control_networks(client: Client, config: Config, hub: Hub, issuer: Issuer) {
     // Untyped, so that one network that does not parse cannot stop the watch on all the others.
     let (resource, namespace) = (crd::resource(), config.watch_namespace.as_deref());
     let networks = match namespace {
@@ -110,11 +119,13 @@ async fn control_networks(client: Client, config: Config, hub: Hub) {
     let controller = Controller::new_with(networks, watcher::Config::default(), resource)
         .owns(scoped::<StatefulSet>(&client, namespace), ours.clone())
         .owns(scoped::<PodDisruptionBudget>(&client, namespace), ours.clone())
+        .owns(scoped::<ServiceAccount>(&client, namespace), ours.clone())
+        .owns(scoped::<NetworkPolicy>(&client, namespace), ours.clone())
         .owns(scoped::<Service>(&client, namespace), ours)
         .reconcile_on(reports)
         .with_config(pace);
 
-    let reconciler = Arc::new(Reconciler::new(client, config, hub));
+    let reconciler = Arc::new(Reconciler::new(client, config, hub, issuer));
     let mut results = pin!(controller.run(
         async |network, reconciler| reconciler.reconcile(&network).await,
         |network, error, reconciler| reconciler.retry(&network, error),

@@ -20,16 +20,18 @@ use serde_json::json;
 use tracing::{info, warn};
 
 use super::{
-    Config,
+    Config, access,
     children::addresses,
-    crd, names,
+    crd,
+    issuer::Issuer,
+    names,
     owned::Applied,
     status::{Cause, Outcome, Status},
     workload::{Goal, Workload},
 };
 use crate::{
     control::Hub,
-    manifest::{ABANDON_ANNOTATION, Network},
+    manifest::{ABANDON_ANNOTATION, Admission, Network},
     planner::{self, edits::Hold, health::Health},
     stored::{self, BadPlan},
 };
@@ -44,6 +46,7 @@ pub struct Reconciler {
     client: Client,
     config: Config,
     hub: Hub,
+    issuer: Issuer,
     recorder: Recorder,
     memories: Mutex<HashMap<String, Memory>>,
 }
@@ -56,13 +59,14 @@ struct Memory {
     status_written: Instant,
     failures: u32,
     applied: Applied,
+    access_applied: [Applied; 2],
     health: Health,
 }
 
 impl Reconciler {
-    pub fn new(client: Client, config: Config, hub: Hub) -> Self {
+    pub fn new(client: Client, config: Config, hub: Hub, issuer: Issuer) -> Self {
         let recorder = Recorder::new(client.clone(), names::MANAGER.into());
-        Self { client, config, hub, recorder, memories: Mutex::default() }
+        Self { client, config, hub, issuer, recorder, memories: Mutex::default() }
     }
 
     fn memories(&self) -> MutexGuard<'_, HashMap<String, Memory>> {
@@ -86,6 +90,7 @@ impl Reconciler {
             status_written: now,
             failures: 0,
             applied: Applied::new(),
+            access_applied: Default::default(),
             health: Health::default(),
         });
         let result = self.converge(object, &mut memory).await;
@@ -125,12 +130,20 @@ impl Reconciler {
         let saved = saved.ok().filter(|plan| plan.network == id_of(object));
 
         let observed = self.hub.observe(&id_of(object));
-        let history = memory.health.history(&observed, saved.as_ref(), Instant::now());
+        let mut history = memory.health.history(&observed, saved.as_ref(), Instant::now());
+        let saved_access = saved.as_ref().and_then(|plan| plan.access.as_ref());
+        let keys = self.issuer.keys().or_else(|| Some(saved_access?.keys.clone()));
+        let admission = Admission::read(&namespace, &object.name_any(), &object.data["spec"]);
+        history.access = Some(admission.planned(keys.unwrap_or_default()));
         let decided = network.as_ref().map(|network| {
             (network, planner::decide(network, &history, |broker, n| addresses(network, broker, n)))
         });
         let uid = object.uid().unwrap_or_default();
-        let (plan, outcome, applied) = match &decided {
+        let unmet = match &network {
+            Ok(it) => access::apply(&self.client, it, &uid, &mut memory.access_applied).await,
+            Err(_) => None,
+        };
+        let (plan, mut outcome, applied) = match &decided {
             Err(cause) => (planner::keep(&history), Outcome::Refused((*cause).clone()), None),
             Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan.clone()), Outcome::Asking, None),
             Ok((_, (plan, Some(Hold::Blocked(why))))) => {
@@ -140,16 +153,28 @@ impl Reconciler {
             Ok((network, (plan, None))) => {
                 let last_plan = history.latest();
                 let goal = Goal { network, uid: &uid, plan, last_plan, observed: &observed };
-                let mut workload =
-                    Workload::survey(&self.client, &self.config, goal, &old.image).await?;
-                match workload.apply(&mut memory.applied).await? {
-                    outcome @ Outcome::Applied { .. } => {
+                let applying = async {
+                    let mut workload =
+                        Workload::survey(&self.client, &self.config, goal, &old.image).await?;
+                    Ok::<_, kube::Error>((workload.apply(&mut memory.applied).await?, workload))
+                };
+                match applying.await {
+                    Ok((outcome @ Outcome::Applied { .. }, workload)) => {
                         (Some(plan.clone()), outcome, Some(workload))
                     }
-                    outcome => (planner::keep(&history), outcome, None),
+                    Ok((outcome, _)) => (planner::keep(&history), outcome, None),
+                    // A revocation does not wait for the children. The next pass tries them again.
+                    Err(error) if saved.is_some() && saved_access != history.access.as_ref() => {
+                        let cause = Cause("Rejected", error.to_string());
+                        (planner::keep(&history), Outcome::Refused(cause), None)
+                    }
+                    Err(error) => return Err(error),
                 }
             }
         };
+        if let Outcome::Applied { shortfall: shortfall @ None, .. } = &mut outcome {
+            *shortfall = unmet;
+        }
         // A later release's plan is never written over.
         let plan = plan.filter(|_| !matches!(network, Err(Cause("NewerPlan", _))));
 

@@ -86,6 +86,8 @@ pub struct Counters {
     consumers: i64,
     /// Resent copies that were dropped.
     duplicates: i64,
+    /// Calls, subscriptions and batches that were refused for their token or for want of a grant.
+    refused: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -334,6 +336,7 @@ impl From<&spanmq_api::v1::Counters> for Counters {
             inflight: fit(counters.inflight),
             consumers: fit(counters.consumers),
             duplicates: fit(counters.duplicates),
+            refused: fit(counters.refused),
         }
     }
 }

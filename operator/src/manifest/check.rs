@@ -9,7 +9,7 @@ use serde_json::Value;
 use spanmq_api::limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS};
 
 use super::{
-    Broker, DestinationRule, Problem, Rule, Spec, Template,
+    Admission, Broker, DestinationRule, Problem, Rule, Spec, Template,
     problem::Path,
     rule::check_size,
     spec::{MAX_COST, MAX_LINKS, MAX_NAMES_LENGTH, MAX_RULES, REPLICA_COUNTS},
@@ -23,6 +23,7 @@ pub struct Network {
     spec: Spec,
     rules: Vec<Rule>,
     max_body_bytes: u64,
+    admission: Admission,
     abandoned: String,
 }
 
@@ -30,6 +31,7 @@ impl Network {
     pub fn check(namespace: &str, name: &str, spec: &Value) -> Result<Self, Problem> {
         check_identity(namespace, name)?;
         let at = Path::top("spec");
+        let admission = Admission::read(namespace, name, spec);
         let spec: Spec = at.parse(spec)?;
         check_brokers(name, &spec, &at.key("brokers"))?;
         check_links(&spec, &at)?;
@@ -42,9 +44,18 @@ impl Network {
             .map(|(index, rule)| check_rule(&spec, rule, &at.key("destinations").index(index)))
             .collect::<Result<_, _>>()?;
         let max_body_bytes = check_body_limit(&spec, &at.key("limits"))?;
+        admission.problem.clone().map_or(Ok(()), Err)?;
         check_template(spec.template.as_ref(), &at.key("template"))?;
         let (namespace, name) = (namespace.into(), name.into());
-        Ok(Self { namespace, name, spec, rules, max_body_bytes, abandoned: String::new() })
+        Ok(Self {
+            namespace,
+            name,
+            spec,
+            rules,
+            max_body_bytes,
+            admission,
+            abandoned: String::new(),
+        })
     }
 
     /// Takes the value of [`super::ABANDON_ANNOTATION`].
@@ -86,6 +97,10 @@ impl Network {
         &self.rules
     }
 
+    pub fn admission(&self) -> &Admission {
+        &self.admission
+    }
+
     pub fn max_body_bytes(&self) -> u64 {
         self.max_body_bytes
     }
@@ -117,7 +132,7 @@ fn check_identity(namespace: &str, name: &str) -> Result<(), Problem> {
     Ok(())
 }
 
-fn check_count(count: usize, limit: usize, at: Path) -> Result<(), Problem> {
+pub(super) fn check_count(count: usize, limit: usize, at: Path) -> Result<(), Problem> {
     if count > limit {
         return Err(at.problem(format!("there are {count} and the limit is {limit}")));
     }

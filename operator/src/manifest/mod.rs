@@ -1,5 +1,6 @@
 //! The `BrokerNetwork` manifest: its fields, how it is read, and what makes one wrong.
 
+mod access;
 mod check;
 mod problem;
 mod quantity;
@@ -10,6 +11,7 @@ mod template;
 #[cfg(test)]
 mod tests;
 
+pub use access::{Access, AccessRule, Admission, administrator};
 pub use check::{Network, is_dns_label};
 pub use problem::Problem;
 pub(crate) use problem::printable;

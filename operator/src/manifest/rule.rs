@@ -146,6 +146,11 @@ fn check_dead_letter(template: &str, at: Path) -> Result<(), Problem> {
     if let Err(error) = template.parse::<Destination>() {
         return Err(at.problem(error.message()));
     }
+    // Or who may publish to a topic could have messages put into the queue of the same name.
+    if template.ends_with(":{name}") || template.ends_with("://{name}") {
+        let message = format!("{template:?} needs a fixed part, as in \"queue:dlq.{{name}}\"");
+        return Err(at.problem(message));
+    }
     if template.replace("{name}", "").contains(['{', '}']) {
         return Err(at.problem(format!("{template:?} has braces other than {{name}}")));
     }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use spanmq_api::limits::MAX_BROKERS;
 
-use super::{DestinationRule, Quantity, Template};
+use super::{Access, DestinationRule, Quantity, Template};
 
 /// A network's name and a broker's together. With `-spanmq-` between them they name a
 /// StatefulSet, to which Kubernetes adds 11 characters in a label of at most 63.
@@ -46,6 +46,10 @@ pub struct Spec {
 
     /// Sizes past which a message is refused.
     pub limits: Option<Limits>,
+
+    /// Which ServiceAccounts may publish, consume and administer. Left out, those of the network's
+    /// own namespace may publish and consume.
+    pub access: Option<Access>,
 
     /// The brokers' image. Left out, the operator's own is taken when the network is created and
     /// then kept, so that upgrading the operator restarts no broker.

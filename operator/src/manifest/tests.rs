@@ -124,6 +124,11 @@ fn a_bad_field_is_refused_by_name_with_its_line() {
         ("  destinations: [{match: 'queue:a', redelivery: {delay: 2s, maxDelay: 1s}}]", 8, "2s to"),
         ("      storeAndForward: {maxBytes: 1Gi}", 8, "missing field `enabled`"),
         ("      storeAndForward: {enabled: true, maxBytes: 1m}", 8, "less than a byte"),
+        ("  destinations: [{match: 'topic:>', deadLetter: 'queue:{name}'}]", 8, "a fixed part"),
+        ("  access:\n    rules:\n      - {serviceAccount: web}", 10, "not NAMESPACE/NAME"),
+        ("  access: {rules: [{serviceAccount: '*/*'}]}", 8, "not NAMESPACE/NAME"),
+        ("  access: {rules: [{serviceAccount: a/b, consume: [q]}]}", 8, "consume[0]: bad pattern"),
+        ("  access: {rules: [{serviceAccount: a/b, read: []}]}", 8, "unknown field `read`"),
         ("  limits: {maxBodyBytes: 65Mi}", 8, "65Mi is not from 1 byte to 64Mi"),
         ("  limits: {maxBodyBytes: 3MB}", 8, "\"3MB\" is not a quantity"),
         ("  limits: {maxBodyBytes: 3m}", 8, "3m is not from 1 byte"),
@@ -167,4 +172,20 @@ fn a_file_that_is_no_manifest_is_refused() {
         let error = read(bytes).unwrap_err();
         assert!(error.message.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_faulty_spec_admits_nobody_whom_it_does_not_name() {
+    let admitted = |access: serde_json::Value| {
+        let spec = serde_json::json!({"brokers": "faulty", "access": access});
+        let grants = Admission::read("n", "demo", &spec).planned(Vec::new()).grants;
+        grants.into_iter().map(|grant| grant.service_account).collect::<Vec<_>>()
+    };
+    let rule =
+        |account, pattern| serde_json::json!({"serviceAccount": account, "publish": [pattern]});
+    let rules = [rule("a/bad", "queue:a*"), rule("a/good", "queue:a")];
+    let admin = "n/demo-spanmq-admin";
+    assert_eq!(admitted(serde_json::json!({"rules": rules})), [admin, "n/*", "a/good"]);
+    assert_eq!(admitted(serde_json::json!({"allowOwnNamespace": "no"})), [admin]);
+    assert_eq!(admitted(serde_json::Value::Null), [admin, "n/*"]);
 }

@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use spanmq_api::internal::{
-    PLAN_FORMAT,
-    v1::{Link, OpenStore, Plan, PlannedBroker, Rule, StoreAndForward},
+    OPEN_PLAN_FORMAT, PLAN_FORMAT,
+    v1::{Access, Link, OpenStore, Plan, PlannedBroker, Rule, StoreAndForward},
 };
 
 pub use self::replicas::Addresses;
@@ -41,6 +41,9 @@ pub struct History<'a> {
     pub progress: Option<&'a BTreeMap<String, OpenStore>>,
     /// Which links and brokers to go round.
     pub verdict: Verdict,
+    /// The access part as it should be now. It is never taken from an earlier plan, which may have
+    /// a grant that has been revoked, and it does not wait for the rest of an edit.
+    pub access: Option<Access>,
 }
 
 impl History<'_> {
@@ -68,6 +71,8 @@ impl History<'_> {
 
     /// Judges the stores that have been reported, and gives `plan` its epoch.
     fn conclude(&self, mut plan: Plan) -> Plan {
+        plan.format = if self.access.is_some() { PLAN_FORMAT } else { OPEN_PLAN_FORMAT };
+        plan.access.clone_from(&self.access);
         let reported = |name: &str| self.reports?.get(name)?.store.as_ref();
         let has_news = plan.brokers.iter().any(|broker| {
             reported(&broker.name)
@@ -174,7 +179,6 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
     };
 
     let mut plan = Plan {
-        format: PLAN_FORMAT,
         network: network.id(),
         epoch: latest.epoch,
         brokers: ids

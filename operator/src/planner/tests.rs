@@ -402,3 +402,19 @@ fn messages_that_slipped_past_the_check_are_a_fault() {
     let [fault] = &Observed { brokers, ..Observed::default() }.faults(&plan)[..] else { panic!() };
     assert!(fault.message.starts_with("broker b holds queue:q and 2 more"), "{fault:?}");
 }
+
+#[test]
+fn a_plan_that_a_broker_brings_undoes_no_revocation() {
+    let network = of("ab");
+    let access = network.admission().planned(Vec::new());
+    let mut wider = access.clone();
+    wider.grants.push(Default::default());
+    let first = plan_with(&network, &History { access: Some(wider), ..History::default() });
+    let brought = Plan { epoch: 9, ..first };
+    let history = History { in_force: vec![&brought], access: Some(access), ..History::default() };
+    for next in [plan_with(&network, &history), keep(&history).unwrap()] {
+        assert_eq!((next.epoch, next.format, &next.access), (10, 2, &history.access));
+        let again = History { saved: Some(&next), ..history.clone() };
+        assert_eq!(plan_with(&network, &again), next);
+    }
+}

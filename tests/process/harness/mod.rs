@@ -7,6 +7,7 @@ mod project;
 mod proxy;
 pub mod raw;
 mod sidecar;
+pub mod tokens;
 
 use std::{fmt::Debug, fs, ops::Range, path::Path, time::Duration};
 

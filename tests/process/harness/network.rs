@@ -8,7 +8,7 @@ use spanmq_client::{Client, Consumer, Message, Producer, Subscription};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
-    process::{Child, ChildStdout},
+    process::{Child, ChildStdout, Command},
     time::sleep,
 };
 
@@ -60,11 +60,18 @@ impl Shape {
     }
 
     pub async fn start(self) -> Network {
+        self.start_as(|_| {}).await
+    }
+
+    /// `adjust` may add to the command that runs `dev`.
+    pub async fn start_as(self, adjust: impl FnOnce(&mut Command)) -> Network {
         let folder = TempDir::new().unwrap();
         let path = |name| folder.path().join(name);
         self.save(path("network.yaml"));
-        let mut dev = command()
-            .args(["dev", "--port", "0", "-f"])
+        let mut dev = command();
+        adjust(dev.arg("dev"));
+        let mut dev = dev
+            .args(["--port", "0", "-f"])
             .arg(path("network.yaml"))
             .arg("--data")
             .arg(path("data"))
@@ -102,9 +109,13 @@ impl Network {
         assert_eq!(line.unwrap().as_deref(), Some("ready"));
     }
 
+    pub fn edit(&self, shape: Shape) {
+        shape.save(self.folder.path().join("network.yaml"));
+    }
+
     /// Edits the manifest, and waits until the edit is in force.
     pub async fn reshape(&self, shape: Shape) {
-        shape.save(self.folder.path().join("network.yaml"));
+        self.edit(shape);
         self.ready().await;
     }
 

@@ -9,7 +9,10 @@ use spanmq_api::{
 };
 
 use super::intake::Run;
-use crate::core::{BrokerId, ClientId, context::Context, network::Cargo, publication};
+use crate::{
+    access::Account,
+    core::{BrokerId, ClientId, context::Context, network::Cargo, publication},
+};
 
 /// How much of one series may be at its home unconfirmed.
 pub const WINDOW_BYTES: usize = 1 << 20;
@@ -25,6 +28,8 @@ pub struct Chunk {
     pub first_index: Option<u64>,
     /// What the chunk itself takes, which is most of the cost of a tiny message.
     overhead_bytes: usize,
+    /// Set if it goes nowhere, and is refused once all before it have their outcomes.
+    denial: Option<Box<Refusal>>,
 }
 
 /// Who numbers the messages.
@@ -47,7 +52,7 @@ impl Chunk {
     fn split_to(&mut self, sequence: u64) -> Self {
         let count = (sequence - self.publication.first_sequence) as u32;
         let publication = publication::split_to(&mut self.publication, count);
-        let front = Self { publication, overhead_bytes: 0, ..*self };
+        let front = Self { publication, overhead_bytes: 0, denial: self.denial.clone(), ..*self };
         self.first_index = self.first_index.map(|index| index + u64::from(count));
         front
     }
@@ -72,6 +77,7 @@ pub enum Step {
 
 pub struct Flow {
     pub client: ClientId,
+    pub account: Option<Account>,
     pub destination: Destination,
     pub transient: bool,
     pub series: u64,
@@ -110,6 +116,7 @@ impl Flow {
     ) -> Self {
         Self {
             client,
+            account: None,
             destination: run.destination.clone(),
             transient: run.transient,
             series,
@@ -145,7 +152,10 @@ impl Flow {
             Numbering::Producer { floor } => (Some(floor), None),
             Numbering::Broker { first_index } => (None, Some(first_index)),
         };
-        let chunk = Chunk { publication, floor, first_index, overhead_bytes: size_of::<Chunk>() };
+        let overhead_bytes =
+            size_of::<Chunk>() + run.denial.as_ref().map_or(0, |it| it.message().len());
+        let denial = run.denial.map(|error| Box::new(error.into()));
+        let chunk = Chunk { publication, floor, first_index, overhead_bytes, denial };
         let cost = chunk.cost();
         self.next_sequence = chunk.end();
         self.chunks.push_back(chunk);
@@ -159,6 +169,16 @@ impl Flow {
         }
         let own_floor = self.chunks.front().map_or(0, |front| front.publication.first_sequence);
         let Some(chunk) = self.chunks.get_mut(self.sent) else { return Step::Idle };
+        if let Some(denial) = &chunk.denial {
+            if self.sent > 0 {
+                return Step::Idle;
+            }
+            let refusal = Some(Refusal::clone(denial));
+            self.refused = refusal.clone().map(|refusal| (chunk.end(), refusal));
+            return self
+                .pop()
+                .map_or(Step::Idle, |chunk| Step::Settled(Settled { chunk, refusal }));
+        }
         if self.transient && self.destination.kind() == Kind::Topic {
             if !cx.try_fan_out(&self.destination, &chunk.publication) {
                 return Step::Blocked;
@@ -182,7 +202,8 @@ impl Flow {
         };
         chunk.floor = Some(floor);
         let cargo = Cargo::new(self.destination.clone(), chunk.publication.count);
-        let append = Append { publication: Some(chunk.publication.clone()), floor };
+        let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
+        let append = Append { publication: Some(chunk.publication.clone()), floor, account };
         cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
         self.sent += 1;
         self.sent_bytes += chunk.cost();

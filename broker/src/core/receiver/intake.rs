@@ -6,7 +6,10 @@ use spanmq_api::{
     v1::{Batch, Message, Properties},
 };
 
-use crate::invalid::invalid;
+use crate::{
+    access::{Grants, Screened},
+    invalid::invalid,
+};
 
 /// A chunk ends at the first message that takes it past this.
 const CHUNK_BYTES: usize = 64 << 10;
@@ -17,6 +20,31 @@ pub struct Run {
     pub transient: bool,
     pub count: u32,
     pub packed: Bytes,
+    /// Set if its producer may not publish it.
+    pub denial: Option<Error>,
+}
+
+impl Run {
+    /// Takes off the front some messages that are all allowed or all denied. What follows a
+    /// denied message is denied with it if it is `numbered`, as it would be by a home.
+    pub fn split_by(&mut self, grants: &Grants, numbered: bool) -> Self {
+        let destination = self.destination.clone();
+        let (denial, count) = match grants.check_publish(&destination) {
+            Err(error) => (error, self.count),
+            Ok(()) => match grants.screen(&destination, &mut self.packed) {
+                Screened { count: 0, refusal: Some(error), .. } => {
+                    (error, if numbered { self.count } else { 1 })
+                }
+                Screened { count, packed, .. } => {
+                    self.count -= count;
+                    return Self { destination, count, packed, denial: None, ..*self };
+                }
+            },
+        };
+        self.count -= count;
+        let packed = packed::split_to(&mut self.packed, count as usize);
+        Self { destination, count, packed, denial: Some(denial), ..*self }
+    }
 }
 
 /// Only a home can hold a message back or know it again, and these never reach one.
@@ -61,7 +89,13 @@ impl Packer {
         }
         if last.is_none() {
             self.seal();
-            self.runs.push(Run { destination, transient, count: 0, packed: Bytes::new() });
+            self.runs.push(Run {
+                destination,
+                transient,
+                count: 0,
+                packed: Bytes::new(),
+                denial: None,
+            });
         }
         packed::push(&mut self.buffer, &properties, &body);
         if let Some(run) = self.runs.last_mut() {
@@ -111,6 +145,7 @@ pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
             transient,
             count,
             packed: rest.split_to(bytes),
+            denial: None,
         });
     }
     Ok(runs)

@@ -93,7 +93,7 @@ impl Receiver {
             None => {}
         }
         let (runs, result) = intake::pack(request.messages, cx.wiring().max_body_bytes());
-        runs.into_iter().try_for_each(|run| self.enqueue(cx, client, run, None))?;
+        runs.into_iter().try_for_each(|run| self.take_run(cx, client, run, None))?;
         result?;
         request.batches.into_iter().try_for_each(|batch| self.take_batch(cx, client, batch))
     }
@@ -102,12 +102,15 @@ impl Receiver {
         &mut self,
         cx: &mut Context,
         client: ClientId,
-        open: OpenProducer,
+        mut open: OpenProducer,
     ) -> Result<(), Error> {
         client_info::check_label("producer_id", &open.producer_id)?;
         client_info::check_label("name", &open.name)?;
         client_info::check_label("pod", &open.pod)?;
         client_info::check_label("pinned_to", &open.pinned_to)?;
+        if let Some(grants) = cx.grants(client)? {
+            grants.own_id(&mut open.producer_id);
+        }
         let (wiring, pinned_to) = (cx.wiring(), &open.pinned_to);
         // Only a broker that is still there, and still stores and forwards, can hold it back.
         if pinned_to != wiring.my_name() && wiring.is_store_and_forward(pinned_to) {
@@ -149,8 +152,28 @@ impl Receiver {
         let (mut first, floor) = (batch.first_sequence, batch.floor);
         for run in intake::split(batch, cx.wiring().max_body_bytes())? {
             let count = u64::from(run.count);
-            self.enqueue(cx, client, run, Some((first, floor)))?;
+            self.take_run(cx, client, run, Some((first, floor)))?;
             first += count;
+        }
+        Ok(())
+    }
+
+    /// A denied message takes its turn like any other, so that outcomes keep their order.
+    fn take_run(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        mut run: Run,
+        mut numbers: Option<(u64, u64)>,
+    ) -> Result<(), Error> {
+        while run.count > 0 {
+            let Some(grants) = cx.grants(client)? else {
+                return self.enqueue(cx, client, run, numbers);
+            };
+            let part = run.split_by(grants, numbers.is_some());
+            let count = u64::from(part.count);
+            self.enqueue(cx, client, part, numbers)?;
+            numbers = numbers.map(|(first, floor)| (first + count, floor));
         }
         Ok(())
     }
@@ -184,9 +207,13 @@ impl Receiver {
                 (next, Numbering::Broker { first_index })
             }
         };
-        cx.network.stats().add(&run.destination, Count::Enqueued, run.count);
-        producer.info.messages += u64::from(run.count);
-        run.destination.as_str().clone_into(&mut producer.info.destination);
+        if let Some(denial) = &run.denial {
+            cx.note(denial);
+        } else {
+            cx.network.stats().add(&run.destination, Count::Enqueued, run.count);
+            producer.info.messages += u64::from(run.count);
+            run.destination.as_str().clone_into(&mut producer.info.destination);
+        }
         let cost = flow.push(run, first, numbering, cx.now());
         producer.held_bytes += cost;
         self.held_bytes += cost;
@@ -216,8 +243,9 @@ impl Receiver {
         if self.flows.contains_key(&series) {
             return Err(invalid("this producer_id collides with another; choose a new one"));
         }
-        self.flows
-            .insert(series, Flow::new(client, producer.is_pinned, run, (series, next_sequence)));
+        let mut flow = Flow::new(client, producer.is_pinned, run, (series, next_sequence));
+        flow.account = cx.grants(client)?.map(|grants| grants.account.clone());
+        self.flows.insert(series, flow);
         producer.series.insert(key, series);
         if let Some(connection) = self.connections.get_mut(&producer.info.address) {
             connection.series += 1;

@@ -32,12 +32,13 @@ pub fn refuse(name: &str, body: Body) -> Option<Body> {
             refusal: Some(refusal),
             ..Appended::default()
         })),
-        Body::ToHome(ToHome { handle, request: Some(request) }) => match request {
+        Body::ToHome(ToHome { handle, request: Some(request), .. }) => match request {
             Request::Demand(_) | Request::Forwarded(_) => None,
             // An outbox has confirmed its messages, so it keeps them and asks again.
             Request::Forward(_) => {
                 let later = Forwarded { retry: true, ..Forwarded::default() };
-                Some(Body::ToHome(ToHome { handle, request: Some(Request::Forwarded(later)) }))
+                let request = Some(Request::Forwarded(later));
+                Some(Body::ToHome(ToHome { handle, request, ..ToHome::default() }))
             }
             _ => Some(Body::ToRelay(ToRelay { handle, answer: Some(Answer::Refusal(refusal)) })),
         },

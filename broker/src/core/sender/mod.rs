@@ -51,12 +51,12 @@ impl Sender {
         cx: &mut Context,
         client: ClientId,
         address: String,
-        to: Subscribe,
+        mut to: Subscribe,
     ) -> Result<(), Error> {
         if to.merged {
             return self.live.connect_merged(cx, client, address, &to);
         }
-        let (info, pattern) = client_info::of_consumer(cx, client, address, &to)?;
+        let (info, pattern) = client_info::of_consumer(cx, (client, client), address, &mut to)?;
         if is_live(&pattern, &to) {
             return self.live.connect(client, info, &pattern, &to);
         }
@@ -92,6 +92,7 @@ impl Sender {
     }
 
     pub fn replan(&mut self, cx: &mut Context) -> Result<(), Failure> {
+        self.live.expel(cx);
         self.stored.replan(cx);
         self.ledger.run_leaf(cx, Ledger::replan)
     }

@@ -59,8 +59,15 @@ impl Stored {
         self.run(cx, |relay, _, out| relay.drained(client, cost, out));
     }
 
-    pub fn call(&mut self, cx: &mut Context, client: ClientId, call: Call, deadline: u64) {
-        self.run(cx, |relay, now, out| relay.call(client, call, deadline, now, out));
+    pub fn call(&mut self, cx: &mut Context, client: ClientId, mut call: Call, deadline: u64) {
+        match cx.check_call(client, &mut call) {
+            Ok(account) => {
+                self.run(cx, |relay, now, out| {
+                    relay.call(client, (call, account), deadline, now, out)
+                });
+            }
+            Err(error) => cx.close(client, Some(error)),
+        }
     }
 
     pub fn quit(&mut self, cx: &mut Context, id: &str) {
@@ -79,7 +86,10 @@ impl Stored {
     }
 
     pub fn replan(&mut self, cx: &mut Context) {
-        self.run(cx, |relay, _, out| relay.set_policy(out.cx.policy(), out));
+        self.run(cx, |relay, _, out| {
+            relay.expel(out, |out, client, pattern| out.cx.revocation(client, pattern));
+            relay.set_policy(out.cx.policy(), out);
+        });
     }
 
     pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) {

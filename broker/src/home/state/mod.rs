@@ -71,6 +71,9 @@ impl State {
 
     /// The durable subscriptions whose patterns match a topic.
     pub fn subscriptions(&mut self, topic: &Destination) -> Vec<u32> {
+        if topic.is_private() {
+            return Vec::new();
+        }
         if let Some(found) = self.subscriptions.get(topic) {
             return found.clone();
         }

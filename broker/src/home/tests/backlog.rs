@@ -54,7 +54,7 @@ impl Rig {
     }
 
     fn request(&mut self, handle: u64, request: Request) {
-        let body = Body::ToHome(ToHome { handle, request: Some(request) });
+        let body = Body::ToHome(ToHome { handle, request: Some(request), ..ToHome::default() });
         self.home.handle(1, body, self.now()).unwrap();
     }
 

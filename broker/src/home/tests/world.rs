@@ -157,7 +157,7 @@ pub fn append(destination: &str, series: u64, first: u64, messages: &[Sent], now
         published_at_ms: now,
         packed: buffer.freeze(),
     };
-    Append { publication: Some(publication), floor: first }
+    Append { publication: Some(publication), floor: first, ..Append::default() }
 }
 
 impl Seen {
@@ -480,7 +480,7 @@ impl World {
     pub fn begin(&mut self, broker: u32, call: Call) -> u64 {
         self.last_id += 1;
         let (id, now, (broker, out)) = (self.last_id, self.now, self.broker(broker));
-        broker.relay.call(id, call, now + 60_000, now, out);
+        broker.relay.call(id, (call, String::new()), now + 60_000, now, out);
         id
     }
 

@@ -1,5 +1,6 @@
 //! What every call on the client port passes before a service sees it, and before it is decoded.
 
+mod identified;
 mod requests;
 mod scan;
 mod schema;
@@ -26,9 +27,9 @@ use tonic::{
 };
 
 pub use self::requests::REQUEST_BYTES;
-use self::{requests::Requests, schema::Method};
+use self::{identified::Identified, requests::Requests, schema::Method};
 use super::{
-    handle::unavailable,
+    handle::{Handle, unavailable},
     quota::{Quota, Share},
 };
 
@@ -59,7 +60,7 @@ impl Caller {
 
 /// The layer. Clones share their counts.
 #[derive(Clone)]
-pub struct Guard(Arc<Port>);
+pub struct Guard(Arc<Port>, Option<Handle>);
 
 struct Port {
     max_body_bytes: Box<dyn Fn() -> usize + Send + Sync>,
@@ -71,7 +72,15 @@ impl Guard {
     /// `max_body_bytes` gives the network's limit as it is now.
     pub fn new(max_body_bytes: impl Fn() -> usize + Send + Sync + 'static) -> Self {
         let (streams, arriving_bytes) = Default::default();
-        Self(Arc::new(Port { max_body_bytes: Box::new(max_body_bytes), streams, arriving_bytes }))
+        Self(
+            Arc::new(Port { max_body_bytes: Box::new(max_body_bytes), streams, arriving_bytes }),
+            None,
+        )
+    }
+
+    /// Asks for tokens whenever this broker's plan has an access part.
+    pub(super) fn of_broker(self, handle: Handle) -> Self {
+        Self(self.0, Some(handle))
     }
 
     fn seat(&self, caller: &Caller, method: &Method) -> Result<Seat, Error> {
@@ -98,10 +107,11 @@ impl Guard {
 }
 
 impl<S> tower_layer::Layer<S> for Guard {
-    type Service = Guarded<S>;
+    type Service = Guarded<Identified<S>>;
 
-    fn layer(&self, services: S) -> Guarded<S> {
-        Guarded { guard: self.clone(), services }
+    fn layer(&self, services: S) -> Self::Service {
+        let services = Identified { handle: self.1.clone(), services };
+        Guarded { guard: Self(self.0.clone(), None), services }
     }
 }
 

@@ -158,14 +158,10 @@ impl Live {
             (Some(_), Some(_)) => {
                 return Err(invalid(format!("member {} has joined already", place.1)));
             }
-            (None, Some(to)) => {
+            (None, Some(mut to)) => {
                 stream.check_reads()?;
-                if let Err(error) = self.join(cx, place, stream.info.address.clone(), &to) {
-                    self.notify(
-                        cx,
-                        place,
-                        MemberNotice { refusal: Some(error.into()), ..Default::default() },
-                    );
+                if let Err(error) = self.join(cx, place, stream.info.address.clone(), &mut to) {
+                    self.refuse_member(cx, place, error);
                 }
             }
             (Some(id), None) if change.leave.is_some() => self.remove_member(id),
@@ -192,7 +188,7 @@ impl Live {
         cx: &Context,
         place: Place,
         address: String,
-        to: &Subscribe,
+        to: &mut Subscribe,
     ) -> Result<(), Error> {
         if self.members.counts.get(&place.0) == Some(&MAX_STREAMS) {
             let message = format!("this stream has its limit of {MAX_STREAMS} members");
@@ -201,7 +197,7 @@ impl Live {
         self.members.made += 1;
         // Streams are numbered from the other end.
         let id = ClientId::MAX - self.members.made;
-        let (info, pattern) = client_info::of_consumer(cx, id, address, to)?;
+        let (info, pattern) = client_info::of_consumer(cx, (place.0, id), address, to)?;
         if !is_live(&pattern, to) {
             return Err(invalid("only live subscriptions can be merged"));
         }
@@ -237,6 +233,22 @@ impl Live {
             self.notify(cx, place, MemberNotice { quit, ..Default::default() });
             self.remove_member(id);
         }
+    }
+
+    pub(super) fn expel_members(&mut self, cx: &mut Context) {
+        let error_of = |(id, Member { place, info, .. }): (&ClientId, &Member)| {
+            Some((*id, *place, cx.revocation(place.0, &info.destination.parse().ok()?)?))
+        };
+        for (id, place, error) in self.members.by_id.iter().filter_map(error_of).collect::<Vec<_>>()
+        {
+            self.refuse_member(cx, place, error);
+            self.remove_member(id);
+        }
+    }
+
+    fn refuse_member(&mut self, cx: &mut Context, place: Place, error: Error) {
+        cx.note(&error);
+        self.notify(cx, place, MemberNotice { refusal: Some(error.into()), ..Default::default() });
     }
 
     /// Notices go ahead of the stream's buffer, so that shedding it loses none.

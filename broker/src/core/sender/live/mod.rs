@@ -167,6 +167,26 @@ impl Live {
         self.quit_member(cx, id);
     }
 
+    /// Ends the subscriptions that have lost their grant.
+    pub fn expel(&mut self, cx: &mut Context) {
+        if cx.wiring().access().is_none() {
+            return;
+        }
+        let error_of = |(client, subscriber): (&ClientId, &Subscriber)| {
+            let error = match subscriber.info.destination.parse() {
+                Ok(pattern) => cx.revocation(*client, &pattern),
+                // A merged stream has none, and outlives its members.
+                Err(_) => cx.grants(*client).err(),
+            };
+            Some((*client, error?))
+        };
+        for (client, error) in self.subscribers.iter().filter_map(error_of).collect::<Vec<_>>() {
+            self.disconnect(cx, client);
+            cx.close(client, Some(error));
+        }
+        self.expel_members(cx);
+    }
+
     pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
         let Some(subscriber) = self.subscribers.remove(&client) else { return };
         match subscriber.interest {

@@ -1,0 +1,52 @@
+use bytes::BytesMut;
+use spanmq_api::{
+    packed,
+    v1::{Options, Properties},
+};
+
+use super::*;
+
+const BARE: &str = "topic:reply.0123456789abcdef0123456789abcdef";
+
+fn grants() -> Grants {
+    let (service_account, publish) = ("shop/*".into(), vec!["queue:q".into()]);
+    let grants = vec![plan::Grant { service_account, publish, ..Default::default() }];
+    Access::new(&plan::Access { grants, ..Default::default() })
+        .grants_of(Account::new("shop/web").unwrap())
+}
+
+/// Homes keep what is made from these, so a release that changed them would store resends twice.
+#[test]
+fn an_accounts_seal_is_fixed() {
+    let mut id = "p1".to_owned();
+    grants().own_id(&mut id);
+    assert_eq!(id, "211bb3d843b82091ee682ff933afc397");
+}
+
+#[test]
+fn only_a_service_account_is_an_account() {
+    let of = |subject| Account::of_subject(subject).map(|account| account.to_string());
+    assert_eq!(of("system:serviceaccount:shop:web.1").unwrap(), "shop/web.1");
+    for bad in ["shop:*", "shop:a/b", "a/b:c", "shop:a:b", "shop:", ":web", "shop"] {
+        assert_eq!(Account::of_subject(&format!("system:serviceaccount:{bad}")), None, "{bad}");
+    }
+    assert_eq!(of("system:node:shop:web"), None);
+}
+
+#[test]
+fn sealing_one_message_leaves_its_neighbours_as_they_were() {
+    let mut batch = BytesMut::new();
+    for reply_to in ["", BARE, "queue:q", "queue:other", ""] {
+        let options = Some(Options { reply_to: reply_to.into(), ..Default::default() });
+        packed::push(&mut batch, &Properties { options, ..Default::default() }, b"body");
+    }
+    let mut rest = batch.freeze();
+    let screened = grants().screen(&"queue:q".parse().unwrap(), &mut rest);
+    let reply_to = |item: packed::Item| item.decode_properties().unwrap().options.unwrap().reply_to;
+    let sealed = format!("{BARE}.{}", grants().account.seal(&BARE[12..]));
+    let passed: Vec<_> = packed::items(&screened.packed).map(reply_to).collect();
+    assert_eq!(passed, ["", &sealed, "queue:q"]);
+    assert_eq!((screened.count, packed::check(&screened.packed, 4)), (3, Ok(3)));
+    assert_eq!(screened.refusal.unwrap().reason(), Reason::PermissionDenied);
+    assert_eq!(packed::items(&rest).map(reply_to).collect::<Vec<_>>(), ["queue:other", ""]);
+}
