@@ -18,6 +18,15 @@ crds:
   # Install and upgrade the CRD with the chart. It is kept on uninstall, and so are the networks.
   install: true
 
+sidecar:
+  # Add the sidecar to pods with the label spanmq.io/inject. The webhook that does so is
+  # cluster-scoped, even with `namespaced`.
+  inject: true
+  # It runs on one thread. Memory beyond a few MiB goes to what is unconfirmed or unread.
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {cpu: "1", memory: 256Mi}
+
 # A filter such as "debug" or "info,kube=debug".
 logLevel: info
 

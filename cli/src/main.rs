@@ -16,6 +16,7 @@ mod network;
 mod operator;
 mod output;
 mod plan;
+mod probe;
 mod publish;
 mod queue;
 mod request;
@@ -78,6 +79,9 @@ enum Command {
     Broker(broker::Args),
     /// Serve the API on loopback for one pod, over one connection to a broker
     Sidecar(sidecar::Args),
+    /// Succeed if something listens on a port
+    #[command(hide = true)]
+    Probe(probe::Args),
 }
 
 /// Commands that run until they are stopped. They log more, and may use every core.
@@ -99,6 +103,7 @@ async fn run(command: Command) -> Result<(), Failure> {
         Command::Bench(args) => bench::run(args).await,
         Command::Broker(args) => broker::run(args).await,
         Command::Sidecar(args) => sidecar::run(args).await,
+        Command::Probe(args) => probe::run(args),
     }
 }
 

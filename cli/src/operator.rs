@@ -2,8 +2,12 @@
 
 use std::net::SocketAddr;
 
-use anyhow::Context;
-use spanmq_operator::kubernetes::{self, Config};
+use anyhow::{Context, anyhow};
+use k8s_openapi::api::core::v1::ResourceRequirements;
+use spanmq_operator::{
+    kubernetes::{self, Config},
+    webhook,
+};
 use tokio::net::TcpListener;
 
 use crate::{failure::Failure, network::kube_client, stop::Stop};
@@ -29,15 +33,63 @@ pub struct Args {
     /// The Lease, in the operator's own namespace, that elects the leader
     #[arg(long, value_name = "NAME", default_value = "spanmq-operator")]
     lease: String,
+
+    #[command(flatten)]
+    webhook: WebhookArgs,
+}
+
+#[derive(clap::Args)]
+struct WebhookArgs {
+    /// Inject sidecars, behind this Service in the operator's own namespace
+    #[arg(long, value_name = "NAME")]
+    webhook_service: Option<String>,
+
+    /// Where the webhook listens
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:7443")]
+    webhook_listen: SocketAddr,
+
+    /// The requests and limits of each sidecar
+    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = resources)]
+    sidecar_resources: ResourceRequirements,
+}
+
+fn resources(json: &str) -> serde_json::Result<ResourceRequirements> {
+    serde_json::from_str(json)
+}
+
+impl WebhookArgs {
+    /// Ends only if it cannot start.
+    async fn serve(
+        self,
+        client: kube::Client,
+        image: String,
+        only: Option<String>,
+    ) -> anyhow::Error {
+        let Self { webhook_service, webhook_listen: listen, sidecar_resources: resources } = self;
+        let Some(service) = webhook_service else { return std::future::pending().await };
+        let config =
+            webhook::Config { service, default_image: image, resources, watch_namespace: only };
+        match TcpListener::bind(listen).await {
+            Ok(listener) => match webhook::run(client, config, listener).await {},
+            Err(cause) => {
+                anyhow!("cannot listen on {listen}, so choose another --webhook-listen: {cause}")
+            }
+        }
+    }
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let Args { broker_image, control_address, listen, watch_namespace, lease } = args;
+    let Args { broker_image, control_address, listen, watch_namespace, lease, webhook } = args;
     let mut stop = Stop::listen()?;
     let client = kube_client().await?;
     let listener = (TcpListener::bind(listen).await)
         .with_context(|| format!("cannot listen on {listen}, so choose another --listen"))?;
+    let webhook = webhook.serve(client.clone(), broker_image.clone(), watch_namespace.clone());
     let config = Config { broker_image, control_address, watch_namespace, lease };
-    let result = kubernetes::run(client, config, listener, stop.requested()).await;
-    Ok(result.context("the operator stopped")?)
+    tokio::select! {
+        result = kubernetes::run(client, config, listener, stop.requested()) => {
+            Ok(result.context("the operator stopped")?)
+        }
+        error = webhook => Err(error.into()),
+    }
 }

@@ -13,3 +13,4 @@ pub mod pki;
 pub mod planner;
 pub mod stored;
 pub mod tokens;
+pub mod webhook;

@@ -361,3 +361,11 @@ async fn bad_flags_are_refused_with_their_cause() {
         spanmq("", &format!("sidecar {flags}")).exit().await.assert_failed(code, saying);
     }
 }
+
+#[tokio::test]
+async fn its_startup_probe_needs_its_listener_and_no_broker() {
+    let (_socket, nobody) = closed_port();
+    let sidecar = Sidecar::start(&format!("-s {nobody}")).await;
+    assert_eq!(spanmq("", &format!("probe {}", sidecar.address)).exit().await.text(), "");
+    spanmq("", &format!("probe {nobody}")).exit().await.assert_failed(1, "nothing listens on");
+}

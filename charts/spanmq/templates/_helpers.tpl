@@ -2,6 +2,11 @@
 {{ .Release.Name | replace "." "-" }}-operator
 {{- end }}
 
+{{/* For what has no namespace, so that releases of one name in two namespaces do not collide. */}}
+{{- define "spanmq.clusterName" -}}
+{{ include "spanmq.name" . }}.{{ .Release.Namespace }}
+{{- end }}
+
 {{- define "spanmq.image" -}}
 {{- with .Values.image -}}
 {{- if .digest -}}

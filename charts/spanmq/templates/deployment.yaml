@@ -31,10 +31,26 @@ spec:
             {{- if .Values.namespaced }}
             - --watch-namespace={{ .Release.Namespace }}
             {{- end }}
+            {{- if .Values.sidecar.inject }}
+            - --webhook-service={{ include "spanmq.name" . }}
+            - {{ print "--sidecar-resources=" (toJson (.Values.sidecar.resources | default dict)) | quote }}
+            {{- end }}
           env:
             - {name: SPANMQ_LOG, value: {{ .Values.logLevel | quote }}}
           ports:
             - {name: tls-control, containerPort: 7402}
+          {{- if .Values.sidecar.inject }}
+            - {name: https-webhook, containerPort: 7443}
+          # The webhook answers once it has a certificate that the API server trusts.
+          startupProbe:
+            httpGet: {scheme: HTTPS, port: 7443, path: /ready}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 300
+          # It goes on answering until the Service has dropped this pod.
+          lifecycle:
+            preStop: {sleep: {seconds: 3}}
+          {{- end }}
           readinessProbe:
             grpc: {port: 7402}
             periodSeconds: 2

@@ -1,7 +1,7 @@
 {{- define "spanmq.networkRules" -}}
 - apiGroups: [spanmq.io]
   resources: [brokernetworks]
-  verbs: [list, watch]
+  verbs: [get, list, watch]
 - apiGroups: [spanmq.io]
   resources: [brokernetworks/status]
   verbs: [update]
@@ -33,6 +33,15 @@
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, delete]
+{{- if not .Values.namespaced }}
+# To copy a network's CA to the other namespaces that have its sidecars.
+- apiGroups: [""]
+  resources: [pods]
+  verbs: [watch]
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, list, watch, create, update, delete]
+{{- end }}
 # Of a replica that has left its group.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]

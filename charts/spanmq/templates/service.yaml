@@ -6,3 +6,7 @@ spec:
   selector: {{- include "spanmq.selector" . | nindent 4 }}
   ports:
     - {name: tls-control, port: 7402}
+    {{- if .Values.sidecar.inject }}
+    # Every replica answers here.
+    - {name: https-webhook, port: 443, targetPort: 7443}
+    {{- end }}

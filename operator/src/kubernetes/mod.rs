@@ -5,7 +5,7 @@ mod children;
 pub mod crd;
 mod issuer;
 pub mod names;
-mod owned;
+pub(crate) mod owned;
 mod reconcile;
 mod replica_status;
 mod rollout;
@@ -84,7 +84,9 @@ pub async fn run(
         info!("waiting for the lease {}", config.lease);
         if is_leader.wait_for(|is_leader| *is_leader).await.is_ok() {
             info!("leading");
+            let serves_all = config.watch_namespace.is_none();
             tokio::select! {
+                () = crate::webhook::copies::keep(client.clone()), if serves_all => {}
                 () = control_networks(client, config, hub.clone(), issuer.clone()) => {}
                 _ = is_leader.wait_for(|is_leader| !is_leader) => {}
             }

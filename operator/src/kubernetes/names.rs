@@ -9,8 +9,8 @@ const NETWORK_LABEL: &str = "spanmq.io/network";
 /// On a pod: whether its broker stores and forwards. The network's Service selects by it.
 pub(super) const OUTBOX_LABEL: &str = "spanmq.io/store-and-forward";
 pub(super) const VOLUME: &str = "data";
-pub(super) const MANAGER: &str = "spanmq-operator";
-pub(super) const MANAGED_SELECTOR: &str = "app.kubernetes.io/managed-by=spanmq-operator";
+pub(crate) const MANAGER: &str = "spanmq-operator";
+pub(crate) const MANAGED_SELECTOR: &str = "app.kubernetes.io/managed-by=spanmq-operator";
 
 /// The Service that reaches any broker that does not store and forward.
 pub fn of_network(network: &str) -> String {

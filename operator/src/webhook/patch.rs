@@ -1,0 +1,141 @@
+//! The patch that gives a pod its sidecar. No IO.
+//!
+//! The pod stays plain JSON and the patch only adds, so fields of a later Kubernetes come to no harm.
+
+use k8s_openapi::api::core::v1::ResourceRequirements;
+use serde_json::{Value, json};
+
+use super::target::{Image, Target, named};
+use crate::kubernetes::names::CLIENT_PORT;
+
+/// Of the container, and of its volume.
+const NAME: &str = "spanmq-sidecar";
+const MOUNT_PATH: &str = "/var/run/secrets/spanmq.io";
+pub const CA_KEY: &str = "ca.crt";
+/// The kubelet renews it well before that.
+const TOKEN_SECONDS: u32 = 3600;
+const USER: u64 = 65532;
+
+pub struct Sidecar<'a> {
+    pub target: &'a Target,
+    pub image: &'a Image,
+    pub resources: &'a ResourceRequirements,
+}
+
+impl Sidecar<'_> {
+    /// JSON Patch operations for the pod with this `spec`, or why it cannot have a sidecar.
+    pub fn patch(&self, spec: &Value) -> Result<Vec<Value>, String> {
+        if spec["hostNetwork"] == true {
+            return Err("a pod with hostNetwork cannot have a sidecar: everything on the node \
+                        could use it, with the pod's identity"
+                .into());
+        }
+        if named(&spec["initContainers"], NAME).is_some_and(|it| it["restartPolicy"] == "Always") {
+            return Ok(Vec::new());
+        }
+        check_room(spec)?;
+        let secrets = self.image.pull_secrets.iter();
+        let secrets = secrets.filter(|name| named(&spec["imagePullSecrets"], name).is_none());
+        let additions = [
+            ("initContainers", vec![self.container(spec)]),
+            ("volumes", vec![self.volume()]),
+            ("imagePullSecrets", secrets.map(|name| json!({"name": name})).collect()),
+        ];
+        Ok(additions.into_iter().flat_map(|(list, items)| append(spec, list, items)).collect())
+    }
+
+    fn container(&self, spec: &Value) -> Value {
+        let listen = format!("127.0.0.1:{CLIENT_PORT}");
+        let field =
+            |name, path| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}});
+        // The kubelet keeps a pod's tokens private to its user only if all its containers have one.
+        let user = spec["securityContext"]["runAsUser"].as_u64().filter(|user| *user != 0);
+        let mut container = json!({
+            "name": NAME,
+            "image": self.image.name,
+            "restartPolicy": "Always",
+            "args": [
+                "sidecar",
+                "--server", self.target.upstream(),
+                "--listen", listen,
+                "--ca", format!("{MOUNT_PATH}/{CA_KEY}"),
+                "--token-file", format!("{MOUNT_PATH}/token"),
+            ],
+            "env": [
+                field("POD_NAMESPACE", "metadata.namespace"),
+                field("POD_NAME", "metadata.name"),
+                {"name": "SPANMQ_POD", "value": "$(POD_NAMESPACE)/$(POD_NAME)"},
+                {"name": "MIMALLOC_ALLOW_THP", "value": "0"},
+            ],
+            // The kubelet cannot dial a pod's loopback.
+            "startupProbe": {
+                "exec": {"command": ["spanmq", "probe", listen]},
+                "periodSeconds": 1,
+                "timeoutSeconds": 5,
+                "failureThreshold": 60,
+            },
+            "resources": self.resources,
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [{"name": NAME, "mountPath": MOUNT_PATH, "readOnly": true}],
+            "securityContext": {
+                "runAsNonRoot": true,
+                "runAsUser": user.unwrap_or(USER),
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": {"drop": ["ALL"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+        });
+        if let Some(policy) = &self.image.pull_policy {
+            container["imagePullPolicy"] = policy.as_str().into();
+        }
+        container
+    }
+
+    fn volume(&self) -> Value {
+        let token = json!({
+            "path": "token",
+            "audience": self.target.audience(),
+            "expirationSeconds": TOKEN_SECONDS,
+        });
+        let ca =
+            json!({"name": self.target.ca_at_hand(), "items": [{"key": CA_KEY, "path": CA_KEY}]});
+        json!({
+            "name": NAME,
+            "projected": {"sources": [{"serviceAccountToken": token}, {"configMap": ca}]},
+        })
+    }
+}
+
+/// Whether the sidecar's name and port are free.
+fn check_room(spec: &Value) -> Result<(), String> {
+    for list in ["initContainers", "containers", "volumes"] {
+        if named(&spec[list], NAME).is_some() {
+            return Err(format!("spec.{list} has the name {NAME:?}, which the sidecar needs"));
+        }
+    }
+    // Plain init containers have ended before the sidecar starts.
+    let others = items(&spec["initContainers"]).filter(|it| it["restartPolicy"] == "Always");
+    let is_ours = |port: &Value| {
+        port["containerPort"] == CLIENT_PORT && port["protocol"].as_str().unwrap_or("TCP") == "TCP"
+    };
+    match others.chain(items(&spec["containers"])).find(|it| items(&it["ports"]).any(is_ours)) {
+        Some(it) => {
+            Err(format!("container {} has port {CLIENT_PORT}, which the sidecar needs", it["name"]))
+        }
+        None => Ok(()),
+    }
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn append(spec: &Value, list: &str, items: Vec<Value>) -> Vec<Value> {
+    let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
+    if spec[list].is_array() || items.is_empty() {
+        items.into_iter().map(|item| add(format!("/spec/{list}/-"), item)).collect()
+    } else {
+        vec![add(format!("/spec/{list}"), items.into())]
+    }
+}
