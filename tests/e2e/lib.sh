@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What the scenarios are written with. `run` sets these.
-: "${work:?}" "${image:?}"
+: "${work:?}" "${image:?}" "${venv:?}" "${stubs:?}"
 
 system=spanmq-e2e-system
 namespace=spanmq-e2e
@@ -30,6 +30,12 @@ await() {
 # prints WANTED COMMAND...
 prints() { (same "${*:2}" "$1" "$("${@:2}" || echo failed)"); }
 
+# differs OLD COMMAND...
+differs() {
+  local got
+  got=$("${@:2}") && [[ $got != "$1" ]]
+}
+
 # shows PATTERN COMMAND...
 shows() {
   local got
@@ -43,6 +49,13 @@ refused() {
   local said
   if said=$("${@:2}" 2>&1); then fail "was not refused for '$1': $said"; fi
   [[ $said == *"$1"* ]] || fail "wanted a refusal for '$1', got: $said"
+}
+
+# manifest NAME SPEC: tries a BrokerNetwork on the API server.
+manifest() {
+  k create --dry-run=server -f - <<END
+{apiVersion: spanmq.io/v1alpha1, kind: BrokerNetwork, metadata: {name: $1}, spec: {$2}}
+END
 }
 
 # network NAME FILTER: what jq makes of a BrokerNetwork.
@@ -60,10 +73,19 @@ has_condition() { shows "$3" condition "$1" "$2"; }
 # A Service leads to a pod only a moment after the pod is ready.
 await_ready() {
   local service
+  k get "pod/$1-client" &>/dev/null || start_client_pod "$1"
   await has_condition "$1" Ready ^True
   for service in $(network "$1" '.spec.brokers[].name'); do
     await ask "$1-spanmq-$service" topology .epoch
   done
+}
+
+# await_whole NETWORK BROKER: its three replicas are in step.
+await_whole() {
+  await prints '["Follower","Follower","Leader"]' \
+    network "$1" "[.status.brokers.$2.replicas[]? | select(.inStep).role] | sort"
+  await has_condition "$1" Degraded ^False
+  await_ready "$1"
 }
 
 links() { network "$1" '[.status.links[] | "\(.from)-\(.to) \(.state)"] | join(", ")'; }
@@ -79,9 +101,10 @@ pods_behind() {
     jq -r '[.items[].endpoints[]?.targetRef.name] | sort | join(" ")'
 }
 
-# lives POD...: changes if any of the pods is replaced, or its container restarts.
+# lives POD...: changes if any of the pods is replaced, or a container restarts.
 lives() {
-  k get pod "$@" -o json | jq -c '[.items[] | .metadata.uid, .status.containerStatuses[].restartCount]'
+  k get pod "$@" -o json |
+    jq -c '[.items[] | .metadata.uid, (.status | .containerStatuses[], .initContainerStatuses[]?).restartCount]'
 }
 
 # evict POD: as a drain does, and only as a trial.
@@ -99,47 +122,90 @@ requests() {
 }
 has_served_more() { (($(requests "$1") > $2)); }
 
-# The image has no `sleep`, so the pod waits for a manifest that never comes.
-start_client_pod() {
-  k apply -f - <<END
-apiVersion: v1
-kind: Pod
-metadata: {name: client}
-spec:
-  terminationGracePeriodSeconds: 0
-  securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: RuntimeDefault}}
-  containers:
-    - name: client
-      image: $image
-      imagePullPolicy: IfNotPresent
-      args: [plan, -f, "-"]
-      stdin: true
-      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
-END
-  k wait --for=condition=Ready --timeout="${patience}s" pod/client
+# pod NAME [LABEL=VALUE...]: a manifest, with those labels under spanmq.io/. The image has no `sleep`,
+# so the pod waits for a manifest that never comes.
+pod() {
+  jq -n --arg name "$1" --arg image "$image" --args '{
+    apiVersion: "v1", kind: "Pod",
+    metadata: {$name, labels: ($ARGS.positional | map(split("=") | {"spanmq.io/\(.[0])": .[1]}) | add)},
+    spec: {terminationGracePeriodSeconds: 1, containers: [{
+      name: "app", $image, imagePullPolicy: "IfNotPresent", args: ["plan", "-f", "-"], stdin: true,
+      securityContext: {runAsNonRoot: true, runAsUser: 65532, seccompProfile: {type: "RuntimeDefault"},
+        allowPrivilegeEscalation: false, capabilities: {drop: ["ALL"]}}}]}}' "${@:2}"
 }
 
-# in_pod SERVICE ARG...: the spanmq command, as a client in a pod.
-in_pod() { k exec -i client -- spanmq "${@:2}" -s "$1:7400"; }
+await_pods() { k wait --for=condition=Ready --timeout="${patience}s" "${@/#/pod/}"; }
 
-# ask SERVICE COMMAND FILTER
+make_namespace() {
+  kubectl create namespace "$1"
+  kubectl label namespace "$1" pod-security.kubernetes.io/enforce=restricted
+  await kubectl --namespace "$1" get serviceaccount default
+}
+
+# start_client_pod NETWORK: `NETWORK-client`, with the CA and the admin's token. It goes with the network.
+start_client_pod() {
+  await k get "serviceaccount/$1-spanmq-admin" "configmap/$1-spanmq-ca"
+  pod "$1-client" | jq --arg network "$1" --arg audience "spanmq.io/$namespace/$1" \
+    --argjson owner "$(network "$1" '{apiVersion, kind} + (.metadata | {name, uid})')" '
+    .metadata.ownerReferences = [$owner]
+    | .spec.serviceAccountName = "\($network)-spanmq-admin"
+    | .spec.containers[0].volumeMounts = [{name: "spanmq", mountPath: "/spanmq"}]
+    | .spec.volumes = [{name: "spanmq", projected: {sources: [
+        {configMap: {name: "\($network)-spanmq-ca"}}, {serviceAccountToken: {path: "token", $audience}}]}}]' |
+    k create -f -
+}
+
+# A client goes VIA a network's Service, or is in a pod `app-*` and goes via its sidecar.
+# client_command VIA: sets `client` to the spanmq command that does so, and `flags` to its last flags.
+client_command() {
+  local name=$1
+  flags=()
+  if [[ $1 != app-* ]]; then
+    name=${1%%-spanmq*}-client
+    flags=(-s "$1:7400" --ca /spanmq/ca.crt --token-file /spanmq/token)
+  fi
+  client=(kubectl --namespace "$namespace" exec -i "$name" -c app -- spanmq)
+}
+
+# in_pod VIA ARG...: the spanmq command, as a client in a pod.
+in_pod() {
+  local client flags
+  client_command "$1"
+  "${client[@]}" "${@:2}" "${flags[@]}"
+}
+
+# forward TARGET: sets `forwarded` to a local HOST:PORT that leads to its port 7400, on its loopback.
+forward() {
+  : >"$work/forward"
+  kubectl --namespace "$namespace" port-forward --address 127.0.0.1 "$1" :7400 >"$work/forward" &
+  clients+=($!)
+  await shows '^Forwarding from' cat "$work/forward"
+  # shellcheck disable=SC2034 # the caller reads it
+  forwarded=$(awk 'NR == 1 { print $3 }' "$work/forward")
+}
+
+# The image has no Python, so that runs here, with generated stubs.
+python() { PYTHONPATH=$stubs PYTHONDONTWRITEBYTECODE=1 no_grpc_proxy=127.0.0.1 "$venv/bin/python" "$@"; }
+
+# ask VIA COMMAND FILTER
 ask() { in_pod "$1" "$2" -o json </dev/null | jq -c "$3"; }
 
 # destination TOPIC: where a TOPIC is asked for, `queue:NAME` will do too.
 destination() { if [[ $1 == queue:* ]]; then echo "$1"; else echo "topic:$1"; fi; }
 
-# subscribe TOPIC SERVICE...: returns when each has subscribed.
+# subscribe TOPIC VIA...: returns when each has subscribed; durably, if `durable` is set.
 subscribe() {
-  local service
+  local service client flags
   for service in "${@:2}"; do
-    kubectl --namespace "$namespace" exec client -- spanmq sub "$(destination "$1")" \
-      -s "$service:7400" >"$work/$1.$service.out" 2>"$work/$1.$service.err" &
+    client_command "$service"
+    "${client[@]}" sub "$(destination "$1")" ${durable:+--durable "$service"} "${flags[@]}" \
+      </dev/null >"$work/$1.$service.out" 2>"$work/$1.$service.err" &
     clients+=($!)
   done
   for service in "${@:2}"; do await shows '^ready$' cat "$work/$1.$service.err"; done
 }
 
-# publish TOPIC SERVICE: each line of stdin, which it notes for `got_one_copy`.
+# publish TOPIC VIA: each line of stdin, which it notes for `got_one_copy`.
 publish() {
   tee -a "$work/$1.sent" | in_pod "$2" pub "$(destination "$1")" --timeout 2m >/dev/null
 }
@@ -154,7 +220,7 @@ got_one_copy() {
   done
 }
 
-# start_flow TOPIC SERVICE: publishes 20 numbers a second until `end_flow`.
+# start_flow TOPIC VIA: publishes 20 numbers a second until `end_flow`.
 start_flow() {
   touch "$work/flowing"
   for number in $(seq 20000); do
@@ -193,4 +259,5 @@ show_cluster() {
   k get events --sort-by=.lastTimestamp | tail -n 30
   k_system logs --prefix --tail=40 -l app.kubernetes.io/component=operator
   k logs --prefix --tail=20 -l app.kubernetes.io/component=broker
+  k logs --prefix --tail=20 -l spanmq.io/inject -c spanmq-sidecar
 }

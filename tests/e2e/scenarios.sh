@@ -4,9 +4,10 @@
 
 # shellcheck disable=SC2034 # `run` reads it
 scenarios=(
-  install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside rewire
-  broker_pod_deleted stored_messages operator_deleted mesh replicas foreign_objects bad_image
-  namespaced network_deleted
+  install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside
+  injection bad_credentials tokens python_examples other_namespace rewire broker_pod_deleted
+  stored_messages sidecars_as_spokes operator_deleted webhook_certificate mesh replicas
+  foreign_objects bad_image namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
@@ -27,21 +28,18 @@ restore_demo() {
 }
 
 install() {
-  local name
-  for name in "$system" "$namespace"; do
-    kubectl create namespace "$name"
-    kubectl label namespace "$name" pod-security.kubernetes.io/enforce=restricted
-  done
+  make_namespace "$system"
+  make_namespace "$namespace"
   chart
   kubectl wait --for=condition=Established crd/brokernetworks.spanmq.io
   await shows cheapest kubectl explain bn.spec.links.cost
-  refused no kubectl auth can-i get secrets -A --as "$operator_user"
-  start_client_pod
+  refused no kubectl auth can-i patch mutatingwebhookconfigurations/other --as "$operator_user"
 }
 
 hub_and_spoke() {
   k apply -f examples/hub-and-spoke.yaml
   network demo .spec >"$work/demo-spec"
+  start_client_pod demo
   k wait --for=condition=Ready --timeout="${patience}s" bn/demo
   await_ready demo
   k get bn | grep -E '^demo +True +4/4 +3/3 +[0-9]+ '
@@ -60,7 +58,8 @@ hub_and_spoke() {
 }
 
 idle() {
-  local writes='resource="brokernetworks".*verb="PUT"|resource="(services|statefulsets)".*verb="APPLY"'
+  local writes='resource="brokernetworks".*verb="PUT"|verb="APPLY"'
+  writes+='|resource="(configmaps|secrets|mutatingwebhookconfigurations)".*verb="(PATCH|POST|PUT)"'
   local passes='resource="statefulsets",scope="namespace".*verb="LIST"' before seen poke
   before=$(requests "$writes")
   ((before > 0)) || fail "the API server's metrics show no writes at all"
@@ -73,12 +72,6 @@ idle() {
 }
 
 refused_by_the_api_server() {
-  # manifest NAME SPEC
-  manifest() {
-    k create --dry-run=server -f - <<END
-{apiVersion: spanmq.io/v1alpha1, kind: BrokerNetwork, metadata: {name: $1}, spec: {$2}}
-END
-  }
   local two='brokers: [{name: a}, {name: b}]' long
   long=$(printf 'x%.0s' {1..42})
   refused 'unknown field "spec.linx"' manifest bad "$two, linx: []"
@@ -131,13 +124,12 @@ refused_in_status() {
 }
 
 from_outside() {
+  outside() { env -i "KUBECONFIG=$KUBECONFIG" "PATH=$PATH" "HOME=$HOME" "$binary" "$@" -n "$namespace"; }
   subscribe outside demo-spanmq-d
-  seq 1000 | tee "$work/outside.sent" |
-    "$binary" pub topic:outside --network demo -n "$namespace" >/dev/null
+  seq 1000 | tee "$work/outside.sent" | outside pub topic:outside --network demo >/dev/null
   got_one_copy outside
-  same bridges '["Up","Up","Up"]' \
-    "$("$binary" topology -o json --network demo -n "$namespace" | jq -c '[.bridges[].state]')"
-  refused 'has no network other' "$binary" stats --network other -n "$namespace"
+  same bridges '["Up","Up","Up"]' "$(outside topology -o json --network demo | jq -c '[.bridges[].state]')"
+  refused 'has no network other' outside stats --network other
 }
 
 rewire() {
@@ -215,6 +207,10 @@ operator_deleted() {
   k_system delete deployment spanmq-operator --cascade=foreground
   end_flow alone
 
+  # Only pods that ask for a sidecar depend on the operator.
+  try_pod unlabelled
+  refused 'failed calling webhook "inject.spanmq.io"' try_pod labelled inject=demo
+
   # With no operator, a broker comes back from the plan on its disk.
   k delete pod demo-spanmq-d-0
   await k wait --for=condition=Ready pod/demo-spanmq-d-0
@@ -276,12 +272,6 @@ mesh() {
 # One network goes from 1 replica to 3 and back, and keeps a queue through all that befalls it.
 replicas() {
   local pods=(ha-spanmq-a-{0,1,2}) first old follower
-  await_whole() {
-    await prints '["Follower","Follower","Leader"]' \
-      network ha '[.status.brokers.a.replicas[]? | select(.inStep).role] | sort'
-    await has_condition ha Degraded ^False
-    await_ready ha
-  }
   leading() { network ha .status.brokers.a.leader; }
 
   jq '.metadata.name = "ha" | .spec.brokers += [{name: "b"}] | .spec.template.storage.whenDeleted = "Delete"' \
@@ -290,7 +280,7 @@ replicas() {
   seq 1000 | in_pod ha-spanmq-b pub queue:kept >/dev/null
   first=$(lives "${pods[0]}" ha-spanmq-b-0)
   edit ha '{"spec": {"brokers": [{"name": "a", "replicas": 3}, {"name": "b"}]}}'
-  await_whole
+  await_whole ha a
   same "the first pods" "$first" "$(lives "${pods[0]}" ha-spanmq-b-0)"
   await prints '2 1' k get pdb ha-spanmq-a -o 'jsonpath={.spec.minAvailable} {.status.disruptionsAllowed}'
 
@@ -308,20 +298,20 @@ replicas() {
   kubectl uncordon --selector kubernetes.io/hostname
   k_system scale deployment spanmq-operator --replicas 1
   await prints true network ha ".status.brokers.a.leader | . != null and . != \"$old\""
-  await_whole
+  await_whole ha a
 
   # A replica that loses its volume is rebuilt.
   follower=$(network ha 'first(.status.brokers.a.replicas[] | select(.role == "Follower").pod)')
   k delete "pvc/data-$follower" "pod/$follower" --wait=false
   await has_condition ha Degraded "^True ReplicasNotReady: .*$follower"
   await has_condition ha Ready ^True
-  await_whole
+  await_whole ha a
 
   # A new template reaches every pod, the leader's last.
   old=$(leading)
   edit ha '{"spec": {"brokers": [{"name": "b"},
     {"name": "a", "replicas": 3, "template": {"pod": {"metadata": {"labels": {"round": "2"}}}}}]}}'
-  await_whole
+  await_whole ha a
   same "the pod replaced last" "3 $old" "$(k get pods -l round=2 -o json |
     jq -r '.items | "\(length) \(max_by(.metadata.creationTimestamp).metadata.name)"')"
 
@@ -362,11 +352,21 @@ namespaced() {
   refused no kubectl auth can-i list statefulsets --namespace "$namespace" --as "$operator_user"
   k_system apply -f - <<<"$solo"
   k_system wait --for=condition=Ready --timeout="${patience}s" bn/solo
+
+  # Its webhook keeps to its namespace, and a release of the same name can serve another.
+  namespace=$system await gets_sidecar inject=solo
+  pod app inject=demo "namespace=$namespace" | refused 'serves only' k_system create -f -
+  same "init containers" null "$(try_pod app inject=demo | jq .spec.initContainers)"
+  system=$namespace chart --set namespaced=true,crds.install=false
+  await gets_sidecar inject=demo
+  namespace=$system gets_sidecar inject=solo
+  helm uninstall spanmq --namespace "$namespace" --wait
 }
 
 network_deleted() {
   # The chart goes first: nothing may hang on the operator.
   helm uninstall spanmq --namespace "$system" --wait
+  await prints "" k_system get secret spanmq-operator.webhook --ignore-not-found
   k delete bn demo --timeout="${patience}s"
   await prints "" names statefulsets,services,pods,endpointslices,controllerrevisions demo
   same "retained claims" "${demo_pods[*]/#/data-}" "$(names pvc demo)"

@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+# Scenarios of the webhook, and of applications behind the sidecars that it adds.
+: "${work:?}" "${system:?}" "${namespace:?}" "${patience:?}"
+
+# try_pod NAME [LABEL=VALUE...]: prints the pod as it would be admitted.
+try_pod() { pod "$@" | k create --dry-run=server -o json -f -; }
+
+# gets_sidecar LABEL=VALUE...
+gets_sidecar() { try_pod app "$@" | jq -e '.spec.initContainers[-1].name == "spanmq-sidecar"'; }
+
+injection() {
+  local admitted
+  await gets_sidecar inject=demo
+  same "init containers" null "$(try_pod unlabelled | jq .spec.initContainers)"
+  refused 'names the network "dmeo"' try_pod app inject=dmeo
+  refused 'namespace "nowhere" has none' try_pod app inject=demo namespace=nowhere
+  refused 'names the broker "z"' try_pod app inject=demo broker=z
+
+  admitted=$(try_pod app inject=demo)
+  same "a pod that is admitted twice" "$(jq -S .spec <<<"$admitted")" \
+    "$(k create --dry-run=server -o json -f - <<<"$admitted" | jq -S .spec)"
+
+  # A Job finds its sidecar listening, after its own init container, and is not kept alive by it.
+  pod job inject=demo | jq '{apiVersion: "batch/v1", kind: "Job", metadata: {name: "job"}, spec: {
+    backoffLimit: 0, template: {metadata: {labels: .metadata.labels}, spec: (.spec | {
+      restartPolicy: "Never",
+      initContainers: [.containers[0] + {name: "first", args: ["--version"]}],
+      containers: [.containers[0] + {args: ["pub", "queue:jobs", "done"]}]})}}}' | k create -f -
+  k wait --for=condition=Complete --timeout="${patience}s" job/job
+  same "init containers and their exit codes" 'first 0, spanmq-sidecar 0' \
+    "$(k get pods -l job-name=job -o json |
+      jq -r '[.items[].status.initContainerStatuses[] | "\(.name) \(.state.terminated.exitCode)"] | join(", ")')"
+  same queue "done" "$(in_pod demo-spanmq sub queue:jobs --count 1 </dev/null)"
+  k delete job job
+}
+
+python_examples() {
+  local forwarded
+  pod app-python inject=demo | k create -f -
+  await_pods app-python
+  forward pod/app-python
+  same orders.py "$(printf 'invoiced %s\n' tea milk scones)" "$(python examples/orders.py "$forwarded")"
+  same invoices "$(printf '%s\n' tea milk scones)" \
+    "$(in_pod app-python sub queue:orders.invoiced --count 3 </dev/null)"
+  k delete pod app-python --wait=false
+
+  k get configmap demo-spanmq-ca -o 'jsonpath={.data.ca\.crt}' >"$work/ca.crt"
+  k create token default --audience "spanmq.io/$namespace/demo" >"$work/token"
+  forward service/demo-spanmq
+  same direct.py "received hello" "$(python examples/direct.py "$forwarded" --ca "$work/ca.crt" \
+    --token-file "$work/token" --server-name "demo-spanmq.$namespace.svc")"
+}
+
+# The hub is a replicated broker, and its spokes are the sidecars of three applications.
+sidecars_as_spokes() {
+  local apps=(app-{a,c,d}) app forwarded old before
+  dispatched() { ask demo-spanmq-b stats .brokers.b.dispatch; }
+  # one_copy_each WORD: C has one subscriber and D two, and the hub sends once to each sidecar.
+  one_copy_each() {
+    local first
+    subscribe "$1.x" app-c app-d
+    subscribe "$1.>" app-d
+    first=$(dispatched)
+    echo hello | publish "$1.x" app-a
+    cp "$work/$1.x.sent" "$work/$1.>.sent"
+    got_one_copy "$1.x"
+    got_one_copy "$1.>"
+    await prints $((first + 2)) dispatched
+  }
+
+  edit demo '{"spec": {"brokers": [{"name": "a"}, {"name": "b", "replicas": 3}, {"name": "c"}, {"name": "d"}]}}'
+  for app in "${apps[@]}"; do pod "$app" inject=demo broker=b; done | k create -f -
+  await_pods "${apps[@]}"
+  await_whole demo b
+  before=$(lives "${apps[@]}")
+  one_copy_each spokes
+  same "the pods behind the consumers" "[\"$namespace/app-c\",\"$namespace/app-d\"]" \
+    "$(ask demo-spanmq clients '[.consumers[].pod | select(. != null and . != "")] | unique')"
+
+  # The leader's pod goes while A publishes to C and D, and while a Python consumer waits.
+  durable=yes subscribe steady app-c app-d
+  start_flow steady app-a
+  old=$(network demo .status.brokers.b.leader)
+  forward pod/app-a
+  same "the waiting consumer's message" "at last" \
+    "$(python tests/e2e/waiting_consumer.py "$forwarded" kubectl --namespace "$namespace" delete pod "$old")"
+  end_flow steady
+  await_whole demo b
+  one_copy_each later
+  same "the applications" "$before" "$(lives "${apps[@]}")"
+  same "the sidecars' warnings" "" "$(k logs --tail=-1 -l spanmq.io/broker=b -c spanmq-sidecar | grep -E 'WARN|ERROR')"
+
+  k delete pod "${apps[@]}" --wait=false
+  restore_demo
+}
+
+webhook_certificate() {
+  local configuration=mutatingwebhookconfiguration/spanmq-operator.$system first
+  bundle() { kubectl get "$configuration" -o 'jsonpath={.webhooks[0].clientConfig.caBundle}'; }
+  render() { helm template spanmq charts/spanmq --kube-version 1.33.0; }
+
+  same "a second rendering" "$(render)" "$(render)"
+  first=$(bundle)
+  chart --reuse-values --set sidecar.resources.limits.memory=99Mi
+  same "the caBundle after an upgrade" "$first" "$(bundle)"
+  await shows 99Mi try_pod app inject=demo
+
+  kubectl patch "$configuration" --type json \
+    --patch '[{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]'
+  await prints "$first" bundle
+
+  k_system delete secret spanmq-operator.webhook
+  await differs "$first" bundle
+  await gets_sidecar inject=demo
+}
