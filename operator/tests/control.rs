@@ -172,7 +172,7 @@ async fn brokers_that_cannot_be_served_are_told_why() {
         (hello("x"), "no such broker"),
         (Hello { replica: 1, ..hello("a") }, "no such broker or replica"),
         (Hello { protocol: 2, ..hello("a") }, "upgrade the operator"),
-        (with(Plan { format: 2, ..plan.clone() }), "format 2"),
+        (with(Plan { format: 99, ..plan.clone() }), "format 99"),
         (with(Plan { epoch: u64::MAX, ..plan.clone() }), "damaged"),
         (with(Plan { network: "other/demo".into(), ..plan.clone() }), "another network"),
     ] {

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Tokens and spec.access against a real API server.
-: "${work:?}" "${namespace:?}" "${system:?}"
+: "${work:?}" "${namespace:?}"
 
 # as_account ACCOUNT AUDIENCE ARG...: the spanmq command on this machine, through a forwarded port.
 as_account() {
   k create token "$1" --audience "$2" >"$work/token"
   "${binary:?}" "${@:3}" --token-file "$work/token" --ca "$work/keys-ca" \
-    --server-name "keys-spanmq.$namespace.svc" -s "$(grep -om 1 '127.0.0.1:[0-9]*' "$work/forward")"
+    --server-name "keys-spanmq.$namespace.svc" -s "${forwarded:?}"
 }
 
 has_keys() { network keys .status.plan | base64 -d | grep -aq '[RE]S256'; }
@@ -50,9 +50,7 @@ END
     "$(policy '.spec.ingress[0].from[0].namespaceSelector.matchExpressions[0].values')"
 
   k get configmap keys-spanmq-ca -o 'jsonpath={.data.ca\.crt}' >"$work/keys-ca"
-  kubectl --namespace "$namespace" port-forward pod/keys-spanmq-a-0 :7400 >"$work/forward" 2>&1 &
-  clients+=($!)
-  await grep 127.0.0.1 "$work/forward"
+  forward pod/keys-spanmq-a-0
   reviews=$(requests 'resource="tokenreviews"')
   as_account default "$audience" pub queue:q signed
   as_account keys-spanmq-admin "$audience" stats

@@ -1,12 +1,15 @@
 //! What the rules allow at each door, and how a change of them reaches open streams.
 
-use futures::stream;
+use futures::{FutureExt, stream};
 use serde_json::{Value, json};
 use spanmq_api::{
     Reason,
     v1::{self, admin_client::AdminClient},
 };
 use spanmq_client::{Message, Subscription};
+use tokio::sync::oneshot;
+use tonic::{Request, client::Grpc};
+use tonic_prost::ProstCodec;
 
 use crate::harness::{
     Shape, Sidecar, eventually, in_time, message, raw, take, text,
@@ -177,7 +180,7 @@ async fn every_admin_call_needs_the_grant_and_reading_messages_needs_more() {
     let mut admin = AdminClient::new(network.channel("a", APP));
     macro_rules! each {
         ($($call:ident)*) => {$(
-            assert_denied(admin.$call(tonic::Request::new(Default::default())).await, "Admin calls");
+            assert_denied(admin.$call(Request::new(Default::default())).await, "Admin calls");
         )*};
     }
     each!(stats topology list_clients quit_client list_queues);
@@ -191,4 +194,24 @@ async fn every_admin_call_needs_the_grant_and_reading_messages_needs_more() {
     assert_denied(watch.subscribe("queue:q").await, "consume queue:q");
     assert_eq!(network.json("queue browse queue:q").await["body"], "secret");
     assert_eq!(watch.queue("queue:q").purge().await, Ok(1));
+}
+
+#[tokio::test]
+async fn an_admin_call_that_began_before_a_revocation_is_refused_after_it() {
+    let rules = json!([{"serviceAccount": APP, "admin": true}]);
+    let network = Guarded::start(ruled(Shape::single(), rules)).await;
+    let channel = network.channel("a", APP);
+    let mut grpc = Grpc::new(channel.clone());
+    grpc.ready().await.unwrap();
+    let (send, request) = oneshot::channel::<v1::StatsRequest>();
+    let request = Request::new(request.map(Result::unwrap).into_stream());
+    let codec = ProstCodec::<_, v1::StatsResponse>::default();
+    let call = grpc.client_streaming(request, "/spanmq.v1.Admin/Stats".parse().unwrap(), codec);
+    let revoke = async {
+        // It follows the other's headers on their connection.
+        AdminClient::new(channel).stats(v1::StatsRequest::default()).await.unwrap();
+        network.reshape(Shape::single()).await;
+        send.send(v1::StatsRequest::default()).unwrap();
+    };
+    assert_denied(tokio::join!(biased; call, revoke).0, "Admin calls");
 }

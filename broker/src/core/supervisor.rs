@@ -98,7 +98,10 @@ impl Supervisor {
                 let finished = cx.store.end_write(finished)?;
                 sender.run(cx, |s, cx| s.ledger.run_leaf(cx, |l, cx| l.written(cx, finished)))?;
             }
-            Input::Ask { client, question } => inquiries.ask(cx, client, question),
+            Input::Ask { client, question } => match cx.check_admin(client) {
+                Ok(()) => inquiries.ask(cx, client, question),
+                Err(error) => cx.close(client, Some(error)),
+            },
             Input::Disconnected { client } => {
                 inquiries.cancel(client);
                 cx.warden.forget(client);

@@ -1,7 +1,10 @@
 //! Whose each open stream or call is, and what the plan lets that account do.
 
 use foldhash::HashMap;
-use spanmq_api::{Error, Pattern, Reason};
+use spanmq_api::{
+    Error, Pattern, Reason,
+    v1::{BrowseQueueRequest, RedriveQueueRequest},
+};
 
 use super::{ClientId, Effect, Wiring, context::Context};
 use crate::{
@@ -55,6 +58,11 @@ impl Context {
         self.grants(client).and_then(|it| it.map_or(Ok(()), |it| it.check_consume(pattern))).err()
     }
 
+    /// The guard has checked this too, but the request may come long after its headers.
+    pub fn check_admin(&self, client: ClientId) -> Result<(), Error> {
+        self.grants(client)?.map_or(Ok(()), Grants::check_admin)
+    }
+
     /// Checks as much of a call as can be told here, and returns the account for its home to
     /// check the rest by: only that knows a token's queue, and whether a commit is a repeat.
     pub fn check_call(&self, client: ClientId, call: &mut Call) -> Result<String, Error> {
@@ -67,10 +75,15 @@ impl Context {
                 check_label("commit ID", &commit.id)?;
                 grants.own_id(&mut commit.id);
             }
-            Call::BrowseQueue(it) => grants.check_consume(&it.destination.parse()?)?,
-            Call::RedriveQueue(it) => grants.check_consume(&it.destination.parse()?)?,
+            Call::BrowseQueue(BrowseQueueRequest { destination, .. })
+            | Call::RedriveQueue(RedriveQueueRequest { destination, .. }) => {
+                grants.check_admin()?;
+                grants.check_consume(&destination.parse()?)?;
+            }
             Call::Ack(_) | Call::Nack(_) => {}
-            Call::ListQueues(_) | Call::PurgeQueue(_) | Call::DeleteQueue(_) => {}
+            Call::ListQueues(_) | Call::PurgeQueue(_) | Call::DeleteQueue(_) => {
+                grants.check_admin()?
+            }
         }
         Ok(grants.account.to_string())
     }

@@ -28,13 +28,14 @@ type Answer<T> = Result<Response<T>, Status>;
 pub struct AdminFront(pub Handle);
 
 impl AdminFront {
-    async fn ask(&self, question: Question) -> Result<Reply, Status> {
-        Ok(clients::call(&self.0, None, |client| Input::Ask { client, question }).await?)
+    async fn ask<T>(&self, request: &Request<T>, question: Question) -> Result<Reply, Status> {
+        let account = request.extensions().get().cloned();
+        Ok(clients::call(&self.0, account, |client| Input::Ask { client, question }).await?)
     }
 
     /// Says whether the store is still lost.
-    async fn accept_loss(&self, broker: &str) -> Result<bool, Error> {
-        match self.ask(Question::Forget(broker.into())).await? {
+    async fn accept_loss(&self, request: &Request<v1::ForgetBrokerRequest>) -> Result<bool, Error> {
+        match self.ask(request, Question::Forget(request.get_ref().broker.clone())).await? {
             Reply::Forget(is_lost) => is_lost,
             _ => Err(mismatched().into()),
         }
@@ -51,16 +52,19 @@ impl AdminFront {
 #[tonic::async_trait]
 impl Admin for AdminFront {
     async fn stats(&self, request: Request<v1::StatsRequest>) -> Answer<v1::StatsResponse> {
-        let destination = Some(request.into_inner().destination).filter(|name| !name.is_empty());
+        let destination = Some(&request.get_ref().destination).filter(|name| !name.is_empty());
         let filter = destination.map(|name| name.parse()).transpose()?;
-        let Reply::Stats(stats) = self.ask(Question::Stats(filter)).await? else {
+        let Reply::Stats(stats) = self.ask(&request, Question::Stats(filter)).await? else {
             return Err(mismatched());
         };
         Ok(Response::new(stats))
     }
 
-    async fn topology(&self, _: Request<v1::TopologyRequest>) -> Answer<v1::TopologyResponse> {
-        let Reply::Topology(topology) = self.ask(Question::Topology).await? else {
+    async fn topology(
+        &self,
+        request: Request<v1::TopologyRequest>,
+    ) -> Answer<v1::TopologyResponse> {
+        let Reply::Topology(topology) = self.ask(&request, Question::Topology).await? else {
             return Err(mismatched());
         };
         Ok(Response::new(topology))
@@ -68,9 +72,9 @@ impl Admin for AdminFront {
 
     async fn list_clients(
         &self,
-        _: Request<v1::ListClientsRequest>,
+        request: Request<v1::ListClientsRequest>,
     ) -> Answer<v1::ListClientsResponse> {
-        let Reply::Clients(clients) = self.ask(Question::Clients).await? else {
+        let Reply::Clients(clients) = self.ask(&request, Question::Clients).await? else {
             return Err(mismatched());
         };
         Ok(Response::new(clients))
@@ -80,9 +84,9 @@ impl Admin for AdminFront {
         &self,
         request: Request<v1::QuitClientRequest>,
     ) -> Answer<v1::QuitClientResponse> {
-        let id = request.into_inner().id;
+        let id = request.get_ref().id.clone();
         check_label("id", &id)?;
-        let Reply::Quit(result) = self.ask(Question::Quit(id)).await? else {
+        let Reply::Quit(result) = self.ask(&request, Question::Quit(id)).await? else {
             return Err(mismatched());
         };
         Ok(Response::new(result.map(|()| v1::QuitClientResponse {})?))
@@ -138,14 +142,14 @@ impl Admin for AdminFront {
         &self,
         request: Request<v1::ForgetBrokerRequest>,
     ) -> Answer<v1::ForgetBrokerResponse> {
-        let broker = request.into_inner().broker;
-        check_label("broker", &broker)?;
-        if !self.accept_loss(&broker).await? {
+        let broker = &request.get_ref().broker;
+        check_label("broker", broker)?;
+        if !self.accept_loss(&request).await? {
             let message = format!("broker {broker} has lost nothing that the network knows of");
             return Err(Error::new(Reason::NothingLost, message).into());
         }
         let served = timeout(FORGET_WITHIN, async {
-            while self.accept_loss(&broker).await != Ok(false) {
+            while self.accept_loss(&request).await != Ok(false) {
                 sleep(FORGET_POLL).await;
             }
         });

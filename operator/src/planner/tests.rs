@@ -340,8 +340,8 @@ fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
     assert_eq!((saved.epoch, ids(&saved)), (2, vec![("a", 3), ("b", 1), ("c", 4)]));
     assert_eq!(plan_after(&network(spec), Some(&saved)), saved);
 
-    let newer = stored::encode(&Plan { format: 2, ..saved.clone() });
-    assert_eq!(stored::decode(&newer), Err(stored::BadPlan::Newer(2)));
+    let newer = stored::encode(&Plan { format: 99, ..saved.clone() });
+    assert_eq!(stored::decode(&newer), Err(stored::BadPlan::Newer(99)));
     let reusing = stored::encode(&Plan { next_broker_id: 4, ..saved });
     assert_eq!(stored::decode(&reusing), Err(stored::BadPlan::Damaged));
 }
