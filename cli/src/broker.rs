@@ -29,6 +29,9 @@ pub struct Args {
     /// The folder for this broker's files
     #[arg(long, value_name = "DIR")]
     data: PathBuf,
+    /// Use TLS, with tls.crt, tls.key and ca.crt from this folder; they are read again when they change
+    #[arg(long, value_name = "DIR")]
+    tls: Option<PathBuf>,
     /// Stop when stdin closes, so as to end with the parent process
     #[arg(long, hide = true)]
     exit_with_stdin: bool,
@@ -40,7 +43,8 @@ fn replica_number(text: &str) -> Result<u32, String> {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let Args { name, replica, network, control, listen, peer_listen, data, exit_with_stdin } = args;
+    let Args { name, replica, network, control, listen, peer_listen, data, tls, exit_with_stdin } =
+        args;
     let mut stop = Stop::listen()?;
     let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
     let shutdown = async {
@@ -49,6 +53,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             _ = tokio::io::copy(&mut stdin, &mut sink), if exit_with_stdin => {}
         }
     };
-    let config = Config { name, replica, network, control, listen, peer_listen, data };
+    let config = Config { name, replica, network, control, listen, peer_listen, data, tls };
     spanmq_broker::run(config, shutdown).await.map_err(Failure::failed)
 }

@@ -18,16 +18,13 @@ use spanmq_api::{
     },
     limits::MAX_BROKERS,
 };
+use spanmq_tls::{Credentials, Directory, Identity, Peer};
 use tokio::{
     net::TcpListener,
     sync::{Notify, watch},
     time::timeout,
 };
-use tonic::{
-    Request, Response, Status, Streaming,
-    codegen::BoxStream,
-    transport::{Server, server::TcpIncoming},
-};
+use tonic::{Request, Response, Status, Streaming, codegen::BoxStream, transport::Server};
 
 use crate::{
     manifest::MAX_REPLICAS,
@@ -48,6 +45,7 @@ pub struct Hub {
     state: Arc<Mutex<State>>,
     news: Arc<Notify>,
     reviewer: Option<Arc<Reviewer>>,
+    has_tls: bool,
 }
 
 #[derive(Default)]
@@ -56,6 +54,8 @@ struct State {
     /// Networks whose brokers have reported something new.
     changed: BTreeSet<String>,
     streams_opened: u64,
+    /// The operator's own, for each network.
+    credentials: HashMap<String, Arc<Credentials>>,
 }
 
 struct Entry {
@@ -64,6 +64,21 @@ struct Entry {
 }
 
 impl Hub {
+    /// One that takes only brokers with their certificates, and none of a network until it has
+    /// been given [credentials](Self::present) for it.
+    pub fn with_tls() -> Self {
+        Self { has_tls: true, ..Self::default() }
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.has_tls
+    }
+
+    /// For new connections from the network that they belong to. Open ones stay.
+    pub fn present(&self, credentials: Credentials) {
+        self.lock().credentials.insert(credentials.identity().network.clone(), credentials.into());
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -90,7 +105,9 @@ impl Hub {
 
     /// Ends the streams of a network that is gone.
     pub fn forget(&self, network: &str) {
-        self.lock().networks.remove(network);
+        let mut state = self.lock();
+        state.networks.remove(network);
+        state.credentials.remove(network);
     }
 
     pub fn observe(&self, network: &str) -> Observed {
@@ -108,15 +125,19 @@ impl Hub {
         }
     }
 
-    /// Serves the control stream and gRPC health until it is dropped.
+    /// Serves the control stream until it is dropped, and gRPC health to anybody, for the kubelet.
     pub async fn serve(self, listener: TcpListener) -> Result<(), tonic::transport::Error> {
         let (_reporter, health) = tonic_health::server::health_reporter();
+        let hub = self.clone();
+        let directory: Directory =
+            Arc::new(move |asked| hub.lock().credentials.get(&asked?.network).cloned());
+        let incoming = spanmq_tls::accept(listener, self.has_tls.then_some(directory));
         Server::builder()
             .http2_keepalive_interval(Some(PING))
             .http2_keepalive_timeout(Some(PING))
             .add_service(health)
-            .add_service(ControlServer::new(self))
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)))
+            .add_service(ControlServer::with_interceptor(self, Peer::admit_brokers))
+            .serve_with_incoming(incoming)
             .await
     }
 
@@ -125,8 +146,9 @@ impl Hub {
         self.news.notify_one();
     }
 
-    fn admit(&self, hello: Hello) -> Result<Session, Status> {
+    fn admit(&self, peer: &Peer, hello: Hello) -> Result<Session, Status> {
         let Hello { protocol, network, broker, incarnation, plan, replica } = hello;
+        peer.must_be(&Identity::broker(&network, &broker))?;
         if protocol > CONTROL_PROTOCOL {
             return Err(Status::failed_precondition(format!(
                 "the broker speaks control protocol {protocol} and the operator \
@@ -178,8 +200,17 @@ impl Session {
     }
 
     fn record(&self, report: Report) -> Result<(), Status> {
-        let Report { epoch, bridges_up, reachable, counters, store, stranded, replica, .. } =
-            report;
+        let Report {
+            epoch,
+            bridges_up,
+            reachable,
+            counters,
+            store,
+            stranded,
+            replica,
+            credentials,
+            ..
+        } = report;
         let mut replica = replica.unwrap_or_else(lone);
         replica.damage = replica.damage.chars().take(MAX_DAMAGE_CHARS).collect();
         let is_long = stranded.as_ref().is_some_and(|it| it.encoded_len() > MAX_STRANDED_BYTES)
@@ -194,7 +225,8 @@ impl Session {
         let opening = |store: Option<OpenStore>| store.map(|it| (it.opening, it.loss_accepted));
         let is_news = (old.epoch, &old.bridges_up, old.reachable, &old.state)
             != (epoch, &bridges_up, reachable, &replica)
-            || (opening(old.store), &old.stranded) != (opening(store), &stranded);
+            || (opening(old.store), &old.stranded) != (opening(store), &stranded)
+            || old.credentials != credentials;
         let new = Attached {
             state: replica,
             brought: old.brought.filter(|plan| plan.epoch >= epoch),
@@ -204,6 +236,7 @@ impl Session {
             counters: counters.unwrap_or_default(),
             store,
             stranded,
+            credentials,
             ..old
         };
         observed.record(&self.broker, new);
@@ -268,10 +301,10 @@ impl Control for Hub {
     ) -> Result<Response<Self::AttachStream>, Status> {
         let no_hello =
             || Status::invalid_argument("the first report must come at once, with hello");
-        let mut reports = request.into_inner();
+        let (peer, mut reports) = (Peer::of(&request), request.into_inner());
         let first = timeout(HELLO_TIMEOUT, reports.message()).await.map_err(|_| no_hello())?;
         let mut first = first?.ok_or_else(no_hello)?;
-        let session = self.admit(first.hello.take().ok_or_else(no_hello)?)?;
+        let session = self.admit(&peer, first.hello.take().ok_or_else(no_hello)?)?;
         session.record(first)?;
         Ok(Response::new(session.into_stream(reports).boxed()))
     }
@@ -280,6 +313,7 @@ impl Control for Hub {
         &self,
         request: Request<TokenQuery>,
     ) -> Result<Response<TokenVerdict>, Status> {
+        Peer::of(&request).must_belong_to(&request.get_ref().network)?;
         let query = request.into_inner();
         if !self.lock().networks.contains_key(&query.network) {
             return Err(Status::unavailable("this operator stands by, or has no such network"));

@@ -37,6 +37,8 @@ pub struct Attached {
     pub counters: Counters,
     pub store: Option<OpenStore>,
     pub stranded: Option<Stranded>,
+    /// The fingerprint of the certificate and the CAs that it has loaded.
+    pub credentials: u64,
 }
 
 impl Attached {

@@ -6,8 +6,8 @@
 scenarios=(
   install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside
   injection bad_credentials tokens python_examples other_namespace rewire broker_pod_deleted
-  stored_messages sidecars_as_spokes operator_deleted webhook_certificate mesh replicas
-  foreign_objects bad_image namespaced network_deleted
+  stored_messages sidecars_as_spokes operator_deleted webhook_certificate ca_rotation mesh
+  replicas foreign_objects bad_image namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
@@ -37,6 +37,7 @@ install() {
 }
 
 hub_and_spoke() {
+  refused no kubectl auth can-i list secrets -A --as "$operator_user"
   k apply -f examples/hub-and-spoke.yaml
   network demo .spec >"$work/demo-spec"
   start_client_pod demo

@@ -27,4 +27,6 @@ mod silence;
 mod stores;
 mod stranding;
 mod stubs;
+mod tls;
+mod tls_rotation;
 mod transactions;

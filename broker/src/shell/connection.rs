@@ -8,6 +8,9 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
+use rustls::ServerConfig;
+use spanmq_api::Error;
+use spanmq_tls::Socket;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -20,7 +23,7 @@ use super::{guard::Caller, quota::Share, stall::Stall};
 const PREFACE_BYTES: usize = 24;
 
 pub struct Connection {
-    socket: TcpStream,
+    socket: Socket,
     caller: Arc<Caller>,
     /// `None` once it has ended the connection.
     cut: Option<BoxFuture<'static, ()>>,
@@ -36,7 +39,7 @@ impl Connection {
         let _ = socket.set_nodelay(true);
         let address = socket.peer_addr().map(|address| address.to_string()).unwrap_or_default();
         Self {
-            socket,
+            socket: Socket::Left(socket),
             caller: Arc::new(Caller::new(address)),
             cut: Some(std::future::pending().boxed()),
             preface_left: PREFACE_BYTES,
@@ -51,16 +54,32 @@ impl Connection {
     }
 
     /// Each of its calls will be refused, for this reason.
-    pub fn refusing(self, why: String) -> Self {
+    pub fn refusing(self, why: Error) -> Self {
         self.caller.refuse(why);
         self
     }
 
-    fn write(
+    /// Waits for the client's first byte.
+    pub async fn speaks_tls(&mut self) -> io::Result<bool> {
+        match &self.socket {
+            Socket::Left(plain) => spanmq_tls::begins_with_tls(plain).await,
+            Socket::Right(_) => Ok(true),
+        }
+    }
+
+    pub async fn secured(mut self, config: Arc<ServerConfig>) -> io::Result<Self> {
+        if let Socket::Left(plain) = self.socket {
+            self.socket = Socket::Right(spanmq_tls::handshake(plain, config).await?);
+        }
+        Ok(self)
+    }
+
+    /// With TLS, a flush and a shutdown write too.
+    fn write<T>(
         &mut self,
         cx: &mut Context,
-        write: impl FnOnce(Pin<&mut TcpStream>, &mut Context) -> Poll<io::Result<usize>>,
-    ) -> Poll<io::Result<usize>> {
+        write: impl FnOnce(Pin<&mut Socket>, &mut Context) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
         let written = write(Pin::new(&mut self.socket), cx);
         if written.is_ready() {
             self.writing.end();
@@ -123,10 +142,13 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_flush(cx)
+        match self.socket {
+            Socket::Left(_) => Poll::Ready(Ok(())),
+            Socket::Right(_) => self.write(cx, |socket, cx| socket.poll_flush(cx)),
+        }
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.socket).poll_shutdown(cx)
+        self.write(cx, |socket, cx| socket.poll_shutdown(cx))
     }
 }

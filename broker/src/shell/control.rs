@@ -7,6 +7,7 @@ use spanmq_api::internal::{
     CONTROL_PROTOCOL,
     v1::{Hello, OpenStore, Report, control_client::ControlClient},
 };
+use spanmq_tls::{Dialler, Identity};
 use tokio::{sync::watch, time::timeout};
 use tonic::transport::Endpoint;
 
@@ -22,6 +23,8 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 /// The broker runs on its last plan while the operator is away, however long that is.
 pub async fn attach_for_ever(operator: Endpoint, process: Arc<Process>) -> String {
     let what = format!("the operator at {}", process.config.control);
+    let identity = Identity::operator(&process.config.network);
+    let operator = Dialler::new(operator, process.handle.keyring.clone(), identity);
     let mut backoff = Backoff::default();
     loop {
         backoff.after(&what, attach(&operator, &process).await).await;
@@ -29,7 +32,7 @@ pub async fn attach_for_ever(operator: Endpoint, process: Arc<Process>) -> Strin
 }
 
 /// Returns `Ok` when a stream that brought a plan has ended.
-async fn attach(operator: &Endpoint, process: &Arc<Process>) -> Result<(), String> {
+async fn attach(operator: &Dialler, process: &Arc<Process>) -> Result<(), String> {
     let channel = operator.connect().await.map_err(|error| cause_of(&error))?;
     let (first, status) = (first_report(process), process.handle.status.subscribe());
     let reports = stream::iter([first.clone()]).chain(changes(status, first));
@@ -62,7 +65,8 @@ fn first_report(Process { config, handle, .. }: &Process) -> Report {
 }
 
 fn report_of(status: &Status) -> Report {
-    Report { replica: Some(status.replica.clone()), ..status.report.clone() }
+    let (replica, credentials) = (Some(status.replica.clone()), status.credentials);
+    Report { replica, credentials, ..status.report.clone() }
 }
 
 fn without_progress(report: &Report) -> Report {

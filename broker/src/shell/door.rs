@@ -4,6 +4,8 @@ use std::{convert::Infallible, time::Duration};
 
 use futures::{FutureExt, Stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use spanmq_api::{Error, Reason};
+use spanmq_tls::{Keyring, Lobby};
 use tokio::{
     io::{AsyncWriteExt, BufReader, copy_buf, split},
     net::{TcpListener, TcpStream},
@@ -12,7 +14,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{connection::Connection, quota::Quota};
+use super::{connection::Connection, handle::unavailable, quota::Quota, stall::STALL};
 
 /// For the last answers of a leader that has resigned to reach its clients.
 const LINGER: Duration = Duration::from_millis(100);
@@ -27,8 +29,48 @@ const MAX_CONNECTIONS: usize = 32_768;
 const RESERVED_DESCRIPTORS: usize = 2_048;
 /// How long a connection that has no room stays open, to be told so.
 const REFUSE_FOR: Duration = Duration::from_secs(5);
+const MAX_HANDSHAKES: usize = 2_048;
 
-type Admitted = mpsc::Sender<Result<Connection, Infallible>>;
+/// The way to this replica's own services.
+#[derive(Clone)]
+struct Admitted {
+    connections: mpsc::Sender<Result<Connection, Infallible>>,
+    keyring: Option<Keyring>,
+    handshakes: Lobby,
+}
+
+impl Admitted {
+    /// Hands a connection over, after its TLS handshake if the port has TLS.
+    async fn send(&self, connection: Connection) {
+        if let Some(connection) = self.secure(connection).await {
+            let _ = self.connections.send(Ok(connection)).await;
+        }
+    }
+
+    async fn secure(&self, mut connection: Connection) -> Option<Connection> {
+        let Some(keyring) = &self.keyring else { return Some(connection) };
+        let speaks_tls = timeout(STALL, connection.speaks_tls()).await.ok()?.ok()?;
+        let credentials = keyring.borrow().clone();
+        if !speaks_tls {
+            let why = needs_tls(&credentials.identity().network);
+            return Some(connection.refusing(why).until(sleep(REFUSE_FOR)));
+        }
+        tokio::select! {
+            biased;
+            secured = connection.secured(credentials.for_clients()) => secured.ok(),
+            () = self.handshakes.enter() => None,
+        }
+    }
+}
+
+fn needs_tls(network: &str) -> Error {
+    let (namespace, name) = network.split_once('/').unwrap_or_default();
+    let message = format!(
+        "this port needs TLS, and the connection is plaintext: trust the network's CA, which is \
+         ca.crt in ConfigMap {name}-spanmq-ca of namespace {namespace}"
+    );
+    Error::new(Reason::Unauthenticated, message)
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Door {
@@ -59,16 +101,18 @@ fn room() -> (usize, usize) {
 pub fn admit(
     listener: TcpListener,
     door: watch::Receiver<Door>,
+    keyring: Option<Keyring>,
 ) -> impl Stream<Item = Result<Connection, Infallible>> {
     // The soft limit is often 1,024, for the sake of programs that call `select`.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let (local, admitted) = mpsc::channel(1);
+    let (connections, admitted) = mpsc::channel(1);
+    let local = Admitted { connections, keyring, handshakes: Lobby::new(MAX_HANDSHAKES) };
     let (served, refused) = (Quota::default(), Quota::default());
     tokio::spawn(async move {
         loop {
             let accepted = tokio::select! {
-                () = local.closed() => return,
+                () = local.connections.closed() => return,
                 accepted = listener.accept() => accepted,
             };
             let Ok((socket, _)) = accepted else {
@@ -81,19 +125,20 @@ pub fn admit(
                 let connection = Connection::new(socket, share);
                 tokio::spawn(lead_in(connection, door.clone(), served.clone(), local.clone()));
             } else if let Some(share) = refused.take(1, most_refused) {
-                turn_away(Connection::new(socket, share), &local).await;
+                tokio::spawn(turn_away(Connection::new(socket, share), local.clone()));
             }
         }
     });
     ReceiverStream::new(admitted)
 }
 
-async fn turn_away(connection: Connection, local: &Admitted) {
+async fn turn_away(connection: Connection, local: Admitted) {
     let why = format!(
         "the broker has its limit of {} connections, where a relayed one counts twice",
         room().0
     );
-    let _ = local.send(Ok(connection.refusing(why).until(sleep(REFUSE_FOR)))).await;
+    let connection = connection.refusing(unavailable(&why)).until(sleep(REFUSE_FOR));
+    let _ = timeout(REFUSE_FOR, local.send(connection)).await;
 }
 
 async fn lead_in(
@@ -113,10 +158,10 @@ async fn lead_in(
                 let _ = door.wait_for(|door| !door.is_local()).await;
                 sleep(LINGER).await;
             };
-            return drop(local.send(Ok(connection.until(cut))).await);
+            return local.send(connection.until(cut)).await;
         };
         let Some(_second_socket) = served.take(1, room().0) else {
-            return turn_away(connection, &local).await;
+            return turn_away(connection, local).await;
         };
         let mut moved = std::pin::pin!(door.wait_for(|door| *door != way).map(drop));
         let dial = async {

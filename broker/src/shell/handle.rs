@@ -9,6 +9,7 @@ use spanmq_api::{
     Error, Reason,
     internal::v1::{ReplicaState, Report},
 };
+use spanmq_tls::Keyring;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 
 use super::{
@@ -52,6 +53,8 @@ pub struct Status {
     /// What the core last said of itself.
     pub report: Report,
     pub replica: ReplicaState,
+    /// The fingerprint of what the keyring holds.
+    pub credentials: u64,
 }
 
 #[derive(Clone)]
@@ -64,10 +67,17 @@ pub struct Handle {
     pub door: watch::Sender<Door>,
     pub tokens: Arc<Tokens>,
     pub refusals: Arc<Refusals>,
+    /// `None` for a broker without TLS.
+    pub keyring: Option<Keyring>,
 }
 
 impl Handle {
-    pub fn new(clock: Clock, incarnation: u64, stored: Option<Wiring>) -> (Self, Inbox) {
+    pub fn new(
+        clock: Clock,
+        incarnation: u64,
+        stored: Option<Wiring>,
+        keyring: Option<Keyring>,
+    ) -> (Self, Inbox) {
         let (commands, inbox) = mpsc::unbounded_channel();
         let door = watch::Sender::new(match stored {
             Some(_) => Door::Waiting,
@@ -80,10 +90,11 @@ impl Handle {
             offered: stored.map(Arc::new),
             report: Report { epoch, ..Report::default() },
             replica: ReplicaState::default(),
+            credentials: keyring.as_ref().map_or(0, |it| it.borrow().fingerprint()),
         });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
         let (next_id, tokens, refusals) = Default::default();
-        (Self { commands, permits, next_id, clock, status, door, tokens, refusals }, inbox)
+        (Self { commands, permits, next_id, clock, status, door, tokens, refusals, keyring }, inbox)
     }
 
     pub fn set_door(&self, door: Door) {

@@ -6,6 +6,7 @@ mod clients;
 mod connection;
 mod consume;
 mod control;
+mod credentials;
 mod data_dir;
 mod door;
 mod driver;
@@ -32,6 +33,7 @@ use std::{
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
+use spanmq_tls::Identity;
 use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
@@ -44,7 +46,7 @@ pub(crate) use self::{
     server::{CLIENT_SERVICES, client_port},
     unpack::{Format, Unpacker},
 };
-use self::{data_dir::DataDir, handle::Handle, process::Process};
+use self::{credentials::Reloader, data_dir::DataDir, handle::Handle, process::Process};
 use crate::{
     core::{PlanError, Wiring},
     store::Folder,
@@ -65,6 +67,14 @@ pub struct Config {
     /// `HOST:PORT` for bridges and the other replicas.
     pub peer_listen: String,
     pub data: PathBuf,
+    /// The folder with its certificate, its key and the CAs. Without one there is no TLS.
+    pub tls: Option<PathBuf>,
+}
+
+impl Config {
+    fn identity(&self) -> Identity {
+        Identity::broker(&self.network, &self.name)
+    }
 }
 
 /// Why a broker could not start, or stopped.
@@ -105,6 +115,7 @@ impl Clock {
 pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
     let operator = bridge::endpoint(&config.control)
         .map_err(|_| RunError::ControlAddress(config.control.clone()))?;
+    let reloader = config.tls.as_deref().map(|it| Reloader::open(it, &config)).transpose()?;
     let data = DataDir::open(&config.data)?;
     let wiring = stored_wiring(&data, &config)?;
     let disk = Folder::open(&config.data.join("log"))
@@ -119,11 +130,15 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     data.save_incarnation(incarnation);
     tracing::info!(name = config.name, network = config.network, config.listen, "broker started");
 
-    let (handle, inbox) = Handle::new(clock, incarnation, wiring);
+    let keyring = reloader.as_ref().map(Reloader::keyring);
+    let (handle, inbox) = Handle::new(clock, incarnation, wiring, keyring);
     let (tenures, next_tenures) = mpsc::channel(1);
     let first_life = last_incarnation.is_none();
     let process = Arc::new(Process::new(config, handle, data, disk, tenures, first_life));
     let mut tasks = JoinSet::new();
+    if let Some(reloader) = reloader {
+        tasks.spawn(reloader.follow(process.handle.clone()));
+    }
     tasks.spawn(server::serve_clients(clients, process.handle.clone()));
     tasks.spawn(server::serve_peers(peers, process.clone()));
     tasks.spawn(control::attach_for_ever(operator, process.clone()));

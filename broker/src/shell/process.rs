@@ -1,8 +1,11 @@
 //! What the tasks of one broker process share, for as long as it runs.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use spanmq_api::internal::v1::{Plan, PlannedReplica};
@@ -15,7 +18,7 @@ use super::{
     Config,
     data_dir::DataDir,
     handle::{Command, Handle},
-    replica::Standing,
+    replica::{self, Standing},
     tenure::Offer,
 };
 use crate::{
@@ -29,6 +32,8 @@ pub struct Process {
     pub disk: Arc<dyn Disk>,
     /// What the other replicas find when they ask. There is none until the folder has been read.
     pub standing: watch::Sender<Option<Standing>>,
+    /// The connections on which the other replicas last answered, by their addresses.
+    pub answering: watch::Sender<BTreeMap<String, replica::Client>>,
     pub tenures: mpsc::Sender<Offer>,
     /// Locked while a file is written, so that an older value never replaces a newer one.
     data: Arc<Mutex<DataDir>>,
@@ -46,7 +51,8 @@ impl Process {
     ) -> Self {
         let (disk, data) = (Arc::new(disk), Arc::new(Mutex::new(data)));
         let (standing, first_life) = (watch::Sender::new(None), first_life.into());
-        Self { config, handle, disk, standing, tenures, data, first_life }
+        let answering = watch::Sender::default();
+        Self { config, handle, disk, standing, answering, tenures, data, first_life }
     }
 
     /// Says once whether no earlier incarnation of the broker is known.

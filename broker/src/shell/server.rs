@@ -11,10 +11,11 @@ use spanmq_api::{
         broker_server::{self, Broker, BrokerServer},
     },
 };
+use spanmq_tls::{Directory, Peer};
 use tokio::{net::TcpListener, sync::watch};
-use tonic::transport::{
-    Server,
-    server::{Router, TcpIncoming},
+use tonic::{
+    service::interceptor::InterceptedService,
+    transport::{Server, server::Router},
 };
 use tonic_health::{ServingStatus, server::HealthReporter};
 use tower_layer::{Identity, Stack};
@@ -73,12 +74,17 @@ pub async fn serve_peers(listener: TcpListener, process: Arc<Process>) -> String
     let is_ready =
         |status: &Status| matches!(status.replica.role(), Role::Leading | Role::Following);
     let reports = report_health(reporter, &[""], process.handle.status.subscribe(), is_ready);
+    let (handle, me) = (process.handle.clone(), process.config.identity());
+    let directory = (handle.keyring.clone())
+        .map(|keyring| -> Directory { Arc::new(move |_| Some(keyring.borrow().clone())) });
+    let admit_replicas = move |request| Peer::of(&request).must_be(&me).map(|()| request);
     let router = builder()
         .initial_stream_window_size(bridge::WINDOW_BYTES)
-        .add_service(PeerServer::new(Acceptor(process.handle.clone())))
-        .add_service(replica::service(process))
+        .add_service(PeerServer::with_interceptor(Acceptor(handle), Peer::admit_brokers))
+        .add_service(InterceptedService::new(replica::service(process), admit_replicas))
+        // Open to all, for the kubelet.
         .add_service(health);
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+    let incoming = spanmq_tls::accept(listener, directory);
     let cause = tokio::try_join!(biased; reports, router.serve_with_incoming(incoming)).err();
     format!("the bridge port closed: {}", cause.map(|error| cause_of(&error)).unwrap_or_default())
 }
@@ -101,7 +107,7 @@ async fn try_serve_clients(
     let (router, reporter) = client_port(guard, Front(handle.clone()), AdminFront(handle.clone()))?;
     let is_open = |door: &Door| *door == Door::Open;
     let reports = report_health(reporter, &CLIENT_SERVICES, handle.door.subscribe(), is_open);
-    let incoming = door::admit(listener, handle.door.subscribe());
+    let incoming = door::admit(listener, handle.door.subscribe(), handle.keyring.clone());
     tokio::try_join!(biased; reports, router.serve_with_incoming(incoming))?;
     Ok(())
 }

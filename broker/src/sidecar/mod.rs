@@ -203,7 +203,7 @@ impl Sidecar {
         };
         set_health(ServingStatus::Serving).await;
         let door = watch::Sender::new(Door::Open);
-        let incoming = admit(listener, door.subscribe());
+        let incoming = admit(listener, door.subscribe(), None);
         let serve = router.serve_with_incoming_shutdown(incoming, shared.abandoned.cancelled());
         let stop = async {
             shutdown.await;

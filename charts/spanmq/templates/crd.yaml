@@ -505,6 +505,24 @@ spec:
                             - Damaged
                             - Absent
                 type: object
+              certificates:
+                description: When the certificates run out, and how a rotation of the CA stands.
+                properties:
+                  caExpires:
+                    description: When the CA that signs runs out.
+                    type: string
+                    format: date-time
+                  expires:
+                    description: When the first broker's certificate runs out, unless the operator renews it.
+                    type: string
+                    format: date-time
+                  rotation:
+                    description: "The step, while the CA is rotated: Trusting both CAs, Issuing from the new, Dropping the old."
+                    type: string
+                  waitingFor:
+                    description: What that step is waiting for.
+                    type: string
+                type: object
               conditions:
                 description: Ready, Progressing and Degraded.
                 x-kubernetes-list-type: map

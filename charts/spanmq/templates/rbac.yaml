@@ -29,10 +29,18 @@
   resources: [tokenreviews]
   verbs: [create]
 {{- end }}
-# To replace a replicated broker's pods in a safe order.
+# Each network's CA and its brokers' certificates. They are read by name, never listed or watched.
+- apiGroups: [""]
+  resources: [secrets]
+  verbs: [get, create, update, delete]
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, create, update]
+# To replace a replicated broker's pods in a safe order, and to have kubelets mount new
+# certificates at once.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, delete]
+  verbs: [list, patch, delete]
 {{- if not .Values.namespaced }}
 # To copy a network's CA to the other namespaces that have its sidecars.
 - apiGroups: [""]
@@ -40,7 +48,7 @@
   verbs: [watch]
 - apiGroups: [""]
   resources: [configmaps]
-  verbs: [get, list, watch, create, update, delete]
+  verbs: [list, watch, delete]
 {{- end }}
 # Of a replica that has left its group.
 - apiGroups: [""]

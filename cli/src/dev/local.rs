@@ -14,10 +14,15 @@ use spanmq_operator::{
     planner::{self, edits::Hold, replicas},
     stored,
 };
-use tokio::{process::Command, sync::watch};
+use tokio::{
+    process::Command,
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 use tracing::{error, info};
 
 use super::{
+    certificates::{self, Certificates},
     child::{Child, Pids},
     folder::{ADDRESS_FILE, Folder, State},
     ports::Port,
@@ -27,6 +32,8 @@ use super::{
 pub struct LocalNetwork {
     network: Network,
     folder: Folder,
+    certificates: Option<Certificates>,
+    certificates_due: Instant,
     state: State,
     plan: Option<Plan>,
     hub: Hub,
@@ -70,6 +77,8 @@ impl LocalNetwork {
         let (pids, pid_changes) = watch::channel(BTreeMap::new());
         let mut local = Self {
             network: network.clone(),
+            certificates: hub.has_tls().then(|| Certificates::within(folder.path())),
+            certificates_due: Instant::now(),
             folder,
             state,
             plan,
@@ -196,6 +205,10 @@ impl LocalNetwork {
             }
         }
         self.save(&plan)?;
+        if let Some(certificates) = &self.certificates {
+            certificates.keep(&plan, &self.hub)?;
+            self.certificates_due = Instant::now() + certificates::LOOK_EVERY;
+        }
         self.hub.publish(plan);
         planned.iter().for_each(|id| self.run(id));
         join_all(removed.into_iter().map(Child::stop)).await;
@@ -215,6 +228,9 @@ impl LocalNetwork {
         command.args(["--listen", &addresses.client, "--peer-listen", &addresses.peer]);
         command.arg("--data").arg(self.folder.of_replica(&label));
         command.args(["--replica", &id.number.to_string()]);
+        if let Some(certificates) = &self.certificates {
+            command.arg("--tls").arg(certificates.of_broker(&id.broker));
+        }
         info!("broker {label} takes clients on {}", addresses.client);
         replica.child = Some(Child::start(label, command, self.pids.clone()));
     }
@@ -244,6 +260,7 @@ impl LocalNetwork {
         tokio::select! {
             () = self.pilot.changed() => {}
             _ = self.pid_changes.changed() => {}
+            () = sleep_until(self.certificates_due), if self.certificates.is_some() => {}
         }
     }
 

@@ -1,5 +1,6 @@
 //! `spanmq dev`: the operator's planner and control server, with child processes for pods.
 
+mod certificates;
 mod child;
 mod folder;
 mod local;
@@ -44,6 +45,10 @@ pub struct Args {
     /// For tests: ask for tokens that are signed with these keys, and enforce spec.access
     #[arg(long, value_name = "JWKS_FILE", hide = true)]
     token_keys: Option<PathBuf>,
+
+    /// For tests: use TLS as on Kubernetes. Clients trust DIR/tls/ca.crt
+    #[arg(long, hide = true)]
+    tls: bool,
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
@@ -53,7 +58,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let mut stop = Stop::listen()?;
     let folder = Folder::open(args.data)?;
 
-    let hub = Hub::default();
+    let hub = if args.tls { Hub::with_tls() } else { Hub::default() };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let control = listener.local_addr()?;
     let mut local =

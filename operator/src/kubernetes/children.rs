@@ -23,6 +23,8 @@ use crate::{
 
 const CONTAINER: &str = "broker";
 const DATA_PATH: &str = "/data";
+const TLS_VOLUME: &str = "tls";
+const TLS_PATH: &str = "/tls";
 const DEFAULT_STORAGE: &str = "10Gi";
 const USER: u32 = 65532;
 /// Tells whether applying a StatefulSet would restart its pod.
@@ -206,6 +208,7 @@ impl Blueprint<'_> {
                 "--listen", format!("0.0.0.0:{CLIENT_PORT}"),
                 "--peer-listen", format!("0.0.0.0:{BRIDGE_PORT}"),
                 "--data", DATA_PATH,
+                "--tls", TLS_PATH,
             ],
             "env": [{"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
             "ports": [
@@ -220,7 +223,10 @@ impl Blueprint<'_> {
                 "failureThreshold": 5,
             },
             "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": [{"name": VOLUME, "mountPath": DATA_PATH}],
+            "volumeMounts": [
+                {"name": VOLUME, "mountPath": DATA_PATH},
+                {"name": TLS_VOLUME, "mountPath": TLS_PATH, "readOnly": true},
+            ],
             "securityContext": {
                 "allowPrivilegeEscalation": false,
                 "readOnlyRootFilesystem": true,
@@ -235,6 +241,10 @@ impl Blueprint<'_> {
             "metadata": {"labels": names::labels(network, Some(broker))},
             "spec": {
                 "containers": [container],
+                "volumes": [{
+                    "name": TLS_VOLUME,
+                    "secret": {"secretName": names::of_broker_secret(network, broker)},
+                }],
                 "automountServiceAccountToken": false,
                 "enableServiceLinks": false,
                 "securityContext": {

@@ -1,6 +1,7 @@
 //! The operator proper: leader election, and the controller for `BrokerNetwork`s.
 
 mod access;
+mod certificates;
 mod children;
 pub mod crd;
 mod issuer;
@@ -79,7 +80,7 @@ pub async fn run(
     let (mut is_leader, election) = election.build().await?.watch().await;
 
     let issuer = Issuer::new(client.clone());
-    let hub = Hub::default().with_reviewer(issuer.reviewer());
+    let hub = Hub::with_tls().with_reviewer(issuer.reviewer());
     let lead = async {
         info!("waiting for the lease {}", config.lease);
         if is_leader.wait_for(|is_leader| *is_leader).await.is_ok() {

@@ -22,6 +22,21 @@ pub fn of_broker(network: &str, broker: &str) -> String {
     format!("{network}-spanmq-{broker}")
 }
 
+/// The ConfigMap with the CAs that clients trust.
+pub fn of_ca_bundle(network: &str) -> String {
+    format!("{network}-spanmq-ca")
+}
+
+/// The Secret with the CA's key. No network's or broker's name has a dot, so none imitates it.
+pub(super) fn of_ca_secret(network: &str) -> String {
+    format!("{}.ca", of_network(network))
+}
+
+/// The Secret that one broker's pods mount.
+pub(super) fn of_broker_secret(network: &str, broker: &str) -> String {
+    format!("{}.tls", of_broker(network, broker))
+}
+
 /// The Service that reaches one replica. Its number stands where no broker's name can imitate it.
 pub(super) fn of_replica(network: &str, broker: &str, number: u32) -> String {
     format!("{network}-spanmq{number}-{broker}")

@@ -111,7 +111,7 @@ where
     }
 }
 
-fn is_owned_by(object: &impl ResourceExt, uid: &str) -> bool {
+pub fn is_owned_by(object: &impl ResourceExt, uid: &str) -> bool {
     object.owner_references().iter().any(|owner| owner.uid == uid)
 }
 

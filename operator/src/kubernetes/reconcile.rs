@@ -21,6 +21,7 @@ use tracing::{info, warn};
 
 use super::{
     Config, access,
+    certificates::{Certificates, Pass},
     children::addresses,
     crd,
     issuer::Issuer,
@@ -61,6 +62,7 @@ struct Memory {
     applied: Applied,
     access_applied: [Applied; 2],
     health: Health,
+    certificates: Certificates,
 }
 
 impl Reconciler {
@@ -92,6 +94,7 @@ impl Reconciler {
             applied: Applied::new(),
             access_applied: Default::default(),
             health: Health::default(),
+            certificates: Certificates::default(),
         });
         let result = self.converge(object, &mut memory).await;
         memory.failures = if result.is_ok() { 0 } else { memory.failures.saturating_add(1) };
@@ -138,6 +141,21 @@ impl Reconciler {
         let decided = network.as_ref().map(|network| {
             (network, planner::decide(network, &history, |broker, n| addresses(network, broker, n)))
         });
+        let pass = Pass {
+            client: &self.client,
+            hub: &self.hub,
+            network: object,
+            running: history.latest(),
+            next: decided.as_ref().ok().map(|(_, (plan, _))| plan),
+            observed: &observed,
+        };
+        let changes_access = saved.is_some() && saved_access != history.access.as_ref();
+        match memory.certificates.keep(pass).await {
+            Err(error) if changes_access => {
+                memory.certificates.refusal = Some(Cause("Rejected", error.to_string()));
+            }
+            kept => kept?,
+        }
         let uid = object.uid().unwrap_or_default();
         let unmet = match &network {
             Ok(it) => access::apply(&self.client, it, &uid, &mut memory.access_applied).await,
@@ -145,6 +163,10 @@ impl Reconciler {
         };
         let (plan, mut outcome, applied) = match &decided {
             Err(cause) => (planner::keep(&history), Outcome::Refused((*cause).clone()), None),
+            // A pod must not mount a Secret that is somebody else's.
+            Ok(_) if let Some(cause) = &memory.certificates.refusal => {
+                (planner::keep(&history), Outcome::Refused(cause.clone()), None)
+            }
             Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan.clone()), Outcome::Asking, None),
             Ok((_, (plan, Some(Hold::Blocked(why))))) => {
                 (Some(plan.clone()), Outcome::Refused(Cause("EditHeld", why.clone())), None)
@@ -164,7 +186,7 @@ impl Reconciler {
                     }
                     Ok((outcome, _)) => (planner::keep(&history), outcome, None),
                     // A revocation does not wait for the children. The next pass tries them again.
-                    Err(error) if saved.is_some() && saved_access != history.access.as_ref() => {
+                    Err(error) if changes_access => {
                         let cause = Cause("Rejected", error.to_string());
                         (planner::keep(&history), Outcome::Refused(cause), None)
                     }
@@ -182,6 +204,9 @@ impl Reconciler {
         let mut status = old.next(generation, plan.as_ref(), &observed, &outcome, Timestamp::now());
         if let Some(workload) = &applied {
             status.image = workload.image_to_keep().into();
+        }
+        if let Some(certificates) = &memory.certificates.status {
+            status.certificates = certificates.clone();
         }
         let grace = ATTACH_GRACE.saturating_sub(memory.first_seen.elapsed());
         let is_awaiting_brokers = !grace.is_zero()
@@ -204,11 +229,12 @@ impl Reconciler {
             self.hub.publish(plan);
         }
         if let Some(workload) = applied {
+            memory.certificates.prune(pass).await?;
             workload.prune().await?;
         }
         let delay = if delay.is_zero() { COUNTER_PERIOD } else { delay };
         let look = memory.health.next_look().map(|at| at.saturating_duration_since(Instant::now()));
-        Ok(look.map_or(delay, |look| look.min(delay)))
+        Ok(look.into_iter().chain(memory.certificates.next_look()).fold(delay, Duration::min))
     }
 
     /// Fails with a conflict unless the object is still as it was read. So two operators that both
@@ -238,7 +264,7 @@ pub fn id(namespace: Option<&str>, name: &str) -> String {
     format!("{}/{name}", namespace.unwrap_or_default())
 }
 
-fn id_of(object: &DynamicObject) -> String {
+pub fn id_of(object: &DynamicObject) -> String {
     id(object.metadata.namespace.as_deref(), &object.name_any())
 }
 
@@ -256,6 +282,9 @@ fn events(old: &Status, new: &Status) -> Vec<Event> {
     if new.epoch != old.epoch {
         let note = format!("epoch {}, with default home {}", new.epoch, new.default_home);
         events.push(event(EventType::Normal, "Planned", note));
+    }
+    if let Some((reason, note)) = new.certificates.news(&old.certificates) {
+        events.push(event(EventType::Normal, reason, note.into()));
     }
     for (kind, type_) in [("Ready", EventType::Normal), ("Degraded", EventType::Warning)] {
         let [before, after] =

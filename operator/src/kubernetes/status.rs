@@ -10,7 +10,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spanmq_api::internal::v1::{Link, Plan};
 
-use super::replica_status::{self, ReplicaStatus};
+use super::{
+    certificates::CertificateStatus,
+    replica_status::{self, ReplicaStatus},
+};
 use crate::{
     manifest::printable,
     observed::Observed,
@@ -47,6 +50,8 @@ pub struct Status {
     pub brokers: BTreeMap<String, BrokerStatus>,
     /// The bridges, and up to 1024 other links.
     pub links: Vec<LinkStatus>,
+    /// When the certificates run out, and how a rotation of the CA stands.
+    pub certificates: CertificateStatus,
     /// The plan, for the operator's own use.
     pub plan: String,
 }

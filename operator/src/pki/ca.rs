@@ -30,6 +30,8 @@ pub enum Error {
     Unreadable,
     #[error("it is not a CA that spanmq made, with its key")]
     Foreign,
+    #[error("a later release of the operator wrote the network's CA: upgrade this one")]
+    Newer,
 }
 
 /// A certificate and its private key.

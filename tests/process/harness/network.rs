@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, ops::Range, path::PathBuf, thread, time::Du
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use spanmq_client::{Client, Consumer, Message, Producer, Subscription};
+use spanmq_client::{Client, ClientBuilder, Consumer, Message, Producer, Subscription};
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
@@ -61,6 +61,10 @@ impl Shape {
 
     pub async fn start(self) -> Network {
         self.start_as(|_| {}).await
+    }
+
+    pub async fn start_with_tls(self) -> Network {
+        self.start_as(|dev| _ = dev.arg("--tls")).await
     }
 
     /// `adjust` may add to the command that runs `dev`.
@@ -185,9 +189,21 @@ impl Network {
         serde_json::from_value(self.processes()[broker]["addresses"].take()).unwrap()
     }
 
+    /// What follows `flag` on the command line of the broker's leader.
+    pub fn argument(&self, broker: &str, flag: &str) -> String {
+        let line = fs::read_to_string(format!("/proc/{}/cmdline", self.pid(broker))).unwrap();
+        line.split('\0').skip_while(|word| *word != flag).nth(1).unwrap().into()
+    }
+
+    /// With TLS, if the network has it.
+    pub fn builder(&self, servers: &str) -> ClientBuilder {
+        let (builder, tls) = (Client::builder(servers).timeout(PATIENCE), self.data().join("tls"));
+        if tls.exists() { builder.ca_file(tls.join("ca.crt")) } else { builder }
+    }
+
     /// Over all of the broker's replicas.
     pub async fn client(&self, broker: &str) -> Client {
-        Client::builder(self.addresses(broker).join(",")).timeout(PATIENCE).connect().await.unwrap()
+        self.builder(&self.addresses(broker).join(",")).connect().await.unwrap()
     }
 
     pub async fn producer(&self, broker: &str) -> Producer {
@@ -289,7 +305,7 @@ impl Network {
     }
 
     pub async fn client_at(&self, broker: &str, replica: usize) -> Client {
-        Client::builder(&self.addresses(broker)[replica]).timeout(PATIENCE).connect().await.unwrap()
+        self.builder(&self.addresses(broker)[replica]).connect().await.unwrap()
     }
 }
 

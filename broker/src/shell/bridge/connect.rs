@@ -7,6 +7,7 @@ use spanmq_api::internal::v1::{
     AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_client::PeerClient,
     peer_server::Peer,
 };
+use spanmq_tls::{Dialler, Identity};
 use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Status, Streaming, transport::Endpoint};
 
@@ -82,15 +83,17 @@ async fn hear_greeting(inbound: &mut Streaming<Frame>) -> Result<Greeting, Strin
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     broker: BrokerId,
+    network: String,
     name: String,
     address: String,
 }
 
 impl Target {
-    pub fn each_of(broker: &PlannedBroker) -> impl Iterator<Item = Self> {
+    pub fn each_of(network: &str, broker: &PlannedBroker) -> impl Iterator<Item = Self> {
         let others = broker.replicas.iter().skip(1).map(|replica| &replica.peer_address);
         [&broker.peer_address].into_iter().chain(others).map(|address| Self {
             broker: broker.id,
+            network: network.into(),
             name: broker.name.clone(),
             address: address.clone(),
         })
@@ -108,7 +111,9 @@ pub async fn dial_for_ever(handle: Handle, target: Target) {
 /// Returns `Ok` when a bridge that was up has ended.
 async fn dial(handle: &Handle, target: &Target) -> Result<(), String> {
     let endpoint = endpoint(&target.address).map_err(|error| cause_of(&error))?;
-    let mut client = PeerClient::new(endpoint.connect().await.map_err(|error| cause_of(&error))?);
+    let identity = Identity::broker(&target.network, &target.name);
+    let dialler = Dialler::new(endpoint, handle.keyring.clone(), identity);
+    let mut client = PeerClient::new(dialler.connect().await.map_err(|error| cause_of(&error))?);
     // A call waits at every replica, so a new leader has its bridges at once, and need not wait
     // for those of a silent one to time out.
     client.await_lead(AwaitLeadRequest {}).await.map_err(|status| status.message().to_owned())?;
@@ -119,6 +124,9 @@ async fn dial(handle: &Handle, target: &Target) -> Result<(), String> {
     let mut inbound =
         timeout(GREET_WITHIN, open).await.map_err(|_| "it did not answer")??.into_inner();
     let theirs = hear_greeting(&mut inbound).await?;
+    if theirs.broker != target.broker {
+        return Err("it greeted as another broker".into());
+    }
     Standing::ask(handle, &pipe, theirs, true).await?.read(inbound).await;
     Ok(())
 }
@@ -133,6 +141,22 @@ impl Drop for Closer<'_> {
 }
 
 pub struct Acceptor(pub Handle);
+
+impl Acceptor {
+    /// A greeting has a broker's ID and a certificate its name. Only the plan joins the two.
+    fn check_sender(&self, sender: &spanmq_tls::Peer, theirs: &Greeting) -> Result<(), Status> {
+        if matches!(sender, spanmq_tls::Peer::Unchecked) {
+            return Ok(());
+        }
+        let wiring = self.0.status.borrow().wiring.clone();
+        let wiring = wiring.ok_or_else(|| Status::unavailable(NOT_SERVING))?;
+        let (plan, id) = (wiring.plan(), theirs.broker);
+        if !wiring.contains(id) {
+            return Err(Status::unavailable(format!("epoch {} has no broker {id}", plan.epoch)));
+        }
+        sender.must_be(&Identity::broker(&plan.network, wiring.name(id)))
+    }
+}
 
 #[tonic::async_trait]
 impl Peer for Acceptor {
@@ -150,8 +174,10 @@ impl Peer for Acceptor {
         &self,
         request: Request<Streaming<Frame>>,
     ) -> Result<Response<Self::BridgeStream>, Status> {
+        let sender = spanmq_tls::Peer::of(&request);
         let (mut inbound, pipe) = (request.into_inner(), Arc::new(Pipe::default()));
         let theirs = hear_greeting(&mut inbound).await.map_err(Status::invalid_argument)?;
+        self.check_sender(&sender, &theirs)?;
         let ours = greet(&self.0, theirs.broker).map_err(Status::unavailable)?;
         let standing = Standing::ask(&self.0, &pipe, theirs, false).await;
         tokio::spawn(standing.map_err(Status::failed_precondition)?.read(inbound));

@@ -55,7 +55,8 @@ impl Bridges {
         let plan = wiring.plan();
         let is_dialled = |id| wiring.dials(wiring.me(), id);
         let mut running = std::mem::take(&mut self.diallers);
-        for target in plan.brokers.iter().filter(|it| is_dialled(it.id)).flat_map(Target::each_of) {
+        let dialled = plan.brokers.iter().filter(|it| is_dialled(it.id));
+        for target in dialled.flat_map(|broker| Target::each_of(&plan.network, broker)) {
             let dial = || tokio::spawn(connect::dial_for_ever(self.handle.clone(), target.clone()));
             let dialler = running.remove(&target).unwrap_or_else(|| AbortOnDropHandle::new(dial()));
             self.diallers.insert(target, dialler);

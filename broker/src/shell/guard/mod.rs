@@ -42,7 +42,7 @@ const MAX_ADMIN_CALLS: usize = 100;
 #[derive(Default)]
 pub struct Caller {
     pub address: String,
-    refusal: OnceLock<String>,
+    refusal: OnceLock<Error>,
     streams: Quota,
     admin_calls: Quota,
     arriving_bytes: Quota,
@@ -53,7 +53,7 @@ impl Caller {
         Self { address, ..Self::default() }
     }
 
-    pub fn refuse(&self, why: String) {
+    pub fn refuse(&self, why: Error) {
         let _ = self.refusal.set(why);
     }
 }
@@ -85,7 +85,7 @@ impl Guard {
 
     fn seat(&self, caller: &Caller, method: &Method) -> Result<Seat, Error> {
         if let Some(why) = caller.refusal.get() {
-            return Err(unavailable(why));
+            return Err(why.clone());
         }
         let on_connection = caller.streams.take(1, MAX_STREAMS as usize).ok_or_else(|| {
             let message = format!("this connection has its limit of {MAX_STREAMS} streams");

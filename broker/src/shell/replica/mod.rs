@@ -22,7 +22,7 @@ use spanmq_api::internal::v1::{Holding, ProbeResponse};
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-pub use self::{decide::Move, service::service, survey::Survey};
+pub use self::{decide::Move, service::service, survey::Survey, transport::Client};
 use self::{group::Group, journal::Journal, survey::Sight, wire::count};
 use super::{
     keeper::End,

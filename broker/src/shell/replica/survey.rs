@@ -1,10 +1,12 @@
 //! Asks the other replicas what they hold, a few times a second.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, error::Error, iter::successors, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use spanmq_api::internal::v1::{Holding, ProbeRequest, ProbeResponse};
+use spanmq_tls::Distrust;
 use tokio::time::{Instant, sleep_until, timeout};
+use tonic::Code;
 
 use super::{
     PROTOCOL, Standing,
@@ -113,7 +115,7 @@ impl Survey {
         let asked = others.map(|(replica, planned)| {
             let (address, request) =
                 (planned.peer_address, ProbeRequest { replica, ..request.clone() });
-            let client = clients.remove(&address).or_else(|| connect(&address).ok());
+            let client = clients.remove(&address).or_else(|| connect(&self.process, &address).ok());
             async move {
                 let mut client = client?;
                 let answer = timeout(ANSWER_WITHIN, client.probe(request)).await.ok()?;
@@ -133,19 +135,24 @@ impl Survey {
                 Err(refusal) => self.note(replica, &refusal),
             }
         }
+        self.process.answering.send_replace(self.clients.clone());
         (self.sight, self.planned) = (Sight { asked_at: Some(asked_at), answers }, planned);
         &self.sight
     }
 
     fn note(&mut self, replica: u32, refusal: &tonic::Status) {
-        if refusal.code() == tonic::Code::FailedPrecondition
-            && refusal.message() != self.last_refusal
-        {
-            self.last_refusal = refusal.message().to_owned();
-            tracing::warn!(
-                "replica {replica} refuses this one: {}",
-                self.last_refusal.escape_debug()
-            );
+        let distrust =
+            successors(refusal.source(), |it| (*it).source()).find(|it| it.is::<Distrust>());
+        let (verb, why) = match (distrust, refusal.code()) {
+            (Some(distrust), _) => ("is refused", distrust.to_string()),
+            (None, Code::FailedPrecondition | Code::Unauthenticated | Code::PermissionDenied) => {
+                ("refuses this one", refusal.message().to_owned())
+            }
+            _ => return,
+        };
+        if why != self.last_refusal {
+            tracing::warn!("replica {replica} {verb}: {}", why.escape_debug());
+            self.last_refusal = why;
         }
     }
 

@@ -62,10 +62,15 @@ const PART_BYTES: usize = 1 << 20;
 pub type Client = ReplicasClient<Channel>;
 
 /// It dials when it is used, and again after a failure.
-pub fn connect(address: &str) -> Result<Client, tonic::transport::Error> {
+pub fn connect(process: &Process, address: &str) -> Result<Client, tonic::transport::Error> {
     let endpoint = bridge::endpoint(address)?.connect_timeout(PING_AFTER);
     let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PONG_WITHIN);
-    Ok(ReplicasClient::new(endpoint.connect_lazy()))
+    let dialler = spanmq_tls::Dialler::new(
+        endpoint,
+        process.handle.keyring.clone(),
+        process.config.identity(),
+    );
+    Ok(ReplicasClient::new(dialler.connect_lazy()))
 }
 
 #[derive(Clone)]
@@ -116,13 +121,22 @@ fn unreachable(cause: impl ToString) -> Unreachable<Types> {
 }
 
 impl Link {
-    fn client(&mut self) -> Result<Client, Unreachable<Types>> {
+    fn address(&self) -> Result<String, Unreachable<Types>> {
         let planned = self.dialler.process.replicas().into_iter().nth(self.replica as usize);
-        let address =
-            planned.ok_or_else(|| unreachable("the plan has no such replica"))?.peer_address;
+        Ok(planned.ok_or_else(|| unreachable("the plan has no such replica"))?.peer_address)
+    }
+
+    /// Raft makes a new link for each vote, which has too little time to spend any on handshakes.
+    fn open_client(&mut self) -> Result<Client, Unreachable<Types>> {
+        let open = self.dialler.process.answering.borrow().get(&self.address()?).cloned();
+        open.map_or_else(|| self.client(), Ok)
+    }
+
+    fn client(&mut self) -> Result<Client, Unreachable<Types>> {
+        let address = self.address()?;
         let client = match self.client.take() {
             Some((dialled, client)) if dialled == address => client,
-            _ => connect(&address).map_err(unreachable)?,
+            _ => connect(&self.dialler.process, &address).map_err(unreachable)?,
         };
         self.client = Some((address, client.clone()));
         Ok(client)
@@ -182,7 +196,8 @@ impl Link {
             trial,
             handed_over: request.leadership_transfer,
         };
-        let answer = self.client()?.request_vote(request).await.map_err(unreachable)?.into_inner();
+        let answer =
+            self.open_client()?.request_vote(request).await.map_err(unreachable)?.into_inner();
         Ok(VoteResponse::new(unpack_vote(answer.vote), Wire::unpack(answer.last), answer.granted))
     }
 }
@@ -343,7 +358,7 @@ impl NetTransferLeader<Types> for Link {
             successor: *request.to_node_id(),
             last: request.last_log_id().copied().pack(),
         };
-        self.client()?.hand_over(request).await.map_err(unreachable)?;
+        self.open_client()?.hand_over(request).await.map_err(unreachable)?;
         Ok(Ok(()))
     }
 }

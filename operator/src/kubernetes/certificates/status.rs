@@ -1,0 +1,69 @@
+//! What a network's status and events say of its certificates. No IO.
+
+use std::time::SystemTime;
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    kubernetes::names,
+    pki::{Review, Step, Stock, Wait},
+};
+
+const MAX_PODS_NAMED: usize = 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct CertificateStatus {
+    /// When the first broker's certificate runs out, unless the operator renews it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires: Option<Time>,
+    /// When the CA that signs runs out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ca_expires: Option<Time>,
+    /// The step, while the CA is rotated: Trusting both CAs, Issuing from the new, Dropping the old.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub(super) rotation: Option<Step>,
+    /// What that step is waiting for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    waiting_for: Option<String>,
+}
+
+impl CertificateStatus {
+    pub(super) fn new(network: &str, stock: &Stock, review: &Review) -> Self {
+        let time = |time: SystemTime| Timestamp::try_from(time).ok().map(Time);
+        Self {
+            expires: stock.first_expiry().and_then(time),
+            ca_expires: time(review.ca_expiry),
+            rotation: review.step,
+            waiting_for: review.wait.as_ref().map(|wait| describe(network, wait)),
+        }
+    }
+
+    /// The reason and the note of an event, if a rotation has moved on since `old`.
+    pub fn news(&self, old: &Self) -> Option<(&'static str, &'static str)> {
+        (self.rotation != old.rotation).then_some(match self.rotation {
+            Some(Step::Trusting) => ("CaTrusting", "a new CA is trusted beside the old"),
+            Some(Step::Issuing) => ("CaIssuing", "the brokers get certificates from the new CA"),
+            Some(Step::Dropping) => ("CaDropping", "the old CA is no longer to be trusted"),
+            None => ("CaRotated", "the rotation of the CA has ended"),
+        })
+    }
+}
+
+fn describe(network: &str, wait: &Wait) -> String {
+    match wait {
+        Wait::Clients { until } => {
+            format!("clients, until {}", Timestamp::try_from(*until).unwrap_or_default())
+        }
+        Wait::Replicas(all) => {
+            let named = all.iter().take(MAX_PODS_NAMED);
+            let pods: Vec<_> =
+                named.map(|(broker, n)| names::of_pod(network, broker, *n)).collect();
+            let more = if all.len() > pods.len() { " and more" } else { "" };
+            format!("pods to load it: {}{more}", pods.join(", "))
+        }
+    }
+}

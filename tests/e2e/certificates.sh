@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# The network's CA rotates while the operator is killed, and lost certificates heal.
+
+ca_bundle() { k get configmap demo-spanmq-ca -o 'jsonpath={.data.ca\.crt}'; }
+
+# From the CA's Secret, which is written before anything else shows the step.
+rotation_step() {
+  k get secret demo-spanmq.ca -o json | jq -r '.data["state.json"] | @base64d | fromjson | .step'
+}
+
+# The kubelet would take a minute or two, which the default hour for a step allows for.
+refresh_client() { k annotate --overwrite pod demo-client "refresh=$RANDOM"; }
+
+ca_rotation() {
+  local pods=(demo-spanmq-{a,b,c,d}-0) before old step
+  before=$(lives "${pods[@]}")
+  old=$(ca_bundle)
+  subscribe rotating demo-spanmq-c demo-spanmq-d
+  start_flow rotating demo-spanmq-a
+
+  k annotate --overwrite bn demo spanmq.io/rotation-step=15s "spanmq.io/rotate-ca=$RANDOM"
+  for step in Trusting Issuing Dropping; do
+    await prints "$step" rotation_step
+    k_system delete pod -l app.kubernetes.io/component=operator --force --grace-period=0 2>/dev/null
+    same "the step that the operator was killed in" "$step" "$(rotation_step)"
+    await prints "$step" network demo .status.certificates.rotation
+    refresh_client
+    flows rotating
+    # A new connection works too.
+    ask demo-spanmq topology .epoch >/dev/null
+  done
+  await shows CaRotated k get events --field-selector involvedObject.name=demo
+  [[ $(ca_bundle) != *"$old"* ]] || fail "the old CA is still trusted"
+
+  k delete secret/demo-spanmq-b.tls configmap/demo-spanmq-ca
+  k annotate bn demo spanmq.io/rotation-step- spanmq.io/rotate-ca-
+  await k get secret/demo-spanmq-b.tls configmap/demo-spanmq-ca
+  end_flow rotating
+  same "the brokers' pods" "$before" "$(lives "${pods[@]}")"
+  await_ready demo
+}

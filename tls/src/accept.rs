@@ -1,0 +1,213 @@
+//! A port for brokers: learns who is on each connection, for its services to check.
+//!
+//! A stranger is let in too, briefly and for a few bytes. That way its calls are refused with a
+//! reason, and the kubelet, which speaks no TLS, can ask for gRPC health.
+
+use std::{
+    convert::Infallible,
+    io::{self, ErrorKind},
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use futures::{FutureExt, Stream};
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, ServerConfig,
+    SignatureScheme,
+    client::danger::HandshakeSignatureValid,
+    crypto::verify_tls13_signature,
+    pki_types::{CertificateDer, UnixTime},
+    server::{
+        ClientHello, ResolvesServerCert,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+    version::TLS13,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::mpsc,
+    time::sleep,
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_stream::wrappers::ReceiverStream;
+use webpki::KeyUsage;
+
+use crate::{
+    Credentials, Identity, Lobby, Peer, PeerConnection, Socket, TlsStream,
+    credentials::{PROVIDER, for_grpc},
+};
+
+const MAX_STRANGERS: usize = 512;
+const RETRY: Duration = Duration::from_millis(100);
+const WARN_EVERY: Duration = Duration::from_secs(10);
+/// The type of the record that a TLS client begins with.
+const HANDSHAKE_RECORD: u8 = 22;
+
+/// Gives the credentials with which to answer one who asks for this identity.
+pub type Directory = Arc<dyn Fn(Option<Identity>) -> Option<Arc<Credentials>> + Send + Sync>;
+
+/// Waits for the first byte, and leaves it to be read.
+pub async fn begins_with_tls(socket: &TcpStream) -> io::Result<bool> {
+    let mut first = [0];
+    match socket.peek(&mut first).await? {
+        0 => Err(ErrorKind::UnexpectedEof.into()),
+        _ => Ok(first == [HANDSHAKE_RECORD]),
+    }
+}
+
+pub async fn handshake(socket: TcpStream, config: Arc<ServerConfig>) -> io::Result<Box<TlsStream>> {
+    // Boxed, so that a connection that only waits does not pay for its size.
+    Ok(Box::new(Box::pin(TlsAcceptor::from(config).accept(socket)).await?))
+}
+
+/// Gives the connections of a port, which has TLS if there is a `directory`.
+pub fn accept(
+    listener: TcpListener,
+    directory: Option<Directory>,
+) -> impl Stream<Item = Result<PeerConnection, Infallible>> {
+    let (gate, lobby) = (directory.map(Gate::new).map(Arc::new), Lobby::new(MAX_STRANGERS));
+    let (sender, connections) = mpsc::channel(1);
+    tokio::spawn(async move {
+        loop {
+            let accepted = tokio::select! {
+                () = sender.closed() => return,
+                accepted = listener.accept() => accepted,
+            };
+            let Ok((socket, _)) = accepted else {
+                // Out of descriptors, or a caller that left at once.
+                sleep(RETRY).await;
+                continue;
+            };
+            let _ = socket.set_nodelay(true);
+            let (gate, sender, mut must_leave) =
+                (gate.clone(), sender.clone(), lobby.enter().boxed());
+            tokio::spawn(async move {
+                let (socket, peer) = match gate {
+                    None => (Socket::Left(socket), Peer::Unchecked),
+                    Some(gate) => tokio::select! {
+                        biased;
+                        identified = gate.identify(socket) => identified.ok()?,
+                        () = &mut must_leave => return None,
+                    },
+                };
+                sender.send(Ok(PeerConnection::new(socket, peer, must_leave))).await.ok()
+            });
+        }
+    });
+    ReceiverStream::new(connections)
+}
+
+struct Gate {
+    config: Arc<ServerConfig>,
+    directory: Directory,
+    warned_at: Mutex<Option<Instant>>,
+}
+
+impl Gate {
+    fn new(directory: Directory) -> Self {
+        let config = ServerConfig::builder_with_provider(PROVIDER.clone())
+            .with_protocol_versions(&[&TLS13])
+            .expect("ring has TLS 1.3")
+            .with_client_cert_verifier(Arc::new(KeyOnly))
+            .with_cert_resolver(Arc::new(ByName(directory.clone())));
+        Self { config: for_grpc(config), directory, warned_at: Mutex::default() }
+    }
+
+    async fn identify(&self, socket: TcpStream) -> io::Result<(Socket, Peer)> {
+        let refusal = |lack| {
+            format!(
+                "this port needs TLS with the certificate of a broker, and {lack}; it is not the \
+                 port for clients"
+            )
+        };
+        if !begins_with_tls(&socket).await? {
+            let why = refusal("the connection is plaintext");
+            return Ok((Socket::Left(socket), Peer::Stranger(why)));
+        }
+        let stream = handshake(socket, self.config.clone()).await?;
+        let (socket, session) = stream.get_ref();
+        let credentials = (self.directory)(session.server_name().and_then(Identity::from_dns_name));
+        let credentials = credentials.ok_or(ErrorKind::NotFound)?;
+        let peer = match session.peer_certificates().and_then(<[_]>::first) {
+            None => Peer::Stranger(refusal("none was shown")),
+            Some(shown) => match credentials.recognise(shown, KeyUsage::client_auth()) {
+                Ok(identity) => Peer::Known(identity),
+                Err(why) => {
+                    self.warn(&format!("refused {}: {why}", socket.peer_addr()?));
+                    Peer::Stranger(why.0)
+                }
+            },
+        };
+        Ok((Socket::Right(stream), peer))
+    }
+
+    fn warn(&self, message: &str) {
+        let mut warned_at = self.warned_at.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned_at.is_none_or(|it| it.elapsed() > WARN_EVERY) {
+            *warned_at = Some(Instant::now());
+            tracing::warn!("{message}");
+        }
+    }
+}
+
+struct ByName(Directory);
+
+impl std::fmt::Debug for ByName {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("ByName")
+    }
+}
+
+impl ResolvesServerCert for ByName {
+    fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
+        self.0(hello.server_name().and_then(Identity::from_dns_name)).map(|it| it.key.clone())
+    }
+}
+
+/// Checks only that the caller has the key of the certificate that it shows. `Gate::identify`
+/// checks the certificate, as a failed handshake could not say what is wrong with it.
+#[derive(Debug)]
+struct KeyOnly;
+
+impl ClientCertVerifier for KeyOnly {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        let algorithms = &PROVIDER.signature_verification_algorithms;
+        verify_tls13_signature(message, certificate, signature, algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        PROVIDER.signature_verification_algorithms.supported_schemes()
+    }
+}

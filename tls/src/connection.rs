@@ -1,0 +1,98 @@
+//! A connection on a port for brokers, which fails when a stranger has had its time or its bytes.
+
+use std::{
+    io::{self, ErrorKind},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tonic::transport::server::Connected;
+
+use crate::{Peer, Socket};
+
+const STRANGER_BYTES: usize = 64 << 10;
+
+pub struct PeerConnection {
+    socket: Socket,
+    peer: Peer,
+    visit: Option<Visit>,
+}
+
+/// What a stranger has left.
+struct Visit {
+    must_leave: BoxFuture<'static, ()>,
+    bytes_left: usize,
+}
+
+impl PeerConnection {
+    /// Only a stranger heeds `must_leave`.
+    pub(crate) fn new(socket: Socket, peer: Peer, must_leave: BoxFuture<'static, ()>) -> Self {
+        let visit = Visit { must_leave, bytes_left: STRANGER_BYTES };
+        Self { socket, visit: matches!(peer, Peer::Stranger(_)).then_some(visit), peer }
+    }
+
+    fn socket(&mut self, cx: &mut Context) -> io::Result<Pin<&mut Socket>> {
+        if let Some(visit) = &mut self.visit
+            && (visit.bytes_left == 0 || visit.must_leave.poll_unpin(cx).is_ready())
+        {
+            visit.bytes_left = 0;
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        Ok(Pin::new(&mut self.socket))
+    }
+}
+
+impl Connected for PeerConnection {
+    type ConnectInfo = Peer;
+
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
+    }
+}
+
+impl AsyncRead for PeerConnection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        into: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let before = into.filled().len();
+        ready!(self.socket(cx)?.poll_read(cx, into))?;
+        if let Some(visit) = &mut self.visit {
+            visit.bytes_left = visit.bytes_left.saturating_sub(into.filled().len() - before);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for PeerConnection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.socket(cx)?.poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        slices: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.socket(cx)?.poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.socket(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.socket(cx)?.poll_shutdown(cx)
+    }
+}

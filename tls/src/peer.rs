@@ -1,0 +1,48 @@
+//! Who is on a connection, and whether they may make a call.
+
+use tonic::{Request, Status};
+
+use crate::Identity;
+
+#[derive(Clone, Debug)]
+pub enum Peer {
+    /// The port has no TLS, and takes everybody's word.
+    Unchecked,
+    Known(Identity),
+    /// With the reason to refuse it.
+    Stranger(String),
+}
+
+impl Peer {
+    pub fn of<T>(request: &Request<T>) -> Self {
+        let unknown = || Self::Stranger("it is not known who is on this connection".into());
+        request.extensions().get().cloned().unwrap_or_else(unknown)
+    }
+
+    /// An interceptor that lets in any broker of the network.
+    pub fn admit_brokers(request: Request<()>) -> Result<Request<()>, Status> {
+        Self::of(&request).check(|found| found.broker.is_some(), &"a broker").map(|()| request)
+    }
+
+    pub fn must_be(&self, claimed: &Identity) -> Result<(), Status> {
+        self.check(|found| found == claimed, claimed)
+    }
+
+    pub fn must_belong_to(&self, network: &str) -> Result<(), Status> {
+        self.check(|found| found.network == network, &format_args!("a broker of {network}"))
+    }
+
+    fn check(
+        &self,
+        fits: impl Fn(&Identity) -> bool,
+        wanted: &dyn std::fmt::Display,
+    ) -> Result<(), Status> {
+        match self {
+            Self::Stranger(why) => Err(Status::unauthenticated(why)),
+            Self::Known(found) if !fits(found) => Err(Status::permission_denied(format!(
+                "the certificate is that of {found}, not of {wanted}"
+            ))),
+            Self::Known(_) | Self::Unchecked => Ok(()),
+        }
+    }
+}
