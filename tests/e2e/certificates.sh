@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The network's CA rotates while the operator is killed, and lost certificates heal.
+: "${solo:?}"
 
 ca_bundle() { k get configmap demo-spanmq-ca -o 'jsonpath={.data.ca\.crt}'; }
 
@@ -38,4 +39,16 @@ ca_rotation() {
   end_flow rotating
   same "the brokers' pods" "$before" "$(lives "${pods[@]}")"
   await_ready demo
+}
+
+foreign_secret() {
+  local version
+  version=$(k create secret generic solo-spanmq-a.tls -o 'jsonpath={.metadata.resourceVersion}')
+  jq '.spec.brokers += [{name: "ca"}]' <<<"$solo" | k apply -f -
+  await has_condition solo Degraded '^True NameTaken: Secret solo-spanmq-a.tls'
+  same "what would mount it" "" "$(names statefulsets solo)"
+  same Secrets "solo-spanmq-ca.tls solo-spanmq.ca" "$(names secrets solo)"
+  k delete bn solo --cascade=foreground
+  same "the foreign Secret" "$version" \
+    "$(k get secret solo-spanmq-a.tls -o 'jsonpath={.metadata.resourceVersion}')"
 }

@@ -7,7 +7,7 @@ scenarios=(
   install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside
   injection bad_credentials tokens python_examples other_namespace rewire broker_pod_deleted
   stored_messages sidecars_as_spokes operator_deleted webhook_certificate ca_rotation mesh
-  replicas foreign_objects bad_image namespaced network_deleted
+  replicas foreign_objects foreign_secret bad_image namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
@@ -33,11 +33,11 @@ install() {
   chart
   kubectl wait --for=condition=Established crd/brokernetworks.spanmq.io
   await shows cheapest kubectl explain bn.spec.links.cost
+  refused no kubectl auth can-i list secrets -A --as "$operator_user"
   refused no kubectl auth can-i patch mutatingwebhookconfigurations/other --as "$operator_user"
 }
 
 hub_and_spoke() {
-  refused no kubectl auth can-i list secrets -A --as "$operator_user"
   k apply -f examples/hub-and-spoke.yaml
   network demo .spec >"$work/demo-spec"
   start_client_pod demo

@@ -45,7 +45,7 @@ async fn fetch(target: &Target) -> Result<(String, String)> {
 }
 
 async fn ca(Target { client, namespace, name }: &Target) -> Result<String> {
-    let name = format!("{}-ca", names::of_network(name));
+    let name = names::of_ca_bundle(name);
     let found = Api::<ConfigMap>::namespaced(client.clone(), namespace).get(&name).await;
     let found =
         found.map_err(|it| anyhow!("cannot get ConfigMap {namespace}/{name}: {}", cause(&it)))?;

@@ -64,7 +64,7 @@ impl Target {
 
     /// The ConfigMap with the network's CA, in the network's namespace.
     pub fn ca_source(&self) -> String {
-        format!("{}-ca", names::of_network(&self.network))
+        names::of_ca_bundle(&self.network)
     }
 
     /// The same in the pod's namespace. No network's own has a dot in its name.
