@@ -4,7 +4,7 @@ use futures::{FutureExt, stream};
 use serde_json::{Value, json};
 use spanmq_api::{
     Reason,
-    v1::{self, admin_client::AdminClient},
+    v1::{self, admin_client::AdminClient, broker_client::BrokerClient},
 };
 use spanmq_client::{Message, Subscription};
 use tokio::sync::oneshot;
@@ -13,7 +13,7 @@ use tonic_prost::ProstCodec;
 
 use crate::harness::{
     Shape, Sidecar, eventually, in_time, message, raw, take, text,
-    tokens::{ADMIN, Guarded, assert_denied, assert_refused},
+    tokens::{ADMIN, Guarded, assert_denied, assert_refused, signed},
 };
 
 const APP: &str = "default/app";
@@ -214,4 +214,27 @@ async fn an_admin_call_that_began_before_a_revocation_is_refused_after_it() {
         send.send(v1::StatsRequest::default()).unwrap();
     };
     assert_denied(tokio::join!(biased; call, revoke).0, "Admin calls");
+}
+
+#[tokio::test]
+async fn rules_hold_through_a_follower_and_across_a_failover() {
+    let group = |publish: &[&str]| shop(publish, &["topic:t"]).replicas("b", 3);
+    let network = Guarded::start(group(&["topic:t", "queue:q"])).await;
+    let client = network.client("b", SHOP).await;
+    let producer = client.producer().await.unwrap();
+    let mut durable = client.subscribe(Subscription::new("topic:t").durable("d")).await.unwrap();
+    let keyed = |body| Message::new("topic:t", body).idempotency_key("k");
+    producer.publish(keyed("first")).await.unwrap();
+    assert_eq!(take(&mut durable, 1).await, ["first"]);
+
+    network.reshape(group(&["topic:t"])).await;
+    network.crash("b").await;
+    producer.publish(keyed("repeat")).await.unwrap();
+    producer.publish(Message::new("topic:t", "second")).await.unwrap();
+    assert_eq!(take(&mut durable, 1).await, ["second"]);
+    for address in network.addresses("b") {
+        let request = v1::PublishRequest { message: Some(raw::message("queue:q", "x")) };
+        let mut stub = BrokerClient::new(signed(&address, &network.issuer.token(SHOP)));
+        assert_denied(stub.publish(request).await, "publish to queue:q");
+    }
 }
