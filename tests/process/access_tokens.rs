@@ -1,8 +1,11 @@
 //! Who gets in: tokens, their review, and what is logged and counted.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::{
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
 };
 
 use futures::future::join_all;
@@ -108,6 +111,30 @@ async fn a_stream_outlives_its_token_and_a_new_call_does_not() {
     eventually(true, is_expired).await;
     app.producer().await.unwrap().publish(Message::new("topic:t", "late")).await.unwrap();
     assert_eq!(text(message(&mut consumer).await), "late");
+}
+
+#[tokio::test]
+async fn a_consumer_whose_token_file_is_renewed_late_outlives_a_restart() {
+    let network = Guarded::start(Shape::single()).await;
+    let (folder, issuer) = (TempDir::new().unwrap(), &network.issuer);
+    let file = folder.path().join("token");
+    fs::write(&file, issuer.token(APP)).unwrap();
+    let builder = spanmq_client::Client::builder(network.address("a")).timeout(PATIENCE);
+    let client = builder.token_file(&file).connect().await.unwrap();
+    let mut consumer = client.subscribe("queue:q").await.unwrap();
+
+    fs::write(&file, issuer.token_with(APP, json!({"exp": now() - 5}))).unwrap();
+    let is_expired = async || {
+        client.subscribe("topic:t").await.is_err_and(|it| it.reason() == Reason::Unauthenticated)
+    };
+    eventually(true, is_expired).await;
+    network.crash("a").await;
+    let refused = async || network.json("stats").await["brokers"]["a"]["refused"].as_u64();
+    eventually(true, async || refused().await > Some(1)).await;
+
+    fs::write(&file, issuer.token(APP)).unwrap();
+    publish(&network.address("a"), &issuer.token(APP)).await.unwrap();
+    assert_eq!(text(message(&mut consumer).await), "x");
 }
 
 #[tokio::test]

@@ -15,6 +15,7 @@ use spanmq_api::{
     Error, Reason,
     v1::{ConsumeRequest, ProduceRequest, Subscribe, broker_client::BrokerClient},
 };
+use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -27,7 +28,7 @@ use tonic::{
     transport::Channel,
 };
 
-use crate::harness::{Network, Shape, eventually, in_time, raw};
+use crate::harness::{Network, Shape, closed_port, eventually, in_time, raw, spanmq};
 
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const DATA: u8 = 0;
@@ -113,7 +114,15 @@ impl Body for Unfinished {
     }
 }
 
-async fn never_finishes(mut channel: Channel, method: &str, sent: &'static [u8]) {
+async fn never_finishes(channel: Channel, method: &str, sent: &'static [u8]) {
+    assert_eq!(
+        end_of_unfinished(channel, method, sent).await.reason(),
+        Reason::TimedOut,
+        "{method}"
+    );
+}
+
+async fn end_of_unfinished(mut channel: Channel, method: &str, sent: &'static [u8]) -> Error {
     let body = tonic::body::Body::new(Unfinished(Some(sent.into())));
     let request = Request::post(format!("/spanmq.v1.{method}")).body(body).unwrap();
     poll_fn(|cx| channel.poll_ready(cx)).await.unwrap();
@@ -121,8 +130,24 @@ async fn never_finishes(mut channel: Channel, method: &str, sent: &'static [u8])
     let mut body = pin!(body);
     let last = in_time(method, poll_fn(|cx| body.as_mut().poll_frame(cx))).await;
     let trailers = last.and_then(|frame| frame.unwrap().into_trailers().ok());
-    let status = Status::from_header_map(&trailers.unwrap_or(head.headers)).unwrap();
-    assert_eq!(Error::from(status).reason(), Reason::TimedOut, "{method}");
+    Status::from_header_map(&trailers.unwrap_or(head.headers)).unwrap().into()
+}
+
+/// The plan may come to ask for a token, which such a call would never have shown.
+#[tokio::test]
+async fn a_call_cannot_wait_inside_a_broker_for_its_first_plan() {
+    let ((_held, control), address) = (closed_port(), closed_port().1);
+    let data = TempDir::new().unwrap();
+    let flags = format!("--control {control} --listen {address} --data {}", data.path().display());
+    let _broker =
+        spanmq("", &format!("broker --name a --network n/n --peer-listen 127.0.0.1:0 {flags}"));
+    eventually(true, async || TcpStream::connect(&address).await.is_ok()).await;
+    let channel = Channel::from_shared(format!("http://{address}")).unwrap().connect_lazy();
+    let error = end_of_unfinished(channel, "Admin/Stats", b"").await;
+    assert!(
+        error.reason() == Reason::Unavailable && error.message().contains("no plan"),
+        "{error}"
+    );
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ use crate::core::{ClientId, Input, Wiring};
 /// Requests and frames that may wait for the core. All else in its inbox is a few notices for
 /// each open stream.
 const WAITING_REQUESTS: usize = 256;
+pub const NO_PLAN: &str = "the broker has no plan from the operator yet";
 
 pub enum Command {
     Input(Input),
@@ -81,7 +82,7 @@ impl Handle {
         let (commands, inbox) = mpsc::unbounded_channel();
         let door = watch::Sender::new(match stored {
             Some(_) => Door::Waiting,
-            None => Door::Closed("the broker has no plan from the operator yet".into()),
+            None => Door::Closed(NO_PLAN.into()),
         });
         let epoch = stored.as_ref().map_or(0, |wiring| wiring.plan().epoch);
         let status = watch::Sender::new(Status {

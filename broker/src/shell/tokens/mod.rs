@@ -16,7 +16,7 @@ use self::{
     jwt::{Jwt, MAX_TOKEN_BYTES, Signature},
     review::Reviews,
 };
-use super::handle::Handle;
+use super::handle::{Handle, NO_PLAN, unavailable};
 use crate::access::{Access, Account, digest};
 
 const MAX_KNOWN: usize = 16_384;
@@ -49,10 +49,9 @@ pub async fn identify(
     headers: &HeaderMap,
     is_admin_call: bool,
 ) -> Result<Option<Account>, Error> {
-    let wiring = handle.status.borrow().offered.clone();
-    let Some((wiring, access)) = wiring.as_ref().and_then(|it| Some((it, it.access()?))) else {
-        return Ok(None);
-    };
+    // A call that is let in with no plan could hold its request back until there is one.
+    let wiring = handle.status.borrow().offered.clone().ok_or_else(|| unavailable(NO_PLAN))?;
+    let Some(access) = wiring.access() else { return Ok(None) };
     let network = &wiring.plan().network;
     let grants =
         access.grants_of(handle.tokens.check(bearer(headers, network)?, network, access).await?);
