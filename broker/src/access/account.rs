@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc};
 
 use ring::digest::{Context, SHA256};
-use spanmq_api::is_service_account;
+use spanmq_api::{Destination, is_service_account};
 
 /// `NAMESPACE/NAME`. Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,6 +49,12 @@ pub fn digest(parts: &[&str]) -> u128 {
         hash.update(&[0]);
     }
     u128::from_be_bytes(hash.finish().as_ref().first_chunk().copied().unwrap_or_default())
+}
+
+/// The number by which homes know a series. With a fast hash, a client could choose a destination
+/// whose series is another's, and that one's messages would then pass for resends.
+pub fn series_of(destination: &Destination, kind: &str, source: &str) -> u64 {
+    (digest(&[destination.as_str(), kind, source]) >> 64) as u64
 }
 
 /// What its owner calls a durable subscription that is stored as `NAMESPACE/ACCOUNT/NAME`.

@@ -15,7 +15,7 @@ use spanmq_api::{Error, Pattern, Reason, internal::v1 as plan};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::{
-    account::{Account, digest, without_owner},
+    account::{Account, digest, series_of, without_owner},
     grants::Grants,
     screen::Screened,
 };

@@ -23,6 +23,13 @@ fn an_accounts_seal_is_fixed() {
     assert_eq!(id, "211bb3d843b82091ee682ff933afc397");
 }
 
+/// The first eight bytes of the SHA-256 of the three parts, each with a zero byte after it.
+#[test]
+fn a_series_is_named_by_a_hash_that_nobody_can_aim() {
+    let queue = "queue:q".parse().unwrap();
+    assert_eq!(series_of(&queue, "persistent", "p"), 0x1683_7f30_ea64_f3ac);
+}
+
 #[test]
 fn only_a_service_account_is_an_account() {
     let of = |subject| Account::of_subject(subject).map(|account| account.to_string());

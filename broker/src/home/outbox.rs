@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use spanmq_api::internal::v1::{
     Forward, Forwarded, QueueRole, ToHome, envelope::Body, to_home::Request,
 };
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Home, Output, RECHECK_MS, Route, Timer,
@@ -13,7 +12,10 @@ use super::{
     parcel::Parcel,
     state::MAX_RUN,
 };
-use crate::store::{Log, StoreError};
+use crate::{
+    access::series_of,
+    store::{Log, StoreError},
+};
 
 /// Unconfirmed, for one destination.
 const WINDOW_BYTES: u64 = 1 << 20;
@@ -59,7 +61,7 @@ impl<L: Log> Home<L> {
         let Some(floor) = self.queue(id).backlog.live.first(EVERYTHING) else { return Ok(()) };
         self.mark(id, self.state.streams.end(id), 0);
         // An emptied store has another ID, so its messages are not taken for old ones.
-        let series = xxh3_64_with_seed(destination.as_bytes(), self.log.identity().store_id);
+        let series = series_of(&destination, "outbox", &self.log.identity().store_id.to_string());
         self.outboxes.insert(series, id);
         let peer = self.policy.home_of(&destination);
         let sending = &mut self.queue(id).desk.sending;

@@ -10,10 +10,9 @@ use spanmq_api::{
     message_id, packed,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
 };
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::{Relay, calls::parse_tokens};
-use crate::{home::check_label, invalid::invalid};
+use crate::{access::series_of, home::check_label, invalid::invalid};
 
 const ENVELOPE_BYTES: usize = 1 << 10;
 
@@ -42,7 +41,7 @@ impl Relay {
             return Err(Error::new(Reason::SpansHomes, message));
         }
 
-        let series = |to: &Destination| xxh3_64_with_seed(to.as_bytes(), xxh3_64(id.as_bytes()));
+        let series = |to: &Destination| series_of(to, "commit", &id);
         let (mut batches, mut ids, mut bytes) =
             (BTreeMap::<_, (u64, BytesMut)>::new(), Vec::new(), 0);
         for message in request.messages {

@@ -5,14 +5,13 @@ use spanmq_api::Destination;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{flow::Flow, intake::Run};
-use crate::core::context::Context;
+use crate::{access::series_of, core::context::Context};
 
 const MAX_SPARE: usize = 16_384;
 
 /// The same on every broker and in every release, so that a home knows a resend.
 pub fn of_producer(identity: &str, run: &Run) -> u64 {
-    let (name, mode) = (run.destination.as_bytes(), [0, u8::from(run.transient)]);
-    xxh3_64(&[name, &mode[..], identity.as_bytes()].concat())
+    series_of(&run.destination, if run.transient { "transient" } else { "persistent" }, identity)
 }
 
 /// Series for producers that send no numbers. An idle one is lent again, so that a million
