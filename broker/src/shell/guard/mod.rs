@@ -85,6 +85,9 @@ impl Guard {
 
     fn seat(&self, caller: &Caller, method: &Method) -> Result<Seat, Error> {
         if let Some(why) = caller.refusal.get() {
+            if let (Some(handle), Reason::Unauthenticated) = (&self.1, why.reason()) {
+                handle.refusals.record(why, Some(&caller.address));
+            }
             return Err(why.clone());
         }
         let on_connection = caller.streams.take(1, MAX_STREAMS as usize).ok_or_else(|| {
@@ -111,7 +114,7 @@ impl<S> tower_layer::Layer<S> for Guard {
 
     fn layer(&self, services: S) -> Self::Service {
         let services = Identified { handle: self.1.clone(), services };
-        Guarded { guard: Self(self.0.clone(), None), services }
+        Guarded { guard: self.clone(), services }
     }
 }
 
