@@ -3,7 +3,7 @@
 //! that want it, so the one copy comes from routing and a change of members needs no handover.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, btree_map::Entry},
     ops::{RangeBounds, RangeInclusive},
     rc::Rc,
 };
@@ -20,6 +20,8 @@ use crate::{
     core::{ClientId, client_info, context::Context, publication},
     invalid::invalid,
 };
+
+const MAX_BROKER_MEMBERS: usize = 250_000;
 
 /// A member's stream, and the number that it has there.
 type Place = (ClientId, u64);
@@ -39,8 +41,8 @@ pub struct Member {
 pub struct Members {
     by_id: BTreeMap<ClientId, Member>,
     by_place: BTreeMap<Place, ClientId>,
-    /// How many each stream has.
-    counts: BTreeMap<ClientId, u32>,
+    /// How many each connection has, by its address.
+    counts: BTreeMap<String, u32>,
     /// Until when each member that is behind holds its producers back.
     holds: BTreeMap<ClientId, u64>,
     made: u64,
@@ -67,6 +69,17 @@ impl Members {
 
     pub fn is_busy(&self) -> bool {
         !self.holds.is_empty()
+    }
+
+    fn check_room(&self, address: &str) -> Result<(), Error> {
+        let message = if self.counts.get(address) == Some(&MAX_STREAMS) {
+            format!("this connection has its limit of {MAX_STREAMS} members of merged streams")
+        } else if self.by_id.len() == MAX_BROKER_MEMBERS {
+            format!("the broker has its limit of {MAX_BROKER_MEMBERS} members of merged streams")
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(Reason::LimitReached, message))
     }
 
     fn of(&self, stream: ClientId) -> Vec<ClientId> {
@@ -190,10 +203,7 @@ impl Live {
         address: String,
         to: &mut Subscribe,
     ) -> Result<(), Error> {
-        if self.members.counts.get(&place.0) == Some(&MAX_STREAMS) {
-            let message = format!("this stream has its limit of {MAX_STREAMS} members");
-            return Err(Error::new(Reason::LimitReached, message));
-        }
+        self.members.check_room(&address)?;
         self.members.made += 1;
         // Streams are numbered from the other end.
         let id = ClientId::MAX - self.members.made;
@@ -211,9 +221,9 @@ impl Live {
             is_pausing: false,
             slow_after_ms: 0,
         };
+        *self.members.counts.entry(member.info.address.clone()).or_default() += 1;
         self.members.by_id.insert(id, member);
         self.members.by_place.insert(place, id);
-        *self.members.counts.entry(place.0).or_default() += 1;
         self.follow_member(id);
         Ok(())
     }
@@ -262,14 +272,18 @@ impl Live {
     fn remove_member(&mut self, id: ClientId) {
         let Some(member) = self.members.by_id.remove(&id) else { return };
         self.members.by_place.remove(&member.place);
-        self.members.counts.entry(member.place.0).and_modify(|count| *count -= 1);
+        if let Entry::Occupied(mut count) = self.members.counts.entry(member.info.address) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
         self.members.holds.remove(&id);
         self.remove_interest(id, (member.interest, member.version), member.is_pausing);
     }
 
     pub(super) fn remove_members(&mut self, stream: ClientId) {
         self.members.of(stream).into_iter().for_each(|id| self.remove_member(id));
-        self.members.counts.remove(&stream);
     }
 
     pub(super) fn end_holds(&mut self, now: u64) {
