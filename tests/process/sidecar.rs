@@ -297,15 +297,52 @@ async fn a_bad_request_ends_its_own_stream_and_no_other() {
     assert_eq!(take(&mut bystander, 4).await, ["before", "before", "before", "last"]);
 }
 
+fn join(member: u64, destination: &str) -> v1::ConsumeRequest {
+    let join = Some(Subscribe { destination: destination.into(), ..Default::default() });
+    let members = vec![v1::MemberChange { member, join, ..Default::default() }];
+    v1::ConsumeRequest { members, ..Default::default() }
+}
+
+#[tokio::test]
+async fn the_merged_streams_of_a_connection_share_one_limit_of_members() {
+    let network = Shape::single().start().await;
+    let channel = raw::channel(&network, "a").await;
+    let merged = || raw::subscribe(&channel, Subscribe { merged: true, ..Default::default() });
+    let (mut full, mut other) = (merged().await.unwrap(), merged().await.unwrap());
+    (0..10_000).for_each(|member| full.send(join(member, "topic:t")));
+    for _ in 0..10_000 {
+        assert!(full.next().await.notice.unwrap().subscribed.is_some());
+    }
+    other.send(join(1, "topic:t"));
+    assert_eq!(other.next().await.notice.unwrap().refusal.unwrap().reason, "LIMIT_REACHED");
+
+    drop(full);
+    eventually(vec![0], async || network.counter("consumers").await).await;
+    other.send(join(2, "topic:t"));
+    assert!(other.next().await.notice.unwrap().subscribed.is_some());
+}
+
+#[tokio::test]
+async fn a_producer_whose_id_a_newer_one_takes_is_told_so() {
+    let network = Shape::single().start().await;
+    let sidecar = Sidecar::of(&network, "a").await;
+    let channel = sidecar.channel().await;
+    let open = async || {
+        let open = Some(v1::OpenProducer { producer_id: "same".into(), ..Default::default() });
+        let first = ProduceRequest { open, ..Default::default() };
+        let mut call = raw::produce(&channel, first).await.unwrap();
+        assert!(call.next().await.opened.is_some());
+        call
+    };
+    let (older, _newer) = (open().await, open().await);
+    let error = Error::from(older.rest().await.1.unwrap_err());
+    assert_eq!(error, Error::new(Reason::Unavailable, "a newer stream has this producer_id"));
+}
+
 #[tokio::test]
 async fn a_broker_refuses_a_bad_member_alone_and_a_misused_stream_whole() {
     let network = Shape::single().start().await;
     let channel = raw::channel(&network, "a").await;
-    let join = |member, destination: &str| {
-        let join = Some(Subscribe { destination: destination.into(), ..Default::default() });
-        let members = vec![v1::MemberChange { member, join, ..Default::default() }];
-        v1::ConsumeRequest { members, ..Default::default() }
-    };
     let merged = Subscribe { merged: true, ..Default::default() };
     let mut merged = raw::subscribe(&channel, merged).await.unwrap();
     for (destination, reason) in [("queue:q", "INVALID_REQUEST"), ("t", "INVALID_PATTERN")] {

@@ -23,7 +23,7 @@ pub use self::{
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
-    receiver::check_transient,
+    receiver::{check_transient, displaced},
     sender::{Arrived, Buffer, Credit, Store, UNDRAINED_BYTES, is_live},
     supervisor::Supervisor,
 };

@@ -34,6 +34,11 @@ const MAX_SERIES: usize = 65_536;
 /// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
 const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
 
+/// Not final, since the newer stream may be an attempt that its producer has given up on.
+pub fn displaced() -> Error {
+    Error::new(Reason::Unavailable, "a newer stream has this producer_id")
+}
+
 /// The producers that share one address.
 #[derive(Default)]
 struct Connection {
@@ -123,8 +128,7 @@ impl Receiver {
         let identity = Some(open.producer_id).filter(|id| !id.is_empty());
         if let Some(identity) = &identity {
             if let Some(&older) = self.identities.get(identity) {
-                let error = Error::new(Reason::Unavailable, "a newer stream has this producer_id");
-                self.end(cx, older, Some(error));
+                self.end(cx, older, Some(displaced()));
             }
             self.identities.insert(identity.clone(), client);
         }

@@ -11,7 +11,10 @@ use spanmq_client::internal::{RESEND_FOR, Upstream};
 use tokio::time::Instant;
 
 use super::Step;
-use crate::sidecar::link::{self, Event, Link};
+use crate::{
+    core::displaced,
+    sidecar::link::{self, Event, Link},
+};
 
 const BATCH_OVERHEAD_BYTES: usize = 512;
 
@@ -86,6 +89,8 @@ impl Numbered {
             }
             Ok(Event::Written) => ProduceResponse::default(),
             Ok(Event::Ended) => self.broken(link::ended()),
+            // To open it again would displace the newer one, whose sidecar would do the same.
+            Ok(Event::Broken(cause)) if cause == displaced() => return Err(cause),
             Ok(Event::Broken(cause)) => self.broken(cause),
             Err(error) => return Ok(Step::Refuse(self.refused(error))),
         };
