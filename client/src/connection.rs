@@ -20,6 +20,7 @@ use tonic::{
 use crate::{
     Error, Reason,
     credentials::{Channel, Credentials, Keyring, distrust},
+    trouble::Trouble,
 };
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -40,6 +41,7 @@ pub(crate) struct Connection {
     servers: Vec<Server>,
     keyring: Keyring,
     current: Mutex<(Turn, Channel)>,
+    trouble: Mutex<Trouble>,
     pub name: String,
     pub timeout: Duration,
 }
@@ -90,7 +92,8 @@ impl Connection {
         let endpoints: Vec<_> =
             servers.iter().map(|server| server.secured(&keyring)).collect::<Result<_, _>>()?;
         let current = Mutex::new((Turn(0), keyring.sign(endpoints[0].connect_lazy())));
-        Ok(Self { servers, keyring, current, name: String::new(), timeout: limit })
+        let trouble = Mutex::default();
+        Ok(Self { servers, keyring, current, trouble, name: String::new(), timeout: limit })
     }
 
     /// Attempts something until it works, is refused, or the client's timeout has passed.
@@ -177,15 +180,24 @@ impl Connection {
                 let (turn, channel) = lock(&self.current).clone();
                 match attempt(channel).await {
                     Err(error) if error.reason() == Reason::Unavailable => {
-                        *last_failure = Some(format!("{}: {error}", self.server(turn).address));
+                        let cause = format!("{}: {error}", self.server(turn).address);
+                        lock(&self.trouble).failed(last_failure.insert(cause));
                         self.move_on(turn);
                     }
-                    result => return result.map(|value| (value, turn)),
+                    result => {
+                        lock(&self.trouble).answered();
+                        return result.map(|value| (value, turn));
+                    }
                 }
             }
             sleep(jittered(pause)).await;
             pause = LONGEST_PAUSE.min(pause * 2);
         }
+    }
+
+    /// Why the last attempt failed, unless one has been answered since.
+    pub fn last_failure(&self) -> Option<String> {
+        lock(&self.trouble).cause()
     }
 
     /// With one address this still dials afresh, since a Service may then pick another broker.

@@ -54,6 +54,11 @@ impl Upstream {
         self.0.reopen(broken.0, cause, attempt).await.map(|(value, turn)| (value, Turn(turn)))
     }
 
+    /// Why the last attempt of any call failed, unless one has been answered since.
+    pub fn last_failure(&self) -> Option<String> {
+        self.0.last_failure()
+    }
+
     /// Opens a producer with these labels, and an ID of its own.
     pub async fn producer(&self, labels: OpenProducer) -> Result<(Proxy, ProducerOpened), Error> {
         let (producer, opened) = Producer::open_as(self.0.clone(), labels).await?;

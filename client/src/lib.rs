@@ -32,6 +32,7 @@ mod queue;
 mod request;
 mod subscription;
 mod transaction;
+mod trouble;
 
 pub use client::{Client, ClientBuilder};
 pub use consumer::{Consumer, Settlement};

@@ -11,6 +11,7 @@ use spanmq_api::internal::v1::{
     Frame, Greeting, Hello, ProbeRequest, Report, TokenQuery, control_client::ControlClient,
     peer_client::PeerClient, replicas_client::ReplicasClient,
 };
+use spanmq_api::v1::PublishRequest;
 use spanmq_client::{Client, Message, Reason};
 use spanmq_operator::pki::{Ca, Files, Pair};
 use spanmq_tls::{Credentials, Dialler, Identity};
@@ -27,7 +28,9 @@ use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 
-use crate::harness::{Network, Shape, copy_folder, in_time, message, numbers, spanmq, take};
+use crate::harness::{
+    Network, Shape, Sidecar, copy_folder, in_time, message, numbers, raw, spanmq, take,
+};
 
 const NETWORK: &str = "default/test";
 const DAY: Duration = Duration::from_hours(24);
@@ -151,6 +154,32 @@ async fn a_client_with_no_tls_or_the_wrong_ca_is_told_so() {
         named(name).await.unwrap();
     }
     assert_eq!(named("test-spanmq-b").await.unwrap_err().reason(), Reason::Untrusted);
+}
+
+#[tokio::test]
+async fn a_plaintext_call_is_counted_as_refused() {
+    let network = Shape::single().start_with_tls().await;
+    let address = network.address("a");
+    spanmq(&address, "pub queue:q x").exit().await.assert_failed(1, "needs TLS");
+    let stats = format!("stats -o json --ca {}", network.data().join("tls/ca.crt").display());
+    assert_eq!(spanmq(&address, &stats).exit().await.json()["brokers"]["a"]["refused"], 1);
+}
+
+#[tokio::test]
+async fn a_sidecar_with_the_wrong_ca_says_so_in_its_log_and_to_its_clients() {
+    let network = Shape::single().start_with_tls().await;
+    let other = network.data().join("other.crt");
+    fs::write(&other, Ca::new(SystemTime::now(), DAY).unwrap().certificate()).unwrap();
+    let flags = format!("-s {} --ca {}", network.address("a"), other.display());
+    let mut sidecar = Sidecar::start(&flags).await;
+
+    let cause = "not from the CA given";
+    let message = Some(raw::message("queue:q", "x"));
+    let mut request = tonic::Request::new(PublishRequest { message });
+    request.set_timeout(Duration::from_secs(5));
+    let refused = sidecar.stub().await.publish(request).await.map(drop);
+    assert_refused(refused, Code::DeadlineExceeded, cause);
+    sidecar.process.logs(cause).await;
 }
 
 #[tokio::test]

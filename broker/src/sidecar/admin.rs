@@ -82,10 +82,10 @@ where
             answer => Ok(answer),
         }
     };
-    let silent = no_answer(None);
+    let silent = || no_answer(call.shared.upstream.last_failure());
     match call.in_time(call.shared.upstream.retry(attempt, &mut None)).await {
         Some(answer) => answer?.0,
-        None if repeat == Repeat::Never => Err(unknown(&silent)),
-        None => Err(Error::new(Reason::TimedOut, silent)),
+        None if repeat == Repeat::Never => Err(unknown(&silent())),
+        None => Err(Error::new(Reason::TimedOut, silent())),
     }
 }

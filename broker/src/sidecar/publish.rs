@@ -49,8 +49,8 @@ impl Call {
         };
         let outcome = match producer.try_send(&message) {
             Ok(Some(receipt)) => self.in_time(receipt).await.ok_or_else(|| {
-                let message =
-                    format!("the message may or may not have been published: {}", no_answer(None));
+                let cause = no_answer(self.shared.upstream.last_failure());
+                let message = format!("the message may or may not have been published: {cause}");
                 Error::new(Reason::OutcomeUnknown, message)
             })?,
             Ok(None) => return Err(Error::new(Reason::Unavailable, "the producer has no room")),
@@ -65,7 +65,7 @@ impl Call {
         let (name, pod) = (NAME.to_owned(), self.shared.pod.clone());
         let opening =
             self.shared.upstream.producer(OpenProducer { name, pod, ..Default::default() });
-        let late = || Error::new(Reason::TimedOut, "the sidecar reached no broker in time");
+        let late = || Error::new(Reason::TimedOut, no_answer(self.shared.upstream.last_failure()));
         Ok(self.in_time(opening).await.ok_or_else(late)??.0)
     }
 }
