@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The network's CA rotates while the operator is killed, and lost certificates heal.
-: "${solo:?}"
+: "${solo:?}" "${namespace:?}"
 
 ca_bundle() { k get configmap demo-spanmq-ca -o 'jsonpath={.data.ca\.crt}'; }
 
@@ -10,10 +10,20 @@ rotation_step() {
 }
 
 # The kubelet would take a minute or two, which the default hour for a step allows for.
-refresh_client() { k annotate --overwrite pod demo-client "refresh=$RANDOM"; }
+refresh() { k annotate --overwrite pod "$1" "refresh=$RANDOM"; }
 
 ca_rotation() {
-  local pods=(demo-spanmq-{a,b,c,d}-0) before old step
+  local pods=(demo-spanmq-{a,b,c,d}-0) before old step far=$namespace-far
+  afar() { namespace=$far "$@"; }
+  copy() { afar k get configmap "demo-spanmq-ca.$namespace" -o 'jsonpath={.data.ca\.crt}'; }
+
+  # A sidecar in another namespace has only a copy of the CA.
+  make_namespace "$far"
+  edit demo "{\"spec\": {\"access\": {\"rules\": [{\"serviceAccount\": \"$far/*\", \"consume\": [\"queue:far\"]}]}}}"
+  pod app-far inject=demo "namespace=$namespace" broker=d | afar k create -f -
+  afar await_pods app-far
+  await_ready demo
+  afar subscribe queue:far app-far
   before=$(lives "${pods[@]}")
   old=$(ca_bundle)
   subscribe rotating demo-spanmq-c demo-spanmq-d
@@ -25,7 +35,9 @@ ca_rotation() {
     k_system delete pod -l app.kubernetes.io/component=operator --force --grace-period=0 2>/dev/null
     same "the step that the operator was killed in" "$step" "$(rotation_step)"
     await prints "$step" network demo .status.certificates.rotation
-    refresh_client
+    refresh demo-client
+    await prints "$(ca_bundle)" copy
+    afar refresh app-far
     flows rotating
     # A new connection works too.
     ask demo-spanmq topology .epoch >/dev/null
@@ -39,6 +51,13 @@ ca_rotation() {
   end_flow rotating
   same "the brokers' pods" "$before" "$(lives "${pods[@]}")"
   await_ready demo
+
+  # Its first connection outlived the old CA. The next is made under the new one.
+  k delete pod demo-spanmq-d-0
+  echo rotated | publish queue:far demo-spanmq-a
+  got_one_copy queue:far
+  restore_demo
+  kubectl delete namespace "$far" --wait=false
 }
 
 foreign_secret() {

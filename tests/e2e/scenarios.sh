@@ -209,7 +209,7 @@ operator_deleted() {
   end_flow alone
 
   # Only pods that ask for a sidecar depend on the operator.
-  try_pod unlabelled
+  try_pod unlabelled >/dev/null
   refused 'failed calling webhook "inject.spanmq.io"' try_pod labelled inject=demo
 
   # With no operator, a broker comes back from the plan on its disk.

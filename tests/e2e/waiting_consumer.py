@@ -1,5 +1,6 @@
-"""One transacted prefetch-0 consumer waits behind 5,000 short-lived ones, and through a failover.
+"""One transacted prefetch-0 consumer waits through a failover, behind 10,000 others.
 
+Each of those has received once and committed. Half have closed, and half are still open.
 It has one connection, to a sidecar, and no retry code. COMMAND causes the failover:
 waiting_consumer.py HOST:PORT COMMAND...
 """
@@ -9,6 +10,7 @@ from __future__ import annotations
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -17,7 +19,7 @@ from google.protobuf.duration_pb2 import Duration
 from spanmq.v1 import broker_pb2 as api
 from spanmq.v1.broker_pb2_grpc import BrokerStub
 
-SHORT_LIVED = 5000
+OTHERS = 5000
 QUEUES = 50
 AT_ONCE = 32
 PATIENCE = 300
@@ -37,26 +39,31 @@ class Consumer:
         self.responses = broker.Consume(iter(self.requests.get, None), timeout=PATIENCE)
         assert next(self.responses).HasField("subscribed")
 
-    def commit_one_and_close(self) -> bytes:
+    def commit_one(self) -> bytes:
         (delivery,) = next(self.responses).deliveries
         assert not delivery.redelivered, delivery
         self.broker.Commit(api.CommitRequest(tokens=[delivery.token]), timeout=PATIENCE)
+        return delivery.body
+
+    def close(self) -> None:
         self.requests.put(api.ConsumeRequest(quit=api.Quit()))
         self.requests.put(None)
         assert not any(response.deliveries for response in self.responses)
-        return delivery.body
 
 
-def churn(broker: BrokerStub) -> None:
+def churn(broker: BrokerStub, then: Callable[[Consumer], None]) -> None:
     jobs = [
         api.Message(destination=f"queue:short.{number % QUEUES}", body=b"%d" % number)
-        for number in range(SHORT_LIVED)
+        for number in range(OTHERS)
     ]
     responses = broker.Produce(iter([api.ProduceRequest(messages=jobs)]), timeout=PATIENCE)
-    assert sum(bool(it.id) for response in responses for it in response.outcomes) == SHORT_LIVED
+    assert sum(bool(it.id) for response in responses for it in response.outcomes) == OTHERS
 
     def take_one(job: api.Message) -> bytes:
-        return Consumer(broker, job.destination).commit_one_and_close()
+        consumer = Consumer(broker, job.destination)
+        body = consumer.commit_one()
+        then(consumer)
+        return body
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
         assert sorted(pool.map(take_one, jobs)) == sorted(job.body for job in jobs)
@@ -67,7 +74,9 @@ def main(sidecar: str, command: list[str]) -> None:
     with grpc.insecure_channel(sidecar, options) as channel:
         broker = BrokerStub(channel)
         waiting = Consumer(broker, "queue:awaited")
-        churn(broker)
+        still_open: list[Consumer] = []
+        churn(broker, Consumer.close)
+        churn(broker, still_open.append)
 
         # Timed receives follow each other for as long as the command runs.
         timed = api.ReceiveRequest(destination="queue:empty", wait=Duration(seconds=TIMED_WAIT))
@@ -83,7 +92,9 @@ def main(sidecar: str, command: list[str]) -> None:
 
         awaited = api.Message(destination="queue:awaited", body=b"at last")
         broker.Publish(api.PublishRequest(message=awaited), timeout=PATIENCE)
-        print(waiting.commit_one_and_close().decode())
+        print(waiting.commit_one().decode())
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            list(pool.map(Consumer.close, [waiting, *still_open]))
 
 
 if __name__ == "__main__":
