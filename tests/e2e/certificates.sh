@@ -2,8 +2,6 @@
 # The network's CA rotates while the operator is killed, and lost certificates heal.
 : "${solo:?}" "${namespace:?}"
 
-ca_bundle() { k get configmap demo-spanmq-ca -o 'jsonpath={.data.ca\.crt}'; }
-
 # From the CA's Secret, which is written before anything else shows the step.
 rotation_step() {
   k get secret demo-spanmq.ca -o json | jq -r '.data["state.json"] | @base64d | fromjson | .step'
@@ -15,7 +13,6 @@ refresh() { k annotate --overwrite pod "$1" "refresh=$RANDOM"; }
 ca_rotation() {
   local pods=(demo-spanmq-{a,b,c,d}-0) before old step far=$namespace-far
   afar() { namespace=$far "$@"; }
-  copy() { afar k get configmap "demo-spanmq-ca.$namespace" -o 'jsonpath={.data.ca\.crt}'; }
 
   # A sidecar in another namespace has only a copy of the CA.
   make_namespace "$far"
@@ -25,7 +22,7 @@ ca_rotation() {
   await_ready demo
   afar subscribe queue:far app-far
   before=$(lives "${pods[@]}")
-  old=$(ca_bundle)
+  old=$(ca demo-spanmq-ca)
   subscribe rotating demo-spanmq-c demo-spanmq-d
   start_flow rotating demo-spanmq-a
 
@@ -36,14 +33,14 @@ ca_rotation() {
     same "the step that the operator was killed in" "$step" "$(rotation_step)"
     await prints "$step" network demo .status.certificates.rotation
     refresh demo-client
-    await prints "$(ca_bundle)" copy
+    await prints "$(ca demo-spanmq-ca)" afar ca "demo-spanmq-ca.$namespace"
     afar refresh app-far
     flows rotating
     # A new connection works too.
     ask demo-spanmq topology .epoch >/dev/null
   done
   await shows CaRotated k get events --field-selector involvedObject.name=demo
-  [[ $(ca_bundle) != *"$old"* ]] || fail "the old CA is still trusted"
+  [[ $(ca demo-spanmq-ca) != *"$old"* ]] || fail "the old CA is still trusted"
 
   k delete secret/demo-spanmq-b.tls configmap/demo-spanmq-ca
   k annotate bn demo spanmq.io/rotation-step- spanmq.io/rotate-ca-

@@ -14,8 +14,7 @@ bad_credentials() {
   token solo | refused audience with "${ca[@]}" --token-file /dev/stdin
   refused TLS with </dev/null
   await k get configmap solo-spanmq-ca
-  k get configmap solo-spanmq-ca -o 'jsonpath={.data.ca\.crt}' |
-    refused 'not from the CA given' with --ca /dev/stdin --token-file /spanmq/token
+  ca solo-spanmq-ca | refused 'not from the CA given' with --ca /dev/stdin --token-file /spanmq/token
   k delete bn solo --cascade=foreground
 }
 
@@ -24,7 +23,6 @@ other_namespace() {
   in_shop() { namespace=$shop "$@"; }
   checkout() { in_shop in_pod app-checkout "$@" </dev/null; }
   is_denied() { (refused PERMISSION_DENIED checkout "$@"); }
-  ca() { k get configmap "$1" -o 'jsonpath={.data.ca\.crt}'; }
 
   # A ConfigMap that has the copy's name is left alone, and the copy comes once it has gone.
   make_namespace "$shop"

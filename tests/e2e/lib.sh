@@ -90,6 +90,9 @@ await_whole() {
 
 links() { network "$1" '[.status.links[] | "\(.from)-\(.to) \(.state)"] | join(", ")'; }
 
+# ca CONFIGMAP
+ca() { k get configmap "$1" -o 'jsonpath={.data.ca\.crt}'; }
+
 # names KINDS NETWORK
 names() {
   k get "$1" -l "spanmq.io/network=$2" -o json | jq -r '[.items[].metadata.name] | sort | join(" ")'

@@ -44,7 +44,7 @@ python_examples() {
     "$(in_pod app-python sub queue:orders.invoiced --count 3 </dev/null)"
   k delete pod app-python --wait=false
 
-  k get configmap demo-spanmq-ca -o 'jsonpath={.data.ca\.crt}' >"$work/ca.crt"
+  ca demo-spanmq-ca >"$work/ca.crt"
   k create token default --audience "spanmq.io/$namespace/demo" >"$work/token"
   forward service/demo-spanmq
   same direct.py "received hello" "$(python examples/direct.py "$forwarded" --ca "$work/ca.crt" \

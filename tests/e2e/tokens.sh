@@ -49,7 +49,7 @@ END
   same 'admitted namespaces' "[\"shop\",\"$namespace\"]" \
     "$(policy '.spec.ingress[0].from[0].namespaceSelector.matchExpressions[0].values')"
 
-  k get configmap keys-spanmq-ca -o 'jsonpath={.data.ca\.crt}' >"$work/keys-ca"
+  ca keys-spanmq-ca >"$work/keys-ca"
   forward pod/keys-spanmq-a-0
   reviews=$(requests 'resource="tokenreviews"')
   as_account default "$audience" pub queue:q signed
