@@ -63,9 +63,10 @@ async fn responses_stay_within_what_a_stub_reads_by_default() {
     let network = Shape::single().with("destinations", rule).start().await;
     let channel = raw::channel(&network, "a").await;
     let mut consumer = raw::consume(&channel, "topic:t").await.unwrap();
-    let messages = vec![raw::message("topic:t", vec![7; 3 << 20]); 4];
+    let messages = vec![raw::message("topic:t", vec![7; 3 << 20]); 2];
     let request = ProduceRequest { messages, ..Default::default() };
-    let _producer = raw::produce(&channel, request).await.unwrap();
+    let producer = raw::produce(&channel, request.clone()).await.unwrap();
+    producer.send(request);
     for _ in 0..4 {
         let sizes: Vec<_> = consumer.next().await.deliveries.iter().map(|d| d.body.len()).collect();
         assert_eq!(sizes, [3 << 20]);

@@ -1,6 +1,13 @@
 //! A network under `spanmq dev`.
 
-use std::{collections::BTreeSet, fs, ops::Range, path::PathBuf, thread, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs,
+    ops::Range,
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -325,8 +332,14 @@ impl Drop for Network {
 pub struct Frozen(u32);
 
 impl Frozen {
+    /// Returns once every thread has stopped. Until then one may still write, or answer.
     pub fn new(pid: u32) -> Self {
         signal(pid, Signal::STOP);
+        let deadline = Instant::now() + PATIENCE;
+        while has_running_thread(pid) {
+            assert!(Instant::now() < deadline, "process {pid} did not stop");
+            thread::sleep(Duration::from_millis(1));
+        }
         Self(pid)
     }
 
@@ -340,4 +353,11 @@ impl Drop for Frozen {
     fn drop(&mut self) {
         signal(self.0, Signal::CONT);
     }
+}
+
+fn has_running_thread(pid: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok())
+        .any(|status| ["R", "S", "D"].iter().any(|it| status.contains(&format!("State:\t{it}"))))
 }
