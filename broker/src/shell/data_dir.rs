@@ -119,7 +119,8 @@ mod tests {
     #[test]
     fn files_of_the_first_format_open() {
         let (_folder, data) = folder(STORED_PLAN);
-        assert_eq!(data.load_plan().unwrap(), Some(plan(5, &[(1, 2), (3, 2)])));
+        let stored = Plan { format: 1, ..plan(5, &[(1, 2), (3, 2)]) };
+        assert_eq!(data.load_plan().unwrap(), Some(stored));
         assert_eq!(data.load_incarnation().unwrap(), Some(1_798_200_000_000));
 
         data.save_plan(&plan(6, &[(1, 2)]));
