@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
-use spanmq_api::internal::v1::{QueueCreated, Stranded};
+use spanmq_api::internal::v1::{Grant, PlannedReplica, QueueCreated, Stranded, TokenKey};
 
 use super::{health::Trouble, *};
 use crate::{observed::Observed, stored};
@@ -344,6 +344,42 @@ fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
     assert_eq!(stored::decode(&newer), Err(stored::BadPlan::Newer(99)));
     let reusing = stored::encode(&Plan { next_broker_id: 4, ..saved });
     assert_eq!(stored::decode(&reusing), Err(stored::BadPlan::Damaged));
+}
+
+#[test]
+fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
+    let sample = include_str!("../../tests/samples/plan-format-2.txt");
+    let grant = Grant {
+        service_account: "shop/*".into(),
+        publish: vec!["queue:orders.>".into()],
+        consume: vec!["topic:news".into()],
+        admin: true,
+    };
+    let key = TokenKey {
+        id: "k".into(),
+        algorithm: "RS256".into(),
+        modulus: vec![9; 4].into(),
+        exponent: vec![1, 0, 1].into(),
+        ..TokenKey::default()
+    };
+    let access = Access { grants: vec![grant], administrator: "ops/admin".into(), keys: vec![key] };
+    let replica = |number| PlannedReplica {
+        peer_address: format!("a-{number}:7401"),
+        client_address: format!("a-{number}:7400"),
+        leaving: number == 2,
+    };
+    let replicas = (0..3).map(replica).collect();
+    let expected = Plan {
+        format: 2,
+        network: "default/demo".into(),
+        epoch: 7,
+        brokers: vec![PlannedBroker { id: 1, name: "a".into(), replicas, ..Default::default() }],
+        next_broker_id: 2,
+        default_home: 1,
+        access: Some(access),
+        ..Plan::default()
+    };
+    assert_eq!(stored::decode(sample.trim()), Ok(expected));
 }
 
 /// The plan of brokers a, b and c with a as the home, and their reports, once each has a store.
