@@ -209,6 +209,7 @@ impl Session {
             stranded,
             replica,
             credentials,
+            volume_nearly_full,
             ..
         } = report;
         let mut replica = replica.unwrap_or_else(lone);
@@ -226,7 +227,7 @@ impl Session {
         let is_news = (old.epoch, &old.bridges_up, old.reachable, &old.state)
             != (epoch, &bridges_up, reachable, &replica)
             || (opening(old.store), &old.stranded) != (opening(store), &stranded)
-            || old.credentials != credentials;
+            || (old.credentials, old.volume_nearly_full) != (credentials, volume_nearly_full);
         let new = Attached {
             state: replica,
             brought: old.brought.filter(|plan| plan.epoch >= epoch),
@@ -237,6 +238,7 @@ impl Session {
             store,
             stranded,
             credentials,
+            volume_nearly_full,
             ..old
         };
         observed.record(&self.broker, new);

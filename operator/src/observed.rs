@@ -39,6 +39,7 @@ pub struct Attached {
     pub stranded: Option<Stranded>,
     /// The fingerprint of the certificate and the CAs that it has loaded.
     pub credentials: u64,
+    pub volume_nearly_full: bool,
 }
 
 impl Attached {

@@ -7,7 +7,8 @@ scenarios=(
   install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside
   injection bad_credentials tokens python_examples other_namespace rewire broker_pod_deleted
   stored_messages sidecars_as_spokes operator_deleted webhook_certificate ca_rotation mesh
-  replicas foreign_objects foreign_secret bad_image namespaced network_deleted
+  replicas helm_test paused volumes_grow volume_fills
+  foreign_objects foreign_secret bad_image namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
@@ -113,7 +114,7 @@ refused_in_status() {
   await has_condition demo Degraded '^True Rejected: .*not a label'
   restore_demo
 
-  edit demo '{"spec": {"template": {"storage": {"size": "20Gi"}}}}'
+  edit demo '{"spec": {"template": {"storage": {"storageClassName": "other"}}}}'
   await has_condition demo Degraded '^True StorageFixed: .*a, b, c, d'
   restore_demo
 

@@ -65,8 +65,13 @@ fn first_report(Process { config, handle, .. }: &Process) -> Report {
 }
 
 fn report_of(status: &Status) -> Report {
-    let (replica, credentials) = (Some(status.replica.clone()), status.credentials);
-    Report { replica, credentials, ..status.report.clone() }
+    let Status { credentials, volume_nearly_full, .. } = *status;
+    Report {
+        replica: Some(status.replica.clone()),
+        credentials,
+        volume_nearly_full,
+        ..status.report.clone()
+    }
 }
 
 fn without_progress(report: &Report) -> Report {

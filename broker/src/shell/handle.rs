@@ -56,6 +56,7 @@ pub struct Status {
     pub replica: ReplicaState,
     /// The fingerprint of what the keyring holds.
     pub credentials: u64,
+    pub volume_nearly_full: bool,
 }
 
 #[derive(Clone)]
@@ -92,6 +93,7 @@ impl Handle {
             report: Report { epoch, ..Report::default() },
             replica: ReplicaState::default(),
             credentials: keyring.as_ref().map_or(0, |it| it.borrow().fingerprint()),
+            volume_nearly_full: false,
         });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
         let (next_id, tokens, refusals) = Default::default();

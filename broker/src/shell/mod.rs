@@ -25,6 +25,7 @@ mod stall;
 mod tenure;
 mod tokens;
 mod unpack;
+mod volume;
 
 use std::{
     io,
@@ -142,6 +143,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     tasks.spawn(server::serve_clients(clients, process.handle.clone()));
     tasks.spawn(server::serve_peers(peers, process.clone()));
     tasks.spawn(control::attach_for_ever(operator, process.clone()));
+    tasks.spawn(volume::watch_for_ever(process.clone()));
     // A task of its own, so that it takes turns with the connections that feed it.
     tasks.spawn(tenure::host(process.clone(), inbox, next_tenures));
     let stop = CancellationToken::new();

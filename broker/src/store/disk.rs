@@ -43,6 +43,13 @@ pub struct Space {
     pub total_bytes: u64,
 }
 
+impl Space {
+    /// The least that is left free, for acknowledgements and compaction.
+    pub fn reserve_bytes(&self) -> u64 {
+        (self.total_bytes / 4).min(64 << 20)
+    }
+}
+
 /// A real folder, locked against other processes while this lives.
 pub struct Folder {
     path: PathBuf,

@@ -20,8 +20,6 @@ use super::{
 
 /// Past this, new messages wait for a commit.
 const MAX_UNCOMMITTED_BYTES: u64 = 16 << 20;
-/// Left free for acknowledgements and compaction.
-const MAX_RESERVE_BYTES: u64 = 64 << 20;
 /// How often a disk that is nearly full is looked at again.
 const PROBE_MS: u64 = 500;
 /// Records at most this far apart are fetched with one read.
@@ -148,7 +146,7 @@ impl FileLog {
     }
 
     fn reserve_bytes(&self) -> u64 {
-        MAX_RESERVE_BYTES.min(self.space.total_bytes / 4) + 2 * self.usage.checkpoint_bytes
+        self.space.reserve_bytes() + 2 * self.usage.checkpoint_bytes
     }
 
     fn framing(&self, segment: u64) -> Framing {

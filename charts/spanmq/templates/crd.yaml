@@ -179,7 +179,9 @@ spec:
                           type: object
                           properties:
                             size:
-                              description: The size of the volume. The default is 10Gi. It is fixed once the broker exists.
+                              description: >-
+                                The size of the volume. The default is 10Gi. It can grow, if its StorageClass
+                                allows, and cannot shrink.
                               pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
                               x-kubernetes-int-or-string: true
                             storageClassName:
@@ -383,7 +385,9 @@ spec:
                     type: object
                     properties:
                       size:
-                        description: The size of the volume. The default is 10Gi. It is fixed once the broker exists.
+                        description: >-
+                          The size of the volume. The default is 10Gi. It can grow, if its StorageClass
+                          allows, and cannot shrink.
                         pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
                         x-kubernetes-int-or-string: true
                       storageClassName:

@@ -50,10 +50,10 @@
   resources: [configmaps]
   verbs: [list, watch, delete]
 {{- end }}
-# Of a replica that has left its group.
+# To grow them, and to delete that of a replica that has left its group.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
-  verbs: [delete]
+  verbs: [list, patch, delete]
 - apiGroups: [events.k8s.io]
   resources: [events]
   verbs: [create, patch]

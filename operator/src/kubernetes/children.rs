@@ -40,10 +40,10 @@ pub struct Blueprint<'a> {
 }
 
 /// The part of a volume claim that Kubernetes does not let a StatefulSet change.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
-    size: String,
-    class: Option<String>,
+    pub size: String,
+    pub class: Option<String>,
 }
 
 impl Claim {
@@ -51,14 +51,6 @@ impl Claim {
         let spec = set.spec.as_ref()?.volume_claim_templates.as_ref()?.first()?.spec.as_ref()?;
         let size = spec.resources.as_ref()?.requests.as_ref()?.get("storage")?.0.clone();
         Some(Self { size, class: spec.storage_class_name.clone() })
-    }
-}
-
-impl PartialEq for Claim {
-    /// The API server respells sizes.
-    fn eq(&self, other: &Self) -> bool {
-        let bytes = |claim: &Self| Quantity::parse(&claim.size).map(|size| size.bytes());
-        bytes(self) == bytes(other) && self.class == other.class
     }
 }
 

@@ -60,7 +60,7 @@ fn a_broker_overrides_the_template_field_by_field() {
             "pod": {"spec": {"containers": [{"name": "broker", "env": env}]}},
         },
     }));
-    let claim = Claim { size: "2048Mi".into(), class: Some("fast".into()) };
+    let claim = Claim { size: "2Gi".into(), class: Some("fast".into()) };
     assert_eq!((Claim::of(&set), image_of(&set)), (Some(claim), Some("spanmq:1")));
     assert!(!has_same_pod(&set, &first_set(json!({"brokers": [{"name": "a"}]}))));
 

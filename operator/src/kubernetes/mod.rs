@@ -11,6 +11,7 @@ mod reconcile;
 mod replica_status;
 mod rollout;
 mod status;
+mod volumes;
 mod workload;
 
 use std::{pin::pin, sync::Arc, time::Duration};

@@ -27,12 +27,12 @@ use super::{
     issuer::Issuer,
     names,
     owned::Applied,
-    status::{Cause, Outcome, Status},
+    status::{Cause, Outcome, Remainder, Status},
     workload::{Goal, Workload},
 };
 use crate::{
     control::Hub,
-    manifest::{ABANDON_ANNOTATION, Admission, Network},
+    manifest::{ABANDON_ANNOTATION, Admission, Network, PAUSED_ANNOTATION},
     planner::{self, edits::Hold, health::Health},
     stored::{self, BadPlan},
 };
@@ -123,8 +123,13 @@ impl Reconciler {
         let saved = stored::decode(stored_status["plan"].as_str().unwrap_or_default());
         let namespace = object.namespace().unwrap_or_default();
         let abandoned = object.annotations().get(ABANDON_ANNOTATION);
+        let pause = object.annotations().get(PAUSED_ANNOTATION).map_or("false", String::as_str);
+        let is_paused = pause == "true";
         let network = match &saved {
             Err(error @ BadPlan::Newer(_)) => Err(Cause("NewerPlan", error.to_string())),
+            _ if !is_paused && pause != "false" => {
+                Err(Cause("InvalidSpec", format!("{PAUSED_ANNOTATION} must be true or false")))
+            }
             _ => Network::check(&namespace, &object.name_any(), &object.data["spec"])
                 .map(|network| network.abandoning(abandoned.map(String::as_str)))
                 .map_err(|problem| Cause("InvalidSpec", problem.to_string())),
@@ -146,7 +151,7 @@ impl Reconciler {
             hub: &self.hub,
             network: object,
             running: history.latest(),
-            next: decided.as_ref().ok().map(|(_, (plan, _))| plan),
+            next: decided.as_ref().ok().filter(|_| !is_paused).map(|(_, (plan, _))| plan),
             observed: &observed,
         };
         let changes_access = saved.is_some() && saved_access != history.access.as_ref();
@@ -167,6 +172,7 @@ impl Reconciler {
             Ok(_) if let Some(cause) = &memory.certificates.refusal => {
                 (planner::keep(&history), Outcome::Refused(cause.clone()), None)
             }
+            Ok(_) if is_paused => (planner::keep(&history), Outcome::Paused, None),
             Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan.clone()), Outcome::Asking, None),
             Ok((_, (plan, Some(Hold::Blocked(why))))) => {
                 (Some(plan.clone()), Outcome::Refused(Cause("EditHeld", why.clone())), None)
@@ -181,7 +187,7 @@ impl Reconciler {
                     Ok::<_, kube::Error>((workload.apply(&mut memory.applied).await?, workload))
                 };
                 match applying.await {
-                    Ok((outcome @ Outcome::Applied { .. }, workload)) => {
+                    Ok((outcome @ Outcome::Applied(_), workload)) => {
                         (Some(plan.clone()), outcome, Some(workload))
                     }
                     Ok((outcome, _)) => (planner::keep(&history), outcome, None),
@@ -194,7 +200,7 @@ impl Reconciler {
                 }
             }
         };
-        if let Outcome::Applied { shortfall: shortfall @ None, .. } = &mut outcome {
+        if let Outcome::Applied(Remainder { shortfall: shortfall @ None, .. }) = &mut outcome {
             *shortfall = unmet;
         }
         // A later release's plan is never written over.

@@ -95,3 +95,19 @@ pub fn shortfall(plan: &Plan, observed: &Observed) -> Option<Cause> {
     let message = format!("waiting for replicas: {}", awaited.join(", "));
     (!awaited.is_empty()).then_some(Cause("ReplicasNotReady", message))
 }
+
+/// The pods whose brokers will soon refuse to publish, or do.
+pub fn nearly_full(plan: &Plan, observed: &Observed) -> Option<Cause> {
+    let pods = plan.brokers.iter().flat_map(|it| (0..replicas::count(it)).map(move |n| (it, n)));
+    let pods: Vec<_> = pods
+        .filter(|(broker, n)| {
+            observed.replica(&broker.name, *n).is_some_and(|it| it.volume_nearly_full)
+        })
+        .map(|(broker, number)| pod_name(plan, broker, number))
+        .collect();
+    let message = format!(
+        "drain its queues or raise template.storage.size, since the volume is nearly full on: {}",
+        pods.join(", ")
+    );
+    (!pods.is_empty()).then_some(Cause("VolumeNearlyFull", message))
+}

@@ -15,7 +15,7 @@ use super::{
     replica_status::{self, ReplicaStatus},
 };
 use crate::{
-    manifest::printable,
+    manifest::{PAUSED_ANNOTATION, printable},
     observed::Observed,
     planner::{broker_name, named_links},
     stored,
@@ -26,6 +26,8 @@ const MAX_STANDBY_SHOWN: usize = 1024;
 /// A change that takes longer than this to settle marks the network as degraded.
 const PROGRESS_DEADLINE: SignedDuration = SignedDuration::from_mins(5);
 const SETTLED: &str = "Settled";
+/// Settled, and paused since.
+const PAUSED: &str = "Paused";
 
 /// What the operator last saw.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -123,12 +125,20 @@ pub enum Outcome {
     Refused(Cause),
     /// Not yet: the brokers are being asked whether it would strand messages.
     Asking,
-    Applied {
-        /// Brokers whose pods are not ready, or not yet as the spec has them.
-        rolling: Vec<String>,
-        /// A part of the spec that cannot be carried out, and does not hinder the rest.
-        shortfall: Option<Cause>,
-    },
+    /// No further than it was, until a person takes the pause off.
+    Paused,
+    Applied(Remainder),
+}
+
+/// What is not as an applied spec has it.
+#[derive(Default)]
+pub struct Remainder {
+    /// Brokers whose pods are not ready, or not yet as the spec has them.
+    pub rolling: Vec<String>,
+    /// Something else that is on its way.
+    pub awaited: Option<Cause>,
+    /// A part of the spec that cannot be carried out, and does not hinder the rest.
+    pub shortfall: Option<Cause>,
 }
 
 impl Status {
@@ -145,7 +155,6 @@ impl Status {
         if let Some(plan) = plan {
             next.describe(plan, observed);
         }
-        let good = |reason| (false, Cause(reason, String::new()));
         let [mut ready, progressing, mut degraded] = match outcome {
             Outcome::Asking => {
                 let cause = Cause("CheckingEdit", "asking the brokers what they hold".into());
@@ -154,26 +163,22 @@ impl Status {
                 [(false, cause.clone()), (true, cause), degraded]
             }
             Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
-            Outcome::Applied { rolling, shortfall } => {
-                let otherwise = shortfall.clone().or_else(|| detour(plan?, observed));
-                let otherwise = otherwise.map_or(good("AsExpected"), |cause| (true, cause));
-                let outage = next.outage(plan, observed, rolling);
-                let serves = outage.is_none();
-                let hindrance = outage
-                    .or_else(|| replica_status::shortfall(plan?, observed))
-                    .or_else(|| pods_awaited(rolling));
-                match hindrance {
-                    None => [(true, network_up()), good(SETTLED), otherwise],
-                    Some(cause) if self.has_settled(generation) => {
-                        let ready = if serves { network_up() } else { cause.clone() };
-                        [(serves, ready), good(SETTLED), (true, cause)]
-                    }
-                    Some(cause) => {
-                        let is_late = self.is_late(generation, now);
-                        let degraded = if is_late { (true, cause.clone()) } else { otherwise };
-                        [(false, cause.clone()), (true, cause), degraded]
-                    }
-                }
+            Outcome::Applied(remainder) => self.judge(&next, plan, observed, remainder, now),
+            Outcome::Paused if self.has_settled(generation) => {
+                let [ready, _, degraded] =
+                    self.judge(&next, plan, observed, &Remainder::default(), now);
+                let message = format!("{PAUSED_ANNOTATION} is set");
+                [ready, (false, Cause(PAUSED, message)), degraded]
+            }
+            Outcome::Paused => {
+                let message = format!("the spec waits while {PAUSED_ANNOTATION} is set");
+                let waits = (false, Cause("EditPaused", message));
+                let trouble = plan.and_then(|it| {
+                    next.outage(plan, observed, &[])
+                        .or_else(|| replica_status::shortfall(it, observed))
+                        .or_else(|| replica_status::nearly_full(it, observed))
+                });
+                [waits.clone(), waits, trouble.map_or(good("AsExpected"), |cause| (true, cause))]
             }
         };
         let faults = plan.map(|plan| observed.faults(plan)).unwrap_or_default();
@@ -186,6 +191,41 @@ impl Status {
             .map(|(kind, (holds, cause))| self.moved(kind, holds, cause, generation, now))
             .into();
         next
+    }
+
+    /// Ready, Progressing and Degraded for `next`, whose spec has been applied.
+    fn judge(
+        &self,
+        next: &Self,
+        plan: Option<&Plan>,
+        observed: &Observed,
+        Remainder { rolling, awaited, shortfall }: &Remainder,
+        now: Timestamp,
+    ) -> [(bool, Cause); 3] {
+        let generation = next.observed_generation;
+        // A refused growth comes first: it is why the volume stays full.
+        let otherwise = (shortfall.clone())
+            .or_else(|| replica_status::nearly_full(plan?, observed))
+            .or_else(|| detour(plan?, observed));
+        let otherwise = otherwise.map_or(good("AsExpected"), |cause| (true, cause));
+        let outage = next.outage(plan, observed, rolling);
+        let serves = outage.is_none();
+        let hindrance = outage
+            .or_else(|| replica_status::shortfall(plan?, observed))
+            .or_else(|| pods_awaited(rolling))
+            .or_else(|| awaited.clone());
+        match hindrance {
+            None => [(true, network_up()), good(SETTLED), otherwise],
+            Some(cause) if self.has_settled(generation) => {
+                let ready = if serves { network_up() } else { cause.clone() };
+                [(serves, ready), good(SETTLED), (true, cause)]
+            }
+            Some(cause) => {
+                let is_late = self.is_late(generation, now);
+                let degraded = if is_late { (true, cause.clone()) } else { otherwise };
+                [(false, cause.clone()), (true, cause), degraded]
+            }
+        }
     }
 
     fn describe(&mut self, plan: &Plan, observed: &Observed) {
@@ -268,7 +308,8 @@ impl Status {
 
     /// Whether this generation has been ready, so that trouble now is a fault and not progress.
     fn has_settled(&self, generation: i64) -> bool {
-        self.progress(generation).is_some_and(|progress| progress.reason == SETTLED)
+        self.progress(generation)
+            .is_some_and(|progress| [SETTLED, PAUSED].contains(&&*progress.reason))
     }
 
     fn is_late(&self, generation: i64, now: Timestamp) -> bool {
@@ -304,6 +345,10 @@ impl Status {
         rest.brokers.values_mut().for_each(|broker| broker.counters = None);
         rest
     }
+}
+
+fn good(reason: &'static str) -> (bool, Cause) {
+    (false, Cause(reason, String::new()))
 }
 
 fn network_up() -> Cause {

@@ -37,7 +37,7 @@ fn at(second: i64) -> Timestamp {
 }
 
 fn step(status: &Status, generation: i64, names: &str, second: i64) -> Status {
-    let outcome = Outcome::Applied { rolling: vec![], shortfall: None };
+    let outcome = Outcome::Applied(Remainder::default());
     status.next(generation, Some(&plan()), &attached(names), &outcome, at(second))
 }
 
@@ -88,7 +88,7 @@ fn brokers_and_links_are_described() {
 #[test]
 fn a_network_that_goes_round_a_dead_link_is_ready_and_degraded() {
     let plan = Plan { avoided: plan().standby, ..plan() };
-    let outcome = Outcome::Applied { rolling: vec![], shortfall: None };
+    let outcome = Outcome::Applied(Remainder::default());
     let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
     assert_eq!(true_conditions(&status), ["Ready NetworkUp", "Degraded LinksAvoided"]);
     assert_eq!((&*status.bridges_up, status.links.len()), ("2/2", 3));
@@ -101,7 +101,7 @@ fn a_replicated_broker_is_ready_while_it_has_a_leader() {
     plan.brokers[1].replicas = vec![PlannedReplica::default(); 3];
     let step = |status: &Status, roles: &str| {
         let rolling = Vec::from_iter(roles.contains('-').then(|| "b".to_owned()));
-        let outcome = Outcome::Applied { rolling, shortfall: None };
+        let outcome = Outcome::Applied(Remainder { rolling, ..Remainder::default() });
         status.next(1, Some(&plan), &attached("abc").with_group("b", roles), &outcome, at(0))
     };
     let starting = step(&Status::default(), "FL-");
@@ -128,6 +128,21 @@ fn a_replicated_broker_is_ready_while_it_has_a_leader() {
 }
 
 #[test]
+fn a_paused_network_is_ready_until_an_edit_waits_and_still_shows_its_faults() {
+    let pause = |status: &Status, generation, names| {
+        status.next(generation, Some(&plan()), &attached(names), &Outcome::Paused, at(0))
+    };
+    let paused = pause(&step(&Status::default(), 1, "abc", 0), 1, "abc");
+    assert_eq!(true_conditions(&paused), ["Ready NetworkUp"]);
+    assert_eq!(paused.conditions[1].reason, "Paused");
+    assert_eq!(true_conditions(&pause(&paused, 1, "ab")), ["Degraded BrokersNotReady"]);
+
+    let edited = pause(&pause(&paused, 2, "abc"), 2, "abc");
+    assert!(true_conditions(&edited).is_empty() && edited.conditions[0].reason == "EditPaused");
+    assert_eq!(true_conditions(&step(&edited, 2, "ab", 0)), ["Progressing BrokersNotReady"]);
+}
+
+#[test]
 fn a_refusal_keeps_the_plan_even_if_it_cannot_be_read() {
     let before = Status { plan: "from a later release".into(), ..Status::default() };
     let refused = Outcome::Refused(Cause("NewerPlan", "upgrade".into()));
@@ -140,7 +155,7 @@ fn a_refusal_keeps_the_plan_even_if_it_cannot_be_read() {
 fn a_lost_store_degrades_a_network_whose_bridges_are_up() {
     let mut plan = plan();
     plan.brokers[2].store = Some(KnownStore { loss: Loss::Older.into(), ..KnownStore::default() });
-    let outcome = Outcome::Applied { rolling: vec![], shortfall: None };
+    let outcome = Outcome::Applied(Remainder::default());
     let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
     assert_eq!(true_conditions(&status), ["Degraded StoreLost"]);
     assert!(status.conditions[2].message.contains("`spanmq forget c`"));

@@ -16,7 +16,8 @@ use super::{
     names,
     owned::{self, Applied, Owned},
     rollout::{self, ReplicaPod},
-    status::{Cause, Outcome},
+    status::{Cause, Outcome, Remainder},
+    volumes::{self, Growth, Wish},
 };
 use crate::{
     manifest::{Broker, MAX_REPLICAS, Network},
@@ -47,8 +48,7 @@ pub struct Workload<'a> {
     wanted_services: Vec<Service>,
     wanted_budgets: Vec<PodDisruptionBudget>,
     wanted_sets: Vec<StatefulSet>,
-    /// Brokers whose volume the spec would change.
-    fixed_storage: Vec<String>,
+    wanted_volumes: Vec<Wish>,
 }
 
 impl<'a> Workload<'a> {
@@ -82,7 +82,7 @@ impl<'a> Workload<'a> {
             wanted_services,
             wanted_budgets: Vec::new(),
             wanted_sets: Vec::new(),
-            fixed_storage: Vec::new(),
+            wanted_volumes: Vec::new(),
         };
         for broker in &network.spec().brokers {
             let running = workload.set_of(&broker.name).map_or(0, pod_count);
@@ -104,11 +104,9 @@ impl<'a> Workload<'a> {
         pods: u32,
     ) -> serde_json::Result<()> {
         let (name, asked) = (&broker.name, blueprint.claim(broker));
-        let made = self.set_of(name).and_then(Claim::of);
-        if made.as_ref().is_some_and(|made| *made != asked) {
-            self.fixed_storage.push(name.clone());
-        }
-        self.wanted_sets.push(blueprint.stateful_set(broker, &made.unwrap_or(asked), pods)?);
+        let made = self.set_of(name).and_then(Claim::of).unwrap_or_else(|| asked.clone());
+        self.wanted_sets.push(blueprint.stateful_set(broker, &made, pods)?);
+        self.wanted_volumes.push(Wish { broker: name.clone(), pods, asked, made });
         for number in 0..pods.min(MAX_REPLICAS) {
             self.wanted_services.push(blueprint.replica_service(name, number)?);
         }
@@ -134,13 +132,10 @@ impl<'a> Workload<'a> {
             result => result?,
         }
 
-        let shortfall = (!self.fixed_storage.is_empty()).then(|| {
-            let brokers = self.fixed_storage.join(", ");
-            let message =
-                format!("a volume's size and class cannot be changed; kept for: {brokers}");
-            Cause("StorageFixed", message)
-        });
-        Ok(Outcome::Applied { rolling: self.rolling().cloned().collect(), shortfall })
+        let Growth { awaited, shortfall } =
+            volumes::grow(self.client, self.goal.network, &self.wanted_volumes).await?;
+        let rolling = self.rolling().cloned().collect();
+        Ok(Outcome::Applied(Remainder { rolling, awaited, shortfall }))
     }
 
     async fn apply_all(&mut self, applied: &mut Applied) -> kube::Result<()> {

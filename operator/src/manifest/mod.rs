@@ -27,4 +27,6 @@ pub const VERSION: &str = "v1alpha1";
 pub const API_VERSION: &str = "spanmq.io/v1alpha1";
 /// Lists brokers, with commas between, that may be removed whatever they hold.
 pub const ABANDON_ANNOTATION: &str = "spanmq.io/abandon";
+/// While it is "true", the operator leaves the network's objects alone, and edits wait.
+pub const PAUSED_ANNOTATION: &str = "spanmq.io/paused";
 pub const KIND: &str = "BrokerNetwork";

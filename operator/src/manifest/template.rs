@@ -29,7 +29,8 @@ pub struct Template {
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping such as {size: 1Gi}")]
 #[non_exhaustive]
 pub struct Storage {
-    /// The size of the volume. The default is 10Gi. It is fixed once the broker exists.
+    /// The size of the volume. The default is 10Gi. It can grow, if its StorageClass allows,
+    /// and cannot shrink.
     pub size: Option<Quantity>,
 
     /// The StorageClass. Left out, the cluster's default. It is fixed once the broker exists.

@@ -1,0 +1,151 @@
+//! Grows a network's volume claims in place.
+//!
+//! A StatefulSet's template for claims cannot be changed. So a new replica's claim starts at the
+//! size that its broker began with, and is grown like the others.
+
+use k8s_openapi::{
+    api::core::v1::PersistentVolumeClaim, apimachinery::pkg::api::resource::Quantity as Amount,
+};
+use kube::{
+    Api, Client, ResourceExt,
+    api::{ListParams, Patch, PatchParams},
+};
+use serde_json::json;
+use tracing::info;
+
+use super::{children::Claim, names, status::Cause};
+use crate::manifest::{Network, Quantity};
+
+/// What the spec asks for one broker's volumes, and what its StatefulSet was made with.
+pub struct Wish {
+    pub broker: String,
+    pub pods: u32,
+    pub asked: Claim,
+    pub made: Claim,
+}
+
+#[derive(Default)]
+pub struct Growth {
+    /// Claims that have been raised, and whose volumes have yet to follow.
+    pub awaited: Option<Cause>,
+    pub shortfall: Option<Cause>,
+}
+
+#[derive(Debug, PartialEq)]
+enum Need {
+    Nothing,
+    Resize,
+    Await,
+    Shrink,
+}
+
+pub async fn grow(client: &Client, network: &Network, wishes: &[Wish]) -> kube::Result<Growth> {
+    let api = Api::<PersistentVolumeClaim>::namespaced(client.clone(), network.namespace());
+    let labelled = ListParams::default().labels(&names::network_selector(network.name()));
+    let claims = api.list(&labelled).await?.items;
+    let (mut fixed, mut refused, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
+    for Wish { broker, pods, asked, made } in wishes {
+        let mut is_fixed = asked.class != made.class || bytes(&asked.size) < bytes(&made.size);
+        let own: Vec<_> = (0..*pods).map(|n| names::of_claim(network.name(), broker, n)).collect();
+        for claim in claims.iter().filter(|claim| own.contains(&claim.name_any())) {
+            match need(claim, &asked.size) {
+                Need::Nothing => {}
+                Need::Shrink => is_fixed = true,
+                Need::Await => awaited.push(describe(claim)),
+                Need::Resize => match resize(&api, claim, &asked.size).await {
+                    Ok(()) => awaited.push(claim.name_any()),
+                    Err(kube::Error::Api(status)) if matches!(status.code, 400 | 403 | 422) => {
+                        refused.push((claim.name_any(), status.message));
+                    }
+                    Err(error) => return Err(error),
+                },
+            }
+        }
+        fixed.extend(is_fixed.then_some(broker.as_str()));
+    }
+
+    let fixed = (!fixed.is_empty()).then(|| {
+        let brokers = fixed.join(", ");
+        Cause(
+            "StorageFixed",
+            format!("a volume cannot shrink or change class; kept for: {brokers}"),
+        )
+    });
+    let refused = refused.first().map(|(_, why)| {
+        let claims: Vec<_> = refused.iter().map(|(claim, _)| claim.as_str()).collect();
+        Cause("VolumeCannotGrow", format!("cannot grow {}: {why}", claims.join(", ")))
+    });
+    let awaited = (!awaited.is_empty()).then(|| {
+        Cause("VolumeGrowing", format!("waiting for volumes to grow: {}", awaited.join(", ")))
+    });
+    Ok(Growth { awaited, shortfall: refused.or(fixed) })
+}
+
+fn bytes(size: &str) -> Option<u64> {
+    Quantity::parse(size).map(|size| size.bytes())
+}
+
+fn need(claim: &PersistentVolumeClaim, size: &str) -> Need {
+    let amount = |amount: Option<&Amount>| bytes(&amount?.0);
+    let requests = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref());
+    let capacity = claim.status.as_ref().and_then(|status| status.capacity.as_ref());
+    let [requested, capacity] = [requests, capacity].map(|it| amount(it?.get("storage")));
+    // A claim that is not bound has no capacity, and cannot be changed.
+    let (Some(asked), Some(requested), Some(capacity)) = (bytes(size), requested, capacity) else {
+        return Need::Nothing;
+    };
+    match (asked > capacity, asked == requested) {
+        (true, true) => Need::Await,
+        (true, false) => Need::Resize,
+        // To take back a growth that has not happened is no shrinking.
+        (false, _) if asked < requested && requested <= capacity => Need::Shrink,
+        (false, _) => Need::Nothing,
+    }
+}
+
+/// With what its storage driver last said of it.
+fn describe(claim: &PersistentVolumeClaim) -> String {
+    let conditions = claim.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    match conditions.filter_map(|condition| condition.message.as_ref()).next_back() {
+        Some(message) => format!("{} ({message})", claim.name_any()),
+        None => claim.name_any(),
+    }
+}
+
+async fn resize(
+    api: &Api<PersistentVolumeClaim>,
+    claim: &PersistentVolumeClaim,
+    size: &str,
+) -> kube::Result<()> {
+    let (name, namespace) = (claim.name_any(), claim.namespace().unwrap_or_default());
+    let patch = json!({"spec": {"resources": {"requests": {"storage": size}}}});
+    let params = PatchParams { field_manager: Some(names::MANAGER.into()), ..Default::default() };
+    api.patch(&name, &params, &Patch::Merge(patch)).await?;
+    info!("growing PersistentVolumeClaim {namespace}/{name} to {size}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_is_raised_only_when_its_volume_is_too_small() {
+        for (requested, capacity, asked, needed) in [
+            ("10Gi", Some("10Gi"), "10240Mi", Need::Nothing),
+            ("10Gi", Some("10Gi"), "20Gi", Need::Resize),
+            ("10Gi", None, "20Gi", Need::Nothing),
+            ("10Gi", Some("100Gi"), "20Gi", Need::Nothing),
+            ("20Gi", Some("10Gi"), "20Gi", Need::Await),
+            ("20Gi", Some("20Gi"), "10Gi", Need::Shrink),
+            ("20Ti", Some("10Gi"), "20Gi", Need::Resize),
+            ("20Ti", Some("10Gi"), "10Gi", Need::Nothing),
+        ] {
+            let claim = serde_json::from_value(json!({
+                "spec": {"resources": {"requests": {"storage": requested}}},
+                "status": {"capacity": capacity.map(|it| json!({"storage": it}))},
+            }));
+            assert_eq!(need(&claim.unwrap(), asked), needed, "{requested} {capacity:?} {asked}");
+        }
+    }
+}
