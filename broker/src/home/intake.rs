@@ -53,6 +53,7 @@ struct Offer {
     from: u32,
     series: u64,
     floor: u64,
+    attempt: u64,
     from_outbox: bool,
     parcel: Parcel,
     /// The first that has not been dealt with.
@@ -99,14 +100,14 @@ impl Intake {
 
 impl<L: Log> Home<L> {
     pub(super) fn append(&mut self, from: u32, append: Append) -> Result<(), StoreError> {
-        let Append { publication: Some(publication), floor, account } = append else {
+        let Append { publication: Some(publication), floor, account, attempt } = append else {
             return Ok(());
         };
         let (series, next, count) =
             (publication.series, publication.first_sequence, publication.count);
         match Parcel::from_publication(publication).map(|parcel| parcel.sent_by(&account)) {
             Some(parcel) if length(&parcel.span()) == u64::from(count) => {
-                self.offer(Offer { from, series, floor, from_outbox: false, parcel, next })
+                self.offer(Offer { from, series, floor, attempt, from_outbox: false, parcel, next })
             }
             _ => {
                 let error = invalid("the batch is malformed");
@@ -115,6 +116,7 @@ impl<L: Log> Home<L> {
                     next_sequence: next.saturating_add(count.into()),
                     refusal: Some(error.into()),
                     retry: false,
+                    attempt,
                 };
                 self.after_commit(Effect::Send(from, Body::Appended(refused)));
                 Ok(())
@@ -132,7 +134,7 @@ impl<L: Log> Home<L> {
             return Ok(());
         };
         let (from, series, parcel) = (route.peer, route.handle, parcel.sent_by(&account));
-        self.offer(Offer { from, series, floor, from_outbox: true, parcel, next })
+        self.offer(Offer { from, series, floor, attempt: 0, from_outbox: true, parcel, next })
     }
 
     pub(super) fn withdraw(&mut self, from: u32, withdraw: &Withdraw) {
@@ -308,7 +310,11 @@ impl<L: Log> Home<L> {
 impl Offer {
     fn answer(&self, appended: Appended) -> Body {
         if !self.from_outbox {
-            return Body::Appended(Appended { series: self.series, ..appended });
+            return Body::Appended(Appended {
+                series: self.series,
+                attempt: self.attempt,
+                ..appended
+            });
         }
         let forwarded = Forwarded { next_sequence: appended.next_sequence, retry: appended.retry };
         let request = Some(Request::Forwarded(forwarded));

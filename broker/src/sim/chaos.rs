@@ -324,6 +324,14 @@ fn under_faults_nothing_is_doubled_reordered_or_lost_in_silence() {
     });
 }
 
+/// In this run an abandoned stream makes a home forget why a series has a hole.
+#[test]
+fn a_batch_that_follows_one_sent_back_is_not_refused() {
+    let mut run = stormy_run(4528);
+    run.check();
+    run.check_recovery();
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let seen = |run: Run| run.subscribers.into_iter().flat_map(|s| s.seen).collect::<Vec<_>>();

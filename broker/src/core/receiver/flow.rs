@@ -92,6 +92,8 @@ pub struct Flow {
     sent: usize,
     sent_bytes: usize,
     home: Option<BrokerId>,
+    /// Counts the rewinds, in a range of its own for each of the producer's streams.
+    attempt: u64,
     retry_at: u64,
     confirmed_below: u64,
     /// Keeps order: nothing is taken until the producer's floor shows that it knows of this.
@@ -127,6 +129,7 @@ impl Flow {
             sent: 0,
             sent_bytes: 0,
             home: None,
+            attempt: client.rotate_left(32),
             retry_at: 0,
             confirmed_below: 0,
             refused: None,
@@ -203,7 +206,8 @@ impl Flow {
         chunk.floor = Some(floor);
         let cargo = Cargo::new(self.destination.clone(), chunk.publication.count);
         let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
-        let append = Append { publication: Some(chunk.publication.clone()), floor, account };
+        let publication = Some(chunk.publication.clone());
+        let append = Append { publication, floor, account, attempt: self.attempt };
         cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
         self.sent += 1;
         self.sent_bytes += chunk.cost();
@@ -236,6 +240,10 @@ impl Flow {
     /// Takes a home's answer.
     pub fn settle(&mut self, appended: &Appended, now: u64) -> Vec<Settled> {
         let mut settled = Vec::new();
+        // What it covers is being sent again, and may yet be taken, or may have been before.
+        if appended.refusal.is_some() && appended.attempt != self.attempt {
+            return settled;
+        }
         while let Some(chunk) = self.pop_below(appended.next_sequence) {
             match &appended.refusal {
                 Some(refusal) => self.refused = Some((chunk.end(), refusal.clone())),
@@ -276,6 +284,7 @@ impl Flow {
     /// Everything unconfirmed will be sent again, to whichever broker is then the home.
     pub fn rewind(&mut self) {
         (self.sent, self.sent_bytes, self.home) = (0, 0, None);
+        self.attempt = self.attempt.wrapping_add(1);
     }
 
     /// Tells the home that nobody waits for what it still holds back.
@@ -285,5 +294,57 @@ impl Flow {
             let withdraw = Withdraw { destination, series: self.series };
             cx.network.send(home, Lane::Homes, Body::Withdraw(withdraw));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A stream's flow that holds the messages 1 to 3.
+    fn flow(client: ClientId) -> Flow {
+        let destination = "queue:q".parse().unwrap();
+        let run = Run {
+            destination,
+            transient: false,
+            count: 3,
+            packed: Default::default(),
+            denial: None,
+        };
+        let mut flow = Flow::new(client, false, &run, (9, 0));
+        flow.push(run, 1, Numbering::Producer { floor: 1 }, 0);
+        flow
+    }
+
+    fn confirm(attempt: u64) -> Appended {
+        Appended { next_sequence: 4, attempt, ..Appended::default() }
+    }
+
+    fn refusal(attempt: u64) -> Appended {
+        let refusal = Some(Error::new(Reason::DestinationFull, "it is full").into());
+        Appended { refusal, ..confirm(attempt) }
+    }
+
+    /// Whether each chunk that the answer settles was refused.
+    fn refused(flow: &mut Flow, answer: &Appended) -> Vec<bool> {
+        flow.settle(answer, 0).iter().map(|settled| settled.refusal.is_some()).collect()
+    }
+
+    #[test]
+    fn a_refusal_from_before_a_resend_settles_nothing_and_a_confirm_does() {
+        let mut flow = flow(1);
+        let first = flow.attempt;
+        flow.settle(&Appended { retry: true, attempt: first, ..Appended::default() }, 0);
+        assert!(refused(&mut flow, &refusal(first)).is_empty());
+        assert_eq!(refused(&mut flow, &confirm(first)), [false]);
+    }
+
+    #[test]
+    fn a_refusal_meant_for_an_older_stream_settles_nothing() {
+        let (mut older, mut newer) = (flow(1), flow(2));
+        older.rewind();
+        assert!(refused(&mut newer, &refusal(older.attempt)).is_empty());
+        let own = refusal(newer.attempt);
+        assert_eq!(refused(&mut newer, &own), [true]);
     }
 }

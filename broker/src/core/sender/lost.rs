@@ -26,12 +26,15 @@ pub fn error(name: &str) -> Error {
 pub fn refuse(name: &str, body: Body) -> Option<Body> {
     let refusal = error(name).into();
     match body {
-        Body::Append(Append { publication: Some(it), .. }) => Some(Body::Appended(Appended {
-            series: it.series,
-            next_sequence: it.first_sequence.saturating_add(it.count.into()),
-            refusal: Some(refusal),
-            ..Appended::default()
-        })),
+        Body::Append(Append { publication: Some(it), attempt, .. }) => {
+            Some(Body::Appended(Appended {
+                series: it.series,
+                next_sequence: it.first_sequence.saturating_add(it.count.into()),
+                refusal: Some(refusal),
+                attempt,
+                ..Appended::default()
+            }))
+        }
         Body::ToHome(ToHome { handle, request: Some(request), .. }) => match request {
             Request::Demand(_) | Request::Forwarded(_) => None,
             // An outbox has confirmed its messages, so it keeps them and asks again.
