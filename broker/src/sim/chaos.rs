@@ -20,6 +20,7 @@ const PATTERNS: [&str; 6] =
 const SELECTORS: [&str; 4] = ["", "", "n = 0", "n <> 1"];
 const STORED: [&str; 4] = ["queue:a", "queue:a", "queue:b", "topic:z"];
 const SOURCES: [Source; 4] = [("queue:a", ""), ("queue:b", ""), ("topic:z", "x"), ("topic:z", "y")];
+const WORKERS: usize = 6;
 const MAX_BROKERS: BrokerId = 7;
 const MAX_UNANSWERED: usize = 64;
 
@@ -29,6 +30,8 @@ struct Run {
     producers: Vec<Producer>,
     subscribers: Vec<Subscriber>,
     workers: Vec<Worker>,
+    /// Names the next worker: two with one name would supersede each other.
+    workers_made: u64,
     histories: Histories,
     is_stormy: bool,
     /// Brokers that have not been given the newest plan.
@@ -78,13 +81,14 @@ impl Run {
             let broker = world.any_broker();
             Producer::new(id, destination, transient).at(&mut world, broker)
         });
-        let sources = SOURCES.into_iter().cycle().take(6);
+        let sources = SOURCES.into_iter().cycle().take(WORKERS);
         let workers = (0..)
             .zip(sources)
             .map(|(id, source)| Worker::new(id, source, rng.choice([0, 1, 32]).unwrap()));
         let mut run = Self {
             producers: producers.collect(),
             workers: workers.collect(),
+            workers_made: WORKERS as u64,
             world,
             plan,
             subscribers: Vec::new(),
@@ -191,7 +195,8 @@ impl Run {
                 let at = world.rng.usize(..self.workers.len());
                 self.workers[at].disconnect(world);
                 self.workers[at] =
-                    Worker::new(world.now, SOURCES[at % SOURCES.len()], world.rng.u32(..3));
+                    Worker::new(self.workers_made, SOURCES[at % SOURCES.len()], world.rng.u32(..3));
+                self.workers_made += 1;
             }
             _ => {
                 // Long enough, now and then, for channels to reset.
@@ -330,6 +335,11 @@ fn a_batch_that_follows_one_sent_back_is_not_refused() {
     let mut run = stormy_run(4528);
     run.check();
     run.check_recovery();
+}
+
+#[test]
+fn workers_that_are_replaced_in_one_millisecond_are_told_apart() {
+    stormy_run(6228).check();
 }
 
 #[test]
