@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::stream;
+use serde_json::json;
 use spanmq_api::{
     Error, Reason,
     v1::{
@@ -10,6 +11,7 @@ use spanmq_api::{
         ReceiveRequest, Settle, Subscribe, broker_client::BrokerClient,
     },
 };
+use tonic::transport::Endpoint;
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
@@ -18,7 +20,7 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
 
-use crate::harness::{Shape, eventually, in_time, numbers, raw};
+use crate::harness::{Proxy, Shape, eventually, in_time, numbers, raw};
 
 #[tokio::test]
 async fn destination_and_body_are_all_that_a_stub_has_to_set() {
@@ -160,4 +162,20 @@ async fn unary_calls_work_on_any_broker_and_across_a_crash_of_the_home() {
     assert_eq!(ids, [next.id]);
     assert_eq!(ack(&next.token).await, Ok(()));
     assert_eq!(network.size("queue:q").await, (0, 0));
+}
+
+/// h2 still counts such a stream when its connection ends, and a debug assertion of its own objects.
+#[tokio::test]
+async fn a_client_that_vanishes_before_it_has_read_a_finished_response_causes_no_panic() {
+    let network = Shape::single().start().await;
+    let proxy = Proxy::to(network.address("a")).await;
+    let endpoint = Endpoint::from_shared(format!("http://{}", proxy.address)).unwrap();
+    let channel = endpoint.initial_stream_window_size(8).connect().await.unwrap();
+    let messages = vec![raw::message("queue:q", "stored"), raw::message("no name", "refused")];
+    let _unread = raw::produce(&channel, ProduceRequest { messages, ..Default::default() }).await;
+    eventually((1, 0), async || network.size("queue:q").await).await;
+    eventually(json!([]), async || network.json("clients").await["producers"].take()).await;
+    drop(proxy);
+    network.restart("a").await;
+    assert!(!network.log().contains("panicked"), "{}", network.log());
 }
