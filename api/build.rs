@@ -23,6 +23,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .boxed("ToHome.request.declare")
         .boxed("ToHome.request.forward")
+        .boxed("ToHome.request.restore")
+        .boxed("Envelope.body.transfer")
+        .boxed("Envelope.body.home_news")
+        .boxed("Record.change.ownership")
+        .boxed("Record.change.restated")
         .compile_fds(all)?;
     Ok(())
 }

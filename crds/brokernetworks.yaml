@@ -475,6 +475,9 @@ spec:
                         The pod that leads it, or its only one. Absent while none is attached to the
                         operator.
                       type: string
+                    leaving:
+                      description: Set while the spec no longer has it, and it passes on what it holds.
+                      type: boolean
                     ready:
                       description: Whether it is attached to the operator and runs the current plan.
                       type: boolean
@@ -615,6 +618,40 @@ spec:
                       description: The broker that is dialled.
                       type: string
                 type: array
+              moves:
+                description: Destinations that are on their way from one home to another.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - from
+                  - phase
+                  - to
+                  properties:
+                    bytes:
+                      description: >-
+                        What the moving queues and durable subscriptions hold. Absent while it is not
+                        known.
+                      type: integer
+                      format: int64
+                    bytesLeft:
+                      description: About how much of that has not been copied.
+                      type: integer
+                      format: int64
+                    from:
+                      description: The broker that has been the home.
+                      type: string
+                    phase:
+                      description: >-
+                        Copying while the old home serves and the edit can be undone, and then
+                        Switching.
+                      type: string
+                      enum:
+                      - Copying
+                      - Switching
+                    to:
+                      description: The broker that is to be.
+                      type: string
               observedGeneration:
                 description: The generation of the spec that this status is about.
                 format: int64

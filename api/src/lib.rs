@@ -3,6 +3,7 @@
 
 mod account;
 mod error;
+mod homes;
 pub mod limits;
 mod name;
 pub mod packed;
@@ -26,12 +27,16 @@ pub mod v1 {
 /// What brokers and the operator say to each other. Not for applications.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::homes::{Homes, Spread};
+
     /// The newest plan format that this build reads.
     pub const PLAN_FORMAT: u32 = 2;
     /// Written for a plan with no access part, which no earlier build would leave unenforced.
     pub const OPEN_PLAN_FORMAT: u32 = 1;
     /// The protocol of the control stream.
     pub const CONTROL_PROTOCOL: u32 = 1;
+    /// The oldest that an operator takes from a broker. A release keeps the last one's.
+    pub const OLDEST_CONTROL_PROTOCOL: u32 = 1;
 
     pub mod v1 {
         tonic::include_proto!("spanmq.internal.v1");

@@ -135,6 +135,23 @@ impl Pattern {
             }
         }
     }
+
+    /// The pattern for all that both match. Its text may be longer than a name can be.
+    pub(crate) fn intersection(&self, other: &Self) -> Option<Self> {
+        if !self.overlaps(other) {
+            return None;
+        }
+        let (mut ours, mut theirs, mut words) = (self.words(), other.words(), Vec::new());
+        while let Some(pair) = ours.next().zip(theirs.next()) {
+            match pair {
+                (">", word) => words.extend([word].into_iter().chain(&mut theirs)),
+                (word, ">") => words.extend([word].into_iter().chain(&mut ours)),
+                ("*", word) | (word, _) => words.push(word),
+            }
+        }
+        let text = format!("{}{}", &self.as_str()[..PREFIX_BYTES], words.join("."));
+        Some(Self(Destination(text.into())))
+    }
 }
 
 fn is_wildcard(word: &str) -> bool {

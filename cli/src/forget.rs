@@ -12,7 +12,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A broker that came back with an empty or an older store
+    /// A broker that came back with an empty or an older store, or a dead one that is being removed
     broker: String,
     /// Do not ask first
     #[arg(long, short)]
@@ -33,7 +33,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     };
     client.call(forget).await?;
     admin::print(args.connection.output, &[], json!({"broker": broker}), |_| {
-        note(format_args!("broker {broker} serves again, from the store that it has now"));
+        note(format_args!("the network goes on without what broker {broker} has lost"));
     })
     .await
 }

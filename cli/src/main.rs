@@ -1,6 +1,7 @@
 //! The `spanmq` command. Each subcommand is a module with `Args` and `run`.
 
 mod admin;
+mod backup;
 mod bench;
 mod broker;
 mod clients;
@@ -71,7 +72,11 @@ enum Command {
     Topology(topology::Args),
     /// List the producers and consumers, or disconnect one
     Clients(clients::Args),
-    /// Accept the loss of a broker's data, so that its home serves again
+    /// Copy a running network's queues and durable subscriptions to a file
+    Backup(backup::save::Args),
+    /// Add the messages of a backup to a running network
+    Restore(backup::restore::Args),
+    /// Accept the loss of a broker's data, so that it serves again or can be removed
     Forget(forget::Args),
     /// Generate load, and measure rate, latency and loss
     Bench(bench::Args),
@@ -99,6 +104,8 @@ async fn run(command: Command) -> Result<(), Failure> {
         Command::Stats(args) => stats::run(args).await,
         Command::Topology(args) => topology::run(args).await,
         Command::Clients(args) => clients::run(args).await,
+        Command::Backup(args) => backup::save::run(args).await,
+        Command::Restore(args) => backup::restore::run(args).await,
         Command::Forget(args) => forget::run(args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Broker(args) => broker::run(args).await,

@@ -72,6 +72,11 @@ impl Stdout {
     }
 }
 
+/// As in "1 message" and "2 messages".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Writes a line to stderr.
 pub fn note(line: impl Display) {
     let _ = io::stderr().write_all(format!("{}\n", escaped(&line.to_string())).as_bytes());

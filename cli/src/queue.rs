@@ -18,7 +18,7 @@ use crate::{
     connect::{Connection, DEFAULT_TIMEOUT},
     delivery,
     failure::Failure,
-    output::{Format, Stdout, note},
+    output::{Format, Stdout, counted, note},
 };
 
 #[derive(clap::Args)]
@@ -111,7 +111,7 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
 }
 
 fn messages(count: u64) -> String {
-    format!("{count} message{}", if count == 1 { "" } else { "s" })
+    counted(count, "message")
 }
 
 impl Target {

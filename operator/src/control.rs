@@ -10,9 +10,9 @@ use futures::{Stream, StreamExt, stream};
 use prost::Message;
 use spanmq_api::{
     internal::{
-        CONTROL_PROTOCOL,
+        CONTROL_PROTOCOL, OLDEST_CONTROL_PROTOCOL,
         v1::{
-            Hello, OpenStore, Plan, ReplicaState, Report, Role, TokenQuery, TokenVerdict,
+            Hello, Holdings, OpenStore, Plan, ReplicaState, Report, Role, TokenQuery, TokenVerdict,
             control_server::{Control, ControlServer},
         },
     },
@@ -27,13 +27,14 @@ use tokio::{
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream, transport::Server};
 
 use crate::{
-    manifest::MAX_REPLICAS,
+    manifest::{MAX_REPLICAS, printable},
     observed::{Attached, Observed, has_replica},
     stored,
     tokens::Reviewer,
 };
 
-const MAX_STRANDED_BYTES: usize = 8 << 10;
+/// Room for a handover to every other broker, each with its obstacle.
+const MAX_HOLDINGS_BYTES: usize = 128 << 10;
 const MAX_DAMAGE_CHARS: usize = 500;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// A broker that vanishes without closing its connection is detached after about twice this.
@@ -149,10 +150,12 @@ impl Hub {
     fn admit(&self, peer: &Peer, hello: Hello) -> Result<Session, Status> {
         let Hello { protocol, network, broker, incarnation, plan, replica } = hello;
         peer.must_be(&Identity::broker(&network, &broker))?;
-        if protocol > CONTROL_PROTOCOL {
+        if !(OLDEST_CONTROL_PROTOCOL..=CONTROL_PROTOCOL).contains(&protocol) {
+            let older = if protocol > CONTROL_PROTOCOL { "operator" } else { "broker" };
             return Err(Status::failed_precondition(format!(
-                "the broker speaks control protocol {protocol} and the operator \
-                 {CONTROL_PROTOCOL}: upgrade the operator"
+                "broker {} speaks control protocol {protocol}, and the operator \
+                 {OLDEST_CONTROL_PROTOCOL} to {CONTROL_PROTOCOL}: upgrade the {older}",
+                printable(&broker)
             )));
         }
         let plan = plan.filter(|plan| plan.epoch != 0);
@@ -206,7 +209,8 @@ impl Session {
             reachable,
             counters,
             store,
-            stranded,
+            holdings,
+            forgotten,
             replica,
             credentials,
             volume_nearly_full,
@@ -214,8 +218,8 @@ impl Session {
         } = report;
         let mut replica = replica.unwrap_or_else(lone);
         replica.damage = replica.damage.chars().take(MAX_DAMAGE_CHARS).collect();
-        let is_long = stranded.as_ref().is_some_and(|it| it.encoded_len() > MAX_STRANDED_BYTES)
-            || bridges_up.len() > MAX_BROKERS
+        let is_long = holdings.as_ref().is_some_and(|it| it.encoded_len() > MAX_HOLDINGS_BYTES)
+            || bridges_up.len().max(forgotten.len()) > MAX_BROKERS
             || replica.members.len().max(replica.in_step.len()) > 2 * MAX_REPLICAS as usize;
         if epoch >= stored::MAX_EPOCH || is_long {
             return Err(Status::invalid_argument("the report is out of range"));
@@ -224,9 +228,11 @@ impl Session {
         let observed = self.observed(&mut state).ok_or_else(superseded)?;
         let old = observed.replica(&self.broker, self.replica).cloned().unwrap_or_default();
         let opening = |store: Option<OpenStore>| store.map(|it| (it.opening, it.loss_accepted));
+        let standing = |it: &Option<Holdings>| it.clone().map(Holdings::without_progress);
         let is_news = (old.epoch, &old.bridges_up, old.reachable, &old.state)
             != (epoch, &bridges_up, reachable, &replica)
-            || (opening(old.store), &old.stranded) != (opening(store), &stranded)
+            || (opening(old.store), &old.forgotten) != (opening(store), &forgotten)
+            || standing(&old.holdings) != standing(&holdings)
             || (old.credentials, old.volume_nearly_full) != (credentials, volume_nearly_full);
         let new = Attached {
             state: replica,
@@ -236,7 +242,8 @@ impl Session {
             reachable,
             counters: counters.unwrap_or_default(),
             store,
-            stranded,
+            holdings,
+            forgotten,
             credentials,
             volume_nearly_full,
             ..old

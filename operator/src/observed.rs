@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::{
-    internal::v1::{Link, Loss, OpenStore, Plan, PlannedBroker, ReplicaState, Role, Stranded},
+    internal::v1::{Holdings, Link, Loss, OpenStore, Plan, PlannedBroker, ReplicaState, Role},
     v1::Counters,
 };
 
-use crate::planner::{History, broker_name, edits, replicas, stores};
+use crate::planner::{History, broker_name, hold, replicas, stores};
 
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
@@ -36,7 +36,9 @@ pub struct Attached {
     pub reachable: u32,
     pub counters: Counters,
     pub store: Option<OpenStore>,
-    pub stranded: Option<Stranded>,
+    pub holdings: Option<Holdings>,
+    /// Brokers that a person has given up on, at this one.
+    pub forgotten: Vec<u32>,
     /// The fingerprint of the certificate and the CAs that it has loaded.
     pub credentials: u64,
     pub volume_nearly_full: bool,
@@ -171,12 +173,13 @@ impl Observed {
             Some(Fault { reason: "StoreLost", message })
         };
         let stranded = |(name, broker): (&String, &Attached)| {
-            let is_about_plan = plan.proposal.is_none() && broker.epoch == plan.epoch;
-            let stranded = broker.stranded.as_ref().filter(|it| is_about_plan && it.count > 0)?;
+            let holdings = broker.holdings.as_ref().filter(|_| broker.epoch == plan.epoch)?;
+            // A move that is being prepared may be the cure.
+            let stranded = holdings.stranded.as_ref().filter(|_| plan.moving.is_none())?;
             let message = format!(
                 "broker {name} holds {} and is no longer the home: make it the home again, and \
-                 drain or delete what it holds",
-                edits::describe(stranded)
+                 it serves them",
+                hold::describe(stranded)
             );
             Some(Fault { reason: "MessagesStranded", message })
         };

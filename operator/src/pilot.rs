@@ -11,7 +11,7 @@ use tokio::time::timeout_at;
 use crate::{
     control::Hub,
     manifest::Network,
-    planner::{self, Addresses, History, edits::Hold, health::Health},
+    planner::{self, Addresses, History, health::Health, hold::Hold},
 };
 
 pub struct Pilot {

@@ -172,6 +172,7 @@ async fn brokers_that_cannot_be_served_are_told_why() {
         (hello("x"), "no such broker"),
         (Hello { replica: 1, ..hello("a") }, "no such broker or replica"),
         (Hello { protocol: 2, ..hello("a") }, "upgrade the operator"),
+        (Hello { protocol: 0, ..hello("a") }, "broker a speaks control protocol 0"),
         (with(Plan { format: 99, ..plan.clone() }), "format 99"),
         (with(Plan { epoch: u64::MAX, ..plan.clone() }), "damaged"),
         (with(Plan { network: "other/demo".into(), ..plan.clone() }), "another network"),

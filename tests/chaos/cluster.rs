@@ -11,14 +11,14 @@ use std::{
 
 use anyhow::{Result, bail};
 use spanmq_api::internal::v1::PlannedBroker;
-use spanmq_operator::planner::named_links;
+use spanmq_operator::planner::{broker_name, named_links};
 use tokio::time::sleep;
 
 use crate::{
     check::progress,
     history::{Event, History, Phase},
     network::{self, Node},
-    operator::{Operator, Sizes},
+    operator::{FIRST_HOMES, Homes, Operator, Sizes},
     processes::{Processes, Program},
 };
 
@@ -30,6 +30,7 @@ pub struct Cluster {
     pub operator: Operator,
     pub processes: Processes,
     pub sizes: Sizes,
+    pub homes: Homes,
     /// How long it may take to come together, at the start or after faults.
     pub patience: Duration,
     /// Consumers have been waited for a while. On a busy machine, one that pulls can work its
@@ -42,7 +43,8 @@ impl Cluster {
         let history = History::new();
         let operator = Operator::new(&sizes, history.clone())?;
         let processes = Processes::new(program, folder, history.clone());
-        Ok(Self { history, operator, processes, sizes, patience, is_behind: Arc::default() })
+        let (homes, is_behind) = (FIRST_HOMES, Arc::default());
+        Ok(Self { history, operator, processes, sizes, homes, patience, is_behind })
     }
 
     pub async fn start(&mut self) -> Result<()> {
@@ -93,6 +95,20 @@ impl Cluster {
             if count != usize::from(*size) {
                 return Some(format!("the plan has {count} replicas of {broker}, not {size}"));
             }
+        }
+        let homes =
+            [plan.default_home].into_iter().chain(plan.rules.iter().filter_map(|it| it.home));
+        let homes = String::from_iter(homes.filter_map(|id| broker_name(&plan, id)));
+        if homes != String::from_iter(self.homes)
+            || plan.moving.is_some()
+            || plan.brokers.len() != self.sizes.len()
+        {
+            let holdings = observed.brokers.iter().map(|(name, it)| (name, &it.holdings));
+            return Some(format!(
+                "an edit is not in force: {:?}, {:?}",
+                plan.moving,
+                Vec::from_iter(holdings)
+            ));
         }
         (!observed.is_settled(&plan)).then(|| {
             let reports = observed.replicas.iter().flat_map(|(name, replicas)| {

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 
 use crate::{
     cluster::Cluster,
-    network::{self, BROKERS, CLIENTS, Node, OPERATOR},
+    network::{self, CLIENTS, GUEST, Node, OPERATOR},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -39,6 +39,10 @@ pub enum Fault {
     Wipe,
     FlipBit,
     Resize,
+    /// Destinations get other homes.
+    Move,
+    /// The guest broker is added as a home, or removed if it is there.
+    AddOrRemove,
 }
 
 impl Fault {
@@ -76,8 +80,17 @@ impl Schedule {
         for _ in 0..self.rng.usize(0..3) {
             faults.extend(self.deck.pop_if(|next| !next.needs_whole_network()));
         }
+        // An edit is soon over, so it must be frequent if each kind of fault is to meet one.
+        let edits =
+            [Fault::Move, Fault::AddOrRemove].into_iter().filter(|it| self.kinds.contains(it));
+        if let Some(edit) = self.rng.choice(Vec::from_iter(edits)).filter(|_| self.rng.bool()) {
+            faults.insert(self.rng.usize(1..=faults.len()), edit);
+        }
+        let mut is_editing = false;
         for fault in faults {
-            cluster.pass(Duration::from_millis(self.rng.u64(0..1_500))).await?;
+            let pause_ms = self.rng.u64(0..if is_editing { 400 } else { 1_500 });
+            cluster.pass(Duration::from_millis(pause_ms)).await?;
+            is_editing = matches!(fault, Fault::Move | Fault::AddOrRemove);
             let what = inject(fault, cluster, &mut self.rng.fork()).await?;
             println!("  {:5.1} s  {what}", cluster.history.now_us() as f64 / 1e6);
             cluster.record_fault(what);
@@ -92,16 +105,19 @@ impl Schedule {
 /// Says what it did. A fault that needs replicas where there are none falls back on a kill.
 async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {
     let nodes = cluster.nodes();
+    let mut brokers = Vec::from_iter(nodes.iter().map(|node| node.broker));
+    brokers.dedup();
     let (replicated, lone): (Vec<_>, Vec<_>) =
-        BROKERS.into_iter().partition(|broker| cluster.nodes_of(*broker).len() > 1);
+        brokers.iter().copied().partition(|broker| cluster.nodes_of(*broker).len() > 1);
     let broker = rng.choice(replicated).unwrap_or('b');
     let group = cluster.nodes_of(broker);
     let member = pick(rng, &group)?;
     let leader = cluster.leader(broker).unwrap_or(member);
     let followers: Vec<_> = group.iter().copied().filter(|node| *node != leader).collect();
     let follower = pick(rng, &followers).unwrap_or(leader);
-    let any_broker = pick(rng, &BROKERS)?;
-    let any = pick(rng, &cluster.nodes_of(any_broker))?;
+    let any_broker = pick(rng, &brokers)?;
+    let any =
+        pick(rng, &Vec::from_iter(nodes.iter().copied().filter(|it| it.broker == any_broker)))?;
     let has_spare = cluster.sizes[&broker] > 1;
 
     let killed = match fault {
@@ -180,9 +196,10 @@ async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<St
             let after =
                 pick(rng, &Vec::from_iter([1, 3, 5].into_iter().filter(|it| *it != before)))?;
             cluster.sizes.insert(broker, after);
-            cluster.operator.resize(&cluster.sizes)?;
+            cluster.operator.edit(&cluster.sizes, cluster.homes)?;
             return Ok(format!("resize {broker} from {before} to {after}"));
         }
+        Fault::Move | Fault::AddOrRemove => return edit(fault, cluster, rng),
     };
     for node in &killed {
         cluster.processes.signal(*node, Signal::STOP)?;
@@ -191,6 +208,26 @@ async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<St
         cluster.processes.kill(*node).await?;
     }
     Ok(format!("kill -9 {}", Side::of(&killed).0))
+}
+
+fn edit(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {
+    let mut what = String::new();
+    if fault == Fault::AddOrRemove && cluster.sizes.remove(&GUEST).is_some() {
+        what = format!("remove {GUEST}, and ");
+    } else if fault == Fault::AddOrRemove {
+        cluster.sizes.insert(GUEST, 1);
+        cluster.homes[rng.usize(..3)] = GUEST;
+        what = format!("add {GUEST}, and ");
+    }
+    let brokers = Vec::from_iter(cluster.sizes.keys().copied());
+    for home in &mut cluster.homes {
+        if !brokers.contains(home) || fault == Fault::Move && rng.u8(..3) > 0 {
+            *home = pick(rng, &brokers)?;
+        }
+    }
+    cluster.operator.edit(&cluster.sizes, cluster.homes)?;
+    let [default, queues, topics] = cluster.homes;
+    Ok(format!("{what}make the homes {default}, {queues} and {topics}"))
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> Result<T> {

@@ -10,7 +10,9 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use tokio::{io::AsyncWriteExt, process::Command};
 
-pub const BROKERS: [char; 4] = ['a', 'b', 'c', 'd'];
+pub const BROKERS: [char; 5] = ['a', 'b', 'c', 'd', GUEST];
+/// The broker that is added and removed.
+pub const GUEST: char = 'e';
 pub const MAX_REPLICAS: u8 = 5;
 /// The first address is the one that connections from here come from.
 pub const CLIENTS: Ipv4Addr = Ipv4Addr::new(10, 77, 0, 1);

@@ -16,7 +16,7 @@ use tokio::{
 
 use crate::{
     history::History,
-    network::{Node, OPERATOR},
+    network::{GUEST, Node, OPERATOR},
 };
 
 pub const NETWORK: &str = "default/chaos";
@@ -25,13 +25,20 @@ pub const CONTROL_PORT: u16 = 7500;
 /// How many replicas each broker has.
 pub type Sizes = BTreeMap<char, u8>;
 
-/// The tree is a - b - c - d, and every bridge has a standby. `a` stores and forwards, `b` is the
-/// default home, `c` is the home of names that start with `c.`, and `d` only routes.
-fn manifest(sizes: &Sizes) -> Result<Network> {
+/// The default home, and the homes of the queues and of the topics whose names start with `c.`.
+pub type Homes = [char; 3];
+pub const FIRST_HOMES: Homes = ['b', 'c', 'c'];
+
+/// The tree is a - b - c - d, and every bridge has a standby. `a` stores and forwards, and so does
+/// the guest, which has links to `b` and `d`.
+fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
     let brokers = sizes.iter().map(|(name, replicas)| {
-        json!({"name": name, "replicas": replicas, "storeAndForward": {"enabled": *name == 'a'}})
+        let outbox = json!({"enabled": matches!(*name, 'a' | GUEST)});
+        json!({"name": name, "replicas": replicas, "storeAndForward": outbox})
     });
     let links = [('a', 'b', 1), ('c', 'b', 1), ('d', 'c', 1), ('d', 'b', 10), ('a', 'c', 10)];
+    let links = links.into_iter().chain([(GUEST, 'b', 1), (GUEST, 'd', 10)]);
+    let links = links.filter(|(from, ..)| sizes.contains_key(from));
     // Nothing is to end as a dead letter, nor to wait long after a nack.
     let patient = |pattern: &str| {
         let redelivery = json!({"delay": "50ms", "maxDelay": "200ms"});
@@ -39,11 +46,11 @@ fn manifest(sizes: &Sizes) -> Result<Network> {
     };
     let spec = json!({
         "brokers": Vec::from_iter(brokers),
-        "links": links.map(|(from, to, cost)| json!({"from": from, "to": to, "cost": cost})),
-        "defaultHome": "b",
+        "links": Vec::from_iter(links.map(|(from, to, cost)| json!({"from": from, "to": to, "cost": cost}))),
+        "defaultHome": homes[0],
         "destinations": [
-            {"match": "queue:c.>", "home": "c"},
-            {"match": "topic:c.>", "home": "c"},
+            {"match": "queue:c.>", "home": homes[1]},
+            {"match": "topic:c.>", "home": homes[2]},
             patient("queue:>"),
             patient("topic:>"),
         ],
@@ -66,8 +73,8 @@ pub struct Operator {
 
 impl Operator {
     pub fn new(sizes: &Sizes, history: History) -> Result<Self> {
-        let (manifest, saved) = (watch::Sender::new(manifest(sizes)?), watch::Sender::new(None));
-        Ok(Self { manifest, saved, running: None, history })
+        let manifest = watch::Sender::new(manifest(sizes, FIRST_HOMES)?);
+        Ok(Self { manifest, saved: watch::Sender::new(None), running: None, history })
     }
 
     /// With no memory but the saved plan. Does nothing if it runs.
@@ -99,8 +106,8 @@ impl Operator {
         }
     }
 
-    pub fn resize(&self, sizes: &Sizes) -> Result<()> {
-        self.manifest.send_replace(manifest(sizes)?);
+    pub fn edit(&self, sizes: &Sizes, homes: Homes) -> Result<()> {
+        self.manifest.send_replace(manifest(sizes, homes)?);
         Ok(())
     }
 

@@ -58,7 +58,11 @@ async fn s4_an_emptied_broker_routes_but_serves_nothing_until_it_is_forgotten() 
 
     fs::create_dir(project.data("empty")).unwrap();
     let frozen = Frozen::new(project.pid("b").unwrap());
-    project.spanmq("a", "forget b --yes").exit().await.assert_failed(1, "spanmq.io/abandon: b");
+    project
+        .spanmq("a", "forget b --yes")
+        .exit()
+        .await
+        .assert_failed(1, "take it out of the manifest");
     swap(&project, "empty");
     frozen.kill();
     assert_eq!(dev.line().await, "ready");

@@ -63,6 +63,22 @@ impl Grants {
         }
     }
 
+    pub fn check_consumes_all(&self) -> Result<(), Error> {
+        self.check_all("consume", |grant| &grant.consume)
+    }
+
+    pub fn check_publishes_all(&self) -> Result<(), Error> {
+        self.check_all("publish to", |grant| &grant.publish)
+    }
+
+    fn check_all(&self, verb: &str, of: fn(&Grant) -> &[Pattern]) -> Result<(), Error> {
+        ["queue:>", "topic:>"].into_iter().try_for_each(|all| {
+            let all: Pattern = all.parse()?;
+            let allows = self.any(|grant| of(grant).iter().any(|it| it.covers(&all)));
+            self.require(allows, || format!("{verb} all of {all}"))
+        })
+    }
+
     /// Whether it may settle the deliveries of this queue or durable subscription, as it is stored.
     pub fn may_settle(&self, pattern: &Pattern, durable: &str) -> bool {
         let rest = durable.strip_prefix(self.account.as_str());

@@ -13,6 +13,8 @@ pub struct Context {
     pub fan_out: FanOut,
     pub store: Store,
     pub warden: Warden,
+    /// As the Receiver last said.
+    pub has_producers: bool,
     pub effects: Vec<Effect>,
     pub failpoints: Failpoints,
 }

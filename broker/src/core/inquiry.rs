@@ -26,9 +26,13 @@ struct Inquiry {
     answers: BTreeMap<BrokerId, Answer>,
 }
 
-/// One for each open admin call.
 #[derive(Default)]
-pub struct Inquiries(BTreeMap<ClientId, Inquiry>);
+pub struct Inquiries {
+    /// One for each open admin call.
+    open: BTreeMap<ClientId, Inquiry>,
+    /// Silent brokers that a person has given up on, until a plan says so too.
+    forgotten: BTreeSet<BrokerId>,
+}
 
 impl Inquiries {
     pub fn ask(&mut self, cx: &mut Context, client: ClientId, question: Question) {
@@ -48,35 +52,56 @@ impl Inquiries {
         let query = Query { id: client, question: Some(asked) };
         cx.network.multicast(&brokers, Lane::Control, Body::Query(query), None);
         let (deadline, awaited) = (cx.now() + ANSWER_WITHIN_MS, brokers.into_iter().collect());
-        self.0.insert(client, Inquiry { question, deadline, awaited, answers: BTreeMap::new() });
+        self.open.insert(client, Inquiry { question, deadline, awaited, answers: BTreeMap::new() });
     }
 
     pub fn answered(&mut self, cx: &mut Context, from: BrokerId, answer: Answer) {
         let client = answer.id;
-        let Some(inquiry) = self.0.get_mut(&client) else { return };
+        let Some(inquiry) = self.open.get_mut(&client) else { return };
         if inquiry.awaited.remove(&from) {
             inquiry.answers.insert(from, answer);
         }
         if inquiry.awaited.is_empty()
-            && let Some(inquiry) = self.0.remove(&client)
+            && let Some(inquiry) = self.open.remove(&client)
         {
-            cx.effects.push(Effect::Answered { client, reply: inquiry.reply(cx.wiring()) });
+            self.conclude(cx, client, inquiry);
         }
+    }
+
+    fn conclude(&mut self, cx: &mut Context, client: ClientId, inquiry: Inquiry) {
+        if let Question::Forget(name) = &inquiry.question
+            && let Some(broker) = cx.wiring().named(name).filter(|it| it.leaving && !it.forgotten)
+            && !inquiry.answers.contains_key(&broker.id)
+        {
+            self.forgotten.insert(broker.id);
+        }
+        cx.effects.push(Effect::Answered { client, reply: inquiry.reply(cx.wiring()) });
+    }
+
+    pub fn replan(&mut self, wiring: &Wiring) {
+        let waits =
+            |id| wiring.plan().brokers.iter().any(|it| it.id == id && it.leaving && !it.forgotten);
+        self.forgotten.retain(|id| waits(*id));
+    }
+
+    pub fn forgotten(&self) -> impl Iterator<Item = BrokerId> {
+        self.forgotten.iter().copied()
     }
 
     pub fn tick(&mut self, cx: &mut Context) {
         let now = cx.now();
-        for (client, inquiry) in self.0.extract_if(.., |_, inquiry| inquiry.deadline <= now) {
-            cx.effects.push(Effect::Answered { client, reply: inquiry.reply(cx.wiring()) });
+        let late = self.open.extract_if(.., |_, inquiry| inquiry.deadline <= now);
+        for (client, inquiry) in late.collect::<Vec<_>>() {
+            self.conclude(cx, client, inquiry);
         }
     }
 
     pub fn cancel(&mut self, client: ClientId) {
-        self.0.remove(&client);
+        self.open.remove(&client);
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.0.is_empty()
+        !self.open.is_empty()
     }
 }
 
@@ -113,17 +138,19 @@ impl Inquiry {
     }
 
     fn is_lost(&self, wiring: &Wiring, name: &str) -> Result<bool, Error> {
-        let broker = wiring.brokers().find(|broker| wiring.name(*broker) == name);
         let unknown = || Error::new(Reason::NotFound, format!("there is no broker {name:?}"));
-        let answer = self.answers.get(&broker.ok_or_else(unknown)?);
-        answer.map(|answer| answer.found).ok_or_else(|| {
-            let message = format!(
-                "broker {name} does not answer. Start it, on an empty volume if need be, and \
-                 forget it then; or take it out of the manifest, with the annotation \
-                 spanmq.io/abandon: {name}"
-            );
-            Error::new(Reason::BrokerDown, message)
-        })
+        let broker = wiring.named(name).ok_or_else(unknown)?;
+        match self.answers.get(&broker.id) {
+            Some(answer) => Ok(answer.found),
+            None if broker.leaving => Ok(!broker.forgotten),
+            None => {
+                let message = format!(
+                    "broker {name} does not answer. Start it, on an empty volume if need be, or \
+                     take it out of the manifest, and forget it then"
+                );
+                Err(Error::new(Reason::BrokerDown, message))
+            }
+        }
     }
 
     fn stats(&self, wiring: &Wiring) -> StatsResponse {

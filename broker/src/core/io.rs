@@ -111,7 +111,7 @@ pub enum Question {
     Topology,
     Clients,
     Quit(String),
-    /// Accepts the loss of this broker's store.
+    /// Accepts the loss of this broker's store, or of the broker if it is leaving and silent.
     Forget(String),
 }
 
@@ -121,7 +121,7 @@ pub enum Reply {
     Topology(TopologyResponse),
     Clients(ListClientsResponse),
     Quit(Result<(), Error>),
-    /// Whether the store is still lost.
+    /// Whether a loss is still to be recorded.
     Forget(Result<bool, Error>),
     Home(relay::Reply),
 }

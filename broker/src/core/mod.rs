@@ -4,6 +4,7 @@
 mod client_info;
 mod context;
 mod fan_out;
+mod farewell;
 mod inquiry;
 mod io;
 mod network;

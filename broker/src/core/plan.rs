@@ -6,7 +6,7 @@ use spanmq_api::{
     Destination, Pattern,
     internal::{
         PLAN_FORMAT,
-        v1::{KnownStore, Link, Plan, PlannedBroker, PlannedReplica},
+        v1::{KnownStore, Link, Move, Plan, PlannedBroker, PlannedReplica},
     },
     limits::MAX_BROKERS,
 };
@@ -66,6 +66,16 @@ impl Wiring {
         &self.policy
     }
 
+    /// Routes by a change of homes that another broker has told of, if the plan is behind.
+    pub fn learn(&mut self, change: &Move) {
+        self.policy.learn(change);
+    }
+
+    /// Whether its clients are to go elsewhere, since it is about to be removed.
+    pub fn is_closed(&self) -> bool {
+        self.policy.is_leaving && self.policy.is_closing
+    }
+
     /// `None` if anybody may do anything.
     pub fn access(&self) -> Option<&Access> {
         self.policy.access.as_deref()
@@ -94,6 +104,10 @@ impl Wiring {
 
     pub fn my_name(&self) -> &str {
         self.name(self.me())
+    }
+
+    pub fn named(&self, name: &str) -> Option<&PlannedBroker> {
+        self.plan.brokers.iter().find(|broker| broker.name == name)
     }
 
     fn planned(&self) -> Option<&PlannedBroker> {

@@ -11,6 +11,7 @@ use super::{
     Actor, BrokerId, ClientId, Effect, Failure, Fatal, Input, Store, Wiring,
     context::Context,
     fan_out::FanOut,
+    farewell::Farewell,
     inquiry::{Inquiries, MAX_LISTED_CLIENTS},
     network::{Event, Network},
     receiver::Receiver,
@@ -33,6 +34,7 @@ pub struct Supervisor {
     receiver: Child<Receiver>,
     sender: Child<Sender>,
     inquiries: Inquiries,
+    farewell: Farewell,
     ticked_at: u64,
 }
 
@@ -44,23 +46,36 @@ impl Supervisor {
             network: Network::new(wiring, incarnation, now),
             fan_out: FanOut::new(first_life),
             warden: Warden::default(),
+            has_producers: false,
             effects: Vec::new(),
             failpoints: Vec::new(),
         };
         let (receiver, sender) =
             (Child::new(Actor::Receiver, &mut cx), Child::new(Actor::Sender, &mut cx));
-        Self { cx, receiver, sender, inquiries: Inquiries::default(), ticked_at: 0 }
+        Self {
+            cx,
+            receiver,
+            sender,
+            inquiries: Inquiries::default(),
+            farewell: Farewell::default(),
+            ticked_at: 0,
+        }
     }
 
     pub fn handle(&mut self, input: Input, now: u64) -> Result<(), Fatal> {
-        let Self { cx, receiver, sender, inquiries, .. } = self;
+        let Self { cx, receiver, sender, inquiries, farewell, .. } = self;
         cx.network.now = now;
+        if !farewell.admit(cx, &input) {
+            return Ok(());
+        }
         match input {
-            Input::Plan(wiring) => {
-                cx.network.set_wiring(*wiring);
-                cx.warden.replan(cx.network.wiring());
-                receiver.run_leaf(cx, |r, cx| r.resend(cx, None))?;
-                sender.run(cx, Sender::replan)?;
+            Input::Plan(mut wiring) => {
+                wiring.learn(&cx.wiring().policy().homes.said);
+                inquiries.replan(&wiring);
+                self.rewire(*wiring)?;
+                for input in self.farewell.begin(&mut self.cx) {
+                    self.handle(input, now)?;
+                }
             }
             Input::Bridge { peer, up } => cx.network.set_bridge(peer, up),
             Input::Packets { bridge, packets } => {
@@ -113,6 +128,14 @@ impl Supervisor {
         self.cx.store.check()
     }
 
+    fn rewire(&mut self, wiring: Wiring) -> Result<(), Failure> {
+        let Self { cx, receiver, sender, .. } = self;
+        cx.network.set_wiring(wiring);
+        cx.warden.replan(cx.network.wiring());
+        receiver.run_leaf(cx, |r, cx| r.resend(cx, None))?;
+        sender.run(cx, Sender::replan)
+    }
+
     /// Runs timers, and moves on everything that can move. The job, if there is one, must be run
     /// and its result given back.
     pub fn poll(&mut self, now: u64) -> Result<Option<Job>, Fatal> {
@@ -122,6 +145,9 @@ impl Supervisor {
             self.ticked_at = now;
             self.cx.network.tick();
             self.inquiries.tick(&mut self.cx);
+            for client in self.farewell.overdue(&mut self.cx) {
+                self.handle(Input::Disconnected { client }, now)?;
+            }
             self.sender.run_leaf(&mut self.cx, |sender, cx| sender.tick(cx))?;
         }
         loop {
@@ -132,6 +158,7 @@ impl Supervisor {
             cx.fan_out.tell_skipped(&mut cx.network);
             retry_blocked |= cx.network.take_room_returned() | cx.fan_out.take_unblocked();
             self.receiver.run_leaf(cx, |receiver, cx| receiver.pump(cx, retry_blocked))?;
+            cx.has_producers = self.receiver.get().clients().next().is_some();
             self.sender.run(cx, Sender::pump)?;
             retry_blocked = false;
             if !cx.network.has_news() {
@@ -159,6 +186,14 @@ impl Supervisor {
 
     fn take_events(&mut self) -> Result<(), Failure> {
         while let Some(event) = self.cx.network.next_event() {
+            if let Event::Received(_, Body::HomeNews(news)) = &event
+                && let Some(change) = &news.change
+                && change.generation > self.wiring().policy().generation()
+            {
+                let mut wiring = self.wiring().clone();
+                wiring.learn(change);
+                self.rewire(wiring)?;
+            }
             let Self { cx, receiver, sender, inquiries, .. } = self;
             match event {
                 Event::Opened(broker) => sender.run(cx, |s, cx| s.opened(cx, broker))?,
@@ -233,6 +268,7 @@ impl Supervisor {
         self.receiver.get().is_busy()
             || self.sender.get().is_busy()
             || self.inquiries.is_busy()
+            || self.farewell.is_busy()
             || self.cx.network.is_busy()
     }
 
@@ -290,7 +326,8 @@ impl Supervisor {
             reachable: others.filter(|broker| network.is_reachable(*broker)).count() as u32,
             counters: Some(self.counters(None)),
             store: self.cx.store.report(),
-            stranded: self.sender.get().ledger.get().stranded().cloned(),
+            holdings: self.sender.get().ledger.get().holdings().cloned(),
+            forgotten: self.inquiries.forgotten().collect(),
             ..Report::default()
         }
     }

@@ -80,6 +80,9 @@ impl Context {
                 grants.check_admin()?;
                 grants.check_consume(&destination.parse()?)?;
             }
+            // Each may touch any queue or durable subscription.
+            Call::BackUp(_) => grants.check_admin().and_then(|()| grants.check_consumes_all())?,
+            Call::Restore(_) => grants.check_admin().and_then(|()| grants.check_publishes_all())?,
             Call::Ack(_) | Call::Nack(_) => {}
             Call::ListQueues(_) | Call::PurgeQueue(_) | Call::DeleteQueue(_) => {
                 grants.check_admin()?

@@ -23,7 +23,7 @@ use crate::{
     store::{Log, Room, StoreError},
 };
 
-const MAX_ANSWER_BYTES: u64 = 1 << 20;
+pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const DEFAULT_BROWSED: u32 = 100;
 const MAX_REDRIVES: usize = 64;
 
@@ -40,14 +40,15 @@ pub struct Redrive {
 }
 
 impl<L: Log> Home<L> {
-    fn existing(&self, destination: &str, durable: &str) -> Result<u32, Error> {
+    fn existing(&self, destination: &str, durable: &str) -> Result<u32, Fault> {
         let pattern = stored_name(destination, durable)?;
+        self.check_serves(&pattern)?;
         self.find_stored(&pattern, durable).ok_or_else(|| {
             let message = match durable {
                 "" => format!("there is no {pattern}"),
                 _ => format!("there is no durable subscription {durable:?} to {pattern}"),
             };
-            Error::new(Reason::NotFound, message)
+            Error::new(Reason::NotFound, message).into()
         })
     }
 
@@ -116,7 +117,7 @@ impl<L: Log> Home<L> {
         Ok(Answer::Browsed(Browsed { batches, cursor: 0 }))
     }
 
-    pub(super) fn purge(&mut self, request: &PurgeQueueRequest) -> Result<Answer, Error> {
+    pub(super) fn purge(&mut self, request: &PurgeQueueRequest) -> Result<Answer, Fault> {
         let id = self.existing(&request.destination, &request.durable)?;
         let queue = self.queue(id);
         let holds = &queue.desk.holds;
@@ -175,6 +176,14 @@ impl<L: Log> Home<L> {
             if self.log.room(0) == Room::Full {
                 let message = format!("{}; {} were redriven", self.disk_full(), redrive.done);
                 self.refuse(route, Error::new(Reason::DiskFull, message));
+            } else if self
+                .state
+                .queues
+                .get(&redrive.queue)
+                .is_some_and(|it| it.desk.custody.is_some())
+            {
+                let message = format!("the queue has moved; {} were redriven", redrive.done);
+                self.refuse(route, Error::new(Reason::OutcomeUnknown, message));
             } else if !self.state.queues.contains_key(&redrive.queue)
                 || self.redrive_some(&mut redrive)?
             {

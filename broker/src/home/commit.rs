@@ -39,6 +39,14 @@ impl<L: Log> Home<L> {
                 outcome.map_or_else(|it| Answer::Refusal(it.clone()), |()| Answer::Done(Done {}))
             );
         }
+        // Only the home that a repeat would reach may decide it.
+        match (transaction.acknowledged.first(), transaction.batches.first()) {
+            (Some(tokens), _) if self.has_left(tokens) => return Err(Fault::Moving),
+            (None, Some(batch)) if batch.destination.parse().is_ok_and(|to| !self.serves(&to)) => {
+                return Err(Fault::Moving);
+            }
+            _ => {}
+        }
         if self.state.commits.is_full() {
             return Err(self.unavailable("remembers as many commits as it can").into());
         }
@@ -69,7 +77,10 @@ impl<L: Log> Home<L> {
         for batch in transaction.batches {
             let parcel = Parcel::from_batch(batch, 0, String::new());
             let parcel = parcel.ok_or_else(|| invalid("a batch is malformed"))?.sent_by(account);
-            publications.push((self.target(&parcel)?, parcel));
+            let to = &parcel.destination;
+            // It must not pass an earlier commit's, which may be on their way since a move.
+            let is_posted = !self.serves(to) || self.has_posted(to) || self.fence(to).is_some();
+            publications.push((self.target(&parcel, is_posted)?, parcel));
         }
         self.check_room(&publications, &freed)?;
 

@@ -25,7 +25,7 @@ use crate::store::{Log, StoreError};
 
 const MAX_CONSUMERS: usize = 500_000;
 /// How long a consumer that has gone is remembered, to turn away its older generations.
-const TOMBSTONE_MS: u64 = 60_000;
+pub const TOMBSTONE_MS: u64 = 60_000;
 
 #[derive(Default)]
 pub struct Consumers {
@@ -38,8 +38,8 @@ pub struct Consumers {
 
 pub struct Consumer {
     pub queue: u32,
-    name: String,
-    generation: u64,
+    pub name: String,
+    pub generation: u64,
     pub held: Offsets,
     /// When it was last served.
     pub turn: u64,
@@ -94,6 +94,24 @@ impl Consumers {
     pub fn at(&self, route: Route) -> Option<ConsumerId> {
         self.by_route.get(&route).copied()
     }
+
+    /// Oldest first.
+    pub fn of(&self, queue: u32) -> Vec<ConsumerId> {
+        let named = self.by_name.range((queue, String::new())..(queue + 1, String::new()));
+        let mut ids: Vec<_> = named.map(|(_, id)| *id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    pub fn add(&mut self, queue: u32, name: String, generation: u64) -> ConsumerId {
+        self.clock += 1;
+        let (id, held) = (self.clock, Offsets::default());
+        self.by_name.insert((queue, name.clone()), id);
+        let consumer =
+            Consumer { queue, name, generation, held, turn: id, link: None, gone: false };
+        self.by_id.insert(id, consumer);
+        id
+    }
 }
 
 impl<L: Log> Home<L> {
@@ -102,7 +120,7 @@ impl<L: Log> Home<L> {
     }
 
     /// Finds or makes what a consumer asks for. Only a queue's selector is the consumer's own.
-    fn queue_for(&mut self, subscribe: &Subscribe) -> Result<(u32, Option<Selector>), Error> {
+    fn queue_for(&mut self, subscribe: &Subscribe) -> Result<(u32, Option<Selector>), Fault> {
         let (pattern, durable) =
             (stored_name(&subscribe.destination, &subscribe.durable)?, &subscribe.durable);
         let selector = parse_selector(&subscribe.selector)?;
@@ -110,22 +128,33 @@ impl<L: Log> Home<L> {
             Kind::Queue => ("", selector),
             Kind::Topic => (subscribe.selector.trim(), None),
         };
-        let Some(queue) = self.find_stored(&pattern, durable) else {
-            if self.policy.home_of_all(&pattern) != Ok(self.policy.me) {
-                return Err(self.unavailable(&format!("is not the home of {pattern} in its plan")));
+        Ok((self.open_stored(&pattern, durable, kept)?, own))
+    }
+
+    /// Finds or makes a queue, or a durable subscription that keeps what `selector` matches.
+    pub(super) fn open_stored(
+        &mut self,
+        pattern: &Pattern,
+        durable: &str,
+        selector: &str,
+    ) -> Result<u32, Fault> {
+        self.check_serves(pattern)?;
+        let Some(queue) = self.find_stored(pattern, durable) else {
+            if let Some(next) = &self.policy.next {
+                self.policy.home_under(next, pattern)?;
             }
             self.check_queue_limit()?;
-            return Ok((self.create(role_of(&pattern), &pattern, durable, kept), own));
+            return Ok(self.create(role_of(pattern), pattern, durable, selector));
         };
         let existing = &self.queue(queue).created.selector;
-        if existing != kept {
+        if existing != selector {
             let message = format!(
                 "durable subscription {durable:?} to {pattern} has the selector {existing:?}; \
                  delete it to change that"
             );
-            return Err(Error::new(Reason::SubscriptionConflict, message));
+            return Err(Error::new(Reason::SubscriptionConflict, message).into());
         }
-        Ok((queue, own))
+        Ok(queue)
     }
 
     pub(super) fn declare(&mut self, route: Route, declare: Declare) -> Result<(), Fault> {
@@ -191,13 +220,7 @@ impl<L: Log> Home<L> {
                 format!("broker {} has its limit of {MAX_CONSUMERS} consumers", self.name());
             return Err(Error::new(Reason::LimitReached, message));
         }
-        self.consumers.clock += 1;
-        let (id, held) = (self.consumers.clock, Offsets::default());
-        self.consumers.by_name.insert((queue, name.clone()), id);
-        let consumer =
-            Consumer { queue, name, generation, held, turn: id, link: None, gone: false };
-        self.consumers.by_id.insert(id, consumer);
-        Ok(id)
+        Ok(self.consumers.add(queue, name, generation))
     }
 
     pub(super) fn consumer(&mut self, id: ConsumerId) -> &mut Consumer {
@@ -319,7 +342,7 @@ impl<L: Log> Home<L> {
         Ok(())
     }
 
-    fn forget_consumer(&mut self, id: ConsumerId) {
+    pub(super) fn forget_consumer(&mut self, id: ConsumerId) {
         self.timers.remove(Timer::Consumer(id));
         if let Some(consumer) = self.consumers.by_id.remove(&id) {
             self.consumers.by_name.remove(&(consumer.queue, consumer.name));

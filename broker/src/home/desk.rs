@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spanmq_api::Destination;
+use spanmq_api::{Destination, internal::v1::Custody};
 
 use super::{
     keys::Keys,
@@ -40,9 +40,11 @@ pub struct Desk {
     /// Goes into leases.
     pub returns: u16,
     pub used_at_ms: u64,
-    /// When it last got a message.
-    pub stored_at_ms: Option<u64>,
     pub sending: Sending,
+    /// The broker that is to have it, if that is another.
+    pub bound_for: Option<u32>,
+    /// Set while this home may not serve it: how it stood when it stopped, here or at its source.
+    pub custody: Option<Box<Custody>>,
 }
 
 /// Consecutive deliveries to one consumer, from one record.

@@ -66,6 +66,11 @@ impl Effects {
             && self.topic_bytes.get(topic).is_none_or(|bytes| *bytes < MAX_TOPIC_BYTES)
     }
 
+    /// The topics that have a fan-out or a confirm still to come.
+    pub fn busy_topics(&self) -> impl Iterator<Item = &Destination> {
+        self.topic_bytes.keys()
+    }
+
     pub fn owes_answer(&self, series: u64) -> bool {
         let uncommitted = self.uncommitted.iter().rev().filter_map(|(_, effect)| match effect {
             Effect::Send(_, body) | Effect::InTurn(_, Turn::Send(_, body)) => Some(body),

@@ -55,6 +55,7 @@ struct Offer {
     floor: u64,
     attempt: u64,
     from_outbox: bool,
+    is_pinned: bool,
     parcel: Parcel,
     /// The first that has not been dealt with.
     next: u64,
@@ -98,30 +99,40 @@ impl Intake {
     }
 }
 
+/// The answer that refuses all of an append.
+pub fn refuse_whole(append: &Append, error: Error) -> Option<Body> {
+    let publication = append.publication.as_ref()?;
+    Some(Body::Appended(Appended {
+        series: publication.series,
+        next_sequence: publication.first_sequence.saturating_add(publication.count.into()),
+        refusal: Some(error.into()),
+        retry: false,
+        attempt: append.attempt,
+    }))
+}
+
 impl<L: Log> Home<L> {
     pub(super) fn append(&mut self, from: u32, append: Append) -> Result<(), StoreError> {
-        let Append { publication: Some(publication), floor, account, attempt } = append else {
+        let Append { publication: Some(publication), floor, attempt, pinned, .. } = &append else {
             return Ok(());
         };
-        let (series, next, count) =
-            (publication.series, publication.first_sequence, publication.count);
-        match Parcel::from_publication(publication).map(|parcel| parcel.sent_by(&account)) {
-            Some(parcel) if length(&parcel.span()) == u64::from(count) => {
-                self.offer(Offer { from, series, floor, attempt, from_outbox: false, parcel, next })
-            }
-            _ => {
-                let error = invalid("the batch is malformed");
-                let refused = Appended {
-                    series,
-                    next_sequence: next.saturating_add(count.into()),
-                    refusal: Some(error.into()),
-                    retry: false,
-                    attempt,
-                };
-                self.after_commit(Effect::Send(from, Body::Appended(refused)));
-                Ok(())
-            }
-        }
+        let parcel = Parcel::from_publication(publication.clone())
+            .filter(|parcel| length(&parcel.span()) == u64::from(publication.count));
+        let Some(parcel) = parcel else {
+            let refusal = refuse_whole(&append, invalid("the batch is malformed"));
+            refusal.into_iter().for_each(|body| self.after_commit(Effect::Send(from, body)));
+            return Ok(());
+        };
+        self.offer(Offer {
+            from,
+            series: publication.series,
+            floor: *floor,
+            attempt: *attempt,
+            from_outbox: false,
+            is_pinned: *pinned && from == self.policy.me,
+            parcel: parcel.sent_by(&append.account),
+            next: publication.first_sequence,
+        })
     }
 
     pub(super) fn take_forward(
@@ -133,8 +144,16 @@ impl<L: Log> Home<L> {
         let Some(parcel) = batch.and_then(|batch| Parcel::from_batch(batch, next, only_for)) else {
             return Ok(());
         };
-        let (from, series, parcel) = (route.peer, route.handle, parcel.sent_by(&account));
-        self.offer(Offer { from, series, floor, attempt: 0, from_outbox: true, parcel, next })
+        self.offer(Offer {
+            from: route.peer,
+            series: route.handle,
+            floor,
+            attempt: 0,
+            from_outbox: true,
+            is_pinned: false,
+            parcel: parcel.sent_by(&account),
+            next,
+        })
     }
 
     pub(super) fn withdraw(&mut self, from: u32, withdraw: &Withdraw) {
@@ -215,7 +234,7 @@ impl<L: Log> Home<L> {
         if let Some(halt) = self.obstacle(offer) {
             return Ok(Some(halt));
         }
-        let target = match self.target(parcel) {
+        let target = match self.target(parcel, !self.serves(&parcel.destination)) {
             Ok(target) => target,
             Err(error) => return Ok(Some(Halt::Refuse(error))),
         };
@@ -248,6 +267,10 @@ impl<L: Log> Home<L> {
     fn obstacle(&self, offer: &Offer) -> Option<Halt> {
         let (destination, expected) = (&offer.parcel.destination, self.expected(offer));
         let refuse = |reason, message| Some(Halt::Refuse(Error::new(reason, message)));
+        // This comes first, since only a destination's home has its resend records.
+        if !self.has_place_for(offer) {
+            return Some(Halt::Drop);
+        }
         match self.intake.setbacks.get(&offer.series) {
             Some(Setback::Refused { below, error }) if expected < *below => {
                 return Some(Halt::Refuse(error.clone()));
@@ -260,13 +283,6 @@ impl<L: Log> Home<L> {
                 return refuse(Reason::OutOfSequence, message);
             }
         }
-        let me = self.policy.me;
-        let is_home = self.policy.home_of(destination) == me;
-        let stores_and_forwards = offer.from == me && self.policy.outbox_bytes.is_some();
-        if !is_home && (offer.from_outbox || !stores_and_forwards) {
-            // One of the two plans is behind, and will catch up.
-            return Some(Halt::Drop);
-        }
         if self.state.series.len() >= MAX_SERIES && !self.state.series.contains_key(&offer.series) {
             let message =
                 format!("broker {} remembers its limit of {MAX_SERIES} producers", self.name());
@@ -275,7 +291,21 @@ impl<L: Log> Home<L> {
         match self.log.room(offer.parcel.record.packed.len() as u64) {
             Room::Full => Some(Halt::Refuse(self.disk_full())),
             Room::Busy => Some(Halt::Wait),
-            Room::Enough => (!self.effects.can_fan_out_more(destination)).then_some(Halt::Wait),
+            Room::Enough => {
+                let waits =
+                    !self.effects.can_fan_out_more(destination) || self.outruns_copy(destination);
+                waits.then_some(Halt::Wait)
+            }
+        }
+    }
+
+    /// If not, one of the two plans is behind or a move is under way, and it will have later.
+    fn has_place_for(&self, offer: &Offer) -> bool {
+        let destination = &offer.parcel.destination;
+        match self.serves(destination) {
+            // It must not pass what its producer sent before this broker was the home.
+            true => !offer.is_pinned || !self.has_posted(destination),
+            false => offer.is_pinned && self.policy.outbox_bytes.is_some() && !self.is_sealed(),
         }
     }
 

@@ -120,6 +120,11 @@ impl Keys {
         }
     }
 
+    /// Each key and offset that waits in line.
+    pub fn in_line(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.keys.iter().flat_map(|(id, key)| key.waiting.iter().map(|offset| (*id, *offset)))
+    }
+
     pub fn has_offers(&self) -> bool {
         !self.offers.is_empty()
     }

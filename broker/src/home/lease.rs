@@ -30,6 +30,11 @@ impl Lease {
         (self.0 >> 24) as u32 & Self::MAX_QUEUE
     }
 
+    /// The home and the queue together.
+    pub fn origin(self) -> u64 {
+        self.0 >> 24
+    }
+
     pub fn is_from(self, boot: u64) -> bool {
         self.0 >> 16 & 0xff == boot & 0xff
     }

@@ -4,6 +4,7 @@
 //! log write. Flush again when the log has committed, and at [`Home::next_deadline`].
 
 mod admin;
+mod backup;
 mod commit;
 mod consumers;
 mod deadlines;
@@ -17,6 +18,7 @@ mod intake;
 mod keys;
 mod lease;
 mod letters;
+mod moving;
 mod offsets;
 mod outbox;
 mod parcel;
@@ -25,7 +27,6 @@ mod policy;
 mod settle;
 mod state;
 mod storing;
-mod stranded;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -36,7 +37,7 @@ use prost::Message;
 use spanmq_api::{
     Destination, Error, Pattern, Reason,
     internal::v1::{
-        Checkpoint, Marked, Publication, QueueCreated, QueueRole, Record, Started, ToHome,
+        Checkpoint, Done, Marked, Publication, QueueCreated, QueueRole, Record, Started, ToHome,
         envelope::Body, record::Change, to_home::Request, to_relay::Answer,
     },
 };
@@ -50,8 +51,10 @@ use self::{
 use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::{
+    backup::read_part,
     consumers::batch_cost,
     deadlines::Deadlines,
+    intake::refuse_whole,
     lease::{Lease, span_of},
     policy::{check_label, stored_name},
     state::parse_selector,
@@ -103,11 +106,14 @@ enum Timer {
     Queue(u32),
     Consumer(ConsumerId),
     Upkeep,
+    Moving,
 }
 
 /// Why a request was not carried out.
 enum Fault {
     Refused(Error),
+    /// It is for another home, or not yet for this one.
+    Moving,
     Store(StoreError),
 }
 
@@ -137,6 +143,7 @@ pub struct Home<L> {
     /// The outboxes that hold messages, by their series.
     outboxes: BTreeMap<u64, u32>,
     upkeep: upkeep::Upkeep,
+    moves: moving::Moves,
     timers: Deadlines<Timer>,
     /// Queues that may have something to do.
     stirred: BTreeSet<u32>,
@@ -187,6 +194,7 @@ impl<L: Log> Home<L> {
             redrives: BTreeMap::new(),
             outboxes: BTreeMap::new(),
             upkeep: upkeep::Upkeep::default(),
+            moves: moving::Moves::default(),
             timers: Deadlines::default(),
         };
         // Each store has its own offsets, so that a token from a lost disk settles nothing.
@@ -222,13 +230,20 @@ impl<L: Log> Home<L> {
 
     pub fn set_policy(&mut self, policy: Policy) {
         self.policy = policy;
-        self.stir_outboxes();
+        self.moves.has_followed = false;
     }
 
-    /// Takes `Append`, `Withdraw` and `ToHome`, and ignores the rest.
+    /// Takes what is for a home on the homes lane, and ignores the rest.
     pub fn handle(&mut self, from: u32, body: Body, now_ms: u64) -> Result<(), StoreError> {
         self.set_time(now_ms);
+        self.follow_plan()?;
         match body {
+            Body::Transfer(transfer) => self.take_transfer(from, *transfer),
+            Body::Transferred(answer) => {
+                self.transferred(from, answer);
+                Ok(())
+            }
+            Body::HomeNews(news) => self.take_news(from, &news),
             Body::Append(append) => self.append(from, append),
             Body::Withdraw(withdraw) => {
                 self.withdraw(from, &withdraw);
@@ -239,6 +254,7 @@ impl<L: Log> Home<L> {
                 match self.request(route, request, &account) {
                     Ok(()) => {}
                     Err(Fault::Refused(error)) => self.refuse(route, error),
+                    Err(Fault::Moving) => self.answer(route, Answer::Moving(Done {})),
                     Err(Fault::Store(error)) => return Err(error),
                 }
                 Ok(())
@@ -271,6 +287,8 @@ impl<L: Log> Home<L> {
             Request::Browse(request) => self.browse(&request)?,
             Request::Purge(request) => self.purge(&request)?,
             Request::Delete(request) => self.delete(&request)?,
+            Request::BackUp(request) => self.back_up(&request)?,
+            Request::Restore(restore) => self.restore(*restore)?,
         };
         self.answer(route, answer);
         Ok(())
@@ -278,6 +296,7 @@ impl<L: Log> Home<L> {
 
     pub fn opened(&mut self, peer: u32) {
         self.open_peers.insert(peer);
+        self.moves.opened(peer);
         self.stir_outboxes();
     }
 
@@ -288,6 +307,7 @@ impl<L: Log> Home<L> {
         self.intake.forget(peer);
         self.redrives.retain(|route, _| route.peer != peer);
         self.effects.forget(peer);
+        self.moves.closed(peer);
         for queue in self.state.queues.values_mut() {
             queue.desk.sending.closed(peer);
         }
@@ -296,11 +316,13 @@ impl<L: Log> Home<L> {
     /// Does all that is due, and gives out the effects.
     pub fn flush(&mut self, now_ms: u64, out: &mut impl Output) -> Result<(), StoreError> {
         self.set_time(now_ms);
+        self.follow_plan()?;
         while let Some(timer) = self.timers.pop_due(self.now_ms) {
             match timer {
                 Timer::Queue(queue) => _ = self.stirred.insert(queue),
                 Timer::Consumer(consumer) => self.consumer_timed_out(consumer)?,
                 Timer::Upkeep => self.tidy()?,
+                Timer::Moving => {}
             }
         }
         self.give_out(out);
@@ -311,6 +333,7 @@ impl<L: Log> Home<L> {
                 self.work(queue, out)?;
             }
         }
+        self.go_on_moving(out)?;
         self.plan_upkeep();
         self.give_out(out);
         Ok(())
@@ -318,6 +341,12 @@ impl<L: Log> Home<L> {
 
     fn work(&mut self, id: u32, out: &mut impl Output) -> Result<(), StoreError> {
         self.timers.remove(Timer::Queue(id));
+        if self.queue(id).created.displaced {
+            return self.merge_displaced(id);
+        }
+        if !self.is_served(id) {
+            return Ok(());
+        }
         self.time_out_holds(id)?;
         self.wake_and_expire(id)?;
         match self.queue(id).role() {
@@ -338,24 +367,32 @@ impl<L: Log> Home<L> {
     pub fn next_deadline(&self) -> Option<u64> {
         let held_back = self.effects.is_held_back() || !self.redrives.is_empty();
         let soon = held_back.then_some(self.now_ms + RECHECK_MS);
-        let now = (!self.stirred.is_empty() || self.can_redrive()).then_some(self.now_ms);
+        let has_work = !self.stirred.is_empty() || self.can_redrive() || !self.moves.has_followed;
+        let now = has_work.then_some(self.now_ms);
         [now, soon, self.timers.next()].into_iter().flatten().min()
     }
 
     /// Notes exactly what has been delivered, so that the next start marks no other message as
     /// redelivered. Let the log commit after this, and use the home no more.
     pub fn shut_down(&mut self) {
-        let lowered = self.state.queues.iter().filter_map(|(&queue, state)| {
-            let below = state.backlog.seen.end().max(state.desk.holds.offsets().end());
-            (below < state.marked_below).then_some(Marked { queue, below })
-        });
-        for marked in lowered.collect::<Vec<_>>() {
-            self.record(Change::Marked(marked));
+        for id in self.state.queues.keys().copied().collect::<Vec<_>>() {
+            if self.is_served(id) {
+                self.lower_mark(id);
+            }
+        }
+    }
+
+    fn lower_mark(&mut self, id: u32) {
+        let queue = self.queue(id);
+        let below = queue.backlog.seen.end().max(queue.desk.holds.offsets().end());
+        if below < queue.marked_below {
+            self.record(Change::Marked(Marked { queue: id, below }));
         }
     }
 
     /// Logs a change and applies it. It is promised to nobody until it has committed.
     fn record(&mut self, change: Change) -> Place {
+        self.moves.note(&change);
         let record = Record { change: Some(change) };
         let place = self.log.append(&record);
         let applied = record.change.map_or(Ok(()), |change| self.state.apply(change, place));
@@ -384,8 +421,10 @@ impl<L: Log> Home<L> {
             pattern: pattern.to_string(),
             durable: durable.to_owned(),
             selector: selector.to_owned(),
+            ..QueueCreated::default()
         }));
         self.queue(queue).desk.used_at_ms = self.now_ms;
+        self.note_bound_for(queue);
         queue
     }
 

@@ -134,6 +134,11 @@ impl Offsets {
         })
     }
 
+    /// The most that [`Self::save`] takes, encoded.
+    pub fn saved_bytes(&self) -> usize {
+        self.blocks.len() * 8 * (WORDS + 1)
+    }
+
     pub fn save(&self) -> SavedOffsets {
         SavedOffsets {
             blocks: self.blocks.keys().copied().collect(),

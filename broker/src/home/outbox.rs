@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 
-use spanmq_api::internal::v1::{
-    Forward, Forwarded, QueueRole, ToHome, envelope::Body, to_home::Request,
+use spanmq_api::{
+    Destination,
+    internal::v1::{Forward, Forwarded, QueueRole, ToHome, envelope::Body, to_home::Request},
 };
 
 use super::{
     Home, Output, RECHECK_MS, Route, Timer,
     offsets::{EVERYTHING, Span},
     parcel::Parcel,
-    state::MAX_RUN,
+    state::{MAX_RUN, Queue},
 };
 use crate::{
     access::series_of,
@@ -45,7 +46,17 @@ impl<L: Log> Home<L> {
         let name = parcel.destination.clone().into();
         let outbox = self.state.find(QueueRole::Outbox, &name, "");
         let outbox = outbox.unwrap_or_else(|| self.create(QueueRole::Outbox, &name, "", ""));
-        self.log_messages(outbox, &[outbox], parcel.part(&parcel.span()));
+        self.log_messages(&[outbox], parcel.part(&parcel.span()));
+    }
+
+    pub(super) fn outbox_for(&self, destination: &Destination) -> Option<&Queue> {
+        let id = self.state.find(QueueRole::Outbox, &destination.clone().into(), "")?;
+        self.state.queues.get(&id)
+    }
+
+    /// Whether messages for this destination wait in the outbox.
+    pub(super) fn has_posted(&self, destination: &Destination) -> bool {
+        self.outbox_for(destination).is_some_and(|outbox| !outbox.backlog.live.is_empty())
     }
 
     pub(super) fn stir_outboxes(&mut self) {
@@ -64,6 +75,7 @@ impl<L: Log> Home<L> {
         let series = series_of(&destination, "outbox", &self.log.identity().store_id.to_string());
         self.outboxes.insert(series, id);
         let peer = self.policy.home_of(&destination);
+        let fence = self.fence(&destination).unwrap_or(u64::MAX);
         let sending = &mut self.queue(id).desk.sending;
         if sending.peer != peer {
             *sending = Sending { peer, ..Sending::default() };
@@ -72,7 +84,7 @@ impl<L: Log> Home<L> {
             let (now_ms, queue) = (self.now_ms, self.queue(id));
             let sending = &queue.desk.sending;
             let next = sending.unconfirmed.back().map_or(0, |(span, _)| span.end);
-            let run = queue.backlog.live.first_run(next..queue.desk.safe_below, MAX_RUN);
+            let run = queue.backlog.live.first_run(next..queue.desk.safe_below.min(fence), MAX_RUN);
             let open =
                 sending.bytes < WINDOW_BYTES && sending.unconfirmed.len() < MAX_UNCONFIRMED_BATCHES;
             // The other home takes what follows a skip only once it is the floor.

@@ -1,10 +1,16 @@
 //! What the plan says about homes and destinations.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use spanmq_api::{
     Destination, Error, Kind, Pattern, Reason,
-    internal::v1::{Plan, Rule, WhenFull},
+    internal::{
+        Homes,
+        v1::{HomeMap, Move, Plan, Rule, WhenFull},
+    },
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
 };
 
@@ -19,13 +25,38 @@ const LAST_DEAD_LETTER: &str = "queue:dlq";
 pub struct Policy {
     pub(crate) me: u32,
     names: BTreeMap<u32, String>,
-    default_home: u32,
+    pub(super) epoch: u64,
+    /// Every broker that the network has ever had has a lower number.
+    next_broker_id: u32,
+    /// The latest change of homes that can no longer be called off.
+    pub(crate) homes: Arc<HomeChange>,
+    /// One that is being prepared.
+    pub(super) next: Option<Arc<HomeChange>>,
+    /// Brokers whose loss has been accepted.
+    pub(super) forgotten: BTreeSet<u32>,
+    pub(crate) is_leaving: bool,
+    pub(crate) is_closing: bool,
     rules: Vec<(Pattern, Rule)>,
     pub(crate) max_body_bytes: usize,
     /// The outbox's limit, if this broker stores and forwards.
     pub(crate) outbox_bytes: Option<u64>,
     /// Unset lets anybody do anything.
     pub(crate) access: Option<Arc<Access>>,
+}
+
+/// A [`Move`] with its patterns read.
+#[derive(Debug)]
+pub(crate) struct HomeChange {
+    pub said: Move,
+    pub from: Homes,
+    pub to: Homes,
+}
+
+impl HomeChange {
+    fn new(said: Move) -> Arc<Self> {
+        let (from, to) = (Homes::new(said.from.as_ref()), Homes::new(said.to.as_ref()));
+        Self { said, from, to }.into()
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,10 +84,19 @@ impl Policy {
         let rules = plan.rules.iter().filter_map(|r| Some((r.pattern.parse().ok()?, r.clone())));
         let mine = plan.brokers.iter().find(|broker| broker.id == me);
         let outbox = mine.and_then(|broker| broker.store_and_forward);
+        let (generation, moving) = (plan.homes_generation, plan.moving.as_ref());
+        let at_rest = || Move { generation, to: Some(HomeMap::of(plan)), ..Move::default() };
+        let switching = moving.filter(|it| it.generation == generation).cloned();
         Self {
             me,
             names: plan.brokers.iter().map(|broker| (broker.id, broker.name.clone())).collect(),
-            default_home: plan.default_home,
+            epoch: plan.epoch,
+            next_broker_id: plan.next_broker_id,
+            homes: HomeChange::new(switching.unwrap_or_else(at_rest)),
+            next: moving.filter(|it| it.generation > generation).cloned().map(HomeChange::new),
+            forgotten: plan.brokers.iter().filter(|it| it.forgotten).map(|it| it.id).collect(),
+            is_leaving: mine.is_some_and(|broker| broker.leaving),
+            is_closing: mine.is_some_and(|broker| broker.closing),
             rules: rules.collect(),
             max_body_bytes: match plan.max_body_bytes {
                 0 => DEFAULT_MAX_BODY_BYTES,
@@ -65,6 +105,27 @@ impl Policy {
             outbox_bytes: outbox.map(|outbox| outbox.max_bytes.unwrap_or(u64::MAX)),
             access: plan.access.as_ref().map(|access| Access::new(access).into()),
         }
+    }
+
+    pub(crate) fn generation(&self) -> u64 {
+        self.homes.said.generation
+    }
+
+    /// Goes by a change of homes that the plan does not have yet, if it is newer.
+    pub(crate) fn learn(&mut self, change: &Move) {
+        if change.generation > self.generation() {
+            self.homes = HomeChange::new(change.clone());
+            self.next.take_if(|next| next.said.generation <= change.generation);
+        }
+    }
+
+    /// The brokers that are the home of anything.
+    pub(crate) fn all_homes(&self) -> BTreeSet<u32> {
+        self.homes.said.to.iter().flat_map(HomeMap::brokers).collect()
+    }
+
+    pub(crate) fn has_ever_had(&self, broker: u32) -> bool {
+        (1..self.next_broker_id).contains(&broker)
     }
 
     pub(crate) fn brokers(&self) -> impl ExactSizeIterator<Item = u32> {
@@ -89,26 +150,23 @@ impl Policy {
     }
 
     pub(crate) fn home_of(&self, destination: &Destination) -> u32 {
-        self.setting(&destination.clone().into(), |rule| rule.home).unwrap_or(self.default_home)
+        self.homes.to.home_of(destination)
     }
 
     /// The one home of all that a pattern matches.
     pub(crate) fn home_of_all(&self, pattern: &Pattern) -> Result<u32, Error> {
-        let home = self.setting(pattern, |rule| rule.home).unwrap_or(self.default_home);
-        let homes = self.rules.iter().filter_map(|(part, rule)| Some((part, rule.home?)));
-        let mut earlier = Vec::new();
-        for (part, other) in homes.take_while(|(part, _)| !part.covers(pattern)) {
-            let shadowed = earlier.iter().any(|wide: &Pattern| wide.covers(part));
-            if other != home && part.overlaps(pattern) && !shadowed {
-                let (first, second) = (self.name(other), self.name(home));
-                let message = format!(
-                    "{pattern} spans two homes: {part} is on {first}, and the rest on {second}"
-                );
-                return Err(Error::new(Reason::SpansHomes, message));
-            }
-            earlier.push(part.clone());
-        }
-        Ok(home)
+        self.home_under(&self.homes, pattern)
+    }
+
+    pub(super) fn home_under(&self, change: &HomeChange, pattern: &Pattern) -> Result<u32, Error> {
+        change.to.home_of_all(pattern).map_err(|spread| {
+            let (part, first) = (spread.part, self.name(spread.home_of_part));
+            let second = self.name(spread.home_of_rest);
+            let message = format!(
+                "{pattern} spans two homes: {part} is on {first}, and the rest on {second}"
+            );
+            Error::new(Reason::SpansHomes, message)
+        })
     }
 
     pub(crate) fn settings(&self, destination: &Destination) -> Settings {

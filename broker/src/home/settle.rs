@@ -11,7 +11,7 @@ use super::{
     lease::{Lease, span_of},
     offsets::{Span, length},
     parcel::{Parcel, runs_by},
-    state::{MAX_RUN, saved_span},
+    state::{MAX_RUN, Queue, saved_span},
 };
 use crate::store::{Log, StoreError};
 
@@ -33,11 +33,21 @@ pub enum Cause {
 }
 
 impl<L: Log> Home<L> {
-    /// The queue that a token is from, if that is here.
+    /// The queue that a token is from, if this home serves that.
     pub(super) fn queue_of(&self, range: &TokenRange) -> Option<u32> {
-        let lease = Lease(range.lease);
-        (lease.home() == self.policy.me && self.state.queues.contains_key(&lease.queue()))
-            .then(|| lease.queue())
+        self.number_of(Lease(range.lease)).filter(|id| self.is_served(*id))
+    }
+
+    /// Whether a token is from a queue that was here, and has moved or is moving.
+    pub(super) fn has_left(&self, range: &TokenRange) -> bool {
+        let is_stopped = |queue: &Queue| queue.desk.custody.is_some();
+        let number = self.number_of(Lease(range.lease));
+        number.is_some_and(|id| id == 0 || self.state.queues.get(&id).is_some_and(is_stopped))
+    }
+
+    fn number_of(&self, lease: Lease) -> Option<u32> {
+        let alias = self.state.aliases.get(&lease.origin()).map(|alias| alias.queue);
+        alias.or((lease.home() == self.policy.me && lease.queue() != 0).then(|| lease.queue()))
     }
 
     pub(super) fn new_hold(
@@ -103,18 +113,25 @@ impl<L: Log> Home<L> {
     /// Honours tokens from before a restart, for messages that have not gone out since.
     pub(super) fn claim(&mut self, id: u32, range: &TokenRange) -> Result<(), StoreError> {
         let lease = Lease(range.lease);
-        while !lease.is_from(self.state.boot)
+        let is_of_this_run =
+            (lease.home(), lease.queue()) == (self.policy.me, id) && lease.is_from(self.state.boot);
+        while !is_of_this_run
             && let Some(run) = self.queue(id).desk.unclaimed.first_run(span_of(range), MAX_RUN)
         {
             let (parcel, run) = self.read(id, run)?;
             let hold = self.new_hold(&parcel, run, lease, NOBODY);
-            for (offset, key) in hold.keys() {
-                self.queue(id).desk.keys.take(key, offset, NOBODY);
-            }
-            self.hold(id, Hold { deadline_ms: self.now_ms + GRACE_MS, ..hold });
-            self.stirred.insert(id);
+            self.hold_again(id, Hold { deadline_ms: self.now_ms + GRACE_MS, ..hold });
         }
         Ok(())
+    }
+
+    /// For what an earlier run or another home has delivered.
+    pub(super) fn hold_again(&mut self, id: u32, hold: Hold) {
+        for (offset, key) in hold.keys() {
+            self.queue(id).desk.keys.take(key, offset, hold.consumer);
+        }
+        self.hold(id, hold);
+        self.stirred.insert(id);
     }
 
     /// Gives a consumer the deliveries that it declares, and returns those that are stale.
@@ -165,6 +182,9 @@ impl<L: Log> Home<L> {
         // A stream has shown its grant for its own queue, and for no other.
         let only = asker.filter(|_| self.policy.access.is_some()).map(|id| self.consumer(id).queue);
         if asker.is_none() {
+            if settle.ranges.iter().any(|range| self.has_left(range)) {
+                return Err(Fault::Moving);
+            }
             self.check_may_settle(self.grants_of(account)?.as_ref(), &settle.ranges)?;
         }
         let fate = match Action::try_from(settle.action) {

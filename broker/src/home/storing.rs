@@ -12,7 +12,7 @@ use super::{
     effects::{Effect, Turn},
     offsets::{Span, length},
     parcel::{Parcel, runs_by},
-    state::{TOPICS, remembered},
+    state::remembered,
 };
 use crate::store::{Log, StoreError};
 
@@ -21,7 +21,6 @@ const MAX_RESTS: usize = 1_000_000;
 
 /// Where a parcel goes.
 pub struct Target {
-    stream: u32,
     pub queues: Vec<u32>,
     pub is_outbox: bool,
     pub max_bytes: u64,
@@ -47,15 +46,14 @@ impl<L: Log> Home<L> {
         Error::new(Reason::DiskFull, message)
     }
 
-    /// The queue or the durable subscriptions, if this is their home, and else the outbox.
-    pub(super) fn target(&mut self, parcel: &Parcel) -> Result<Target, Error> {
+    /// The outbox, or else the queue or the durable subscriptions.
+    pub(super) fn target(&mut self, parcel: &Parcel, is_outbox: bool) -> Result<Target, Error> {
         let destination = &parcel.destination;
         let (pattern, settings) =
             (Pattern::from(destination.clone()), self.policy.settings(destination));
         let mut target = Target {
-            stream: TOPICS,
             queues: Vec::new(),
-            is_outbox: self.policy.home_of(destination) != self.policy.me,
+            is_outbox,
             max_bytes: settings.max_bytes,
             when_full: settings.when_full,
             dedup_window_ms: settings.dedup_window_ms,
@@ -68,11 +66,7 @@ impl<L: Log> Home<L> {
         }
         if target.is_outbox || destination.kind() == Kind::Queue {
             let role = if target.is_outbox { QueueRole::Outbox } else { QueueRole::Queue };
-            target.stream = match self.state.find(role, &pattern, "") {
-                Some(queue) => queue,
-                None => self.check_queue_limit().map(|()| self.create(role, &pattern, "", ""))?,
-            };
-            target.queues.push(target.stream);
+            target.queues.push(self.find_or_create(role, &pattern)?);
         } else {
             target.queues = self.state.subscriptions(destination);
             let only_for = &parcel.record.only_for;
@@ -86,6 +80,13 @@ impl<L: Log> Home<L> {
         Ok(target)
     }
 
+    pub(super) fn find_or_create(&mut self, role: QueueRole, name: &Pattern) -> Result<u32, Error> {
+        match self.state.find(role, name, "") {
+            Some(queue) => Ok(queue),
+            None => self.check_queue_limit().map(|()| self.create(role, name, "", "")),
+        }
+    }
+
     fn check_options(
         &mut self,
         target: &mut Target,
@@ -94,14 +95,8 @@ impl<L: Log> Home<L> {
     ) -> Result<(), Error> {
         let facts = || parcel.span().map(|offset| parcel.facts(offset));
         let delayed = facts().any(|facts| facts.due_ms > 0);
-        if delayed && target.stream == TOPICS {
-            let schedule = self.state.find(QueueRole::Schedule, name, "");
-            target.queues.push(match schedule {
-                Some(schedule) => schedule,
-                None => self
-                    .check_queue_limit()
-                    .map(|()| self.create(QueueRole::Schedule, name, "", ""))?,
-            });
+        if delayed && parcel.destination.kind() == Kind::Topic {
+            target.queues.push(self.find_or_create(QueueRole::Schedule, name)?);
         }
         let what = if delayed
             && target.queues.iter().any(|id| self.state.queues[id].backlog.rests() >= MAX_RESTS)
@@ -119,7 +114,7 @@ impl<L: Log> Home<L> {
     /// What counts toward the limit: the fullest of the queues, or all outboxes together.
     pub(super) fn held_bytes(&self, target: &Target) -> u64 {
         if target.is_outbox {
-            return self.state.with_role(QueueRole::Outbox).map(|(_, it)| it.backlog.bytes).sum();
+            return self.outbox_bytes();
         }
         target.queues.iter().map(|id| self.state.queues[id].backlog.bytes).max().unwrap_or(0)
     }
@@ -170,8 +165,9 @@ impl<L: Log> Home<L> {
             let what = if is_new { Counted::Stored } else { Counted::Duplicate };
             self.effects.count(&parcel.destination, what, length(&run));
             if is_new {
-                self.log_messages(target.stream, &target.queues, parcel.part(&run));
-                if target.stream == TOPICS && parcel.record.only_for.is_empty() {
+                self.log_messages(&target.queues, parcel.part(&run));
+                let is_topic = parcel.destination.kind() == Kind::Topic && !target.is_outbox;
+                if is_topic && parcel.record.only_for.is_empty() {
                     self.fan_out(parcel, run, |due_ms| due_ms == 0);
                 }
             }
@@ -188,20 +184,26 @@ impl<L: Log> Home<L> {
         Ok(())
     }
 
-    /// A topic message that no queue takes could never be read back, so its body is not logged.
-    pub(super) fn log_messages(&mut self, stream: u32, queues: &[u32], messages: Messages) {
-        if queues.is_empty() {
-            return;
+    /// Logs them once for each stream that these queues read. So the body of a topic message that
+    /// no queue takes, and that could never be read back, is not logged.
+    pub(super) fn log_messages(&mut self, queues: &[u32], messages: Messages) {
+        let mut readers: Vec<_> = queues.iter().map(|id| (self.queue(*id).stream(), *id)).collect();
+        readers.sort_unstable();
+        for readers in readers.chunk_by(|a, b| a.0 == b.0) {
+            let (stream, first) = readers[0];
+            let listed = readers.iter().filter(|_| readers.len() > 1 || first != stream);
+            self.record(Change::Messages(Messages {
+                stream,
+                first_offset: self.state.streams.end(stream),
+                queues: listed.map(|(_, id)| *id).collect(),
+                ..messages.clone()
+            }));
+            if let Some(target) = self.queue(first).desk.bound_for {
+                self.moves.stored_for(target, messages.packed.len());
+            }
         }
-        self.record(Change::Messages(Messages {
-            stream,
-            first_offset: self.state.streams.end(stream),
-            queues: if stream == TOPICS { queues.to_vec() } else { Vec::new() },
-            ..messages
-        }));
         for queue in queues {
-            let (now_ms, desk) = (self.now_ms, &mut self.queue(*queue).desk);
-            (desk.used_at_ms, desk.stored_at_ms) = (now_ms, Some(now_ms));
+            self.queue(*queue).desk.used_at_ms = self.now_ms;
             self.stirred.insert(*queue);
         }
     }

@@ -8,7 +8,7 @@ use spanmq_api::internal::v1::{Messages, QueueRole, Started, record::Change};
 use super::{
     Home, Timer,
     offsets::{Offsets, length},
-    state::{Queue, TOPICS},
+    state::Queue,
 };
 use crate::store::{Log, Room, StoreError};
 
@@ -75,9 +75,12 @@ impl<L: Log> Home<L> {
         let early_ms =
             if self.state.commits.is_crowded() { RESEND_MS - SHORT_RESEND_MS } else { 0 };
         self.state.commits.forget(uptime_ms + early_ms);
+        self.forget_old_aliases();
 
         let idle = |queue: &Queue| {
             queue.role() != QueueRole::Durable
+                && queue.is_named()
+                && queue.desk.bound_for.is_none()
                 && queue.backlog.live.is_empty()
                 && queue.desk.attached == 0
                 && now_ms >= queue.desk.used_at_ms + IDLE_MS
@@ -136,12 +139,7 @@ impl<L: Log> Home<L> {
     fn copy_forward(&mut self, segments: &[u64]) -> Result<(), StoreError> {
         for ((stream, first), span) in self.state.streams.chunks_in(segments) {
             let mut live = Offsets::default();
-            let own = self.state.queues.get(&stream).into_iter();
-            let topics =
-                [QueueRole::Durable, QueueRole::Schedule].into_iter().filter(|_| stream == TOPICS);
-            for queue in
-                own.chain(topics.flat_map(|role| self.state.with_role(role)).map(|(_, it)| it))
-            {
+            for queue in self.state.readers(stream).map(|id| &self.state.queues[&id]) {
                 queue.backlog.live.runs(span.clone()).for_each(|run| live.insert(run));
             }
             let (mut copies, mut from) = (Vec::new(), span.start);

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use prost::Message;
 use spanmq_api::{
     Error, Pattern, Reason, Token,
-    internal::v1::{Parting, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
+    internal::v1::{Parting, Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     limits::MAX_PREFETCH,
     v1::{Action, ListQueuesResponse, Settle, TokenRange},
 };
 
-use super::{Call, Client, Output, Relay, Reply, Timer};
-use crate::home::{Lease, parse_selector, stored_name};
+use super::{Call, Client, MOVING_MS, Output, Relay, Reply, Timer};
+use crate::home::{check_label, parse_selector, read_part};
 
 /// What the calls that wait for a home may take in all, each counting as at least `CALL_BYTES`.
 /// It is well under the backlog at which a lane resets.
@@ -28,6 +28,8 @@ pub struct Pending {
     account: String,
     /// For each home that has yet to answer.
     requests: BTreeMap<u32, Request>,
+    /// Whose home is still to be found.
+    unrouted: Vec<Request>,
     was_sent: bool,
     /// What the answers so far add up to.
     reply: Reply,
@@ -49,7 +51,7 @@ pub fn parse_tokens(tokens: &[String]) -> Result<Vec<TokenRange>, Error> {
 }
 
 fn is_read_only(request: &Request) -> bool {
-    matches!(request, Request::List(_) | Request::Browse(_))
+    matches!(request, Request::List(_) | Request::Browse(_) | Request::BackUp(_))
 }
 
 impl Relay {
@@ -83,51 +85,43 @@ impl Relay {
         out: &mut impl Output,
     ) -> Result<(), Error> {
         let longest_ms = if matches!(call, Call::ListQueues(_)) { LIST_MS } else { MAX_CALL_MS };
-        let (requests, reply) = match call {
+        let settle = |tokens: &[String], action: Action, resent| {
+            let (action, ranges) = (action.into(), parse_tokens(tokens)?);
+            Ok::<_, Error>(Request::Settle(Settle { action, ranges, resent, ..Settle::default() }))
+        };
+        let mut reply = Reply::Settled;
+        let request = match call {
             Call::Receive(request) => return self.receive(id, request, (now_ms, deadline_ms), out),
-            Call::Ack(ack) => {
-                (self.settlements(&ack.tokens, Action::Ack, ack.resent)?, Reply::Settled)
-            }
-            Call::Nack(nack) => {
-                let action = if nack.release { Action::Release } else { Action::Nack };
-                (self.settlements(&nack.tokens, action, nack.resent)?, Reply::Settled)
-            }
+            Call::Ack(ack) => settle(&ack.tokens, Action::Ack, ack.resent)?,
+            Call::Nack(nack) if nack.release => settle(&nack.tokens, Action::Release, nack.resent)?,
+            Call::Nack(nack) => settle(&nack.tokens, Action::Nack, nack.resent)?,
             Call::Commit(request) => {
-                let (home, transaction, response) = self.transaction(request, now_ms)?;
-                ([(home, Request::Transaction(transaction))].into(), Reply::Committed(response))
+                let (transaction, response) = self.transaction(request, now_ms)?;
+                reply = Reply::Committed(response);
+                Request::Transaction(transaction)
             }
+            Call::ListQueues(list) if list.destination.is_empty() => Request::List(list),
             Call::ListQueues(list) => {
-                if !list.destination.is_empty() {
-                    list.destination.parse::<Pattern>()?;
-                }
-                let (open, closed) =
-                    self.policy.brokers().partition::<Vec<_>, _>(|it| self.open_peers.contains(it));
-                let unreachable =
-                    closed.into_iter().map(|it| self.policy.name(it).to_owned()).collect();
-                let requests = open.into_iter().map(|home| (home, Request::List(list.clone())));
-                (
-                    requests.collect(),
-                    Reply::Listed(ListQueuesResponse { unreachable, ..Default::default() }),
-                )
+                list.destination.parse::<Pattern>().map(|_| Request::List(list))?
             }
-            Call::BrowseQueue(it) => self.for_queue(
-                &it.destination,
-                &it.durable,
-                &it.selector,
-                Request::Browse(it.clone()),
-            )?,
-            Call::PurgeQueue(it) => {
-                self.for_queue(&it.destination, &it.durable, "", Request::Purge(it.clone()))?
+            Call::BrowseQueue(it) => parse_selector(&it.selector).map(|_| Request::Browse(it))?,
+            Call::PurgeQueue(it) => Request::Purge(it),
+            Call::RedriveQueue(it) => parse_selector(&it.selector).map(|_| Request::Redrive(it))?,
+            Call::DeleteQueue(it) => Request::Delete(it),
+            Call::BackUp(it) => check_label("broker", &it.broker).map(|()| Request::BackUp(it))?,
+            Call::Restore(it) => {
+                check_label("restore ID", &it.id)?;
+                Request::Restore(Restore { id: it.id, part: Some(read_part(it.part)?) }.into())
             }
-            Call::RedriveQueue(it) => self.for_queue(
-                &it.destination,
-                &it.durable,
-                &it.selector,
-                Request::Redrive(it.clone()),
-            )?,
-            Call::DeleteQueue(it) => {
-                self.for_queue(&it.destination, &it.durable, "", Request::Delete(it.clone()))?
-            }
+        };
+        let requests: BTreeMap<_, _> = if let Request::List(_) = request {
+            let (open, closed) =
+                self.policy.brokers().partition::<Vec<_>, _>(|it| self.open_peers.contains(it));
+            let unreachable = closed.into_iter().map(|it| self.policy.name(it).into()).collect();
+            reply = Reply::Listed(ListQueuesResponse { unreachable, ..Default::default() });
+            open.into_iter().map(|home| (home, request.clone())).collect()
+        } else {
+            self.route(request)?.into_iter().collect()
         };
         let bytes = CALL_BYTES + requests.values().map(Request::encoded_len).sum::<usize>();
         if self.calls_bytes + bytes > MAX_CALLS_BYTES {
@@ -137,9 +131,17 @@ impl Relay {
             ));
         }
         self.calls_bytes += bytes;
-        let handle = self.new_handle(Client::Call(id));
-        let mut pending =
-            Pending { handle, account, requests, was_sent: false, reply, stale: 0, bytes };
+        let (handle, unrouted) = (self.new_handle(Client::Call(id)), Vec::new());
+        let mut pending = Pending {
+            handle,
+            account,
+            requests,
+            unrouted,
+            was_sent: false,
+            reply,
+            stale: 0,
+            bytes,
+        };
         let homes = pending.requests.keys().filter(|home| self.open_peers.contains(home));
         for home in homes.copied().collect::<Vec<_>>() {
             pending.send(home, out);
@@ -150,46 +152,37 @@ impl Relay {
         Ok(())
     }
 
-    fn for_queue(
-        &self,
-        destination: &str,
-        durable: &str,
-        selector: &str,
-        request: Request,
-    ) -> Result<(BTreeMap<u32, Request>, Reply), Error> {
-        parse_selector(selector)?;
-        let home = self.policy.home_of_all(&stored_name(destination, durable)?)?;
-        Ok(([(home, request)].into(), Reply::Affected(0)))
+    pub(super) fn reroute_all(&mut self, out: &mut impl Output) {
+        for id in self.calls.keys().copied().collect::<Vec<_>>() {
+            self.reroute(id, out);
+        }
     }
 
-    pub(super) fn by_home(
-        &self,
-        ranges: Vec<TokenRange>,
-    ) -> Result<BTreeMap<u32, Vec<TokenRange>>, Error> {
-        let mut by_home = BTreeMap::<_, Vec<_>>::new();
-        for range in ranges {
-            by_home.entry(Lease(range.lease).home()).or_default().push(range);
-        }
-        if by_home.keys().all(|home| self.policy.contains(*home)) {
-            return Ok(by_home);
-        }
-        Err(Error::new(Reason::InvalidToken, "a token is not from any broker of this network"))
-    }
-
-    fn settlements(
-        &self,
-        tokens: &[String],
-        action: Action,
-        resent: bool,
-    ) -> Result<BTreeMap<u32, Request>, Error> {
-        let settle = |ranges| {
-            Request::Settle(Settle { action: action.into(), ranges, resent, ..Settle::default() })
+    /// Finds the home again for each request that no home is working on.
+    pub(super) fn reroute(&mut self, id: u64, out: &mut impl Output) {
+        let Some(pending) = self.calls.get_mut(&id) else { return };
+        let is_idle = |home: &u32, request: &mut Request| {
+            !self.open_peers.contains(home) && !matches!(request, Request::List(_))
         };
-        Ok(self
-            .by_home(parse_tokens(tokens)?)?
-            .into_iter()
-            .map(|(home, it)| (home, settle(it)))
-            .collect())
+        let mut requests = std::mem::take(&mut pending.unrouted);
+        requests.extend(pending.requests.extract_if(.., is_idle).map(|(_, request)| request));
+        for request in requests {
+            let parts = match self.route(request) {
+                Ok(parts) => parts,
+                Err(error) => return self.fail(id, error, out),
+            };
+            let Some(pending) = self.calls.get_mut(&id) else { return };
+            for (home, part) in parts {
+                if pending.requests.contains_key(&home) {
+                    pending.unrouted.push(part);
+                    continue;
+                }
+                pending.requests.insert(home, part);
+                if self.open_peers.contains(&home) {
+                    pending.send(home, out);
+                }
+            }
+        }
     }
 
     fn take_call(&mut self, id: u64) -> Option<Pending> {
@@ -197,6 +190,7 @@ impl Relay {
         self.calls_bytes -= pending.bytes;
         self.handles.remove(&pending.handle);
         self.timers.remove(Timer::GiveUp(Client::Call(id)));
+        self.timers.remove(Timer::Reroute(id));
         Some(pending)
     }
 
@@ -206,7 +200,7 @@ impl Relay {
     }
 
     fn finish_if_answered(&mut self, id: u64, out: &mut impl Output) {
-        if self.calls.get(&id).is_some_and(|pending| pending.requests.is_empty())
+        if self.calls.get(&id).is_some_and(|it| it.requests.is_empty() && it.unrouted.is_empty())
             && let Some(Pending { mut reply, stale, .. }) = self.take_call(id)
         {
             if let Reply::Listed(listed) = &mut reply {
@@ -230,13 +224,13 @@ impl Relay {
         id: u64,
         from: u32,
         answer: Answer,
+        now_ms: u64,
         out: &mut impl Output,
     ) {
         let Some(pending) = self.calls.get_mut(&id) else { return };
-        if pending.requests.remove(&from).is_none() {
-            return;
-        }
+        let Some(request) = pending.requests.remove(&from) else { return };
         match (answer, &mut pending.reply) {
+            (Answer::Moving(_), _) => pending.unrouted.push(request),
             (Answer::Refusal(refusal), Reply::Listed(all)) => {
                 let is_lost = refusal.reason == Reason::StoreLost.as_str();
                 let brokers = if is_lost { &mut all.lost } else { &mut all.unreachable };
@@ -249,7 +243,11 @@ impl Relay {
                 *reply = Reply::Browsed { batches: it.batches, cursor: it.cursor }
             }
             (Answer::Affected(count), reply) => *reply = Reply::Affected(count),
+            (Answer::BackedUp(it), reply) => *reply = Reply::BackedUp(it),
             _ => {}
+        }
+        if !pending.unrouted.is_empty() {
+            self.timers.advance(Timer::Reroute(id), now_ms + MOVING_MS);
         }
         self.finish_if_answered(id, out);
     }
@@ -279,7 +277,13 @@ impl Relay {
             all.unreachable.extend(requests.keys().map(|home| self.policy.name(*home).to_owned()));
             return self.finish_if_answered(id, out);
         }
-        let Some((&home, request)) = requests.first_key_value() else { return };
+        let Some((&home, request)) = requests.first_key_value() else {
+            let message = "the destination is moving to another home";
+            // A part of it may have been done, at another home or before a reset.
+            let is_safe = pending.unrouted.iter().all(is_read_only);
+            let reason = if is_safe { Reason::Unavailable } else { Reason::OutcomeUnknown };
+            return self.fail(id, Error::new(reason, message), out);
+        };
         let may_be_done = pending.was_sent && !is_read_only(request);
         self.fail(
             id,

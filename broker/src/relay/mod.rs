@@ -6,6 +6,7 @@
 mod calls;
 mod consumer;
 mod held;
+mod routes;
 mod streams;
 mod transaction;
 
@@ -13,11 +14,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Error, Reason,
-    internal::v1::{ToHome, ToRelay, envelope::Body, to_home::Request},
+    internal::v1::{HomeNews, ToHome, ToRelay, envelope::Body, to_home::Request},
     v1::{
-        AckRequest, BrowseQueueRequest, CommitRequest, CommitResponse, ConsumeResponse,
-        DeleteQueueRequest, DeliveryBatch, ListQueuesRequest, ListQueuesResponse, NackRequest,
-        PurgeQueueRequest, ReceiveRequest, RedriveQueueRequest,
+        AckRequest, BackUpRequest, BackUpResponse, BrowseQueueRequest, CommitRequest,
+        CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ListQueuesRequest,
+        ListQueuesResponse, NackRequest, PurgeQueueRequest, ReceiveRequest, RedriveQueueRequest,
+        RestoreRequest,
     },
 };
 
@@ -47,6 +49,8 @@ pub enum Call {
     PurgeQueue(PurgeQueueRequest),
     RedriveQueue(RedriveQueueRequest),
     DeleteQueue(DeleteQueueRequest),
+    BackUp(BackUpRequest),
+    Restore(RestoreRequest),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,9 +64,13 @@ pub enum Reply {
         batches: Vec<DeliveryBatch>,
         cursor: u64,
     },
-    /// How many messages were purged, redriven or deleted.
+    /// How many messages were purged, redriven, deleted or restored.
     Affected(u64),
+    BackedUp(BackUpResponse),
 }
+
+/// How soon a home that is not serving a destination yet is asked again.
+const MOVING_MS: u64 = 25;
 
 /// Streams and calls are numbered apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +82,7 @@ enum Client {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Redeclare(Client),
+    Reroute(u64),
     GiveUp(Client),
 }
 
@@ -82,6 +91,7 @@ pub struct Relay {
     /// Keeps the names that this relay makes up apart from those of its earlier runs.
     incarnation: u64,
     open_peers: BTreeSet<u32>,
+    adoptions: routes::Adoptions,
     consumers: BTreeMap<Client, consumer::Consumer>,
     calls: BTreeMap<u64, calls::Pending>,
     calls_bytes: usize,
@@ -103,6 +113,7 @@ impl Relay {
             open_peers: [policy.me].into(),
             policy,
             incarnation,
+            adoptions: routes::Adoptions::default(),
             consumers: BTreeMap::new(),
             calls: BTreeMap::new(),
             calls_bytes: 0,
@@ -114,7 +125,17 @@ impl Relay {
 
     pub fn set_policy(&mut self, policy: Policy, out: &mut impl Output) {
         self.policy = policy;
-        self.follow_homes(out);
+        self.adoptions.keep_to(&self.policy);
+        for client in self.consumers.keys().copied().collect::<Vec<_>>() {
+            self.declare(client, out);
+        }
+        self.reroute_all(out);
+    }
+
+    /// The broker has given this relay the change itself, with a policy.
+    pub fn take_news(&mut self, from: u32, news: &HomeNews, out: &mut impl Output) {
+        self.adoptions.take(from, news);
+        self.reroute_all(out);
     }
 
     pub fn handle(&mut self, from: u32, message: ToRelay, now_ms: u64, out: &mut impl Output) {
@@ -126,7 +147,7 @@ impl Relay {
             _ if self.consumers.contains_key(&client) => {
                 self.consumer_answered(client, answer, now_ms, out)
             }
-            Client::Call(call) => self.call_answered(call, from, answer, out),
+            Client::Call(call) => self.call_answered(call, from, answer, now_ms, out),
             Client::Stream(_) => {}
         }
     }
@@ -145,14 +166,17 @@ impl Relay {
         self.open_peers.remove(&peer);
         for client in self.consumers_at(peer) {
             self.unlink(client);
+            self.declare(client, out);
         }
         self.calls_cut_off(peer, out);
+        self.reroute_all(out);
     }
 
     pub fn tick(&mut self, now_ms: u64, out: &mut impl Output) {
         while let Some(timer) = self.timers.pop_due(now_ms) {
             match timer {
                 Timer::Redeclare(client) => self.declare(client, out),
+                Timer::Reroute(call) => self.reroute(call, out),
                 Timer::GiveUp(Client::Call(call)) if self.calls.contains_key(&call) => {
                     self.call_timed_out(call, out);
                 }

@@ -13,7 +13,7 @@ use spanmq_api::{
 };
 
 use super::{
-    Client, Output, Relay, Reply, Timer,
+    Client, MOVING_MS, Output, Relay, Reply, Timer,
     calls::parse_tokens,
     consumer::{Consumer, WINDOW_BYTES},
 };
@@ -211,9 +211,16 @@ impl Relay {
         self.consumers.iter().filter(|(_, it)| it.home == home).map(|(client, _)| *client).collect()
     }
 
+    /// One that is declared stays until its home sends it on, after all that the home owes it.
     pub(super) fn declare(&mut self, client: Client, out: &mut impl Output) {
-        let due = |it: &Consumer| it.link.is_none() && self.open_peers.contains(&it.home);
-        if self.consumers.get(&client).is_some_and(due) {
+        let Some(consumer) = self.consumers.get_mut(&client).filter(|it| it.link.is_none()) else {
+            return;
+        };
+        match self.policy.home_of_all(&consumer.pattern) {
+            Ok(home) => consumer.home = home,
+            Err(error) => return self.end(client, Err(error), out),
+        }
+        if self.open_peers.contains(&consumer.home) {
             let handle = self.new_handle(client);
             self.consumers.entry(client).and_modify(|consumer| consumer.declare(handle, out));
         }
@@ -222,20 +229,6 @@ impl Relay {
     pub(super) fn unlink(&mut self, client: Client) {
         if let Some(link) = self.consumers.get_mut(&client).and_then(|it| it.link.take()) {
             self.handles.remove(&link.handle);
-        }
-    }
-
-    pub(super) fn follow_homes(&mut self, out: &mut impl Output) {
-        for client in self.consumers.keys().copied().collect::<Vec<_>>() {
-            if let Some(consumer) = self.consumers.get_mut(&client)
-                && let Ok(home) = self.policy.home_of_all(&consumer.pattern)
-                && home != consumer.home
-            {
-                consumer.leave(Parting::Quit, out);
-                consumer.home = home;
-                self.unlink(client);
-                self.declare(client, out);
-            }
         }
     }
 
@@ -317,6 +310,10 @@ impl Relay {
                 revoked.ranges.iter().for_each(|it| consumer.held.remove(it))
             }
             Answer::Left(_) => return self.end(client, Ok(Vec::new()), out),
+            Answer::Moving(_) => {
+                self.unlink(client);
+                return self.timers.set(Timer::Redeclare(client), now_ms + MOVING_MS);
+            }
             Answer::Refusal(refusal) => {
                 self.unlink(client);
                 return match Error::from(refusal) {

@@ -8,11 +8,15 @@ use spanmq_api::{
     internal::v1::Transaction,
     limits::{MAX_FRAME_BYTES, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed,
-    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
+    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
 };
 
 use super::{Relay, calls::parse_tokens};
-use crate::{access::series_of, home::check_label, invalid::invalid};
+use crate::{
+    access::series_of,
+    home::{Lease, check_label},
+    invalid::invalid,
+};
 
 const ENVELOPE_BYTES: usize = 1 << 10;
 
@@ -21,25 +25,19 @@ fn too_large(what: &str, limit: usize) -> Error {
 }
 
 impl Relay {
-    /// The home, what to send it, and the response if it succeeds. A repeat gets the same IDs.
+    /// What to send its home, and the response if it succeeds. A repeat gets the same IDs.
     pub(super) fn transaction(
         &mut self,
         request: CommitRequest,
         now_ms: u64,
-    ) -> Result<(u32, Transaction, CommitResponse), Error> {
+    ) -> Result<(Transaction, CommitResponse), Error> {
         check_label("commit ID", &request.id)?;
         if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
             return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
         }
         let id = if request.id.is_empty() { self.made_up_name() } else { request.id };
         let acknowledged = parse_tokens(&request.tokens)?;
-        let mut homes = self.by_home(acknowledged.clone())?.into_keys();
-        let mut home = homes.next();
-        if let Some((first, second)) = home.zip(homes.next()) {
-            let (first, second) = (self.policy.name(first), self.policy.name(second));
-            let message = format!("a commit acknowledges at one home, not at {first} and {second}");
-            return Err(Error::new(Reason::SpansHomes, message));
-        }
+        self.check_one_home(&acknowledged)?;
 
         let series = |to: &Destination| series_of(to, "commit", &id);
         let (mut batches, mut ids, mut bytes) =
@@ -56,7 +54,6 @@ impl Relay {
             if bytes > MAX_TRANSACTION_BYTES {
                 return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
             }
-            home.get_or_insert_with(|| self.policy.home_of(&destination));
             let (count, buffer) = batches.entry(destination.clone()).or_default();
             *count += 1;
             ids.push(message_id(series(&destination), *count));
@@ -75,6 +72,25 @@ impl Relay {
         if prost::Message::encoded_len(&transaction) + ENVELOPE_BYTES > MAX_FRAME_BYTES {
             return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
         }
-        Ok((home.unwrap_or(self.policy.me), transaction, CommitResponse { ids }))
+        Ok((transaction, CommitResponse { ids }))
+    }
+
+    /// Tokens that one home gave go on even if a move has parted them, since this may be the repeat
+    /// of a commit from before it. Otherwise the home of the first finds the others stale.
+    fn check_one_home(&self, ranges: &[TokenRange]) -> Result<(), Error> {
+        let Some(first) = ranges.first() else { return Ok(()) };
+        let home = self.home_of_token(first)?;
+        for range in ranges {
+            let other = self.home_of_token(range)?;
+            let are_known = self.policy.contains(home) && self.policy.contains(other);
+            if other != home && are_known && Lease(range.lease).home() != Lease(first.lease).home()
+            {
+                let (first, second) = (self.policy.name(home), self.policy.name(other));
+                let message =
+                    format!("a commit acknowledges at one home, not at {first} and {second}");
+                return Err(Error::new(Reason::SpansHomes, message));
+            }
+        }
+        Ok(())
     }
 }

@@ -138,6 +138,18 @@ impl Admin for AdminFront {
         Ok(Response::new(v1::DeleteQueueResponse { purged }))
     }
 
+    async fn back_up(&self, request: Request<v1::BackUpRequest>) -> Answer<v1::BackUpResponse> {
+        let relay::Reply::BackedUp(parts) = call(&self.0, request, Call::BackUp).await? else {
+            return Err(mismatched());
+        };
+        Ok(Response::new(parts))
+    }
+
+    async fn restore(&self, request: Request<v1::RestoreRequest>) -> Answer<v1::RestoreResponse> {
+        let restored = self.affect(request, Call::Restore).await?;
+        Ok(Response::new(v1::RestoreResponse { restored }))
+    }
+
     async fn forget_broker(
         &self,
         request: Request<v1::ForgetBrokerRequest>,
@@ -149,14 +161,16 @@ impl Admin for AdminFront {
             return Err(Error::new(Reason::NothingLost, message).into());
         }
         let served = timeout(FORGET_WITHIN, async {
-            while self.accept_loss(&request).await != Ok(false) {
+            // One that was leaving is gone from the plan soon after.
+            let is_gone = |error: Error| error.reason() == Reason::NotFound;
+            while !self.accept_loss(&request).await.map_or_else(is_gone, |is_lost| !is_lost) {
                 sleep(FORGET_POLL).await;
             }
         });
         served.await.map_err(|_| {
             let message = format!(
-                "broker {broker} has accepted the loss, and serves once the operator has \
-                 recorded that: check that the operator is running"
+                "the loss of broker {broker} is accepted, and takes effect once the operator has \
+                 recorded it: check that the operator is running"
             );
             Error::new(Reason::TimedOut, message)
         })?;

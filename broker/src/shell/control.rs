@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::{Stream, StreamExt, stream};
 use spanmq_api::internal::{
     CONTROL_PROTOCOL,
-    v1::{Hello, OpenStore, Report, control_client::ControlClient},
+    v1::{Hello, Holdings, OpenStore, Report, control_client::ControlClient},
 };
 use spanmq_tls::{Dialler, Identity};
 use tokio::{sync::watch, time::timeout};
@@ -76,7 +76,8 @@ fn report_of(status: &Status) -> Report {
 
 fn without_progress(report: &Report) -> Report {
     let store = report.store.map(|store| OpenStore { committed: 0, ..store });
-    Report { hello: None, counters: None, store, ..report.clone() }
+    let holdings = report.holdings.clone().map(Holdings::without_progress);
+    Report { hello: None, counters: None, store, holdings, ..report.clone() }
 }
 
 /// A report at once when there is news, and at a slow pace while only the counters and the log move.
@@ -90,7 +91,7 @@ fn changes(status: watch::Receiver<Status>, first: Report) -> impl Stream<Item =
             let report = report_of(&status.borrow());
             match has_changed {
                 Ok(false) => return None,
-                Err(_) if (report.counters, report.store) == (last.counters, last.store) => {}
+                Err(_) if report == (Report { hello: None, ..last.clone() }) => {}
                 _ => return Some((report.clone(), (status, report))),
             }
         }

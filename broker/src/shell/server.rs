@@ -25,7 +25,7 @@ use super::{
     bridge::{self, Acceptor, cause_of},
     door::{self, Door},
     front::Front,
-    guard::{Guard, REQUEST_BYTES},
+    guard::Guard,
     handle::{Handle, Status},
     process::Process,
     replica,
@@ -71,8 +71,10 @@ async fn report_health<T>(
 /// Returns why it stopped.
 pub async fn serve_peers(listener: TcpListener, process: Arc<Process>) -> String {
     let (reporter, health) = tonic_health::server::health_reporter();
-    let is_ready =
-        |status: &Status| matches!(status.replica.role(), Role::Leading | Role::Following);
+    let is_ready = |status: &Status| {
+        matches!(status.replica.role(), Role::Leading | Role::Following)
+            && !status.offered.as_ref().is_some_and(|wiring| wiring.is_closed())
+    };
     let reports = report_health(reporter, &[""], process.handle.status.subscribe(), is_ready);
     let (handle, me) = (process.handle.clone(), process.config.identity());
     let directory = (handle.keyring.clone())
@@ -131,7 +133,7 @@ pub fn client_port(
         // Opening and cancelling many short streams is ordinary use.
         .http2_max_pending_accept_reset_streams(Some(HTTP2_STREAMS as usize))
         .add_service(BrokerServer::new(broker).max_decoding_message_size(MAX_FRAME_BYTES))
-        .add_service(AdminServer::new(admin).max_decoding_message_size(REQUEST_BYTES))
+        .add_service(AdminServer::new(admin).max_decoding_message_size(MAX_FRAME_BYTES))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);

@@ -54,6 +54,8 @@ pass_through! {
     redrive_queue(RedriveQueueRequest) -> RedriveQueueResponse, Never;
     delete_queue(DeleteQueueRequest) -> DeleteQueueResponse, Never;
     forget_broker(ForgetBrokerRequest) -> ForgetBrokerResponse, Safe;
+    back_up(BackUpRequest) -> BackUpResponse, Safe;
+    restore(RestoreRequest) -> RestoreResponse, Safe;
 }
 
 async fn ask<T, F>(call: &Call, repeat: Repeat, send: impl Fn(Channel) -> F) -> Result<T, Error>

@@ -1,15 +1,15 @@
 //! Random networks under random load, with and without faults.
 
 use spanmq_api::{
-    internal::v1::{Link, Plan, Rule, StoreAndForward},
+    internal::v1::{HomeMap, Link, Plan, PlannedBroker, Rule, StoreAndForward},
     v1::Subscribe,
 };
 
 use super::{
-    checker, for_each_seed, plan,
+    checker, for_each_seed, mover, plan,
     producer::{Producer, properties},
     subscriber::Subscriber,
-    worker::{Histories, Source, Worker},
+    worker::{Histories, History, Source, Worker},
     world::World,
 };
 use crate::core::{Actor, BrokerId, Supervisor};
@@ -34,6 +34,9 @@ struct Run {
     workers_made: u64,
     histories: Histories,
     is_stormy: bool,
+    /// Its edits move what is stored, and remove brokers.
+    has_moves: bool,
+    switches: u32,
     /// Brokers that have not been given the newest plan.
     behind: Vec<BrokerId>,
 }
@@ -94,6 +97,8 @@ impl Run {
             subscribers: Vec::new(),
             histories: Histories::new(),
             is_stormy: false,
+            has_moves: false,
+            switches: 0,
             behind: Vec::new(),
         };
         // A durable subscription keeps only what comes after it was made.
@@ -167,6 +172,7 @@ impl Run {
                     world.rng.choice([Actor::Receiver, Actor::Sender, Actor::Ledger]).unwrap();
                 world.core(broker).into_iter().for_each(|core| core.plant_fault(actor));
             }
+            8 if self.has_moves => self.edit(),
             8 => {
                 let brokers =
                     (self.plan.brokers.len() as u32 + world.rng.u32(..2)).min(MAX_BROKERS);
@@ -210,6 +216,68 @@ impl Run {
         }
     }
 
+    /// Gives the destinations new homes, and may add a broker and mark one for removal.
+    fn edit(&mut self) {
+        let (mut next, rng) = (self.plan.clone(), &mut self.world.rng);
+        if next.brokers.len() < MAX_BROKERS as usize && rng.bool() {
+            let id = next.next_broker_id;
+            let store_and_forward = (rng.u8(..3) == 0).then(StoreAndForward::default);
+            let name = format!("b{id}");
+            next.brokers.push(PlannedBroker { id, name, store_and_forward, ..Default::default() });
+            next.next_broker_id += 1;
+        }
+        let mut staying: Vec<_> = next.brokers.iter_mut().filter(|it| !it.leaving).collect();
+        if staying.len() > 2 && rng.bool() {
+            staying.swap_remove(rng.usize(..staying.len())).leaving = true;
+        }
+        let staying: Vec<_> = staying.iter().map(|broker| broker.id).collect();
+        let mut homes = HomeMap::of(&next);
+        for home in homes.rules.iter_mut().map(|it| &mut it.home).chain([&mut homes.default_home]) {
+            if !staying.contains(home) || rng.bool() {
+                *home = *rng.choice(&staying).unwrap();
+            }
+        }
+        if mover::begin(&mut next, homes) {
+            self.hand_out(next);
+        }
+    }
+
+    fn hand_out(&mut self, mut next: Plan) {
+        let mut order: Vec<_> = next.brokers.iter().map(|broker| broker.id).collect();
+        let rng = &mut self.world.rng;
+        rng.shuffle(&mut order);
+        if next.brokers.len() != self.plan.brokers.len() {
+            let link = |n| Link { from: order[n], to: order[rng.usize(..n)] };
+            next.bridges = (1..order.len()).map(link).collect();
+            (next.standby, next.avoided) = Default::default();
+        }
+        let gone = self.world.brokers().into_iter().filter(|broker| !order.contains(broker));
+        gone.for_each(|broker| self.world.remove(broker));
+        self.switches += u32::from(next.homes_generation > self.plan.homes_generation);
+        (self.plan, self.behind) = (next, order);
+    }
+
+    /// One broker hears of the plan, and the plan goes on if it can.
+    fn operate(&mut self) {
+        if let Some(broker) = self.behind.pop() {
+            self.world.give_plan(broker, &self.plan);
+        }
+        let mut next = self.plan.clone();
+        let mut reports = |broker| {
+            let report = self.world.core(broker)?.report();
+            Some((report.epoch, report.holdings?))
+        };
+        if mover::advance(&mut next, &mut reports) {
+            self.hand_out(next);
+        }
+    }
+
+    fn is_in_force(&self) -> bool {
+        let is_changing =
+            self.plan.moving.is_some() || self.plan.brokers.iter().any(|it| it.leaving);
+        !is_changing && self.behind.is_empty()
+    }
+
     fn run_for(&mut self, ms: u64, each_step: impl Fn(&mut Self)) {
         let end = self.world.now + ms;
         while self.world.now < end {
@@ -237,8 +305,12 @@ impl Run {
             if std::mem::replace(&mut delivered, self.histories.len()) < delivered {
                 deadline = self.world.now + 60_000;
             }
-            assert!(self.world.now < deadline, "the network never settled");
+            assert!(self.world.now < deadline, "the network never settled on {:?}", self.plan);
             self.world.brokers().into_iter().for_each(|broker| self.world.start(broker));
+            if !self.is_in_force() {
+                self.operate();
+                quiet_since = self.world.now;
+            }
             if !(self.poll_clients() && self.world.is_whole() && self.world.all_cores(is_at_rest)) {
                 quiet_since = self.world.now;
             }
@@ -286,18 +358,22 @@ impl Run {
 }
 
 fn stormy_run(seed: u64) -> Run {
-    let mut run = Run::new(seed);
+    storm(Run::new(seed))
+}
+
+fn storm(mut run: Run) -> Run {
     run.is_stormy = true;
     for _ in 0..40 {
         let ms = run.world.rng.u64(..400);
         run.run_for(ms, |run| {
             run.load();
-            if run.one_in(60)
-                && let Some(broker) = run.behind.pop()
-            {
-                run.world.give_plan(broker, &run.plan);
+            if run.one_in(if run.has_moves { 12 } else { 60 }) {
+                run.operate();
             }
         });
+        if run.has_moves && run.one_in(4) {
+            run.edit();
+        }
         run.fault();
     }
     run.heal();
@@ -326,6 +402,45 @@ fn under_faults_nothing_is_doubled_reordered_or_lost_in_silence() {
         let mut run = stormy_run(seed);
         run.check();
         run.check_recovery();
+    });
+}
+
+#[test]
+fn with_no_fault_moves_and_removals_redeliver_nothing() {
+    for_each_seed(10, |seed| {
+        let mut run = Run { has_moves: true, ..Run::new(seed) };
+        for _ in 0..6 {
+            run.edit();
+            let ms = run.world.rng.u64(..2_000);
+            run.run_for(ms, |run| {
+                run.load();
+                if run.one_in(5) {
+                    run.operate();
+                }
+            });
+        }
+        run.settle();
+        run.check();
+        assert!(run.switches > 0);
+        // A consumer that is sent away may not have read all that it was sent.
+        let is_whole = run.plan.brokers.len() + 1 == run.plan.next_broker_id as usize;
+        let is_once =
+            |it: &History| it.tokens.len() == 1 && (it.unmarked_deliveries == 1 || !is_whole);
+        assert_eq!(run.histories.iter().find(|(_, it)| !is_once(it)).map(|it| it.0), None);
+        run.check_recovery();
+    });
+}
+
+#[test]
+fn under_faults_moves_and_removals_lose_and_double_nothing() {
+    for_each_seed(20, |seed| {
+        let mut run = storm(Run { has_moves: true, ..Run::new(seed) });
+        run.check();
+        run.check_recovery();
+        let removed = run.plan.next_broker_id as usize - 1 - run.plan.brokers.len();
+        println!("seed {seed}: {} moves, {removed} removals", run.switches);
+        assert!(run.switches > 0);
+        assert!(run.world.all_cores(|core| core.report().holdings.unwrap().stranded.is_none()));
     });
 }
 

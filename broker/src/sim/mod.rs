@@ -4,9 +4,11 @@
 
 mod chaos;
 mod checker;
+pub mod mover;
 mod node;
 mod producer;
 mod routing_tests;
+mod scale_tests;
 mod store_tests;
 mod subscriber;
 mod supervision_tests;

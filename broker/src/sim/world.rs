@@ -40,6 +40,8 @@ pub struct World {
     pub max_delay_ms: u64,
     /// How often each message, by series and number, went from one broker to the next.
     pub crossings: BTreeMap<(u64, u64, BrokerId, BrokerId), u32>,
+    /// Of all the fragments that have gone onto a bridge.
+    pub payload_bytes: u64,
     pub restarts: Vec<Failure>,
     /// Failures that a supervisor gave up on.
     pub exits: Vec<Failure>,
@@ -61,6 +63,7 @@ impl World {
             loss: 0.0,
             max_delay_ms: 4,
             crossings: BTreeMap::new(),
+            payload_bytes: 0,
             restarts: Vec::new(),
             exits: Vec::new(),
             abandoned: Vec::new(),
@@ -113,6 +116,12 @@ impl World {
         let dropped: Vec<_> = self.wires.iter().filter(is_dropped).map(|(ends, _)| *ends).collect();
         dropped.into_iter().for_each(|(near, far)| self.drop_bridge(near, far));
         self.feed(broker, Input::Plan(wiring.into()));
+    }
+
+    /// Ends a broker for good, with its disk.
+    pub fn remove(&mut self, broker: BrokerId) {
+        self.crash(broker);
+        self.nodes.remove(&broker);
     }
 
     pub fn start(&mut self, broker: BrokerId) {
@@ -197,7 +206,7 @@ impl World {
 
     fn feed(&mut self, broker: BrokerId, input: Input) {
         self.turn(broker, |core, now| core.handle(input, now));
-        self.nodes.get_mut(&broker).unwrap().has_input = true;
+        self.nodes.entry(broker).and_modify(|node| node.has_input = true);
     }
 
     fn turn<T>(
@@ -276,6 +285,7 @@ impl World {
         let Some(core) = &mut self.nodes.get_mut(&broker).unwrap().core else { return };
         let cap_bytes = BridgeQueue::cap_bytes(core.wiring());
         for (peer, packet) in core.drain_packets() {
+            self.payload_bytes += packet.payload.len() as u64;
             let publication =
                 match Envelope::decode(packet.payload.clone()).ok().and_then(|e| e.body) {
                     Some(Body::Publication(publication)) => Some(publication),

@@ -11,7 +11,7 @@ use spanmq_operator::{
     manifest::Network,
     observed::{Fault, Observed},
     pilot::Pilot,
-    planner::{self, edits::Hold, replicas},
+    planner::{self, hold::Hold, replicas},
     stored,
 };
 use tokio::{
@@ -46,8 +46,7 @@ pub struct LocalNetwork {
     /// What `network.json` says.
     listed: Value,
     edits_accepted: u64,
-    /// Lags while an edit is held.
-    edits_in_force: u64,
+    hold: Option<Hold>,
     warnings: Vec<String>,
 }
 
@@ -91,7 +90,7 @@ impl LocalNetwork {
             pid_changes,
             listed: Value::Null,
             edits_accepted: 0,
-            edits_in_force: 0,
+            hold: None,
             warnings: Vec::new(),
         };
         local.pilot.token_keys = token_keys;
@@ -108,7 +107,7 @@ impl LocalNetwork {
         }
         let wanted = network.spec().brokers.iter().map(|it| (&*it.name, it.replica_count()));
         let mut ids = ReplicaId::all(wanted);
-        // A broker that was taken out between two runs must still be asked what it holds.
+        // A broker that was taken out between two runs must still pass on what it holds.
         ids.extend(self.plan.iter().flat_map(planned));
         self.reserve_ports(ids).await?;
         self.network = network;
@@ -180,12 +179,14 @@ impl LocalNetwork {
             self.reserve_ports(planned(&plan)).await.map_err(|why| anyhow!(why))?;
             (plan, hold) = self.decide();
         }
-        self.warn(hold, self.hub.observe(&self.network.id()).faults(&plan));
-        if plan.proposal.is_none() {
-            self.edits_in_force = self.edits_accepted;
-            if self.plan.as_ref().is_some_and(|before| before.proposal.is_some()) {
-                info!("the manifest strands no messages, and is in force");
+        self.warn(self.hub.observe(&self.network.id()).faults(&plan));
+        if hold != self.hold {
+            match &hold {
+                Some(Hold { message, is_blocked: true, .. }) => error!("{message}"),
+                Some(Hold { message, .. }) => info!("{message}"),
+                None => info!("the manifest is in force"),
             }
+            self.hold = hold;
         }
 
         let planned = planned(&plan);
@@ -246,11 +247,8 @@ impl LocalNetwork {
     }
 
     /// Logs what a person must put right, once for each time that it arises.
-    fn warn(&mut self, hold: Option<Hold>, faults: Vec<Fault>) {
-        let mut warnings: Vec<_> = faults.into_iter().map(|fault| fault.message).collect();
-        if let Some(Hold::Blocked(why)) = hold {
-            warnings.push(format!("{why}; the network is left as it was"));
-        }
+    fn warn(&mut self, faults: Vec<Fault>) {
+        let warnings: Vec<_> = faults.into_iter().map(|fault| fault.message).collect();
         warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| error!("{it}"));
         self.warnings = warnings;
     }
@@ -288,12 +286,12 @@ impl LocalNetwork {
         json!({"brokers": brokers.map(|broker| describe(&broker.name)).collect::<Value>()})
     }
 
-    /// `None` until the network is whole and `network.json` says so.
+    /// `None` until the manifest is in force, the network is whole and `network.json` says so.
     pub fn settled(&self) -> Option<Settled> {
         let (plan, observed) = (self.plan.as_ref()?, self.hub.observe(&self.network.id()));
         let incarnations = observed.attached().map(|replica| replica.incarnation);
-        (observed.is_settled(plan) && self.listing(&observed) == self.listed)
-            .then(|| Settled(self.edits_in_force, incarnations.collect()))
+        (self.hold.is_none() && observed.is_settled(plan) && self.listing(&observed) == self.listed)
+            .then(|| Settled(self.edits_accepted, incarnations.collect()))
     }
 
     /// Leaves how far each store has got, for the next run to judge it by.

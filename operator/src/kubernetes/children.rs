@@ -64,13 +64,8 @@ pub fn addresses(network: &Network, broker: &str, replica: u32) -> Addresses {
 }
 
 impl Blueprint<'_> {
-    /// One for the network, and one for each broker.
-    pub fn services(&self) -> serde_json::Result<Vec<Service>> {
-        let brokers = self.network.broker_names().map(Some);
-        [None].into_iter().chain(brokers).map(|broker| self.service(broker)).collect()
-    }
-
-    fn service(&self, broker: Option<&str>) -> serde_json::Result<Service> {
+    /// A broker's, or with none, the network's.
+    pub fn service(&self, broker: Option<&str>) -> serde_json::Result<Service> {
         let mut selector = names::selector(self.network.name(), broker);
         selector.extend(broker.is_none().then(|| (OUTBOX_LABEL.into(), false.to_string())));
         serde_json::from_value(json!({

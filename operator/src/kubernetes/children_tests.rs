@@ -20,6 +20,14 @@ fn wiring_rules_and_other_brokers_do_not_touch_a_stateful_set() {
     assert_eq!(alone, linked);
 }
 
+/// An operator that makes another pod restarts every broker as it is upgraded. So a later release
+/// must keep this, and add what it needs only to the pods of networks whose spec asks for it.
+#[test]
+fn the_pod_is_as_the_first_release_made_it() {
+    let set = first_set(json!({"brokers": [{"name": "a"}]}));
+    assert_eq!(set.annotations()[POD_HASH], "28119b1c9141636e");
+}
+
 #[test]
 fn the_number_of_replicas_is_no_part_of_a_pod() {
     let [one, five] = [1, 5].map(|n| first_set(json!({"brokers": [{"name": "a", "replicas": n}]})));
@@ -41,7 +49,8 @@ fn the_networks_service_leaves_out_brokers_that_store_and_forward() {
         };
         network.spec().brokers.iter().filter(is_selected).map(|it| it.name.as_str()).collect()
     };
-    let reached: Vec<_> = blueprint.services().unwrap().into_iter().map(reached).collect();
+    let services = [None].into_iter().chain(network.broker_names().map(Some));
+    let reached: Vec<_> = services.map(|it| reached(blueprint.service(it).unwrap())).collect();
     assert_eq!(reached, ["ac", "a", "b", "c"]);
 }
 

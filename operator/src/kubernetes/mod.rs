@@ -5,6 +5,7 @@ mod certificates;
 mod children;
 pub mod crd;
 mod issuer;
+mod move_status;
 pub mod names;
 pub(crate) mod owned;
 mod reconcile;

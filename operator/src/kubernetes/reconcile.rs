@@ -33,12 +33,14 @@ use super::{
 use crate::{
     control::Hub,
     manifest::{ABANDON_ANNOTATION, Admission, Network, PAUSED_ANNOTATION},
-    planner::{self, edits::Hold, health::Health},
+    planner::{self, health::Health},
     stored::{self, BadPlan},
 };
 
 /// Counters alone are written no more often than this.
 const COUNTER_PERIOD: Duration = Duration::from_secs(30);
+/// And how far a move has got, no more often than this.
+const MOVE_PERIOD: Duration = Duration::from_secs(2);
 /// How long brokers have to find a new leader before their absence goes into status.
 const ATTACH_GRACE: Duration = Duration::from_secs(15);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
@@ -173,12 +175,8 @@ impl Reconciler {
                 (planner::keep(&history), Outcome::Refused(cause.clone()), None)
             }
             Ok(_) if is_paused => (planner::keep(&history), Outcome::Paused, None),
-            Ok((_, (plan, Some(Hold::Asking)))) => (Some(plan.clone()), Outcome::Asking, None),
-            Ok((_, (plan, Some(Hold::Blocked(why))))) => {
-                (Some(plan.clone()), Outcome::Refused(Cause("EditHeld", why.clone())), None)
-            }
             // Children come first: the plan must not lead through a broker that cannot be made.
-            Ok((network, (plan, None))) => {
+            Ok((network, (plan, hold))) => {
                 let last_plan = history.latest();
                 let goal = Goal { network, uid: &uid, plan, last_plan, observed: &observed };
                 let applying = async {
@@ -187,7 +185,9 @@ impl Reconciler {
                     Ok::<_, kube::Error>((workload.apply(&mut memory.applied).await?, workload))
                 };
                 match applying.await {
-                    Ok((outcome @ Outcome::Applied(_), workload)) => {
+                    Ok((Outcome::Applied(remainder), workload)) => {
+                        let outcome =
+                            Outcome::Applied(Remainder { hold: hold.clone(), ..remainder });
                         (Some(plan.clone()), outcome, Some(workload))
                     }
                     Ok((outcome, _)) => (planner::keep(&history), outcome, None),
@@ -218,10 +218,11 @@ impl Reconciler {
         let is_awaiting_brokers = !grace.is_zero()
             && (generation, &plan) == (old.observed_generation, &saved)
             && old.misses_a_broker(&observed);
+        let period = if status.moves == old.moves { COUNTER_PERIOD } else { MOVE_PERIOD };
         let delay = if is_awaiting_brokers {
             grace
         } else if status.without_counters() == old.without_counters() {
-            COUNTER_PERIOD.saturating_sub(memory.status_written.elapsed())
+            period.saturating_sub(memory.status_written.elapsed())
         } else {
             Duration::ZERO
         };
@@ -234,11 +235,15 @@ impl Reconciler {
         if let Some(plan) = plan {
             self.hub.publish(plan);
         }
-        if let Some(workload) = applied {
+        // If the status was lost, only the brokers' plan knows of one that is still draining.
+        let has_heard = grace.is_zero() && observed.attached().next().is_some();
+        if let Some(workload) = applied.filter(|_| has_heard) {
             memory.certificates.prune(pass).await?;
             workload.prune().await?;
         }
         let delay = if delay.is_zero() { COUNTER_PERIOD } else { delay };
+        let delay = if grace.is_zero() { delay } else { delay.min(grace) };
+        let delay = if status.moves.is_empty() { delay } else { delay.min(MOVE_PERIOD) };
         let look = memory.health.next_look().map(|at| at.saturating_duration_since(Instant::now()));
         Ok(look.into_iter().chain(memory.certificates.next_look()).fold(delay, Duration::min))
     }

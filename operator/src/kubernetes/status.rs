@@ -12,12 +12,17 @@ use spanmq_api::internal::v1::{Link, Plan};
 
 use super::{
     certificates::CertificateStatus,
+    move_status::{self, MoveStatus},
     replica_status::{self, ReplicaStatus},
 };
 use crate::{
     manifest::{PAUSED_ANNOTATION, printable},
     observed::Observed,
-    planner::{broker_name, named_links},
+    planner::{
+        broker_name,
+        hold::{Hold, MOVING_HOMES},
+        named_links,
+    },
     stored,
 };
 
@@ -52,6 +57,9 @@ pub struct Status {
     pub brokers: BTreeMap<String, BrokerStatus>,
     /// The bridges, and up to 1024 other links.
     pub links: Vec<LinkStatus>,
+    /// Destinations that are on their way from one home to another.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub moves: Vec<MoveStatus>,
     /// When the certificates run out, and how a rotation of the CA stands.
     pub certificates: CertificateStatus,
     /// The plan, for the operator's own use.
@@ -63,6 +71,9 @@ pub struct Status {
 pub struct BrokerStatus {
     /// Whether it is attached to the operator and runs the current plan.
     pub ready: bool,
+    /// Set while the spec no longer has it, and it passes on what it holds.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub leaving: bool,
     /// The pod that leads it, or its only one. Absent while none is attached to the operator.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leader: Option<String>,
@@ -123,8 +134,6 @@ pub struct Cause(pub &'static str, pub String);
 pub enum Outcome {
     /// Not at all. Whatever was running has been left alone.
     Refused(Cause),
-    /// Not yet: the brokers are being asked whether it would strand messages.
-    Asking,
     /// No further than it was, until a person takes the pause off.
     Paused,
     Applied(Remainder),
@@ -135,6 +144,8 @@ pub enum Outcome {
 pub struct Remainder {
     /// Brokers whose pods are not ready, or not yet as the spec has them.
     pub rolling: Vec<String>,
+    /// A move or a removal.
+    pub hold: Option<Hold>,
     /// Something else that is on its way.
     pub awaited: Option<Cause>,
     /// A part of the spec that cannot be carried out, and does not hinder the rest.
@@ -156,12 +167,6 @@ impl Status {
             next.describe(plan, observed);
         }
         let [mut ready, progressing, mut degraded] = match outcome {
-            Outcome::Asking => {
-                let cause = Cause("CheckingEdit", "asking the brokers what they hold".into());
-                let is_late = self.is_late(generation, now);
-                let degraded = if is_late { (true, cause.clone()) } else { good("AsExpected") };
-                [(false, cause.clone()), (true, cause), degraded]
-            }
             Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
             Outcome::Applied(remainder) => self.judge(&next, plan, observed, remainder, now),
             Outcome::Paused if self.has_settled(generation) => {
@@ -199,10 +204,20 @@ impl Status {
         next: &Self,
         plan: Option<&Plan>,
         observed: &Observed,
-        Remainder { rolling, awaited, shortfall }: &Remainder,
+        Remainder { rolling, hold, awaited, shortfall }: &Remainder,
         now: Timestamp,
     ) -> [(bool, Cause); 3] {
         let generation = next.observed_generation;
+        if let Some(Hold { reason, message, is_blocked }) = hold {
+            let cause = Cause(reason, message.clone());
+            // A large backlog may rightly take long.
+            let is_late = *reason != MOVING_HOMES && self.is_late(generation, now);
+            let late_outage =
+                || next.outage(plan, observed, &[]).filter(|_| self.is_late(generation, now));
+            let trouble = (*is_blocked || is_late).then(|| cause.clone()).or_else(late_outage);
+            let degraded = trouble.map_or(good("AsExpected"), |cause| (true, cause));
+            return [(false, cause.clone()), (!is_blocked, cause), degraded];
+        }
         // A refused growth comes first: it is why the volume stays full.
         let otherwise = (shortfall.clone())
             .or_else(|| replica_status::nearly_full(plan?, observed))
@@ -232,11 +247,13 @@ impl Status {
         self.epoch = plan.epoch;
         self.plan = stored::encode(plan);
         self.default_home = broker_name(plan, plan.default_home).unwrap_or_default().into();
+        self.moves = move_status::describe(plan, observed);
         self.brokers = (plan.brokers.iter())
             .map(|broker| {
                 let rules = plan.rules.iter().filter(|rule| rule.home == Some(broker.id));
                 let status = BrokerStatus {
                     ready: observed.is_current(plan, &broker.name),
+                    leaving: broker.leaving,
                     leader: (observed.leader(&broker.name))
                         .map(|number| replica_status::pod_name(plan, broker, number)),
                     replicas: replica_status::describe(plan, broker, observed),
@@ -343,6 +360,7 @@ impl Status {
     pub fn without_counters(&self) -> Self {
         let mut rest = self.clone();
         rest.brokers.values_mut().for_each(|broker| broker.counters = None);
+        rest.moves.iter_mut().for_each(|it| (it.bytes, it.bytes_left) = (None, None));
         rest
     }
 }

@@ -48,6 +48,8 @@ pub struct Workload<'a> {
     wanted_services: Vec<Service>,
     wanted_budgets: Vec<PodDisruptionBudget>,
     wanted_sets: Vec<StatefulSet>,
+    /// Each with whether it exists.
+    leaving_sets: Vec<(StatefulSet, bool)>,
     wanted_volumes: Vec<Wish>,
 }
 
@@ -70,7 +72,7 @@ impl<'a> Workload<'a> {
 
         let blueprint =
             Blueprint { network, uid, image: &image, control_address: &config.control_address };
-        let wanted_services = blueprint.services().map_err(kube::Error::SerdeError)?;
+        let wanted_services = vec![blueprint.service(None).map_err(kube::Error::SerdeError)?];
         let mut workload = Self {
             client,
             goal,
@@ -82,6 +84,7 @@ impl<'a> Workload<'a> {
             wanted_services,
             wanted_budgets: Vec::new(),
             wanted_sets: Vec::new(),
+            leaving_sets: Vec::new(),
             wanted_volumes: Vec::new(),
         };
         for broker in &network.spec().brokers {
@@ -90,7 +93,20 @@ impl<'a> Workload<'a> {
             let pods = planned.map_or(running, |it| rollout::size(it, running, observed));
             workload.want(&blueprint, broker, pods).map_err(kube::Error::SerdeError)?;
         }
+        for planned in plan.brokers.iter().filter(|planned| planned.leaving && !planned.forgotten) {
+            workload.keep(&blueprint, planned).map_err(kube::Error::SerdeError)?;
+        }
         Ok(workload)
+    }
+
+    /// The spec no longer has this broker's template, so its StatefulSet stays as it is. If that is
+    /// gone, one with the network's template brings it back on its volumes, to pass on what it has.
+    fn keep(&mut self, blueprint: &Blueprint, planned: &PlannedBroker) -> serde_json::Result<()> {
+        let (broker, pods) = (Broker::named(&planned.name), replicas::count(planned));
+        let is_there = self.set_of(&broker.name).is_some();
+        let set = blueprint.stateful_set(&broker, &blueprint.claim(&broker), pods)?;
+        self.leaving_sets.push((set, is_there));
+        self.want_around(blueprint, &broker.name, pods)
     }
 
     fn set_of(&self, broker: &str) -> Option<&StatefulSet> {
@@ -107,6 +123,17 @@ impl<'a> Workload<'a> {
         let made = self.set_of(name).and_then(Claim::of).unwrap_or_else(|| asked.clone());
         self.wanted_sets.push(blueprint.stateful_set(broker, &made, pods)?);
         self.wanted_volumes.push(Wish { broker: name.clone(), pods, asked, made });
+        self.want_around(blueprint, name, pods)
+    }
+
+    /// What a broker's pods need beside their StatefulSet.
+    fn want_around(
+        &mut self,
+        blueprint: &Blueprint,
+        name: &str,
+        pods: u32,
+    ) -> serde_json::Result<()> {
+        self.wanted_services.push(blueprint.service(Some(name))?);
         for number in 0..pods.min(MAX_REPLICAS) {
             self.wanted_services.push(blueprint.replica_service(name, number)?);
         }
@@ -119,6 +146,7 @@ impl<'a> Workload<'a> {
     pub async fn apply(&mut self, applied: &mut Applied) -> kube::Result<Outcome> {
         let foreign = (self.services.find_foreign(&self.wanted_services).await?)
             .or(self.sets.find_foreign(&self.wanted_sets).await?)
+            .or(self.sets.find_foreign(&self.leaving().cloned().collect::<Vec<_>>()).await?)
             .or(self.budgets.find_foreign(&self.wanted_budgets).await?);
         if let Some(foreign) = foreign {
             let message = format!("{foreign} exists and does not belong to this network");
@@ -135,7 +163,7 @@ impl<'a> Workload<'a> {
         let Growth { awaited, shortfall } =
             volumes::grow(self.client, self.goal.network, &self.wanted_volumes).await?;
         let rolling = self.rolling().cloned().collect();
-        Ok(Outcome::Applied(Remainder { rolling, awaited, shortfall }))
+        Ok(Outcome::Applied(Remainder { rolling, hold: None, awaited, shortfall }))
     }
 
     async fn apply_all(&mut self, applied: &mut Applied) -> kube::Result<()> {
@@ -161,7 +189,10 @@ impl<'a> Workload<'a> {
                 self.sets.apply(wanted, applied).await?;
             }
         }
-        for broker in &self.goal.plan.brokers {
+        for (set, _) in self.leaving_sets.iter().filter(|(_, is_there)| !is_there) {
+            self.sets.apply(set, applied).await?;
+        }
+        for broker in self.goal.plan.brokers.iter().filter(|broker| !broker.leaving) {
             self.replace_a_pod(broker).await?;
         }
         Ok(())
@@ -210,9 +241,14 @@ impl<'a> Workload<'a> {
             .filter_map(|set| set.labels().get(names::BROKER_LABEL))
     }
 
-    /// Deletes what the spec no longer has.
+    fn leaving(&self) -> impl Iterator<Item = &StatefulSet> {
+        self.leaving_sets.iter().map(|(set, _)| set)
+    }
+
+    /// Deletes what neither the spec nor the plan has.
     pub async fn prune(&self) -> kube::Result<()> {
-        self.sets.prune(&self.wanted_sets).await?;
+        let kept: Vec<_> = self.wanted_sets.iter().chain(self.leaving()).cloned().collect();
+        self.sets.prune(&kept).await?;
         self.budgets.prune(&self.wanted_budgets).await?;
         self.services.prune(&self.wanted_services).await
     }

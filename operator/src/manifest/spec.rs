@@ -79,6 +79,10 @@ pub struct Broker {
 }
 
 impl Broker {
+    pub(crate) fn named(name: &str) -> Self {
+        Self { name: name.into(), replicas: None, store_and_forward: None, template: None }
+    }
+
     pub fn replica_count(&self) -> u32 {
         self.replicas.unwrap_or(1)
     }

@@ -259,11 +259,10 @@ fn the_cheaper_tree_waits_for_a_broker_that_could_not_be_told() {
 }
 
 #[test]
-fn a_dead_broker_is_gone_round_while_its_removal_is_held() {
+fn a_broker_that_is_leaving_is_gone_round_and_one_that_holds_nothing_goes_once_it_is_dead() {
     let mut world = World::new(TRIANGLE);
     (world.network, world.dead) = (network("ac"), "b");
-    assert_eq!(world.run(60), ["3000 ab ac !bc"]);
-    assert!(world.plan.proposal.is_some());
+    assert_eq!(world.run(60), ["0 ab ac", "3000 ac"]);
 }
 
 #[test]

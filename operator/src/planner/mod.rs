@@ -1,10 +1,14 @@
 //! Decides a network's wiring: the manifest and what is known of earlier plans go in, and the
 //! next plan comes out. It does no IO.
 
-pub mod edits;
 pub mod health;
 #[cfg(test)]
 mod health_tests;
+pub mod hold;
+mod leaving;
+pub mod moves;
+#[cfg(test)]
+mod moves_tests;
 pub mod replicas;
 pub mod stores;
 #[cfg(test)]
@@ -14,13 +18,16 @@ mod tree;
 use std::collections::BTreeMap;
 
 use prost::Message;
-use spanmq_api::internal::{
-    OPEN_PLAN_FORMAT, PLAN_FORMAT,
-    v1::{Access, Link, OpenStore, Plan, PlannedBroker, Rule, StoreAndForward},
+use spanmq_api::{
+    internal::{
+        OPEN_PLAN_FORMAT, PLAN_FORMAT,
+        v1::{Access, Holdings, Link, OpenStore, Plan, PlannedBroker, Rule, StoreAndForward},
+    },
+    limits::MAX_BROKERS,
 };
 
 pub use self::replicas::Addresses;
-use self::{edits::Hold, health::Verdict, tree::Graph};
+use self::{health::Verdict, hold::Hold, tree::Graph};
 use crate::{
     manifest::{Broker, Network, Quantity},
     observed::Attached,
@@ -46,7 +53,15 @@ pub struct History<'a> {
     pub access: Option<Access>,
 }
 
-impl History<'_> {
+impl<'a> History<'a> {
+    fn report(&self, broker: &str) -> Option<&'a Attached> {
+        self.reports?.get(broker)
+    }
+
+    fn holdings(&self, plan: &Plan, broker: u32) -> Option<&'a Holdings> {
+        self.report(broker_name(plan, broker)?)?.holdings.as_ref()
+    }
+
     fn plans(&self) -> impl Iterator<Item = &Plan> {
         self.saved.into_iter().chain(self.in_force.iter().copied())
     }
@@ -92,8 +107,8 @@ impl History<'_> {
     }
 }
 
-/// The plan for `network`, or the running one with a proposal while that must wait. It is the
-/// latest plan of `history`, epoch and all, if that still fits.
+/// The plan for `network`, or the next step towards it. It is the latest plan of `history`, epoch
+/// and all, if that still fits.
 pub fn plan(
     network: &Network,
     history: &History,
@@ -102,7 +117,7 @@ pub fn plan(
     decide(network, history, addresses).0
 }
 
-/// As [`plan`], and says why there is a proposal.
+/// As [`plan`], and says what it still waits for.
 pub fn decide(
     network: &Network,
     history: &History,
@@ -110,13 +125,21 @@ pub fn decide(
 ) -> (Plan, Option<Hold>) {
     let nothing = Plan::default();
     let latest = history.latest().unwrap_or(&nothing);
-    let wanted = wire(network, latest, history);
-    let proposal = edits::proposal(&wanted);
-    let hold = edits::hold(network, latest, &proposal, history.reports.unwrap_or(&BTreeMap::new()));
-    let mut next = match hold {
-        None => wanted,
-        Some(_) => Plan { proposal: Some(proposal.into()), ..repair(latest, history) },
+    let step = |leaving: &[PlannedBroker]| {
+        let mut next = wire(network, leaving, latest, history);
+        moves::advance(&mut next, latest, history);
+        next
     };
+    let mut leaving = leaving::still_there(network, latest, history);
+    let mut next = step(&leaving);
+    if leaving.extract_if(.., |broker| leaving::is_void(broker, &next, history)).count() > 0 {
+        next = step(&leaving);
+    }
+    leaving::advance(&mut next, latest, history);
+    let mut hold = hold::find(&next, history);
+    if next.brokers.len() > MAX_BROKERS {
+        (next, hold) = (repair(latest, history), Some(hold::too_many_brokers()));
+    }
     for broker in &mut next.brokers {
         replicas::address(broker, &addresses);
     }
@@ -146,14 +169,16 @@ pub fn with_progress(plan: &Plan, history: &History) -> Plan {
     next
 }
 
-/// The plan that `network` asks for, without addresses.
-fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
+/// The plan that `network` asks for, with the `leaving` brokers and without addresses.
+fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &History) -> Plan {
     let first_free_id = history.plans().map(|plan| plan.next_broker_id).max().unwrap_or(1);
     let (ids, next_broker_id) = assign_ids(network, latest, first_free_id);
     let id = |name: &str| ids.get(name).copied();
 
     let graph = Graph::new(network, latest);
-    let kept_home = broker_name(latest, latest.default_home).filter(|name| id(name).is_some());
+    let next_home = latest.moving.as_ref().and_then(|it| Some(it.to.as_ref()?.default_home));
+    let kept_homes = [latest.default_home].into_iter().chain(next_home);
+    let kept_home = kept_homes.filter_map(|it| broker_name(latest, it)).find(|it| id(it).is_some());
     let home = network.spec().default_home.as_deref().or(kept_home);
     let is_replicated = |name: &str| network.broker(name).is_some_and(|it| it.replica_count() > 1);
     let home = home.or_else(|| graph.most_central(is_replicated));
@@ -175,6 +200,7 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
                 max_bytes: it.max_bytes.as_ref().map(Quantity::bytes),
             }),
             store: before.and_then(|it| it.store),
+            ..PlannedBroker::default()
         }
     };
 
@@ -193,7 +219,15 @@ fn wire(network: &Network, latest: &Plan, history: &History) -> Plan {
         max_body_bytes: network.max_body_bytes(),
         ..Plan::default()
     };
-    graph.tree(home, &history.verdict).wire(&mut plan);
+    let is_new = |name: &&str| {
+        plan.brokers.iter().any(|it| it.name == *name && !moves::has_store(it, history))
+    };
+    let newcomers: Vec<_> = network.broker_names().filter(is_new).collect();
+    let names: Vec<_> = leaving.iter().map(|broker| broker.name.as_str()).collect();
+    let tree = graph.with_leaving(&names, &newcomers, home, latest).tree(home, &history.verdict);
+    plan.brokers.extend(leaving.iter().cloned());
+    plan.brokers.sort_by(|a, b| a.name.cmp(&b.name));
+    tree.wire(&mut plan);
     plan
 }
 

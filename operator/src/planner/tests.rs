@@ -2,10 +2,10 @@ use std::collections::BTreeSet;
 
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 use serde_json::{Value, json};
-use spanmq_api::internal::v1::{Grant, PlannedReplica, QueueCreated, Stranded, TokenKey};
+use spanmq_api::internal::v1::{Grant, PlannedReplica, TokenKey};
 
 use super::{health::Trouble, *};
-use crate::{observed::Observed, stored};
+use crate::stored;
 
 /// A connected graph over brokers `b0` to `b{size - 1}`.
 #[derive(Clone, Debug)]
@@ -275,7 +275,8 @@ fn a_replica_stays_in_the_plan_until_its_leader_has_dropped_it() {
             ("a".to_owned(), leader)
         };
         let reports = members.map(leader).into_iter().collect();
-        plan = decide_on(&sized(replicas), &plan, &reports).0;
+        let history = History { saved: Some(&plan), reports: Some(&reports), ..History::default() };
+        plan = plan_with(&sized(replicas), &history);
         plan.brokers[0].replicas.iter().map(|it| if it.leaving { '-' } else { '+' }).collect()
     };
     // A leader that has not seen them marked may be about to add them.
@@ -380,63 +381,6 @@ fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
         ..Plan::default()
     };
     assert_eq!(stored::decode(sample.trim()), Ok(expected));
-}
-
-/// The plan of brokers a, b and c with a as the home, and their reports, once each has a store.
-fn running() -> (Plan, BTreeMap<String, Attached>) {
-    let store = Some(OpenStore { id: 7, opening: 1, committed: 9, ..OpenStore::default() });
-    let report = |name: char| (name.into(), Attached { store, ..Attached::default() });
-    let reports = "abc".chars().map(report).collect();
-    (plan_with(&of("abc"), &History { reports: Some(&reports), ..History::default() }), reports)
-}
-
-fn decide_on(
-    network: &Network,
-    saved: &Plan,
-    reports: &BTreeMap<String, Attached>,
-) -> (Plan, Option<Hold>) {
-    let history = History { saved: Some(saved), reports: Some(reports), ..History::default() };
-    decide(network, &history, addresses)
-}
-
-#[test]
-fn a_removal_waits_for_an_answer_to_its_own_proposal() {
-    let (plan, mut reports) = running();
-    let c = reports.get_mut("c").unwrap();
-    (c.epoch, c.stranded) = (plan.epoch, Some(Stranded::default()));
-    let (asking, hold) = decide_on(&of("ab"), &plan, &reports);
-    assert_eq!((ids(&asking), hold), (ids(&plan), Some(Hold::Asking)));
-    assert_eq!(decide_on(&of("ab"), &asking, &reports), (asking.clone(), Some(Hold::Asking)));
-    assert_eq!(decide_on(&of("abc"), &asking, &reports).0.proposal, None);
-
-    reports.get_mut("c").unwrap().epoch = asking.epoch;
-    let (done, hold) = decide_on(&of("ab"), &asking, &reports);
-    assert_eq!((ids(&done), hold), (vec![("a", 1), ("b", 2)], None));
-}
-
-#[test]
-fn a_silent_broker_holds_only_the_edits_that_concern_it() {
-    let (plan, mut reports) = running();
-    reports.remove("c");
-    let Some(Hold::Blocked(why)) = decide_on(&of("ab"), &plan, &reports).1 else { panic!() };
-    assert!(why.contains("c is not reporting") && why.contains("spanmq.io/abandon: c"), "{why}");
-    assert_eq!(decide_on(&of("ab").abandoning(Some("x, c")), &plan, &reports).1, None);
-    assert_eq!(decide_on(&of("abcd"), &plan, &reports).1, None);
-
-    // The annotation does not cover a broker that stays.
-    let brokers = ["a", "b", "c"].map(|name| json!({"name": name}));
-    let moved = network(json!({"brokers": brokers, "defaultHome": "b"})).abandoning(Some("a"));
-    assert_eq!(decide_on(&moved, &plan, &reports).1, Some(Hold::Asking));
-}
-
-#[test]
-fn messages_that_slipped_past_the_check_are_a_fault() {
-    let (plan, mut brokers) = running();
-    let examples = vec![QueueCreated { pattern: "queue:q".into(), ..QueueCreated::default() }];
-    let b = brokers.get_mut("b").unwrap();
-    (b.epoch, b.stranded) = (plan.epoch, Some(Stranded { examples, count: 3 }));
-    let [fault] = &Observed { brokers, ..Observed::default() }.faults(&plan)[..] else { panic!() };
-    assert!(fault.message.starts_with("broker b holds queue:q and 2 more"), "{fault:?}");
 }
 
 #[test]

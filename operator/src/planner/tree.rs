@@ -25,6 +25,8 @@ pub struct Graph<'a> {
     dialled: BTreeSet<(usize, usize)>,
     /// The manifest has no `links`, so every broker is as central as any other.
     open: bool,
+    /// The best rank that the links of a broker can have, where that is not the best of all.
+    handicaps: BTreeMap<usize, Rank>,
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +79,51 @@ impl<'a> Graph<'a> {
     pub fn of_plan(plan: &'a Plan) -> Self {
         let links = named_links(plan, &plan.bridges).chain(named_links(plan, &plan.standby));
         let names = plan.brokers.iter().map(|broker| broker.name.as_str()).collect();
-        Self::with(names, Some(links.map(|pair| (pair, 1)).collect()), plan)
+        let leaving =
+            plan.brokers.iter().filter(|it| it.leaving).map(|it| (&*it.name, Rank::Spare));
+        Self::with(names, Some(links.map(|pair| (pair, 1)).collect()), plan).handicapped(leaving)
+    }
+
+    /// Adds brokers that are on their way out, with the links that they have had. They hang on as
+    /// leaves, except where only `newcomers`, which have yet to start, could take their place.
+    pub fn with_leaving(
+        self,
+        leaving: &[&'a str],
+        newcomers: &[&str],
+        home: &'a str,
+        last: &'a Plan,
+    ) -> Self {
+        if leaving.is_empty() {
+            return self;
+        }
+        let names: Vec<_> = self.names.iter().chain(leaving).copied().collect();
+        let ways = self.edges.iter().flat_map(|edge| {
+            let (from, to) = (self.names[edge.from], self.names[edge.to]);
+            [((from, to), edge.cost)]
+                .into_iter()
+                .chain(edge.reversible.then_some(((to, from), edge.cost)))
+        });
+        let old = named_links(last, &last.bridges).chain(named_links(last, &last.standby));
+        let old = old.filter(|(from, to)| leaving.contains(from) || leaving.contains(to));
+        let mut links: Vec<_> = ways.chain(old.map(|pair| (pair, 1))).collect();
+        // One that has no link left to a broker that stays must still reach the new homes.
+        let mut joined = UnionFind::new(names.len());
+        let numbers: BTreeMap<_, _> = names.iter().copied().zip(0_usize..).collect();
+        let mut join = |(from, to): Pair| {
+            numbers.get(from).zip(numbers.get(to)).is_some_and(|(a, b)| joined.union(*a, *b))
+        };
+        links.iter().for_each(|(pair, _)| _ = join(*pair));
+        links.extend(leaving.iter().map(|name| ((*name, home), 1)).filter(|(pair, _)| join(*pair)));
+
+        let late = newcomers.iter().map(|name| (*name, Rank::Recovering));
+        let spare = leaving.iter().map(|name| (*name, Rank::Spare));
+        Self::with(names, Some(links), last).handicapped(late.chain(spare))
+    }
+
+    fn handicapped<'b>(mut self, brokers: impl Iterator<Item = (&'b str, Rank)>) -> Self {
+        self.handicaps =
+            brokers.filter_map(|(name, rank)| Some((self.index(name)?, rank))).collect();
+        self
     }
 
     fn with(mut names: Vec<&'a str>, links: Option<Vec<(Pair, u64)>>, last: &Plan) -> Self {
@@ -104,7 +150,8 @@ impl<'a> Graph<'a> {
                 .and_modify(|edge| edge.reversible = edge.cost == cost)
                 .or_insert(Edge { from, to, cost, reversible: false });
         }
-        Self { names, edges: pairs.into_values().collect(), in_use, dialled, open: links.is_none() }
+        let (edges, handicaps) = (pairs.into_values().collect(), BTreeMap::new());
+        Self { names, edges, in_use, dialled, open: links.is_none(), handicaps }
     }
 
     fn index(&self, name: &str) -> Option<usize> {
@@ -175,12 +222,16 @@ impl<'a> Graph<'a> {
             .collect();
         let trouble = |edge: &Edge| troubles.get(&(edge.from.min(edge.to), edge.from.max(edge.to)));
         let is_absent = |broker: usize| verdict.absent.contains(self.names[broker]);
-        let usable = self.usable(|edge| match trouble(edge) {
+        let health = |edge: &Edge| match trouble(edge) {
             _ if is_absent(edge.from) || is_absent(edge.to) => Rank::Dead,
             Some(Trouble::Dead) => Rank::Dead,
             Some(Trouble::Recovering) => Rank::Recovering,
             None if verdict.is_unsure && !self.is_in_use(edge.from, edge.to) => Rank::Spare,
             None => Rank::Sound,
+        };
+        let usable = self.usable(|edge| {
+            let handicaps = [edge.from, edge.to].map(|end| self.handicaps.get(&end));
+            handicaps.into_iter().flatten().copied().fold(health(edge), Rank::max)
         });
         let parents = self.parents(&usable, home);
 

@@ -73,6 +73,19 @@ mod tests {
     }
 
     #[test]
+    fn the_next_release_is_accepted_and_one_that_is_too_old_is_named() {
+        let speaking = |oldest_protocol, newest_protocol| {
+            let theirs =
+                Greeting { oldest_protocol, newest_protocol, ..greet(&wiring("b1"), 1, 2) };
+            check(&wiring("b2"), &theirs, false)
+        };
+        assert_eq!(speaking(NEWEST_PROTOCOL, NEWEST_PROTOCOL + 1), Ok(()));
+        assert!(
+            speaking(0, 0).unwrap_err().starts_with("broker b1 speaks bridge protocols 0 to 0")
+        );
+    }
+
+    #[test]
     fn a_stranger_is_refused_with_the_cause() {
         let good = greet(&wiring("b1"), 1, 2);
         let refusal = |greeting| check(&wiring("b2"), &greeting, false).unwrap_err();

@@ -207,7 +207,8 @@ impl Flow {
         let cargo = Cargo::new(self.destination.clone(), chunk.publication.count);
         let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
         let publication = Some(chunk.publication.clone());
-        let append = Append { publication, floor, account, attempt: self.attempt };
+        let append =
+            Append { publication, floor, account, attempt: self.attempt, pinned: self.is_pinned };
         cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
         self.sent += 1;
         self.sent_bytes += chunk.cost();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use spanmq_api::{
     Destination, Error,
     internal::v1::{
-        Deliver, Lane, OpenStore, Publication, Stranded, ToHome, ToRelay, envelope::Body,
+        Deliver, Holdings, Lane, OpenStore, Publication, ToHome, ToRelay, envelope::Body,
         to_home::Request, to_relay::Answer,
     },
     packed,
@@ -20,8 +20,8 @@ use crate::{
     store::{Disk, FileLog, Finished, Job, Log, StoreError},
 };
 
-/// How often what is stranded is looked for again, while an edit waits or anything is.
-const SURVEY_MS: u64 = 250;
+/// How often to look whether a home that was restarted is back.
+const RECOVERY_LOOK_MS: u64 = 100;
 
 /// A broker's disk, as it outlives each run of the Ledger.
 pub struct Store {
@@ -111,7 +111,7 @@ pub struct Ledger {
     has_shut_down: bool,
     /// The home is there, and neither hears nor says anything.
     is_lost: bool,
-    stranded: Option<Stranded>,
+    holdings: Option<Holdings>,
     survey_due: Option<u64>,
 }
 
@@ -121,7 +121,7 @@ impl Start for Ledger {
             home: cx.store.recovered.take(),
             has_shut_down: false,
             is_lost: lost::is_lost(cx.wiring(), cx.store.state.id),
-            stranded: None,
+            holdings: None,
             survey_due: Some(0),
         };
         ledger.recover(cx);
@@ -169,7 +169,7 @@ impl Ledger {
             home.set_policy(cx.policy());
             Ok(())
         });
-        self.survey(cx);
+        (self.holdings, self.survey_due) = (None, Some(cx.now()));
         let is_lost = lost::is_lost(cx.wiring(), cx.store.state.id);
         if !std::mem::replace(&mut self.is_lost, is_lost) && is_lost {
             // It began on its stored plan. Its consumers are declared again, and so refused.
@@ -178,15 +178,15 @@ impl Ledger {
     }
 
     fn survey(&mut self, cx: &Context) {
-        let proposal = cx.wiring().plan().proposal.as_deref();
-        let proposal = proposal.map(|plan| Policy::new(plan, cx.network.me()));
-        self.stranded = self.home.as_ref().map(|home| home.stranded(proposal.as_ref(), cx.now()));
-        let may_change = proposal.is_some() || self.stranded != Some(Stranded::default());
-        self.survey_due = may_change.then(|| cx.now() + SURVEY_MS);
+        let home = self.home.as_ref().filter(|_| !self.is_lost);
+        self.holdings = home.and_then(Home::holdings);
+        let may_change = !self.is_lost && home.is_none_or(|home| !home.is_at_rest());
+        self.survey_due =
+            may_change.then(|| cx.now() + home.map_or(RECOVERY_LOOK_MS, Home::scan_pause_ms));
     }
 
-    pub fn stranded(&self) -> Option<&Stranded> {
-        self.stranded.as_ref()
+    pub fn holdings(&self) -> Option<&Holdings> {
+        self.holdings.as_ref()
     }
 
     /// Why the home does not serve.
@@ -238,7 +238,10 @@ impl Ledger {
             return;
         }
         if !self.is_lost {
-            self.serve(cx, |home, cx| home.flush(cx.now(), &mut Output(cx)));
+            self.serve(cx, |home, cx| {
+                home.set_has_producers(cx.has_producers);
+                home.flush(cx.now(), &mut Output(cx))
+            });
         }
         if self.survey_due.is_some_and(|due| due <= cx.now()) {
             self.survey(cx);

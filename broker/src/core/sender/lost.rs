@@ -3,12 +3,12 @@
 use spanmq_api::{
     Error, Reason,
     internal::v1::{
-        Append, Appended, Forwarded, Loss, ToHome, ToRelay, envelope::Body, to_home::Request,
+        Forwarded, Loss, ToHome, ToRelay, Transferred, envelope::Body, to_home::Request,
         to_relay::Answer,
     },
 };
 
-use crate::core::Wiring;
+use crate::{core::Wiring, home::refuse_whole};
 
 /// Whether the plan remembers more than the store with this ID holds.
 pub fn is_lost(wiring: &Wiring, store_id: u64) -> bool {
@@ -26,15 +26,12 @@ pub fn error(name: &str) -> Error {
 pub fn refuse(name: &str, body: Body) -> Option<Body> {
     let refusal = error(name).into();
     match body {
-        Body::Append(Append { publication: Some(it), attempt, .. }) => {
-            Some(Body::Appended(Appended {
-                series: it.series,
-                next_sequence: it.first_sequence.saturating_add(it.count.into()),
-                refusal: Some(refusal),
-                attempt,
-                ..Appended::default()
-            }))
-        }
+        Body::Append(append) => refuse_whole(&append, error(name)),
+        Body::Transfer(transfer) => Some(Body::Transferred(Transferred {
+            session: transfer.session,
+            obstacle: Some(format!("the store of broker {name} is lost")),
+            ..Transferred::default()
+        })),
         Body::ToHome(ToHome { handle, request: Some(request), .. }) => match request {
             Request::Demand(_) | Request::Forwarded(_) => None,
             // An outbox has confirmed its messages, so it keeps them and asks again.

@@ -116,7 +116,15 @@ impl Sender {
         body: Body,
     ) -> Result<(), Failure> {
         match body {
-            Body::Append(_) | Body::Withdraw(_) | Body::ToHome(_) => {
+            Body::Append(_)
+            | Body::Withdraw(_)
+            | Body::ToHome(_)
+            | Body::Transfer(_)
+            | Body::Transferred(_)
+            | Body::HomeNews(_) => {
+                if let Body::HomeNews(news) = &body {
+                    self.stored.take_news(cx, from, news);
+                }
                 return self.ledger.run_leaf(cx, |ledger, cx| ledger.received(cx, from, body));
             }
             Body::ToRelay(message) => self.stored.received(cx, from, message),

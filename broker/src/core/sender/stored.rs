@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{
     Error, Pattern,
-    internal::v1::{Lane, ToRelay, envelope::Body},
+    internal::v1::{HomeNews, Lane, ToRelay, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, DeliveryBatch, Subscribe},
 };
 
@@ -102,6 +102,10 @@ impl Stored {
 
     pub fn received(&mut self, cx: &mut Context, from: BrokerId, message: ToRelay) {
         self.run(cx, |relay, now, out| relay.handle(from, message, now, out));
+    }
+
+    pub fn take_news(&mut self, cx: &mut Context, from: BrokerId, news: &HomeNews) {
+        self.run(cx, |relay, _, out| relay.take_news(from, news, out));
     }
 
     pub fn tick(&mut self, cx: &mut Context) {

@@ -100,6 +100,14 @@ impl Backlog {
         }
     }
 
+    /// As after a restart: all that does not rest.
+    pub fn make_all_ready(&mut self) {
+        self.make_ready(EVERYTHING);
+        for run in self.resting.runs(EVERYTHING).collect::<Vec<_>>() {
+            self.make_unready(run);
+        }
+    }
+
     pub fn make_unready(&mut self, span: Span) {
         for lane in self.lanes.values_mut() {
             if lane.ready.remove(span.clone()) > 0 {
@@ -226,6 +234,13 @@ impl Backlog {
 
     pub fn next_wake(&self) -> Option<u64> {
         self.rests.first_key_value().map(|((due_ms, _), _)| *due_ms)
+    }
+
+    /// About the most that [`Self::save`] takes, with what has been seen and what is unclaimed.
+    pub fn state_bytes(&self) -> usize {
+        let sets = self.lanes.values().map(|lane| &lane.live).chain(self.by_failures.values());
+        let offsets = sets.chain([&self.seen; 2]).map(Offsets::saved_bytes).sum::<usize>();
+        offsets + 28 * self.rests.len() + 20 * self.expiries.all().len()
     }
 
     pub fn save(&self) -> SavedQueue {

@@ -47,14 +47,31 @@ impl Memory {
     }
 
     pub fn save(&self) -> Vec<Remembered> {
+        self.save_some(0, usize::MAX).0
+    }
+
+    /// Up to `most` entries from this hash on, and the hash that the rest starts at.
+    pub fn save_some(&self, from: u128, most: usize) -> (Vec<Remembered>, Option<u128>) {
         let (mut saved, mut by_time) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        for (hash, (until_ms, refusal)) in &self.0 {
+        let mut entries = self.0.range(from..);
+        for (hash, (until_ms, refusal)) in entries.by_ref().take(most) {
             match refusal.as_deref() {
                 Some(refusal) => saved.push(remembered([*hash], *until_ms, Some(refusal.clone()))),
                 None => by_time.entry(*until_ms).or_default().push(*hash),
             }
         }
         saved.extend(by_time.into_iter().map(|(until_ms, all)| remembered(all, until_ms, None)));
-        saved
+        (saved, entries.next().map(|(hash, _)| *hash))
+    }
+
+    /// What is new in another home's record, in this home's uptime.
+    pub fn news_in(&self, theirs: Remembered, (then_ms, now_ms): (u64, u64)) -> Option<Remembered> {
+        let Remembered { hashes, until_ms, reason, message } = theirs;
+        let left_ms = until_ms.checked_sub(then_ms)?;
+        let hashes = hashes.as_chunks().0.iter().map(|hash| u128::from_le_bytes(*hash));
+        let new = hashes.filter(|hash| self.get(*hash, now_ms).is_none());
+        let new =
+            remembered(new, now_ms.saturating_add(left_ms), Some(Refusal { reason, message }));
+        (left_ms > 0 && !new.hashes.is_empty()).then_some(new)
     }
 }

@@ -1,15 +1,18 @@
 //! What a home's log amounts to. Records change it in one way, live and in a replay.
 
+mod arrivals;
 mod backlog;
 mod memory;
 mod queue;
 mod streams;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Destination, Pattern,
-    internal::v1::{self as proto, Checkpoint, QueueRole, SeriesTaken, record::Change},
+    internal::v1::{
+        self as proto, Alias, Checkpoint, Ownership, QueueRole, SeriesTaken, record::Change,
+    },
 };
 
 pub use backlog::{Backlog, EXPIRY_BLOCK, MAX_RUN, ViewId};
@@ -44,6 +47,13 @@ pub struct State {
     pub series: BTreeMap<u64, SeriesTaken>,
     pub idempotency_keys: Memory,
     pub commits: Memory,
+    pub ownership: Ownership,
+    /// By their origins.
+    pub aliases: BTreeMap<u64, Alias>,
+    /// The queues that are being copied here, by their source and their number there.
+    pub arriving: BTreeMap<(u32, u32), u32>,
+    /// Each stream with each queue that reads it.
+    readers: BTreeSet<(u32, u32)>,
     /// A new stream starts here, so that old tokens and old numbers mean nothing in it.
     next_offset: u64,
     last_queue: u32,
@@ -66,7 +76,14 @@ impl State {
 
     pub fn unused_queue_number(&self) -> u32 {
         let mut numbers = (self.last_queue + 1..=Lease::MAX_QUEUE).chain(1..);
-        numbers.find(|number| !self.queues.contains_key(number)).unwrap_or_default()
+        let is_free = |number: &u32| {
+            !self.queues.contains_key(number) && self.readers(*number).next().is_none()
+        };
+        numbers.find(is_free).unwrap_or_default()
+    }
+
+    pub fn readers(&self, stream: u32) -> impl Iterator<Item = u32> {
+        self.readers.range((stream, 0)..=(stream, u32::MAX)).map(|(_, queue)| *queue)
     }
 
     /// The durable subscriptions whose patterns match a topic.
@@ -98,7 +115,8 @@ impl State {
             }
             Change::SkippedTo(offset) => {
                 self.next_offset = self.next_offset.max(possible(offset)?);
-                self.streams.skip_to(offset);
+                let arriving = self.arriving.values().map(|id| self.queues[id].stream());
+                self.streams.skip_to(offset, &arriving.collect());
             }
             Change::Created(created) => {
                 self.last_queue = created.queue;
@@ -143,14 +161,11 @@ impl State {
                 self.drop_all(purged.queue, from..u64::MAX)?;
                 self.queue(purged.queue)?.backlog.bytes = purged.kept_bytes;
             }
-            Change::Deleted(id) => {
-                self.drop_all(id, EVERYTHING)?;
-                if let Some(queue) = self.queues.remove(&id) {
-                    self.names.remove(&(queue.role(), queue.pattern, queue.created.durable));
-                }
-                self.subscriptions.clear();
-                self.streams.delete(id);
-            }
+            Change::Deleted(id) => self.delete(id)?,
+            Change::Ownership(ownership) => self.ownership = *ownership,
+            Change::Restated(saved) => self.restate(*saved)?,
+            Change::Arrived(arrived) => self.arrive(arrived)?,
+            Change::Alias(alias) => _ = self.aliases.insert(alias.origin, alias),
             Change::IdempotencyKeys(keys) => self.idempotency_keys.insert(keys),
             Change::Commits(commits) => self.commits.insert(commits),
             Change::Copied(_) => {}
@@ -163,25 +178,68 @@ impl State {
         if !(1..=Lease::MAX_QUEUE).contains(&id) || self.queues.contains_key(&id) {
             return Err(format!("a new queue cannot have the number {id}"));
         }
-        self.streams.create(queue.stream(), self.next_offset.max(1));
+        if let Some(from) = queue.created.provenance
+            && self.arriving.insert((from.broker, from.queue), id).is_some()
+        {
+            return Err(format!("queue {} of broker {} arrives twice", from.queue, from.broker));
+        }
+        // One that arrives keeps its offsets.
+        let first_offset = if queue.is_arriving() { 1 } else { self.next_offset.max(1) };
+        self.streams.create(queue.stream(), first_offset);
+        self.readers.insert((queue.stream(), id));
+        let is_named = queue.is_named();
+        self.queues.insert(id, queue);
+        if is_named {
+            self.give_name(id);
+        }
+        Ok(())
+    }
+
+    fn give_name(&mut self, id: u32) {
+        let queue = &self.queues[&id];
         if queue.role() == QueueRole::Durable {
             self.subscriptions.clear();
         }
-        self.names.insert((queue.role(), queue.pattern.clone(), queue.created.durable.clone()), id);
-        self.queues.insert(id, queue);
+        let before = self.names.insert(queue.name(), id);
+        if let Some(displaced) = before.and_then(|before| self.queues.get_mut(&before)) {
+            displaced.created.displaced = true;
+        }
+    }
+
+    fn delete(&mut self, id: u32) -> Result<(), String> {
+        self.drop_all(id, EVERYTHING)?;
+        let Some(queue) = self.queues.remove(&id) else { return Ok(()) };
+        if queue.is_named() {
+            self.names.remove(&queue.name());
+            self.subscriptions.clear();
+        }
+        if let Some(from) = queue.created.provenance {
+            self.arriving.remove(&(from.broker, from.queue));
+        }
+        let stream = queue.stream();
+        self.readers.remove(&(stream, id));
+        if stream != TOPICS && self.readers(stream).next().is_none() {
+            self.streams.delete(stream);
+        }
         Ok(())
     }
 
     fn add(&mut self, parcel: Parcel, place: Place) -> Result<(), String> {
         let (stream, span) = (parcel.record.stream, parcel.span());
-        if span.start != self.streams.end(stream) {
+        let queues = match &parcel.record.queues[..] {
+            [] if stream != TOPICS => std::slice::from_ref(&stream),
+            queues => queues,
+        };
+        // What was done with at its source is not copied.
+        let may_skip =
+            || queues.first().and_then(|id| self.queues.get(id)).is_some_and(Queue::is_arriving);
+        let end = self.streams.end(stream);
+        if span.start < end || span.start > end && !may_skip() {
             return Err(format!("offset {} is out of order in stream {stream}", span.start));
         }
         possible(span.end)?;
         let mut unconfirmed = 0;
-        for id in
-            if stream == TOPICS { &parcel.record.queues[..] } else { std::slice::from_ref(&stream) }
-        {
+        for id in queues {
             let queue = self.queue(*id)?;
             if queue.stream() != stream {
                 return Err(format!("queue {id} does not read stream {stream}"));
@@ -204,21 +262,18 @@ impl State {
     }
 
     pub fn save(&self) -> Checkpoint {
-        let queues = self.queues.values().map(|queue| proto::SavedQueue {
-            created: Some(queue.created.clone()),
-            marked_below: queue.marked_below,
-            ..queue.backlog.save()
-        });
         Checkpoint {
             boot: self.boot,
             uptime_ms: self.uptime_ms,
             next_offset: self.next_offset,
             last_queue: self.last_queue,
             streams: self.streams.save(),
-            queues: queues.collect(),
+            queues: self.queues.values().map(Queue::save).collect(),
             series: self.series.values().copied().collect(),
             idempotency_keys: self.idempotency_keys.save(),
             commits: self.commits.save(),
+            ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
+            aliases: self.aliases.values().copied().collect(),
         }
     }
 
@@ -229,6 +284,8 @@ impl State {
             next_offset: possible(saved.next_offset)?,
             last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
             series: saved.series.into_iter().map(|taken| (taken.series, taken)).collect(),
+            ownership: saved.ownership.unwrap_or_default(),
+            aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),
             ..Self::default()
         };
         for stream in saved.streams {

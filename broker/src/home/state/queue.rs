@@ -2,10 +2,10 @@
 
 use spanmq_api::{
     Pattern, Selector,
-    internal::v1::{QueueCreated, QueueRole},
+    internal::v1::{QueueCreated, QueueRole, SavedQueue},
 };
 
-use super::{Backlog, EXPIRY_BLOCK, TOPICS};
+use super::{Backlog, EXPIRY_BLOCK};
 use crate::home::{
     GRACE_MS,
     desk::Desk,
@@ -69,8 +69,26 @@ impl Queue {
     pub fn stream(&self) -> u32 {
         match self.role() {
             QueueRole::Queue | QueueRole::Outbox => self.created.queue,
-            QueueRole::Durable | QueueRole::Schedule => TOPICS,
+            QueueRole::Durable | QueueRole::Schedule => self.created.stream,
         }
+    }
+
+    pub fn is_arriving(&self) -> bool {
+        self.created.provenance.is_some()
+    }
+
+    /// Whether its name leads to it.
+    pub fn is_named(&self) -> bool {
+        !self.is_arriving() && !self.created.displaced
+    }
+
+    pub fn name(&self) -> (QueueRole, Pattern, String) {
+        (self.role(), self.pattern.clone(), self.created.durable.clone())
+    }
+
+    pub fn save(&self) -> SavedQueue {
+        let (created, marked_below) = (Some(self.created.clone()), self.marked_below);
+        SavedQueue { created, marked_below, ..self.backlog.save() }
     }
 
     pub fn wants(&self, parcel: &Parcel, offset: u64) -> bool {

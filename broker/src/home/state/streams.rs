@@ -3,7 +3,10 @@
 //! A stream numbers its messages by offset. Memory holds a few bytes for each record, in chunks;
 //! the messages themselves are read a chunk at a time, into a bounded cache.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use prost::encoding::{decode_varint, encode_varint};
 use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
@@ -17,7 +20,8 @@ use crate::{
     store::{Log, Place, StoreError},
 };
 
-/// The one stream of all topics. Queues and outboxes have their own, under their number.
+/// The stream of topics, but for subscriptions that have brought their own from another home.
+/// Queues and outboxes have their own, under their number.
 pub const TOPICS: u32 = 0;
 
 const CHUNK_BYTES: u64 = 64 << 10;
@@ -73,6 +77,12 @@ impl Chunk {
         self.messages = self.messages.saturating_add(messages);
     }
 
+    /// Takes its messages to be of one size.
+    fn live_bytes(&self) -> u64 {
+        let share = self.bytes.saturating_mul(self.unconfirmed.min(self.messages));
+        share.div_ceil(self.messages.max(1))
+    }
+
     fn places(&self, from: usize, mut end: u64) -> impl Iterator<Item = Place> {
         let mut rest = &self.places[from..];
         std::iter::from_fn(move || {
@@ -126,8 +136,13 @@ impl Streams {
         self.ends.entry(stream).or_insert(first_offset);
     }
 
-    pub fn skip_to(&mut self, offset: u64) {
-        self.ends.values_mut().for_each(|end| *end = offset.max(*end));
+    pub fn skip_to(&mut self, offset: u64, but_for: &BTreeSet<u32>) {
+        let ends = self.ends.iter_mut().filter(|(stream, _)| !but_for.contains(stream));
+        ends.for_each(|(_, end)| *end = offset.max(*end));
+    }
+
+    pub fn skip(&mut self, stream: u32, offset: u64) {
+        self.ends.entry(stream).and_modify(|end| *end = offset.max(*end));
     }
 
     /// For a stream whose messages have all been confirmed.
@@ -199,13 +214,41 @@ impl Streams {
         Err(StoreError::Missing { file: format!("message {offset} of stream {stream}") })
     }
 
-    /// An estimate for each segment that holds any, taking a chunk's messages to be of one size.
+    fn chunks_from(&self, stream: u32, offset: u64) -> impl Iterator<Item = (&ChunkId, &Chunk)> {
+        let before = self.chunks.range((stream, 0)..(stream, offset)).next_back();
+        let rest = self.chunks.range((stream, offset)..=(stream, u64::MAX));
+        before.filter(|(_, chunk)| chunk.end > offset).into_iter().chain(rest)
+    }
+
+    /// The first record that ends after `offset`, of those that may be unconfirmed.
+    pub fn next_parcel(
+        &mut self,
+        log: &impl Log,
+        stream: u32,
+        mut offset: u64,
+    ) -> Result<Option<Arc<Parcel>>, StoreError> {
+        loop {
+            let Some((&id, _)) = self.chunks_from(stream, offset).next() else { return Ok(None) };
+            let chunk = &self.chunks[&id];
+            let parcels = &self.cache.load(log, id, chunk)?.parcels;
+            match parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset)) {
+                Some(parcel) => return Ok(Some(parcel.clone())),
+                None => offset = chunk.end,
+            }
+        }
+    }
+
+    /// An estimate of what is unconfirmed from `offset` on.
+    pub fn bytes_from(&self, stream: u32, offset: u64) -> u64 {
+        self.chunks_from(stream, offset).map(|(_, chunk)| chunk.live_bytes()).sum()
+    }
+
+    /// An estimate for each segment that holds any.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
         let mut live = BTreeMap::new();
         for chunk in self.chunks.values() {
-            let share = chunk.bytes.saturating_mul(chunk.unconfirmed.min(chunk.messages));
             let sum: &mut u64 = live.entry(chunk.segment).or_default();
-            *sum = sum.saturating_add(share.div_ceil(chunk.messages.max(1)));
+            *sum = sum.saturating_add(chunk.live_bytes());
         }
         live
     }

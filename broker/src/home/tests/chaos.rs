@@ -1,4 +1,4 @@
-//! Seeded runs with crashes, torn writes, resets and reconnects, checked against the promises.
+//! Seeded runs with crashes, torn writes, resets, reconnects and moves, checked against the promises.
 //!
 //! Producers publish to two queues and a topic. Workers acknowledge, fail and withdraw at random,
 //! and those of `queue:in` commit a copy of each message to `queue:out`, at another home.
@@ -54,6 +54,7 @@ struct Run {
     commits: BTreeMap<String, u32>,
     last_id: u64,
     calm: bool,
+    has_moves: bool,
 }
 
 fn subscription(index: usize, worker: &Worker) -> Subscribe {
@@ -76,7 +77,7 @@ impl Run {
         };
         let rules = [
             Rule { home: Some(2), max_bytes: Some(2_000), ..rule("queue:out") },
-            Rule { max_bytes: Some(3_000), ..rule("queue:keyed") },
+            Rule { home: Some(1), max_bytes: Some(3_000), ..rule("queue:keyed") },
             lenient("queue:>"),
             lenient("topic:>"),
         ];
@@ -111,6 +112,7 @@ impl Run {
             commits,
             last_id: 0,
             calm: false,
+            has_moves: seed % 2 == 1,
         }
     }
 
@@ -143,10 +145,9 @@ impl Run {
             let messages: Vec<_> = numbers.clone().map(make).collect();
             let append =
                 append(producer.destination, index as u64, *numbers.start(), &messages, world.now);
-            world
-                .seen
-                .at(producer.broker)
-                .push(home, Body::Append(Append { floor: producer.confirmed + 1, ..append }));
+            let append =
+                Append { floor: producer.confirmed + 1, pinned: producer.pinned, ..append };
+            world.seen.at(producer.broker).push(home, Body::Append(append));
             producer.sent = producer.made;
         }
     }
@@ -265,6 +266,12 @@ impl Run {
         }
     }
 
+    fn operate(&mut self) {
+        if self.world.advance_move() {
+            self.after_fault(None);
+        }
+    }
+
     fn step(&mut self) {
         let (a, b) = (self.any_broker(), self.any_broker());
         let (producer, worker) = (self.world.random.usize(..6), self.world.random.usize(..10));
@@ -285,6 +292,16 @@ impl Run {
             40..48 => self.reconnect(worker),
             48..55 if !self.producers[producer].pinned => {
                 (self.producers[producer].broker, self.producers[producer].sent) = (a, 0);
+            }
+            600..603 if self.has_moves => {
+                self.world.begin_move(|homes| match worker % 3 {
+                    2 => homes.default_home = a,
+                    rule => homes.rules[rule].home = a,
+                });
+            }
+            603..640 if self.has_moves => {
+                self.operate();
+                self.world.give_plan(a);
             }
             55..58 => self.world.now += 2_500,
             58..120 => self.world.now += self.world.random.u64(..300),
@@ -311,7 +328,9 @@ impl Run {
 
     /// A confirmed acknowledgement is final (P4), and each producer's messages lie in order (P3).
     fn check_final(&mut self) {
-        for name in CONSUMED {
+        // Until the move is over, the plan does not say where a queue is.
+        let is_moving = self.world.plan.moving.is_some();
+        for name in CONSUMED.into_iter().filter(|_| !is_moving) {
             let mut last = BTreeMap::new();
             for body in self.stored(name) {
                 let acknowledged =
@@ -333,6 +352,8 @@ impl Run {
         self.calm = true;
         [(1, 2), (1, 3), (2, 3)].into_iter().for_each(|(a, b)| self.world.join(a, b));
         for _ in 0..120 {
+            self.operate();
+            self.world.replan();
             (0..6).for_each(|index| self.produce(index));
             (0..10).for_each(|index| self.work(index));
             self.world.pass(200);

@@ -1,9 +1,11 @@
 //! Homes and relays together, on fake disks, over channels that the tests control.
 
 mod backlog;
+mod backup;
 mod chaos;
 mod delivery;
 mod features;
+mod moving;
 mod publishing;
 mod storage;
 mod world;

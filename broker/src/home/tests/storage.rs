@@ -164,6 +164,15 @@ fn write_sample(folder: &Path) {
     }
 }
 
+pub fn open_sample(folder: &Path) -> FakeDisk {
+    let disk = FakeDisk::new(1 << 20);
+    for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let name = file.file_name().into_string().unwrap();
+        disk.create(&name).and_then(|()| disk.write(&name, 0, &fs::read(file.path())?)).unwrap();
+    }
+    disk
+}
+
 /// Every later release must pass this. Never change the sample; add one for a new format.
 #[test]
 fn a_store_of_format_1_opens() {
@@ -171,13 +180,8 @@ fn a_store_of_format_1_opens() {
     if std::env::var_os("SPANMQ_WRITE_SAMPLE").is_some() && !folder.exists() {
         write_sample(&folder);
     }
-    let disk = FakeDisk::new(1 << 20);
-    for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-        let name = file.file_name().into_string().unwrap();
-        disk.create(&name).and_then(|()| disk.write(&name, 0, &fs::read(file.path())?)).unwrap();
-    }
     let mut world = World::new(sample_rules());
-    world.start(1, disk);
+    world.start(1, open_sample(&folder));
     world.pass(5_000);
     for part in ["before", "after"] {
         let queue = format!("queue:{part}");

@@ -9,7 +9,7 @@ use bytes::BytesMut;
 pub use spanmq_api::{
     Destination, Error, Reason, Token,
     internal::v1::{
-        Append, Appended, Plan, PlannedBroker, Publication, Rule, WhenFull, envelope::Body,
+        Append, Appended, HomeMap, Plan, PlannedBroker, Publication, Rule, WhenFull, envelope::Body,
     },
     packed,
     v1::{header_value::Value, *},
@@ -18,6 +18,7 @@ pub use spanmq_api::{
 pub(crate) use crate::{
     home::{self, Counted, Home, Policy},
     relay::{self, Call, Relay, Reply},
+    sim::mover,
     store::{FakeDisk, FileLog},
 };
 
@@ -64,6 +65,7 @@ pub struct Broker {
     pub disk: FakeDisk,
     pub home: Home<FileLog>,
     pub relay: Relay,
+    policy: Policy,
 }
 
 pub struct World {
@@ -157,7 +159,15 @@ pub fn append(destination: &str, series: u64, first: u64, messages: &[Sent], now
         published_at_ms: now,
         packed: buffer.freeze(),
     };
-    Append { publication: Some(publication), floor: first, ..Append::default() }
+    Append { publication: Some(publication), floor: first, pinned: true, ..Append::default() }
+}
+
+impl Broker {
+    fn set_policy(&mut self, policy: Policy, out: &mut Seen) {
+        self.home.set_policy(policy.clone());
+        self.relay.set_policy(policy.clone(), out);
+        self.policy = policy;
+    }
 }
 
 impl Seen {
@@ -229,6 +239,7 @@ impl World {
             plan: Plan {
                 brokers: brokers.into(),
                 default_home: 1,
+                next_broker_id: 4,
                 rules: rules.into(),
                 ..Plan::default()
             },
@@ -259,7 +270,11 @@ impl World {
         let policy = Policy::new(&self.plan, id);
         let log = FileLog::open(Arc::new(disk.clone()), self.last_id).unwrap();
         let home = Home::recover(log, policy.clone()).unwrap();
-        self.brokers.insert(id, Broker { disk, home, relay: Relay::new(policy, self.last_id) });
+        self.brokers.insert(
+            id,
+            Broker { disk, home, relay: Relay::new(policy.clone(), self.last_id), policy },
+        );
+        self.broker(id).0.home.opened(id);
         for peer in peers {
             self.cut.extend([(id, peer), (peer, id)]);
             self.join(id, peer);
@@ -277,10 +292,43 @@ impl World {
     }
 
     pub fn replan(&mut self) {
-        for (id, broker) in &mut self.brokers {
-            broker.home.set_policy(Policy::new(&self.plan, *id));
-            broker.relay.set_policy(Policy::new(&self.plan, *id), self.seen.at(*id));
+        BROKERS.into_iter().for_each(|id| self.give_plan(id));
+    }
+
+    pub fn give_plan(&mut self, id: u32) {
+        let mut policy = Policy::new(&self.plan, id);
+        let (broker, out) = self.broker(id);
+        policy.learn(&broker.policy.homes.said);
+        broker.set_policy(policy, out);
+    }
+
+    /// Starts a move to the homes that `change` leaves, and tells nobody.
+    pub fn begin_move(&mut self, change: impl FnOnce(&mut HomeMap)) -> bool {
+        let mut homes = HomeMap::of(&self.plan);
+        change(&mut homes);
+        mover::begin(&mut self.plan, homes)
+    }
+
+    /// Takes the plan one step on if it can, and tells nobody.
+    pub fn advance_move(&mut self) -> bool {
+        mover::advance(&mut self.plan, &mut |id| Some((0, self.brokers[&id].home.holdings()?)))
+    }
+
+    pub fn finish_move(&mut self) {
+        for _ in 0..200 {
+            self.replan();
+            self.pass(50);
+            if self.plan.moving.is_none() {
+                return;
+            }
+            self.advance_move();
         }
+        panic!("the move never ends");
+    }
+
+    pub fn move_all_to(&mut self, home: u32) {
+        assert!(self.begin_move(|homes| homes.default_home = home));
+        self.finish_move();
     }
 
     pub fn is_cut(&self, a: u32, b: u32) -> bool {
@@ -317,6 +365,14 @@ impl World {
         };
         assert!(!self.is_cut(from, to), "{body:?} was sent on a closed channel");
         let (now, (broker, out)) = (self.now, self.broker(to));
+        if let Body::HomeNews(news) = &body {
+            let mut policy = broker.policy.clone();
+            policy.learn(news.change.as_ref().unwrap());
+            if policy.generation() > broker.policy.generation() {
+                broker.set_policy(policy, out);
+            }
+            broker.relay.take_news(from, news, out);
+        }
         match body {
             Body::ToRelay(message) => broker.relay.handle(from, message, now, out),
             Body::Appended(appended) => out.appended.push((to, appended)),

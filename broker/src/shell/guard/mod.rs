@@ -26,7 +26,6 @@ use tonic::{
     },
 };
 
-pub use self::requests::REQUEST_BYTES;
 use self::{identified::Identified, requests::Requests, schema::Method};
 use super::{
     handle::{Handle, unavailable},

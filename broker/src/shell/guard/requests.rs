@@ -26,7 +26,7 @@ use crate::shell::{
 };
 
 /// Any request may be this large. Only one that carries bodies may be larger.
-pub const REQUEST_BYTES: usize = 8 << 20;
+const REQUEST_BYTES: usize = 8 << 20;
 /// A request that is no larger never counts as arriving.
 const SMALL_REQUEST_BYTES: usize = 256 << 10;
 /// Of requests that have begun to arrive and are not whole.
@@ -131,6 +131,7 @@ impl Requests {
                 let why = format!(", since a commit has at most {MAX_TRANSACTION_BYTES} bytes");
                 (MAX_FRAME_BYTES, Reason::TransactionTooLarge, why)
             }
+            Kind::Restore => (MAX_FRAME_BYTES, Reason::LimitReached, String::new()),
             _ => (REQUEST_BYTES, Reason::LimitReached, String::new()),
         };
         if bytes <= most {
@@ -145,7 +146,7 @@ impl Requests {
             || match self.method.kind {
                 Kind::Produce | Kind::Other => false,
                 Kind::Consume => !self.has_spoken,
-                Kind::Publish | Kind::Commit | Kind::Unary => true,
+                Kind::Publish | Kind::Commit | Kind::Restore | Kind::Unary => true,
             }
     }
 }

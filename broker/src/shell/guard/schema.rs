@@ -32,6 +32,7 @@ pub enum Kind {
     Consume,
     Publish,
     Commit,
+    Restore,
     /// Any other with one request.
     Unary,
     /// Reflection, and paths that are no method.
@@ -86,6 +87,7 @@ fn methods() -> HashMap<String, Method> {
                     "Consume" => Kind::Consume,
                     "Publish" => Kind::Publish,
                     "Commit" => Kind::Commit,
+                    "Restore" => Kind::Restore,
                     _ if method.client_streaming() => Kind::Other,
                     _ => Kind::Unary,
                 };

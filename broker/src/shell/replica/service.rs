@@ -49,8 +49,10 @@ fn malformed(what: &str) -> Status {
 impl Service {
     fn standing(&self, protocol: u32) -> Result<Standing, Status> {
         if protocol != PROTOCOL {
-            let message =
-                format!("it speaks replica protocol {PROTOCOL}, and was asked in {protocol}");
+            let (name, replica) = (&self.0.config.name, self.0.config.replica);
+            let message = format!(
+                "replica {replica} of broker {name} speaks replica protocol {PROTOCOL}, and was asked in {protocol}"
+            );
             return Err(Status::failed_precondition(message));
         }
         self.0.standing.borrow().clone().ok_or_else(|| stopped("it is starting"))

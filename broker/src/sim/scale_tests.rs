@@ -1,0 +1,58 @@
+//! Many brokers with many subscriptions, all different.
+
+use std::time::{Duration, Instant};
+
+use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
+
+const SAMPLE: u32 = 20;
+
+/// The bytes on bridges, and the time of all brokers together, for one subscribe on its own.
+fn cost_of_one(world: &mut World, round: &str) -> (u64, Duration) {
+    let (bytes, started) = (world.payload_bytes, Instant::now());
+    for number in 0..SAMPLE {
+        Subscriber::live(world, 1, &format!("topic:{round}.{number}"));
+    }
+    ((world.payload_bytes - bytes) / u64::from(SAMPLE), started.elapsed() / SAMPLE)
+}
+
+/// Each broker has up to four children.
+fn converge(brokers: u32, subscriptions: u32) {
+    let bridges: Vec<_> = (2..=brokers).map(|id| (id, (id + 2) / 4)).collect();
+    let mut world = World::new(1, &plan(1, &bridges));
+    world.pass(3_000, |_| {});
+    let before = cost_of_one(&mut world, "first");
+
+    let (topic, started) = (|number| format!("topic:t.{number}"), world.now);
+    let subscribe = |number| Subscriber::new(&mut world, number % brokers + 1, &topic(number));
+    let mut all: Vec<_> = (0..subscriptions).map(subscribe).collect();
+    for subscriber in &mut all {
+        world.until("it subscribed", |world| subscriber.poll(world).live_since.is_some());
+    }
+    let converged_ms = world.now - started;
+    let after = cost_of_one(&mut world, "later");
+    println!("converged in {converged_ms} simulated ms; one subscribe: {before:?}, then {after:?}");
+    // IDs and versions have grown by a byte or two.
+    assert!(after.0 <= before.0 * 11 / 10, "{before:?}, then {after:?}");
+
+    // Each broker reaches a subscriber on another.
+    for broker in 1..=brokers {
+        let number = (broker * 7 + subscriptions / 2) % subscriptions;
+        let mut producer = Producer::new(0, &topic(number), true).at(&mut world, broker);
+        producer.publish(&mut world, 1, 16);
+        let subscriber = &mut all[number as usize];
+        world.until("it arrived", |world| !subscriber.poll(world).seen.is_empty());
+        assert_eq!((subscriber.numbers_from(0), subscriber.gaps()), (vec![1], vec![]));
+        producer.disconnect(&mut world);
+    }
+}
+
+#[test]
+fn a_subscribe_costs_the_bridges_no_more_among_thousands() {
+    converge(16, 4_000);
+}
+
+#[test]
+#[ignore = "a measurement, in 16 GiB"]
+fn the_largest_network_converges() {
+    converge(256, 100_000);
+}

@@ -1,0 +1,112 @@
+//! `spanmq backup` and `spanmq restore`.
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+use spanmq_client::{Message, Subscription};
+use tempfile::TempDir;
+
+use crate::harness::{Network, Shape, eventually, message, numbers, take};
+
+async fn run(network: &Network, arguments: &str) -> String {
+    network.spanmq("a", arguments).exit().await.text()
+}
+
+async fn browsed(network: &Network, name: &str) -> Vec<Value> {
+    let lines =
+        network.spanmq("a", &format!("queue browse {name} -o json")).exit().await.json_lines();
+    lines.iter().map(|it| json!([it["id"], it["body"], it["headers"]])).collect()
+}
+
+/// Every later release must restore the sample. Never change it; add one for a new format.
+const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/backup-1");
+
+#[tokio::test]
+async fn a_backup_is_restored_to_a_network_of_another_shape() {
+    let rules = json!([{"match": "queue:orders", "home": "c", "maxDeliveries": 1}]);
+    let old = Shape::chain().rules(rules).start().await;
+    run(&old, "sub topic:t.> --durable audit --selector n='1' --timeout 100ms").await;
+    run(&old, "sub topic:idle --durable empty --timeout 100ms").await;
+    for arguments in [
+        "pub topic:t.x unwanted -H n=0",
+        "pub topic:t.x wanted -H n=1",
+        "pub queue:orders dead",
+        "sub queue:orders --count 1 --nack",
+        "pub queue:orders later --delay 8000h",
+    ] {
+        run(&old, arguments).await;
+    }
+    old.fill("a", "queue:orders", 0..100).await;
+    eventually((1, 0), async || old.size("queue:dlq.orders").await).await;
+    let mut consumer = old.subscribe("a", Subscription::new("queue:orders").prefetch(1)).await;
+    let _held = message(&mut consumer).await;
+
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("backup").display().to_string();
+    assert_eq!(old.json(&format!("backup {file}")).await, json!({"queues": 4, "messages": 103}));
+    if std::env::var_os("SPANMQ_WRITE_SAMPLE").is_some() && !Path::new(SAMPLE).exists() {
+        fs::copy(&file, SAMPLE).unwrap();
+    }
+    let new = Shape::single().start().await;
+    assert_eq!(run(&new, &format!("restore {file}")).await, "restored 103 messages to 4 queues\n");
+    for name in ["queue:orders", "queue:dlq.orders", "topic:t.> --durable audit"] {
+        assert_eq!(browsed(&new, name).await, browsed(&old, name).await, "{name}");
+    }
+    let repeated = new.json(&format!("restore {file}")).await;
+    assert_eq!(repeated, json!({"queues": 4, "messages": 0, "skipped": 103}));
+    assert_eq!(new.json(&format!("restore {file} --again")).await["messages"], 103);
+}
+
+#[tokio::test]
+async fn a_backup_of_format_1_is_restored() {
+    let network = Shape::single().start().await;
+    run(&network, &format!("restore {SAMPLE}")).await;
+    assert_eq!(take(&mut network.subscribe("a", "queue:orders").await, 100).await, numbers(0..100));
+    assert_eq!(
+        run(&network, "sub topic:t.> --durable audit --selector n='1' --count 1").await,
+        "wanted\n"
+    );
+    assert_eq!(network.json("queue ls topic:idle").await["queues"][0]["durable"], "empty");
+    assert_eq!(network.json("queue redrive queue:dlq.orders").await["redriven"], 1);
+}
+
+#[tokio::test]
+async fn the_largest_message_survives_a_backup() {
+    let network = Shape::single().with("limits", json!({"maxBodyBytes": "12Mi"})).start().await;
+    let producer = network.producer("a").await;
+    producer.publish(Message::new("queue:q", &"x".repeat(12 << 20))).await.unwrap();
+    let file = network.data().join("backup").display().to_string();
+    for arguments in
+        [format!("backup {file}"), "queue purge queue:q".into(), format!("restore {file}")]
+    {
+        run(&network, &arguments).await;
+    }
+    assert_eq!(network.size("queue:q").await, (1, 0));
+}
+
+#[tokio::test]
+async fn a_bad_file_changes_nothing_and_a_failed_backup_leaves_the_last_one() {
+    let network = Shape::chain().start().await;
+    let (good, path) = (fs::read(SAMPLE).unwrap(), network.data().join("backup"));
+    let changed = |at: usize| [&good[..at], &[good[at] ^ 2], &good[at + 1..]].concat();
+    for (bytes, cause) in [
+        (b"hello".to_vec(), "it is not a spanmq backup"),
+        (changed(8), "it has format 3, and this release reads up to 1"),
+        (changed(good.len() - 9), "it is damaged at offset"),
+        (good[..good.len() - 1].to_vec(), "it is cut short"),
+    ] {
+        fs::write(&path, bytes).unwrap();
+        network
+            .spanmq("a", &format!("restore {}", path.display()))
+            .exit()
+            .await
+            .assert_failed(2, cause);
+    }
+    assert_eq!(network.size("").await, (0, 0));
+
+    let (before, backup) = (fs::read(&path).unwrap(), format!("backup {}", path.display()));
+    let _frozen = network.freeze("c");
+    network.spanmq("a", &backup).exit().await.assert_failed(1, "--without c leaves it out");
+    assert_eq!(fs::read(&path).unwrap(), before);
+    run(&network, &format!("{backup} --without c")).await;
+}
