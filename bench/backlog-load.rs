@@ -1,4 +1,4 @@
-//! The client of `bench/backlog.py`. Each step prints one number of seconds.
+//! The client of `bench/backlog.py` and `bench/move.py`. Each step ends with one number of seconds.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -13,6 +13,8 @@ const QUEUE: &str = "queue:backlog";
 const BODY_BYTES: usize = 128;
 const KEYS: u64 = 1000;
 const PREFETCH: u32 = 4096;
+/// A flow publishes and consumes this many at a time, with this pause between.
+const ROUND: (u64, Duration) = (100, Duration::from_millis(10));
 const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Parser)]
@@ -31,6 +33,9 @@ enum Step {
     Peek,
     /// Acknowledges the backlog, checks its order, and prints how long that took
     Drain,
+    /// Publishes and consumes behind the backlog until stdin ends, and then drains it. Prints
+    /// `flowing`, then the messages a second, and then the longest round
+    Flow,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -50,6 +55,7 @@ async fn main() -> Result<()> {
     let seconds = match args.step {
         Step::Fill => fill(&client, &args).await.map(|()| started.elapsed()),
         Step::Peek => peek(&client).await,
+        Step::Flow => flow(&client, args.count).await,
         Step::Drain => drain(&client, &args).await.map(|()| started.elapsed()),
     };
     println!("{}", seconds?.as_secs_f64());
@@ -109,6 +115,44 @@ async fn drain(client: &Client, args: &Args) -> Result<()> {
         consumer.close().await?;
     }
     Ok(())
+}
+
+async fn flow(client: &Client, backlog: u64) -> Result<Duration> {
+    let producer = client.producer().await?;
+    let mut consumer = client.subscribe(Subscription::new(QUEUE).prefetch(ROUND.0 as u32)).await?;
+    let stdin = std::thread::spawn(|| std::io::copy(&mut std::io::stdin(), &mut std::io::sink()));
+    let (started, mut taken, mut longest) = (Instant::now(), 0, Duration::ZERO);
+    let mut take = async |consumer: &mut Consumer, count| {
+        for _ in 0..count {
+            let message = next(consumer).await?;
+            ensure!(message.body().starts_with(&u64::to_le_bytes(taken)), "{taken} is not next");
+            ensure!(!message.is_redelivered(), "{taken} is marked as redelivered");
+            message.ack();
+            taken += 1;
+        }
+        Ok(consumer.flush().await?)
+    };
+    let (mut sent, mut body) = (backlog, [b'x'; BODY_BYTES]);
+    println!("flowing");
+    while !stdin.is_finished() {
+        let began = Instant::now();
+        for _ in 0..ROUND.0 {
+            body[..8].copy_from_slice(&sent.to_le_bytes());
+            producer.send(Message::new(QUEUE, &body)).await?;
+            sent += 1;
+        }
+        take(&mut consumer, ROUND.0).await?;
+        producer.flush().await?;
+        longest = longest.max(began.elapsed());
+        tokio::time::sleep_until((began + ROUND.1).into()).await;
+    }
+    println!("{}", (sent - backlog) as f64 / started.elapsed().as_secs_f64());
+    consumer.close().await?;
+    let mut consumer = client.subscribe(Subscription::new(QUEUE).prefetch(PREFETCH)).await?;
+    take(&mut consumer, backlog).await?;
+    let left = client.queues(QUEUE).await?.queues;
+    ensure!(left.iter().all(|queue| queue.depth + queue.inflight == 0), "more is left: {left:?}");
+    Ok(longest)
 }
 
 async fn next(consumer: &mut Consumer) -> Result<Delivery> {
