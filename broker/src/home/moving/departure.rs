@@ -388,7 +388,8 @@ impl<L: Log> Home<L> {
         // It may have been given more since its stream was copied, if it is still served.
         let is_copied = queue.backlog.live.end() <= session.next_offset(queue.stream());
         let fits = queue.backlog.state_bytes() <= MAX_STATE_BYTES;
-        if !pass.is_last && !(is_copied && fits && session.changed.remove(&id)) {
+        let is_due = pass.is_last || is_copied && fits && session.changed.remove(&id);
+        if !is_due {
             return None;
         }
         let custody = pass.is_last.then(|| Custody {
