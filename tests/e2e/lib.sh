@@ -191,7 +191,11 @@ forward() {
 python() { PYTHONPATH=$stubs PYTHONDONTWRITEBYTECODE=1 no_grpc_proxy=127.0.0.1 "$venv/bin/python" "$@"; }
 
 # ask VIA COMMAND FILTER
-ask() { in_pod "$1" "$2" -o json </dev/null | jq -c "$3"; }
+ask() {
+  local -a command
+  read -ra command <<<"$2"
+  in_pod "$1" "${command[@]}" -o json </dev/null | jq -c "$3"
+}
 
 # destination TOPIC: where a TOPIC is asked for, `queue:NAME` will do too.
 destination() { if [[ $1 == queue:* ]]; then echo "$1"; else echo "topic:$1"; fi; }

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Scenarios of what an operations team does to a network that is running.
-: "${work:?}" "${solo:?}" "${system:?}" "${patience:?}"
+: "${work:?}" "${solo:?}" "${system:?}" "${patience:?}" "${binary:?}" "${namespace:?}" "${image:?}" "${demo_pods:?}"
 
 helm_test() {
   helm test spanmq --namespace "$system" --timeout "${patience}s" | grep -E '^Phase: +Succeeded'
@@ -33,6 +33,57 @@ paused() {
   same "d's pods" 1 "$(replicas_of_d)"
   refused 1024 in_pod demo-spanmq-c pub topic:big "$(printf '%02000d' 0)" </dev/null
   restore_demo
+}
+
+# A hub that holds messages is renamed under load. Then a home dies, and is removed.
+broker_removed() {
+  shape() {
+    jq --arg hub "$1" '.metadata.name = "day2" | .spec = {template: {storage: {whenDeleted: "Delete"}},
+      brokers: [{name: "a"}, {name: $hub}], defaultHome: $hub}' <<<"$solo"
+  }
+  shape b | k apply -f -
+  await_ready day2
+  pod app-day2 inject=day2 | k create -f -
+  await_pods app-day2
+  seq 5000 | in_pod day2-spanmq-a pub queue:kept >/dev/null
+  subscribe queue:moving app-day2
+  start_flow queue:moving day2-spanmq
+
+  # The old hub serves for as long as the new one cannot start.
+  shape c | jq '.spec.brokers[1].template.pod.spec.nodeSelector = {none: "such"}' | k apply -f -
+  await has_condition day2 Progressing '^True MovingHomes: .* from broker b to c'
+  await prints '[true,"b","c","Copying",true]' \
+    network day2 '.status | [.brokers.b.leaving, (.moves[0] | .from, .to, .phase, .bytesLeft > 0)]'
+  flows queue:moving
+  shape c | k apply -f -
+  await_ready day2
+  await prints "" k get statefulsets,services,pods,pvc -l spanmq.io/network=day2,spanmq.io/broker-name=b -o name
+  end_flow queue:moving
+  "$binary" backup "$work/backup" --network day2 -n "$namespace"
+  same queue "$(seq 5000)" "$(in_pod day2-spanmq-a sub queue:kept --count 5000 </dev/null)"
+
+  shape c | jq '.spec.brokers[1].template.pod.spec.nodeSelector = {none: "such"}' | k apply -f -
+  await has_condition day2 Ready '^False BrokersNotReady'
+  shape c | jq 'del(.spec.brokers[1], .spec.defaultHome)' | k apply -f -
+  await has_condition day2 Degraded '^True RemovalBlocked: .*spanmq forget c'
+  "$binary" forget c --yes --network day2 -n "$namespace"
+  await_ready day2
+  "$binary" restore "$work/backup" --network day2 -n "$namespace"
+  same queue "$(seq 5000)" "$(in_pod day2-spanmq-a sub queue:kept --count 5000 </dev/null)"
+  k delete pod/app-day2 bn/day2 --wait=false
+}
+
+# The new operator has another image, and so would give that to new networks.
+operator_upgraded() {
+  local before
+  before=$(lives "${demo_pods[@]}")
+  image=$image-next chart
+  edit demo '{"spec": {"limits": {"maxBodyBytes": "2Mi"}}}'
+  await_ready demo
+  same image "$image" "$(network demo .status.image)"
+  restore_demo
+  same pods "$before" "$(lives "${demo_pods[@]}")"
+  chart
 }
 
 # The cluster need not be able to grow a volume: this goes as far as the claim.

@@ -1,17 +1,22 @@
 #!/usr/bin/env bash
 # But for the last two, each scenario leaves the network `demo` as examples/hub-and-spoke.yaml has it.
-: "${work:?}" "${image:?}" "${binary:?}" "${system:?}" "${namespace:?}" "${patience:?}"
+: "${shared:?}" "${work:?}" "${image:?}" "${binary:?}" "${system:?}" "${namespace:?}" "${patience:?}"
 
-# shellcheck disable=SC2034 # `run` reads it
+# Most of a scenario is waiting, so those that leave the operator and the node alone run side by side.
+# shellcheck disable=SC2034,SC2054 # `run` reads it, commas and all
 scenarios=(
-  install hub_and_spoke idle refused_by_the_api_server refused_in_status from_outside
-  injection bad_credentials tokens python_examples other_namespace rewire broker_pod_deleted
-  stored_messages sidecars_as_spokes operator_deleted webhook_certificate ca_rotation mesh
-  replicas helm_test paused volumes_grow volume_fills
-  foreign_objects foreign_secret bad_image namespaced network_deleted
+  install hub_and_spoke idle
+  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages+broker_removed,volumes_grow+volume_fills,helm_test
+  sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret
+  operator_deleted operator_upgraded webhook_certificate ca_rotation replicas tokens+mesh
+  namespaced network_deleted
 )
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
+# For `requests`: what the operator writes, and what it reads once in each pass over a network.
+writes='resource="brokernetworks".*verb="PUT"|verb="APPLY"'
+writes+='|resource="(configmaps|secrets|mutatingwebhookconfigurations)".*verb="(PATCH|POST|PUT)"'
+passes='resource="statefulsets",scope="namespace".*verb="LIST"'
 operator_user=system:serviceaccount:$system:spanmq-operator
 solo='{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
   "metadata": {"name": "solo"}, "spec": {"brokers": [{"name": "a"}]}}'
@@ -24,7 +29,7 @@ chart() {
 
 restore_demo() {
   k patch bn demo --type json \
-    --patch "[{\"op\": \"replace\", \"path\": \"/spec\", \"value\": $(<"$work/demo-spec")}]"
+    --patch "[{\"op\": \"replace\", \"path\": \"/spec\", \"value\": $(<"$shared/demo-spec")}]"
   await_ready demo
 }
 
@@ -40,7 +45,7 @@ install() {
 
 hub_and_spoke() {
   k apply -f examples/hub-and-spoke.yaml
-  network demo .spec >"$work/demo-spec"
+  network demo .spec >"$shared/demo-spec"
   start_client_pod demo
   k wait --for=condition=Ready --timeout="${patience}s" bn/demo
   await_ready demo
@@ -60,9 +65,7 @@ hub_and_spoke() {
 }
 
 idle() {
-  local writes='resource="brokernetworks".*verb="PUT"|verb="APPLY"'
-  writes+='|resource="(configmaps|secrets|mutatingwebhookconfigurations)".*verb="(PATCH|POST|PUT)"'
-  local passes='resource="statefulsets",scope="namespace".*verb="LIST"' before seen poke
+  local before seen poke
   before=$(requests "$writes")
   ((before > 0)) || fail "the API server's metrics show no writes at all"
   for poke in 1 2 3; do
@@ -179,13 +182,13 @@ stored_messages() {
   await k wait --for=condition=Ready pod/demo-spanmq-b-0
   await_ready demo
 
-  # It keeps its home until it is drained. Then the whole edit goes through.
+  # It moves with its home, while another broker's pod is replaced.
   before=$(lives "${demo_pods[@]:1}")
   edit demo '{"spec": {"destinations": [{"match": "queue:kept", "home": "c"}], "brokers": [
     {"name": "a", "storeAndForward": {"enabled": true}}, {"name": "b"}, {"name": "c"}, {"name": "d"}]}}'
-  await has_condition demo Degraded '^True EditHeld: .*queue:kept on broker b'
-  same queue "$(seq 1000)" "$(in_pod demo-spanmq-d sub queue:kept --count 1000 </dev/null)"
   await_ready demo
+  same home '"c"' "$(ask demo-spanmq-d 'queue ls' '.queues[] | select(.name == "queue:kept").home')"
+  same queue "$(seq 1000)" "$(in_pod demo-spanmq-d sub queue:kept --count 1000 </dev/null)"
   await prints "${demo_pods[*]:1}" pods_behind demo-spanmq
   same "the other pods" "$before" "$(lives "${demo_pods[@]:1}")"
 

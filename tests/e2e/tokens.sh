@@ -22,6 +22,7 @@ hide_keys() {
   jq 'del(.rules[] | select(.nonResourceURLs))' "$work/role" | kubectl replace -f -
 }
 
+# The operator may take a minute to see them again, so no scenario that stops it may follow.
 show_keys() {
   kubectl create -f "$work/discovery"
   kubectl replace -f "$work/role"

@@ -127,13 +127,15 @@ async fn a_revocation_reaches_open_streams_and_a_grant_brings_a_producer_back() 
 
 #[tokio::test]
 async fn a_revocation_does_not_wait_for_an_edit_that_is_held() {
-    let network = Guarded::start(shop(&["queue:q"], &["topic:t"])).await;
+    let network = Guarded::start(shop(&[], &["topic:>"])).await;
     let client = network.client("a", SHOP).await;
-    client.producer().await.unwrap().publish(Message::new("queue:q", "x")).await.unwrap();
+    let durable = client.subscribe(Subscription::new("topic:p.>").durable("audit")).await;
+    durable.unwrap().close().await.unwrap();
     let mut consumer = client.subscribe("topic:t").await.unwrap();
-    network.edit(Shape::chain().with("defaultHome", "c".into()));
+    let spread = json!([{"match": "topic:p.gold", "home": "c"}]);
+    network.edit(Shape::chain().with("destinations", spread));
     assert_denied(in_time("the end", consumer.receive()).await, "consume topic:t");
-    eventually(true, async || network.log().contains("would strand queue:q")).await;
+    eventually(true, async || network.log().contains("over two homes")).await;
     assert_denied(client.producer().await, "use this network");
 }
 
