@@ -2,10 +2,11 @@ export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
 SCRIPTS = $(shell grep -rlsE '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples fuzz/run tests tools)
 
+JARS ?= /usr/share/java
 DURATION ?= 1m
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test lint e2e chaos chaos-planted fuzz demo bench crds
+.PHONY: test lint lint-java e2e chaos chaos-planted fuzz demo bench crds
 
 # Every check that needs no cluster.
 test: lint
@@ -23,6 +24,12 @@ lint:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --manifest-path bench/nats-load/Cargo.toml --target-dir target/nats-load \
 		--all-targets --locked -- -D warnings
+
+# The benchmark's ActiveMQ client. It is apart from `lint`, which needs no Java.
+lint-java:
+	tools/need javac $(JARS)/activemq-client.jar
+	javac -Xlint:all,-path -Werror -cp $(JARS)/activemq-client.jar:$(JARS)/geronimo-jms_1.1_spec.jar \
+		-d target/java bench/activemq-load/Load.java
 
 # The chart, the operator and clients in pods: on kind, or on the cluster that tests/e2e/run is given.
 e2e:
@@ -51,9 +58,9 @@ demo:
 	cargo build --locked
 	examples/demo.sh
 
-# spanmq beside nats-server, in one run; then a large backlog.
+# spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes under two minutes.
 bench:
-	bench/run
+	bench/run compare $(if $(QUICK),--quick)
 
 # Rewrites the CRD in crds/ and in the chart from the Rust types.
 crds:

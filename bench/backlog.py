@@ -7,24 +7,16 @@ plain, through two selectors, and with keys. It reads memory from /proc, and so 
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
-from servers import Dev, workspace
+from servers import Dev, arguments, lone_broker, workspace
+from usage import memory_mib
 
 MODES = ("plain", "selector", "keys")
-MANIFEST = {
-    "apiVersion": "spanmq.io/v1alpha1",
-    "kind": "BrokerNetwork",
-    "metadata": {"name": "backlog"},
-    "spec": {"brokers": [{"name": "a"}]},
-}
 SETTLE_SECONDS = 2
 COLUMNS = (
     "fill µs/message",
@@ -35,20 +27,13 @@ COLUMNS = (
 )
 
 
-def memory_mib(pid: int, field: str) -> float:
-    found = re.search(rf"^{field}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.M)
-    return int(found[1]) / 1024 if found else float("nan")
-
-
 def measure(args: argparse.Namespace, mode: str, count: int) -> tuple[float, ...]:
     """A figure for each of COLUMNS."""
     with workspace(args.data) as (stack, folder):
-        manifest = folder / "network.yaml"
-        manifest.write_text(json.dumps(MANIFEST))
-        dev = Dev.start(stack, folder, args.spanmq, manifest)
+        dev = Dev.start(stack, folder, [args.spanmq], lone_broker(folder))
 
         def load(step: str) -> float:
-            command = [args.backlog_load, dev.address("a"), step, mode, str(count)]
+            command = [args.load_client, "backlog", dev.address("a"), step, mode, str(count)]
             done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
             if done.returncode != 0:
                 sys.exit(f"bench: the {step} failed:\n{dev.server.log.read_text()[-4000:]}")
@@ -69,12 +54,9 @@ def measure(args: argparse.Namespace, mode: str, count: int) -> tuple[float, ...
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for program in ("--spanmq", "--backlog-load"):
-        parser.add_argument(program, required=True, metavar="PATH")
+    parser = arguments(__doc__)
     parser.add_argument("--messages", type=int, default=10_000_000, metavar="N")
     parser.add_argument("--mode", choices=MODES, help="run only this one")
-    parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
     args = parser.parse_args()
     if args.messages < 10:
         parser.error("--messages must be 10 or more")

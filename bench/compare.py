@@ -1,7 +1,7 @@
-"""Runs one load through spanmq and through nats-server, in turns, and prints the ratio.
+"""Runs each load through spanmq, NATS and ActiveMQ, in turns, and prints the ratios.
 
-Both have hub b with spokes a, c and d. Transient messages go from a to both c and d. Persistent
-ones go from a to a queue on b, which syncs each before it confirms, and on to a consumer on c.
+Each has hub b with spokes a, c and d. Transient messages go from a to both c and d. Persistent
+ones go from a to a queue, and on to a consumer on c.
 """
 
 from __future__ import annotations
@@ -9,148 +9,202 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import subprocess
-import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
-from servers import Dev, Server, workspace
+import activemq
+import chart
+import idle
+import nats
+from contender import Contender, Load, take_turns
+from ours import Spanmq
+from servers import arguments, workspace
 
-MANIFEST = Path(__file__).resolve().parent.parent / "examples" / "hub-and-spoke.yaml"
-LOADS = {
-    "transient": "transient messages from a to both c and d, by way of b",
-    "persistent": "persistent messages from a to a queue on b and its consumer on c, 256 in flight",
+OURS, TLS, SIDECARS = "spanmq", "spanmq with TLS", "spanmq through sidecars"
+STUB = "spanmq with a plain stub"
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A rate's ratio must reach `ratio`, and a latency's must stay within it."""
+
+    of: str
+    to: str
+    ratio: float
+    figure: str = "rate"
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    load: Load
+    goals: list[Goal]
+
+
+OVERHEADS = [Goal(TLS, OURS, 0.7), Goal(SIDECARS, OURS, 0.5)]
+CASES = {
+    "transient": Case(
+        "transient topic, 128 bytes",
+        Load(),
+        [
+            Goal(OURS, nats.CORE, 3),
+            Goal(OURS, activemq.NAME, 25),
+            *OVERHEADS,
+            Goal(STUB, nats.CORE, 1),
+        ],
+    ),
+    "kib": Case("transient topic, 1 KiB", Load(size=1024), [Goal(OURS, nats.CORE, 2)]),
+    "persistent": Case(
+        "persistent queue, 256 in flight",
+        Load(inflight=256),
+        [
+            Goal(OURS, nats.UNSYNCED, 5),
+            Goal(OURS, nats.SYNCED, 50),
+            Goal(OURS, activemq.NAME, 1),
+            *OVERHEADS,
+        ],
+    ),
+    "single": Case(
+        "persistent queue, one in flight", Load(inflight=1), [Goal(OURS, nats.SYNCED, 1)]
+    ),
+    "latency": Case(
+        "transient topic, 1,000 a second",
+        Load(rate=1000),
+        [Goal(OURS, nats.CORE, 1, "p50Us"), Goal(OURS, nats.CORE, 1, "p99Us")],
+    ),
 }
-WINDOWS = ["--inflight", "256", "--prefetch", "1024"]
 
 
-@dataclass
-class Contender:
-    """A running network, the command that loads it, and its results so far."""
+class Field:
+    """Starts each system when it is first wanted."""
 
-    name: str
-    load: list[str]
-    server_pids: list[int]
-    rounds: list[dict[str, float]] = field(default_factory=list)
+    def __init__(self, stack: ExitStack, folder: Path, args: argparse.Namespace) -> None:
+        self.stack, self.folder, self.args = stack, folder, args
+        self.nats = nats.find()
+        self.activemq_home = None if args.no_activemq else activemq.find()
+        self.versions = {"nats-server": self.nats[1]} if self.nats else {}
+        self.ours: dict[str, Spanmq] = {}
+        self.activemq: activemq.ActiveMq | None = None
 
-    def run(self, flags: list[str]) -> None:
-        before = cpu_seconds(self.server_pids)
-        done = subprocess.run([*self.load, *flags], stdout=subprocess.PIPE, check=False)
-        if done.returncode != 0:
-            sys.exit(f"bench: the load on {self.name} failed")
-        report: dict[str, float] = json.loads(done.stdout)
-        used = cpu_seconds(self.server_pids) - before
-        report["serverCpuUs"] = round(used * 1e6 / max(report["published"], 1), 3)
-        self.rounds.append(report)
-        print(f"{self.name}: {json.dumps(report)}", file=sys.stderr)
+    def contenders(self, name: str, load: Load, case_stack: ExitStack) -> list[Contender]:
+        if name == STUB:
+            return [self.spanmq(OURS).stub(self.args.load_client, load)]
+        if name in (OURS, TLS, SIDECARS):
+            return [self.spanmq(name).contender(load)]
+        if name == activemq.NAME:
+            return [self.warm_activemq(self.activemq_home, load)] if self.activemq_home else []
+        if not self.nats:
+            return []
+        peer = nats.Nats.start(case_stack, self.folder, self.nats[0], self.args.nats_load, name)
+        return peer.contenders(load)
 
-    def median(self, key: str) -> float:
-        return median(report[key] for report in self.rounds)
+    def spanmq(self, name: str) -> Spanmq:
+        if name not in self.ours:
+            self.ours[name] = (
+                self.spanmq(OURS).behind_sidecars(self.stack)
+                if name == SIDECARS
+                else Spanmq.start(self.stack, self.folder, self.args, tls=name == TLS)
+            )
+        return self.ours[name]
 
-    def total(self, key: str) -> float:
-        return sum(report[key] for report in self.rounds)
+    def warm_activemq(self, home: Path, load: Load) -> Contender:
+        self.activemq = self.activemq or activemq.ActiveMq.start(self.stack, self.folder, home)
+        self.versions[activemq.NAME] = self.activemq.version
+        self.activemq.contender(load).run(self.args.warm_up)
+        return self.activemq.contender(load)
 
-
-def cpu_seconds(pids: list[int]) -> float:
-    """User and system time of these processes; not a number where there is no /proc."""
-    try:
-        stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
-    except OSError:
-        return float("nan")
-    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
-
-
-def endpoints(addresses: dict[str, str], load: str) -> list[str]:
-    rest = WINDOWS if load == "persistent" else ["--sub", addresses["d"]]
-    return ["--pub", addresses["a"], "--sub", addresses["c"], *rest]
-
-
-def start_spanmq(stack: ExitStack, folder: Path, spanmq: str, load: str) -> Contender:
-    dev = Dev.start(stack, folder, spanmq, MANIFEST)
-    target = ["queue:bench"] if load == "persistent" else ["topic:bench", "--transient"]
-    addresses = {name: dev.address(name) for name in "abcd"}
-    command = [spanmq, "bench", *target, "-o", "json", *endpoints(addresses, load)]
-    return Contender("spanmq", command, [dev.pid(name) for name in "abcd"])
+    def idle_starts(self) -> dict[str, idle.Start]:
+        starts = {OURS: idle.start_spanmq(self.args.spanmq)}
+        if self.nats:
+            starts[nats.CORE] = idle.start_nats(self.nats[0])
+        if self.activemq_home and not self.args.quick:
+            starts[activemq.NAME] = idle.start_activemq(self.activemq_home)
+        return starts
 
 
-def start_nats(
-    stack: ExitStack, folder: Path, nats_server: str, client: str, load: str
-) -> list[Contender]:
-    def start(name: str, leafnodes: str, more: str = "") -> Server:
-        config = folder / f"{name}.conf"
-        config.write_text(
-            f'server_name: {name}\nlisten: "127.0.0.1:-1"\nleafnodes {leafnodes}\n{more}\n'
-        )
-        return Server.start(stack, folder / f"{name}.log", [nats_server, "-c", str(config)])
-
-    is_stored = load == "persistent"
-    store = f'jetstream {{domain: hub, store_dir: "{folder}", sync_interval: always}}'
-    # Leaf nodes may otherwise compress, which spanmq does not and loopback does not reward.
-    servers = {
-        "b": start("b", '{listen: "127.0.0.1:-1", compression: off}', store if is_stored else "")
-    }
-    version = servers["b"].wait_for(r"Version:\s+(\d+\.\d+\.\d+)")
-    if [int(part) for part in version.split(".")] < [2, 10]:
-        sys.exit(f"bench: nats-server is {version}, and 2.10 or later is needed")
-    hub = servers["b"].wait_for(r"Listening for leafnode connections on (\S+)\n")
-    for name in "acd":
-        servers[name] = start(name, f'{{remotes: [{{url: "nats://{hub}", compression: off}}]}}')
-    listening = r"Listening for client connections on (\S+)\n"
-    addresses = {name: server.wait_for(listening) for name, server in servers.items()}
-    command = [client, *endpoints(addresses, load), *(["--jetstream"] if is_stored else [])]
-    pids = [server.process.pid for server in servers.values()]
-    return [
-        Contender(f"nats-server {version}, client on one thread", command, pids),
-        Contender(f"nats-server {version}, client on all cores", [*command, "--threads"], pids),
-    ]
+def best(contenders: list[Contender], name: str, figure: str) -> Contender | None:
+    sign = 1 if figure == "rate" else -1
+    named = (contender for contender in contenders if contender.name == name)
+    return max(named, key=lambda contender: sign * contender.median(figure), default=None)
 
 
-def print_table(contenders: list[Contender]) -> None:
-    width = max(len(contender.name) for contender in contenders)
-    print(f"{'':{width}}  messages/s    p50 µs    p99 µs  server CPU µs/message  lost  duplicates")
-    for c in contenders:
+def judge(case: Case, contenders: list[Contender]) -> Iterator[dict[str, object]]:
+    """The ratio is of the medians, and its spread is over the rounds."""
+    print()
+    for goal in case.goals:
+        ours, theirs = (best(contenders, name, goal.figure) for name in (goal.of, goal.to))
+        if not ours or not theirs:
+            continue
+        ratio = ours.median(goal.figure) / theirs.median(goal.figure)
+        rounds = zip(ours.rounds, theirs.rounds, strict=True)
+        low, *_, high = sorted(a[goal.figure] / b[goal.figure] for a, b in rounds)
+        met = ratio >= goal.ratio if goal.figure == "rate" else ratio <= goal.ratio
         print(
-            f"{c.name:{width}}  {c.median('rate'):10,.0f}  {c.median('p50Us'):8,.0f}"
-            f"  {c.median('p99Us'):8,.0f}  {c.median('serverCpuUs'):21.2f}"
-            f"  {c.total('lost'):4.0f}  {c.total('duplicates'):10.0f}"
+            f"{goal.figure}, {goal.of} / {goal.to}: {ratio:.2f} ({low:.2f} to {high:.2f});"
+            f" the goal of {goal.ratio:g} is {'met' if met else 'MISSED'}",
+            flush=True,
         )
+        spread = [round(low, 2), round(high, 2)]
+        names = {"of": goal.of, "to": goal.to, "figure": goal.figure}
+        yield names | {"ratio": round(ratio, 2), "spread": spread, "goal": goal.ratio, "met": met}
 
 
-def compare(args: argparse.Namespace, load: str) -> None:
-    flags = ["--size", args.size, "--duration", args.duration]
-    flags += ["--rate", args.rate] if args.rate else []
-    with workspace(args.data) as (stack, folder):
-        spanmq = start_spanmq(stack, folder, args.spanmq, load)
-        peers = start_nats(stack, folder, args.nats_server, args.nats_load, load)
-        for _ in range(args.rounds):
-            for contender in (spanmq, *peers):
-                contender.run(flags)
-
-    print(f"\n{args.size}-byte {LOADS[load]}; {os.cpu_count()} CPUs")
-    print(f"medians of {args.rounds} rounds of {args.duration}\n")
-    print_table([spanmq, *peers])
-    if any(c.total("lost") or c.total("duplicates") for c in (spanmq, *peers)):
-        sys.exit("bench: messages were lost or doubled, so the rates do not compare")
-    if not args.rate:
-        ratio = spanmq.median("rate") / max(peer.median("rate") for peer in peers)
-        print(f"\nspanmq / the faster nats-server: {ratio:.2f}\n", flush=True)
+def parse() -> argparse.Namespace:
+    parser = arguments(__doc__)
+    parser.add_argument("--case", choices=[*CASES, "idle"], action="append", help="only this")
+    parser.add_argument("--rounds", type=int, choices=range(3, 100), metavar="N")
+    parser.add_argument("--seconds", type=float, help="of each round")
+    parser.add_argument(
+        "--warm-up", type=float, metavar="SECONDS", help="of ActiveMQ, for each load"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="short rounds, and ActiveMQ nearly cold"
+    )
+    parser.add_argument("--no-activemq", action="store_true")
+    if parser.parse_args().quick:
+        parser.set_defaults(rounds=3, seconds=0.3, warm_up=2)
+    else:
+        parser.set_defaults(rounds=5, seconds=3, warm_up=60)
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for program in ("--spanmq", "--nats-server", "--nats-load"):
-        parser.add_argument(program, required=True, metavar="PATH")
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    parser.add_argument("--size", default="128", metavar="BYTES")
-    parser.add_argument("--duration", default="5s", help="of each round")
-    parser.add_argument("--rate", metavar="N", help="messages a second, to compare latency")
-    parser.add_argument("--load", choices=LOADS, help="run only this one")
-    parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
-    args = parser.parse_args()
-    for load in [args.load] if args.load else LOADS:
-        compare(args, load)
+    args = parse()
+    wanted = args.case or [*CASES, "idle"]
+    results: dict[str, object] = {"cpus": os.cpu_count(), "seconds": args.seconds}
+    bars = {}
+    with workspace(args.data) as (stack, folder):
+        field = Field(stack, folder, args)
+        if "idle" in wanted:
+            results["idle"] = idle.measure(folder, field.idle_starts(), 2 if args.quick else 30)
+        for key, case in CASES.items():
+            if key not in wanted:
+                continue
+            names = dict.fromkeys(name for goal in case.goals for name in (goal.of, goal.to))
+            with ExitStack() as peers:
+                contenders = [
+                    it for name in names for it in field.contenders(name, case.load, peers)
+                ]
+                take_turns(case.title, contenders, args.rounds, args.seconds)
+            rounds = {contender.label(): contender.rounds for contender in contenders}
+            results[key] = {"rounds": rounds, "goals": list(judge(case, contenders))}
+            if key in ("transient", "persistent"):
+                shown = (
+                    best(contenders, name, "rate")
+                    for name in names
+                    if name not in (TLS, SIDECARS, STUB)
+                )
+                bars[case.title] = {it.name: it.median("rate") for it in shown if it}
+        results["versions"] = field.versions
+
+    figures, picture = Path(args.data) / "bench.json", Path(args.data) / "bench.svg"
+    figures.write_text(json.dumps(results, indent=1))
+    picture.write_text(
+        chart.draw(bars, f"Messages a second over three brokers, on {os.cpu_count()} CPUs")
+    )
+    print(f"\nevery message came once; wrote {figures} and {picture}")
 
 
 if __name__ == "__main__":

@@ -5,45 +5,39 @@ Every message must come once, in order, and not marked as redelivered.
 
 from __future__ import annotations
 
-import argparse
-import json
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-from servers import Dev, workspace
+from servers import Dev, arguments, workspace, write_manifest
 
 
-def manifest(home: str, replicas: int) -> str:
+def manifest(folder: Path, home: str, replicas: int) -> Path:
     brokers = [{"name": "a"}, *({"name": name, "replicas": replicas} for name in "bc")]
     links = [{"from": "a", "to": "b"}, {"from": "b", "to": "c"}]
-    return json.dumps(
-        {
-            "apiVersion": "spanmq.io/v1alpha1",
-            "kind": "BrokerNetwork",
-            "metadata": {"name": "move"},
-            "spec": {"brokers": brokers, "links": links, "defaultHome": home},
-        }
-    )
+    return write_manifest(folder, {"brokers": brokers, "links": links, "defaultHome": home})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for program in ("--spanmq", "--backlog-load"):
-        parser.add_argument(program, required=True, metavar="PATH")
+    parser = arguments(__doc__)
     parser.add_argument("--messages", type=int, default=8_400_000, metavar="N")
     parser.add_argument("--replicas", type=int, choices=(1, 3), default=1, help="of each home")
-    parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
     args = parser.parse_args()
 
     with workspace(args.data) as (stack, folder):
-        path = folder / "network.yaml"
-        path.write_text(manifest("b", args.replicas))
-        dev = Dev.start(stack, folder, args.spanmq, path)
+        dev = Dev.start(stack, folder, [args.spanmq], manifest(folder, "b", args.replicas))
 
         def load(step: str) -> list[str]:
-            return [args.backlog_load, dev.address("a"), step, "plain", str(args.messages)]
+            return [
+                args.load_client,
+                "backlog",
+                dev.address("a"),
+                step,
+                "plain",
+                str(args.messages),
+            ]
 
         subprocess.run(load("fill"), stdout=subprocess.DEVNULL, check=True)
         flow = subprocess.Popen(load("flow"), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -51,7 +45,7 @@ def main() -> None:
         assert flow.stdout is not None
         flow.stdout.readline()
         started = time.monotonic()
-        path.write_text(manifest("c", args.replicas))
+        manifest(folder, "c", args.replicas)
         dev.server.wait_for("(the manifest is in force)")
         took = time.monotonic() - started
         output, _ = flow.communicate()

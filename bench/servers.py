@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import re
 import signal
@@ -9,12 +10,33 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-START_SECONDS = 60
+START_SECONDS = 120
+HUB_AND_SPOKE = Path(__file__).resolve().parent.parent / "examples" / "hub-and-spoke.yaml"
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    """With the flags that bench/run gives to every benchmark."""
+    parser = argparse.ArgumentParser(description=description)
+    for program in ("--spanmq", "--load-client", "--nats-load"):
+        parser.add_argument(program, required=True, metavar="PATH")
+    parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
+    return parser
+
+
+def write_manifest(folder: Path, spec: dict[str, object]) -> Path:
+    head = {"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork"}
+    path = folder / "network.yaml"
+    path.write_text(json.dumps({**head, "metadata": {"name": "bench"}, "spec": spec}))
+    return path
+
+
+def lone_broker(folder: Path) -> Path:
+    return write_manifest(folder, {"brokers": [{"name": "a"}]})
 
 
 @contextmanager
@@ -47,7 +69,7 @@ class Server:
         while len(found := re.findall(pattern, self.log.read_text(), re.MULTILINE)) < times:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 sys.exit(f"bench: a server did not start:\n{self.log.read_text()}")
-            time.sleep(0.05)
+            time.sleep(0.002)
         return str(found[0])
 
 
@@ -59,9 +81,12 @@ class Dev:
     data: Path
 
     @classmethod
-    def start(cls, stack: ExitStack, folder: Path, spanmq: str, manifest: Path) -> Dev:
+    def start(
+        cls, stack: ExitStack, folder: Path, spanmq: Sequence[str], manifest: Path, *flags: str
+    ) -> Dev:
+        """`spanmq` is the program, after any that is to run it."""
         data = folder / "spanmq"
-        command = [spanmq, "dev", "-f", str(manifest), "--data", str(data), "--port", "0"]
+        command = [*spanmq, "dev", "-f", str(manifest), "--data", str(data), "--port", "0", *flags]
         dev = cls(Server.start(stack, folder / "spanmq.log", command), data)
         dev.wait_until_ready()
         return dev
@@ -79,3 +104,9 @@ class Dev:
         brokers = json.loads((self.data / "network.json").read_text())["brokers"]
         first: str | int = brokers[broker][key][0]
         return first
+
+
+def start_sidecar(stack: ExitStack, log: Path, spanmq: str, upstream: str) -> tuple[Server, str]:
+    command = [spanmq, "sidecar", "-s", upstream, "--listen", "127.0.0.1:0"]
+    sidecar = Server.start(stack, log, command)
+    return sidecar, sidecar.wait_for(r"^listening on (\S+)\n")

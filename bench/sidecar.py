@@ -6,26 +6,14 @@ The same load runs on one broker directly and through sidecars, in turns. It rea
 
 from __future__ import annotations
 
-import argparse
-import json
 import os
-import sys
 import time
-from contextlib import ExitStack
-from pathlib import Path
 
-from backlog import MANIFEST, memory_mib
-from compare import WINDOWS, Contender, print_table
-from servers import Dev, Server, workspace
+from contender import Contender, Load, client_process, take_turns
+from servers import Dev, Server, arguments, lone_broker, start_sidecar, workspace
+from usage import memory_mib
 
 SETTLE_SECONDS = 3
-TRANSIENT = ["topic:bench", "--transient"]
-
-
-def start_sidecar(stack: ExitStack, log: Path, spanmq: str, upstream: str) -> tuple[Server, str]:
-    command = [spanmq, "sidecar", "-s", upstream, "--listen", "127.0.0.1:0"]
-    sidecar = Server.start(stack, log, command)
-    return sidecar, sidecar.wait_for(r"^listening on (\S+)\n")
 
 
 def print_memory(when: str, sidecar: Server) -> None:
@@ -36,19 +24,14 @@ def print_memory(when: str, sidecar: Server) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--spanmq", required=True, metavar="PATH")
+    parser = arguments(__doc__)
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    parser.add_argument("--size", default="128", metavar="BYTES")
-    parser.add_argument("--duration", default="3s", help="of each round")
-    parser.add_argument("--rate", default="1000", metavar="N", help="a second, for the latency")
-    parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
+    parser.add_argument("--seconds", type=float, default=3, help="of each round")
+    parser.add_argument("--rate", type=int, default=1000, help="a second, for the latency")
     args = parser.parse_args()
 
     with workspace(args.data) as (stack, folder):
-        manifest = folder / "network.yaml"
-        manifest.write_text(json.dumps(MANIFEST))
-        dev = Dev.start(stack, folder, args.spanmq, manifest)
+        dev = Dev.start(stack, folder, [args.spanmq], lone_broker(folder))
         broker = dev.address("a")
         near, publishing = start_sidecar(stack, folder / "pub.log", args.spanmq, broker)
         far, consuming = start_sidecar(stack, folder / "sub.log", args.spanmq, broker)
@@ -60,19 +43,14 @@ def main() -> None:
             "a sidecar for each": (publishing, consuming),
         }
 
-        def measure(title: str, load: list[str]) -> list[Contender]:
-            command = [args.spanmq, "bench", *load, "-o", "json"]
+        def measure(title: str, load: Load) -> list[Contender]:
+            target = ["queue:bench"] if load.inflight else ["topic:bench", "--transient"]
+            command = [args.spanmq, "bench", *target, "-o", "json"]
             contenders = [
-                Contender(name, [*command, "--pub", publisher, "--sub", consumer], pids)
-                for name, (publisher, consumer) in paths.items()
+                Contender(name, client_process([*command, "--pub", into, "--sub", out], load), pids)
+                for name, (into, out) in paths.items()
             ]
-            for _ in range(args.rounds):
-                for contender in contenders:
-                    contender.run(["--size", args.size, "--duration", args.duration])
-            print(f"\n{args.size}-byte {title}; medians of {args.rounds} rounds\n")
-            print_table(contenders)
-            if any(c.total("lost") or c.total("duplicates") for c in contenders):
-                sys.exit("bench: messages were lost or doubled, so the figures do not compare")
+            take_turns(title, contenders, args.rounds, args.seconds)
             return contenders
 
         print(f"\nsidecars on one broker; {os.cpu_count()} CPUs\n")
@@ -80,15 +58,13 @@ def main() -> None:
         Server.start(stack, folder / "idle.log", idle).wait_for(r"^(ready)$")
         print_memory("idle, connected, with one subscriber", far)
 
-        direct, *others = measure(
-            f"transient messages, {args.rate} a second", [*TRANSIENT, "--rate", args.rate]
-        )
+        direct, *others = measure(f"transient messages, {args.rate} a second", Load(rate=args.rate))
         print()
         for other in others:
             added = other.median("p50Us") - direct.median("p50Us")
             print(f"{other.name} adds {added:.0f} µs at the median")
 
-        for title, load in (("transient", TRANSIENT), ("persistent", ["queue:bench", *WINDOWS])):
+        for title, load in (("transient", Load()), ("persistent", Load(inflight=256))):
             direct, *_, both = measure(f"{title} messages, flat out", load)
             print(f"\n{both.name} / direct: {both.median('rate') / direct.median('rate'):.2f}")
 

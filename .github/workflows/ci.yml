@@ -36,7 +36,8 @@ jobs:
       - if: matrix.target == 'test'
         run: |
           sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends nftables
+          sudo apt-get install --yes --no-install-recommends nftables libactivemq-java
+          make lint-java
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           make chaos SEED=6 DURATION=45s
       - if: failure()

@@ -3,11 +3,8 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 use spanmq_client::{Client, Consumer, Delivery, Event, Message, Reason, Subscription};
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const QUEUE: &str = "queue:backlog";
 const BODY_BYTES: usize = 128;
@@ -17,8 +14,8 @@ const PREFETCH: u32 = 4096;
 const ROUND: (u64, Duration) = (100, Duration::from_millis(10));
 const PATIENCE: Duration = Duration::from_secs(120);
 
-#[derive(Parser)]
-struct Args {
+#[derive(clap::Args)]
+pub struct Args {
     server: String,
     step: Step,
     mode: Mode,
@@ -47,9 +44,7 @@ enum Mode {
     Keys,
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
-    let args = Args::parse();
+pub async fn run(args: Args) -> Result<()> {
     let client = connect(&args.server).await?;
     let started = Instant::now();
     let seconds = match args.step {

@@ -1,0 +1,29 @@
+//! The benchmarks' clients, where `spanmq bench` does not serve.
+
+mod backlog;
+#[path = "../../cli/src/bench/measure.rs"]
+mod measure;
+mod rounds;
+mod stub;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+enum Load {
+    Backlog(backlog::Args),
+    Rounds(rounds::Args),
+    Stub(stub::Args),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    match Load::parse() {
+        Load::Backlog(args) => backlog::run(args).await,
+        Load::Rounds(args) => rounds::run(args).await,
+        Load::Stub(args) => stub::run(args).await,
+    }
+}

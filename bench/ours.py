@@ -1,0 +1,52 @@
+"""spanmq as a contender: hub b, with spokes a, c and d."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from contender import Contender, Load, client_process
+from servers import HUB_AND_SPOKE, Dev, start_sidecar
+
+
+@dataclass(frozen=True)
+class Spanmq:
+    name: str
+    program: str
+    folder: Path
+    addresses: dict[str, str]
+    pids: list[int]
+    flags: list[str] = field(default_factory=list)
+
+    @classmethod
+    def start(
+        cls, stack: ExitStack, parent: Path, args: argparse.Namespace, tls: bool = False
+    ) -> Spanmq:
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        dev = Dev.start(stack, folder, [args.spanmq], HUB_AND_SPOKE, *(["--tls"] if tls else []))
+        addresses = {name: dev.address(name) for name in "abcd"}
+        plain = cls("spanmq", args.spanmq, folder, addresses, [dev.pid(name) for name in "abcd"])
+        trust = ["--ca", str(dev.data / "tls" / "ca.crt")]
+        return replace(plain, name="spanmq with TLS", flags=trust) if tls else plain
+
+    def behind_sidecars(self, stack: ExitStack) -> Spanmq:
+        """The same brokers. The sidecars' CPU counts as theirs."""
+        addresses, pids = {}, list(self.pids)
+        for name in "acd":
+            log = self.folder / f"sidecar-{name}.log"
+            sidecar, addresses[name] = start_sidecar(stack, log, self.program, self.addresses[name])
+            pids.append(sidecar.process.pid)
+        return replace(self, name="spanmq through sidecars", addresses=addresses, pids=pids)
+
+    def contender(self, load: Load, name: str = "bench") -> Contender:
+        target = [f"queue:{name}"] if load.inflight else [f"topic:{name}", "--transient"]
+        command = [self.program, "bench", *target, "-o", "json", *self.flags]
+        client = client_process([*command, *load.endpoints(self.addresses)], load)
+        return Contender(self.name, client, self.pids)
+
+    def stub(self, load_client: str, load: Load) -> Contender:
+        client = client_process([load_client, "stub", *load.endpoints(self.addresses)], load)
+        return Contender("spanmq with a plain stub", client, self.pids)
