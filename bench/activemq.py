@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from contender import Contender, Load, Report
+from contender import PATIENCE_SECONDS, Contender, Load, Report
 from servers import Server
 from usage import cpu_seconds
 
@@ -80,6 +81,7 @@ class ActiveMq:
     pids: list[int]
     # For a topic and for a queue.
     clients: dict[bool, subprocess.Popen[str]]
+    log: Path
 
     @classmethod
     def start(cls, stack: ExitStack, parent: Path, home: Path) -> ActiveMq:
@@ -95,9 +97,11 @@ class ActiveMq:
         for spoke in spokes:
             spoke.wait_for("(has been established)")
 
+        clients_log = folder / "clients.log"
+
         def start_client(kind: str, brokers: str) -> subprocess.Popen[str]:
             command = ["java", "-cp", classes, "Load", kind, *(addresses[at] for at in brokers)]
-            with (folder / f"{kind}.log").open("w") as log:
+            with clients_log.open("a") as log:
                 pipe = subprocess.PIPE
                 client = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
             stack.enter_context(client)
@@ -105,17 +109,19 @@ class ActiveMq:
             return client
 
         clients = {False: start_client("topic", "acd"), True: start_client("queue", "ac")}
-        return cls(version, [server.process.pid for server in (hub, *spokes)], clients)
+        return cls(version, [server.process.pid for server in (hub, *spokes)], clients, clients_log)
 
     def contender(self, load: Load) -> Contender:
         client = self.clients[load.inflight > 0]
 
         def run(seconds: float) -> tuple[Report, float]:
             before = cpu_seconds([client.pid])
-            words = (load.size, round(seconds * 1000), load.rate, load.inflight)
+            words = (load.size, round(seconds * 1000), load.inflight)
             print(*words, file=client.stdin, flush=True)
-            if not (line := client.stdout and client.stdout.readline()):
-                sys.exit("bench: ActiveMQ's client has failed")
+            assert client.stdout is not None
+            answered, _, _ = select.select([client.stdout], [], [], seconds + PATIENCE_SECONDS)
+            if not answered or not (line := client.stdout.readline()):
+                sys.exit(f"bench: ActiveMQ's client has failed:\n{self.log.read_text()[-4000:]}")
             return json.loads(line), cpu_seconds([client.pid]) - before
 
         return Contender(NAME, run, self.pids)

@@ -12,6 +12,8 @@ from statistics import median
 
 from usage import cpu_seconds
 
+# How much longer than its round a client may take.
+PATIENCE_SECONDS = 180
 Report = dict[str, float]
 
 
@@ -42,9 +44,11 @@ Client = Callable[[float], tuple[Report, float]]
 def client_process(command: list[str], load: Load) -> Client:
     def run(seconds: float) -> tuple[Report, float]:
         before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        done = subprocess.run([*command, *load.flags(seconds)], stdout=subprocess.PIPE, check=False)
-        if done.returncode != 0:
-            sys.exit(f"bench: this failed: {' '.join(done.args)}")
+        whole, limit = [*command, *load.flags(seconds)], seconds + PATIENCE_SECONDS
+        try:
+            done = subprocess.run(whole, stdout=subprocess.PIPE, check=True, timeout=limit)
+        except subprocess.SubprocessError as failure:
+            sys.exit(f"bench: {failure}")
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
         used = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
         return json.loads(done.stdout), used

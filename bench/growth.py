@@ -51,10 +51,10 @@ def grow(args: argparse.Namespace, folder: Path, shape: str) -> None:
     )
 
 
-def beside_large_messages(args: argparse.Namespace, folder: Path) -> None:
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+def beside_large_messages(args: argparse.Namespace, folder: Path, rate: int) -> None:
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
         network = Spanmq.start(stack, folder, args)
-        large = network.contender(Load(size=3 << 20), "large")
+        large = network.contender(Load(size=3 << 20, rate=rate), "large")
         small = network.contender(Load(rate=200), "small")
         for _ in range(args.rounds):
             stream = pool.submit(large.run, 5.5)
@@ -79,7 +79,8 @@ def main() -> None:
             if case in SHAPES:
                 grow(args, folder, case)
             else:
-                beside_large_messages(args, folder)
+                beside_large_messages(args, folder, rate=20)
+                beside_large_messages(args, folder, rate=0)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def measure(parent: Path, starts: dict[str, Start], seconds: float) -> dict[str,
     for turn in range(1, STARTS + 1):
         with ExitStack() as stack:
             pids = {}
-            for name, start in reversed(starts.items()):
+            for name, start in starts.items():
                 began = time.monotonic()
                 pids[name] = start(stack, Path(tempfile.mkdtemp(dir=parent)))
                 ready_ms[name].append((time.monotonic() - began) * 1000)

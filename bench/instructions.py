@@ -52,9 +52,9 @@ def count(args: argparse.Namespace, flags: str) -> dict[str, float]:
         _, messages = rounds.measure([args.load_client, "rounds", *ends, *flags.split()], dump)
         dumps = "".join((folder / f"callgrind.{pid}.2").read_text() for pid in pids)
     instructions = sum(map(int, re.findall(r"^totals: (\d+)", dumps, re.M)))
-    allocations = sum(map(int, re.findall(r"^cfn=mi_[mz]alloc_aligned\ncalls=(\d+)", dumps, re.M)))
-    if not instructions:
-        sys.exit(f"bench: nothing was counted; is each of {CORE} still a function of its own?")
+    allocations = sum(map(int, re.findall(r"^cfn=mi_w?[mz]alloc\w*\ncalls=(\d+)", dumps, re.M)))
+    if not instructions or not allocations:
+        sys.exit(f"bench: nothing was counted; have {CORE} or mimalloc's functions other names?")
     return {
         "instructions": round(instructions / messages),
         "allocations": round(allocations / messages, 2),

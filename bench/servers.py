@@ -11,11 +11,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 START_SECONDS = 120
+STOP_SECONDS = 15
 HUB_AND_SPOKE = Path(__file__).resolve().parent.parent / "examples" / "hub-and-spoke.yaml"
 
 
@@ -41,8 +42,9 @@ def lone_broker(folder: Path) -> Path:
 
 @contextmanager
 def workspace(parent: str) -> Iterator[tuple[ExitStack, Path]]:
-    """A folder, and a stack for servers. Both are cleared away at the end, or on SIGTERM."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    """A folder, and a stack for servers. Both are cleared away at the end, or on a signal."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, lambda *_: sys.exit(1))
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=parent))
         yield stack, Path(folder).resolve()
@@ -59,9 +61,16 @@ class Server:
     def start(cls, stack: ExitStack, log: Path, command: list[str]) -> Server:
         with log.open("wb") as output:
             process = subprocess.Popen(command, stdout=output, stderr=output)
-        stack.callback(process.wait)
-        stack.callback(process.terminate)
-        return cls(process, log)
+        server = cls(process, log)
+        stack.callback(server.stop)
+        return server
+
+    def stop(self) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(STOP_SECONDS)
+        self.process.kill()
+        self.process.wait()
 
     def wait_for(self, pattern: str, times: int = 1) -> str:
         """The group of the pattern, once the log has it so many times."""

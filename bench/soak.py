@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 
 from contender import Load
 from ours import Spanmq
@@ -30,11 +30,9 @@ def main() -> None:
         while len(wait(runs, SAMPLE_SECONDS).not_done) == len(runs):
             memory = sum(memory_mib(pid, "VmRSS") for pid in network.pids)
             samples.append((memory, folder_mib(network.folder)))
-        published = sum(run.result()["published"] for run in runs)
+        published = sum(run.result()["published"] for run in as_completed(runs))
 
-    print(
-        f"\n{published:,.0f} messages, each once; the peaks of four brokers together\n"
-    )
+    print(f"\n{published:,.0f} messages, each once; the peaks of four brokers together\n")
     print("to minute  resident MiB  disk MiB")
     peaks = []
     for part in range(PARTS):

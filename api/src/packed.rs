@@ -62,8 +62,20 @@ impl<'a> Iterator for Items<'a> {
     }
 }
 
+/// Each hop walks every batch, so lengths below 16 KiB are read without a call.
 #[inline]
-fn field(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+fn field(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    match bytes {
+        [low @ ..0x80, rest @ ..] => rest.split_at_checked(usize::from(*low)),
+        [low, high @ ..0x80, rest @ ..] => {
+            rest.split_at_checked(usize::from(low & 0x7f) | usize::from(*high) << 7)
+        }
+        _ => long_field(bytes),
+    }
+}
+
+#[cold]
+fn long_field(mut bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     if bytes.is_empty() {
         return None;
     }
@@ -142,6 +154,17 @@ fn malformed(message: String) -> Error {
 mod tests {
     use super::*;
     use crate::v1::HeaderValue;
+
+    #[test]
+    fn a_length_reads_the_same_on_both_sides_of_each_varint_size() {
+        for length in [0, 1, 127, 128, 129, 255, 256, 16_383, 16_384, 1 << 21] {
+            let mut packed = BytesMut::new();
+            push(&mut packed, &Properties::default(), &vec![7; length]);
+            let lengths = |bytes| items(bytes).map(|item| item.body.len()).collect::<Vec<_>>();
+            assert_eq!(lengths(&packed), [length]);
+            assert!(lengths(&packed[..packed.len() - 1]).is_empty());
+        }
+    }
 
     fn with_header(name: &str) -> Properties {
         Properties { headers: [(name.to_owned(), HeaderValue::default())].into(), options: None }

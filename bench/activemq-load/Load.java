@@ -25,8 +25,8 @@ import org.apache.activemq.AsyncCallback;
  * The load of {@code spanmq bench}, for ActiveMQ: {@code Load topic|queue PUBLISHER SUBSCRIBER...}.
  *
  * <p>It stays running, so that it is compiled as hot as its brokers. Each line on stdin, {@code SIZE
- * MILLISECONDS RATE INFLIGHT}, starts a round, with a rate of 0 for flat out, and is answered by a
- * line of JSON. The rules are those of cli/src/bench/measure.rs.
+ * MILLISECONDS INFLIGHT}, starts a flat-out round, and is answered by a line of JSON. The rules
+ * are those of cli/src/bench/measure.rs.
  */
 final class Load {
     private static final int LEAD_BYTES = 4 << 20;
@@ -56,26 +56,35 @@ final class Load {
     }
 
     public static void main(String[] args) throws Exception {
-        Load load = new Load("queue".equals(args[0]), args[1], List.of(args).subList(2, args.length));
+        // ActiveMQ's threads would keep the process alive.
+        Thread.currentThread().setUncaughtExceptionHandler((thread, cause) -> {
+            cause.printStackTrace();
+            System.exit(1);
+        });
+        List<String> subscribers = List.of(args).subList(2, args.length);
+        Load load = new Load("queue".equals(args[0]), args[1], subscribers);
         load.reachAll();
         BufferedReader lines =
                 new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
         for (String line = lines.readLine(); line != null; line = lines.readLine()) {
             int[] words = Arrays.stream(line.split(" ")).mapToInt(Integer::parseInt).toArray();
-            System.out.println(load.run(words[0], words[1] * 1_000_000L, words[2], words[3]));
+            System.out.println(load.run(words[0], words[1] * 1_000_000L, words[2]));
         }
         System.exit(0);
     }
 
-    private static Session open(String address) throws JMSException {
+    private Session open(String address) throws JMSException {
         ActiveMQConnectionFactory factory = new ActiveMQConnectionFactory("tcp://" + address);
         factory.setCopyMessageOnSend(false);
         factory.setAlwaysSessionAsync(false);
         factory.setWatchTopicAdvisories(false);
+        // Both of these acknowledge in batches, as spanmq's client does.
+        factory.setOptimizeAcknowledge(isQueue);
+        int acknowledge = isQueue ? Session.AUTO_ACKNOWLEDGE : Session.DUPS_OK_ACKNOWLEDGE;
         factory.getPrefetchPolicy().setQueuePrefetch(1024);
         Connection connection = factory.createConnection();
         connection.start();
-        return connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
+        return connection.createSession(false, acknowledge);
     }
 
     /** Demand spreads after a consumer is made. The tallies count none of these probes. */
@@ -89,7 +98,7 @@ final class Load {
         }
     }
 
-    private String run(int size, long duration, int rate, int inflight) throws Exception {
+    private String run(int size, long duration, int inflight) throws Exception {
         round++;
         tallies.forEach(tally -> tally.begin(round));
         Window window = new Window(inflight);
@@ -100,13 +109,10 @@ final class Load {
                 LockSupport.parkNanos(100_000);
                 continue;
             }
-            long due = rate > 0 ? start + number * 1_000_000_000L / rate : System.nanoTime();
-            while (System.nanoTime() < due) {
-                LockSupport.parkNanos(due - System.nanoTime());
-            }
+            long sent = System.nanoTime();
             BytesMessage message = session.createBytesMessage();
             message.writeBytes(
-                    ByteBuffer.allocate(size).putInt(round).putInt(number++).putLong(due).array());
+                    ByteBuffer.allocate(size).putInt(round).putInt(number++).putLong(sent).array());
             if (isQueue) {
                 window.enter();
                 producer.send(message, window);

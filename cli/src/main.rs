@@ -147,7 +147,8 @@ fn block_on(
     command: impl Future<Output = Result<(), Failure>>,
 ) -> Result<(), Failure> {
     // With few cores, handing work between threads costs more than it gains.
-    let many_cores = thread::available_parallelism().is_ok_and(|cores| cores.get() > 2);
+    let many_cores = thread::available_parallelism().is_ok_and(|cores| cores.get() > 2)
+        || std::env::var_os("TOKIO_WORKER_THREADS").is_some();
     let mut builder = if is_server && many_cores {
         Builder::new_multi_thread()
     } else {

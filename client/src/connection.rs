@@ -33,7 +33,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
 /// Even if every other stream stalls, the connection has room for one more.
 const STREAM_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / MAX_STREAMS;
-/// A full batch fits in one HTTP/2 frame.
+/// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.
 const HTTP2_FRAME_BYTES: u32 = 128 << 10;
 
 #[derive(Debug)]

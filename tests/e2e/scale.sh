@@ -8,6 +8,7 @@ now_ms() { date +%s%3N; }
 ready_networks() {
   k get bn -o json | jq '[.items[].status.conditions[]? | select(.reason == "NetworkUp")] | length'
 }
+are_ready() { (($(ready_networks) >= $1)); }
 
 thirty_brokers() {
   local started
@@ -34,10 +35,11 @@ thirty_brokers() {
 }
 
 hundred_networks() {
-  local before seen node pod
+  local before seen pid
   jq -c 'range(100) as $n | .metadata.name = "n\($n)" | .spec.template.storage.whenDeleted = "Delete"' \
     <<<"$solo" | k apply -f - >/dev/null
-  patience=900 await prints 100 ready_networks
+  # One node may have no room for the last few pods. A network that waits for its pod must be quiet too.
+  patience=900 await are_ready 95
 
   # Each network is looked at every 30 s. The first round may still write what its broker has counted.
   seen=$(requests "$passes")
@@ -46,9 +48,10 @@ hundred_networks() {
   await has_served_more "$passes" $((seen + 200))
   same "writes by an idle operator" "$before" "$(requests "$writes")"
 
-  read -r node pod < <(k_system get pods -l app.kubernetes.io/component=operator \
-    -o 'jsonpath={.items[0].spec.nodeName} {.items[0].metadata.name}{"\n"}')
-  kubectl get --raw "/api/v1/nodes/$node/proxy/stats/summary" | jq --arg pod "$pod" \
-    '.pods[] | select(.podRef.name == $pod).containers[0].memory | {workingSetBytes, rssBytes}'
+  echo "$(ready_networks) of the networks are ready"
+  # The kubelet's figure is the whole node's where pods have no cgroups of their own.
+  for pid in $(pgrep -f 'spanmq operator'); do
+    echo "the operator's peak, seen from this machine: $(grep VmHWM "/proc/$pid/status")"
+  done
   k delete bn --all --wait=false >/dev/null
 }

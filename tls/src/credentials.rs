@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use rustls::{
-    ServerConfig,
+    CipherSuite, ServerConfig,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, TrustAnchor, UnixTime, pem::PemObject},
     server::NoServerSessionStorage,
@@ -21,8 +21,12 @@ pub const CA_FILE: &str = "ca.crt";
 
 pub(crate) const HTTP2: &[u8] = b"h2";
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, and is chosen even so")]
-pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> =
-    LazyLock::new(|| Arc::new(ring::default_provider()));
+pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
+    let mut provider = ring::default_provider();
+    // It is as strong as the P-256 keys of the certificates, and quicker than AES-256.
+    provider.cipher_suites.sort_by_key(|it| it.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
+    Arc::new(provider)
+});
 
 /// Why the other side's certificate is refused.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -119,6 +123,7 @@ fn holder(certificate: &EndEntityCert) -> Option<Identity> {
 
 /// No session is resumed, so each connection is checked against the CAs of its time.
 pub(crate) fn for_grpc(mut config: ServerConfig) -> Arc<ServerConfig> {
+    config.ignore_client_order = true;
     config.alpn_protocols = vec![HTTP2.into()];
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;

@@ -18,14 +18,14 @@ impl<K: Hash + Eq + Clone, V: Default> Recent<K, V> {
 
     /// The value of a key, or the default if it is new or forgotten.
     pub fn touch(&mut self, key: &K) -> &mut V {
-        let mut kept = None;
         if !self.young.contains_key(key) {
-            kept = self.old.remove(key);
+            let kept = self.old.remove(key).unwrap_or_default();
             if self.young.len() >= self.generation {
                 self.old = mem::take(&mut self.young);
             }
+            self.young.insert(key.clone(), kept);
         }
-        self.young.entry(key.clone()).or_insert_with(|| kept.unwrap_or_default())
+        self.young.get_mut(key).expect("it was there, or has just been put there")
     }
 
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {

@@ -150,7 +150,9 @@ async fn publish<S: Sink>(run: &Run, load: &Load, mut sink: S) -> Result<u64, S:
     let mut body = vec![b'x'; load.size];
     let lead = (LEAD_BYTES / load.size).max(2) as u64;
     let mut number = 0;
-    'run: while let Some(left) = load.duration.checked_sub(run.start.elapsed()) {
+    // What fell due during a stall is still sent, or the stall would not count against it.
+    let end = load.duration.saturating_add(load.rate.map_or(Duration::ZERO, |_| PATIENCE));
+    'run: while let Some(left) = end.checked_sub(run.start.elapsed()) {
         let slowest = run.reached.iter().map(|reached| reached.load(Relaxed)).min();
         let limit = slowest.unwrap_or(number) + lead;
         // If all of the lead was lost, nothing would ever arrive: then patience runs out.
@@ -304,7 +306,7 @@ mod tests {
 
     async fn measure(copies: fn(u64) -> usize, delay: fn(u64) -> Duration) -> Report {
         let (to, from) = mpsc::unbounded_channel();
-        let load = Load { size: 16, duration: Duration::from_secs(2), rate: NonZeroU64::new(50) };
+        let load = Load { size: 16, duration: Duration::from_secs(2), rate: NonZeroU64::new(200) };
         run(&load, &mut Faulty { to, number: 0, copies, delay }, vec![from]).await.unwrap()
     }
 
@@ -317,8 +319,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_stall_counts_against_every_message_that_was_due_in_it() {
-        let stall = |number| Duration::from_millis(if number == 0 { 1500 } else { 0 });
+        let stall = |number| Duration::from_millis(if number == 0 { 2100 } else { 0 });
         let report = measure(|_| 1, stall).await;
-        assert!(report.p50_us >= 450_000 && report.lost == 0, "{report}");
+        assert!(report.p50_us >= 1_000_000, "{report}");
+        assert_eq!((report.published, report.lost), (400, 0));
     }
 }

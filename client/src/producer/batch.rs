@@ -14,8 +14,9 @@ use tokio::time::Instant;
 
 use crate::{Error, Message, MessageId, Reason};
 
-/// A batch takes no message that would carry it past this, unless that is its first.
-pub(super) const BATCH_BYTES: usize = 64 << 10;
+/// A batch takes no message that would carry it past this, unless that is its first. With its
+/// envelope, a full one is still one fragment on a bridge.
+pub(super) const BATCH_BYTES: usize = 248 << 10;
 
 /// What became of a batch's messages up to `end`, from where the span before it ends.
 #[derive(Debug)]

@@ -105,6 +105,7 @@ fn a_bad_message_takes_no_number() {
 #[test]
 fn a_destination_without_credit_fills_its_own_buffer_and_delays_no_other() {
     let mut rig = Rig::new();
+    (rig.pending.destination_window, rig.pending.stream_window) = (3 * BATCH_BYTES, usize::MAX);
     let mut written = 0;
     for _ in 0..2 {
         while rig.offer(Message::new("topic:a", &[0; 1000])).unwrap().is_some() {}
@@ -113,12 +114,12 @@ fn a_destination_without_credit_fills_its_own_buffer_and_delays_no_other() {
             written += batch.packed.len();
         }
     }
-    assert!((200_000 - BATCH_BYTES..=200_000).contains(&written), "{written}");
+    assert!((2 * BATCH_BYTES..=3 * BATCH_BYTES).contains(&written), "{written}");
 
     rig.send("topic:b");
     assert_eq!(rig.write(), [(1, 1, 1)]);
-    rig.answer(1, 65, None);
-    assert_eq!(rig.write(), [(196, 66, 65)]);
+    rig.answer(1, 253, None);
+    assert_eq!(rig.write(), [(760, 254, 253)]);
 }
 
 #[test]
@@ -225,7 +226,7 @@ fn at_its_deadline_a_message_is_unknown_only_if_it_was_ever_written() {
 #[test]
 fn a_lowered_body_limit_fails_what_no_longer_fits() {
     let mut rig = Rig::new();
-    let large = rig.offer(Message::new("topic:a", &vec![0; 100_000])).unwrap().unwrap();
+    let large = rig.offer(Message::new("topic:a", &vec![0; BATCH_BYTES])).unwrap().unwrap();
     rig.send("topic:a");
     rig.connect(1000);
     assert_eq!(rig.write(), [(1, 1, 1)]);

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use spanmq_api::{Destination, limits::MAX_FRAME_BYTES};
 
 use crate::core::stats::Count;
@@ -14,6 +14,8 @@ use crate::core::stats::Count;
 pub const WINDOW_BYTES: usize = 2 << 20;
 /// Makes the byte limits bound the number of small fragments too.
 pub const FRAGMENT_OVERHEAD_BYTES: usize = 128;
+/// Of one body. The largest that a broker sends has under 300.
+const MOST_FRAGMENTS: usize = 4_096;
 const ACK_EVERY_BYTES: usize = WINDOW_BYTES / 8;
 const FIRST_PROBE_MS: u64 = 100;
 const SLOWEST_PROBE_MS: u64 = 1_000;
@@ -172,7 +174,9 @@ pub enum Feedback {
 #[derive(Default)]
 pub struct Incoming {
     expected: u64,
-    partial: BytesMut,
+    /// Joined only when the last has come, so that each is copied once.
+    partial: Vec<Bytes>,
+    partial_bytes: usize,
     unacknowledged_bytes: usize,
     reported_hole: Option<(u64, u32)>,
     feedback: Option<Feedback>,
@@ -198,15 +202,16 @@ impl Incoming {
         if self.partial.is_empty() && !more {
             return Arrival::Whole(payload);
         }
-        if self.partial.len() + payload.len() > MAX_FRAME_BYTES {
+        self.partial_bytes += payload.len();
+        if self.partial_bytes > MAX_FRAME_BYTES || self.partial.len() == MOST_FRAGMENTS {
             return Arrival::Oversized;
         }
-        self.partial.extend_from_slice(&payload);
+        self.partial.push(payload);
         if more {
-            Arrival::Partial
-        } else {
-            Arrival::Whole(std::mem::take(&mut self.partial).into())
+            return Arrival::Partial;
         }
+        self.partial_bytes = 0;
+        Arrival::Whole(std::mem::take(&mut self.partial).concat().into())
     }
 
     pub fn probed(&mut self, sent_below: u64, round: u32) {
@@ -271,5 +276,9 @@ mod tests {
         let (mut incoming, payload) = (Incoming::default(), Bytes::from(vec![0; 40 << 20]));
         assert_eq!(incoming.accept(0, 0, payload.clone(), true), Arrival::Partial);
         assert_eq!(incoming.accept(1, 0, payload, true), Arrival::Oversized);
+
+        let mut incoming = Incoming::default();
+        let is_refused = |n: &u64| incoming.accept(*n, 0, Bytes::new(), true) != Arrival::Partial;
+        assert_eq!((0..1 << 20).find(is_refused), Some(MOST_FRAGMENTS as u64));
     }
 }

@@ -28,7 +28,7 @@ use super::{
     stats::{Count, Stats},
 };
 
-const FRAGMENT_BYTES: usize = 128 << 10;
+const FRAGMENT_BYTES: usize = 256 << 10;
 /// A lane that is this far behind is reset.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 const KEEPALIVE_MS: u64 = 1_000;

@@ -11,8 +11,13 @@ use crate::{
     invalid::invalid,
 };
 
-/// A chunk ends at the first message that takes it past this.
+/// A chunk ends at the first message that takes it past this. A home reads a whole one back, even
+/// for one message.
 const CHUNK_BYTES: usize = 64 << 10;
+/// For messages that no home stores, if they are few enough: a selector may cut a chunk into single
+/// messages, which must not fill a subscriber's buffer by their overhead alone.
+const LIVE_CHUNK_BYTES: usize = 248 << 10;
+const LIVE_CHUNK_MESSAGES: u32 = 2_048;
 
 /// Checked messages for one destination, in one mode.
 pub struct Run {
@@ -127,13 +132,16 @@ pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
         );
         return Err(invalid(message));
     }
+    let is_live = transient && destination.kind() == Kind::Topic;
+    let is_large = is_live && left <= LIVE_CHUNK_MESSAGES;
+    let chunk_bytes = if is_large { LIVE_CHUNK_BYTES } else { CHUNK_BYTES };
     let (mut runs, mut rest) = (Vec::new(), batch.packed);
     while left > 0 {
         let (mut count, mut bytes) = (left, rest.len());
-        if bytes > CHUNK_BYTES * 3 / 2 {
+        if bytes > chunk_bytes * 3 / 2 {
             (count, bytes) = (0, 0);
             let mut items = packed::items(&rest);
-            while bytes < CHUNK_BYTES
+            while bytes < chunk_bytes
                 && let Some(item) = items.next()
             {
                 (count, bytes) = (count + 1, bytes + item.packed_len);
@@ -149,4 +157,28 @@ pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
         });
     }
     Ok(runs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How a batch of 248 KiB is cut.
+    fn counts(destination: &str, transient: bool, body_bytes: usize) -> Vec<u32> {
+        let mut packed = BytesMut::new();
+        while packed.len() < LIVE_CHUNK_BYTES {
+            packed::push(&mut packed, &Properties::default(), &vec![0; body_bytes]);
+        }
+        let (destination, packed) = (destination.into(), packed.freeze());
+        let batch = Batch { destination, transient, first_sequence: 1, floor: 1, packed };
+        split(batch, body_bytes).unwrap().iter().map(|run| run.count).collect()
+    }
+
+    #[test]
+    fn a_full_batch_is_cut_for_a_home_or_if_its_messages_are_tiny() {
+        assert_eq!(counts("topic:t", true, 1021), [248]);
+        assert_eq!(counts("topic:t", false, 1021), [64, 64, 64, 56]);
+        assert_eq!(counts("queue:q", true, 1021), [64, 64, 64, 56]);
+        assert_eq!(counts("topic:t", true, 30), [2048, 2048, 2048, 1792]);
+    }
 }
