@@ -53,8 +53,10 @@ def count(args: argparse.Namespace, flags: str) -> dict[str, float]:
         dumps = "".join((folder / f"callgrind.{pid}.2").read_text() for pid in pids)
     instructions = sum(map(int, re.findall(r"^totals: (\d+)", dumps, re.M)))
     allocations = sum(map(int, re.findall(r"^cfn=mi_w?[mz]alloc\w*\ncalls=(\d+)", dumps, re.M)))
-    if not instructions or not allocations:
-        sys.exit(f"bench: nothing was counted; have {CORE} or mimalloc's functions other names?")
+    if not allocations or not all(name in dumps for name in CORE):
+        sys.exit(
+            f"bench: the count is incomplete; have {CORE} or mimalloc's functions other names?"
+        )
     return {
         "instructions": round(instructions / messages),
         "allocations": round(allocations / messages, 2),

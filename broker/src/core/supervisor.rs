@@ -62,6 +62,8 @@ impl Supervisor {
         }
     }
 
+    // This and `poll` stay functions, so that bench/instructions.py can count within them.
+    #[inline(never)]
     pub fn handle(&mut self, input: Input, now: u64) -> Result<(), Fatal> {
         let Self { cx, receiver, sender, inquiries, farewell, .. } = self;
         cx.network.now = now;
@@ -138,6 +140,7 @@ impl Supervisor {
 
     /// Runs timers, and moves on everything that can move. The job, if there is one, must be run
     /// and its result given back.
+    #[inline(never)]
     pub fn poll(&mut self, now: u64) -> Result<Option<Job>, Fatal> {
         self.cx.network.now = now;
         let mut retry_blocked = now >= self.ticked_at + TICK_MS;

@@ -6,11 +6,23 @@ use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
 
 const SAMPLE: u32 = 20;
 
+/// There are no faults here, and asking every broker whether that is so would be most of the cost.
+fn subscribe(world: &mut World, broker: u32, topic: &str) -> Subscriber {
+    let mut subscriber = Subscriber::new(world, broker, topic);
+    subscriber.began_whole = true;
+    subscriber
+}
+
+fn wait_until_live(world: &mut World, subscriber: &mut Subscriber) {
+    world.until("it subscribed", |world| subscriber.poll(world).live_since.is_some());
+}
+
 /// The bytes on bridges, and the time of all brokers together, for one subscribe on its own.
 fn cost_of_one(world: &mut World, round: &str) -> (u64, Duration) {
     let (bytes, started) = (world.payload_bytes, Instant::now());
     for number in 0..SAMPLE {
-        Subscriber::live(world, 1, &format!("topic:{round}.{number}"));
+        let mut subscriber = subscribe(world, 1, &format!("topic:{round}.{number}"));
+        wait_until_live(world, &mut subscriber);
     }
     ((world.payload_bytes - bytes) / u64::from(SAMPLE), started.elapsed() / SAMPLE)
 }
@@ -23,11 +35,9 @@ fn converge(brokers: u32, subscriptions: u32) {
     let before = cost_of_one(&mut world, "first");
 
     let (topic, started) = (|number| format!("topic:t.{number}"), world.now);
-    let subscribe = |number| Subscriber::new(&mut world, number % brokers + 1, &topic(number));
-    let mut all: Vec<_> = (0..subscriptions).map(subscribe).collect();
-    for subscriber in &mut all {
-        world.until("it subscribed", |world| subscriber.poll(world).live_since.is_some());
-    }
+    let numbered = |number| subscribe(&mut world, number % brokers + 1, &topic(number));
+    let mut all: Vec<_> = (0..subscriptions).map(numbered).collect();
+    all.iter_mut().for_each(|subscriber| wait_until_live(&mut world, subscriber));
     let converged_ms = world.now - started;
     let after = cost_of_one(&mut world, "later");
     println!("converged in {converged_ms} simulated ms; one subscribe: {before:?}, then {after:?}");
@@ -52,7 +62,7 @@ fn a_subscribe_costs_the_bridges_no_more_among_thousands() {
 }
 
 #[test]
-#[ignore = "a measurement, in 16 GiB"]
+#[ignore = "a measurement, in 19 GiB"]
 fn the_largest_network_converges() {
     converge(256, 100_000);
 }

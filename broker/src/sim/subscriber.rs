@@ -89,7 +89,8 @@ impl Subscriber {
                 "subscribed is first"
             );
             if self.live_since.is_none() {
-                (self.live_since, self.began_whole) = (Some(world.now), world.is_whole());
+                self.live_since = Some(world.now);
+                self.began_whole = self.began_whole || world.is_whole();
             }
             self.seen.extend(
                 response.gap.iter().map(|gap| Seen::Gap { reason: gap.reason(), at: world.now }),
