@@ -19,6 +19,8 @@ fn wait_until_live(world: &mut World, subscriber: &mut Subscriber) {
 
 /// The bytes on bridges, and the time of all brokers together, for one subscribe on its own.
 fn cost_of_one(world: &mut World, round: &str) -> (u64, Duration) {
+    // What came before is first acknowledged and freed.
+    world.pass(3_000, |_| {});
     let (bytes, started) = (world.payload_bytes, Instant::now());
     for number in 0..SAMPLE {
         let mut subscriber = subscribe(world, 1, &format!("topic:{round}.{number}"));
@@ -31,7 +33,6 @@ fn cost_of_one(world: &mut World, round: &str) -> (u64, Duration) {
 fn converge(brokers: u32, subscriptions: u32) {
     let bridges: Vec<_> = (2..=brokers).map(|id| (id, (id + 2) / 4)).collect();
     let mut world = World::new(1, &plan(1, &bridges));
-    world.pass(3_000, |_| {});
     let before = cost_of_one(&mut world, "first");
 
     let (topic, started) = (|number| format!("topic:t.{number}"), world.now);
@@ -65,4 +66,10 @@ fn a_subscribe_costs_the_bridges_no_more_among_thousands() {
 #[ignore = "a measurement, in 19 GiB"]
 fn the_largest_network_converges() {
     converge(256, 100_000);
+}
+
+#[test]
+#[ignore = "a measurement"]
+fn a_few_brokers_converge_on_as_many_subscriptions() {
+    converge(16, 100_000);
 }
