@@ -1,20 +1,23 @@
 export PATH := $(PATH):$(CURDIR)/target/tools/bin
 
-SCRIPTS = $(shell grep -rlsE '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples fuzz/run tests tools)
+SCRIPTS = $(shell grep -rlsE --exclude-dir=node_modules '^.!/(usr/bin/env |bin/)(ba)?sh' .ci bench examples fuzz/run tests tools)
 
 JARS ?= /usr/share/java
 DURATION ?= 1m
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test lint lint-java e2e chaos chaos-planted fuzz demo bench crds
+.PHONY: test lint lint-java e2e chaos chaos-planted fuzz demo bench crds dist packaging
 
 # Every check that needs no cluster.
 test: lint
 	cargo test --workspace --locked
 	tests/python/run
+	tests/monitoring/run
+	tests/console/run
 
 lint:
-	tools/need shellcheck actionlint helm
+	tools/need shellcheck actionlint helm cargo-deny
+	cargo deny --locked check licenses bans sources
 	cargo fmt --all --check
 	cargo fmt --manifest-path bench/nats-load/Cargo.toml --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
@@ -61,6 +64,14 @@ demo:
 # spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes under two minutes.
 bench:
 	bench/run compare $(if $(QUICK),--quick)
+
+# The release archive and the packed chart, in target/dist.
+dist:
+	tools/package
+
+# Installs the last commit with cargo and from an archive, and runs each outside the checkout.
+packaging:
+	tests/packaging/run
 
 # Rewrites the CRD in crds/ and in the chart from the Rust types.
 crds:

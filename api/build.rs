@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed("ToHome.request.declare")
         .boxed("ToHome.request.forward")
         .boxed("ToHome.request.restore")
+        .boxed("Envelope.body.answer")
         .boxed("Envelope.body.transfer")
         .boxed("Envelope.body.home_news")
         .boxed("Record.change.ownership")

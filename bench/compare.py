@@ -19,11 +19,8 @@ import chart
 import idle
 import nats
 from contender import Contender, Load, take_turns
-from ours import Spanmq
+from ours import OURS, SIDECARS, STUB, TLS, UNTRACED, Spanmq
 from servers import arguments, workspace
-
-OURS, TLS, SIDECARS = "spanmq", "spanmq with TLS", "spanmq through sidecars"
-STUB = "spanmq with a plain stub"
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Case:
     goals: list[Goal]
 
 
-OVERHEADS = [Goal(TLS, OURS, 0.7), Goal(SIDECARS, OURS, 0.5)]
+OVERHEADS = [Goal(TLS, OURS, 0.7), Goal(SIDECARS, OURS, 0.5), Goal(OURS, UNTRACED, 0.97)]
 CASES = {
     "transient": Case(
         "transient topic, 128 bytes",
@@ -91,7 +88,7 @@ class Field:
     def contenders(self, name: str, load: Load, case_stack: ExitStack) -> list[Contender]:
         if name == STUB:
             return [self.spanmq(OURS).stub(self.args.load_client, load)]
-        if name in (OURS, TLS, SIDECARS):
+        if name in (OURS, TLS, SIDECARS, UNTRACED):
             return [self.spanmq(name).contender(load)]
         if name == activemq.NAME:
             return [self.warm_activemq(self.activemq_home, load)] if self.activemq_home else []
@@ -105,7 +102,7 @@ class Field:
             self.ours[name] = (
                 self.spanmq(OURS).behind_sidecars(self.stack)
                 if name == SIDECARS
-                else Spanmq.start(self.stack, self.folder, self.args, tls=name == TLS)
+                else Spanmq.start(self.stack, self.folder, self.args, name)
             )
         return self.ours[name]
 
@@ -194,7 +191,7 @@ def main() -> None:
                 shown = (
                     best(contenders, name, "rate")
                     for name in names
-                    if name not in (TLS, SIDECARS, STUB)
+                    if name not in (TLS, SIDECARS, STUB, UNTRACED)
                 )
                 bars[case.title] = {it.name: it.median("rate") for it in shown if it}
         results["versions"] = field.versions

@@ -11,6 +11,9 @@ from pathlib import Path
 from contender import Contender, Load, client_process
 from servers import HUB_AND_SPOKE, Dev, start_sidecar
 
+OURS, TLS, UNTRACED = "spanmq", "spanmq with TLS", "spanmq keeping no trace"
+SIDECARS, STUB = "spanmq through sidecars", "spanmq with a plain stub"
+
 
 @dataclass(frozen=True)
 class Spanmq:
@@ -23,14 +26,14 @@ class Spanmq:
 
     @classmethod
     def start(
-        cls, stack: ExitStack, parent: Path, args: argparse.Namespace, tls: bool = False
+        cls, stack: ExitStack, parent: Path, args: argparse.Namespace, name: str = OURS
     ) -> Spanmq:
         folder = Path(tempfile.mkdtemp(dir=parent))
-        dev = Dev.start(stack, folder, [args.spanmq], HUB_AND_SPOKE, *(["--tls"] if tls else []))
-        addresses = {name: dev.address(name) for name in "abcd"}
-        plain = cls("spanmq", args.spanmq, folder, addresses, [dev.pid(name) for name in "abcd"])
-        trust = ["--ca", str(dev.data / "tls" / "ca.crt")]
-        return replace(plain, name="spanmq with TLS", flags=trust) if tls else plain
+        program = ["env", "SPANMQ_TRACE_STEPS=0", args.spanmq] if name == UNTRACED else [args.spanmq]
+        dev = Dev.start(stack, folder, program, HUB_AND_SPOKE, *(["--tls"] if name == TLS else []))
+        addresses, pids = {it: dev.address(it) for it in "abcd"}, [dev.pid(it) for it in "abcd"]
+        trust = ["--ca", str(dev.data / "tls" / "ca.crt")] if name == TLS else []
+        return cls(name, args.spanmq, folder, addresses, pids, trust)
 
     def behind_sidecars(self, stack: ExitStack) -> Spanmq:
         """The same brokers. The sidecars' CPU counts as theirs."""
@@ -39,7 +42,7 @@ class Spanmq:
             log = self.folder / f"sidecar-{name}.log"
             sidecar, addresses[name] = start_sidecar(stack, log, self.program, self.addresses[name])
             pids.append(sidecar.process.pid)
-        return replace(self, name="spanmq through sidecars", addresses=addresses, pids=pids)
+        return replace(self, name=SIDECARS, addresses=addresses, pids=pids)
 
     def contender(self, load: Load, name: str = "bench") -> Contender:
         target = [f"queue:{name}"] if load.inflight else [f"topic:{name}", "--transient"]
@@ -49,4 +52,4 @@ class Spanmq:
 
     def stub(self, load_client: str, load: Load) -> Contender:
         client = client_process([load_client, "stub", *load.endpoints(self.addresses)], load)
-        return Contender("spanmq with a plain stub", client, self.pids)
+        return Contender(STUB, client, self.pids)

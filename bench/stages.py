@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from contender import Contender, Load
-from ours import Spanmq
+from ours import TLS, Spanmq
 from servers import arguments, workspace
 
 SECONDS = 4
@@ -56,7 +56,7 @@ def main() -> None:
     if not shutil.which("perf"):
         sys.exit("bench: install perf first")
     with workspace(args.data) as (stack, folder):
-        network = Spanmq.start(stack, folder, args, tls=True)
+        network = Spanmq.start(stack, folder, args, TLS)
         for case in args.case or LOADS:
             contender = network.contender(LOADS[case])
             # Sampling has a cost, so the CPU for a message is from a round without it.

@@ -47,7 +47,8 @@ for broker in c d; do
 done
 
 echo "\$ spanmq pub $topic 2412.50 -s $(address a)"
-"$spanmq" pub $topic 2412.50 -s "$(address a)"
+id=$("$spanmq" pub $topic 2412.50 -s "$(address a)")
+echo "$id"
 await "${subscribers[0]}" "$scratch/c.out" .
 await "${subscribers[1]}" "$scratch/d.out" .
 stats=$("$spanmq" stats -s "$(address a)")
@@ -60,4 +61,6 @@ for broker in c d; do
     echo "the subscriber on $broker got $copies copy: $(cat "$scratch/$broker.out")"
     ((copies == 1)) || exit 1
 done
+printf '\n$ spanmq trace %s\n' "$id"
+"$spanmq" trace "$id" -s "$(address d)"
 printf '\n$ spanmq stats\n%s\n' "$stats"

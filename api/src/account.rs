@@ -1,7 +1,11 @@
-//! The names of ServiceAccounts.
+//! The names of ServiceAccounts, and whom their tokens are for.
+
+/// For the network with this `NAMESPACE/NAME`.
+pub fn token_audience(network: &str) -> String {
+    format!("spanmq.io/{network}")
+}
 
 /// Whether this is `NAMESPACE/NAME`, in the characters and lengths that Kubernetes allows.
-#[doc(hidden)]
 pub fn is_service_account(text: &str) -> bool {
     let is_edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let fits = |part: &str, limit: usize, inner: &str| {

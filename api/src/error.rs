@@ -126,6 +126,7 @@ impl Error {
     }
 }
 
+#[doc(hidden)]
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let details = ErrorDetails::with_error_info(error.reason.as_str(), DOMAIN, HashMap::new());
@@ -133,6 +134,7 @@ impl From<Error> for Status {
     }
 }
 
+#[doc(hidden)]
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         let reason = match (status.get_details_error_info(), status.code()) {
@@ -149,12 +151,14 @@ impl From<Status> for Error {
     }
 }
 
+#[doc(hidden)]
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         Self { reason: error.reason.as_str().to_owned(), message: error.message }
     }
 }
 
+#[doc(hidden)]
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         Self::new(Reason::from_text(&refusal.reason), refusal.message)

@@ -1,18 +1,23 @@
 //! What every part of spanmq shares: the gRPC API, names and patterns, limits, error reasons
 //! and the packed form of a batch.
+//!
+//! The wire API in `proto/spanmq/v1` is stable, and so are [`Error`] and [`Reason`] as
+//! `spanmq-client` exports them. Any release may change the rest.
 
 mod account;
 mod error;
 mod homes;
 pub mod limits;
+mod message_id;
 mod name;
 pub mod packed;
 mod selector;
 mod token;
 
-pub use account::is_service_account;
+pub use account::{is_service_account, token_audience};
 pub use error::{Error, Reason};
-pub use name::{Destination, Kind, Pattern, ReplyAddress};
+pub use message_id::{message_id, parse_message_id};
+pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label};
 pub use selector::Selector;
 pub use token::Token;
 
@@ -43,7 +48,7 @@ pub mod internal {
     }
 }
 
-/// The ID of the message with this number in this series.
-pub fn message_id(series: u64, sequence: u64) -> String {
-    format!("{series:016x}-{sequence}")
+/// As in "1 message" and "2 messages".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -25,12 +25,16 @@ pub const RESERVED_PREFIX: &str = "spanmq-";
 /// The priority of a message that sets none.
 pub const DEFAULT_PRIORITY: u32 = 4;
 /// The text of a selector.
-pub const MAX_SELECTOR_BYTES: usize = 4 << 10;
+pub(crate) const MAX_SELECTOR_BYTES: usize = 4 << 10;
 /// How deep a selector may nest.
-pub const MAX_SELECTOR_DEPTH: usize = 32;
+pub(crate) const MAX_SELECTOR_DEPTH: usize = 32;
 /// Acknowledgements and messages in one commit.
 pub const MAX_TRANSACTION_OPERATIONS: usize = 10_000;
 /// The messages of one commit, packed.
 pub const MAX_TRANSACTION_BYTES: usize = 64 << 20;
 /// Unsettled deliveries of one consumer. A higher prefetch counts as this.
 pub const MAX_PREFETCH: u32 = 65_536;
+/// A ServiceAccount token.
+pub const MAX_TOKEN_BYTES: usize = 8 << 10;
+/// For how long anything is sent again. Homes remember what they have taken for longer.
+pub const MAX_RESEND_MS: u64 = 3_600_000;

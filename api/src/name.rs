@@ -25,13 +25,24 @@ pub struct Destination(Bytes);
 pub struct Pattern(Destination);
 
 /// A topic for the replies to one client's requests. Each part is 32 lower-case hex digits.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplyAddress<'a> {
     /// `topic:reply.ID`, as a client gives it.
     Bare { id: &'a str },
     /// `topic:reply.ID.SEAL`, which a broker has tied to an account. No wildcard matches it.
     Sealed { id: &'a str, seal: &'a str },
+}
+
+/// Checks a name or an ID that a client has chosen.
+pub fn check_label(what: &str, label: &str) -> Result<(), Error> {
+    let message = match label.len() {
+        bytes if bytes > MAX_NAME_BYTES => {
+            format!("the {what} has {bytes} bytes and the limit is {MAX_NAME_BYTES}")
+        }
+        _ if label.contains(char::is_control) => format!("the {what} has a control character"),
+        _ => return Ok(()),
+    };
+    Err(Error::new(Reason::InvalidName, message))
 }
 
 impl Destination {
@@ -58,7 +69,6 @@ impl Destination {
         &self.as_str()[PREFIX_BYTES..]
     }
 
-    #[doc(hidden)]
     pub fn reply_address(&self) -> Option<ReplyAddress<'_>> {
         let words = str::from_utf8(self.0.strip_prefix(b"topic:reply.")?).ok()?;
         let is_part = |word: &str| {
@@ -73,7 +83,6 @@ impl Destination {
     }
 
     /// Whether only a live subscription to this very name gets its messages.
-    #[doc(hidden)]
     pub fn is_private(&self) -> bool {
         matches!(self.reply_address(), Some(ReplyAddress::Sealed { .. }))
     }

@@ -26,7 +26,7 @@ import org.apache.activemq.AsyncCallback;
  *
  * <p>It stays running, so that it is compiled as hot as its brokers. Each line on stdin, {@code SIZE
  * MILLISECONDS INFLIGHT}, starts a flat-out round, and is answered by a line of JSON. The rules
- * are those of cli/src/bench/measure.rs.
+ * are those of cli/src/commands/bench/measure.rs.
  */
 final class Load {
     private static final int LEAD_BYTES = 4 << 20;

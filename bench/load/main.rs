@@ -1,7 +1,7 @@
 //! The benchmarks' clients, where `spanmq bench` does not serve.
 
 mod backlog;
-#[path = "../../cli/src/bench/measure.rs"]
+#[path = "../../cli/src/commands/bench/measure.rs"]
 mod measure;
 mod rounds;
 mod stub;

@@ -29,6 +29,18 @@ sidecar:
 
 # A filter such as "debug" or "info,kube=debug".
 logLevel: info
+# Of the operator: json or text.
+logFormat: json
+
+monitoring:
+  # PodMonitors for the operator, the brokers and the sidecars. They need the Prometheus Operator.
+  podMonitors: false
+  # A PrometheusRule with files/alerts.yaml.
+  alerts: false
+  # A ConfigMap with files/dashboard.json, labelled for Grafana's dashboard sidecar.
+  dashboard: false
+  # On all of these, for a Prometheus that selects by label, such as {release: kube-prometheus-stack}.
+  labels: {}
 
 resources:
   requests: {cpu: 50m, memory: 64Mi}

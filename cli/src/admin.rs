@@ -3,10 +3,9 @@
 use std::{fmt::Display, time::Duration};
 
 use serde_json::Value;
-use spanmq_api::v1::admin_client::AdminClient;
-use spanmq_client::internal::Channel;
+use spanmq_api::{Error, Pattern};
+use spanmq_client::Client;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tonic::{Response, Status};
 
 use crate::{
     connect::Connection,
@@ -16,16 +15,43 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Connects and makes one `Admin` call.
-pub async fn ask<T, F>(
-    connection: &Connection,
-    call: impl Fn(AdminClient<Channel>) -> F,
-) -> Result<T, Failure>
-where
-    F: Future<Output = Result<Response<T>, Status>>,
-{
-    let client = connection.client("admin", TIMEOUT).await?;
-    Ok(client.call(|channel| call(AdminClient::new(channel))).await?)
+pub async fn connect(connection: &Connection) -> Result<Client, Failure> {
+    connection.client("admin", TIMEOUT).await
+}
+
+/// Checks a pattern that may be left out. Empty stands for all.
+pub fn filter(pattern: Option<&str>) -> Result<String, Error> {
+    pattern.map_or(Ok(String::new()), |text| Ok(text.parse::<Pattern>()?.to_string()))
+}
+
+/// Adds what says that an answer is not whole.
+pub fn partial(mut json: Value, unreachable: Vec<String>, omitted: u64) -> Value {
+    if omitted > 0 {
+        json["omitted"] = omitted.into();
+    }
+    if !unreachable.is_empty() {
+        json["unreachable"] = unreachable.into();
+    }
+    json
+}
+
+pub fn or_null(text: &str) -> Value {
+    if text.is_empty() { Value::Null } else { text.into() }
+}
+
+/// What is in a JSON list, which may be absent.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A JSON text, which may be absent.
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+/// A JSON list of names, for a sentence.
+pub fn names(list: &Value) -> String {
+    items(list).iter().map(text).collect::<Vec<_>>().join(", ")
 }
 
 /// Fails unless the answer on stdin is yes.
@@ -38,23 +64,25 @@ pub async fn confirm(question: impl Display) -> Result<(), Failure> {
     }
 }
 
-/// Prints an answer as `json` or by `text`, and names the brokers that are missing from it.
+/// Prints an answer as `json` or by `text`, and says what is missing from it.
 pub async fn print(
     format: Format,
-    unreachable: &[String],
-    mut json: Value,
+    json: &Value,
     text: impl FnOnce(&mut Stdout),
 ) -> Result<(), Failure> {
-    if !unreachable.is_empty() {
-        note(format_args!("spanmq: no answer from these brokers: {}", unreachable.join(", ")));
-        json["unreachable"] = unreachable.into();
-    }
     let mut stdout = Stdout::new();
     match format {
         Format::Text => text(&mut stdout),
-        Format::Json => stdout.json(&json)?,
+        Format::Json => stdout.json(json)?,
     }
-    Ok(stdout.flush().await?)
+    stdout.flush().await?;
+    if let Some(brokers) = json.get("unreachable") {
+        note(format_args!("spanmq: no answer from these brokers: {}", names(brokers)));
+    }
+    if let Some(omitted) = json.get("omitted") {
+        note(format_args!("spanmq: {omitted} more are not listed"));
+    }
+    Ok(())
 }
 
 /// A table with a heading for each of these keys, and a row for each of these JSON objects.

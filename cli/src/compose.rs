@@ -6,7 +6,7 @@ use clap::builder::NonEmptyStringValueParser;
 use spanmq_api::limits::{MAX_PRIORITY, RESERVED_PREFIX};
 use spanmq_client::{HeaderValue, Message};
 
-use crate::connect::{duration, positive_duration};
+use crate::flags::{duration, positive_duration, set};
 
 #[derive(clap::Args)]
 pub struct Compose {
@@ -44,14 +44,6 @@ impl Compose {
         message = set(message, self.ttl, Message::ttl);
         message = set(message, self.delay, Message::delay);
         set(message, self.idempotency_key.as_ref(), Message::idempotency_key)
-    }
-}
-
-/// Calls a builder's method for a flag that was given.
-pub fn set<B, T>(builder: B, flag: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
-    match flag {
-        Some(value) => method(builder, value),
-        None => builder,
     }
 }
 

@@ -2,28 +2,27 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use spanmq_api::limits::MAX_NAME_BYTES;
+use spanmq_api::{check_label, limits::MAX_RESEND_MS};
 use tokio::{sync::OnceCell, time::timeout};
-use tonic::{Response, Status};
 
 use crate::{
     Consumer, Delivery, Error, Message, Producer, Queue, QueueList, Reason, Subscription,
     TransactedConsumer, Transaction,
     connection::Connection,
-    credentials::{Channel, Credentials, Source},
+    credentials::{Credentials, Source},
     queue,
     request::Requester,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// Brokers remember a producer's numbers for longer than this, so a resend is never taken twice.
-pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const MAX_TIMEOUT: Duration = Duration::from_millis(MAX_RESEND_MS);
 
 /// One connection to a network, shared by all the producers and consumers made from it.
 /// Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Client {
-    connection: Arc<Connection>,
+    pub(crate) connection: Arc<Connection>,
     requester: Arc<OnceCell<Requester>>,
 }
 
@@ -34,7 +33,7 @@ pub struct ClientBuilder {
     servers: String,
     name: String,
     timeout: Duration,
-    credentials: Credentials,
+    pub(crate) credentials: Credentials,
 }
 
 impl ClientBuilder {
@@ -83,20 +82,10 @@ impl ClientBuilder {
         self
     }
 
-    /// For the `spanmq` command; not a stable part of this crate.
-    #[doc(hidden)]
-    pub fn credentials(self, credentials: Credentials) -> Self {
-        Self { credentials, ..self }
-    }
-
     /// Connects to the first server that answers. Once each has been tried it fails with
     /// [`Reason::Unavailable`], or [`Reason::Untrusted`] if one had the wrong certificate.
     pub async fn connect(self) -> Result<Client, Error> {
-        if self.name.len() > MAX_NAME_BYTES {
-            let bytes = self.name.len();
-            let message = format!("the name has {bytes} bytes and the limit is {MAX_NAME_BYTES}");
-            return Err(Error::new(Reason::InvalidName, message));
-        }
+        check_label("name", &self.name)?;
         let connection =
             Connection::dial(&self.servers, self.credentials, self.name, self.timeout).await?;
         Ok(Client { connection: Arc::new(connection), requester: Arc::default() })
@@ -174,15 +163,5 @@ impl Client {
     /// Names a queue to browse, purge, redrive or delete.
     pub fn queue(&self, destination: impl Into<String>) -> Queue {
         Queue::new(self.connection.clone(), destination.into())
-    }
-
-    /// Makes a unary call with a generated stub, again while it is `UNAVAILABLE`. For the
-    /// `spanmq` command; not a stable part of this crate.
-    #[doc(hidden)]
-    pub async fn call<T, F>(&self, call: impl Fn(Channel) -> F) -> Result<T, Error>
-    where
-        F: Future<Output = Result<Response<T>, Status>>,
-    {
-        self.connection.call(call).await
     }
 }

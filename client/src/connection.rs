@@ -1,19 +1,11 @@
 //! Which server is in use, and when to try the next.
 
-use std::{
-    error::Error as StdError,
-    iter,
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{sync::Mutex, time::Duration};
 
-use spanmq_api::{
-    limits::{MAX_FRAME_BYTES, MAX_STREAMS},
-    v1::broker_client::BrokerClient,
-};
+use spanmq_api::limits::MAX_STREAMS;
 use tokio::time::{sleep, timeout};
 use tonic::{
-    Code, Response, Status,
+    Response, Status,
     transport::{Endpoint, Uri},
 };
 
@@ -21,6 +13,10 @@ use crate::{
     Error, Reason,
     credentials::{Channel, Credentials, Keyring, distrust},
     trouble::Trouble,
+};
+use crate::{
+    grpc::{from_status, root_cause, unavailable},
+    lock::lock,
 };
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
@@ -256,54 +252,6 @@ impl Server {
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .max_frame_size(HTTP2_FRAME_BYTES))
     }
-}
-
-pub(crate) fn broker(channel: Channel) -> BrokerClient<Channel> {
-    BrokerClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)
-}
-
-/// A status with a source was made on this side, from a fault of the connection.
-pub(crate) fn from_status(status: Status) -> Error {
-    match status.source() {
-        Some(source) => unavailable(root_cause(source)),
-        None if status.code() == Code::Unimplemented && status.message().is_empty() => Error::new(
-            Reason::Unsupported,
-            "the server does not know this call; check that the address is a broker's client port",
-        ),
-        None => status.into(),
-    }
-}
-
-/// The next response of a stream. One that just ends, with no `Quit`, is to be opened again.
-pub(crate) fn response<T>(read: Result<Option<T>, Status>) -> Result<T, Error> {
-    read.map_err(from_status)?.ok_or_else(|| unavailable("the broker ended the stream"))
-}
-
-pub(crate) fn told_to_quit(reason: &str) -> Error {
-    let colon = if reason.is_empty() { "" } else { ": " };
-    Error::new(Reason::Quit, format!("told to quit{colon}{reason}"))
-}
-
-/// Names a producer or consumer across its reconnects. The standard library seeds each
-/// `RandomState` from the system; an application cannot reseed that, as it can `fastrand`.
-pub(crate) fn unique_id() -> String {
-    use std::hash::{BuildHasher, RandomState};
-    let random = RandomState::new();
-    format!("{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
-}
-
-/// No code of the application runs under these locks, so a poisoned one is still sound.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn unavailable(message: impl Into<String>) -> Error {
-    Error::new(Reason::Unavailable, message)
-}
-
-fn root_cause(error: &(dyn StdError + 'static)) -> String {
-    let deepest = iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error);
-    distrust(error).unwrap_or_else(|| deepest.to_string())
 }
 
 /// Keeps clients that lost one broker from all coming back at once.

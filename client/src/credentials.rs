@@ -25,7 +25,7 @@ use tonic::{
     transport::{self, Certificate, ClientTlsConfig},
 };
 
-use crate::{Error, Reason, connection::lock};
+use crate::{Error, Reason, lock::lock};
 
 const REREAD_AFTER: Duration = Duration::from_millis(500);
 const MAX_FILE_BYTES: u64 = 1 << 20;

@@ -2,14 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use spanmq_api::v1::{self, OpenProducer, ProducerOpened, Properties, broker_client::BrokerClient};
-use tonic::Status;
+use spanmq_api::v1::{self, OpenProducer, ProducerOpened, Properties, admin_client::AdminClient};
+use tonic::{Response, Status};
 
-pub use crate::credentials::{Channel, Credentials, Source};
 use crate::{
-    Error, Message, Producer, Receipt,
+    Client, ClientBuilder, Error, Message, Producer, Receipt,
     client::MAX_TIMEOUT,
     connection::{self, Connection},
+};
+pub use crate::{
+    credentials::{Channel, Credentials, Source},
+    grpc::{admin, broker, from_status, quit_reason, response},
+    unique_id::unique_id,
 };
 
 /// For how long anything may be sent again.
@@ -97,22 +101,19 @@ impl Drop for Proxy {
     }
 }
 
-/// A stub that reads the largest responses.
-pub fn broker(channel: Channel) -> BrokerClient<Channel> {
-    connection::broker(channel)
+/// Has a client use these.
+pub fn with_credentials(mut builder: ClientBuilder, credentials: Credentials) -> ClientBuilder {
+    builder.credentials = credentials;
+    builder
 }
 
-/// Takes a fault of the connection for `UNAVAILABLE`.
-pub fn from_status(status: Status) -> Error {
-    connection::from_status(status)
-}
-
-/// An ID that no other process makes.
-pub fn unique_id() -> String {
-    connection::unique_id()
-}
-
-/// The broker's words, from the error of a producer that it told to quit.
-pub fn quit_reason(error: &Error) -> &str {
-    error.message().split_once(": ").map_or("", |(_, reason)| reason)
+/// Makes an `Admin` call, and again while it is `UNAVAILABLE`.
+pub async fn ask<T, F>(
+    client: &Client,
+    call: impl Fn(AdminClient<Channel>) -> F,
+) -> Result<T, Error>
+where
+    F: Future<Output = Result<Response<T>, Status>>,
+{
+    client.connection.call(|channel| call(admin(channel))).await
 }

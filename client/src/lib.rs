@@ -1,22 +1,4 @@
-//! The Rust client of spanmq. It reconnects by itself, declares its subscriptions again, and
-//! resends what is safe to resend. Every call ends by its deadline, on this machine's clock.
-//!
-//! ```no_run
-//! use spanmq_client::{Client, Event, Message};
-//!
-//! # async fn run() -> Result<(), spanmq_client::Error> {
-//! let client = Client::connect("localhost:7400,localhost:7401").await?;
-//! let mut prices = client.subscribe("topic:prices.*").await?;
-//!
-//! let producer = client.producer().await?;
-//! producer.publish(Message::new("topic:prices.gold", "2412.50")).await?;
-//!
-//! if let Event::Message(price) = prices.receive().await? {
-//!     println!("{}: {:?}", price.destination(), price.body());
-//! }
-//! # Ok(())
-//! # }
-//! ```
+#![doc = include_str!("../README.md")]
 #![warn(missing_docs)]
 
 mod client;
@@ -24,8 +6,10 @@ mod connection;
 mod consumer;
 mod credentials;
 mod delivery;
+mod grpc;
 #[doc(hidden)]
 pub mod internal;
+mod lock;
 mod message;
 mod producer;
 mod queue;
@@ -33,7 +17,9 @@ mod request;
 mod subscription;
 mod transaction;
 mod trouble;
+mod unique_id;
 
+pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};
 pub use consumer::{Consumer, Settlement};
 pub use delivery::{Delivery, Event, Gap, GapReason};

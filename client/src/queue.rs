@@ -2,19 +2,17 @@
 
 use std::{error::Error as _, sync::Arc, vec};
 
-use spanmq_api::{
-    limits::MAX_FRAME_BYTES,
-    v1::{
-        self, BrowseQueueRequest, DeleteQueueRequest, ListQueuesRequest, PurgeQueueRequest,
-        RedriveQueueRequest, admin_client::AdminClient,
-    },
+use spanmq_api::v1::{
+    self, BrowseQueueRequest, DeleteQueueRequest, ListQueuesRequest, PurgeQueueRequest,
+    RedriveQueueRequest, admin_client::AdminClient,
 };
 use tonic::{Request, Response, Status};
 
 use crate::{
     Delivery, Error, Reason,
-    connection::{Connection, from_status},
+    connection::Connection,
     credentials::Channel,
+    grpc::{admin, from_status},
 };
 
 const PAGE_MESSAGES: u32 = 1000;
@@ -202,10 +200,6 @@ impl Browser {
 }
 
 type Admin = AdminClient<Channel>;
-
-fn admin(channel: Channel) -> Admin {
-    AdminClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)
-}
 
 /// The broker gives up a little before the client does, and can then say which home is away.
 fn timed<R>(connection: &Connection, request: R) -> Request<R> {

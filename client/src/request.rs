@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Consumer, Delivery, Error, Event, Message, Producer, Reason,
-    connection::{Connection, lock, unique_id},
+    Consumer, Delivery, Error, Event, Message, Producer, Reason, connection::Connection,
+    lock::lock, unique_id::unique_id,
 };
 
 /// A client's reply address, and the producer of its requests.

@@ -2,7 +2,7 @@
 
 use spanmq_api::{Kind, Pattern, Selector, limits::MAX_FRAME_BYTES, v1::Subscribe};
 
-use crate::{Error, connection::unique_id};
+use crate::{Error, unique_id::unique_id};
 
 /// What to receive. A string converts into one.
 #[derive(Clone, Debug)]

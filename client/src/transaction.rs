@@ -13,7 +13,9 @@ use spanmq_api::{
 
 use crate::{
     Consumer, Delivery, Error, Event, Message, MessageId, Reason, Subscription,
-    connection::{Connection, broker, from_status, unique_id},
+    connection::Connection,
+    grpc::{broker, from_status},
+    unique_id::unique_id,
 };
 
 /// Acknowledgements and messages that take effect together or not at all. They are kept here

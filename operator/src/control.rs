@@ -12,7 +12,8 @@ use spanmq_api::{
     internal::{
         CONTROL_PROTOCOL, OLDEST_CONTROL_PROTOCOL,
         v1::{
-            Hello, Holdings, OpenStore, Plan, ReplicaState, Report, Role, TokenQuery, TokenVerdict,
+            Hello, Holdings, OpenStore, OverseeRequest, Overview, Plan, ReplicaState, Report, Role,
+            TokenQuery, TokenVerdict,
             control_server::{Control, ControlServer},
         },
     },
@@ -29,7 +30,8 @@ use tonic::{Request, Response, Status, Streaming, codegen::BoxStream, transport:
 use crate::{
     manifest::{MAX_REPLICAS, printable},
     observed::{Attached, Observed, has_replica},
-    stored,
+    planner::hold::Hold,
+    saved_plan,
     tokens::Reviewer,
 };
 
@@ -62,6 +64,8 @@ struct State {
 struct Entry {
     observed: Observed,
     plans: watch::Sender<Arc<Plan>>,
+    /// What the planner last waited for.
+    hold: Option<Hold>,
 }
 
 impl Hub {
@@ -97,11 +101,17 @@ impl Hub {
         let entry = state.networks.entry(plan.network.clone()).or_insert_with(|| Entry {
             observed: Observed::default(),
             plans: watch::Sender::new(plan.clone()),
+            hold: None,
         });
         if entry.observed.sent.as_ref() != Some(&plan) {
             entry.observed.follow(plan.clone());
             entry.plans.send_replace(plan);
         }
+    }
+
+    /// For `spanmq doctor`.
+    pub fn note_hold(&self, network: &str, hold: Option<Hold>) {
+        self.lock().networks.get_mut(network).into_iter().for_each(|it| it.hold = hold.clone());
     }
 
     /// Ends the streams of a network that is gone.
@@ -160,7 +170,8 @@ impl Hub {
         }
         let plan = plan.filter(|plan| plan.epoch != 0);
         if let Some(plan) = &plan {
-            stored::check(plan).map_err(|error| Status::failed_precondition(error.to_string()))?;
+            saved_plan::check(plan)
+                .map_err(|error| Status::failed_precondition(error.to_string()))?;
             if plan.network != network {
                 return Err(Status::failed_precondition("its plan is for another network"));
             }
@@ -170,7 +181,7 @@ impl Hub {
         state.streams_opened += 1;
         let stream = state.streams_opened;
         let Some(entry) = state.networks.get_mut(&network) else {
-            return Err(Status::unavailable("this operator stands by, or has no such network"));
+            return Err(no_such_network());
         };
         if !has_replica(&entry.plans.borrow(), &broker, replica) {
             return Err(Status::unavailable("the network's plan has no such broker or replica"));
@@ -221,7 +232,7 @@ impl Session {
         let is_long = holdings.as_ref().is_some_and(|it| it.encoded_len() > MAX_HOLDINGS_BYTES)
             || bridges_up.len().max(forgotten.len()) > MAX_BROKERS
             || replica.members.len().max(replica.in_step.len()) > 2 * MAX_REPLICAS as usize;
-        if epoch >= stored::MAX_EPOCH || is_long {
+        if epoch >= saved_plan::MAX_EPOCH || is_long {
             return Err(Status::invalid_argument("the report is out of range"));
         }
         let mut state = self.hub.lock();
@@ -286,6 +297,10 @@ pub(crate) fn lone() -> ReplicaState {
     ReplicaState { role, members: vec![0], in_step: vec![0], damage: String::new() }
 }
 
+fn no_such_network() -> Status {
+    Status::unavailable("this operator stands by, or has no such network")
+}
+
 fn superseded() -> Status {
     Status::unavailable("the broker was removed, or has attached again")
 }
@@ -318,6 +333,18 @@ impl Control for Hub {
         Ok(Response::new(session.into_stream(reports).boxed()))
     }
 
+    async fn oversee(
+        &self,
+        request: Request<OverseeRequest>,
+    ) -> Result<Response<Overview>, Status> {
+        let network = &request.get_ref().network;
+        Peer::of(&request).must_belong_to(network)?;
+        let state = self.lock();
+        let entry = state.networks.get(network).ok_or_else(no_such_network)?;
+        let plan = entry.plans.borrow().clone();
+        Ok(Response::new(entry.observed.overview(&plan, entry.hold.as_ref())))
+    }
+
     async fn review_token(
         &self,
         request: Request<TokenQuery>,
@@ -325,7 +352,7 @@ impl Control for Hub {
         Peer::of(&request).must_belong_to(&request.get_ref().network)?;
         let query = request.into_inner();
         if !self.lock().networks.contains_key(&query.network) {
-            return Err(Status::unavailable("this operator stands by, or has no such network"));
+            return Err(no_such_network());
         }
         Ok(Response::new(match &self.reviewer {
             Some(reviewer) => reviewer.review(query).await?,

@@ -3,11 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::{
-    internal::v1::{Holdings, Link, Loss, OpenStore, Plan, PlannedBroker, ReplicaState, Role},
+    internal::v1::{
+        Holdings, Link, Loss, OpenStore, Overview, Plan, PlannedBroker, ReplicaState, Role,
+    },
     v1::Counters,
 };
 
-use crate::planner::{History, broker_name, hold, replicas, stores};
+use crate::planner::{
+    History, broker_name,
+    hold::{self, Hold},
+    replicas, stores,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
@@ -59,6 +65,8 @@ impl Attached {
 pub(crate) fn has_replica(plan: &Plan, broker: &str, number: u32) -> bool {
     plan.brokers.iter().any(|it| it.name == broker && number < replicas::count(it))
 }
+
+const STRANDED: &str = "MessagesStranded";
 
 /// Something that a person must put right.
 #[derive(Clone, Debug, PartialEq)]
@@ -181,13 +189,35 @@ impl Observed {
                  it serves them",
                 hold::describe(stranded)
             );
-            Some(Fault { reason: "MessagesStranded", message })
+            Some(Fault { reason: STRANDED, message })
         };
         plan.brokers
             .iter()
             .filter_map(lost)
             .chain(self.brokers.iter().filter_map(stranded))
             .collect()
+    }
+
+    /// How many replicas a broker that has run has left, if they are too few to elect a leader.
+    pub fn short_of_quorum(&self, broker: &PlannedBroker) -> Option<u32> {
+        let is_fit = |it: &&Attached| !matches!(it.state.role(), Role::Damaged | Role::Learning);
+        let group = self.replicas.get(&broker.name).into_iter().flat_map(BTreeMap::values);
+        let fit = group.filter(is_fit).count() as u32;
+        let has_run = !broker.replicas.is_empty() && broker.store.is_some();
+        let is_short = fit < replicas::quorum(replicas::count(broker));
+        (has_run && is_short && self.leader(&broker.name).is_none()).then_some(fit)
+    }
+
+    /// What `spanmq doctor` cannot learn from the brokers.
+    pub fn overview(&self, plan: &Plan, hold: Option<&Hold>) -> Overview {
+        let short = |broker: &PlannedBroker| Some((broker.id, self.short_of_quorum(broker)?));
+        let blocked = hold.filter(|hold| hold.is_blocked).map(|hold| hold.message.clone());
+        let stranded = self.faults(plan).into_iter().filter(|fault| fault.reason == STRANDED);
+        Overview {
+            epoch: plan.epoch,
+            lost_quorums: plan.brokers.iter().filter_map(short).collect(),
+            stuck: blocked.into_iter().chain(stranded.map(|fault| fault.message)).collect(),
+        }
     }
 
     /// Whether the plan has judged the broker's store, so that no other is about to follow.

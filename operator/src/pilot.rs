@@ -36,7 +36,9 @@ impl Pilot {
         let observed = self.hub.observe(&network.id());
         let access = self.token_keys.clone().map(|keys| network.admission().planned(keys));
         let history = History { access, ..self.health.history(&observed, saved, Instant::now()) };
-        planner::decide(network, &history, addresses)
+        let (plan, hold) = planner::decide(network, &history, addresses);
+        self.hub.note_hold(&network.id(), hold.clone());
+        (plan, hold)
     }
 
     /// Waits until another plan may be due. It is safe to cancel.

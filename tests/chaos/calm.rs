@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
-use spanmq_api::v1::{BridgeState, StatsRequest, TopologyRequest, admin_client::AdminClient};
-use spanmq_client::{Client, Message};
+use spanmq_api::v1::{BridgeState, StatsRequest, TopologyRequest};
+use spanmq_client::{Client, Message, internal::ask};
 use tokio::time::sleep;
 
 use crate::{
@@ -99,8 +99,7 @@ fn rise<K: Ord>(
 }
 
 async fn crossings(client: &Client) -> Result<BTreeMap<(String, String), u64>> {
-    let ask = async |channel| AdminClient::new(channel).topology(TopologyRequest {}).await;
-    let topology = client.call(ask).await?;
+    let topology = ask(client, async |mut admin| admin.topology(TopologyRequest {}).await).await?;
     all_answered(&topology.unreachable)?;
     let up = topology.bridges.into_iter().filter(|bridge| bridge.state() == BridgeState::Up);
     Ok(up
@@ -111,8 +110,7 @@ async fn crossings(client: &Client) -> Result<BTreeMap<(String, String), u64>> {
 }
 
 async fn duplicates(client: &Client) -> Result<BTreeMap<String, u64>> {
-    let ask = async |channel| AdminClient::new(channel).stats(StatsRequest::default()).await;
-    let stats = client.call(ask).await?;
+    let stats = ask(client, async |mut admin| admin.stats(StatsRequest::default()).await).await?;
     all_answered(&stats.unreachable)?;
     Ok(stats.brokers.into_iter().map(|(broker, counters)| (broker, counters.duplicates)).collect())
 }

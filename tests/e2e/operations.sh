@@ -137,6 +137,7 @@ volume_fills() {
   refused DISK_FULL in_pod tiny-spanmq pub queue:full <"$work/bodies"
   await has_condition tiny Degraded '^True VolumeNearlyFull: .*tiny-spanmq-a-0'
   has_condition tiny Ready ^True
+  shows 'the disk of broker a is full' in_pod tiny-spanmq doctor queue:full </dev/null
 
   in_pod tiny-spanmq sub queue:full --timeout 2s </dev/null >/dev/null
   await has_condition tiny Degraded ^False

@@ -6,7 +6,7 @@
 # shellcheck disable=SC2034,SC2054 # `run` reads it, commas and all
 scenarios=(
   install hub_and_spoke idle
-  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages+broker_removed,volumes_grow+volume_fills,helm_test
+  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,observing,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages+broker_removed,volumes_grow+volume_fills,helm_test
   sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret
   operator_deleted operator_upgraded webhook_certificate ca_rotation replicas tokens+mesh
   namespaced network_deleted
@@ -22,7 +22,7 @@ solo='{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
   "metadata": {"name": "solo"}, "spec": {"brokers": [{"name": "a"}]}}'
 
 chart() {
-  helm upgrade --install spanmq charts/spanmq --namespace "$system" --wait --timeout "${patience}s" \
+  helm upgrade --install spanmq "${E2E_CHART:-charts/spanmq}" --namespace "$system" --wait --timeout "${patience}s" \
     --set "image.repository=${image%:*},image.tag=${image##*:},image.pullPolicy=IfNotPresent" \
     "$@" >/dev/null
 }
@@ -235,7 +235,7 @@ operator_deleted() {
 
   first=$(leader)
   k_system delete "$(k_system logs --prefix --tail=-1 -l app.kubernetes.io/component=operator |
-    sed -n 's|^\[\(pod/[^/]*\)/.* leading$|\1|p')"
+    sed -n 's|^\[\(pod/[^/]*\)/.*"leading".*|\1|p')"
   edit demo '{"spec": {"limits": {"maxBodyBytes": "1Ki"}}}'
   await_ready demo
   [[ $(leader) != "$first" ]] || fail "the lease did not change hands"

@@ -14,7 +14,7 @@ fn marks(delivery: &Delivery) -> (bool, u32) {
 }
 
 #[tokio::test]
-async fn q2_shares_are_fair_wherever_consumers_are() {
+async fn shares_are_fair_wherever_consumers_are() {
     let network = Shape::chain().start().await;
     let mut consumers = Vec::new();
     for broker in ["a", "c", "c"] {
@@ -28,7 +28,7 @@ async fn q2_shares_are_fair_wherever_consumers_are() {
 }
 
 #[tokio::test]
-async fn q3_a_consumer_gets_the_rest_on_another_broker() {
+async fn a_consumer_gets_the_rest_on_another_broker() {
     let network = Shape::hub_and_spoke().start().await;
     for (name, durable) in [("queue:q", ""), ("topic:t", "mine")] {
         let subscription = || Subscription::new(name).durable(durable);
@@ -46,7 +46,7 @@ async fn q3_a_consumer_gets_the_rest_on_another_broker() {
 }
 
 #[tokio::test]
-async fn q4_a_clean_close_costs_its_prefetched_messages_nothing() {
+async fn a_clean_close_costs_its_prefetched_messages_nothing() {
     let rule = json!([{"match": "queue:q", "maxDeliveries": 2}]);
     let network = Shape::chain().rules(rule).start().await;
     network.fill("a", "queue:q", 0..150).await;
@@ -73,7 +73,7 @@ async fn q4_a_clean_close_costs_its_prefetched_messages_nothing() {
 }
 
 #[tokio::test]
-async fn q6_a_full_queue_and_a_deaf_consumer_hold_up_nothing_else() {
+async fn a_full_queue_and_a_deaf_consumer_hold_up_nothing_else() {
     let rule = json!([{"match": "queue:full", "maxBytes": "64Ki"}]);
     let network = Shape::chain().rules(rule).start().await;
     let (near, far) = (network.client("a").await, network.client("c").await);

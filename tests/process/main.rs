@@ -1,33 +1,24 @@
 //! Tests on real processes: each starts its own network with `spanmq dev`.
 
 mod access;
-mod access_reach;
-mod access_tokens;
-mod backup;
 mod bad_folders;
 mod bad_input;
-mod clients;
+mod client_reconnects;
 mod commands;
 mod consumers;
 mod crashes;
-mod dev;
-mod failover;
 mod flow;
 mod harness;
 mod limits;
 mod moving;
+mod observing;
 mod options;
-mod queue_commands;
-mod rebuilding;
 mod replicas;
 mod rewiring;
 mod routing;
 mod sidecar;
-mod sidecar_failover;
-mod sidecar_flow;
-mod silence;
+mod stalled_clients;
 mod stores;
 mod stubs;
 mod tls;
-mod tls_rotation;
 mod transactions;

@@ -76,7 +76,7 @@ async fn a_busy_queue_moves_back_and_forth_between_a_lone_and_a_replicated_broke
 }
 
 #[tokio::test]
-async fn k1_a_hub_is_renamed_under_load_and_its_clients_go_elsewhere() {
+async fn a_hub_is_renamed_under_load_and_its_clients_go_elsewhere() {
     let network = Shape::chain().start().await;
     let durable = || Subscription::new("topic:t.>").durable("audit");
     network.subscribe("a", durable()).await.close().await.unwrap();

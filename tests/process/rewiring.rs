@@ -116,12 +116,12 @@ async fn silence_a_link(shape: Shape, gaps: Gaps) {
 }
 
 #[tokio::test]
-async fn r8_a_silent_link_is_replaced_and_what_was_in_flight_is_resent() {
+async fn a_silent_link_is_replaced_and_what_was_in_flight_is_resent() {
     silence_a_link(triangle(), Gaps::None).await;
 }
 
 #[tokio::test]
-async fn r8_a_silent_link_from_a_replicated_broker_is_replaced() {
+async fn a_silent_link_from_a_replicated_broker_is_replaced() {
     silence_a_link(triangle().replicas("a", 3).replicas("b", 3), Gaps::Allowed).await;
 }
 
@@ -139,11 +139,11 @@ async fn stop_the_broker_in_transit(shape: Shape) {
 }
 
 #[tokio::test]
-async fn r8_a_stopped_broker_in_transit_is_gone_round() {
+async fn a_stopped_broker_in_transit_is_gone_round() {
     stop_the_broker_in_transit(triangle()).await;
 }
 
 #[tokio::test]
-async fn r8_a_broker_whose_replicas_are_all_stopped_is_gone_round() {
+async fn a_broker_whose_replicas_are_all_stopped_is_gone_round() {
     stop_the_broker_in_transit(triangle().replicas("b", 3)).await;
 }

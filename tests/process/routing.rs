@@ -25,7 +25,7 @@ async fn assert_nothing_more(producer: &Producer, marker: Message<'_>, all: &mut
 }
 
 #[tokio::test]
-async fn r1_a_hub_sends_one_copy_to_each_spoke() {
+async fn a_hub_sends_one_copy_to_each_spoke() {
     for transient in [false, true] {
         for (publisher, subscribers, crossings) in [
             ("a", ["c", "d"], [("a-b", 1, 0), ("c-b", 0, 1), ("d-b", 0, 1)]),
@@ -48,7 +48,7 @@ async fn r1_a_hub_sends_one_copy_to_each_spoke() {
 }
 
 #[tokio::test]
-async fn r2_loops_among_the_links_make_no_copies() {
+async fn loops_among_the_links_make_no_copies() {
     let triangle = "a-b b-c c-a";
     let ring = "a-b b-c c-d d-e e-a";
     let mesh = "a-b a-c a-d a-e a-f b-c b-d b-e b-f c-d c-e c-f d-e d-f e-f";
@@ -88,7 +88,7 @@ async fn r2_loops_among_the_links_make_no_copies() {
 }
 
 #[tokio::test]
-async fn r3_a_message_crosses_a_chain_of_eight() {
+async fn a_message_crosses_a_chain_of_eight() {
     let network = Shape::linked("a-b b-c c-d d-e e-f f-g g-h").start().await;
     let mut far = [network.subscribe("h", "topic:far").await];
     let producer = network.producer("a").await;
@@ -101,7 +101,7 @@ async fn r3_a_message_crosses_a_chain_of_eight() {
 }
 
 #[tokio::test]
-async fn r4_overlapping_patterns_share_one_copy() {
+async fn overlapping_patterns_share_one_copy() {
     let network = Shape::linked("a-b b-c").start().await;
     let mut consumers = Vec::new();
     for pattern in ["topic:a.*", "topic:a.>", "topic:a.b"] {
@@ -120,7 +120,7 @@ async fn r4_overlapping_patterns_share_one_copy() {
 }
 
 #[tokio::test]
-async fn r5_a_publication_right_after_subscribe_arrives() {
+async fn a_publication_right_after_subscribe_arrives() {
     // With the home at the far end, persistent messages too are fanned out three hops away.
     let network = Shape::linked("a-b b-c c-d").with("defaultHome", "a".into()).start().await;
     let (producer, client) = (network.producer("a").await, network.client("d").await);
@@ -133,7 +133,7 @@ async fn r5_a_publication_right_after_subscribe_arrives() {
 }
 
 #[tokio::test]
-async fn r6_churn_over_a_flapping_bridge_leaves_no_interest() {
+async fn churn_over_a_flapping_bridge_leaves_no_interest() {
     const PAIRS: usize = 10_000;
     const FLAPS: usize = 4;
     let chain = |links| Shape::linked(links).with("defaultHome", "a".into());
@@ -205,7 +205,7 @@ async fn rewiring_under_load_loses_and_reorders_nothing() {
 }
 
 #[tokio::test]
-async fn r7_what_no_selector_wants_crosses_no_bridge_toward_it() {
+async fn what_no_selector_wants_crosses_no_bridge_toward_it() {
     let network = Shape::hub_and_spoke().with("defaultHome", "a".into()).start().await;
     let region = |name| Subscription::new("topic:t").selector(format!("region = '{name}'"));
     let mut europe = network.subscribe("c", region("eu")).await;

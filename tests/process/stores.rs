@@ -1,4 +1,4 @@
-//! A broker that comes back with an empty or an older store (S4), and `spanmq forget`.
+//! A broker that comes back with an empty or an older store, and `spanmq forget`.
 
 use std::{fs, time::Duration};
 
@@ -47,7 +47,7 @@ async fn assert_lost(project: &Project) {
 }
 
 #[tokio::test]
-async fn s4_an_emptied_broker_routes_but_serves_nothing_until_it_is_forgotten() {
+async fn an_emptied_broker_routes_but_serves_nothing_until_it_is_forgotten() {
     let project = Project::new(MANIFEST);
     let mut dev = project.ready().await;
     project.run("a", "pub queue:b gone").await;
@@ -84,7 +84,7 @@ async fn s4_an_emptied_broker_routes_but_serves_nothing_until_it_is_forgotten() 
 }
 
 #[tokio::test]
-async fn s4_an_older_copy_is_noticed_and_its_new_messages_are_not_taken_for_old_ones() {
+async fn an_older_copy_is_noticed_and_its_new_messages_are_not_taken_for_old_ones() {
     let project = Project::new(MANIFEST);
     let dev = project.ready().await;
     project.run("a", "pub queue:b kept").await;

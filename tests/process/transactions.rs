@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use crate::harness::{PATIENCE, Proxy, Shape, eventually, in_time, message, take, text};
 
 /// AMQ-7337: other consumers on its connection must not make a broker forget a waiting pull.
-async fn q1(replicas: u32, others_stay_open: bool) {
+async fn waits_through_a_failover(replicas: u32, others_stay_open: bool) {
     const QUEUES: u32 = 50;
     const OTHERS: u32 = 5000;
     let network = Shape::single().replicas("a", replicas).start().await;
@@ -71,27 +71,27 @@ async fn q1(replicas: u32, others_stay_open: bool) {
 }
 
 #[tokio::test]
-async fn q1_a_waiting_pull_outlives_its_broker_after_5000_consumers_have_closed() {
-    q1(1, false).await;
+async fn a_waiting_pull_outlives_its_broker_after_5000_consumers_have_closed() {
+    waits_through_a_failover(1, false).await;
 }
 
 #[tokio::test]
-async fn q1_a_waiting_pull_outlives_its_broker_among_5000_open_consumers() {
-    q1(1, true).await;
+async fn a_waiting_pull_outlives_its_broker_among_5000_open_consumers() {
+    waits_through_a_failover(1, true).await;
 }
 
 #[tokio::test]
-async fn q1_a_waiting_pull_outlives_the_leader_after_5000_consumers_have_closed() {
-    q1(3, false).await;
+async fn a_waiting_pull_outlives_the_leader_after_5000_consumers_have_closed() {
+    waits_through_a_failover(3, false).await;
 }
 
 #[tokio::test]
-async fn q1_a_waiting_pull_outlives_the_leader_among_5000_open_consumers() {
-    q1(3, true).await;
+async fn a_waiting_pull_outlives_the_leader_among_5000_open_consumers() {
+    waits_through_a_failover(3, true).await;
 }
 
 #[tokio::test]
-async fn q5_a_commit_whose_answer_is_lost_happens_once() {
+async fn a_commit_whose_answer_is_lost_happens_once() {
     let network = Shape::chain().start().await;
     network.fill("a", "queue:in", 0..1).await;
     let proxy = Proxy::to(network.address("a")).await;

@@ -2,7 +2,7 @@
 //! JetStream.
 
 mod jetstream;
-#[path = "../../../cli/src/bench/measure.rs"]
+#[path = "../../../cli/src/commands/bench/measure.rs"]
 mod measure;
 
 use std::time::Duration;

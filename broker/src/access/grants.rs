@@ -5,7 +5,7 @@ use std::sync::Arc;
 use spanmq_api::{Destination, Error, Pattern, ReplyAddress};
 
 use super::{Account, Grant, denied};
-use crate::{home::check_label, invalid::invalid};
+use crate::checks::{check_label, invalid};
 
 /// Cheap to clone.
 #[derive(Clone, Debug)]

@@ -2,8 +2,7 @@
 
 use prost_types::Timestamp;
 use spanmq_api::{
-    Error, Pattern, Reason,
-    limits::MAX_NAME_BYTES,
+    Error, Pattern, check_label,
     v1::{Client, Subscribe},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -14,11 +13,14 @@ use super::{ClientId, context::Context};
 pub const QUIT_BY_ADMIN: &str = "an administrator disconnected this client";
 
 pub fn new(cx: &Context, client: ClientId, address: String) -> Client {
-    let broker = cx.wiring().my_name().to_owned();
-    // Hashed with the incarnation, so that a stale ID never names a later client.
-    let hash = xxh3_64_with_seed(&client.to_le_bytes(), cx.network.incarnation());
-    let id = format!("{broker}-{:012x}", hash >> 16);
+    let (id, broker) = (id(cx, client), cx.wiring().my_name().to_owned());
     Client { id, broker, address, connected_at: Some(timestamp(cx.now())), ..Client::default() }
+}
+
+/// Hashed with the incarnation, so that a stale ID never names a later client.
+pub fn id(cx: &Context, client: ClientId) -> String {
+    let hash = xxh3_64_with_seed(&client.to_le_bytes(), cx.network.incarnation());
+    format!("{}-{:012x}", cx.wiring().my_name(), hash >> 16)
 }
 
 /// Checks what a consumer says of itself, and that the account of its `stream` may subscribe.
@@ -41,13 +43,4 @@ pub fn of_consumer(
 
 pub fn timestamp(unix_ms: u64) -> Timestamp {
     Timestamp { seconds: (unix_ms / 1_000) as i64, nanos: (unix_ms % 1_000) as i32 * 1_000_000 }
-}
-
-/// Checks a name or ID that a client chose.
-pub fn check_label(field: &str, label: &str) -> Result<(), Error> {
-    if label.len() <= MAX_NAME_BYTES {
-        return Ok(());
-    }
-    let message = format!("{field} has {} bytes and the limit is {MAX_NAME_BYTES}", label.len());
-    Err(Error::new(Reason::InvalidName, message))
 }

@@ -6,7 +6,7 @@ use super::{
     ClientId, Effect, Wiring, fan_out::FanOut, network::Network, sender::Store,
     supervision::Failpoints, warden::Warden,
 };
-use crate::home::Policy;
+use crate::policy::Policy;
 
 pub struct Context {
     pub network: Network,
@@ -21,7 +21,7 @@ pub struct Context {
 
 impl Context {
     pub fn now(&self) -> u64 {
-        self.network.now
+        self.network.now()
     }
 
     pub fn wiring(&self) -> &Wiring {

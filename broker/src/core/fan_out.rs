@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use spanmq_api::{
     Destination, Pattern, Selector,
     internal::v1::{
-        InterestState, InterestTaken, InterestUpdate, Lane, Publication, Skipped, envelope::Body,
+        InterestState, InterestTaken, InterestUpdate, Lane, Publication, Skipped, TriedSelector,
+        envelope::Body,
     },
 };
 
@@ -16,6 +17,7 @@ use super::{
     publication,
     sender::MAX_INTERESTS,
 };
+use crate::trace::Step;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Want {
@@ -38,6 +40,8 @@ pub struct FanOut {
     peers: BTreeMap<BrokerId, Peer>,
     /// Brokers that were left out, and have not been told yet.
     skipped: BTreeSet<BrokerId>,
+    /// The interests whose selectors a publication has been held against.
+    tried: BTreeSet<(BrokerId, u64)>,
     fan_outs: u64,
     /// Something that made [`Self::may_send`] wait has changed.
     unblocked: bool,
@@ -58,6 +62,9 @@ impl FanOut {
         for change in update.changes {
             if let Some((pattern, _, want)) = peer.wants.remove(&change.id) {
                 self.index.remove(&pattern, &want);
+            }
+            if change.state() == InterestState::Removed {
+                self.tried.remove(&(broker, change.id));
             }
             // A selector from a later release lets everything through, for its own broker to judge.
             if change.state() != InterestState::Removed
@@ -86,6 +93,7 @@ impl FanOut {
             self.index.remove(pattern, want);
         }
         self.skipped.remove(&broker);
+        self.tried.retain(|(whose, _)| *whose != broker);
         self.unblocked = true;
     }
 
@@ -123,13 +131,20 @@ impl FanOut {
                 _ = self.skipped.insert(*broker)
             }
             Want { broker, selective: false, .. } => takers.push(*broker),
-            Want { broker, id, .. } => selective.push((*broker, &self.peers[broker].wants[id].1)),
+            Want { broker, id, .. } => {
+                self.tried.insert((*broker, *id));
+                selective.push((*broker, &self.peers[broker].wants[id].1));
+            }
         });
         takers.sort_unstable();
         takers.dedup();
         selective.retain(|(broker, _)| !takers.contains(broker));
         let mut multicast = |targets: &[BrokerId], part: Publication| {
-            let cargo = Cargo::new(destination.clone(), part.count);
+            let ids = publication::ids(&part);
+            if targets.is_empty() {
+                return network.trail_mut().note(Step::Unwanted, ids, destination);
+            }
+            let cargo = Cargo::new(destination.clone(), vec![ids]);
             network.multicast(targets, Lane::Live, Body::Publication(part), Some(cargo));
         };
         if selective.is_empty() {
@@ -148,6 +163,17 @@ impl FanOut {
             publication::properties(&publication).into_iter().map(targets_of).collect();
         publication::runs(&publication, &targets)
             .for_each(|(targets, part)| multicast(targets, part));
+    }
+
+    /// The selectors that have had something to match, on patterns that `is_chosen`.
+    pub fn tried(
+        &self,
+        is_chosen: impl Fn(&Pattern) -> bool,
+    ) -> impl Iterator<Item = TriedSelector> {
+        self.tried.iter().filter_map(move |&(broker, interest)| {
+            let (pattern, ..) = self.peers.get(&broker)?.wants.get(&interest)?;
+            is_chosen(pattern).then_some(TriedSelector { broker, interest })
+        })
     }
 
     /// A broker that has just started gives the others a moment to say what they want.

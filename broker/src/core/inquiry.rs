@@ -3,17 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Error, Reason,
+    Error, Pattern, Reason,
     internal::v1::{Answer, Lane, Link, Query, envelope::Body, query},
     v1::{
-        Bridge, BridgeState, ForgetBrokerRequest, ListClientsRequest, ListClientsResponse,
-        QuitClientRequest, StatsRequest, StatsResponse, TopologyRequest, TopologyResponse,
+        Bridge, BridgeState, BrokerInfo, DiagnoseRequest, ForgetBrokerRequest, ListClientsRequest,
+        ListClientsResponse, QuitClientRequest, StatsRequest, StatsResponse, TopologyRequest,
+        TopologyResponse, TraceRequest, TraceResponse,
     },
 };
 
 use super::{
     BrokerId, ClientId, Effect, Question, Reply, Wiring, context::Context, plan::next_hops,
 };
+use crate::{doctor, trace};
 
 const ANSWER_WITHIN_MS: u64 = 2_000;
 /// Keeps a list under what generated stubs read.
@@ -36,10 +38,16 @@ pub struct Inquiries {
 
 impl Inquiries {
     pub fn ask(&mut self, cx: &mut Context, client: ClientId, question: Question) {
+        let text =
+            |filter: &Option<Pattern>| filter.as_ref().map(Pattern::to_string).unwrap_or_default();
         let asked = match &question {
-            Question::Stats(filter) => query::Question::Stats(StatsRequest {
-                destination: filter.as_ref().map(ToString::to_string).unwrap_or_default(),
-            }),
+            Question::Stats(filter) => {
+                query::Question::Stats(StatsRequest { destination: text(filter) })
+            }
+            Question::Diagnose(case) => {
+                query::Question::Diagnose(DiagnoseRequest { destination: text(&case.filter) })
+            }
+            Question::Trace(id) => query::Question::Trace(TraceRequest { id: id.clone() }),
             Question::Topology => query::Question::Topology(TopologyRequest {}),
             Question::Clients => query::Question::Clients(ListClientsRequest {}),
             Question::Quit(id) => query::Question::Quit(QuitClientRequest { id: id.clone() }),
@@ -115,11 +123,20 @@ impl Inquiry {
                 Reply::Clients(ListClientsResponse { unreachable, ..self.clients() })
             }
             Question::Topology => {
-                let plan = wiring.plan();
-                let tree = plan.bridges.iter().map(|link| self.bridge(wiring, link, false));
-                let standby = plan.standby.iter().map(|link| self.bridge(wiring, link, true));
-                let bridges = tree.chain(standby).collect();
-                Reply::Topology(TopologyResponse { epoch: plan.epoch, bridges, unreachable })
+                Reply::Topology(TopologyResponse { unreachable, ..self.topology(wiring) })
+            }
+            Question::Trace(_) => {
+                let share =
+                    |(id, answer): (_, Answer)| Some((wiring.name(id).into(), answer.traced?));
+                let path = trace::join(self.answers.into_iter().filter_map(share));
+                // A broker of an earlier release answers, with nothing.
+                let names = wiring.brokers().map(|id| wiring.name(id).to_owned());
+                let unreachable =
+                    names.filter(|it| !path.remembered_since.contains_key(it)).collect();
+                Reply::Trace(TraceResponse { unreachable, ..path })
+            }
+            Question::Diagnose(case) => {
+                Reply::Diagnosis(doctor::verdict(wiring, case, self.answers))
             }
             Question::Forget(name) => Reply::Forget(self.is_lost(wiring, name)),
             Question::Quit(_) if self.answers.values().any(|answer| answer.found) => {
@@ -168,6 +185,24 @@ impl Inquiry {
             response.brokers.insert(wiring.name(*broker).to_owned(), counters);
         }
         response
+    }
+
+    fn topology(&self, wiring: &Wiring) -> TopologyResponse {
+        let plan = wiring.plan();
+        let tree = plan.bridges.iter().map(|link| self.bridge(wiring, link, false));
+        let standby = plan.standby.iter().map(|link| self.bridge(wiring, link, true));
+        let brokers = plan.brokers.iter().map(|broker| BrokerInfo {
+            name: broker.name.clone(),
+            replicas: broker.replicas.len().max(1) as u32,
+            leader: self.answers.get(&broker.id).map(|answer| answer.replica),
+        });
+        TopologyResponse {
+            epoch: plan.epoch,
+            bridges: tree.chain(standby).collect(),
+            brokers: brokers.collect(),
+            default_home: wiring.name(plan.default_home).to_owned(),
+            unreachable: Vec::new(),
+        }
     }
 
     fn bridge(&self, wiring: &Wiring, link: &Link, stands_by: bool) -> Bridge {

@@ -4,14 +4,15 @@ use spanmq_api::{
     Error, Pattern,
     internal::v1::Packet,
     v1::{
-        ConsumeRequest, ConsumeResponse, ListClientsResponse, ProduceRequest, ProduceResponse,
-        StatsResponse, Subscribe, TopologyResponse,
+        ConsumeRequest, ConsumeResponse, DiagnoseResponse, ListClientsResponse, ProduceRequest,
+        ProduceResponse, StatsResponse, Subscribe, TopologyResponse, TraceResponse,
     },
 };
 
 use super::{BrokerId, Wiring};
 use crate::{
     access::Account,
+    doctor::Case,
     relay::{self, Call},
     store::{Finished, StoreError},
 };
@@ -109,6 +110,9 @@ pub enum Effect {
 pub enum Question {
     Stats(Option<Pattern>),
     Topology,
+    /// A message's ID.
+    Trace(String),
+    Diagnose(Case),
     Clients,
     Quit(String),
     /// Accepts the loss of this broker's store, or of the broker if it is leaving and silent.
@@ -119,6 +123,8 @@ pub enum Question {
 pub enum Reply {
     Stats(StatsResponse),
     Topology(TopologyResponse),
+    Trace(TraceResponse),
+    Diagnosis(DiagnoseResponse),
     Clients(ListClientsResponse),
     Quit(Result<(), Error>),
     /// Whether a loss is still to be recorded.

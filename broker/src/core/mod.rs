@@ -5,6 +5,7 @@ mod client_info;
 mod context;
 mod fan_out;
 mod farewell;
+mod gauges;
 mod inquiry;
 mod io;
 mod network;
@@ -20,11 +21,13 @@ mod supervisor;
 mod warden;
 
 pub use self::{
-    client_info::{check_label, timestamp},
+    client_info::timestamp,
+    gauges::Gauges,
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
-    receiver::{check_transient, displaced},
+    receiver::displaced,
+    recent::Recent,
     sender::{Arrived, Buffer, Credit, Store, UNDRAINED_BYTES, is_live},
     supervisor::Supervisor,
 };

@@ -11,7 +11,7 @@ use spanmq_api::{
     limits::MAX_BROKERS,
 };
 
-use crate::{access::Access, home::Policy};
+use crate::{access::Access, policy::Policy};
 
 /// A broker's number in the plan.
 pub type BrokerId = u32;
@@ -136,6 +136,14 @@ impl Wiring {
 
     pub fn home_of(&self, destination: &Destination) -> BrokerId {
         self.policy.home_of(destination)
+    }
+
+    /// Whether a broker may be the home of something that `filter` matches, or of anything.
+    pub fn may_be_home(&self, broker: BrokerId, filter: Option<&Pattern>) -> bool {
+        match filter.map(|filter| self.policy.home_of_all(filter)) {
+            Some(Ok(home)) => home == broker,
+            _ => self.policy.all_homes().contains(&broker),
+        }
     }
 
     pub fn stores_and_forwards(&self) -> bool {

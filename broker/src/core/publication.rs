@@ -1,11 +1,19 @@
 //! Cuts publications by number and by selector, without copying.
 
 use spanmq_api::{
-    Destination, internal::v1::Publication, limits::RESERVED_PREFIX, packed, v1::Properties,
+    Destination,
+    internal::v1::{Ids, Publication},
+    limits::RESERVED_PREFIX,
+    packed,
+    v1::Properties,
 };
 
 pub fn destination(publication: &Publication) -> Option<Destination> {
     Destination::from_bytes(&publication.destination).ok()
+}
+
+pub fn ids(publication: &Publication) -> Ids {
+    Ids { series: publication.series, first: publication.first_sequence, count: publication.count }
 }
 
 /// The number after its last.

@@ -28,6 +28,11 @@ impl<K: Hash + Eq + Clone, V: Default> Recent<K, V> {
         self.young.get_mut(key).expect("it was there, or has just been put there")
     }
 
+    /// It does not count as a use.
+    pub fn get(&self, key: &K) -> Option<&V> {
+        self.young.get(key).or_else(|| self.old.get(key))
+    }
+
     pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
         self.young.values_mut().chain(self.old.values_mut())
     }

@@ -53,27 +53,20 @@ impl Count {
     }
 }
 
-/// Where counts go. `()` keeps none.
-pub trait Tally {
-    fn count(&mut self, _: &Destination, _: Count, _messages: u32) {}
-}
-
-impl Tally for () {}
-
-impl Tally for Stats {
-    fn count(&mut self, destination: &Destination, count: Count, messages: u32) {
-        self.add(destination, count, messages);
-    }
-}
-
 pub struct Stats {
+    /// Notices to live subscribers of what they may have missed.
+    pub gaps: u64,
     total: Counters,
     by_destination: Recent<Destination, Counters>,
 }
 
 impl Default for Stats {
     fn default() -> Self {
-        Self { total: Counters::default(), by_destination: Recent::new(COUNTED_DESTINATIONS) }
+        Self {
+            gaps: 0,
+            total: Counters::default(),
+            by_destination: Recent::new(COUNTED_DESTINATIONS),
+        }
     }
 }
 

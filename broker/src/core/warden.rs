@@ -9,7 +9,7 @@ use spanmq_api::{
 use super::{ClientId, Effect, Wiring, context::Context};
 use crate::{
     access::{Account, Grants},
-    home::check_label,
+    checks::check_label,
     relay::Call,
 };
 

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
     Destination,
-    internal::v1::{Publication, ToRelay, envelope::Body, to_relay::Answer},
+    internal::v1::{Ids, Publication, ToRelay, envelope::Body, to_relay::Answer},
 };
 
-use super::{Counted, Home, Output, Route, desk::ConsumerId};
-use crate::store::Log;
+use super::{Counted, Home, Output, Route, delivery::desk::ConsumerId};
+use crate::{store::Log, trace::Step};
 
 const MAX_UNCOMMITTED: usize = 1 << 18;
 /// Messages that wait for their fan-out, for one topic and for all.
@@ -24,6 +24,7 @@ pub enum Effect {
         below: u64,
     },
     Attached(ConsumerId, Route),
+    Traced(Destination, Step, Ids),
 }
 
 pub enum Turn {
@@ -46,6 +47,7 @@ pub struct Effects {
     fanning_bytes: usize,
     prompt: Vec<(u32, Body)>,
     counts: Vec<(Destination, Counted, u64)>,
+    steps: Vec<(Destination, Step, Ids)>,
 }
 
 pub fn to_relay(route: Route, answer: Answer) -> Body {
@@ -97,6 +99,16 @@ impl Effects {
             Some((last, same, sum)) if *same == what && last == destination => *sum += messages,
             _ => self.counts.push((destination.clone(), what, messages)),
         }
+    }
+
+    pub fn trace(&mut self, destination: &Destination, step: Step, ids: Ids) {
+        self.steps.push((destination.clone(), step, ids));
+    }
+
+    pub fn give_steps(&mut self, out: &mut impl Output) {
+        self.steps
+            .drain(..)
+            .for_each(|(destination, step, ids)| out.trace(&destination, step, ids));
     }
 
     /// Nothing meant for one life of a channel may reach the next.
@@ -157,6 +169,7 @@ impl<L: Log> Home<L> {
     }
 
     pub(super) fn give_out(&mut self, out: &mut impl Output) {
+        self.effects.give_steps(out);
         let committed = self.log.committed();
         while let Some((_, effect)) =
             self.effects.uncommitted.pop_front_if(|(needed, _)| *needed <= committed)
@@ -173,6 +186,7 @@ impl<L: Log> Home<L> {
                     }
                 }
                 Effect::Attached(consumer, route) => self.confirm_attached(consumer, route),
+                Effect::Traced(destination, step, ids) => out.trace(&destination, step, ids),
             }
         }
         for (peer, body) in self.effects.prompt.drain(..) {

@@ -4,29 +4,17 @@
 //! log write. Flush again when the log has committed, and at [`Home::next_deadline`].
 
 mod admin;
-mod backup;
-mod commit;
-mod consumers;
-mod deadlines;
-mod desk;
-mod dispatch;
+mod delivery;
 mod effects;
-mod expiry;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
-mod intake;
-mod keys;
 mod lease;
-mod letters;
 mod moving;
 mod offsets;
-mod outbox;
 mod parcel;
 mod permits;
-mod policy;
-mod settle;
+mod publishing;
 mod state;
-mod storing;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -37,30 +25,30 @@ use prost::Message;
 use spanmq_api::{
     Destination, Error, Pattern, Reason,
     internal::v1::{
-        Checkpoint, Done, Marked, Publication, QueueCreated, QueueRole, Record, Started, ToHome,
-        envelope::Body, record::Change, to_home::Request, to_relay::Answer,
+        Checkpoint, Done, Ids, Marked, Publication, QueueCreated, QueueRole, Record, Started,
+        ToHome, envelope::Body, record::Change, to_home::Request, to_relay::Answer,
     },
 };
 
+pub use self::admin::gauges::QueueGauges;
+pub(crate) use self::{
+    admin::backup::read_part,
+    delivery::consumers::batch_cost,
+    lease::{Lease, span_of},
+    publishing::intake::refuse_whole,
+};
 use self::{
-    consumers::Consumers,
-    desk::ConsumerId,
+    delivery::{consumers::Consumers, desk::ConsumerId},
     effects::{Effect, Effects},
     state::{Queue, State},
 };
-use xxhash_rust::xxh3::xxh3_64;
-
-pub(crate) use self::{
-    backup::read_part,
-    consumers::batch_cost,
+use crate::{
     deadlines::Deadlines,
-    intake::refuse_whole,
-    lease::{Lease, span_of},
-    policy::{check_label, stored_name},
-    state::parse_selector,
+    policy::Policy,
+    store::{Log, Place, Replayed, StoreError},
+    trace::Step,
 };
-use crate::store::{Log, Place, Replayed, StoreError};
-pub use policy::Policy;
+use xxhash_rust::xxh3::xxh3_64;
 
 /// How long the deliveries of a consumer that has vanished are kept for it.
 const GRACE_MS: u64 = 2_000;
@@ -79,6 +67,7 @@ pub trait Output {
     fn may_fan_out(&mut self, topic: &Destination) -> bool;
     fn fan_out(&mut self, topic: &Destination, publication: Publication);
     fn count(&mut self, destination: &Destination, what: Counted, messages: u64);
+    fn trace(&mut self, _: &Destination, _: Step, _: Ids) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -138,8 +127,8 @@ pub struct Home<L> {
     open_peers: BTreeSet<u32>,
     consumers: Consumers,
     effects: Effects,
-    intake: intake::Intake,
-    redrives: BTreeMap<Route, admin::Redrive>,
+    intake: publishing::intake::Intake,
+    redrives: BTreeMap<Route, admin::queues::Redrive>,
     /// The outboxes that hold messages, by their series.
     outboxes: BTreeMap<u64, u32>,
     upkeep: upkeep::Upkeep,
@@ -190,7 +179,7 @@ impl<L: Log> Home<L> {
             now_ms: 0,
             consumers: Consumers::default(),
             effects: Effects::default(),
-            intake: intake::Intake::default(),
+            intake: publishing::intake::Intake::default(),
             redrives: BTreeMap::new(),
             outboxes: BTreeMap::new(),
             upkeep: upkeep::Upkeep::default(),
@@ -349,6 +338,8 @@ impl<L: Log> Home<L> {
         }
         self.time_out_holds(id)?;
         self.wake_and_expire(id)?;
+        // What has come back is traced before it goes out again.
+        self.effects.give_steps(out);
         match self.queue(id).role() {
             QueueRole::Queue | QueueRole::Durable => self.dispatch(id, out)?,
             QueueRole::Outbox => self.drain_outbox(id, out)?,

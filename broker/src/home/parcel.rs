@@ -4,7 +4,7 @@ use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
     Destination, Selector,
-    internal::v1::{Messages, Publication},
+    internal::v1::{Ids, Messages, Publication},
     limits::{DEFAULT_PRIORITY, MAX_PRIORITY},
     packed,
     v1::{DeliveryBatch, Options, Properties},
@@ -187,6 +187,11 @@ impl Parcel {
 
     fn sequence(&self, offset: u64) -> u64 {
         self.record.first_sequence + (offset - self.record.first_offset)
+    }
+
+    pub fn ids(&self, span: &Span) -> Ids {
+        let (first, count) = (self.sequence(span.start), (span.end - span.start) as u32);
+        Ids { series: self.record.series, first, count }
     }
 
     /// Some of the messages as a record of their own, in no queue yet.

@@ -13,7 +13,7 @@ use super::{
 use crate::store::{Log, Room, StoreError};
 
 /// How long resend records and commits' outcomes are kept: twice the longest that anyone resends.
-pub const RESEND_MS: u64 = 2 * 3_600_000;
+pub const RESEND_MS: u64 = 2 * spanmq_api::limits::MAX_RESEND_MS;
 /// When there are too many commits to keep that long, they are kept this long.
 const SHORT_RESEND_MS: u64 = 300_000;
 /// An empty queue with no consumer goes after this. It comes back with its next use.

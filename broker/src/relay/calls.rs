@@ -11,7 +11,10 @@ use spanmq_api::{
 };
 
 use super::{Call, Client, MOVING_MS, Output, Relay, Reply, Timer};
-use crate::home::{check_label, parse_selector, read_part};
+use crate::{
+    checks::{check_label, parse_selector},
+    home::read_part,
+};
 
 /// What the calls that wait for a home may take in all, each counting as at least `CALL_BYTES`.
 /// It is well under the backlog at which a lane resets.

@@ -24,7 +24,7 @@ use spanmq_api::{
 };
 
 pub use self::{calls::parse_tokens, held::Held, streams::check_tokens};
-use crate::home::{Deadlines, Policy};
+use crate::{deadlines::Deadlines, policy::Policy};
 
 /// Where a relay's effects go.
 pub trait Output {

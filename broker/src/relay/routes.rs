@@ -10,7 +10,7 @@ use spanmq_api::{
 };
 
 use super::Relay;
-use crate::home::{Lease, Policy, stored_name};
+use crate::{checks::stored_name, home::Lease, policy::Policy};
 
 /// Stands for a home that is not known yet. No channel to it ever opens.
 const UNKNOWN: u32 = 0;

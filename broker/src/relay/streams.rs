@@ -18,8 +18,8 @@ use super::{
     consumer::{Consumer, WINDOW_BYTES},
 };
 use crate::{
-    home::{batch_cost, check_label, parse_selector, stored_name},
-    invalid::invalid,
+    checks::{check_label, invalid, parse_selector, stored_name},
+    home::batch_cost,
 };
 
 const MAX_CONSUMERS: usize = 200_000;

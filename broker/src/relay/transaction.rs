@@ -14,8 +14,8 @@ use spanmq_api::{
 use super::{Relay, calls::parse_tokens};
 use crate::{
     access::series_of,
-    home::{Lease, check_label},
-    invalid::invalid,
+    checks::{check_label, invalid},
+    home::Lease,
 };
 
 const ENVELOPE_BYTES: usize = 1 << 10;

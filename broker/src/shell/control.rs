@@ -1,6 +1,9 @@
 //! The control stream: reports go up to the operator and plans come down.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures::{Stream, StreamExt, stream};
 use spanmq_api::internal::{
@@ -9,16 +12,27 @@ use spanmq_api::internal::{
 };
 use spanmq_tls::{Dialler, Identity};
 use tokio::{sync::watch, time::timeout};
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 
 use super::{
-    bridge::{Backoff, cause_of},
+    dial::{Backoff, cause_of},
     handle::Status,
     process::Process,
 };
+use crate::lock::lock;
 
 /// An older copy of a store is noticed only if it lacks something that has been reported.
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
+
+/// The connection to the operator, for unary calls, while the control stream is open.
+#[derive(Default)]
+pub struct OperatorLine(Mutex<Option<ControlClient<Channel>>>);
+
+impl OperatorLine {
+    pub fn client(&self) -> Option<ControlClient<Channel>> {
+        lock(&self.0).clone()
+    }
+}
 
 /// The broker runs on its last plan while the operator is away, however long that is.
 pub async fn attach_for_ever(operator: Endpoint, process: Arc<Process>) -> String {
@@ -27,7 +41,9 @@ pub async fn attach_for_ever(operator: Endpoint, process: Arc<Process>) -> Strin
     let operator = Dialler::new(operator, process.handle.keyring.clone(), identity);
     let mut backoff = Backoff::default();
     loop {
-        backoff.after(&what, attach(&operator, &process).await).await;
+        let ended = attach(&operator, &process).await;
+        *lock(&process.handle.operator.0) = None;
+        backoff.after(&what, ended).await;
     }
 }
 
@@ -36,9 +52,9 @@ async fn attach(operator: &Dialler, process: &Arc<Process>) -> Result<(), String
     let channel = operator.connect().await.map_err(|error| cause_of(&error))?;
     let (first, status) = (first_report(process), process.handle.status.subscribe());
     let reports = stream::iter([first.clone()]).chain(changes(status, first));
-    let _reviews = process.handle.tokens.reviews.attach(channel.clone());
     let mut client = ControlClient::new(channel);
     let mut plans = client.attach(reports).await.map_err(|s| s.message().to_owned())?.into_inner();
+    *lock(&process.handle.operator.0) = Some(client);
     let mut has_planned = false;
     loop {
         match plans.message().await {

@@ -12,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     bridge::Bridges,
-    clients::Clients,
     handle::{Command, Inbox, unavailable},
+    outlets::Clients,
     process::Process,
     tenure::{Tenure, Writer},
 };
@@ -32,6 +32,9 @@ pub struct Driver {
     process: Arc<Process>,
     writer: Box<dyn Writer>,
     writing: Option<BoxFuture<'static, Finished>>,
+    write_began: Instant,
+    /// How many writes have ended, and how long they took.
+    commits: (u64, Duration),
     resign: CancellationToken,
     drain_ms: u64,
     clients: Clients,
@@ -60,11 +63,14 @@ impl Driver {
         let wiring = process.wiring().filter(|latest| latest.me() == wiring.me()).unwrap_or(wiring);
         let (first_life, now) = (process.take_first_life(), process.handle.clock.now());
         Self {
-            core: Supervisor::new((*wiring).clone(), store, process.incarnation(), first_life, now),
+            core: Supervisor::new((*wiring).clone(), store, process.incarnation(), first_life, now)
+                .configured(process.config.replica, process.config.trace_steps),
             bridges: Bridges::new(process.handle.clone()),
             process,
             writer,
             writing: None,
+            write_began: Instant::now(),
+            commits: Default::default(),
             resign,
             drain_ms,
             clients: Clients::default(),
@@ -89,6 +95,7 @@ impl Driver {
                 () = &mut resigned, if self.phase == Phase::Serving => self.begin_stopping()?,
                 Some(finished) = OptionFuture::from(self.writing.as_mut()) => {
                     (written, self.writing) = (Some(finished), None);
+                    self.commits = (self.commits.0 + 1, self.commits.1 + self.write_began.elapsed());
                     while commands.len() < COMMANDS_PER_TURN && let Ok(command) = inbox.try_recv() {
                         commands.push(command);
                     }
@@ -165,6 +172,7 @@ impl Driver {
             }
             Command::Plan(wiring) if wiring.plan().epoch <= self.core.wiring().plan().epoch => {}
             Command::Plan(wiring) => self.take_plan(*wiring, now)?,
+            Command::Measure(reply) => _ = reply.send((self.core.gauges(), self.commits)),
             Command::Bridge(command) => {
                 if let Some(input) = self.bridges.obey(command) {
                     self.feed(input, now)?;
@@ -210,7 +218,7 @@ impl Driver {
     /// Returns when the next turn is due.
     fn finish_turn(&mut self, now: u64) -> Result<u64, Fatal> {
         if let Some(job) = self.core.poll(now)? {
-            self.writing = Some(self.writer.write(job));
+            (self.writing, self.write_began) = (Some(self.writer.write(job)), Instant::now());
         }
         self.core.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
         self.carry_out_effects();

@@ -1,8 +1,11 @@
 //! How the tasks of the shell reach the one task that owns the core.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use spanmq_api::{
@@ -10,12 +13,16 @@ use spanmq_api::{
     internal::v1::{ReplicaState, Report},
 };
 use spanmq_tls::Keyring;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
 use super::{
-    Clock, bridge::BridgeCommand, clients::Outlet, door::Door, refusals::Refusals, tokens::Tokens,
+    Clock,
+    bridge::BridgeCommand,
+    control::OperatorLine,
+    outlets::Outlet,
+    port::{door::Door, refusals::Refusals, tokens::Tokens},
 };
-use crate::core::{ClientId, Input, Wiring};
+use crate::core::{ClientId, Gauges, Input, Wiring};
 
 /// Requests and frames that may wait for the core. All else in its inbox is a few notices for
 /// each open stream.
@@ -40,6 +47,8 @@ pub enum Command {
     },
     Plan(Box<Wiring>),
     Bridge(BridgeCommand),
+    /// For the core's gauges, and how many commits its log has made in what time.
+    Measure(oneshot::Sender<(Gauges, (u64, Duration))>),
 }
 
 pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)>;
@@ -67,6 +76,7 @@ pub struct Handle {
     pub clock: Clock,
     pub status: watch::Sender<Status>,
     pub door: watch::Sender<Door>,
+    pub operator: Arc<OperatorLine>,
     pub tokens: Arc<Tokens>,
     pub refusals: Arc<Refusals>,
     /// `None` for a broker without TLS.
@@ -96,8 +106,22 @@ impl Handle {
             volume_nearly_full: false,
         });
         let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
-        let (next_id, tokens, refusals) = Default::default();
-        (Self { commands, permits, next_id, clock, status, door, tokens, refusals, keyring }, inbox)
+        let (next_id, operator, tokens, refusals) = Default::default();
+        (
+            Self {
+                commands,
+                permits,
+                next_id,
+                clock,
+                status,
+                door,
+                operator,
+                tokens,
+                refusals,
+                keyring,
+            },
+            inbox,
+        )
     }
 
     pub fn set_door(&self, door: Door) {

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    door::Door,
+    port::door::Door,
     process::{Process, blocking},
     replica::{self, Move, Standing, Survey},
     tenure::{Tenure, Writer},

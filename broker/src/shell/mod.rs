@@ -1,30 +1,21 @@
 //! Runs the core on tokio: sockets, files, the clock and the gRPC services.
 
-mod admin;
 mod bridge;
-mod clients;
-mod connection;
-mod consume;
 mod control;
 mod credentials;
 mod data_dir;
-mod door;
+mod dial;
 mod driver;
-mod front;
-mod guard;
 mod handle;
-mod home_call;
 mod keeper;
+mod meter;
+mod outlets;
+mod port;
 mod process;
-mod produce;
-mod quota;
-mod refusals;
 mod replica;
 mod server;
-mod stall;
+mod services;
 mod tenure;
-mod tokens;
-mod unpack;
 mod volume;
 
 use std::{
@@ -38,16 +29,21 @@ use spanmq_tls::Identity;
 use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::{
-    consume::first_request,
-    door::{Door, admit},
-    front::unreadable,
-    guard::Guard,
-    home_call::time_to_answer,
-    server::{CLIENT_SERVICES, client_port},
-    unpack::{Format, Unpacker},
-};
+pub use self::meter::{Meter, Readings};
 use self::{credentials::Reloader, data_dir::DataDir, handle::Handle, process::Process};
+pub(crate) use self::{
+    port::{
+        door::{Door, admit},
+        guard::Guard,
+    },
+    server::{CLIENT_SERVICES, client_port},
+    services::{
+        broker::unreadable,
+        consume::first_request,
+        home_call::time_to_answer,
+        unpack::{Format, Unpacker},
+    },
+};
 use crate::{
     core::{PlanError, Wiring},
     store::Folder,
@@ -70,6 +66,8 @@ pub struct Config {
     pub data: PathBuf,
     /// The folder with its certificate, its key and the CAs. Without one there is no TLS.
     pub tls: Option<PathBuf>,
+    /// How many steps it remembers for `spanmq trace`.
+    pub trace_steps: usize,
 }
 
 impl Config {
@@ -113,8 +111,12 @@ impl Clock {
 }
 
 /// Runs a broker until `shutdown` ends or the broker fails.
-pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(), RunError> {
-    let operator = bridge::endpoint(&config.control)
+pub async fn run(
+    config: Config,
+    meter: Meter,
+    shutdown: impl Future<Output = ()>,
+) -> Result<(), RunError> {
+    let operator = dial::endpoint(&config.control)
         .map_err(|_| RunError::ControlAddress(config.control.clone()))?;
     let reloader = config.tls.as_deref().map(|it| Reloader::open(it, &config)).transpose()?;
     let data = DataDir::open(&config.data)?;
@@ -136,6 +138,7 @@ pub async fn run(config: Config, shutdown: impl Future<Output = ()>) -> Result<(
     let (tenures, next_tenures) = mpsc::channel(1);
     let first_life = last_incarnation.is_none();
     let process = Arc::new(Process::new(config, handle, data, disk, tenures, first_life));
+    meter.connect(process.clone());
     let mut tasks = JoinSet::new();
     if let Some(reloader) = reloader {
         tasks.spawn(reloader.follow(process.handle.clone()));

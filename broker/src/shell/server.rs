@@ -21,14 +21,16 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 use tower_layer::{Identity, Stack};
 
 use super::{
-    admin::AdminFront,
-    bridge::{self, Acceptor, cause_of},
-    door::{self, Door},
-    front::Front,
-    guard::Guard,
+    bridge::Acceptor,
+    dial::{self, cause_of},
     handle::{Handle, Status},
+    port::{
+        door::{self, Door},
+        guard::Guard,
+    },
     process::Process,
     replica,
+    services::{admin::AdminFront, broker::Front},
 };
 
 /// HTTP/2 lets in a few more than the limit, so that they get a refusal and do not queue.
@@ -44,7 +46,7 @@ pub const CLIENT_SERVICES: [&str; 3] =
 fn builder() -> Server {
     Server::builder()
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(bridge::FRAME_BYTES)
+        .max_frame_size(dial::FRAME_BYTES)
         .http2_keepalive_interval(Some(PING_AFTER))
         .http2_keepalive_timeout(Some(PING_AFTER))
 }
@@ -81,7 +83,7 @@ pub async fn serve_peers(listener: TcpListener, process: Arc<Process>) -> String
         .map(|keyring| -> Directory { Arc::new(move |_| Some(keyring.borrow().clone())) });
     let admit_replicas = move |request| Peer::of(&request).must_be(&me).map(|()| request);
     let router = builder()
-        .initial_stream_window_size(bridge::WINDOW_BYTES)
+        .initial_stream_window_size(dial::WINDOW_BYTES)
         .add_service(PeerServer::with_interceptor(Acceptor(handle), Peer::admit_brokers))
         .add_service(InterceptedService::new(replica::service(process), admit_replicas))
         // Open to all, for the kubelet.

@@ -8,9 +8,9 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    door::Door,
     driver::Driver,
     handle::{Command, Inbox, unavailable},
+    port::door::Door,
     process::Process,
 };
 use crate::{
@@ -88,7 +88,7 @@ pub async fn host(
                     _ => unavailable("the broker is changing its leader"),
                 }),
                 Command::Plan(_) => rest(),
-                Command::Input(_) | Command::Produce { .. } | Command::Bridge(_) => {}
+                Command::Input(_) | Command::Produce { .. } | Command::Bridge(_) | Command::Measure(_) => {}
             },
             else => return "the broker's inbox has closed".into(),
         }

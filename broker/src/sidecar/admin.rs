@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use spanmq_api::{
     Error, Reason,
-    limits::MAX_FRAME_BYTES,
-    v1::{self, admin_client::AdminClient, admin_server::Admin},
+    v1::{self, admin_server::Admin},
 };
-use spanmq_client::internal::{Channel, from_status};
+use spanmq_client::internal::{Channel, admin, from_status};
 use tokio::time::Instant;
 use tonic::{Request, Response};
 
 use super::{
+    broker::{Answer, Front},
     calls::{Call, is_cut_off, no_answer},
-    front::{Answer, Front},
 };
 
 /// Whoever looks into a network wants to hear of an outage, not to wait it out.
@@ -33,7 +32,7 @@ macro_rules! pass_through {
             async fn $method(&self, request: Request<v1::$request>) -> Answer<v1::$response> {
                 let (call, request) = Call::begin(&self.0, request)?;
                 let send = |channel| {
-                    let mut admin = AdminClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES);
+                    let mut admin = admin(channel);
                     let request = call.timed(Clone::clone(&request));
                     async move { admin.$method(request).await }
                 };
@@ -46,6 +45,8 @@ macro_rules! pass_through {
 pass_through! {
     stats(StatsRequest) -> StatsResponse, Safe;
     topology(TopologyRequest) -> TopologyResponse, Safe;
+    trace(TraceRequest) -> TraceResponse, Safe;
+    diagnose(DiagnoseRequest) -> DiagnoseResponse, Safe;
     list_clients(ListClientsRequest) -> ListClientsResponse, Safe;
     quit_client(QuitClientRequest) -> QuitClientResponse, Safe;
     list_queues(ListQueuesRequest) -> ListQueuesResponse, Safe;

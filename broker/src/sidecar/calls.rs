@@ -17,7 +17,7 @@ use spanmq_client::internal::{Channel, RESEND_FOR, broker, from_status, unique_i
 use tokio::time::Instant;
 use tonic::{ConnectError, Request, Status};
 
-use super::{Seat, Shared, front::Answer, sleep_until};
+use super::{Seat, Shared, broker::Answer, sleep_until};
 use crate::shell::time_to_answer;
 
 /// One local call. Dropping it cancels the call upstream.

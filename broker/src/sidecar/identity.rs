@@ -6,7 +6,7 @@ use spanmq_api::Error;
 use spanmq_client::internal::unique_id;
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::core::check_label;
+use crate::checks::check_label;
 
 /// A generation upstream is the client's own, and then this many bits that count attempts.
 const ATTEMPT_BITS: u32 = 20;

@@ -7,7 +7,7 @@ use spanmq_api::{
     Error, Reason,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
 };
-use spanmq_client::internal::{Channel, Turn, Upstream, broker, from_status};
+use spanmq_client::internal::{Channel, Turn, Upstream, broker, from_status, response};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
@@ -88,7 +88,7 @@ async fn attempt<Q: Streamed>(channel: Channel, first: Q) -> Result<(Call<Q>, Q:
     let (requests, queued) = mpsc::channel(QUEUED_REQUESTS);
     let _ = requests.try_send(first);
     let mut responses = Q::start(channel, queued.into()).await.map_err(from_status)?.into_inner();
-    let response = responses.message().await.map_err(from_status)?.ok_or_else(ended)?;
+    let response = response(responses.message().await)?;
     Ok((Call { requests, responses, unwritten: VecDeque::new() }, response))
 }
 

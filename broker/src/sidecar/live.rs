@@ -14,8 +14,8 @@ use tonic::Status;
 
 use super::{Shared, merge::News, replies::Replies, sleep_until, stopping};
 use crate::{
+    checks::invalid,
     core::{Buffer, Credit},
-    invalid::invalid,
     shell::unreadable,
 };
 

@@ -5,13 +5,14 @@
 //! is stored, and every confirmation comes from upstream.
 
 mod admin;
+mod broker;
 mod calls;
-mod front;
 mod holdings;
 mod identity;
 mod link;
 mod live;
 mod merge;
+mod meter;
 mod produce;
 mod publish;
 mod receive;
@@ -21,7 +22,7 @@ mod stored;
 use std::{
     io,
     net::SocketAddr,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::AtomicUsize},
+    sync::{Arc, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -41,8 +42,12 @@ use tokio_util::{
 };
 use tonic_health::ServingStatus;
 
-use self::{front::Front, holdings::Holdings, merge::Merge, publish::Pool};
-use crate::shell::{CLIENT_SERVICES, Door, Guard, admit, client_port};
+pub use self::meter::{Meter, Readings};
+use self::{broker::Front, holdings::Holdings, merge::Merge, publish::Pool};
+use crate::{
+    lock::lock,
+    shell::{CLIENT_SERVICES, Door, Guard, admit, client_port},
+};
 
 /// How long clients get to read their last responses.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -171,7 +176,11 @@ impl Sidecar {
     }
 
     /// Serves until `shutdown` ends, and then finishes what is in flight.
-    pub async fn run(self, shutdown: impl Future<Output = ()>) -> Result<(), SidecarError> {
+    pub async fn run(
+        self,
+        meter: Meter,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), SidecarError> {
         let Self { config: Config { mut pod, drain_timeout, .. }, upstream, listener, .. } = self;
         // Kubernetes allows longer names than the list of clients does.
         pod.truncate(pod.floor_char_boundary(MAX_NAME_BYTES));
@@ -190,6 +199,7 @@ impl Sidecar {
             parting: CancellationToken::new(),
             abandoned: CancellationToken::new(),
         });
+        meter.connect(shared.clone());
         let _merging = AbortOnDropHandle::new(tokio::spawn(merging));
         let stopped = |cause: &dyn ToString| SidecarError::Stopped(cause.to_string());
         // Upstream knows the network's limit for a body, and names it in its refusal.
@@ -221,11 +231,6 @@ impl Sidecar {
 
 fn stopping() -> Error {
     Error::new(Reason::Unavailable, "the sidecar is stopping")
-}
-
-/// Nothing under these locks leaves its value half changed, so a poisoned one is still sound.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Never ends where there is nothing to wait for.

@@ -19,7 +19,7 @@ use super::{
     link::{Event, Link},
     sleep_until, stopping,
 };
-use crate::invalid::invalid;
+use crate::checks::invalid;
 
 /// How long a receive waits past its `wait` for a broker that has not failed.
 const ANSWER_MARGIN: Duration = Duration::from_secs(1);

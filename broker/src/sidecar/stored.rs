@@ -21,7 +21,7 @@ use super::{
     sleep_until, stopping,
 };
 use crate::{
-    invalid::invalid,
+    checks::invalid,
     relay::{check_tokens, parse_tokens},
     shell::unreadable,
 };

@@ -362,7 +362,14 @@ fn nonsense_from_a_peer_fails_no_actor() {
             lane: rng.i32(-1..=Lane::Live as i32 + 1),
             payload: (0..rng.usize(..12)).map(|_| rng.u8(..24)).collect(),
             more: rng.bool(),
-            messages: rng.u32(..),
+            ids: vec![
+                spanmq_api::internal::v1::Ids {
+                    series: 1,
+                    first: rng.u64(..),
+                    count: rng.u32(..)
+                };
+                rng.usize(..3)
+            ],
             destination: rng.choice(["", "topic:a", "\0"]).unwrap().into(),
         };
         let now = world.now;

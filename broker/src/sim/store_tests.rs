@@ -10,7 +10,7 @@ use super::{plan, world::World};
 use crate::core::{Effect, Input};
 
 #[test]
-fn s4_a_late_verdict_ends_the_consumers_of_a_home_that_was_serving() {
+fn a_late_verdict_ends_the_consumers_of_a_home_that_was_serving() {
     let mut world = World::new(1, &plan(1, &[(1, 2)]));
     let consumers = [1, 2].map(|broker| {
         let subscribe = Subscribe { destination: "queue:q".into(), ..Subscribe::default() }.into();

@@ -6,12 +6,13 @@ use std::{
     io,
     os::unix::fs::{FileExt, OpenOptionsExt},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
 };
 
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 use super::StoreError;
+use crate::lock::lock;
 
 const MAX_OPEN_FILES: usize = 64;
 
@@ -76,7 +77,7 @@ impl Folder {
     }
 
     fn open_files(&self) -> MutexGuard<'_, BTreeMap<String, Arc<File>>> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.open)
     }
 
     fn file(&self, name: &str) -> io::Result<Arc<File>> {

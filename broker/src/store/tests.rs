@@ -37,7 +37,7 @@ fn filled() -> (FakeDisk, FileLog, Vec<Place>) {
 }
 
 #[test]
-fn s1_a_power_loss_at_any_step_keeps_what_was_committed_and_whole_groups_only() {
+fn a_power_loss_at_any_step_keeps_what_was_committed_and_whole_groups_only() {
     for seed in 0..300 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let disk = FakeDisk::new(256 << 10);
@@ -70,7 +70,7 @@ fn s1_a_power_loss_at_any_step_keeps_what_was_committed_and_whole_groups_only() 
 }
 
 #[test]
-fn s2_a_flipped_bit_in_any_committed_record_is_refused_with_its_place() {
+fn a_flipped_bit_in_any_committed_record_is_refused_with_its_place() {
     let (disk, log, places) = filled();
     assert!(places[39].segment > 2);
     for place in places {
@@ -89,7 +89,7 @@ fn s2_a_flipped_bit_in_any_committed_record_is_refused_with_its_place() {
 }
 
 #[test]
-fn s2_any_file_that_is_missing_or_damaged_is_named() {
+fn any_file_that_is_missing_or_damaged_is_named() {
     let checkpointed = || {
         let (disk, mut log, places) = filled();
         log.checkpoint(b"state".into(), &places.iter().map(|place| place.segment).collect());
@@ -142,7 +142,7 @@ fn records_read_back_before_during_and_after_their_commit() {
 }
 
 #[test]
-fn s5_a_disk_that_something_else_fills_holds_writes_until_there_is_space() {
+fn a_disk_that_something_else_fills_holds_writes_until_there_is_space() {
     let (disk, mut log, _) = filled();
     disk.fill(true);
     log.append(&"a".repeat(1000));

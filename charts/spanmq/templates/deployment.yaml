@@ -37,7 +37,10 @@ spec:
             {{- end }}
           env:
             - {name: SPANMQ_LOG, value: {{ .Values.logLevel | quote }}}
+            - {name: SPANMQ_LOG_FORMAT, value: {{ .Values.logFormat }}}
+            - {name: SPANMQ_METRICS_LISTEN, value: "0.0.0.0:7409"}
           ports:
+            - {name: spanmq-metrics, containerPort: 7409}
             - {name: tls-control, containerPort: 7402}
           {{- if .Values.sidecar.inject }}
             - {name: https-webhook, containerPort: 7443}

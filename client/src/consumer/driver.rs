@@ -16,8 +16,10 @@ use tonic::Streaming;
 use super::{Shared, state::State, stopped};
 use crate::{
     Error, Reason,
-    connection::{Connection, Turn, broker, from_status, lock, response, told_to_quit},
+    connection::{Connection, Turn},
     credentials::Channel,
+    grpc::{broker, from_status, response, told_to_quit},
+    lock::lock,
 };
 
 /// How long, and for how many round trips, a close waits for deliveries that are on their way.

@@ -11,7 +11,7 @@ use spanmq_api::{
 };
 
 use super::{Settlement, Shared};
-use crate::{Error, Reason, connection::lock};
+use crate::{Error, Reason, lock::lock};
 
 /// The deliveries of a batch share this. Once the last is dropped, nothing can settle them, and
 /// the consumer stops declaring them as held.

@@ -22,9 +22,7 @@ use self::{
     state::{Arrival, State},
 };
 use crate::{
-    Error, Event, Reason, Subscription,
-    connection::{Connection, lock},
-    delivery::Deliveries,
+    Error, Event, Reason, Subscription, connection::Connection, delivery::Deliveries, lock::lock,
 };
 
 /// An open subscription. Dropping it closes it in the background.

@@ -19,8 +19,11 @@ use tonic::Streaming;
 use super::Shared;
 use crate::{
     Error, Reason,
-    connection::{Connection, Turn, broker, from_status, lock, response, told_to_quit, unique_id},
+    connection::{Connection, Turn},
     credentials::Channel,
+    grpc::{broker, from_status, response, told_to_quit},
+    lock::lock,
+    unique_id::unique_id,
 };
 
 /// A batch that is kept waiting takes new messages for about this share of the timeout. They
@@ -144,7 +147,8 @@ impl Driver {
                         state.pending.disconnect(&cause);
                         true
                     }
-                    // What could not be checked here, such as a limit that was just lowered.
+                    // What could not be checked here, such as a limit that was just lowered, or an
+                    // option that an older broker lacks.
                     Reason::BodyTooLarge | Reason::LimitReached | Reason::Unsupported => {
                         state.pending.reject_one(&cause)
                     }

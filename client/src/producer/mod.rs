@@ -23,10 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub use self::batch::Receipt;
 use self::{batch::unknown, driver::Driver, pending::Pending};
-use crate::{
-    Error, Message, MessageId, Reason,
-    connection::{Connection, lock},
-};
+use crate::{Error, Message, MessageId, Reason, connection::Connection, lock::lock};
 
 /// Publishes to any destinations. Its messages to one destination, in one delivery mode, arrive
 /// in the order sent. Tasks can share one in an `Arc`.

@@ -192,7 +192,7 @@ fn a_status_fails_the_first_unanswered_batch_and_no_other() {
     let mut rig = Rig::new();
     let receipts = ["topic:a", "queue:q", "topic:a"].map(|name| (rig.send(name), rig.write()).0);
     rig.answer(1, 1, None);
-    let status = Error::new(Reason::Unsupported, "no queues");
+    let status = Error::new(Reason::LimitReached, "no queues");
     assert!(rig.pending.reject_one(&status));
 
     assert_eq!(rig.write(), [(2, 2, 1)]);

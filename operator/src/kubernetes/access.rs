@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     children::metadata,
-    names::{self, BRIDGE_PORT, CLIENT_PORT},
+    names::{self, BRIDGE_PORT, CLIENT_PORT, METRICS_PORT},
     owned::{Applied, Owned},
     status::Cause,
 };
@@ -81,6 +81,7 @@ fn network_policy(network: &Network, uid: &str) -> Option<Value> {
             "ingress": [
                 {"ports": port(CLIENT_PORT), "from": [{"namespaceSelector": admitted}]},
                 {"ports": port(BRIDGE_PORT), "from": [{"podSelector": brokers}]},
+                {"ports": port(METRICS_PORT), "from": [{"namespaceSelector": {}}]},
             ],
         },
     }))

@@ -15,7 +15,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::names::{self, BRIDGE_PORT, CLIENT_PORT, OUTBOX_LABEL, VOLUME};
+use super::names::{
+    self, BRIDGE_PORT, CLIENT_PORT, METRICS_PORT, METRICS_PORT_NAME, OUTBOX_LABEL, USER, VOLUME,
+};
 use crate::{
     manifest::{API_VERSION, Broker, KIND, Network, Quantity, Resources, Template, WhenDeleted},
     planner::{Addresses, replicas::quorum},
@@ -26,7 +28,6 @@ const DATA_PATH: &str = "/data";
 const TLS_VOLUME: &str = "tls";
 const TLS_PATH: &str = "/tls";
 const DEFAULT_STORAGE: &str = "10Gi";
-const USER: u32 = 65532;
 /// Tells whether applying a StatefulSet would restart its pod.
 const POD_HASH: &str = "spanmq.io/pod-hash";
 
@@ -197,10 +198,16 @@ impl Blueprint<'_> {
                 "--data", DATA_PATH,
                 "--tls", TLS_PATH,
             ],
-            "env": [{"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}],
+            "env": [
+                {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+                // These are not flags, so that the manifest's pod template can override them.
+                {"name": "SPANMQ_METRICS_LISTEN", "value": format!("0.0.0.0:{METRICS_PORT}")},
+                {"name": "SPANMQ_LOG_FORMAT", "value": "json"},
+            ],
             "ports": [
                 {"name": "tls-client", "containerPort": CLIENT_PORT},
                 {"name": "tls-bridge", "containerPort": BRIDGE_PORT},
+                {"name": METRICS_PORT_NAME, "containerPort": METRICS_PORT},
             ],
             "readinessProbe": {
                 // On the client port, a follower would answer with its leader's health.

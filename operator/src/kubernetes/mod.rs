@@ -4,14 +4,13 @@ mod access;
 mod certificates;
 mod children;
 pub mod crd;
-mod issuer;
-mod move_status;
+mod meter;
 pub mod names;
 pub(crate) mod owned;
 mod reconcile;
-mod replica_status;
 mod rollout;
 mod status;
+mod token_issuer;
 mod volumes;
 mod workload;
 
@@ -36,8 +35,11 @@ use kube_lease_manager::{LeaseManagerBuilder, LeaseManagerError};
 use tokio::{net::TcpListener, time::timeout};
 use tracing::{debug, info, warn};
 
-pub use self::rollout::is_ready;
-use self::{issuer::Issuer, reconcile::Reconciler};
+pub use self::{
+    meter::{Meter, NetworkReadings, Readings},
+    rollout::is_ready,
+};
+use self::{reconcile::Reconciler, token_issuer::Issuer};
 use crate::control::Hub;
 
 const LEASE_SECONDS: u64 = 15;
@@ -56,6 +58,7 @@ pub struct Config {
     pub watch_namespace: Option<String>,
     /// The Lease, in the client's default namespace, that elects the leader.
     pub lease: String,
+    pub meter: Meter,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -87,6 +90,7 @@ pub async fn run(
         info!("waiting for the lease {}", config.lease);
         if is_leader.wait_for(|is_leader| *is_leader).await.is_ok() {
             info!("leading");
+            config.meter.lead();
             let serves_all = config.watch_namespace.is_none();
             tokio::select! {
                 () = crate::webhook::copies::keep(client.clone()), if serves_all => {}

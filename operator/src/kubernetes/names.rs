@@ -4,6 +4,11 @@ use std::collections::BTreeMap;
 
 pub const CLIENT_PORT: u16 = 7400;
 pub const BRIDGE_PORT: u16 = 7401;
+pub(crate) const METRICS_PORT: u16 = 7409;
+/// The chart's PodMonitors look for it.
+pub(crate) const METRICS_PORT_NAME: &str = "spanmq-metrics";
+/// Whom brokers and sidecars run as.
+pub(crate) const USER: u32 = 65532;
 pub const BROKER_LABEL: &str = "spanmq.io/broker-name";
 const NETWORK_LABEL: &str = "spanmq.io/network";
 /// On a pod: whether its broker stores and forwards. The network's Service selects by it.

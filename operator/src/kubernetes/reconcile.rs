@@ -12,7 +12,7 @@ use kube::{
     api::{DynamicObject, PostParams},
     runtime::{
         controller::Action,
-        events::{Event, EventType, Recorder},
+        events::{Event, Recorder},
     },
 };
 use serde::Deserialize;
@@ -23,18 +23,17 @@ use super::{
     Config, access,
     certificates::{Certificates, Pass},
     children::addresses,
-    crd,
-    issuer::Issuer,
-    names,
+    crd, names,
     owned::Applied,
-    status::{Cause, Outcome, Remainder, Status},
+    status::{Cause, Outcome, Remainder, Status, events},
+    token_issuer::Issuer,
     workload::{Goal, Workload},
 };
 use crate::{
     control::Hub,
     manifest::{ABANDON_ANNOTATION, Admission, Network, PAUSED_ANNOTATION},
     planner::{self, health::Health},
-    stored::{self, BadPlan},
+    saved_plan::{self, BadPlan},
 };
 
 /// Counters alone are written no more often than this.
@@ -79,6 +78,7 @@ impl Reconciler {
 
     pub fn forget(&self, id: &str) {
         self.hub.forget(id);
+        self.config.meter.forget(id);
         self.memories().remove(id);
     }
 
@@ -99,6 +99,7 @@ impl Reconciler {
             certificates: Certificates::default(),
         });
         let result = self.converge(object, &mut memory).await;
+        self.config.meter.count(result.as_ref().is_err_and(|error| !is_conflict(error)));
         memory.failures = if result.is_ok() { 0 } else { memory.failures.saturating_add(1) };
         self.memories().insert(id, memory);
         result.map(Action::requeue)
@@ -106,9 +107,8 @@ impl Reconciler {
 
     pub fn retry(&self, object: &DynamicObject, error: &kube::Error) -> Action {
         let id = id_of(object);
-        // A conflict is the compare-and-swap at work: the next pass has the newer object.
-        if !matches!(error, kube::Error::Api(status) if status.is_conflict()) {
-            warn!("{id}: {error}");
+        if !is_conflict(error) {
+            warn!(network = id, "a reconcile failed: {error}");
         }
         let failures = self.memories().get(&id).map_or(0, |memory| memory.failures);
         Action::requeue((FIRST_RETRY * (1 << failures.min(8))).min(COUNTER_PERIOD))
@@ -122,7 +122,7 @@ impl Reconciler {
     ) -> kube::Result<Duration> {
         let stored_status = &object.data["status"];
         let old = Status::deserialize(stored_status).unwrap_or_default();
-        let saved = stored::decode(stored_status["plan"].as_str().unwrap_or_default());
+        let saved = saved_plan::decode(stored_status["plan"].as_str().unwrap_or_default());
         let namespace = object.namespace().unwrap_or_default();
         let abandoned = object.annotations().get(ABANDON_ANNOTATION);
         let pause = object.annotations().get(PAUSED_ANNOTATION).map_or("false", String::as_str);
@@ -235,6 +235,8 @@ impl Reconciler {
         if let Some(plan) = plan {
             self.hub.publish(plan);
         }
+        self.hub.note_hold(&id_of(object), decided.as_ref().ok().and_then(|it| it.1.1.clone()));
+        self.config.meter.show(id_of(object), if is_awaiting_brokers { &old } else { &status });
         // If the status was lost, only the brokers' plan knows of one that is still draining.
         let has_heard = grace.is_zero() && observed.attached().next().is_some();
         if let Some(workload) = applied.filter(|_| has_heard) {
@@ -263,12 +265,22 @@ impl Reconciler {
     async fn tell(&self, object: &DynamicObject, events: Vec<Event>) {
         let reference = object.object_ref(&crd::resource());
         for event in events {
-            info!("{}: {}", event.reason, event.note.as_deref().unwrap_or_default());
+            info!(
+                network = id_of(object),
+                reason = event.reason,
+                "{}",
+                event.note.as_deref().unwrap_or_default()
+            );
             if let Err(error) = self.recorder.publish(&event, &reference).await {
                 warn!("cannot record an event: {error}");
             }
         }
     }
+}
+
+/// It is the compare-and-swap at work: the next pass has the newer object.
+fn is_conflict(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if status.is_conflict())
 }
 
 pub fn id(namespace: Option<&str>, name: &str) -> String {
@@ -277,37 +289,4 @@ pub fn id(namespace: Option<&str>, name: &str) -> String {
 
 pub fn id_of(object: &DynamicObject) -> String {
     id(object.metadata.namespace.as_deref(), &object.name_any())
-}
-
-/// What is worth telling of the step from one status to the next.
-fn events(old: &Status, new: &Status) -> Vec<Event> {
-    // The recorder folds events with one reason and action into the first, and drops their notes.
-    let event = |type_, reason: &str, note: String| Event {
-        type_,
-        reason: reason.into(),
-        note: Some(note),
-        action: format!("Generation{}Epoch{}", new.observed_generation, new.epoch),
-        secondary: None,
-    };
-    let mut events = Vec::new();
-    if new.epoch != old.epoch {
-        let note = format!("epoch {}, with default home {}", new.epoch, new.default_home);
-        events.push(event(EventType::Normal, "Planned", note));
-    }
-    if let Some((reason, note)) = new.certificates.news(&old.certificates) {
-        events.push(event(EventType::Normal, reason, note.into()));
-    }
-    for (kind, type_) in [("Ready", EventType::Normal), ("Degraded", EventType::Warning)] {
-        let [before, after] =
-            [old, new].map(|status| status.condition(kind).filter(|it| it.status == "True"));
-        if let Some(after) = after
-            && before.is_none_or(|before| {
-                (&before.reason, before.observed_generation)
-                    != (&after.reason, after.observed_generation)
-            })
-        {
-            events.push(event(type_, &after.reason, after.message.clone()));
-        }
-    }
-    events
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use spanmq_api::internal::v1::{Grant, PlannedReplica, TokenKey};
 
 use super::{health::Trouble, *};
-use crate::stored;
+use crate::saved_plan;
 
 /// A connected graph over brokers `b0` to `b{size - 1}`.
 #[derive(Clone, Debug)]
@@ -327,7 +327,7 @@ fn a_reported_plan_outranks_a_lost_or_restored_status() {
 fn the_largest_network_is_planned_and_fits_in_a_status() {
     let plan = plan_after(&Shape { size: 256, links: vec![], open: true }.network(), None);
     assert_eq!((plan.bridges.len(), plan.standby.len()), (255, 255 * 254 / 2));
-    assert!(stored::encode(&plan).len() < 400 << 10);
+    assert!(saved_plan::encode(&plan).len() < 400 << 10);
 }
 
 #[test]
@@ -337,14 +337,14 @@ fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
         "brokers": [{"name": "a"}, {"name": "b"}, {"name": "c"}],
         "destinations": [{"match": "topic:a.>", "home": "c", "slowAfter": "5s"}],
     });
-    let saved = stored::decode(sample.trim()).unwrap();
+    let saved = saved_plan::decode(sample.trim()).unwrap();
     assert_eq!((saved.epoch, ids(&saved)), (2, vec![("a", 3), ("b", 1), ("c", 4)]));
     assert_eq!(plan_after(&network(spec), Some(&saved)), saved);
 
-    let newer = stored::encode(&Plan { format: 99, ..saved.clone() });
-    assert_eq!(stored::decode(&newer), Err(stored::BadPlan::Newer(99)));
-    let reusing = stored::encode(&Plan { next_broker_id: 4, ..saved });
-    assert_eq!(stored::decode(&reusing), Err(stored::BadPlan::Damaged));
+    let newer = saved_plan::encode(&Plan { format: 99, ..saved.clone() });
+    assert_eq!(saved_plan::decode(&newer), Err(saved_plan::BadPlan::Newer(99)));
+    let reusing = saved_plan::encode(&Plan { next_broker_id: 4, ..saved });
+    assert_eq!(saved_plan::decode(&reusing), Err(saved_plan::BadPlan::Damaged));
 }
 
 #[test]
@@ -380,7 +380,7 @@ fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
         access: Some(access),
         ..Plan::default()
     };
-    assert_eq!(stored::decode(sample.trim()), Ok(expected));
+    assert_eq!(saved_plan::decode(sample.trim()), Ok(expected));
 }
 
 #[test]

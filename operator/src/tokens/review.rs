@@ -8,11 +8,14 @@ use std::{
 
 use futures::{FutureExt, future::BoxFuture};
 use ring::digest::{SHA256, digest};
-use spanmq_api::internal::v1::{TokenQuery, TokenVerdict};
+use spanmq_api::{
+    internal::v1::{TokenQuery, TokenVerdict},
+    limits::MAX_TOKEN_BYTES,
+    token_audience,
+};
 use tokio::time::{Instant, timeout};
 use tonic::Status;
 
-const MAX_TOKEN_BYTES: usize = 8 << 10;
 /// Over all networks.
 const PER_SECOND: u32 = 50;
 /// So that one network's bad tokens leave room for the others'.
@@ -56,7 +59,7 @@ impl Reviewer {
         if token.len() > MAX_TOKEN_BYTES {
             return Err(Status::invalid_argument("the token is too long"));
         }
-        let audience = format!("spanmq.io/{network}");
+        let audience = token_audience(&network);
         let key = (audience.clone(), digest(&SHA256, token.as_bytes()).as_ref().to_vec());
         {
             let mut state = self.lock();

@@ -6,15 +6,14 @@ use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde_json::{Value, json};
 
 use super::target::{Image, Target, named};
-use crate::kubernetes::names::CLIENT_PORT;
+use crate::kubernetes::names::{CLIENT_PORT, METRICS_PORT, METRICS_PORT_NAME, USER};
 
 /// Of the container, and of its volume.
 const NAME: &str = "spanmq-sidecar";
 const MOUNT_PATH: &str = "/var/run/secrets/spanmq.io";
-pub const CA_KEY: &str = "ca.crt";
+pub const CA_KEY: &str = spanmq_tls::CA_FILE;
 /// The kubelet renews it well before that.
 const TOKEN_SECONDS: u32 = 3600;
-const USER: u64 = 65532;
 
 pub struct Sidecar<'a> {
     pub target: &'a Target,
@@ -66,6 +65,7 @@ impl Sidecar<'_> {
                 field("POD_NAME", "metadata.name"),
                 {"name": "SPANMQ_POD", "value": "$(POD_NAMESPACE)/$(POD_NAME)"},
                 {"name": "MIMALLOC_ALLOW_THP", "value": "0"},
+                {"name": "SPANMQ_LOG_FORMAT", "value": "json"},
             ],
             // The kubelet cannot dial a pod's loopback.
             "startupProbe": {
@@ -79,13 +79,22 @@ impl Sidecar<'_> {
             "volumeMounts": [{"name": NAME, "mountPath": MOUNT_PATH, "readOnly": true}],
             "securityContext": {
                 "runAsNonRoot": true,
-                "runAsUser": user.unwrap_or(USER),
+                "runAsUser": user.unwrap_or(USER.into()),
                 "allowPrivilegeEscalation": false,
                 "readOnlyRootFilesystem": true,
                 "capabilities": {"drop": ["ALL"]},
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
         });
+        // The application's own use of the port comes first.
+        if user_of_port(spec, METRICS_PORT).is_none()
+            && let Some(env) = container["env"].as_array_mut()
+        {
+            let listen = format!("0.0.0.0:{METRICS_PORT}");
+            env.push(json!({"name": "SPANMQ_METRICS_LISTEN", "value": listen}));
+            container["ports"] =
+                json!([{"name": METRICS_PORT_NAME, "containerPort": METRICS_PORT}]);
+        }
         if let Some(policy) = &self.image.pull_policy {
             container["imagePullPolicy"] = policy.as_str().into();
         }
@@ -114,17 +123,21 @@ fn check_room(spec: &Value) -> Result<(), String> {
             return Err(format!("spec.{list} has the name {NAME:?}, which the sidecar needs"));
         }
     }
-    // Plain init containers have ended before the sidecar starts.
-    let others = items(&spec["initContainers"]).filter(|it| it["restartPolicy"] == "Always");
-    let is_ours = |port: &Value| {
-        port["containerPort"] == CLIENT_PORT && port["protocol"].as_str().unwrap_or("TCP") == "TCP"
-    };
-    match others.chain(items(&spec["containers"])).find(|it| items(&it["ports"]).any(is_ours)) {
+    match user_of_port(spec, CLIENT_PORT) {
         Some(it) => {
             Err(format!("container {} has port {CLIENT_PORT}, which the sidecar needs", it["name"]))
         }
         None => Ok(()),
     }
+}
+
+fn user_of_port(spec: &Value, number: u16) -> Option<&Value> {
+    // Plain init containers have ended before the sidecar starts.
+    let others = items(&spec["initContainers"]).filter(|it| it["restartPolicy"] == "Always");
+    let is_it = |port: &Value| {
+        port["containerPort"] == number && port["protocol"].as_str().unwrap_or("TCP") == "TCP"
+    };
+    others.chain(items(&spec["containers"])).find(|it| items(&it["ports"]).any(is_it))
 }
 
 fn items(list: &Value) -> impl Iterator<Item = &Value> {

@@ -21,13 +21,8 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use super::{
-    Config,
-    certificate::server_config,
-    review::router,
-    server::{MAX_CONNECTIONS, serve},
-};
-use crate::pki::Ca;
+use super::{Config, certificate::server_config, review::router, server::serve};
+use crate::{http::MAX_CONNECTIONS, pki::Ca};
 
 const HOST: &str = "operator.mq.svc";
 const DAY: Duration = Duration::from_hours(24);

@@ -12,7 +12,7 @@ use crate::{
 
 pub const INJECT_LABEL: &str = "spanmq.io/inject";
 pub const NAMESPACE_LABEL: &str = "spanmq.io/namespace";
-const BROKER_LABEL: &str = "spanmq.io/broker";
+const UPSTREAM_LABEL: &str = "spanmq.io/broker";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {
@@ -45,7 +45,7 @@ impl Target {
         };
         let Some(network) = name(INJECT_LABEL, "network")? else { return Ok(None) };
         let namespace = name(NAMESPACE_LABEL, "namespace")?.unwrap_or(pod_namespace.into());
-        let broker = name(BROKER_LABEL, "broker")?;
+        let broker = name(UPSTREAM_LABEL, "broker")?;
         Ok(Some(Self { network, is_abroad: namespace != pod_namespace, namespace, broker }))
     }
 
@@ -59,7 +59,7 @@ impl Target {
     }
 
     pub fn audience(&self) -> String {
-        format!("spanmq.io/{}/{}", self.namespace, self.network)
+        spanmq_api::token_audience(&format!("{}/{}", self.namespace, self.network))
     }
 
     /// The ConfigMap with the network's CA, in the network's namespace.
@@ -89,7 +89,7 @@ impl Target {
             && status["brokers"][broker].is_null()
         {
             return Err(format!(
-                "the label {BROKER_LABEL} names the broker {broker:?}, and network \
+                "the label {UPSTREAM_LABEL} names the broker {broker:?}, and network \
                  {namespace}/{network} has none of that name"
             ));
         }

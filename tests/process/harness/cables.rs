@@ -1,5 +1,5 @@
 //! A network whose links can fall silent. The test is its operator, and plans a relay in front of
-//! each replica's peer port.
+//! each replica's peer port and behind each control stream.
 
 use std::{collections::BTreeMap, process::Stdio};
 
@@ -19,8 +19,9 @@ use super::{PATIENCE, Shape, eventually, process::command};
 pub struct Cabled {
     /// Where clients reach each broker.
     servers: BTreeMap<String, Vec<String>>,
-    /// The broker whose dialled links are silent.
-    silenced: watch::Sender<&'static str>,
+    /// The name of the relays that are silent.
+    silenced: watch::Sender<String>,
+    manifest: watch::Sender<manifest::Network>,
     _tasks: JoinSet<()>,
     _brokers: Vec<(Child, [TcpSocket; 2])>,
     _folder: TempDir,
@@ -28,20 +29,22 @@ pub struct Cabled {
 
 impl Cabled {
     pub async fn start(shape: Shape) -> Self {
-        let network = manifest::Network::check("default", "test", &shape.0).unwrap();
+        let network = checked(shape);
         let (hub, mut tasks, folder) = (Hub::default(), JoinSet::new(), TempDir::new().unwrap());
         let (listener, control) = listen().await;
         let server = hub.clone().serve(listener);
         tasks.spawn(async { server.await.unwrap() });
 
-        let silenced = watch::Sender::new("");
+        let silenced = watch::Sender::default();
         let (mut addresses, mut brokers) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for broker in &network.spec().brokers {
             for replica in 0..broker.replica_count() {
                 let [(client_port, client), (peer_port, peer)] = [reserve(), reserve()];
+                let ((listener, line), name) = (listen().await, control_of(&broker.name));
+                tasks.spawn(relay(listener, control.clone(), name, silenced.subscribe()));
                 let mut run = command();
                 run.args(["broker", "--exit-with-stdin", "--network", &network.id()]);
-                run.args(["--name", &broker.name, "--control", &control]);
+                run.args(["--name", &broker.name, "--control", &line]);
                 run.args(["--listen", &client, "--peer-listen", &peer]);
                 run.arg("--data").arg(folder.path().join(format!("{}.{replica}", broker.name)));
                 run.args(["--replica", &replica.to_string()]);
@@ -58,12 +61,17 @@ impl Cabled {
             addresses.iter().map(|(name, group)| (name.clone(), clients(group))).collect();
 
         let (id, plans) = (network.id(), hub.clone());
+        let (manifest, mut edits) = watch::channel(network);
         tasks.spawn(async move {
             let mut pilot = Pilot::new(plans.clone());
             loop {
                 let address = |name: &str, replica: u32| addresses[name][replica as usize].clone();
+                let network = edits.borrow_and_update().clone();
                 plans.publish(pilot.decide(&network, None, address).0);
-                pilot.changed().await;
+                tokio::select! {
+                    () = pilot.changed() => {}
+                    Ok(()) = edits.changed() => {}
+                }
             }
         });
         eventually(true, async || {
@@ -71,17 +79,27 @@ impl Cabled {
             observed.sent.as_ref().is_some_and(|plan| observed.is_settled(plan))
         })
         .await;
-        Self { servers, silenced, _tasks: tasks, _brokers: brokers, _folder: folder }
+        Self { servers, silenced, manifest, _tasks: tasks, _brokers: brokers, _folder: folder }
     }
 
     /// Until [`Self::mend`], what is sent either way on the links that are dialled to this broker
     /// vanishes, and no connection is closed.
-    pub fn silence_links_to(&self, broker: &'static str) {
-        self.silenced.send_replace(broker);
+    pub fn silence_links_to(&self, broker: &str) {
+        self.silenced.send_replace(broker.into());
+    }
+
+    /// The same for what passes between this broker and the operator.
+    pub fn silence_control_of(&self, broker: &str) {
+        self.silenced.send_replace(control_of(broker));
+    }
+
+    /// It must have the same brokers.
+    pub fn edit(&self, shape: Shape) {
+        self.manifest.send_replace(checked(shape));
     }
 
     pub fn mend(&self) {
-        self.silenced.send_replace("");
+        self.silenced.send_replace(String::new());
     }
 
     pub fn servers(&self, broker: &str) -> String {
@@ -91,6 +109,14 @@ impl Cabled {
     pub async fn client(&self, broker: &str) -> Client {
         Client::builder(self.servers(broker)).timeout(PATIENCE).connect().await.unwrap()
     }
+}
+
+fn checked(shape: Shape) -> manifest::Network {
+    manifest::Network::check("default", "test", &shape.0).unwrap()
+}
+
+fn control_of(broker: &str) -> String {
+    format!("control of {broker}")
 }
 
 async fn listen() -> (TcpListener, String) {
@@ -112,7 +138,7 @@ async fn relay(
     listener: TcpListener,
     to: String,
     broker: String,
-    silenced: watch::Receiver<&'static str>,
+    silenced: watch::Receiver<String>,
 ) {
     while let Ok((mut near, _)) = listener.accept().await {
         let (broker, mut silenced) = (broker.clone(), silenced.clone());

@@ -1,6 +1,7 @@
 //! What the tests share. Every wait is for a condition, and fails after `PATIENCE`.
 
 mod cables;
+mod http;
 mod network;
 mod process;
 mod project;
@@ -19,8 +20,9 @@ use tokio::{
 
 pub use self::{
     cables::Cabled,
+    http::http,
     network::{Frozen, Network, Shape},
-    process::{Exit, Process, signal, spanmq},
+    process::{Exit, Process, command, signal, spanmq},
     project::Project,
     proxy::Proxy,
     sidecar::Sidecar,

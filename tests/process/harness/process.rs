@@ -64,13 +64,14 @@ impl Process {
         line.strip_suffix('\n').expect("stdout ended").to_owned()
     }
 
-    /// Reads stderr up to a line with `text` in it.
-    pub async fn logs(&mut self, text: &str) {
+    /// Reads stderr up to a line with `text` in it, and gives what it has read.
+    pub async fn logs(&mut self, text: &str) -> String {
         let mut log = String::new();
         while !log.contains(text) {
             let read = in_time(text, self.stderr.read_line(&mut log)).await.unwrap();
             assert!(read > 0, "stderr ended without {text:?}: {log}");
         }
+        log
     }
 
     pub fn close_stdout(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use spanmq_api::internal::v1::{Lane, Packet, PacketKind, Target};
+use spanmq_api::internal::v1::{Lane, Packet, PacketKind};
 
 use super::lane::{FRAGMENT_OVERHEAD_BYTES, WINDOW_BYTES};
 use crate::core::Wiring;
@@ -25,7 +25,10 @@ struct LaneQueue {
 }
 
 fn cost(packet: &Packet) -> usize {
-    packet.payload.len() + packet.targets.len() * size_of::<Target>() + FRAGMENT_OVERHEAD_BYTES
+    packet.payload.len()
+        + size_of_val(&packet.targets[..])
+        + size_of_val(&packet.ids[..])
+        + FRAGMENT_OVERHEAD_BYTES
 }
 
 impl BridgeQueue {

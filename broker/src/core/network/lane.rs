@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use spanmq_api::{Destination, limits::MAX_FRAME_BYTES};
+use spanmq_api::{Destination, internal::v1::Ids, limits::MAX_FRAME_BYTES};
 
 use crate::core::stats::Count;
 
@@ -20,18 +20,22 @@ const ACK_EVERY_BYTES: usize = WINDOW_BYTES / 8;
 const FIRST_PROBE_MS: u64 = 100;
 const SLOWEST_PROBE_MS: u64 = 1_000;
 
-/// The messages that a packet completes, for the counters.
+/// The messages that a packet completes, for the counters and the trace.
 #[derive(Clone, Debug)]
 pub struct Cargo {
     pub destination: Destination,
-    pub messages: u32,
+    pub ids: Vec<Ids>,
     /// How leaving this broker counts.
     pub departure: Count,
 }
 
 impl Cargo {
-    pub fn new(destination: Destination, messages: u32) -> Self {
-        Self { destination, messages, departure: Count::Forwarded }
+    pub fn new(destination: Destination, ids: Vec<Ids>) -> Self {
+        Self { destination, ids, departure: Count::Forwarded }
+    }
+
+    pub fn messages(&self) -> u64 {
+        self.ids.iter().map(|ids| u64::from(ids.count)).sum()
     }
 }
 

@@ -12,9 +12,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
-    Destination, Pattern,
+    Destination,
     internal::v1::{BridgeTraffic, Envelope, Lane, Packet, PacketKind, Target, envelope::Body},
-    v1::Counters,
 };
 
 pub use self::{bridge_queue::BridgeQueue, lane::Cargo};
@@ -27,6 +26,7 @@ use super::{
     BrokerId, Wiring,
     stats::{Count, Stats},
 };
+use crate::trace::{Step, Trail};
 
 const FRAGMENT_BYTES: usize = 256 << 10;
 /// A lane that is this far behind is reset.
@@ -49,7 +49,7 @@ pub enum Event {
 }
 
 pub struct Network {
-    pub now: u64,
+    now: u64,
     incarnation: u64,
     started_at: u64,
     router: Router,
@@ -71,7 +71,7 @@ impl Network {
             now,
             incarnation,
             started_at: now,
-            router: Router::new(wiring.clone()),
+            router: Router::new(wiring.clone(), now),
             channels: BTreeMap::new(),
             stirred: BTreeSet::new(),
             events: [Event::Opened(wiring.me())].into(),
@@ -83,6 +83,14 @@ impl Network {
         };
         network.set_wiring(wiring);
         network
+    }
+
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
+    pub fn set_time(&mut self, now: u64) {
+        (self.now, self.router.trail.now) = (now, now);
     }
 
     pub fn wiring(&self) -> &Wiring {
@@ -97,12 +105,20 @@ impl Network {
         self.incarnation
     }
 
-    pub fn stats(&mut self) -> &mut Stats {
+    pub fn stats(&self) -> &Stats {
+        &self.router.stats
+    }
+
+    pub fn stats_mut(&mut self) -> &mut Stats {
         &mut self.router.stats
     }
 
-    pub fn counters(&self, filter: Option<&Pattern>) -> Counters {
-        self.router.stats.read(filter)
+    pub fn trail(&self) -> &Trail {
+        &self.router.trail
+    }
+
+    pub fn trail_mut(&mut self) -> &mut Trail {
+        &mut self.router.trail
     }
 
     pub fn is_starting(&self) -> bool {
@@ -234,8 +250,8 @@ impl Network {
 
     /// Takes a packet from a bridge.
     pub fn receive(&mut self, bridge: BrokerId, mut packet: Packet) {
-        let cargo = Some(packet.messages).filter(|count| *count > 0).and_then(|messages| {
-            Some(Cargo::new(Destination::from_bytes(&packet.destination).ok()?, messages))
+        let cargo = Some(&packet.ids).filter(|ids| !ids.is_empty()).and_then(|ids| {
+            Some(Cargo::new(Destination::from_bytes(&packet.destination).ok()?, ids.clone()))
         });
         if let Some(cargo) = &cargo {
             self.router.count_arrival(bridge, cargo);
@@ -290,7 +306,10 @@ impl Network {
             },
             (Some(Arrival::Oversized), _) => self.reset(peer),
             (Some(Arrival::Duplicate), Some(cargo)) => {
-                self.stats().add(&cargo.destination, Count::Duplicate, cargo.messages);
+                self.router.stats.add(&cargo.destination, Count::Duplicate, cargo.messages());
+                for ids in &cargo.ids {
+                    self.router.trail.note(Step::Duplicate, *ids, &cargo.destination);
+                }
             }
             _ => {}
         }
@@ -408,8 +427,8 @@ fn signal(kind: PacketKind, lane: Lane, targets: Vec<Target>) -> Packet {
 fn send_data(router: &mut Router, lane: Lane, fragment: Fragment, targets: Vec<Target>) {
     let Fragment { payload, more, cargo } = fragment;
     let mut packet = Packet { payload, more, ..signal(PacketKind::Data, lane, targets) };
-    if let Some(Cargo { destination, messages, .. }) = &cargo {
-        (packet.destination, packet.messages) = (destination.as_bytes().clone(), *messages);
+    if let Some(Cargo { destination, ids, .. }) = &cargo {
+        (packet.destination, packet.ids) = (destination.as_bytes().clone(), ids.clone());
     }
     router.originate(packet, cargo.as_ref());
 }

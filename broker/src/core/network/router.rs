@@ -5,21 +5,26 @@ use std::collections::BTreeMap;
 use spanmq_api::internal::v1::{BridgeTraffic, Packet};
 
 use super::lane::Cargo;
-use crate::core::{
-    BrokerId, Wiring,
-    stats::{Count, Stats},
+use crate::{
+    core::{
+        BrokerId, Wiring,
+        stats::{Count, Stats},
+    },
+    trace::{Step, Trail},
 };
 
 pub struct Router {
     pub wiring: Wiring,
     pub stats: Stats,
+    pub trail: Trail,
     bridges: BTreeMap<BrokerId, BridgeTraffic>,
     outbound: Vec<(BrokerId, Packet)>,
 }
 
 impl Router {
-    pub fn new(wiring: Wiring) -> Self {
-        Self { wiring, stats: Stats::default(), bridges: BTreeMap::new(), outbound: Vec::new() }
+    pub fn new(wiring: Wiring, now: u64) -> Self {
+        let (stats, trail) = (Stats::default(), Trail::new(now));
+        Self { wiring, stats, trail, bridges: BTreeMap::new(), outbound: Vec::new() }
     }
 
     pub fn set_wiring(&mut self, wiring: Wiring) {
@@ -41,9 +46,10 @@ impl Router {
     }
 
     pub fn count_arrival(&mut self, bridge: BrokerId, cargo: &Cargo) {
-        self.stats.add(&cargo.destination, Count::Enqueued, cargo.messages);
+        self.stats.add(&cargo.destination, Count::Enqueued, cargo.messages());
+        self.trail.crossed(Step::Received, &cargo.ids, bridge);
         if let Some(bridge) = self.bridges.get_mut(&bridge) {
-            bridge.received += u64::from(cargo.messages);
+            bridge.received += cargo.messages();
         }
     }
 
@@ -72,9 +78,10 @@ impl Router {
         }
         let Some(cargo) = cargo else { return };
         for (hop, _) in &self.outbound[first_copy..] {
-            self.stats.add(&cargo.destination, cargo.departure, cargo.messages);
+            self.stats.add(&cargo.destination, cargo.departure, cargo.messages());
+            self.trail.crossed(Step::Forwarded, &cargo.ids, *hop);
             if let Some(bridge) = self.bridges.get_mut(hop) {
-                bridge.sent += u64::from(cargo.messages);
+                bridge.sent += cargo.messages();
             }
         }
     }

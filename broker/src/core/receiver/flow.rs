@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use spanmq_api::{
     Destination, Error, Kind, Reason,
     internal::v1::{Append, Appended, Lane, Publication, Withdraw, envelope::Body},
+    limits::MAX_RESEND_MS,
     v1::Refusal,
 };
 
@@ -17,8 +18,6 @@ use crate::{
 /// How much of one series may be at its home unconfirmed.
 pub const WINDOW_BYTES: usize = 1 << 20;
 const RETRY_MS: u64 = 50;
-/// A home remembers a series for longer than this, so a resend is never stored twice.
-const GIVE_UP_MS: u64 = 3_600_000;
 
 pub struct Chunk {
     pub publication: Publication,
@@ -64,7 +63,7 @@ pub struct Settled {
     pub refusal: Option<Refusal>,
 }
 
-pub enum Step {
+pub enum Progress {
     /// A transient chunk has gone out.
     Settled(Settled),
     /// A persistent chunk is on its way home.
@@ -166,36 +165,36 @@ impl Flow {
     }
 
     /// Moves one chunk on, if it can.
-    pub fn step(&mut self, cx: &mut Context) -> Step {
+    pub fn step(&mut self, cx: &mut Context) -> Progress {
         if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(cx.now())) {
-            return Step::Settled(settled);
+            return Progress::Settled(settled);
         }
         let own_floor = self.chunks.front().map_or(0, |front| front.publication.first_sequence);
-        let Some(chunk) = self.chunks.get_mut(self.sent) else { return Step::Idle };
+        let Some(chunk) = self.chunks.get_mut(self.sent) else { return Progress::Idle };
         if let Some(denial) = &chunk.denial {
             if self.sent > 0 {
-                return Step::Idle;
+                return Progress::Idle;
             }
             let refusal = Some(Refusal::clone(denial));
             self.refused = refusal.clone().map(|refusal| (chunk.end(), refusal));
             return self
                 .pop()
-                .map_or(Step::Idle, |chunk| Step::Settled(Settled { chunk, refusal }));
+                .map_or(Progress::Idle, |chunk| Progress::Settled(Settled { chunk, refusal }));
         }
         if self.transient && self.destination.kind() == Kind::Topic {
             if !cx.try_fan_out(&self.destination, &chunk.publication) {
-                return Step::Blocked;
+                return Progress::Blocked;
             }
-            return self
-                .pop()
-                .map_or(Step::Idle, |chunk| Step::Settled(Settled { chunk, refusal: None }));
+            return self.pop().map_or(Progress::Idle, |chunk| {
+                Progress::Settled(Settled { chunk, refusal: None })
+            });
         }
         if self.sent_bytes >= WINDOW_BYTES {
-            return Step::Idle;
+            return Progress::Idle;
         }
         let home = *self.home.get_or_insert_with(|| home_of(cx, &self.destination, self.is_pinned));
         if cx.now() < self.retry_at || !cx.network.has_room(home, Lane::Homes) {
-            return Step::Blocked;
+            return Progress::Blocked;
         }
         // A producer's own floor lags behind what this broker has confirmed to it, and a home
         // with no record of the series would take that for a hole.
@@ -204,7 +203,8 @@ impl Flow {
             _ => own_floor,
         };
         chunk.floor = Some(floor);
-        let cargo = Cargo::new(self.destination.clone(), chunk.publication.count);
+        let cargo =
+            Cargo::new(self.destination.clone(), vec![publication::ids(&chunk.publication)]);
         let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
         let publication = Some(chunk.publication.clone());
         let append =
@@ -212,7 +212,7 @@ impl Flow {
         cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
         self.sent += 1;
         self.sent_bytes += chunk.cost();
-        Step::Sent
+        Progress::Sent
     }
 
     /// The home refuses whatever follows a refusal with an older floor, so this is certain.
@@ -230,7 +230,7 @@ impl Flow {
 
     fn give_up(&mut self, now: u64) -> Option<Settled> {
         let front = self.chunks.front().filter(|_| self.sent == 0)?;
-        if now < front.publication.published_at_ms + GIVE_UP_MS {
+        if now < front.publication.published_at_ms + MAX_RESEND_MS {
             return None;
         }
         let message = format!("{} did not answer for an hour", self.destination);

@@ -8,7 +8,7 @@ use spanmq_api::{
 
 use crate::{
     access::{Grants, Screened},
-    invalid::invalid,
+    checks::{check_transient, invalid},
 };
 
 /// A chunk ends at the first message that takes it past this. A home reads a whole one back, even
@@ -50,18 +50,6 @@ impl Run {
         let packed = packed::split_to(&mut self.packed, count as usize);
         Self { destination, count, packed, denial: Some(denial), ..*self }
     }
-}
-
-/// Only a home can hold a message back or know it again, and these never reach one.
-pub fn check_transient(destination: &Destination, properties: &Properties) -> Result<(), Error> {
-    let options = properties.options.as_ref().filter(|_| destination.kind() == Kind::Topic);
-    if options.is_some_and(|options| options.delay.is_some() || !options.idempotency_key.is_empty())
-    {
-        let message =
-            format!("a delay or an idempotency key on {destination} needs a persistent message");
-        return Err(invalid(message));
-    }
-    Ok(())
 }
 
 /// Packs a stub's messages, up to the first bad one.

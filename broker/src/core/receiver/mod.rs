@@ -9,19 +9,21 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 
 use spanmq_api::{
     Error, Reason,
-    internal::v1::Appended,
+    internal::v1::{Appended, Ids},
     v1::{Batch, Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
 };
 
-pub use self::intake::check_transient;
 use self::{
-    flow::{Flow, Numbering, Step},
+    flow::{Flow, Numbering, Progress},
     intake::Run,
     producer::Producer,
     series::SeriesPool,
 };
 use super::{BrokerId, ClientId, client_info, context::Context, stats::Count, supervision::Start};
-use crate::invalid::invalid;
+use crate::{
+    checks::{check_label, invalid},
+    trace::Step,
+};
 
 /// A stream is not read while this much of it is unconfirmed.
 const STREAM_WINDOW_BYTES: usize = 16 << 20;
@@ -34,7 +36,8 @@ const MAX_SERIES: usize = 65_536;
 /// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
 const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
 
-/// Not final, since the newer stream may be an attempt that its producer has given up on.
+/// Not final, since the newer stream may be an attempt that its producer has given up on. A
+/// sidecar of any release knows it by these words, so they must stay.
 pub fn displaced() -> Error {
     Error::new(Reason::Unavailable, "a newer stream has this producer_id")
 }
@@ -109,10 +112,10 @@ impl Receiver {
         client: ClientId,
         mut open: OpenProducer,
     ) -> Result<(), Error> {
-        client_info::check_label("producer_id", &open.producer_id)?;
-        client_info::check_label("name", &open.name)?;
-        client_info::check_label("pod", &open.pod)?;
-        client_info::check_label("pinned_to", &open.pinned_to)?;
+        check_label("producer_id", &open.producer_id)?;
+        check_label("name", &open.name)?;
+        check_label("pod", &open.pod)?;
+        check_label("pinned_to", &open.pinned_to)?;
         if let Some(grants) = cx.grants(client)? {
             grants.own_id(&mut open.producer_id);
         }
@@ -214,7 +217,9 @@ impl Receiver {
         if let Some(denial) = &run.denial {
             cx.note(denial);
         } else {
-            cx.network.stats().add(&run.destination, Count::Enqueued, run.count);
+            cx.network.stats_mut().add(&run.destination, Count::Enqueued, run.count);
+            let ids = Ids { series, first, count: run.count };
+            cx.network.trail_mut().note(Step::Published, ids, &run.destination);
             producer.info.messages += u64::from(run.count);
             run.destination.as_str().clone_into(&mut producer.info.destination);
         }
@@ -370,10 +375,10 @@ impl Receiver {
         while let Some(series) = self.ready.pop_front() {
             let Some(flow) = self.flows.get_mut(&series) else { continue };
             match flow.step(cx) {
-                Step::Idle => flow.scheduled = false,
-                Step::Blocked => self.blocked.push(series),
-                Step::Sent => self.ready.push_back(series),
-                Step::Settled(settled) => {
+                Progress::Idle => flow.scheduled = false,
+                Progress::Blocked => self.blocked.push(series),
+                Progress::Sent => self.ready.push_back(series),
+                Progress::Settled(settled) => {
                     self.held_bytes -= settled.chunk.cost();
                     if let Some(producer) = self.producers.get_mut(&flow.client) {
                         producer.report(cx, &flow.destination, settled);

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 
 use spanmq_api::{
-    Destination, Error, message_id,
+    Destination, Error, Reason, message_id,
     v1::{BatchOutcome, Client, Outcome, ProduceResponse},
 };
 
 use super::flow::Settled;
-use crate::core::{ClientId, Effect, context::Context};
+use crate::{
+    core::{ClientId, Effect, context::Context, publication},
+    trace::Step,
+};
 
 /// Keeps a response under what generated stubs read, even when each outcome is a refusal.
 const OUTCOMES_PER_RESPONSE: usize = 4_096;
@@ -52,6 +55,10 @@ impl Producer {
     pub fn report(&mut self, cx: &mut Context, destination: &Destination, settled: Settled) {
         let Settled { chunk, refusal } = settled;
         self.held_bytes -= chunk.cost();
+        if refusal.as_ref().is_some_and(|it| it.reason != Reason::OutcomeUnknown.as_str()) {
+            let ids = publication::ids(&chunk.publication);
+            cx.network.trail_mut().note(Step::Refused, ids, destination);
+        }
         let (series, count) = (chunk.publication.series, chunk.publication.count);
         let first_sequence = chunk.publication.first_sequence;
         if let Some(first_index) = chunk.first_index {

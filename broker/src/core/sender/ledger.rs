@@ -1,109 +1,27 @@
 //! The Ledger: runs this broker's home, which keeps each stored message with the number of
 //! consumers yet to confirm it. It restarts from the log.
 
-use std::sync::Arc;
-
 use spanmq_api::{
     Destination, Error,
     internal::v1::{
-        Deliver, Holdings, Lane, OpenStore, Publication, ToHome, ToRelay, envelope::Body,
+        Deliver, Holdings, Ids, Lane, Publication, ToHome, ToRelay, envelope::Body,
         to_home::Request, to_relay::Answer,
     },
     packed,
-    v1::DeliveryBatch,
+    v1::{Cause, DeliveryBatch},
 };
 
-use super::lost;
+use super::{lost, store::note_progress};
 use crate::{
-    core::{BrokerId, Fatal, context::Context, network::Cargo, stats::Count, supervision::Start},
-    home::{self, Counted, Home, Policy},
-    store::{Disk, FileLog, Finished, Job, Log, StoreError},
+    core::{BrokerId, context::Context, network::Cargo, stats::Count, supervision::Start},
+    doctor::Examination,
+    home::{self, Counted, Home, QueueGauges},
+    store::{FileLog, Finished, Job, StoreError},
+    trace::Step,
 };
 
 /// How often to look whether a home that was restarted is back.
 const RECOVERY_LOOK_MS: u64 = 100;
-
-/// A broker's disk, as it outlives each run of the Ledger.
-pub struct Store {
-    /// A replica has none: its files may lag its group's log, so it cannot start again from them.
-    disk: Option<Arc<dyn Disk>>,
-    /// Nothing is committed until the first write of this opening is.
-    state: OpenStore,
-    /// For the Ledger's first run.
-    recovered: Option<Home<FileLog>>,
-    is_writing: bool,
-    /// The broker must stop.
-    failure: Option<Fatal>,
-}
-
-impl Store {
-    /// Replays the log, which takes a while. `opening` is random, and an empty disk gets it as its ID.
-    pub fn open(disk: Arc<dyn Disk>, opening: u64, policy: Policy) -> Result<Self, StoreError> {
-        let home = Home::recover(FileLog::open(disk.clone(), opening)?, policy)?;
-        let (id, found) = (home.log().identity().store_id, home.log().committed_position());
-        let state = OpenStore { id, opening, found, ..OpenStore::default() };
-        Ok(Self {
-            disk: Some(disk),
-            state,
-            recovered: Some(home),
-            is_writing: false,
-            failure: None,
-        })
-    }
-
-    /// For the new leader of a group. `state` names the group, the opening and the tenure.
-    pub fn take_over(mut home: Home<FileLog>, state: OpenStore, now: u64) -> Self {
-        let state = OpenStore { found: home.log().committed_position(), ..state };
-        home.skip_ahead(now);
-        Self { disk: None, state, recovered: Some(home), is_writing: false, failure: None }
-    }
-
-    pub fn id(&self) -> u64 {
-        self.state.id
-    }
-
-    /// Makes the first write on this thread, so that the store can be reported before it serves.
-    pub fn begin(mut self, now: u64) -> Result<Self, StoreError> {
-        if let Some(home) = &mut self.recovered {
-            home.skip_ahead(now);
-            if let Some(job) = home.log_mut().take_job(now) {
-                home.log_mut().finish(job.run())?;
-                note_progress(&mut self.state, home.log());
-            }
-        }
-        Ok(self)
-    }
-
-    /// `None` while a crash could still undo its ID, or anything that it found.
-    pub fn report(&self) -> Option<OpenStore> {
-        (self.state.committed > 0).then_some(self.state)
-    }
-
-    fn recover(&self, policy: Policy) -> Result<Home<FileLog>, Fatal> {
-        let disk = self.disk.clone().ok_or(Fatal::LedgerOfReplica)?;
-        Ok(Home::recover(FileLog::open(disk, self.state.opening)?, policy)?)
-    }
-
-    /// A failed write stops the broker, even if the Ledger that began it has been restarted.
-    pub fn end_write(&mut self, finished: Finished) -> Result<Finished, StoreError> {
-        self.is_writing = false;
-        finished.checked()
-    }
-
-    pub fn check(&mut self) -> Result<(), Fatal> {
-        self.failure.take().map_or(Ok(()), Err)
-    }
-
-    pub fn is_writing(&self) -> bool {
-        self.is_writing
-    }
-}
-
-fn note_progress(state: &mut OpenStore, log: &FileLog) {
-    if log.committed() > 0 {
-        state.committed = log.committed_position();
-    }
-}
 
 pub struct Ledger {
     /// There is none while a write of the last run is under way, or after the store has failed.
@@ -125,7 +43,7 @@ impl Start for Ledger {
             survey_due: Some(0),
         };
         ledger.recover(cx);
-        cx.network.stats().forget_inflight();
+        cx.network.stats_mut().forget_inflight();
         ledger
     }
 }
@@ -194,6 +112,26 @@ impl Ledger {
         self.is_lost.then(|| lost::error(cx.wiring().my_name()))
     }
 
+    pub fn examine(&self, exam: &mut Examination) {
+        match &self.home {
+            Some(_) if self.is_lost && exam.concerns_this_home() => {
+                let name = exam.broker();
+                let problem = format!(
+                    "broker {name} came back with an empty or an older store, and serves none of \
+                     its queues and topics"
+                );
+                let fix = format!("bring its volume back, or run `spanmq forget {name}`");
+                exam.find(Cause::StoreLost, None, problem, &fix);
+            }
+            Some(home) if !self.is_lost => home.examine(exam),
+            _ => {}
+        }
+    }
+
+    pub fn gauges(&self) -> QueueGauges {
+        self.home.as_ref().filter(|_| !self.is_lost).map(Home::gauges).unwrap_or_default()
+    }
+
     /// Says whether there is a loss. The home serves once a plan has recorded the acceptance.
     pub fn accept_loss(&self, cx: &mut Context) -> bool {
         cx.store.state.loss_accepted |= self.is_lost;
@@ -225,7 +163,10 @@ impl Ledger {
             for cargo in
                 commit.batches.iter().filter_map(|batch| cargo(std::slice::from_ref(batch)))
             {
-                cx.network.stats().add(&cargo.destination, Count::Enqueued, cargo.messages);
+                cx.network.stats_mut().add(&cargo.destination, Count::Enqueued, cargo.messages());
+                for ids in cargo.ids {
+                    cx.network.trail_mut().note(Step::Published, ids, &cargo.destination);
+                }
             }
         }
         self.serve(cx, |home, cx| home.handle(from, body, cx.now()));
@@ -276,11 +217,14 @@ impl Ledger {
 
 /// What batches for one destination count as.
 fn cargo(batches: &[DeliveryBatch]) -> Option<Cargo> {
-    let count = |batch: &DeliveryBatch| match batch.tokens {
-        Some(tokens) => tokens.count,
-        None => packed::items(&batch.packed).count() as u32,
+    let ids = |batch: &DeliveryBatch| Ids {
+        series: batch.series,
+        first: batch.first_sequence,
+        count: batch
+            .tokens
+            .map_or_else(|| packed::items(&batch.packed).count() as u32, |it| it.count),
     };
-    Some(Cargo::new(batches.first()?.destination.parse().ok()?, batches.iter().map(count).sum()))
+    Some(Cargo::new(batches.first()?.destination.parse().ok()?, batches.iter().map(ids).collect()))
 }
 
 struct Output<'a>(&'a mut Context);
@@ -327,6 +271,10 @@ impl home::Output for Output<'_> {
             Counted::Acknowledged => Count::Acknowledged,
             Counted::Returned => Count::Returned,
         };
-        self.0.network.stats().add(destination, count, messages);
+        self.0.network.stats_mut().add(destination, count, messages);
+    }
+
+    fn trace(&mut self, destination: &Destination, step: Step, ids: Ids) {
+        self.0.network.trail_mut().note(step, ids, destination);
     }
 }

@@ -3,6 +3,7 @@
 mod ledger;
 mod live;
 mod lost;
+mod store;
 mod stored;
 
 use spanmq_api::{
@@ -13,15 +14,15 @@ use spanmq_api::{
 
 use self::{ledger::Ledger, live::Live, stored::Stored};
 pub use self::{
-    ledger::Store,
     live::{Arrived, Buffer, Credit, MAX_INTERESTS, UNDRAINED_BYTES, is_live},
+    store::Store,
 };
 use super::{
     Actor, BrokerId, ClientId, Failure, client_info,
     context::Context,
     supervision::{Child, Start},
 };
-use crate::relay::Call;
+use crate::{doctor::Examination, relay::Call};
 
 pub struct Sender {
     live: Live,
@@ -154,6 +155,11 @@ impl Sender {
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
         self.live.clients().chain(self.stored.clients())
+    }
+
+    pub fn examine(&self, exam: &mut Examination) {
+        self.ledger.get().examine(exam);
+        self.live.examine(exam);
     }
 
     /// How many consumers want something that `filter` matches.

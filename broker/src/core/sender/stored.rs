@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{
     Error, Pattern,
-    internal::v1::{HomeNews, Lane, ToRelay, envelope::Body},
+    internal::v1::{HomeNews, Ids, Lane, ToRelay, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, DeliveryBatch, Subscribe},
 };
 
@@ -13,6 +13,7 @@ use crate::{
     core::{BrokerId, ClientId, Effect, Reply, client_info, context::Context, stats::Count},
     home::Lease,
     relay::{self, Call, Relay},
+    trace::Step,
 };
 
 type Streams = BTreeMap<ClientId, (Client, Pattern)>;
@@ -133,14 +134,17 @@ struct Output<'a> {
 
 impl Output<'_> {
     /// A home counts what it dispatches until it is confirmed; here it is only passed on.
-    fn count(&mut self, batches: &[DeliveryBatch]) -> u64 {
+    fn count(&mut self, client: ClientId, batches: &[DeliveryBatch]) -> u64 {
         let mut messages = 0;
         for (batch, tokens) in batches.iter().filter_map(|batch| Some((batch, batch.tokens?))) {
             messages += u64::from(tokens.count);
+            let ids =
+                Ids { series: batch.series, first: batch.first_sequence, count: tokens.count };
+            self.cx.network.trail_mut().delivered(Step::Delivered, ids, client);
             if Lease(tokens.lease).home() != self.cx.network.me()
                 && let Ok(destination) = batch.destination.parse()
             {
-                self.cx.network.stats().add(&destination, Count::Delivered, tokens.count);
+                self.cx.network.stats_mut().add(&destination, Count::Delivered, tokens.count);
             }
         }
         messages
@@ -153,7 +157,7 @@ impl relay::Output for Output<'_> {
     }
 
     fn respond(&mut self, client: ClientId, response: ConsumeResponse, cost: u64) {
-        let messages = self.count(&response.batches);
+        let messages = self.count(client, &response.batches);
         self.streams.entry(client).and_modify(|(info, _)| info.messages += messages);
         self.cx.effects.push(Effect::Consumed { client, response: response.into(), cost });
     }
@@ -165,7 +169,7 @@ impl relay::Output for Output<'_> {
 
     fn finish(&mut self, client: ClientId, result: Result<relay::Reply, Error>) {
         if let Ok(relay::Reply::Received(batches)) = &result {
-            self.count(batches);
+            self.count(client, batches);
         }
         match result {
             Ok(reply) => {

@@ -10,10 +10,12 @@ use spanmq_api::internal::v1::{
 use crate::{
     home::{
         GRACE_MS, Home, Lease, Timer,
-        consumers::TOMBSTONE_MS,
-        desk::{Desk, Hold, NOBODY},
+        delivery::{
+            consumers::TOMBSTONE_MS,
+            desk::{Desk, Hold, NOBODY},
+            settle::Fate,
+        },
         offsets::{EVERYTHING, Offsets},
-        settle::Fate,
         span_of,
         state::MAX_RUN,
         upkeep::RESEND_MS,

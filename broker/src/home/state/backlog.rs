@@ -8,10 +8,12 @@ use spanmq_api::{
 };
 
 use super::{saved_span, span_from};
-use crate::home::{
+use crate::{
     deadlines::Deadlines,
-    offsets::{EVERYTHING, Offsets, Span, length},
-    parcel::Facts,
+    home::{
+        offsets::{EVERYTHING, Offsets, Span, length},
+        parcel::Facts,
+    },
 };
 
 /// Expiry is tracked for this many offsets together.

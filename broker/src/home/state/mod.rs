@@ -17,7 +17,7 @@ use spanmq_api::{
 
 pub use backlog::{Backlog, EXPIRY_BLOCK, MAX_RUN, ViewId};
 pub use memory::{Memory, remembered};
-pub use queue::{Queue, parse_selector};
+pub use queue::Queue;
 pub use streams::{Streams, TOPICS};
 
 use super::{

@@ -6,11 +6,14 @@ use spanmq_api::{
 };
 
 use super::{Backlog, EXPIRY_BLOCK};
-use crate::home::{
-    GRACE_MS,
-    desk::Desk,
-    offsets::{EVERYTHING, length},
-    parcel::{Facts, Parcel, runs_by},
+use crate::{
+    checks::parse_selector,
+    home::{
+        GRACE_MS,
+        delivery::desk::Desk,
+        offsets::{EVERYTHING, length},
+        parcel::{Facts, Parcel, runs_by},
+    },
 };
 
 pub struct Queue {
@@ -23,13 +26,6 @@ pub struct Queue {
     pub marked_below: u64,
     /// Not logged: it starts empty at each boot.
     pub desk: Desk,
-}
-
-/// `None` for the text that selects everything.
-pub fn parse_selector(text: &str) -> Result<Option<Selector>, spanmq_api::Error> {
-    // White space is kept with the consumer like any other text, so it has the same limit.
-    let selector = (!text.is_empty()).then(|| text.parse()).transpose()?;
-    Ok(selector.filter(|_| !text.trim().is_empty()))
 }
 
 impl Queue {
@@ -64,6 +60,15 @@ impl Queue {
 
     pub fn role(&self) -> QueueRole {
         self.created.role()
+    }
+
+    pub fn inflight(&self) -> u64 {
+        self.desk.holds.offsets().len()
+    }
+
+    /// The messages that wait.
+    pub fn depth(&self) -> u64 {
+        self.backlog.live.len() - self.inflight()
     }
 
     pub fn stream(&self) -> u32 {
@@ -119,6 +124,7 @@ impl Queue {
             count += length(&run);
             self.backlog.add(run.clone(), parcel.facts(run.start), parcel.bytes(&run));
         }
+        *self.desk.has_selected.get_or_insert(false) |= count > 0;
         count
     }
 }

@@ -347,7 +347,7 @@ impl Run {
         }
     }
 
-    /// Once the faults stop, everything arrives (P2, P6), and each commit has happened once (Q5).
+    /// Once the faults stop, everything arrives, and each commit has happened once.
     fn finish(mut self) -> usize {
         self.calm = true;
         [(1, 2), (1, 3), (2, 3)].into_iter().for_each(|(a, b)| self.world.join(a, b));

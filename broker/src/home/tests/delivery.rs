@@ -13,7 +13,7 @@ fn marks(got: &[Got]) -> Vec<(bool, u32)> {
 }
 
 #[test]
-fn q1_a_waiting_pull_outlives_five_thousand_others_and_a_crash() {
+fn a_waiting_pull_outlives_five_thousand_others_and_a_crash() {
     for others_close in [true, false] {
         let mut world = World::new([]);
         let blocking = world.subscribe(2, to(Q, 0));
@@ -70,7 +70,7 @@ fn q1_a_waiting_pull_outlives_five_thousand_others_and_a_crash() {
 }
 
 #[test]
-fn q2_shares_are_for_each_consumer_and_not_each_broker() {
+fn shares_are_for_each_consumer_and_not_each_broker() {
     for batch in [1, 2, 5, 30] {
         let mut world = World::new([]);
         let consumers = [2, 3, 3].map(|broker| world.subscribe(broker, to(Q, 32)));
@@ -82,7 +82,7 @@ fn q2_shares_are_for_each_consumer_and_not_each_broker() {
 }
 
 #[test]
-fn q3_a_consumer_that_comes_back_elsewhere_gets_the_rest() {
+fn a_consumer_that_comes_back_elsewhere_gets_the_rest() {
     for (name, destination) in [(Q, Q), ("topic:t.> audit", "topic:t.x")] {
         let mut world = World::new([]);
         let first = world.subscribe(2, to(name, 60));
@@ -100,7 +100,7 @@ fn q3_a_consumer_that_comes_back_elsewhere_gets_the_rest() {
 }
 
 #[test]
-fn q4_a_clean_close_costs_no_delivery() {
+fn a_clean_close_costs_no_delivery() {
     let mut world = World::new([Rule { max_deliveries: Some(2), ..rule(Q) }]);
     world.publish(Q, &plain(&numbers(0..100)));
     for round in 0..11 {
@@ -112,7 +112,7 @@ fn q4_a_clean_close_costs_no_delivery() {
 }
 
 #[test]
-fn q5_a_commit_whose_answer_is_lost_happens_once() {
+fn a_commit_whose_answer_is_lost_happens_once() {
     for crash in [false, true] {
         let mut world = World::new([Rule { home: Some(2), ..rule("queue:far") }]);
         world.publish(Q, &plain("a"));
@@ -168,7 +168,7 @@ fn a_commit_that_fails_does_nothing_and_fails_the_same_way_again() {
 }
 
 #[test]
-fn q6_a_consumer_that_never_reads_holds_little_and_slows_nobody() {
+fn a_consumer_that_never_reads_holds_little_and_slows_nobody() {
     let mut world = World::new([]);
     let stalled = world.open(2, to(Q, 10_000));
     world.stream(stalled).stalled = true;

@@ -90,7 +90,7 @@ fn an_idempotency_key_is_stored_once_within_its_window() {
 }
 
 #[test]
-fn q6_a_full_queue_holds_back_only_its_own_producers() {
+fn a_full_queue_holds_back_only_its_own_producers() {
     let mut world = limited(WhenFull::Block);
     assert_eq!(told(world.send(2, 1, batch(&world, 1, 1, "a b c d"))), "4");
     assert_eq!(told(world.send(3, 1, Body::Append(append(Q, 8, 1, &plain("x"), 0)))), "");
@@ -178,7 +178,7 @@ fn store_and_forward_confirms_while_the_home_is_out_of_reach() {
     assert_eq!((bodies(&got), got[3].id.as_str()), ("a b c d".into(), "0000000000000009-4"));
     assert!(world.list("").outboxes.is_empty());
 
-    // S4: the messages of an emptied store are not taken for old ones.
+    // The messages of an emptied store are not taken for old ones.
     world.start(2, FakeDisk::new(1 << 20));
     world.send(2, 2, batch(&world, 5, 5, "e"));
     assert_eq!(bodies(&world.receive(Q, 9)), "e");

@@ -2,8 +2,10 @@
 
 use std::{fs, path::Path};
 
+use spanmq_api::v1::Cause;
+
 use super::world::*;
-use crate::store::Disk;
+use crate::{core::Wiring, doctor::Examination, store::Disk};
 
 fn used_bytes(world: &World) -> usize {
     let files = world.brokers[&1].disk.contents();
@@ -15,7 +17,7 @@ fn kilobytes(count: usize) -> Vec<Sent> {
 }
 
 #[test]
-fn s3_old_messages_do_not_pin_what_passes_them() {
+fn old_messages_do_not_pin_what_passes_them() {
     let mut world = World::with_disks([], 4 << 20);
     world.receive("topic:t slow", 1);
     let consumer = world.subscribe(2, to("queue:busy", 100));
@@ -34,7 +36,7 @@ fn s3_old_messages_do_not_pin_what_passes_them() {
 }
 
 #[test]
-fn s3_one_live_message_does_not_pin_its_batch() {
+fn one_live_message_does_not_pin_its_batch() {
     let mut world = World::with_disks([], 8 << 20);
     let consumer =
         world.subscribe(2, Subscribe { selector: "n IS NULL".into(), ..to("queue:q", 500) });
@@ -51,7 +53,7 @@ fn s3_one_live_message_does_not_pin_its_batch() {
 }
 
 #[test]
-fn s5_a_full_disk_refuses_drains_and_recovers_unaided() {
+fn a_full_disk_refuses_drains_and_recovers_unaided() {
     for filled_by_others in [false, true] {
         let mut world = World::with_disks([], 1 << 20);
         let mut stored = 0;
@@ -76,7 +78,7 @@ fn s5_a_full_disk_refuses_drains_and_recovers_unaided() {
 }
 
 #[test]
-fn s5_producers_are_told_even_when_nothing_can_be_written() {
+fn producers_are_told_even_when_nothing_can_be_written() {
     let mut world = World::with_disks([], 1 << 20);
     world.run();
     world.brokers[&1].disk.fill(true);
@@ -94,7 +96,22 @@ fn s5_producers_are_told_even_when_nothing_can_be_written() {
 }
 
 #[test]
-fn s4_a_token_from_a_lost_disk_settles_no_new_message() {
+fn the_doctor_names_a_disk_only_once_it_is_full() {
+    let mut world = World::with_disks([], 4 << 20);
+    let causes = |world: &World| -> Vec<_> {
+        let wiring = Wiring::new(world.plan.clone(), "b1").unwrap();
+        let mut exam = Examination::new(&wiring, None, world.now);
+        world.brokers[&1].home.examine(&mut exam);
+        exam.finish([].into_iter()).findings.iter().map(|finding| finding.cause()).collect()
+    };
+    world.publish("queue:q", &kilobytes(100));
+    assert_eq!(causes(&world), [Cause::NoConsumer]);
+    while world.publish("queue:q", &kilobytes(100)).iter().all(|it| it.refusal.is_none()) {}
+    assert_eq!(causes(&world), [Cause::DiskFull, Cause::NoConsumer]);
+}
+
+#[test]
+fn a_token_from_a_lost_disk_settles_no_new_message() {
     let mut world = World::new([]);
     world.publish("queue:q", &plain("old"));
     let old = world.receive("queue:q", 1);

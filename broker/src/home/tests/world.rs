@@ -16,7 +16,8 @@ pub use spanmq_api::{
 };
 
 pub(crate) use crate::{
-    home::{self, Counted, Home, Policy},
+    home::{self, Counted, Home},
+    policy::Policy,
     relay::{self, Call, Relay, Reply},
     sim::mover,
     store::{FakeDisk, FileLog},

@@ -9,7 +9,7 @@ use spanmq_api::internal::v1::{Greeting, Packet};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::connect::{Acceptor, Backoff, FRAME_BYTES, WINDOW_BYTES, cause_of, endpoint};
+pub use self::connect::Acceptor;
 use self::{connect::Target, stream::Pipe};
 use super::handle::Handle;
 use crate::core::{BridgeQueue, BrokerId, Input, Wiring, greeting};

@@ -1,7 +1,7 @@
 //! Both directions of one bridge's gRPC stream, with heartbeats inside it.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -17,6 +17,7 @@ use tonic::Streaming;
 use super::{Bridge, BridgeCommand, connect::NOT_SERVING};
 use crate::{
     core::{BridgeQueue, BrokerId, Input},
+    lock::lock,
     shell::handle::{Command, Handle},
 };
 
@@ -34,7 +35,7 @@ pub struct Pipe {
 
 impl Pipe {
     fn queue(&self) -> MutexGuard<'_, BridgeQueue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.queue)
     }
 
     pub fn push(&self, packet: Packet, cap_bytes: usize) {

@@ -4,7 +4,7 @@ use std::{
     fmt::Debug,
     io,
     ops::{Bound, Range, RangeBounds},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, atomic::Ordering, mpsc},
+    sync::{Arc, Mutex, MutexGuard, atomic::Ordering, mpsc},
     thread,
     time::{Duration, Instant},
 };
@@ -21,7 +21,10 @@ use super::{
     table::Table,
     wire::{Entry, LogId, Types, Vote, Wire, count, pack_entry, unpack_entry},
 };
-use crate::store::{Mirror, Patience, Slot, StoreError};
+use crate::{
+    lock::lock,
+    store::{Mirror, Patience, Slot, StoreError},
+};
 
 /// About the most that one request to a follower carries, unless it is a single entry.
 const REQUEST_WEIGHT: u64 = 1 << 20;
@@ -53,10 +56,6 @@ struct Shared {
     patience: Arc<Patience>,
     failure: Mutex<Option<StoreError>>,
     written: Mutex<Option<watch::Sender<u64>>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn closed() -> io::Error {

@@ -13,7 +13,7 @@ use super::{
     decide::{Facts, Move},
     transport::{Client, connect},
 };
-use crate::shell::{door::Door, process::Process};
+use crate::shell::{port::door::Door, process::Process};
 
 const ASK_EVERY: Duration = Duration::from_millis(250);
 const ANSWER_WITHIN: Duration = Duration::from_millis(500);

@@ -45,7 +45,7 @@ use super::{
 };
 use crate::{
     shell::{
-        bridge,
+        dial,
         process::{Process, blocking},
     },
     store::{StoreError, View},
@@ -63,7 +63,7 @@ pub type Client = ReplicasClient<Channel>;
 
 /// It dials when it is used, and again after a failure.
 pub fn connect(process: &Process, address: &str) -> Result<Client, tonic::transport::Error> {
-    let endpoint = bridge::endpoint(address)?.connect_timeout(PING_AFTER);
+    let endpoint = dial::endpoint(address)?.connect_timeout(PING_AFTER);
     let endpoint = endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PONG_WITHIN);
     let dialler = spanmq_tls::Dialler::new(
         endpoint,

@@ -14,7 +14,7 @@ use super::{
     survey::{Sight, Usher},
     wire::{Wire, count},
 };
-use crate::shell::door::Door;
+use crate::shell::port::door::Door;
 
 const SHOW_EVERY: Duration = Duration::from_millis(100);
 /// A take-over replays what has committed since the last of these.

@@ -15,7 +15,10 @@ use tonic::Streaming;
 pub use self::plain::check;
 use self::{numbered::Numbered, plain::Plain};
 use super::{Shared, or_never, replies::Replies, stopping};
-use crate::{core::check_label, invalid::invalid, shell::unreadable};
+use crate::{
+    checks::{check_label, invalid},
+    shell::unreadable,
+};
 
 /// A stream is not read while this much of it is unconfirmed.
 const WINDOW_BYTES: usize = 16 << 20;

@@ -19,7 +19,7 @@ use spanmq_client::{
 };
 
 use super::Step;
-use crate::core::check_transient;
+use crate::checks::check_transient;
 
 /// What a message takes beside its own bytes, until its outcome has been read.
 const MESSAGE_OVERHEAD_BYTES: usize = 192;

@@ -121,7 +121,7 @@ fn check(leader: &Leader, mirror: &Mirror, slots: &[Slot]) -> usize {
 }
 
 #[test]
-fn s1_a_power_loss_at_any_step_leaves_a_follower_with_all_it_had_confirmed() {
+fn a_power_loss_at_any_step_leaves_a_follower_with_all_it_had_confirmed() {
     let mut leader = Leader::found(Arc::new(FakeDisk::new(4 * DISK_BYTES)));
     leader.work(&mut fastrand::Rng::with_seed(0), 50);
     let entries: Vec<_> = leader.entries.iter().map(|it| it.0.clone()).collect();
@@ -214,7 +214,7 @@ fn files_go_only_once_their_checkpoint_is_committed_and_nobody_reads_them() {
 }
 
 #[test]
-fn s2_damage_is_found_and_neither_sent_nor_taken_in() {
+fn damage_is_found_and_neither_sent_nor_taken_in() {
     let disk = FakeDisk::new(DISK_BYTES);
     let mut leader = Leader::found(Arc::new(disk.clone()));
     let mut follower = leader.follower(&FakeDisk::new(DISK_BYTES));

@@ -18,7 +18,7 @@ const MAX_PODS_NAMED: usize = 10;
 pub struct CertificateStatus {
     /// When the first broker's certificate runs out, unless the operator renews it.
     #[serde(skip_serializing_if = "Option::is_none")]
-    expires: Option<Time>,
+    pub expires: Option<Time>,
     /// When the CA that signs runs out.
     #[serde(skip_serializing_if = "Option::is_none")]
     ca_expires: Option<Time>,

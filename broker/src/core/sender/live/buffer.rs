@@ -9,8 +9,8 @@ use spanmq_api::{
     v1::{ConsumeResponse, DeliveryBatch, Gap, GapReason, MergedBatch},
 };
 
-use super::credit::Credit;
-use crate::core::{publication, stats::Tally};
+use super::{credit::Credit, tally::Tally};
+use crate::core::publication;
 
 const RESPONSE_BYTES: usize = 128 << 10;
 const PAUSE_ABOVE_BYTES: usize = 1 << 20;
@@ -120,6 +120,11 @@ impl Buffer {
         self.push_gap(GapReason::Slow, "the subscriber fell behind, and its buffer was dropped");
     }
 
+    /// Whether it has been shed, and has had no time to catch up.
+    pub fn is_lagging(&self, now: u64) -> bool {
+        self.lagging_until.is_some_and(|until| now < until || !self.items.is_empty())
+    }
+
     pub fn should_pause(&self, is_pausing: bool) -> bool {
         let limit = if is_pausing { RESUME_BELOW_BYTES } else { PAUSE_ABOVE_BYTES };
         self.lagging_until.is_none() && self.bytes > limit
@@ -145,6 +150,7 @@ impl Buffer {
             let part = publication::split_to(&mut arrived.publication, credit.available());
             self.bytes -= part.packed.len();
             self.delivered += u64::from(part.count);
+            let ids = publication::ids(&part);
             let batch = DeliveryBatch {
                 destination: arrived.destination.to_string(),
                 transient: part.transient,
@@ -152,7 +158,7 @@ impl Buffer {
                 first_sequence: part.first_sequence,
                 packed: part.packed,
                 published_at_ms: part.published_at_ms,
-                tokens: credit.spend(tally, &arrived.destination, part.count),
+                tokens: credit.spend(tally, &arrived.destination, ids),
                 redelivered: false,
                 delivery_count: 1,
             };

@@ -4,16 +4,14 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{
     Destination, Error, Token,
+    internal::v1::Ids,
     limits::DEFAULT_PREFETCH,
     v1::{Action, Drained, Pull, Settle, Settled, Subscribe, TokenRange},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{
-    core::stats::{Count, Tally},
-    invalid::invalid,
-    relay::check_tokens,
-};
+use super::tally::Tally;
+use crate::{checks::invalid, core::stats::Count, relay::check_tokens};
 
 const MAX_UNCONFIRMED: u32 = 65_536;
 
@@ -25,7 +23,7 @@ pub struct Credit {
     /// Its top 16 bits, where a stored delivery names its home, are zero.
     lease: u64,
     next_offset: u64,
-    unconfirmed: BTreeMap<u64, Destination>,
+    unconfirmed: BTreeMap<u64, (Destination, Ids)>,
 }
 
 impl Credit {
@@ -48,25 +46,31 @@ impl Credit {
         self.prefetch.map_or(unpulled, |most| unpulled.min(most - self.unconfirmed.len() as u32))
     }
 
+    /// How many deliveries it holds, if it may hold no more.
+    pub fn exhausted(&self) -> Option<u32> {
+        self.prefetch.filter(|most| *most as usize == self.unconfirmed.len())
+    }
+
     /// Counts deliveries, and returns their tokens if they are to be confirmed.
     pub fn spend(
         &mut self,
         stats: &mut impl Tally,
         to: &Destination,
-        count: u32,
+        ids: Ids,
     ) -> Option<TokenRange> {
+        let count = ids.count;
         if let Some(pull) = &mut self.pull {
             pull.count -= count;
         }
         if self.prefetch.is_none() {
-            stats.count(to, Count::Delivered, count);
+            stats.count(to, Count::Delivered, ids);
             return None;
         }
-        stats.count(to, Count::Dispatched, count);
+        stats.count(to, Count::Dispatched, ids);
         let first_offset = self.next_offset;
         self.next_offset += u64::from(count);
-        self.unconfirmed
-            .extend((first_offset..self.next_offset).map(|offset| (offset, to.clone())));
+        let one = |n| (to.clone(), Ids { first: ids.first.wrapping_add(n), count: 1, ..ids });
+        self.unconfirmed.extend((0..count.into()).map(|n| (first_offset + n, one(n))));
         Some(TokenRange { lease: self.lease, first_offset, count })
     }
 
@@ -100,7 +104,7 @@ impl Credit {
             let known = match action {
                 Action::Extend => self.unconfirmed.range(offsets).count(),
                 _ => (self.unconfirmed.extract_if(offsets, |_, _| true))
-                    .inspect(|(_, destination)| stats.count(destination, what, 1))
+                    .inspect(|(_, (destination, ids))| stats.count(destination, what, *ids))
                     .count(),
             };
             stale = stale.saturating_add(range.count - known as u32);
@@ -111,6 +115,6 @@ impl Credit {
     pub fn abandon(self, stats: &mut impl Tally) {
         self.unconfirmed
             .values()
-            .for_each(|destination| stats.count(destination, Count::Returned, 1));
+            .for_each(|(destination, ids)| stats.count(destination, Count::Returned, *ids));
     }
 }

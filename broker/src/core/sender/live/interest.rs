@@ -23,6 +23,7 @@ struct Entry {
     subscribers: BTreeSet<ClientId>,
     /// How many of them are holding producers back.
     pausing: usize,
+    has_matched: bool,
 }
 
 pub struct Interest {
@@ -86,6 +87,7 @@ impl Interest {
             version: self.version + 1,
             subscribers: BTreeSet::new(),
             pausing: 0,
+            has_matched: false,
         });
         entry.subscribers.insert(client);
         Ok((id, entry.version))
@@ -112,16 +114,25 @@ impl Interest {
         }
     }
 
-    /// Visits each selector on a matching pattern, with its subscribers.
+    /// Visits each selector on a matching pattern, with its subscribers. `visit` says whether the
+    /// selector has matched.
     pub fn for_each_match(
-        &self,
+        &mut self,
         destination: &Destination,
-        mut visit: impl FnMut(&Selector, &BTreeSet<ClientId>),
+        mut visit: impl FnMut(&Selector, &BTreeSet<ClientId>) -> bool,
     ) {
         self.index.for_each_match(destination, |id| {
-            let entry = &self.entries[id];
-            visit(&entry.selector, &entry.subscribers);
+            if let Some(entry) = self.entries.get_mut(id) {
+                entry.has_matched |= visit(&entry.selector, &entry.subscribers);
+            }
         });
+    }
+
+    /// The entries whose selectors have let nothing through.
+    pub fn unmatched(&self) -> impl Iterator<Item = (u64, &Pattern, &Selector)> {
+        let all = self.entries.iter();
+        all.filter(|(_, entry)| !entry.has_matched && !entry.selector.as_str().is_empty())
+            .map(|(id, entry)| (*id, &entry.pattern, &entry.selector))
     }
 
     /// How many subscribers want something that `filter` matches.

@@ -17,8 +17,8 @@ use spanmq_api::{
 
 use super::{Live, credit::Credit, is_live, subscriber::Subscriber};
 use crate::{
+    checks::invalid,
     core::{ClientId, client_info, context::Context, publication},
-    invalid::invalid,
 };
 
 const MAX_BROKER_MEMBERS: usize = 250_000;

@@ -3,9 +3,11 @@
 mod barrier;
 mod buffer;
 mod credit;
+mod examine;
 mod interest;
 mod merged;
 mod subscriber;
+mod tally;
 
 use std::{
     cell::LazyCell,
@@ -33,11 +35,11 @@ pub use self::{
     subscriber::UNDRAINED_BYTES,
 };
 use crate::{
+    checks::invalid,
     core::{
         BrokerId, ClientId, client_info, context::Context, publication, recent::Recent,
         stats::Count,
     },
-    invalid::invalid,
 };
 
 /// Series whose last number is kept, to catch a message that comes after a later one.
@@ -196,7 +198,7 @@ impl Live {
             None => self.remove_members(client),
         }
         self.behind.remove(&client);
-        subscriber.credit.abandon(cx.network.stats());
+        subscriber.abandon(cx);
     }
 
     pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) {
@@ -252,7 +254,7 @@ impl Live {
             (*expected, *source) = (publication::end(&publication).max(*expected), from);
         }
         if late > 0 {
-            cx.network.stats().add(&destination, Count::Duplicate, late);
+            cx.network.stats_mut().add(&destination, Count::Duplicate, late);
         }
         let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
         let properties = LazyCell::new(|| publication::properties(&publication));
@@ -289,6 +291,7 @@ impl Live {
                     None => hand(*client, &mut parts.iter().map(|it| (it.clone(), Vec::new()))),
                 }
             }
+            !parts.is_empty()
         });
         for (client, parts) in shares.cut(&publication) {
             hand(client, &mut parts.into_iter());

@@ -9,6 +9,7 @@ use spanmq_api::{
 use super::{
     buffer::{BATCH_OVERHEAD_BYTES, Buffer},
     credit::Credit,
+    tally::Witness,
 };
 use crate::core::{ClientId, Effect, context::Context};
 
@@ -55,12 +56,22 @@ impl Subscriber {
         self.undrained_bytes = self.undrained_bytes.saturating_sub(bytes);
     }
 
+    fn witness<'a>(&self, cx: &'a mut Context) -> Witness<'a> {
+        Witness {
+            network: &mut cx.network,
+            client: self.client,
+            is_sidecar: self.interest.is_none(),
+        }
+    }
+
     /// Hands the connection as much as it has room for.
     pub fn flush(&mut self, cx: &mut Context) {
         while self.is_live
             && self.undrained_bytes < UNDRAINED_BYTES
-            && let Some(response) = self.buffer.respond(&mut self.credit, cx.network.stats())
+            && let witness = &mut self.witness(cx)
+            && let Some(response) = self.buffer.respond(&mut self.credit, witness)
         {
+            cx.network.stats_mut().gaps += u64::from(response.gap.is_some());
             self.respond(cx, response);
         }
         self.info.messages = self.buffer.delivered;
@@ -73,10 +84,16 @@ impl Subscriber {
     }
 
     pub fn settle(&mut self, cx: &mut Context, settle: Settle) -> Result<(), Error> {
-        let Some(settled) = self.credit.settle(cx.network.stats(), settle)? else { return Ok(()) };
+        let witness = &mut self.witness(cx);
+        let Some(settled) = self.credit.settle(witness, settle)? else { return Ok(()) };
         self.check_reads()?;
         self.respond(cx, ConsumeResponse { settled: Some(settled), ..ConsumeResponse::default() });
         Ok(())
+    }
+
+    pub fn abandon(self, cx: &mut Context) {
+        let witness = &mut self.witness(cx);
+        self.credit.abandon(witness);
     }
 
     /// Deliveries stop long before this. Only answers to its own requests can pile up so far.

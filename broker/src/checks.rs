@@ -1,0 +1,47 @@
+//! Checks on requests that a broker, a home and a sidecar share.
+
+pub use spanmq_api::check_label;
+use spanmq_api::{Destination, Error, Kind, Pattern, Reason, Selector, v1::Properties};
+
+use crate::access::without_owner;
+
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(Reason::InvalidRequest, message)
+}
+
+/// Checks the two fields that name a queue or a durable subscription.
+pub fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
+    let pattern: Pattern = destination.parse()?;
+    let (reason, why) = match pattern.kind() {
+        Kind::Queue if pattern.literal().is_none() => {
+            (Reason::InvalidPattern, "a queue is read by its name, with no wildcard")
+        }
+        Kind::Queue if !durable.is_empty() => {
+            (Reason::InvalidRequest, "a durable name is only for topics")
+        }
+        Kind::Topic if durable.is_empty() => {
+            (Reason::InvalidRequest, "a topic keeps messages only for a durable name")
+        }
+        _ => return check_label("durable name", without_owner(durable)).map(|()| pattern),
+    };
+    Err(Error::new(reason, format!("{pattern}: {why}")))
+}
+
+/// `None` for the text that selects everything.
+pub fn parse_selector(text: &str) -> Result<Option<Selector>, Error> {
+    // White space is kept with the consumer like any other text, so it has the same limit.
+    let selector = (!text.is_empty()).then(|| text.parse()).transpose()?;
+    Ok(selector.filter(|_| !text.trim().is_empty()))
+}
+
+/// Only a home can hold a message back or know it again, and these never reach one.
+pub fn check_transient(destination: &Destination, properties: &Properties) -> Result<(), Error> {
+    let options = properties.options.as_ref().filter(|_| destination.kind() == Kind::Topic);
+    if options.is_some_and(|options| options.delay.is_some() || !options.idempotency_key.is_empty())
+    {
+        let message =
+            format!("a delay or an idempotency key on {destination} needs a persistent message");
+        return Err(invalid(message));
+    }
+    Ok(())
+}

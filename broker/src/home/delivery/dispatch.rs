@@ -1,0 +1,334 @@
+//! Shares a queue's ready messages out among the consumers that have credit.
+
+use spanmq_api::{
+    Error, Reason,
+    internal::v1::{Deliver, Marked, QueueRole, record::Change, to_relay::Answer},
+    v1::{DeliveryBatch, Drained},
+};
+
+use super::{consumers::batch_cost, desk::ConsumerId};
+use crate::{
+    home::{
+        Home, Output, RECHECK_MS, Route, Timer, WORK_PER_FLUSH,
+        effects::{Effect, to_relay},
+        lease::Lease,
+        offsets::{Span, length},
+        parcel::{Parcel, overhead_bytes, runs_by},
+        state::MAX_RUN,
+    },
+    store::{Log, StoreError},
+    trace::Step,
+};
+
+/// The most that one response carries, unless it is a single message.
+const RESPONSE_BYTES: u64 = 1 << 20;
+/// How far the mark runs ahead of dispatch, in consumers' windows, and at least.
+const MARK_WINDOWS: u64 = 4;
+const MIN_MARK_AHEAD: u64 = 256;
+/// A selector or a subscription may want only a few of the offsets that it passes.
+const SPARSE_MARK_FACTOR: u64 = 64;
+
+/// One consumer's turn.
+struct Turn {
+    queue: u32,
+    consumer: ConsumerId,
+    route: Route,
+    messages_left: u64,
+    /// Other consumers have credit too.
+    shared: bool,
+    max_bytes: u64,
+    max_response_bytes: u64,
+    bytes: u64,
+    batches: Vec<DeliveryBatch>,
+    end: Option<End>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum End {
+    /// It has had its share.
+    Served,
+    /// Nothing more is waiting for it.
+    Empty,
+    /// Something is, once the mark has committed or at the next flush.
+    Later,
+    /// The next message is larger than it can read.
+    TooLarge(u64),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Take,
+    Expired,
+    Unselected,
+    /// Behind others of its key.
+    Waits,
+    Stop(End),
+}
+
+impl<L: Log> Home<L> {
+    pub(in crate::home) fn dispatch(
+        &mut self,
+        id: u32,
+        out: &mut impl Output,
+    ) -> Result<(), StoreError> {
+        let paused_until_ms = self.queue(id).desk.paused_until_ms;
+        if self.now_ms < paused_until_ms && !self.queue(id).desk.unclaimed.is_empty() {
+            self.timers.advance(Timer::Queue(id), paused_until_ms);
+            return Ok(());
+        }
+        let (mut next_turn, mut round_end, mut share, mut work) = (0, 0, 0, 0);
+        let mut unfinished = Vec::new();
+        loop {
+            let clock = self.consumers.clock;
+            let queue = self.queue(id);
+            let Some((&turn, &consumer)) = queue.desk.hungry.range(next_turn..).next() else {
+                break;
+            };
+            if queue.backlog.ready() == 0 && !queue.desk.keys.has_offers() {
+                break;
+            }
+            if work >= WORK_PER_FLUSH {
+                self.stirred.insert(id);
+                return Ok(());
+            }
+            next_turn = turn + 1;
+            let sharing = match queue.desk.exclusive.first() {
+                Some(only) if *only != consumer => continue,
+                Some(_) => 1,
+                None => queue.desk.hungry.len() as u64,
+            };
+            if turn > round_end {
+                round_end = clock;
+                share = match sharing {
+                    1 => u64::MAX,
+                    _ => {
+                        queue.backlog.ready_below(queue.desk.safe_below, sharing * MAX_RUN)
+                            / sharing
+                    }
+                };
+            }
+            if self.serve(id, consumer, share.max(1), sharing > 1, &mut work, out)? == End::Later {
+                unfinished.push(consumer);
+            }
+        }
+        self.end_drains(id, &unfinished, out);
+        Ok(())
+    }
+
+    fn serve(
+        &mut self,
+        queue: u32,
+        id: ConsumerId,
+        share: u64,
+        shared: bool,
+        work: &mut u64,
+        out: &mut impl Output,
+    ) -> Result<End, StoreError> {
+        let consumer = self.consumer(id);
+        let Some(link) = &consumer.link else { return Ok(End::Empty) };
+        let (selector, route) = (link.selector.clone(), link.route);
+        let mut turn = Turn {
+            queue,
+            consumer: id,
+            route,
+            messages_left: consumer.credit().min(share),
+            shared,
+            max_bytes: (link.demand.byte_limit.saturating_sub(link.sent_bytes))
+                .min(link.max_response_bytes.min(RESPONSE_BYTES)),
+            max_response_bytes: link.max_response_bytes,
+            bytes: 0,
+            batches: Vec::new(),
+            end: None,
+        };
+        if !out.has_room(route.peer) {
+            self.timers.advance(Timer::Queue(queue), self.now_ms + RECHECK_MS);
+            return Ok(End::Later);
+        }
+        let view = selector.as_ref().map(|(view, _)| *view);
+        let selector = selector.as_ref().map(|(_, selector)| selector);
+        let mut reached = None;
+        while turn.end.is_none() {
+            let state = self.queue(queue);
+            let offer = state.desk.keys.offer(id, &state.backlog);
+            let offered_key = offer.as_ref().map(|(key, _)| *key);
+            let Some(span) = offer.map(|(_, span)| span).or_else(|| state.backlog.candidates(view))
+            else {
+                turn.end = Some(End::Empty);
+                break;
+            };
+            if *work >= WORK_PER_FLUSH {
+                self.stirred.insert(queue);
+                turn.end = Some(End::Later);
+                break;
+            }
+            let (parcel, span) = self.read(queue, span)?;
+            let (run, verdict) =
+                self.judge(&mut turn, &parcel, span, |at| parcel.selected(at, selector));
+            *work += length(&run);
+            reached = reached.max(Some(run.end));
+            let state = self.queue(queue);
+            match (verdict, offered_key, view) {
+                (Verdict::Take, ..) => self.deliver(&mut turn, &parcel, run),
+                (Verdict::Expired, ..) => self.discard(queue, &parcel, run, Some(Step::Expired)),
+                (Verdict::Stop(end), ..) => turn.end = Some(end),
+                (_, Some(key), _) => state.desk.keys.decline(id, key),
+                (Verdict::Unselected, _, Some(view)) => {
+                    state.backlog.reject(view, parcel.facts(run.start).priority, run);
+                }
+                _ => {
+                    state.backlog.make_unready(run);
+                    self.stirred.insert(queue);
+                }
+            }
+        }
+        if let Some(reached) = reached {
+            let sparse = selector.is_some() || self.queue(queue).role() == QueueRole::Durable;
+            let windows = self.consumer(id).window() * self.queue(queue).desk.attached.min(8);
+            let ahead = (windows * MARK_WINDOWS).max(MIN_MARK_AHEAD);
+            self.mark(queue, reached, ahead * if sparse { SPARSE_MARK_FACTOR } else { 1 });
+        }
+        Ok(self.end_turn(turn, out))
+    }
+
+    /// The verdict on the first candidate, and how many it holds for. The keys are told.
+    fn judge(
+        &mut self,
+        turn: &mut Turn,
+        parcel: &Parcel,
+        span: Span,
+        selected: impl Fn(u64) -> bool,
+    ) -> (Span, Verdict) {
+        let (now_ms, overhead) = (self.now_ms, overhead_bytes(parcel.destination.as_str()));
+        let desk = &mut self.queue(turn.queue).desk;
+        let (mut end, mut first) = (span.start, None);
+        for offset in span.clone() {
+            let facts = parcel.facts(offset);
+            let cost = u64::from(facts.bytes) + overhead;
+            let verdict = if facts.expires_ms <= now_ms {
+                Verdict::Expired
+            } else if !selected(offset) {
+                Verdict::Unselected
+            } else if facts.key != 0 && !desk.keys.may_take(facts.key, offset, turn.consumer) {
+                if desk.keys.can_wait(facts.key, offset) {
+                    Verdict::Waits
+                } else {
+                    Verdict::Stop(End::Empty)
+                }
+            } else if offset >= desk.safe_below {
+                Verdict::Stop(End::Later)
+            } else if turn.bytes > 0 && turn.bytes + cost > turn.max_bytes {
+                Verdict::Stop(End::Served)
+            } else if cost > turn.max_response_bytes {
+                Verdict::Stop(End::TooLarge(cost))
+            } else {
+                Verdict::Take
+            };
+            if *first.get_or_insert(verdict) != verdict || matches!(verdict, Verdict::Stop(_)) {
+                break;
+            }
+            end += 1;
+            if verdict == Verdict::Waits {
+                desk.keys.wait(facts.key, offset);
+            } else if verdict == Verdict::Take {
+                turn.bytes += cost;
+                turn.messages_left -= 1;
+                // New keys go round, or the first consumer would come to own them all.
+                let new_key = facts.key != 0 && turn.shared && desk.keys.is_free(facts.key);
+                if facts.key != 0 {
+                    desk.keys.take(facts.key, offset, turn.consumer);
+                }
+                if turn.messages_left == 0 || new_key {
+                    turn.end = Some(End::Served);
+                    break;
+                }
+            }
+        }
+        (span.start..end, first.unwrap_or(Verdict::Stop(End::Empty)))
+    }
+
+    fn deliver(&mut self, turn: &mut Turn, parcel: &Parcel, span: Span) {
+        let (me, boot, queue) = (self.policy.me, self.state.boot, self.queue(turn.queue));
+        let (lease, backlog) =
+            (Lease::new(me, turn.queue, boot, queue.desk.returns), &queue.backlog);
+        let all_new = backlog.seen.first(span.clone()).is_none();
+        let history =
+            |offset| (!all_new && backlog.seen.contains(offset)).then(|| backlog.failures(offset));
+        turn.batches.extend(runs_by(span.clone(), history).map(|(run, failures)| DeliveryBatch {
+            tokens: Some(lease.range(&run)),
+            redelivered: failures.is_some(),
+            delivery_count: failures.unwrap_or(0).saturating_add(1),
+            ..parcel.batch(&run)
+        }));
+        self.hold(turn.queue, self.new_hold(parcel, span, lease, turn.consumer));
+    }
+
+    fn end_turn(&mut self, turn: Turn, out: &mut impl Output) -> End {
+        let Turn { queue, consumer: id, route, batches, .. } = turn;
+        if !batches.is_empty() {
+            self.consumers.clock += 1;
+            let clock = self.consumers.clock;
+            let consumer = self.consumer(id);
+            if let Some(link) = &mut consumer.link {
+                link.sent_bytes += batches.iter().map(batch_cost).sum::<u64>();
+                link.sent_messages += batches
+                    .iter()
+                    .filter_map(|it| it.tokens)
+                    .map(|it| u64::from(it.count))
+                    .sum::<u64>();
+            }
+            let (last_turn, credit) =
+                (std::mem::replace(&mut consumer.turn, clock), consumer.credit());
+            let hungry = &mut self.queue(queue).desk.hungry;
+            hungry.remove(&last_turn);
+            if credit > 0 {
+                hungry.insert(clock, id);
+            }
+            out.send(route.peer, to_relay(route, Answer::Deliver(Deliver { batches })));
+        }
+        if let Some(End::TooLarge(bytes)) = turn.end {
+            let limit = turn.max_response_bytes;
+            let message =
+                format!("the next message takes {bytes} bytes and max_response_bytes is {limit}");
+            self.detach(id);
+            self.refuse(route, Error::new(Reason::ResponseTooLarge, message));
+        }
+        turn.end.unwrap_or(End::Served)
+    }
+
+    /// Answers the pulls that do not wait, but for those that have more coming.
+    fn end_drains(&mut self, queue: u32, unfinished: &[ConsumerId], out: &mut impl Output) {
+        for id in self.queue(queue).desk.draining.clone() {
+            let consumer = self.consumer(id);
+            let not_reading = consumer.credit() < consumer.wanted();
+            if !unfinished.contains(&id)
+                && !not_reading
+                && let Some(link) = &mut consumer.link
+                && let Some(pull) = link.demand.drain.take()
+            {
+                link.demand.message_limit = 0;
+                out.send(
+                    link.route.peer,
+                    to_relay(link.route, Answer::Drained(Drained { id: pull })),
+                );
+                self.credit_changed(id);
+            }
+        }
+    }
+
+    /// Keeps the may-have-been-delivered mark ahead of `reached`. Nothing goes out beyond the
+    /// committed mark, which also keeps uncommitted messages in.
+    pub(in crate::home) fn mark(&mut self, id: u32, reached: u64, ahead: u64) {
+        let stream = self.queue(id).stream();
+        let end = self.state.streams.end(stream);
+        let queue = self.queue(id);
+        // The first mark of a boot is always logged, so that the boot has committed before its
+        // number is in a lease.
+        if queue.desk.has_marked && queue.marked_below >= end.min(reached + ahead / 2) {
+            return;
+        }
+        queue.desk.has_marked = true;
+        let below = queue.marked_below.max(end.min(reached + ahead));
+        self.record(Change::Marked(Marked { queue: id, below }));
+        self.after_commit(Effect::Marked { queue: id, below });
+    }
+}

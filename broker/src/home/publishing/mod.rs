@@ -1,0 +1,5 @@
+//! How messages get into a home, and from its outbox to another.
+
+pub mod intake;
+pub mod outbox;
+pub mod storing;

@@ -1,0 +1,251 @@
+//! Puts messages into the queues that take them, within those queues' limits.
+
+use std::collections::BTreeSet;
+
+use spanmq_api::{
+    Destination, Error, Kind, Pattern, Reason,
+    internal::v1::{Messages, QueueRole, WhenFull, record::Change},
+};
+
+use crate::{
+    home::{
+        Counted, Home,
+        effects::{Effect, Turn},
+        offsets::{Span, length},
+        parcel::{Parcel, runs_by},
+        state::remembered,
+    },
+    store::{Log, StoreError},
+    trace::Step,
+};
+
+/// Timers for delayed messages in one queue. Neighbours that are due together share one.
+const MAX_RESTS: usize = 1_000_000;
+
+/// Where a parcel goes.
+pub struct Target {
+    pub queues: Vec<u32>,
+    pub is_outbox: bool,
+    pub max_bytes: u64,
+    pub when_full: WhenFull,
+    dedup_window_ms: u64,
+}
+
+impl Target {
+    pub fn full(&self, destination: &Destination) -> Error {
+        let what = match destination.kind() {
+            _ if self.is_outbox => "the outbox for ",
+            Kind::Topic => "a durable subscription to ",
+            Kind::Queue => "",
+        };
+        let message = format!("{what}{destination} has no room: maxBytes is {}", self.max_bytes);
+        Error::new(Reason::DestinationFull, message)
+    }
+}
+
+impl<L: Log> Home<L> {
+    pub(in crate::home) fn disk_full(&self) -> Error {
+        let message = format!("the disk of broker {} is nearly full", self.name());
+        Error::new(Reason::DiskFull, message)
+    }
+
+    /// The outbox, or else the queue or the durable subscriptions.
+    pub(in crate::home) fn target(
+        &mut self,
+        parcel: &Parcel,
+        is_outbox: bool,
+    ) -> Result<Target, Error> {
+        let destination = &parcel.destination;
+        let (pattern, settings) =
+            (Pattern::from(destination.clone()), self.policy.settings(destination));
+        let mut target = Target {
+            queues: Vec::new(),
+            is_outbox,
+            max_bytes: settings.max_bytes,
+            when_full: settings.when_full,
+            dedup_window_ms: settings.dedup_window_ms,
+        };
+        if target.is_outbox {
+            target.max_bytes = self.policy.outbox_bytes.unwrap_or(u64::MAX);
+            if target.when_full == WhenFull::DropOldest {
+                target.when_full = WhenFull::Block;
+            }
+        }
+        if target.is_outbox || destination.kind() == Kind::Queue {
+            let role = if target.is_outbox { QueueRole::Outbox } else { QueueRole::Queue };
+            target.queues.push(self.find_or_create(role, &pattern)?);
+        } else {
+            target.queues = self.state.subscriptions(destination);
+            let only_for = &parcel.record.only_for;
+            if !only_for.is_empty() {
+                target.queues.retain(|id| self.state.queues[id].created.durable == *only_for);
+            }
+        }
+        if !target.is_outbox {
+            self.check_options(&mut target, parcel, &pattern)?;
+        }
+        Ok(target)
+    }
+
+    pub(in crate::home) fn find_or_create(
+        &mut self,
+        role: QueueRole,
+        name: &Pattern,
+    ) -> Result<u32, Error> {
+        match self.state.find(role, name, "") {
+            Some(queue) => Ok(queue),
+            None => self.check_queue_limit().map(|()| self.create(role, name, "", "")),
+        }
+    }
+
+    fn check_options(
+        &mut self,
+        target: &mut Target,
+        parcel: &Parcel,
+        name: &Pattern,
+    ) -> Result<(), Error> {
+        let facts = || parcel.span().map(|offset| parcel.facts(offset));
+        let delayed = facts().any(|facts| facts.due_ms > 0);
+        if delayed && parcel.destination.kind() == Kind::Topic {
+            target.queues.push(self.find_or_create(QueueRole::Schedule, name)?);
+        }
+        let what = if delayed
+            && target.queues.iter().any(|id| self.state.queues[id].backlog.rests() >= MAX_RESTS)
+        {
+            "delayed messages"
+        } else if self.state.idempotency_keys.is_full() && facts().any(|facts| facts.idempotent) {
+            "idempotency keys"
+        } else {
+            return Ok(());
+        };
+        let message = format!("broker {} holds as many {what} as it can", self.name());
+        Err(Error::new(Reason::LimitReached, message))
+    }
+
+    /// What counts toward the limit: the fullest of the queues, or all outboxes together.
+    pub(in crate::home) fn held_bytes(&self, target: &Target) -> u64 {
+        if target.is_outbox {
+            return self.outbox_bytes();
+        }
+        target.queues.iter().map(|id| self.state.queues[id].backlog.bytes).max().unwrap_or(0)
+    }
+
+    /// The first of `span` that does not fit, or its end.
+    pub(in crate::home) fn fitting(&self, target: &Target, parcel: &Parcel, span: Span) -> u64 {
+        if target.max_bytes == u64::MAX {
+            return span.end;
+        }
+        let ends = target.queues.iter().map(|id| &self.state.queues[id]).map(|queue| {
+            let mut bytes =
+                if target.is_outbox { self.held_bytes(target) } else { queue.backlog.bytes };
+            if bytes + parcel.bytes(&span) <= target.max_bytes {
+                return span.end;
+            }
+            let new =
+                |offset: &u64| queue.wants(parcel, *offset) && !self.is_repeat(parcel, *offset);
+            let overflowing = span.clone().filter(new).find(|offset| {
+                bytes += u64::from(parcel.facts(*offset).bytes);
+                bytes > target.max_bytes
+            });
+            overflowing.unwrap_or(span.end)
+        });
+        ends.min().unwrap_or(span.end)
+    }
+
+    fn is_repeat(&self, parcel: &Parcel, offset: u64) -> bool {
+        let known = |key| self.state.idempotency_keys.get(key, self.state.uptime_ms);
+        parcel.idempotency_key(offset).and_then(known).is_some()
+    }
+
+    /// Logs messages, but for those whose idempotency key has been seen.
+    pub(in crate::home) fn store(
+        &mut self,
+        target: &Target,
+        parcel: &Parcel,
+        span: Span,
+    ) -> Result<(), StoreError> {
+        let mut keys = BTreeSet::new();
+        let is_new = |offset| match parcel.idempotency_key(offset).filter(|_| !target.is_outbox) {
+            Some(key) => {
+                self.state.idempotency_keys.get(key, self.state.uptime_ms).is_none()
+                    && keys.insert(key)
+            }
+            None => true,
+        };
+        for (run, is_new) in runs_by(span, is_new).collect::<Vec<_>>() {
+            let what = if is_new { Counted::Stored } else { Counted::Duplicate };
+            self.effects.count(&parcel.destination, what, length(&run));
+            if is_new {
+                self.log_messages(&target.queues, parcel.part(&run));
+                let step = match &target.queues[..] {
+                    _ if target.is_outbox => Step::Posted,
+                    [] => Step::Numbered,
+                    _ => Step::Stored,
+                };
+                self.after_commit(Effect::Traced(
+                    parcel.destination.clone(),
+                    step,
+                    parcel.ids(&run),
+                ));
+                let is_topic = parcel.destination.kind() == Kind::Topic && !target.is_outbox;
+                if is_topic && parcel.record.only_for.is_empty() {
+                    self.fan_out(parcel, run, |due_ms| due_ms == 0);
+                }
+            } else {
+                self.effects.trace(&parcel.destination, Step::Duplicate, parcel.ids(&run));
+            }
+        }
+        if !keys.is_empty() {
+            let until_ms = self.state.uptime_ms.saturating_add(target.dedup_window_ms);
+            self.record(Change::IdempotencyKeys(remembered(keys, until_ms, None)));
+        }
+        if target.when_full == WhenFull::DropOldest {
+            for queue in &target.queues {
+                self.drop_oldest(*queue, target.max_bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Logs them once for each stream that these queues read. So the body of a topic message that
+    /// no queue takes, and that could never be read back, is not logged.
+    pub(in crate::home) fn log_messages(&mut self, queues: &[u32], messages: Messages) {
+        let mut readers: Vec<_> = queues.iter().map(|id| (self.queue(*id).stream(), *id)).collect();
+        readers.sort_unstable();
+        for readers in readers.chunk_by(|a, b| a.0 == b.0) {
+            let (stream, first) = readers[0];
+            let listed = readers.iter().filter(|_| readers.len() > 1 || first != stream);
+            self.record(Change::Messages(Messages {
+                stream,
+                first_offset: self.state.streams.end(stream),
+                queues: listed.map(|(_, id)| *id).collect(),
+                ..messages.clone()
+            }));
+            if let Some(target) = self.queue(first).desk.bound_for {
+                self.moves.stored_for(target, messages.packed.len());
+            }
+        }
+        for queue in queues {
+            self.queue(*queue).desk.used_at_ms = self.now_ms;
+            self.stirred.insert(*queue);
+        }
+    }
+
+    /// To the live subscribers, once the log has committed.
+    pub(in crate::home) fn fan_out(
+        &mut self,
+        parcel: &Parcel,
+        span: Span,
+        is_due: impl Fn(u64) -> bool,
+    ) {
+        let now_ms = self.now_ms;
+        let goes = |offset| {
+            let facts = parcel.facts(offset);
+            is_due(facts.due_ms) && now_ms < facts.expires_ms
+        };
+        for (run, _) in runs_by(span, goes).filter(|(_, goes)| *goes) {
+            let turn = Turn::FanOut(parcel.publication(&run));
+            self.after_commit(Effect::InTurn(parcel.destination.clone(), turn));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Lets a metrics server read a running broker.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use spanmq_api::internal::v1::ReplicaState;
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{
+    handle::Command,
+    process::{Process, blocking},
+};
+use crate::core::Gauges;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(3);
+
+/// Give a clone to [`run`](super::run).
+#[derive(Clone, Default)]
+pub struct Meter(Arc<OnceLock<Arc<Process>>>);
+
+/// One replica, now.
+#[derive(Debug, Default)]
+pub struct Readings {
+    pub replica: ReplicaState,
+    /// How many replicas its broker should have.
+    pub replicas: usize,
+    pub epoch: u64,
+    pub is_attached: bool,
+    /// The free and the total bytes.
+    pub volume: Option<(u64, u64)>,
+    /// Only a leader has these: the core's, and its log's count of commits and their time.
+    pub leading: Option<(Gauges, (u64, Duration))>,
+}
+
+impl Meter {
+    pub(super) fn connect(&self, process: Arc<Process>) {
+        self.0.get_or_init(|| process);
+    }
+
+    /// `None` until the broker has started.
+    pub async fn read(&self) -> Option<Readings> {
+        let process = self.0.get()?;
+        let (handle, disk) = (&process.handle, process.disk.clone());
+        let (reply, gauges) = oneshot::channel();
+        let ask = async {
+            handle.send(Command::Measure(reply)).await;
+            gauges.await
+        };
+        let leading = timeout(ANSWER_WITHIN, ask).await.ok().and_then(Result::ok);
+        let space = blocking(move || disk.space()).await.ok();
+        let replica = handle.status.borrow().replica.clone();
+        Some(Readings {
+            replica,
+            replicas: process.replicas().len().max(1),
+            epoch: process.wiring().map_or(0, |wiring| wiring.plan().epoch),
+            is_attached: handle.operator.client().is_some(),
+            volume: space.map(|space| (space.free_bytes, space.total_bytes)),
+            leading,
+        })
+    }
+}

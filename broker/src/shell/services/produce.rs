@@ -1,0 +1,98 @@
+//! A Produce stream, between its connection and the core.
+
+use std::pin::pin;
+
+use futures::{FutureExt, Stream, StreamExt, stream};
+use prost::Message as _;
+use spanmq_api::{
+    Error,
+    v1::{Message, ProduceRequest, ProduceResponse},
+};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Status;
+
+use super::broker::{Origin, unreadable};
+use crate::{
+    core::{ClientId, Input},
+    shell::{
+        handle::{Command, Handle},
+        outlets::{Gate, Outlet, Presence, cut_short},
+    },
+};
+
+/// Requests that are already waiting are joined, up to this.
+const JOINED_BYTES: usize = 128 << 10;
+
+/// `once` is for a unary call, whose caller could not repeat it safely.
+pub fn serve(
+    handle: &Handle,
+    Origin { address, account }: Origin,
+    once: bool,
+    requests: impl Stream<Item = Result<ProduceRequest, Status>> + Send + 'static,
+) -> impl Stream<Item = Result<ProduceResponse, Error>> + Send + 'static {
+    let presence = Presence::new(handle, account);
+    let client = presence.client;
+    let (responses, outgoing) = mpsc::unbounded_channel();
+    let gate = watch::Sender::new(Gate { room: 1, waiting: 0 });
+    let outlet = Outlet::Producer { responses, gate: gate.clone() };
+    let input = Input::ProducerConnected { client, address };
+    handle.notify(Command::Open { client, outlet, input, once });
+    let reader = tokio::spawn(read(handle.clone(), client, requests, gate.clone()));
+    let held = (presence, AbortOnDropHandle::new(reader));
+    UnboundedReceiverStream::new(outgoing).inspect(move |response| {
+        let _held = &held;
+        if let Ok(response) = response {
+            Gate::update(&gate, |gate| gate.waiting -= response.encoded_len());
+        }
+    })
+}
+
+async fn read(
+    handle: Handle,
+    client: ClientId,
+    requests: impl Stream<Item = Result<ProduceRequest, Status>>,
+    gate: watch::Sender<Gate>,
+) {
+    let (mut requests, mut opened) = (pin!(requests.peekable()), gate.subscribe());
+    let error = loop {
+        let _ = opened.wait_for(Gate::is_open).await.map(drop);
+        let mut request = match requests.next().await {
+            Some(Ok(request)) => request,
+            Some(Err(status)) => break Some(unreadable(&status)),
+            None => break None,
+        };
+        let mut bytes = request.encoded_len();
+        // A stub often sends one message a request; joined, they travel as one batch.
+        while bytes < JOINED_BYTES
+            && is_plain(&request)
+            && let Some(Some(Ok(next))) =
+                requests.as_mut().next_if(|next| next.as_ref().is_ok_and(is_plain)).now_or_never()
+        {
+            bytes += next.encoded_len();
+            request.messages.extend(next.messages);
+        }
+        Gate::update(&gate, |gate| gate.waiting += bytes);
+        let input = Input::Produce { client, request: request.into() };
+        handle.send(Command::Produce { client, bytes, input }).await;
+    };
+    handle.notify(Command::Input(Input::ProducerFinished { client, error }));
+}
+
+fn is_plain(request: &ProduceRequest) -> bool {
+    !request.messages.is_empty()
+        && request.open.is_none()
+        && request.batches.is_empty()
+        && request.quit.is_none()
+}
+
+/// A stream of one message. Returns its ID.
+pub async fn publish(handle: &Handle, origin: Origin, message: Message) -> Result<String, Error> {
+    let request = ProduceRequest { messages: vec![message], ..ProduceRequest::default() };
+    let mut responses = pin!(serve(handle, origin, true, stream::iter([Ok(request)])));
+    let outcome =
+        responses.next().await.transpose()?.and_then(|mut response| response.outcomes.pop());
+    let outcome = outcome.ok_or_else(|| cut_short("the broker ended the call", true))?;
+    outcome.refusal.map_or(Ok(outcome.id), |refusal| Err(refusal.into()))
+}

@@ -1,0 +1,65 @@
+//! `spanmq trace`: each broker keeps a [`Trail`] of what it has done with messages, and the one
+//! that is asked joins their shares into a path. No IO.
+
+mod path;
+mod trail;
+
+pub use self::{
+    path::join,
+    trail::{DEFAULT_TRACE_STEPS, Trail},
+};
+
+/// Something that happens to a message at one broker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Published,
+    Refused,
+    Forwarded,
+    Received,
+    Stored,
+    Posted,
+    /// Of a topic message that no durable subscription wants, a home logs only the number.
+    Numbered,
+    Duplicate,
+    Unwanted,
+    Delivered,
+    /// One copy for all of a pod's subscribers.
+    HandedToSidecar,
+    Acknowledged,
+    Released,
+    Nacked,
+    TimedOut,
+    Abandoned,
+    DeadLettered,
+    Redriven,
+    Expired,
+    Dropped,
+}
+
+impl Step {
+    /// Its event in the API, and the detail that tells it from others of that event.
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Published => ("published", ""),
+            Self::Refused => ("refused", "its producer was told why"),
+            Self::Forwarded => ("forwarded", ""),
+            Self::Received => ("received", ""),
+            Self::Stored => ("stored", ""),
+            Self::Posted => ("stored", "in the outbox"),
+            Self::Numbered => ("stored", "only its number, as there is no durable subscription"),
+            Self::Duplicate => ("duplicate", "a resend or a repeated idempotency key, dropped"),
+            Self::Unwanted => ("unwanted", "it was sent to no live subscriber"),
+            Self::Delivered => ("delivered", ""),
+            Self::HandedToSidecar => ("delivered", "to a sidecar, for its pod's subscribers"),
+            Self::Acknowledged => ("acknowledged", ""),
+            Self::Released => ("returned", "handed back"),
+            Self::Nacked => ("returned", "nacked"),
+            Self::TimedOut => ("returned", "not acknowledged within ackTimeout"),
+            Self::Abandoned => ("returned", "its consumer was lost"),
+            Self::DeadLettered => ("dead-lettered", "it has had maxDeliveries"),
+            Self::Redriven => ("redriven", ""),
+            Self::Expired => ("expired", "its ttl ran out"),
+            Self::Dropped => ("dropped", "for room, as whenFull is DropOldest"),
+        }
+    }
+}

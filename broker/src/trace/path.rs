@@ -1,0 +1,78 @@
+//! Joins the brokers' shares of a trace.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use spanmq_api::{
+    internal::v1::Traced,
+    v1::{Hop, TraceResponse},
+};
+
+use super::Step;
+
+/// Keeps a response under what generated stubs read.
+const MAX_HOPS: usize = 5_000;
+
+/// Takes each broker's name and share.
+pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
+    let (mut response, mut lines) = (TraceResponse::default(), Vec::new());
+    for (broker, Traced { hops, remembered_since, omitted }) in shares {
+        let named = |hop| Hop { broker: broker.clone(), ..hop };
+        lines.push(hops.into_iter().map(named).collect::<VecDeque<_>>());
+        response.omitted = response.omitted.saturating_add(omitted);
+        response.remembered_since.extend(remembered_since.map(|time| (broker, time)));
+    }
+    // Copies that have left one broker for another, and have not been seen to arrive.
+    let mut under_way = BTreeMap::<String, BTreeMap<String, i64>>::new();
+    let is = |hop: &Hop, step: Step| hop.event == step.words().0;
+    while response.hops.len() < MAX_HOPS {
+        let rank = |hop: &Hop| {
+            let copies = under_way.get(&hop.peer).and_then(|to| to.get(&hop.broker));
+            let lacks_cause = is(hop, Step::Received) && copies.is_none_or(|copies| *copies <= 0);
+            (lacks_cause, hop.time.map(|time| (time.seconds, time.nanos)))
+        };
+        lines.retain(|line| !line.is_empty());
+        let next = lines.iter_mut().min_by_key(|line| line.front().map(rank));
+        let Some(hop) = next.and_then(VecDeque::pop_front) else { break };
+        let mut count = |from: &String, to: &String, copies| {
+            *under_way.entry(from.clone()).or_default().entry(to.clone()).or_default() += copies;
+        };
+        if is(&hop, Step::Forwarded) {
+            count(&hop.broker, &hop.peer, 1);
+        } else if is(&hop, Step::Received) {
+            count(&hop.peer, &hop.broker, -1);
+        }
+        response.hops.push(hop);
+    }
+    let left = lines.iter().map(VecDeque::len).sum::<usize>();
+    response.omitted = response.omitted.saturating_add(left as u64);
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::core::timestamp;
+
+    #[test]
+    fn an_arrival_follows_its_departure_though_a_clock_is_behind() {
+        let share = |broker: &str, hops: &[(&str, &str, u64)]| {
+            let hop = |&(event, peer, time): &(&str, &str, u64)| Hop {
+                event: event.into(),
+                peer: peer.into(),
+                time: Some(timestamp(time)),
+                ..Hop::default()
+            };
+            (broker.into(), Traced { hops: hops.iter().map(hop).collect(), ..Traced::default() })
+        };
+        let shares = [
+            share("a", &[("received", "b", 1), ("delivered", "", 2)]),
+            share("b", &[("published", "", 50), ("forwarded", "a", 51), ("delivered", "", 52)]),
+        ];
+        let hops = join(shares.into_iter()).hops;
+        let order: Vec<_> = hops.iter().map(|it| format!("{} {}", it.broker, it.event)).collect();
+        assert_eq!(
+            order,
+            ["b published", "b forwarded", "a received", "a delivered", "b delivered"]
+        );
+    }
+}

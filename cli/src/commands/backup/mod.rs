@@ -1,0 +1,5 @@
+//! `spanmq backup` and `spanmq restore`.
+
+mod file;
+pub mod restore;
+pub mod save;

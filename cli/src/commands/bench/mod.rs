@@ -1,0 +1,151 @@
+//! `spanmq bench`.
+
+mod measure;
+
+use std::{
+    collections::VecDeque,
+    num::{NonZeroU32, NonZeroUsize},
+};
+
+use futures::future::{select_all, try_join_all};
+use spanmq_api::{Destination, Kind};
+use spanmq_client::{Client, Consumer, Error, Event, Message, Producer, Receipt, Subscription};
+
+use self::measure::{Load, Sink, Source};
+use crate::{
+    connect::{Connection, DEFAULT_TIMEOUT},
+    failure::Failure,
+    output::{Format, Stdout, progress::with_spinner},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to publish, such as topic:bench or queue:bench
+    #[arg(value_name = "DEST")]
+    destination: String,
+    /// The broker to publish on [default: as -s]
+    #[arg(long = "pub", value_name = "ADDR")]
+    publisher: Option<String>,
+    /// A broker to run a consumer on; may be repeated [default: one, as -s]
+    #[arg(long = "sub", value_name = "ADDR", num_args = 1..)]
+    subscribers: Vec<String>,
+    #[command(flatten)]
+    load: Load,
+    /// The most messages that may be unconfirmed [default: as many as the broker allows]
+    #[arg(long, value_name = "N")]
+    inflight: Option<NonZeroUsize>,
+    /// The most messages that each consumer of a queue may have unacknowledged
+    #[arg(long, value_name = "N", default_value = "1024")]
+    prefetch: NonZeroU32,
+    /// Publish transient messages
+    #[arg(long)]
+    transient: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let is_queue = args.destination.parse::<Destination>()?.kind() == Kind::Queue;
+    let connect = async |address: Option<&String>, flag| match address {
+        Some(address) => args.connection.client_at(address, flag, "bench", DEFAULT_TIMEOUT).await,
+        None => args.connection.client("bench", DEFAULT_TIMEOUT).await,
+    };
+    let client = connect(args.publisher.as_ref(), "--pub").await?;
+    if is_queue {
+        check_unused(&client, &args.destination).await?;
+    }
+    let subscription = Subscription::new(&args.destination).prefetch(args.prefetch.get());
+    let mut consumers = Vec::new();
+    for index in 0..args.subscribers.len().max(1) {
+        let client = connect(args.subscribers.get(index), "--sub").await?;
+        consumers.push(client.subscribe(subscription.clone()).await?);
+    }
+    let groups = match is_queue {
+        true => vec![Group(consumers)],
+        false => consumers.into_iter().map(|consumer| Group(vec![consumer])).collect(),
+    };
+    let producer = client.producer().await?;
+    let publisher = Publisher { args: &args, producer, unconfirmed: VecDeque::new() };
+    let report = with_spinner("measuring", measure::run(&args.load, publisher, groups)).await?;
+
+    let mut stdout = Stdout::new();
+    match args.connection.output {
+        Format::Text => stdout.line(report.to_string().as_bytes()),
+        Format::Json => stdout.json(&report)?,
+    }
+    Ok(stdout.flush().await?)
+}
+
+/// The consumers acknowledge whatever comes, which would be the end of real messages.
+async fn check_unused(client: &Client, name: &str) -> Result<(), Failure> {
+    let queues = client.queues(name).await?.queues;
+    if queues.iter().any(|queue| queue.depth + queue.inflight + queue.consumers > 0) {
+        return Err(Failure::failed(format!(
+            "{name} has messages or consumers, and bench would take its messages; name another"
+        )));
+    }
+    Ok(())
+}
+
+struct Publisher<'a> {
+    args: &'a Args,
+    producer: Producer,
+    /// Kept only with `--inflight`.
+    unconfirmed: VecDeque<Receipt>,
+}
+
+impl Sink for Publisher<'_> {
+    type Error = Error;
+
+    async fn publish(&mut self, body: &[u8]) -> Result<(), Error> {
+        let message = Message::new(&self.args.destination, body).transient(self.args.transient);
+        let receipt = self.producer.send(message).await?;
+        if let Some(limit) = self.args.inflight {
+            self.unconfirmed.push_back(receipt);
+            if self.unconfirmed.len() >= limit.get()
+                && let Some(oldest) = self.unconfirmed.pop_front()
+            {
+                oldest.await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn finish(self) -> Result<(), Error> {
+        self.producer.close().await
+    }
+}
+
+/// Consumers that get each message once between them.
+struct Group(Vec<Consumer>);
+
+impl Source for Group {
+    type Error = Error;
+
+    async fn wait(&mut self, take: impl FnOnce(&[u8]) + Send) -> Result<(), Error> {
+        let event = match &mut self.0[..] {
+            [only] => only.receive().await,
+            all => select_all(all.iter_mut().map(|one| Box::pin(one.receive()))).await.0,
+        };
+        finish_with(event?, take);
+        // Each comes first in its turn.
+        self.0.rotate_left(1);
+        Ok(())
+    }
+
+    fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool {
+        self.0.iter_mut().find_map(Consumer::buffered).map(|it| finish_with(it, take)).is_some()
+    }
+
+    async fn finish(self) -> Result<(), Error> {
+        try_join_all(self.0.into_iter().map(Consumer::close)).await.map(drop)
+    }
+}
+
+/// What a gap stands for is counted as lost, from the numbers that never come.
+fn finish_with(event: Event, take: impl FnOnce(&[u8])) {
+    if let Event::Message(delivery) = event {
+        take(delivery.body());
+        delivery.ack();
+    }
+}

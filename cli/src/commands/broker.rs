@@ -1,0 +1,76 @@
+//! `spanmq broker`: what a broker's pod runs.
+
+use std::path::PathBuf;
+
+use spanmq_broker::{Config, DEFAULT_TRACE_STEPS, Meter};
+
+use crate::{
+    failure::Failure,
+    metrics::{self, MetricsFlag},
+    signals::Stop,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// This broker's name in the manifest
+    #[arg(long)]
+    name: String,
+    /// Which of its replicas this is: a number, or a pod's name that ends in one
+    #[arg(long, value_name = "N", default_value = "0", value_parser = replica_number)]
+    replica: u32,
+    /// The network that it belongs to
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    network: String,
+    /// The operator's control server
+    #[arg(long, value_name = "HOST:PORT")]
+    control: String,
+    /// Where clients connect
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
+    listen: String,
+    /// Where other brokers and replicas connect
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7401")]
+    peer_listen: String,
+    /// The folder for this broker's files
+    #[arg(long, value_name = "DIR")]
+    data: PathBuf,
+    /// Use TLS, with tls.crt, tls.key and ca.crt from this folder; they are read again when they change
+    #[arg(long, value_name = "DIR")]
+    tls: Option<PathBuf>,
+    /// How many steps it remembers for `spanmq trace`, at 48 bytes each
+    #[arg(long, env = "SPANMQ_TRACE_STEPS", value_name = "N", default_value_t = DEFAULT_TRACE_STEPS)]
+    trace_steps: usize,
+    #[command(flatten)]
+    metrics: MetricsFlag,
+    /// Stop when stdin closes, so as to end with the parent process
+    #[arg(long, hide = true)]
+    exit_with_stdin: bool,
+}
+
+fn replica_number(text: &str) -> Result<u32, String> {
+    let number = text.rsplit_once('-').filter(|(pod, _)| !pod.is_empty()).map_or(text, |it| it.1);
+    number.parse().map_err(|_| "it must be a number from 0, or end in a dash and one".into())
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let Args {
+        name, replica, network, control, listen, peer_listen, data, tls, trace_steps, ..
+    } = args;
+    let mut stop = Stop::listen()?;
+    let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
+    let shutdown = async {
+        tokio::select! {
+            () = stop.requested() => {}
+            _ = tokio::io::copy(&mut stdin, &mut sink), if args.exit_with_stdin => {}
+        }
+    };
+    let meter = Meter::default();
+    let source = (meter.clone(), network.clone(), name.clone());
+    let read = move || {
+        let (meter, network, name) = source.clone();
+        async move { Some(metrics::broker::sheet(network, name, meter.read().await?)) }
+    };
+    let _metrics = args.metrics.serve(read).await?;
+    let config =
+        Config { name, replica, network, control, listen, peer_listen, data, tls, trace_steps };
+    spanmq_broker::run(config, meter, shutdown).await.map_err(Failure::failed)
+}

@@ -1,0 +1,32 @@
+//! The page's files, which are in the binary.
+
+use axum::{Router, http::header::CONTENT_TYPE, routing::get};
+
+macro_rules! scripts {
+    ($($name:literal),*) => {
+        [$((concat!("/", $name), "text/javascript", include_str!(concat!("page/", $name)))),*]
+    };
+}
+
+pub fn router() -> Router {
+    let others = [
+        ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+        ("/style.css", "text/css", include_str!("page/style.css")),
+        ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ];
+    let scripts = scripts!(
+        "api.js",
+        "clients.js",
+        "dialog.js",
+        "dom.js",
+        "layout.js",
+        "main.js",
+        "queues.js",
+        "stats.js",
+        "trace.js",
+        "tree.js"
+    );
+    others.into_iter().chain(scripts).fold(Router::new(), |router, (path, kind, text)| {
+        router.route(path, get(async move || ([(CONTENT_TYPE, kind)], text)))
+    })
+}

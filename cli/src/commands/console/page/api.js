@@ -1,0 +1,66 @@
+// The console's calls, and what they answer.
+
+/**
+ * @typedef {{from: string, to: string, state: "Up" | "Down" | "Standby", sent: number, received: number}} Bridge
+ * @typedef {{name: string, replicas: number, leader: number | null}} Broker
+ * @typedef {{label: string, epoch: number, defaultHome: string, brokers: Broker[], bridges: Bridge[]}} Topology
+ * @typedef {{name: string, durable: string | null}} Target
+ * @typedef {Target & {home: string, depth: number, inflight: number, consumers: number, bytes: number}} Queue
+ * @typedef {{name: string, broker: string, depth: number}} Outbox
+ * @typedef {{id: string, role: string, broker: string, name: string, pod: string, address: string, destination: string, messages: number}} Client
+ * @typedef {{broker: string, event: string, peer: string | null, time: string, destination: string | null, consumer: string | null, detail: string | null}} Hop
+ * @typedef {{id: string, headers: Record<string, unknown>, body?: string, bodyBase64?: string, bodyBytes: number}} Message
+ * @typedef {{unreachable?: string[], omitted?: number}} Lacks
+ *
+ * @typedef {object} Answers
+ * @property {Topology} topology
+ * @property {Lacks & {brokers: Record<string, Record<string, number>>}} stats
+ * @property {Lacks & {queues: Queue[], outboxes: Outbox[]}} queues
+ * @property {Lacks & {producers: Client[], consumers: Client[]}} clients
+ * @property {{findings: {problem: string, fix: string}[]}} doctor
+ * @property {Lacks & {hops: Hop[], incomplete?: string}} trace
+ * @property {{messages: Message[]}} browse
+ * @property {{purged: number}} purge
+ * @property {{redriven: number}} redrive
+ * @property {{id: string}} quit
+ */
+
+const KEY = /^#([\w-]{32})$/;
+
+/** Moves the key out of the address bar, where it would be shown and shared. */
+function takeKey() {
+  const key = KEY.exec(location.hash)?.[1];
+  if (key) {
+    sessionStorage.setItem("key", key);
+    history.replaceState(null, "", "/");
+  }
+}
+
+takeKey();
+addEventListener("hashchange", takeKey);
+
+/**
+ * @template {keyof Answers} Name
+ * @param {Name} name
+ * @param {object} [fields]
+ * @returns {Promise<Answers[Name]>}
+ */
+export async function call(name, fields) {
+  const response = await fetch("/api", {
+    method: "POST",
+    headers: {
+      authorization: `Bearer ${sessionStorage.getItem("key")}`,
+      "content-type": "application/json",
+    },
+    body: JSON.stringify({ call: name, ...fields }),
+  }).catch(() => {
+    throw new Error("`spanmq console` does not answer");
+  });
+  if (!response.ok) throw new Error(await response.text());
+  return response.json();
+}
+
+/** @param {unknown} error */
+export function reason(error) {
+  return error instanceof Error ? error.message : String(error);
+}

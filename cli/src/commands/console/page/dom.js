@@ -1,0 +1,158 @@
+// Builds and updates the page. Whatever is not an element here becomes a text node, never markup.
+
+/**
+ * @typedef {Node | string | null | false} Child
+ * @typedef {Record<string, string | number | null>} Attributes
+ */
+
+const MAX_ROWS = 200;
+const SVG = new Set(["svg", "g", "path", "rect", "circle", "text", "polyline", "polygon", "title"]);
+
+/** @type {WeakMap<Node, () => void>} */
+const actions = new WeakMap();
+
+/** @param {Child[]} children */
+const present = (children) => children.filter((child) => child !== null && child !== false);
+
+/**
+ * @param {string} tag
+ * @param {Attributes} attributes
+ * @param {Child[]} children
+ */
+export function h(tag, attributes, ...children) {
+  const element = SVG.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== null) element.setAttribute(name, String(value));
+  }
+  element.append(...present(children));
+  return element;
+}
+
+/**
+ * @param {string} text
+ * @param {string} label What it does, in full, for a screen reader.
+ * @param {() => void} action
+ */
+export function button(text, label, action) {
+  const element = h("button", { type: "button", "aria-label": label }, text);
+  actions.set(element, action);
+  return element;
+}
+
+addEventListener("click", ({ target }) => target instanceof Node && actions.get(target)?.());
+
+/** @param {string} id */
+export function byId(id) {
+  const element = document.getElementById(id);
+  if (!element) throw new Error(`the page has no #${id}`);
+  return element;
+}
+
+/** @param {string} id */
+export function typed(id) {
+  const input = byId(id);
+  return input instanceof HTMLInputElement ? input.value.trim() : "";
+}
+
+/**
+ * Changes only what differs, so that the focus, a selection and a scroll outlast each update.
+ * @param {Element} parent
+ * @param {Child[]} children
+ */
+export function show(parent, ...children) {
+  const wanted = [...h("div", {}, ...children).childNodes];
+  /** @param {Node} node @param {number} place */
+  const keyOf = (node, place) =>
+    `${node.nodeName} ${(node instanceof Element && node.getAttribute("data-key")) || place}`;
+  const keys = new Set(wanted.map(keyOf));
+  /** @type {Map<string, Node>} */
+  const kept = new Map();
+  for (const [place, node] of [...parent.childNodes].entries()) {
+    if (keys.delete(keyOf(node, place))) kept.set(keyOf(node, place), node);
+    else node.remove();
+  }
+  for (const [place, node] of wanted.entries()) {
+    const old = kept.get(keyOf(node, place));
+    if (old) update(old, node);
+    const there = parent.childNodes[place] ?? null;
+    if (there !== (old ?? node)) parent.insertBefore(old ?? node, there);
+  }
+}
+
+/** @param {Node} old @param {Node} wanted */
+function update(old, wanted) {
+  if (!(old instanceof Element && wanted instanceof Element)) {
+    if (old.nodeValue !== wanted.nodeValue) old.nodeValue = wanted.nodeValue;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of wanted.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const action = actions.get(wanted);
+  if (action) actions.set(old, action);
+  show(old, ...wanted.childNodes);
+}
+
+/**
+ * @template Row
+ * @typedef {[heading: string, kind: string, cell: (row: Row) => Child | Child[] | number]} Column
+ */
+
+/**
+ * @template Row
+ * @param {Row[]} rows
+ * @param {(row: Row) => string | null} keyOf
+ * @param {Column<Row>[]} columns
+ * @param {number} [most]
+ */
+export function table(rows, keyOf, columns, most = MAX_ROWS) {
+  /** @param {Row} row */
+  const cells = (row) =>
+    columns.map(([, kind, cell]) => {
+      const value = cell(row);
+      const content = typeof value === "number" ? value.toLocaleString("en") : value;
+      return h("td", { class: kind }, ...[content].flat());
+    });
+  const headings = columns.map(([heading, kind]) =>
+    h("th", { scope: "col", class: kind === "name" ? null : kind }, heading),
+  );
+  const shown = rows
+    .slice(0, most)
+    .map((row) => h("tr", { "data-key": keyOf(row) }, ...cells(row)));
+  return h(
+    "div",
+    {},
+    h("table", {}, h("thead", {}, h("tr", {}, ...headings)), h("tbody", {}, ...shown)),
+    rows.length > most && remark(`${rows.length - most} more are not shown.`),
+  );
+}
+
+/** @param {string} text */
+export function remark(text) {
+  return h("p", { class: "quiet" }, text);
+}
+
+/** @param {import("./api.js").Lacks} answer */
+export function lacks({ unreachable, omitted }) {
+  return [
+    unreachable ? h("p", { class: "bad" }, `No answer from ${unreachable.join(", ")}.`) : null,
+    omitted ? remark(`${omitted} more are not listed.`) : null,
+  ];
+}
+
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+/** @param {number} number */
+export function compact(number) {
+  return COMPACT.format(number);
+}
+
+/** @param {number} count @param {string} noun */
+export function counted(count, noun) {
+  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+}

@@ -1,0 +1,59 @@
+// Asks for a message's path, and lists it beside the tree.
+
+import { call, reason } from "./api.js";
+import { byId, h, lacks, show, table, typed } from "./dom.js";
+import { showPath } from "./tree.js";
+
+/** @import {Hop} from "./api.js" */
+
+/** Counts the questions, so that a late answer does not replace a newer one. */
+let asked = 0;
+
+/** @param {Hop} hop @param {string | null} usual */
+function tell({ event, peer, destination, consumer, detail }, usual) {
+  return [
+    event,
+    peer && ` ${event === "received" ? "from" : "to"} ${peer}`,
+    destination && (destination !== usual || event === "published") && ` (${destination})`,
+    consumer && ` to ${consumer}`,
+    detail && `: ${detail}`,
+  ]
+    .filter(Boolean)
+    .join("");
+}
+
+/** @param {string} id */
+export async function trace(id) {
+  const turn = ++asked;
+  /** @type {HTMLInputElement} */ (byId("trace-id")).value = id;
+  /** @type {import("./api.js").Answers["trace"]} */
+  const path = await call("trace", { id }).catch((error) => ({
+    hops: [],
+    incomplete: reason(error),
+  }));
+  if (turn !== asked) return;
+  const [first] = path.hops;
+  showPath(path.hops);
+  show(
+    byId("hops"),
+    !!first &&
+      table(path.hops, () => null, [
+        ["ms", "number", (hop) => Date.parse(hop.time) - Date.parse(first.time)],
+        ["Broker", "", (hop) => hop.broker],
+        [`From ${first.time}`, "", (hop) => tell(hop, first.destination)],
+      ]),
+    !!path.incomplete && h("p", { class: "bad" }, path.incomplete),
+    ...lacks(path),
+  );
+}
+
+byId("trace-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  trace(typed("trace-id"));
+});
+
+byId("trace-form").addEventListener("reset", () => {
+  asked += 1;
+  showPath([]);
+  show(byId("hops"));
+});

@@ -1,0 +1,140 @@
+//! The data folder: `network.json` for scripts, `dev.json` for the next run, and a folder for each
+//! replica of each broker.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File, TryLockError},
+    io::{ErrorKind, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+const STATE_FILE: &str = "dev.json";
+pub const ADDRESS_FILE: &str = "network.json";
+const STATE_FORMAT: u32 = 1;
+
+/// What one run leaves for the next.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    /// The `--port` that `ports` were chosen for.
+    pub first_port: u16,
+    /// Each replica's ports for clients and for its peers, by its label.
+    pub ports: BTreeMap<String, [u16; 2]>,
+    pub plan: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u32,
+    #[serde(flatten)]
+    rest: T,
+}
+
+pub struct Folder {
+    path: PathBuf,
+    _lock: File,
+    _temporary: Option<TempDir>,
+}
+
+impl Folder {
+    /// Takes `path` for this process alone. Without one, the folder is deleted afterwards.
+    pub fn open(path: Option<PathBuf>) -> Result<Self> {
+        let (path, temporary) = match path {
+            Some(path) => (path, None),
+            None => {
+                let folder = TempDir::with_prefix("spanmq-dev-")
+                    .context("cannot make a temporary folder: name one with --data")?;
+                (folder.path().into(), Some(folder))
+            }
+        };
+        let cannot_use = || format!("cannot use {} as the data folder", path.display());
+        fs::create_dir_all(&path).with_context(cannot_use)?;
+        let lock = File::create(path.join("dev.lock")).with_context(cannot_use)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, _lock: lock, _temporary: temporary }),
+            Err(TryLockError::Error(error)) => Err(error).with_context(cannot_use),
+            Err(TryLockError::WouldBlock) => bail!(
+                "another `spanmq dev` is using {}: stop it, or choose another --data",
+                path.display()
+            ),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn of_replica(&self, label: &str) -> PathBuf {
+        self.path.join(label)
+    }
+
+    /// Deletes the folder of a replica that has left its group, which has all that it held.
+    pub fn discard(&self, label: &str) -> Result<()> {
+        let path = self.of_replica(label);
+        match fs::remove_dir_all(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            result => result.with_context(|| format!("cannot delete {}", path.display())),
+        }
+    }
+
+    pub fn load(&self) -> Result<State> {
+        let path = self.path.join(STATE_FILE);
+        match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(State::default()),
+            bytes => (bytes.map_err(Into::into).and_then(|bytes| decode(&bytes)))
+                .with_context(|| format!("cannot read {}", path.display())),
+        }
+    }
+
+    pub fn save(&self, state: &State) -> Result<()> {
+        self.replace(STATE_FILE, &Versioned { format: STATE_FORMAT, rest: state })
+    }
+
+    pub fn replace(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        replace_file(&self.path, name, &format!("{}\n", serde_json::to_string(value)?))
+    }
+}
+
+/// Readers see the old file or the new one, never a part of either.
+pub fn replace_file(folder: &Path, name: &str, text: &str) -> Result<()> {
+    let (path, draft) = (folder.join(name), folder.join(format!(".{name}.new")));
+    let write = || {
+        let mut file = File::create(&draft)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_data()?;
+        fs::rename(&draft, &path)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+impl Drop for Folder {
+    /// The process IDs in it are about to mean other processes.
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.path.join(ADDRESS_FILE));
+    }
+}
+
+fn decode(bytes: &[u8]) -> Result<State> {
+    let damaged = "it is damaged; delete it, and the brokers will say what their plan was";
+    let file: Versioned<serde_json::Value> = serde_json::from_slice(bytes).context(damaged)?;
+    ensure!(file.format <= STATE_FORMAT, "a newer release of spanmq wrote it");
+    serde_json::from_value(file.rest).context(damaged)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_is_read_and_a_newer_one_refused() {
+        let sample = br#"{"format":1,"firstPort":0,"ports":{"a":[40001,40003]},"plan":"CAE="}"#;
+        let state = decode(sample).unwrap();
+        assert_eq!((state.ports["a"], state.plan.as_deref()), ([40001, 40003], Some("CAE=")));
+        let error = decode(br#"{"format":2}"#).err().unwrap();
+        assert!(error.to_string().contains("newer release"), "{error}");
+    }
+}

@@ -1,0 +1,309 @@
+//! A network of local processes, kept in line with its manifest.
+
+use std::{collections::BTreeMap, io::ErrorKind, net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures::future::join_all;
+use serde_json::{Value, json};
+use spanmq_api::internal::v1::{Plan, TokenKey};
+use spanmq_operator::{
+    control::Hub,
+    manifest::Network,
+    observed::{Fault, Observed},
+    pilot::Pilot,
+    planner::{self, hold::Hold, replicas},
+    saved_plan,
+};
+use tokio::{
+    process::Command,
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+use tracing::{error, info};
+
+use super::{
+    certificates::{self, Certificates},
+    child::{Child, Pids},
+    folder::{ADDRESS_FILE, Folder, State},
+    ports::Port,
+    replica::{Replica, ReplicaId},
+};
+
+pub struct LocalNetwork {
+    network: Network,
+    folder: Folder,
+    certificates: Option<Certificates>,
+    certificates_due: Instant,
+    state: State,
+    plan: Option<Plan>,
+    hub: Hub,
+    pilot: Pilot,
+    control: SocketAddr,
+    program: PathBuf,
+    replicas: BTreeMap<ReplicaId, Replica>,
+    pids: Pids,
+    pid_changes: watch::Receiver<BTreeMap<String, u32>>,
+    /// What `network.json` says.
+    listed: Value,
+    edits_accepted: u64,
+    hold: Option<Hold>,
+    warnings: Vec<String>,
+}
+
+/// A state in which the network was whole: the edit in force, and each replica's incarnation.
+#[derive(PartialEq)]
+pub struct Settled(u64, Vec<u64>);
+
+impl LocalNetwork {
+    pub async fn start(
+        network: Network,
+        folder: Folder,
+        first_port: u16,
+        hub: Hub,
+        control: SocketAddr,
+        token_keys: Option<Vec<TokenKey>>,
+    ) -> Result<Self> {
+        let mut state = folder.load()?;
+        let place = folder.path().display();
+        let plan = (state.plan.as_deref().map(saved_plan::decode).transpose())
+            .with_context(|| format!("cannot use the plan in {place}"))?;
+        if let Some(Plan { network: other, .. }) = &plan {
+            ensure!(*other == network.id(), "{place} holds network {other}: choose another --data");
+        }
+        if state.first_port != first_port {
+            (state.first_port, state.ports) = (first_port, BTreeMap::new());
+        }
+        let (pids, pid_changes) = watch::channel(BTreeMap::new());
+        let mut local = Self {
+            network: network.clone(),
+            certificates: hub.has_tls().then(|| Certificates::within(folder.path())),
+            certificates_due: Instant::now(),
+            folder,
+            state,
+            plan,
+            pilot: Pilot::new(hub.clone()),
+            hub,
+            control,
+            program: std::env::current_exe().context("cannot find this program's file")?,
+            replicas: BTreeMap::new(),
+            pids,
+            pid_changes,
+            listed: Value::Null,
+            edits_accepted: 0,
+            hold: None,
+            warnings: Vec::new(),
+        };
+        local.pilot.token_keys = token_keys;
+        local.accept(network).await.map_err(|why| anyhow!(why))?;
+        local.converge().await?;
+        info!("addresses are in {}", local.folder.path().join(ADDRESS_FILE).display());
+        Ok(local)
+    }
+
+    /// Makes `network` the one to converge on, or says why not and changes nothing.
+    pub async fn accept(&mut self, network: Network) -> Result<(), String> {
+        if network.id() != self.network.id() {
+            return Err(format!("a running network cannot be renamed to {}", network.id()));
+        }
+        let wanted = network.spec().brokers.iter().map(|it| (&*it.name, it.replica_count()));
+        let mut ids = ReplicaId::all(wanted);
+        // A broker that was taken out between two runs must still pass on what it holds.
+        ids.extend(self.plan.iter().flat_map(planned));
+        self.reserve_ports(ids).await?;
+        self.network = network;
+        self.edits_accepted += 1;
+        Ok(())
+    }
+
+    /// For all of `ids` that have none yet, or for none.
+    async fn reserve_ports(&mut self, mut ids: Vec<ReplicaId>) -> Result<(), String> {
+        // So a broker's first port does not depend on how many replicas the others have.
+        ids.sort_by_key(|id| id.number > 0);
+        let mut added = BTreeMap::new();
+        for id in ids {
+            if self.replicas.contains_key(&id) || added.contains_key(&id) {
+                continue;
+            }
+            let label = id.label();
+            let client_port = self.client_port(&label, &added).await?;
+            let peer_port = Port::kept_or_free(self.state.ports.get(&label).map(|[_, peer]| *peer));
+            let peer_port = peer_port.await.map_err(|error| format!("no free port: {error}"))?;
+            added.insert(id, Replica { client_port, peer_port, child: None });
+        }
+        self.replicas.extend(added);
+        Ok(())
+    }
+
+    async fn client_port(
+        &self,
+        name: &str,
+        added: &BTreeMap<ReplicaId, Replica>,
+    ) -> Result<Port, String> {
+        let kept = self.state.ports.get(name).map(|[client, _]| *client);
+        let first = self.state.first_port;
+        if first == 0 {
+            return Port::kept_or_free(kept)
+                .await
+                .map_err(|error| format!("no free port: {error}"));
+        }
+        let is_spoken_for = |number: &u16| {
+            self.state.ports.values().flatten().any(|port| port == number)
+                || added.values().flat_map(Replica::ports).any(|port| port == *number)
+        };
+        let number = (kept.or_else(|| (first..=u16::MAX).find(|number| !is_spoken_for(number))))
+            .ok_or_else(|| {
+                format!("there are too few ports from {first}: choose a lower --port")
+            })?;
+        let port = if kept.is_some() { Port::reclaim(number).await } else { Port::reserve(number) };
+        port.map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => format!(
+                "port {number}, for broker {name}, is taken: stop what is using it, \
+                 or choose another --port (0 picks free ones)"
+            ),
+            _ => format!("cannot use port {number} ({error}): choose another --port"),
+        })
+    }
+
+    fn decide(&mut self) -> (Plan, Option<Hold>) {
+        self.pilot.decide(&self.network, self.plan.as_ref(), |broker, number| {
+            let replica = self.replicas.get(&ReplicaId { broker: broker.into(), number });
+            replica.map(Replica::addresses).unwrap_or_default()
+        })
+    }
+
+    /// Plans, and starts and stops processes to match.
+    pub async fn converge(&mut self) -> Result<()> {
+        let (mut plan, mut hold) = self.decide();
+        // A plan that a broker brought may have replicas that neither file knows of.
+        while planned(&plan).iter().any(|id| !self.replicas.contains_key(id)) {
+            self.reserve_ports(planned(&plan)).await.map_err(|why| anyhow!(why))?;
+            (plan, hold) = self.decide();
+        }
+        self.warn(self.hub.observe(&self.network.id()).faults(&plan));
+        if hold != self.hold {
+            match &hold {
+                Some(Hold { message, is_blocked: true, .. }) => error!("{message}"),
+                Some(Hold { message, .. }) => info!("{message}"),
+                None => info!("the manifest is in force"),
+            }
+            self.hold = hold;
+        }
+
+        let planned = planned(&plan);
+        let is_unwanted = |id: &ReplicaId, _: &mut Replica| {
+            let wanted = self.network.broker(&id.broker).map_or(0, |it| it.replica_count());
+            id.number >= wanted && !planned.contains(id)
+        };
+        let mut removed = Vec::new();
+        for (id, replica) in self.replicas.extract_if(.., is_unwanted) {
+            match replica.child {
+                // Before the plan is saved, or a crash could leave its data for a later namesake.
+                Some(child) if planned.iter().any(|other| other.broker == id.broker) => {
+                    child.stop().await;
+                    self.folder.discard(&id.label())?;
+                }
+                child => removed.extend(child),
+            }
+        }
+        self.save(&plan)?;
+        if let Some(certificates) = &self.certificates {
+            certificates.keep(&plan, &self.hub)?;
+            self.certificates_due = Instant::now() + certificates::LOOK_EVERY;
+        }
+        self.hub.publish(plan);
+        planned.iter().for_each(|id| self.run(id));
+        join_all(removed.into_iter().map(Child::stop)).await;
+        self.write_addresses()
+    }
+
+    /// Starts a replica, unless it is running.
+    fn run(&mut self, id: &ReplicaId) {
+        let Some(replica) = self.replicas.get_mut(id).filter(|it| it.child.is_none()) else {
+            return;
+        };
+        let (label, addresses) = (id.label(), replica.addresses());
+        let mut command = Command::new(&self.program);
+        command.args(["broker", "--exit-with-stdin", "--name", &id.broker]);
+        command.args(["--network", &self.network.id()]);
+        command.args(["--control", &self.control.to_string()]);
+        command.args(["--listen", &addresses.client, "--peer-listen", &addresses.peer]);
+        command.arg("--data").arg(self.folder.of_replica(&label));
+        command.args(["--replica", &id.number.to_string()]);
+        if let Some(certificates) = &self.certificates {
+            command.arg("--tls").arg(certificates.of_broker(&id.broker));
+        }
+        info!("broker {label} takes clients on {}", addresses.client);
+        replica.child = Some(Child::start(label, command, self.pids.clone()));
+    }
+
+    fn save(&mut self, plan: &Plan) -> Result<()> {
+        let ports = self.replicas.iter().map(|(id, it)| (id.label(), it.ports())).collect();
+        if self.plan.as_ref() != Some(plan) || self.state.ports != ports {
+            (self.state.plan, self.state.ports) = (Some(saved_plan::encode(plan)), ports);
+            self.folder.save(&self.state)?;
+            self.plan = Some(plan.clone());
+        }
+        Ok(())
+    }
+
+    /// Logs what a person must put right, once for each time that it arises.
+    fn warn(&mut self, faults: Vec<Fault>) {
+        let warnings: Vec<_> = faults.into_iter().map(|fault| fault.message).collect();
+        warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| error!("{it}"));
+        self.warnings = warnings;
+    }
+
+    /// Waits until there is a reason to converge again. It is safe to cancel.
+    pub async fn changed(&mut self) {
+        tokio::select! {
+            () = self.pilot.changed() => {}
+            _ = self.pid_changes.changed() => {}
+            () = sleep_until(self.certificates_due), if self.certificates.is_some() => {}
+        }
+    }
+
+    fn write_addresses(&mut self) -> Result<()> {
+        self.pid_changes.mark_unchanged();
+        let listing = self.listing(&self.hub.observe(&self.network.id()));
+        if listing != self.listed {
+            self.folder.replace(ADDRESS_FILE, &listing)?;
+            self.listed = listing;
+        }
+        Ok(())
+    }
+
+    fn listing(&self, observed: &Observed) -> Value {
+        let pids = self.pid_changes.borrow();
+        let describe = |name: &String| {
+            let group = self.replicas.iter().filter(|(id, _)| id.broker == *name);
+            let (addresses, pids): (Vec<_>, Vec<_>) = (group.filter(|(_, it)| it.child.is_some()))
+                .map(|(id, it)| (it.client_port.address, pids.get(&id.label())))
+                .unzip();
+            let leader = observed.leader(name);
+            (name.clone(), json!({"addresses": addresses, "pids": pids, "leader": leader}))
+        };
+        let brokers = self.plan.iter().flat_map(|plan| &plan.brokers);
+        json!({"brokers": brokers.map(|broker| describe(&broker.name)).collect::<Value>()})
+    }
+
+    /// `None` until the manifest is in force, the network is whole and `network.json` says so.
+    pub fn settled(&self) -> Option<Settled> {
+        let (plan, observed) = (self.plan.as_ref()?, self.hub.observe(&self.network.id()));
+        let incarnations = observed.attached().map(|replica| replica.incarnation);
+        (self.hold.is_none() && observed.is_settled(plan) && self.listing(&observed) == self.listed)
+            .then(|| Settled(self.edits_accepted, incarnations.collect()))
+    }
+
+    /// Leaves how far each store has got, for the next run to judge it by.
+    pub async fn stop(mut self) -> Result<()> {
+        let children = self.replicas.values_mut().filter_map(|replica| replica.child.take());
+        join_all(children.map(Child::stop)).await;
+        let observed = self.hub.observe(&self.network.id());
+        let last = self.plan.as_ref().map(|it| planner::with_progress(it, &observed.history(None)));
+        last.map_or(Ok(()), |plan| self.save(&plan))
+    }
+}
+
+fn planned(plan: &Plan) -> Vec<ReplicaId> {
+    ReplicaId::all(plan.brokers.iter().map(|broker| (&*broker.name, replicas::count(broker))))
+}

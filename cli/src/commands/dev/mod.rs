@@ -1,0 +1,161 @@
+//! `spanmq dev`: the operator's planner and control server, with child processes for pods.
+
+mod certificates;
+mod child;
+mod folder;
+mod local;
+mod ports;
+mod replica;
+
+use std::{
+    fs,
+    io::{self, Write},
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Context;
+use spanmq_api::internal::v1::TokenKey;
+use spanmq_operator::{control::Hub, tokens::read_keys};
+use tokio::{
+    net::TcpListener,
+    time::{MissedTickBehavior, interval},
+};
+use tracing::{error, info};
+
+use self::{folder::Folder, local::LocalNetwork};
+use crate::{failure::Failure, manifest_file::ManifestFile, signals::Stop};
+
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    file: ManifestFile,
+
+    /// Where the brokers keep their data, and where network.json goes [default: a temporary folder]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+
+    /// The first broker's port; the other brokers follow it, and then further replicas. 0 picks free ones
+    #[arg(long, value_name = "N", default_value_t = 7400)]
+    port: u16,
+
+    /// For tests: ask for tokens that are signed with these keys, and enforce spec.access
+    #[arg(long, value_name = "JWKS_FILE", hide = true)]
+    token_keys: Option<PathBuf>,
+
+    /// For tests: use TLS as on Kubernetes. Clients trust DIR/tls/ca.crt
+    #[arg(long, hide = true)]
+    tls: bool,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let bytes = args.file.bytes().map_err(Failure::Usage)?;
+    let network = args.file.only_network(&bytes).map_err(Failure::Usage)?;
+    let keys = args.token_keys.as_deref().map(token_keys).transpose().map_err(Failure::Usage)?;
+    let mut stop = Stop::listen()?;
+    let folder = Folder::open(args.data)?;
+
+    let hub = if args.tls { Hub::with_tls() } else { Hub::default() };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let control = listener.local_addr()?;
+    let mut local =
+        LocalNetwork::start(network, folder, args.port, hub.clone(), control, keys).await?;
+
+    let edits = args.file.is_editable().then_some(Edits { applied: Ok(bytes), candidate: None });
+    let result = tokio::select! {
+        result = hub.clone().serve(listener) => result.context("the control server failed"),
+        result = supervise(&mut local, &args.file, edits) => result,
+        () = stop.requested() => Ok(()),
+    };
+    Ok(result.and(local.stop().await)?)
+}
+
+fn token_keys(file: &Path) -> Result<Vec<TokenKey>, String> {
+    let refuse = |why: String| format!("cannot use the keys in {}: {why}", file.display());
+    let jwks = fs::read(file).map_err(|error| refuse(error.to_string()))?;
+    read_keys(&jwks).map_err(|error| refuse(error.to_string()))
+}
+
+async fn supervise(
+    local: &mut LocalNetwork,
+    file: &ManifestFile,
+    mut edits: Option<Edits>,
+) -> anyhow::Result<()> {
+    let mut ticks = interval(POLL);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    // `ready` is printed once for each start, edit and restart, however the bridges flap between.
+    let mut announced = None;
+    loop {
+        tokio::select! {
+            () = local.changed() => local.converge().await?,
+            _ = ticks.tick(), if edits.is_some() => {
+                if let Some(bytes) = edits.as_mut().and_then(|edits| edits.poll(file.bytes()))
+                    && let Err(why) = apply_edit(local, file, bytes).await?
+                {
+                    error!("{why}; the network is left as it was");
+                }
+            }
+        }
+        if let Some(settled) = local.settled().filter(|now| announced.as_ref() != Some(now)) {
+            announced = Some(settled);
+            // The network is of use even when nobody reads this any more.
+            let _ = writeln!(io::stdout(), "ready");
+        }
+    }
+}
+
+/// The inner error is a refusal that changed nothing.
+async fn apply_edit(
+    local: &mut LocalNetwork,
+    file: &ManifestFile,
+    bytes: Contents,
+) -> anyhow::Result<Result<(), String>> {
+    let accepted = match bytes.and_then(|bytes| file.only_network(&bytes)) {
+        Ok(network) => local.accept(network).await,
+        Err(why) => Err(why),
+    };
+    if accepted.is_ok() {
+        info!("applying the edited manifest");
+        local.converge().await?;
+    }
+    Ok(accepted)
+}
+
+type Contents = Result<Vec<u8>, String>;
+
+struct Edits {
+    applied: Contents,
+    candidate: Option<Contents>,
+}
+
+impl Edits {
+    /// New contents, once two polls in a row have seen them: half a manifest can be a valid one.
+    fn poll(&mut self, now: Contents) -> Option<Contents> {
+        let before = self.candidate.take();
+        if now == self.applied {
+            return None;
+        }
+        if before.as_ref() != Some(&now) {
+            self.candidate = Some(now);
+            return None;
+        }
+        self.applied = now;
+        before
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_being_written_is_not_applied() {
+        let text = |text: &str| Ok(text.as_bytes().to_vec());
+        let mut edits = Edits { applied: text("old"), candidate: None };
+        let seen = ["old", "", "ne", "new", "new", "new", "", "new"].map(|t| edits.poll(text(t)));
+        assert_eq!(seen, [None, None, None, None, Some(text("new")), None, None, None]);
+    }
+}

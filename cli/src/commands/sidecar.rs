@@ -1,0 +1,83 @@
+//! `spanmq sidecar`: what runs beside an application in its pod.
+
+use std::{
+    env,
+    future::ready,
+    io::{self, Write},
+    os::unix::process::CommandExt,
+    process::Command,
+    time::Duration,
+};
+
+use spanmq_broker::sidecar::{Config, Meter, Sidecar, SidecarError};
+
+use crate::{
+    connect::CredentialFlags,
+    failure::Failure,
+    flags::duration,
+    metrics::{self, MetricsFlag},
+    signals::Stop,
+};
+
+const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The brokers upstream; one is used at a time
+    #[arg(short, long, value_name = "HOST:PORT[,HOST:PORT…]")]
+    server: String,
+    #[command(flatten)]
+    credentials: CredentialFlags,
+    /// Where applications connect; it must be on loopback
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
+    listen: String,
+    /// The pod that `spanmq clients` shows for this sidecar's clients
+    #[arg(long, env = "SPANMQ_POD", value_name = "NAMESPACE/NAME")]
+    pod: Option<String>,
+    /// How long a stop waits for upstream to confirm what is in flight
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
+    drain_timeout: Duration,
+    #[command(flatten)]
+    metrics: MetricsFlag,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    shun_huge_pages();
+    let Args { server, credentials, listen, pod, drain_timeout, .. } = args;
+    let mut stop = Stop::listen()?;
+    let config = Config {
+        upstream: server.clone(),
+        credentials: credentials.credentials(),
+        listen,
+        pod: pod.unwrap_or_default(),
+        drain_timeout,
+    };
+    let sidecar = Sidecar::bind(config).await.map_err(failure)?;
+    tracing::info!(upstream = server, listen = %sidecar.address(), "sidecar started");
+    let meter = Meter::default();
+    let source = meter.clone();
+    let read = move || ready(source.read().map(|it| metrics::sidecar::sheet(server.clone(), it)));
+    // The application's messages matter more than these.
+    let _metrics = args.metrics.serve(read).await.inspect_err(|it| tracing::warn!("{it:#}"));
+    // It serves whether or not anybody reads this.
+    let _ = writeln!(io::stdout(), "listening on {}", sidecar.address());
+    sidecar.run(meter, stop.requested()).await.map_err(failure)
+}
+
+/// With huge pages the allocator holds 8 MiB for a heap of one. It reads its settings before `main`,
+/// so the process starts again in its own place. If that fails, it goes on as it is.
+fn shun_huge_pages() {
+    if env::var_os(HUGE_PAGES).is_none()
+        && let Ok(program) = env::current_exe()
+    {
+        let cause = Command::new(program).args(env::args_os().skip(1)).env(HUGE_PAGES, "0").exec();
+        tracing::debug!(%cause, "huge pages stay on");
+    }
+}
+
+fn failure(error: SidecarError) -> Failure {
+    match error {
+        SidecarError::Config(_) => Failure::usage(error),
+        _ => Failure::failed(error),
+    }
+}

@@ -1,0 +1,96 @@
+//! Metrics for Prometheus. Each part of spanmq gives its readings, and they get their names here.
+
+pub mod broker;
+pub mod operator;
+mod sheet;
+pub mod sidecar;
+
+use std::{convert::Infallible, net::SocketAddr};
+
+use anyhow::Context;
+use axum::{
+    Router,
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
+use spanmq_operator::http;
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::sheet::Sheet;
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+#[derive(clap::Args)]
+pub struct MetricsFlag {
+    /// Serve /metrics for Prometheus here, without TLS or tokens
+    #[arg(long, env = "SPANMQ_METRICS_LISTEN", value_name = "IP:PORT")]
+    metrics_listen: Option<SocketAddr>,
+}
+
+impl MetricsFlag {
+    /// Serves until the result is dropped. `read` gives `None` while there is nothing to read yet.
+    pub async fn serve<F>(
+        &self,
+        read: impl Fn() -> F + Clone + Send + Sync + 'static,
+    ) -> anyhow::Result<Option<AbortOnDropHandle<Infallible>>>
+    where
+        F: Future<Output = Option<Sheet>> + Send + 'static,
+    {
+        let Some(address) = self.metrics_listen else { return Ok(None) };
+        let listener = TcpListener::bind(address).await.with_context(|| {
+            format!("cannot listen on {address}, so choose another --metrics-listen")
+        })?;
+        tracing::info!(listen = %listener.local_addr()?, "serving metrics");
+        let scrape = move || async move {
+            let text = read().await.and_then(Sheet::encode);
+            text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
+                .ok_or(StatusCode::SERVICE_UNAVAILABLE)
+        };
+        let router = Router::new().route("/metrics", get(scrape));
+        Ok(Some(AbortOnDropHandle::new(tokio::spawn(http::serve(listener, router)))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use spanmq_broker::Readings;
+
+    use super::*;
+
+    fn offered() -> BTreeSet<String> {
+        let (volume, leading) = (Some((1, 2)), Some(Default::default()));
+        let sheets = [
+            broker::sheet(
+                "n".into(),
+                "b".into(),
+                Readings { volume, leading, ..Readings::default() },
+            ),
+            sidecar::sheet("u".into(), Default::default()),
+            operator::sheet("o".into(), Default::default()),
+        ];
+        let text = sheets.map(|sheet| sheet.encode().unwrap()).concat();
+        let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE "));
+        families.map(|it| it.replace(" gauge", "").replace(" counter", "_total")).collect()
+    }
+
+    fn named_in(text: &str) -> BTreeSet<String> {
+        let words = text.split(|c: char| !c.is_ascii_lowercase() && c != '_');
+        words.filter(|word| word.starts_with("spanmq_")).map(String::from).collect()
+    }
+
+    #[test]
+    fn the_manual_has_every_metric_and_the_chart_uses_no_other() {
+        assert_eq!(named_in(include_str!("../../../docs/monitoring.md")), offered());
+        for user in [
+            include_str!("../../../charts/spanmq/files/alerts.yaml"),
+            include_str!("../../../charts/spanmq/files/dashboard.json"),
+            include_str!("../../../examples/keda.yaml"),
+        ] {
+            let used = named_in(user);
+            assert!(!used.is_empty() && used.is_subset(&offered()), "{:?}", &used - &offered());
+        }
+    }
+}

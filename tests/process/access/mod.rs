@@ -1,0 +1,5 @@
+//! Tokens and access rules.
+
+mod reach;
+mod rules;
+mod tokens;

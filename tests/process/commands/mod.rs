@@ -1,0 +1,8 @@
+//! The `spanmq` command.
+
+mod backup;
+mod clients;
+mod conduct;
+mod dev;
+mod messaging;
+mod queue;

@@ -1,0 +1,6 @@
+//! Seeing into a network.
+
+mod console;
+mod doctor;
+mod metrics;
+mod trace;

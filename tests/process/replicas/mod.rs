@@ -1,0 +1,4 @@
+//! Brokers with several replicas.
+
+mod failover;
+mod rebuilding;

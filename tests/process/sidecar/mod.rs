@@ -1,0 +1,5 @@
+//! The sidecar.
+
+mod api;
+mod failover;
+mod flow;

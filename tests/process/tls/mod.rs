@@ -1,0 +1,4 @@
+//! TLS and its certificates.
+
+mod connections;
+mod rotation;
