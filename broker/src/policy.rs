@@ -200,4 +200,14 @@ impl Policy {
         let name = rule.unwrap_or(DEFAULT_DEAD_LETTER).replace("{name}", destination.name());
         name.parse().or_else(|_| LAST_DEAD_LETTER.parse()).ok()
     }
+
+    /// Whether its name is one that `dead_letter` gives.
+    pub fn takes_dead_letters(&self, queue: &Pattern) -> bool {
+        let name = queue.to_string();
+        let ruled = self.rules.iter().filter_map(|(_, rule)| rule.dead_letter.as_deref());
+        ruled.chain([DEFAULT_DEAD_LETTER, LAST_DEAD_LETTER]).any(|form| {
+            let around = |(start, end)| name.starts_with(start) && name.ends_with(end);
+            form.split_once("{name}").map_or(form == name, around)
+        })
+    }
 }

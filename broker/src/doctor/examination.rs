@@ -9,6 +9,7 @@ use spanmq_api::{
 use crate::core::Wiring;
 
 const MAX_FINDINGS: usize = 50;
+const RECENT_MS: u64 = 1_000;
 const MAX_TRIED: usize = 10_000;
 
 pub struct Examination<'a> {
@@ -45,10 +46,19 @@ impl<'a> Examination<'a> {
     }
 
     pub fn find(&mut self, cause: Cause, about: Option<&Pattern>, problem: String, fix: &str) {
-        match self.found.findings.len() {
-            MAX_FINDINGS => self.found.omitted += 1,
-            _ => self.found.findings.push(finding(cause, self.broker(), about, problem, fix)),
+        let found = finding(cause, self.broker(), about, problem, fix);
+        // Causes are numbered from the most serious, so the least is the one that makes room.
+        let findings = &mut self.found.findings;
+        findings.insert(findings.partition_point(|it| it.cause <= found.cause), found);
+        if findings.len() > MAX_FINDINGS {
+            findings.pop();
+            self.found.omitted += 1;
         }
+    }
+
+    /// Whether a consumer that last settled or pulled at this time is at work, however busy.
+    pub fn is_recent(&self, time_ms: u64) -> bool {
+        self.now < time_ms + RECENT_MS
     }
 
     /// For a live interest whose selector has matched nothing, perhaps for want of publications.

@@ -21,6 +21,7 @@ pub enum Step {
     /// Of a topic message that no durable subscription wants, a home logs only the number.
     Numbered,
     Duplicate,
+    Late,
     Unwanted,
     Delivered,
     /// One copy for all of a pod's subscribers.
@@ -48,6 +49,7 @@ impl Step {
             Self::Posted => ("stored", "in the outbox"),
             Self::Numbered => ("stored", "only its number, as there is no durable subscription"),
             Self::Duplicate => ("duplicate", "a resend or a repeated idempotency key, dropped"),
+            Self::Late => ("duplicate", "it came after a later one, so live subscribers got a Gap"),
             Self::Unwanted => ("unwanted", "it was sent to no live subscriber"),
             Self::Delivered => ("delivered", ""),
             Self::HandedToSidecar => ("delivered", "to a sidecar, for its pod's subscribers"),

@@ -5,20 +5,27 @@ pub mod operator;
 mod sheet;
 pub mod sidecar;
 
-use std::{convert::Infallible, net::SocketAddr};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use axum::{
     Router,
+    body::Bytes,
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
 use spanmq_operator::http;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::Mutex};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::sheet::Sheet;
 
+const FRESH_FOR: Duration = Duration::from_secs(1);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 #[derive(clap::Args)]
@@ -42,10 +49,16 @@ impl MetricsFlag {
             format!("cannot listen on {address}, so choose another --metrics-listen")
         })?;
         tracing::info!(listen = %listener.local_addr()?, "serving metrics");
+        let last = Arc::new(Mutex::new(None::<(Instant, Bytes)>));
         let scrape = move || async move {
-            let text = read().await.and_then(Sheet::encode);
-            text.map(|text| ([(CONTENT_TYPE, OPEN_METRICS)], text))
-                .ok_or(StatusCode::SERVICE_UNAVAILABLE)
+            // The port is open to all, and a reading takes time from the messages.
+            let mut last = last.lock().await;
+            if last.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() >= FRESH_FOR) {
+                let text = read().await.and_then(Sheet::encode);
+                *last = text.map(|text| (Instant::now(), text.into()));
+            }
+            let text = last.as_ref().ok_or(StatusCode::SERVICE_UNAVAILABLE)?.1.clone();
+            Ok::<_, StatusCode>(([(CONTENT_TYPE, OPEN_METRICS)], text))
         };
         let router = Router::new().route("/metrics", get(scrape));
         Ok(Some(AbortOnDropHandle::new(tokio::spawn(http::serve(listener, router)))))

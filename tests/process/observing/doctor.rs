@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 use spanmq_client::{Message, Subscription};
 
-use crate::harness::{Cabled, Network, Shape, eventually, message, spanmq, take};
+use crate::harness::{Cabled, Network, Shape, Sidecar, eventually, message, spanmq, take};
 
 /// Waits until the doctor names just these causes, and gives what it then says to people.
 async fn expect_at(servers: &str, asked: &str, causes: &[&str]) -> String {
@@ -104,21 +104,61 @@ async fn a_delay_and_dead_letters() {
     message(&mut worker).await.nack();
     expect(&network, "queue:q", &["DELAYED", "DEAD_LETTERS"], "queue:dlq.q holds 1 dead letter")
         .await;
+    expect(&network, "queue:dlq.q", &["DEAD_LETTERS"], "spanmq queue redrive queue:dlq.q").await;
 }
 
 #[tokio::test]
-async fn a_slow_subscriber() {
-    let rules = json!([{"match": "topic:t", "slowAfter": "10m"}]);
+async fn a_slow_subscriber_on_a_broker_or_behind_a_sidecar() {
+    let rules = json!([{"match": "topic:*", "slowAfter": "10m"}]);
     let network = Shape::single().rules(rules).start().await;
-    let _idle = network.subscribe("a", "topic:t").await;
-    let (producer, body) = (network.producer("a").await, vec![0; 64 << 10]);
-    let flood = async {
-        while producer.send(Message::new("topic:t", &body).transient(true)).await.is_ok() {}
+    let sidecar = Sidecar::of(&network, "a").await;
+    let _idle = network.subscribe("a", "topic:near").await;
+    let _idle_in_pod = sidecar.client().await.subscribe("topic:pod").await.unwrap();
+    for name in ["topic:near", "topic:pod"] {
+        let (producer, body) = (network.producer("a").await, vec![0; 64 << 10]);
+        let flood = async {
+            while producer.send(Message::new(name, &body).transient(true)).await.is_ok() {}
+        };
+        tokio::select! {
+            () = flood => panic!("the producer has ended"),
+            () = expect(&network, name, &["SLOW_SUBSCRIBER"], "is slower than its producers") => {}
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_selector_that_matches_nothing_beside_a_consumer_at_work() {
+    let network = Shape::single().start().await;
+    let _picky = network.subscribe("a", Subscription::new("queue:q").selector("total > 1")).await;
+    let mut worker = network.subscribe("a", Subscription::new("queue:q").prefetch(1)).await;
+    network.fill("a", "queue:q", 0..2).await;
+    let work = async {
+        for number in 2.. {
+            network.fill("a", "queue:q", number..number + 1).await;
+            take(&mut worker, 1).await;
+        }
     };
     tokio::select! {
-        () = flood => panic!("the producer has ended"),
-        () = expect(&network, "", &["SLOW_SUBSCRIBER"], "is slower than its producers") => {}
+        () = work => {}
+        () = expect(&network, "queue:q", &["SELECTOR_MATCHES_NOTHING"], "total > 1") => {}
     }
+}
+
+#[tokio::test]
+async fn a_full_durable_subscription_to_a_wildcard_is_told_among_many_lesser_findings() {
+    let rules = json!([{"match": "topic:t.small", "maxBytes": "10", "whenFull": "Refuse"}]);
+    let network = Shape::single().rules(rules).start().await;
+    for number in 0..60 {
+        network.fill("a", &format!("queue:q{number}"), 0..1).await;
+    }
+    drop(network.subscribe("a", Subscription::new("topic:t.*").durable("d").prefetch(0)).await);
+    network.json("pub topic:t.small 123456").await;
+    let first = async |asked| network.json(asked).await["findings"][0]["cause"].take();
+    assert_eq!(first("doctor topic:t.small").await, "QUEUE_FULL");
+
+    network.edit(Shape::single().rules(json!([{"match": "topic:>", "maxBytes": "10"}])));
+    eventually(json!("QUEUE_FULL"), async || first("doctor").await).await;
+    assert_eq!(network.json("doctor").await["omitted"], 12);
 }
 
 #[tokio::test]

@@ -127,6 +127,8 @@ async fn it_says_when_a_message_is_too_old_or_a_broker_does_not_answer() {
     trace("5f0c-1").await.assert_failed(2, "is not a message ID");
 
     let id = publish(&network, "queue:q x").await;
+    network.crash("c").await;
+    assert!(!trace(&id).await.stderr.contains("too old"), "it never went to c");
     network.crash("b").await;
     let partial = trace(&id).await;
     assert!(partial.stderr.contains("too old for a whole trace: broker b"), "{partial:?}");

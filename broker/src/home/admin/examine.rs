@@ -1,7 +1,7 @@
 //! What `spanmq doctor` can find in a home.
 
 use spanmq_api::{
-    Pattern, counted,
+    Destination, Pattern, counted,
     internal::v1::{QueueRole, WhenFull},
     v1::Cause,
 };
@@ -12,8 +12,6 @@ use crate::{
     store::Log,
 };
 
-/// A queue with an acknowledgement this recent is moving, however busy its consumers are.
-const MOVING_MS: u64 = 1_000;
 /// A delivery that is held for this long is worth a word, even if it holds nothing up.
 const LONG_HOLD_MS: u64 = 60_000;
 
@@ -25,6 +23,24 @@ fn title(queue: &Queue) -> String {
         "" => queue.pattern.to_string(),
         name => format!("durable subscription {name:?} to {}", queue.pattern),
     }
+}
+
+fn holds_dead_letters(queue: &Queue) -> Found {
+    let (letters, name) = (counted(queue.depth(), "dead letter"), &queue.pattern);
+    let fix = format!(
+        "see why with `spanmq queue browse {name} -o json`, then `spanmq queue redrive {name}`"
+    );
+    (Cause::DeadLetters, format!("{name} holds {letters}"), fix)
+}
+
+fn selects_none(queue: &Queue, selector: &str) -> Found {
+    let (name, waiting) = (title(queue), counted(queue.depth(), "message"));
+    let problem = format!(
+        "{name} has {waiting} waiting, and the selector {selector:?} of a consumer matches none"
+    );
+    let fix =
+        format!("compare it with the headers in `spanmq queue browse {} -o json`", queue.pattern);
+    (Cause::SelectorMatchesNothing, problem, fix)
 }
 
 impl<L: Log> Home<L> {
@@ -48,13 +64,11 @@ impl<L: Log> Home<L> {
         for queue in self.consumable() {
             let found = if exam.covers(&queue.pattern) {
                 exam.count_consumers(queue.desk.attached);
-                [self.fullness(queue), self.standstill(queue, exam)]
+                let standstill = self.standstill(queue, exam);
+                let unserved = || exam.filter().and_then(|_| self.unserved_selector(queue));
+                [self.fullness(queue, asked), standstill.or_else(unserved)]
             } else if dead_letters.as_ref() == Some(&queue.pattern) && queue.depth() > 0 {
-                let (letters, name) = (counted(queue.depth(), "dead letter"), &queue.pattern);
-                let fix = format!(
-                    "see why with `spanmq queue browse {name} -o json`, then `spanmq queue redrive {name}`"
-                );
-                [Some((Cause::DeadLetters, format!("{name} holds {letters}"), fix)), None]
+                [Some(holds_dead_letters(queue)), None]
             } else {
                 continue;
             };
@@ -74,8 +88,12 @@ impl<L: Log> Home<L> {
         limit < u64::MAX && (lacks_room(usual) || held_back.any(|(_, next)| lacks_room(next)))
     }
 
-    fn fullness(&self, queue: &Queue) -> Option<Found> {
-        let settings = self.policy.settings_of_all(&queue.pattern);
+    fn fullness(&self, queue: &Queue, asked: Option<&Destination>) -> Option<Found> {
+        // A durable subscription to a wildcard has the limit of each message's destination.
+        let known = self.intake.held_back().map(|(to, _)| to).chain(asked);
+        let own = known.filter(|to| queue.pattern.matches(to)).map(|to| self.policy.settings(to));
+        let all = own.chain([self.policy.settings_of_all(&queue.pattern)]);
+        let settings = all.min_by_key(|settings| settings.max_bytes)?;
         let (bytes, limit) = (queue.backlog.bytes, settings.max_bytes);
         self.is_full(queue, bytes, limit).then(|| {
             let then = match settings.when_full {
@@ -89,6 +107,15 @@ impl<L: Log> Home<L> {
         })
     }
 
+    /// A consumer that has had nothing, though there is work for the others.
+    fn unserved_selector(&self, queue: &Queue) -> Option<Found> {
+        let hungry = queue.desk.hungry.values().filter_map(|id| self.consumers.by_id.get(id));
+        let unserved = hungry.filter_map(|it| it.link.as_ref()).filter(|it| it.sent_messages == 0);
+        let mut selectors = unserved.filter_map(|link| link.selector.as_ref());
+        let (_, selector) = selectors.find(|it| queue.backlog.candidates(Some(it.0)).is_none())?;
+        (queue.backlog.ready() > 0).then(|| selects_none(queue, selector.as_str()))
+    }
+
     /// Why what a queue has, or should have, does not go out.
     fn standstill(&self, queue: &Queue, exam: &Examination) -> Option<Found> {
         let (Queue { desk, backlog, .. }, name) = (queue, title(queue));
@@ -100,7 +127,7 @@ impl<L: Log> Home<L> {
             return Some((Cause::SelectorMatchesNothing, problem, fix.into()));
         }
         // A unary receive is attached only while it waits.
-        let is_moving = exam.now < desk.acknowledged_at_ms + MOVING_MS;
+        let is_moving = exam.is_recent(desk.acknowledged_at_ms);
         let may_take = |id: &&u64| desk.exclusive.first().is_none_or(|only| only == *id);
         let hungry =
             || desk.hungry.values().filter(may_take).filter_map(|id| self.consumers.by_id.get(id));
@@ -112,22 +139,16 @@ impl<L: Log> Home<L> {
             let selector = hungry().find_map(|it| Some(&it.link.as_ref()?.selector.as_ref()?.1));
             if let Some(selector) = selector.map(|it| it.as_str()).filter(|_| queue.inflight() == 0)
             {
-                let problem = format!(
-                    "{name} has {waiting} waiting, and the selector {selector:?} of its consumer \
-                     matches none"
-                );
-                let fix = format!(
-                    "compare it with the headers in `spanmq queue browse {} -o json`",
-                    queue.pattern
-                );
-                return Some((Cause::SelectorMatchesNothing, problem, fix));
+                return Some(selects_none(queue, selector));
             }
         }
         if let Some(hold) = desk.holds.earliest() {
             let timeout_ms = self.policy.settings(&hold.destination).ack_timeout_ms;
-            let held_ms = exam.now.saturating_sub(hold.deadline_ms.saturating_sub(timeout_ms));
+            let since_ms = hold.deadline_ms.saturating_sub(timeout_ms);
+            let held_ms = exam.now.saturating_sub(since_ms);
+            let is_stalled = !is_moving && !exam.is_recent(since_ms);
             let holds_up = queue.depth() > backlog.resting().len() && !hungry().any(is_offered);
-            if held_ms >= LONG_HOLD_MS || !is_moving && (holds_up || exam.filter().is_some()) {
+            if held_ms >= LONG_HOLD_MS || is_stalled && (holds_up || exam.filter().is_some()) {
                 let problem = format!(
                     "{name} has {} held unacknowledged, the oldest for {} s, and {} waiting",
                     counted(queue.inflight(), "message"),
@@ -142,6 +163,8 @@ impl<L: Log> Home<L> {
         }
         if queue.depth() == 0 || is_moving {
             None
+        } else if desk.attached == 0 && self.policy.takes_dead_letters(&queue.pattern) {
+            Some(holds_dead_letters(queue))
         } else if desk.attached == 0 {
             let problem = format!("{name} has {waiting} waiting, and no consumer");
             Some((Cause::NoConsumer, problem, "start one, or check the name that it reads".into()))

@@ -75,7 +75,11 @@ fn unix_ms(time: Timestamp) -> i64 {
 
 /// Says so if the message is older than a broker remembers.
 fn shortfall(id: &str, path: &TraceResponse) -> Option<String> {
-    let memories = path.remembered_since.iter();
+    // Once the start is known, a broker that the message was not sent to has nothing to forget.
+    let has_start = path.hops.first().is_some_and(|first| first.event == "published");
+    let is_on_path =
+        |name: &str| path.hops.iter().any(|hop| hop.broker == name || hop.peer == name);
+    let memories = path.remembered_since.iter().filter(|(name, _)| !has_start || is_on_path(name));
     let (broker, since) = memories.max_by_key(|(_, since)| unix_ms(**since))?;
     let shortest = format!("broker {broker} remembers only since {}", rfc_3339(*since));
     let Some(first) = path.hops.first() else {
@@ -85,7 +89,7 @@ fn shortfall(id: &str, path: &TraceResponse) -> Option<String> {
              network; {shortest}"
         ));
     };
-    let lacks_start = first.event != "published" && path.unreachable.is_empty();
+    let lacks_start = !has_start && path.unreachable.is_empty();
     (lacks_start || first.time.is_some_and(|time| unix_ms(time) < unix_ms(*since)))
         .then(|| format!("the message is too old for a whole trace: {shortest}"))
 }

@@ -32,7 +32,7 @@ use crate::failure::Failure;
 const API_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: usize = 256;
 
-/// A loopback port that leads to a ready broker, and a way in, for as long as this lives.
+/// A loopback port that leads to a broker, and a way in, for as long as this lives.
 pub struct Forward {
     /// NAMESPACE/NAME.
     pub network: String,
@@ -171,10 +171,10 @@ struct Target {
 
 impl Target {
     async fn open(&self) -> Result<Portforwarder> {
-        in_time(self.open_to_ready_pod()).await
+        in_time(self.open_to_pod()).await
     }
 
-    async fn open_to_ready_pod(&self) -> Result<Portforwarder> {
+    async fn open_to_pod(&self) -> Result<Portforwarder> {
         let Self { client, namespace, name } = self;
         let pods: Api<Pod> = Api::namespaced(client.clone(), namespace);
         let found = pods.list(&ListParams::default().labels(&names::network_selector(name))).await;
@@ -184,7 +184,12 @@ impl Target {
                 cause(&error)
             )
         })?;
-        if let Some(pod) = found.iter().find(|pod| is_ready(pod)).map(Pod::name_any) {
+        // With none ready, one that runs can still tell `spanmq doctor` why.
+        let runs = |pod: &&Pod| {
+            pod.status.as_ref().is_some_and(|it| it.phase.as_deref() == Some("Running"))
+        };
+        let best = found.iter().find(|pod| is_ready(pod)).or_else(|| found.iter().find(runs));
+        if let Some(pod) = best.map(Pod::name_any) {
             return pods.portforward(&pod, &[CLIENT_PORT]).await.map_err(|error| {
                 anyhow!("cannot use pods/portforward on {namespace}/{pod}: {}", cause(&error))
             });
@@ -192,7 +197,9 @@ impl Target {
         if let Ok(None) = networks(client, namespace).get_opt(name).await {
             bail!("namespace {namespace} has no network {name}: see `kubectl get bn -A`");
         }
-        bail!("network {name} has no ready broker: see `kubectl describe bn {name} -n {namespace}`")
+        bail!(
+            "network {name} has no running broker: see `kubectl describe bn {name} -n {namespace}`"
+        )
     }
 }
 

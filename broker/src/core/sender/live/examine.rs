@@ -1,8 +1,11 @@
 //! What `spanmq doctor` can find in live subscribers.
 
-use spanmq_api::{Pattern, v1::Cause};
+use spanmq_api::{
+    Pattern,
+    v1::{Cause, Client},
+};
 
-use super::Live;
+use super::{Live, subscriber::Subscriber};
 use crate::doctor::Examination;
 
 impl Live {
@@ -13,37 +16,47 @@ impl Live {
                 exam.suspect_selector(id, pattern, selector.as_str());
             }
         }
-        for subscriber in self.subscribers.values().filter(|subscriber| subscriber.is_live) {
-            let Ok(pattern) = subscriber.info.destination.parse::<Pattern>() else { continue };
-            if !exam.covers(&pattern) {
-                continue;
+        for (info, stream, is_pausing) in self.members.standing() {
+            let is_lagging = |stream: &Subscriber| stream.buffer.is_lagging(exam.now);
+            if is_pausing || self.subscribers.get(&stream).is_some_and(is_lagging) {
+                report(exam, info, slow());
             }
-            let (who, buffer) = (&subscriber.info.id, &subscriber.buffer);
-            let who = format!("subscriber {who} to {pattern}");
-            let (cause, problem, fix) = if let Some(held) = subscriber.credit.exhausted() {
-                (
-                    Cause::Unacknowledged,
-                    format!("{who} holds its whole prefetch of {held} unacknowledged"),
-                    "have it acknowledge what it gets, or subscribe without confirming",
-                )
-            } else if subscriber.credit.available() == 0 {
-                (
-                    Cause::NoCredit,
-                    format!("{who} has no credit: its prefetch is 0, and it is not pulling"),
-                    "have it pull again, or give it a prefetch",
-                )
-            } else if subscriber.is_pausing || buffer.is_lagging(exam.now) {
-                (
-                    Cause::SlowSubscriber,
-                    format!(
-                        "{who} is slower than its producers, so it holds them back and then gets gaps"
-                    ),
-                    "have it read faster, or give it a durable subscription",
-                )
-            } else {
-                continue;
-            };
-            exam.find(cause, Some(&pattern), problem, fix);
         }
+        for subscriber in self.subscribers.values().filter(|subscriber| subscriber.is_live) {
+            if let Some(found) = trouble(subscriber, exam) {
+                report(exam, &subscriber.info, found);
+            }
+        }
+    }
+}
+
+/// A cause, what the subscriber does, and the fix.
+type Found = (Cause, String, &'static str);
+
+fn trouble(subscriber: &Subscriber, exam: &Examination) -> Option<Found> {
+    let is_stalled = !exam.is_recent(subscriber.asked_at_ms);
+    if let Some(held) = subscriber.credit.exhausted().filter(|_| is_stalled) {
+        let does = format!("holds its whole prefetch of {held} unacknowledged");
+        let fix = "have it acknowledge what it gets, or subscribe without confirming";
+        Some((Cause::Unacknowledged, does, fix))
+    } else if is_stalled && subscriber.credit.available() == 0 {
+        let does = "has no credit: its prefetch is 0, and it is not pulling";
+        Some((Cause::NoCredit, does.into(), "have it pull again, or give it a prefetch"))
+    } else {
+        (subscriber.is_pausing || subscriber.buffer.is_lagging(exam.now)).then(slow)
+    }
+}
+
+fn slow() -> Found {
+    let does = "is slower than its producers, so it holds them back and then gets gaps";
+    (Cause::SlowSubscriber, does.into(), "have it read faster, or give it a durable subscription")
+}
+
+fn report(exam: &mut Examination, subscriber: &Client, (cause, does, fix): Found) {
+    // A merged stream has no destination, and its members are reported.
+    let pattern = subscriber.destination.parse::<Pattern>().ok();
+    if let Some(pattern) = pattern.filter(|pattern| exam.covers(pattern)) {
+        let problem = format!("subscriber {} to {pattern} {does}", subscriber.id);
+        exam.find(cause, Some(&pattern), problem, fix);
     }
 }

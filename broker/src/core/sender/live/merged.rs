@@ -67,6 +67,11 @@ impl Members {
         self.by_id.values().map(|member| &member.info)
     }
 
+    /// Each with its stream, and whether it holds its producers back.
+    pub fn standing(&self) -> impl Iterator<Item = (&Client, ClientId, bool)> {
+        self.by_id.values().map(|member| (&member.info, member.place.0, member.is_pausing))
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.holds.is_empty()
     }

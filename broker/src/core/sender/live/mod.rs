@@ -18,7 +18,7 @@ use std::{
 
 use spanmq_api::{
     Error, Kind, Pattern,
-    internal::v1::{Publication, envelope::Body},
+    internal::v1::{Ids, Publication, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
 };
 
@@ -40,6 +40,7 @@ use crate::{
         BrokerId, ClientId, client_info, context::Context, publication, recent::Recent,
         stats::Count,
     },
+    trace::Step,
 };
 
 /// Series whose last number is kept, to catch a message that comes after a later one.
@@ -140,6 +141,7 @@ impl Live {
         if request.subscribe.is_some() {
             return Err(invalid("only the first request may subscribe"));
         }
+        subscriber.asked_at_ms = cx.now();
         if let Some(settle) = request.settle {
             subscriber.settle(cx, settle)?;
         }
@@ -249,12 +251,14 @@ impl Live {
         // A series has holes where nobody here wanted it, so only one at a move is a sign of loss.
         let has_moved = *source != from && *expected > 0;
         let has_overtaken = has_moved && publication.first_sequence > *expected;
+        let ids = publication::ids(&publication);
         let late = publication::skip_late(&mut publication, *expected);
         if publication.count > 0 {
             (*expected, *source) = (publication::end(&publication).max(*expected), from);
         }
         if late > 0 {
             cx.network.stats_mut().add(&destination, Count::Duplicate, late);
+            cx.network.trail_mut().note(Step::Late, Ids { count: late, ..ids }, &destination);
         }
         let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
         let properties = LazyCell::new(|| publication::properties(&publication));

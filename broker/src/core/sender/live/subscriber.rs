@@ -27,6 +27,8 @@ pub struct Subscriber {
     /// Its subscribe has returned.
     pub is_live: bool,
     pub is_pausing: bool,
+    /// When it last settled or pulled.
+    pub asked_at_ms: u64,
     pub credit: Credit,
     pub buffer: Buffer,
     undrained_bytes: u64,
@@ -46,6 +48,7 @@ impl Subscriber {
             version,
             is_live: false,
             is_pausing: false,
+            asked_at_ms: 0,
             credit,
             buffer: Buffer::new(SHED_ABOVE_BYTES),
             undrained_bytes: 0,

@@ -17,7 +17,7 @@
  * @property {Lacks & {brokers: Record<string, Record<string, number>>}} stats
  * @property {Lacks & {queues: Queue[], outboxes: Outbox[]}} queues
  * @property {Lacks & {producers: Client[], consumers: Client[]}} clients
- * @property {{findings: {problem: string, fix: string}[]}} doctor
+ * @property {Lacks & {findings: {problem: string, fix: string}[]}} doctor
  * @property {Lacks & {hops: Hop[], incomplete?: string}} trace
  * @property {{messages: Message[]}} browse
  * @property {{purged: number}} purge

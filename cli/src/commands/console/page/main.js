@@ -2,7 +2,7 @@
 
 import { call, reason } from "./api.js";
 import { showClients } from "./clients.js";
-import { byId, h, show } from "./dom.js";
+import { byId, h, lacks, show } from "./dom.js";
 import { showQueues } from "./queues.js";
 import { showStats } from "./stats.js";
 import { showTopology } from "./tree.js";
@@ -32,11 +32,11 @@ async function follow(name, pauseMs, take) {
 }
 
 /** @param {Answers["doctor"]} answer */
-function showFindings({ findings }) {
-  const lines = findings.map(({ problem, fix }) =>
+function showFindings(answer) {
+  const lines = answer.findings.map(({ problem, fix }) =>
     h("p", {}, h("strong", {}, `${problem}.`), ` Fix: ${fix}.`),
   );
-  show(byId("findings"), ...lines);
+  show(byId("findings"), ...lines, ...lacks(answer));
 }
 
 /** @param {string | null} theme Without one, the system's is used. */

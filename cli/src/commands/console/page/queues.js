@@ -93,7 +93,7 @@ function actions(queue) {
   return [
     button("Browse", `Browse ${name}`, () => browse(target).catch((it) => notify(reason(it)))),
     button("Redrive", `Redrive ${name}`, () =>
-      confirmed("Redrive", name, "Its dead letters go back to where they came from.", redrive),
+      confirmed("Redrive", name, "Dead letters that wait in it go back to their queues.", redrive),
     ),
     button("Purge", `Purge ${name}`, () => confirmed("Purge", name, loss, purge)),
   ];
