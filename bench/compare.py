@@ -199,7 +199,7 @@ def main() -> None:
     figures, picture = Path(args.data) / "bench.json", Path(args.data) / "bench.svg"
     figures.write_text(json.dumps(results, indent=1))
     picture.write_text(
-        chart.draw(bars, f"Messages a second over three brokers, on {os.cpu_count()} CPUs")
+        chart.draw(bars, f"Messages a second among four brokers, on {os.cpu_count()} CPUs")
     )
     print(f"\nevery message came once; wrote {figures} and {picture}")
 
