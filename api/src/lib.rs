@@ -17,7 +17,7 @@ mod token;
 pub use account::{is_service_account, token_audience};
 pub use error::{Error, Reason};
 pub use message_id::{message_id, parse_message_id};
-pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label};
+pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label, check_length};
 pub use selector::Selector;
 pub use token::Token;
 

@@ -33,16 +33,23 @@ pub enum ReplyAddress<'a> {
     Sealed { id: &'a str, seal: &'a str },
 }
 
-/// Checks a name or an ID that a client has chosen.
+/// Checks an ID, or a name that something is found by.
 pub fn check_label(what: &str, label: &str) -> Result<(), Error> {
-    let message = match label.len() {
-        bytes if bytes > MAX_NAME_BYTES => {
-            format!("the {what} has {bytes} bytes and the limit is {MAX_NAME_BYTES}")
-        }
-        _ if label.contains(char::is_control) => format!("the {what} has a control character"),
-        _ => return Ok(()),
-    };
-    Err(Error::new(Reason::InvalidName, message))
+    check_length(what, label)?;
+    if label.contains(char::is_control) {
+        return Err(Error::new(Reason::InvalidName, format!("the {what} has a control character")));
+    }
+    Ok(())
+}
+
+/// Checks what a client says of itself, which is only shown.
+pub fn check_length(what: &str, text: &str) -> Result<(), Error> {
+    if text.len() > MAX_NAME_BYTES {
+        let message =
+            format!("the {what} has {} bytes and the limit is {MAX_NAME_BYTES}", text.len());
+        return Err(Error::new(Reason::InvalidName, message));
+    }
+    Ok(())
 }
 
 impl Destination {

@@ -1,7 +1,7 @@
 //! Checks on requests that a broker, a home and a sidecar share.
 
-pub use spanmq_api::check_label;
 use spanmq_api::{Destination, Error, Kind, Pattern, Reason, Selector, v1::Properties};
+pub use spanmq_api::{check_label, check_length};
 
 use crate::access::without_owner;
 

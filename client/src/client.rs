@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use spanmq_api::{check_label, limits::MAX_RESEND_MS};
+use spanmq_api::{check_length, limits::MAX_RESEND_MS};
 use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{
@@ -85,7 +85,7 @@ impl ClientBuilder {
     /// Connects to the first server that answers. Once each has been tried it fails with
     /// [`Reason::Unavailable`], or [`Reason::Untrusted`] if one had the wrong certificate.
     pub async fn connect(self) -> Result<Client, Error> {
-        check_label("name", &self.name)?;
+        check_length("name", &self.name)?;
         let connection =
             Connection::dial(&self.servers, self.credentials, self.name, self.timeout).await?;
         Ok(Client { connection: Arc::new(connection), requester: Arc::default() })

@@ -2,7 +2,7 @@
 
 use prost_types::Timestamp;
 use spanmq_api::{
-    Error, Pattern, check_label,
+    Error, Pattern, check_label, check_length,
     v1::{Client, Subscribe},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -34,8 +34,8 @@ pub fn of_consumer(
         grants.subscription(&mut to.destination, &mut to.durable, &mut to.consumer_id)?;
     }
     let pattern: Pattern = to.destination.parse()?;
-    check_label("name", &to.name)?;
-    check_label("pod", &to.pod)?;
+    check_length("name", &to.name)?;
+    check_length("pod", &to.pod)?;
     check_label("consumer_id", &to.consumer_id)?;
     let (name, pod, destination) = (to.name.clone(), to.pod.clone(), pattern.to_string());
     Ok((Client { name, pod, destination, ..new(cx, client, address) }, pattern))

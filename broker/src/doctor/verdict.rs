@@ -54,8 +54,13 @@ pub fn verdict(
         omitted = omitted.saturating_add(share.omitted);
     }
     let explains = [Cause::NoConsumer, Cause::Unacknowledged, Cause::StoreLost];
+    let holds_dead_letters = |it: &Finding, asked: &Pattern| {
+        it.cause() == Cause::DeadLetters && it.destination == asked.to_string()
+    };
     if let Some(filter) = filter.filter(|_| has_heard_enough && !has_consumers)
-        && !findings.iter().any(|it| explains.contains(&it.cause()))
+        && !findings
+            .iter()
+            .any(|it| explains.contains(&it.cause()) || holds_dead_letters(it, filter))
     {
         let fix = match filter.kind() {
             Kind::Queue => "start one, or check the name that it reads",

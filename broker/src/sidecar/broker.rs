@@ -15,7 +15,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::{Shared, calls::Call, live, produce, replies::Replies, stopping, stored};
 use crate::{
-    checks::check_label,
+    checks::check_length,
     core::is_live,
     shell::{Format, Unpacker, first_request},
 };
@@ -98,7 +98,7 @@ async fn consume(
         return Err(Error::new(Reason::Unsupported, message));
     }
     let pattern = subscribe.destination.parse()?;
-    check_label("name", &subscribe.name)?;
+    check_length("name", &subscribe.name)?;
     let subscribe = Subscribe { pod: shared.pod.clone(), ..subscribe };
     let requests = stream::iter([Ok(rest)]).chain(requests);
     match is_live(&pattern, &subscribe) {

@@ -24,10 +24,14 @@ pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
     // Copies that have left one broker for another, and have not been seen to arrive.
     let mut under_way = BTreeMap::<String, BTreeMap<String, i64>>::new();
     let is = |hop: &Hop, step: Step| hop.event == step.words().0;
+    // A home settles what another broker has delivered.
+    let settles = |hop: &Hop| is(hop, Step::Acknowledged) || is(hop, Step::Released);
+    let mut unsettled = 0_i64;
     while response.hops.len() < MAX_HOPS {
         let rank = |hop: &Hop| {
             let copies = under_way.get(&hop.peer).and_then(|to| to.get(&hop.broker));
-            let lacks_cause = is(hop, Step::Received) && copies.is_none_or(|copies| *copies <= 0);
+            let lacks_cause = is(hop, Step::Received) && copies.is_none_or(|copies| *copies <= 0)
+                || settles(hop) && unsettled <= 0;
             (lacks_cause, hop.time.map(|time| (time.seconds, time.nanos)))
         };
         lines.retain(|line| !line.is_empty());
@@ -41,6 +45,7 @@ pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
         } else if is(&hop, Step::Received) {
             count(&hop.peer, &hop.broker, -1);
         }
+        unsettled += i64::from(is(&hop, Step::Delivered)) - i64::from(settles(&hop));
         response.hops.push(hop);
     }
     let left = lines.iter().map(VecDeque::len).sum::<usize>();
@@ -53,26 +58,36 @@ mod tests {
     use super::*;
     use crate::core::timestamp;
 
+    fn share(broker: &str, hops: &[(&str, &str, u64)]) -> (String, Traced) {
+        let hop = |&(event, peer, time): &(&str, &str, u64)| Hop {
+            event: event.into(),
+            peer: peer.into(),
+            time: Some(timestamp(time)),
+            ..Hop::default()
+        };
+        (broker.into(), Traced { hops: hops.iter().map(hop).collect(), ..Traced::default() })
+    }
+
+    fn order(shares: [(String, Traced); 2]) -> String {
+        let hops = join(shares.into_iter()).hops;
+        hops.iter().map(|it| format!("{} {}", it.broker, it.event)).collect::<Vec<_>>().join(", ")
+    }
+
     #[test]
     fn an_arrival_follows_its_departure_though_a_clock_is_behind() {
-        let share = |broker: &str, hops: &[(&str, &str, u64)]| {
-            let hop = |&(event, peer, time): &(&str, &str, u64)| Hop {
-                event: event.into(),
-                peer: peer.into(),
-                time: Some(timestamp(time)),
-                ..Hop::default()
-            };
-            (broker.into(), Traced { hops: hops.iter().map(hop).collect(), ..Traced::default() })
-        };
         let shares = [
             share("a", &[("received", "b", 1), ("delivered", "", 2)]),
             share("b", &[("published", "", 50), ("forwarded", "a", 51), ("delivered", "", 52)]),
         ];
-        let hops = join(shares.into_iter()).hops;
-        let order: Vec<_> = hops.iter().map(|it| format!("{} {}", it.broker, it.event)).collect();
-        assert_eq!(
-            order,
-            ["b published", "b forwarded", "a received", "a delivered", "b delivered"]
-        );
+        assert_eq!(order(shares), "b published, b forwarded, a received, a delivered, b delivered");
+    }
+
+    #[test]
+    fn an_acknowledgement_follows_its_delivery_though_a_clock_is_ahead() {
+        let shares = [
+            share("a", &[("forwarded", "b", 1), ("acknowledged", "", 1)]),
+            share("b", &[("received", "a", 2), ("delivered", "", 2)]),
+        ];
+        assert_eq!(order(shares), "a forwarded, b received, b delivered, a acknowledged");
     }
 }

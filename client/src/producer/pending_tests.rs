@@ -192,12 +192,12 @@ fn a_status_fails_the_first_unanswered_batch_and_no_other() {
     let mut rig = Rig::new();
     let receipts = ["topic:a", "queue:q", "topic:a"].map(|name| (rig.send(name), rig.write()).0);
     rig.answer(1, 1, None);
-    let status = Error::new(Reason::LimitReached, "no queues");
+    let status = Error::new(Reason::LimitReached, "too many queues");
     assert!(rig.pending.reject_one(&status));
 
     assert_eq!(rig.write(), [(2, 2, 1)]);
     rig.answer(2, 1, None);
-    assert_eq!(receipts.map(outcome), [Some(Ok(1)), Some(Err(Reason::Unsupported)), Some(Ok(2))]);
+    assert_eq!(receipts.map(outcome), [Some(Ok(1)), Some(Err(Reason::LimitReached)), Some(Ok(2))]);
     assert!(!rig.pending.reject_one(&status));
 }
 

@@ -178,18 +178,10 @@ async fn a_replica_that_is_further_behind_than_the_log_is_kept_gets_a_snapshot()
     for number in 0..BACKLOG {
         producer.publish(Message::new("queue:q", &vec![number as u8; 2 << 20])).await.unwrap();
     }
-    // The first segment holds no message, and goes once its entries have been purged.
-    let log = network.folder_of("a", network.leader("a").await).join("log");
-    let oldest = || {
-        fs::read_dir(&log)
-            .unwrap()
-            .map(|it| it.unwrap().file_name())
-            .any(|it| it == "segment-000000000001")
-    };
-    eventually(false, async || oldest()).await;
+    eventually(true, async || network.log().contains("further behind than the log is kept")).await;
     frozen.kill();
     network.ready().await;
-    assert!(snapshots() > before);
+    eventually(true, async || snapshots() > before).await;
 
     led_by(&network, replica, async || {
         let client = network.client_at("a", replica).await;

@@ -21,7 +21,7 @@ use self::{
 };
 use super::{BrokerId, ClientId, client_info, context::Context, stats::Count, supervision::Start};
 use crate::{
-    checks::{check_label, invalid},
+    checks::{check_label, check_length, invalid},
     trace::Step,
 };
 
@@ -113,8 +113,8 @@ impl Receiver {
         mut open: OpenProducer,
     ) -> Result<(), Error> {
         check_label("producer_id", &open.producer_id)?;
-        check_label("name", &open.name)?;
-        check_label("pod", &open.pod)?;
+        check_length("name", &open.name)?;
+        check_length("pod", &open.pod)?;
         check_label("pinned_to", &open.pinned_to)?;
         if let Some(grants) = cx.grants(client)? {
             grants.own_id(&mut open.producer_id);

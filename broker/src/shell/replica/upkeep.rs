@@ -119,6 +119,7 @@ pub async fn stand_by(group: &Group) -> Infallible {
 }
 
 pub async fn trim_log(group: &Group) -> Infallible {
+    let mut oldest = 0;
     loop {
         sleep(TRIM_EVERY).await;
         let Ok(space) = group.journal.ask(|mirror| mirror.sweep()).await else { continue };
@@ -130,6 +131,12 @@ pub async fn trim_log(group: &Group) -> Infallible {
         let (is_snapshot_due, purge_to) = {
             let (mut table, written) = (group.journal.table(), group.journal.written());
             table.forget_bodies(written);
+            let purged = std::mem::replace(&mut oldest, table.held().start).max(1)..oldest;
+            if matched.values().any(|has| purged.contains(has)) {
+                tracing::info!(
+                    "a replica is further behind than the log is kept, and needs a snapshot"
+                );
+            }
             let kept_from = table.newest(KEPT_WEIGHT.min(space.free_bytes / 8));
             let held_from = table.newest(HELD_WEIGHT.min(space.free_bytes / 2));
             let first = kept_from.min(needed_from.unwrap_or(u64::MAX)).max(held_from).min(covered);

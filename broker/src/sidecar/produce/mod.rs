@@ -16,7 +16,7 @@ pub use self::plain::check;
 use self::{numbered::Numbered, plain::Plain};
 use super::{Shared, or_never, replies::Replies, stopping};
 use crate::{
-    checks::{check_label, invalid},
+    checks::{check_label, check_length, invalid},
     shell::unreadable,
 };
 
@@ -128,7 +128,7 @@ impl Producer<'_> {
             }
             Some(open) => {
                 check_label("producer_id", &open.producer_id)?;
-                check_label("name", &open.name)?;
+                check_length("name", &open.name)?;
                 check_label("pinned_to", &open.pinned_to)?;
                 let open = self.labels.insert(OpenProducer { pod: pod(), ..open }).clone();
                 match open.producer_id.is_empty() {
