@@ -30,6 +30,13 @@ const depthOf = (page, name) =>
     .locator("td")
     .nth(3);
 
+/** Waits until no broker is cut off by the edge of the tree's pane. */
+const wholeTree = (/** @type {import("playwright-core").Page} */ page) =>
+  page.waitForFunction(() => {
+    const { scrollWidth, clientWidth } = document.querySelector("#tree");
+    return scrollWidth <= clientWidth;
+  });
+
 test("four brokers: rates, the leader, a standby link, a trace, and both themes", async (t) => {
   const { page, start, run, processes, screenshot } = await open(t, browser, MESH);
   for (const broker of ["c", "d"]) {
@@ -70,6 +77,8 @@ test("four brokers: rates, the leader, a standby link, a trace, and both themes"
   assert.equal(await page.locator(".link.traced").count(), 3);
   assert.equal(await page.locator("#hops td", { hasText: /^delivered/ }).count(), 2);
 
+  await wholeTree(page);
+
   const background = () => page.evaluate(() => getComputedStyle(document.body).backgroundColor);
   const light = await background();
   await screenshot("four-light");
@@ -90,6 +99,7 @@ test("four brokers: rates, the leader, a standby link, a trace, and both themes"
     await page.locator('.broker.silent[data-key="d"]').waitFor();
     await page.getByText("broker d is out of reach").waitFor();
     await page.setViewportSize({ width: 700, height: 900 });
+    await wholeTree(page);
     await screenshot("four-trouble-narrow");
   } finally {
     process.kill(pid, "SIGCONT");
@@ -213,6 +223,8 @@ for (const [shape, spec] of Object.entries({ regions: { brokers, links }, star: 
         assert.ok(a.right <= b.left || b.right <= a.left || a.bottom <= b.top || b.bottom <= a.top);
       }
     }
+    await page.locator("#client-table").getByText("spanmq pub").waitFor();
+    await page.emulateMedia({ colorScheme: "dark" });
     await screenshot(`fifty-${shape}`);
 
     await page.getByRole("button", { name: "Clear" }).focus();

@@ -17,11 +17,12 @@ const failures = new Map();
  * @template {keyof Answers} Name
  * @param {Name} name
  * @param {number} pauseMs
- * @param {(answer: Answers[Name]) => void} take
+ * @param {(answer: Answers[Name], askedAt: number) => void} take
  */
 async function follow(name, pauseMs, take) {
+  const askedAt = performance.now();
   try {
-    take(await call(name));
+    take(await call(name), askedAt);
     failures.delete(name);
   } catch (error) {
     failures.set(name, reason(error));

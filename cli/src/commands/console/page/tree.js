@@ -17,6 +17,8 @@ const MAX_NAME = 20;
 const LETTER = 8;
 const DOT = 11;
 const MARGIN = 110;
+/** A tree that is too wide shrinks this far, and then scrolls. */
+const LEAST_SCALE = 0.75;
 /** A trace shows these on the bridges, and the other events beside the brokers. */
 const CROSSINGS = new Set(["forwarded", "received"]);
 
@@ -40,12 +42,12 @@ const counts = (bridges) =>
     [way(it.to, it.from), it.received],
   ]);
 
-/** @param {Topology} latest */
-export function showTopology(latest) {
-  const [before, seconds] = [
-    new Map(counts(topology?.bridges ?? [])),
-    (Date.now() - lookedAt) / 1000,
-  ];
+/**
+ * @param {Topology} latest
+ * @param {number} askedAt When the counts were taken. A silent broker delays only the answer.
+ */
+export function showTopology(latest, askedAt) {
+  const [before, seconds] = [new Map(counts(topology?.bridges ?? [])), (askedAt - lookedAt) / 1000];
   rates = new Map(
     counts(latest.bridges).map(([key, count]) => [
       key,
@@ -53,7 +55,7 @@ export function showTopology(latest) {
     ]),
   );
   const isFirst = !topology;
-  [topology, lookedAt] = [latest, Date.now()];
+  [topology, lookedAt] = [latest, askedAt];
   draw();
   const view = byId("tree");
   if (isFirst) view.scrollLeft = (view.scrollWidth - view.clientWidth) / 2;
@@ -89,13 +91,15 @@ function draw() {
     2 * Math.max(...all.map((box) => Math.abs(box.y))) + (isRoomy ? 110 : 60),
   ];
   const viewBox = `${-(left ?? 0) - MARGIN} ${-height / 2} ${width} ${height}`;
+  const scale = Math.min(1, Math.max(LEAST_SCALE, (byId("tree").clientWidth - 1) / width));
+  const size = { width: width * scale, height: height * scale, viewBox };
   const tabStop = boxes.has(chosen ?? "") ? chosen : places[0]?.name;
   const ordered = brokers.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
   show(
     byId("tree"),
     h(
       "svg",
-      { class: "tree", width, height, viewBox, role: "group", "aria-label": "Brokers" },
+      { class: "tree", ...size, role: "group", "aria-label": "Brokers" },
       h("g", {}, ...spare.filter(isShown).map((link) => standby(link, boxes))),
       h("g", {}, ...bridges.filter((it) => links.has(it)).map((it) => bridge(it, boxes))),
       h("g", {}, ...ordered.map((it) => node(it, boxes, it.name === tabStop, isRoomy))),
@@ -126,8 +130,10 @@ const dots = ({ replicas }) => (replicas > 1 ? replicas : 0);
 function boxesOf(places, brokers, isRoomy) {
   const width =
     Math.max(...brokers.map((it) => shorten(it.name).length * LETTER + dots(it) * DOT)) + 32;
-  const depth = Math.max(...places.map((place) => Math.abs(place.column)));
-  const [across, down] = [width + (depth > 1 ? 170 : 280), isRoomy ? 76 : 30];
+  const columns = places.map((place) => place.column);
+  const room = byId("tree").clientWidth - 1 - 2 * MARGIN - width;
+  const fitting = room / Math.max(1, Math.max(...columns) - Math.min(...columns));
+  const [across, down] = [Math.min(Math.max(fitting, width + 170), width + 280), isRoomy ? 76 : 30];
   return new Map(
     places.map(({ name, column, row }) => [
       name,
@@ -229,12 +235,14 @@ function describe({ name, replicas, leader }) {
     const peers = own
       .filter((it) => it.state === state)
       .map((it) => (it.from === name ? it.to : it.from));
-    const named = peers.length > 8 ? counted(peers.length, "broker") : peers.join(", ");
-    return peers.length > 0 ? [`${state} to ${named}.`] : [];
+    const named = peers.length > 8 ? "" : `, to ${peers.join(", ")}`;
+    return peers.length > 0 ? [`${state}: ${counted(peers.length, "link")}${named}.`] : [];
   });
   const leads = replicas > 1 ? `replica ${leader} leads, of ${replicas}` : "one replica";
   return [`Broker ${name}: ${leader === null ? "no answer" : leads}.`, ...links].join(" ");
 }
+
+new ResizeObserver(() => requestAnimationFrame(draw)).observe(byId("tree"));
 
 byId("tree").addEventListener("focusin", ({ target }) => {
   chosen = target instanceof Element ? target.getAttribute("data-key") : null;
