@@ -29,7 +29,9 @@ class Spanmq:
         cls, stack: ExitStack, parent: Path, args: argparse.Namespace, name: str = OURS
     ) -> Spanmq:
         folder = Path(tempfile.mkdtemp(dir=parent))
-        program = ["env", "SPANMQ_TRACE_STEPS=0", args.spanmq] if name == UNTRACED else [args.spanmq]
+        program = (
+            ["env", "SPANMQ_TRACE_STEPS=0", args.spanmq] if name == UNTRACED else [args.spanmq]
+        )
         dev = Dev.start(stack, folder, program, HUB_AND_SPOKE, *(["--tls"] if name == TLS else []))
         addresses, pids = {it: dev.address(it) for it in "abcd"}, [dev.pid(it) for it in "abcd"]
         trust = ["--ca", str(dev.data / "tls" / "ca.crt")] if name == TLS else []
