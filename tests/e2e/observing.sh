@@ -7,8 +7,14 @@ plugin() { PATH=$(realpath "$(dirname "$binary")"):$PATH kubectl spanmq "$@" -n 
 # metrics NAMESPACE POD
 metrics() { kubectl get --raw "/api/v1/namespaces/$1/pods/$2:7409/proxy/metrics"; }
 
+operators_metrics() {
+  local pods pod
+  pods=$(k_system get pods -l app.kubernetes.io/component=operator -o 'jsonpath={.items[*].metadata.name}')
+  for pod in $pods; do metrics "$system" "$pod"; done
+}
+
 observing() {
-  local id link operator
+  local id link
   pod app-seen inject=demo broker=a | k create -f -
   await_pods app-seen
   id=$(in_pod app-seen pub queue:seen one </dev/null)
@@ -26,8 +32,6 @@ observing() {
 
   shows '^spanmq_queue_depth{.*queue:seen.* 1.0$' metrics "$namespace" demo-spanmq-b-0 >/dev/null
   shows '^spanmq_sidecar_cut_off{.* 0.0$' metrics "$namespace" app-seen >/dev/null
-  operator=$(k_system get pods -l app.kubernetes.io/component=operator -o 'jsonpath={.items[*].metadata.name}')
-  operators_metrics() { for pod in $operator; do metrics "$system" "$pod"; done; }
   await shows '^spanmq_network_condition{.*/demo",condition="Ready"} 1.0$' operators_metrics
   same "a broker's first log line" INFO "$(k logs demo-spanmq-b-0 | jq -rn input.level)"
   plugin queue delete queue:seen </dev/null
