@@ -19,7 +19,7 @@ import chart
 import idle
 import nats
 from contender import Contender, Load, take_turns
-from ours import OURS, SIDECARS, STUB, TLS, UNTRACED, Spanmq
+from ours import OURS, SIDECARS, STUB, TLS, Spanmq
 from servers import arguments, workspace
 
 
@@ -40,7 +40,7 @@ class Case:
     goals: list[Goal]
 
 
-OVERHEADS = [Goal(TLS, OURS, 0.7), Goal(SIDECARS, OURS, 0.5), Goal(OURS, UNTRACED, 0.97)]
+OVERHEADS = [Goal(TLS, OURS, 0.7), Goal(SIDECARS, OURS, 0.5)]
 CASES = {
     "transient": Case(
         "transient topic, 128 bytes",
@@ -88,7 +88,7 @@ class Field:
     def contenders(self, name: str, load: Load, case_stack: ExitStack) -> list[Contender]:
         if name == STUB:
             return [self.spanmq(OURS).stub(self.args.load_client, load)]
-        if name in (OURS, TLS, SIDECARS, UNTRACED):
+        if name in (OURS, TLS, SIDECARS):
             return [self.spanmq(name).contender(load)]
         if name == activemq.NAME:
             return [self.warm_activemq(self.activemq_home, load)] if self.activemq_home else []
@@ -191,7 +191,7 @@ def main() -> None:
                 shown = (
                     best(contenders, name, "rate")
                     for name in names
-                    if name not in (TLS, SIDECARS, STUB, UNTRACED)
+                    if name not in (TLS, SIDECARS, STUB)
                 )
                 bars[case.title] = {it.name: it.median("rate") for it in shown if it}
         results["versions"] = field.versions

@@ -11,7 +11,7 @@ from pathlib import Path
 from contender import Contender, Load, client_process
 from servers import HUB_AND_SPOKE, Dev, start_sidecar
 
-OURS, TLS, UNTRACED = "spanmq", "spanmq with TLS", "spanmq keeping no trace"
+OURS, TLS = "spanmq", "spanmq with TLS"
 SIDECARS, STUB = "spanmq through sidecars", "spanmq with a plain stub"
 
 
@@ -26,12 +26,15 @@ class Spanmq:
 
     @classmethod
     def start(
-        cls, stack: ExitStack, parent: Path, args: argparse.Namespace, name: str = OURS
+        cls,
+        stack: ExitStack,
+        parent: Path,
+        args: argparse.Namespace,
+        name: str = OURS,
+        launcher: list[str] | None = None,
     ) -> Spanmq:
         folder = Path(tempfile.mkdtemp(dir=parent))
-        program = (
-            ["env", "SPANMQ_TRACE_STEPS=0", args.spanmq] if name == UNTRACED else [args.spanmq]
-        )
+        program = launcher or [args.spanmq]
         dev = Dev.start(stack, folder, program, HUB_AND_SPOKE, *(["--tls"] if name == TLS else []))
         addresses, pids = {it: dev.address(it) for it in "abcd"}, [dev.pid(it) for it in "abcd"]
         trust = ["--ca", str(dev.data / "tls" / "ca.crt")] if name == TLS else []
