@@ -27,6 +27,7 @@ def rate(folder: Path, args: argparse.Namespace, launcher: list[str], load: Load
 
 def main() -> None:
     parser = arguments(__doc__)
+    parser.add_argument("--case", action="append", choices=LOADS, help="only this; may be repeated")
     parser.add_argument("--pairs", type=int, default=60, choices=range(2, 1000), metavar="N")
     parser.add_argument("--seconds", type=float, default=1, help="of each round")
     parser.add_argument("--against", metavar="SPANMQ", help="in place of SPANMQ_TRACE_STEPS=0")
@@ -34,8 +35,8 @@ def main() -> None:
     untraced = [args.against] if args.against else ["env", "SPANMQ_TRACE_STEPS=0", args.spanmq]
     sides = [(1, [args.spanmq]), (-1, untraced)]
     with workspace(args.data) as (_, folder):
-        for name, load in LOADS.items():
-            logs = []
+        for name in args.case or LOADS:
+            load, logs = LOADS[name], []
             for _ in range(args.pairs):
                 sides.reverse()
                 logs.append(sum(by * math.log(rate(folder, args, it, load)) for by, it in sides))
