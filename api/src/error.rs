@@ -82,6 +82,8 @@ reasons! {
     OutOfSequence = "OUT_OF_SEQUENCE", FailedPrecondition;
     /// A durable subscription exists with another selector.
     SubscriptionConflict = "SUBSCRIPTION_CONFLICT", AlreadyExists;
+    /// A commit's ID was used before, for another request.
+    CommitConflict = "COMMIT_CONFLICT", AlreadyExists;
     /// A queue cannot be deleted while it has consumers.
     QueueInUse = "QUEUE_IN_USE", FailedPrecondition;
     /// A later connection of the same consumer has taken over.

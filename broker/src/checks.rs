@@ -1,5 +1,7 @@
 //! Checks on requests that a broker, a home and a sidecar share.
 
+use std::time::Duration;
+
 use spanmq_api::{Destination, Error, Kind, Pattern, Reason, Selector, v1::Properties};
 pub use spanmq_api::{check_label, check_length};
 
@@ -25,6 +27,16 @@ pub fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
         _ => return check_label("durable name", without_owner(durable)).map(|()| pattern),
     };
     Err(Error::new(reason, format!("{pattern}: {why}")))
+}
+
+/// The time that a caller asks to hold deliveries for, if it names one.
+pub fn hold_ms(hold: Option<prost_types::Duration>) -> Result<Option<u64>, Error> {
+    let allowed = Duration::from_millis(1)..=Duration::from_hours(7 * 24);
+    let check = |hold| match Duration::try_from(hold) {
+        Ok(hold) if allowed.contains(&hold) => Ok(hold.as_millis() as u64),
+        _ => Err(invalid(format!("hold is {hold}, and must be from 1 ms to 7 days"))),
+    };
+    hold.map(check).transpose()
 }
 
 /// `None` for the text that selects everything.

@@ -83,7 +83,7 @@ impl Context {
             // Each may touch any queue or durable subscription.
             Call::BackUp(_) => grants.check_admin().and_then(|()| grants.check_consumes_all())?,
             Call::Restore(_) => grants.check_admin().and_then(|()| grants.check_publishes_all())?,
-            Call::Ack(_) | Call::Nack(_) => {}
+            Call::Ack(_) | Call::Nack(_) | Call::Extend(_) => {}
             Call::ListQueues(_) | Call::PurgeQueue(_) | Call::DeleteQueue(_) => {
                 grants.check_admin()?
             }

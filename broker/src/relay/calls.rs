@@ -7,12 +7,12 @@ use spanmq_api::{
     Error, Pattern, Reason, Token,
     internal::v1::{Parting, Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     limits::MAX_PREFETCH,
-    v1::{Action, ListQueuesResponse, Settle, TokenRange},
+    v1::{Action, ExtendRequest, ListQueuesResponse, Settle, TokenRange},
 };
 
 use super::{Call, Client, MOVING_MS, Output, Relay, Reply, Timer};
 use crate::{
-    checks::{check_label, parse_selector},
+    checks::{check_label, hold_ms, invalid, parse_selector},
     home::read_part,
 };
 
@@ -90,14 +90,25 @@ impl Relay {
         let longest_ms = if matches!(call, Call::ListQueues(_)) { LIST_MS } else { MAX_CALL_MS };
         let settle = |tokens: &[String], action: Action, resent| {
             let (action, ranges) = (action.into(), parse_tokens(tokens)?);
-            Ok::<_, Error>(Request::Settle(Settle { action, ranges, resent, ..Settle::default() }))
+            Ok::<_, Error>(Settle { action, ranges, resent, ..Settle::default() })
         };
         let mut reply = Reply::Settled;
         let request = match call {
             Call::Receive(request) => return self.receive(id, request, (now_ms, deadline_ms), out),
-            Call::Ack(ack) => settle(&ack.tokens, Action::Ack, ack.resent)?,
-            Call::Nack(nack) if nack.release => settle(&nack.tokens, Action::Release, nack.resent)?,
-            Call::Nack(nack) => settle(&nack.tokens, Action::Nack, nack.resent)?,
+            Call::Ack(ack) => Request::Settle(settle(&ack.tokens, Action::Ack, ack.resent)?),
+            Call::Nack(nack) => {
+                let action = match (nack.release, nack.reject) {
+                    (false, false) => Action::Nack,
+                    (true, false) => Action::Release,
+                    (false, true) => Action::Reject,
+                    (true, true) => return Err(invalid("a nack cannot both release and reject")),
+                };
+                Request::Settle(settle(&nack.tokens, action, nack.resent)?)
+            }
+            Call::Extend(ExtendRequest { tokens, hold }) => {
+                hold_ms(hold)?;
+                Request::Settle(Settle { hold, ..settle(&tokens, Action::Extend, false)? })
+            }
             Call::Commit(request) => {
                 let (transaction, response) = self.transaction(request, now_ms)?;
                 reply = Reply::Committed(response);

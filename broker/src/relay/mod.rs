@@ -17,9 +17,9 @@ use spanmq_api::{
     internal::v1::{HomeNews, ToHome, ToRelay, envelope::Body, to_home::Request},
     v1::{
         AckRequest, BackUpRequest, BackUpResponse, BrowseQueueRequest, CommitRequest,
-        CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ListQueuesRequest,
-        ListQueuesResponse, NackRequest, PurgeQueueRequest, ReceiveRequest, RedriveQueueRequest,
-        RestoreRequest,
+        CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ExtendRequest,
+        ListQueuesRequest, ListQueuesResponse, NackRequest, PurgeQueueRequest, ReceiveRequest,
+        RedriveQueueRequest, RestoreRequest,
     },
 };
 
@@ -43,6 +43,7 @@ pub enum Call {
     Receive(ReceiveRequest),
     Ack(AckRequest),
     Nack(NackRequest),
+    Extend(ExtendRequest),
     Commit(CommitRequest),
     ListQueues(ListQueuesRequest),
     BrowseQueue(BrowseQueueRequest),
@@ -56,7 +57,7 @@ pub enum Call {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reply {
     Received(Vec<DeliveryBatch>),
-    /// For `Ack` and `Nack`.
+    /// For `Ack`, `Nack` and `Extend`.
     Settled,
     Committed(CommitResponse),
     Listed(ListQueuesResponse),

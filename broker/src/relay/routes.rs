@@ -74,9 +74,9 @@ impl Relay {
                 for range in &settle.ranges {
                     by_home.entry(self.home_of_token(range)?).or_default().push(*range);
                 }
-                let (action, resent) = (settle.action, settle.resent);
+                let Settle { action, resent, hold, .. } = *settle;
                 let part = |ranges| {
-                    Request::Settle(Settle { action, ranges, resent, ..Settle::default() })
+                    Request::Settle(Settle { action, ranges, resent, hold, ..Settle::default() })
                 };
                 return Ok(by_home
                     .into_iter()

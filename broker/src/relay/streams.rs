@@ -184,6 +184,7 @@ impl Relay {
             wait,
             consumer_id,
             generation,
+            ..
         } = request;
         let wait =
             wait.map(Duration::try_from).transpose().map_err(|_| invalid("wait is negative"))?;

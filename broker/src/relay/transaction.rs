@@ -72,7 +72,7 @@ impl Relay {
         if prost::Message::encoded_len(&transaction) + ENVELOPE_BYTES > MAX_FRAME_BYTES {
             return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
         }
-        Ok((transaction, CommitResponse { ids }))
+        Ok((transaction, CommitResponse { duplicates: vec![false; ids.len()], ids }))
     }
 
     /// Tokens that one home gave go on even if a move has parted them, since this may be the repeat

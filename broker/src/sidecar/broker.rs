@@ -60,7 +60,7 @@ impl Broker for Front {
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Answer<v1::PublishResponse> {
         let (call, request) = Call::begin(&self.0, request)?;
         let id = call.publish(request.message.unwrap_or_default()).await?;
-        Ok(Response::new(v1::PublishResponse { id }))
+        Ok(Response::new(v1::PublishResponse { id, duplicate: false }))
     }
 
     async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Answer<v1::ReceiveResponse> {
@@ -76,6 +76,11 @@ impl Broker for Front {
     async fn nack(&self, request: Request<v1::NackRequest>) -> Answer<v1::NackResponse> {
         let (call, request) = Call::begin(&self.0, request)?;
         Ok(Response::new(call.nack(request).await?))
+    }
+
+    async fn extend(&self, request: Request<v1::ExtendRequest>) -> Answer<v1::ExtendResponse> {
+        let (call, request) = Call::begin(&self.0, request)?;
+        Ok(Response::new(call.extend(request).await?))
     }
 
     async fn commit(&self, request: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {

@@ -11,7 +11,10 @@ use std::{
 
 use spanmq_api::{
     Error, Reason,
-    v1::{AckRequest, AckResponse, CommitRequest, CommitResponse, NackRequest, NackResponse},
+    v1::{
+        AckRequest, AckResponse, CommitRequest, CommitResponse, ExtendRequest, ExtendResponse,
+        NackRequest, NackResponse,
+    },
 };
 use spanmq_client::internal::{Channel, RESEND_FOR, broker, from_status, unique_id};
 use tokio::time::Instant;
@@ -112,6 +115,15 @@ impl Call {
             async { broker(channel).nack(request).await }
         };
         self.settle(&nack.tokens, send).await
+    }
+
+    pub async fn extend(&self, extend: ExtendRequest) -> Result<ExtendResponse, Error> {
+        let send = |channel, _| {
+            let request = self.timed(extend.clone());
+            async { broker(channel).extend(request).await }
+        };
+        // Its tokens stay held.
+        self.settle(&[], send).await
     }
 
     pub async fn commit(&self, mut commit: CommitRequest) -> Result<CommitResponse, Error> {

@@ -212,7 +212,7 @@ impl<'a> Consumer<'a> {
     }
 
     fn take(&mut self, request: ConsumeRequest) -> Result<(), Error> {
-        let ConsumeRequest { subscribe, mut settle, pull, quit, members } = request;
+        let ConsumeRequest { subscribe, mut settle, pull, quit, members, .. } = request;
         if subscribe.is_some() || !members.is_empty() {
             return Err(invalid("only the first request may subscribe"));
         }

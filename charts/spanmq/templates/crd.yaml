@@ -224,8 +224,8 @@ spec:
                   properties:
                     ackTimeout:
                       description: >-
-                        How long a consumer may hold a delivery before it counts as failed. A consumer
-                        can extend it. The default is 30m.
+                        How long a delivery may be the oldest that its consumer holds before it counts
+                        as failed. A consumer can extend it. The default is 30m.
                       type: string
                       maxLength: 32
                       pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
@@ -298,6 +298,12 @@ spec:
                       type: string
                       maxLength: 32
                       pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                    whenExpired:
+                      description: "What becomes of a persistent message whose time to live runs out: it is a dead letter (DeadLetter, the default), or it is dropped and counted (Drop)."
+                      type: string
+                      enum:
+                      - DeadLetter
+                      - Drop
                     whenFull:
                       description: "What happens at maxBytes: producers wait (Block, the default), producers are refused (Refuse), or the oldest messages are dropped (DropOldest)."
                       type: string

@@ -55,6 +55,7 @@ impl Rig {
             count,
             series: 7,
             refusal: refusal.map(|reason| Error::new(reason, "no").into()),
+            duplicate: false,
         });
     }
 

@@ -17,7 +17,7 @@ pub use problem::Problem;
 pub(crate) use problem::printable;
 pub use quantity::Quantity;
 pub use read::{MAX_FILE_BYTES, ReadError, read};
-pub use rule::{DestinationRule, Redelivery, Rule, WhenFull};
+pub use rule::{DestinationRule, Redelivery, Rule, WhenExpired, WhenFull};
 pub use spec::{Broker, Limits, Link, Spec, StoreAndForward};
 pub(crate) use spec::{MAX_NAMES_LENGTH, MAX_REPLICAS, REPLICA_COUNTS};
 pub use template::{Resources, Storage, Template, WhenDeleted};

@@ -36,6 +36,10 @@ pub struct DestinationRule {
     /// (Refuse), or the oldest messages are dropped (DropOldest).
     pub when_full: Option<WhenFull>,
 
+    /// What becomes of a persistent message whose time to live runs out: it is a dead letter
+    /// (DeadLetter, the default), or it is dropped and counted (Drop).
+    pub when_expired: Option<WhenExpired>,
+
     /// How many deliveries of a message may fail before it is a dead letter. The default is 10,
     /// and 0 means no limit.
     #[schemars(range(max = u32::MAX))]
@@ -49,8 +53,8 @@ pub struct DestinationRule {
     /// How long a message waits after a delivery has failed.
     pub redelivery: Option<Redelivery>,
 
-    /// How long a consumer may hold a delivery before it counts as failed. A consumer can extend
-    /// it. The default is 30m.
+    /// How long a delivery may be the oldest that its consumer holds before it counts as failed.
+    /// A consumer can extend it. The default is 30m.
     #[schemars(length(max = 32), regex(pattern = DURATION))]
     pub ack_timeout: Option<String>,
 
@@ -69,6 +73,12 @@ pub enum WhenFull {
     Block,
     Refuse,
     DropOldest,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
+pub enum WhenExpired {
+    DeadLetter,
+    Drop,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
@@ -113,6 +123,7 @@ impl DestinationRule {
             pattern: pattern.to_string(),
             max_bytes: check_size(self.max_bytes.as_ref(), at.key("maxBytes"))?,
             when_full: when_full.map(Into::into),
+            drops_expired: self.when_expired.map(|choice| matches!(choice, WhenExpired::Drop)),
             max_deliveries: self.max_deliveries,
             dead_letter: self.dead_letter.clone(),
             ack_timeout_ms: millis(&self.ack_timeout, (1, 7 * DAY_MS), at.key("ackTimeout"))?,

@@ -82,6 +82,7 @@ fn values_are_parsed() {
         redelivery_max_delay_ms: Some(2_000),
         ack_timeout_ms: Some(3_600_000),
         dedup_window_ms: Some(5),
+        drops_expired: None,
     };
     assert_eq!((rule.home.as_deref(), &rule.settings), (Some("y"), &settings));
     assert_eq!(network.max_body_bytes(), 3 << 19);

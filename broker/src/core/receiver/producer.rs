@@ -65,7 +65,12 @@ impl Producer {
             for n in 0..u64::from(count) {
                 let id = refusal.is_none().then(|| message_id(series, first_sequence + n));
                 let (index, id) = (first_index + n, id.unwrap_or_default());
-                self.response.outcomes.push(Outcome { index, id, refusal: refusal.clone() });
+                self.response.outcomes.push(Outcome {
+                    index,
+                    id,
+                    refusal: refusal.clone(),
+                    duplicate: false,
+                });
                 self.flush_if_large(cx);
             }
             return;
@@ -84,6 +89,7 @@ impl Producer {
                 count,
                 series,
                 refusal,
+                duplicate: false,
             }),
         }
         self.flush_if_large(cx);

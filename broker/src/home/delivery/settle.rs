@@ -206,7 +206,7 @@ impl<L: Log> Home<L> {
         }
         let fate = match Action::try_from(settle.action) {
             Ok(Action::Ack) => Some(Fate::Acknowledged),
-            Ok(Action::Nack) => Some(Fate::Failed(Cause::Nacked)),
+            Ok(Action::Nack | Action::Reject) => Some(Fate::Failed(Cause::Nacked)),
             // The caller of a unary receive has seen what it releases.
             Ok(Action::Release) => Some(Fate::Returned { seen: asker.is_none() }),
             Ok(Action::Extend) | Err(_) => None,

@@ -198,6 +198,7 @@ impl Run {
         let (action, got) = &worker.unanswered[&id];
         if worker.name != "queue:in" || *action != Action::Ack {
             let settle = Settle {
+                hold: None,
                 id,
                 action: (*action).into(),
                 ranges: ranges(got),

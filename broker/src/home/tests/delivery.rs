@@ -135,7 +135,10 @@ fn a_commit_whose_answer_is_lost_happens_once() {
         let stored = [world.receive("queue:near", 9), world.receive("queue:far", 9)].concat();
         assert_eq!(
             first,
-            Reply::Committed(CommitResponse { ids: stored.into_iter().map(|it| it.id).collect() })
+            Reply::Committed(CommitResponse {
+                duplicates: vec![false; stored.len()],
+                ids: stored.into_iter().map(|it| it.id).collect()
+            })
         );
         assert_eq!(world.depth(Q), (0, 0));
     }

@@ -168,7 +168,7 @@ impl Admin for AdminFront {
         request: Request<v1::RedriveQueueRequest>,
     ) -> Answer<v1::RedriveQueueResponse> {
         let redriven = self.affect(request, Call::RedriveQueue).await?;
-        Ok(Response::new(v1::RedriveQueueResponse { redriven }))
+        Ok(Response::new(v1::RedriveQueueResponse { redriven, kept: Vec::new() }))
     }
 
     async fn delete_queue(

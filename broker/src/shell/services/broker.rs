@@ -75,8 +75,7 @@ impl Broker for Front {
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Answer<v1::PublishResponse> {
         let origin = origin(&request);
         let message = request.into_inner().message.unwrap_or_default();
-        let id = produce::publish(&self.0, origin, message).await?;
-        Ok(Response::new(v1::PublishResponse { id }))
+        Ok(Response::new(produce::publish(&self.0, origin, message).await?))
     }
 
     async fn receive(
@@ -98,6 +97,11 @@ impl Broker for Front {
     async fn nack(&self, request: Request<v1::NackRequest>) -> Answer<v1::NackResponse> {
         call(&self.0, request, Call::Nack).await?;
         Ok(Response::new(v1::NackResponse {}))
+    }
+
+    async fn extend(&self, request: Request<v1::ExtendRequest>) -> Answer<v1::ExtendResponse> {
+        call(&self.0, request, Call::Extend).await?;
+        Ok(Response::new(v1::ExtendResponse {}))
     }
 
     async fn commit(&self, request: Request<v1::CommitRequest>) -> Answer<v1::CommitResponse> {

@@ -6,7 +6,7 @@ use futures::{FutureExt, Stream, StreamExt, stream};
 use prost::Message as _;
 use spanmq_api::{
     Error,
-    v1::{Message, ProduceRequest, ProduceResponse},
+    v1::{Message, Outcome, ProduceRequest, ProduceResponse, PublishResponse},
 };
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -87,12 +87,17 @@ fn is_plain(request: &ProduceRequest) -> bool {
         && request.quit.is_none()
 }
 
-/// A stream of one message. Returns its ID.
-pub async fn publish(handle: &Handle, origin: Origin, message: Message) -> Result<String, Error> {
+/// A stream of one message.
+pub async fn publish(
+    handle: &Handle,
+    origin: Origin,
+    message: Message,
+) -> Result<PublishResponse, Error> {
     let request = ProduceRequest { messages: vec![message], ..ProduceRequest::default() };
     let mut responses = pin!(serve(handle, origin, true, stream::iter([Ok(request)])));
     let outcome =
         responses.next().await.transpose()?.and_then(|mut response| response.outcomes.pop());
     let outcome = outcome.ok_or_else(|| cut_short("the broker ended the call", true))?;
-    outcome.refusal.map_or(Ok(outcome.id), |refusal| Err(refusal.into()))
+    let Outcome { id, duplicate, refusal, .. } = outcome;
+    refusal.map_or(Ok(PublishResponse { id, duplicate }), |refusal| Err(refusal.into()))
 }

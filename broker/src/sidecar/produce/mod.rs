@@ -120,7 +120,7 @@ pub(super) async fn serve(
 impl Producer<'_> {
     /// True if the client has quit.
     fn take(&mut self, request: ProduceRequest) -> Result<bool, Error> {
-        let ProduceRequest { open, messages, batches, quit } = request;
+        let ProduceRequest { open, messages, batches, quit, .. } = request;
         let (upstream, pod) = (&self.shared.upstream, || self.shared.pod.clone());
         match open {
             Some(_) if self.labels.is_some() => {

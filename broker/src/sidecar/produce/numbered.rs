@@ -133,6 +133,7 @@ impl Numbered {
                     count,
                     series: 0,
                     refusal: Some(refusal.clone()),
+                    duplicate: false,
                 });
             }
         }

@@ -156,6 +156,7 @@ impl Ledger {
                     index,
                     id: id.unwrap_or_default(),
                     refusal: result.err().map(Into::into),
+                    duplicate: false,
                 });
                 self.bytes -= first.cost;
                 line.pop_front();
