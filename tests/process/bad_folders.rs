@@ -53,8 +53,8 @@ async fn a_folder_that_is_taken_damaged_or_newer_is_refused_and_left_alone() {
     let offset = exit.stderr.split(&place).nth(1).unwrap().split(':').next().unwrap();
     assert!((at.saturating_sub(200)..at).contains(&offset.parse().unwrap()), "{at}: {exit:?}");
 
-    // The header of format 2, with its checksum.
+    // The header of format 3, with its checksum.
     let index = data.join("a/log/index");
-    let newer = [&b"spanmq\r\n\x02\0\0\0\x39\xd1\x59\x43"[..], &sound[&index][16..]].concat();
-    refusal(&index, newer).await.assert_failed(1, "index has format 2");
+    let newer = [&b"spanmq\r\n\x03\0\0\0\x81\x7b\x1c\x9e"[..], &sound[&index][16..]].concat();
+    refusal(&index, newer).await.assert_failed(1, "index has format 3");
 }

@@ -8,7 +8,10 @@ use crc32c::{crc32c, crc32c_append};
 use super::{Disk, StoreError};
 
 /// The newest format that this build reads, and the one that it writes.
-pub const FORMAT: u32 = 1;
+///
+/// Raise it, and the replicas' protocol, when a record gains a kind or a field: an earlier release
+/// would take the kind for damage, and drop the field.
+pub const FORMAT: u32 = 2;
 
 pub const INDEX: &str = "index";
 /// Only a replica has it.

@@ -118,10 +118,32 @@ fn any_file_that_is_missing_or_damaged_is_named() {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let (disk, ..) = filled();
-    disk.write(format::INDEX, 0, &format::file_header(2)).unwrap();
+    disk.write(format::INDEX, 0, &format::file_header(3)).unwrap();
     let before = disk.contents();
-    assert!(matches!(open(&disk), Err(StoreError::NewerFormat { format: 2, .. })));
+    assert!(matches!(open(&disk), Err(StoreError::NewerFormat { format: 3, .. })));
     assert_eq!(disk.contents(), before);
+}
+
+#[test]
+fn a_store_of_format_1_is_marked_as_newer_before_it_gains_a_record() {
+    let marked =
+        |disk: &FakeDisk| disk.contents()[format::INDEX].starts_with(&format::file_header(2));
+    for changes in 0.. {
+        let (disk, ..) = filled();
+        for name in disk.list().unwrap().iter().filter(|name| *name != format::BALLAST) {
+            disk.write(name, 0, &format::file_header(1)).and_then(|()| disk.sync(name)).unwrap();
+        }
+        let (mut log, _) = open(&disk).unwrap();
+        log.append(&"new".to_owned());
+        disk.fail_after(changes);
+        let is_committed = commit(&mut log, 0).is_ok();
+        disk.crash(&mut fastrand::Rng::with_seed(changes.into()));
+        let records = open(&disk).unwrap().1.len();
+        assert!(records == 40 && !is_committed || records == 41 && marked(&disk), "{changes}");
+        if is_committed {
+            break;
+        }
+    }
 }
 
 #[test]

@@ -30,8 +30,11 @@ use super::{
 };
 use crate::store::Mirror;
 
-/// What replicas speak to each other.
-const PROTOCOL: u32 = 1;
+/// What this replica stands for election and leads in. It rises with the log's format, so that a
+/// replica of an earlier release refuses a leader whose records it could not read.
+const PROTOCOL: u32 = 2;
+/// It votes for and follows replicas back to this protocol, and probes in it so that they answer.
+const OLDEST_PROTOCOL: u32 = 1;
 /// A follower with no space waits this long for some, and then makes room by being rebuilt.
 const FULL_FOR: Duration = Duration::from_secs(10);
 
@@ -46,18 +49,18 @@ pub enum Standing {
 impl Standing {
     fn describe(&self, process: &Process) -> ProbeResponse {
         let leading = process.handle.status.borrow().wiring.is_some();
+        let common = ProbeResponse { leading, protocol: PROTOCOL, ..Default::default() };
         match self {
             &Self::Outside(holding, group) => {
-                ProbeResponse { holding: holding.into(), group, leading, ..Default::default() }
+                ProbeResponse { holding: holding.into(), group, ..common }
             }
             Self::Member(group) => ProbeResponse {
                 holding: Holding::Member.into(),
                 group: group.id,
                 member: group.member,
-                leading,
                 last: group.journal.table().last(),
                 matched: group.matched(),
-                plan: None,
+                ..common
             },
         }
     }

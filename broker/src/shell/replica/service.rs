@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    PROTOCOL, Standing,
+    OLDEST_PROTOCOL, PROTOCOL, Standing,
     group::{Group, LEASE},
     machine::{Files, Snapshot},
     transport::PART_WITHIN,
@@ -48,10 +48,10 @@ fn malformed(what: &str) -> Status {
 
 impl Service {
     fn standing(&self, protocol: u32) -> Result<Standing, Status> {
-        if protocol != PROTOCOL {
+        if !(OLDEST_PROTOCOL..=PROTOCOL).contains(&protocol) {
             let (name, replica) = (&self.0.config.name, self.0.config.replica);
             let message = format!(
-                "replica {replica} of broker {name} speaks replica protocol {PROTOCOL}, and was asked in {protocol}"
+                "replica {replica} of broker {name} speaks replica protocols {OLDEST_PROTOCOL} to {PROTOCOL}, and was asked in {protocol}"
             );
             return Err(Status::failed_precondition(message));
         }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tonic::Code;
 
 use super::{
-    PROTOCOL, Standing,
+    OLDEST_PROTOCOL, PROTOCOL, Standing,
     decide::{Facts, Move},
     transport::{Client, connect},
 };
@@ -103,7 +103,7 @@ impl Survey {
     pub async fn look(&mut self) -> &Sight {
         let (asked_at, config) = (Instant::now(), &self.process.config);
         let request = ProbeRequest {
-            protocol: PROTOCOL,
+            protocol: OLDEST_PROTOCOL,
             network: config.network.clone(),
             broker: config.name.clone(),
             replica: 0,
@@ -128,6 +128,11 @@ impl Survey {
                 Ok(mut answer) => {
                     if let Some(plan) = answer.plan.take() {
                         self.process.take_plan(plan).await;
+                    }
+                    if answer.protocol < PROTOCOL && !self.sight.answers.contains_key(&replica) {
+                        tracing::info!(
+                            "replica {replica} runs an earlier release: it can lead this one, and cannot follow it"
+                        );
                     }
                     self.clients.insert(address, client);
                     answers.insert(replica, answer);
