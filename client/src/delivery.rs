@@ -123,22 +123,37 @@ impl Delivery {
     /// Done with, for good.
     #[inline]
     pub fn ack(&self) -> Settlement {
-        self.lot.settle(self.index, Action::Ack)
+        self.settle(Action::Ack)
     }
 
     /// Failed: it comes again after a backoff, or becomes a dead letter.
     pub fn nack(&self) -> Settlement {
-        self.lot.settle(self.index, Action::Nack)
+        self.settle(Action::Nack)
+    }
+
+    /// Can never succeed: it becomes a dead letter at once.
+    pub fn reject(&self) -> Settlement {
+        self.settle(Action::Reject)
     }
 
     /// Not acted on: it goes back in its place at once, as if it had never been delivered.
     pub fn release(&self) -> Settlement {
-        self.lot.settle(self.index, Action::Release)
+        self.settle(Action::Release)
     }
 
     /// Still at work: starts its `ackTimeout` again.
     pub fn extend(&self) -> Settlement {
-        self.lot.settle(self.index, Action::Extend)
+        self.settle(Action::Extend)
+    }
+
+    #[inline]
+    fn settle(&self, action: Action) -> Settlement {
+        self.lot.settle(self.index, action, || self.key())
+    }
+
+    #[inline]
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.lot.is_revoked(self.index)
     }
 
     pub(crate) fn stored_token(&self) -> Option<Token> {
@@ -200,6 +215,15 @@ pub(crate) struct Deliveries {
 impl Deliveries {
     pub fn new(lot: Arc<Lot>) -> Self {
         Self { lot, index: 0, offset: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.offset == self.lot.batch.packed.len()
+    }
+
+    /// Whether one that has been handed out is still held.
+    pub fn has_unsettled(&self) -> bool {
+        (0..self.index).any(|index| self.lot.is_held(index))
     }
 
     /// What is left, if it has tokens to give back.

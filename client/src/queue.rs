@@ -55,6 +55,26 @@ pub struct QueueInfo {
     pub bytes: u64,
 }
 
+/// What a redrive did.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Redrive {
+    /// How many dead letters went back.
+    pub redriven: u64,
+    /// Those that were chosen and stay, by cause.
+    pub kept: Vec<Kept>,
+}
+
+/// Dead letters that a redrive could not send back.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Kept {
+    /// How many.
+    pub count: u64,
+    /// Such as [`Reason::NotFound`], for a durable subscription that has been deleted.
+    pub cause: Error,
+}
+
 pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<QueueList, Error> {
     let request = ListQueuesRequest { destination: pattern.to_owned() };
     let call = |mut admin: Admin, request| async move { admin.list_queues(request).await };
@@ -124,16 +144,30 @@ impl Queue {
     }
 
     /// Sends the dead letters that a selector chooses back to where they came from, up to a
-    /// limit, and says how many. An empty selector chooses all.
+    /// limit, and says how many. An empty selector chooses all. One that has nowhere to go stays.
     pub async fn redrive(&self, selector: &str, limit: Option<u64>) -> Result<u64, Error> {
+        Ok(self.redrive_with_outcomes(selector, limit).await?.redriven)
+    }
+
+    /// As [`redrive`](Self::redrive), and also says which stay, and why.
+    pub async fn redrive_with_outcomes(
+        &self,
+        selector: &str,
+        limit: Option<u64>,
+    ) -> Result<Redrive, Error> {
         if limit == Some(0) {
-            return Ok(0);
+            return Ok(Redrive::default());
         }
         let Self { destination, durable, .. } = self.clone();
         let (selector, max_messages) = (selector.to_owned(), limit.unwrap_or_default());
         let request = RedriveQueueRequest { destination, durable, selector, max_messages };
         let call = |mut admin: Admin, request| async move { admin.redrive_queue(request).await };
-        Ok(self.once(request, call).await?.redriven)
+        let v1::RedriveQueueResponse { redriven, kept } = self.once(request, call).await?;
+        let kept = kept.into_iter().map(|v1::Kept { count, refusal }| Kept {
+            count,
+            cause: refusal.unwrap_or_default().into(),
+        });
+        Ok(Redrive { redriven, kept: kept.collect() })
     }
 
     /// Removes it, and says how many messages went with it. Fails with [`Reason::QueueInUse`]

@@ -35,6 +35,21 @@ impl Subscription {
         self
     }
 
+    /// How many deliveries of one key may be unsettled; the default is 1. With more, a failure can
+    /// be passed by the later ones that the application has received already.
+    pub fn key_window(mut self, deliveries: u32) -> Self {
+        self.0.key_window = deliveries;
+        self
+    }
+
+    /// For a consumer that collects deliveries before it settles any, as for one
+    /// [`Transaction`](crate::Transaction), and so could not wait for a key's turn. Its key window
+    /// is its prefetch unless it sets one. A transacted consumer always has this.
+    pub fn settles_together(mut self, together: bool) -> Self {
+        self.0.settles_together = together;
+        self
+    }
+
     /// While any consumer of a queue is exclusive, the oldest such gets every message.
     pub fn exclusive(mut self, exclusive: bool) -> Self {
         self.0.exclusive = exclusive;

@@ -8,11 +8,11 @@ use spanmq_api::{
     Destination,
     limits::{MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     packed,
-    v1::{self, CommitRequest},
+    v1::{self, CommitRequest, CommitResponse},
 };
 
 use crate::{
-    Consumer, Delivery, Error, Event, Message, MessageId, Reason, Subscription,
+    Consumer, Delivery, Error, Event, Message, MessageId, Published, Reason, Subscription,
     connection::Connection,
     grpc::{broker, from_status},
     unique_id::unique_id,
@@ -36,7 +36,8 @@ impl Transaction {
     }
 
     /// Adds the acknowledgement of a delivery from a queue or durable subscription. All must have
-    /// one home, and their consumers must stay open until the commit.
+    /// one home, and their consumers must stay open until the commit. To take several messages of
+    /// one key, a consumer needs [`Subscription::settles_together`].
     pub fn ack(&mut self, delivery: &Delivery) -> Result<(), Error> {
         let token = delivery.stored_token().ok_or_else(not_stored)?;
         self.check_room(0)?;
@@ -73,6 +74,11 @@ impl Transaction {
     /// transaction stays as it is, as it does when this call is cancelled. Call it again, within
     /// an hour, to learn the outcome. After any other error, it has been rolled back.
     pub async fn commit(&mut self) -> Result<Vec<MessageId>, Error> {
+        Ok(self.commit_with_outcomes().await?.iter().map(|published| published.id).collect())
+    }
+
+    /// As [`commit`](Self::commit), and also says of each message whether it was a duplicate.
+    pub async fn commit_with_outcomes(&mut self) -> Result<Vec<Published>, Error> {
         if self.operations() == 0 {
             return Ok(Vec::new());
         }
@@ -93,7 +99,12 @@ impl Transaction {
         match self.connection.attempt_in_time(attempt).await {
             Ok((response, _)) => {
                 self.reset().iter().for_each(Delivery::disown);
-                Ok(response.get_ref().ids.iter().filter_map(|id| MessageId::parse(id)).collect())
+                let CommitResponse { ids, duplicates } = response.into_inner();
+                let published = |(index, id): (usize, &String)| {
+                    let is_duplicate = duplicates.get(index) == Some(&true);
+                    Some(Published { id: MessageId::parse(id)?, is_duplicate })
+                };
+                Ok(ids.iter().enumerate().filter_map(published).collect())
             }
             Err(error) if error.reason() == Reason::TimedOut => {
                 let message = format!("the commit may or may not have happened: {error}");
@@ -168,7 +179,8 @@ impl TransactedConsumer {
         subscription: Subscription,
     ) -> Result<Self, Error> {
         let prefetch = subscription.0.prefetch();
-        let consumer = Consumer::open(connection.clone(), subscription.prefetch(prefetch)).await?;
+        let subscription = subscription.prefetch(prefetch).settles_together(true);
+        let consumer = Consumer::open(connection.clone(), subscription).await?;
         if !consumer.is_stored() {
             return Err(not_stored());
         }
@@ -189,7 +201,9 @@ impl TransactedConsumer {
 
     /// As [`Consumer::receive_within`].
     pub async fn receive_within(&mut self, wait: Duration) -> Result<Option<Delivery>, Error> {
-        tokio::time::timeout(wait, self.receive()).await.ok().transpose()
+        self.check_room()?;
+        let event = self.consumer.receive_within(wait).await?;
+        self.join(event)
     }
 
     /// As [`Consumer::try_receive`].
@@ -207,6 +221,11 @@ impl TransactedConsumer {
     /// As [`Transaction::commit`], acknowledging all that was received since the last one.
     pub async fn commit(&mut self) -> Result<Vec<MessageId>, Error> {
         self.transaction.commit().await
+    }
+
+    /// As [`Transaction::commit_with_outcomes`].
+    pub async fn commit_with_outcomes(&mut self) -> Result<Vec<Published>, Error> {
+        self.transaction.commit_with_outcomes().await
     }
 
     /// As [`Transaction::rollback`].

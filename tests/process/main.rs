@@ -4,6 +4,7 @@ mod access;
 mod bad_folders;
 mod bad_input;
 mod client_reconnects;
+mod client_worker;
 mod commands;
 mod consumers;
 mod crashes;

@@ -24,6 +24,8 @@ pub struct Consumer {
     /// The home has taken it, at least once.
     pub attached: bool,
     pub held: Held,
+    /// What the home has taken back, until the client can be told.
+    revoked: Vec<TokenRange>,
     unanswered: VecDeque<Unanswered>,
     pub unanswered_ranges: usize,
     /// What is left of the latest Pull, and how many there have been.
@@ -63,6 +65,7 @@ impl Consumer {
             link: None,
             attached: false,
             held,
+            revoked: Vec::new(),
             unanswered: VecDeque::new(),
             unanswered_ranges: 0,
             pull: Pull::default(),
@@ -157,6 +160,19 @@ impl Consumer {
             settle.ranges.iter().for_each(|range| self.held.remove(range));
         }
         (from_client && (settled.id != 0 || settled.stale != 0)).then_some(settled)
+    }
+
+    /// The home has taken these back.
+    pub fn revoke(&mut self, ranges: Vec<TokenRange>) {
+        ranges.iter().for_each(|range| self.held.remove(range));
+        if self.subscribe.packed {
+            self.revoked.extend(ranges);
+        }
+    }
+
+    /// Nothing until it is attached, since `subscribed` is a stream's first response.
+    pub fn take_revoked(&mut self) -> Vec<TokenRange> {
+        if self.attached { std::mem::take(&mut self.revoked) } else { Vec::new() }
     }
 
     pub fn leave(&self, parting: Parting, out: &mut impl Output) {

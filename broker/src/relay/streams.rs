@@ -307,9 +307,7 @@ impl Relay {
             Answer::Drained(drained) => {
                 response.drained = consumer.drained(drained.id).map(|id| Drained { id });
             }
-            Answer::Revoked(revoked) => {
-                revoked.ranges.iter().for_each(|it| consumer.held.remove(it))
-            }
+            Answer::Revoked(revoked) => consumer.revoke(revoked.ranges),
             Answer::Left(_) => return self.end(client, Ok(Vec::new()), out),
             Answer::Moving(_) => {
                 self.unlink(client);
@@ -326,6 +324,7 @@ impl Relay {
             }
             _ => {}
         }
+        response.revoked = consumer.take_revoked();
         match client {
             Client::Stream(stream) => self.respond(stream, response, out),
             Client::Call(_) if !response.batches.is_empty() || response.drained.is_some() => {

@@ -59,8 +59,7 @@ impl Broker for Front {
 
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Answer<v1::PublishResponse> {
         let (call, request) = Call::begin(&self.0, request)?;
-        let id = call.publish(request.message.unwrap_or_default()).await?;
-        Ok(Response::new(v1::PublishResponse { id, duplicate: false }))
+        Ok(Response::new(call.publish(request.message.unwrap_or_default()).await?))
     }
 
     async fn receive(&self, request: Request<v1::ReceiveRequest>) -> Answer<v1::ReceiveResponse> {

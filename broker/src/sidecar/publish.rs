@@ -6,7 +6,7 @@ use std::{convert::Infallible, sync::Mutex, time::Duration};
 use futures::FutureExt;
 use spanmq_api::{
     Error, Reason,
-    v1::{Message, OpenProducer},
+    v1::{Message, OpenProducer, PublishResponse},
 };
 use spanmq_client::internal::Proxy;
 use tokio::time::{Instant, sleep};
@@ -41,14 +41,14 @@ impl Pool {
 }
 
 impl Call {
-    pub async fn publish(&self, message: Message) -> Result<String, Error> {
+    pub async fn publish(&self, message: Message) -> Result<PublishResponse, Error> {
         check(&message, &message.destination.parse()?)?;
         let producer = match self.shared.pool.take() {
             Some(producer) => producer,
             None => self.new_producer().await?,
         };
         let outcome = match producer.try_send(&message) {
-            Ok(Some(receipt)) => self.in_time(receipt).await.ok_or_else(|| {
+            Ok(Some(receipt)) => self.in_time(receipt.outcome()).await.ok_or_else(|| {
                 let cause = no_answer(self.shared.upstream.last_failure());
                 let message = format!("the message may or may not have been published: {cause}");
                 Error::new(Reason::OutcomeUnknown, message)
@@ -58,7 +58,7 @@ impl Call {
             Err(error) => return Err(error),
         };
         lock(&self.shared.pool.0).push((producer, Instant::now()));
-        Ok(outcome?.to_string())
+        outcome.map(|it| PublishResponse { id: it.id.to_string(), duplicate: it.is_duplicate })
     }
 
     async fn new_producer(&self) -> Result<Proxy, Error> {

@@ -45,6 +45,8 @@ struct Consumer<'a> {
     link: Link<ConsumeRequest>,
     replies: &'a mut Replies<ConsumeResponse>,
     has_subscribed: bool,
+    /// As the client asked. Upstream is always packed.
+    is_packed: bool,
     holding: Holding<'a>,
     unanswered: VecDeque<Unanswered>,
     unanswered_ranges: usize,
@@ -71,6 +73,8 @@ pub(super) async fn serve(
             return Ok(());
         }
         let has_room = !link.is_backed_up() && *unanswered_ranges < MAX_UNANSWERED_RANGES;
+        // A stop must not pass off a crash as a clean quit.
+        let may_quit = quit.is_none() && !replies.is_gone();
         let may_read = !replies.is_full() || quit.is_some();
         tokio::select! {
             event = link.next(may_read) => {
@@ -89,7 +93,7 @@ pub(super) async fn serve(
                     return Ok(());
                 }
             }
-            () = shared.parting.cancelled(), if quit.is_none() => {
+            () = shared.parting.cancelled(), if may_quit => {
                 consumer.take_last(&mut requests, is_reading)?;
                 consumer.quit(None, Err(stopping()));
             }
@@ -112,7 +116,7 @@ impl<'a> Consumer<'a> {
     ) -> Result<Self, Error> {
         let identity = Arc::new(Identity::new(&subscribe.consumer_id, subscribe.generation)?);
         subscribe.consumer_id.clone_from(&identity.consumer_id);
-        subscribe.packed = true;
+        let is_packed = std::mem::replace(&mut subscribe.packed, true);
         subscribe.max_response_bytes =
             subscribe.max_response_bytes.max(DEFAULT_RESPONSE_BYTES as u64);
         let mut holding = shared.holdings.add_consumer();
@@ -123,6 +127,7 @@ impl<'a> Consumer<'a> {
             link: Link::closed(&shared.upstream),
             replies,
             has_subscribed: false,
+            is_packed,
             holding,
             unanswered: VecDeque::new(),
             unanswered_ranges: 0,
@@ -184,6 +189,10 @@ impl<'a> Consumer<'a> {
         for tokens in response.batches.iter().filter_map(|batch| batch.tokens) {
             self.holding.insert(&tokens);
             self.pull.count = self.pull.count.saturating_sub(tokens.count);
+        }
+        if !response.revoked.is_empty() {
+            self.holding.remove(&response.revoked);
+            response.revoked.retain(|_| self.is_packed);
         }
         if self.pull.no_wait && response.drained.is_some_and(|drained| drained.id == self.pull.id) {
             self.pull = Pull::default();

@@ -10,7 +10,7 @@ use clap::builder::NonEmptyStringValueParser;
 use futures::FutureExt;
 use serde_json::{Value, json};
 use spanmq_api::{Kind, Pattern, Selector, counted};
-use spanmq_client::{Client, Error, Queue, QueueInfo};
+use spanmq_client::{Client, Error, Kept, Queue, QueueInfo, Redrive};
 
 use crate::{
     admin,
@@ -87,27 +87,53 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
         }
     }
     let (client, format) = (&connection.client("queue", DEFAULT_TIMEOUT).await?, connection.output);
-    let (key, count, done) = match action {
+    let (count, done) = match action {
         Action::Ls { pattern } => return list(client, &pattern.unwrap_or_default(), format).await,
         Action::Browse(choice) => return browse(client, choice, format).await,
         Action::Purge(removal) => {
             removal.confirm(client, "Purge").await?;
             let count = with_spinner("purging", removal.target.queue(client).purge()).await?;
-            ("purged", count, format!("purged {} from {}", messages(count), removal.target.name()))
+            (count, format!("purged {} from {}", messages(count), removal.target.name()))
         }
         Action::Delete(removal) => {
             removal.confirm(client, "Delete").await?;
             let count = removal.target.queue(client).delete().await?;
-            ("purged", count, format!("deleted {} and {}", removal.target.name(), messages(count)))
+            (count, format!("deleted {} and {}", removal.target.name(), messages(count)))
         }
-        Action::Redrive(Choice { target, selector, count }) => {
-            let queue = target.queue(client);
-            let count =
-                with_spinner("redriving", queue.redrive(&selector, count.map(u64::from))).await?;
-            ("redriven", count, format!("sent {} back from {}", messages(count), target.name()))
-        }
+        Action::Redrive(choice) => return redrive(client, choice, format).await,
     };
-    admin::print(format, &json!({key: count}), |out| out.line(done.as_bytes())).await
+    admin::print(format, &json!({"purged": count}), |out| out.line(done.as_bytes())).await
+}
+
+/// Fails if any dead letter that was chosen stays.
+async fn redrive(client: &Client, choice: Choice, format: Format) -> Result<(), Failure> {
+    let Choice { target, selector, count } = choice;
+    let queue = target.queue(client);
+    let redriving = queue.redrive_with_outcomes(&selector, count.map(u64::from));
+    let done = with_spinner("redriving", redriving).await?;
+    admin::print(format, &redrive_json(&done), |out| {
+        out.line(
+            format!("sent {} back from {}", messages(done.redriven), target.name()).as_bytes(),
+        );
+        for Kept { count, cause, .. } in &done.kept {
+            let reason = cause.reason().as_str();
+            out.line(format!("kept {}: {cause} ({reason})", messages(*count)).as_bytes());
+        }
+    })
+    .await?;
+    match done.kept.iter().map(|kept| kept.count).sum() {
+        0 => Ok(()),
+        kept => Err(Failure::failed(format!("{} could not be sent back", messages(kept)))),
+    }
+}
+
+pub fn redrive_json(done: &Redrive) -> Value {
+    let kept = |Kept { count, cause, .. }: &Kept| json!({"count": count, "reason": cause.reason().as_str(), "message": cause.message()});
+    let mut json = json!({"redriven": done.redriven});
+    if !done.kept.is_empty() {
+        json["kept"] = done.kept.iter().map(kept).collect();
+    }
+    json
 }
 
 fn messages(count: u64) -> String {

@@ -1,6 +1,6 @@
 //! `spanmq sub`.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
@@ -37,6 +37,9 @@ pub struct Args {
     /// How many messages may be unacknowledged; 0 fetches one at a time [default: 32]
     #[arg(long, value_name = "N")]
     prefetch: Option<u32>,
+    /// How many messages of one key may be unacknowledged [default: 1]
+    #[arg(long, value_name = "N")]
+    key_window: Option<NonZeroU32>,
     /// Name a subscription to topics that keeps messages while nobody reads
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     durable: Option<String>,
@@ -49,6 +52,9 @@ pub struct Args {
     /// Fail each message, so that it comes again or becomes a dead letter
     #[arg(long, conflicts_with = "no_ack")]
     nack: bool,
+    /// Make each message a dead letter at once
+    #[arg(long, conflicts_with_all = ["nack", "no_ack"])]
+    reject: bool,
     /// Hold each message, and hand it back at the exit
     #[arg(long)]
     no_ack: bool,
@@ -81,8 +87,10 @@ impl Args {
         let prefetch = self.prefetch.or((self.no_ack && is_stored).then_some(all));
         let mut subscription = Subscription::new(&self.destination)
             .exclusive(self.exclusive)
+            .settles_together(self.no_ack)
             .confirm(!is_stored && prefetch.is_some_and(|prefetch| prefetch > 0));
         subscription = set(subscription, prefetch, Subscription::prefetch);
+        subscription = set(subscription, self.key_window.map(u32::from), Subscription::key_window);
         subscription = set(subscription, self.durable.as_ref(), Subscription::durable);
         set(subscription, self.selector.as_ref(), Subscription::selector)
     }
@@ -95,8 +103,13 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     if is_queue && args.durable.is_some() {
         return Err(Failure::usage("--durable is for topics; a queue always keeps its messages"));
     }
-    if args.exclusive && !is_stored {
-        return Err(Failure::usage("--exclusive needs a queue or --durable"));
+    let for_stored = [
+        ("--exclusive", args.exclusive),
+        ("--key-window", args.key_window.is_some()),
+        ("--reject", args.reject),
+    ];
+    if let Some((flag, _)) = for_stored.iter().find(|(_, is_given)| *is_given && !is_stored) {
+        return Err(Failure::usage(format!("{flag} needs a queue or --durable")));
     }
     let client = args.connection.client("sub", DEFAULT_TIMEOUT).await?;
     let mut consumer = args.subscribe(&client, is_stored).await?;
@@ -191,6 +204,8 @@ impl Printer<'_> {
         for message in self.unflushed.drain(..) {
             if self.args.nack {
                 message.nack();
+            } else if self.args.reject {
+                message.reject();
             } else if !self.args.no_ack {
                 message.ack();
             } else if self.held.len() < MAX_PREFETCH as usize {

@@ -2,7 +2,7 @@
 
 use std::{
     convert::Infallible,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
     time::Duration,
 };
@@ -69,6 +69,9 @@ fn next_request(
         return Poll::Pending;
     };
     generation.take_if(|_| request.quit.is_some());
+    if state.settles.is_all_written() {
+        shared.written.notify_waiters();
+    }
     Poll::Ready(Some(request))
 }
 
@@ -119,6 +122,7 @@ impl Driver {
         loop {
             let Err(cause) = self.read_all().await;
             self.responses = None;
+            self.shared.is_in_doubt.store(self.shared.is_stored, Relaxed);
             if cause.reason() != Reason::Unavailable {
                 return cause;
             }
@@ -128,6 +132,7 @@ impl Driver {
                 Err(error) => return error,
             }
             self.shared.change(|state| state.reconnected(&cause));
+            self.shared.is_in_doubt.store(false, Relaxed);
             self.shared.arrived.notify_one();
         }
     }
@@ -150,7 +155,10 @@ impl Driver {
 
     /// A call that has broken ends at once, and its subscription went with it.
     async fn quit(&mut self, deadline: Instant) -> Result<(), Error> {
-        let Some(responses) = &mut self.responses else { return Ok(()) };
+        let has_crashed = lock(&self.shared.state).has_crashed;
+        let Some(responses) = self.responses.as_mut().filter(|_| !has_crashed) else {
+            return Ok(());
+        };
         self.shared.change(State::quit);
         let ended = async { while let Ok(Some(_)) = responses.message().await {} };
         timeout_at(deadline, ended).await.map_err(|_| {
@@ -160,6 +168,7 @@ impl Driver {
     }
 
     fn end(&self, error: Error) {
+        self.shared.is_in_doubt.store(self.shared.is_stored, Relaxed);
         self.shared.change(|state| state.end(error));
         self.shared.arrived.notify_one();
     }
@@ -168,7 +177,7 @@ impl Driver {
 /// Deliveries that a quit overtakes come back marked as redelivered, and those that are released
 /// do not. So this waits for what is on its way, until a round trip brings no more.
 async fn collect(shared: &Shared) {
-    if !lock(&shared.state).is_stored {
+    if !shared.is_stored || lock(&shared.state).has_crashed {
         return;
     }
     for _ in 0..COLLECT_ROUNDS {

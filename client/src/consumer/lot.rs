@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+    atomic::{AtomicU8, Ordering::Relaxed},
 };
 
 use spanmq_api::{
@@ -11,7 +11,11 @@ use spanmq_api::{
 };
 
 use super::{Settlement, Shared};
-use crate::{Error, Reason, lock::lock};
+use crate::{Error, Reason};
+
+const SETTLED: u8 = 1;
+/// The home has taken it back.
+const REVOKED: u8 = 2;
 
 /// The deliveries of a batch share this. Once the last is dropped, nothing can settle them, and
 /// the consumer stops declaring them as held.
@@ -20,7 +24,8 @@ pub(crate) struct Lot {
     pub batch: DeliveryBatch,
     /// Unset where there is nothing to settle.
     consumer: Option<Arc<Shared>>,
-    settled: Box<[AtomicBool]>,
+    /// For each message that has a token.
+    flags: Box<[AtomicU8]>,
 }
 
 impl Lot {
@@ -28,8 +33,8 @@ impl Lot {
         let Some(tokens) = batch.tokens else { return Self::without_tokens(batch) };
         // Every message takes some bytes, whatever the count says.
         let count = batch.packed.len().min(tokens.count as usize);
-        let settled = (0..count).map(|_| AtomicBool::new(false)).collect();
-        Self { batch, consumer: Some(consumer.clone()), settled }
+        let flags = (0..count).map(|_| AtomicU8::new(0)).collect();
+        Self { batch, consumer: Some(consumer.clone()), flags }
     }
 
     pub fn without_tokens(batch: DeliveryBatch) -> Self {
@@ -37,26 +42,35 @@ impl Lot {
     }
 
     fn token(&self, index: usize) -> Option<Token> {
-        let tokens = self.batch.tokens.filter(|_| index < self.settled.len())?;
+        let tokens = self.batch.tokens.filter(|_| index < self.flags.len())?;
         Some(Token { lease: tokens.lease, offset: tokens.first_offset.wrapping_add(index as u64) })
     }
 
     /// The token of a message that a home stores.
     pub fn stored_token(&self, index: usize) -> Option<Token> {
-        let is_stored = lock(&self.consumer.as_ref()?.state).is_stored;
+        let is_stored = self.consumer.as_ref()?.is_stored;
         self.token(index).filter(|_| is_stored)
     }
 
-    pub fn settle(&self, index: usize, action: Action) -> Settlement {
+    /// `key` gives the message's ordering key. It is called only where that matters.
+    pub fn settle(
+        &self,
+        index: usize,
+        action: Action,
+        key: impl FnOnce() -> Option<String>,
+    ) -> Settlement {
         let (Some(consumer), Some(token)) = (&self.consumer, self.token(index)) else {
             return Settlement::done(Ok(()));
         };
+        let may_be_passed =
+            consumer.has_wide_window && matches!(action, Action::Nack | Action::Release);
+        let key = may_be_passed.then(key).flatten();
         // Under the lock, so that a declaration finds the token here or among the settles.
         consumer.change(|state| {
             if let Some(error) = &state.ended {
                 return Settlement::done(Err(error.clone()));
             }
-            if self.settled[index].load(Relaxed) {
+            if self.has(index, SETTLED) {
                 let error = Error::new(Reason::StaleToken, "this delivery is settled already");
                 return Settlement::done(Err(error));
             }
@@ -64,28 +78,58 @@ impl Lot {
                 let error = Error::new(Reason::LimitReached, "too many settles have no answer");
                 return Settlement::done(Err(error));
             }
-            self.settled[index].store(action != Action::Extend, Relaxed);
-            Settlement::new(Some(state.settles.push(action, token)), consumer.timeout)
+            if action != Action::Extend {
+                self.disown(index);
+            }
+            let verdict = state.settles.push(action, token);
+            if let Some(key) = key {
+                state.returned.add(key, token.offset, state.settles.last_id());
+            }
+            Settlement::new(Some(verdict), consumer.timeout)
         })
     }
 
     /// For a delivery that needs no settle of its own.
     pub fn disown(&self, index: usize) {
-        if let Some(settled) = self.settled.get(index) {
-            settled.store(true, Relaxed);
+        if let Some(flags) = self.flags.get(index) {
+            flags.fetch_or(SETTLED, Relaxed);
         }
     }
 
+    /// Marks the message with this token, if it is one of these.
+    pub(super) fn revoke(&self, token: Token) {
+        let Some(first) = self.token(0).filter(|first| first.lease == token.lease) else { return };
+        let index = usize::try_from(token.offset.wrapping_sub(first.offset)).ok();
+        if let Some(flags) = index.and_then(|index| self.flags.get(index)) {
+            flags.fetch_or(REVOKED, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn is_revoked(&self, index: usize) -> bool {
+        self.has(index, REVOKED)
+    }
+
+    /// Whether the consumer still holds this message, as far as it knows.
+    pub fn is_held(&self, index: usize) -> bool {
+        index < self.flags.len() && !self.has(index, SETTLED | REVOKED)
+    }
+
+    #[inline]
+    fn has(&self, index: usize, any_of: u8) -> bool {
+        self.flags.get(index).is_some_and(|flags| flags.load(Relaxed) & any_of != 0)
+    }
+
     pub(super) fn unsettled(&self) -> impl Iterator<Item = Token> {
-        let open = self.settled.iter().enumerate().filter(|(_, settled)| !settled.load(Relaxed));
-        open.filter_map(|(index, _)| self.token(index))
+        let open = (0..self.flags.len()).filter(|index| self.is_held(*index));
+        open.filter_map(|index| self.token(index))
     }
 
     /// Gives up the messages from this one on, which start at this byte.
     pub fn split_off(&self, index: usize, byte: usize) -> Option<DeliveryBatch> {
         let Token { lease, offset } = self.token(index)?;
-        (index..self.settled.len()).for_each(|index| self.disown(index));
-        let count = (self.settled.len() - index) as u32;
+        (index..self.flags.len()).for_each(|index| self.disown(index));
+        let count = (self.flags.len() - index) as u32;
         Some(DeliveryBatch {
             first_sequence: self.batch.first_sequence.wrapping_add(index as u64),
             packed: self.batch.packed.slice(byte..),

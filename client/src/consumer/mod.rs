@@ -3,16 +3,25 @@
 
 mod driver;
 mod lot;
+mod returned;
 mod settles;
 mod state;
 
 use std::{
     fmt,
-    sync::{Arc, Mutex},
-    time::Duration,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread,
+    time::{Duration, Instant},
 };
 
-use tokio::{sync::Notify, task::JoinHandle, time::timeout};
+use tokio::{
+    sync::Notify,
+    task::{JoinHandle, yield_now},
+    time::timeout,
+};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::lot::Lot;
@@ -22,8 +31,14 @@ use self::{
     state::{Arrival, State},
 };
 use crate::{
-    Error, Event, Reason, Subscription, connection::Connection, delivery::Deliveries, lock::lock,
+    Delivery, Error, Event, Reason, Subscription, connection::Connection, delivery::Deliveries,
+    lock::lock,
 };
+
+/// How often a receive that has no need to wait lets the connection's tasks run.
+const YIELD_EVERY: Duration = Duration::from_millis(1);
+/// How long it then waits for a congested connection to take the settles.
+const WRITE_PATIENCE: Duration = Duration::from_millis(20);
 
 /// An open subscription. Dropping it closes it in the background.
 ///
@@ -31,6 +46,7 @@ use crate::{
 /// [`Delivery::ack`](crate::Delivery::ack) or its like.
 pub struct Consumer {
     current: Deliveries,
+    yielded_at: Instant,
     shared: Arc<Shared>,
     closing: CancellationToken,
     task: JoinHandle<Result<(), Error>>,
@@ -39,6 +55,13 @@ pub struct Consumer {
 struct Shared {
     state: Mutex<State>,
     timeout: Duration,
+    is_stored: bool,
+    /// Whether the home may send a key's next message before the last is settled.
+    has_wide_window: bool,
+    /// Set while a stored consumer has no call. What it has read ahead may be another's by now.
+    is_in_doubt: AtomicBool,
+    /// Wakes a receive that waits for the settles to be written.
+    written: Notify,
     /// Wakes the application's receive.
     arrived: Notify,
     /// Wakes the task, when it had stopped reading.
@@ -85,6 +108,10 @@ impl Consumer {
     ) -> Result<Self, Error> {
         let (subscribe, is_stored) = subscription.into_wire(&connection.name)?;
         let shared = Arc::new(Shared {
+            is_stored,
+            has_wide_window: is_stored && (subscribe.key_window > 1 || subscribe.settles_together),
+            is_in_doubt: AtomicBool::new(false),
+            written: Notify::new(),
             state: Mutex::new(State::new(subscribe, is_stored)),
             timeout: connection.timeout,
             arrived: Notify::new(),
@@ -93,12 +120,23 @@ impl Consumer {
         let driver = Driver::open(connection, shared.clone()).await?;
         let closing = CancellationToken::new();
         let task = tokio::spawn(driver.run(closing.clone()));
-        Ok(Self { current: Deliveries::default(), shared, closing, task })
+        Ok(Self {
+            current: Deliveries::default(),
+            yielded_at: Instant::now(),
+            shared,
+            closing,
+            task,
+        })
     }
 
     /// Waits for the next event, through any number of reconnects. An error is final, such as
     /// [`Reason::Quit`]. Cancelling this call loses nothing.
     pub async fn receive(&mut self) -> Result<Event, Error> {
+        self.catch_up().await;
+        self.next_event().await
+    }
+
+    async fn next_event(&mut self) -> Result<Event, Error> {
         loop {
             if let Some(event) = self.fetch(false).await? {
                 return Ok(event);
@@ -109,12 +147,14 @@ impl Consumer {
     /// As [`receive`](Self::receive), but gives `None` once `wait` has passed, connected or not.
     /// With prefetch 0, the wait must allow for the way to the queue's home and back.
     pub async fn receive_within(&mut self, wait: Duration) -> Result<Option<Event>, Error> {
-        timeout(wait, self.receive()).await.ok().transpose()
+        self.catch_up().await;
+        timeout(wait, self.next_event()).await.ok().transpose()
     }
 
     /// Does not wait for a message to be published. With prefetch 0 it asks the broker for one
     /// that is waiting; otherwise it takes only what has arrived.
     pub async fn try_receive(&mut self) -> Result<Option<Event>, Error> {
+        self.catch_up().await;
         let limit = self.shared.timeout;
         let late = |_| Err(Error::new(Reason::TimedOut, format!("no answer in {limit:?}")));
         timeout(limit, self.fetch(true)).await.unwrap_or_else(late)
@@ -124,7 +164,13 @@ impl Consumer {
     #[inline]
     pub fn buffered(&mut self) -> Option<Event> {
         loop {
+            if self.shared.is_in_doubt.load(Relaxed) {
+                return None;
+            }
             if let Some(delivery) = self.current.next() {
+                if delivery.is_revoked() || self.shared.has_wide_window && !self.admit(&delivery) {
+                    continue;
+                }
                 return Some(Event::Message(delivery));
             }
             let gap = self.shared.change(|state| match state.take()? {
@@ -156,7 +202,46 @@ impl Consumer {
     }
 
     pub(crate) fn is_stored(&self) -> bool {
-        lock(&self.shared.state).is_stored
+        self.shared.is_stored
+    }
+
+    /// Releases a delivery that would pass one of its key that has been given back.
+    fn admit(&self, delivery: &Delivery) -> bool {
+        if lock(&self.shared.state).returned.is_empty() {
+            return true;
+        }
+        let (Some(key), Some(token)) = (delivery.key(), delivery.stored_token()) else {
+            return true;
+        };
+        let is_in_turn = lock(&self.shared.state).returned.admit(key, token.offset);
+        if !is_in_turn {
+            delivery.release();
+        }
+        is_in_turn
+    }
+
+    /// A worker that always finds a delivery buffered never waits, and so could keep its own
+    /// settles from going out and revocations from coming in. Quick jobs still share a request.
+    async fn catch_up(&mut self) {
+        if !self.shared.is_stored || self.yielded_at.elapsed() < YIELD_EVERY {
+            return;
+        }
+        self.yielded_at = Instant::now();
+        let written = self.shared.written.notified();
+        let (has_unseen, is_written) = {
+            let state = lock(&self.shared.state);
+            (state.has_unseen(), state.settles.is_all_written())
+        };
+        if !has_unseen && self.current.is_empty() || self.shared.is_in_doubt.load(Relaxed) {
+            return;
+        }
+        if !is_written {
+            let _ = timeout(WRITE_PATIENCE, written).await;
+        }
+        // Once for the socket to be polled, and once for the tasks that this wakes.
+        yield_now().await;
+        yield_now().await;
+        self.yielded_at = Instant::now();
     }
 
     async fn fetch(&mut self, no_wait: bool) -> Result<Option<Event>, Error> {
@@ -167,22 +252,33 @@ impl Consumer {
         receiving.0.change(|state| state.begin_receive(no_wait));
         loop {
             // Read first: whatever came before the end is then still handed out.
-            let (ended, is_pulling) = {
+            let (ended, pulls, is_pulling) = {
                 let state = lock(&self.shared.state);
-                (state.ended.clone(), state.is_pulling())
+                (state.ended.clone(), state.pulls(), state.is_pulling())
             };
             match (self.buffered(), ended) {
                 (Some(event), _) => return Ok(Some(event)),
                 (None, Some(error)) => return Err(error),
                 (None, None) if no_wait && !is_pulling => return Ok(None),
-                (None, None) => self.shared.arrived.notified().await,
+                (None, None) => {
+                    // What served the pull was not to be handed out.
+                    if pulls && !is_pulling {
+                        self.shared.change(|state| state.begin_receive(no_wait));
+                    }
+                    self.shared.arrived.notified().await;
+                }
             }
         }
     }
 
     fn begin_close(&mut self) {
         let current = std::mem::take(&mut self.current);
-        self.shared.change(|state| current.abandon().map(|unseen| state.put_back(unseen)));
+        // A clean close charges nothing, so a message that causes panics would come for ever.
+        let has_crashed = thread::panicking() && current.has_unsettled();
+        self.shared.change(|state| {
+            state.has_crashed |= has_crashed;
+            current.abandon().map(|unseen| state.put_back(unseen))
+        });
         self.closing.cancel();
     }
 }

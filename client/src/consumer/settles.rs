@@ -20,7 +20,7 @@ use crate::{Error, Reason};
 type Outcome = Result<(), Error>;
 pub(super) type Verdict = Shared<oneshot::Receiver<Outcome>>;
 
-/// The broker's confirmation of an ack, nack, release or extension, to await or to drop. The
+/// The broker's confirmation of an ack or its like, to await or to drop. The
 /// request is on its way either way, and is repeated after a reconnect.
 ///
 /// Awaiting it takes the client's timeout at most, and then gives [`Reason::OutcomeUnknown`].
@@ -120,6 +120,15 @@ impl Settles {
         next.resent = true;
         self.written += 1;
         Some(settle)
+    }
+
+    pub fn last_id(&self) -> u64 {
+        self.last_id
+    }
+
+    /// The ID up to which all have been answered.
+    pub fn answered_id(&self) -> u64 {
+        self.unanswered.front().map_or(self.last_id, |first| first.settle.id - 1)
     }
 
     pub fn is_all_written(&self) -> bool {

@@ -1,12 +1,13 @@
 //! All that a consumer wants and holds. No IO.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     sync::{Arc, Weak},
     task::Waker,
 };
 
 use spanmq_api::{
+    Token,
     limits::MAX_PREFETCH,
     v1::{
         Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Pull, Quit, Settled, Subscribe,
@@ -16,6 +17,7 @@ use spanmq_api::{
 
 use super::{
     Lot,
+    returned::Returned,
     settles::{Settles, Verdict},
 };
 use crate::{Error, Gap, GapReason};
@@ -26,6 +28,15 @@ const LIVE_READ_AHEAD_BYTES: usize = 256 << 10;
 /// consumer that does not come back. So this covers a usual prefetch.
 const STORED_READ_AHEAD_BYTES: usize = 16 << 20;
 const ARRIVAL_OVERHEAD_BYTES: usize = 256;
+/// Revoked tokens that match nothing unread are forgotten once there are this many more.
+const REVOKED_SLACK: usize = 4_096;
+
+/// No range of a consumer's is longer than its prefetch can be.
+fn tokens_in(range: TokenRange) -> impl Iterator<Item = Token> {
+    let TokenRange { lease, first_offset, count } = range;
+    let token = move |n| Token { lease, offset: first_offset.wrapping_add(n) };
+    (0..count.min(MAX_PREFETCH).into()).map(token)
+}
 
 pub(super) enum Arrival {
     Batch(DeliveryBatch),
@@ -52,10 +63,14 @@ impl Arrival {
 pub(super) struct State {
     /// Without `held`. Its generation also numbers the calls.
     subscribe: Subscribe,
-    pub is_stored: bool,
-    /// What the application has not seen.
-    inbox: VecDeque<Arrival>,
+    is_stored: bool,
+    /// What the application has not seen, each with the last settle that was answered before it.
+    inbox: VecDeque<(Arrival, u64)>,
     inbox_bytes: usize,
+    /// What the home has taken back, and may be in the inbox.
+    revoked: HashSet<Token>,
+    sweep_revoked_at: usize,
+    pub returned: Returned,
     /// Counts responses with deliveries.
     pub arrivals: u64,
     lots: VecDeque<Weak<Lot>>,
@@ -65,6 +80,8 @@ pub(super) struct State {
     pull: Pull,
     is_pull_written: bool,
     quit: Option<Quit>,
+    /// The application panicked with a delivery in its hands, so the call ends without a quit.
+    pub has_crashed: bool,
     pub ended: Option<Error>,
     /// The request side of the call, while it has nothing to write.
     pub writer: Option<Waker>,
@@ -87,7 +104,7 @@ impl State {
         self.is_pull_written = !self.is_pulling();
         let mut held = Vec::new();
         if self.is_stored {
-            held.extend(self.settles.held().chain(self.inbox.iter().filter_map(Arrival::tokens)));
+            held.extend(self.settles.held().chain(self.unseen()));
             // An application may keep deliveries that timed out long ago; the newest count.
             for lot in self.lots.iter().rev().filter_map(Weak::upgrade) {
                 lot.unsettled().for_each(|token| token.push_onto(&mut held));
@@ -134,6 +151,9 @@ impl State {
                 (self.pull.count, self.is_pull_written) = (0, true);
             }
         }
+        if !response.revoked.is_empty() {
+            self.revoke(response.revoked);
+        }
         if let Some(gap) = response.gap {
             self.push(Arrival::Gap(Gap::from_wire(gap)));
         }
@@ -147,27 +167,54 @@ impl State {
         }
     }
 
+    fn unseen(&self) -> impl Iterator<Item = TokenRange> {
+        self.inbox.iter().filter_map(|(arrival, _)| arrival.tokens())
+    }
+
+    pub fn has_unseen(&self) -> bool {
+        !self.inbox.is_empty()
+    }
+
+    /// Marks what the application has not seen: the rest of the newest lot now, and the inbox's
+    /// batches as they are taken.
+    fn revoke(&mut self, ranges: Vec<TokenRange>) {
+        let newest = self.lots.back().and_then(Weak::upgrade);
+        for token in ranges.into_iter().flat_map(tokens_in) {
+            newest.iter().for_each(|lot| lot.revoke(token));
+            self.revoked.extend(self.has_unseen().then_some(token));
+        }
+        if self.revoked.len() > self.sweep_revoked_at + REVOKED_SLACK {
+            let unseen = self.unseen().flat_map(tokens_in);
+            self.revoked = unseen.filter(|token| self.revoked.contains(token)).collect();
+            self.sweep_revoked_at = 2 * self.revoked.len();
+        }
+    }
+
     fn push(&mut self, arrival: Arrival) {
         self.inbox_bytes += arrival.cost();
-        self.inbox.push_back(arrival);
+        self.inbox.push_back((arrival, self.settles.answered_id()));
     }
 
     pub fn take(&mut self) -> Option<Arrival> {
-        let arrival = self.inbox.pop_front()?;
+        let (arrival, answered) = self.inbox.pop_front()?;
         self.inbox_bytes -= arrival.cost();
+        self.returned.forget_up_to(answered);
         Some(arrival)
     }
 
     pub fn put_back(&mut self, batch: DeliveryBatch) {
         let arrival = Arrival::Batch(batch);
         self.inbox_bytes += arrival.cost();
-        self.inbox.push_front(arrival);
+        self.inbox.push_front((arrival, 0));
     }
 
     /// Counts a batch as held, for as long as the application has it.
     pub fn track(&mut self, lot: &Arc<Lot>) {
         if !self.is_stored {
             return;
+        }
+        if let Some(tokens) = lot.batch.tokens.filter(|_| !self.revoked.is_empty()) {
+            tokens_in(tokens).filter(|it| self.revoked.remove(it)).for_each(|it| lot.revoke(it));
         }
         if self.lots.len() >= self.sweep_at {
             self.lots.retain(|lot| lot.upgrade().is_some_and(|it| it.unsettled().next().is_some()));
@@ -176,7 +223,7 @@ impl State {
         self.lots.push_back(Arc::downgrade(lot));
     }
 
-    fn pulls(&self) -> bool {
+    pub fn pulls(&self) -> bool {
         self.subscribe.prefetch == Some(0)
     }
 
@@ -209,7 +256,8 @@ impl State {
 
     fn release_unseen(&mut self) {
         if self.is_stored && !self.inbox.is_empty() {
-            let ranges = self.inbox.drain(..).filter_map(|arrival| arrival.tokens()).collect();
+            let ranges = self.unseen().collect();
+            self.inbox.clear();
             self.inbox_bytes = 0;
             self.settles.release(ranges);
         }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    future::poll_fn,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -18,12 +19,22 @@ use crate::{Error, Message, MessageId, Reason};
 /// envelope, a full one is still one fragment on a bridge.
 pub(super) const BATCH_BYTES: usize = 248 << 10;
 
+/// A message that has been confirmed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Published {
+    /// The ID that it was given.
+    pub id: MessageId,
+    /// Its idempotency key was taken already, so it was not stored, and nobody gets its ID.
+    pub is_duplicate: bool,
+}
+
 /// What became of a batch's messages up to `end`, from where the span before it ends.
 #[derive(Debug)]
 struct Span {
     end: u32,
-    /// When confirmed, the ID of the batch's message 0.
-    result: Result<MessageId, Error>,
+    /// When confirmed, with the ID of the batch's message 0.
+    result: Result<Published, Error>,
 }
 
 type Verdict = Shared<oneshot::Receiver<Arc<[Span]>>>;
@@ -34,17 +45,31 @@ pub struct Receipt {
     index: u32,
 }
 
+impl Receipt {
+    /// As awaiting the receipt, and also says whether the message was a duplicate.
+    pub async fn outcome(mut self) -> Result<Published, Error> {
+        poll_fn(|cx| self.poll_outcome(cx)).await
+    }
+
+    /// As [`outcome`](Self::outcome), for a caller that polls.
+    pub fn poll_outcome(&mut self, cx: &mut Context<'_>) -> Poll<Result<Published, Error>> {
+        let index = self.index;
+        self.verdict.poll_unpin(cx).map(|spans| {
+            let spans = spans.as_deref().unwrap_or_default();
+            let span = spans.get(spans.partition_point(|span| span.end <= index));
+            let stopped = || unknown("the producer's runtime has stopped");
+            let mut published = span.ok_or_else(stopped)?.result.clone()?;
+            published.id.sequence += u64::from(index);
+            Ok(published)
+        })
+    }
+}
+
 impl Future for Receipt {
     type Output = Result<MessageId, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let index = self.index;
-        self.verdict.poll_unpin(cx).map(|spans| {
-            let span = spans.iter().flat_map(|spans| spans.iter()).find(|span| index < span.end);
-            let stopped = || unknown("the producer's runtime has stopped");
-            let first = span.ok_or_else(stopped)?.result.clone()?;
-            Ok(MessageId { sequence: first.sequence + u64::from(index), ..first })
-        })
+        self.poll_outcome(cx).map_ok(|published| published.id)
     }
 }
 
@@ -151,7 +176,7 @@ impl Batch {
     }
 
     /// Records the broker's answer for the messages up to `end`.
-    pub fn answer(&mut self, end: u32, result: Result<MessageId, Error>) {
+    pub fn answer(&mut self, end: u32, result: Result<Published, Error>) {
         self.answered = end;
         self.record(end, result);
     }
@@ -161,7 +186,7 @@ impl Batch {
         self.record(self.count, Err(error));
     }
 
-    fn record(&mut self, end: u32, result: Result<MessageId, Error>) {
+    fn record(&mut self, end: u32, result: Result<Published, Error>) {
         if self.is_decided() {
             return;
         }

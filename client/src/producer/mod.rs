@@ -21,7 +21,7 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-pub use self::batch::Receipt;
+pub use self::batch::{Published, Receipt};
 use self::{batch::unknown, driver::Driver, pending::Pending};
 use crate::{Error, Message, MessageId, Reason, connection::Connection, lock::lock};
 
@@ -157,6 +157,7 @@ impl Producer {
     }
 
     /// Publishes a message and waits until it is confirmed, for the client's timeout at most.
+    /// To learn whether it was a duplicate, use [`send`](Self::send) and [`Receipt::outcome`].
     pub async fn publish(&self, message: Message<'_>) -> Result<MessageId, Error> {
         let deadline = Instant::now() + self.shared.timeout;
         let (receipt, waited) = match self.shared.try_send(&message)? {

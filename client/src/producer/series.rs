@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use spanmq_api::{packed, v1};
 use tokio::time::Instant;
 
-use super::batch::{BATCH_BYTES, Batch, Receipt, unknown};
+use super::batch::{BATCH_BYTES, Batch, Published, Receipt, unknown};
 use crate::{Error, Message, MessageId, Reason};
 
 /// What a batch takes in memory besides its messages, roughly.
@@ -142,7 +142,10 @@ impl Series {
             && batch.next_unanswered().is_some_and(|next| (first..end).contains(&next))
         {
             let result = match outcome.refusal.clone().map(Error::from) {
-                None => Ok(MessageId { series: outcome.series, sequence: base }),
+                None => Ok(Published {
+                    id: MessageId { series: outcome.series, sequence: base },
+                    is_duplicate: outcome.duplicate,
+                }),
                 // The earlier copy may have been taken, whatever is said of this one.
                 Some(error) if batch.resent => Err(unknown(format!("resent, then: {error}"))),
                 Some(error) => Err(error),

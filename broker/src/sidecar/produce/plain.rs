@@ -149,15 +149,16 @@ impl Ledger {
         self.sent.retain(|_, line| {
             while outcomes.len() < OUTCOMES_PER_RESPONSE
                 && let Some(first) = line.front_mut()
-                && let Poll::Ready(result) = first.receipt.poll_unpin(cx)
+                && let Poll::Ready(result) = first.receipt.poll_outcome(cx)
             {
-                let (index, id) = (first.index, result.as_ref().map(ToString::to_string));
-                outcomes.push(Outcome {
-                    index,
-                    id: id.unwrap_or_default(),
-                    refusal: result.err().map(Into::into),
-                    duplicate: false,
-                });
+                let mut outcome = Outcome { index: first.index, ..Default::default() };
+                match result {
+                    Ok(it) => {
+                        (outcome.id, outcome.duplicate) = (it.id.to_string(), it.is_duplicate)
+                    }
+                    Err(error) => outcome.refusal = Some(error.into()),
+                }
+                outcomes.push(outcome);
                 self.bytes -= first.cost;
                 line.pop_front();
             }

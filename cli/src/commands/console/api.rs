@@ -77,7 +77,7 @@ impl Console {
             Call::Browse(target) => browse(queue(target)).await,
             Call::Purge(target) => Ok(json!({"purged": queue(target).purge().await?})),
             Call::Redrive(target) => {
-                Ok(json!({"redriven": queue(target).redrive("", None).await?}))
+                Ok(queue::redrive_json(&queue(target).redrive_with_outcomes("", None).await?))
             }
         }
     }

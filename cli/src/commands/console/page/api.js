@@ -21,7 +21,7 @@
  * @property {Lacks & {hops: Hop[], incomplete?: string}} trace
  * @property {{messages: Message[]}} browse
  * @property {{purged: number}} purge
- * @property {{redriven: number}} redrive
+ * @property {{redriven: number, kept?: {count: number, message: string}[]}} redrive
  * @property {{id: string}} quit
  */
 

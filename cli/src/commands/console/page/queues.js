@@ -85,8 +85,9 @@ function chart(queue) {
 function actions(queue) {
   const [name, target] = [title(queue), { name: queue.name, durable: queue.durable }];
   const redrive = async () => {
-    const { redriven } = await call("redrive", target);
-    return `Sent ${counted(redriven, "dead letter")} back.`;
+    const { redriven, kept = [] } = await call("redrive", target);
+    const stays = kept.map((it) => ` Kept ${counted(it.count, "dead letter")}: ${it.message}.`);
+    return `Sent ${counted(redriven, "dead letter")} back.${stays.join("")}`;
   };
   const purge = async () => `Purged ${counted((await call("purge", target)).purged, "message")}.`;
   const loss = `It has ${counted(queue.depth, "message")} waiting. All that no consumer holds is dropped for good.`;
