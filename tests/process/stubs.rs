@@ -20,7 +20,7 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
 
-use crate::harness::{Proxy, Shape, eventually, in_time, numbers, raw};
+use crate::harness::{Proxy, Shape, Sidecar, eventually, in_time, numbers, raw};
 
 #[tokio::test]
 async fn destination_and_body_are_all_that_a_stub_has_to_set() {
@@ -85,6 +85,7 @@ async fn health_and_reflection_are_on() {
     let questions = [
         MessageRequest::ListServices(String::new()),
         MessageRequest::FileContainingSymbol("spanmq.v1.Broker".into()),
+        MessageRequest::FileContainingSymbol("google.rpc.ErrorInfo".into()),
     ]
     .map(|question| ServerReflectionRequest {
         host: String::new(),
@@ -100,7 +101,30 @@ async fn health_and_reflection_are_on() {
     let mut ours: Vec<_> = names.filter(|name| name.starts_with("spanmq")).collect();
     ours.sort();
     assert_eq!(ours, ["spanmq.v1.Admin", "spanmq.v1.Broker"]);
-    assert!(matches!(answer().await, MessageResponse::FileDescriptorResponse(_)));
+    for _symbol in 0..2 {
+        assert!(matches!(answer().await, MessageResponse::FileDescriptorResponse(_)));
+    }
+}
+
+#[tokio::test]
+async fn a_publish_that_reaches_its_deadline_says_that_its_outcome_is_unknown() {
+    let network = Shape::linked("a-b").with("defaultHome", "b".into()).start().await;
+    let sidecar = Sidecar::of(&network, "a").await;
+    let request = || PublishRequest { message: Some(raw::message("queue:q", "x")) };
+    let mut stubs = [BrokerClient::new(raw::channel(&network, "a").await), sidecar.stub().await];
+    for stub in &mut stubs {
+        stub.publish(request()).await.unwrap();
+    }
+    let _home = network.freeze("b");
+    for stub in &mut stubs {
+        // On a busy machine the stub's own timer may come first.
+        eventually(Reason::OutcomeUnknown, async || {
+            let mut request = tonic::Request::new(request());
+            request.set_timeout(Duration::from_secs(1));
+            Error::from(stub.publish(request).await.unwrap_err()).reason()
+        })
+        .await;
+    }
 }
 
 #[tokio::test]

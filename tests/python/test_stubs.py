@@ -79,6 +79,33 @@ class GeneratedStubs(unittest.TestCase):
         self.publish("topic:large", body)
         self.assertTrue(next(deliveries).body == body)
 
+    def test_gzip_is_accepted_and_the_limits_apply_to_what_it_holds(self) -> None:
+        command = [SPANMQ, "sidecar", "-s", addresses["a"], "--listen=127.0.0.1:0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sidecar:
+            try:
+                assert sidecar.stdout is not None
+                for address in addresses["a"], sidecar.stdout.readline().split()[-1]:
+                    self.check_gzip(address)
+            finally:
+                sidecar.terminate()
+
+    def check_gzip(self, address: str) -> None:
+        deliveries = self.subscribe("c", "topic:gzip")
+        options = [("grpc.enable_http_proxy", 0)]
+        with grpc.insecure_channel(address, options, grpc.Compression.Gzip) as channel:
+            stub = BrokerStub(channel)
+            # grpcio sends the first as it is, since it would not shrink.
+            bodies = [b"", b"a" * 1000, b"ab" * (1 << 20)]
+            messages = [api.Message(destination="topic:gzip", body=body) for body in bodies]
+            requests = (api.ProduceRequest(messages=[message]) for message in messages)
+            list(stub.Produce(requests, timeout=PATIENCE))
+            stub.Publish(api.PublishRequest(message=messages[1]), timeout=PATIENCE)
+            self.assertTrue([it.body for it in islice(deliveries, 4)] == [*bodies, bodies[1]])
+
+            bomb = api.PublishRequest(message=api.Message(body=bytes(70 << 20)))
+            with self.fails(grpc.StatusCode.INVALID_ARGUMENT, "BODY_TOO_LARGE"):
+                stub.Publish(bomb, timeout=PATIENCE)
+
     def test_a_stub_reads_what_the_command_packed(self) -> None:
         deliveries = self.subscribe("d", "topic:mixed")
         printed = run(SPANMQ, "pub", "topic:mixed", "é", "-H", "k=v", "-s", addresses["a"])

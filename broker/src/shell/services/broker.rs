@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use spanmq_api::{
-    Error,
+    Error, Reason,
     v1::{self, broker_server::Broker},
 };
+use tokio::time::timeout;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
     consume,
-    home_call::{call, deliveries, mismatched},
+    home_call::{call, deliveries, mismatched, time_to_answer},
     produce,
 };
 use crate::{
@@ -73,9 +74,16 @@ impl Broker for Front {
     }
 
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Answer<v1::PublishResponse> {
-        let origin = origin(&request);
+        let (origin, time) = (origin(&request), time_to_answer(&request));
         let message = request.into_inner().message.unwrap_or_default();
-        Ok(Response::new(produce::publish(&self.0, origin, message).await?))
+        let publishing = produce::publish(&self.0, origin, message);
+        let Some(time) = time else { return Ok(Response::new(publishing.await?)) };
+        let outcome = timeout(time, publishing).await.map_err(|_| {
+            let message = "the message may or may not have been published: it was not confirmed \
+                           by the call's deadline; a repeat is safe only with an idempotency key";
+            Error::new(Reason::OutcomeUnknown, message)
+        })?;
+        Ok(Response::new(outcome?))
     }
 
     async fn receive(

@@ -9,7 +9,7 @@ use super::unpack::unpack;
 use crate::{
     core::{Input, Reply},
     relay::{self, Call},
-    shell::{handle::Handle, outlets},
+    shell::{handle::Handle, outlets, port::guard::Began},
 };
 
 /// The most that an answer is given to reach its caller before the caller's deadline.
@@ -33,7 +33,9 @@ pub async fn call<T>(
 /// How soon an answer must leave, to come before the caller's deadline.
 pub fn time_to_answer<T>(request: &Request<T>) -> Option<Duration> {
     let timeout = parse_timeout(request.metadata().get("grpc-timeout")?.to_str().ok()?)?;
-    Some(timeout - WAY_BACK.min(timeout / 10))
+    // A large request, or the check of its token, has taken some of that.
+    let spent = request.extensions().get().map_or(Duration::ZERO, |Began(at)| at.elapsed());
+    Some(timeout.saturating_sub(spent + WAY_BACK.min(timeout / 10)))
 }
 
 pub fn mismatched() -> Status {

@@ -1,5 +1,6 @@
 //! What every call on the client port passes before a service sees it, and before it is decoded.
 
+mod gzip;
 mod identified;
 mod requests;
 mod scan;
@@ -11,6 +12,7 @@ use std::{
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll},
+    time::Instant,
 };
 
 use bytes::Bytes;
@@ -54,6 +56,10 @@ impl Caller {
         let _ = self.refusal.set(why);
     }
 }
+
+/// When a call's headers arrived. Its deadline counts from here.
+#[derive(Clone, Copy)]
+pub struct Began(pub Instant);
 
 /// The layer. Clones share their counts.
 #[derive(Clone)]
@@ -133,16 +139,30 @@ where
         self.services.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         let caller = request.extensions().get::<Arc<Caller>>().cloned().unwrap_or_default();
         let method = Method::at(request.uri().path());
-        let seat = match self.guard.seat(&caller, method) {
-            Ok(seat) => seat,
-            Err(error) => return async { Ok(Status::from(error).into_http()) }.boxed(),
+        let admitted = (self.guard.seat(&caller, method))
+            .and_then(|seat| Ok((seat, gzip::take_encoding(request.headers_mut())?)));
+        let (seat, is_gzip) = match admitted {
+            Ok(admitted) => admitted,
+            Err(error) => {
+                let mut response = Status::from(error).into_http();
+                gzip::advertise(response.headers_mut());
+                return async { Ok(response) }.boxed();
+            }
         };
-        let port = self.guard.0.clone();
-        let request = request.map(|body| Body::new(Requests::new(body, method, caller, port)));
-        let hold = |response: Response<Body>| response.map(|body| Body::new(Seated { body, seat }));
+        request.extensions_mut().insert(Began(Instant::now()));
+        let request = request.map(|body| {
+            let requests = Requests::new(body, method, caller, self.guard.0.clone());
+            Body::new(if is_gzip { requests.inflated() } else { requests })
+        });
+        let hold = move |mut response: Response<Body>| {
+            if is_gzip {
+                gzip::advertise(response.headers_mut());
+            }
+            response.map(|body| Body::new(Seated { body, seat }))
+        };
         self.services.call(request).map_ok(hold).boxed()
     }
 }

@@ -16,6 +16,7 @@ use tonic::{Status, body::Body};
 
 use super::{
     Caller, Port,
+    gzip::Inflated,
     scan::Scan,
     schema::{Kind, Method, SHORTEST_LIST},
 };
@@ -27,6 +28,8 @@ use crate::shell::{
     },
 };
 
+/// gRPC's five bytes before each request: whether it is compressed, and its length.
+pub const PREFIX_BYTES: usize = 5;
 /// Any request may be this large. Only one that carries bodies may be larger.
 const REQUEST_BYTES: usize = 8 << 20;
 /// A request that is no larger never counts as arriving.
@@ -42,12 +45,12 @@ pub struct Requests {
     port: Arc<Port>,
     /// The highest that it has been seen at. A producer goes by what it was told when it opened.
     max_body_bytes: usize,
-    /// gRPC's five bytes before each request: a flag, and the length.
-    prefix: [u8; 5],
+    prefix: [u8; PREFIX_BYTES],
     prefix_bytes: usize,
     arriving: Option<Arriving>,
     has_spoken: bool,
-    stall: Stall,
+    /// `None` behind another guard, which sees the bytes as they arrive.
+    stall: Option<Stall>,
     /// Given once the requests before it have been.
     refusal: Option<Error>,
 }
@@ -68,13 +71,19 @@ impl Requests {
             caller,
             max_body_bytes: if method.kind == Kind::Produce { (port.max_body_bytes)() } else { 0 },
             port,
-            prefix: [0; 5],
+            prefix: [0; PREFIX_BYTES],
             prefix_bytes: 0,
             arriving: None,
             has_spoken: false,
-            stall: Stall::default(),
+            stall: Some(Stall::default()),
             refusal: None,
         }
+    }
+
+    /// Inflates these requests, and checks them again as they are then.
+    pub fn inflated(self) -> Self {
+        let (method, caller, port) = (self.method, self.caller.clone(), self.port.clone());
+        Self { stall: None, ..Self::new(Body::new(Inflated::new(self)), method, caller, port) }
     }
 
     /// Says how many of these bytes may be passed on.
@@ -116,7 +125,9 @@ impl Requests {
         }
         // An entry has a key and at least one more byte.
         let may_be_too_many = bytes > 2 * SHORTEST_LIST && !self.method.lists.is_empty();
-        let scan = may_be_too_many.then(|| Scan::new(self.method, bytes));
+        // A compressed request is scanned once it is inflated, or else refused by the decoder.
+        let is_compressed = self.prefix[0] != 0;
+        let scan = (may_be_too_many && !is_compressed).then(|| Scan::new(self.method, bytes));
         Ok(Arriving { arrived: 0, left: bytes, scan, shares: None })
     }
 
@@ -188,7 +199,7 @@ impl http_body::Body for Requests {
         if self.refusal.is_none() {
             let frame = Pin::new(&mut self.body).poll_frame(cx);
             if frame.is_ready() {
-                self.stall.end();
+                self.stall.iter_mut().for_each(Stall::end);
                 return frame.map_ok(|frame| {
                     frame.map_data(|mut bytes| {
                         bytes.truncate(self.check(&bytes));
@@ -196,7 +207,7 @@ impl http_body::Body for Requests {
                     })
                 });
             }
-            if !self.is_owed_bytes() || !self.stall.is_over(cx) {
+            if !self.is_owed_bytes() || !self.stall.as_mut().is_some_and(|it| it.is_over(cx)) {
                 return Poll::Pending;
             }
             let message = format!("a request was due, and nothing of it came for {STALL:?}");

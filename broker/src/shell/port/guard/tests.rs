@@ -1,7 +1,8 @@
 //! The scan, and the bounds that would take a process test too long to reach.
 
-use std::{collections::VecDeque, future::poll_fn};
+use std::{collections::VecDeque, future::poll_fn, io::Write};
 
+use flate2::{Compression, write::GzEncoder};
 use http_body::Body as _;
 use prost::Message as _;
 use spanmq_api::{
@@ -113,4 +114,73 @@ async fn requests_that_are_still_arriving_have_a_limit_on_a_connection_and_on_a_
     assert!(begin(&Arc::default()).await.is_err_and(|it| it.message().contains("512 MiB")));
     calls.pop();
     assert!(begin(&Arc::default()).await.is_ok());
+}
+
+fn gzip(plain: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(plain).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn framed(flag: u8, request: &[u8]) -> Vec<u8> {
+    [&[flag][..], &(request.len() as u32).to_be_bytes(), request].concat()
+}
+
+/// What the decoder gets of a call that uses gzip, and the error that ends it.
+async fn inflate(name: &str, wire: &[u8], piece_bytes: usize) -> (Vec<u8>, Option<Error>) {
+    let port = Guard::new(|| DEFAULT_MAX_BODY_BYTES).0;
+    let body = Body::new(Pieces(wire.chunks(piece_bytes).map(Bytes::copy_from_slice).collect()));
+    let mut call = Requests::new(body, method(name), Arc::default(), port).inflated();
+    let mut plain = Vec::new();
+    while let Some(frame) = poll_fn(|cx| Pin::new(&mut call).poll_frame(cx)).await {
+        match frame {
+            Ok(frame) => plain.extend(frame.into_data().unwrap()),
+            Err(status) => return (plain, Some(status.into())),
+        }
+    }
+    (plain, None)
+}
+
+#[tokio::test]
+async fn compressed_and_plain_requests_of_one_call_come_out_plain() {
+    let large = ConsumeRequest { access_token: "x".repeat(200_000), ..<_>::default() };
+    let requests = [(1, large.encode_to_vec()), (0, b"plain".into()), (1, vec![]), (1, vec![7])];
+    let (mut wire, mut plain) = (Vec::new(), Vec::new());
+    for (flag, request) in &requests {
+        wire.extend(framed(*flag, &if *flag == 1 { gzip(request) } else { request.clone() }));
+        plain.extend(framed(0, request));
+    }
+    for piece_bytes in [1, 7, usize::MAX] {
+        assert!(inflate("Consume", &wire, piece_bytes).await == (plain.clone(), None));
+    }
+}
+
+#[tokio::test]
+async fn the_limits_apply_to_the_inflated_request() {
+    let mut bomb = gzip(&vec![0; 9 << 20]);
+    let (plain, error) = inflate("Publish", &framed(1, &bomb), usize::MAX).await;
+    assert_eq!((plain.len(), error.unwrap().reason()), (0, Reason::BodyTooLarge));
+
+    // One that understates its size is not inflated beyond that, and is never whole.
+    *bomb.last_chunk_mut().unwrap() = 100_u32.to_le_bytes();
+    let (plain, error) = inflate("Publish", &framed(1, &bomb), usize::MAX).await;
+    assert_eq!(plain.len(), 5);
+    assert!(error.unwrap().message().contains("longer than its gzip trailer says"));
+
+    let many = CommitRequest { messages: vec![Message::default(); 10_001], ..<_>::default() };
+    let (_, error) = inflate("Commit", &framed(1, &gzip(&many.encode_to_vec())), 100).await;
+    assert_eq!(error.unwrap().reason(), Reason::TransactionTooLarge);
+}
+
+#[tokio::test]
+async fn a_damaged_compressed_request_is_never_whole() {
+    let sound = gzip(b"request");
+    let mut bad_checksum = sound.clone();
+    bad_checksum[sound.len() - 5] ^= 1;
+    let cut = framed(1, &sound)[..sound.len()].to_vec();
+    for wire in [framed(1, &bad_checksum), framed(1, &sound.repeat(2)), framed(1, b"x"), cut] {
+        let (plain, error) = inflate("Publish", &wire, usize::MAX).await;
+        assert!(plain.len() <= 5);
+        assert_eq!(error.unwrap().reason(), Reason::InvalidRequest);
+    }
 }
