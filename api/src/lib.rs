@@ -18,7 +18,7 @@ pub use account::{is_service_account, token_audience};
 pub use error::{Error, Reason};
 pub use message_id::{message_id, parse_message_id};
 pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label, check_length};
-pub use selector::Selector;
+pub use selector::{Candidate, Selector};
 pub use token::Token;
 
 /// The API that applications use, generated from `proto/spanmq/v1`.

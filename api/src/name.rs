@@ -53,6 +53,19 @@ pub fn check_length(what: &str, text: &str) -> Result<(), Error> {
 }
 
 impl Destination {
+    /// Checks a name that a client wants to publish to. See [`Pattern::check_new`].
+    pub fn for_publishing(text: &str) -> Result<Self, Error> {
+        let destination: Self = text.parse()?;
+        destination.check_new()?;
+        Ok(destination)
+    }
+
+    fn check_new(&self) -> Result<(), Error> {
+        let Some(why) = foreign_syntax(self.name()) else { return Ok(()) };
+        let message = format!("bad destination {}: {why}", quoted(self.as_str()));
+        Err(Error::new(Reason::InvalidName, message))
+    }
+
     /// Checks a name from another broker or from disk. It is copied, so as not to keep the
     /// buffer that it came in alive.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
@@ -96,6 +109,12 @@ impl Destination {
 }
 
 impl Pattern {
+    /// Refuses what means something else to another broker, and would here be a name that nobody
+    /// else uses. Parsing allows it, so that a stored queue of such a name opens and can be read.
+    pub fn check_new(&self) -> Result<(), Error> {
+        self.0.check_new()
+    }
+
     pub fn kind(&self) -> Kind {
         self.0.kind()
     }
@@ -172,6 +191,30 @@ impl Pattern {
 
 fn is_wildcard(word: &str) -> bool {
     word == "*" || word == ">"
+}
+
+/// What to say of a name that has another broker's syntax in it.
+fn foreign_syntax(name: &str) -> Option<&'static str> {
+    if name.contains('?') {
+        Some(
+            "\"?\" would start options, which a name cannot carry; set them on the subscription \
+             (such as prefetch and exclusive), on the message or in the manifest",
+        )
+    } else if name.contains(',') {
+        Some(
+            "\",\" would join several destinations, and there are no composite ones; publish or \
+             subscribe to each, or use a topic with durable subscriptions",
+        )
+    } else if name.starts_with("queue:") || name.starts_with("topic:") {
+        Some("it has \"queue:\" or \"topic:\" twice")
+    } else if name.split(['.', '/']).any(|word| word == "#" || word == "+") {
+        Some(
+            "\"#\" and \"+\" are not wildcards here; between dots, \"*\" stands for one word and \
+             a final \">\" for the rest",
+        )
+    } else {
+        None
+    }
 }
 
 fn parse(text: &str, wildcards: bool) -> Result<Destination, String> {
@@ -284,6 +327,25 @@ mod tests {
         }
         for (text, cause) in [("topic:>.a", "last word"), ("topic:a*", "whole words")] {
             assert!(text.parse::<Pattern>().unwrap_err().message().contains(cause), "{text}");
+        }
+    }
+
+    #[test]
+    fn another_brokers_syntax_is_refused_in_a_new_name_and_read_in_a_stored_one() {
+        for (text, cause) in [
+            ("queue:a,queue:b", "composite"),
+            ("queue://a,b", "composite"),
+            ("queue:a?consumer.prefetchSize=1", "options"),
+            ("queue:queue://a", "twice"),
+            ("topic:a.#", "not wildcards"),
+            ("topic:a/+/b", "not wildcards"),
+        ] {
+            let error = Destination::for_publishing(text).unwrap_err();
+            assert!(error.message().contains(cause), "{text}: {error}");
+            assert_eq!(text.parse::<Pattern>().unwrap().check_new(), Err(error));
+        }
+        for text in ["topic:c#.c++", "queue:a/b:c=d", "queue:queue.topic"] {
+            assert_eq!(Destination::for_publishing(text).unwrap().as_str(), text);
         }
     }
 

@@ -141,7 +141,7 @@ pub fn check_properties(properties: &Properties) -> Result<(), Error> {
         }
     }
     if !options.reply_to.is_empty() {
-        options.reply_to.parse::<Destination>()?;
+        Destination::for_publishing(&options.reply_to)?;
     }
     Ok(())
 }

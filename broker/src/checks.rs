@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use spanmq_api::{Destination, Error, Kind, Pattern, Reason, Selector, v1::Properties};
+use spanmq_api::{
+    Destination, Error, Kind, Pattern, Reason, Selector, internal::v1::QueueCreated, v1::Properties,
+};
 pub use spanmq_api::{check_label, check_length};
 
 use crate::access::without_owner;
@@ -44,6 +46,12 @@ pub fn parse_selector(text: &str) -> Result<Option<Selector>, Error> {
     // White space is kept with the consumer like any other text, so it has the same limit.
     let selector = (!text.is_empty()).then(|| text.parse()).transpose()?;
     Ok(selector.filter(|_| !text.trim().is_empty()))
+}
+
+/// What a stored durable subscription keeps. `None` for everything.
+pub fn stored_selector(created: &QueueCreated) -> Result<Option<Selector>, Error> {
+    let selector = Selector::stored(&created.selector, created.selector_version)?;
+    Ok(Some(selector).filter(|it| !it.as_str().trim().is_empty()))
 }
 
 /// Only a home can hold a message back or know it again, and these never reach one.

@@ -66,7 +66,7 @@ impl Subscription {
     /// Checks it, and makes it one new consumer's own. Also says whether its messages are stored.
     pub(crate) fn into_wire(self, name: &str) -> Result<(Subscribe, bool), Error> {
         let pattern: Pattern = self.0.destination.parse()?;
-        self.0.selector.parse::<Selector>()?;
+        Selector::check_syntax(&self.0.selector)?;
         let is_stored = pattern.kind() == Kind::Queue || !self.0.durable.is_empty();
         let subscribe = Subscribe {
             destination: pattern.to_string(),

@@ -48,7 +48,7 @@ impl Transaction {
 
     /// Adds a persistent message, for any destination.
     pub fn publish(&mut self, message: Message<'_>) -> Result<(), Error> {
-        let destination = message.destination.parse::<Destination>()?.to_string();
+        let destination = Destination::for_publishing(&message.destination)?.to_string();
         if message.transient {
             return Err(invalid("a transaction's messages cannot be transient"));
         }

@@ -1,70 +1,152 @@
 //! Three-valued evaluation: `None` is SQL's NULL, and its unknown.
 
-use super::{Comparison, Expr};
-use crate::{
-    limits::DEFAULT_PRIORITY,
-    v1::{Properties, header_value},
-};
+use std::rc::Rc;
 
-#[derive(Clone, Copy)]
-enum Value<'a> {
+use super::{Candidate, Comparison, Dialect, Expr};
+use crate::v1::header_value;
+
+#[derive(Clone)]
+pub(super) enum Value<'a> {
     Flag(bool),
     Integer(i64),
     Number(f64),
     Text(&'a str),
+    /// An ID or a destination, in both of its spellings. It is whichever a condition asks for.
+    Name(Rc<[String; 2]>),
+    /// The result of arithmetic on what is not a number. Every comparison with it is false.
+    Mismatch,
 }
 
 impl Value<'_> {
-    fn number(self) -> Option<f64> {
+    fn number(&self) -> Option<f64> {
         match self {
-            Self::Integer(integer) => Some(integer as f64),
-            Self::Number(number) => Some(number),
-            Self::Flag(_) | Self::Text(_) => None,
+            Self::Integer(integer) => Some(*integer as f64),
+            Self::Number(number) => Some(*number),
+            _ => None,
+        }
+    }
+
+    /// Whether some spelling passes. `None` if this is not text.
+    fn any_text(&self, test: impl Fn(&str) -> bool) -> Option<bool> {
+        match self {
+            Self::Text(text) => Some(test(text)),
+            Self::Name(spellings) => Some(spellings.iter().any(|text| test(text))),
+            _ => None,
         }
     }
 }
 
-pub(super) fn truth(expr: &Expr, message: &Properties) -> Option<bool> {
-    match value(expr, message)? {
-        Value::Flag(flag) => Some(flag),
-        _ => None,
-    }
+/// What an expression is evaluated against.
+pub(super) struct Scope<'a> {
+    pub message: &'a Candidate<'a>,
+    pub dialect: Dialect,
 }
 
-fn value<'a>(expr: &'a Expr, message: &'a Properties) -> Option<Value<'a>> {
-    let of = |expr| value(expr, message);
-    let flag = match expr {
-        Expr::Integer(integer) => return Some(Value::Integer(*integer)),
-        Expr::Number(number) => return Some(Value::Number(*number)),
-        Expr::Text(text) => return Some(Value::Text(text)),
-        Expr::Header(name) => return header(name, message),
-        Expr::Arithmetic(first, rest) => {
-            return rest
-                .iter()
-                .try_fold(of(first)?, |left, (sign, right)| arithmetic(left, *sign, of(right)?));
+impl<'a> Scope<'a> {
+    pub fn truth(&self, expr: &'a Expr) -> Option<bool> {
+        match self.value(expr)? {
+            Value::Flag(flag) => Some(flag),
+            _ => None,
         }
-        Expr::Flag(flag) => *flag,
-        Expr::Not(inner) => !truth(inner, message)?,
-        Expr::All(parts) => decide(parts.iter().map(|part| truth(part, message)), false)?,
-        Expr::Any(parts) => decide(parts.iter().map(|part| truth(part, message)), true)?,
-        Expr::Compare(sides, how) => compare(of(&sides[0])?, *how, of(&sides[1])?),
-        Expr::Between(parts) => {
-            let tested = of(&parts[0])?;
-            let bounds =
-                [(Comparison::GreaterOrEqual, &parts[1]), (Comparison::LessOrEqual, &parts[2])];
-            decide(bounds.map(|(how, bound)| Some(compare(tested, how, of(bound)?))), false)?
+    }
+
+    fn value(&self, expr: &'a Expr) -> Option<Value<'a>> {
+        let of = |expr| self.value(expr);
+        let flag = match expr {
+            Expr::Integer(integer) => return Some(Value::Integer(*integer)),
+            Expr::Number(number) => return Some(Value::Number(*number)),
+            Expr::Text(text) => return Some(Value::Text(text)),
+            Expr::Header(name) => return self.header(name)?,
+            Expr::Field(field) => {
+                return self.header(field.name()).unwrap_or_else(|| field.read(self.message));
+            }
+            Expr::Arithmetic(first, rest) => {
+                return rest.iter().try_fold(of(first)?, |left, (sign, right)| {
+                    self.arithmetic(&left, *sign, &of(right)?)
+                });
+            }
+            Expr::Flag(flag) => *flag,
+            Expr::Not(inner) => !self.truth(inner)?,
+            Expr::All(parts) => decide(parts.iter().map(|part| self.truth(part)), false)?,
+            Expr::Any(parts) => decide(parts.iter().map(|part| self.truth(part)), true)?,
+            Expr::Compare(sides, how) => self.compare(&of(&sides[0])?, *how, &of(&sides[1])?),
+            Expr::In(tested, list) => {
+                let tested = of(tested)?;
+                let equals = |item| Some(self.compare(&tested, Comparison::Equal, &of(item)?));
+                decide(list.iter().map(equals), true)?
+            }
+            Expr::Like(tested, like) => of(tested)?.any_text(|it| like.matches(it)) == Some(true),
+            Expr::IsNull(tested) => of(tested).is_none(),
+        };
+        Some(Value::Flag(flag))
+    }
+
+    /// `Some(None)` for a header that has no value.
+    fn header(&self, name: &str) -> Option<Option<Value<'a>>> {
+        let header = self.message.properties.headers.get(name)?;
+        Some(header.value.as_ref().map(|value| match value {
+            header_value::Value::Text(text) => Value::Text(text),
+            header_value::Value::Integer(integer) => Value::Integer(*integer),
+            header_value::Value::Number(number) => Value::Number(*number),
+            header_value::Value::Flag(flag) => Value::Flag(*flag),
+        }))
+    }
+
+    /// As in Java, so two integers give an integer. Unknown on overflow, and on dividing an
+    /// integer by zero.
+    fn arithmetic(&self, left: &Value, sign: char, right: &Value) -> Option<Value<'a>> {
+        if let (&Value::Integer(left), &Value::Integer(right)) = (left, right) {
+            return Some(Value::Integer(match sign {
+                '+' => left.checked_add(right)?,
+                '-' => left.checked_sub(right)?,
+                '*' => left.checked_mul(right)?,
+                '%' => left.checked_rem(right)?,
+                _ => left.checked_div(right)?,
+            }));
         }
-        Expr::In(tested, list) => {
-            let tested = of(tested)?;
-            decide(
-                list.iter().map(|item| Some(compare(tested, Comparison::Equal, of(item)?))),
-                true,
-            )?
+        let Some((left, right)) = left.number().zip(right.number()) else {
+            return (self.dialect == Dialect::Jms).then_some(Value::Mismatch);
+        };
+        Some(Value::Number(match sign {
+            '+' => left + right,
+            '-' => left - right,
+            '*' => left * right,
+            '%' => left % right,
+            _ => left / right,
+        }))
+    }
+
+    /// As in JMS, values of unlike types compare as false, even with `<>`, and only numbers have
+    /// an order.
+    fn compare(&self, left: &Value, how: Comparison, right: &Value) -> bool {
+        let unordered = |is_equal: Option<bool>| match how {
+            Comparison::Equal => is_equal == Some(true),
+            Comparison::NotEqual => is_equal == Some(false),
+            _ => false,
+        };
+        let order = match (left, right) {
+            (Value::Integer(left), Value::Integer(right)) => left.cmp(right),
+            (Value::Flag(left), Value::Flag(right)) => return unordered(Some(left == right)),
+            (Value::Text(text), other) | (other, Value::Text(text)) => {
+                return unordered(other.any_text(|it| it == *text));
+            }
+            (Value::Name(left), Value::Name(right)) => return unordered(Some(left == right)),
+            _ => match left.number().zip(right.number()).map(|(a, b)| a.partial_cmp(&b)) {
+                Some(Some(order)) => order,
+                // NaN differs from every number.
+                Some(None) if self.dialect == Dialect::Jms => return unordered(Some(false)),
+                _ => return false,
+            },
+        };
+        match how {
+            Comparison::Equal => order.is_eq(),
+            Comparison::NotEqual => order.is_ne(),
+            Comparison::Less => order.is_lt(),
+            Comparison::LessOrEqual => order.is_le(),
+            Comparison::Greater => order.is_gt(),
+            Comparison::GreaterOrEqual => order.is_ge(),
         }
-        Expr::Like(tested, like) => matches!(of(tested)?, Value::Text(text) if like.matches(text)),
-        Expr::IsNull(tested) => of(tested).is_none(),
-    };
-    Some(Value::Flag(flag))
+    }
 }
 
 /// OR when `decisive` is true, and AND when it is false.
@@ -78,64 +160,4 @@ fn decide(parts: impl IntoIterator<Item = Option<bool>>, decisive: bool) -> Opti
         }
     }
     result
-}
-
-fn header<'a>(name: &str, message: &'a Properties) -> Option<Value<'a>> {
-    if let Some(header) = message.headers.get(name) {
-        return Some(match header.value.as_ref()? {
-            header_value::Value::Text(text) => Value::Text(text),
-            header_value::Value::Integer(integer) => Value::Integer(*integer),
-            header_value::Value::Number(number) => Value::Number(*number),
-            header_value::Value::Flag(flag) => Value::Flag(*flag),
-        });
-    }
-    let options = message.options.as_ref();
-    let text = match name {
-        "JMSPriority" => {
-            let priority = options.and_then(|options| options.priority);
-            return Some(Value::Integer(priority.unwrap_or(DEFAULT_PRIORITY).into()));
-        }
-        "JMSCorrelationID" => &options?.correlation_id,
-        "JMSXGroupID" => &options?.key,
-        _ => return None,
-    };
-    (!text.is_empty()).then_some(Value::Text(text))
-}
-
-/// Unknown on overflow, and on dividing an integer by zero.
-fn arithmetic<'a>(left: Value, sign: char, right: Value) -> Option<Value<'a>> {
-    if let (Value::Integer(left), Value::Integer(right)) = (left, right) {
-        return Some(Value::Integer(match sign {
-            '+' => left.checked_add(right)?,
-            '-' => left.checked_sub(right)?,
-            '*' => left.checked_mul(right)?,
-            _ => left.checked_div(right)?,
-        }));
-    }
-    let (left, right) = (left.number()?, right.number()?);
-    Some(Value::Number(match sign {
-        '+' => left + right,
-        '-' => left - right,
-        '*' => left * right,
-        _ => left / right,
-    }))
-}
-
-/// As in JMS, values of unlike types compare as false, and only numbers have an order.
-fn compare(left: Value, how: Comparison, right: Value) -> bool {
-    let equality = matches!(how, Comparison::Equal | Comparison::NotEqual);
-    let order = match (left, right) {
-        (Value::Integer(left), Value::Integer(right)) => Some(left.cmp(&right)),
-        (Value::Text(left), Value::Text(right)) if equality => Some(left.cmp(right)),
-        (Value::Flag(left), Value::Flag(right)) if equality => Some(left.cmp(&right)),
-        _ => left.number().zip(right.number()).and_then(|(left, right)| left.partial_cmp(&right)),
-    };
-    order.is_some_and(|order| match how {
-        Comparison::Equal => order.is_eq(),
-        Comparison::NotEqual => order.is_ne(),
-        Comparison::Less => order.is_lt(),
-        Comparison::LessOrEqual => order.is_le(),
-        Comparison::Greater => order.is_gt(),
-        Comparison::GreaterOrEqual => order.is_ge(),
-    })
 }

@@ -1,53 +1,114 @@
-//! JMS selectors: a subset of SQL-92 over a message's typed headers.
+//! JMS selectors: a subset of SQL-92 over a message's typed headers and its JMS fields.
 
 mod eval;
+mod field;
 mod like;
+mod number;
 mod parse;
 #[cfg(test)]
 mod tests;
 
 use std::{fmt, str::FromStr, sync::Arc};
 
-use crate::{Error, Reason, limits::MAX_SELECTOR_BYTES, v1::Properties};
+pub use self::field::Candidate;
+use self::field::Field;
+use crate::{Error, Reason, limits::MAX_SELECTOR_BYTES};
 
 /// A checked selector, such as `region = 'eu' AND total > 100`. Cheap to clone.
 ///
 /// An empty text selects every message.
 #[derive(Clone, Debug)]
-pub struct Selector(Arc<(String, Expr)>);
+pub struct Selector(Arc<Checked>);
+
+#[derive(Debug)]
+struct Checked {
+    text: String,
+    expr: Expr,
+    dialect: Dialect,
+    /// A field that it reads and that changes with each delivery.
+    delivery_field: Option<Field>,
+}
+
+/// The rules that a selector is read by. A replay of the log applies a durable subscription's
+/// selector again and must choose the same messages, so a stored one keeps its dialect for good.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Dialect {
+    /// Version 0. It has three JMS fields, no octal, and its own results on unlike types.
+    Original,
+    Jms,
+}
 
 impl Selector {
+    /// The version of the language, to be stored with a new selector's text.
+    pub const VERSION: u32 = 1;
+
+    /// Reads a selector that was stored with this version.
+    pub fn stored(text: &str, version: u32) -> Result<Self, Error> {
+        match version {
+            0 => Self::parse(text, Dialect::Original),
+            Self::VERSION => text.parse(),
+            _ => {
+                Err(refusal(format!("the selector is of version {version}, from a later release")))
+            }
+        }
+    }
+
+    /// Checks a subscriber's text on its way to a broker. It passes if any version allows it,
+    /// since it may be that of a durable subscription which exists.
+    pub fn check_syntax(text: &str) -> Result<(), Error> {
+        let original = |error| Self::parse(text, Dialect::Original).map_err(|_| error);
+        text.parse().or_else(original).map(drop)
+    }
+
+    /// Checks the selector of a new durable subscription.
+    pub fn check_durable(&self) -> Result<(), Error> {
+        let Some(field) = self.0.delivery_field else { return Ok(()) };
+        Err(refusal(format!(
+            "a durable subscription cannot select on {}: it chooses its messages as they are \
+             published, before any delivery",
+            field.name()
+        )))
+    }
+
     /// Whether the selector is true for a message; false and unknown both reject it.
-    pub fn matches(&self, properties: &Properties) -> bool {
-        eval::truth(&self.0.1, properties) == Some(true)
+    pub fn matches<'a>(&self, message: impl Into<Candidate<'a>>) -> bool {
+        let scope = eval::Scope { message: &message.into(), dialect: self.0.dialect };
+        scope.truth(&self.0.expr) == Some(true)
     }
 
     pub fn as_str(&self) -> &str {
-        &self.0.0
+        &self.0.text
     }
-}
 
-impl FromStr for Selector {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let refuse = |why| Error::new(Reason::InvalidSelector, why);
+    fn parse(text: &str, dialect: Dialect) -> Result<Self, Error> {
         if text.len() > MAX_SELECTOR_BYTES {
             let bytes = text.len();
-            return Err(refuse(format!(
+            return Err(refusal(format!(
                 "the selector has {bytes} bytes and the limit is {MAX_SELECTOR_BYTES}"
             )));
         }
-        let expr = parse::selector(text).map_err(|fault| {
+        let (expr, delivery_field) = parse::selector(text, dialect).map_err(|fault| {
             let (before, rest) = text.split_at(text.len() - fault.bytes_left);
             let position = before.chars().count() + 1;
             let near = match &rest[..rest.floor_char_boundary(20)] {
                 "" => "the end".to_owned(),
                 near => format!("{near:?}"),
             };
-            refuse(format!("bad selector at position {position} ({near}): {}", fault.why))
+            refusal(format!("bad selector at position {position} ({near}): {}", fault.why))
         })?;
-        Ok(Self(Arc::new((text.to_owned(), expr))))
+        Ok(Self(Arc::new(Checked { text: text.to_owned(), expr, dialect, delivery_field })))
+    }
+}
+
+fn refusal(why: String) -> Error {
+    Error::new(Reason::InvalidSelector, why)
+}
+
+impl FromStr for Selector {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::parse(text, Dialect::Jms)
     }
 }
 
@@ -65,12 +126,12 @@ enum Expr {
     Number(f64),
     Text(String),
     Header(String),
+    Field(Field),
     Not(Box<Expr>),
     All(Vec<Expr>),
     Any(Vec<Expr>),
     Arithmetic(Box<Expr>, Vec<(char, Expr)>),
     Compare(Box<[Expr; 2]>, Comparison),
-    Between(Box<[Expr; 3]>),
     In(Box<Expr>, Vec<Expr>),
     Like(Box<Expr>, like::Like),
     IsNull(Box<Expr>),

@@ -2,13 +2,12 @@
 
 use winnow::{
     Parser,
-    ascii::{digit0, digit1, hex_digit1},
-    combinator::{alt, opt, preceded},
+    combinator::alt,
     error::EmptyError,
     token::{one_of, take_while},
 };
 
-use super::{Comparison, Expr, like::Like};
+use super::{Comparison, Dialect, Expr, Field, field::DELIVERY_MODES, like::Like, number};
 use crate::limits::MAX_SELECTOR_DEPTH;
 
 const KEYWORDS: [&str; 9] = ["NOT", "AND", "OR", "BETWEEN", "LIKE", "IN", "IS", "ESCAPE", "NULL"];
@@ -28,16 +27,27 @@ enum Type {
     Text,
 }
 
-pub(super) fn selector(text: &str) -> Parsed {
-    let mut input = Input { rest: text.trim_start(), depth: 0 };
-    if input.rest.is_empty() {
-        return Ok(Expr::Flag(true));
+/// Also gives a field that it reads and that changes with each delivery.
+pub(super) fn selector(text: &str, dialect: Dialect) -> Parsed<(Expr, Option<Field>)> {
+    if text.trim().is_empty() {
+        return Ok((Expr::Flag(true), None));
     }
+    let mut input = Input { rest: skip_blanks(text), depth: 0, dialect, delivery_field: None };
     let expr = input.typed(Type::Condition, Input::any)?;
     if !input.rest.is_empty() {
         return Err(fault(input.rest, "expected an operator or the end"));
     }
-    Ok(expr)
+    Ok((expr, input.delivery_field))
+}
+
+/// Skips white space and `/* comments */`.
+fn skip_blanks(mut text: &str) -> &str {
+    while let Some((_, rest)) =
+        text.trim_start().strip_prefix("/*").and_then(|comment| comment.split_once("*/"))
+    {
+        text = rest;
+    }
+    text.trim_start()
 }
 
 fn fault(at: &str, why: impl Into<String>) -> Fault {
@@ -46,7 +56,7 @@ fn fault(at: &str, why: impl Into<String>) -> Fault {
 
 fn require(wanted: Type, expr: &Expr, at: &str) -> Parsed<()> {
     let found = match expr {
-        Expr::Header(_) => wanted,
+        Expr::Header(_) | Expr::Field(_) => wanted,
         Expr::Integer(_) | Expr::Number(_) | Expr::Arithmetic(..) => Type::Number,
         Expr::Text(_) => Type::Text,
         _ => Type::Condition,
@@ -69,10 +79,21 @@ fn word<'a>(input: &mut &'a str) -> Result<&'a str, EmptyError> {
     (first, rest).take().parse_next(input)
 }
 
-fn decimal<'a>(input: &mut &'a str) -> Result<&'a str, EmptyError> {
-    let digits = alt(((digit1, opt(('.', digit0))).void(), ('.', digit1).void()));
-    let exponent = (one_of(['e', 'E']), opt(one_of(['+', '-'])), digit1);
-    (opt('-'), digits, opt(exponent)).take().parse_next(input)
+/// Finds the comparisons that are well formed, and that no message could satisfy.
+fn check_comparable(one: &Expr, other: &Expr, at: &str) -> Parsed<()> {
+    let is_mode = match other {
+        Expr::Text(text) => DELIVERY_MODES.contains(&text.as_str()),
+        _ => matches!(other, Expr::Header(_) | Expr::Field(_)),
+    };
+    match (one, other) {
+        (Expr::Arithmetic(..), Expr::Text(_)) => {
+            Err(fault(at, "arithmetic gives a number, and + does not join strings"))
+        }
+        (Expr::Field(Field::DeliveryMode), _) if !is_mode => {
+            Err(fault(at, "JMSDeliveryMode is 'PERSISTENT' or 'NON_PERSISTENT'"))
+        }
+        _ => Ok(()),
+    }
 }
 
 fn comparison(input: &mut &str) -> Result<Comparison, EmptyError> {
@@ -88,15 +109,17 @@ fn comparison(input: &mut &str) -> Result<Comparison, EmptyError> {
 }
 
 struct Input<'a> {
-    /// Never starts with white space.
+    /// Never starts with white space or a comment.
     rest: &'a str,
     depth: usize,
+    dialect: Dialect,
+    delivery_field: Option<Field>,
 }
 
 impl<'a> Input<'a> {
     fn take<T>(&mut self, mut token: impl Parser<&'a str, T, EmptyError>) -> Option<T> {
         let (rest, found) = token.parse_peek(self.rest).ok()?;
-        self.rest = rest.trim_start();
+        self.rest = skip_blanks(rest);
         Some(found)
     }
 
@@ -169,6 +192,9 @@ impl<'a> Input<'a> {
                 require(Type::Number, &left, at)?;
                 self.typed(Type::Number, Self::sum)?
             };
+            if self.dialect == Dialect::Jms {
+                check_comparable(&left, &right, at).and(check_comparable(&right, &left, at))?;
+            }
             return Ok(Expr::Compare([left, right].into(), how));
         }
         if self.keyword("IS") {
@@ -181,7 +207,17 @@ impl<'a> Input<'a> {
             require(Type::Number, &left, at)?;
             let low = self.typed(Type::Number, Self::sum)?;
             self.expect("AND")?;
-            Expr::Between([left, low, self.typed(Type::Number, Self::sum)?].into())
+            let high = self.typed(Type::Number, Self::sum)?;
+            let bound = |how, bound| Expr::Compare([left.clone(), bound].into(), how);
+            // JMS defines it so. It is not the negation of BETWEEN: text satisfies neither.
+            if negated && self.dialect == Dialect::Jms {
+                let outside = [bound(Comparison::Less, low), bound(Comparison::Greater, high)];
+                return Ok(Expr::Any(outside.into()));
+            }
+            Expr::All(vec![
+                bound(Comparison::GreaterOrEqual, low),
+                bound(Comparison::LessOrEqual, high),
+            ])
         } else if self.keyword("IN") {
             self.expect("(")?;
             let mut list = vec![self.signed()?];
@@ -189,6 +225,9 @@ impl<'a> Input<'a> {
                 list.push(self.signed()?);
             }
             self.expect(")")?;
+            if self.dialect == Dialect::Jms {
+                list.iter().try_for_each(|item| check_comparable(&left, item, at))?;
+            }
             Expr::In(left.into(), list)
         } else if self.keyword("LIKE") {
             require(Type::Text, &left, at)?;
@@ -214,47 +253,47 @@ impl<'a> Input<'a> {
     }
 
     fn sum(&mut self) -> Parsed {
-        self.arithmetic(['+', '-'], |input| input.arithmetic(['*', '/'], Self::signed))
+        self.arithmetic(&['+', '-'], |input| input.arithmetic(&['*', '/', '%'], Self::signed))
     }
 
-    fn arithmetic(&mut self, signs: [char; 2], part: fn(&mut Self) -> Parsed) -> Parsed {
+    fn arithmetic(&mut self, signs: &[char], part: fn(&mut Self) -> Parsed) -> Parsed {
         let at = self.rest;
         let first = part(self)?;
         let mut rest = Vec::new();
-        while let Some(sign) = self.take(one_of(signs)) {
-            require(Type::Number, &first, at)?;
-            rest.push((sign, self.typed(Type::Number, part)?));
+        while let Some(sign) = self.sign(signs)? {
+            let at_operand = self.rest;
+            let operand = part(self)?;
+            for (operand, at) in [(&first, at), (&operand, at_operand)] {
+                if sign == '+' && matches!(operand, Expr::Text(_)) {
+                    return Err(fault(at, "expected a number: + does not join strings"));
+                }
+                require(Type::Number, operand, at)?;
+            }
+            rest.push((sign, operand));
         }
         Ok(if rest.is_empty() { first } else { Expr::Arithmetic(first.into(), rest) })
     }
 
-    fn signed(&mut self) -> Parsed {
-        if let Some(number) = self.number() {
-            return number;
+    /// Takes one of these signs, unless it starts what was meant as a comment.
+    fn sign(&mut self, signs: &[char]) -> Parsed<Option<char>> {
+        let after_dashes = self.rest.strip_prefix("--").filter(|_| self.dialect == Dialect::Jms);
+        if after_dashes.is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit())) {
+            return Err(fault(self.rest, "write a comment as /* this */, and two minuses as - -"));
         }
-        let Some(sign) = self.take(one_of(['+', '-'])) else { return self.atom() };
-        let operand = self.nested(|input| input.typed(Type::Number, Self::signed))?;
-        Ok(Expr::Arithmetic(Expr::Integer(0).into(), vec![(sign, operand)]))
+        if self.rest.starts_with("/*") {
+            return Err(fault(self.rest, "the comment is not closed"));
+        }
+        Ok(self.take(one_of(|c| signs.contains(&c))))
     }
 
-    /// Decimal or hexadecimal, with Java's suffixes.
-    fn number(&mut self) -> Option<Parsed> {
+    fn signed(&mut self) -> Parsed {
         let at = self.rest;
-        let suffix = || opt(one_of(['l', 'L', 'f', 'F', 'd', 'D']));
-        let hex = preceded(alt(("0x", "0X")), hex_digit1);
-        let number = if let Some((digits, _)) = self.take((hex, suffix())) {
-            i64::from_str_radix(digits, 16).ok().map(Expr::Integer)
-        } else {
-            match self.take((decimal, suffix()))? {
-                (digits, None | Some('l' | 'L')) if !digits.contains(['.', 'e', 'E']) => {
-                    digits.parse().ok().map(Expr::Integer)
-                }
-                (digits, _) => {
-                    digits.parse().ok().filter(|n: &f64| n.is_finite()).map(Expr::Number)
-                }
-            }
-        };
-        Some(number.ok_or_else(|| fault(at, "the number is out of range")))
+        if let Some(literal) = self.take(number::literal) {
+            return literal.value(self.dialect).map_err(|why| fault(at, why));
+        }
+        let Some(sign) = self.sign(&['+', '-'])? else { return self.atom() };
+        let operand = self.nested(|input| input.typed(Type::Number, Self::signed))?;
+        Ok(Expr::Arithmetic(Expr::Integer(0).into(), vec![(sign, operand)]))
     }
 
     fn atom(&mut self) -> Parsed {
@@ -268,16 +307,49 @@ impl<'a> Input<'a> {
             return self.quoted('\'').map(Expr::Text);
         }
         if at.starts_with('"') {
-            return self.quoted('"').map(Expr::Header);
+            return self.quoted('"').map(|name| self.reference(name));
         }
         match self.take(word) {
             Some(word) if word.eq_ignore_ascii_case("TRUE") => Ok(Expr::Flag(true)),
             Some(word) if word.eq_ignore_ascii_case("FALSE") => Ok(Expr::Flag(false)),
             Some(word) if !KEYWORDS.iter().any(|keyword| word.eq_ignore_ascii_case(keyword)) => {
-                Ok(Expr::Header(word.to_owned()))
+                self.identifier(word).map_err(|why| fault(at, why))
             }
             _ => Err(fault(at, "expected a header's name or a value")),
         }
+    }
+
+    /// A name without quotes. One that looks like a JMS field and is none would never match.
+    fn identifier(&mut self, name: &str) -> Result<Expr, String> {
+        let is = |word: &str| name.eq_ignore_ascii_case(word);
+        if self.rest.starts_with('(') {
+            let hint = if is("REGEX") { "; use LIKE" } else { "" };
+            return Err(format!("a selector has no functions, so no {name}(){hint}"));
+        }
+        if self.rest.starts_with('\'') && (is("XPATH") || is("XQUERY")) {
+            return Err(format!("{name} is not supported: a selector cannot read the body"));
+        }
+        let expr = self.reference(name.to_owned());
+        let is_reserved = name.starts_with("JMS") && !name.starts_with("JMS_");
+        if is_reserved && matches!(expr, Expr::Header(_)) && self.dialect == Dialect::Jms {
+            return Err(match Field::all(self.dialect).iter().find(|field| is(field.name())) {
+                Some(field) => format!("names are case-sensitive: write {}", field.name()),
+                None => format!(
+                    "spanmq has no field {name}; for a header of that name, use double quotes"
+                ),
+            });
+        }
+        Ok(expr)
+    }
+
+    fn reference(&mut self, name: String) -> Expr {
+        let Some(&field) = Field::all(self.dialect).iter().find(|it| it.name() == name) else {
+            return Expr::Header(name);
+        };
+        if matches!(field, Field::Redelivered | Field::DeliveryCount) {
+            self.delivery_field = Some(field);
+        }
+        Expr::Field(field)
     }
 
     /// Text in quotes, in which a doubled quote stands for one.
@@ -290,7 +362,7 @@ impl<'a> Input<'a> {
                 rest.split_once(quote).ok_or_else(|| fault(at, "the quote is not closed"))?;
             text.push_str(part);
             let Some(more) = after.strip_prefix(quote) else {
-                self.rest = after.trim_start();
+                self.rest = skip_blanks(after);
                 return Ok(text);
             };
             text.push(quote);

@@ -1,56 +1,99 @@
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::{like::Like, *};
-use crate::v1::{HeaderValue, Options, header_value::Value};
+use crate::v1::{HeaderValue, Options, Properties, header_value::Value};
 
-/// True, false or unknown, told apart through `NOT`.
-fn truth(text: &str) -> Option<bool> {
+fn properties() -> Properties {
     let headers = [
         ("region", Value::Text("eu".into())),
-        ("my-note", Value::Text("it's 5%".into())),
+        ("note", Value::Text("it's 5%".into())),
+        ("digits", Value::Text("5".into())),
+        ("lines", Value::Text("a\nb".into())),
+        ("my-note", Value::Integer(1)),
         ("total", Value::Integer(120)),
+        ("big", Value::Integer((1 << 53) + 1)),
         ("weight", Value::Number(2.5)),
         ("rush", Value::Flag(true)),
     ];
-    let message = Properties {
+    Properties {
         headers: headers.map(|(name, v)| (name.into(), HeaderValue { value: Some(v) })).into(),
         options: Some(Options { correlation_id: "c1".into(), ..Options::default() }),
-    };
-    let holds = |text: &str| text.parse::<Selector>().unwrap().matches(&message);
-    if holds(text) { Some(true) } else { holds(&format!("NOT ({text})")).then_some(false) }
+    }
+}
+
+/// True, false and unknown are told apart through `NOT`.
+fn result(text: &str, version: u32, message: Candidate) -> &'static str {
+    let holds = |text: &str| Selector::stored(text, version).map(|it| it.matches(message));
+    match (holds(text), holds(&format!("NOT ({text})"))) {
+        (Err(_), _) => "refused",
+        (Ok(true), _) => "true",
+        (_, Ok(true)) => "false",
+        _ => "unknown",
+    }
 }
 
 #[test]
-fn logic_has_three_values() {
-    for text in [
-        " ",
-        "region = 'eu' and total > 100",
-        "rush OR missing = 1",
-        "total = 120.0 AND weight * 2 = 5 AND total / 7 = 17",
-        "1 + 2 * 3 - -1 = 0x8 AND -total < -1e2 AND total -1 = 119L",
-        "total BETWEEN 120 AND 121 AND total NOT BETWEEN 1 AND 2",
-        "region IN ('us', 'eu') AND total NOT IN (1, -2)",
-        r#""my-note" LIKE 'it''s _!%' ESCAPE '!'"#,
-        "missing IS NULL AND region IS NOT NULL AND JMSXGroupID IS NULL",
-        "JMSPriority = 4 AND JMSCorrelationID = 'c1'",
-        "rush OR rush AND FALSE",
-        "total > -9223372036854775808",
-    ] {
-        assert_eq!(truth(text), Some(true), "{text}");
+fn each_expression_of_the_table_has_its_result() {
+    let properties = properties();
+    let message = Candidate { destination: b"queue:orders", ..(&properties).into() };
+    let rows = include_str!("results.txt").lines().filter(|line| !line.starts_with('#'));
+    let mut wrong = Vec::new();
+    for row in rows {
+        let (results, text) = row.split_once('|').unwrap();
+        let results: Vec<_> = results.split_whitespace().collect();
+        let got = result(text, Selector::VERSION, message);
+        if got != results[0] {
+            wrong.push(format!("{row}: {got}"));
+        }
+        // What version 0 refused was never stored.
+        let stored = if results[2] == "." { results[0] } else { results[2] };
+        let got = result(text, 0, message);
+        if stored != "refused" && got != stored {
+            wrong.push(format!("{row}: {got} in version 0"));
+        }
     }
-    for text in ["region = 'EU'", "total = '120'", "total <> '1'", "missing AND NOT rush"] {
-        assert_eq!(truth(text), Some(false), "{text}");
-    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+    assert_eq!(result(" ", Selector::VERSION, message), "true");
+}
+
+#[test]
+fn every_jms_field_reads_the_message() {
+    let seconds = |seconds| Some(prost_types::Duration { seconds, nanos: 0 });
+    let kind = HeaderValue { value: Some(Value::Text("car".into())) };
+    let options = Options {
+        key: "k".into(),
+        priority: Some(7),
+        ttl: seconds(9),
+        delay: seconds(2),
+        reply_to: "queue://answers".into(),
+        ..Options::default()
+    };
+    let message = Candidate {
+        properties: &Properties {
+            headers: [("JMSType".into(), kind)].into(),
+            options: Some(options),
+        },
+        destination: b"topic:t",
+        series: 0xab,
+        sequence: 12,
+        published_at_ms: 5_000,
+        transient: true,
+        redelivered: true,
+        failures: 2,
+    };
     for text in [
-        "missing = missing",
-        "missing <> 1 AND rush",
-        "missing NOT IN ('a') OR FALSE",
-        "missing NOT LIKE 'a'",
-        "total / 0 = 1",
-        "total * 9223372036854775807 > 0",
-        "region",
+        "JMSMessageID = '00000000000000ab-12' AND JMSMessageID = 'ID:00000000000000ab-12'",
+        "JMSMessageID <> '00000000000000ab-1' AND NOT JMSMessageID <> '00000000000000ab-12'",
+        "JMSMessageID IN ('x', '00000000000000ab-12') AND JMSMessageID LIKE 'ID:%-12'",
+        "JMSTimestamp = 5000 AND JMSExpiration = 14000 AND JMSDeliveryTime = 7000",
+        "JMSDeliveryMode = 'NON_PERSISTENT' AND JMSPriority = 7 AND JMSXGroupID = 'k'",
+        "JMSDestination = 'topic:t' AND JMSDestination = 'topic://t'",
+        "JMSReplyTo = 'queue:answers' AND JMSReplyTo <> JMSDestination",
+        "JMSRedelivered AND JMSXDeliveryCount = 3",
+        "JMSType = 'car' AND JMSCorrelationID IS NULL",
+        r#""JMSXUserID" IS NULL AND JMS_Vendor IS NULL"#,
     ] {
-        assert_eq!(truth(text), None, "{text}");
+        assert_eq!(result(text, Selector::VERSION, message), "true", "{text}");
     }
 }
 
@@ -69,9 +112,19 @@ fn a_bad_selector_is_refused_with_its_position() {
         ("a IN ('x'", "position 10 (the end): expected )"),
         ("a LIKE 'x!' ESCAPE '!'", "ends in its escape"),
         ("a = 9223372036854775808", "out of range"),
+        ("a = 09", "is octal"),
+        ("a + 'x' = b", "+ does not join strings"),
+        ("a + b = 'xy'", "+ does not join strings"),
+        ("a = 1 -- only ones\n", "write a comment as /* this */"),
+        ("a = 1 /* only ones", "the comment is not closed"),
+        ("REGEX('^e', a)", "no REGEX(); use LIKE"),
+        ("XPATH '/a'", "XPATH is not supported"),
+        ("JMSMessageId = 'x'", "write JMSMessageID"),
+        ("JMSXUserID = 'x'", "spanmq has no field JMSXUserID"),
+        ("JMSDeliveryMode IN ('persistent')", "'PERSISTENT' or 'NON_PERSISTENT'"),
         (&nested(33), "32 levels"),
         (&"NOT ".repeat(1000), "32 levels"),
-        (&"-".repeat(4000), "32 levels"),
+        (&"- ".repeat(2000), "32 levels"),
         (&" ".repeat(4097), "4097 bytes and the limit is 4096"),
     ] {
         let error = text.parse::<Selector>().unwrap_err();
@@ -109,7 +162,7 @@ proptest! {
     }
 
     #[test]
-    fn any_text_parses_or_gets_a_position(text in "( |a|é|1|\\.|'|\"|\\(|\\)|=|<|-|NOT|IN|LIKE){0,12}") {
+    fn any_text_parses_or_gets_a_position(text in "( |a|é|1|\\.|'|\"|\\(|\\)|=|<|-|/\\*|\\*/|0x|_|%|NOT|IN|LIKE){0,12}") {
         match text.parse::<Selector>() {
             Ok(selector) => _ = selector.matches(&Properties::default()),
             Err(error) => prop_assert!(error.message().contains("at position")),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Destination, Pattern, Selector,
+    Candidate, Destination, Pattern, Selector,
     internal::v1::{
         InterestState, InterestTaken, InterestUpdate, Lane, Publication, Skipped, TriedSelector,
         envelope::Body,
@@ -150,17 +150,18 @@ impl FanOut {
         if selective.is_empty() {
             return multicast(&takers, publication);
         }
-        let targets_of = |properties| {
+        let targets_of = |(index, properties)| {
+            let message = Candidate::of(&publication, index, &properties);
             let mut targets = takers.clone();
             for (broker, selector) in &selective {
-                if !targets.contains(broker) && selector.matches(&properties) {
+                if !targets.contains(broker) && selector.matches(message) {
                     targets.push(*broker);
                 }
             }
             targets
         };
         let targets: Vec<_> =
-            publication::properties(&publication).into_iter().map(targets_of).collect();
+            publication::properties(&publication).into_iter().enumerate().map(targets_of).collect();
         publication::runs(&publication, &targets)
             .for_each(|(targets, part)| multicast(targets, part));
     }

@@ -404,7 +404,13 @@ impl<L: Log> Home<L> {
         Err(Error::new(Reason::LimitReached, message))
     }
 
-    fn create(&mut self, role: QueueRole, pattern: &Pattern, durable: &str, selector: &str) -> u32 {
+    fn create(
+        &mut self,
+        role: QueueRole,
+        pattern: &Pattern,
+        durable: &str,
+        (selector, selector_version): (&str, u32),
+    ) -> u32 {
         let queue = self.state.unused_queue_number();
         self.record(Change::Created(QueueCreated {
             queue,
@@ -412,6 +418,7 @@ impl<L: Log> Home<L> {
             pattern: pattern.to_string(),
             durable: durable.to_owned(),
             selector: selector.to_owned(),
+            selector_version,
             ..QueueCreated::default()
         }));
         self.queue(queue).desk.used_at_ms = self.now_ms;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
-    Destination, Selector,
+    Candidate, Destination, Selector,
     internal::v1::{Ids, Messages, Publication},
     limits::{DEFAULT_PRIORITY, MAX_PRIORITY},
     packed,
@@ -170,8 +170,21 @@ impl Parcel {
             .unwrap_or_default()
     }
 
+    /// Whether a selector chooses a message that has not been delivered yet.
     pub fn selected(&self, offset: u64, selector: Option<&Selector>) -> bool {
-        selector.is_none_or(|selector| selector.matches(&self.open(offset).0))
+        selector.is_none_or(|it| it.matches(self.candidate(offset, &self.open(offset).0)))
+    }
+
+    /// A message with these properties, as a selector sees it before any delivery.
+    pub fn candidate<'a>(&'a self, offset: u64, properties: &'a Properties) -> Candidate<'a> {
+        Candidate {
+            destination: self.destination.as_bytes(),
+            series: self.record.series,
+            sequence: self.sequence(offset),
+            published_at_ms: self.record.published_at_ms,
+            transient: self.record.transient,
+            ..properties.into()
+        }
     }
 
     /// A hash of the account, the destination and the message's idempotency key, if it has one.

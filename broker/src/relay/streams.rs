@@ -18,7 +18,7 @@ use super::{
     consumer::{Consumer, WINDOW_BYTES},
 };
 use crate::{
-    checks::{check_label, invalid, parse_selector, stored_name},
+    checks::{check_label, invalid, stored_name},
     home::batch_cost,
 };
 
@@ -106,7 +106,7 @@ impl Relay {
             return Err(invalid("only the first request may subscribe"));
         }
         let pattern = stored_name(&subscribe.destination, &subscribe.durable)?;
-        parse_selector(&subscribe.selector)?;
+        spanmq_api::Selector::check_syntax(&subscribe.selector)?;
         check_label("consumer ID", &subscribe.consumer_id)?;
         if self.consumers.len() >= MAX_CONSUMERS {
             return Err(over_limit("consumers on one broker", MAX_CONSUMERS));

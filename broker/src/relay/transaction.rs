@@ -43,7 +43,7 @@ impl Relay {
         let (mut batches, mut ids, mut bytes) =
             (BTreeMap::<_, (u64, BytesMut)>::new(), Vec::new(), 0);
         for message in request.messages {
-            let destination: Destination = message.destination.parse()?;
+            let destination = Destination::for_publishing(&message.destination)?;
             if message.transient {
                 return Err(invalid("a commit's messages cannot be transient"));
             }

@@ -98,7 +98,7 @@ impl Args {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     let is_queue = args.destination.parse::<Pattern>()?.kind() == Kind::Queue;
-    args.selector.as_deref().unwrap_or_default().parse::<Selector>()?;
+    Selector::check_syntax(args.selector.as_deref().unwrap_or_default())?;
     let is_stored = is_queue || args.durable.is_some();
     if is_queue && args.durable.is_some() {
         return Err(Failure::usage("--durable is for topics; a queue always keeps its messages"));

@@ -201,7 +201,7 @@ impl Pending {
         if self.lanes.get(self.last).is_none_or(|lane| lane.destination != name) {
             self.last = match self.by_name.get(name) {
                 Some(&index) => index,
-                None => self.lane_for_checked(name.parse()?),
+                None => self.lane_for_checked(Destination::for_publishing(name)?),
             };
         }
         Ok(self.last)

@@ -110,6 +110,7 @@ pub struct Rule {
 impl DestinationRule {
     pub(super) fn check(&self, at: &Path) -> Result<Rule, Problem> {
         let pattern = (self.pattern.parse::<Pattern>())
+            .and_then(|pattern| pattern.check_new().map(|()| pattern))
             .map_err(|error| at.key("match").problem(error.message()))?;
         let when_full = self.when_full.map(|choice| match choice {
             WhenFull::Block => plan::WhenFull::Block,
@@ -154,7 +155,7 @@ impl Redelivery {
 }
 
 fn check_dead_letter(template: &str, at: Path) -> Result<(), Problem> {
-    if let Err(error) = template.parse::<Destination>() {
+    if let Err(error) = Destination::for_publishing(template) {
         return Err(at.problem(error.message()));
     }
     // Or who may publish to a topic could have messages put into the queue of the same name.

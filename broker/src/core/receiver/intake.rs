@@ -73,7 +73,10 @@ impl Packer {
         let last = self.runs.last().filter(|_| self.buffer.len() < CHUNK_BYTES);
         let last =
             last.filter(|run| run.transient == transient && run.destination.as_str() == name);
-        let destination = last.map_or_else(|| name.parse(), |run| Ok(run.destination.clone()))?;
+        let destination = last.map_or_else(
+            || Destination::for_publishing(&name),
+            |run| Ok(run.destination.clone()),
+        )?;
         let properties = Properties { headers, options };
         packed::check_body(body.len(), max_body_bytes)?;
         packed::check_properties(&properties)?;
@@ -106,7 +109,8 @@ impl Packer {
 
 /// Checks a numbered batch, and cuts it, without copying, if it is large.
 pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
-    let (destination, transient) = (batch.destination.parse::<Destination>()?, batch.transient);
+    let (destination, transient) =
+        (Destination::for_publishing(&batch.destination)?, batch.transient);
     let mut left = packed::check(&batch.packed, max_body_bytes)?;
     for item in packed::items(&batch.packed).filter(|item| transient && !item.properties.is_empty())
     {

@@ -15,7 +15,7 @@ use spanmq_api::{
 use super::queues::MAX_ANSWER_BYTES;
 use crate::{
     access::{Account, digest, without_owner},
-    checks::{check_label, invalid, parse_selector, stored_name},
+    checks::{check_label, invalid, stored_name, stored_selector},
     home::{
         Fault, Home,
         offsets::length,
@@ -31,7 +31,7 @@ pub fn read_part(encoded: bytes::Bytes) -> Result<BackupPart, Error> {
     let part = BackupPart::decode(encoded).map_err(|_| damaged())?;
     let created = part.created.as_ref().ok_or_else(damaged)?;
     let pattern: Pattern = created.pattern.parse()?;
-    parse_selector(&created.selector)?;
+    stored_selector(created)?;
     let is_plain =
         pattern.literal().is_some() && created.durable.is_empty() && created.selector.is_empty();
     let is_sound = match QueueRole::try_from(created.role).map_err(|_| damaged())? {
@@ -150,7 +150,8 @@ impl<L: Log> Home<L> {
         }
         let queue = match created.role() {
             QueueRole::Queue | QueueRole::Durable => {
-                self.open_stored(&pattern, &created.durable, &created.selector)?
+                let selector = (created.selector.as_str(), created.selector_version);
+                self.open_stored(&pattern, &created.durable, selector)?
             }
             role => self.find_or_create(role, &pattern)?,
         };

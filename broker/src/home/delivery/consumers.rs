@@ -127,20 +127,28 @@ impl<L: Log> Home<L> {
     fn queue_for(&mut self, subscribe: &Subscribe) -> Result<(u32, Option<Selector>), Fault> {
         let (pattern, durable) =
             (stored_name(&subscribe.destination, &subscribe.durable)?, &subscribe.durable);
-        let selector = parse_selector(&subscribe.selector)?;
         let (kept, own) = match pattern.kind() {
-            Kind::Queue => ("", selector),
-            Kind::Topic => (subscribe.selector.trim(), None),
+            Kind::Queue => (("", 0), parse_selector(&subscribe.selector)?),
+            Kind::Topic => ((subscribe.selector.trim(), Selector::VERSION), None),
         };
+        // What exists can be read, though it could not be made today.
+        if self.find_stored(&pattern, durable).is_none() {
+            self.check_serves(&pattern)?;
+            pattern.check_new()?;
+            if pattern.kind() == Kind::Topic {
+                subscribe.selector.parse::<Selector>()?.check_durable()?;
+            }
+        }
         Ok((self.open_stored(&pattern, durable, kept)?, own))
     }
 
-    /// Finds or makes a queue, or a durable subscription that keeps what `selector` matches.
+    /// Finds or makes a queue, or a durable subscription that keeps what `selector` matches. That is
+    /// a text, and the version of the language that it is in.
     pub(in crate::home) fn open_stored(
         &mut self,
         pattern: &Pattern,
         durable: &str,
-        selector: &str,
+        selector: (&str, u32),
     ) -> Result<u32, Fault> {
         self.check_serves(pattern)?;
         let Some(queue) = self.find_stored(pattern, durable) else {
@@ -151,7 +159,7 @@ impl<L: Log> Home<L> {
             return Ok(self.create(role_of(pattern), pattern, durable, selector));
         };
         let existing = &self.queue(queue).created.selector;
-        if existing != selector {
+        if existing != selector.0 {
             let message = format!(
                 "durable subscription {durable:?} to {pattern} has the selector {existing:?}; \
                  delete it to change that"

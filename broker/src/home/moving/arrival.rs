@@ -244,7 +244,8 @@ impl<L: Log> Home<L> {
     /// Passes the messages of a queue that was stranded to the one that has its name.
     pub(in crate::home) fn merge_displaced(&mut self, id: u32) -> Result<(), StoreError> {
         let (role, pattern, durable) = self.queue(id).name();
-        let selector = self.queue(id).created.selector.clone();
+        let created = self.queue(id).created.clone();
+        let selector = (created.selector.as_str(), created.selector_version);
         let mut work = 0;
         while let Some(run) = self.queue(id).backlog.live.first_run(EVERYTHING, MAX_RUN) {
             if work >= WORK_PER_FLUSH || self.log.room(0) != Room::Enough {
@@ -252,7 +253,7 @@ impl<L: Log> Home<L> {
                 return Ok(());
             }
             let heir = self.state.find(role, &pattern, &durable);
-            let heir = heir.unwrap_or_else(|| self.create(role, &pattern, &durable, &selector));
+            let heir = heir.unwrap_or_else(|| self.create(role, &pattern, &durable, selector));
             let (parcel, run) = self.read(id, run)?;
             self.log_again(heir, parcel.part(&run));
             self.remove(id, &run, parcel.bytes(&run));

@@ -45,7 +45,7 @@ impl<L: Log> Home<L> {
     pub(in crate::home) fn post(&mut self, parcel: &Parcel) {
         let name = parcel.destination.clone().into();
         let outbox = self.state.find(QueueRole::Outbox, &name, "");
-        let outbox = outbox.unwrap_or_else(|| self.create(QueueRole::Outbox, &name, "", ""));
+        let outbox = outbox.unwrap_or_else(|| self.create(QueueRole::Outbox, &name, "", ("", 0)));
         self.log_messages(&[outbox], parcel.part(&parcel.span()));
     }
 

@@ -94,7 +94,7 @@ impl<L: Log> Home<L> {
     ) -> Result<u32, Error> {
         match self.state.find(role, name, "") {
             Some(queue) => Ok(queue),
-            None => self.check_queue_limit().map(|()| self.create(role, name, "", "")),
+            None => self.check_queue_limit().map(|()| self.create(role, name, "", ("", 0))),
         }
     }
 

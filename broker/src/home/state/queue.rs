@@ -7,7 +7,7 @@ use spanmq_api::{
 
 use super::{Backlog, EXPIRY_BLOCK};
 use crate::{
-    checks::parse_selector,
+    checks::stored_selector,
     home::{
         GRACE_MS,
         delivery::desk::Desk,
@@ -32,7 +32,7 @@ impl Queue {
     pub fn new(created: QueueCreated) -> Result<Self, spanmq_api::Error> {
         Ok(Self {
             pattern: created.pattern.parse()?,
-            selector: parse_selector(&created.selector)?,
+            selector: stored_selector(&created)?,
             created,
             backlog: Backlog::default(),
             marked_below: 0,

@@ -7,5 +7,6 @@ mod delivery;
 mod features;
 mod moving;
 mod publishing;
+mod selectors;
 mod storage;
 mod world;

@@ -45,7 +45,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let is_queue = args.destination.parse::<Destination>()?.kind() == Kind::Queue;
+    let is_queue = Destination::for_publishing(&args.destination)?.kind() == Kind::Queue;
     let connect = async |address: Option<&String>, flag| match address {
         Some(address) => args.connection.client_at(address, flag, "bench", DEFAULT_TIMEOUT).await,
         None => args.connection.client("bench", DEFAULT_TIMEOUT).await,

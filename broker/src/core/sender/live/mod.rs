@@ -17,7 +17,7 @@ use std::{
 };
 
 use spanmq_api::{
-    Error, Kind, Pattern,
+    Candidate, Error, Kind, Pattern,
     internal::v1::{Ids, Publication, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
 };
@@ -103,6 +103,7 @@ impl Live {
         if to.exclusive {
             return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
         }
+        pattern.check_new()?;
         let (interest, version) = self.interest.add(pattern, to.selector.parse()?, client)?;
         self.barrier.hold(version, client);
         Ok((interest, version))
@@ -281,8 +282,9 @@ impl Live {
         };
         let mut shares = Shares::default();
         self.interest.for_each_match(&destination, |selector, clients| {
+            let matches = |(index, it)| selector.matches(Candidate::of(&publication, index, it));
             let wanted: Option<Rc<[bool]>> = (!selector.as_str().is_empty())
-                .then(|| properties.iter().map(|it| selector.matches(it)).collect());
+                .then(|| properties.iter().enumerate().map(matches).collect());
             let parts: Vec<_> = match &wanted {
                 None => vec![publication.clone()],
                 Some(wanted) => publication::runs(&publication, wanted)
