@@ -50,7 +50,7 @@ impl Compose {
 fn header(text: &str) -> Result<(String, HeaderValue), String> {
     let (name, value) = text.split_once('=').unwrap_or_default();
     let (name, value) = match name.strip_suffix(':') {
-        Some(name) => (name, typed(value).ok_or("after := comes a number, true or false")?),
+        Some(name) => (name, typed(value)?),
         None => (name, value.into()),
     };
     if name.is_empty() {
@@ -62,10 +62,37 @@ fn header(text: &str) -> Result<(String, HeaderValue), String> {
     Ok((name.into(), value))
 }
 
-fn typed(text: &str) -> Option<HeaderValue> {
-    let flag = || text.parse().ok().map(HeaderValue::Flag);
-    let number = || text.parse().ok().filter(|it: &f64| it.is_finite()).map(HeaderValue::Number);
-    text.parse().ok().map(HeaderValue::Integer).or_else(flag).or_else(number)
+fn typed(text: &str) -> Result<HeaderValue, String> {
+    if let Ok(flag) = text.parse() {
+        return Ok(HeaderValue::Flag(flag));
+    }
+    let inexact =
+        |why: &str| format!("a header cannot hold {text} exactly: {why}; send it as text, with =");
+    match text.parse() {
+        Ok(integer) => return Ok(HeaderValue::Integer(integer)),
+        Err(_) if is_whole(text) => return Err(inexact("an integer has 64 bits")),
+        Err(_) => {}
+    }
+    let number = text.parse().ok().filter(|_| text.contains(|c: char| c.is_ascii_digit()));
+    let number: f64 = number.ok_or("after := comes a number, true or false")?;
+    // 0.1 is no double, but it is read back as it was written.
+    let written = significant_digits(text);
+    let read_back =
+        [format!("{number:e}"), format!("{number:.*e}", written.len().clamp(1, 800) - 1)];
+    match number.is_finite() && read_back.iter().any(|it| significant_digits(it) == written) {
+        true => Ok(HeaderValue::Number(number)),
+        false => Err(inexact(&format!("it would become {number:?}"))),
+    }
+}
+
+fn is_whole(text: &str) -> bool {
+    let digits = text.strip_prefix(['+', '-']).unwrap_or(text);
+    !digits.is_empty() && digits.bytes().all(|it| it.is_ascii_digit())
+}
+
+fn significant_digits(number: &str) -> String {
+    let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
+    mantissa.replace(['+', '-', '.'], "").trim_matches('0').to_owned()
 }
 
 #[cfg(test)]
@@ -81,5 +108,23 @@ mod tests {
         assert_eq!(value("n:=1.5"), Some(1.5.into()));
         assert_eq!(value("n:=true"), Some(true.into()));
         assert_eq!(["n:=x", "n:=NaN", ":=1", "=1", "n"].map(value), [const { None }; 5]);
+    }
+
+    #[test]
+    fn a_number_is_never_rounded() {
+        assert_eq!(typed("9007199254740993"), Ok(9_007_199_254_740_993_i64.into()));
+        for text in ["0.1", "-2412.50", "1e20", "0.0", ".5E-3", "0.10000000000000001"] {
+            assert_eq!(typed(text), Ok(text.parse::<f64>().unwrap().into()), "{text}");
+        }
+        for text in [
+            "9223372036854775808",
+            "-100000000000000000000",
+            "9007199254740993.0",
+            "0.12345678901234567890",
+            "1e400",
+            "1e-400",
+        ] {
+            assert!(typed(text).unwrap_err().contains("cannot hold"), "{text}");
+        }
     }
 }

@@ -6,6 +6,7 @@ mod compose;
 mod connect;
 mod failure;
 mod flags;
+mod input;
 mod logging;
 mod manifest_file;
 mod metrics;

@@ -58,6 +58,7 @@ pub enum Command {
         "spanmq pub queue:orders.eu 'one espresso' --key table-4",
         "spanmq pub topic:prices.gold 2412.50 -H currency=EUR -H ounces:=1",
         "seq 1000 | spanmq pub topic:numbers --transient",
+        "spanmq pub queue:scans --file page.png",
     ]))]
     Pub(publish::Args),
     /// Subscribe and print what arrives

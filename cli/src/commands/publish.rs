@@ -1,13 +1,13 @@
 //! `spanmq pub`.
 
-use std::{ffi::OsString, num::NonZeroU64, os::unix::ffi::OsStrExt, time::Duration};
+use std::{collections::HashMap, num::NonZeroU64, time::Duration};
 
 use futures::FutureExt;
+use ring::digest::{SHA256, digest};
 use serde_json::json;
-use spanmq_api::{Destination, limits::MAX_BODY_BYTES};
+use spanmq_api::Destination;
 use spanmq_client::{Error, Message, Producer, Reason, Receipt};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     sync::mpsc,
     time::{Instant, sleep_until},
 };
@@ -17,13 +17,12 @@ use crate::{
     connect::Connection,
     failure::Failure,
     flags::{positive_duration, set},
+    input::{Lines, Source},
     output::{Format, Stdout},
 };
 
 /// Lines sent whose IDs are not printed yet.
 const PIPELINE: usize = 16 << 10;
-const LINE_BYTES: usize = MAX_BODY_BYTES + "\r\n".len();
-const READ_BYTES: usize = 64 << 10;
 /// After a pause in the input, `--rate` makes up for no more than this.
 const CATCH_UP: Duration = Duration::from_millis(20);
 
@@ -32,9 +31,8 @@ pub struct Args {
     /// Where to publish, such as topic:prices.gold
     #[arg(value_name = "DEST")]
     destination: String,
-    /// The body; without it, each line of stdin is a message
-    #[arg(allow_negative_numbers = true)]
-    body: Option<OsString>,
+    #[command(flatten)]
+    source: Source,
     #[command(flatten)]
     compose: Compose,
     /// Name the destination that an answer should go to
@@ -57,11 +55,12 @@ pub struct Args {
 type Sent = Result<(Receipt, Instant), Failure>;
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    args.destination.parse::<Destination>()?;
+    Destination::for_publishing(&args.destination)?;
+    let body = args.source.read().await?;
     let producer = args.connection.client("pub", args.timeout).await?.producer().await?;
     let (sent, receipts) = mpsc::channel(PIPELINE);
     let send = async {
-        if let Err(failure) = send_all(&args, &producer, &sent).await {
+        if let Err(failure) = send_all(&args, body.as_deref(), &producer, &sent).await {
             let _ = sent.send(Err(failure)).await;
         }
         drop(sent);
@@ -70,7 +69,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let mut stdout = Stdout::new();
     let printed = tokio::select! {
         never = send => never,
-        printed = print_ids(&args, receipts, &mut stdout) => printed,
+        printed = print_ids(&args, body.is_none(), receipts, &mut stdout) => printed,
     };
     let flushed = stdout.flush().await;
     match printed {
@@ -86,47 +85,37 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     }
 }
 
+/// Sends the body, or without one each line of stdin.
 async fn send_all(
     args: &Args,
+    body: Option<&[u8]>,
     producer: &Producer,
     sent: &mpsc::Sender<Sent>,
 ) -> Result<(), Failure> {
-    let send = async |body: &[u8], number: u64| {
+    let send = async |body: &[u8], line_key: Option<String>| {
         let mut message = args.compose.message(&args.destination, body);
         message = set(message, args.reply_to.as_ref(), Message::reply_to);
         message = set(message, args.correlation_id.as_ref(), Message::correlation_id);
-        if let (None, Some(key)) = (&args.body, &args.compose.idempotency_key) {
-            // One key for all lines would drop all but the first.
-            message = message.idempotency_key(line_key(key, number));
-        }
+        message = set(message, line_key, Message::idempotency_key);
         let started = Instant::now();
         let receipt = producer.send(message).await?;
         let _ = sent.send(Ok((receipt, started))).await;
         Ok(())
     };
-    if let Some(body) = &args.body {
-        return send(body.as_bytes(), 1).await;
+    if let Some(body) = body {
+        return send(body, None).await;
     }
 
-    let mut stdin = BufReader::with_capacity(READ_BYTES, tokio::io::stdin());
-    let mut line = Vec::new();
+    let mut lines = Lines::new(tokio::io::stdin());
+    let mut keys = args.compose.idempotency_key.as_deref().map(LineKeys::new);
     let mut due = Instant::now();
-    for number in 1.. {
-        line.clear();
-        let mut bounded = (&mut stdin).take(LINE_BYTES as u64);
-        let read = tokio::select! {
+    loop {
+        let line = tokio::select! {
             biased;
-            read = bounded.read_until(b'\n', &mut line) => read,
+            line = lines.next() => line?,
             error = producer.ended() => return Err(error.into()),
         };
-        if read.map_err(|error| Failure::failed(format!("cannot read stdin: {error}")))? == 0 {
-            break;
-        }
-        if line.len() == LINE_BYTES && !line.ends_with(b"\n") {
-            let message =
-                format!("the body is over {MAX_BODY_BYTES} bytes, which no network allows");
-            return Err(Error::new(Reason::BodyTooLarge, message).into());
-        }
+        let Some(line) = line else { return Ok(()) };
         if let Some(rate) = args.rate {
             let now = Instant::now();
             if due > now {
@@ -135,29 +124,46 @@ async fn send_all(
             let interval = Duration::from_secs(1).div_f64(rate.get() as f64);
             due = due.max(now.checked_sub(CATCH_UP).unwrap_or(now)) + interval;
         }
-        let body = line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(&line);
-        send(body, number).await?;
+        send(line.as_bytes(), keys.as_mut().map(|keys| keys.next(line))).await?;
     }
-    Ok(())
 }
 
-/// The first line has the key itself, as a body on the command line does.
-fn line_key(key: &str, number: u64) -> String {
-    if number == 1 { key.to_owned() } else { format!("{key}#{number}") }
+/// Gives each line an idempotency key that does not depend on the other lines, but for those
+/// that are identical. So input can be piped again with lines added or removed.
+struct LineKeys<'a> {
+    key: &'a str,
+    /// How often each content has come, by its hash.
+    counts: HashMap<[u8; 16], u64>,
+}
+
+impl<'a> LineKeys<'a> {
+    fn new(key: &'a str) -> Self {
+        Self { key, counts: HashMap::new() }
+    }
+
+    /// Brokers remember these across an upgrade of the command, so the form must stay.
+    fn next(&mut self, line: &str) -> String {
+        let mut hash = [0; 16];
+        hash.copy_from_slice(&digest(&SHA256, line.as_bytes()).as_ref()[..16]);
+        let count = self.counts.entry(hash).or_default();
+        let before = std::mem::replace(count, *count + 1);
+        format!("{}#{:032x}#{before}", self.key, u128::from_be_bytes(hash))
+    }
 }
 
 /// Stops at the first message that fails, so that the Nth ID is always that of the Nth line.
 async fn print_ids(
     args: &Args,
+    has_lines: bool,
     mut receipts: mpsc::Receiver<Sent>,
     stdout: &mut Stdout,
 ) -> Result<(), Failure> {
-    for line in 1u64.. {
+    for line in (1u64..).map(|number| has_lines.then_some(number)) {
         if receipts.is_empty() && !receipts.is_closed() || stdout.is_full() {
             stdout.flush().await?;
         }
         let Some(sent) = receipts.recv().await else { break };
-        let (mut receipt, started) = sent.map_err(|failure| at_line(args, line, failure, ""))?;
+        let (mut receipt, started) = sent.map_err(|failure| at_line(line, failure, ""))?;
         let outcome = match (&mut receipt).now_or_never() {
             Some(outcome) => outcome,
             None => {
@@ -167,7 +173,7 @@ async fn print_ids(
         };
         let id = outcome.map_err(|error| {
             let failure = unconfirmed(error, started.elapsed(), args.timeout);
-            at_line(args, line, failure, "; later lines may have been published")
+            at_line(line, failure, "; later lines may have been published")
         })?;
         match args.connection.output {
             Format::Text => stdout.line(id.to_string().as_bytes()),
@@ -187,9 +193,9 @@ fn unconfirmed(error: Error, waited: Duration, timeout: Duration) -> Failure {
     }
 }
 
-fn at_line(args: &Args, line: u64, mut failure: Failure, rest: &str) -> Failure {
-    if let (None, Failure::Failed(message) | Failure::TimedOut(message)) =
-        (&args.body, &mut failure)
+fn at_line(line: Option<u64>, mut failure: Failure, rest: &str) -> Failure {
+    if let (Some(line), Failure::Failed(message) | Failure::TimedOut(message)) =
+        (line, &mut failure)
     {
         *message = format!("line {line}: {message}{rest}");
     }

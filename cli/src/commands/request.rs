@@ -1,6 +1,6 @@
 //! `spanmq request`.
 
-use std::{ffi::OsString, os::unix::ffi::OsStrExt, time::Duration};
+use std::time::Duration;
 
 use spanmq_api::Destination;
 
@@ -9,6 +9,7 @@ use crate::{
     connect::Connection,
     failure::Failure,
     flags::positive_duration,
+    input::Source,
     output::{Stdout, delivery},
 };
 
@@ -17,9 +18,8 @@ pub struct Args {
     /// Where to publish, such as queue:quotes
     #[arg(value_name = "DEST")]
     destination: String,
-    /// The request's body
-    #[arg(allow_negative_numbers = true)]
-    body: OsString,
+    #[command(flatten)]
+    source: Source,
     #[command(flatten)]
     compose: Compose,
     /// How long to wait for the reply
@@ -30,9 +30,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    args.destination.parse::<Destination>()?;
+    Destination::for_publishing(&args.destination)?;
+    let body = args.source.read().await?;
+    let body = body.ok_or_else(|| Failure::usage("give a BODY, - for stdin, or --file FILE"))?;
     let client = args.connection.client("request", args.timeout).await?;
-    let message = args.compose.message(&args.destination, args.body.as_bytes());
+    let message = args.compose.message(&args.destination, &body);
     let reply = client.request(message).await?;
     let mut stdout = Stdout::new();
     delivery::print(&mut stdout, args.connection.output, &reply)?;

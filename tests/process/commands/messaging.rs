@@ -64,9 +64,11 @@ async fn pub_sends_each_line_and_sub_prints_it_as_json() {
     let network = Shape::linked("a-b").start().await;
     let subscriber = network.spanmq("b", "sub topic:t.> --count 4 -o json").ready().await;
     let publisher = network.spanmq("a", "pub topic://t.x -H k=v=w -H empty= -o json");
-    let ids = publisher.given(b"one\r\n\n\xff\x00\nno newline").await.json_lines();
+    let mut ids = publisher.given("one\r\n\nno newline").await.json_lines();
+    let publisher = network.spanmq("a", "pub topic://t.x - -H k=v=w -H empty= -o json");
+    ids.push(publisher.given(b"\xff\x00").await.json());
 
-    let bodies = [("body", "one"), ("body", ""), ("bodyBase64", "/wA="), ("body", "no newline")];
+    let bodies = [("body", "one"), ("body", ""), ("body", "no newline"), ("bodyBase64", "/wA=")];
     let expected = ids.iter().zip(bodies).map(|(confirmed, (key, body))| {
         json!({
             "id": confirmed["id"], "destination": "topic:t.x", key: body,

@@ -5,4 +5,5 @@ mod clients;
 mod conduct;
 mod dev;
 mod messaging;
+mod publish;
 mod queue;
