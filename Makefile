@@ -12,6 +12,7 @@ BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 test: lint
 	cargo test --workspace --locked
 	tests/python/run
+	tests/workers/run
 	tests/monitoring/run
 	tests/console/run
 

@@ -1,33 +1,67 @@
-"""Places orders and works through them, behind a sidecar: no TLS, no token and no retry code.
+"""A worker for queue:orders.new, made of generated stubs. docs/workers.md explains it.
 
-In a pod with the label spanmq.io/inject: python orders.py
+python orders.py [HOST:PORT]
 """
 
+import json
+import logging
 import sys
-from itertools import islice
+import time
 
 import grpc
-from spanmq.v1.broker_pb2 import CommitRequest, ConsumeRequest, Message, PublishRequest, Subscribe
+from spanmq.v1.broker_pb2 import AckRequest, ConsumeRequest, Delivery, NackRequest, Subscribe
 from spanmq.v1.broker_pb2_grpc import BrokerStub
 
-ITEMS = ["tea", "milk", "scones"]
+# After these, a new subscription brings back whatever was not acknowledged.
+RETRY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
-def main(sidecar: str) -> None:
-    with grpc.insecure_channel(sidecar) as channel:
-        broker = BrokerStub(channel)
-        for item in ITEMS:
-            order = Message(destination="queue:orders.new", body=item.encode())
-            broker.Publish(PublishRequest(message=order), timeout=60)
+def work(body: bytes) -> None:
+    """May run more than once for an order, so a repeat must be harmless."""
+    print("invoiced", json.loads(body)["item"], flush=True)
 
-        subscribe = ConsumeRequest(subscribe=Subscribe(destination="queue:orders.new"))
-        responses = broker.Consume(iter([subscribe]))
-        orders = (delivery for response in responses for delivery in response.deliveries)
-        for delivery in islice(orders, len(ITEMS)):
-            # The order is acknowledged and its invoice published, or neither.
-            invoice = Message(destination="queue:orders.invoiced", body=delivery.body)
-            broker.Commit(CommitRequest(tokens=[delivery.token], messages=[invoice]), timeout=60)
-            print("invoiced", delivery.body.decode())
+
+def handle(broker: BrokerStub, delivery: Delivery) -> None:
+    try:
+        work(delivery.body)
+    except Exception as error:
+        logging.warning("order %s failed: %r", delivery.id, error)
+        broker.Nack(NackRequest(tokens=[delivery.token]), timeout=30)
+    else:
+        broker.Ack(AckRequest(tokens=[delivery.token]), timeout=30)
+
+
+def consume(broker: BrokerStub) -> None:
+    """Returns when the broker says to stay away."""
+    subscribe = ConsumeRequest(subscribe=Subscribe(destination="queue:orders.new"))
+    responses = broker.Consume(iter([subscribe]))
+    try:
+        for response in responses:
+            if response.HasField("quit"):
+                return
+            for delivery in response.deliveries:
+                try:
+                    handle(broker, delivery)
+                except grpc.RpcError as error:
+                    # Its token is stale: the order timed out, and goes out again.
+                    if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
+                        raise
+                    logging.warning("order %s: %s", delivery.id, error.details())
+    finally:
+        responses.cancel()
+
+
+def main(server: str) -> None:
+    # Pings find a connection that has died in silence.
+    with grpc.insecure_channel(server, [("grpc.keepalive_time_ms", 20_000)]) as channel:
+        while True:
+            try:
+                return consume(BrokerStub(channel))
+            except grpc.RpcError as error:
+                if error.code() not in RETRY:
+                    raise
+                logging.warning("reconnecting: %s", error.details())
+                time.sleep(1)
 
 
 if __name__ == "__main__":

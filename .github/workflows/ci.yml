@@ -40,11 +40,15 @@ jobs:
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
       - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
+      - if: matrix.target == 'test'
+        run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends faketime protoc-gen-go protoc-gen-go-grpc \
+            golang-github-golang-protobuf-1-5-dev golang-google-grpc-dev
       - run: make ${{ matrix.target }}
       # Here, it shares the build. Ubuntu keeps user namespaces from programs that it does not know.
       - if: matrix.target == 'test'
         run: |
-          sudo apt-get update
           sudo apt-get install --yes --no-install-recommends nftables libactivemq-java
           make lint-java
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0

@@ -39,9 +39,12 @@ python_examples() {
   pod app-python inject=demo | k create -f -
   await_pods app-python
   forward pod/app-python
-  same orders.py "$(printf 'invoiced %s\n' tea milk scones)" "$(python examples/orders.py "$forwarded")"
-  same invoices "$(printf '%s\n' tea milk scones)" \
-    "$(in_pod app-python sub queue:orders.invoiced --count 3 </dev/null)"
+  printf '{"item": "%s"}\n' tea milk scones | in_pod app-python pub queue:orders.new >/dev/null
+  # Not through the function `python`, whose subshell would not pass on the signal that ends it.
+  PYTHONPATH=$stubs PYTHONDONTWRITEBYTECODE=1 no_grpc_proxy=127.0.0.1 \
+    "$venv/bin/python" examples/orders.py "$forwarded" >"$work/invoices" &
+  clients+=($!)
+  await prints "$(printf 'invoiced %s\n' tea milk scones)" cat "$work/invoices"
   k delete pod app-python --wait=false
 
   ca demo-spanmq-ca >"$work/ca.crt"
