@@ -38,3 +38,5 @@ pub const MAX_PREFETCH: u32 = 65_536;
 pub const MAX_TOKEN_BYTES: usize = 8 << 10;
 /// For how long anything is sent again. Homes remember what they have taken for longer.
 pub const MAX_RESEND_MS: u64 = 3_600_000;
+/// After its token has expired, for how long a stream or call may finish what it had begun.
+pub const EXPIRY_GRACE_MS: u64 = 10_000;

@@ -35,6 +35,9 @@ logFormat: json
 monitoring:
   # PodMonitors for the operator, the brokers and the sidecars. They need the Prometheus Operator.
   podMonitors: false
+  # Where brokers are scraped; empty means everywhere. Any pod there that has a broker's labels is
+  # sent the token that shows the names of queues.
+  brokerNamespaces: []
   # A PrometheusRule with files/alerts.yaml.
   alerts: false
   # A ConfigMap with files/dashboard.json, labelled for Grafana's dashboard sidecar.

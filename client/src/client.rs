@@ -69,8 +69,8 @@ impl ClientBuilder {
         self
     }
 
-    /// Sends the ServiceAccount token in this file, which is read again as it is renewed.
-    /// Beyond loopback a token needs TLS.
+    /// Sends the ServiceAccount token in this file, which is read again as it is renewed. Open
+    /// streams get each new one with no pause. Beyond loopback a token needs TLS.
     pub fn token_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.credentials.token = Some(Source::File(path.into()));
         self

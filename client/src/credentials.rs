@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::Stream;
 use rustls::{
     CertificateError,
     pki_types::{CertificateDer, pem::PemObject},
@@ -25,7 +26,11 @@ use tonic::{
     transport::{self, Certificate, ClientTlsConfig},
 };
 
-use crate::{Error, Reason, lock::lock};
+use crate::{
+    Error, Reason,
+    lock::lock,
+    renewal::{self, AccessToken},
+};
 
 const REREAD_AFTER: Duration = Duration::from_millis(500);
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -75,7 +80,7 @@ impl fmt::Debug for Source {
 
 /// The last good value of a source, so that a file which is being replaced does no harm.
 #[derive(Debug)]
-struct Latest<T> {
+pub(crate) struct Latest<T> {
     source: Source,
     parse: fn(&str) -> Result<T, &'static str>,
     last: Mutex<(Instant, T)>,
@@ -92,7 +97,14 @@ impl<T: Clone> Latest<T> {
         Ok(Self { source, parse, last: Mutex::new((Instant::now(), value)) })
     }
 
-    fn get(&self) -> T {
+    pub fn may_change(&self) -> bool {
+        match &self.source {
+            Source::File(_) => true,
+            Source::Watched(text) => text.has_changed().is_ok(),
+        }
+    }
+
+    pub fn get(&self) -> T {
         let (read_at, value) = &mut *lock(&self.last);
         if read_at.elapsed() >= REREAD_AFTER {
             *read_at = Instant::now();
@@ -126,7 +138,7 @@ fn parse_token(token: &str) -> Result<HeaderValue, &'static str> {
 pub(crate) struct Keyring {
     ca: Option<Latest<Certificate>>,
     server_name: Option<String>,
-    token: Option<Arc<Latest<HeaderValue>>>,
+    token: Option<Arc<AccessToken>>,
 }
 
 impl Keyring {
@@ -136,7 +148,7 @@ impl Keyring {
         }
         let ca = ca.map(|ca| Latest::new("the CA", ca, parse_ca)).transpose()?;
         let token = token.map(|token| Latest::new("the token", token, parse_token)).transpose()?;
-        Ok(Self { ca, server_name, token: token.map(Arc::new) })
+        Ok(Self { ca, server_name, token: token.map(AccessToken::new).map(Arc::new) })
     }
 
     /// How to dial `host` now; `None` is plaintext.
@@ -157,10 +169,7 @@ impl Keyring {
 
     /// Whether a token that is refused now may have been replaced by the next attempt.
     pub fn renews_token(&self) -> bool {
-        self.token.as_ref().is_some_and(|token| match &token.source {
-            Source::File(_) => true,
-            Source::Watched(text) => text.has_changed().is_ok(),
-        })
+        self.token.as_ref().is_some_and(|token| token.header.may_change())
     }
 
     pub fn sign(&self, transport: transport::Channel) -> Channel {
@@ -172,7 +181,19 @@ impl Keyring {
 #[derive(Clone, Debug)]
 pub struct Channel {
     transport: transport::Channel,
-    token: Option<Arc<Latest<HeaderValue>>>,
+    token: Option<Arc<AccessToken>>,
+}
+
+impl Channel {
+    /// For a stream that is about to be opened: its requests, and among them one from `renewal`
+    /// each time that the token is replaced.
+    pub fn renewing<Q, S: Stream<Item = Q> + Unpin>(
+        &self,
+        requests: S,
+        renewal: fn(String) -> Q,
+    ) -> impl Stream<Item = Q> + use<Q, S> {
+        renewal::interleave(self.token.as_ref(), requests, renewal)
+    }
 }
 
 impl Service<Request<Body>> for Channel {
@@ -186,7 +207,7 @@ impl Service<Request<Body>> for Channel {
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         if let Some(token) = &self.token {
-            request.headers_mut().insert(AUTHORIZATION, token.get());
+            request.headers_mut().insert(AUTHORIZATION, token.header.get());
         }
         self.transport.call(request)
     }

@@ -42,6 +42,12 @@ pub fn response<T>(read: Result<Option<T>, Status>) -> Result<T, Error> {
     read.map_err(from_status)?.ok_or_else(|| unavailable("the broker ended the stream"))
 }
 
+/// Whether a stream that was open and ended so is to be opened again. A refused renewal may come
+/// from a token file that was being written.
+pub fn is_passing(error: &Error) -> bool {
+    matches!(error.reason(), Reason::Unavailable | Reason::Unauthenticated)
+}
+
 pub(crate) fn told_to_quit(reason: &str) -> Error {
     let colon = if reason.is_empty() { "" } else { ": " };
     Error::new(Reason::Quit, format!("{TOLD_TO_QUIT}{colon}{reason}"))

@@ -12,7 +12,7 @@ use crate::{
 };
 pub use crate::{
     credentials::{Channel, Credentials, Source},
-    grpc::{admin, broker, from_status, quit_reason, response},
+    grpc::{admin, broker, from_status, is_passing, quit_reason, response},
     unique_id::unique_id,
 };
 

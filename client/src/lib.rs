@@ -13,6 +13,7 @@ mod lock;
 mod message;
 mod producer;
 mod queue;
+mod renewal;
 mod request;
 mod subscription;
 mod transaction;

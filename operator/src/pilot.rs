@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use prost::bytes::Bytes;
 use spanmq_api::internal::v1::{Plan, TokenKey};
 use tokio::time::timeout_at;
 
@@ -19,11 +20,18 @@ pub struct Pilot {
     health: Health,
     /// With none, the brokers ask for no tokens and `spec.access` has no effect.
     pub token_keys: Option<Vec<TokenKey>>,
+    /// Of the token that shows queues in metrics, if there is one.
+    pub metrics_token_sha256: Bytes,
 }
 
 impl Pilot {
     pub fn new(hub: Hub) -> Self {
-        Self { hub, health: Health::default(), token_keys: None }
+        Self {
+            hub,
+            health: Health::default(),
+            token_keys: None,
+            metrics_token_sha256: Bytes::new(),
+        }
     }
 
     /// The plan that follows `saved`, given what the brokers have reported.
@@ -34,7 +42,8 @@ impl Pilot {
         addresses: impl Fn(&str, u32) -> Addresses,
     ) -> (Plan, Option<Hold>) {
         let observed = self.hub.observe(&network.id());
-        let access = self.token_keys.clone().map(|keys| network.admission().planned(keys));
+        let planned = |keys| network.admission().planned(keys, self.metrics_token_sha256.clone());
+        let access = self.token_keys.clone().map(planned);
         let history = History { access, ..self.health.history(&observed, saved, Instant::now()) };
         let (plan, hold) = planner::decide(network, &history, addresses);
         self.hub.note_hold(&network.id(), hold.clone());

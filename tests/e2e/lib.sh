@@ -177,10 +177,10 @@ in_pod() {
   "${client[@]}" "${@:2}" "${flags[@]}"
 }
 
-# forward TARGET: sets `forwarded` to a local HOST:PORT that leads to its port 7400, on its loopback.
+# forward TARGET [PORT]: sets `forwarded` to a local HOST:PORT that leads to PORT, or 7400, on its loopback.
 forward() {
   : >"$work/forward"
-  kubectl --namespace "$namespace" port-forward --address 127.0.0.1 "$1" :7400 >"$work/forward" &
+  kubectl --namespace "$namespace" port-forward --address 127.0.0.1 "$1" ":${2:-7400}" >"$work/forward" &
   clients+=($!)
   await shows '^Forwarding from' cat "$work/forward"
   # shellcheck disable=SC2034 # the caller reads it

@@ -7,6 +7,13 @@ plugin() { PATH=$(realpath "$(dirname "$binary")"):$PATH kubectl spanmq "$@" -n 
 # metrics NAMESPACE POD
 metrics() { kubectl get --raw "/api/v1/namespaces/$1/pods/$2:7409/proxy/metrics"; }
 
+# As the chart's PodMonitor scrapes. The API server's proxy would not pass the token on.
+metrics_with_token() {
+  local token
+  token=$(k_system get secret spanmq-operator.metrics -o json | jq -r '.data.token | @base64d')
+  curl --silent --fail --noproxy '*' -H "authorization: Bearer $token" "http://${forwarded:?}/metrics"
+}
+
 operators_metrics() {
   local pods pod
   pods=$(k_system get pods -l app.kubernetes.io/component=operator -o 'jsonpath={.items[*].metadata.name}')
@@ -30,7 +37,11 @@ observing() {
     -H "authorization: Bearer ${link#*#}" -H 'content-type: application/json' -d '{"call": "topology"}' |
     jq -r '"\(.label) \(.brokers | length)"')"
 
-  shows '^spanmq_queue_depth{.*queue:seen.* 1.0$' metrics "$namespace" demo-spanmq-b-0 >/dev/null
+  forward pod/demo-spanmq-b-0 7409
+  await shows '^spanmq_queue_depth{.*queue:seen.* 1.0$' metrics_with_token
+  metrics "$namespace" demo-spanmq-b-0 >"$work/open-metrics"
+  shows '^spanmq_home_depth{' cat "$work/open-metrics" >/dev/null
+  if grep queue:seen "$work/open-metrics"; then fail "a scrape with no token names a queue"; fi
   shows '^spanmq_sidecar_cut_off{.* 0.0$' metrics "$namespace" app-seen >/dev/null
   await shows '^spanmq_network_condition{.*/demo",condition="Ready"} 1.0$' operators_metrics
   same "a broker's first log line" INFO "$(k logs demo-spanmq-b-0 | jq -rn input.level)"

@@ -371,7 +371,7 @@ namespaced() {
 network_deleted() {
   # The chart goes first: nothing may hang on the operator.
   helm uninstall spanmq --namespace "$system" --wait
-  await prints "" k_system get secret spanmq-operator.webhook --ignore-not-found
+  await prints "" k_system get secret spanmq-operator.webhook spanmq-operator.metrics --ignore-not-found
   k delete bn demo --timeout="${patience}s"
   await prints "" names statefulsets,services,pods,endpointslices,controllerrevisions demo
   same "retained claims" "${demo_pods[*]/#/data-}" "$(names pvc demo)"

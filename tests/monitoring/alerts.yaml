@@ -30,6 +30,8 @@ tests:
       - {series: 'spanmq_queue_consumers{broker="ill", queue="queue:q"}', values: '0x70'}
       - {series: 'spanmq_messages_total{broker="well", event="dead-lettered"}', values: '7x70'}
       - {series: 'spanmq_messages_total{broker="ill", event="dead-lettered"}', values: '0+1x70'}
+      - {series: 'spanmq_scrape_authorized{broker="well"}', values: '1x70'}
+      - {series: 'spanmq_scrape_authorized{broker="ill"}', values: '0x70'}
       - {series: 'spanmq_gaps_total{broker="well"}', values: '0x60 1x10'}
       - {series: 'spanmq_gaps_total{broker="ill"}', values: '0+1x70'}
       - {series: 'spanmq_sidecar_cut_off{broker="well"}', values: '1x70'}
@@ -50,7 +52,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 65m
-        exp_samples: [{labels: "{}", value: 14}]
+        exp_samples: [{labels: "{}", value: 15}]
       - expr: ALERTS{alertstate="firing", broker!="ill", network!="ill"}
         eval_time: 65m
         exp_samples: []

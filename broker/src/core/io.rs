@@ -58,6 +58,12 @@ pub enum Input {
         client: ClientId,
         request: Box<ConsumeRequest>,
     },
+    /// A consumer has no good token any more. Its deliveries stop, and its stream ends with the
+    /// error once it has settled what it holds, or has had the time to.
+    TokenEnded {
+        client: ClientId,
+        error: Error,
+    },
     /// A consumer's connection has taken responses of this cost.
     Drained {
         client: ClientId,

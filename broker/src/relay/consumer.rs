@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use spanmq_api::{
-    Pattern,
+    Error, Pattern,
     internal::v1::{Declare, Demand, Leave, Parting, to_home::Request},
     packed,
     v1::{Action, DeliveryBatch, Pull, Quit, Settle, Settled, Subscribe, TokenRange},
@@ -34,6 +34,8 @@ pub struct Consumer {
     pub unread_bytes: u64,
     pub largest_delivery_bytes: u64,
     pub quit: Option<Quit>,
+    /// Set once it is to get no more deliveries: what its stream will end with.
+    pub ending: Option<Error>,
     /// For a unary receive.
     pub deadline_ms: u64,
 }
@@ -73,6 +75,7 @@ impl Consumer {
             unread_bytes: 0,
             largest_delivery_bytes: 0,
             quit: None,
+            ending: None,
             deadline_ms: u64::MAX,
         }
     }
@@ -92,7 +95,7 @@ impl Consumer {
     }
 
     fn demand(&self, link: &Link) -> Demand {
-        if self.quit.is_some() {
+        if self.quit.is_some() || self.ending.is_some() {
             return Demand::default();
         }
         Demand {
@@ -133,6 +136,15 @@ impl Consumer {
             link.told = demand;
             self.send(Request::Demand(demand), out);
         }
+    }
+
+    /// Withdraws all its demand.
+    pub fn stop(&mut self, ending: Error, out: &mut impl Output) {
+        self.ending = Some(ending);
+        if let Some(link) = &mut self.link {
+            link.told = Demand::default();
+        }
+        self.send(Request::Demand(Demand::default()), out);
     }
 
     pub fn set_pull(&mut self, pull: Pull, out: &mut impl Output) {

@@ -9,6 +9,7 @@ mod held;
 mod routes;
 mod streams;
 mod transaction;
+mod wind_down;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -146,7 +147,8 @@ impl Relay {
         };
         match client {
             _ if self.consumers.contains_key(&client) => {
-                self.consumer_answered(client, answer, now_ms, out)
+                self.consumer_answered(client, answer, now_ms, out);
+                self.leave_if_settled(client, now_ms, out);
             }
             Client::Call(call) => self.call_answered(call, from, answer, now_ms, out),
             Client::Stream(_) => {}
@@ -180,6 +182,9 @@ impl Relay {
                 Timer::Reroute(call) => self.reroute(call, out),
                 Timer::GiveUp(Client::Call(call)) if self.calls.contains_key(&call) => {
                     self.call_timed_out(call, out);
+                }
+                Timer::GiveUp(client) if self.is_winding_down(client) => {
+                    self.leave(client, now_ms, out);
                 }
                 Timer::GiveUp(client) => self.consumer_timed_out(client, now_ms, out),
             }

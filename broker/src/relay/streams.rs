@@ -30,7 +30,7 @@ const MAX_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
 const NOTICE_BYTES: u64 = 256;
 const REDECLARE_MS: u64 = 200;
 /// How long a quit, or a receive that does not wait, waits for the home's answer.
-const PATIENCE_MS: u64 = 5_000;
+pub(super) const PATIENCE_MS: u64 = 5_000;
 
 fn over_limit(what: &str, limit: usize) -> Error {
     Error::new(Reason::LimitReached, format!("the limit of {limit} {what} is reached"))
@@ -90,9 +90,8 @@ impl Relay {
             consumer.set_pull(pull, out);
         }
         if request.quit.is_some() {
-            consumer.quit = Some(Quit::default());
-            consumer.leave(Parting::Quit, out);
-            self.timers.set(Timer::GiveUp(client), now_ms + PATIENCE_MS);
+            consumer.ending = None;
+            self.leave(client, now_ms, out);
         }
         Ok(())
     }
@@ -302,13 +301,19 @@ impl Relay {
                 let broker = self.policy.name(self.policy.me).to_owned();
                 response.subscribed = Some(Subscribed { broker });
             }
+            Answer::Deliver(deliver) if consumer.is_winding_down() => {
+                consumer.turn_back(&deliver.batches, out);
+            }
             Answer::Deliver(deliver) => response.batches = consumer.accept(deliver.batches, out),
             Answer::Settled(settled) => response.settled = consumer.settled(settled),
             Answer::Drained(drained) => {
                 response.drained = consumer.drained(drained.id).map(|id| Drained { id });
             }
             Answer::Revoked(revoked) => consumer.revoke(revoked.ranges),
-            Answer::Left(_) => return self.end(client, Ok(Vec::new()), out),
+            Answer::Left(_) => {
+                let result = consumer.ending.take().map_or(Ok(Vec::new()), Err);
+                return self.end(client, result, out);
+            }
             Answer::Moving(_) => {
                 self.unlink(client);
                 return self.timers.set(Timer::Redeclare(client), now_ms + MOVING_MS);

@@ -170,6 +170,11 @@ impl Driver {
                 self.feed(input, now)?;
                 self.clients.produced(&self.core, client, bytes);
             }
+            Command::Dismiss { client, why } => {
+                if self.clients.dismiss_one(client, why) {
+                    self.feed(Input::Disconnected { client }, now)?;
+                }
+            }
             Command::Plan(wiring) if wiring.plan().epoch <= self.core.wiring().plan().epoch => {}
             Command::Plan(wiring) => self.take_plan(*wiring, now)?,
             Command::Measure(reply) => _ = reply.send((self.core.gauges(), self.commits)),

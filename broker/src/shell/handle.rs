@@ -45,6 +45,11 @@ pub enum Command {
         bytes: usize,
         input: Input,
     },
+    /// Ends a stream or call now, if it is still open.
+    Dismiss {
+        client: ClientId,
+        why: &'static str,
+    },
     Plan(Box<Wiring>),
     Bridge(BridgeCommand),
     /// For the core's gauges, and how many commits its log has made in what time.

@@ -7,9 +7,11 @@ use std::{
 
 use spanmq_api::internal::v1::ReplicaState;
 use tokio::{sync::oneshot, time::timeout};
+use tonic::codegen::http::HeaderMap;
 
 use super::{
     handle::Command,
+    port::tokens,
     process::{Process, blocking},
 };
 use crate::core::Gauges;
@@ -37,6 +39,12 @@ pub struct Readings {
 impl Meter {
     pub(super) fn connect(&self, process: Arc<Process>) {
         self.0.get_or_init(|| process);
+    }
+
+    /// Whether a request with these headers may be told the names of queues.
+    pub async fn may_see_queues(&self, headers: &HeaderMap) -> bool {
+        let Some(process) = self.0.get() else { return false };
+        tokens::may_see_queues(&process.handle, headers).await
     }
 
     /// `None` until the broker has started.

@@ -1,16 +1,23 @@
 //! Where each open stream's responses go.
 
+use std::time::Duration;
+
 use foldhash::{HashMap, HashSet};
 use prost::Message;
 use spanmq_api::{
     Error, Reason,
     v1::{ConsumeResponse, ProduceResponse},
 };
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::sleep,
+};
 
-use super::handle::{Command, Handle, unavailable};
+use super::{
+    handle::{Command, Handle, unavailable},
+    port::tokens::{Bearer, EXPIRED, GRACE},
+};
 use crate::{
-    access::Account,
     core::{Actor, ClientId, Effect, Input, Reply, Supervisor},
     relay::Call,
 };
@@ -69,9 +76,9 @@ pub struct Presence {
 }
 
 impl Presence {
-    pub fn new(handle: &Handle, account: Option<Account>) -> Self {
+    pub fn new(handle: &Handle, bearer: Option<&Bearer>) -> Self {
         let client = handle.new_id();
-        if let Some(account) = account {
+        if let Some(account) = bearer.map(|it| it.account.clone()) {
             handle.notify(Command::Input(Input::Identified { client, account }));
         }
         Self { client, handle: handle.clone() }
@@ -84,19 +91,38 @@ impl Drop for Presence {
     }
 }
 
-/// Makes a unary call on the core.
+/// Makes a unary call on the core. A receive ends when its token expires, and others soon after.
 pub async fn call(
     handle: &Handle,
-    account: Option<Account>,
+    bearer: Option<Bearer>,
     input: impl FnOnce(ClientId) -> Input,
 ) -> Result<Reply, Error> {
-    let presence = Presence::new(handle, account);
-    let (client, (asker, reply)) = (presence.client, oneshot::channel());
+    // A request can come long after the headers that were checked.
+    if bearer.as_ref().is_some_and(Bearer::has_expired) {
+        return Err(unavailable(EXPIRED));
+    }
+    let presence = Presence::new(handle, bearer.as_ref());
+    let (client, (asker, mut reply)) = (presence.client, oneshot::channel());
     let input = input(client);
     let once = matches!(&input, Input::Call { call, .. }
         if matches!(**call, Call::PurgeQueue(_) | Call::RedriveQueue(_) | Call::DeleteQueue(_)));
+    let receives = matches!(&input, Input::Call { call, .. } if matches!(**call, Call::Receive(_)));
     handle.send(Command::Open { client, outlet: Outlet::Asker(asker), input, once }).await;
-    reply.await.unwrap_or_else(|_| Err(cut_short("the broker is stopping", once)))
+    let overdue = async {
+        bearer.as_ref()?.expired().await;
+        sleep(if receives { Duration::ZERO } else { GRACE }).await;
+        Some(())
+    };
+    let reply = tokio::select! {
+        biased;
+        reply = &mut reply => reply,
+        // The driver decides between the two, so that no delivery is taken and then dropped here.
+        Some(()) = overdue => {
+            handle.notify(Command::Dismiss { client, why: EXPIRED });
+            reply.await
+        }
+    };
+    reply.unwrap_or_else(|_| Err(cut_short("the broker is stopping", once)))
 }
 
 /// `UNAVAILABLE` asks for a repeat, so a call that may have had its one effect never gets it.
@@ -177,6 +203,12 @@ impl Clients {
                 });
             }
         }
+    }
+
+    /// False if it has ended already.
+    pub fn dismiss_one(&mut self, client: ClientId, why: &str) -> bool {
+        let error = cut_short(why, self.once.contains(&client));
+        self.outlets.remove(&client).map(|outlet| outlet.fail(error)).is_some()
     }
 
     /// Sends the chosen clients away, and returns them.

@@ -88,7 +88,7 @@ pub async fn host(
                     _ => unavailable("the broker is changing its leader"),
                 }),
                 Command::Plan(_) => rest(),
-                Command::Input(_) | Command::Produce { .. } | Command::Bridge(_) | Command::Measure(_) => {}
+                Command::Input(_) | Command::Produce { .. } | Command::Dismiss { .. } | Command::Bridge(_) | Command::Measure(_) => {}
             },
             else => return "the broker's inbox has closed".into(),
         }

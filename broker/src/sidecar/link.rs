@@ -7,7 +7,7 @@ use spanmq_api::{
     Error, Reason,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
 };
-use spanmq_client::internal::{Channel, Turn, Upstream, broker, from_status, response};
+use spanmq_client::internal::{Channel, Turn, Upstream, broker, from_status, is_passing, response};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
@@ -32,6 +32,8 @@ impl Streamed for ProduceRequest {
         channel: Channel,
         requests: ReceiverStream<Self>,
     ) -> BoxFuture<'static, Started<Self>> {
+        let renewal = |access_token| Self { access_token, ..Self::default() };
+        let requests = channel.renewing(requests, renewal);
         async { broker(channel).produce(requests).await }.boxed()
     }
 }
@@ -43,6 +45,8 @@ impl Streamed for ConsumeRequest {
         channel: Channel,
         requests: ReceiverStream<Self>,
     ) -> BoxFuture<'static, Started<Self>> {
+        let renewal = |access_token| Self { access_token, ..Self::default() };
+        let requests = channel.renewing(requests, renewal);
         async { broker(channel).consume(requests).await }.boxed()
     }
 }
@@ -174,7 +178,7 @@ impl<Q: Streamed> Link<Q> {
         }
         self.state = State::Closed;
         match read {
-            Err(error) if error.reason() == Reason::Unavailable => Ok(Event::Broken(error)),
+            Err(error) if is_passing(&error) => Ok(Event::Broken(error)),
             Err(error) => Err(error),
             Ok(_) => Ok(Event::Ended),
         }

@@ -77,6 +77,13 @@ groups:
         annotations:
           summary: "{{ $labels.queue }} in {{ $labels.network }} has messages and no consumer."
           description: Run spanmq doctor.
+      - alert: SpanmqQueuesNotScraped
+        expr: max by (network, broker) (spanmq_scrape_authorized) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Broker {{ $labels.broker }} of {{ $labels.network }} shows Prometheus no queues, so their alerts cannot fire."
+          description: Have the scrape send the token in the operator's metrics Secret.
       - alert: SpanmqDeadLetters
         expr: increase(spanmq_messages_total{event="dead-lettered"}[10m]) > 0
         labels: {severity: warning}

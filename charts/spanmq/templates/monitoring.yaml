@@ -19,10 +19,20 @@ metadata: {{- set $metadata "name" (print $metadata.name $suffix) | toYaml | nin
 spec:
   selector: {{ toJson $selector }}
   {{- if and $suffix (not $.Values.namespaced) }}
+  {{- if and (eq $suffix "-brokers") $.Values.monitoring.brokerNamespaces }}
+  namespaceSelector: {matchNames: {{ toJson $.Values.monitoring.brokerNamespaces }}}
+  {{- else }}
   namespaceSelector: {any: true}
+  {{- end }}
   {{- end }}
   podMetricsEndpoints:
     - port: spanmq-metrics
+      {{- if eq $suffix "-brokers" }}
+      # The operator makes this Secret.
+      authorization:
+        type: Bearer
+        credentials: {name: {{ include "spanmq.name" $ }}.metrics, key: token}
+      {{- end }}
 {{- end }}
 {{- end }}
 

@@ -65,11 +65,19 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     };
     let meter = Meter::default();
     let source = (meter.clone(), network.clone(), name.clone());
-    let read = move || {
+    let read = move |is_authorized| {
         let (meter, network, name) = source.clone();
-        async move { Some(metrics::broker::sheet(network, name, meter.read().await?)) }
+        async move {
+            let sheet = metrics::broker::sheet(network, name, meter.read().await?);
+            Some(sheet.shown_to(is_authorized))
+        }
     };
-    let _metrics = args.metrics.serve(read).await?;
+    let judge = meter.clone();
+    let authorize = move |headers| {
+        let judge = judge.clone();
+        async move { judge.may_see_queues(&headers).await }
+    };
+    let _metrics = args.metrics.serve_guarded(authorize, read).await?;
     let config =
         Config { name, replica, network, control, listen, peer_listen, data, tls, trace_steps };
     spanmq_broker::run(config, meter, shutdown).await.map_err(Failure::failed)

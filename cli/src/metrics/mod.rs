@@ -7,6 +7,7 @@ pub mod sidecar;
 
 use std::{
     convert::Infallible,
+    future::ready,
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -16,7 +17,7 @@ use anyhow::Context;
 use axum::{
     Router,
     body::Bytes,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
 use spanmq_operator::http;
@@ -30,7 +31,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 #[derive(clap::Args)]
 pub struct MetricsFlag {
-    /// Serve /metrics for Prometheus here, without TLS or tokens
+    /// Serve /metrics for Prometheus here, without TLS
     #[arg(long, env = "SPANMQ_METRICS_LISTEN", value_name = "IP:PORT")]
     metrics_listen: Option<SocketAddr>,
 }
@@ -44,17 +45,31 @@ impl MetricsFlag {
     where
         F: Future<Output = Option<Sheet>> + Send + 'static,
     {
+        self.serve_guarded(|_| ready(false), move |_| read()).await
+    }
+
+    /// As [`serve`](Self::serve). `read` is told what `authorize` has said of the scrape's headers.
+    pub async fn serve_guarded<A, F>(
+        &self,
+        authorize: impl Fn(HeaderMap) -> A + Clone + Send + Sync + 'static,
+        read: impl Fn(bool) -> F + Clone + Send + Sync + 'static,
+    ) -> anyhow::Result<Option<AbortOnDropHandle<Infallible>>>
+    where
+        A: Future<Output = bool> + Send + 'static,
+        F: Future<Output = Option<Sheet>> + Send + 'static,
+    {
         let Some(address) = self.metrics_listen else { return Ok(None) };
         let listener = TcpListener::bind(address).await.with_context(|| {
             format!("cannot listen on {address}, so choose another --metrics-listen")
         })?;
         tracing::info!(listen = %listener.local_addr()?, "serving metrics");
-        let last = Arc::new(Mutex::new(None::<(Instant, Bytes)>));
-        let scrape = move || async move {
+        let last = Arc::<[Mutex<Option<(Instant, Bytes)>>; 2]>::default();
+        let scrape = move |headers: HeaderMap| async move {
+            let is_authorized = authorize(headers).await;
             // The port is open to all, and a reading takes time from the messages.
-            let mut last = last.lock().await;
+            let mut last = last[usize::from(is_authorized)].lock().await;
             if last.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() >= FRESH_FOR) {
-                let text = read().await.and_then(Sheet::encode);
+                let text = read(is_authorized).await.and_then(Sheet::encode);
                 *last = text.map(|text| (Instant::now(), text.into()));
             }
             let text = last.as_ref().ok_or(StatusCode::SERVICE_UNAVAILABLE)?.1.clone();
@@ -80,7 +95,8 @@ mod tests {
                 "n".into(),
                 "b".into(),
                 Readings { volume, leading, ..Readings::default() },
-            ),
+            )
+            .shown_to(true),
             sidecar::sheet("u".into(), Default::default()),
             operator::sheet("o".into(), Default::default()),
         ];

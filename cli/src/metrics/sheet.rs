@@ -68,6 +68,16 @@ impl Sheet {
         family
     }
 
+    /// Leaves out all that names a queue, unless the scrape is authorized, and says which it is.
+    pub fn shown_to(mut self, is_authorized: bool) -> Self {
+        let names_queue = |labels: &Labels| labels.iter().any(|(name, _)| *name == "queue");
+        for family in &mut self.families {
+            family.samples.retain(|(labels, _)| is_authorized || !names_queue(labels));
+        }
+        self.gauge("scrape_authorized", "1 if this scrape may see queues.").is(is_authorized);
+        self
+    }
+
     pub fn encode(self) -> Option<String> {
         let (mut registry, mut text) = (Registry::with_prefix("spanmq"), String::new());
         registry.register_collector(Box::new(self));

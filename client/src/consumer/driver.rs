@@ -18,7 +18,7 @@ use crate::{
     Error, Reason,
     connection::{Connection, Turn},
     credentials::Channel,
-    grpc::{broker, from_status, response, told_to_quit},
+    grpc::{broker, from_status, is_passing, response, told_to_quit},
     lock::lock,
 };
 
@@ -46,8 +46,10 @@ fn open_call(
     let first = ConsumeRequest { subscribe: Some(subscribe), ..Default::default() };
     let writer = shared.clone();
     let later = stream::poll_fn(move |cx| next_request(&writer, &mut generation, cx));
+    let renewal = |access_token| ConsumeRequest { access_token, ..Default::default() };
+    let requests = channel.renewing(stream::iter([first]).chain(later), renewal);
     async move {
-        let call = broker(channel).consume(stream::iter([first]).chain(later)).await;
+        let call = broker(channel).consume(requests).await;
         let mut responses = call.map_err(from_status)?.into_inner();
         while !read(&mut responses, &shared).await? {}
         Ok(responses)
@@ -123,7 +125,7 @@ impl Driver {
             let Err(cause) = self.read_all().await;
             self.responses = None;
             self.shared.is_in_doubt.store(self.shared.is_stored, Relaxed);
-            if cause.reason() != Reason::Unavailable {
+            if !is_passing(&cause) {
                 return cause;
             }
             let open = |channel| open_call(channel, &self.shared);

@@ -21,7 +21,7 @@ use crate::{
     Error, Reason,
     connection::{Connection, Turn},
     credentials::Channel,
-    grpc::{broker, from_status, response, told_to_quit},
+    grpc::{broker, from_status, is_passing, response, told_to_quit},
     lock::lock,
     unique_id::unique_id,
 };
@@ -61,6 +61,8 @@ impl Call {
         });
         let quit = ProduceRequest { quit: Some(Quit::default()), ..Default::default() };
         let requests = stream::iter([open]).chain(batches).chain(stream::iter([quit]));
+        let renewal = |access_token| ProduceRequest { access_token, ..Default::default() };
+        let requests = channel.renewing(requests, renewal);
         async {
             let call = broker(channel).produce(requests).await;
             let mut responses = call.map_err(from_status)?.into_inner();
@@ -143,7 +145,7 @@ impl Driver {
             let goes_on = self.shared.release(|state| {
                 state.call += 1;
                 match cause.reason() {
-                    Reason::Unavailable => {
+                    _ if is_passing(&cause) => {
                         state.pending.disconnect(&cause);
                         true
                     }

@@ -5,6 +5,7 @@ mod certificates;
 mod children;
 pub mod crd;
 mod meter;
+mod metrics_token;
 pub mod names;
 pub(crate) mod owned;
 mod reconcile;
@@ -56,7 +57,8 @@ pub struct Config {
     pub control_address: String,
     /// The one namespace to serve. `None` serves all.
     pub watch_namespace: Option<String>,
-    /// The Lease, in the client's default namespace, that elects the leader.
+    /// The Lease, in the client's default namespace, that elects the leader. The metrics token's
+    /// Secret is named after it.
     pub lease: String,
     pub meter: Meter,
 }
@@ -86,6 +88,7 @@ pub async fn run(
 
     let issuer = Issuer::new(client.clone());
     let hub = Hub::with_tls().with_reviewer(issuer.reviewer());
+    let (secret_client, lease) = (client.clone(), config.lease.clone());
     let lead = async {
         info!("waiting for the lease {}", config.lease);
         if is_leader.wait_for(|is_leader| *is_leader).await.is_ok() {
@@ -103,6 +106,7 @@ pub async fn run(
         () = lead => Err(Error::Deposed),
         result = hub.clone().serve(listener) => result.map_err(Error::from),
         never = issuer.keep_keys_current() => match never {},
+        never = issuer.metrics_token.keep_current(&secret_client, &lease) => match never {},
         () = stop => Ok(()),
     };
     // This releases the lease, so that a successor need not wait for it to expire.

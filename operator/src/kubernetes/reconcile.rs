@@ -144,7 +144,9 @@ impl Reconciler {
         let saved_access = saved.as_ref().and_then(|plan| plan.access.as_ref());
         let keys = self.issuer.keys().or_else(|| Some(saved_access?.keys.clone()));
         let admission = Admission::read(&namespace, &object.name_any(), &object.data["spec"]);
-        history.access = Some(admission.planned(keys.unwrap_or_default()));
+        let saved_digest = || Some(saved_access?.metrics_token_sha256.clone());
+        let digest = self.issuer.metrics_token.digest().or_else(saved_digest).unwrap_or_default();
+        history.access = Some(admission.planned(keys.unwrap_or_default(), digest));
         let decided = network.as_ref().map(|network| {
             (network, planner::decide(network, &history, |broker, n| addresses(network, broker, n)))
         });

@@ -13,6 +13,7 @@ use tokio::{
 use tonic::codegen::http::{Request, header::CONTENT_TYPE};
 use tracing::{info, warn};
 
+use super::metrics_token::MetricsToken;
 use crate::{
     manifest::printable,
     tokens::{Reviewer, read_keys},
@@ -27,11 +28,12 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 pub struct Issuer {
     client: Client,
     keys: watch::Sender<Option<Vec<TokenKey>>>,
+    pub metrics_token: MetricsToken,
 }
 
 impl Issuer {
     pub fn new(client: Client) -> Self {
-        Self { client, keys: watch::Sender::new(None) }
+        Self { client, keys: watch::Sender::new(None), metrics_token: MetricsToken::default() }
     }
 
     /// `None` until they have been read.

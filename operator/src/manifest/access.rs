@@ -1,6 +1,6 @@
 //! `spec.access`, and its checks. The fields' doc comments are what `kubectl explain` shows.
 
-use prost::Message;
+use prost::{Message, bytes::Bytes};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
@@ -138,11 +138,12 @@ impl Admission {
     }
 
     /// As it goes into a plan.
-    pub fn planned(&self, keys: Vec<TokenKey>) -> plan::Access {
+    pub fn planned(&self, keys: Vec<TokenKey>, metrics_token_sha256: Bytes) -> plan::Access {
         plan::Access {
             grants: self.grants.clone(),
             administrator: self.administrator.clone(),
             keys,
+            metrics_token_sha256,
         }
     }
 

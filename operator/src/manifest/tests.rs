@@ -179,7 +179,8 @@ fn a_file_that_is_no_manifest_is_refused() {
 fn a_faulty_spec_admits_nobody_whom_it_does_not_name() {
     let admitted = |access: serde_json::Value| {
         let spec = serde_json::json!({"brokers": "faulty", "access": access});
-        let grants = Admission::read("n", "demo", &spec).planned(Vec::new()).grants;
+        let grants =
+            Admission::read("n", "demo", &spec).planned(Vec::new(), Default::default()).grants;
         grants.into_iter().map(|grant| grant.service_account).collect::<Vec<_>>()
     };
     let rule =

@@ -363,7 +363,12 @@ fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
         exponent: vec![1, 0, 1].into(),
         ..TokenKey::default()
     };
-    let access = Access { grants: vec![grant], administrator: "ops/admin".into(), keys: vec![key] };
+    let access = Access {
+        grants: vec![grant],
+        administrator: "ops/admin".into(),
+        keys: vec![key],
+        ..Access::default()
+    };
     let replica = |number| PlannedReplica {
         peer_address: format!("a-{number}:7401"),
         client_address: format!("a-{number}:7400"),
@@ -386,7 +391,7 @@ fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
 #[test]
 fn a_plan_that_a_broker_brings_undoes_no_revocation() {
     let network = of("ab");
-    let access = network.admission().planned(Vec::new());
+    let access = network.admission().planned(Vec::new(), Default::default());
     let mut wider = access.clone();
     wider.grants.push(Default::default());
     let first = plan_with(&network, &History { access: Some(wider), ..History::default() });

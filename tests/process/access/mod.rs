@@ -1,5 +1,7 @@
 //! Tokens and access rules.
 
+mod expiry;
+mod metrics;
 mod reach;
 mod rules;
 mod tokens;

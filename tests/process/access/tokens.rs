@@ -15,7 +15,6 @@ use spanmq_api::{
     internal::v1::TokenVerdict,
     v1::{PublishRequest, broker_client::BrokerClient},
 };
-use spanmq_client::Message;
 use spanmq_operator::{
     control::Hub,
     manifest::Network,
@@ -97,20 +96,6 @@ async fn a_flood_of_refusals_is_counted_whole_and_logged_in_part() {
     assert_eq!(network.json("stats").await["brokers"]["a"]["refused"], 500);
     let lines = network.log().matches("refused: the call has no token").count();
     assert!((20..=140).contains(&lines), "{lines}");
-}
-
-#[tokio::test]
-async fn a_stream_outlives_its_token_and_a_new_call_does_not() {
-    let network = Guarded::start(Shape::single()).await;
-    let (address, app) = (network.address("a"), network.client("a", APP).await);
-    let token = network.issuer.token_with(APP, json!({"exp": now() + 5}));
-    let brief = spanmq_client::Client::builder(&address).timeout(PATIENCE).token(&token);
-    let mut consumer = brief.connect().await.unwrap().subscribe("topic:t").await.unwrap();
-    let is_expired =
-        async || publish(&address, &token).await.is_err_and(|it| it.message().contains("expired"));
-    eventually(true, is_expired).await;
-    app.producer().await.unwrap().publish(Message::new("topic:t", "late")).await.unwrap();
-    assert_eq!(text(message(&mut consumer).await), "late");
 }
 
 #[tokio::test]

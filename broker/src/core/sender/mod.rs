@@ -72,6 +72,15 @@ impl Sender {
         }
     }
 
+    /// Ends a stream with this error. No message waits on a live subscriber's settlements.
+    pub fn wind_down(&mut self, cx: &mut Context, client: ClientId, error: Error) {
+        if self.stored.serves(client) {
+            return self.stored.wind_down(cx, client, error);
+        }
+        self.live.disconnect(cx, client);
+        cx.close(client, Some(error));
+    }
+
     pub fn drained(&mut self, cx: &mut Context, client: ClientId, cost: u64) {
         self.live.drained(client, cost);
         self.stored.drained(cx, client, cost);

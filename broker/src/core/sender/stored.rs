@@ -56,6 +56,10 @@ impl Stored {
         self.run(cx, |relay, now, out| relay.request(client, request, now, out));
     }
 
+    pub fn wind_down(&mut self, cx: &mut Context, client: ClientId, error: Error) {
+        self.run(cx, |relay, now, out| relay.wind_down(client, error, now, out));
+    }
+
     pub fn drained(&mut self, cx: &mut Context, client: ClientId, cost: u64) {
         self.run(cx, |relay, _, out| relay.drained(client, cost, out));
     }

@@ -116,6 +116,9 @@ impl Supervisor {
             Input::Consume { client, request } => {
                 sender.run_leaf(cx, |s, cx| s.request(cx, client, *request))?;
             }
+            Input::TokenEnded { client, error } => {
+                sender.run_leaf(cx, |s, cx| s.wind_down(cx, client, error))?;
+            }
             Input::Drained { client, cost } => {
                 sender.run_leaf(cx, |s, cx| s.drained(cx, client, cost))?;
             }

@@ -35,8 +35,8 @@ pub struct AdminFront(pub Handle);
 
 impl AdminFront {
     async fn ask<T>(&self, request: &Request<T>, question: Question) -> Result<Reply, Status> {
-        let account = request.extensions().get().cloned();
-        Ok(outlets::call(&self.0, account, |client| Input::Ask { client, question }).await?)
+        let bearer = request.extensions().get().cloned();
+        Ok(outlets::call(&self.0, bearer, |client| Input::Ask { client, question }).await?)
     }
 
     /// Says whether the store is still lost.

@@ -16,10 +16,12 @@ use super::{
     produce,
 };
 use crate::{
-    access::Account,
     checks::invalid,
     relay::{Call, Reply},
-    shell::{handle::Handle, port::guard::Caller},
+    shell::{
+        handle::Handle,
+        port::{guard::Caller, tokens::Bearer},
+    },
 };
 
 /// Keeps a response of small messages under what generated stubs read.
@@ -32,12 +34,12 @@ pub struct Front(pub Handle);
 /// Where a call comes from, and whose it is.
 pub struct Origin {
     pub address: String,
-    pub account: Option<Account>,
+    pub bearer: Option<Bearer>,
 }
 
 fn origin<T>(request: &Request<T>) -> Origin {
     let address = request.extensions().get::<Arc<Caller>>().map(|it| it.address.clone());
-    Origin { address: address.unwrap_or_default(), account: request.extensions().get().cloned() }
+    Origin { address: address.unwrap_or_default(), bearer: request.extensions().get().cloned() }
 }
 
 fn streamed<T>(

@@ -19,8 +19,9 @@ use crate::{
     checks::invalid,
     core::{Input, UNDRAINED_BYTES},
     shell::{
-        handle::{Command, Handle},
+        handle::{Command, Handle, unavailable},
         outlets::{Outlet, Presence, Responses},
+        port::tokens::{Bearer, EXPIRED, Term},
     },
 };
 
@@ -36,12 +37,13 @@ struct Writer {
 
 pub fn serve(
     handle: &Handle,
-    Origin { address, account }: Origin,
+    origin: Origin,
     requests: Streaming<ConsumeRequest>,
 ) -> impl Stream<Item = Result<ConsumeResponse, Error>> + Send + 'static {
-    let (presence, format) = (Arc::new(Presence::new(handle, account)), Arc::new(OnceLock::new()));
+    let presence = Arc::new(Presence::new(handle, origin.bearer.as_ref()));
+    let format = Arc::new(OnceLock::new());
     let (responses, outgoing) = mpsc::unbounded_channel();
-    let reader = read(presence.clone(), address, requests, responses, format.clone());
+    let reader = read(presence.clone(), origin, requests, responses, format.clone());
     let writer = Writer {
         presence,
         _reader: AbortOnDropHandle::new(tokio::spawn(reader)),
@@ -65,7 +67,7 @@ pub async fn first_request(
 
 async fn read(
     presence: Arc<Presence>,
-    address: String,
+    Origin { address, bearer }: Origin,
     mut requests: Streaming<ConsumeRequest>,
     responses: Responses<(ConsumeResponse, u64)>,
     format: Arc<OnceLock<Format>>,
@@ -75,27 +77,45 @@ async fn read(
         Ok(first) => first,
         Err(error) => return drop(responses.send(Err(error))),
     };
+    if bearer.as_ref().is_some_and(Bearer::has_expired) {
+        return drop(responses.send(Err(unavailable(EXPIRED))));
+    }
     let _ = format.set(Format::of(&subscribe));
     let failures = responses.downgrade();
     let input = Input::ConsumerConnected { client, address, subscribe: subscribe.into() };
     handle
         .send(Command::Open { client, outlet: Outlet::Consumer(responses), input, once: false })
         .await;
-    loop {
-        if request != ConsumeRequest::default() {
-            handle.send(Command::Input(Input::Consume { client, request: request.into() })).await;
-        }
-        request = match requests.message().await {
-            Ok(Some(request)) => request,
-            Ok(None) => return,
-            Err(status) => {
-                if let Some(responses) = failures.upgrade() {
-                    let _ = responses.send(Err(unreadable(&status)));
-                }
-                return;
+    let term = bearer.map(Term::new);
+    let expire = async {
+        let Some(term) = &term else { return };
+        let error = term.ended(handle).await;
+        handle.notify(Command::Input(Input::TokenEnded { client, error }));
+    };
+    let forward = async {
+        loop {
+            let token = std::mem::take(&mut request.access_token);
+            if let Some(term) = &term {
+                term.offer(token);
             }
-        };
-    }
+            if request != ConsumeRequest::default() {
+                handle
+                    .send(Command::Input(Input::Consume { client, request: request.into() }))
+                    .await;
+            }
+            request = match requests.message().await {
+                Ok(Some(request)) => request,
+                Ok(None) => return,
+                Err(status) => {
+                    if let Some(responses) = failures.upgrade() {
+                        let _ = responses.send(Err(unreadable(&status)));
+                    }
+                    return;
+                }
+            };
+        }
+    };
+    tokio::join!(expire, forward);
 }
 
 impl Writer {

@@ -22,9 +22,9 @@ pub async fn call<T>(
 ) -> Result<relay::Reply, Status> {
     let deadline = time_to_answer(&request)
         .map_or(u64::MAX, |time| handle.clock.now() + time.as_millis() as u64);
-    let account = request.extensions().get().cloned();
+    let bearer = request.extensions().get().cloned();
     let call = Box::new(call(request.into_inner()));
-    match outlets::call(handle, account, |client| Input::Call { client, call, deadline }).await? {
+    match outlets::call(handle, bearer, |client| Input::Call { client, call, deadline }).await? {
         Reply::Home(reply) => Ok(reply),
         _ => Err(mismatched()),
     }

@@ -1,14 +1,17 @@
 //! A Produce stream, between its connection and the core.
 
-use std::pin::pin;
+use std::{convert::Infallible, future::pending, pin::pin};
 
-use futures::{FutureExt, Stream, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use prost::Message as _;
 use spanmq_api::{
     Error,
     v1::{Message, Outcome, ProduceRequest, ProduceResponse, PublishResponse},
 };
-use tokio::sync::{mpsc, watch};
+use tokio::{
+    sync::{mpsc, watch},
+    time::sleep,
+};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
@@ -19,6 +22,7 @@ use crate::{
     shell::{
         handle::{Command, Handle},
         outlets::{Gate, Outlet, Presence, cut_short},
+        port::tokens::{EXPIRED, GRACE, Term},
     },
 };
 
@@ -28,18 +32,23 @@ const JOINED_BYTES: usize = 128 << 10;
 /// `once` is for a unary call, whose caller could not repeat it safely.
 pub fn serve(
     handle: &Handle,
-    Origin { address, account }: Origin,
+    Origin { address, bearer }: Origin,
     once: bool,
     requests: impl Stream<Item = Result<ProduceRequest, Status>> + Send + 'static,
 ) -> impl Stream<Item = Result<ProduceResponse, Error>> + Send + 'static {
-    let presence = Presence::new(handle, account);
+    let presence = Presence::new(handle, bearer.as_ref());
     let client = presence.client;
     let (responses, outgoing) = mpsc::unbounded_channel();
     let gate = watch::Sender::new(Gate { room: 1, waiting: 0 });
     let outlet = Outlet::Producer { responses, gate: gate.clone() };
     let input = Input::ProducerConnected { client, address };
     handle.notify(Command::Open { client, outlet, input, once });
-    let reader = tokio::spawn(read(handle.clone(), client, requests, gate.clone()));
+    let reader = match bearer.map(Term::new) {
+        Some(term) => {
+            tokio::spawn(read_within(term, handle.clone(), client, requests, gate.clone()))
+        }
+        None => tokio::spawn(read(handle.clone(), client, requests, gate.clone())),
+    };
     let held = (presence, AbortOnDropHandle::new(reader));
     UnboundedReceiverStream::new(outgoing).inspect(move |response| {
         let _held = &held;
@@ -47,6 +56,30 @@ pub fn serve(
             Gate::update(&gate, |gate| gate.waiting -= response.encoded_len());
         }
     })
+}
+
+/// Reads for as long as the stream has a good token. It then ends after the outcomes that it is
+/// owed, or without those that take too long, as for a full queue.
+async fn read_within(
+    term: Term,
+    handle: Handle,
+    client: ClientId,
+    requests: impl Stream<Item = Result<ProduceRequest, Status>>,
+    gate: watch::Sender<Gate>,
+) {
+    let requests = requests.map_ok(|mut request| {
+        term.offer(std::mem::take(&mut request.access_token));
+        request
+    });
+    let reading = read(handle.clone(), client, requests, gate).then(|()| pending::<Infallible>());
+    let error = tokio::select! {
+        biased;
+        error = term.ended(&handle) => Some(error),
+        never = reading => match never {},
+    };
+    handle.notify(Command::Input(Input::ProducerFinished { client, error }));
+    sleep(GRACE).await;
+    handle.notify(Command::Dismiss { client, why: EXPIRED });
 }
 
 async fn read(

@@ -56,7 +56,7 @@ where
         Box::pin(async move {
             match tokens::identify(&handle, request.headers(), is_admin_call).await {
                 Ok(None) => {}
-                Ok(Some(account)) => _ = request.extensions_mut().insert(account),
+                Ok(Some(bearer)) => _ = request.extensions_mut().insert(bearer),
                 Err(error) => {
                     if error.reason() != Reason::Unavailable {
                         let caller = request.extensions().get::<Arc<Caller>>();

@@ -2,6 +2,7 @@
 
 mod jwt;
 mod review;
+mod term;
 
 use std::{
     collections::HashMap,
@@ -9,11 +10,13 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use ring::digest::SHA256;
 use spanmq_api::{
     Error, Reason, internal::v1::TokenQuery, limits::MAX_TOKEN_BYTES, token_audience,
 };
 use tonic::codegen::http::{HeaderMap, header::AUTHORIZATION};
 
+pub use self::term::{EXPIRED, GRACE, Term};
 use self::{
     jwt::{Jwt, Signature},
     review::Reviews,
@@ -36,9 +39,16 @@ pub struct Tokens {
     reviews: Reviews,
 }
 
-struct Known {
-    account: Account,
+/// Whose a call is, and until when.
+#[derive(Clone)]
+pub struct Bearer {
+    pub account: Account,
+    /// In seconds since the Unix epoch.
     expires: f64,
+}
+
+struct Known {
+    bearer: Bearer,
     /// Of the keys that the plan had then.
     keys_hash: u64,
 }
@@ -47,33 +57,50 @@ fn unauthenticated(message: String) -> Error {
     Error::new(Reason::Unauthenticated, message)
 }
 
-/// The caller's account, or `None` in a network that asks for no tokens.
+fn now() -> f64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64()
+}
+
+/// The caller, or `None` in a network that asks for no tokens.
 pub async fn identify(
     handle: &Handle,
     headers: &HeaderMap,
     is_admin_call: bool,
-) -> Result<Option<Account>, Error> {
+) -> Result<Option<Bearer>, Error> {
     // A call that is let in with no plan could hold its request back until there is one.
     let wiring = handle.status.borrow().offered.clone().ok_or_else(|| unavailable(NO_PLAN))?;
     let Some(access) = wiring.access() else { return Ok(None) };
     let network = &wiring.plan().network;
-    let token = bearer(headers, network)?;
-    let grants =
-        access.grants_of(handle.tokens.check(token, network, access, &handle.operator).await?);
+    let token = token_in(headers, network)?;
+    let bearer = handle.tokens.check(token, network, access, &handle.operator).await?;
+    let grants = access.grants_of(bearer.account.clone());
     grants.check_admitted()?;
     if is_admin_call {
         grants.check_admin()?;
     }
-    Ok(Some(grants.account))
+    Ok(Some(bearer))
 }
 
-fn bearer<'a>(headers: &'a HeaderMap, network: &str) -> Result<&'a str, Error> {
+/// Whether a scrape with these headers gets the metrics that name queues. That takes the
+/// operator's metrics token, or the token of an account that may list queues anyway.
+pub async fn may_see_queues(handle: &Handle, headers: &HeaderMap) -> bool {
+    let Some(wiring) = handle.status.borrow().offered.clone() else { return false };
+    let Some(access) = &wiring.plan().access else { return true };
+    let Ok(token) = token_in(headers, &wiring.plan().network) else { return false };
+    if ring::digest::digest(&SHA256, token.as_bytes()).as_ref() == access.metrics_token_sha256 {
+        return true;
+    }
+    let Err(error) = identify(handle, headers, true).await else { return true };
+    if error.reason() != Reason::Unavailable {
+        let message = format!("a scrape's token is not the metrics token or an admin's: {error}");
+        handle.refusals.record(&Error::new(error.reason(), message), None);
+    }
+    false
+}
+
+fn token_in<'a>(headers: &'a HeaderMap, network: &str) -> Result<&'a str, Error> {
     let value = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     match value.and_then(|value| value.split_once(' ')) {
-        Some((_, token)) if token.len() > MAX_TOKEN_BYTES => Err(unauthenticated(format!(
-            "the token has {} bytes and the limit is {MAX_TOKEN_BYTES}",
-            token.len()
-        ))),
         Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => Ok(token.trim()),
         _ => Err(unauthenticated(format!(
             "the call has no token: send `authorization: Bearer` with a ServiceAccount token \
@@ -90,12 +117,17 @@ impl Tokens {
         network: &str,
         access: &Access,
         operator: &OperatorLine,
-    ) -> Result<Account, Error> {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+    ) -> Result<Bearer, Error> {
+        if token.len() > MAX_TOKEN_BYTES {
+            let bytes = token.len();
+            let message = format!("the token has {bytes} bytes and the limit is {MAX_TOKEN_BYTES}");
+            return Err(unauthenticated(message));
+        }
+        let now = now();
         let (digest, keys_hash) = (digest(&[token]), access.keys_hash);
-        let is_good = |known: &Known| known.expires > now && known.keys_hash == keys_hash;
+        let is_good = |known: &Known| known.bearer.expires > now && known.keys_hash == keys_hash;
         if let Some(known) = lock(&self.known).get(&digest).filter(|known| is_good(known)) {
-            return Ok(known.account.clone());
+            return Ok(known.bearer.clone());
         }
         let jwt = Jwt::read(token, &token_audience(network), now)?;
         match jwt.verify(&access.keys) {
@@ -118,10 +150,8 @@ impl Tokens {
             let mut room = MAX_KNOWN / 2;
             known.retain(|_, it| is_good(it) && room.checked_sub(1).map(|it| room = it).is_some());
         }
-        known.insert(
-            digest,
-            Known { account: jwt.account.clone(), expires: jwt.expires, keys_hash },
-        );
-        Ok(jwt.account)
+        let bearer = Bearer { account: jwt.account, expires: jwt.expires };
+        known.insert(digest, Known { bearer: bearer.clone(), keys_hash });
+        Ok(bearer)
     }
 }
