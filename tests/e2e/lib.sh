@@ -190,6 +190,12 @@ forward() {
 # The image has no Python, so that runs here, with generated stubs.
 python() { PYTHONPATH=$stubs PYTHONDONTWRITEBYTECODE=1 no_grpc_proxy=127.0.0.1 "$venv/bin/python" "$@"; }
 
+# As `python`, until the scenario ends. That function's subshell would not pass the signal on.
+python_in_background() {
+  PYTHONPATH=$stubs PYTHONDONTWRITEBYTECODE=1 no_grpc_proxy=127.0.0.1 "$venv/bin/python" "$@" &
+  clients+=($!)
+}
+
 # ask VIA COMMAND FILTER
 ask() {
   local -a command

@@ -40,10 +40,7 @@ python_examples() {
   await_pods app-python
   forward pod/app-python
   printf '{"item": "%s"}\n' tea milk scones | in_pod app-python pub queue:orders.new >/dev/null
-  # Not through the function `python`, whose subshell would not pass on the signal that ends it.
-  PYTHONPATH=$stubs PYTHONDONTWRITEBYTECODE=1 no_grpc_proxy=127.0.0.1 \
-    "$venv/bin/python" examples/orders.py "$forwarded" >"$work/invoices" &
-  clients+=($!)
+  python_in_background examples/orders.py "$forwarded" >"$work/invoices"
   await prints "$(printf 'invoiced %s\n' tea milk scones)" cat "$work/invoices"
   k delete pod app-python --wait=false
 
