@@ -23,6 +23,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .boxed("ToHome.request.declare")
         .boxed("ToHome.request.forward")
+        .boxed("ToHome.request.lookup")
         .boxed("ToHome.request.restore")
         .boxed("Envelope.body.answer")
         .boxed("Envelope.body.transfer")

@@ -63,6 +63,7 @@ impl HomeChange {
 pub struct Settings {
     pub max_bytes: u64,
     pub when_full: WhenFull,
+    pub drops_expired: bool,
     pub max_deliveries: u32,
     pub ack_timeout_ms: u64,
     pub dedup_window_ms: u64,
@@ -179,6 +180,7 @@ impl Policy {
         Settings {
             max_bytes: self.setting(of, |rule| rule.max_bytes).unwrap_or(u64::MAX),
             when_full: when_full.unwrap_or(WhenFull::Block),
+            drops_expired: self.setting(of, |rule| rule.drops_expired).unwrap_or(false),
             max_deliveries: self.setting(of, |rule| rule.max_deliveries).unwrap_or(10),
             ack_timeout_ms: self
                 .setting(of, |rule| rule.ack_timeout_ms)

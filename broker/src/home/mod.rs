@@ -128,7 +128,7 @@ pub struct Home<L> {
     consumers: Consumers,
     effects: Effects,
     intake: publishing::intake::Intake,
-    redrives: BTreeMap<Route, admin::queues::Redrive>,
+    redrives: BTreeMap<Route, admin::redrive::Redrive>,
     /// The outboxes that hold messages, by their series.
     outboxes: BTreeMap<u64, u32>,
     upkeep: upkeep::Upkeep,
@@ -196,6 +196,10 @@ impl<L: Log> Home<L> {
         if self.now_ms == 0 {
             self.now_ms = now_ms.max(1);
             self.state.queues.values_mut().for_each(|queue| queue.start(now_ms));
+            let named = self.state.queues.iter().filter(|(_, queue)| queue.is_named());
+            for id in named.map(|(id, _)| *id).collect::<Vec<_>>() {
+                self.reserve_exclusive(id);
+            }
         }
         self.state.uptime_ms += now_ms.saturating_sub(self.now_ms);
         self.now_ms = self.now_ms.max(now_ms);
@@ -261,6 +265,15 @@ impl<L: Log> Home<L> {
             Request::Forward(forward) => return Ok(self.take_forward(route, *forward)?),
             Request::Forwarded(forwarded) => {
                 self.forwarded(route, forwarded);
+                return Ok(());
+            }
+            Request::Lookup(lookup) => {
+                let found = self.look_up(&lookup);
+                self.tell_home(route.peer, Request::Found(found));
+                return Ok(());
+            }
+            Request::Found(found) => {
+                self.found(route.peer, &found);
                 return Ok(());
             }
             Request::Leave(leave) => self.leave(route, &leave)?,
@@ -345,7 +358,8 @@ impl<L: Log> Home<L> {
             QueueRole::Outbox => self.drain_outbox(id, out)?,
             QueueRole::Schedule => self.fan_out_due(id)?,
         }
-        let Queue { backlog, desk, .. } = self.queue(id);
+        let (now_ms, Queue { backlog, desk, .. }) = (self.now_ms, self.queue(id));
+        desk.holds.start_clocks(now_ms);
         let timeout = desk.holds.earliest().map(|hold| hold.deadline_ms);
         let due = [timeout, backlog.next_wake(), backlog.expiries.next()];
         if let Some(due_ms) = due.into_iter().flatten().min() {
@@ -377,7 +391,7 @@ impl<L: Log> Home<L> {
         let queue = self.queue(id);
         let below = queue.backlog.seen.end().max(queue.desk.holds.offsets().end());
         if below < queue.marked_below {
-            self.record(Change::Marked(Marked { queue: id, below }));
+            self.record(Change::Marked(Marked { queue: id, below, exclusive: None }));
         }
     }
 

@@ -105,11 +105,18 @@ impl Offsets {
         })
     }
 
+    pub fn last_below(&self, end: u64) -> Option<u64> {
+        self.blocks.range(..end.div_ceil(BLOCK)).rev().find_map(|(&block, words)| {
+            words.iter().enumerate().rev().find_map(|(index, word)| {
+                let bit = (word & mask(block, index, &(0..end))).checked_ilog2()?;
+                Some(block * BLOCK + 64 * index as u64 + u64::from(bit))
+            })
+        })
+    }
+
     /// One past the highest member, or zero.
     pub fn end(&self) -> u64 {
-        let Some((block, words)) = self.blocks.last_key_value() else { return 0 };
-        let index = words.iter().rposition(|word| *word != 0).unwrap_or(0);
-        block * BLOCK + 64 * (index as u64 + 1) - u64::from(words[index].leading_zeros())
+        self.last_below(u64::MAX).map_or(0, |last| last + 1)
     }
 
     /// The first consecutive members within a span, and at most `max` of them.
@@ -185,6 +192,7 @@ mod tests {
             assert!(
                 offsets.runs(seen.clone()).all(|r| r.end == seen.end || !plain.contains(&r.end))
             );
+            assert_eq!(offsets.last_below(seen.end), plain.range(..seen.end).next_back().copied());
             assert_eq!(offsets.len(), plain.len() as u64);
             assert_eq!(offsets.end(), plain.last().map_or(0, |last| last + 1));
         }

@@ -11,7 +11,7 @@ use spanmq_api::{
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::offsets::Span;
+use super::{delivery::dead_letters, offsets::Span};
 use crate::access::digest;
 
 /// Delays are rounded up to this, so that neighbours share a timer.
@@ -36,6 +36,8 @@ pub struct Facts {
     pub expires_ms: u64,
     pub priority: u8,
     pub idempotent: bool,
+    /// It is the dead letter of a message that expired.
+    pub is_expired_letter: bool,
 }
 
 /// [`Properties`] without the cost of decoding the headers.
@@ -74,6 +76,7 @@ impl Facts {
         expires_ms: u64::MAX,
         priority: DEFAULT_PRIORITY as u8,
         idempotent: false,
+        is_expired_letter: false,
     };
 }
 
@@ -92,6 +95,8 @@ impl Parcel {
                 && let Some(options) = OnlyOptions::decode(item.properties).ok()?.options
             {
                 found.set_options(&options, record.published_at_ms);
+                found.is_expired_letter = dead_letters::may_be_of_expired(&options)
+                    && item.decode_properties().is_ok_and(|it| dead_letters::is_of_expired(&it));
             }
             start += found.bytes;
             facts.push(found);
@@ -215,6 +220,7 @@ impl Parcel {
             first_sequence: self.sequence(span.start),
             packed: self.packed(span),
             only_for: self.record.only_for.clone(),
+            only_pattern: self.record.only_pattern.clone(),
             account: self.record.account.clone(),
             queues: Vec::new(),
             ..self.record

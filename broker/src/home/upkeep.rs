@@ -57,6 +57,7 @@ impl<L: Log> Home<L> {
             self.upkeep.forgotten_at_ms = self.now_ms;
             self.forget_expired();
         }
+        self.trim_expired_letters()?;
         let live = self.state.streams.live_bytes();
         if live == self.upkeep.live_bytes {
             self.upkeep.appended = self.log.appended();

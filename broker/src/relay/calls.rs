@@ -7,7 +7,7 @@ use spanmq_api::{
     Error, Pattern, Reason, Token,
     internal::v1::{Parting, Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     limits::MAX_PREFETCH,
-    v1::{Action, ExtendRequest, ListQueuesResponse, Settle, TokenRange},
+    v1::{Action, ExtendRequest, ListQueuesResponse, RedriveQueueResponse, Settle, TokenRange},
 };
 
 use super::{Call, Client, MOVING_MS, Output, Relay, Reply, Timer};
@@ -120,7 +120,10 @@ impl Relay {
             }
             Call::BrowseQueue(it) => parse_selector(&it.selector).map(|_| Request::Browse(it))?,
             Call::PurgeQueue(it) => Request::Purge(it),
-            Call::RedriveQueue(it) => parse_selector(&it.selector).map(|_| Request::Redrive(it))?,
+            Call::RedriveQueue(it) => {
+                reply = Reply::Redriven(RedriveQueueResponse::default());
+                parse_selector(&it.selector).map(|_| Request::Redrive(it))?
+            }
             Call::DeleteQueue(it) => Request::Delete(it),
             Call::BackUp(it) => check_label("broker", &it.broker).map(|()| Request::BackUp(it))?,
             Call::Restore(it) => {
@@ -242,6 +245,9 @@ impl Relay {
         out: &mut impl Output,
     ) {
         let Some(pending) = self.calls.get_mut(&id) else { return };
+        if let (Answer::Kept(kept), Reply::Redriven(response)) = (&answer, &mut pending.reply) {
+            return response.kept.push(kept.clone());
+        }
         let Some(request) = pending.requests.remove(&from) else { return };
         match (answer, &mut pending.reply) {
             (Answer::Moving(_), _) => pending.unrouted.push(request),
@@ -256,6 +262,7 @@ impl Relay {
             (Answer::Browsed(it), reply) => {
                 *reply = Reply::Browsed { batches: it.batches, cursor: it.cursor }
             }
+            (Answer::Affected(count), Reply::Redriven(response)) => response.redriven = count,
             (Answer::Affected(count), reply) => *reply = Reply::Affected(count),
             (Answer::BackedUp(it), reply) => *reply = Reply::BackedUp(it),
             _ => {}

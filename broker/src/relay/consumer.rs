@@ -36,8 +36,10 @@ pub struct Consumer {
     pub quit: Option<Quit>,
     /// Set once it is to get no more deliveries: what its stream will end with.
     pub ending: Option<Error>,
-    /// For a unary receive.
+    was_declared: bool,
+    /// These two are for a unary receive.
     pub deadline_ms: u64,
+    pub hold_ms: Option<u64>,
 }
 
 /// One declaration. Demands count from it.
@@ -76,7 +78,9 @@ impl Consumer {
             largest_delivery_bytes: 0,
             quit: None,
             ending: None,
+            was_declared: false,
             deadline_ms: u64::MAX,
+            hold_ms: None,
         }
     }
 
@@ -116,7 +120,9 @@ impl Consumer {
         let demand = self.demand(&Link::default());
         self.link = Some(Link { handle, told: demand, ..Link::default() });
         let subscribe = Some(Subscribe { held: self.held.ranges(), ..self.subscribe.clone() });
-        self.send(Request::Declare(Declare { subscribe, demand: Some(demand) }.into()), out);
+        let is_first = !std::mem::replace(&mut self.was_declared, true);
+        let declare = Declare { subscribe, demand: Some(demand), is_first };
+        self.send(Request::Declare(declare.into()), out);
         for unanswered in &mut self.unanswered {
             send(out, self.home, handle, Request::Settle(unanswered.settle.clone()));
             unanswered.settle.resent = true;
@@ -188,7 +194,8 @@ impl Consumer {
     }
 
     pub fn leave(&self, parting: Parting, out: &mut impl Output) {
-        self.send(Request::Leave(Leave { parting: parting.into(), held: self.held.ranges() }), out);
+        let (held, hold_ms) = (self.held.ranges(), self.hold_ms);
+        self.send(Request::Leave(Leave { parting: parting.into(), held, hold_ms }), out);
     }
 
     /// Keeps what the client still wants, and releases what crossed a withdrawal.

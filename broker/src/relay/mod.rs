@@ -20,7 +20,7 @@ use spanmq_api::{
         AckRequest, BackUpRequest, BackUpResponse, BrowseQueueRequest, CommitRequest,
         CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ExtendRequest,
         ListQueuesRequest, ListQueuesResponse, NackRequest, PurgeQueueRequest, ReceiveRequest,
-        RedriveQueueRequest, RestoreRequest,
+        RedriveQueueRequest, RedriveQueueResponse, RestoreRequest,
     },
 };
 
@@ -61,6 +61,7 @@ pub enum Reply {
     /// For `Ack`, `Nack` and `Extend`.
     Settled,
     Committed(CommitResponse),
+    Redriven(RedriveQueueResponse),
     Listed(ListQueuesResponse),
     Browsed {
         batches: Vec<DeliveryBatch>,

@@ -18,7 +18,7 @@ use super::{
     consumer::{Consumer, WINDOW_BYTES},
 };
 use crate::{
-    checks::{check_label, invalid, stored_name},
+    checks::{check_label, hold_ms, invalid, stored_name},
     home::batch_cost,
 };
 
@@ -76,6 +76,7 @@ impl Relay {
         if let Some(mut settle) = request.settle {
             Action::try_from(settle.action)
                 .map_err(|_| invalid("the settle's action is unknown"))?;
+            hold_ms(settle.hold)?;
             settle.ranges.extend(parse_tokens(&settle.tokens)?);
             check_tokens(&settle.ranges)?;
             if consumer.unanswered_ranges + settle.ranges.len() > 2 * MAX_RANGES {
@@ -183,8 +184,11 @@ impl Relay {
             wait,
             consumer_id,
             generation,
-            ..
+            hold,
+            key_window,
+            max_response_bytes,
         } = request;
+        let hold_ms = hold_ms(hold)?;
         let wait =
             wait.map(Duration::try_from).transpose().map_err(|_| invalid("wait is negative"))?;
         let wait_ms = wait.map_or(u64::MAX, |wait| wait.as_millis().try_into().unwrap_or(u64::MAX));
@@ -194,12 +198,14 @@ impl Relay {
             durable,
             consumer_id,
             generation,
+            key_window,
+            max_response_bytes,
             prefetch: Some(0),
             ..Subscribe::default()
         };
         let client = Client::Call(call);
         let consumer = self.add_consumer(client, subscribe)?;
-        consumer.deadline_ms = deadline_ms;
+        (consumer.deadline_ms, consumer.hold_ms) = (deadline_ms, hold_ms);
         consumer.set_pull(Pull { id: 0, count: max_messages.max(1), no_wait: wait_ms == 0 }, out);
         let end_ms = now_ms.saturating_add(if wait_ms == 0 { PATIENCE_MS } else { wait_ms });
         self.timers.set(Timer::GiveUp(client), end_ms.min(deadline_ms));

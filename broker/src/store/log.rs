@@ -68,6 +68,7 @@ impl FileLog {
             checkpoint_bytes: disk.size(&format::checkpoint_name(index.checkpoint)).unwrap_or(0),
             replay_bytes: replayed.map(|segment| segment.bytes).sum(),
             free_bytes: space.free_bytes,
+            total_bytes: space.total_bytes,
         };
         let mut log = Self {
             disk,
@@ -115,6 +116,7 @@ impl FileLog {
         // After an error the job stays out, so that nothing more is written.
         self.space = finished.result?;
         self.usage.free_bytes = self.space.free_bytes;
+        self.usage.total_bytes = self.space.total_bytes;
         (self.job_out, self.stuck) = (false, finished.stuck);
         for step in self.steps.drain(..finished.steps_done) {
             if let Step::Write { group, appended } = &*step {

@@ -125,6 +125,7 @@ pub struct Usage {
     /// What a restart would replay.
     pub replay_bytes: u64,
     pub free_bytes: u64,
+    pub total_bytes: u64,
 }
 
 /// The broker must stop on any of these, unless it is damage and a replica can be rebuilt.
@@ -134,6 +135,11 @@ pub enum StoreError {
     Damaged { file: String, offset: u64, why: String },
     #[error("the store is damaged: {file} is missing")]
     Missing { file: String },
+    #[error(
+        "the index in memory has no place for message {offset} of stream {stream}. The disk shows \
+         no damage; this is a fault in spanmq"
+    )]
+    Unindexed { stream: u32, offset: u64 },
     #[error(
         "{file} has format {format}, and this release reads up to {}: run a newer release",
         format::FORMAT

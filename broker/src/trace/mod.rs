@@ -31,9 +31,16 @@ pub enum Step {
     Nacked,
     TimedOut,
     Abandoned,
+    Suspected,
+    Rejected,
     DeadLettered,
     Redriven,
     Expired,
+    ExpiredAndDropped,
+    LetterDropped,
+    Purged,
+    Deleted,
+    Moved,
     Dropped,
 }
 
@@ -58,9 +65,18 @@ impl Step {
             Self::Nacked => ("returned", "nacked"),
             Self::TimedOut => ("returned", "not acknowledged within ackTimeout"),
             Self::Abandoned => ("returned", "its consumer was lost"),
-            Self::DeadLettered => ("dead-lettered", "it has had maxDeliveries"),
+            Self::Suspected => ("returned", "it was lost with others, and goes out alone next"),
+            Self::Rejected => ("returned", "rejected"),
+            Self::DeadLettered => ("dead-lettered", ""),
             Self::Redriven => ("redriven", ""),
             Self::Expired => ("expired", "its ttl ran out"),
+            Self::ExpiredAndDropped => ("expired", "its ttl ran out, and it was dropped"),
+            Self::LetterDropped => {
+                ("dropped", "expired messages are kept for 7 days, within a tenth of the disk")
+            }
+            Self::Purged => ("purged", ""),
+            Self::Deleted => ("purged", "its queue or subscription was deleted"),
+            Self::Moved => ("moved", "to its destination's new home"),
             Self::Dropped => ("dropped", "for room, as whenFull is DropOldest"),
         }
     }

@@ -129,8 +129,14 @@ impl Trail {
     /// How many messages each event has happened to. One that has not happened counts 0, if an
     /// alert would want to see its first.
     pub fn totals(&self) -> BTreeMap<&'static str, u64> {
-        let watched =
-            [Step::Published, Step::Refused, Step::DeadLettered, Step::Expired, Step::Dropped];
+        let watched = [
+            Step::Published,
+            Step::Refused,
+            Step::DeadLettered,
+            Step::Expired,
+            Step::Dropped,
+            Step::Purged,
+        ];
         let mut totals = BTreeMap::from(watched.map(|step| (step.words().0, 0)));
         for (step, messages) in self.totals.iter().flatten() {
             *totals.entry(step.words().0).or_default() += messages;

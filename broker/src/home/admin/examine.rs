@@ -8,7 +8,11 @@ use spanmq_api::{
 
 use crate::{
     doctor::Examination,
-    home::{Home, delivery::consumers::Consumer, state::Queue},
+    home::{
+        Home,
+        delivery::{consumers::Consumer, desk::TooLarge},
+        state::Queue,
+    },
     store::Log,
 };
 
@@ -43,6 +47,21 @@ fn selects_none(queue: &Queue, selector: &str) -> Found {
     (Cause::SelectorMatchesNothing, problem, fix)
 }
 
+fn holds_too_large(queue: &Queue) -> Option<Found> {
+    let waits = |it: &TooLarge| {
+        queue.backlog.live.contains(it.offset) && !queue.desk.holds.offsets().contains(it.offset)
+    };
+    let TooLarge { bytes, max_response_bytes, .. } = queue.desk.too_large.filter(waits)?;
+    let problem = format!(
+        "{} has a message that takes {bytes} bytes, and a consumer that reads at most \
+         {max_response_bytes}; it waits, and so does its key",
+        title(queue)
+    );
+    let fix = "raise the size that the consumer's gRPC library accepts, and give that as its \
+               max_response_bytes";
+    Some((Cause::TooLarge, problem, fix.into()))
+}
+
 impl<L: Log> Home<L> {
     pub fn examine(&self, exam: &mut Examination) {
         let name = self.name();
@@ -64,7 +83,7 @@ impl<L: Log> Home<L> {
         for queue in self.consumable() {
             let found = if exam.covers(&queue.pattern) {
                 exam.count_consumers(queue.desk.attached);
-                let standstill = self.standstill(queue, exam);
+                let standstill = holds_too_large(queue).or_else(|| self.standstill(queue, exam));
                 let unserved = || exam.filter().and_then(|_| self.unserved_selector(queue));
                 [self.fullness(queue, asked), standstill.or_else(unserved)]
             } else if dead_letters.as_ref() == Some(&queue.pattern) && queue.depth() > 0 {
@@ -111,8 +130,8 @@ impl<L: Log> Home<L> {
     fn unserved_selector(&self, queue: &Queue) -> Option<Found> {
         let hungry = queue.desk.hungry.values().filter_map(|id| self.consumers.by_id.get(id));
         let unserved = hungry.filter_map(|it| it.link.as_ref()).filter(|it| it.sent_messages == 0);
-        let mut selectors = unserved.filter_map(|link| link.selector.as_ref());
-        let (_, selector) = selectors.find(|it| queue.backlog.candidates(Some(it.0)).is_none())?;
+        let mut idle = unserved.filter(|link| !queue.backlog.offers(link.view));
+        let selector = idle.find_map(|link| link.selector.as_ref())?;
         (queue.backlog.ready() > 0).then(|| selects_none(queue, selector.as_str()))
     }
 
@@ -128,23 +147,20 @@ impl<L: Log> Home<L> {
         }
         // A unary receive is attached only while it waits.
         let is_moving = exam.is_recent(desk.acknowledged_at_ms);
-        let may_take = |id: &&u64| desk.exclusive.first().is_none_or(|only| only == *id);
+        let may_take = |id: &&u64| desk.active.is_none_or(|only| only == **id);
         let hungry =
             || desk.hungry.values().filter(may_take).filter_map(|id| self.consumers.by_id.get(id));
-        let is_offered = |it: &Consumer| {
-            let view = it.link.as_ref().and_then(|link| Some(link.selector.as_ref()?.0));
-            backlog.candidates(view).is_some()
-        };
+        let is_offered =
+            |it: &Consumer| it.link.as_ref().is_some_and(|link| backlog.offers(link.view));
         if backlog.ready() > 0 && !is_moving && !hungry().any(is_offered) {
-            let selector = hungry().find_map(|it| Some(&it.link.as_ref()?.selector.as_ref()?.1));
+            let selector = hungry().find_map(|it| it.link.as_ref()?.selector.as_ref());
             if let Some(selector) = selector.map(|it| it.as_str()).filter(|_| queue.inflight() == 0)
             {
                 return Some(selects_none(queue, selector));
             }
         }
         if let Some(hold) = desk.holds.earliest() {
-            let timeout_ms = self.policy.settings(&hold.destination).ack_timeout_ms;
-            let since_ms = hold.deadline_ms.saturating_sub(timeout_ms);
+            let since_ms = hold.timed_since_ms();
             let held_ms = exam.now.saturating_sub(since_ms);
             let is_stalled = !is_moving && !exam.is_recent(since_ms);
             let holds_up = queue.depth() > backlog.resting().len() && !hungry().any(is_offered);

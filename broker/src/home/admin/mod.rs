@@ -4,3 +4,4 @@ pub mod backup;
 pub mod examine;
 pub mod gauges;
 pub mod queues;
+pub mod redrive;

@@ -1,49 +1,32 @@
-//! Listing, browsing, purging, redriving and deleting queues.
+//! Listing, browsing, purging and deleting queues.
 
 use spanmq_api::{
-    Error, Pattern, Reason, Selector,
+    Error, Pattern, Reason,
     internal::v1::{Browsed, Purged, QueueRole, record::Change, to_relay::Answer},
     v1::{
         BrowseQueueRequest, DeleteQueueRequest, DeliveryBatch, ListQueuesRequest,
-        ListQueuesResponse, PurgeQueueRequest, RedriveQueueRequest,
+        ListQueuesResponse, PurgeQueueRequest,
     },
 };
 
 use crate::{
-    access::Account,
     checks::{parse_selector, stored_name},
     home::{
-        Fault, Home, Route, WORK_PER_FLUSH,
-        delivery::{
-            dead_letters::{origin, revived},
-            settle::Fate,
-        },
-        offsets::{EVERYTHING, Span, length},
-        parcel::{overhead_bytes, runs_by},
+        Fault, Home, WORK_PER_FLUSH,
+        delivery::{messages::TRACED_BYTES, settle::Fate},
+        offsets::EVERYTHING,
+        parcel::overhead_bytes,
         state::{MAX_RUN, saved_span},
     },
-    store::{Log, Room, StoreError},
+    store::Log,
     trace::Step,
 };
 
 pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const DEFAULT_BROWSED: u32 = 100;
-const MAX_REDRIVES: usize = 64;
-
-/// Goes on a little at each flush.
-pub struct Redrive {
-    queue: u32,
-    /// What was there at the start, so that a message that dies again does not go round.
-    rest: Span,
-    selector: Option<Selector>,
-    /// A letter stays if this account may not publish to where it came from.
-    caller: Option<Account>,
-    limit: u64,
-    done: u64,
-}
 
 impl<L: Log> Home<L> {
-    fn existing(&self, destination: &str, durable: &str) -> Result<u32, Fault> {
+    pub(super) fn existing(&self, destination: &str, durable: &str) -> Result<u32, Fault> {
         let pattern = stored_name(destination, durable)?;
         self.check_serves(&pattern)?;
         self.find_stored(&pattern, durable).ok_or_else(|| {
@@ -115,6 +98,7 @@ impl<L: Log> Home<L> {
 
     pub(in crate::home) fn purge(&mut self, request: &PurgeQueueRequest) -> Result<Answer, Fault> {
         let id = self.existing(&request.destination, &request.durable)?;
+        self.trace_unheld(id, Step::Purged, &mut { TRACED_BYTES });
         let queue = self.queue(id);
         let holds = &queue.desk.holds;
         let purged = queue.backlog.live.len() - holds.offsets().len();
@@ -136,89 +120,11 @@ impl<L: Log> Home<L> {
             let message = format!("{} still has consumers ({consumers})", self.queue(id).pattern);
             return Err(Error::new(Reason::QueueInUse, message).into());
         }
-        for hold in self.unhold(id, EVERYTHING, |_| true, None) {
-            self.conclude(id, hold, Fate::Returned { seen: true })?;
-        }
+        let holds = self.unhold(id, EVERYTHING, |_| true, None);
+        self.conclude_all(id, holds, Fate::Returned { seen: true })?;
+        self.trace_unheld(id, Step::Deleted, &mut { TRACED_BYTES });
         let purged = self.queue(id).backlog.live.len();
         self.record(Change::Deleted(id));
         Ok(Answer::Affected(purged))
-    }
-
-    pub(in crate::home) fn begin_redrive(
-        &mut self,
-        route: Route,
-        request: &RedriveQueueRequest,
-        account: &str,
-    ) -> Result<(), Fault> {
-        let queue = self.existing(&request.destination, &request.durable)?;
-        if self.redrives.len() >= MAX_REDRIVES {
-            return Err(self.unavailable("is busy with other redrives").into());
-        }
-        let redrive = Redrive {
-            queue,
-            rest: 0..self.queue(queue).backlog.live.end(),
-            selector: parse_selector(&request.selector)?,
-            caller: self.grants_of(account)?.map(|grants| grants.account),
-            limit: if request.max_messages == 0 { u64::MAX } else { request.max_messages },
-            done: 0,
-        };
-        self.redrives.insert(route, redrive);
-        Ok(())
-    }
-
-    pub(in crate::home) fn can_redrive(&self) -> bool {
-        !self.redrives.is_empty() && self.log.room(0) != Room::Busy
-    }
-
-    pub(in crate::home) fn go_on_redriving(&mut self) -> Result<(), StoreError> {
-        for (route, mut redrive) in std::mem::take(&mut self.redrives) {
-            if self.log.room(0) == Room::Full {
-                let message = format!("{}; {} were redriven", self.disk_full(), redrive.done);
-                self.refuse(route, Error::new(Reason::DiskFull, message));
-            } else if self
-                .state
-                .queues
-                .get(&redrive.queue)
-                .is_some_and(|it| it.desk.custody.is_some())
-            {
-                let message = format!("the queue has moved; {} were redriven", redrive.done);
-                self.refuse(route, Error::new(Reason::OutcomeUnknown, message));
-            } else if !self.state.queues.contains_key(&redrive.queue)
-                || self.redrive_some(&mut redrive)?
-            {
-                self.answer(route, Answer::Affected(redrive.done));
-            } else {
-                self.redrives.insert(route, redrive);
-            }
-        }
-        Ok(())
-    }
-
-    /// True when it is done.
-    fn redrive_some(&mut self, redrive: &mut Redrive) -> Result<bool, StoreError> {
-        let caller = self.policy.access.as_ref().zip(redrive.caller.clone());
-        let grants = caller.map(|(access, account)| access.grants_of(account));
-        let may_publish = |to: &_| grants.as_ref().is_none_or(|it| it.check_publish(to).is_ok());
-        let mut work = 0;
-        while work < WORK_PER_FLUSH && self.log.room(0) == Room::Enough {
-            let left = redrive.limit - redrive.done;
-            let next = self.read_unheld(redrive.queue, redrive.rest.clone())?;
-            let Some((parcel, run)) = next.filter(|_| left > 0) else { return Ok(true) };
-            let run = run.start..run.end.min(run.start.saturating_add(left));
-            (redrive.rest.start, work) = (run.end, work + length(&run));
-            let chosen = |offset| {
-                origin(&parcel.open(offset).0)
-                    .filter(|(to, _)| may_publish(to))
-                    .filter(|_| parcel.selected(offset, redrive.selector.as_ref()))
-            };
-            for (run, origin) in runs_by(run, chosen) {
-                if let Some(messages) = origin.and_then(|origin| revived(&parcel, &run, origin)) {
-                    self.post(&messages);
-                    redrive.done += length(&run);
-                    self.discard(redrive.queue, &parcel, run, Some(Step::Redriven));
-                }
-            }
-        }
-        Ok(false)
     }
 }

@@ -9,7 +9,7 @@ use spanmq_api::{
 };
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::settle::Fate;
+use super::settle::{Fate, Wish};
 use crate::{
     checks::invalid,
     home::{
@@ -85,7 +85,7 @@ impl<L: Log> Home<L> {
         self.check_room(&publications, &freed)?;
 
         for range in &transaction.acknowledged {
-            self.settle_range(range, Some(Fate::Acknowledged), None)?;
+            self.settle_range(range, Wish::End(Fate::Acknowledged), None)?;
         }
         for (target, parcel) in &publications {
             self.store(target, parcel, parcel.span())?;

@@ -8,11 +8,13 @@ use spanmq_api::{
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
     v1::{DeliveryBatch, Subscribe, TokenRange},
 };
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     desk::ConsumerId,
+    holds::Hold,
     settle::{Cause, Fate},
+    timeouts::Stuck,
 };
 use crate::{
     checks::{parse_selector, stored_name},
@@ -45,6 +47,12 @@ pub struct Consumer {
     pub name: String,
     pub generation: u64,
     pub held: Offsets,
+    pub holds_suspect: bool,
+    /// It is left to run empty, so that it can take a suspect.
+    pub makes_room: bool,
+    /// When it last settled or extended something.
+    pub heard_at_ms: u64,
+    pub stuck: Option<Stuck>,
     /// When it was last served.
     pub turn: u64,
     pub link: Option<Link>,
@@ -57,8 +65,11 @@ pub struct Link {
     pub route: Route,
     /// The relay has been told, so deliveries can follow.
     confirmed: bool,
-    pub selector: Option<(ViewId, Selector)>,
-    prefetch: u64,
+    pub selector: Option<Selector>,
+    pub view: ViewId,
+    pub prefetch: u64,
+    pub key_window: u32,
+    pub settles_together: bool,
     pub max_response_bytes: u64,
     pub demand: Demand,
     pub sent_bytes: u64,
@@ -75,6 +86,9 @@ impl Consumer {
     /// How many more messages it wants, if it reads them.
     pub fn wanted(&self) -> u64 {
         let Some(link) = self.link.as_ref().filter(|link| link.confirmed) else { return 0 };
+        if self.holds_suspect && !link.settles_together {
+            return 0;
+        }
         let room = |limit: u64| limit.saturating_sub(self.held.len());
         match link.prefetch {
             0 => room(MAX_PREFETCH.into())
@@ -99,6 +113,10 @@ impl Consumers {
         self.by_route.get(&route).copied()
     }
 
+    pub fn named(&self, queue: u32, name: &str) -> Option<ConsumerId> {
+        self.by_name.get(&(queue, name.to_owned())).copied()
+    }
+
     /// Oldest first.
     pub fn of(&self, queue: u32) -> Vec<ConsumerId> {
         let named = self.by_name.range((queue, String::new())..(queue + 1, String::new()));
@@ -111,8 +129,19 @@ impl Consumers {
         self.clock += 1;
         let (id, held) = (self.clock, Offsets::default());
         self.by_name.insert((queue, name.clone()), id);
-        let consumer =
-            Consumer { queue, name, generation, held, turn: id, link: None, gone: false };
+        let consumer = Consumer {
+            queue,
+            name,
+            generation,
+            held,
+            holds_suspect: false,
+            makes_room: false,
+            heard_at_ms: 0,
+            stuck: None,
+            turn: id,
+            link: None,
+            gone: false,
+        };
         self.by_id.insert(id, consumer);
         id
     }
@@ -173,22 +202,33 @@ impl<L: Log> Home<L> {
         self.detach_route(route);
         let subscribe = declare.subscribe.unwrap_or_default();
         let (queue, selector) = self.queue_for(&subscribe)?;
+        // A client that reconnects counts its generation up, so this is a new process.
+        let earlier = self.consumers.named(queue, &subscribe.consumer_id);
+        let has_restarted = declare.is_first
+            && earlier.is_some_and(|id| self.consumer(id).generation == subscribe.generation);
         let id = self.take_over(queue, &subscribe)?;
-        let selector = selector.map(|selector| (xxh3_64(selector.as_str().as_bytes()), selector));
+        let max_response_bytes = match subscribe.max_response_bytes {
+            0 => DEFAULT_RESPONSE_BYTES as u64,
+            bytes => bytes,
+        };
+        let key_window = match subscribe.key_window {
+            0 if subscribe.settles_together => MAX_PREFETCH,
+            window => window.max(1),
+        };
+        let selecting = selector.as_ref().map_or("", Selector::as_str);
+        let view = xxh3_64_with_seed(selecting.as_bytes(), max_response_bytes);
 
         let state = self.queue(queue);
         state.desk.attached += 1;
-        if let Some((view, _)) = &selector {
-            *state.desk.viewers.entry(*view).or_default() += 1;
-            state.backlog.view_used(*view);
+        *state.desk.viewers.entry(view).or_default() += 1;
+        state.backlog.view_used(view);
+        self.set_exclusive(queue, id, subscribe.exclusive);
+        let stale = self.adopt(queue, (id, key_window), &subscribe.held)?;
+        let undeclared = self.take_undeclared(id, &subscribe.held);
+        match has_restarted {
+            true => self.lose(queue, undeclared, Cause::Vanished)?,
+            false => self.conclude_all(queue, undeclared, Fate::Returned { seen: true })?,
         }
-        if subscribe.exclusive {
-            state.desk.exclusive.insert(id);
-        } else {
-            state.desk.exclusive.remove(&id);
-        }
-        let stale = self.adopt(queue, id, &subscribe.held)?;
-        self.return_undeclared(id, &subscribe.held, Fate::Returned { seen: true })?;
         if !stale.is_empty() {
             self.effects.tell(route, Answer::Revoked(Revoked { ranges: stale }));
         }
@@ -197,15 +237,16 @@ impl<L: Log> Home<L> {
             route,
             confirmed: false,
             selector,
+            view,
             prefetch: subscribe.prefetch().min(MAX_PREFETCH).into(),
-            max_response_bytes: match subscribe.max_response_bytes {
-                0 => DEFAULT_RESPONSE_BYTES as u64,
-                bytes => bytes,
-            },
+            key_window,
+            settles_together: subscribe.settles_together,
+            max_response_bytes,
             demand: declare.demand.unwrap_or_default(),
             sent_bytes: 0,
             sent_messages: 0,
         });
+        self.shorten_reservation(queue);
         self.after_commit(Effect::Attached(id, route));
         Ok(())
     }
@@ -215,7 +256,7 @@ impl<L: Log> Home<L> {
         let (name, generation) = (subscribe.consumer_id.clone(), subscribe.generation);
         let superseded =
             || Error::new(Reason::Superseded, "this consumer has connected again since");
-        if let Some(&id) = self.consumers.by_name.get(&(queue, name.clone())) {
+        if let Some(id) = self.consumers.named(queue, &name) {
             if generation < self.consumer(id).generation {
                 return Err(superseded());
             }
@@ -286,13 +327,11 @@ impl<L: Log> Home<L> {
         let queue = self.queue(queue);
         queue.desk.attached -= 1;
         queue.desk.used_at_ms = now_ms;
-        if let Some((view, _)) = link.selector
-            && let Some(viewers) = queue.desk.viewers.get_mut(&view)
-        {
+        if let Some(viewers) = queue.desk.viewers.get_mut(&link.view) {
             *viewers -= 1;
             if *viewers == 0 {
-                queue.desk.viewers.remove(&view);
-                queue.backlog.view_left(view);
+                queue.desk.viewers.remove(&link.view);
+                queue.backlog.view_left(link.view);
             }
         }
         Some(link.route)
@@ -318,11 +357,21 @@ impl<L: Log> Home<L> {
     ) -> Result<Answer, StoreError> {
         if let Some(id) = self.consumers.at(route) {
             self.detach(id);
-            self.return_undeclared(id, &leave.held, Fate::Returned { seen: false })?;
+            let (queue, unsent) = (self.consumer(id).queue, self.take_undeclared(id, &leave.held));
+            self.conclude_all(queue, unsent, Fate::Returned { seen: false })?;
             match leave.parting() {
                 Parting::Vanished => {}
-                Parting::Quit => self.bury(id, Some(Fate::Returned { seen: true }))?,
-                Parting::Received => self.bury(id, None)?,
+                Parting::Quit => {
+                    let held = self.take_undeclared(id, &[]);
+                    self.conclude_all(queue, held, Fate::Returned { seen: true })?;
+                    self.bury(id, true);
+                }
+                Parting::Received => {
+                    self.time_from_now(id, leave.hold_ms);
+                    // It is remembered only for as long as a repeat would have something to requeue.
+                    let holds_any = !self.consumer(id).held.is_empty();
+                    self.bury(id, holds_any);
+                }
             }
         }
         Ok(Answer::Left(Done {}))
@@ -333,29 +382,23 @@ impl<L: Log> Home<L> {
             self.forget_consumer(id);
             return Ok(());
         }
-        self.bury(id, Some(Fate::Failed(Cause::Vanished)))
+        let (queue, held) = (self.consumer(id).queue, self.take_undeclared(id, &[]));
+        self.lose(queue, held, Cause::Vanished)?;
+        self.bury(id, true);
+        Ok(())
     }
 
-    /// Ends a detached consumer. With no fate, its deliveries stay out.
-    fn bury(&mut self, id: ConsumerId, fate: Option<Fate>) -> Result<(), StoreError> {
-        if let Some(fate) = fate {
-            self.return_undeclared(id, &[], fate)?;
-        }
+    /// Ends a detached consumer. One with a generation can leave a tombstone.
+    fn bury(&mut self, id: ConsumerId, leaves_tombstone: bool) {
         let consumer = self.consumer(id);
         consumer.gone = true;
-        // A receive is remembered only for as long as a repeat of it would have something to requeue.
-        let is_remembered =
-            consumer.generation > 0 && (fate.is_some() || !consumer.held.is_empty());
-        let queue = consumer.queue;
-        if let Some(state) = self.state.queues.get_mut(&queue) {
-            state.desk.exclusive.remove(&id);
-            self.stirred.insert(queue);
-        }
+        let (queue, is_remembered) = (consumer.queue, consumer.generation > 0 && leaves_tombstone);
+        self.set_exclusive(queue, id, false);
+        self.stirred.insert(queue);
         match is_remembered {
             false => self.forget_consumer(id),
             true => self.timers.set(Timer::Consumer(id), self.now_ms + TOMBSTONE_MS),
         }
-        Ok(())
     }
 
     pub(in crate::home) fn forget_consumer(&mut self, id: ConsumerId) {
@@ -365,16 +408,11 @@ impl<L: Log> Home<L> {
         }
     }
 
-    /// Takes back all that a consumer holds here and does not list.
-    fn return_undeclared(
-        &mut self,
-        id: ConsumerId,
-        declared: &[TokenRange],
-        fate: Fate,
-    ) -> Result<(), StoreError> {
+    /// Takes from a consumer all that it holds here and does not list, in the order of delivery.
+    fn take_undeclared(&mut self, id: ConsumerId, declared: &[TokenRange]) -> Vec<Hold> {
         let consumer = self.consumer(id);
         let (queue, mut undeclared) = (consumer.queue, consumer.held.clone());
-        let Some(state) = self.state.queues.get(&queue) else { return Ok(()) };
+        let Some(state) = self.state.queues.get(&queue) else { return Vec::new() };
         for range in declared {
             let (span, holds) = (span_of(range), &state.desk.holds);
             for hold in holds.overlapping(span.clone()).filter(|it| it.lease == Lease(range.lease))
@@ -382,12 +420,10 @@ impl<L: Log> Home<L> {
                 undeclared.remove(hold.start.max(span.start)..hold.span().end.min(span.end));
             }
         }
-        for run in undeclared.runs(EVERYTHING) {
-            for hold in self.unhold(queue, run, |hold| hold.consumer == id, Some(id)) {
-                self.conclude(queue, hold, fate)?;
-            }
-        }
-        Ok(())
+        let take = |run| self.unhold(queue, run, |hold| hold.consumer == id, Some(id));
+        let mut holds: Vec<_> = undeclared.runs(EVERYTHING).flat_map(take).collect();
+        holds.sort_by_key(|hold| hold.serial);
+        holds
     }
 }
 

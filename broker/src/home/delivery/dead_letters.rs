@@ -1,15 +1,16 @@
 //! Dead letters: how a message becomes one, and how it is sent back.
 
+use std::time::Duration;
+
 use bytes::BytesMut;
 use spanmq_api::{
     Destination,
-    internal::v1::Messages,
+    internal::v1::{Messages, QueueRole},
     limits::RESERVED_PREFIX,
     packed,
-    v1::{HeaderValue, Properties, header_value::Value},
+    v1::{HeaderValue, Options, Properties, header_value::Value},
 };
 
-use super::settle::Cause;
 use crate::{
     home::{
         Home,
@@ -23,7 +24,21 @@ use crate::{
 const REASON: &str = "spanmq-dead-reason";
 const DESTINATION: &str = "spanmq-dead-destination";
 const DURABLE: &str = "spanmq-dead-durable";
+const SUBSCRIPTION: &str = "spanmq-dead-subscription";
 const DELIVERIES: &str = "spanmq-dead-deliveries";
+
+pub const EXPIRED: &str = "expired";
+/// How long the dead letter of an expired message is kept. It is the letter's own time to live.
+const EXPIRED_KEPT: Duration = Duration::from_hours(7 * 24);
+
+/// Where a dead letter came from.
+#[derive(Clone, PartialEq)]
+pub struct Origin {
+    pub destination: Destination,
+    /// These two name the durable subscription, if it was one. A stored letter may lack the pattern.
+    pub durable: String,
+    pub pattern: String,
+}
 
 fn text<'a>(properties: &'a Properties, name: &str) -> Option<&'a str> {
     match properties.headers.get(name)?.value.as_ref()? {
@@ -32,17 +47,26 @@ fn text<'a>(properties: &'a Properties, name: &str) -> Option<&'a str> {
     }
 }
 
-/// Where a dead letter came from: the destination, and the durable name if there was one.
-pub fn origin(properties: &Properties) -> Option<(Destination, String)> {
+pub fn origin(properties: &Properties) -> Option<Origin> {
+    let owned = |name| text(properties, name).unwrap_or_default().to_owned();
     let destination = text(properties, DESTINATION)?.parse().ok()?;
-    Some((destination, text(properties, DURABLE).unwrap_or_default().to_owned()))
+    Some(Origin { destination, durable: owned(DURABLE), pattern: owned(SUBSCRIPTION) })
+}
+
+/// Spares reading the headers of nearly every message.
+pub fn may_be_of_expired(options: &Options) -> bool {
+    options.ttl.is_some_and(|ttl| ttl.seconds >= EXPIRED_KEPT.as_secs() as i64)
+}
+
+pub fn is_of_expired(properties: &Properties) -> bool {
+    text(properties, REASON) == Some(EXPIRED)
 }
 
 /// The same messages, with their IDs, for another destination and with other properties.
 fn rewritten(
     parcel: &Parcel,
     span: &Span,
-    (to, only_for): (&Destination, String),
+    to: &Origin,
     change: impl Fn(&mut Properties),
 ) -> Option<Parcel> {
     let mut packed = BytesMut::new();
@@ -51,63 +75,39 @@ fn rewritten(
         change(&mut properties);
         packed::push(&mut packed, &properties, body);
     }
-    let (destination, packed) = (to.as_bytes().clone(), packed.freeze());
-    Parcel::new(Messages { destination, packed, only_for, ..parcel.part(span) }, Some(to))
+    let messages = Messages {
+        destination: to.destination.as_bytes().clone(),
+        packed: packed.freeze(),
+        only_for: to.durable.clone(),
+        only_pattern: to.pattern.clone(),
+        ..parcel.part(span)
+    };
+    Parcel::new(messages, Some(&to.destination))
 }
 
-pub fn revived(
-    parcel: &Parcel,
-    span: &Span,
-    (to, durable): (Destination, String),
-) -> Option<Parcel> {
-    rewritten(parcel, span, (&to, durable), |properties| {
+pub fn revived(parcel: &Parcel, span: &Span, origin: &Origin) -> Option<Parcel> {
+    rewritten(parcel, span, origin, |properties| {
         properties.headers.retain(|name, _| !name.starts_with(RESERVED_PREFIX));
+        properties.options.iter_mut().for_each(|options| options.ttl = None);
     })
 }
 
 impl<L: Log> Home<L> {
-    /// Moves messages of one record to their dead-letter destination. Returns those that stay:
-    /// dead letters never dead-letter, and a full disk puts it off until the next failure.
+    /// Moves messages to their dead-letter destination. Returns those that stay: dead letters
+    /// never dead-letter, and a full disk puts it off until the next failure.
     pub(in crate::home) fn dead_letter(
         &mut self,
         queue: u32,
         mut span: Span,
         deliveries: u32,
-        cause: Cause,
+        reason: &str,
     ) -> Result<Vec<Span>, StoreError> {
-        let reason = match cause {
-            Cause::Nacked => "nacked",
-            Cause::TimedOut => "ack-timeout",
-            Cause::Vanished => "consumer-lost",
-        };
-        let durable = self.queue(queue).created.durable.clone();
         let mut staying = Vec::new();
         while !span.is_empty() {
             let (parcel, part) = self.read(queue, span.clone())?;
             span.start = part.end;
-            let mark = |properties: &mut Properties| {
-                let headers = [
-                    (REASON, Value::Text(reason.into())),
-                    (DESTINATION, Value::Text(parcel.destination.to_string())),
-                    (DELIVERIES, Value::Integer(deliveries.into())),
-                    (DURABLE, Value::Text(durable.clone())),
-                ];
-                for (name, value) in
-                    headers.into_iter().take(if durable.is_empty() { 3 } else { 4 })
-                {
-                    properties.headers.insert(name.into(), HeaderValue { value: Some(value) });
-                }
-                if let Some(options) = &mut properties.options {
-                    (options.ttl, options.delay) = (None, None);
-                    options.idempotency_key.clear();
-                }
-            };
-            let to = self.policy.dead_letter(&parcel.destination);
-            for (run, dead) in runs_by(part, |at| parcel.open(at).0.headers.contains_key(REASON)) {
-                let to = to
-                    .as_ref()
-                    .filter(|_| !dead && self.log.room(parcel.bytes(&run)) != Room::Full);
-                match to.and_then(|to| rewritten(&parcel, &run, (to, String::new()), mark)) {
+            for (run, dead) in runs_by(part, |at| is_letter(&parcel, at)) {
+                match self.letters(queue, &parcel, &run, deliveries, reason).filter(|_| !dead) {
                     Some(letters) => {
                         self.effects.trace(
                             &parcel.destination,
@@ -123,4 +123,43 @@ impl<L: Log> Home<L> {
         }
         Ok(staying)
     }
+
+    /// The dead letters for these messages, if the disk has room for them.
+    pub(super) fn letters(
+        &self,
+        queue: u32,
+        parcel: &Parcel,
+        span: &Span,
+        deliveries: u32,
+        reason: &str,
+    ) -> Option<Parcel> {
+        let to = self.policy.dead_letter(&parcel.destination);
+        let destination = to.filter(|_| self.log.room(parcel.bytes(span)) != Room::Full)?;
+        let mut headers = vec![
+            (REASON, Value::Text(reason.into())),
+            (DESTINATION, Value::Text(parcel.destination.to_string())),
+            (DELIVERIES, Value::Integer(deliveries.into())),
+        ];
+        let created = &self.state.queues[&queue].created;
+        if created.role() == QueueRole::Durable {
+            headers.push((DURABLE, Value::Text(created.durable.clone())));
+            headers.push((SUBSCRIPTION, Value::Text(created.pattern.clone())));
+        }
+        let age = Duration::from_millis(self.now_ms.saturating_sub(parcel.record.published_at_ms));
+        let ttl = (age + EXPIRED_KEPT).try_into().ok().filter(|_| reason == EXPIRED);
+        let to = Origin { destination, durable: String::new(), pattern: String::new() };
+        rewritten(parcel, span, &to, |properties| {
+            for (name, value) in headers.iter().cloned() {
+                properties.headers.insert(name.into(), HeaderValue { value: Some(value) });
+            }
+            if let Some(options) = &mut properties.options {
+                (options.ttl, options.delay) = (ttl, None);
+                options.idempotency_key.clear();
+            }
+        })
+    }
+}
+
+fn is_letter(parcel: &Parcel, offset: u64) -> bool {
+    parcel.open(offset).0.headers.contains_key(REASON)
 }

@@ -1,23 +1,24 @@
 //! Shares a queue's ready messages out among the consumers that have credit.
 
 use spanmq_api::{
-    Error, Reason,
     internal::v1::{Deliver, Marked, QueueRole, record::Change, to_relay::Answer},
     v1::{DeliveryBatch, Drained},
 };
 
-use super::{consumers::batch_cost, desk::ConsumerId};
+use super::{
+    consumers::batch_cost,
+    desk::{ConsumerId, TooLarge},
+};
 use crate::{
     home::{
         Home, Output, RECHECK_MS, Route, Timer, WORK_PER_FLUSH,
         effects::{Effect, to_relay},
         lease::Lease,
-        offsets::{Span, length},
+        offsets::{EVERYTHING, Span, length},
         parcel::{Parcel, overhead_bytes, runs_by},
-        state::MAX_RUN,
+        state::{MAX_RUN, Queue},
     },
     store::{Log, StoreError},
-    trace::Step,
 };
 
 /// The most that one response carries, unless it is a single message.
@@ -27,6 +28,8 @@ const MARK_WINDOWS: u64 = 4;
 const MIN_MARK_AHEAD: u64 = 256;
 /// A selector or a subscription may want only a few of the offsets that it passes.
 const SPARSE_MARK_FACTOR: u64 = 64;
+/// While a suspect waits, one more consumer is left to run empty this often. The first may be slow.
+const ROOM_MS: u64 = 1_000;
 
 /// One consumer's turn.
 struct Turn {
@@ -36,6 +39,10 @@ struct Turn {
     messages_left: u64,
     /// Other consumers have credit too.
     shared: bool,
+    key_window: u32,
+    settles_together: bool,
+    /// It holds something, or has been given something in this turn.
+    is_busy: bool,
     max_bytes: u64,
     max_response_bytes: u64,
     bytes: u64,
@@ -51,8 +58,6 @@ enum End {
     Empty,
     /// Something is, once the mark has committed or at the next flush.
     Later,
-    /// The next message is larger than it can read.
-    TooLarge(u64),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,6 +65,10 @@ enum Verdict {
     Take,
     Expired,
     Unselected,
+    /// It takes this many bytes, which is more than the consumer can read.
+    TooLarge(u64),
+    /// A suspect, and the consumer holds something.
+    Crowded,
     /// Behind others of its key.
     Waits,
     Stop(End),
@@ -74,6 +83,10 @@ impl<L: Log> Home<L> {
         let paused_until_ms = self.queue(id).desk.paused_until_ms;
         if self.now_ms < paused_until_ms && !self.queue(id).desk.unclaimed.is_empty() {
             self.timers.advance(Timer::Queue(id), paused_until_ms);
+            return Ok(());
+        }
+        if !self.line_up(id)? {
+            self.stirred.insert(id);
             return Ok(());
         }
         let (mut next_turn, mut round_end, mut share, mut work) = (0, 0, 0, 0);
@@ -92,8 +105,8 @@ impl<L: Log> Home<L> {
                 return Ok(());
             }
             next_turn = turn + 1;
-            let sharing = match queue.desk.exclusive.first() {
-                Some(only) if *only != consumer => continue,
+            let sharing = match queue.desk.active {
+                Some(only) if only != consumer => continue,
                 Some(_) => 1,
                 None => queue.desk.hungry.len() as u64,
             };
@@ -107,12 +120,56 @@ impl<L: Log> Home<L> {
                     }
                 };
             }
-            if self.serve(id, consumer, share.max(1), sharing > 1, &mut work, out)? == End::Later {
+            if let Some(until_ms) = self.passed_over_until(id, consumer) {
+                self.timers.advance(Timer::Queue(id), until_ms);
+            } else if self.serve(id, consumer, share.max(1), sharing > 1, &mut work, out)?
+                == End::Later
+            {
                 unfinished.push(consumer);
             }
         }
         self.end_drains(id, &unfinished, out);
         Ok(())
+    }
+
+    /// Puts what had come back before a restart or a move in its key's line, so that later messages
+    /// cannot pass it. False if there is more to do.
+    fn line_up(&mut self, id: u32) -> Result<bool, StoreError> {
+        let mut work = 0;
+        while let Some(run) = self.queue(id).desk.unlined.first_run(EVERYTHING, MAX_RUN) {
+            if work >= WORK_PER_FLUSH {
+                return Ok(false);
+            }
+            let mut end = run.end;
+            if let Some((parcel, unheld)) = self.read_unheld(id, run.clone())? {
+                let keys = &mut self.queue(id).desk.keys;
+                let keyed = unheld.clone().map(|offset| (parcel.facts(offset).key, offset));
+                keyed.filter(|(key, _)| *key != 0).for_each(|(key, at)| keys.wait(key, at));
+                end = unheld.end;
+            }
+            work += self.queue(id).desk.unlined.remove(run.start..end);
+        }
+        Ok(true)
+    }
+
+    /// A consumer that seems stuck would keep messages from the others. One that pulls is not stuck.
+    fn passed_over_until(&mut self, queue: u32, id: ConsumerId) -> Option<u64> {
+        let consumer = self.consumer(id);
+        let until_ms = consumer.stuck?.passed_over_until_ms;
+        let is_pushed_to = consumer.link.as_ref()?.prefetch > 0;
+        let desk = &self.queue(queue).desk;
+        let has_others = desk.attached > 1 && desk.active.is_none();
+        (is_pushed_to && has_others && self.now_ms < until_ms).then_some(until_ms)
+    }
+
+    /// Whether this busy consumer is to get nothing more, until it can take the suspect that waits.
+    fn makes_room(&mut self, queue: u32, id: ConsumerId) -> bool {
+        let now_ms = self.now_ms;
+        if !self.consumer(id).makes_room && self.queue(queue).desk.next_room_ms <= now_ms {
+            self.queue(queue).desk.next_room_ms = now_ms + ROOM_MS;
+            self.consumer(id).makes_room = true;
+        }
+        self.consumer(id).makes_room
     }
 
     fn serve(
@@ -126,13 +183,16 @@ impl<L: Log> Home<L> {
     ) -> Result<End, StoreError> {
         let consumer = self.consumer(id);
         let Some(link) = &consumer.link else { return Ok(End::Empty) };
-        let (selector, route) = (link.selector.clone(), link.route);
+        let (selector, view, route) = (link.selector.clone(), link.view, link.route);
         let mut turn = Turn {
             queue,
             consumer: id,
             route,
             messages_left: consumer.credit().min(share),
             shared,
+            key_window: link.key_window,
+            settles_together: link.settles_together,
+            is_busy: !consumer.held.is_empty(),
             max_bytes: (link.demand.byte_limit.saturating_sub(link.sent_bytes))
                 .min(link.max_response_bytes.min(RESPONSE_BYTES)),
             max_response_bytes: link.max_response_bytes,
@@ -144,15 +204,16 @@ impl<L: Log> Home<L> {
             self.timers.advance(Timer::Queue(queue), self.now_ms + RECHECK_MS);
             return Ok(End::Later);
         }
-        let view = selector.as_ref().map(|(view, _)| *view);
-        let selector = selector.as_ref().map(|(_, selector)| selector);
-        let mut reached = None;
+        let (selector, mut reached, mut skips_suspects) = (selector.as_ref(), None, false);
         while turn.end.is_none() {
-            let state = self.queue(queue);
-            let offer = state.desk.keys.offer(id, &state.backlog);
+            let suspects = self.queue(queue).backlog.suspect_candidates(view);
+            self.consumer(id).makes_room &= suspects.is_some();
+            let suspects = suspects.filter(|_| !skips_suspects);
+            let Queue { backlog, desk, .. } = self.queue(queue);
+            let offer = suspects.is_none().then(|| desk.keys.offer(id, backlog)).flatten();
             let offered_key = offer.as_ref().map(|(key, _)| *key);
-            let Some(span) = offer.map(|(_, span)| span).or_else(|| state.backlog.candidates(view))
-            else {
+            let next = suspects.or(offer.map(|(_, span)| span));
+            let Some(span) = next.or_else(|| backlog.candidates(Some(view))) else {
                 turn.end = Some(End::Empty);
                 break;
             };
@@ -167,15 +228,23 @@ impl<L: Log> Home<L> {
             *work += length(&run);
             reached = reached.max(Some(run.end));
             let state = self.queue(queue);
-            match (verdict, offered_key, view) {
-                (Verdict::Take, ..) => self.deliver(&mut turn, &parcel, run),
-                (Verdict::Expired, ..) => self.discard(queue, &parcel, run, Some(Step::Expired)),
-                (Verdict::Stop(end), ..) => turn.end = Some(end),
-                (_, Some(key), _) => state.desk.keys.decline(id, key),
-                (Verdict::Unselected, _, Some(view)) => {
+            if let Verdict::TooLarge(bytes) = verdict {
+                let (offset, max_response_bytes) = (run.start, turn.max_response_bytes);
+                state.desk.too_large = Some(TooLarge { offset, bytes, max_response_bytes });
+            }
+            match (verdict, offered_key) {
+                (Verdict::Take, _) => self.deliver(&mut turn, &parcel, run),
+                (Verdict::Expired, _) => self.expire(queue, &parcel, run),
+                (Verdict::Stop(end), _) => turn.end = Some(end),
+                (_, Some(key)) => state.desk.keys.decline(id, key),
+                (Verdict::Unselected | Verdict::TooLarge(_), _) => {
                     state.backlog.reject(view, parcel.facts(run.start).priority, run);
                 }
-                _ => {
+                (Verdict::Crowded, _) => {
+                    skips_suspects = true;
+                    turn.end = self.makes_room(queue, id).then_some(End::Empty);
+                }
+                (Verdict::Waits, _) => {
                     state.backlog.make_unready(run);
                     self.stirred.insert(queue);
                 }
@@ -199,11 +268,13 @@ impl<L: Log> Home<L> {
         selected: impl Fn(u64) -> bool,
     ) -> (Span, Verdict) {
         let (now_ms, overhead) = (self.now_ms, overhead_bytes(parcel.destination.as_str()));
-        let desk = &mut self.queue(turn.queue).desk;
+        let Queue { backlog, desk, .. } = self.queue(turn.queue);
+        let suspects = backlog.suspects().filter(|_| !turn.settles_together);
         let (mut end, mut first) = (span.start, None);
         for offset in span.clone() {
             let facts = parcel.facts(offset);
             let cost = u64::from(facts.bytes) + overhead;
+            let goes_alone = suspects.is_some_and(|all| all.contains(offset));
             let verdict = if facts.expires_ms <= now_ms {
                 Verdict::Expired
             } else if !selected(offset) {
@@ -214,30 +285,39 @@ impl<L: Log> Home<L> {
                 } else {
                     Verdict::Stop(End::Empty)
                 }
+            } else if cost > turn.max_response_bytes {
+                if facts.key == 0 || desk.keys.can_wait(facts.key, offset) {
+                    Verdict::TooLarge(cost)
+                } else {
+                    Verdict::Stop(End::Empty)
+                }
+            } else if goes_alone && turn.is_busy {
+                Verdict::Crowded
             } else if offset >= desk.safe_below {
                 Verdict::Stop(End::Later)
             } else if turn.bytes > 0 && turn.bytes + cost > turn.max_bytes {
                 Verdict::Stop(End::Served)
-            } else if cost > turn.max_response_bytes {
-                Verdict::Stop(End::TooLarge(cost))
             } else {
                 Verdict::Take
             };
-            if *first.get_or_insert(verdict) != verdict || matches!(verdict, Verdict::Stop(_)) {
+            let stops = matches!(verdict, Verdict::Stop(_) | Verdict::Crowded);
+            if *first.get_or_insert(verdict) != verdict || stops {
                 break;
             }
             end += 1;
-            if verdict == Verdict::Waits {
+            if facts.key != 0 && matches!(verdict, Verdict::Waits | Verdict::TooLarge(_)) {
                 desk.keys.wait(facts.key, offset);
             } else if verdict == Verdict::Take {
                 turn.bytes += cost;
                 turn.messages_left -= 1;
-                // New keys go round, or the first consumer would come to own them all.
-                let new_key = facts.key != 0 && turn.shared && desk.keys.is_free(facts.key);
+                turn.is_busy = true;
+                // With a wide window new keys go round, or the first consumer would own them all.
+                let goes_round = turn.shared && turn.key_window > 1;
+                let new_key = facts.key != 0 && goes_round && desk.keys.is_free(facts.key);
                 if facts.key != 0 {
-                    desk.keys.take(facts.key, offset, turn.consumer);
+                    desk.keys.take(facts.key, offset, (turn.consumer, turn.key_window));
                 }
-                if turn.messages_left == 0 || new_key {
+                if turn.messages_left == 0 || new_key || goes_alone {
                     turn.end = Some(End::Served);
                     break;
                 }
@@ -248,8 +328,9 @@ impl<L: Log> Home<L> {
 
     fn deliver(&mut self, turn: &mut Turn, parcel: &Parcel, span: Span) {
         let (me, boot, queue) = (self.policy.me, self.state.boot, self.queue(turn.queue));
-        let (lease, backlog) =
-            (Lease::new(me, turn.queue, boot, queue.desk.returns), &queue.backlog);
+        let lease = Lease::new(me, turn.queue, boot, queue.desk.returns.next_for(&span));
+        let backlog = &queue.backlog;
+        let is_suspect = backlog.is_suspect(span.start);
         let all_new = backlog.seen.first(span.clone()).is_none();
         let history =
             |offset| (!all_new && backlog.seen.contains(offset)).then(|| backlog.failures(offset));
@@ -260,6 +341,10 @@ impl<L: Log> Home<L> {
             ..parcel.batch(&run)
         }));
         self.hold(turn.queue, self.new_hold(parcel, span, lease, turn.consumer));
+        if is_suspect {
+            // Others may have been making room for it.
+            self.stirred.insert(turn.queue);
+        }
     }
 
     fn end_turn(&mut self, turn: Turn, out: &mut impl Output) -> End {
@@ -284,13 +369,6 @@ impl<L: Log> Home<L> {
                 hungry.insert(clock, id);
             }
             out.send(route.peer, to_relay(route, Answer::Deliver(Deliver { batches })));
-        }
-        if let Some(End::TooLarge(bytes)) = turn.end {
-            let limit = turn.max_response_bytes;
-            let message =
-                format!("the next message takes {bytes} bytes and max_response_bytes is {limit}");
-            self.detach(id);
-            self.refuse(route, Error::new(Reason::ResponseTooLarge, message));
         }
         turn.end.unwrap_or(End::Served)
     }
@@ -328,7 +406,7 @@ impl<L: Log> Home<L> {
         }
         queue.desk.has_marked = true;
         let below = queue.marked_below.max(end.min(reached + ahead));
-        self.record(Change::Marked(Marked { queue: id, below }));
+        self.record(Change::Marked(Marked { queue: id, below, exclusive: None }));
         self.after_commit(Effect::Marked { queue: id, below });
     }
 }

@@ -1,15 +1,14 @@
 //! Messages that leave a queue without a consumer: expired, dropped for room, or due on a topic.
 
-use std::sync::Arc;
+use spanmq_api::internal::v1::QueueRole;
 
-use spanmq_api::internal::v1::{Removed, record::Change};
-
+use super::dead_letters::EXPIRED;
 use crate::{
     home::{
         Home, RECHECK_MS, Timer, WORK_PER_FLUSH,
         offsets::{Span, length},
         parcel::{Parcel, runs_by},
-        state::{EXPIRY_BLOCK, MAX_RUN, saved_span},
+        state::{EXPIRY_BLOCK, MAX_RUN},
     },
     store::{Log, StoreError},
     trace::Step,
@@ -17,60 +16,64 @@ use crate::{
 
 /// A block is swept at most this often. Dispatch checks each message itself.
 const SWEEP_MS: u64 = 1_000;
+/// The dead letters of expired messages may take this part of the disk.
+const DISK_PARTS: u64 = 10;
 
 impl<L: Log> Home<L> {
-    /// The record that `span` starts in, and as much of the span as lies in it.
-    pub(in crate::home) fn read(
-        &mut self,
-        queue: u32,
-        span: Span,
-    ) -> Result<(Arc<Parcel>, Span), StoreError> {
-        let stream = self.queue(queue).stream();
-        let parcel = self.state.streams.parcel(&self.log, stream, span.start)?;
-        let end = span.end.min(parcel.span().end);
-        Ok((parcel, span.start..end))
+    /// For messages that no consumer holds. Persistent ones become dead letters, unless a rule says
+    /// to drop them.
+    pub(in crate::home) fn expire(&mut self, id: u32, parcel: &Parcel, span: Span) {
+        let drops = parcel.record.transient
+            || self.queue(id).role() == QueueRole::Schedule
+            || self.policy.settings(&parcel.destination).drops_expired;
+        if drops {
+            return self.discard(id, parcel, span, Some(Step::ExpiredAndDropped));
+        }
+        if parcel.facts(span.start).is_expired_letter {
+            return self.discard(id, parcel, span, Some(Step::LetterDropped));
+        }
+        self.effects.trace(&parcel.destination, Step::Expired, parcel.ids(&span));
+        let backlog = &self.queue(id).backlog;
+        for (run, failures) in runs_by(span, |at| backlog.failures(at)).collect::<Vec<_>>() {
+            let letters = self.letters(id, parcel, &run, failures, EXPIRED);
+            letters.iter().for_each(|letters| self.post(letters));
+            let step = if letters.is_some() { Step::DeadLettered } else { Step::LetterDropped };
+            self.discard(id, parcel, run, Some(step));
+        }
     }
 
-    /// The first messages within a span that no consumer holds.
-    pub(in crate::home) fn read_unheld(
-        &mut self,
-        id: u32,
-        mut within: Span,
-    ) -> Result<Option<(Arc<Parcel>, Span)>, StoreError> {
-        let queue = self.queue(id);
-        while let Some(run) = queue.backlog.live.first_run(within.clone(), MAX_RUN) {
-            match queue.desk.holds.offsets().first_run(run.clone(), MAX_RUN) {
-                Some(held) if held.start == run.start => within.start = held.end,
-                held => {
-                    return self.read(id, run.start..held.map_or(run.end, |it| it.start)).map(Some);
+    /// Keeps the dead letters of expired messages within their part of the disk, so that they do
+    /// not fill what the time to live was to protect. The queue with most gives up its oldest.
+    pub(in crate::home) fn trim_expired_letters(&mut self) -> Result<(), StoreError> {
+        let shares =
+            self.state.queues.iter().map(|(id, it)| (it.backlog.expired_letter_bytes, *id));
+        let mut shares: Vec<_> = shares.filter(|(bytes, _)| *bytes > 0).collect();
+        let total: u64 = shares.iter().map(|(bytes, _)| bytes).sum();
+        let mut excess = total.saturating_sub(self.log.usage().total_bytes / DISK_PARTS);
+        shares.retain(|(_, id)| excess > 0 && self.is_served(*id));
+        shares.sort_unstable();
+        let mut work = 0;
+        for (_, id) in shares.into_iter().rev() {
+            // An outbox keeps what is on its way.
+            let mut from = self.queue(id).desk.sending.sent_below();
+            while excess > 0
+                && let Some(run) =
+                    self.queue(id).backlog.expired_letters.first_run(from..u64::MAX, MAX_RUN)
+            {
+                if work >= WORK_PER_FLUSH {
+                    self.timers.advance(Timer::Upkeep, self.now_ms + RECHECK_MS);
+                    return Ok(());
+                }
+                from = run.end;
+                if let Some((parcel, run)) = self.read_unheld(id, run)? {
+                    from = end_of_enough(&parcel, &run, excess);
+                    excess = excess.saturating_sub(parcel.bytes(&(run.start..from)));
+                    work += from - run.start;
+                    self.discard(id, &parcel, run.start..from, Some(Step::LetterDropped));
                 }
             }
         }
-        Ok(None)
-    }
-
-    pub(in crate::home) fn remove(&mut self, queue: u32, span: &Span, bytes: u64) {
-        self.record(Change::Removed(Removed { queue, span: saved_span(span), bytes }));
-        self.queue(queue).desk.unclaimed.remove(span.clone());
-    }
-
-    /// Removes messages that no consumer holds, and traces them if this ends their way here.
-    pub(in crate::home) fn discard(
-        &mut self,
-        id: u32,
-        parcel: &Parcel,
-        span: Span,
-        why: Option<Step>,
-    ) {
-        if let Some(step) = why {
-            self.effects.trace(&parcel.destination, step, parcel.ids(&span));
-        }
-        self.remove(id, &span, parcel.bytes(&span));
-        let queue = self.queue(id);
-        for offset in span.filter(|offset| parcel.facts(*offset).key != 0) {
-            queue.desk.keys.forget(parcel.facts(offset).key, offset, &mut queue.backlog);
-        }
-        self.stirred.insert(id);
+        Ok(())
     }
 
     pub(in crate::home) fn drop_oldest(
@@ -82,8 +85,7 @@ impl<L: Log> Home<L> {
         while let excess @ 1.. = self.queue(id).backlog.bytes.saturating_sub(max_bytes)
             && let Some((parcel, run)) = self.read_unheld(id, from..u64::MAX)?
         {
-            let enough = run.clone().find(|last| parcel.bytes(&(run.start..last + 1)) >= excess);
-            from = enough.map_or(run.end, |last| last + 1);
+            from = end_of_enough(&parcel, &run, excess);
             self.discard(id, &parcel, run.start..from, Some(Step::Dropped));
         }
         Ok(())
@@ -108,7 +110,7 @@ impl<L: Log> Home<L> {
                 for (run, expires_ms) in runs_by(run, later) {
                     match expires_ms {
                         Some(expires_ms) => next_ms = next_ms.min(expires_ms),
-                        None => self.discard(id, &parcel, run, Some(Step::Expired)),
+                        None => self.expire(id, &parcel, run),
                     }
                 }
             }
@@ -136,4 +138,11 @@ impl<L: Log> Home<L> {
         }
         Ok(())
     }
+}
+
+/// Where the first messages of `run` that take `bytes` end, or else the run.
+fn end_of_enough(parcel: &Parcel, run: &Span, bytes: u64) -> u64 {
+    (run.start + 1..run.end)
+        .find(|end| parcel.bytes(&(run.start..*end)) >= bytes)
+        .unwrap_or(run.end)
 }

@@ -1,4 +1,4 @@
-//! Ordering keys: one consumer at a time for each, in order.
+//! Ordering keys: one consumer at a time for each, in order, and within that consumer's key window.
 //!
 //! Only keys that have messages out, or messages waiting behind those, take any memory.
 
@@ -27,14 +27,23 @@ pub struct Keys {
 #[derive(Default)]
 struct Key {
     owner: ConsumerId,
+    /// The owner's key window.
+    window: u32,
     out: u32,
     waiting: BTreeSet<u64>,
+}
+
+impl Key {
+    /// Whether its owner may have the next one too.
+    fn has_offer(&self) -> bool {
+        (1..self.window).contains(&self.out) && !self.waiting.is_empty()
+    }
 }
 
 impl Keys {
     pub fn may_take(&self, key: u64, offset: u64, consumer: ConsumerId) -> bool {
         self.keys.get(&key).is_none_or(|key| {
-            (key.out == 0 || key.owner == consumer)
+            (key.out == 0 || key.owner == consumer && key.out < key.window)
                 && key.waiting.first().is_none_or(|first| offset <= *first)
         })
     }
@@ -43,22 +52,24 @@ impl Keys {
         self.keys.get(&key).is_none_or(|key| key.out == 0)
     }
 
-    pub fn take(&mut self, id: u64, offset: u64, consumer: ConsumerId) {
+    pub fn take(&mut self, id: u64, offset: u64, (consumer, window): (ConsumerId, u32)) {
         let key = self.keys.entry(id).or_default();
         self.offers.remove(&(key.owner, id));
-        key.owner = consumer;
+        (key.owner, key.window) = (consumer, window);
         key.out += 1;
         self.waiting -= usize::from(key.waiting.remove(&offset));
-        if !key.waiting.is_empty() {
+        if key.has_offer() {
             self.offers.insert((consumer, id));
         }
     }
 
-    pub fn hand_over(&mut self, id: u64, consumer: ConsumerId) {
-        if let Some(key) = self.keys.get_mut(&id)
-            && self.offers.remove(&(std::mem::replace(&mut key.owner, consumer), id))
-        {
-            self.offers.insert((consumer, id));
+    pub fn hand_over(&mut self, id: u64, (consumer, window): (ConsumerId, u32)) {
+        if let Some(key) = self.keys.get_mut(&id) {
+            self.offers.remove(&(key.owner, id));
+            (key.owner, key.window) = (consumer, window);
+            if key.has_offer() {
+                self.offers.insert((consumer, id));
+            }
         }
     }
 
@@ -71,7 +82,7 @@ impl Keys {
     pub fn wait(&mut self, id: u64, offset: u64) {
         let key = self.keys.entry(id).or_default();
         self.waiting += usize::from(key.waiting.insert(offset));
-        if key.out > 0 {
+        if key.has_offer() {
             self.offers.insert((key.owner, id));
         }
     }
@@ -105,7 +116,7 @@ impl Keys {
     fn move_up(&mut self, id: u64, backlog: &mut Backlog) {
         let Some(key) = self.keys.get(&id) else { return };
         if key.out > 0 {
-            if !key.waiting.is_empty() {
+            if key.has_offer() {
                 self.offers.insert((key.owner, id));
             }
             return;
@@ -118,11 +129,6 @@ impl Keys {
             Some(_) => {}
             None => _ = self.keys.remove(&id),
         }
-    }
-
-    /// Each key and offset that waits in line.
-    pub fn in_line(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.keys.iter().flat_map(|(id, key)| key.waiting.iter().map(|offset| (*id, *offset)))
     }
 
     pub fn has_offers(&self) -> bool {

@@ -1,14 +1,18 @@
-//! What becomes of deliveries: acknowledged, given back, failed or timed out.
+//! What becomes of deliveries: acknowledged, given back or failed.
 
 use spanmq_api::{
     internal::v1::{Failed, Revoked, record::Change, to_relay::Answer},
     v1::{Action, Settle, Settled, TokenRange},
 };
 
-use super::desk::{ConsumerId, Hold, NOBODY, Slip};
+use super::{
+    desk::{ConsumerId, NOBODY},
+    holds::{Hold, NEVER, Slip},
+};
 use crate::{
+    checks::hold_ms,
     home::{
-        Counted, Fault, GRACE_MS, Home, Route, Timer, WORK_PER_FLUSH,
+        Counted, Fault, GRACE_MS, Home, Route, Timer,
         lease::{Lease, span_of},
         offsets::{Span, length},
         parcel::{Parcel, runs_by},
@@ -25,14 +29,36 @@ pub enum Fate {
     Returned {
         seen: bool,
     },
+    /// Back at once, at no cost, to go out alone.
+    Suspected,
     Failed(Cause),
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Cause {
     Nacked,
+    Rejected,
     TimedOut,
     Vanished,
+}
+
+impl Cause {
+    /// As a dead letter gives it.
+    fn reason(self) -> &'static str {
+        match self {
+            Self::Nacked => "nacked",
+            Self::Rejected => "rejected",
+            Self::TimedOut => "ack-timeout",
+            Self::Vanished => "consumer-lost",
+        }
+    }
+}
+
+/// What a settlement asks for.
+#[derive(Clone, Copy)]
+pub enum Wish {
+    End(Fate),
+    Extend { hold_ms: Option<u64> },
 }
 
 impl From<Fate> for Step {
@@ -40,7 +66,9 @@ impl From<Fate> for Step {
         match fate {
             Fate::Acknowledged => Self::Acknowledged,
             Fate::Returned { .. } => Self::Released,
+            Fate::Suspected => Self::Suspected,
             Fate::Failed(Cause::Nacked) => Self::Nacked,
+            Fate::Failed(Cause::Rejected) => Self::Rejected,
             Fate::Failed(Cause::TimedOut) => Self::TimedOut,
             Fate::Failed(Cause::Vanished) => Self::Abandoned,
         }
@@ -81,7 +109,10 @@ impl<L: Log> Home<L> {
             slips: facts.map(|facts| Slip { bytes: facts.bytes, key: facts.key }).collect(),
             lease,
             consumer,
-            deadline_ms: self.now_ms.saturating_add(timeout_ms),
+            serial: 0,
+            timed_in_turn: true,
+            timeout_ms,
+            deadline_ms: NEVER,
             destination: parcel.destination.clone(),
         }
     }
@@ -96,8 +127,11 @@ impl<L: Log> Home<L> {
     }
 
     fn put_hold(&mut self, id: u32, hold: Hold) {
+        let suspects = self.queue(id).backlog.suspects();
+        let has_suspect = suspects.is_some_and(|all| all.first(hold.span()).is_some());
         if let Some(consumer) = self.consumers.by_id.get_mut(&hold.consumer) {
             consumer.held.insert(hold.span());
+            consumer.holds_suspect |= has_suspect;
         }
         self.queue(id).desk.holds.insert(hold);
     }
@@ -114,6 +148,7 @@ impl<L: Log> Home<L> {
         for hold in &holds {
             let Some(consumer) = self.consumers.by_id.get_mut(&hold.consumer) else { continue };
             consumer.held.remove(hold.span());
+            consumer.holds_suspect &= !consumer.held.is_empty();
             if consumer.gone && consumer.held.is_empty() {
                 self.timers.set(Timer::Consumer(hold.consumer), self.now_ms);
             }
@@ -136,8 +171,9 @@ impl<L: Log> Home<L> {
             && let Some(run) = self.queue(id).desk.unclaimed.first_run(span_of(range), MAX_RUN)
         {
             let (parcel, run) = self.read(id, run)?;
-            let hold = self.new_hold(&parcel, run, lease, NOBODY);
-            self.hold_again(id, Hold { deadline_ms: self.now_ms + GRACE_MS, ..hold });
+            let mut hold = self.new_hold(&parcel, run, lease, NOBODY);
+            hold.keep_until(self.now_ms + GRACE_MS);
+            self.hold_again(id, hold);
         }
         Ok(())
     }
@@ -145,7 +181,7 @@ impl<L: Log> Home<L> {
     /// For what an earlier run or another home has delivered.
     pub(in crate::home) fn hold_again(&mut self, id: u32, hold: Hold) {
         for (offset, key) in hold.keys() {
-            self.queue(id).desk.keys.take(key, offset, hold.consumer);
+            self.queue(id).desk.keys.take(key, offset, (hold.consumer, 1));
         }
         self.hold(id, hold);
         self.stirred.insert(id);
@@ -155,7 +191,7 @@ impl<L: Log> Home<L> {
     pub(in crate::home) fn adopt(
         &mut self,
         id: u32,
-        consumer: ConsumerId,
+        (consumer, key_window): (ConsumerId, u32),
         declared: &[TokenRange],
     ) -> Result<Vec<TokenRange>, StoreError> {
         let mut stale = Vec::new();
@@ -172,21 +208,17 @@ impl<L: Log> Home<L> {
                 stale.push(lease.range(&(rest.start..hold.start)));
                 rest.start = hold.span().end;
                 if hold.consumer == NOBODY {
-                    self.extend(&mut hold);
+                    (hold.timed_in_turn, hold.deadline_ms) = (true, NEVER);
                 }
                 hold.consumer = consumer;
-                hold.keys().for_each(|(_, key)| self.queue(id).desk.keys.hand_over(key, consumer));
+                let keys = &mut self.queue(id).desk.keys;
+                hold.keys().for_each(|(_, key)| keys.hand_over(key, (consumer, key_window)));
                 self.put_hold(id, hold);
             }
             stale.push(lease.range(&rest));
         }
         stale.retain(|range| range.count > 0);
         Ok(stale)
-    }
-
-    fn extend(&self, hold: &mut Hold) {
-        let timeout_ms = self.policy.settings(&hold.destination).ack_timeout_ms;
-        hold.deadline_ms = self.now_ms.saturating_add(timeout_ms);
     }
 
     pub(in crate::home) fn settle(
@@ -204,75 +236,78 @@ impl<L: Log> Home<L> {
             }
             self.check_may_settle(self.grants_of(account)?.as_ref(), &settle.ranges)?;
         }
-        let fate = match Action::try_from(settle.action) {
-            Ok(Action::Ack) => Some(Fate::Acknowledged),
-            Ok(Action::Nack | Action::Reject) => Some(Fate::Failed(Cause::Nacked)),
+        let wish = match Action::try_from(settle.action) {
+            Ok(Action::Ack) => Wish::End(Fate::Acknowledged),
+            Ok(Action::Nack) => Wish::End(Fate::Failed(Cause::Nacked)),
+            Ok(Action::Reject) => Wish::End(Fate::Failed(Cause::Rejected)),
             // The caller of a unary receive has seen what it releases.
-            Ok(Action::Release) => Some(Fate::Returned { seen: asker.is_none() }),
-            Ok(Action::Extend) | Err(_) => None,
+            Ok(Action::Release) => Wish::End(Fate::Returned { seen: asker.is_none() }),
+            // The relay has checked the time.
+            Ok(Action::Extend) | Err(_) => {
+                Wish::Extend { hold_ms: hold_ms(settle.hold).ok().flatten() }
+            }
         };
+        if let Some(asker) = asker {
+            self.heard_from(asker);
+        }
         let mut stale = 0;
         for range in &settle.ranges {
             if only.is_some() && self.queue_of(range) != only {
                 stale += u64::from(range.count);
                 continue;
             }
-            let settled = self.settle_range(range, fate, asker)?;
-            stale += match (fate, self.queue_of(range)) {
+            let settled = self.settle_range(range, wish, asker)?;
+            stale += match (wish, self.queue_of(range)) {
                 // The first try may have done it. Only a message that is still here shows otherwise.
-                (Some(Fate::Acknowledged), Some(id)) if settle.resent => {
+                (Wish::End(Fate::Acknowledged), Some(id)) if settle.resent => {
                     self.queue(id).backlog.live.runs(span_of(range)).map(|run| length(&run)).sum()
                 }
-                (Some(_), Some(_)) if settle.resent => 0,
+                (Wish::End(_), Some(_)) if settle.resent => 0,
                 _ => u64::from(range.count) - settled,
             };
         }
         Ok(Answer::Settled(Settled { id: settle.id, stale: stale.try_into().unwrap_or(u32::MAX) }))
     }
 
-    /// Counts the tokens that were valid. With no fate, their timeouts start again.
+    /// Counts the tokens that were valid.
     pub(in crate::home) fn settle_range(
         &mut self,
         range: &TokenRange,
-        fate: Option<Fate>,
+        wish: Wish,
         asker: Option<ConsumerId>,
     ) -> Result<u64, StoreError> {
         let Some(id) = self.queue_of(range) else { return Ok(0) };
         self.claim(id, range)?;
         let valid = |hold: &Hold| hold.lease == Lease(range.lease);
-        let holds = match fate {
-            Some(_) => self.unhold(id, span_of(range), valid, asker),
-            None => self.queue(id).desk.holds.cut(span_of(range), valid),
+        let holds = match wish {
+            Wish::End(_) => self.unhold(id, span_of(range), valid, asker),
+            Wish::Extend { .. } => self.queue(id).desk.holds.cut(span_of(range), valid),
         };
         let mut settled = 0;
         for mut hold in holds {
             settled += length(&hold.span());
-            if let Some(fate) = fate {
-                self.conclude(id, hold, fate)?;
-            } else {
-                self.extend(&mut hold);
-                self.queue(id).desk.holds.insert(hold);
+            if asker != Some(hold.consumer) {
+                self.heard_from(hold.consumer);
+            }
+            match wish {
+                Wish::End(fate) => self.conclude(id, hold, fate)?,
+                Wish::Extend { hold_ms } => {
+                    hold.extend(hold_ms, self.now_ms);
+                    self.queue(id).desk.holds.insert(hold);
+                }
             }
         }
+        self.stirred.insert(id);
         Ok(settled)
     }
 
-    pub(in crate::home) fn time_out_holds(&mut self, id: u32) -> Result<(), StoreError> {
-        for _ in 0..WORK_PER_FLUSH {
-            let (now_ms, earliest) = (self.now_ms, self.queue(id).desk.holds.earliest());
-            let Some(span) = earliest.filter(|hold| hold.deadline_ms <= now_ms).map(Hold::span)
-            else {
-                break;
-            };
-            for hold in self.unhold(id, span, |_| true, None) {
-                let fate = match hold.consumer {
-                    NOBODY => Fate::Returned { seen: true },
-                    _ => Fate::Failed(Cause::TimedOut),
-                };
-                self.conclude(id, hold, fate)?;
-            }
-        }
-        Ok(())
+    pub(in crate::home) fn conclude_all(
+        &mut self,
+        id: u32,
+        holds: Vec<Hold>,
+        fate: Fate,
+    ) -> Result<(), StoreError> {
+        holds.into_iter().try_for_each(|hold| self.conclude(id, hold, fate))
     }
 
     /// For a hold that has been taken from its consumer.
@@ -284,6 +319,11 @@ impl<L: Log> Home<L> {
     ) -> Result<(), StoreError> {
         let (span, now_ms) = (hold.span(), self.now_ms);
         self.effects.trace(&hold.destination, fate.into(), hold.ids());
+        let (acknowledged, desk) = (matches!(fate, Fate::Acknowledged), &mut self.queue(id).desk);
+        match acknowledged {
+            true => desk.acknowledged_at_ms = now_ms,
+            false => desk.returns.note(hold.lease, span.clone()),
+        }
         match fate {
             Fate::Acknowledged => self.remove(id, &span, hold.bytes(&span)),
             Fate::Returned { seen } => {
@@ -293,14 +333,10 @@ impl<L: Log> Home<L> {
                     backlog.seen.insert(span.clone());
                 }
             }
+            Fate::Suspected => self.suspect(id, span.clone()),
             Fate::Failed(cause) => self.fail(id, &hold, cause)?,
         }
-        let acknowledged = matches!(fate, Fate::Acknowledged);
         let queue = self.queue(id);
-        match acknowledged {
-            true => queue.desk.acknowledged_at_ms = now_ms,
-            false => queue.desk.returns = queue.desk.returns.wrapping_add(1),
-        }
         for (offset, key) in hold.keys() {
             if !acknowledged && queue.backlog.live.contains(offset) {
                 queue.desk.keys.wait(key, offset);
@@ -312,14 +348,23 @@ impl<L: Log> Home<L> {
         Ok(())
     }
 
+    fn suspect(&mut self, queue: u32, span: Span) {
+        let backlog = &self.queue(queue).backlog;
+        for (run, failures) in runs_by(span, |offset| backlog.failures(offset)).collect::<Vec<_>>()
+        {
+            let span = saved_span(&run);
+            self.record(Change::Failed(Failed { queue, span, failures, due_ms: 0, suspect: true }));
+        }
+    }
+
     fn fail(&mut self, queue: u32, hold: &Hold, cause: Cause) -> Result<(), StoreError> {
         let settings = self.policy.settings(&hold.destination);
         let backlog = &self.queue(queue).backlog;
         let runs = runs_by(hold.span(), |offset| backlog.failures(offset).saturating_add(1));
         for (run, failures) in runs.collect::<Vec<_>>() {
             let mut staying = vec![run.clone()];
-            if (1..=failures).contains(&settings.max_deliveries) {
-                staying = self.dead_letter(queue, run, failures, cause)?;
+            if cause == Cause::Rejected || (1..=failures).contains(&settings.max_deliveries) {
+                staying = self.dead_letter(queue, run, failures, cause.reason())?;
             }
             // After a consumer's death the message has waited out the grace already.
             let due_ms = match settings.backoff_ms(failures) {
@@ -334,6 +379,7 @@ impl<L: Log> Home<L> {
                     span: saved_span(span),
                     failures,
                     due_ms,
+                    suspect: false,
                 }));
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::internal::v1::{
-    Alias, Custody, Done, HeldRange, Holder, KeyedOffset, record::Change, to_relay::Answer,
+    Alias, Custody, Done, HeldRange, Holder, record::Change, to_relay::Answer,
 };
 
 use crate::{
@@ -12,7 +12,8 @@ use crate::{
         GRACE_MS, Home, Lease, Timer,
         delivery::{
             consumers::TOMBSTONE_MS,
-            desk::{Desk, Hold, NOBODY},
+            desk::{Desk, NOBODY},
+            holds::{Hold, NEVER},
             settle::Fate,
         },
         offsets::{EVERYTHING, Offsets},
@@ -34,10 +35,10 @@ impl<L: Log> Home<L> {
             self.forget_consumer(consumer);
         }
         self.lower_mark(id);
-        for hold in self.unhold(id, EVERYTHING, |_| true, None) {
-            self.conclude(id, hold, Fate::Returned { seen: true })?;
-        }
-        self.queue(id).desk.custody = Some(custody.into());
+        let holds = self.unhold(id, EVERYTHING, |_| true, None);
+        self.conclude_all(id, holds, Fate::Returned { seen: true })?;
+        let desk = &mut self.queue(id).desk;
+        (desk.custody, desk.active) = (Some(custody.into()), None);
         Ok(())
     }
 
@@ -56,25 +57,24 @@ impl<L: Log> Home<L> {
             holders.insert(number, holder);
         }
         let (mut seen, mut unclaimed) = (queue.backlog.seen.clone(), desk.unclaimed.clone());
-        for hold in desk.holds.overlapping(EVERYTHING) {
+        let mut holds: Vec<_> = desk.holds.overlapping(EVERYTHING).collect();
+        holds.sort_by_key(|hold| hold.serial);
+        for hold in holds {
             if hold.consumer == NOBODY {
                 seen.insert(hold.span());
                 unclaimed.insert(hold.span());
                 continue;
             }
-            let left_ms = hold.deadline_ms.saturating_sub(self.now_ms);
-            let held = HeldRange { tokens: Some(hold.lease.range(&hold.span())), left_ms };
+            let &Hold { timeout_ms, timed_in_turn, .. } = hold;
+            let left_ms = hold.deadline_ms.saturating_sub(self.now_ms).min(timeout_ms);
+            let tokens = Some(hold.lease.range(&hold.span()));
+            let held = HeldRange { tokens, left_ms, timeout_ms, timed_in_turn };
             holders.entry(hold.consumer).or_default().held.push(held);
         }
-        let resting = desk.keys.in_line().filter(|(_, at)| queue.backlog.resting().contains(*at));
-        let mut resting: Vec<_> =
-            resting.map(|(key, offset)| KeyedOffset { key, offset }).collect();
-        resting.sort_unstable_by_key(|it| it.offset);
         Custody {
             seen: Some(seen.save()),
             unclaimed: Some(unclaimed.save()),
             holders: holders.into_values().collect(),
-            resting,
             ..Custody::default()
         }
     }
@@ -83,7 +83,7 @@ impl<L: Log> Home<L> {
     pub(super) fn start_serving(&mut self, id: u32) -> Result<(), StoreError> {
         let (now_ms, queue) = (self.now_ms, self.queue(id));
         let custody = queue.desk.custody.take().unwrap_or_default();
-        let Desk { bound_for, returns, .. } = queue.desk;
+        let Desk { bound_for, returns, .. } = std::mem::take(&mut queue.desk);
         let paused_until_ms = now_ms + GRACE_MS;
         queue.desk =
             Desk { bound_for, returns, paused_until_ms, used_at_ms: now_ms, ..Desk::default() };
@@ -97,15 +97,11 @@ impl<L: Log> Home<L> {
             live
         });
         (queue.backlog.seen, queue.desk.unclaimed) = (seen, unclaimed);
+        queue.desk.unlined = queue.backlog.troubled();
         for holder in custody.holders {
             self.welcome(id, holder)?;
         }
-        let queue = self.queue(id);
-        for KeyedOffset { key, offset } in custody.resting {
-            if queue.backlog.resting().contains(offset) {
-                queue.desk.keys.wait(key, offset);
-            }
-        }
+        self.reserve_exclusive(id);
         self.stirred.insert(id);
         Ok(())
     }
@@ -124,14 +120,18 @@ impl<L: Log> Home<L> {
             self.queue(id).desk.exclusive.extend(exclusive.then_some(consumer));
             consumer
         };
-        for HeldRange { tokens, left_ms } in held {
+        let mut is_oldest = true;
+        for HeldRange { tokens, left_ms, timeout_ms, timed_in_turn } in held {
             let tokens = tokens.unwrap_or_default();
             let (mut rest, deadline_ms) = (span_of(&tokens), self.now_ms.saturating_add(left_ms));
             while let Some(run) = self.queue(id).backlog.live.first_run(rest.clone(), MAX_RUN) {
                 let (parcel, run) = self.read(id, run)?;
                 rest.start = run.end;
                 let hold = self.new_hold(&parcel, run, Lease(tokens.lease), consumer);
-                self.hold_again(id, Hold { deadline_ms, ..hold });
+                let timeout_ms = if timeout_ms == 0 { hold.timeout_ms } else { timeout_ms };
+                let is_running = std::mem::take(&mut is_oldest) || !timed_in_turn;
+                let deadline_ms = if is_running { deadline_ms } else { NEVER };
+                self.hold_again(id, Hold { timed_in_turn, timeout_ms, deadline_ms, ..hold });
             }
         }
         Ok(())

@@ -16,8 +16,11 @@ use spanmq_api::{
 
 use super::records::Unsent;
 use crate::{
-    home::{Home, Output, Timer, effects::Effect, parcel::Parcel},
+    home::{
+        Home, Output, Timer, delivery::messages::TRACED_BYTES, effects::Effect, parcel::Parcel,
+    },
     store::{Log, StoreError},
+    trace::Step,
 };
 
 /// Half of a lane's credit, so that deliveries pass the copy.
@@ -423,7 +426,9 @@ impl<L: Log> Home<L> {
     }
 
     fn let_go(&mut self, target: u32) {
+        let mut budget = TRACED_BYTES;
         for (id, origins) in self.origins(&self.bound_for(target)) {
+            self.trace_unheld(id, Step::Moved, &mut budget);
             self.log_aliases(&origins, 0);
             self.record(Change::Deleted(id));
         }

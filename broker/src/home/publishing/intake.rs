@@ -149,10 +149,13 @@ impl<L: Log> Home<L> {
         route: Route,
         forward: Forward,
     ) -> Result<(), StoreError> {
-        let Forward { batch, first_sequence: next, floor, only_for, account } = forward;
-        let Some(parcel) = batch.and_then(|batch| Parcel::from_batch(batch, next, only_for)) else {
+        let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account } =
+            forward;
+        let Some(mut parcel) = batch.and_then(|batch| Parcel::from_batch(batch, next, only_for))
+        else {
             return Ok(());
         };
+        parcel.record.only_pattern = only_pattern;
         self.offer(Offer {
             from: route.peer,
             series: route.handle,

@@ -33,6 +33,11 @@ pub struct Sending {
 }
 
 impl Sending {
+    /// Where the messages that are on their way end.
+    pub fn sent_below(&self) -> u64 {
+        self.unconfirmed.back().map_or(0, |(span, _)| span.end)
+    }
+
     pub fn closed(&mut self, peer: u32) {
         if self.peer == peer {
             *self = Self::default();
@@ -83,7 +88,7 @@ impl<L: Log> Home<L> {
         while self.open_peers.contains(&peer) {
             let (now_ms, queue) = (self.now_ms, self.queue(id));
             let sending = &queue.desk.sending;
-            let next = sending.unconfirmed.back().map_or(0, |(span, _)| span.end);
+            let next = sending.sent_below();
             let run = queue.backlog.live.first_run(next..queue.desk.safe_below.min(fence), MAX_RUN);
             let open =
                 sending.bytes < WINDOW_BYTES && sending.unconfirmed.len() < MAX_UNCONFIRMED_BATCHES;
@@ -101,6 +106,7 @@ impl<L: Log> Home<L> {
                 first_sequence: run.start,
                 floor,
                 only_for: parcel.record.only_for.clone(),
+                only_pattern: parcel.record.only_pattern.clone(),
                 account: parcel.record.account.clone(),
             };
             out.send(

@@ -76,9 +76,9 @@ impl<L: Log> Home<L> {
             target.queues.push(self.find_or_create(role, &pattern)?);
         } else {
             target.queues = self.state.subscriptions(destination);
-            let only_for = &parcel.record.only_for;
+            let Messages { only_for, only_pattern, .. } = &parcel.record;
             if !only_for.is_empty() {
-                target.queues.retain(|id| self.state.queues[id].created.durable == *only_for);
+                target.queues.retain(|id| self.state.queues[id].is_called(only_for, only_pattern));
             }
         }
         if !target.is_outbox {
@@ -179,6 +179,8 @@ impl<L: Log> Home<L> {
                 self.log_messages(&target.queues, parcel.part(&run));
                 let step = match &target.queues[..] {
                     _ if target.is_outbox => Step::Posted,
+                    // Its subscription was deleted while it was being redriven.
+                    [] if !parcel.record.only_for.is_empty() => Step::Deleted,
                     [] => Step::Numbered,
                     _ => Step::Stored,
                 };

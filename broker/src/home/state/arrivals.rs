@@ -33,6 +33,7 @@ impl State {
         self.drop_all(id, from..u64::MAX)?;
         let queue = self.queue(id)?;
         (queue.backlog, queue.marked_below) = (backlog, saved.marked_below);
+        queue.exclusive = saved.exclusive;
         Ok(())
     }
 

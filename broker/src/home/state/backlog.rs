@@ -23,7 +23,10 @@ pub const MAX_RUN: u64 = 1024;
 /// Views that are kept after their consumer has left, for the next with the same selector.
 const MAX_IDLE_VIEWS: usize = 32;
 
-/// A hash of a selector's text.
+/// Suspects have a lane beside those of the priorities, and are ready only there.
+const SUSPECTS: u8 = u8::MAX;
+
+/// A hash of what a consumer can take: its selector's text, and the size that it can read.
 pub type ViewId = u64;
 
 /// A live message is ready, resting, held by a consumer, or waiting for its key.
@@ -35,6 +38,9 @@ pub struct Backlog {
     pub seen: Offsets,
     /// When each block next has a message expire.
     pub expiries: Deadlines<u64>,
+    /// The dead letters of expired messages, and their share of `bytes`.
+    pub expired_letters: Offsets,
+    pub expired_letter_bytes: u64,
     lanes: BTreeMap<u8, Lane>,
     by_failures: BTreeMap<u32, Offsets>,
     resting: Offsets,
@@ -51,12 +57,30 @@ struct Lane {
     views: BTreeMap<ViewId, View>,
 }
 
-/// How far a selector has looked, so that it rejects no message twice.
+/// How far a view has looked, so that it rejects no message twice.
 #[derive(Default)]
 struct View {
     cursor: u64,
     /// Became ready after the cursor had passed.
     again: Offsets,
+}
+
+impl Lane {
+    fn candidates(&self, view: Option<ViewId>) -> Option<Span> {
+        match view.and_then(|id| self.views.get(&id)) {
+            None => self.ready.first_run(EVERYTHING, MAX_RUN),
+            Some(view) => (view.again.first_run(EVERYTHING, MAX_RUN))
+                .or_else(|| self.ready.first_run(view.cursor..u64::MAX, MAX_RUN)),
+        }
+    }
+
+    fn make_unready(&mut self, span: Span) {
+        if self.ready.remove(span.clone()) > 0 {
+            for view in self.views.values_mut() {
+                view.again.remove(span.clone());
+            }
+        }
+    }
 }
 
 impl Backlog {
@@ -77,8 +101,15 @@ impl Backlog {
         self.live.runs(span).collect()
     }
 
-    /// Returns how many were live.
-    pub fn remove(&mut self, span: Span) -> u64 {
+    /// Returns how many were live. `bytes` is their size, if that is known.
+    pub fn remove(&mut self, span: Span, bytes: Option<u64>) -> u64 {
+        self.bytes = self.bytes.saturating_sub(bytes.unwrap_or(0));
+        let letters = self.expired_letters.len();
+        if let gone @ 1.. = self.expired_letters.remove(span.clone()) {
+            let usual = (self.expired_letter_bytes / letters).saturating_mul(gone);
+            let gone_bytes = if gone == letters { u64::MAX } else { bytes.unwrap_or(usual) };
+            self.expired_letter_bytes = self.expired_letter_bytes.saturating_sub(gone_bytes);
+        }
         self.make_unready(span.clone());
         for lane in self.lanes.values_mut() {
             lane.live.remove(span.clone());
@@ -100,6 +131,10 @@ impl Backlog {
                 lane.ready.insert(run);
             }
         }
+        let suspects = self.suspects().into_iter().flat_map(|all| all.runs(span.clone()));
+        for run in suspects.collect::<Vec<_>>() {
+            self.lanes.range_mut(..SUSPECTS).for_each(|(_, lane)| lane.make_unready(run.clone()));
+        }
     }
 
     /// As after a restart: all that does not rest.
@@ -111,13 +146,29 @@ impl Backlog {
     }
 
     pub fn make_unready(&mut self, span: Span) {
-        for lane in self.lanes.values_mut() {
-            if lane.ready.remove(span.clone()) > 0 {
-                for view in lane.views.values_mut() {
-                    view.again.remove(span.clone());
-                }
-            }
-        }
+        self.lanes.values_mut().for_each(|lane| lane.make_unready(span.clone()));
+    }
+
+    /// They stay suspects until they are removed.
+    pub fn suspect(&mut self, span: Span) {
+        self.lanes.entry(SUSPECTS).or_default().live.insert(span);
+    }
+
+    /// `None` while there is none.
+    pub fn suspects(&self) -> Option<&Offsets> {
+        self.lanes.get(&SUSPECTS).map(|lane| &lane.live).filter(|live| !live.is_empty())
+    }
+
+    pub fn is_suspect(&self, offset: u64) -> bool {
+        self.suspects().is_some_and(|suspects| suspects.contains(offset))
+    }
+
+    /// The suspects, and all that have failed a delivery.
+    pub fn troubled(&self) -> Offsets {
+        let mut all = Offsets::default();
+        let sets = self.by_failures.values().chain(self.suspects());
+        sets.flat_map(|set| set.runs(EVERYTHING)).for_each(|run| all.insert(run));
+        all
     }
 
     pub fn ready(&self) -> u64 {
@@ -139,18 +190,25 @@ impl Backlog {
         count
     }
 
-    /// The next ready messages of the highest priority that this view has not rejected.
+    /// The next ready messages of the highest priority that this view has not rejected, but for
+    /// suspects.
     pub fn candidates(&self, view: Option<ViewId>) -> Option<Span> {
-        self.lanes.values().rev().find_map(|lane| match view.and_then(|id| lane.views.get(&id)) {
-            None => lane.ready.first_run(EVERYTHING, MAX_RUN),
-            Some(view) => (view.again.first_run(EVERYTHING, MAX_RUN))
-                .or_else(|| lane.ready.first_run(view.cursor..u64::MAX, MAX_RUN)),
-        })
+        self.lanes.range(..SUSPECTS).rev().find_map(|(_, lane)| lane.candidates(view))
+    }
+
+    pub fn suspect_candidates(&self, view: ViewId) -> Option<Span> {
+        self.lanes.get(&SUSPECTS)?.candidates(Some(view))
+    }
+
+    /// Whether anything is ready that the view has not rejected.
+    pub fn offers(&self, view: ViewId) -> bool {
+        self.lanes.values().any(|lane| lane.candidates(Some(view)).is_some())
     }
 
     /// The view does not want these, which began its candidates.
     pub fn reject(&mut self, view: ViewId, priority: u8, span: Span) {
-        let view = self.lanes.entry(priority).or_default().views.entry(view).or_default();
+        let lane = if self.is_suspect(span.start) { SUSPECTS } else { priority };
+        let view = self.lanes.entry(lane).or_default().views.entry(view).or_default();
         view.cursor = view.cursor.max(span.end);
         view.again.remove(span);
     }
@@ -241,7 +299,10 @@ impl Backlog {
     /// About the most that [`Self::save`] takes, with what has been seen and what is unclaimed.
     pub fn state_bytes(&self) -> usize {
         let sets = self.lanes.values().map(|lane| &lane.live).chain(self.by_failures.values());
-        let offsets = sets.chain([&self.seen; 2]).map(Offsets::saved_bytes).sum::<usize>();
+        let offsets = sets
+            .chain([&self.seen, &self.seen, &self.expired_letters])
+            .map(Offsets::saved_bytes)
+            .sum::<usize>();
         offsets + 28 * self.rests.len() + 20 * self.expiries.all().len()
     }
 
@@ -255,12 +316,17 @@ impl Backlog {
             bytes: self.bytes,
             by_priority: self
                 .lanes
-                .iter()
+                .range(..SUSPECTS)
                 .map(|(n, lane)| ((*n).into(), lane.live.save()))
                 .collect(),
             by_failures: self.by_failures.iter().map(|(n, offsets)| (*n, offsets.save())).collect(),
             resting: rests.collect(),
             expiries: self.expiries.all().clone(),
+            suspects: self.suspects().map(Offsets::save),
+            expired_letters: Some(&self.expired_letters)
+                .filter(|it| !it.is_empty())
+                .map(Offsets::save),
+            expired_letter_bytes: self.expired_letter_bytes,
             ..SavedQueue::default()
         }
     }
@@ -280,6 +346,16 @@ impl Backlog {
         for (failures, offsets) in saved.by_failures {
             backlog.by_failures.insert(failures, Offsets::restore(offsets)?);
         }
+        for run in Offsets::restore(saved.suspects.unwrap_or_default())?.runs(EVERYTHING) {
+            for span in backlog.live_runs(run) {
+                backlog.suspect(span.clone());
+                backlog.make_ready(span);
+            }
+        }
+        for run in Offsets::restore(saved.expired_letters.unwrap_or_default())?.runs(EVERYTHING) {
+            backlog.live.runs(run).for_each(|span| backlog.expired_letters.insert(span));
+        }
+        backlog.expired_letter_bytes = saved.expired_letter_bytes.min(saved.bytes);
         for rest in saved.resting {
             for span in backlog.live_runs(span_from(rest.span)) {
                 backlog.rest(span, rest.due_ms);

@@ -130,14 +130,20 @@ impl State {
                 self.uptime_ms = self.uptime_ms.max(possible(taken.uptime_ms)?);
                 self.series.insert(taken.series, taken);
             }
-            Change::Marked(marked) => self.queue(marked.queue)?.marked_below = marked.below,
+            Change::Marked(marked) => {
+                let queue = self.queue(marked.queue)?;
+                queue.marked_below = marked.below;
+                if let Some(exclusive) = marked.exclusive {
+                    queue.exclusive = exclusive;
+                }
+            }
             Change::Removed(removed) => {
                 let span = span_from(removed.span);
                 let queue = self.queue(removed.queue)?;
-                if queue.backlog.remove(span.clone()) != length(&span) {
+                if queue.backlog.remove(span.clone(), Some(removed.bytes)) != length(&span) {
                     return Err("it removes messages that are not there".into());
                 }
-                queue.backlog.bytes = queue.backlog.bytes.saturating_sub(removed.bytes);
+                queue.desk.returns.forget(&span);
                 let stream = queue.stream();
                 self.streams.confirm(stream, span);
             }
@@ -146,6 +152,9 @@ impl State {
                 for span in backlog.live_runs(span_from(failed.span)) {
                     backlog.set_failures(span.clone(), failed.failures);
                     backlog.seen.insert(span.clone());
+                    if failed.suspect {
+                        backlog.suspect(span.clone());
+                    }
                     match failed.due_ms {
                         0 => backlog.end_rest(span),
                         due_ms => backlog.rest(span, due_ms),
@@ -257,7 +266,8 @@ impl State {
         for run in queue.backlog.live.runs(span.clone()) {
             self.streams.confirm(queue.stream(), run);
         }
-        queue.backlog.remove(span);
+        queue.desk.returns.forget(&span);
+        queue.backlog.remove(span, None);
         Ok(())
     }
 
@@ -297,8 +307,10 @@ impl State {
         for mut saved in saved.queues {
             let created = saved.created.take().unwrap_or_default();
             let queue = Queue::new(created).map_err(|error| error.to_string())?;
-            let marked_below = saved.marked_below;
-            state.insert(Queue { marked_below, backlog: Backlog::restore(saved)?, ..queue })?;
+            let (marked_below, exclusive) =
+                (saved.marked_below, std::mem::take(&mut saved.exclusive));
+            let backlog = Backlog::restore(saved)?;
+            state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
         }
         saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
         saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));

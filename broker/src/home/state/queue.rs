@@ -11,7 +11,7 @@ use crate::{
     home::{
         GRACE_MS,
         delivery::desk::Desk,
-        offsets::{EVERYTHING, length},
+        offsets::{EVERYTHING, Span, length},
         parcel::{Facts, Parcel, runs_by},
     },
 };
@@ -24,6 +24,8 @@ pub struct Queue {
     pub backlog: Backlog,
     /// Offsets below this may have been delivered.
     pub marked_below: u64,
+    /// The ID of the active exclusive consumer, or empty.
+    pub exclusive: String,
     /// Not logged: it starts empty at each boot.
     pub desk: Desk,
 }
@@ -36,6 +38,7 @@ impl Queue {
             created,
             backlog: Backlog::default(),
             marked_below: 0,
+            exclusive: String::new(),
             desk: Desk::default(),
         })
     }
@@ -51,6 +54,7 @@ impl Queue {
                 self.backlog.seen.insert(run.clone());
                 self.desk.unclaimed.insert(run);
             }
+            self.desk.unlined = self.backlog.troubled();
             // What still rests had come back before the restart, or had never gone out.
             for run in self.backlog.resting().runs(EVERYTHING) {
                 self.desk.unclaimed.remove(run);
@@ -91,9 +95,19 @@ impl Queue {
         (self.role(), self.pattern.clone(), self.created.durable.clone())
     }
 
+    /// For a durable subscription. An empty `pattern` stands for any.
+    pub fn is_called(&self, durable: &str, pattern: &str) -> bool {
+        self.created.durable == durable && (pattern.is_empty() || self.created.pattern == pattern)
+    }
+
     pub fn save(&self) -> SavedQueue {
         let (created, marked_below) = (Some(self.created.clone()), self.marked_below);
-        SavedQueue { created, marked_below, ..self.backlog.save() }
+        SavedQueue {
+            created,
+            marked_below,
+            exclusive: self.exclusive.clone(),
+            ..self.backlog.save()
+        }
     }
 
     pub fn wants(&self, parcel: &Parcel, offset: u64) -> bool {
@@ -106,6 +120,7 @@ impl Queue {
         if self.role() == QueueRole::Outbox {
             // Options take effect at the home that the messages are going to.
             self.backlog.add(parcel.span(), &Facts::PLAIN, parcel.bytes(&parcel.span()));
+            self.note_expired_letters(parcel, parcel.span());
             return length(&parcel.span());
         }
         let alike = |offset| {
@@ -122,9 +137,18 @@ impl Queue {
                 }
             }
             count += length(&run);
+            self.note_expired_letters(parcel, run.clone());
             self.backlog.add(run.clone(), parcel.facts(run.start), parcel.bytes(&run));
         }
         *self.desk.has_selected.get_or_insert(false) |= count > 0;
         count
+    }
+
+    /// A record has only such letters, or none.
+    fn note_expired_letters(&mut self, parcel: &Parcel, span: Span) {
+        if parcel.facts(span.start).is_expired_letter {
+            self.backlog.expired_letter_bytes += parcel.bytes(&span);
+            self.backlog.expired_letters.insert(span);
+        }
     }
 }

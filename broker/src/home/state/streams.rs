@@ -204,14 +204,15 @@ impl Streams {
         stream: u32,
         offset: u64,
     ) -> Result<Arc<Parcel>, StoreError> {
-        if let Some((&id, chunk)) = self.chunks.range((stream, 0)..=(stream, offset)).next_back() {
-            let parcels = &self.cache.load(log, id, chunk)?.parcels;
-            let found = parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset));
-            if let Some(parcel) = found.filter(|parcel| parcel.span().contains(&offset)) {
-                return Ok(parcel.clone());
-            }
-        }
-        Err(StoreError::Missing { file: format!("message {offset} of stream {stream}") })
+        let chunk = self.chunks.range((stream, 0)..=(stream, offset)).next_back();
+        let Some((&id, chunk)) = chunk.filter(|(_, chunk)| offset < chunk.end) else {
+            return Err(StoreError::Unindexed { stream, offset });
+        };
+        let parcels = &self.cache.load(log, id, chunk)?.parcels;
+        let found = parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset));
+        let found = found.filter(|parcel| parcel.span().contains(&offset));
+        // Every record of the chunk was read and passed its checksum, so the disk is sound.
+        found.cloned().ok_or(StoreError::Unindexed { stream, offset })
     }
 
     fn chunks_from(&self, stream: u32, offset: u64) -> impl Iterator<Item = (&ChunkId, &Chunk)> {

@@ -83,7 +83,10 @@ impl Rig {
         let (consumer_id, selector) = (handle.to_string(), selector.into());
         let subscribe = Some(Subscribe { consumer_id, selector, ..to(QUEUE, WINDOW as u32) });
         let demand = Some(Demand { byte_limit: u64::MAX, ..Demand::default() });
-        self.request(handle, Request::Declare(Declare { subscribe, demand }.into()));
+        self.request(
+            handle,
+            Request::Declare(Declare { subscribe, demand, is_first: true }.into()),
+        );
     }
 }
 

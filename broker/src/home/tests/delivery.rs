@@ -299,7 +299,10 @@ fn a_timeout_ends_a_token_unless_it_is_extended() {
     let consumer = world.subscribe(2, to(Q, 2));
     let got = world.take(consumer);
     world.pass(9_000);
+    world.settle(consumer, Action::Extend, &got[..1]);
+    world.pass(9_000);
     world.settle(consumer, Action::Extend, &got[1..]);
+    assert!(world.take(consumer).is_empty());
     world.pass(2_000);
     let again = world.take(consumer);
     assert_eq!((bodies(&again), marks(&again)), ("a".into(), vec![(true, 2)]));
@@ -308,6 +311,35 @@ fn a_timeout_ends_a_token_unless_it_is_extended() {
     assert_eq!(world.ack(&again), Ok(Reply::Settled));
     assert_eq!(world.ack(&again), Err(Reason::StaleToken));
     assert_eq!(world.depth(Q), (0, 0));
+}
+
+#[test]
+fn a_stale_token_stays_stale_when_the_count_of_returns_comes_round() {
+    let mut world = World::new([]);
+    world.publish(Q, &plain("a"));
+    let first = world.subscribe(2, to(Q, 1));
+    let old = world.take(first);
+    world.quit(first);
+    let queue = world.brokers[&1].home.find_stored(&Q.parse().unwrap(), "").unwrap();
+    let returns = &mut world.broker(1).0.home.queue(queue).desk.returns;
+    // As if another message had come back this often.
+    (0..u16::MAX).for_each(|_| returns.note(home::Lease(0), 0..1));
+    let new = world.receive(Q, 1);
+    assert_eq!(world.ack(&old), Err(Reason::StaleToken));
+    assert_eq!(world.ack(&new), Ok(Reply::Settled));
+}
+
+#[test]
+fn a_message_that_memory_has_no_place_for_is_not_called_damage() {
+    let mut world = World::new([]);
+    world.publish(Q, &plain("a"));
+    let home = &mut world.broker(1).0.home;
+    let queue = home.find_stored(&Q.parse().unwrap(), "").unwrap();
+    let end = home.queue(queue).backlog.live.end();
+    for offset in [0, end] {
+        let error = home.read(queue, offset..offset + 1).err().unwrap();
+        assert!(!error.is_damage() && error.to_string().contains("in memory"), "{error}");
+    }
 }
 
 #[test]
@@ -351,7 +383,6 @@ fn a_bad_subscription_ends_with_its_reason() {
             Reason::SubscriptionConflict,
             "\"d\"",
         ),
-        (Subscribe { max_response_bytes: 1000, ..to(Q, 1) }, Reason::ResponseTooLarge, "is 1000"),
     ] {
         let stream = world.subscribe(3, subscribe);
         let error = world.stream(stream).end.clone().unwrap().unwrap_err();

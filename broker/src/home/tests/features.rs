@@ -4,22 +4,6 @@ use super::world::*;
 
 const Q: &str = "queue:q";
 
-/// Runs a test with no restart, with one that replays records, and with one from a checkpoint.
-fn across_restarts(rules: &[Rule], test: impl Fn(&mut World, &dyn Fn(&mut World))) {
-    let restarts: [&dyn Fn(&mut World); 3] = [&|_| {}, &|world| world.crash(1), &|world| {
-        world.broker(1).0.home.checkpoint();
-        world.run();
-        world.crash(1);
-    }];
-    for restart in restarts {
-        test(&mut World::new(rules), restart);
-    }
-}
-
-fn keyed(words: &str) -> Vec<Sent> {
-    words.split(' ').map(|word| with(word, |options| options.key = word[..1].into())).collect()
-}
-
 #[test]
 fn priority_delay_and_time_to_live() {
     across_restarts(&[], |world, restart| {
@@ -101,9 +85,10 @@ fn a_topic_message_is_stored_once_and_kept_until_the_last_subscription_confirms(
 }
 
 #[test]
-fn a_key_is_with_one_consumer_at_a_time_and_in_order() {
+fn with_a_wide_window_a_key_is_with_one_consumer_at_a_time_and_in_order() {
     across_restarts(&[], |world, restart| {
-        let (first, second) = (world.subscribe(2, to(Q, 2)), world.subscribe(3, to(Q, 9)));
+        let wide = |prefetch| Subscribe { key_window: 9, ..to(Q, prefetch) };
+        let (first, second) = (world.subscribe(2, wide(2)), world.subscribe(3, wide(9)));
         world.publish(Q, &keyed("a1 a2 a3 a4 b1 b2"));
         restart(world);
         world.pass(2_000);
@@ -134,14 +119,18 @@ fn keys_keep_their_promise_whatever_consumers_do() {
         let words: Vec<_> = (100..400).map(|n| format!("{}{n}", random.char('a'..='f'))).collect();
         world.publish(Q, &keyed(&words.join(" ")));
         let mut open = std::collections::BTreeSet::from_iter(words);
-        let mut consumers =
-            [1, 3, 8].map(|prefetch| (world.subscribe(2, to(Q, prefetch)), Vec::<Got>::new()));
+        let key_window = seed as u32 % 4 + 1;
+        let mut consumers = [1, 3, 8].map(|prefetch| {
+            (world.subscribe(2, Subscribe { key_window, ..to(Q, prefetch) }), Vec::<Got>::new())
+        });
         for _ in 0..3000 {
             for (stream, held) in &mut consumers {
                 for got in world.take(*stream) {
                     let earlier = open.range(got.body[..1].to_owned()..got.body.clone());
                     let mine = |body: &String| held.iter().any(|it| it.body == *body);
                     assert!(earlier.into_iter().all(mine), "seed {seed}: {got:?} overtook");
+                    let of_key = held.iter().filter(|it| it.body[..1] == got.body[..1]).count();
+                    assert!(of_key < key_window as usize, "seed {seed}: {got:?} is one too many");
                     held.push(got);
                 }
             }
@@ -232,9 +221,7 @@ fn failures_back_off_then_dead_letter_and_can_be_redriven() {
         }
         world.quit(undertaker);
         world.publish("queue:dlq.q", &plain("stranger"));
-        let redrive =
-            RedriveQueueRequest { destination: "queue:dlq.q".into(), ..Default::default() };
-        assert_eq!(world.call(Call::RedriveQueue(redrive)), Ok(Reply::Affected(1)));
+        assert_eq!(world.redrive("queue:dlq.q"), (1, vec![(1, Reason::InvalidRequest)]));
         let back = world.take(consumer);
         assert_eq!((&back[0].id, back[0].count, back[0].properties.headers.len()), (&id, 1, 0));
         assert_eq!(world.depth("queue:dlq.>"), (1, 0));
@@ -248,8 +235,7 @@ fn a_subscriptions_dead_letter_is_redriven_to_it_alone() {
     world.publish("topic:t", &plain("m"));
     let got = world.take(failing);
     world.settle(failing, Action::Nack, &got);
-    let redrive = RedriveQueueRequest { destination: "queue:dlq.t".into(), ..Default::default() };
-    world.call(Call::RedriveQueue(redrive)).unwrap();
+    assert_eq!(world.redrive("queue:dlq.t"), (1, vec![]));
     assert_eq!([failing, other].map(|it| bodies(&world.drain(it))), ["m", "m"]);
     assert_eq!(world.seen.fanned_out, ["m"]);
 }

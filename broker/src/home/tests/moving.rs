@@ -121,7 +121,7 @@ fn a_key_keeps_its_consumer_and_its_order() {
     world.move_all_to(3);
     assert_eq!(bodies(&world.receive("queue:q", 9)), "z");
     world.pass(30_000);
-    assert_eq!(bodies(&world.receive("queue:q", 9)), "y1 y2");
+    assert_eq!(bodies(&world.receive("queue:q", 9)), "y1");
 }
 
 #[test]

@@ -9,7 +9,8 @@ use bytes::BytesMut;
 pub use spanmq_api::{
     Destination, Error, Reason, Token,
     internal::v1::{
-        Append, Appended, HomeMap, Plan, PlannedBroker, Publication, Rule, WhenFull, envelope::Body,
+        Append, Appended, HomeMap, Ids, Plan, PlannedBroker, Publication, Rule, WhenFull,
+        envelope::Body,
     },
     packed,
     v1::{header_value::Value, *},
@@ -21,6 +22,7 @@ pub(crate) use crate::{
     relay::{self, Call, Relay, Reply},
     sim::mover,
     store::{FakeDisk, FileLog},
+    trace::Step,
 };
 
 pub const BROKERS: [u32; 3] = [1, 2, 3];
@@ -60,6 +62,7 @@ pub struct Seen {
     pub fan_out_paused: bool,
     pub congested: BTreeSet<u32>,
     pub counts: BTreeMap<Counted, u64>,
+    pub steps: Vec<(Step, Ids)>,
 }
 
 pub struct Broker {
@@ -163,6 +166,29 @@ pub fn append(destination: &str, series: u64, first: u64, messages: &[Sent], now
     Append { publication: Some(publication), floor: first, pinned: true, ..Append::default() }
 }
 
+/// Each has its first letter as its key.
+pub fn keyed(words: &str) -> Vec<Sent> {
+    words.split(' ').map(|word| with(word, |options| options.key = word[..1].into())).collect()
+}
+
+/// Runs a test with no restart, with one that replays records, and with one from a checkpoint.
+pub fn across_restarts(rules: &[Rule], test: impl Fn(&mut World, &dyn Fn(&mut World))) {
+    let restarts: [&dyn Fn(&mut World); 3] = [&|_| {}, &|world| world.crash(1), &|world| {
+        world.broker(1).0.home.checkpoint();
+        world.run();
+        world.crash(1);
+    }];
+    for restart in restarts {
+        test(&mut World::new(rules), restart);
+    }
+}
+
+/// The same, and with a move from broker 1 in the restart's place.
+pub fn across_restarts_and_a_move(rules: &[Rule], test: impl Fn(&mut World, &dyn Fn(&mut World))) {
+    across_restarts(rules, &test);
+    test(&mut World::new(rules), &|world| world.move_all_to(2));
+}
+
 impl Broker {
     fn set_policy(&mut self, policy: Policy, out: &mut Seen) {
         self.home.set_policy(policy.clone());
@@ -203,6 +229,10 @@ impl home::Output for Seen {
 
     fn count(&mut self, _: &Destination, what: Counted, messages: u64) {
         *self.counts.entry(what).or_default() += messages;
+    }
+
+    fn trace(&mut self, _: &Destination, step: Step, ids: Ids) {
+        self.steps.push((step, ids));
     }
 }
 
@@ -577,6 +607,19 @@ impl World {
         let call = Call::ListQueues(ListQueuesRequest { destination: pattern.into() });
         let Ok(Reply::Listed(listed)) = self.call(call) else { panic!() };
         listed
+    }
+
+    /// How many were redriven, and how many stayed for each reason.
+    pub fn redrive(&mut self, destination: &str) -> (u64, Vec<(u64, Reason)>) {
+        let request = RedriveQueueRequest { destination: destination.into(), ..Default::default() };
+        let id = self.begin(3, Call::RedriveQueue(request));
+        self.run();
+        if !self.seen.replies.contains_key(&id) {
+            self.pass(5_000);
+        }
+        let Some(Ok(Reply::Redriven(response))) = self.seen.replies.remove(&id) else { panic!() };
+        let cause = |kept: Kept| (kept.count, Error::from(kept.refusal.unwrap()).reason());
+        (response.redriven, response.kept.into_iter().map(cause).collect())
     }
 
     /// Depth and inflight.

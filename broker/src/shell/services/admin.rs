@@ -167,8 +167,11 @@ impl Admin for AdminFront {
         &self,
         request: Request<v1::RedriveQueueRequest>,
     ) -> Answer<v1::RedriveQueueResponse> {
-        let redriven = self.affect(request, Call::RedriveQueue).await?;
-        Ok(Response::new(v1::RedriveQueueResponse { redriven, kept: Vec::new() }))
+        let relay::Reply::Redriven(response) = call(&self.0, request, Call::RedriveQueue).await?
+        else {
+            return Err(mismatched());
+        };
+        Ok(Response::new(response))
     }
 
     async fn delete_queue(
