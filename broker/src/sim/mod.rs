@@ -4,6 +4,8 @@
 
 mod chaos;
 mod checker;
+mod job_tests;
+mod jobs;
 pub mod mover;
 mod node;
 mod producer;

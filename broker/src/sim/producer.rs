@@ -25,8 +25,8 @@ pub struct Producer {
     pub transient: bool,
     /// Message `n` is at `n - 1`.
     pub published: Vec<Published>,
-    /// For the messages that it sends from now on.
-    pub options: Option<Options>,
+    /// For the messages that it sends from now on, by their numbers.
+    pub options: Box<dyn Fn(u64) -> Option<Options>>,
     pub connections: u32,
     /// What the first broker to answer said.
     pinned_to: Option<String>,
@@ -53,7 +53,7 @@ impl Producer {
             destination: destination.parse().unwrap(),
             transient,
             published: Vec::new(),
-            options: None,
+            options: Box::new(|_| None),
             connections: 0,
             pinned_to: None,
             client: None,
@@ -120,7 +120,7 @@ impl Producer {
                 .copy_from_slice([self.id as u64, *number].map(u64::to_le_bytes).as_flattened());
             packed::push(
                 &mut buffer,
-                &Properties { options: self.options.clone(), ..properties(*number) },
+                &Properties { options: (self.options)(*number), ..properties(*number) },
                 &body,
             );
         }

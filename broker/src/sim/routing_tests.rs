@@ -117,7 +117,7 @@ fn a_delayed_message_is_not_taken_for_a_late_one() {
     let mut producer = Producer::new(0, "topic:a", false).at(&mut world, 1);
     let delay = Some(prost_types::Duration { seconds: 1, nanos: 0 });
     for options in [Some(Options { delay, ..Options::default() }), None] {
-        producer.options = options;
+        producer.options = Box::new(move |_| options.clone());
         producer.publish(&mut world, 1, 16);
     }
     run(&mut world, 1_500, &mut producer, &mut [&mut subscriber]);

@@ -17,6 +17,7 @@ use crate::{
         offsets::{Span, length},
         parcel::{Parcel, runs_by},
     },
+    planted::Planted,
     store::{Log, Room, StoreError},
     trace::Step,
 };
@@ -202,7 +203,9 @@ impl<L: Log> Home<L> {
         let is_wanted = |at| selectors.iter().any(|it| messages.selected(at, it.as_ref()));
         for (run, is_wanted) in runs_by(run, is_wanted) {
             if let Some(part) = Parcel::new(messages.part(&run), None).filter(|_| is_wanted) {
-                self.post(&part);
+                if !Planted::LostRedrive.is_on() {
+                    self.post(&part);
+                }
                 redrive.done += length(&run);
                 self.discard(redrive.queue, parcel, run, Some(Step::Redriven));
             } else {

@@ -26,6 +26,7 @@ use crate::{
         parcel::overhead_bytes,
         state::ViewId,
     },
+    planted::Planted,
     store::{Log, StoreError},
 };
 
@@ -212,7 +213,7 @@ impl<L: Log> Home<L> {
             bytes => bytes,
         };
         let key_window = match subscribe.key_window {
-            0 if subscribe.settles_together => MAX_PREFETCH,
+            0 if subscribe.settles_together || Planted::NoKeyWindow.is_on() => MAX_PREFETCH,
             window => window.max(1),
         };
         let selecting = selector.as_ref().map_or("", Selector::as_str);

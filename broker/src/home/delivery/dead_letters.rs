@@ -17,6 +17,7 @@ use crate::{
         offsets::Span,
         parcel::{Parcel, runs_by},
     },
+    planted::Planted,
     store::{Log, Room, StoreError},
     trace::Step,
 };
@@ -114,7 +115,9 @@ impl<L: Log> Home<L> {
                             Step::DeadLettered,
                             parcel.ids(&run),
                         );
-                        self.post(&letters);
+                        if !Planted::LostDeadLetter.is_on() {
+                            self.post(&letters);
+                        }
                         self.remove(queue, &run, parcel.bytes(&run));
                     }
                     None => staying.push(run),

@@ -18,6 +18,7 @@ use crate::{
         parcel::{Parcel, overhead_bytes, runs_by},
         state::{MAX_RUN, Queue},
     },
+    planted::Planted,
     store::{Log, StoreError},
 };
 
@@ -106,7 +107,7 @@ impl<L: Log> Home<L> {
             }
             next_turn = turn + 1;
             let sharing = match queue.desk.active {
-                Some(only) if only != consumer => continue,
+                Some(only) if only != consumer && !Planted::NoExclusive.is_on() => continue,
                 Some(_) => 1,
                 None => queue.desk.hungry.len() as u64,
             };
@@ -204,7 +205,8 @@ impl<L: Log> Home<L> {
             self.timers.advance(Timer::Queue(queue), self.now_ms + RECHECK_MS);
             return Ok(End::Later);
         }
-        let (selector, mut reached, mut skips_suspects) = (selector.as_ref(), None, false);
+        let (selector, mut reached, mut skips_suspects) =
+            (selector.as_ref().filter(|_| !Planted::NoSelector.is_on()), None, false);
         while turn.end.is_none() {
             let suspects = self.queue(queue).backlog.suspect_candidates(view);
             self.consumer(id).makes_room &= suspects.is_some();

@@ -10,6 +10,7 @@ use crate::{
         parcel::{Parcel, runs_by},
         state::{EXPIRY_BLOCK, MAX_RUN},
     },
+    planted::Planted,
     store::{Log, StoreError},
     trace::Step,
 };
@@ -24,6 +25,7 @@ impl<L: Log> Home<L> {
     /// to drop them.
     pub(in crate::home) fn expire(&mut self, id: u32, parcel: &Parcel, span: Span) {
         let drops = parcel.record.transient
+            || Planted::LostExpired.is_on()
             || self.queue(id).role() == QueueRole::Schedule
             || self.policy.settings(&parcel.destination).drops_expired;
         if drops {

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     home::{Home, WORK_PER_FLUSH},
+    planted::Planted,
     store::{Log, StoreError},
 };
 
@@ -122,6 +123,9 @@ impl<L: Log> Home<L> {
         mut holds: Vec<Hold>,
         cause: Cause,
     ) -> Result<(), StoreError> {
+        if Planted::ChargeAll.is_on() {
+            return self.conclude_all(queue, holds, Fate::Failed(cause));
+        }
         let is_alone = matches!(&holds[..], [only] if only.slips.len() == 1);
         if let Some(first) = holds.first_mut()
             && (is_alone || self.queue(queue).backlog.is_suspect(first.start))

@@ -14,6 +14,7 @@ use crate::{
         offsets::{EVERYTHING, Offsets, Span, length},
         parcel::Facts,
     },
+    planted::Planted,
 };
 
 /// Expiry is tracked for this many offsets together.
@@ -92,6 +93,7 @@ impl Backlog {
         lane.live.insert(span.clone());
         match facts.due_ms {
             0 => lane.ready.insert(span),
+            _ if Planted::NoDelay.is_on() => lane.ready.insert(span),
             due_ms => self.rest(span, due_ms),
         }
     }
