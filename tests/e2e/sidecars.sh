@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Scenarios of the webhook, and of applications behind the sidecars that it adds.
-: "${work:?}" "${system:?}" "${namespace:?}" "${patience:?}"
+: "${work:?}" "${system:?}" "${namespace:?}" "${patience:?}" "${stubs:?}" "${venv:?}"
 
 # try_pod NAME [LABEL=VALUE...]: prints the pod as it would be admitted.
 try_pod() { pod "$@" | k create --dry-run=server -o json -f -; }
