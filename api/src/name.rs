@@ -133,6 +133,11 @@ impl Pattern {
         self.words().all(|word| !is_wildcard(word)).then_some(&self.0)
     }
 
+    /// The reply address that this names, if it names one.
+    pub fn reply_address(&self) -> Option<&Destination> {
+        self.0.reply_address().map(|_| &self.0)
+    }
+
     pub fn matches(&self, destination: &Destination) -> bool {
         let mut words = destination.name().split('.');
         for wanted in self.words() {

@@ -140,9 +140,9 @@ impl Client {
     /// Publishes a message and waits for its [reply](Delivery::reply), for the client's timeout
     /// at most. It sets the message's reply address and correlation ID.
     ///
-    /// The address is a live subscription that all of this client's requests share, so a reply
-    /// that is sent while the client is reconnecting is lost. A request that has timed out stays
-    /// in its queue, unless it has a [`ttl`](Message::ttl).
+    /// All of this client's requests share the address. A reply that is sent while the client is
+    /// reconnecting waits for it for a minute. A request that has timed out stays in its queue,
+    /// unless it has a [`ttl`](Message::ttl).
     pub async fn request(&self, message: Message<'_>) -> Result<Delivery, Error> {
         let (limit, destination) = (self.connection.timeout, message.destination.clone());
         let reply = async {

@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    Consumer, Delivery, Error, Event, Message, Producer, Reason, connection::Connection,
-    lock::lock, unique_id::unique_id,
+    Consumer, Delivery, Error, Event, Message, Producer, Reason, Subscription,
+    connection::Connection, lock::lock, unique_id::unique_id,
 };
 
 /// A client's reply address, and the producer of its requests.
@@ -50,8 +50,10 @@ impl Drop for Place<'_> {
 impl Requester {
     pub async fn open(connection: &Arc<Connection>) -> Result<Self, Error> {
         let address = format!("topic:reply.{}", unique_id());
+        let mut subscription = Subscription::new(&address);
+        subscription.0.ignores_repeats = true;
         let (replies, producer) = tokio::try_join!(
-            Consumer::open(connection.clone(), address.as_str().into()),
+            Consumer::open(connection.clone(), subscription),
             Producer::open(connection.clone()),
         )?;
         let waiting = Arc::<Mutex<Waiting>>::default();
@@ -96,7 +98,7 @@ async fn listen(mut replies: Consumer, waiting: Arc<Mutex<Waiting>>) {
                     let _ = caller.send(reply);
                 }
             }
-            Ok(Event::Gap(gap)) => tracing::info!(gap.detail, "replies may have been lost"),
+            Ok(Event::Gap(gap)) => tracing::debug!(gap.detail, "a gap among the replies"),
             Err(error) => {
                 *lock(&waiting) = Waiting { ended: Some(error), ..Waiting::default() };
                 return;

@@ -53,6 +53,8 @@ async fn clients_come_back_by_themselves_after_a_crash_or_a_restart() {
 async fn a_subscriber_hears_that_a_broker_on_its_path_restarted() {
     let network = Shape::linked("a-b").start().await;
     let mut consumer = network.subscribe("b", "topic:t").await;
+    network.fill("b", "topic:t", 0..1).await;
+    message(&mut consumer).await;
     network.crash("a").await;
     assert_eq!(gap(&mut consumer).await, GapReason::Network);
 

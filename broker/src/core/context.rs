@@ -34,7 +34,7 @@ impl Context {
 
     /// Sends to every live subscriber, or to none and says so if it must wait.
     pub fn try_fan_out(&mut self, destination: &Destination, publication: &Publication) -> bool {
-        let may_send = self.fan_out.may_send(&self.network, destination);
+        let may_send = self.fan_out.may_send(&mut self.network, destination);
         if may_send {
             self.fan_out.send(&mut self.network, destination, publication.clone());
         }
@@ -49,6 +49,6 @@ impl Context {
     /// Starts a new incarnation, so that all that ran over a channel is declared again.
     pub fn reincarnate(&mut self) {
         self.network.reincarnate();
-        self.fan_out = FanOut::new(false);
+        self.fan_out.forget_interest();
     }
 }

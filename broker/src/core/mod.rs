@@ -22,12 +22,13 @@ mod warden;
 
 pub use self::{
     client_info::timestamp,
+    fan_out::KEEP_MS as REPLY_KEEP_MS,
     gauges::Gauges,
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
     receiver::displaced,
     recent::Recent,
-    sender::{Arrived, Buffer, Credit, Store, UNDRAINED_BYTES, is_live},
+    sender::{Arrived, Buffer, Credit, SeenReplies, Store, UNDRAINED_BYTES, is_live},
     supervisor::Supervisor,
 };

@@ -164,6 +164,9 @@ impl<L: Log> Home<L> {
         if let Effect::InTurn(topic, turn) = &effect {
             *self.effects.topic_bytes.entry(topic.clone()).or_default() += turn.weight();
             self.effects.fanning_bytes += turn.weight();
+            if let Turn::FanOut(_) = turn {
+                self.live.expect(topic);
+            }
         }
         self.effects.uncommitted.push_back((self.log.appended(), effect));
     }

@@ -9,6 +9,7 @@ mod effects;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod lease;
+mod live;
 mod moving;
 mod offsets;
 mod parcel;
@@ -64,6 +65,12 @@ pub trait Output {
     /// On the homes lane.
     fn send(&mut self, peer: u32, body: Body);
     fn has_room(&self, peer: u32) -> bool;
+    /// A fan-out will follow the commit of what is being logged.
+    fn expect_fan_out(&mut self, _: &Destination) {}
+    /// The brokers that the log is to call informed of this one's topics.
+    fn informed(&self) -> Option<&[u32]> {
+        None
+    }
     fn may_fan_out(&mut self, topic: &Destination) -> bool;
     fn fan_out(&mut self, topic: &Destination, publication: Publication);
     fn count(&mut self, destination: &Destination, what: Counted, messages: u64);
@@ -133,6 +140,7 @@ pub struct Home<L> {
     outboxes: BTreeMap<u64, u32>,
     upkeep: upkeep::Upkeep,
     moves: moving::Moves,
+    live: live::Live,
     timers: Deadlines<Timer>,
     /// Queues that may have something to do.
     stirred: BTreeSet<u32>,
@@ -184,6 +192,7 @@ impl<L: Log> Home<L> {
             outboxes: BTreeMap::new(),
             upkeep: upkeep::Upkeep::default(),
             moves: moving::Moves::default(),
+            live: live::Live::default(),
             timers: Deadlines::default(),
         };
         // Each store has its own offsets, so that a token from a lost disk settles nothing.
@@ -195,6 +204,7 @@ impl<L: Log> Home<L> {
     fn set_time(&mut self, now_ms: u64) {
         if self.now_ms == 0 {
             self.now_ms = now_ms.max(1);
+            self.live.started_at_ms = now_ms;
             self.state.queues.values_mut().for_each(|queue| queue.start(now_ms));
             let named = self.state.queues.iter().filter(|(_, queue)| queue.is_named());
             for id in named.map(|(id, _)| *id).collect::<Vec<_>>() {
@@ -318,6 +328,7 @@ impl<L: Log> Home<L> {
     /// Does all that is due, and gives out the effects.
     pub fn flush(&mut self, now_ms: u64, out: &mut impl Output) -> Result<(), StoreError> {
         self.set_time(now_ms);
+        self.log_informed(out);
         self.follow_plan()?;
         while let Some(timer) = self.timers.pop_due(self.now_ms) {
             match timer {
@@ -335,9 +346,11 @@ impl<L: Log> Home<L> {
                 self.work(queue, out)?;
             }
         }
+        self.log_informed(out);
         self.go_on_moving(out)?;
         self.plan_upkeep();
         self.give_out(out);
+        self.log_informed(out);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::{Stream, StreamExt};
 use spanmq_api::{
-    Error, Selector,
+    Error, Pattern, Selector,
     v1::{ConsumeRequest, ConsumeResponse, GapReason, Subscribe},
 };
 use spanmq_client::internal::unique_id;
@@ -15,7 +15,7 @@ use tonic::Status;
 use super::{Shared, merge::News, replies::Replies, sleep_until, stopping};
 use crate::{
     checks::invalid,
-    core::{Buffer, Credit},
+    core::{Arrived, Buffer, Credit, SeenReplies},
     shell::unreadable,
 };
 
@@ -27,6 +27,8 @@ struct Subscriber<'a> {
     buffer: Buffer,
     credit: Credit,
     has_subscribed: bool,
+    /// Set for a reply address, whose replies may come again after a failover.
+    seen: Option<SeenReplies>,
     /// The buffer counts milliseconds from here.
     started: Instant,
 }
@@ -40,17 +42,26 @@ pub(super) async fn serve(
     // Only what has been checked goes onto the stream that others share.
     subscribe.selector.parse::<Selector>()?;
     let (buffer, credit) = (Buffer::new(SHED_ABOVE_BYTES), Credit::new(&subscribe, &unique_id()));
-    let Subscribe { destination, selector, exclusive, name, pod, .. } = subscribe;
+    let Subscribe { destination, selector, exclusive, name, pod, ignores_repeats, .. } = subscribe;
+    let is_requester = destination.parse::<Pattern>().is_ok_and(|it| it.reply_address().is_some());
+    let seen = is_requester.then(SeenReplies::default);
     let mut member = shared.merge.join(Subscribe {
         destination,
         selector,
         exclusive,
         name,
         pod,
+        ignores_repeats,
         ..Default::default()
     });
-    let mut subscriber =
-        Subscriber { replies, buffer, credit, has_subscribed: false, started: Instant::now() };
+    let mut subscriber = Subscriber {
+        replies,
+        buffer,
+        credit,
+        has_subscribed: false,
+        seen,
+        started: Instant::now(),
+    };
     let (mut is_reading, mut is_over) = (true, false);
     while !is_over && !subscriber.replies.is_gone() {
         subscriber.flush();
@@ -94,10 +105,20 @@ impl Subscriber<'_> {
         }
     }
 
+    fn push(&mut self, arrived: Arrived) {
+        let now = self.now();
+        let Some(seen) = &mut self.seen else { return self.buffer.push(arrived, now) };
+        for (is_new, publication) in seen.sift(&arrived.publication, now) {
+            if is_new {
+                self.buffer.push(Arrived { publication, ..arrived.clone() }, now);
+            }
+        }
+    }
+
     /// True if the subscription has ended.
     fn hear(&mut self, news: News) -> Result<bool, Error> {
         match news {
-            News::Batch(arrived) => self.buffer.push(arrived, self.now()),
+            News::Batch(arrived) => self.push(arrived),
             News::Gap(gap) => self.buffer.push_gap(gap.reason(), &gap.detail),
             News::Subscribed(_, cause) if self.has_subscribed => {
                 let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();

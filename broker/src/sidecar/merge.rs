@@ -210,7 +210,11 @@ impl Stream {
             }
         }
         if let Some(gap) = response.gap {
-            for member in self.members.values().filter(|it| it.stage == Stage::Subscribed) {
+            let told: Vec<_> = match &response.gap_members[..] {
+                [] => self.members.values().collect(),
+                named => named.iter().filter_map(|number| self.members.get(number)).collect(),
+            };
+            for member in told.into_iter().filter(|it| it.stage == Stage::Subscribed) {
                 let _ = member.news.send(News::Gap(gap.clone()));
             }
         }
@@ -219,6 +223,8 @@ impl Stream {
         {
             if let Some(subscribed) = subscribed {
                 member.stage = Stage::Subscribed;
+                // Replies that a broken stream swallows are to come again on the next one.
+                member.subscribe.ignores_repeats = true;
                 let _ = member.news.send(News::Subscribed(subscribed, self.last_break.clone()));
             }
             if let Some(end) = quit.map(News::Quit).or(refusal.map(|it| News::Refused(it.into()))) {

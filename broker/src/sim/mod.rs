@@ -4,11 +4,13 @@
 
 mod chaos;
 mod checker;
+mod gap_tests;
 mod job_tests;
 mod jobs;
 pub mod mover;
 mod node;
 mod producer;
+mod reply_tests;
 mod routing_tests;
 mod scale_tests;
 mod store_tests;

@@ -47,18 +47,21 @@ fn a_failed_actor_restarts_as_a_new_incarnation_and_only_its_own_clients_reconne
     for actor in [Actor::Receiver, Actor::Sender, Actor::Ledger] {
         let mut pair = Pair::new();
         let before = pair.world.core(1).unwrap().incarnation();
+        pair.producer.publish(&mut pair.world, 1, 16);
+        pair.settle();
         pair.fail(actor, 1);
         assert_eq!(pair.restarted(), [actor]);
         assert!(pair.world.core(1).unwrap().incarnation() > before);
         assert_eq!(pair.producer.is_connected(), actor != Actor::Receiver);
         assert_eq!(pair.near.is_connected(), actor != Actor::Sender);
-        assert!(!pair.far.gaps().is_empty(), "{actor:?}");
+        assert_eq!(pair.far.gaps().len(), 1, "{actor:?}");
 
         pair.producer.connect(&mut pair.world, 1);
         pair.near = Subscriber::live(&mut pair.world, 1, "topic:a");
         pair.producer.publish(&mut pair.world, 2, 16);
         pair.settle();
-        assert_eq!([pair.near.numbers_from(0), pair.far.numbers_from(0)], [[1, 2], [1, 2]]);
+        assert_eq!(pair.near.numbers_from(0), [2, 3]);
+        assert_eq!(pair.far.numbers_from(0), [1, 2, 3]);
     }
 }
 

@@ -190,7 +190,17 @@ impl State {
         }
     }
 
+    /// A gap straight after one that the application has yet to see joins it. A reconnect is the
+    /// reason that counts most.
     fn push(&mut self, arrival: Arrival) {
+        if let (Some((Arrival::Gap(last), _)), Arrival::Gap(gap)) =
+            (self.inbox.back_mut(), &arrival)
+        {
+            if gap.reason == GapReason::Reconnected {
+                last.clone_from(gap);
+            }
+            return;
+        }
         self.inbox_bytes += arrival.cost();
         self.inbox.push_back((arrival, self.settles.answered_id()));
     }

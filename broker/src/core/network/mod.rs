@@ -185,6 +185,23 @@ impl Network {
             && self.router.way_to(broker).is_some()
     }
 
+    /// False once a channel has been reset from this side, as after a long silence, until the
+    /// broker is heard again.
+    pub fn hears(&self, broker: BrokerId) -> bool {
+        self.channels.get(&broker).is_some_and(Channel::knows_peer)
+    }
+
+    /// Whether a lane has had no acknowledgement for as long as makes a broker unreachable.
+    pub fn is_stuck(&self, broker: BrokerId, lane: Lane) -> bool {
+        self.stalled_ms(broker, lane) >= UNREACHABLE_AFTER_KEEPALIVES * self.keepalive_ms()
+    }
+
+    /// What has been sent on a lane and not yet taken.
+    pub fn backlog_bytes(&self, broker: BrokerId, lane: Lane) -> usize {
+        let channel = self.channels.get(&broker);
+        channel.map_or(self.looped_bytes, |it| it.outgoing[lane as usize].buffered_bytes())
+    }
+
     /// Whether bulk may be sent now. [`Self::take_room_returned`] says when to ask again.
     pub fn has_room(&self, broker: BrokerId, lane: Lane) -> bool {
         match self.channels.get(&broker) {

@@ -13,7 +13,10 @@ use spanmq_api::{
 
 use super::{lost, store::note_progress};
 use crate::{
-    core::{BrokerId, context::Context, network::Cargo, stats::Count, supervision::Start},
+    core::{
+        BrokerId, context::Context, fan_out::Ending, network::Cargo, stats::Count,
+        supervision::Start,
+    },
     doctor::Examination,
     home::{self, Counted, Home, QueueGauges},
     store::{FileLog, Finished, Job, StoreError},
@@ -43,6 +46,9 @@ impl Start for Ledger {
             survey_due: Some(0),
         };
         ledger.recover(cx);
+        if ledger.is_lost {
+            cx.fan_out.announcer.distrust_log();
+        }
         cx.network.stats_mut().forget_inflight();
         ledger
     }
@@ -91,6 +97,7 @@ impl Ledger {
         let is_lost = lost::is_lost(cx.wiring(), cx.store.state.id);
         if !std::mem::replace(&mut self.is_lost, is_lost) && is_lost {
             // It began on its stored plan. Its consumers are declared again, and so refused.
+            cx.fan_out.announcer.distrust_log();
             cx.reincarnate();
         }
     }
@@ -187,6 +194,27 @@ impl Ledger {
         if self.survey_due.is_some_and(|due| due <= cx.now()) {
             self.survey(cx);
         }
+        self.report_informed(cx);
+        let is_closed = cx.wiring().is_closed() && !cx.has_producers;
+        if cx.fan_out.announcer.is_sweep_due(cx.now(), is_closed) {
+            self.sweep_topics(cx, if is_closed { Ending::Closed } else { Ending::No });
+        }
+    }
+
+    /// Lets the fan-outs go that were waiting for the log. A lost store logs nothing.
+    fn report_informed(&self, cx: &mut Context) {
+        if self.is_lost {
+            let informed = cx.fan_out.announcer.informed().to_vec();
+            cx.fan_out.committed(&cx.network, &informed);
+        } else if let Some(informed) = self.home.as_ref().and_then(Home::committed_informed) {
+            cx.fan_out.committed(&cx.network, informed);
+        }
+    }
+
+    fn sweep_topics(&self, cx: &mut Context, ending: Ending) {
+        if let Some(home) = self.home.as_ref().filter(|_| cx.fan_out.may_sweep()) {
+            cx.fan_out.announcer.sweep(&mut cx.network, home.pending_topics(), ending);
+        }
     }
 
     pub fn take_job(&mut self, cx: &mut Context) -> Option<Job> {
@@ -198,6 +226,7 @@ impl Ledger {
     pub fn written(&mut self, cx: &mut Context, finished: Finished) {
         self.run(cx, |home, _| home.log_mut().finish(finished));
         self.home.iter().for_each(|home| note_progress(&mut cx.store.state, home.log()));
+        self.report_informed(cx);
     }
 
     pub fn shut_down(&mut self, cx: &mut Context) {
@@ -206,6 +235,7 @@ impl Ledger {
             Ok(())
         });
         self.has_shut_down = true;
+        self.sweep_topics(cx, Ending::Stopping);
     }
 
     pub fn next_deadline(&self) -> Option<u64> {
@@ -255,7 +285,15 @@ impl home::Output for Output<'_> {
     }
 
     fn may_fan_out(&mut self, topic: &Destination) -> bool {
-        self.0.fan_out.may_send(&self.0.network, topic)
+        self.0.fan_out.may_send(&mut self.0.network, topic)
+    }
+
+    fn expect_fan_out(&mut self, topic: &Destination) {
+        self.0.fan_out.announcer.expect(&mut self.0.network, topic);
+    }
+
+    fn informed(&self) -> Option<&[BrokerId]> {
+        Some(self.0.fan_out.announcer.informed())
     }
 
     fn fan_out(&mut self, topic: &Destination, publication: Publication) {

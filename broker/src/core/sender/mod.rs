@@ -14,7 +14,7 @@ use spanmq_api::{
 
 use self::{ledger::Ledger, live::Live, stored::Stored};
 pub use self::{
-    live::{Arrived, Buffer, Credit, MAX_INTERESTS, UNDRAINED_BYTES, is_live},
+    live::{Arrived, Buffer, Credit, MAX_INTERESTS, SeenReplies, UNDRAINED_BYTES, is_live},
     store::Store,
 };
 use super::{

@@ -49,6 +49,11 @@ impl Store {
         self.state.id
     }
 
+    /// The brokers that knew every topic that the last life fanned out to.
+    pub fn informed(&self) -> &[u32] {
+        self.recovered.as_ref().map_or(&[], Home::informed)
+    }
+
     /// Makes the first write on this thread, so that the store can be reported before it serves.
     pub fn begin(mut self, now: u64) -> Result<Self, StoreError> {
         if let Some(home) = &mut self.recovered {

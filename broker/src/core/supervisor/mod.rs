@@ -11,7 +11,7 @@ use spanmq_api::{
 use super::{
     Actor, BrokerId, ClientId, Effect, Failure, Fatal, Input, Store, Wiring,
     context::Context,
-    fan_out::FanOut,
+    fan_out::{Announcer, FanOut},
     farewell::Farewell,
     inquiry::Inquiries,
     network::{Event, Network},
@@ -44,10 +44,11 @@ pub struct Supervisor {
 impl Supervisor {
     /// `first_life` is true when no earlier incarnation of this broker is known.
     pub fn new(wiring: Wiring, store: Store, incarnation: u64, first_life: bool, now: u64) -> Self {
+        let announcer = Announcer::new(store.informed(), first_life);
         let mut cx = Context {
             store,
             network: Network::new(wiring, incarnation, now),
-            fan_out: FanOut::new(first_life),
+            fan_out: FanOut::new(announcer),
             warden: Warden::default(),
             has_producers: false,
             effects: Vec::new(),
@@ -161,6 +162,7 @@ impl Supervisor {
         if retry_blocked {
             self.ticked_at = now;
             self.cx.network.tick();
+            self.cx.fan_out.tick(&self.cx.network);
             self.inquiries.tick(&mut self.cx);
             for client in self.farewell.overdue(&mut self.cx) {
                 self.handle(Input::Disconnected { client }, now)?;
@@ -213,14 +215,25 @@ impl Supervisor {
             }
             let Self { cx, receiver, sender, inquiries, .. } = self;
             match event {
-                Event::Opened(broker) => sender.run(cx, |s, cx| s.opened(cx, broker))?,
+                Event::Opened(broker) => {
+                    if broker != cx.network.me() {
+                        cx.fan_out.announcer.opened(&mut cx.network, broker);
+                    }
+                    sender.run(cx, |s, cx| s.opened(cx, broker))?;
+                }
                 Event::Closed(broker) => {
-                    cx.fan_out.forget(broker);
+                    cx.fan_out.forget(&cx.network, broker);
                     receiver.run_leaf(cx, |r, cx| r.resend(cx, Some(broker)))?;
                     sender.run(cx, |s, cx| s.closed(cx, broker))?;
                 }
                 Event::Received(from, Body::InterestUpdate(update)) => {
                     cx.fan_out.update(&mut cx.network, from, update);
+                }
+                Event::Received(from, Body::TopicsTaken(taken)) => {
+                    cx.fan_out.topics_taken(&cx.network, from, taken.version);
+                }
+                Event::Received(_, Body::RepliesDelivered(delivered)) => {
+                    cx.fan_out.replies_delivered(delivered.ids);
                 }
                 Event::Received(_, Body::Appended(appended)) => {
                     receiver.run_leaf(cx, |r, cx| r.appended(cx, &appended))?;

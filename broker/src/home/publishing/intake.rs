@@ -221,6 +221,7 @@ impl<L: Log> Home<L> {
             self.effects.count(&offer.parcel.destination, Counted::Duplicate, offer.next - before);
             let ids = offer.parcel.ids(&(before..offer.next));
             self.effects.trace(&offer.parcel.destination, Step::Duplicate, ids);
+            self.repeat_replies(&offer.parcel, before..offer.next);
         }
         let halt = if offer.next < end { self.take(offer)? } else { None };
         if offer.next > before {

@@ -48,6 +48,8 @@ pub struct State {
     pub idempotency_keys: Memory,
     pub commits: Memory,
     pub ownership: Ownership,
+    /// The brokers that know every topic that this one fans out to, in order.
+    pub informed: Vec<u32>,
     /// By their origins.
     pub aliases: BTreeMap<u64, Alias>,
     /// The queues that are being copied here, by their source and their number there.
@@ -172,6 +174,7 @@ impl State {
             }
             Change::Deleted(id) => self.delete(id)?,
             Change::Ownership(ownership) => self.ownership = *ownership,
+            Change::Informed(informed) => self.informed = informed.brokers,
             Change::Restated(saved) => self.restate(*saved)?,
             Change::Arrived(arrived) => self.arrive(arrived)?,
             Change::Alias(alias) => _ = self.aliases.insert(alias.origin, alias),
@@ -284,6 +287,7 @@ impl State {
             commits: self.commits.save(),
             ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
             aliases: self.aliases.values().copied().collect(),
+            informed: self.informed.clone(),
         }
     }
 
@@ -295,6 +299,7 @@ impl State {
             last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
             series: saved.series.into_iter().map(|taken| (taken.series, taken)).collect(),
             ownership: saved.ownership.unwrap_or_default(),
+            informed: saved.informed,
             aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),
             ..Self::default()
         };

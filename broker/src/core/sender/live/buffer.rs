@@ -1,15 +1,15 @@
 //! One live subscriber's bounded buffer: it holds producers back, then sheds. A sidecar keeps one
 //! for each of its subscribers too.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use spanmq_api::{
     Destination,
-    internal::v1::Publication,
+    internal::v1::{Ids, Publication},
     v1::{ConsumeResponse, DeliveryBatch, Gap, GapReason, MergedBatch},
 };
 
-use super::{credit::Credit, tally::Tally};
+use super::{credit::Credit, replies::Keeper, tally::Tally};
 use crate::core::publication;
 
 const RESPONSE_BYTES: usize = 128 << 10;
@@ -25,6 +25,8 @@ pub struct Arrived {
     /// Whom it is for, on a merged stream.
     pub members: Vec<u64>,
     pub slow_after_ms: u64,
+    /// Set for a reply on its way to a subscriber of its address.
+    pub keeper: Option<Keeper>,
 }
 
 impl Arrived {
@@ -42,7 +44,7 @@ impl Arrived {
             packed: batch.packed,
         };
         let slow_after_ms = merged.slow_after_ms;
-        Some(Self { destination, publication, members: Vec::new(), slow_after_ms })
+        Some(Self { destination, publication, members: Vec::new(), slow_after_ms, keeper: None })
     }
 
     fn cost(&self) -> usize {
@@ -53,7 +55,8 @@ impl Arrived {
 enum Item {
     /// With the time when it is `slowAfter` old.
     Batch(Arrived, u64),
-    Gap(Gap),
+    /// With the members of a merged stream that it is for. With none, it is for all.
+    Gap(Gap, BTreeSet<u64>),
 }
 
 pub struct Buffer {
@@ -64,6 +67,8 @@ pub struct Buffer {
     lagging_until: Option<u64>,
     /// How many messages it has given out.
     pub delivered: u64,
+    /// The replies among them that their keepers have yet to hear of.
+    pub delivered_replies: Vec<(Keeper, Ids)>,
 }
 
 impl Buffer {
@@ -74,6 +79,7 @@ impl Buffer {
             shed_above_bytes,
             lagging_until: None,
             delivered: 0,
+            delivered_replies: Vec::new(),
         }
     }
 
@@ -89,16 +95,25 @@ impl Buffer {
     }
 
     pub fn push_gap(&mut self, reason: GapReason, detail: &str) {
-        if !matches!(self.items.back(), Some(Item::Gap(_))) {
-            let gap = Gap { reason: reason.into(), detail: detail.to_owned() };
-            self.items.push_back(Item::Gap(gap));
+        self.push_gap_for(&[], reason, detail);
+    }
+
+    /// A gap for some members of a merged stream. One straight after another joins it.
+    pub fn push_gap_for(&mut self, members: &[u64], reason: GapReason, detail: &str) {
+        match self.items.back_mut() {
+            Some(Item::Gap(_, told)) if told.is_empty() || members.is_empty() => told.clear(),
+            Some(Item::Gap(_, told)) => told.extend(members),
+            _ => {
+                let gap = Gap { reason: reason.into(), detail: detail.to_owned() };
+                self.items.push_back(Item::Gap(gap, members.iter().copied().collect()));
+            }
         }
     }
 
     fn oldest(&self) -> Option<(&Arrived, u64)> {
         self.items.iter().find_map(|item| match item {
             Item::Batch(arrived, stale_at) => Some((arrived, *stale_at)),
-            Item::Gap(_) => None,
+            Item::Gap(..) => None,
         })
     }
 
@@ -137,8 +152,10 @@ impl Buffer {
         tally: &mut impl Tally,
     ) -> Option<ConsumeResponse> {
         let mut response = ConsumeResponse::default();
-        if let Some(Item::Gap(gap)) = self.items.pop_front_if(|item| matches!(item, Item::Gap(_))) {
-            response.gap = Some(gap);
+        if let Some(Item::Gap(gap, members)) =
+            self.items.pop_front_if(|item| matches!(item, Item::Gap(..)))
+        {
+            (response.gap, response.gap_members) = (Some(gap), members.into_iter().collect());
             return Some(response);
         }
         let mut bytes = 0;
@@ -151,6 +168,7 @@ impl Buffer {
             self.bytes -= part.packed.len();
             self.delivered += u64::from(part.count);
             let ids = publication::ids(&part);
+            self.delivered_replies.extend(arrived.keeper.map(|keeper| (keeper, ids)));
             let batch = DeliveryBatch {
                 destination: arrived.destination.to_string(),
                 transient: part.transient,

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Destination, Error, Pattern, Reason, Selector,
-    internal::v1::{InterestChange, InterestState, InterestUpdate, Lane, envelope::Body},
+    Candidate, Destination, Error, Pattern, Reason, Selector,
+    internal::v1::{
+        InterestChange, InterestState, InterestUpdate, Lane, Publication, Replay, envelope::Body,
+    },
 };
 
-use crate::core::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex};
+use crate::core::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex, publication};
 
 /// Different pairs of pattern and selector on one broker. Every other broker holds a copy of each.
 pub const MAX_INTERESTS: usize = 200_000;
@@ -24,6 +26,8 @@ struct Entry {
     /// How many of them are holding producers back.
     pausing: usize,
     has_matched: bool,
+    /// Set for a reply address. Such an entry has one subscriber, and is in neither index.
+    replay: Replay,
 }
 
 pub struct Interest {
@@ -61,6 +65,7 @@ impl Interest {
         pattern: &Pattern,
         selector: Selector,
         client: ClientId,
+        replay: Replay,
     ) -> Result<(u64, u64), Error> {
         let key = (pattern.clone(), selector.to_string());
         let id = self.ids.get(&key).copied().unwrap_or(self.next_id);
@@ -76,8 +81,10 @@ impl Interest {
             }
             self.next_id += 1;
             self.selectors_bytes += key.1.len();
-            self.ids.insert(key, id);
-            self.index.insert(pattern, id);
+            if replay == Replay::None {
+                self.ids.insert(key, id);
+                self.index.insert(pattern, id);
+            }
             self.changed.insert(id);
             self.has_added = true;
         }
@@ -88,6 +95,7 @@ impl Interest {
             subscribers: BTreeSet::new(),
             pausing: 0,
             has_matched: false,
+            replay,
         });
         entry.subscribers.insert(client);
         Ok((id, entry.version))
@@ -126,6 +134,43 @@ impl Interest {
                 entry.has_matched |= visit(&entry.selector, &entry.subscribers);
             }
         });
+    }
+
+    /// The runs of a publication that an entry's selector lets through.
+    pub fn select(&mut self, id: u64, whole: Publication) -> Vec<Publication> {
+        let Some(entry) = self.entries.get_mut(&id) else { return Vec::new() };
+        if entry.selector.as_str().is_empty() {
+            return vec![whole];
+        }
+        let properties = publication::properties(&whole);
+        let matches = |(index, it)| entry.selector.matches(Candidate::of(&whole, index, it));
+        let wanted: Vec<_> = properties.iter().enumerate().map(matches).collect();
+        entry.has_matched |= wanted.contains(&true);
+        publication::runs(&whole, &wanted)
+            .filter_map(|(wanted, run)| wanted.then_some(run))
+            .collect()
+    }
+
+    /// The entries from version `since` on that overlap these topics, or any if they are unknown.
+    pub fn overlapping(&self, topics: Option<&BTreeSet<Pattern>>, since: u64) -> BTreeSet<u64> {
+        let (mut ids, mut wide) = (BTreeSet::new(), Vec::new());
+        for pattern in topics.into_iter().flatten() {
+            match pattern.literal() {
+                Some(topic) => self.index.for_each_match(topic, |id| _ = ids.insert(*id)),
+                None => wide.push(pattern),
+            }
+        }
+        if topics.is_none() || !wide.is_empty() {
+            let overlaps = |entry: &Entry| wide.iter().any(|it| it.overlaps(&entry.pattern));
+            let found = self.entries.iter().filter(|(_, it)| topics.is_none() || overlaps(it));
+            ids.extend(found.map(|(id, _)| id));
+        }
+        ids.retain(|id| self.entries[id].version >= since);
+        ids
+    }
+
+    pub fn subscribers(&self, id: u64) -> impl Iterator<Item = ClientId> {
+        self.entries.get(&id).into_iter().flat_map(|entry| entry.subscribers.iter().copied())
     }
 
     /// The entries whose selectors have let nothing through.
@@ -182,6 +227,7 @@ impl Interest {
         if let Some(entry) = self.entries.get(&id) {
             change.pattern = entry.pattern.to_string();
             change.selector = entry.selector.to_string();
+            change.set_replay(entry.replay);
             let is_paused = entry.pausing > 0;
             change.set_state(if is_paused { InterestState::Paused } else { InterestState::Active });
         }

@@ -3,8 +3,8 @@
 //! that want it, so the one copy comes from routing and a change of members needs no handover.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
-    ops::{RangeBounds, RangeInclusive},
+    collections::{BTreeMap, btree_map::Entry},
+    ops::RangeInclusive,
     rc::Rc,
 };
 
@@ -57,10 +57,17 @@ impl Members {
         self.by_id.get_mut(&id)
     }
 
-    /// The streams with a live member whose interest dates from one of `versions`.
-    pub fn streams_since(&self, versions: &impl RangeBounds<u64>) -> BTreeSet<ClientId> {
-        let members = self.by_id.values().filter(|it| it.is_live && versions.contains(&it.version));
-        members.map(|member| member.place.0).collect()
+    /// Where a member is, if its subscribe has returned.
+    pub fn live_place(&self, id: ClientId) -> Option<Place> {
+        self.by_id.get(&id).filter(|member| member.is_live).map(|member| member.place)
+    }
+
+    /// Notes that messages are on their way to a subscriber, if it is a member.
+    pub fn count(&mut self, id: ClientId, messages: u32, slow_after_ms: u64) {
+        if let Some(member) = self.by_id.get_mut(&id) {
+            member.info.messages += u64::from(messages);
+            member.slow_after_ms = slow_after_ms;
+        }
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
@@ -114,6 +121,11 @@ impl Shares {
             let (stream, number) = member.place;
             self.0.entry(stream).or_default().push((number, wanted.clone()));
         }
+    }
+
+    /// Each stream, with its members that the destination matches.
+    pub fn members(&self) -> impl Iterator<Item = (ClientId, Vec<u64>)> {
+        self.0.iter().map(|(stream, members)| (*stream, members.iter().map(|it| it.0).collect()))
     }
 
     /// For each stream, the publication cut wherever the members that want it change.
@@ -237,8 +249,9 @@ impl Live {
     pub(super) fn admit_member(&mut self, cx: &mut Context, id: ClientId) {
         let Some(member) = self.members.get_mut(id) else { return };
         member.is_live = true;
-        let (place, subscribed) = (member.place, Some(subscribed(cx)));
+        let (place, interest, subscribed) = (member.place, member.interest, Some(subscribed(cx)));
         self.notify(cx, place, MemberNotice { subscribed, ..Default::default() });
+        self.hand_early_replies(cx, interest);
     }
 
     pub(super) fn quit_member(&mut self, cx: &mut Context, listed_id: &str) {

@@ -4,34 +4,38 @@ mod barrier;
 mod buffer;
 mod credit;
 mod examine;
+mod gaps;
 mod interest;
 mod merged;
+mod replies;
 mod subscriber;
 mod tally;
 
 use std::{
     cell::LazyCell,
     collections::{BTreeMap, BTreeSet},
-    ops::RangeBounds,
     rc::Rc,
 };
 
 use spanmq_api::{
     Candidate, Error, Kind, Pattern,
-    internal::v1::{Ids, Publication, envelope::Body},
+    internal::v1::{Ids, KeptReply, Publication, Replay, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
 };
 
 use self::{
     barrier::Barrier,
+    gaps::Sources,
     interest::Interest,
     merged::{Members, Shares},
+    replies::Requesters,
     subscriber::Subscriber,
 };
 pub use self::{
     buffer::{Arrived, Buffer},
     credit::Credit,
     interest::MAX_INTERESTS,
+    replies::SeenReplies,
     subscriber::UNDRAINED_BYTES,
 };
 use crate::{
@@ -57,6 +61,8 @@ pub struct Live {
     members: Members,
     interest: Interest,
     barrier: Barrier,
+    sources: Sources,
+    requesters: Requesters,
     /// For each series, its next number and the broker that it last came from.
     expected: Recent<u64, (u64, BrokerId)>,
     /// Subscribers that may have something to send.
@@ -72,6 +78,8 @@ impl Default for Live {
             members: Members::default(),
             interest: Interest::default(),
             barrier: Barrier::default(),
+            sources: Sources::default(),
+            requesters: Requesters::default(),
             expected: Recent::new(ORDERED_SERIES),
             stirred: BTreeSet::new(),
             behind: BTreeSet::new(),
@@ -104,7 +112,16 @@ impl Live {
             return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
         }
         pattern.check_new()?;
-        let (interest, version) = self.interest.add(pattern, to.selector.parse()?, client)?;
+        let replay = match pattern.reply_address() {
+            None => Replay::None,
+            Some(_) if to.ignores_repeats => Replay::All,
+            Some(_) => Replay::Undelivered,
+        };
+        let (interest, version) =
+            self.interest.add(pattern, to.selector.parse()?, client, replay)?;
+        if let Some(address) = pattern.reply_address() {
+            self.requesters.add((interest, version), client, address, to.ignores_repeats);
+        }
         self.barrier.hold(version, client);
         Ok((interest, version))
     }
@@ -119,6 +136,7 @@ impl Live {
             self.interest.set_pausing(interest, false);
         }
         self.interest.remove(interest, client);
+        self.requesters.remove(interest);
         self.barrier.cancel(version, client);
     }
 
@@ -208,46 +226,37 @@ impl Live {
         self.interest.declare(&mut cx.network, broker);
     }
 
-    pub fn closed(&mut self, cx: &Context, broker: BrokerId) {
-        self.barrier.forget(broker);
-        let detail = match cx.wiring().contains(broker) {
-            true => format!("broker {} restarted or was out of reach", cx.wiring().name(broker)),
-            false => "a broker left the network".to_owned(),
-        };
-        self.gap(.., &detail);
-    }
-
     pub fn received(&mut self, cx: &mut Context, from: BrokerId, body: Body) {
-        let missed = || format!("broker {} published while out of reach", cx.wiring().name(from));
         match body {
             Body::Publication(publication) => self.dispatch(cx, from, publication),
-            Body::Skipped(_) => self.gap(.., &missed()),
-            Body::InterestTaken(taken) => {
-                if let Some(versions) = self.barrier.take(from, taken) {
-                    self.gap(versions, &missed());
-                }
+            Body::KeptReply(KeptReply { interest, publication: Some(reply) }) => {
+                self.tell_owed(cx, from);
+                self.hand_reply(cx, from, interest, reply);
             }
+            Body::Skipped(_) => self.skipped(cx, from),
+            Body::InterestTaken(taken) => self.interest_taken(cx, from, taken),
+            Body::TopicsUpdate(update) => self.take_topics(cx, from, update),
             _ => {}
         }
     }
 
-    /// Tells the live subscribers whose interest dates from one of `versions`.
-    fn gap(&mut self, versions: impl RangeBounds<u64>, detail: &str) {
-        let merged = self.members.streams_since(&versions);
-        for (client, subscriber) in &mut self.subscribers {
-            let is_told = match subscriber.interest {
-                Some(_) => subscriber.is_live && versions.contains(&subscriber.version),
-                None => merged.contains(client),
-            };
-            if is_told {
-                subscriber.buffer.push_gap(GapReason::Network, detail);
-                self.stirred.insert(*client);
-            }
-        }
+    /// The buffer to add to for a subscriber whose subscribe has returned, and its number if that
+    /// is a merged stream's.
+    fn buffer_of(&mut self, client: ClientId) -> Option<(&mut Buffer, Option<u64>)> {
+        let (stream, member) = self.members.live_place(client).unzip();
+        let stream = stream.unwrap_or(client);
+        let subscriber = self.subscribers.get_mut(&stream).filter(|it| it.is_live)?;
+        self.stirred.insert(stream);
+        Some((&mut subscriber.buffer, member))
     }
 
     fn dispatch(&mut self, cx: &mut Context, from: BrokerId, mut publication: Publication) {
         let Some(destination) = publication::destination(&publication) else { return };
+        self.tell_owed(cx, from);
+        let is_reply = destination.reply_address().is_some();
+        if is_reply {
+            self.dispatch_reply(cx, from, &destination, &publication);
+        }
         let (expected, source) = self.expected.touch(&publication.series);
         // A series has holes where nobody here wanted it, so only one at a move is a sign of loss.
         let has_moved = *source != from && *expected > 0;
@@ -257,28 +266,22 @@ impl Live {
         if publication.count > 0 {
             (*expected, *source) = (publication::end(&publication).max(*expected), from);
         }
-        if late > 0 {
+        // A home that has restarted fans out resent replies again, and those are only repeats.
+        let is_late = late > 0 && (has_moved || !is_reply);
+        let gap = match (has_overtaken, is_late) {
+            (true, _) => Some((GapReason::Network, "a producer or its home changed brokers")),
+            (_, true) => Some((GapReason::Late, "messages came after later ones")),
+            _ => None,
+        };
+        if is_late {
             cx.network.stats_mut().add(&destination, Count::Duplicate, late);
             cx.network.trail_mut().note(Step::Late, Ids { count: late, ..ids }, &destination);
         }
         let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
         let properties = LazyCell::new(|| publication::properties(&publication));
-        let mut hand = |client, parts: &mut dyn Iterator<Item = (Publication, Vec<u64>)>| {
-            let Some(subscriber) = self.subscribers.get_mut(&client).filter(|s| s.is_live) else {
-                return;
-            };
-            let buffer = &mut subscriber.buffer;
-            if has_overtaken {
-                buffer.push_gap(GapReason::Network, "a producer or its home changed brokers");
-            }
-            if late > 0 {
-                buffer.push_gap(GapReason::Late, "messages came after later ones");
-            }
-            for (publication, members) in parts.filter(|(part, _)| part.count > 0) {
-                let destination = destination.clone();
-                buffer.push(Arrived { destination, publication, members, slow_after_ms }, now);
-            }
-            self.stirred.insert(client);
+        let arrived = |publication, members| {
+            let destination = destination.clone();
+            Arrived { destination, publication, members, slow_after_ms, keeper: None }
         };
         let mut shares = Shares::default();
         self.interest.for_each_match(&destination, |selector, clients| {
@@ -292,15 +295,30 @@ impl Live {
                     .collect(),
             };
             for client in clients {
-                match self.members.get_mut(*client) {
-                    Some(member) => shares.add(member, &wanted, &parts, slow_after_ms),
-                    None => hand(*client, &mut parts.iter().map(|it| (it.clone(), Vec::new()))),
+                if let Some(member) = self.members.get_mut(*client) {
+                    shares.add(member, &wanted, &parts, slow_after_ms);
+                } else if let Some(own) = self.subscribers.get_mut(client).filter(|it| it.is_live) {
+                    gap.into_iter()
+                        .for_each(|(reason, detail)| own.buffer.push_gap(reason, detail));
+                    for part in parts.iter().filter(|part| part.count > 0) {
+                        own.buffer.push(arrived(part.clone(), Vec::new()), now);
+                    }
+                    self.stirred.insert(*client);
                 }
             }
             !parts.is_empty()
         });
-        for (client, parts) in shares.cut(&publication) {
-            hand(client, &mut parts.into_iter());
+        if let Some((reason, detail)) = gap {
+            for (stream, members) in shares.members() {
+                let Some((buffer, _)) = self.buffer_of(stream) else { continue };
+                buffer.push_gap_for(&members, reason, detail);
+            }
+        }
+        for (stream, parts) in shares.cut(&publication) {
+            let Some((buffer, _)) = self.buffer_of(stream) else { continue };
+            for (part, members) in parts.into_iter().filter(|(part, _)| part.count > 0) {
+                buffer.push(arrived(part, members), now);
+            }
         }
     }
 
@@ -312,6 +330,7 @@ impl Live {
             }
         }
         self.end_holds(cx.now());
+        self.tell_overdue(cx);
     }
 
     pub fn pump(&mut self, cx: &mut Context) {
@@ -324,10 +343,16 @@ impl Live {
             self.stirred.insert(client);
             let subscribed = Some(Subscribed { broker: cx.wiring().my_name().to_owned() });
             subscriber.respond(cx, ConsumeResponse { subscribed, ..ConsumeResponse::default() });
+            if let Some(interest) = subscriber.interest {
+                self.hand_early_replies(cx, interest);
+            }
         }
         while let Some(client) = self.stirred.pop_first() {
             let Some(subscriber) = self.subscribers.get_mut(&client) else { continue };
             subscriber.flush(cx);
+            for (keeper, ids) in subscriber.buffer.delivered_replies.drain(..) {
+                self.requesters.delivered(keeper, ids, cx.now());
+            }
             match subscriber.buffer.stale_at() {
                 Some(_) => self.behind.insert(client),
                 None => self.behind.remove(&client),
@@ -340,11 +365,17 @@ impl Live {
                 }
             }
         }
+        // First, so that a new subscriber is not sent what an older one has had.
+        self.requesters.report(&mut cx.network);
         self.interest.announce(&mut cx.network);
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.behind.is_empty() || self.barrier.is_busy() || self.members.is_busy()
+        !self.behind.is_empty()
+            || self.barrier.is_busy()
+            || self.members.is_busy()
+            || self.sources.is_busy()
+            || self.requesters.is_busy()
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {

@@ -1,15 +1,23 @@
 //! What every broker wants, and the start of each fan-out: match once, stamp the set of brokers.
 
+mod announcer;
+mod replies;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Candidate, Destination, Pattern, Selector,
     internal::v1::{
-        InterestState, InterestTaken, InterestUpdate, Lane, Publication, Skipped, TriedSelector,
-        envelope::Body,
+        Ids, InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
+        Skipped, TriedSelector, envelope::Body,
     },
 };
 
+use self::replies::KeptReplies;
+pub use self::{
+    announcer::{Announcer, Ending},
+    replies::{KEEP_MS, MAX_DELIVERED},
+};
 use super::{
     BrokerId,
     network::{Cargo, Network},
@@ -19,12 +27,17 @@ use super::{
 };
 use crate::trace::Step;
 
+/// No kept replies are added to a lane that is this far behind.
+const MAX_REPLAY_BACKLOG_BYTES: usize = 128 << 20;
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Want {
     broker: BrokerId,
     id: u64,
     paused: bool,
     selective: bool,
+    /// It is for a reply address, at a broker that does not report what it delivers.
+    is_unreported: bool,
 }
 
 #[derive(Default)]
@@ -32,10 +45,13 @@ struct Peer {
     wants: BTreeMap<u64, (Pattern, Selector, Want)>,
     /// How many fan-outs there had been when its last version was taken.
     taken_at: Option<u64>,
+    /// New subscribers to reply addresses, who get what is kept when their version is taken.
+    requesters: BTreeMap<u64, (Destination, Replay)>,
 }
 
-#[derive(Default)]
 pub struct FanOut {
+    pub announcer: Announcer,
+    replies: KeptReplies,
     index: PatternIndex<Want>,
     peers: BTreeMap<BrokerId, Peer>,
     /// Brokers that were left out, and have not been told yet.
@@ -48,9 +64,46 @@ pub struct FanOut {
 }
 
 impl FanOut {
-    /// Unless this is the broker's first life, it may have fanned out in an earlier one.
-    pub fn new(first_life: bool) -> Self {
-        Self { fan_outs: u64::from(!first_life), ..Self::default() }
+    pub fn new(announcer: Announcer) -> Self {
+        Self {
+            announcer,
+            replies: KeptReplies::default(),
+            index: PatternIndex::default(),
+            peers: BTreeMap::new(),
+            skipped: BTreeSet::new(),
+            tried: BTreeSet::new(),
+            fan_outs: 0,
+            unblocked: false,
+        }
+    }
+
+    /// For a new incarnation, to which every broker declares its interest again.
+    pub fn forget_interest(&mut self) {
+        (self.index, self.peers, self.skipped, self.tried) = Default::default();
+    }
+
+    pub fn tick(&mut self, network: &Network) {
+        self.announcer.review(network);
+        self.replies.expire(network.now());
+    }
+
+    pub fn topics_taken(&mut self, network: &Network, broker: BrokerId, version: u64) {
+        self.announcer.taken(network, broker, version);
+        self.unblocked = true;
+    }
+
+    /// The log has committed that these brokers are informed.
+    pub fn committed(&mut self, network: &Network, informed: &[BrokerId]) {
+        self.unblocked |= self.announcer.committed(network, informed);
+    }
+
+    /// A topic must stay listed until those who were left out of it have been told.
+    pub fn may_sweep(&self) -> bool {
+        self.skipped.is_empty()
+    }
+
+    pub fn replies_delivered(&mut self, ids: Vec<Ids>) {
+        ids.into_iter().for_each(|ids| self.replies.delivered(ids));
     }
 
     pub fn take_unblocked(&mut self) -> bool {
@@ -60,35 +113,61 @@ impl FanOut {
     pub fn update(&mut self, network: &mut Network, broker: BrokerId, update: InterestUpdate) {
         let peer = self.peers.entry(broker).or_default();
         for change in update.changes {
-            if let Some((pattern, _, want)) = peer.wants.remove(&change.id) {
-                self.index.remove(&pattern, &want);
+            let before = peer.wants.remove(&change.id);
+            if let Some((pattern, _, want)) = &before {
+                self.index.remove(pattern, want);
             }
             if change.state() == InterestState::Removed {
+                peer.requesters.remove(&change.id);
                 self.tried.remove(&(broker, change.id));
             }
             // A selector from a later release lets everything through, for its own broker to judge.
             if change.state() != InterestState::Removed
                 && peer.wants.len() < MAX_INTERESTS
-                && let Ok(pattern) = change.pattern.parse()
+                && let Ok(pattern) = change.pattern.parse::<Pattern>()
                 && let Ok(selector) = change.selector.parse().or_else(|_| "".parse())
             {
                 let paused = change.state() == InterestState::Paused;
-                let want =
-                    Want { broker, id: change.id, paused, selective: !change.selector.is_empty() };
+                let (address, replay) = (pattern.reply_address(), change.replay());
+                let want = Want {
+                    broker,
+                    id: change.id,
+                    paused,
+                    selective: !change.selector.is_empty(),
+                    is_unreported: address.is_some() && replay == Replay::None,
+                };
+                // A pause, or its end, is no new subscriber.
+                if let Some(address) = address.filter(|_| replay != Replay::None)
+                    && before.is_none_or(|(.., before)| before.paused == paused)
+                {
+                    peer.requesters.insert(change.id, (address.clone(), replay));
+                }
                 self.index.insert(&pattern, want);
                 peer.wants.insert(change.id, (pattern, selector, want));
             }
         }
         self.unblocked = true;
         if update.version != 0 {
-            let fanned_out = peer.taken_at.replace(self.fan_outs).unwrap_or(0) != self.fan_outs;
+            for (interest, (address, replay)) in std::mem::take(&mut peer.requesters) {
+                for publication in self.replies.replay(&address, replay, network.now()) {
+                    if network.backlog_bytes(broker, Lane::Live) < MAX_REPLAY_BACKLOG_BYTES {
+                        let kept = KeptReply { interest, publication: Some(publication.clone()) };
+                        network.send(broker, Lane::Live, Body::KeptReply(kept));
+                    }
+                }
+            }
+            let fanned_out = match peer.taken_at.replace(self.fan_outs) {
+                Some(before) => before != self.fan_outs,
+                None => self.fan_outs > 0 || self.announcer.owes_gap(broker),
+            };
             // On the live lane, so that a gap lands between the right two messages.
             let taken = InterestTaken { version: update.version, fanned_out };
             network.send(broker, Lane::Live, Body::InterestTaken(taken));
         }
     }
 
-    pub fn forget(&mut self, broker: BrokerId) {
+    pub fn forget(&mut self, network: &Network, broker: BrokerId) {
+        self.announcer.closed(network, broker);
         for (pattern, _, want) in self.peers.remove(&broker).unwrap_or_default().wants.values() {
             self.index.remove(pattern, want);
         }
@@ -105,8 +184,8 @@ impl FanOut {
     }
 
     /// Whether every target has room, so that one copy can serve them all. One that has been
-    /// stuck for the destination's `slowAfter` is not waited for.
-    pub fn may_send(&self, network: &Network, destination: &Destination) -> bool {
+    /// stuck for the destination's `slowAfter` is not waited for. The topic must be announced too.
+    pub fn may_send(&mut self, network: &mut Network, destination: &Destination) -> bool {
         let mut must_wait = self.awaits_interest(network);
         self.index.for_each_match(destination, |&Want { broker, paused, .. }| {
             must_wait |= paused && network.is_reachable(broker)
@@ -114,7 +193,7 @@ impl FanOut {
                     && network.stalled_ms(broker, Lane::Live)
                         <= network.wiring().slow_after_ms(destination);
         });
-        !must_wait
+        !must_wait && self.announcer.clear(network, destination)
     }
 
     /// A target with no room is left out, and told so later.
@@ -125,6 +204,14 @@ impl FanOut {
         publication: Publication,
     ) {
         self.fan_outs += 1;
+        if destination.reply_address().is_some() {
+            self.replies.keep(destination, publication.clone(), network.now());
+            self.index.for_each_match(destination, |want| {
+                if want.is_unreported {
+                    self.replies.delivered(publication::ids(&publication));
+                }
+            });
+        }
         let (mut takers, mut selective) = (Vec::new(), Vec::new());
         self.index.for_each_match(destination, |want| match want {
             Want { broker, .. } if !network.has_room(*broker, Lane::Live) => {
