@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use spanmq_client::{Message, Subscription};
+use spanmq_client::{Message, Reason, Subscription};
 
 use crate::harness::{Shape, Sidecar, message, take, text};
 
@@ -38,6 +38,31 @@ async fn the_fields_of_a_publication_select_on_every_kind_of_subscription() {
     for consumer in &mut consumers {
         assert_eq!(text(message(consumer).await), "x 3");
     }
+}
+
+#[tokio::test]
+async fn one_message_is_chosen_by_its_id_and_redeliveries_by_their_count() {
+    let network = Shape::linked("a-b").start().await;
+    let (client, producer) = (network.client("b").await, network.producer("a").await);
+    let mut ids = Vec::new();
+    for body in ["first", "second", "third"] {
+        ids.push(producer.publish(Message::new("queue:q", body)).await.unwrap());
+    }
+    let selecting = |text: &str| Subscription::new("queue:q").selector(text);
+    let again = "JMSRedelivered AND JMSXDeliveryCount = 2";
+    let mut retries = client.subscribe(selecting(again)).await.unwrap();
+    let once = format!("JMSMessageID = '{}' AND NOT JMSRedelivered", ids[1]);
+    let mut chosen = client.subscribe(selecting(&once)).await.unwrap();
+    message(&mut chosen).await.nack();
+    assert_eq!(take(&mut retries, 1).await, ["second"]);
+
+    let browse = format!("queue browse queue:q --selector JMSMessageID='ID:{}'", ids[2]);
+    assert_eq!(network.json(&browse).await["body"], "third");
+
+    let durable = Subscription::new("topic:t").durable("d").selector(again);
+    let error = client.subscribe(durable).await.err().unwrap();
+    assert_eq!(error.reason(), Reason::InvalidSelector);
+    assert!(error.message().contains("cannot select on JMSXDeliveryCount"), "{error}");
 }
 
 #[tokio::test]

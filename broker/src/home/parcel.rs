@@ -11,6 +11,7 @@ use spanmq_api::{
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
+use super::state::Backlog;
 use super::{delivery::dead_letters, offsets::Span};
 use crate::access::digest;
 
@@ -180,8 +181,18 @@ impl Parcel {
         selector.is_none_or(|it| it.matches(self.candidate(offset, &self.open(offset).0)))
     }
 
-    /// A message with these properties, as a selector sees it before any delivery.
-    pub fn candidate<'a>(&'a self, offset: u64, properties: &'a Properties) -> Candidate<'a> {
+    /// As [`Self::selected`], for a message of this backlog, whose deliveries count.
+    pub fn selected_in(&self, backlog: &Backlog, offset: u64, selector: Option<&Selector>) -> bool {
+        selector.is_none_or(|selector| {
+            selector.matches(Candidate {
+                redelivered: backlog.seen.contains(offset),
+                failures: backlog.failures(offset),
+                ..self.candidate(offset, &self.open(offset).0)
+            })
+        })
+    }
+
+    fn candidate<'a>(&'a self, offset: u64, properties: &'a Properties) -> Candidate<'a> {
         Candidate {
             destination: self.destination.as_bytes(),
             series: self.record.series,

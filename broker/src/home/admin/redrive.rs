@@ -158,12 +158,15 @@ impl<L: Log> Home<L> {
             let next = self.read_unheld(redrive.queue, redrive.rest.clone())?;
             let Some((parcel, run)) = next.filter(|_| left > 0) else { return Ok(true) };
             let run = run.start..run.end.min(run.start.saturating_add(left));
-            let selector = redrive.selector.clone();
+            let (selector, backlog) =
+                (redrive.selector.as_ref(), &self.queue(redrive.queue).backlog);
             let chosen = |offset| {
-                parcel.selected(offset, selector.as_ref()).then(|| origin(&parcel.open(offset).0))
+                parcel
+                    .selected_in(backlog, offset, selector)
+                    .then(|| origin(&parcel.open(offset).0))
             };
             work += length(&run);
-            for (run, chosen) in runs_by(run, chosen) {
+            for (run, chosen) in runs_by(run, chosen).collect::<Vec<_>>() {
                 match chosen {
                     None => {}
                     Some(None) => redrive.keep(length(&run), invalid("they are not dead letters")),

@@ -1,6 +1,7 @@
 //! Shares a queue's ready messages out among the consumers that have credit.
 
 use spanmq_api::{
+    Selector,
     internal::v1::{Deliver, Marked, QueueRole, record::Change, to_relay::Answer},
     v1::{DeliveryBatch, Drained},
 };
@@ -225,8 +226,7 @@ impl<L: Log> Home<L> {
                 break;
             }
             let (parcel, span) = self.read(queue, span)?;
-            let (run, verdict) =
-                self.judge(&mut turn, &parcel, span, |at| parcel.selected(at, selector));
+            let (run, verdict) = self.judge(&mut turn, &parcel, span, selector);
             *work += length(&run);
             reached = reached.max(Some(run.end));
             let state = self.queue(queue);
@@ -267,7 +267,7 @@ impl<L: Log> Home<L> {
         turn: &mut Turn,
         parcel: &Parcel,
         span: Span,
-        selected: impl Fn(u64) -> bool,
+        selector: Option<&Selector>,
     ) -> (Span, Verdict) {
         let (now_ms, overhead) = (self.now_ms, overhead_bytes(parcel.destination.as_str()));
         let Queue { backlog, desk, .. } = self.queue(turn.queue);
@@ -279,7 +279,7 @@ impl<L: Log> Home<L> {
             let goes_alone = suspects.is_some_and(|all| all.contains(offset));
             let verdict = if facts.expires_ms <= now_ms {
                 Verdict::Expired
-            } else if !selected(offset) {
+            } else if !parcel.selected_in(backlog, offset, selector) {
                 Verdict::Unselected
             } else if facts.key != 0 && !desk.keys.may_take(facts.key, offset, turn.consumer) {
                 if desk.keys.can_wait(facts.key, offset) {
