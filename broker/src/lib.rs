@@ -3,6 +3,7 @@
 
 mod access;
 mod checks;
+mod clock_step;
 mod core;
 mod deadlines;
 mod doctor;

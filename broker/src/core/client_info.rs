@@ -14,7 +14,7 @@ pub const QUIT_BY_ADMIN: &str = "an administrator disconnected this client";
 
 pub fn new(cx: &Context, client: ClientId, address: String) -> Client {
     let (id, broker) = (id(cx, client), cx.wiring().my_name().to_owned());
-    Client { id, broker, address, connected_at: Some(timestamp(cx.now())), ..Client::default() }
+    Client { id, broker, address, connected_at: Some(timestamp(cx.wall_ms())), ..Client::default() }
 }
 
 /// Hashed with the incarnation, so that a stale ID never names a later client.

@@ -24,6 +24,11 @@ impl Context {
         self.network.now()
     }
 
+    /// For timestamps. Nothing is timed by it.
+    pub fn wall_ms(&self) -> u64 {
+        self.network.clock_step().wall_ms(self.now())
+    }
+
     pub fn wiring(&self) -> &Wiring {
         self.network.wiring()
     }

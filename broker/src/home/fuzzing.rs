@@ -24,7 +24,7 @@ pub fn check_log(input: &[u8]) {
 
     assert!(!state.queues.contains_key(&state.unused_queue_number()));
     for queue in state.queues.values_mut() {
-        queue.start(1_000);
+        queue.start(1_000, 1_000);
         assert!(queue.backlog.resting().end() <= queue.backlog.live.end());
     }
 }

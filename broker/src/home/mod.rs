@@ -44,6 +44,7 @@ use self::{
     state::{Queue, State},
 };
 use crate::{
+    clock_step::ClockStep,
     deadlines::Deadlines,
     policy::Policy,
     store::{Log, Place, Replayed, StoreError},
@@ -131,6 +132,7 @@ pub struct Home<L> {
     state: State,
     policy: Policy,
     now_ms: u64,
+    clock_step: ClockStep,
     open_peers: BTreeSet<u32>,
     consumers: Consumers,
     effects: Effects,
@@ -185,6 +187,7 @@ impl<L: Log> Home<L> {
             open_peers: [policy.me].into(),
             policy,
             now_ms: 0,
+            clock_step: ClockStep::default(),
             consumers: Consumers::default(),
             effects: Effects::default(),
             intake: publishing::intake::Intake::default(),
@@ -205,7 +208,8 @@ impl<L: Log> Home<L> {
         if self.now_ms == 0 {
             self.now_ms = now_ms.max(1);
             self.live.started_at_ms = now_ms;
-            self.state.queues.values_mut().for_each(|queue| queue.start(now_ms));
+            let wall_ms = self.wall_ms();
+            self.state.queues.values_mut().for_each(|queue| queue.start(now_ms, wall_ms));
             let named = self.state.queues.iter().filter(|(_, queue)| queue.is_named());
             for id in named.map(|(id, _)| *id).collect::<Vec<_>>() {
                 self.reserve_exclusive(id);
@@ -213,6 +217,18 @@ impl<L: Log> Home<L> {
         }
         self.state.uptime_ms += now_ms.saturating_sub(self.now_ms);
         self.now_ms = self.now_ms.max(now_ms);
+    }
+
+    /// What the ends of a time to live, a delay and a backoff are held against.
+    fn wall_ms(&self) -> u64 {
+        self.clock_step.wall_ms(self.now_ms)
+    }
+
+    pub fn set_clock_step(&mut self, step: ClockStep) {
+        if std::mem::replace(&mut self.clock_step, step) != step {
+            // Each has its timer set by the old reading.
+            self.stirred.extend(self.state.queues.keys());
+        }
     }
 
     pub fn log(&self) -> &L {
@@ -371,11 +387,12 @@ impl<L: Log> Home<L> {
             QueueRole::Outbox => self.drain_outbox(id, out)?,
             QueueRole::Schedule => self.fan_out_due(id)?,
         }
-        let (now_ms, Queue { backlog, desk, .. }) = (self.now_ms, self.queue(id));
+        let (now_ms, step) = (self.now_ms, self.clock_step);
+        let Queue { backlog, desk, .. } = self.queue(id);
         desk.holds.start_clocks(now_ms);
         let timeout = desk.holds.earliest().map(|hold| hold.deadline_ms);
-        let due = [timeout, backlog.next_wake(), backlog.expiries.next()];
-        if let Some(due_ms) = due.into_iter().flatten().min() {
+        let by_wall = [backlog.next_wake(), backlog.expiries.next()].into_iter().flatten();
+        if let Some(due_ms) = by_wall.map(|ms| step.monotonic_ms(ms)).chain(timeout).min() {
             self.timers.advance(Timer::Queue(id), due_ms);
         }
         Ok(())

@@ -11,8 +11,7 @@ use spanmq_api::{
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::state::Backlog;
-use super::{delivery::dead_letters, offsets::Span};
+use super::{delivery::dead_letters, offsets::Span, state::Backlog};
 use crate::access::digest;
 
 /// Delays are rounded up to this, so that neighbours share a timer.

@@ -25,7 +25,7 @@ use spanmq_api::{
 };
 
 pub use self::{calls::parse_tokens, held::Held, streams::check_tokens};
-use crate::{deadlines::Deadlines, policy::Policy};
+use crate::{clock_step::ClockStep, deadlines::Deadlines, policy::Policy};
 
 /// Where a relay's effects go.
 pub trait Output {
@@ -90,6 +90,8 @@ enum Timer {
 }
 
 pub struct Relay {
+    /// For the timestamps of a commit's messages.
+    pub clock_step: ClockStep,
     policy: Policy,
     /// Keeps the names that this relay makes up apart from those of its earlier runs.
     incarnation: u64,
@@ -113,6 +115,7 @@ impl Relay {
     /// itself counts as open.
     pub fn new(policy: Policy, incarnation: u64) -> Self {
         Self {
+            clock_step: ClockStep::default(),
             open_peers: [policy.me].into(),
             policy,
             incarnation,

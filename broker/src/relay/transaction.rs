@@ -64,7 +64,7 @@ impl Relay {
             series: series(&destination),
             first_sequence: 1,
             packed: packed.freeze(),
-            published_at_ms: now_ms,
+            published_at_ms: self.clock_step.wall_ms(now_ms),
             ..DeliveryBatch::default()
         });
         let transaction = Transaction { batches: batches.collect(), id, acknowledged };

@@ -80,9 +80,9 @@ impl Driver {
     }
 
     pub async fn run(&mut self, inbox: &mut Inbox) -> Result<(), Fatal> {
-        let clock = self.process.handle.clock;
         let wiring = self.process.wiring().map_or(self.core.wiring().clone(), |it| (*it).clone());
-        self.take_plan(wiring, clock.now())?;
+        let now = self.read_clocks();
+        self.take_plan(wiring, now)?;
 
         let mut commands = Vec::new();
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
@@ -108,7 +108,7 @@ impl Driver {
             while !self.writer.may_serve() {
                 sleep(LEASE_RECHECK).await;
             }
-            let now = clock.now();
+            let now = self.read_clocks();
             self.core.set_refused(self.process.handle.refusals.total());
             written.map_or(Ok(()), |finished| self.feed(Input::Written(finished), now))?;
             for (command, _permit) in commands.drain(..) {
@@ -133,6 +133,17 @@ impl Driver {
                 timer.as_mut().reset(Instant::now() + Duration::from_millis(deadline - now));
             }
         }
+    }
+
+    /// Gives the monotonic time, and tells the core if the wall clock has been set.
+    fn read_clocks(&mut self) -> u64 {
+        let (clock, known) = (self.process.handle.clock, self.core.clock_step());
+        let now = clock.now();
+        if let Some(step) = clock.new_step(known, now) {
+            tracing::info!(ms = step.0 - known.0, "the wall clock was set");
+            self.core.set_clock_step(step);
+        }
+        now
     }
 
     fn is_idle(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Runs the core on tokio: sockets, files, the clock and the gRPC services.
 
 mod bridge;
+mod clock;
 mod control;
 mod credentials;
 mod data_dir;
@@ -18,19 +19,16 @@ mod services;
 mod tenure;
 mod volume;
 
-use std::{
-    io,
-    path::PathBuf,
-    sync::Arc,
-    time::{Instant, SystemTime, UNIX_EPOCH},
-};
+use std::{io, path::PathBuf, sync::Arc};
 
 use spanmq_tls::Identity;
 use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 pub use self::meter::{Meter, Readings};
-use self::{credentials::Reloader, data_dir::DataDir, handle::Handle, process::Process};
+use self::{
+    clock::Clock, credentials::Reloader, data_dir::DataDir, handle::Handle, process::Process,
+};
 pub(crate) use self::{
     port::{
         door::{Door, admit},
@@ -90,24 +88,6 @@ pub enum RunError {
     ControlAddress(String),
     #[error("{0}")]
     Stopped(String),
-}
-
-/// Milliseconds since the Unix epoch, which never step back within one run.
-#[derive(Clone, Copy)]
-struct Clock {
-    started: Instant,
-    started_unix_ms: u64,
-}
-
-impl Clock {
-    fn start() -> Self {
-        let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self { started: Instant::now(), started_unix_ms: unix.as_millis() as u64 }
-    }
-
-    fn now(&self) -> u64 {
-        self.started_unix_ms + self.started.elapsed().as_millis() as u64
-    }
 }
 
 /// Runs a broker until `shutdown` ends or the broker fails.

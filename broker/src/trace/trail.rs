@@ -10,6 +10,7 @@ use spanmq_api::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Step;
+use crate::clock_step::ClockStep;
 use crate::core::{BrokerId, ClientId, Recent, timestamp};
 
 /// They take 12 MiB.
@@ -31,6 +32,8 @@ struct Entry {
 
 pub struct Trail {
     pub now: u64,
+    /// Times are kept monotonic, and shown by the wall clock as it is set now.
+    pub clock_step: ClockStep,
     entries: VecDeque<Entry>,
     capacity: usize,
     remembered_since: u64,
@@ -43,6 +46,7 @@ impl Trail {
     pub fn new(now: u64) -> Self {
         Self {
             now,
+            clock_step: ClockStep::default(),
             entries: VecDeque::new(),
             capacity: DEFAULT_TRACE_STEPS,
             remembered_since: now,
@@ -103,6 +107,7 @@ impl Trail {
         name_of: impl Fn(BrokerId) -> String,
         id_of: impl Fn(ClientId) -> String,
     ) -> Traced {
+        let timestamp = |time_ms| timestamp(self.clock_step.wall_ms(time_ms));
         let hop = |&Entry { time_ms, party, step, .. }: &Entry| {
             let (event, detail) = step.words();
             let (event, detail, time) = (event.into(), detail.into(), Some(timestamp(time_ms)));

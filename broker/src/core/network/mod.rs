@@ -26,7 +26,10 @@ use super::{
     BrokerId, Wiring,
     stats::{Count, Stats},
 };
-use crate::trace::{Step, Trail};
+use crate::{
+    clock_step::ClockStep,
+    trace::{Step, Trail},
+};
 
 const FRAGMENT_BYTES: usize = 256 << 10;
 /// A lane that is this far behind is reset.
@@ -87,6 +90,14 @@ impl Network {
 
     pub fn now(&self) -> u64 {
         self.now
+    }
+
+    pub fn clock_step(&self) -> ClockStep {
+        self.router.trail.clock_step
+    }
+
+    pub fn set_clock_step(&mut self, step: ClockStep) {
+        self.router.trail.clock_step = step;
     }
 
     pub fn set_time(&mut self, now: u64) {

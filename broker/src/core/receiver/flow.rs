@@ -27,6 +27,8 @@ pub struct Chunk {
     pub first_index: Option<u64>,
     /// What the chunk itself takes, which is most of the cost of a tiny message.
     overhead_bytes: usize,
+    /// In monotonic time, unlike the timestamp.
+    taken_at: u64,
     /// Set if it goes nowhere, and is refused once all before it have their outcomes.
     denial: Option<Box<Refusal>>,
 }
@@ -140,14 +142,20 @@ impl Flow {
     }
 
     /// Queues a run, and returns its cost.
-    pub fn push(&mut self, run: Run, first_sequence: u64, numbering: Numbering, now: u64) -> usize {
+    pub fn push(
+        &mut self,
+        run: Run,
+        first_sequence: u64,
+        numbering: Numbering,
+        (now, wall_ms): (u64, u64),
+    ) -> usize {
         let publication = Publication {
             destination: self.destination.as_bytes().clone(),
             transient: self.transient,
             series: self.series,
             first_sequence,
             count: run.count,
-            published_at_ms: now,
+            published_at_ms: wall_ms,
             packed: run.packed,
         };
         let (floor, first_index) = match numbering {
@@ -157,7 +165,8 @@ impl Flow {
         let overhead_bytes =
             size_of::<Chunk>() + run.denial.as_ref().map_or(0, |it| it.message().len());
         let denial = run.denial.map(|error| Box::new(error.into()));
-        let chunk = Chunk { publication, floor, first_index, overhead_bytes, denial };
+        let chunk =
+            Chunk { publication, taken_at: now, floor, first_index, overhead_bytes, denial };
         let cost = chunk.cost();
         self.next_sequence = chunk.end();
         self.chunks.push_back(chunk);
@@ -230,7 +239,7 @@ impl Flow {
 
     fn give_up(&mut self, now: u64) -> Option<Settled> {
         let front = self.chunks.front().filter(|_| self.sent == 0)?;
-        if now < front.publication.published_at_ms + MAX_RESEND_MS {
+        if now < front.taken_at + MAX_RESEND_MS {
             return None;
         }
         let message = format!("{} did not answer for an hour", self.destination);
@@ -313,7 +322,7 @@ mod tests {
             denial: None,
         };
         let mut flow = Flow::new(client, false, &run, (9, 0));
-        flow.push(run, 1, Numbering::Producer { floor: 1 }, 0);
+        flow.push(run, 1, Numbering::Producer { floor: 1 }, (0, 0));
         flow
     }
 

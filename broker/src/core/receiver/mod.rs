@@ -223,7 +223,7 @@ impl Receiver {
             producer.info.messages += u64::from(run.count);
             run.destination.as_str().clone_into(&mut producer.info.destination);
         }
-        let cost = flow.push(run, first, numbering, cx.now());
+        let cost = flow.push(run, first, numbering, (cx.now(), cx.wall_ms()));
         producer.held_bytes += cost;
         self.held_bytes += cost;
         schedule(&mut self.ready, flow);

@@ -84,6 +84,7 @@ impl Ledger {
         work: impl FnOnce(&mut Home<FileLog>, &mut Context) -> Result<(), StoreError>,
     ) {
         if !self.has_shut_down {
+            self.home.iter_mut().for_each(|home| home.set_clock_step(cx.network.clock_step()));
             self.run(cx, work);
         }
     }

@@ -67,7 +67,9 @@ impl Stored {
     pub fn call(&mut self, cx: &mut Context, client: ClientId, mut call: Call, deadline: u64) {
         match cx.check_call(client, &mut call) {
             Ok(account) => {
+                let clock_step = cx.network.clock_step();
                 self.run(cx, |relay, now, out| {
+                    relay.clock_step = clock_step;
                     relay.call(client, (call, account), deadline, now, out)
                 });
             }

@@ -20,7 +20,7 @@ use super::{
     supervision::Child,
     warden::Warden,
 };
-use crate::store::Job;
+use crate::{clock_step::ClockStep, store::Job};
 
 /// How often timers are looked at while anything waits on one.
 const TICK_MS: u64 = 20;
@@ -248,6 +248,15 @@ impl Supervisor {
             }
         }
         Ok(())
+    }
+
+    pub fn clock_step(&self) -> ClockStep {
+        self.cx.network.clock_step()
+    }
+
+    /// Takes effect at the next input or poll.
+    pub fn set_clock_step(&mut self, step: ClockStep) {
+        self.cx.network.set_clock_step(step);
     }
 
     /// The shell counts refusals, since it makes those of tokens itself.

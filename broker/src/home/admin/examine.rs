@@ -185,7 +185,10 @@ impl<L: Log> Home<L> {
             let problem = format!("{name} has {waiting} waiting, and no consumer");
             Some((Cause::NoConsumer, problem, "start one, or check the name that it reads".into()))
         } else if backlog.ready() == 0 {
-            let seconds = backlog.next_wake()?.saturating_sub(exam.now).div_ceil(1_000);
+            let seconds = backlog
+                .next_wake()?
+                .saturating_sub(self.clock_step.wall_ms(exam.now))
+                .div_ceil(1_000);
             let problem = format!(
                 "{name} has {waiting} waiting out a delay or the pause after a failed delivery"
             );

@@ -82,7 +82,7 @@ impl<L: Log> Home<L> {
                     return Ok(Answer::Browsed(Browsed { batches, cursor: offset }));
                 }
                 (cursor, work) = (offset + 1, work + 1);
-                if self.now_ms < facts.expires_ms
+                if self.wall_ms() < facts.expires_ms
                     && parcel.selected_in(&self.queue(id).backlog, offset, selector.as_ref())
                 {
                     let backlog = &self.queue(id).backlog;

@@ -148,7 +148,8 @@ impl<L: Log> Home<L> {
             headers.push((DURABLE, Value::Text(created.durable.clone())));
             headers.push((SUBSCRIPTION, Value::Text(created.pattern.clone())));
         }
-        let age = Duration::from_millis(self.now_ms.saturating_sub(parcel.record.published_at_ms));
+        let age =
+            Duration::from_millis(self.wall_ms().saturating_sub(parcel.record.published_at_ms));
         let ttl = (age + EXPIRED_KEPT).try_into().ok().filter(|_| reason == EXPIRED);
         let to = Origin { destination, durable: String::new(), pattern: String::new() };
         rewritten(parcel, span, &to, |properties| {

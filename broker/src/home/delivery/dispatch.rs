@@ -269,7 +269,7 @@ impl<L: Log> Home<L> {
         span: Span,
         selector: Option<&Selector>,
     ) -> (Span, Verdict) {
-        let (now_ms, overhead) = (self.now_ms, overhead_bytes(parcel.destination.as_str()));
+        let (wall_ms, overhead) = (self.wall_ms(), overhead_bytes(parcel.destination.as_str()));
         let Queue { backlog, desk, .. } = self.queue(turn.queue);
         let suspects = backlog.suspects().filter(|_| !turn.settles_together);
         let (mut end, mut first) = (span.start, None);
@@ -277,7 +277,7 @@ impl<L: Log> Home<L> {
             let facts = parcel.facts(offset);
             let cost = u64::from(facts.bytes) + overhead;
             let goes_alone = suspects.is_some_and(|all| all.contains(offset));
-            let verdict = if facts.expires_ms <= now_ms {
+            let verdict = if facts.expires_ms <= wall_ms {
                 Verdict::Expired
             } else if !parcel.selected_in(backlog, offset, selector) {
                 Verdict::Unselected

@@ -95,20 +95,20 @@ impl<L: Log> Home<L> {
 
     /// Stops at its share of work. What is left is then due, and comes at the next flush.
     pub(in crate::home) fn wake_and_expire(&mut self, id: u32) -> Result<(), StoreError> {
-        let now_ms = self.now_ms;
+        let wall_ms = self.wall_ms();
         let backlog = &mut self.queue(id).backlog;
-        _ = (0..WORK_PER_FLUSH).all(|_| backlog.wake_one(now_ms));
+        _ = (0..WORK_PER_FLUSH).all(|_| backlog.wake_one(wall_ms));
 
         for _ in 0..WORK_PER_FLUSH / EXPIRY_BLOCK {
-            let Some(block) = self.queue(id).backlog.expiries.pop_due(now_ms) else { break };
+            let Some(block) = self.queue(id).backlog.expiries.pop_due(wall_ms) else { break };
             let mut rest = block * EXPIRY_BLOCK..(block + 1) * EXPIRY_BLOCK;
             // One that is held may come back, and must then be looked at.
             let held = self.queue(id).desk.holds.offsets().first(rest.clone());
-            let mut next_ms = held.map_or(u64::MAX, |_| now_ms);
+            let mut next_ms = held.map_or(u64::MAX, |_| wall_ms);
             while let Some((parcel, run)) = self.read_unheld(id, rest.clone())? {
                 rest.start = run.end;
                 let later =
-                    |offset| Some(parcel.facts(offset).expires_ms).filter(|ms| *ms > now_ms);
+                    |offset| Some(parcel.facts(offset).expires_ms).filter(|ms| *ms > wall_ms);
                 for (run, expires_ms) in runs_by(run, later) {
                     match expires_ms {
                         Some(expires_ms) => next_ms = next_ms.min(expires_ms),
@@ -117,7 +117,7 @@ impl<L: Log> Home<L> {
                 }
             }
             if next_ms < u64::MAX {
-                self.queue(id).backlog.expiries.set(block, next_ms.max(now_ms + SWEEP_MS));
+                self.queue(id).backlog.expiries.set(block, next_ms.max(wall_ms + SWEEP_MS));
             }
         }
         Ok(())

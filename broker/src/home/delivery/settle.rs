@@ -369,7 +369,7 @@ impl<L: Log> Home<L> {
             // After a consumer's death the message has waited out the grace already.
             let due_ms = match settings.backoff_ms(failures) {
                 backoff_ms @ 1.. if cause != Cause::Vanished => {
-                    self.now_ms.saturating_add(backoff_ms)
+                    self.wall_ms().saturating_add(backoff_ms)
                 }
                 _ => 0,
             };

@@ -240,10 +240,10 @@ impl<L: Log> Home<L> {
         span: Span,
         is_due: impl Fn(u64) -> bool,
     ) {
-        let now_ms = self.now_ms;
+        let wall_ms = self.wall_ms();
         let goes = |offset| {
             let facts = parcel.facts(offset);
-            is_due(facts.due_ms) && now_ms < facts.expires_ms
+            is_due(facts.due_ms) && wall_ms < facts.expires_ms
         };
         for (run, _) in runs_by(span, goes).filter(|(_, goes)| *goes) {
             let turn = Turn::FanOut(parcel.publication(&run));

@@ -283,8 +283,8 @@ impl Backlog {
     }
 
     /// Ends one rest that is over, if there is one.
-    pub fn wake_one(&mut self, now_ms: u64) -> bool {
-        let Some(rest) = self.rests.first_entry().filter(|rest| rest.key().0 <= now_ms) else {
+    pub fn wake_one(&mut self, wall_ms: u64) -> bool {
+        let Some(rest) = self.rests.first_entry().filter(|rest| rest.key().0 <= wall_ms) else {
             return false;
         };
         let ((_, start), end) = rest.remove_entry();

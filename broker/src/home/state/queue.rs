@@ -44,9 +44,9 @@ impl Queue {
     }
 
     /// After a replay: whatever is below the mark may be with a consumer.
-    pub fn start(&mut self, now_ms: u64) {
+    pub fn start(&mut self, now_ms: u64, wall_ms: u64) {
         self.backlog.forget_earlier_rests();
-        while self.backlog.wake_one(now_ms) {}
+        while self.backlog.wake_one(wall_ms) {}
         self.desk.used_at_ms = now_ms;
         self.desk.paused_until_ms = now_ms + GRACE_MS;
         if matches!(self.role(), QueueRole::Queue | QueueRole::Durable) {
