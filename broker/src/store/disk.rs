@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File, TryLockError},
     io,
-    os::unix::fs::{FileExt, OpenOptionsExt},
+    os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, MutexGuard},
 };
@@ -55,7 +55,13 @@ impl Space {
 pub struct Folder {
     path: PathBuf,
     handle: File,
-    open: Mutex<BTreeMap<String, Arc<File>>>,
+    open: Mutex<BTreeMap<String, OpenFile>>,
+}
+
+struct OpenFile {
+    file: Arc<File>,
+    /// It stays open until its sync, which might otherwise not hear of a failed write.
+    is_dirty: bool,
 }
 
 impl Folder {
@@ -64,8 +70,8 @@ impl Folder {
         let open = || {
             if !path.is_dir() {
                 fs::create_dir(path)?;
-                File::open(path.join(".."))?.sync_all()?;
             }
+            sync_parents(path)?;
             let handle = File::open(path)?;
             handle.try_lock().map_err(|error| match error {
                 TryLockError::WouldBlock => io::Error::other("another broker is using it"),
@@ -76,24 +82,42 @@ impl Folder {
         open().map_err(|cause| StoreError::Io { file: path.display().to_string(), cause })
     }
 
-    fn open_files(&self) -> MutexGuard<'_, BTreeMap<String, Arc<File>>> {
+    fn open_files(&self) -> MutexGuard<'_, BTreeMap<String, OpenFile>> {
         lock(&self.open)
     }
 
     fn file(&self, name: &str) -> io::Result<Arc<File>> {
+        self.file_with(name, |_| {})
+    }
+
+    fn file_with(&self, name: &str, note: impl FnOnce(&mut OpenFile)) -> io::Result<Arc<File>> {
         let mut open = self.open_files();
-        if let Some(file) = open.get(name) {
-            return Ok(file.clone());
+        if let Some(entry) = open.get_mut(name) {
+            note(entry);
+            return Ok(entry.file.clone());
         }
         let file = Arc::new(File::options().read(true).write(true).open(self.path.join(name))?);
-        // The segment being written has the last name. It must stay open from write to sync,
-        // or the sync may not hear of a failed write.
-        if open.len() == MAX_OPEN_FILES {
-            open.pop_first();
+        if open.len() >= MAX_OPEN_FILES {
+            open.extract_if(.., |_, entry| !entry.is_dirty).next();
         }
-        open.insert(name.to_owned(), file.clone());
+        note(
+            open.entry(name.to_owned()).or_insert(OpenFile { file: file.clone(), is_dirty: false }),
+        );
         Ok(file)
     }
+}
+
+/// Makes the way to a folder last. This run or an earlier one may have just made any part of it.
+fn sync_parents(path: &Path) -> io::Result<()> {
+    let (path, volume) = (path.canonicalize()?, path.metadata()?.dev());
+    // One that this process may not open is not one that it has made.
+    for parent in path.ancestors().skip(1).map_while(|parent| File::open(parent).ok()) {
+        if parent.metadata()?.dev() != volume {
+            break;
+        }
+        parent.sync_all()?;
+    }
+    Ok(())
 }
 
 impl Disk for Folder {
@@ -116,13 +140,14 @@ impl Disk for Folder {
     }
 
     fn create(&self, name: &str) -> io::Result<()> {
+        self.open_files().remove(name);
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o660);
         options.open(self.path.join(name)).map(drop)
     }
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file(name)?.write_all_at(bytes, offset)
+        self.file_with(name, |entry| entry.is_dirty = true)?.write_all_at(bytes, offset)
     }
 
     fn allocate(&self, name: &str, bytes: u64) -> io::Result<()> {
@@ -144,7 +169,7 @@ impl Disk for Folder {
     }
 
     fn sync(&self, name: &str) -> io::Result<()> {
-        self.file(name)?.sync_data()
+        self.file_with(name, |entry| entry.is_dirty = false)?.sync_data()
     }
 
     fn sync_names(&self) -> io::Result<()> {

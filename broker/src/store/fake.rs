@@ -1,13 +1,15 @@
-//! A disk in memory that can lose power, rot and fill up.
+//! A disk in memory that can lose power, fail a sync, rot and fill up.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io::{self, ErrorKind},
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard},
 };
 
 use super::{Disk, Space};
 
+/// What is written whole or not at all. It stands for a page of the cache too.
 const SECTOR_BYTES: usize = 512;
 
 /// Clones share one disk.
@@ -23,14 +25,15 @@ struct State {
     total_bytes: u64,
     others_bytes: u64,
     changes_left: Option<u32>,
+    drops_failed_sync: bool,
 }
 
 #[derive(Default)]
 struct File {
     bytes: Vec<u8>,
     synced: Vec<u8>,
-    /// The two are the same up to here.
-    clean: usize,
+    /// The sectors that the next sync writes.
+    dirty: BTreeSet<usize>,
 }
 
 impl FakeDisk {
@@ -43,15 +46,29 @@ impl FakeDisk {
         self.0.lock().unwrap()
     }
 
-    /// Fails every change after the next `changes`, until the crash.
+    /// Fails every change after the next `changes`, until the crash or the restart. To the store,
+    /// that is as if its process were killed there.
     pub fn fail_after(&self, changes: u32) {
         self.state().changes_left = Some(changes);
     }
 
+    /// As [`Self::fail_after`]. If the first change to fail is a file's sync, it fails as on Linux:
+    /// reads still see what it should have written, and no later sync writes that.
+    pub fn break_after(&self, changes: u32) {
+        self.fail_after(changes);
+        self.state().drops_failed_sync = true;
+    }
+
+    /// A new process begins, with the cache as the last one left it.
+    pub fn restart(&self) {
+        let mut state = self.state();
+        (state.changes_left, state.drops_failed_sync) = (None, false);
+    }
+
     /// Loses power. Of what was not synced, none, all or some sectors of each file survive.
     pub fn crash(&self, random: &mut fastrand::Rng) {
+        self.restart();
         let state = &mut *self.state();
-        state.changes_left = None;
         let were_named: Vec<u64> = state.synced_names.values().copied().collect();
         for (name, file) in &state.names {
             if random.bool() {
@@ -77,14 +94,8 @@ impl FakeDisk {
             if random.f32() < survival {
                 resize(&mut file.synced, file.bytes.len());
             }
-            let sectors = file.synced.chunks_mut(SECTOR_BYTES).zip(file.bytes.chunks(SECTOR_BYTES));
-            for (old, new) in sectors.skip(file.clean / SECTOR_BYTES) {
-                if random.f32() < survival {
-                    old.iter_mut().zip(new).for_each(|(old, new)| *old = *new);
-                }
-            }
+            file.write_back(|| random.f32() < survival);
             file.bytes.clone_from(&file.synced);
-            file.clean = file.bytes.len();
         }
     }
 
@@ -92,7 +103,7 @@ impl FakeDisk {
         let mut state = self.state();
         let file = state.file(name).unwrap();
         file.bytes[offset] ^= 4;
-        file.clean = file.clean.min(offset);
+        file.touch(offset..offset + 1);
         file.sync();
     }
 
@@ -110,7 +121,11 @@ impl FakeDisk {
     fn change(&self) -> io::Result<MutexGuard<'_, State>> {
         let mut state = self.state();
         if let Some(left) = &mut state.changes_left {
-            *left = left.checked_sub(1).ok_or_else(|| io::Error::other("the disk has failed"))?;
+            let Some(fewer) = left.checked_sub(1) else {
+                state.drops_failed_sync = false;
+                return Err(io::Error::other("the disk has failed"));
+            };
+            *left = fewer;
         }
         Ok(state)
     }
@@ -134,10 +149,31 @@ impl State {
 }
 
 impl File {
+    fn touch(&mut self, bytes: Range<usize>) {
+        self.dirty.extend(bytes.start / SECTOR_BYTES..bytes.end.div_ceil(SECTOR_BYTES));
+    }
+
+    fn resize(&mut self, length: usize) {
+        if length != self.bytes.len() {
+            self.touch(length.min(self.bytes.len())..length.max(self.bytes.len()));
+            resize(&mut self.bytes, length);
+        }
+    }
+
+    /// Makes every sector clean, and writes those that `succeeds`.
+    fn write_back(&mut self, mut succeeds: impl FnMut() -> bool) {
+        let length = self.bytes.len().min(self.synced.len());
+        for start in std::mem::take(&mut self.dirty).into_iter().map(|it| it * SECTOR_BYTES) {
+            if start < length && succeeds() {
+                let sector = start..length.min(start + SECTOR_BYTES);
+                self.synced[sector.clone()].copy_from_slice(&self.bytes[sector]);
+            }
+        }
+    }
+
     fn sync(&mut self) {
-        self.synced.truncate(self.clean);
-        self.synced.extend_from_slice(&self.bytes[self.clean..]);
-        self.clean = self.bytes.len();
+        resize(&mut self.synced, self.bytes.len());
+        self.write_back(|| true);
     }
 }
 
@@ -175,9 +211,8 @@ impl Disk for FakeDisk {
         let (file, start) = (state.file(name)?, offset as usize);
         let fits = bytes.len().min((file.bytes.len() + free).saturating_sub(start));
         if fits > 0 {
-            file.clean = file.clean.min(start);
-            let length = file.bytes.len().max(start + fits);
-            resize(&mut file.bytes, length);
+            file.resize(file.bytes.len().max(start + fits));
+            file.touch(start..start + fits);
             file.bytes[start..start + fits].copy_from_slice(&bytes[..fits]);
         }
         if fits < bytes.len() { Err(ErrorKind::StorageFull.into()) } else { Ok(()) }
@@ -188,10 +223,7 @@ impl Disk for FakeDisk {
     }
 
     fn truncate(&self, name: &str, bytes: u64) -> io::Result<()> {
-        let mut state = self.change()?;
-        let file = state.file(name)?;
-        file.clean = file.clean.min(bytes as usize);
-        resize(&mut file.bytes, bytes as usize);
+        self.change()?.file(name)?.resize(bytes as usize);
         Ok(())
     }
 
@@ -207,6 +239,12 @@ impl Disk for FakeDisk {
     }
 
     fn sync(&self, name: &str) -> io::Result<()> {
+        {
+            let mut state = self.state();
+            if state.drops_failed_sync && state.changes_left == Some(0) {
+                state.file(name)?.write_back(|| false);
+            }
+        }
         self.change()?.file(name).map(File::sync)
     }
 

@@ -8,6 +8,7 @@ use spanmq_api::internal::v1::{LogEdit, NewCheckpoint, StoreIndex, log_edit::Edi
 use super::{
     Disk, Position, Space, StoreError,
     format::FRAME_HEADER_BYTES,
+    open::Tail,
     write::{self, Group, Stop},
 };
 
@@ -31,6 +32,8 @@ impl Finished {
 }
 
 pub(super) enum Step {
+    /// The roll that follows it syncs it.
+    Rewrite(Tail),
     /// Closes a segment and begins the index's last.
     Roll { closed: Option<(u64, u64)>, index: StoreIndex, checkpoint: Option<Bytes> },
     /// Once it is done, `appended` records are committed.
@@ -60,6 +63,8 @@ impl Job {
             |segment, offset, edit| edits.push(LogEdit { segment, offset, edit: Some(edit) });
         for step in &self.steps {
             match &**step {
+                // Each replica has seen to its own.
+                Step::Rewrite(_) => {}
                 Step::Write { group: Group { segment, offset, frames, .. }, .. } => {
                     let sealed = frames.slice(..frames.len() - FRAME_HEADER_BYTES);
                     add(*segment, *offset, Edit::Frames(sealed));
@@ -93,6 +98,7 @@ impl Job {
 impl Step {
     fn run(&self, disk: &dyn Disk) -> Result<(), Stop> {
         match self {
+            Self::Rewrite(tail) => write::rewrite(disk, tail),
             Self::Write { group, .. } => write::group(disk, group),
             Self::Roll { closed, index, checkpoint } => {
                 if let Some(state) = checkpoint {

@@ -53,8 +53,10 @@ impl FileLog {
     /// Checks the store, or begins one with the random `new_store_id`. Nothing is written before
     /// the first job runs, so a store that is refused is left as it was.
     pub fn open(disk: Arc<dyn Disk>, new_store_id: u64) -> Result<Self, StoreError> {
-        let index = open::check(&*disk, new_store_id)?;
-        Self::resume(disk, &index)
+        let open::Found { index, tail } = open::check(&*disk, new_store_id)?;
+        let mut log = Self::resume(disk, &index)?;
+        log.steps.push_front(Arc::new(Step::Rewrite(tail)));
+        Ok(log)
     }
 
     /// Goes on from a store that has been checked.
@@ -199,7 +201,7 @@ impl FileLog {
     fn unwritten(&self, first: Place) -> Option<&[u8]> {
         let groups = self.steps.iter().filter_map(|step| match &**step {
             Step::Write { group, .. } => Some((group.segment, group.offset, &group.frames[..])),
-            Step::Roll { .. } => None,
+            Step::Rewrite(_) | Step::Roll { .. } => None,
         });
         groups.chain([(self.segment, self.offset, &self.open_group[..])]).find_map(
             |(segment, offset, frames)| {

@@ -1,5 +1,7 @@
 //! Checks a store before it is used. Nothing here writes.
 
+use std::ops::Range;
+
 use prost::Message;
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
@@ -12,8 +14,22 @@ use super::{
 /// as it is read, so that the time to start does not grow with the backlog.
 const CHECKED_BYTES: u64 = 512 << 20;
 
-/// The store's index, with the last segment's size set to where its torn tail begins.
-pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreError> {
+/// A store as a start finds it.
+pub struct Found {
+    /// The last segment's size is set to where its torn tail begins.
+    pub index: StoreIndex,
+    pub tail: Tail,
+}
+
+/// The end of the last segment, from its last sync's mark on. It may be in the cache alone.
+#[derive(Default)]
+pub struct Tail {
+    pub segment: u64,
+    pub offset: u64,
+    pub frames: Vec<u8>,
+}
+
+pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<Found, StoreError> {
     let names = disk.list().map_err(|cause| StoreError::io(disk, "", cause))?;
     if !names.iter().any(|name| name == INDEX) {
         // A crash in the first start may leave a segment, but none with a record.
@@ -24,7 +40,8 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
         if names.iter().any(has_records) {
             return Err(StoreError::Missing { file: disk.path(INDEX) });
         }
-        return Ok(StoreIndex { store_id: new_store_id, ..StoreIndex::default() });
+        let index = StoreIndex { store_id: new_store_id, ..StoreIndex::default() };
+        return Ok(Found { index, tail: Tail::default() });
     }
     let mut index = StoreIndex::decode(format::read_whole_file(disk, INDEX)?)
         .map_err(|why| StoreError::damaged(disk, INDEX, 0, why))?;
@@ -33,13 +50,16 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
         return Err(StoreError::damaged(disk, INDEX, 0, "it has a number with no next"));
     }
 
-    let (mut file, mut checked_bytes) = (Vec::new(), 0);
+    let (mut file, mut checked_bytes, mut tail) = (Vec::new(), 0, Tail::default());
     for (age, segment) in index.segments.iter_mut().rev().enumerate() {
         let name = format::segment_name(segment.number);
         if age == 0 {
             format::read_file(disk, &name, &mut file)?;
-            segment.bytes = sealed_bytes(Framing::new(index.store_id, segment.number), &file)
+            let range = find_tail(Framing::new(index.store_id, segment.number), &file)
                 .map_err(|offset| StoreError::damaged(disk, &name, offset, BAD_CHECKSUM))?;
+            segment.bytes = range.end as u64;
+            let (offset, frames) = (range.start as u64, file[range].to_vec());
+            tail = Tail { segment: segment.number, offset, frames };
             continue;
         }
         let bytes = disk.size(&name).map_err(|cause| StoreError::io(disk, &name, cause))?;
@@ -57,21 +77,24 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<StoreIndex, StoreErro
             format::read_frames(disk, index.store_id, segment.number, frames, |_, _, _| Ok(()))?;
         }
     }
-    Ok(index)
+    Ok(Found { index, tail })
 }
 
-/// Where the last whole group ends, or else the offset of a fault in what had been synced.
-fn sealed_bytes(framing: Framing, file: &[u8]) -> Result<u64, u64> {
-    let (mut sealed, mut valid) = (FILE_HEADER_BYTES, FILE_HEADER_BYTES);
+/// From the last sync's mark to the end of the last whole group, or else the offset of a fault in
+/// what had been synced.
+fn find_tail(framing: Framing, file: &[u8]) -> Result<Range<usize>, u64> {
+    let [mut synced, mut sealed, mut valid] = [FILE_HEADER_BYTES; 3];
     for (offset, frame) in framing.frames(valid as u64, &file[valid..]) {
         valid = offset as usize + frame.bytes();
-        if !matches!(frame, Frame::Record(_)) {
-            sealed = valid;
+        match frame {
+            Frame::Record(_) => {}
+            Frame::Seal => sealed = valid,
+            Frame::Synced => (synced, sealed) = (offset as usize, valid),
         }
     }
     let synced_later = (valid..file.len()).any(|offset| {
         file[offset..].starts_with(&SYNCED)
             && framing.parse(offset as u64, &file[offset..]).is_some()
     });
-    if synced_later { Err(valid as u64) } else { Ok(sealed as u64) }
+    if synced_later { Err(valid as u64) } else { Ok(synced..sealed) }
 }

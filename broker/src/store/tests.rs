@@ -69,6 +69,46 @@ fn a_power_loss_at_any_step_keeps_what_was_committed_and_whole_groups_only() {
     }
 }
 
+/// A producer's resend is confirmed, and not stored again, if the restart has found its first copy.
+#[test]
+fn what_a_restart_finds_after_a_failed_sync_or_a_kill_survives_a_power_loss() {
+    let mut unconfirmed_found = 0;
+    for (changes, fail) in
+        (0..40).flat_map(|n| [(n, FakeDisk::break_after as fn(&_, _)), (n, FakeDisk::fail_after)])
+    {
+        // The restart is itself cut short at each of its first steps, or not at all.
+        for second_changes in 0..5 {
+            let disk = FakeDisk::new(256 << 10);
+            let (mut log, _) = open(&disk).unwrap();
+            let mut written = Vec::new();
+            fail(&disk, changes);
+            while commit(&mut log, 0).is_ok() {
+                written.push(format!("{:1500}", written.len()));
+                log.append(written.last().unwrap());
+                if written.len() == 3 {
+                    log.checkpoint(written.join("\n").into(), &BTreeSet::new());
+                }
+            }
+            let confirmed = log.committed() as usize;
+            if second_changes > 0 {
+                disk.restart();
+                fail(&disk, second_changes - 1);
+                commit(&mut open(&disk).unwrap().0, 0).unwrap_err();
+            }
+
+            disk.restart();
+            let (mut log, found) = open(&disk).unwrap();
+            commit(&mut log, 0).unwrap();
+            assert!(found.len() >= confirmed && written.starts_with(&found));
+            unconfirmed_found += found.len() - confirmed;
+            disk.crash(&mut fastrand::Rng::with_seed(changes.into()));
+            let after = open(&disk).unwrap_or_else(|error| panic!("after {changes}: {error}")).1;
+            assert!(after == found, "after {changes}");
+        }
+    }
+    assert!(unconfirmed_found > 0);
+}
+
 #[test]
 fn a_flipped_bit_in_any_committed_record_is_refused_with_its_place() {
     let (disk, log, places) = filled();

@@ -13,6 +13,7 @@ use spanmq_api::internal::v1::StoreIndex;
 use super::{
     Disk, Space, StoreError,
     format::{self, BALLAST, FORMAT, FRAME_HEADER_BYTES, INDEX},
+    open::Tail,
 };
 
 const MIN_SEGMENT_BYTES: u64 = 4 << 10;
@@ -129,6 +130,16 @@ pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), Stop> {
     }
     sync(disk, name)?;
     change(disk, name, disk.write(name, mark_offset, mark))
+}
+
+/// Writes a tail again, so that the segment's next sync covers it. Linux keeps the pages of a
+/// failed sync readable and marks them clean, so a sync alone would succeed and write nothing.
+pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> Result<(), Stop> {
+    if tail.frames.is_empty() {
+        return Ok(());
+    }
+    let name = &format::segment_name(tail.segment);
+    change(disk, name, disk.write(name, tail.offset, &tail.frames))
 }
 
 pub fn cut(disk: &dyn Disk, segment: u64, bytes: u64) -> Result<(), Stop> {

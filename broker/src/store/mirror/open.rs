@@ -15,7 +15,7 @@ use super::{
 use crate::store::{
     Disk, FileLog, Position, StoreError,
     format::{self, BALLAST, FRAME_HEADER_BYTES, Frame, INDEX, RAFT, SYNCED},
-    open::check,
+    open::{Found, Tail, check},
     write::{self, Zeroing},
 };
 
@@ -77,7 +77,7 @@ impl Mirror {
         if let Some(job) = log.take_job(0) {
             log.finish(job.run())?;
         }
-        let index = check(&*disk, member)?;
+        let index = check(&*disk, member)?.index;
         if !log.is_written() {
             return Err(StoreError::io(&*disk, "", std::io::ErrorKind::StorageFull.into()));
         }
@@ -123,23 +123,26 @@ impl Mirror {
     /// Checks the store, and gives the entries that have not been purged.
     pub fn open(disk: Arc<dyn Disk>) -> Result<(Self, Vec<Slot>), StoreError> {
         let mut file = read_raft_file(&*disk)?;
+        // The last run may have ended between a renaming and its sync.
+        write::sync_names(&*disk)?;
         snapshot::settle_incoming(&*disk, &mut file)?;
-        let index = check(&*disk, 0)?;
+        let Found { index, tail } = check(&*disk, 0)?;
         let mut mirror = Self::new(disk, file, index)?;
-        mirror.mend_tail()?;
+        mirror.mend_tail(&tail)?;
         let slots = mirror.slots()?;
         mirror.let_go()?;
         Ok((mirror, slots))
     }
 
     /// Raft will claim what is found, so it is synced; and the next group must follow a mark.
-    fn mend_tail(&mut self) -> Result<(), StoreError> {
+    fn mend_tail(&mut self, tail: &Tail) -> Result<(), StoreError> {
         let Position { segment, offset } = self.end();
         if segment == 0 {
             return Ok(());
         }
         let last_group = self.group_ends(Position::start_of(segment), offset)?.pop();
-        self.persist(|disk| write::cut(disk, segment, offset).and(write::sync_names(disk)))?;
+        self.persist(|disk| write::rewrite(disk, tail))?;
+        self.persist(|disk| write::cut(disk, segment, offset))?;
         if last_group.is_some_and(|end| end > offset) {
             let (name, mark) = (&format::segment_name(segment), self.header(0, SYNCED));
             self.persist(|disk| write::change(disk, name, disk.write(name, offset, &mark)))?;

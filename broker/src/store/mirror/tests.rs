@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc};
 
 use prost::Message;
-use spanmq_api::internal::v1::{Entry, Landmark, LogId, entry::Payload};
+use spanmq_api::internal::v1::{Entry, Landmark, LogId, Vote, entry::Payload};
 
 use super::{Contents, Mirror, Slot, View, slot::position_of};
 use crate::store::{
@@ -121,7 +121,7 @@ fn check(leader: &Leader, mirror: &Mirror, slots: &[Slot]) -> usize {
 }
 
 #[test]
-fn a_power_loss_at_any_step_leaves_a_follower_with_all_it_had_confirmed() {
+fn a_power_loss_a_kill_or_a_failed_sync_at_any_step_leaves_a_follower_with_all_it_had_confirmed() {
     let mut leader = Leader::found(Arc::new(FakeDisk::new(4 * DISK_BYTES)));
     leader.work(&mut fastrand::Rng::with_seed(0), 50);
     let entries: Vec<_> = leader.entries.iter().map(|it| it.0.clone()).collect();
@@ -134,7 +134,9 @@ fn a_power_loss_at_any_step_leaves_a_follower_with_all_it_had_confirmed() {
                 .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
             let mut last = check(&leader, &mirror, &slots);
             assert!(last >= confirmed, "seed {seed}");
-            disk.fail_after(random.u32(..120));
+            // It tells its leader of all that it finds.
+            confirmed = last;
+            disk.break_after(random.u32(..120));
             let mut step = || {
                 match random.u8(..8) {
                     0 if last > committed => {
@@ -164,9 +166,29 @@ fn a_power_loss_at_any_step_leaves_a_follower_with_all_it_had_confirmed() {
                 Ok::<_, StoreError>(())
             };
             _ = (0..30).try_for_each(|_| step());
-            disk.crash(random);
+            if random.bool() { disk.crash(random) } else { disk.restart() }
         }
     }
+}
+
+/// Raft grants a vote again without saving it, if it finds that it has granted it before.
+#[test]
+fn a_vote_that_a_restart_finds_survives_a_power_loss() {
+    let vote = Vote { term: 5, leader: 7, committed: false };
+    let vote_on = |disk: &FakeDisk| Mirror::open(Arc::new(disk.clone())).unwrap().0.file().vote;
+    let mut outcomes = BTreeSet::new();
+    for seed in 0..60 {
+        let disk = FakeDisk::new(DISK_BYTES);
+        let mut mirror = Mirror::join(Arc::new(disk.clone()), 7, 8).unwrap();
+        disk.break_after(seed % 5);
+        mirror.save_vote(vote).unwrap_err();
+        disk.restart();
+        let found = vote_on(&disk);
+        disk.crash(&mut fastrand::Rng::with_seed(seed.into()));
+        assert_eq!(vote_on(&disk), found, "seed {seed}");
+        outcomes.insert(found.is_some());
+    }
+    assert_eq!(outcomes.len(), 2);
 }
 
 #[test]
@@ -182,8 +204,13 @@ fn a_power_loss_during_a_snapshot_leaves_the_old_log_or_the_new() {
     let mut outcomes = BTreeSet::new();
     for (changes, (disk, mut follower)) in (0..).zip(disks.iter().zip(followers)) {
         follower.append(&[0, 1, 2].map(|at| leader.entries[at].0.clone())).unwrap();
-        disk.fail_after(changes / 2);
+        disk.break_after(changes / 2);
         let installed = leader.send_snapshot(&mut follower).is_ok();
+        if changes % 2 == 1 {
+            disk.restart();
+            disk.fail_after(random.u32(..8));
+            drop(Mirror::open(Arc::new(disk.clone())));
+        }
         disk.crash(random);
         let (mirror, slots) = Mirror::open(Arc::new(disk.clone())).unwrap();
         let last = check(&leader, &mirror, &slots);
