@@ -191,7 +191,8 @@ spec:
                             whenDeleted:
                               description: >-
                                 Whether the volume claim is kept (Retain, the default) or deleted (Delete) when
-                                its broker or the network is deleted.
+                                its broker or the network is deleted, or its replica leaves because `replicas`
+                                is lowered.
                               type: string
                               enum:
                               - Retain
@@ -403,7 +404,8 @@ spec:
                       whenDeleted:
                         description: >-
                           Whether the volume claim is kept (Retain, the default) or deleted (Delete) when
-                          its broker or the network is deleted.
+                          its broker or the network is deleted, or its replica leaves because `replicas`
+                          is lowered.
                         type: string
                         enum:
                         - Retain

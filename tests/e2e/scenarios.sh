@@ -274,9 +274,10 @@ mesh() {
   await prints "" names statefulsets,services,pods,pvc mesh
 }
 
-# One network goes from 1 replica to 3 and back, and keeps a queue through all that befalls it.
+# One network goes from 1 replica to 3 and back, twice, and keeps a queue through all that befalls it.
 replicas() {
-  local pods=(ha-spanmq-a-{0,1,2}) first old follower
+  local pods=(ha-spanmq-a-{0,1,2}) first old follower claims
+  claim_ids() { k get pvc "${pods[@]/#/data-}" -o 'jsonpath={.items[*].metadata.uid}'; }
   leading() { network ha .status.brokers.a.leader; }
 
   jq '.metadata.name = "ha" | .spec.brokers += [{name: "b"}] | .spec.template.storage.whenDeleted = "Delete"' \
@@ -320,6 +321,17 @@ replicas() {
   same "the pod replaced last" "3 $old" "$(k get pods -l round=2 -o json |
     jq -r '.items | "\(length) \(max_by(.metadata.creationTimestamp).metadata.name)"')"
 
+  # With Retain, the replicas that leave keep their claims, and come back on them.
+  edit ha '{"spec": {"template": {"storage": {"whenDeleted": "Retain"}}}}'
+  claims=$(claim_ids)
+  k patch bn ha --type json --patch '[{"op": "remove", "path": "/spec/brokers/1/replicas"}]'
+  await_ready ha
+  await prints "" k get pods "${pods[@]:1}" --ignore-not-found -o name
+  k patch bn ha --type json --patch '[{"op": "add", "path": "/spec/brokers/1/replicas", "value": 3}]'
+  await_whole ha a
+  same "the claims" "$claims" "$(claim_ids)"
+
+  edit ha '{"spec": {"template": {"storage": {"whenDeleted": "Delete"}}}}'
   k patch bn ha --type json --patch '[{"op": "remove", "path": "/spec/brokers/1/replicas"}]'
   await_ready ha
   await prints "data-${pods[0]} data-ha-spanmq-b-0" names pvc,pdb ha

@@ -61,7 +61,10 @@ pub async fn keep(process: Arc<Process>, stop: CancellationToken) -> Result<(), 
         process.handle.set_door(Door::Waiting);
         ended = match ended {
             End::Failed(why) => return Err(why),
-            End::Damaged(why) if process.replicas().is_empty() => return Err(why),
+            // Any other may have come back on a kept volume, with the plan that it left under.
+            End::Damaged(why) if process.config.replica == 0 && process.replicas().is_empty() => {
+                return Err(why);
+            }
             End::Stopped => return Ok(()),
             _ if stop.is_cancelled() => return Ok(()),
             End::Damaged(why) => {

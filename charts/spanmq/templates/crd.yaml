@@ -192,7 +192,8 @@ spec:
                             whenDeleted:
                               description: >-
                                 Whether the volume claim is kept (Retain, the default) or deleted (Delete) when
-                                its broker or the network is deleted.
+                                its broker or the network is deleted, or its replica leaves because `replicas`
+                                is lowered.
                               type: string
                               enum:
                               - Retain
@@ -404,7 +405,8 @@ spec:
                       whenDeleted:
                         description: >-
                           Whether the volume claim is kept (Retain, the default) or deleted (Delete) when
-                          its broker or the network is deleted.
+                          its broker or the network is deleted, or its replica leaves because `replicas`
+                          is lowered.
                         type: string
                         enum:
                         - Retain

@@ -19,7 +19,7 @@ use super::names::{
     self, BRIDGE_PORT, CLIENT_PORT, METRICS_PORT, METRICS_PORT_NAME, OUTBOX_LABEL, USER, VOLUME,
 };
 use crate::{
-    manifest::{API_VERSION, Broker, KIND, Network, Quantity, Resources, Template, WhenDeleted},
+    manifest::{API_VERSION, Broker, KIND, Network, Quantity, Resources, Template},
     planner::{Addresses, replicas::quorum},
 };
 
@@ -122,7 +122,6 @@ impl Blueprint<'_> {
         let pod = self.pod(broker)?;
         let mut metadata = self.metadata(name);
         metadata["annotations"] = json!({POD_HASH: format!("{:016x}", hash(&pod))});
-        let when_deleted = self.setting(broker, |it| it.storage.as_ref()?.when_deleted);
         // The partition is the default. It is set so as to be ours, and go when it must.
         let strategy = match pods {
             1 => json!({"type": "RollingUpdate", "rollingUpdate": {"partition": 0}}),
@@ -139,7 +138,7 @@ impl Blueprint<'_> {
                 "selector": {"matchLabels": names::selector(network, name)},
                 "template": pod,
                 "persistentVolumeClaimRetentionPolicy": {
-                    "whenDeleted": when_deleted.unwrap_or(WhenDeleted::Retain),
+                    "whenDeleted": self.network.when_deleted(broker),
                     // Or scaling it to zero by hand would delete the broker's data.
                     "whenScaled": "Retain",
                 },

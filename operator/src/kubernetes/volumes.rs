@@ -1,4 +1,4 @@
-//! Grows a network's volume claims in place.
+//! Grows a network's volume claims in place, and says which are to go.
 //!
 //! A StatefulSet's template for claims cannot be changed. So a new replica's claim starts at the
 //! size that its broker began with, and is grown like the others.
@@ -11,10 +11,14 @@ use kube::{
     api::{ListParams, Patch, PatchParams},
 };
 use serde_json::json;
+use spanmq_api::internal::v1::Plan;
 use tracing::info;
 
 use super::{children::Claim, names, status::Cause};
-use crate::manifest::{Network, Quantity};
+use crate::{
+    manifest::{Network, Quantity},
+    planner::replicas,
+};
 
 /// What the spec asks for one broker's volumes, and what its StatefulSet was made with.
 pub struct Wish {
@@ -81,6 +85,14 @@ pub async fn grow(client: &Client, network: &Network, wishes: &[Wish]) -> kube::
     Ok(Growth { awaited, shortfall: refused.or(fixed) })
 }
 
+/// The claims to delete, of the replicas that have left their groups between two plans.
+pub fn discarded(network: &Network, before: &Plan, after: &Plan) -> Vec<String> {
+    replicas::departed(before, after)
+        .filter(|(broker, _)| network.deletes_volumes_of(broker))
+        .map(|(broker, number)| names::of_claim(network.name(), broker, number))
+        .collect()
+}
+
 fn bytes(size: &str) -> Option<u64> {
     Quantity::parse(size).map(|size| size.bytes())
 }
@@ -127,7 +139,33 @@ async fn resize(
 
 #[cfg(test)]
 mod tests {
+    use spanmq_api::internal::v1::{PlannedBroker, PlannedReplica};
+
     use super::*;
+
+    #[test]
+    fn fewer_replicas_delete_claims_only_if_the_spec_says_so() {
+        let plan = |count| {
+            let replicas = vec![PlannedReplica::default(); count];
+            let broker = PlannedBroker { id: 1, name: "a".into(), replicas, ..Default::default() };
+            Plan { brokers: vec![broker], ..Plan::default() }
+        };
+        let gone = |of_network: Option<&str>, of_broker: Option<&str>| {
+            let template = |policy: Option<&str>| match policy {
+                Some(policy) => json!({"storage": {"whenDeleted": policy}}),
+                None => json!({}),
+            };
+            let broker = json!({"name": "a", "replicas": 3, "template": template(of_broker)});
+            let spec = json!({"brokers": [broker], "template": template(of_network)});
+            discarded(&Network::check("shop", "demo", &spec).unwrap(), &plan(5), &plan(3)).join(" ")
+        };
+        assert_eq!(gone(None, None), "");
+        assert_eq!(gone(Some("Retain"), None), "");
+        assert_eq!(gone(Some("Delete"), Some("Retain")), "");
+        let last_two = "data-demo-spanmq-a-3 data-demo-spanmq-a-4";
+        assert_eq!(gone(Some("Delete"), None), last_two);
+        assert_eq!(gone(Some("Retain"), Some("Delete")), last_two);
+    }
 
     #[test]
     fn a_claim_is_raised_only_when_its_volume_is_too_small() {

@@ -198,14 +198,13 @@ impl<'a> Workload<'a> {
         Ok(())
     }
 
-    /// A replica that has left must not find its old log if it joins again. Its claim lasts for as
-    /// long as its pod does.
+    /// Each claim lasts for as long as its pod does.
     async fn discard_claims(&self) -> kube::Result<()> {
         let Goal { network, plan, last_plan, .. } = self.goal;
         let claims =
             Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), network.namespace());
-        for (broker, number) in replicas::departed(last_plan.unwrap_or(plan), plan) {
-            owned::delete(&claims, &names::of_claim(network.name(), broker, number), None).await?;
+        for claim in volumes::discarded(network, last_plan.unwrap_or(plan), plan) {
+            owned::delete(&claims, &claim, None).await?;
         }
         Ok(())
     }

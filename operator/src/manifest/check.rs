@@ -9,7 +9,7 @@ use serde_json::Value;
 use spanmq_api::limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS};
 
 use super::{
-    Admission, Broker, DestinationRule, Problem, Rule, Spec, Template,
+    Admission, Broker, DestinationRule, Problem, Rule, Spec, Template, WhenDeleted,
     problem::Path,
     rule::check_size,
     spec::{MAX_COST, MAX_LINKS, MAX_NAMES_LENGTH, MAX_RULES, REPLICA_COUNTS},
@@ -91,6 +91,17 @@ impl Network {
 
     pub fn broker(&self, name: &str) -> Option<&Broker> {
         self.spec.brokers.iter().find(|broker| broker.name == name)
+    }
+
+    /// What becomes of a broker's volume that is no longer needed.
+    pub fn when_deleted(&self, broker: &Broker) -> WhenDeleted {
+        let mut templates = broker.template.iter().chain(&self.spec.template);
+        templates.find_map(|it| it.storage.as_ref()?.when_deleted).unwrap_or(WhenDeleted::Retain)
+    }
+
+    /// Whether the volume of a replica that has left this broker's group is to be deleted.
+    pub fn deletes_volumes_of(&self, broker: &str) -> bool {
+        self.broker(broker).is_some_and(|it| self.when_deleted(it) == WhenDeleted::Delete)
     }
 
     pub fn rules(&self) -> &[Rule] {

@@ -37,7 +37,7 @@ pub struct Storage {
     pub storage_class_name: Option<String>,
 
     /// Whether the volume claim is kept (Retain, the default) or deleted (Delete) when its broker
-    /// or the network is deleted.
+    /// or the network is deleted, or its replica leaves because `replicas` is lowered.
     pub when_deleted: Option<WhenDeleted>,
 }
 

@@ -9,7 +9,7 @@ use spanmq_client::{Message, Subscription};
 
 use crate::harness::{Network, Shape, copy_folder, eventually, message, numbers, take};
 
-async fn three_with(count: u32) -> Network {
+pub async fn three_with(count: u32) -> Network {
     let network = Shape::single().replicas("a", 3).start().await;
     network.fill("a", "queue:q", 0..count).await;
     network
@@ -54,7 +54,7 @@ async fn led_by(network: &Network, replica: usize, check: impl AsyncFnOnce()) {
     check().await;
 }
 
-async fn assert_whole(network: &Network, replica: usize, count: u32) {
+pub async fn assert_whole(network: &Network, replica: usize, count: u32) {
     led_by(network, replica, async || {
         let client = network.client_at("a", replica).await;
         let mut consumer = client.subscribe("queue:q").await.unwrap();
@@ -64,7 +64,7 @@ async fn assert_whole(network: &Network, replica: usize, count: u32) {
 }
 
 /// The segment that has the first message, and where.
-fn first_message(folder: &Path) -> (PathBuf, usize) {
+pub fn first_message(folder: &Path) -> (PathBuf, usize) {
     let mut paths: Vec<_> =
         fs::read_dir(folder.join("log")).unwrap().map(|it| it.unwrap().path()).collect();
     paths.sort();
@@ -72,13 +72,13 @@ fn first_message(folder: &Path) -> (PathBuf, usize) {
     paths.into_iter().find_map(|path| find(&path).map(|at| (path, at))).unwrap()
 }
 
-fn flip_a_bit(folder: &Path) {
+pub fn flip_a_bit(folder: &Path) {
     let (segment, at) = first_message(folder);
     let file = fs::File::options().write(true).open(segment).unwrap();
     std::os::unix::fs::FileExt::write_all_at(&file, b"o", at as u64).unwrap();
 }
 
-async fn three_with_a_needle() -> Network {
+pub async fn three_with_a_needle() -> Network {
     let network = three_with(0).await;
     network.spanmq("a", "pub queue:hay needle").exit().await.text();
     network.fill("a", "queue:q", 0..100).await;

@@ -197,8 +197,8 @@ impl LocalNetwork {
         let mut removed = Vec::new();
         for (id, replica) in self.replicas.extract_if(.., is_unwanted) {
             match replica.child {
-                // Before the plan is saved, or a crash could leave its data for a later namesake.
-                Some(child) if planned.iter().any(|other| other.broker == id.broker) => {
+                // Before the plan is saved, or a crash would leave its folder for good.
+                Some(child) if self.network.deletes_volumes_of(&id.broker) => {
                     child.stop().await;
                     self.folder.discard(&id.label())?;
                 }
