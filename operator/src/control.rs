@@ -294,7 +294,7 @@ impl Session {
 /// What a broker that says nothing of replicas is.
 pub(crate) fn lone() -> ReplicaState {
     let role = Role::Leading.into();
-    ReplicaState { role, members: vec![0], in_step: vec![0], damage: String::new() }
+    ReplicaState { role, members: vec![0], in_step: vec![0], voters: 1, ..ReplicaState::default() }
 }
 
 fn no_such_network() -> Status {

@@ -208,6 +208,13 @@ impl Observed {
         (has_run && is_short && self.leader(&broker.name).is_none()).then_some(fit)
     }
 
+    /// How many disks a broker confirms from, while it has fewer voters than the plan asks for.
+    pub fn quorum_while_growing(&self, broker: &PlannedBroker) -> Option<u32> {
+        let wanted = broker.replicas.iter().filter(|replica| !replica.leaving).count() as u32;
+        let voters = self.brokers.get(&broker.name)?.state.voters;
+        (1..wanted).contains(&voters).then(|| replicas::quorum(voters))
+    }
+
     /// What `spanmq doctor` cannot learn from the brokers.
     pub fn overview(&self, plan: &Plan, hold: Option<&Hold>) -> Overview {
         let short = |broker: &PlannedBroker| Some((broker.id, self.short_of_quorum(broker)?));
@@ -272,7 +279,8 @@ impl Observed {
 #[cfg(test)]
 impl Observed {
     /// Makes `broker` a group with a letter for each replica: Leading, Following, Waiting, Damaged,
-    /// or `-` for one that is not attached. What the broker has reported goes to its leader.
+    /// `l` for a learner, or `-` for one that is not attached. What the broker has reported goes to
+    /// its leader.
     pub(crate) fn with_group(mut self, broker: &str, roles: &str) -> Self {
         let base = self.brokers.get(broker).cloned().unwrap_or_default();
         self.detach(broker, 0);
@@ -285,11 +293,14 @@ impl Observed {
                 'F' => Role::Following,
                 'W' => Role::Waiting,
                 'D' => Role::Damaged,
+                'l' => Role::Learning,
                 _ => continue,
             };
-            let (members, in_step) = (numbers("LFWD-"), numbers("LF"));
-            let state =
-                ReplicaState { role: role.into(), members, in_step, damage: "a bad sum".into() };
+            let (members, in_step) = (numbers("LFWDl-"), numbers("LF"));
+            let voters = roles.clone().filter(|it| it.1 != 'l').count() as u32;
+            let damage = if letter == 'D' { "a bad sum".into() } else { String::new() };
+            let role = role.into();
+            let state = ReplicaState { role, members, in_step, damage, voters };
             self.record(broker, Attached { replica, state, ..base.clone() });
         }
         self

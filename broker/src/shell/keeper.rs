@@ -125,12 +125,7 @@ async fn make(process: &Process, next: Move) -> Result<(), StoreError> {
             Move::FoundAgain => {
                 Mirror::open(disk)?.0.found_again(fastrand::u64(1..), member, replica)
             }
-            Move::Found | Move::Serve => {
-                if Contents::of(&*disk)? == Contents::Replica {
-                    Mirror::discard(&*disk)?;
-                }
-                Mirror::found(disk, member, replica)
-            }
+            Move::Found | Move::Serve => Mirror::found(disk, member, replica),
         }
         .map(drop)
     })
@@ -199,7 +194,7 @@ async fn lone(process: &Arc<Process>, stop: &CancellationToken) -> Result<End, F
     process.handle.status.send_modify(|status| status.report.store = store.report());
     let (role, members) = (Role::Leading.into(), vec![0]);
     let state = ReplicaState { role, in_step: members.clone(), members, ..Default::default() };
-    process.handle.set_replica(state);
+    process.handle.set_replica(ReplicaState { voters: 1, ..state });
     let is_judged = |it: &Wiring| it.known_store().is_some_and(|known| known.opening == opening);
     let (id, resign) = (store.id(), stop.child_token());
     let mut serving = std::pin::pin!(async {

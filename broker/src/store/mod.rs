@@ -93,6 +93,11 @@ impl Position {
         Self { segment, offset: format::FILE_HEADER_BYTES as u64 }
     }
 
+    /// Whether a log that ends here has never been served from. Each opening begins a segment.
+    pub fn is_unused(self) -> bool {
+        self <= Self::start_of(1)
+    }
+
     /// For an index whose last segment has its size set.
     fn end_of(index: &StoreIndex) -> Self {
         let last = index.segments.last().copied().unwrap_or_default();

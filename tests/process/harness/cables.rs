@@ -1,15 +1,17 @@
 //! A network whose links can fall silent. The test is its operator, and plans a relay in front of
 //! each replica's peer port and behind each control stream.
 
-use std::{collections::BTreeMap, process::Stdio};
+use std::{collections::BTreeMap, path::PathBuf, process::Stdio};
 
 use spanmq_client::Client;
-use spanmq_operator::{control::Hub, manifest, pilot::Pilot, planner::Addresses};
+use spanmq_operator::{
+    control::Hub, manifest, observed::Observed, pilot::Pilot, planner::Addresses,
+};
 use tempfile::TempDir;
 use tokio::{
     io::copy_bidirectional,
     net::{TcpListener, TcpSocket, TcpStream},
-    process::Child,
+    process::{Child, Command},
     sync::watch,
     task::JoinSet,
 };
@@ -23,35 +25,58 @@ pub struct Cabled {
     silenced: watch::Sender<String>,
     manifest: watch::Sender<manifest::Network>,
     _tasks: JoinSet<()>,
-    _brokers: Vec<(Child, [TcpSocket; 2])>,
-    _folder: TempDir,
+    hub: Hub,
+    /// By their labels, such as `a.0`.
+    replicas: BTreeMap<String, Replica>,
+    folder: TempDir,
+}
+
+struct Replica {
+    command: Command,
+    child: Child,
+    _ports: [TcpSocket; 2],
 }
 
 impl Cabled {
     pub async fn start(shape: Shape) -> Self {
+        let network = Self::launch(shape, None, "").await;
+        network.settled().await;
+        network
+    }
+
+    /// Starts the processes of `shape`, and waits for nothing. The manifest is `first` if there is
+    /// one, and the links to `silent` begin silent.
+    pub async fn launch(shape: Shape, first: Option<Shape>, silent: &str) -> Self {
         let network = checked(shape);
         let (hub, mut tasks, folder) = (Hub::default(), JoinSet::new(), TempDir::new().unwrap());
         let (listener, control) = listen().await;
         let server = hub.clone().serve(listener);
         tasks.spawn(async { server.await.unwrap() });
 
-        let silenced = watch::Sender::default();
-        let (mut addresses, mut brokers) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let silenced = watch::Sender::new(silent.to_owned());
+        let (mut addresses, mut replicas) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         for broker in &network.spec().brokers {
             for replica in 0..broker.replica_count() {
                 let [(client_port, client), (peer_port, peer)] = [reserve(), reserve()];
                 let ((listener, line), name) = (listen().await, control_of(&broker.name));
-                tasks.spawn(relay(listener, control.clone(), name, silenced.subscribe()));
+                tasks.spawn(relay(listener, control.clone(), vec![name], silenced.subscribe()));
                 let mut run = command();
                 run.args(["broker", "--exit-with-stdin", "--network", &network.id()]);
                 run.args(["--name", &broker.name, "--control", &line]);
                 run.args(["--listen", &client, "--peer-listen", &peer]);
-                run.arg("--data").arg(folder.path().join(format!("{}.{replica}", broker.name)));
+                let label = format!("{}.{replica}", broker.name);
+                run.arg("--data").arg(folder.path().join(&label));
                 run.args(["--replica", &replica.to_string()]);
-                brokers
-                    .push((run.stderr(Stdio::null()).spawn().unwrap(), [client_port, peer_port]));
+                let child = run.stderr(Stdio::null()).spawn().unwrap();
+                let started = Replica { command: run, child, _ports: [client_port, peer_port] };
+                replicas.insert(label.clone(), started);
                 let (listener, relayed) = listen().await;
-                tasks.spawn(relay(listener, peer, broker.name.clone(), silenced.subscribe()));
+                tasks.spawn(relay(
+                    listener,
+                    peer,
+                    vec![broker.name.clone(), label],
+                    silenced.subscribe(),
+                ));
                 let group = addresses.entry(broker.name.clone()).or_default();
                 group.push(Addresses { peer: relayed, client });
             }
@@ -60,8 +85,8 @@ impl Cabled {
         let servers =
             addresses.iter().map(|(name, group)| (name.clone(), clients(group))).collect();
 
-        let (id, plans) = (network.id(), hub.clone());
-        let (manifest, mut edits) = watch::channel(network);
+        let plans = hub.clone();
+        let (manifest, mut edits) = watch::channel(first.map_or(network, checked));
         tasks.spawn(async move {
             let mut pilot = Pilot::new(plans.clone());
             loop {
@@ -74,16 +99,40 @@ impl Cabled {
                 }
             }
         });
+        Self { servers, silenced, manifest, _tasks: tasks, hub, replicas, folder }
+    }
+
+    /// What the operator has been told.
+    pub fn observe(&self) -> Observed {
+        self.hub.observe(&self.manifest.borrow().id())
+    }
+
+    /// Waits until the network is as its latest plan has it.
+    pub async fn settled(&self) {
         eventually(true, async || {
-            let observed = hub.observe(&id);
+            let observed = self.observe();
             observed.sent.as_ref().is_some_and(|plan| observed.is_settled(plan))
         })
         .await;
-        Self { servers, silenced, manifest, _tasks: tasks, _brokers: brokers, _folder: folder }
+    }
+
+    pub fn folder_of(&self, broker: &str, replica: u32) -> PathBuf {
+        self.folder.path().join(format!("{broker}.{replica}"))
+    }
+
+    /// `kill -9`. It stays down until [`Self::revive`].
+    pub async fn kill(&mut self, broker: &str, replica: u32) {
+        self.replicas.get_mut(&format!("{broker}.{replica}")).unwrap().child.kill().await.unwrap();
+        eventually(true, async || self.observe().replica(broker, replica).is_none()).await;
+    }
+
+    pub fn revive(&mut self, broker: &str, replica: u32) {
+        let replica = self.replicas.get_mut(&format!("{broker}.{replica}")).unwrap();
+        replica.child = replica.command.spawn().unwrap();
     }
 
     /// Until [`Self::mend`], what is sent either way on the links that are dialled to this broker
-    /// vanishes, and no connection is closed.
+    /// vanishes, and no connection is closed. A label, such as `a.0`, names one replica.
     pub fn silence_links_to(&self, broker: &str) {
         self.silenced.send_replace(broker.into());
     }
@@ -104,6 +153,10 @@ impl Cabled {
 
     pub fn servers(&self, broker: &str) -> String {
         self.servers[broker].join(",")
+    }
+
+    pub fn server(&self, broker: &str, replica: u32) -> &str {
+        &self.servers[broker][replica as usize]
     }
 
     pub async fn client(&self, broker: &str) -> Client {
@@ -137,20 +190,20 @@ fn reserve() -> (TcpSocket, String) {
 async fn relay(
     listener: TcpListener,
     to: String,
-    broker: String,
+    names: Vec<String>,
     silenced: watch::Receiver<String>,
 ) {
     while let Ok((mut near, _)) = listener.accept().await {
-        let (broker, mut silenced) = (broker.clone(), silenced.clone());
+        let (names, mut silenced) = (names.clone(), silenced.clone());
         let Ok(mut far) = TcpStream::connect(&to).await else { continue };
         [&near, &far].iter().for_each(|stream| _ = stream.set_nodelay(true));
         tokio::spawn(async move {
             tokio::select! {
                 biased;
-                _ = silenced.wait_for(|name| *name == broker) => {}
+                _ = silenced.wait_for(|name| names.contains(name)) => {}
                 _ = copy_bidirectional(&mut near, &mut far) => return,
             }
-            _ = silenced.wait_for(|name| *name != broker).await;
+            _ = silenced.wait_for(|name| !names.contains(name)).await;
         });
     }
 }

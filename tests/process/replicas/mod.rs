@@ -1,5 +1,6 @@
 //! Brokers with several replicas.
 
 mod failover;
+mod quorum;
 mod rebuilding;
 mod retained;

@@ -77,7 +77,7 @@ impl Facts<'_> {
             Holding::Member if self.mine.group == leader.group => false,
             // A lone leader with the same store may be a copy from before the group.
             _ if self.mine.group == leader.group => leader.holding() == Holding::Member,
-            _ => is_blank(&self.mine) || Some(leader.group) == self.known,
+            _ => is_blank(&self.mine) || self.mine.unused || Some(leader.group) == self.known,
         }
     }
 
@@ -195,6 +195,13 @@ mod tests {
         assert_eq!(all([outside(Holding::Lone, KNOWN), damaged.clone(), stranger]), [None; 3]);
         let old_copy = leading(outside(Holding::Lone, KNOWN));
         assert_eq!(all([old_copy, damaged, member(KNOWN, 3, 9)]), [None; 3]);
+    }
+
+    #[test]
+    fn a_member_of_a_group_that_never_served_joins_the_one_that_replaces_it() {
+        let unused = |group, id| ProbeResponse { unused: true, ..member(group, id, 1) };
+        let join = Some(Move::Join(9));
+        assert_eq!(all([empty(), unused(8, 2), leading(unused(9, 3))]), [join, join, None]);
     }
 
     #[test]

@@ -164,6 +164,15 @@ impl Group {
         })
     }
 
+    /// Whether the group is new, and has fewer voters than the plan asks for. It must not serve
+    /// yet, or it would confirm from fewer disks than were promised.
+    pub fn is_forming(&self) -> bool {
+        let voters = || self.with_metrics(|it| it.committed_membership_config.voter_ids().count());
+        let wanted = || self.process.replicas().iter().filter(|it| !it.leaving).count();
+        let is_unused = self.journal.table().is_unused();
+        is_unused && voters() < wanted()
+    }
+
     /// At a leader: how many entries each member has on disk.
     pub fn matched(&self) -> BTreeMap<MemberId, u64> {
         self.with_metrics(|metrics| {

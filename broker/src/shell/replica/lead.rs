@@ -86,6 +86,14 @@ async fn deposed(group: &Group, reign: Reign) -> &'static str {
 
 /// Returns early, with no error, if it turns out not to lead.
 async fn serve(group: &Arc<Group>, reign: Reign, resign: CancellationToken) -> Result<(), Fatal> {
+    if group.is_forming() {
+        tracing::info!("this broker is new, and serves once its replicas have joined");
+    }
+    while group.is_forming() {
+        if resign.run_until_cancelled(group.news(MANAGE_EVERY)).await.is_none() {
+            return Ok(());
+        }
+    }
     let process = &group.process;
     let known = process.wiring().and_then(|it| it.known_store()).unwrap_or_default().tenure;
     let tenure = process.handle.clock.now().max(process.incarnation().max(known).saturating_add(1));

@@ -54,14 +54,23 @@ impl Standing {
             &Self::Outside(holding, group) => {
                 ProbeResponse { holding: holding.into(), group, ..common }
             }
-            Self::Member(group) => ProbeResponse {
-                holding: Holding::Member.into(),
-                group: group.id,
-                member: group.member,
-                last: group.journal.table().last(),
-                matched: group.matched(),
-                ..common
-            },
+            Self::Member(group) => {
+                let (last, unused) = {
+                    let table = group.journal.table();
+                    (table.last(), table.is_unused())
+                };
+                ProbeResponse {
+                    holding: Holding::Member.into(),
+                    group: group.id,
+                    member: group.member,
+                    // The others join only a leader, and a new group cannot serve without them.
+                    leading: leading || unused && group.reign().is_some(),
+                    last,
+                    unused,
+                    matched: group.matched(),
+                    ..common
+                }
+            }
         }
     }
 }

@@ -55,6 +55,11 @@ impl Table {
         self.rows.back().map(|(slot, _)| slot.id).or(self.purged)
     }
 
+    /// Whether no leader has yet served from this log.
+    pub fn is_unused(&self) -> bool {
+        self.start_of(u64::MAX).is_unused()
+    }
+
     /// The indexes of the entries that it has.
     pub fn held(&self) -> Range<u64> {
         let end = count(self.last());

@@ -41,7 +41,7 @@ pub async fn show_role(
     let mut elected_at = Instant::now();
     loop {
         let is_serving = status.borrow_and_update().wiring.is_some();
-        if group.reign().is_some_and(|(_, silence)| silence < SILENCE) {
+        if group.reign().is_some_and(|(_, silence)| silence < SILENCE) && !group.is_forming() {
             (elected_at, usher) = (Instant::now(), Usher::new());
         }
         let (state, leader) = if is_serving { (leading(group), None) } else { following(group) };
@@ -80,7 +80,10 @@ fn leading(group: &Group) -> ReplicaState {
             .filter(|it| in_step.contains(it) && (is_settled || *it == group.member));
         let mut in_step: Vec<_> = voters.filter_map(|it| members.get_node(&it).copied()).collect();
         in_step.sort_unstable();
-        ReplicaState { role: Role::Leading.into(), members: all, in_step, ..Default::default() }
+        let sets = members.membership().get_joint_config().iter();
+        let voters = sets.map(|set| set.len() as u32).min().unwrap_or(0);
+        let role = Role::Leading.into();
+        ReplicaState { role, members: all, in_step, voters, ..Default::default() }
     })
 }
 

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::store::{
     Disk, FileLog, Position, StoreError,
-    format::{self, BALLAST, FRAME_HEADER_BYTES, Frame, INDEX, RAFT, SYNCED},
+    format::{self, BALLAST, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, INDEX, RAFT, SYNCED},
     open::{Found, Tail, check},
     write::{self, Zeroing},
 };
@@ -31,7 +31,13 @@ pub enum Contents {
 impl Contents {
     pub fn of(disk: &dyn Disk) -> Result<Self, StoreError> {
         let names = write::list(disk)?;
-        let is_store = |name: &String| name == INDEX || name.starts_with(format::SEGMENT_PREFIX);
+        // A first start that was cut short leaves an index and one empty segment.
+        let first = format::segment_name(1);
+        let is_begun = disk.size(&first).is_ok_and(|bytes| bytes <= FILE_HEADER_BYTES as u64);
+        let is_store = |name: &String| match name == INDEX || *name == first {
+            true => !is_begun,
+            false => name.starts_with(format::SEGMENT_PREFIX),
+        };
         Ok(match names.iter().any(|name| name == RAFT) {
             true => Self::Replica,
             false if names.iter().any(is_store) => Self::Lone,
@@ -73,6 +79,9 @@ impl Mirror {
 
     /// Makes a lone broker's store, or a new one with the ID `member`, a group of one.
     pub fn found(disk: Arc<dyn Disk>, member: u64, replica: u32) -> Result<Self, StoreError> {
+        if Contents::of(&*disk)? != Contents::Lone {
+            Self::discard(&*disk)?;
+        }
         let mut log = FileLog::open(disk.clone(), member)?;
         if let Some(job) = log.take_job(0) {
             log.finish(job.run())?;

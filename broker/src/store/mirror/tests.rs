@@ -221,6 +221,21 @@ fn a_power_loss_during_a_snapshot_leaves_the_old_log_or_the_new() {
     assert_eq!(outcomes, [3, newest].into());
 }
 
+/// A lone broker would confirm from its one disk.
+#[test]
+fn a_founding_that_is_cut_short_does_not_pass_for_a_lone_brokers_store() {
+    for changes in 0.. {
+        let disk = FakeDisk::new(DISK_BYTES);
+        disk.fail_after(changes);
+        if Mirror::found(Arc::new(disk.clone()), 7, 0).is_ok() {
+            break;
+        }
+        disk.restart();
+        assert_ne!(Contents::of(&disk).unwrap(), Contents::Lone, "after {changes}");
+        assert!(Mirror::found(Arc::new(disk), 8, 0).unwrap().end().is_unused());
+    }
+}
+
 #[test]
 fn files_go_only_once_their_checkpoint_is_committed_and_nobody_reads_them() {
     let disk = FakeDisk::new(DISK_BYTES);

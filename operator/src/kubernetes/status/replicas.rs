@@ -72,8 +72,14 @@ pub fn lost_quorum(plan: &Plan, observed: &Observed) -> Option<Cause> {
 
 /// The replicas that are not as the manifest has them.
 pub fn shortfall(plan: &Plan, observed: &Observed) -> Option<Cause> {
-    let (mut damaged, mut awaited) = (Vec::new(), Vec::new());
+    let (mut damaged, mut awaited, mut growing) = (Vec::new(), Vec::new(), String::new());
     for broker in replicated(plan) {
+        if let Some(disks) = observed.quorum_while_growing(broker) {
+            let name = &broker.name;
+            growing += &format!(
+                "; broker {name} is growing, and confirms from {disks} of its disks until they have caught up"
+            );
+        }
         for (number, planned) in (0..).zip(&broker.replicas) {
             let pod = pod_name(plan, broker, number);
             let state = observed.replica(&broker.name, number).map(|replica| &replica.state);
@@ -89,7 +95,7 @@ pub fn shortfall(plan: &Plan, observed: &Observed) -> Option<Cause> {
     if !damaged.is_empty() {
         return Some(Cause("ReplicaDamaged", damaged.join("; ")));
     }
-    let message = format!("waiting for replicas: {}", awaited.join(", "));
+    let message = format!("waiting for replicas: {}{growing}", awaited.join(", "));
     (!awaited.is_empty()).then_some(Cause("ReplicasNotReady", message))
 }
 

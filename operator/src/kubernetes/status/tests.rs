@@ -119,6 +119,13 @@ fn a_replicated_broker_is_ready_while_it_has_a_leader() {
     for (roles, is_ready, reason, message) in [
         ("FL-", "True", "ReplicasNotReady", "waiting for replicas: demo-spanmq-b-2"),
         ("DLF", "True", "ReplicaDamaged", "demo-spanmq-b-0 is damaged: a bad sum"),
+        (
+            "Lll",
+            "True",
+            "ReplicasNotReady",
+            "waiting for replicas: demo-spanmq-b-1, demo-spanmq-b-2; broker b is growing, and \
+             confirms from 1 of its disks until they have caught up",
+        ),
         ("W-W", "False", "BrokersNotReady", "waiting for brokers: b"),
         ("W-D", "False", "QuorumLost", "broker b needs 2 of its 3 replicas, and has 1"),
     ] {
