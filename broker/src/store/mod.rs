@@ -152,6 +152,8 @@ pub enum StoreError {
     NewerFormat { file: String, format: u32 },
     #[error("{folder} is too far behind, and has no room for a snapshot beside what it holds")]
     NoRoomForTwo { folder: String },
+    #[error("{folder} is an older copy: it lacks what it had confirmed")]
+    OlderCopy { folder: String },
     #[error("cannot use {file}: {cause}")]
     Io { file: String, cause: io::Error },
 }
@@ -159,7 +161,7 @@ pub enum StoreError {
 impl StoreError {
     /// Whether a replica can get over it by being rebuilt.
     pub fn is_damage(&self) -> bool {
-        matches!(self, Self::Damaged { .. } | Self::Missing { .. } | Self::NoRoomForTwo { .. })
+        !matches!(self, Self::NewerFormat { .. } | Self::Io { .. })
     }
 
     pub fn is_full(&self) -> bool {

@@ -4,3 +4,4 @@ mod failover;
 mod quorum;
 mod rebuilding;
 mod retained;
+mod reverted;

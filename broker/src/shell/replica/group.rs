@@ -70,8 +70,6 @@ impl Group {
             quorum_loss_probe_interval: Some(2 * LEASE_MS),
             // Whatever a restarted leader had not written may be on the others' disks.
             enable_leader_restore: Some(false),
-            // For an older copy that found no leader to ask at its start.
-            allow_log_reversion: Some(true),
             // Both are decided by bytes, in `upkeep`.
             snapshot_policy: SnapshotPolicy::Never,
             max_in_snapshot_log_to_keep: u64::MAX,
@@ -88,9 +86,12 @@ impl Group {
             journal: journal.clone(),
             group: id,
             purging: watched,
+            metrics: Arc::default(),
         };
+        let metrics = dialler.metrics.clone();
         let raft = Raft::new(member, config, dialler, journal.clone(), machine).await;
         let (raft, process) = (raft.map_err(|error| failed(&error))?, process.clone());
+        metrics.get_or_init(|| raft.metrics());
         let (heard_at, receiving) = (watch::Sender::new(None), Mutex::new(()));
         let started_at = Instant::now();
         Ok(Self {

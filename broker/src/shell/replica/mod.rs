@@ -28,7 +28,7 @@ use super::{
     keeper::End,
     process::{Process, blocking},
 };
-use crate::store::Mirror;
+use crate::store::{Mirror, StoreError};
 
 /// What this replica stands for election and leads in. It rises with the log's format, so that a
 /// replica of an earlier release refuses a leader whose records it could not read.
@@ -106,8 +106,7 @@ async fn take_part(
     let claimed = survey.look().await.answers.values().filter(|it| it.leading && it.group == id);
     if claimed.filter_map(|it| it.matched.get(&member)).any(|n| *n > count(journal.table().last()))
     {
-        let place = process.disk.path("");
-        return End::Damaged(format!("{place} is an older copy: it lacks what it had confirmed"));
+        return StoreError::OlderCopy { folder: process.disk.path("") }.into();
     }
     let group = match Group::start(process, journal.clone(), id, member).await {
         Ok(group) => Arc::new(group),

@@ -144,7 +144,7 @@ impl Replicas for Service {
             return Ok(Response::new(stream::empty().boxed()));
         };
         let group = self.addressed(first.to)?;
-        let member = group.member;
+        let (member, promised) = (group.member, first.matched);
         let requests = stream::iter([Ok(first)]).chain(requests).scan((), move |(), request| {
             let is_mine = |to| this.addressed(to).is_ok_and(|group| group.member == member);
             future::ready(request.ok().filter(|it| is_mine(it.to)).and_then(unpack_request))
@@ -152,6 +152,13 @@ impl Replicas for Service {
         let answers = group.raft.stream_append(requests).map(move |outcome| {
             let outcome = match outcome.map_err(stopped)? {
                 Ok(matched) => matched.pack().map(Outcome::Matched),
+                // It may have forgotten a vote too, so it is not brought up to date as this member.
+                Err(StreamAppendError::Conflict(id)) if id.index < promised => {
+                    let error = StoreError::OlderCopy { folder: group.process.disk.path("") };
+                    let refusal = stopped(&error);
+                    group.journal.fail(error);
+                    return Err(refusal);
+                }
                 Err(StreamAppendError::Conflict(id)) => Some(Outcome::Conflict(id.pack())),
                 Err(StreamAppendError::HigherVote(vote)) => Some(Outcome::HigherVote(vote.pack())),
             };

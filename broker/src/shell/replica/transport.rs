@@ -3,7 +3,7 @@
 use std::{
     io,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -16,6 +16,7 @@ use futures::{
 };
 use openraft::{
     RaftNetworkFactory,
+    async_runtime::watch::WatchReceiver,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::{
         Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
@@ -24,6 +25,7 @@ use openraft::{
         AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
         TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
     },
+    type_config::alias::WatchReceiverOf,
 };
 use spanmq_api::internal::v1::{
     self as proto, Addressee, SnapshotPart, replicas_client::ReplicasClient,
@@ -39,6 +41,7 @@ use tonic::transport::Channel;
 
 use super::{
     PROTOCOL,
+    group::Metrics,
     journal::Journal,
     machine::{Files, Snapshot},
     wire::{LogId, MemberId, Types, Vote, Wire, count, pack_entry, unpack_vote},
@@ -80,9 +83,18 @@ pub struct Dialler {
     pub group: u64,
     /// The entries below this are to be purged.
     pub purging: watch::Receiver<u64>,
+    /// Set once Raft has started.
+    pub metrics: Arc<OnceLock<WatchReceiverOf<Types, Metrics>>>,
 }
 
 impl Dialler {
+    /// How many entries a member has said that it has, to the leader with this vote.
+    fn matched(&self, member: MemberId, vote: Vote) -> u64 {
+        let metrics = self.metrics.get().map(|metrics| metrics.borrow_watched());
+        let metrics = metrics.filter(|metrics| metrics.vote == vote);
+        count(metrics.and_then(|it| *it.replication.as_ref()?.get(&member)?).pack())
+    }
+
     fn addressee(&self, member: MemberId) -> Option<Addressee> {
         let (group, incarnation) = (self.group, self.process.incarnation());
         Some(Addressee { protocol: PROTOCOL, group, member, incarnation })
@@ -157,11 +169,15 @@ impl Link {
             (self.dialler.clone(), self.member, self.is_for_heartbeats);
         async move {
             let pass_on = async {
+                let mut is_first = true;
                 while let Ok(room) = sender.reserve().await
                     && let Some(request) = requests.next().await
                 {
                     needs.fetch_min(count(request.prev_log_id.pack()), Ordering::Relaxed);
+                    let matched = std::mem::take(&mut is_first)
+                        .then(|| dialler.matched(member, request.vote));
                     room.send(proto::ReplicateRequest {
+                        matched: matched.unwrap_or(0),
                         to: dialler.addressee(member),
                         vote: Some(request.vote.pack()),
                         previous: request.prev_log_id.pack(),
