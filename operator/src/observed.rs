@@ -279,8 +279,8 @@ impl Observed {
 #[cfg(test)]
 impl Observed {
     /// Makes `broker` a group with a letter for each replica: Leading, Following, Waiting, Damaged,
-    /// `l` for a learner, or `-` for one that is not attached. What the broker has reported goes to
-    /// its leader.
+    /// `l` for a learner, `d` for a follower with damage, or `-` for one that is not attached. What
+    /// the broker has reported goes to its leader.
     pub(crate) fn with_group(mut self, broker: &str, roles: &str) -> Self {
         let base = self.brokers.get(broker).cloned().unwrap_or_default();
         self.detach(broker, 0);
@@ -290,17 +290,17 @@ impl Observed {
         for (replica, letter) in roles.clone() {
             let role = match letter {
                 'L' => Role::Leading,
-                'F' => Role::Following,
+                'F' | 'd' => Role::Following,
                 'W' => Role::Waiting,
                 'D' => Role::Damaged,
                 'l' => Role::Learning,
                 _ => continue,
             };
-            let (members, in_step) = (numbers("LFWDl-"), numbers("LF"));
+            let (members, in_step) = (numbers("LFWDld-"), numbers("LFd"));
             let voters = roles.clone().filter(|it| it.1 != 'l').count() as u32;
-            let damage = if letter == 'D' { "a bad sum".into() } else { String::new() };
+            let damage = if "Dd".contains(letter) { "a bad sum".into() } else { String::new() };
             let role = role.into();
-            let state = ReplicaState { role, members, in_step, damage, voters };
+            let state = ReplicaState { role, members, in_step, damage, voters, repairs: 0 };
             self.record(broker, Attached { replica, state, ..base.clone() });
         }
         self

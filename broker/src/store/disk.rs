@@ -36,6 +36,8 @@ pub trait Disk: Send + Sync {
     /// Makes creations, renamings and removals last.
     fn sync_names(&self) -> io::Result<()>;
     fn space(&self) -> io::Result<Space>;
+    /// Drops a file from the system's cache where that is possible, so that a read reaches the disk.
+    fn evict(&self, _name: &str) {}
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -174,6 +176,13 @@ impl Disk for Folder {
 
     fn sync_names(&self) -> io::Result<()> {
         self.handle.sync_all()
+    }
+
+    #[cfg(target_os = "linux")]
+    fn evict(&self, name: &str) {
+        if let Ok(file) = self.file(name) {
+            _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+        }
     }
 
     fn space(&self) -> io::Result<Space> {

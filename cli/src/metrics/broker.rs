@@ -17,6 +17,8 @@ pub fn sheet(network: String, broker: String, readings: Readings) -> Sheet {
     sheet.gauge("replicas", "How many the plan gives the broker.").is(replicas);
     sheet.gauge("epoch", "The number of its latest plan.").is(epoch);
     sheet.gauge("operator_attached", "1 while it hears the operator.").is(is_attached);
+    sheet.gauge("store_damaged", "1 while it knows of damage.").is(!replica.damage.is_empty());
+    sheet.counter("store_repairs", "Damaged parts that it has repaired.").is(replica.repairs);
     if let Some((free, total)) = volume {
         sheet.gauge("volume_free_bytes", "Free space on its volume.").is(free);
         sheet.gauge("volume_size_bytes", "The size of its volume.").is(total);

@@ -5,3 +5,4 @@ mod quorum;
 mod rebuilding;
 mod retained;
 mod reverted;
+mod scrubbing;

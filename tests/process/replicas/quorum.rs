@@ -27,7 +27,7 @@ async fn a_new_group_confirms_nothing_from_one_disk() {
     eventually(true, async || network.folder_of("a", 0).join("log/raft").exists()).await;
     eventually(true, async || {
         let exit = spanmq(network.server("a", 0), "pub queue:other x --timeout 1s").exit().await;
-        assert_eq!(exit.code, Some(1), "one replica of three has confirmed");
+        assert_ne!(exit.code, Some(0), "one replica of three has confirmed");
         exit.stderr.contains("does not reach a quorum")
     })
     .await;

@@ -63,13 +63,22 @@ pub async fn assert_whole(network: &Network, replica: usize, count: u32) {
     .await;
 }
 
+fn segments(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder.join("log")).unwrap().map(|it| it.unwrap().path());
+    let mut paths: Vec<_> = paths.filter(|it| it.to_string_lossy().contains("/segment-")).collect();
+    paths.sort();
+    paths
+}
+
+pub fn has_stored(folder: &Path, text: &str) -> bool {
+    let mut files = segments(folder).into_iter().filter_map(|path| fs::read(path).ok());
+    files.any(|bytes| String::from_utf8_lossy(&bytes).contains(text))
+}
+
 /// The segment that has the first message, and where.
 pub fn first_message(folder: &Path) -> (PathBuf, usize) {
-    let mut paths: Vec<_> =
-        fs::read_dir(folder.join("log")).unwrap().map(|it| it.unwrap().path()).collect();
-    paths.sort();
     let find = |path: &Path| fs::read(path).ok()?.windows(6).position(|it| it == b"needle");
-    paths.into_iter().find_map(|path| find(&path).map(|at| (path, at))).unwrap()
+    segments(folder).into_iter().find_map(|path| find(&path).map(|at| (path, at))).unwrap()
 }
 
 pub fn flip_a_bit(folder: &Path) {
@@ -82,11 +91,7 @@ pub async fn three_with_a_needle() -> Network {
     let network = three_with(0).await;
     network.spanmq("a", "pub queue:hay needle").exit().await.text();
     network.fill("a", "queue:q", 0..100).await;
-    let has_all = |replica| {
-        let files = fs::read_dir(network.folder_of("a", replica).join("log")).unwrap();
-        let mut files = files.filter_map(|file| fs::read(file.unwrap().path()).ok());
-        files.any(|bytes| bytes.windows(7).any(|it| it == b"queue:q"))
-    };
+    let has_all = |replica| has_stored(&network.folder_of("a", replica), "queue:q");
     eventually(true, async || (0..3).all(has_all)).await;
     network
 }

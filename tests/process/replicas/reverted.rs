@@ -1,19 +1,16 @@
 //! A follower whose log has gone back, and that Raft would take for the member that it was.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use spanmq_api::internal::v1::Role;
 
-use super::quorum::{left_without, publish, three};
+use super::{
+    quorum::{left_without, publish, three},
+    rebuilding::has_stored,
+};
 use crate::harness::{Cabled, copy_folder, eventually};
 
-pub fn has_stored(folder: &Path, text: &str) -> bool {
-    let files = fs::read_dir(folder.join("log")).unwrap();
-    let mut files = files.filter_map(|file| fs::read(file.unwrap().path()).ok());
-    files.any(|bytes| bytes.windows(text.len()).any(|it| it == text.as_bytes()))
-}
-
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn an_older_copy_that_cannot_ask_its_leader_is_found_out_by_it_and_rebuilt() {
     let mut network = Cabled::start(three()).await;
     let leader = network.observe().leader("a").unwrap();

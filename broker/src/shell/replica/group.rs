@@ -18,6 +18,7 @@ use tokio::{
 use super::{
     journal::Journal,
     machine::{Machine, Standby},
+    scrub::Findings,
     transport::Dialler,
     wire::{MemberId, Types, Wire, count},
 };
@@ -52,6 +53,7 @@ pub struct Group {
     pub heard_at: watch::Sender<Option<Instant>>,
     /// Held while a snapshot arrives.
     pub receiving: Mutex<()>,
+    pub findings: watch::Sender<Findings>,
 }
 
 impl Group {
@@ -105,6 +107,7 @@ impl Group {
             purging,
             heard_at,
             receiving,
+            findings: watch::Sender::default(),
         })
     }
 

@@ -147,23 +147,38 @@ impl Standby {
         self.advance(|state, view| (std::mem::take(state).replay, view)).await
     }
 
+    /// Looks at the committed store, on another thread. No snapshot is installed meanwhile.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&View) -> T + Send + 'static,
+    ) -> io::Result<T> {
+        self.with_view(move |_, view| look(&view)).await
+    }
+
     async fn advance<T: Send + 'static>(
         &self,
         then: fn(&mut Replayed, View) -> T,
     ) -> io::Result<T> {
-        let mut state = self.state.clone().lock_owned().await;
-        let last = self.journal.table().landmark(self.applied.borrow().pack());
-        let view = self.journal.ask(move |mirror| Ok(mirror.view(&last))).await?;
-        let advanced = blocking(move || {
-            let Replayed { replay, through } = &mut *state;
+        let advanced = self.with_view(move |state, view| {
+            let Replayed { replay, through } = state;
             view.replay(through.take(), |replayed| replay.apply(replayed))?;
             *through = Some((view.index.checkpoint, view.end()));
-            Ok(then(&mut state, view))
+            Ok(then(state, view))
         });
-        advanced.await.map_err(|error: crate::store::StoreError| {
+        advanced.await?.map_err(|error: crate::store::StoreError| {
             let message = error.to_string();
             self.journal.fail(error);
             io::Error::other(message)
         })
+    }
+
+    async fn with_view<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Replayed, View) -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let mut state = self.state.clone().lock_owned().await;
+        let last = self.journal.table().landmark(self.applied.borrow().pack());
+        let view = self.journal.ask(move |mirror| Ok(mirror.view(&last))).await?;
+        Ok(blocking(move || work(&mut state, view)).await)
     }
 }

@@ -7,6 +7,7 @@ mod journal;
 mod lead;
 mod machine;
 mod members;
+mod scrub;
 mod service;
 mod survey;
 mod table;
@@ -139,6 +140,7 @@ async fn take_part(
         why = group.failed() => End::Failed(why),
         never = upkeep::show_role(&group, &sight, stop) => match never {},
         never = upkeep::stand_by(&group) => match never {},
+        never = scrub::scrub(&group, &sight) => match never {},
         never = upkeep::trim_log(&group) => match never {},
     };
     lead::hand_over(&group).await;

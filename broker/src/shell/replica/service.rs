@@ -28,12 +28,12 @@ use crate::{
 };
 
 /// An entry is a whole group of records, or a whole checkpoint.
-const MAX_REQUEST_BYTES: usize = 1 << 30;
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 type Answer<T> = Result<Response<T>, Status>;
 
 pub fn service(process: Arc<Process>) -> ReplicasServer<Service> {
-    ReplicasServer::new(Service(process)).max_decoding_message_size(MAX_REQUEST_BYTES)
+    ReplicasServer::new(Service(process)).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
 pub struct Service(Arc<Process>);
@@ -195,6 +195,18 @@ impl Replicas for Service {
             .map_err(stopped)?
             .map_err(stopped)?;
         Ok(Response::new(proto::HandOverResponse {}))
+    }
+
+    async fn read_part(
+        &self,
+        request: Request<proto::ReadPartRequest>,
+    ) -> Answer<proto::ReadPartResponse> {
+        let proto::ReadPartRequest { to, part } = request.into_inner();
+        let (group, part) = (self.addressed(to)?, part.unwrap_or_default());
+        let read = group.standby.inspect(move |view| view.has(part).then(|| view.read_part(part)));
+        let read = read.await.map_err(stopped)?;
+        let bytes = read.ok_or_else(|| Status::not_found("this replica has no such part"))?;
+        Ok(Response::new(proto::ReadPartResponse { bytes: bytes.map_err(stopped)? }))
     }
 }
 

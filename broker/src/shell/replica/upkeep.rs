@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     group::{Group, SILENCE},
+    scrub::Findings,
     survey::{Sight, Usher},
     wire::{Wire, count},
 };
@@ -53,6 +54,8 @@ pub async fn show_role(
             true => Door::Open,
             false => usher.door(process, leader.or(seen)),
         });
+        let Findings { damage, repairs } = group.findings.borrow().clone();
+        let state = ReplicaState { damage, repairs, ..state };
         let damage = Some("its disk is full".into())
             .filter(|_| !is_serving && group.journal.is_waiting_for_space());
         process.handle.set_replica(match damage {

@@ -5,6 +5,7 @@
 //! segment is one entry. The few other entries, the vote and the snapshot are in the file `raft`.
 
 mod open;
+mod scrub;
 mod slot;
 mod snapshot;
 #[cfg(test)]

@@ -19,7 +19,7 @@ use crate::store::{
 /// Its files stay as they are while it lives, unless a snapshot is installed over them.
 #[derive(Clone)]
 pub struct View {
-    disk: Arc<dyn Disk>,
+    pub(super) disk: Arc<dyn Disk>,
     pub index: StoreIndex,
     _pin: Arc<()>,
 }

@@ -5,7 +5,8 @@ use spanmq_api::internal::v1::{Entry, Landmark, LogId, Vote, entry::Payload};
 
 use super::{Contents, Mirror, Slot, View, slot::position_of};
 use crate::store::{
-    Disk, FakeDisk, FileLog, Folder, Log, Position, Replayed, StoreError, format::segment_name,
+    Disk, FakeDisk, FileLog, Folder, Log, Position, Replayed, StoreError,
+    format::{checkpoint_name, segment_name},
 };
 
 const DISK_BYTES: u64 = 256 << 10;
@@ -271,6 +272,74 @@ fn damage_is_found_and_neither_sent_nor_taken_in() {
     let unsent = leader.send_snapshot(&mut follower).unwrap_err();
     assert!(unsent.to_string().contains("segment-000000000002 at offset 16"), "{unsent}");
     assert!(Mirror::open(Arc::new(disk)).is_err_and(|error| error.is_damage()));
+}
+
+/// One pass of a scrub that repairs from `source`. Gives the damage that it has found.
+fn scrub(mirror: &Mirror, view: &View, source: &View) -> Result<Vec<StoreError>, StoreError> {
+    let (mut found, mut from) = (mirror.scrub_own_files()?, Position::default());
+    while let Some(part) = view.part_from(from) {
+        let bytes = match view.read_part(part) {
+            Ok(bytes) => bytes,
+            Err(damage) => {
+                found.push(damage);
+                let bytes = source.read_part(part)?;
+                assert!(
+                    part.checkpoint || !mirror.repair(part, &bytes[1..])?,
+                    "it took bad frames"
+                );
+                assert!(source.has(part) && mirror.repair(part, &bytes)?);
+                bytes
+            }
+        };
+        from = Position::past(part, Some(bytes.len()));
+    }
+    Ok(found)
+}
+
+#[test]
+fn a_scrub_finds_damage_in_any_file_and_repairs_it_for_good() {
+    let (random, big_disk) = (&mut fastrand::Rng::with_seed(5), || FakeDisk::new(64 << 20));
+    let mut leader = Leader::found(Arc::new(big_disk()));
+    // The checkpoint keeps a segment with a frame that is larger than a slice.
+    leader.log.append(&"x".repeat(1_200_000));
+    leader.log.checkpoint(b"state".into(), &[2].into());
+    leader.log.append(&"last".to_owned());
+    let job = leader.log.take_job(0).unwrap();
+    for edit in job.edits() {
+        let id = Some(LogId { term: 2, leader: 7, index: leader.entries.len() as u64 + 1 });
+        let entry = Entry { id, payload: Some(Payload::Edit(edit)) };
+        leader.mirror.append(std::slice::from_ref(&entry)).unwrap();
+        leader.entries.push((entry, leader.mirror.end(), 0));
+    }
+    let last = leader.landmark(leader.entries.len());
+    leader.mirror.take_snapshot(last.clone(), None).unwrap();
+    let source = leader.mirror.view(&last);
+
+    let faults: [fn(&FakeDisk, &str); 4] = [
+        |disk, name| disk.flip_bit(name, 9),
+        |disk, name| disk.flip_bit(name, 20),
+        |disk, name| disk.truncate(name, 18).unwrap(),
+        |disk, name| disk.remove(name).unwrap(),
+    ];
+    for name in ["raft", "index", &checkpoint_name(3), &segment_name(2), &segment_name(3)] {
+        for (kind, fault) in faults.iter().enumerate() {
+            let disk = big_disk();
+            let follower = leader.follower(&disk);
+            let view = follower.view(&last);
+            assert!(scrub(&follower, &view, &source).unwrap().is_empty());
+            fault(&disk, name);
+            let found = scrub(&follower, &view, &source);
+            if name == segment_name(3) && kind >= 2 {
+                assert!(found.unwrap_err().is_damage(), "a lost end of the log needs a rebuild");
+                continue;
+            }
+            assert!(found.unwrap()[0].to_string().contains(name), "{name}");
+            disk.crash(random);
+            let (reopened, _) = Mirror::open(Arc::new(disk)).unwrap();
+            assert!(scrub(&reopened, &view, &source).unwrap().is_empty());
+            assert_eq!(replayed(&view), ["state", "last"]);
+        }
+    }
 }
 
 #[test]

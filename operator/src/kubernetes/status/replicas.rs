@@ -83,7 +83,7 @@ pub fn shortfall(plan: &Plan, observed: &Observed) -> Option<Cause> {
         for (number, planned) in (0..).zip(&broker.replicas) {
             let pod = pod_name(plan, broker, number);
             let state = observed.replica(&broker.name, number).map(|replica| &replica.state);
-            if let Some(state) = state.filter(|state| state.role() == Role::Damaged) {
+            if let Some(state) = state.filter(|state| !state.damage.is_empty()) {
                 damaged.push(format!("{pod} is damaged: {}", state.damage));
             } else if planned.leaving {
                 awaited.push(format!("{pod} (to leave)"));

@@ -118,6 +118,7 @@ fn a_replicated_broker_is_ready_while_it_has_a_leader() {
 
     for (roles, is_ready, reason, message) in [
         ("FL-", "True", "ReplicasNotReady", "waiting for replicas: demo-spanmq-b-2"),
+        ("dLF", "True", "ReplicaDamaged", "demo-spanmq-b-0 is damaged: a bad sum"),
         ("DLF", "True", "ReplicaDamaged", "demo-spanmq-b-0 is damaged: a bad sum"),
         (
             "Lll",

@@ -1,0 +1,122 @@
+//! Reads a follower's store through, slowly, so that damage is repaired before it has to lead.
+
+use std::{convert::Infallible, io, time::Duration};
+
+use spanmq_api::internal::v1::{Addressee, ReadPartRequest, StorePart};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::{
+    PROTOCOL, group::Group, service::MAX_MESSAGE_BYTES, survey::Sight, transport::PART_WITHIN,
+};
+use crate::store::{Position, View};
+
+const BYTES_PER_SECOND: f64 = (4 << 20) as f64;
+/// After a pass it rests this many times as long as it read, within the two bounds.
+const REST_FACTOR: u32 = 20;
+const MIN_REST: Duration = Duration::from_secs(10);
+const MAX_REST: Duration = Duration::from_hours(24);
+
+/// What scrubbing has found, for this replica's report.
+#[derive(Clone, Default)]
+pub struct Findings {
+    /// The first damage that could not be repaired, or nothing.
+    pub damage: String,
+    pub repairs: u64,
+}
+
+pub async fn scrub(group: &Group, sight: &watch::Receiver<Sight>) -> Infallible {
+    let mut rest = MIN_REST;
+    loop {
+        sleep(rest).await;
+        // It fails only when the journal has closed, which ends this too.
+        let reading = pass(group, sight).await.unwrap_or_default();
+        rest = match group.findings.borrow().damage.is_empty() {
+            true => (reading * REST_FACTOR).clamp(MIN_REST, MAX_REST),
+            false => MIN_REST,
+        };
+    }
+}
+
+/// Checks all that had committed when it began. Gives the time that it spent on reading.
+async fn pass(group: &Group, sight: &watch::Receiver<Sight>) -> io::Result<Duration> {
+    for damage in group.journal.ask(|mirror| mirror.scrub_own_files()).await? {
+        note_repair(group, &damage.to_string());
+    }
+    let end = group.standby.inspect(View::end).await?;
+    let (mut from, mut reading, mut unrepaired) = (Position::default(), Duration::ZERO, None);
+    // A leader's disk and cache are its clients', unless it knows of damage.
+    while from < end && (group.reign().is_none() || !group.findings.borrow().damage.is_empty()) {
+        let check = move |view: &View| {
+            let part = view.part_from(from)?;
+            Some((part, view.read_part(part).map(|bytes| bytes.len())))
+        };
+        let Some((part, checked)) = group.standby.inspect(check).await? else { break };
+        let bytes = match checked {
+            Ok(bytes) => Some(bytes),
+            Err(error) if error.is_damage() => {
+                let (damage, repaired) = (error.to_string(), repair(group, sight, part).await?);
+                match repaired {
+                    Some(_) => note_repair(group, &damage),
+                    None if unrepaired.is_none() => {
+                        report(group, &damage);
+                        unrepaired = Some(damage);
+                    }
+                    None => {}
+                }
+                repaired
+            }
+            Err(error) => {
+                tracing::warn!("a file is not scrubbed: {error}");
+                None
+            }
+        };
+        from = Position::past(part, bytes);
+        let pause = Duration::from_secs_f64(bytes.unwrap_or(0) as f64 / BYTES_PER_SECOND);
+        reading += pause;
+        sleep(pause).await;
+    }
+    group.findings.send_modify(|findings| findings.damage = unrepaired.unwrap_or_default());
+    Ok(reading)
+}
+
+fn note_repair(group: &Group, damage: &str) {
+    tracing::warn!("{damage}; this replica has repaired it");
+    group.findings.send_modify(|findings| findings.repairs += 1);
+}
+
+fn report(group: &Group, damage: &str) {
+    if group.findings.borrow().damage != damage {
+        tracing::error!("{damage}; no other replica has given a sound copy, so it will ask again");
+        group.findings.send_modify(|findings| findings.damage = damage.into());
+    }
+}
+
+/// Asks each other member in turn for the start of a part. Gives how many bytes it has replaced.
+async fn repair(
+    group: &Group,
+    sight: &watch::Receiver<Sight>,
+    part: StorePart,
+) -> io::Result<Option<usize>> {
+    let (process, answers) = (&group.process, sight.borrow().answers.clone());
+    for (replica, other) in answers.into_iter().filter(|(_, other)| other.group == group.id) {
+        let planned = process.replicas().into_iter().nth(replica as usize);
+        let client =
+            planned.and_then(|it| process.answering.borrow().get(&it.peer_address).cloned());
+        let Some(client) = client else { continue };
+        let mut client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let to =
+            Addressee { protocol: PROTOCOL, group: group.id, member: other.member, incarnation: 0 };
+        let request = ReadPartRequest { to: Some(to), part: Some(part) };
+        if let Ok(Ok(answer)) = timeout(PART_WITHIN, client.read_part(request)).await {
+            let bytes = answer.into_inner().bytes;
+            let length = bytes.len();
+            if group.journal.ask(move |mirror| mirror.repair(part, &bytes)).await? {
+                return Ok(Some(length));
+            }
+        }
+    }
+    Ok(None)
+}
