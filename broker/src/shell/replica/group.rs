@@ -76,7 +76,7 @@ impl Group {
             snapshot_policy: SnapshotPolicy::Never,
             max_in_snapshot_log_to_keep: u64::MAX,
             max_payload_entries: 1_024,
-            backoff: "20ms 40ms 80ms ...200ms".into(),
+            backoff: Some("20ms 40ms 80ms ...200ms".into()),
             ..Config::default()
         };
         let failed = |error: &dyn std::fmt::Display| format!("cannot start Raft: {error}");

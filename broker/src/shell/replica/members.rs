@@ -58,7 +58,7 @@ impl Roster {
             let now = self.members.get_node(&member).and_then(|replica| self.present.get(replica));
             now.is_some_and(|now| *now != member)
         };
-        let mut learners = self.members.learner_ids();
+        let mut learners = self.members.non_write_voter_ids();
         if let Some(learner) = learners.find(|it| !self.is_wanted(*it) || is_replaced(*it)) {
             return Some(Change::Remove(learner));
         }

@@ -6,7 +6,7 @@ use futures::{
     StreamExt, future,
     stream::{self, BoxStream},
 };
-use openraft::raft::{AppendEntriesRequest, StreamAppendError, TransferLeaderRequest, VoteRequest};
+use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use spanmq_api::internal::v1::{
     self as proto, Addressee, SnapshotPart,
     replicas_server::{Replicas, ReplicasServer},
@@ -119,14 +119,17 @@ impl Replicas for Service {
         &self,
         request: Request<proto::VoteRequest>,
     ) -> Answer<proto::VoteResponse> {
-        let proto::VoteRequest { to, vote, last, trial, handed_over } = request.into_inner();
+        let proto::VoteRequest { to, vote, last, trial, handed_over_by } = request.into_inner();
         let (group, vote) = (self.addressed(to)?, unpack_vote(vote));
         // Before it restarted, it may have promised a leader to vote for no other.
-        if !handed_over && group.started_at.elapsed() < LEASE {
+        if handed_over_by.is_none() && group.started_at.elapsed() < LEASE {
             return Err(stopped("it has only just started"));
         }
-        let request =
-            VoteRequest { vote, last_log_id: Wire::unpack(last), leadership_transfer: handed_over };
+        let request = VoteRequest {
+            vote,
+            last_log_id: Wire::unpack(last),
+            leadership_transfer_from: Wire::unpack(handed_over_by),
+        };
         let answer =
             if trial { group.raft.pre_vote(request).await } else { group.raft.vote(request).await };
         let answer = answer.map_err(stopped)?;
@@ -153,14 +156,14 @@ impl Replicas for Service {
             let outcome = match outcome.map_err(stopped)? {
                 Ok(matched) => matched.pack().map(Outcome::Matched),
                 // It may have forgotten a vote too, so it is not brought up to date as this member.
-                Err(StreamAppendError::Conflict(id)) if id.index < promised => {
+                Err(AppendError::Conflict { log_id: id, .. }) if id.index < promised => {
                     let error = StoreError::OlderCopy { folder: group.process.disk.path("") };
                     let refusal = stopped(&error);
                     group.journal.fail(error);
                     return Err(refusal);
                 }
-                Err(StreamAppendError::Conflict(id)) => Some(Outcome::Conflict(id.pack())),
-                Err(StreamAppendError::HigherVote(vote)) => Some(Outcome::HigherVote(vote.pack())),
+                Err(AppendError::Conflict { log_id: id, .. }) => Some(Outcome::Conflict(id.pack())),
+                Err(AppendError::HigherVote(vote)) => Some(Outcome::HigherVote(vote.pack())),
             };
             if !matches!(outcome, Some(Outcome::HigherVote(_))) {
                 group.heard_at.send_replace(Some(Instant::now()));

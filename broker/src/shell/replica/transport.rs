@@ -22,8 +22,8 @@ use openraft::{
         Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
     },
     raft::{
-        AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
-        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+        AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
+        TransferLeaderResponse, VoteRequest, VoteResponse,
     },
     type_config::alias::WatchReceiverOf,
 };
@@ -41,7 +41,7 @@ use tonic::transport::Channel;
 
 use super::{
     PROTOCOL,
-    group::Metrics,
+    group::{Metrics, SILENCE},
     journal::Journal,
     machine::{Files, Snapshot},
     wire::{LogId, MemberId, Types, Vote, Wire, count, pack_entry, unpack_vote},
@@ -154,8 +154,9 @@ impl Link {
         Ok(client)
     }
 
-    /// Passes Raft's requests on. It ends only to fail the stream of a member that still `needs`
-    /// entries which are to be purged: Raft would keep them for as long as the stream is open.
+    /// Passes Raft's requests on. It ends only to fail the stream. That is for a member that still
+    /// `needs` entries which are to be purged, since Raft keeps them while the stream is open; and
+    /// for a heartbeat that gets no answer, since Raft sends no other meanwhile.
     fn pump<S>(
         &self,
         mut requests: S,
@@ -195,6 +196,7 @@ impl Link {
                 biased;
                 () = pass_on => {}
                 _ = purging.wait_for(is_in_the_way).map(drop) => {}
+                () = sleep(SILENCE), if is_for_heartbeats => {}
             }
             unreachable("it is too far behind")
         }
@@ -210,7 +212,7 @@ impl Link {
             vote: Some(request.vote.pack()),
             last: request.last_log_id.pack(),
             trial,
-            handed_over: request.leadership_transfer,
+            handed_over_by: request.leadership_transfer_from.pack(),
         };
         let answer =
             self.open_client()?.request_vote(request).await.map_err(unreachable)?.into_inner();
@@ -242,7 +244,7 @@ impl NetVote<Types> for Link {
     }
 }
 
-type Outcomes<'a> = BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>;
+type Outcomes<'a> = BoxStream<'a, Result<AppendResult<Types>, RPCError<Types>>>;
 
 impl NetStreamAppend<Types> for Link {
     fn stream_append<'a, S>(
@@ -286,15 +288,17 @@ impl NetStreamAppend<Types> for Link {
     }
 }
 
-fn outcome_of(answer: proto::ReplicateResponse, needs: &AtomicU64) -> StreamAppendResult<Types> {
+fn outcome_of(answer: proto::ReplicateResponse, needs: &AtomicU64) -> AppendResult<Types> {
     match answer.outcome {
         None => Ok(None),
         Some(Outcome::Matched(id)) => {
             needs.store(count(Some(id)), Ordering::Relaxed);
             Ok(Some(LogId::unpack(id)))
         }
-        Some(Outcome::Conflict(id)) => Err(StreamAppendError::Conflict(LogId::unpack(id))),
-        Some(Outcome::HigherVote(vote)) => Err(StreamAppendError::HigherVote(Vote::unpack(vote))),
+        Some(Outcome::Conflict(id)) => {
+            Err(AppendError::Conflict { log_id: LogId::unpack(id), hint: None })
+        }
+        Some(Outcome::HigherVote(vote)) => Err(AppendError::HigherVote(Vote::unpack(vote))),
     }
 }
 
