@@ -2,11 +2,11 @@
 
 use spanmq_api::{
     Destination,
-    internal::v1::{Informed, record::Change},
+    internal::v1::{Informed, Transaction, record::Change, to_relay::Answer},
 };
 
 use super::{
-    Home, Output,
+    Fault, Home, Output,
     offsets::Span,
     parcel::{Parcel, runs_by},
 };
@@ -55,11 +55,44 @@ impl<L: Log> Home<L> {
         }
     }
 
+    fn has_just_started(&self) -> bool {
+        self.now_ms < self.live.started_at_ms + REPLY_KEEP_MS
+    }
+
+    /// Commits. The repeat of a commit that succeeded resends its replies.
+    pub(super) fn commit_and_reply(
+        &mut self,
+        transaction: Transaction,
+        account: &str,
+    ) -> Result<Answer, Fault> {
+        let batches = if self.has_just_started() { &transaction.batches[..] } else { &[] };
+        let replies = batches.iter().filter_map(|batch| {
+            let to: Destination = batch.destination.parse().ok()?;
+            to.reply_address().is_some().then(|| (to.clone(), batch.clone()))
+        });
+        let (replies, appended) = (replies.collect::<Vec<_>>(), self.log.appended());
+        let answer = self.commit(transaction, account)?;
+        let is_repeat = self.log.appended() == appended && !matches!(answer, Answer::Refusal(_));
+        for (to, mut batch) in replies.into_iter().filter(|_| is_repeat) {
+            match self.grants_of(account) {
+                Ok(None) => {}
+                Ok(Some(grants)) if grants.check_publish(&to).is_ok() => {
+                    batch.packed = grants.screen(&to, &mut batch.packed).packed;
+                }
+                _ => continue,
+            }
+            if let Some(parcel) = Parcel::from_batch(batch, 0, String::new()) {
+                self.repeat_replies(&parcel, parcel.span());
+            }
+        }
+        Ok(answer)
+    }
+
     /// Fans out resent replies again, since the last life may have logged them and got no
     /// further. The requester's broker drops those that it has had.
     pub(super) fn repeat_replies(&mut self, parcel: &Parcel, span: Span) {
         if parcel.destination.reply_address().is_none()
-            || self.now_ms >= self.live.started_at_ms + REPLY_KEEP_MS
+            || !self.has_just_started()
             || !self.serves(&parcel.destination)
         {
             return;

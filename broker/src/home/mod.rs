@@ -310,7 +310,7 @@ impl<L: Log> Home<L> {
             Request::Declare(declare) => return self.declare(route, *declare),
             Request::Redrive(request) => return self.begin_redrive(route, &request, account),
             Request::Settle(settle) => self.settle(route, &settle, account)?,
-            Request::Transaction(transaction) => self.commit(transaction, account)?,
+            Request::Transaction(transaction) => self.commit_and_reply(transaction, account)?,
             Request::List(request) => self.list(&request)?,
             Request::Browse(request) => self.browse(&request)?,
             Request::Purge(request) => self.purge(&request)?,

@@ -158,6 +158,7 @@ impl Driver {
     fn begin_stopping(&mut self) -> Result<(), Fatal> {
         let now = self.process.handle.clock.now();
         self.phase = Phase::Draining { until: now + self.drain_ms };
+        self.core.begin_stopping();
         let dismissed = self.dismiss("the broker is stopping");
         dismissed.into_iter().try_for_each(|client| self.feed(Input::Disconnected { client }, now))
     }

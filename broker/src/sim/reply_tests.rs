@@ -1,9 +1,12 @@
 //! A reply waits for a requester that is reconnecting.
 
-use spanmq_api::v1::{Options, Subscribe};
+use spanmq_api::v1::{CommitRequest, Message, Options, Subscribe};
 
 use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
-use crate::core::{BrokerId, REPLY_KEEP_MS};
+use crate::{
+    core::{BrokerId, Input, REPLY_KEEP_MS},
+    relay::Call,
+};
 
 const ADDRESS: &str = "topic:reply.0123456789abcdef0123456789abcdef";
 
@@ -120,10 +123,42 @@ fn a_reply_that_its_home_logged_just_before_a_crash_still_comes_once() {
         let mut pair = Pair::new(false);
         pair.replier.publish(&mut pair.world, 1, 16);
         pair.pass(crash_after_ms);
-        let is_confirmed = pair.replier.unanswered() == 0;
         pair.world.crash(1);
         pair.world.start(1);
         pair.pass(4_000);
-        assert_eq!(pair.requester.numbers_from(0), [1], "{crash_after_ms} ms, {is_confirmed}");
+        assert_eq!(pair.requester.numbers_from(0), [1], "{crash_after_ms} ms");
     }
+}
+
+#[test]
+fn a_reply_in_a_commit_that_is_repeated_after_a_crash_comes_once() {
+    let body = [0_u64, 1].map(u64::to_le_bytes).concat().into();
+    let reply = Message { destination: ADDRESS.into(), body, ..Default::default() };
+    let request = CommitRequest { id: "c".into(), messages: vec![reply], ..Default::default() };
+    for crash_after_ms in (0..30).step_by(2) {
+        let mut pair = Pair::new(false);
+        for (wait_ms, crashes) in [(crash_after_ms, true), (4_000, false)] {
+            let call = Box::new(Call::Commit(request.clone()));
+            pair.world.connect(4, |client| Input::Call { client, call, deadline: u64::MAX });
+            pair.pass(wait_ms);
+            if crashes {
+                pair.world.crash(1);
+                pair.world.start(1);
+            }
+        }
+        assert_eq!(pair.requester.numbers_from(0), [1], "{crash_after_ms} ms");
+    }
+}
+
+#[test]
+fn a_broker_that_stops_has_another_keep_its_undelivered_replies() {
+    let mut pair = Pair::new(false);
+    pair.reply(1);
+    pair.requester.disconnect(&mut pair.world);
+    pair.reply(1);
+    pair.world.core(1).unwrap().begin_stopping();
+    pair.reply(1);
+    pair.world.crash(1);
+    pair.world.start(1);
+    assert_eq!(pair.come_back(3, false), [2, 3]);
 }

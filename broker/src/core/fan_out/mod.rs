@@ -102,6 +102,28 @@ impl FanOut {
         self.skipped.is_empty()
     }
 
+    /// Has another broker keep the undelivered replies, since this one is about to go.
+    pub fn pass_on_replies(&mut self, network: &mut Network) {
+        let staying = network.wiring().plan().brokers.iter().filter(|it| !it.leaving);
+        let mut others = staying.map(|it| it.id).filter(|it| *it != network.me());
+        if let Some(other) = others.find(|it| network.is_reachable(*it)) {
+            for reply in self.replies.pass_on() {
+                network.send(other, Lane::Live, Body::ReplyToKeep(reply.clone()));
+            }
+        }
+    }
+
+    /// Keeps a reply for a broker that is going. Its requester may be back already.
+    pub fn keep_reply(&mut self, network: &mut Network, reply: Publication) {
+        let address = publication::destination(&reply).filter(|it| it.reply_address().is_some());
+        let Some(address) = address.filter(|_| reply.count == 1) else { return };
+        self.index.for_each_match(&address, |want| {
+            let kept = KeptReply { interest: want.id, publication: Some(reply.clone()) };
+            network.send(want.broker, Lane::Live, Body::KeptReply(kept));
+        });
+        self.replies.keep(&address, reply, network.now());
+    }
+
     pub fn replies_delivered(&mut self, ids: Vec<Ids>) {
         ids.into_iter().for_each(|ids| self.replies.delivered(ids));
     }

@@ -69,6 +69,8 @@ pub struct KeptReplies {
     by_id: BTreeMap<(u64, u64), u64>,
     by_address: HashMap<Destination, Group>,
     delivered: Group,
+    /// Those with lower numbers have been passed on, if they were undelivered.
+    passed_on: u64,
 }
 
 impl KeptReplies {
@@ -136,6 +138,13 @@ impl KeptReplies {
         {
             self.remove(number);
         }
+    }
+
+    /// The undelivered replies that have come since the last call.
+    pub fn pass_on(&mut self) -> impl Iterator<Item = &Publication> {
+        let new = self.replies.range(std::mem::replace(&mut self.passed_on, self.next_number)..);
+        let undelivered = new.filter(|(number, _)| !self.delivered.numbers.contains(number));
+        undelivered.map(|(_, reply)| &reply.publication)
     }
 
     /// What a new subscriber to this address is owed, oldest first.

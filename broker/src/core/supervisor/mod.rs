@@ -37,6 +37,7 @@ pub struct Supervisor {
     inquiries: Inquiries,
     farewell: Farewell,
     ticked_at: u64,
+    is_stopping: bool,
     /// Which of the broker's replicas runs it.
     replica: u32,
 }
@@ -63,6 +64,7 @@ impl Supervisor {
             inquiries: Inquiries::default(),
             farewell: Farewell::default(),
             ticked_at: 0,
+            is_stopping: false,
             replica: 0,
         }
     }
@@ -185,6 +187,9 @@ impl Supervisor {
             }
         }
         self.receiver.run_leaf(&mut self.cx, Receiver::flush)?;
+        if self.is_stopping || self.cx.wiring().is_closed() {
+            self.cx.fan_out.pass_on_replies(&mut self.cx.network);
+        }
         // Acknowledgements go last, so that a pause arrives before the credit that it concerns.
         self.cx.network.acknowledge();
         self.cx.store.check()?;
@@ -192,6 +197,11 @@ impl Supervisor {
         self.sender
             .run(&mut self.cx, |s, cx| s.ledger.run_leaf(cx, |l, cx| job = l.take_job(cx)))?;
         Ok(job)
+    }
+
+    /// Its clients have been sent away, and it only finishes what is under way.
+    pub fn begin_stopping(&mut self) {
+        self.is_stopping = true;
     }
 
     /// Logs what makes the next start exact. Poll on while [`Self::is_writing`].
@@ -231,6 +241,9 @@ impl Supervisor {
                 }
                 Event::Received(from, Body::TopicsTaken(taken)) => {
                     cx.fan_out.topics_taken(&cx.network, from, taken.version);
+                }
+                Event::Received(_, Body::ReplyToKeep(reply)) => {
+                    cx.fan_out.keep_reply(&mut cx.network, reply);
                 }
                 Event::Received(_, Body::RepliesDelivered(delivered)) => {
                     cx.fan_out.replies_delivered(delivered.ids);
