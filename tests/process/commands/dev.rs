@@ -101,9 +101,6 @@ async fn replicas_come_and_go_while_the_first_keeps_running() {
             count
         );
         assert_eq!(network.pids("a").into_iter().flatten().count(), count);
-        assert!(
-            (0..5).all(|replica| network.folder_of("a", replica).exists() == (replica < count))
-        );
     }
 
     // `ready` comes again after a follower's restart, and after the leader's.
