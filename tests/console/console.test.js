@@ -106,6 +106,18 @@ test("four brokers: rates, the leader, a standby link, a trace, and both themes"
   }
 });
 
+test("a redrive says what it kept", async (t) => {
+  const { page, run } = await open(t, browser, SINGLE);
+  run("a", "sub", "topic:t", "--durable", "d", "--count", "0");
+  run("a", "pub", "topic:t", "x");
+  run("a", "sub", "topic:t", "--durable", "d", "--reject", "--count", "1");
+  run("a", "queue", "delete", "topic:t", "--durable", "d");
+  for (const name of ["Redrive queue:dlq.t", "Redrive"]) {
+    await page.getByRole("button", { name, exact: true }).click();
+  }
+  await page.getByText("Sent 0 dead letters back. Kept 1 dead letter: ").waitFor();
+});
+
 test("browse, redrive, purge and quit, with the keyboard alone", async (t) => {
   const { page, start, run } = await open(t, browser, SINGLE);
   /** @param {string} name */
