@@ -24,9 +24,8 @@ impl Context {
         self.network.now()
     }
 
-    /// For timestamps. Nothing is timed by it.
     pub fn wall_ms(&self) -> u64 {
-        self.network.clock_step().wall_ms(self.now())
+        self.network.wall_ms()
     }
 
     pub fn wiring(&self) -> &Wiring {

@@ -171,7 +171,7 @@ impl FanOut {
         self.unblocked = true;
         if update.version != 0 {
             for (interest, (address, replay)) in std::mem::take(&mut peer.requesters) {
-                for publication in self.replies.replay(&address, replay, network.now()) {
+                for publication in self.replies.replay(&address, replay, network.wall_ms()) {
                     if network.backlog_bytes(broker, Lane::Live) < MAX_REPLAY_BACKLOG_BYTES {
                         let kept = KeptReply { interest, publication: Some(publication.clone()) };
                         network.send(broker, Lane::Live, Body::KeptReply(kept));

@@ -34,10 +34,10 @@ impl Reply {
         self.publication.packed.len() + OVERHEAD_BYTES
     }
 
-    fn has_expired(&self, now: u64) -> bool {
+    fn has_expired(&self, wall_ms: u64) -> bool {
         let options = publication::properties(&self.publication).pop().and_then(|it| it.options);
         let ttl = options.and_then(|it| std::time::Duration::try_from(it.ttl?).ok());
-        let age_ms = now.saturating_sub(self.publication.published_at_ms);
+        let age_ms = wall_ms.saturating_sub(self.publication.published_at_ms);
         ttl.is_some_and(|ttl| !ttl.is_zero() && ttl.as_millis() <= age_ms.into())
     }
 }
@@ -152,13 +152,13 @@ impl KeptReplies {
         &self,
         address: &Destination,
         replay: Replay,
-        now: u64,
+        wall_ms: u64,
     ) -> impl Iterator<Item = &Publication> {
         let numbers = self.by_address.get(address).into_iter().flat_map(|own| &own.numbers);
         let owed =
             numbers.filter(move |it| replay == Replay::All || !self.delivered.numbers.contains(it));
         let replies = owed.map(|number| &self.replies[number]);
-        replies.filter(move |reply| !reply.has_expired(now)).map(|reply| &reply.publication)
+        replies.filter(move |reply| !reply.has_expired(wall_ms)).map(|reply| &reply.publication)
     }
 }
 

@@ -92,6 +92,11 @@ impl Network {
         self.now
     }
 
+    /// For timestamps and what is judged by them. No timeout uses it.
+    pub fn wall_ms(&self) -> u64 {
+        self.clock_step().wall_ms(self.now)
+    }
+
     pub fn clock_step(&self) -> ClockStep {
         self.router.trail.clock_step
     }
