@@ -23,6 +23,24 @@ pub struct Source {
     pub durable: Option<String>,
 }
 
+/// The value of the header that selectors choose by.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Colour {
+    Red,
+    Blue,
+    /// No consumer selects it.
+    Grey,
+}
+
+/// What a message is sent with. A time of zero means none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub key: Option<u8>,
+    pub colour: Option<Colour>,
+    pub delay_ms: u64,
+    pub ttl_ms: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Outcome {
     Confirmed,
@@ -36,6 +54,7 @@ pub enum Outcome {
 pub enum Settling {
     Ack,
     Nack,
+    Reject,
     Commit,
 }
 
@@ -71,6 +90,8 @@ pub enum Event {
         id: Id,
         destination: String,
         transient: bool,
+        #[serde(default, skip_serializing_if = "Options::is_plain")]
+        options: Options,
     },
     Published {
         id: Id,
@@ -81,11 +102,15 @@ pub enum Event {
         consumer: String,
         source: Source,
         asked_us: u64,
+        selects: Option<Colour>,
+        exclusive: bool,
     },
     Received {
         consumer: String,
         id: Id,
         redelivered: bool,
+        /// How many the message has been charged.
+        failures: u32,
     },
     Gap {
         consumer: String,
@@ -100,6 +125,15 @@ pub enum Event {
     },
     Closed {
         consumer: String,
+    },
+    /// It vanished with these, which it had got for the first time.
+    Crashed {
+        consumer: String,
+        held: Vec<Id>,
+    },
+    /// Dead letters went back to their queue.
+    Redriven {
+        count: u64,
     },
     /// A call had not returned well after its deadline.
     Overdue {
@@ -133,6 +167,12 @@ pub enum Event {
     Found {
         destination: String,
         id: Id,
+    },
+    /// At the end, a dead letter, with the destination and the reason that its headers give.
+    Dead {
+        destination: String,
+        id: Id,
+        reason: String,
     },
     /// At the end, in an outbox or a queue that has consumers.
     Left {
@@ -203,6 +243,12 @@ pub fn load(path: &Path) -> Result<Vec<Record>> {
             serde_json::from_str(&line?).with_context(|| format!("{place}, line {number}"))
         })
         .collect()
+}
+
+impl Options {
+    fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 impl Source {

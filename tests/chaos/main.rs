@@ -29,6 +29,7 @@ use self::{
     faults::Fault,
     processes::Program,
     round::{Round, Setting},
+    workloads::mix::Mix,
 };
 
 /// Runs spanmq's brokers under faults, and checks its promises
@@ -56,6 +57,9 @@ enum Command {
         /// The seed of the first round for each
         #[arg(long, default_value_t = 1)]
         seed: u64,
+        /// The faults to plant [default: all]
+        #[arg(value_parser = planted::names())]
+        names: Vec<String>,
     },
     /// Measures the pauses of failovers, and the throughput of replicas
     Measure(measure::Args),
@@ -80,6 +84,9 @@ struct Run {
     /// How many replicas the default home starts with [default: 3 or 5, by the seed]
     #[arg(long, value_name = "N")]
     replicas: Option<u8>,
+    /// Which clients take part
+    #[arg(long, default_value = "all")]
+    mix: Mix,
 }
 
 fn main() -> ExitCode {
@@ -102,12 +109,12 @@ fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
         return sandbox::enter();
     }
     let program = Program { path: spanmq.canonicalize()?, planted_fault: None };
-    let setting = Setting { program, data, patience };
+    let setting = Setting { program, data, patience, mix: Mix::All };
     let work = async {
         network::build().await?;
         match command {
             Command::Run(args) => run(setting, args).await,
-            Command::Planted { seed } => planted::run(setting, seed).await,
+            Command::Planted { seed, names } => planted::run(setting, seed, &names).await,
             Command::Measure(args) => measure::run(setting, args).await,
             Command::Check { .. } => Ok(()),
         }
@@ -121,7 +128,8 @@ fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
 }
 
 async fn run(setting: Setting, args: Run) -> Result<()> {
-    let Run { seed, duration, round, faults, replicas } = args;
+    let Run { seed, duration, round, faults, replicas, mix } = args;
+    let setting = Setting { mix, ..setting };
     let first = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
     let (started, mut rounds, mut total) = (Instant::now(), 0, Tally::default());
     while rounds == 0 || started.elapsed() < duration {

@@ -17,6 +17,7 @@ use tokio::{
 use crate::{
     history::History,
     network::{GUEST, Node, OPERATOR},
+    workloads::mix,
 };
 
 pub const NETWORK: &str = "default/chaos";
@@ -39,7 +40,7 @@ fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
     let links = [('a', 'b', 1), ('c', 'b', 1), ('d', 'c', 1), ('d', 'b', 10), ('a', 'c', 10)];
     let links = links.into_iter().chain([(GUEST, 'b', 1), (GUEST, 'd', 10)]);
     let links = links.filter(|(from, ..)| sizes.contains_key(from));
-    // Nothing is to end as a dead letter, nor to wait long after a nack.
+    // Nothing is to wait long after a nack, and only one queue limits the failures.
     let patient = |pattern: &str| {
         let redelivery = json!({"delay": "50ms", "maxDelay": "200ms"});
         json!({"match": pattern, "maxDeliveries": 0, "redelivery": redelivery})
@@ -51,6 +52,8 @@ fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
         "destinations": [
             {"match": "queue:c.>", "home": homes[1]},
             {"match": "topic:c.>", "home": homes[2]},
+            {"match": mix::KEYED, "deadLetter": mix::REDRIVEN},
+            {"match": mix::TIMED, "maxDeliveries": 2},
             patient("queue:>"),
             patient("topic:>"),
         ],

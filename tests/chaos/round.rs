@@ -18,7 +18,7 @@ use crate::{
     history::History,
     operator::Sizes,
     processes::Program,
-    workloads::{Workloads, mix},
+    workloads::{Workloads, mix::Mix},
 };
 
 /// What all rounds of a run share.
@@ -28,6 +28,7 @@ pub struct Setting {
     /// Each round has a folder in this one.
     pub data: PathBuf,
     pub patience: Duration,
+    pub mix: Mix,
 }
 
 pub struct Round {
@@ -48,7 +49,7 @@ impl Round {
         sizes: Sizes,
         script: impl AsyncFnOnce(&mut Cluster) -> Result<()>,
     ) -> Result<Self> {
-        let Setting { program, data, patience } = setting;
+        let Setting { program, data, patience, .. } = setting;
         let folder = fs::create_dir_all(data)
             .and_then(|()| TempDir::with_prefix_in(format!("{name}-"), data))
             .with_context(|| format!("cannot make a folder in {}", data.display()))?;
@@ -84,7 +85,8 @@ impl Round {
         Self::play(setting, &format!("seed-{seed}"), sizes(b, c), async |cluster| {
             let mut schedule = Schedule::new(rng.fork(), kinds);
             calm::probe(cluster).await?;
-            let workloads = Workloads::start(mix::varied(large_share), cluster, &mut rng).await?;
+            let workloads =
+                Workloads::start(setting.mix.parts(large_share), cluster, &mut rng).await?;
             calm::count_duplicates(cluster).await?;
             let started = Instant::now();
             loop {

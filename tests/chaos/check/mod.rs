@@ -6,13 +6,14 @@ mod routing;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod worker;
 
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
 };
 
-use crate::history::{Event, Id, Outcome, Phase, Record, Source};
+use crate::history::{Colour, Event, Id, Options, Outcome, Phase, Record, Source};
 
 /// Of each kind, in a report.
 const EXAMPLES: usize = 4;
@@ -34,6 +35,13 @@ pub enum Kind {
     Stalled,
     Stuck,
     Overdue,
+    KeyPassed,
+    Overcharged,
+    Vanished,
+    WronglyDead,
+    Early,
+    Unselected,
+    TwoActive,
     TooLittle,
 }
 
@@ -55,6 +63,13 @@ impl fmt::Display for Kind {
             Self::Stalled => "P6, no progress after healing",
             Self::Stuck => "P6, never drained",
             Self::Overdue => "P6, a call outlived its deadline",
+            Self::KeyPassed => "P8, passed by a later message of its key",
+            Self::Overcharged => "P8, charged for a crash with several messages",
+            Self::Vanished => "P9, neither acknowledged nor a dead letter",
+            Self::WronglyDead => "P9, a dead letter for a reason that it was not given",
+            Self::Early => "delivered before its delay was over",
+            Self::Unselected => "delivered against a selector",
+            Self::TwoActive => "two exclusive consumers were active at once",
             Self::TooLittle => "too little happened to judge by",
         })
     }
@@ -94,6 +109,7 @@ pub fn check(records: &[Record]) -> Verdict {
     check_origins(records, &index, &mut verdict);
     stored::check(records, &index, &mut verdict);
     live::check(&index, &mut verdict);
+    worker::check(records, &index, &mut verdict);
     progress::check(records, &mut verdict);
     verdict
 }
@@ -102,6 +118,7 @@ struct Message<'a> {
     sent_us: u64,
     destination: &'a str,
     transient: bool,
+    options: Options,
     outcome: Outcome,
 }
 
@@ -111,6 +128,8 @@ struct Session<'a> {
     source: &'a Source,
     asked_us: u64,
     subscribed_us: u64,
+    selects: Option<Colour>,
+    exclusive: bool,
     records: Vec<&'a Record>,
     has_left_early: bool,
 }
@@ -126,21 +145,28 @@ impl<'a> Index<'a> {
         let (mut index, mut current, mut is_drained) = (Self::default(), HashMap::new(), false);
         for record in records {
             match &record.event {
-                Event::Sent { id, destination, transient } => {
-                    let (sent_us, transient, outcome) =
-                        (record.at_us, *transient, Outcome::Unknown);
-                    index.messages.insert(id, Message { sent_us, destination, transient, outcome });
+                Event::Sent { id, destination, transient, options } => {
+                    let message = Message {
+                        sent_us: record.at_us,
+                        destination,
+                        transient: *transient,
+                        options: *options,
+                        outcome: Outcome::Unknown,
+                    };
+                    index.messages.insert(id, message);
                 }
                 Event::Published { id, outcome } => {
                     index.messages.entry(id).and_modify(|message| message.outcome = *outcome);
                 }
-                Event::Subscribed { consumer, source, asked_us } => {
+                Event::Subscribed { consumer, source, asked_us, selects, exclusive } => {
                     current.insert(consumer, index.sessions.len());
                     index.sessions.push(Session {
                         consumer,
                         source,
                         asked_us: *asked_us,
                         subscribed_us: record.at_us,
+                        selects: *selects,
+                        exclusive: *exclusive,
                         records: Vec::new(),
                         has_left_early: false,
                     });
@@ -204,7 +230,9 @@ fn check_origins(records: &[Record], index: &Index, verdict: &mut Verdict) {
         session.deliveries().map(|(_, id, _)| (session.source.destination.as_str(), id))
     });
     let found = records.iter().filter_map(|record| match &record.event {
-        Event::Found { destination, id } => Some((destination.as_str(), id)),
+        Event::Found { destination, id } | Event::Dead { destination, id, .. } => {
+            Some((destination.as_str(), id))
+        }
         _ => None,
     });
     for (destination, id) in delivered.chain(found) {

@@ -18,6 +18,13 @@ pub enum Client {
     Consumer(String),
 }
 
+impl Client {
+    /// Exclusive consumers called `solo/1` and `solo/2` count as one, since either may stand by.
+    pub fn consumer(name: &str) -> Self {
+        Self::Consumer(name.split_once('/').map_or(name, |(team, _)| team).into())
+    }
+}
+
 impl fmt::Display for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -37,7 +44,7 @@ pub fn clients(records: &[Record]) -> BTreeSet<Client> {
         };
     }
     let producers = producers.into_iter().cloned().map(Client::Producer);
-    producers.chain(consumers.into_iter().cloned().map(Client::Consumer)).collect()
+    producers.chain(consumers.into_iter().map(|name| Client::consumer(name))).collect()
 }
 
 /// The client that an event is a confirm or a delivery for.
@@ -46,7 +53,7 @@ pub fn served(event: &Event) -> Option<Client> {
         Event::Published { id, outcome: Outcome::Confirmed } => {
             Some(Client::Producer(id.0.clone()))
         }
-        Event::Received { consumer, .. } => Some(Client::Consumer(consumer.clone())),
+        Event::Received { consumer, .. } => Some(Client::consumer(consumer)),
         _ => None,
     }
 }
@@ -120,6 +127,9 @@ pub struct Tally {
     marked: u64,
     committed: u64,
     gaps: u64,
+    crashes: u64,
+    redriven: u64,
+    dead: u64,
 }
 
 impl Tally {
@@ -143,6 +153,9 @@ impl Tally {
                     self.committed += 1;
                 }
                 Event::Gap { .. } => self.gaps += 1,
+                Event::Crashed { .. } => self.crashes += 1,
+                Event::Redriven { count } => self.redriven += count,
+                Event::Dead { .. } => self.dead += 1,
                 _ => {}
             }
         }
@@ -151,11 +164,13 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { faults, confirmed, unknown, deliveries, marked, committed, gaps } = self;
+        let Self { faults, confirmed, unknown, deliveries, marked, committed, gaps, .. } = self;
+        let Self { crashes, redriven, dead, .. } = self;
         write!(
             f,
             "{faults} faults, {confirmed} messages confirmed and {unknown} unknown, {deliveries} \
-             deliveries ({marked} marked, {committed} committed), {gaps} gaps"
+             deliveries ({marked} marked, {committed} committed), {gaps} gaps, {crashes} \
+             crashed workers, {redriven} dead letters redriven and {dead} kept"
         )
     }
 }

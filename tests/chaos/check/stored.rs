@@ -1,4 +1,4 @@
-//! P2, P3 and P4, for queues and durable subscriptions.
+//! P2, P3, P4 and P9, for queues and durable subscriptions.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
@@ -10,6 +10,9 @@ use crate::history::{Event, Id, Outcome, Record, Settling, Source};
 struct Fate {
     unmarked_deliveries: u32,
     commits: u32,
+    was_nacked: bool,
+    /// Each may have made a dead letter, which a redrive brings back as a new message.
+    rejects: u32,
     may_be_acknowledged: bool,
     /// The first confirmation.
     acknowledged_us: Option<u64>,
@@ -21,10 +24,14 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
         consumed.entry(session.source).or_default().push(session);
     }
     let mut found: HashMap<&str, Vec<&Id>> = HashMap::new();
+    let mut dead: HashMap<&str, Vec<(&Id, &str)>> = HashMap::new();
     let mut undrained = HashSet::new();
     for record in records {
         match &record.event {
             Event::Found { destination, id } => found.entry(destination).or_default().push(id),
+            Event::Dead { destination, id, reason } => {
+                dead.entry(destination).or_default().push((id, reason))
+            }
             Event::Left { source, is_outbox, messages } => {
                 let place = if *is_outbox { "an outbox for " } else { "" };
                 verdict.add(Kind::Stuck, format!("{messages} messages stayed in {place}{source}"));
@@ -42,7 +49,7 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
     for (source, sessions) in &consumed {
         let fates = fates(sessions);
         for (id, fate) in &fates {
-            if fate.unmarked_deliveries > 1 {
+            if fate.unmarked_deliveries > 1 + fate.rejects {
                 verdict
                     .add(Kind::Unmarked, format!("{id} came from {source} as new more than once"));
             }
@@ -55,15 +62,20 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
         if let [only] = sessions[..] {
             check_order(only, verdict);
         }
+        let letters = dead.get(source.destination.as_str()).map_or(&[][..], Vec::as_slice);
+        let letters = check_dead_letters(letters, &fates, index, verdict);
         let since_us = if source.durable.is_some() { sessions[0].subscribed_us } else { 0 };
         for (id, message) in expected(source.destination.as_str(), since_us) {
             let end = match fates.get(id) {
+                _ if letters.contains(id) => continue,
                 Some(fate) if fate.may_be_acknowledged => continue,
                 Some(_) => "was never acknowledged, and left",
                 None => "never came out of",
             };
+            let was_rejected = fates.get(id).is_some_and(|fate| fate.rejects > 0);
+            let is_owed_a_letter = was_rejected || message.options.ttl_ms > 0;
             verdict.add(
-                Kind::Lost,
+                if is_owed_a_letter { Kind::Vanished } else { Kind::Lost },
                 format!("{id}, sent at {}, {end} {source}", time(message.sent_us)),
             );
         }
@@ -90,6 +102,12 @@ fn fates<'a>(sessions: &[&Session<'a>]) -> BTreeMap<&'a Id, Fate> {
             Event::Received { id, redelivered, .. } => {
                 fates.entry(id).or_default().unmarked_deliveries += u32::from(!redelivered);
             }
+            Event::Settled { id, how: Settling::Nack, .. } => {
+                fates.entry(id).or_default().was_nacked = true;
+            }
+            Event::Settled { id, how: Settling::Reject, .. } => {
+                fates.entry(id).or_default().rejects += 1;
+            }
             Event::Settled {
                 id, how: how @ (Settling::Ack | Settling::Commit), outcome, ..
             } => {
@@ -106,6 +124,32 @@ fn fates<'a>(sessions: &[&Session<'a>]) -> BTreeMap<&'a Id, Fate> {
         }
     }
     fates
+}
+
+/// Each is there once, and for a reason that the history bears out. Returns their messages.
+fn check_dead_letters<'a>(
+    letters: &[(&'a Id, &str)],
+    fates: &BTreeMap<&Id, Fate>,
+    index: &Index,
+    verdict: &mut Verdict,
+) -> HashSet<&'a Id> {
+    let mut dead = HashSet::new();
+    for &(id, reason) in letters {
+        if !dead.insert(id) {
+            verdict.add(Kind::StoredTwice, format!("{id}, as a dead letter"));
+        }
+        let is_founded = match reason {
+            "expired" => index.messages.get(id).is_some_and(|it| it.options.ttl_ms > 0),
+            "nacked" => fates.get(id).is_some_and(|fate| fate.was_nacked),
+            "rejected" => fates.get(id).is_some_and(|fate| fate.rejects > 0),
+            // A delivery may be lost on its way, which no client sees. None is held until it times out.
+            _ => reason == "consumer-lost",
+        };
+        if !is_founded {
+            verdict.add(Kind::WronglyDead, format!("{id} is marked {reason:?}"));
+        }
+    }
+    dead
 }
 
 /// A stale copy may be slow, and reach one consumer after another has acknowledged the message. So a
@@ -125,7 +169,8 @@ fn check_repeats(
             Event::Received { id, redelivered, .. } => {
                 let detail =
                     || format!("{consumer} got {id} from {source} at {}", time(record.at_us));
-                let Some(fate) = fates.get(id) else { continue };
+                // A resent acknowledgement is confirmed too if the message has left as a dead letter.
+                let Some(fate) = fates.get(id).filter(|fate| fate.rejects == 0) else { continue };
                 if acknowledged.contains(id)
                     || fate.acknowledged_us.is_some_and(|at| at < horizon_us)
                 {
@@ -136,9 +181,12 @@ fn check_repeats(
                 }
                 horizon_us = horizon_us.max(index.messages.get(id).map_or(0, |it| it.sent_us));
             }
-            Event::Settled { id, how, outcome: Outcome::Confirmed, .. }
-                if *how != Settling::Nack =>
-            {
+            Event::Settled {
+                id,
+                how: Settling::Ack | Settling::Commit,
+                outcome: Outcome::Confirmed,
+                ..
+            } => {
                 acknowledged.insert(id);
             }
             _ => {}

@@ -6,8 +6,12 @@ use crate::history::{self, History, Outcome::*, Probe, Settling, Settling::*};
 const QUEUE: &str = "queue:q";
 const KEPT: &str = "queue:kept";
 const TOPIC: &str = "topic:t";
+const PLAIN: Options = Options { key: None, colour: None, delay_ms: 0, ttl_ms: 0 };
+const EXPIRING: Options = Options { ttl_ms: 500, ..PLAIN };
 
-struct Story(Vec<Record>);
+/// The records, and the time of the next.
+#[derive(Default)]
+struct Story(Vec<Record>, u64);
 
 fn id(number: u64) -> Id {
     Id("p".into(), number)
@@ -16,7 +20,7 @@ fn id(number: u64) -> Id {
 impl Story {
     /// `c` consumes the queue and `s` subscribes to the topic. Numbers from 100 are unused.
     fn new() -> Self {
-        let mut story = Self(Vec::new());
+        let mut story = Self::default();
         story.subscribe("c", QUEUE, None).subscribe("s", TOPIC, None).fault().enter(Phase::Healed);
         for number in 0..ENOUGH_EACH as u64 {
             story.send(2 * number, QUEUE, Confirmed).consume("c", 2 * number);
@@ -27,7 +31,13 @@ impl Story {
     }
 
     fn add(&mut self, event: Event) -> &mut Self {
-        self.0.push(Record { at_us: self.0.len() as u64, event });
+        self.0.push(Record { at_us: self.1, event });
+        self.1 += 1;
+        self
+    }
+
+    fn wait(&mut self, ms: u64) -> &mut Self {
+        self.1 += ms * 1_000;
         self
     }
 
@@ -40,8 +50,18 @@ impl Story {
     }
 
     fn subscribe(&mut self, consumer: &str, destination: &str, durable: Option<&str>) -> &mut Self {
-        let (source, asked_us) = (Source::new(destination, durable), self.0.len() as u64);
-        self.add(Event::Subscribed { consumer: consumer.into(), source, asked_us })
+        self.subscribe_as(consumer, Source::new(destination, durable), None, false)
+    }
+
+    fn subscribe_as(
+        &mut self,
+        consumer: &str,
+        source: Source,
+        selects: Option<Colour>,
+        exclusive: bool,
+    ) -> &mut Self {
+        let (consumer, asked_us) = (consumer.into(), self.1);
+        self.add(Event::Subscribed { consumer, source, asked_us, selects, exclusive })
     }
 
     fn send_as(
@@ -51,8 +71,20 @@ impl Story {
         transient: bool,
         outcome: Outcome,
     ) -> &mut Self {
-        self.add(Event::Sent { id: id.clone(), destination: destination.into(), transient });
+        let (destination, options) = (destination.into(), Options::default());
+        self.add(Event::Sent { id: id.clone(), destination, transient, options });
         self.add(Event::Published { id, outcome })
+    }
+
+    /// A confirmed message for the queue.
+    fn send_with(&mut self, number: u64, options: Options) -> &mut Self {
+        let destination = QUEUE.into();
+        self.add(Event::Sent { id: id(number), destination, transient: false, options });
+        self.add(Event::Published { id: id(number), outcome: Confirmed })
+    }
+
+    fn dead(&mut self, number: u64, reason: &str) -> &mut Self {
+        self.add(Event::Dead { destination: QUEUE.into(), id: id(number), reason: reason.into() })
     }
 
     fn send(&mut self, number: u64, destination: &str, outcome: Outcome) -> &mut Self {
@@ -60,7 +92,7 @@ impl Story {
     }
 
     fn receive(&mut self, consumer: &str, id: Id, redelivered: bool) -> &mut Self {
-        self.add(Event::Received { consumer: consumer.into(), id, redelivered })
+        self.add(Event::Received { consumer: consumer.into(), id, redelivered, failures: 0 })
     }
 
     fn get(&mut self, consumer: &str, number: u64) -> &mut Self {
@@ -128,7 +160,7 @@ impl Story {
 #[test]
 fn a_sound_history_passes_also_from_its_file() {
     let mut story = Story::new();
-    story.is_sound();
+    story.send_with(100, EXPIRING).dead(100, "expired").is_sound();
     let (history, file) = (History::new(), tempfile::NamedTempFile::new().unwrap());
     *history.records() = story.0;
     history.save(file.path()).unwrap();
@@ -344,9 +376,135 @@ fn a_late_call_or_a_failed_process_fails_the_run() {
     Story::new().add(Event::Failed { who: "b-0".into(), why: "panic".into() }).breaks(&[Failure]);
 }
 
+/// Messages 100 and 101 wait in the queue with these keys, and `c` has the first.
+fn with_keys(first: u8, second: u8) -> Story {
+    let (mut story, keyed) = (Story::new(), |key| Options { key: Some(key), ..PLAIN });
+    story.subscribe("d", QUEUE, None).send_with(100, keyed(first)).send_with(101, keyed(second));
+    story.get("c", 100);
+    story
+}
+
+#[test]
+fn a_key_s_messages_succeed_in_order() {
+    let passed = |mut story: Story, how, kinds: &[_]| {
+        story.settle("c", 100, how, Unknown).consume("d", 101);
+        story.get_marked("c", 100).settle("c", 100, Ack, Confirmed).breaks(kinds);
+    };
+    passed(with_keys(1, 1), Nack, &[KeyPassed]);
+    passed(with_keys(1, 2), Nack, &[]);
+    // It had succeeded already, or had left the line.
+    passed(with_keys(1, 1), Ack, &[]);
+    passed(with_keys(1, 1), Reject, &[]);
+    // Only the answer was late.
+    with_keys(1, 1).consume("d", 101).settle("c", 100, Ack, Confirmed).is_sound();
+}
+
+#[test]
+fn a_crash_with_several_messages_charges_no_more_than_cuts_explain() {
+    let crash = |charged: u64, back_after_ms, kinds: &[_]| {
+        let (mut story, numbers) = (Story::new(), 100..108);
+        for number in numbers.clone() {
+            story.send(number, QUEUE, Confirmed).get("c", number);
+        }
+        story.add(Event::Crashed { consumer: "c".into(), held: numbers.clone().map(id).collect() });
+        story.subscribe("c", QUEUE, None).wait(back_after_ms);
+        for number in numbers {
+            let (consumer, failures) = ("c".into(), u32::from(number < 100 + charged));
+            story.add(Event::Received { consumer, id: id(number), redelivered: true, failures });
+            story.settle("c", number, Ack, Confirmed);
+        }
+        story.breaks(kinds);
+    };
+    crash(0, 2_000, &[]);
+    crash(3, 2_000, &[]);
+    crash(4, 2_000, &[Overcharged]);
+    crash(8, 10_000, &[Overcharged]);
+    crash(8, 12_000, &[]);
+}
+
+#[test]
+fn a_delayed_message_waits() {
+    let delayed = Options { delay_ms: 1_000, ..PLAIN };
+    Story::new().send_with(100, delayed).wait(700).consume("c", 100).breaks(&[Early]);
+    Story::new().send_with(100, delayed).wait(1_000).consume("c", 100).is_sound();
+}
+
+#[test]
+fn a_selector_lets_only_its_own_through() {
+    let (red, blue) = (Some(Colour::Red), Some(Colour::Blue));
+    for (colour, kinds) in [(red, &[][..]), (blue, &[Unselected]), (None, &[Unselected])] {
+        let mut story = Story::new();
+        story.subscribe_as("d", Source::new(QUEUE, None), red, false);
+        story.send_with(100, Options { colour, ..PLAIN }).consume("d", 100).breaks(kinds);
+    }
+}
+
+/// `x/1` and `x/2` are exclusive. The first has had message 100, and 101 waits.
+fn with_standby() -> Story {
+    let mut story = with_two(QUEUE);
+    for consumer in ["x/1", "x/2"] {
+        story.subscribe_as(consumer, Source::new(QUEUE, None), None, true);
+    }
+    story.consume("x/1", 100);
+    story
+}
+
+#[test]
+fn a_standby_takes_over_only_after_a_close_or_a_grace() {
+    with_standby().consume("x/1", 101).is_sound();
+    with_standby().consume("x/2", 101).breaks(&[TwoActive]);
+    with_standby().wait(2_000).consume("x/2", 101).is_sound();
+    let closed = || Event::Closed { consumer: "x/1".into() };
+    with_standby().add(closed()).consume("x/2", 101).is_sound();
+    with_standby().consume("x/2", 101).add(closed()).breaks(&[TwoActive]);
+}
+
+#[test]
+fn a_standby_is_not_stalled_while_the_active_one_is_served() {
+    let story = with_standby();
+    let lagging = progress::lagging(&progress::clients(&story.0), &story.0, 1);
+    assert_eq!(lagging, []);
+}
+
+/// `c` has settled message 100 in this way.
+fn with_settled(how: Settling) -> Story {
+    let mut story = Story::new();
+    story.send(100, QUEUE, Confirmed).get("c", 100).settle("c", 100, how, Confirmed);
+    story
+}
+
+#[test]
+fn what_expires_or_is_rejected_is_a_dead_letter() {
+    Story::new().send_with(100, EXPIRING).breaks(&[Vanished]);
+    Story::new().send_with(100, EXPIRING).dead(100, "expired").is_sound();
+    Story::new().send_with(100, EXPIRING).consume("c", 100).is_sound();
+    with_settled(Reject).breaks(&[Vanished]);
+    with_settled(Reject).dead(100, "rejected").is_sound();
+}
+
+#[test]
+fn a_dead_letter_is_there_once_and_for_a_true_reason() {
+    with_settled(Nack).dead(100, "nacked").is_sound();
+    with_settled(Nack).dead(100, "consumer-lost").is_sound();
+    with_settled(Nack).dead(100, "nacked").dead(100, "nacked").breaks(&[StoredTwice]);
+    with_settled(Reject).dead(100, "nacked").breaks(&[WronglyDead]);
+    for reason in ["rejected", "expired", "ack-timeout", ""] {
+        with_settled(Nack).dead(100, reason).breaks(&[WronglyDead]);
+    }
+    Story::new().dead(100, "consumer-lost").breaks(&[Phantom]);
+}
+
+#[test]
+fn a_redrive_brings_a_message_back_as_new_once_for_each_reject() {
+    let redriven = || Event::Redriven { count: 1 };
+    with_settled(Reject).add(redriven()).consume("c", 100).is_sound();
+    with_settled(Reject).add(redriven()).breaks(&[Vanished]);
+    with_settled(Reject).add(redriven()).consume("c", 100).consume("c", 100).breaks(&[Unmarked]);
+}
+
 #[test]
 fn a_run_in_which_little_happened_proves_nothing() {
-    Story(Vec::new()).breaks(&[TooLittle]);
+    Story::default().breaks(&[TooLittle]);
     let mut story = Story::new();
     assert!(check(&story.0).has(TooLittle), "it has no end");
     story.0.retain(|record| !matches!(record.event, Event::Fault { .. }));

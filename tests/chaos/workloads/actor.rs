@@ -61,7 +61,8 @@ impl Actor {
     pub fn received(&self, delivery: &Delivery) -> Result<Id> {
         let id = body::read(delivery.body()).with_context(|| format!("{delivery:?} is garbled"))?;
         let (consumer, redelivered) = (self.name.into(), delivery.is_redelivered());
-        self.history.record(Event::Received { consumer, id: id.clone(), redelivered });
+        let failures = delivery.delivery_count().saturating_sub(1);
+        self.history.record(Event::Received { consumer, id: id.clone(), redelivered, failures });
         Ok(id)
     }
 }

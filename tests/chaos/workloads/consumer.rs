@@ -1,6 +1,10 @@
 //! Consumers of queues and topics, plain and transacted.
 
-use std::time::Duration;
+use std::{
+    ops::RangeInclusive,
+    panic::{self, AssertUnwindSafe},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
@@ -8,9 +12,13 @@ use spanmq_client::{self as client, Error, Message, Reason, Subscription, Transa
 use tokio::time::sleep;
 
 use super::{actor::Actor, body};
-use crate::history::{Event, Id, Outcome, Settling, Source};
+use crate::history::{Colour, Event, Id, Options, Outcome, Settling, Source};
 
 const RECEIVE_WAIT: Duration = Duration::from_millis(250);
+/// A consumer crashes only with this many new messages: enough for a charge to each to stand out, and
+/// no backlog, since they all come back one at a time.
+const CRASH_HOLDING: RangeInclusive<usize> = 6..=8;
+const DELIVERIES_BETWEEN_CRASHES: usize = 80;
 
 #[derive(Clone, Copy, Default)]
 pub struct Habits {
@@ -19,7 +27,11 @@ pub struct Habits {
     pub prefetch: Option<u32>,
     /// Gives up on each receive after a while. Otherwise a forgotten pull is never made again.
     pub polls: bool,
+    pub selects: Option<Colour>,
+    pub exclusive: bool,
     pub nacks: bool,
+    pub rejects: bool,
+    pub crashes: bool,
     pub comes_and_goes: bool,
     /// Where it publishes, in the transactions that acknowledge what it receives.
     pub commits_to: &'static [&'static str],
@@ -28,7 +40,17 @@ pub struct Habits {
 impl Habits {
     fn subscription(&self) -> Subscription {
         let plain = Subscription::new(self.source).durable(self.durable.unwrap_or_default());
-        self.prefetch.into_iter().fold(plain, Subscription::prefetch)
+        let selector = self.selects.map(|colour| format!("colour = '{colour:?}'"));
+        let chosen = plain.selector(selector.unwrap_or_default()).exclusive(self.exclusive);
+        self.prefetch.into_iter().fold(chosen, Subscription::prefetch)
+    }
+
+    fn settle(&self, delivery: &client::Delivery, rng: &mut Rng) -> (Settling, client::Settlement) {
+        match rng.u8(..10) {
+            0 if self.nacks => (Settling::Nack, delivery.nack()),
+            1 if self.rejects => (Settling::Reject, delivery.reject()),
+            _ => (Settling::Ack, delivery.ack()),
+        }
     }
 }
 
@@ -38,7 +60,8 @@ pub async fn consume(actor: Actor, habits: Habits, mut rng: Rng) -> Result<()> {
     }
     let source = Source::new(habits.source, habits.durable);
     let subscribe = || actor.client.subscribe(habits.subscription());
-    while let Some(mut consumer) = open(&actor, &source, subscribe).await? {
+    let mut until_crash = 0;
+    'sessions: while let Some(mut consumer) = open(&actor, habits, subscribe).await? {
         let stay = if habits.comes_and_goes {
             Duration::from_millis(rng.u64(300..4_000))
         } else {
@@ -58,11 +81,19 @@ pub async fn consume(actor: Actor, habits: Habits, mut rng: Rng) -> Result<()> {
             if source.is_live() {
                 next.clear();
             }
-            let settle =
-                |(id, delivery): (Id, client::Delivery)| match habits.nacks && rng.u8(..10) == 0 {
-                    true => (id, Settling::Nack, delivery.nack()),
-                    false => (id, Settling::Ack, delivery.ack()),
-                };
+            let new = || next.iter().filter(|(_, delivery)| !delivery.is_redelivered());
+            if habits.crashes && until_crash == 0 && CRASH_HOLDING.contains(&new().count()) {
+                let held = new().map(|(id, _)| id.clone()).collect();
+                actor.history.record(Event::Crashed { consumer: actor.name.into(), held });
+                crash(consumer);
+                until_crash = DELIVERIES_BETWEEN_CRASHES;
+                continue 'sessions;
+            }
+            until_crash = until_crash.saturating_sub(next.len());
+            let settle = |(id, delivery): (Id, client::Delivery)| {
+                let (how, settlement) = habits.settle(&delivery, &mut rng);
+                (id, how, settlement)
+            };
             let asked = Vec::from_iter(next.into_iter().map(settle));
             let answer = async |(id, how, settlement)| {
                 (id, how, actor.call("a settlement", settlement).await)
@@ -90,8 +121,17 @@ pub async fn consume(actor: Actor, habits: Habits, mut rng: Rng) -> Result<()> {
     Ok(())
 }
 
+/// A consumer that a panic drops hands nothing back, so its home sees it vanish.
+fn crash(consumer: client::Consumer) {
+    let _ = panic::catch_unwind(AssertUnwindSafe(move || {
+        let _dropped_while_unwinding = consumer;
+        // Unlike `panic!`, this prints nothing.
+        panic::resume_unwind(Box::new(()))
+    }));
+}
+
 /// Tries until it has subscribed, or it is time to stop.
-async fn open<T, F>(actor: &Actor, source: &Source, subscribe: impl Fn() -> F) -> Result<Option<T>>
+async fn open<T, F>(actor: &Actor, habits: Habits, subscribe: impl Fn() -> F) -> Result<Option<T>>
 where
     F: Future<Output = Result<T, Error>>,
 {
@@ -99,8 +139,13 @@ where
         let asked_us = actor.history.now_us();
         match actor.call("subscribe", subscribe()).await {
             Ok(opened) => {
-                let (consumer, source) = (actor.name.into(), source.clone());
-                actor.history.record(Event::Subscribed { consumer, source, asked_us });
+                actor.history.record(Event::Subscribed {
+                    consumer: actor.name.into(),
+                    source: Source::new(habits.source, habits.durable),
+                    asked_us,
+                    selects: habits.selects,
+                    exclusive: habits.exclusive,
+                });
                 return Ok(Some(opened));
             }
             Err(error) if error.reason() == Reason::TimedOut => {}
@@ -149,9 +194,8 @@ fn take(
 /// Each try publishes under new numbers, so a commit that is half done shows as a message that is
 /// lost, or that came though it was refused.
 async fn transact(actor: &Actor, habits: Habits, rng: &mut Rng) -> Result<()> {
-    let source = Source::new(habits.source, habits.durable);
     let subscribe = || actor.client.transacted(habits.subscription());
-    let Some(mut consumer) = open(actor, &source, subscribe).await? else { return Ok(()) };
+    let Some(mut consumer) = open(actor, habits, subscribe).await? else { return Ok(()) };
     let mut number = 0;
     while let Some(first) = actor.stop.run_until_cancelled(consumer.receive()).await {
         let mut taken = vec![actor.received(&first?)?];
@@ -166,8 +210,13 @@ async fn transact(actor: &Actor, habits: Habits, rng: &mut Rng) -> Result<()> {
             number += 1;
             let id = Id(actor.name.into(), number);
             consumer.publish(Message::new(destination, &body::write(&id, 50)))?;
-            let destination = destination.into();
-            actor.history.record(Event::Sent { id: id.clone(), destination, transient: false });
+            let (destination, options) = (destination.into(), Options::default());
+            actor.history.record(Event::Sent {
+                id: id.clone(),
+                destination,
+                transient: false,
+                options,
+            });
             made.push(id);
         }
         let outcome = if habits.nacks && rng.u8(..10) == 0 {

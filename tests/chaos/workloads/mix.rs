@@ -1,9 +1,18 @@
 //! Who sends and receives what, through which brokers.
 
+use fastrand::Rng;
+
 use super::{Habits, Output, Part, Role};
+use crate::history::{Colour, Options};
 
 /// These never have a consumer, so what they hold at the end is exactly what was stored.
 pub const KEPT: [&str; 2] = ["queue:kept", "queue:c.kept"];
+/// Jobs with keys. Only those that a worker rejects become dead letters, at another home.
+pub const KEYED: &str = "queue:keyed";
+pub const REDRIVEN: &str = "queue:c.dlq.keyed";
+/// Jobs with colours, delays and times to live. Their dead letters stay, and are read at the end.
+pub const TIMED: &str = "queue:c.timed";
+pub const DEAD: &str = "queue:dlq.c.timed";
 /// Seconds. Many a fault outlasts the short one, and leaves outcomes unknown.
 const HASTY: u64 = 3;
 const PATIENT: u64 = 20;
@@ -20,20 +29,97 @@ fn of(source: &'static str) -> Habits {
     Habits { source, ..Habits::default() }
 }
 
-/// A little of everything.
-pub fn varied(large_share: f64) -> Vec<Part> {
-    let to = |destinations| Output {
+fn plain(_: &mut Rng) -> Options {
+    Options::default()
+}
+
+fn keyed(rng: &mut Rng) -> Options {
+    Options { key: Some(rng.u8(..8)), ..Options::default() }
+}
+
+/// A grey job always expires, and some others do while a fault keeps them from their worker.
+fn timed(rng: &mut Rng) -> Options {
+    let colour =
+        [Colour::Red, Colour::Red, Colour::Blue, Colour::Blue, Colour::Grey][rng.usize(..5)];
+    let (delay_ms, ttl_ms) = match colour {
+        Colour::Grey => (0, 500),
+        _ => [(0, 0), (1_000, 0), (0, 1_000)][rng.usize(..3)],
+    };
+    Options { key: None, colour: Some(colour), delay_ms, ttl_ms }
+}
+
+fn bursts(destinations: &'static [&'static str], large_share: f64) -> Output {
+    Output {
         destinations,
         transient: false,
         pause_ms: 20..=120,
         eases_by: 5,
         burst: 1..=3,
         large_share,
+        options: plain,
+    }
+}
+
+fn restless(habits: Habits) -> Habits {
+    Habits { comes_and_goes: true, ..habits }
+}
+
+/// The clients of a round.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Mix {
+    All,
+    /// Only those with keys, delays, expiry, selectors, dead letters and exclusive consumers
+    Jobs,
+}
+
+impl Mix {
+    pub fn parts(self, large_share: f64) -> Vec<Part> {
+        match self {
+            Self::All => varied(large_share).into_iter().chain(jobs(large_share)).collect(),
+            Self::Jobs => jobs(large_share),
+        }
+    }
+}
+
+/// Jobs with options, and workers that fail, reject, crash and stand by.
+fn jobs(large_share: f64) -> Vec<Part> {
+    let to = |destinations, options| Output {
+        pause_ms: 100..=250,
+        options,
+        ..bursts(destinations, large_share)
     };
+    let batches = Output {
+        pause_ms: 500..=900,
+        eases_by: 2,
+        burst: 8..=8,
+        ..bursts(&["queue:fragile"], 0.0)
+    };
+    let fallible = |source| Habits { nacks: true, rejects: true, ..of(source) };
+    let picks = |colour| Habits { selects: Some(colour), ..fallible(TIMED) };
+    let solo = Habits { exclusive: true, ..of("queue:solo") };
+    vec![
+        producer("keyer", "dc", PATIENT, to(&[KEYED], keyed)),
+        producer("timer", "ab", PATIENT, to(&[TIMED], timed)),
+        producer("soloist", "cb", HASTY, to(&["queue:solo"], plain)),
+        producer("batcher", "bc", PATIENT, batches),
+        consumer("key-worker", "ba", PATIENT, fallible(KEYED)),
+        consumer("visiting-key-worker", "edc", HASTY, restless(fallible(KEYED))),
+        consumer("red-worker", "cd", PATIENT, picks(Colour::Red)),
+        consumer("blue-worker", "ab", HASTY, picks(Colour::Blue)),
+        consumer("solo/visiting", "ab", HASTY, restless(solo)),
+        consumer("solo/near", "bc", PATIENT, solo),
+        consumer("solo/far", "d", PATIENT, solo),
+        consumer("crasher", "cb", PATIENT, Habits { crashes: true, ..of("queue:fragile") }),
+        Part { name: "redriver", brokers: "bd", timeout_s: HASTY, role: Role::Redriver(REDRIVEN) },
+    ]
+}
+
+/// Plain messages, for every kind of destination and of consumer.
+fn varied(large_share: f64) -> Vec<Part> {
+    let to = |destinations| bursts(destinations, large_share);
     let ticks = Output { transient: true, pause_ms: 50..=200, ..to(&["topic:ticks"]) };
     let pulls = |source| Habits { prefetch: Some(0), ..of(source) };
     let audits = |source| Habits { durable: Some("audit"), ..of(source) };
-    let restless = |habits| Habits { comes_and_goes: true, ..habits };
     let work = |commits_to| Habits { commits_to, nacks: true, ..pulls("queue:work") };
     let direct =
         &["queue:kept", "queue:c.kept", "queue:sole", "queue:shared", "queue:work", "topic:news"];
@@ -91,6 +177,7 @@ pub fn even() -> Vec<Part> {
         eases_by: 1,
         burst: 5..=5,
         large_share: 0.0,
+        options: plain,
     };
     let drains = |source| Habits { prefetch: Some(1024), ..of(source) };
     vec![

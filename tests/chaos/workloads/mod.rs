@@ -5,12 +5,13 @@ mod body;
 mod consumer;
 pub mod mix;
 mod producer;
+mod redriver;
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
-use spanmq_client::Client;
+use spanmq_client::{Client, HeaderValue};
 use tokio::{
     task::JoinSet,
     time::{Instant, sleep, timeout},
@@ -27,8 +28,9 @@ use crate::{
 
 /// Longer than it takes the most patient client to end a call and then close.
 const STOP_WITHIN: Duration = Duration::from_secs(60);
-/// A message may slip past a listing as it leaves an outbox, and passes through two at most.
-const EMPTY_LISTINGS: u32 = 3;
+/// A message may slip past a listing as it leaves an outbox, and passes through three if it is
+/// rejected and redriven.
+const EMPTY_LISTINGS: u32 = 4;
 
 pub struct Part {
     name: &'static str,
@@ -41,6 +43,19 @@ pub struct Part {
 enum Role {
     Producer(Output),
     Consumer(Habits),
+    /// Of this queue's dead letters. It works for as long as the consumers do.
+    Redriver(&'static str),
+}
+
+impl Part {
+    /// Whose progress it counts toward.
+    fn client(&self) -> Option<progress::Client> {
+        match self.role {
+            Role::Producer(_) => Some(progress::Client::Producer(self.name.into())),
+            Role::Consumer(_) => Some(progress::Client::consumer(self.name)),
+            Role::Redriver(_) => None,
+        }
+    }
 }
 
 /// Gives the client the address of every replica that the brokers have, or may get.
@@ -73,6 +88,7 @@ impl Crew {
             let result = match role {
                 Role::Producer(output) => producer::produce(actor, output, &is_behind, rng).await,
                 Role::Consumer(habits) => consumer::consume(actor, habits, rng).await,
+                Role::Redriver(queue) => redriver::redrive(actor, queue, rng).await,
             };
             result.unwrap_or_else(|error| history.fail(name, error));
         });
@@ -101,17 +117,16 @@ impl Workloads {
         let mut workloads = Self::default();
         let (producers, consumers): (Vec<_>, Vec<_>) =
             parts.into_iter().partition(|part| matches!(part.role, Role::Producer(_)));
-        let mut started = 0;
         for (crew, parts) in
             [(&mut workloads.consumers, consumers), (&mut workloads.producers, producers)]
         {
             let names: Vec<_> = parts.iter().map(|part| part.name).collect();
+            let clients: BTreeSet<_> = parts.iter().filter_map(Part::client).collect();
             for part in parts {
                 crew.add(part, cluster, rng).await?;
             }
-            started += names.len();
             let is_early = |it: &Cluster| {
-                (progress::clients(&it.history.records()).len() < started).then_some(())
+                (!clients.is_subset(&progress::clients(&it.history.records()))).then_some(())
             };
             if cluster.wait_out(is_early).await?.is_some() {
                 bail!("not all of these clients began: {}", names.join(", "));
@@ -133,7 +148,7 @@ impl Workloads {
         cluster.during(self.consumers.finish()).await??;
 
         left.into_iter().for_each(|left| history.record(left));
-        for queue in mix::KEPT {
+        for queue in unconsumed() {
             if client.queues(queue).await?.queues.is_empty() {
                 continue;
             }
@@ -141,12 +156,28 @@ impl Workloads {
             while let Some(message) = browser.next().await? {
                 let id = body::read(message.body())
                     .with_context(|| format!("{message:?} is garbled"))?;
-                history.record(Event::Found { destination: queue.into(), id });
+                let header = |name| match message.headers().remove(name) {
+                    Some(HeaderValue::Text(text)) => text,
+                    _ => String::new(),
+                };
+                history.record(match queue {
+                    mix::DEAD => Event::Dead {
+                        destination: header("spanmq-dead-destination"),
+                        id,
+                        reason: header("spanmq-dead-reason"),
+                    },
+                    _ => Event::Found { destination: queue.into(), id },
+                });
             }
         }
         history.enter(Phase::Ended);
         Ok(())
     }
+}
+
+/// The queues that are read through at the end.
+fn unconsumed() -> impl Iterator<Item = &'static str> {
+    mix::KEPT.into_iter().chain([mix::DEAD])
 }
 
 /// Gives what is left, if the patience runs out.
@@ -155,7 +186,7 @@ async fn wait_until_empty(client: &Client, patience: Duration) -> Result<Vec<Eve
     while empty_listings < EMPTY_LISTINGS {
         sleep(Duration::from_millis(200)).await;
         let list = client.queues("").await?;
-        let queues = list.queues.iter().filter(|queue| !mix::KEPT.contains(&queue.name.as_str()));
+        let queues = list.queues.iter().filter(|queue| unconsumed().all(|name| name != queue.name));
         let all =
             queues.map(|queue| (queue, false)).chain(list.outboxes.iter().map(|it| (it, true)));
         let left = all.filter(|(it, _)| it.depth + it.inflight > 0).map(|(it, is_outbox)| {

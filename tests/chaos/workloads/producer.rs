@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 
 use super::{actor::Actor, body};
-use crate::history::{Event, Id};
+use crate::history::{Event, Id, Options};
 
 const REFUSALS: [Reason; 2] = [Reason::TimedOut, Reason::Unavailable];
 
@@ -28,6 +28,25 @@ pub struct Output {
     pub burst: RangeInclusive<u32>,
     /// The share of messages that are large enough to travel in fragments.
     pub large_share: f64,
+    /// Chooses those of a burst.
+    pub options: fn(&mut Rng) -> Options,
+}
+
+fn with_options(mut message: Message<'_>, options: Options) -> Message<'_> {
+    let Options { key, colour, delay_ms, ttl_ms } = options;
+    if let Some(key) = key {
+        message = message.key(key.to_string());
+    }
+    if let Some(colour) = colour {
+        message = message.header("colour", format!("{colour:?}"));
+    }
+    if delay_ms > 0 {
+        message = message.delay(Duration::from_millis(delay_ms));
+    }
+    if ttl_ms > 0 {
+        message = message.ttl(Duration::from_millis(ttl_ms));
+    }
+    message
 }
 
 pub async fn produce(
@@ -44,6 +63,7 @@ pub async fn produce(
     };
     while actor.stop.run_until_cancelled(pause(&mut rng)).await.is_some() {
         let destination = *rng.choice(output.destinations).context("there is no destination")?;
+        let options = (output.options)(&mut rng);
         for _ in 0..rng.u32(output.burst.clone()) {
             number += 1;
             let (id, transient) = (Id(actor.name.into(), number), output.transient);
@@ -53,8 +73,10 @@ pub async fn produce(
                 id: id.clone(),
                 destination: destination.into(),
                 transient,
+                options,
             });
-            let message = Message::new(destination, &body).transient(transient);
+            let message =
+                with_options(Message::new(destination, &body).transient(transient), options);
             let (sent, actor) = (actor.call("send", producer.send(message)).await, actor.clone());
             receipts.spawn(async move {
                 let result = async { actor.call("a receipt", sent?).await }.await;
