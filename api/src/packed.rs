@@ -3,9 +3,12 @@
 //! Each message is a varint length and that many bytes of encoded [`Properties`], then a varint
 //! length and that many bytes of body.
 
+mod rewrite;
+
 use bytes::{BufMut, Bytes, BytesMut};
 use prost::{Message, encoding::decode_varint, encoding::encode_varint};
 
+pub use self::rewrite::push_changed;
 use crate::{
     Destination, Error, Reason,
     limits::{MAX_HEADER_BYTES, MAX_PRIORITY, RESERVED_PREFIX},
@@ -140,10 +143,23 @@ pub fn check_properties(properties: &Properties) -> Result<(), Error> {
             return Err(malformed(format!("{name} is negative")));
         }
     }
+    let [ttl_ms, delay_ms] = [options.ttl, options.delay].map(|it| it.map_or(0, milliseconds));
+    if (1..=delay_ms).contains(&ttl_ms) {
+        return Err(malformed(format!(
+            "the message would expire before it is due: ttl is {ttl_ms} ms and delay is \
+             {delay_ms} ms, and both count from its publication"
+        )));
+    }
     if !options.reply_to.is_empty() {
         Destination::for_publishing(&options.reply_to)?;
     }
     Ok(())
+}
+
+/// A time to live or a delay, rounded up.
+pub fn milliseconds(duration: prost_types::Duration) -> u64 {
+    let (seconds, nanos) = (duration.seconds.max(0) as u64, duration.nanos.max(0) as u64);
+    seconds.saturating_mul(1000).saturating_add(nanos.div_ceil(1_000_000))
 }
 
 fn malformed(message: String) -> Error {

@@ -45,10 +45,10 @@ impl Grants {
                     }
                 }
                 Ok(Some(sealed)) => {
-                    let mut properties = item.decode_properties().unwrap_or_default();
-                    properties.options.get_or_insert_default().reply_to = sealed;
                     let copy = copy.get_or_insert_with(|| rest[..bytes].into());
-                    packed::push(copy, &properties, item.body);
+                    packed::push_changed(copy, &item, |properties| {
+                        properties.options.get_or_insert_default().reply_to = sealed;
+                    });
                 }
                 Err(error) => {
                     refusal = Some(error);

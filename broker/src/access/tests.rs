@@ -57,3 +57,16 @@ fn sealing_one_message_leaves_its_neighbours_as_they_were() {
     assert_eq!(screened.refusal.unwrap().reason(), Reason::PermissionDenied);
     assert_eq!(packed::items(&rest).map(reply_to).collect::<Vec<_>>(), ["queue:other", ""]);
 }
+
+#[test]
+fn sealing_keeps_an_option_that_this_release_does_not_know() {
+    let known = Options { reply_to: BARE.into(), ..Default::default() };
+    let unknown = b"\x9a\x06\x05later";
+    let options = [&prost::Message::encode_to_vec(&known)[..], unknown].concat();
+    let bytes = options.len() as u8;
+    let mut batch = [&[bytes + 2, 0x12, bytes][..], &options, &[0]].concat().into();
+    let sealed = grants().screen(&"queue:q".parse().unwrap(), &mut batch).packed;
+    let item = packed::items(&sealed).next().unwrap();
+    assert_ne!(item.decode_properties().unwrap().options.unwrap().reply_to, BARE);
+    assert!(item.properties.windows(unknown.len()).any(|it| it == unknown));
+}

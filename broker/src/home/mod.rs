@@ -141,6 +141,7 @@ pub struct Home<L> {
     /// The outboxes that hold messages, by their series.
     outboxes: BTreeMap<u64, u32>,
     upkeep: upkeep::Upkeep,
+    snapshots: admin::snapshots::Snapshots,
     moves: moving::Moves,
     live: live::Live,
     timers: Deadlines<Timer>,
@@ -194,6 +195,7 @@ impl<L: Log> Home<L> {
             redrives: BTreeMap::new(),
             outboxes: BTreeMap::new(),
             upkeep: upkeep::Upkeep::default(),
+            snapshots: admin::snapshots::Snapshots::default(),
             moves: moving::Moves::default(),
             live: live::Live::default(),
             timers: Deadlines::default(),
@@ -430,6 +432,7 @@ impl<L: Log> Home<L> {
         self.moves.note(&change);
         let record = Record { change: Some(change) };
         let place = self.log.append(&record);
+        record.change.iter().for_each(|change| self.snapshots.follow(change, place, &self.policy));
         let applied = record.change.map_or(Ok(()), |change| self.state.apply(change, place));
         // Failing here keeps the record from the disk, where it would fail every replay.
         applied.expect("a home can apply its own records");

@@ -47,23 +47,17 @@ struct OnlyOptions {
     options: Option<Options>,
 }
 
-fn milliseconds(seconds: i64, nanos: i32) -> u64 {
-    (seconds.max(0) as u64)
-        .saturating_mul(1000)
-        .saturating_add((nanos.max(0) as u64).div_ceil(1_000_000))
-}
-
 impl Facts {
     fn set_options(&mut self, options: &Options, published_at_ms: u64) {
         let after = |ms: u64| (ms > 0).then(|| published_at_ms.saturating_add(ms));
         if !options.key.is_empty() {
             self.key = xxh3_64(options.key.as_bytes()).max(1);
         }
-        if let Some(due_ms) = options.delay.and_then(|d| after(milliseconds(d.seconds, d.nanos))) {
-            self.due_ms = due_ms.div_ceil(DELAY_STEP_MS).saturating_mul(DELAY_STEP_MS);
+        self.expires_ms = options.ttl.map(packed::milliseconds).and_then(after).unwrap_or(u64::MAX);
+        if let Some(due_ms) = options.delay.map(packed::milliseconds).and_then(after) {
+            let rounded_ms = due_ms.div_ceil(DELAY_STEP_MS).saturating_mul(DELAY_STEP_MS);
+            self.due_ms = if rounded_ms < self.expires_ms { rounded_ms } else { due_ms };
         }
-        let expires_ms = options.ttl.and_then(|ttl| after(milliseconds(ttl.seconds, ttl.nanos)));
-        self.expires_ms = expires_ms.unwrap_or(u64::MAX);
         self.priority = options.priority.unwrap_or(DEFAULT_PRIORITY).min(MAX_PRIORITY) as u8;
         self.idempotent = !options.idempotency_key.is_empty();
     }

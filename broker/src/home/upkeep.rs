@@ -8,17 +8,20 @@ use spanmq_api::internal::v1::{Messages, QueueRole, Started, record::Change};
 use super::{
     Home, Timer,
     offsets::{Offsets, length},
-    state::Queue,
+    state::{Queue, ResendRecord},
 };
 use crate::store::{Log, Room, StoreError};
 
 /// How long resend records and commits' outcomes are kept: twice the longest that anyone resends.
 pub const RESEND_MS: u64 = 2 * spanmq_api::limits::MAX_RESEND_MS;
+/// How long the record of an outbox is kept if it never says that it is done, as when its broker is
+/// gone. An outbox resends however long it has been away.
+const OUTBOX_RESEND_MS: u64 = 30 * 24 * 3_600_000;
 /// When there are too many commits to keep that long, they are kept this long.
 const SHORT_RESEND_MS: u64 = 300_000;
 /// An empty queue with no consumer goes after this. It comes back with its next use.
 const IDLE_MS: u64 = 3_600_000;
-const TIDY_MS: u64 = 1_000;
+pub const TIDY_MS: u64 = 1_000;
 const FORGET_MS: u64 = 60_000;
 /// Each start begins a segment, so there can be many that are too small to add up to much.
 const MAX_DEAD_SEGMENTS: usize = 8;
@@ -48,7 +51,8 @@ impl<L: Log> Home<L> {
     }
 
     pub(super) fn checkpoint(&mut self) {
-        let kept = self.state.streams.live_bytes().into_keys().collect();
+        let mut kept = self.snapshots.segments();
+        kept.extend(self.state.streams.live_bytes().into_keys());
         self.log.checkpoint(self.state.save().encode_to_vec(), &kept);
     }
 
@@ -69,14 +73,15 @@ impl<L: Log> Home<L> {
 
     fn forget_expired(&mut self) {
         let (uptime_ms, now_ms) = (self.state.uptime_ms, self.now_ms);
-        self.state
-            .series
-            .retain(|_, taken| taken.lasting || uptime_ms < taken.uptime_ms + RESEND_MS);
+        self.remember_waiting();
+        let kept_ms = |it: &ResendRecord| if it.lasting { OUTBOX_RESEND_MS } else { RESEND_MS };
+        self.state.series.forget(|it| uptime_ms >= it.uptime_ms.saturating_add(kept_ms(it)));
         self.state.idempotency_keys.forget(uptime_ms);
         let early_ms =
             if self.state.commits.is_crowded() { RESEND_MS - SHORT_RESEND_MS } else { 0 };
         self.state.commits.forget(uptime_ms + early_ms);
         self.forget_old_aliases();
+        self.snapshots.forget_idle(now_ms);
 
         let idle = |queue: &Queue| {
             queue.role() != QueueRole::Durable
@@ -88,7 +93,9 @@ impl<L: Log> Home<L> {
         };
         let idle = self.state.queues.iter().filter(|(_, queue)| idle(queue)).map(|(id, _)| *id);
         for queue in idle.collect::<Vec<_>>() {
-            self.record(Change::Deleted(queue));
+            if self.queue(queue).role() != QueueRole::Outbox || self.sign_off(queue) {
+                self.record(Change::Deleted(queue));
+            }
         }
     }
 
@@ -99,7 +106,8 @@ impl<L: Log> Home<L> {
         let (mut garbage, mut dead, mut sparse) = (0, 0, Vec::new());
         let mut budget =
             usage.segment_bytes.min(usage.free_bytes.saturating_sub(usage.checkpoint_bytes)) / 2;
-        for (segment, &bytes) in &usage.segments {
+        let pinned = self.snapshots.segments();
+        for (segment, &bytes) in usage.segments.iter().filter(|it| !pinned.contains(it.0)) {
             let alive = live.get(segment).copied().unwrap_or(0);
             // One that consumers are working through will soon go without a copy.
             let cold = self

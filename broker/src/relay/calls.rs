@@ -125,7 +125,10 @@ impl Relay {
                 parse_selector(&it.selector).map(|_| Request::Redrive(it))?
             }
             Call::DeleteQueue(it) => Request::Delete(it),
-            Call::BackUp(it) => check_label("broker", &it.broker).map(|()| Request::BackUp(it))?,
+            Call::BackUp(it) => {
+                check_label("broker", &it.broker)?;
+                check_label("snapshot", &it.snapshot).map(|()| Request::BackUp(it))?
+            }
             Call::Restore(it) => {
                 check_label("restore ID", &it.id)?;
                 Request::Restore(Restore { id: it.id, part: Some(read_part(it.part)?) }.into())
@@ -264,6 +267,11 @@ impl Relay {
             }
             (Answer::Affected(count), Reply::Redriven(response)) => response.redriven = count,
             (Answer::Affected(count), reply) => *reply = Reply::Affected(count),
+            (Answer::Committed(committed), Reply::Committed(response)) => {
+                if let Request::Transaction(sent) = &request {
+                    super::transaction::mark_duplicates(response, sent, &committed);
+                }
+            }
             (Answer::BackedUp(it), reply) => *reply = Reply::BackedUp(it),
             _ => {}
         }

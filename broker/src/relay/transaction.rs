@@ -1,11 +1,11 @@
 //! Checks a commit and packs it for its home.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::BytesMut;
 use spanmq_api::{
     Destination, Error, Reason,
-    internal::v1::Transaction,
+    internal::v1::{Committed, Transaction},
     limits::{MAX_FRAME_BYTES, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
@@ -22,6 +22,19 @@ const ENVELOPE_BYTES: usize = 1 << 10;
 
 fn too_large(what: &str, limit: usize) -> Error {
     Error::new(Reason::TransactionTooLarge, format!("a commit has at most {limit} {what}"))
+}
+
+/// Passes on which messages were duplicates. The home counts them by destination, and the client in
+/// its own order.
+pub fn mark_duplicates(response: &mut CommitResponse, sent: &Transaction, answer: &Committed) {
+    let bits =
+        answer.duplicates.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+    let messages = sent.batches.iter().flat_map(|batch| {
+        packed::items(&batch.packed).zip(batch.first_sequence..).map(|(_, n)| (batch.series, n))
+    });
+    let duplicates = bits.zip(messages).filter(|(is_set, _)| *is_set);
+    let ids: BTreeSet<_> = duplicates.map(|(_, (series, n))| message_id(series, n)).collect();
+    response.duplicates = response.ids.iter().map(|id| ids.contains(id)).collect();
 }
 
 impl Relay {
@@ -67,7 +80,8 @@ impl Relay {
             published_at_ms: self.clock_step.wall_ms(now_ms),
             ..DeliveryBatch::default()
         });
-        let transaction = Transaction { batches: batches.collect(), id, acknowledged };
+        let transaction =
+            Transaction { batches: batches.collect(), id, acknowledged, wants_duplicates: true };
         // Names and framing count too, or the channel would reset at every resend of it.
         if prost::Message::encoded_len(&transaction) + ENVELOPE_BYTES > MAX_FRAME_BYTES {
             return Err(too_large("bytes", MAX_TRANSACTION_BYTES));

@@ -2,6 +2,7 @@
 //!
 //! `SPANMQ_SEED=7` replays one run, and `SPANMQ_SEEDS=10000` tries more.
 
+mod blocking_tests;
 mod chaos;
 mod checker;
 mod gap_tests;

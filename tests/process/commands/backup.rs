@@ -1,12 +1,13 @@
 //! `spanmq backup` and `spanmq restore`.
 
-use std::{fs, path::Path};
+use std::{cell::Cell, collections::BTreeSet, fs, path::Path};
 
 use serde_json::{Value, json};
+use spanmq_api::v1::{CommitRequest, ReceiveRequest, broker_client::BrokerClient};
 use spanmq_client::{Message, Subscription};
 use tempfile::TempDir;
 
-use crate::harness::{Network, Shape, eventually, message, numbers, take};
+use crate::harness::{Network, Shape, eventually, message, numbers, raw, take};
 
 async fn run(network: &Network, arguments: &str) -> String {
     network.spanmq("a", arguments).exit().await.text()
@@ -68,6 +69,61 @@ async fn a_backup_of_format_1_is_restored() {
     );
     assert_eq!(network.json("queue ls topic:idle").await["queues"][0]["durable"], "empty");
     assert_eq!(network.json("queue redrive queue:dlq.orders").await["redriven"], 1);
+}
+
+#[tokio::test]
+async fn a_backup_has_each_job_that_workers_are_passing_from_queue_to_queue() {
+    const RING: [&str; 4] = ["queue:a1", "queue:c", "queue:b", "queue:a2"];
+    let homes = RING.map(|queue| json!({"match": queue, "home": queue[6..7]}));
+    let (old, new) =
+        tokio::join!(Shape::chain().rules(json!(homes)).start(), Shape::single().start());
+    old.fill("a", RING[0], 0..20).await;
+    let (stub, commits) = (BrokerClient::new(raw::channel(&old, "b").await), Cell::new(0));
+    let work = async |from: usize| {
+        let mut stub = stub.clone();
+        loop {
+            let destination = RING[from].into();
+            let request = ReceiveRequest { destination, max_messages: 5, ..Default::default() };
+            let jobs = stub.receive(request).await.unwrap().into_inner().deliveries;
+            let next = RING[(from + 1) % RING.len()];
+            let (tokens, messages) =
+                jobs.into_iter().map(|it| (it.token, raw::message(next, it.body))).unzip();
+            stub.commit(CommitRequest { id: String::new(), tokens, messages }).await.unwrap();
+            commits.set(commits.get() + 1);
+        }
+    };
+    let files: Vec<_> =
+        (0..6).map(|n| old.data().join(format!("backup-{n}")).display().to_string()).collect();
+    let back_up = async {
+        for file in &files {
+            let before = commits.get();
+            eventually(true, async || commits.get() > before + RING.len()).await;
+            run(&old, &format!("backup {file}")).await;
+        }
+    };
+    tokio::select! {
+        () = back_up => {}
+        _ = futures::future::join_all([0, 1, 2, 3].map(&work)) => {}
+    }
+
+    let client = new.client("a").await;
+    let mut stub = BrokerClient::new(raw::channel(&new, "a").await);
+    for file in &files {
+        run(&new, &format!("restore {file}")).await;
+        eventually(0, async || client.queues("").await.unwrap().outboxes.len()).await;
+        let mut jobs = BTreeSet::new();
+        for queue in RING {
+            let (destination, wait) = (queue.into(), Some(Default::default()));
+            let request =
+                ReceiveRequest { destination, wait, max_messages: 100, ..Default::default() };
+            while let found @ [_, ..] =
+                &stub.receive(request.clone()).await.unwrap().into_inner().deliveries[..]
+            {
+                jobs.extend(found.iter().map(|it| String::from_utf8_lossy(&it.body).into_owned()));
+            }
+        }
+        assert_eq!(jobs, numbers(0..20).into_iter().collect(), "{file}");
+    }
 }
 
 #[tokio::test]

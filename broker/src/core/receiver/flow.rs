@@ -63,8 +63,17 @@ impl Chunk {
 pub struct Settled {
     pub chunk: Chunk,
     pub refusal: Option<Refusal>,
+    /// Its idempotency keys were taken, so it is confirmed and not stored.
+    pub is_duplicate: bool,
 }
 
+impl Settled {
+    fn new(chunk: Chunk, refusal: Option<Refusal>) -> Self {
+        Self { chunk, refusal, is_duplicate: false }
+    }
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub enum Progress {
     /// A transient chunk has gone out.
     Settled(Settled),
@@ -97,6 +106,10 @@ pub struct Flow {
     attempt: u64,
     retry_at: u64,
     confirmed_below: u64,
+    /// The producer's latest floor. It may send all from there again, and must hear the same.
+    known_below: u64,
+    /// When the home last showed that it keeps this series' resend record.
+    heard_at: u64,
     /// Keeps order: nothing is taken until the producer's floor shows that it knows of this.
     refused: Option<(u64, Refusal)>,
 }
@@ -133,6 +146,8 @@ impl Flow {
             attempt: client.rotate_left(32),
             retry_at: 0,
             confirmed_below: 0,
+            known_below: 0,
+            heard_at: 0,
             refused: None,
         }
     }
@@ -162,6 +177,7 @@ impl Flow {
             Numbering::Producer { floor } => (Some(floor), None),
             Numbering::Broker { first_index } => (None, Some(first_index)),
         };
+        self.known_below = self.known_below.max(floor.unwrap_or(0));
         let overhead_bytes =
             size_of::<Chunk>() + run.denial.as_ref().map_or(0, |it| it.message().len());
         let denial = run.denial.map(|error| Box::new(error.into()));
@@ -188,15 +204,15 @@ impl Flow {
             self.refused = refusal.clone().map(|refusal| (chunk.end(), refusal));
             return self
                 .pop()
-                .map_or(Progress::Idle, |chunk| Progress::Settled(Settled { chunk, refusal }));
+                .map_or(Progress::Idle, |chunk| Progress::Settled(Settled::new(chunk, refusal)));
         }
         if self.transient && self.destination.kind() == Kind::Topic {
             if !cx.try_fan_out(&self.destination, &chunk.publication) {
                 return Progress::Blocked;
             }
-            return self.pop().map_or(Progress::Idle, |chunk| {
-                Progress::Settled(Settled { chunk, refusal: None })
-            });
+            return self
+                .pop()
+                .map_or(Progress::Idle, |chunk| Progress::Settled(Settled::new(chunk, None)));
         }
         if self.sent_bytes >= WINDOW_BYTES {
             return Progress::Idle;
@@ -216,8 +232,9 @@ impl Flow {
             Cargo::new(self.destination.clone(), vec![publication::ids(&chunk.publication)]);
         let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
         let publication = Some(chunk.publication.clone());
-        let append =
-            Append { publication, floor, account, attempt: self.attempt, pinned: self.is_pinned };
+        let known_below = if chunk.first_index.is_some() { own_floor } else { self.known_below };
+        let (attempt, pinned) = (self.attempt, self.is_pinned);
+        let append = Append { publication, floor, known_below, account, attempt, pinned };
         cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
         self.sent += 1;
         self.sent_bytes += chunk.cost();
@@ -234,17 +251,18 @@ impl Flow {
         }
         *below = front.end();
         let refusal = Some(refusal.clone());
-        Some(Settled { chunk: self.pop()?, refusal })
+        Some(Settled::new(self.pop()?, refusal))
     }
 
+    /// A resend is safe only while the home is sure to have its record.
     fn give_up(&mut self, now: u64) -> Option<Settled> {
         let front = self.chunks.front().filter(|_| self.sent == 0)?;
-        if now < front.taken_at + MAX_RESEND_MS {
+        if now < front.taken_at.max(self.heard_at) + MAX_RESEND_MS {
             return None;
         }
         let message = format!("{} did not answer for an hour", self.destination);
         let refusal = Some(Error::new(Reason::OutcomeUnknown, message).into());
-        Some(Settled { chunk: self.pop()?, refusal })
+        Some(Settled::new(self.pop()?, refusal))
     }
 
     /// Takes a home's answer.
@@ -254,12 +272,29 @@ impl Flow {
         if appended.refusal.is_some() && appended.attempt != self.attempt {
             return settled;
         }
-        while let Some(chunk) = self.pop_below(appended.next_sequence) {
-            match &appended.refusal {
-                Some(refusal) => self.refused = Some((chunk.end(), refusal.clone())),
-                None => self.confirmed_below = chunk.end(),
+        if appended.held_back || appended.refusal.is_none() && appended.next_sequence > 0 {
+            self.heard_at = now;
+        }
+        // It confirms earlier messages too, without saying which of those were duplicates. An answer
+        // for an older attempt is followed by this one's own.
+        let first = self.chunks.front().map(|front| front.publication.first_sequence);
+        if first.is_some_and(|first| first < appended.duplicates_from) {
+            if appended.attempt == self.attempt {
+                self.rewind();
             }
-            settled.push(Settled { chunk, refusal: appended.refusal.clone() });
+            return settled;
+        }
+        let runs = appended.duplicates.iter();
+        let ends =
+            runs.flat_map(|it| [(it.start, false), (it.start.saturating_add(it.count), true)]);
+        for (end, is_duplicate) in ends.chain([(appended.next_sequence, false)]) {
+            while let Some(chunk) = self.pop_below(end) {
+                match &appended.refusal {
+                    Some(refusal) => self.refused = Some((chunk.end(), refusal.clone())),
+                    None => self.confirmed_below = chunk.end(),
+                }
+                settled.push(Settled { chunk, refusal: appended.refusal.clone(), is_duplicate });
+            }
         }
         if appended.retry {
             self.rewind();
@@ -347,6 +382,18 @@ mod tests {
         flow.settle(&Appended { retry: true, attempt: first, ..Appended::default() }, 0);
         assert!(refused(&mut flow, &refusal(first)).is_empty());
         assert_eq!(refused(&mut flow, &confirm(first)), [false]);
+    }
+
+    #[test]
+    fn a_confirm_that_leaves_out_earlier_duplicates_settles_nothing() {
+        let mut flow = flow(1);
+        let first = flow.attempt;
+        assert!(flow.settle(&Appended { duplicates_from: 3, ..confirm(first) }, 0).is_empty());
+        assert_ne!(flow.attempt, first, "it asks again");
+
+        let duplicates = vec![spanmq_api::internal::v1::Span { start: 2, count: 1 }];
+        let settled = flow.settle(&Appended { duplicates, ..confirm(flow.attempt) }, 0);
+        assert!(settled.iter().map(|it| it.is_duplicate).eq([false, true, false]));
     }
 
     #[test]

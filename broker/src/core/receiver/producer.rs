@@ -53,7 +53,7 @@ impl Producer {
     }
 
     pub fn report(&mut self, cx: &mut Context, destination: &Destination, settled: Settled) {
-        let Settled { chunk, refusal } = settled;
+        let Settled { chunk, refusal, is_duplicate: duplicate } = settled;
         self.held_bytes -= chunk.cost();
         if refusal.as_ref().is_some_and(|it| it.reason != Reason::OutcomeUnknown.as_str()) {
             let ids = publication::ids(&chunk.publication);
@@ -69,7 +69,7 @@ impl Producer {
                     index,
                     id,
                     refusal: refusal.clone(),
-                    duplicate: false,
+                    duplicate,
                 });
                 self.flush_if_large(cx);
             }
@@ -77,7 +77,8 @@ impl Producer {
         }
         match self.response.batch_outcomes.last_mut() {
             Some(last)
-                if (last.series, &last.refusal) == (series, &refusal)
+                if (last.series, &last.refusal, last.duplicate)
+                    == (series, &refusal, duplicate)
                     && last.first_sequence + u64::from(last.count) == first_sequence =>
             {
                 last.count += count;
@@ -89,7 +90,7 @@ impl Producer {
                 count,
                 series,
                 refusal,
-                duplicate: false,
+                duplicate,
             }),
         }
         self.flush_if_large(cx);

@@ -9,7 +9,7 @@ use spanmq_api::{
     },
     limits::{MAX_BODY_BYTES, MAX_HEADER_BYTES},
     packed,
-    v1::{BackUpRequest, BackUpResponse},
+    v1::{BackUpRequest, BackUpResponse, BackUpStep},
 };
 
 use super::queues::MAX_ANSWER_BYTES;
@@ -17,10 +17,11 @@ use crate::{
     access::{Account, digest, without_owner},
     checks::{check_label, invalid, stored_name, stored_selector},
     home::{
-        Fault, Home,
+        Fault, Home, Timer,
         offsets::length,
         parcel::Parcel,
-        state::{MAX_RUN, Queue},
+        state::{MAX_RUN, Queue, State},
+        upkeep::TIDY_MS,
     },
     store::{Log, Room, StoreError},
 };
@@ -61,15 +62,21 @@ pub fn read_part(encoded: bytes::Bytes) -> Result<BackupPart, Error> {
     is_sound.then_some(part).ok_or_else(damaged)
 }
 
-impl<L: Log> Home<L> {
-    pub(in crate::home) fn back_up(&mut self, request: &BackUpRequest) -> Result<Answer, Fault> {
+/// Reads queues out of a home's own state, or out of a snapshot's.
+struct Reader<'a, L> {
+    state: &'a mut State,
+    log: &'a L,
+    broker: u32,
+}
+
+impl<L: Log> Reader<'_, L> {
+    fn read(
+        &mut self,
+        request: &BackUpRequest,
+        response: &mut BackUpResponse,
+    ) -> Result<(), Fault> {
         let cursor = BackupCursor::decode(request.cursor.clone());
         let mut cursor = cursor.map_err(|_| invalid("the cursor is not from a backup"))?;
-        if !self.state.ownership.pending.is_empty() {
-            return Err(self.unavailable("is handing destinations over").into());
-        }
-        let mut response =
-            BackUpResponse { generation: self.policy.generation(), ..Default::default() };
         let mut room = MAX_ANSWER_BYTES;
         let is_wanted = |queue: &Queue| {
             let is_kept = queue.role() == QueueRole::Durable || !queue.backlog.live.is_empty();
@@ -99,7 +106,7 @@ impl<L: Log> Home<L> {
                 break;
             }
         }
-        Ok(Answer::BackedUp(response))
+        Ok(())
     }
 
     /// Says too whether it is the queue's last.
@@ -108,23 +115,23 @@ impl<L: Log> Home<L> {
         cursor: &mut BackupCursor,
         room: &mut u64,
     ) -> Result<(BackupPart, bool), StoreError> {
-        let id = cursor.queue;
-        let created =
-            QueueCreated { stream: 0, displaced: false, ..self.queue(id).created.clone() };
+        let queue = &self.state.queues[&cursor.queue];
+        let created = QueueCreated { stream: 0, displaced: false, ..queue.created.clone() };
         *room = room.saturating_sub(created.encoded_len() as u64);
         let mut part = BackupPart {
             created: Some(created),
-            broker: self.policy.me,
+            broker: self.broker,
             messages_before: cursor.messages_before,
             messages: Vec::new(),
         };
         while let Some(run) =
-            self.queue(id).backlog.live.first_run(cursor.next_offset..cursor.end_offset, MAX_RUN)
+            queue.backlog.live.first_run(cursor.next_offset..cursor.end_offset, MAX_RUN)
         {
             if *room == 0 {
                 return Ok((part, false));
             }
-            let (parcel, run) = self.read(id, run)?;
+            let parcel = self.state.streams.parcel(self.log, queue.stream(), run.start)?;
+            let run = run.start..run.end.min(parcel.span().end);
             let messages = Messages { stream: 0, first_offset: 0, ..parcel.part(&run) };
             *room = room.saturating_sub(messages.encoded_len() as u64);
             part.messages.push(messages);
@@ -132,6 +139,49 @@ impl<L: Log> Home<L> {
             cursor.messages_before = cursor.messages_before.saturating_add(length(&run));
         }
         Ok((part, true))
+    }
+}
+
+impl<L: Log> Home<L> {
+    pub(in crate::home) fn back_up(&mut self, request: &BackUpRequest) -> Result<Answer, Fault> {
+        let (name, broker) = (request.snapshot.as_str(), self.policy.me);
+        let step =
+            BackUpStep::try_from(request.step).map_err(|_| invalid("the step is unknown"))?;
+        let mut response = BackUpResponse {
+            generation: self.policy.generation(),
+            from_snapshot: !name.is_empty(),
+            ..Default::default()
+        };
+        let at_rest = match self.state.ownership.pending.is_empty() {
+            true => Ok(()),
+            false => Err(self.unavailable("is handing destinations over")),
+        };
+        match step {
+            BackUpStep::Read if name.is_empty() => {
+                at_rest?;
+                Reader { state: &mut self.state, log: &self.log, broker }
+                    .read(request, &mut response)?;
+            }
+            _ if name.is_empty() => return Err(invalid("this step needs a snapshot's name").into()),
+            BackUpStep::Begin => at_rest.and_then(|()| self.begin_snapshot(name))?,
+            BackUpStep::Seal => {
+                let snapshot = self.snapshots.get(name, self.policy.name(broker), self.now_ms)?;
+                // A move before the seal shows in the generation. One after it does no harm.
+                response.generation = *snapshot.sealed_in.get_or_insert(response.generation);
+            }
+            BackUpStep::Read => {
+                let snapshot = self.snapshots.get(name, self.policy.name(broker), self.now_ms)?;
+                let unsealed = || invalid("a snapshot must be sealed before it is read");
+                response.generation = snapshot.sealed_in.ok_or_else(unsealed)?;
+                Reader { state: &mut snapshot.state, log: &self.log, broker }
+                    .read(request, &mut response)?;
+            }
+            BackUpStep::Release => {
+                self.snapshots.release(name);
+                self.timers.advance(Timer::Upkeep, self.now_ms + TIDY_MS);
+            }
+        }
+        Ok(Answer::BackedUp(response))
     }
 
     /// For a part that [`read_part`] has checked.
@@ -156,7 +206,7 @@ impl<L: Log> Home<L> {
             role => self.find_or_create(role, &pattern)?,
         };
         let series = digest(&["restore", &id, &format!("{broker} {}", created.queue)]) as u64;
-        let taken = self.state.series.get(&series).map_or(0, |taken| taken.next_sequence);
+        let taken = self.state.series.get(series).map_or(0, |taken| taken.next_sequence);
         if taken > messages_before {
             return Ok(Answer::Affected(0));
         }
@@ -171,7 +221,7 @@ impl<L: Log> Home<L> {
             series,
             next_sequence,
             uptime_ms,
-            lasting: false,
+            ..SeriesTaken::default()
         }));
         Ok(Answer::Affected(count))
     }

@@ -5,3 +5,4 @@ pub mod examine;
 pub mod gauges;
 pub mod queues;
 pub mod redrive;
+pub mod snapshots;

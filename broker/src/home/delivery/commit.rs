@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{
     Error, Reason,
-    internal::v1::{Done, Transaction, WhenFull, record::Change, to_relay::Answer},
+    internal::v1::{Committed, Done, Transaction, WhenFull, record::Change, to_relay::Answer},
     v1::TokenRange,
 };
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use super::settle::{Fate, Wish};
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
         offsets::{Offsets, length},
         parcel::Parcel,
         publishing::storing::Target,
-        state::remembered,
+        state::{CommitOutcome, remembered_commit},
         upkeep::RESEND_MS,
     },
     store::{Log, Room},
@@ -27,17 +27,44 @@ use crate::{
 /// Stands for all outboxes, which share one limit.
 const OUTBOXES: u32 = 0;
 
+/// Stands for all that the client asked for, and for nothing that depends on which broker it asked,
+/// or when. It is stored, so it must never change. It is never zero.
+fn digest(transaction: &Transaction) -> u64 {
+    let mut digest = 0;
+    let mut add = |part: &[u8]| digest = xxh3_64_with_seed(part, digest);
+    for range in &transaction.acknowledged {
+        let numbers = [range.lease, range.first_offset, range.count.into()];
+        add(numbers.map(u64::to_le_bytes).as_flattened());
+    }
+    for batch in &transaction.batches {
+        add(batch.destination.as_bytes());
+        add(&batch.packed);
+    }
+    digest.max(1)
+}
+
 impl<L: Log> Home<L> {
     pub(in crate::home) fn commit(
         &mut self,
         transaction: Transaction,
         account: &str,
     ) -> Result<Answer, Fault> {
-        let id = xxh3_128(transaction.id.as_bytes());
-        if let Some(outcome) = self.state.commits.get(id, self.state.uptime_ms) {
-            return Ok(
-                outcome.map_or_else(|it| Answer::Refusal(it.clone()), |()| Answer::Done(Done {}))
-            );
+        let (id, digest) = (xxh3_128(transaction.id.as_bytes()), digest(&transaction));
+        let wants_duplicates = transaction.wants_duplicates;
+        let answer = |outcome: CommitOutcome| match outcome {
+            Ok(bits) if wants_duplicates => {
+                Answer::Committed(Committed { duplicates: bits.into() })
+            }
+            Ok(_) => Answer::Done(Done {}),
+            Err(refusal) => Answer::Refusal(refusal),
+        };
+        if let Some(first) = self.state.commits.get(id, self.state.uptime_ms) {
+            if !first.is_of(digest) {
+                let message = "this commit ID was used before, with other tokens or messages; \
+                               nothing was done";
+                return Err(Error::new(Reason::CommitConflict, message).into());
+            }
+            return Ok(answer(first.outcome()));
         }
         // Only the home that a repeat would reach may decide it.
         match (transaction.acknowledged.first(), transaction.batches.first()) {
@@ -50,19 +77,24 @@ impl<L: Log> Home<L> {
         if self.state.commits.is_full() {
             return Err(self.unavailable("remembers as many commits as it can").into());
         }
-        let refusal = match self.try_commit(transaction, account) {
-            Ok(()) => None,
+        let outcome = match self.try_commit(transaction, account) {
+            Ok(duplicates) => Ok(duplicates),
             Err(Fault::Refused(error)) if error.reason() != Reason::Unavailable => {
-                Some(error.into())
+                Err(error.into())
             }
             Err(fault) => return Err(fault),
         };
         let until_ms = self.state.uptime_ms + RESEND_MS;
-        self.record(Change::Commits(remembered([id], until_ms, refusal.clone())));
-        Ok(refusal.map_or(Answer::Done(Done {}), Answer::Refusal))
+        self.record(Change::Commits(remembered_commit(id, digest, until_ms, outcome.clone())));
+        Ok(answer(outcome))
     }
 
-    fn try_commit(&mut self, mut transaction: Transaction, account: &str) -> Result<(), Fault> {
+    /// Returns the duplicates, as the bits of a [`Committed`].
+    fn try_commit(
+        &mut self,
+        mut transaction: Transaction,
+        account: &str,
+    ) -> Result<Vec<u8>, Fault> {
         if let Some(grants) = self.grants_of(account)? {
             self.check_may_settle(Some(&grants), &transaction.acknowledged)?;
             for batch in &mut transaction.batches {
@@ -87,10 +119,16 @@ impl<L: Log> Home<L> {
         for range in &transaction.acknowledged {
             self.settle_range(range, Wish::End(Fate::Acknowledged), None)?;
         }
+        let (mut bits, mut before) = (Vec::new(), 0);
         for (target, parcel) in &publications {
-            self.store(target, parcel, parcel.span())?;
+            for offset in self.store(target, parcel, parcel.span())?.into_iter().flatten() {
+                let index = (before + offset) as usize;
+                bits.resize(index / 8 + 1, 0);
+                bits[index / 8] |= 1 << (index % 8);
+            }
+            before += length(&parcel.span());
         }
-        Ok(())
+        Ok(bits)
     }
 
     /// The bytes that acknowledging these would free in each queue, if every token is valid.
@@ -135,19 +173,39 @@ impl<L: Log> Home<L> {
         }
         let mut added = BTreeMap::<u32, u64>::new();
         for (target, parcel) in publications {
-            let limited = target.max_bytes < u64::MAX && target.when_full != WhenFull::DropOldest;
-            for id in target.queues.iter().filter(|_| limited) {
-                let queue = &self.state.queues[id];
+            let (to, span) = (&parcel.destination, parcel.span());
+            let too_large = self.first_too_large(target, parcel, span.clone());
+            if too_large < span.end {
+                return Err(target.too_small(
+                    to,
+                    "a message",
+                    parcel.facts(too_large).bytes.into(),
+                ));
+            }
+            // What drops the oldest always has room, but must not drop a part of this commit.
+            let dropping = target.onward.filter(|queue| queue.when_full == WhenFull::DropOldest);
+            let onward_bytes = dropping.map_or(u64::MAX, |queue| queue.max_bytes);
+            let is_limited = target.max_bytes.min(onward_bytes) < u64::MAX;
+            for id in target.queues.iter().filter(|_| is_limited) {
+                let new =
+                    span.clone().filter(|offset| self.would_add(*id, target, parcel, *offset));
+                let bytes: u64 = new.map(|offset| u64::from(parcel.facts(offset).bytes)).sum();
+                if bytes > onward_bytes {
+                    return Err(target.too_small(to, "a commit", bytes));
+                }
                 let (id, held) = match target.is_outbox {
                     true => (OUTBOXES, self.held_bytes(target)),
-                    false => (*id, queue.backlog.bytes),
+                    false => (*id, self.state.queues[id].backlog.bytes),
                 };
-                let wanted = parcel.span().filter(|offset| queue.wants(parcel, *offset));
                 let added = added.entry(id).or_default();
-                *added += wanted.map(|offset| u64::from(parcel.facts(offset).bytes)).sum::<u64>();
+                *added += bytes;
                 let net = added.saturating_sub(freed.get(&id).copied().unwrap_or(0));
-                if net > 0 && held + net > target.max_bytes {
-                    return Err(target.full(&parcel.destination));
+                let drops = target.when_full == WhenFull::DropOldest;
+                if *added > target.max_bytes && (drops || net > 0) {
+                    return Err(target.too_small(to, "a commit", *added));
+                }
+                if !drops && net > 0 && held + net > target.max_bytes {
+                    return Err(target.full(to));
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use spanmq_api::{
     Destination,
-    internal::v1::{Messages, QueueRole},
+    internal::v1::Messages,
     limits::RESERVED_PREFIX,
     packed,
     v1::{HeaderValue, Options, Properties, header_value::Value},
@@ -29,6 +29,9 @@ const SUBSCRIPTION: &str = "spanmq-dead-subscription";
 const DELIVERIES: &str = "spanmq-dead-deliveries";
 
 pub const EXPIRED: &str = "expired";
+/// These two are for a message that came from an outbox, and that its home had no place for.
+pub const TOO_LARGE: &str = "too-large";
+pub const NO_SUBSCRIPTION: &str = "no-subscription";
 /// How long the dead letter of an expired message is kept. It is the letter's own time to live.
 const EXPIRED_KEPT: Duration = Duration::from_hours(7 * 24);
 
@@ -71,10 +74,8 @@ fn rewritten(
     change: impl Fn(&mut Properties),
 ) -> Option<Parcel> {
     let mut packed = BytesMut::new();
-    for offset in span.clone() {
-        let (mut properties, body) = parcel.open(offset);
-        change(&mut properties);
-        packed::push(&mut packed, &properties, body);
+    for item in packed::items(&parcel.packed(span)) {
+        packed::push_changed(&mut packed, &item, &change);
     }
     let messages = Messages {
         destination: to.destination.as_bytes().clone(),
@@ -136,6 +137,19 @@ impl<L: Log> Home<L> {
         deliveries: u32,
         reason: &str,
     ) -> Option<Parcel> {
+        let created = &self.state.queues[&queue].created;
+        self.letters_from((&created.durable, &created.pattern), parcel, span, deliveries, reason)
+    }
+
+    /// The name is empty unless they were meant for one durable subscription.
+    pub(in crate::home) fn letters_from(
+        &self,
+        (durable, pattern): (&str, &str),
+        parcel: &Parcel,
+        span: &Span,
+        deliveries: u32,
+        reason: &str,
+    ) -> Option<Parcel> {
         let to = self.policy.dead_letter(&parcel.destination);
         let destination = to.filter(|_| self.log.room(parcel.bytes(span)) != Room::Full)?;
         let mut headers = vec![
@@ -143,10 +157,9 @@ impl<L: Log> Home<L> {
             (DESTINATION, Value::Text(parcel.destination.to_string())),
             (DELIVERIES, Value::Integer(deliveries.into())),
         ];
-        let created = &self.state.queues[&queue].created;
-        if created.role() == QueueRole::Durable {
-            headers.push((DURABLE, Value::Text(created.durable.clone())));
-            headers.push((SUBSCRIPTION, Value::Text(created.pattern.clone())));
+        if !durable.is_empty() {
+            headers.push((DURABLE, Value::Text(durable.into())));
+            headers.push((SUBSCRIPTION, Value::Text(pattern.into())));
         }
         let age =
             Duration::from_millis(self.wall_ms().saturating_sub(parcel.record.published_at_ms));
@@ -164,6 +177,6 @@ impl<L: Log> Home<L> {
     }
 }
 
-fn is_letter(parcel: &Parcel, offset: u64) -> bool {
+pub fn is_letter(parcel: &Parcel, offset: u64) -> bool {
     parcel.open(offset).0.headers.contains_key(REASON)
 }

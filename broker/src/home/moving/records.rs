@@ -55,13 +55,13 @@ impl Unsent {
     pub fn take(&mut self, state: &State) -> Records {
         let fresh = std::mem::take(&mut self.fresh_series);
         let mut records = Records {
-            series: fresh.iter().filter_map(|series| state.series.get(series)).copied().collect(),
+            series: fresh.iter().filter_map(|series| state.series.save_one(*series)).collect(),
             idempotency_keys: std::mem::take(&mut self.fresh_keys),
             commits: std::mem::take(&mut self.fresh_commits),
             uptime_ms: state.uptime_ms,
         };
         if let Some(from) = self.series {
-            let mut rest = state.series.range(from..).map(|(_, taken)| *taken);
+            let mut rest = state.series.save(from);
             records.series.extend(rest.by_ref().take(PER_TRANSFER));
             self.series = rest.next().map(|taken| taken.series);
         }
@@ -84,7 +84,7 @@ impl<L: Log> Home<L> {
     pub(super) fn take_records(&mut self, records: Records) {
         let uptime_ms = self.state.uptime_ms;
         for taken in records.series {
-            let known = self.state.series.get(&taken.series);
+            let known = self.state.series.get(taken.series);
             if known.is_none_or(|known| known.next_sequence < taken.next_sequence) {
                 self.record(Change::Series(SeriesTaken { uptime_ms, ..taken }));
             }

@@ -1,22 +1,25 @@
 //! Numbered messages from producers and outboxes: each is taken once, and in order.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use spanmq_api::{
     Destination, Error, Kind, Reason,
     internal::v1::{
-        Append, Appended, Forward, Forwarded, SeriesTaken, ToHome, WhenFull, Withdraw,
-        envelope::Body, record::Change, to_home::Request,
+        Append, Appended, Forward, Forwarded, ToHome, WhenFull, Withdraw, envelope::Body,
+        to_home::Request,
     },
 };
 
+use super::{resends::RENEW_MS, storing::Target};
 use crate::{
     checks::invalid,
     home::{
         Counted, Home, Route,
+        delivery::dead_letters::{NO_SUBSCRIPTION, TOO_LARGE, is_letter},
         effects::{Effect, Turn},
-        offsets::length,
+        offsets::{Span, length},
         parcel::Parcel,
+        state::MAX_PRODUCERS,
     },
     planted::Planted,
     store::{Log, Room, StoreError},
@@ -27,8 +30,6 @@ use crate::{
 const MAX_LINE_BYTES: usize = 8 << 20;
 const MAX_WAITING_BYTES: usize = 64 << 20;
 const MAX_SETBACKS: usize = 1 << 16;
-/// Resend records.
-const MAX_SERIES: usize = 1_000_000;
 
 #[derive(Default)]
 pub struct Intake {
@@ -54,12 +55,15 @@ struct Offer {
     from: u32,
     series: u64,
     floor: u64,
+    known_below: u64,
     attempt: u64,
     from_outbox: bool,
     is_pinned: bool,
     parcel: Parcel,
     /// The first that has not been dealt with.
     next: u64,
+    /// When it came, or its sender was last told that it waits.
+    told_at_ms: u64,
 }
 
 /// Why an offer was not taken whole.
@@ -115,8 +119,8 @@ pub fn refuse_whole(append: &Append, error: Error) -> Option<Body> {
         series: publication.series,
         next_sequence: publication.first_sequence.saturating_add(publication.count.into()),
         refusal: Some(error.into()),
-        retry: false,
         attempt: append.attempt,
+        ..Appended::default()
     }))
 }
 
@@ -136,11 +140,13 @@ impl<L: Log> Home<L> {
             from,
             series: publication.series,
             floor: *floor,
+            known_below: append.known_below,
             attempt: *attempt,
             from_outbox: false,
             is_pinned: *pinned && from == self.policy.me,
             parcel: parcel.sent_by(&append.account),
             next: publication.first_sequence,
+            told_at_ms: self.now_ms,
         })
     }
 
@@ -151,20 +157,23 @@ impl<L: Log> Home<L> {
     ) -> Result<(), StoreError> {
         let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account } =
             forward;
-        let Some(mut parcel) = batch.and_then(|batch| Parcel::from_batch(batch, next, only_for))
-        else {
+        let Some(batch) = batch else {
+            self.release_outbox(route.handle, floor);
             return Ok(());
         };
+        let Some(mut parcel) = Parcel::from_batch(batch, next, only_for) else { return Ok(()) };
         parcel.record.only_pattern = only_pattern;
         self.offer(Offer {
             from: route.peer,
             series: route.handle,
             floor,
+            known_below: 0,
             attempt: 0,
             from_outbox: true,
             is_pinned: false,
             parcel: parcel.sent_by(&account),
             next,
+            told_at_ms: self.now_ms,
         })
     }
 
@@ -177,10 +186,10 @@ impl<L: Log> Home<L> {
 
     fn offer(&mut self, mut offer: Offer) -> Result<(), StoreError> {
         let line_bytes = self.intake.lines.get(&offer.parcel.destination).map(|line| line.bytes);
-        let is_resend = offer.parcel.span().end <= self.expected(&offer);
+        let series = offer.series;
         if self.effects.is_full() {
             self.send_back(&offer);
-        } else if (line_bytes.is_none() || is_resend) && self.deal_with(&mut offer)? {
+        } else if (line_bytes.is_none() || self.skips_line(&offer)) && self.deal_with(&mut offer)? {
             // Answered, one way or another.
         } else if line_bytes < Some(MAX_LINE_BYTES) && self.intake.waiting_bytes < MAX_WAITING_BYTES
         {
@@ -188,7 +197,32 @@ impl<L: Log> Home<L> {
         } else {
             self.send_back(&offer);
         }
+        self.renew(series);
         Ok(())
+    }
+
+    /// A resend needs no room, and for a message that is too large there will never be any.
+    fn skips_line(&self, offer: &Offer) -> bool {
+        let (parcel, expected) = (&offer.parcel, self.expected(offer));
+        let max_bytes = || self.policy.settings(&parcel.destination).max_bytes;
+        parcel.span().end <= expected
+            || offer.next == expected && u64::from(parcel.facts(expected).bytes) > max_bytes()
+    }
+
+    /// Keeps the resend records of the series that wait for room, and tells their producers'
+    /// brokers so. However long they wait, they then go on where they stopped.
+    pub(in crate::home) fn remember_waiting(&mut self) {
+        let mut waiting = BTreeSet::new();
+        for offer in self.intake.lines.values_mut().flat_map(|line| &mut line.offers) {
+            if offer.told_at_ms + RENEW_MS <= self.now_ms {
+                offer.told_at_ms = self.now_ms;
+                if waiting.insert((offer.from, offer.series)) && !offer.from_outbox {
+                    let held_back = Appended { held_back: true, ..Appended::default() };
+                    self.effects.send(offer.from, offer.answer(held_back));
+                }
+            }
+        }
+        waiting.into_iter().for_each(|(_, series)| self.renew(series));
     }
 
     /// Tries the offers that wait for room again.
@@ -209,7 +243,7 @@ impl<L: Log> Home<L> {
     }
 
     fn expected(&self, offer: &Offer) -> u64 {
-        let next = self.state.series.get(&offer.series).map_or(1, |taken| taken.next_sequence);
+        let next = self.state.series.get(offer.series).map_or(1, |taken| taken.next_sequence);
         if Planted::NoResendRecords.is_on() { offer.next } else { next.max(offer.floor) }
     }
 
@@ -223,9 +257,12 @@ impl<L: Log> Home<L> {
             self.effects.trace(&offer.parcel.destination, Step::Duplicate, ids);
             self.repeat_replies(&offer.parcel, before..offer.next);
         }
-        let halt = if offer.next < end { self.take(offer)? } else { None };
+        let mut halt = None;
+        while halt.is_none() && offer.next < end {
+            halt = self.take(offer)?;
+        }
         if offer.next > before {
-            self.reply(offer, Appended { next_sequence: offer.next, ..Appended::default() });
+            self.reply(offer, self.confirmation(offer.series, before..offer.next));
         }
         match halt {
             None => {}
@@ -244,6 +281,7 @@ impl<L: Log> Home<L> {
         Ok(true)
     }
 
+    /// Takes some of the rest, or says why it cannot.
     fn take(&mut self, offer: &mut Offer) -> Result<Option<Halt>, StoreError> {
         let (parcel, rest) = (&offer.parcel, offer.next..offer.parcel.span().end);
         if let Some(halt) = self.obstacle(offer) {
@@ -253,30 +291,76 @@ impl<L: Log> Home<L> {
             Ok(target) => target,
             Err(error) => return Ok(Some(Halt::Refuse(error))),
         };
-        let fitting = match target.when_full {
-            WhenFull::DropOldest => rest.end,
-            WhenFull::Block | WhenFull::Refuse => self.fitting(&target, parcel, rest.clone()),
-        };
-        // A message from an outbox has nowhere else to go, so it may overfill an empty queue.
-        let oversized =
-            fitting < rest.end && u64::from(parcel.facts(fitting).bytes) > target.max_bytes;
-        let squeezed = oversized && offer.from_outbox && self.held_bytes(&target) == 0;
-        let end = fitting + u64::from(squeezed);
-        if end > rest.start {
-            self.store(&target, parcel, rest.start..end)?;
-            self.record(Change::Series(SeriesTaken {
-                series: offer.series,
-                next_sequence: end,
-                uptime_ms: self.state.uptime_ms,
-                lasting: offer.from_outbox,
-            }));
-            self.intake.setbacks.remove(&offer.series);
-            offer.next = end;
+        if target.queues.is_empty() && !parcel.record.only_for.is_empty() {
+            // Its subscription was deleted while it was being redriven.
+            return Ok(self.turn_away(offer, rest, NO_SUBSCRIPTION));
         }
-        let waits = offer.from_outbox || target.when_full == WhenFull::Block && !oversized;
-        Ok((end < rest.end).then(|| {
-            if waits { Halt::Wait } else { Halt::Refuse(target.full(&parcel.destination)) }
+        let sized = rest.start..self.first_too_large(&target, parcel, rest);
+        if sized.is_empty() {
+            return self.take_too_large(offer, target);
+        }
+        let end = match target.when_full {
+            WhenFull::DropOldest => sized.end,
+            WhenFull::Block | WhenFull::Refuse => self.fitting(&target, parcel, sized.clone()),
+        };
+        if end > sized.start {
+            let duplicates = self.store(&target, parcel, sized.start..end)?;
+            self.advance(offer, end, &duplicates);
+        }
+        let waits = offer.from_outbox || target.when_full == WhenFull::Block;
+        Ok((end < sized.end).then(|| match waits {
+            true => Halt::Wait,
+            false => Halt::Refuse(target.full(&offer.parcel.destination)),
         }))
+    }
+
+    /// For an offer whose next message would not fit if all else were gone.
+    fn take_too_large(
+        &mut self,
+        offer: &mut Offer,
+        mut target: Target,
+    ) -> Result<Option<Halt>, StoreError> {
+        let (parcel, message) = (&offer.parcel, offer.next..offer.next + 1);
+        if !offer.from_outbox {
+            let error = target.too_small(&parcel.destination, "a message", parcel.bytes(&message));
+            let text = format!("{}; any sent right behind it are refused too", error.message());
+            return Ok(Some(Halt::Refuse(Error::new(error.reason(), text))));
+        }
+        if !is_letter(parcel, message.start) {
+            return Ok(self.turn_away(offer, message, TOO_LARGE));
+        }
+        // A dead letter has nowhere else to go, so it may overfill an empty queue. Until there is
+        // one it waits in its outbox, where it displaces nothing and holds up no producer.
+        if self.held_bytes(&target) > 0 {
+            return Ok(Some(Halt::Drop));
+        }
+        target.when_full = WhenFull::Block;
+        self.store(&target, parcel, message.clone())?;
+        self.advance(offer, message.end, &[]);
+        Ok(None)
+    }
+
+    /// Makes dead letters of messages from an outbox that have no place here, and never will.
+    fn turn_away(&mut self, offer: &mut Offer, span: Span, reason: &str) -> Option<Halt> {
+        let parcel = &offer.parcel;
+        let subscription = (parcel.record.only_for.as_str(), parcel.record.only_pattern.as_str());
+        let Some(letters) = self.letters_from(subscription, parcel, &span, 0, reason) else {
+            return Some(Halt::Drop);
+        };
+        self.effects.trace(&parcel.destination, Step::DeadLettered, parcel.ids(&span));
+        self.post(&letters);
+        self.advance(offer, span.end, &[]);
+        None
+    }
+
+    /// Logs that the offer is taken up to `end`.
+    fn advance(&mut self, offer: &mut Offer, end: u64, duplicates: &[Span]) {
+        match offer.from_outbox {
+            true => self.record_outbox(offer.series, end),
+            false => self.record_producer(offer.series, end, duplicates, offer.known_below),
+        }
+        self.intake.setbacks.remove(&offer.series);
+        offer.next = end;
     }
 
     fn obstacle(&self, offer: &Offer) -> Option<Halt> {
@@ -298,9 +382,9 @@ impl<L: Log> Home<L> {
                 return refuse(Reason::OutOfSequence, message);
             }
         }
-        if self.state.series.len() >= MAX_SERIES && !self.state.series.contains_key(&offer.series) {
+        if !offer.from_outbox && !self.state.series.has_room_for_producer(offer.series) {
             let message =
-                format!("broker {} remembers its limit of {MAX_SERIES} producers", self.name());
+                format!("broker {} remembers its limit of {MAX_PRODUCERS} producers", self.name());
             return refuse(Reason::LimitReached, message);
         }
         match self.log.room(offer.parcel.record.packed.len() as u64) {
@@ -331,7 +415,8 @@ impl<L: Log> Home<L> {
         if !matches!(self.intake.setbacks.get(&offer.series), Some(Setback::Refused { .. })) {
             self.intake.set_back(offer.series, Setback::Dropped);
         }
-        let retry = offer.answer(Appended { retry: true, ..Appended::default() });
+        let held_back = self.has_place_for(offer);
+        let retry = offer.answer(Appended { retry: true, held_back, ..Appended::default() });
         self.effects.send(offer.from, retry);
     }
 

@@ -2,4 +2,5 @@
 
 pub mod intake;
 pub mod outbox;
+mod resends;
 pub mod storing;

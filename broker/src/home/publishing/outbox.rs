@@ -11,6 +11,7 @@ use crate::{
     access::series_of,
     home::{
         Home, Output, RECHECK_MS, Route, Timer,
+        effects::Effect,
         offsets::{EVERYTHING, Span},
         parcel::Parcel,
         state::{MAX_RUN, Queue},
@@ -46,7 +47,8 @@ impl Sending {
 }
 
 impl<L: Log> Home<L> {
-    /// Logs messages for their home, which may be this broker. They are never refused there.
+    /// Logs messages for their home, which may be this broker. There they wait for room, and one
+    /// that can never have a place becomes a dead letter.
     pub(in crate::home) fn post(&mut self, parcel: &Parcel) {
         let name = parcel.destination.clone().into();
         let outbox = self.state.find(QueueRole::Outbox, &name, "");
@@ -68,6 +70,27 @@ impl<L: Log> Home<L> {
         self.stirred.extend(self.state.with_role(QueueRole::Outbox).map(|(id, _)| id));
     }
 
+    /// An emptied store has another ID, so its messages are not taken for old ones.
+    fn outbox_series(&self, destination: &Destination) -> u64 {
+        series_of(destination, "outbox", &self.log.identity().store_id.to_string())
+    }
+
+    /// Tells the home of an empty outbox that its resend record may expire. False if that home is
+    /// out of reach.
+    pub(in crate::home) fn sign_off(&mut self, id: u32) -> bool {
+        let Some(destination) = self.queue(id).pattern.literal().cloned() else { return true };
+        let peer = self.policy.home_of(&destination);
+        let is_open = self.open_peers.contains(&peer);
+        if is_open {
+            let forward = Forward { floor: self.state.streams.end(id), ..Forward::default() };
+            let (handle, request) =
+                (self.outbox_series(&destination), Some(Request::Forward(forward.into())));
+            let body = Body::ToHome(ToHome { handle, request, ..ToHome::default() });
+            self.after_commit(Effect::Send(peer, body));
+        }
+        is_open
+    }
+
     pub(in crate::home) fn drain_outbox(
         &mut self,
         id: u32,
@@ -76,8 +99,7 @@ impl<L: Log> Home<L> {
         let Some(destination) = self.queue(id).pattern.literal().cloned() else { return Ok(()) };
         let Some(floor) = self.queue(id).backlog.live.first(EVERYTHING) else { return Ok(()) };
         self.mark(id, self.state.streams.end(id), 0);
-        // An emptied store has another ID, so its messages are not taken for old ones.
-        let series = series_of(&destination, "outbox", &self.log.identity().store_id.to_string());
+        let series = self.outbox_series(&destination);
         self.outboxes.insert(series, id);
         let peer = self.policy.home_of(&destination);
         let fence = self.fence(&destination).unwrap_or(u64::MAX);

@@ -15,12 +15,16 @@ use crate::{
         parcel::{Parcel, runs_by},
         state::remembered,
     },
+    policy::Settings,
     store::{Log, StoreError},
     trace::Step,
 };
 
 /// Timers for delayed messages in one queue. Neighbours that are due together share one.
 const MAX_RESTS: usize = 1_000_000;
+/// Sets the keys that an outbox has taken apart from those that a home has stored. Otherwise a home
+/// that knew of both would take a message from an outbox for a repeat of itself.
+const OUTBOX_SALT: u128 = u128::from_le_bytes(*b"spanmq outbox 01");
 
 /// Where a parcel goes.
 pub struct Target {
@@ -28,17 +32,35 @@ pub struct Target {
     pub is_outbox: bool,
     pub max_bytes: u64,
     pub when_full: WhenFull,
+    /// For an outbox, the settings of the queue that it leads to. Of a topic it cannot tell whether
+    /// any subscription will take a message.
+    pub onward: Option<Settings>,
     dedup_window_ms: u64,
 }
 
 impl Target {
+    fn name(&self, destination: &Destination) -> String {
+        match destination.kind() {
+            _ if self.is_outbox => format!("the outbox for {destination}"),
+            Kind::Topic => format!("a durable subscription to {destination}"),
+            Kind::Queue => destination.to_string(),
+        }
+    }
+
     pub fn full(&self, destination: &Destination) -> Error {
-        let what = match destination.kind() {
-            _ if self.is_outbox => "the outbox for ",
-            Kind::Topic => "a durable subscription to ",
-            Kind::Queue => "",
+        let name = self.name(destination);
+        let message = format!("{name} has no room: maxBytes is {}", self.max_bytes);
+        Error::new(Reason::DestinationFull, message)
+    }
+
+    /// For something of this size that would not fit if all else were gone.
+    pub fn too_small(&self, destination: &Destination, what: &str, bytes: u64) -> Error {
+        let (name, max_bytes) = match self.onward.filter(|queue| queue.max_bytes < bytes) {
+            Some(queue) => (destination.to_string(), queue.max_bytes),
+            None => (self.name(destination), self.max_bytes),
         };
-        let message = format!("{what}{destination} has no room: maxBytes is {}", self.max_bytes);
+        let message =
+            format!("{what} of {bytes} bytes can never fit in {name}: maxBytes is {max_bytes}");
         Error::new(Reason::DestinationFull, message)
     }
 }
@@ -63,6 +85,7 @@ impl<L: Log> Home<L> {
             is_outbox,
             max_bytes: settings.max_bytes,
             when_full: settings.when_full,
+            onward: Some(settings).filter(|_| is_outbox && destination.kind() == Kind::Queue),
             dedup_window_ms: settings.dedup_window_ms,
         };
         if target.is_outbox {
@@ -113,13 +136,17 @@ impl<L: Log> Home<L> {
             && target.queues.iter().any(|id| self.state.queues[id].backlog.rests() >= MAX_RESTS)
         {
             "delayed messages"
-        } else if self.state.idempotency_keys.is_full() && facts().any(|facts| facts.idempotent) {
+        } else if !self.has_room_for_keys() && facts().any(|facts| facts.idempotent) {
             "idempotency keys"
         } else {
             return Ok(());
         };
         let message = format!("broker {} holds as many {what} as it can", self.name());
         Err(Error::new(Reason::LimitReached, message))
+    }
+
+    fn has_room_for_keys(&self) -> bool {
+        !self.state.idempotency_keys.is_full() && self.state.series.has_room_for_duplicates()
     }
 
     /// What counts toward the limit: the fullest of the queues, or all outboxes together.
@@ -130,19 +157,37 @@ impl<L: Log> Home<L> {
         target.queues.iter().map(|id| self.state.queues[id].backlog.bytes).max().unwrap_or(0)
     }
 
-    /// The first of `span` that does not fit, or its end.
-    pub(in crate::home) fn fitting(&self, target: &Target, parcel: &Parcel, span: Span) -> u64 {
-        if target.max_bytes == u64::MAX {
+    /// The first of `span` that would not fit if all else were gone, or its end.
+    pub(in crate::home) fn first_too_large(
+        &self,
+        target: &Target,
+        parcel: &Parcel,
+        span: Span,
+    ) -> u64 {
+        let largest = target.onward.map_or(u64::MAX, |queue| queue.max_bytes).min(target.max_bytes);
+        if parcel.bytes(&span) <= largest {
             return span.end;
         }
-        let ends = target.queues.iter().map(|id| &self.state.queues[id]).map(|queue| {
+        let is_too_large = |offset: &u64| {
+            u64::from(parcel.facts(*offset).bytes) > largest
+                && target.queues.iter().any(|id| self.would_add(*id, target, parcel, *offset))
+        };
+        span.clone().find(is_too_large).unwrap_or(span.end)
+    }
+
+    /// The first of `span` that does not fit, or its end.
+    pub(in crate::home) fn fitting(&self, target: &Target, parcel: &Parcel, span: Span) -> u64 {
+        if target.max_bytes == u64::MAX || span.is_empty() {
+            return span.end;
+        }
+        let ends = target.queues.iter().map(|id| {
+            let queue = &self.state.queues[id];
             let mut bytes =
                 if target.is_outbox { self.held_bytes(target) } else { queue.backlog.bytes };
             if bytes + parcel.bytes(&span) <= target.max_bytes {
                 return span.end;
             }
-            let new =
-                |offset: &u64| queue.wants(parcel, *offset) && !self.is_repeat(parcel, *offset);
+            let new = |offset: &u64| self.would_add(*id, target, parcel, *offset);
             let overflowing = span.clone().filter(new).find(|offset| {
                 bytes += u64::from(parcel.facts(*offset).bytes);
                 bytes > target.max_bytes
@@ -152,25 +197,36 @@ impl<L: Log> Home<L> {
         ends.min().unwrap_or(span.end)
     }
 
-    fn is_repeat(&self, parcel: &Parcel, offset: u64) -> bool {
-        let known = |key| self.state.idempotency_keys.get(key, self.state.uptime_ms);
-        parcel.idempotency_key(offset).and_then(known).is_some()
+    /// Whether storing this message would make one of the target's queues grow.
+    pub(in crate::home) fn would_add(
+        &self,
+        queue: u32,
+        target: &Target,
+        parcel: &Parcel,
+        offset: u64,
+    ) -> bool {
+        self.state.queues[&queue].wants(parcel, offset)
+            && !parcel.idempotency_key(offset).is_some_and(|key| self.is_taken(target, key))
     }
 
-    /// Logs messages, but for those whose idempotency key has been seen.
+    fn is_taken(&self, target: &Target, key: u128) -> bool {
+        let is_known = |key| self.state.idempotency_keys.get(key, self.state.uptime_ms).is_some();
+        is_known(key) || target.is_outbox && is_known(key ^ OUTBOX_SALT)
+    }
+
+    /// Logs messages, but for those whose idempotency key is taken. Returns those.
     pub(in crate::home) fn store(
         &mut self,
         target: &Target,
         parcel: &Parcel,
         span: Span,
-    ) -> Result<(), StoreError> {
-        let mut keys = BTreeSet::new();
-        let is_new = |offset| match parcel.idempotency_key(offset).filter(|_| !target.is_outbox) {
-            Some(key) => {
-                self.state.idempotency_keys.get(key, self.state.uptime_ms).is_none()
-                    && keys.insert(key)
-            }
-            None => true,
+    ) -> Result<Vec<Span>, StoreError> {
+        let (mut keys, mut duplicates) = (BTreeSet::new(), Vec::new());
+        // An outbox that can remember no more leaves the keys to the home, and refuses nothing.
+        let has_keys = !target.is_outbox || self.has_room_for_keys();
+        let is_new = |offset| {
+            let key = parcel.idempotency_key(offset).filter(|_| has_keys);
+            key.is_none_or(|key| !self.is_taken(target, key) && keys.insert(key))
         };
         for (run, is_new) in runs_by(span, is_new).collect::<Vec<_>>() {
             let what = if is_new { Counted::Stored } else { Counted::Duplicate };
@@ -179,8 +235,6 @@ impl<L: Log> Home<L> {
                 self.log_messages(&target.queues, parcel.part(&run));
                 let step = match &target.queues[..] {
                     _ if target.is_outbox => Step::Posted,
-                    // Its subscription was deleted while it was being redriven.
-                    [] if !parcel.record.only_for.is_empty() => Step::Deleted,
                     [] => Step::Numbered,
                     _ => Step::Stored,
                 };
@@ -195,18 +249,21 @@ impl<L: Log> Home<L> {
                 }
             } else {
                 self.effects.trace(&parcel.destination, Step::Duplicate, parcel.ids(&run));
+                duplicates.push(run);
             }
         }
         if !keys.is_empty() {
             let until_ms = self.state.uptime_ms.saturating_add(target.dedup_window_ms);
-            self.record(Change::IdempotencyKeys(remembered(keys, until_ms, None)));
+            let salt = if target.is_outbox { OUTBOX_SALT } else { 0 };
+            let keys = keys.into_iter().map(|key| key ^ salt);
+            self.record(Change::IdempotencyKeys(remembered(keys, until_ms)));
         }
         if target.when_full == WhenFull::DropOldest {
             for queue in &target.queues {
                 self.drop_oldest(*queue, target.max_bytes)?;
             }
         }
-        Ok(())
+        Ok(duplicates)
     }
 
     /// Logs them once for each stream that these queues read. So the body of a topic message that

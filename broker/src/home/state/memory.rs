@@ -7,24 +7,70 @@ use spanmq_api::{internal::v1::Remembered, v1::Refusal};
 const MAX_ENTRIES: usize = 2_000_000;
 
 #[derive(Default)]
-pub struct Memory(BTreeMap<u128, (u64, Option<Box<Refusal>>)>);
+pub struct Memory(BTreeMap<u128, Entry>);
+
+/// Which of a commit's messages were duplicates, as the bits of a `Committed`; or why it failed.
+pub type CommitOutcome = Result<Vec<u8>, Refusal>;
+
+pub struct Entry {
+    until_ms: u64,
+    /// Of a commit's request. Zero if it is unknown.
+    digest: u64,
+    /// Unset for the usual one: a success with no duplicate.
+    outcome: Option<Box<CommitOutcome>>,
+}
+
+impl Entry {
+    /// Whether a request with this digest may be the one that was remembered.
+    pub fn is_of(&self, digest: u64) -> bool {
+        self.digest == 0 || self.digest == digest
+    }
+
+    pub fn outcome(&self) -> CommitOutcome {
+        self.outcome.as_deref().cloned().unwrap_or(Ok(Vec::new()))
+    }
+}
 
 /// The time is rounded up to a second, so that many share a record in a checkpoint.
-pub fn remembered(
-    hashes: impl IntoIterator<Item = u128>,
+fn rounded(until_ms: u64) -> u64 {
+    until_ms.div_ceil(1000).saturating_mul(1000)
+}
+
+pub fn remembered(keys: impl IntoIterator<Item = u128>, until_ms: u64) -> Remembered {
+    grouped(keys.into_iter().map(|key| (key, 0)), until_ms)
+}
+
+pub fn remembered_commit(
+    id: u128,
+    digest: u64,
     until_ms: u64,
-    refusal: Option<Refusal>,
+    outcome: CommitOutcome,
 ) -> Remembered {
-    let Refusal { reason, message } = refusal.unwrap_or_default();
+    let plain = grouped([(id, digest)], until_ms);
+    match outcome {
+        Ok(duplicates) => Remembered { duplicates: duplicates.into(), ..plain },
+        Err(Refusal { reason, message }) => Remembered { reason, message, ..plain },
+    }
+}
+
+/// One record of hashes, each with its digest.
+fn grouped(entries: impl IntoIterator<Item = (u128, u64)>, until_ms: u64) -> Remembered {
+    let (hashes, mut digests): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
+    if digests.iter().all(|digest| *digest == 0) {
+        digests.clear();
+    }
     let hashes = hashes.into_iter().flat_map(u128::to_le_bytes).collect();
-    Remembered { hashes, until_ms: until_ms.div_ceil(1000).saturating_mul(1000), reason, message }
+    Remembered { hashes, digests, until_ms: rounded(until_ms), ..Remembered::default() }
+}
+
+fn ungrouped(record: &Remembered) -> impl Iterator<Item = (u128, u64)> {
+    let hashes = record.hashes.as_chunks().0.iter().map(|hash| u128::from_le_bytes(*hash));
+    hashes.zip(record.digests.iter().copied().chain(std::iter::repeat(0)))
 }
 
 impl Memory {
-    /// The outcome, if it is still remembered.
-    pub fn get(&self, hash: u128, uptime_ms: u64) -> Option<Result<(), &Refusal>> {
-        let (_, refusal) = self.0.get(&hash).filter(|(until_ms, _)| uptime_ms < *until_ms)?;
-        Some(refusal.as_deref().map_or(Ok(()), Err))
+    pub fn get(&self, hash: u128, uptime_ms: u64) -> Option<&Entry> {
+        self.0.get(&hash).filter(|entry| uptime_ms < entry.until_ms)
     }
 
     pub fn is_full(&self) -> bool {
@@ -35,15 +81,20 @@ impl Memory {
         self.0.len() >= MAX_ENTRIES / 2
     }
 
-    pub fn insert(&mut self, Remembered { hashes, until_ms, reason, message }: Remembered) {
-        let refusal = (!reason.is_empty()).then(|| Box::new(Refusal { reason, message }));
-        for hash in hashes.as_chunks().0 {
-            self.0.insert(u128::from_le_bytes(*hash), (until_ms, refusal.clone()));
+    pub fn insert(&mut self, record: Remembered) {
+        let Remembered { until_ms, reason, message, duplicates, .. } = &record;
+        let outcome = match reason.is_empty() {
+            true => (!duplicates.is_empty()).then(|| Ok(duplicates.to_vec())),
+            false => Some(Err(Refusal { reason: reason.clone(), message: message.clone() })),
+        };
+        for (hash, digest) in ungrouped(&record) {
+            let outcome = outcome.clone().map(Box::new);
+            self.0.insert(hash, Entry { until_ms: *until_ms, digest, outcome });
         }
     }
 
     pub fn forget(&mut self, uptime_ms: u64) {
-        self.0.retain(|_, (until_ms, _)| uptime_ms < *until_ms);
+        self.0.retain(|_, entry| uptime_ms < entry.until_ms);
     }
 
     pub fn save(&self) -> Vec<Remembered> {
@@ -54,24 +105,28 @@ impl Memory {
     pub fn save_some(&self, from: u128, most: usize) -> (Vec<Remembered>, Option<u128>) {
         let (mut saved, mut by_time) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         let mut entries = self.0.range(from..);
-        for (hash, (until_ms, refusal)) in entries.by_ref().take(most) {
-            match refusal.as_deref() {
-                Some(refusal) => saved.push(remembered([*hash], *until_ms, Some(refusal.clone()))),
-                None => by_time.entry(*until_ms).or_default().push(*hash),
+        for (&hash, entry) in entries.by_ref().take(most) {
+            let Entry { until_ms, digest, .. } = *entry;
+            match entry.outcome {
+                Some(_) => saved.push(remembered_commit(hash, digest, until_ms, entry.outcome())),
+                None => by_time.entry(until_ms).or_default().push((hash, digest)),
             }
         }
-        saved.extend(by_time.into_iter().map(|(until_ms, all)| remembered(all, until_ms, None)));
+        saved.extend(by_time.into_iter().map(|(until_ms, all)| grouped(all, until_ms)));
         (saved, entries.next().map(|(hash, _)| *hash))
     }
 
     /// What is new in another home's record, in this home's uptime.
     pub fn news_in(&self, theirs: Remembered, (then_ms, now_ms): (u64, u64)) -> Option<Remembered> {
-        let Remembered { hashes, until_ms, reason, message } = theirs;
-        let left_ms = until_ms.checked_sub(then_ms)?;
-        let hashes = hashes.as_chunks().0.iter().map(|hash| u128::from_le_bytes(*hash));
-        let new = hashes.filter(|hash| self.get(*hash, now_ms).is_none());
-        let new =
-            remembered(new, now_ms.saturating_add(left_ms), Some(Refusal { reason, message }));
-        (left_ms > 0 && !new.hashes.is_empty()).then_some(new)
+        let left_ms = theirs.until_ms.checked_sub(then_ms)?;
+        let new = ungrouped(&theirs).filter(|(hash, _)| self.get(*hash, now_ms).is_none());
+        let Remembered { hashes, digests, until_ms, .. } =
+            grouped(new, now_ms.saturating_add(left_ms));
+        (left_ms > 0 && !hashes.is_empty()).then(|| Remembered {
+            hashes,
+            digests,
+            until_ms,
+            ..theirs
+        })
     }
 }

@@ -4,20 +4,20 @@ mod arrivals;
 mod backlog;
 mod memory;
 mod queue;
+mod resends;
 mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Destination, Pattern,
-    internal::v1::{
-        self as proto, Alias, Checkpoint, Ownership, QueueRole, SeriesTaken, record::Change,
-    },
+    internal::v1::{self as proto, Alias, Checkpoint, Ownership, QueueRole, record::Change},
 };
 
 pub use backlog::{Backlog, EXPIRY_BLOCK, MAX_RUN, ViewId};
-pub use memory::{Memory, remembered};
+pub use memory::{CommitOutcome, Memory, remembered, remembered_commit};
 pub use queue::Queue;
+pub use resends::{MAX_PRODUCERS, ResendRecord, ResendRecords};
 pub use streams::{Streams, TOPICS};
 
 use super::{
@@ -44,7 +44,7 @@ pub struct State {
     pub uptime_ms: u64,
     pub streams: Streams,
     pub queues: BTreeMap<u32, Queue>,
-    pub series: BTreeMap<u64, SeriesTaken>,
+    pub series: ResendRecords,
     pub idempotency_keys: Memory,
     pub commits: Memory,
     pub ownership: Ownership,
@@ -130,7 +130,7 @@ impl State {
             }
             Change::Series(taken) => {
                 self.uptime_ms = self.uptime_ms.max(possible(taken.uptime_ms)?);
-                self.series.insert(taken.series, taken);
+                self.series.insert(taken);
             }
             Change::Marked(marked) => {
                 let queue = self.queue(marked.queue)?;
@@ -276,18 +276,26 @@ impl State {
 
     pub fn save(&self) -> Checkpoint {
         Checkpoint {
+            series: self.series.save(0).collect(),
+            idempotency_keys: self.idempotency_keys.save(),
+            commits: self.commits.save(),
+            ..self.save_queues()
+        }
+    }
+
+    /// All but what is remembered in order to know a repeat.
+    pub fn save_queues(&self) -> Checkpoint {
+        Checkpoint {
             boot: self.boot,
             uptime_ms: self.uptime_ms,
             next_offset: self.next_offset,
             last_queue: self.last_queue,
             streams: self.streams.save(),
             queues: self.queues.values().map(Queue::save).collect(),
-            series: self.series.values().copied().collect(),
-            idempotency_keys: self.idempotency_keys.save(),
-            commits: self.commits.save(),
             ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
             aliases: self.aliases.values().copied().collect(),
             informed: self.informed.clone(),
+            ..Checkpoint::default()
         }
     }
 
@@ -297,7 +305,7 @@ impl State {
             uptime_ms: possible(saved.uptime_ms)?,
             next_offset: possible(saved.next_offset)?,
             last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
-            series: saved.series.into_iter().map(|taken| (taken.series, taken)).collect(),
+            series: saved.series.into_iter().collect(),
             ownership: saved.ownership.unwrap_or_default(),
             informed: saved.informed,
             aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),

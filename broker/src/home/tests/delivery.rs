@@ -166,7 +166,8 @@ fn a_commit_that_fails_does_nothing_and_fails_the_same_way_again() {
     assert_eq!(world.depth(Q), (1, 1));
 
     world.crash(1);
-    assert_eq!(world.commit("2", &got[1..], &[]), Err(Reason::DestinationFull));
+    assert_eq!(world.commit("2", &got[..1], &two), Err(Reason::DestinationFull));
+    assert_eq!(world.commit("2", &got[1..], &[]), Err(Reason::CommitConflict));
     assert!(world.commit("7", &got[1..], &[]).is_ok(), "a token outlives a restart");
 }
 

@@ -98,9 +98,9 @@ fn resends_idempotency_keys_and_commits_are_known_at_the_new_home() {
 
     world.sequences.clear();
     world.publish("queue:q", &plain("resent resent"));
-    for key in ["early", "late"] {
+    for (key, body) in [("early", "b"), ("late", "d")] {
         world.publish("queue:q", &keyed("repeated", key));
-        world.commit(key, &[], &[message("queue:q", "repeated")]).unwrap();
+        world.commit(key, &[], &[message("queue:q", body)]).unwrap();
     }
     assert_eq!(bodies(&world.receive("queue:q", 99)), "a b c d");
 }

@@ -140,6 +140,43 @@ fn drop_oldest_spares_what_a_consumer_holds() {
 }
 
 #[test]
+fn what_can_never_fit_is_refused_at_once_and_displaces_nothing() {
+    for when_full in [WhenFull::DropOldest, WhenFull::Block, WhenFull::Refuse] {
+        let mut world = limited(when_full);
+        let answers = world.send(2, 1, batch(&world, 1, 1, "a b too-large c"));
+        assert_eq!(told(answers), "3, DESTINATION_FULL ..5");
+        assert_eq!(world.depth(Q), (2, 0));
+    }
+    // Nor does it wait behind a producer that is blocked.
+    let mut world = limited(WhenFull::Block);
+    world.publish(Q, &plain("a b c d"));
+    assert_eq!(told(world.send(3, 1, batch(&world, 1, 1, "too-large"))), "DESTINATION_FULL ..2");
+}
+
+#[test]
+fn a_topic_refuses_a_large_message_only_if_a_subscription_would_take_it() {
+    let when_full = Some(WhenFull::DropOldest.into());
+    let mut world = World::new([Rule { max_bytes: Some(9), when_full, ..rule("topic:t") }]);
+    assert_eq!(told(world.publish("topic:t", &plain("too-large"))), "2");
+    world.receive("topic:t d", 1);
+    assert_eq!(told(world.publish("topic:t", &plain("a too-large"))), "3, DESTINATION_FULL ..4");
+    assert_eq!(
+        (world.depth("topic:t"), world.seen.fanned_out.join(" ")),
+        ((1, 0), "too-large a".into())
+    );
+}
+
+#[test]
+fn a_delay_is_not_rounded_past_the_time_to_live() {
+    let mut world = World::new([]);
+    let consumer = world.subscribe(3, to(Q, 9));
+    let ms = |ms| std::time::Duration::from_millis(ms).try_into().ok();
+    world.publish(Q, &[with("brief", |it| (it.delay, it.ttl) = (ms(1_001), ms(1_009)))]);
+    world.pass(2_000);
+    assert_eq!(bodies(&world.take(consumer)), "brief");
+}
+
+#[test]
 fn a_paused_fan_out_holds_back_the_confirms_of_its_topic() {
     let mut world = World::new([]);
     world.seen.fan_out_paused = true;

@@ -1,22 +1,27 @@
 //! `spanmq backup`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use indicatif::ProgressBar;
 use serde_json::json;
-use spanmq_api::v1::{BackUpRequest, StatsRequest};
+use spanmq_api::v1::{BackUpResponse, StatsRequest};
 use spanmq_api::{counted, v1::admin_client::AdminClient};
 use spanmq_client::Client;
 use spanmq_client::internal::ask;
 
-use super::file::{Kind, Summary, Writer};
+use super::{
+    file::{Kind, Summary, Writer},
+    reading::{Interruption, Reading},
+};
 use crate::{
     connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
-    output::progress::progress_bar,
+    output::{note, progress::progress_bar},
     signals::Stop,
 };
+
+/// A restart or a move makes a backup start again, up to this many times in all.
+const ATTEMPTS: u32 = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,47 +34,73 @@ pub struct Args {
     connection: Connection,
 }
 
-struct Backup {
-    client: Client,
-    writer: Writer,
-    bar: ProgressBar,
-    summary: Summary,
-    generation: Option<u64>,
-}
-
 pub async fn run(Args { file, without, connection }: Args) -> Result<(), Failure> {
-    let cannot_write = || format!("cannot write {}", file.display());
     if file.exists() && !file.is_file() {
         return Err(Failure::usage(format!("{} is not a plain file", file.display())));
     }
     let mut stop = Stop::listen()?;
-    let writer = Writer::begin(&file).with_context(cannot_write)?;
-    let reading = async {
-        let client = connection.client("backup", DEFAULT_TIMEOUT).await?;
-        let brokers = brokers(&client, &without).await?;
-        let listed = client.queues("").await?;
-        let bytes = listed.queues.iter().chain(&listed.outboxes).map(|queue| queue.bytes).sum();
-        let summary = Summary { id: format!("{:032x}", fastrand::u128(..)), ..Summary::default() };
-        let bar = progress_bar("saving", bytes);
-        let mut backup = Backup { client, writer, bar, summary, generation: None };
-        // Outboxes first: what leaves one meanwhile is then found in its queue.
-        for kind in [Kind::OutboxPart, Kind::QueuePart] {
-            for broker in &brokers {
-                backup.read(broker, kind).await?;
+    let mut attempts = 1;
+    let summary = loop {
+        match attempt(&file, &without, &connection, &mut stop).await {
+            Ok(summary) => break summary,
+            Err(Interruption::Passing(why)) if attempts < ATTEMPTS => {
+                note(format!("{why}; starting again"))
             }
+            Err(Interruption::Passing(why)) => {
+                return Err(Failure::failed(format!(
+                    "{why}; no backup was made in {ATTEMPTS} attempts"
+                )));
+            }
+            Err(Interruption::Failure(failure)) => return Err(failure),
         }
-        Ok::<_, Failure>((backup.writer, backup.summary))
+        attempts += 1;
     };
-    // Dropping the writer removes what it has written.
-    let (writer, summary) = tokio::select! {
-        read = reading => read?,
-        () = stop.requested() => return Err(Failure::failed("stopped; no backup was made")),
-    };
-    writer.finish(&file, &summary).with_context(cannot_write)?;
     let Summary { queues, messages, .. } = summary;
     let json = json!({"queues": queues, "messages": messages});
     let done = format!("saved {} of {}", counted(messages, "message"), counted(queues, "queue"));
     crate::admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
+}
+
+async fn attempt(
+    file: &Path,
+    without: &[String],
+    connection: &Connection,
+    stop: &mut Stop,
+) -> Result<Summary, Interruption> {
+    let cannot_write = || format!("cannot write {}", file.display());
+    let stopped = || Failure::failed("stopped; no backup was made");
+    // Dropping the writer removes what it has written.
+    let mut writer = Writer::begin(file).with_context(cannot_write).map_err(Failure::from)?;
+    let survey = async {
+        let client = connection.client("backup", DEFAULT_TIMEOUT).await?;
+        let (brokers, listed) = (brokers(&client, without).await?, client.queues("").await?);
+        let bytes = listed.queues.iter().chain(&listed.outboxes).map(|queue| queue.bytes).sum();
+        Ok::<_, Failure>((client, brokers, progress_bar("saving", bytes)))
+    };
+    let (client, brokers, bar) = tokio::select! {
+        surveyed = survey => surveyed?,
+        () = stop.requested() => return Err(stopped().into()),
+    };
+    let mut summary = Summary { id: format!("{:032x}", fastrand::u128(..)), ..Summary::default() };
+    let mut reading = Reading::new(&client, &brokers, summary.id.clone());
+    let take = |kind, response: &BackUpResponse| {
+        for part in &response.parts {
+            writer.push(kind, part).with_context(cannot_write)?;
+        }
+        summary.messages += response.messages;
+        summary.queues += if kind == Kind::OutboxPart { 0 } else { response.queues };
+        bar.inc(response.bytes);
+        bar.set_length(bar.position().max(bar.length().unwrap_or(0)));
+        Ok(())
+    };
+    let read = tokio::select! {
+        read = reading.read(take) => read,
+        () = stop.requested() => Err(stopped().into()),
+    };
+    reading.release().await;
+    read?;
+    writer.finish(file, &summary).with_context(cannot_write).map_err(Failure::from)?;
+    Ok(summary)
 }
 
 async fn brokers(client: &Client, without: &[String]) -> Result<Vec<String>, Failure> {
@@ -85,29 +116,4 @@ async fn brokers(client: &Client, without: &[String]) -> Result<Vec<String>, Fai
         return Err(Failure::failed(message));
     }
     Ok(stats.brokers.into_keys().filter(|name| !without.contains(name)).collect())
-}
-
-impl Backup {
-    async fn read(&mut self, broker: &str, kind: Kind) -> Result<(), Failure> {
-        let outboxes = kind == Kind::OutboxPart;
-        let mut request = BackUpRequest { broker: broker.into(), outboxes, ..Default::default() };
-        loop {
-            let next = async |mut admin: AdminClient<_>| admin.back_up(request.clone()).await;
-            let response = ask(&self.client, next).await?;
-            if *self.generation.get_or_insert(response.generation) != response.generation {
-                return Err(Failure::failed("a home moved during the backup; run it again"));
-            }
-            for part in &response.parts {
-                self.writer.push(kind, part).context("cannot write the backup")?;
-            }
-            self.summary.messages += response.messages;
-            self.summary.queues += if outboxes { 0 } else { response.queues };
-            self.bar.inc(response.bytes);
-            self.bar.set_length(self.bar.position().max(self.bar.length().unwrap_or(0)));
-            request.cursor = response.cursor;
-            if request.cursor.is_empty() {
-                return Ok(());
-            }
-        }
-    }
 }
