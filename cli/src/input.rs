@@ -97,6 +97,12 @@ impl<R: AsyncRead + Unpin> Lines<R> {
             }
         };
         let line = &self.text[self.start..end];
+        if self.count == 0 && !line.ends_with('\n') && line.trim_end_matches('\r').contains('\r') {
+            return Err(Failure::usage(
+                "the lines of stdin end in \\r alone; convert them with tr '\\r' '\\n', or use - to \
+                 publish it all as one message",
+            ));
+        }
         (self.start, self.searched, self.count) = (end, end, self.count + 1);
         let line = line.strip_suffix('\n').unwrap_or(line);
         // Files that were joined have a mark each.
@@ -175,6 +181,8 @@ mod tests {
             assert_eq!(first, "a");
             assert!(error.starts_with("line 2 of stdin") && error.contains("--file"), "{error}");
         }
+        let [error] = lines(b"one\rtwo\r", 100).await.try_into().unwrap();
+        assert!(error.contains("end in \\r alone"), "{error}");
         let [error] = lines(b"%PDF-1.7\n%\xe2\xe3\n", 100).await.try_into().unwrap();
         assert!(error.contains("line 2 of") && error.contains("nothing from line 1 on"), "{error}");
     }

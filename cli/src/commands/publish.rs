@@ -1,12 +1,12 @@
 //! `spanmq pub`.
 
-use std::{collections::HashMap, num::NonZeroU64, time::Duration};
+use std::{collections::HashMap, future::poll_fn, num::NonZeroU64, time::Duration};
 
 use futures::FutureExt;
 use ring::digest::{SHA256, digest};
 use serde_json::json;
 use spanmq_api::Destination;
-use spanmq_client::{Error, Message, Producer, Reason, Receipt};
+use spanmq_client::{Error, Message, Producer, Published, Reason, Receipt};
 use tokio::{
     sync::mpsc,
     time::{Instant, sleep_until},
@@ -18,7 +18,7 @@ use crate::{
     failure::Failure,
     flags::{positive_duration, set},
     input::{Lines, Source},
-    output::{Format, Stdout},
+    output::{Format, Stdout, note},
 };
 
 /// Lines sent whose IDs are not printed yet.
@@ -164,20 +164,26 @@ async fn print_ids(
         }
         let Some(sent) = receipts.recv().await else { break };
         let (mut receipt, started) = sent.map_err(|failure| at_line(line, failure, ""))?;
-        let outcome = match (&mut receipt).now_or_never() {
+        let outcome = match poll_fn(|cx| receipt.poll_outcome(cx)).now_or_never() {
             Some(outcome) => outcome,
             None => {
                 stdout.flush().await?;
-                receipt.await
+                receipt.outcome().await
             }
         };
-        let id = outcome.map_err(|error| {
+        let Published { id, is_duplicate, .. } = outcome.map_err(|error| {
             let failure = unconfirmed(error, started.elapsed(), args.timeout);
             at_line(line, failure, "; later lines may have been published")
         })?;
-        match args.connection.output {
-            Format::Text => stdout.line(id.to_string().as_bytes()),
-            Format::Json => stdout.json(&json!({"id": id.to_string()}))?,
+        let id = id.to_string();
+        match (args.connection.output, is_duplicate) {
+            (Format::Text, false) => stdout.line(id.as_bytes()),
+            (Format::Text, true) => {
+                stdout.line(id.as_bytes());
+                let what = line.map_or("the message".into(), |line| format!("line {line}"));
+                note(format!("{what} is a duplicate, and was not stored again"));
+            }
+            (Format::Json, _) => stdout.json(&json!({"id": id, "duplicate": is_duplicate}))?,
         }
     }
     Ok(())

@@ -17,9 +17,18 @@ async fn bodies(network: &Network) -> Vec<Vec<u8>> {
 #[tokio::test]
 async fn input_can_be_piped_again_with_lines_added_or_removed() {
     let network = Shape::single().start().await;
-    for input in ["A\nB\nC\n", "A\nNEW\nB\nC\n", "\u{feff}C\r\nB\r\nB\r\n", "B\nB"] {
-        network.spanmq("a", "pub queue:q --idempotency-key run").given(input).await.text();
+    let keyed = "pub queue:q --idempotency-key run";
+    for (input, duplicates) in [
+        ("A\nB\nC\n", &[false, false, false][..]),
+        ("A\nNEW\nB\nC\n", &[true, false, true, true]),
+        ("\u{feff}C\r\nB\r\nB\r\n", &[true, true, false]),
+    ] {
+        let said = network.spanmq("a", &format!("{keyed} -o json")).given(input).await.json_lines();
+        assert_eq!(said.iter().map(|it| it["duplicate"].clone()).collect::<Vec<_>>(), duplicates);
     }
+    let again = network.spanmq("a", keyed).given("B\nB").await;
+    assert!(again.stderr.contains("line 2 is a duplicate"), "{again:?}");
+    assert_eq!(again.text().lines().count(), 2);
     network.spanmq("a", "pub queue:q --idempotency-key other").given("A\n").await.text();
     assert_eq!(bodies(&network).await.join(&b' '), b"A B C NEW B A");
 }
