@@ -51,6 +51,10 @@ pub async fn run(mut setting: Setting, seed: u64, names: &[String]) -> Result<()
                 Round::chaos(&setting, seed.wrapping_add(number - 1), duration, &[fault], replicas)
                     .await?;
             let verdict = round.verdict();
+            // All that it did not read would pass for lost, and its clients would resend to the next.
+            if !round.has_ended() {
+                return round.condemn(&format!("the round of {name} broke off:\n{verdict}"));
+            }
             if verdict.has(kind) {
                 println!("caught: {name}\n{verdict}");
                 break;

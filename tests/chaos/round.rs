@@ -15,7 +15,7 @@ use crate::{
     check::{Verdict, check, progress::Tally},
     cluster::Cluster,
     faults::{Fault, Schedule},
-    history::History,
+    history::{Event, History, Phase},
     operator::Sizes,
     processes::Program,
     workloads::{Workloads, mix::Mix},
@@ -103,6 +103,12 @@ impl Round {
             workloads.drain(cluster).await
         })
         .await
+    }
+
+    /// Whether it got as far as recording what the queues still hold.
+    pub fn has_ended(&self) -> bool {
+        let records = self.history.records();
+        records.iter().any(|it| matches!(it.event, Event::Phase { phase: Phase::Ended }))
     }
 
     pub fn verdict(&self) -> Verdict {
