@@ -164,13 +164,19 @@ fn more_topics_than_a_broker_lists_still_have_their_gaps() {
 /// With little traffic, lists of topics change all the time, and no gap hides behind another.
 #[test]
 fn under_faults_a_rare_message_is_never_lost_in_silence() {
-    for_each_seed(30, |seed| {
+    for_each_seed(20, |seed| {
         let mut world = World::new(seed, &hub_and_spoke());
-        let (mut producers, mut subscribers) = (Vec::<Producer>::new(), Vec::<Subscriber>::new());
+        let subscriber = |n: u32| Subscriber::live(&mut world, n + 1, &format!("topic:t{n}"));
+        let mut subscribers: Vec<_> = (0..4).map(subscriber).collect();
+        let (mut producers, mut broker) = (Vec::<Producer>::new(), 1);
         let topic = |world: &mut World| format!("topic:t{}", world.rng.u8(..4));
         for round in 0..=24 {
-            let (broker, mut ms) = (world.any_broker(), world.rng.u64(..20));
-            match world.rng.u8(..12) {
+            // Several things in a row mostly happen to one broker.
+            if world.rng.u8(..4) == 0 {
+                broker = world.any_broker();
+            }
+            let mut ms = world.rng.u64(..20);
+            match world.rng.u8(..13) {
                 _ if round == 24 => {
                     world.mend();
                     (1..=4).for_each(|broker| world.start(broker));
@@ -182,17 +188,18 @@ fn under_faults_a_rare_message_is_never_lost_in_silence() {
                     producers.push(producer.at(&mut world, broker));
                     producers.last_mut().unwrap().publish(&mut world, 1, 16);
                 }
-                4 | 5 => {
-                    let topic = topic(&mut world);
+                4 => {
+                    let (topic, broker) = (topic(&mut world), world.any_broker());
                     subscribers.push(Subscriber::new(&mut world, broker, &topic));
                 }
-                6 => world.cut(broker, 2),
+                5 | 6 => world.cut(broker, 2),
                 7 => world.mend(),
-                8 | 9 => {
+                8..11 => {
                     world.crash(broker);
                     world.start(broker);
+                    subscribers.push(Subscriber::new(&mut world, broker, "topic:*"));
                 }
-                _ => ms = world.rng.choice([150, 150, 3_500, 16_000]).unwrap(),
+                _ => ms = world.rng.choice([150, 150, 150, 150, 3_500, 3_500, 16_000]).unwrap(),
             }
             world.pass(ms, |world| {
                 subscribers.iter_mut().for_each(|it| _ = it.poll(world));
