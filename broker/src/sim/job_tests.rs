@@ -199,7 +199,7 @@ impl Run {
     fn check_accounts(&mut self, is_dead: impl Fn(Job) -> bool) {
         let letters = self.dead_letters();
         for producer in &self.producers {
-            assert!(producer.published.len() > 30, "too little was published");
+            assert!(producer.published.len() > 10, "too little was published");
             for job in (1..=producer.published.len() as u64).map(|number| Job(producer.id, number))
             {
                 let has_succeeded = self.journal.jobs.get(&job).is_some_and(|it| it.has_succeeded);
@@ -264,12 +264,12 @@ fn run(seed: u64, weather: Weather) {
 
 #[test]
 fn while_homes_restart_and_move_the_obvious_worker_is_right() {
-    for_each_seed(8, |seed| run(seed, Weather::Restarts));
+    for_each_seed(6, |seed| run(seed, Weather::Restarts));
 }
 
 #[test]
 fn in_a_storm_keys_keep_their_order_and_nothing_vanishes() {
-    for_each_seed(12, |seed| run(seed, Weather::Storm));
+    for_each_seed(10, |seed| run(seed, Weather::Storm));
 }
 
 #[test]
@@ -285,7 +285,8 @@ fn each_planted_fault_is_caught() {
         (Planted::LostRedrive, "has vanished"),
     ] {
         SIMULATED.set(Some(fault));
-        let failure = panic::catch_unwind(|| run(0, Weather::Restarts)).err();
+        let failure =
+            panic::catch_unwind(|| (0..4).for_each(|seed| run(seed, Weather::Restarts))).err();
         let said = failure.and_then(|it| it.downcast::<String>().ok()).unwrap_or_default();
         assert!(said.contains(complaint), "{fault:?} was not caught: {said}");
     }

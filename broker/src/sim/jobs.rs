@@ -37,7 +37,7 @@ impl Job {
     }
 
     pub fn is_poison(self) -> bool {
-        self.0 == KEYED && self.1 % 50 == 9
+        self.0 == KEYED && self.1 % 30 == 9
     }
 
     pub fn is_rejected(self) -> bool {
@@ -142,7 +142,7 @@ impl Worker {
             world.send(client, Input::Drained { client, cost });
             self.take(&response, world.now, journal);
         }
-        if world.rng.u8(..4) == 0
+        if world.rng.u8(..24) == 0
             && let Some((token, job)) = self.buffer.pop_front()
         {
             self.work(world, token, job, journal);

@@ -43,6 +43,7 @@ pub struct Desk {
     pub has_marked: bool,
     pub returns: Returns,
     pub used_at_ms: u64,
+    pub delivered_at_ms: u64,
     pub acknowledged_at_ms: u64,
     /// Whether a durable subscription's selector has kept anything, once it has had a choice.
     pub has_selected: Option<bool>,

@@ -32,6 +32,9 @@ const MIN_MARK_AHEAD: u64 = 256;
 const SPARSE_MARK_FACTOR: u64 = 64;
 /// While a suspect waits, one more consumer is left to run empty this often. The first may be slow.
 const ROOM_MS: u64 = 1_000;
+/// A consumer that holds this many has work enough. While its deliveries flow, it waits at a key
+/// that is out, which will soon be free: looking past the key means reading messages twice.
+const PLENTY: u64 = 256;
 
 /// One consumer's turn.
 struct Turn {
@@ -43,8 +46,8 @@ struct Turn {
     shared: bool,
     key_window: u32,
     settles_together: bool,
-    /// It holds something, or has been given something in this turn.
-    is_busy: bool,
+    /// With what it has been given in this turn.
+    held: u64,
     max_bytes: u64,
     max_response_bytes: u64,
     bytes: u64,
@@ -58,7 +61,7 @@ enum End {
     Served,
     /// Nothing more is waiting for it.
     Empty,
-    /// Something is, once the mark has committed or at the next flush.
+    /// Something is, once the mark has committed or at a later flush.
     Later,
 }
 
@@ -73,6 +76,8 @@ enum Verdict {
     Crowded,
     /// Behind others of its key.
     Waits,
+    /// The same, but the queue does not look past it yet.
+    Pauses,
     Stop(End),
 }
 
@@ -194,7 +199,7 @@ impl<L: Log> Home<L> {
             shared,
             key_window: link.key_window,
             settles_together: link.settles_together,
-            is_busy: !consumer.held.is_empty(),
+            held: consumer.held.len(),
             max_bytes: (link.demand.byte_limit.saturating_sub(link.sent_bytes))
                 .min(link.max_response_bytes.min(RESPONSE_BYTES)),
             max_response_bytes: link.max_response_bytes,
@@ -237,6 +242,10 @@ impl<L: Log> Home<L> {
             match (verdict, offered_key) {
                 (Verdict::Take, _) => self.deliver(&mut turn, &parcel, run),
                 (Verdict::Expired, _) => self.expire(queue, &parcel, run),
+                (Verdict::Pauses, None) => {
+                    self.timers.advance(Timer::Queue(queue), self.now_ms + RECHECK_MS);
+                    turn.end = Some(End::Later);
+                }
                 (Verdict::Stop(end), _) => turn.end = Some(end),
                 (_, Some(key)) => state.desk.keys.decline(id, key),
                 (Verdict::Unselected | Verdict::TooLarge(_), _) => {
@@ -269,7 +278,8 @@ impl<L: Log> Home<L> {
         span: Span,
         selector: Option<&Selector>,
     ) -> (Span, Verdict) {
-        let (wall_ms, overhead) = (self.wall_ms(), overhead_bytes(parcel.destination.as_str()));
+        let (now_ms, wall_ms) = (self.now_ms, self.wall_ms());
+        let overhead = overhead_bytes(parcel.destination.as_str());
         let Queue { backlog, desk, .. } = self.queue(turn.queue);
         let suspects = backlog.suspects().filter(|_| !turn.settles_together);
         let (mut end, mut first) = (span.start, None);
@@ -282,7 +292,9 @@ impl<L: Log> Home<L> {
             } else if !parcel.selected_in(backlog, offset, selector) {
                 Verdict::Unselected
             } else if facts.key != 0 && !desk.keys.may_take(facts.key, offset, turn.consumer) {
-                if desk.keys.can_wait(facts.key, offset) {
+                if turn.held >= PLENTY && now_ms < desk.delivered_at_ms + RECHECK_MS {
+                    Verdict::Pauses
+                } else if desk.keys.can_wait(facts.key, offset) {
                     Verdict::Waits
                 } else {
                     Verdict::Stop(End::Empty)
@@ -293,7 +305,7 @@ impl<L: Log> Home<L> {
                 } else {
                     Verdict::Stop(End::Empty)
                 }
-            } else if goes_alone && turn.is_busy {
+            } else if goes_alone && turn.held > 0 {
                 Verdict::Crowded
             } else if offset >= desk.safe_below {
                 Verdict::Stop(End::Later)
@@ -302,7 +314,7 @@ impl<L: Log> Home<L> {
             } else {
                 Verdict::Take
             };
-            let stops = matches!(verdict, Verdict::Stop(_) | Verdict::Crowded);
+            let stops = matches!(verdict, Verdict::Stop(_) | Verdict::Crowded | Verdict::Pauses);
             if *first.get_or_insert(verdict) != verdict || stops {
                 break;
             }
@@ -312,7 +324,8 @@ impl<L: Log> Home<L> {
             } else if verdict == Verdict::Take {
                 turn.bytes += cost;
                 turn.messages_left -= 1;
-                turn.is_busy = true;
+                turn.held += 1;
+                desk.delivered_at_ms = now_ms;
                 // With a wide window new keys go round, or the first consumer would own them all.
                 let goes_round = turn.shared && turn.key_window > 1;
                 let new_key = facts.key != 0 && goes_round && desk.keys.is_free(facts.key);

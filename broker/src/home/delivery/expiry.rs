@@ -34,7 +34,7 @@ impl<L: Log> Home<L> {
         if parcel.facts(span.start).is_expired_letter {
             return self.discard(id, parcel, span, Some(Step::LetterDropped));
         }
-        self.effects.trace(&parcel.destination, Step::Expired, parcel.ids(&span));
+        self.trace_in_turn(parcel, &span, Step::Expired);
         let backlog = &self.queue(id).backlog;
         for (run, failures) in runs_by(span, |at| backlog.failures(at)).collect::<Vec<_>>() {
             let letters = self.letters(id, parcel, &run, failures, EXPIRED);

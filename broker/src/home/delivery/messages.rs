@@ -7,6 +7,7 @@ use spanmq_api::internal::v1::{Ids, Removed, record::Change};
 use crate::{
     home::{
         Home,
+        effects::Effect,
         offsets::{EVERYTHING, Span, length},
         parcel::Parcel,
         state::{MAX_RUN, saved_span},
@@ -63,7 +64,7 @@ impl<L: Log> Home<L> {
         why: Option<Step>,
     ) {
         if let Some(step) = why {
-            self.effects.trace(&parcel.destination, step, parcel.ids(&span));
+            self.trace_in_turn(parcel, &span, step);
         }
         self.remove(id, &span, parcel.bytes(&span));
         let queue = self.queue(id);
@@ -71,6 +72,11 @@ impl<L: Log> Home<L> {
             queue.desk.keys.forget(parcel.facts(offset).key, offset, &mut queue.backlog);
         }
         self.stirred.insert(id);
+    }
+
+    /// Behind the step of their storing, which waits for the log.
+    pub(super) fn trace_in_turn(&mut self, parcel: &Parcel, span: &Span, step: Step) {
+        self.after_commit(Effect::Traced(parcel.destination.clone(), step, parcel.ids(span)));
     }
 
     /// Counts a step for every message that no consumer holds. The trace names the newest, as far

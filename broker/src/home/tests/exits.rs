@@ -66,6 +66,13 @@ fn an_expired_message_is_a_dead_letter_and_can_be_redriven_to_last() {
 }
 
 #[test]
+fn a_message_that_has_expired_on_its_way_is_stored_before_it_leaves() {
+    let mut world = World::new([]);
+    world.send(2, 1, Body::Append(append(Q, 9, 1, &[short_lived("a")], world.now - 6_000)));
+    assert_eq!(steps(&world, 1), [Step::Expired, Step::DeadLettered, Step::Stored]);
+}
+
+#[test]
 fn a_rule_can_have_expired_messages_dropped_and_a_transient_one_always_is() {
     let mut world = World::new([Rule { drops_expired: Some(true), ..rule(Q) }]);
     world.publish(Q, &[short_lived("a")]);

@@ -35,6 +35,16 @@ fn a_key_waits_out_the_backoff_of_a_failure() {
     });
 }
 
+#[test]
+fn a_worker_that_holds_many_keys_still_gets_what_lies_behind_them() {
+    let mut world = World::new([]);
+    let message = |key: u64| with(&key.to_string(), |it| it.key = key.to_string());
+    world.publish(Q, &(0..300).chain(0..301).map(message).collect::<Vec<_>>());
+    let worker = world.subscribe(3, to(Q, 1_000));
+    world.pass(10);
+    assert_eq!(bodies(&world.take(worker)), numbers(0..301));
+}
+
 /// Starts workers until one has nothing to do. Each dies when it reaches `poison`.
 fn run_dying_workers(world: &mut World, subscribe: &Subscribe, pause_ms: u64) -> String {
     let mut done = Vec::new();
