@@ -54,7 +54,8 @@ async fn priority_ttl_delay_and_idempotency_keys_hold() {
     assert_eq!(take(&mut consumer, 4).await, ["high", "once", "transient", "low"]);
     assert_eq!(take(&mut network.subscribe("c", "queue:later").await, 1).await, ["delayed"]);
     assert!(started.elapsed().unwrap() + Duration::from_millis(10) >= delay);
-    assert_eq!(network.size("queue:>").await, (0, 0));
+    assert_eq!(network.size("queue:*").await, (0, 0));
+    assert_eq!(take(&mut network.subscribe("c", "queue:dlq.q").await, 1).await, ["expired"]);
 }
 
 #[tokio::test]
