@@ -12,8 +12,13 @@ import grpc
 from spanmq.v1.broker_pb2 import AckRequest, ConsumeRequest, Delivery, NackRequest, Subscribe
 from spanmq.v1.broker_pb2_grpc import BrokerStub
 
-# After these, a new subscription brings back whatever was not acknowledged.
-RETRY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+# After these, a new subscription brings back whatever was not acknowledged. The last is a stale
+# token: an order timed out, and those that wait behind it here may have gone to another worker.
+RETRY = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.FAILED_PRECONDITION,
+)
 
 
 def work(body: bytes) -> None:
@@ -40,13 +45,7 @@ def consume(broker: BrokerStub) -> None:
             if response.HasField("quit"):
                 return
             for delivery in response.deliveries:
-                try:
-                    handle(broker, delivery)
-                except grpc.RpcError as error:
-                    # Its token is stale: the order timed out, and goes out again.
-                    if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
-                        raise
-                    logging.warning("order %s: %s", delivery.id, error.details())
+                handle(broker, delivery)
     finally:
         responses.cancel()
 

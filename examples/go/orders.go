@@ -43,11 +43,6 @@ func handle(broker api.BrokerClient, delivery *api.Delivery) (err error) {
 	} else {
 		_, err = broker.Ack(ctx, &api.AckRequest{Tokens: []string{delivery.Token}})
 	}
-	// Its token is stale: the order timed out, and goes out again.
-	if status.Code(err) == codes.FailedPrecondition {
-		log.Printf("order %s: %v", delivery.Id, err)
-		return nil
-	}
 	return err
 }
 
@@ -90,8 +85,9 @@ func main() {
 		switch err := consume(api.NewBrokerClient(connection)); status.Code(err) {
 		case codes.OK:
 			return
-		case codes.Unavailable, codes.DeadlineExceeded:
-			// A new subscription brings back whatever was not acknowledged.
+		case codes.Unavailable, codes.DeadlineExceeded, codes.FailedPrecondition:
+			// A new subscription brings back whatever was not acknowledged. The last is a stale token:
+			// an order timed out, and those that wait behind it here may have gone to another worker.
 			log.Printf("reconnecting: %v", err)
 			time.Sleep(time.Second)
 		default:

@@ -20,6 +20,14 @@ const broker = new Broker(process.argv[2] ?? "localhost:7400", grpc.credentials.
   "grpc.keepalive_time_ms": 20_000,
 });
 
+// After these, a new subscription brings back whatever was not acknowledged. The last is a stale
+// token: an order timed out, and those that wait behind it here may have gone to another worker.
+const RETRY = [
+  grpc.status.UNAVAILABLE,
+  grpc.status.DEADLINE_EXCEEDED,
+  grpc.status.FAILED_PRECONDITION,
+];
+
 /**
  * May run more than once for an order, so a repeat must be harmless.
  * @param {Buffer} body
@@ -44,9 +52,7 @@ async function handle({ id, body, token }) {
   const error = await new Promise((done) =>
     broker[settle]({ tokens: [token] }, { deadline: Date.now() + 30_000 }, done),
   );
-  // Its token is stale: the order timed out, and goes out again.
-  if (error?.code === grpc.status.FAILED_PRECONDITION) console.error(`order ${id}:`, error.details);
-  else if (error) throw error;
+  if (error) throw error;
 }
 
 /** Returns when the broker says to stay away. */
@@ -69,8 +75,7 @@ for (;;) {
     break;
   } catch (error) {
     const { code, details } = /** @type {grpc.ServiceError} */ (error);
-    if (code !== grpc.status.UNAVAILABLE && code !== grpc.status.DEADLINE_EXCEEDED) throw error;
-    // A new subscription brings back whatever was not acknowledged.
+    if (!RETRY.includes(code)) throw error;
     console.error("reconnecting:", details);
     await setTimeout(1000);
   }

@@ -31,17 +31,21 @@ MANIFEST = {
     "apiVersion": "spanmq.io/v1alpha1",
     "kind": "BrokerNetwork",
     "metadata": {"name": "workers"},
-    "spec": {"brokers": [{"name": "a"}], "destinations": [RULE]},
 }
+# A worker is at work on this order until its output is read, which is more than a pipe holds.
+LARGE = "x" * (1 << 20)
 
 
 class Workers(unittest.TestCase):
+    rule = RULE
+
     def setUp(self) -> None:
         self.stack = ExitStack()
         self.addCleanup(self.stack.close)
         self.data = Path(self.stack.enter_context(tempfile.TemporaryDirectory()))
         manifest = self.data / "network.yaml"
-        manifest.write_text(json.dumps(MANIFEST))
+        spec = {"brokers": [{"name": "a"}], "destinations": [self.rule]}
+        manifest.write_text(json.dumps({**MANIFEST, "spec": spec}))
         dev = self.start(SPANMQ, "dev", f"-f{manifest}", "--port=0", f"--data={self.data}/dev")
         self.assertEqual(self.read(dev), "ready\n")
         self.address: str = self.broker()["addresses"][0]
@@ -87,14 +91,13 @@ class Workers(unittest.TestCase):
             time.sleep(0.05)
 
     def check(self, *command: str) -> None:
-        # A worker that dies at work has not acknowledged. This output is more than a pipe holds.
-        large = "x" * (1 << 20)
-        self.order(large)
+        # A worker that dies at work has not acknowledged.
+        self.order(LARGE)
         worker = self.start(*command, self.address)
         self.assertEqual(self.read(worker, 10), "invoiced x")
         worker.kill()
         worker = self.start(*command, self.address)
-        self.assertTrue(self.read(worker) == f"invoiced {large}\n")
+        self.assertTrue(self.read(worker) == f"invoiced {LARGE}\n")
 
         # A failure is a nack, and the worker goes on.
         self.spanmq("pub", QUEUE, "not an order", "--key=table-4")
@@ -127,3 +130,18 @@ class Workers(unittest.TestCase):
 
     def test_node(self) -> None:
         self.check("node", str(EXAMPLES / "node/orders.js"))
+
+
+class SlowWorkers(Workers):
+    rule = RULE | {"ackTimeout": "1s", "maxDeliveries": 0}
+
+    def check(self, *command: str) -> None:
+        """A worker whose job has timed out does not run what another has done meanwhile."""
+        self.order(LARGE)
+        self.spanmq("pub", QUEUE, json.dumps({"item": "tea"}))
+        worker = self.start(*command, self.address)
+        self.assertEqual(self.read(worker, 10), "invoiced x")
+        self.spanmq("sub", QUEUE, "--count=2")
+        self.order("milk")
+        self.read(worker)
+        self.assertEqual(self.read(worker, 100), "invoiced milk\n")
