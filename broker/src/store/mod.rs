@@ -161,7 +161,7 @@ pub enum StoreError {
 impl StoreError {
     /// Whether a replica can get over it by being rebuilt.
     pub fn is_damage(&self) -> bool {
-        !matches!(self, Self::NewerFormat { .. } | Self::Io { .. })
+        !matches!(self, Self::Unindexed { .. } | Self::NewerFormat { .. } | Self::Io { .. })
     }
 
     pub fn is_full(&self) -> bool {

@@ -14,18 +14,24 @@ use crate::harness::{Cabled, eventually, take};
 async fn followers_repair_their_old_segments_in_place_before_a_failover_needs_them() {
     let network = three_with_a_needle().await;
     // The next leader begins another segment.
+    let restarted = network.leader("a").await;
     network.restart("a").await;
     network.spanmq("a", "pub queue:hay later").exit().await.text();
-    let (followers, pids) = (network.followers("a").await, network.pids("a"));
+    let (mut followers, pids) = (network.followers("a").await, network.pids("a"));
+    // That one replays its log after its start, and is rebuilt if it meets damage then. So its turn
+    // comes once the other has been scrubbed.
+    followers.sort_by_key(|replica| *replica == restarted);
     let folders = [0, 1].map(|at| network.folder_of("a", followers[at]));
     eventually(true, async || folders.iter().all(|it| has_stored(it, "later"))).await;
 
-    flip_a_bit(&folders[0]);
-    fs::remove_file(first_message(&folders[1]).0).unwrap();
-    for damage in ["the checksum does not match", "is missing"] {
+    let repaired = async |damage: &str| {
         let line = format!("{damage}; this replica has repaired it");
         eventually(true, async || network.log().contains(&line)).await;
-    }
+    };
+    flip_a_bit(&folders[0]);
+    repaired("the checksum does not match").await;
+    fs::remove_file(first_message(&folders[1]).0).unwrap();
+    repaired("is missing").await;
     eventually(true, async || folders.iter().all(|it| has_stored(it, "needle"))).await;
     assert_eq!(network.pids("a"), pids);
 
