@@ -65,3 +65,8 @@ pub fn check_transient(destination: &Destination, properties: &Properties) -> Re
     }
     Ok(())
 }
+
+/// How the names begin that a broker makes up for consumers that give none. No client can give one.
+pub fn made_up_by(broker: u32) -> String {
+    format!("\0{broker}-")
+}

@@ -16,19 +16,20 @@ pub struct Compose {
     /// Set a text header, or with KEY:=VALUE a number, true or false; may be repeated
     #[arg(short = 'H', long = "header", value_name = "KEY=VALUE", value_parser = header)]
     headers: Vec<(String, HeaderValue)>,
-    /// Messages with one key go to one consumer at a time, in order
+    /// Messages with one key go out one at a time, in order
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     key: Option<String>,
     /// From 0 to 9; higher goes first [default: 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=i64::from(MAX_PRIORITY)))]
     priority: Option<u8>,
-    /// Drop the message if it is not delivered in this time
+    /// Let the message expire if it is not delivered in this time; a stored one is then a dead letter
     #[arg(long, value_name = "DURATION", value_parser = positive_duration)]
     ttl: Option<Duration>,
     /// Store the message now, and deliver it after this time
     #[arg(long, value_name = "DURATION", value_parser = duration)]
     delay: Option<Duration>,
-    /// Store only the first message with this key, within the destination's dedupWindow
+    /// Store no repeat within the destination's dedupWindow. Each piped line gets a key of its own,
+    /// made of this and its content
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
     pub idempotency_key: Option<String>,
 }

@@ -231,7 +231,7 @@ impl Relay {
                 }
             }
             let message =
-                || format!("{stale} of the tokens are no longer valid; any others were settled");
+                || format!("{stale} of the tokens are no longer valid; it was done for any others");
             out.finish(
                 id,
                 if stale == 0 { Ok(reply) } else { Err(Error::new(Reason::StaleToken, message())) },

@@ -25,7 +25,7 @@ use spanmq_api::{
 };
 
 pub use self::{calls::parse_tokens, held::Held, streams::check_tokens};
-use crate::{clock_step::ClockStep, deadlines::Deadlines, policy::Policy};
+use crate::{checks::made_up_by, clock_step::ClockStep, deadlines::Deadlines, policy::Policy};
 
 /// Where a relay's effects go.
 pub trait Output {
@@ -208,7 +208,7 @@ impl Relay {
     /// A name that no client can give, and that no other relay makes.
     fn made_up_name(&mut self) -> String {
         self.last_handle += 1;
-        format!("\0{}-{}-{}", self.policy.me, self.incarnation, self.last_handle)
+        format!("{}{}-{}", made_up_by(self.policy.me), self.incarnation, self.last_handle)
     }
 
     fn out_of_reach(&self, home: u32) -> Error {

@@ -63,7 +63,7 @@ impl Step {
             Self::Acknowledged => ("acknowledged", ""),
             Self::Released => ("returned", "handed back"),
             Self::Nacked => ("returned", "nacked"),
-            Self::TimedOut => ("returned", "not acknowledged within ackTimeout"),
+            Self::TimedOut => ("returned", "not acknowledged within ackTimeout, or its hold time"),
             Self::Abandoned => ("returned", "its consumer was lost"),
             Self::Suspected => ("returned", "it was lost with others, and goes out alone next"),
             Self::Rejected => ("returned", "rejected"),

@@ -193,6 +193,14 @@ impl<L: Log> Home<L> {
                 "{name} has {waiting} waiting out a delay or the pause after a failed delivery"
             );
             Some((Cause::Delayed, problem, format!("wait: the first is due in {seconds} s")))
+        } else if desk
+            .active
+            .and_then(|id| self.consumers.by_id.get(&id))
+            .is_some_and(|it| it.link.is_none())
+        {
+            let problem =
+                format!("{name} has {waiting} waiting for its exclusive consumer to come back");
+            Some((Cause::NoCredit, problem, "wait: another takes over within 5 s".into()))
         } else if hungry().next().is_none() {
             let problem = format!(
                 "{name} has {waiting} waiting, and no consumer has credit: none is pulling, or \

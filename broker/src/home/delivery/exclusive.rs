@@ -5,6 +5,7 @@ use spanmq_api::internal::v1::{Marked, record::Change};
 
 use super::desk::ConsumerId;
 use crate::{
+    checks::made_up_by,
     home::{Home, Timer},
     store::Log,
 };
@@ -45,8 +46,10 @@ impl<L: Log> Home<L> {
     /// After a restart or a move, keeps the place of the consumer that the log names.
     pub(in crate::home) fn reserve_exclusive(&mut self, queue: u32) {
         let name = self.queue(queue).exclusive.clone();
-        if !name.is_empty() {
-            let known = self.consumers.named(queue, &name);
+        let known = self.consumers.named(queue, &name);
+        // One that was connected to this broker, and gave no ID, has ended with its connection.
+        let can_return = known.is_some() || !name.starts_with(&made_up_by(self.policy.me));
+        if !name.is_empty() && can_return {
             let id = known.unwrap_or_else(|| self.consumers.add(queue, name, 0));
             if known.is_none() {
                 self.timers.set(Timer::Consumer(id), self.now_ms + RESERVED_MS);

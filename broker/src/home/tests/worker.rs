@@ -262,6 +262,15 @@ fn the_standby_takes_over_from_one_that_does_not_come_back_and_keeps_the_queue()
 }
 
 #[test]
+fn nobody_waits_for_a_nameless_consumer_that_ended_with_its_home() {
+    let mut world = World::new([]);
+    let (_ended, standby) = (exclusive(&mut world, 1, ""), exclusive(&mut world, 2, ""));
+    world.crash(1);
+    world.publish(Q, &plain("a"));
+    assert_eq!(bodies(&world.drain(standby)), "a");
+}
+
+#[test]
 fn a_body_that_a_consumer_cannot_read_holds_up_only_its_key() {
     let mut world = World::new([]);
     let large = format!("a{}", "x".repeat(2_000));
