@@ -381,12 +381,16 @@ namespaced() {
 }
 
 network_deleted() {
+  # With those of any replicas that have left.
+  local claims
+  claims=$(names pvc demo)
+  [[ $claims == *data-demo-spanmq-d-0* ]] || fail "demo has only the claims '$claims'"
   # The chart goes first: nothing may hang on the operator.
   helm uninstall spanmq --namespace "$system" --wait
   await prints "" k_system get secret spanmq-operator.webhook spanmq-operator.metrics --ignore-not-found
   k delete bn demo --timeout="${patience}s"
   await prints "" names statefulsets,services,pods,endpointslices,controllerrevisions demo
-  same "retained claims" "${demo_pods[*]/#/data-}" "$(names pvc demo)"
+  same "retained claims" "$claims" "$(names pvc demo)"
   kubectl delete namespace "$namespace" "$system" --timeout="${patience}s"
   kubectl delete crd brokernetworks.spanmq.io
 }
