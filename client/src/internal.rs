@@ -65,12 +65,13 @@ impl Upstream {
 
     /// Opens a producer with these labels, and an ID of its own.
     pub async fn producer(&self, labels: OpenProducer) -> Result<(Proxy, ProducerOpened), Error> {
-        let (producer, opened) = Producer::open_as(self.0.clone(), labels).await?;
+        let (producer, opened) = Producer::open_as(self.0.clone(), labels, true).await?;
         Ok((Proxy(producer), opened))
     }
 }
 
-/// A producer that stands in for another's stream. Dropping it cancels what is unconfirmed.
+/// A producer that stands in for another's stream, and like that one waits for a full queue without
+/// limit. Dropping it cancels what is unconfirmed.
 #[derive(Debug)]
 pub struct Proxy(Producer);
 

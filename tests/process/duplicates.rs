@@ -120,6 +120,27 @@ async fn a_commit_names_its_duplicates_and_its_id_is_good_for_one_request() {
 }
 
 #[tokio::test]
+async fn a_commit_id_that_comes_again_for_another_home_is_refused_or_gives_other_ids() {
+    let network = Shape::chain().rules(json!([{"match": "queue:far", "home": "c"}])).start().await;
+    let request = |destinations: &[&str]| CommitRequest {
+        id: "job".into(),
+        messages: destinations.iter().map(|to| raw::message(to, "x")).collect(),
+        ..Default::default()
+    };
+    // A commit with no tokens is done at the home of its first destination by name.
+    let (near, far) = (request(&["queue:near"]), request(&["queue:near", "queue:far"]));
+    let first = commit(&network, "a", &near).await.unwrap();
+    assert_eq!(commit(&network, "a", &far).await, Err(Reason::CommitConflict));
+    assert_eq!(commit(&network, "a", &near).await.as_ref(), Ok(&first));
+    assert_eq!(network.size("queue:near").await, (1, 0));
+
+    // Neither this broker nor this home has seen the ID.
+    let second = commit(&network, "c", &far).await.unwrap();
+    assert_ne!(second.ids[0], first.ids[0]);
+    eventually((2, 0), async || network.size("queue:near").await).await;
+}
+
+#[tokio::test]
 async fn an_outbox_knows_the_keys_that_it_has_taken() {
     let brokers = json!([{"name": "a", "storeAndForward": {"enabled": true}}, {"name": "b"}]);
     let shape = Shape::linked("a-b").with("brokers", brokers).with("defaultHome", "b".into());

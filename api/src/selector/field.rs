@@ -147,8 +147,7 @@ impl Field {
 
 /// Rounded up, as a home does.
 fn milliseconds(duration: Option<prost_types::Duration>) -> u64 {
-    let duration = duration.and_then(|it| std::time::Duration::try_from(it).ok());
-    duration.unwrap_or_default().as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
+    duration.map_or(0, crate::packed::milliseconds)
 }
 
 fn destination<'a>(text: &str) -> Option<Value<'a>> {

@@ -34,7 +34,10 @@ use spanmq_api::{
 pub use self::admin::gauges::QueueGauges;
 pub(crate) use self::{
     admin::backup::read_part,
-    delivery::consumers::batch_cost,
+    delivery::{
+        commit::{commit_conflict, commit_digest},
+        consumers::batch_cost,
+    },
     lease::{Lease, span_of},
     publishing::intake::refuse_whole,
 };

@@ -13,7 +13,7 @@ use spanmq_api::{
 use super::{Call, Client, MOVING_MS, Output, Relay, Reply, Timer};
 use crate::{
     checks::{check_label, hold_ms, invalid, parse_selector},
-    home::read_part,
+    home::{commit_digest, read_part},
 };
 
 /// What the calls that wait for a home may take in all, each counting as at least `CALL_BYTES`.
@@ -270,6 +270,7 @@ impl Relay {
             (Answer::Committed(committed), Reply::Committed(response)) => {
                 if let Request::Transaction(sent) = &request {
                     super::transaction::mark_duplicates(response, sent, &committed);
+                    self.used_ids.insert(&sent.id, commit_digest(sent), now_ms);
                 }
             }
             (Answer::BackedUp(it), reply) => *reply = Reply::BackedUp(it),

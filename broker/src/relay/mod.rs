@@ -100,6 +100,7 @@ pub struct Relay {
     consumers: BTreeMap<Client, consumer::Consumer>,
     calls: BTreeMap<u64, calls::Pending>,
     calls_bytes: usize,
+    used_ids: transaction::UsedIds,
     /// Each declaration has a new handle, so that answers to an earlier one fall away.
     handles: BTreeMap<u64, Client>,
     last_handle: u64,
@@ -123,6 +124,7 @@ impl Relay {
             consumers: BTreeMap::new(),
             calls: BTreeMap::new(),
             calls_bytes: 0,
+            used_ids: transaction::UsedIds::default(),
             handles: BTreeMap::new(),
             last_handle: 0,
             timers: Deadlines::default(),

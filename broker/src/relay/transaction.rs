@@ -6,19 +6,54 @@ use bytes::BytesMut;
 use spanmq_api::{
     Destination, Error, Reason,
     internal::v1::{Committed, Transaction},
-    limits::{MAX_FRAME_BYTES, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
+    limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
 };
+
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Relay, calls::parse_tokens};
 use crate::{
     access::series_of,
     checks::{check_label, invalid},
-    home::Lease,
+    core::Recent,
+    home::{Lease, commit_conflict, commit_digest},
 };
 
 const ENVELOPE_BYTES: usize = 1 << 10;
+
+/// How many commit IDs a relay remembers, at least.
+const REMEMBERED_COMMITS: usize = 65_536;
+
+/// The commits that were done through this broker. A home knows only its own commits, so this is
+/// what refuses an ID that comes again with a request for another home.
+pub struct UsedIds(Recent<u128, Used>);
+
+#[derive(Default)]
+struct Used {
+    digest: u64,
+    until_ms: u64,
+}
+
+impl Default for UsedIds {
+    fn default() -> Self {
+        Self(Recent::new(REMEMBERED_COMMITS))
+    }
+}
+
+impl UsedIds {
+    pub fn insert(&mut self, id: &str, digest: u64, now_ms: u64) {
+        *self.0.touch(&xxh3_128(id.as_bytes())) = Used { digest, until_ms: now_ms + MAX_RESEND_MS };
+    }
+
+    fn check(&self, id: &str, digest: u64, now_ms: u64) -> Result<(), Error> {
+        match self.0.get(&xxh3_128(id.as_bytes())) {
+            Some(used) if used.digest != digest && now_ms < used.until_ms => Err(commit_conflict()),
+            _ => Ok(()),
+        }
+    }
+}
 
 fn too_large(what: &str, limit: usize) -> Error {
     Error::new(Reason::TransactionTooLarge, format!("a commit has at most {limit} {what}"))
@@ -52,8 +87,7 @@ impl Relay {
         let acknowledged = parse_tokens(&request.tokens)?;
         self.check_one_home(&acknowledged)?;
 
-        let series = |to: &Destination| series_of(to, "commit", &id);
-        let (mut batches, mut ids, mut bytes) =
+        let (mut batches, mut places, mut bytes) =
             (BTreeMap::<_, (u64, BytesMut)>::new(), Vec::new(), 0);
         for message in request.messages {
             let destination = Destination::for_publishing(&message.destination)?;
@@ -69,19 +103,30 @@ impl Relay {
             }
             let (count, buffer) = batches.entry(destination.clone()).or_default();
             *count += 1;
-            ids.push(message_id(series(&destination), *count));
+            places.push((destination, *count));
             packed::push(buffer, &properties, &message.body);
         }
+        let destinations: Vec<_> = batches.keys().cloned().collect();
         let batches = batches.into_iter().map(|(destination, (_, packed))| DeliveryBatch {
             destination: destination.to_string(),
-            series: series(&destination),
             first_sequence: 1,
             packed: packed.freeze(),
             published_at_ms: self.clock_step.wall_ms(now_ms),
             ..DeliveryBatch::default()
         });
-        let transaction =
+        let mut transaction =
             Transaction { batches: batches.collect(), id, acknowledged, wants_duplicates: true };
+        let digest = commit_digest(&transaction);
+        self.used_ids.check(&transaction.id, digest, now_ms)?;
+        // With the digest, two requests never give a message the same ID, whatever they are called.
+        let source = format!("{}/{digest:x}", transaction.id);
+        let series: BTreeMap<_, _> =
+            destinations.iter().map(|to| (to, series_of(to, "commit", &source))).collect();
+        for (batch, series) in transaction.batches.iter_mut().zip(series.values()) {
+            batch.series = *series;
+        }
+        let ids: Vec<_> =
+            places.iter().map(|(to, number)| message_id(series[to], *number)).collect();
         // Names and framing count too, or the channel would reset at every resend of it.
         if prost::Message::encoded_len(&transaction) + ENVELOPE_BYTES > MAX_FRAME_BYTES {
             return Err(too_large("bytes", MAX_TRANSACTION_BYTES));

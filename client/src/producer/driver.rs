@@ -172,10 +172,12 @@ impl Driver {
     fn start_call(&mut self) {
         self.identity.resumed = true;
         self.identity.pinned_to.clone_from(&self.call.opened.pinned_to);
-        let mut state = lock(&self.shared.state);
-        state.pending.connect(&self.call.opened);
+        let call = self.shared.release(|state| {
+            state.pending.connect(&self.call.opened, Instant::now());
+            state.call
+        });
         if let Some(start) = self.call.start.take() {
-            let _ = start.send(state.call);
+            let _ = start.send(call);
         }
     }
 

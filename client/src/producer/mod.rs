@@ -122,15 +122,17 @@ impl Shared {
 impl Producer {
     pub(crate) async fn open(connection: Arc<Connection>) -> Result<Self, Error> {
         let labels = OpenProducer { name: connection.name.clone(), ..Default::default() };
-        Ok(Self::open_as(connection, labels).await?.0)
+        Ok(Self::open_as(connection, labels, false).await?.0)
     }
 
     pub(crate) async fn open_as(
         connection: Arc<Connection>,
         labels: OpenProducer,
+        waits_while_connected: bool,
     ) -> Result<(Self, ProducerOpened), Error> {
+        let pending = Pending::new(waits_while_connected);
         let shared = Arc::new(Shared {
-            state: Mutex::default(),
+            state: Mutex::new(State { pending, ..State::default() }),
             timeout: connection.timeout,
             room: Notify::new(),
             deadline_set: Notify::new(),

@@ -1,6 +1,9 @@
 //! All that a producer has accepted and not yet seen answered. No IO: the time is an argument.
 
-use std::collections::{HashMap, VecDeque};
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
 
 use prost::Message as _;
 use spanmq_api::{Destination, packed, v1};
@@ -20,6 +23,8 @@ const BUFFER_BYTES: usize = 64 << 20;
 const IDLE_DESTINATIONS: usize = 1024;
 /// The two lengths in front of a packed message take no more than this.
 const LENGTH_BYTES: usize = 7;
+/// How soon the deadlines are looked at again while they do not count.
+const RECHECK: Duration = Duration::from_secs(60);
 
 /// What is held for one destination.
 struct Lane {
@@ -54,11 +59,21 @@ pub(super) struct Pending {
     max_body: usize,
     destination_window: usize,
     stream_window: usize,
+    /// Deadlines count only without a connection. They then limit resends, and not the wait.
+    waits_while_connected: bool,
+    is_connected: bool,
 }
 
 impl Pending {
+    pub fn new(waits_while_connected: bool) -> Self {
+        Self { waits_while_connected, ..Self::default() }
+    }
+
     /// Takes on the limits of a new connection.
-    pub fn connect(&mut self, opened: &v1::ProducerOpened) {
+    pub fn connect(&mut self, opened: &v1::ProducerOpened, now: Instant) {
+        // A home may have forgotten what is overdue, and would store a resend of it again.
+        self.expire(now);
+        self.is_connected = true;
         let size = |bytes| usize::try_from(bytes).unwrap_or(usize::MAX);
         self.max_body = size(opened.max_body_bytes);
         self.destination_window = size(opened.destination_window_bytes);
@@ -126,6 +141,7 @@ impl Pending {
     }
 
     pub fn disconnect(&mut self, cause: &Error) {
+        self.is_connected = false;
         self.change_all(|series, transient, failure| series.disconnect(transient, cause, failure));
     }
 
@@ -151,9 +167,12 @@ impl Pending {
 
     /// Fails what is past its deadline, and gives the next deadline.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
+        let is_waiting = self.waits_while_connected && self.is_connected;
         let mut next = None;
         self.change_all(|series, _, failure| {
-            next = next.into_iter().chain(series.expire(now, failure)).min();
+            series.seal();
+            let due = if is_waiting { Some(now + RECHECK) } else { series.expire(now, failure) };
+            next = next.into_iter().chain(due).min();
         });
         next
     }

@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use futures::FutureExt;
 
 use super::*;
@@ -14,18 +12,25 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let mut rig = Self { pending: Pending::default(), now: Instant::now() };
+        Self::with(Pending::new(false))
+    }
+
+    fn with(pending: Pending) -> Self {
+        let mut rig = Self { pending, now: Instant::now() };
         rig.connect(1 << 20);
         rig
     }
 
     fn connect(&mut self, max_body_bytes: u64) {
-        self.pending.connect(&v1::ProducerOpened {
-            max_body_bytes,
-            destination_window_bytes: 200_000,
-            stream_window_bytes: 500_000,
-            ..Default::default()
-        });
+        self.pending.connect(
+            &v1::ProducerOpened {
+                max_body_bytes,
+                destination_window_bytes: 200_000,
+                stream_window_bytes: 500_000,
+                ..Default::default()
+            },
+            self.now,
+        );
     }
 
     fn offer(&mut self, message: Message) -> Result<Option<Receipt>, Error> {
@@ -255,4 +260,48 @@ fn a_forgotten_destination_never_uses_a_number_again() {
     assert!(first > 1 && floor == first);
     rig.pending.abandon(&Error::new(Reason::Quit, "quit"));
     assert_eq!(outcome(held), Some(Err(Reason::OutcomeUnknown)));
+}
+
+const THREE_HOURS: Duration = Duration::from_secs(3 * 3600);
+
+#[test]
+fn a_producer_that_was_blocked_past_its_timeout_goes_on_in_sequence() {
+    let mut rig = Rig::new();
+    let blocked = rig.send("topic:a");
+    assert_eq!(rig.write(), [(1, 1, 1)]);
+    rig.pass(THREE_HOURS);
+    assert_eq!(outcome(blocked), Some(Err(Reason::OutcomeUnknown)));
+
+    let later = rig.send("topic:a");
+    assert_eq!(rig.write(), [(2, 1, 1)]);
+    rig.answer(1, 2, None);
+    assert_eq!(outcome(later), Some(Ok(2)));
+}
+
+#[test]
+fn a_proxy_waits_for_a_full_queue_without_limit() {
+    let mut rig = Rig::with(Pending::new(true));
+    let written = rig.send("topic:a");
+    rig.write();
+    let waiting = rig.send("topic:a");
+    assert!(rig.pass(THREE_HOURS).is_some_and(|next| next > rig.now));
+
+    assert_eq!(rig.write(), [(2, 1, 1)]);
+    rig.answer(1, 2, None);
+    assert_eq!([written, waiting].map(outcome), [Some(Ok(1)), Some(Ok(2))]);
+}
+
+#[test]
+fn a_proxy_resends_nothing_that_its_home_may_have_forgotten() {
+    let mut rig = Rig::with(Pending::new(true));
+    let old = rig.send("topic:a");
+    rig.write();
+    rig.pass(THREE_HOURS);
+    rig.send("topic:a");
+    rig.write();
+
+    rig.disconnect();
+    rig.connect(1 << 20);
+    assert_eq!(outcome(old), Some(Err(Reason::OutcomeUnknown)));
+    assert_eq!(rig.write(), [(2, 2, 1)]);
 }

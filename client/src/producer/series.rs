@@ -197,12 +197,15 @@ impl Series {
         }
     }
 
-    /// Fails the batches that are past their deadline, and gives the next deadline.
-    pub fn expire(&mut self, now: Instant, failure: &mut FirstFailure) -> Option<Instant> {
-        // Later messages must not inherit the deadline of a batch that has been kept waiting.
+    /// Later messages must not inherit the deadline of a batch that has been kept waiting.
+    pub fn seal(&mut self) {
         if let Some(last) = self.waiting.back_mut() {
             last.seal();
         }
+    }
+
+    /// Fails the batches that are past their deadline, and gives the next deadline.
+    pub fn expire(&mut self, now: Instant, failure: &mut FirstFailure) -> Option<Instant> {
         let error = Error::new(Reason::TimedOut, "no broker confirmed the message in time");
         for batch in self.written.iter_mut().filter(|batch| !batch.is_decided()) {
             if batch.deadline > now {

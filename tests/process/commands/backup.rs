@@ -6,8 +6,12 @@ use serde_json::{Value, json};
 use spanmq_api::v1::{CommitRequest, ReceiveRequest, broker_client::BrokerClient};
 use spanmq_client::{Message, Subscription};
 use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, copy, copy_bidirectional},
+    net::{TcpListener, TcpStream},
+};
 
-use crate::harness::{Network, Shape, eventually, message, numbers, raw, take};
+use crate::harness::{Network, Shape, eventually, message, numbers, raw, spanmq, take};
 
 async fn run(network: &Network, arguments: &str) -> String {
     network.spanmq("a", arguments).exit().await.text()
@@ -124,6 +128,51 @@ async fn a_backup_has_each_job_that_workers_are_passing_from_queue_to_queue() {
         }
         assert_eq!(jobs, numbers(0..20).into_iter().collect(), "{file}");
     }
+}
+
+#[tokio::test]
+async fn a_backup_starts_again_when_a_home_restarts_under_it() {
+    let network = Shape::linked("a-b").with("defaultHome", "b".into()).start().await;
+    let (producer, body) = (network.producer("a").await, "x".repeat(256 << 10));
+    for _ in 0..32 {
+        producer.publish(Message::new("queue:q", &body)).await.unwrap();
+    }
+    // A relay that holds the backup up, an eighth of the way through, while the home restarts.
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let accept = async || {
+        let client = listener.accept().await.unwrap().0;
+        (client, TcpStream::connect(network.address("a")).await.unwrap())
+    };
+    let relay = async {
+        let (mut client, mut broker) = accept().await;
+        let ((mut from_client, mut to_client), (mut from_broker, mut to_broker)) =
+            (client.split(), broker.split());
+        let down = async {
+            copy(&mut (&mut from_broker).take(1 << 20), &mut to_client).await?;
+            network.crash("b").await;
+            copy(&mut from_broker, &mut to_client).await
+        };
+        let later = async {
+            loop {
+                let (mut client, mut broker) = accept().await;
+                tokio::spawn(async move { copy_bidirectional(&mut client, &mut broker).await });
+            }
+        };
+        tokio::join!(copy(&mut from_client, &mut to_broker), down, later)
+    };
+    let (address, file) = (listener.local_addr().unwrap(), network.data().join("backup"));
+    let mut backup = spanmq(&address.to_string(), &format!("backup {}", file.display()));
+    let saved = async {
+        backup.logs("starting again").await;
+        backup.exit().await.text()
+    };
+    tokio::select! {
+        said = saved => assert_eq!(said.trim(), "saved 32 messages of 1 queue"),
+        _ = relay => unreachable!("it accepts for ever"),
+    }
+    run(&network, "queue purge queue:q").await;
+    run(&network, &format!("restore {}", file.display())).await;
+    assert_eq!(network.size("queue:q").await, (32, 0));
 }
 
 #[tokio::test]

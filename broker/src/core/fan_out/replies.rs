@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use spanmq_api::{
     Destination,
     internal::v1::{Ids, Publication, Replay},
+    packed,
 };
 
 use crate::core::publication;
@@ -36,9 +37,9 @@ impl Reply {
 
     fn has_expired(&self, wall_ms: u64) -> bool {
         let options = publication::properties(&self.publication).pop().and_then(|it| it.options);
-        let ttl = options.and_then(|it| std::time::Duration::try_from(it.ttl?).ok());
+        let ttl_ms = options.and_then(|it| it.ttl).map_or(0, packed::milliseconds);
         let age_ms = wall_ms.saturating_sub(self.publication.published_at_ms);
-        ttl.is_some_and(|ttl| !ttl.is_zero() && ttl.as_millis() <= age_ms.into())
+        (1..=age_ms).contains(&ttl_ms)
     }
 }
 

@@ -29,7 +29,7 @@ const OUTBOXES: u32 = 0;
 
 /// Stands for all that the client asked for, and for nothing that depends on which broker it asked,
 /// or when. It is stored, so it must never change. It is never zero.
-fn digest(transaction: &Transaction) -> u64 {
+pub fn commit_digest(transaction: &Transaction) -> u64 {
     let mut digest = 0;
     let mut add = |part: &[u8]| digest = xxh3_64_with_seed(part, digest);
     for range in &transaction.acknowledged {
@@ -43,13 +43,18 @@ fn digest(transaction: &Transaction) -> u64 {
     digest.max(1)
 }
 
+pub fn commit_conflict() -> Error {
+    let message = "this commit ID was used before, with other tokens or messages; nothing was done";
+    Error::new(Reason::CommitConflict, message)
+}
+
 impl<L: Log> Home<L> {
     pub(in crate::home) fn commit(
         &mut self,
         transaction: Transaction,
         account: &str,
     ) -> Result<Answer, Fault> {
-        let (id, digest) = (xxh3_128(transaction.id.as_bytes()), digest(&transaction));
+        let (id, digest) = (xxh3_128(transaction.id.as_bytes()), commit_digest(&transaction));
         let wants_duplicates = transaction.wants_duplicates;
         let answer = |outcome: CommitOutcome| match outcome {
             Ok(bits) if wants_duplicates => {
@@ -60,9 +65,7 @@ impl<L: Log> Home<L> {
         };
         if let Some(first) = self.state.commits.get(id, self.state.uptime_ms) {
             if !first.is_of(digest) {
-                let message = "this commit ID was used before, with other tokens or messages; \
-                               nothing was done";
-                return Err(Error::new(Reason::CommitConflict, message).into());
+                return Err(commit_conflict().into());
             }
             return Ok(answer(first.outcome()));
         }
