@@ -49,7 +49,7 @@ chaos:
 # Fails unless that checker catches brokers that break a promise. Their build must not keep its name.
 chaos-planted:
 	tools/need ip nft
-	$(BUILD_CHAOS) --features spanmq-broker/planted-faults
+	$(BUILD_CHAOS) --features spanmq-home/planted-faults
 	mv target/debug/spanmq target/debug/spanmq-planted
 	target/debug/examples/chaos planted --spanmq target/debug/spanmq-planted --patience 25s
 

@@ -18,7 +18,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("spanmq.v1.bin"), protox::compile(PUBLIC, ["proto"])?.encode_to_vec())?;
 
     let all = protox::compile(PUBLIC.iter().chain(&INTERNAL), ["proto"])?;
+    let has_grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
     tonic_prost_build::configure()
+        .build_client(has_grpc)
+        .build_server(has_grpc)
         .bytes(".")
         .btree_map(".")
         .boxed("ToHome.request.declare")

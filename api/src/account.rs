@@ -14,3 +14,11 @@ pub fn is_service_account(text: &str) -> bool {
     };
     text.split_once('/').is_some_and(|(space, name)| fits(space, 63, "-") && fits(name, 253, "-."))
 }
+
+/// What its owner calls a durable subscription that is stored as `NAMESPACE/ACCOUNT/NAME`.
+pub fn without_owner(durable: &str) -> &str {
+    match durable.match_indices('/').nth(1) {
+        Some((at, _)) if is_service_account(&durable[..at]) => &durable[at + 1..],
+        _ => durable,
+    }
+}

@@ -1,12 +1,15 @@
 //! The catalogue of error reasons, and how they travel in a gRPC status.
 
-use std::collections::HashMap;
-
-use tonic::{Code, Status};
-use tonic_types::{ErrorDetails, StatusExt};
+#[cfg(feature = "grpc")]
+use {
+    std::collections::HashMap,
+    tonic::{Code, Status},
+    tonic_types::{ErrorDetails, StatusExt},
+};
 
 use crate::v1::Refusal;
 
+#[cfg(feature = "grpc")]
 const DOMAIN: &str = "spanmq.io";
 
 macro_rules! reasons {
@@ -24,6 +27,7 @@ macro_rules! reasons {
                 match self { $(Self::$variant => $text,)* }
             }
 
+            #[cfg(feature = "grpc")]
             fn code(self) -> Code {
                 match self { $(Self::$variant => Code::$code,)* }
             }
@@ -129,6 +133,7 @@ impl Error {
 }
 
 #[doc(hidden)]
+#[cfg(feature = "grpc")]
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let details = ErrorDetails::with_error_info(error.reason.as_str(), DOMAIN, HashMap::new());
@@ -137,6 +142,7 @@ impl From<Error> for Status {
 }
 
 #[doc(hidden)]
+#[cfg(feature = "grpc")]
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
         let reason = match (status.get_details_error_info(), status.code()) {
@@ -167,7 +173,7 @@ impl From<Refusal> for Error {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "grpc"))]
 mod tests {
     use super::*;
 

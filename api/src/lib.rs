@@ -5,6 +5,7 @@
 //! `spanmq-client` exports them. Any release may change the rest.
 
 mod account;
+pub mod checks;
 mod error;
 mod homes;
 pub mod limits;
@@ -14,7 +15,7 @@ pub mod packed;
 mod selector;
 mod token;
 
-pub use account::{is_service_account, token_audience};
+pub use account::{is_service_account, token_audience, without_owner};
 pub use error::{Error, Reason};
 pub use message_id::{message_id, parse_message_id};
 pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label, check_length};
@@ -23,10 +24,10 @@ pub use token::Token;
 
 /// The API that applications use, generated from `proto/spanmq/v1`.
 pub mod v1 {
-    tonic::include_proto!("spanmq.v1");
+    include!(concat!(env!("OUT_DIR"), "/spanmq.v1.rs"));
 
     /// The encoded descriptors of this package, for server reflection.
-    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("spanmq.v1");
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/spanmq.v1.bin"));
 }
 
 /// What brokers and the operator say to each other. Not for applications.
@@ -44,7 +45,7 @@ pub mod internal {
     pub const OLDEST_CONTROL_PROTOCOL: u32 = 1;
 
     pub mod v1 {
-        tonic::include_proto!("spanmq.internal.v1");
+        include!(concat!(env!("OUT_DIR"), "/spanmq.internal.v1.rs"));
     }
 }
 

@@ -40,3 +40,5 @@ pub const MAX_TOKEN_BYTES: usize = 8 << 10;
 pub const MAX_RESEND_MS: u64 = 3_600_000;
 /// After its token has expired, for how long a stream or call may finish what it had begun.
 pub const EXPIRY_GRACE_MS: u64 = 10_000;
+/// How long a reply waits for its requester.
+pub const REPLY_KEEP_MS: u64 = 60_000;

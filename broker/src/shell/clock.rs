@@ -2,7 +2,7 @@
 
 use std::time::{Instant, UNIX_EPOCH};
 
-use crate::clock_step::ClockStep;
+use spanmq_home::clock_step::ClockStep;
 
 /// Less than this is taken for the rounding of two readings.
 const SMALLEST_STEP_MS: u64 = 5;

@@ -4,6 +4,8 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::{BoxFuture, OptionFuture};
+use spanmq_engine::{ClientId, Effect, Fatal, Input, Supervisor, Wiring};
+use spanmq_store::Finished;
 use tokio::{
     task::yield_now,
     time::{Instant, sleep},
@@ -16,10 +18,6 @@ use super::{
     outlets::Clients,
     process::Process,
     tenure::{Tenure, Writer},
-};
-use crate::{
-    core::{ClientId, Effect, Fatal, Input, Supervisor, Wiring},
-    store::Finished,
 };
 
 const COMMANDS_PER_TURN: usize = 256;

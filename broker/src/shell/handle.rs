@@ -12,6 +12,7 @@ use spanmq_api::{
     Error, Reason,
     internal::v1::{ReplicaState, Report},
 };
+use spanmq_engine::{ClientId, Gauges, Input, Wiring};
 use spanmq_tls::Keyring;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 
@@ -22,7 +23,6 @@ use super::{
     outlets::Outlet,
     port::{door::Door, refusals::Refusals, tokens::Tokens},
 };
-use crate::core::{ClientId, Gauges, Input, Wiring};
 
 /// Requests and frames that may wait for the core. All else in its inbox is a few notices for
 /// each open stream.

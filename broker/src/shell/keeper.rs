@@ -5,6 +5,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::BoxFuture};
 use spanmq_api::internal::v1::{Holding, ReplicaState, Role};
+use spanmq_engine::{Fatal, Store, Wiring};
+use spanmq_store::{Contents, Finished, Job, ReplicaLog, StoreError};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -13,10 +15,6 @@ use super::{
     process::{Process, blocking},
     replica::{self, Move, Standing, Survey},
     tenure::{Tenure, Writer},
-};
-use crate::{
-    core::{Fatal, Store, Wiring},
-    store::{Contents, Finished, Job, Mirror, StoreError},
 };
 
 /// How long a starting broker waits for the operator to judge its store, before it goes on without.
@@ -70,7 +68,8 @@ pub async fn keep(process: Arc<Process>, stop: CancellationToken) -> Result<(), 
             End::Damaged(why) => {
                 tracing::error!("{why}; this replica waits to be rebuilt from the leader");
                 let disk = process.disk.clone();
-                let group = blocking(move || Mirror::group_of(&*disk)).await.unwrap_or_default();
+                let group =
+                    blocking(move || ReplicaLog::group_of(&*disk)).await.unwrap_or_default();
                 wait(&process, Standing::Outside(Holding::Damaged, group), why, &stop).await
             }
             End::Move(next) => match make(&process, next).await {
@@ -121,11 +120,11 @@ async fn make(process: &Process, next: Move) -> Result<(), StoreError> {
     }
     blocking(move || {
         match next {
-            Move::Join(group) => Mirror::join(disk, group, member),
+            Move::Join(group) => ReplicaLog::join(disk, group, member),
             Move::FoundAgain => {
-                Mirror::open(disk)?.0.found_again(fastrand::u64(1..), member, replica)
+                ReplicaLog::open(disk)?.0.found_again(fastrand::u64(1..), member, replica)
             }
-            Move::Found | Move::Serve => Mirror::found(disk, member, replica),
+            Move::Found | Move::Serve => ReplicaLog::found(disk, member, replica),
         }
         .map(drop)
     })

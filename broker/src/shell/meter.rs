@@ -6,6 +6,7 @@ use std::{
 };
 
 use spanmq_api::internal::v1::ReplicaState;
+use spanmq_engine::Gauges;
 use tokio::{sync::oneshot, time::timeout};
 use tonic::codegen::http::HeaderMap;
 
@@ -14,7 +15,6 @@ use super::{
     port::tokens,
     process::{Process, blocking},
 };
-use crate::core::Gauges;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 

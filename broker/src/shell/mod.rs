@@ -21,6 +21,8 @@ mod volume;
 
 use std::{io, path::PathBuf, sync::Arc};
 
+use spanmq_engine::{PlanError, Wiring};
+use spanmq_store::Folder;
 use spanmq_tls::Identity;
 use tokio::{net::TcpListener, sync::mpsc, task::JoinSet};
 use tokio_util::sync::CancellationToken;
@@ -41,10 +43,6 @@ pub(crate) use self::{
         home_call::time_to_answer,
         unpack::{Format, Unpacker},
     },
-};
-use crate::{
-    core::{PlanError, Wiring},
-    store::Folder,
 };
 
 /// Who a broker is, and where it listens and keeps its files.

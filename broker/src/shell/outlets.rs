@@ -8,6 +8,7 @@ use spanmq_api::{
     Error, Reason,
     v1::{ConsumeResponse, ProduceResponse},
 };
+use spanmq_engine::{Actor, ClientId, Effect, Input, Reply, Supervisor, relay::Call};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     time::sleep,
@@ -16,10 +17,6 @@ use tokio::{
 use super::{
     handle::{Command, Handle, unavailable},
     port::tokens::{Bearer, EXPIRED, GRACE},
-};
-use crate::{
-    core::{Actor, ClientId, Effect, Input, Reply, Supervisor},
-    relay::Call,
 };
 
 /// Unbounded in type only: a producer's gate and a consumer's undrained bytes bound them.

@@ -9,6 +9,8 @@ use std::{
 };
 
 use spanmq_api::internal::v1::{Plan, PlannedReplica};
+use spanmq_engine::Wiring;
+use spanmq_store::{Disk, Folder};
 use tokio::{
     sync::{Mutex, mpsc, watch},
     task::spawn_blocking,
@@ -20,10 +22,6 @@ use super::{
     handle::{Command, Handle},
     replica::{self, Standing},
     tenure::Offer,
-};
-use crate::{
-    core::Wiring,
-    store::{Disk, Folder},
 };
 
 pub struct Process {

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use spanmq_api::internal::v1::Report;
+use spanmq_engine::{Fatal, Store, Wiring};
+use spanmq_store::{Finished, Job};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -12,10 +14,6 @@ use super::{
     handle::{Command, Inbox, unavailable},
     port::door::Door,
     process::Process,
-};
-use crate::{
-    core::{Fatal, Store, Wiring},
-    store::{Finished, Job},
 };
 
 /// Carries out the jobs of the core's log.

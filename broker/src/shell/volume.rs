@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
+use spanmq_store::Space;
 use tokio::time::sleep;
 
 use super::process::{Process, blocking};
-use crate::store::Space;
 
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// A tenth of a large disk that the broker shares would be no cause for alarm.

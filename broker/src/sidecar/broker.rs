@@ -8,17 +8,15 @@ use futures::{
 };
 use spanmq_api::{
     Error, Reason,
+    checks::check_length,
     v1::{self, ConsumeRequest, ConsumeResponse, Subscribe, broker_server::Broker},
 };
+use spanmq_engine::is_live;
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Shared, calls::Call, live, produce, replies::Replies, stopping, stored};
-use crate::{
-    checks::check_length,
-    core::is_live,
-    shell::{Format, Unpacker, first_request},
-};
+use crate::shell::{Format, Unpacker, first_request};
 
 pub type Answer<T> = Result<Response<T>, Status>;
 

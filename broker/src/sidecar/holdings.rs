@@ -10,12 +10,10 @@ use std::{
 };
 
 use spanmq_api::{limits::MAX_PREFETCH, v1::TokenRange};
+use spanmq_engine::relay::{Held, parse_tokens};
+use spanmq_home::Lease;
 
 use super::lock;
-use crate::{
-    home::Lease,
-    relay::{Held, parse_tokens},
-};
 
 /// No consumer holds more. The rest timed out, or were settled without this sidecar.
 const MAX_RANGES: usize = MAX_PREFETCH as usize;

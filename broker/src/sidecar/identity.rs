@@ -2,11 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use spanmq_api::Error;
+use spanmq_api::{Error, checks::check_label};
 use spanmq_client::internal::unique_id;
 use xxhash_rust::xxh3::xxh3_128;
-
-use crate::checks::check_label;
 
 /// A generation upstream is the client's own, and then this many bits that count attempts.
 const ATTEMPT_BITS: u32 = 20;

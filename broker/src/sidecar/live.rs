@@ -6,18 +6,16 @@ use std::time::Duration;
 use futures::{Stream, StreamExt};
 use spanmq_api::{
     Error, Pattern, Selector,
+    checks::invalid,
     v1::{ConsumeRequest, ConsumeResponse, GapReason, Subscribe},
 };
 use spanmq_client::internal::unique_id;
+use spanmq_engine::{Arrived, Buffer, Credit, SeenReplies};
 use tokio::time::Instant;
 use tonic::Status;
 
 use super::{Shared, merge::News, replies::Replies, sleep_until, stopping};
-use crate::{
-    checks::invalid,
-    core::{Arrived, Buffer, Credit, SeenReplies},
-    shell::unreadable,
-};
+use crate::shell::unreadable;
 
 /// What was on its way when its producers were held back must still fit.
 const SHED_ABOVE_BYTES: usize = 32 << 20;

@@ -15,10 +15,10 @@ use spanmq_api::{
     },
 };
 use spanmq_client::internal::Upstream;
+use spanmq_engine::Arrived;
 use tokio::sync::mpsc;
 
 use super::link::{self, Event, Link};
-use crate::core::Arrived;
 
 const CHANGES_PER_REQUEST: usize = 256;
 

@@ -8,6 +8,7 @@ use std::{
 
 use spanmq_api::{
     Error, Reason,
+    checks::invalid,
     v1::{ConsumeRequest, Quit, ReceiveRequest, ReceiveResponse, Subscribe},
 };
 use spanmq_client::internal::{broker, from_status};
@@ -19,7 +20,6 @@ use super::{
     link::{Event, Link},
     sleep_until, stopping,
 };
-use crate::checks::invalid;
 
 /// How long a receive waits past its `wait` for a broker that has not failed.
 const ANSWER_MARGIN: Duration = Duration::from_secs(1);

@@ -6,9 +6,11 @@ use std::{collections::VecDeque, error::Error as _, sync::Arc, time::Duration};
 use futures::{FutureExt, Stream, StreamExt};
 use spanmq_api::{
     Error, Reason,
+    checks::invalid,
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
     v1::{Action, ConsumeRequest, ConsumeResponse, Pull, Quit, Settle, Settled, Subscribe},
 };
+use spanmq_engine::relay::{check_tokens, parse_tokens};
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -20,11 +22,7 @@ use super::{
     replies::Replies,
     sleep_until, stopping,
 };
-use crate::{
-    checks::invalid,
-    relay::{check_tokens, parse_tokens},
-    shell::unreadable,
-};
+use crate::shell::unreadable;
 
 /// Past this many ranges without an answer, the consumer's requests are not read.
 const MAX_UNANSWERED_RANGES: usize = MAX_PREFETCH as usize;

@@ -7,17 +7,15 @@ use spanmq_api::internal::v1::{
     AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_client::PeerClient,
     peer_server::Peer,
 };
+use spanmq_engine::{BrokerId, greeting};
 use spanmq_tls::{Dialler, Identity};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::stream::{Pipe, Standing};
-use crate::{
-    core::{BrokerId, greeting},
-    shell::{
-        dial::{Backoff, cause_of, endpoint},
-        handle::Handle,
-    },
+use crate::shell::{
+    dial::{Backoff, cause_of, endpoint},
+    handle::Handle,
 };
 
 pub const NOT_SERVING: &str = "it is starting, or is a replica that does not lead";

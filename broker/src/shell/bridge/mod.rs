@@ -6,13 +6,13 @@ mod stream;
 use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::internal::v1::{Greeting, Packet};
+use spanmq_engine::{BridgeQueue, BrokerId, Input, Wiring, greeting};
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::connect::Acceptor;
 use self::{connect::Target, stream::Pipe};
 use super::handle::Handle;
-use crate::core::{BridgeQueue, BrokerId, Input, Wiring, greeting};
 
 pub enum BridgeCommand {
     /// Greetings have been exchanged, and the bridge asks to stand.

@@ -7,6 +7,7 @@ use std::{
 
 use futures::{Stream, StreamExt, stream};
 use spanmq_api::internal::v1::{Frame, Greeting, Packet};
+use spanmq_engine::{BridgeQueue, BrokerId, Input};
 use tokio::{
     sync::{Notify, oneshot},
     time::{Interval, MissedTickBehavior, interval},
@@ -16,7 +17,6 @@ use tonic::Streaming;
 
 use super::{Bridge, BridgeCommand, connect::NOT_SERVING};
 use crate::{
-    core::{BridgeQueue, BrokerId, Input},
     lock::lock,
     shell::handle::{Command, Handle},
 };

@@ -15,16 +15,14 @@ use openraft::{
     storage::{IOFlushed, RaftLogStorage},
 };
 use spanmq_api::internal::v1 as proto;
+use spanmq_store::{Patience, ReplicaLog, Slot, StoreError};
 use tokio::sync::{oneshot, watch};
 
 use super::{
     table::Table,
     wire::{Entry, LogId, Types, Vote, Wire, count, pack_entry, unpack_entry},
 };
-use crate::{
-    lock::lock,
-    store::{Mirror, Patience, Slot, StoreError},
-};
+use crate::lock::lock;
 
 /// About the most that one request to a follower carries, unless it is a single entry.
 const REQUEST_WEIGHT: u64 = 1 << 20;
@@ -33,7 +31,7 @@ const SYNC_BYTES: usize = 8 << 20;
 /// A candidate waits little longer than this for an answer.
 const SLOW_VOTE: Duration = Duration::from_millis(250);
 
-type Work = Box<dyn FnOnce(&mut Mirror) -> Result<(), StoreError> + Send>;
+type Work = Box<dyn FnOnce(&mut ReplicaLog) -> Result<(), StoreError> + Send>;
 
 enum Task {
     Append(Vec<proto::Entry>, IOFlushed<Types>),
@@ -67,7 +65,11 @@ impl Shared {
         lock(&self.written).iter().for_each(|written| _ = written.send_replace(entries));
     }
 
-    fn work(&self, mirror: &mut Mirror, tasks: &mpsc::Receiver<Task>) -> Result<(), StoreError> {
+    fn work(
+        &self,
+        mirror: &mut ReplicaLog,
+        tasks: &mpsc::Receiver<Task>,
+    ) -> Result<(), StoreError> {
         let mut next = tasks.recv().ok();
         while let Some(task) = next.take() {
             match task {
@@ -110,7 +112,7 @@ impl Drop for Ending {
 }
 
 impl Journal {
-    pub fn start(mut mirror: Mirror, slots: Vec<Slot>) -> io::Result<Self> {
+    pub fn start(mut mirror: ReplicaLog, slots: Vec<Slot>) -> io::Result<Self> {
         let table = Table::new(mirror.file(), slots);
         let ((sender, written), (tasks, queue)) =
             (watch::channel(table.held().end), mpsc::channel());
@@ -144,14 +146,14 @@ impl Journal {
             .map_err(|_| closed())
     }
 
-    fn queue(&self, work: impl FnOnce(&mut Mirror) -> Result<(), StoreError> + Send + 'static) {
+    fn queue(&self, work: impl FnOnce(&mut ReplicaLog) -> Result<(), StoreError> + Send + 'static) {
         let _ = self.tasks.send(Task::Run(Box::new(work)));
     }
 
     /// Runs `work` on the files, after all that was asked before. If it fails, the journal does.
     pub async fn ask<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&mut Mirror) -> Result<T, StoreError> + Send + 'static,
+        work: impl FnOnce(&mut ReplicaLog) -> Result<T, StoreError> + Send + 'static,
     ) -> io::Result<T> {
         let (answer, answered) = oneshot::channel();
         self.queue(|mirror| work(mirror).map(|value| drop(answer.send(value))));
@@ -229,7 +231,7 @@ impl Journal {
         };
         let shared = self.shared.clone();
         // On the files' thread, where no segment can go between finding an entry and reading it.
-        let read = move |mirror: &mut Mirror| {
+        let read = move |mirror: &mut ReplicaLog| {
             let found: Vec<_> = {
                 let table = lock(&shared.table);
                 let find = |at| {

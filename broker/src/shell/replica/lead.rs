@@ -5,6 +5,9 @@ use std::{sync::Arc, time::Duration};
 use futures::{FutureExt, future::BoxFuture};
 use openraft::{ChangeMembers, impls::ProgressResponder};
 use spanmq_api::internal::v1::{LogEdit, OpenStore};
+use spanmq_engine::{Fatal, Store};
+use spanmq_home::Home;
+use spanmq_store::{Finished, Job};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -17,14 +20,9 @@ use super::{
     survey::Sight,
     wire::{Edit, MemberId},
 };
-use crate::{
-    core::{Fatal, Store},
-    home::Home,
-    shell::{
-        keeper::End,
-        tenure::{Tenure, Writer},
-    },
-    store::{Finished, Job},
+use crate::shell::{
+    keeper::End,
+    tenure::{Tenure, Writer},
 };
 
 const RECHECK: Duration = Duration::from_millis(20);

@@ -9,18 +9,16 @@ use openraft::{
     storage::{EntryResponder, RaftStateMachine},
     type_config::alias::SnapshotOf,
 };
-use spanmq_api::internal::v1::{self as proto, StoreIndex};
+use spanmq_api::internal::{v1 as proto, v1::StoreIndex};
+use spanmq_home::Replay;
+use spanmq_store::{Position, View};
 use tokio::sync::{Mutex, watch};
 
 use super::{
     journal::Journal,
     wire::{LogId, SnapshotMeta, StoredMembers, Types, Wire, meta_of, pack_stored_members},
 };
-use crate::{
-    home::Replay,
-    shell::process::blocking,
-    store::{Position, View},
-};
+use crate::shell::process::blocking;
 
 pub type Snapshot = SnapshotOf<Types, Files>;
 
@@ -165,7 +163,7 @@ impl Standby {
             *through = Some((view.index.checkpoint, view.end()));
             Ok(then(state, view))
         });
-        advanced.await?.map_err(|error: crate::store::StoreError| {
+        advanced.await?.map_err(|error: spanmq_store::StoreError| {
             let message = error.to_string();
             self.journal.fail(error);
             io::Error::other(message)

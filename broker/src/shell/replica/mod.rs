@@ -20,6 +20,7 @@ mod wire;
 use std::{sync::Arc, time::Duration};
 
 use spanmq_api::internal::v1::{Holding, ProbeResponse};
+use spanmq_store::{ReplicaLog, StoreError};
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -29,7 +30,6 @@ use super::{
     keeper::End,
     process::{Process, blocking},
 };
-use crate::store::{Mirror, StoreError};
 
 /// What this replica stands for election and leads in. It rises with the log's format, so that a
 /// replica of an earlier release refuses a leader whose records it could not read.
@@ -80,7 +80,7 @@ impl Standing {
 pub async fn run(process: &Arc<Process>, stop: &CancellationToken) -> End {
     process.standing.send_replace(None);
     let disk = process.disk.clone();
-    let (mirror, slots) = match blocking(move || Mirror::open(disk)).await {
+    let (mirror, slots) = match blocking(move || ReplicaLog::open(disk)).await {
         Ok(opened) => opened,
         Err(error) => return error.into(),
     };

@@ -3,6 +3,7 @@
 use std::{convert::Infallible, io, time::Duration};
 
 use spanmq_api::internal::v1::{Addressee, ReadPartRequest, StorePart};
+use spanmq_store::{Position, View};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -11,7 +12,6 @@ use tokio::{
 use super::{
     PROTOCOL, group::Group, service::MAX_MESSAGE_BYTES, survey::Sight, transport::PART_WITHIN,
 };
-use crate::store::{Position, View};
 
 const BYTES_PER_SECOND: f64 = (4 << 20) as f64;
 /// After a pass it rests this many times as long as it read, within the two bounds.

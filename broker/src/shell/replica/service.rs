@@ -7,11 +7,15 @@ use futures::{
     stream::{self, BoxStream},
 };
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
-use spanmq_api::internal::v1::{
-    self as proto, Addressee, SnapshotPart,
-    replicas_server::{Replicas, ReplicasServer},
-    replicate_response::Outcome,
+use spanmq_api::internal::{
+    v1 as proto,
+    v1::{
+        Addressee, SnapshotPart,
+        replicas_server::{Replicas, ReplicasServer},
+        replicate_response::Outcome,
+    },
 };
+use spanmq_store::{Incoming, StoreError};
 use tokio::time::{Instant, timeout};
 use tonic::{Request, Response, Status, Streaming};
 
@@ -22,10 +26,7 @@ use super::{
     transport::PART_WITHIN,
     wire::{LogId, Types, Vote, Wire, count, meta_of, unpack_entry, unpack_vote},
 };
-use crate::{
-    shell::process::{Process, blocking},
-    store::{Incoming, StoreError},
-};
+use crate::shell::process::{Process, blocking};
 
 /// An entry is a whole group of records, or a whole checkpoint.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;

@@ -4,9 +4,9 @@ use std::{collections::VecDeque, ops::Range};
 
 use prost::Message;
 use spanmq_api::internal::v1::{Entry, Landmark, LogId, RaftFile, Vote};
+use spanmq_store::{Position, Slot};
 
 use super::wire::count;
-use crate::store::{Position, Slot};
 
 /// Bodies that are on disk are kept up to this, for followers that are a little behind.
 const CACHED_BYTES: u64 = 4 << 20;

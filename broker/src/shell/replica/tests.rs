@@ -4,15 +4,15 @@ use openraft::{
     StorageError,
     testing::log::{StoreBuilder, Suite},
 };
+use spanmq_store::{FakeDisk, ReplicaLog};
 
 use super::{journal::Journal, machine::Machine, wire::Types};
-use crate::store::{FakeDisk, Mirror};
 
 struct OnFakeDisk;
 
 impl StoreBuilder<Types, Journal, Machine> for OnFakeDisk {
     async fn build(&self) -> Result<((), Journal, Machine), StorageError<Types>> {
-        let mirror = Mirror::join(Arc::new(FakeDisk::new(1 << 20)), 1, 1).unwrap();
+        let mirror = ReplicaLog::join(Arc::new(FakeDisk::new(1 << 20)), 1, 1).unwrap();
         let journal = Journal::start(mirror, Vec::new()).unwrap();
         Ok(((), journal.clone(), Machine::new(journal).await.unwrap().0))
     }

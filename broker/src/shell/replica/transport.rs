@@ -27,10 +27,11 @@ use openraft::{
     },
     type_config::alias::WatchReceiverOf,
 };
-use spanmq_api::internal::v1::{
-    self as proto, Addressee, SnapshotPart, replicas_client::ReplicasClient,
-    replicate_response::Outcome,
+use spanmq_api::internal::{
+    v1 as proto,
+    v1::{Addressee, SnapshotPart, replicas_client::ReplicasClient, replicate_response::Outcome},
 };
+use spanmq_store::{StoreError, View};
 use tokio::{
     runtime::Handle,
     sync::{mpsc, watch},
@@ -46,12 +47,9 @@ use super::{
     machine::{Files, Snapshot},
     wire::{LogId, MemberId, Types, Vote, Wire, count, pack_entry, unpack_vote},
 };
-use crate::{
-    shell::{
-        dial,
-        process::{Process, blocking},
-    },
-    store::{StoreError, View},
+use crate::shell::{
+    dial,
+    process::{Process, blocking},
 };
 
 const PING_AFTER: Duration = Duration::from_secs(1);

@@ -4,24 +4,24 @@ use std::time::Duration;
 
 use spanmq_api::{
     Error, Pattern, Reason,
+    checks::check_label,
     internal::v1::{OverseeRequest, Overview},
     parse_message_id,
     v1::{self, admin_server::Admin},
+};
+use spanmq_engine::{
+    Input, Question, Reply,
+    doctor::{self, Case},
+    relay::{self, Call},
 };
 use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use super::home_call::{call, deliveries, mismatched};
-use crate::{
-    checks::check_label,
-    core::{Input, Question, Reply},
-    doctor::{self, Case},
-    relay::{self, Call},
-    shell::{
-        handle::{Handle, NO_PLAN, unavailable},
-        outlets,
-        port::door::Door,
-    },
+use crate::shell::{
+    handle::{Handle, NO_PLAN, unavailable},
+    outlets,
+    port::door::Door,
 };
 
 /// How long the operator has to put an accepted loss into a plan.

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use spanmq_api::{
     Error, Reason,
+    checks::invalid,
     v1::{self, broker_server::Broker},
 };
+use spanmq_engine::relay::{Call, Reply};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -15,13 +17,9 @@ use super::{
     home_call::{call, deliveries, mismatched, time_to_answer},
     produce,
 };
-use crate::{
-    checks::invalid,
-    relay::{Call, Reply},
-    shell::{
-        handle::Handle,
-        port::{guard::Caller, tokens::Bearer},
-    },
+use crate::shell::{
+    handle::Handle,
+    port::{guard::Caller, tokens::Bearer},
 };
 
 /// Keeps a response of small messages under what generated stubs read.

@@ -5,8 +5,10 @@ use std::sync::{Arc, OnceLock};
 use futures::{Stream, stream};
 use spanmq_api::{
     Error,
+    checks::invalid,
     v1::{ConsumeRequest, ConsumeResponse, Subscribe},
 };
+use spanmq_engine::{Input, UNDRAINED_BYTES};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Streaming;
@@ -15,14 +17,10 @@ use super::{
     broker::{Origin, unreadable},
     unpack::{Format, Unpacker},
 };
-use crate::{
-    checks::invalid,
-    core::{Input, UNDRAINED_BYTES},
-    shell::{
-        handle::{Command, Handle, unavailable},
-        outlets::{Outlet, Presence, Responses},
-        port::tokens::{Bearer, EXPIRED, Term},
-    },
+use crate::shell::{
+    handle::{Command, Handle, unavailable},
+    outlets::{Outlet, Presence, Responses},
+    port::tokens::{Bearer, EXPIRED, Term},
 };
 
 struct Writer {

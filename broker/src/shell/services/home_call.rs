@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use spanmq_api::v1::{Delivery, DeliveryBatch};
+use spanmq_engine::{
+    Input, Reply,
+    relay::{self, Call},
+};
 use tonic::{Request, Status};
 
 use super::unpack::unpack;
-use crate::{
-    core::{Input, Reply},
-    relay::{self, Call},
-    shell::{handle::Handle, outlets, port::guard::Began},
-};
+use crate::shell::{handle::Handle, outlets, port::guard::Began};
 
 /// The most that an answer is given to reach its caller before the caller's deadline.
 const WAY_BACK: Duration = Duration::from_millis(100);

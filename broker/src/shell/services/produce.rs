@@ -8,6 +8,7 @@ use spanmq_api::{
     Error,
     v1::{Message, Outcome, ProduceRequest, ProduceResponse, PublishResponse},
 };
+use spanmq_engine::{ClientId, Input};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,
@@ -17,13 +18,10 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::broker::{Origin, unreadable};
-use crate::{
-    core::{ClientId, Input},
-    shell::{
-        handle::{Command, Handle},
-        outlets::{Gate, Outlet, Presence, cut_short},
-        port::tokens::{EXPIRED, GRACE, Term},
-    },
+use crate::shell::{
+    handle::{Command, Handle},
+    outlets::{Gate, Outlet, Presence, cut_short},
+    port::tokens::{EXPIRED, GRACE, Term},
 };
 
 /// Requests that are already waiting are joined, up to this.

@@ -9,8 +9,7 @@ use spanmq_api::{
     message_id, packed,
     v1::{ConsumeResponse, Delivery, DeliveryBatch, Subscribe},
 };
-
-use crate::core::timestamp;
+use spanmq_engine::timestamp;
 
 /// An allowance for a delivery's fields, bar its destination, properties and body.
 const DELIVERY_OVERHEAD_BYTES: usize = 128;

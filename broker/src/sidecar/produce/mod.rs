@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use spanmq_api::{
     Error,
+    checks::{check_label, check_length, invalid},
     v1::{OpenProducer, ProduceRequest, ProduceResponse},
 };
 use tonic::Streaming;
@@ -15,10 +16,7 @@ use tonic::Streaming;
 pub use self::plain::check;
 use self::{numbered::Numbered, plain::Plain};
 use super::{Shared, or_never, replies::Replies, stopping};
-use crate::{
-    checks::{check_label, check_length, invalid},
-    shell::unreadable,
-};
+use crate::shell::unreadable;
 
 /// A stream is not read while this much of it is unconfirmed.
 const WINDOW_BYTES: usize = 16 << 20;

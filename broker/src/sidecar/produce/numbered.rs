@@ -8,13 +8,11 @@ use spanmq_api::{
     v1::{Batch, BatchOutcome, OpenProducer, ProduceRequest, ProduceResponse, Refusal},
 };
 use spanmq_client::internal::{RESEND_FOR, Upstream};
+use spanmq_engine::displaced;
 use tokio::time::Instant;
 
 use super::Step;
-use crate::{
-    core::displaced,
-    sidecar::link::{self, Event, Link},
-};
+use crate::sidecar::link::{self, Event, Link};
 
 const BATCH_OVERHEAD_BYTES: usize = 512;
 

@@ -11,6 +11,7 @@ use futures::{FutureExt, future::BoxFuture};
 use prost::Message as _;
 use spanmq_api::{
     Destination, Error, Reason,
+    checks::check_transient,
     v1::{Message, OpenProducer, Outcome, ProduceResponse, ProducerOpened, Properties, Quit},
 };
 use spanmq_client::{
@@ -19,7 +20,6 @@ use spanmq_client::{
 };
 
 use super::Step;
-use crate::checks::check_transient;
 
 /// What a message takes beside its own bytes, until its outcome has been read.
 const MESSAGE_OVERHEAD_BYTES: usize = 192;

@@ -14,14 +14,13 @@ use std::{
 use bytes::{Buf, BufMut, Bytes, BytesMut, buf::Reader};
 use flate2::bufread::GzDecoder;
 use http_body::Frame;
-use spanmq_api::{Error, Reason};
+use spanmq_api::{Error, Reason, checks::invalid};
 use tonic::{
     Status,
     codegen::http::{HeaderMap, HeaderValue},
 };
 
 use super::requests::{PREFIX_BYTES, Requests};
-use crate::checks::invalid;
 
 const PIECE_BYTES: usize = 64 << 10;
 

@@ -3,10 +3,9 @@
 
 use std::mem::take;
 
-use spanmq_api::Error;
+use spanmq_api::{Error, checks::invalid};
 
 use super::schema::{Field, Method};
-use crate::checks::invalid;
 
 /// For one request.
 pub struct Scan {

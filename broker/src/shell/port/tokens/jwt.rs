@@ -4,9 +4,9 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use ring::signature::{self, RsaPublicKeyComponents, UnparsedPublicKey};
 use serde::{Deserialize, de::DeserializeOwned};
 use spanmq_api::{Error, internal::v1::TokenKey};
+use spanmq_home::access::Account;
 
 use super::unauthenticated;
-use crate::access::Account;
 
 /// How far the API server's clock may be ahead.
 const SKEW_SECONDS: f64 = 60.0;

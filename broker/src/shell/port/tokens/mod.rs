@@ -14,6 +14,7 @@ use ring::digest::SHA256;
 use spanmq_api::{
     Error, Reason, internal::v1::TokenQuery, limits::MAX_TOKEN_BYTES, token_audience,
 };
+use spanmq_home::access::{Access, Account, digest};
 use tonic::codegen::http::{HeaderMap, header::AUTHORIZATION};
 
 pub use self::term::{EXPIRED, GRACE, Term};
@@ -22,7 +23,6 @@ use self::{
     review::Reviews,
 };
 use crate::{
-    access::{Access, Account, digest},
     lock::lock,
     shell::{
         control::OperatorLine,

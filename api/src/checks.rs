@@ -1,0 +1,71 @@
+//! Checks on requests that a broker, a home and a sidecar share.
+
+use std::time::Duration;
+
+use crate::{
+    Destination, Error, Kind, Pattern, Reason, Selector, internal::v1::QueueCreated,
+    v1::Properties, without_owner,
+};
+pub use crate::{check_label, check_length};
+
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(Reason::InvalidRequest, message)
+}
+
+/// Checks the two fields that name a queue or a durable subscription.
+pub fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
+    let pattern: Pattern = destination.parse()?;
+    let (reason, why) = match pattern.kind() {
+        Kind::Queue if pattern.literal().is_none() => {
+            (Reason::InvalidPattern, "a queue is read by its name, with no wildcard")
+        }
+        Kind::Queue if !durable.is_empty() => {
+            (Reason::InvalidRequest, "a durable name is only for topics")
+        }
+        Kind::Topic if durable.is_empty() => {
+            (Reason::InvalidRequest, "a topic keeps messages only for a durable name")
+        }
+        _ => return check_label("durable name", without_owner(durable)).map(|()| pattern),
+    };
+    Err(Error::new(reason, format!("{pattern}: {why}")))
+}
+
+/// The time that a caller asks to hold deliveries for, if it names one.
+pub fn hold_ms(hold: Option<prost_types::Duration>) -> Result<Option<u64>, Error> {
+    let allowed = Duration::from_millis(1)..=Duration::from_hours(7 * 24);
+    let check = |hold| match Duration::try_from(hold) {
+        Ok(hold) if allowed.contains(&hold) => Ok(hold.as_millis() as u64),
+        _ => Err(invalid(format!("hold is {hold}, and must be from 1 ms to 7 days"))),
+    };
+    hold.map(check).transpose()
+}
+
+/// `None` for the text that selects everything.
+pub fn parse_selector(text: &str) -> Result<Option<Selector>, Error> {
+    // White space is kept with the consumer like any other text, so it has the same limit.
+    let selector = (!text.is_empty()).then(|| text.parse()).transpose()?;
+    Ok(selector.filter(|_| !text.trim().is_empty()))
+}
+
+/// What a stored durable subscription keeps. `None` for everything.
+pub fn stored_selector(created: &QueueCreated) -> Result<Option<Selector>, Error> {
+    let selector = Selector::stored(&created.selector, created.selector_version)?;
+    Ok(Some(selector).filter(|it| !it.as_str().trim().is_empty()))
+}
+
+/// Only a home can hold a message back or know it again, and these never reach one.
+pub fn check_transient(destination: &Destination, properties: &Properties) -> Result<(), Error> {
+    let options = properties.options.as_ref().filter(|_| destination.kind() == Kind::Topic);
+    if options.is_some_and(|options| options.delay.is_some() || !options.idempotency_key.is_empty())
+    {
+        let message =
+            format!("a delay or an idempotency key on {destination} needs a persistent message");
+        return Err(invalid(message));
+    }
+    Ok(())
+}
+
+/// How the names begin that a broker makes up for consumers that give none. No client can give one.
+pub fn made_up_by(broker: u32) -> String {
+    format!("\0{broker}-")
+}

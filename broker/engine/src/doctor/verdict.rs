@@ -1,0 +1,142 @@
+//! Puts a diagnosis together.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Kind, Pattern,
+    internal::v1::{Answer, Overview, PlannedBroker},
+    v1::{Cause, DiagnoseResponse, Finding},
+};
+use spanmq_home::examination::finding;
+
+use crate::{BrokerId, Wiring};
+
+/// Keeps a response under what generated stubs read, though each finding quotes a selector.
+const MAX_FINDINGS: usize = 100;
+
+/// What is asked, and what the operator has said.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub filter: Option<Pattern>,
+    /// `None` if it did not answer.
+    pub overview: Option<Overview>,
+}
+
+pub fn verdict(
+    wiring: &Wiring,
+    case: &Case,
+    answers: BTreeMap<BrokerId, Answer>,
+) -> DiagnoseResponse {
+    let filter = case.filter.as_ref();
+    let epochs = answers.values().map(|answer| answer.epoch);
+    let latest = epochs.chain(case.overview.as_ref().map(|it| it.epoch)).max().unwrap_or(0);
+    let mut findings = of_operator(wiring, case);
+    for broker in wiring.plan().brokers.iter().filter(|broker| !broker.forgotten) {
+        findings.extend(match answers.get(&broker.id) {
+            None => Some(silent(wiring, case, broker)),
+            Some(answer) => (answer.epoch < latest).then(|| lagging(broker, answer.epoch, latest)),
+        });
+    }
+    let shares: BTreeMap<_, _> =
+        answers.into_iter().filter_map(|(id, answer)| Some((id, answer.examined?))).collect();
+    let tried = shares.values().flat_map(|share| &share.tried);
+    let tried: BTreeSet<_> = tried.map(|it| (it.broker, it.interest)).collect();
+    // A queue's consumers are known to its home, and a topic's may be anywhere.
+    let has_heard_enough = wiring.brokers().all(|id| {
+        shares.contains_key(&id)
+            || filter.is_some_and(|it| it.kind() == Kind::Queue)
+                && !wiring.policy().may_be_home(id, filter)
+    });
+    let has_consumers = shares.values().any(|share| share.consumers > 0);
+    let mut omitted = 0_u64;
+    for (id, share) in shares {
+        let unmatched = share.unmatched.into_iter().filter(|it| tried.contains(&(id, it.0)));
+        findings.extend(share.findings.into_iter().chain(unmatched.map(|it| it.1)));
+        omitted = omitted.saturating_add(share.omitted);
+    }
+    let explains = [Cause::NoConsumer, Cause::Unacknowledged, Cause::StoreLost];
+    let holds_dead_letters = |it: &Finding, asked: &Pattern| {
+        it.cause() == Cause::DeadLetters && it.destination == asked.to_string()
+    };
+    if let Some(filter) = filter.filter(|_| has_heard_enough && !has_consumers)
+        && !findings
+            .iter()
+            .any(|it| explains.contains(&it.cause()) || holds_dead_letters(it, filter))
+    {
+        let fix = match filter.kind() {
+            Kind::Queue => "start one, or check the name that it reads",
+            Kind::Topic => "subscribe before publishing, or make a durable subscription",
+        };
+        let problem = format!("{filter} has no consumer");
+        findings.push(finding(Cause::NoConsumer, "", Some(filter), problem, fix));
+    }
+    findings.sort_by_key(|finding| finding.cause);
+    omitted = omitted.saturating_add(findings.len().saturating_sub(MAX_FINDINGS) as u64);
+    findings.truncate(MAX_FINDINGS);
+    DiagnoseResponse { findings, omitted }
+}
+
+/// From a replica that reaches no leader, and so no other broker.
+pub fn verdict_without_leader(wiring: &Wiring, case: &Case) -> DiagnoseResponse {
+    let (name, replicas) = (wiring.my_name(), wiring.replicas().len());
+    let lost = lost_quorum(name, replicas, fit_replicas(case, wiring.me()));
+    DiagnoseResponse { findings: [vec![lost], of_operator(wiring, case)].concat(), omitted: 0 }
+}
+
+fn fit_replicas(case: &Case, broker: BrokerId) -> Option<u32> {
+    case.overview.as_ref()?.lost_quorums.get(&broker).copied()
+}
+
+fn lost_quorum(name: &str, replicas: usize, fit: Option<u32>) -> Finding {
+    let has = fit.map_or("fewer reach each other".into(), |fit| format!("has {fit}"));
+    let problem = format!(
+        "broker {name} has lost its quorum: it needs {} of its {replicas} replicas, and {has}",
+        replicas / 2 + 1
+    );
+    let fix = "bring the others back, on empty volumes if need be, and let them reach each other";
+    finding(Cause::QuorumLost, name, None, problem, fix)
+}
+
+fn silent(wiring: &Wiring, case: &Case, broker: &PlannedBroker) -> Finding {
+    let (name, asker, filter) = (&broker.name, wiring.my_name(), case.filter.as_ref());
+    if let Some(fit) = fit_replicas(case, broker.id) {
+        return lost_quorum(name, broker.replicas.len(), Some(fit));
+    }
+    let fix = "see that it runs, and that `spanmq topology` shows its bridges up";
+    if !wiring.policy().may_be_home(broker.id, filter) {
+        let problem =
+            format!("broker {name} is out of reach of broker {asker}, and so are its clients");
+        return finding(Cause::BrokerUnreachable, name, None, problem, fix);
+    }
+    let of = filter.map_or("a home".into(), |filter| format!("the home of {filter}"));
+    let problem = format!(
+        "broker {name}, {of}, is out of reach of broker {asker}, so its producers and consumers wait"
+    );
+    finding(Cause::HomeUnreachable, name, filter, problem, fix)
+}
+
+fn lagging(PlannedBroker { name, .. }: &PlannedBroker, epoch: u64, latest: u64) -> Finding {
+    let problem = format!(
+        "broker {name} lags on epoch {epoch} while the latest is {latest}, so it goes by old \
+         links and rules"
+    );
+    let fix = "see that it reaches the operator; its log says why it has not taken the plan";
+    finding(Cause::LaggingEpoch, name, None, problem, fix)
+}
+
+fn of_operator(wiring: &Wiring, case: &Case) -> Vec<Finding> {
+    let Some(overview) = &case.overview else {
+        let name = wiring.my_name();
+        let problem = format!(
+            "broker {name} does not reach the operator: traffic goes on, but edits, moves and \
+             routing around a dead link wait"
+        );
+        let fix = "see that the operator runs; the broker's log says why it is not attached";
+        return vec![finding(Cause::OperatorUnreachable, name, None, problem, fix)];
+    };
+    let stuck = |why| {
+        let fix = "once that is mended it goes on by itself; or undo the edit of the manifest";
+        finding(Cause::MoveStuck, "", None, format!("a move is stuck: {why}"), fix)
+    };
+    overview.stuck.iter().map(stuck).collect()
+}

@@ -1,0 +1,299 @@
+//! What every broker wants, and the start of each fan-out: match once, stamp the set of brokers.
+
+mod announcer;
+mod replies;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Candidate, Destination, Pattern, Selector,
+    internal::v1::{
+        Ids, InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
+        Skipped, TriedSelector, envelope::Body,
+    },
+};
+use spanmq_home::trace_step::TraceStep;
+
+use self::replies::KeptReplies;
+pub use self::{
+    announcer::{Announcer, Ending},
+    replies::MAX_DELIVERED,
+};
+use super::{
+    BrokerId,
+    network::{Cargo, Network},
+    pattern_index::PatternIndex,
+    publication,
+    sender::MAX_INTERESTS,
+};
+
+/// No kept replies are added to a lane that is this far behind.
+const MAX_REPLAY_BACKLOG_BYTES: usize = 128 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Want {
+    broker: BrokerId,
+    id: u64,
+    paused: bool,
+    selective: bool,
+    /// It is for a reply address, at a broker that does not report what it delivers.
+    is_unreported: bool,
+}
+
+#[derive(Default)]
+struct Peer {
+    wants: BTreeMap<u64, (Pattern, Selector, Want)>,
+    /// How many fan-outs there had been when its last version was taken.
+    taken_at: Option<u64>,
+    /// New subscribers to reply addresses, who get what is kept when their version is taken.
+    requesters: BTreeMap<u64, (Destination, Replay)>,
+}
+
+pub struct FanOut {
+    pub announcer: Announcer,
+    replies: KeptReplies,
+    index: PatternIndex<Want>,
+    peers: BTreeMap<BrokerId, Peer>,
+    /// Brokers that were left out, and have not been told yet.
+    skipped: BTreeSet<BrokerId>,
+    /// The interests whose selectors a publication has been held against.
+    tried: BTreeSet<(BrokerId, u64)>,
+    fan_outs: u64,
+    /// Something that made [`Self::may_send`] wait has changed.
+    unblocked: bool,
+}
+
+impl FanOut {
+    pub fn new(announcer: Announcer) -> Self {
+        Self {
+            announcer,
+            replies: KeptReplies::default(),
+            index: PatternIndex::default(),
+            peers: BTreeMap::new(),
+            skipped: BTreeSet::new(),
+            tried: BTreeSet::new(),
+            fan_outs: 0,
+            unblocked: false,
+        }
+    }
+
+    /// For a new incarnation, to which every broker declares its interest again.
+    pub fn forget_interest(&mut self) {
+        (self.index, self.peers, self.skipped, self.tried) = Default::default();
+    }
+
+    pub fn tick(&mut self, network: &Network) {
+        self.announcer.review(network);
+        self.replies.expire(network.now());
+    }
+
+    pub fn topics_taken(&mut self, network: &Network, broker: BrokerId, version: u64) {
+        self.announcer.taken(network, broker, version);
+        self.unblocked = true;
+    }
+
+    /// The log has committed that these brokers are informed.
+    pub fn committed(&mut self, network: &Network, informed: &[BrokerId]) {
+        self.unblocked |= self.announcer.committed(network, informed);
+    }
+
+    /// A topic must stay listed until those who were left out of it have been told.
+    pub fn may_sweep(&self) -> bool {
+        self.skipped.is_empty()
+    }
+
+    /// Has another broker keep the undelivered replies, since this one is about to go.
+    pub fn pass_on_replies(&mut self, network: &mut Network) {
+        let staying = network.wiring().plan().brokers.iter().filter(|it| !it.leaving);
+        let mut others = staying.map(|it| it.id).filter(|it| *it != network.me());
+        if let Some(other) = others.find(|it| network.is_reachable(*it)) {
+            for reply in self.replies.pass_on() {
+                network.send(other, Lane::Live, Body::ReplyToKeep(reply.clone()));
+            }
+        }
+    }
+
+    /// Keeps a reply for a broker that is going. Its requester may be back already.
+    pub fn keep_reply(&mut self, network: &mut Network, reply: Publication) {
+        let address = publication::destination(&reply).filter(|it| it.reply_address().is_some());
+        let Some(address) = address.filter(|_| reply.count == 1) else { return };
+        self.index.for_each_match(&address, |want| {
+            let kept = KeptReply { interest: want.id, publication: Some(reply.clone()) };
+            network.send(want.broker, Lane::Live, Body::KeptReply(kept));
+        });
+        self.replies.keep(&address, reply, network.now());
+    }
+
+    pub fn replies_delivered(&mut self, ids: Vec<Ids>) {
+        ids.into_iter().for_each(|ids| self.replies.delivered(ids));
+    }
+
+    pub fn take_unblocked(&mut self) -> bool {
+        std::mem::take(&mut self.unblocked)
+    }
+
+    pub fn update(&mut self, network: &mut Network, broker: BrokerId, update: InterestUpdate) {
+        let peer = self.peers.entry(broker).or_default();
+        for change in update.changes {
+            let before = peer.wants.remove(&change.id);
+            if let Some((pattern, _, want)) = &before {
+                self.index.remove(pattern, want);
+            }
+            if change.state() == InterestState::Removed {
+                peer.requesters.remove(&change.id);
+                self.tried.remove(&(broker, change.id));
+            }
+            // A selector from a later release lets everything through, for its own broker to judge.
+            if change.state() != InterestState::Removed
+                && peer.wants.len() < MAX_INTERESTS
+                && let Ok(pattern) = change.pattern.parse::<Pattern>()
+                && let Ok(selector) = change.selector.parse().or_else(|_| "".parse())
+            {
+                let paused = change.state() == InterestState::Paused;
+                let (address, replay) = (pattern.reply_address(), change.replay());
+                let want = Want {
+                    broker,
+                    id: change.id,
+                    paused,
+                    selective: !change.selector.is_empty(),
+                    is_unreported: address.is_some() && replay == Replay::None,
+                };
+                // A pause, or its end, is no new subscriber.
+                if let Some(address) = address.filter(|_| replay != Replay::None)
+                    && before.is_none_or(|(.., before)| before.paused == paused)
+                {
+                    peer.requesters.insert(change.id, (address.clone(), replay));
+                }
+                self.index.insert(&pattern, want);
+                peer.wants.insert(change.id, (pattern, selector, want));
+            }
+        }
+        self.unblocked = true;
+        if update.version != 0 {
+            for (interest, (address, replay)) in std::mem::take(&mut peer.requesters) {
+                for publication in self.replies.replay(&address, replay, network.wall_ms()) {
+                    if network.backlog_bytes(broker, Lane::Live) < MAX_REPLAY_BACKLOG_BYTES {
+                        let kept = KeptReply { interest, publication: Some(publication.clone()) };
+                        network.send(broker, Lane::Live, Body::KeptReply(kept));
+                    }
+                }
+            }
+            let fanned_out = match peer.taken_at.replace(self.fan_outs) {
+                Some(before) => before != self.fan_outs,
+                None => self.fan_outs > 0 || self.announcer.owes_gap(broker),
+            };
+            // On the live lane, so that a gap lands between the right two messages.
+            let taken = InterestTaken { version: update.version, fanned_out };
+            network.send(broker, Lane::Live, Body::InterestTaken(taken));
+        }
+    }
+
+    pub fn forget(&mut self, network: &Network, broker: BrokerId) {
+        self.announcer.closed(network, broker);
+        for (pattern, _, want) in self.peers.remove(&broker).unwrap_or_default().wants.values() {
+            self.index.remove(pattern, want);
+        }
+        self.skipped.remove(&broker);
+        self.tried.retain(|(whose, _)| *whose != broker);
+        self.unblocked = true;
+    }
+
+    /// Must run between the return of room and the next fan-out.
+    pub fn tell_skipped(&mut self, network: &mut Network) {
+        let has_room = |broker: &BrokerId| network.has_room(*broker, Lane::Live);
+        let brokers: Vec<_> = self.skipped.extract_if(.., has_room).collect();
+        network.multicast(&brokers, Lane::Live, Body::Skipped(Skipped {}), None);
+    }
+
+    /// Whether every target has room, so that one copy can serve them all. One that has been
+    /// stuck for the destination's `slowAfter` is not waited for. The topic must be announced too.
+    pub fn may_send(&mut self, network: &mut Network, destination: &Destination) -> bool {
+        let mut must_wait = self.awaits_interest(network);
+        self.index.for_each_match(destination, |&Want { broker, paused, .. }| {
+            must_wait |= paused && network.is_reachable(broker)
+                || !network.has_room(broker, Lane::Live)
+                    && network.stalled_ms(broker, Lane::Live)
+                        <= network.wiring().slow_after_ms(destination);
+        });
+        !must_wait && self.announcer.clear(network, destination)
+    }
+
+    /// A target with no room is left out, and told so later.
+    pub fn send(
+        &mut self,
+        network: &mut Network,
+        destination: &Destination,
+        publication: Publication,
+    ) {
+        self.fan_outs += 1;
+        if destination.reply_address().is_some() {
+            self.replies.keep(destination, publication.clone(), network.now());
+            self.index.for_each_match(destination, |want| {
+                if want.is_unreported {
+                    self.replies.delivered(publication::ids(&publication));
+                }
+            });
+        }
+        let (mut takers, mut selective) = (Vec::new(), Vec::new());
+        self.index.for_each_match(destination, |want| match want {
+            Want { broker, .. } if !network.has_room(*broker, Lane::Live) => {
+                _ = self.skipped.insert(*broker)
+            }
+            Want { broker, selective: false, .. } => takers.push(*broker),
+            Want { broker, id, .. } => {
+                self.tried.insert((*broker, *id));
+                selective.push((*broker, &self.peers[broker].wants[id].1));
+            }
+        });
+        takers.sort_unstable();
+        takers.dedup();
+        selective.retain(|(broker, _)| !takers.contains(broker));
+        let mut multicast = |targets: &[BrokerId], part: Publication| {
+            let ids = publication::ids(&part);
+            if targets.is_empty() {
+                return network.trail_mut().note(TraceStep::Unwanted, ids, destination);
+            }
+            let cargo = Cargo::new(destination.clone(), vec![ids]);
+            network.multicast(targets, Lane::Live, Body::Publication(part), Some(cargo));
+        };
+        if selective.is_empty() {
+            return multicast(&takers, publication);
+        }
+        let targets_of = |(index, properties)| {
+            let message = Candidate::of(&publication, index, &properties);
+            let mut targets = takers.clone();
+            for (broker, selector) in &selective {
+                if !targets.contains(broker) && selector.matches(message) {
+                    targets.push(*broker);
+                }
+            }
+            targets
+        };
+        let targets: Vec<_> =
+            publication::properties(&publication).into_iter().enumerate().map(targets_of).collect();
+        publication::runs(&publication, &targets)
+            .for_each(|(targets, part)| multicast(targets, part));
+    }
+
+    /// The selectors that have had something to match, on patterns that `is_chosen`.
+    pub fn tried(
+        &self,
+        is_chosen: impl Fn(&Pattern) -> bool,
+    ) -> impl Iterator<Item = TriedSelector> {
+        self.tried.iter().filter_map(move |&(broker, interest)| {
+            let (pattern, ..) = self.peers.get(&broker)?.wants.get(&interest)?;
+            is_chosen(pattern).then_some(TriedSelector { broker, interest })
+        })
+    }
+
+    /// A broker that has just started gives the others a moment to say what they want.
+    fn awaits_interest(&self, network: &Network) -> bool {
+        let has_declared = |broker| self.peers.get(&broker).is_some_and(|p| p.taken_at.is_some());
+        network.is_starting() && !network.wiring().brokers().all(has_declared)
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.index.is_empty()
+    }
+}

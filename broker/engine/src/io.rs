@@ -1,0 +1,170 @@
+//! All that enters and leaves the core.
+
+use spanmq_api::{
+    Error, Pattern,
+    internal::v1::Packet,
+    v1::{
+        ConsumeRequest, ConsumeResponse, DiagnoseResponse, ListClientsResponse, ProduceRequest,
+        ProduceResponse, StatsResponse, Subscribe, TopologyResponse, TraceResponse,
+    },
+};
+use spanmq_home::access::Account;
+use spanmq_store::{Finished, StoreError};
+
+use super::{BrokerId, Wiring};
+use crate::{
+    doctor::Case,
+    relay::{self, Call},
+};
+
+/// Names one stream or call. The shell never uses a number twice.
+pub type ClientId = u64;
+
+pub enum Input {
+    Plan(Box<Wiring>),
+    Bridge {
+        peer: BrokerId,
+        up: bool,
+    },
+    Packets {
+        bridge: BrokerId,
+        packets: Vec<Packet>,
+    },
+    /// Comes before anything else of a client that has shown a token.
+    Identified {
+        client: ClientId,
+        account: Account,
+    },
+    ProducerConnected {
+        client: ClientId,
+        address: String,
+    },
+    Produce {
+        client: ClientId,
+        request: Box<ProduceRequest>,
+    },
+    /// No more requests will come. The stream ends, with the error if there is one, after the
+    /// outcomes that it is owed.
+    ProducerFinished {
+        client: ClientId,
+        error: Option<Error>,
+    },
+    ConsumerConnected {
+        client: ClientId,
+        address: String,
+        subscribe: Box<Subscribe>,
+    },
+    Consume {
+        client: ClientId,
+        request: Box<ConsumeRequest>,
+    },
+    /// A consumer has no good token any more. Its deliveries stop, and its stream ends with the
+    /// error once it has settled what it holds, or has had the time to.
+    TokenEnded {
+        client: ClientId,
+        error: Error,
+    },
+    /// A consumer's connection has taken responses of this cost.
+    Drained {
+        client: ClientId,
+        cost: u64,
+    },
+    Ask {
+        client: ClientId,
+        question: Question,
+    },
+    /// A unary call for a home, to be answered by `deadline`.
+    Call {
+        client: ClientId,
+        call: Box<Call>,
+        deadline: u64,
+    },
+    /// A job of the store has been run.
+    Written(Finished),
+    Disconnected {
+        client: ClientId,
+    },
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Produced {
+        client: ClientId,
+        response: ProduceResponse,
+    },
+    Consumed {
+        client: ClientId,
+        response: Box<ConsumeResponse>,
+        cost: u64,
+    },
+    Answered {
+        client: ClientId,
+        reply: Reply,
+    },
+    /// Ends a stream or fails a call, after the responses before this.
+    Close {
+        client: ClientId,
+        error: Option<Error>,
+    },
+    /// To be logged and counted. The client is told by another effect.
+    Denied(Error),
+    /// An actor was restarted and has forgotten its clients. The broker has a new incarnation.
+    Restarted(Failure),
+}
+
+#[derive(Clone, Debug)]
+pub enum Question {
+    Stats(Option<Pattern>),
+    Topology,
+    /// A message's ID.
+    Trace(String),
+    Diagnose(Case),
+    Clients,
+    Quit(String),
+    /// Accepts the loss of this broker's store, or of the broker if it is leaving and silent.
+    Forget(String),
+}
+
+#[derive(Debug)]
+pub enum Reply {
+    Stats(StatsResponse),
+    Topology(TopologyResponse),
+    Trace(TraceResponse),
+    Diagnosis(DiagnoseResponse),
+    Clients(ListClientsResponse),
+    Quit(Result<(), Error>),
+    /// Whether a loss is still to be recorded.
+    Forget(Result<bool, Error>),
+    Home(relay::Reply),
+}
+
+/// The children in the supervision tree.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Actor {
+    Receiver,
+    Sender,
+    Ledger,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the {actor:?} failed: {cause}")]
+pub struct Failure {
+    pub actor: Actor,
+    pub cause: String,
+}
+
+/// Why a broker must stop.
+#[derive(Debug, thiserror::Error)]
+pub enum Fatal {
+    #[error("the broker gave up: {0}")]
+    GaveUp(#[from] Failure),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    /// It was removed from the manifest and added again. Its next start uses the new number.
+    #[error("the plan gives this broker a new number, so it must start again")]
+    NewIdentity,
+    #[error("the Ledger failed, so another replica must lead")]
+    LedgerOfReplica,
+    #[error("the log did not finish its last write in time")]
+    Unwritten,
+}

@@ -1,0 +1,288 @@
+//! One lane of a channel: numbered fragments, acknowledged cumulatively and resent from a hole.
+//!
+//! Nothing is resent on a timer alone. A sender that hears nothing asks, with a probe, so a
+//! broker that is only slow never sees a duplicate.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use spanmq_api::{Destination, internal::v1::Ids, limits::MAX_FRAME_BYTES};
+
+use crate::stats::Count;
+
+/// Unacknowledged bytes past which a lane has no room.
+pub const WINDOW_BYTES: usize = 2 << 20;
+/// Makes the byte limits bound the number of small fragments too.
+pub const FRAGMENT_OVERHEAD_BYTES: usize = 128;
+/// Of one body. The largest that a broker sends has under 300.
+const MOST_FRAGMENTS: usize = 4_096;
+const ACK_EVERY_BYTES: usize = WINDOW_BYTES / 8;
+const FIRST_PROBE_MS: u64 = 100;
+const SLOWEST_PROBE_MS: u64 = 1_000;
+
+/// The messages that a packet completes, for the counters and the trace.
+#[derive(Clone, Debug)]
+pub struct Cargo {
+    pub destination: Destination,
+    pub ids: Vec<Ids>,
+    /// How leaving this broker counts.
+    pub departure: Count,
+}
+
+impl Cargo {
+    pub fn new(destination: Destination, ids: Vec<Ids>) -> Self {
+        Self { destination, ids, departure: Count::Forwarded }
+    }
+
+    pub fn messages(&self) -> u64 {
+        self.ids.iter().map(|ids| u64::from(ids.count)).sum()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Fragment {
+    pub payload: Bytes,
+    pub more: bool,
+    pub cargo: Option<Cargo>,
+}
+
+impl Fragment {
+    fn cost(&self) -> usize {
+        self.payload.len() + FRAGMENT_OVERHEAD_BYTES
+    }
+}
+
+#[derive(Default)]
+pub struct Outgoing {
+    /// Everything unacknowledged, numbered from `first`.
+    buffer: VecDeque<Fragment>,
+    first: u64,
+    buffered_bytes: usize,
+    /// How much of the buffer has been sent in this round.
+    sent: usize,
+    sent_bytes: usize,
+    round: u32,
+    progress_at: u64,
+    probe_at: u64,
+}
+
+impl Outgoing {
+    pub fn has_room(&self) -> bool {
+        self.has_sent_all() && self.sent_bytes < WINDOW_BYTES
+    }
+
+    pub fn has_sent_all(&self) -> bool {
+        self.sent == self.buffer.len()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffered_bytes
+    }
+
+    pub fn round(&self) -> u32 {
+        self.round
+    }
+
+    /// How long something has waited with no acknowledgement at all.
+    pub fn stalled_ms(&self, now: u64) -> u64 {
+        if self.is_idle() { 0 } else { now.saturating_sub(self.progress_at) }
+    }
+
+    pub fn push(&mut self, fragment: Fragment, now: u64) {
+        if self.is_idle() {
+            self.note_progress(now);
+        }
+        self.buffered_bytes += fragment.cost();
+        self.buffer.push_back(fragment);
+    }
+
+    /// The next fragment and its number, if the window allows.
+    pub fn next_in_window(&mut self) -> Option<(u64, Fragment)> {
+        if self.sent_bytes >= WINDOW_BYTES {
+            return None;
+        }
+        let (sequence, fragment) = self.next()?;
+        Some((sequence, fragment.clone()))
+    }
+
+    /// The next fragment and its number, whatever the window says.
+    pub fn next(&mut self) -> Option<(u64, &Fragment)> {
+        let fragment = self.buffer.get(self.sent)?;
+        self.sent_bytes += fragment.cost();
+        self.sent += 1;
+        Some((self.first + self.sent as u64 - 1, fragment))
+    }
+
+    pub fn acknowledge(&mut self, below: u64, now: u64) {
+        while self.first < below
+            && let Some(fragment) = self.buffer.pop_front()
+        {
+            self.first += 1;
+            self.buffered_bytes -= fragment.cost();
+            if self.sent > 0 {
+                self.sent -= 1;
+                self.sent_bytes -= fragment.cost();
+            }
+            self.note_progress(now);
+        }
+    }
+
+    /// Starts again from the first unacknowledged fragment, unless that was done for this hole.
+    pub fn rewind(&mut self, round: u32) {
+        if round == self.round {
+            self.round = self.round.wrapping_add(1);
+            (self.sent, self.sent_bytes) = (0, 0);
+        }
+    }
+
+    /// When a probe is due, the number below which all has been sent.
+    pub fn take_probe(&mut self, now: u64) -> Option<u64> {
+        if self.is_idle() || now < self.probe_at {
+            return None;
+        }
+        self.probe_at = now + self.stalled_ms(now).clamp(FIRST_PROBE_MS, SLOWEST_PROBE_MS);
+        Some(self.first + self.sent as u64)
+    }
+
+    pub fn probe_soon(&mut self) {
+        self.probe_at = 0;
+    }
+
+    fn note_progress(&mut self, now: u64) {
+        self.progress_at = now;
+        self.probe_at = now + FIRST_PROBE_MS;
+    }
+}
+
+/// What became of an arriving fragment.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Arrival {
+    Whole(Bytes),
+    Partial,
+    Duplicate,
+    /// It came after a hole, and will come again.
+    Early,
+    Oversized,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feedback {
+    Ack,
+    Hole { round: u32 },
+}
+
+#[derive(Default)]
+pub struct Incoming {
+    expected: u64,
+    /// Joined only when the last has come, so that each is copied once.
+    partial: Vec<Bytes>,
+    partial_bytes: usize,
+    unacknowledged_bytes: usize,
+    reported_hole: Option<(u64, u32)>,
+    feedback: Option<Feedback>,
+}
+
+impl Incoming {
+    pub fn accept(&mut self, sequence: u64, round: u32, payload: Bytes, more: bool) -> Arrival {
+        if sequence < self.expected {
+            self.feedback.get_or_insert(Feedback::Ack);
+            return Arrival::Duplicate;
+        }
+        if sequence > self.expected {
+            if self.reported_hole.replace((self.expected, round)) != Some((self.expected, round)) {
+                self.feedback = Some(Feedback::Hole { round });
+            }
+            return Arrival::Early;
+        }
+        self.expected += 1;
+        self.unacknowledged_bytes += payload.len() + FRAGMENT_OVERHEAD_BYTES;
+        if self.unacknowledged_bytes >= ACK_EVERY_BYTES {
+            self.feedback.get_or_insert(Feedback::Ack);
+        }
+        if self.partial.is_empty() && !more {
+            return Arrival::Whole(payload);
+        }
+        self.partial_bytes += payload.len();
+        if self.partial_bytes > MAX_FRAME_BYTES || self.partial.len() == MOST_FRAGMENTS {
+            return Arrival::Oversized;
+        }
+        self.partial.push(payload);
+        if more {
+            return Arrival::Partial;
+        }
+        self.partial_bytes = 0;
+        Arrival::Whole(std::mem::take(&mut self.partial).concat().into())
+    }
+
+    pub fn probed(&mut self, sent_below: u64, round: u32) {
+        let lost = sent_below > self.expected;
+        self.feedback = Some(if lost { Feedback::Hole { round } } else { Feedback::Ack });
+    }
+
+    pub fn has_feedback(&self) -> bool {
+        self.feedback.is_some()
+    }
+
+    /// What to tell the sender, with the number below which all has arrived.
+    pub fn take_feedback(&mut self) -> Option<(Feedback, u64)> {
+        let feedback = self.feedback.take()?;
+        self.unacknowledged_bytes = 0;
+        Some((feedback, self.expected))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fragment(bytes: usize) -> Fragment {
+        Fragment { payload: vec![0; bytes].into(), more: false, cargo: None }
+    }
+
+    #[test]
+    fn one_hole_causes_one_resend() {
+        let (mut outgoing, mut incoming) = (Outgoing::default(), Incoming::default());
+        (0..4).for_each(|_| outgoing.push(fragment(1), 0));
+        while outgoing.next_in_window().is_some() {}
+
+        assert!(matches!(incoming.accept(0, 0, Bytes::new(), false), Arrival::Whole(_)));
+        assert_eq!(incoming.accept(2, 0, Bytes::new(), false), Arrival::Early);
+        assert_eq!(incoming.take_feedback(), Some((Feedback::Hole { round: 0 }, 1)));
+        assert_eq!(incoming.accept(3, 0, Bytes::new(), false), Arrival::Early);
+        assert_eq!(incoming.take_feedback(), None);
+
+        outgoing.acknowledge(1, 0);
+        outgoing.rewind(0);
+        assert_eq!(outgoing.next_in_window().unwrap().0, 1);
+        outgoing.rewind(0);
+        assert_eq!(outgoing.next_in_window().unwrap().0, 2);
+    }
+
+    #[test]
+    fn credit_runs_out_and_returns_with_an_acknowledgement() {
+        let mut outgoing = Outgoing::default();
+        (0..2).for_each(|_| outgoing.push(fragment(WINDOW_BYTES), 0));
+        assert_eq!(outgoing.next_in_window().unwrap().0, 0);
+        assert!(outgoing.next_in_window().is_none() && !outgoing.has_room());
+        assert_eq!((outgoing.take_probe(99), outgoing.take_probe(100)), (None, Some(1)));
+        outgoing.acknowledge(1, 150);
+        assert_eq!(outgoing.next_in_window().unwrap().0, 1);
+        outgoing.acknowledge(u64::MAX, 160);
+        assert!(outgoing.has_room() && outgoing.is_idle());
+    }
+
+    #[test]
+    fn endless_fragments_are_refused() {
+        let (mut incoming, payload) = (Incoming::default(), Bytes::from(vec![0; 40 << 20]));
+        assert_eq!(incoming.accept(0, 0, payload.clone(), true), Arrival::Partial);
+        assert_eq!(incoming.accept(1, 0, payload, true), Arrival::Oversized);
+
+        let mut incoming = Incoming::default();
+        let is_refused = |n: &u64| incoming.accept(*n, 0, Bytes::new(), true) != Arrival::Partial;
+        assert_eq!((0..1 << 20).find(is_refused), Some(MOST_FRAGMENTS as u64));
+    }
+}

@@ -1,0 +1,465 @@
+//! Channels to every other broker, over the tree: what is sent on a lane arrives once and in
+//! order, or the channel closes at both ends.
+
+mod bridge_queue;
+mod channel;
+pub mod greeting;
+mod lane;
+mod router;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use bytes::Bytes;
+use prost::Message;
+use spanmq_api::{
+    Destination,
+    internal::v1::{BridgeTraffic, Envelope, Lane, Packet, PacketKind, Target, envelope::Body},
+};
+use spanmq_home::{clock_step::ClockStep, trace_step::TraceStep};
+
+pub use self::{bridge_queue::BridgeQueue, lane::Cargo};
+use self::{
+    channel::{Channel, LANES},
+    lane::{Arrival, Feedback, Fragment, WINDOW_BYTES},
+    router::Router,
+};
+use super::{
+    BrokerId, Wiring,
+    stats::{Count, Stats},
+};
+use crate::trace::Trail;
+
+const FRAGMENT_BYTES: usize = 256 << 10;
+/// A lane that is this far behind is reset.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
+const KEEPALIVE_MS: u64 = 1_000;
+/// Keepalives cost the square of the network's size, so larger networks send them less often.
+const BROKERS_PER_KEEPALIVE_STEP: usize = 32;
+/// How long a new incarnation waits for brokers that it has not heard from yet.
+const STARTING_MS: u64 = 3_000;
+const FIRST_RETRY_MS: u64 = 20;
+const UNREACHABLE_AFTER_KEEPALIVES: u64 = 3;
+const RESET_AFTER_KEEPALIVES: u64 = 15;
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Opened(BrokerId),
+    /// What was in flight, either way, may be lost.
+    Closed(BrokerId),
+    Received(BrokerId, Body),
+}
+
+pub struct Network {
+    now: u64,
+    incarnation: u64,
+    started_at: u64,
+    router: Router,
+    channels: BTreeMap<BrokerId, Channel>,
+    /// Channels that may have something to send.
+    stirred: BTreeSet<BrokerId>,
+    events: VecDeque<Event>,
+    /// What this broker has sent to itself and not yet taken.
+    looped_bytes: usize,
+    room_returned: bool,
+    keepalive_at: u64,
+    retry_at: u64,
+    retry_ms: u64,
+}
+
+impl Network {
+    pub fn new(wiring: Wiring, incarnation: u64, now: u64) -> Self {
+        let mut network = Self {
+            now,
+            incarnation,
+            started_at: now,
+            router: Router::new(wiring.clone(), now),
+            channels: BTreeMap::new(),
+            stirred: BTreeSet::new(),
+            events: [Event::Opened(wiring.me())].into(),
+            looped_bytes: 0,
+            room_returned: false,
+            keepalive_at: now,
+            retry_at: now,
+            retry_ms: FIRST_RETRY_MS,
+        };
+        network.set_wiring(wiring);
+        network
+    }
+
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
+    /// For timestamps and what is judged by them. No timeout uses it.
+    pub fn wall_ms(&self) -> u64 {
+        self.clock_step().wall_ms(self.now)
+    }
+
+    pub fn clock_step(&self) -> ClockStep {
+        self.router.trail.clock_step
+    }
+
+    pub fn set_clock_step(&mut self, step: ClockStep) {
+        self.router.trail.clock_step = step;
+    }
+
+    pub fn set_time(&mut self, now: u64) {
+        (self.now, self.router.trail.now) = (now, now);
+    }
+
+    pub fn wiring(&self) -> &Wiring {
+        &self.router.wiring
+    }
+
+    pub fn me(&self) -> BrokerId {
+        self.wiring().me()
+    }
+
+    pub fn incarnation(&self) -> u64 {
+        self.incarnation
+    }
+
+    pub fn stats(&self) -> &Stats {
+        &self.router.stats
+    }
+
+    pub fn stats_mut(&mut self) -> &mut Stats {
+        &mut self.router.stats
+    }
+
+    pub fn trail(&self) -> &Trail {
+        &self.router.trail
+    }
+
+    pub fn trail_mut(&mut self) -> &mut Trail {
+        &mut self.router.trail
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.now < self.started_at + STARTING_MS
+    }
+
+    pub fn bridges(&self) -> impl Iterator<Item = &BridgeTraffic> {
+        self.router.bridges()
+    }
+
+    pub fn set_wiring(&mut self, wiring: Wiring) {
+        for (peer, _) in self.channels.extract_if(.., |peer, _| !wiring.contains(*peer)) {
+            self.events.push_back(Event::Closed(peer));
+        }
+        for peer in wiring.brokers().filter(|peer| *peer != wiring.me()) {
+            self.channels.entry(peer).or_insert_with(|| Channel::new(peer, self.incarnation));
+        }
+        self.router.set_wiring(wiring);
+        self.paths_changed();
+    }
+
+    pub fn set_bridge(&mut self, peer: BrokerId, up: bool) {
+        self.router.set_bridge(peer, up);
+        self.paths_changed();
+    }
+
+    /// Finds out at once what was lost and who can be reached.
+    fn paths_changed(&mut self) {
+        (self.keepalive_at, self.retry_at, self.retry_ms) = (self.now, self.now, FIRST_RETRY_MS);
+        for channel in self.channels.values_mut() {
+            channel.outgoing.iter_mut().for_each(|lane| lane.probe_soon());
+        }
+    }
+
+    /// Starts a new incarnation. Every channel closes, the one to this broker too.
+    pub fn reincarnate(&mut self) {
+        self.incarnation = (self.incarnation + 1).max(self.now);
+        self.started_at = self.now;
+        self.events.retain(|event| matches!(event, Event::Closed(_)));
+        self.looped_bytes = 0;
+        self.events.extend([Event::Closed(self.me()), Event::Opened(self.me())]);
+        for peer in self.channels.keys().copied().collect::<Vec<_>>() {
+            self.reset(peer);
+        }
+        self.paths_changed();
+    }
+
+    fn reset(&mut self, peer: BrokerId) {
+        if self.channels.get_mut(&peer).is_some_and(|channel| channel.reset(self.incarnation)) {
+            self.events.push_back(Event::Closed(peer));
+        }
+        self.stirred.insert(peer);
+    }
+
+    fn keepalive_ms(&self) -> u64 {
+        KEEPALIVE_MS * (self.channels.len() / BROKERS_PER_KEEPALIVE_STEP).max(1) as u64
+    }
+
+    pub fn is_reachable(&self, broker: BrokerId) -> bool {
+        let Some(channel) = self.channels.get(&broker) else { return broker == self.me() };
+        let silent_ms = self.now.saturating_sub(channel.heard_at);
+        channel.is_open()
+            && silent_ms < UNREACHABLE_AFTER_KEEPALIVES * self.keepalive_ms()
+            && self.router.way_to(broker).is_some()
+    }
+
+    /// False once a channel has been reset from this side, as after a long silence, until the
+    /// broker is heard again.
+    pub fn hears(&self, broker: BrokerId) -> bool {
+        self.channels.get(&broker).is_some_and(Channel::knows_peer)
+    }
+
+    /// Whether a lane has had no acknowledgement for as long as makes a broker unreachable.
+    pub fn is_stuck(&self, broker: BrokerId, lane: Lane) -> bool {
+        self.stalled_ms(broker, lane) >= UNREACHABLE_AFTER_KEEPALIVES * self.keepalive_ms()
+    }
+
+    /// What has been sent on a lane and not yet taken.
+    pub fn backlog_bytes(&self, broker: BrokerId, lane: Lane) -> usize {
+        let channel = self.channels.get(&broker);
+        channel.map_or(self.looped_bytes, |it| it.outgoing[lane as usize].buffered_bytes())
+    }
+
+    /// Whether bulk may be sent now. [`Self::take_room_returned`] says when to ask again.
+    pub fn has_room(&self, broker: BrokerId, lane: Lane) -> bool {
+        match self.channels.get(&broker) {
+            Some(channel) => channel.is_open() && channel.outgoing[lane as usize].has_room(),
+            None => broker == self.me() && self.looped_bytes < WINDOW_BYTES / 4,
+        }
+    }
+
+    pub fn take_room_returned(&mut self) -> bool {
+        std::mem::take(&mut self.room_returned)
+    }
+
+    pub fn stalled_ms(&self, broker: BrokerId, lane: Lane) -> u64 {
+        self.channels.get(&broker).map_or(0, |c| c.outgoing[lane as usize].stalled_ms(self.now))
+    }
+
+    pub fn send(&mut self, broker: BrokerId, lane: Lane, body: Body) {
+        self.multicast(&[broker], lane, body, None);
+    }
+
+    /// Sends to every open channel among `brokers`. Those with room share their packets, however
+    /// large the body; the others get their own copies as credit returns. Whoever sends cargo has
+    /// asked for room first, and may overrun the window with the parts of one batch.
+    pub fn multicast(
+        &mut self,
+        brokers: &[BrokerId],
+        lane: Lane,
+        body: Body,
+        cargo: Option<Cargo>,
+    ) {
+        let peers = brokers.iter().filter_map(|peer| {
+            let outgoing =
+                &self.channels.get(peer).filter(|c| c.is_open())?.outgoing[lane as usize];
+            Some((*peer, outgoing.has_room() || cargo.is_some() && outgoing.has_sent_all()))
+        });
+        let peers: Vec<_> = peers.collect();
+        if brokers.contains(&self.me()) {
+            self.looped_bytes += body.encoded_len();
+            self.events.push_back(Event::Received(self.me(), body.clone()));
+        }
+        if peers.is_empty() {
+            return;
+        }
+        let mut rest = Bytes::from(Envelope { body: Some(body) }.encode_to_vec());
+        while !rest.is_empty() {
+            let payload = rest.split_to(rest.len().min(FRAGMENT_BYTES));
+            let more = !rest.is_empty();
+            let fragment = Fragment { payload, more, cargo: cargo.clone().filter(|_| !more) };
+            let mut targets = Vec::with_capacity(peers.len());
+            for (peer, shares) in &peers {
+                let Some(channel) = self.channels.get_mut(peer) else { continue };
+                let outgoing = &mut channel.outgoing[lane as usize];
+                outgoing.push(fragment.clone(), self.now);
+                let round = outgoing.round();
+                if *shares && let Some((sequence, _)) = outgoing.next() {
+                    targets.push(channel.target(sequence, round));
+                }
+            }
+            send_data(&mut self.router, lane, fragment, targets);
+        }
+        self.stirred.extend(peers.iter().filter(|(_, shares)| !shares).map(|(peer, _)| peer));
+    }
+
+    /// Takes a packet from a bridge.
+    pub fn receive(&mut self, bridge: BrokerId, mut packet: Packet) {
+        let cargo = Some(&packet.ids).filter(|ids| !ids.is_empty()).and_then(|ids| {
+            Some(Cargo::new(Destination::from_bytes(&packet.destination).ok()?, ids.clone()))
+        });
+        if let Some(cargo) = &cargo {
+            self.router.count_arrival(bridge, cargo);
+        }
+        if let Some(mine) = packet.targets.iter().position(|target| target.broker == self.me()) {
+            let target = packet.targets.swap_remove(mine);
+            self.accept(&packet, &target, cargo.as_ref());
+        }
+        self.router.pass_on(packet, cargo.as_ref(), Some(bridge));
+    }
+
+    fn accept(&mut self, packet: &Packet, target: &Target, cargo: Option<&Cargo>) {
+        let peer = packet.source;
+        let Some(channel) = self.channels.get_mut(&peer) else { return };
+        let heard = channel.hear(target, self.now);
+        self.events.extend(heard.closed.then_some(Event::Closed(peer)));
+        self.events.extend(heard.opened.then_some(Event::Opened(peer)));
+        self.room_returned |= heard.opened;
+        if channel.owes_keepalive {
+            self.stirred.insert(peer);
+        }
+        // Kinds and lanes from a later release are left alone.
+        let known = (PacketKind::try_from(packet.kind), Lane::try_from(packet.lane));
+        let (true, (Ok(kind), Ok(lane))) = (heard.current, known) else { return };
+        let (outgoing, incoming) =
+            (&mut channel.outgoing[lane as usize], &mut channel.incoming[lane as usize]);
+        let mut arrival = None;
+        match kind {
+            PacketKind::Keepalive => {}
+            PacketKind::Probe => incoming.probed(target.sequence, target.round),
+            PacketKind::Data => {
+                let payload = packet.payload.clone();
+                arrival =
+                    Some(incoming.accept(target.sequence, target.round, payload, packet.more));
+            }
+            PacketKind::Ack | PacketKind::Hole => {
+                self.room_returned |= !outgoing.has_room();
+                outgoing.acknowledge(target.sequence, self.now);
+                if kind == PacketKind::Hole {
+                    outgoing.rewind(target.round);
+                }
+                self.stirred.insert(peer);
+            }
+        }
+        if incoming.has_feedback() {
+            self.stirred.insert(peer);
+        }
+        match (arrival, cargo) {
+            (Some(Arrival::Whole(encoded)), _) => match Envelope::decode(encoded) {
+                Ok(Envelope { body }) => self.events.extend(body.map(|b| Event::Received(peer, b))),
+                Err(_) => self.reset(peer),
+            },
+            (Some(Arrival::Oversized), _) => self.reset(peer),
+            (Some(Arrival::Duplicate), Some(cargo)) => {
+                self.router.stats.add(&cargo.destination, Count::Duplicate, cargo.messages());
+                for ids in &cargo.ids {
+                    self.router.trail.note(TraceStep::Duplicate, *ids, &cargo.destination);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        let event = self.events.pop_front()?;
+        if let Event::Received(from, body) = &event
+            && *from == self.me()
+        {
+            self.room_returned |= !self.has_room(*from, Lane::Live);
+            self.looped_bytes -= body.encoded_len();
+        }
+        Some(event)
+    }
+
+    pub fn has_news(&self) -> bool {
+        !self.events.is_empty() || self.room_returned
+    }
+
+    /// Sends keepalives and probes that are due, and resets channels that have gone silent.
+    pub fn tick(&mut self) {
+        let (now, keepalive_ms) = (self.now, self.keepalive_ms());
+        let (greet_all, greet_closed) = (now >= self.keepalive_at, now >= self.retry_at);
+        if greet_all {
+            self.keepalive_at = now + keepalive_ms;
+        }
+        if greet_closed {
+            self.retry_at = now + self.retry_ms;
+            self.retry_ms = (self.retry_ms * 2).min(keepalive_ms);
+        }
+        let mut silent = Vec::new();
+        for (peer, channel) in &mut self.channels {
+            if channel.knows_peer()
+                && now > channel.heard_at + RESET_AFTER_KEEPALIVES * keepalive_ms
+            {
+                silent.push(*peer);
+            }
+            if greet_all || (greet_closed && !channel.is_open()) {
+                channel.owes_keepalive = true;
+                self.stirred.insert(*peer);
+            }
+            for lane in LANES {
+                let outgoing = &mut channel.outgoing[lane as usize];
+                if let Some(sent_below) = outgoing.take_probe(now) {
+                    let round = outgoing.round();
+                    let targets = vec![channel.target(sent_below, round)];
+                    self.router.originate(signal(PacketKind::Probe, lane, targets), None);
+                }
+            }
+        }
+        silent.into_iter().for_each(|peer| self.reset(peer));
+    }
+
+    /// When [`Self::tick`] next has work, unless a lane is waiting for an answer.
+    pub fn next_keepalive_at(&self) -> u64 {
+        let all_open = self.channels.values().all(Channel::is_open);
+        if all_open { self.keepalive_at } else { self.keepalive_at.min(self.retry_at) }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.channels.values().any(|channel| channel.outgoing.iter().any(|lane| !lane.is_idle()))
+    }
+
+    /// Sends what was waiting for credit, or was lost.
+    pub fn resend(&mut self) {
+        let mut overrun = Vec::new();
+        for peer in &self.stirred {
+            let Some(channel) = self.channels.get_mut(peer) else { continue };
+            for lane in LANES {
+                while let Some((sequence, fragment)) =
+                    channel.outgoing[lane as usize].next_in_window()
+                {
+                    let target = channel.target(sequence, channel.outgoing[lane as usize].round());
+                    send_data(&mut self.router, lane, fragment, vec![target]);
+                }
+            }
+            if channel.outgoing.iter().any(|lane| lane.buffered_bytes() > MAX_BACKLOG_BYTES) {
+                overrun.push(*peer);
+            }
+        }
+        overrun.into_iter().for_each(|peer| self.reset(peer));
+    }
+
+    /// Sends the acknowledgements and keepalives that are owed.
+    pub fn acknowledge(&mut self) {
+        let mut keepalives = Vec::new();
+        while let Some(peer) = self.stirred.pop_first() {
+            let Some(channel) = self.channels.get_mut(&peer) else { continue };
+            if std::mem::take(&mut channel.owes_keepalive) {
+                keepalives.push(channel.target(0, 0));
+            }
+            for lane in LANES {
+                let (kind, below, round) = match channel.incoming[lane as usize].take_feedback() {
+                    Some((Feedback::Ack, below)) => (PacketKind::Ack, below, 0),
+                    Some((Feedback::Hole { round }, below)) => (PacketKind::Hole, below, round),
+                    None => continue,
+                };
+                self.router.originate(signal(kind, lane, vec![channel.target(below, round)]), None);
+            }
+        }
+        self.router.originate(signal(PacketKind::Keepalive, Lane::Control, keepalives), None);
+    }
+
+    /// The packets to write, each with the peer of its bridge.
+    pub fn drain_packets(&mut self) -> impl Iterator<Item = (BrokerId, Packet)> {
+        self.router.drain()
+    }
+}
+
+fn signal(kind: PacketKind, lane: Lane, targets: Vec<Target>) -> Packet {
+    Packet { kind: kind.into(), lane: lane.into(), targets, ..Packet::default() }
+}
+
+fn send_data(router: &mut Router, lane: Lane, fragment: Fragment, targets: Vec<Target>) {
+    let Fragment { payload, more, cargo } = fragment;
+    let mut packet = Packet { payload, more, ..signal(PacketKind::Data, lane, targets) };
+    if let Some(Cargo { destination, ids, .. }) = &cargo {
+        (packet.destination, packet.ids) = (destination.as_bytes().clone(), ids.clone());
+    }
+    router.originate(packet, cargo.as_ref());
+}

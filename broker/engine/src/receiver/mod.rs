@@ -1,0 +1,425 @@
+//! The Receiver: checks, stamps and routes what producers send, and lists them.
+
+mod flow;
+mod intake;
+mod producer;
+mod series;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
+
+use spanmq_api::{
+    Error, Reason,
+    checks::{check_label, check_length, invalid},
+    internal::v1::{Appended, Ids},
+    v1::{Batch, Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
+};
+use spanmq_home::trace_step::TraceStep;
+
+use self::{
+    flow::{Flow, Numbering, Progress},
+    intake::Run,
+    producer::Producer,
+    series::SeriesPool,
+};
+use super::{BrokerId, ClientId, client_info, context::Context, stats::Count, supervision::Start};
+
+/// A stream is not read while this much of it is unconfirmed.
+const STREAM_WINDOW_BYTES: usize = 16 << 20;
+/// Past this over all streams, each is held to the small window.
+const BROKER_BUDGET_BYTES: usize = 512 << 20;
+const SMALL_STREAM_WINDOW_BYTES: usize = 64 << 10;
+const IDLE_SERIES_KEPT: usize = 1_024;
+/// Destinations that one connection may have messages waiting for.
+const MAX_SERIES: usize = 65_536;
+/// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
+const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
+
+/// Not final, since the newer stream may be an attempt that its producer has given up on. A
+/// sidecar of any release knows it by these words, so they must stay.
+pub fn displaced() -> Error {
+    Error::new(Reason::Unavailable, "a newer stream has this producer_id")
+}
+
+/// The producers that share one address.
+#[derive(Default)]
+struct Connection {
+    clients: BTreeSet<ClientId>,
+    series: usize,
+}
+
+#[derive(Default)]
+pub struct Receiver {
+    producers: BTreeMap<ClientId, Producer>,
+    identities: BTreeMap<String, ClientId>,
+    connections: BTreeMap<String, Connection>,
+    flows: BTreeMap<u64, Flow>,
+    pool: SeriesPool,
+    /// Series that take turns, a chunk at a time.
+    ready: VecDeque<u64>,
+    blocked: Vec<u64>,
+    /// Producers with a response to send, or that may be ready to end.
+    owed: BTreeSet<ClientId>,
+    held_bytes: usize,
+}
+
+impl Start for Receiver {
+    fn start(_: &mut Context) -> Self {
+        Self::default()
+    }
+}
+
+impl Receiver {
+    pub fn connect(&mut self, cx: &Context, client: ClientId, address: String) {
+        self.connections.entry(address.clone()).or_default().clients.insert(client);
+        let (info, is_pinned) =
+            (client_info::new(cx, client, address), cx.wiring().stores_and_forwards());
+        self.producers.insert(client, Producer::new(client, info, is_pinned));
+    }
+
+    pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ProduceRequest) {
+        let quits = request.quit.is_some();
+        let result = self.take(cx, client, request);
+        if quits || result.is_err() {
+            self.finish(client, result.err());
+        }
+    }
+
+    fn take(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        request: ProduceRequest,
+    ) -> Result<(), Error> {
+        let producer = self.producers.get_mut(&client).filter(|p| p.ending.is_none());
+        let Some(producer) = producer else { return Ok(()) };
+        let is_first = !std::mem::replace(&mut producer.has_spoken, true);
+        match request.open {
+            Some(open) if is_first => self.open(cx, client, open)?,
+            Some(_) => return Err(invalid("`open` can only be in a stream's first request")),
+            None => {}
+        }
+        let (runs, result) = intake::pack(request.messages, cx.wiring().max_body_bytes());
+        runs.into_iter().try_for_each(|run| self.take_run(cx, client, run, None))?;
+        result?;
+        request.batches.into_iter().try_for_each(|batch| self.take_batch(cx, client, batch))
+    }
+
+    fn open(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        mut open: OpenProducer,
+    ) -> Result<(), Error> {
+        check_label("producer_id", &open.producer_id)?;
+        check_length("name", &open.name)?;
+        check_length("pod", &open.pod)?;
+        check_label("pinned_to", &open.pinned_to)?;
+        if let Some(grants) = cx.grants(client)? {
+            grants.own_id(&mut open.producer_id);
+        }
+        let (wiring, pinned_to) = (cx.wiring(), &open.pinned_to);
+        // Only a broker that is still there, and still stores and forwards, can hold it back.
+        if pinned_to != wiring.my_name() && wiring.is_store_and_forward(pinned_to) {
+            let message =
+                format!("this producer began on broker {pinned_to}, and must go back there");
+            return Err(Error::new(Reason::Unavailable, message));
+        }
+        let is_pinned =
+            wiring.stores_and_forwards() && (!open.resumed || pinned_to == wiring.my_name());
+        let identity = Some(open.producer_id).filter(|id| !id.is_empty());
+        if let Some(identity) = &identity {
+            if let Some(&older) = self.identities.get(identity) {
+                self.end(cx, older, Some(displaced()));
+            }
+            self.identities.insert(identity.clone(), client);
+        }
+        let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
+        (producer.identity, producer.info.name, producer.is_pinned) =
+            (identity, open.name, is_pinned);
+        producer.info.pod = open.pod;
+        producer.response.opened = Some(ProducerOpened {
+            broker: cx.wiring().my_name().to_owned(),
+            max_body_bytes: cx.wiring().max_body_bytes() as u64,
+            destination_window_bytes: flow::WINDOW_BYTES as u64,
+            stream_window_bytes: STREAM_WINDOW_BYTES as u64 / 2,
+            pinned_to: if is_pinned { cx.wiring().my_name().to_owned() } else { String::new() },
+        });
+        producer.flush(cx);
+        Ok(())
+    }
+
+    fn take_batch(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        batch: Batch,
+    ) -> Result<(), Error> {
+        let (mut first, floor) = (batch.first_sequence, batch.floor);
+        for run in intake::split(batch, cx.wiring().max_body_bytes())? {
+            let count = u64::from(run.count);
+            self.take_run(cx, client, run, Some((first, floor)))?;
+            first += count;
+        }
+        Ok(())
+    }
+
+    /// A denied message takes its turn like any other, so that outcomes keep their order.
+    fn take_run(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        mut run: Run,
+        mut numbers: Option<(u64, u64)>,
+    ) -> Result<(), Error> {
+        while run.count > 0 {
+            let Some(grants) = cx.grants(client)? else {
+                return self.enqueue(cx, client, run, numbers);
+            };
+            let part = run.split_by(grants, numbers.is_some());
+            let count = u64::from(part.count);
+            self.enqueue(cx, client, part, numbers)?;
+            numbers = numbers.map(|(first, floor)| (first + count, floor));
+        }
+        Ok(())
+    }
+
+    /// `numbers` are the first number and the floor, if the producer gave them.
+    fn enqueue(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        run: Run,
+        numbers: Option<(u64, u64)>,
+    ) -> Result<(), Error> {
+        let series = self.series_for(cx, client, &run, numbers.is_some())?;
+        let (Some(producer), Some(flow)) =
+            (self.producers.get_mut(&client), self.flows.get_mut(&series))
+        else {
+            return Ok(());
+        };
+        let next = flow.next_sequence;
+        let (first, numbering) = match numbers {
+            Some((first, floor)) if next == 0 || first == next.max(floor) => {
+                (first, Numbering::Producer { floor })
+            }
+            Some((first, _)) => {
+                let to = &run.destination;
+                return Err(invalid(format!("a batch for {to} starts at {first}, not at {next}")));
+            }
+            None => {
+                let first_index = producer.next_index;
+                producer.next_index += u64::from(run.count);
+                (next, Numbering::Broker { first_index })
+            }
+        };
+        if let Some(denial) = &run.denial {
+            cx.note(denial);
+        } else {
+            cx.network.stats_mut().add(&run.destination, Count::Enqueued, run.count);
+            let ids = Ids { series, first, count: run.count };
+            cx.network.trail_mut().note(TraceStep::Published, ids, &run.destination);
+            producer.info.messages += u64::from(run.count);
+            run.destination.as_str().clone_into(&mut producer.info.destination);
+        }
+        let cost = flow.push(run, first, numbering, (cx.now(), cx.wall_ms()));
+        producer.held_bytes += cost;
+        self.held_bytes += cost;
+        schedule(&mut self.ready, flow);
+        Ok(())
+    }
+
+    fn series_for(
+        &mut self,
+        cx: &Context,
+        client: ClientId,
+        run: &Run,
+        numbered: bool,
+    ) -> Result<u64, Error> {
+        let Some(producer) = self.producers.get(&client) else { return Ok(0) };
+        let key = (run.destination.clone(), run.transient, numbered);
+        if let Some(series) = producer.series.get(&key) {
+            return Ok(*series);
+        }
+        self.make_room_for_series(client)?;
+        let Some(producer) = self.producers.get_mut(&client) else { return Ok(0) };
+        let (series, next_sequence) = match (numbered, &producer.identity) {
+            (true, Some(identity)) => (series::of_producer(identity, run), 0),
+            (true, None) => return Err(invalid("`batches` need an `open` with a producer_id")),
+            (false, _) => self.pool.lend(cx, run, producer.is_pinned),
+        };
+        if self.flows.contains_key(&series) {
+            return Err(invalid("this producer_id collides with another; choose a new one"));
+        }
+        let mut flow = Flow::new(client, producer.is_pinned, run, (series, next_sequence));
+        flow.account = cx.grants(client)?.map(|grants| grants.account.clone());
+        self.flows.insert(series, flow);
+        producer.series.insert(key, series);
+        if let Some(connection) = self.connections.get_mut(&producer.info.address) {
+            connection.series += 1;
+        }
+        Ok(series)
+    }
+
+    fn make_room_for_series(&mut self, client: ClientId) -> Result<(), Error> {
+        let Some(producer) = self.producers.get(&client) else { return Ok(()) };
+        let connection = self.connections.get(&producer.info.address);
+        if let Some(full) = connection.filter(|it| it.series >= CHECKED_AT_SERIES) {
+            let clients = full.clients.clone();
+            let left: usize = clients.into_iter().map(|client| self.drop_idle_series(client)).sum();
+            if left >= MAX_SERIES {
+                let message = format!(
+                    "this connection has messages waiting for its limit of {MAX_SERIES} \
+                     destinations"
+                );
+                return Err(Error::new(Reason::LimitReached, message));
+            }
+        } else if producer.series.len() >= producer.sweep_at.max(IDLE_SERIES_KEPT) {
+            self.drop_idle_series(client);
+        }
+        Ok(())
+    }
+
+    /// Returns how many series the producer has left.
+    fn drop_idle_series(&mut self, client: ClientId) -> usize {
+        let Some(producer) = self.producers.get_mut(&client) else { return 0 };
+        let is_idle = |_: &_, series: &mut u64| self.flows.get(series).is_some_and(Flow::is_idle);
+        let idle: Vec<_> = producer.series.extract_if(.., is_idle).collect();
+        if let Some(connection) = self.connections.get_mut(&producer.info.address) {
+            connection.series -= idle.len();
+        }
+        for ((_, _, numbered), series) in idle {
+            if let Some(flow) = self.flows.remove(&series).filter(|_| !numbered) {
+                self.pool.give_back(flow);
+            }
+        }
+        producer.sweep_at = 2 * producer.series.len();
+        producer.series.len()
+    }
+
+    pub fn finish(&mut self, client: ClientId, error: Option<Error>) {
+        if let Some(producer) = self.producers.get_mut(&client) {
+            producer.ending.get_or_insert(error);
+            self.owed.insert(client);
+        }
+    }
+
+    /// Sends Quit to the producer with this ID, if there is one.
+    pub fn quit(&mut self, cx: &mut Context, id: &str) {
+        if let Some((&client, producer)) = self.producers.iter_mut().find(|(_, p)| p.info.id == id)
+        {
+            producer.response.quit = Some(Quit { reason: client_info::QUIT_BY_ADMIN.into() });
+            self.end(cx, client, None);
+        }
+    }
+
+    fn end(&mut self, cx: &mut Context, client: ClientId, error: Option<Error>) {
+        if let Some(producer) = self.producers.get_mut(&client) {
+            producer.flush(cx);
+        }
+        self.disconnect(cx, client);
+        cx.close(client, error);
+    }
+
+    pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
+        let Some(producer) = self.producers.remove(&client) else { return };
+        self.held_bytes -= producer.held_bytes;
+        if let Some(identity) = &producer.identity {
+            self.identities.remove(identity);
+        }
+        if let Entry::Occupied(mut entry) = self.connections.entry(producer.info.address) {
+            let connection = entry.get_mut();
+            connection.series -= producer.series.len();
+            connection.clients.remove(&client);
+            if connection.clients.is_empty() {
+                entry.remove();
+            }
+        }
+        for ((_, _, numbered), series) in producer.series {
+            match self.flows.remove(&series) {
+                Some(flow) if flow.is_idle() && !numbered => self.pool.give_back(flow),
+                Some(flow) => flow.withdraw(cx),
+                None => {}
+            }
+        }
+    }
+
+    pub fn appended(&mut self, cx: &mut Context, appended: &Appended) {
+        let Some(flow) = self.flows.get_mut(&appended.series) else { return };
+        let Some(producer) = self.producers.get_mut(&flow.client) else { return };
+        for settled in flow.settle(appended, cx.now()) {
+            self.held_bytes -= settled.chunk.cost();
+            producer.report(cx, &flow.destination, settled);
+        }
+        self.owed.insert(flow.client);
+        schedule(&mut self.ready, flow);
+    }
+
+    /// Resends what is at a broker whose channel has `closed`, or that is no longer the home.
+    pub fn resend(&mut self, cx: &Context, closed: Option<BrokerId>) {
+        for flow in self.flows.values_mut() {
+            if flow.is_astray(cx, closed) {
+                flow.rewind();
+                schedule(&mut self.ready, flow);
+            }
+        }
+    }
+
+    /// Moves on all that can move. Blocked series are tried only with `retry_blocked`.
+    pub fn pump(&mut self, cx: &mut Context, retry_blocked: bool) {
+        if retry_blocked {
+            // They go first, so that a busy series cannot starve them of room.
+            self.blocked.drain(..).rev().for_each(|series| self.ready.push_front(series));
+        }
+        while let Some(series) = self.ready.pop_front() {
+            let Some(flow) = self.flows.get_mut(&series) else { continue };
+            match flow.step(cx) {
+                Progress::Idle => flow.scheduled = false,
+                Progress::Blocked => self.blocked.push(series),
+                Progress::Sent => self.ready.push_back(series),
+                Progress::Settled(settled) => {
+                    self.held_bytes -= settled.chunk.cost();
+                    if let Some(producer) = self.producers.get_mut(&flow.client) {
+                        producer.report(cx, &flow.destination, settled);
+                    }
+                    self.owed.insert(flow.client);
+                    self.ready.push_back(series);
+                }
+            }
+        }
+    }
+
+    /// Sends the outcomes that have gathered, and ends the streams that are done.
+    pub fn flush(&mut self, cx: &mut Context) {
+        while let Some(client) = self.owed.pop_first() {
+            let Some(producer) = self.producers.get_mut(&client) else { continue };
+            match producer.ending.take_if(|_| producer.held_bytes == 0) {
+                Some(error) => self.end(cx, client, error),
+                None => producer.flush(cx),
+            }
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
+    /// How many more bytes may be read from a producer's stream.
+    pub fn room(&self, client: ClientId) -> usize {
+        self.stream_window().saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
+    }
+
+    pub fn stream_window(&self) -> usize {
+        let is_tight = self.held_bytes > BROKER_BUDGET_BYTES;
+        if is_tight { SMALL_STREAM_WINDOW_BYTES } else { STREAM_WINDOW_BYTES }
+    }
+
+    pub fn clients(&self) -> impl Iterator<Item = &Client> {
+        self.producers.values().map(|producer| &producer.info)
+    }
+}
+
+fn schedule(ready: &mut VecDeque<u64>, flow: &mut Flow) {
+    if !std::mem::replace(&mut flow.scheduled, true) {
+        ready.push_back(flow.series);
+    }
+}

@@ -1,0 +1,52 @@
+//! Names for series: one producer's messages to one destination, in one mode.
+
+use foldhash::HashMap;
+use spanmq_api::Destination;
+use spanmq_home::access::series_of;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{flow::Flow, intake::Run};
+use crate::context::Context;
+
+const MAX_SPARE: usize = 16_384;
+
+/// The same on every broker and in every release, so that a home knows a resend.
+pub fn of_producer(identity: &str, run: &Run) -> u64 {
+    series_of(&run.destination, if run.transient { "transient" } else { "persistent" }, identity)
+}
+
+/// Series for producers that send no numbers. An idle one is lent again, so that a million
+/// single calls do not leave a million resend records.
+#[derive(Default)]
+pub struct SeriesPool {
+    spare: HashMap<(Destination, bool, bool), Vec<(u64, u64)>>,
+    spare_count: usize,
+    made: u64,
+}
+
+impl SeriesPool {
+    /// A series and its next number.
+    pub fn lend(&mut self, cx: &Context, run: &Run, is_pinned: bool) -> (u64, u64) {
+        let key = (run.destination.clone(), run.transient, is_pinned);
+        if let Some(mut spare) = self.spare.remove(&key)
+            && let Some(series) = spare.pop()
+        {
+            self.spare_count -= 1;
+            self.spare.extend((!spare.is_empty()).then_some((key, spare)));
+            return series;
+        }
+        self.made += 1;
+        let parts = [cx.network.me().into(), cx.network.incarnation(), self.made];
+        (xxh3_64(parts.map(u64::to_le_bytes).as_flattened()), 1)
+    }
+
+    pub fn give_back(&mut self, flow: Flow) {
+        if self.spare_count == MAX_SPARE {
+            (self.spare, self.spare_count) = Default::default();
+        }
+        self.spare_count += 1;
+        let spare =
+            self.spare.entry((flow.destination, flow.transient, flow.is_pinned)).or_default();
+        spare.push((flow.series, flow.next_sequence));
+    }
+}

@@ -1,0 +1,110 @@
+//! Which home a request is for. A token names the home that gave it, which may since have handed
+//! its queue on.
+
+use std::collections::BTreeMap;
+
+use spanmq_api::{
+    Error, Reason,
+    checks::stored_name,
+    internal::v1::{HomeNews, to_home::Request},
+    v1::{Settle, TokenRange},
+};
+use spanmq_home::{Lease, policy::Policy};
+
+use super::Relay;
+
+/// Stands for a home that is not known yet. No channel to it ever opens.
+const UNKNOWN: u32 = 0;
+
+/// What the homes have said of the tokens that they have taken over.
+#[derive(Default)]
+pub struct Adoptions {
+    /// From an origin to the generation of the claim, and its home.
+    homes: BTreeMap<u64, (u64, u32)>,
+    /// The generation for which each home has told all.
+    complete: BTreeMap<u32, u64>,
+}
+
+impl Adoptions {
+    pub fn take(&mut self, from: u32, news: &HomeNews) {
+        let generation = news.change.as_ref().map_or(0, |change| change.generation);
+        self.homes.retain(|_, (_, home)| *home != from);
+        for origin in &news.adopted {
+            let claim = self.homes.entry(*origin).or_insert((generation, from));
+            if claim.0 <= generation {
+                *claim = (generation, from);
+            }
+        }
+        if news.settled {
+            self.complete.insert(from, generation);
+        }
+    }
+
+    pub fn keep_to(&mut self, policy: &Policy) {
+        self.homes.retain(|_, (_, home)| policy.contains(*home));
+        self.complete.retain(|home, _| policy.contains(*home));
+    }
+}
+
+impl Relay {
+    pub(super) fn home_of_token(&self, range: &TokenRange) -> Result<u32, Error> {
+        let (lease, policy) = (Lease(range.lease), &self.policy);
+        if let Some((_, home)) = self.adoptions.homes.get(&lease.origin()) {
+            return Ok(*home);
+        }
+        if policy.contains(lease.home()) {
+            return Ok(lease.home());
+        }
+        if !policy.has_ever_had(lease.home()) {
+            let message = "a token is not from any broker of this network";
+            return Err(Error::new(Reason::InvalidToken, message));
+        }
+        // If no home has taken it over, any can say that it is stale.
+        let has_told = |home| self.adoptions.complete.get(&home) >= Some(&policy.generation());
+        Ok(if policy.all_homes().into_iter().all(has_told) { policy.me } else { UNKNOWN })
+    }
+
+    /// The request for each home that must have a part of it.
+    pub(super) fn route(&self, request: Request) -> Result<Vec<(u32, Request)>, Error> {
+        let home_of = |destination: &str, durable: &str| {
+            self.policy.home_of_all(&stored_name(destination, durable)?)
+        };
+        let home = match &request {
+            Request::Settle(settle) => {
+                let mut by_home = BTreeMap::<_, Vec<_>>::new();
+                for range in &settle.ranges {
+                    by_home.entry(self.home_of_token(range)?).or_default().push(*range);
+                }
+                let Settle { action, resent, hold, .. } = *settle;
+                let part = |ranges| {
+                    Request::Settle(Settle { action, ranges, resent, hold, ..Settle::default() })
+                };
+                return Ok(by_home
+                    .into_iter()
+                    .map(|(home, ranges)| (home, part(ranges)))
+                    .collect());
+            }
+            Request::Transaction(it) => match (it.acknowledged.first(), it.batches.first()) {
+                (Some(tokens), _) => self.home_of_token(tokens)?,
+                (None, Some(batch)) => self.policy.home_of(&batch.destination.parse()?),
+                (None, None) => self.policy.me,
+            },
+            Request::Browse(it) => home_of(&it.destination, &it.durable)?,
+            Request::Purge(it) => home_of(&it.destination, &it.durable)?,
+            Request::Redrive(it) => home_of(&it.destination, &it.durable)?,
+            Request::Delete(it) => home_of(&it.destination, &it.durable)?,
+            Request::Restore(it) => {
+                let created = it.part.as_ref().and_then(|part| part.created.as_ref());
+                self.policy.home_of_all(&created.map_or("", |it| &it.pattern).parse()?)?
+            }
+            Request::BackUp(it) => {
+                let broker = self.policy.brokers().find(|id| self.policy.name(*id) == it.broker);
+                let unknown =
+                    || Error::new(Reason::NotFound, format!("there is no broker {:?}", it.broker));
+                broker.ok_or_else(unknown)?
+            }
+            _ => self.policy.me,
+        };
+        Ok(vec![(home, request)])
+    }
+}

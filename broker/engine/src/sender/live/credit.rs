@@ -1,0 +1,121 @@
+//! How much a live subscriber that pulls or confirms may be given.
+
+use std::collections::BTreeMap;
+
+use spanmq_api::{
+    Destination, Error, Token,
+    checks::invalid,
+    internal::v1::Ids,
+    limits::DEFAULT_PREFETCH,
+    v1::{Action, Drained, Pull, Settle, Settled, Subscribe, TokenRange},
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::tally::Tally;
+use crate::{relay::check_tokens, stats::Count};
+
+const MAX_UNCONFIRMED: u32 = 65_536;
+
+pub struct Credit {
+    /// Set with prefetch 0: what is left of the last pull.
+    pull: Option<Pull>,
+    /// Set if it confirms.
+    prefetch: Option<u32>,
+    /// Its top 16 bits, where a stored delivery names its home, are zero.
+    lease: u64,
+    next_offset: u64,
+    unconfirmed: BTreeMap<u64, (Destination, Ids)>,
+}
+
+impl Credit {
+    pub fn new(subscribe: &Subscribe, stream_id: &str) -> Self {
+        let prefetch = match subscribe.prefetch.unwrap_or(DEFAULT_PREFETCH) {
+            0 => MAX_UNCONFIRMED,
+            prefetch => prefetch.min(MAX_UNCONFIRMED),
+        };
+        Self {
+            pull: (subscribe.prefetch == Some(0)).then(Pull::default),
+            prefetch: subscribe.confirm.then_some(prefetch),
+            lease: xxh3_64(stream_id.as_bytes()) >> 16,
+            next_offset: 0,
+            unconfirmed: BTreeMap::new(),
+        }
+    }
+
+    pub fn available(&self) -> u32 {
+        let unpulled = self.pull.map_or(u32::MAX, |pull| pull.count);
+        self.prefetch.map_or(unpulled, |most| unpulled.min(most - self.unconfirmed.len() as u32))
+    }
+
+    /// How many deliveries it holds, if it may hold no more.
+    pub fn exhausted(&self) -> Option<u32> {
+        self.prefetch.filter(|most| *most as usize == self.unconfirmed.len())
+    }
+
+    /// Counts deliveries, and returns their tokens if they are to be confirmed.
+    pub fn spend(
+        &mut self,
+        stats: &mut impl Tally,
+        to: &Destination,
+        ids: Ids,
+    ) -> Option<TokenRange> {
+        let count = ids.count;
+        if let Some(pull) = &mut self.pull {
+            pull.count -= count;
+        }
+        if self.prefetch.is_none() {
+            stats.count(to, Count::Delivered, ids);
+            return None;
+        }
+        stats.count(to, Count::Dispatched, ids);
+        let first_offset = self.next_offset;
+        self.next_offset += u64::from(count);
+        let one = |n| (to.clone(), Ids { first: ids.first.wrapping_add(n), count: 1, ..ids });
+        self.unconfirmed.extend((0..count.into()).map(|n| (first_offset + n, one(n))));
+        Some(TokenRange { lease: self.lease, first_offset, count })
+    }
+
+    pub fn pull(&mut self, pull: Pull) -> Result<(), Error> {
+        *self.pull.as_mut().ok_or_else(|| invalid("a pull needs prefetch 0"))? = pull;
+        Ok(())
+    }
+
+    /// Ends a pull that does not wait.
+    pub fn take_drained(&mut self) -> Option<Drained> {
+        let pull = self.pull.as_mut().filter(|pull| pull.no_wait)?;
+        Some(Drained { id: std::mem::take(pull).id })
+    }
+
+    /// A live message is never delivered again, so a nack or a release only returns its credit.
+    pub fn settle(
+        &mut self,
+        stats: &mut impl Tally,
+        settle: Settle,
+    ) -> Result<Option<Settled>, Error> {
+        let (action, mut ranges) = (settle.action(), settle.ranges);
+        for token in &settle.tokens {
+            token.parse::<Token>()?.push_onto(&mut ranges);
+        }
+        check_tokens(&ranges)?;
+        let mut stale = 0_u32;
+        for range in ranges {
+            let length = if range.lease == self.lease { range.count.into() } else { 0 };
+            let offsets = range.first_offset..range.first_offset.saturating_add(length);
+            let what = if action == Action::Ack { Count::Acknowledged } else { Count::Returned };
+            let known = match action {
+                Action::Extend => self.unconfirmed.range(offsets).count(),
+                _ => (self.unconfirmed.extract_if(offsets, |_, _| true))
+                    .inspect(|(_, (destination, ids))| stats.count(destination, what, *ids))
+                    .count(),
+            };
+            stale = stale.saturating_add(range.count - known as u32);
+        }
+        Ok((settle.id != 0 || stale > 0).then_some(Settled { id: settle.id, stale }))
+    }
+
+    pub fn abandon(self, stats: &mut impl Tally) {
+        self.unconfirmed
+            .values()
+            .for_each(|(destination, ids)| stats.count(destination, Count::Returned, *ids));
+    }
+}

@@ -1,0 +1,48 @@
+//! What a broker answers in its home's place while its store is lost.
+
+use spanmq_api::{
+    Error, Reason,
+    internal::v1::{
+        Forwarded, Loss, ToHome, ToRelay, Transferred, envelope::Body, to_home::Request,
+        to_relay::Answer,
+    },
+};
+use spanmq_home::refuse_whole;
+
+use crate::Wiring;
+
+/// Whether the plan remembers more than the store with this ID holds.
+pub fn is_lost(wiring: &Wiring, store_id: u64) -> bool {
+    wiring.known_store().is_some_and(|known| known.id != store_id || known.loss() != Loss::None)
+}
+
+pub fn error(name: &str) -> Error {
+    let message = format!(
+        "broker {name} came back with an empty or an older store, and serves none of its queues \
+         and topics until `spanmq forget {name}` accepts the loss"
+    );
+    Error::new(Reason::StoreLost, message)
+}
+
+pub fn refuse(name: &str, body: Body) -> Option<Body> {
+    let refusal = error(name).into();
+    match body {
+        Body::Append(append) => refuse_whole(&append, error(name)),
+        Body::Transfer(transfer) => Some(Body::Transferred(Transferred {
+            session: transfer.session,
+            obstacle: Some(format!("the store of broker {name} is lost")),
+            ..Transferred::default()
+        })),
+        Body::ToHome(ToHome { handle, request: Some(request), .. }) => match request {
+            Request::Demand(_) | Request::Forwarded(_) => None,
+            // An outbox has confirmed its messages, so it keeps them and asks again.
+            Request::Forward(_) => {
+                let later = Forwarded { retry: true, ..Forwarded::default() };
+                let request = Some(Request::Forwarded(later));
+                Some(Body::ToHome(ToHome { handle, request, ..ToHome::default() }))
+            }
+            _ => Some(Body::ToRelay(ToRelay { handle, answer: Some(Answer::Refusal(refusal)) })),
+        },
+        _ => None,
+    }
+}

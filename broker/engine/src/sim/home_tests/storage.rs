@@ -1,0 +1,224 @@
+//! A home and its disk: compaction, a full disk, and the stored sample of the format.
+
+use std::{fs, path::Path};
+
+use spanmq_api::v1::Cause;
+use spanmq_home::examination::Examination;
+use spanmq_store::Disk;
+
+use super::world::*;
+use crate::Wiring;
+
+fn used_bytes(world: &World) -> usize {
+    let files = world.brokers[&1].disk.contents();
+    files.iter().filter(|(name, _)| *name != "ballast").map(|(_, bytes)| bytes.len()).sum()
+}
+
+fn kilobytes(count: usize) -> Vec<Sent> {
+    vec![(Properties::default(), " ".repeat(1000)); count]
+}
+
+#[test]
+fn old_messages_do_not_pin_what_passes_them() {
+    let mut world = World::with_disks([], 4 << 20);
+    world.receive("topic:t slow", 1);
+    let consumer = world.subscribe(2, to("queue:busy", 100));
+    for round in 0..400 {
+        world.publish("queue:idle", &[numbered(round)]);
+        world.publish("topic:t", &[numbered(round)]);
+        world.publish("queue:busy", &kilobytes(100));
+        assert_eq!(world.drain(consumer).len(), 100);
+        world.pass(500);
+        assert!(used_bytes(&world) < 1_500_000, "{} bytes in round {round}", used_bytes(&world));
+    }
+    world.crash(1);
+    for name in ["queue:idle", "topic:t slow"] {
+        assert_eq!(bodies(&world.receive(name, 1000)), numbers(0..400));
+    }
+}
+
+#[test]
+fn one_live_message_does_not_pin_its_batch() {
+    let mut world = World::with_disks([], 8 << 20);
+    let consumer =
+        world.subscribe(2, Subscribe { selector: "n IS NULL".into(), ..to("queue:q", 500) });
+    for round in 0..100 {
+        world.publish("queue:q", &[kilobytes(100), vec![numbered(round)], kilobytes(100)].concat());
+        assert_eq!(world.drain(consumer).len(), 200);
+        world.pass(500);
+    }
+    assert!(used_bytes(&world) < 2_000_000);
+    world.crash(1);
+    world.pass(2_000);
+    let rest = world.subscribe(3, to("queue:q", 500));
+    assert_eq!(bodies(&world.take(rest)), numbers(0..100));
+}
+
+#[test]
+fn a_full_disk_refuses_drains_and_recovers_unaided() {
+    for filled_by_others in [false, true] {
+        let mut world = World::with_disks([], 1 << 20);
+        let mut stored = 0;
+        let refusal = loop {
+            match world.publish("queue:q", &kilobytes(10)).pop().unwrap().refusal {
+                Some(refusal) => break refusal,
+                None => stored += 10,
+            }
+            if filled_by_others && stored == 600 {
+                world.brokers[&1].disk.fill(true);
+            }
+        };
+        assert!(refusal.reason == "DISK_FULL" && refusal.message.contains("b1") && stored >= 600);
+
+        world.crash(1);
+        let consumer = world.subscribe(2, to("queue:q", 32));
+        assert_eq!(world.drain(consumer).len(), stored);
+        world.pass(3_000);
+        assert_eq!(world.publish("queue:q", &plain("again")).pop().unwrap().refusal, None);
+        assert_eq!(bodies(&world.take(consumer)), "again");
+    }
+}
+
+#[test]
+fn producers_are_told_even_when_nothing_can_be_written() {
+    let mut world = World::with_disks([], 1 << 20);
+    world.run();
+    world.brokers[&1].disk.fill(true);
+    assert!(world.publish("queue:stuck", &kilobytes(100)).is_empty());
+    assert!(world.publish("queue:stuck", &plain("behind")).is_empty());
+    assert_eq!(
+        world.publish("queue:q", &plain("a"))[0].refusal.as_ref().unwrap().reason,
+        "DISK_FULL"
+    );
+
+    world.brokers[&1].disk.fill(false);
+    world.pass(1_000);
+    let refused: Vec<_> = world.answers().iter().map(|it| it.refusal.is_some()).collect();
+    assert_eq!((refused, world.depth("")), (vec![false, true], (100, 0)));
+}
+
+#[test]
+fn the_doctor_names_a_disk_only_once_it_is_full() {
+    let mut world = World::with_disks([], 4 << 20);
+    let causes = |world: &World| -> Vec<_> {
+        let wiring = Wiring::new(world.plan.clone(), "b1").unwrap();
+        let mut exam = Examination::new(wiring.policy(), None, world.now);
+        world.brokers[&1].home.examine(&mut exam);
+        exam.finish([].into_iter()).findings.iter().map(|finding| finding.cause()).collect()
+    };
+    world.publish("queue:q", &kilobytes(100));
+    assert_eq!(causes(&world), [Cause::NoConsumer]);
+    while world.publish("queue:q", &kilobytes(100)).iter().all(|it| it.refusal.is_none()) {}
+    assert_eq!(causes(&world), [Cause::DiskFull, Cause::NoConsumer]);
+}
+
+#[test]
+fn a_token_from_a_lost_disk_settles_no_new_message() {
+    let mut world = World::new([]);
+    world.publish("queue:q", &plain("old"));
+    let old = world.receive("queue:q", 1);
+    world.start(1, FakeDisk::new(1 << 20));
+    world.publish("queue:q", &plain("new"));
+    assert_eq!(bodies(&world.receive("queue:q", 1)), "new");
+    assert_eq!(world.ack(&old), Err(Reason::StaleToken));
+}
+
+#[test]
+fn restarts_do_not_leave_segments_behind() {
+    let mut world = World::new([]);
+    for _ in 0..40 {
+        world.crash(1);
+        world.pass(1_500);
+    }
+    assert!(world.brokers[&1].disk.list().unwrap().len() < 15);
+}
+
+fn sample_rules() -> [Rule; 2] {
+    [
+        Rule { home: Some(2), ..rule("queue:far") },
+        Rule { redelivery_delay_ms: Some(50_000), ..rule("queue:>") },
+    ]
+}
+
+/// Makes the same history before a checkpoint and after it.
+fn write_sample(folder: &Path) {
+    let mut world = World::with_disks(sample_rules(), 128 << 10);
+    world.plan.rules[0].home = Some(9);
+    world.replan();
+    for part in ["before", "after"] {
+        let queue = format!("queue:{part}");
+        let subscribe =
+            Subscribe { selector: "n > 0".into(), ..to(&format!("topic:{part}.> d"), 0) };
+        world.subscribe(3, subscribe);
+        world.publish(&format!("topic:{part}.x"), &[0, 1].map(numbered));
+        world.publish(&queue, &plain("purged"));
+        world
+            .call(Call::PurgeQueue(PurgeQueueRequest {
+                destination: queue.clone(),
+                ..Default::default()
+            }))
+            .unwrap();
+        world.publish(&queue, &plain("acked nacked usual"));
+        let got = world.receive(&queue, 2);
+        world
+            .call(Call::Nack(NackRequest { tokens: tokens(&got[1..]), ..Default::default() }))
+            .unwrap();
+        let messages = [
+            with("high", |it| (it.priority, it.idempotency_key) = (Some(9), "k".into())),
+            with("expired", |it| it.ttl = seconds(1)),
+            with("late", |it| it.delay = seconds(90)),
+        ];
+        world.publish(&queue, &messages);
+        world.commit(part, &got[..1], &[message("queue:far", part)]).unwrap();
+        if part == "before" {
+            world.broker(1).0.home.checkpoint();
+            world.run();
+        }
+    }
+    fs::create_dir_all(folder).unwrap();
+    for (name, bytes) in
+        world.brokers[&1].disk.contents().into_iter().filter(|it| it.0 != "ballast")
+    {
+        fs::write(folder.join(name), bytes).unwrap();
+    }
+}
+
+pub fn open_sample(folder: &Path) -> FakeDisk {
+    let disk = FakeDisk::new(1 << 20);
+    for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        let name = file.file_name().into_string().unwrap();
+        disk.create(&name).and_then(|()| disk.write(&name, 0, &fs::read(file.path())?)).unwrap();
+    }
+    disk
+}
+
+/// Every later release must pass this. Never change the sample; add one for a new format.
+#[test]
+fn a_store_of_format_1_opens() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("samples/format-1");
+    if std::env::var_os("SPANMQ_WRITE_SAMPLE").is_some() && !folder.exists() {
+        write_sample(&folder);
+    }
+    let mut world = World::new(sample_rules());
+    world.start(1, open_sample(&folder));
+    world.pass(5_000);
+    for part in ["before", "after"] {
+        let queue = format!("queue:{part}");
+        world.publish(&queue, &plain("a resend"));
+        world.sequences.insert(queue.clone(), 8);
+        world.publish(&queue, &[with("a repeat", |it| it.idempotency_key = "k".into())]);
+        world.commit(part, &[], &[message(&queue, "a repeat")]).unwrap();
+        assert_eq!(bodies(&world.receive(&queue, 9)), "high usual");
+        let stream = world.subscribe(
+            3,
+            Subscribe { selector: "n > 0".into(), ..to(&format!("topic:{part}.> d"), 9) },
+        );
+        assert_eq!(bodies(&world.take(stream)), "1");
+    }
+    assert_eq!(bodies(&world.receive("queue:far", 9)), "before after");
+    world.pass(90_000);
+    for queue in ["queue:before", "queue:after"] {
+        let got = world.receive(queue, 9);
+        assert_eq!((bodies(&got), got[0].count), ("nacked late".into(), 2));
+    }
+}

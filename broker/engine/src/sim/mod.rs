@@ -1,0 +1,65 @@
+//! Whole networks of cores in one thread, from one seed.
+//!
+//! `SPANMQ_SEED=7` replays one run, and `SPANMQ_SEEDS=10000` tries more.
+
+mod blocking_tests;
+mod chaos;
+mod checker;
+mod gap_tests;
+mod home_tests;
+mod job_tests;
+mod jobs;
+pub mod mover;
+mod node;
+mod producer;
+mod reply_tests;
+mod routing_tests;
+mod scale_tests;
+mod store_tests;
+mod subscriber;
+mod supervision_tests;
+mod worker;
+mod world;
+
+use std::{env, panic};
+
+use spanmq_api::internal::{
+    PLAN_FORMAT,
+    v1::{Link, Plan, PlannedBroker},
+};
+
+use crate::BrokerId;
+
+/// A plan over brokers `b1`, `b2`…, with these bridges and `b1` as the home.
+pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
+    let count = bridges.iter().map(|(from, to)| *from.max(to)).max().unwrap_or(1);
+    let broker = |id| PlannedBroker {
+        id,
+        name: format!("b{id}"),
+        peer_address: format!("b{id}:7401"),
+        ..PlannedBroker::default()
+    };
+    Plan {
+        format: PLAN_FORMAT,
+        network: "sim/net".into(),
+        epoch,
+        brokers: (1..=count).map(broker).collect(),
+        next_broker_id: count + 1,
+        bridges: bridges.iter().map(|&(from, to)| Link { from, to }).collect(),
+        default_home: 1,
+        ..Plan::default()
+    }
+}
+
+/// Runs `scenario` on many seeds, and names the one that fails.
+fn for_each_seed(default_count: u64, scenario: fn(u64)) {
+    let number = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
+    let seeds = match number("SPANMQ_SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..number("SPANMQ_SEEDS").unwrap_or(default_count),
+    };
+    for seed in seeds {
+        let outcome = panic::catch_unwind(|| scenario(seed));
+        assert!(outcome.is_ok(), "seed {seed} failed; replay it with SPANMQ_SEED={seed}");
+    }
+}

@@ -1,0 +1,127 @@
+//! A simulated live subscriber, which writes down all that it sees.
+
+use spanmq_api::{
+    Pattern, Selector, packed,
+    v1::{ConsumeRequest, GapReason, Subscribe, TokenRange},
+};
+
+use super::{
+    producer::{properties, read_body},
+    world::World,
+};
+use crate::{BrokerId, ClientId, Effect, Input};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seen {
+    Message { producer: usize, number: u64 },
+    Gap { reason: GapReason, at: u64 },
+}
+
+pub struct Subscriber {
+    pub pattern: Pattern,
+    pub selector: Selector,
+    pub tokens: Vec<TokenRange>,
+    /// When its subscribe returned.
+    pub live_since: Option<u64>,
+    /// No broker was out of reach then. One that was may send older messages before its gap.
+    pub began_whole: bool,
+    pub seen: Vec<Seen>,
+    /// While false, its connection takes nothing.
+    pub is_reading: bool,
+    client: Option<ClientId>,
+}
+
+impl Subscriber {
+    pub fn new(world: &mut World, broker: BrokerId, pattern: &str) -> Self {
+        Self::with(world, broker, Subscribe { destination: pattern.into(), ..Subscribe::default() })
+    }
+
+    pub fn with(world: &mut World, broker: BrokerId, subscribe: Subscribe) -> Self {
+        let (pattern, selector) =
+            (subscribe.destination.parse().unwrap(), subscribe.selector.parse().unwrap());
+        let subscribe = Box::new(subscribe);
+        let connected =
+            |client| Input::ConsumerConnected { client, address: String::new(), subscribe };
+        let client = world.connect(broker, connected);
+        Self {
+            pattern,
+            selector,
+            tokens: Vec::new(),
+            live_since: None,
+            began_whole: false,
+            seen: Vec::new(),
+            is_reading: true,
+            client,
+        }
+    }
+
+    /// Waits for the subscribe to return.
+    pub fn live(world: &mut World, broker: BrokerId, pattern: &str) -> Self {
+        let mut subscriber = Self::new(world, broker, pattern);
+        world.until("subscribe returned", |world| subscriber.poll(world).live_since.is_some());
+        subscriber
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.client.is_some()
+    }
+
+    pub fn disconnect(&mut self, world: &mut World) {
+        self.client.take().into_iter().for_each(|client| world.disconnect(client));
+    }
+
+    pub fn request(&self, world: &mut World, request: ConsumeRequest) {
+        let client = self.client.unwrap();
+        world.send(client, Input::Consume { client, request: request.into() });
+    }
+
+    pub fn poll(&mut self, world: &mut World) -> &Self {
+        let Some(client) = self.client.filter(|_| self.is_reading) else { return self };
+        for effect in world.receive(client) {
+            let Effect::Consumed { response, cost, .. } = effect else {
+                self.client = None;
+                break;
+            };
+            world.send(client, Input::Drained { client, cost });
+            assert_eq!(
+                response.subscribed.is_some(),
+                self.live_since.is_none(),
+                "subscribed is first"
+            );
+            if self.live_since.is_none() {
+                self.live_since = Some(world.now);
+                self.began_whole = self.began_whole || world.is_whole();
+            }
+            self.seen.extend(
+                response.gap.iter().map(|gap| Seen::Gap { reason: gap.reason(), at: world.now }),
+            );
+            for batch in &response.batches {
+                self.tokens.extend(batch.tokens);
+                assert!(self.pattern.matches(&batch.destination.parse().unwrap()));
+                for (sequence, item) in (batch.first_sequence..).zip(packed::items(&batch.packed)) {
+                    let (producer, number) = read_body(item.body);
+                    assert_eq!(number, sequence, "a body keeps its ID");
+                    assert!(self.selector.matches(&properties(number)));
+                    self.seen.push(Seen::Message { producer, number });
+                }
+            }
+        }
+        self
+    }
+
+    pub fn numbers_from(&self, from: usize) -> Vec<u64> {
+        let number = |seen: &Seen| match *seen {
+            Seen::Message { producer, number } if producer == from => Some(number),
+            _ => None,
+        };
+        self.seen.iter().filter_map(number).collect()
+    }
+
+    pub fn gaps(&self) -> Vec<GapReason> {
+        let reason = |seen: &Seen| match seen {
+            Seen::Gap { reason, .. } => Some(*reason),
+            Seen::Message { .. } => None,
+        };
+        self.seen.iter().filter_map(reason).collect()
+    }
+}

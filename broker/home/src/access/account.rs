@@ -1,0 +1,58 @@
+//! A ServiceAccount, and the names that belong to it.
+
+use std::{fmt, sync::Arc};
+
+use ring::digest::{Context, SHA256};
+use spanmq_api::{Destination, is_service_account};
+
+/// `NAMESPACE/NAME`. Cheap to clone.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Account(Arc<str>);
+
+impl Account {
+    pub fn new(text: &str) -> Option<Self> {
+        is_service_account(text).then(|| Self(text.into()))
+    }
+
+    /// From a token's subject, or the user name of a review.
+    pub fn of_subject(subject: &str) -> Option<Self> {
+        let (namespace, name) = subject.strip_prefix("system:serviceaccount:")?.split_once(':')?;
+        Self::new(&format!("{namespace}/{name}"))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.0.split_once('/').map_or("", |(namespace, _)| namespace)
+    }
+
+    /// 32 hex digits that stand for this account's `name`.
+    pub fn seal(&self, name: &str) -> String {
+        format!("{:032x}", digest(&[self.as_str(), name]))
+    }
+}
+
+impl fmt::Display for Account {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Homes know IDs by a fast hash, for which a client could make another's collide. It cannot
+/// for this one. Only the last part may have a zero byte.
+pub fn digest(parts: &[&str]) -> u128 {
+    let mut hash = Context::new(&SHA256);
+    for part in parts {
+        hash.update(part.as_bytes());
+        hash.update(&[0]);
+    }
+    u128::from_be_bytes(hash.finish().as_ref().first_chunk().copied().unwrap_or_default())
+}
+
+/// The number by which homes know a series. With a fast hash, a client could choose a destination
+/// whose series is another's, and that one's messages would then pass for resends.
+pub fn series_of(destination: &Destination, kind: &str, source: &str) -> u64 {
+    (digest(&[destination.as_str(), kind, source]) >> 64) as u64
+}

@@ -1,0 +1,130 @@
+//! What one account may do, and what it means by the names that it gives.
+
+use std::sync::Arc;
+
+use spanmq_api::{
+    Destination, Error, Pattern, ReplyAddress,
+    checks::{check_label, invalid},
+};
+
+use super::{Account, Grant, denied};
+
+/// Cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Grants {
+    pub account: Account,
+    /// To the account, and to its namespace.
+    pub(super) given: [Option<Arc<Grant>>; 2],
+    pub(super) is_administrator: bool,
+}
+
+impl Grants {
+    fn any(&self, allows: impl Fn(&Grant) -> bool) -> bool {
+        self.given.iter().flatten().any(|grant| allows(grant))
+    }
+
+    fn require(&self, allows: bool, what: impl FnOnce() -> String) -> Result<(), Error> {
+        let message = || format!("no rule in spec.access lets {} {}", self.account, what());
+        if allows { Ok(()) } else { Err(denied(message())) }
+    }
+
+    /// An account with no grant at all may not even reply.
+    pub fn check_admitted(&self) -> Result<(), Error> {
+        self.require(self.any(|_| true), || "use this network".into())
+    }
+
+    pub fn check_admin(&self) -> Result<(), Error> {
+        self.require(self.any(|grant| grant.admin), || "make Admin calls".into())
+    }
+
+    pub fn check_publish(&self, to: &Destination) -> Result<(), Error> {
+        match to.reply_address() {
+            Some(ReplyAddress::Sealed { .. }) => self.check_admitted(),
+            Some(ReplyAddress::Bare { .. }) => Err(denied(format!(
+                "{to} is a reply address with no owner: publish to the request's reply_to"
+            ))),
+            None => {
+                let allows = self.any(|grant| grant.publish.iter().any(|it| it.matches(to)));
+                self.require(allows, || format!("publish to {to}"))
+            }
+        }
+    }
+
+    /// For a pattern as [`Self::subscription`] leaves it.
+    pub fn check_consume(&self, from: &Pattern) -> Result<(), Error> {
+        match from.literal().and_then(Destination::reply_address) {
+            Some(ReplyAddress::Sealed { id, seal }) if seal == self.account.seal(id) => {
+                self.check_admitted()
+            }
+            Some(_) => Err(denied(format!("{from} is not a reply address of {}", self.account))),
+            None => {
+                let allows = self.any(|grant| grant.consume.iter().any(|it| it.covers(from)));
+                let all = if from.literal().is_some() { "" } else { "all of " };
+                self.require(allows, || format!("consume {all}{from}"))
+            }
+        }
+    }
+
+    pub fn check_consumes_all(&self) -> Result<(), Error> {
+        self.check_all("consume", |grant| &grant.consume)
+    }
+
+    pub fn check_publishes_all(&self) -> Result<(), Error> {
+        self.check_all("publish to", |grant| &grant.publish)
+    }
+
+    fn check_all(&self, verb: &str, of: fn(&Grant) -> &[Pattern]) -> Result<(), Error> {
+        ["queue:>", "topic:>"].into_iter().try_for_each(|all| {
+            let all: Pattern = all.parse()?;
+            let allows = self.any(|grant| of(grant).iter().any(|it| it.covers(&all)));
+            self.require(allows, || format!("{verb} all of {all}"))
+        })
+    }
+
+    /// Whether it may settle the deliveries of this queue or durable subscription, as it is stored.
+    pub fn may_settle(&self, pattern: &Pattern, durable: &str) -> bool {
+        let rest = durable.strip_prefix(self.account.as_str());
+        let is_own = durable.is_empty() || rest.is_some_and(|rest| rest.starts_with('/'));
+        (is_own || self.is_administrator) && self.check_consume(pattern).is_ok()
+    }
+
+    /// This account's reply address, if `address` is a bare one.
+    pub(super) fn sealed(&self, address: &Destination) -> Option<String> {
+        let ReplyAddress::Bare { id } = address.reply_address()? else { return None };
+        Some(format!("{address}.{}", self.account.seal(id)))
+    }
+
+    /// Makes a producer's, consumer's or commit's ID this account's own.
+    pub fn own_id(&self, id: &mut String) {
+        if !id.is_empty() {
+            *id = self.account.seal(id);
+        }
+    }
+
+    /// Checks a subscription, and makes its names this account's own. The administrator gives
+    /// durable names as they are stored, and so can reach any.
+    pub fn subscription(
+        &self,
+        destination: &mut String,
+        durable: &mut String,
+        consumer_id: &mut String,
+    ) -> Result<(), Error> {
+        let mut pattern: Pattern = destination.parse()?;
+        if let Some(address) = pattern.literal().filter(|it| it.reply_address().is_some()) {
+            if !durable.is_empty() {
+                return Err(invalid("a reply address has no durable subscriptions"));
+            }
+            if let Some(sealed) = self.sealed(address) {
+                (pattern, *destination) = (sealed.parse()?, sealed);
+            }
+        }
+        self.check_consume(&pattern)?;
+        if !durable.is_empty() && !self.is_administrator {
+            check_label("durable name", durable)?;
+            *durable = format!("{}/{durable}", self.account);
+        }
+        check_label("consumer ID", consumer_id)?;
+        self.own_id(consumer_id);
+        Ok(())
+    }
+}

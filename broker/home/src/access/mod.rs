@@ -1,0 +1,70 @@
+//! Who may do what, by the plan's access part. It has no IO, and knows nothing of tokens but
+//! their keys.
+
+mod account;
+mod grants;
+mod screen;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use prost::Message;
+use spanmq_api::{Error, Pattern, Reason, internal::v1 as plan};
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use self::{
+    account::{Account, digest, series_of},
+    grants::Grants,
+    screen::Screened,
+};
+
+#[derive(Debug)]
+pub struct Access {
+    /// By `NAMESPACE/NAME` or `NAMESPACE/*`.
+    grants: HashMap<String, Arc<Grant>>,
+    administrator: String,
+    pub keys: Vec<plan::TokenKey>,
+    /// Changes when the keys do.
+    pub keys_hash: u64,
+}
+
+#[derive(Debug, Default)]
+struct Grant {
+    publish: Vec<Pattern>,
+    consume: Vec<Pattern>,
+    admin: bool,
+}
+
+impl Access {
+    /// A pattern that does not parse grants nothing.
+    pub fn new(planned: &plan::Access) -> Self {
+        let mut grants = HashMap::<String, Grant>::default();
+        for rule in &planned.grants {
+            let grant = grants.entry(rule.service_account.clone()).or_default();
+            grant.publish.extend(rule.publish.iter().filter_map(|it| it.parse().ok()));
+            grant.consume.extend(rule.consume.iter().filter_map(|it| it.parse().ok()));
+            grant.admin |= rule.admin;
+        }
+        grants.retain(|_, it| it.admin || !it.publish.is_empty() || !it.consume.is_empty());
+        let keys: Vec<_> = planned.keys.iter().flat_map(Message::encode_to_vec).collect();
+        Self {
+            grants: grants.into_iter().map(|(account, grant)| (account, grant.into())).collect(),
+            administrator: planned.administrator.clone(),
+            keys: planned.keys.clone(),
+            keys_hash: xxh3_64(&keys),
+        }
+    }
+
+    pub fn grants_of(&self, account: Account) -> Grants {
+        let names = [account.as_str(), &format!("{}/*", account.namespace())];
+        let given = names.map(|name| self.grants.get(name).cloned());
+        let is_administrator = account.as_str() == self.administrator;
+        Grants { account, given, is_administrator }
+    }
+}
+
+fn denied(message: String) -> Error {
+    Error::new(Reason::PermissionDenied, message)
+}

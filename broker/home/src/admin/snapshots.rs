@@ -1,0 +1,112 @@
+//! Snapshots: a home's queues as they stood at one moment, kept while a backup reads them.
+//!
+//! Homes cannot all take theirs at the same moment, so there are two steps. From when a snapshot
+//! begins it follows the log, but keeps what leaves the outboxes for other homes. Once it has begun
+//! everywhere, each home seals its own. Take any moment between the two steps. A message that was
+//! then in an outbox is in that home's snapshot. One that was in a queue is in its home's too, or
+//! what a commit, a dead-lettering or a redrive made of it is.
+//!
+//! A snapshot is a copy of the index, and keeps the segments that it points to on the disk.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Error, Reason,
+    internal::v1::{QueueRole, Removed, record::Change},
+};
+use spanmq_store::{Log, Place};
+
+use crate::{Home, policy::Policy, state::State};
+
+/// A snapshot that nobody asks for goes after this.
+const IDLE_MS: u64 = 300_000;
+/// One more displaces the one that has been idle longest.
+const MAX_SNAPSHOTS: usize = 4;
+
+#[derive(Default)]
+pub struct Snapshots(BTreeMap<String, Snapshot>);
+
+pub struct Snapshot {
+    pub state: State,
+    /// Once it is sealed, the generation of the homes at that moment.
+    pub sealed_in: Option<u64>,
+    used_at_ms: u64,
+}
+
+impl Snapshot {
+    fn follow(&mut self, change: &Change, place: Place, policy: &Policy) -> Result<(), String> {
+        let leads_away = |id| {
+            let outbox = self.state.queues.get(id).filter(|it| it.role() == QueueRole::Outbox);
+            outbox
+                .and_then(|it| it.pattern.literal())
+                .is_some_and(|to| policy.home_of(to) != policy.me)
+        };
+        match change {
+            Change::Removed(Removed { queue, .. }) | Change::Deleted(queue)
+                if leads_away(queue) =>
+            {
+                Ok(())
+            }
+            Change::Series(_) | Change::IdempotencyKeys(_) | Change::Commits(_) => Ok(()),
+            _ => self.state.apply(change.clone(), place),
+        }
+    }
+}
+
+impl Snapshots {
+    /// Sees each change that is logged. A snapshot that cannot take one is lost.
+    pub fn follow(&mut self, change: &Change, place: Place, policy: &Policy) {
+        if !self.0.is_empty() {
+            self.0
+                .retain(|_, it| it.sealed_in.is_some() || it.follow(change, place, policy).is_ok());
+        }
+    }
+
+    /// The segments that must stay readable.
+    pub fn segments(&self) -> BTreeSet<u64> {
+        self.0.values().flat_map(|it| it.state.streams.live_bytes().into_keys()).collect()
+    }
+
+    /// `broker` is this one's name, for the error.
+    pub fn get(&mut self, name: &str, broker: &str, now_ms: u64) -> Result<&mut Snapshot, Error> {
+        let snapshot = self.0.get_mut(name).ok_or_else(|| {
+            let message = format!(
+                "broker {broker} does not have this backup's snapshot: it has restarted, the backup \
+                 paused for {} minutes, or over {MAX_SNAPSHOTS} backups are running",
+                IDLE_MS / 60_000
+            );
+            Error::new(Reason::NotFound, message)
+        })?;
+        snapshot.used_at_ms = now_ms;
+        Ok(snapshot)
+    }
+
+    pub fn release(&mut self, name: &str) {
+        self.0.remove(name);
+    }
+
+    pub fn forget_idle(&mut self, now_ms: u64) {
+        self.0.retain(|_, it| now_ms < it.used_at_ms + IDLE_MS);
+    }
+}
+
+impl<L: Log> Home<L> {
+    /// Does nothing if it has begun already.
+    pub(super) fn begin_snapshot(&mut self, name: &str) -> Result<(), Error> {
+        let snapshots = &mut self.snapshots.0;
+        if snapshots.contains_key(name) {
+            return Ok(());
+        }
+        if snapshots.len() == MAX_SNAPSHOTS {
+            let idlest =
+                snapshots.iter().min_by_key(|(_, it)| it.used_at_ms).map(|it| it.0.clone());
+            snapshots.remove(&idlest.unwrap_or_default());
+        }
+        let state = State::restore(self.state.save_queues())
+            .map_err(|why| self.unavailable(&format!("cannot take a snapshot: {why}")))?;
+        self.snapshots
+            .0
+            .insert(name.into(), Snapshot { state, sealed_in: None, used_at_ms: self.now_ms });
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! The deliveries that are out, by offset, by consumer and by when they time out.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{Destination, internal::v1::Ids};
+
+use super::desk::ConsumerId;
+use crate::{
+    lease::Lease,
+    offsets::{Offsets, Span},
+};
+
+/// The deadline of a hold whose clock has not started.
+pub const NEVER: u64 = u64::MAX;
+
+/// Consecutive deliveries to one consumer, from one record.
+#[derive(Clone)]
+pub struct Hold {
+    pub start: u64,
+    pub slips: Vec<Slip>,
+    /// The series and the number of the first.
+    pub id: (u64, u64),
+    pub lease: Lease,
+    pub consumer: ConsumerId,
+    /// Counts up with each delivery.
+    pub serial: u64,
+    /// Each message's clock starts when it is the oldest that its consumer holds, so `deadline_ms`
+    /// is for the first alone. Otherwise it is for all of them.
+    pub timed_in_turn: bool,
+    pub timeout_ms: u64,
+    pub deadline_ms: u64,
+    pub destination: Destination,
+}
+
+/// What it takes to settle a message without reading it again.
+#[derive(Clone, Copy)]
+pub struct Slip {
+    pub bytes: u32,
+    pub key: u64,
+}
+
+impl Hold {
+    pub fn span(&self) -> Span {
+        self.start..self.start + self.slips.len() as u64
+    }
+
+    pub fn ids(&self) -> Ids {
+        Ids { series: self.id.0, first: self.id.1, count: self.slips.len() as u32 }
+    }
+
+    pub fn bytes(&self, within: &Span) -> u64 {
+        let slips = self.span().zip(&self.slips).filter(|(offset, _)| within.contains(offset));
+        slips.map(|(_, slip)| u64::from(slip.bytes)).sum()
+    }
+
+    /// The offsets that have a key, each with it.
+    pub fn keys(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.span().zip(self.slips.iter().map(|slip| slip.key)).filter(|(_, key)| *key != 0)
+    }
+
+    /// Keeps what is below `offset`, and returns the rest.
+    pub fn split_off(&mut self, offset: u64) -> Self {
+        let slips = self.slips.split_off((offset - self.start) as usize);
+        let id = (self.id.0, self.id.1 + (offset - self.start));
+        let deadline_ms = if self.timed_in_turn { NEVER } else { self.deadline_ms };
+        Self {
+            start: offset,
+            slips,
+            id,
+            deadline_ms,
+            destination: self.destination.clone(),
+            ..*self
+        }
+    }
+
+    /// Holds all of it until then, whatever else its consumer holds.
+    pub fn keep_until(&mut self, deadline_ms: u64) {
+        (self.timed_in_turn, self.deadline_ms) = (false, deadline_ms);
+    }
+
+    /// When its clock started.
+    pub fn timed_since_ms(&self) -> u64 {
+        self.deadline_ms.saturating_sub(self.timeout_ms)
+    }
+}
+
+#[derive(Default)]
+pub struct Holds {
+    by_start: BTreeMap<u64, Hold>,
+    by_deadline: BTreeSet<(u64, u64)>,
+    /// Each with its serial and its start.
+    by_consumer: BTreeSet<(ConsumerId, u64, u64)>,
+    /// Consumers whose oldest hold may have changed.
+    changed: Vec<ConsumerId>,
+    offsets: Offsets,
+    last_serial: u64,
+}
+
+impl Holds {
+    pub fn offsets(&self) -> &Offsets {
+        &self.offsets
+    }
+
+    /// A hold with the serial zero is a new one.
+    pub fn insert(&mut self, mut hold: Hold) {
+        if hold.serial == 0 {
+            self.last_serial += 1;
+            hold.serial = self.last_serial;
+        }
+        self.offsets.insert(hold.span());
+        self.note_change(hold.consumer);
+        self.put(hold);
+    }
+
+    fn put(&mut self, hold: Hold) {
+        if hold.deadline_ms != NEVER {
+            self.by_deadline.insert((hold.deadline_ms, hold.start));
+        }
+        self.by_consumer.insert((hold.consumer, hold.serial, hold.start));
+        self.by_start.insert(hold.start, hold);
+    }
+
+    fn note_change(&mut self, consumer: ConsumerId) {
+        if self.changed.last() != Some(&consumer) {
+            self.changed.push(consumer);
+        }
+    }
+
+    /// In the order of delivery.
+    pub fn of(&self, consumer: ConsumerId) -> impl Iterator<Item = &Hold> {
+        let own = self.by_consumer.range((consumer, 0, 0)..=(consumer, u64::MAX, u64::MAX));
+        own.filter_map(|(_, _, start)| self.by_start.get(start))
+    }
+
+    /// Starts the clock of each delivery that has become its consumer's oldest.
+    pub fn start_clocks(&mut self, now_ms: u64) {
+        while let Some(consumer) = self.changed.pop() {
+            let oldest = self.of(consumer).next().filter(|hold| hold.deadline_ms == NEVER);
+            if let Some(hold) = oldest.map(|it| it.start).and_then(|it| self.by_start.get_mut(&it))
+            {
+                hold.deadline_ms = now_ms.saturating_add(hold.timeout_ms);
+                self.by_deadline.insert((hold.deadline_ms, hold.start));
+            }
+        }
+    }
+
+    pub fn overlapping(&self, span: Span) -> impl Iterator<Item = &Hold> {
+        let before = self.by_start.range(..span.start).next_back();
+        let before = before.filter(|(_, hold)| hold.span().end > span.start && !span.is_empty());
+        before.into_iter().chain(self.by_start.range(span)).map(|(_, hold)| hold)
+    }
+
+    /// Takes out what lies within `span` of each hold that `chosen` accepts.
+    pub fn cut(&mut self, span: Span, chosen: impl Fn(&Hold) -> bool) -> Vec<Hold> {
+        let starts = self.overlapping(span.clone()).filter(|hold| chosen(hold)).map(|h| h.start);
+        let mut cut = Vec::new();
+        for start in starts.collect::<Vec<_>>() {
+            let Some(mut hold) = self.by_start.remove(&start) else { continue };
+            self.by_deadline.remove(&(hold.deadline_ms, start));
+            self.by_consumer.remove(&(hold.consumer, hold.serial, start));
+            self.note_change(hold.consumer);
+            if span.end < hold.span().end {
+                self.put(hold.split_off(span.end));
+            }
+            if start < span.start {
+                let within = hold.split_off(span.start);
+                self.put(std::mem::replace(&mut hold, within));
+            }
+            self.offsets.remove(hold.span());
+            cut.push(hold);
+        }
+        cut
+    }
+
+    /// The hold whose deadline comes first.
+    pub fn earliest(&self) -> Option<&Hold> {
+        self.by_start.get(&self.by_deadline.first()?.1)
+    }
+}

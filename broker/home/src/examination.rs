@@ -1,0 +1,92 @@
+//! One broker's share of a diagnosis, while its parts add to it.
+
+use spanmq_api::{
+    Pattern,
+    internal::v1::{Examined, TriedSelector},
+    v1::{Cause, Finding},
+};
+
+use crate::policy::Policy;
+
+const MAX_FINDINGS: usize = 50;
+const RECENT_MS: u64 = 1_000;
+const MAX_TRIED: usize = 10_000;
+
+pub struct Examination<'a> {
+    pub now: u64,
+    policy: &'a Policy,
+    filter: Option<&'a Pattern>,
+    found: Examined,
+}
+
+impl<'a> Examination<'a> {
+    pub fn new(policy: &'a Policy, filter: Option<&'a Pattern>, now: u64) -> Self {
+        Self { now, policy, filter, found: Examined::default() }
+    }
+
+    pub fn filter(&self) -> Option<&'a Pattern> {
+        self.filter
+    }
+
+    pub fn broker(&self) -> &'a str {
+        self.policy.name(self.policy.me)
+    }
+
+    pub fn covers(&self, pattern: &Pattern) -> bool {
+        self.filter.is_none_or(|filter| filter.overlaps(pattern))
+    }
+
+    /// Whether this broker may have to store what is asked about.
+    pub fn concerns_this_home(&self) -> bool {
+        self.policy.outbox_bytes.is_some() || self.policy.may_be_home(self.policy.me, self.filter)
+    }
+
+    pub fn count_consumers(&mut self, consumers: u64) {
+        self.found.consumers += consumers;
+    }
+
+    pub fn find(&mut self, cause: Cause, about: Option<&Pattern>, problem: String, fix: &str) {
+        let found = finding(cause, self.broker(), about, problem, fix);
+        // Causes are numbered from the most serious, so the least is the one that makes room.
+        let findings = &mut self.found.findings;
+        findings.insert(findings.partition_point(|it| it.cause <= found.cause), found);
+        if findings.len() > MAX_FINDINGS {
+            findings.pop();
+            self.found.omitted += 1;
+        }
+    }
+
+    /// Whether a consumer that last settled or pulled at this time is at work, however busy.
+    pub fn is_recent(&self, time_ms: u64) -> bool {
+        self.now < time_ms + RECENT_MS
+    }
+
+    /// For a live interest whose selector has matched nothing, perhaps for want of publications.
+    pub fn suspect_selector(&mut self, interest: u64, pattern: &Pattern, selector: &str) {
+        if self.found.unmatched.len() < MAX_FINDINGS {
+            let broker = self.broker();
+            let problem = format!(
+                "the selector {selector:?} of a subscriber to {pattern} on broker {broker} has \
+                 matched nothing that was published"
+            );
+            let fix = "check the headers' names and types: a text never equals a number";
+            let found = finding(Cause::SelectorMatchesNothing, broker, Some(pattern), problem, fix);
+            self.found.unmatched.insert(interest, found);
+        }
+    }
+
+    pub fn finish(self, tried: impl Iterator<Item = TriedSelector>) -> Examined {
+        Examined { tried: tried.take(MAX_TRIED).collect(), ..self.found }
+    }
+}
+
+pub fn finding(
+    cause: Cause,
+    broker: &str,
+    about: Option<&Pattern>,
+    problem: String,
+    fix: &str,
+) -> Finding {
+    let destination = about.map(ToString::to_string).unwrap_or_default();
+    Finding { cause: cause.into(), broker: broker.into(), destination, problem, fix: fix.into() }
+}

@@ -1,0 +1,223 @@
+//! What the plan says about homes and destinations.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use spanmq_api::{
+    Destination, Error, Pattern, Reason,
+    internal::{
+        Homes,
+        v1::{HomeMap, Move, Plan, Rule, WhenFull},
+    },
+    limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
+};
+
+use crate::access::Access;
+
+const DEFAULT_DEAD_LETTER: &str = "queue:dlq.{name}";
+/// For a name that is too long to go into its rule's.
+const LAST_DEAD_LETTER: &str = "queue:dlq";
+
+/// The part of a plan that homes and relays go by.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub me: u32,
+    names: BTreeMap<u32, String>,
+    pub epoch: u64,
+    /// Every broker that the network has ever had has a lower number.
+    next_broker_id: u32,
+    /// The latest change of homes that can no longer be called off.
+    pub homes: Arc<HomeChange>,
+    /// One that is being prepared.
+    pub next: Option<Arc<HomeChange>>,
+    /// Brokers whose loss has been accepted.
+    pub forgotten: BTreeSet<u32>,
+    pub is_leaving: bool,
+    pub is_closing: bool,
+    rules: Vec<(Pattern, Rule)>,
+    pub max_body_bytes: usize,
+    /// The outbox's limit, if this broker stores and forwards.
+    pub outbox_bytes: Option<u64>,
+    /// Unset lets anybody do anything.
+    pub access: Option<Arc<Access>>,
+}
+
+/// A [`Move`] with its patterns read.
+#[derive(Debug)]
+pub struct HomeChange {
+    pub said: Move,
+    pub from: Homes,
+    pub to: Homes,
+}
+
+impl HomeChange {
+    fn new(said: Move) -> Arc<Self> {
+        let (from, to) = (Homes::new(said.from.as_ref()), Homes::new(said.to.as_ref()));
+        Self { said, from, to }.into()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub max_bytes: u64,
+    pub when_full: WhenFull,
+    pub drops_expired: bool,
+    pub max_deliveries: u32,
+    pub ack_timeout_ms: u64,
+    pub dedup_window_ms: u64,
+    delay_ms: u64,
+    multiplier: f64,
+    max_delay_ms: u64,
+}
+
+impl Settings {
+    pub fn backoff_ms(&self, failures: u32) -> u64 {
+        let factor = self.multiplier.max(1.0).powf(failures.saturating_sub(1).into());
+        ((self.delay_ms as f64 * factor) as u64).min(self.max_delay_ms)
+    }
+}
+
+impl Policy {
+    /// For a plan that has been checked: a rule with a bad pattern is left out.
+    pub fn new(plan: &Plan, me: u32) -> Self {
+        let rules = plan.rules.iter().filter_map(|r| Some((r.pattern.parse().ok()?, r.clone())));
+        let mine = plan.brokers.iter().find(|broker| broker.id == me);
+        let outbox = mine.and_then(|broker| broker.store_and_forward);
+        let (generation, moving) = (plan.homes_generation, plan.moving.as_ref());
+        let at_rest = || Move { generation, to: Some(HomeMap::of(plan)), ..Move::default() };
+        let switching = moving.filter(|it| it.generation == generation).cloned();
+        Self {
+            me,
+            names: plan.brokers.iter().map(|broker| (broker.id, broker.name.clone())).collect(),
+            epoch: plan.epoch,
+            next_broker_id: plan.next_broker_id,
+            homes: HomeChange::new(switching.unwrap_or_else(at_rest)),
+            next: moving.filter(|it| it.generation > generation).cloned().map(HomeChange::new),
+            forgotten: plan.brokers.iter().filter(|it| it.forgotten).map(|it| it.id).collect(),
+            is_leaving: mine.is_some_and(|broker| broker.leaving),
+            is_closing: mine.is_some_and(|broker| broker.closing),
+            rules: rules.collect(),
+            max_body_bytes: match plan.max_body_bytes {
+                0 => DEFAULT_MAX_BODY_BYTES,
+                bytes => bytes.min(MAX_BODY_BYTES as u64) as usize,
+            },
+            outbox_bytes: outbox.map(|outbox| outbox.max_bytes.unwrap_or(u64::MAX)),
+            access: plan.access.as_ref().map(|access| Access::new(access).into()),
+        }
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.homes.said.generation
+    }
+
+    /// Goes by a change of homes that the plan does not have yet, if it is newer.
+    pub fn learn(&mut self, change: &Move) {
+        if change.generation > self.generation() {
+            self.homes = HomeChange::new(change.clone());
+            self.next.take_if(|next| next.said.generation <= change.generation);
+        }
+    }
+
+    /// Whether a broker may be the home of something that `filter` matches, or of anything.
+    pub fn may_be_home(&self, broker: u32, filter: Option<&Pattern>) -> bool {
+        match filter.map(|filter| self.home_of_all(filter)) {
+            Some(Ok(home)) => home == broker,
+            _ => self.all_homes().contains(&broker),
+        }
+    }
+
+    /// The brokers that are the home of anything.
+    pub fn all_homes(&self) -> BTreeSet<u32> {
+        self.homes.said.to.iter().flat_map(HomeMap::brokers).collect()
+    }
+
+    pub fn has_ever_had(&self, broker: u32) -> bool {
+        (1..self.next_broker_id).contains(&broker)
+    }
+
+    pub fn brokers(&self) -> impl ExactSizeIterator<Item = u32> {
+        self.names.keys().copied()
+    }
+
+    pub fn contains(&self, broker: u32) -> bool {
+        self.names.contains_key(&broker)
+    }
+
+    pub fn name(&self, broker: u32) -> &str {
+        self.names.get(&broker).map_or("unknown", String::as_str)
+    }
+
+    /// From the first rule that has the field and matches all that `pattern` does.
+    fn setting<'a, T>(
+        &'a self,
+        pattern: &Pattern,
+        field: impl Fn(&'a Rule) -> Option<T>,
+    ) -> Option<T> {
+        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| wide.covers(pattern)))
+    }
+
+    pub fn home_of(&self, destination: &Destination) -> u32 {
+        self.homes.to.home_of(destination)
+    }
+
+    /// The one home of all that a pattern matches.
+    pub fn home_of_all(&self, pattern: &Pattern) -> Result<u32, Error> {
+        self.home_under(&self.homes, pattern)
+    }
+
+    pub fn home_under(&self, change: &HomeChange, pattern: &Pattern) -> Result<u32, Error> {
+        change.to.home_of_all(pattern).map_err(|spread| {
+            let (part, first) = (spread.part, self.name(spread.home_of_part));
+            let second = self.name(spread.home_of_rest);
+            let message = format!(
+                "{pattern} spans two homes: {part} is on {first}, and the rest on {second}"
+            );
+            Error::new(Reason::SpansHomes, message)
+        })
+    }
+
+    pub fn settings(&self, destination: &Destination) -> Settings {
+        self.settings_of_all(&destination.clone().into())
+    }
+
+    /// By the rules that match all that a pattern does.
+    pub fn settings_of_all(&self, of: &Pattern) -> Settings {
+        let when_full = self.setting(of, |rule| rule.when_full).and_then(|n| n.try_into().ok());
+        Settings {
+            max_bytes: self.setting(of, |rule| rule.max_bytes).unwrap_or(u64::MAX),
+            when_full: when_full.unwrap_or(WhenFull::Block),
+            drops_expired: self.setting(of, |rule| rule.drops_expired).unwrap_or(false),
+            max_deliveries: self.setting(of, |rule| rule.max_deliveries).unwrap_or(10),
+            ack_timeout_ms: self
+                .setting(of, |rule| rule.ack_timeout_ms)
+                .unwrap_or(1_800_000)
+                .max(1),
+            dedup_window_ms: self.setting(of, |rule| rule.dedup_window_ms).unwrap_or(600_000),
+            delay_ms: self.setting(of, |rule| rule.redelivery_delay_ms).unwrap_or(1_000),
+            multiplier: self.setting(of, |rule| rule.redelivery_multiplier).unwrap_or(2.0),
+            max_delay_ms: self.setting(of, |rule| rule.redelivery_max_delay_ms).unwrap_or(300_000),
+        }
+    }
+
+    pub fn slow_after_ms(&self, destination: &Destination) -> u64 {
+        self.setting(&destination.clone().into(), |rule| rule.slow_after_ms).unwrap_or(2_000)
+    }
+
+    pub fn dead_letter(&self, destination: &Destination) -> Option<Destination> {
+        let rule = self.setting(&destination.clone().into(), |rule| rule.dead_letter.as_deref());
+        let name = rule.unwrap_or(DEFAULT_DEAD_LETTER).replace("{name}", destination.name());
+        name.parse().or_else(|_| LAST_DEAD_LETTER.parse()).ok()
+    }
+
+    /// Whether its name is one that `dead_letter` gives.
+    pub fn takes_dead_letters(&self, queue: &Pattern) -> bool {
+        let name = queue.to_string();
+        let ruled = self.rules.iter().filter_map(|(_, rule)| rule.dead_letter.as_deref());
+        ruled.chain([DEFAULT_DEAD_LETTER, LAST_DEAD_LETTER]).any(|form| {
+            let around = |(start, end)| name.starts_with(start) && name.ends_with(end);
+            form.split_once("{name}").map_or(form == name, around)
+        })
+    }
+}

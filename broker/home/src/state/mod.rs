@@ -1,0 +1,334 @@
+//! What a home's log amounts to. Records change it in one way, live and in a replay.
+
+mod arrivals;
+mod backlog;
+mod memory;
+mod queue;
+mod resends;
+mod streams;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use backlog::{Backlog, EXPIRY_BLOCK, MAX_RUN, ViewId};
+pub use memory::{CommitOutcome, Memory, remembered, remembered_commit};
+pub use queue::Queue;
+pub use resends::{MAX_PRODUCERS, ResendRecord, ResendRecords};
+use spanmq_api::{
+    Destination, Pattern,
+    internal::{
+        v1 as proto,
+        v1::{Alias, Checkpoint, Ownership, QueueRole, record::Change},
+    },
+};
+use spanmq_store::Place;
+pub use streams::{Streams, TOPICS};
+
+use super::{
+    lease::Lease,
+    offsets::{EVERYTHING, Span, length, possible},
+    parcel::Parcel,
+};
+
+const MAX_CACHED_TOPICS: usize = 16_384;
+
+pub fn saved_span(span: &Span) -> Option<proto::Span> {
+    Some(proto::Span { start: span.start, count: length(span) })
+}
+
+pub fn span_from(saved: Option<proto::Span>) -> Span {
+    saved.map_or(0..0, |span| span.start..span.start.saturating_add(span.count))
+}
+
+#[derive(Default)]
+pub struct State {
+    pub boot: u64,
+    /// Over all runs. Records expire by this, so that an outage does not use up their time.
+    pub uptime_ms: u64,
+    pub streams: Streams,
+    pub queues: BTreeMap<u32, Queue>,
+    pub series: ResendRecords,
+    pub idempotency_keys: Memory,
+    pub commits: Memory,
+    pub ownership: Ownership,
+    /// The brokers that know every topic that this one fans out to, in order.
+    pub informed: Vec<u32>,
+    /// By their origins.
+    pub aliases: BTreeMap<u64, Alias>,
+    /// The queues that are being copied here, by their source and their number there.
+    pub arriving: BTreeMap<(u32, u32), u32>,
+    /// Each stream with each queue that reads it.
+    readers: BTreeSet<(u32, u32)>,
+    /// A new stream starts here, so that old tokens and old numbers mean nothing in it.
+    next_offset: u64,
+    last_queue: u32,
+    names: BTreeMap<(QueueRole, Pattern, String), u32>,
+    subscriptions: BTreeMap<Destination, Vec<u32>>,
+    last_destination: Option<Destination>,
+}
+
+impl State {
+    pub fn find(&self, role: QueueRole, pattern: &Pattern, durable: &str) -> Option<u32> {
+        self.names.get(&(role, pattern.clone(), durable.to_owned())).copied()
+    }
+
+    /// In the order of their names.
+    pub fn with_role(&self, role: QueueRole) -> impl Iterator<Item = (u32, &Queue)> {
+        let least = "queue:!".parse().map(|least| (role, least, String::new()));
+        let named = least.into_iter().flat_map(|least| self.names.range(least..));
+        named.take_while(move |(name, _)| name.0 == role).map(|(_, id)| (*id, &self.queues[id]))
+    }
+
+    pub fn unused_queue_number(&self) -> u32 {
+        let mut numbers = (self.last_queue + 1..=Lease::MAX_QUEUE).chain(1..);
+        let is_free = |number: &u32| {
+            !self.queues.contains_key(number) && self.readers(*number).next().is_none()
+        };
+        numbers.find(is_free).unwrap_or_default()
+    }
+
+    pub fn readers(&self, stream: u32) -> impl Iterator<Item = u32> {
+        self.readers.range((stream, 0)..=(stream, u32::MAX)).map(|(_, queue)| *queue)
+    }
+
+    /// The durable subscriptions whose patterns match a topic.
+    pub fn subscriptions(&mut self, topic: &Destination) -> Vec<u32> {
+        if topic.is_private() {
+            return Vec::new();
+        }
+        if let Some(found) = self.subscriptions.get(topic) {
+            return found.clone();
+        }
+        let matching = self.with_role(QueueRole::Durable).filter(|(_, q)| q.pattern.matches(topic));
+        let found: Vec<_> = matching.map(|(id, _)| id).collect();
+        if self.subscriptions.len() == MAX_CACHED_TOPICS {
+            self.subscriptions.clear();
+        }
+        self.subscriptions.insert(topic.clone(), found.clone());
+        found
+    }
+
+    fn queue(&mut self, id: u32) -> Result<&mut Queue, String> {
+        self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))
+    }
+
+    pub fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
+        match change {
+            Change::Started(started) => {
+                self.boot = possible(started.boot)?;
+                self.next_offset = self.next_offset.max(possible(started.first_offset)?);
+            }
+            Change::SkippedTo(offset) => {
+                self.next_offset = self.next_offset.max(possible(offset)?);
+                let arriving = self.arriving.values().map(|id| self.queues[id].stream());
+                self.streams.skip_to(offset, &arriving.collect());
+            }
+            Change::Created(created) => {
+                self.last_queue = created.queue;
+                self.insert(Queue::new(created).map_err(|error| error.to_string())?)?;
+            }
+            Change::Messages(record) => {
+                let parcel = Parcel::new(record, self.last_destination.as_ref());
+                self.add(parcel.ok_or("its messages are malformed")?, place)?;
+            }
+            Change::Series(taken) => {
+                self.uptime_ms = self.uptime_ms.max(possible(taken.uptime_ms)?);
+                self.series.insert(taken);
+            }
+            Change::Marked(marked) => {
+                let queue = self.queue(marked.queue)?;
+                queue.marked_below = marked.below;
+                if let Some(exclusive) = marked.exclusive {
+                    queue.exclusive = exclusive;
+                }
+            }
+            Change::Removed(removed) => {
+                let span = span_from(removed.span);
+                let queue = self.queue(removed.queue)?;
+                if queue.backlog.remove(span.clone(), Some(removed.bytes)) != length(&span) {
+                    return Err("it removes messages that are not there".into());
+                }
+                queue.desk.returns.forget(&span);
+                let stream = queue.stream();
+                self.streams.confirm(stream, span);
+            }
+            Change::Failed(failed) => {
+                let backlog = &mut self.queue(failed.queue)?.backlog;
+                for span in backlog.live_runs(span_from(failed.span)) {
+                    backlog.set_failures(span.clone(), failed.failures);
+                    backlog.seen.insert(span.clone());
+                    if failed.suspect {
+                        backlog.suspect(span.clone());
+                    }
+                    match failed.due_ms {
+                        0 => backlog.end_rest(span),
+                        due_ms => backlog.rest(span, due_ms),
+                    }
+                }
+            }
+            Change::Purged(purged) => {
+                let mut from = 0;
+                for kept in purged.kept.into_iter().map(|kept| span_from(Some(kept))) {
+                    self.drop_all(purged.queue, from..kept.start)?;
+                    from = kept.end;
+                }
+                self.drop_all(purged.queue, from..u64::MAX)?;
+                self.queue(purged.queue)?.backlog.bytes = purged.kept_bytes;
+            }
+            Change::Deleted(id) => self.delete(id)?,
+            Change::Ownership(ownership) => self.ownership = *ownership,
+            Change::Informed(informed) => self.informed = informed.brokers,
+            Change::Restated(saved) => self.restate(*saved)?,
+            Change::Arrived(arrived) => self.arrive(arrived)?,
+            Change::Alias(alias) => _ = self.aliases.insert(alias.origin, alias),
+            Change::IdempotencyKeys(keys) => self.idempotency_keys.insert(keys),
+            Change::Commits(commits) => self.commits.insert(commits),
+            Change::Copied(_) => {}
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, queue: Queue) -> Result<(), String> {
+        let id = queue.created.queue;
+        if !(1..=Lease::MAX_QUEUE).contains(&id) || self.queues.contains_key(&id) {
+            return Err(format!("a new queue cannot have the number {id}"));
+        }
+        if let Some(from) = queue.created.provenance
+            && self.arriving.insert((from.broker, from.queue), id).is_some()
+        {
+            return Err(format!("queue {} of broker {} arrives twice", from.queue, from.broker));
+        }
+        // One that arrives keeps its offsets.
+        let first_offset = if queue.is_arriving() { 1 } else { self.next_offset.max(1) };
+        self.streams.create(queue.stream(), first_offset);
+        self.readers.insert((queue.stream(), id));
+        let is_named = queue.is_named();
+        self.queues.insert(id, queue);
+        if is_named {
+            self.give_name(id);
+        }
+        Ok(())
+    }
+
+    fn give_name(&mut self, id: u32) {
+        let queue = &self.queues[&id];
+        if queue.role() == QueueRole::Durable {
+            self.subscriptions.clear();
+        }
+        let before = self.names.insert(queue.name(), id);
+        if let Some(displaced) = before.and_then(|before| self.queues.get_mut(&before)) {
+            displaced.created.displaced = true;
+        }
+    }
+
+    fn delete(&mut self, id: u32) -> Result<(), String> {
+        self.drop_all(id, EVERYTHING)?;
+        let Some(queue) = self.queues.remove(&id) else { return Ok(()) };
+        if queue.is_named() {
+            self.names.remove(&queue.name());
+            self.subscriptions.clear();
+        }
+        if let Some(from) = queue.created.provenance {
+            self.arriving.remove(&(from.broker, from.queue));
+        }
+        let stream = queue.stream();
+        self.readers.remove(&(stream, id));
+        if stream != TOPICS && self.readers(stream).next().is_none() {
+            self.streams.delete(stream);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, parcel: Parcel, place: Place) -> Result<(), String> {
+        let (stream, span) = (parcel.record.stream, parcel.span());
+        let queues = match &parcel.record.queues[..] {
+            [] if stream != TOPICS => std::slice::from_ref(&stream),
+            queues => queues,
+        };
+        // What was done with at its source is not copied.
+        let may_skip =
+            || queues.first().and_then(|id| self.queues.get(id)).is_some_and(Queue::is_arriving);
+        let end = self.streams.end(stream);
+        if span.start < end || span.start > end && !may_skip() {
+            return Err(format!("offset {} is out of order in stream {stream}", span.start));
+        }
+        possible(span.end)?;
+        let mut unconfirmed = 0;
+        for id in queues {
+            let queue = self.queue(*id)?;
+            if queue.stream() != stream {
+                return Err(format!("queue {id} does not read stream {stream}"));
+            }
+            unconfirmed += queue.add(&parcel);
+        }
+        self.next_offset = self.next_offset.max(span.end);
+        self.streams.push(stream, span, place, unconfirmed);
+        self.last_destination = Some(parcel.destination);
+        Ok(())
+    }
+
+    fn drop_all(&mut self, id: u32, span: Span) -> Result<(), String> {
+        let queue = self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))?;
+        for run in queue.backlog.live.runs(span.clone()) {
+            self.streams.confirm(queue.stream(), run);
+        }
+        queue.desk.returns.forget(&span);
+        queue.backlog.remove(span, None);
+        Ok(())
+    }
+
+    pub fn save(&self) -> Checkpoint {
+        Checkpoint {
+            series: self.series.save(0).collect(),
+            idempotency_keys: self.idempotency_keys.save(),
+            commits: self.commits.save(),
+            ..self.save_queues()
+        }
+    }
+
+    /// All but what is remembered in order to know a repeat.
+    pub fn save_queues(&self) -> Checkpoint {
+        Checkpoint {
+            boot: self.boot,
+            uptime_ms: self.uptime_ms,
+            next_offset: self.next_offset,
+            last_queue: self.last_queue,
+            streams: self.streams.save(),
+            queues: self.queues.values().map(Queue::save).collect(),
+            ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
+            aliases: self.aliases.values().copied().collect(),
+            informed: self.informed.clone(),
+            ..Checkpoint::default()
+        }
+    }
+
+    pub fn restore(saved: Checkpoint) -> Result<Self, String> {
+        let mut state = Self {
+            boot: possible(saved.boot)?,
+            uptime_ms: possible(saved.uptime_ms)?,
+            next_offset: possible(saved.next_offset)?,
+            last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
+            series: saved.series.into_iter().collect(),
+            ownership: saved.ownership.unwrap_or_default(),
+            informed: saved.informed,
+            aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),
+            ..Self::default()
+        };
+        for stream in saved.streams {
+            if stream.next_offset > state.next_offset.max(1) {
+                return Err(format!("stream {} is ahead of all streams", stream.stream));
+            }
+            state.streams.restore(stream)?;
+        }
+        for mut saved in saved.queues {
+            let created = saved.created.take().unwrap_or_default();
+            let queue = Queue::new(created).map_err(|error| error.to_string())?;
+            let (marked_below, exclusive) =
+                (saved.marked_below, std::mem::take(&mut saved.exclusive));
+            let backlog = Backlog::restore(saved)?;
+            state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
+        }
+        saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
+        saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));
+        Ok(state)
+    }
+}

@@ -1,0 +1,309 @@
+//! Where stored messages lie in the log, and the ledger of how many confirmations they await.
+//!
+//! A stream numbers its messages by offset. Memory holds a few bytes for each record, in chunks;
+//! the messages themselves are read a chunk at a time, into a bounded cache.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use prost::encoding::{decode_varint, encode_varint};
+use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
+use spanmq_store::{Log, Place, StoreError};
+
+use super::{saved_span, span_from};
+use crate::{
+    offsets::{Span, length, possible},
+    parcel::Parcel,
+};
+
+/// The stream of topics, but for subscriptions that have brought their own from another home.
+/// Queues and outboxes have their own, under their number.
+pub const TOPICS: u32 = 0;
+
+const CHUNK_BYTES: u64 = 64 << 10;
+const CACHE_BYTES: usize = 32 << 20;
+
+/// A stream, and the first offset of a chunk in it.
+pub type ChunkId = (u32, u64);
+
+#[derive(Default)]
+pub struct Streams {
+    ends: BTreeMap<u32, u64>,
+    chunks: BTreeMap<ChunkId, Chunk>,
+    cache: Cache,
+}
+
+/// Neighbouring records of one stream, in one segment. It goes when nothing is unconfirmed.
+#[derive(Default)]
+struct Chunk {
+    end: u64,
+    segment: u64,
+    /// As in `SavedChunk`.
+    places: Vec<u8>,
+    places_end: u64,
+    bytes: u64,
+    messages: u64,
+    unconfirmed: u64,
+}
+
+#[derive(Default)]
+struct Cache {
+    pages: BTreeMap<ChunkId, Page>,
+    by_age: BTreeMap<u64, ChunkId>,
+    clock: u64,
+    bytes: usize,
+}
+
+/// The records of a chunk that have been read. The chunk may have grown since.
+#[derive(Default)]
+struct Page {
+    parcels: Vec<Arc<Parcel>>,
+    places_read: usize,
+    places_end: u64,
+    bytes: usize,
+    age: u64,
+}
+
+impl Chunk {
+    fn push(&mut self, place: Place, messages: u64) {
+        encode_varint(place.offset - self.places_end, &mut self.places);
+        encode_varint(place.bytes, &mut self.places);
+        (self.segment, self.places_end) = (place.segment, place.end());
+        self.bytes += place.bytes;
+        self.messages = self.messages.saturating_add(messages);
+    }
+
+    /// Takes its messages to be of one size.
+    fn live_bytes(&self) -> u64 {
+        let share = self.bytes.saturating_mul(self.unconfirmed.min(self.messages));
+        share.div_ceil(self.messages.max(1))
+    }
+
+    fn places(&self, from: usize, mut end: u64) -> impl Iterator<Item = Place> {
+        let mut rest = &self.places[from..];
+        std::iter::from_fn(move || {
+            let mut next = || (!rest.is_empty()).then(|| decode_varint(&mut rest).ok())?;
+            let place = Place { segment: self.segment, offset: end + next()?, bytes: next()? };
+            end = place.end();
+            Some(place)
+        })
+    }
+}
+
+impl Cache {
+    fn remove(&mut self, id: ChunkId) {
+        if let Some(page) = self.pages.remove(&id) {
+            self.by_age.remove(&page.age);
+            self.bytes -= page.bytes;
+        }
+    }
+
+    fn load(&mut self, log: &impl Log, id: ChunkId, chunk: &Chunk) -> Result<&Page, StoreError> {
+        while self.bytes > CACHE_BYTES
+            && let Some(oldest) = self.by_age.values().copied().find(|other| *other != id)
+        {
+            self.remove(oldest);
+        }
+        let page = self.pages.entry(id).or_insert_with(|| {
+            self.clock += 1;
+            self.by_age.insert(self.clock, id);
+            Page { age: self.clock, ..Page::default() }
+        });
+        if page.places_read < chunk.places.len() {
+            let places: Vec<_> = chunk.places(page.places_read, page.places_end).collect();
+            for record in log.read::<Record>(&places)? {
+                let likely = page.parcels.last().map(|last| &last.destination);
+                if let Some(Change::Messages(record) | Change::Copied(record)) = record.change
+                    && let Some(parcel) = Parcel::new(record, likely)
+                {
+                    page.bytes += parcel.weight();
+                    self.bytes += parcel.weight();
+                    page.parcels.push(Arc::new(parcel));
+                }
+            }
+            (page.places_read, page.places_end) = (chunk.places.len(), chunk.places_end);
+        }
+        Ok(page)
+    }
+}
+
+impl Streams {
+    pub fn create(&mut self, stream: u32, first_offset: u64) {
+        self.ends.entry(stream).or_insert(first_offset);
+    }
+
+    pub fn skip_to(&mut self, offset: u64, but_for: &BTreeSet<u32>) {
+        let ends = self.ends.iter_mut().filter(|(stream, _)| !but_for.contains(stream));
+        ends.for_each(|(_, end)| *end = offset.max(*end));
+    }
+
+    pub fn skip(&mut self, stream: u32, offset: u64) {
+        self.ends.entry(stream).and_modify(|end| *end = offset.max(*end));
+    }
+
+    /// For a stream whose messages have all been confirmed.
+    pub fn delete(&mut self, stream: u32) {
+        self.ends.remove(&stream);
+        // Only a checkpoint with wrong counts leaves any.
+        let left = self.chunks.extract_if((stream, 0)..=(stream, u64::MAX), |_, _| true);
+        left.for_each(|(id, _)| self.cache.remove(id));
+    }
+
+    /// The offset that the next message gets.
+    pub fn end(&self, stream: u32) -> u64 {
+        self.ends.get(&stream).copied().unwrap_or(0)
+    }
+
+    pub fn push(&mut self, stream: u32, span: Span, place: Place, unconfirmed: u64) {
+        self.ends.insert(stream, span.end);
+        if unconfirmed == 0 {
+            return;
+        }
+        let mut first = span.start;
+        if let Some((id, last)) = self.chunks.range_mut((stream, 0)..(stream, first)).next_back() {
+            if last.end == span.start
+                && last.segment == place.segment
+                && last.places_end <= place.offset
+                && last.bytes + place.bytes <= CHUNK_BYTES
+            {
+                first = id.1;
+            } else {
+                last.places.shrink_to_fit();
+            }
+        }
+        let chunk = self.chunks.entry((stream, first)).or_default();
+        chunk.push(place, length(&span));
+        chunk.end = span.end;
+        chunk.unconfirmed = chunk.unconfirmed.saturating_add(unconfirmed);
+    }
+
+    /// One queue is done with these messages.
+    pub fn confirm(&mut self, stream: u32, mut span: Span) {
+        while !span.is_empty()
+            && let Some((&id, chunk)) =
+                self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
+        {
+            let overlap = span.start.max(id.1)..span.end.min(chunk.end);
+            chunk.unconfirmed = chunk.unconfirmed.saturating_sub(length(&overlap));
+            if chunk.unconfirmed == 0 {
+                self.chunks.remove(&id);
+                self.cache.remove(id);
+            }
+            span.end = id.1;
+        }
+    }
+
+    /// The record that holds a message which some queue has yet to confirm.
+    pub fn parcel(
+        &mut self,
+        log: &impl Log,
+        stream: u32,
+        offset: u64,
+    ) -> Result<Arc<Parcel>, StoreError> {
+        let chunk = self.chunks.range((stream, 0)..=(stream, offset)).next_back();
+        let Some((&id, chunk)) = chunk.filter(|(_, chunk)| offset < chunk.end) else {
+            return Err(StoreError::Unindexed { stream, offset });
+        };
+        let parcels = &self.cache.load(log, id, chunk)?.parcels;
+        let found = parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset));
+        let found = found.filter(|parcel| parcel.span().contains(&offset));
+        // Every record of the chunk was read and passed its checksum, so the disk is sound.
+        found.cloned().ok_or(StoreError::Unindexed { stream, offset })
+    }
+
+    fn chunks_from(&self, stream: u32, offset: u64) -> impl Iterator<Item = (&ChunkId, &Chunk)> {
+        let before = self.chunks.range((stream, 0)..(stream, offset)).next_back();
+        let rest = self.chunks.range((stream, offset)..=(stream, u64::MAX));
+        before.filter(|(_, chunk)| chunk.end > offset).into_iter().chain(rest)
+    }
+
+    /// The first record that ends after `offset`, of those that may be unconfirmed.
+    pub fn next_parcel(
+        &mut self,
+        log: &impl Log,
+        stream: u32,
+        mut offset: u64,
+    ) -> Result<Option<Arc<Parcel>>, StoreError> {
+        loop {
+            let Some((&id, _)) = self.chunks_from(stream, offset).next() else { return Ok(None) };
+            let chunk = &self.chunks[&id];
+            let parcels = &self.cache.load(log, id, chunk)?.parcels;
+            match parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset)) {
+                Some(parcel) => return Ok(Some(parcel.clone())),
+                None => offset = chunk.end,
+            }
+        }
+    }
+
+    /// An estimate of what is unconfirmed from `offset` on.
+    pub fn bytes_from(&self, stream: u32, offset: u64) -> u64 {
+        self.chunks_from(stream, offset).map(|(_, chunk)| chunk.live_bytes()).sum()
+    }
+
+    /// An estimate for each segment that holds any.
+    pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
+        let mut live = BTreeMap::new();
+        for chunk in self.chunks.values() {
+            let sum: &mut u64 = live.entry(chunk.segment).or_default();
+            *sum = sum.saturating_add(chunk.live_bytes());
+        }
+        live
+    }
+
+    pub fn chunks_in(&self, segments: &[u64]) -> Vec<(ChunkId, Span)> {
+        let chosen = self.chunks.iter().filter(|(_, chunk)| segments.contains(&chunk.segment));
+        chosen.map(|(id, chunk)| (*id, id.1..chunk.end)).collect()
+    }
+
+    /// Points a chunk at copies of its unconfirmed messages, given with the count in each.
+    pub fn relocate(&mut self, id: ChunkId, copies: &[(Place, u64)]) {
+        self.cache.remove(id);
+        if let Some(chunk) = self.chunks.get_mut(&id) {
+            *chunk = Chunk { end: chunk.end, unconfirmed: chunk.unconfirmed, ..Chunk::default() };
+            for (place, messages) in copies {
+                chunk.push(*place, *messages);
+            }
+        }
+    }
+
+    pub fn save(&self) -> Vec<SavedStream> {
+        let save = |(&stream, &next_offset): (&u32, &u64)| {
+            let chunks = self.chunks.range((stream, 0)..=(stream, u64::MAX));
+            let chunks = chunks.map(|(id, chunk)| SavedChunk {
+                span: saved_span(&(id.1..chunk.end)),
+                segment: chunk.segment,
+                places: chunk.places.clone().into(),
+                messages: chunk.messages,
+                unconfirmed: chunk.unconfirmed,
+            });
+            SavedStream { stream, next_offset, chunks: chunks.collect() }
+        };
+        self.ends.iter().map(save).collect()
+    }
+
+    pub fn restore(&mut self, saved: SavedStream) -> Result<(), String> {
+        let malformed = || format!("stream {} is malformed", saved.stream);
+        if self.ends.insert(saved.stream, saved.next_offset).is_some() {
+            return Err(malformed());
+        }
+        for SavedChunk { span, segment, places, messages, unconfirmed } in saved.chunks {
+            let span = span_from(span);
+            if span.is_empty() || span.end > saved.next_offset {
+                return Err(malformed());
+            }
+            let (mut bytes, mut places_end, mut rest) = (0, 0, &places[..]);
+            while !rest.is_empty() {
+                let mut next = || decode_varint(&mut rest).map_err(|_| malformed());
+                let (gap, size) = (next()?, next()?);
+                places_end = possible(gap.saturating_add(size).saturating_add(places_end))?;
+                bytes += size;
+            }
+            let (end, places) = (span.end, places.to_vec());
+            let chunk = Chunk { end, segment, places, places_end, bytes, messages, unconfirmed };
+            self.chunks.insert((saved.stream, span.start), chunk);
+        }
+        Ok(())
+    }
+}
