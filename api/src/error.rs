@@ -11,6 +11,11 @@ use crate::v1::Refusal;
 
 #[cfg(feature = "grpc")]
 const DOMAIN: &str = "spanmq.io";
+/// The key in `ErrorInfo.metadata` that marks [`displaced`].
+#[cfg(feature = "grpc")]
+const DISPLACED_KEY: &str = "displaced";
+/// Brokers and sidecars of the first release have no mark but these words, so they must stay.
+const DISPLACED_TEXT: &str = "a newer stream has this producer_id";
 
 macro_rules! reasons {
     ($($(#[$doc:meta])* $variant:ident = $text:literal, $code:ident;)*) => {
@@ -116,11 +121,12 @@ reasons! {
 pub struct Error {
     reason: Reason,
     message: String,
+    is_displaced: bool,
 }
 
 impl Error {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), is_displaced: false }
     }
 
     pub fn reason(&self) -> Reason {
@@ -132,11 +138,29 @@ impl Error {
     }
 }
 
+/// An error that asks its caller to try again.
+pub fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(Reason::Unavailable, message)
+}
+
+/// Ends a producer's stream when a newer one has its ID. It is not final, since the newer stream
+/// may be an attempt that its producer has given up on.
+pub fn displaced() -> Error {
+    Error { is_displaced: true, ..unavailable(DISPLACED_TEXT) }
+}
+
+/// Whether an error is [`displaced`].
+pub fn is_displaced(error: &Error) -> bool {
+    error.is_displaced
+}
+
 #[doc(hidden)]
 #[cfg(feature = "grpc")]
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let details = ErrorDetails::with_error_info(error.reason.as_str(), DOMAIN, HashMap::new());
+        let mark = error.is_displaced.then(|| (DISPLACED_KEY.to_owned(), "true".to_owned()));
+        let details =
+            ErrorDetails::with_error_info(error.reason.as_str(), DOMAIN, HashMap::from_iter(mark));
         Status::with_error_details(error.reason.code(), error.message, details)
     }
 }
@@ -145,7 +169,10 @@ impl From<Error> for Status {
 #[cfg(feature = "grpc")]
 impl From<Status> for Error {
     fn from(status: Status) -> Self {
-        let reason = match (status.get_details_error_info(), status.code()) {
+        let info = status.get_details_error_info();
+        let is_displaced = info.as_ref().is_some_and(|it| it.metadata.contains_key(DISPLACED_KEY))
+            || status.message() == DISPLACED_TEXT;
+        let reason = match (info, status.code()) {
             (Some(info), _) => Reason::from_text(&info.reason),
             (None, Code::DeadlineExceeded) => Reason::TimedOut,
             (None, Code::Unimplemented) => Reason::Unsupported,
@@ -155,7 +182,7 @@ impl From<Status> for Error {
             }
             (None, _) => Reason::Other,
         };
-        Self::new(reason, status.message())
+        Self { is_displaced, ..Self::new(reason, status.message()) }
     }
 }
 
@@ -184,5 +211,13 @@ mod tests {
         assert_eq!(status.code(), Code::InvalidArgument);
         assert_eq!(status.get_details_error_info().unwrap().reason, "BODY_TOO_LARGE");
         assert_eq!(Error::from(status), error);
+    }
+
+    #[test]
+    fn a_displaced_producer_is_known_by_its_mark_or_by_the_first_releases_words() {
+        let arrives_displaced = |error| is_displaced(&Status::from(error).into());
+        assert!(arrives_displaced(Error { message: "other words".into(), ..displaced() }));
+        assert!(arrives_displaced(unavailable("a newer stream has this producer_id")));
+        assert!(!arrives_displaced(unavailable("the broker is stopping")));
     }
 }

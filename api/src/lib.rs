@@ -1,26 +1,34 @@
-//! What every part of spanmq shares: the gRPC API, names and patterns, limits, error reasons
-//! and the packed form of a batch.
+//! What every part of spanmq shares: the gRPC API, names and patterns, limits, error reasons,
+//! the packed form of a batch, and what a broker, a sidecar and a client each keep for a consumer.
 //!
 //! The wire API in `proto/spanmq/v1` is stable, and so are [`Error`] and [`Reason`] as
 //! `spanmq-client` exports them. Any release may change the rest.
 
 mod account;
 pub mod checks;
+mod consumer_state;
 mod error;
+mod held;
 mod homes;
+mod lease;
 pub mod limits;
+pub mod live;
 mod message_id;
 mod name;
 pub mod packed;
+pub mod publication;
 mod selector;
 mod token;
 
 pub use account::{is_service_account, token_audience, without_owner};
-pub use error::{Error, Reason};
+pub use consumer_state::ConsumerState;
+pub use error::{Error, Reason, displaced, is_displaced, unavailable};
+pub use held::HeldTokens;
+pub use lease::{Lease, span_of};
 pub use message_id::{message_id, parse_message_id};
 pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label, check_length};
 pub use selector::{Candidate, Selector};
-pub use token::Token;
+pub use token::{Token, check_tokens, parse_tokens};
 
 /// The API that applications use, generated from `proto/spanmq/v1`.
 pub mod v1 {
@@ -52,4 +60,11 @@ pub mod internal {
 /// As in "1 message" and "2 messages".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A time in milliseconds since the Unix epoch, as Protobuf has it.
+#[inline]
+pub fn timestamp(unix_ms: u64) -> prost_types::Timestamp {
+    let (seconds, nanos) = ((unix_ms / 1_000) as i64, (unix_ms % 1_000) as i32 * 1_000_000);
+    prost_types::Timestamp { seconds, nanos }
 }

@@ -34,6 +34,8 @@ pub const MAX_TRANSACTION_OPERATIONS: usize = 10_000;
 pub const MAX_TRANSACTION_BYTES: usize = 64 << 20;
 /// Unsettled deliveries of one consumer. A higher prefetch counts as this.
 pub const MAX_PREFETCH: u32 = 65_536;
+/// Tokens in one settle. It bounds the work of a request, whose ranges may overlap.
+pub const MAX_SETTLED_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
 /// A ServiceAccount token.
 pub const MAX_TOKEN_BYTES: usize = 8 << 10;
 /// For how long anything is sent again. Homes remember what they have taken for longer.
@@ -42,3 +44,5 @@ pub const MAX_RESEND_MS: u64 = 3_600_000;
 pub const EXPIRY_GRACE_MS: u64 = 10_000;
 /// How long a reply waits for its requester.
 pub const REPLY_KEEP_MS: u64 = 60_000;
+/// The most delivered replies that a broker keeps to send again.
+pub const MAX_DELIVERED_REPLIES: usize = 16_384;

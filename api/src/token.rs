@@ -4,7 +4,11 @@ use std::{fmt, str::FromStr};
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 
-use crate::{Error, Reason, v1::TokenRange};
+use crate::{
+    Error, Reason,
+    limits::{MAX_PREFETCH, MAX_SETTLED_TOKENS},
+    v1::TokenRange,
+};
 
 /// Settles one delivery. Applications see only its text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +53,29 @@ impl FromStr for Token {
         let number = u128::from_be_bytes(bytes);
         Ok(Self { lease: (number >> 64) as u64, offset: number as u64 })
     }
+}
+
+/// The tokens of a request, as ranges in order and with no repeats.
+pub fn parse_tokens(tokens: &[String]) -> Result<Vec<TokenRange>, Error> {
+    if tokens.len() > MAX_PREFETCH as usize {
+        let message = format!("one request settles at most {MAX_PREFETCH} tokens");
+        return Err(Error::new(Reason::LimitReached, message));
+    }
+    let mut tokens = tokens.iter().map(|text| text.parse()).collect::<Result<Vec<Token>, _>>()?;
+    tokens.sort_unstable();
+    tokens.dedup();
+    let mut ranges = Vec::new();
+    tokens.into_iter().for_each(|token| token.push_onto(&mut ranges));
+    Ok(ranges)
+}
+
+/// Refuses a settle that names too many tokens.
+pub fn check_tokens(ranges: &[TokenRange]) -> Result<(), Error> {
+    if ranges.iter().map(|range| u64::from(range.count)).sum::<u64>() <= MAX_SETTLED_TOKENS {
+        return Ok(());
+    }
+    let message = format!("the limit of {MAX_SETTLED_TOKENS} tokens in one settle is reached");
+    Err(Error::new(Reason::LimitReached, message))
 }
 
 #[cfg(test)]

@@ -1,8 +1,7 @@
 //! What the list of clients says about one stream.
 
-use prost_types::Timestamp;
 use spanmq_api::{
-    Error, Pattern, check_label, check_length,
+    Error, Pattern, check_label, check_length, timestamp,
     v1::{Client, Subscribe},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -39,8 +38,4 @@ pub fn of_consumer(
     check_label("consumer_id", &to.consumer_id)?;
     let (name, pod, destination) = (to.name.clone(), to.pod.clone(), pattern.to_string());
     Ok((Client { name, pod, destination, ..new(cx, client, address) }, pattern))
-}
-
-pub fn timestamp(unix_ms: u64) -> Timestamp {
-    Timestamp { seconds: (unix_ms / 1_000) as i64, nanos: (unix_ms % 1_000) as i32 * 1_000_000 }
 }

@@ -12,7 +12,6 @@ mod io;
 mod network;
 mod pattern_index;
 mod plan;
-mod publication;
 mod receiver;
 mod recent;
 pub mod relay;
@@ -26,13 +25,11 @@ pub mod trace;
 mod warden;
 
 pub use self::{
-    client_info::timestamp,
     gauges::Gauges,
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
-    receiver::displaced,
     recent::Recent,
-    sender::{Arrived, Buffer, Credit, SeenReplies, Store, UNDRAINED_BYTES, is_live},
+    sender::{Store, UNDRAINED_BYTES},
     supervisor::Supervisor,
 };

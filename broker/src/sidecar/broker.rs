@@ -9,9 +9,9 @@ use futures::{
 use spanmq_api::{
     Error, Reason,
     checks::check_length,
+    live::is_live,
     v1::{self, ConsumeRequest, ConsumeResponse, Subscribe, broker_server::Broker},
 };
-use spanmq_engine::is_live;
 use tokio::sync::oneshot;
 use tonic::{Request, Response, Status, Streaming};
 

@@ -9,9 +9,7 @@ use std::{
     },
 };
 
-use spanmq_api::{limits::MAX_PREFETCH, v1::TokenRange};
-use spanmq_engine::relay::{Held, parse_tokens};
-use spanmq_home::Lease;
+use spanmq_api::{HeldTokens, Lease, limits::MAX_PREFETCH, parse_tokens, v1::TokenRange};
 
 use super::lock;
 
@@ -28,7 +26,7 @@ fn queue_of(range: &TokenRange) -> Queue {
 /// By queue, so that a call looks only at the consumers that may have its tokens.
 #[derive(Default)]
 pub struct Holdings {
-    held: Mutex<BTreeMap<(Queue, u64), Held>>,
+    held: Mutex<BTreeMap<(Queue, u64), HeldTokens>>,
     consumers: AtomicU64,
 }
 
@@ -73,11 +71,11 @@ impl Holding<'_> {
     }
 
     pub fn ranges(&self) -> Vec<TokenRange> {
-        lock(&self.all.held).get(&self.key).map(Held::ranges).unwrap_or_default()
+        lock(&self.all.held).get(&self.key).map(HeldTokens::ranges).unwrap_or_default()
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.all.held).get(&self.key).is_none_or(Held::is_empty)
+        lock(&self.all.held).get(&self.key).is_none_or(HeldTokens::is_empty)
     }
 }
 

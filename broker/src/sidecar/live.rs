@@ -7,10 +7,10 @@ use futures::{Stream, StreamExt};
 use spanmq_api::{
     Error, Pattern, Selector,
     checks::invalid,
+    live::{Credit, LiveBatch, LiveBuffer, SeenReplies},
     v1::{ConsumeRequest, ConsumeResponse, GapReason, Subscribe},
 };
 use spanmq_client::internal::unique_id;
-use spanmq_engine::{Arrived, Buffer, Credit, SeenReplies};
 use tokio::time::Instant;
 use tonic::Status;
 
@@ -22,7 +22,7 @@ const SHED_ABOVE_BYTES: usize = 32 << 20;
 
 struct Subscriber<'a> {
     replies: &'a mut Replies<ConsumeResponse>,
-    buffer: Buffer,
+    buffer: LiveBuffer,
     credit: Credit,
     has_subscribed: bool,
     /// Set for a reply address, whose replies may come again after a failover.
@@ -39,7 +39,8 @@ pub(super) async fn serve(
 ) -> Result<(), Error> {
     // Only what has been checked goes onto the stream that others share.
     subscribe.selector.parse::<Selector>()?;
-    let (buffer, credit) = (Buffer::new(SHED_ABOVE_BYTES), Credit::new(&subscribe, &unique_id()));
+    let (buffer, credit) =
+        (LiveBuffer::new(SHED_ABOVE_BYTES), Credit::new(&subscribe, &unique_id()));
     let Subscribe { destination, selector, exclusive, name, pod, ignores_repeats, .. } = subscribe;
     let is_requester = destination.parse::<Pattern>().is_ok_and(|it| it.reply_address().is_some());
     let seen = is_requester.then(SeenReplies::default);
@@ -103,12 +104,12 @@ impl Subscriber<'_> {
         }
     }
 
-    fn push(&mut self, arrived: Arrived) {
+    fn push(&mut self, arrived: LiveBatch) {
         let now = self.now();
         let Some(seen) = &mut self.seen else { return self.buffer.push(arrived, now) };
         for (is_new, publication) in seen.sift(&arrived.publication, now) {
             if is_new {
-                self.buffer.push(Arrived { publication, ..arrived.clone() }, now);
+                self.buffer.push(LiveBatch { publication, ..arrived.clone() }, now);
             }
         }
     }

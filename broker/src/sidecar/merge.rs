@@ -9,13 +9,13 @@ use std::{
 use spanmq_api::{
     Error,
     limits::MAX_FRAME_BYTES,
+    live::LiveBatch,
     v1::{
         ConsumeRequest, ConsumeResponse, Gap, MemberChange, MemberNotice, Quit, Subscribe,
         Subscribed,
     },
 };
 use spanmq_client::internal::Upstream;
-use spanmq_engine::Arrived;
 use tokio::sync::mpsc;
 
 use super::link::{self, Event, Link};
@@ -26,7 +26,7 @@ const CHANGES_PER_REQUEST: usize = 256;
 pub enum News {
     /// Again after each failover, with the reason for that.
     Subscribed(Subscribed, Option<Error>),
-    Batch(Arrived),
+    Batch(LiveBatch),
     Gap(Gap),
     Quit(Quit),
     Refused(Error),
@@ -204,7 +204,7 @@ impl Stream {
     fn read(&mut self, response: ConsumeResponse) {
         for mut merged in response.merged {
             let numbers = std::mem::take(&mut merged.members);
-            let Some(arrived) = Arrived::from_merged(merged) else { continue };
+            let Some(arrived) = LiveBatch::from_merged(merged) else { continue };
             for member in numbers.iter().filter_map(|number| self.members.get(number)) {
                 let _ = member.news.send(News::Batch(arrived.clone()));
             }

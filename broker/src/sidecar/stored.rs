@@ -5,12 +5,12 @@ use std::{collections::VecDeque, error::Error as _, sync::Arc, time::Duration};
 
 use futures::{FutureExt, Stream, StreamExt};
 use spanmq_api::{
-    Error, Reason,
+    Error, Reason, check_tokens,
     checks::invalid,
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
+    parse_tokens,
     v1::{Action, ConsumeRequest, ConsumeResponse, Pull, Quit, Settle, Settled, Subscribe},
 };
-use spanmq_engine::relay::{check_tokens, parse_tokens};
 use tokio::time::Instant;
 use tonic::Status;
 

@@ -11,19 +11,16 @@ use spanmq_api::{
         Ids, InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
         Skipped, TriedSelector, envelope::Body,
     },
+    publication,
 };
 use spanmq_home::trace_step::TraceStep;
 
+pub use self::announcer::{Announcer, Ending};
 use self::replies::KeptReplies;
-pub use self::{
-    announcer::{Announcer, Ending},
-    replies::MAX_DELIVERED,
-};
 use super::{
     BrokerId,
     network::{Cargo, Network},
     pattern_index::PatternIndex,
-    publication,
     sender::MAX_INTERESTS,
 };
 

@@ -7,20 +7,16 @@ use foldhash::HashMap;
 use spanmq_api::{
     Destination,
     internal::v1::{Ids, Publication, Replay},
-    limits::REPLY_KEEP_MS,
-    packed,
+    limits::{MAX_DELIVERED_REPLIES, REPLY_KEEP_MS},
+    packed, publication,
 };
-
-use crate::publication;
 
 const MAX_BYTES: usize = 64 << 20;
 /// So that one requester that has gone does not push out the others' replies.
 const MAX_ADDRESS_BYTES: usize = 16 << 20;
 /// Delivered replies are kept only in case their connection had died unnoticed.
-const MAX_DELIVERED_BYTES: usize = 8 << 20;
+const MAX_DELIVERED_BYTES: usize = MAX_DELIVERED_REPLIES * OVERHEAD_BYTES;
 const OVERHEAD_BYTES: usize = 512;
-/// The most delivered replies that a broker can send again.
-pub const MAX_DELIVERED: usize = MAX_DELIVERED_BYTES / OVERHEAD_BYTES;
 
 struct Reply {
     address: Destination,

@@ -6,12 +6,13 @@ use spanmq_api::{
     Destination, Error, Kind, Reason,
     internal::v1::{Append, Appended, Lane, Publication, Withdraw, envelope::Body},
     limits::MAX_RESEND_MS,
+    publication,
     v1::Refusal,
 };
 use spanmq_home::access::Account;
 
 use super::intake::Run;
-use crate::{BrokerId, ClientId, context::Context, network::Cargo, publication};
+use crate::{BrokerId, ClientId, context::Context, network::Cargo};
 
 /// How much of one series may be at its home unconfirmed.
 pub const WINDOW_BYTES: usize = 1 << 20;

@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 use spanmq_api::{
     Error, Reason,
     checks::{check_label, check_length, invalid},
+    displaced,
     internal::v1::{Appended, Ids},
     v1::{Batch, Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
 };
@@ -33,12 +34,6 @@ const IDLE_SERIES_KEPT: usize = 1_024;
 const MAX_SERIES: usize = 65_536;
 /// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
 const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
-
-/// Not final, since the newer stream may be an attempt that its producer has given up on. A
-/// sidecar of any release knows it by these words, so they must stay.
-pub fn displaced() -> Error {
-    Error::new(Reason::Unavailable, "a newer stream has this producer_id")
-}
 
 /// The producers that share one address.
 #[derive(Default)]

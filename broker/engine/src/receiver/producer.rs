@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use spanmq_api::{
-    Destination, Error, Reason, message_id,
+    Destination, Error, Reason, message_id, publication,
     v1::{BatchOutcome, Client, Outcome, ProduceResponse},
 };
 use spanmq_home::trace_step::TraceStep;
 
 use super::flow::Settled;
-use crate::{ClientId, Effect, context::Context, publication};
+use crate::{ClientId, Effect, context::Context};
 
 /// Keeps a response under what generated stubs read, even when each outcome is a refusal.
 const OUTCOMES_PER_RESPONSE: usize = 4_096;

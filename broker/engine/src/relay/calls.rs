@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use spanmq_api::{
-    Error, Pattern, Reason, Token,
+    Error, Pattern, Reason,
     checks::{check_label, hold_ms, invalid, parse_selector},
     internal::v1::{Parting, Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
-    limits::MAX_PREFETCH,
-    v1::{Action, ExtendRequest, ListQueuesResponse, RedriveQueueResponse, Settle, TokenRange},
+    parse_tokens,
+    v1::{Action, ExtendRequest, ListQueuesResponse, RedriveQueueResponse, Settle},
 };
 use spanmq_home::{commit_digest, read_part};
 
@@ -36,19 +36,6 @@ pub struct Pending {
     reply: Reply,
     stale: u64,
     bytes: usize,
-}
-
-pub fn parse_tokens(tokens: &[String]) -> Result<Vec<TokenRange>, Error> {
-    if tokens.len() > MAX_PREFETCH as usize {
-        let message = format!("one request settles at most {MAX_PREFETCH} tokens");
-        return Err(Error::new(Reason::LimitReached, message));
-    }
-    let mut tokens = tokens.iter().map(|text| text.parse()).collect::<Result<Vec<Token>, _>>()?;
-    tokens.sort_unstable();
-    tokens.dedup();
-    let mut ranges = Vec::new();
-    tokens.into_iter().for_each(|token| token.push_onto(&mut ranges));
-    Ok(ranges)
 }
 
 fn is_read_only(request: &Request) -> bool {

@@ -1,35 +1,30 @@
 //! All that one consumer wants, and how much of it the home has heard.
 
-use std::collections::VecDeque;
-
 use spanmq_api::{
-    Error, Pattern,
+    ConsumerState, Error, HeldTokens, Pattern,
     internal::v1::{Declare, Demand, Leave, Parting, to_home::Request},
     packed,
     v1::{Action, DeliveryBatch, Pull, Quit, Settle, Settled, Subscribe, TokenRange},
 };
 use spanmq_home::{batch_cost, planted::Planted};
 
-use super::{Output, held::Held, send};
+use super::{Output, send};
 
 /// What a client may leave unread before the home stops sending to it.
 pub const WINDOW_BYTES: u64 = 1 << 20;
 
 pub struct Consumer {
-    /// Without `held`.
-    subscribe: Subscribe,
+    /// With each settle, whether the client asked for it.
+    pub state: ConsumerState<bool>,
     pub pattern: Pattern,
     pub home: u32,
     pub link: Option<Link>,
     /// The home has taken it, at least once.
     pub attached: bool,
-    pub held: Held,
+    pub held: HeldTokens,
     /// What the home has taken back, until the client can be told.
     revoked: Vec<TokenRange>,
-    unanswered: VecDeque<Unanswered>,
-    pub unanswered_ranges: usize,
-    /// What is left of the latest Pull, and how many there have been.
-    pull: Pull,
+    /// How many Pulls there have been.
     pulls: u64,
     pub unread_bytes: u64,
     pub largest_delivery_bytes: u64,
@@ -53,26 +48,18 @@ pub struct Link {
     crossed_lease: Option<u64>,
 }
 
-struct Unanswered {
-    settle: Settle,
-    from_client: bool,
-}
-
 impl Consumer {
     pub fn new(mut subscribe: Subscribe, pattern: Pattern, home: u32) -> Self {
-        let mut held = Held::default();
+        let mut held = HeldTokens::default();
         std::mem::take(&mut subscribe.held).iter().for_each(|range| held.insert(range));
         Self {
-            subscribe,
+            state: ConsumerState::new(subscribe),
             pattern,
             home,
             link: None,
             attached: false,
             held,
             revoked: Vec::new(),
-            unanswered: VecDeque::new(),
-            unanswered_ranges: 0,
-            pull: Pull::default(),
             pulls: 0,
             unread_bytes: 0,
             largest_delivery_bytes: 0,
@@ -82,14 +69,6 @@ impl Consumer {
             deadline_ms: u64::MAX,
             hold_ms: None,
         }
-    }
-
-    pub fn pulls(&self) -> bool {
-        self.subscribe.prefetch == Some(0)
-    }
-
-    pub fn pull(&self) -> Pull {
-        self.pull
     }
 
     fn send(&self, request: Request, out: &mut impl Output) {
@@ -104,29 +83,26 @@ impl Consumer {
         }
         Demand {
             byte_limit: link.bytes + WINDOW_BYTES.saturating_sub(self.unread_bytes),
-            message_limit: if self.pull.count > 0 {
-                link.messages + u64::from(self.pull.count)
+            message_limit: if self.state.pull().count > 0 {
+                link.messages + u64::from(self.state.pull().count)
             } else {
                 0
             },
-            drain: self.pull.no_wait.then_some(self.pulls),
+            drain: self.state.pull().no_wait.then_some(self.pulls),
         }
     }
 
     pub fn declare(&mut self, handle: u64, out: &mut impl Output) {
         if Planted::ForgottenPull.is_on() && self.attached {
-            self.pull = Pull::default();
+            self.state.end_pull();
         }
         let demand = self.demand(&Link::default());
         self.link = Some(Link { handle, told: demand, ..Link::default() });
-        let subscribe = Some(Subscribe { held: self.held.ranges(), ..self.subscribe.clone() });
+        let subscribe = Some(self.state.declare(self.held.ranges()));
         let is_first = !std::mem::replace(&mut self.was_declared, true);
         let declare = Declare { subscribe, demand: Some(demand), is_first };
         self.send(Request::Declare(declare.into()), out);
-        for unanswered in &mut self.unanswered {
-            send(out, self.home, handle, Request::Settle(unanswered.settle.clone()));
-            unanswered.settle.resent = true;
-        }
+        self.send_settles(out);
         if self.quit.is_some() {
             self.leave(Parting::Quit, out);
         }
@@ -154,36 +130,41 @@ impl Consumer {
     }
 
     pub fn set_pull(&mut self, pull: Pull, out: &mut impl Output) {
-        (self.pull, self.pulls) = (pull, self.pulls + 1);
+        self.state.set_pull(pull);
+        self.pulls += 1;
         self.update_demand(out);
     }
 
     /// The client's ID for the Pull, if it is still the latest.
     pub fn drained(&mut self, pull: u64) -> Option<u64> {
-        (pull == self.pulls && self.pull.no_wait).then(|| std::mem::take(&mut self.pull).id)
+        let Pull { id, no_wait, .. } = self.state.pull();
+        (pull == self.pulls && no_wait).then(|| self.state.end_pull()).map(|()| id)
     }
 
-    pub fn settle(&mut self, mut settle: Settle, from_client: bool, out: &mut impl Output) {
-        self.send(Request::Settle(settle.clone()), out);
-        settle.resent |= self.link.is_some();
-        self.unanswered_ranges += settle.ranges.len() + 1;
-        self.unanswered.push_back(Unanswered { settle, from_client });
+    pub fn settle(&mut self, settle: Settle, from_client: bool, out: &mut impl Output) {
+        self.state.push_settle(settle, from_client);
+        self.send_settles(out);
+    }
+
+    fn send_settles(&mut self, out: &mut impl Output) {
+        while self.link.is_some()
+            && let Some(settle) = self.state.next_settle()
+        {
+            self.send(Request::Settle(settle), out);
+        }
     }
 
     /// The home answers in order. Returns what the client is to hear.
     pub fn settled(&mut self, settled: Settled) -> Option<Settled> {
-        let Unanswered { settle, from_client } = self.unanswered.pop_front()?;
-        self.unanswered_ranges -= settle.ranges.len() + 1;
-        if settle.action() != Action::Extend {
-            settle.ranges.iter().for_each(|range| self.held.remove(range));
-        }
+        let (settle, from_client) = self.state.pop_settle()?;
+        settle.given_up().iter().for_each(|range| self.held.remove(range));
         (from_client && (settled.id != 0 || settled.stale != 0)).then_some(settled)
     }
 
     /// The home has taken these back.
     pub fn revoke(&mut self, ranges: Vec<TokenRange>) {
         ranges.iter().for_each(|range| self.held.remove(range));
-        if self.subscribe.packed {
+        if self.state.subscribe.packed {
             self.revoked.extend(ranges);
         }
     }
@@ -204,7 +185,7 @@ impl Consumer {
         mut batches: Vec<DeliveryBatch>,
         out: &mut impl Output,
     ) -> Vec<DeliveryBatch> {
-        let pulls = self.pulls();
+        let pulls = self.state.pulls();
         let Some(link) = self.link.as_mut().filter(|_| self.quit.is_none()) else {
             return Vec::new();
         };
@@ -215,8 +196,7 @@ impl Consumer {
             link.messages += u64::from(tokens.count);
             if pulls {
                 let in_order = link.crossed_lease != Some(tokens.lease);
-                let kept = if in_order { tokens.count.min(self.pull.count) } else { 0 };
-                self.pull.count -= kept;
+                let kept = if in_order { self.state.spend_pull(tokens.count) } else { 0 };
                 if kept < tokens.count {
                     let first_offset = tokens.first_offset.saturating_add(kept.into());
                     crossed.push(TokenRange {

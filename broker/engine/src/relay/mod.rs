@@ -5,7 +5,6 @@
 
 mod calls;
 mod consumer;
-mod held;
 mod routes;
 mod streams;
 mod transaction;
@@ -25,8 +24,6 @@ use spanmq_api::{
     },
 };
 use spanmq_home::{clock_step::ClockStep, deadlines::Deadlines, policy::Policy};
-
-pub use self::{calls::parse_tokens, held::Held, streams::check_tokens};
 
 /// Where a relay's effects go.
 pub trait Output {

@@ -3,27 +3,25 @@
 use std::time::Duration;
 
 use spanmq_api::{
-    Error, Pattern, Reason,
+    Error, Pattern, Reason, check_tokens,
     checks::{check_label, hold_ms, invalid, stored_name},
     internal::v1::{Parting, to_relay::Answer},
-    limits::{DEFAULT_PREFETCH, MAX_PREFETCH},
+    limits::{DEFAULT_PREFETCH, MAX_PREFETCH, MAX_SETTLED_TOKENS},
+    parse_tokens,
     v1::{
         Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Drained, Pull, Quit,
-        ReceiveRequest, Settle, Subscribe, Subscribed, TokenRange,
+        ReceiveRequest, Settle, Subscribe, Subscribed,
     },
 };
 use spanmq_home::batch_cost;
 
 use super::{
     Client, MOVING_MS, Output, Relay, Reply, Timer,
-    calls::parse_tokens,
     consumer::{Consumer, WINDOW_BYTES},
 };
 
 const MAX_CONSUMERS: usize = 200_000;
 const MAX_RANGES: usize = 2 * MAX_PREFETCH as usize;
-/// Bounds the work of one request, whose ranges may overlap.
-const MAX_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
 /// What a response without deliveries counts as.
 const NOTICE_BYTES: u64 = 256;
 const REDECLARE_MS: u64 = 200;
@@ -32,13 +30,6 @@ pub(super) const PATIENCE_MS: u64 = 5_000;
 
 fn over_limit(what: &str, limit: usize) -> Error {
     Error::new(Reason::LimitReached, format!("the limit of {limit} {what} is reached"))
-}
-
-pub fn check_tokens(ranges: &[TokenRange]) -> Result<(), Error> {
-    match ranges.iter().map(|range| u64::from(range.count)).sum::<u64>() {
-        0..=MAX_TOKENS => Ok(()),
-        _ => Err(over_limit("tokens in one settle", MAX_TOKENS as usize)),
-    }
 }
 
 impl Relay {
@@ -77,13 +68,13 @@ impl Relay {
             hold_ms(settle.hold)?;
             settle.ranges.extend(parse_tokens(&settle.tokens)?);
             check_tokens(&settle.ranges)?;
-            if consumer.unanswered_ranges + settle.ranges.len() > 2 * MAX_RANGES {
+            if consumer.state.settle_backlog() + settle.ranges.len() > 2 * MAX_RANGES {
                 return Err(over_limit("unanswered settlements", MAX_RANGES));
             }
             consumer.settle(Settle { tokens: Vec::new(), ..settle }, true, out);
         }
         if let Some(pull) = request.pull {
-            if !consumer.pulls() {
+            if !consumer.state.pulls() {
                 return Err(invalid("a pull needs prefetch 0"));
             }
             consumer.set_pull(pull, out);
@@ -116,7 +107,7 @@ impl Relay {
         let mut tokens = 0;
         subscribe.held.retain(|range| {
             tokens += u64::from(range.count);
-            tokens <= MAX_TOKENS
+            tokens <= MAX_SETTLED_TOKENS
         });
         let home = self.policy.home_of_all(&pattern)?;
         if subscribe.consumer_id.is_empty() {
@@ -278,10 +269,13 @@ impl Relay {
     ) {
         let Some(consumer) = self.consumers.get_mut(&client) else { return };
         let (waited, home) = (consumer.quit.is_none() && consumer.link.is_some(), consumer.home);
-        if waited && !consumer.attached && !consumer.pull().no_wait && now_ms < consumer.deadline_ms
+        if waited
+            && !consumer.attached
+            && !consumer.state.pull().no_wait
+            && now_ms < consumer.deadline_ms
         {
             // The wait was shorter than the way to the home, which may well have a message.
-            consumer.set_pull(Pull { no_wait: true, ..consumer.pull() }, out);
+            consumer.set_pull(Pull { no_wait: true, ..consumer.state.pull() }, out);
             self.timers.set(Timer::GiveUp(client), consumer.deadline_ms.min(now_ms + PATIENCE_MS));
         } else if waited && consumer.attached {
             self.end(client, Ok(Vec::new()), out);

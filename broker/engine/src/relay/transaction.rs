@@ -8,13 +8,13 @@ use spanmq_api::{
     checks::{check_label, invalid},
     internal::v1::{Committed, Transaction},
     limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
-    message_id, packed,
+    message_id, packed, parse_tokens,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
 };
 use spanmq_home::{Lease, access::series_of, commit_conflict, commit_digest};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Relay, calls::parse_tokens};
+use super::Relay;
 use crate::Recent;
 
 const ENVELOPE_BYTES: usize = 1 << 10;

@@ -9,13 +9,14 @@ mod stored;
 use spanmq_api::{
     Error, Pattern,
     internal::v1::envelope::Body,
+    live::is_live,
     v1::{Client, ConsumeRequest, Subscribe},
 };
 use spanmq_home::examination::Examination;
 
 use self::{ledger::Ledger, live::Live, stored::Stored};
 pub use self::{
-    live::{Arrived, Buffer, Credit, MAX_INTERESTS, SeenReplies, UNDRAINED_BYTES, is_live},
+    live::{MAX_INTERESTS, UNDRAINED_BYTES},
     store::Store,
 };
 use super::{

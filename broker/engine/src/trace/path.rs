@@ -55,8 +55,9 @@ pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
 
 #[cfg(test)]
 mod tests {
+    use spanmq_api::timestamp;
+
     use super::*;
-    use crate::timestamp;
 
     fn share(broker: &str, hops: &[(&str, &str, u64)]) -> (String, Traced) {
         let hop = |&(event, peer, time): &(&str, &str, u64)| Hop {

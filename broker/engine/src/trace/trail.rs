@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, VecDeque};
 use spanmq_api::{
     Destination,
     internal::v1::{Ids, Traced},
+    timestamp,
     v1::Hop,
 };
 use spanmq_home::{clock_step::ClockStep, trace_step::TraceStep};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{BrokerId, ClientId, Recent, timestamp};
+use crate::{BrokerId, ClientId, Recent};
 
 /// They take 12 MiB.
 pub const DEFAULT_TRACE_STEPS: usize = 1 << 18;

@@ -6,10 +6,9 @@ use prost::Message;
 use spanmq_api::{
     Error, Reason, Token,
     limits::DEFAULT_RESPONSE_BYTES,
-    message_id, packed,
+    message_id, packed, timestamp,
     v1::{ConsumeResponse, Delivery, DeliveryBatch, Subscribe},
 };
-use spanmq_engine::timestamp;
 
 /// An allowance for a delivery's fields, bar its destination, properties and body.
 const DELIVERY_OVERHEAD_BYTES: usize = 128;

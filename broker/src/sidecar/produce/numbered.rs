@@ -4,11 +4,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
-    Destination, Error, Reason, packed,
+    Destination, Error, Reason, is_displaced, packed,
     v1::{Batch, BatchOutcome, OpenProducer, ProduceRequest, ProduceResponse, Refusal},
 };
 use spanmq_client::internal::{RESEND_FOR, Upstream};
-use spanmq_engine::displaced;
 use tokio::time::Instant;
 
 use super::Step;
@@ -88,7 +87,7 @@ impl Numbered {
             Ok(Event::Written) => ProduceResponse::default(),
             Ok(Event::Ended) => self.broken(link::ended()),
             // To open it again would displace the newer one, whose sidecar would do the same.
-            Ok(Event::Broken(cause)) if cause == displaced() => return Err(cause),
+            Ok(Event::Broken(cause)) if is_displaced(&cause) => return Err(cause),
             Ok(Event::Broken(cause)) => self.broken(cause),
             Err(error) => return Ok(Step::Refuse(self.refused(error))),
         };

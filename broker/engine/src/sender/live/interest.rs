@@ -7,9 +7,10 @@ use spanmq_api::{
     internal::v1::{
         InterestChange, InterestState, InterestUpdate, Lane, Publication, Replay, envelope::Body,
     },
+    publication,
 };
 
-use crate::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex, publication};
+use crate::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex};
 
 /// Different pairs of pattern and selector on one broker. Every other broker holds a copy of each.
 pub const MAX_INTERESTS: usize = 200_000;

@@ -13,11 +13,13 @@ use spanmq_api::{
     checks::invalid,
     internal::v1::Publication,
     limits::MAX_STREAMS,
+    live::{Credit, is_live},
+    publication,
     v1::{Client, ConsumeResponse, MemberChange, MemberNotice, Quit, Subscribe, Subscribed},
 };
 
-use super::{Live, credit::Credit, is_live, subscriber::Subscriber};
-use crate::{ClientId, client_info, context::Context, publication};
+use super::{Live, subscriber::Subscriber};
+use crate::{ClientId, client_info, context::Context};
 
 const MAX_BROKER_MEMBERS: usize = 250_000;
 

@@ -1,8 +1,6 @@
 //! Live subscribers: their interest, the barrier that their subscribe waits at, and dispatch.
 
 mod barrier;
-mod buffer;
-mod credit;
 mod examine;
 mod gaps;
 mod interest;
@@ -18,9 +16,11 @@ use std::{
 };
 
 use spanmq_api::{
-    Candidate, Error, Kind, Pattern,
+    Candidate, Error, Pattern,
     checks::invalid,
     internal::v1::{Ids, KeptReply, Publication, Replay, envelope::Body},
+    live::{Credit, LiveBatch, LiveBuffer},
+    publication,
     v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
 };
 use spanmq_home::trace_step::TraceStep;
@@ -33,24 +33,11 @@ use self::{
     replies::Requesters,
     subscriber::Subscriber,
 };
-pub use self::{
-    buffer::{Arrived, Buffer},
-    credit::Credit,
-    interest::MAX_INTERESTS,
-    replies::SeenReplies,
-    subscriber::UNDRAINED_BYTES,
-};
-use crate::{
-    BrokerId, ClientId, client_info, context::Context, publication, recent::Recent, stats::Count,
-};
+pub use self::{interest::MAX_INTERESTS, subscriber::UNDRAINED_BYTES};
+use crate::{BrokerId, ClientId, client_info, context::Context, recent::Recent, stats::Count};
 
 /// Series whose last number is kept, to catch a message that comes after a later one.
 const ORDERED_SERIES: usize = 65_536;
-
-/// Whether a subscription gets only what is published while it lasts.
-pub fn is_live(pattern: &Pattern, to: &Subscribe) -> bool {
-    pattern.kind() == Kind::Topic && to.durable.is_empty()
-}
 
 pub struct Live {
     /// One for each stream, merged ones too.
@@ -239,7 +226,7 @@ impl Live {
 
     /// The buffer to add to for a subscriber whose subscribe has returned, and its number if that
     /// is a merged stream's.
-    fn buffer_of(&mut self, client: ClientId) -> Option<(&mut Buffer, Option<u64>)> {
+    fn buffer_of(&mut self, client: ClientId) -> Option<(&mut LiveBuffer, Option<u64>)> {
         let (stream, member) = self.members.live_place(client).unzip();
         let stream = stream.unwrap_or(client);
         let subscriber = self.subscribers.get_mut(&stream).filter(|it| it.is_live)?;
@@ -278,7 +265,7 @@ impl Live {
         let properties = LazyCell::new(|| publication::properties(&publication));
         let arrived = |publication, members| {
             let destination = destination.clone();
-            Arrived { destination, publication, members, slow_after_ms, keeper: None }
+            LiveBatch { destination, publication, members, slow_after_ms, reply_source: None }
         };
         let mut shares = Shares::default();
         self.interest.for_each_match(&destination, |selector, clients| {
@@ -347,8 +334,8 @@ impl Live {
         while let Some(client) = self.stirred.pop_first() {
             let Some(subscriber) = self.subscribers.get_mut(&client) else { continue };
             subscriber.flush(cx);
-            for (keeper, ids) in subscriber.buffer.delivered_replies.drain(..) {
-                self.requesters.delivered(keeper, ids, cx.now());
+            for (reply_source, ids) in subscriber.buffer.delivered_replies.drain(..) {
+                self.requesters.delivered(reply_source, ids, cx.now());
             }
             match subscriber.buffer.stale_at() {
                 Some(_) => self.behind.insert(client),

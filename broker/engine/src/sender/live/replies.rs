@@ -7,53 +7,21 @@ use std::{
     mem,
 };
 
-use foldhash::HashSet;
 use spanmq_api::{
     Destination,
     internal::v1::{Ids, Lane, Publication, RepliesDelivered, envelope::Body},
-    limits::REPLY_KEEP_MS,
+    live::{BATCH_OVERHEAD_BYTES, LiveBatch, ReplySource, SeenReplies},
+    publication,
     v1::GapReason,
 };
 
-use super::{Arrived, Live, buffer::BATCH_OVERHEAD_BYTES};
-use crate::{
-    BrokerId, ClientId, context::Context, fan_out::MAX_DELIVERED, network::Network, publication,
-};
+use super::Live;
+use crate::{BrokerId, ClientId, context::Context, network::Network};
 
 /// Replies that may wait for one subscribe to return.
 const MAX_EARLY_BYTES: usize = 128 << 20;
 /// How long reports gather, when a repeat would do their subscriber no harm.
 const REPORT_MS: u64 = 100;
-
-/// The IDs of the replies that one subscriber has had, for as long as they could come again.
-#[derive(Default)]
-pub struct SeenReplies {
-    young: HashSet<(u64, u64)>,
-    old: HashSet<(u64, u64)>,
-    young_since: u64,
-}
-
-impl SeenReplies {
-    /// Cuts a publication into runs, and says of each whether it is new.
-    pub fn sift(&mut self, publication: &Publication, now: u64) -> Vec<(bool, Publication)> {
-        if now >= self.young_since + REPLY_KEEP_MS || self.young.len() >= 2 * MAX_DELIVERED {
-            (self.old, self.young_since) = (mem::take(&mut self.young), now);
-        }
-        let numbers = publication.first_sequence..publication::end(publication);
-        let ids = numbers.take(publication.packed.len()).map(|it| (publication.series, it));
-        let is_new: Vec<_> =
-            ids.map(|id| !self.old.contains(&id) && self.young.insert(id)).collect();
-        publication::runs(publication, &is_new).map(|(is_new, run)| (*is_new, run)).collect()
-    }
-}
-
-/// The broker that keeps a reply, and is to hear of its delivery.
-#[derive(Clone, Copy)]
-pub struct Keeper {
-    broker: BrokerId,
-    /// Its subscriber would take a repeat for a new reply.
-    is_urgent: bool,
-}
 
 struct Requester {
     address: Destination,
@@ -95,13 +63,13 @@ impl Requesters {
         }
     }
 
-    pub fn delivered(&mut self, keeper: Keeper, ids: Ids, now: u64) {
-        self.reports.entry(keeper.broker).or_default().push(ids);
-        let due = if keeper.is_urgent { now } else { now + REPORT_MS };
+    pub fn delivered(&mut self, reply_source: ReplySource, ids: Ids, now: u64) {
+        self.reports.entry(reply_source.broker).or_default().push(ids);
+        let due = if reply_source.is_urgent { now } else { now + REPORT_MS };
         self.report_at = Some(self.report_at.map_or(due, |at| at.min(due)));
     }
 
-    /// Tells the keepers what has been delivered, if it is time.
+    /// Tells the replies' sources what has been delivered, if it is time.
     pub fn report(&mut self, network: &mut Network) {
         if self.report_at.take_if(|at| *at <= network.now()).is_some() {
             for (broker, ids) in mem::take(&mut self.reports) {
@@ -151,20 +119,20 @@ impl Live {
             }
             return;
         }
-        let keeper = Keeper { broker: from, is_urgent: !requester.ignores_repeats };
+        let reply_source = ReplySource { broker: from, is_urgent: !requester.ignores_repeats };
         let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
         for (is_new, run) in requester.seen.sift(&reply, now) {
             for publication in self.interest.select(interest, run) {
                 if !is_new {
-                    self.requesters.delivered(keeper, publication::ids(&publication), now);
+                    self.requesters.delivered(reply_source, publication::ids(&publication), now);
                     continue;
                 }
                 self.members.count(client, publication.count, slow_after_ms);
                 let Some((buffer, member)) = self.buffer_of(client) else { return };
-                let (destination, members, keeper) =
-                    (destination.clone(), member.into_iter().collect(), Some(keeper));
+                let (destination, members, reply_source) =
+                    (destination.clone(), member.into_iter().collect(), Some(reply_source));
                 buffer.push(
-                    Arrived { destination, publication, members, slow_after_ms, keeper },
+                    LiveBatch { destination, publication, members, slow_after_ms, reply_source },
                     now,
                 );
             }

@@ -3,14 +3,11 @@
 use prost::Message;
 use spanmq_api::{
     Error, Reason,
+    live::{BATCH_OVERHEAD_BYTES, Credit, LiveBuffer},
     v1::{Client, ConsumeResponse, Settle},
 };
 
-use super::{
-    buffer::{BATCH_OVERHEAD_BYTES, Buffer},
-    credit::Credit,
-    tally::Witness,
-};
+use super::tally::Witness;
 use crate::{ClientId, Effect, context::Context};
 
 /// Responses that the connection may hold unwritten.
@@ -30,7 +27,7 @@ pub struct Subscriber {
     /// When it last settled or pulled.
     pub asked_at_ms: u64,
     pub credit: Credit,
-    pub buffer: Buffer,
+    pub buffer: LiveBuffer,
     undrained_bytes: u64,
 }
 
@@ -50,7 +47,7 @@ impl Subscriber {
             is_pausing: false,
             asked_at_ms: 0,
             credit,
-            buffer: Buffer::new(SHED_ABOVE_BYTES),
+            buffer: LiveBuffer::new(SHED_ABOVE_BYTES),
             undrained_bytes: 0,
         }
     }

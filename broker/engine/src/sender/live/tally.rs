@@ -1,16 +1,13 @@
 //! Where a live subscriber's deliveries are counted and traced.
 
-use spanmq_api::{Destination, internal::v1::Ids};
+use spanmq_api::{
+    Destination,
+    internal::v1::Ids,
+    live::{DeliveryEvent, DeliveryStats},
+};
 use spanmq_home::trace_step::TraceStep;
 
 use crate::{ClientId, network::Network, stats::Count};
-
-/// A sidecar passes `()`, which keeps nothing.
-pub trait Tally {
-    fn count(&mut self, _: &Destination, _: Count, _: Ids) {}
-}
-
-impl Tally for () {}
 
 pub struct Witness<'a> {
     pub network: &'a mut Network,
@@ -18,8 +15,14 @@ pub struct Witness<'a> {
     pub is_sidecar: bool,
 }
 
-impl Tally for Witness<'_> {
-    fn count(&mut self, destination: &Destination, count: Count, ids: Ids) {
+impl DeliveryStats for Witness<'_> {
+    fn count(&mut self, destination: &Destination, event: DeliveryEvent, ids: Ids) {
+        let count = match event {
+            DeliveryEvent::Delivered => Count::Delivered,
+            DeliveryEvent::Dispatched => Count::Dispatched,
+            DeliveryEvent::Acknowledged => Count::Acknowledged,
+            DeliveryEvent::Returned => Count::Returned,
+        };
         self.network.stats_mut().add(destination, count, ids.count);
         let trail = self.network.trail_mut();
         match count {

@@ -2,20 +2,37 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::{
-    Destination, Error, Token,
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{
+    Destination, Error, Token, check_tokens,
     checks::invalid,
     internal::v1::Ids,
     limits::DEFAULT_PREFETCH,
     v1::{Action, Drained, Pull, Settle, Settled, Subscribe, TokenRange},
 };
-use xxhash_rust::xxh3::xxh3_64;
-
-use super::tally::Tally;
-use crate::{relay::check_tokens, stats::Count};
 
 const MAX_UNCONFIRMED: u32 = 65_536;
 
+/// What has happened to some of a live subscriber's messages.
+#[derive(Clone, Copy)]
+pub enum DeliveryEvent {
+    /// Handed to a subscriber that owes no confirmation.
+    Delivered,
+    /// Handed to one that owes a confirmation. One of the next two follows.
+    Dispatched,
+    Acknowledged,
+    Returned,
+}
+
+/// Where deliveries are counted and traced. A sidecar passes `()`, which keeps nothing.
+pub trait DeliveryStats {
+    fn count(&mut self, _: &Destination, _: DeliveryEvent, _: Ids) {}
+}
+
+impl DeliveryStats for () {}
+
+/// What a subscriber has pulled, and the deliveries that it has yet to confirm.
 pub struct Credit {
     /// Set with prefetch 0: what is left of the last pull.
     pull: Option<Pull>,
@@ -42,6 +59,7 @@ impl Credit {
         }
     }
 
+    #[inline]
     pub fn available(&self) -> u32 {
         let unpulled = self.pull.map_or(u32::MAX, |pull| pull.count);
         self.prefetch.map_or(unpulled, |most| unpulled.min(most - self.unconfirmed.len() as u32))
@@ -55,7 +73,7 @@ impl Credit {
     /// Counts deliveries, and returns their tokens if they are to be confirmed.
     pub fn spend(
         &mut self,
-        stats: &mut impl Tally,
+        stats: &mut impl DeliveryStats,
         to: &Destination,
         ids: Ids,
     ) -> Option<TokenRange> {
@@ -64,10 +82,10 @@ impl Credit {
             pull.count -= count;
         }
         if self.prefetch.is_none() {
-            stats.count(to, Count::Delivered, ids);
+            stats.count(to, DeliveryEvent::Delivered, ids);
             return None;
         }
-        stats.count(to, Count::Dispatched, ids);
+        stats.count(to, DeliveryEvent::Dispatched, ids);
         let first_offset = self.next_offset;
         self.next_offset += u64::from(count);
         let one = |n| (to.clone(), Ids { first: ids.first.wrapping_add(n), count: 1, ..ids });
@@ -89,7 +107,7 @@ impl Credit {
     /// A live message is never delivered again, so a nack or a release only returns its credit.
     pub fn settle(
         &mut self,
-        stats: &mut impl Tally,
+        stats: &mut impl DeliveryStats,
         settle: Settle,
     ) -> Result<Option<Settled>, Error> {
         let (action, mut ranges) = (settle.action(), settle.ranges);
@@ -101,7 +119,11 @@ impl Credit {
         for range in ranges {
             let length = if range.lease == self.lease { range.count.into() } else { 0 };
             let offsets = range.first_offset..range.first_offset.saturating_add(length);
-            let what = if action == Action::Ack { Count::Acknowledged } else { Count::Returned };
+            let what = if action == Action::Ack {
+                DeliveryEvent::Acknowledged
+            } else {
+                DeliveryEvent::Returned
+            };
             let known = match action {
                 Action::Extend => self.unconfirmed.range(offsets).count(),
                 _ => (self.unconfirmed.extract_if(offsets, |_, _| true))
@@ -113,9 +135,9 @@ impl Credit {
         Ok((settle.id != 0 || stale > 0).then_some(Settled { id: settle.id, stale }))
     }
 
-    pub fn abandon(self, stats: &mut impl Tally) {
+    pub fn abandon(self, stats: &mut impl DeliveryStats) {
         self.unconfirmed
             .values()
-            .for_each(|(destination, ids)| stats.count(destination, Count::Returned, *ids));
+            .for_each(|(destination, ids)| stats.count(destination, DeliveryEvent::Returned, *ids));
     }
 }

@@ -3,33 +3,41 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use spanmq_api::{
+use super::credit::{Credit, DeliveryStats};
+use crate::{
     Destination,
     internal::v1::{Ids, Publication},
+    publication,
     v1::{ConsumeResponse, DeliveryBatch, Gap, GapReason, MergedBatch},
 };
-
-use super::{credit::Credit, replies::Keeper, tally::Tally};
-use crate::publication;
 
 const RESPONSE_BYTES: usize = 128 << 10;
 const PAUSE_ABOVE_BYTES: usize = 1 << 20;
 const RESUME_BELOW_BYTES: usize = 512 << 10;
+/// What a batch takes in memory beside its messages.
 pub const BATCH_OVERHEAD_BYTES: usize = 384;
+
+/// The broker that keeps a reply, and is to hear of its delivery.
+#[derive(Clone, Copy)]
+pub struct ReplySource {
+    pub broker: u32,
+    /// The subscriber would take a repeat for a new reply, so the broker must hear at once.
+    pub is_urgent: bool,
+}
 
 /// A publication, as each of its subscribers buffers it.
 #[derive(Clone)]
-pub struct Arrived {
+pub struct LiveBatch {
     pub destination: Destination,
     pub publication: Publication,
     /// Whom it is for, on a merged stream.
     pub members: Vec<u64>,
     pub slow_after_ms: u64,
     /// Set for a reply on its way to a subscriber of its address.
-    pub keeper: Option<Keeper>,
+    pub reply_source: Option<ReplySource>,
 }
 
-impl Arrived {
+impl LiveBatch {
     /// What a merged stream brought, without its members.
     pub fn from_merged(merged: MergedBatch) -> Option<Self> {
         let batch = merged.batch?;
@@ -44,9 +52,16 @@ impl Arrived {
             packed: batch.packed,
         };
         let slow_after_ms = merged.slow_after_ms;
-        Some(Self { destination, publication, members: Vec::new(), slow_after_ms, keeper: None })
+        Some(Self {
+            destination,
+            publication,
+            members: Vec::new(),
+            slow_after_ms,
+            reply_source: None,
+        })
     }
 
+    #[inline]
     fn cost(&self) -> usize {
         self.publication.packed.len() + size_of_val(&self.members[..]) + BATCH_OVERHEAD_BYTES
     }
@@ -54,12 +69,13 @@ impl Arrived {
 
 enum Item {
     /// With the time when it is `slowAfter` old.
-    Batch(Arrived, u64),
+    Batch(LiveBatch, u64),
     /// With the members of a merged stream that it is for. With none, it is for all.
     Gap(Gap, BTreeSet<u64>),
 }
 
-pub struct Buffer {
+/// The batches and gaps that a subscriber has yet to be given, in order.
+pub struct LiveBuffer {
     items: VecDeque<Item>,
     bytes: usize,
     shed_above_bytes: usize,
@@ -67,11 +83,11 @@ pub struct Buffer {
     lagging_until: Option<u64>,
     /// How many messages it has given out.
     pub delivered: u64,
-    /// The replies among them that their keepers have yet to hear of.
-    pub delivered_replies: Vec<(Keeper, Ids)>,
+    /// The replies among them that their sources have yet to hear of.
+    pub delivered_replies: Vec<(ReplySource, Ids)>,
 }
 
-impl Buffer {
+impl LiveBuffer {
     pub fn new(shed_above_bytes: usize) -> Self {
         Self {
             items: VecDeque::new(),
@@ -83,7 +99,8 @@ impl Buffer {
         }
     }
 
-    pub fn push(&mut self, arrived: Arrived, now: u64) {
+    #[inline]
+    pub fn push(&mut self, arrived: LiveBatch, now: u64) {
         let stale_at = now.saturating_add(arrived.slow_after_ms);
         self.lagging_until.take_if(|until| now >= *until && self.items.is_empty());
         let is_lagging = self.lagging_until.is_some();
@@ -110,7 +127,7 @@ impl Buffer {
         }
     }
 
-    fn oldest(&self) -> Option<(&Arrived, u64)> {
+    fn oldest(&self) -> Option<(&LiveBatch, u64)> {
         self.items.iter().find_map(|item| match item {
             Item::Batch(arrived, stale_at) => Some((arrived, *stale_at)),
             Item::Gap(..) => None,
@@ -118,6 +135,7 @@ impl Buffer {
     }
 
     /// When it is to be shed, if it holds a message.
+    #[inline]
     pub fn stale_at(&self) -> Option<u64> {
         self.oldest().map(|(_, stale_at)| stale_at)
     }
@@ -140,6 +158,7 @@ impl Buffer {
         self.lagging_until.is_some_and(|until| now < until || !self.items.is_empty())
     }
 
+    #[inline]
     pub fn should_pause(&self, is_pausing: bool) -> bool {
         let limit = if is_pausing { RESUME_BELOW_BYTES } else { PAUSE_ABOVE_BYTES };
         self.lagging_until.is_none() && self.bytes > limit
@@ -149,7 +168,7 @@ impl Buffer {
     pub fn respond(
         &mut self,
         credit: &mut Credit,
-        tally: &mut impl Tally,
+        stats: &mut impl DeliveryStats,
     ) -> Option<ConsumeResponse> {
         let mut response = ConsumeResponse::default();
         if let Some(Item::Gap(gap, members)) =
@@ -168,7 +187,8 @@ impl Buffer {
             self.bytes -= part.packed.len();
             self.delivered += u64::from(part.count);
             let ids = publication::ids(&part);
-            self.delivered_replies.extend(arrived.keeper.map(|keeper| (keeper, ids)));
+            self.delivered_replies
+                .extend(arrived.reply_source.map(|reply_source| (reply_source, ids)));
             let batch = DeliveryBatch {
                 destination: arrived.destination.to_string(),
                 transient: part.transient,
@@ -176,7 +196,7 @@ impl Buffer {
                 first_sequence: part.first_sequence,
                 packed: part.packed,
                 published_at_ms: part.published_at_ms,
-                tokens: credit.spend(tally, &arrived.destination, ids),
+                tokens: credit.spend(stats, &arrived.destination, ids),
                 redelivered: false,
                 delivery_count: 1,
             };

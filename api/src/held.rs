@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::v1::TokenRange;
-use spanmq_home::{Lease, span_of};
+use crate::{Lease, span_of, v1::TokenRange};
 
-/// From a lease and the start of a span to its end. No span is longer than a range can count.
+/// A set of tokens, as a map from a lease and the start of a span to its end.
+/// No span is longer than a range can count.
 #[derive(Default)]
-pub struct Held(BTreeMap<(u64, u64), u64>);
+pub struct HeldTokens(BTreeMap<(u64, u64), u64>);
 
-impl Held {
+impl HeldTokens {
     pub fn insert(&mut self, range: &TokenRange) {
         self.remove(range);
         let span = span_of(range);
@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn removing_cuts_only_ranges_of_the_same_lease() {
-        let mut held = Held::default();
+        let mut held = HeldTokens::default();
         for (lease, span) in [(1, 0..10), (1, 10..20), (2, 0..20), (1, 8..12)] {
             held.insert(&Lease(lease).range(&span));
         }

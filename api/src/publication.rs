@@ -1,6 +1,7 @@
-//! Cuts publications by number and by selector, without copying.
+//! Cuts a publication, the batch that travels between brokers, by number or by selector. Nothing
+//! is copied.
 
-use spanmq_api::{
+use crate::{
     Destination,
     internal::v1::{Ids, Publication},
     limits::RESERVED_PREFIX,
@@ -8,20 +9,24 @@ use spanmq_api::{
     v1::Properties,
 };
 
+#[inline]
 pub fn destination(publication: &Publication) -> Option<Destination> {
     Destination::from_bytes(&publication.destination).ok()
 }
 
+#[inline]
 pub fn ids(publication: &Publication) -> Ids {
     Ids { series: publication.series, first: publication.first_sequence, count: publication.count }
 }
 
 /// The number after its last.
+#[inline]
 pub fn end(publication: &Publication) -> u64 {
     publication.first_sequence.saturating_add(publication.count.into())
 }
 
 /// Takes up to `count` messages off the front.
+#[inline]
 pub fn split_to(publication: &mut Publication, count: u32) -> Publication {
     let count = count.min(publication.count);
     let packed = match count == publication.count {
@@ -35,6 +40,7 @@ pub fn split_to(publication: &mut Publication, count: u32) -> Publication {
 }
 
 /// Drops the messages below `expected` and counts them, unless they are out of order on purpose.
+#[inline]
 pub fn skip_late(publication: &mut Publication, expected: u64) -> u32 {
     let late = expected.saturating_sub(publication.first_sequence).min(publication.count.into());
     if late == 0 || properties(publication).iter().all(is_held_back) {
