@@ -6,7 +6,6 @@ use spanmq_api::{
     Destination,
     internal::v1::{Ids, Publication, ToRelay, envelope::Body, to_relay::Answer},
 };
-use spanmq_store::Log;
 
 use super::{Counted, Home, Output, Route, delivery::desk::ConsumerId};
 use crate::trace_step::TraceStep;
@@ -106,7 +105,7 @@ impl Effects {
         self.steps.push((destination.clone(), step, ids));
     }
 
-    pub fn give_steps(&mut self, out: &mut impl Output) {
+    pub fn give_steps(&mut self, out: &mut dyn Output) {
         self.steps
             .drain(..)
             .for_each(|(destination, step, ids)| out.trace(&destination, step, ids));
@@ -132,7 +131,7 @@ impl Effects {
         }
     }
 
-    fn drain_lines(&mut self, out: &mut impl Output) {
+    fn drain_lines(&mut self, out: &mut dyn Output) {
         self.lines.retain(|topic, line| {
             let mut freed = 0;
             while let Some(turn) =
@@ -160,7 +159,7 @@ impl Effects {
 /// Brokers count from 1.
 const NO_PEER: u32 = 0;
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(super) fn after_commit(&mut self, effect: Effect) {
         if let Effect::InTurn(topic, turn) = &effect {
             *self.effects.topic_bytes.entry(topic.clone()).or_default() += turn.weight();
@@ -172,7 +171,7 @@ impl<L: Log> Home<L> {
         self.effects.uncommitted.push_back((self.log.appended(), effect));
     }
 
-    pub(super) fn give_out(&mut self, out: &mut impl Output) {
+    pub(super) fn give_out(&mut self, out: &mut dyn Output) {
         self.effects.give_steps(out);
         let committed = self.log.committed();
         while let Some((_, effect)) =

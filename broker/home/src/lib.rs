@@ -37,7 +37,7 @@ use spanmq_api::{
         ToHome, envelope::Body, record::Change, to_home::Request, to_relay::Answer,
     },
 };
-use spanmq_store::{Log, Place, Replayed, StoreError};
+use spanmq_store::{Place, Replayed, StoreError};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::{
@@ -131,8 +131,8 @@ impl From<StoreError> for Fault {
 }
 
 /// After any [`StoreError`], drop the home and stop the broker.
-pub struct Home<L> {
-    log: L,
+pub struct Home {
+    log: spanmq_store::FileLog,
     state: State,
     policy: Policy,
     now_ms: u64,
@@ -174,17 +174,17 @@ impl Replay {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Replays the log. The home's clock starts at its first call after this, so the time that
     /// the replay takes is not taken from the grace.
-    pub fn recover(log: L, policy: Policy) -> Result<Self, StoreError> {
+    pub fn recover(log: spanmq_store::FileLog, policy: Policy) -> Result<Self, StoreError> {
         let mut replay = Replay::default();
         log.replay(|replayed| replay.apply(replayed))?;
         Ok(Self::resume(log, replay, policy))
     }
 
     /// For a log that has been replayed to its end.
-    pub fn resume(log: L, Replay(state): Replay, policy: Policy) -> Self {
+    pub fn resume(log: spanmq_store::FileLog, Replay(state): Replay, policy: Policy) -> Self {
         let mut home = Self {
             log,
             stirred: state.queues.keys().copied().collect(),
@@ -237,12 +237,12 @@ impl<L: Log> Home<L> {
         }
     }
 
-    pub fn log(&self) -> &L {
+    pub fn log(&self) -> &spanmq_store::FileLog {
         &self.log
     }
 
     /// For taking the log's jobs and giving back their results.
-    pub fn log_mut(&mut self) -> &mut L {
+    pub fn log_mut(&mut self) -> &mut spanmq_store::FileLog {
         &mut self.log
     }
 
@@ -348,7 +348,7 @@ impl<L: Log> Home<L> {
     }
 
     /// Does all that is due, and gives out the effects.
-    pub fn flush(&mut self, now_ms: u64, out: &mut impl Output) -> Result<(), StoreError> {
+    pub fn flush(&mut self, now_ms: u64, out: &mut dyn Output) -> Result<(), StoreError> {
         self.set_time(now_ms);
         self.log_informed(out);
         self.follow_plan()?;
@@ -376,7 +376,7 @@ impl<L: Log> Home<L> {
         Ok(())
     }
 
-    fn work(&mut self, id: u32, out: &mut impl Output) -> Result<(), StoreError> {
+    fn work(&mut self, id: u32, out: &mut dyn Output) -> Result<(), StoreError> {
         self.timers.remove(Timer::Queue(id));
         if self.queue(id).created.displaced {
             return self.merge_displaced(id);

@@ -5,7 +5,6 @@ use spanmq_api::{
     internal::v1::{Informed, Transaction, record::Change, to_relay::Answer},
     limits::REPLY_KEEP_MS,
 };
-use spanmq_store::Log;
 
 use super::{
     Fault, Home, Output,
@@ -30,7 +29,7 @@ impl Live {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// The brokers that know every topic that this one fans out to.
     pub fn informed(&self) -> &[u32] {
         &self.state.informed
@@ -48,7 +47,7 @@ impl<L: Log> Home<L> {
 
     /// Must run between a topic message's record and the end of its group, which a checkpoint
     /// ends too. A crash after the commit loses the fan-out, and a resend is only confirmed.
-    pub(super) fn log_informed(&mut self, out: &mut impl Output) {
+    pub(super) fn log_informed(&mut self, out: &mut dyn Output) {
         self.live.expected.drain(..).for_each(|topic| out.expect_fan_out(&topic));
         if let Some(brokers) = out.informed().filter(|brokers| *brokers != self.informed()) {
             self.record(Change::Informed(Informed { brokers: brokers.to_vec() }));

@@ -1,12 +1,11 @@
 //! What only a home can check of a caller's grants: whose queue a token is from.
 
 use spanmq_api::{Error, Reason, v1::TokenRange};
-use spanmq_store::Log;
 
 use super::Home;
 use crate::access::{Account, Grants};
 
-impl<L: Log> Home<L> {
+impl Home {
     /// `None` in a network that lets anybody do anything.
     pub(super) fn grants_of(&self, account: &str) -> Result<Option<Grants>, Error> {
         let Some(access) = &self.policy.access else { return Ok(None) };

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use spanmq_api::internal::v1::{Remembered, SeriesTaken, record::Change};
-use spanmq_store::{Log, Place, StoreError};
+use spanmq_store::{Place, StoreError};
 
 pub use crate::state::remembered;
 use crate::{Home, Lease, trace_step::TraceStep};
 
-impl<L: Log> Home<L> {
+impl Home {
     /// The bytes in each segment that some queue still needs.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
         self.state.streams.live_bytes().clone()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use prost::Message;
 use spanmq_api::internal::v1::{Messages, QueueRole, Started, record::Change};
-use spanmq_store::{Log, Room, StoreError};
+use spanmq_store::{Room, StoreError};
 
 use super::{
     Home, Timer,
@@ -38,7 +38,7 @@ pub struct Upkeep {
     forgotten_at_ms: u64,
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(super) fn plan_upkeep(&mut self) {
         let usage = self.log.usage();
         // In proportion to its size, so that a checkpoint costs each message the same.

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard},
 };
 
-use super::{Disk, Space};
+use crate::disk::{Disk, Space};
 
 /// What is written whole or not at all. It stands for a page of the cache too.
 const SECTOR_BYTES: usize = 512;

@@ -5,7 +5,7 @@ use std::{io::ErrorKind, ops::Range};
 use bytes::Bytes;
 use crc32c::{crc32c, crc32c_append};
 
-use super::{Disk, StoreError};
+use crate::{disk::Disk, error::StoreError};
 
 /// The newest format that this build reads, and the one that it writes.
 ///
@@ -14,9 +14,9 @@ use super::{Disk, StoreError};
 pub const FORMAT: u32 = 2;
 
 pub const INDEX: &str = "index";
-/// Only a replica has it.
+/// The file of Raft's own state. Only a replica has one.
 pub const RAFT: &str = "raft";
-/// Before the name of each file of a snapshot, until all have arrived.
+/// Comes before the name of each file of a snapshot, until all of them have arrived.
 pub const INCOMING_PREFIX: &str = "incoming-";
 /// Space that is given up when something else fills the disk, so that draining can go on.
 pub const BALLAST: &str = "ballast";
@@ -50,7 +50,7 @@ pub fn check_file_header(disk: &dyn Disk, name: &str, file: &[u8]) -> Result<(),
     let format = file.get(MAGIC.len()..).and_then(<[u8]>::first_chunk).copied();
     match format.map(u32::from_le_bytes).filter(|format| file.starts_with(&file_header(*format))) {
         Some(1..=FORMAT) => Ok(()),
-        Some(format) => Err(StoreError::NewerFormat { file: disk.path(name), format }),
+        Some(format) => Err(StoreError::NewerFormat { file: disk.path(name), format, own: FORMAT }),
         None => Err(StoreError::damaged(disk, name, 0, "the file's header is wrong")),
     }
 }

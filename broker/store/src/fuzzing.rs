@@ -5,10 +5,12 @@ use std::sync::Arc;
 use prost::Message;
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
-use super::{
-    FileLog, Log, Replayed, StoreError,
+use crate::{
+    error::StoreError,
     fake::FakeDisk,
     format::{self, FORMAT, Framing, INDEX, SEAL, SYNCED},
+    log::FileLog,
+    replay::Replayed,
     write,
 };
 

@@ -5,22 +5,25 @@ use std::{collections::VecDeque, sync::Arc};
 use bytes::Bytes;
 use spanmq_api::internal::v1::{LogEdit, NewCheckpoint, StoreIndex, log_edit::Edit};
 
-use super::{
-    Disk, Position, Space, StoreError,
+use crate::{
+    disk::{Disk, Space},
+    error::StoreError,
     format::FRAME_HEADER_BYTES,
     open::Tail,
-    write::{self, Group, Stop},
+    position::Position,
+    write::{self, Group, WriteError},
 };
 
-/// Work for the shell to see done. Its result goes to [`super::FileLog::finish`].
+/// Writes for the shell to carry out. Its result goes to [`crate::FileLog::finish`].
 pub struct Job {
     pub(super) disk: Arc<dyn Disk>,
-    pub(super) steps: VecDeque<Arc<Step>>,
+    pub(super) ops: VecDeque<Arc<DiskOp>>,
 }
 
+/// How far a [`Job`] got.
 pub struct Finished {
-    pub(super) steps_done: usize,
-    /// The disk had no space for the next step.
+    pub(super) ops_done: usize,
+    /// The disk had no space for the next operation.
     pub(super) stuck: bool,
     pub(super) result: Result<Space, StoreError>,
 }
@@ -31,12 +34,12 @@ impl Finished {
     }
 }
 
-pub(super) enum Step {
-    /// The roll that follows it syncs it.
+pub(super) enum DiskOp {
+    /// Writes the tail found at a start again. The `Roll` that follows syncs it.
     Rewrite(Tail),
     /// Closes a segment and begins the index's last.
     Roll { closed: Option<(u64, u64)>, index: StoreIndex, checkpoint: Option<Bytes> },
-    /// Once it is done, `appended` records are committed.
+    /// Writes and syncs a group, after which `appended` records are committed.
     Write { group: Group, appended: u64 },
 }
 
@@ -44,32 +47,32 @@ impl Job {
     /// Blocks. Stops early, with no error, if the disk is full: the rest comes again in a later job.
     pub fn run(self) -> Finished {
         let disk = &*self.disk;
-        for (steps_done, step) in self.steps.iter().enumerate() {
-            match write::with_ballast(disk, || step.run(disk)) {
+        for (ops_done, op) in self.ops.iter().enumerate() {
+            match write::with_ballast(disk, || op.run(disk)) {
                 Ok(()) => {}
-                Err(Stop::NoSpace(_)) => return self.finished(steps_done),
-                Err(Stop::Fatal(error)) => {
-                    return Finished { steps_done, stuck: true, result: Err(error) };
+                Err(WriteError::NoSpace(_)) => return self.finished(ops_done),
+                Err(WriteError::Fatal(error)) => {
+                    return Finished { ops_done, stuck: true, result: Err(error) };
                 }
             }
         }
         self.done()
     }
 
-    /// The same work, for a group to agree on and each replica's [`super::ReplicaLog`] to do.
+    /// The same work, for a group to agree on and each replica's [`crate::ReplicaLog`] to do.
     pub fn edits(&self) -> Vec<LogEdit> {
         let mut edits = Vec::new();
         let mut add =
             |segment, offset, edit| edits.push(LogEdit { segment, offset, edit: Some(edit) });
-        for step in &self.steps {
-            match &**step {
-                // Each replica has seen to its own.
-                Step::Rewrite(_) => {}
-                Step::Write { group: Group { segment, offset, frames, .. }, .. } => {
+        for op in &self.ops {
+            match &**op {
+                // Each replica has rewritten its own tail.
+                DiskOp::Rewrite(_) => {}
+                DiskOp::Write { group: Group { segment, offset, frames, .. }, .. } => {
                     let sealed = frames.slice(..frames.len() - FRAME_HEADER_BYTES);
                     add(*segment, *offset, Edit::Frames(sealed));
                 }
-                Step::Roll { closed, index, checkpoint } => {
+                DiskOp::Roll { closed, index, checkpoint } => {
                     let (segment, offset) = closed.unwrap_or_default();
                     add(segment, offset, Edit::Roll(index.store_id));
                     if let Some(state) = checkpoint.clone() {
@@ -84,19 +87,18 @@ impl Job {
         edits
     }
 
-    /// For when all of [`Self::edits`] have committed and are on this disk.
+    /// The result to give once all of [`Self::edits`] have committed and are on this disk.
     pub fn done(self) -> Finished {
-        self.finished(self.steps.len())
+        self.finished(self.ops.len())
     }
 
-    fn finished(&self, steps_done: usize) -> Finished {
-        let result = self.disk.space().map_err(|cause| StoreError::io(&*self.disk, "", cause));
-        Finished { steps_done, stuck: steps_done < self.steps.len(), result }
+    fn finished(&self, ops_done: usize) -> Finished {
+        Finished { ops_done, stuck: ops_done < self.ops.len(), result: write::space(&*self.disk) }
     }
 }
 
-impl Step {
-    fn run(&self, disk: &dyn Disk) -> Result<(), Stop> {
+impl DiskOp {
+    fn run(&self, disk: &dyn Disk) -> Result<(), WriteError> {
         match self {
             Self::Rewrite(tail) => write::rewrite(disk, tail),
             Self::Write { group, .. } => write::group(disk, group),
@@ -106,7 +108,7 @@ impl Step {
                 }
                 write::roll(disk, *closed, index)?;
                 let swept = write::sweep(disk, index, &[index.checkpoint], usize::MAX);
-                swept.map(drop).map_err(Stop::Fatal)
+                swept.map(drop).map_err(WriteError::Fatal)
             }
         }
     }

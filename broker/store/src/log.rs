@@ -1,20 +1,23 @@
 //! The log as a home sees it: segments in a folder, with group commit.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
 };
 
 use bytes::{Bytes, BytesMut};
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
-use super::{
-    Disk, Finished, Identity, Job, Log, Place, Replayed, Room, Space, StoreError, Usage,
+use crate::{
+    disk::{Disk, Space},
+    error::StoreError,
     format::{
         self, BAD_CHECKSUM, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Framing, SEAL, SYNCED,
     },
-    job::Step,
-    open, replay,
+    job::{DiskOp, Finished, Job},
+    open,
+    position::Place,
+    replay::{self, Replayed},
     write::{self, Group, Zeroing},
 };
 
@@ -25,7 +28,40 @@ const PROBE_MS: u64 = 500;
 /// Records at most this far apart are fetched with one read.
 const MAX_READ_GAP_BYTES: u64 = 256;
 
-/// Appends gather in memory while one [`Job`] at a time writes and syncs those before them.
+/// Tells a store from an empty or an older one in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    pub store_id: u64,
+    pub generation: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Enough,
+    /// Too much is waiting to commit: hold back until some has.
+    Busy,
+    /// The disk is nearly full.
+    Full,
+}
+
+/// What a home needs to know to decide on compaction.
+#[derive(Debug, Default)]
+pub struct Usage {
+    /// The size of each segment.
+    pub segments: BTreeMap<u64, u64>,
+    /// The size at which a segment is closed.
+    pub segment_bytes: u64,
+    pub checkpoint_bytes: u64,
+    /// What a restart would replay.
+    pub replay_bytes: u64,
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+/// Records in order. An append commits later, and nothing may be promised on it until then.
+///
+/// Appends gather in memory while one [`Job`] at a time writes and syncs those before them. All
+/// that is appended between two jobs or checkpoints commits together or not at all.
 pub struct FileLog {
     disk: Arc<dyn Disk>,
     identity: Identity,
@@ -37,9 +73,9 @@ pub struct FileLog {
     offset: u64,
     zeroing: Zeroing,
     open_group: BytesMut,
-    /// Not known to be on disk yet.
-    steps: VecDeque<Arc<Step>>,
-    steps_bytes: u64,
+    /// The operations that are not known to be on disk yet.
+    ops: VecDeque<Arc<DiskOp>>,
+    ops_bytes: u64,
     appended: u64,
     committed: u64,
     committed_position: u64,
@@ -53,15 +89,15 @@ impl FileLog {
     /// Checks the store, or begins one with the random `new_store_id`. Nothing is written before
     /// the first job runs, so a store that is refused is left as it was.
     pub fn open(disk: Arc<dyn Disk>, new_store_id: u64) -> Result<Self, StoreError> {
-        let open::Found { index, tail } = open::check(&*disk, new_store_id)?;
+        let open::CheckedStore { index, tail } = open::check(&*disk, new_store_id)?;
         let mut log = Self::resume(disk, &index)?;
-        log.steps.push_front(Arc::new(Step::Rewrite(tail)));
+        log.ops.push_front(Arc::new(DiskOp::Rewrite(tail)));
         Ok(log)
     }
 
     /// Goes on from a store that has been checked.
     pub fn resume(disk: Arc<dyn Disk>, index: &StoreIndex) -> Result<Self, StoreError> {
-        let space = disk.space().map_err(|cause| StoreError::io(&*disk, "", cause))?;
+        let space = write::space(&*disk)?;
         let last = index.segments.last().copied().unwrap_or_default();
         let replayed = index.segments.iter().filter(|segment| segment.number >= index.checkpoint);
         let usage = Usage {
@@ -82,8 +118,8 @@ impl FileLog {
             offset: last.bytes,
             zeroing: Zeroing::new(space),
             open_group: BytesMut::new(),
-            steps: VecDeque::new(),
-            steps_bytes: 0,
+            ops: VecDeque::new(),
+            ops_bytes: 0,
             appended: 0,
             committed: 0,
             committed_position: position(last.number, last.bytes),
@@ -98,11 +134,11 @@ impl FileLog {
     /// The next job, unless one is out or there is nothing to do. Call it after each flush of the
     /// home, never from within one.
     pub fn take_job(&mut self, now_ms: u64) -> Option<Job> {
-        let has_work = !self.stuck && (!self.open_group.is_empty() || !self.steps.is_empty());
+        let has_work = !self.stuck && (!self.open_group.is_empty() || !self.ops.is_empty());
         if self.job_out || !has_work && self.next_deadline().is_none_or(|due| now_ms < due) {
             return None;
         }
-        // While stuck, later records stay in one group, so that the steps do not pile up.
+        // While stuck, later records stay in one group, so that the operations do not pile up.
         if !self.stuck {
             self.close_group();
         }
@@ -110,7 +146,7 @@ impl FileLog {
             self.roll(None);
         }
         (self.job_out, self.last_job_ms) = (true, now_ms);
-        Some(Job { disk: self.disk.clone(), steps: self.steps.clone() })
+        Some(Job { disk: self.disk.clone(), ops: self.ops.clone() })
     }
 
     /// Takes a job's result. The home hears of new commits at its next flush.
@@ -120,13 +156,13 @@ impl FileLog {
         self.usage.free_bytes = self.space.free_bytes;
         self.usage.total_bytes = self.space.total_bytes;
         (self.job_out, self.stuck) = (false, finished.stuck);
-        for step in self.steps.drain(..finished.steps_done) {
-            if let Step::Write { group, appended } = &*step {
+        for op in self.ops.drain(..finished.ops_done) {
+            if let DiskOp::Write { group, appended } = &*op {
                 self.committed = *appended;
                 // The mark at a group's end is not synced, and a power loss may take it.
                 let sealed = group.offset + (group.frames.len() - FRAME_HEADER_BYTES) as u64;
                 self.committed_position = position(group.segment, sealed);
-                self.steps_bytes -= group.frames.len() as u64;
+                self.ops_bytes -= group.frames.len() as u64;
             }
         }
         Ok(())
@@ -140,13 +176,109 @@ impl FileLog {
 
     /// Whether all that its jobs were given is on disk.
     pub fn is_written(&self) -> bool {
-        self.steps.is_empty()
+        self.ops.is_empty()
     }
 
     /// When to call [`Self::take_job`] even if nothing has happened.
     pub fn next_deadline(&self) -> Option<u64> {
         let tight = self.room(self.reserve_bytes()) == Room::Full;
         (tight && !self.job_out).then_some(self.last_job_ms + PROBE_MS)
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    /// Gives the last checkpoint, if there is one, and then each record after it.
+    /// An `Err` from `apply` says why the record makes no sense, and counts as damage.
+    pub fn replay(
+        &self,
+        apply: impl FnMut(Replayed) -> Result<(), String>,
+    ) -> Result<(), StoreError> {
+        let closed = self.usage.segments.range(..self.segment);
+        let index = StoreIndex {
+            store_id: self.identity.store_id,
+            segments: closed.map(|(&number, &bytes)| SegmentFile { number, bytes }).collect(),
+            checkpoint: self.checkpoint,
+            ..StoreIndex::default()
+        };
+        replay::replay(&*self.disk, &index, None, apply)
+    }
+
+    pub fn append(&mut self, record: &impl prost::Message) -> Place {
+        let (offset, start, length) = (self.end(), self.open_group.len(), record.encoded_len());
+        self.open_group.reserve(3 * FRAME_HEADER_BYTES + length);
+        self.open_group.extend_from_slice(&[0; FRAME_HEADER_BYTES]);
+        record.encode_raw(&mut self.open_group);
+        let framing = self.framing(self.segment);
+        let (header, record) = self.open_group[start..].split_at_mut(FRAME_HEADER_BYTES);
+        header.copy_from_slice(&framing.header(offset, (length as u32).to_le_bytes(), record));
+
+        let place = Place { segment: self.segment, offset, bytes: self.end() - offset };
+        self.appended += 1;
+        self.usage.replay_bytes += place.bytes;
+        place
+    }
+
+    /// How many records have been appended since the log was opened.
+    #[inline]
+    pub fn appended(&self) -> u64 {
+        self.appended
+    }
+
+    /// How many of the appended records are committed.
+    #[inline]
+    pub fn committed(&self) -> u64 {
+        self.committed
+    }
+
+    /// Reads records back, committed or not. The places must be in the order of the log.
+    pub fn read<R: prost::Message + Default>(
+        &self,
+        places: &[Place],
+    ) -> Result<Vec<R>, StoreError> {
+        let mut records = Vec::with_capacity(places.len());
+        let (mut fetched, mut from) = (Bytes::new(), Place::default());
+        for (index, &place) in places.iter().enumerate() {
+            let within = from.offset..from.offset + fetched.len() as u64;
+            if place.segment != from.segment || !within.contains(&place.offset) {
+                (fetched, from) = (self.fetch(place, &places[index + 1..])?, place);
+            }
+            let frame = &fetched[(place.offset - from.offset) as usize..];
+            let Some(Frame::Record(record)) =
+                self.framing(place.segment).parse(place.offset, frame)
+            else {
+                return Err(self.damaged(place.segment, place.offset, BAD_CHECKSUM));
+            };
+            let record = R::decode(fetched.slice_ref(record));
+            records.push(record.map_err(|why| self.damaged(place.segment, place.offset, why))?);
+        }
+        Ok(records)
+    }
+
+    /// Whether this many bytes of new messages may be appended. Other records always may.
+    #[inline]
+    pub fn room(&self, bytes: u64) -> Room {
+        let uncommitted = self.ops_bytes + self.open_group.len() as u64;
+        if self.stuck || self.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
+            Room::Full
+        } else if uncommitted > MAX_UNCOMMITTED_BYTES {
+            Room::Busy
+        } else {
+            Room::Enough
+        }
+    }
+
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    /// Replaces every record so far by `state`. Only those in the `kept` segments stay readable.
+    pub fn checkpoint(&mut self, state: Vec<u8>, kept: &BTreeSet<u64>) {
+        self.close_group();
+        self.usage.segments.retain(|segment, _| kept.contains(segment));
+        (self.usage.checkpoint_bytes, self.usage.replay_bytes) = (state.len() as u64, 0);
+        self.roll(Some(state.into()));
     }
 
     fn reserve_bytes(&self) -> u64 {
@@ -173,8 +305,8 @@ impl FileLog {
         let (segment, offset, frames) =
             (self.segment, self.offset, self.open_group.split().freeze());
         let group = Group { segment, offset, frames, zeroed: self.zeroing.ahead_of(offset..end) };
-        self.steps.push_back(Arc::new(Step::Write { group, appended: self.appended }));
-        self.steps_bytes += bytes;
+        self.ops.push_back(Arc::new(DiskOp::Write { group, appended: self.appended }));
+        self.ops_bytes += bytes;
         self.offset = end;
         self.usage.segments.insert(self.segment, end);
     }
@@ -194,14 +326,14 @@ impl FileLog {
             checkpoint: self.checkpoint,
         };
         self.usage.segments.insert(self.segment, self.offset);
-        self.steps.push_back(Arc::new(Step::Roll { closed, index, checkpoint }));
+        self.ops.push_back(Arc::new(DiskOp::Roll { closed, index, checkpoint }));
     }
 
-    /// The bytes from `first` on, if they are still in memory.
+    /// The log's bytes from `first` on, if they are still in memory.
     fn unwritten(&self, first: Place) -> Option<&[u8]> {
-        let groups = self.steps.iter().filter_map(|step| match &**step {
-            Step::Write { group, .. } => Some((group.segment, group.offset, &group.frames[..])),
-            Step::Rewrite(_) | Step::Roll { .. } => None,
+        let groups = self.ops.iter().filter_map(|op| match &**op {
+            DiskOp::Write { group, .. } => Some((group.segment, group.offset, &group.frames[..])),
+            DiskOp::Rewrite(_) | DiskOp::Roll { .. } => None,
         });
         groups.chain([(self.segment, self.offset, &self.open_group[..])]).find_map(
             |(segment, offset, frames)| {
@@ -236,89 +368,7 @@ impl FileLog {
     }
 }
 
-/// The network remembers these, so their order must hold in every release.
+/// A position as one number. The plan remembers these, so their order must hold in every release.
 fn position(segment: u64, offset: u64) -> u64 {
     segment << 32 | offset.min(u32::MAX.into())
-}
-
-impl Log for FileLog {
-    fn identity(&self) -> Identity {
-        self.identity
-    }
-
-    fn replay(&self, apply: impl FnMut(Replayed) -> Result<(), String>) -> Result<(), StoreError> {
-        let closed = self.usage.segments.range(..self.segment);
-        let index = StoreIndex {
-            store_id: self.identity.store_id,
-            segments: closed.map(|(&number, &bytes)| SegmentFile { number, bytes }).collect(),
-            checkpoint: self.checkpoint,
-            ..StoreIndex::default()
-        };
-        replay::replay(&*self.disk, &index, None, apply)
-    }
-
-    fn append(&mut self, record: &impl prost::Message) -> Place {
-        let (offset, start, length) = (self.end(), self.open_group.len(), record.encoded_len());
-        self.open_group.reserve(3 * FRAME_HEADER_BYTES + length);
-        self.open_group.extend_from_slice(&[0; FRAME_HEADER_BYTES]);
-        record.encode_raw(&mut self.open_group);
-        let framing = self.framing(self.segment);
-        let (header, record) = self.open_group[start..].split_at_mut(FRAME_HEADER_BYTES);
-        header.copy_from_slice(&framing.header(offset, (length as u32).to_le_bytes(), record));
-
-        let place = Place { segment: self.segment, offset, bytes: self.end() - offset };
-        self.appended += 1;
-        self.usage.replay_bytes += place.bytes;
-        place
-    }
-
-    fn appended(&self) -> u64 {
-        self.appended
-    }
-
-    fn committed(&self) -> u64 {
-        self.committed
-    }
-
-    fn read<R: prost::Message + Default>(&self, places: &[Place]) -> Result<Vec<R>, StoreError> {
-        let mut records = Vec::with_capacity(places.len());
-        let (mut fetched, mut from) = (Bytes::new(), Place { segment: 0, offset: 0, bytes: 0 });
-        for (index, &place) in places.iter().enumerate() {
-            let within = from.offset..from.offset + fetched.len() as u64;
-            if place.segment != from.segment || !within.contains(&place.offset) {
-                (fetched, from) = (self.fetch(place, &places[index + 1..])?, place);
-            }
-            let frame = &fetched[(place.offset - from.offset) as usize..];
-            let Some(Frame::Record(record)) =
-                self.framing(place.segment).parse(place.offset, frame)
-            else {
-                return Err(self.damaged(place.segment, place.offset, BAD_CHECKSUM));
-            };
-            let record = R::decode(fetched.slice_ref(record));
-            records.push(record.map_err(|why| self.damaged(place.segment, place.offset, why))?);
-        }
-        Ok(records)
-    }
-
-    fn room(&self, bytes: u64) -> Room {
-        let uncommitted = self.steps_bytes + self.open_group.len() as u64;
-        if self.stuck || self.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
-            Room::Full
-        } else if uncommitted > MAX_UNCOMMITTED_BYTES {
-            Room::Busy
-        } else {
-            Room::Enough
-        }
-    }
-
-    fn usage(&self) -> &Usage {
-        &self.usage
-    }
-
-    fn checkpoint(&mut self, state: Vec<u8>, kept: &BTreeSet<u64>) {
-        self.close_group();
-        self.usage.segments.retain(|segment, _| kept.contains(segment));
-        (self.usage.checkpoint_bytes, self.usage.replay_bytes) = (state.len() as u64, 0);
-        self.roll(Some(state.into()));
-    }
 }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use prost::Message;
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
-use super::{
-    Disk, StoreError,
+use crate::{
+    disk::Disk,
+    error::StoreError,
     format::{self, BAD_CHECKSUM, FILE_HEADER_BYTES, Frame, Framing, INDEX, SYNCED},
 };
 
@@ -15,7 +16,7 @@ use super::{
 const CHECKED_BYTES: u64 = 512 << 20;
 
 /// A store as a start finds it.
-pub struct Found {
+pub struct CheckedStore {
     /// The last segment's size is set to where its torn tail begins.
     pub index: StoreIndex,
     pub tail: Tail,
@@ -29,7 +30,7 @@ pub struct Tail {
     pub frames: Vec<u8>,
 }
 
-pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<Found, StoreError> {
+pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<CheckedStore, StoreError> {
     let names = disk.list().map_err(|cause| StoreError::io(disk, "", cause))?;
     if !names.iter().any(|name| name == INDEX) {
         // A crash in the first start may leave a segment, but none with a record.
@@ -41,7 +42,7 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<Found, StoreError> {
             return Err(StoreError::Missing { file: disk.path(INDEX) });
         }
         let index = StoreIndex { store_id: new_store_id, ..StoreIndex::default() };
-        return Ok(Found { index, tail: Tail::default() });
+        return Ok(CheckedStore { index, tail: Tail::default() });
     }
     let mut index = StoreIndex::decode(format::read_whole_file(disk, INDEX)?)
         .map_err(|why| StoreError::damaged(disk, INDEX, 0, why))?;
@@ -77,7 +78,7 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<Found, StoreError> {
             format::read_frames(disk, index.store_id, segment.number, frames, |_, _, _| Ok(()))?;
         }
     }
-    Ok(Found { index, tail })
+    Ok(CheckedStore { index, tail })
 }
 
 /// From the last sync's mark to the end of the last whole group, or else the offset of a fault in

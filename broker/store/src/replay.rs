@@ -1,11 +1,19 @@
 //! Reads a store back in order.
 
+use bytes::Bytes;
 use spanmq_api::internal::v1::StoreIndex;
 
-use super::{
-    Disk, Place, Position, Replayed, StoreError,
+use crate::{
+    disk::Disk,
+    error::StoreError,
     format::{self, Frame},
+    position::{Place, Position},
 };
+
+pub enum Replayed {
+    Checkpoint(Bytes),
+    Record(Place, Bytes),
+}
 
 /// Gives each record after `from`; or, with none, the checkpoint and each record after that.
 /// All of the index's segments have their sizes set.
@@ -23,19 +31,12 @@ pub fn replay(
     let from = from.unwrap_or(Position::start_of(index.checkpoint));
     for file in index.segments.iter().filter(|file| file.number >= from.segment) {
         let Position { segment, offset } = from.max(Position::start_of(file.number));
-        format::read_frames(
-            disk,
-            index.store_id,
-            segment,
-            offset..file.bytes,
-            |at, frame, read| {
-                let place = Place { segment, offset: at, bytes: frame.bytes() as u64 };
-                match frame {
-                    Frame::Record(record) => apply(Replayed::Record(place, read.slice_ref(record))),
-                    Frame::Seal | Frame::Synced => Ok(()),
-                }
-            },
-        )?;
+        let range = offset..file.bytes;
+        format::read_frames(disk, index.store_id, segment, range, |at, frame, read| {
+            let Frame::Record(record) = frame else { return Ok(()) };
+            let place = Place { segment, offset: at, bytes: frame.bytes() as u64 };
+            apply(Replayed::Record(place, read.slice_ref(record)))
+        })?;
     }
     Ok(())
 }

@@ -1,17 +1,15 @@
 //! Changes to a store's files, each in an order that survives a power loss. One that runs out of
 //! space can be made again.
 
-use std::{
-    io::{self, ErrorKind},
-    ops::Range,
-};
+use std::{io, ops::Range};
 
 use bytes::Bytes;
 use prost::Message;
 use spanmq_api::internal::v1::StoreIndex;
 
-use super::{
-    Disk, Space, StoreError,
+use crate::{
+    disk::{Disk, Space},
+    error::StoreError,
     format::{self, BALLAST, FORMAT, FRAME_HEADER_BYTES, INDEX},
     open::Tail,
 };
@@ -57,65 +55,68 @@ impl Zeroing {
     }
 }
 
-pub enum Stop {
+pub enum WriteError {
     NoSpace(StoreError),
     Fatal(StoreError),
 }
 
-impl From<Stop> for StoreError {
-    fn from((Stop::NoSpace(error) | Stop::Fatal(error)): Stop) -> Self {
+impl From<WriteError> for StoreError {
+    fn from((WriteError::NoSpace(error) | WriteError::Fatal(error)): WriteError) -> Self {
         error
     }
 }
 
-pub fn is_full(cause: &io::Error) -> bool {
-    matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
-}
-
-/// A change that can be tried again when there is space.
-pub fn change(disk: &dyn Disk, name: &str, result: io::Result<()>) -> Result<(), Stop> {
-    result.map_err(|cause| {
-        let stop = if is_full(&cause) { Stop::NoSpace } else { Stop::Fatal };
-        stop(StoreError::io(disk, name, cause))
+/// Names the file in the error of a change, which can be tried again if it only lacked space.
+pub fn change(disk: &dyn Disk, name: &str, result: io::Result<()>) -> Result<(), WriteError> {
+    let result = result.map_err(|cause| StoreError::io(disk, name, cause));
+    result.map_err(|error| {
+        if error.is_full() { WriteError::NoSpace(error) } else { WriteError::Fatal(error) }
     })
 }
 
-/// After a failed sync, the kernel may have dropped the data and still report success next time.
-pub fn sync(disk: &dyn Disk, name: &str) -> Result<(), Stop> {
-    disk.sync(name).map_err(|cause| Stop::Fatal(StoreError::io(disk, name, cause)))
+/// Any failure is fatal: the kernel may have dropped the data, and would report success next time.
+pub fn sync(disk: &dyn Disk, name: &str) -> Result<(), WriteError> {
+    disk.sync(name).map_err(|cause| WriteError::Fatal(StoreError::io(disk, name, cause)))
 }
 
-pub fn sync_names(disk: &dyn Disk) -> Result<(), Stop> {
-    disk.sync_names().map_err(|cause| Stop::Fatal(StoreError::io(disk, "", cause)))
+pub fn sync_names(disk: &dyn Disk) -> Result<(), WriteError> {
+    disk.sync_names().map_err(|cause| WriteError::Fatal(StoreError::io(disk, "", cause)))
 }
 
 /// Gives up the ballast for a change that finds no space.
-pub fn with_ballast(disk: &dyn Disk, write: impl Fn() -> Result<(), Stop>) -> Result<(), Stop> {
+pub fn with_ballast(
+    disk: &dyn Disk,
+    write: impl Fn() -> Result<(), WriteError>,
+) -> Result<(), WriteError> {
     match write() {
-        Err(Stop::NoSpace(_)) if disk.remove(BALLAST).is_ok() => write(),
+        Err(WriteError::NoSpace(_)) if disk.remove(BALLAST).is_ok() => write(),
         result => result,
     }
 }
 
-pub fn new_file(disk: &dyn Disk, name: &str, bytes: &[u8]) -> Result<(), Stop> {
+pub fn new_file(disk: &dyn Disk, name: &str, bytes: &[u8]) -> Result<(), WriteError> {
     change(disk, name, disk.create(name).and_then(|()| disk.write(name, 0, bytes)))?;
     sync(disk, name)
 }
 
-/// Replaces a file whole, once the files that were made before it are sure to last.
-pub fn replace(disk: &dyn Disk, name: &str, contents: &impl Message) -> Result<(), Stop> {
+/// Replaces a file whole, once the files that were made before it are durable.
+pub fn replace(disk: &dyn Disk, name: &str, contents: &impl Message) -> Result<(), WriteError> {
     sync_names(disk)?;
     replace_alone(disk, name, contents)
 }
 
-pub fn replace_alone(disk: &dyn Disk, name: &str, contents: &impl Message) -> Result<(), Stop> {
+pub fn replace_alone(
+    disk: &dyn Disk,
+    name: &str,
+    contents: &impl Message,
+) -> Result<(), WriteError> {
     let draft = &format!("{name}.new");
     new_file(disk, draft, &format::whole_file(&contents.encode_to_vec()))?;
     change(disk, name, disk.rename(draft, name))?;
     sync_names(disk)
 }
 
-pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), Stop> {
+pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), WriteError> {
     let name = &format::segment_name(group.segment);
     let (records, mark) = group.frames.split_at(group.frames.len() - FRAME_HEADER_BYTES);
     let mark_offset = group.offset + records.len() as u64;
@@ -123,8 +124,8 @@ pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), Stop> {
     if !group.zeroed.is_empty() {
         let zeros = vec![0; (group.zeroed.end - group.zeroed.start) as usize];
         match change(disk, name, disk.write(name, group.zeroed.start, &zeros)) {
-            // They are only for speed.
-            Ok(()) | Err(Stop::NoSpace(_)) => {}
+            // The zeros are only for speed.
+            Ok(()) | Err(WriteError::NoSpace(_)) => {}
             fatal => return fatal,
         }
     }
@@ -134,7 +135,7 @@ pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), Stop> {
 
 /// Writes a tail again, so that the segment's next sync covers it. Linux keeps the pages of a
 /// failed sync readable and marks them clean, so a sync alone would succeed and write nothing.
-pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> Result<(), Stop> {
+pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> Result<(), WriteError> {
     if tail.frames.is_empty() {
         return Ok(());
     }
@@ -142,25 +143,33 @@ pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> Result<(), Stop> {
     change(disk, name, disk.write(name, tail.offset, &tail.frames))
 }
 
-pub fn cut(disk: &dyn Disk, segment: u64, bytes: u64) -> Result<(), Stop> {
+pub fn truncate(disk: &dyn Disk, segment: u64, bytes: u64) -> Result<(), WriteError> {
     let name = &format::segment_name(segment);
     change(disk, name, disk.truncate(name, bytes))?;
     sync(disk, name)
 }
 
-pub fn checkpoint(disk: &dyn Disk, number: u64, state: &[u8]) -> Result<(), Stop> {
+pub fn checkpoint(disk: &dyn Disk, number: u64, state: &[u8]) -> Result<(), WriteError> {
     new_file(disk, &format::checkpoint_name(number), &format::whole_file(state))
 }
 
 /// Closes a segment and begins the index's last.
-pub fn roll(disk: &dyn Disk, closed: Option<(u64, u64)>, index: &StoreIndex) -> Result<(), Stop> {
+pub fn roll(
+    disk: &dyn Disk,
+    closed: Option<(u64, u64)>,
+    index: &StoreIndex,
+) -> Result<(), WriteError> {
     if let Some((segment, bytes)) = closed {
-        cut(disk, segment, bytes)?;
+        truncate(disk, segment, bytes)?;
     }
     if let Some(newest) = index.segments.last() {
         new_file(disk, &format::segment_name(newest.number), &format::file_header(FORMAT))?;
     }
     replace(disk, INDEX, index)
+}
+
+pub fn space(disk: &dyn Disk) -> Result<Space, StoreError> {
+    disk.space().map_err(|cause| StoreError::io(disk, "", cause))
 }
 
 pub fn list(disk: &dyn Disk) -> Result<Vec<String>, StoreError> {

@@ -12,7 +12,7 @@ use spanmq_api::{
 };
 use spanmq_home as home;
 use spanmq_home::{Counted, Home, QueueGauges, examination::Examination, trace_step::TraceStep};
-use spanmq_store::{FileLog, Finished, Job, StoreError};
+use spanmq_store::{Finished, Job, StoreError};
 
 use super::{lost, store::note_progress};
 use crate::{
@@ -24,7 +24,7 @@ const RECOVERY_LOOK_MS: u64 = 100;
 
 pub struct Ledger {
     /// There is none while a write of the last run is under way, or after the store has failed.
-    home: Option<Home<FileLog>>,
+    home: Option<Home>,
     has_shut_down: bool,
     /// The home is there, and neither hears nor says anything.
     is_lost: bool,
@@ -66,7 +66,7 @@ impl Ledger {
     fn run(
         &mut self,
         cx: &mut Context,
-        work: impl FnOnce(&mut Home<FileLog>, &mut Context) -> Result<(), StoreError>,
+        work: impl FnOnce(&mut Home, &mut Context) -> Result<(), StoreError>,
     ) {
         if let Some(Err(error)) = self.home.as_mut().map(|home| work(home, cx)) {
             (self.home, cx.store.failure) = (None, Some(error.into()));
@@ -77,7 +77,7 @@ impl Ledger {
     fn serve(
         &mut self,
         cx: &mut Context,
-        work: impl FnOnce(&mut Home<FileLog>, &mut Context) -> Result<(), StoreError>,
+        work: impl FnOnce(&mut Home, &mut Context) -> Result<(), StoreError>,
     ) {
         if !self.has_shut_down {
             self.home.iter_mut().for_each(|home| home.set_clock_step(cx.network.clock_step()));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use spanmq_api::internal::v1::OpenStore;
 use spanmq_home::{Home, policy::Policy};
-use spanmq_store::{Disk, FileLog, Finished, Log, StoreError};
+use spanmq_store::{Disk, FileLog, Finished, StoreError};
 
 use crate::Fatal;
 
@@ -14,7 +14,7 @@ pub struct Store {
     /// Nothing is committed until the first write of this opening is.
     pub(super) state: OpenStore,
     /// For the Ledger's first run.
-    pub(super) recovered: Option<Home<FileLog>>,
+    pub(super) recovered: Option<Home>,
     pub(super) is_writing: bool,
     /// The broker must stop.
     pub(super) failure: Option<Fatal>,
@@ -36,7 +36,7 @@ impl Store {
     }
 
     /// For the new leader of a group. `state` names the group, the opening and the tenure.
-    pub fn take_over(mut home: Home<FileLog>, state: OpenStore, now: u64) -> Self {
+    pub fn take_over(mut home: Home, state: OpenStore, now: u64) -> Self {
         let state = OpenStore { found: home.log().committed_position(), ..state };
         home.skip_ahead(now);
         Self { disk: None, state, recovered: Some(home), is_writing: false, failure: None }
@@ -68,7 +68,7 @@ impl Store {
         (self.state.committed > 0).then_some(self.state)
     }
 
-    pub(super) fn recover(&self, policy: Policy) -> Result<Home<FileLog>, Fatal> {
+    pub(super) fn recover(&self, policy: Policy) -> Result<Home, Fatal> {
         let disk = self.disk.clone().ok_or(Fatal::LedgerOfReplica)?;
         Ok(Home::recover(FileLog::open(disk, self.state.opening)?, policy)?)
     }

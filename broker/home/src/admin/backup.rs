@@ -13,7 +13,7 @@ use spanmq_api::{
     v1::{BackUpRequest, BackUpResponse, BackUpStep},
     without_owner,
 };
-use spanmq_store::{Log, Room, StoreError};
+use spanmq_store::{Room, StoreError};
 
 use super::queues::MAX_ANSWER_BYTES;
 use crate::{
@@ -62,13 +62,13 @@ pub fn read_part(encoded: bytes::Bytes) -> Result<BackupPart, Error> {
 }
 
 /// Reads queues out of a home's own state, or out of a snapshot's.
-struct Reader<'a, L> {
+struct Reader<'a> {
     state: &'a mut State,
-    log: &'a L,
+    log: &'a spanmq_store::FileLog,
     broker: u32,
 }
 
-impl<L: Log> Reader<'_, L> {
+impl Reader<'_> {
     fn read(
         &mut self,
         request: &BackUpRequest,
@@ -141,7 +141,7 @@ impl<L: Log> Reader<'_, L> {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn back_up(&mut self, request: &BackUpRequest) -> Result<Answer, Fault> {
         let (name, broker) = (request.snapshot.as_str(), self.policy.me);
         let step =

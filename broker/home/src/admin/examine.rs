@@ -5,7 +5,6 @@ use spanmq_api::{
     internal::v1::{QueueRole, WhenFull},
     v1::Cause,
 };
-use spanmq_store::Log;
 
 use crate::{
     Home,
@@ -60,7 +59,7 @@ fn holds_too_large(queue: &Queue) -> Option<Found> {
     Some((Cause::TooLarge, problem, fix.into()))
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub fn examine(&self, exam: &mut Examination) {
         let name = self.name();
         if self.is_disk_full() && exam.concerns_this_home() {

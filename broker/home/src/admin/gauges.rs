@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use spanmq_api::{internal::v1::QueueRole, v1};
-use spanmq_store::{Log, Room};
+use spanmq_store::Room;
 
 use crate::{Home, state::Queue};
 
@@ -24,7 +24,7 @@ pub struct QueueGauges {
     pub is_disk_full: bool,
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn describe(&self, queue: &Queue) -> v1::Queue {
         v1::Queue {
             name: queue.created.pattern.clone(),

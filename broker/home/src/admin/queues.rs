@@ -9,7 +9,6 @@ use spanmq_api::{
         ListQueuesResponse, PurgeQueueRequest,
     },
 };
-use spanmq_store::Log;
 
 use crate::{
     Fault, Home, WORK_PER_FLUSH,
@@ -23,7 +22,7 @@ use crate::{
 pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const DEFAULT_BROWSED: u32 = 100;
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(super) fn existing(&self, destination: &str, durable: &str) -> Result<u32, Fault> {
         let pattern = stored_name(destination, durable)?;
         self.check_serves(&pattern)?;

@@ -9,7 +9,7 @@ use spanmq_api::{
     v1::{Kept, RedriveQueueRequest},
     without_owner,
 };
-use spanmq_store::{Log, Room, StoreError};
+use spanmq_store::{Room, StoreError};
 
 use crate::{
     Fault, Home, Route, WORK_PER_FLUSH,
@@ -93,7 +93,7 @@ impl Redrive {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn begin_redrive(
         &mut self,
         route: Route,

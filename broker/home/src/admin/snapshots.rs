@@ -14,7 +14,7 @@ use spanmq_api::{
     Error, Reason,
     internal::v1::{QueueRole, Removed, record::Change},
 };
-use spanmq_store::{Log, Place};
+use spanmq_store::Place;
 
 use crate::{Home, policy::Policy, state::State};
 
@@ -90,7 +90,7 @@ impl Snapshots {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Does nothing if it has begun already.
     pub(super) fn begin_snapshot(&mut self, name: &str) -> Result<(), Error> {
         let snapshots = &mut self.snapshots.0;

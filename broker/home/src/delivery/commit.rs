@@ -8,7 +8,7 @@ use spanmq_api::{
     internal::v1::{Committed, Done, Transaction, WhenFull, record::Change, to_relay::Answer},
     v1::TokenRange,
 };
-use spanmq_store::{Log, Room};
+use spanmq_store::Room;
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use super::settle::{Fate, Wish};
@@ -46,7 +46,7 @@ pub fn commit_conflict() -> Error {
     Error::new(Reason::CommitConflict, message)
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn commit(
         &mut self,
         transaction: Transaction,

@@ -9,7 +9,7 @@ use spanmq_api::{
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
     v1::{DeliveryBatch, Subscribe, TokenRange},
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
@@ -146,7 +146,7 @@ impl Consumers {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn find_stored(&self, pattern: &Pattern, durable: &str) -> Option<u32> {
         self.state.find(role_of(pattern), pattern, durable)
     }

@@ -10,7 +10,7 @@ use spanmq_api::{
     packed,
     v1::{HeaderValue, Options, Properties, header_value::Value},
 };
-use spanmq_store::{Log, Room, StoreError};
+use spanmq_store::{Room, StoreError};
 
 use crate::{
     Home,
@@ -92,7 +92,7 @@ pub fn revived(parcel: &Parcel, span: &Span, origin: &Origin) -> Option<Parcel> 
     })
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Moves messages to their dead-letter destination. Returns those that stay: dead letters
     /// never dead-letter, and a full disk puts it off until the next failure.
     pub(crate) fn dead_letter(

@@ -5,7 +5,7 @@ use spanmq_api::{
     internal::v1::{Deliver, Marked, QueueRole, record::Change, to_relay::Answer},
     v1::{DeliveryBatch, Drained},
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use super::{
     consumers::batch_cost,
@@ -79,8 +79,8 @@ enum Verdict {
     Stop(End),
 }
 
-impl<L: Log> Home<L> {
-    pub(crate) fn dispatch(&mut self, id: u32, out: &mut impl Output) -> Result<(), StoreError> {
+impl Home {
+    pub(crate) fn dispatch(&mut self, id: u32, out: &mut dyn Output) -> Result<(), StoreError> {
         let paused_until_ms = self.queue(id).desk.paused_until_ms;
         if self.now_ms < paused_until_ms && !self.queue(id).desk.unclaimed.is_empty() {
             self.timers.advance(Timer::Queue(id), paused_until_ms);
@@ -180,7 +180,7 @@ impl<L: Log> Home<L> {
         share: u64,
         shared: bool,
         work: &mut u64,
-        out: &mut impl Output,
+        out: &mut dyn Output,
     ) -> Result<End, StoreError> {
         let consumer = self.consumer(id);
         let Some(link) = &consumer.link else { return Ok(End::Empty) };
@@ -356,7 +356,7 @@ impl<L: Log> Home<L> {
         }
     }
 
-    fn end_turn(&mut self, turn: Turn, out: &mut impl Output) -> End {
+    fn end_turn(&mut self, turn: Turn, out: &mut dyn Output) -> End {
         let Turn { queue, consumer: id, route, batches, .. } = turn;
         if !batches.is_empty() {
             self.consumers.clock += 1;
@@ -383,7 +383,7 @@ impl<L: Log> Home<L> {
     }
 
     /// Answers the pulls that do not wait, but for those that have more coming.
-    fn end_drains(&mut self, queue: u32, unfinished: &[ConsumerId], out: &mut impl Output) {
+    fn end_drains(&mut self, queue: u32, unfinished: &[ConsumerId], out: &mut dyn Output) {
         for id in self.queue(queue).desk.draining.clone() {
             let consumer = self.consumer(id);
             let not_reading = consumer.credit() < consumer.wanted();

@@ -5,7 +5,6 @@ use spanmq_api::{
     checks::made_up_by,
     internal::v1::{Marked, record::Change},
 };
-use spanmq_store::Log;
 
 use super::desk::ConsumerId;
 use crate::{Home, Timer};
@@ -15,7 +14,7 @@ const RESERVED_MS: u64 = 30_000;
 /// But no longer than this once another consumer has found the way.
 const HEAD_START_MS: u64 = 5_000;
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn set_exclusive(&mut self, queue: u32, id: ConsumerId, exclusive: bool) {
         if !self.is_served(queue) {
             return;

@@ -1,7 +1,7 @@
 //! Messages that leave a queue without a consumer: expired, dropped for room, or due on a topic.
 
 use spanmq_api::internal::v1::QueueRole;
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use super::dead_letters::EXPIRED;
 use crate::{
@@ -18,7 +18,7 @@ const SWEEP_MS: u64 = 1_000;
 /// The dead letters of expired messages may take this part of the disk.
 const DISK_PARTS: u64 = 10;
 
-impl<L: Log> Home<L> {
+impl Home {
     /// For messages that no consumer holds. Persistent ones become dead letters, unless a rule says
     /// to drop them.
     pub(crate) fn expire(&mut self, id: u32, parcel: &Parcel, span: Span) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use spanmq_api::internal::v1::{Ids, Removed, record::Change};
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use crate::{
     Home,
@@ -17,7 +17,7 @@ use crate::{
 /// How much is read to name in the trace the messages that leave all at once.
 pub const TRACED_BYTES: usize = 64 << 20;
 
-impl<L: Log> Home<L> {
+impl Home {
     /// The record that `span` starts in, and as much of the span as lies in it.
     pub(crate) fn read(
         &mut self,

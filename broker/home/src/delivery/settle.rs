@@ -5,7 +5,7 @@ use spanmq_api::{
     internal::v1::{Failed, Revoked, record::Change, to_relay::Answer},
     v1::{Action, Settle, Settled, TokenRange},
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use super::{
     desk::{ConsumerId, NOBODY},
@@ -73,7 +73,7 @@ impl From<Fate> for TraceStep {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// The queue that a token is from, if this home serves that.
     pub(crate) fn queue_of(&self, range: &TokenRange) -> Option<u32> {
         self.number_of(Lease(range.lease)).filter(|id| self.is_served(*id))

@@ -1,7 +1,7 @@
 //! Deliveries that are held for too long, or are lost with their consumer. Only a message that the
 //! consumer may have begun is charged a failure.
 
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use super::{
     desk::{ConsumerId, NOBODY},
@@ -31,7 +31,7 @@ impl Hold {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// The consumer has settled or extended something.
     pub(crate) fn heard_from(&mut self, id: ConsumerId) {
         if let Some(consumer) = self.consumers.by_id.get_mut(&id) {

@@ -7,7 +7,7 @@ use spanmq_api::internal::v1::{
     Arrived, Handover, Messages, OutboxMark, Provenance, QueueCreated, QueueRole, QueueState,
     Release, Transfer, Transferred, envelope::Body, record::Change,
 };
-use spanmq_store::{Log, Room, StoreError};
+use spanmq_store::{Room, StoreError};
 
 use crate::{
     Home, RECHECK_MS, Timer, WORK_PER_FLUSH,
@@ -25,7 +25,7 @@ enum Hitch {
     Mismatch,
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn take_transfer(
         &mut self,
         source: u32,

@@ -6,14 +6,13 @@
 use std::collections::BTreeSet;
 
 use spanmq_api::internal::v1::QueueRole;
-use spanmq_store::Log;
 
 use crate::Home;
 
 /// Producers wait from the seal until the broker has closed, so a long outbox drains first.
 const SEAL_BELOW_BYTES: u64 = 1 << 20;
 
-impl<L: Log> Home<L> {
+impl Home {
     /// A leaving broker seals its outbox only once its producers have their outcomes.
     pub fn set_has_producers(&mut self, has_producers: bool) {
         self.moves.has_no_producers = !has_producers;

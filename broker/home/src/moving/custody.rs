@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use spanmq_api::internal::v1::{
     Alias, Custody, Done, HeldRange, Holder, record::Change, to_relay::Answer,
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use crate::{
     GRACE_MS, Home, Lease, Timer,
@@ -22,7 +22,7 @@ use crate::{
     upkeep::RESEND_MS,
 };
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Sends the consumers on, and keeps how all stood for the next home.
     pub(super) fn stop_serving(&mut self, id: u32) -> Result<(), StoreError> {
         let custody = self.take_stock(id);

@@ -13,7 +13,7 @@ use spanmq_api::{
         Release, Transfer, Transferred, envelope::Body, record::Change,
     },
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use super::records::Unsent;
 use crate::{
@@ -124,7 +124,7 @@ impl Session {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Keeps a departure for each target that this home has, and no other.
     pub(super) fn plan_departures(&mut self) {
         let (me, pending) = (self.policy.me, &self.state.ownership.pending);
@@ -196,7 +196,7 @@ impl<L: Log> Home<L> {
     pub(super) fn go_on_departing(
         &mut self,
         target: u32,
-        out: &mut impl Output,
+        out: &mut dyn Output,
     ) -> Result<(), StoreError> {
         let Some(departure) = self.moves.departures.get_mut(&target) else { return Ok(()) };
         if departure.is_done

@@ -18,7 +18,7 @@ use spanmq_api::{
     Destination, Pattern,
     internal::v1::{Handover, OutboxMark, Ownership, QueueRole, record::Change},
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use self::departure::Departure;
 use super::{Fault, Home, Output, Timer, offsets::EVERYTHING};
@@ -66,7 +66,7 @@ impl Moves {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     fn is_pending(&self, source: u32, target: u32) -> bool {
         self.state.ownership.pending.contains(&Handover { source, target })
     }
@@ -223,7 +223,7 @@ impl<L: Log> Home<L> {
         LOOK_MS + self.state.queues.len() as u64 / 100
     }
 
-    pub(super) fn go_on_moving(&mut self, out: &mut impl Output) -> Result<(), StoreError> {
+    pub(super) fn go_on_moving(&mut self, out: &mut dyn Output) -> Result<(), StoreError> {
         self.let_outboxes_go();
         self.go_on_closing();
         self.tell_news();

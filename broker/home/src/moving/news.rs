@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use spanmq_api::internal::v1::{Handover, HomeNews, envelope::Body};
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use crate::{Home, effects::Effect};
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(super) fn tell_news(&mut self) {
         let untold = std::mem::take(&mut self.moves.untold);
         let (me, ownership) = (self.policy.me, &self.state.ownership);

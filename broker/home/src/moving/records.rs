@@ -6,7 +6,6 @@
 use std::collections::BTreeSet;
 
 use spanmq_api::internal::v1::{Records, Remembered, SeriesTaken, record::Change};
-use spanmq_store::Log;
 
 use crate::{Home, state::State};
 
@@ -77,7 +76,7 @@ impl Unsent {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Logs only what is new, or two homes that swap destinations would pass them back for ever.
     pub(super) fn take_records(&mut self, records: Records) {
         let uptime_ms = self.state.uptime_ms;

@@ -1,13 +1,12 @@
 //! What a home tells the operator of its part in a move.
 
 use spanmq_api::internal::v1::{Holdings, QueueCreated, QueueRole, Stranded};
-use spanmq_store::Log;
 
 use crate::{Home, state::Queue};
 
 const MAX_EXAMPLES: usize = 3;
 
-impl<L: Log> Home<L> {
+impl Home {
     /// `None` until the home has caught up with its policy.
     pub fn holdings(&self) -> Option<Holdings> {
         let ownership = &self.state.ownership;

@@ -10,7 +10,7 @@ use spanmq_api::{
         to_home::Request,
     },
 };
-use spanmq_store::{Log, Room, StoreError};
+use spanmq_store::{Room, StoreError};
 
 use super::{resends::RENEW_MS, storing::Target};
 use crate::{
@@ -122,7 +122,7 @@ pub fn refuse_whole(append: &Append, error: Error) -> Option<Body> {
     }))
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn append(&mut self, from: u32, append: Append) -> Result<(), StoreError> {
         let Append { publication: Some(publication), floor, attempt, pinned, .. } = &append else {
             return Ok(());

@@ -6,7 +6,7 @@ use spanmq_api::{
     Destination,
     internal::v1::{Forward, Forwarded, QueueRole, ToHome, envelope::Body, to_home::Request},
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use crate::{
     Home, Output, RECHECK_MS, Route, Timer,
@@ -44,7 +44,7 @@ impl Sending {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Logs messages for their home, which may be this broker. There they wait for room, and one
     /// that can never have a place becomes a dead letter.
     pub(crate) fn post(&mut self, parcel: &Parcel) {
@@ -89,11 +89,7 @@ impl<L: Log> Home<L> {
         is_open
     }
 
-    pub(crate) fn drain_outbox(
-        &mut self,
-        id: u32,
-        out: &mut impl Output,
-    ) -> Result<(), StoreError> {
+    pub(crate) fn drain_outbox(&mut self, id: u32, out: &mut dyn Output) -> Result<(), StoreError> {
         let Some(destination) = self.queue(id).pattern.literal().cloned() else { return Ok(()) };
         let Some(floor) = self.queue(id).backlog.live.first(EVERYTHING) else { return Ok(()) };
         self.mark(id, self.state.streams.end(id), 0);

@@ -4,7 +4,6 @@ use spanmq_api::{
     internal::v1::{Appended, SeriesTaken, record::Change},
     limits::MAX_RESEND_MS,
 };
-use spanmq_store::Log;
 
 use crate::{
     Home,
@@ -15,7 +14,7 @@ use crate::{
 /// How often a series that is heard from, or that waits, has its record's time start again.
 pub const RENEW_MS: u64 = MAX_RESEND_MS / 6;
 
-impl<L: Log> Home<L> {
+impl Home {
     /// Logs how far a producer's series is taken, and the duplicates among what is new.
     pub(super) fn record_producer(
         &mut self,

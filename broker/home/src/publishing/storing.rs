@@ -6,7 +6,7 @@ use spanmq_api::{
     Destination, Error, Kind, Pattern, Reason,
     internal::v1::{Messages, QueueRole, WhenFull, record::Change},
 };
-use spanmq_store::{Log, StoreError};
+use spanmq_store::StoreError;
 
 use crate::{
     Counted, Home,
@@ -63,7 +63,7 @@ impl Target {
     }
 }
 
-impl<L: Log> Home<L> {
+impl Home {
     pub(crate) fn disk_full(&self) -> Error {
         let message = format!("the disk of broker {} is nearly full", self.name());
         Error::new(Reason::DiskFull, message)

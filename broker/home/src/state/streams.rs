@@ -10,7 +10,7 @@ use std::{
 
 use prost::encoding::{decode_varint, encode_varint};
 use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
-use spanmq_store::{Log, Place, StoreError};
+use spanmq_store::{Place, StoreError};
 
 use super::{saved_span, span_from};
 use crate::{
@@ -100,7 +100,12 @@ impl Cache {
         }
     }
 
-    fn load(&mut self, log: &impl Log, id: ChunkId, chunk: &Chunk) -> Result<&Page, StoreError> {
+    fn load(
+        &mut self,
+        log: &spanmq_store::FileLog,
+        id: ChunkId,
+        chunk: &Chunk,
+    ) -> Result<&Page, StoreError> {
         while self.bytes > CACHE_BYTES
             && let Some(oldest) = self.by_age.values().copied().find(|other| *other != id)
         {
@@ -198,7 +203,7 @@ impl Streams {
     /// The record that holds a message which some queue has yet to confirm.
     pub fn parcel(
         &mut self,
-        log: &impl Log,
+        log: &spanmq_store::FileLog,
         stream: u32,
         offset: u64,
     ) -> Result<Arc<Parcel>, StoreError> {
@@ -222,7 +227,7 @@ impl Streams {
     /// The first record that ends after `offset`, of those that may be unconfirmed.
     pub fn next_parcel(
         &mut self,
-        log: &impl Log,
+        log: &spanmq_store::FileLog,
         stream: u32,
         mut offset: u64,
     ) -> Result<Option<Arc<Parcel>>, StoreError> {

@@ -15,7 +15,7 @@ use openraft::{
     storage::{IOFlushed, RaftLogStorage},
 };
 use spanmq_api::internal::v1 as proto;
-use spanmq_store::{Patience, ReplicaLog, Slot, StoreError};
+use spanmq_store::{DiskFullWait, ReplicaLog, Slot, StoreError};
 use tokio::sync::{oneshot, watch};
 
 use super::{
@@ -51,7 +51,7 @@ pub struct Journal {
 
 struct Shared {
     table: Mutex<Table>,
-    patience: Arc<Patience>,
+    disk_full_wait: Arc<DiskFullWait>,
     failure: Mutex<Option<StoreError>>,
     written: Mutex<Option<watch::Sender<u64>>>,
 }
@@ -116,10 +116,10 @@ impl Journal {
         let table = Table::new(mirror.file(), slots);
         let ((sender, written), (tasks, queue)) =
             (watch::channel(table.held().end), mpsc::channel());
-        let patience = mirror.patience();
-        patience.may_wait.store(true, Ordering::Relaxed);
+        let disk_full_wait = mirror.disk_full_wait();
+        disk_full_wait.may_wait.store(true, Ordering::Relaxed);
         let (table, failure, sender) = (table.into(), Mutex::default(), Some(sender).into());
-        let shared = Arc::new(Shared { table, patience, failure, written: sender });
+        let shared = Arc::new(Shared { table, disk_full_wait, failure, written: sender });
         let ending = Ending(shared.clone());
         thread::Builder::new().name("journal".into()).spawn(move || {
             let ending = ending;
@@ -175,12 +175,12 @@ impl Journal {
     }
 
     pub fn is_waiting_for_space(&self) -> bool {
-        self.shared.patience.is_waiting.load(Ordering::Relaxed)
+        self.shared.disk_full_wait.is_waiting.load(Ordering::Relaxed)
     }
 
     /// A write that waits for space ends the journal from now on.
     pub fn give_up_waiting(&self) {
-        self.shared.patience.may_wait.store(false, Ordering::Relaxed);
+        self.shared.disk_full_wait.may_wait.store(false, Ordering::Relaxed);
     }
 
     /// Gives the fault that had ended it, if one had.

@@ -1,4 +1,4 @@
-//! The ways to come by a mirror: to open one, to found a group on a store, and to join one.
+//! The ways to get a [`ReplicaLog`]: to open one, to found a group on a store, and to join a group.
 
 use std::sync::Arc;
 
@@ -8,14 +8,17 @@ use spanmq_api::internal::v1::{
 };
 
 use super::{
-    ReplicaLog, Slot,
-    slot::{Kind, id_of, position_of},
+    log::ReplicaLog,
+    slot::{Kind, Slot, id_of, position_of},
     snapshot,
 };
 use crate::{
-    Disk, FileLog, Position, StoreError,
+    disk::Disk,
+    error::StoreError,
     format::{self, BALLAST, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, INDEX, RAFT, SYNCED},
-    open::{Found, Tail, check},
+    log::FileLog,
+    open::{CheckedStore, Tail, check},
+    position::Position,
     write::{self, Zeroing},
 };
 
@@ -48,21 +51,21 @@ impl Contents {
 
 impl ReplicaLog {
     fn new(disk: Arc<dyn Disk>, file: RaftFile, index: StoreIndex) -> Result<Self, StoreError> {
-        let space = disk.space().map_err(|cause| StoreError::io(&*disk, "", cause))?;
-        let (zeroing, pins, patience) = (Zeroing::new(space), Arc::default(), Arc::default());
-        Ok(Self { disk, space, file, index, zeroing, pins, has_garbage: true, patience })
+        let space = write::space(&*disk)?;
+        let (zeroing, pins, disk_full_wait) = (Zeroing::new(space), Arc::default(), Arc::default());
+        Ok(Self { disk, space, file, index, zeroing, pins, has_garbage: true, disk_full_wait })
     }
 
     /// Discards all that the folder holds, to be given the group's store as a new member.
     pub fn join(disk: Arc<dyn Disk>, group: u64, member: u64) -> Result<Self, StoreError> {
         Self::discard(&*disk)?;
         let file = RaftFile { group, member, ..RaftFile::default() };
-        let mirror = Self::new(disk, file, StoreIndex::default())?;
-        mirror.save()?;
-        Ok(mirror)
+        let log = Self::new(disk, file, StoreIndex::default())?;
+        log.save()?;
+        Ok(log)
     }
 
-    /// A crash on the way leaves a store that is seen to be damaged, or none.
+    /// Empties the folder. A crash on the way leaves a store that is seen to be damaged, or none.
     pub fn discard(disk: &dyn Disk) -> Result<(), StoreError> {
         let mut names = write::list(disk)?;
         names.retain(|name| name != BALLAST);
@@ -134,24 +137,24 @@ impl ReplicaLog {
         let mut file = read_raft_file(&*disk)?;
         // The last run may have ended between a renaming and its sync.
         write::sync_names(&*disk)?;
-        snapshot::settle_incoming(&*disk, &mut file)?;
-        let Found { index, tail } = check(&*disk, 0)?;
-        let mut mirror = Self::new(disk, file, index)?;
-        mirror.mend_tail(&tail)?;
-        let slots = mirror.slots()?;
-        mirror.let_go()?;
-        Ok((mirror, slots))
+        snapshot::recover_incoming(&*disk, &mut file)?;
+        let CheckedStore { index, tail } = check(&*disk, 0)?;
+        let mut log = Self::new(disk, file, index)?;
+        log.repair_tail(&tail)?;
+        let slots = log.slots()?;
+        log.drop_unneeded()?;
+        Ok((log, slots))
     }
 
-    /// Raft will claim what is found, so it is synced; and the next group must follow a mark.
-    fn mend_tail(&mut self, tail: &Tail) -> Result<(), StoreError> {
+    /// Syncs the tail, since Raft will report it as stored, and ends it with a sync's mark.
+    fn repair_tail(&mut self, tail: &Tail) -> Result<(), StoreError> {
         let Position { segment, offset } = self.end();
         if segment == 0 {
             return Ok(());
         }
         let last_group = self.group_ends(Position::start_of(segment), offset)?.pop();
         self.persist(|disk| write::rewrite(disk, tail))?;
-        self.persist(|disk| write::cut(disk, segment, offset))?;
+        self.persist(|disk| write::truncate(disk, segment, offset))?;
         if last_group.is_some_and(|end| end > offset) {
             let (name, mark) = (&format::segment_name(segment), self.header(0, SYNCED));
             self.persist(|disk| write::change(disk, name, disk.write(name, offset, &mark)))?;
@@ -185,22 +188,21 @@ impl ReplicaLog {
             self.file.landmarks.retain(|landmark| Position::from(landmark) <= end);
             self.save()?;
         }
-        let mut traces = Vec::new();
+        let mut found = Vec::new();
         for file in self.index.segments.iter().filter(|file| file.number >= start.segment) {
             let from = start.max(Position::start_of(file.number));
-            traces.extend((file.number > start.segment).then_some((Kind::Roll, from)));
+            found.extend((file.number > start.segment).then_some((Kind::Roll, from)));
             let ends = self.group_ends(from, file.bytes)?.into_iter();
-            traces.extend(ends.map(|offset| (Kind::Group, Position { offset, ..from })));
+            found.extend(ends.map(|offset| (Kind::Group, Position { offset, ..from })));
         }
 
         let (mut slots, mut at) = (Vec::new(), start);
         let mut last = self.file.purged.as_ref().and_then(id_of);
-        let (mut traces, mut landmarks) =
-            (traces.into_iter(), self.file.landmarks.iter().peekable());
+        let (mut found, mut landmarks) = (found.into_iter(), self.file.landmarks.iter().peekable());
         loop {
             let slot = match landmarks.next_if(|landmark| Position::from(*landmark) == at) {
                 Some(landmark) => Slot::new(at, &landmark.entry.clone().unwrap_or_default()),
-                None => match (traces.next(), last) {
+                None => match (found.next(), last) {
                     (Some((kind, end)), Some(id)) => {
                         Slot { id: LogId { index: id.index + 1, ..id }, end, kind }
                     }

@@ -5,10 +5,12 @@ use std::io::{self, ErrorKind};
 use bytes::Bytes;
 use spanmq_api::internal::v1::{StoreIndex, StorePart};
 
-use super::{ReplicaLog, View};
+use super::{log::ReplicaLog, snapshot::View};
 use crate::{
-    Disk, Position, StoreError,
+    disk::Disk,
+    error::StoreError,
     format::{self, BAD_CHECKSUM, FILE_HEADER_BYTES, Framing, INDEX, RAFT},
+    position::Position,
     write,
 };
 
@@ -34,7 +36,7 @@ fn has_part(index: &StoreIndex, part: StorePart) -> bool {
 }
 
 /// How many of `bytes`, which begin a part of a segment, are its header and whole frames.
-fn sound_bytes(disk: &dyn Disk, store_id: u64, part: StorePart, bytes: &[u8]) -> usize {
+fn valid_bytes(disk: &dyn Disk, store_id: u64, part: StorePart, bytes: &[u8]) -> usize {
     let header = match part.start {
         0 if format::check_file_header(disk, &name_of(part), bytes).is_err() => return 0,
         0 => FILE_HEADER_BYTES,
@@ -115,7 +117,7 @@ impl View {
             let mut bytes = vec![0; slice.min(rest) as usize];
             let read = disk.read(name, part.start, &mut bytes);
             read.map_err(|cause| StoreError::io(disk, name, cause))?;
-            match sound_bytes(disk, self.index.store_id, part, &bytes) {
+            match valid_bytes(disk, self.index.store_id, part, &bytes) {
                 0 if slice < rest => slice *= 2,
                 0 => return Err(StoreError::damaged(disk, name, part.start, BAD_CHECKSUM)),
                 sound => return Ok(Bytes::from(bytes).slice(..sound)),
@@ -141,7 +143,7 @@ impl ReplicaLog {
             // What it has lost may include entries that have yet to commit.
             return Err(StoreError::damaged(disk, name, size.unwrap_or(0), "it ends too soon"));
         }
-        let sound = sound_bytes(disk, self.index.store_id, part, bytes);
+        let sound = valid_bytes(disk, self.index.store_id, part, bytes);
         if sound == 0 || sound < bytes.len() || sound as u64 > part.end - part.start {
             return Ok(false);
         }

@@ -5,7 +5,7 @@ use spanmq_api::internal::v1::{
     Entry, Landmark, LogEdit, LogId, NewCheckpoint, entry::Payload, log_edit::Edit,
 };
 
-use crate::{Position, format::FRAME_HEADER_BYTES};
+use crate::{format::FRAME_HEADER_BYTES, position::Position};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Slot {

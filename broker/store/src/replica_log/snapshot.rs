@@ -6,17 +6,20 @@ use bytes::Bytes;
 use spanmq_api::internal::v1::{Entry, Landmark, RaftFile, SegmentFile, Snapshot, StoreIndex};
 
 use super::{
-    ReplicaLog,
+    log::ReplicaLog,
     slot::{checkpoint_of, id_of, index_of, position_of},
 };
 use crate::{
-    Disk, FileLog, Position, Replayed, StoreError,
+    disk::Disk,
+    error::StoreError,
     format::{self, FORMAT, INCOMING_PREFIX, INDEX, RAFT},
-    replay::replay,
+    log::FileLog,
+    position::Position,
+    replay::{Replayed, replay},
     write::{self, Zeroing},
 };
 
-/// Its files stay as they are while it lives, unless a snapshot is installed over them.
+/// The store up to one entry. It pins its files, unless a snapshot is installed over them.
 #[derive(Clone)]
 pub struct View {
     pub(super) disk: Arc<dyn Disk>,
@@ -40,7 +43,7 @@ impl View {
         replay(&*self.disk, &self.index, from.map(|(_, position)| position), apply)
     }
 
-    /// For the leader's home, whose jobs the group carries out.
+    /// The log for the leader's home, whose jobs the group carries out.
     pub fn lead(self) -> Result<FileLog, StoreError> {
         FileLog::resume(self.disk, &self.index)
     }
@@ -70,7 +73,7 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    /// Says whether these bytes were awaited.
+    /// Adds bytes to a file. False if that file is not the one that is due.
     pub fn write(&mut self, file: &str, bytes: &[u8]) -> Result<bool, StoreError> {
         let is_next = |this: &Self| this.awaited.front().is_some_and(|(name, _)| name == file);
         if !(is_next(self) || self.end_file()? && is_next(self)) {
@@ -108,7 +111,7 @@ fn clear_incoming(disk: &dyn Disk) -> Result<(), StoreError> {
 }
 
 /// Finishes an installation that has begun, or removes a snapshot that never got so far.
-pub(super) fn settle_incoming(disk: &dyn Disk, file: &mut RaftFile) -> Result<(), StoreError> {
+pub(super) fn recover_incoming(disk: &dyn Disk, file: &mut RaftFile) -> Result<(), StoreError> {
     if !std::mem::take(&mut file.installing) {
         return clear_incoming(disk);
     }
@@ -159,7 +162,7 @@ impl ReplicaLog {
         let (checkpoint, kept) = self.checkpoint_at(&last);
         self.file.snapshot = Some(Snapshot { last: Some(last), membership, checkpoint, kept });
         self.save()?;
-        self.let_go()
+        self.drop_unneeded()
     }
 
     pub fn begin_incoming(&self, index: &StoreIndex) -> Result<Incoming, StoreError> {
@@ -184,6 +187,6 @@ impl ReplicaLog {
         (self.file.snapshot, self.file.installing) = (Some(snapshot), true);
         self.save()?;
         (self.index, self.zeroing, self.has_garbage) = (index, Zeroing::new(self.space), true);
-        settle_incoming(&*self.disk, &mut self.file)
+        recover_incoming(&*self.disk, &mut self.file)
     }
 }

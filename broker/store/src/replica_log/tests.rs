@@ -5,7 +5,7 @@ use spanmq_api::internal::v1::{Entry, Landmark, LogId, Vote, entry::Payload};
 
 use super::{Contents, ReplicaLog, Slot, View, slot::position_of};
 use crate::{
-    Disk, FakeDisk, FileLog, Folder, Log, Position, Replayed, StoreError,
+    Disk, FakeDisk, FileLog, Folder, Position, Replayed, StoreError,
     format::{checkpoint_name, segment_name},
 };
 
@@ -13,7 +13,7 @@ const DISK_BYTES: u64 = 256 << 10;
 
 /// A group's first member, with the log that its home would write to.
 struct Leader {
-    mirror: ReplicaLog,
+    replica_log: ReplicaLog,
     log: FileLog,
     /// From index 1, each with where it ends and how many records are before that.
     entries: Vec<(Entry, Position, usize)>,
@@ -23,9 +23,10 @@ struct Leader {
 
 impl Leader {
     fn found(disk: Arc<dyn Disk>) -> Self {
-        let mirror = ReplicaLog::found(disk, 7, 0).unwrap();
-        let log = mirror.view(&Landmark::default()).lead().unwrap();
-        let mut leader = Self { mirror, log, entries: Vec::new(), records: Vec::new(), term: 1 };
+        let replica_log = ReplicaLog::found(disk, 7, 0).unwrap();
+        let log = replica_log.view(&Landmark::default()).lead().unwrap();
+        let mut leader =
+            Self { replica_log, log, entries: Vec::new(), records: Vec::new(), term: 1 };
         leader.elect();
         leader
     }
@@ -38,9 +39,9 @@ impl Leader {
     fn add(&mut self, payload: Option<Payload>) {
         let id = Some(LogId { term: self.term, leader: 7, index: self.entries.len() as u64 + 1 });
         let entry = Entry { id, payload };
-        self.mirror.append(std::slice::from_ref(&entry)).unwrap();
-        let records = replayed(&self.mirror.view(&self.mirror.end().after(id))).len();
-        self.entries.push((entry, self.mirror.end(), records));
+        self.replica_log.append(std::slice::from_ref(&entry)).unwrap();
+        let records = replayed(&self.replica_log.view(&self.replica_log.end().after(id))).len();
+        self.entries.push((entry, self.replica_log.end(), records));
     }
 
     fn work(&mut self, random: &mut fastrand::Rng, groups: u32) {
@@ -67,13 +68,13 @@ impl Leader {
     fn landmark(&self, index: usize) -> Landmark {
         match index.checked_sub(1) {
             Some(at) => self.entries[at].1.after(self.entries[at].0.id),
-            None => self.mirror.file().purged.clone().unwrap(),
+            None => self.replica_log.file().purged.clone().unwrap(),
         }
     }
 
     fn send_snapshot(&self, to: &mut ReplicaLog) -> Result<(), StoreError> {
-        let snapshot = self.mirror.file().snapshot.clone().unwrap();
-        let view = self.mirror.view(snapshot.last.as_ref().unwrap());
+        let snapshot = self.replica_log.file().snapshot.clone().unwrap();
+        let view = self.replica_log.view(snapshot.last.as_ref().unwrap());
         let mut incoming = to.begin_incoming(&view.index)?;
         for file in view.files() {
             let (name, pieces) = file?;
@@ -106,16 +107,16 @@ fn replayed(view: &View) -> Vec<String> {
 }
 
 /// Checks that it holds a part of the leader's log, and gives the index of its last entry.
-fn check(leader: &Leader, mirror: &ReplicaLog, slots: &[Slot]) -> usize {
-    let purged = mirror.file().purged.clone().unwrap();
+fn check(leader: &Leader, replica_log: &ReplicaLog, slots: &[Slot]) -> usize {
+    let purged = replica_log.file().purged.clone().unwrap();
     let (mut start, mut last) = (Position::from(&purged), purged.entry.unwrap().id.unwrap().index);
     for slot in slots {
-        assert_eq!(mirror.read(start, slot).unwrap(), leader.entries[last as usize].0);
+        assert_eq!(replica_log.read(start, slot).unwrap(), leader.entries[last as usize].0);
         (start, last) = (slot.end, last + 1);
     }
     let records = (last as usize).checked_sub(1).map_or(0, |at| leader.entries[at].2);
     assert_eq!(
-        replayed(&mirror.view(&start.after(slots.last().map(|it| it.id)))),
+        replayed(&replica_log.view(&start.after(slots.last().map(|it| it.id)))),
         leader.records[..records]
     );
     last as usize
@@ -131,9 +132,9 @@ fn a_power_loss_a_kill_or_a_failed_sync_at_any_step_leaves_a_follower_with_all_i
         drop(leader.follower(&disk));
         let (mut confirmed, mut committed) = (0, 0);
         for _ in 0..8 {
-            let (mut mirror, slots) = ReplicaLog::open(Arc::new(disk.clone()))
+            let (mut replica_log, slots) = ReplicaLog::open(Arc::new(disk.clone()))
                 .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-            let mut last = check(&leader, &mirror, &slots);
+            let mut last = check(&leader, &replica_log, &slots);
             assert!(last >= confirmed, "seed {seed}");
             // It tells its leader of all that it finds.
             confirmed = last;
@@ -144,22 +145,22 @@ fn a_power_loss_a_kill_or_a_failed_sync_at_any_step_leaves_a_follower_with_all_i
                         last = random.usize(committed..last);
                         confirmed = confirmed.min(last);
                         let start = match last {
-                            0 => position_of(&mirror.file().purged),
+                            0 => position_of(&replica_log.file().purged),
                             _ => leader.entries[last - 1].1,
                         };
-                        mirror.truncate(last as u64 + 1, start)?;
+                        replica_log.truncate(last as u64 + 1, start)?;
                     }
                     1 if last > committed => {
                         committed = random.usize(committed + 1..=last);
-                        mirror.take_snapshot(leader.landmark(committed), None)?;
+                        replica_log.take_snapshot(leader.landmark(committed), None)?;
                         if random.bool() {
-                            mirror.purge(leader.landmark(committed))?;
+                            replica_log.purge(leader.landmark(committed))?;
                         }
                     }
-                    2 => drop(mirror.sweep()?),
+                    2 => drop(replica_log.sweep()?),
                     _ => {
                         let more = &entries[last..entries.len().min(last + random.usize(1..6))];
-                        mirror.append(more)?;
+                        replica_log.append(more)?;
                         last += more.len();
                         confirmed = last;
                     }
@@ -180,9 +181,9 @@ fn a_vote_that_a_restart_finds_survives_a_power_loss() {
     let mut outcomes = BTreeSet::new();
     for seed in 0..60 {
         let disk = FakeDisk::new(DISK_BYTES);
-        let mut mirror = ReplicaLog::join(Arc::new(disk.clone()), 7, 8).unwrap();
+        let mut replica_log = ReplicaLog::join(Arc::new(disk.clone()), 7, 8).unwrap();
         disk.break_after(seed % 5);
-        mirror.save_vote(vote).unwrap_err();
+        replica_log.save_vote(vote).unwrap_err();
         disk.restart();
         let found = vote_on(&disk);
         disk.crash(&mut fastrand::Rng::with_seed(seed.into()));
@@ -200,7 +201,7 @@ fn a_power_loss_during_a_snapshot_leaves_the_old_log_or_the_new() {
     let followers: Vec<_> = disks.iter().map(|disk| leader.follower(disk)).collect();
     leader.work(random, 25);
     let newest = leader.entries.len();
-    leader.mirror.take_snapshot(leader.landmark(newest), None).unwrap();
+    leader.replica_log.take_snapshot(leader.landmark(newest), None).unwrap();
 
     let mut outcomes = BTreeSet::new();
     for (changes, (disk, mut follower)) in (0..).zip(disks.iter().zip(followers)) {
@@ -213,8 +214,8 @@ fn a_power_loss_during_a_snapshot_leaves_the_old_log_or_the_new() {
             drop(ReplicaLog::open(Arc::new(disk.clone())));
         }
         disk.crash(random);
-        let (mirror, slots) = ReplicaLog::open(Arc::new(disk.clone())).unwrap();
-        let last = check(&leader, &mirror, &slots);
+        let (replica_log, slots) = ReplicaLog::open(Arc::new(disk.clone())).unwrap();
+        let last = check(&leader, &replica_log, &slots);
         assert!(last == newest || last == 3 && !installed);
         assert!(!disk.contents().keys().any(|name| name.starts_with("incoming")));
         outcomes.insert(last);
@@ -243,14 +244,14 @@ fn files_go_only_once_their_checkpoint_is_committed_and_nobody_reads_them() {
     let mut leader = Leader::found(Arc::new(disk.clone()));
     leader.work(&mut fastrand::Rng::with_seed(2), 30);
     let has_first = |leader: &mut Leader| {
-        (0..9).for_each(|_| _ = leader.mirror.sweep().unwrap());
+        (0..9).for_each(|_| _ = leader.replica_log.sweep().unwrap());
         disk.contents().contains_key(&segment_name(1))
     };
     let (reader, last) =
-        (leader.mirror.view(&leader.landmark(0)), leader.landmark(leader.entries.len()));
-    leader.mirror.take_snapshot(last.clone(), None).unwrap();
+        (leader.replica_log.view(&leader.landmark(0)), leader.landmark(leader.entries.len()));
+    leader.replica_log.take_snapshot(last.clone(), None).unwrap();
     assert!(has_first(&mut leader), "a follower may still need the entries");
-    leader.mirror.purge(last).unwrap();
+    leader.replica_log.purge(last).unwrap();
     assert!(has_first(&mut leader), "a snapshot is being sent");
     drop(reader);
     assert!(!has_first(&mut leader));
@@ -268,15 +269,19 @@ fn damage_is_found_and_neither_sent_nor_taken_in() {
     assert!(skipped.to_string().contains("the leader's next entry does not fit"), "{skipped}");
 
     disk.flip_bit(&segment_name(2), 30);
-    leader.mirror.take_snapshot(leader.landmark(3), None).unwrap();
+    leader.replica_log.take_snapshot(leader.landmark(3), None).unwrap();
     let unsent = leader.send_snapshot(&mut follower).unwrap_err();
     assert!(unsent.to_string().contains("segment-000000000002 at offset 16"), "{unsent}");
     assert!(ReplicaLog::open(Arc::new(disk)).is_err_and(|error| error.is_damage()));
 }
 
 /// One pass of a scrub that repairs from `source`. Gives the damage that it has found.
-fn scrub(mirror: &ReplicaLog, view: &View, source: &View) -> Result<Vec<StoreError>, StoreError> {
-    let (mut found, mut from) = (mirror.scrub_own_files()?, Position::default());
+fn scrub(
+    replica_log: &ReplicaLog,
+    view: &View,
+    source: &View,
+) -> Result<Vec<StoreError>, StoreError> {
+    let (mut found, mut from) = (replica_log.scrub_own_files()?, Position::default());
     while let Some(part) = view.part_from(from) {
         let bytes = match view.read_part(part) {
             Ok(bytes) => bytes,
@@ -284,10 +289,10 @@ fn scrub(mirror: &ReplicaLog, view: &View, source: &View) -> Result<Vec<StoreErr
                 found.push(damage);
                 let bytes = source.read_part(part)?;
                 assert!(
-                    part.checkpoint || !mirror.repair(part, &bytes[1..])?,
+                    part.checkpoint || !replica_log.repair(part, &bytes[1..])?,
                     "it took bad frames"
                 );
-                assert!(source.has(part) && mirror.repair(part, &bytes)?);
+                assert!(source.has(part) && replica_log.repair(part, &bytes)?);
                 bytes
             }
         };
@@ -308,12 +313,12 @@ fn a_scrub_finds_damage_in_any_file_and_repairs_it_for_good() {
     for edit in job.edits() {
         let id = Some(LogId { term: 2, leader: 7, index: leader.entries.len() as u64 + 1 });
         let entry = Entry { id, payload: Some(Payload::Edit(edit)) };
-        leader.mirror.append(std::slice::from_ref(&entry)).unwrap();
-        leader.entries.push((entry, leader.mirror.end(), 0));
+        leader.replica_log.append(std::slice::from_ref(&entry)).unwrap();
+        leader.entries.push((entry, leader.replica_log.end(), 0));
     }
     let last = leader.landmark(leader.entries.len());
-    leader.mirror.take_snapshot(last.clone(), None).unwrap();
-    let source = leader.mirror.view(&last);
+    leader.replica_log.take_snapshot(last.clone(), None).unwrap();
+    let source = leader.replica_log.view(&last);
 
     let faults: [fn(&FakeDisk, &str); 4] = [
         |disk, name| disk.flip_bit(name, 9),
@@ -363,7 +368,7 @@ fn a_replica_of_the_first_format_opens() {
     }
     let disk = Arc::new(Folder::open(copy.path()).unwrap());
     assert_eq!(Contents::of(&*disk).unwrap(), Contents::Replica);
-    let (mirror, slots) = ReplicaLog::open(disk).unwrap();
-    assert_eq!((mirror.file().group, mirror.file().member), (7, 8));
-    assert_eq!(check(&leader, &mirror, &slots), leader.entries.len());
+    let (replica_log, slots) = ReplicaLog::open(disk).unwrap();
+    assert_eq!((replica_log.file().group, replica_log.file().member), (7, 8));
+    assert_eq!(check(&leader, &replica_log, &slots), leader.entries.len());
 }

@@ -37,7 +37,7 @@ impl home::Output for Tokens {
 }
 
 struct Rig {
-    home: Home<FileLog>,
+    home: Home,
     started: Instant,
     tokens: Tokens,
 }

@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use prost::Message as _;
 use spanmq_api::internal::v1::BackupPart;
-use spanmq_store::Log;
 
 use super::world::*;
 

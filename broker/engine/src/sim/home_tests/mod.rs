@@ -7,6 +7,7 @@ mod delivery;
 mod duplicates;
 mod exits;
 mod features;
+mod format_2;
 mod moving;
 mod outbox;
 mod publishing;

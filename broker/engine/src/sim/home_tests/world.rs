@@ -66,7 +66,7 @@ pub struct Seen {
 
 pub struct Broker {
     pub disk: FakeDisk,
-    pub home: Home<FileLog>,
+    pub home: Home,
     pub relay: Relay,
     policy: Policy,
 }
