@@ -7,12 +7,9 @@ use fastrand::Rng;
 use spanmq_api::v1::{BridgeState, StatsRequest, TopologyRequest};
 use spanmq_client::{Client, Message, internal::ask};
 use tokio::time::sleep;
+use spanmq_model::{Event, Probe};
 
-use crate::{
-    cluster::Cluster,
-    history::{Event, Probe},
-    workloads::connect,
-};
+use crate::{cluster::Cluster, workloads::connect};
 
 const TRIES: usize = 3;
 const TIMEOUT: Duration = Duration::from_secs(20);

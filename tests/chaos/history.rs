@@ -1,4 +1,4 @@
-//! What the clients saw and what was done to the network, in order and on one clock.
+//! Records a history on one clock, and keeps it in a file.
 
 use std::{
     fmt,
@@ -10,184 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serde::{Deserialize, Serialize};
-
-/// Names a message. It is in the body, so it owes nothing to the brokers' own IDs.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Id(pub String, pub u64);
-
-/// A queue, a durable subscription, or a topic that is subscribed to live.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Source {
-    pub destination: String,
-    pub durable: Option<String>,
-}
-
-/// The value of the header that selectors choose by.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Colour {
-    Red,
-    Blue,
-    /// No consumer selects it.
-    Grey,
-}
-
-/// What a message is sent with. A time of zero means none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Options {
-    pub key: Option<u8>,
-    pub colour: Option<Colour>,
-    pub delay_ms: u64,
-    pub ttl_ms: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Outcome {
-    Confirmed,
-    /// It may or may not have happened.
-    Unknown,
-    /// It did not happen.
-    Refused,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Settling {
-    Ack,
-    Nack,
-    Reject,
-    Commit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Phase {
-    /// No fault is left. Every client must get on before the next fault, or the drain.
-    Healed,
-    /// The producers stop.
-    Draining,
-    /// The consumers stop, with all that they are going to get.
-    Drained,
-    /// What the queues still hold has been recorded.
-    Ended,
-}
-
-/// Some publications on an idle network, and how many messages crossed each bridge meanwhile.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Probe {
-    pub publisher: String,
-    /// Transient messages have none.
-    pub home: Option<String>,
-    /// The brokers that had subscribers.
-    pub subscribers: Vec<String>,
-    pub publications: u64,
-    /// From, to and the count: both ways of each bridge that is up.
-    pub crossings: Vec<(String, String, u64)>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(tag = "event")]
-pub enum Event {
-    Sent {
-        id: Id,
-        destination: String,
-        transient: bool,
-        #[serde(default, skip_serializing_if = "Options::is_plain")]
-        options: Options,
-    },
-    Published {
-        id: Id,
-        outcome: Outcome,
-    },
-    /// Begins a session: what this consumer does next belongs to it.
-    Subscribed {
-        consumer: String,
-        source: Source,
-        asked_us: u64,
-        selects: Option<Colour>,
-        exclusive: bool,
-    },
-    Received {
-        consumer: String,
-        id: Id,
-        redelivered: bool,
-        /// How many the message has been charged.
-        failures: u32,
-    },
-    Gap {
-        consumer: String,
-        reason: String,
-    },
-    /// Recorded after every delivery that reached the client before the answer did.
-    Settled {
-        consumer: String,
-        id: Id,
-        how: Settling,
-        outcome: Outcome,
-    },
-    Closed {
-        consumer: String,
-    },
-    /// It vanished with these, which it had got for the first time.
-    Crashed {
-        consumer: String,
-        held: Vec<Id>,
-    },
-    /// Dead letters went back to their queue.
-    Redriven {
-        count: u64,
-    },
-    /// A call had not returned well after its deadline.
-    Overdue {
-        client: String,
-        call: String,
-    },
-    /// What no fault excuses: a panic, an exit, a garbled body, an error that ends a client.
-    Failed {
-        who: String,
-        why: String,
-    },
-    Fault {
-        what: String,
-    },
-    Phase {
-        phase: Phase,
-    },
-    Probed {
-        probe: Box<Probe>,
-    },
-    /// By how much a broker's counter rose while there was traffic and no fault.
-    Duplicates {
-        broker: String,
-        count: u64,
-    },
-    /// The network had not come together again when the time for that was up.
-    Unsettled {
-        why: String,
-    },
-    /// At the end, in a queue that never had a consumer, in the queue's order.
-    Found {
-        destination: String,
-        id: Id,
-    },
-    /// At the end, a dead letter, with the destination and the reason that its headers give.
-    Dead {
-        destination: String,
-        id: Id,
-        reason: String,
-    },
-    /// At the end, in an outbox or a queue that has consumers.
-    Left {
-        source: Source,
-        is_outbox: bool,
-        messages: u64,
-    },
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Record {
-    pub at_us: u64,
-    #[serde(flatten)]
-    pub event: Event,
-}
+use spanmq_model::{Event, Phase, Record};
 
 /// Clones share one history.
 #[derive(Clone)]
@@ -245,31 +68,26 @@ pub fn load(path: &Path) -> Result<Vec<Record>> {
         .collect()
 }
 
-impl Options {
-    fn is_plain(&self) -> bool {
-        *self == Self::default()
-    }
-}
+#[cfg(test)]
+mod tests {
+    use spanmq_model::{Id, Options};
 
-impl Source {
-    pub fn new(destination: &str, durable: Option<&str>) -> Self {
-        Self { destination: destination.into(), durable: durable.map(Into::into) }
-    }
+    use super::*;
 
-    pub fn is_live(&self) -> bool {
-        self.destination.starts_with("topic:") && self.durable.is_none()
-    }
-}
-
-impl fmt::Display for Source {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.destination)?;
-        self.durable.iter().try_for_each(|name| write!(f, " (durable {name})"))
-    }
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "message {} of {}", self.1, self.0)
+    #[test]
+    fn a_history_is_the_same_from_its_file() {
+        let (history, file) = (History::new(), tempfile::NamedTempFile::new().unwrap());
+        for ttl_ms in [0, 500] {
+            history.record(Event::Sent {
+                id: Id("p".into(), ttl_ms),
+                destination: "queue:q".into(),
+                transient: false,
+                has_one_path: true,
+                options: Options { ttl_ms, ..Options::default() },
+            });
+        }
+        history.enter(Phase::Ended);
+        history.save(file.path()).unwrap();
+        assert_eq!(format!("{:?}", load(file.path()).unwrap()), format!("{:?}", history.records()));
     }
 }

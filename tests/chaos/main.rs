@@ -1,7 +1,6 @@
 //! `make chaos`: real brokers under faults, judged by what their clients saw. See docs/failover.md.
 
 mod calm;
-mod check;
 mod cluster;
 mod faults;
 mod history;
@@ -14,23 +13,14 @@ mod round;
 mod sandbox;
 mod workloads;
 
-use std::{
-    path::PathBuf,
-    process::ExitCode,
-    time::{Duration, Instant},
-};
+use std::{path::PathBuf, process::ExitCode, time::{Duration, Instant}};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use humantime::parse_duration;
+use spanmq_model::progress::Tally;
 
-use self::{
-    check::progress::Tally,
-    faults::Fault,
-    processes::Program,
-    round::{Round, Setting},
-    workloads::mix::Mix,
-};
+use self::{faults::Fault, processes::Program, round::{Round, Setting}, workloads::mix::Mix};
 
 /// Runs spanmq's brokers under faults, and checks its promises
 #[derive(Parser)]
@@ -99,7 +89,7 @@ fn main() -> ExitCode {
 fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
     if let Command::Check { history } = &command {
         let records = history::load(history)?;
-        let verdict = check::check(&records);
+        let verdict = spanmq_model::check(&records);
         ensure!(verdict.is_clean(), "a promise was broken:\n{verdict}");
         println!("every promise was kept: {}", Tally::of(&records));
         return Ok(ExitCode::SUCCESS);

@@ -1,25 +1,13 @@
 //! One round: a new network, something done to it, and the verdict on its history.
 
-use std::{
-    fs,
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::{fs, path::PathBuf, time::{Duration, Instant}};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use tempfile::TempDir;
+use spanmq_model::{Verdict, check, progress::Tally, Event, Phase};
 
-use crate::{
-    calm,
-    check::{Verdict, check, progress::Tally},
-    cluster::Cluster,
-    faults::{Fault, Schedule},
-    history::{Event, History, Phase},
-    operator::Sizes,
-    processes::Program,
-    workloads::{Workloads, mix::Mix},
-};
+use crate::{calm, cluster::Cluster, faults::{Fault, Schedule}, history::History, operator::Sizes, processes::Program, workloads::{Workloads, mix::Mix}};
 
 /// What all rounds of a run share.
 #[derive(Clone)]

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use spanmq_client::{Client, Delivery, Error, Reason};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use spanmq_model::{Event, Id, Outcome};
 
 use super::body;
-use crate::history::{Event, History, Id, Outcome};
+use crate::history::History;
 
 /// How late a call may return on a busy machine.
 const SLACK: Duration = Duration::from_secs(4);
@@ -62,7 +63,7 @@ impl Actor {
         let id = body::read(delivery.body()).with_context(|| format!("{delivery:?} is garbled"))?;
         let (consumer, redelivered) = (self.name.into(), delivery.is_redelivered());
         let failures = delivery.delivery_count().saturating_sub(1);
-        self.history.record(Event::Received { consumer, id: id.clone(), redelivered, failures });
+        self.history.record(Event::Received { consumer, id: id.clone(), redelivered, failures, stamp: None });
         Ok(id)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::history::Id;
+use spanmq_model::Id;
 
 pub const MAX_FILLER_BYTES: usize = 600_000;
 const SHIFTS: usize = 251;

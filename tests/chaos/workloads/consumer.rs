@@ -1,18 +1,15 @@
 //! Consumers of queues and topics, plain and transacted.
 
-use std::{
-    ops::RangeInclusive,
-    panic::{self, AssertUnwindSafe},
-    time::Duration,
-};
+use std::{ops::RangeInclusive, panic::{self, AssertUnwindSafe}, time::Duration};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use spanmq_client::{self as client, Error, Message, Reason, Subscription, TransactedConsumer};
+use spanmq_client as client;
+use spanmq_client::{Error, Message, Reason, Subscription, TransactedConsumer};
 use tokio::time::sleep;
+use spanmq_model::{Colour, Event, Id, Options, Outcome, Settling, Source};
 
 use super::{actor::Actor, body};
-use crate::history::{Colour, Event, Id, Options, Outcome, Settling, Source};
 
 const RECEIVE_WAIT: Duration = Duration::from_millis(250);
 /// A consumer crashes only with this many new messages: enough for a charge to each to stand out, and
@@ -143,7 +140,8 @@ where
                     consumer: actor.name.into(),
                     source: Source::new(habits.source, habits.durable),
                     asked_us,
-                    selects: habits.selects,
+                    selects: habits.selects.into_iter().collect(),
+began_apart: false,
                     exclusive: habits.exclusive,
                 });
                 return Ok(Some(opened));
@@ -215,6 +213,7 @@ async fn transact(actor: &Actor, habits: Habits, rng: &mut Rng) -> Result<()> {
                 id: id.clone(),
                 destination,
                 transient: false,
+has_one_path: true,
                 options,
             });
             made.push(id);

@@ -1,9 +1,9 @@
 //! Who sends and receives what, through which brokers.
 
 use fastrand::Rng;
+use spanmq_model::{Colour, Options};
 
 use super::{Habits, Output, Part, Role};
-use crate::history::{Colour, Options};
 
 /// These never have a consumer, so what they hold at the end is exactly what was stored.
 pub const KEPT: [&str; 2] = ["queue:kept", "queue:c.kept"];

@@ -12,19 +12,12 @@ use std::{collections::BTreeSet, time::Duration};
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use spanmq_client::{Client, HeaderValue};
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep, timeout},
-};
+use tokio::{task::JoinSet, time::{Instant, sleep, timeout}};
 use tokio_util::sync::CancellationToken;
+use spanmq_model::{live, progress, Event, Phase, Source};
 
 use self::{actor::Actor, consumer::Habits, producer::Output};
-use crate::{
-    check::{live, progress},
-    cluster::Cluster,
-    history::{Event, Phase, Source},
-    network::Node,
-};
+use crate::{cluster::Cluster, network::Node};
 
 /// Longer than it takes the most patient client to end a call and then close.
 const STOP_WITHIN: Duration = Duration::from_secs(60);

@@ -6,9 +6,9 @@ use anyhow::Result;
 use fastrand::Rng;
 use spanmq_client::Reason;
 use tokio::time::sleep;
+use spanmq_model::Event;
 
 use super::actor::Actor;
-use crate::history::Event;
 
 /// The queue is not found until it has had a dead letter.
 const REFUSALS: [Reason; 3] = [Reason::NotFound, Reason::TimedOut, Reason::Unavailable];

@@ -1,15 +1,17 @@
 //! Random networks under random load, with and without faults.
 
+use std::collections::BTreeMap;
+
 use spanmq_api::{
     internal::v1::{HomeMap, Link, Plan, PlannedBroker, Rule, StoreAndForward},
-    v1::Subscribe,
+    v1::{Action, Subscribe},
 };
+use spanmq_model::{Event, Id, Outcome, exact};
 
 use super::{
-    checker, for_each_seed, mover, plan,
+    consumer::Consumer, for_each_seed, mover, plan,
     producer::{Producer, properties},
     subscriber::Subscriber,
-    worker::{Histories, History, Source, Worker},
     world::World,
 };
 use crate::{Actor, BrokerId, Supervisor};
@@ -19,7 +21,8 @@ const PATTERNS: [&str; 6] =
     ["topic:a.b", "topic:a.*", "topic:a.>", "topic:*.c", "topic:z", "topic:>"];
 const SELECTORS: [&str; 4] = ["", "", "n = 0", "n <> 1"];
 const STORED: [&str; 4] = ["queue:a", "queue:a", "queue:b", "topic:z"];
-const SOURCES: [Source; 4] = [("queue:a", ""), ("queue:b", ""), ("topic:z", "x"), ("topic:z", "y")];
+/// Each is a destination and a durable name.
+const SOURCES: [(&str, &str); 4] = [("queue:a", ""), ("queue:b", ""), ("topic:z", "x"), ("topic:z", "y")];
 const WORKERS: usize = 6;
 const MAX_BROKERS: BrokerId = 7;
 const MAX_UNANSWERED: usize = 64;
@@ -29,10 +32,9 @@ struct Run {
     plan: Plan,
     producers: Vec<Producer>,
     subscribers: Vec<Subscriber>,
-    workers: Vec<Worker>,
+    workers: Vec<Consumer>,
     /// Names the next worker: two with one name would supersede each other.
     workers_made: u64,
-    histories: Histories,
     is_stormy: bool,
     /// Its edits move what is stored, and remove brokers.
     has_moves: bool,
@@ -71,6 +73,24 @@ fn is_at_rest(core: &Supervisor) -> bool {
     !core.is_busy() && core.report().counters.unwrap().inflight == 0
 }
 
+/// Reads what has come, and settles some of it in any order. If `fails`, it nacks now and then.
+fn work(worker: &mut Consumer, world: &mut World, fails: bool) {
+    if !worker.is_connected() {
+        let broker = world.any_broker();
+        return worker.connect(world, broker);
+    }
+    if !worker.read(world) {
+        return;
+    }
+    while !worker.buffer.is_empty() && world.rng.bool() {
+        let at = world.rng.usize(..worker.buffer.len());
+        let delivery = worker.buffer.swap_remove_back(at).unwrap();
+        let action = if fails && world.rng.u8(..10) == 0 { Action::Nack } else { Action::Ack };
+        worker.settle(world, delivery, action);
+    }
+    worker.pull(world);
+}
+
 impl Run {
     fn new(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -85,9 +105,15 @@ impl Run {
             Producer::new(id, destination, transient).at(&mut world, broker)
         });
         let sources = SOURCES.into_iter().cycle().take(WORKERS);
-        let workers = (0..)
-            .zip(sources)
-            .map(|(id, source)| Worker::new(id, source, rng.choice([0, 1, 32]).unwrap()));
+        let workers = sources.enumerate().map(|(number, (destination, durable))| {
+            Consumer::new(Subscribe {
+                destination: destination.into(),
+                durable: durable.into(),
+                prefetch: rng.choice([0, 1, 32]),
+                consumer_id: format!("w{number}"),
+                ..Subscribe::default()
+            })
+        });
         let mut run = Self {
             producers: producers.collect(),
             workers: workers.collect(),
@@ -95,7 +121,6 @@ impl Run {
             world,
             plan,
             subscribers: Vec::new(),
-            histories: Histories::new(),
             is_stormy: false,
             has_moves: false,
             switches: 0,
@@ -120,7 +145,7 @@ impl Run {
         }
         let mut all_answered = true;
         for worker in &mut self.workers {
-            worker.poll(world, &mut self.histories, self.is_stormy);
+            work(worker, world, self.is_stormy);
             all_answered &= worker.is_idle();
         }
         for producer in &mut self.producers {
@@ -197,12 +222,8 @@ impl Run {
             }
             12 => world.rng.choice(&mut self.workers).unwrap().connect(world, broker),
             13 => {
-                // It dies with what it holds, and another takes its place.
                 let at = world.rng.usize(..self.workers.len());
-                self.workers[at].disconnect(world);
-                self.workers[at] =
-                    Worker::new(self.workers_made, SOURCES[at % SOURCES.len()], world.rng.u32(..3));
-                self.workers_made += 1;
+                self.replace_worker(at);
             }
             _ => {
                 // Long enough, now and then, for channels to reset.
@@ -214,6 +235,12 @@ impl Run {
                 });
             }
         }
+    }
+
+    fn replace_worker(&mut self, at: usize) {
+        self.workers[at].replace(&mut self.world, format!("w{}", self.workers_made));
+        self.workers[at].subscribe.prefetch = Some(self.world.rng.u32(..3));
+        self.workers_made += 1;
     }
 
     /// Gives the destinations new homes, and may add a broker and mark one for removal.
@@ -298,11 +325,13 @@ impl Run {
 
     /// Runs until nothing has been waiting for a while.
     fn settle(&mut self) {
-        let (mut deadline, mut quiet_since, mut delivered) =
+        let (mut deadline, mut quiet_since, mut looked_at) =
             (self.world.now + 60_000, self.world.now, 0);
         while self.world.now < quiet_since + 2_500 {
             // One pull at a time over a long, slow chain can take minutes, and is still progress.
-            if std::mem::replace(&mut delivered, self.histories.len()) < delivered {
+            let records = &self.world.history.0;
+            let mut news = records[std::mem::replace(&mut looked_at, records.len())..].iter();
+            if news.any(|it| matches!(it.event, Event::Settled { outcome: Outcome::Confirmed, .. })) {
                 deadline = self.world.now + 60_000;
             }
             assert!(self.world.now < deadline, "the network never settled on {:?}", self.plan);
@@ -319,16 +348,32 @@ impl Run {
     }
 
     fn check(&mut self) {
-        for source in SOURCES {
-            self.producers.iter().for_each(|p| checker::check_stored(&self.histories, source, p));
-        }
-        for (subscriber, producer) in
-            self.subscribers.iter().flat_map(|s| self.producers.iter().map(move |p| (s, p)))
-        {
-            checker::check_order(subscriber, producer);
-            if subscriber.is_connected() {
-                checker::check_no_silent_loss(subscriber, producer);
+        assert!(self.producers.iter().all(|it| it.unanswered() == 0), "a message has no outcome");
+        let exact = [exact::stored_once_and_in_order, exact::acknowledgements_are_final];
+        self.world.history.check(&exact);
+    }
+
+    /// For each message of each queue and durable subscription, whether each delivery was marked.
+    fn marks(&self) -> impl Iterator<Item = Vec<bool>> {
+        let (mut sources, mut marks) = (BTreeMap::new(), BTreeMap::<(_, &Id), Vec<_>>::new());
+        for record in &self.world.history.0 {
+            match &record.event {
+                Event::Subscribed { consumer, source, .. } => _ = sources.insert(consumer, source),
+                Event::Received { consumer, id, redelivered, stamp: Some(_), .. } => {
+                    marks.entry((sources[consumer], id)).or_default().push(*redelivered);
+                }
+                _ => {}
             }
+        }
+        marks.into_values()
+    }
+
+    /// With no fault, a message crosses a bridge at most once each way, and nothing is resent.
+    fn check_one_copy(&mut self) {
+        let twice = self.world.crossings.iter().find(|(_, count)| **count > 1);
+        assert_eq!(twice, None, "(series, number, from, to) crossed more than once");
+        for broker in self.world.brokers() {
+            assert_eq!(self.world.counters(broker).duplicates, 0, "duplicates at b{broker}");
         }
     }
 
@@ -388,10 +433,8 @@ fn with_no_fault_each_subscriber_gets_one_copy_and_no_gap() {
         run.settle();
         run.check();
         assert!(run.subscribers.iter().all(|subscriber| subscriber.gaps().is_empty()));
-        assert!(
-            run.histories.values().all(|it| (it.tokens.len(), it.unmarked_deliveries) == (1, 1))
-        );
-        checker::check_one_copy(&mut run.world);
+        assert!(run.marks().all(|marks| marks == [false]));
+        run.check_one_copy();
         run.check_recovery();
     });
 }
@@ -424,9 +467,7 @@ fn with_no_fault_moves_and_removals_redeliver_nothing() {
         assert!(run.switches > 0);
         // A consumer that is sent away may not have read all that it was sent.
         let is_whole = run.plan.brokers.len() + 1 == run.plan.next_broker_id as usize;
-        let is_once =
-            |it: &History| it.tokens.len() == 1 && (it.unmarked_deliveries == 1 || !is_whole);
-        assert_eq!(run.histories.iter().find(|(_, it)| !is_once(it)).map(|it| it.0), None);
+        assert_eq!(run.marks().find(|it| *it != [false] && (is_whole || *it != [true])), None);
         run.check_recovery();
     });
 }
@@ -444,17 +485,36 @@ fn under_faults_moves_and_removals_lose_and_double_nothing() {
     });
 }
 
-/// In this run an abandoned stream makes a home forget why a series has a hole.
+/// A home refuses a batch for a hole in its numbers. Before that answer is back, the hole has been
+/// filled and the batch sent again, so the producer must hear only that both are stored.
 #[test]
-fn a_batch_that_follows_one_sent_back_is_not_refused() {
-    let mut run = stormy_run(4528);
-    run.check();
-    run.check_recovery();
+fn a_batch_that_is_being_sent_again_is_not_refused() {
+    let mut world = World::new(0, &plan(1, &[(2, 1)]));
+    let mut producer = Producer::new(0, "queue:a", false).at(&mut world, 2);
+    producer.prepare(&mut world, 1, 16);
+    producer.publish(&mut world, 1, 16);
+    world.until("the home refused the batch", |world| world.refusals > 0);
+    producer.connect(&mut world, 2);
+    world.until("both were confirmed", |world| producer.poll(world));
+
+    let (destination, consumer_id) = ("queue:a".into(), "w".into());
+    let mut worker = Consumer::new(Subscribe { destination, consumer_id, ..Subscribe::default() });
+    world.pass(1_000, |world| work(&mut worker, world, false));
+    world.history.check(&[exact::stored_once_and_in_order]);
 }
 
 #[test]
 fn workers_that_are_replaced_in_one_millisecond_are_told_apart() {
-    stormy_run(6228).check();
+    let mut run = Run::new(0);
+    run.run_for(1_000, Run::load);
+    let now = run.world.now;
+    // These two take from one queue.
+    [0, SOURCES.len()].into_iter().for_each(|at| run.replace_worker(at));
+    assert_eq!(run.world.now, now);
+    run.run_for(1_000, Run::load);
+    run.settle();
+    assert!(run.workers.iter().all(|worker| worker.is_attached));
+    run.check();
 }
 
 #[test]

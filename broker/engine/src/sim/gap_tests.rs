@@ -3,7 +3,7 @@
 use spanmq_api::internal::v1::Plan;
 
 use super::{
-    checker, for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World,
+    for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World,
 };
 use crate::BrokerId;
 
@@ -51,7 +51,7 @@ impl Scene {
     /// How many each subscriber has had, once all is quiet.
     fn gaps(&mut self) -> [usize; 2] {
         self.pass(5_000);
-        checker::check_no_silent_loss(&self.subscribers[0], &self.producer);
+        self.world.history.check(&[]);
         self.subscribers.each_ref().map(|it| it.gaps().len())
     }
 }
@@ -210,8 +210,6 @@ fn under_faults_a_rare_message_is_never_lost_in_silence() {
                 }
             });
         }
-        for subscriber in subscribers.iter().filter(|it| it.is_connected()) {
-            producers.iter().for_each(|it| checker::check_no_silent_loss(subscriber, it));
-        }
+        world.history.check(&[]);
     });
 }

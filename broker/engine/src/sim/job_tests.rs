@@ -1,17 +1,19 @@
 //! The obvious worker is right (P8), and every confirmed message is accounted for (P9).
 
-use std::{collections::BTreeSet, panic};
+use std::collections::BTreeSet;
 
 use spanmq_api::{
     internal::v1::{HomeMap, Plan, Rule},
     packed,
-    v1::{BrowseQueueRequest, ListQueuesRequest, RedriveQueueRequest, Subscribe},
+    v1::{BrowseQueueRequest, ListQueuesRequest, RedriveQueueRequest, Subscribe, header_value::Value},
 };
 use spanmq_home::planted::{Planted, SIMULATED};
+use spanmq_model::{Event, Kind, Verdict, exact};
 
 use super::{
     for_each_seed,
-    jobs::{DELAY_MS, Job, Journal, KEYED, KEYS, QUEUES, SOLO, TIMED, Worker},
+    history::id,
+    jobs::{Application, Job, KEYED, QUEUES, SOLO, TIMED, Worker},
     mover, plan,
     producer::{Producer, read_body},
     world::World,
@@ -26,6 +28,7 @@ use crate::{
 const HOMES: [BrokerId; 2] = [1, 4];
 /// The exclusive consumer that comes first.
 const ACTIVE: usize = 0;
+const REASON: &str = "spanmq-dead-reason";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Weather {
@@ -40,7 +43,7 @@ struct Run {
     plan: Plan,
     producers: Vec<Producer>,
     workers: Vec<Worker>,
-    journal: Journal,
+    application: Application,
 }
 
 impl Run {
@@ -63,7 +66,7 @@ impl Run {
         };
         let producers = QUEUES.into_iter().enumerate().map(producer).collect();
         let mut run =
-            Self { world, plan, producers, workers: Vec::new(), journal: Journal::default() };
+            Self { world, plan, producers, workers: Vec::new(), application: Application::default() };
         let wishes =
             [(SOLO, ""), (SOLO, ""), (KEYED, ""), (KEYED, ""), (TIMED, "n = 0"), (TIMED, "n = 1")];
         for (number, (queue, selector)) in wishes.into_iter().enumerate() {
@@ -72,12 +75,13 @@ impl Run {
                 destination,
                 selector,
                 exclusive: queue == SOLO,
+consumer_id: format!("w{number}"),
                 ..Subscribe::default()
             };
             // The active one is the farther from its first home.
             let brokers = if number == ACTIVE { vec![3] } else { vec![2, 3] };
-            run.workers.push(Worker::new(number, subscribe, brokers));
-            while !run.workers[number].is_attached {
+            run.workers.push(Worker::new(subscribe, brokers));
+            while !run.workers[number].consumer.is_attached {
                 run.step();
             }
         }
@@ -86,7 +90,7 @@ impl Run {
 
     fn step(&mut self) {
         let world = &mut self.world;
-        self.workers.iter_mut().for_each(|worker| worker.poll(world, &mut self.journal));
+        self.workers.iter_mut().for_each(|worker| worker.poll(world, &mut self.application));
         for producer in &mut self.producers {
             producer.poll(world);
             if !producer.is_connected() {
@@ -179,8 +183,9 @@ impl Run {
         }
     }
 
-    fn dead_letters(&mut self) -> BTreeSet<Job> {
-        let mut letters = BTreeSet::new();
+    /// Each with the reason in its headers.
+    fn dead_letters(&mut self) -> Vec<(Job, String)> {
+        let mut letters = Vec::new();
         for queue in QUEUES {
             let destination = queue.replace(':', ":dlq.");
             let browse =
@@ -189,51 +194,35 @@ impl Run {
                 assert_eq!(cursor, 0);
                 for item in batches.iter().flat_map(|batch| packed::items(&batch.packed)) {
                     let (queue, number) = read_body(item.body);
-                    assert!(letters.insert(Job(queue, number)), "a dead letter is there twice");
+                    let reason = item.decode_properties().unwrap().headers.remove(REASON);
+                    let Some(Value::Text(reason)) = reason.unwrap().value else { panic!() };
+                    letters.push((Job(queue, number), reason));
                 }
             }
         }
         letters
     }
 
-    /// Each confirmed job has succeeded, or is a dead letter, as `is_dead` has it.
-    fn check_accounts(&mut self, is_dead: impl Fn(Job) -> bool) {
-        let letters = self.dead_letters();
-        for producer in &self.producers {
-            assert!(producer.published.len() > 10, "too little was published");
-            for job in (1..=producer.published.len() as u64).map(|number| Job(producer.id, number))
-            {
-                let has_succeeded = self.journal.jobs.get(&job).is_some_and(|it| it.has_succeeded);
-                assert!(has_succeeded || letters.contains(&job), "{job:?} has vanished");
-                assert_eq!(
-                    letters.contains(&job),
-                    is_dead(job),
-                    "whether {job:?} is a dead letter"
-                );
-            }
+    /// Judges the history so far, as if it ended with these dead letters. If it keeps the promises,
+    /// the dead letters must also be just the jobs that `is_dead` names.
+    fn judge(&mut self, exact: &[exact::Rule], is_dead: impl Fn(Job) -> bool) -> Result<(), Verdict> {
+        let (letters, length) = (self.dead_letters(), self.world.history.0.len());
+        for (Job(queue, number), reason) in letters.clone() {
+            let (destination, id) = (QUEUES[queue].into(), id(queue, number));
+            self.world.record(Event::Dead { destination, id, reason });
         }
-    }
-
-    fn check_workers(&self, weather: Weather) {
-        let mut latest = [0; KEYS as usize];
-        for &(job @ Job(queue, number), worker) in &self.journal.successes {
-            if queue == KEYED {
-                let before = std::mem::replace(&mut latest[(number % KEYS) as usize], number);
-                assert!(before < number, "{job:?} was passed by a later one of its key");
-            }
-            let may_take_over = weather == Weather::Storm;
-            assert!(
-                queue != SOLO || worker == ACTIVE || may_take_over,
-                "{job:?} went to the standby"
-            );
+        let verdict = self.world.history.verdict(exact);
+        self.world.history.0.truncate(length);
+        if !verdict.is_clean() {
+            return Err(verdict);
         }
-        for (job, entry) in &self.journal.jobs {
-            let due_ms = self.producers[job.0].published[job.1 as usize - 1].at + DELAY_MS;
-            assert!(!job.is_delayed() || entry.first_delivered_ms >= due_ms, "{job:?} came early");
-            // In a storm a worker is also cut off with the one message that it has, or is to get.
-            let is_fair = entry.charged <= entry.failures || weather == Weather::Storm;
-            assert!(is_fair, "{job:?} was charged though it was not begun");
-        }
+        assert!(self.producers.iter().all(|it| it.published.len() > 10), "too little was published");
+        let jobs = self.producers.iter().flat_map(|producer| {
+            (1..=producer.published.len() as u64).map(|number| Job(producer.id, number))
+        });
+        let letters: BTreeSet<_> = letters.into_iter().map(|(job, _)| job).collect();
+        assert_eq!(letters, jobs.filter(|job| is_dead(*job)).collect());
+        Ok(())
     }
 }
 
@@ -244,7 +233,7 @@ fn redrive(destination: &str) -> Call {
     })
 }
 
-fn run(seed: u64, weather: Weather) {
+fn run(seed: u64, weather: Weather) -> Result<(), Verdict> {
     let mut run = Run::new(seed);
     for _ in 0..16 {
         let ms = run.world.rng.u64(200..1_200);
@@ -254,42 +243,47 @@ fn run(seed: u64, weather: Weather) {
     run.heal();
     run.load_for(2_000);
     run.settle();
-    run.check_workers(weather);
-    run.check_accounts(|job| job.is_unwanted() || job.is_poison() || job.is_rejected());
+    let mut rules: Vec<exact::Rule> = vec![exact::delays_are_kept];
+    if weather == Weather::Restarts {
+        rules.extend::<[exact::Rule; 2]>([exact::only_work_is_charged, exact::no_standby_takes_over]);
+    }
+    run.judge(&rules, |job| job.is_unwanted() || job.is_poison() || job.is_rejected())?;
 
-    run.journal.is_bug_fixed = true;
+    run.application.is_bug_fixed = true;
     run.call(redrive("queue:dlq.keyed")).unwrap();
     run.settle();
-    run.check_accounts(Job::is_unwanted);
+    run.judge(&rules, Job::is_unwanted)
+}
+
+fn check(seed: u64, weather: Weather) {
+    run(seed, weather).unwrap_or_else(|verdict| panic!("a promise was broken:\n{verdict}"));
 }
 
 #[test]
 fn while_homes_restart_and_move_the_obvious_worker_is_right() {
-    for_each_seed(6, |seed| run(seed, Weather::Restarts));
+    for_each_seed(6, |seed| check(seed, Weather::Restarts));
 }
 
 #[test]
 fn in_a_storm_keys_keep_their_order_and_nothing_vanishes() {
-    for_each_seed(10, |seed| run(seed, Weather::Storm));
+    for_each_seed(10, |seed| check(seed, Weather::Storm));
 }
 
 #[test]
 fn each_planted_fault_is_caught() {
-    for (fault, complaint) in [
-        (Planted::NoKeyWindow, "was passed by a later one of its key"),
-        (Planted::ChargeAll, "was charged though it was not begun"),
-        (Planted::NoDelay, "came early"),
-        (Planted::NoSelector, "does not match the selector"),
-        (Planted::NoExclusive, "went to the standby"),
-        (Planted::LostExpired, "has vanished"),
-        (Planted::LostDeadLetter, "has vanished"),
-        (Planted::LostRedrive, "has vanished"),
+    for (fault, kind) in [
+        (Planted::NoKeyWindow, Kind::KeyPassed),
+        (Planted::ChargeAll, Kind::Overcharged),
+        (Planted::NoDelay, Kind::Early),
+        (Planted::NoSelector, Kind::Unselected),
+        (Planted::NoExclusive, Kind::TwoActive),
+        (Planted::LostExpired, Kind::Vanished),
+        (Planted::LostDeadLetter, Kind::Vanished),
+        (Planted::LostRedrive, Kind::Vanished),
     ] {
         SIMULATED.set(Some(fault));
-        let failure =
-            panic::catch_unwind(|| (0..4).for_each(|seed| run(seed, Weather::Restarts))).err();
-        let said = failure.and_then(|it| it.downcast::<String>().ok()).unwrap_or_default();
-        assert!(said.contains(complaint), "{fault:?} was not caught: {said}");
+        let verdict = (0..4).find_map(|seed| run(seed, Weather::Restarts).err()).unwrap_or_default();
+        assert!(verdict.has(kind), "{fault:?} was not caught:\n{verdict}");
     }
     SIMULATED.set(None);
 }

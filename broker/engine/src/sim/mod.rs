@@ -4,8 +4,9 @@
 
 mod blocking_tests;
 mod chaos;
-mod checker;
+mod consumer;
 mod gap_tests;
+mod history;
 mod home_tests;
 mod job_tests;
 mod jobs;
@@ -18,7 +19,6 @@ mod scale_tests;
 mod store_tests;
 mod subscriber;
 mod supervision_tests;
-mod worker;
 mod world;
 
 use std::{env, panic};
@@ -52,14 +52,14 @@ pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
 }
 
 /// Runs `scenario` on many seeds, and names the one that fails.
-fn for_each_seed(default_count: u64, scenario: fn(u64)) {
+fn for_each_seed(default_count: u64, mut scenario: impl FnMut(u64)) {
     let number = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
     let seeds = match number("SPANMQ_SEED") {
         Some(seed) => seed..seed + 1,
         None => 0..number("SPANMQ_SEEDS").unwrap_or(default_count),
     };
     for seed in seeds {
-        let outcome = panic::catch_unwind(|| scenario(seed));
+        let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| scenario(seed)));
         assert!(outcome.is_ok(), "seed {seed} failed; replay it with SPANMQ_SEED={seed}");
     }
 }

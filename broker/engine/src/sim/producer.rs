@@ -10,24 +10,20 @@ use spanmq_api::{
     },
 };
 
-use super::world::World;
-use crate::{BrokerId, ClientId, Effect, Input};
+use spanmq_model::{Colour, Event, Outcome};
 
-pub struct Published {
-    pub at: u64,
-    pub is_confirmed: bool,
-    body_bytes: usize,
-}
+use super::{history::{colour, id}, world::World};
+use crate::{BrokerId, ClientId, Effect, Input};
 
 pub struct Producer {
     pub id: usize,
     pub destination: Destination,
     pub transient: bool,
-    /// Message `n` is at `n - 1`.
-    pub published: Vec<Published>,
+    /// The size of each message that it has sent. Number `n` is at `n - 1`.
+    pub published: Vec<usize>,
     /// For the messages that it sends from now on, by their numbers.
     pub options: Box<dyn Fn(u64) -> Option<Options>>,
-    pub connections: u32,
+    connections: u32,
     /// What the first broker to answer said.
     pinned_to: Option<String>,
     client: Option<ClientId>,
@@ -44,6 +40,18 @@ pub fn read_body(body: &[u8]) -> (usize, u64) {
 pub fn properties(number: u64) -> Properties {
     let n = HeaderValue { value: Some(Value::Integer((number % 3) as i64)) };
     Properties { headers: [("n".into(), n)].into(), options: None }
+}
+
+/// The values of the header `n` that a selector lets through.
+pub fn selected_by(selector: &str) -> Vec<Colour> {
+    let numbers: &[u64] = match selector {
+        "" => &[],
+        "n = 0" => &[0],
+        "n = 1" => &[1],
+        "n <> 1" => &[0, 2],
+        _ => panic!("the model does not know {selector}"),
+    };
+    numbers.iter().copied().map(colour).collect()
 }
 
 impl Producer {
@@ -80,6 +88,9 @@ impl Producer {
         world.abandoned.extend(self.client);
         self.client = world.connect(broker, connected);
         self.connections += 1;
+        if self.transient && self.connections == 2 {
+ world.history.reroute(self.id);
+}
         let open = OpenProducer {
             producer_id: format!("p{}", self.id),
             resumed: self.pinned_to.is_some(),
@@ -104,18 +115,40 @@ impl Producer {
     }
 
     pub fn publish(&mut self, world: &mut World, count: usize, body_bytes: usize) {
+        let numbers = self.prepare(world, count, body_bytes);
+        self.send(world, &numbers);
+    }
+
+    /// Numbers messages, which then go out with its next connection.
+    pub fn prepare(&mut self, world: &mut World, count: usize, body_bytes: usize) -> Vec<u64> {
         let first = self.published.len() as u64 + 1;
         let numbers: Vec<_> = (first..first + count as u64).collect();
-        let published = |_| Published { at: world.now, is_confirmed: false, body_bytes };
-        self.published.extend(numbers.iter().map(published));
+        for &number in &numbers {
+            self.published.push(body_bytes);
+            world.record(self.sent(number));
+        }
         self.unanswered.extend(&numbers);
-        self.send(world, &numbers);
+        numbers
+    }
+
+    fn sent(&self, number: u64) -> Event {
+        let Options { key, delay, ttl, .. } = (self.options)(number).unwrap_or_default();
+        let [delay_ms, ttl_ms] = [delay, ttl].map(|it| it.map_or(0, packed::milliseconds));
+        let (key, colour) = (key.parse().ok(), Some(colour(number)));
+        Event::Sent {
+            id: id(self.id, number),
+            destination: self.destination.to_string(),
+            transient: self.transient,
+            // A home may move.
+            has_one_path: self.transient && self.connections == 1,
+            options: spanmq_model::Options { key, colour, delay_ms, ttl_ms },
+        }
     }
 
     fn send(&self, world: &mut World, numbers: &[u64]) {
         let mut buffer = BytesMut::new();
         for number in numbers {
-            let mut body = vec![0; self.published[*number as usize - 1].body_bytes];
+            let mut body = vec![0; self.published[*number as usize - 1]];
             body[..16]
                 .copy_from_slice([self.id as u64, *number].map(u64::to_le_bytes).as_flattened());
             packed::push(
@@ -163,7 +196,7 @@ impl Producer {
                     outcome.first_sequence..outcome.first_sequence + u64::from(outcome.count)
                 {
                     assert_eq!(self.unanswered.pop_front(), Some(number), "outcomes come in order");
-                    self.published[number as usize - 1].is_confirmed = true;
+                    world.record(Event::Published { id: id(self.id, number), outcome: Outcome::Confirmed });
                 }
             }
         }

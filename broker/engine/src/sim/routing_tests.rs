@@ -11,7 +11,7 @@ use spanmq_api::{
     },
 };
 
-use super::{checker, plan, producer::Producer, subscriber::Subscriber, world::World};
+use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
 use crate::{BrokerId, Effect, Input, Question, Reply, relay::Call};
 
 const HUB_AND_SPOKE: [(BrokerId, BrokerId); 3] = [(1, 2), (3, 2), (4, 2)];
@@ -245,7 +245,7 @@ fn a_slow_subscriber_pauses_its_topic_alone_and_then_is_shed() {
     slow.is_reading = true;
     run(&mut world, 2_500, &mut flood, &mut [&mut slow, &mut quick]);
     assert_eq!(slow.gaps(), [GapReason::Slow]);
-    checker::check_no_silent_loss(&slow, &flood);
+    world.history.check(&[]);
 
     slow.is_reading = false;
     flood.publish(&mut world, 200, 60_000);
@@ -269,7 +269,7 @@ fn a_broker_out_of_reach_is_waited_for_and_then_left_out_with_a_gap() {
     world.mend();
     run(&mut world, 2_500, &mut producer, &mut [&mut cut_off]);
     assert_eq!(cut_off.gaps(), [GapReason::Network]);
-    checker::check_no_silent_loss(&cut_off, &producer);
+    world.history.check(&[]);
 }
 
 #[test]

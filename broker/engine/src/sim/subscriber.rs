@@ -5,8 +5,11 @@ use spanmq_api::{
     v1::{ConsumeRequest, GapReason, Subscribe, TokenRange},
 };
 
+use spanmq_model::{Event, Source};
+
 use super::{
-    producer::{properties, read_body},
+    history::id,
+    producer::{read_body, selected_by},
     world::World,
 };
 use crate::{BrokerId, ClientId, Effect, Input};
@@ -23,12 +26,14 @@ pub struct Subscriber {
     pub tokens: Vec<TokenRange>,
     /// When its subscribe returned.
     pub live_since: Option<u64>,
-    /// No broker was out of reach then. One that was may send older messages before its gap.
+    /// Set to spare a large world the look at whether every broker was in reach.
     pub began_whole: bool,
     pub seen: Vec<Seen>,
     /// While false, its connection takes nothing.
     pub is_reading: bool,
     client: Option<ClientId>,
+    name: String,
+    asked_us: u64,
 }
 
 impl Subscriber {
@@ -42,12 +47,15 @@ impl Subscriber {
         let subscribe = Box::new(subscribe);
         let connected =
             |client| Input::ConsumerConnected { client, address: String::new(), subscribe };
+        let asked_us = world.now_us();
         let client = world.connect(broker, connected);
         Self {
             pattern,
             selector,
             tokens: Vec::new(),
             live_since: None,
+            name: format!("s{}", client.unwrap_or(0)),
+            asked_us,
             began_whole: false,
             seen: Vec::new(),
             is_reading: true,
@@ -67,7 +75,10 @@ impl Subscriber {
     }
 
     pub fn disconnect(&mut self, world: &mut World) {
-        self.client.take().into_iter().for_each(|client| world.disconnect(client));
+        if let Some(client) = self.client.take() {
+            world.disconnect(client);
+            world.record(Event::Closed { consumer: self.name.clone() });
+        }
     }
 
     pub fn request(&self, world: &mut World, request: ConsumeRequest) {
@@ -80,6 +91,7 @@ impl Subscriber {
         for effect in world.receive(client) {
             let Effect::Consumed { response, cost, .. } = effect else {
                 self.client = None;
+                world.record(Event::Closed { consumer: self.name.clone() });
                 break;
             };
             world.send(client, Input::Drained { client, cost });
@@ -90,18 +102,29 @@ impl Subscriber {
             );
             if self.live_since.is_none() {
                 self.live_since = Some(world.now);
-                self.began_whole = self.began_whole || world.is_whole();
+                world.record(Event::Subscribed {
+                    consumer: self.name.clone(),
+                    source: Source::new(&self.pattern.to_string(), None),
+                    asked_us: self.asked_us,
+                    selects: selected_by(self.selector.as_str()),
+                    exclusive: false,
+                    began_apart: !self.began_whole && !world.is_whole(),
+                });
             }
-            self.seen.extend(
-                response.gap.iter().map(|gap| Seen::Gap { reason: gap.reason(), at: world.now }),
-            );
+            if let Some(gap) = &response.gap {
+                self.seen.push(Seen::Gap { reason: gap.reason(), at: world.now });
+                let reason = gap.reason().as_str_name().into();
+                world.record(Event::Gap { consumer: self.name.clone(), reason });
+            }
             for batch in &response.batches {
                 self.tokens.extend(batch.tokens);
                 assert!(self.pattern.matches(&batch.destination.parse().unwrap()));
                 for (sequence, item) in (batch.first_sequence..).zip(packed::items(&batch.packed)) {
                     let (producer, number) = read_body(item.body);
                     assert_eq!(number, sequence, "a body keeps its ID");
-                    assert!(self.selector.matches(&properties(number)));
+                    let (consumer, id) = (self.name.clone(), id(producer, number));
+                    let (redelivered, failures, stamp) = (false, 0, None);
+                    world.record(Event::Received { consumer, id, redelivered, failures, stamp });
                     self.seen.push(Seen::Message { producer, number });
                 }
             }

@@ -9,7 +9,9 @@ use spanmq_api::{
     v1::Counters,
 };
 
-use super::node::Node;
+use spanmq_model::Event;
+
+use super::{history::History, node::Node};
 use crate::{
     Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
 };
@@ -42,6 +44,9 @@ pub struct World {
     pub crossings: BTreeMap<(u64, u64, BrokerId, BrokerId), u32>,
     /// Of all the fragments that have gone onto a bridge.
     pub payload_bytes: u64,
+    /// How many refusals of an append have gone onto a bridge.
+    pub refusals: u32,
+    pub history: History,
     pub restarts: Vec<Failure>,
     /// Failures that a supervisor gave up on.
     pub exits: Vec<Failure>,
@@ -64,6 +69,8 @@ impl World {
             max_delay_ms: 4,
             crossings: BTreeMap::new(),
             payload_bytes: 0,
+            refusals: 0,
+            history: History::default(),
             restarts: Vec::new(),
             exits: Vec::new(),
             abandoned: Vec::new(),
@@ -76,6 +83,15 @@ impl World {
         plan.brokers.iter().for_each(|broker| world.give_plan(broker.id, plan));
         world.until("the brokers reach each other", |world| world.is_whole());
         world
+    }
+
+    pub fn record(&mut self, event: Event) {
+        self.history.record(self.now - START_MS, event);
+    }
+
+    /// The time of the next record.
+    pub fn now_us(&self) -> u64 {
+        self.history.now_us(self.now - START_MS)
     }
 
     pub fn brokers(&self) -> Vec<BrokerId> {
@@ -290,6 +306,10 @@ impl World {
                 match Envelope::decode(packet.payload.clone()).ok().and_then(|e| e.body) {
                     Some(Body::Publication(publication)) => Some(publication),
                     Some(Body::Append(append)) => append.publication,
+                    Some(Body::Appended(answer)) => {
+                        self.refusals += u32::from(answer.refusal.is_some());
+                        None
+                    }
                     _ => None,
                 };
             for p in publication.iter() {

@@ -7,9 +7,11 @@ use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use spanmq_api::internal::v1::StoreAndForward;
 
-use super::world::*;
+use spanmq_model::{Event, Id, Outcome, Settling, Source, Stamp, exact};
 
-const SEEDS: u64 = 40;
+use super::world::*;
+use crate::sim::{for_each_seed, history::{History, id, settling}};
+
 const PRODUCED: [&str; 3] = ["queue:in", "queue:keyed", "topic:t"];
 const CONSUMED: [&str; 5] = ["queue:in", "queue:keyed", "queue:out", "topic:t a", "topic:t b"];
 
@@ -35,22 +37,12 @@ struct Worker {
     commits: BTreeMap<u64, (u64, u32)>,
 }
 
-/// What is known of one message in one queue.
-#[derive(Default)]
-struct History {
-    tokens: BTreeSet<Token>,
-    unmarked: u32,
-    /// And confirmed.
-    acknowledged: bool,
-    ack_sent: bool,
-    ids: BTreeSet<String>,
-}
-
 struct Run {
     world: World,
     producers: Vec<Producer>,
     workers: Vec<Worker>,
-    histories: BTreeMap<(&'static str, String), History>,
+    history: History,
+    /// The bodies that a commit has tried to copy, and how many commits of each have succeeded.
     commits: BTreeMap<String, u32>,
     last_id: u64,
     calm: bool,
@@ -65,6 +57,26 @@ fn subscription(index: usize, worker: &Worker) -> Subscribe {
         held: ranges(worker.held.iter().chain(unanswered)),
         ..to(worker.name, worker.prefetch)
     }
+}
+
+fn source(name: &str) -> Source {
+    let Subscribe { destination, durable, .. } = to(name, 0);
+    Source::new(&destination, (!durable.is_empty()).then_some(&durable))
+}
+
+/// The copies in `queue:out` are in no order, so each counts as from a producer of its own.
+fn id_in(name: &str, body: &str) -> Id {
+    let (producer, number) = body.split_once('-').unwrap();
+    match name {
+        "queue:out" => Id(format!("the commit of {body}"), 1),
+        _ => id(producer.parse().unwrap(), number.parse().unwrap()),
+    }
+}
+
+/// Keys are left out, since these workers settle in any order.
+fn sent(id: Id, destination: &str) -> Event {
+    let (destination, options) = (destination.into(), spanmq_model::Options::default());
+    Event::Sent { id, destination, transient: false, has_one_path: false, options }
 }
 
 impl Run {
@@ -95,21 +107,29 @@ impl Run {
                 confirmed: 0,
             })
         });
-        let mut workers = Vec::new();
+        let (mut workers, mut history) = (Vec::new(), History::default());
         for (name, prefetch) in CONSUMED.into_iter().flat_map(|name| [(name, 0), (name, 6)]) {
             let (held, unanswered, commits) = Default::default();
             let mut worker =
                 Worker { name, stream: 0, generation: 1, prefetch, held, unanswered, commits };
             worker.stream = world.subscribe(2, subscription(workers.len(), &worker));
+            let subscribed = Event::Subscribed {
+                consumer: format!("w{}", workers.len()),
+                source: source(name),
+                asked_us: 0,
+                selects: Vec::new(),
+                exclusive: false,
+                began_apart: false,
+            };
+            history.record(world.now, subscribed);
             workers.push(worker);
         }
-        let (histories, commits) = Default::default();
         Self {
             world,
             producers: producers.collect(),
             workers,
-            histories,
-            commits,
+            history,
+            commits: BTreeMap::new(),
             last_id: 0,
             calm: false,
             has_moves: seed % 2 == 1,
@@ -124,14 +144,21 @@ impl Run {
         for (_, appended) in self.world.seen.appended.drain(..) {
             assert_eq!(appended.refusal, None);
             let producer = &mut self.producers[appended.series as usize];
-            producer.confirmed = producer.confirmed.max(appended.next_sequence.saturating_sub(1));
+            for number in producer.confirmed + 1..appended.next_sequence {
+                let (id, outcome) = (id(appended.series as usize, number), Outcome::Confirmed);
+                self.history.record(self.world.now, Event::Published { id, outcome });
+                producer.confirmed = number;
+            }
             if appended.retry {
                 producer.sent = 0;
             }
         }
         let (producer, world) = (&mut self.producers[index], &mut self.world);
         if !self.calm && producer.made < producer.confirmed + 20 {
-            producer.made += world.random.u64(..5);
+            for _ in 0..world.random.u64(..5) {
+                producer.made += 1;
+                self.history.record(world.now, sent(id(index, producer.made), producer.destination));
+            }
         }
         let home =
             if producer.pinned { producer.broker } else { world.home_of(producer.destination) };
@@ -152,24 +179,31 @@ impl Run {
         }
     }
 
-    /// P4, as each worker reads what it was sent.
     fn read(&mut self, index: usize) {
-        let worker = &mut self.workers[index];
-        let stream = self.world.stream(worker.stream);
+        let (worker, now, history) = (&mut self.workers[index], self.world.now, &mut self.history);
+        let (stream, name) = (self.world.stream(worker.stream), worker.name);
+        let consumer = || format!("w{index}");
+        let settled = |got: &Got, how, is_done| {
+            let outcome = if is_done { Outcome::Confirmed } else { Outcome::Unknown };
+            Event::Settled { consumer: consumer(), id: id_in(name, &got.body), how, outcome }
+        };
         for got in stream.got.drain(..) {
-            let history = self.histories.entry((worker.name, got.body.clone())).or_default();
-            assert!(history.tokens.insert(got.token), "{got:?} has a token for the second time");
-            history.unmarked += u32::from(!got.redelivered);
-            assert!(history.unmarked <= 1, "{got:?} is not marked");
-            history.ids.insert(got.id.clone());
-            assert_eq!(history.ids.len(), 1, "{got:?} was stored twice");
+            let Token { lease, offset } = got.token;
+            let received = Event::Received {
+                consumer: consumer(),
+                id: id_in(name, &got.body),
+                redelivered: got.redelivered,
+                failures: got.count - 1,
+                stamp: Some(Stamp { message_id: got.id.clone(), offset, lease }),
+            };
+            history.record(now, received);
             worker.held.push(got);
         }
-        for settled in stream.notices.drain(..).filter_map(|notice| notice.settled) {
-            let (action, got) = worker.unanswered.remove(&settled.id).unwrap();
+        // One stale token does not say which of the others were settled.
+        for answer in stream.notices.drain(..).filter_map(|notice| notice.settled) {
+            let (action, got) = worker.unanswered.remove(&answer.id).unwrap();
             for got in got {
-                let history = self.histories.get_mut(&(worker.name, got.body)).unwrap();
-                history.acknowledged |= action == Action::Ack && settled.stale == 0;
+                history.record(now, settled(&got, settling(action), answer.stale == 0));
             }
         }
         for (id, (call, _)) in worker.commits.clone() {
@@ -181,10 +215,9 @@ impl Run {
                 Ok(_) => {
                     for got in &worker.unanswered[&id].1 {
                         *self.commits.entry(got.body.clone()).or_default() += 1;
-                        self.histories
-                            .get_mut(&(worker.name, got.body.clone()))
-                            .unwrap()
-                            .acknowledged = true;
+                        let (id, outcome) = (id_in("queue:out", &got.body), Outcome::Confirmed);
+                        history.record(now, Event::Published { id, outcome });
+                        history.record(now, settled(got, Settling::Commit, true));
                     }
                 }
             }
@@ -210,6 +243,13 @@ impl Run {
                 ConsumeRequest { settle: Some(settle), ..Default::default() },
             );
         } else if let Entry::Vacant(out) = worker.commits.entry(id) {
+            for got in got {
+                if let Entry::Vacant(first) = self.commits.entry(got.body.clone()) {
+                    first.insert(0);
+                    let copy = sent(id_in("queue:out", &got.body), "queue:out");
+                    self.history.record(self.world.now, copy);
+                }
+            }
             let messages = got.iter().map(|got| message("queue:out", &got.body)).collect();
             let commit =
                 Call::Commit(CommitRequest { id: id.to_string(), tokens: tokens(got), messages });
@@ -249,9 +289,6 @@ impl Run {
             .collect();
         if count > 0 {
             let got: Vec<_> = worker.held.drain(..count).collect();
-            for got in got.iter().filter(|_| action == Action::Ack) {
-                self.histories.get_mut(&(worker.name, got.body.clone())).unwrap().ack_sent = true;
-            }
             self.last_id += 1;
             worker.unanswered.insert(self.last_id, (action, got));
             due.push(self.last_id);
@@ -283,7 +320,7 @@ impl Run {
                 _ = log.take_job(0).map(|job| job.run());
                 self.world.crash(a);
                 self.after_fault(Some(a));
-                self.check_final();
+                self.inspect();
             }
             3..8 if a != b => {
                 self.world.cut(a, b);
@@ -314,37 +351,21 @@ impl Run {
         }
     }
 
-    /// What each home has, read from its state.
-    fn stored(&mut self, name: &str) -> Vec<String> {
-        let Subscribe { destination, durable, .. } = to(name, 0);
-        let home = &mut self.world.broker(self.world.home_of(&destination)).0.home;
-        let bodies = home.bodies(&destination, &durable).into_iter();
-        bodies.map(|body| String::from_utf8_lossy(&body).trim_end().to_owned()).collect()
-    }
-
-    /// A confirmed acknowledgement is final (P4), and each producer's messages lie in order (P3).
-    fn check_final(&mut self) {
-        // Until the move is over, the plan does not say where a queue is.
+    /// Records what each home has. Until a move is over, the plan does not say where a queue is.
+    fn inspect(&mut self) {
         let is_moving = self.world.plan.moving.is_some();
         for name in CONSUMED.into_iter().filter(|_| !is_moving) {
-            let mut last = BTreeMap::new();
-            for body in self.stored(name) {
-                let acknowledged =
-                    self.histories.get(&(name, body.clone())).is_some_and(|it| it.acknowledged);
-                assert!(!acknowledged, "{body} is back in {name}");
-                let (producer, number) = body.split_once('-').unwrap();
-                let number: u64 = number.parse().unwrap();
-                let before = last.insert(producer.to_owned(), number);
-                assert!(
-                    name == "queue:out" || before < Some(number),
-                    "{body} is out of order in {name}"
-                );
-            }
+            let Subscribe { destination, durable, .. } = to(name, 0);
+            let home = &mut self.world.broker(self.world.home_of(&destination)).0.home;
+            let bodies = home.bodies(&destination, &durable);
+            let ids = bodies.iter().map(|it| id_in(name, String::from_utf8_lossy(it).trim_end()));
+            let inspected = Event::Inspected { source: source(name), ids: ids.collect() };
+            self.history.record(self.world.now, inspected);
         }
     }
 
     /// Once the faults stop, everything arrives, and each commit has happened once.
-    fn finish(mut self) -> usize {
+    fn finish(mut self) -> u64 {
         self.calm = true;
         [(1, 2), (1, 3), (2, 3)].into_iter().for_each(|(a, b)| self.world.join(a, b));
         for _ in 0..120 {
@@ -361,52 +382,30 @@ impl Run {
             "{listed:?}"
         );
         assert!(self.world.brokers.values().all(|it| it.home.live_bytes().is_empty()));
+        self.history.check(&[exact::stored_once_and_in_order, exact::disks_are_right]);
         let mut expected = 0;
         for (index, producer) in self.producers.iter().enumerate() {
             assert_eq!(producer.confirmed, producer.made);
-            let names =
-                [&["queue:in", "queue:out"][..], &["queue:keyed"], &["topic:t a", "topic:t b"]]
-                    [index % 3];
-            for (name, number) in
-                names.iter().flat_map(|name| (1..=producer.made).map(move |n| (*name, n)))
-            {
+            for number in (1..=producer.made).filter(|_| producer.destination == "queue:in") {
                 let body = format!("{index}-{number}");
-                assert!(
-                    name != "queue:in" || self.commits.get(&body) == Some(&1),
-                    "{body} was not committed once"
-                );
-                assert!(
-                    self.histories.get(&(name, body)).is_some_and(|it| it.ack_sent),
-                    "{index}-{number} is lost from {name}"
-                );
-                expected += 1;
+                assert_eq!(self.commits.get(&body), Some(&1), "{body} was not committed once");
             }
+            expected += producer.made * if producer.destination == "queue:keyed" { 1 } else { 2 };
         }
-        assert_eq!(self.histories.len(), expected);
         let fanned_out = &self.world.seen.fanned_out;
         assert_eq!(fanned_out.iter().collect::<BTreeSet<_>>().len(), fanned_out.len());
         expected
     }
 }
 
-/// `SPANMQ_HOME_SEEDS=FIRST..END` runs others.
 #[test]
 fn the_promises_hold_under_faults() {
-    let chosen = std::env::var("SPANMQ_HOME_SEEDS").ok();
-    let (first, end) = chosen
-        .as_ref()
-        .and_then(|it| it.split_once(".."))
-        .map_or((0, SEEDS), |(a, b)| (a.parse().unwrap(), b.parse().unwrap()));
-    let mut messages = 0;
-    for seed in first..end {
-        let result = std::panic::catch_unwind(|| {
-            let mut run = Run::new(seed);
-            (0..6_000).for_each(|_| run.step());
-            run.check_final();
-            run.finish()
-        });
-        messages +=
-            result.unwrap_or_else(|_| panic!("replay with SPANMQ_HOME_SEEDS={seed}..{}", seed + 1));
-    }
-    assert!(messages as u64 > 300 * (end - first), "only {messages} messages got through");
+    let (mut messages, mut runs) = (0, 0);
+    for_each_seed(40, |seed| {
+        let mut run = Run::new(seed);
+        (0..6_000).for_each(|_| run.step());
+        run.inspect();
+        (messages, runs) = (messages + run.finish(), runs + 1);
+    });
+    assert!(messages > 300 * runs, "only {messages} messages got through");
 }

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Kind, Verdict};
-use crate::history::{Event, Probe, Record};
+use crate::{verdict::{Kind, Verdict}, history::{Event, Probe, Record}};
 
 pub(super) fn check(records: &[Record], verdict: &mut Verdict) {
     for record in records {

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Index, Kind, Order, Session, Verdict, time};
-use crate::history::{Event, Id, Record};
+use crate::{index::{Index, Order, Session}, verdict::{Kind, Verdict, time}, history::{Event, Id, Record}};
 
 pub(super) fn check(index: &Index, verdict: &mut Verdict) {
     let sessions: Vec<_> = index.sessions.iter().filter(|it| it.source.is_live()).collect();
@@ -41,25 +40,26 @@ fn check_copies<'a>(session: &Session<'a>, verdict: &mut Verdict) -> Places<'a> 
 }
 
 fn check_gaps(session: &Session, places: &Places, index: &Index, verdict: &mut Verdict) {
-    let is_gap = |record: &&Record| matches!(record.event, Event::Gap { .. });
-    let last_gap_us = session.records.iter().copied().rfind(is_gap).map(|gap| gap.at_us);
-    let mut has_gap_between = HashMap::new();
-    for (id, message) in index.confirmed(&session.source.destination, session.subscribed_us) {
-        if places.contains_key(id) {
+    let last_gap_us = |records: &[&Record]| {
+        records.iter().rfind(|it| matches!(it.event, Event::Gap { .. })).map(|gap| gap.at_us)
+    };
+    let (last_of_all_us, mut gaps_between) = (last_gap_us(&session.records), HashMap::new());
+    for (id, message) in index.confirmed(session.source, session.subscribed_us) {
+        if places.contains_key(id) || !session.selects(message) {
             continue;
         }
         let of_producer = |(other, place): (&&Id, &usize)| (other.0 == id.0).then_some(*place);
         let before = places.range::<&Id, _>(..id).next_back().and_then(of_producer);
         let after = places.range::<&Id, _>(id..).next().and_then(of_producer);
-        let is_covered = if message.transient {
-            // Its producer may have moved on to another broker before anybody missed the first.
-            session.has_left_early || last_gap_us > Some(message.sent_us)
-        } else {
+        let is_covered = if message.has_one_path && !session.began_apart {
             let between = before.unwrap_or(0)..after.unwrap_or(session.records.len());
-            let search =
-                || session.records.get(between.clone()).is_none_or(|it| it.iter().any(is_gap));
-            after.is_none() && session.has_left_early
-                || *has_gap_between.entry(between.clone()).or_insert_with(search)
+            let search = || session.records.get(between.clone()).map_or(Some(u64::MAX), last_gap_us);
+            let gap_us = *gaps_between.entry(between.clone()).or_insert_with(search);
+            // A persistent message may be sent, and resent, long before it is fanned out.
+            let due_us = if message.transient { message.sent_us } else { 0 };
+            after.is_none() && session.has_left_early || gap_us >= Some(due_us)
+        } else {
+            session.has_left_early || last_of_all_us > Some(message.sent_us)
         };
         if !is_covered {
             let (consumer, sent) = (session.consumer, time(message.sent_us));
@@ -76,7 +76,7 @@ fn check_one_order(
     index: &Index,
     verdict: &mut Verdict,
 ) {
-    let is_persistent = |id: &&Id| index.messages.get(id).is_some_and(|it| !it.transient);
+    let is_persistent = |id: &&Id| index.messages.get(id).is_some_and(|it| !it.transient && it.has_one_path);
     let shared = other.deliveries().map(|(_, id, _)| id).filter(is_persistent);
     let shared: Vec<_> = shared.filter_map(|id| Some((id, places.get(id)?))).collect();
     for pair in shared.windows(2) {

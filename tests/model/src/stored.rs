@@ -1,9 +1,8 @@
 //! P2, P3, P4 and P9, for queues and durable subscriptions.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{Index, Kind, Order, Session, Verdict, time};
-use crate::history::{Event, Id, Outcome, Record, Settling, Source};
+use crate::{index::{Index, Order, Session}, verdict::{Kind, Verdict, time}, history::{Event, Id, Outcome, Record, Settling, Source, Work}};
 
 /// What became of one message in one queue.
 #[derive(Default)]
@@ -11,8 +10,9 @@ struct Fate {
     unmarked_deliveries: u32,
     commits: u32,
     was_nacked: bool,
-    /// Each may have made a dead letter, which a redrive brings back as a new message.
     rejects: u32,
+    /// Failures that may each have made a dead letter, which a redrive brings back as new.
+    revivals: u32,
     may_be_acknowledged: bool,
     /// The first confirmation.
     acknowledged_us: Option<u64>,
@@ -41,15 +41,17 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
         }
     }
     // What is missing from these may be waiting still, which has been reported.
-    let expected = |destination, after_us| {
-        let is_drained = !undrained.contains(destination);
-        index.confirmed(destination, after_us).filter(move |_| is_drained)
+    let expected = |source: &Source, after_us| {
+        let is_drained = !undrained.contains(source.destination.as_str());
+        let keeps_transient = source.durable.is_none();
+        let confirmed = index.confirmed(source, after_us);
+        confirmed.filter(move |(_, it)| is_drained && (keeps_transient || !it.transient))
     };
 
     for (source, sessions) in &consumed {
         let fates = fates(sessions);
         for (id, fate) in &fates {
-            if fate.unmarked_deliveries > 1 + fate.rejects {
+            if fate.unmarked_deliveries > 1 + fate.revivals {
                 verdict
                     .add(Kind::Unmarked, format!("{id} came from {source} as new more than once"));
             }
@@ -65,7 +67,7 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
         let letters = dead.get(source.destination.as_str()).map_or(&[][..], Vec::as_slice);
         let letters = check_dead_letters(letters, &fates, index, verdict);
         let since_us = if source.durable.is_some() { sessions[0].subscribed_us } else { 0 };
-        for (id, message) in expected(source.destination.as_str(), since_us) {
+        for (id, message) in expected(source, since_us) {
             let end = match fates.get(id) {
                 _ if letters.contains(id) => continue,
                 Some(fate) if fate.may_be_acknowledged => continue,
@@ -81,14 +83,13 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
         }
     }
 
-    let destinations: BTreeSet<_> = index.messages.values().map(|it| it.destination).collect();
     let is_kept = |name: &&str| {
         let source = Source::new(name, None);
         !source.is_live() && !consumed.contains_key(&source)
     };
-    for queue in destinations.into_iter().filter(is_kept) {
+    for queue in index.destinations.iter().copied().filter(is_kept) {
         let held = check_contents(queue, &found.remove(queue).unwrap_or_default(), verdict);
-        for (id, message) in expected(queue, 0).filter(|(id, _)| !held.contains(id)) {
+        for (id, message) in expected(&Source::new(queue, None), 0).filter(|(id, _)| !held.contains(id)) {
             let sent = time(message.sent_us);
             verdict.add(Kind::Lost, format!("{id}, sent at {sent}, is not in {queue}"));
         }
@@ -106,7 +107,11 @@ fn fates<'a>(sessions: &[&Session<'a>]) -> BTreeMap<&'a Id, Fate> {
                 fates.entry(id).or_default().was_nacked = true;
             }
             Event::Settled { id, how: Settling::Reject, .. } => {
-                fates.entry(id).or_default().rejects += 1;
+                let fate = fates.entry(id).or_default();
+                (fate.rejects, fate.revivals) = (fate.rejects + 1, fate.revivals + 1);
+            }
+            Event::Worked { id, result: Work::Crashed, .. } => {
+                fates.entry(id).or_default().revivals += 1;
             }
             Event::Settled {
                 id, how: how @ (Settling::Ack | Settling::Commit), outcome, ..
@@ -170,7 +175,7 @@ fn check_repeats(
                 let detail =
                     || format!("{consumer} got {id} from {source} at {}", time(record.at_us));
                 // A resent acknowledgement is confirmed too if the message has left as a dead letter.
-                let Some(fate) = fates.get(id).filter(|fate| fate.rejects == 0) else { continue };
+                let Some(fate) = fates.get(id).filter(|fate| fate.revivals == 0) else { continue };
                 if acknowledged.contains(id)
                     || fate.acknowledged_us.is_some_and(|at| at < horizon_us)
                 {
@@ -206,7 +211,7 @@ fn check_order(session: &Session, verdict: &mut Verdict) {
 }
 
 /// No redelivery can blur what a queue holds that never had a consumer.
-fn check_contents<'a>(queue: &str, contents: &[&'a Id], verdict: &mut Verdict) -> HashSet<&'a Id> {
+pub(crate) fn check_contents<'a>(queue: &str, contents: &[&'a Id], verdict: &mut Verdict) -> HashSet<&'a Id> {
     let (mut order, mut held) = (Order::default(), HashSet::new());
     for &id in contents {
         if !held.insert(id) {

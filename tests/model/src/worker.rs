@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
-use super::{Index, Kind, Session, Verdict, time};
-use crate::history::{Event, Id, Record, Settling, Source};
+use crate::{index::{Index, Session}, verdict::{Kind, Verdict, time}, history::{Event, Id, Record, Settling, Source, Work}};
 
 /// How long a home keeps the place and the deliveries of a consumer that has vanished.
 const GRACE_US: u64 = 2_000_000;
@@ -23,10 +22,10 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
     exclusive.values().for_each(|sessions| check_takeovers(sessions, index, verdict));
 }
 
-/// A job succeeds with the first delivery that its worker acknowledges, whatever the answer. One
-/// that was rejected has left its key's line, and a redrive puts it at the end.
+/// Where the work itself is not recorded, a job succeeds with the first delivery that its worker
+/// acknowledges. One that was rejected has left its key's line, and a redrive puts it at the end.
 fn check_key_order(index: &Index, verdict: &mut Verdict) {
-    let (mut successes, mut rejected) = (Vec::new(), HashSet::new());
+    let (mut acknowledged, mut worked, mut rejected) = (Vec::new(), Vec::new(), HashSet::new());
     for session in &index.sessions {
         let mut unsettled: HashMap<&Id, VecDeque<u64>> = HashMap::new();
         for record in &session.records {
@@ -34,10 +33,12 @@ fn check_key_order(index: &Index, verdict: &mut Verdict) {
                 Event::Received { id, .. } => {
                     unsettled.entry(id).or_default().push_back(record.at_us)
                 }
+                Event::Worked { id, result: Work::Succeeded, .. } => worked.push((record.at_us, id)),
+Event::Worked { id, result: Work::Crashed, .. } => _ = rejected.insert(id),
                 Event::Settled { id, how, .. } => {
                     let received_us = unsettled.get_mut(id).and_then(VecDeque::pop_front);
                     match how {
-                        Settling::Ack => successes.extend(received_us.map(|at_us| (at_us, id))),
+                        Settling::Ack => acknowledged.extend(received_us.map(|at_us| (at_us, id))),
                         Settling::Reject => _ = rejected.insert(id),
                         Settling::Nack | Settling::Commit => {}
                     }
@@ -46,6 +47,7 @@ fn check_key_order(index: &Index, verdict: &mut Verdict) {
             }
         }
     }
+    let mut successes = if worked.is_empty() { acknowledged } else { worked };
     successes.sort_unstable();
     let (mut latest, mut done) = (HashMap::new(), HashSet::new());
     for (at_us, id) in successes {
@@ -95,7 +97,7 @@ fn check_options(session: &Session, index: &Index, verdict: &mut Verdict) {
         if record.at_us + CLOCK_SLACK_US < due_us {
             verdict.add(Kind::Early, format!("{}, and it was due at {}", detail(), time(due_us)));
         }
-        if session.selects.is_some_and(|colour| Some(colour) != message.options.colour) {
+        if !session.selects(message) {
             verdict.add(Kind::Unselected, detail());
         }
     }

@@ -1,12 +1,8 @@
 //! P6, and whether a run did enough for its silence to mean anything.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashSet},
-    fmt,
-};
+use std::{collections::{BTreeMap, BTreeSet, HashSet}, fmt};
 
-use super::{Kind, Verdict, time};
-use crate::history::{Event, Outcome, Phase, Record, Settling};
+use crate::{verdict::{Kind, Verdict, time}, history::{Event, Outcome, Phase, Record, Settling}};
 
 /// Confirms for each producer, and deliveries for each consumer.
 pub const ENOUGH_EACH: usize = 10;

@@ -1,7 +1,6 @@
 //! Each test adds a few events to a sound history, and names all that is then wrong with it.
 
-use super::{Kind::*, progress::ENOUGH_EACH, *};
-use crate::history::{self, History, Outcome::*, Probe, Settling, Settling::*};
+use crate::{Kind::*, Outcome::*, Settling::*, progress::ENOUGH_EACH, *};
 
 const QUEUE: &str = "queue:q";
 const KEPT: &str = "queue:kept";
@@ -60,8 +59,8 @@ impl Story {
         selects: Option<Colour>,
         exclusive: bool,
     ) -> &mut Self {
-        let (consumer, asked_us) = (consumer.into(), self.1);
-        self.add(Event::Subscribed { consumer, source, asked_us, selects, exclusive })
+        let (consumer, asked_us, selects) = (consumer.into(), self.1, Vec::from_iter(selects));
+        self.add(Event::Subscribed { consumer, source, asked_us, selects, exclusive, began_apart: false })
     }
 
     fn send_as(
@@ -72,14 +71,14 @@ impl Story {
         outcome: Outcome,
     ) -> &mut Self {
         let (destination, options) = (destination.into(), Options::default());
-        self.add(Event::Sent { id: id.clone(), destination, transient, options });
+        self.add(Event::Sent { id: id.clone(), destination, transient, has_one_path: !transient, options });
         self.add(Event::Published { id, outcome })
     }
 
     /// A confirmed message for the queue.
     fn send_with(&mut self, number: u64, options: Options) -> &mut Self {
         let destination = QUEUE.into();
-        self.add(Event::Sent { id: id(number), destination, transient: false, options });
+        self.add(Event::Sent { id: id(number), destination, transient: false, has_one_path: true, options });
         self.add(Event::Published { id: id(number), outcome: Confirmed })
     }
 
@@ -92,7 +91,7 @@ impl Story {
     }
 
     fn receive(&mut self, consumer: &str, id: Id, redelivered: bool) -> &mut Self {
-        self.add(Event::Received { consumer: consumer.into(), id, redelivered, failures: 0 })
+        self.add(Event::Received { consumer: consumer.into(), id, redelivered, failures: 0, stamp: None })
     }
 
     fn get(&mut self, consumer: &str, number: u64) -> &mut Self {
@@ -158,15 +157,8 @@ impl Story {
 }
 
 #[test]
-fn a_sound_history_passes_also_from_its_file() {
-    let mut story = Story::new();
-    story.send_with(100, EXPIRING).dead(100, "expired").is_sound();
-    let (history, file) = (History::new(), tempfile::NamedTempFile::new().unwrap());
-    *history.records() = story.0;
-    history.save(file.path()).unwrap();
-    let loaded = history::load(file.path()).unwrap();
-    assert_eq!(loaded.len(), history.records().len());
-    assert!(check(&loaded).is_clean());
+fn a_sound_history_passes() {
+    Story::new().send_with(100, EXPIRING).dead(100, "expired").is_sound();
 }
 
 #[test]
@@ -410,7 +402,7 @@ fn a_crash_with_several_messages_charges_no_more_than_cuts_explain() {
         story.subscribe("c", QUEUE, None).wait(back_after_ms);
         for number in numbers {
             let (consumer, failures) = ("c".into(), u32::from(number < 100 + charged));
-            story.add(Event::Received { consumer, id: id(number), redelivered: true, failures });
+            story.add(Event::Received { consumer, id: id(number), redelivered: true, failures, stamp: None });
             story.settle("c", number, Ack, Confirmed);
         }
         story.breaks(kinds);
@@ -512,4 +504,73 @@ fn a_run_in_which_little_happened_proves_nothing() {
     let mut story = Story::new();
     story.0.truncate(story.0.len() - 4);
     story.breaks(&[TooLittle]);
+}
+
+impl Story {
+    /// `c` gets a message from this place, under this lease.
+    fn get_from(&mut self, number: u64, offset: u64, lease: u64) -> &mut Self {
+        let stamp = Some(Stamp { message_id: number.to_string(), offset, lease });
+        let (consumer, id) = ("c".into(), id(number));
+        self.add(Event::Received { consumer, id, redelivered: true, failures: lease as u32, stamp })
+    }
+
+    fn work(&mut self, number: u64, result: Work) -> &mut Self {
+        self.add(Event::Worked { consumer: "c".into(), id: id(number), result })
+    }
+
+    fn inspect(&mut self, numbers: &[u64]) -> &mut Self {
+        let ids = numbers.iter().copied().map(id).collect();
+        self.add(Event::Inspected { source: Source::new(QUEUE, None), ids })
+    }
+
+    #[track_caller]
+    fn breaks_exactly(&mut self, rule: exact::Rule, kinds: &[Kind]) {
+        let mut verdict = Verdict::default();
+        rule(&self.0, &mut verdict);
+        assert!(verdict.0.keys().eq(kinds), "expected {kinds:?}, and found:\n{verdict}");
+    }
+}
+
+#[test]
+fn tokens_show_a_second_copy_a_wrong_order_and_a_reuse() {
+    let second = |(number, offset, lease), kinds: &[_]| {
+        let mut story = with_two(QUEUE);
+        story.get_from(100, 5, 0).get_from(number, offset, lease);
+        story.breaks_exactly(exact::stored_once_and_in_order, kinds);
+    };
+    second((100, 5, 1), &[]);
+    second((101, 6, 0), &[]);
+    second((100, 6, 1), &[StoredTwice]);
+    second((101, 4, 0), &[Reordered]);
+    second((100, 5, 0), &[TokenReused]);
+}
+
+#[test]
+fn a_disk_holds_what_is_unacknowledged_once_and_in_order() {
+    for (held, kinds) in [(&[101][..], &[][..]), (&[100, 101], &[Resurrected]), (&[102, 101], &[Reordered])] {
+        with_two(QUEUE).consume("c", 100).inspect(held).breaks_exactly(exact::disks_are_right, kinds);
+    }
+}
+
+#[test]
+fn the_exact_rules_allow_for_no_delay() {
+    let mut late = with_rival();
+    late.consume("c", 100).get_marked("d", 100);
+    late.breaks_exactly(exact::acknowledgements_are_final, &[Resurrected]);
+    let mut early = Story::new();
+    early.send_with(100, Options { delay_ms: 1_000, ..PLAIN }).wait(999).consume("c", 100);
+    early.breaks_exactly(exact::delays_are_kept, &[Early]);
+    let mut taken_over = with_standby();
+    taken_over.wait(2_000).consume("x/2", 101);
+    taken_over.breaks_exactly(exact::no_standby_takes_over, &[TwoActive]);
+}
+
+#[test]
+fn recorded_work_decides_charges_and_the_order_of_a_key() {
+    let rule = exact::only_work_is_charged;
+    with_two(QUEUE).work(100, Work::Failed).get_from(100, 5, 1).breaks_exactly(rule, &[]);
+    with_two(QUEUE).work(100, Work::Failed).get_from(101, 6, 1).breaks_exactly(rule, &[Overcharged]);
+    let mut story = with_keys(1, 1);
+    story.get("c", 101).work(101, Work::Succeeded).work(100, Work::Succeeded);
+    story.settle("c", 100, Ack, Confirmed).settle("c", 101, Ack, Confirmed).breaks(&[KeyPassed]);
 }
