@@ -6,8 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use spanmq_api::v1::{BridgeState, StatsRequest, TopologyRequest};
 use spanmq_client::{Client, Message, internal::ask};
-use tokio::time::sleep;
 use spanmq_model::{Event, Probe};
+use tokio::time::sleep;
 
 use crate::{cluster::Cluster, workloads::connect};
 

@@ -1,14 +1,26 @@
 //! One network of broker processes under its operator, and the waiting for it.
 
-use std::{path::Path, sync::{Arc, atomic::{AtomicBool, Ordering}}, time::{Duration, Instant}};
+use std::{
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, bail};
 use spanmq_api::internal::v1::PlannedBroker;
+use spanmq_model::{Event, Phase, progress};
 use spanmq_operator::planner::{broker_name, named_links};
 use tokio::time::sleep;
-use spanmq_model::{progress, Event, Phase};
 
-use crate::{history::History, network::{self, Node}, operator::{FIRST_HOMES, Homes, Operator, Sizes}, processes::{Processes, Program}};
+use crate::{
+    history::History,
+    network::{self, Node},
+    operator::{FIRST_HOMES, Homes, Operator, Sizes},
+    processes::{Processes, Program},
+};
 
 const POLL: Duration = Duration::from_millis(50);
 const BEHIND_AFTER: Duration = Duration::from_secs(2);

@@ -13,14 +13,23 @@ mod round;
 mod sandbox;
 mod workloads;
 
-use std::{path::PathBuf, process::ExitCode, time::{Duration, Instant}};
+use std::{
+    path::PathBuf,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use humantime::parse_duration;
 use spanmq_model::progress::Tally;
 
-use self::{faults::Fault, processes::Program, round::{Round, Setting}, workloads::mix::Mix};
+use self::{
+    faults::Fault,
+    processes::Program,
+    round::{Round, Setting},
+    workloads::mix::Mix,
+};
 
 /// Runs spanmq's brokers under faults, and checks its promises
 #[derive(Parser)]

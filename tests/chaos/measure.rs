@@ -5,10 +5,18 @@ use std::{collections::BTreeMap, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
+use spanmq_model::{
+    Event, Phase, Record,
+    progress::{Client, Tally, served},
+};
 use tokio::process::Command;
-use spanmq_model::{progress::{Client, Tally, served}, Event, Phase, Record};
 
-use crate::{cluster::Cluster, network::{self, Node}, round::{Round, Setting, sizes}, workloads::{Workloads, mix}};
+use crate::{
+    cluster::Cluster,
+    network::{self, Node},
+    round::{Round, Setting, sizes},
+    workloads::{Workloads, mix},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -173,7 +181,7 @@ async fn throughput(setting: &Setting, cluster: &mut Cluster) -> Result<u64> {
 
 #[test]
 fn a_pause_counts_from_the_last_confirm_before_its_fault() {
-use spanmq_model::{Id, Outcome};
+    use spanmq_model::{Id, Outcome};
     let confirm = || Event::Published { id: Id("p".into(), 1), outcome: Outcome::Confirmed };
     let fault = || Event::Fault { what: String::new() };
     let events = [

@@ -5,7 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use spanmq_model::Kind;
 
-use crate::{faults::Fault, round::{Round, Setting}, workloads::mix::Mix};
+use crate::{
+    faults::Fault,
+    round::{Round, Setting},
+    workloads::mix::Mix,
+};
 
 /// Each with the fault that brings it out, if it needs one, and what it must be caught as.
 const PLANTED: [(&str, Option<Fault>, Kind); 11] = [

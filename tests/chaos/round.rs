@@ -1,13 +1,25 @@
 //! One round: a new network, something done to it, and the verdict on its history.
 
-use std::{fs, path::PathBuf, time::{Duration, Instant}};
+use std::{
+    fs,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
+use spanmq_model::{Event, Phase, Verdict, check, progress::Tally};
 use tempfile::TempDir;
-use spanmq_model::{Verdict, check, progress::Tally, Event, Phase};
 
-use crate::{calm, cluster::Cluster, faults::{Fault, Schedule}, history::History, operator::Sizes, processes::Program, workloads::{Workloads, mix::Mix}};
+use crate::{
+    calm,
+    cluster::Cluster,
+    faults::{Fault, Schedule},
+    history::History,
+    operator::Sizes,
+    processes::Program,
+    workloads::{Workloads, mix::Mix},
+};
 
 /// What all rounds of a run share.
 #[derive(Clone)]

@@ -8,7 +8,7 @@ use prost::{
     encoding::{DecodeContext, decode_key, skip_field},
 };
 
-use super::{Item, push};
+use super::format::{Item, push};
 use crate::v1::{Options, Properties};
 
 /// [`Properties`] with its options left encoded.

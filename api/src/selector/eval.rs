@@ -1,40 +1,12 @@
 //! Three-valued evaluation: `None` is SQL's NULL, and its unknown.
 
-use std::rc::Rc;
-
-use super::{Candidate, Comparison, Dialect, Expr};
+use super::{
+    dialect::Dialect,
+    expr::{Comparison, Expr},
+    field::Candidate,
+    value::Value,
+};
 use crate::v1::header_value;
-
-#[derive(Clone)]
-pub(super) enum Value<'a> {
-    Flag(bool),
-    Integer(i64),
-    Number(f64),
-    Text(&'a str),
-    /// An ID or a destination, in both of its spellings. It is whichever a condition asks for.
-    Name(Rc<[String; 2]>),
-    /// The result of arithmetic on what is not a number. Every comparison with it is false.
-    Mismatch,
-}
-
-impl Value<'_> {
-    fn number(&self) -> Option<f64> {
-        match self {
-            Self::Integer(integer) => Some(*integer as f64),
-            Self::Number(number) => Some(*number),
-            _ => None,
-        }
-    }
-
-    /// Whether some spelling passes. `None` if this is not text.
-    fn any_text(&self, test: impl Fn(&str) -> bool) -> Option<bool> {
-        match self {
-            Self::Text(text) => Some(test(text)),
-            Self::Name(spellings) => Some(spellings.iter().any(|text| test(text))),
-            _ => None,
-        }
-    }
-}
 
 /// What an expression is evaluated against.
 pub(super) struct Scope<'a> {

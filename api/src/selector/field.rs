@@ -1,6 +1,6 @@
 //! The JMS header fields, and the message that they are read from.
 
-use super::{Dialect, eval::Value};
+use super::{dialect::Dialect, value::Value};
 use crate::{internal::v1::Publication, limits::DEFAULT_PRIORITY, message_id, v1::Properties};
 
 /// All that a selector can see of a message.

@@ -1,17 +1,20 @@
 //! JMS selectors: a subset of SQL-92 over a message's typed headers and its JMS fields.
 
+mod dialect;
 mod eval;
+mod expr;
 mod field;
 mod like;
 mod number;
 mod parse;
 #[cfg(test)]
 mod tests;
+mod value;
 
 use std::{fmt, str::FromStr, sync::Arc};
 
 pub use self::field::Candidate;
-use self::field::Field;
+use self::{dialect::Dialect, expr::Expr, field::Field};
 use crate::{Error, Reason, limits::MAX_SELECTOR_BYTES};
 
 /// A checked selector, such as `region = 'eu' AND total > 100`. Cheap to clone.
@@ -27,15 +30,6 @@ struct Checked {
     dialect: Dialect,
     /// A field that it reads and that changes with each delivery.
     delivery_field: Option<Field>,
-}
-
-/// The rules that a selector is read by. A replay of the log applies a durable subscription's
-/// selector again and must choose the same messages, so a stored one keeps its dialect for good.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Dialect {
-    /// Version 0. It has three JMS fields, no octal, and its own results on unlike types.
-    Original,
-    Jms,
 }
 
 impl Selector {
@@ -116,33 +110,4 @@ impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
     }
-}
-
-/// Chains are flat, so that only the nesting that the parser limits makes a tree deep.
-#[derive(Clone, Debug)]
-enum Expr {
-    Flag(bool),
-    Integer(i64),
-    Number(f64),
-    Text(String),
-    Header(String),
-    Field(Field),
-    Not(Box<Expr>),
-    All(Vec<Expr>),
-    Any(Vec<Expr>),
-    Arithmetic(Box<Expr>, Vec<(char, Expr)>),
-    Compare(Box<[Expr; 2]>, Comparison),
-    In(Box<Expr>, Vec<Expr>),
-    Like(Box<Expr>, like::Like),
-    IsNull(Box<Expr>),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Comparison {
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
 }

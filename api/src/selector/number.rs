@@ -7,7 +7,7 @@ use winnow::{
     token::{one_of, take_while},
 };
 
-use super::{Dialect, Expr};
+use super::{dialect::Dialect, expr::Expr};
 
 const OUT_OF_RANGE: &str = "the number is out of range";
 

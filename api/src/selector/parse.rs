@@ -7,7 +7,13 @@ use winnow::{
     token::{one_of, take_while},
 };
 
-use super::{Comparison, Dialect, Expr, Field, field::DELIVERY_MODES, like::Like, number};
+use super::{
+    dialect::Dialect,
+    expr::{Comparison, Expr},
+    field::{DELIVERY_MODES, Field},
+    like::Like,
+    number,
+};
 use crate::limits::MAX_SELECTOR_DEPTH;
 
 const KEYWORDS: [&str; 9] = ["NOT", "AND", "OR", "BETWEEN", "LIKE", "IN", "IS", "ESCAPE", "NULL"];

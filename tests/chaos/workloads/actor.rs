@@ -4,9 +4,9 @@ use std::{pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
 use spanmq_client::{Client, Delivery, Error, Reason};
+use spanmq_model::{Event, Id, Outcome};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use spanmq_model::{Event, Id, Outcome};
 
 use super::body;
 use crate::history::History;
@@ -63,7 +63,13 @@ impl Actor {
         let id = body::read(delivery.body()).with_context(|| format!("{delivery:?} is garbled"))?;
         let (consumer, redelivered) = (self.name.into(), delivery.is_redelivered());
         let failures = delivery.delivery_count().saturating_sub(1);
-        self.history.record(Event::Received { consumer, id: id.clone(), redelivered, failures, stamp: None });
+        self.history.record(Event::Received {
+            consumer,
+            id: id.clone(),
+            redelivered,
+            failures,
+            stamp: None,
+        });
         Ok(id)
     }
 }

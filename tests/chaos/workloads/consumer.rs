@@ -1,13 +1,17 @@
 //! Consumers of queues and topics, plain and transacted.
 
-use std::{ops::RangeInclusive, panic::{self, AssertUnwindSafe}, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    panic::{self, AssertUnwindSafe},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use spanmq_client as client;
 use spanmq_client::{Error, Message, Reason, Subscription, TransactedConsumer};
-use tokio::time::sleep;
 use spanmq_model::{Colour, Event, Id, Options, Outcome, Settling, Source};
+use tokio::time::sleep;
 
 use super::{actor::Actor, body};
 
@@ -141,7 +145,7 @@ where
                     source: Source::new(habits.source, habits.durable),
                     asked_us,
                     selects: habits.selects.into_iter().collect(),
-began_apart: false,
+                    began_apart: false,
                     exclusive: habits.exclusive,
                 });
                 return Ok(Some(opened));
@@ -213,7 +217,7 @@ async fn transact(actor: &Actor, habits: Habits, rng: &mut Rng) -> Result<()> {
                 id: id.clone(),
                 destination,
                 transient: false,
-has_one_path: true,
+                has_one_path: true,
                 options,
             });
             made.push(id);

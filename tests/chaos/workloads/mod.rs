@@ -12,9 +12,12 @@ use std::{collections::BTreeSet, time::Duration};
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use spanmq_client::{Client, HeaderValue};
-use tokio::{task::JoinSet, time::{Instant, sleep, timeout}};
+use spanmq_model::{Event, Phase, Source, live, progress};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
-use spanmq_model::{live, progress, Event, Phase, Source};
 
 use self::{actor::Actor, consumer::Habits, producer::Output};
 use crate::{cluster::Cluster, network::Node};

@@ -1,13 +1,17 @@
 //! A producer that keeps its pace, whatever becomes of its messages.
 
-use std::{ops::RangeInclusive, sync::atomic::{AtomicBool, Ordering}, time::Duration};
+use std::{
+    ops::RangeInclusive,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use spanmq_client::{Message, Reason};
+use spanmq_model::{Event, Id, Options};
 use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
-use spanmq_model::{Event, Id, Options};
 
 use super::{actor::Actor, body};
 
@@ -69,8 +73,8 @@ pub async fn produce(
                 id: id.clone(),
                 destination: destination.into(),
                 transient,
-// A producer may go on to another broker, but no home moves.
-has_one_path: !transient,
+                // A producer may go on to another broker, but no home moves.
+                has_one_path: !transient,
                 options,
             });
             let message =

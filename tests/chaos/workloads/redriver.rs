@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use fastrand::Rng;
 use spanmq_client::Reason;
-use tokio::time::sleep;
 use spanmq_model::Event;
+use tokio::time::sleep;
 
 use super::actor::Actor;
 

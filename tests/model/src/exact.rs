@@ -30,7 +30,12 @@ fn by_source(records: &[Record]) -> impl Iterator<Item = (&Source, &Record)> {
 
 fn confirmed_acknowledgement(event: &Event) -> Option<&Id> {
     match event {
-        Event::Settled { id, how: Settling::Ack | Settling::Commit, outcome: Outcome::Confirmed, .. } => Some(id),
+        Event::Settled {
+            id,
+            how: Settling::Ack | Settling::Commit,
+            outcome: Outcome::Confirmed,
+            ..
+        } => Some(id),
         _ => None,
     }
 }
@@ -102,7 +107,9 @@ pub fn only_work_is_charged(records: &[Record], verdict: &mut Verdict) {
     let (mut failed, mut charged) = (HashMap::<_, u32>::new(), BTreeMap::<_, u32>::new());
     for record in records {
         match &record.event {
-            Event::Worked { id, result: Work::Failed | Work::Crashed, .. } => *failed.entry(id).or_default() += 1,
+            Event::Worked { id, result: Work::Failed | Work::Crashed, .. } => {
+                *failed.entry(id).or_default() += 1
+            }
             Event::Received { id, failures, .. } => {
                 let most = charged.entry(id).or_default();
                 *most = (*most).max(*failures);

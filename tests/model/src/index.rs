@@ -39,12 +39,12 @@ impl<'a> Index<'a> {
         for record in records {
             match &record.event {
                 Event::Sent { id, destination, transient, has_one_path, options } => {
-index.destinations.insert(destination);
+                    index.destinations.insert(destination);
                     let message = Message {
                         sent_us: record.at_us,
                         destination,
                         transient: *transient,
-has_one_path: *has_one_path,
+                        has_one_path: *has_one_path,
                         options: *options,
                         outcome: Outcome::Unknown,
                     };
@@ -53,7 +53,14 @@ has_one_path: *has_one_path,
                 Event::Published { id, outcome } => {
                     index.messages.entry(id).and_modify(|message| message.outcome = *outcome);
                 }
-                Event::Subscribed { consumer, source, asked_us, selects, exclusive, began_apart } => {
+                Event::Subscribed {
+                    consumer,
+                    source,
+                    asked_us,
+                    selects,
+                    exclusive,
+                    began_apart,
+                } => {
                     current.insert(consumer, index.sessions.len());
                     index.sessions.push(Session {
                         consumer,
@@ -61,7 +68,7 @@ has_one_path: *has_one_path,
                         asked_us: *asked_us,
                         subscribed_us: record.at_us,
                         selects,
-began_apart: *began_apart,
+                        began_apart: *began_apart,
                         exclusive: *exclusive,
                         records: Vec::new(),
                         has_left_early: false,
@@ -106,7 +113,8 @@ began_apart: *began_apart,
 
 impl<'a> Session<'a> {
     pub fn selects(&self, message: &Message) -> bool {
-        self.selects.is_empty() || message.options.colour.is_some_and(|it| self.selects.contains(&it))
+        self.selects.is_empty()
+            || message.options.colour.is_some_and(|it| self.selects.contains(&it))
     }
 
     /// Each with its record, and whether it was marked.
@@ -130,4 +138,3 @@ impl<'a> Order<'a> {
         Some(*highest).filter(|highest| highest > number)
     }
 }
-

@@ -18,7 +18,10 @@ mod verdict;
 mod worker;
 
 use self::index::Index;
-pub use self::{history::*, verdict::{Kind, Verdict}};
+pub use self::{
+    history::*,
+    verdict::{Kind, Verdict},
+};
 
 /// What must hold of any history that ends with its consumers having had all that is theirs.
 pub fn check_safety(records: &[Record]) -> Verdict {

@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::{index::{Index, Order, Session}, verdict::{Kind, Verdict, time}, history::{Event, Id, Record}};
+use crate::{
+    history::{Event, Id, Record},
+    index::{Index, Order, Session},
+    verdict::{Kind, Verdict, time},
+};
 
 pub(super) fn check(index: &Index, verdict: &mut Verdict) {
     let sessions: Vec<_> = index.sessions.iter().filter(|it| it.source.is_live()).collect();
@@ -53,7 +57,8 @@ fn check_gaps(session: &Session, places: &Places, index: &Index, verdict: &mut V
         let after = places.range::<&Id, _>(id..).next().and_then(of_producer);
         let is_covered = if message.has_one_path && !session.began_apart {
             let between = before.unwrap_or(0)..after.unwrap_or(session.records.len());
-            let search = || session.records.get(between.clone()).map_or(Some(u64::MAX), last_gap_us);
+            let search =
+                || session.records.get(between.clone()).map_or(Some(u64::MAX), last_gap_us);
             let gap_us = *gaps_between.entry(between.clone()).or_insert_with(search);
             // A persistent message may be sent, and resent, long before it is fanned out.
             let due_us = if message.transient { message.sent_us } else { 0 };
@@ -76,7 +81,8 @@ fn check_one_order(
     index: &Index,
     verdict: &mut Verdict,
 ) {
-    let is_persistent = |id: &&Id| index.messages.get(id).is_some_and(|it| !it.transient && it.has_one_path);
+    let is_persistent =
+        |id: &&Id| index.messages.get(id).is_some_and(|it| !it.transient && it.has_one_path);
     let shared = other.deliveries().map(|(_, id, _)| id).filter(is_persistent);
     let shared: Vec<_> = shared.filter_map(|id| Some((id, places.get(id)?))).collect();
     for pair in shared.windows(2) {

@@ -1,6 +1,10 @@
 //! P2: only what was published to a destination comes out of it.
 
-use crate::{history::{Event, Id, Outcome, Record}, index::Index, verdict::{Kind, Verdict}};
+use crate::{
+    history::{Event, Id, Outcome, Record},
+    index::Index,
+    verdict::{Kind, Verdict},
+};
 
 pub fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
     let mut check_one = |id: &Id, came_from: &str, covered: &[&str]| {
@@ -14,10 +18,14 @@ pub fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
     };
     for session in &index.sessions {
         let covered = index.covered_by(session.source);
-        session.deliveries().for_each(|(_, id, _)| check_one(id, &session.source.destination, &covered));
+        session
+            .deliveries()
+            .for_each(|(_, id, _)| check_one(id, &session.source.destination, &covered));
     }
     for record in records {
-        if let Event::Found { destination, id } | Event::Dead { destination, id, .. } = &record.event {
+        if let Event::Found { destination, id } | Event::Dead { destination, id, .. } =
+            &record.event
+        {
             check_one(id, destination, &[destination]);
         }
     }

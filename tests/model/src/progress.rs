@@ -1,8 +1,14 @@
 //! P6, and whether a run did enough for its silence to mean anything.
 
-use std::{collections::{BTreeMap, BTreeSet, HashSet}, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    fmt,
+};
 
-use crate::{verdict::{Kind, Verdict, time}, history::{Event, Outcome, Phase, Record, Settling}};
+use crate::{
+    history::{Event, Outcome, Phase, Record, Settling},
+    verdict::{Kind, Verdict, time},
+};
 
 /// Confirms for each producer, and deliveries for each consumer.
 pub const ENOUGH_EACH: usize = 10;

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{verdict::{Kind, Verdict}, history::{Event, Probe, Record}};
+use crate::{
+    history::{Event, Probe, Record},
+    verdict::{Kind, Verdict},
+};
 
 pub(super) fn check(records: &[Record], verdict: &mut Verdict) {
     for record in records {

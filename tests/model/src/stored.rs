@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use crate::{index::{Index, Order, Session}, verdict::{Kind, Verdict, time}, history::{Event, Id, Outcome, Record, Settling, Source, Work}};
+use crate::{
+    history::{Event, Id, Outcome, Record, Settling, Source, Work},
+    index::{Index, Order, Session},
+    verdict::{Kind, Verdict, time},
+};
 
 /// What became of one message in one queue.
 #[derive(Default)]
@@ -89,7 +93,9 @@ pub(super) fn check(records: &[Record], index: &Index, verdict: &mut Verdict) {
     };
     for queue in index.destinations.iter().copied().filter(is_kept) {
         let held = check_contents(queue, &found.remove(queue).unwrap_or_default(), verdict);
-        for (id, message) in expected(&Source::new(queue, None), 0).filter(|(id, _)| !held.contains(id)) {
+        for (id, message) in
+            expected(&Source::new(queue, None), 0).filter(|(id, _)| !held.contains(id))
+        {
             let sent = time(message.sent_us);
             verdict.add(Kind::Lost, format!("{id}, sent at {sent}, is not in {queue}"));
         }
@@ -211,7 +217,11 @@ fn check_order(session: &Session, verdict: &mut Verdict) {
 }
 
 /// No redelivery can blur what a queue holds that never had a consumer.
-pub(crate) fn check_contents<'a>(queue: &str, contents: &[&'a Id], verdict: &mut Verdict) -> HashSet<&'a Id> {
+pub(crate) fn check_contents<'a>(
+    queue: &str,
+    contents: &[&'a Id],
+    verdict: &mut Verdict,
+) -> HashSet<&'a Id> {
     let (mut order, mut held) = (Order::default(), HashSet::new());
     for &id in contents {
         if !held.insert(id) {

@@ -60,7 +60,14 @@ impl Story {
         exclusive: bool,
     ) -> &mut Self {
         let (consumer, asked_us, selects) = (consumer.into(), self.1, Vec::from_iter(selects));
-        self.add(Event::Subscribed { consumer, source, asked_us, selects, exclusive, began_apart: false })
+        self.add(Event::Subscribed {
+            consumer,
+            source,
+            asked_us,
+            selects,
+            exclusive,
+            began_apart: false,
+        })
     }
 
     fn send_as(
@@ -71,14 +78,26 @@ impl Story {
         outcome: Outcome,
     ) -> &mut Self {
         let (destination, options) = (destination.into(), Options::default());
-        self.add(Event::Sent { id: id.clone(), destination, transient, has_one_path: !transient, options });
+        self.add(Event::Sent {
+            id: id.clone(),
+            destination,
+            transient,
+            has_one_path: !transient,
+            options,
+        });
         self.add(Event::Published { id, outcome })
     }
 
     /// A confirmed message for the queue.
     fn send_with(&mut self, number: u64, options: Options) -> &mut Self {
         let destination = QUEUE.into();
-        self.add(Event::Sent { id: id(number), destination, transient: false, has_one_path: true, options });
+        self.add(Event::Sent {
+            id: id(number),
+            destination,
+            transient: false,
+            has_one_path: true,
+            options,
+        });
         self.add(Event::Published { id: id(number), outcome: Confirmed })
     }
 
@@ -91,7 +110,13 @@ impl Story {
     }
 
     fn receive(&mut self, consumer: &str, id: Id, redelivered: bool) -> &mut Self {
-        self.add(Event::Received { consumer: consumer.into(), id, redelivered, failures: 0, stamp: None })
+        self.add(Event::Received {
+            consumer: consumer.into(),
+            id,
+            redelivered,
+            failures: 0,
+            stamp: None,
+        })
     }
 
     fn get(&mut self, consumer: &str, number: u64) -> &mut Self {
@@ -402,7 +427,13 @@ fn a_crash_with_several_messages_charges_no_more_than_cuts_explain() {
         story.subscribe("c", QUEUE, None).wait(back_after_ms);
         for number in numbers {
             let (consumer, failures) = ("c".into(), u32::from(number < 100 + charged));
-            story.add(Event::Received { consumer, id: id(number), redelivered: true, failures, stamp: None });
+            story.add(Event::Received {
+                consumer,
+                id: id(number),
+                redelivered: true,
+                failures,
+                stamp: None,
+            });
             story.settle("c", number, Ack, Confirmed);
         }
         story.breaks(kinds);
@@ -547,8 +578,13 @@ fn tokens_show_a_second_copy_a_wrong_order_and_a_reuse() {
 
 #[test]
 fn a_disk_holds_what_is_unacknowledged_once_and_in_order() {
-    for (held, kinds) in [(&[101][..], &[][..]), (&[100, 101], &[Resurrected]), (&[102, 101], &[Reordered])] {
-        with_two(QUEUE).consume("c", 100).inspect(held).breaks_exactly(exact::disks_are_right, kinds);
+    for (held, kinds) in
+        [(&[101][..], &[][..]), (&[100, 101], &[Resurrected]), (&[102, 101], &[Reordered])]
+    {
+        with_two(QUEUE)
+            .consume("c", 100)
+            .inspect(held)
+            .breaks_exactly(exact::disks_are_right, kinds);
     }
 }
 
@@ -569,7 +605,10 @@ fn the_exact_rules_allow_for_no_delay() {
 fn recorded_work_decides_charges_and_the_order_of_a_key() {
     let rule = exact::only_work_is_charged;
     with_two(QUEUE).work(100, Work::Failed).get_from(100, 5, 1).breaks_exactly(rule, &[]);
-    with_two(QUEUE).work(100, Work::Failed).get_from(101, 6, 1).breaks_exactly(rule, &[Overcharged]);
+    with_two(QUEUE)
+        .work(100, Work::Failed)
+        .get_from(101, 6, 1)
+        .breaks_exactly(rule, &[Overcharged]);
     let mut story = with_keys(1, 1);
     story.get("c", 101).work(101, Work::Succeeded).work(100, Work::Succeeded);
     story.settle("c", 100, Ack, Confirmed).settle("c", 101, Ack, Confirmed).breaks(&[KeyPassed]);

@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 
-use crate::{index::{Index, Session}, verdict::{Kind, Verdict, time}, history::{Event, Id, Record, Settling, Source, Work}};
+use crate::{
+    history::{Event, Id, Record, Settling, Source, Work},
+    index::{Index, Session},
+    verdict::{Kind, Verdict, time},
+};
 
 /// How long a home keeps the place and the deliveries of a consumer that has vanished.
 const GRACE_US: u64 = 2_000_000;
@@ -33,8 +37,10 @@ fn check_key_order(index: &Index, verdict: &mut Verdict) {
                 Event::Received { id, .. } => {
                     unsettled.entry(id).or_default().push_back(record.at_us)
                 }
-                Event::Worked { id, result: Work::Succeeded, .. } => worked.push((record.at_us, id)),
-Event::Worked { id, result: Work::Crashed, .. } => _ = rejected.insert(id),
+                Event::Worked { id, result: Work::Succeeded, .. } => {
+                    worked.push((record.at_us, id))
+                }
+                Event::Worked { id, result: Work::Crashed, .. } => _ = rejected.insert(id),
                 Event::Settled { id, how, .. } => {
                     let received_us = unsettled.get_mut(id).and_then(VecDeque::pop_front);
                     match how {

@@ -9,7 +9,8 @@ use spanmq_api::{
 use spanmq_model::{Event, Id, Outcome, exact};
 
 use super::{
-    consumer::Consumer, for_each_seed, mover, plan,
+    consumer::Consumer,
+    for_each_seed, mover, plan,
     producer::{Producer, properties},
     subscriber::Subscriber,
     world::World,
@@ -22,7 +23,8 @@ const PATTERNS: [&str; 6] =
 const SELECTORS: [&str; 4] = ["", "", "n = 0", "n <> 1"];
 const STORED: [&str; 4] = ["queue:a", "queue:a", "queue:b", "topic:z"];
 /// Each is a destination and a durable name.
-const SOURCES: [(&str, &str); 4] = [("queue:a", ""), ("queue:b", ""), ("topic:z", "x"), ("topic:z", "y")];
+const SOURCES: [(&str, &str); 4] =
+    [("queue:a", ""), ("queue:b", ""), ("topic:z", "x"), ("topic:z", "y")];
 const WORKERS: usize = 6;
 const MAX_BROKERS: BrokerId = 7;
 const MAX_UNANSWERED: usize = 64;
@@ -331,7 +333,8 @@ impl Run {
             // One pull at a time over a long, slow chain can take minutes, and is still progress.
             let records = &self.world.history.0;
             let mut news = records[std::mem::replace(&mut looked_at, records.len())..].iter();
-            if news.any(|it| matches!(it.event, Event::Settled { outcome: Outcome::Confirmed, .. })) {
+            if news.any(|it| matches!(it.event, Event::Settled { outcome: Outcome::Confirmed, .. }))
+            {
                 deadline = self.world.now + 60_000;
             }
             assert!(self.world.now < deadline, "the network never settled on {:?}", self.plan);

@@ -128,7 +128,12 @@ impl Consumer {
         self.request(world, ConsumeRequest { settle, ..ConsumeRequest::default() });
     }
 
-    fn record_settled(&self, world: &mut World, (action, it): (Action, Delivery), outcome: Outcome) {
+    fn record_settled(
+        &self,
+        world: &mut World,
+        (action, it): (Action, Delivery),
+        outcome: Outcome,
+    ) {
         let (consumer, id) = (self.subscribe.consumer_id.clone(), id(it.producer, it.number));
         world.record(Event::Settled { consumer, id, how: settling(action), outcome });
     }

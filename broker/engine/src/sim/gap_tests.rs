@@ -2,9 +2,7 @@
 
 use spanmq_api::internal::v1::Plan;
 
-use super::{
-    for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World,
-};
+use super::{for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World};
 use crate::BrokerId;
 
 fn hub_and_spoke() -> Plan {

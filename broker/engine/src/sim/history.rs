@@ -1,7 +1,12 @@
 //! What a simulation's clients saw, for the model of the promises to judge.
 
-use spanmq_api::{message_id, v1::{Action, DeliveryBatch}};
-use spanmq_model::{Colour, Event, Id, Record, Settling, Stamp, Verdict, check_safety, exact::Rule};
+use spanmq_api::{
+    message_id,
+    v1::{Action, DeliveryBatch},
+};
+use spanmq_model::{
+    Colour, Event, Id, Record, Settling, Stamp, Verdict, check_safety, exact::Rule,
+};
 
 #[derive(Default)]
 pub struct History(pub Vec<Record>);
@@ -51,7 +56,8 @@ pub fn colour(number: u64) -> Colour {
 
 /// Of the message at this index of a batch.
 pub fn stamp(batch: &DeliveryBatch, index: u64) -> Option<Stamp> {
-    let (tokens, message_id) = (batch.tokens?, message_id(batch.series, batch.first_sequence + index));
+    let (tokens, message_id) =
+        (batch.tokens?, message_id(batch.series, batch.first_sequence + index));
     Some(Stamp { message_id, offset: tokens.first_offset + index, lease: tokens.lease })
 }
 

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use spanmq_api::{
     internal::v1::{HomeMap, Plan, Rule},
     packed,
-    v1::{BrowseQueueRequest, ListQueuesRequest, RedriveQueueRequest, Subscribe, header_value::Value},
+    v1::{
+        BrowseQueueRequest, ListQueuesRequest, RedriveQueueRequest, Subscribe, header_value::Value,
+    },
 };
 use spanmq_home::planted::{Planted, SIMULATED};
 use spanmq_model::{Event, Kind, Verdict, exact};
@@ -65,8 +67,13 @@ impl Run {
             producer.at(&mut world, 2)
         };
         let producers = QUEUES.into_iter().enumerate().map(producer).collect();
-        let mut run =
-            Self { world, plan, producers, workers: Vec::new(), application: Application::default() };
+        let mut run = Self {
+            world,
+            plan,
+            producers,
+            workers: Vec::new(),
+            application: Application::default(),
+        };
         let wishes =
             [(SOLO, ""), (SOLO, ""), (KEYED, ""), (KEYED, ""), (TIMED, "n = 0"), (TIMED, "n = 1")];
         for (number, (queue, selector)) in wishes.into_iter().enumerate() {
@@ -75,7 +82,7 @@ impl Run {
                 destination,
                 selector,
                 exclusive: queue == SOLO,
-consumer_id: format!("w{number}"),
+                consumer_id: format!("w{number}"),
                 ..Subscribe::default()
             };
             // The active one is the farther from its first home.
@@ -205,7 +212,11 @@ consumer_id: format!("w{number}"),
 
     /// Judges the history so far, as if it ended with these dead letters. If it keeps the promises,
     /// the dead letters must also be just the jobs that `is_dead` names.
-    fn judge(&mut self, exact: &[exact::Rule], is_dead: impl Fn(Job) -> bool) -> Result<(), Verdict> {
+    fn judge(
+        &mut self,
+        exact: &[exact::Rule],
+        is_dead: impl Fn(Job) -> bool,
+    ) -> Result<(), Verdict> {
         let (letters, length) = (self.dead_letters(), self.world.history.0.len());
         for (Job(queue, number), reason) in letters.clone() {
             let (destination, id) = (QUEUES[queue].into(), id(queue, number));
@@ -216,7 +227,10 @@ consumer_id: format!("w{number}"),
         if !verdict.is_clean() {
             return Err(verdict);
         }
-        assert!(self.producers.iter().all(|it| it.published.len() > 10), "too little was published");
+        assert!(
+            self.producers.iter().all(|it| it.published.len() > 10),
+            "too little was published"
+        );
         let jobs = self.producers.iter().flat_map(|producer| {
             (1..=producer.published.len() as u64).map(|number| Job(producer.id, number))
         });
@@ -245,7 +259,10 @@ fn run(seed: u64, weather: Weather) -> Result<(), Verdict> {
     run.settle();
     let mut rules: Vec<exact::Rule> = vec![exact::delays_are_kept];
     if weather == Weather::Restarts {
-        rules.extend::<[exact::Rule; 2]>([exact::only_work_is_charged, exact::no_standby_takes_over]);
+        rules.extend::<[exact::Rule; 2]>([
+            exact::only_work_is_charged,
+            exact::no_standby_takes_over,
+        ]);
     }
     run.judge(&rules, |job| job.is_unwanted() || job.is_poison() || job.is_rejected())?;
 
@@ -282,7 +299,8 @@ fn each_planted_fault_is_caught() {
         (Planted::LostRedrive, Kind::Vanished),
     ] {
         SIMULATED.set(Some(fault));
-        let verdict = (0..4).find_map(|seed| run(seed, Weather::Restarts).err()).unwrap_or_default();
+        let verdict =
+            (0..4).find_map(|seed| run(seed, Weather::Restarts).err()).unwrap_or_default();
         assert!(verdict.has(kind), "{fault:?} was not caught:\n{verdict}");
     }
     SIMULATED.set(None);

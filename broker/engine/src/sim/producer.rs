@@ -12,7 +12,10 @@ use spanmq_api::{
 
 use spanmq_model::{Colour, Event, Outcome};
 
-use super::{history::{colour, id}, world::World};
+use super::{
+    history::{colour, id},
+    world::World,
+};
 use crate::{BrokerId, ClientId, Effect, Input};
 
 pub struct Producer {
@@ -89,8 +92,8 @@ impl Producer {
         self.client = world.connect(broker, connected);
         self.connections += 1;
         if self.transient && self.connections == 2 {
- world.history.reroute(self.id);
-}
+            world.history.reroute(self.id);
+        }
         let open = OpenProducer {
             producer_id: format!("p{}", self.id),
             resumed: self.pinned_to.is_some(),
@@ -196,7 +199,10 @@ impl Producer {
                     outcome.first_sequence..outcome.first_sequence + u64::from(outcome.count)
                 {
                     assert_eq!(self.unanswered.pop_front(), Some(number), "outcomes come in order");
-                    world.record(Event::Published { id: id(self.id, number), outcome: Outcome::Confirmed });
+                    world.record(Event::Published {
+                        id: id(self.id, number),
+                        outcome: Outcome::Confirmed,
+                    });
                 }
             }
         }

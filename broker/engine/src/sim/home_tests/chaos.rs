@@ -10,7 +10,10 @@ use spanmq_api::internal::v1::StoreAndForward;
 use spanmq_model::{Event, Id, Outcome, Settling, Source, Stamp, exact};
 
 use super::world::*;
-use crate::sim::{for_each_seed, history::{History, id, settling}};
+use crate::sim::{
+    for_each_seed,
+    history::{History, id, settling},
+};
 
 const PRODUCED: [&str; 3] = ["queue:in", "queue:keyed", "topic:t"];
 const CONSUMED: [&str; 5] = ["queue:in", "queue:keyed", "queue:out", "topic:t a", "topic:t b"];
@@ -157,7 +160,8 @@ impl Run {
         if !self.calm && producer.made < producer.confirmed + 20 {
             for _ in 0..world.random.u64(..5) {
                 producer.made += 1;
-                self.history.record(world.now, sent(id(index, producer.made), producer.destination));
+                self.history
+                    .record(world.now, sent(id(index, producer.made), producer.destination));
             }
         }
         let home =

@@ -1,14 +1,8 @@
-//! Many messages in one buffer, which crosses bridges without being taken apart.
-//!
-//! Each message is a varint length and that many bytes of encoded [`Properties`], then a varint
-//! length and that many bytes of body.
-
-mod rewrite;
+//! Writes, reads and checks a packed buffer.
 
 use bytes::{BufMut, Bytes, BytesMut};
 use prost::{Message, encoding::decode_varint, encoding::encode_varint};
 
-pub use self::rewrite::push_changed;
 use crate::{
     Destination, Error, Reason,
     limits::{MAX_HEADER_BYTES, MAX_PRIORITY, RESERVED_PREFIX},
