@@ -6,7 +6,7 @@ JARS ?= /usr/share/java
 DURATION ?= 1m
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test lint lint-java e2e chaos chaos-planted fuzz demo bench crds dist packaging
+.PHONY: test lint lint-java e2e upgrade chaos chaos-planted fuzz demo bench crds dist packaging
 
 # Every check that needs no cluster.
 test: lint
@@ -19,6 +19,7 @@ test: lint
 lint:
 	tools/need shellcheck actionlint helm cargo-deny
 	cargo deny --locked check licenses bans sources
+	tools/layers
 	cargo fmt --all --check
 	cargo fmt --manifest-path bench/nats-load/Cargo.toml --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
@@ -39,6 +40,10 @@ lint-java:
 e2e:
 	cargo build --workspace --all-targets --locked
 	tests/e2e/run
+
+# Rolls a network from the last release to this build, under traffic from that release's clients.
+upgrade:
+	tests/upgrade/run
 
 # Real brokers under seeded faults, judged by what their clients saw: make chaos DURATION=1h SEED=7
 chaos:
