@@ -1,4 +1,4 @@
-//! `make chaos`: real brokers under faults, judged by what their clients saw. See docs/failover.md.
+//! `make chaos`: real brokers under faults, judged by what their clients saw. See docs/testing.md.
 
 mod calm;
 mod cluster;
