@@ -1,58 +1,34 @@
-//! What the supervisor lends to an actor while it runs.
+//! What the Supervisor lends to the parts that serve clients: the Receiver, and the Sender's live
+//! and stored consumers. Each of them uses all of it.
 
-use spanmq_api::{Destination, Error, internal::v1::Publication};
-use spanmq_home::policy::Policy;
+use spanmq_home::clock_step::ClockStep;
 
-use super::{
-    ClientId, Effect, Wiring, fan_out::FanOut, network::Network, sender::Store,
-    supervision::Failpoints, warden::Warden,
+use crate::{
+    grants::ClientGrants, io::Effects, network::Network, plan::Wiring, telemetry::Telemetry,
 };
 
 pub struct Context {
+    /// The way to other brokers.
     pub network: Network,
-    pub fan_out: FanOut,
-    pub store: Store,
-    pub warden: Warden,
-    /// As the Receiver last said.
-    pub has_producers: bool,
-    pub effects: Vec<Effect>,
-    pub failpoints: Failpoints,
+    /// The way to clients.
+    pub effects: Effects,
+    pub grants: ClientGrants,
+    pub telemetry: Telemetry,
+    pub clock_step: ClockStep,
 }
 
 impl Context {
+    /// The monotonic time, for timeouts.
     pub fn now(&self) -> u64 {
         self.network.now()
     }
 
+    /// The wall clock's time, for timestamps and what is judged by them.
     pub fn wall_ms(&self) -> u64 {
-        self.network.wall_ms()
+        self.clock_step.wall_ms(self.now())
     }
 
     pub fn wiring(&self) -> &Wiring {
         self.network.wiring()
-    }
-
-    pub fn policy(&self) -> Policy {
-        self.wiring().policy().clone()
-    }
-
-    /// Sends to every live subscriber, or to none and says so if it must wait.
-    pub fn try_fan_out(&mut self, destination: &Destination, publication: &Publication) -> bool {
-        let may_send = self.fan_out.may_send(&mut self.network, destination);
-        if may_send {
-            self.fan_out.send(&mut self.network, destination, publication.clone());
-        }
-        may_send
-    }
-
-    pub fn close(&mut self, client: ClientId, error: Option<Error>) {
-        error.iter().for_each(|error| self.note(error));
-        self.effects.push(Effect::Close { client, error });
-    }
-
-    /// Starts a new incarnation, so that all that ran over a channel is declared again.
-    pub fn reincarnate(&mut self) {
-        self.network.reincarnate();
-        self.fan_out.forget_interest();
     }
 }

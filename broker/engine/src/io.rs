@@ -1,7 +1,7 @@
-//! All that enters and leaves the core.
+//! What passes between the engine and the shell: inputs, effects and failures.
 
 use spanmq_api::{
-    Error, Pattern,
+    Error, Pattern, Reason,
     internal::v1::Packet,
     v1::{
         ConsumeRequest, ConsumeResponse, DiagnoseResponse, ListClientsResponse, ProduceRequest,
@@ -11,15 +11,16 @@ use spanmq_api::{
 use spanmq_home::access::Account;
 use spanmq_store::{Finished, StoreError};
 
-use super::{BrokerId, Wiring};
 use crate::{
     doctor::Case,
+    plan::{BrokerId, Wiring},
     relay::{self, Call},
 };
 
 /// Names one stream or call. The shell never uses a number twice.
 pub type ClientId = u64;
 
+/// Something that has happened, for `Supervisor::handle`.
 pub enum Input {
     Plan(Box<Wiring>),
     Bridge {
@@ -86,6 +87,7 @@ pub enum Input {
     },
 }
 
+/// Something for the shell to do, mostly to a client.
 #[derive(Debug)]
 pub enum Effect {
     Produced {
@@ -112,6 +114,30 @@ pub enum Effect {
     Restarted(Failure),
 }
 
+/// The effects that the shell has yet to take, in order.
+#[derive(Default)]
+pub struct Effects(pub Vec<Effect>);
+
+impl Effects {
+    pub fn push(&mut self, effect: Effect) {
+        self.0.push(effect);
+    }
+
+    /// Ends a stream, or fails a call.
+    pub fn close(&mut self, client: ClientId, error: Option<Error>) {
+        error.iter().for_each(|error| self.audit(error));
+        self.push(Effect::Close { client, error });
+    }
+
+    /// Has an error logged and counted, if it is a denial of access.
+    pub fn audit(&mut self, error: &Error) {
+        if error.reason() == Reason::PermissionDenied {
+            self.push(Effect::Denied(error.clone()));
+        }
+    }
+}
+
+/// An admin call that every broker has a part in answering.
 #[derive(Clone, Debug)]
 pub enum Question {
     Stats(Option<Pattern>),

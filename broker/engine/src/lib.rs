@@ -1,13 +1,16 @@
 //! The broker without IO: inputs and the time go in, packets and effects come out. It owns no
 //! socket, clock, file or random source, so whole networks of it can run in a simulator.
+//!
+//! Start at [`Supervisor`]. A message enters by `receiver`, crosses to other brokers by `fan_out`
+//! and `network`, and leaves by `sender`.
 
+mod admin;
 mod client_info;
 mod context;
 pub mod doctor;
+mod eviction;
 mod fan_out;
-mod farewell;
-mod gauges;
-mod inquiry;
+mod grants;
 mod io;
 mod network;
 mod pattern_index;
@@ -21,15 +24,14 @@ mod sim;
 mod stats;
 mod supervision;
 mod supervisor;
+mod telemetry;
 pub mod trace;
-mod warden;
 
 pub use self::{
-    gauges::Gauges,
+    admin::Gauges,
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},
-    recent::Recent,
     sender::{Store, UNDRAINED_BYTES},
     supervisor::Supervisor,
 };

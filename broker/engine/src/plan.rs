@@ -26,6 +26,7 @@ pub enum PlanError {
     Malformed(String),
 }
 
+/// One broker's view of the plan: who it is, where the homes are, and the way to each other broker.
 #[derive(Clone, Debug)]
 pub struct Wiring {
     plan: Plan,

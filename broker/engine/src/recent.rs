@@ -4,23 +4,24 @@ use std::{hash::Hash, mem};
 
 use foldhash::HashMap;
 
-/// Keeps at least the last `generation` keys used, and at most twice as many.
-pub struct Recent<K, V> {
+/// Keeps at least the last `KEEP` keys used, and at most twice as many.
+pub struct Recent<K, V, const KEEP: usize> {
     young: HashMap<K, V>,
     old: HashMap<K, V>,
-    generation: usize,
 }
 
-impl<K: Hash + Eq + Clone, V: Default> Recent<K, V> {
-    pub fn new(generation: usize) -> Self {
-        Self { young: HashMap::default(), old: HashMap::default(), generation }
+impl<K, V, const KEEP: usize> Default for Recent<K, V, KEEP> {
+    fn default() -> Self {
+        Self { young: HashMap::default(), old: HashMap::default() }
     }
+}
 
+impl<K: Hash + Eq + Clone, V: Default, const KEEP: usize> Recent<K, V, KEEP> {
     /// The value of a key, or the default if it is new or forgotten.
     pub fn touch(&mut self, key: &K) -> &mut V {
         if !self.young.contains_key(key) {
             let kept = self.old.remove(key).unwrap_or_default();
-            if self.young.len() >= self.generation {
+            if self.young.len() >= KEEP {
                 self.old = mem::take(&mut self.young);
             }
             self.young.insert(key.clone(), kept);
@@ -28,7 +29,7 @@ impl<K: Hash + Eq + Clone, V: Default> Recent<K, V> {
         self.young.get_mut(key).expect("it was there, or has just been put there")
     }
 
-    /// It does not count as a use.
+    /// Looks a key up, which does not count as a use.
     pub fn get(&self, key: &K) -> Option<&V> {
         self.young.get(key).or_else(|| self.old.get(key))
     }
@@ -49,7 +50,7 @@ mod tests {
 
     #[test]
     fn a_key_in_use_outlives_a_flood_of_others() {
-        let mut recent = Recent::<u32, u32>::new(4);
+        let mut recent = Recent::<u32, u32, 4>::default();
         for other in 1..100 {
             *recent.touch(&0) += 1;
             *recent.touch(&other) = 1;

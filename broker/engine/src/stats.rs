@@ -1,8 +1,8 @@
-//! The counters behind the stats table.
+//! The counters behind `spanmq stats`.
 
 use spanmq_api::{Destination, Pattern, v1::Counters};
 
-use super::recent::Recent;
+use crate::recent::Recent;
 
 /// Destinations that are counted one by one. The totals cover all of them.
 const COUNTED_DESTINATIONS: usize = 32_768;
@@ -53,21 +53,12 @@ impl Count {
     }
 }
 
+#[derive(Default)]
 pub struct Stats {
     /// Notices to live subscribers of what they may have missed.
     pub gaps: u64,
-    total: Counters,
-    by_destination: Recent<Destination, Counters>,
-}
-
-impl Default for Stats {
-    fn default() -> Self {
-        Self {
-            gaps: 0,
-            total: Counters::default(),
-            by_destination: Recent::new(COUNTED_DESTINATIONS),
-        }
-    }
+    pub total: Counters,
+    by_destination: Recent<Destination, Counters, COUNTED_DESTINATIONS>,
 }
 
 impl Stats {

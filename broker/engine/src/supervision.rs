@@ -1,33 +1,51 @@
 //! How a parent catches a child's failure, and when it gives up on restarting it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    ops::Deref,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
 
-use super::{Actor, Effect, Failure, context::Context};
+use crate::{
+    context::Context,
+    fan_out::FanOut,
+    io::{Actor, Effect, Failure},
+    network::Network,
+};
 
 const MAX_RESTARTS: usize = 3;
 const RESTART_WINDOW_MS: u64 = 60_000;
 
-/// Actors that will panic the next time they run. Only tests fill it.
-pub type Failpoints = Vec<Actor>;
-
-pub trait Start {
-    fn start(cx: &mut Context) -> Self;
+pub trait Restart {
+    /// Drops all that a failure may have left half done.
+    fn restart(&mut self, cx: &mut Context, fan_out: &mut FanOut);
 }
 
-/// An actor, as its parent holds it.
+/// Starts a new incarnation of the broker, so that all that ran over a channel is declared again.
+pub fn reincarnate(network: &mut Network, fan_out: &mut FanOut) {
+    network.reincarnate();
+    fan_out.forget_interest();
+}
+
+/// An actor, as its parent holds it. It can be read freely, and does its work in [`Self::run`].
 pub struct Child<A> {
     actor: Actor,
-    state: A,
-    restarted_at: Vec<u64>,
+    pub state: A,
+    pub restarted_at: Vec<u64>,
+    /// How many of its next runs will panic. Only tests raise it.
+    pub planted_faults: usize,
 }
 
-impl<A: Start> Child<A> {
-    pub fn new(actor: Actor, cx: &mut Context) -> Self {
-        Self { actor, state: A::start(cx), restarted_at: Vec::new() }
-    }
+impl<A> Deref for Child<A> {
+    type Target = A;
 
-    pub fn get(&self) -> &A {
+    fn deref(&self) -> &A {
         &self.state
+    }
+}
+
+impl<A: Restart> Child<A> {
+    pub fn new(actor: Actor, state: A) -> Self {
+        Self { actor, state, restarted_at: Vec::new(), planted_faults: 0 }
     }
 
     /// Runs the child. If it panics or passes a failure up, it starts again as a new
@@ -35,17 +53,15 @@ impl<A: Start> Child<A> {
     pub fn run(
         &mut self,
         cx: &mut Context,
-        work: impl FnOnce(&mut A, &mut Context) -> Result<(), Failure>,
+        fan_out: &mut FanOut,
+        work: impl FnOnce(&mut A, &mut Context, &mut FanOut) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let actor = self.actor;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            if cfg!(test)
-                && let Some(at) = cx.failpoints.iter().position(|a| *a == actor)
-            {
-                cx.failpoints.remove(at);
+            if cfg!(test) && self.planted_faults > 0 {
+                self.planted_faults -= 1;
                 std::panic::resume_unwind(Box::new("a planted fault"));
             }
-            work(&mut self.state, cx)
+            work(&mut self.state, cx, fan_out)
         }));
         let cause = match outcome {
             Ok(Ok(())) => return Ok(()),
@@ -55,25 +71,26 @@ impl<A: Start> Child<A> {
                 Err(panic) => panic.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
             },
         };
-        let (failure, now) = (Failure { actor, cause }, cx.now());
+        let (failure, now) = (Failure { actor: self.actor, cause }, cx.now());
         self.restarted_at.retain(|at| now < at + RESTART_WINDOW_MS);
         if self.restarted_at.len() == MAX_RESTARTS {
             return Err(failure);
         }
         self.restarted_at.push(now);
-        cx.reincarnate();
-        self.state = A::start(cx);
+        reincarnate(&mut cx.network, fan_out);
+        self.state.restart(cx, fan_out);
         cx.effects.push(Effect::Restarted(failure));
         Ok(())
     }
 
-    /// As [`Self::run`], for a child with no children of its own.
-    pub fn run_leaf(
+    /// As [`Self::run`], for work that neither fans out nor runs a child of its own.
+    pub fn serve(
         &mut self,
         cx: &mut Context,
+        fan_out: &mut FanOut,
         work: impl FnOnce(&mut A, &mut Context),
     ) -> Result<(), Failure> {
-        self.run(cx, |state, cx| {
+        self.run(cx, fan_out, |state, cx, _| {
             work(state, cx);
             Ok(())
         })

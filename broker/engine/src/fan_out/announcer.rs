@@ -1,9 +1,10 @@
 //! Tells the other brokers which topics this one fans out to, so that its restart gives a gap only
 //! to the subscribers of those.
 //!
-//! A peer is *informed* while it has taken the whole list, and the log says who is. A fan-out waits
-//! until each peer has either taken its topic or been struck off in the log. So after a crash a
-//! peer knows the topics that it may have missed, or the log shows that it does not.
+//! A peer is *informed* while it has taken the whole list, and the log says who is. One that is
+//! slow or out of reach is *struck off*, and is informed no more. A fan-out waits until each peer
+//! has either taken its topic or been struck off in the log. So after a crash a peer knows the
+//! topics that it may have missed, or the log shows that it does not.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +13,7 @@ use spanmq_api::{
     internal::v1::{Lane, TopicsUpdate, envelope::Body},
 };
 
-use crate::{BrokerId, network::Network};
+use crate::{network::Network, plan::BrokerId};
 
 /// Past this, new topics are listed by their first word, and past twice this as all topics.
 const MAX_EXACT_TOPICS: usize = 128;
@@ -26,7 +27,7 @@ const AWAY_MS: u64 = 300_000;
 /// Stands for all reply addresses, which are too many to list.
 const REPLIES: &str = "reply.";
 
-struct Listed {
+struct ListedTopic {
     version: u64,
     added_at: u64,
     used_at: u64,
@@ -41,19 +42,21 @@ struct Peer {
     missed_others: bool,
 }
 
+#[derive(Default)]
 pub struct Announcer {
     /// By name. A key that is empty, or ends in a dot, stands for all names that start with it.
-    topics: BTreeMap<Box<str>, Listed>,
+    topics: BTreeMap<Box<str>, ListedTopic>,
     version: u64,
     peers: BTreeMap<BrokerId, Peer>,
-    /// What the log is to say, in order.
+    /// The peers that the log is to call informed, in order.
     informed: Vec<BrokerId>,
     /// The peers that the log could call informed after a crash.
     logged: BTreeSet<BrokerId>,
     /// Topics up to this version may be fanned out.
-    cleared: u64,
+    announced: u64,
     /// This is the broker's first life, and no topic has left the list.
     is_new: bool,
+    /// As the peers were last told. See [`Ending::Closed`].
     is_closed: bool,
     swept_at: u64,
 }
@@ -69,43 +72,46 @@ fn first_word(name: &str) -> Option<&str> {
 }
 
 /// The key that covers a topic, if it is listed.
-fn listed_as<'a>(topics: &BTreeMap<Box<str>, Listed>, topic: &'a Destination) -> Option<&'a str> {
+fn listed_as<'a>(
+    topics: &BTreeMap<Box<str>, ListedTopic>,
+    topic: &'a Destination,
+) -> Option<&'a str> {
     let keys = [Some(topic.name()), first_word(topic.name()), Some("")];
     keys.into_iter().flatten().find(|key| topics.contains_key(*key))
 }
 
 impl Peer {
-    /// Whether it cannot have given up on this broker yet.
+    /// A peer that the log does not call informed.
+    const UNINFORMED: Self = Self { taken: 0, struck_at: Some(0), missed_others: true };
+
+    /// Whether the peer has a list, and is too well connected to have reset the channel.
     fn is_in_touch(&self, network: &Network, broker: BrokerId) -> bool {
         self.taken > 0 && network.is_reachable(broker) && !network.is_stuck(broker, Lane::Live)
     }
 }
 
 impl Announcer {
-    /// `informed` is what the log says.
+    /// `informed` is what the log says from the last life of this broker.
     pub fn new(informed: &[BrokerId], first_life: bool) -> Self {
         let peer = |id: &BrokerId| (*id, Peer { taken: 0, struck_at: None, missed_others: false });
         Self {
-            topics: BTreeMap::new(),
             version: 1,
             peers: informed.iter().map(peer).collect(),
             informed: informed.to_vec(),
             logged: informed.iter().copied().collect(),
-            cleared: 0,
             is_new: first_life,
-            is_closed: false,
-            swept_at: 0,
+            ..Self::default()
         }
     }
 
     /// Lists the topic, and says whether it may be fanned out to yet.
-    pub fn clear(&mut self, network: &mut Network, topic: &Destination) -> bool {
+    pub fn announce(&mut self, network: &mut Network, topic: &Destination) -> bool {
         self.list(network, topic, ANSWER_MS)
     }
 
     /// For a fan-out whose messages are being logged. Whoever has not taken the topic is struck
     /// off at once, so that the log says both or neither.
-    pub fn expect(&mut self, network: &mut Network, topic: &Destination) {
+    pub fn announce_logged(&mut self, network: &mut Network, topic: &Destination) {
         self.list(network, topic, 0);
     }
 
@@ -115,7 +121,7 @@ impl Announcer {
         let Some(listed) = self.topics.get_mut(key) else { return false };
         listed.used_at = now;
         let (version, is_overdue) = (listed.version, now >= listed.added_at + patience_ms);
-        if version <= self.cleared {
+        if version <= self.announced {
             return true;
         }
         for (broker, peer) in &mut self.peers {
@@ -123,8 +129,8 @@ impl Announcer {
                 peer.struck_at.get_or_insert(now);
             }
         }
-        self.review(network);
-        version <= self.cleared
+        self.refresh(network);
+        version <= self.announced
     }
 
     fn add<'a>(&mut self, network: &mut Network, topic: &'a Destination) -> &'a str {
@@ -137,7 +143,7 @@ impl Announcer {
         self.publish(network, TopicsUpdate { added: vec![pattern(key)], ..Default::default() });
         let now = network.now();
         self.topics
-            .insert(key.into(), Listed { version: self.version, added_at: now, used_at: now });
+            .insert(key.into(), ListedTopic { version: self.version, added_at: now, used_at: now });
         key
     }
 
@@ -148,8 +154,8 @@ impl Announcer {
         network.multicast(&peers, Lane::Live, Body::TopicsUpdate(update), None);
     }
 
-    /// Works out who is informed, and how far the list is cleared.
-    pub fn review(&mut self, network: &Network) {
+    /// Works out who is informed, and which topics may be fanned out.
+    pub fn refresh(&mut self, network: &Network) {
         self.peers.retain(|broker, _| network.wiring().contains(*broker));
         self.informed.clear();
         for (broker, peer) in &mut self.peers {
@@ -165,16 +171,15 @@ impl Announcer {
             Some(_) => 0,
             None => u64::MAX,
         };
-        self.cleared = self.logged.iter().map(taken).min().unwrap_or(u64::MAX);
+        self.announced = self.logged.iter().map(taken).min().unwrap_or(u64::MAX);
     }
 
     pub fn opened(&mut self, network: &mut Network, broker: BrokerId) {
-        let stranger = Peer { taken: 0, struck_at: Some(0), missed_others: true };
         let update = TopicsUpdate {
             version: self.version,
             added: self.topics.keys().map(|key| pattern(key)).collect(),
             removed: Vec::new(),
-            missed_others: self.peers.entry(broker).or_insert(stranger).missed_others,
+            missed_others: self.peers.entry(broker).or_insert(Peer::UNINFORMED).missed_others,
             is_new: self.is_new,
             is_closed: self.is_closed,
         };
@@ -183,36 +188,35 @@ impl Announcer {
 
     pub fn closed(&mut self, network: &Network, broker: BrokerId) {
         self.peers.entry(broker).and_modify(|peer| peer.taken = 0);
-        self.review(network);
+        self.refresh(network);
     }
 
     pub fn taken(&mut self, network: &Network, broker: BrokerId, version: u64) {
         self.peers.entry(broker).and_modify(|peer| peer.taken = version);
-        self.review(network);
+        self.refresh(network);
     }
 
     pub fn informed(&self) -> &[BrokerId] {
         &self.informed
     }
 
-    /// The log has committed this, and has no later word. Says whether a fan-out may gain by it.
+    /// The latest list of informed peers in the log has committed. Says whether that may let a
+    /// fan-out go.
     pub fn committed(&mut self, network: &Network, informed: &[BrokerId]) -> bool {
         let has_shrunk = informed.len() < self.logged.len() && informed == self.informed;
         if has_shrunk {
             self.logged = informed.iter().copied().collect();
-            self.review(network);
+            self.refresh(network);
         }
         has_shrunk
     }
 
-    /// The log is not the one that earlier lives wrote.
+    /// Strikes every peer off, since the log is not the one that earlier lives wrote.
     pub fn distrust_log(&mut self) {
-        for peer in self.peers.values_mut() {
-            *peer = Peer { taken: 0, struck_at: Some(0), missed_others: true };
-        }
+        self.peers.values_mut().for_each(|peer| *peer = Peer::UNINFORMED);
     }
 
-    /// Whether an earlier life may have fanned out what this broker has not heard of.
+    /// Whether an earlier life may have fanned out to topics that `broker` has not heard of.
     pub fn owes_gap(&self, broker: BrokerId) -> bool {
         !self.is_new && self.peers.get(&broker).is_none_or(|peer| peer.missed_others)
     }

@@ -1,4 +1,5 @@
-//! What every broker wants, and the start of each fan-out: match once, stamp the set of brokers.
+//! The start of each fan-out. It keeps every broker's interests, matches a batch against them once,
+//! and addresses the batch to the set of brokers that want it.
 
 mod announcer;
 mod replies;
@@ -13,22 +14,25 @@ use spanmq_api::{
     },
     publication,
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{clock_step::ClockStep, trace_step::TraceStep};
 
 pub use self::announcer::{Announcer, Ending};
 use self::replies::KeptReplies;
-use super::{
-    BrokerId,
-    network::{Cargo, Network},
+use crate::{
+    network::{BatchSummary, Network},
     pattern_index::PatternIndex,
-    sender::MAX_INTERESTS,
+    plan::BrokerId,
+    telemetry::Telemetry,
 };
 
+/// Different pairs of pattern and selector on one broker. Every other broker holds a copy of each.
+pub const MAX_INTERESTS: usize = 200_000;
 /// No kept replies are added to a lane that is this far behind.
 const MAX_REPLAY_BACKLOG_BYTES: usize = 128 << 20;
 
+/// A pattern and selector that some broker's subscribers want, as the index holds it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Want {
+struct PeerInterest {
     broker: BrokerId,
     id: u64,
     paused: bool,
@@ -39,19 +43,20 @@ struct Want {
 
 #[derive(Default)]
 struct Peer {
-    wants: BTreeMap<u64, (Pattern, Selector, Want)>,
+    interests: BTreeMap<u64, (Pattern, Selector, PeerInterest)>,
     /// How many fan-outs there had been when its last version was taken.
     taken_at: Option<u64>,
     /// New subscribers to reply addresses, who get what is kept when their version is taken.
     requesters: BTreeMap<u64, (Destination, Replay)>,
 }
 
+#[derive(Default)]
 pub struct FanOut {
     pub announcer: Announcer,
     replies: KeptReplies,
-    index: PatternIndex<Want>,
+    index: PatternIndex<PeerInterest>,
     peers: BTreeMap<BrokerId, Peer>,
-    /// Brokers that were left out, and have not been told yet.
+    /// Brokers that were left out of a fan-out for lack of room, and have not been told yet.
     skipped: BTreeSet<BrokerId>,
     /// The interests whose selectors a publication has been held against.
     tried: BTreeSet<(BrokerId, u64)>,
@@ -62,16 +67,7 @@ pub struct FanOut {
 
 impl FanOut {
     pub fn new(announcer: Announcer) -> Self {
-        Self {
-            announcer,
-            replies: KeptReplies::default(),
-            index: PatternIndex::default(),
-            peers: BTreeMap::new(),
-            skipped: BTreeSet::new(),
-            tried: BTreeSet::new(),
-            fan_outs: 0,
-            unblocked: false,
-        }
+        Self { announcer, ..Self::default() }
     }
 
     /// For a new incarnation, to which every broker declares its interest again.
@@ -80,7 +76,7 @@ impl FanOut {
     }
 
     pub fn tick(&mut self, network: &Network) {
-        self.announcer.review(network);
+        self.announcer.refresh(network);
         self.replies.expire(network.now());
     }
 
@@ -129,10 +125,17 @@ impl FanOut {
         std::mem::take(&mut self.unblocked)
     }
 
-    pub fn update(&mut self, network: &mut Network, broker: BrokerId, update: InterestUpdate) {
+    /// Takes changes to a broker's interests, and answers the last update of a version.
+    pub fn update(
+        &mut self,
+        network: &mut Network,
+        clock_step: ClockStep,
+        broker: BrokerId,
+        update: InterestUpdate,
+    ) {
         let peer = self.peers.entry(broker).or_default();
         for change in update.changes {
-            let before = peer.wants.remove(&change.id);
+            let before = peer.interests.remove(&change.id);
             if let Some((pattern, _, want)) = &before {
                 self.index.remove(pattern, want);
             }
@@ -142,13 +145,13 @@ impl FanOut {
             }
             // A selector from a later release lets everything through, for its own broker to judge.
             if change.state() != InterestState::Removed
-                && peer.wants.len() < MAX_INTERESTS
+                && peer.interests.len() < MAX_INTERESTS
                 && let Ok(pattern) = change.pattern.parse::<Pattern>()
                 && let Ok(selector) = change.selector.parse().or_else(|_| "".parse())
             {
                 let paused = change.state() == InterestState::Paused;
                 let (address, replay) = (pattern.reply_address(), change.replay());
-                let want = Want {
+                let want = PeerInterest {
                     broker,
                     id: change.id,
                     paused,
@@ -162,13 +165,14 @@ impl FanOut {
                     peer.requesters.insert(change.id, (address.clone(), replay));
                 }
                 self.index.insert(&pattern, want);
-                peer.wants.insert(change.id, (pattern, selector, want));
+                peer.interests.insert(change.id, (pattern, selector, want));
             }
         }
         self.unblocked = true;
         if update.version != 0 {
+            let wall_ms = clock_step.wall_ms(network.now());
             for (interest, (address, replay)) in std::mem::take(&mut peer.requesters) {
-                for publication in self.replies.replay(&address, replay, network.wall_ms()) {
+                for publication in self.replies.replay(&address, replay, wall_ms) {
                     if network.backlog_bytes(broker, Lane::Live) < MAX_REPLAY_BACKLOG_BYTES {
                         let kept = KeptReply { interest, publication: Some(publication.clone()) };
                         network.send(broker, Lane::Live, Body::KeptReply(kept));
@@ -185,17 +189,17 @@ impl FanOut {
         }
     }
 
-    pub fn forget(&mut self, network: &Network, broker: BrokerId) {
+    pub fn closed(&mut self, network: &Network, broker: BrokerId) {
         self.announcer.closed(network, broker);
-        for (pattern, _, want) in self.peers.remove(&broker).unwrap_or_default().wants.values() {
-            self.index.remove(pattern, want);
-        }
+        let interests = self.peers.remove(&broker).unwrap_or_default().interests;
+        interests.values().for_each(|(pattern, _, interest)| self.index.remove(pattern, interest));
         self.skipped.remove(&broker);
         self.tried.retain(|(whose, _)| *whose != broker);
         self.unblocked = true;
     }
 
-    /// Must run between the return of room and the next fan-out.
+    /// Tells the brokers that were left out, if they have room again. It must run between the
+    /// return of room and the next fan-out.
     pub fn tell_skipped(&mut self, network: &mut Network) {
         let has_room = |broker: &BrokerId| network.has_room(*broker, Lane::Live);
         let brokers: Vec<_> = self.skipped.extract_if(.., has_room).collect();
@@ -206,19 +210,20 @@ impl FanOut {
     /// stuck for the destination's `slowAfter` is not waited for. The topic must be announced too.
     pub fn may_send(&mut self, network: &mut Network, destination: &Destination) -> bool {
         let mut must_wait = self.awaits_interest(network);
-        self.index.for_each_match(destination, |&Want { broker, paused, .. }| {
+        self.index.for_each_match(destination, |&PeerInterest { broker, paused, .. }| {
             must_wait |= paused && network.is_reachable(broker)
                 || !network.has_room(broker, Lane::Live)
                     && network.stalled_ms(broker, Lane::Live)
                         <= network.wiring().slow_after_ms(destination);
         });
-        !must_wait && self.announcer.clear(network, destination)
+        !must_wait && self.announcer.announce(network, destination)
     }
 
-    /// A target with no room is left out, and told so later.
+    /// Sends each message to the brokers that want it. One with no room is skipped, and told later.
     pub fn send(
         &mut self,
         network: &mut Network,
+        telemetry: &mut Telemetry,
         destination: &Destination,
         publication: Publication,
     ) {
@@ -233,13 +238,13 @@ impl FanOut {
         }
         let (mut takers, mut selective) = (Vec::new(), Vec::new());
         self.index.for_each_match(destination, |want| match want {
-            Want { broker, .. } if !network.has_room(*broker, Lane::Live) => {
+            PeerInterest { broker, .. } if !network.has_room(*broker, Lane::Live) => {
                 _ = self.skipped.insert(*broker)
             }
-            Want { broker, selective: false, .. } => takers.push(*broker),
-            Want { broker, id, .. } => {
+            PeerInterest { broker, selective: false, .. } => takers.push(*broker),
+            PeerInterest { broker, id, .. } => {
                 self.tried.insert((*broker, *id));
-                selective.push((*broker, &self.peers[broker].wants[id].1));
+                selective.push((*broker, &self.peers[broker].interests[id].1));
             }
         });
         takers.sort_unstable();
@@ -248,10 +253,11 @@ impl FanOut {
         let mut multicast = |targets: &[BrokerId], part: Publication| {
             let ids = publication::ids(&part);
             if targets.is_empty() {
-                return network.trail_mut().note(TraceStep::Unwanted, ids, destination);
+                return telemetry.trace.record(TraceStep::Unwanted, ids, destination);
             }
-            let cargo = Cargo::new(destination.clone(), vec![ids]);
-            network.multicast(targets, Lane::Live, Body::Publication(part), Some(cargo));
+            let summary =
+                Some((BatchSummary::new(destination.clone(), vec![ids]), &mut *telemetry));
+            network.multicast(targets, Lane::Live, Body::Publication(part), summary);
         };
         if selective.is_empty() {
             return multicast(&takers, publication);
@@ -278,7 +284,7 @@ impl FanOut {
         is_chosen: impl Fn(&Pattern) -> bool,
     ) -> impl Iterator<Item = TriedSelector> {
         self.tried.iter().filter_map(move |&(broker, interest)| {
-            let (pattern, ..) = self.peers.get(&broker)?.wants.get(&interest)?;
+            let (pattern, ..) = self.peers.get(&broker)?.interests.get(&interest)?;
             is_chosen(pattern).then_some(TriedSelector { broker, interest })
         })
     }

@@ -20,7 +20,7 @@ const OVERHEAD_BYTES: usize = 512;
 
 struct Reply {
     address: Destination,
-    /// Of one message.
+    /// It has one message.
     publication: Publication,
     kept_at: u64,
 }
@@ -38,7 +38,7 @@ impl Reply {
     }
 }
 
-/// Some of the replies, by their numbers.
+/// A set of replies, by their numbers, and their cost.
 #[derive(Default)]
 struct Group {
     numbers: BTreeSet<u64>,

@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use spanmq_api::internal::v1::{Lane, Packet, PacketKind};
 
 use super::lane::{FRAGMENT_OVERHEAD_BYTES, WINDOW_BYTES};
-use crate::Wiring;
+use crate::plan::Wiring;
 
 const FRAME_BYTES: usize = 256 << 10;
 const MOST_WINDOWS: usize = 64;
 
-/// A queue for each lane. It never makes its writer wait: past a cap it drops, and the
-/// channels resend.
+/// The packets for one bridge, in a queue for each lane. The engine never waits for it: past a cap
+/// it drops packets, and the channels resend them.
 #[derive(Default)]
 pub struct BridgeQueue {
     lanes: [LaneQueue; 3],

@@ -7,17 +7,19 @@
 use spanmq_api::internal::v1::{Lane, Target};
 
 use super::lane::{Incoming, Outgoing};
-use crate::BrokerId;
+use crate::plan::BrokerId;
 
 pub const LANES: [Lane; 3] = [Lane::Control, Lane::Homes, Lane::Live];
 
 /// Leaves room for this many resets between incarnations.
 const RESET_BITS: u32 = 20;
 
+#[derive(Default)]
 pub struct Channel {
     peer: BrokerId,
+    /// This side's session number.
     mine: u64,
-    /// Zero while unknown.
+    /// The peer's session number, or zero while that is unknown.
     theirs: u64,
     open: bool,
     pub heard_at: u64,
@@ -38,16 +40,7 @@ pub struct Heard {
 
 impl Channel {
     pub fn new(peer: BrokerId, incarnation: u64) -> Self {
-        Self {
-            peer,
-            mine: incarnation << RESET_BITS,
-            theirs: 0,
-            open: false,
-            heard_at: 0,
-            owes_keepalive: true,
-            outgoing: Default::default(),
-            incoming: Default::default(),
-        }
+        Self { peer, mine: incarnation << RESET_BITS, owes_keepalive: true, ..Self::default() }
     }
 
     pub fn is_open(&self) -> bool {
@@ -58,11 +51,18 @@ impl Channel {
         self.theirs != 0
     }
 
+    /// The address of a packet for the peer, in this life of the channel.
     pub fn target(&self, sequence: u64, round: u32) -> Target {
         let (broker, source_session, target_session) = (self.peer, self.mine, self.theirs);
         Target { broker, source_session, target_session, sequence, round }
     }
 
+    /// The address of a fragment or a probe on a lane, in the lane's current round.
+    pub fn target_on(&self, lane: Lane, sequence: u64) -> Target {
+        self.target(sequence, self.outgoing[lane as usize].round)
+    }
+
+    /// Takes the session numbers of a packet from the peer.
     pub fn hear(&mut self, target: &Target, now: u64) -> Heard {
         if target.source_session < self.theirs || target.source_session == 0 {
             return Heard::default();

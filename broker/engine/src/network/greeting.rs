@@ -2,7 +2,7 @@
 
 use spanmq_api::internal::v1::Greeting;
 
-use crate::{BrokerId, Wiring};
+use crate::plan::{BrokerId, Wiring};
 
 /// The bridge protocols that this build speaks.
 const OLDEST_PROTOCOL: u32 = 1;

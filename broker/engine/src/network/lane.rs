@@ -14,22 +14,23 @@ use crate::stats::Count;
 pub const WINDOW_BYTES: usize = 2 << 20;
 /// Makes the byte limits bound the number of small fragments too.
 pub const FRAGMENT_OVERHEAD_BYTES: usize = 128;
-/// Of one body. The largest that a broker sends has under 300.
+/// The most fragments in one body. The largest that a broker sends has under 300.
 const MOST_FRAGMENTS: usize = 4_096;
 const ACK_EVERY_BYTES: usize = WINDOW_BYTES / 8;
 const FIRST_PROBE_MS: u64 = 100;
 const SLOWEST_PROBE_MS: u64 = 1_000;
 
-/// The messages that a packet completes, for the counters and the trace.
+/// Names the messages in a body, so that brokers on the way can count and trace them without
+/// decoding it. It goes with the last fragment.
 #[derive(Clone, Debug)]
-pub struct Cargo {
+pub struct BatchSummary {
     pub destination: Destination,
     pub ids: Vec<Ids>,
     /// How leaving this broker counts.
     pub departure: Count,
 }
 
-impl Cargo {
+impl BatchSummary {
     pub fn new(destination: Destination, ids: Vec<Ids>) -> Self {
         Self { destination, ids, departure: Count::Forwarded }
     }
@@ -43,7 +44,7 @@ impl Cargo {
 pub struct Fragment {
     pub payload: Bytes,
     pub more: bool,
-    pub cargo: Option<Cargo>,
+    pub summary: Option<BatchSummary>,
 }
 
 impl Fragment {
@@ -52,16 +53,18 @@ impl Fragment {
     }
 }
 
+/// The sending half of a lane.
 #[derive(Default)]
 pub struct Outgoing {
     /// Everything unacknowledged, numbered from `first`.
     buffer: VecDeque<Fragment>,
     first: u64,
-    buffered_bytes: usize,
+    pub buffered_bytes: usize,
     /// How much of the buffer has been sent in this round.
     sent: usize,
     sent_bytes: usize,
-    round: u32,
+    /// Counts the rewinds, so that one hole causes one resend.
+    pub round: u32,
     progress_at: u64,
     probe_at: u64,
 }
@@ -77,14 +80,6 @@ impl Outgoing {
 
     pub fn is_idle(&self) -> bool {
         self.buffer.is_empty()
-    }
-
-    pub fn buffered_bytes(&self) -> usize {
-        self.buffered_bytes
-    }
-
-    pub fn round(&self) -> u32 {
-        self.round
     }
 
     /// How long something has waited with no acknowledgement at all.
@@ -175,6 +170,7 @@ pub enum Feedback {
     Hole { round: u32 },
 }
 
+/// The receiving half of a lane.
 #[derive(Default)]
 pub struct Incoming {
     expected: u64,
@@ -240,7 +236,7 @@ mod tests {
     use super::*;
 
     fn fragment(bytes: usize) -> Fragment {
-        Fragment { payload: vec![0; bytes].into(), more: false, cargo: None }
+        Fragment { payload: vec![0; bytes].into(), more: false, summary: None }
     }
 
     #[test]

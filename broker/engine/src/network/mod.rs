@@ -15,19 +15,19 @@ use spanmq_api::{
     Destination,
     internal::v1::{BridgeTraffic, Envelope, Lane, Packet, PacketKind, Target, envelope::Body},
 };
-use spanmq_home::{clock_step::ClockStep, trace_step::TraceStep};
+use spanmq_home::trace_step::TraceStep;
 
-pub use self::{bridge_queue::BridgeQueue, lane::Cargo};
+pub use self::{bridge_queue::BridgeQueue, lane::BatchSummary};
 use self::{
     channel::{Channel, LANES},
     lane::{Arrival, Feedback, Fragment, WINDOW_BYTES},
-    router::Router,
+    router::{Metered, Router},
 };
-use super::{
-    BrokerId, Wiring,
-    stats::{Count, Stats},
+use crate::{
+    plan::{BrokerId, Wiring},
+    stats::Count,
+    telemetry::Telemetry,
 };
-use crate::trace::Trail;
 
 const FRAGMENT_BYTES: usize = 256 << 10;
 /// A lane that is this far behind is reset.
@@ -41,6 +41,7 @@ const FIRST_RETRY_MS: u64 = 20;
 const UNREACHABLE_AFTER_KEEPALIVES: u64 = 3;
 const RESET_AFTER_KEEPALIVES: u64 = 15;
 
+/// Something that has happened on the channel to a broker, which may be this one.
 #[derive(Clone, Debug)]
 pub enum Event {
     Opened(BrokerId),
@@ -56,25 +57,27 @@ pub struct Network {
     router: Router,
     channels: BTreeMap<BrokerId, Channel>,
     /// Channels that may have something to send.
-    stirred: BTreeSet<BrokerId>,
+    dirty: BTreeSet<BrokerId>,
     events: VecDeque<Event>,
     /// What this broker has sent to itself and not yet taken.
     looped_bytes: usize,
     room_returned: bool,
     keepalive_at: u64,
+    /// When the channels that are not open get their next keepalive. They get them more often.
     retry_at: u64,
     retry_ms: u64,
 }
 
 impl Network {
     pub fn new(wiring: Wiring, incarnation: u64, now: u64) -> Self {
+        let (bridges, outbound) = Default::default();
         let mut network = Self {
             now,
             incarnation,
             started_at: now,
-            router: Router::new(wiring.clone(), now),
+            router: Router { wiring: wiring.clone(), bridges, outbound },
             channels: BTreeMap::new(),
-            stirred: BTreeSet::new(),
+            dirty: BTreeSet::new(),
             events: [Event::Opened(wiring.me())].into(),
             looped_bytes: 0,
             room_returned: false,
@@ -90,21 +93,8 @@ impl Network {
         self.now
     }
 
-    /// For timestamps and what is judged by them. No timeout uses it.
-    pub fn wall_ms(&self) -> u64 {
-        self.clock_step().wall_ms(self.now)
-    }
-
-    pub fn clock_step(&self) -> ClockStep {
-        self.router.trail.clock_step
-    }
-
-    pub fn set_clock_step(&mut self, step: ClockStep) {
-        self.router.trail.clock_step = step;
-    }
-
     pub fn set_time(&mut self, now: u64) {
-        (self.now, self.router.trail.now) = (now, now);
+        self.now = now;
     }
 
     pub fn wiring(&self) -> &Wiring {
@@ -119,28 +109,13 @@ impl Network {
         self.incarnation
     }
 
-    pub fn stats(&self) -> &Stats {
-        &self.router.stats
-    }
-
-    pub fn stats_mut(&mut self) -> &mut Stats {
-        &mut self.router.stats
-    }
-
-    pub fn trail(&self) -> &Trail {
-        &self.router.trail
-    }
-
-    pub fn trail_mut(&mut self) -> &mut Trail {
-        &mut self.router.trail
-    }
-
+    /// Whether this incarnation is so new that it still waits for brokers that it has not heard.
     pub fn is_starting(&self) -> bool {
         self.now < self.started_at + STARTING_MS
     }
 
     pub fn bridges(&self) -> impl Iterator<Item = &BridgeTraffic> {
-        self.router.bridges()
+        self.router.bridges.values()
     }
 
     pub fn set_wiring(&mut self, wiring: Wiring) {
@@ -184,7 +159,7 @@ impl Network {
         if self.channels.get_mut(&peer).is_some_and(|channel| channel.reset(self.incarnation)) {
             self.events.push_back(Event::Closed(peer));
         }
-        self.stirred.insert(peer);
+        self.dirty.insert(peer);
     }
 
     fn keepalive_ms(&self) -> u64 {
@@ -213,7 +188,7 @@ impl Network {
     /// What has been sent on a lane and not yet taken.
     pub fn backlog_bytes(&self, broker: BrokerId, lane: Lane) -> usize {
         let channel = self.channels.get(&broker);
-        channel.map_or(self.looped_bytes, |it| it.outgoing[lane as usize].buffered_bytes())
+        channel.map_or(self.looped_bytes, |it| it.outgoing[lane as usize].buffered_bytes)
     }
 
     /// Whether bulk may be sent now. [`Self::take_room_returned`] says when to ask again.
@@ -237,19 +212,20 @@ impl Network {
     }
 
     /// Sends to every open channel among `brokers`. Those with room share their packets, however
-    /// large the body; the others get their own copies as credit returns. Whoever sends cargo has
-    /// asked for room first, and may overrun the window with the parts of one batch.
+    /// large the body; the others get their own copies as credit returns. A body with messages
+    /// comes with their `summary`, and may overrun the window: its sender has asked for room.
     pub fn multicast(
         &mut self,
         brokers: &[BrokerId],
         lane: Lane,
         body: Body,
-        cargo: Option<Cargo>,
+        summary: Option<(BatchSummary, &mut Telemetry)>,
     ) {
+        let (summary, mut telemetry) = summary.unzip();
         let peers = brokers.iter().filter_map(|peer| {
             let outgoing =
                 &self.channels.get(peer).filter(|c| c.is_open())?.outgoing[lane as usize];
-            Some((*peer, outgoing.has_room() || cargo.is_some() && outgoing.has_sent_all()))
+            Some((*peer, outgoing.has_room() || summary.is_some() && outgoing.has_sent_all()))
         });
         let peers: Vec<_> = peers.collect();
         if brokers.contains(&self.me()) {
@@ -263,38 +239,37 @@ impl Network {
         while !rest.is_empty() {
             let payload = rest.split_to(rest.len().min(FRAGMENT_BYTES));
             let more = !rest.is_empty();
-            let fragment = Fragment { payload, more, cargo: cargo.clone().filter(|_| !more) };
+            let fragment = Fragment { payload, more, summary: summary.clone().filter(|_| !more) };
             let mut targets = Vec::with_capacity(peers.len());
             for (peer, shares) in &peers {
                 let Some(channel) = self.channels.get_mut(peer) else { continue };
                 let outgoing = &mut channel.outgoing[lane as usize];
                 outgoing.push(fragment.clone(), self.now);
-                let round = outgoing.round();
                 if *shares && let Some((sequence, _)) = outgoing.next() {
-                    targets.push(channel.target(sequence, round));
+                    targets.push(channel.target_on(lane, sequence));
                 }
             }
-            send_data(&mut self.router, lane, fragment, targets);
+            send_data(&mut self.router, telemetry.as_deref_mut(), lane, fragment, targets);
         }
-        self.stirred.extend(peers.iter().filter(|(_, shares)| !shares).map(|(peer, _)| peer));
+        self.dirty.extend(peers.iter().filter(|(_, shares)| !shares).map(|(peer, _)| peer));
     }
 
-    /// Takes a packet from a bridge.
-    pub fn receive(&mut self, bridge: BrokerId, mut packet: Packet) {
-        let cargo = Some(&packet.ids).filter(|ids| !ids.is_empty()).and_then(|ids| {
-            Some(Cargo::new(Destination::from_bytes(&packet.destination).ok()?, ids.clone()))
+    /// Takes a packet from a bridge: accepts it if this broker is a target, and forwards it.
+    pub fn receive(&mut self, telemetry: &mut Telemetry, bridge: BrokerId, mut packet: Packet) {
+        let summary = Some(&packet.ids).filter(|ids| !ids.is_empty()).and_then(|ids| {
+            Some(BatchSummary::new(Destination::from_bytes(&packet.destination).ok()?, ids.clone()))
         });
-        if let Some(cargo) = &cargo {
-            self.router.count_arrival(bridge, cargo);
+        if let Some(summary) = &summary {
+            self.router.count_arrival(telemetry, bridge, summary);
         }
         if let Some(mine) = packet.targets.iter().position(|target| target.broker == self.me()) {
             let target = packet.targets.swap_remove(mine);
-            self.accept(&packet, &target, cargo.as_ref());
+            self.accept(&packet, &target, summary.as_ref().map(|it| (it, &mut *telemetry)));
         }
-        self.router.pass_on(packet, cargo.as_ref(), Some(bridge));
+        self.router.forward(packet, summary.as_ref().map(|it| (it, telemetry)), Some(bridge));
     }
 
-    fn accept(&mut self, packet: &Packet, target: &Target, cargo: Option<&Cargo>) {
+    fn accept(&mut self, packet: &Packet, target: &Target, metered: Metered) {
         let peer = packet.source;
         let Some(channel) = self.channels.get_mut(&peer) else { return };
         let heard = channel.hear(target, self.now);
@@ -302,7 +277,7 @@ impl Network {
         self.events.extend(heard.opened.then_some(Event::Opened(peer)));
         self.room_returned |= heard.opened;
         if channel.owes_keepalive {
-            self.stirred.insert(peer);
+            self.dirty.insert(peer);
         }
         // Kinds and lanes from a later release are left alone.
         let known = (PacketKind::try_from(packet.kind), Lane::try_from(packet.lane));
@@ -324,22 +299,21 @@ impl Network {
                 if kind == PacketKind::Hole {
                     outgoing.rewind(target.round);
                 }
-                self.stirred.insert(peer);
+                self.dirty.insert(peer);
             }
         }
         if incoming.has_feedback() {
-            self.stirred.insert(peer);
+            self.dirty.insert(peer);
         }
-        match (arrival, cargo) {
+        match (arrival, metered) {
             (Some(Arrival::Whole(encoded)), _) => match Envelope::decode(encoded) {
                 Ok(Envelope { body }) => self.events.extend(body.map(|b| Event::Received(peer, b))),
                 Err(_) => self.reset(peer),
             },
             (Some(Arrival::Oversized), _) => self.reset(peer),
-            (Some(Arrival::Duplicate), Some(cargo)) => {
-                self.router.stats.add(&cargo.destination, Count::Duplicate, cargo.messages());
-                for ids in &cargo.ids {
-                    self.router.trail.note(TraceStep::Duplicate, *ids, &cargo.destination);
+            (Some(Arrival::Duplicate), Some((of, telemetry))) => {
+                for ids in &of.ids {
+                    telemetry.record(Count::Duplicate, TraceStep::Duplicate, *ids, &of.destination);
                 }
             }
             _ => {}
@@ -357,18 +331,19 @@ impl Network {
         Some(event)
     }
 
-    pub fn has_news(&self) -> bool {
+    /// Whether there is an event to take, or a lane has room again.
+    pub fn has_work(&self) -> bool {
         !self.events.is_empty() || self.room_returned
     }
 
     /// Sends keepalives and probes that are due, and resets channels that have gone silent.
     pub fn tick(&mut self) {
         let (now, keepalive_ms) = (self.now, self.keepalive_ms());
-        let (greet_all, greet_closed) = (now >= self.keepalive_at, now >= self.retry_at);
-        if greet_all {
+        let (ping_all, ping_closed) = (now >= self.keepalive_at, now >= self.retry_at);
+        if ping_all {
             self.keepalive_at = now + keepalive_ms;
         }
-        if greet_closed {
+        if ping_closed {
             self.retry_at = now + self.retry_ms;
             self.retry_ms = (self.retry_ms * 2).min(keepalive_ms);
         }
@@ -379,15 +354,13 @@ impl Network {
             {
                 silent.push(*peer);
             }
-            if greet_all || (greet_closed && !channel.is_open()) {
+            if ping_all || (ping_closed && !channel.is_open()) {
                 channel.owes_keepalive = true;
-                self.stirred.insert(*peer);
+                self.dirty.insert(*peer);
             }
             for lane in LANES {
-                let outgoing = &mut channel.outgoing[lane as usize];
-                if let Some(sent_below) = outgoing.take_probe(now) {
-                    let round = outgoing.round();
-                    let targets = vec![channel.target(sent_below, round)];
+                if let Some(sent_below) = channel.outgoing[lane as usize].take_probe(now) {
+                    let targets = vec![channel.target_on(lane, sent_below)];
                     self.router.originate(signal(PacketKind::Probe, lane, targets), None);
                 }
             }
@@ -406,19 +379,17 @@ impl Network {
     }
 
     /// Sends what was waiting for credit, or was lost.
-    pub fn resend(&mut self) {
+    pub fn resend(&mut self, telemetry: &mut Telemetry) {
         let mut overrun = Vec::new();
-        for peer in &self.stirred {
+        for peer in &self.dirty {
             let Some(channel) = self.channels.get_mut(peer) else { continue };
             for lane in LANES {
-                while let Some((sequence, fragment)) =
-                    channel.outgoing[lane as usize].next_in_window()
-                {
-                    let target = channel.target(sequence, channel.outgoing[lane as usize].round());
-                    send_data(&mut self.router, lane, fragment, vec![target]);
+                while let Some((at, fragment)) = channel.outgoing[lane as usize].next_in_window() {
+                    let targets = vec![channel.target_on(lane, at)];
+                    send_data(&mut self.router, Some(telemetry), lane, fragment, targets);
                 }
             }
-            if channel.outgoing.iter().any(|lane| lane.buffered_bytes() > MAX_BACKLOG_BYTES) {
+            if channel.outgoing.iter().any(|lane| lane.buffered_bytes > MAX_BACKLOG_BYTES) {
                 overrun.push(*peer);
             }
         }
@@ -428,7 +399,7 @@ impl Network {
     /// Sends the acknowledgements and keepalives that are owed.
     pub fn acknowledge(&mut self) {
         let mut keepalives = Vec::new();
-        while let Some(peer) = self.stirred.pop_first() {
+        while let Some(peer) = self.dirty.pop_first() {
             let Some(channel) = self.channels.get_mut(&peer) else { continue };
             if std::mem::take(&mut channel.owes_keepalive) {
                 keepalives.push(channel.target(0, 0));
@@ -447,19 +418,26 @@ impl Network {
 
     /// The packets to write, each with the peer of its bridge.
     pub fn drain_packets(&mut self) -> impl Iterator<Item = (BrokerId, Packet)> {
-        self.router.drain()
+        self.router.outbound.drain(..)
     }
 }
 
+/// A packet with no payload.
 fn signal(kind: PacketKind, lane: Lane, targets: Vec<Target>) -> Packet {
     Packet { kind: kind.into(), lane: lane.into(), targets, ..Packet::default() }
 }
 
-fn send_data(router: &mut Router, lane: Lane, fragment: Fragment, targets: Vec<Target>) {
-    let Fragment { payload, more, cargo } = fragment;
+fn send_data(
+    router: &mut Router,
+    telemetry: Option<&mut Telemetry>,
+    lane: Lane,
+    fragment: Fragment,
+    targets: Vec<Target>,
+) {
+    let Fragment { payload, more, summary } = fragment;
     let mut packet = Packet { payload, more, ..signal(PacketKind::Data, lane, targets) };
-    if let Some(Cargo { destination, ids, .. }) = &cargo {
+    if let Some(BatchSummary { destination, ids, .. }) = &summary {
         (packet.destination, packet.ids) = (destination.as_bytes().clone(), ids.clone());
     }
-    router.originate(packet, cargo.as_ref());
+    router.originate(packet, summary.as_ref().zip(telemetry));
 }

@@ -5,27 +5,24 @@ use std::collections::BTreeMap;
 use spanmq_api::internal::v1::{BridgeTraffic, Packet};
 use spanmq_home::trace_step::TraceStep;
 
-use super::lane::Cargo;
+use super::lane::BatchSummary;
 use crate::{
-    BrokerId, Wiring,
-    stats::{Count, Stats},
-    trace::Trail,
+    plan::{BrokerId, Wiring},
+    stats::Count,
+    telemetry::Telemetry,
 };
+
+/// For a packet that carries messages: which they are, and where to record their passing.
+pub type Metered<'a> = Option<(&'a BatchSummary, &'a mut Telemetry)>;
 
 pub struct Router {
     pub wiring: Wiring,
-    pub stats: Stats,
-    pub trail: Trail,
-    bridges: BTreeMap<BrokerId, BridgeTraffic>,
-    outbound: Vec<(BrokerId, Packet)>,
+    pub bridges: BTreeMap<BrokerId, BridgeTraffic>,
+    /// The packets to write, each with the peer of its bridge.
+    pub outbound: Vec<(BrokerId, Packet)>,
 }
 
 impl Router {
-    pub fn new(wiring: Wiring, now: u64) -> Self {
-        let (stats, trail) = (Stats::default(), Trail::new(now));
-        Self { wiring, stats, trail, bridges: BTreeMap::new(), outbound: Vec::new() }
-    }
-
     pub fn set_wiring(&mut self, wiring: Wiring) {
         self.bridges.retain(|peer, bridge| bridge.up || wiring.contains(*peer));
         self.wiring = wiring;
@@ -35,32 +32,27 @@ impl Router {
         self.bridges.entry(peer).or_insert(BridgeTraffic { peer, ..Default::default() }).up = up;
     }
 
-    pub fn bridges(&self) -> impl Iterator<Item = &BridgeTraffic> {
-        self.bridges.values()
-    }
-
     /// The bridge on the way to `target`, if it is up.
     pub fn way_to(&self, target: BrokerId) -> Option<BrokerId> {
         self.wiring.next_hop(target).filter(|hop| self.bridges.get(hop).is_some_and(|b| b.up))
     }
 
-    pub fn count_arrival(&mut self, bridge: BrokerId, cargo: &Cargo) {
-        self.stats.add(&cargo.destination, Count::Enqueued, cargo.messages());
-        self.trail.crossed(TraceStep::Received, &cargo.ids, bridge);
-        if let Some(bridge) = self.bridges.get_mut(&bridge) {
-            bridge.received += cargo.messages();
-        }
+    pub fn count_arrival(&mut self, telemetry: &mut Telemetry, from: BrokerId, of: &BatchSummary) {
+        telemetry.stats.add(&of.destination, Count::Enqueued, of.messages());
+        telemetry.trace.record_crossing(TraceStep::Received, &of.ids, from);
+        self.bridges.entry(from).and_modify(|bridge| bridge.received += of.messages());
     }
 
     /// Sends a packet that starts here.
-    pub fn originate(&mut self, packet: Packet, cargo: Option<&Cargo>) {
+    pub fn originate(&mut self, packet: Packet, metered: Metered) {
         // No path in a tree is longer, so only a loop between epochs runs out of hops.
         let hops_left = self.wiring.brokers().len() as u32;
-        self.pass_on(Packet { source: self.wiring.me(), hops_left, ..packet }, cargo, None);
+        self.forward(Packet { source: self.wiring.me(), hops_left, ..packet }, metered, None);
     }
 
+    /// Sends one copy on each bridge that leads to some of the targets, but never back to `from`.
     /// Targets with no way forward are dropped: their channels resend.
-    pub fn pass_on(&mut self, mut packet: Packet, cargo: Option<&Cargo>, from: Option<BrokerId>) {
+    pub fn forward(&mut self, mut packet: Packet, metered: Metered, from: Option<BrokerId>) {
         let Some(hops_left) = packet.hops_left.checked_sub(1) else { return };
         packet.hops_left = hops_left;
         let first_copy = self.outbound.len();
@@ -75,17 +67,11 @@ impl Router {
                 }
             }
         }
-        let Some(cargo) = cargo else { return };
+        let Some((summary, telemetry)) = metered else { return };
         for (hop, _) in &self.outbound[first_copy..] {
-            self.stats.add(&cargo.destination, cargo.departure, cargo.messages());
-            self.trail.crossed(TraceStep::Forwarded, &cargo.ids, *hop);
-            if let Some(bridge) = self.bridges.get_mut(hop) {
-                bridge.sent += cargo.messages();
-            }
+            telemetry.stats.add(&summary.destination, summary.departure, summary.messages());
+            telemetry.trace.record_crossing(TraceStep::Forwarded, &summary.ids, *hop);
+            self.bridges.entry(*hop).and_modify(|bridge| bridge.sent += summary.messages());
         }
-    }
-
-    pub fn drain(&mut self) -> impl Iterator<Item = (BrokerId, Packet)> {
-        self.outbound.drain(..)
     }
 }

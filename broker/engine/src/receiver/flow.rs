@@ -11,35 +11,35 @@ use spanmq_api::{
 };
 use spanmq_home::access::Account;
 
-use super::intake::Run;
-use crate::{BrokerId, ClientId, context::Context, network::Cargo};
+use super::intake::CheckedBatch;
+use crate::{
+    context::Context,
+    fan_out::FanOut,
+    io::ClientId,
+    network::{BatchSummary, Network},
+    plan::{BrokerId, Wiring},
+};
 
 /// How much of one series may be at its home unconfirmed.
 pub const WINDOW_BYTES: usize = 1 << 20;
 const RETRY_MS: u64 = 50;
 
-pub struct Chunk {
+/// A batch that has its numbers, and waits for its outcome.
+pub struct PendingBatch {
     pub publication: Publication,
     /// The producer's floor, or the last one that this was sent with.
     floor: Option<u64>,
     /// Set if the broker numbered it: outcomes then name its messages by their place in the stream.
     pub first_index: Option<u64>,
-    /// What the chunk itself takes, which is most of the cost of a tiny message.
+    /// What the batch itself takes, which is most of the cost of a tiny message.
     overhead_bytes: usize,
-    /// In monotonic time, unlike the timestamp.
+    /// When the broker took it, in monotonic time.
     taken_at: u64,
-    /// Set if it goes nowhere, and is refused once all before it have their outcomes.
+    /// Set if access was denied. It is refused once all before it have their outcomes.
     denial: Option<Box<Refusal>>,
 }
 
-/// Who numbers the messages.
-#[derive(Clone, Copy, Debug)]
-pub enum Numbering {
-    Producer { floor: u64 },
-    Broker { first_index: u64 },
-}
-
-impl Chunk {
+impl PendingBatch {
     fn end(&self) -> u64 {
         publication::end(&self.publication)
     }
@@ -58,25 +58,20 @@ impl Chunk {
     }
 }
 
-/// A chunk whose outcome is known.
-pub struct Settled {
-    pub chunk: Chunk,
+/// A batch whose outcome is known.
+pub struct SettledBatch {
+    pub batch: PendingBatch,
     pub refusal: Option<Refusal>,
     /// Its idempotency keys were taken, so it is confirmed and not stored.
     pub is_duplicate: bool,
 }
 
-impl Settled {
-    fn new(chunk: Chunk, refusal: Option<Refusal>) -> Self {
-        Self { chunk, refusal, is_duplicate: false }
-    }
-}
-
+/// What came of trying to move a flow on.
 #[expect(clippy::large_enum_variant, reason = "it is matched at once, and never stored")]
 pub enum Progress {
-    /// A transient chunk has gone out.
-    Settled(Settled),
-    /// A persistent chunk is on its way home.
+    /// A transient batch has gone out, or a batch has been refused.
+    Settled(SettledBatch),
+    /// A persistent batch is on its way home.
     Sent,
     /// Waits for room, a subscriber or a time.
     Blocked,
@@ -84,20 +79,21 @@ pub enum Progress {
     Idle,
 }
 
+/// The batches of one series that have no outcome yet, in order.
 pub struct Flow {
     pub client: ClientId,
     pub account: Option<Account>,
     pub destination: Destination,
     pub transient: bool,
     pub series: u64,
-    /// Follows the last chunk; zero before a producer's first.
+    /// The number after the last batch's; zero before a producer's first.
     pub next_sequence: u64,
-    /// In the receiver's turn order, or blocked there.
+    /// It is in the Receiver's list of ready flows, or of blocked ones.
     pub scheduled: bool,
     /// Its producer's messages go through this broker's outbox.
     pub is_pinned: bool,
-    chunks: VecDeque<Chunk>,
-    /// How many chunks are at `home`.
+    batches: VecDeque<PendingBatch>,
+    /// How many batches are at `home`.
     sent: usize,
     sent_bytes: usize,
     home: Option<BrokerId>,
@@ -109,36 +105,24 @@ pub struct Flow {
     known_below: u64,
     /// When the home last showed that it keeps this series' resend record.
     heard_at: u64,
-    /// Keeps order: nothing is taken until the producer's floor shows that it knows of this.
+    /// The last refusal, and the number after it. To keep the order, later batches are refused too
+    /// until the producer's floor shows that it knows of this one.
     refused: Option<(u64, Refusal)>,
 }
 
-fn home_of(cx: &Context, destination: &Destination, is_pinned: bool) -> BrokerId {
-    let wiring = cx.wiring();
-    if is_pinned && wiring.stores_and_forwards() {
-        wiring.me()
-    } else {
-        wiring.home_of(destination)
-    }
-}
-
 impl Flow {
-    pub fn new(
-        client: ClientId,
-        is_pinned: bool,
-        run: &Run,
-        (series, next_sequence): (u64, u64),
-    ) -> Self {
+    /// `series` is the series and its next number.
+    pub fn new(client: ClientId, is_pinned: bool, of: &CheckedBatch, series: (u64, u64)) -> Self {
         Self {
             client,
             account: None,
-            destination: run.destination.clone(),
-            transient: run.transient,
-            series,
-            next_sequence,
+            destination: of.destination.clone(),
+            transient: of.transient,
+            series: series.0,
+            next_sequence: series.1,
             scheduled: false,
             is_pinned,
-            chunks: VecDeque::new(),
+            batches: VecDeque::new(),
             sent: 0,
             sent_bytes: 0,
             home: None,
@@ -151,148 +135,146 @@ impl Flow {
         }
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.chunks.is_empty()
+    /// The broker that stores its messages first: this one, if they go through its outbox.
+    fn find_home(&self, wiring: &Wiring) -> BrokerId {
+        let uses_outbox = self.is_pinned && wiring.stores_and_forwards();
+        if uses_outbox { wiring.me() } else { wiring.home_of(&self.destination) }
     }
 
-    /// Queues a run, and returns its cost.
-    pub fn push(
-        &mut self,
-        run: Run,
-        first_sequence: u64,
-        numbering: Numbering,
-        (now, wall_ms): (u64, u64),
-    ) -> usize {
+    pub fn is_idle(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// Queues a batch, and returns its cost. `index` is an unnumbered one's place in its stream.
+    pub fn push(&mut self, batch: CheckedBatch, index: u64, now: u64, wall_ms: u64) -> usize {
+        let (first, floor) = batch.numbers.unzip();
         let publication = Publication {
             destination: self.destination.as_bytes().clone(),
             transient: self.transient,
             series: self.series,
-            first_sequence,
-            count: run.count,
+            first_sequence: first.unwrap_or(self.next_sequence),
+            count: batch.count,
             published_at_ms: wall_ms,
-            packed: run.packed,
+            packed: batch.packed,
         };
-        let (floor, first_index) = match numbering {
-            Numbering::Producer { floor } => (Some(floor), None),
-            Numbering::Broker { first_index } => (None, Some(first_index)),
-        };
+        let first_index = first.is_none().then_some(index);
         self.known_below = self.known_below.max(floor.unwrap_or(0));
         let overhead_bytes =
-            size_of::<Chunk>() + run.denial.as_ref().map_or(0, |it| it.message().len());
-        let denial = run.denial.map(|error| Box::new(error.into()));
-        let chunk =
-            Chunk { publication, taken_at: now, floor, first_index, overhead_bytes, denial };
-        let cost = chunk.cost();
-        self.next_sequence = chunk.end();
-        self.chunks.push_back(chunk);
+            size_of::<PendingBatch>() + batch.denial.as_ref().map_or(0, |it| it.message().len());
+        let denial = batch.denial.map(|error| Box::new(error.into()));
+        let batch =
+            PendingBatch { publication, taken_at: now, floor, first_index, overhead_bytes, denial };
+        let cost = batch.cost();
+        self.next_sequence = batch.end();
+        self.batches.push_back(batch);
         cost
     }
 
-    /// Moves one chunk on, if it can.
-    pub fn step(&mut self, cx: &mut Context) -> Progress {
-        if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(cx.now())) {
+    /// Moves one batch on, if it can.
+    pub fn advance(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Progress {
+        let Context { network, telemetry, .. } = cx;
+        if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(network.now())) {
             return Progress::Settled(settled);
         }
-        let own_floor = self.chunks.front().map_or(0, |front| front.publication.first_sequence);
-        let Some(chunk) = self.chunks.get_mut(self.sent) else { return Progress::Idle };
-        if let Some(denial) = &chunk.denial {
+        let own_floor = self.batches.front().map_or(0, |front| front.publication.first_sequence);
+        let Some(batch) = self.batches.get(self.sent) else { return Progress::Idle };
+        if let Some(denial) = &batch.denial {
             if self.sent > 0 {
                 return Progress::Idle;
             }
             let refusal = Some(Refusal::clone(denial));
-            self.refused = refusal.clone().map(|refusal| (chunk.end(), refusal));
-            return self
-                .pop()
-                .map_or(Progress::Idle, |chunk| Progress::Settled(Settled::new(chunk, refusal)));
+            self.refused = refusal.clone().map(|refusal| (batch.end(), refusal));
+            return self.settle_front(refusal).map_or(Progress::Idle, Progress::Settled);
         }
         if self.transient && self.destination.kind() == Kind::Topic {
-            if !cx.try_fan_out(&self.destination, &chunk.publication) {
+            if !fan_out.may_send(network, &self.destination) {
                 return Progress::Blocked;
             }
-            return self
-                .pop()
-                .map_or(Progress::Idle, |chunk| Progress::Settled(Settled::new(chunk, None)));
+            fan_out.send(network, telemetry, &self.destination, batch.publication.clone());
+            return self.settle_front(None).map_or(Progress::Idle, Progress::Settled);
         }
         if self.sent_bytes >= WINDOW_BYTES {
             return Progress::Idle;
         }
-        let home = *self.home.get_or_insert_with(|| home_of(cx, &self.destination, self.is_pinned));
-        if cx.now() < self.retry_at || !cx.network.has_room(home, Lane::Homes) {
+        let home = self.home.unwrap_or_else(|| self.find_home(network.wiring()));
+        self.home = Some(home);
+        if network.now() < self.retry_at || !network.has_room(home, Lane::Homes) {
             return Progress::Blocked;
         }
         // A producer's own floor lags behind what this broker has confirmed to it, and a home
         // with no record of the series would take that for a hole.
-        let floor = match (chunk.first_index, chunk.floor) {
+        let floor = match (batch.first_index, batch.floor) {
             (None, Some(floor)) => floor.max(self.confirmed_below),
             _ => own_floor,
         };
-        chunk.floor = Some(floor);
-        let cargo =
-            Cargo::new(self.destination.clone(), vec![publication::ids(&chunk.publication)]);
+        let ids = vec![publication::ids(&batch.publication)];
+        let summary = BatchSummary::new(self.destination.clone(), ids);
         let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
-        let publication = Some(chunk.publication.clone());
-        let known_below = if chunk.first_index.is_some() { own_floor } else { self.known_below };
+        let publication = Some(batch.publication.clone());
+        let known_below = if batch.first_index.is_some() { own_floor } else { self.known_below };
         let (attempt, pinned) = (self.attempt, self.is_pinned);
         let append = Append { publication, floor, known_below, account, attempt, pinned };
-        cx.network.multicast(&[home], Lane::Homes, Body::Append(append), Some(cargo));
+        network.multicast(&[home], Lane::Homes, Body::Append(append), Some((summary, telemetry)));
+        self.sent_bytes += batch.cost();
+        self.batches[self.sent].floor = Some(floor);
         self.sent += 1;
-        self.sent_bytes += chunk.cost();
         Progress::Sent
     }
 
-    /// The home refuses whatever follows a refusal with an older floor, so this is certain.
-    fn refuse_follower(&mut self) -> Option<Settled> {
+    /// Refuses a batch whose producer did not know of the last refusal, as the home would.
+    fn refuse_follower(&mut self) -> Option<SettledBatch> {
         let (below, refusal) = self.refused.as_mut()?;
-        let front = self.chunks.front()?;
+        let front = self.batches.front()?;
         if front.floor.is_none_or(|floor| floor >= *below) {
             self.refused = None;
             return None;
         }
         *below = front.end();
         let refusal = Some(refusal.clone());
-        Some(Settled::new(self.pop()?, refusal))
+        self.settle_front(refusal)
     }
 
-    /// A resend is safe only while the home is sure to have its record.
-    fn give_up(&mut self, now: u64) -> Option<Settled> {
-        let front = self.chunks.front().filter(|_| self.sent == 0)?;
+    /// Gives up on a batch that has waited so long that the home may have lost its resend record.
+    fn give_up(&mut self, now: u64) -> Option<SettledBatch> {
+        let front = self.batches.front().filter(|_| self.sent == 0)?;
         if now < front.taken_at.max(self.heard_at) + MAX_RESEND_MS {
             return None;
         }
         let message = format!("{} did not answer for an hour", self.destination);
         let refusal = Some(Error::new(Reason::OutcomeUnknown, message).into());
-        Some(Settled::new(self.pop()?, refusal))
+        self.settle_front(refusal)
     }
 
     /// Takes a home's answer.
-    pub fn settle(&mut self, appended: &Appended, now: u64) -> Vec<Settled> {
+    pub fn settle(&mut self, appended: &Appended, now: u64) -> Vec<SettledBatch> {
         let mut settled = Vec::new();
-        // What it covers is being sent again, and may yet be taken, or may have been before.
+        // A refusal of an earlier attempt says nothing: the resend may yet be stored.
         if appended.refusal.is_some() && appended.attempt != self.attempt {
             return settled;
         }
         if appended.held_back || appended.refusal.is_none() && appended.next_sequence > 0 {
             self.heard_at = now;
         }
-        // It confirms earlier messages too, without saying which of those were duplicates. An answer
-        // for an older attempt is followed by this one's own.
-        let first = self.chunks.front().map(|front| front.publication.first_sequence);
+        // The answer confirms earlier messages too, without saying which of those were duplicates,
+        // so ask again. If it is for an older attempt, the latest one's answer is still to come.
+        let first = self.batches.front().map(|front| front.publication.first_sequence);
         if first.is_some_and(|first| first < appended.duplicates_from) {
             if appended.attempt == self.attempt {
                 self.rewind();
             }
             return settled;
         }
-        let runs = appended.duplicates.iter();
+        let spans = appended.duplicates.iter();
         let ends =
-            runs.flat_map(|it| [(it.start, false), (it.start.saturating_add(it.count), true)]);
+            spans.flat_map(|it| [(it.start, false), (it.start.saturating_add(it.count), true)]);
         for (end, is_duplicate) in ends.chain([(appended.next_sequence, false)]) {
-            while let Some(chunk) = self.pop_below(end) {
-                match &appended.refusal {
-                    Some(refusal) => self.refused = Some((chunk.end(), refusal.clone())),
-                    None => self.confirmed_below = chunk.end(),
+            while let Some(batch) = self.pop_below(end) {
+                let refusal = appended.refusal.clone();
+                match &refusal {
+                    Some(refusal) => self.refused = Some((batch.end(), refusal.clone())),
+                    None => self.confirmed_below = batch.end(),
                 }
-                settled.push(Settled { chunk, refusal: appended.refusal.clone(), is_duplicate });
+                settled.push(SettledBatch { batch, refusal, is_duplicate });
             }
         }
         if appended.retry {
@@ -302,8 +284,12 @@ impl Flow {
         settled
     }
 
-    fn pop_below(&mut self, sequence: u64) -> Option<Chunk> {
-        let front = self.chunks.front_mut().filter(|c| c.publication.first_sequence < sequence)?;
+    fn settle_front(&mut self, refusal: Option<Refusal>) -> Option<SettledBatch> {
+        Some(SettledBatch { batch: self.pop()?, refusal, is_duplicate: false })
+    }
+
+    fn pop_below(&mut self, sequence: u64) -> Option<PendingBatch> {
+        let front = self.batches.front_mut().filter(|c| c.publication.first_sequence < sequence)?;
         if front.end() <= sequence {
             return self.pop();
         }
@@ -312,17 +298,16 @@ impl Flow {
         Some(part)
     }
 
-    fn pop(&mut self) -> Option<Chunk> {
-        let chunk = self.chunks.pop_front()?;
+    fn pop(&mut self) -> Option<PendingBatch> {
+        let batch = self.batches.pop_front()?;
         self.sent = self.sent.saturating_sub(1);
-        self.sent_bytes = self.sent_bytes.saturating_sub(chunk.cost());
-        Some(chunk)
+        self.sent_bytes = self.sent_bytes.saturating_sub(batch.cost());
+        Some(batch)
     }
 
     /// Whether what it has sent went over a channel that has `closed`, or to a former home.
-    pub fn is_astray(&self, cx: &Context, closed: Option<BrokerId>) -> bool {
-        let is_former = |home| home != home_of(cx, &self.destination, self.is_pinned);
-        self.home.is_some_and(|home| Some(home) == closed || is_former(home))
+    pub fn must_resend(&self, wiring: &Wiring, closed: Option<BrokerId>) -> bool {
+        self.home.is_some_and(|home| Some(home) == closed || home != self.find_home(wiring))
     }
 
     /// Everything unconfirmed will be sent again, to whichever broker is then the home.
@@ -332,11 +317,11 @@ impl Flow {
     }
 
     /// Tells the home that nobody waits for what it still holds back.
-    pub fn withdraw(&self, cx: &mut Context) {
+    pub fn withdraw(&self, network: &mut Network) {
         if let Some(home) = self.home.filter(|_| self.sent > 0) {
             let destination = self.destination.as_bytes().clone();
             let withdraw = Withdraw { destination, series: self.series };
-            cx.network.send(home, Lane::Homes, Body::Withdraw(withdraw));
+            network.send(home, Lane::Homes, Body::Withdraw(withdraw));
         }
     }
 }
@@ -347,16 +332,10 @@ mod tests {
 
     /// A stream's flow that holds the messages 1 to 3.
     fn flow(client: ClientId) -> Flow {
-        let destination = "queue:q".parse().unwrap();
-        let run = Run {
-            destination,
-            transient: false,
-            count: 3,
-            packed: Default::default(),
-            denial: None,
-        };
-        let mut flow = Flow::new(client, false, &run, (9, 0));
-        flow.push(run, 1, Numbering::Producer { floor: 1 }, (0, 0));
+        let empty = CheckedBatch::empty("queue:q".parse().unwrap(), false);
+        let batch = CheckedBatch { numbers: Some((1, 1)), count: 3, ..empty };
+        let mut flow = Flow::new(client, false, &batch, (9, 0));
+        flow.push(batch, 0, 0, 0);
         flow
     }
 
@@ -369,7 +348,7 @@ mod tests {
         Appended { refusal, ..confirm(attempt) }
     }
 
-    /// Whether each chunk that the answer settles was refused.
+    /// Whether each batch that the answer settles was refused.
     fn refused(flow: &mut Flow, answer: &Appended) -> Vec<bool> {
         flow.settle(answer, 0).iter().map(|settled| settled.refusal.is_some()).collect()
     }

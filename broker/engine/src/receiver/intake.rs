@@ -1,4 +1,4 @@
-//! Checks what a producer sent and cuts it into packed chunks.
+//! Checks what a producer sent, and packs or cuts it into batches of a handy size.
 
 use bytes::{Bytes, BytesMut};
 use spanmq_api::{
@@ -9,72 +9,71 @@ use spanmq_api::{
 };
 use spanmq_home::access::{Grants, Screened};
 
-/// A chunk ends at the first message that takes it past this. A home reads a whole one back, even
+/// A batch ends at the first message that takes it past this. A home reads a whole one back, even
 /// for one message.
-const CHUNK_BYTES: usize = 64 << 10;
-/// For messages that no home stores, if they are few enough: a selector may cut a chunk into single
-/// messages, which must not fill a subscriber's buffer by their overhead alone.
-const LIVE_CHUNK_BYTES: usize = 248 << 10;
-const LIVE_CHUNK_MESSAGES: u32 = 2_048;
+const BATCH_BYTES: usize = 64 << 10;
+/// The same for messages that no home stores, if they are few enough: a selector may cut a batch
+/// into single messages, which must not fill a subscriber's buffer by their overhead alone.
+const LIVE_BATCH_BYTES: usize = 248 << 10;
+const LIVE_BATCH_MESSAGES: u32 = 2_048;
 
 /// Checked messages for one destination, in one mode.
-pub struct Run {
+pub struct CheckedBatch {
     pub destination: Destination,
     pub transient: bool,
+    /// The first message's number and the producer's floor. Unset if the broker is to number them.
+    pub numbers: Option<(u64, u64)>,
     pub count: u32,
     pub packed: Bytes,
     /// Set if its producer may not publish it.
     pub denial: Option<Error>,
 }
 
-impl Run {
-    /// Takes off the front some messages that are all allowed or all denied. What follows a
-    /// denied message is denied with it if it is `numbered`, as it would be by a home.
-    pub fn split_by(&mut self, grants: &Grants, numbered: bool) -> Self {
-        let destination = self.destination.clone();
-        let (denial, count) = match grants.check_publish(&destination) {
+impl CheckedBatch {
+    pub fn empty(destination: Destination, transient: bool) -> Self {
+        Self { destination, transient, numbers: None, count: 0, packed: Bytes::new(), denial: None }
+    }
+
+    /// Makes a batch of the first `count` messages, whose bytes have been taken off as `packed`.
+    fn take_front(&mut self, count: u32, packed: Bytes, denial: Option<Error>) -> Self {
+        let front = Self { destination: self.destination.clone(), count, packed, denial, ..*self };
+        self.count -= count;
+        self.numbers = self.numbers.map(|(first, floor)| (first + u64::from(count), floor));
+        front
+    }
+
+    /// Takes off the front some messages that are all allowed or all denied. If the producer has
+    /// numbered them, what follows a denied message is denied with it, as it would be by a home.
+    pub fn split_by(&mut self, grants: &Grants) -> Self {
+        let (denial, count) = match grants.check_publish(&self.destination) {
             Err(error) => (error, self.count),
-            Ok(()) => match grants.screen(&destination, &mut self.packed) {
+            Ok(()) => match grants.screen(&self.destination, &mut self.packed) {
                 Screened { count: 0, refusal: Some(error), .. } => {
-                    (error, if numbered { self.count } else { 1 })
+                    (error, if self.numbers.is_some() { self.count } else { 1 })
                 }
-                Screened { count, packed, .. } => {
-                    self.count -= count;
-                    return Self { destination, count, packed, denial: None, ..*self };
-                }
+                Screened { count, packed, .. } => return self.take_front(count, packed, None),
             },
         };
-        self.count -= count;
         let packed = packed::split_to(&mut self.packed, count as usize);
-        Self { destination, count, packed, denial: Some(denial), ..*self }
+        self.take_front(count, packed, Some(denial))
     }
 }
 
-/// Packs a stub's messages, up to the first bad one.
-pub fn pack(messages: Vec<Message>, max_body_bytes: usize) -> (Vec<Run>, Result<(), Error>) {
-    let mut packer = Packer::default();
-    let result = messages.into_iter().try_for_each(|message| packer.push(message, max_body_bytes));
-    packer.seal();
-    (packer.runs, result)
-}
-
+/// Packs the single messages that a plain stub sends.
 #[derive(Default)]
-struct Packer {
-    runs: Vec<Run>,
-    /// The messages of the last run, while it can still grow.
+pub struct Packer {
+    batches: Vec<CheckedBatch>,
+    /// The messages of the last batch, while it can still grow.
     buffer: BytesMut,
 }
 
 impl Packer {
-    fn push(&mut self, message: Message, max_body_bytes: usize) -> Result<(), Error> {
+    pub fn push(&mut self, message: Message, max_body_bytes: usize) -> Result<(), Error> {
         let Message { destination: name, body, headers, transient, options } = message;
-        let last = self.runs.last().filter(|_| self.buffer.len() < CHUNK_BYTES);
-        let last =
-            last.filter(|run| run.transient == transient && run.destination.as_str() == name);
-        let destination = last.map_or_else(
-            || Destination::for_publishing(&name),
-            |run| Ok(run.destination.clone()),
-        )?;
+        let last = self.batches.last().filter(|_| self.buffer.len() < BATCH_BYTES);
+        let last = last.filter(|it| it.transient == transient && it.destination.as_str() == name);
+        let known = last.map(|it| Ok(it.destination.clone()));
+        let destination = known.unwrap_or_else(|| Destination::for_publishing(&name))?;
         let properties = Properties { headers, options };
         packed::check_body(body.len(), max_body_bytes)?;
         packed::check_properties(&properties)?;
@@ -83,38 +82,35 @@ impl Packer {
         }
         if last.is_none() {
             self.seal();
-            self.runs.push(Run {
-                destination,
-                transient,
-                count: 0,
-                packed: Bytes::new(),
-                denial: None,
-            });
+            self.batches.push(CheckedBatch::empty(destination, transient));
         }
         packed::push(&mut self.buffer, &properties, &body);
-        if let Some(run) = self.runs.last_mut() {
-            run.count += 1;
+        if let Some(batch) = self.batches.last_mut() {
+            batch.count += 1;
         }
         Ok(())
     }
 
     fn seal(&mut self) {
-        if let Some(run) = self.runs.last_mut() {
-            run.packed = self.buffer.split().freeze();
+        if let Some(batch) = self.batches.last_mut() {
+            batch.packed = self.buffer.split().freeze();
         }
+    }
+
+    pub fn finish(mut self) -> Vec<CheckedBatch> {
+        self.seal();
+        self.batches
     }
 }
 
 /// Checks a numbered batch, and cuts it, without copying, if it is large.
-pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
-    let (destination, transient) =
-        (Destination::for_publishing(&batch.destination)?, batch.transient);
-    let mut left = packed::check(&batch.packed, max_body_bytes)?;
-    for item in packed::items(&batch.packed).filter(|item| transient && !item.properties.is_empty())
-    {
+pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<CheckedBatch>, Error> {
+    let Batch { destination, transient, first_sequence: first, floor, packed } = batch;
+    let destination = Destination::for_publishing(&destination)?;
+    let count = packed::check(&packed, max_body_bytes)?;
+    for item in packed::items(&packed).filter(|item| transient && !item.properties.is_empty()) {
         check_transient(&destination, &item.decode_properties()?)?;
     }
-    let (first, floor) = (batch.first_sequence, batch.floor);
     if first == 0 || first > u64::MAX / 2 || floor > first {
         let message = format!(
             "a batch for {destination} has first_sequence {first} and floor {floor}; \
@@ -122,31 +118,22 @@ pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<Run>, Error> {
         );
         return Err(invalid(message));
     }
-    let is_live = transient && destination.kind() == Kind::Topic;
-    let is_large = is_live && left <= LIVE_CHUNK_MESSAGES;
-    let chunk_bytes = if is_large { LIVE_CHUNK_BYTES } else { CHUNK_BYTES };
-    let (mut runs, mut rest) = (Vec::new(), batch.packed);
-    while left > 0 {
-        let (mut count, mut bytes) = (left, rest.len());
-        if bytes > chunk_bytes * 3 / 2 {
-            (count, bytes) = (0, 0);
-            let mut items = packed::items(&rest);
-            while bytes < chunk_bytes
-                && let Some(item) = items.next()
-            {
-                (count, bytes) = (count + 1, bytes + item.packed_len);
-            }
+    let is_large = transient && destination.kind() == Kind::Topic && count <= LIVE_BATCH_MESSAGES;
+    let batch_bytes = if is_large { LIVE_BATCH_BYTES } else { BATCH_BYTES };
+    let (mut batches, numbers) = (Vec::new(), Some((first, floor)));
+    let mut rest = CheckedBatch { destination, transient, numbers, count, packed, denial: None };
+    while rest.packed.len() > batch_bytes * 3 / 2 {
+        let (mut count, mut bytes, mut items) = (0, 0, packed::items(&rest.packed));
+        while bytes < batch_bytes
+            && let Some(item) = items.next()
+        {
+            (count, bytes) = (count + 1, bytes + item.packed_len);
         }
-        left -= count;
-        runs.push(Run {
-            destination: destination.clone(),
-            transient,
-            count,
-            packed: rest.split_to(bytes),
-            denial: None,
-        });
+        let packed = rest.packed.split_to(bytes);
+        batches.push(rest.take_front(count, packed, None));
     }
-    Ok(runs)
+    batches.extend((rest.count > 0).then_some(rest));
+    Ok(batches)
 }
 
 #[cfg(test)]
@@ -156,12 +143,12 @@ mod tests {
     /// How a batch of 248 KiB is cut.
     fn counts(destination: &str, transient: bool, body_bytes: usize) -> Vec<u32> {
         let mut packed = BytesMut::new();
-        while packed.len() < LIVE_CHUNK_BYTES {
+        while packed.len() < LIVE_BATCH_BYTES {
             packed::push(&mut packed, &Properties::default(), &vec![0; body_bytes]);
         }
         let (destination, packed) = (destination.into(), packed.freeze());
         let batch = Batch { destination, transient, first_sequence: 1, floor: 1, packed };
-        split(batch, body_bytes).unwrap().iter().map(|run| run.count).collect()
+        split(batch, body_bytes).unwrap().iter().map(|batch| batch.count).collect()
     }
 
     #[test]

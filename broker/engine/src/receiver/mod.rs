@@ -12,17 +12,26 @@ use spanmq_api::{
     checks::{check_label, check_length, invalid},
     displaced,
     internal::v1::{Appended, Ids},
-    v1::{Batch, Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
+    v1::{Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
 };
 use spanmq_home::trace_step::TraceStep;
 
 use self::{
-    flow::{Flow, Numbering, Progress},
-    intake::Run,
+    flow::{Flow, Progress},
+    intake::{CheckedBatch, Packer},
     producer::Producer,
     series::SeriesPool,
 };
-use super::{BrokerId, ClientId, client_info, context::Context, stats::Count, supervision::Start};
+use crate::{
+    client_info,
+    context::Context,
+    fan_out::FanOut,
+    io::ClientId,
+    network::Network,
+    plan::{BrokerId, Wiring},
+    stats::Count,
+    supervision::Restart,
+};
 
 /// A stream is not read while this much of it is unconfirmed.
 const STREAM_WINDOW_BYTES: usize = 16 << 20;
@@ -35,6 +44,9 @@ const MAX_SERIES: usize = 65_536;
 /// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
 const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
 
+/// An error ends the producer's stream.
+type Result<T = ()> = std::result::Result<T, Error>;
+
 /// The producers that share one address.
 #[derive(Default)]
 struct Connection {
@@ -45,30 +57,33 @@ struct Connection {
 #[derive(Default)]
 pub struct Receiver {
     producers: BTreeMap<ClientId, Producer>,
+    /// The stream that has each `producer_id`.
     identities: BTreeMap<String, ClientId>,
     connections: BTreeMap<String, Connection>,
+    /// By series.
     flows: BTreeMap<u64, Flow>,
     pool: SeriesPool,
-    /// Series that take turns, a chunk at a time.
+    /// Series that take turns, a batch at a time.
     ready: VecDeque<u64>,
     blocked: Vec<u64>,
     /// Producers with a response to send, or that may be ready to end.
-    owed: BTreeSet<ClientId>,
+    dirty: BTreeSet<ClientId>,
+    /// The cost of all batches that have no outcome yet.
     held_bytes: usize,
 }
 
-impl Start for Receiver {
-    fn start(_: &mut Context) -> Self {
-        Self::default()
+impl Restart for Receiver {
+    fn restart(&mut self, _: &mut Context, _: &mut FanOut) {
+        *self = Self::default();
     }
 }
 
 impl Receiver {
     pub fn connect(&mut self, cx: &Context, client: ClientId, address: String) {
         self.connections.entry(address.clone()).or_default().clients.insert(client);
-        let (info, is_pinned) =
-            (client_info::new(cx, client, address), cx.wiring().stores_and_forwards());
-        self.producers.insert(client, Producer::new(client, info, is_pinned));
+        let info = client_info::new(cx, client, address);
+        let is_pinned = cx.wiring().stores_and_forwards();
+        self.producers.insert(client, Producer { client, info, is_pinned, ..Producer::default() });
     }
 
     pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ProduceRequest) {
@@ -79,12 +94,7 @@ impl Receiver {
         }
     }
 
-    fn take(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        request: ProduceRequest,
-    ) -> Result<(), Error> {
+    fn take(&mut self, cx: &mut Context, client: ClientId, request: ProduceRequest) -> Result {
         let producer = self.producers.get_mut(&client).filter(|p| p.ending.is_none());
         let Some(producer) = producer else { return Ok(()) };
         let is_first = !std::mem::replace(&mut producer.has_spoken, true);
@@ -93,27 +103,28 @@ impl Receiver {
             Some(_) => return Err(invalid("`open` can only be in a stream's first request")),
             None => {}
         }
-        let (runs, result) = intake::pack(request.messages, cx.wiring().max_body_bytes());
-        runs.into_iter().try_for_each(|run| self.take_run(cx, client, run, None))?;
+        let (mut packer, max_bytes) = (Packer::default(), cx.wiring().max_body_bytes());
+        // The messages before a bad one are taken.
+        let result = request.messages.into_iter().try_for_each(|it| packer.push(it, max_bytes));
+        packer.finish().into_iter().try_for_each(|batch| self.admit(cx, client, batch))?;
         result?;
-        request.batches.into_iter().try_for_each(|batch| self.take_batch(cx, client, batch))
+        for batch in request.batches {
+            let parts = intake::split(batch, max_bytes)?;
+            parts.into_iter().try_for_each(|part| self.admit(cx, client, part))?;
+        }
+        Ok(())
     }
 
-    fn open(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        mut open: OpenProducer,
-    ) -> Result<(), Error> {
+    fn open(&mut self, cx: &mut Context, client: ClientId, mut open: OpenProducer) -> Result {
         check_label("producer_id", &open.producer_id)?;
         check_length("name", &open.name)?;
         check_length("pod", &open.pod)?;
         check_label("pinned_to", &open.pinned_to)?;
-        if let Some(grants) = cx.grants(client)? {
+        if let Some(grants) = cx.grants.of(client)? {
             grants.own_id(&mut open.producer_id);
         }
         let (wiring, pinned_to) = (cx.wiring(), &open.pinned_to);
-        // Only a broker that is still there, and still stores and forwards, can hold it back.
+        // A pin counts only while its broker is in the plan, and still stores and forwards.
         if pinned_to != wiring.my_name() && wiring.is_store_and_forward(pinned_to) {
             let message =
                 format!("this producer began on broker {pinned_to}, and must go back there");
@@ -129,9 +140,8 @@ impl Receiver {
             self.identities.insert(identity.clone(), client);
         }
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
-        (producer.identity, producer.info.name, producer.is_pinned) =
-            (identity, open.name, is_pinned);
-        producer.info.pod = open.pod;
+        (producer.identity, producer.is_pinned) = (identity, is_pinned);
+        (producer.info.name, producer.info.pod) = (open.name, open.pod);
         producer.response.opened = Some(ProducerOpened {
             broker: cx.wiring().my_name().to_owned(),
             max_body_bytes: cx.wiring().max_body_bytes() as u64,
@@ -139,114 +149,67 @@ impl Receiver {
             stream_window_bytes: STREAM_WINDOW_BYTES as u64 / 2,
             pinned_to: if is_pinned { cx.wiring().my_name().to_owned() } else { String::new() },
         });
-        producer.flush(cx);
+        producer.flush(&mut cx.effects);
         Ok(())
     }
 
-    fn take_batch(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        batch: Batch,
-    ) -> Result<(), Error> {
-        let (mut first, floor) = (batch.first_sequence, batch.floor);
-        for run in intake::split(batch, cx.wiring().max_body_bytes())? {
-            let count = u64::from(run.count);
-            self.take_run(cx, client, run, Some((first, floor)))?;
-            first += count;
-        }
-        Ok(())
-    }
-
-    /// A denied message takes its turn like any other, so that outcomes keep their order.
-    fn take_run(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        mut run: Run,
-        mut numbers: Option<(u64, u64)>,
-    ) -> Result<(), Error> {
-        while run.count > 0 {
-            let Some(grants) = cx.grants(client)? else {
-                return self.enqueue(cx, client, run, numbers);
+    /// Checks access. A denied message is queued like any other, so that outcomes keep their order.
+    fn admit(&mut self, cx: &mut Context, client: ClientId, mut batch: CheckedBatch) -> Result {
+        while batch.count > 0 {
+            let Some(grants) = cx.grants.of(client)? else {
+                return self.enqueue(cx, client, batch);
             };
-            let part = run.split_by(grants, numbers.is_some());
-            let count = u64::from(part.count);
-            self.enqueue(cx, client, part, numbers)?;
-            numbers = numbers.map(|(first, floor)| (first + count, floor));
+            let part = batch.split_by(grants);
+            self.enqueue(cx, client, part)?;
         }
         Ok(())
     }
 
-    /// `numbers` are the first number and the floor, if the producer gave them.
-    fn enqueue(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        run: Run,
-        numbers: Option<(u64, u64)>,
-    ) -> Result<(), Error> {
-        let series = self.series_for(cx, client, &run, numbers.is_some())?;
-        let (Some(producer), Some(flow)) =
-            (self.producers.get_mut(&client), self.flows.get_mut(&series))
-        else {
-            return Ok(());
-        };
-        let next = flow.next_sequence;
-        let (first, numbering) = match numbers {
-            Some((first, floor)) if next == 0 || first == next.max(floor) => {
-                (first, Numbering::Producer { floor })
-            }
-            Some((first, _)) => {
-                let to = &run.destination;
-                return Err(invalid(format!("a batch for {to} starts at {first}, not at {next}")));
-            }
-            None => {
-                let first_index = producer.next_index;
-                producer.next_index += u64::from(run.count);
-                (next, Numbering::Broker { first_index })
-            }
-        };
-        if let Some(denial) = &run.denial {
-            cx.note(denial);
-        } else {
-            cx.network.stats_mut().add(&run.destination, Count::Enqueued, run.count);
-            let ids = Ids { series, first, count: run.count };
-            cx.network.trail_mut().note(TraceStep::Published, ids, &run.destination);
-            producer.info.messages += u64::from(run.count);
-            run.destination.as_str().clone_into(&mut producer.info.destination);
+    fn enqueue(&mut self, cx: &mut Context, client: ClientId, batch: CheckedBatch) -> Result {
+        let series = self.series_for(cx, client, &batch)?;
+        let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
+        let Some(flow) = self.flows.get_mut(&series) else { return Ok(()) };
+        let (next, index) = (flow.next_sequence, producer.next_index);
+        let (first, floor) = batch.numbers.unwrap_or((next, 0));
+        if next != 0 && first != next.max(floor) {
+            let to = &batch.destination;
+            return Err(invalid(format!("a batch for {to} starts at {first}, not at {next}")));
         }
-        let cost = flow.push(run, first, numbering, (cx.now(), cx.wall_ms()));
+        producer.next_index += if batch.numbers.is_none() { batch.count.into() } else { 0 };
+        if let Some(denial) = &batch.denial {
+            cx.effects.audit(denial);
+        } else {
+            let ids = Ids { series, first, count: batch.count };
+            cx.telemetry.record(Count::Enqueued, TraceStep::Published, ids, &batch.destination);
+            producer.info.messages += u64::from(batch.count);
+            batch.destination.as_str().clone_into(&mut producer.info.destination);
+        }
+        let cost = flow.push(batch, index, cx.now(), cx.wall_ms());
         producer.held_bytes += cost;
         self.held_bytes += cost;
         schedule(&mut self.ready, flow);
         Ok(())
     }
 
-    fn series_for(
-        &mut self,
-        cx: &Context,
-        client: ClientId,
-        run: &Run,
-        numbered: bool,
-    ) -> Result<u64, Error> {
+    /// The series of a batch, with a new flow if it has none.
+    fn series_for(&mut self, cx: &Context, client: ClientId, batch: &CheckedBatch) -> Result<u64> {
         let Some(producer) = self.producers.get(&client) else { return Ok(0) };
-        let key = (run.destination.clone(), run.transient, numbered);
+        let key = (batch.destination.clone(), batch.transient, batch.numbers.is_some());
         if let Some(series) = producer.series.get(&key) {
             return Ok(*series);
         }
         self.make_room_for_series(client)?;
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(0) };
-        let (series, next_sequence) = match (numbered, &producer.identity) {
-            (true, Some(identity)) => (series::of_producer(identity, run), 0),
+        let (series, next_sequence) = match (batch.numbers.is_some(), &producer.identity) {
+            (true, Some(identity)) => (series::of_producer(identity, batch), 0),
             (true, None) => return Err(invalid("`batches` need an `open` with a producer_id")),
-            (false, _) => self.pool.lend(cx, run, producer.is_pinned),
+            (false, _) => self.pool.lend(&cx.network, batch, producer.is_pinned),
         };
         if self.flows.contains_key(&series) {
             return Err(invalid("this producer_id collides with another; choose a new one"));
         }
-        let mut flow = Flow::new(client, producer.is_pinned, run, (series, next_sequence));
-        flow.account = cx.grants(client)?.map(|grants| grants.account.clone());
+        let mut flow = Flow::new(client, producer.is_pinned, batch, (series, next_sequence));
+        flow.account = cx.grants.of(client)?.map(|grants| grants.account.clone());
         self.flows.insert(series, flow);
         producer.series.insert(key, series);
         if let Some(connection) = self.connections.get_mut(&producer.info.address) {
@@ -255,7 +218,8 @@ impl Receiver {
         Ok(series)
     }
 
-    fn make_room_for_series(&mut self, client: ClientId) -> Result<(), Error> {
+    /// Drops idle series when there are many, and refuses a connection that has too many busy ones.
+    fn make_room_for_series(&mut self, client: ClientId) -> Result {
         let Some(producer) = self.producers.get(&client) else { return Ok(()) };
         let connection = self.connections.get(&producer.info.address);
         if let Some(full) = connection.filter(|it| it.series >= CHECKED_AT_SERIES) {
@@ -291,10 +255,11 @@ impl Receiver {
         producer.series.len()
     }
 
+    /// Ends a stream, with the error if there is one, once all its batches have their outcomes.
     pub fn finish(&mut self, client: ClientId, error: Option<Error>) {
         if let Some(producer) = self.producers.get_mut(&client) {
             producer.ending.get_or_insert(error);
-            self.owed.insert(client);
+            self.dirty.insert(client);
         }
     }
 
@@ -309,13 +274,13 @@ impl Receiver {
 
     fn end(&mut self, cx: &mut Context, client: ClientId, error: Option<Error>) {
         if let Some(producer) = self.producers.get_mut(&client) {
-            producer.flush(cx);
+            producer.flush(&mut cx.effects);
         }
-        self.disconnect(cx, client);
-        cx.close(client, error);
+        self.disconnect(&mut cx.network, client);
+        cx.effects.close(client, error);
     }
 
-    pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
+    pub fn disconnect(&mut self, network: &mut Network, client: ClientId) {
         let Some(producer) = self.producers.remove(&client) else { return };
         self.held_bytes -= producer.held_bytes;
         if let Some(identity) = &producer.identity {
@@ -332,27 +297,28 @@ impl Receiver {
         for ((_, _, numbered), series) in producer.series {
             match self.flows.remove(&series) {
                 Some(flow) if flow.is_idle() && !numbered => self.pool.give_back(flow),
-                Some(flow) => flow.withdraw(cx),
+                Some(flow) => flow.withdraw(network),
                 None => {}
             }
         }
     }
 
-    pub fn appended(&mut self, cx: &mut Context, appended: &Appended) {
+    /// Takes a home's answer to a series' batches.
+    pub fn settle(&mut self, cx: &mut Context, appended: &Appended) {
         let Some(flow) = self.flows.get_mut(&appended.series) else { return };
         let Some(producer) = self.producers.get_mut(&flow.client) else { return };
         for settled in flow.settle(appended, cx.now()) {
-            self.held_bytes -= settled.chunk.cost();
+            self.held_bytes -= settled.batch.cost();
             producer.report(cx, &flow.destination, settled);
         }
-        self.owed.insert(flow.client);
+        self.dirty.insert(flow.client);
         schedule(&mut self.ready, flow);
     }
 
     /// Resends what is at a broker whose channel has `closed`, or that is no longer the home.
-    pub fn resend(&mut self, cx: &Context, closed: Option<BrokerId>) {
+    pub fn resend(&mut self, wiring: &Wiring, closed: Option<BrokerId>) {
         for flow in self.flows.values_mut() {
-            if flow.is_astray(cx, closed) {
+            if flow.must_resend(wiring, closed) {
                 flow.rewind();
                 schedule(&mut self.ready, flow);
             }
@@ -360,23 +326,23 @@ impl Receiver {
     }
 
     /// Moves on all that can move. Blocked series are tried only with `retry_blocked`.
-    pub fn pump(&mut self, cx: &mut Context, retry_blocked: bool) {
+    pub fn pump(&mut self, cx: &mut Context, fan_out: &mut FanOut, retry_blocked: bool) {
         if retry_blocked {
             // They go first, so that a busy series cannot starve them of room.
             self.blocked.drain(..).rev().for_each(|series| self.ready.push_front(series));
         }
         while let Some(series) = self.ready.pop_front() {
             let Some(flow) = self.flows.get_mut(&series) else { continue };
-            match flow.step(cx) {
+            match flow.advance(cx, fan_out) {
                 Progress::Idle => flow.scheduled = false,
                 Progress::Blocked => self.blocked.push(series),
                 Progress::Sent => self.ready.push_back(series),
                 Progress::Settled(settled) => {
-                    self.held_bytes -= settled.chunk.cost();
+                    self.held_bytes -= settled.batch.cost();
                     if let Some(producer) = self.producers.get_mut(&flow.client) {
                         producer.report(cx, &flow.destination, settled);
                     }
-                    self.owed.insert(flow.client);
+                    self.dirty.insert(flow.client);
                     self.ready.push_back(series);
                 }
             }
@@ -385,11 +351,11 @@ impl Receiver {
 
     /// Sends the outcomes that have gathered, and ends the streams that are done.
     pub fn flush(&mut self, cx: &mut Context) {
-        while let Some(client) = self.owed.pop_first() {
+        while let Some(client) = self.dirty.pop_first() {
             let Some(producer) = self.producers.get_mut(&client) else { continue };
             match producer.ending.take_if(|_| producer.held_bytes == 0) {
                 Some(error) => self.end(cx, client, error),
-                None => producer.flush(cx),
+                None => producer.flush(&mut cx.effects),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! One Produce stream: who it is, what it is owed, and how it ends.
+//! One Produce stream: who the producer is, and the outcomes that it has yet to be sent.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,22 @@ use spanmq_api::{
 };
 use spanmq_home::trace_step::TraceStep;
 
-use super::flow::Settled;
-use crate::{ClientId, Effect, context::Context};
+use super::flow::SettledBatch;
+use crate::{
+    context::Context,
+    io::{ClientId, Effect, Effects},
+};
 
 /// Keeps a response under what generated stubs read, even when each outcome is a refusal.
 const OUTCOMES_PER_RESPONSE: usize = 4_096;
 
+#[derive(Default)]
 pub struct Producer {
-    client: ClientId,
+    pub client: ClientId,
     pub info: Client,
     /// Set by `open`, for a producer that numbers its own messages.
     pub identity: Option<String>,
+    /// It has sent its first request.
     pub has_spoken: bool,
     /// It began on this broker, which stores and forwards for it.
     pub is_pinned: bool,
@@ -26,7 +31,9 @@ pub struct Producer {
     pub series: BTreeMap<(Destination, bool, bool), u64>,
     /// Idle series are dropped when there are this many.
     pub sweep_at: usize,
+    /// The place in the stream of the next message that the broker numbers.
     pub next_index: u64,
+    /// The cost of its batches that have no outcome yet.
     pub held_bytes: usize,
     /// Once set, no request is read, and the stream ends when nothing is held.
     pub ending: Option<Option<Error>>,
@@ -34,42 +41,23 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn new(client: ClientId, info: Client, is_pinned: bool) -> Self {
-        Self {
-            client,
-            info,
-            identity: None,
-            has_spoken: false,
-            is_pinned,
-            series: BTreeMap::new(),
-            sweep_at: 0,
-            next_index: 0,
-            held_bytes: 0,
-            ending: None,
-            response: ProduceResponse::default(),
-        }
-    }
-
-    pub fn report(&mut self, cx: &mut Context, destination: &Destination, settled: Settled) {
-        let Settled { chunk, refusal, is_duplicate: duplicate } = settled;
-        self.held_bytes -= chunk.cost();
+    /// Adds a batch's outcome to the next response.
+    pub fn report(&mut self, cx: &mut Context, destination: &Destination, settled: SettledBatch) {
+        let SettledBatch { batch, refusal, is_duplicate: duplicate } = settled;
+        self.held_bytes -= batch.cost();
         if refusal.as_ref().is_some_and(|it| it.reason != Reason::OutcomeUnknown.as_str()) {
-            let ids = publication::ids(&chunk.publication);
-            cx.network.trail_mut().note(TraceStep::Refused, ids, destination);
+            let ids = publication::ids(&batch.publication);
+            cx.telemetry.trace.record(TraceStep::Refused, ids, destination);
         }
-        let (series, count) = (chunk.publication.series, chunk.publication.count);
-        let first_sequence = chunk.publication.first_sequence;
-        if let Some(first_index) = chunk.first_index {
+        let (series, count) = (batch.publication.series, batch.publication.count);
+        let first_sequence = batch.publication.first_sequence;
+        if let Some(first_index) = batch.first_index {
             for n in 0..u64::from(count) {
                 let id = refusal.is_none().then(|| message_id(series, first_sequence + n));
-                let (index, id) = (first_index + n, id.unwrap_or_default());
-                self.response.outcomes.push(Outcome {
-                    index,
-                    id,
-                    refusal: refusal.clone(),
-                    duplicate,
-                });
-                self.flush_if_large(cx);
+                let (index, id, refusal) =
+                    (first_index + n, id.unwrap_or_default(), refusal.clone());
+                self.response.outcomes.push(Outcome { index, id, refusal, duplicate });
+                self.flush_if_large(&mut cx.effects);
             }
             return;
         }
@@ -83,7 +71,7 @@ impl Producer {
             }
             _ => self.response.batch_outcomes.push(BatchOutcome {
                 destination: destination.to_string(),
-                transient: chunk.publication.transient,
+                transient: batch.publication.transient,
                 first_sequence,
                 count,
                 series,
@@ -91,20 +79,20 @@ impl Producer {
                 duplicate,
             }),
         }
-        self.flush_if_large(cx);
+        self.flush_if_large(&mut cx.effects);
     }
 
-    fn flush_if_large(&mut self, cx: &mut Context) {
+    fn flush_if_large(&mut self, effects: &mut Effects) {
         let ProduceResponse { outcomes, batch_outcomes, .. } = &self.response;
         if outcomes.len() + batch_outcomes.len() >= OUTCOMES_PER_RESPONSE {
-            self.flush(cx);
+            self.flush(effects);
         }
     }
 
-    pub fn flush(&mut self, cx: &mut Context) {
+    pub fn flush(&mut self, effects: &mut Effects) {
         if self.response != ProduceResponse::default() {
             let response = std::mem::take(&mut self.response);
-            cx.effects.push(Effect::Produced { client: self.client, response });
+            effects.push(Effect::Produced { client: self.client, response });
         }
     }
 }

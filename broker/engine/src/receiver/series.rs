@@ -5,20 +5,26 @@ use spanmq_api::Destination;
 use spanmq_home::access::series_of;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{flow::Flow, intake::Run};
-use crate::context::Context;
+use super::{flow::Flow, intake::CheckedBatch};
+use crate::network::Network;
 
 const MAX_SPARE: usize = 16_384;
 
-/// The same on every broker and in every release, so that a home knows a resend.
-pub fn of_producer(identity: &str, run: &Run) -> u64 {
-    series_of(&run.destination, if run.transient { "transient" } else { "persistent" }, identity)
+/// The series of a producer that numbers its messages. It is the same on every broker and in every
+/// release, so that a home knows a resend.
+pub fn of_producer(identity: &str, batch: &CheckedBatch) -> u64 {
+    series_of(
+        &batch.destination,
+        if batch.transient { "transient" } else { "persistent" },
+        identity,
+    )
 }
 
 /// Series for producers that send no numbers. An idle one is lent again, so that a million
 /// single calls do not leave a million resend records.
 #[derive(Default)]
 pub struct SeriesPool {
+    /// Series and their next numbers, by destination, whether transient, and whether pinned.
     spare: HashMap<(Destination, bool, bool), Vec<(u64, u64)>>,
     spare_count: usize,
     made: u64,
@@ -26,8 +32,8 @@ pub struct SeriesPool {
 
 impl SeriesPool {
     /// A series and its next number.
-    pub fn lend(&mut self, cx: &Context, run: &Run, is_pinned: bool) -> (u64, u64) {
-        let key = (run.destination.clone(), run.transient, is_pinned);
+    pub fn lend(&mut self, network: &Network, batch: &CheckedBatch, is_pinned: bool) -> (u64, u64) {
+        let key = (batch.destination.clone(), batch.transient, is_pinned);
         if let Some(mut spare) = self.spare.remove(&key)
             && let Some(series) = spare.pop()
         {
@@ -36,7 +42,7 @@ impl SeriesPool {
             return series;
         }
         self.made += 1;
-        let parts = [cx.network.me().into(), cx.network.incarnation(), self.made];
+        let parts = [network.me().into(), network.incarnation(), self.made];
         (xxh3_64(parts.map(u64::to_le_bytes).as_flattened()), 1)
     }
 

@@ -6,13 +6,19 @@ use prost::Message;
 use spanmq_api::{
     Error, Pattern, Reason,
     checks::{check_label, hold_ms, invalid, parse_selector},
-    internal::v1::{Parting, Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
+    internal::v1::{Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     parse_tokens,
     v1::{Action, ExtendRequest, ListQueuesResponse, RedriveQueueResponse, Settle},
 };
 use spanmq_home::{commit_digest, read_part};
 
-use super::{Call, Client, MOVING_MS, Output, Relay, Reply, Timer};
+use super::{
+    commit::{self, UsedIds},
+    consumers::Consumers,
+    io::{Call, Output, Reply},
+    routes::Routes,
+    shared::{Caller, MOVING_MS, Shared, Timer},
+};
 
 /// What the calls that wait for a home may take in all, each counting as at least `CALL_BYTES`.
 /// It is well under the backlog at which a lane resets.
@@ -24,16 +30,18 @@ const MAX_CALL_MS: u64 = 3_600_000;
 const LIST_MS: u64 = 3_000;
 const MAX_LIST_BYTES: usize = 3 << 20;
 
-pub struct Pending {
+/// A call that waits for one home or several.
+struct PendingCall {
     handle: u64,
     account: String,
-    /// For each home that has yet to answer.
+    /// The request for each home that has yet to answer.
     requests: BTreeMap<u32, Request>,
-    /// Whose home is still to be found.
+    /// Requests whose homes are still to be found.
     unrouted: Vec<Request>,
     was_sent: bool,
     /// What the answers so far add up to.
     reply: Reply,
+    /// How many of its tokens the homes have found stale.
     stale: u64,
     bytes: usize,
 }
@@ -42,35 +50,26 @@ fn is_read_only(request: &Request) -> bool {
     matches!(request, Request::List(_) | Request::Browse(_) | Request::BackUp(_))
 }
 
-impl Relay {
-    /// Ends with one [`Output::finish`], by `deadline_ms` at the latest, unless it is cancelled.
-    /// The call comes with its account, which is empty in a network that asks for no tokens.
-    pub fn call(
-        &mut self,
-        id: u64,
-        call: (Call, String),
-        deadline_ms: u64,
-        now_ms: u64,
-        out: &mut impl Output,
-    ) {
-        if let Err(error) = self.try_call(id, call, deadline_ms, now_ms, out) {
-            out.finish(id, Err(error));
-        }
-    }
+fn is_destructive(request: &Request) -> bool {
+    matches!(request, Request::Purge(_) | Request::Redrive(_) | Request::Delete(_))
+}
 
-    /// The caller has gone.
-    pub fn cancel(&mut self, id: u64, out: &mut impl Output) {
-        self.dismiss(Client::Call(id), Parting::Received, out);
-        self.take_call(id);
-    }
+#[derive(Default)]
+pub struct Calls {
+    pending: BTreeMap<u64, PendingCall>,
+    bytes: usize,
+    used_ids: UsedIds,
+}
 
-    fn try_call(
+impl Calls {
+    /// Checks a call and sends it to its homes. A receive becomes one of the `consumers` instead.
+    pub fn start(
         &mut self,
+        cx: &mut Shared,
+        consumers: &mut Consumers,
         id: u64,
         (call, account): (Call, String),
-        deadline_ms: u64,
-        now_ms: u64,
-        out: &mut impl Output,
+        (now_ms, deadline_ms): (u64, u64),
     ) -> Result<(), Error> {
         let longest_ms = if matches!(call, Call::ListQueues(_)) { LIST_MS } else { MAX_CALL_MS };
         let settle = |tokens: &[String], action: Action, resent| {
@@ -79,7 +78,9 @@ impl Relay {
         };
         let mut reply = Reply::Settled;
         let request = match call {
-            Call::Receive(request) => return self.receive(id, request, (now_ms, deadline_ms), out),
+            Call::Receive(request) => {
+                return consumers.receive(cx, id, request, now_ms, deadline_ms);
+            }
             Call::Ack(ack) => Request::Settle(settle(&ack.tokens, Action::Ack, ack.resent)?),
             Call::Nack(nack) => {
                 let action = match (nack.release, nack.reject) {
@@ -95,7 +96,7 @@ impl Relay {
                 Request::Settle(Settle { hold, ..settle(&tokens, Action::Extend, false)? })
             }
             Call::Commit(request) => {
-                let (transaction, response) = self.transaction(request, now_ms)?;
+                let (transaction, response) = commit::prepare(cx, &self.used_ids, request, now_ms)?;
                 reply = Reply::Committed(response);
                 Request::Transaction(transaction)
             }
@@ -119,94 +120,89 @@ impl Relay {
                 Request::Restore(Restore { id: it.id, part: Some(read_part(it.part)?) }.into())
             }
         };
+        let Routes { policy, open_peers, .. } = cx.routes;
         let requests: BTreeMap<_, _> = if let Request::List(_) = request {
             let (open, closed) =
-                self.policy.brokers().partition::<Vec<_>, _>(|it| self.open_peers.contains(it));
-            let unreachable = closed.into_iter().map(|it| self.policy.name(it).into()).collect();
+                policy.brokers().partition::<Vec<_>, _>(|it| open_peers.contains(it));
+            let unreachable = closed.into_iter().map(|it| policy.name(it).into()).collect();
             reply = Reply::Listed(ListQueuesResponse { unreachable, ..Default::default() });
             open.into_iter().map(|home| (home, request.clone())).collect()
         } else {
-            self.route(request)?.into_iter().collect()
+            cx.routes.route(request)?.into_iter().collect()
         };
         let bytes = CALL_BYTES + requests.values().map(Request::encoded_len).sum::<usize>();
-        if self.calls_bytes + bytes > MAX_CALLS_BYTES {
-            return Err(Error::new(
-                Reason::Unavailable,
-                "too many calls are waiting for their homes",
-            ));
+        if self.bytes + bytes > MAX_CALLS_BYTES {
+            let message = "too many calls are waiting for their homes";
+            return Err(Error::new(Reason::Unavailable, message));
         }
-        self.calls_bytes += bytes;
-        let (handle, unrouted) = (self.new_handle(Client::Call(id)), Vec::new());
-        let mut pending = Pending {
-            handle,
-            account,
-            requests,
-            unrouted,
-            was_sent: false,
-            reply,
-            stale: 0,
-            bytes,
-        };
-        let homes = pending.requests.keys().filter(|home| self.open_peers.contains(home));
-        for home in homes.copied().collect::<Vec<_>>() {
-            pending.send(home, out);
-        }
-        self.calls.insert(id, pending);
-        self.timers.set(Timer::GiveUp(Client::Call(id)), deadline_ms.min(now_ms + longest_ms));
-        self.finish_if_answered(id, out);
+        self.bytes += bytes;
+        let handle = cx.new_handle(Caller::Call(id));
+        let homes: Vec<_> = requests.keys().copied().filter(|it| open_peers.contains(it)).collect();
+        let (unrouted, was_sent, stale) = Default::default();
+        let mut pending =
+            PendingCall { handle, account, requests, unrouted, was_sent, reply, stale, bytes };
+        homes.into_iter().for_each(|home| pending.send(home, cx.out));
+        self.pending.insert(id, pending);
+        cx.timers.set(Timer::GiveUp(Caller::Call(id)), deadline_ms.min(now_ms + longest_ms));
+        self.finish_if_answered(cx, id);
         Ok(())
     }
 
-    pub(super) fn reroute_all(&mut self, out: &mut impl Output) {
-        for id in self.calls.keys().copied().collect::<Vec<_>>() {
-            self.reroute(id, out);
+    pub fn contains(&self, id: u64) -> bool {
+        self.pending.contains_key(&id)
+    }
+
+    pub fn reroute_all(&mut self, cx: &mut Shared) {
+        for id in self.pending.keys().copied().collect::<Vec<_>>() {
+            self.reroute(cx, id);
         }
     }
 
     /// Finds the home again for each request that no home is working on.
-    pub(super) fn reroute(&mut self, id: u64, out: &mut impl Output) {
-        let Some(pending) = self.calls.get_mut(&id) else { return };
+    pub fn reroute(&mut self, cx: &mut Shared, id: u64) {
+        let Some(pending) = self.pending.get_mut(&id) else { return };
         let is_idle = |home: &u32, request: &mut Request| {
-            !self.open_peers.contains(home) && !matches!(request, Request::List(_))
+            !cx.routes.open_peers.contains(home) && !matches!(request, Request::List(_))
         };
         let mut requests = std::mem::take(&mut pending.unrouted);
         requests.extend(pending.requests.extract_if(.., is_idle).map(|(_, request)| request));
         for request in requests {
-            let parts = match self.route(request) {
+            let parts = match cx.routes.route(request) {
                 Ok(parts) => parts,
-                Err(error) => return self.fail(id, error, out),
+                Err(error) => return self.fail(cx, id, error),
             };
-            let Some(pending) = self.calls.get_mut(&id) else { return };
+            let Some(pending) = self.pending.get_mut(&id) else { return };
             for (home, part) in parts {
                 if pending.requests.contains_key(&home) {
                     pending.unrouted.push(part);
                     continue;
                 }
                 pending.requests.insert(home, part);
-                if self.open_peers.contains(&home) {
-                    pending.send(home, out);
+                if cx.routes.open_peers.contains(&home) {
+                    pending.send(home, cx.out);
                 }
             }
         }
     }
 
-    fn take_call(&mut self, id: u64) -> Option<Pending> {
-        let pending = self.calls.remove(&id)?;
-        self.calls_bytes -= pending.bytes;
-        self.handles.remove(&pending.handle);
-        self.timers.remove(Timer::GiveUp(Client::Call(id)));
-        self.timers.remove(Timer::Reroute(id));
-        Some(pending)
+    /// Forgets a call, and returns its reply so far and how many of its tokens were stale.
+    pub fn remove(&mut self, cx: &mut Shared, id: u64) -> Option<(Reply, u64)> {
+        let pending = self.pending.remove(&id)?;
+        self.bytes -= pending.bytes;
+        cx.handles.owners.remove(&pending.handle);
+        cx.timers.remove(Timer::GiveUp(Caller::Call(id)));
+        cx.timers.remove(Timer::Reroute(id));
+        Some((pending.reply, pending.stale))
     }
 
-    fn fail(&mut self, id: u64, error: Error, out: &mut impl Output) {
-        self.take_call(id);
-        out.finish(id, Err(error));
+    fn fail(&mut self, cx: &mut Shared, id: u64, error: Error) {
+        self.remove(cx, id);
+        cx.out.finish(id, Err(error));
     }
 
-    fn finish_if_answered(&mut self, id: u64, out: &mut impl Output) {
-        if self.calls.get(&id).is_some_and(|it| it.requests.is_empty() && it.unrouted.is_empty())
-            && let Some(Pending { mut reply, stale, .. }) = self.take_call(id)
+    fn finish_if_answered(&mut self, cx: &mut Shared, id: u64) {
+        if self.pending.get(&id).is_some_and(|it| it.requests.is_empty() && it.unrouted.is_empty())
+            && let Some((mut reply, stale)) = self.remove(cx, id)
         {
             if let Reply::Listed(listed) = &mut reply {
                 for list in [&mut listed.queues, &mut listed.outboxes] {
@@ -217,22 +213,13 @@ impl Relay {
             }
             let message =
                 || format!("{stale} of the tokens are no longer valid; it was done for any others");
-            out.finish(
-                id,
-                if stale == 0 { Ok(reply) } else { Err(Error::new(Reason::StaleToken, message())) },
-            );
+            let error = (stale > 0).then(|| Error::new(Reason::StaleToken, message()));
+            cx.out.finish(id, error.map_or(Ok(reply), Err));
         }
     }
 
-    pub(super) fn call_answered(
-        &mut self,
-        id: u64,
-        from: u32,
-        answer: Answer,
-        now_ms: u64,
-        out: &mut impl Output,
-    ) {
-        let Some(pending) = self.calls.get_mut(&id) else { return };
+    pub fn answered(&mut self, cx: &mut Shared, id: u64, from: u32, answer: Answer, now_ms: u64) {
+        let Some(pending) = self.pending.get_mut(&id) else { return };
         if let (Answer::Kept(kept), Reply::Redriven(response)) = (&answer, &mut pending.reply) {
             return response.kept.push(kept.clone());
         }
@@ -242,9 +229,9 @@ impl Relay {
             (Answer::Refusal(refusal), Reply::Listed(all)) => {
                 let is_lost = refusal.reason == Reason::StoreLost.as_str();
                 let brokers = if is_lost { &mut all.lost } else { &mut all.unreachable };
-                brokers.push(self.policy.name(from).to_owned())
+                brokers.push(cx.routes.policy.name(from).to_owned())
             }
-            (Answer::Refusal(refusal), _) => return self.fail(id, refusal.into(), out),
+            (Answer::Refusal(refusal), _) => return self.fail(cx, id, refusal.into()),
             (Answer::Settled(settled), _) => pending.stale += u64::from(settled.stale),
             (Answer::Listed(some), Reply::Listed(all)) => merge(all, some),
             (Answer::Browsed(it), reply) => {
@@ -254,7 +241,7 @@ impl Relay {
             (Answer::Affected(count), reply) => *reply = Reply::Affected(count),
             (Answer::Committed(committed), Reply::Committed(response)) => {
                 if let Request::Transaction(sent) = &request {
-                    super::transaction::mark_duplicates(response, sent, &committed);
+                    commit::mark_duplicates(response, sent, &committed);
                     self.used_ids.insert(&sent.id, commit_digest(sent), now_ms);
                 }
             }
@@ -262,60 +249,56 @@ impl Relay {
             _ => {}
         }
         if !pending.unrouted.is_empty() {
-            self.timers.advance(Timer::Reroute(id), now_ms + MOVING_MS);
+            cx.timers.advance(Timer::Reroute(id), now_ms + MOVING_MS);
         }
-        self.finish_if_answered(id, out);
+        self.finish_if_answered(cx, id);
     }
 
-    pub(super) fn send_calls(&mut self, home: u32, out: &mut impl Output) {
-        self.calls.values_mut().for_each(|pending| pending.send(home, out));
+    /// Sends the requests that were waiting for the channel to `home`, or were lost with it.
+    pub fn opened(&mut self, home: u32, out: &mut dyn Output) {
+        self.pending.values_mut().for_each(|pending| pending.send(home, out));
     }
 
-    /// A second purge, redrive or delete could take messages that the first was not meant for.
-    pub(super) fn calls_cut_off(&mut self, home: u32, out: &mut impl Output) {
-        let once = |it: &Request| {
-            matches!(it, Request::Purge(_) | Request::Redrive(_) | Request::Delete(_))
-        };
-        let lost = self
-            .calls
-            .iter()
-            .filter(|(_, it)| it.was_sent && it.requests.get(&home).is_some_and(once));
+    /// Fails the calls that may have reached `home` and must not be sent again: a second purge,
+    /// redrive or delete could take messages that the first was not meant for. Reroutes the rest.
+    pub fn closed(&mut self, cx: &mut Shared, home: u32) {
+        let sent = self.pending.iter().filter(|(_, it)| it.was_sent);
+        let lost = sent.filter(|(_, it)| it.requests.get(&home).is_some_and(is_destructive));
         for id in lost.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.fail(id, self.outcome_unknown(home), out);
+            self.fail(cx, id, outcome_unknown(cx.routes, home));
         }
+        self.reroute_all(cx);
     }
 
-    pub(super) fn call_timed_out(&mut self, id: u64, out: &mut impl Output) {
-        let Some(pending) = self.calls.get_mut(&id) else { return };
+    pub fn timed_out(&mut self, cx: &mut Shared, id: u64) {
+        let Some(pending) = self.pending.get_mut(&id) else { return };
         let requests = std::mem::take(&mut pending.requests);
         if let Reply::Listed(all) = &mut pending.reply {
-            all.unreachable.extend(requests.keys().map(|home| self.policy.name(*home).to_owned()));
-            return self.finish_if_answered(id, out);
+            all.unreachable
+                .extend(requests.keys().map(|home| cx.routes.policy.name(*home).to_owned()));
+            return self.finish_if_answered(cx, id);
         }
         let Some((&home, request)) = requests.first_key_value() else {
             let message = "the destination is moving to another home";
             // A part of it may have been done, at another home or before a reset.
             let is_safe = pending.unrouted.iter().all(is_read_only);
             let reason = if is_safe { Reason::Unavailable } else { Reason::OutcomeUnknown };
-            return self.fail(id, Error::new(reason, message), out);
+            return self.fail(cx, id, Error::new(reason, message));
         };
         let may_be_done = pending.was_sent && !is_read_only(request);
-        self.fail(
-            id,
-            if may_be_done { self.outcome_unknown(home) } else { self.out_of_reach(home) },
-            out,
-        );
-    }
-
-    fn outcome_unknown(&self, home: u32) -> Error {
-        let message =
-            format!("broker {} did not answer; it may have done this", self.policy.name(home));
-        Error::new(Reason::OutcomeUnknown, message)
+        let error = if may_be_done { outcome_unknown } else { Routes::out_of_reach };
+        self.fail(cx, id, error(cx.routes, home));
     }
 }
 
-impl Pending {
-    fn send(&mut self, home: u32, out: &mut impl Output) {
+fn outcome_unknown(routes: &Routes, home: u32) -> Error {
+    let name = routes.policy.name(home);
+    let message = format!("broker {name} did not answer; it may have done this");
+    Error::new(Reason::OutcomeUnknown, message)
+}
+
+impl PendingCall {
+    fn send(&mut self, home: u32, out: &mut dyn Output) {
         let Some(request) = self.requests.get_mut(&home) else { return };
         let (handle, account) = (self.handle, self.account.clone());
         out.send(home, Body::ToHome(ToHome { handle, request: Some(request.clone()), account }));

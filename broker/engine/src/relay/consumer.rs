@@ -2,13 +2,13 @@
 
 use spanmq_api::{
     ConsumerState, Error, HeldTokens, Pattern,
-    internal::v1::{Declare, Demand, Leave, Parting, to_home::Request},
+    internal::v1::{Declare, Demand, Leave, Parting, ToHome, envelope::Body, to_home::Request},
     packed,
-    v1::{Action, DeliveryBatch, Pull, Quit, Settle, Settled, Subscribe, TokenRange},
+    v1::{Action, DeliveryBatch, Pull, Settle, Settled, Subscribe, TokenRange},
 };
 use spanmq_home::{batch_cost, planted::Planted};
 
-use super::{Output, send};
+use super::io::Output;
 
 /// What a client may leave unread before the home stops sending to it.
 pub const WINDOW_BYTES: u64 = 1 << 20;
@@ -18,8 +18,9 @@ pub struct Consumer {
     pub state: ConsumerState<bool>,
     pub pattern: Pattern,
     pub home: u32,
-    pub link: Option<Link>,
-    /// The home has taken it, at least once.
+    /// Unset while the home has yet to be told of it.
+    pub declared: Option<Declaration>,
+    /// A home has accepted it, at least once.
     pub attached: bool,
     pub held: HeldTokens,
     /// What the home has taken back, until the client can be told.
@@ -28,23 +29,28 @@ pub struct Consumer {
     pulls: u64,
     pub unread_bytes: u64,
     pub largest_delivery_bytes: u64,
-    pub quit: Option<Quit>,
+    /// It has quit, and only waits for the home to answer.
+    pub has_quit: bool,
     /// Set once it is to get no more deliveries: what its stream will end with.
     pub ending: Option<Error>,
     was_declared: bool,
-    /// These two are for a unary receive.
+    /// A unary receive's deadline.
     pub deadline_ms: u64,
+    /// How long a unary receive asks to hold its deliveries.
     pub hold_ms: Option<u64>,
 }
 
-/// One declaration. Demands count from it.
+/// One declaration of a consumer to its home, and what has been delivered under it. Demands count
+/// from its start.
 #[derive(Default)]
-pub struct Link {
+pub struct Declaration {
     pub handle: u64,
     bytes: u64,
     messages: u64,
+    /// The demand that the home was last sent.
     told: Demand,
-    /// Of deliveries that crossed a withdrawal. Later ones with it go back too, to keep the order.
+    /// The lease of deliveries that came after their pull was withdrawn, and went back. Later ones
+    /// with that lease go back too, to keep the order.
     crossed_lease: Option<u64>,
 }
 
@@ -56,14 +62,14 @@ impl Consumer {
             state: ConsumerState::new(subscribe),
             pattern,
             home,
-            link: None,
+            declared: None,
             attached: false,
             held,
             revoked: Vec::new(),
             pulls: 0,
             unread_bytes: 0,
             largest_delivery_bytes: 0,
-            quit: None,
+            has_quit: false,
             ending: None,
             was_declared: false,
             deadline_ms: u64::MAX,
@@ -71,65 +77,72 @@ impl Consumer {
         }
     }
 
-    fn send(&self, request: Request, out: &mut impl Output) {
-        if let Some(link) = &self.link {
-            send(out, self.home, link.handle, request);
+    fn send(&self, request: Request, out: &mut dyn Output) {
+        if let Some(declared) = &self.declared {
+            let message =
+                ToHome { handle: declared.handle, request: Some(request), ..ToHome::default() };
+            out.send(self.home, Body::ToHome(message));
         }
     }
 
-    fn demand(&self, link: &Link) -> Demand {
-        if self.quit.is_some() || self.ending.is_some() {
+    fn demand(&self, declared: &Declaration) -> Demand {
+        if self.has_quit || self.ending.is_some() {
             return Demand::default();
         }
+        let Pull { count, no_wait, .. } = self.state.pull();
         Demand {
-            byte_limit: link.bytes + WINDOW_BYTES.saturating_sub(self.unread_bytes),
-            message_limit: if self.state.pull().count > 0 {
-                link.messages + u64::from(self.state.pull().count)
-            } else {
-                0
-            },
-            drain: self.state.pull().no_wait.then_some(self.pulls),
+            byte_limit: declared.bytes + WINDOW_BYTES.saturating_sub(self.unread_bytes),
+            message_limit: if count > 0 { declared.messages + u64::from(count) } else { 0 },
+            drain: no_wait.then_some(self.pulls),
         }
     }
 
-    pub fn declare(&mut self, handle: u64, out: &mut impl Output) {
+    /// Tells the home all that it wants, holds and has settled, under a new handle.
+    pub fn declare(&mut self, handle: u64, out: &mut dyn Output) {
         if Planted::ForgottenPull.is_on() && self.attached {
             self.state.end_pull();
         }
-        let demand = self.demand(&Link::default());
-        self.link = Some(Link { handle, told: demand, ..Link::default() });
+        let demand = self.demand(&Declaration::default());
+        self.declared = Some(Declaration { handle, told: demand, ..Declaration::default() });
         let subscribe = Some(self.state.declare(self.held.ranges()));
         let is_first = !std::mem::replace(&mut self.was_declared, true);
         let declare = Declare { subscribe, demand: Some(demand), is_first };
         self.send(Request::Declare(declare.into()), out);
         self.send_settles(out);
-        if self.quit.is_some() {
+        if self.has_quit {
             self.leave(Parting::Quit, out);
         }
     }
 
-    /// Tells the home, unless all that has changed is a little more room.
-    pub fn update_demand(&mut self, out: &mut impl Output) {
-        let Some(demand) = self.link.as_ref().map(|link| self.demand(link)) else { return };
-        if let Some(link) = &mut self.link
-            && (Demand { byte_limit: link.told.byte_limit, ..demand } != link.told
-                || demand.byte_limit >= link.told.byte_limit + WINDOW_BYTES / 4)
+    /// Sends the home its demand, unless all that has changed is a little more room.
+    pub fn update_demand(&mut self, out: &mut dyn Output) {
+        let Some(demand) = self.declared.as_ref().map(|declared| self.demand(declared)) else {
+            return;
+        };
+        if let Some(declared) = &mut self.declared
+            && (Demand { byte_limit: declared.told.byte_limit, ..demand } != declared.told
+                || demand.byte_limit >= declared.told.byte_limit + WINDOW_BYTES / 4)
         {
-            link.told = demand;
+            declared.told = demand;
             self.send(Request::Demand(demand), out);
         }
     }
 
-    /// Withdraws all its demand.
-    pub fn stop(&mut self, ending: Error, out: &mut impl Output) {
+    /// It gets no more deliveries, and may still settle those that it holds.
+    pub fn is_winding_down(&self) -> bool {
+        self.ending.is_some() && !self.has_quit
+    }
+
+    /// Begins to wind down, and withdraws all its demand.
+    pub fn stop(&mut self, ending: Error, out: &mut dyn Output) {
         self.ending = Some(ending);
-        if let Some(link) = &mut self.link {
-            link.told = Demand::default();
+        if let Some(declared) = &mut self.declared {
+            declared.told = Demand::default();
         }
         self.send(Request::Demand(Demand::default()), out);
     }
 
-    pub fn set_pull(&mut self, pull: Pull, out: &mut impl Output) {
+    pub fn set_pull(&mut self, pull: Pull, out: &mut dyn Output) {
         self.state.set_pull(pull);
         self.pulls += 1;
         self.update_demand(out);
@@ -141,20 +154,26 @@ impl Consumer {
         (pull == self.pulls && no_wait).then(|| self.state.end_pull()).map(|()| id)
     }
 
-    pub fn settle(&mut self, settle: Settle, from_client: bool, out: &mut impl Output) {
+    pub fn settle(&mut self, settle: Settle, from_client: bool, out: &mut dyn Output) {
         self.state.push_settle(settle, from_client);
         self.send_settles(out);
     }
 
-    fn send_settles(&mut self, out: &mut impl Output) {
-        while self.link.is_some()
+    /// Hands back, at no cost, deliveries that the client will not see.
+    pub fn release(&mut self, ranges: Vec<TokenRange>, out: &mut dyn Output) {
+        let release = Settle { action: Action::Release.into(), ranges, ..Settle::default() };
+        self.settle(release, false, out);
+    }
+
+    fn send_settles(&mut self, out: &mut dyn Output) {
+        while self.declared.is_some()
             && let Some(settle) = self.state.next_settle()
         {
             self.send(Request::Settle(settle), out);
         }
     }
 
-    /// The home answers in order. Returns what the client is to hear.
+    /// Takes the home's answer to the oldest settle. Returns what the client is to hear.
     pub fn settled(&mut self, settled: Settled) -> Option<Settled> {
         let (settle, from_client) = self.state.pop_settle()?;
         settle.given_up().iter().for_each(|range| self.held.remove(range));
@@ -169,42 +188,41 @@ impl Consumer {
         }
     }
 
-    /// Nothing until it is attached, since `subscribed` is a stream's first response.
+    /// The revocations to tell the client of. There are none until it is attached, since
+    /// `subscribed` is a stream's first response.
     pub fn take_revoked(&mut self) -> Vec<TokenRange> {
         if self.attached { std::mem::take(&mut self.revoked) } else { Vec::new() }
     }
 
-    pub fn leave(&self, parting: Parting, out: &mut impl Output) {
+    pub fn leave(&self, parting: Parting, out: &mut dyn Output) {
         let (held, hold_ms) = (self.held.ranges(), self.hold_ms);
         self.send(Request::Leave(Leave { parting: parting.into(), held, hold_ms }), out);
     }
 
-    /// Keeps what the client still wants, and releases what crossed a withdrawal.
+    /// Returns the deliveries that the client still wants, and releases those that came after it
+    /// withdrew its pull.
     pub fn accept(
         &mut self,
         mut batches: Vec<DeliveryBatch>,
-        out: &mut impl Output,
+        out: &mut dyn Output,
     ) -> Vec<DeliveryBatch> {
         let pulls = self.state.pulls();
-        let Some(link) = self.link.as_mut().filter(|_| self.quit.is_none()) else {
+        let Some(declared) = self.declared.as_mut().filter(|_| !self.has_quit) else {
             return Vec::new();
         };
         let mut crossed = Vec::new();
         batches.retain_mut(|batch| {
-            link.bytes += batch_cost(batch);
+            declared.bytes += batch_cost(batch);
             let Some(tokens) = &mut batch.tokens else { return false };
-            link.messages += u64::from(tokens.count);
+            declared.messages += u64::from(tokens.count);
             if pulls {
-                let in_order = link.crossed_lease != Some(tokens.lease);
+                let in_order = declared.crossed_lease != Some(tokens.lease);
                 let kept = if in_order { self.state.spend_pull(tokens.count) } else { 0 };
                 if kept < tokens.count {
                     let first_offset = tokens.first_offset.saturating_add(kept.into());
-                    crossed.push(TokenRange {
-                        first_offset,
-                        count: tokens.count - kept,
-                        ..*tokens
-                    });
-                    (link.crossed_lease, tokens.count) = (Some(tokens.lease), kept);
+                    let count = tokens.count - kept;
+                    crossed.push(TokenRange { first_offset, count, ..*tokens });
+                    (declared.crossed_lease, tokens.count) = (Some(tokens.lease), kept);
                     batch.packed = packed::split_to(&mut batch.packed, kept as usize);
                 }
             }
@@ -214,9 +232,7 @@ impl Consumer {
         if !crossed.is_empty() {
             // A pull that does not wait must see these, so an answer already on its way is void.
             self.pulls += 1;
-            let release =
-                Settle { action: Action::Release.into(), ranges: crossed, ..Settle::default() };
-            self.settle(release, false, out);
+            self.release(crossed, out);
         }
         batches
     }

@@ -1,218 +1,179 @@
-//! The edge broker's side of queues and durable subscriptions. It is sans-IO.
+//! The relay: speaks to the homes for this broker's consumers of queues and durable subscriptions,
+//! and for its unary calls.
 //!
 //! It keeps what each consumer wants as a value, and declares that whole to the home after every
 //! reset of the channel. There are no commands to replay, and so none to forget.
 
 mod calls;
+mod commit;
 mod consumer;
+mod consumers;
+mod io;
 mod routes;
-mod streams;
-mod transaction;
-mod wind_down;
-
-use std::collections::{BTreeMap, BTreeSet};
+mod shared;
 
 use spanmq_api::{
-    Error, Reason,
-    checks::made_up_by,
-    internal::v1::{HomeNews, ToHome, ToRelay, envelope::Body, to_home::Request},
-    v1::{
-        AckRequest, BackUpRequest, BackUpResponse, BrowseQueueRequest, CommitRequest,
-        CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ExtendRequest,
-        ListQueuesRequest, ListQueuesResponse, NackRequest, PurgeQueueRequest, ReceiveRequest,
-        RedriveQueueRequest, RedriveQueueResponse, RestoreRequest,
-    },
+    Error,
+    internal::v1::{HomeNews, Parting, ToRelay},
+    v1::{ConsumeRequest, ConsumeResponse, Quit},
 };
-use spanmq_home::{clock_step::ClockStep, deadlines::Deadlines, policy::Policy};
+use spanmq_home::{deadlines::Deadlines, policy::Policy};
 
-/// Where a relay's effects go.
-pub trait Output {
-    /// On the homes lane.
-    fn send(&mut self, peer: u32, body: Body);
-    /// Give `cost` back to [`Relay::drained`] once the response has been written out.
-    fn respond(&mut self, client: u64, response: ConsumeResponse, cost: u64);
-    /// Ends a stream, after its responses.
-    fn end(&mut self, client: u64, result: Result<(), Error>);
-    fn finish(&mut self, call: u64, result: Result<Reply, Error>);
-}
-
-/// A unary call.
-#[derive(Clone, Debug)]
-pub enum Call {
-    Receive(ReceiveRequest),
-    Ack(AckRequest),
-    Nack(NackRequest),
-    Extend(ExtendRequest),
-    Commit(CommitRequest),
-    ListQueues(ListQueuesRequest),
-    BrowseQueue(BrowseQueueRequest),
-    PurgeQueue(PurgeQueueRequest),
-    RedriveQueue(RedriveQueueRequest),
-    DeleteQueue(DeleteQueueRequest),
-    BackUp(BackUpRequest),
-    Restore(RestoreRequest),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Reply {
-    Received(Vec<DeliveryBatch>),
-    /// For `Ack`, `Nack` and `Extend`.
-    Settled,
-    Committed(CommitResponse),
-    Redriven(RedriveQueueResponse),
-    Listed(ListQueuesResponse),
-    Browsed {
-        batches: Vec<DeliveryBatch>,
-        cursor: u64,
-    },
-    /// How many messages were purged, redriven, deleted or restored.
-    Affected(u64),
-    BackedUp(BackUpResponse),
-}
-
-/// How soon a home that is not serving a destination yet is asked again.
-const MOVING_MS: u64 = 25;
-
-/// Streams and calls are numbered apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Client {
-    Stream(u64),
-    Call(u64),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Redeclare(Client),
-    Reroute(u64),
-    GiveUp(Client),
-}
+pub use self::io::{Call, Output, Reply};
+use self::{
+    calls::Calls,
+    consumers::Consumers,
+    routes::Routes,
+    shared::{Caller, Handles, Shared, Timer},
+};
 
 pub struct Relay {
-    /// For the timestamps of a commit's messages.
-    pub clock_step: ClockStep,
-    policy: Policy,
-    /// Keeps the names that this relay makes up apart from those of its earlier runs.
-    incarnation: u64,
-    open_peers: BTreeSet<u32>,
-    adoptions: routes::Adoptions,
-    consumers: BTreeMap<Client, consumer::Consumer>,
-    calls: BTreeMap<u64, calls::Pending>,
-    calls_bytes: usize,
-    used_ids: transaction::UsedIds,
-    /// Each declaration has a new handle, so that answers to an earlier one fall away.
-    handles: BTreeMap<u64, Client>,
-    last_handle: u64,
+    consumers: Consumers,
+    calls: Calls,
+    routes: Routes,
+    handles: Handles,
     timers: Deadlines<Timer>,
 }
 
-fn send(out: &mut impl Output, home: u32, handle: u64, request: Request) {
-    out.send(home, Body::ToHome(ToHome { handle, request: Some(request), ..ToHome::default() }));
-}
-
 impl Relay {
-    /// `incarnation` must differ for each relay that this broker makes. The channel to the broker
-    /// itself counts as open.
+    /// `incarnation` must differ for each relay that this broker makes.
     pub fn new(policy: Policy, incarnation: u64) -> Self {
-        Self {
-            clock_step: ClockStep::default(),
-            open_peers: [policy.me].into(),
-            policy,
-            incarnation,
-            adoptions: routes::Adoptions::default(),
-            consumers: BTreeMap::new(),
-            calls: BTreeMap::new(),
-            calls_bytes: 0,
-            used_ids: transaction::UsedIds::default(),
-            handles: BTreeMap::new(),
-            last_handle: 0,
-            timers: Deadlines::default(),
+        let (consumers, calls, timers) = Default::default();
+        let handles = Handles { incarnation, ..Handles::default() };
+        Self { consumers, calls, routes: Routes::new(policy), handles, timers }
+    }
+
+    fn parts<'a>(
+        &'a mut self,
+        out: &'a mut dyn Output,
+    ) -> (&'a mut Consumers, &'a mut Calls, Shared<'a>) {
+        let Self { consumers, calls, routes, handles, timers } = self;
+        (consumers, calls, Shared { routes, handles, timers, out })
+    }
+
+    /// Takes a request of a stream whose first one subscribes to a queue or has a durable name.
+    pub fn request(
+        &mut self,
+        stream: u64,
+        request: ConsumeRequest,
+        now: u64,
+        out: &mut dyn Output,
+    ) {
+        let (consumers, _, cx) = &mut self.parts(out);
+        if let Err(error) = consumers.request(cx, Caller::Stream(stream), request, now) {
+            consumers.end(cx, Caller::Stream(stream), Err(error));
         }
     }
 
-    pub fn set_policy(&mut self, policy: Policy, out: &mut impl Output) {
-        self.policy = policy;
-        self.adoptions.keep_to(&self.policy);
-        for client in self.consumers.keys().copied().collect::<Vec<_>>() {
-            self.declare(client, out);
+    /// Says that a stream's responses of this cost have been written out.
+    pub fn drained(&mut self, stream: u64, cost: u64, out: &mut dyn Output) {
+        self.consumers.drained(stream, cost, out);
+    }
+
+    /// Says that a stream has ended without a quit. Its deliveries are kept for a grace.
+    pub fn gone(&mut self, stream: u64, out: &mut dyn Output) {
+        let (consumers, _, cx) = &mut self.parts(out);
+        consumers.remove(cx, Caller::Stream(stream), Parting::Vanished);
+    }
+
+    /// Sends a client away for good, and hands back its deliveries at no cost.
+    pub fn quit(&mut self, stream: u64, reason: String, out: &mut dyn Output) {
+        let (consumers, _, cx) = &mut self.parts(out);
+        if consumers.remove(cx, Caller::Stream(stream), Parting::Quit) {
+            let quit = Some(Quit { reason });
+            cx.out.respond(stream, ConsumeResponse { quit, ..ConsumeResponse::default() }, 0);
+            cx.out.end(stream, Ok(()));
         }
-        self.reroute_all(out);
     }
 
-    /// The broker has given this relay the change itself, with a policy.
-    pub fn take_news(&mut self, from: u32, news: &HomeNews, out: &mut impl Output) {
-        self.adoptions.take(from, news);
-        self.reroute_all(out);
+    /// Ends a stream with `error`, once it has settled what it holds or has had the time to.
+    pub fn wind_down(&mut self, stream: u64, error: Error, now_ms: u64, out: &mut dyn Output) {
+        let (consumers, _, cx) = &mut self.parts(out);
+        consumers.wind_down(cx, Caller::Stream(stream), error, now_ms);
     }
 
-    pub fn handle(&mut self, from: u32, message: ToRelay, now_ms: u64, out: &mut impl Output) {
-        let (Some(&client), Some(answer)) = (self.handles.get(&message.handle), message.answer)
-        else {
-            return;
-        };
-        match client {
-            _ if self.consumers.contains_key(&client) => {
-                self.consumer_answered(client, answer, now_ms, out);
-                self.leave_if_settled(client, now_ms, out);
+    /// Ends with one [`Output::finish`], by `deadline_ms` at the latest, unless it is cancelled.
+    /// The call comes with its account, which is empty in a network that asks for no tokens.
+    pub fn call(
+        &mut self,
+        id: u64,
+        call: (Call, String),
+        deadline_ms: u64,
+        now_ms: u64,
+        out: &mut dyn Output,
+    ) {
+        let (consumers, calls, cx) = &mut self.parts(out);
+        if let Err(error) = calls.start(cx, consumers, id, call, (now_ms, deadline_ms)) {
+            cx.out.finish(id, Err(error));
+        }
+    }
+
+    /// Says that the client of a unary call has gone.
+    pub fn cancel(&mut self, id: u64, out: &mut dyn Output) {
+        let (consumers, calls, cx) = &mut self.parts(out);
+        consumers.remove(cx, Caller::Call(id), Parting::Received);
+        calls.remove(cx, id);
+    }
+
+    pub fn set_policy(&mut self, policy: Policy, out: &mut dyn Output) {
+        self.routes.set_policy(policy);
+        let (consumers, calls, cx) = &mut self.parts(out);
+        consumers.replan(cx);
+        calls.reroute_all(cx);
+    }
+
+    /// Takes a home's word on the tokens that it has adopted. The change of homes that the news
+    /// tells of must have come first, with a policy.
+    pub fn take_news(&mut self, from: u32, news: &HomeNews, out: &mut dyn Output) {
+        self.routes.take_news(from, news);
+        let (_, calls, cx) = &mut self.parts(out);
+        calls.reroute_all(cx);
+    }
+
+    /// Takes a home's answer.
+    pub fn handle(&mut self, from: u32, message: ToRelay, now_ms: u64, out: &mut dyn Output) {
+        let caller = self.handles.owners.get(&message.handle).copied();
+        let (consumers, calls, cx) = &mut self.parts(out);
+        match caller.zip(message.answer) {
+            Some((Caller::Call(id), answer)) if calls.contains(id) => {
+                calls.answered(cx, id, from, answer, now_ms);
             }
-            Client::Call(call) => self.call_answered(call, from, answer, now_ms, out),
-            Client::Stream(_) => {}
+            Some((caller, answer)) => {
+                consumers.answered(cx, caller, answer, now_ms);
+                consumers.leave_if_settled(cx, caller, now_ms);
+            }
+            None => {}
         }
     }
 
-    pub fn opened(&mut self, peer: u32, out: &mut impl Output) {
-        if !self.open_peers.insert(peer) {
-            return;
+    pub fn opened(&mut self, peer: u32, out: &mut dyn Output) {
+        if self.routes.open_peers.insert(peer) {
+            let (consumers, calls, cx) = &mut self.parts(out);
+            consumers.redeclare_at(cx, peer);
+            calls.opened(peer, cx.out);
         }
-        for client in self.consumers_at(peer) {
-            self.declare(client, out);
-        }
-        self.send_calls(peer, out);
     }
 
-    pub fn closed(&mut self, peer: u32, out: &mut impl Output) {
-        self.open_peers.remove(&peer);
-        for client in self.consumers_at(peer) {
-            self.unlink(client);
-            self.declare(client, out);
-        }
-        self.calls_cut_off(peer, out);
-        self.reroute_all(out);
+    pub fn closed(&mut self, peer: u32, out: &mut dyn Output) {
+        self.routes.open_peers.remove(&peer);
+        let (consumers, calls, cx) = &mut self.parts(out);
+        consumers.redeclare_at(cx, peer);
+        calls.closed(cx, peer);
     }
 
-    pub fn tick(&mut self, now_ms: u64, out: &mut impl Output) {
-        while let Some(timer) = self.timers.pop_due(now_ms) {
+    pub fn tick(&mut self, now_ms: u64, out: &mut dyn Output) {
+        let (consumers, calls, cx) = &mut self.parts(out);
+        while let Some(timer) = cx.timers.pop_due(now_ms) {
             match timer {
-                Timer::Redeclare(client) => self.declare(client, out),
-                Timer::Reroute(call) => self.reroute(call, out),
-                Timer::GiveUp(Client::Call(call)) if self.calls.contains_key(&call) => {
-                    self.call_timed_out(call, out);
-                }
-                Timer::GiveUp(client) if self.is_winding_down(client) => {
-                    self.leave(client, now_ms, out);
-                }
-                Timer::GiveUp(client) => self.consumer_timed_out(client, now_ms, out),
+                Timer::Redeclare(caller) => consumers.declare(cx, caller),
+                Timer::Reroute(id) => calls.reroute(cx, id),
+                Timer::GiveUp(Caller::Call(id)) if calls.contains(id) => calls.timed_out(cx, id),
+                Timer::GiveUp(caller) => consumers.timed_out(cx, caller, now_ms),
             }
         }
     }
 
     pub fn next_deadline(&self) -> Option<u64> {
         self.timers.next()
-    }
-
-    fn new_handle(&mut self, client: Client) -> u64 {
-        self.last_handle += 1;
-        self.handles.insert(self.last_handle, client);
-        self.last_handle
-    }
-
-    /// A name that no client can give, and that no other relay makes.
-    fn made_up_name(&mut self) -> String {
-        self.last_handle += 1;
-        format!("{}{}-{}", made_up_by(self.policy.me), self.incarnation, self.last_handle)
-    }
-
-    fn out_of_reach(&self, home: u32) -> Error {
-        let message = format!("broker {}, the home, is out of reach", self.policy.name(home));
-        Error::new(Reason::Unavailable, message)
     }
 }

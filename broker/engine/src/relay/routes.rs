@@ -1,7 +1,7 @@
 //! Which home a request is for. A token names the home that gave it, which may since have handed
 //! its queue on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Error, Reason,
@@ -11,26 +11,31 @@ use spanmq_api::{
 };
 use spanmq_home::{Lease, policy::Policy};
 
-use super::Relay;
-
 /// Stands for a home that is not known yet. No channel to it ever opens.
 const UNKNOWN: u32 = 0;
 
-/// What the homes have said of the tokens that they have taken over.
-#[derive(Default)]
-pub struct Adoptions {
-    /// From an origin to the generation of the claim, and its home.
-    homes: BTreeMap<u64, (u64, u32)>,
-    /// The generation for which each home has told all.
+pub struct Routes {
+    pub policy: Policy,
+    /// The brokers whose channels are open. This one's own counts as open from the start.
+    pub open_peers: BTreeSet<u32>,
+    /// For tokens that a home has adopted in a move: from their origin to the move's generation and
+    /// that home.
+    adopted: BTreeMap<u64, (u64, u32)>,
+    /// The generation for which each home has told of all that it has adopted.
     complete: BTreeMap<u32, u64>,
 }
 
-impl Adoptions {
-    pub fn take(&mut self, from: u32, news: &HomeNews) {
+impl Routes {
+    pub fn new(policy: Policy) -> Self {
+        let (adopted, complete) = Default::default();
+        Self { open_peers: [policy.me].into(), policy, adopted, complete }
+    }
+
+    pub fn take_news(&mut self, from: u32, news: &HomeNews) {
         let generation = news.change.as_ref().map_or(0, |change| change.generation);
-        self.homes.retain(|_, (_, home)| *home != from);
+        self.adopted.retain(|_, (_, home)| *home != from);
         for origin in &news.adopted {
-            let claim = self.homes.entry(*origin).or_insert((generation, from));
+            let claim = self.adopted.entry(*origin).or_insert((generation, from));
             if claim.0 <= generation {
                 *claim = (generation, from);
             }
@@ -40,16 +45,20 @@ impl Adoptions {
         }
     }
 
-    pub fn keep_to(&mut self, policy: &Policy) {
-        self.homes.retain(|_, (_, home)| policy.contains(*home));
+    pub fn set_policy(&mut self, policy: Policy) {
+        self.adopted.retain(|_, (_, home)| policy.contains(*home));
         self.complete.retain(|home, _| policy.contains(*home));
+        self.policy = policy;
     }
-}
 
-impl Relay {
-    pub(super) fn home_of_token(&self, range: &TokenRange) -> Result<u32, Error> {
+    pub fn out_of_reach(&self, home: u32) -> Error {
+        let message = format!("broker {}, the home, is out of reach", self.policy.name(home));
+        Error::new(Reason::Unavailable, message)
+    }
+
+    pub fn home_of_token(&self, range: &TokenRange) -> Result<u32, Error> {
         let (lease, policy) = (Lease(range.lease), &self.policy);
-        if let Some((_, home)) = self.adoptions.homes.get(&lease.origin()) {
+        if let Some((_, home)) = self.adopted.get(&lease.origin()) {
             return Ok(*home);
         }
         if policy.contains(lease.home()) {
@@ -60,12 +69,12 @@ impl Relay {
             return Err(Error::new(Reason::InvalidToken, message));
         }
         // If no home has taken it over, any can say that it is stale.
-        let has_told = |home| self.adoptions.complete.get(&home) >= Some(&policy.generation());
+        let has_told = |home| self.complete.get(&home) >= Some(&policy.generation());
         Ok(if policy.all_homes().into_iter().all(has_told) { policy.me } else { UNKNOWN })
     }
 
     /// The request for each home that must have a part of it.
-    pub(super) fn route(&self, request: Request) -> Result<Vec<(u32, Request)>, Error> {
+    pub fn route(&self, request: Request) -> Result<Vec<(u32, Request)>, Error> {
         let home_of = |destination: &str, durable: &str| {
             self.policy.home_of_all(&stored_name(destination, durable)?)
         };
@@ -79,10 +88,7 @@ impl Relay {
                 let part = |ranges| {
                     Request::Settle(Settle { action, ranges, resent, hold, ..Settle::default() })
                 };
-                return Ok(by_home
-                    .into_iter()
-                    .map(|(home, ranges)| (home, part(ranges)))
-                    .collect());
+                return Ok(by_home.into_iter().map(|(home, it)| (home, part(it))).collect());
             }
             Request::Transaction(it) => match (it.acknowledged.first(), it.batches.first()) {
                 (Some(tokens), _) => self.home_of_token(tokens)?,

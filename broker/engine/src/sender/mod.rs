@@ -2,8 +2,6 @@
 
 mod ledger;
 mod live;
-mod lost;
-mod store;
 mod stored;
 
 use spanmq_api::{
@@ -14,82 +12,116 @@ use spanmq_api::{
 };
 use spanmq_home::examination::Examination;
 
-use self::{ledger::Ledger, live::Live, stored::Stored};
 pub use self::{
-    live::{MAX_INTERESTS, UNDRAINED_BYTES},
-    store::Store,
+    ledger::{HomeOutput, Ledger, Store},
+    live::UNDRAINED_BYTES,
 };
-use super::{
-    Actor, BrokerId, ClientId, Failure, client_info,
+use self::{live::LiveSubscribers, stored::StoredConsumers};
+use crate::{
+    client_info,
     context::Context,
-    supervision::{Child, Start},
+    fan_out::FanOut,
+    io::{Actor, ClientId, Failure},
+    network::Network,
+    plan::BrokerId,
+    relay::Call,
+    supervision::{Child, Restart},
 };
-use crate::relay::Call;
+
+/// An `Err` says that the Ledger has failed too often to be restarted again.
+type Supervised = Result<(), Failure>;
 
 pub struct Sender {
-    live: Live,
-    stored: Stored,
+    live: LiveSubscribers,
+    stored: StoredConsumers,
     pub ledger: Child<Ledger>,
 }
 
-impl Start for Sender {
-    fn start(cx: &mut Context) -> Self {
-        Self {
-            live: Live::default(),
-            stored: Stored::new(cx),
-            ledger: Child::new(Actor::Ledger, cx),
-        }
+/// All that the Ledger is lent. It has no way to clients.
+fn home_output<'a>(cx: &'a mut Context, fan_out: &'a mut FanOut) -> HomeOutput<'a> {
+    let Context { network, telemetry, clock_step, .. } = cx;
+    HomeOutput { network, fan_out, telemetry, clock_step: *clock_step }
+}
+
+impl Restart for Ledger {
+    fn restart(&mut self, cx: &mut Context, fan_out: &mut FanOut) {
+        self.start_over(&mut home_output(cx, fan_out));
+    }
+}
+
+impl Restart for Sender {
+    fn restart(&mut self, cx: &mut Context, fan_out: &mut FanOut) {
+        (self.live, self.stored) = (LiveSubscribers::default(), StoredConsumers::new(&cx.network));
+        self.ledger.restarted_at.clear();
+        self.ledger.state.restart(cx, fan_out);
     }
 }
 
 impl Sender {
-    pub fn connect(&mut self, cx: &mut Context, client: ClientId, address: String, to: Subscribe) {
-        if let Err(error) = self.try_connect(cx, client, address, to) {
-            cx.close(client, Some(error));
-        }
+    pub fn new(cx: &mut Context, fan_out: &mut FanOut, store: Store) -> Self {
+        let ledger = Child::new(Actor::Ledger, Ledger::new(&mut home_output(cx, fan_out), store));
+        Self { live: LiveSubscribers::default(), stored: StoredConsumers::new(&cx.network), ledger }
     }
 
-    fn try_connect(
+    /// Runs the Ledger, and restarts it if it fails.
+    pub fn run_ledger(
         &mut self,
         cx: &mut Context,
-        client: ClientId,
-        address: String,
-        mut to: Subscribe,
-    ) -> Result<(), Error> {
-        if to.merged {
-            return self.live.connect_merged(cx, client, address, &to);
+        fan_out: &mut FanOut,
+        work: impl FnOnce(&mut Ledger, &mut HomeOutput),
+    ) -> Supervised {
+        self.ledger.run(cx, fan_out, |ledger, cx, fan_out| {
+            work(ledger, &mut home_output(cx, fan_out));
+            Ok(())
+        })
+    }
+
+    /// The Ledger's store, for what must be done to it even if the Ledger fails.
+    pub fn store(&mut self) -> &mut Store {
+        &mut self.ledger.state.store
+    }
+
+    pub fn connect(&mut self, cx: &mut Context, id: ClientId, address: String, mut to: Subscribe) {
+        let result = match to.merged {
+            true => self.live.connect_merged(cx, id, address, &to),
+            false => match client_info::of_consumer(cx, (id, id), address, &mut to) {
+                Ok((info, of)) if is_live(&of, &to) => self.live.connect(id, info, &of, &to),
+                Ok(listed) => return self.stored.connect(cx, id, listed, to),
+                Err(error) => Err(error),
+            },
+        };
+        if let Err(error) = result {
+            cx.effects.close(id, Some(error));
         }
-        let (info, pattern) = client_info::of_consumer(cx, (client, client), address, &mut to)?;
-        if is_live(&pattern, &to) {
-            return self.live.connect(client, info, &pattern, &to);
-        }
-        self.stored.connect(cx, client, info, pattern, to);
-        Ok(())
     }
 
     pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ConsumeRequest) {
         match self.stored.serves(client) {
-            true => self.stored.request(cx, client, request),
+            true => self.stored.run(cx, |relay, now, out| relay.request(client, request, now, out)),
             false => self.live.request(cx, client, request),
         }
     }
 
-    /// Ends a stream with this error. No message waits on a live subscriber's settlements.
+    /// Ends a stream with this error. A stored consumer first gets time to settle what it holds.
     pub fn wind_down(&mut self, cx: &mut Context, client: ClientId, error: Error) {
-        if self.stored.serves(client) {
-            return self.stored.wind_down(cx, client, error);
+        match self.stored.serves(client) {
+            true => self.stored.run(cx, |relay, now, out| relay.wind_down(client, error, now, out)),
+            false => self.live.close(cx, client, Some(error)),
         }
-        self.live.disconnect(cx, client);
-        cx.close(client, Some(error));
     }
 
     pub fn drained(&mut self, cx: &mut Context, client: ClientId, cost: u64) {
         self.live.drained(client, cost);
-        self.stored.drained(cx, client, cost);
+        self.stored.run(cx, |relay, _, out| relay.drained(client, cost, out));
     }
 
-    pub fn call(&mut self, cx: &mut Context, client: ClientId, call: Call, deadline: u64) {
-        self.stored.call(cx, client, call, deadline);
+    pub fn call(&mut self, cx: &mut Context, id: ClientId, mut call: Call, deadline: u64) {
+        match cx.grants.check_call(id, &mut call) {
+            Ok(account) => {
+                self.stored.run(cx, |it, now, out| it.call(id, (call, account), deadline, now, out))
+            }
+            Err(error) => cx.effects.close(id, Some(error)),
+        }
     }
 
     /// Sends Quit to the consumer with this ID, if there is one.
@@ -99,34 +131,37 @@ impl Sender {
     }
 
     pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
-        self.live.disconnect(cx, client);
+        self.live.disconnect(&mut cx.telemetry, client);
         self.stored.disconnect(cx, client);
     }
 
-    pub fn replan(&mut self, cx: &mut Context) -> Result<(), Failure> {
-        self.live.expel(cx);
-        self.stored.replan(cx);
-        self.ledger.run_leaf(cx, Ledger::replan)
+    pub fn replan(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Supervised {
+        self.live.close_revoked(cx);
+        let policy = cx.wiring().policy().clone();
+        self.stored.run(cx, |relay, _, out| relay.set_policy(policy, out));
+        self.run_ledger(cx, fan_out, Ledger::replan)
     }
 
-    pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) -> Result<(), Failure> {
-        self.live.opened(cx, broker);
-        self.stored.opened(cx, broker);
-        self.ledger.run_leaf(cx, |ledger, cx| ledger.opened(cx, broker))
+    pub fn opened(&mut self, cx: &mut Context, fan_out: &mut FanOut, peer: BrokerId) -> Supervised {
+        self.live.opened(&mut cx.network, peer);
+        self.stored.run(cx, |relay, _, out| relay.opened(peer, out));
+        self.run_ledger(cx, fan_out, |ledger, out| ledger.opened(out, peer))
     }
 
-    pub fn closed(&mut self, cx: &mut Context, broker: BrokerId) -> Result<(), Failure> {
-        self.live.closed(cx, broker);
-        self.stored.closed(cx, broker);
-        self.ledger.run_leaf(cx, |ledger, cx| ledger.closed(cx, broker))
+    pub fn closed(&mut self, cx: &mut Context, fan_out: &mut FanOut, peer: BrokerId) -> Supervised {
+        self.live.closed(&cx.network, peer);
+        self.stored.run(cx, |relay, _, out| relay.closed(peer, out));
+        self.run_ledger(cx, fan_out, |ledger, out| ledger.closed(out, peer))
     }
 
+    /// Hands what a broker has sent to the Ledger, the relay or the live subscribers.
     pub fn received(
         &mut self,
         cx: &mut Context,
+        fan_out: &mut FanOut,
         from: BrokerId,
         body: Body,
-    ) -> Result<(), Failure> {
+    ) -> Supervised {
         match body {
             Body::Append(_)
             | Body::Withdraw(_)
@@ -135,25 +170,32 @@ impl Sender {
             | Body::Transferred(_)
             | Body::HomeNews(_) => {
                 if let Body::HomeNews(news) = &body {
-                    self.stored.take_news(cx, from, news);
+                    self.stored.run(cx, |relay, _, out| relay.take_news(from, news, out));
                 }
-                return self.ledger.run_leaf(cx, |ledger, cx| ledger.received(cx, from, body));
+                self.run_ledger(cx, fan_out, |ledger, out| ledger.received(out, from, body))?;
             }
-            Body::ToRelay(message) => self.stored.received(cx, from, message),
+            Body::ToRelay(it) => {
+                self.stored.run(cx, |relay, now, out| relay.handle(from, it, now, out))
+            }
             body => self.live.received(cx, from, body),
         }
         Ok(())
     }
 
-    pub fn tick(&mut self, cx: &Context) {
-        self.live.tick(cx);
+    pub fn tick(&mut self, network: &Network) {
+        self.live.tick(network);
     }
 
     /// Moves on all that can move.
-    pub fn pump(&mut self, cx: &mut Context) -> Result<(), Failure> {
+    pub fn pump(
+        &mut self,
+        cx: &mut Context,
+        fan_out: &mut FanOut,
+        has_producers: bool,
+    ) -> Supervised {
         self.live.pump(cx);
-        self.stored.tick(cx);
-        self.ledger.run_leaf(cx, Ledger::pump)
+        self.stored.run(cx, |relay, now, out| relay.tick(now, out));
+        self.run_ledger(cx, fan_out, |ledger, out| ledger.pump(out, has_producers))
     }
 
     pub fn is_busy(&self) -> bool {
@@ -161,7 +203,7 @@ impl Sender {
     }
 
     pub fn next_deadline(&self) -> Option<u64> {
-        self.stored.next_deadline().into_iter().chain(self.ledger.get().next_deadline()).min()
+        self.stored.next_deadline().into_iter().chain(self.ledger.next_deadline()).min()
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
@@ -169,7 +211,7 @@ impl Sender {
     }
 
     pub fn examine(&self, exam: &mut Examination) {
-        self.ledger.get().examine(exam);
+        self.ledger.examine(exam);
         self.live.examine(exam);
     }
 

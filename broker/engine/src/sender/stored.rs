@@ -1,88 +1,58 @@
-//! Consumers of queues and durable subscriptions, and unary calls. The relay takes them to
-//! their homes.
+//! Runs the relay, which takes consumers of queues and durable subscriptions, and unary calls, to
+//! their homes. This side lists those consumers, and counts and traces their deliveries.
 
 use std::collections::BTreeMap;
 
 use spanmq_api::{
-    Error, Pattern,
-    internal::v1::{HomeNews, Ids, Lane, ToRelay, envelope::Body},
+    Error, Lease, Pattern,
+    internal::v1::{Lane, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, DeliveryBatch, Subscribe},
 };
-use spanmq_home::{Lease, trace_step::TraceStep};
+use spanmq_home::trace_step::TraceStep;
 
 use crate::{
-    BrokerId, ClientId, Effect, Reply, client_info,
+    client_info::QUIT_BY_ADMIN,
     context::Context,
-    relay::{self, Call, Relay},
+    io::{ClientId, Effect, Reply},
+    network::Network,
+    plan::BrokerId,
+    relay::{self, Relay},
     stats::Count,
+    telemetry::ids_of,
 };
 
-type Streams = BTreeMap<ClientId, (Client, Pattern)>;
+/// A stream's line in the list of clients, and what it consumes.
+type Listed = (Client, Pattern);
 
-pub struct Stored {
+pub struct StoredConsumers {
     relay: Relay,
-    streams: Streams,
+    streams: BTreeMap<ClientId, Listed>,
 }
 
-impl Stored {
-    pub fn new(cx: &Context) -> Self {
-        Self { relay: Relay::new(cx.policy(), cx.network.incarnation()), streams: Streams::new() }
+impl StoredConsumers {
+    pub fn new(network: &Network) -> Self {
+        let relay = Relay::new(network.wiring().policy().clone(), network.incarnation());
+        Self { relay, streams: BTreeMap::new() }
     }
 
-    fn run(&mut self, cx: &mut Context, work: impl FnOnce(&mut Relay, u64, &mut Output)) {
-        work(&mut self.relay, cx.now(), &mut Output { cx, streams: &mut self.streams });
+    /// Gives `work` the relay, the time and the relay's output.
+    pub fn run(&mut self, cx: &mut Context, work: impl FnOnce(&mut Relay, u64, &mut RelayOutput)) {
+        work(&mut self.relay, cx.now(), &mut RelayOutput { cx, streams: &mut self.streams });
     }
 
-    pub fn connect(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        info: Client,
-        pattern: Pattern,
-        to: Subscribe,
-    ) {
-        self.streams.insert(client, (info, pattern));
-        self.request(
-            cx,
-            client,
-            ConsumeRequest { subscribe: Some(to), ..ConsumeRequest::default() },
-        );
+    pub fn connect(&mut self, cx: &mut Context, client: ClientId, listed: Listed, to: Subscribe) {
+        self.streams.insert(client, listed);
+        let request = ConsumeRequest { subscribe: Some(to), ..ConsumeRequest::default() };
+        self.run(cx, |relay, now, out| relay.request(client, request, now, out));
     }
 
     pub fn serves(&self, client: ClientId) -> bool {
         self.streams.contains_key(&client)
     }
 
-    pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ConsumeRequest) {
-        self.run(cx, |relay, now, out| relay.request(client, request, now, out));
-    }
-
-    pub fn wind_down(&mut self, cx: &mut Context, client: ClientId, error: Error) {
-        self.run(cx, |relay, now, out| relay.wind_down(client, error, now, out));
-    }
-
-    pub fn drained(&mut self, cx: &mut Context, client: ClientId, cost: u64) {
-        self.run(cx, |relay, _, out| relay.drained(client, cost, out));
-    }
-
-    pub fn call(&mut self, cx: &mut Context, client: ClientId, mut call: Call, deadline: u64) {
-        match cx.check_call(client, &mut call) {
-            Ok(account) => {
-                let clock_step = cx.network.clock_step();
-                self.run(cx, |relay, now, out| {
-                    relay.clock_step = clock_step;
-                    relay.call(client, (call, account), deadline, now, out)
-                });
-            }
-            Err(error) => cx.close(client, Some(error)),
-        }
-    }
-
     pub fn quit(&mut self, cx: &mut Context, id: &str) {
         if let Some((&client, _)) = self.streams.iter().find(|(_, (info, _))| info.id == id) {
-            self.run(cx, |relay, _, out| {
-                relay.quit(client, client_info::QUIT_BY_ADMIN.into(), out)
-            });
+            self.run(cx, |relay, _, out| relay.quit(client, QUIT_BY_ADMIN.into(), out));
         }
     }
 
@@ -91,33 +61,6 @@ impl Stored {
             Some(_) => self.run(cx, |relay, _, out| relay.gone(client, out)),
             None => self.run(cx, |relay, _, out| relay.cancel(client, out)),
         }
-    }
-
-    pub fn replan(&mut self, cx: &mut Context) {
-        self.run(cx, |relay, _, out| {
-            relay.expel(out, |out, client, pattern| out.cx.revocation(client, pattern));
-            relay.set_policy(out.cx.policy(), out);
-        });
-    }
-
-    pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) {
-        self.run(cx, |relay, _, out| relay.opened(broker, out));
-    }
-
-    pub fn closed(&mut self, cx: &mut Context, broker: BrokerId) {
-        self.run(cx, |relay, _, out| relay.closed(broker, out));
-    }
-
-    pub fn received(&mut self, cx: &mut Context, from: BrokerId, message: ToRelay) {
-        self.run(cx, |relay, now, out| relay.handle(from, message, now, out));
-    }
-
-    pub fn take_news(&mut self, cx: &mut Context, from: BrokerId, news: &HomeNews) {
-        self.run(cx, |relay, _, out| relay.take_news(from, news, out));
-    }
-
-    pub fn tick(&mut self, cx: &mut Context) {
-        self.run(cx, |relay, now, out| relay.tick(now, out));
     }
 
     pub fn next_deadline(&self) -> Option<u64> {
@@ -134,31 +77,30 @@ impl Stored {
     }
 }
 
-struct Output<'a> {
+pub struct RelayOutput<'a> {
     cx: &'a mut Context,
-    streams: &'a mut Streams,
+    streams: &'a mut BTreeMap<ClientId, Listed>,
 }
 
-impl Output<'_> {
-    /// A home counts what it dispatches until it is confirmed; here it is only passed on.
+impl RelayOutput<'_> {
+    /// Traces deliveries, and returns how many there are. It counts only those from another
+    /// broker's home, since this broker's counts its own.
     fn count(&mut self, client: ClientId, batches: &[DeliveryBatch]) -> u64 {
         let mut messages = 0;
         for (batch, tokens) in batches.iter().filter_map(|batch| Some((batch, batch.tokens?))) {
             messages += u64::from(tokens.count);
-            let ids =
-                Ids { series: batch.series, first: batch.first_sequence, count: tokens.count };
-            self.cx.network.trail_mut().delivered(TraceStep::Delivered, ids, client);
+            self.cx.telemetry.trace.record_delivery(TraceStep::Delivered, ids_of(batch), client);
             if Lease(tokens.lease).home() != self.cx.network.me()
                 && let Ok(destination) = batch.destination.parse()
             {
-                self.cx.network.stats_mut().add(&destination, Count::Delivered, tokens.count);
+                self.cx.telemetry.stats.add(&destination, Count::Delivered, tokens.count);
             }
         }
         messages
     }
 }
 
-impl relay::Output for Output<'_> {
+impl relay::Output for RelayOutput<'_> {
     fn send(&mut self, peer: BrokerId, body: Body) {
         self.cx.network.send(peer, Lane::Homes, body);
     }
@@ -171,18 +113,24 @@ impl relay::Output for Output<'_> {
 
     fn end(&mut self, client: ClientId, result: Result<(), Error>) {
         self.streams.remove(&client);
-        self.cx.close(client, result.err());
+        self.cx.effects.close(client, result.err());
     }
 
     fn finish(&mut self, client: ClientId, result: Result<relay::Reply, Error>) {
         if let Ok(relay::Reply::Received(batches)) = &result {
             self.count(client, batches);
         }
-        match result {
-            Ok(reply) => {
-                self.cx.effects.push(Effect::Answered { client, reply: Reply::Home(reply) })
-            }
-            Err(error) => self.cx.close(client, Some(error)),
+        match result.map(Reply::Home) {
+            Ok(reply) => self.cx.effects.push(Effect::Answered { client, reply }),
+            Err(error) => self.cx.effects.close(client, Some(error)),
         }
+    }
+
+    fn revocation(&self, client: ClientId, pattern: &Pattern) -> Option<Error> {
+        self.cx.grants.revocation(client, pattern)
+    }
+
+    fn wall_ms(&self, now_ms: u64) -> u64 {
+        self.cx.clock_step.wall_ms(now_ms)
     }
 }

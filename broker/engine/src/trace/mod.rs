@@ -1,10 +1,10 @@
-//! `spanmq trace`: each broker keeps a [`Trail`] of what it has done with messages, and the one
-//! that is asked joins their shares into a path. No IO.
+//! `spanmq trace`: each broker keeps a [`TraceLog`] of what it has done with messages, and the one
+//! that is asked joins their shares into a path.
 
+mod log;
 mod path;
-mod trail;
 
 pub use self::{
+    log::{DEFAULT_TRACE_STEPS, TraceLog},
     path::join,
-    trail::{DEFAULT_TRACE_STEPS, Trail},
 };

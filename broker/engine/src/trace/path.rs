@@ -11,7 +11,8 @@ use spanmq_home::trace_step::TraceStep;
 /// Keeps a response under what generated stubs read.
 const MAX_HOPS: usize = 5_000;
 
-/// Takes each broker's name and share.
+/// Orders the hops of each broker's share by time, but puts no arrival before its departure and no
+/// settlement before a delivery, since clocks differ. Each share comes with its broker's name.
 pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
     let (mut response, mut lines) = (TraceResponse::default(), Vec::new());
     for (broker, Traced { hops, remembered_since, omitted }) in shares {

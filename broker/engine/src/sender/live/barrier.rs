@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::internal::v1::InterestTaken;
 
-use crate::{BrokerId, ClientId, network::Network};
+use crate::{io::ClientId, network::Network, plan::BrokerId};
 
 #[derive(Default)]
 pub struct Barrier {
+    /// The version of this broker's interests that each broker has taken.
     taken: BTreeMap<BrokerId, u64>,
-    /// By the version that each waits for.
+    /// Subscribers, by the version that each waits for.
     waiting: BTreeSet<(u64, ClientId)>,
     newest_released: u64,
 }

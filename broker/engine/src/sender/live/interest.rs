@@ -1,6 +1,10 @@
 //! What this broker's subscribers want, counted by pattern and announced in versions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use spanmq_api::{
     Candidate, Destination, Error, Pattern, Reason, Selector,
@@ -8,59 +12,74 @@ use spanmq_api::{
         InterestChange, InterestState, InterestUpdate, Lane, Publication, Replay, envelope::Body,
     },
     publication,
+    v1::Properties,
 };
 
-use crate::{BrokerId, ClientId, network::Network, pattern_index::PatternIndex};
+use super::barrier::Barrier;
+use crate::{
+    fan_out::MAX_INTERESTS, io::ClientId, network::Network, pattern_index::PatternIndex,
+    plan::BrokerId,
+};
 
-/// Different pairs of pattern and selector on one broker. Every other broker holds a copy of each.
-pub const MAX_INTERESTS: usize = 200_000;
 /// Keeps a whole declaration well under what a lane may hold.
 const MAX_SELECTORS_BYTES: usize = 32 << 20;
 const CHANGES_PER_UPDATE: usize = 1_000;
 
+/// The messages of a batch that a selector lets through.
+pub struct Selection {
+    /// Says of each message whether it is wanted. Unset if there is no selector.
+    pub mask: Option<Rc<[bool]>>,
+    pub parts: Vec<Publication>,
+}
+
+/// One interest: a pattern and a selector, and who has subscribed with them.
 struct Entry {
     pattern: Pattern,
     selector: Selector,
     /// The version that first announced it.
     version: u64,
     subscribers: BTreeSet<ClientId>,
-    /// How many of them are holding producers back.
-    pausing: usize,
+    /// Those of them that are holding producers back.
+    pausing: BTreeSet<ClientId>,
     has_matched: bool,
     /// Set for a reply address. Such an entry has one subscriber, and is in neither index.
     replay: Replay,
 }
 
-pub struct Interest {
+impl Entry {
+    /// `properties` caches those of `whole`, which are decoded only if some selector needs them.
+    fn select(&mut self, whole: &Publication, properties: &OnceCell<Vec<Properties>>) -> Selection {
+        if self.selector.as_str().is_empty() {
+            return Selection { mask: None, parts: vec![whole.clone()] };
+        }
+        let properties = properties.get_or_init(|| publication::properties(whole));
+        let matches = |(index, it)| self.selector.matches(Candidate::of(whole, index, it));
+        let mask: Rc<[bool]> = properties.iter().enumerate().map(matches).collect();
+        self.has_matched |= mask.contains(&true);
+        let parts = publication::runs(whole, &mask).filter_map(|(is, part)| is.then_some(part));
+        Selection { parts: parts.collect(), mask: Some(mask) }
+    }
+}
+
+#[derive(Default)]
+pub struct Interests {
+    pub barrier: Barrier,
     entries: BTreeMap<u64, Entry>,
     ids: BTreeMap<(Pattern, String), u64>,
     selectors_bytes: usize,
     index: PatternIndex<u64>,
     next_id: u64,
-    version: u64,
+    /// How many announcements have added entries. The version is one more, as zero stands for none.
+    additions: u64,
     /// Entries that changed since the last announcement.
     changed: BTreeSet<u64>,
     /// Only additions need a new version, and an answer.
     has_added: bool,
 }
 
-impl Default for Interest {
-    fn default() -> Self {
-        Self {
-            entries: BTreeMap::new(),
-            ids: BTreeMap::new(),
-            selectors_bytes: 0,
-            index: PatternIndex::default(),
-            next_id: 0,
-            version: 1,
-            changed: BTreeSet::new(),
-            has_added: false,
-        }
-    }
-}
-
-impl Interest {
-    /// Returns the entry's ID, and the version that a broker must take to serve it.
+impl Interests {
+    /// Adds a subscriber, who then waits at the barrier. Returns its entry's ID, and the version
+    /// that a broker must take to serve it.
     pub fn add(
         &mut self,
         pattern: &Pattern,
@@ -92,18 +111,21 @@ impl Interest {
         let entry = self.entries.entry(id).or_insert_with(|| Entry {
             pattern: pattern.clone(),
             selector,
-            version: self.version + 1,
+            version: self.additions + 2,
             subscribers: BTreeSet::new(),
-            pausing: 0,
+            pausing: BTreeSet::new(),
             has_matched: false,
             replay,
         });
         entry.subscribers.insert(client);
+        self.barrier.hold(entry.version, client);
         Ok((id, entry.version))
     }
 
     pub fn remove(&mut self, id: u64, client: ClientId) {
+        self.set_pausing(id, client, false);
         let Some(entry) = self.entries.get_mut(&id) else { return };
+        self.barrier.cancel(entry.version, client);
         entry.subscribers.remove(&client);
         if entry.subscribers.is_empty() {
             self.ids.remove(&(entry.pattern.clone(), entry.selector.to_string()));
@@ -114,42 +136,33 @@ impl Interest {
         }
     }
 
-    /// One subscriber starts or stops holding producers back.
-    pub fn set_pausing(&mut self, id: u64, pausing: bool) {
-        let Some(entry) = self.entries.get_mut(&id) else { return };
-        entry.pausing = if pausing { entry.pausing + 1 } else { entry.pausing - 1 };
-        if entry.pausing == usize::from(pausing) {
+    /// Says whether a subscriber holds producers back. Its entry is paused while any does.
+    pub fn set_pausing(&mut self, id: u64, client: ClientId, is_pausing: bool) {
+        let Some(Entry { pausing, .. }) = self.entries.get_mut(&id) else { return };
+        let has_changed = if is_pausing { pausing.insert(client) } else { pausing.remove(&client) };
+        if has_changed && pausing.len() == usize::from(is_pausing) {
             self.changed.insert(id);
         }
     }
 
-    /// Visits each selector on a matching pattern, with its subscribers. `visit` says whether the
-    /// selector has matched.
+    /// Visits each entry that the destination matches, with what it selects and its subscribers.
     pub fn for_each_match(
         &mut self,
         destination: &Destination,
-        mut visit: impl FnMut(&Selector, &BTreeSet<ClientId>) -> bool,
+        whole: &Publication,
+        mut visit: impl FnMut(Selection, &BTreeSet<ClientId>),
     ) {
+        let properties = OnceCell::new();
         self.index.for_each_match(destination, |id| {
             if let Some(entry) = self.entries.get_mut(id) {
-                entry.has_matched |= visit(&entry.selector, &entry.subscribers);
+                visit(entry.select(whole, &properties), &entry.subscribers);
             }
         });
     }
 
-    /// The runs of a publication that an entry's selector lets through.
-    pub fn select(&mut self, id: u64, whole: Publication) -> Vec<Publication> {
-        let Some(entry) = self.entries.get_mut(&id) else { return Vec::new() };
-        if entry.selector.as_str().is_empty() {
-            return vec![whole];
-        }
-        let properties = publication::properties(&whole);
-        let matches = |(index, it)| entry.selector.matches(Candidate::of(&whole, index, it));
-        let wanted: Vec<_> = properties.iter().enumerate().map(matches).collect();
-        entry.has_matched |= wanted.contains(&true);
-        publication::runs(&whole, &wanted)
-            .filter_map(|(wanted, run)| wanted.then_some(run))
-            .collect()
+    /// The parts of a batch that one entry's selector lets through.
+    pub fn select(&mut self, id: u64, whole: &Publication) -> Vec<Publication> {
+        self.entries.get_mut(&id).map_or(Vec::new(), |it| it.select(whole, &OnceCell::new()).parts)
     }
 
     /// The entries from version `since` on that overlap these topics, or any if they are unknown.
@@ -193,15 +206,16 @@ impl Interest {
             return;
         }
         let has_added = std::mem::take(&mut self.has_added);
-        self.version += u64::from(has_added);
+        self.additions += u64::from(has_added);
         let brokers: Vec<_> = network.wiring().brokers().collect();
         let changed = std::mem::take(&mut self.changed);
-        self.send(network, &brokers, changed.iter(), if has_added { self.version } else { 0 });
+        let version = if has_added { self.additions + 1 } else { 0 };
+        self.send(network, &brokers, changed.iter(), version);
     }
 
     /// Tells one broker everything, on a channel that has just opened.
     pub fn declare(&self, network: &mut Network, broker: BrokerId) {
-        self.send(network, &[broker], self.entries.keys(), self.version);
+        self.send(network, &[broker], self.entries.keys(), self.additions + 1);
     }
 
     fn send<'a>(
@@ -229,7 +243,7 @@ impl Interest {
             change.pattern = entry.pattern.to_string();
             change.selector = entry.selector.to_string();
             change.set_replay(entry.replay);
-            let is_paused = entry.pausing > 0;
+            let is_paused = !entry.pausing.is_empty();
             change.set_state(if is_paused { InterestState::Paused } else { InterestState::Active });
         }
         change

@@ -1,97 +1,88 @@
-//! Live subscribers: their interest, the barrier that their subscribe waits at, and dispatch.
+//! Live subscribers, who get what is published to a topic while they are connected. This file has
+//! their comings and goings, and hands the rest to its parts.
 
 mod barrier;
-mod examine;
+mod diagnosis;
+mod dispatch;
 mod gaps;
 mod interest;
-mod merged;
+mod members;
 mod replies;
-mod subscriber;
-mod tally;
-
-use std::{
-    cell::LazyCell,
-    collections::{BTreeMap, BTreeSet},
-    rc::Rc,
-};
+mod slow;
+mod stream;
+mod subscriptions;
 
 use spanmq_api::{
-    Candidate, Error, Pattern,
+    Error, Pattern,
     checks::invalid,
-    internal::v1::{Ids, KeptReply, Publication, Replay, envelope::Body},
-    live::{Credit, LiveBatch, LiveBuffer},
+    internal::v1::{KeptReply, Publication, Replay, envelope::Body},
+    live::{Credit, is_live},
     publication,
-    v1::{Client, ConsumeRequest, ConsumeResponse, GapReason, Quit, Subscribe, Subscribed},
+    v1::{
+        Client, ConsumeRequest, ConsumeResponse, MemberChange, MemberNotice, Quit, Subscribe,
+        Subscribed,
+    },
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::examination::Examination;
 
+pub use self::stream::UNDRAINED_BYTES;
 use self::{
-    barrier::Barrier,
-    gaps::Sources,
-    interest::Interest,
-    merged::{Members, Shares},
+    dispatch::SeriesOrder,
+    gaps::Gaps,
+    members::{Member, Place},
     replies::Requesters,
-    subscriber::Subscriber,
+    slow::SlowSubscribers,
+    stream::LiveStream,
+    subscriptions::Subscriptions,
 };
-pub use self::{interest::MAX_INTERESTS, subscriber::UNDRAINED_BYTES};
-use crate::{BrokerId, ClientId, client_info, context::Context, recent::Recent, stats::Count};
+use crate::{
+    client_info,
+    context::Context,
+    io::{ClientId, Effects},
+    network::Network,
+    plan::BrokerId,
+    telemetry::Telemetry,
+};
 
-/// Series whose last number is kept, to catch a message that comes after a later one.
-const ORDERED_SERIES: usize = 65_536;
+/// An error ends a stream, or refuses a member.
+type Result<T = ()> = std::result::Result<T, Error>;
 
-pub struct Live {
-    /// One for each stream, merged ones too.
-    subscribers: BTreeMap<ClientId, Subscriber>,
-    members: Members,
-    interest: Interest,
-    barrier: Barrier,
-    sources: Sources,
+#[derive(Default)]
+pub struct LiveSubscribers {
+    table: Subscriptions,
+    order: SeriesOrder,
+    gaps: Gaps,
+    slow: SlowSubscribers,
     requesters: Requesters,
-    /// For each series, its next number and the broker that it last came from.
-    expected: Recent<u64, (u64, BrokerId)>,
-    /// Subscribers that may have something to send.
-    stirred: BTreeSet<ClientId>,
-    /// Subscribers that may have to be shed.
-    behind: BTreeSet<ClientId>,
 }
 
-impl Default for Live {
-    fn default() -> Self {
-        Self {
-            subscribers: BTreeMap::new(),
-            members: Members::default(),
-            interest: Interest::default(),
-            barrier: Barrier::default(),
-            sources: Sources::default(),
-            requesters: Requesters::default(),
-            expected: Recent::new(ORDERED_SERIES),
-            stirred: BTreeSet::new(),
-            behind: BTreeSet::new(),
-        }
-    }
-}
-
-impl Live {
-    pub fn connect(
-        &mut self,
-        client: ClientId,
-        info: Client,
-        pattern: &Pattern,
-        to: &Subscribe,
-    ) -> Result<(), Error> {
-        let (interest, version) = self.add_interest(client, pattern, to)?;
-        let credit = Credit::new(to, &info.id);
-        let subscriber = Subscriber::new(client, info, credit, (Some(interest), version));
-        self.subscribers.insert(client, subscriber);
+impl LiveSubscribers {
+    pub fn connect(&mut self, id: ClientId, info: Client, of: &Pattern, to: &Subscribe) -> Result {
+        let (interest, credit) = (self.add(id, of, to)?, Credit::new(to, &info.id));
+        self.table.streams.insert(id, LiveStream::new(id, info, credit, Some(interest)));
         Ok(())
     }
 
-    fn add_interest(
+    /// Opens a sidecar's stream, which has no members yet and so waits for nothing.
+    pub fn connect_merged(
         &mut self,
+        cx: &mut Context,
         client: ClientId,
-        pattern: &Pattern,
+        address: String,
         to: &Subscribe,
-    ) -> Result<(u64, u64), Error> {
+    ) -> Result {
+        if !to.destination.is_empty() {
+            return Err(invalid("a merged stream has no destination; its members have"));
+        }
+        let info = client_info::new(cx, client, address);
+        let credit = Credit::new(&Subscribe::default(), "");
+        self.table.streams.insert(client, LiveStream::new(client, info, credit, None));
+        self.confirm_subscribe(cx, client);
+        Ok(())
+    }
+
+    /// Registers the interest of a stream or a member, and returns its ID.
+    fn add(&mut self, client: ClientId, pattern: &Pattern, to: &Subscribe) -> Result<u64> {
         if to.exclusive {
             return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
         }
@@ -101,273 +92,266 @@ impl Live {
             Some(_) if to.ignores_repeats => Replay::All,
             Some(_) => Replay::Undelivered,
         };
-        let (interest, version) =
-            self.interest.add(pattern, to.selector.parse()?, client, replay)?;
+        let (id, version) =
+            self.table.interests.add(pattern, to.selector.parse()?, client, replay)?;
         if let Some(address) = pattern.reply_address() {
-            self.requesters.add((interest, version), client, address, to.ignores_repeats);
+            self.requesters.add((id, version), client, address, to.ignores_repeats);
         }
-        self.barrier.hold(version, client);
-        Ok((interest, version))
+        Ok(id)
     }
 
-    fn remove_interest(
-        &mut self,
-        client: ClientId,
-        (interest, version): (u64, u64),
-        is_pausing: bool,
-    ) {
-        if is_pausing {
-            self.interest.set_pausing(interest, false);
+    /// Tells a stream or a member that its subscribe has returned.
+    fn confirm_subscribe(&mut self, cx: &mut Context, client: ClientId) {
+        let subscribed = Some(Subscribed { broker: cx.wiring().my_name().to_owned() });
+        let mut interest = None;
+        if let Some(stream) = self.table.streams.get_mut(&client) {
+            (stream.is_subscribed, interest) = (true, stream.interest);
+            stream.respond(&mut cx.effects, ConsumeResponse { subscribed, ..Default::default() });
+            self.table.dirty.insert(client);
+        } else if let Some(member) = self.table.members.get_mut(client) {
+            (member.is_subscribed, interest) = (true, Some(member.interest));
+            let (place, notice) = (member.place, MemberNotice { subscribed, ..Default::default() });
+            self.table.notify(&mut cx.effects, place, notice);
         }
-        self.interest.remove(interest, client);
-        self.requesters.remove(interest);
-        self.barrier.cancel(version, client);
+        if let Some(interest) = interest {
+            self.requesters.deliver_early(&mut self.table, &cx.network, interest);
+        }
     }
 
     pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ConsumeRequest) {
         let quits = request.quit.is_some();
         let result = self.take(cx, client, request);
         if quits || result.is_err() {
-            self.disconnect(cx, client);
-            cx.close(client, result.err());
+            self.close(cx, client, result.err());
         }
     }
 
-    fn take(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        request: ConsumeRequest,
-    ) -> Result<(), Error> {
-        let Some(subscriber) = self.subscribers.get_mut(&client) else { return Ok(()) };
-        self.stirred.insert(client);
+    fn take(&mut self, cx: &mut Context, id: ClientId, request: ConsumeRequest) -> Result {
+        let Some(stream) = self.table.streams.get_mut(&id) else { return Ok(()) };
+        self.table.dirty.insert(id);
         if request.subscribe.is_some() {
             return Err(invalid("only the first request may subscribe"));
         }
-        subscriber.asked_at_ms = cx.now();
+        stream.asked_at_ms = cx.now();
         if let Some(settle) = request.settle {
-            subscriber.settle(cx, settle)?;
+            stream.settle(cx, settle)?;
         }
         if let Some(pull) = request.pull {
-            subscriber.credit.pull(pull)?;
+            stream.credit.pull(pull)?;
         }
-        request.members.into_iter().try_for_each(|change| self.change_member(cx, client, change))
+        request.members.into_iter().try_for_each(|change| self.change_member(cx, id, change))
+    }
+
+    /// An error ends the stream. A member that is refused ends alone.
+    fn change_member(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        change: MemberChange,
+    ) -> Result {
+        let stream = self.table.streams.get(&client).filter(|stream| stream.interest.is_none());
+        let stream = stream.ok_or_else(|| invalid("only a merged stream has members"))?;
+        let place = (client, change.member);
+        match (self.table.members.at(place), change.join, change.behind) {
+            (Some(_), Some(_), _) => {
+                return Err(invalid(format!("member {} has joined already", place.1)));
+            }
+            (None, Some(mut to), _) => {
+                stream.check_reads()?;
+                if let Err(error) = self.join(cx, place, stream.info.address.clone(), &mut to) {
+                    self.refuse_member(&mut cx.effects, place, error);
+                }
+            }
+            (Some(id), ..) if change.leave.is_some() => self.remove_member(id),
+            (Some(id), _, Some(is_behind)) => {
+                self.slow.set_member_behind(&mut self.table, id, is_behind.then_some(cx.now()));
+            }
+            // It changes nothing, or it crossed a quit or a refusal.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, cx: &Context, place: Place, address: String, to: &mut Subscribe) -> Result {
+        let id = self.table.members.next_id(&address)?;
+        let (info, pattern) = client_info::of_consumer(cx, (place.0, id), address, to)?;
+        if !is_live(&pattern, to) {
+            return Err(invalid("only live subscriptions can be merged"));
+        }
+        let interest = self.add(id, &pattern, to)?;
+        self.table.members.insert(id, Member { place, info, interest, ..Member::default() });
+        self.slow.update_pause(&mut self.table, id);
+        Ok(())
+    }
+
+    fn refuse_member(&mut self, effects: &mut Effects, place: Place, error: Error) {
+        effects.audit(&error);
+        let refusal = Some(error.into());
+        self.table.notify(effects, place, MemberNotice { refusal, ..Default::default() });
     }
 
     pub fn drained(&mut self, client: ClientId, cost: u64) {
-        if let Some(subscriber) = self.subscribers.get_mut(&client) {
-            subscriber.drained(cost);
-            self.stirred.insert(client);
+        if let Some(stream) = self.table.streams.get_mut(&client) {
+            stream.undrained_bytes = stream.undrained_bytes.saturating_sub(cost);
+            self.table.dirty.insert(client);
         }
     }
 
-    /// Sends Quit to the consumer with this ID, if there is one.
+    /// Sends Quit to the stream or the member with this ID, if there is one.
     pub fn quit(&mut self, cx: &mut Context, id: &str) {
-        if let Some((&client, subscriber)) =
-            self.subscribers.iter_mut().find(|(_, s)| s.info.id == id)
-        {
-            let quit = Some(Quit { reason: client_info::QUIT_BY_ADMIN.into() });
-            subscriber.respond(cx, ConsumeResponse { quit, ..ConsumeResponse::default() });
-            self.disconnect(cx, client);
-            cx.close(client, None);
+        let Some((id, place, _)) = self.table.iter().find(|it| it.2.id == id) else { return };
+        let quit = Some(Quit { reason: client_info::QUIT_BY_ADMIN.into() });
+        if let Some(place) = place {
+            self.table.notify(&mut cx.effects, place, MemberNotice { quit, ..Default::default() });
+            self.remove_member(id);
+        } else if let Some(stream) = self.table.streams.get_mut(&id) {
+            stream.respond(&mut cx.effects, ConsumeResponse { quit, ..Default::default() });
+            self.close(cx, id, None);
         }
-        self.quit_member(cx, id);
     }
 
     /// Ends the subscriptions that have lost their grant.
-    pub fn expel(&mut self, cx: &mut Context) {
+    pub fn close_revoked(&mut self, cx: &mut Context) {
         if cx.wiring().access().is_none() {
             return;
         }
-        let error_of = |(client, subscriber): (&ClientId, &Subscriber)| {
-            let error = match subscriber.info.destination.parse() {
-                Ok(pattern) => cx.revocation(*client, &pattern),
-                // A merged stream has none, and outlives its members.
-                Err(_) => cx.grants(*client).err(),
+        let revoked = self.table.iter().filter_map(|(id, place, info)| {
+            let stream = place.map_or(id, |place| place.0);
+            let error = match info.destination.parse() {
+                Ok(pattern) => cx.grants.revocation(stream, &pattern),
+                // A merged stream has no destination, and outlives its members.
+                Err(_) => cx.grants.of(stream).err(),
             };
-            Some((*client, error?))
-        };
-        for (client, error) in self.subscribers.iter().filter_map(error_of).collect::<Vec<_>>() {
-            self.disconnect(cx, client);
-            cx.close(client, Some(error));
-        }
-        self.expel_members(cx);
-    }
-
-    pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
-        let Some(subscriber) = self.subscribers.remove(&client) else { return };
-        match subscriber.interest {
-            Some(interest) => {
-                self.remove_interest(client, (interest, subscriber.version), subscriber.is_pausing)
+            Some((id, place, error?))
+        });
+        for (id, place, error) in revoked.collect::<Vec<_>>() {
+            match place {
+                Some(place) => self.refuse_member(&mut cx.effects, place, error),
+                None => self.close(cx, id, Some(error)),
             }
-            None => self.remove_members(client),
+            self.remove_member(id);
         }
-        self.behind.remove(&client);
-        subscriber.abandon(cx);
     }
 
-    pub fn opened(&mut self, cx: &mut Context, broker: BrokerId) {
-        self.interest.declare(&mut cx.network, broker);
+    /// Ends a stream from this side.
+    pub fn close(&mut self, cx: &mut Context, client: ClientId, error: Option<Error>) {
+        self.disconnect(&mut cx.telemetry, client);
+        cx.effects.close(client, error);
     }
 
+    pub fn disconnect(&mut self, telemetry: &mut Telemetry, client: ClientId) {
+        let Some(stream) = self.table.streams.remove(&client) else { return };
+        self.table.members.of(client).into_iter().for_each(|id| self.remove_member(id));
+        self.forget(client, stream.interest);
+        stream.abandon(telemetry);
+    }
+
+    fn remove_member(&mut self, id: ClientId) {
+        let interest = self.table.members.remove(id);
+        self.forget(id, interest);
+    }
+
+    fn forget(&mut self, client: ClientId, interest: Option<u64>) {
+        self.slow.remove(client);
+        if let Some(interest) = interest {
+            self.table.interests.remove(interest, client);
+            self.requesters.remove(interest);
+        }
+    }
+
+    pub fn opened(&mut self, network: &mut Network, broker: BrokerId) {
+        self.table.interests.declare(network, broker);
+    }
+
+    pub fn closed(&mut self, network: &Network, broker: BrokerId) {
+        self.table.interests.barrier.forget(broker);
+        self.gaps.closed(&mut self.table, network, broker);
+    }
+
+    /// Takes what a broker has sent for the live subscribers.
     pub fn received(&mut self, cx: &mut Context, from: BrokerId, body: Body) {
+        let Self { table, gaps, requesters, .. } = self;
         match body {
-            Body::Publication(publication) => self.dispatch(cx, from, publication),
+            Body::Publication(batch) => self.dispatch(cx, from, batch),
             Body::KeptReply(KeptReply { interest, publication: Some(reply) }) => {
-                self.tell_owed(cx, from);
-                self.hand_reply(cx, from, interest, reply);
+                gaps.deliver(table, cx.wiring(), from);
+                requesters.deliver(table, &cx.network, interest, (from, reply));
             }
-            Body::Skipped(_) => self.skipped(cx, from),
-            Body::InterestTaken(taken) => self.interest_taken(cx, from, taken),
-            Body::TopicsUpdate(update) => self.take_topics(cx, from, update),
+            Body::Skipped(_) => {
+                gaps.missed(&table.interests, from, 0, cx.now());
+                gaps.deliver(table, cx.wiring(), from);
+            }
+            Body::InterestTaken(taken) => {
+                if let Some(since) = table.interests.barrier.take(from, taken) {
+                    gaps.missed(&table.interests, from, since, cx.now());
+                }
+                gaps.deliver(table, cx.wiring(), from);
+            }
+            Body::TopicsUpdate(it) => gaps.take_topics(&table.interests, &mut cx.network, from, it),
             _ => {}
         }
     }
 
-    /// The buffer to add to for a subscriber whose subscribe has returned, and its number if that
-    /// is a merged stream's.
-    fn buffer_of(&mut self, client: ClientId) -> Option<(&mut LiveBuffer, Option<u64>)> {
-        let (stream, member) = self.members.live_place(client).unzip();
-        let stream = stream.unwrap_or(client);
-        let subscriber = self.subscribers.get_mut(&stream).filter(|it| it.is_live)?;
-        self.stirred.insert(stream);
-        Some((&mut subscriber.buffer, member))
+    fn dispatch(&mut self, cx: &mut Context, from: BrokerId, mut batch: Publication) {
+        let Some(destination) = publication::destination(&batch) else { return };
+        self.gaps.deliver(&mut self.table, cx.wiring(), from);
+        if destination.reply_address().is_some() {
+            // An interest that `from` has yet to take gets it among the kept replies, in order.
+            let taken = self.table.interests.barrier.taken(from);
+            for id in self.requesters.interests_in(&destination, taken) {
+                self.requesters.deliver(&mut self.table, &cx.network, id, (from, batch.clone()));
+            }
+        }
+        let gap = self.order.check(&mut cx.telemetry, from, &destination, &mut batch);
+        dispatch::dispatch(&mut self.table, &cx.network, &destination, &batch, gap);
     }
 
-    fn dispatch(&mut self, cx: &mut Context, from: BrokerId, mut publication: Publication) {
-        let Some(destination) = publication::destination(&publication) else { return };
-        self.tell_owed(cx, from);
-        let is_reply = destination.reply_address().is_some();
-        if is_reply {
-            self.dispatch_reply(cx, from, &destination, &publication);
-        }
-        let (expected, source) = self.expected.touch(&publication.series);
-        // A series has holes where nobody here wanted it, so only one at a move is a sign of loss.
-        let has_moved = *source != from && *expected > 0;
-        let has_overtaken = has_moved && publication.first_sequence > *expected;
-        let ids = publication::ids(&publication);
-        let late = publication::skip_late(&mut publication, *expected);
-        if publication.count > 0 {
-            (*expected, *source) = (publication::end(&publication).max(*expected), from);
-        }
-        // A home that has restarted fans out resent replies again, and those are only repeats.
-        let is_late = late > 0 && (has_moved || !is_reply);
-        let gap = match (has_overtaken, is_late) {
-            (true, _) => Some((GapReason::Network, "a producer or its home changed brokers")),
-            (_, true) => Some((GapReason::Late, "messages came after later ones")),
-            _ => None,
-        };
-        if is_late {
-            cx.network.stats_mut().add(&destination, Count::Duplicate, late);
-            cx.network.trail_mut().note(TraceStep::Late, Ids { count: late, ..ids }, &destination);
-        }
-        let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
-        let properties = LazyCell::new(|| publication::properties(&publication));
-        let arrived = |publication, members| {
-            let destination = destination.clone();
-            LiveBatch { destination, publication, members, slow_after_ms, reply_source: None }
-        };
-        let mut shares = Shares::default();
-        self.interest.for_each_match(&destination, |selector, clients| {
-            let matches = |(index, it)| selector.matches(Candidate::of(&publication, index, it));
-            let wanted: Option<Rc<[bool]>> = (!selector.as_str().is_empty())
-                .then(|| properties.iter().enumerate().map(matches).collect());
-            let parts: Vec<_> = match &wanted {
-                None => vec![publication.clone()],
-                Some(wanted) => publication::runs(&publication, wanted)
-                    .filter_map(|(wanted, part)| wanted.then_some(part))
-                    .collect(),
-            };
-            for client in clients {
-                if let Some(member) = self.members.get_mut(*client) {
-                    shares.add(member, &wanted, &parts, slow_after_ms);
-                } else if let Some(own) = self.subscribers.get_mut(client).filter(|it| it.is_live) {
-                    gap.into_iter()
-                        .for_each(|(reason, detail)| own.buffer.push_gap(reason, detail));
-                    for part in parts.iter().filter(|part| part.count > 0) {
-                        own.buffer.push(arrived(part.clone(), Vec::new()), now);
-                    }
-                    self.stirred.insert(*client);
-                }
-            }
-            !parts.is_empty()
-        });
-        if let Some((reason, detail)) = gap {
-            for (stream, members) in shares.members() {
-                let Some((buffer, _)) = self.buffer_of(stream) else { continue };
-                buffer.push_gap_for(&members, reason, detail);
-            }
-        }
-        for (stream, parts) in shares.cut(&publication) {
-            let Some((buffer, _)) = self.buffer_of(stream) else { continue };
-            for (part, members) in parts.into_iter().filter(|(part, _)| part.count > 0) {
-                buffer.push(arrived(part, members), now);
-            }
-        }
+    pub fn tick(&mut self, network: &Network) {
+        self.slow.tick(&mut self.table, network.now());
+        self.gaps.deliver_overdue(&mut self.table, network);
     }
 
-    pub fn tick(&mut self, cx: &Context) {
-        for client in &self.behind {
-            if let Some(subscriber) = self.subscribers.get_mut(client) {
-                subscriber.buffer.shed_if_stale(cx.now());
-                self.stirred.insert(*client);
-            }
-        }
-        self.end_holds(cx.now());
-        self.tell_overdue(cx);
-    }
-
+    /// Lets subscribes return, sends what is buffered, and tells other brokers what has changed.
     pub fn pump(&mut self, cx: &mut Context) {
-        for client in self.barrier.release(&cx.network) {
-            let Some(subscriber) = self.subscribers.get_mut(&client) else {
-                self.admit_member(cx, client);
-                continue;
-            };
-            subscriber.is_live = true;
-            self.stirred.insert(client);
-            let subscribed = Some(Subscribed { broker: cx.wiring().my_name().to_owned() });
-            subscriber.respond(cx, ConsumeResponse { subscribed, ..ConsumeResponse::default() });
-            if let Some(interest) = subscriber.interest {
-                self.hand_early_replies(cx, interest);
-            }
+        for client in self.table.interests.barrier.release(&cx.network) {
+            self.confirm_subscribe(cx, client);
         }
-        while let Some(client) = self.stirred.pop_first() {
-            let Some(subscriber) = self.subscribers.get_mut(&client) else { continue };
-            subscriber.flush(cx);
-            for (reply_source, ids) in subscriber.buffer.delivered_replies.drain(..) {
-                self.requesters.delivered(reply_source, ids, cx.now());
+        while let Some(client) = self.table.dirty.pop_first() {
+            let Some(stream) = self.table.streams.get_mut(&client) else { continue };
+            stream.flush(&mut cx.effects, &mut cx.telemetry);
+            for (source, ids) in stream.buffer.delivered_replies.drain(..) {
+                self.requesters.delivered(source, ids, cx.now());
             }
-            match subscriber.buffer.stale_at() {
-                Some(_) => self.behind.insert(client),
-                None => self.behind.remove(&client),
-            };
-            if subscriber.is_pausing != subscriber.buffer.should_pause(subscriber.is_pausing) {
-                subscriber.is_pausing = !subscriber.is_pausing;
-                match subscriber.interest {
-                    Some(interest) => self.interest.set_pausing(interest, subscriber.is_pausing),
-                    None => self.follow_stream(client),
-                }
+            self.slow.set_behind(client, stream.buffer.stale_at().is_some());
+            if stream.is_pausing != stream.buffer.should_pause(stream.is_pausing) {
+                stream.is_pausing = !stream.is_pausing;
+                self.slow.update_pause(&mut self.table, client);
             }
         }
         // First, so that a new subscriber is not sent what an older one has had.
         self.requesters.report(&mut cx.network);
-        self.interest.announce(&mut cx.network);
+        self.table.interests.announce(&mut cx.network);
     }
 
     pub fn is_busy(&self) -> bool {
-        !self.behind.is_empty()
-            || self.barrier.is_busy()
-            || self.members.is_busy()
-            || self.sources.is_busy()
+        self.slow.is_busy()
+            || self.table.interests.barrier.is_busy()
+            || self.gaps.is_busy()
             || self.requesters.is_busy()
     }
 
+    /// The subscribers. A merged stream is not one, and each of its members is.
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
-        let own = self.subscribers.values().filter(|subscriber| subscriber.interest.is_some());
-        own.map(|subscriber| &subscriber.info).chain(self.members.clients())
+        let own = self.table.streams.values().filter(|stream| stream.interest.is_some());
+        own.map(|stream| &stream.info).chain(self.table.members.iter().map(|(_, it)| &it.info))
     }
 
     pub fn count(&self, filter: Option<&Pattern>) -> usize {
-        filter.map_or_else(|| self.clients().count(), |filter| self.interest.count(filter))
+        filter.map_or_else(|| self.clients().count(), |filter| self.table.interests.count(filter))
+    }
+
+    pub fn examine(&self, exam: &mut Examination) {
+        exam.count_consumers(self.count(exam.filter()) as u64);
+        diagnosis::examine(&self.table, &self.slow, exam);
     }
 }

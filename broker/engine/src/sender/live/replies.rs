@@ -15,17 +15,19 @@ use spanmq_api::{
     v1::GapReason,
 };
 
-use super::Live;
-use crate::{BrokerId, ClientId, context::Context, network::Network};
+use super::subscriptions::Subscriptions;
+use crate::{io::ClientId, network::Network, plan::BrokerId};
 
 /// Replies that may wait for one subscribe to return.
 const MAX_EARLY_BYTES: usize = 128 << 20;
 /// How long reports gather, when a repeat would do their subscriber no harm.
 const REPORT_MS: u64 = 100;
 
+/// A subscriber to a reply address.
 struct Requester {
     address: Destination,
     client: ClientId,
+    /// The version that announced its interest.
     version: u64,
     ignores_repeats: bool,
     seen: SeenReplies,
@@ -38,6 +40,7 @@ struct Requester {
 pub struct Requesters {
     by_interest: BTreeMap<u64, Requester>,
     by_address: BTreeSet<(Destination, u64)>,
+    /// The deliveries that the brokers which keep the replies have yet to hear of.
     reports: BTreeMap<BrokerId, Vec<Ids>>,
     report_at: Option<u64>,
 }
@@ -63,13 +66,13 @@ impl Requesters {
         }
     }
 
-    pub fn delivered(&mut self, reply_source: ReplySource, ids: Ids, now: u64) {
-        self.reports.entry(reply_source.broker).or_default().push(ids);
-        let due = if reply_source.is_urgent { now } else { now + REPORT_MS };
+    pub fn delivered(&mut self, source: ReplySource, ids: Ids, now: u64) {
+        self.reports.entry(source.broker).or_default().push(ids);
+        let due = if source.is_urgent { now } else { now + REPORT_MS };
         self.report_at = Some(self.report_at.map_or(due, |at| at.min(due)));
     }
 
-    /// Tells the replies' sources what has been delivered, if it is time.
+    /// Tells the replies' brokers what has been delivered, if it is time.
     pub fn report(&mut self, network: &mut Network) {
         if self.report_at.take_if(|at| *at <= network.now()).is_some() {
             for (broker, ids) in mem::take(&mut self.reports) {
@@ -82,73 +85,61 @@ impl Requesters {
     pub fn is_busy(&self) -> bool {
         self.report_at.is_some()
     }
-}
 
-impl Live {
-    /// For a reply as it is fanned out. A subscriber whose interest `from` has yet to take gets it
-    /// among the kept ones instead, which keeps their order.
-    pub(super) fn dispatch_reply(
-        &mut self,
-        cx: &Context,
-        from: BrokerId,
-        address: &Destination,
-        reply: &Publication,
-    ) {
-        let (Requesters { by_address, by_interest, .. }, taken) =
-            (&self.requesters, self.barrier.taken(from));
-        let here = by_address.range((address.clone(), 0)..=(address.clone(), u64::MAX));
-        let known = here.map(|(_, id)| *id).filter(|id| by_interest[id].version <= taken);
-        for interest in known.collect::<Vec<_>>() {
-            self.hand_reply(cx, from, interest, reply.clone());
-        }
+    /// The interests in an address that were announced by version `taken`.
+    pub fn interests_in(&self, address: &Destination, taken: u64) -> Vec<u64> {
+        let here = self.by_address.range((address.clone(), 0)..=(address.clone(), u64::MAX));
+        here.map(|(_, id)| *id).filter(|id| self.by_interest[id].version <= taken).collect()
     }
 
-    pub(super) fn hand_reply(
+    /// Buffers replies for one interest's subscriber, but not those that it has had.
+    pub fn deliver(
         &mut self,
-        cx: &Context,
-        from: BrokerId,
+        table: &mut Subscriptions,
+        network: &Network,
         interest: u64,
-        reply: Publication,
+        (from, reply): (BrokerId, Publication),
     ) {
-        let Some(requester) = self.requesters.by_interest.get_mut(&interest) else { return };
-        let (client, destination) = (requester.client, requester.address.clone());
-        if self.barrier.holds(requester.version, client) {
+        let Some(requester) = self.by_interest.get_mut(&interest) else { return };
+        let (client, address) = (requester.client, requester.address.clone());
+        if table.interests.barrier.holds(requester.version, client) {
             requester.early_bytes += reply.packed.len() + BATCH_OVERHEAD_BYTES;
             if requester.early_bytes <= MAX_EARLY_BYTES {
                 requester.early.push((from, reply));
             }
             return;
         }
-        let reply_source = ReplySource { broker: from, is_urgent: !requester.ignores_repeats };
-        let (now, slow_after_ms) = (cx.now(), cx.wiring().slow_after_ms(&destination));
-        for (is_new, run) in requester.seen.sift(&reply, now) {
-            for publication in self.interest.select(interest, run) {
+        let source = ReplySource { broker: from, is_urgent: !requester.ignores_repeats };
+        let (now, slow_after_ms) = (network.now(), network.wiring().slow_after_ms(&address));
+        for (is_new, part) in requester.seen.sift(&reply, now) {
+            for publication in table.interests.select(interest, &part) {
                 if !is_new {
-                    self.requesters.delivered(reply_source, publication::ids(&publication), now);
+                    self.delivered(source, publication::ids(&publication), now);
                     continue;
                 }
-                self.members.count(client, publication.count, slow_after_ms);
-                let Some((buffer, member)) = self.buffer_of(client) else { return };
-                let (destination, members, reply_source) =
-                    (destination.clone(), member.into_iter().collect(), Some(reply_source));
-                buffer.push(
-                    LiveBatch { destination, publication, members, slow_after_ms, reply_source },
-                    now,
-                );
+                if let Some(member) = table.members.get_mut(client) {
+                    member.count(publication.count.into(), slow_after_ms);
+                }
+                let Some((buffer, member)) = table.buffer_of(client) else { return };
+                let (destination, members) = (address.clone(), member.into_iter().collect());
+                let reply_source = Some(source);
+                let batch =
+                    LiveBatch { destination, publication, members, slow_after_ms, reply_source };
+                buffer.push(batch, now);
             }
         }
     }
 
-    /// Hands a subscriber whose subscribe has returned the replies that came before that.
-    pub(super) fn hand_early_replies(&mut self, cx: &Context, interest: u64) {
-        let Some(requester) = self.requesters.by_interest.get_mut(&interest) else { return };
+    /// Buffers the replies that came before an interest's subscribe returned.
+    pub fn deliver_early(&mut self, table: &mut Subscriptions, network: &Network, interest: u64) {
+        let Some(requester) = self.by_interest.get_mut(&interest) else { return };
         let (client, has_overflowed) = (requester.client, requester.early_bytes > MAX_EARLY_BYTES);
-        for (from, reply) in mem::take(&mut requester.early) {
-            self.hand_reply(cx, from, interest, reply);
+        for early in mem::take(&mut requester.early) {
+            self.deliver(table, network, interest, early);
         }
-        if has_overflowed && let Some((buffer, member)) = self.buffer_of(client) {
+        if has_overflowed {
             let detail = "too many replies came before the subscribe returned";
-            buffer.push_gap_for(member.as_slice(), GapReason::Slow, detail);
+            table.push_gap(client, GapReason::Slow, detail);
         }
     }
 }

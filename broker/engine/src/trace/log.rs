@@ -11,14 +11,14 @@ use spanmq_api::{
 use spanmq_home::{clock_step::ClockStep, trace_step::TraceStep};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{BrokerId, ClientId, Recent};
+use crate::{io::ClientId, plan::BrokerId, recent::Recent};
 
-/// They take 12 MiB.
+/// How many entries a broker keeps, unless it is told otherwise. They take 12 MiB.
 pub const DEFAULT_TRACE_STEPS: usize = 1 << 18;
-/// How many entries back one is looked for that a step continues.
+/// How far back a new step looks for an entry that it can extend.
 const JOINED_WITHIN: usize = 6;
 const NAMED_DESTINATIONS: usize = 4_096;
-/// Of one message at one broker, in an answer.
+/// The most hops that one broker gives for a message.
 const MAX_HOPS: usize = 1_000;
 const STEPS: usize = TraceStep::Dropped as usize + 1;
 
@@ -26,56 +26,50 @@ struct Entry {
     time_ms: u64,
     ids: Ids,
     /// A broker, a client or the hash of a destination, as the step has it.
-    party: u64,
+    subject: u64,
     step: TraceStep,
 }
 
-pub struct Trail {
+pub struct TraceLog {
+    /// The monotonic time that new steps get.
     pub now: u64,
-    /// Times are kept monotonic, and shown by the wall clock as it is set now.
-    pub clock_step: ClockStep,
     entries: VecDeque<Entry>,
-    capacity: usize,
+    /// In entries. Set it before the first step.
+    pub capacity: usize,
     remembered_since: u64,
-    destinations: Recent<u64, Option<Destination>>,
+    destinations: Recent<u64, Option<Destination>, NAMED_DESTINATIONS>,
     /// How many messages have taken each step.
     totals: [Option<(TraceStep, u64)>; STEPS],
 }
 
-impl Trail {
+impl TraceLog {
     pub fn new(now: u64) -> Self {
         Self {
             now,
-            clock_step: ClockStep::default(),
             entries: VecDeque::new(),
             capacity: DEFAULT_TRACE_STEPS,
             remembered_since: now,
-            destinations: Recent::new(NAMED_DESTINATIONS),
+            destinations: Recent::default(),
             totals: [None; STEPS],
         }
     }
 
-    /// Before its first step.
-    pub fn set_capacity(&mut self, steps: usize) {
-        self.capacity = steps;
-    }
-
-    pub fn crossed(&mut self, step: TraceStep, ids: &[Ids], bridge: BrokerId) {
+    pub fn record_crossing(&mut self, step: TraceStep, ids: &[Ids], bridge: BrokerId) {
         ids.iter().for_each(|ids| self.push(step, *ids, bridge.into()));
     }
 
-    pub fn delivered(&mut self, step: TraceStep, ids: Ids, consumer: ClientId) {
+    pub fn record_delivery(&mut self, step: TraceStep, ids: Ids, consumer: ClientId) {
         self.push(step, ids, consumer);
     }
 
-    /// For every other step.
-    pub fn note(&mut self, step: TraceStep, ids: Ids, destination: &Destination) {
+    /// For a step that is neither the crossing of a bridge nor a delivery.
+    pub fn record(&mut self, step: TraceStep, ids: Ids, destination: &Destination) {
         let hash = xxh3_64(destination.as_bytes());
         self.destinations.touch(&hash).get_or_insert_with(|| destination.clone());
         self.push(step, ids, hash);
     }
 
-    fn push(&mut self, step: TraceStep, ids: Ids, party: u64) {
+    fn push(&mut self, step: TraceStep, ids: Ids, subject: u64) {
         self.totals[step as usize].get_or_insert((step, 0)).1 += u64::from(ids.count);
         let time_ms = self.now;
         for earlier in self.entries.iter_mut().rev().take(JOINED_WITHIN) {
@@ -83,7 +77,7 @@ impl Trail {
             if earlier.time_ms != time_ms || overlap(&earlier.ids, &ids) {
                 break;
             }
-            if (earlier.step, earlier.party, earlier.ids.series) == (step, party, ids.series)
+            if (earlier.step, earlier.subject, earlier.ids.series) == (step, subject, ids.series)
                 && earlier.ids.first.wrapping_add(earlier.ids.count.into()) == ids.first
                 && let Some(count) = earlier.ids.count.checked_add(ids.count)
             {
@@ -96,28 +90,32 @@ impl Trail {
             self.remembered_since = forgotten.map_or(time_ms, |entry| entry.time_ms) + 1;
         }
         if self.capacity > 0 {
-            self.entries.push_back(Entry { time_ms, ids, party, step });
+            self.entries.push_back(Entry { time_ms, ids, subject, step });
         }
     }
 
-    /// What this broker did with one message. The hops do not name the broker.
+    /// What this broker did with one message, timed by the wall clock as it is set at present.
+    /// The hops do not name the broker.
     pub fn find(
         &self,
         (series, sequence): (u64, u64),
+        clock_step: ClockStep,
         name_of: impl Fn(BrokerId) -> String,
         id_of: impl Fn(ClientId) -> String,
     ) -> Traced {
-        let timestamp = |time_ms| timestamp(self.clock_step.wall_ms(time_ms));
-        let hop = |&Entry { time_ms, party, step, .. }: &Entry| {
+        let timestamp = |time_ms| timestamp(clock_step.wall_ms(time_ms));
+        let hop = |&Entry { time_ms, subject, step, .. }: &Entry| {
             let (event, detail) = step.words();
             let (event, detail, time) = (event.into(), detail.into(), Some(timestamp(time_ms)));
             let mut hop = Hop { event, detail, time, ..Hop::default() };
             match step {
-                TraceStep::Forwarded | TraceStep::Received => hop.peer = name_of(party as BrokerId),
-                TraceStep::Delivered => hop.consumer = id_of(party),
+                TraceStep::Forwarded | TraceStep::Received => {
+                    hop.peer = name_of(subject as BrokerId)
+                }
+                TraceStep::Delivered => hop.consumer = id_of(subject),
                 TraceStep::HandedToSidecar => {}
                 _ => {
-                    let destination = self.destinations.get(&party).and_then(Option::as_ref);
+                    let destination = self.destinations.get(&subject).and_then(Option::as_ref);
                     hop.destination = destination.map(ToString::to_string).unwrap_or_default();
                 }
             }
@@ -162,36 +160,38 @@ mod tests {
         [Ids { series: 7, first, count: 1 }]
     }
 
-    fn steps(trail: &Trail, sequence: u64) -> Vec<String> {
-        let hops = trail.find((7, sequence), |id| id.to_string(), |id| id.to_string()).hops;
+    fn steps(log: &TraceLog, sequence: u64) -> Vec<String> {
+        let hops = log
+            .find((7, sequence), ClockStep::default(), |id| id.to_string(), |id| id.to_string())
+            .hops;
         hops.iter().map(|hop| format!("{} {}", hop.event, hop.peer)).collect()
     }
 
     #[test]
     fn neighbours_share_entries_and_each_keeps_its_own_order() {
-        let mut trail = Trail::new(0);
+        let mut log = TraceLog::new(0);
         for first in 1..=100 {
-            trail.crossed(TraceStep::Received, &one(first), 1);
-            trail.crossed(TraceStep::Forwarded, &one(first), 2);
+            log.record_crossing(TraceStep::Received, &one(first), 1);
+            log.record_crossing(TraceStep::Forwarded, &one(first), 2);
         }
-        assert_eq!(trail.entries.len(), 2);
-        trail.crossed(TraceStep::Received, &one(101), 3);
-        trail.crossed(TraceStep::Forwarded, &one(101), 2);
-        assert_eq!(steps(&trail, 100), ["received 1", "forwarded 2"]);
-        assert_eq!(steps(&trail, 101), ["received 3", "forwarded 2"]);
-        assert_eq!(steps(&trail, 102), [""; 0]);
+        assert_eq!(log.entries.len(), 2);
+        log.record_crossing(TraceStep::Received, &one(101), 3);
+        log.record_crossing(TraceStep::Forwarded, &one(101), 2);
+        assert_eq!(steps(&log, 100), ["received 1", "forwarded 2"]);
+        assert_eq!(steps(&log, 101), ["received 3", "forwarded 2"]);
+        assert_eq!(steps(&log, 102), [""; 0]);
     }
 
     #[test]
-    fn the_oldest_are_forgotten_and_the_trail_says_until_when() {
-        let mut trail = Trail::new(0);
-        trail.set_capacity(3);
+    fn the_oldest_are_forgotten_and_the_log_says_until_when() {
+        let mut log = TraceLog::new(0);
+        log.capacity = 3;
         for first in 1..=5 {
-            trail.now = first * 10;
-            trail.crossed(TraceStep::Received, &one(first), 1);
+            log.now = first * 10;
+            log.record_crossing(TraceStep::Received, &one(first), 1);
         }
-        assert_eq!([2, 3].map(|sequence| steps(&trail, sequence).len()), [0, 1]);
-        assert_eq!((trail.remembered_since, trail.totals()["received"]), (21, 5));
+        assert_eq!([2, 3].map(|sequence| steps(&log, sequence).len()), [0, 1]);
+        assert_eq!((log.remembered_since, log.totals()["received"]), (21, 5));
         assert_eq!(size_of::<Entry>() * DEFAULT_TRACE_STEPS, 12 << 20);
     }
 }

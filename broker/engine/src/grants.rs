@@ -1,4 +1,6 @@
-//! Whose each open stream or call is, and what the plan lets that account do.
+//! Access checks: the account of each open stream or call, and what the plan lets it do.
+
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use spanmq_api::{
@@ -6,65 +8,54 @@ use spanmq_api::{
     checks::check_label,
     v1::{BrowseQueueRequest, RedriveQueueRequest},
 };
-use spanmq_home::access::{Account, Grants};
+use spanmq_home::access::{Access, Account, Grants};
 
-use super::{ClientId, Effect, Wiring, context::Context};
-use crate::relay::Call;
+use crate::{io::ClientId, plan::Wiring, relay::Call};
 
 #[derive(Default)]
-pub struct Warden {
+pub struct ClientGrants {
+    /// The plan's rules. Unset if anybody may do anything.
+    access: Option<Arc<Access>>,
     /// Looked up once for each stream and plan.
-    grants: HashMap<ClientId, Grants>,
-    /// As the shell has counted them.
-    pub refused: u64,
+    by_client: HashMap<ClientId, Grants>,
 }
 
-impl Warden {
-    pub fn admit(&mut self, wiring: &Wiring, client: ClientId, account: Account) {
-        self.grants.extend(wiring.access().map(|access| (client, access.grants_of(account))));
+impl ClientGrants {
+    pub fn insert(&mut self, client: ClientId, account: Account) {
+        self.by_client.extend(self.access.as_ref().map(|it| (client, it.grants_of(account))));
     }
 
-    pub fn forget(&mut self, client: ClientId) {
-        self.grants.remove(&client);
+    pub fn remove(&mut self, client: ClientId) {
+        self.by_client.remove(&client);
     }
 
     pub fn replan(&mut self, wiring: &Wiring) {
-        let Some(access) = wiring.access() else { return self.grants.clear() };
-        self.grants.values_mut().for_each(|it| *it = access.grants_of(it.account.clone()));
+        self.access.clone_from(&wiring.policy().access);
+        let Some(access) = &self.access else { return self.by_client.clear() };
+        self.by_client.values_mut().for_each(|it| *it = access.grants_of(it.account.clone()));
     }
-}
 
-impl Context {
-    /// `None` in a network that lets anybody do anything.
-    pub fn grants(&self, client: ClientId) -> Result<Option<&Grants>, Error> {
+    /// A client's grants, or `None` if anybody may do anything. It is an error for a client that
+    /// came before the plan asked for tokens.
+    pub fn of(&self, client: ClientId) -> Result<Option<&Grants>, Error> {
         let too_early = || Error::new(Reason::Unavailable, "the network now asks for tokens");
-        match self.wiring().access() {
-            None => Ok(None),
-            Some(_) => self.warden.grants.get(&client).map(Some).ok_or_else(too_early),
-        }
+        self.access.as_ref().map(|_| self.by_client.get(&client).ok_or_else(too_early)).transpose()
     }
 
-    /// Has a refusal of access logged and counted.
-    pub fn note(&mut self, error: &Error) {
-        if error.reason() == Reason::PermissionDenied {
-            self.effects.push(Effect::Denied(error.clone()));
-        }
-    }
-
-    /// Why a subscription that was let in must end now.
+    /// Why a subscription that was let in must end, if it has lost its grant.
     pub fn revocation(&self, client: ClientId, pattern: &Pattern) -> Option<Error> {
-        self.grants(client).and_then(|it| it.map_or(Ok(()), |it| it.check_consume(pattern))).err()
+        self.of(client).and_then(|it| it.map_or(Ok(()), |it| it.check_consume(pattern))).err()
     }
 
-    /// The guard has checked this too, but the request may come long after its headers.
+    /// The port's guard has checked this too, but the request may come long after its headers.
     pub fn check_admin(&self, client: ClientId) -> Result<(), Error> {
-        self.grants(client)?.map_or(Ok(()), Grants::check_admin)
+        self.of(client)?.map_or(Ok(()), Grants::check_admin)
     }
 
     /// Checks as much of a call as can be told here, and returns the account for its home to
     /// check the rest by: only that knows a token's queue, and whether a commit is a repeat.
     pub fn check_call(&self, client: ClientId, call: &mut Call) -> Result<String, Error> {
-        let Some(grants) = self.grants(client)? else { return Ok(String::new()) };
+        let Some(grants) = self.of(client)? else { return Ok(String::new()) };
         match call {
             Call::Receive(it) => {
                 grants.subscription(&mut it.destination, &mut it.durable, &mut it.consumer_id)?;

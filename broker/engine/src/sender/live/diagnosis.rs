@@ -6,34 +6,35 @@ use spanmq_api::{
 };
 use spanmq_home::examination::Examination;
 
-use super::{Live, subscriber::Subscriber};
+use super::{slow::SlowSubscribers, stream::LiveStream, subscriptions::Subscriptions};
 
-impl Live {
-    pub fn examine(&self, exam: &mut Examination) {
-        exam.count_consumers(self.count(exam.filter()) as u64);
-        for (id, pattern, selector) in self.interest.unmatched() {
-            if exam.covers(pattern) {
-                exam.suspect_selector(id, pattern, selector.as_str());
-            }
-        }
-        for (info, stream, is_pausing) in self.members.standing() {
-            let is_lagging = |stream: &Subscriber| stream.buffer.is_lagging(exam.now);
-            if is_pausing || self.subscribers.get(&stream).is_some_and(is_lagging) {
-                report(exam, info, slow());
-            }
-        }
-        for subscriber in self.subscribers.values().filter(|subscriber| subscriber.is_live) {
-            if let Some(found) = trouble(subscriber, exam) {
-                report(exam, &subscriber.info, found);
-            }
+pub fn examine(table: &Subscriptions, slow_ones: &SlowSubscribers, exam: &mut Examination) {
+    for (id, pattern, selector) in table.interests.unmatched() {
+        if exam.covers(pattern) {
+            exam.suspect_selector(id, pattern, selector.as_str());
         }
     }
+    for (id, member) in table.members.iter() {
+        let stream = table.streams.get(&member.place.0);
+        if slow_ones.is_member_behind(id) || stream.is_some_and(|it| is_slow(it, exam.now)) {
+            report(exam, &member.info, slow());
+        }
+    }
+    for stream in table.streams.values().filter(|stream| stream.is_subscribed) {
+        if let Some(found) = trouble(stream, exam) {
+            report(exam, &stream.info, found);
+        }
+    }
+}
+
+fn is_slow(stream: &LiveStream, now: u64) -> bool {
+    stream.is_pausing || stream.buffer.is_lagging(now)
 }
 
 /// A cause, what the subscriber does, and the fix.
 type Found = (Cause, String, &'static str);
 
-fn trouble(subscriber: &Subscriber, exam: &Examination) -> Option<Found> {
+fn trouble(subscriber: &LiveStream, exam: &Examination) -> Option<Found> {
     let is_stalled = !exam.is_recent(subscriber.asked_at_ms);
     if let Some(held) = subscriber.credit.exhausted().filter(|_| is_stalled) {
         let does = format!("holds its whole prefetch of {held} unacknowledged");
@@ -43,7 +44,7 @@ fn trouble(subscriber: &Subscriber, exam: &Examination) -> Option<Found> {
         let does = "has no credit: its prefetch is 0, and it is not pulling";
         Some((Cause::NoCredit, does.into(), "have it pull again, or give it a prefetch"))
     } else {
-        (subscriber.is_pausing || subscriber.buffer.is_lagging(exam.now)).then(slow)
+        is_slow(subscriber, exam.now).then(slow)
     }
 }
 

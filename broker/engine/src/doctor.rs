@@ -1,4 +1,5 @@
-//! Puts a diagnosis together.
+//! `spanmq doctor`: each broker examines its own home and subscribers, and the one that is asked
+//! adds what follows from who has answered, and from what the operator sees.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,19 +10,20 @@ use spanmq_api::{
 };
 use spanmq_home::examination::finding;
 
-use crate::{BrokerId, Wiring};
+use crate::plan::{BrokerId, Wiring};
 
 /// Keeps a response under what generated stubs read, though each finding quotes a selector.
 const MAX_FINDINGS: usize = 100;
 
-/// What is asked, and what the operator has said.
+/// What the doctor is asked about, and what the operator has said of the network.
 #[derive(Clone, Debug)]
 pub struct Case {
     pub filter: Option<Pattern>,
-    /// `None` if it did not answer.
+    /// `None` if the operator did not answer.
     pub overview: Option<Overview>,
 }
 
+/// Merges the brokers' findings, and adds those about brokers that are silent or behind.
 pub fn verdict(
     wiring: &Wiring,
     case: &Case,
@@ -79,16 +81,17 @@ pub fn verdict(
 /// From a replica that reaches no leader, and so no other broker.
 pub fn verdict_without_leader(wiring: &Wiring, case: &Case) -> DiagnoseResponse {
     let (name, replicas) = (wiring.my_name(), wiring.replicas().len());
-    let lost = lost_quorum(name, replicas, fit_replicas(case, wiring.me()));
+    let lost = lost_quorum(name, replicas, healthy_replicas(case, wiring.me()));
     DiagnoseResponse { findings: [vec![lost], of_operator(wiring, case)].concat(), omitted: 0 }
 }
 
-fn fit_replicas(case: &Case, broker: BrokerId) -> Option<u32> {
+/// How many working replicas a broker has, if the operator says that they are too few.
+fn healthy_replicas(case: &Case, broker: BrokerId) -> Option<u32> {
     case.overview.as_ref()?.lost_quorums.get(&broker).copied()
 }
 
-fn lost_quorum(name: &str, replicas: usize, fit: Option<u32>) -> Finding {
-    let has = fit.map_or("fewer reach each other".into(), |fit| format!("has {fit}"));
+fn lost_quorum(name: &str, replicas: usize, healthy: Option<u32>) -> Finding {
+    let has = healthy.map_or("fewer reach each other".into(), |healthy| format!("has {healthy}"));
     let problem = format!(
         "broker {name} has lost its quorum: it needs {} of its {replicas} replicas, and {has}",
         replicas / 2 + 1
@@ -99,8 +102,8 @@ fn lost_quorum(name: &str, replicas: usize, fit: Option<u32>) -> Finding {
 
 fn silent(wiring: &Wiring, case: &Case, broker: &PlannedBroker) -> Finding {
     let (name, asker, filter) = (&broker.name, wiring.my_name(), case.filter.as_ref());
-    if let Some(fit) = fit_replicas(case, broker.id) {
-        return lost_quorum(name, broker.replicas.len(), Some(fit));
+    if let Some(healthy) = healthy_replicas(case, broker.id) {
+        return lost_quorum(name, broker.replicas.len(), Some(healthy));
     }
     let fix = "see that it runs, and that `spanmq topology` shows its bridges up";
     if !wiring.policy().may_be_home(broker.id, filter) {

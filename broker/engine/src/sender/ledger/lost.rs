@@ -9,7 +9,7 @@ use spanmq_api::{
 };
 use spanmq_home::refuse_whole;
 
-use crate::Wiring;
+use crate::plan::Wiring;
 
 /// Whether the plan remembers more than the store with this ID holds.
 pub fn is_lost(wiring: &Wiring, store_id: u64) -> bool {
@@ -24,6 +24,7 @@ pub fn error(name: &str) -> Error {
     Error::new(Reason::StoreLost, message)
 }
 
+/// The answer to something that was sent to the home, if it needs one.
 pub fn refuse(name: &str, body: Body) -> Option<Body> {
     let refusal = error(name).into();
     match body {

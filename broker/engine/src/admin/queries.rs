@@ -1,0 +1,111 @@
+//! Sends an admin call's question to every reachable broker, and waits for their answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Pattern,
+    internal::v1::{Answer, Lane, Query, envelope::Body, query},
+    v1::{
+        DiagnoseRequest, ForgetBrokerRequest, ListClientsRequest, QuitClientRequest, StatsRequest,
+        TopologyRequest, TraceRequest,
+    },
+};
+
+use super::merge::{self, Answers};
+use crate::{
+    io::{ClientId, Effect, Effects, Question},
+    network::Network,
+    plan::{BrokerId, Wiring},
+};
+
+const ANSWER_WITHIN_MS: u64 = 2_000;
+
+struct OpenQuery {
+    question: Question,
+    deadline: u64,
+    awaited: BTreeSet<BrokerId>,
+    answers: Answers,
+}
+
+#[derive(Default)]
+pub struct AdminQueries {
+    /// One for each open admin call.
+    open: BTreeMap<ClientId, OpenQuery>,
+    /// Silent brokers that `spanmq forget` has given up on, until a plan says so too.
+    forgotten: BTreeSet<BrokerId>,
+}
+
+impl AdminQueries {
+    pub fn ask(&mut self, network: &mut Network, client: ClientId, question: Question) {
+        let text =
+            |filter: &Option<Pattern>| filter.as_ref().map(Pattern::to_string).unwrap_or_default();
+        let asked = match &question {
+            Question::Stats(filter) => {
+                query::Question::Stats(StatsRequest { destination: text(filter) })
+            }
+            Question::Diagnose(case) => {
+                query::Question::Diagnose(DiagnoseRequest { destination: text(&case.filter) })
+            }
+            Question::Trace(id) => query::Question::Trace(TraceRequest { id: id.clone() }),
+            Question::Topology => query::Question::Topology(TopologyRequest {}),
+            Question::Clients => query::Question::Clients(ListClientsRequest {}),
+            Question::Quit(id) => query::Question::Quit(QuitClientRequest { id: id.clone() }),
+            Question::Forget(name) => {
+                query::Question::Forget(ForgetBrokerRequest { broker: name.clone() })
+            }
+        };
+        let brokers: Vec<_> =
+            network.wiring().brokers().filter(|it| network.is_reachable(*it)).collect();
+        let query = Query { id: client, question: Some(asked) };
+        network.multicast(&brokers, Lane::Control, Body::Query(query), None);
+        let (deadline, awaited) = (network.now() + ANSWER_WITHIN_MS, brokers.into_iter().collect());
+        let query = OpenQuery { question, deadline, awaited, answers: Answers::new() };
+        self.open.insert(client, query);
+    }
+
+    /// Takes one broker's answer. Returns the reply to the client, if no other is awaited.
+    pub fn answered(&mut self, wiring: &Wiring, from: BrokerId, answer: Answer) -> Option<Effect> {
+        let client = answer.id;
+        let query = self.open.get_mut(&client)?;
+        if query.awaited.remove(&from) {
+            query.answers.insert(from, answer);
+        }
+        if query.awaited.is_empty() { self.finish(wiring, client) } else { None }
+    }
+
+    /// Replies to the calls whose time is up, with the answers that have come.
+    pub fn tick(&mut self, wiring: &Wiring, effects: &mut Effects, now: u64) {
+        let late = self.open.iter().filter(|(_, query)| query.deadline <= now);
+        let late: Vec<_> = late.map(|(client, _)| *client).collect();
+        effects.0.extend(late.into_iter().filter_map(|client| self.finish(wiring, client)));
+    }
+
+    fn finish(&mut self, wiring: &Wiring, client: ClientId) -> Option<Effect> {
+        let OpenQuery { question, answers, .. } = self.open.remove(&client)?;
+        if let Question::Forget(name) = &question
+            && let Some(broker) = wiring.named(name).filter(|it| it.leaving && !it.forgotten)
+            && !answers.contains_key(&broker.id)
+        {
+            self.forgotten.insert(broker.id);
+        }
+        Some(Effect::Answered { client, reply: merge::reply(wiring, &question, answers) })
+    }
+
+    pub fn replan(&mut self, wiring: &Wiring) {
+        let waits =
+            |id| wiring.plan().brokers.iter().any(|it| it.id == id && it.leaving && !it.forgotten);
+        self.forgotten.retain(|id| waits(*id));
+    }
+
+    pub fn forgotten(&self) -> impl Iterator<Item = BrokerId> {
+        self.forgotten.iter().copied()
+    }
+
+    pub fn cancel(&mut self, client: ClientId) {
+        self.open.remove(&client);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.open.is_empty()
+    }
+}

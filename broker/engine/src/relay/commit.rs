@@ -1,0 +1,144 @@
+//! Checks a commit and packs it for its home.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::BytesMut;
+use spanmq_api::{
+    Destination, Error, Reason,
+    checks::{check_label, invalid},
+    internal::v1::{Committed, Transaction},
+    limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
+    message_id, packed, parse_tokens,
+    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
+};
+use spanmq_home::{Lease, access::series_of, commit_conflict, commit_digest};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{routes::Routes, shared::Shared};
+use crate::recent::Recent;
+
+const ENVELOPE_BYTES: usize = 1 << 10;
+
+/// How many commit IDs a relay remembers, at least.
+const REMEMBERED_COMMITS: usize = 65_536;
+
+/// The commits that were done through this broker. A home knows only its own commits, so this is
+/// what refuses an ID that comes again with a request for another home.
+#[derive(Default)]
+pub struct UsedIds(Recent<u128, Used, REMEMBERED_COMMITS>);
+
+#[derive(Default)]
+struct Used {
+    digest: u64,
+    until_ms: u64,
+}
+
+impl UsedIds {
+    pub fn insert(&mut self, id: &str, digest: u64, now_ms: u64) {
+        *self.0.touch(&xxh3_128(id.as_bytes())) = Used { digest, until_ms: now_ms + MAX_RESEND_MS };
+    }
+
+    fn check(&self, id: &str, digest: u64, now_ms: u64) -> Result<(), Error> {
+        match self.0.get(&xxh3_128(id.as_bytes())) {
+            Some(used) if used.digest != digest && now_ms < used.until_ms => Err(commit_conflict()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn too_large(what: &str, limit: usize) -> Error {
+    Error::new(Reason::TransactionTooLarge, format!("a commit has at most {limit} {what}"))
+}
+
+/// Passes on which messages were duplicates. The home counts them by destination, and the client in
+/// its own order.
+pub fn mark_duplicates(response: &mut CommitResponse, sent: &Transaction, answer: &Committed) {
+    let bits =
+        answer.duplicates.iter().flat_map(|byte| (0..8).map(move |bit| byte >> bit & 1 == 1));
+    let messages = sent.batches.iter().flat_map(|batch| {
+        packed::items(&batch.packed).zip(batch.first_sequence..).map(|(_, n)| (batch.series, n))
+    });
+    let duplicates = bits.zip(messages).filter(|(is_set, _)| *is_set);
+    let ids: BTreeSet<_> = duplicates.map(|(_, (series, n))| message_id(series, n)).collect();
+    response.duplicates = response.ids.iter().map(|id| ids.contains(id)).collect();
+}
+
+/// The transaction to send to a commit's home, and the response if that succeeds. A repeat gets the
+/// same message IDs.
+pub fn prepare(
+    cx: &mut Shared,
+    used_ids: &UsedIds,
+    request: CommitRequest,
+    now_ms: u64,
+) -> Result<(Transaction, CommitResponse), Error> {
+    check_label("commit ID", &request.id)?;
+    if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
+        return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
+    }
+    let id = if request.id.is_empty() { cx.made_up_name() } else { request.id };
+    let acknowledged = parse_tokens(&request.tokens)?;
+    check_one_home(cx.routes, &acknowledged)?;
+
+    let (mut batches, mut places, mut bytes) =
+        (BTreeMap::<_, (u64, BytesMut)>::new(), Vec::new(), 0);
+    for message in request.messages {
+        let destination = Destination::for_publishing(&message.destination)?;
+        if message.transient {
+            return Err(invalid("a commit's messages cannot be transient"));
+        }
+        let properties = Properties { headers: message.headers, options: message.options };
+        packed::check_properties(&properties)?;
+        packed::check_body(message.body.len(), cx.routes.policy.max_body_bytes)?;
+        bytes += prost::Message::encoded_len(&properties) + message.body.len();
+        if bytes > MAX_TRANSACTION_BYTES {
+            return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
+        }
+        let (count, buffer) = batches.entry(destination.clone()).or_default();
+        *count += 1;
+        places.push((destination, *count));
+        packed::push(buffer, &properties, &message.body);
+    }
+    let destinations: Vec<_> = batches.keys().cloned().collect();
+    let batches = batches.into_iter().map(|(destination, (_, packed))| DeliveryBatch {
+        destination: destination.to_string(),
+        first_sequence: 1,
+        packed: packed.freeze(),
+        published_at_ms: cx.out.wall_ms(now_ms),
+        ..DeliveryBatch::default()
+    });
+    let mut transaction =
+        Transaction { batches: batches.collect(), id, acknowledged, wants_duplicates: true };
+    let digest = commit_digest(&transaction);
+    used_ids.check(&transaction.id, digest, now_ms)?;
+    // With the digest, two requests never give a message the same ID, whatever they are called.
+    let source = format!("{}/{digest:x}", transaction.id);
+    let series: BTreeMap<_, _> =
+        destinations.iter().map(|to| (to, series_of(to, "commit", &source))).collect();
+    for (batch, series) in transaction.batches.iter_mut().zip(series.values()) {
+        batch.series = *series;
+    }
+    let ids: Vec<_> = places.iter().map(|(to, number)| message_id(series[to], *number)).collect();
+    // Names and framing count too, or the channel would reset at every resend of it.
+    if prost::Message::encoded_len(&transaction) + ENVELOPE_BYTES > MAX_FRAME_BYTES {
+        return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
+    }
+    Ok((transaction, CommitResponse { duplicates: vec![false; ids.len()], ids }))
+}
+
+/// Refuses tokens from two homes. Those that one home gave pass even if a move has parted them,
+/// since this may be the repeat of a commit from before the move. If it is not, the home of the
+/// first token finds the others stale.
+fn check_one_home(routes: &Routes, ranges: &[TokenRange]) -> Result<(), Error> {
+    let Some(first) = ranges.first() else { return Ok(()) };
+    let home = routes.home_of_token(first)?;
+    for range in ranges {
+        let other = routes.home_of_token(range)?;
+        let are_known = routes.policy.contains(home) && routes.policy.contains(other);
+        if other != home && are_known && Lease(range.lease).home() != Lease(first.lease).home() {
+            let (first, second) = (routes.policy.name(home), routes.policy.name(other));
+            let message = format!("a commit acknowledges at one home, not at {first} and {second}");
+            return Err(Error::new(Reason::SpansHomes, message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,332 @@
+//! A relay's consumers: those on a stream, and the short-lived ones behind a unary receive.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use spanmq_api::{
+    Error, Reason, check_tokens,
+    checks::{check_label, hold_ms, invalid, stored_name},
+    internal::v1::{Parting, to_relay::Answer},
+    limits::{DEFAULT_PREFETCH, EXPIRY_GRACE_MS, MAX_PREFETCH, MAX_SETTLED_TOKENS},
+    parse_tokens,
+    v1::{
+        Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Drained, Pull, ReceiveRequest,
+        Settle, Subscribe, Subscribed,
+    },
+};
+use spanmq_home::batch_cost;
+
+use super::{
+    consumer::{Consumer, WINDOW_BYTES},
+    io::{Output, Reply},
+    shared::{Caller, MOVING_MS, Shared, Timer},
+};
+
+const MAX_CONSUMERS: usize = 200_000;
+const MAX_RANGES: usize = 2 * MAX_PREFETCH as usize;
+/// What a response without deliveries counts as.
+const NOTICE_BYTES: u64 = 256;
+const REDECLARE_MS: u64 = 200;
+/// How long a quit, or a receive that does not wait, waits for the home's answer.
+const PATIENCE_MS: u64 = 5_000;
+
+fn over_limit(what: &str, limit: usize) -> Error {
+    Error::new(Reason::LimitReached, format!("the limit of {limit} {what} is reached"))
+}
+
+#[derive(Default)]
+pub struct Consumers(BTreeMap<Caller, Consumer>);
+
+impl Consumers {
+    /// Takes a stream's request. An error must end the stream.
+    pub fn request(
+        &mut self,
+        cx: &mut Shared,
+        caller: Caller,
+        request: ConsumeRequest,
+        now_ms: u64,
+    ) -> Result<(), Error> {
+        if let Some(subscribe) = request.subscribe {
+            self.add(cx, caller, subscribe)?;
+            self.declare(cx, caller);
+        }
+        let Some(consumer) = self.0.get_mut(&caller).filter(|it| !it.has_quit) else {
+            return Ok(());
+        };
+        if let Some(mut settle) = request.settle {
+            Action::try_from(settle.action)
+                .map_err(|_| invalid("the settle's action is unknown"))?;
+            hold_ms(settle.hold)?;
+            settle.ranges.extend(parse_tokens(&settle.tokens)?);
+            check_tokens(&settle.ranges)?;
+            if consumer.state.settle_backlog() + settle.ranges.len() > 2 * MAX_RANGES {
+                return Err(over_limit("unanswered settlements", MAX_RANGES));
+            }
+            consumer.settle(Settle { tokens: Vec::new(), ..settle }, true, cx.out);
+        }
+        if let Some(pull) = request.pull {
+            if !consumer.state.pulls() {
+                return Err(invalid("a pull needs prefetch 0"));
+            }
+            consumer.set_pull(pull, cx.out);
+        }
+        if request.quit.is_some() {
+            consumer.ending = None;
+            self.leave(cx, caller, now_ms);
+        }
+        Ok(())
+    }
+
+    fn add(
+        &mut self,
+        cx: &mut Shared,
+        caller: Caller,
+        mut subscribe: Subscribe,
+    ) -> Result<&mut Consumer, Error> {
+        if self.0.contains_key(&caller) {
+            return Err(invalid("only the first request may subscribe"));
+        }
+        let pattern = stored_name(&subscribe.destination, &subscribe.durable)?;
+        spanmq_api::Selector::check_syntax(&subscribe.selector)?;
+        check_label("consumer ID", &subscribe.consumer_id)?;
+        if self.0.len() >= MAX_CONSUMERS {
+            return Err(over_limit("consumers on one broker", MAX_CONSUMERS));
+        }
+        if subscribe.held.len() > MAX_RANGES {
+            return Err(over_limit("held ranges", MAX_RANGES));
+        }
+        // No consumer holds this many, so the rest can only be stale.
+        let mut tokens = 0;
+        subscribe.held.retain(|range| {
+            tokens += u64::from(range.count);
+            tokens <= MAX_SETTLED_TOKENS
+        });
+        let home = cx.routes.policy.home_of_all(&pattern)?;
+        if subscribe.consumer_id.is_empty() {
+            (subscribe.consumer_id, subscribe.generation) = (cx.made_up_name(), 0);
+        }
+        subscribe.name.clear();
+        subscribe.pod.clear();
+        subscribe.prefetch.get_or_insert(DEFAULT_PREFETCH);
+        Ok(self.0.entry(caller).or_insert(Consumer::new(subscribe, pattern, home)))
+    }
+
+    /// Starts a unary receive, as a consumer that pulls once.
+    pub fn receive(
+        &mut self,
+        cx: &mut Shared,
+        call: u64,
+        request: ReceiveRequest,
+        now_ms: u64,
+        deadline_ms: u64,
+    ) -> Result<(), Error> {
+        let hold_ms = hold_ms(request.hold)?;
+        let wait = request.wait.map(Duration::try_from).transpose();
+        let wait = wait.map_err(|_| invalid("wait is negative"))?;
+        let wait_ms = wait.map_or(u64::MAX, |wait| wait.as_millis().try_into().unwrap_or(u64::MAX));
+        let subscribe = Subscribe {
+            destination: request.destination,
+            selector: request.selector,
+            durable: request.durable,
+            consumer_id: request.consumer_id,
+            generation: request.generation,
+            key_window: request.key_window,
+            max_response_bytes: request.max_response_bytes,
+            prefetch: Some(0),
+            ..Subscribe::default()
+        };
+        let (caller, count) = (Caller::Call(call), request.max_messages.max(1));
+        let consumer = self.add(cx, caller, subscribe)?;
+        (consumer.deadline_ms, consumer.hold_ms) = (deadline_ms, hold_ms);
+        consumer.set_pull(Pull { id: 0, count, no_wait: wait_ms == 0 }, cx.out);
+        let end_ms = now_ms.saturating_add(if wait_ms == 0 { PATIENCE_MS } else { wait_ms });
+        cx.timers.set(Timer::GiveUp(caller), end_ms.min(deadline_ms));
+        self.declare(cx, caller);
+        Ok(())
+    }
+
+    pub fn drained(&mut self, stream: u64, cost: u64, out: &mut dyn Output) {
+        if let Some(consumer) = self.0.get_mut(&Caller::Stream(stream)) {
+            consumer.unread_bytes = consumer.unread_bytes.saturating_sub(cost);
+            consumer.update_demand(out);
+        }
+    }
+
+    /// Ends the consumers that have lost their grant, and hands back their deliveries at no cost.
+    /// Then looks again for the homes of those that are not declared.
+    pub fn replan(&mut self, cx: &mut Shared) {
+        let revoked = self.0.iter().filter_map(|(caller, consumer)| {
+            let (Caller::Stream(id) | Caller::Call(id)) = *caller;
+            Some((*caller, cx.out.revocation(id, &consumer.pattern)?))
+        });
+        for (caller, error) in revoked.collect::<Vec<_>>() {
+            self.remove(cx, caller, Parting::Quit);
+            self.end(cx, caller, Err(error));
+        }
+        for caller in self.0.keys().copied().collect::<Vec<_>>() {
+            self.declare(cx, caller);
+        }
+    }
+
+    /// Declares the consumers of a home again, since the channel to it has opened or closed.
+    pub fn redeclare_at(&mut self, cx: &mut Shared, home: u32) {
+        let there = self.0.iter().filter(|(_, it)| it.home == home).map(|(caller, _)| *caller);
+        for caller in there.collect::<Vec<_>>() {
+            self.undeclare(cx, caller);
+            self.declare(cx, caller);
+        }
+    }
+
+    /// Finds a consumer's home, and declares it there if the channel is open. One that is declared
+    /// already stays where it is until its home sends it on, after all that the home owes it.
+    pub fn declare(&mut self, cx: &mut Shared, caller: Caller) {
+        let Some(consumer) = self.0.get_mut(&caller).filter(|it| it.declared.is_none()) else {
+            return;
+        };
+        match cx.routes.policy.home_of_all(&consumer.pattern) {
+            Ok(home) => consumer.home = home,
+            Err(error) => return self.end(cx, caller, Err(error)),
+        }
+        if cx.routes.open_peers.contains(&consumer.home) {
+            consumer.declare(cx.new_handle(caller), cx.out);
+        }
+    }
+
+    fn undeclare(&mut self, cx: &mut Shared, caller: Caller) {
+        if let Some(declared) = self.0.get_mut(&caller).and_then(|it| it.declared.take()) {
+            cx.handles.owners.remove(&declared.handle);
+        }
+    }
+
+    /// Stops a stream whose token has run out. Settlements are taken for a while, and it then
+    /// leaves its home as after a quit, so that no message is charged a failure.
+    pub fn wind_down(&mut self, cx: &mut Shared, caller: Caller, error: Error, now_ms: u64) {
+        if let Some(consumer) = self.0.get_mut(&caller).filter(|it| !it.has_quit) {
+            consumer.stop(error, cx.out);
+            cx.timers.set(Timer::GiveUp(caller), now_ms + EXPIRY_GRACE_MS);
+            self.leave_if_settled(cx, caller, now_ms);
+        }
+    }
+
+    pub fn leave_if_settled(&mut self, cx: &mut Shared, caller: Caller, now_ms: u64) {
+        if self.0.get(&caller).is_some_and(|it| it.is_winding_down() && it.held.is_empty()) {
+            self.leave(cx, caller, now_ms);
+        }
+    }
+
+    /// Quits. The stream ends with the home's answer, which follows those to its settlements.
+    fn leave(&mut self, cx: &mut Shared, caller: Caller, now_ms: u64) {
+        if let Some(consumer) = self.0.get_mut(&caller) {
+            consumer.has_quit = true;
+            consumer.leave(Parting::Quit, cx.out);
+            cx.timers.set(Timer::GiveUp(caller), now_ms + PATIENCE_MS);
+        }
+    }
+
+    /// Tells the home that a consumer has gone, and forgets it. False if there was none.
+    pub fn remove(&mut self, cx: &mut Shared, caller: Caller, parting: Parting) -> bool {
+        if let Some(consumer) = self.0.get(&caller).filter(|it| !it.has_quit) {
+            consumer.leave(parting, cx.out);
+        }
+        self.undeclare(cx, caller);
+        cx.timers.remove(Timer::Redeclare(caller));
+        cx.timers.remove(Timer::GiveUp(caller));
+        self.0.remove(&caller).is_some()
+    }
+
+    /// Removes a consumer, and ends its stream or answers its receive.
+    pub fn end(
+        &mut self,
+        cx: &mut Shared,
+        caller: Caller,
+        with: Result<Vec<DeliveryBatch>, Error>,
+    ) {
+        match caller {
+            Caller::Stream(stream) => {
+                self.remove(cx, caller, Parting::Vanished);
+                cx.out.end(stream, with.map(drop));
+            }
+            Caller::Call(call) => {
+                self.remove(cx, caller, Parting::Received);
+                cx.out.finish(call, with.map(Reply::Received));
+            }
+        }
+    }
+
+    /// The time is up for a receive, a quit or a wind-down.
+    pub fn timed_out(&mut self, cx: &mut Shared, caller: Caller, now_ms: u64) {
+        let Some(consumer) = self.0.get_mut(&caller) else { return };
+        let waited = !consumer.has_quit && consumer.declared.is_some();
+        let (pull, home) = (consumer.state.pull(), consumer.home);
+        if consumer.is_winding_down() {
+            self.leave(cx, caller, now_ms);
+        } else if waited && consumer.attached {
+            self.end(cx, caller, Ok(Vec::new()));
+        } else if waited && !pull.no_wait && now_ms < consumer.deadline_ms {
+            // The wait was shorter than the way to the home, which may well have a message.
+            consumer.set_pull(Pull { no_wait: true, ..pull }, cx.out);
+            cx.timers.set(Timer::GiveUp(caller), consumer.deadline_ms.min(now_ms + PATIENCE_MS));
+        } else {
+            self.end(cx, caller, Err(cx.routes.out_of_reach(home)));
+        }
+    }
+
+    /// Takes a home's answer, and passes on what the client is to hear.
+    pub fn answered(&mut self, cx: &mut Shared, caller: Caller, answer: Answer, now_ms: u64) {
+        let Some(consumer) = self.0.get_mut(&caller) else { return };
+        let mut response = ConsumeResponse::default();
+        match answer {
+            Answer::Done(_) if !consumer.attached => {
+                consumer.attached = true;
+                let broker = cx.routes.policy.name(cx.routes.policy.me).to_owned();
+                response.subscribed = Some(Subscribed { broker });
+            }
+            Answer::Deliver(deliver) if consumer.is_winding_down() => {
+                let tokens = deliver.batches.iter().filter_map(|batch| batch.tokens);
+                consumer.release(tokens.collect(), cx.out);
+            }
+            Answer::Deliver(deliver) => response.batches = consumer.accept(deliver.batches, cx.out),
+            Answer::Settled(settled) => response.settled = consumer.settled(settled),
+            Answer::Drained(drained) => {
+                response.drained = consumer.drained(drained.id).map(|id| Drained { id });
+            }
+            Answer::Revoked(revoked) => consumer.revoke(revoked.ranges),
+            Answer::Left(_) => {
+                let result = consumer.ending.take().map_or(Ok(Vec::new()), Err);
+                return self.end(cx, caller, result);
+            }
+            Answer::Moving(_) => {
+                self.undeclare(cx, caller);
+                return cx.timers.set(Timer::Redeclare(caller), now_ms + MOVING_MS);
+            }
+            Answer::Refusal(refusal) => {
+                self.undeclare(cx, caller);
+                return match Error::from(refusal) {
+                    error if error.reason() == Reason::Unavailable => {
+                        cx.timers.set(Timer::Redeclare(caller), now_ms + REDECLARE_MS);
+                    }
+                    error => self.end(cx, caller, Err(error)),
+                };
+            }
+            _ => {}
+        }
+        response.revoked = consumer.take_revoked();
+        let Caller::Stream(stream) = caller else {
+            if !response.batches.is_empty() || response.drained.is_some() {
+                self.end(cx, caller, Ok(response.batches));
+            }
+            return;
+        };
+        if response != ConsumeResponse::default() {
+            let cost = response.batches.iter().map(batch_cost).sum::<u64>().max(NOTICE_BYTES);
+            consumer.unread_bytes += cost;
+            consumer.largest_delivery_bytes = consumer.largest_delivery_bytes.max(cost);
+            // Deliveries stop at the window. Only answers to its own requests can pile up past it.
+            if consumer.unread_bytes > 32 * WINDOW_BYTES + consumer.largest_delivery_bytes {
+                let message = "this consumer sends requests and does not read the responses";
+                return self.end(cx, caller, Err(Error::new(Reason::LimitReached, message)));
+            }
+            cx.out.respond(stream, response, cost);
+        }
+        consumer.update_demand(cx.out);
+    }
+}

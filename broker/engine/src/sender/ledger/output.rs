@@ -1,0 +1,96 @@
+//! Carries out what the home does: sends, fan-outs, counts and steps of the trace.
+
+use spanmq_api::{
+    Destination,
+    internal::v1::{
+        Deliver, Ids, Lane, Publication, ToHome, ToRelay, envelope::Body, to_home::Request,
+        to_relay::Answer,
+    },
+    v1::DeliveryBatch,
+};
+use spanmq_home::{Counted, Output, clock_step::ClockStep, trace_step::TraceStep};
+
+use crate::{
+    fan_out::FanOut,
+    network::{BatchSummary, Network},
+    plan::BrokerId,
+    stats::Count,
+    telemetry::{Telemetry, ids_of},
+};
+
+pub struct HomeOutput<'a> {
+    pub network: &'a mut Network,
+    pub fan_out: &'a mut FanOut,
+    pub telemetry: &'a mut Telemetry,
+    pub clock_step: ClockStep,
+}
+
+/// Names the messages of batches that have one destination.
+fn summarize(batches: &[DeliveryBatch], departure: Count) -> Option<BatchSummary> {
+    let destination = batches.first()?.destination.parse().ok()?;
+    Some(BatchSummary { destination, ids: batches.iter().map(ids_of).collect(), departure })
+}
+
+impl Output for HomeOutput<'_> {
+    fn send(&mut self, peer: BrokerId, body: Body) {
+        let mut send = |body, summary: Option<_>| {
+            self.network.multicast(
+                &[peer],
+                Lane::Homes,
+                body,
+                summary.zip(Some(&mut *self.telemetry)),
+            );
+        };
+        match &body {
+            Body::ToRelay(ToRelay { handle, answer: Some(Answer::Deliver(deliver)) }) => {
+                // A packet names one destination, for the counters along its way.
+                for batches in deliver.batches.chunk_by(|a, b| a.destination == b.destination) {
+                    let answer = Some(Answer::Deliver(Deliver { batches: batches.to_vec() }));
+                    let summary = summarize(batches, Count::Relayed);
+                    send(Body::ToRelay(ToRelay { handle: *handle, answer }), summary);
+                }
+            }
+            Body::ToHome(ToHome { request: Some(Request::Forward(forward)), .. }) => {
+                let summary = summarize(forward.batch.as_slice(), Count::Forwarded);
+                send(body, summary);
+            }
+            _ => send(body, None),
+        }
+    }
+
+    fn has_room(&self, peer: BrokerId) -> bool {
+        self.network.has_room(peer, Lane::Homes)
+    }
+
+    fn may_fan_out(&mut self, topic: &Destination) -> bool {
+        self.fan_out.may_send(self.network, topic)
+    }
+
+    fn expect_fan_out(&mut self, topic: &Destination) {
+        self.fan_out.announcer.announce_logged(self.network, topic);
+    }
+
+    fn informed(&self) -> Option<&[BrokerId]> {
+        Some(self.fan_out.announcer.informed())
+    }
+
+    fn fan_out(&mut self, topic: &Destination, publication: Publication) {
+        self.fan_out.send(self.network, self.telemetry, topic, publication);
+    }
+
+    fn count(&mut self, destination: &Destination, what: Counted, messages: u64) {
+        let count = match what {
+            // Counted as it came in, from its producer or a bridge.
+            Counted::Stored => return,
+            Counted::Duplicate => Count::Duplicate,
+            Counted::Dispatched => Count::Dispatched,
+            Counted::Acknowledged => Count::Acknowledged,
+            Counted::Returned => Count::Returned,
+        };
+        self.telemetry.stats.add(destination, count, messages);
+    }
+
+    fn trace(&mut self, destination: &Destination, step: TraceStep, ids: Ids) {
+        self.telemetry.trace.record(step, ids, destination);
+    }
+}

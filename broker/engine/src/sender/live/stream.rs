@@ -1,0 +1,126 @@
+//! One live stream: its buffer, its credit, and what its connection has yet to write.
+
+use prost::Message;
+use spanmq_api::{
+    Destination, Error, Reason,
+    internal::v1::Ids,
+    live::{BATCH_OVERHEAD_BYTES, Credit, DeliveryEvent, DeliveryStats, LiveBuffer},
+    v1::{Client, ConsumeResponse, Settle},
+};
+use spanmq_home::trace_step::TraceStep;
+
+use crate::{
+    context::Context,
+    io::{ClientId, Effect, Effects},
+    stats::Count,
+    telemetry::Telemetry,
+};
+
+/// Responses that the connection may hold unwritten.
+pub const UNDRAINED_BYTES: u64 = 256 << 10;
+/// What is already on its way cannot be paused, so there is room for many windows of it.
+const SHED_ABOVE_BYTES: usize = 128 << 20;
+
+pub struct LiveStream {
+    pub client: ClientId,
+    pub info: Client,
+    /// Unset for a merged stream, whose members have the interests.
+    pub interest: Option<u64>,
+    /// Its subscribe has returned.
+    pub is_subscribed: bool,
+    /// Its buffer is so full that it holds producers back.
+    pub is_pausing: bool,
+    /// When it last settled or pulled.
+    pub asked_at_ms: u64,
+    pub credit: Credit,
+    pub buffer: LiveBuffer,
+    pub undrained_bytes: u64,
+}
+
+impl LiveStream {
+    pub fn new(client: ClientId, info: Client, credit: Credit, interest: Option<u64>) -> Self {
+        Self {
+            client,
+            info,
+            interest,
+            is_subscribed: false,
+            is_pausing: false,
+            asked_at_ms: 0,
+            credit,
+            buffer: LiveBuffer::new(SHED_ABOVE_BYTES),
+            undrained_bytes: 0,
+        }
+    }
+
+    fn recorder<'a>(&self, telemetry: &'a mut Telemetry) -> DeliveryRecorder<'a> {
+        DeliveryRecorder { telemetry, client: self.client, is_sidecar: self.interest.is_none() }
+    }
+
+    /// Hands the connection as much as it has room for.
+    pub fn flush(&mut self, effects: &mut Effects, telemetry: &mut Telemetry) {
+        let mut recorder = self.recorder(telemetry);
+        while self.is_subscribed
+            && self.undrained_bytes < UNDRAINED_BYTES
+            && let Some(response) = self.buffer.respond(&mut self.credit, &mut recorder)
+        {
+            recorder.telemetry.stats.gaps += u64::from(response.gap.is_some());
+            self.respond(effects, response);
+        }
+        self.info.messages = self.buffer.delivered;
+    }
+
+    pub fn respond(&mut self, effects: &mut Effects, response: ConsumeResponse) {
+        let cost = (response.encoded_len() + BATCH_OVERHEAD_BYTES) as u64;
+        self.undrained_bytes += cost;
+        effects.push(Effect::Consumed { client: self.client, response: response.into(), cost });
+    }
+
+    pub fn settle(&mut self, cx: &mut Context, settle: Settle) -> Result<(), Error> {
+        let settled = self.credit.settle(&mut self.recorder(&mut cx.telemetry), settle)?;
+        if settled.is_some() {
+            self.check_reads()?;
+            self.respond(&mut cx.effects, ConsumeResponse { settled, ..Default::default() });
+        }
+        Ok(())
+    }
+
+    /// Counts the deliveries that it never confirmed as returned.
+    pub fn abandon(self, telemetry: &mut Telemetry) {
+        let mut recorder = self.recorder(telemetry);
+        self.credit.abandon(&mut recorder);
+    }
+
+    /// Refuses a client that asks and never reads. Deliveries stop long before this bound.
+    pub fn check_reads(&self) -> Result<(), Error> {
+        if self.undrained_bytes > SHED_ABOVE_BYTES as u64 {
+            let message = "this consumer sends requests and does not read the responses";
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        Ok(())
+    }
+}
+
+/// Counts and traces one stream's deliveries.
+struct DeliveryRecorder<'a> {
+    telemetry: &'a mut Telemetry,
+    client: ClientId,
+    is_sidecar: bool,
+}
+
+impl DeliveryStats for DeliveryRecorder<'_> {
+    fn count(&mut self, destination: &Destination, event: DeliveryEvent, ids: Ids) {
+        let handed =
+            if self.is_sidecar { TraceStep::HandedToSidecar } else { TraceStep::Delivered };
+        let (count, step) = match event {
+            DeliveryEvent::Delivered => (Count::Delivered, handed),
+            DeliveryEvent::Dispatched => (Count::Dispatched, handed),
+            DeliveryEvent::Acknowledged => (Count::Acknowledged, TraceStep::Acknowledged),
+            DeliveryEvent::Returned => (Count::Returned, TraceStep::Released),
+        };
+        self.telemetry.stats.add(destination, count, ids.count);
+        match step == handed {
+            true => self.telemetry.trace.record_delivery(step, ids, self.client),
+            false => self.telemetry.trace.record(step, ids, destination),
+        }
+    }
+}
