@@ -24,7 +24,7 @@ pub fn filter(pattern: Option<&str>) -> Result<String, Error> {
     pattern.map_or(Ok(String::new()), |text| Ok(text.parse::<Pattern>()?.to_string()))
 }
 
-/// Adds what says that an answer is not whole.
+/// Marks an answer as incomplete, if brokers did not answer or items were left out.
 pub fn partial(mut json: Value, unreachable: Vec<String>, omitted: u64) -> Value {
     if omitted > 0 {
         json["omitted"] = omitted.into();

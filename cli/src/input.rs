@@ -105,7 +105,7 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         }
         (self.start, self.searched, self.count) = (end, end, self.count + 1);
         let line = line.strip_suffix('\n').unwrap_or(line);
-        // Files that were joined have a mark each.
+        // Files that were concatenated have a byte-order mark each.
         Ok(Some(line.strip_suffix('\r').unwrap_or(line).trim_start_matches(BYTE_ORDER_MARK)))
     }
 

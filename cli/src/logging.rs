@@ -22,9 +22,8 @@ pub fn start(is_server: bool) -> Result<(), Failure> {
         "" | "text" => logs.with_ansi(io::stderr().is_terminal()).init(),
         "json" => logs.json().flatten_event(true).with_span_list(false).init(),
         other => {
-            return Err(Failure::usage(format!(
-                "SPANMQ_LOG_FORMAT is {other:?}, not text or json"
-            )));
+            let message = format!("SPANMQ_LOG_FORMAT is {other:?}, not text or json");
+            return Err(Failure::Usage(message));
         }
     }
     Ok(())

@@ -2,34 +2,30 @@
 
 mod admin;
 mod commands;
-mod compose;
 mod connect;
 mod failure;
 mod flags;
 mod input;
 mod logging;
 mod manifest_file;
+mod message_flags;
 mod metrics;
 mod output;
 mod signals;
 
-use std::{env, path::Path, process::ExitCode, thread};
+use std::{env, process::ExitCode, thread};
 
 use clap::{CommandFactory, FromArgMatches};
 use tokio::runtime::Builder;
 
 use crate::{
     commands::{Cli, Command},
+    connect::is_kubectl_plugin,
     failure::Failure,
 };
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// Whether it runs as `kubectl spanmq`, which goes to a cluster unless it is told otherwise.
-fn is_kubectl_plugin() -> bool {
-    env::args_os().next().is_some_and(|it| Path::new(&it).ends_with("kubectl-spanmq"))
-}
 
 fn main() -> ExitCode {
     let name = if is_kubectl_plugin() { "kubectl spanmq" } else { "spanmq" };

@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use spanmq_operator::manifest::{self, MAX_FILE_BYTES, Network};
+use spanmq_control::manifest::{self, MAX_FILE_BYTES, Network};
 
 #[derive(clap::Args)]
 pub struct ManifestFile {
@@ -57,11 +57,8 @@ impl ManifestFile {
 
     pub fn only_network(&self, bytes: &[u8]) -> Result<Network, String> {
         <[Network; 1]>::try_from(self.networks(bytes)?).map(|[network]| network).map_err(|all| {
-            format!(
-                "{} has the networks {}: choose one with --name",
-                self.path.display(),
-                list(&all)
-            )
+            let (path, all) = (self.path.display(), list(&all));
+            format!("{path} has the networks {all}: choose one with --name")
         })
     }
 }

@@ -4,12 +4,12 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub struct Stop {
+pub struct StopSignals {
     interrupt: Signal,
     terminate: Signal,
 }
 
-impl Stop {
+impl StopSignals {
     /// From here on, SIGINT and SIGTERM no longer end the process by themselves.
     pub fn listen() -> io::Result<Self> {
         Ok(Self {

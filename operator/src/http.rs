@@ -1,23 +1,27 @@
 //! Serves HTTP/1, with a bound on what its callers can hold. The webhook, the metrics and the
 //! console use it.
 
-use std::{collections::VecDeque, convert::Infallible, io, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, io, sync::Arc, time::Duration};
 
 use axum::Router;
+use futures::future::BoxFuture;
 use hyper::server::conn::http1;
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use rustls::ServerConfig;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::TcpListener,
+    sync::watch,
     time::{sleep, timeout},
 };
-use tokio_util::task::AbortOnDropHandle;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{either::Either, task::AbortOnDropHandle};
 use tracing::{debug, warn};
 
-/// Past it the oldest goes, so that silent callers cannot keep the others out.
+/// Past this many, the oldest connection is closed, so that silent callers cannot keep the others
+/// out.
 pub const MAX_CONNECTIONS: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the API server keeps an idle connection, or a request could cross the close.
@@ -25,20 +29,18 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const MAX_HEAD_BYTES: usize = 64 << 10;
 
-pub async fn serve(listener: TcpListener, router: Router) -> Infallible {
-    serve_after(listener, router, |stream| std::future::ready(Ok(stream))).await
+/// The certificate for new connections. While there is none, they are closed.
+pub(crate) type Tls = watch::Receiver<Option<Arc<ServerConfig>>>;
+
+pub fn serve(listener: TcpListener, router: Router) -> BoxFuture<'static, Infallible> {
+    Box::pin(serve_with(listener, router, None))
 }
 
-/// Each connection goes through `handshake` first.
-pub async fn serve_after<S, F>(
+pub(crate) async fn serve_with(
     listener: TcpListener,
     router: Router,
-    handshake: impl Fn(TcpStream) -> F,
-) -> Infallible
-where
-    S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    F: Future<Output = io::Result<S>> + Send + 'static,
-{
+    tls: Option<Tls>,
+) -> Infallible {
     let mut connections = VecDeque::<AbortOnDropHandle<()>>::new();
     loop {
         let (stream, peer) = match listener.accept().await {
@@ -54,9 +56,16 @@ where
             connections.pop_front();
         }
         let _ = stream.set_nodelay(true);
-        let (ready, service) = (handshake(stream), TowerToHyperService::new(router.clone()));
+        let tls = tls.as_ref().map(|tls| tls.borrow().clone().map(TlsAcceptor::from));
+        let service = TowerToHyperService::new(router.clone());
         let converse = async move {
-            let stream = timeout(HANDSHAKE_TIMEOUT, ready).await??;
+            let stream = match tls {
+                None => Either::Left(stream),
+                Some(None) => return Err(io::Error::other("there is no certificate")),
+                Some(Some(tls)) => {
+                    Either::Right(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??)
+                }
+            };
             http1::Builder::new()
                 .timer(TokioTimer::new())
                 .header_read_timeout(IDLE_TIMEOUT)

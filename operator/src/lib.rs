@@ -1,17 +1,29 @@
-//! Turns a `BrokerNetwork` into a running network. Not for applications: any release may change it.
+//! Runs `BrokerNetwork`s on Kubernetes. Not for applications: any release may change it.
 //!
-//! [`manifest`] reads and checks one, [`planner`] decides its wiring, and [`control`] hands that
-//! to the brokers and hears from them. [`kubernetes`] drives these three with pods, and
-//! `spanmq dev` with child processes, by way of a [`pilot`].
+//! [`run`] starts the operator. `reconcile` takes each network through the planning loop of
+//! `spanmq-control`, and keeps its `certificates`, `children` and `status`. `webhook` injects
+//! sidecars. [`forward`] lets the command line reach a network through a kubeconfig.
 
-pub mod control;
+mod api;
+mod certificates;
+mod children;
+mod config;
+mod controller;
+pub mod crd;
+#[cfg(test)]
+mod fake;
+pub mod forward;
 pub mod http;
-pub mod kubernetes;
-pub mod manifest;
-pub mod observed;
-pub mod pilot;
-pub mod pki;
-pub mod planner;
-pub mod saved_plan;
-pub mod tokens;
-pub mod webhook;
+pub mod metrics;
+mod metrics_token;
+mod names;
+mod owner;
+mod reconcile;
+mod run;
+mod status;
+#[cfg(test)]
+mod testing;
+mod token_issuer;
+mod webhook;
+
+pub use self::{config::Config, run::run};

@@ -2,7 +2,7 @@
 
 use std::{env, fs, path::Path};
 
-use spanmq_operator::kubernetes::crd;
+use spanmq_operator::crd;
 
 const HEADER: &str = "# Generated from the operator's types by `make crds`. Do not edit.\n";
 

@@ -11,8 +11,8 @@ use std::{
 
 use anyhow::{Result, bail};
 use spanmq_api::internal::v1::PlannedBroker;
+use spanmq_control::plan::{broker_name, named_links};
 use spanmq_model::{Event, Phase, progress};
-use spanmq_operator::planner::{broker_name, named_links};
 use tokio::time::sleep;
 
 use crate::{

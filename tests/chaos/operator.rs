@@ -1,12 +1,13 @@
-//! The operator's own planner and control server, on a runtime that can be taken away.
+//! The operator's own planning loop and control server, on a runtime that can be taken away.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow};
 use serde_json::json;
 use spanmq_api::internal::v1::Plan;
-use spanmq_operator::{
-    control::Hub, manifest::Network, observed::Observed, pilot::Pilot, planner::Addresses,
+use spanmq_control::{
+    manifest::Network, observed::Observed, planner::Addresses, server::ControlServer,
+    testing::InMemory,
 };
 use tokio::{
     net::TcpListener,
@@ -70,7 +71,7 @@ pub struct Operator {
     /// These two stand for the Kubernetes API: they outlast the operator.
     manifest: watch::Sender<Network>,
     saved: watch::Sender<Option<Plan>>,
-    running: Option<(Hub, Runtime)>,
+    running: Option<(ControlServer, Runtime)>,
     history: History,
 }
 
@@ -86,9 +87,9 @@ impl Operator {
             return Ok(());
         }
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let hub = Hub::default();
+        let server = ControlServer::default();
         let work =
-            runtime.spawn(operate(hub.clone(), self.manifest.subscribe(), self.saved.clone()));
+            runtime.spawn(operate(server.clone(), self.manifest.subscribe(), self.saved.clone()));
         let history = self.history.clone();
         tokio::spawn(async move {
             match work.await {
@@ -97,7 +98,7 @@ impl Operator {
                 _ => {}
             }
         });
-        self.running = Some((hub, runtime));
+        self.running = Some((server, runtime));
         Ok(())
     }
 
@@ -119,7 +120,7 @@ impl Operator {
     }
 
     pub fn observe(&self) -> Observed {
-        self.running.as_ref().map(|(hub, _)| hub.observe(NETWORK)).unwrap_or_default()
+        self.running.as_ref().map(|(server, _)| server.observe(NETWORK)).unwrap_or_default()
     }
 }
 
@@ -130,22 +131,14 @@ impl Drop for Operator {
 }
 
 async fn operate(
-    hub: Hub,
-    mut manifest: watch::Receiver<Network>,
+    server: ControlServer,
+    manifest: watch::Receiver<Network>,
     saved: watch::Sender<Option<Plan>>,
 ) -> Result<()> {
     let listener = TcpListener::bind((OPERATOR, CONTROL_PORT)).await?;
-    let mut serving = std::pin::pin!(hub.clone().serve(listener));
-    let mut pilot = Pilot::new(hub.clone());
-    loop {
-        let (plan, _) =
-            pilot.decide(&manifest.borrow_and_update(), saved.borrow().as_ref(), addresses);
-        saved.send_replace(Some(plan.clone()));
-        hub.publish(plan);
-        tokio::select! {
-            _ = pilot.changed() => {}
-            changed = manifest.changed() => changed?,
-            ended = &mut serving => return Ok(ended?),
-        }
+    let platform = InMemory { saved, access: None, addresses: Box::new(addresses) };
+    tokio::select! {
+        () = platform.run(&server, manifest) => Ok(()),
+        ended = server.serve(listener) => Ok(ended?),
     }
 }

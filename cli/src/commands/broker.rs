@@ -1,13 +1,14 @@
 //! `spanmq broker`: what a broker's pod runs.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
+use futures::FutureExt;
 use spanmq_broker::{Config, DEFAULT_TRACE_STEPS, Meter};
 
 use crate::{
     failure::Failure,
     metrics::{self, MetricsFlag},
-    signals::Stop,
+    signals::StopSignals,
 };
 
 #[derive(clap::Args)]
@@ -55,7 +56,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let Args {
         name, replica, network, control, listen, peer_listen, data, tls, trace_steps, ..
     } = args;
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignals::listen()?;
     let (mut stdin, mut sink) = (tokio::io::stdin(), tokio::io::sink());
     let shutdown = async {
         tokio::select! {
@@ -68,16 +69,17 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let read = move |is_authorized| {
         let (meter, network, name) = source.clone();
         async move {
-            let sheet = metrics::broker::sheet(network, name, meter.read().await?);
-            Some(sheet.shown_to(is_authorized))
+            let set = metrics::broker::collect(network, name, meter.read().await?);
+            Some(set.shown_to(is_authorized))
         }
+        .boxed()
     };
-    let judge = meter.clone();
+    let authorizer = meter.clone();
     let authorize = move |headers| {
-        let judge = judge.clone();
-        async move { judge.may_see_queues(&headers).await }
+        let authorizer = authorizer.clone();
+        async move { authorizer.may_see_queues(&headers).await }.boxed()
     };
-    let _metrics = args.metrics.serve_guarded(authorize, read).await?;
+    let _metrics = args.metrics.serve_guarded(Arc::new(authorize), Arc::new(read)).await?;
     let config =
         Config { name, replica, network, control, listen, peer_listen, data, tls, trace_steps };
     spanmq_broker::run(config, meter, shutdown).await.map_err(Failure::failed)

@@ -2,10 +2,8 @@
 
 use std::io::{self, Write};
 
-use clap::CommandFactory;
 use clap_complete::{Shell, generate};
 
-use super::Cli;
 use crate::failure::Failure;
 
 #[derive(clap::Args)]
@@ -13,9 +11,9 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(Args { shell }: Args) -> Result<(), Failure> {
+pub fn run(Args { shell }: Args, mut cli: clap::Command) -> Result<(), Failure> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
-    generate(shell, &mut Cli::command(), "spanmq", &mut script);
+    generate(shell, &mut cli, "spanmq", &mut script);
     Ok(io::stdout().write_all(&script)?)
 }

@@ -30,7 +30,11 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<(), Failure> {
     let broker = &args.broker;
     if !args.yes {
-        confirm(broker).await?;
+        let question = format!(
+            "What broker {broker} has lost stays lost, and an older copy delivers again what was \
+             acknowledged since. Accept that?"
+        );
+        admin::confirm(question).await?;
     }
     let client = args.connection.client("admin", TIMEOUT).await?;
     let request = || ForgetBrokerRequest { broker: broker.clone() };
@@ -39,13 +43,5 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     admin::print(args.connection.output, &json!({"broker": broker}), |_| {
         note(format_args!("the network goes on without what broker {broker} has lost"));
     })
-    .await
-}
-
-async fn confirm(broker: &str) -> Result<(), Failure> {
-    admin::confirm(format_args!(
-        "What broker {broker} has lost stays lost, and an older copy delivers again what was \
-         acknowledged since. Accept that?"
-    ))
     .await
 }

@@ -21,7 +21,7 @@ mod subscribe;
 mod topology;
 mod trace;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::failure::Failure;
 
@@ -188,7 +188,7 @@ pub async fn run(command: Command) -> Result<(), Failure> {
         Command::Restore(args) => backup::restore::run(args).await,
         Command::Forget(args) => forget::run(args).await,
         Command::Bench(args) => bench::run(args).await,
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args, Cli::command()),
         Command::Broker(args) => broker::run(args).await,
         Command::Sidecar(args) => sidecar::run(args).await,
         Command::Probe(args) => probe::run(args),
@@ -197,8 +197,6 @@ pub async fn run(command: Command) -> Result<(), Failure> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

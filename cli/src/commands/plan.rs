@@ -4,7 +4,10 @@ use std::io::{self, Write};
 
 use serde_json::{Value, json};
 use spanmq_api::internal::v1::Plan;
-use spanmq_operator::planner::{self, History, broker_name, named_links};
+use spanmq_control::{
+    plan::{broker_name, named_links},
+    planner::{self, History},
+};
 
 use crate::{failure::Failure, manifest_file::ManifestFile};
 
@@ -31,7 +34,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let networks = args.file.bytes().and_then(|bytes| args.file.networks(&bytes));
     let mut out = io::BufWriter::new(io::stdout().lock());
     for network in networks.map_err(Failure::Usage)? {
-        let plan = planner::plan(&network, &History::default(), |_, _| Default::default());
+        let (plan, _) = planner::decide(&network, &History::default(), |_, _| Default::default());
         let home = broker_name(&plan, plan.default_home).unwrap_or_default();
         match args.output {
             Format::Text => write_text(&mut out, network.name(), &plan, home)?,

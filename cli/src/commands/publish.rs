@@ -13,11 +13,11 @@ use tokio::{
 };
 
 use crate::{
-    compose::Compose,
     connect::Connection,
     failure::Failure,
     flags::{positive_duration, set},
     input::{Lines, Source},
+    message_flags::MessageFlags,
     output::{Format, Stdout, note},
 };
 
@@ -34,7 +34,7 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
-    compose: Compose,
+    message: MessageFlags,
     /// Name the destination that an answer should go to
     #[arg(long, value_name = "DEST")]
     reply_to: Option<String>,
@@ -93,7 +93,7 @@ async fn send_all(
     sent: &mpsc::Sender<Sent>,
 ) -> Result<(), Failure> {
     let send = async |body: &[u8], line_key: Option<String>| {
-        let mut message = args.compose.message(&args.destination, body);
+        let mut message = args.message.message(&args.destination, body);
         message = set(message, args.reply_to.as_ref(), Message::reply_to);
         message = set(message, args.correlation_id.as_ref(), Message::correlation_id);
         message = set(message, line_key, Message::idempotency_key);
@@ -107,7 +107,7 @@ async fn send_all(
     }
 
     let mut lines = Lines::new(tokio::io::stdin());
-    let mut keys = args.compose.idempotency_key.as_deref().map(LineKeys::new);
+    let mut keys = args.message.idempotency_key.as_deref().map(LineKeys::new);
     let mut due = Instant::now();
     loop {
         let line = tokio::select! {

@@ -37,11 +37,11 @@ enum Action {
         pattern: Option<String>,
     },
     /// Print stored messages, oldest first, and leave them as they are
-    Browse(Choice),
+    Browse(Selection),
     /// Drop every message that no consumer holds
     Purge(Removal),
     /// Send dead letters back to where they came from
-    Redrive(Choice),
+    Redrive(Selection),
     /// Remove a queue or durable subscription, with its messages
     Delete(Removal),
 }
@@ -57,7 +57,7 @@ struct Target {
 }
 
 #[derive(clap::Args)]
-struct Choice {
+struct Selection {
     #[command(flatten)]
     target: Target,
     /// Only messages whose headers match
@@ -81,15 +81,15 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
     match &action {
         Action::Ls { pattern } => drop(admin::filter(pattern.as_deref())?),
         Action::Purge(removal) | Action::Delete(removal) => removal.target.check()?,
-        Action::Browse(choice) | Action::Redrive(choice) => {
-            choice.target.check()?;
-            choice.selector.parse::<Selector>()?;
+        Action::Browse(selection) | Action::Redrive(selection) => {
+            selection.target.check()?;
+            selection.selector.parse::<Selector>()?;
         }
     }
     let (client, format) = (&connection.client("queue", DEFAULT_TIMEOUT).await?, connection.output);
     let (count, done) = match action {
         Action::Ls { pattern } => return list(client, &pattern.unwrap_or_default(), format).await,
-        Action::Browse(choice) => return browse(client, choice, format).await,
+        Action::Browse(selection) => return browse(client, selection, format).await,
         Action::Purge(removal) => {
             removal.confirm(client, "Purge").await?;
             let count = with_spinner("purging", removal.target.queue(client).purge()).await?;
@@ -100,21 +100,20 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
             let count = removal.target.queue(client).delete().await?;
             (count, format!("deleted {} and {}", removal.target.name(), messages(count)))
         }
-        Action::Redrive(choice) => return redrive(client, choice, format).await,
+        Action::Redrive(selection) => return redrive(client, selection, format).await,
     };
     admin::print(format, &json!({"purged": count}), |out| out.line(done.as_bytes())).await
 }
 
 /// Fails if any dead letter that was chosen stays.
-async fn redrive(client: &Client, choice: Choice, format: Format) -> Result<(), Failure> {
-    let Choice { target, selector, count } = choice;
+async fn redrive(client: &Client, selection: Selection, format: Format) -> Result<(), Failure> {
+    let Selection { target, selector, count } = selection;
     let queue = target.queue(client);
     let redriving = queue.redrive_with_outcomes(&selector, count.map(u64::from));
     let done = with_spinner("redriving", redriving).await?;
     admin::print(format, &redrive_json(&done), |out| {
-        out.line(
-            format!("sent {} back from {}", messages(done.redriven), target.name()).as_bytes(),
-        );
+        let sent = format!("sent {} back from {}", messages(done.redriven), target.name());
+        out.line(sent.as_bytes());
         for Kept { count, cause, .. } in &done.kept {
             let reason = cause.reason().as_str();
             out.line(format!("kept {}: {cause} ({reason})", messages(*count)).as_bytes());
@@ -229,10 +228,10 @@ fn outbox_json(outbox: &QueueInfo) -> Value {
     json!({"name": outbox.name, "broker": outbox.home, "depth": depth, "bytes": outbox.bytes})
 }
 
-async fn browse(client: &Client, choice: Choice, format: Format) -> Result<(), Failure> {
-    let mut browser = choice.target.queue(client).browse(choice.selector);
+async fn browse(client: &Client, selection: Selection, format: Format) -> Result<(), Failure> {
+    let mut browser = selection.target.queue(client).browse(selection.selector);
     let mut stdout = Stdout::new();
-    for _ in 0..choice.count.map_or(u64::MAX, u64::from) {
+    for _ in 0..selection.count.map_or(u64::MAX, u64::from) {
         // A message that is not there at once is on the next page.
         let mut next = pin!(browser.next());
         let next = match (&mut next).now_or_never() {

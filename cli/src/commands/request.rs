@@ -5,11 +5,11 @@ use std::time::Duration;
 use spanmq_api::Destination;
 
 use crate::{
-    compose::Compose,
     connect::Connection,
     failure::Failure,
     flags::positive_duration,
     input::Source,
+    message_flags::MessageFlags,
     output::{Stdout, delivery},
 };
 
@@ -21,7 +21,7 @@ pub struct Args {
     #[command(flatten)]
     source: Source,
     #[command(flatten)]
-    compose: Compose,
+    message: MessageFlags,
     /// How long to wait for the reply
     #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = positive_duration)]
     timeout: Duration,
@@ -34,7 +34,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let body = args.source.read().await?;
     let body = body.ok_or_else(|| Failure::usage("give a BODY, - for stdin, or --file FILE"))?;
     let client = args.connection.client("request", args.timeout).await?;
-    let message = args.compose.message(&args.destination, &body);
+    let message = args.message.message(&args.destination, &body);
     let reply = client.request(message).await?;
     let mut stdout = Stdout::new();
     delivery::print(&mut stdout, args.connection.output, &reply)?;

@@ -2,7 +2,6 @@
 
 use std::{
     env,
-    future::ready,
     io::{self, Write},
     os::unix::process::CommandExt,
     process::Command,
@@ -16,7 +15,7 @@ use crate::{
     failure::Failure,
     flags::duration,
     metrics::{self, MetricsFlag},
-    signals::Stop,
+    signals::StopSignals,
 };
 
 const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
@@ -42,9 +41,9 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    shun_huge_pages();
+    disable_huge_pages();
     let Args { server, credentials, listen, pod, drain_timeout, .. } = args;
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignals::listen()?;
     let config = Config {
         upstream: server.clone(),
         credentials: credentials.credentials(),
@@ -56,17 +55,17 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     tracing::info!(upstream = server, listen = %sidecar.address(), "sidecar started");
     let meter = Meter::default();
     let source = meter.clone();
-    let read = move || ready(source.read().map(|it| metrics::sidecar::sheet(server.clone(), it)));
+    let read = move || source.read().map(|it| metrics::sidecar::collect(server.clone(), it));
     // The application's messages matter more than these.
     let _metrics = args.metrics.serve(read).await.inspect_err(|it| tracing::warn!("{it:#}"));
-    // It serves whether or not anybody reads this.
+    // The sidecar serves whether or not anybody reads this line.
     let _ = writeln!(io::stdout(), "listening on {}", sidecar.address());
     sidecar.run(meter, stop.requested()).await.map_err(failure)
 }
 
 /// With huge pages the allocator holds 8 MiB for a heap of one. It reads its settings before `main`,
 /// so the process starts again in its own place. If that fails, it goes on as it is.
-fn shun_huge_pages() {
+fn disable_huge_pages() {
     if env::var_os(HUGE_PAGES).is_none()
         && let Ok(program) = env::current_exe()
     {

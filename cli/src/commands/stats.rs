@@ -13,7 +13,7 @@ use crate::{
     failure::Failure,
     flags::positive_duration,
     output::{Stdout, note},
-    signals::Stop,
+    signals::StopSignals,
 };
 
 /// With more brokers than this, each gets a row in place of a column.
@@ -67,7 +67,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let filter = admin::filter(args.destination.as_deref())?;
     let client = admin::connect(&args.connection).await?;
     if args.watch {
-        let mut stop = Stop::listen()?;
+        let mut stop = StopSignals::listen()?;
         return tokio::select! {
             failed = watch(&args, &client, &filter) => failed,
             () = stop.requested() => Ok(()),
@@ -98,7 +98,7 @@ async fn watch(args: &Args, client: &Client, filter: &str) -> Result<(), Failure
     }
 }
 
-/// With an earlier answer and its age, it has rates too.
+/// Writes the counters as a table. Given an earlier answer and its age, the table has rates too.
 fn table(out: &mut Stdout, stats: &Value, earlier: Option<(&Value, Duration)>) {
     let Some(brokers) = stats["brokers"].as_object() else { return };
     let row = |first: &str, cell: &dyn Fn(&String, &Value) -> String, last: &str| -> Vec<_> {

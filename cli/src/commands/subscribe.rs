@@ -13,11 +13,11 @@ use crate::{
     failure::Failure,
     flags::{duration, set},
     output::{Format, Stdout, delivery, note},
-    signals::Stop,
+    signals::StopSignals,
 };
 
 /// How long a stuck reader can delay the exit, or a stuck broker that owes no confirmation.
-const PARTING: Duration = Duration::from_secs(2);
+const EXIT_GRACE: Duration = Duration::from_secs(2);
 /// The least that `--timeout` leaves for subscribing: a round trip to a home, or the wait for a
 /// broker that has just died.
 const TO_REACH_HOME: Duration = Duration::from_secs(2);
@@ -113,7 +113,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     }
     let client = args.connection.client("sub", DEFAULT_TIMEOUT).await?;
     let mut consumer = args.subscribe(&client, is_stored).await?;
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignals::listen()?;
     note("ready");
 
     let mut printer =
@@ -122,9 +122,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         printed = printer.print_all(&mut consumer) => printed,
         () = stop.requested() => Ok(()),
     };
-    let _ = timeout(PARTING, printer.flush()).await;
+    let _ = timeout(EXIT_GRACE, printer.flush()).await;
     if !is_stored {
-        let _ = timeout(PARTING, consumer.close()).await;
+        let _ = timeout(EXIT_GRACE, consumer.close()).await;
         return printed;
     }
     let closed = tokio::select! {
@@ -149,7 +149,7 @@ struct Printer<'a> {
     stdout: Stdout,
     /// A message is settled only once it has been written out.
     unflushed: Vec<Delivery>,
-    /// With `--no-ack`. A reconnect would hand back any that were dropped.
+    /// The deliveries that `--no-ack` holds. A reconnect would hand back any that were dropped.
     held: Vec<Delivery>,
 }
 

@@ -1,19 +1,18 @@
 //! The flags that every client command takes.
 
-mod cluster;
 mod credentials;
 
-use std::time::Duration;
+use std::{env, path::Path, time::Duration};
 
 use spanmq_client::{
     Client, Reason,
-    internal::{Credentials, with_credentials},
+    internal::{Credentials, Source, with_credentials},
 };
+use spanmq_operator::forward::{self, BadFlags, ClusterFlags, Forward};
 use tokio::sync::OnceCell;
 
-use self::cluster::{Cluster, Forward};
-pub use self::{cluster::kube_client, credentials::CredentialFlags};
-use crate::{failure::Failure, is_kubectl_plugin, output::Format};
+pub use self::credentials::CredentialFlags;
+use crate::{failure::Failure, output::Format};
 
 /// For calls whose time no flag sets.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,7 +33,7 @@ pub struct Connection {
     #[command(flatten)]
     credentials: CredentialFlags,
     #[command(flatten)]
-    cluster: Cluster,
+    cluster: ClusterFlags,
     #[arg(skip)]
     forward: OnceCell<Forward>,
     /// How to print; json is one object a line
@@ -46,16 +45,23 @@ impl Connection {
     /// Connects, as "spanmq COMMAND" in the list of clients.
     pub async fn client(&self, command: &str, timeout: Duration) -> Result<Client, Failure> {
         if self.cluster.network.is_none() && (self.server.is_some() || !is_kubectl_plugin()) {
-            self.cluster.check_unused()?;
+            if self.cluster.has_details() {
+                return Err(Failure::usage(
+                    "--namespace, --context and --kubeconfig need --network",
+                ));
+            }
             let servers = self.server.as_deref().unwrap_or(DEFAULT_SERVER);
             return self.client_at(servers, "-s", command, timeout).await;
         }
-        let forward = self.forward.get_or_try_init(|| self.cluster.forward());
-        let Forward { address, credentials, .. } = forward.await?;
-        dial(address, credentials.clone(), "-s", command, timeout).await
+        let forward = self.forward.get_or_try_init(|| forward::open(self.cluster.clone())).await;
+        let Forward { address, server_name, ca, token, .. } = forward
+            .map_err(|it| if it.is::<BadFlags>() { Failure::usage(it) } else { it.into() })?;
+        let [ca, token] = [ca, token].map(|it| Some(Source::Watched(it.clone())));
+        let credentials = Credentials { ca, server_name: Some(server_name.clone()), token };
+        dial(address, credentials, "-s", command, timeout).await
     }
 
-    /// What it was connected to, for people.
+    /// The network or the servers that were connected to, for messages.
     pub fn label(&self) -> &str {
         let server = self.server.as_deref().unwrap_or(DEFAULT_SERVER);
         self.forward.get().map_or(server, |forward| &forward.network)
@@ -71,6 +77,11 @@ impl Connection {
     ) -> Result<Client, Failure> {
         dial(servers, self.credentials.credentials(), flag, command, timeout).await
     }
+}
+
+/// Whether this runs as `kubectl spanmq`, which goes to a cluster unless it is told otherwise.
+pub fn is_kubectl_plugin() -> bool {
+    env::args_os().next().is_some_and(|it| Path::new(&it).ends_with("kubectl-spanmq"))
 }
 
 async fn dial(

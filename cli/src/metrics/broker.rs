@@ -6,69 +6,66 @@ use spanmq_api::{
 };
 use spanmq_broker::{Gauges, QueueGauges, Readings};
 
-use super::sheet::{Labels, Sheet};
+use super::set::{Labels, MetricSet};
 
-pub fn sheet(network: String, broker: String, readings: Readings) -> Sheet {
+pub fn collect(network: String, broker: String, readings: Readings) -> MetricSet {
     let Readings { replica, replicas, epoch, is_attached, volume, leading } = readings;
-    let mut sheet = Sheet::new("broker", vec![("network", network), ("broker", broker)]);
-    sheet
-        .gauge("leading", "1 on the replica that is the broker.")
+    let mut set = MetricSet::new("broker", vec![("network", network), ("broker", broker)]);
+    set.gauge("leading", "1 on the replica that is the broker.")
         .is(replica.role() == Role::Leading);
-    sheet.gauge("replicas", "How many the plan gives the broker.").is(replicas);
-    sheet.gauge("epoch", "The number of its latest plan.").is(epoch);
-    sheet.gauge("operator_attached", "1 while it hears the operator.").is(is_attached);
-    sheet.gauge("store_damaged", "1 while it knows of damage.").is(!replica.damage.is_empty());
-    sheet.counter("store_repairs", "Damaged parts that it has repaired.").is(replica.repairs);
+    set.gauge("replicas", "How many the plan gives the broker.").is(replicas);
+    set.gauge("epoch", "The number of its latest plan.").is(epoch);
+    set.gauge("operator_attached", "1 while it hears the operator.").is(is_attached);
+    set.gauge("store_damaged", "1 while it knows of damage.").is(!replica.damage.is_empty());
+    set.counter("store_repairs", "Damaged parts that it has repaired.").is(replica.repairs);
     if let Some((free, total)) = volume {
-        sheet.gauge("volume_free_bytes", "Free space on its volume.").is(free);
-        sheet.gauge("volume_size_bytes", "The size of its volume.").is(total);
+        set.gauge("volume_free_bytes", "Free space on its volume.").is(free);
+        set.gauge("volume_size_bytes", "The size of its volume.").is(total);
     }
     if let Some((gauges, (commits, time))) = leading {
-        sheet.gauge("replicas_in_step", "Voters that have caught up.").is(replica.in_step.len());
-        sheet.counter("log_commits", "Groups of records that its log has synced.").is(commits);
-        sheet.counter("log_commit_seconds", "The time that those took.").is(time.as_secs_f64());
-        traffic(&mut sheet, &gauges);
-        home(&mut sheet, &gauges.home);
+        set.gauge("replicas_in_step", "Voters that have caught up.").is(replica.in_step.len());
+        set.counter("log_commits", "Groups of records that its log has synced.").is(commits);
+        set.counter("log_commit_seconds", "The time that those took.").is(time.as_secs_f64());
+        traffic(&mut set, &gauges);
+        home(&mut set, &gauges.home);
     }
-    sheet
+    set
 }
 
-fn traffic(sheet: &mut Sheet, gauges: &Gauges) {
+fn traffic(set: &mut MetricSet, gauges: &Gauges) {
     let Gauges { counters, events, bridges, .. } = gauges;
     let events = events.iter().map(|(event, count)| (vec![("event", event.to_string())], *count));
-    sheet.counter("messages", "Messages, by the events of a trace.").each(events);
-    sheet.counter("gaps", "Notices to live subscribers of a possible loss.").is(gauges.gaps);
-    sheet.counter("access_refusals", "For a token, or for want of a grant.").is(counters.refused);
-    sheet.gauge("producers", "Connected to this broker.").is(gauges.producers);
-    sheet.gauge("consumers", "Connected to this broker.").is(counters.consumers);
-    sheet.gauge("unreachable_brokers", "Others that it does not hear.").is(gauges.unreachable);
-    sheet
-        .gauge("store_lost", "1 while its home waits for `spanmq forget`.")
-        .is(gauges.is_store_lost);
+    set.counter("messages", "Messages, by the events of a trace.").each(events);
+    set.counter("gaps", "Notices to live subscribers of a possible loss.").is(gauges.gaps);
+    set.counter("access_refusals", "For a token, or for want of a grant.").is(counters.refused);
+    set.gauge("producers", "Connected to this broker.").is(gauges.producers);
+    set.gauge("consumers", "Connected to this broker.").is(counters.consumers);
+    set.gauge("unreachable_brokers", "Others that it does not hear.").is(gauges.unreachable);
+    set.gauge("store_lost", "1 while its home waits for `spanmq forget`.").is(gauges.is_store_lost);
     let each = |value: fn(&BridgeTraffic) -> u64| {
         bridges.iter().map(move |(peer, bridge)| (vec![("peer", peer.clone())], value(bridge)))
     };
-    sheet.gauge("bridge_up", "1 while this edge of the tree works.").each(each(|it| it.up.into()));
-    sheet.counter("bridge_sent_messages", "To this peer.").each(each(|it| it.sent));
-    sheet.counter("bridge_received_messages", "From this peer.").each(each(|it| it.received));
+    set.gauge("bridge_up", "1 while this edge of the tree works.").each(each(|it| it.up.into()));
+    set.counter("bridge_sent_messages", "To this peer.").each(each(|it| it.sent));
+    set.counter("bridge_received_messages", "From this peer.").each(each(|it| it.received));
 }
 
-fn home(sheet: &mut Sheet, home: &QueueGauges) {
-    sheet.gauge("disk_full", "1 while it refuses to store.").is(home.is_disk_full);
-    sheet.gauge("home_queues", "Its queues and durable subscriptions.").is(home.queues);
-    sheet.gauge("home_depth", "Messages that wait in them.").is(home.depth);
-    sheet.gauge("home_inflight", "Delivered from them and not settled.").is(home.inflight);
-    sheet.gauge("home_bytes", "What they hold.").is(home.bytes);
-    sheet.gauge("outbox_depth", "Messages on their way to their homes.").is(home.outbox_depth);
+fn home(set: &mut MetricSet, home: &QueueGauges) {
+    set.gauge("disk_full", "1 while it refuses to store.").is(home.is_disk_full);
+    set.gauge("home_queues", "Its queues and durable subscriptions.").is(home.queues);
+    set.gauge("home_depth", "Messages that wait in them.").is(home.depth);
+    set.gauge("home_inflight", "Delivered from them and not settled.").is(home.inflight);
+    set.gauge("home_bytes", "What they hold.").is(home.bytes);
+    set.gauge("outbox_depth", "Messages on their way to their homes.").is(home.outbox_depth);
     let labels = |it: &Queue| -> Labels {
         vec![("queue", it.name.clone()), ("durable", it.durable.clone())]
     };
     let each =
         |value: fn(&Queue) -> u64| home.shown.iter().map(move |(it, _)| (labels(it), value(it)));
-    sheet.gauge("queue_depth", "Messages that wait.").each(each(|it| it.depth));
-    sheet.gauge("queue_inflight", "Delivered and not settled.").each(each(|it| it.inflight));
-    sheet.gauge("queue_consumers", "Attached, at any broker.").each(each(|it| it.consumers));
-    sheet.gauge("queue_bytes", "What counts toward maxBytes.").each(each(|it| it.bytes));
+    set.gauge("queue_depth", "Messages that wait.").each(each(|it| it.depth));
+    set.gauge("queue_inflight", "Delivered and not settled.").each(each(|it| it.inflight));
+    set.gauge("queue_consumers", "Attached, at any broker.").each(each(|it| it.consumers));
+    set.gauge("queue_bytes", "What counts toward maxBytes.").each(each(|it| it.bytes));
     let limits = home.shown.iter().filter_map(|(it, limit)| Some((labels(it), (*limit)?)));
-    sheet.gauge("queue_max_bytes", "Its maxBytes, if it has one.").each(limits);
+    set.gauge("queue_max_bytes", "Its maxBytes, if it has one.").each(limits);
 }

@@ -2,7 +2,7 @@
 
 pub mod broker;
 pub mod operator;
-mod sheet;
+mod set;
 pub mod sidecar;
 
 use std::{
@@ -20,14 +20,18 @@ use axum::{
     http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
+use futures::future::BoxFuture;
 use spanmq_operator::http;
 use tokio::{net::TcpListener, sync::Mutex};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::sheet::Sheet;
+use self::set::MetricSet;
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Boxed, so that the server is compiled once for all commands.
+type Callback<A, R> = Arc<dyn Fn(A) -> BoxFuture<'static, R> + Send + Sync>;
 
 #[derive(clap::Args)]
 pub struct MetricsFlag {
@@ -38,26 +42,23 @@ pub struct MetricsFlag {
 
 impl MetricsFlag {
     /// Serves until the result is dropped. `read` gives `None` while there is nothing to read yet.
-    pub async fn serve<F>(
+    pub async fn serve(
         &self,
-        read: impl Fn() -> F + Clone + Send + Sync + 'static,
-    ) -> anyhow::Result<Option<AbortOnDropHandle<Infallible>>>
-    where
-        F: Future<Output = Option<Sheet>> + Send + 'static,
-    {
-        self.serve_guarded(|_| ready(false), move |_| read()).await
+        read: impl Fn() -> Option<MetricSet> + Send + Sync + 'static,
+    ) -> anyhow::Result<Option<AbortOnDropHandle<Infallible>>> {
+        self.serve_guarded(
+            Arc::new(|_| Box::pin(ready(false))),
+            Arc::new(move |_| Box::pin(ready(read()))),
+        )
+        .await
     }
 
     /// As [`serve`](Self::serve). `read` is told what `authorize` has said of the scrape's headers.
-    pub async fn serve_guarded<A, F>(
+    pub async fn serve_guarded(
         &self,
-        authorize: impl Fn(HeaderMap) -> A + Clone + Send + Sync + 'static,
-        read: impl Fn(bool) -> F + Clone + Send + Sync + 'static,
-    ) -> anyhow::Result<Option<AbortOnDropHandle<Infallible>>>
-    where
-        A: Future<Output = bool> + Send + 'static,
-        F: Future<Output = Option<Sheet>> + Send + 'static,
-    {
+        authorize: Callback<HeaderMap, bool>,
+        read: Callback<bool, Option<MetricSet>>,
+    ) -> anyhow::Result<Option<AbortOnDropHandle<Infallible>>> {
         let Some(address) = self.metrics_listen else { return Ok(None) };
         let listener = TcpListener::bind(address).await.with_context(|| {
             format!("cannot listen on {address}, so choose another --metrics-listen")
@@ -69,7 +70,7 @@ impl MetricsFlag {
             // The port is open to all, and a reading takes time from the messages.
             let mut last = last[usize::from(is_authorized)].lock().await;
             if last.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() >= FRESH_FOR) {
-                let text = read(is_authorized).await.and_then(Sheet::encode);
+                let text = read(is_authorized).await.and_then(MetricSet::encode);
                 *last = text.map(|text| (Instant::now(), text.into()));
             }
             let text = last.as_ref().ok_or(StatusCode::SERVICE_UNAVAILABLE)?.1.clone();
@@ -90,17 +91,17 @@ mod tests {
 
     fn offered() -> BTreeSet<String> {
         let (volume, leading) = (Some((1, 2)), Some(Default::default()));
-        let sheets = [
-            broker::sheet(
+        let sets = [
+            broker::collect(
                 "n".into(),
                 "b".into(),
                 Readings { volume, leading, ..Readings::default() },
             )
             .shown_to(true),
-            sidecar::sheet("u".into(), Default::default()),
-            operator::sheet("o".into(), Default::default()),
+            sidecar::collect("u".into(), Default::default()),
+            operator::collect("o".into(), Default::default()),
         ];
-        let text = sheets.map(|sheet| sheet.encode().unwrap()).concat();
+        let text = sets.map(|set| set.encode().unwrap()).concat();
         let families = text.lines().filter_map(|line| line.strip_prefix("# TYPE "));
         families.map(|it| it.replace(" gauge", "").replace(" counter", "_total")).collect()
     }

@@ -1,41 +1,42 @@
-//! Keeps the webhook's Secret and `caBundle` current. Every replica does, so that none needs a leader.
+//! Keeps the webhook's Secret and `caBundle` current. Every replica does, so that none needs a
+//! leader.
 
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    fmt::Debug,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
+use anyhow::{Result, bail};
 use k8s_openapi::{
     ByteString,
     api::{admissionregistration::v1::MutatingWebhookConfiguration, core::v1::Secret},
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
-    api::{ObjectMeta, Patch, PatchParams},
+    api::{DynamicObject, ObjectMeta, Patch, PatchParams},
     runtime::{WatchStreamExt, watcher},
 };
 use rustls::{
     ServerConfig,
-    pki_types::{
-        CertificateDer, PrivateKeyDer,
-        pem::{self, PemObject},
-    },
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
-use serde::de::DeserializeOwned;
 use serde_json::json;
+use spanmq_control::pki::PemPair;
 use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
-use super::{follow, is_ours, keyring::Keyring, labels};
+use super::{
+    keyring::Keyring,
+    objects::{follow, is_ours, labels},
+};
 use crate::{
-    kubernetes::names::MANAGER,
-    pki::{self, Pair},
+    api::{Kind, is_conflict},
+    names::MANAGER,
 };
 
 const COMPONENT: &str = "webhook";
@@ -44,21 +45,8 @@ const RETRY: Duration = Duration::from_secs(5);
 /// Bounds the writes, should something else keep undoing them.
 const PAUSE: Duration = Duration::from_millis(500);
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Api(#[from] kube::Error),
-    #[error(transparent)]
-    Issue(#[from] pki::Error),
-    #[error(transparent)]
-    Pem(#[from] pem::Error),
-    #[error(transparent)]
-    Tls(#[from] rustls::Error),
-    #[error("the Secret {0} is not one that the operator made")]
-    Foreign(String),
-}
-
-pub struct Keeper {
+pub struct CertificateRenewer {
+    client: Client,
     configurations: Api<MutatingWebhookConfiguration>,
     secrets: Api<Secret>,
     configuration_name: String,
@@ -67,8 +55,8 @@ pub struct Keeper {
     tls: watch::Sender<Option<Arc<ServerConfig>>>,
 }
 
-impl Keeper {
-    /// It gives `tls` a certificate once the API server has been told to trust it.
+impl CertificateRenewer {
+    /// The renewer gives `tls` a certificate once the API server has been told to trust it.
     pub fn new(
         client: &Client,
         service: &str,
@@ -76,6 +64,7 @@ impl Keeper {
     ) -> Self {
         let namespace = client.default_namespace();
         Self {
+            client: client.clone(),
             configurations: Api::all(client.clone()),
             secrets: Api::default_namespaced(client.clone()),
             configuration_name: format!("{service}.{namespace}"),
@@ -92,7 +81,7 @@ impl Keeper {
                 let wait = match self.converge().await {
                     Ok(()) => LOOK_PERIOD,
                     // Another replica was first.
-                    Err(Error::Api(kube::Error::Api(it))) if it.is_conflict() => Duration::ZERO,
+                    Err(error) if error.downcast_ref().is_some_and(is_conflict) => Duration::ZERO,
                     Err(error) => {
                         warn!("cannot keep the webhook's certificate: {error}");
                         RETRY
@@ -102,12 +91,14 @@ impl Keeper {
                 let _ = timeout(wait, changed.notified()).await;
             }
         };
-        let configuration = follow_one(&self.configurations, &self.configuration_name, &changed);
-        let secret = follow_one(&self.secrets, &self.secret_name, &changed);
+        let configurations = Kind::MutatingWebhookConfiguration.cluster_api(&self.client);
+        let secrets = Kind::Secret.api(&self.client, self.client.default_namespace());
+        let configuration = follow_one(configurations, &self.configuration_name, &changed);
+        let secret = follow_one(secrets, &self.secret_name, &changed);
         tokio::join!(converge, configuration, secret).0
     }
 
-    async fn converge(&self) -> Result<(), Error> {
+    async fn converge(&self) -> Result<()> {
         let now = SystemTime::now();
         let Some(configuration) = self.configurations.get_opt(&self.configuration_name).await?
         else {
@@ -118,7 +109,7 @@ impl Keeper {
         };
         let secret = self.secrets.get_opt(&self.secret_name).await?;
         if secret.as_ref().is_some_and(|secret| !is_ours(secret, COMPONENT)) {
-            return Err(Error::Foreign(self.secret_name.clone()));
+            bail!("the Secret {} is not one that the operator made", self.secret_name);
         }
         let Secret { metadata, data, .. } = secret.unwrap_or_default();
         let stored = Keyring::read(&data.unwrap_or_default());
@@ -171,13 +162,13 @@ impl Keeper {
         self.configurations.patch(&self.configuration_name, &params, &patch).await.map(drop)
     }
 
-    fn serve(&self, ring: &Keyring) -> Result<(), Error> {
+    fn serve(&self, ring: &Keyring) -> Result<()> {
         self.tls.send_replace(Some(server_config(ring.serving())?));
         Ok(())
     }
 }
 
-pub fn server_config(pair: &Pair) -> Result<Arc<ServerConfig>, Error> {
+pub fn server_config(pair: &PemPair) -> Result<Arc<ServerConfig>> {
     let certificate = CertificateDer::from_pem_slice(pair.certificate.as_bytes())?;
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, and is chosen even so")]
     let provider = rustls::crypto::ring::default_provider();
@@ -188,11 +179,8 @@ pub fn server_config(pair: &Pair) -> Result<Arc<ServerConfig>, Error> {
     Ok(config.into())
 }
 
-/// By name, which is all that RBAC allows.
-async fn follow_one<K>(api: &Api<K>, name: &str, changed: &Notify)
-where
-    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
-{
+/// Watches one object by its name, which is all that RBAC allows.
+async fn follow_one(api: Api<DynamicObject>, name: &str, changed: &Notify) {
     let named = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    follow(watcher(api.clone(), named).default_backoff(), changed).await;
+    follow(watcher(api, named).default_backoff(), changed).await;
 }

@@ -1,8 +1,8 @@
 //! The webhook's certificates, and when they change. No IO.
 //!
-//! The API server trusts the last, the current and the next. So each is trusted for a month before
-//! and after it is used, and replicas need not agree on the moment of a change. Each has a CA of its
-//! own, whose key is not kept.
+//! The API server trusts the last, the current and the next certificate. So each is trusted for a
+//! month before and after it is used, and replicas need not agree on the moment of a change. Each
+//! has a CA of its own, whose key is not kept.
 
 use std::{
     collections::BTreeMap,
@@ -10,28 +10,27 @@ use std::{
 };
 
 use k8s_openapi::ByteString;
+use spanmq_control::pki::{self, Ca, PemPair};
 
-use crate::pki::{self, Ca, Pair};
-
-const TURN: Duration = Duration::from_hours(30 * 24);
+const PERIOD: Duration = Duration::from_hours(30 * 24);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Keyring {
     last_ca: String,
-    current: Issue,
-    next: Issue,
+    current: Certificate,
+    next: Certificate,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Issue {
+struct Certificate {
     ca: String,
-    pair: Pair,
+    pair: PemPair,
 }
 
-impl Issue {
+impl Certificate {
     fn new(names: &[String], now: SystemTime) -> Result<Self, pki::Error> {
-        let ca = Ca::new(now, TURN * 3)?;
-        Ok(Self { pair: ca.issue(names, now, TURN * 3)?, ca: ca.certificate().into() })
+        let ca = Ca::new(now, PERIOD * 3)?;
+        Ok(Self { pair: ca.issue(names, now, PERIOD * 3)?, ca: ca.certificate().into() })
     }
 }
 
@@ -41,9 +40,9 @@ impl Keyring {
         let text = |key: String| {
             data.get(&key).and_then(|it| String::from_utf8(it.0.clone()).ok()).unwrap_or_default()
         };
-        let issue = |name| Issue {
+        let issue = |name| Certificate {
             ca: text(format!("{name}-ca.crt")),
-            pair: Pair {
+            pair: PemPair {
                 certificate: text(format!("{name}.crt")),
                 key: text(format!("{name}.key")),
             },
@@ -66,21 +65,21 @@ impl Keyring {
 
     /// As it should be at `now`, for a server with these names.
     pub fn renewed(&self, names: &[String], now: SystemTime) -> Result<Self, pki::Error> {
-        let lasts = |issue: &Issue, time| issue.pair.is_valid(&issue.ca, names, now + time);
+        let lasts = |issue: &Certificate, time| issue.pair.is_valid(&issue.ca, names, now + time);
         let mut ring = self.clone();
-        if lasts(&self.current, Duration::ZERO) && lasts(&self.next, TURN * 2) {
+        if lasts(&self.current, Duration::ZERO) && lasts(&self.next, PERIOD * 2) {
             return Ok(ring);
         }
         if lasts(&self.next, Duration::ZERO) {
             (ring.last_ca, ring.current) = (self.current.ca.clone(), self.next.clone());
         } else if !lasts(&self.current, Duration::ZERO) {
-            (ring.last_ca, ring.current) = (String::new(), Issue::new(names, now)?);
+            (ring.last_ca, ring.current) = (String::new(), Certificate::new(names, now)?);
         }
-        ring.next = Issue::new(names, now)?;
+        ring.next = Certificate::new(names, now)?;
         Ok(ring)
     }
 
-    pub fn serving(&self) -> &Pair {
+    pub fn serving(&self) -> &PemPair {
         &self.current.pair
     }
 

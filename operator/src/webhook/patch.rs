@@ -1,18 +1,22 @@
 //! The patch that gives a pod its sidecar. No IO.
 //!
-//! The pod stays plain JSON and the patch only adds, so fields of a later Kubernetes come to no harm.
+//! The pod stays plain JSON and the patch only adds, so fields of a later Kubernetes come to no
+//! harm.
 
 use k8s_openapi::api::core::v1::ResourceRequirements;
 use serde_json::{Value, json};
 
-use super::target::{Image, Target, named};
-use crate::kubernetes::names::{CLIENT_PORT, METRICS_PORT, METRICS_PORT_NAME, USER};
+use super::target::{Image, Target};
+use crate::{
+    api::{items, named},
+    names::{CLIENT_PORT, METRICS_PORT, METRICS_PORT_NAME, USER},
+};
 
-/// Of the container, and of its volume.
+/// The name of the sidecar's container, and of its volume.
 const NAME: &str = "spanmq-sidecar";
 const MOUNT_PATH: &str = "/var/run/secrets/spanmq.io";
 pub const CA_KEY: &str = spanmq_tls::CA_FILE;
-/// The kubelet renews it well before that.
+/// A token's lifetime. The kubelet renews it well before its end.
 const TOKEN_SECONDS: u32 = 3600;
 
 pub struct Sidecar<'a> {
@@ -107,8 +111,7 @@ impl Sidecar<'_> {
             "audience": self.target.audience(),
             "expirationSeconds": TOKEN_SECONDS,
         });
-        let ca =
-            json!({"name": self.target.ca_at_hand(), "items": [{"key": CA_KEY, "path": CA_KEY}]});
+        let ca = json!({"name": self.target.ca_config_map(), "items": [{"key": CA_KEY, "path": CA_KEY}]});
         json!({
             "name": NAME,
             "projected": {"sources": [{"serviceAccountToken": token}, {"configMap": ca}]},
@@ -138,10 +141,6 @@ fn user_of_port(spec: &Value, number: u16) -> Option<&Value> {
         port["containerPort"] == number && port["protocol"].as_str().unwrap_or("TCP") == "TCP"
     };
     others.chain(items(&spec["containers"])).find(|it| items(&it["ports"]).any(is_it))
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn append(spec: &Value, list: &str, items: Vec<Value>) -> Vec<Value> {

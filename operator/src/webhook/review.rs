@@ -8,22 +8,23 @@ use axum::{
     routing::{get, post},
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Client, ResourceExt,
     api::DynamicObject,
     core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview, Operation},
 };
+use spanmq_control::manifest::printable;
 use tokio::time::timeout;
 use tracing::{debug, info};
 
-use super::{Config, patch::Sidecar, target::Target};
-use crate::{kubernetes::crd, manifest::printable};
+use super::{patch::Sidecar, target::Target};
+use crate::{Config, api::Kind};
 
 /// The API server takes no larger object than 3 MiB.
 const MAX_REVIEW_BYTES: usize = 4 << 20;
 /// Less than the chart gives the webhook, so that the refusal says what was slow.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(4);
 
-struct Reviewer {
+struct Injector {
     client: Client,
     config: Config,
 }
@@ -33,25 +34,25 @@ pub fn router(client: Client, config: Config) -> Router {
         .route("/inject", post(answer))
         .route("/ready", get(async || ()))
         .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES))
-        .with_state(Arc::new(Reviewer { client, config }))
+        .with_state(Arc::new(Injector { client, config }))
 }
 
 async fn answer(
-    State(reviewer): State<Arc<Reviewer>>,
+    State(injector): State<Arc<Injector>>,
     Json(review): Json<AdmissionReview<DynamicObject>>,
 ) -> Json<AdmissionReview<DynamicObject>> {
     let request: AdmissionRequest<_> = match review.try_into() {
         Ok(request) => request,
         Err(error) => return Json(AdmissionResponse::invalid(error).into_review()),
     };
-    let response = reviewer.review(&request).await.unwrap_or_else(|why| {
+    let response = injector.review(&request).await.unwrap_or_else(|why| {
         info!("refused {}: {}", describe(&request), printable(&why));
         AdmissionResponse::from(&request).deny(why)
     });
     Json(response.into_review())
 }
 
-impl Reviewer {
+impl Injector {
     async fn review(
         &self,
         request: &AdmissionRequest<DynamicObject>,
@@ -65,8 +66,9 @@ impl Reviewer {
         let Some(target) = Target::of(pod.labels(), namespace)? else { return Ok(untouched) };
 
         let network = self.look_up(&target).await?;
-        let image = target.image(network.as_ref(), &self.config.default_image)?;
-        let sidecar = Sidecar { target: &target, image: &image, resources: &self.config.resources };
+        let image = target.image(network.as_ref(), &self.config.broker_image)?;
+        let sidecar =
+            Sidecar { target: &target, image: &image, resources: &self.config.sidecar_resources };
         let operations = sidecar.patch(&pod.data["spec"])?;
         if operations.is_empty() {
             debug!("{} has its sidecar already", describe(request));
@@ -77,7 +79,8 @@ impl Reviewer {
         untouched.with_patch(patch).map_err(|error| error.to_string())
     }
 
-    /// Not from a cache, which might lack a network that was made just before its pods.
+    /// Asks the API server, and not a cache, which might lack a network that was made just before
+    /// its pods.
     async fn look_up(&self, target: &Target) -> Result<Option<DynamicObject>, String> {
         let Target { namespace, network, .. } = target;
         if let Some(served) = self.config.watch_namespace.as_ref().filter(|it| *it != namespace) {
@@ -86,7 +89,7 @@ impl Reviewer {
                  the namespace {served:?}"
             ));
         }
-        let networks = Api::namespaced_with(self.client.clone(), namespace, &crd::resource());
+        let networks = Kind::BrokerNetwork.api(&self.client, namespace);
         let cause = match timeout(LOOKUP_TIMEOUT, networks.get_opt(network)).await {
             Ok(Ok(found)) => return Ok(found),
             Ok(Err(error)) => error.to_string(),
@@ -96,7 +99,7 @@ impl Reviewer {
     }
 }
 
-/// A controller's pod has only the start of its name as yet.
+/// Names the pod for the log. A controller's pod has only the start of its name as yet.
 fn describe(request: &AdmissionRequest<DynamicObject>) -> String {
     let name = request.object.as_ref().map(ResourceExt::name_any).unwrap_or_default();
     printable(&format!("pod {}/{name}", request.namespace.as_deref().unwrap_or_default()))

@@ -13,6 +13,7 @@ use rustls::{
     pki_types::{CertificateDer, pem::PemObject},
 };
 use serde_json::{Value, json};
+use spanmq_control::pki::Ca;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -21,8 +22,12 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use super::{Config, certificate::server_config, review::router, server::serve};
-use crate::{http::MAX_CONNECTIONS, pki::Ca};
+use super::{certificate::server_config, review::router};
+use crate::{
+    Config,
+    http::{MAX_CONNECTIONS, serve_with},
+    testing,
+};
 
 const HOST: &str = "operator.mq.svc";
 const DAY: Duration = Duration::from_hours(24);
@@ -53,15 +58,10 @@ impl Webhook {
         let ca = Ca::new(SystemTime::now(), DAY).unwrap();
         let pair = ca.issue(&[HOST.into()], SystemTime::now(), DAY).unwrap();
         let (_, tls) = watch::channel(Some(server_config(&pair).unwrap()));
-        let config = Config {
-            service: "operator".into(),
-            default_image: "spanmq:default".into(),
-            resources: Default::default(),
-            watch_namespace: Some("mq".into()),
-        };
+        let config = Config { watch_namespace: Some("mq".into()), ..testing::config() };
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, tls, router(api_server().await, config)));
+        tokio::spawn(serve_with(listener, router(api_server().await, config), Some(tls)));
 
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_slice(ca.certificate().as_bytes()).unwrap()).unwrap();

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use kube::api::DynamicObject;
 use serde_json::Value;
+use spanmq_control::manifest::is_dns_label;
 
 use crate::{
-    kubernetes::names::{self, CLIENT_PORT},
-    manifest::is_dns_label,
+    api::{items, named},
+    names::{self, CLIENT_PORT, CONTAINER},
 };
 
 pub const INJECT_LABEL: &str = "spanmq.io/inject";
@@ -20,7 +21,7 @@ pub struct Target {
     pub namespace: String,
     pub broker: Option<String>,
     /// Whether the pod is in another namespace than the network.
-    pub is_abroad: bool,
+    pub is_cross_namespace: bool,
 }
 
 /// How a network's image is pulled.
@@ -46,7 +47,12 @@ impl Target {
         let Some(network) = name(INJECT_LABEL, "network")? else { return Ok(None) };
         let namespace = name(NAMESPACE_LABEL, "namespace")?.unwrap_or(pod_namespace.into());
         let broker = name(UPSTREAM_LABEL, "broker")?;
-        Ok(Some(Self { network, is_abroad: namespace != pod_namespace, namespace, broker }))
+        Ok(Some(Self {
+            network,
+            is_cross_namespace: namespace != pod_namespace,
+            namespace,
+            broker,
+        }))
     }
 
     /// HOST:PORT of the Service that the sidecar dials.
@@ -67,10 +73,11 @@ impl Target {
         names::of_ca_bundle(&self.network)
     }
 
-    /// The same in the pod's namespace. No network's own has a dot in its name.
-    pub fn ca_at_hand(&self) -> String {
+    /// The ConfigMap that the pod mounts: the source, or a copy in the pod's namespace. A copy's
+    /// name has a dot, so it cannot be that of another network's source.
+    pub fn ca_config_map(&self) -> String {
         let source = self.ca_source();
-        if self.is_abroad { format!("{source}.{}", self.namespace) } else { source }
+        if self.is_cross_namespace { format!("{source}.{}", self.namespace) } else { source }
     }
 
     /// Checks the labels against what the API server has under the network's name. That is read
@@ -100,24 +107,15 @@ impl Target {
             images.reverse();
         }
         let pod = &spec["template"]["pod"]["spec"];
-        let container = named(&pod["containers"], "broker");
+        let container = named(&pod["containers"], CONTAINER);
         // A pod can name Secrets only in its own namespace.
-        let secrets = pod["imagePullSecrets"].as_array().filter(|_| !self.is_abroad);
+        let secrets = items(&pod["imagePullSecrets"]).filter(|_| !self.is_cross_namespace);
         Ok(Image {
             name: images.into_iter().flatten().next().unwrap_or(default.into()),
             pull_policy: container.and_then(|it| text(&it["imagePullPolicy"])),
-            pull_secrets: secrets
-                .into_iter()
-                .flatten()
-                .filter_map(|it| text(&it["name"]))
-                .collect(),
+            pull_secrets: secrets.filter_map(|it| text(&it["name"])).collect(),
         })
     }
-}
-
-/// The item of a list that has this name.
-pub fn named<'a>(list: &'a Value, name: &str) -> Option<&'a Value> {
-    list.as_array()?.iter().find(|item| item["name"] == name)
 }
 
 fn text(value: &Value) -> Option<String> {

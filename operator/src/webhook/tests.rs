@@ -1,3 +1,5 @@
+//! The patch that a pod gets, and the copies of a CA.
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
@@ -8,7 +10,7 @@ use kube::{
 use serde_json::{Value, from_value, json};
 
 use super::{
-    copies::{Change, changes},
+    ca_copies::{Change, changes},
     patch::Sidecar,
     target::Target,
 };
@@ -45,7 +47,7 @@ fn admit(
     Ok(pod["spec"].take())
 }
 
-fn at_home(spec: Value) -> Result<Value, String> {
+fn in_own_namespace(spec: Value) -> Result<Value, String> {
     admit("mq", &[("inject", "demo")], Some(network()), spec)
 }
 
@@ -59,7 +61,7 @@ fn names(list: &Value) -> Vec<&str> {
 
 #[test]
 fn a_labelled_pod_gets_a_native_sidecar_that_kubernetes_can_read() {
-    let spec = at_home(plain()).unwrap();
+    let spec = in_own_namespace(plain()).unwrap();
     let typed: Pod = from_value(json!({"spec": spec})).unwrap();
     assert_eq!(json!(typed.spec), spec, "a field is misspelt");
 
@@ -77,7 +79,7 @@ fn a_labelled_pod_gets_a_native_sidecar_that_kubernetes_can_read() {
 
 #[test]
 fn it_comes_last_and_only_once() {
-    let spec = at_home(json!({
+    let spec = in_own_namespace(json!({
         "containers": [{"name": "app", "fieldOfTheFuture": 1}],
         "initContainers": [{"name": "migrate"}, {"name": "mesh", "restartPolicy": "Always"}],
         "volumes": [{"name": "data"}],
@@ -88,7 +90,7 @@ fn it_comes_last_and_only_once() {
     assert_eq!(names(&spec["volumes"]), ["data", "spanmq-sidecar"]);
     assert_eq!(names(&spec["imagePullSecrets"]), ["registry", "own"]);
     assert_eq!(spec["containers"][0]["fieldOfTheFuture"], 1);
-    assert_eq!(at_home(spec.clone()), Ok(spec));
+    assert_eq!(in_own_namespace(spec.clone()), Ok(spec));
 }
 
 #[test]
@@ -136,16 +138,18 @@ fn a_pod_with_no_room_for_a_sidecar_is_refused() {
         (json!({"volumes": [{"name": "spanmq-sidecar"}]}), "spec.volumes has the name"),
         (json!({"containers": [{"name": "app", "ports": port("TCP")}]}), r#""app" has port 7400"#),
     ] {
-        let said = at_home(spec).unwrap_err();
+        let said = in_own_namespace(spec).unwrap_err();
         assert!(said.contains(wanted), "{said}");
     }
-    assert!(at_home(json!({"containers": [{"name": "app", "ports": port("UDP")}]})).is_ok());
+    assert!(
+        in_own_namespace(json!({"containers": [{"name": "app", "ports": port("UDP")}]})).is_ok()
+    );
 }
 
 #[test]
 fn it_runs_as_the_pods_user_unless_that_is_root() {
     for (pod, sidecar) in [(json!(1000), 1000), (json!(0), 65532), (Value::Null, 65532)] {
-        let spec = at_home(json!({"securityContext": {"runAsUser": pod}})).unwrap();
+        let spec = in_own_namespace(json!({"securityContext": {"runAsUser": pod}})).unwrap();
         assert_eq!(spec["initContainers"][0]["securityContext"]["runAsUser"], sidecar);
     }
 }

@@ -3,11 +3,11 @@
 use ring::digest::{SHA256, digest};
 use serde_json::json;
 use spanmq_client::{Client, Message};
-use spanmq_operator::{
-    control::Hub, manifest::Network, pilot::Pilot, planner::Addresses, tokens::read_keys,
+use spanmq_control::{
+    manifest::Network, server::ControlServer, testing::InMemory, tokens::read_keys,
 };
 use tempfile::TempDir;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::harness::{
@@ -20,21 +20,18 @@ const METRICS_TOKEN: &str = "what-the-secret-holds";
 /// The operator runs in the test, since `spanmq dev` has no token for metrics.
 #[tokio::test]
 async fn only_the_metrics_token_or_an_admins_shows_the_names_of_queues() {
-    let (issuer, hub, data) = (Issuer::new("cluster"), Hub::default(), TempDir::new().unwrap());
+    let (issuer, server, data) =
+        (Issuer::new("cluster"), ControlServer::default(), TempDir::new().unwrap());
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let control = listener.local_addr().unwrap();
-    let _server = AbortOnDropHandle::new(tokio::spawn(hub.clone().serve(listener)));
-    let mut pilot = Pilot::new(hub.clone());
-    pilot.token_keys = read_keys(json!({"keys": [issuer.jwk()]}).to_string().as_bytes()).ok();
+    let _server = AbortOnDropHandle::new(tokio::spawn(server.serve(listener)));
+    let keys = read_keys(json!({"keys": [issuer.jwk()]}).to_string().as_bytes()).unwrap();
     let sha256 = digest(&SHA256, METRICS_TOKEN.as_bytes()).as_ref().to_vec();
-    pilot.metrics_token_sha256 = sha256.into();
     let network = Network::check("default", "test", &json!({"brokers": [{"name": "a"}]})).unwrap();
-    let _planning = AbortOnDropHandle::new(tokio::spawn(async move {
-        loop {
-            hub.publish(pilot.decide(&network, None, |_, _| Addresses::default()).0);
-            pilot.changed().await;
-        }
-    }));
+    let access = Some(network.access().planned(keys, sha256.into()));
+    let planning =
+        InMemory { access, ..InMemory::default() }.run(&server, watch::channel(network).1);
+    let _planning = AbortOnDropHandle::new(tokio::spawn(planning));
     let address = closed_port().1;
     let mut broker = spanmq(
         "",

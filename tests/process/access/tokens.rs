@@ -15,15 +15,14 @@ use spanmq_api::{
     internal::v1::TokenVerdict,
     v1::{PublishRequest, broker_client::BrokerClient},
 };
-use spanmq_operator::{
-    control::Hub,
+use spanmq_control::{
     manifest::Network,
-    pilot::Pilot,
-    planner::Addresses,
-    tokens::{Reviewer, read_keys},
+    server::ControlServer,
+    testing::InMemory,
+    tokens::{TokenReviewer, read_keys},
 };
 use tempfile::TempDir;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::watch};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
@@ -140,28 +139,25 @@ async fn an_unknown_key_is_reviewed_once_and_a_withdrawn_key_is_no_longer_truste
     let (good, forged) = (hidden.token(APP), Issuer::new("hidden").token(APP));
     let (reviews, accepted) = (Arc::new(AtomicU32::new(0)), good.clone());
     let count = reviews.clone();
-    let hub = Hub::default().with_reviewer(Reviewer::new(move |token, audience| {
-        count.fetch_add(1, Relaxed);
-        let verdict = match token == accepted && audience == AUDIENCE {
-            true => ("system:serviceaccount:default:app", ""),
-            false => ("", "no such key"),
-        };
-        async move { Ok(TokenVerdict { user: verdict.0.into(), problem: verdict.1.into() }) }
-    }));
+    let server =
+        ControlServer::default().with_reviewer(TokenReviewer::new(move |token, audience| {
+            count.fetch_add(1, Relaxed);
+            let verdict = match token == accepted && audience == AUDIENCE {
+                true => ("system:serviceaccount:default:app", ""),
+                false => ("", "no such key"),
+            };
+            async move { Ok(TokenVerdict { user: verdict.0.into(), problem: verdict.1.into() }) }
+        }));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (control, data) = (listener.local_addr().unwrap(), TempDir::new().unwrap());
-    let _server = AbortOnDropHandle::new(tokio::spawn(hub.clone().serve(listener)));
+    let _server = AbortOnDropHandle::new(tokio::spawn(server.serve(listener)));
     let plan_with = |keys: Value| {
-        let (hub, mut pilot) = (hub.clone(), Pilot::new(hub.clone()));
-        pilot.token_keys = read_keys(json!({"keys": keys}).to_string().as_bytes()).ok();
-        let network = Network::check("default", "test", &json!({"brokers": [{"name": "a"}]}));
-        AbortOnDropHandle::new(tokio::spawn(async move {
-            loop {
-                let network = network.as_ref().unwrap();
-                hub.publish(pilot.decide(network, None, |_, _| Addresses::default()).0);
-                pilot.changed().await;
-            }
-        }))
+        let keys = read_keys(json!({"keys": keys}).to_string().as_bytes()).unwrap();
+        let spec = json!({"brokers": [{"name": "a"}]});
+        let network = Network::check("default", "test", &spec).unwrap();
+        let access = Some(network.access().planned(keys, Default::default()));
+        let platform = InMemory { access, ..InMemory::default() };
+        AbortOnDropHandle::new(tokio::spawn(platform.run(&server, watch::channel(network).1)))
     };
     let planning = plan_with(json!([known.jwk()]));
     let address = closed_port().1;

@@ -4,8 +4,8 @@
 use std::{collections::BTreeMap, path::PathBuf, process::Stdio};
 
 use spanmq_client::Client;
-use spanmq_operator::{
-    control::Hub, manifest, observed::Observed, pilot::Pilot, planner::Addresses,
+use spanmq_control::{
+    manifest, observed::Observed, planner::Addresses, server::ControlServer, testing::InMemory,
 };
 use tempfile::TempDir;
 use tokio::{
@@ -25,7 +25,7 @@ pub struct Cabled {
     silenced: watch::Sender<String>,
     manifest: watch::Sender<manifest::Network>,
     _tasks: JoinSet<()>,
-    hub: Hub,
+    operator: ControlServer,
     /// By their labels, such as `a.0`.
     replicas: BTreeMap<String, Replica>,
     folder: TempDir,
@@ -48,9 +48,10 @@ impl Cabled {
     /// one, and the links to `silent` begin silent.
     pub async fn launch(shape: Shape, first: Option<Shape>, silent: &str) -> Self {
         let network = checked(shape);
-        let (hub, mut tasks, folder) = (Hub::default(), JoinSet::new(), TempDir::new().unwrap());
+        let (operator, mut tasks, folder) =
+            (ControlServer::default(), JoinSet::new(), TempDir::new().unwrap());
         let (listener, control) = listen().await;
-        let server = hub.clone().serve(listener);
+        let server = operator.serve(listener);
         tasks.spawn(async { server.await.unwrap() });
 
         let silenced = watch::Sender::new(silent.to_owned());
@@ -85,26 +86,16 @@ impl Cabled {
         let servers =
             addresses.iter().map(|(name, group)| (name.clone(), clients(group))).collect();
 
-        let plans = hub.clone();
-        let (manifest, mut edits) = watch::channel(first.map_or(network, checked));
-        tasks.spawn(async move {
-            let mut pilot = Pilot::new(plans.clone());
-            loop {
-                let address = |name: &str, replica: u32| addresses[name][replica as usize].clone();
-                let network = edits.borrow_and_update().clone();
-                plans.publish(pilot.decide(&network, None, address).0);
-                tokio::select! {
-                    () = pilot.changed() => {}
-                    Ok(()) = edits.changed() => {}
-                }
-            }
-        });
-        Self { servers, silenced, manifest, _tasks: tasks, hub, replicas, folder }
+        let (manifest, edits) = watch::channel(first.map_or(network, checked));
+        let addresses =
+            Box::new(move |name: &str, replica| addresses[name][replica as usize].clone());
+        tasks.spawn(InMemory { addresses, ..InMemory::default() }.run(&operator, edits));
+        Self { servers, silenced, manifest, _tasks: tasks, operator, replicas, folder }
     }
 
     /// What the operator has been told.
     pub fn observe(&self) -> Observed {
-        self.hub.observe(&self.manifest.borrow().id())
+        self.operator.observe(&self.manifest.borrow().id())
     }
 
     /// Waits until the network is as its latest plan has it.

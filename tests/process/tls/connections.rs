@@ -13,7 +13,7 @@ use spanmq_api::internal::v1::{
 };
 use spanmq_api::v1::PublishRequest;
 use spanmq_client::{Client, Message, Reason};
-use spanmq_operator::pki::{Ca, Files, Pair};
+use spanmq_control::pki::{Ca, Files, PemPair};
 use spanmq_tls::{Credentials, Dialler, Identity};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -51,17 +51,17 @@ impl Port {
         Endpoint::from_shared(format!("http://{}", self.0)).unwrap()
     }
 
-    fn dial(&self, network: &Network, Pair { certificate, key }: &Pair) -> Channel {
+    fn dial(&self, network: &Network, PemPair { certificate, key }: &PemPair) -> Channel {
         let credentials = Credentials::new(certificate, key, ca_of(network).certificate());
         let (_, keyring) = watch::channel(Arc::new(credentials.unwrap()));
         Dialler::new(self.endpoint(), Some(keyring), self.1.clone()).connect_lazy()
     }
 
     /// As any gRPC client would.
-    fn dial_as_stranger(&self, network: &Network, pair: Option<&Pair>) -> Channel {
+    fn dial_as_stranger(&self, network: &Network, pair: Option<&PemPair>) -> Channel {
         let ca = Certificate::from_pem(ca_of(network).certificate());
         let mut tls = ClientTlsConfig::new().ca_certificate(ca).domain_name(self.1.dns_name());
-        if let Some(Pair { certificate, key }) = pair {
+        if let Some(PemPair { certificate, key }) = pair {
             tls = tls.identity(tonic::transport::Identity::from_pem(certificate, key));
         }
         let endpoint = Endpoint::from_shared(format!("https://{}", self.0)).unwrap();
@@ -72,11 +72,11 @@ impl Port {
 fn ca_of(network: &Network) -> Ca {
     let file = fs::read(network.data().join("tls/authority.json")).unwrap();
     let files: Files = serde_json::from_slice(&file).unwrap();
-    Ca::from_pair(Pair { certificate: files["ca.crt"].clone(), key: files["ca.key"].clone() })
+    Ca::from_pair(PemPair { certificate: files["ca.crt"].clone(), key: files["ca.key"].clone() })
         .unwrap()
 }
 
-fn issue(ca: &Ca, to: &Identity) -> Pair {
+fn issue(ca: &Ca, to: &Identity) -> PemPair {
     ca.issue(&[to.dns_name()], SystemTime::now(), DAY).unwrap()
 }
 

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::json;
-use spanmq_api::v1::RestoreRequest;
-use spanmq_api::{counted, v1::admin_client::AdminClient};
+use spanmq_api::{counted, v1::RestoreRequest};
 use spanmq_client::internal::ask;
 
 use super::file::{Kind, Reader, Summary};
 use crate::{
+    admin,
     connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
     output::progress::progress_bar,
@@ -43,8 +43,8 @@ pub async fn run(Args { file, again, connection }: Args) -> Result<(), Failure> 
                 _ => continue,
             };
             let request = RestoreRequest { id: id.clone(), part };
-            let send = async |mut admin: AdminClient<_>| admin.restore(request.clone()).await;
-            restored += ask(&client, send).await?.restored;
+            let sent = ask(&client, async |mut admin| admin.restore(request.clone()).await);
+            restored += sent.await?.restored;
             bar.inc(request.part.len() as u64);
         }
     }
@@ -56,7 +56,7 @@ pub async fn run(Args { file, again, connection }: Args) -> Result<(), Failure> 
     if skipped > 0 {
         done += &format!("; {skipped} had been restored already, and --again adds them once more");
     }
-    crate::admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
+    admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
 }
 
 /// Reads the whole file, so that a damaged one changes nothing. Gives the size of its parts too.

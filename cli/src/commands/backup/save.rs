@@ -4,20 +4,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::json;
-use spanmq_api::v1::{BackUpResponse, StatsRequest};
-use spanmq_api::{counted, v1::admin_client::AdminClient};
-use spanmq_client::Client;
-use spanmq_client::internal::ask;
+use spanmq_api::{
+    counted,
+    v1::{BackUpResponse, StatsRequest},
+};
+use spanmq_client::{Client, internal::ask};
 
 use super::{
     file::{Kind, Summary, Writer},
-    reading::{Interruption, Reading},
+    snapshot::{Interruption, SnapshotReader},
 };
 use crate::{
+    admin,
     connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
     output::{note, progress::progress_bar},
-    signals::Stop,
+    signals::StopSignals,
 };
 
 /// A restart or a move makes a backup start again, up to this many times in all.
@@ -38,34 +40,31 @@ pub async fn run(Args { file, without, connection }: Args) -> Result<(), Failure
     if file.exists() && !file.is_file() {
         return Err(Failure::usage(format!("{} is not a plain file", file.display())));
     }
-    let mut stop = Stop::listen()?;
-    let mut attempts = 1;
-    let summary = loop {
+    let mut stop = StopSignals::listen()?;
+    let mut attempts = 1..ATTEMPTS;
+    let Summary { queues, messages, .. } = loop {
         match attempt(&file, &without, &connection, &mut stop).await {
             Ok(summary) => break summary,
-            Err(Interruption::Passing(why)) if attempts < ATTEMPTS => {
+            Err(Interruption::Transient(why)) if attempts.next().is_some() => {
                 note(format!("{why}; starting again"))
             }
-            Err(Interruption::Passing(why)) => {
-                return Err(Failure::failed(format!(
-                    "{why}; no backup was made in {ATTEMPTS} attempts"
-                )));
+            Err(Interruption::Transient(why)) => {
+                let message = format!("{why}; no backup was made in {ATTEMPTS} attempts");
+                return Err(Failure::Failed(message));
             }
             Err(Interruption::Failure(failure)) => return Err(failure),
         }
-        attempts += 1;
     };
-    let Summary { queues, messages, .. } = summary;
     let json = json!({"queues": queues, "messages": messages});
     let done = format!("saved {} of {}", counted(messages, "message"), counted(queues, "queue"));
-    crate::admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
+    admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
 }
 
 async fn attempt(
     file: &Path,
     without: &[String],
     connection: &Connection,
-    stop: &mut Stop,
+    stop: &mut StopSignals,
 ) -> Result<Summary, Interruption> {
     let cannot_write = || format!("cannot write {}", file.display());
     let stopped = || Failure::failed("stopped; no backup was made");
@@ -82,7 +81,7 @@ async fn attempt(
         () = stop.requested() => return Err(stopped().into()),
     };
     let mut summary = Summary { id: format!("{:032x}", fastrand::u128(..)), ..Summary::default() };
-    let mut reading = Reading::new(&client, &brokers, summary.id.clone());
+    let mut reader = SnapshotReader::new(&client, &brokers, summary.id.clone());
     let take = |kind, response: &BackUpResponse| {
         for part in &response.parts {
             writer.push(kind, part).with_context(cannot_write)?;
@@ -94,18 +93,17 @@ async fn attempt(
         Ok(())
     };
     let read = tokio::select! {
-        read = reading.read(take) => read,
+        read = reader.read(take) => read,
         () = stop.requested() => Err(stopped().into()),
     };
-    reading.release().await;
+    reader.release().await;
     read?;
     writer.finish(file, &summary).with_context(cannot_write).map_err(Failure::from)?;
     Ok(summary)
 }
 
 async fn brokers(client: &Client, without: &[String]) -> Result<Vec<String>, Failure> {
-    let stats = async |mut admin: AdminClient<_>| admin.stats(StatsRequest::default()).await;
-    let stats = ask(client, stats).await?;
+    let stats = ask(client, async |mut admin| admin.stats(StatsRequest::default()).await).await?;
     let is_known =
         |name: &String| stats.brokers.contains_key(name) || stats.unreachable.contains(name);
     if let Some(name) = without.iter().find(|name| !is_known(name)) {

@@ -8,14 +8,16 @@ use std::{
 };
 
 use futures::future::{select_all, try_join_all};
+use serde_json::json;
 use spanmq_api::{Destination, Kind};
 use spanmq_client::{Client, Consumer, Error, Event, Message, Producer, Receipt, Subscription};
 
 use self::measure::{Load, Sink, Source};
 use crate::{
+    admin,
     connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
-    output::{Format, Stdout, progress::with_spinner},
+    output::progress::with_spinner,
 };
 
 #[derive(clap::Args)]
@@ -67,13 +69,8 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let producer = client.producer().await?;
     let publisher = Publisher { args: &args, producer, unconfirmed: VecDeque::new() };
     let report = with_spinner("measuring", measure::run(&args.load, publisher, groups)).await?;
-
-    let mut stdout = Stdout::new();
-    match args.connection.output {
-        Format::Text => stdout.line(report.to_string().as_bytes()),
-        Format::Json => stdout.json(&report)?,
-    }
-    Ok(stdout.flush().await?)
+    let text = report.to_string();
+    admin::print(args.connection.output, &json!(report), |out| out.line(text.as_bytes())).await
 }
 
 /// The consumers acknowledge whatever comes, which would be the end of real messages.

@@ -63,7 +63,8 @@ pub async fn ask_for_key(
     next.run(request).await
 }
 
-/// A site can point its own name at loopback, but cannot then hide that name.
+/// Whether a request comes from the console's own page. Another site can point its name at
+/// loopback, but that name then shows in the Host header.
 fn is_own(headers: &HeaderMap) -> bool {
     let header = |name| headers.get(name).map(|it| it.to_str().unwrap_or_default());
     let host = header(HOST).unwrap_or_default();

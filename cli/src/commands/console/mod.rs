@@ -13,7 +13,7 @@ use spanmq_operator::http;
 use tokio::net::TcpListener;
 
 use self::guard::Guard;
-use crate::{admin, connect::Connection, failure::Failure, output::note, signals::Stop};
+use crate::{admin, connect::Connection, failure::Failure, output::note, signals::StopSignals};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +34,7 @@ pub async fn run(Args { port, connection }: Args) -> Result<(), Failure> {
         .route_layer(from_fn_with_state(guard, guard::ask_for_key))
         .merge(page::router())
         .layer(axum::middleware::from_fn(guard::keep_other_sites_out));
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignals::listen()?;
     admin::print(connection.output, &json!({"url": url}), |out| out.line(url.as_bytes())).await?;
     note(format_args!("open that link to see {}; Ctrl-C ends the console", connection.label()));
     tokio::select! {

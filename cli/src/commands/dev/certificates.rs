@@ -13,9 +13,9 @@ use std::{
 
 use anyhow::{Context, Result};
 use spanmq_api::internal::v1::Plan;
-use spanmq_operator::{
-    control::Hub,
-    pki::{Files, Place, Stock, Wish},
+use spanmq_control::{
+    pki::{DesiredCertificates, Files, Inventory, Location},
+    server::ControlServer,
 };
 use spanmq_tls::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
 
@@ -33,58 +33,58 @@ impl Certificates {
         self.0.join("brokers").join(name)
     }
 
-    pub fn keep(&self, plan: &Plan, hub: &Hub) -> Result<()> {
+    pub fn keep(&self, plan: &Plan, server: &ControlServer) -> Result<()> {
         let brokers: BTreeSet<_> = plan.brokers.iter().map(|it| it.name.clone()).collect();
-        let wish = Wish {
+        let desired = DesiredCertificates {
             network: &plan.network,
             brokers: &brokers,
-            more_names: &["localhost", "127.0.0.1"],
+            extra_names: &["localhost", "127.0.0.1"],
             request: &fs::read_to_string(self.0.join("rotate-ca")).unwrap_or_default(),
             // Clients read the CAs each time they dial.
             step_time: Duration::ZERO,
         };
-        let places = [Place::Authority, Place::Bundle].into_iter();
-        let places = places.chain(brokers.iter().cloned().map(Place::Broker));
-        let mut stock = Stock(places.map(|place| (place.clone(), self.read(&place))).collect());
+        let held = desired.locations().into_iter().map(|it| (it.clone(), self.read(&it)));
+        let mut inventory = Inventory(held.collect());
         let now = SystemTime::now();
-        let review = stock.review(wish, Some(plan), &hub.observe(&plan.network), now)?;
-        for (place, files) in review.writes {
-            (self.write(&place, &files))
+        let update = inventory.update(desired, Some(plan), &server.observe(&plan.network), now)?;
+        for (location, files) in update.writes {
+            (self.write(&location, &files))
                 .with_context(|| format!("cannot write in {}", self.0.display()))?;
-            stock.0.insert(place, files);
+            inventory.0.insert(location, files);
         }
-        let credentials = stock.operator_credentials(&plan.network, now);
-        hub.present(credentials.context("cannot make the control server's certificate")?);
+        let credentials = inventory.operator_credentials(&plan.network, now);
+        server
+            .set_credentials(credentials.context("cannot make the control server's certificate")?);
         Ok(())
     }
 
     /// What is missing is left out, and so made again.
-    fn read(&self, place: &Place) -> Files {
+    fn read(&self, location: &Location) -> Files {
         let read = |folder: &Path, names: &[&str]| {
             let read =
                 |name: &&str| Some((name.to_string(), fs::read_to_string(folder.join(name)).ok()?));
             names.iter().filter_map(read).collect()
         };
-        match place {
-            Place::Authority => {
+        match location {
+            Location::Authority => {
                 let bytes = fs::read(self.0.join(AUTHORITY_FILE)).unwrap_or_default();
                 serde_json::from_slice(&bytes).unwrap_or_default()
             }
-            Place::Bundle => read(&self.0, &[CA_FILE]),
-            Place::Broker(name) => {
+            Location::Bundle => read(&self.0, &[CA_FILE]),
+            Location::Broker(name) => {
                 read(&self.of_broker(name), &[CERTIFICATE_FILE, KEY_FILE, CA_FILE])
             }
         }
     }
 
-    fn write(&self, place: &Place, files: &Files) -> Result<()> {
-        let (folder, files) = match place {
+    fn write(&self, location: &Location, files: &Files) -> Result<()> {
+        let (folder, files) = match location {
             // One file, so that it changes at one moment.
-            Place::Authority => {
+            Location::Authority => {
                 (self.0.clone(), [(AUTHORITY_FILE.into(), serde_json::to_string(files)?)].into())
             }
-            Place::Bundle => (self.0.clone(), files.clone()),
-            Place::Broker(name) => (self.of_broker(name), files.clone()),
+            Location::Bundle => (self.0.clone(), files.clone()),
+            Location::Broker(name) => (self.of_broker(name), files.clone()),
         };
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         files.iter().try_for_each(|(name, text)| super::folder::replace_file(&folder, name, text))

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use rustix::process::Signal;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
@@ -18,8 +19,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const RESTART: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(100))
+    .with_max_delay(LONGEST_PAUSE)
+    .without_max_times();
 const STOP_GRACE: Duration = Duration::from_secs(5);
 const MAX_LINE_BYTES: u64 = 64 << 10;
 
@@ -34,7 +38,8 @@ pub struct Child {
 impl Child {
     /// `command` must end when its stdin closes, so that it cannot outlive this process.
     pub fn start(name: String, mut command: Command, pids: Pids) -> Self {
-        // In a group of its own, Ctrl-C reaches it by way of `stop` and is not taken for a crash.
+        // In a process group of its own, the broker gets Ctrl-C by way of `stop` and is not taken
+        // for a crash.
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
         command.process_group(0).kill_on_drop(true);
         let stop = CancellationToken::new();
@@ -48,20 +53,16 @@ impl Child {
 }
 
 async fn keep_running(name: String, mut command: Command, pids: Pids, stop: CancellationToken) {
-    let mut pause = Duration::ZERO;
+    let (mut pause, mut backoff) = (Duration::ZERO, RESTART.build());
     while stop.run_until_cancelled(sleep(pause)).await.is_some() {
         let started = Instant::now();
-        let was_killed = match run_once(&name, &mut command, &pids, &stop).await {
-            Ok(was_killed) => was_killed,
-            Err(error) => {
-                error!("cannot run broker {name}: {error}");
-                false
-            }
-        };
+        let ended = run_once(&name, &mut command, &pids, &stop).await;
+        let was_killed =
+            ended.inspect_err(|it| error!("cannot run broker {name}: {it}")).unwrap_or(false);
         if was_killed || started.elapsed() > LONGEST_PAUSE {
-            pause = Duration::ZERO;
+            (pause, backoff) = (Duration::ZERO, RESTART.build());
         } else {
-            pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            pause = backoff.next().unwrap_or(LONGEST_PAUSE);
             pids.send_modify(|pids| _ = pids.remove(&name));
         }
     }
@@ -77,7 +78,7 @@ async fn run_once(
 ) -> io::Result<bool> {
     let mut child = command.spawn()?;
     pids.send_modify(|pids| pids.extend(child.id().map(|pid| (name.into(), pid))));
-    // Waiting would close it.
+    // `wait` would close stdin, which tells the broker to stop.
     let stdin = child.stdin.take();
     if let Some(stderr) = child.stderr.take() {
         tokio::spawn(relay_log(name.into(), stderr));

@@ -112,7 +112,7 @@ pub fn replace_file(folder: &Path, name: &str, text: &str) -> Result<()> {
 }
 
 impl Drop for Folder {
-    /// The process IDs in it are about to mean other processes.
+    /// Removes `network.json`, whose process IDs are about to mean other processes.
     fn drop(&mut self) {
         let _ = fs::remove_file(self.path.join(ADDRESS_FILE));
     }

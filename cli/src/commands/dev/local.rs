@@ -6,13 +6,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use serde_json::{Value, json};
 use spanmq_api::internal::v1::{Plan, TokenKey};
-use spanmq_operator::{
-    control::Hub,
+use spanmq_control::{
     manifest::Network,
     observed::{Fault, Observed},
-    pilot::Pilot,
-    planner::{self, hold::Hold, replicas},
+    plan::replica_count,
+    plan_loop::{Desired, PlanLoop, Platform, Proposal, Provision},
+    planner::{self, Addresses, History, PendingChange},
     saved_plan,
+    server::ControlServer,
 };
 use tokio::{
     process::Command,
@@ -36,17 +37,20 @@ pub struct LocalNetwork {
     certificates_due: Instant,
     state: State,
     plan: Option<Plan>,
-    hub: Hub,
-    pilot: Pilot,
+    server: ControlServer,
+    /// With none, the brokers ask for no tokens and `spec.access` has no effect.
+    token_keys: Option<Vec<TokenKey>>,
     control: SocketAddr,
     program: PathBuf,
     replicas: BTreeMap<ReplicaId, Replica>,
+    /// Processes to stop once the plan without them has been published.
+    removed: Vec<Child>,
     pids: Pids,
     pid_changes: watch::Receiver<BTreeMap<String, u32>>,
     /// What `network.json` says.
     listed: Value,
     edits_accepted: u64,
-    hold: Option<Hold>,
+    pending: Option<PendingChange>,
     warnings: Vec<String>,
 }
 
@@ -55,11 +59,12 @@ pub struct LocalNetwork {
 pub struct Settled(u64, Vec<u64>);
 
 impl LocalNetwork {
-    pub async fn start(
+    /// Loads the last run's state and reserves ports. Nothing runs until `converge`.
+    pub async fn open(
         network: Network,
         folder: Folder,
         first_port: u16,
-        hub: Hub,
+        server: ControlServer,
         control: SocketAddr,
         token_keys: Option<Vec<TokenKey>>,
     ) -> Result<Self> {
@@ -76,27 +81,25 @@ impl LocalNetwork {
         let (pids, pid_changes) = watch::channel(BTreeMap::new());
         let mut local = Self {
             network: network.clone(),
-            certificates: hub.has_tls().then(|| Certificates::within(folder.path())),
+            certificates: server.has_tls().then(|| Certificates::within(folder.path())),
             certificates_due: Instant::now(),
             folder,
             state,
             plan,
-            pilot: Pilot::new(hub.clone()),
-            hub,
+            token_keys,
+            server,
             control,
             program: std::env::current_exe().context("cannot find this program's file")?,
             replicas: BTreeMap::new(),
+            removed: Vec::new(),
             pids,
             pid_changes,
             listed: Value::Null,
             edits_accepted: 0,
-            hold: None,
+            pending: None,
             warnings: Vec::new(),
         };
-        local.pilot.token_keys = token_keys;
         local.accept(network).await.map_err(|why| anyhow!(why))?;
-        local.converge().await?;
-        info!("addresses are in {}", local.folder.path().join(ADDRESS_FILE).display());
         Ok(local)
     }
 
@@ -115,7 +118,7 @@ impl LocalNetwork {
         Ok(())
     }
 
-    /// For all of `ids` that have none yet, or for none.
+    /// Reserves ports for all of `ids` that have none yet. On an error it reserves none.
     async fn reserve_ports(&mut self, mut ids: Vec<ReplicaId>) -> Result<(), String> {
         // So a broker's first port does not depend on how many replicas the others have.
         ids.sort_by_key(|id| id.number > 0);
@@ -126,8 +129,8 @@ impl LocalNetwork {
             }
             let label = id.label();
             let client_port = self.client_port(&label, &added).await?;
-            let peer_port = Port::kept_or_free(self.state.ports.get(&label).map(|[_, peer]| *peer));
-            let peer_port = peer_port.await.map_err(|error| format!("no free port: {error}"))?;
+            let peer_port =
+                Port::kept_or_free(self.state.ports.get(&label).map(|it| it[1])).await?;
             added.insert(id, Replica { client_port, peer_port, child: None });
         }
         self.replicas.extend(added);
@@ -142,18 +145,15 @@ impl LocalNetwork {
         let kept = self.state.ports.get(name).map(|[client, _]| *client);
         let first = self.state.first_port;
         if first == 0 {
-            return Port::kept_or_free(kept)
-                .await
-                .map_err(|error| format!("no free port: {error}"));
+            return Port::kept_or_free(kept).await;
         }
         let is_spoken_for = |number: &u16| {
             self.state.ports.values().flatten().any(|port| port == number)
                 || added.values().flat_map(Replica::ports).any(|port| port == *number)
         };
-        let number = (kept.or_else(|| (first..=u16::MAX).find(|number| !is_spoken_for(number))))
-            .ok_or_else(|| {
-                format!("there are too few ports from {first}: choose a lower --port")
-            })?;
+        let number = kept.or_else(|| (first..=u16::MAX).find(|number| !is_spoken_for(number)));
+        let too_few = || format!("there are too few ports from {first}: choose a lower --port");
+        let number = number.ok_or_else(too_few)?;
         let port = if kept.is_some() { Port::reclaim(number).await } else { Port::reserve(number) };
         port.map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => format!(
@@ -164,55 +164,16 @@ impl LocalNetwork {
         })
     }
 
-    fn decide(&mut self) -> (Plan, Option<Hold>) {
-        self.pilot.decide(&self.network, self.plan.as_ref(), |broker, number| {
-            let replica = self.replicas.get(&ReplicaId { broker: broker.into(), number });
-            replica.map(Replica::addresses).unwrap_or_default()
-        })
-    }
-
     /// Plans, and starts and stops processes to match.
-    pub async fn converge(&mut self) -> Result<()> {
-        let (mut plan, mut hold) = self.decide();
-        // A plan that a broker brought may have replicas that neither file knows of.
-        while planned(&plan).iter().any(|id| !self.replicas.contains_key(id)) {
-            self.reserve_ports(planned(&plan)).await.map_err(|why| anyhow!(why))?;
-            (plan, hold) = self.decide();
-        }
-        self.warn(self.hub.observe(&self.network.id()).faults(&plan));
-        if hold != self.hold {
-            match &hold {
-                Some(Hold { message, is_blocked: true, .. }) => error!("{message}"),
-                Some(Hold { message, .. }) => info!("{message}"),
-                None => info!("the manifest is in force"),
-            }
-            self.hold = hold;
-        }
-
-        let planned = planned(&plan);
-        let is_unwanted = |id: &ReplicaId, _: &mut Replica| {
-            let wanted = self.network.broker(&id.broker).map_or(0, |it| it.replica_count());
-            id.number >= wanted && !planned.contains(id)
-        };
-        let mut removed = Vec::new();
-        for (id, replica) in self.replicas.extract_if(.., is_unwanted) {
-            match replica.child {
-                // Before the plan is saved, or a crash would leave its folder for good.
-                Some(child) if self.network.deletes_volumes_of(&id.broker) => {
-                    child.stop().await;
-                    self.folder.discard(&id.label())?;
-                }
-                child => removed.extend(child),
-            }
-        }
-        self.save(&plan)?;
-        if let Some(certificates) = &self.certificates {
-            certificates.keep(&plan, &self.hub)?;
-            self.certificates_due = Instant::now() + certificates::LOOK_EVERY;
-        }
-        self.hub.publish(plan);
-        planned.iter().for_each(|id| self.run(id));
-        join_all(removed.into_iter().map(Child::stop)).await;
+    pub async fn converge(&mut self, plan_loop: &mut PlanLoop) -> Result<()> {
+        let (network, saved) = (self.network.clone(), self.plan.clone());
+        let access =
+            self.token_keys.clone().map(|it| network.access().planned(it, Default::default()));
+        let desired = Desired { network: Some(&network), saved: saved.as_ref(), access };
+        let Proposal { plan, pending, observed, .. } = plan_loop.pass(desired, self).await?;
+        self.log(pending, plan.iter().flat_map(|plan| observed.faults(plan)).collect());
+        plan.iter().flat_map(planned).for_each(|id| self.run(&id));
+        join_all(self.removed.drain(..).map(Child::stop)).await;
         self.write_addresses()
     }
 
@@ -236,7 +197,7 @@ impl LocalNetwork {
         replica.child = Some(Child::start(label, command, self.pids.clone()));
     }
 
-    fn save(&mut self, plan: &Plan) -> Result<()> {
+    fn save_state(&mut self, plan: &Plan) -> Result<()> {
         let ports = self.replicas.iter().map(|(id, it)| (id.label(), it.ports())).collect();
         if self.plan.as_ref() != Some(plan) || self.state.ports != ports {
             (self.state.plan, self.state.ports) = (Some(saved_plan::encode(plan)), ports);
@@ -246,17 +207,23 @@ impl LocalNetwork {
         Ok(())
     }
 
-    /// Logs what a person must put right, once for each time that it arises.
-    fn warn(&mut self, faults: Vec<Fault>) {
+    /// Logs each fault, and what the manifest waits for, once for each time that it arises.
+    fn log(&mut self, pending: Option<PendingChange>, faults: Vec<Fault>) {
         let warnings: Vec<_> = faults.into_iter().map(|fault| fault.message).collect();
         warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| error!("{it}"));
-        self.warnings = warnings;
+        match &pending {
+            _ if pending == self.pending => {}
+            Some(PendingChange { message, is_blocked: true, .. }) => error!("{message}"),
+            Some(PendingChange { message, .. }) => info!("{message}"),
+            None => info!("the manifest is in force"),
+        }
+        (self.warnings, self.pending) = (warnings, pending);
     }
 
-    /// Waits until there is a reason to converge again. It is safe to cancel.
+    /// Waits until a process starts or ends, or the certificates are due for a look. Safe to
+    /// cancel.
     pub async fn changed(&mut self) {
         tokio::select! {
-            () = self.pilot.changed() => {}
             _ = self.pid_changes.changed() => {}
             () = sleep_until(self.certificates_due), if self.certificates.is_some() => {}
         }
@@ -264,7 +231,7 @@ impl LocalNetwork {
 
     fn write_addresses(&mut self) -> Result<()> {
         self.pid_changes.mark_unchanged();
-        let listing = self.listing(&self.hub.observe(&self.network.id()));
+        let listing = self.listing(&self.server.observe(&self.network.id()));
         if listing != self.listed {
             self.folder.replace(ADDRESS_FILE, &listing)?;
             self.listed = listing;
@@ -288,9 +255,11 @@ impl LocalNetwork {
 
     /// `None` until the manifest is in force, the network is whole and `network.json` says so.
     pub fn settled(&self) -> Option<Settled> {
-        let (plan, observed) = (self.plan.as_ref()?, self.hub.observe(&self.network.id()));
+        let (plan, observed) = (self.plan.as_ref()?, self.server.observe(&self.network.id()));
         let incarnations = observed.attached().map(|replica| replica.incarnation);
-        (self.hold.is_none() && observed.is_settled(plan) && self.listing(&observed) == self.listed)
+        (self.pending.is_none()
+            && observed.is_settled(plan)
+            && self.listing(&observed) == self.listed)
             .then(|| Settled(self.edits_accepted, incarnations.collect()))
     }
 
@@ -298,12 +267,57 @@ impl LocalNetwork {
     pub async fn stop(mut self) -> Result<()> {
         let children = self.replicas.values_mut().filter_map(|replica| replica.child.take());
         join_all(children.map(Child::stop)).await;
-        let observed = self.hub.observe(&self.network.id());
-        let last = self.plan.as_ref().map(|it| planner::with_progress(it, &observed.history(None)));
-        last.map_or(Ok(()), |plan| self.save(&plan))
+        let observed = self.server.observe(&self.network.id());
+        let last =
+            self.plan.as_ref().map(|it| planner::with_progress(it, &History::of(&observed, None)));
+        last.map_or(Ok(()), |plan| self.save_state(&plan))
+    }
+}
+
+impl Platform for LocalNetwork {
+    type Error = anyhow::Error;
+
+    fn addresses(&self, broker: &str, number: u32) -> Addresses {
+        let replica = self.replicas.get(&ReplicaId { broker: broker.into(), number });
+        replica.map(Replica::addresses).unwrap_or_default()
+    }
+
+    async fn provision(&mut self, proposal: &Proposal) -> Result<Provision> {
+        let planned: Vec<_> = proposal.plan.iter().flat_map(planned).collect();
+        // A plan that a broker brought may have replicas that neither file knows of.
+        if planned.iter().any(|id| !self.replicas.contains_key(id)) {
+            self.reserve_ports(planned).await.map_err(|why| anyhow!(why))?;
+            return Ok(Provision::Replan);
+        }
+        let is_unwanted = |id: &ReplicaId, _: &mut Replica| {
+            let wanted = self.network.broker(&id.broker).map_or(0, |it| it.replica_count());
+            id.number >= wanted && !planned.contains(id)
+        };
+        let unwanted: Vec<_> = self.replicas.extract_if(.., is_unwanted).collect();
+        for (id, replica) in unwanted {
+            match replica.child {
+                // Before the plan is saved, or a crash would leave its folder for good.
+                Some(child) if self.network.deletes_volumes_of(&id.broker) => {
+                    child.stop().await;
+                    self.folder.discard(&id.label())?;
+                }
+                child => self.removed.extend(child),
+            }
+        }
+        Ok(Provision::Done)
+    }
+
+    async fn save(&mut self, proposal: &Proposal) -> Result<bool> {
+        let Some(plan) = &proposal.plan else { return Ok(false) };
+        self.save_state(plan)?;
+        if let Some(certificates) = &self.certificates {
+            certificates.keep(plan, &self.server)?;
+            self.certificates_due = Instant::now() + certificates::LOOK_EVERY;
+        }
+        Ok(true)
     }
 }
 
 fn planned(plan: &Plan) -> Vec<ReplicaId> {
-    ReplicaId::all(plan.brokers.iter().map(|broker| (&*broker.name, replicas::count(broker))))
+    ReplicaId::all(plan.brokers.iter().map(|broker| (&*broker.name, replica_count(broker))))
 }

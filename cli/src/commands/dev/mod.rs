@@ -1,4 +1,4 @@
-//! `spanmq dev`: the operator's planner and control server, with child processes for pods.
+//! `spanmq dev`: the operator's planning loop and control server, with child processes for pods.
 
 mod certificates;
 mod child;
@@ -17,15 +17,18 @@ use std::{
 
 use anyhow::Context;
 use spanmq_api::internal::v1::TokenKey;
-use spanmq_operator::{control::Hub, tokens::read_keys};
+use spanmq_control::{plan_loop::PlanLoop, server::ControlServer, tokens::read_keys};
 use tokio::{
     net::TcpListener,
     time::{MissedTickBehavior, interval},
 };
 use tracing::{error, info};
 
-use self::{folder::Folder, local::LocalNetwork};
-use crate::{failure::Failure, manifest_file::ManifestFile, signals::Stop};
+use self::{
+    folder::{ADDRESS_FILE, Folder},
+    local::LocalNetwork,
+};
+use crate::{failure::Failure, manifest_file::ManifestFile, signals::StopSignals};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -55,19 +58,23 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let bytes = args.file.bytes().map_err(Failure::Usage)?;
     let network = args.file.only_network(&bytes).map_err(Failure::Usage)?;
     let keys = args.token_keys.as_deref().map(token_keys).transpose().map_err(Failure::Usage)?;
-    let mut stop = Stop::listen()?;
+    let mut stop = StopSignals::listen()?;
     let folder = Folder::open(args.data)?;
+    let addresses = folder.path().join(ADDRESS_FILE);
 
-    let hub = if args.tls { Hub::with_tls() } else { Hub::default() };
+    let server = if args.tls { ControlServer::with_tls() } else { ControlServer::default() };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let control = listener.local_addr()?;
+    let mut plan_loop = PlanLoop::new(&server, network.id());
     let mut local =
-        LocalNetwork::start(network, folder, args.port, hub.clone(), control, keys).await?;
+        LocalNetwork::open(network, folder, args.port, server.clone(), control, keys).await?;
+    local.converge(&mut plan_loop).await?;
+    info!("addresses are in {}", addresses.display());
 
     let edits = args.file.is_editable().then_some(Edits { applied: Ok(bytes), candidate: None });
     let result = tokio::select! {
-        result = hub.clone().serve(listener) => result.context("the control server failed"),
-        result = supervise(&mut local, &args.file, edits) => result,
+        result = server.serve(listener) => result.context("the control server failed"),
+        result = supervise(&mut local, &mut plan_loop, &args.file, edits) => result,
         () = stop.requested() => Ok(()),
     };
     Ok(result.and(local.stop().await)?)
@@ -81,6 +88,7 @@ fn token_keys(file: &Path) -> Result<Vec<TokenKey>, String> {
 
 async fn supervise(
     local: &mut LocalNetwork,
+    plan_loop: &mut PlanLoop,
     file: &ManifestFile,
     mut edits: Option<Edits>,
 ) -> anyhow::Result<()> {
@@ -89,15 +97,18 @@ async fn supervise(
     // `ready` is printed once for each start, edit and restart, however the bridges flap between.
     let mut announced = None;
     loop {
-        tokio::select! {
-            () = local.changed() => local.converge().await?,
+        let is_due = tokio::select! {
+            () = plan_loop.changed() => true,
+            () = local.changed() => true,
             _ = ticks.tick(), if edits.is_some() => {
-                if let Some(bytes) = edits.as_mut().and_then(|edits| edits.poll(file.bytes()))
-                    && let Err(why) = apply_edit(local, file, bytes).await?
-                {
-                    error!("{why}; the network is left as it was");
+                match edits.as_mut().and_then(|edits| edits.poll(file.bytes())) {
+                    Some(bytes) => accept_edit(local, file, bytes).await,
+                    None => false,
                 }
             }
+        };
+        if is_due {
+            local.converge(plan_loop).await?;
         }
         if let Some(settled) = local.settled().filter(|now| announced.as_ref() != Some(now)) {
             announced = Some(settled);
@@ -107,25 +118,19 @@ async fn supervise(
     }
 }
 
-/// The inner error is a refusal that changed nothing.
-async fn apply_edit(
-    local: &mut LocalNetwork,
-    file: &ManifestFile,
-    bytes: Contents,
-) -> anyhow::Result<Result<(), String>> {
-    let accepted = match bytes.and_then(|bytes| file.only_network(&bytes)) {
-        Ok(network) => local.accept(network).await,
-        Err(why) => Err(why),
-    };
-    if accepted.is_ok() {
-        info!("applying the edited manifest");
-        local.converge().await?;
+/// Returns whether the edit was accepted. One that is refused changes nothing.
+async fn accept_edit(local: &mut LocalNetwork, file: &ManifestFile, bytes: Contents) -> bool {
+    let accepted = async { local.accept(file.only_network(&bytes?)?).await }.await;
+    match &accepted {
+        Ok(()) => info!("applying the edited manifest"),
+        Err(why) => error!("{why}; the network is left as it was"),
     }
-    Ok(accepted)
+    accepted.is_ok()
 }
 
 type Contents = Result<Vec<u8>, String>;
 
+/// Watches the manifest file for edits.
 struct Edits {
     applied: Contents,
     candidate: Option<Contents>,

@@ -1,6 +1,6 @@
 //! One process of a local network.
 
-use spanmq_operator::planner::Addresses;
+use spanmq_control::planner::Addresses;
 
 use super::{child::Child, ports::Port};
 

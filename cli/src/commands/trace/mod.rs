@@ -1,8 +1,8 @@
 //! `spanmq trace`.
 
+mod time;
 mod tree;
 
-use prost_types::Timestamp;
 use serde_json::{Value, json};
 use spanmq_api::{
     parse_message_id,
@@ -10,6 +10,7 @@ use spanmq_api::{
 };
 use spanmq_client::{Client, Error, internal::ask};
 
+use self::time::{rfc_3339, unix_ms};
 use crate::{admin, connect::Connection, failure::Failure, output::note};
 
 #[derive(clap::Args)]
@@ -61,16 +62,6 @@ fn hop_json(hop: &Hop) -> Value {
         "consumer": admin::or_null(&hop.consumer),
         "detail": admin::or_null(&hop.detail),
     })
-}
-
-/// Always with milliseconds, so that the texts sort as the times do.
-fn rfc_3339(time: Timestamp) -> String {
-    let seconds = Timestamp { nanos: 0, ..time }.to_string();
-    format!("{}.{:03}Z", seconds.trim_end_matches('Z'), time.nanos / 1_000_000)
-}
-
-fn unix_ms(time: Timestamp) -> i64 {
-    time.seconds.saturating_mul(1_000).saturating_add(i64::from(time.nanos) / 1_000_000)
 }
 
 /// Says so if the message is older than a broker remembers.

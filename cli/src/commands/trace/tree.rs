@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::v1::Hop;
 
-use super::{rfc_3339, unix_ms};
+use super::time::{rfc_3339, unix_ms};
 
 struct Node<'a> {
     hop: &'a Hop,
@@ -14,11 +14,11 @@ struct Node<'a> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    /// The broker at which the story starts, or at which it is found again.
+    /// The broker at which the trace starts, or at which it is found again.
     Root,
     Event,
     Departed,
-    /// Its hop is the arrival.
+    /// A crossing of a bridge. The node's hop is the arrival.
     Crossed,
 }
 
@@ -63,7 +63,7 @@ impl<'a> Tree<'a> {
 }
 
 impl Node<'_> {
-    /// `usual` is a destination that goes without saying.
+    /// `usual` is the trace's main destination, which is left out of labels.
     fn label(&self, usual: &str) -> String {
         let Hop { broker, peer, event, destination, consumer, detail, .. } = self.hop;
         let part = |before: &str, text: &str| match text {
@@ -76,12 +76,8 @@ impl Node<'_> {
             Kind::Departed => format!("{broker} → {peer}: not seen to arrive"),
             Kind::Event => {
                 let other = if destination == usual { "" } else { destination };
-                format!(
-                    "{event}{}{}{}",
-                    part(" in ", other),
-                    part(" to ", consumer),
-                    part(": ", detail)
-                )
+                let parts = [part(" in ", other), part(" to ", consumer), part(": ", detail)];
+                format!("{event}{}", parts.concat())
             }
         }
     }

@@ -1,0 +1,13 @@
+//! The times of a trace.
+
+use prost_types::Timestamp;
+
+/// The time as text, always with milliseconds, so that the texts sort as the times do.
+pub fn rfc_3339(time: Timestamp) -> String {
+    let seconds = Timestamp { nanos: 0, ..time }.to_string();
+    format!("{}.{:03}Z", seconds.trim_end_matches('Z'), time.nanos / 1_000_000)
+}
+
+pub fn unix_ms(time: Timestamp) -> i64 {
+    time.seconds.saturating_mul(1_000).saturating_add(i64::from(time.nanos) / 1_000_000)
+}

@@ -1,0 +1,20 @@
+//! The control plane, apart from where brokers run. Not for applications: any release may change
+//! it.
+//!
+//! [`manifest`] reads and checks a `BrokerNetwork`, and [`planner`] turns it into a plan.
+//! [`server`] sends plans to the brokers and keeps their reports, which are [`observed`].
+//! [`plan_loop`] joins these, for the Kubernetes operator and for `spanmq dev`. [`pki`] is the
+//! network's CA.
+
+pub mod manifest;
+pub mod observed;
+pub mod pki;
+pub mod plan;
+pub mod plan_loop;
+pub mod planner;
+pub mod saved_plan;
+pub mod server;
+pub mod service_names;
+mod stores;
+pub mod testing;
+pub mod tokens;

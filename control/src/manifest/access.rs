@@ -1,0 +1,151 @@
+//! `spec.access`, and its checks. The fields' doc comments are what `kubectl explain` shows.
+
+use prost::{Message, bytes::Bytes};
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use spanmq_api::{
+    Pattern,
+    internal::v1::{self as plan, Grant, TokenKey},
+    is_service_account,
+};
+
+use super::{Problem, constants::MAX_RULES, problem::Path};
+
+const MAX_PATTERNS: usize = 64;
+/// The rules are in the status too, and Kubernetes limits the size of an object.
+const MAX_RULES_BYTES: usize = 256 << 10;
+/// As much of a pattern's form as the API server can tell.
+const PATTERN: &str = r"^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$";
+
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping with `rules`")]
+pub struct Access {
+    /// Whether every ServiceAccount of the network's namespace may publish and consume anything.
+    /// The default is true.
+    pub allow_own_namespace: Option<bool>,
+
+    /// Whom else to let in, and for what. Rules only add. A change applies to open streams too.
+    #[schemars(length(max = MAX_RULES))]
+    pub rules: Option<Vec<AccessRule>>,
+
+    /// Makes a NetworkPolicy that lets only the network's namespace, and those that the rules
+    /// name, reach its brokers. The default is false.
+    pub network_policy: Option<bool>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a rule with `serviceAccount`")]
+pub struct AccessRule {
+    /// NAMESPACE/NAME, or NAMESPACE/* for all of a namespace.
+    #[schemars(length(max = 317))]
+    pub service_account: String,
+
+    /// Names or patterns that it may publish to, such as "queue:orders.>".
+    #[schemars(length(max = MAX_PATTERNS), inner(length(max = 263), regex(pattern = PATTERN)))]
+    pub publish: Option<Vec<String>>,
+
+    /// Names or patterns that it may consume. A subscription must lie wholly within one of them.
+    #[schemars(length(max = MAX_PATTERNS), inner(length(max = 263), regex(pattern = PATTERN)))]
+    pub consume: Option<Vec<String>>,
+
+    /// Whether it may make Admin calls: see every counter, client and queue, disconnect clients,
+    /// and purge and delete queues. To browse or redrive it needs `consume` and `publish` too.
+    pub admin: Option<bool>,
+}
+
+/// The ServiceAccount that may do everything, in the network's namespace.
+pub fn administrator(network: &str) -> String {
+    format!("{network}-spanmq-admin")
+}
+
+impl AccessRule {
+    fn check(&self, at: &Path) -> Result<Grant, Problem> {
+        let account = &self.service_account;
+        let one = account.strip_suffix("/*").map(|namespace| format!("{namespace}/any"));
+        if !is_service_account(one.as_ref().unwrap_or(account)) {
+            let message = format!("{account:?} is not NAMESPACE/NAME or NAMESPACE/*");
+            return Err(at.key("serviceAccount").problem(message));
+        }
+        Ok(Grant {
+            service_account: account.clone(),
+            publish: check_patterns(self.publish.as_deref(), &at.key("publish"))?,
+            consume: check_patterns(self.consume.as_deref(), &at.key("consume"))?,
+            admin: self.admin.unwrap_or(false),
+        })
+    }
+}
+
+fn check_patterns(patterns: Option<&[String]>, at: &Path) -> Result<Vec<String>, Problem> {
+    let patterns = patterns.unwrap_or_default();
+    at.check_count(patterns.len(), MAX_PATTERNS)?;
+    let check = |(index, text): (usize, &String)| match text.parse::<Pattern>() {
+        Ok(pattern) => Ok(pattern.to_string()),
+        Err(error) => Err(at.index(index).problem(error.message())),
+    };
+    patterns.iter().enumerate().map(check).collect()
+}
+
+/// What `spec.access` allows. It is read apart from the rest of a spec, and a faulty rule is left
+/// out, so that no mistake in an edit can keep a revocation from taking effect.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AccessPolicy {
+    grants: Vec<Grant>,
+    administrator: String,
+    pub has_network_policy: bool,
+    /// The first fault that was found.
+    pub(super) problem: Option<Problem>,
+}
+
+impl AccessPolicy {
+    pub fn read(namespace: &str, network: &str, spec: &Value) -> Self {
+        let at = Path::top("spec").key("access");
+        let parsed = at.parse::<Option<Access>>(&spec["access"]);
+        let mut problem = parsed.as_ref().err().cloned();
+        let nobody = || Access { allow_own_namespace: Some(false), ..Access::default() };
+        let access = parsed.map_or_else(|_| nobody(), Option::unwrap_or_default);
+
+        let everything = |service_account, admin| {
+            let all = vec!["queue:>".to_owned(), "topic:>".to_owned()];
+            Grant { service_account, publish: all.clone(), consume: all, admin }
+        };
+        let administrator = format!("{namespace}/{}", administrator(network));
+        let mut grants = vec![everything(administrator.clone(), true)];
+        if access.allow_own_namespace.unwrap_or(true) {
+            grants.push(everything(format!("{namespace}/*"), false));
+        }
+        let (at, mut bytes) = (at.key("rules"), 0);
+        let rules = access.rules.unwrap_or_default();
+        problem = problem.or(at.check_count(rules.len(), MAX_RULES).err());
+        for (index, rule) in rules.iter().enumerate().take(MAX_RULES) {
+            let checked = rule.check(&at.index(index));
+            bytes += checked.as_ref().map_or(0, Message::encoded_len);
+            match checked {
+                Ok(grant) if bytes <= MAX_RULES_BYTES => grants.push(grant),
+                Ok(_) => {
+                    let message =
+                        format!("the rules have more than {MAX_RULES_BYTES} bytes of names");
+                    problem.get_or_insert(at.clone().problem(message));
+                }
+                Err(fault) => _ = problem.get_or_insert(fault),
+            }
+        }
+        let has_network_policy = access.network_policy.unwrap_or(false);
+        Self { grants, administrator, has_network_policy, problem }
+    }
+
+    /// The policy as a plan carries it, with what brokers need to check tokens.
+    pub fn planned(&self, keys: Vec<TokenKey>, metrics_token_sha256: Bytes) -> plan::Access {
+        let (grants, administrator) = (self.grants.clone(), self.administrator.clone());
+        plan::Access { grants, administrator, keys, metrics_token_sha256 }
+    }
+
+    /// The namespaces of the accounts that have any grant. A namespace may come more than once.
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        let gives = |it: &&Grant| it.admin || !it.publish.is_empty() || !it.consume.is_empty();
+        self.grants
+            .iter()
+            .filter(gives)
+            .filter_map(|it| Some(it.service_account.split_once('/')?.0))
+    }
+}

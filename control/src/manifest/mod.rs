@@ -1,0 +1,27 @@
+//! The `BrokerNetwork` manifest: its fields, how it is read, and what makes one wrong.
+
+mod access;
+mod constants;
+mod network;
+mod problem;
+mod quantity;
+mod read;
+mod rule;
+mod spec;
+mod template;
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    access::{AccessPolicy, administrator},
+    constants::{
+        ABANDON_ANNOTATION, API_VERSION, GROUP, KIND, MAX_NAMES_LENGTH, MAX_REPLICAS,
+        PAUSED_ANNOTATION, REPLICA_COUNTS, VERSION,
+    },
+    network::{Network, is_dns_label},
+    problem::{Problem, printable},
+    quantity::Quantity,
+    read::{MAX_FILE_BYTES, ReadError, read},
+    spec::{Broker, Spec},
+    template::{Resources, Template, WhenDeleted, merge_pods},
+};

@@ -1,0 +1,213 @@
+//! The checks that turn a manifest into a [`Network`], which can always be planned.
+
+use std::collections::BTreeSet;
+
+use petgraph::unionfind::UnionFind;
+use serde_json::Value;
+use spanmq_api::{
+    internal::v1::Rule,
+    limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS},
+};
+
+use super::{
+    AccessPolicy, Broker, Problem, Spec, WhenDeleted, constants::*, problem::Path, rule::check_size,
+};
+
+/// A manifest that has passed every check.
+#[derive(Clone, Debug)]
+pub struct Network {
+    namespace: String,
+    name: String,
+    spec: Spec,
+    /// One for each of `spec.destinations`, without its home.
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) max_body_bytes: u64,
+    access: AccessPolicy,
+    abandoned: String,
+}
+
+impl Network {
+    pub fn check(namespace: &str, name: &str, spec: &Value) -> Result<Self, Problem> {
+        check_identity(namespace, name)?;
+        let at = Path::top("spec");
+        let access = AccessPolicy::read(namespace, name, spec);
+        let spec: Spec = at.parse(spec)?;
+        check_brokers(name, &spec, &at.key("brokers"))?;
+        check_links(&spec, &at)?;
+        if let Some(home) = &spec.default_home {
+            find_broker(&spec, home, at.key("defaultHome"))?;
+        }
+        let (given, at_rules) =
+            (spec.destinations.as_deref().unwrap_or_default(), at.key("destinations"));
+        at_rules.check_count(given.len(), MAX_RULES)?;
+        let mut rules = Vec::new();
+        for (index, rule) in given.iter().enumerate() {
+            if let Some(home) = &rule.home {
+                find_broker(&spec, home, at_rules.index(index).key("home"))?;
+            }
+            rules.push(rule.check(&at_rules.index(index))?);
+        }
+        let max_body_bytes = check_body_limit(&spec, &at.key("limits"))?;
+        access.problem.clone().map_or(Ok(()), Err)?;
+        spec.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
+        let (namespace, name, abandoned) = (namespace.into(), name.into(), String::new());
+        Ok(Self { namespace, name, spec, rules, max_body_bytes, access, abandoned })
+    }
+
+    /// Takes the value of [`super::ABANDON_ANNOTATION`].
+    pub fn abandoning(self, brokers: Option<&str>) -> Self {
+        Self { abandoned: brokers.unwrap_or_default().into(), ..self }
+    }
+
+    pub fn abandons(&self, broker: &str) -> bool {
+        self.abandoned.split(',').any(|name| name.trim() == broker)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// `NAMESPACE/NAME`, as brokers and plans know it.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// In the manifest's order.
+    pub fn broker_names(&self) -> impl Iterator<Item = &str> {
+        self.spec.brokers.iter().map(|broker| broker.name.as_str())
+    }
+
+    pub fn broker(&self, name: &str) -> Option<&Broker> {
+        self.spec.brokers.iter().find(|broker| broker.name == name)
+    }
+
+    /// What becomes of a broker's volume that is no longer needed.
+    pub fn when_deleted(&self, broker: &Broker) -> WhenDeleted {
+        let mut templates = broker.template.iter().chain(&self.spec.template);
+        templates.find_map(|it| it.storage.as_ref()?.when_deleted).unwrap_or(WhenDeleted::Retain)
+    }
+
+    /// Whether the volume of a replica that has left this broker's group is to be deleted.
+    pub fn deletes_volumes_of(&self, broker: &str) -> bool {
+        self.broker(broker).is_some_and(|it| self.when_deleted(it) == WhenDeleted::Delete)
+    }
+
+    pub fn access(&self) -> &AccessPolicy {
+        &self.access
+    }
+}
+
+pub fn is_dns_label(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    let fits = (1..=63).contains(&name.len()) && !name.starts_with('-') && !name.ends_with('-');
+    fits && name.chars().all(allowed)
+}
+
+fn check_label(name: &str, at: Path) -> Result<(), Problem> {
+    if is_dns_label(name) {
+        return Ok(());
+    }
+    Err(at.problem(format!(
+        "{name:?} is not a DNS label: use up to 63 lower-case letters, digits and inner hyphens"
+    )))
+}
+
+fn check_identity(namespace: &str, name: &str) -> Result<(), Problem> {
+    let at = Path::top("metadata");
+    check_label(namespace, at.key("namespace"))?;
+    check_label(name, at.key("name"))?;
+    if name.starts_with(|c: char| c.is_ascii_digit()) {
+        let message = format!("{name:?} must start with a letter, as the names of Services do");
+        return Err(at.key("name").problem(message));
+    }
+    Ok(())
+}
+
+fn check_brokers(network: &str, spec: &Spec, at: &Path) -> Result<(), Problem> {
+    if spec.brokers.is_empty() {
+        return Err(at.clone().problem("a network needs at least one broker"));
+    }
+    at.check_count(spec.brokers.len(), MAX_BROKERS)?;
+    let mut seen = BTreeSet::new();
+    for (index, broker) in spec.brokers.iter().enumerate() {
+        let (at, name) = (at.index(index), &broker.name);
+        check_label(name, at.key("name"))?;
+        let length = network.len() + name.len();
+        if length > MAX_NAMES_LENGTH {
+            return Err(at.key("name").problem(format!(
+                "{network:?} and {name:?} have {length} characters together, \
+                 and the limit is {MAX_NAMES_LENGTH}"
+            )));
+        }
+        if !seen.insert(name) {
+            return Err(at.key("name").problem(format!("broker {name:?} is listed twice")));
+        }
+        if !REPLICA_COUNTS.contains(&broker.replica_count()) {
+            let message = format!("replicas must be 1, 3 or 5, not {}", broker.replica_count());
+            return Err(at.key("replicas").problem(message));
+        }
+        if let Some(outbox) = &broker.store_and_forward {
+            check_size(outbox.max_bytes.as_ref(), at.key("storeAndForward").key("maxBytes"))?;
+        }
+        broker.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
+    }
+    Ok(())
+}
+
+fn find_broker(spec: &Spec, name: &str, at: Path) -> Result<usize, Problem> {
+    let index = spec.brokers.iter().position(|broker| broker.name == name);
+    index.ok_or_else(|| at.problem(format!("unknown broker {name:?}: it is not in spec.brokers")))
+}
+
+fn check_links(spec: &Spec, at_spec: &Path) -> Result<(), Problem> {
+    let Some(links) = &spec.links else { return Ok(()) };
+    at_spec.key("links").check_count(links.len(), MAX_LINKS)?;
+    let mut components = UnionFind::new(spec.brokers.len());
+    let mut seen = BTreeSet::new();
+    for (index, link) in links.iter().enumerate() {
+        let at = at_spec.key("links").index(index);
+        let from = find_broker(spec, &link.from, at.key("from"))?;
+        let to = find_broker(spec, &link.to, at.key("to"))?;
+        if from == to {
+            return Err(at.problem(format!("broker {:?} cannot link to itself", link.from)));
+        }
+        if !seen.insert((from, to)) {
+            let message = format!("the link from {:?} to {:?} is listed twice", link.from, link.to);
+            return Err(at.problem(message));
+        }
+        if let Some(cost) = link.cost.filter(|cost| !(1..=MAX_COST).contains(cost)) {
+            return Err(at.key("cost").problem(format!("{cost} is not from 1 to {MAX_COST}")));
+        }
+        components.union(from, to);
+    }
+
+    // The largest component is taken for the network, so that the cut-off broker is the one named.
+    let components = components.into_labeling();
+    let size = |component: &usize| components.iter().filter(|other| *other == component).count();
+    let brokers = || components.iter().zip(&spec.brokers);
+    let Some((largest, member)) = brokers().rev().max_by_key(|(component, _)| size(component))
+    else {
+        return Ok(());
+    };
+    match brokers().enumerate().find(|(_, (component, _))| *component != largest) {
+        None => Ok(()),
+        Some((index, (_, cut_off))) => Err(at_spec.key("brokers").index(index).problem(format!(
+            "broker {:?} is unreachable: no path in spec.links joins it to {:?}",
+            cut_off.name, member.name
+        ))),
+    }
+}
+
+fn check_body_limit(spec: &Spec, at: &Path) -> Result<u64, Problem> {
+    match spec.limits.as_ref().and_then(|limits| limits.max_body_bytes.as_ref()) {
+        None => Ok(DEFAULT_MAX_BODY_BYTES as u64),
+        Some(size) if (1..=MAX_BODY_BYTES as u64).contains(&size.bytes()) => Ok(size.bytes()),
+        Some(size) => Err(at
+            .key("maxBodyBytes")
+            .problem(format!("{size} is not from 1 byte to {}Mi", MAX_BODY_BYTES >> 20))),
+    }
+}

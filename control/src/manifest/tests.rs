@@ -1,0 +1,195 @@
+//! Reading manifests, and the line and words of each refusal.
+
+use spanmq_api::internal::v1 as plan;
+
+use super::*;
+
+const HEAD: &str = "apiVersion: spanmq.io/v1alpha1\nkind: BrokerNetwork\nmetadata: {name: demo}\n";
+const HUB: &str = include_str!("../../../examples/hub-and-spoke.yaml");
+
+/// A manifest with brokers a and b, in which `rest` starts on line 8.
+fn manifest(rest: &str) -> String {
+    format!("{HEAD}spec:\n  brokers:\n    - name: a\n    - name: b\n{rest}\n")
+}
+
+fn summary(bytes: &[u8]) -> Vec<String> {
+    let describe = |n: &Network| format!("{} {}", n.id(), n.broker_names().collect::<String>());
+    read(bytes).unwrap().iter().map(describe).collect()
+}
+
+fn utf16(text: &str, to_bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes).collect()
+}
+
+#[track_caller]
+fn assert_refused(bytes: impl AsRef<[u8]>, line: u64, cause: &str) {
+    let error = read(bytes.as_ref()).unwrap_err();
+    assert!(error.message.contains(cause), "wanted {cause:?} in: {error}");
+    assert_eq!(error.line, Some(line), "{error}");
+    assert!(!error.message.contains(char::is_control), "{error:?}");
+}
+
+#[test]
+fn a_file_is_read_however_it_was_saved() {
+    let crlf = HUB.replace('\n', "\r\n");
+    let other = "apiVersion: v1\nkind: ConfigMap\ndata: {80: web, empty: }\n";
+    let listed = format!("kind: List\nitems:\n- {}", HUB.replace('\n', "\n  "));
+    for bytes in [
+        format!("\u{feff}{HUB}").into_bytes(),
+        utf16(&crlf, u16::to_le_bytes),
+        utf16(HUB, u16::to_be_bytes),
+        [b"# caf\xe9\n", crlf.as_bytes()].concat(),
+        format!("---\n# nothing\n---\n{other}---\n{HUB}---\n- a list\n...\n").into_bytes(),
+        format!("{other}---\n\u{feff}{HUB}").into_bytes(),
+        listed.into_bytes(),
+    ] {
+        assert_eq!(summary(&bytes), ["default/demo abcd"], "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn json_and_what_kubectl_prints_are_read() {
+    let json = r#"{"apiVersion": "spanmq.io/v1alpha1", "kind": "BrokerNetwork",
+        "metadata": {"name": "n", "namespace": "shop", "creationTimestamp": null, "generation": 2},
+        "spec": {"brokers": [{"name": "x"}], "links": null}, "status": {"epoch": 1}}"#;
+    assert_eq!(
+        summary(format!("{json}\n---\n{HUB}").as_bytes()),
+        ["shop/n x", "default/demo abcd"]
+    );
+}
+
+#[test]
+fn values_are_parsed() {
+    let text = manifest(
+        "    - {name: y, replicas: 5}
+  destinations:
+    - {match: 'topic://a.>', home: y, slowAfter: 1m30s, maxBytes: 1Ki, whenFull: DropOldest,
+       maxDeliveries: 0, deadLetter: 'queue:{name}.dead', ackTimeout: 1h, dedupWindow: 5ms,
+       redelivery: {delay: 0s, multiplier: 1.5, maxDelay: 2s}}
+  limits: {maxBodyBytes: 1.5Mi}
+  template: {pod: {spec: {containers: [{name: broker, resources: {limits: {cpu: '1'}}}]}}}",
+    );
+    let network = read(text.as_bytes()).unwrap().remove(0);
+    let rule = &network.spec().destinations.as_ref().unwrap()[0];
+    let settings = plan::Rule {
+        pattern: "topic:a.>".into(),
+        home: None,
+        slow_after_ms: Some(90_000),
+        max_bytes: Some(1024),
+        when_full: Some(plan::WhenFull::DropOldest.into()),
+        max_deliveries: Some(0),
+        dead_letter: Some("queue:{name}.dead".into()),
+        redelivery_delay_ms: Some(0),
+        redelivery_multiplier: Some(1.5),
+        redelivery_max_delay_ms: Some(2_000),
+        ack_timeout_ms: Some(3_600_000),
+        dedup_window_ms: Some(5),
+        drops_expired: None,
+    };
+    assert_eq!((rule.home.as_deref(), &network.rules[0]), (Some("y"), &settings));
+    assert_eq!(network.max_body_bytes, 3 << 19);
+}
+
+#[test]
+fn a_bad_field_is_refused_by_name_with_its_line() {
+    let long = format!("    - name: {}", "x".repeat(41));
+    for (rest, line, cause) in [
+        ("  linx:\n    - {from: a, to: b}", 8, "unknown field `linx`"),
+        ("    - name: c\n      replica: 1", 9, "spec.brokers[2].replica: unknown field"),
+        ("    - name: a", 8, "broker \"a\" is listed twice"),
+        ("    - name: C", 8, "\"C\" is not a DNS label"),
+        ("    - name: \"\\e[2J\"", 8, "\\u{1b}[2J"),
+        ("  \"\\e[2J\": 1", 8, "\\u{1b}[2J"),
+        ("    - c", 8, "expected a broker, such as {name: a}"),
+        ("    - {}", 8, "missing field `name`"),
+        (&long, 8, "45 characters together"),
+        ("    - {name: c, replicas: 2}", 8, "replicas must be 1, 3 or 5, not 2"),
+        ("    - {name: c, replicas: 0}", 8, "replicas must be 1, 3 or 5, not 0"),
+        ("  links:\n    - from: a\n      to: x", 10, "spec.links[0].to: unknown broker \"x\""),
+        ("  links:\n    - {from: a, to: b}\n    - {from: b, to: b}", 10, "\"b\" cannot link to it"),
+        ("  links:\n    - {from: a, to: b}\n    - {from: a, to: b}", 10, "listed twice"),
+        ("  links: [{from: a, to: b, cost: 0}]", 8, "0 is not from 1"),
+        ("  links: [{from: a, to: b, cost: -1}]", 8, "spec.links[0].cost"),
+        ("  links: []", 7, "broker \"b\" is unreachable"),
+        ("    - name: c\n  links: [{from: b, to: c}]", 6, "broker \"a\" is unreachable"),
+        ("  defaultHome: x", 8, "unknown broker \"x\""),
+        ("  destinations:\n    - match: topic:>.a", 9, "can only be the last word"),
+        ("  destinations:\n    - {match: 'topic:a', home: x}", 9, "unknown broker \"x\""),
+        ("  destinations:\n    - {match: 'topic:a', slowAfter: soon}", 9, "not a duration"),
+        ("  destinations: [{match: 'queue:a', maxBytes: 0}]", 8, "maxBytes: 0 is less than a byte"),
+        ("  destinations: [{match: 'queue:a', whenFull: block}]", 8, "`Block`, `Refuse`"),
+        ("  destinations: [{match: 'queue:a', maxDeliveries: -1}]", 8, "expected a count"),
+        ("  destinations: [{match: 'queue:a', deadLetter: dlq}]", 8, "must start with"),
+        ("  destinations: [{match: 'queue:a', deadLetter: 'queue:{Name}'}]", 8, "braces"),
+        ("  destinations: [{match: 'queue:a', ackTimeout: 0s}]", 8, "from 1ms to 7days"),
+        ("  destinations: [{match: 'queue:a', dedupWindow: 8d}]", 8, "from 1ms to 7days"),
+        ("  destinations: [{match: 'queue:a', redelivery: {multiplier: 0.5}}]", 8, "from 1 to"),
+        ("  destinations: [{match: 'queue:a', redelivery: {delay: 2s, maxDelay: 1s}}]", 8, "2s to"),
+        ("      storeAndForward: {maxBytes: 1Gi}", 8, "missing field `enabled`"),
+        ("      storeAndForward: {enabled: true, maxBytes: 1m}", 8, "less than a byte"),
+        ("  destinations: [{match: 'topic:>', deadLetter: 'queue:{name}'}]", 8, "a fixed part"),
+        ("  access:\n    rules:\n      - {serviceAccount: web}", 10, "not NAMESPACE/NAME"),
+        ("  access: {rules: [{serviceAccount: '*/*'}]}", 8, "not NAMESPACE/NAME"),
+        ("  access: {rules: [{serviceAccount: a/b, consume: [q]}]}", 8, "consume[0]: bad pattern"),
+        ("  access: {rules: [{serviceAccount: a/b, read: []}]}", 8, "unknown field `read`"),
+        ("  limits: {maxBodyBytes: 65Mi}", 8, "65Mi is not from 1 byte to 64Mi"),
+        ("  limits: {maxBodyBytes: 3MB}", 8, "\"3MB\" is not a quantity"),
+        ("  limits: {maxBodyBytes: 3m}", 8, "3m is not from 1 byte"),
+        ("  template: {storage: {size: 10}}", 8, "less than 1Mi"),
+        ("  template:\n    pod:\n      spec:\n        nodeSelecter: {}", 11, "`nodeSelecter`"),
+        ("  template:\n    pod: {spec: {tolerations: 1}}", 9, "pod.spec.tolerations"),
+        ("sepc: {}", 8, "unknown field `sepc`"),
+        ("  brokers: []", 8, "duplicate"),
+        ("  links: [", 8, "bad YAML"),
+    ] {
+        let text = manifest(rest);
+        assert_refused(&text, line, cause);
+        let saved_on_windows = format!("kind: Other\n---\n{text}").replace('\n', "\r\n");
+        assert_refused(utf16(&saved_on_windows, u16::to_le_bytes), line + 2, cause);
+    }
+}
+
+#[test]
+fn a_bad_head_is_refused_with_its_line() {
+    let good = manifest("");
+    assert_refused(good.replace("v1alpha1", "v1"), 1, "expected spanmq.io/v1alpha1");
+    assert_refused(good.replace("BrokerNetwork", "Network"), 2, "expected BrokerNetwork");
+    assert_refused(good.replace("{name: demo}", "{}"), 3, "needs a name");
+    assert_refused(good.replace("demo", "1st"), 3, "must start with a letter");
+    assert_refused(good.replace("demo", "demo, namspace: x"), 3, "unknown field `namspace`");
+    assert_refused(format!("{HEAD}spec: {{brokers: []}}"), 4, "at least one broker");
+    assert_refused(HEAD, 1, "expected a mapping with `brokers`");
+    assert_refused(format!("{good}---\n{good}"), 12, "in this file twice");
+}
+
+#[test]
+fn a_file_that_is_no_manifest_is_refused() {
+    let deep = "[".repeat(100_000);
+    for (bytes, cause) in [
+        (&b""[..], "no document has"),
+        (b"kind: ConfigMap", "no document has"),
+        (b"k\0i\0n\0d\0", "save it as UTF-8"),
+        (deep.as_bytes(), "bad YAML"),
+        (&vec![b' '; MAX_FILE_BYTES + 1], "larger than 16 MiB"),
+    ] {
+        let error = read(bytes).unwrap_err();
+        assert!(error.message.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_faulty_spec_admits_nobody_whom_it_does_not_name() {
+    let admitted = |access: serde_json::Value| {
+        let spec = serde_json::json!({"brokers": "faulty", "access": access});
+        let grants =
+            AccessPolicy::read("n", "demo", &spec).planned(Vec::new(), Default::default()).grants;
+        grants.into_iter().map(|grant| grant.service_account).collect::<Vec<_>>()
+    };
+    let rule =
+        |account, pattern| serde_json::json!({"serviceAccount": account, "publish": [pattern]});
+    let rules = [rule("a/bad", "queue:a*"), rule("a/good", "queue:a")];
+    let admin = "n/demo-spanmq-admin";
+    assert_eq!(admitted(serde_json::json!({"rules": rules})), [admin, "n/*", "a/good"]);
+    assert_eq!(admitted(serde_json::json!({"allowOwnNamespace": "no"})), [admin]);
+    assert_eq!(admitted(serde_json::Value::Null), [admin, "n/*"]);
+}

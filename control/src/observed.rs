@@ -1,0 +1,286 @@
+//! What the brokers of one network have reported, and what follows from it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use spanmq_api::{
+    internal::v1::{
+        Holdings, Link, Loss, OpenStore, Overview, Plan, PlannedBroker, QueueCreated, QueueRole,
+        ReplicaState, Role, Stranded,
+    },
+    v1::Counters,
+};
+
+use crate::{
+    manifest::printable,
+    plan::{broker_name, has_replica, quorum, replica_count},
+    stores,
+};
+
+/// The latest reports of the replicas that are attached to the control server.
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    /// The plan that was last handed out.
+    pub sent: Option<Arc<Plan>>,
+    /// The report of each broker's leader, by name, while one is attached. A lone broker leads.
+    pub brokers: BTreeMap<String, ReplicaReport>,
+    /// The replicas that are attached, by their broker's name and their number.
+    pub replicas: BTreeMap<String, BTreeMap<u32, ReplicaReport>>,
+    /// How far each store has got. It outlasts the broker's stream, to judge its next start by.
+    pub progress: BTreeMap<String, OpenStore>,
+}
+
+/// One replica's latest report.
+#[derive(Clone, Debug, Default)]
+pub struct ReplicaReport {
+    /// Tells this control stream from the replica's earlier ones.
+    pub stream: u64,
+    pub replica: u32,
+    pub state: ReplicaState,
+    pub incarnation: u64,
+    /// The plan that the replica had when it attached, until it takes a newer one.
+    pub brought: Option<Arc<Plan>>,
+    pub epoch: u64,
+    pub bridges_up: Vec<u32>,
+    pub reachable: u32,
+    pub counters: Counters,
+    pub store: Option<OpenStore>,
+    pub holdings: Option<Holdings>,
+    /// The brokers for which `spanmq forget` was run at this broker.
+    pub forgotten: Vec<u32>,
+    /// The fingerprint of the certificate and the CAs that it has loaded.
+    pub credentials: u64,
+    pub volume_nearly_full: bool,
+}
+
+impl ReplicaReport {
+    fn leads(&self) -> bool {
+        self.state.role() == Role::Leading
+    }
+
+    fn depose(&mut self) {
+        if self.leads() {
+            self.state = ReplicaState::default();
+        }
+    }
+}
+
+const STRANDED: &str = "MessagesStranded";
+
+/// Something that a person must put right.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fault {
+    /// A CamelCase reason, for a status condition.
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Observed {
+    /// Every replica of every broker that is attached.
+    pub fn attached(&self) -> impl Iterator<Item = &ReplicaReport> {
+        self.replicas.values().flat_map(BTreeMap::values)
+    }
+
+    pub fn replica(&self, broker: &str, number: u32) -> Option<&ReplicaReport> {
+        self.replicas.get(broker)?.get(&number)
+    }
+
+    /// The number of the replica that leads `broker`.
+    pub fn leader(&self, broker: &str) -> Option<u32> {
+        self.brokers.get(broker).map(|leader| leader.replica)
+    }
+
+    /// Takes a replica's report. Of two that claim to lead, the deposed one is taken as waiting,
+    /// so that it is not believed again when its successor leaves.
+    pub fn record(&mut self, broker: &str, mut report: ReplicaReport) {
+        let known = self.planned(broker).and_then(|planned| planned.store);
+        let group = self.replicas.entry(broker.into()).or_default();
+        if let Some(open) = report.store.filter(|_| report.leads()) {
+            let rivals = group.values().filter(|it| it.leads() && it.replica != report.replica);
+            let rivals = rivals.filter_map(|it| it.store).map(|it| (it.id, it.tenure));
+            // A copy from before the group was founded, which is about to be rebuilt.
+            let predates = |(id, tenure)| id == open.id && open.tenure == 0 && tenure > 0;
+            let mut others =
+                rivals.clone().map(|(_, tenure)| tenure).chain(known.map(|it| it.tenure));
+            if rivals.clone().any(predates)
+                || others.any(|tenure| stores::is_deposed(&open, tenure))
+            {
+                report.depose();
+            } else {
+                group.values_mut().for_each(ReplicaReport::depose);
+            }
+        }
+        group.insert(report.replica, report);
+        self.find_leader(broker);
+    }
+
+    pub fn detach(&mut self, broker: &str, replica: u32) {
+        self.replicas.get_mut(broker).and_then(|group| group.remove(&replica));
+        self.find_leader(broker);
+    }
+
+    /// Drops what `plan`, which is being handed out, no longer has.
+    pub(crate) fn follow(&mut self, plan: Arc<Plan>) {
+        self.replicas.retain(|name, group| {
+            group.retain(|number, _| has_replica(&plan, name, *number));
+            !group.is_empty()
+        });
+        self.progress.retain(|name, _| has_replica(&plan, name, 0));
+        self.brokers.clear();
+        self.sent = Some(plan.clone());
+        plan.brokers.iter().for_each(|broker| self.find_leader(&broker.name));
+    }
+
+    fn find_leader(&mut self, broker: &str) {
+        let group = self.replicas.get(broker).into_iter().flat_map(BTreeMap::values);
+        match group.filter(|it| it.leads()).max_by_key(|it| it.store.is_some()) {
+            Some(leader) => self.brokers.insert(broker.into(), leader.clone()),
+            None => self.brokers.remove(broker),
+        };
+        self.note_progress(broker);
+    }
+
+    fn planned(&self, broker: &str) -> Option<&PlannedBroker> {
+        self.sent.as_ref()?.brokers.iter().find(|it| it.name == broker)
+    }
+
+    fn note_progress(&mut self, name: &str) {
+        if let Some(known) = self.planned(name).and_then(|broker| broker.store)
+            && let Some(open) = self.brokers.get(name).and_then(|broker| broker.store)
+            && stores::is_same_opening(&known, &open)
+        {
+            self.progress.insert(name.into(), open);
+        }
+    }
+
+    /// Lost stores, and then stranded messages.
+    pub fn faults(&self, plan: &Plan) -> Vec<Fault> {
+        let lost = |PlannedBroker { name, store, .. }: &PlannedBroker| {
+            let (what, or_else) = match store.as_ref()?.loss() {
+                Loss::None => return None,
+                Loss::Replaced => ("an empty or a different store", ", or its own store is back"),
+                Loss::Older => ("an older copy of its store", ""),
+            };
+            let message = format!(
+                "broker {name} came back with {what}; its home is closed until \
+                 `spanmq forget {name}` accepts the loss{or_else}"
+            );
+            Some(Fault { reason: "StoreLost", message })
+        };
+        let stranded = |(name, broker): (&String, &ReplicaReport)| {
+            let holdings = broker.holdings.as_ref().filter(|_| broker.epoch == plan.epoch)?;
+            // A move that is being prepared may be the cure.
+            let stranded = holdings.stranded.as_ref().filter(|_| plan.moving.is_none())?;
+            let message = format!(
+                "broker {name} holds {} and is no longer the home: make it the home again, and \
+                 it serves them",
+                describe_queues(stranded)
+            );
+            Some(Fault { reason: STRANDED, message })
+        };
+        plan.brokers
+            .iter()
+            .filter_map(lost)
+            .chain(self.brokers.iter().filter_map(stranded))
+            .collect()
+    }
+
+    /// How many replicas a broker that has run has left, if they are too few to elect a leader.
+    pub fn short_of_quorum(&self, broker: &PlannedBroker) -> Option<u32> {
+        let is_fit =
+            |it: &&ReplicaReport| !matches!(it.state.role(), Role::Damaged | Role::Learning);
+        let group = self.replicas.get(&broker.name).into_iter().flat_map(BTreeMap::values);
+        let fit = group.filter(is_fit).count() as u32;
+        let has_run = !broker.replicas.is_empty() && broker.store.is_some();
+        let is_short = fit < quorum(replica_count(broker));
+        (has_run && is_short && self.leader(&broker.name).is_none()).then_some(fit)
+    }
+
+    /// How many disks a broker confirms from, while it has fewer voters than the plan asks for.
+    pub fn quorum_while_growing(&self, broker: &PlannedBroker) -> Option<u32> {
+        let wanted = broker.replicas.iter().filter(|replica| !replica.leaving).count() as u32;
+        let voters = self.brokers.get(&broker.name)?.state.voters;
+        (1..wanted).contains(&voters).then(|| quorum(voters))
+    }
+
+    /// What `spanmq doctor` cannot learn from the brokers. `blocked` says why an edit is stuck.
+    pub fn overview(&self, plan: &Plan, blocked: Option<String>) -> Overview {
+        let short = |broker: &PlannedBroker| Some((broker.id, self.short_of_quorum(broker)?));
+        let stranded = self.faults(plan).into_iter().filter(|fault| fault.reason == STRANDED);
+        Overview {
+            epoch: plan.epoch,
+            lost_quorums: plan.brokers.iter().filter_map(short).collect(),
+            stuck: blocked.into_iter().chain(stranded.map(|fault| fault.message)).collect(),
+        }
+    }
+
+    /// Whether the plan records the store that the broker has open. If not, a new plan is due.
+    fn is_judged(&self, broker: &PlannedBroker) -> bool {
+        let open = self.brokers.get(&broker.name).and_then(|it| it.store);
+        open.is_some_and(|open| broker.store == Some(stores::judge(broker.store, &open)))
+    }
+
+    /// Whether both ends say that the bridge is up.
+    pub fn is_up(&self, plan: &Plan, bridge: &Link) -> bool {
+        let sees = |id, peer| {
+            let broker = broker_name(plan, id).and_then(|name| self.brokers.get(name));
+            broker.is_some_and(|broker| broker.bridges_up.contains(&peer))
+        };
+        sees(bridge.from, bridge.to) && sees(bridge.to, bridge.from)
+    }
+
+    /// Whether the broker is attached and runs `plan`.
+    pub fn is_current(&self, plan: &Plan, name: &str) -> bool {
+        self.brokers.get(name).is_some_and(|broker| broker.epoch == plan.epoch)
+    }
+
+    /// Whether a replica is a voter that has caught up, by its own word and its leader's.
+    pub fn is_in_step(&self, broker: &str, number: u32) -> bool {
+        let serves =
+            |it: &ReplicaReport| matches!(it.state.role(), Role::Leading | Role::Following);
+        self.replica(broker, number).is_some_and(serves)
+            && self.brokers.get(broker).is_some_and(|it| it.state.in_step.contains(&number))
+    }
+
+    /// Whether `broker` has just the replicas that the manifest asks for, all in step.
+    pub fn is_whole(&self, broker: &PlannedBroker) -> bool {
+        !broker.replicas.iter().any(|replica| replica.leaving)
+            && (0..replica_count(broker)).all(|number| self.is_in_step(&broker.name, number))
+    }
+
+    /// Whether the network is connected, and every replica is in step and runs `plan`.
+    pub fn is_settled(&self, plan: &Plan) -> bool {
+        self.is_connected(plan)
+            && plan.brokers.iter().all(|broker| self.is_whole(broker))
+            && self.attached().all(|replica| replica.epoch == plan.epoch)
+    }
+
+    /// Whether every broker runs `plan`, has its bridges up and reaches all the others.
+    pub fn is_connected(&self, plan: &Plan) -> bool {
+        let reaches_all =
+            |broker: &ReplicaReport| broker.reachable as usize + 1 == plan.brokers.len();
+        plan.brokers.iter().all(|it| self.is_current(plan, &it.name) && self.is_judged(it))
+            && self.brokers.values().all(reaches_all)
+            && plan.bridges.iter().all(|bridge| self.is_up(plan, bridge))
+    }
+}
+
+/// The state of a broker whose reports say nothing of replicas.
+pub fn unreplicated() -> ReplicaState {
+    let role = Role::Leading.into();
+    ReplicaState { role, members: vec![0], in_step: vec![0], voters: 1, ..ReplicaState::default() }
+}
+
+/// Names some queues and durable subscriptions, for a message.
+pub(crate) fn describe_queues(some: &Stranded) -> String {
+    let one = |QueueCreated { pattern, durable, role, .. }: &QueueCreated| {
+        printable(&match QueueRole::try_from(*role).unwrap_or_default() {
+            QueueRole::Durable => format!("the durable subscription {durable:?} to {pattern}"),
+            _ => pattern.clone(),
+        })
+    };
+    let named = some.examples.iter().map(one).collect::<Vec<_>>().join(", ");
+    match some.count.saturating_sub(some.examples.len() as u64) {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}

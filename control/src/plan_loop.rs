@@ -1,0 +1,124 @@
+//! The planning loop of one network: observe, decide, provision, save, and only then publish.
+//!
+//! The operator, `spanmq dev` and the tests all run [`PlanLoop::pass`], each on its own
+//! [`Platform`]. Nothing else can send a plan to brokers.
+
+use std::time::Instant;
+
+use spanmq_api::internal::v1::{Access, Plan};
+use tokio::time::timeout_at;
+
+use crate::{
+    manifest::Network,
+    observed::Observed,
+    planner::{self, Addresses, History, PendingChange, health::HealthTracker},
+    server::ControlServer,
+};
+
+/// Where a network's brokers run, and where its plan is saved.
+pub trait Platform {
+    type Error;
+
+    fn addresses(&self, broker: &str, replica: u32) -> Addresses;
+
+    /// Makes what the proposed plan needs, so that no plan leads through a broker that cannot run.
+    fn provision(
+        &mut self,
+        proposal: &Proposal,
+    ) -> impl Future<Output = Result<Provision, Self::Error>> + Send;
+
+    /// Stores the plan, and returns whether brokers may have it.
+    fn save(
+        &mut self,
+        proposal: &Proposal,
+    ) -> impl Future<Output = Result<bool, Self::Error>> + Send;
+}
+
+/// What came of [`Platform::provision`].
+pub enum Provision {
+    Done,
+    /// The running plan stays, with only its dead bridges, stores and access rules updated.
+    Refused,
+    /// There are new addresses, so the plan must be made again.
+    Replan,
+}
+
+/// The input of one pass.
+pub struct Desired<'a> {
+    /// `None` while the manifest is invalid.
+    pub network: Option<&'a Network>,
+    pub saved: Option<&'a Plan>,
+    /// With none, the brokers ask for no tokens.
+    pub access: Option<Access>,
+}
+
+/// What one pass has seen and decided.
+#[derive(Default)]
+pub struct Proposal {
+    pub observed: Observed,
+    /// The latest plan before this pass.
+    pub running: Option<Plan>,
+    /// The plan for the manifest, or after [`Provision::Refused`] the updated running one.
+    pub plan: Option<Plan>,
+    pub pending: Option<PendingChange>,
+}
+
+pub struct PlanLoop {
+    server: ControlServer,
+    /// `NAMESPACE/NAME`.
+    network: String,
+    health: HealthTracker,
+}
+
+impl PlanLoop {
+    pub fn new(server: &ControlServer, network: String) -> Self {
+        Self { server: server.clone(), network, health: HealthTracker::default() }
+    }
+
+    /// Takes the network one step towards `desired`. After an error nothing has been published.
+    pub async fn pass<P: Platform>(
+        &mut self,
+        desired: Desired<'_>,
+        platform: &mut P,
+    ) -> Result<Proposal, P::Error> {
+        let Desired { network, saved, access } = desired;
+        let mut proposal =
+            Proposal { observed: self.server.observe(&self.network), ..Proposal::default() };
+        let history =
+            History { access, ..self.health.history(&proposal.observed, saved, Instant::now()) };
+        proposal.running = history.latest().cloned();
+        let mut provision = Provision::Replan;
+        while let Provision::Replan = provision {
+            if let Some(network) = network {
+                let (plan, pending) =
+                    planner::decide(network, &history, |it, n| platform.addresses(it, n));
+                (proposal.plan, proposal.pending) = (Some(plan), pending);
+            }
+            provision = platform.provision(&proposal).await?;
+        }
+        if let Provision::Refused = provision {
+            proposal.plan = planner::keep(&history);
+        }
+        if platform.save(&proposal).await?
+            && let Some(plan) = &proposal.plan
+        {
+            self.server.publish(plan.clone());
+        }
+        let blocked = proposal.pending.as_ref().filter(|it| it.is_blocked);
+        self.server.set_blocked(&self.network, blocked.map(|it| it.message.clone()));
+        Ok(proposal)
+    }
+
+    /// When another pass is due, even if no broker reports anything.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.health.next_deadline()
+    }
+
+    /// Waits until another pass is due, on a server that has only this network. Safe to cancel.
+    pub async fn changed(&self) {
+        match self.next_deadline() {
+            Some(moment) => _ = timeout_at(moment.into(), self.server.changed()).await,
+            None => _ = self.server.changed().await,
+        }
+    }
+}

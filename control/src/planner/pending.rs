@@ -1,0 +1,127 @@
+//! Says what a plan still waits for, on its way to what the manifest asks.
+
+use spanmq_api::{
+    internal::v1::{Handover, Move, Plan, PlannedBroker},
+    limits::MAX_BROKERS,
+};
+
+use super::{History, leaving, moves};
+use crate::{manifest::printable, observed::describe_queues, plan::broker_name};
+
+/// Why the manifest is not wholly in force.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PendingChange {
+    /// A CamelCase reason, for a status condition.
+    pub reason: &'static str,
+    pub message: String,
+    /// The change goes no further until a person acts.
+    pub is_blocked: bool,
+}
+
+impl PendingChange {
+    fn working(reason: &'static str, message: String) -> Self {
+        Self { reason, message, is_blocked: false }
+    }
+
+    fn blocked(reason: &'static str, message: String) -> Self {
+        Self { reason, message, is_blocked: true }
+    }
+}
+
+pub const MOVING_HOMES: &str = "MovingHomes";
+
+pub(super) fn too_many_brokers() -> PendingChange {
+    let message = format!(
+        "with those that are leaving, the network would have over {MAX_BROKERS} brokers: remove \
+         some first, and add the others in a later edit"
+    );
+    PendingChange::blocked("EditHeld", message)
+}
+
+/// What is blocked, if anything is, and else the first thing that is under way.
+pub(super) fn find(plan: &Plan, history: &History) -> Option<PendingChange> {
+    let moving = plan.moving.iter().flat_map(|change| {
+        change.handovers.iter().map(|handover| of_handover(handover, change, plan, history))
+    });
+    let closing = plan.brokers.iter().filter(|broker| broker.leaving || broker.closing);
+    let all = moving.chain(closing.map(|broker| of_closing(broker, plan, history)));
+    all.min_by_key(|pending| !pending.is_blocked)
+}
+
+/// What a change waits for if it needs `broker`, and that has run before but is not attached.
+fn of_absent(broker: &PlannedBroker, history: &History) -> Option<PendingChange> {
+    let name = &broker.name;
+    if broker.forgotten || broker.store.is_none() || history.report(name).is_some() {
+        return None;
+    }
+    if !history.assessment.absent.contains(name) {
+        return Some(PendingChange::working(
+            "BrokersNotReady",
+            format!("waiting for broker {name}"),
+        ));
+    }
+    let forget = format!("accept the loss of what it holds with `spanmq forget {name}`");
+    if broker.leaving {
+        let message =
+            format!("broker {name} is down, and may hold messages: bring it back, or {forget}");
+        return Some(PendingChange::blocked("RemovalBlocked", message));
+    }
+    let message = format!(
+        "the edit waits for broker {name}, which is down: bring it back, or take it out of the \
+         manifest and {forget}"
+    );
+    Some(PendingChange::blocked("MoveBlocked", message))
+}
+
+fn of_handover(
+    handover: &Handover,
+    change: &Move,
+    plan: &Plan,
+    history: &History,
+) -> PendingChange {
+    let ends = [handover.source, handover.target];
+    let [source, target] = ends.map(|id| broker_name(plan, id).unwrap_or_default());
+    let mut brokers = plan.brokers.iter().filter(|broker| ends.contains(&broker.id));
+    if let Some(pending) = brokers.find_map(|broker| of_absent(broker, history)) {
+        return pending;
+    }
+    let holdings = history.holdings(plan, handover.source);
+    if let Some(spanning) = holdings.and_then(|it| it.spanning.as_ref()) {
+        let message = format!(
+            "the edit would spread {} over two homes: give all that it matches one home, or \
+             `spanmq queue delete` it",
+            describe_queues(spanning)
+        );
+        return PendingChange::blocked("EditHeld", message);
+    }
+    if holdings.is_some_and(|it| it.departing.is_empty() && it.outbox_bytes > 0) {
+        let message = format!("waiting for the outbox of broker {source}: see `spanmq queue ls`");
+        return PendingChange::working(MOVING_HOMES, message);
+    }
+    let between = format!("from broker {source} to {target}");
+    match moves::departing(handover, change, plan, history).filter(|it| !it.obstacle.is_empty()) {
+        Some(it) => {
+            let message = format!("destinations cannot move {between}: {}", it.obstacle);
+            PendingChange::blocked("MoveBlocked", printable(&message))
+        }
+        None => PendingChange::working(MOVING_HOMES, format!("moving destinations {between}")),
+    }
+}
+
+fn of_closing(broker: &PlannedBroker, plan: &Plan, history: &History) -> PendingChange {
+    let name = &broker.name;
+    let what = match history.holdings(plan, broker.id) {
+        _ if leaving::is_drained(broker, plan, history) => "the links that replace it",
+        Some(holdings) if holdings.outbox_bytes > 0 => "its outbox to drain",
+        Some(holdings) if holdings.departing.iter().any(|it| !it.caught_up) => {
+            "every home to answer it"
+        }
+        _ => "it to pass on what it has",
+    };
+    let (reason, doing) = match broker.leaving {
+        true => ("RemovingBroker", "removing"),
+        false => ("DrainingOutbox", "closing the outbox of"),
+    };
+    let message = format!("{doing} broker {name}: waiting for {what}");
+    of_absent(broker, history).unwrap_or(PendingChange::working(reason, message))
+}

@@ -1,0 +1,161 @@
+//! The CustomResourceDefinition, generated from the manifest's and the status's types.
+
+use kube::core::schema::{OptionalEnum, OptionalIntOrString, StructuralSchemaRewriter};
+use schemars::{
+    JsonSchema, Schema,
+    generate::SchemaSettings,
+    transform::{AddNullable, RecursiveTransform},
+};
+use serde_json::{Value, json};
+use spanmq_control::manifest::{GROUP, KIND, MAX_NAMES_LENGTH, REPLICA_COUNTS, Spec, VERSION};
+
+use crate::{api::Kind, status::Status};
+
+pub fn definition() -> Value {
+    let plural = Kind::BrokerNetwork.resource().plural;
+    let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": format!("{plural}.{GROUP}"),
+            // Deleting the definition would delete every network.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {
+                "kind": KIND,
+                "plural": plural,
+                "singular": "brokernetwork",
+                "shortNames": ["bn"],
+                "categories": ["spanmq"],
+            },
+            "versions": [{
+                "name": VERSION,
+                "served": true,
+                "storage": true,
+                "subresources": {"status": {}},
+                "additionalPrinterColumns": [
+                    column("Ready", "string", ".status.conditions[?(@.type==\"Ready\")].status"),
+                    column("Brokers", "string", ".status.readyBrokers"),
+                    column("Bridges", "string", ".status.bridgesUp"),
+                    column("Epoch", "integer", ".status.epoch"),
+                    column("Age", "date", ".metadata.creationTimestamp"),
+                ],
+                "schema": {"openAPIV3Schema": root_schema()},
+            }],
+        },
+    })
+}
+
+fn root_schema() -> Value {
+    let mut spec = schema::<Spec>();
+    spec["x-kubernetes-validations"] = json!([
+        known_broker("links", "from"),
+        known_broker("links", "to"),
+        known_broker("destinations", "home"),
+        {
+            "rule": "!has(self.defaultHome) || self.brokers.exists(b, b.name == self.defaultHome)",
+            "messageExpression": "'unknown broker \"%s\": it is not in spec.brokers'\
+                .format([self.defaultHome])",
+            "fieldPath": ".defaultHome",
+        },
+    ]);
+    spec["properties"]["links"]["items"]["x-kubernetes-validations"] = json!([{
+        "rule": "self.from != self.to",
+        "messageExpression": "'broker \"%s\" cannot link to itself'.format([self.from])",
+    }]);
+    spec["properties"]["brokers"]["items"]["x-kubernetes-validations"] = json!([{
+        "rule": format!("!has(self.replicas) || self.replicas in {REPLICA_COUNTS:?}"),
+        "message": "replicas must be 1, 3 or 5",
+        "fieldPath": ".replicas",
+    }]);
+    let rule = &mut spec["properties"]["access"]["properties"]["rules"]["items"];
+    rule["properties"]["serviceAccount"]["x-kubernetes-validations"] = json!([{
+        "rule": "self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')",
+        "message": "must be NAMESPACE/NAME or NAMESPACE/*",
+    }]);
+    let rule = &mut spec["properties"]["destinations"]["items"];
+    rule["properties"]["deadLetter"]["x-kubernetes-validations"] = json!([{
+        "rule": "!self.endsWith(':{name}') && !self.endsWith('://{name}')",
+        "message": "needs a fixed part, as in queue:dlq.{name}",
+    }]);
+    let too_long = format!("size(self.metadata.name) + size(b.name) > {MAX_NAMES_LENGTH}");
+    json!({
+        "description": "A network of message brokers that behaves like one broker.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {
+            "metadata": {
+                "type": "object",
+                "properties": {"name": {"type": "string", "maxLength": MAX_NAMES_LENGTH}},
+            },
+            "spec": spec,
+            "status": schema::<Status>(),
+        },
+        "x-kubernetes-validations": [
+            {
+                "rule": "self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')",
+                "message": "metadata.name must be a DNS label that starts with a letter",
+            },
+            {
+                "rule": format!("!self.spec.brokers.exists(b, {too_long})"),
+                "messageExpression": format!(
+                    "'\"%s\" and \"%s\" have more than {MAX_NAMES_LENGTH} characters together'\
+                     .format([self.metadata.name, self.spec.brokers.filter(b, {too_long})[0].name])"
+                ),
+                "fieldPath": ".spec.brokers",
+            },
+        ],
+    })
+}
+
+/// The rule that `field` names a broker in each item of `list`. The names are put in a map once:
+/// searching the list for each item would exceed the API server's budget in a large network.
+fn known_broker(list: &str, field: &str) -> Value {
+    let names = "[self.brokers.transformMapEntry(i, b, {b.name: true})]";
+    let unknown = format!("has(item.{field}) && !(item.{field} in names)");
+    json!({
+        "rule": format!(
+            "!has(self.{list}) || !{names}.exists(names, self.{list}.exists(item, {unknown}))"
+        ),
+        "messageExpression": format!(
+            "'unknown broker \"%s\": it is not in spec.brokers'\
+             .format({names}.map(names, self.{list}.filter(item, {unknown})[0].{field}))"
+        ),
+        "fieldPath": format!(".{list}"),
+    })
+}
+
+fn schema<T: JsonSchema>() -> Value {
+    let settings = SchemaSettings::openapi3()
+        .with(|settings| (settings.inline_subschemas, settings.meta_schema) = (true, None))
+        .with_transform(AddNullable::default())
+        .with_transform(StructuralSchemaRewriter)
+        .with_transform(OptionalEnum)
+        .with_transform(OptionalIntOrString)
+        .with_transform(RecursiveTransform(tidy));
+    settings.into_generator().into_root_schema_for::<T>().to_value()
+}
+
+fn tidy(schema: &mut Schema) {
+    // Without `nullable` the API server drops a null, and the rules need not allow for one.
+    for key in ["title", "nullable", "default"] {
+        schema.remove(key);
+    }
+    if let Some(Value::Array(choices)) = schema.get_mut("enum") {
+        choices.retain(|choice| !choice.is_null());
+    }
+    // The API server deals with unknown fields itself, and forbids saying so.
+    if schema.get("additionalProperties") == Some(&Value::Bool(false)) {
+        schema.remove("additionalProperties");
+    }
+    if schema.get("type").is_some_and(|kind| kind == "integer") {
+        schema.insert("format".into(), "int64".into());
+    }
+    if let Some(Value::String(text)) = schema.get_mut("description") {
+        *text = text.replace('\n', " ");
+    }
+}

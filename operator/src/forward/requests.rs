@@ -1,0 +1,93 @@
+//! What the command line asks of a cluster in order to reach one network.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use k8s_openapi::api::{
+    authentication::v1::{TokenRequest, TokenRequestSpec},
+    core::v1::{Pod, ServiceAccount},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{Portforwarder, PostParams},
+};
+use spanmq_api::token_audience;
+use spanmq_control::manifest::administrator;
+use tokio::time::timeout;
+
+use crate::{
+    api::{Kind, is_pod_ready},
+    names::{self, CLIENT_PORT},
+    owner::Owner,
+};
+
+const API_TIMEOUT: Duration = Duration::from_secs(10);
+/// The shortest lifetime that Kubernetes gives a token.
+const TOKEN_SECONDS: i64 = 600;
+
+/// The network's CA, and a token for its administrator.
+pub async fn credentials(network: &Owner) -> Result<[String; 2]> {
+    in_time(async { tokio::try_join!(ca(network), token(network)) }).await.map(Into::into)
+}
+
+/// Opens a tunnel to the client port of one of the network's pods.
+pub async fn open_tunnel(network: &Owner) -> Result<Portforwarder> {
+    in_time(open_to_pod(network)).await
+}
+
+async fn open_to_pod(network: &Owner) -> Result<Portforwarder> {
+    let Owner { client, namespace, name, .. } = network;
+    let found = network.list(Kind::Pod).await.map_err(|error| {
+        let cause = cause(&error);
+        anyhow!("cannot list pods, so check `kubectl get pods -n {namespace}`: {cause}")
+    })?;
+    // With none ready, one that runs can still tell `spanmq doctor` why.
+    let running = || found.iter().find(|pod| pod.data["status"]["phase"] == "Running");
+    if let Some(pod) = found.iter().find(|pod| is_pod_ready(pod)).or_else(running) {
+        let (pods, pod) = (Api::<Pod>::namespaced(client.clone(), namespace), pod.name_any());
+        return pods.portforward(&pod, &[CLIENT_PORT]).await.map_err(|error| {
+            anyhow!("cannot use pods/portforward on {namespace}/{pod}: {}", cause(&error))
+        });
+    }
+    if let Ok(None) = Kind::BrokerNetwork.api(client, namespace).get_opt(name).await {
+        bail!("namespace {namespace} has no network {name}: see `kubectl get bn -A`");
+    }
+    bail!("network {name} has no running broker: see `kubectl describe bn {name} -n {namespace}`")
+}
+
+pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let done = timeout(API_TIMEOUT, work).await;
+    done.context("the cluster does not answer, so check `kubectl cluster-info`")?
+}
+
+pub fn cause(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => status.message.clone(),
+        other => other.to_string(),
+    }
+}
+
+async fn ca(Owner { client, namespace, name, .. }: &Owner) -> Result<String> {
+    let name = names::of_ca_bundle(name);
+    let found = Kind::ConfigMap.api(client, namespace).get(&name).await;
+    let found =
+        found.map_err(|it| anyhow!("cannot get ConfigMap {namespace}/{name}: {}", cause(&it)))?;
+    let ca = found.data["data"][spanmq_tls::CA_FILE].as_str().map(String::from);
+    ca.with_context(|| format!("ConfigMap {namespace}/{name} has no ca.crt"))
+}
+
+async fn token(Owner { client, namespace, name, .. }: &Owner) -> Result<String> {
+    let account = administrator(name);
+    let spec = TokenRequestSpec {
+        audiences: vec![token_audience(&format!("{namespace}/{name}"))],
+        expiration_seconds: Some(TOKEN_SECONDS),
+        ..TokenRequestSpec::default()
+    };
+    let request = TokenRequest { spec, ..TokenRequest::default() };
+    let accounts = Api::<ServiceAccount>::namespaced(client.clone(), namespace);
+    let answer = accounts.create_token_request(&account, &PostParams::default(), &request).await;
+    let answer = answer.map_err(|error| {
+        anyhow!("cannot create a token for ServiceAccount {namespace}/{account}: {}", cause(&error))
+    })?;
+    answer.status.map(|status| status.token).context("the cluster gave no token")
+}

@@ -1,0 +1,319 @@
+//! The reconciler, against a fake API server and a real control server.
+
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use futures::{StreamExt, stream};
+use kube::runtime::controller::Action;
+use serde_json::{Value, json};
+use spanmq_api::internal::{
+    CONTROL_PROTOCOL,
+    v1::{Hello, Plan, Report, control_client::ControlClient},
+};
+use spanmq_control::{
+    manifest::{API_VERSION, KIND, PAUSED_ANNOTATION},
+    saved_plan,
+    server::ControlServer,
+};
+use tokio::net::TcpListener;
+
+use super::Reconciler;
+use crate::{fake::FakeApi, testing};
+
+const ID: &str = "shop/demo";
+const NETWORK: &str = "brokernetworks/demo";
+
+struct Operator {
+    api: FakeApi,
+    server: ControlServer,
+    reconciler: Reconciler,
+}
+
+impl Operator {
+    /// On a cluster that has one network, with brokers of these one-letter names.
+    fn new(brokers: &str) -> Self {
+        let api = FakeApi::default();
+        api.edit(NETWORK, |it| {
+            *it = json!({"apiVersion": API_VERSION, "kind": KIND, "spec": spec(brokers)})
+        });
+        Self::on(api)
+    }
+
+    /// With no memory of any earlier operator.
+    fn on(api: FakeApi) -> Self {
+        let server = ControlServer::default();
+        let reconciler =
+            Reconciler::new(api.client(), testing::config(), server.clone(), Default::default());
+        Self { api, server, reconciler }
+    }
+
+    /// The error is what the controller would be told to do about the failure.
+    async fn reconcile(&self) -> Result<Action, Action> {
+        let object = serde_json::from_value(self.api.get(NETWORK)).unwrap();
+        self.reconciler.reconcile(&object).await.map_err(|it| self.reconciler.retry(&object, &it))
+    }
+
+    fn set_brokers(&self, brokers: &str) {
+        self.api.edit(NETWORK, |it| it["spec"] = spec(brokers));
+    }
+
+    fn end_grace(&self) {
+        self.reconciler.networks.lock().get_mut(ID).unwrap().cache.grace_ends = Instant::now();
+    }
+
+    /// Attaches a broker to the control server, until the result is dropped.
+    async fn attach(&self, broker: &str) -> impl Sized {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(self.server.serve(listener));
+        let (network, broker) = (ID.into(), broker.into());
+        let hello = Hello { protocol: CONTROL_PROTOCOL, network, broker, ..Hello::default() };
+        let reports = stream::iter([Report { hello: Some(hello), ..Report::default() }]);
+        let mut client = ControlClient::connect(url).await.unwrap();
+        client.attach(reports.chain(stream::pending())).await.unwrap()
+    }
+
+    fn saved(&self) -> Option<Plan> {
+        self.api.get(NETWORK)["status"]["plan"].as_str().and_then(|it| saved_plan::decode(it).ok())
+    }
+
+    fn published(&self) -> Option<Plan> {
+        self.server.observe(ID).sent.as_deref().cloned()
+    }
+
+    /// The status and the reason, as in `True Settled`.
+    fn condition(&self, kind: &str) -> String {
+        let network = self.api.get(NETWORK);
+        let all = network["status"]["conditions"].as_array().unwrap();
+        let found = all.iter().find(|it| it["type"] == kind).unwrap();
+        ["status", "reason"].map(|key| found[key].as_str().unwrap()).join(" ")
+    }
+
+    fn children(&self) -> Vec<String> {
+        let is_child = |path: &String| {
+            self.api.get(path)["metadata"]["ownerReferences"][0]["uid"]
+                == self.api.get(NETWORK)["metadata"]["uid"]
+        };
+        self.api.paths().into_iter().filter(is_child).collect()
+    }
+
+    /// Other than to the network's status and its events.
+    fn take_child_writes(&self) -> Vec<String> {
+        let writes = self.api.take_writes().into_iter();
+        writes.filter(|it| !it.contains(NETWORK) && !it.contains("events/")).collect()
+    }
+}
+
+fn spec(brokers: &str) -> Value {
+    json!({"brokers": brokers.chars().map(|name| json!({"name": name})).collect::<Value>()})
+}
+
+fn children_of(brokers: &str) -> Vec<String> {
+    let shared = [
+        "configmaps/demo-spanmq-ca",
+        "secrets/demo-spanmq.ca",
+        "serviceaccounts/demo-spanmq-admin",
+        "services/demo-spanmq",
+    ];
+    let own = [
+        "secrets/demo-spanmq-#.tls",
+        "services/demo-spanmq-#",
+        "services/demo-spanmq0-#",
+        "statefulsets/demo-spanmq-#",
+    ];
+    let own = brokers.chars().flat_map(|name| own.map(|it| it.replace('#', &name.to_string())));
+    let mut all: Vec<_> = own.chain(shared.map(String::from)).collect();
+    all.sort();
+    all
+}
+
+fn names(plan: Option<Plan>) -> String {
+    plan.unwrap().brokers.into_iter().map(|broker| broker.name).collect()
+}
+
+#[tokio::test]
+async fn a_new_network_gets_its_children_its_plan_and_its_status() {
+    let operator = Operator::new("ab");
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.children(), children_of("ab"));
+    let plan = operator.saved().unwrap();
+    assert_eq!((plan.epoch, &*plan.brokers[1].peer_address), (1, "demo-spanmq0-b.shop.svc:7401"));
+    assert_eq!(operator.published(), Some(plan));
+    let status = &operator.api.get(NETWORK)["status"];
+    assert_eq!([&status["readyBrokers"], &status["image"]], ["0/2", "spanmq:default"]);
+    assert_eq!(operator.condition("Progressing"), "True BrokersNotReady");
+    let events = operator.api.paths().into_iter().filter(|path| path.starts_with("events/"));
+    assert_eq!(
+        Vec::from_iter(events.map(|it| operator.api.get(&it)["reason"].take())),
+        ["Planned"]
+    );
+}
+
+#[tokio::test]
+async fn a_second_pass_writes_only_what_somebody_has_changed() {
+    let operator = Operator::new("ab");
+    operator.reconcile().await.unwrap();
+    operator.api.take_writes();
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.api.take_writes(), [""; 0]);
+
+    operator.api.edit("statefulsets/demo-spanmq-b", |it| it["spec"]["replicas"] = 0.into());
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.api.take_writes(), ["PATCH statefulsets/demo-spanmq-b"]);
+    assert_eq!(operator.api.get("statefulsets/demo-spanmq-b")["spec"]["replicas"], 1);
+}
+
+#[tokio::test]
+async fn a_plan_is_saved_before_it_is_handed_out() {
+    let operator = Operator::new("a");
+    operator.api.fail_writes(NETWORK, StatusCode::INTERNAL_SERVER_ERROR);
+    operator.reconcile().await.unwrap_err();
+    assert_eq!(operator.published(), None);
+    operator.api.heal();
+    operator.reconcile().await.unwrap();
+
+    // Somebody else writes the network between the reading and the saving.
+    operator.set_brokers("ab");
+    let stale = serde_json::from_value(operator.api.get(NETWORK)).unwrap();
+    operator.set_brokers("ac");
+    operator.reconciler.reconcile(&stale).await.unwrap_err();
+    assert_eq!([names(operator.saved()), names(operator.published())], ["a", "a"]);
+    operator.reconcile().await.unwrap();
+    assert_eq!([names(operator.saved()), names(operator.published())], ["ac", "ac"]);
+}
+
+#[tokio::test]
+async fn a_removed_brokers_children_are_pruned_once_the_brokers_have_been_heard() {
+    let operator = Operator::new("ab");
+    operator.reconcile().await.unwrap();
+    let attached = operator.attach("a").await;
+    operator.set_brokers("a");
+    operator.reconcile().await.unwrap();
+    assert_eq!(names(operator.saved()), "a");
+    assert_eq!(operator.children(), children_of("ab"), "another broker may bring a newer plan");
+
+    operator.end_grace();
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.children(), children_of("a"));
+    drop(attached);
+}
+
+#[tokio::test]
+async fn a_removed_broker_that_has_run_keeps_its_children_as_they_are() {
+    let operator = Operator::new("ab");
+    let template = json!({"resources": {"limits": {"memory": "2Gi"}}});
+    operator.api.edit(NETWORK, |it| it["spec"]["brokers"][1]["template"] = template);
+    operator.reconcile().await.unwrap();
+    let _attached = operator.attach("b").await;
+    operator.set_brokers("a");
+    operator.end_grace();
+    operator.api.take_writes();
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.condition("Progressing"), "True RemovingBroker");
+    assert_eq!(operator.take_child_writes(), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_failed_write_is_retried_ever_later_and_loses_nothing() {
+    for failing in ["secrets/", "configmaps/", "services/", "statefulsets/demo-spanmq-b", NETWORK] {
+        let operator = Operator::new("ab");
+        operator.api.fail_writes(failing, StatusCode::SERVICE_UNAVAILABLE);
+        for delay in [500, 1000, 2000].map(Duration::from_millis) {
+            assert_eq!(operator.reconcile().await, Err(Action::requeue(delay)), "{failing}");
+        }
+        assert_eq!((operator.saved(), operator.published()), (None, None), "{failing}");
+        let written: Vec<_> =
+            operator.children().iter().map(|it| (it.clone(), operator.api.get(it))).collect();
+
+        operator.api.heal();
+        operator.reconcile().await.unwrap();
+        assert_eq!(operator.children(), children_of("ab"), "{failing}");
+        assert_eq!(operator.saved().map(|plan| plan.epoch), Some(1), "{failing}");
+        assert_eq!(operator.saved(), operator.published());
+        written.iter().for_each(|(path, before)| assert_eq!(operator.api.get(path), *before));
+    }
+}
+
+#[tokio::test]
+async fn a_revocation_does_not_wait_for_children_that_cannot_be_written() {
+    let operator = Operator::new("a");
+    operator.reconcile().await.unwrap();
+    operator.api.fail_writes("statefulsets/", StatusCode::SERVICE_UNAVAILABLE);
+    operator.set_brokers("ab");
+    operator.api.edit(NETWORK, |it| it["spec"]["access"] = json!({"allowOwnNamespace": false}));
+    operator.reconcile().await.unwrap();
+    let grants = operator.published().unwrap().access.unwrap().grants;
+    assert_eq!(
+        Vec::from_iter(grants.iter().map(|it| &it.service_account)),
+        ["shop/demo-spanmq-admin"]
+    );
+    assert_eq!(
+        [names(operator.published()), operator.condition("Degraded")],
+        ["a", "True Rejected"]
+    );
+}
+
+#[tokio::test]
+async fn a_paused_network_is_left_alone() {
+    let operator = Operator::new("ab");
+    let pause = |value: &str| {
+        operator
+            .api
+            .edit(NETWORK, |it| it["metadata"]["annotations"] = json!({PAUSED_ANNOTATION: value}))
+    };
+    operator.reconcile().await.unwrap();
+    let (plan, _attached) = (operator.saved(), operator.attach("a").await);
+    pause("true");
+    operator.set_brokers("ac");
+    operator.end_grace();
+    operator.api.take_writes();
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.take_child_writes(), [""; 0]);
+    assert_eq!([operator.saved(), operator.published()], [plan.clone(), plan]);
+    assert_eq!(operator.condition("Progressing"), "False EditPaused");
+
+    pause("false");
+    operator.reconcile().await.unwrap();
+    assert_eq!(operator.children(), children_of("ac"));
+}
+
+#[tokio::test]
+async fn an_invalid_manifest_gives_a_condition_and_no_children() {
+    let operator = Operator::new("aa");
+    operator.reconcile().await.unwrap();
+    assert_eq!(
+        [operator.condition("Ready"), operator.condition("Degraded")],
+        ["False InvalidSpec", "True InvalidSpec"]
+    );
+    let message = &operator.api.get(NETWORK)["status"]["conditions"][0]["message"];
+    assert_eq!(message, r#"spec.brokers[1].name: broker "a" is listed twice"#);
+    assert_eq!((operator.take_child_writes(), operator.published()), (Vec::new(), None));
+}
+
+#[tokio::test]
+async fn a_name_that_is_taken_is_not_written_over() {
+    for taken in ["services/demo-spanmq-a", "secrets/demo-spanmq-a.tls"] {
+        let operator = Operator::new("a");
+        operator.api.edit(taken, |it| *it = json!({}));
+        let before = operator.api.get(taken);
+        operator.reconcile().await.unwrap();
+        assert_eq!(operator.condition("Degraded"), "True NameTaken");
+        assert_eq!((operator.api.get(taken), operator.published()), (before, None));
+        assert_eq!(operator.api.get("statefulsets/demo-spanmq-a"), Value::Null);
+    }
+}
+
+#[tokio::test]
+async fn a_new_operator_hands_out_the_saved_plan_unless_a_later_release_wrote_it() {
+    let first = Operator::new("ab");
+    first.reconcile().await.unwrap();
+    let second = Operator::on(first.api.clone());
+    second.reconcile().await.unwrap();
+    assert_eq!(second.published(), first.published());
+
+    let newer = saved_plan::encode(&Plan { format: 99, ..first.saved().unwrap() });
+    second.api.edit(NETWORK, |it| it["status"]["plan"] = newer.as_str().into());
+    second.reconcile().await.unwrap();
+    assert_eq!(second.condition("Degraded"), "True NewerPlan");
+    assert_eq!(second.api.get(NETWORK)["status"]["plan"], newer);
+}

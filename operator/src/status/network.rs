@@ -1,0 +1,193 @@
+//! The fields of a network's status, and how they follow from the plan and the brokers' reports.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use spanmq_api::internal::v1::Plan;
+use spanmq_control::{
+    observed::Observed,
+    plan::{broker_name, named_links},
+    saved_plan,
+};
+
+use super::{
+    certificates::CertificateStatus,
+    moves::{self, MoveStatus},
+    replicas::{self, ReplicaStatus},
+};
+
+/// Without `links`, 256 brokers have 32,385 that stand by: too many to store.
+const MAX_STANDBY_SHOWN: usize = 1024;
+
+/// What the operator last saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Status {
+    /// The generation of the spec that this status is about.
+    pub observed_generation: i64,
+    /// Ready, Progressing and Degraded.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+    /// The number of the plan. It rises with each change of wiring or rules, and each start of a broker.
+    pub epoch: u64,
+    /// Brokers that run the plan, out of all, such as "3/4".
+    pub ready_brokers: String,
+    /// Bridges that are up, out of all, such as "2/3".
+    pub bridges_up: String,
+    /// The root of the tree, and the home of each destination that no rule gives one.
+    pub default_home: String,
+    /// The image that brokers run while the spec names none: the last that all of them ran.
+    pub image: String,
+    /// Each broker, by name.
+    pub brokers: BTreeMap<String, BrokerStatus>,
+    /// The bridges, and up to 1024 other links.
+    pub links: Vec<LinkStatus>,
+    /// Destinations that are on their way from one home to another.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub moves: Vec<MoveStatus>,
+    /// When the certificates run out, and how a rotation of the CA stands.
+    pub certificates: CertificateStatus,
+    /// The plan, for the operator's own use.
+    pub plan: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct BrokerStatus {
+    /// Whether it is attached to the operator and runs the current plan.
+    pub ready: bool,
+    /// Set while the spec no longer has it, and it passes on what it holds.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub leaving: bool,
+    /// The pod that leads it, or its only one. Absent while none is attached to the operator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub leader: Option<String>,
+    /// Each replica, if it has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaStatus>,
+    /// The patterns of the rules that make it a home.
+    pub homes: Vec<String>,
+    /// Counts since it started, up to 30 seconds old. Absent while it is not attached.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counters: Option<Counters>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Counters {
+    /// Messages taken in, from a producer or a bridge.
+    enqueue: i64,
+    /// Copies done with: confirmed by a consumer, or passed on where no confirmation is owed.
+    dequeue: i64,
+    /// Copies handed to a consumer or a bridge.
+    dispatch: i64,
+    /// Of those, to a bridge.
+    forward: i64,
+    /// Dispatched and not yet confirmed.
+    inflight: i64,
+    /// Consumers that are connected to this broker.
+    consumers: i64,
+    /// Resent copies that were dropped.
+    duplicates: i64,
+    /// Calls, subscriptions and batches that were refused for their token or for want of a grant.
+    refused: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LinkStatus {
+    /// The broker that dials.
+    from: String,
+    /// The broker that is dialled.
+    to: String,
+    /// Up or Down for a bridge. A link that is not in the tree is Standby, or Down while it is
+    /// avoided and does not work.
+    state: LinkState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+enum LinkState {
+    Up,
+    Down,
+    Standby,
+}
+
+impl Status {
+    pub(super) fn describe(&mut self, plan: &Plan, observed: &Observed) {
+        self.epoch = plan.epoch;
+        self.plan = saved_plan::encode(plan);
+        self.default_home = broker_name(plan, plan.default_home).unwrap_or_default().into();
+        self.moves = moves::describe(plan, observed);
+        self.brokers = (plan.brokers.iter())
+            .map(|broker| {
+                let rules = plan.rules.iter().filter(|rule| rule.home == Some(broker.id));
+                let status = BrokerStatus {
+                    ready: observed.is_current(plan, &broker.name),
+                    leaving: broker.leaving,
+                    leader: (observed.leader(&broker.name))
+                        .map(|number| replicas::pod_name(plan, broker, number)),
+                    replicas: replicas::describe(plan, broker, observed),
+                    homes: rules.map(|rule| rule.pattern.clone()).collect(),
+                    counters: observed.brokers.get(&broker.name).map(|it| (&it.counters).into()),
+                };
+                (broker.name.clone(), status)
+            })
+            .collect();
+
+        let state = |link, if_up| if observed.is_up(plan, link) { if_up } else { LinkState::Down };
+        let bridges = named_links(plan, &plan.bridges).zip(&plan.bridges);
+        let bridges = bridges.map(|(ends, link)| (ends, state(link, LinkState::Up)));
+        let avoided = named_links(plan, &plan.avoided).zip(&plan.avoided);
+        let avoided = avoided.map(|(ends, link)| (ends, state(link, LinkState::Standby)));
+        let spare = named_links(plan, &plan.standby).zip(&plan.standby);
+        let spare = spare.filter(|(_, link)| !plan.avoided.contains(link));
+        let spare = spare.map(|(ends, _)| (ends, LinkState::Standby));
+        self.links = (bridges.chain(avoided.chain(spare).take(MAX_STANDBY_SHOWN)))
+            .map(|((from, to), state)| LinkStatus { from: from.into(), to: to.into(), state })
+            .collect();
+
+        let ready = self.brokers.values().filter(|broker| broker.ready).count();
+        let up = self.links.iter().filter(|link| link.state == LinkState::Up).count();
+        self.ready_brokers = format!("{ready}/{}", plan.brokers.len());
+        self.bridges_up = format!("{up}/{}", plan.bridges.len());
+    }
+
+    /// Whether a broker or replica that worked when this was written is not attached.
+    pub fn misses_a_broker(&self, observed: &Observed) -> bool {
+        self.brokers.iter().any(|(name, broker)| {
+            let mut replicas = (0..).zip(&broker.replicas);
+            broker.ready && observed.leader(name).is_none()
+                || replicas
+                    .any(|(number, it)| it.in_step && observed.replica(name, number).is_none())
+        })
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| condition.type_ == kind)
+    }
+
+    pub fn without_counters(&self) -> Self {
+        let mut rest = self.clone();
+        rest.brokers.values_mut().for_each(|broker| broker.counters = None);
+        rest.moves.iter_mut().for_each(|it| (it.bytes, it.bytes_left) = (None, None));
+        rest
+    }
+}
+
+impl From<&spanmq_api::v1::Counters> for Counters {
+    fn from(counters: &spanmq_api::v1::Counters) -> Self {
+        // The API server refuses a whole status for one integer that is out of its range.
+        let fit = |count: u64| i64::try_from(count).unwrap_or(i64::MAX);
+        Self {
+            enqueue: fit(counters.enqueue),
+            dequeue: fit(counters.dequeue),
+            dispatch: fit(counters.dispatch),
+            forward: fit(counters.forward),
+            inflight: fit(counters.inflight),
+            consumers: fit(counters.consumers),
+            duplicates: fit(counters.duplicates),
+            refused: fit(counters.refused),
+        }
+    }
+}

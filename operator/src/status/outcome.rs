@@ -1,0 +1,36 @@
+//! What came of applying a spec, from which the conditions follow.
+
+use spanmq_control::planner::PendingChange;
+
+/// The reason and message of a condition.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Cause(pub &'static str, pub String);
+
+impl Cause {
+    /// "WHAT: a, b", or `None` if there are no `names`.
+    pub fn listing(reason: &'static str, what: &str, names: &[String]) -> Option<Self> {
+        (!names.is_empty()).then(|| Self(reason, format!("{what}: {}", names.join(", "))))
+    }
+}
+
+/// How far the spec has been carried out.
+pub enum Outcome {
+    /// Not at all. Whatever was running has been left alone.
+    Refused(Cause),
+    /// No further than it was, until a person takes the pause off.
+    Paused,
+    Applied(Outstanding),
+}
+
+/// What is not as an applied spec has it.
+#[derive(Default)]
+pub struct Outstanding {
+    /// Brokers whose pods are not ready, or not yet as the spec has them.
+    pub rolling: Vec<String>,
+    /// A move or a removal.
+    pub pending: Option<PendingChange>,
+    /// Something else that is on its way.
+    pub awaited: Option<Cause>,
+    /// A part of the spec that cannot be carried out, and does not hinder the rest.
+    pub shortfall: Option<Cause>,
+}

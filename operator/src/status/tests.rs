@@ -1,0 +1,176 @@
+//! The status and conditions that follow from a plan and reports.
+
+use k8s_openapi::jiff::Timestamp;
+use serde_json::json;
+use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore, Plan, PlannedReplica};
+use spanmq_control::{
+    manifest::Network,
+    observed::{Observed, ReplicaReport, unreplicated},
+    planner::{self, History},
+};
+
+use super::*;
+use crate::testing::WithGroup;
+
+fn plan() -> Plan {
+    let spec = json!({
+        "brokers": [{"name": "a"}, {"name": "b"}, {"name": "c"}],
+        "destinations": [{"match": "topic:x.>", "home": "c"}],
+    });
+    let network = Network::check("default", "demo", &spec).unwrap();
+    let mut plan = planner::decide(&network, &History::default(), |_, _| Default::default()).0;
+    plan.brokers.iter_mut().for_each(|broker| broker.store = Some(KnownStore::default()));
+    plan
+}
+
+/// The named brokers, with a as the hub, each saying that all is well.
+fn attached(names: &str) -> Observed {
+    let store = Some(OpenStore::default());
+    let mut observed = Observed::default();
+    for name in names.chars() {
+        let bridges_up = if name == 'a' { vec![2, 3] } else { vec![1] };
+        let lone = ReplicaReport { state: unreplicated(), store, ..ReplicaReport::default() };
+        observed.record(
+            &name.to_string(),
+            ReplicaReport { epoch: 1, bridges_up, reachable: 2, ..lone },
+        );
+    }
+    observed
+}
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::from_second(second).unwrap()
+}
+
+fn step(status: &Status, generation: i64, names: &str, second: i64) -> Status {
+    let outcome = Outcome::Applied(Outstanding::default());
+    status.next(generation, Some(&plan()), &attached(names), &outcome, at(second))
+}
+
+fn true_conditions(status: &Status) -> Vec<String> {
+    let holding = status.conditions.iter().filter(|condition| condition.status == "True");
+    holding.map(|condition| format!("{} {}", condition.type_, condition.reason)).collect()
+}
+
+#[test]
+fn trouble_is_progress_after_an_edit_and_a_fault_after_being_ready() {
+    let starting = step(&Status::default(), 1, "a", 0);
+    assert_eq!(true_conditions(&starting), ["Progressing BrokersNotReady"]);
+    assert_eq!(starting.conditions[0].message, "waiting for brokers: b, c");
+    let ready = step(&starting, 1, "abc", 1);
+    assert_eq!(true_conditions(&ready), ["Ready NetworkUp"]);
+    let broken = step(&ready, 1, "ab", 2);
+    assert_eq!(true_conditions(&broken), ["Degraded BrokersNotReady"]);
+    let edited = step(&broken, 2, "ab", 3);
+    assert_eq!(true_conditions(&edited), ["Progressing BrokersNotReady"]);
+    let stuck = step(&edited, 2, "ab", 400);
+    assert_eq!(
+        true_conditions(&stuck),
+        ["Progressing BrokersNotReady", "Degraded BrokersNotReady"]
+    );
+}
+
+#[test]
+fn a_status_read_back_does_not_change_with_time() {
+    let ready = step(&Status::default(), 1, "abc", 0);
+    let read_back: Status = serde_json::from_value(json!(ready)).unwrap();
+    assert_eq!(step(&read_back, 1, "abc", 9999), read_back);
+}
+
+#[test]
+fn brokers_and_links_are_described() {
+    let status = json!(step(&Status::default(), 1, "ab", 0));
+    assert_eq!((&status["readyBrokers"], &status["bridgesUp"]), (&json!("2/3"), &json!("1/2")));
+    assert_eq!(status["brokers"]["c"], json!({"ready": false, "homes": ["topic:x.>"]}));
+    assert_eq!(status["brokers"]["a"]["counters"]["enqueue"], 0);
+    let links = json!([
+        {"from": "b", "to": "a", "state": "Up"},
+        {"from": "c", "to": "a", "state": "Down"},
+        {"from": "b", "to": "c", "state": "Standby"},
+    ]);
+    assert_eq!(status["links"], links);
+}
+
+#[test]
+fn a_network_that_goes_round_a_dead_link_is_ready_and_degraded() {
+    let plan = Plan { avoided: plan().standby, ..plan() };
+    let outcome = Outcome::Applied(Outstanding::default());
+    let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
+    assert_eq!(true_conditions(&status), ["Ready NetworkUp", "Degraded LinksAvoided"]);
+    assert_eq!((&*status.bridges_up, status.links.len()), ("2/2", 3));
+    assert_eq!(json!(status.links[2]), json!({"from": "b", "to": "c", "state": "Down"}));
+}
+
+#[test]
+fn a_replicated_broker_is_ready_while_it_has_a_leader() {
+    let mut plan = plan();
+    plan.brokers[1].replicas = vec![PlannedReplica::default(); 3];
+    let step = |status: &Status, roles: &str| {
+        let rolling = Vec::from_iter(roles.contains('-').then(|| "b".to_owned()));
+        let outcome = Outcome::Applied(Outstanding { rolling, ..Outstanding::default() });
+        status.next(1, Some(&plan), &attached("abc").with_group("b", roles), &outcome, at(0))
+    };
+    let starting = step(&Status::default(), "FL-");
+    assert_eq!(true_conditions(&starting), ["Progressing ReplicasNotReady"]);
+    let b = &json!(starting)["brokers"]["b"];
+    assert_eq!(b["leader"], "demo-spanmq-b-1");
+    assert_eq!(
+        b["replicas"][0],
+        json!({"pod": "demo-spanmq-b-0", "role": "Follower", "inStep": true})
+    );
+    let ready = step(&starting, "FLF");
+    assert_eq!(true_conditions(&ready), ["Ready NetworkUp"]);
+
+    for (roles, is_ready, reason, message) in [
+        ("FL-", "True", "ReplicasNotReady", "waiting for replicas: demo-spanmq-b-2"),
+        ("dLF", "True", "ReplicaDamaged", "demo-spanmq-b-0 is damaged: a bad sum"),
+        ("DLF", "True", "ReplicaDamaged", "demo-spanmq-b-0 is damaged: a bad sum"),
+        (
+            "Lll",
+            "True",
+            "ReplicasNotReady",
+            "waiting for replicas: demo-spanmq-b-1, demo-spanmq-b-2; broker b is growing, and \
+             confirms from 1 of its disks until they have caught up",
+        ),
+        ("W-W", "False", "BrokersNotReady", "waiting for brokers: b"),
+        ("W-D", "False", "QuorumLost", "broker b needs 2 of its 3 replicas, and has 1"),
+    ] {
+        let [ready, _, degraded] = step(&ready, roles).conditions.try_into().unwrap();
+        assert_eq!([ready.status, degraded.status], [is_ready, "True"]);
+        assert_eq!([degraded.reason, degraded.message], [reason, message]);
+    }
+}
+
+#[test]
+fn a_paused_network_is_ready_until_an_edit_waits_and_still_shows_its_faults() {
+    let pause = |status: &Status, generation, names| {
+        status.next(generation, Some(&plan()), &attached(names), &Outcome::Paused, at(0))
+    };
+    let paused = pause(&step(&Status::default(), 1, "abc", 0), 1, "abc");
+    assert_eq!(true_conditions(&paused), ["Ready NetworkUp"]);
+    assert_eq!(paused.conditions[1].reason, "Paused");
+    assert_eq!(true_conditions(&pause(&paused, 1, "ab")), ["Degraded BrokersNotReady"]);
+
+    let edited = pause(&pause(&paused, 2, "abc"), 2, "abc");
+    assert!(true_conditions(&edited).is_empty() && edited.conditions[0].reason == "EditPaused");
+    assert_eq!(true_conditions(&step(&edited, 2, "ab", 0)), ["Progressing BrokersNotReady"]);
+}
+
+#[test]
+fn a_refusal_keeps_the_plan_even_if_it_cannot_be_read() {
+    let before = Status { plan: "from a later release".into(), ..Status::default() };
+    let refused = Outcome::Refused(Cause("NewerPlan", "upgrade".into()));
+    let after = before.next(2, None, &Observed::default(), &refused, at(0));
+    assert_eq!(true_conditions(&after), ["Degraded NewerPlan"]);
+    assert_eq!(after.plan, before.plan);
+}
+
+#[test]
+fn a_lost_store_degrades_a_network_whose_bridges_are_up() {
+    let mut plan = plan();
+    plan.brokers[2].store = Some(KnownStore { loss: Loss::Older.into(), ..KnownStore::default() });
+    let outcome = Outcome::Applied(Outstanding::default());
+    let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
+    assert_eq!(true_conditions(&status), ["Degraded StoreLost"]);
+    assert!(status.conditions[2].message.contains("`spanmq forget c`"));
+}
