@@ -1,38 +1,74 @@
-//! What a home has decided, held until the log has committed what it rests on.
+//! What a home has decided to send, count and trace, held until the log has committed its grounds.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
     Destination,
-    internal::v1::{Ids, Publication, ToRelay, envelope::Body, to_relay::Answer},
+    internal::v1::{Ids, Publication, envelope::Body, to_relay::Answer},
 };
 
-use super::{Counted, Home, Output, Route, delivery::desk::ConsumerId};
-use crate::trace_step::TraceStep;
+use crate::{
+    request::{ConsumerId, Route, to_relay},
+    trace_step::TraceStep,
+};
 
 const MAX_UNCOMMITTED: usize = 1 << 18;
 /// Messages that wait for their fan-out, for one topic and for all.
 const MAX_TOPIC_BYTES: usize = 8 << 20;
 const MAX_FANNING_BYTES: usize = 128 << 20;
 
+/// Stands for a peer whose channel has closed. Brokers count from 1.
+const NO_PEER: u32 = 0;
+
+/// Where a home's effects go.
+pub trait Output {
+    /// Sends on the homes lane.
+    fn send(&mut self, peer: u32, body: Body);
+    fn has_room(&self, peer: u32) -> bool;
+    /// A fan-out will follow the commit of what is being logged.
+    fn expect_fan_out(&mut self, _: &Destination) {}
+    /// The brokers that know every topic that this one fans out to, for the log to record.
+    fn informed(&self) -> Option<&[u32]> {
+        None
+    }
+    fn may_fan_out(&mut self, topic: &Destination) -> bool;
+    fn fan_out(&mut self, topic: &Destination, publication: Publication);
+    fn count(&mut self, destination: &Destination, what: Counted, messages: u64);
+    fn trace(&mut self, _: &Destination, _: TraceStep, _: Ids) {}
+}
+
+/// What has happened to messages, for the metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Counted {
+    /// Taken into the log, from a producer, a commit or an outbox.
+    Stored,
+    /// A resend, or a repeated idempotency key.
+    Duplicate,
+    /// Handed to a consumer; or, after a restart, claimed by one. Each is later one of the next two.
+    Dispatched,
+    Acknowledged,
+    /// Released, failed or timed out.
+    Returned,
+}
+
+/// Something to do once the log has committed.
 pub enum Effect {
     Send(u32, Body),
-    /// Keeps its order among the others of its topic, while the fan-out is held back.
-    InTurn(Destination, Turn),
-    Marked {
-        queue: u32,
-        below: u64,
-    },
+    OnTopic(Destination, TopicEffect),
+    /// A queue may deliver the offsets below this.
+    Marked(u32, u64),
+    /// A consumer's relay may be told that it is attached.
     Attached(ConsumerId, Route),
     Traced(Destination, TraceStep, Ids),
 }
 
-pub enum Turn {
+/// An effect that keeps its order among those of its topic, even while the fan-out is held back.
+pub enum TopicEffect {
     FanOut(Publication),
     Send(u32, Body),
 }
 
-impl Turn {
+impl TopicEffect {
     fn weight(&self) -> usize {
         size_of::<Self>() + if let Self::FanOut(it) = self { it.packed.len() } else { 0 }
     }
@@ -42,16 +78,17 @@ impl Turn {
 pub struct Effects {
     /// Each with the number of records that must commit first.
     uncommitted: VecDeque<(u64, Effect)>,
-    lines: BTreeMap<Destination, VecDeque<Turn>>,
+    /// Committed effects that wait until their topic may fan out.
+    by_topic: BTreeMap<Destination, VecDeque<TopicEffect>>,
+    /// The weight of each topic's effects, committed or not, and the sum of those.
     topic_bytes: BTreeMap<Destination, usize>,
     fanning_bytes: usize,
-    prompt: Vec<(u32, Body)>,
+    /// Topics with new fan-outs that the output has not heard of.
+    pub new_topics: Vec<Destination>,
+    /// These three go out at the next flush.
+    sends: Vec<(u32, Body)>,
     counts: Vec<(Destination, Counted, u64)>,
     steps: Vec<(Destination, TraceStep, Ids)>,
-}
-
-pub fn to_relay(route: Route, answer: Answer) -> Body {
-    Body::ToRelay(ToRelay { handle: route.handle, answer: Some(answer) })
 }
 
 impl Effects {
@@ -60,7 +97,7 @@ impl Effects {
     }
 
     pub fn is_held_back(&self) -> bool {
-        !self.lines.is_empty()
+        !self.by_topic.is_empty()
     }
 
     pub fn can_fan_out_more(&self, topic: &Destination) -> bool {
@@ -69,25 +106,45 @@ impl Effects {
     }
 
     /// The topics that have a fan-out or a confirm still to come.
-    pub fn busy_topics(&self) -> impl Iterator<Item = &Destination> {
+    pub fn pending_topics(&self) -> impl Iterator<Item = &Destination> {
         self.topic_bytes.keys()
     }
 
+    /// Whether an answer to this series has yet to go out.
     pub fn owes_answer(&self, series: u64) -> bool {
-        let uncommitted = self.uncommitted.iter().rev().filter_map(|(_, effect)| match effect {
-            Effect::Send(_, body) | Effect::InTurn(_, Turn::Send(_, body)) => Some(body),
-            _ => None,
-        });
-        let in_line = self.lines.values().flatten().filter_map(|turn| match turn {
-            Turn::Send(_, body) => Some(body),
-            Turn::FanOut(_) => None,
-        });
-        uncommitted.chain(in_line).any(|it| matches!(it, Body::Appended(it) if it.series == series))
+        let answers = |body: &Body| matches!(body, Body::Appended(it) if it.series == series);
+        let on_topic = |it: &TopicEffect| matches!(it, TopicEffect::Send(_, body) if answers(body));
+        let is_owed = |(_, effect): &(u64, Effect)| match effect {
+            Effect::Send(_, body) => answers(body),
+            Effect::OnTopic(_, effect) => on_topic(effect),
+            _ => false,
+        };
+        self.uncommitted.iter().rev().any(is_owed) || self.by_topic.values().flatten().any(on_topic)
+    }
+
+    /// Holds an effect until `records` records have committed.
+    pub fn hold(&mut self, records: u64, effect: Effect) {
+        if let Effect::OnTopic(topic, effect) = &effect {
+            *self.topic_bytes.entry(topic.clone()).or_default() += effect.weight();
+            self.fanning_bytes += effect.weight();
+            if matches!(effect, TopicEffect::FanOut(_)) && self.new_topics.last() != Some(topic) {
+                self.new_topics.push(topic.clone());
+            }
+        }
+        self.uncommitted.push_back((records, effect));
+    }
+
+    pub fn pop_committed(&mut self, committed: u64) -> Option<Effect> {
+        Some(self.uncommitted.pop_front_if(|(needed, _)| *needed <= committed)?.1)
+    }
+
+    pub fn send_on_topic(&mut self, topic: Destination, effect: TopicEffect) {
+        self.by_topic.entry(topic).or_default().push_back(effect);
     }
 
     /// Sends at the next flush, with no wait for the log.
     pub fn send(&mut self, peer: u32, body: Body) {
-        self.prompt.push((peer, body));
+        self.sends.push((peer, body));
     }
 
     pub fn tell(&mut self, route: Route, answer: Answer) {
@@ -105,43 +162,41 @@ impl Effects {
         self.steps.push((destination.clone(), step, ids));
     }
 
-    pub fn give_steps(&mut self, out: &mut dyn Output) {
-        self.steps
-            .drain(..)
-            .for_each(|(destination, step, ids)| out.trace(&destination, step, ids));
-    }
-
-    /// Nothing meant for one life of a channel may reach the next.
+    /// Drops what waits for a peer: nothing meant for one life of a channel may reach the next.
     pub fn forget(&mut self, peer: u32) {
-        self.prompt.retain(|(to, _)| *to != peer);
-        self.uncommitted.retain(|(_, effect)| match effect {
+        self.sends.retain(|(to, _)| *to != peer);
+        let cancel = |effect: &mut TopicEffect| match effect {
+            TopicEffect::Send(to, _) if *to == peer => *to = NO_PEER,
+            _ => {}
+        };
+        self.by_topic.values_mut().flatten().for_each(cancel);
+        self.uncommitted.retain_mut(|(_, effect)| match effect {
             Effect::Send(to, _) | Effect::Attached(_, Route { peer: to, .. }) => *to != peer,
+            Effect::OnTopic(_, effect) => {
+                cancel(effect);
+                true
+            }
             _ => true,
         });
-        let turns = self.uncommitted.iter_mut().filter_map(|(_, effect)| match effect {
-            Effect::InTurn(_, turn) => Some(turn),
-            _ => None,
-        });
-        for turn in turns.chain(self.lines.values_mut().flatten()) {
-            if let Turn::Send(to, _) = turn
-                && *to == peer
-            {
-                *to = NO_PEER;
-            }
-        }
     }
 
-    fn drain_lines(&mut self, out: &mut dyn Output) {
-        self.lines.retain(|topic, line| {
+    pub fn flush_trace(&mut self, out: &mut dyn Output) {
+        self.steps.drain(..).for_each(|(to, step, ids)| out.trace(&to, step, ids));
+    }
+
+    /// Gives out the sends, fan-outs and counts that no longer wait for anything.
+    pub fn flush(&mut self, out: &mut dyn Output) {
+        self.sends.drain(..).for_each(|(peer, body)| out.send(peer, body));
+        self.by_topic.retain(|topic, waiting| {
             let mut freed = 0;
-            while let Some(turn) =
-                line.pop_front_if(|turn| matches!(turn, Turn::Send(..)) || out.may_fan_out(topic))
+            while let Some(effect) = waiting
+                .pop_front_if(|it| matches!(it, TopicEffect::Send(..)) || out.may_fan_out(topic))
             {
-                freed += turn.weight();
-                match turn {
-                    Turn::FanOut(publication) => out.fan_out(topic, publication),
-                    Turn::Send(NO_PEER, _) => {}
-                    Turn::Send(peer, body) => out.send(peer, body),
+                freed += effect.weight();
+                match effect {
+                    TopicEffect::FanOut(publication) => out.fan_out(topic, publication),
+                    TopicEffect::Send(NO_PEER, _) => {}
+                    TopicEffect::Send(peer, body) => out.send(peer, body),
                 }
             }
             self.fanning_bytes -= freed;
@@ -151,53 +206,8 @@ impl Effects {
                     self.topic_bytes.remove(topic);
                 }
             }
-            !line.is_empty()
+            !waiting.is_empty()
         });
-    }
-}
-
-/// Brokers count from 1.
-const NO_PEER: u32 = 0;
-
-impl Home {
-    pub(super) fn after_commit(&mut self, effect: Effect) {
-        if let Effect::InTurn(topic, turn) = &effect {
-            *self.effects.topic_bytes.entry(topic.clone()).or_default() += turn.weight();
-            self.effects.fanning_bytes += turn.weight();
-            if let Turn::FanOut(_) = turn {
-                self.live.expect(topic);
-            }
-        }
-        self.effects.uncommitted.push_back((self.log.appended(), effect));
-    }
-
-    pub(super) fn give_out(&mut self, out: &mut dyn Output) {
-        self.effects.give_steps(out);
-        let committed = self.log.committed();
-        while let Some((_, effect)) =
-            self.effects.uncommitted.pop_front_if(|(needed, _)| *needed <= committed)
-        {
-            match effect {
-                Effect::Send(peer, body) => self.effects.send(peer, body),
-                Effect::InTurn(topic, turn) => {
-                    self.effects.lines.entry(topic).or_default().push_back(turn);
-                }
-                Effect::Marked { queue, below } => {
-                    if let Some(state) = self.state.queues.get_mut(&queue) {
-                        state.desk.safe_below = below;
-                        self.stirred.insert(queue);
-                    }
-                }
-                Effect::Attached(consumer, route) => self.confirm_attached(consumer, route),
-                Effect::Traced(destination, step, ids) => out.trace(&destination, step, ids),
-            }
-        }
-        for (peer, body) in self.effects.prompt.drain(..) {
-            out.send(peer, body);
-        }
-        self.effects.drain_lines(out);
-        for (destination, what, messages) in self.effects.counts.drain(..) {
-            out.count(&destination, what, messages);
-        }
+        self.counts.drain(..).for_each(|(to, what, messages)| out.count(&to, what, messages));
     }
 }

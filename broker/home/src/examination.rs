@@ -61,7 +61,7 @@ impl<'a> Examination<'a> {
         self.now < time_ms + RECENT_MS
     }
 
-    /// For a live interest whose selector has matched nothing, perhaps for want of publications.
+    /// Notes a live interest whose selector has matched nothing, perhaps for want of publications.
     pub fn suspect_selector(&mut self, interest: u64, pattern: &Pattern, selector: &str) {
         if self.found.unmatched.len() < MAX_FINDINGS {
             let broker = self.broker();

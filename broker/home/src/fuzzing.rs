@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use spanmq_api::internal::v1::Checkpoint;
 use spanmq_store::replay_arbitrary;
 
-use super::{
-    Replay,
-    state::{State, span_from},
+use crate::{
+    offsets::span_from,
+    state::{Replay, State},
 };
 
 /// A replay either finds damage, or gives a state that starts and that survives a checkpoint.
@@ -25,7 +25,7 @@ pub fn check_log(input: &[u8]) {
     assert!(!state.queues.contains_key(&state.unused_queue_number()));
     for queue in state.queues.values_mut() {
         queue.start(1_000, 1_000);
-        assert!(queue.backlog.resting().end() <= queue.backlog.live.end());
+        assert!(queue.backlog.delayed().end() <= queue.backlog.live.end());
     }
 }
 
@@ -37,15 +37,15 @@ fn meaning(mut saved: Checkpoint) -> impl PartialEq + std::fmt::Debug {
             rests.extend(span_from(rest.span).map(|offset| (index, offset, rest.due_ms)));
         }
     }
-    let memories = [&mut saved.idempotency_keys, &mut saved.commits].map(|memory| {
+    let tables = [&mut saved.idempotency_keys, &mut saved.commits].map(|table| {
         let mut entries = BTreeSet::new();
-        for group in memory.drain(..) {
+        for group in table.drain(..) {
             let outcome = (group.until_ms, group.reason, group.message);
             entries.extend(group.hashes.chunks(16).map(|hash| (hash.to_vec(), outcome.clone())));
         }
         entries
     });
-    (saved, rests, memories)
+    (saved, rests, tables)
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use spanmq_api::internal::v1::SavedOffsets;
+use spanmq_api::internal::v1::{self as proto, SavedOffsets};
 
 pub type Span = std::ops::Range<u64>;
 
@@ -14,13 +14,26 @@ const BLOCK: u64 = 64 * WORDS as u64;
 /// No count or offset that a home logs comes near this, so that sums of them cannot overflow.
 const MAX_NUMBER: u64 = 1 << 63;
 
-/// Checks a number from the log.
-pub fn possible(number: u64) -> Result<u64, String> {
+/// Checks that a number from the log is not too high.
+pub fn check_number(number: u64) -> Result<u64, String> {
     (number < MAX_NUMBER).then_some(number).ok_or_else(|| format!("{number} is too high a number"))
 }
 
 pub fn length(span: &Span) -> u64 {
     span.end.saturating_sub(span.start)
+}
+
+/// What two spans have in common.
+pub fn overlap(a: &Span, b: &Span) -> Span {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+pub fn saved_span(span: &Span) -> Option<proto::Span> {
+    Some(proto::Span { start: span.start, count: length(span) })
+}
+
+pub fn span_from(saved: Option<proto::Span>) -> Span {
+    saved.map_or(0..0, |span| span.start..span.start.saturating_add(span.count))
 }
 
 /// A bitmap that keeps only the blocks that have a member.
@@ -70,7 +83,7 @@ impl Offsets {
         }
     }
 
-    /// Returns how many there were.
+    /// Removes the members within a span, and returns how many there were.
     pub fn remove(&mut self, span: Span) -> u64 {
         let (before, mut from) = (self.len, span.start / BLOCK);
         let end = span.end.div_ceil(BLOCK);
@@ -141,6 +154,18 @@ impl Offsets {
         })
     }
 
+    /// What lies before, between and after the runs. The first and the last may be empty.
+    pub fn gaps(&self, within: Span) -> impl Iterator<Item = Span> {
+        let (mut from, end) = (within.start, within.end);
+        let runs = self.runs(within).chain(std::iter::once(end..end));
+        runs.map(move |run| std::mem::replace(&mut from, run.end)..run.start)
+    }
+
+    /// The members that `other` has too.
+    pub fn intersection(&self, other: &Self) -> Self {
+        other.runs(EVERYTHING).flat_map(|run| self.runs(run)).collect()
+    }
+
     /// The most that [`Self::save`] takes, encoded.
     pub fn saved_bytes(&self) -> usize {
         self.blocks.len() * 8 * (WORDS + 1)
@@ -159,11 +184,35 @@ impl Offsets {
         {
             return Err("a set of offsets is malformed".into());
         }
-        possible(saved.blocks.last().map_or(0, |block| block.saturating_mul(BLOCK)))?;
+        check_number(saved.blocks.last().map_or(0, |block| block.saturating_mul(BLOCK)))?;
         let len = saved.words.iter().map(|word| u64::from(word.count_ones())).sum();
         let words = saved.words.as_chunks::<WORDS>().0.iter().copied();
         Ok(Self { blocks: saved.blocks.into_iter().zip(words).collect(), len })
     }
+}
+
+impl FromIterator<Span> for Offsets {
+    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
+        let mut offsets = Self::default();
+        spans.into_iter().for_each(|span| offsets.insert(span));
+        offsets
+    }
+}
+
+/// Cuts a span wherever `class` changes.
+pub fn runs_by<T: PartialEq>(
+    span: Span,
+    mut class: impl FnMut(u64) -> T,
+) -> impl Iterator<Item = (Span, T)> {
+    let mut classes = span.map(move |offset| (offset, class(offset))).peekable();
+    std::iter::from_fn(move || {
+        let (start, class) = classes.next()?;
+        let mut end = start + 1;
+        while classes.next_if(|(_, next)| *next == class).is_some() {
+            end += 1;
+        }
+        Some((start..end, class))
+    })
 }
 
 #[cfg(test)]
@@ -192,6 +241,8 @@ mod tests {
             assert!(
                 offsets.runs(seen.clone()).all(|r| r.end == seen.end || !plain.contains(&r.end))
             );
+            let absent = seen.clone().filter(|offset| !plain.contains(offset));
+            assert!(offsets.gaps(seen.clone()).flatten().eq(absent));
             assert_eq!(offsets.last_below(seen.end), plain.range(..seen.end).next_back().copied());
             assert_eq!(offsets.len(), plain.len() as u64);
             assert_eq!(offsets.end(), plain.last().map_or(0, |last| last + 1));

@@ -17,7 +17,7 @@ use spanmq_api::{
 use crate::access::Access;
 
 const DEFAULT_DEAD_LETTER: &str = "queue:dlq.{name}";
-/// For a name that is too long to go into its rule's.
+/// The dead-letter queue of a destination whose name is too long to go into its rule's.
 const LAST_DEAD_LETTER: &str = "queue:dlq";
 
 /// The part of a plan that homes and relays go by.
@@ -30,7 +30,7 @@ pub struct Policy {
     next_broker_id: u32,
     /// The latest change of homes that can no longer be called off.
     pub homes: Arc<HomeChange>,
-    /// One that is being prepared.
+    /// A change of homes that is being prepared.
     pub next: Option<Arc<HomeChange>>,
     /// Brokers whose loss has been accepted.
     pub forgotten: BTreeSet<u32>,
@@ -59,6 +59,7 @@ impl HomeChange {
     }
 }
 
+/// What the rules say about one destination.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub max_bytes: u64,
@@ -149,13 +150,9 @@ impl Policy {
         self.names.get(&broker).map_or("unknown", String::as_str)
     }
 
-    /// From the first rule that has the field and matches all that `pattern` does.
-    fn setting<'a, T>(
-        &'a self,
-        pattern: &Pattern,
-        field: impl Fn(&'a Rule) -> Option<T>,
-    ) -> Option<T> {
-        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| wide.covers(pattern)))
+    /// A setting, from the first rule that has the field and matches all of a pattern.
+    fn setting<'a, T>(&'a self, of: &Pattern, field: impl Fn(&'a Rule) -> Option<T>) -> Option<T> {
+        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| wide.covers(of)))
     }
 
     pub fn home_of(&self, destination: &Destination) -> u32 {
@@ -182,18 +179,16 @@ impl Policy {
         self.settings_of_all(&destination.clone().into())
     }
 
-    /// By the rules that match all that a pattern does.
+    /// The settings by the rules that match all that a pattern does.
     pub fn settings_of_all(&self, of: &Pattern) -> Settings {
         let when_full = self.setting(of, |rule| rule.when_full).and_then(|n| n.try_into().ok());
+        let ack_timeout_ms = self.setting(of, |rule| rule.ack_timeout_ms);
         Settings {
             max_bytes: self.setting(of, |rule| rule.max_bytes).unwrap_or(u64::MAX),
             when_full: when_full.unwrap_or(WhenFull::Block),
             drops_expired: self.setting(of, |rule| rule.drops_expired).unwrap_or(false),
             max_deliveries: self.setting(of, |rule| rule.max_deliveries).unwrap_or(10),
-            ack_timeout_ms: self
-                .setting(of, |rule| rule.ack_timeout_ms)
-                .unwrap_or(1_800_000)
-                .max(1),
+            ack_timeout_ms: ack_timeout_ms.unwrap_or(1_800_000).max(1),
             dedup_window_ms: self.setting(of, |rule| rule.dedup_window_ms).unwrap_or(600_000),
             delay_ms: self.setting(of, |rule| rule.redelivery_delay_ms).unwrap_or(1_000),
             multiplier: self.setting(of, |rule| rule.redelivery_multiplier).unwrap_or(2.0),
@@ -211,7 +206,7 @@ impl Policy {
         name.parse().or_else(|_| LAST_DEAD_LETTER.parse()).ok()
     }
 
-    /// Whether its name is one that `dead_letter` gives.
+    /// Whether a queue's name is one that [`Self::dead_letter`] gives.
     pub fn takes_dead_letters(&self, queue: &Pattern) -> bool {
         let name = queue.to_string();
         let ruled = self.rules.iter().filter_map(|(_, rule)| rule.dead_letter.as_deref());

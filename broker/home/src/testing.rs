@@ -2,76 +2,88 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::internal::v1::{Remembered, SeriesTaken, record::Change};
+use spanmq_api::{
+    Lease, Pattern,
+    internal::v1::{QueueRole, Remembered, SeriesTaken, record::Change},
+};
 use spanmq_store::{Place, StoreError};
 
 pub use crate::state::remembered;
-use crate::{Home, Lease, trace_step::TraceStep};
+use crate::{home::Home, messages, trace_step::TraceStep};
 
 impl Home {
     /// The bytes in each segment that some queue still needs.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
-        self.state.streams.live_bytes().clone()
+        self.cx.state.streams.live_bytes().clone()
+    }
+
+    pub fn checkpoint(&mut self) {
+        crate::upkeep::checkpoint(&mut self.cx);
     }
 
     pub fn has_queues(&self) -> bool {
-        !self.state.queues.is_empty()
+        !self.cx.state.queues.is_empty()
     }
 
     pub fn has_aliases(&self) -> bool {
-        !self.state.aliases.is_empty()
+        !self.cx.state.aliases.is_empty()
     }
 
     pub fn has_resend_records(&self) -> bool {
-        !self.state.series.is_empty()
+        self.cx.state.series.save(0).next().is_some()
     }
 
     pub fn idempotency_keys(&self) -> Vec<Remembered> {
-        self.state.idempotency_keys.save()
+        self.cx.state.idempotency_keys.save()
     }
 
     pub fn log_change(&mut self, change: Change) {
-        self.record(change);
+        self.cx.record(change);
     }
 
     /// Adds a resend record without logging it.
     pub fn assume_series(&mut self, taken: SeriesTaken) {
-        let nowhere = Place { segment: 0, offset: 0, bytes: 0 };
-        self.state.apply(Change::Series(taken), nowhere).expect("any series can be applied");
+        let nowhere = Place::default();
+        self.cx.state.apply(Change::Series(taken), nowhere).expect("any series can be applied");
     }
 
     /// As if the queue's first message had come back this often.
     pub fn assume_returns(&mut self, queue: &str, times: u16) {
-        let id = self.queue_named(queue);
-        (0..times).for_each(|_| self.queue(id).desk.returns.note(Lease(0), 0..1));
+        let id = self.id_of(queue, "");
+        (0..times)
+            .for_each(|_| self.delivery.queue(&mut self.cx, id).leases().note(Lease(0), 0..1));
     }
 
     /// Traces a queue's messages as a purge would, if it could read only this much.
     pub fn trace_as_purged(&mut self, queue: &str, mut budget_bytes: usize) {
-        let id = self.queue_named(queue);
-        self.trace_unheld(id, TraceStep::Purged, &mut budget_bytes);
+        let id = self.id_of(queue, "");
+        self.delivery.queue(&mut self.cx, id).trace_unheld(TraceStep::Purged, &mut budget_bytes);
     }
 
     /// Of all that a queue or durable subscription has, held or not.
     pub fn bodies(&mut self, destination: &str, durable: &str) -> Vec<Vec<u8>> {
-        let pattern = destination.parse().expect("a name");
-        let id = self.find_stored(&pattern, durable).expect("it exists");
-        let offsets: Vec<_> = self.queue(id).backlog.live.runs(0..u64::MAX).flatten().collect();
+        let id = self.id_of(destination, durable);
+        let offsets: Vec<_> = self.cx.queue(id).backlog.live.runs(0..u64::MAX).flatten().collect();
         let body = |offset| {
-            let (parcel, _) = self.read(id, offset..offset + 1).expect("it can be read");
-            parcel.open(offset).1.to_vec()
+            let (batch, _) =
+                messages::read(&mut self.cx, id, offset..offset + 1).expect("it can be read");
+            batch.open(offset).1.to_vec()
         };
         offsets.into_iter().map(body).collect()
     }
 
     /// The errors from reading before a queue's first message, and after its last.
     pub fn read_beside(&mut self, queue: &str) -> [StoreError; 2] {
-        let id = self.queue_named(queue);
-        let end = self.queue(id).backlog.live.end();
-        [0, end].map(|offset| self.read(id, offset..offset + 1).err().expect("nothing is there"))
+        let id = self.id_of(queue, "");
+        let end = self.cx.queue(id).backlog.live.end();
+        [0, end].map(|offset| {
+            messages::read(&mut self.cx, id, offset..offset + 1).err().expect("nothing is there")
+        })
     }
 
-    fn queue_named(&self, queue: &str) -> u32 {
-        self.find_stored(&queue.parse().expect("a name"), "").expect("the queue exists")
+    fn id_of(&self, destination: &str, durable: &str) -> u32 {
+        let pattern: Pattern = destination.parse().expect("a name");
+        let role = if durable.is_empty() { QueueRole::Queue } else { QueueRole::Durable };
+        self.cx.state.find(role, &pattern, durable).expect("the queue exists")
     }
 }

@@ -4,6 +4,8 @@ use std::io::{self, ErrorKind};
 
 use crate::disk::Disk;
 
+pub type StoreResult<T = ()> = Result<T, StoreError>;
+
 /// The broker must stop on any of these, unless it is damage and a replica can be rebuilt.
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

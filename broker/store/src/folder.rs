@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 
 use crate::{
     disk::{Disk, Space},
-    error::StoreError,
+    error::{StoreError, StoreResult},
 };
 
 const MAX_OPEN_FILES: usize = 64;
@@ -34,7 +34,7 @@ struct OpenFile {
 
 impl Folder {
     /// Makes the folder if it is not there. Its parent must be.
-    pub fn open(path: &Path) -> Result<Self, StoreError> {
+    pub fn open(path: &Path) -> StoreResult<Self> {
         let open = || {
             if !path.is_dir() {
                 fs::create_dir(path)?;
@@ -50,28 +50,23 @@ impl Folder {
         open().map_err(|cause| StoreError::Io { file: path.display().to_string(), cause })
     }
 
-    fn file(&self, name: &str) -> io::Result<Arc<File>> {
-        self.file_with(name, |_| {})
-    }
-
-    fn file_with(&self, name: &str, note: impl FnOnce(&mut OpenFile)) -> io::Result<Arc<File>> {
+    /// The open file of a name. `is_dirty` is noted if it is given.
+    fn file(&self, name: &str, is_dirty: Option<bool>) -> io::Result<Arc<File>> {
         let mut open = self.open.lock();
         if let Some(entry) = open.get_mut(name) {
-            note(entry);
+            entry.is_dirty = is_dirty.unwrap_or(entry.is_dirty);
             return Ok(entry.file.clone());
         }
         let file = Arc::new(File::options().read(true).write(true).open(self.path.join(name))?);
         if open.len() >= MAX_OPEN_FILES {
             open.extract_if(.., |_, entry| !entry.is_dirty).next();
         }
-        note(
-            open.entry(name.to_owned()).or_insert(OpenFile { file: file.clone(), is_dirty: false }),
-        );
+        open.insert(name.into(), OpenFile { file: file.clone(), is_dirty: is_dirty == Some(true) });
         Ok(file)
     }
 }
 
-/// Makes the path to a folder durable. This run or an earlier one may have just made any part of it.
+/// Makes the path to a folder durable. This run or an earlier one may have made any part of it.
 fn sync_parents(path: &Path) -> io::Result<()> {
     let (path, volume) = (path.canonicalize()?, path.metadata()?.dev());
     // One that this process may not open is not one that it has made.
@@ -100,7 +95,7 @@ impl Disk for Folder {
     }
 
     fn read(&self, name: &str, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.file(name)?.read_exact_at(into, offset)
+        self.file(name, None)?.read_exact_at(into, offset)
     }
 
     fn create(&self, name: &str) -> io::Result<()> {
@@ -111,15 +106,15 @@ impl Disk for Folder {
     }
 
     fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file_with(name, |entry| entry.is_dirty = true)?.write_all_at(bytes, offset)
+        self.file(name, Some(true))?.write_all_at(bytes, offset)
     }
 
     fn allocate(&self, name: &str, bytes: u64) -> io::Result<()> {
-        Ok(fallocate(self.file(name)?, FallocateFlags::empty(), 0, bytes)?)
+        Ok(fallocate(self.file(name, None)?, FallocateFlags::empty(), 0, bytes)?)
     }
 
     fn truncate(&self, name: &str, bytes: u64) -> io::Result<()> {
-        self.file(name)?.set_len(bytes)
+        self.file(name, None)?.set_len(bytes)
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -133,7 +128,7 @@ impl Disk for Folder {
     }
 
     fn sync(&self, name: &str) -> io::Result<()> {
-        self.file_with(name, |entry| entry.is_dirty = false)?.sync_data()
+        self.file(name, Some(false))?.sync_data()
     }
 
     fn sync_names(&self) -> io::Result<()> {
@@ -142,7 +137,7 @@ impl Disk for Folder {
 
     #[cfg(target_os = "linux")]
     fn evict(&self, name: &str) {
-        if let Ok(file) = self.file(name) {
+        if let Ok(file) = self.file(name, None) {
             _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
         }
     }

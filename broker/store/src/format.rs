@@ -5,7 +5,10 @@ use std::{io::ErrorKind, ops::Range};
 use bytes::Bytes;
 use crc32c::{crc32c, crc32c_append};
 
-use crate::{disk::Disk, error::StoreError};
+use crate::{
+    disk::Disk,
+    error::{StoreError, StoreResult},
+};
 
 /// The newest format that this build reads, and the one that it writes.
 ///
@@ -46,7 +49,7 @@ pub fn file_header(format: u32) -> Vec<u8> {
     header
 }
 
-pub fn check_file_header(disk: &dyn Disk, name: &str, file: &[u8]) -> Result<(), StoreError> {
+pub fn check_file_header(disk: &dyn Disk, name: &str, file: &[u8]) -> StoreResult {
     let format = file.get(MAGIC.len()..).and_then(<[u8]>::first_chunk).copied();
     match format.map(u32::from_le_bytes).filter(|format| file.starts_with(&file_header(*format))) {
         Some(1..=FORMAT) => Ok(()),
@@ -60,7 +63,7 @@ pub fn whole_file(contents: &[u8]) -> Vec<u8> {
     [&file_header(FORMAT), contents, &crc32c(contents).to_le_bytes()].concat()
 }
 
-pub fn read_whole_file(disk: &dyn Disk, name: &str) -> Result<Bytes, StoreError> {
+pub fn read_whole_file(disk: &dyn Disk, name: &str) -> StoreResult<Bytes> {
     let mut file = Vec::new();
     read_file(disk, name, &mut file)?;
     match file[FILE_HEADER_BYTES..].split_last_chunk() {
@@ -73,7 +76,7 @@ pub fn read_whole_file(disk: &dyn Disk, name: &str) -> Result<Bytes, StoreError>
 }
 
 /// Reads all of a file and checks its header.
-pub fn read_file(disk: &dyn Disk, name: &str, into: &mut Vec<u8>) -> Result<(), StoreError> {
+pub fn read_file(disk: &dyn Disk, name: &str, into: &mut Vec<u8>) -> StoreResult {
     let failed = |cause| StoreError::io(disk, name, cause);
     into.resize(disk.size(name).map_err(failed)? as usize, 0);
     disk.read(name, 0, into).map_err(failed)?;
@@ -81,6 +84,7 @@ pub fn read_file(disk: &dyn Disk, name: &str, into: &mut Vec<u8>) -> Result<(), 
 }
 
 pub const BAD_CHECKSUM: &str = "the checksum does not match";
+pub const ENDS_TOO_SOON: &str = "it ends too soon";
 
 pub enum Frame<'a> {
     Record(&'a [u8]),
@@ -147,13 +151,11 @@ pub fn read_frames(
     segment: u64,
     range: Range<u64>,
     mut visit: impl FnMut(u64, Frame, &Bytes) -> Result<(), String>,
-) -> Result<Bytes, StoreError> {
+) -> StoreResult<Bytes> {
     let name = &segment_name(segment);
     let mut bytes = vec![0; range.end.saturating_sub(range.start) as usize];
     disk.read(name, range.start, &mut bytes).map_err(|cause| match cause.kind() {
-        ErrorKind::UnexpectedEof => {
-            StoreError::damaged(disk, name, range.start, "it ends too soon")
-        }
+        ErrorKind::UnexpectedEof => StoreError::damaged(disk, name, range.start, ENDS_TOO_SOON),
         _ => StoreError::io(disk, name, cause),
     })?;
     let (bytes, mut end) = (Bytes::from(bytes), range.start);

@@ -7,11 +7,11 @@ use spanmq_api::internal::v1::{LogEdit, NewCheckpoint, StoreIndex, log_edit::Edi
 
 use crate::{
     disk::{Disk, Space},
-    error::StoreError,
+    error::StoreResult,
     format::FRAME_HEADER_BYTES,
     open::Tail,
     position::Position,
-    write::{self, Group, WriteError},
+    write::{self, Group, WriteError, WriteResult},
 };
 
 /// Writes for the shell to carry out. Its result goes to [`crate::FileLog::finish`].
@@ -25,11 +25,11 @@ pub struct Finished {
     pub(super) ops_done: usize,
     /// The disk had no space for the next operation.
     pub(super) stuck: bool,
-    pub(super) result: Result<Space, StoreError>,
+    pub(super) result: StoreResult<Space>,
 }
 
 impl Finished {
-    pub fn checked(self) -> Result<Self, StoreError> {
+    pub fn checked(self) -> StoreResult<Self> {
         Ok(Self { result: Ok(self.result?), ..self })
     }
 }
@@ -98,7 +98,7 @@ impl Job {
 }
 
 impl DiskOp {
-    fn run(&self, disk: &dyn Disk) -> Result<(), WriteError> {
+    fn run(&self, disk: &dyn Disk) -> WriteResult {
         match self {
             Self::Rewrite(tail) => write::rewrite(disk, tail),
             Self::Write { group, .. } => write::group(disk, group),

@@ -20,7 +20,7 @@ mod write;
 
 pub use self::{
     disk::{Disk, Space},
-    error::StoreError,
+    error::{StoreError, StoreResult},
     folder::Folder,
     job::{Finished, Job},
     log::{FileLog, Identity, Room, Usage},

@@ -10,7 +10,7 @@ use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
 use crate::{
     disk::{Disk, Space},
-    error::StoreError,
+    error::{StoreError, StoreResult},
     format::{
         self, BAD_CHECKSUM, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Framing, SEAL, SYNCED,
     },
@@ -45,7 +45,7 @@ pub enum Room {
 }
 
 /// What a home needs to know to decide on compaction.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Usage {
     /// The size of each segment.
     pub segments: BTreeMap<u64, u64>,
@@ -54,8 +54,7 @@ pub struct Usage {
     pub checkpoint_bytes: u64,
     /// What a restart would replay.
     pub replay_bytes: u64,
-    pub free_bytes: u64,
-    pub total_bytes: u64,
+    pub space: Space,
 }
 
 /// Records in order. An append commits later, and nothing may be promised on it until then.
@@ -66,7 +65,6 @@ pub struct FileLog {
     disk: Arc<dyn Disk>,
     identity: Identity,
     usage: Usage,
-    space: Space,
     checkpoint: u64,
     /// The segment that appends go to, and where in it `open_group` starts.
     segment: u64,
@@ -88,15 +86,15 @@ pub struct FileLog {
 impl FileLog {
     /// Checks the store, or begins one with the random `new_store_id`. Nothing is written before
     /// the first job runs, so a store that is refused is left as it was.
-    pub fn open(disk: Arc<dyn Disk>, new_store_id: u64) -> Result<Self, StoreError> {
-        let open::CheckedStore { index, tail } = open::check(&*disk, new_store_id)?;
+    pub fn open(disk: Arc<dyn Disk>, new_store_id: u64) -> StoreResult<Self> {
+        let (index, tail) = open::check(&*disk, new_store_id)?;
         let mut log = Self::resume(disk, &index)?;
         log.ops.push_front(Arc::new(DiskOp::Rewrite(tail)));
         Ok(log)
     }
 
     /// Goes on from a store that has been checked.
-    pub fn resume(disk: Arc<dyn Disk>, index: &StoreIndex) -> Result<Self, StoreError> {
+    pub fn resume(disk: Arc<dyn Disk>, index: &StoreIndex) -> StoreResult<Self> {
         let space = write::space(&*disk)?;
         let last = index.segments.last().copied().unwrap_or_default();
         let replayed = index.segments.iter().filter(|segment| segment.number >= index.checkpoint);
@@ -105,14 +103,12 @@ impl FileLog {
             segment_bytes: write::segment_bytes(space),
             checkpoint_bytes: disk.size(&format::checkpoint_name(index.checkpoint)).unwrap_or(0),
             replay_bytes: replayed.map(|segment| segment.bytes).sum(),
-            free_bytes: space.free_bytes,
-            total_bytes: space.total_bytes,
+            space,
         };
         let mut log = Self {
             disk,
             identity: Identity { store_id: index.store_id, generation: index.generation + 1 },
             usage,
-            space,
             checkpoint: index.checkpoint,
             segment: last.number,
             offset: last.bytes,
@@ -150,11 +146,9 @@ impl FileLog {
     }
 
     /// Takes a job's result. The home hears of new commits at its next flush.
-    pub fn finish(&mut self, finished: Finished) -> Result<(), StoreError> {
+    pub fn finish(&mut self, finished: Finished) -> StoreResult {
         // After an error the job stays out, so that nothing more is written.
-        self.space = finished.result?;
-        self.usage.free_bytes = self.space.free_bytes;
-        self.usage.total_bytes = self.space.total_bytes;
+        self.usage.space = finished.result?;
         (self.job_out, self.stuck) = (false, finished.stuck);
         for op in self.ops.drain(..finished.ops_done) {
             if let DiskOp::Write { group, appended } = &*op {
@@ -191,17 +185,9 @@ impl FileLog {
 
     /// Gives the last checkpoint, if there is one, and then each record after it.
     /// An `Err` from `apply` says why the record makes no sense, and counts as damage.
-    pub fn replay(
-        &self,
-        apply: impl FnMut(Replayed) -> Result<(), String>,
-    ) -> Result<(), StoreError> {
-        let closed = self.usage.segments.range(..self.segment);
-        let index = StoreIndex {
-            store_id: self.identity.store_id,
-            segments: closed.map(|(&number, &bytes)| SegmentFile { number, bytes }).collect(),
-            checkpoint: self.checkpoint,
-            ..StoreIndex::default()
-        };
+    pub fn replay(&self, apply: impl FnMut(Replayed) -> Result<(), String>) -> StoreResult {
+        let mut index = self.index();
+        index.segments.pop();
         replay::replay(&*self.disk, &index, None, apply)
     }
 
@@ -233,10 +219,7 @@ impl FileLog {
     }
 
     /// Reads records back, committed or not. The places must be in the order of the log.
-    pub fn read<R: prost::Message + Default>(
-        &self,
-        places: &[Place],
-    ) -> Result<Vec<R>, StoreError> {
+    pub fn read<R: prost::Message + Default>(&self, places: &[Place]) -> StoreResult<Vec<R>> {
         let mut records = Vec::with_capacity(places.len());
         let (mut fetched, mut from) = (Bytes::new(), Place::default());
         for (index, &place) in places.iter().enumerate() {
@@ -245,9 +228,8 @@ impl FileLog {
                 (fetched, from) = (self.fetch(place, &places[index + 1..])?, place);
             }
             let frame = &fetched[(place.offset - from.offset) as usize..];
-            let Some(Frame::Record(record)) =
-                self.framing(place.segment).parse(place.offset, frame)
-            else {
+            let frame = self.framing(place.segment).parse(place.offset, frame);
+            let Some(Frame::Record(record)) = frame else {
                 return Err(self.damaged(place.segment, place.offset, BAD_CHECKSUM));
             };
             let record = R::decode(fetched.slice_ref(record));
@@ -260,7 +242,7 @@ impl FileLog {
     #[inline]
     pub fn room(&self, bytes: u64) -> Room {
         let uncommitted = self.ops_bytes + self.open_group.len() as u64;
-        if self.stuck || self.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
+        if self.stuck || self.usage.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
             Room::Full
         } else if uncommitted > MAX_UNCOMMITTED_BYTES {
             Room::Busy
@@ -282,7 +264,7 @@ impl FileLog {
     }
 
     fn reserve_bytes(&self) -> u64 {
-        self.space.reserve_bytes() + 2 * self.usage.checkpoint_bytes
+        self.usage.space.reserve_bytes() + 2 * self.usage.checkpoint_bytes
     }
 
     fn framing(&self, segment: u64) -> Framing {
@@ -301,12 +283,11 @@ impl FileLog {
             let header = self.framing(self.segment).header(self.end(), tag, &[]);
             self.open_group.extend_from_slice(&header);
         }
-        let (end, bytes) = (self.end(), self.open_group.len() as u64);
-        let (segment, offset, frames) =
-            (self.segment, self.offset, self.open_group.split().freeze());
+        let (segment, offset, end) = (self.segment, self.offset, self.end());
+        let frames = self.open_group.split().freeze();
         let group = Group { segment, offset, frames, zeroed: self.zeroing.ahead_of(offset..end) };
         self.ops.push_back(Arc::new(DiskOp::Write { group, appended: self.appended }));
-        self.ops_bytes += bytes;
+        self.ops_bytes += end - offset;
         self.offset = end;
         self.usage.segments.insert(self.segment, end);
     }
@@ -314,19 +295,21 @@ impl FileLog {
     fn roll(&mut self, checkpoint: Option<Bytes>) {
         let closed = (self.segment > 0).then_some((self.segment, self.offset));
         self.segment += 1;
-        (self.offset, self.zeroing) = (FILE_HEADER_BYTES as u64, Zeroing::new(self.space));
+        (self.offset, self.zeroing) = (FILE_HEADER_BYTES as u64, Zeroing::new(self.usage.space));
         if checkpoint.is_some() {
             self.checkpoint = self.segment;
         }
-        let files = self.usage.segments.iter().chain([(&self.segment, &0)]);
-        let index = StoreIndex {
-            store_id: self.identity.store_id,
-            generation: self.identity.generation,
-            segments: files.map(|(&number, &bytes)| SegmentFile { number, bytes }).collect(),
-            checkpoint: self.checkpoint,
-        };
+        // An index gives no size for the segment that is being written.
+        self.usage.segments.insert(self.segment, 0);
+        self.ops.push_back(Arc::new(DiskOp::Roll { closed, index: self.index(), checkpoint }));
         self.usage.segments.insert(self.segment, self.offset);
-        self.ops.push_back(Arc::new(DiskOp::Roll { closed, index, checkpoint }));
+    }
+
+    fn index(&self) -> StoreIndex {
+        let Identity { store_id, generation } = self.identity;
+        let files =
+            self.usage.segments.iter().map(|(&number, &bytes)| SegmentFile { number, bytes });
+        StoreIndex { store_id, generation, segments: files.collect(), checkpoint: self.checkpoint }
     }
 
     /// The log's bytes from `first` on, if they are still in memory.
@@ -335,16 +318,15 @@ impl FileLog {
             DiskOp::Write { group, .. } => Some((group.segment, group.offset, &group.frames[..])),
             DiskOp::Rewrite(_) | DiskOp::Roll { .. } => None,
         });
-        groups.chain([(self.segment, self.offset, &self.open_group[..])]).find_map(
-            |(segment, offset, frames)| {
-                let rest = frames.get(first.offset.checked_sub(offset)? as usize..)?;
-                (segment == first.segment && !rest.is_empty()).then_some(rest)
-            },
-        )
+        let open = (self.segment, self.offset, &self.open_group[..]);
+        groups.chain([open]).find_map(|(segment, offset, frames)| {
+            let rest = frames.get(first.offset.checked_sub(offset)? as usize..)?;
+            (segment == first.segment && !rest.is_empty()).then_some(rest)
+        })
     }
 
     /// Reads the first of `places` and as many neighbours as come cheaply with it.
-    fn fetch(&self, first: Place, rest: &[Place]) -> Result<Bytes, StoreError> {
+    fn fetch(&self, first: Place, rest: &[Place]) -> StoreResult<Bytes> {
         if let Some(frames) = self.unwritten(first) {
             return Ok(Bytes::copy_from_slice(&frames[..frames.len().min(first.bytes as usize)]));
         }

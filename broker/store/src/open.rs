@@ -7,20 +7,13 @@ use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
 use crate::{
     disk::Disk,
-    error::StoreError,
+    error::{StoreError, StoreResult},
     format::{self, BAD_CHECKSUM, FILE_HEADER_BYTES, Frame, Framing, INDEX, SYNCED},
 };
 
 /// How much from before the checkpoint is checked at a start, newest first. The rest is checked
 /// as it is read, so that the time to start does not grow with the backlog.
 const CHECKED_BYTES: u64 = 512 << 20;
-
-/// A store as a start finds it.
-pub struct CheckedStore {
-    /// The last segment's size is set to where its torn tail begins.
-    pub index: StoreIndex,
-    pub tail: Tail,
-}
 
 /// The end of the last segment, from its last sync's mark on. It may be in the cache alone.
 #[derive(Default)]
@@ -30,7 +23,8 @@ pub struct Tail {
     pub frames: Vec<u8>,
 }
 
-pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<CheckedStore, StoreError> {
+/// Returns the index, with the last segment's size set to where its torn end begins, and the tail.
+pub fn check(disk: &dyn Disk, new_store_id: u64) -> StoreResult<(StoreIndex, Tail)> {
     let names = disk.list().map_err(|cause| StoreError::io(disk, "", cause))?;
     if !names.iter().any(|name| name == INDEX) {
         // A crash in the first start may leave a segment, but none with a record.
@@ -42,7 +36,7 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<CheckedStore, StoreEr
             return Err(StoreError::Missing { file: disk.path(INDEX) });
         }
         let index = StoreIndex { store_id: new_store_id, ..StoreIndex::default() };
-        return Ok(CheckedStore { index, tail: Tail::default() });
+        return Ok((index, Tail::default()));
     }
     let mut index = StoreIndex::decode(format::read_whole_file(disk, INDEX)?)
         .map_err(|why| StoreError::damaged(disk, INDEX, 0, why))?;
@@ -78,7 +72,7 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> Result<CheckedStore, StoreEr
             format::read_frames(disk, index.store_id, segment.number, frames, |_, _, _| Ok(()))?;
         }
     }
-    Ok(CheckedStore { index, tail })
+    Ok((index, tail))
 }
 
 /// From the last sync's mark to the end of the last whole group, or else the offset of a fault in

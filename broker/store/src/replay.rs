@@ -5,7 +5,7 @@ use spanmq_api::internal::v1::StoreIndex;
 
 use crate::{
     disk::Disk,
-    error::StoreError,
+    error::{StoreError, StoreResult},
     format::{self, Frame},
     position::{Place, Position},
 };
@@ -22,7 +22,7 @@ pub fn replay(
     index: &StoreIndex,
     from: Option<Position>,
     mut apply: impl FnMut(Replayed) -> Result<(), String>,
-) -> Result<(), StoreError> {
+) -> StoreResult {
     if from.is_none() && index.checkpoint > 0 {
         let name = &format::checkpoint_name(index.checkpoint);
         apply(Replayed::Checkpoint(format::read_whole_file(disk, name)?))

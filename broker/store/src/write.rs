@@ -9,7 +9,7 @@ use spanmq_api::internal::v1::StoreIndex;
 
 use crate::{
     disk::{Disk, Space},
-    error::StoreError,
+    error::{StoreError, StoreResult},
     format::{self, BALLAST, FORMAT, FRAME_HEADER_BYTES, INDEX},
     open::Tail,
 };
@@ -55,6 +55,8 @@ impl Zeroing {
     }
 }
 
+pub type WriteResult = Result<(), WriteError>;
+
 pub enum WriteError {
     NoSpace(StoreError),
     Fatal(StoreError),
@@ -67,7 +69,7 @@ impl From<WriteError> for StoreError {
 }
 
 /// Names the file in the error of a change, which can be tried again if it only lacked space.
-pub fn change(disk: &dyn Disk, name: &str, result: io::Result<()>) -> Result<(), WriteError> {
+pub fn change(disk: &dyn Disk, name: &str, result: io::Result<()>) -> WriteResult {
     let result = result.map_err(|cause| StoreError::io(disk, name, cause));
     result.map_err(|error| {
         if error.is_full() { WriteError::NoSpace(error) } else { WriteError::Fatal(error) }
@@ -75,48 +77,41 @@ pub fn change(disk: &dyn Disk, name: &str, result: io::Result<()>) -> Result<(),
 }
 
 /// Any failure is fatal: the kernel may have dropped the data, and would report success next time.
-pub fn sync(disk: &dyn Disk, name: &str) -> Result<(), WriteError> {
+pub fn sync(disk: &dyn Disk, name: &str) -> WriteResult {
     disk.sync(name).map_err(|cause| WriteError::Fatal(StoreError::io(disk, name, cause)))
 }
 
-pub fn sync_names(disk: &dyn Disk) -> Result<(), WriteError> {
+pub fn sync_names(disk: &dyn Disk) -> WriteResult {
     disk.sync_names().map_err(|cause| WriteError::Fatal(StoreError::io(disk, "", cause)))
 }
 
 /// Gives up the ballast for a change that finds no space.
-pub fn with_ballast(
-    disk: &dyn Disk,
-    write: impl Fn() -> Result<(), WriteError>,
-) -> Result<(), WriteError> {
+pub fn with_ballast(disk: &dyn Disk, write: impl Fn() -> WriteResult) -> WriteResult {
     match write() {
         Err(WriteError::NoSpace(_)) if disk.remove(BALLAST).is_ok() => write(),
         result => result,
     }
 }
 
-pub fn new_file(disk: &dyn Disk, name: &str, bytes: &[u8]) -> Result<(), WriteError> {
+pub fn new_file(disk: &dyn Disk, name: &str, bytes: &[u8]) -> WriteResult {
     change(disk, name, disk.create(name).and_then(|()| disk.write(name, 0, bytes)))?;
     sync(disk, name)
 }
 
 /// Replaces a file whole, once the files that were made before it are durable.
-pub fn replace(disk: &dyn Disk, name: &str, contents: &impl Message) -> Result<(), WriteError> {
+pub fn replace(disk: &dyn Disk, name: &str, contents: &impl Message) -> WriteResult {
     sync_names(disk)?;
     replace_alone(disk, name, contents)
 }
 
-pub fn replace_alone(
-    disk: &dyn Disk,
-    name: &str,
-    contents: &impl Message,
-) -> Result<(), WriteError> {
+pub fn replace_alone(disk: &dyn Disk, name: &str, contents: &impl Message) -> WriteResult {
     let draft = &format!("{name}.new");
     new_file(disk, draft, &format::whole_file(&contents.encode_to_vec()))?;
     change(disk, name, disk.rename(draft, name))?;
     sync_names(disk)
 }
 
-pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), WriteError> {
+pub fn group(disk: &dyn Disk, group: &Group) -> WriteResult {
     let name = &format::segment_name(group.segment);
     let (records, mark) = group.frames.split_at(group.frames.len() - FRAME_HEADER_BYTES);
     let mark_offset = group.offset + records.len() as u64;
@@ -135,7 +130,7 @@ pub fn group(disk: &dyn Disk, group: &Group) -> Result<(), WriteError> {
 
 /// Writes a tail again, so that the segment's next sync covers it. Linux keeps the pages of a
 /// failed sync readable and marks them clean, so a sync alone would succeed and write nothing.
-pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> Result<(), WriteError> {
+pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> WriteResult {
     if tail.frames.is_empty() {
         return Ok(());
     }
@@ -143,22 +138,18 @@ pub fn rewrite(disk: &dyn Disk, tail: &Tail) -> Result<(), WriteError> {
     change(disk, name, disk.write(name, tail.offset, &tail.frames))
 }
 
-pub fn truncate(disk: &dyn Disk, segment: u64, bytes: u64) -> Result<(), WriteError> {
+pub fn truncate(disk: &dyn Disk, segment: u64, bytes: u64) -> WriteResult {
     let name = &format::segment_name(segment);
     change(disk, name, disk.truncate(name, bytes))?;
     sync(disk, name)
 }
 
-pub fn checkpoint(disk: &dyn Disk, number: u64, state: &[u8]) -> Result<(), WriteError> {
+pub fn checkpoint(disk: &dyn Disk, number: u64, state: &[u8]) -> WriteResult {
     new_file(disk, &format::checkpoint_name(number), &format::whole_file(state))
 }
 
 /// Closes a segment and begins the index's last.
-pub fn roll(
-    disk: &dyn Disk,
-    closed: Option<(u64, u64)>,
-    index: &StoreIndex,
-) -> Result<(), WriteError> {
+pub fn roll(disk: &dyn Disk, closed: Option<(u64, u64)>, index: &StoreIndex) -> WriteResult {
     if let Some((segment, bytes)) = closed {
         truncate(disk, segment, bytes)?;
     }
@@ -168,15 +159,15 @@ pub fn roll(
     replace(disk, INDEX, index)
 }
 
-pub fn space(disk: &dyn Disk) -> Result<Space, StoreError> {
+pub fn space(disk: &dyn Disk) -> StoreResult<Space> {
     disk.space().map_err(|cause| StoreError::io(disk, "", cause))
 }
 
-pub fn list(disk: &dyn Disk) -> Result<Vec<String>, StoreError> {
+pub fn list(disk: &dyn Disk) -> StoreResult<Vec<String>> {
     disk.list().map_err(|cause| StoreError::io(disk, "", cause))
 }
 
-pub fn remove(disk: &dyn Disk, name: &str) -> Result<(), StoreError> {
+pub fn remove(disk: &dyn Disk, name: &str) -> StoreResult {
     disk.remove(name).map_err(|cause| StoreError::io(disk, name, cause))
 }
 
@@ -187,7 +178,7 @@ pub fn sweep(
     index: &StoreIndex,
     checkpoints: &[u64],
     limit: usize,
-) -> Result<bool, StoreError> {
+) -> StoreResult<bool> {
     let segments: Vec<_> = index.segments.iter().map(|s| format::segment_name(s.number)).collect();
     let checkpoints: Vec<_> = checkpoints.iter().copied().map(format::checkpoint_name).collect();
     let names = list(disk)?;

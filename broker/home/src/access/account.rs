@@ -40,8 +40,8 @@ impl fmt::Display for Account {
     }
 }
 
-/// Homes know IDs by a fast hash, for which a client could make another's collide. It cannot
-/// for this one. Only the last part may have a zero byte.
+/// A hash in which a client cannot make its ID collide with another's, as it could in the fast one
+/// that homes know IDs by. Only the last part may have a zero byte.
 pub fn digest(parts: &[&str]) -> u128 {
     let mut hash = Context::new(&SHA256);
     for part in parts {

@@ -3,17 +3,29 @@
 use std::sync::Arc;
 
 use spanmq_api::{
-    Destination, Error, Pattern, ReplyAddress,
+    Destination, Error, Pattern, Reason, ReplyAddress,
     checks::{check_label, invalid},
 };
 
-use super::{Account, Grant, denied};
+use super::account::Account;
 
-/// Cheap to clone.
+/// What the rules for one name allow.
+#[derive(Debug, Default)]
+pub struct Grant {
+    pub publish: Vec<Pattern>,
+    pub consume: Vec<Pattern>,
+    pub admin: bool,
+}
+
+pub fn denied(message: String) -> Error {
+    Error::new(Reason::PermissionDenied, message)
+}
+
+/// All that one account is allowed. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Grants {
     pub account: Account,
-    /// To the account, and to its namespace.
+    /// What is granted to the account, and to its namespace.
     pub(super) given: [Option<Arc<Grant>>; 2],
     pub(super) is_administrator: bool,
 }
@@ -50,7 +62,7 @@ impl Grants {
         }
     }
 
-    /// For a pattern as [`Self::subscription`] leaves it.
+    /// The pattern must be as [`Self::subscription`] leaves it, with a reply address sealed.
     pub fn check_consume(&self, from: &Pattern) -> Result<(), Error> {
         match from.literal().and_then(Destination::reply_address) {
             Some(ReplyAddress::Sealed { id, seal }) if seal == self.account.seal(id) => {
@@ -81,7 +93,7 @@ impl Grants {
         })
     }
 
-    /// Whether it may settle the deliveries of this queue or durable subscription, as it is stored.
+    /// Whether the account may settle deliveries of a queue or subscription, named as it is stored.
     pub fn may_settle(&self, pattern: &Pattern, durable: &str) -> bool {
         let rest = durable.strip_prefix(self.account.as_str());
         let is_own = durable.is_empty() || rest.is_some_and(|rest| rest.starts_with('/'));

@@ -11,9 +11,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use prost::Message;
-use spanmq_api::{Error, Pattern, Reason, internal::v1 as plan};
+use spanmq_api::internal::v1 as plan;
 use xxhash_rust::xxh3::xxh3_64;
 
+use self::grants::Grant;
 pub use self::{
     account::{Account, digest, series_of},
     grants::Grants,
@@ -28,13 +29,6 @@ pub struct Access {
     pub keys: Vec<plan::TokenKey>,
     /// Changes when the keys do.
     pub keys_hash: u64,
-}
-
-#[derive(Debug, Default)]
-struct Grant {
-    publish: Vec<Pattern>,
-    consume: Vec<Pattern>,
-    admin: bool,
 }
 
 impl Access {
@@ -63,8 +57,4 @@ impl Access {
         let is_administrator = account.as_str() == self.administrator;
         Grants { account, given, is_administrator }
     }
-}
-
-fn denied(message: String) -> Error {
-    Error::new(Reason::PermissionDenied, message)
 }

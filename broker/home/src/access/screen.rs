@@ -7,7 +7,7 @@ use spanmq_api::{
     packed::{self, Item},
 };
 
-use super::{Grants, denied};
+use super::grants::{Grants, denied};
 
 /// `Properties`, without the cost of decoding what has no bearing on access.
 #[derive(Message)]

@@ -1,6 +1,6 @@
 use bytes::BytesMut;
 use spanmq_api::{
-    packed,
+    Reason, packed,
     v1::{Options, Properties},
 };
 

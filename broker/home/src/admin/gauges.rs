@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use spanmq_api::{internal::v1::QueueRole, v1};
 use spanmq_store::Room;
 
-use crate::{Home, state::Queue};
+use crate::{context::Context, delivery::Delivery, state::Queue};
 
 /// Bounds the labels that users' names can make.
 const MAX_SHOWN: usize = 500;
@@ -24,42 +24,36 @@ pub struct QueueGauges {
     pub is_disk_full: bool,
 }
 
-impl Home {
-    pub(crate) fn describe(&self, queue: &Queue) -> v1::Queue {
-        v1::Queue {
-            name: queue.created.pattern.clone(),
-            durable: queue.created.durable.clone(),
-            selector: queue.created.selector.clone(),
-            home: self.name().to_owned(),
-            depth: queue.depth(),
-            inflight: queue.inflight(),
-            consumers: queue.desk.attached,
-            bytes: queue.backlog.bytes,
-        }
+pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
+    v1::Queue {
+        name: queue.created.pattern.clone(),
+        durable: queue.created.durable.clone(),
+        selector: queue.created.selector.clone(),
+        home: cx.name().to_owned(),
+        depth: delivery.depth(queue),
+        inflight: delivery.of(queue).inflight(),
+        consumers: delivery.of(queue).attached,
+        bytes: queue.backlog.bytes,
     }
+}
 
-    /// The queues and durable subscriptions.
-    pub(crate) fn consumable(&self) -> impl Iterator<Item = &Queue> {
-        let of = |role| self.state.with_role(role).map(|(_, queue)| queue);
-        of(QueueRole::Queue).chain(of(QueueRole::Durable))
-    }
+/// Whether the disk is too full for a batch of the usual size.
+pub fn is_disk_full(cx: &Context) -> bool {
+    cx.log.room(128 << 10) == Room::Full
+}
 
-    /// Whether it refuses a batch of the usual size.
-    pub(crate) fn is_disk_full(&self) -> bool {
-        self.log.room(128 << 10) == Room::Full
-    }
-
-    pub fn gauges(&self) -> QueueGauges {
-        let mut all: Vec<_> = self.consumable().collect();
-        let outboxes = self.state.with_role(QueueRole::Outbox);
-        let totals = QueueGauges {
+impl QueueGauges {
+    pub(crate) fn new(cx: &Context, delivery: &Delivery) -> Self {
+        let mut all: Vec<_> = cx.state.consumable().collect();
+        let outboxes = cx.state.with_role(QueueRole::Outbox);
+        let totals = Self {
             shown: Vec::new(),
             queues: all.len() as u64,
-            depth: all.iter().map(|queue| queue.depth()).sum(),
-            inflight: all.iter().map(|queue| queue.inflight()).sum(),
+            depth: all.iter().map(|queue| delivery.depth(queue)).sum(),
+            inflight: all.iter().map(|queue| delivery.of(queue).inflight()).sum(),
             bytes: all.iter().map(|queue| queue.backlog.bytes).sum(),
-            outbox_depth: outboxes.map(|(_, outbox)| outbox.backlog.live.len()).sum(),
-            is_disk_full: self.is_disk_full(),
+            outbox_depth: outboxes.map(|outbox| outbox.backlog.live.len()).sum(),
+            is_disk_full: is_disk_full(cx),
         };
         if all.len() > MAX_SHOWN {
             let rank = |queue: &&Queue| (Reverse(queue.backlog.live.len()), queue.created.queue);
@@ -67,9 +61,9 @@ impl Home {
             all.truncate(MAX_SHOWN);
         }
         let show = |queue: &Queue| {
-            let max_bytes = self.policy.settings_of_all(&queue.pattern).max_bytes;
-            (self.describe(queue), Some(max_bytes).filter(|bytes| *bytes < u64::MAX))
+            let max_bytes = cx.policy.settings_of_all(&queue.pattern).max_bytes;
+            (describe(cx, delivery, queue), Some(max_bytes).filter(|bytes| *bytes < u64::MAX))
         };
-        QueueGauges { shown: all.into_iter().map(show).collect(), ..totals }
+        Self { shown: all.into_iter().map(show).collect(), ..totals }
     }
 }

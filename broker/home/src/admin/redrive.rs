@@ -5,19 +5,25 @@ use std::collections::BTreeMap;
 use spanmq_api::{
     Destination, Error, Reason, Selector,
     checks::{invalid, parse_selector, stored_selector},
-    internal::v1::{Found, Lookup, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
+    internal::v1::{Found, Lookup, to_home::Request, to_relay::Answer},
     v1::{Kept, RedriveQueueRequest},
     without_owner,
 };
-use spanmq_store::{Room, StoreError};
+use spanmq_store::{Room, StoreResult};
 
 use crate::{
-    Fault, Home, Route, WORK_PER_FLUSH,
     access::Account,
-    delivery::dead_letters::{Origin, origin, revived},
-    offsets::{Span, length},
-    parcel::{Parcel, runs_by},
+    batch::IndexedBatch,
+    context::{Context, WORK_PER_FLUSH},
+    dead_letters::{Origin, origin, revived},
+    delivery::{Delivery, QueueDelivery},
+    offsets::{Span, length, runs_by},
+    outbox,
+    placement::serves,
     planted::Planted,
+    queues,
+    request::{RequestResult, Route, to_home},
+    state::Queue,
     trace_step::TraceStep,
 };
 
@@ -30,8 +36,15 @@ const MAX_CAUSES: usize = 100;
 /// The selectors of the subscriptions that a letter would reach, or why it would reach none.
 type Subscriptions = Result<Vec<Option<Selector>>, Error>;
 
-/// Goes on a little at each flush.
-pub struct Redrive {
+/// The redrives that are under way. Each goes on a little at each flush.
+#[derive(Default)]
+pub struct Redrives {
+    by_route: BTreeMap<Route, Redrive>,
+    begun: u64,
+}
+
+#[derive(Default)]
+struct Redrive {
     queue: u32,
     /// What was there at the start, so that a message that dies again does not go round.
     rest: Span,
@@ -44,12 +57,14 @@ pub struct Redrive {
     /// What other homes have said, by [`subscription_of`].
     known: BTreeMap<(String, String), Subscriptions>,
     asking: Option<Asking>,
+    /// The ID of its last lookup. The upper half tells it from other redrives' IDs.
+    lookup_id: u64,
     /// Homes that have failed to answer, and are not waited for again.
     silent: Vec<u32>,
 }
 
+/// A lookup that another home has yet to answer.
 struct Asking {
-    id: u64,
     home: u32,
     origin: Origin,
     until_ms: u64,
@@ -79,7 +94,93 @@ fn subscriptions_in(found: &Found, origin: &Origin) -> Subscriptions {
     found.subscriptions.iter().map(stored_selector).collect()
 }
 
+/// The durable subscriptions here that a letter would go back to.
+fn look_up(cx: &mut Context, lookup: &Lookup) -> Found {
+    let topic = lookup.topic.parse::<Destination>().ok().filter(|topic| serves(cx, topic));
+    let all = topic.iter().flat_map(|topic| cx.state.subscriptions(topic)).collect::<Vec<_>>();
+    let queues = all.iter().map(|id| &cx.state.queues[id]);
+    let called = queues.filter(|queue| queue.is_called(&lookup.durable, &lookup.pattern));
+    let subscriptions = called.map(|queue| queue.created.clone()).collect();
+    Found { id: lookup.id, subscriptions, moving: topic.is_none() }
+}
+
+pub fn answer_lookup(cx: &mut Context, home: u32, lookup: &Lookup) {
+    let found = look_up(cx, lookup);
+    cx.effects.send(home, to_home(0, Request::Found(found)));
+}
+
+impl Redrives {
+    pub fn begin(
+        &mut self,
+        cx: &mut Context,
+        route: Route,
+        request: &RedriveQueueRequest,
+        account: &str,
+    ) -> RequestResult<()> {
+        let queue = queues::existing(cx, &request.destination, &request.durable)?;
+        if self.by_route.len() >= MAX_REDRIVES {
+            return Err(cx.unavailable("is busy with other redrives").into());
+        }
+        self.begun += 1;
+        let redrive = Redrive {
+            queue,
+            rest: 0..cx.queue(queue).backlog.live.end(),
+            selector: parse_selector(&request.selector)?,
+            caller: cx.grants_of(account)?.map(|grants| grants.account),
+            limit: if request.max_messages == 0 { u64::MAX } else { request.max_messages },
+            lookup_id: self.begun << 32,
+            ..Redrive::default()
+        };
+        self.by_route.insert(route, redrive);
+        Ok(())
+    }
+
+    pub fn closed(&mut self, peer: u32) {
+        self.by_route.retain(|route, _| route.peer != peer);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_route.is_empty()
+    }
+
+    pub fn can_advance(&self, cx: &Context) -> bool {
+        self.by_route.values().any(|it| it.asking.is_none()) && cx.log.room(0) != Room::Busy
+    }
+
+    pub fn advance(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+        for (route, mut redrive) in std::mem::take(&mut self.by_route) {
+            if let Some(asking) = redrive.asking.take_if(|it| it.until_ms <= cx.now_ms) {
+                redrive.silent.push(asking.home);
+            }
+            let queue = cx.state.queues.get(&redrive.queue);
+            if cx.log.room(0) == Room::Full {
+                let message = format!("{}; {} were redriven", cx.disk_full(), redrive.done);
+                cx.refuse(route, Error::new(Reason::DiskFull, message));
+            } else if queue.is_some_and(Queue::is_stopped) {
+                let message = format!("the queue has moved; {} were redriven", redrive.done);
+                cx.refuse(route, Error::new(Reason::OutcomeUnknown, message));
+            } else if queue.is_none() || redrive.advance(&mut delivery.queue(cx, redrive.queue))? {
+                redrive.kept.into_iter().for_each(|kept| cx.answer(route, Answer::Kept(kept)));
+                cx.answer(route, Answer::Affected(redrive.done));
+            } else {
+                self.by_route.insert(route, redrive);
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes another home's answer to a lookup.
+    pub fn take_found(&mut self, home: u32, found: &Found) {
+        for redrive in self.by_route.values_mut().filter(|it| it.lookup_id == found.id) {
+            if let Some(Asking { origin, .. }) = redrive.asking.take_if(|it| it.home == home) {
+                redrive.known.insert(subscription_of(&origin), subscriptions_in(found, &origin));
+            }
+        }
+    }
+}
+
 impl Redrive {
+    /// Notes that some letters stay, and why.
     fn keep(&mut self, count: u64, why: Error) {
         let others = || Error::new(Reason::LimitReached, "there are more causes than are listed");
         let mut refusal = Some(why.into());
@@ -91,186 +192,91 @@ impl Redrive {
             None => self.kept.push(Kept { count, refusal }),
         }
     }
-}
 
-impl Home {
-    pub(crate) fn begin_redrive(
-        &mut self,
-        route: Route,
-        request: &RedriveQueueRequest,
-        account: &str,
-    ) -> Result<(), Fault> {
-        let queue = self.existing(&request.destination, &request.durable)?;
-        if self.redrives.len() >= MAX_REDRIVES {
-            return Err(self.unavailable("is busy with other redrives").into());
-        }
-        let redrive = Redrive {
-            queue,
-            rest: 0..self.queue(queue).backlog.live.end(),
-            selector: parse_selector(&request.selector)?,
-            caller: self.grants_of(account)?.map(|grants| grants.account),
-            limit: if request.max_messages == 0 { u64::MAX } else { request.max_messages },
-            done: 0,
-            kept: Vec::new(),
-            known: BTreeMap::new(),
-            asking: None,
-            silent: Vec::new(),
-        };
-        self.redrives.insert(route, redrive);
-        Ok(())
-    }
-
-    pub(crate) fn can_redrive(&self) -> bool {
-        self.redrives.values().any(|it| it.asking.is_none()) && self.log.room(0) != Room::Busy
-    }
-
-    pub(crate) fn go_on_redriving(&mut self) -> Result<(), StoreError> {
-        for (route, mut redrive) in std::mem::take(&mut self.redrives) {
-            if let Some(asking) = redrive.asking.take_if(|it| it.until_ms <= self.now_ms) {
-                redrive.silent.push(asking.home);
-            }
-            let queue = self.state.queues.get(&redrive.queue);
-            if self.log.room(0) == Room::Full {
-                let message = format!("{}; {} were redriven", self.disk_full(), redrive.done);
-                self.refuse(route, Error::new(Reason::DiskFull, message));
-            } else if queue.is_some_and(|it| it.desk.custody.is_some()) {
-                let message = format!("the queue has moved; {} were redriven", redrive.done);
-                self.refuse(route, Error::new(Reason::OutcomeUnknown, message));
-            } else if queue.is_none() || self.redrive_some(&mut redrive)? {
-                redrive.kept.into_iter().for_each(|kept| self.answer(route, Answer::Kept(kept)));
-                self.answer(route, Answer::Affected(redrive.done));
-            } else {
-                self.redrives.insert(route, redrive);
-            }
-        }
-        Ok(())
-    }
-
-    /// True when it is done.
-    fn redrive_some(&mut self, redrive: &mut Redrive) -> Result<bool, StoreError> {
-        let caller = self.policy.access.as_ref().zip(redrive.caller.clone());
-        let grants = caller.map(|(access, account)| access.grants_of(account));
+    /// Does a flush's share of the work. True when all is done.
+    fn advance(&mut self, queue: &mut QueueDelivery) -> StoreResult<bool> {
         let mut work = 0;
-        while work < WORK_PER_FLUSH && redrive.asking.is_none() && self.log.room(0) == Room::Enough
+        while work < WORK_PER_FLUSH && self.asking.is_none() && queue.cx.log.room(0) == Room::Enough
         {
-            let left = redrive.limit - redrive.done;
-            let next = self.read_unheld(redrive.queue, redrive.rest.clone())?;
-            let Some((parcel, run)) = next.filter(|_| left > 0) else { return Ok(true) };
+            let (left, next) = (self.limit - self.done, queue.read_unheld(self.rest.clone())?);
+            let Some((batch, run)) = next.filter(|_| left > 0) else { return Ok(true) };
             let run = run.start..run.end.min(run.start.saturating_add(left));
-            let (selector, backlog) =
-                (redrive.selector.as_ref(), &self.queue(redrive.queue).backlog);
-            let chosen = |offset| {
-                parcel
-                    .selected_in(backlog, offset, selector)
-                    .then(|| origin(&parcel.open(offset).0))
-            };
+            let (selector, backlog) = (self.selector.as_ref(), queue.backlog());
+            let chosen =
+                |at| backlog.selects(selector, &batch, at).then(|| origin(&batch.open(at).0));
             work += length(&run);
             for (run, chosen) in runs_by(run, chosen).collect::<Vec<_>>() {
                 match chosen {
                     None => {}
-                    Some(None) => redrive.keep(length(&run), invalid("they are not dead letters")),
-                    Some(Some(origin)) => {
-                        let checked =
-                            grants.as_ref().map(|it| it.check_publish(&origin.destination));
-                        if let Some(Err(why)) = checked {
-                            redrive.keep(length(&run), why);
-                        } else if !self.revive(redrive, &parcel, run.clone(), origin) {
-                            break;
-                        }
-                    }
+                    Some(None) => self.keep(length(&run), invalid("they are not dead letters")),
+                    Some(Some(to)) => match self.subscriptions(queue.cx, &to) {
+                        None => break,
+                        Some(Err(why)) => self.keep(length(&run), why),
+                        Some(Ok(selectors)) => self.revive(queue, &batch, &run, &to, &selectors),
+                    },
                 }
-                redrive.rest.start = run.end;
+                self.rest.start = run.end;
             }
         }
         Ok(false)
     }
 
-    /// False if another home must be heard first.
+    /// Sends back those of some letters that one of the selectors matches.
     fn revive(
         &mut self,
-        redrive: &mut Redrive,
-        parcel: &Parcel,
-        run: Span,
-        origin: Origin,
-    ) -> bool {
-        let selectors = match self.subscriptions_for(redrive, &origin) {
-            None => return false,
-            Some(Ok(selectors)) => selectors,
-            Some(Err(why)) => {
-                redrive.keep(length(&run), why);
-                return true;
-            }
-        };
-        let Some(messages) = revived(parcel, &run, &origin) else { return true };
-        let is_wanted = |at| selectors.iter().any(|it| messages.selected(at, it.as_ref()));
-        for (run, is_wanted) in runs_by(run, is_wanted) {
-            if let Some(part) = Parcel::new(messages.part(&run), None).filter(|_| is_wanted) {
+        queue: &mut QueueDelivery,
+        letters: &IndexedBatch,
+        run: &Span,
+        origin: &Origin,
+        selectors: &[Option<Selector>],
+    ) {
+        let Some(batch) = revived(letters, run, origin) else { return };
+        let matches =
+            |at, it: &Option<_>| it.as_ref().is_none_or(|it| batch.matches(at, it, false, 0));
+        let is_wanted = |at| selectors.iter().any(|it| matches(at, it));
+        for (run, is_wanted) in runs_by(run.clone(), is_wanted) {
+            if let Some(part) = IndexedBatch::new(batch.part(&run), None).filter(|_| is_wanted) {
                 if !Planted::LostRedrive.is_on() {
-                    self.post(&part);
+                    outbox::enqueue(queue.cx, &part);
                 }
-                redrive.done += length(&run);
-                self.discard(redrive.queue, parcel, run, Some(TraceStep::Redriven));
+                self.done += length(&run);
+                queue.discard(letters, run, TraceStep::Redriven);
             } else {
-                let message = format!("the selector of {} does not match", title(&origin));
-                redrive.keep(length(&run), Error::new(Reason::SubscriptionConflict, message));
+                let message = format!("the selector of {} does not match", title(origin));
+                self.keep(length(&run), Error::new(Reason::SubscriptionConflict, message));
             }
         }
-        true
     }
 
-    /// `None` while the topic's home is being asked.
-    fn subscriptions_for(
-        &mut self,
-        redrive: &mut Redrive,
-        origin: &Origin,
-    ) -> Option<Subscriptions> {
+    /// Where letters would go back to. `None` while their topic's home is being asked.
+    fn subscriptions(&mut self, cx: &mut Context, origin: &Origin) -> Option<Subscriptions> {
+        let grants =
+            cx.policy.access.as_ref().and_then(|it| Some(it.grants_of(self.caller.clone()?)));
+        if let Some(Err(why)) = grants.map(|it| it.check_publish(&origin.destination)) {
+            return Some(Err(why));
+        }
         if origin.durable.is_empty() {
             // A queue takes anything, and is made if it is not there.
             return Some(Ok(vec![None]));
         }
-        if let Some(known) = redrive.known.get(&subscription_of(origin)) {
+        if let Some(known) = self.known.get(&subscription_of(origin)) {
             return Some(known.clone());
         }
-        self.consumers.clock += 1;
+        self.lookup_id += 1;
         let Origin { destination, durable, pattern } = origin.clone();
-        let (id, home) = (self.consumers.clock, self.policy.home_of(&destination));
+        let (id, home) = (self.lookup_id, cx.policy.home_of(&destination));
         let lookup = Lookup { id, topic: destination.to_string(), durable, pattern };
-        if home == self.policy.me {
-            return Some(subscriptions_in(&self.look_up(&lookup), origin));
+        if home == cx.policy.me {
+            return Some(subscriptions_in(&look_up(cx, &lookup), origin));
         }
-        if !self.open_peers.contains(&home) || redrive.silent.contains(&home) {
-            let (name, title) = (self.policy.name(home), title(origin));
+        if !cx.open_peers.contains(&home) || self.silent.contains(&home) {
+            let (name, title) = (cx.policy.name(home), title(origin));
             let message = format!("broker {name}, the home of {title}, does not answer; try again");
             return Some(Err(Error::new(Reason::Unavailable, message)));
         }
-        self.tell_home(home, Request::Lookup(lookup.into()));
-        let until_ms = self.now_ms + LOOKUP_MS;
-        redrive.asking = Some(Asking { id, home, origin: origin.clone(), until_ms });
+        cx.effects.send(home, to_home(0, Request::Lookup(lookup.into())));
+        let until_ms = cx.now_ms + LOOKUP_MS;
+        self.asking = Some(Asking { home, origin: origin.clone(), until_ms });
         None
-    }
-
-    pub(crate) fn tell_home(&mut self, home: u32, request: Request) {
-        self.effects
-            .send(home, Body::ToHome(ToHome { request: Some(request), ..ToHome::default() }));
-    }
-
-    pub(crate) fn look_up(&mut self, lookup: &Lookup) -> Found {
-        let topic = lookup.topic.parse::<Destination>().ok().filter(|topic| self.serves(topic));
-        let all =
-            topic.iter().flat_map(|topic| self.state.subscriptions(topic)).collect::<Vec<_>>();
-        let queues = all.iter().map(|id| &self.state.queues[id]);
-        let called = queues.filter(|queue| queue.is_called(&lookup.durable, &lookup.pattern));
-        let subscriptions = called.map(|queue| queue.created.clone()).collect();
-        Found { id: lookup.id, subscriptions, moving: topic.is_none() }
-    }
-
-    pub(crate) fn found(&mut self, home: u32, found: &Found) {
-        for redrive in self.redrives.values_mut() {
-            if let Some(Asking { origin, .. }) =
-                redrive.asking.take_if(|it| (it.home, it.id) == (home, found.id))
-            {
-                redrive.known.insert(subscription_of(&origin), subscriptions_in(found, &origin));
-            }
-        }
     }
 }

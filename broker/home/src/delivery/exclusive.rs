@@ -6,66 +6,57 @@ use spanmq_api::{
     internal::v1::{Marked, record::Change},
 };
 
-use super::desk::ConsumerId;
-use crate::{Home, Timer};
+use super::queue::{DeliveryState, QueueDelivery};
+use crate::{context::Timer, request::ConsumerId};
 
 /// How long the active consumer's place is kept after a restart. Its way back may take a while.
 const RESERVED_MS: u64 = 30_000;
 /// But no longer than this once another consumer has found the way.
 const HEAD_START_MS: u64 = 5_000;
 
-impl Home {
-    pub(crate) fn set_exclusive(&mut self, queue: u32, id: ConsumerId, exclusive: bool) {
-        if !self.is_served(queue) {
-            return;
-        }
-        let desk = &mut self.queue(queue).desk;
-        if exclusive {
-            desk.exclusive.insert(id);
-        } else {
-            desk.exclusive.remove(&id);
-        }
-        self.choose_exclusive(queue);
+impl QueueDelivery<'_> {
+    pub(super) fn set_exclusive(&mut self, id: ConsumerId, exclusive: bool) {
+        match exclusive {
+            true => self.state.exclusive.insert(id),
+            false => self.state.exclusive.remove(&id),
+        };
+        self.choose_exclusive();
     }
 
-    /// The one that has waited longest, unless the active one is still there.
-    fn choose_exclusive(&mut self, id: u32) {
-        let desk = &mut self.queue(id).desk;
-        let stays = desk.active.filter(|active| desk.exclusive.contains(active));
-        desk.active = stays.or(desk.exclusive.first().copied());
-        let active = desk.active;
-        let name = active.map(|active| self.consumer(active).name.clone()).unwrap_or_default();
-        let queue = self.queue(id);
+    /// Chooses the consumer that has waited longest, unless the active one is still there.
+    fn choose_exclusive(&mut self) {
+        let DeliveryState { active, exclusive, .. } = self.state;
+        *active = active.filter(|it| exclusive.contains(it)).or(exclusive.first().copied());
+        let name = active.map(|it| self.consumers.get(it).name.clone()).unwrap_or_default();
+        let (id, queue) = (self.id, self.cx.queue(self.id));
         if name != queue.exclusive {
             let marked = Marked { queue: id, below: queue.marked_below, exclusive: Some(name) };
-            self.record(Change::Marked(marked));
+            self.cx.record(Change::Marked(marked));
         }
     }
 
     /// After a restart or a move, keeps the place of the consumer that the log names.
-    pub(crate) fn reserve_exclusive(&mut self, queue: u32) {
-        let name = self.queue(queue).exclusive.clone();
-        let known = self.consumers.named(queue, &name);
-        // One that was connected to this broker, and gave no ID, has ended with its connection.
-        let can_return = known.is_some() || !name.starts_with(&made_up_by(self.policy.me));
+    pub(super) fn reserve_exclusive(&mut self) {
+        let name = self.cx.queue(self.id).exclusive.clone();
+        let known = self.consumers.named(self.id, &name);
+        // A consumer that was connected to this broker, and gave no ID, ended with its connection.
+        let can_return = known.is_some() || !name.starts_with(&made_up_by(self.cx.policy.me));
         if !name.is_empty() && can_return {
-            let id = known.unwrap_or_else(|| self.consumers.add(queue, name, 0));
+            let id = known.unwrap_or_else(|| self.consumers.add(self.id, name, 0));
             if known.is_none() {
-                self.timers.set(Timer::Consumer(id), self.now_ms + RESERVED_MS);
+                self.cx.wake_in(Timer::Consumer(id), RESERVED_MS);
             }
-            let desk = &mut self.queue(queue).desk;
-            desk.exclusive.insert(id);
-            desk.active = Some(id);
+            self.state.exclusive.insert(id);
+            self.state.active = Some(id);
         }
-        self.choose_exclusive(queue);
+        self.choose_exclusive();
     }
 
-    /// Another consumer has declared itself.
-    pub(crate) fn shorten_reservation(&mut self, queue: u32) {
-        if let Some(active) = self.queue(queue).desk.active
-            && self.consumer(active).link.is_none()
-        {
-            self.timers.advance(Timer::Consumer(active), self.now_ms + HEAD_START_MS);
+    /// Another consumer has declared itself, so an active one that is away gets less time.
+    pub(super) fn shorten_reservation(&mut self) {
+        let is_away = |id: &ConsumerId| self.consumers.get(*id).attachment.is_none();
+        if let Some(away) = self.state.active.filter(is_away) {
+            self.cx.wake_in(Timer::Consumer(away), HEAD_START_MS);
         }
     }
 }

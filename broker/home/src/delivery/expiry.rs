@@ -1,13 +1,14 @@
-//! Messages that leave a queue without a consumer: expired, dropped for room, or due on a topic.
+//! Messages that leave a queue without a consumer, because they have expired or to make room.
 
 use spanmq_api::internal::v1::QueueRole;
-use spanmq_store::StoreError;
+use spanmq_store::StoreResult;
 
-use super::dead_letters::EXPIRED;
+use super::queue::QueueDelivery;
 use crate::{
-    Home, RECHECK_MS, Timer, WORK_PER_FLUSH,
-    offsets::{Span, length},
-    parcel::{Parcel, runs_by},
+    batch::{EXPIRED, IndexedBatch},
+    context::{RECHECK_MS, Timer, WORK_PER_FLUSH},
+    dead_letters, messages,
+    offsets::{Span, runs_by},
     planted::Planted,
     state::{EXPIRY_BLOCK, MAX_RUN},
     trace_step::TraceStep,
@@ -15,131 +16,94 @@ use crate::{
 
 /// A block is swept at most this often. Dispatch checks each message itself.
 const SWEEP_MS: u64 = 1_000;
-/// The dead letters of expired messages may take this part of the disk.
-const DISK_PARTS: u64 = 10;
 
-impl Home {
-    /// For messages that no consumer holds. Persistent ones become dead letters, unless a rule says
-    /// to drop them.
-    pub(crate) fn expire(&mut self, id: u32, parcel: &Parcel, span: Span) {
-        let drops = parcel.record.transient
+impl QueueDelivery<'_> {
+    /// Removes expired messages that no consumer holds. Persistent ones become dead letters, unless
+    /// a rule says to drop them.
+    pub(super) fn expire(&mut self, batch: &IndexedBatch, span: Span) {
+        let drops = batch.record.transient
             || Planted::LostExpired.is_on()
-            || self.queue(id).role() == QueueRole::Schedule
-            || self.policy.settings(&parcel.destination).drops_expired;
+            || self.cx.queue(self.id).role() == QueueRole::Schedule
+            || self.cx.policy.settings(&batch.destination).drops_expired;
         if drops {
-            return self.discard(id, parcel, span, Some(TraceStep::ExpiredAndDropped));
+            return self.discard(batch, span, TraceStep::ExpiredAndDropped);
         }
-        if parcel.facts(span.start).is_expired_letter {
-            return self.discard(id, parcel, span, Some(TraceStep::LetterDropped));
+        if batch.info(span.start).is_expired_letter {
+            return self.discard(batch, span, TraceStep::LetterDropped);
         }
-        self.trace_in_turn(parcel, &span, TraceStep::Expired);
-        let backlog = &self.queue(id).backlog;
-        for (run, failures) in runs_by(span, |at| backlog.failures(at)).collect::<Vec<_>>() {
-            let letters = self.letters(id, parcel, &run, failures, EXPIRED);
-            letters.iter().for_each(|letters| self.post(letters));
-            let step =
-                if letters.is_some() { TraceStep::DeadLettered } else { TraceStep::LetterDropped };
-            self.discard(id, parcel, run, Some(step));
+        messages::trace_after_commit(self.cx, batch, &span, TraceStep::Expired);
+        for (run, failures) in self.by_failures(span) {
+            let sent = dead_letters::send(self.cx, Some(self.id), (batch, &run), failures, EXPIRED);
+            let step = sent.map_or(TraceStep::LetterDropped, |()| TraceStep::DeadLettered);
+            self.discard(batch, run, step);
         }
     }
 
-    /// Keeps the dead letters of expired messages within their part of the disk, so that they do
-    /// not fill what the time to live was to protect. The queue with most gives up its oldest.
-    pub(crate) fn trim_expired_letters(&mut self) -> Result<(), StoreError> {
-        let shares =
-            self.state.queues.iter().map(|(id, it)| (it.backlog.expired_letter_bytes, *id));
-        let mut shares: Vec<_> = shares.filter(|(bytes, _)| *bytes > 0).collect();
-        let total: u64 = shares.iter().map(|(bytes, _)| bytes).sum();
-        let mut excess = total.saturating_sub(self.log.usage().total_bytes / DISK_PARTS);
-        shares.retain(|(_, id)| excess > 0 && self.is_served(*id));
-        shares.sort_unstable();
-        let mut work = 0;
-        for (_, id) in shares.into_iter().rev() {
-            // An outbox keeps what is on its way.
-            let mut from = self.queue(id).desk.sending.sent_below();
-            while excess > 0
-                && let Some(run) =
-                    self.queue(id).backlog.expired_letters.first_run(from..u64::MAX, MAX_RUN)
-            {
-                if work >= WORK_PER_FLUSH {
-                    self.timers.advance(Timer::Upkeep, self.now_ms + RECHECK_MS);
-                    return Ok(());
-                }
-                from = run.end;
-                if let Some((parcel, run)) = self.read_unheld(id, run)? {
-                    from = end_of_enough(&parcel, &run, excess);
-                    excess = excess.saturating_sub(parcel.bytes(&(run.start..from)));
-                    work += from - run.start;
-                    self.discard(id, &parcel, run.start..from, Some(TraceStep::LetterDropped));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    pub(crate) fn drop_oldest(&mut self, id: u32, max_bytes: u64) -> Result<(), StoreError> {
-        let mut from = 0;
-        while let excess @ 1.. = self.queue(id).backlog.bytes.saturating_sub(max_bytes)
-            && let Some((parcel, run)) = self.read_unheld(id, from..u64::MAX)?
-        {
-            from = end_of_enough(&parcel, &run, excess);
-            self.discard(id, &parcel, run.start..from, Some(TraceStep::Dropped));
-        }
-        Ok(())
-    }
-
-    /// Stops at its share of work. What is left is then due, and comes at the next flush.
-    pub(crate) fn wake_and_expire(&mut self, id: u32) -> Result<(), StoreError> {
-        let wall_ms = self.wall_ms();
-        let backlog = &mut self.queue(id).backlog;
+    /// Ends the delays that are over, and expires what is due. Stops at its share of work; what is
+    /// left is then due at the next flush.
+    pub fn wake_and_expire(&mut self) -> StoreResult {
+        let (wall_ms, backlog) = (self.cx.wall_ms(), self.backlog());
         _ = (0..WORK_PER_FLUSH).all(|_| backlog.wake_one(wall_ms));
 
         for _ in 0..WORK_PER_FLUSH / EXPIRY_BLOCK {
-            let Some(block) = self.queue(id).backlog.expiries.pop_due(wall_ms) else { break };
+            let Some(block) = self.backlog().expiries.pop_due(wall_ms) else { break };
             let mut rest = block * EXPIRY_BLOCK..(block + 1) * EXPIRY_BLOCK;
-            // One that is held may come back, and must then be looked at.
-            let held = self.queue(id).desk.holds.offsets().first(rest.clone());
+            // A message that is held may come back, and must then be looked at.
+            let held = self.state.holds.offsets().first(rest.clone());
             let mut next_ms = held.map_or(u64::MAX, |_| wall_ms);
-            while let Some((parcel, run)) = self.read_unheld(id, rest.clone())? {
+            while let Some((batch, run)) = self.read_unheld(rest.clone())? {
                 rest.start = run.end;
-                let later =
-                    |offset| Some(parcel.facts(offset).expires_ms).filter(|ms| *ms > wall_ms);
+                let later = |offset| Some(batch.info(offset).expires_ms).filter(|ms| *ms > wall_ms);
                 for (run, expires_ms) in runs_by(run, later) {
                     match expires_ms {
                         Some(expires_ms) => next_ms = next_ms.min(expires_ms),
-                        None => self.expire(id, &parcel, run),
+                        None => self.expire(&batch, run),
                     }
                 }
             }
             if next_ms < u64::MAX {
-                self.queue(id).backlog.expiries.set(block, next_ms.max(wall_ms + SWEEP_MS));
+                self.backlog().expiries.set(block, next_ms.max(wall_ms + SWEEP_MS));
             }
         }
         Ok(())
     }
 
-    /// Gives a topic's delayed messages to its live subscribers, at most once.
-    pub(crate) fn fan_out_due(&mut self, id: u32) -> Result<(), StoreError> {
-        let mut work = 0;
-        while work < WORK_PER_FLUSH
-            && let Some(due) = self.queue(id).backlog.candidates(None)
+    /// Drops the oldest messages that no consumer holds, until the queue is within `max_bytes`.
+    pub fn drop_oldest(&mut self, max_bytes: u64) -> StoreResult {
+        let mut from = 0;
+        while let excess @ 1.. = self.backlog().bytes.saturating_sub(max_bytes)
+            && let Some((batch, run)) = self.read_unheld(from..u64::MAX)?
         {
-            let (parcel, run) = self.read(id, due)?;
-            if !self.effects.can_fan_out_more(&parcel.destination) {
-                self.timers.advance(Timer::Queue(id), self.now_ms + RECHECK_MS);
+            from = end_of_enough(&batch, &run, excess);
+            self.discard(&batch, run.start..from, TraceStep::Dropped);
+        }
+        Ok(())
+    }
+
+    /// Drops the dead letters of expired messages from an offset on, until `excess` bytes are gone.
+    /// If `work` reaches a flush's share first, upkeep soon runs again.
+    pub(super) fn trim(&mut self, mut from: u64, excess: &mut u64, work: &mut u64) -> StoreResult {
+        while *excess > 0
+            && let Some(run) = self.backlog().expired_letters.first_run(from..u64::MAX, MAX_RUN)
+        {
+            if *work >= WORK_PER_FLUSH {
+                self.cx.wake_in(Timer::Upkeep, RECHECK_MS);
                 break;
             }
-            work += length(&run);
-            self.discard(id, &parcel, run.clone(), None);
-            self.fan_out(&parcel, run, |_| true);
+            from = run.end;
+            if let Some((batch, run)) = self.read_unheld(run)? {
+                from = end_of_enough(&batch, &run, *excess);
+                *excess = excess.saturating_sub(batch.bytes(&(run.start..from)));
+                *work += from - run.start;
+                self.discard(&batch, run.start..from, TraceStep::LetterDropped);
+            }
         }
         Ok(())
     }
 }
 
-/// Where the first messages of `run` that take `bytes` end, or else the run.
-fn end_of_enough(parcel: &Parcel, run: &Span, bytes: u64) -> u64 {
-    (run.start + 1..run.end)
-        .find(|end| parcel.bytes(&(run.start..*end)) >= bytes)
-        .unwrap_or(run.end)
+/// Where the first messages of `run` that take `bytes` end, or else where the run does.
+fn end_of_enough(batch: &IndexedBatch, run: &Span, bytes: u64) -> u64 {
+    let is_enough = |end: &u64| batch.bytes(&(run.start..*end)) >= bytes;
+    (run.start + 1..run.end).find(is_enough).unwrap_or(run.end)
 }

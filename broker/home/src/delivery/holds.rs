@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spanmq_api::{Destination, internal::v1::Ids};
+use spanmq_api::{Destination, Lease, internal::v1::Ids, span_of, v1::TokenRange};
 
-use super::desk::ConsumerId;
 use crate::{
-    lease::Lease,
-    offsets::{Offsets, Span},
+    batch::IndexedBatch,
+    context::Context,
+    offsets::{Offsets, Span, overlap},
+    request::ConsumerId,
 };
 
+/// The holder of deliveries from before a restart whose consumer has not declared itself.
+pub const NOBODY: ConsumerId = 0;
 /// The deadline of a hold whose clock has not started.
 pub const NEVER: u64 = u64::MAX;
 
@@ -17,8 +20,8 @@ pub const NEVER: u64 = u64::MAX;
 #[derive(Clone)]
 pub struct Hold {
     pub start: u64,
-    pub slips: Vec<Slip>,
-    /// The series and the number of the first.
+    pub messages: Vec<HeldMessage>,
+    /// The series and the number of the first message.
     pub id: (u64, u64),
     pub lease: Lease,
     pub consumer: ConsumerId,
@@ -34,48 +37,69 @@ pub struct Hold {
 
 /// What it takes to settle a message without reading it again.
 #[derive(Clone, Copy)]
-pub struct Slip {
+pub struct HeldMessage {
     pub bytes: u32,
     pub key: u64,
 }
 
 impl Hold {
+    /// A hold whose clock has not started.
+    pub fn new(cx: &Context, of: &IndexedBatch, run: Span, lease: Lease, by: ConsumerId) -> Self {
+        let (ids, infos) = (of.ids(&run), run.clone().map(|offset| of.info(offset)));
+        Self {
+            start: run.start,
+            id: (ids.series, ids.first),
+            messages: infos.map(|info| HeldMessage { bytes: info.bytes, key: info.key }).collect(),
+            lease,
+            consumer: by,
+            serial: 0,
+            timed_in_turn: true,
+            timeout_ms: cx.policy.settings(&of.destination).ack_timeout_ms,
+            deadline_ms: NEVER,
+            destination: of.destination.clone(),
+        }
+    }
+
     pub fn span(&self) -> Span {
-        self.start..self.start + self.slips.len() as u64
+        self.start..self.start + self.messages.len() as u64
     }
 
     pub fn ids(&self) -> Ids {
-        Ids { series: self.id.0, first: self.id.1, count: self.slips.len() as u32 }
+        Ids { series: self.id.0, first: self.id.1, count: self.messages.len() as u32 }
     }
 
     pub fn bytes(&self, within: &Span) -> u64 {
-        let slips = self.span().zip(&self.slips).filter(|(offset, _)| within.contains(offset));
-        slips.map(|(_, slip)| u64::from(slip.bytes)).sum()
+        let within = self.span().zip(&self.messages).filter(|(at, _)| within.contains(at));
+        within.map(|(_, it)| u64::from(it.bytes)).sum()
     }
 
     /// The offsets that have a key, each with it.
     pub fn keys(&self) -> impl Iterator<Item = (u64, u64)> {
-        self.span().zip(self.slips.iter().map(|slip| slip.key)).filter(|(_, key)| *key != 0)
+        self.span().zip(self.messages.iter().map(|it| it.key)).filter(|(_, key)| *key != 0)
     }
 
     /// Keeps what is below `offset`, and returns the rest.
     pub fn split_off(&mut self, offset: u64) -> Self {
-        let slips = self.slips.split_off((offset - self.start) as usize);
+        let messages = self.messages.split_off((offset - self.start) as usize);
         let id = (self.id.0, self.id.1 + (offset - self.start));
         let deadline_ms = if self.timed_in_turn { NEVER } else { self.deadline_ms };
-        Self {
-            start: offset,
-            slips,
-            id,
-            deadline_ms,
-            destination: self.destination.clone(),
-            ..*self
-        }
+        let destination = self.destination.clone();
+        Self { start: offset, messages, id, deadline_ms, destination, ..*self }
     }
 
-    /// Holds all of it until then, whatever else its consumer holds.
+    /// Gives all its messages one deadline, whatever else its consumer holds.
     pub fn keep_until(&mut self, deadline_ms: u64) {
         (self.timed_in_turn, self.deadline_ms) = (false, deadline_ms);
+    }
+
+    /// Starts its clock again, if that runs. A `hold_ms` counts from now in any case.
+    pub fn extend(&mut self, hold_ms: Option<u64>, now_ms: u64) {
+        self.timeout_ms = hold_ms.unwrap_or(self.timeout_ms);
+        if hold_ms.is_some() {
+            self.keep_until(now_ms.saturating_add(self.timeout_ms));
+        } else if self.deadline_ms != NEVER {
+            self.deadline_ms = now_ms.saturating_add(self.timeout_ms);
+        }
     }
 
     /// When its clock started.
@@ -88,7 +112,7 @@ impl Hold {
 pub struct Holds {
     by_start: BTreeMap<u64, Hold>,
     by_deadline: BTreeSet<(u64, u64)>,
-    /// Each with its serial and its start.
+    /// Each hold's consumer, serial and start.
     by_consumer: BTreeSet<(ConsumerId, u64, u64)>,
     /// Consumers whose oldest hold may have changed.
     changed: Vec<ConsumerId>,
@@ -101,7 +125,7 @@ impl Holds {
         &self.offsets
     }
 
-    /// A hold with the serial zero is a new one.
+    /// Adds a hold. One with the serial zero is new, and gets the next serial.
     pub fn insert(&mut self, mut hold: Hold) {
         if hold.serial == 0 {
             self.last_serial += 1;
@@ -126,7 +150,7 @@ impl Holds {
         }
     }
 
-    /// In the order of delivery.
+    /// A consumer's holds, in the order of delivery.
     pub fn of(&self, consumer: ConsumerId) -> impl Iterator<Item = &Hold> {
         let own = self.by_consumer.range((consumer, 0, 0)..=(consumer, u64::MAX, u64::MAX));
         own.filter_map(|(_, _, start)| self.by_start.get(start))
@@ -148,6 +172,12 @@ impl Holds {
         let before = self.by_start.range(..span.start).next_back();
         let before = before.filter(|(_, hold)| hold.span().end > span.start && !span.is_empty());
         before.into_iter().chain(self.by_start.range(span)).map(|(_, hold)| hold)
+    }
+
+    /// The holds that tokens are valid for, each with the part that the tokens name.
+    pub fn named_by(&self, range: &TokenRange) -> impl Iterator<Item = (&Hold, Span)> {
+        let valid = self.overlapping(span_of(range)).filter(|hold| hold.lease.0 == range.lease);
+        valid.map(|hold| (hold, overlap(&hold.span(), &span_of(range))))
     }
 
     /// Takes out what lies within `span` of each hold that `chosen` accepts.

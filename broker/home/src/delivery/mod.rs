@@ -1,14 +1,188 @@
-//! How messages leave a home: to consumers, as dead letters, or by expiry.
+//! How messages leave a queue: to consumers, as dead letters, or by expiry.
+//!
+//! [`Delivery`] finds the queue that an input is for. A [`QueueDelivery`] then does the work, and
+//! each file here gives it one job.
 
-pub mod commit;
-pub mod consumers;
-pub mod dead_letters;
-pub mod desk;
-pub mod dispatch;
-pub mod exclusive;
-pub mod expiry;
-pub mod holds;
-pub mod messages;
-pub mod ordering_keys;
-pub mod settle;
-pub mod timeouts;
+mod attach;
+mod consumers;
+mod dispatch;
+mod exclusive;
+mod expiry;
+mod holds;
+mod leases;
+mod ordering_keys;
+mod queue;
+mod redelivery;
+mod removal;
+mod settle;
+mod stop_start;
+mod timeouts;
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use spanmq_api::{
+    internal::v1::{Declare, Demand, Done, Leave, record::Change, to_relay::Answer},
+    span_of,
+    v1::{Settle, Settled},
+};
+use spanmq_store::StoreResult;
+
+use self::consumers::Consumers;
+pub use self::{
+    consumers::{Consumer, TOMBSTONE_MS, batch_cost},
+    queue::{DeliveryState, QueueDelivery, TooLarge},
+    removal::TRACED_BYTES,
+    settle::{Outcome, Settlement},
+};
+use crate::{
+    context::Context,
+    offsets::length,
+    outbox::Outboxes,
+    placement::{check_may_settle, has_left, queue_of},
+    queues,
+    request::{ConsumerId, RequestError, RequestResult, Route},
+    state::Queue,
+};
+
+/// The dead letters of expired messages may take one part in this many of the disk.
+const DISK_PARTS: u64 = 10;
+
+/// A home's consumers, and what each queue has delivered to them. None of this is logged.
+#[derive(Default)]
+pub struct Delivery {
+    /// By queue number, from a queue's first use until [`Self::delete`].
+    queues: BTreeMap<u32, DeliveryState>,
+    /// Stands for the state of a queue before its first use.
+    unused: DeliveryState,
+    consumers: Consumers,
+}
+
+impl Delivery {
+    pub fn queue<'a>(&'a mut self, cx: &'a mut Context, id: u32) -> QueueDelivery<'a> {
+        let state = self.queues.entry(id).or_default();
+        QueueDelivery { id, cx, state, consumers: &mut self.consumers }
+    }
+
+    pub fn queue_for<'a>(&'a mut self, cx: &'a mut Context, id: ConsumerId) -> QueueDelivery<'a> {
+        let queue = self.consumers.get(id).queue;
+        self.queue(cx, queue)
+    }
+
+    pub fn of(&self, queue: &Queue) -> &DeliveryState {
+        self.queues.get(&queue.id()).unwrap_or(&self.unused)
+    }
+
+    /// How many of a queue's messages wait, and are not held by a consumer.
+    pub fn depth(&self, queue: &Queue) -> u64 {
+        queue.backlog.live.len() - self.of(queue).inflight()
+    }
+
+    pub fn consumer(&self, id: ConsumerId) -> Option<&Consumer> {
+        self.consumers.by_id.get(&id)
+    }
+
+    /// Readies the queues of a log that has just been replayed.
+    pub fn start(&mut self, cx: &mut Context) {
+        let wall_ms = cx.wall_ms();
+        cx.state.queues.values_mut().for_each(|queue| queue.start(cx.now_ms, wall_ms));
+        for id in cx.state.ids_where(Queue::is_named) {
+            self.queue(cx, id).start_after_replay();
+        }
+    }
+
+    /// Deletes a queue, and forgets its consumers.
+    pub fn delete(&mut self, cx: &mut Context, id: u32) {
+        self.queue(cx, id).dismiss_consumers();
+        self.queues.remove(&id);
+        cx.record(Change::Deleted(id));
+    }
+
+    pub fn declare(&mut self, cx: &mut Context, at: Route, mut it: Declare) -> RequestResult<()> {
+        self.detach(cx, at..=at);
+        let (queue, selector) = queues::subscribed(cx, it.subscribe.get_or_insert_default())?;
+        self.queue(cx, queue).attach(at, it, selector)
+    }
+
+    /// Tells a consumer's relay that it is attached, unless it has been detached since.
+    pub fn confirm_attached(&mut self, cx: &mut Context, id: ConsumerId, route: Route) {
+        if let Some((_, attachment)) = self.consumers.attached_at(route).filter(|it| it.0 == id) {
+            attachment.confirmed = true;
+            cx.effects.tell(route, Answer::Done(Done {}));
+            self.queue_for(cx, id).credit_changed(id);
+        }
+    }
+
+    pub fn demand(&mut self, cx: &mut Context, route: Route, demand: Demand) {
+        if let Some((id, attachment)) = self.consumers.attached_at(route) {
+            attachment.demand = demand;
+            self.queue_for(cx, id).credit_changed(id);
+        }
+    }
+
+    pub fn detach(&mut self, cx: &mut Context, routes: RangeInclusive<Route>) {
+        while let Some((_, &id)) = self.consumers.by_route.range(routes.clone()).next() {
+            self.queue_for(cx, id).detach(id);
+        }
+    }
+
+    pub fn leave(&mut self, cx: &mut Context, route: Route, leave: &Leave) -> StoreResult<Answer> {
+        if let Some(&id) = self.consumers.by_route.get(&route) {
+            self.queue_for(cx, id).leave(id, leave)?;
+        }
+        Ok(Answer::Left(Done {}))
+    }
+
+    /// Settles the tokens of a consumer's stream, or of a unary call.
+    pub fn settle(
+        &mut self,
+        cx: &mut Context,
+        route: Route,
+        settle: &Settle,
+        account: &str,
+    ) -> RequestResult {
+        let (asker, mut only) = (self.consumers.by_route.get(&route).copied(), None);
+        if let Some(asker) = asker {
+            // A stream has shown its grant for its own queue, and for no other.
+            only = cx.policy.access.is_some().then(|| self.consumers.get(asker).queue);
+            self.consumers.heard_from(asker, cx.now_ms);
+        } else if settle.ranges.iter().any(|range| has_left(cx, range)) {
+            return Err(RequestError::Moving);
+        } else if let Some(grants) = cx.grants_of(account)? {
+            check_may_settle(cx, &grants, &settle.ranges)?;
+        }
+        let (settlement, mut stale) = (Settlement::new(settle, asker.is_none()), 0);
+        for range in &settle.ranges {
+            let Some(id) = queue_of(cx, range).filter(|id| only.is_none_or(|it| it == *id)) else {
+                stale += u64::from(range.count);
+                continue;
+            };
+            let settled = self.queue(cx, id).settle(range, settlement, asker)?;
+            stale += match settlement {
+                // The first try may have done it. Only a message still here shows otherwise.
+                Settlement::End(Outcome::Acknowledged) if settle.resent => {
+                    cx.queue(id).backlog.live.runs(span_of(range)).map(|run| length(&run)).sum()
+                }
+                Settlement::End(_) if settle.resent => 0,
+                _ => u64::from(range.count) - settled,
+            };
+        }
+        Ok(Answer::Settled(Settled { id: settle.id, stale: stale.try_into().unwrap_or(u32::MAX) }))
+    }
+
+    /// Keeps the dead letters of expired messages within their part of the disk, so that they do
+    /// not fill what the time to live was to protect. The queue with most gives up its oldest.
+    pub fn trim_expired_letters(&mut self, cx: &mut Context, outboxes: &Outboxes) -> StoreResult {
+        let shares = cx.state.queues.values().map(|it| (it.backlog.expired_letter_bytes, it.id()));
+        let mut shares: Vec<_> = shares.filter(|(bytes, _)| *bytes > 0).collect();
+        let total: u64 = shares.iter().map(|(bytes, _)| bytes).sum();
+        let mut excess = total.saturating_sub(cx.log.usage().space.total_bytes / DISK_PARTS);
+        shares.retain(|(_, id)| excess > 0 && cx.state.is_served(*id));
+        shares.sort_unstable();
+        let mut work = 0;
+        for (_, id) in shares.into_iter().rev() {
+            // An outbox keeps what is on its way.
+            self.queue(cx, id).trim(outboxes.sent_below(id), &mut excess, &mut work)?;
+        }
+        Ok(())
+    }
+}

@@ -6,9 +6,9 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::desk::ConsumerId;
 use crate::{
     offsets::Span,
+    request::ConsumerId,
     state::{Backlog, MAX_RUN},
 };
 
@@ -16,14 +16,15 @@ use crate::{
 const MAX_WAITING: usize = 1 << 18;
 
 #[derive(Default)]
-pub struct Keys {
+pub struct OrderingKeys {
     keys: HashMap<u64, Key>,
     /// Keys whose first waiting message their owner may be able to take.
     offers: BTreeSet<(ConsumerId, u64)>,
     waiting: usize,
 }
 
-/// While nothing is out, the first waiting message is also ready or resting in the backlog.
+/// One key's consumer, and its messages that wait. While none is out, the first that waits is also
+/// ready or delayed in the backlog.
 #[derive(Default)]
 struct Key {
     owner: ConsumerId,
@@ -40,7 +41,7 @@ impl Key {
     }
 }
 
-impl Keys {
+impl OrderingKeys {
     pub fn may_take(&self, key: u64, offset: u64, consumer: ConsumerId) -> bool {
         self.keys.get(&key).is_none_or(|key| {
             (key.out == 0 || key.owner == consumer && key.out < key.window)
@@ -52,24 +53,21 @@ impl Keys {
         self.keys.get(&key).is_none_or(|key| key.out == 0)
     }
 
+    /// A message goes out to a consumer, which then owns its key.
     pub fn take(&mut self, id: u64, offset: u64, (consumer, window): (ConsumerId, u32)) {
         let key = self.keys.entry(id).or_default();
         self.offers.remove(&(key.owner, id));
         (key.owner, key.window) = (consumer, window);
         key.out += 1;
         self.waiting -= usize::from(key.waiting.remove(&offset));
-        if key.has_offer() {
-            self.offers.insert((consumer, id));
-        }
+        self.offers.extend(key.has_offer().then_some((consumer, id)));
     }
 
     pub fn hand_over(&mut self, id: u64, (consumer, window): (ConsumerId, u32)) {
         if let Some(key) = self.keys.get_mut(&id) {
             self.offers.remove(&(key.owner, id));
             (key.owner, key.window) = (consumer, window);
-            if key.has_offer() {
-                self.offers.insert((consumer, id));
-            }
+            self.offers.extend(key.has_offer().then_some((consumer, id)));
         }
     }
 
@@ -78,20 +76,18 @@ impl Keys {
             || self.keys.get(&id).is_some_and(|key| key.waiting.contains(&offset))
     }
 
-    /// Puts a message in line behind the earlier ones of its key.
+    /// Has a message wait behind the earlier ones of its key.
     pub fn wait(&mut self, id: u64, offset: u64) {
         let key = self.keys.entry(id).or_default();
         self.waiting += usize::from(key.waiting.insert(offset));
-        if key.has_offer() {
-            self.offers.insert((key.owner, id));
-        }
+        self.offers.extend(key.has_offer().then_some((key.owner, id)));
     }
 
     /// A message is no longer out.
-    pub fn put_down(&mut self, id: u64, backlog: &mut Backlog) {
+    pub fn release(&mut self, id: u64, backlog: &mut Backlog) {
         if let Some(key) = self.keys.get_mut(&id) {
             key.out = key.out.saturating_sub(1);
-            self.move_up(id, backlog);
+            self.promote_next(id, backlog);
         }
     }
 
@@ -99,7 +95,7 @@ impl Keys {
     pub fn forget(&mut self, id: u64, offset: u64, backlog: &mut Backlog) {
         if self.keys.get_mut(&id).is_some_and(|key| key.waiting.remove(&offset)) {
             self.waiting -= 1;
-            self.move_up(id, backlog);
+            self.promote_next(id, backlog);
         }
     }
 
@@ -113,17 +109,14 @@ impl Keys {
         self.waiting = 0;
     }
 
-    fn move_up(&mut self, id: u64, backlog: &mut Backlog) {
+    fn promote_next(&mut self, id: u64, backlog: &mut Backlog) {
         let Some(key) = self.keys.get(&id) else { return };
         if key.out > 0 {
-            if key.has_offer() {
-                self.offers.insert((key.owner, id));
-            }
-            return;
+            return self.offers.extend(key.has_offer().then_some((key.owner, id)));
         }
         self.offers.remove(&(key.owner, id));
         match key.waiting.first() {
-            Some(&first) if !backlog.resting().contains(first) => {
+            Some(&first) if !backlog.delayed().contains(first) => {
                 backlog.make_ready(first..first + 1)
             }
             Some(_) => {}
@@ -140,7 +133,7 @@ impl Keys {
         loop {
             let (_, id) = *self.offers.range((consumer, 0)..=(consumer, u64::MAX)).next()?;
             let waiting = self.keys.get(&id).into_iter().flat_map(|key| &key.waiting);
-            let mut awake = waiting.take_while(|offset| !backlog.resting().contains(**offset));
+            let mut awake = waiting.take_while(|offset| !backlog.delayed().contains(**offset));
             if let Some(&first) = awake.next() {
                 let next =
                     awake.zip(first + 1..first + MAX_RUN).take_while(|(a, b)| *a == b).count();

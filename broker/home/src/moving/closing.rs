@@ -5,55 +5,51 @@
 
 use std::collections::BTreeSet;
 
-use spanmq_api::internal::v1::QueueRole;
+use spanmq_api::internal::v1::OutboxMark;
 
-use crate::Home;
+use super::ownership::{is_behind, outbox_ends};
+use crate::{context::Context, outbox};
 
 /// Producers wait from the seal until the broker has closed, so a long outbox drains first.
 const SEAL_BELOW_BYTES: u64 = 1 << 20;
 
-impl Home {
-    /// A leaving broker seals its outbox only once its producers have their outcomes.
-    pub fn set_has_producers(&mut self, has_producers: bool) {
-        self.moves.has_no_producers = !has_producers;
+#[derive(Default)]
+pub struct Closing {
+    /// Set once the outbox takes no more from producers: how far it had got then.
+    seal: Option<Vec<OutboxMark>>,
+    /// As the broker last said. Until it has said, a leaving one may have producers.
+    pub has_no_producers: bool,
+}
+
+impl Closing {
+    pub fn follow_plan(&mut self, cx: &Context) {
+        self.seal.take_if(|_| !cx.policy.is_closing);
     }
 
-    pub(crate) fn outbox_bytes(&self) -> u64 {
-        self.state.with_role(QueueRole::Outbox).map(|(_, outbox)| outbox.backlog.bytes).sum()
+    /// Whether this broker stores and forwards its producers' messages.
+    pub fn takes_outbox_messages(&self, cx: &Context) -> bool {
+        cx.policy.outbox_bytes.is_some() && !self.is_sealed(cx)
     }
 
-    /// It holds again after a restart, before anything is taken: what made it hold has not changed.
-    pub(crate) fn is_sealed(&self) -> bool {
-        let may_seal = || self.moves.has_no_producers || !self.policy.is_leaving;
-        self.moves.seal.is_some()
-            || self.policy.is_closing && may_seal() && self.outbox_bytes() <= SEAL_BELOW_BYTES
+    /// The seal is not logged. It holds again after a restart, since its grounds have not changed.
+    fn is_sealed(&self, cx: &Context) -> bool {
+        let may_close = cx.policy.is_closing && (self.has_no_producers || !cx.policy.is_leaving);
+        self.seal.is_some() || may_close && outbox::total_bytes(cx) <= SEAL_BELOW_BYTES
     }
 
-    pub(super) fn go_on_closing(&mut self) {
-        if !self.is_sealed() {
-            return;
+    /// Seals the outbox if it is time, and notes how far it has drained. True if it is sealed.
+    pub fn advance(&mut self, cx: &Context) -> bool {
+        if self.is_sealed(cx) {
+            self.seal.get_or_insert_with(|| outbox_ends(cx)).retain(|mark| is_behind(cx, mark));
         }
-        let mut marks = self.moves.seal.take().unwrap_or_else(|| self.outbox_ends());
-        marks.retain(|mark| self.is_behind(mark));
-        self.moves.seal = Some(marks);
-        self.plan_departures();
+        self.seal.is_some()
     }
 
-    /// The homes that are to have this broker's records, once it is time for that.
-    pub(super) fn heirs(&self) -> Option<BTreeSet<u32>> {
-        self.moves.seal.as_ref().filter(|marks| marks.is_empty())?;
-        let mut homes = self.policy.all_homes();
-        homes.retain(|home| *home != self.policy.me && self.policy.outbox_bytes.is_some());
+    /// The homes that are to have this broker's records, once its sealed outbox has drained.
+    pub fn successors(&self, cx: &Context) -> Option<BTreeSet<u32>> {
+        self.seal.as_ref().filter(|marks| marks.is_empty())?;
+        let mut homes = cx.policy.all_homes();
+        homes.retain(|home| *home != cx.policy.me && cx.policy.outbox_bytes.is_some());
         Some(homes)
-    }
-
-    pub(super) fn is_drained(&self) -> bool {
-        let holds_nothing = || {
-            let mut queues = self.state.queues.values();
-            queues.all(|it| it.backlog.live.is_empty() && it.role() != QueueRole::Durable)
-        };
-        let has_records = |heir| self.moves.departures.get(&heir).is_some_and(|it| it.is_done);
-        self.heirs().is_some_and(|heirs| heirs.into_iter().all(has_records))
-            && (!self.policy.is_leaving || holds_nothing())
     }
 }

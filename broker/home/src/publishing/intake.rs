@@ -6,50 +6,61 @@ use spanmq_api::{
     Destination, Error, Kind, Reason,
     checks::invalid,
     internal::v1::{
-        Append, Appended, Forward, Forwarded, ToHome, WhenFull, Withdraw, envelope::Body,
+        Append, Appended, Forward, Forwarded, SeriesTaken, WhenFull, Withdraw, envelope::Body,
         to_home::Request,
     },
 };
-use spanmq_store::{Room, StoreError};
+use spanmq_store::{Room, StoreResult};
 
-use super::{resends::RENEW_MS, storing::Target};
+use super::{
+    resends::{self, RENEW_MS},
+    storing::{Target, note_duplicates},
+};
 use crate::{
-    Counted, Home, Route,
-    delivery::dead_letters::{NO_SUBSCRIPTION, TOO_LARGE, is_letter},
-    effects::{Effect, Turn},
-    offsets::{Span, length},
-    parcel::Parcel,
+    batch::IndexedBatch,
+    context::Context,
+    dead_letters::{self, NO_SUBSCRIPTION, TOO_LARGE},
+    delivery::Delivery,
+    effects::{Effect, TopicEffect},
+    fan_out,
+    moving::Moves,
+    offsets::{Span, length, saved_span},
+    outbox,
+    placement::serves,
     planted::Planted,
+    request::{Route, to_home},
     state::MAX_PRODUCERS,
     trace_step::TraceStep,
 };
 
 /// Messages that wait for room, for one destination and for all. Past this, senders keep them.
-const MAX_LINE_BYTES: usize = 8 << 20;
+const MAX_LIST_BYTES: usize = 8 << 20;
 const MAX_WAITING_BYTES: usize = 64 << 20;
-const MAX_SETBACKS: usize = 1 << 16;
+const MAX_REJECTIONS: usize = 1 << 16;
 
+/// The batches that wait for room, and the series that have been turned back.
 #[derive(Default)]
 pub struct Intake {
-    lines: BTreeMap<Destination, Line>,
+    waiting: BTreeMap<Destination, WaitList>,
     waiting_bytes: usize,
     /// Explains the hole that the next batches of a series will come after.
-    setbacks: BTreeMap<u64, Setback>,
+    rejections: BTreeMap<u64, Rejection>,
 }
 
 #[derive(Default)]
-struct Line {
-    offers: VecDeque<Offer>,
+struct WaitList {
+    batches: VecDeque<IncomingBatch>,
     bytes: usize,
 }
 
-enum Setback {
+/// Why a series has not been taken as far as it was sent.
+enum Rejection {
     Dropped,
     Refused { below: u64, error: Error },
 }
 
-/// The parcel's offsets are its numbers in `series`.
-struct Offer {
+/// A batch that has arrived and is not yet taken whole. Its offsets are its numbers in `series`.
+struct IncomingBatch {
     from: u32,
     series: u64,
     floor: u64,
@@ -57,56 +68,29 @@ struct Offer {
     attempt: u64,
     from_outbox: bool,
     is_pinned: bool,
-    parcel: Parcel,
-    /// The first that has not been dealt with.
+    batch: IndexedBatch,
+    /// The first number that has not been dealt with.
     next: u64,
     /// When it came, or its sender was last told that it waits.
     told_at_ms: u64,
 }
 
-/// Why an offer was not taken whole.
-enum Halt {
+/// Why a batch was not taken whole.
+enum Obstacle {
     Wait,
     /// The sender keeps it, and sends it again.
     Drop,
     Refuse(Error),
 }
 
-impl Intake {
-    pub fn forget(&mut self, peer: u32) {
-        let destinations: Vec<_> = self.lines.keys().cloned().collect();
-        for destination in destinations {
-            self.drop_waiting(&destination, |offer| offer.from == peer);
+impl IncomingBatch {
+    fn answer(&self, appended: Appended) -> Body {
+        let Self { series, attempt, .. } = *self;
+        let Appended { next_sequence, retry, .. } = appended;
+        match self.from_outbox {
+            true => to_home(series, Request::Forwarded(Forwarded { next_sequence, retry })),
+            false => Body::Appended(Appended { series, attempt, ..appended }),
         }
-    }
-
-    /// The size of the first message that waits for room, for each destination that has one.
-    pub fn held_back(&self) -> impl Iterator<Item = (&Destination, u64)> {
-        self.lines.iter().filter_map(|(destination, line)| {
-            let offer = line.offers.front().filter(|it| it.parcel.span().contains(&it.next))?;
-            Some((destination, offer.parcel.facts(offer.next).bytes.into()))
-        })
-    }
-
-    fn drop_waiting(&mut self, destination: &Destination, dropped: impl Fn(&Offer) -> bool) {
-        let Some(mut line) = self.lines.remove(destination) else { return };
-        self.waiting_bytes -= line.bytes;
-        line.offers.retain(|offer| !dropped(offer));
-        line.offers.into_iter().for_each(|offer| self.wait(offer));
-    }
-
-    fn wait(&mut self, offer: Offer) {
-        let line = self.lines.entry(offer.parcel.destination.clone()).or_default();
-        line.bytes += offer.parcel.weight();
-        self.waiting_bytes += offer.parcel.weight();
-        line.offers.push_back(offer);
-    }
-
-    fn set_back(&mut self, series: u64, setback: Setback) {
-        if self.setbacks.len() == MAX_SETBACKS {
-            self.setbacks.pop_first();
-        }
-        self.setbacks.insert(series, setback);
     }
 }
 
@@ -122,46 +106,110 @@ pub fn refuse_whole(append: &Append, error: Error) -> Option<Body> {
     }))
 }
 
-impl Home {
-    pub(crate) fn append(&mut self, from: u32, append: Append) -> Result<(), StoreError> {
-        let Append { publication: Some(publication), floor, attempt, pinned, .. } = &append else {
-            return Ok(());
-        };
-        let parcel = Parcel::from_publication(publication.clone())
-            .filter(|parcel| length(&parcel.span()) == u64::from(publication.count));
-        let Some(parcel) = parcel else {
-            let refusal = refuse_whole(&append, invalid("the batch is malformed"));
-            refusal.into_iter().for_each(|body| self.after_commit(Effect::Send(from, body)));
-            return Ok(());
-        };
-        self.offer(Offer {
-            from,
-            series: publication.series,
-            floor: *floor,
-            known_below: append.known_below,
-            attempt: *attempt,
-            from_outbox: false,
-            is_pinned: *pinned && from == self.policy.me,
-            parcel: parcel.sent_by(&append.account),
-            next: publication.first_sequence,
-            told_at_ms: self.now_ms,
+impl Intake {
+    pub fn closed(&mut self, peer: u32) {
+        for destination in self.waiting.keys().cloned().collect::<Vec<_>>() {
+            self.drop_waiting(&destination, |sent| sent.from == peer);
+        }
+    }
+
+    /// A producer's broker takes back what it has waiting.
+    pub fn withdraw(&mut self, from: u32, withdraw: &Withdraw) {
+        if let Ok(destination) = Destination::from_bytes(&withdraw.destination) {
+            self.drop_waiting(&destination, |it| (it.from, it.series) == (from, withdraw.series));
+        }
+    }
+
+    /// Keeps the resend records of the series that wait for room, and tells their producers'
+    /// brokers so. However long they wait, they then go on where they stopped.
+    pub fn renew_waiting(&mut self, cx: &mut Context) {
+        let mut waiting = BTreeSet::new();
+        for sent in self.waiting.values_mut().flat_map(|list| &mut list.batches) {
+            if sent.told_at_ms + RENEW_MS <= cx.now_ms {
+                sent.told_at_ms = cx.now_ms;
+                if waiting.insert((sent.from, sent.series)) && !sent.from_outbox {
+                    let held_back = Appended { held_back: true, ..Appended::default() };
+                    cx.effects.send(sent.from, sent.answer(held_back));
+                }
+            }
+        }
+        waiting.into_iter().for_each(|(_, series)| resends::renew(cx, series));
+    }
+
+    /// The size of the first message that waits for room, for each destination that has one.
+    pub fn held_back(&self) -> impl Iterator<Item = (&Destination, u64)> {
+        self.waiting.iter().filter_map(|(destination, list)| {
+            let sent = list.batches.front().filter(|it| it.batch.span().contains(&it.next))?;
+            Some((destination, sent.batch.info(sent.next).bytes.into()))
         })
     }
 
-    pub(crate) fn take_forward(
-        &mut self,
-        route: Route,
-        forward: Forward,
-    ) -> Result<(), StoreError> {
-        let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account } =
-            forward;
-        let Some(batch) = batch else {
-            self.release_outbox(route.handle, floor);
+    fn drop_waiting(&mut self, to: &Destination, dropped: impl Fn(&IncomingBatch) -> bool) {
+        let Some(mut list) = self.waiting.remove(to) else { return };
+        self.waiting_bytes -= list.bytes;
+        list.batches.retain(|sent| !dropped(sent));
+        list.batches.into_iter().for_each(|sent| self.wait(sent));
+    }
+
+    fn wait(&mut self, sent: IncomingBatch) {
+        let list = self.waiting.entry(sent.batch.destination.clone()).or_default();
+        list.bytes += sent.batch.weight();
+        self.waiting_bytes += sent.batch.weight();
+        list.batches.push_back(sent);
+    }
+
+    fn note_rejection(&mut self, series: u64, rejection: Rejection) {
+        if self.rejections.len() == MAX_REJECTIONS {
+            self.rejections.pop_first();
+        }
+        self.rejections.insert(series, rejection);
+    }
+}
+
+/// The intake, borrowed with all that storing a batch takes.
+pub struct Admission<'a> {
+    pub intake: &'a mut Intake,
+    pub cx: &'a mut Context,
+    /// For a queue that drops its oldest messages to make room.
+    pub delivery: &'a mut Delivery,
+    pub moves: &'a Moves,
+}
+
+impl Admission<'_> {
+    /// Takes a batch from a producer's broker.
+    pub fn append(&mut self, from: u32, append: Append) -> StoreResult {
+        let Append { floor, known_below, attempt, pinned, .. } = append;
+        let Some(publication) = &append.publication else { return Ok(()) };
+        let batch = IndexedBatch::from_publication(publication.clone());
+        let Some(batch) = batch.filter(|it| length(&it.span()) == publication.count.into()) else {
+            let refusal = refuse_whole(&append, invalid("the batch is malformed"));
+            refusal.into_iter().for_each(|body| self.cx.after_commit(Effect::Send(from, body)));
             return Ok(());
         };
-        let Some(mut parcel) = Parcel::from_batch(batch, next, only_for) else { return Ok(()) };
-        parcel.record.only_pattern = only_pattern;
-        self.offer(Offer {
+        self.receive(IncomingBatch {
+            from,
+            series: publication.series,
+            floor,
+            known_below,
+            attempt,
+            from_outbox: false,
+            is_pinned: pinned && from == self.cx.policy.me,
+            batch: batch.sent_by(&append.account),
+            next: publication.first_sequence,
+            told_at_ms: self.cx.now_ms,
+        })
+    }
+
+    /// Takes a batch from an outbox, or its word that it is empty.
+    pub fn forward(&mut self, route: Route, it: Forward) -> StoreResult {
+        let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account } = it;
+        if batch.is_none() {
+            resends::release_outbox(self.cx, route.handle, floor);
+        }
+        let batch = batch.and_then(|batch| IndexedBatch::from_delivery(batch, next));
+        let Some(mut batch) = batch else { return Ok(()) };
+        (batch.record.only_for, batch.record.only_pattern) = (only_for, only_pattern);
+        self.receive(IncomingBatch {
             from: route.peer,
             series: route.handle,
             floor,
@@ -169,283 +217,225 @@ impl Home {
             attempt: 0,
             from_outbox: true,
             is_pinned: false,
-            parcel: parcel.sent_by(&account),
+            batch: batch.sent_by(&account),
             next,
-            told_at_ms: self.now_ms,
+            told_at_ms: self.cx.now_ms,
         })
     }
 
-    pub(crate) fn withdraw(&mut self, from: u32, withdraw: &Withdraw) {
-        if let Ok(destination) = Destination::from_bytes(&withdraw.destination) {
-            let withdrawn = |offer: &Offer| offer.from == from && offer.series == withdraw.series;
-            self.intake.drop_waiting(&destination, withdrawn);
-        }
-    }
-
-    fn offer(&mut self, mut offer: Offer) -> Result<(), StoreError> {
-        let line_bytes = self.intake.lines.get(&offer.parcel.destination).map(|line| line.bytes);
-        let series = offer.series;
-        if self.effects.is_full() {
-            self.send_back(&offer);
-        } else if (line_bytes.is_none() || self.skips_line(&offer)) && self.deal_with(&mut offer)? {
+    /// Takes a batch, has it wait for room, or asks its sender to try again.
+    fn receive(&mut self, mut sent: IncomingBatch) -> StoreResult {
+        let waiting = self.intake.waiting.get(&sent.batch.destination).map(|list| list.bytes);
+        let series = sent.series;
+        if self.cx.effects.is_full() {
+            self.ask_to_resend(&sent);
+        } else if (waiting.is_none() || self.needs_no_room(&sent)) && self.process(&mut sent)? {
             // Answered, one way or another.
-        } else if line_bytes < Some(MAX_LINE_BYTES) && self.intake.waiting_bytes < MAX_WAITING_BYTES
-        {
-            self.intake.wait(offer);
+        } else if waiting < Some(MAX_LIST_BYTES) && self.intake.waiting_bytes < MAX_WAITING_BYTES {
+            self.intake.wait(sent);
         } else {
-            self.send_back(&offer);
+            self.ask_to_resend(&sent);
         }
-        self.renew(series);
+        resends::renew(self.cx, series);
         Ok(())
     }
 
-    /// A resend needs no room, and for a message that is too large there will never be any.
-    fn skips_line(&self, offer: &Offer) -> bool {
-        let (parcel, expected) = (&offer.parcel, self.expected(offer));
-        let max_bytes = || self.policy.settings(&parcel.destination).max_bytes;
-        parcel.span().end <= expected
-            || offer.next == expected && u64::from(parcel.facts(expected).bytes) > max_bytes()
+    /// Whether a batch may pass those that wait. A resend needs no room, and for a message that is
+    /// too large there will never be any.
+    fn needs_no_room(&self, sent: &IncomingBatch) -> bool {
+        let (batch, expected) = (&sent.batch, self.expected(sent));
+        let max_bytes = || self.cx.policy.settings(&batch.destination).max_bytes;
+        batch.span().end <= expected
+            || sent.next == expected && u64::from(batch.info(expected).bytes) > max_bytes()
     }
 
-    /// Keeps the resend records of the series that wait for room, and tells their producers'
-    /// brokers so. However long they wait, they then go on where they stopped.
-    pub(crate) fn remember_waiting(&mut self) {
-        let mut waiting = BTreeSet::new();
-        for offer in self.intake.lines.values_mut().flat_map(|line| &mut line.offers) {
-            if offer.told_at_ms + RENEW_MS <= self.now_ms {
-                offer.told_at_ms = self.now_ms;
-                if waiting.insert((offer.from, offer.series)) && !offer.from_outbox {
-                    let held_back = Appended { held_back: true, ..Appended::default() };
-                    self.effects.send(offer.from, offer.answer(held_back));
-                }
-            }
-        }
-        waiting.into_iter().for_each(|(_, series)| self.renew(series));
-    }
-
-    /// Tries the offers that wait for room again.
-    pub(crate) fn take_waiting(&mut self) -> Result<(), StoreError> {
-        for (destination, mut line) in std::mem::take(&mut self.intake.lines) {
-            while let Some(offer) = line.offers.front_mut()
-                && self.deal_with(offer)?
+    /// Tries the batches that wait for room again.
+    pub fn retry_waiting(&mut self) -> StoreResult {
+        for (destination, mut list) in std::mem::take(&mut self.intake.waiting) {
+            while let Some(sent) = list.batches.front_mut()
+                && self.process(sent)?
             {
-                line.bytes -= offer.parcel.weight();
-                self.intake.waiting_bytes -= offer.parcel.weight();
-                line.offers.pop_front();
+                list.bytes -= sent.batch.weight();
+                self.intake.waiting_bytes -= sent.batch.weight();
+                list.batches.pop_front();
             }
-            if !line.offers.is_empty() {
-                self.intake.lines.insert(destination, line);
+            if !list.batches.is_empty() {
+                self.intake.waiting.insert(destination, list);
             }
         }
         Ok(())
     }
 
-    fn expected(&self, offer: &Offer) -> u64 {
-        let next = self.state.series.get(offer.series).map_or(1, |taken| taken.next_sequence);
-        if Planted::NoResendRecords.is_on() { offer.next } else { next.max(offer.floor) }
+    /// The number that is due next in a batch's series.
+    fn expected(&self, sent: &IncomingBatch) -> u64 {
+        let next = self.cx.state.series.get(sent.series).map_or(1, |taken| taken.next_sequence);
+        if Planted::NoResendRecords.is_on() { sent.next } else { next.max(sent.floor) }
     }
 
     /// Takes as much as it can. False if the rest must wait.
-    fn deal_with(&mut self, offer: &mut Offer) -> Result<bool, StoreError> {
-        let (before, end) = (offer.next, offer.parcel.span().end);
-        offer.next = self.expected(offer).clamp(before, end);
-        if offer.next > before {
-            self.effects.count(&offer.parcel.destination, Counted::Duplicate, offer.next - before);
-            let ids = offer.parcel.ids(&(before..offer.next));
-            self.effects.trace(&offer.parcel.destination, TraceStep::Duplicate, ids);
-            self.repeat_replies(&offer.parcel, before..offer.next);
+    fn process(&mut self, sent: &mut IncomingBatch) -> StoreResult<bool> {
+        let (before, end) = (sent.next, sent.batch.span().end);
+        sent.next = self.expected(sent).clamp(before, end);
+        if sent.next > before {
+            note_duplicates(self.cx, &sent.batch, &(before..sent.next));
+            fan_out::repeat_replies(self.cx, &sent.batch, before..sent.next);
         }
-        let mut halt = None;
-        while halt.is_none() && offer.next < end {
-            halt = self.take(offer)?;
+        let mut obstacle = None;
+        while obstacle.is_none() && sent.next < end {
+            obstacle = self.take(sent)?;
         }
-        if offer.next > before {
-            self.reply(offer, self.confirmation(offer.series, before..offer.next));
+        if sent.next > before {
+            self.reply(sent, resends::confirmation(self.cx, sent.series, before..sent.next));
         }
-        match halt {
+        match obstacle {
             None => {}
-            Some(Halt::Wait) => return Ok(false),
+            Some(Obstacle::Wait) => return Ok(false),
             // An outbox has confirmed its messages, so it never gives up on them.
-            Some(Halt::Refuse(error)) if !offer.from_outbox => {
+            Some(Obstacle::Refuse(error)) if !sent.from_outbox => {
                 if error.reason() != Reason::OutOfSequence {
-                    let setback = Setback::Refused { below: end, error: error.clone() };
-                    self.intake.set_back(offer.series, setback);
+                    let rejection = Rejection::Refused { below: end, error: error.clone() };
+                    self.intake.note_rejection(sent.series, rejection);
                 }
                 let refusal = Some(error.into());
-                self.reply(offer, Appended { next_sequence: end, refusal, ..Appended::default() });
+                self.reply(sent, Appended { next_sequence: end, refusal, ..Appended::default() });
             }
-            Some(Halt::Drop | Halt::Refuse(_)) => self.send_back(offer),
+            Some(Obstacle::Drop | Obstacle::Refuse(_)) => self.ask_to_resend(sent),
         }
         Ok(true)
     }
 
     /// Takes some of the rest, or says why it cannot.
-    fn take(&mut self, offer: &mut Offer) -> Result<Option<Halt>, StoreError> {
-        let (parcel, rest) = (&offer.parcel, offer.next..offer.parcel.span().end);
-        if let Some(halt) = self.obstacle(offer) {
-            return Ok(Some(halt));
+    fn take(&mut self, sent: &mut IncomingBatch) -> StoreResult<Option<Obstacle>> {
+        let (batch, mut rest) = (&sent.batch, sent.next..sent.batch.span().end);
+        if let Some(obstacle) = self.obstacle(sent) {
+            return Ok(Some(obstacle));
         }
-        let target = match self.target(parcel, !self.serves(&parcel.destination)) {
+        let mut target = match Target::new(self.cx, batch, !serves(self.cx, &batch.destination)) {
             Ok(target) => target,
-            Err(error) => return Ok(Some(Halt::Refuse(error))),
+            Err(error) => return Ok(Some(Obstacle::Refuse(error))),
         };
-        if target.queues.is_empty() && !parcel.record.only_for.is_empty() {
+        if target.queues.is_empty() && !batch.record.only_for.is_empty() {
             // Its subscription was deleted while it was being redriven.
-            return Ok(self.turn_away(offer, rest, NO_SUBSCRIPTION));
+            return Ok(self.dead_letter(sent, rest, NO_SUBSCRIPTION));
         }
-        let sized = rest.start..self.first_too_large(&target, parcel, rest);
-        if sized.is_empty() {
-            return self.take_too_large(offer, target);
+        rest.end = target.first_too_large(self.cx, rest.clone()).unwrap_or(rest.end);
+        let mut obstacle = None;
+        if rest.is_empty() {
+            // The next message would not fit if all else were gone.
+            rest.end += 1;
+            if !sent.from_outbox {
+                let error = target.too_small("a message", batch.bytes(&rest));
+                let text = format!("{}; any sent right behind it are refused too", error.message());
+                return Ok(Some(Obstacle::Refuse(Error::new(error.reason(), text))));
+            } else if !batch.is_dead_letter(rest.start) {
+                return Ok(self.dead_letter(sent, rest, TOO_LARGE));
+            }
+            // A dead letter has nowhere else to go, so it may overfill an empty queue. Until there
+            // is one it waits in its outbox, where it displaces nothing and holds up no producer.
+            if target.queues.iter().any(|id| target.held_bytes(self.cx, *id) > 0) {
+                return Ok(Some(Obstacle::Drop));
+            }
+            target.when_full = WhenFull::Block;
+        } else if let Some(end) = target.first_without_room(self.cx, rest.clone()) {
+            let waits = sent.from_outbox || target.when_full == WhenFull::Block;
+            rest.end = end;
+            obstacle = Some(if waits { Obstacle::Wait } else { Obstacle::Refuse(target.full()) });
         }
-        let end = match target.when_full {
-            WhenFull::DropOldest => sized.end,
-            WhenFull::Block | WhenFull::Refuse => self.fitting(&target, parcel, sized.clone()),
-        };
-        if end > sized.start {
-            let duplicates = self.store(&target, parcel, sized.start..end)?;
-            self.advance(offer, end, &duplicates);
+        if !rest.is_empty() {
+            let duplicates = target.store(self.cx, self.delivery, rest.clone())?;
+            self.advance(sent, rest.end, &duplicates);
         }
-        let waits = offer.from_outbox || target.when_full == WhenFull::Block;
-        Ok((end < sized.end).then(|| match waits {
-            true => Halt::Wait,
-            false => Halt::Refuse(target.full(&offer.parcel.destination)),
-        }))
-    }
-
-    /// For an offer whose next message would not fit if all else were gone.
-    fn take_too_large(
-        &mut self,
-        offer: &mut Offer,
-        mut target: Target,
-    ) -> Result<Option<Halt>, StoreError> {
-        let (parcel, message) = (&offer.parcel, offer.next..offer.next + 1);
-        if !offer.from_outbox {
-            let error = target.too_small(&parcel.destination, "a message", parcel.bytes(&message));
-            let text = format!("{}; any sent right behind it are refused too", error.message());
-            return Ok(Some(Halt::Refuse(Error::new(error.reason(), text))));
-        }
-        if !is_letter(parcel, message.start) {
-            return Ok(self.turn_away(offer, message, TOO_LARGE));
-        }
-        // A dead letter has nowhere else to go, so it may overfill an empty queue. Until there is
-        // one it waits in its outbox, where it displaces nothing and holds up no producer.
-        if self.held_bytes(&target) > 0 {
-            return Ok(Some(Halt::Drop));
-        }
-        target.when_full = WhenFull::Block;
-        self.store(&target, parcel, message.clone())?;
-        self.advance(offer, message.end, &[]);
-        Ok(None)
+        Ok(obstacle)
     }
 
     /// Makes dead letters of messages from an outbox that have no place here, and never will.
-    fn turn_away(&mut self, offer: &mut Offer, span: Span, reason: &str) -> Option<Halt> {
-        let parcel = &offer.parcel;
-        let subscription = (parcel.record.only_for.as_str(), parcel.record.only_pattern.as_str());
-        let Some(letters) = self.letters_from(subscription, parcel, &span, 0, reason) else {
-            return Some(Halt::Drop);
-        };
-        self.effects.trace(&parcel.destination, TraceStep::DeadLettered, parcel.ids(&span));
-        self.post(&letters);
-        self.advance(offer, span.end, &[]);
+    fn dead_letter(&mut self, sent: &mut IncomingBatch, span: Span, why: &str) -> Option<Obstacle> {
+        let batch = &sent.batch;
+        if dead_letters::send(self.cx, None, (batch, &span), 0, why).is_none() {
+            return Some(Obstacle::Drop);
+        }
+        self.cx.effects.trace(&batch.destination, TraceStep::DeadLettered, batch.ids(&span));
+        self.advance(sent, span.end, &[]);
         None
     }
 
-    /// Logs that the offer is taken up to `end`.
-    fn advance(&mut self, offer: &mut Offer, end: u64, duplicates: &[Span]) {
-        match offer.from_outbox {
-            true => self.record_outbox(offer.series, end),
-            false => self.record_producer(offer.series, end, duplicates, offer.known_below),
-        }
-        self.intake.setbacks.remove(&offer.series);
-        offer.next = end;
+    /// Logs that the batch is taken up to `end`.
+    fn advance(&mut self, sent: &mut IncomingBatch, end: u64, duplicates: &[Span]) {
+        let IncomingBatch { known_below, from_outbox: lasting, .. } = *sent;
+        let duplicates = duplicates.iter().filter(|_| !lasting).filter_map(saved_span).collect();
+        let rest = SeriesTaken { duplicates, known_below, lasting, ..SeriesTaken::default() };
+        resends::log(self.cx, sent.series, end, rest);
+        self.intake.rejections.remove(&sent.series);
+        sent.next = end;
     }
 
-    fn obstacle(&self, offer: &Offer) -> Option<Halt> {
-        let (destination, expected) = (&offer.parcel.destination, self.expected(offer));
-        let refuse = |reason, message| Some(Halt::Refuse(Error::new(reason, message)));
+    /// What keeps the next message out, whichever queues it is for.
+    fn obstacle(&self, sent: &IncomingBatch) -> Option<Obstacle> {
+        let (destination, expected) = (&sent.batch.destination, self.expected(sent));
         // This comes first, since only a destination's home has its resend records.
-        if !self.has_place_for(offer) {
-            return Some(Halt::Drop);
+        if !self.has_place_for(sent) {
+            return Some(Obstacle::Drop);
         }
-        match self.intake.setbacks.get(&offer.series) {
-            Some(Setback::Refused { below, error }) if expected < *below => {
-                return Some(Halt::Refuse(error.clone()));
+        match self.intake.rejections.get(&sent.series) {
+            Some(Rejection::Refused { below, error }) if expected < *below => {
+                return Some(Obstacle::Refuse(error.clone()));
             }
-            _ if offer.next == expected => {}
-            Some(Setback::Dropped) => return Some(Halt::Drop),
-            Some(Setback::Refused { error, .. }) => return Some(Halt::Refuse(error.clone())),
+            _ if sent.next == expected => {}
+            Some(Rejection::Dropped) => return Some(Obstacle::Drop),
+            Some(Rejection::Refused { error, .. }) => return Some(Obstacle::Refuse(error.clone())),
             None => {
-                let message = format!("number {} came while {expected} was due", offer.next);
-                return refuse(Reason::OutOfSequence, message);
+                let message = format!("number {} came while {expected} was due", sent.next);
+                return Some(Obstacle::Refuse(Error::new(Reason::OutOfSequence, message)));
             }
         }
-        if !offer.from_outbox && !self.state.series.has_room_for_producer(offer.series) {
-            let message =
-                format!("broker {} remembers its limit of {MAX_PRODUCERS} producers", self.name());
-            return refuse(Reason::LimitReached, message);
+        if !sent.from_outbox && !self.cx.state.series.has_room_for_producer(sent.series) {
+            let why = format!("remembers its limit of {MAX_PRODUCERS} producers");
+            return Some(Obstacle::Refuse(self.cx.limit_reached(&why)));
         }
-        match self.log.room(offer.parcel.record.packed.len() as u64) {
-            Room::Full => Some(Halt::Refuse(self.disk_full())),
-            Room::Busy => Some(Halt::Wait),
-            Room::Enough => {
-                let waits =
-                    !self.effects.can_fan_out_more(destination) || self.outruns_copy(destination);
-                waits.then_some(Halt::Wait)
-            }
+        match self.cx.log.room(sent.batch.size()) {
+            Room::Full => Some(Obstacle::Refuse(self.cx.disk_full())),
+            Room::Busy => Some(Obstacle::Wait),
+            Room::Enough if !self.cx.effects.can_fan_out_more(destination) => Some(Obstacle::Wait),
+            Room::Enough => self.moves.outruns_copy(self.cx, destination).then_some(Obstacle::Wait),
         }
     }
 
-    /// If not, one of the two plans is behind or a move is under way, and it will have later.
-    fn has_place_for(&self, offer: &Offer) -> bool {
-        let destination = &offer.parcel.destination;
-        match self.serves(destination) {
+    /// Whether this home may take a batch. If not, a plan is behind or a move is under way, and the
+    /// sender tries again.
+    fn has_place_for(&self, sent: &IncomingBatch) -> bool {
+        let destination = &sent.batch.destination;
+        match serves(self.cx, destination) {
             // It must not pass what its producer sent before this broker was the home.
-            true => !offer.is_pinned || !self.has_posted(destination),
-            false => offer.is_pinned && self.policy.outbox_bytes.is_some() && !self.is_sealed(),
+            true => !sent.is_pinned || outbox::waiting(self.cx, destination).is_none(),
+            false => sent.is_pinned && self.moves.closing.takes_outbox_messages(self.cx),
         }
     }
 
-    /// Drops an offer, and all that waits of its series, since the sender will resend it all.
-    fn send_back(&mut self, offer: &Offer) {
-        let same = |other: &Offer| other.from == offer.from && other.series == offer.series;
-        self.intake.drop_waiting(&offer.parcel.destination, same);
-        if !matches!(self.intake.setbacks.get(&offer.series), Some(Setback::Refused { .. })) {
-            self.intake.set_back(offer.series, Setback::Dropped);
+    /// Drops a batch, and all that waits of its series, since the sender will resend it all.
+    fn ask_to_resend(&mut self, sent: &IncomingBatch) {
+        let same = |other: &IncomingBatch| other.from == sent.from && other.series == sent.series;
+        self.intake.drop_waiting(&sent.batch.destination, same);
+        if !matches!(self.intake.rejections.get(&sent.series), Some(Rejection::Refused { .. })) {
+            self.intake.note_rejection(sent.series, Rejection::Dropped);
         }
-        let held_back = self.has_place_for(offer);
-        let retry = offer.answer(Appended { retry: true, held_back, ..Appended::default() });
-        self.effects.send(offer.from, retry);
+        let held_back = self.has_place_for(sent);
+        let retry = sent.answer(Appended { retry: true, held_back, ..Appended::default() });
+        self.cx.effects.send(sent.from, retry);
     }
 
-    fn reply(&mut self, offer: &Offer, appended: Appended) {
+    fn reply(&mut self, sent: &IncomingBatch, appended: Appended) {
         // A refusal confirms what came before it, so it can go first only if that has been
         // confirmed. It should: on a disk with no space at all, the log does not move.
         let urgent = appended.refusal.is_some()
-            && self.log.room(0) == Room::Full
-            && !self.effects.owes_answer(offer.series);
-        let (destination, body) = (&offer.parcel.destination, offer.answer(appended));
+            && self.cx.log.room(0) == Room::Full
+            && !self.cx.effects.owes_answer(sent.series);
+        let (to, body) = (&sent.batch.destination, sent.answer(appended));
         if urgent || Planted::ConfirmBeforeSync.is_on() {
-            return self.effects.send(offer.from, body);
+            return self.cx.effects.send(sent.from, body);
         }
-        self.after_commit(match destination.kind() {
-            Kind::Queue => Effect::Send(offer.from, body),
-            Kind::Topic => Effect::InTurn(destination.clone(), Turn::Send(offer.from, body)),
+        self.cx.after_commit(match to.kind() {
+            Kind::Queue => Effect::Send(sent.from, body),
+            Kind::Topic => Effect::OnTopic(to.clone(), TopicEffect::Send(sent.from, body)),
         });
-    }
-}
-
-impl Offer {
-    fn answer(&self, appended: Appended) -> Body {
-        if !self.from_outbox {
-            return Body::Appended(Appended {
-                series: self.series,
-                attempt: self.attempt,
-                ..appended
-            });
-        }
-        let forwarded = Forwarded { next_sequence: appended.next_sequence, retry: appended.retry };
-        let request = Some(Request::Forwarded(forwarded));
-        Body::ToHome(ToHome { handle: self.series, request, ..ToHome::default() })
     }
 }

@@ -1,6 +1,6 @@
-//! How messages get into a home, and from its outbox to another.
+//! How messages get into a home: from producers, from outboxes and in commits.
 
+pub mod commit;
 pub mod intake;
-pub mod outbox;
-mod resends;
-pub mod storing;
+pub mod resends;
+mod storing;

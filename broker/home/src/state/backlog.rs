@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
+    Selector,
     internal::v1::{SavedQueue, SavedRest},
     limits::MAX_PRIORITY,
 };
 
-use super::{saved_span, span_from};
 use crate::{
+    batch::{IndexedBatch, MessageInfo},
     deadlines::Deadlines,
-    offsets::{EVERYTHING, Offsets, Span, length},
-    parcel::Facts,
+    offsets::{EVERYTHING, Offsets, Span, length, saved_span, span_from},
     planted::Planted,
 };
 
@@ -19,16 +19,16 @@ use crate::{
 pub const EXPIRY_BLOCK: u64 = 1024;
 /// The longest run that goes out as one batch.
 pub const MAX_RUN: u64 = 1024;
-/// Views that are kept after their consumer has left, for the next with the same selector.
-const MAX_IDLE_VIEWS: usize = 32;
+/// Filters that are kept after their consumer has left, for the next with the same selector.
+const MAX_IDLE_FILTERS: usize = 32;
 
-/// Suspects have a lane beside those of the priorities, and are ready only there.
+/// Suspects have a level beside those of the priorities, and are ready only there.
 const SUSPECTS: u8 = u8::MAX;
 
 /// A hash of what a consumer can take: its selector's text, and the size that it can read.
-pub type ViewId = u64;
+pub type FilterId = u64;
 
-/// A live message is ready, resting, held by a consumer, or waiting for its key.
+/// The offsets that a queue has. Each is ready, delayed, held by a consumer or waiting for its key.
 #[derive(Default)]
 pub struct Backlog {
     pub live: Offsets,
@@ -40,68 +40,67 @@ pub struct Backlog {
     /// The dead letters of expired messages, and their share of `bytes`.
     pub expired_letters: Offsets,
     pub expired_letter_bytes: u64,
-    lanes: BTreeMap<u8, Lane>,
+    levels: BTreeMap<u8, Level>,
     by_failures: BTreeMap<u32, Offsets>,
-    resting: Offsets,
-    /// From the time due and the start of a span to its end.
-    rests: BTreeMap<(u64, u64), u64>,
-    idle_views: VecDeque<ViewId>,
+    /// Waiting out a delay, or the backoff after a failure.
+    delayed: Offsets,
+    /// The end of each delayed span, by the time that it is due and its start.
+    delays: BTreeMap<(u64, u64), u64>,
+    idle_filters: VecDeque<FilterId>,
 }
 
 /// The messages of one priority.
 #[derive(Default)]
-struct Lane {
+struct Level {
     live: Offsets,
     ready: Offsets,
-    views: BTreeMap<ViewId, View>,
+    filters: BTreeMap<FilterId, Filter>,
 }
 
-/// How far a view has looked, so that it rejects no message twice.
+/// How far a filter has looked, so that it rejects no message twice.
 #[derive(Default)]
-struct View {
+struct Filter {
     cursor: u64,
-    /// Became ready after the cursor had passed.
+    /// Messages that became ready after the cursor had passed.
     again: Offsets,
 }
 
-impl Lane {
-    fn candidates(&self, view: Option<ViewId>) -> Option<Span> {
-        match view.and_then(|id| self.views.get(&id)) {
+impl Level {
+    fn candidates(&self, filter: Option<FilterId>) -> Option<Span> {
+        match filter.and_then(|id| self.filters.get(&id)) {
             None => self.ready.first_run(EVERYTHING, MAX_RUN),
-            Some(view) => (view.again.first_run(EVERYTHING, MAX_RUN))
-                .or_else(|| self.ready.first_run(view.cursor..u64::MAX, MAX_RUN)),
+            Some(filter) => (filter.again.first_run(EVERYTHING, MAX_RUN))
+                .or_else(|| self.ready.first_run(filter.cursor..u64::MAX, MAX_RUN)),
         }
     }
 
     fn make_unready(&mut self, span: Span) {
         if self.ready.remove(span.clone()) > 0 {
-            for view in self.views.values_mut() {
-                view.again.remove(span.clone());
-            }
+            self.filters.values_mut().for_each(|filter| _ = filter.again.remove(span.clone()));
         }
     }
 }
 
 impl Backlog {
     /// Adds messages that are alike in priority and delay.
-    pub fn add(&mut self, span: Span, facts: &Facts, bytes: u64) {
+    pub fn add(&mut self, span: Span, info: &MessageInfo, bytes: u64) {
         self.live.insert(span.clone());
         self.bytes = self.bytes.saturating_add(bytes);
-        let lane = self.lanes.entry(facts.priority).or_default();
-        lane.live.insert(span.clone());
-        match facts.due_ms {
-            0 => lane.ready.insert(span),
-            _ if Planted::NoDelay.is_on() => lane.ready.insert(span),
-            due_ms => self.rest(span, due_ms),
+        let level = self.levels.entry(info.priority).or_default();
+        level.live.insert(span.clone());
+        match info.due_ms {
+            0 => level.ready.insert(span),
+            _ if Planted::NoDelay.is_on() => level.ready.insert(span),
+            due_ms => self.delay(span, due_ms),
         }
     }
 
-    /// A span from the log may be far longer than memory could hold; its live part cannot.
+    /// The live parts of a span. One from the log may be far longer than memory could hold.
     pub fn live_runs(&self, span: Span) -> Vec<Span> {
         self.live.runs(span).collect()
     }
 
-    /// Returns how many were live. `bytes` is their size, if that is known.
+    /// Removes messages, and returns how many were live. `bytes` is their size, if that is known.
     pub fn remove(&mut self, span: Span, bytes: Option<u64>) -> u64 {
         self.bytes = self.bytes.saturating_sub(bytes.unwrap_or(0));
         let letters = self.expired_letters.len();
@@ -111,52 +110,50 @@ impl Backlog {
             self.expired_letter_bytes = self.expired_letter_bytes.saturating_sub(gone_bytes);
         }
         self.make_unready(span.clone());
-        for lane in self.lanes.values_mut() {
-            lane.live.remove(span.clone());
-        }
+        self.levels.values_mut().for_each(|level| _ = level.live.remove(span.clone()));
         self.set_failures(span.clone(), 0);
         self.seen.remove(span.clone());
-        if self.resting.remove(span.clone()) > 0 && self.resting.is_empty() {
-            self.rests.clear();
+        if self.delayed.remove(span.clone()) > 0 && self.delayed.is_empty() {
+            self.delays.clear();
         }
         self.live.remove(span)
     }
 
     pub fn make_ready(&mut self, span: Span) {
-        for lane in self.lanes.values_mut() {
-            for run in lane.live.runs(span.clone()) {
-                for view in lane.views.values_mut() {
-                    view.again.insert(run.start..run.end.min(view.cursor));
+        for level in self.levels.values_mut() {
+            for run in level.live.runs(span.clone()) {
+                for filter in level.filters.values_mut() {
+                    filter.again.insert(run.start..run.end.min(filter.cursor));
                 }
-                lane.ready.insert(run);
+                level.ready.insert(run);
             }
         }
         let suspects = self.suspects().into_iter().flat_map(|all| all.runs(span.clone()));
         for run in suspects.collect::<Vec<_>>() {
-            self.lanes.range_mut(..SUSPECTS).for_each(|(_, lane)| lane.make_unready(run.clone()));
+            self.levels.range_mut(..SUSPECTS).for_each(|(_, it)| it.make_unready(run.clone()));
         }
     }
 
-    /// As after a restart: all that does not rest.
+    /// Makes all that is not delayed ready, as after a restart.
     pub fn make_all_ready(&mut self) {
         self.make_ready(EVERYTHING);
-        for run in self.resting.runs(EVERYTHING).collect::<Vec<_>>() {
+        for run in self.delayed.runs(EVERYTHING).collect::<Vec<_>>() {
             self.make_unready(run);
         }
     }
 
     pub fn make_unready(&mut self, span: Span) {
-        self.lanes.values_mut().for_each(|lane| lane.make_unready(span.clone()));
+        self.levels.values_mut().for_each(|level| level.make_unready(span.clone()));
     }
 
-    /// They stay suspects until they are removed.
+    /// Makes messages suspects, which they stay until they are removed.
     pub fn suspect(&mut self, span: Span) {
-        self.lanes.entry(SUSPECTS).or_default().live.insert(span);
+        self.levels.entry(SUSPECTS).or_default().live.insert(span);
     }
 
-    /// `None` while there is none.
+    /// The messages that were lost together with a consumer, or `None` while there is none.
     pub fn suspects(&self) -> Option<&Offsets> {
-        self.lanes.get(&SUSPECTS).map(|lane| &lane.live).filter(|live| !live.is_empty())
+        self.levels.get(&SUSPECTS).map(|level| &level.live).filter(|live| !live.is_empty())
     }
 
     pub fn is_suspect(&self, offset: u64) -> bool {
@@ -164,24 +161,27 @@ impl Backlog {
     }
 
     /// The suspects, and all that have failed a delivery.
-    pub fn troubled(&self) -> Offsets {
-        let mut all = Offsets::default();
+    pub fn failed_or_suspect(&self) -> Offsets {
         let sets = self.by_failures.values().chain(self.suspects());
-        sets.flat_map(|set| set.runs(EVERYTHING)).for_each(|run| all.insert(run));
-        all
+        sets.flat_map(|set| set.runs(EVERYTHING)).collect()
+    }
+
+    /// Whether a selector chooses a message, given how often that has been delivered.
+    pub fn selects(&self, selector: Option<&Selector>, batch: &IndexedBatch, at: u64) -> bool {
+        selector.is_none_or(|it| batch.matches(at, it, self.seen.contains(at), self.failures(at)))
     }
 
     pub fn ready(&self) -> u64 {
-        self.lanes.values().map(|lane| lane.ready.len()).sum()
+        self.levels.values().map(|level| level.ready.len()).sum()
     }
 
     /// How many ready messages lie below an offset, counting no further than `enough`.
     pub fn ready_below(&self, end: u64, enough: u64) -> u64 {
         let mut count = 0;
-        for lane in self.lanes.values() {
+        for level in self.levels.values() {
             let mut from = 0;
             while count < enough
-                && let Some(run) = lane.ready.first_run(from..end, enough - count)
+                && let Some(run) = level.ready.first_run(from..end, enough - count)
             {
                 count += length(&run);
                 from = run.end;
@@ -190,40 +190,40 @@ impl Backlog {
         count
     }
 
-    /// The next ready messages of the highest priority that this view has not rejected, but for
+    /// The next ready messages of the highest priority that this filter has not rejected, but for
     /// suspects.
-    pub fn candidates(&self, view: Option<ViewId>) -> Option<Span> {
-        self.lanes.range(..SUSPECTS).rev().find_map(|(_, lane)| lane.candidates(view))
+    pub fn candidates(&self, filter: Option<FilterId>) -> Option<Span> {
+        self.levels.range(..SUSPECTS).rev().find_map(|(_, level)| level.candidates(filter))
     }
 
-    pub fn suspect_candidates(&self, view: ViewId) -> Option<Span> {
-        self.lanes.get(&SUSPECTS)?.candidates(Some(view))
+    pub fn suspect_candidates(&self, filter: FilterId) -> Option<Span> {
+        self.levels.get(&SUSPECTS)?.candidates(Some(filter))
     }
 
-    /// Whether anything is ready that the view has not rejected.
-    pub fn offers(&self, view: ViewId) -> bool {
-        self.lanes.values().any(|lane| lane.candidates(Some(view)).is_some())
+    /// Whether anything is ready that the filter has not rejected.
+    pub fn has_candidates(&self, filter: FilterId) -> bool {
+        self.levels.values().any(|level| level.candidates(Some(filter)).is_some())
     }
 
-    /// The view does not want these, which began its candidates.
-    pub fn reject(&mut self, view: ViewId, priority: u8, span: Span) {
-        let lane = if self.is_suspect(span.start) { SUSPECTS } else { priority };
-        let view = self.lanes.entry(lane).or_default().views.entry(view).or_default();
-        view.cursor = view.cursor.max(span.end);
-        view.again.remove(span);
+    /// Notes that a filter does not want these messages, which must be its first candidates.
+    pub fn reject(&mut self, filter: FilterId, priority: u8, span: Span) {
+        let level = if self.is_suspect(span.start) { SUSPECTS } else { priority };
+        let filter = self.levels.entry(level).or_default().filters.entry(filter).or_default();
+        filter.cursor = filter.cursor.max(span.end);
+        filter.again.remove(span);
     }
 
-    pub fn view_used(&mut self, view: ViewId) {
-        self.idle_views.retain(|idle| *idle != view);
+    pub fn filter_used(&mut self, filter: FilterId) {
+        self.idle_filters.retain(|idle| *idle != filter);
     }
 
-    pub fn view_left(&mut self, view: ViewId) {
-        self.view_used(view);
-        self.idle_views.push_back(view);
-        if self.idle_views.len() > MAX_IDLE_VIEWS
-            && let Some(oldest) = self.idle_views.pop_front()
+    pub fn filter_left(&mut self, filter: FilterId) {
+        self.filter_used(filter);
+        self.idle_filters.push_back(filter);
+        if self.idle_filters.len() > MAX_IDLE_FILTERS
+            && let Some(oldest) = self.idle_filters.pop_front()
         {
-            self.lanes.values_mut().for_each(|lane| _ = lane.views.remove(&oldest));
+            self.levels.values_mut().for_each(|level| _ = level.filters.remove(&oldest));
         }
     }
 
@@ -240,92 +240,82 @@ impl Backlog {
     }
 
     /// Keeps messages back until `due_ms`.
-    pub fn rest(&mut self, span: Span, due_ms: u64) {
+    pub fn delay(&mut self, span: Span, due_ms: u64) {
         self.make_unready(span.clone());
-        self.resting.insert(span.clone());
-        match self.rests.range_mut((due_ms, 0)..(due_ms, span.start)).next_back() {
+        self.delayed.insert(span.clone());
+        match self.delays.range_mut((due_ms, 0)..(due_ms, span.start)).next_back() {
             Some((_, end)) if *end == span.start => *end = span.end,
             _ => {
-                let end = self.rests.entry((due_ms, span.start)).or_default();
+                let end = self.delays.entry((due_ms, span.start)).or_default();
                 *end = span.end.max(*end);
             }
         }
     }
 
-    /// In a replay, a rest that was over before the message failed again is still listed.
-    pub fn forget_earlier_rests(&mut self) {
+    /// Keeps only each message's last delay. A replay also lists those that had already ended.
+    pub fn forget_earlier_delays(&mut self) {
         let mut covered = Offsets::default();
-        for ((due_ms, start), end) in std::mem::take(&mut self.rests).into_iter().rev() {
-            let mut from = start;
-            for later in covered.runs(start..end).chain(std::iter::once(end..end)) {
-                for run in self.resting.runs(from..later.start) {
-                    self.rests.insert((due_ms, run.start), run.end);
-                }
-                from = later.end;
+        for ((due_ms, start), end) in std::mem::take(&mut self.delays).into_iter().rev() {
+            for run in covered.gaps(start..end).flat_map(|gap| self.delayed.runs(gap)) {
+                self.delays.insert((due_ms, run.start), run.end);
             }
             covered.insert(start..end);
         }
     }
 
-    pub fn end_rest(&mut self, span: Span) {
-        self.resting.remove(span.clone());
+    pub fn end_delay(&mut self, span: Span) {
+        self.delayed.remove(span.clone());
         self.make_ready(span);
     }
 
-    pub fn resting(&self) -> &Offsets {
-        &self.resting
+    pub fn delayed(&self) -> &Offsets {
+        &self.delayed
     }
 
-    pub fn rests(&self) -> usize {
-        self.rests.len()
+    pub fn delay_count(&self) -> usize {
+        self.delays.len()
     }
 
-    /// Ends one rest that is over, if there is one.
+    /// Ends one delay that is over, if there is one.
     pub fn wake_one(&mut self, wall_ms: u64) -> bool {
-        let Some(rest) = self.rests.first_entry().filter(|rest| rest.key().0 <= wall_ms) else {
+        let Some(delay) = self.delays.first_entry().filter(|delay| delay.key().0 <= wall_ms) else {
             return false;
         };
-        let ((_, start), end) = rest.remove_entry();
-        while let Some(run) = self.resting.first_run(start..end, u64::MAX) {
-            self.end_rest(run);
+        let ((_, start), end) = delay.remove_entry();
+        while let Some(run) = self.delayed.first_run(start..end, u64::MAX) {
+            self.end_delay(run);
         }
         true
     }
 
     pub fn next_wake(&self) -> Option<u64> {
-        self.rests.first_key_value().map(|((due_ms, _), _)| *due_ms)
+        self.delays.first_key_value().map(|((due_ms, _), _)| *due_ms)
     }
 
     /// About the most that [`Self::save`] takes, with what has been seen and what is unclaimed.
     pub fn state_bytes(&self) -> usize {
-        let sets = self.lanes.values().map(|lane| &lane.live).chain(self.by_failures.values());
+        let sets = self.levels.values().map(|level| &level.live).chain(self.by_failures.values());
         let offsets = sets
             .chain([&self.seen, &self.seen, &self.expired_letters])
             .map(Offsets::saved_bytes)
             .sum::<usize>();
-        offsets + 28 * self.rests.len() + 20 * self.expiries.all().len()
+        offsets + 28 * self.delays.len() + 20 * self.expiries.all().len()
     }
 
     pub fn save(&self) -> SavedQueue {
-        let rests = self.rests.iter().flat_map(|(&(due_ms, start), &end)| {
-            self.resting
-                .runs(start..end)
-                .map(move |run| SavedRest { span: saved_span(&run), due_ms })
+        let delays = self.delays.iter().flat_map(|(&(due_ms, start), &end)| {
+            let runs = self.delayed.runs(start..end);
+            runs.map(move |run| SavedRest { span: saved_span(&run), due_ms })
         });
+        let (priorities, letters) = (self.levels.range(..SUSPECTS), &self.expired_letters);
         SavedQueue {
             bytes: self.bytes,
-            by_priority: self
-                .lanes
-                .range(..SUSPECTS)
-                .map(|(n, lane)| ((*n).into(), lane.live.save()))
-                .collect(),
+            by_priority: priorities.map(|(n, level)| ((*n).into(), level.live.save())).collect(),
             by_failures: self.by_failures.iter().map(|(n, offsets)| (*n, offsets.save())).collect(),
-            resting: rests.collect(),
+            resting: delays.collect(),
             expiries: self.expiries.all().clone(),
             suspects: self.suspects().map(Offsets::save),
-            expired_letters: Some(&self.expired_letters)
-                .filter(|it| !it.is_empty())
-                .map(Offsets::save),
+            expired_letters: (!letters.is_empty()).then(|| letters.save()),
             expired_letter_bytes: self.expired_letter_bytes,
             ..SavedQueue::default()
         }
@@ -339,9 +329,8 @@ impl Backlog {
             }
             let live = Offsets::restore(offsets)?;
             live.runs(EVERYTHING).for_each(|run| backlog.live.insert(run));
-            backlog
-                .lanes
-                .insert(priority as u8, Lane { ready: live.clone(), live, ..Lane::default() });
+            let level = Level { ready: live.clone(), live, ..Level::default() };
+            backlog.levels.insert(priority as u8, level);
         }
         for (failures, offsets) in saved.by_failures {
             backlog.by_failures.insert(failures, Offsets::restore(offsets)?);
@@ -352,13 +341,12 @@ impl Backlog {
                 backlog.make_ready(span);
             }
         }
-        for run in Offsets::restore(saved.expired_letters.unwrap_or_default())?.runs(EVERYTHING) {
-            backlog.live.runs(run).for_each(|span| backlog.expired_letters.insert(span));
-        }
+        let letters = Offsets::restore(saved.expired_letters.unwrap_or_default())?;
+        backlog.expired_letters = backlog.live.intersection(&letters);
         backlog.expired_letter_bytes = saved.expired_letter_bytes.min(saved.bytes);
-        for rest in saved.resting {
-            for span in backlog.live_runs(span_from(rest.span)) {
-                backlog.rest(span, rest.due_ms);
+        for delay in saved.resting {
+            for span in backlog.live_runs(span_from(delay.span)) {
+                backlog.delay(span, delay.due_ms);
             }
         }
         for (block, due_ms) in saved.expiries {

@@ -1,58 +1,76 @@
 //! What a home's log amounts to. Records change it in one way, live and in a replay.
 
-mod arrivals;
 mod backlog;
-mod memory;
+mod dedup;
 mod queue;
 mod resends;
 mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use backlog::{Backlog, EXPIRY_BLOCK, MAX_RUN, ViewId};
-pub use memory::{CommitOutcome, Memory, remembered, remembered_commit};
-pub use queue::Queue;
-pub use resends::{MAX_PRODUCERS, ResendRecord, ResendRecords};
+use prost::Message;
 use spanmq_api::{
-    Destination, Pattern,
-    internal::{
-        v1 as proto,
-        v1::{Alias, Checkpoint, Ownership, QueueRole, record::Change},
+    Destination, Lease, Pattern,
+    internal::v1::{
+        Alias, Arrived, Checkpoint, Ownership, QueueRole, Record, SavedQueue, record::Change,
     },
 };
-use spanmq_store::Place;
-pub use streams::{Streams, TOPICS};
+use spanmq_store::{Place, Replayed};
 
-use super::{
-    lease::Lease,
-    offsets::{EVERYTHING, Span, length, possible},
-    parcel::Parcel,
+use self::streams::{Streams, TOPICS};
+pub use self::{
+    backlog::{Backlog, EXPIRY_BLOCK, FilterId, MAX_RUN},
+    dedup::{CommitOutcome, DedupTable, remembered, remembered_commit},
+    queue::Queue,
+    resends::{MAX_PRODUCERS, RESEND_MS, ResendRecord, ResendRecords},
+};
+use crate::{
+    batch::IndexedBatch,
+    offsets::{EVERYTHING, Span, check_number, length, span_from},
 };
 
 const MAX_CACHED_TOPICS: usize = 16_384;
 
-pub fn saved_span(span: &Span) -> Option<proto::Span> {
-    Some(proto::Span { start: span.start, count: length(span) })
+/// Whether a change is to what a home remembers in order to know a repeat.
+pub fn is_for_dedup(change: &Change) -> bool {
+    matches!(change, Change::Series(_) | Change::IdempotencyKeys(_) | Change::Commits(_))
 }
 
-pub fn span_from(saved: Option<proto::Span>) -> Span {
-    saved.map_or(0..0, |span| span.start..span.start.saturating_add(span.count))
+/// What a log amounts to so far. A follower keeps one current, so that it can take over at once.
+#[derive(Default)]
+pub struct Replay(pub(crate) State);
+
+impl Replay {
+    pub fn apply(&mut self, replayed: Replayed) -> Result<(), String> {
+        match replayed {
+            Replayed::Checkpoint(saved) => {
+                // The old state goes first, or memory would hold two.
+                self.0 = State::default();
+                self.0 = State::restore(Checkpoint::decode(saved).map_err(|why| why.to_string())?)?;
+                Ok(())
+            }
+            Replayed::Record(place, record) => {
+                let record = Record::decode(record).map_err(|why| why.to_string())?;
+                self.0.apply(record.change.ok_or("the record is of an unknown kind")?, place)
+            }
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct State {
     pub boot: u64,
-    /// Over all runs. Records expire by this, so that an outage does not use up their time.
+    /// Summed over all runs. Records expire by this, so that an outage does not use up their time.
     pub uptime_ms: u64,
     pub streams: Streams,
     pub queues: BTreeMap<u32, Queue>,
     pub series: ResendRecords,
-    pub idempotency_keys: Memory,
-    pub commits: Memory,
+    pub idempotency_keys: DedupTable,
+    pub commits: DedupTable,
     pub ownership: Ownership,
     /// The brokers that know every topic that this one fans out to, in order.
     pub informed: Vec<u32>,
-    /// By their origins.
+    /// The queues that settle the tokens of earlier homes, by those tokens' origins.
     pub aliases: BTreeMap<u64, Alias>,
     /// The queues that are being copied here, by their source and their number there.
     pub arriving: BTreeMap<(u32, u32), u32>,
@@ -71,18 +89,29 @@ impl State {
         self.names.get(&(role, pattern.clone(), durable.to_owned())).copied()
     }
 
-    /// In the order of their names.
-    pub fn with_role(&self, role: QueueRole) -> impl Iterator<Item = (u32, &Queue)> {
+    /// The named queues of one role, in the order of their names.
+    pub fn with_role(&self, role: QueueRole) -> impl Iterator<Item = &Queue> {
         let least = "queue:!".parse().map(|least| (role, least, String::new()));
         let named = least.into_iter().flat_map(|least| self.names.range(least..));
-        named.take_while(move |(name, _)| name.0 == role).map(|(_, id)| (*id, &self.queues[id]))
+        named.take_while(move |(name, _)| name.0 == role).map(|(_, id)| &self.queues[id])
+    }
+
+    /// The queues and durable subscriptions.
+    pub fn consumable(&self) -> impl Iterator<Item = &Queue> {
+        self.with_role(QueueRole::Queue).chain(self.with_role(QueueRole::Durable))
+    }
+
+    pub fn ids_where(&self, chosen: impl Fn(&Queue) -> bool) -> Vec<u32> {
+        self.queues.values().filter(|queue| chosen(queue)).map(Queue::id).collect()
+    }
+
+    pub fn is_served(&self, id: u32) -> bool {
+        self.queues.get(&id).is_some_and(Queue::is_served)
     }
 
     pub fn unused_queue_number(&self) -> u32 {
         let mut numbers = (self.last_queue + 1..=Lease::MAX_QUEUE).chain(1..);
-        let is_free = |number: &u32| {
-            !self.queues.contains_key(number) && self.readers(*number).next().is_none()
-        };
+        let is_free = |id: &u32| !self.queues.contains_key(id) && self.readers(*id).count() == 0;
         numbers.find(is_free).unwrap_or_default()
     }
 
@@ -98,8 +127,8 @@ impl State {
         if let Some(found) = self.subscriptions.get(topic) {
             return found.clone();
         }
-        let matching = self.with_role(QueueRole::Durable).filter(|(_, q)| q.pattern.matches(topic));
-        let found: Vec<_> = matching.map(|(id, _)| id).collect();
+        let matching = self.with_role(QueueRole::Durable).filter(|it| it.pattern.matches(topic));
+        let found: Vec<_> = matching.map(Queue::id).collect();
         if self.subscriptions.len() == MAX_CACHED_TOPICS {
             self.subscriptions.clear();
         }
@@ -114,11 +143,11 @@ impl State {
     pub fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
         match change {
             Change::Started(started) => {
-                self.boot = possible(started.boot)?;
-                self.next_offset = self.next_offset.max(possible(started.first_offset)?);
+                self.boot = check_number(started.boot)?;
+                self.next_offset = self.next_offset.max(check_number(started.first_offset)?);
             }
             Change::SkippedTo(offset) => {
-                self.next_offset = self.next_offset.max(possible(offset)?);
+                self.next_offset = self.next_offset.max(check_number(offset)?);
                 let arriving = self.arriving.values().map(|id| self.queues[id].stream());
                 self.streams.skip_to(offset, &arriving.collect());
             }
@@ -127,11 +156,11 @@ impl State {
                 self.insert(Queue::new(created).map_err(|error| error.to_string())?)?;
             }
             Change::Messages(record) => {
-                let parcel = Parcel::new(record, self.last_destination.as_ref());
-                self.add(parcel.ok_or("its messages are malformed")?, place)?;
+                let batch = IndexedBatch::new(record, self.last_destination.as_ref());
+                self.add(batch.ok_or("its messages are malformed")?, place)?;
             }
             Change::Series(taken) => {
-                self.uptime_ms = self.uptime_ms.max(possible(taken.uptime_ms)?);
+                self.uptime_ms = self.uptime_ms.max(check_number(taken.uptime_ms)?);
                 self.series.insert(taken);
             }
             Change::Marked(marked) => {
@@ -147,7 +176,6 @@ impl State {
                 if queue.backlog.remove(span.clone(), Some(removed.bytes)) != length(&span) {
                     return Err("it removes messages that are not there".into());
                 }
-                queue.desk.returns.forget(&span);
                 let stream = queue.stream();
                 self.streams.confirm(stream, span);
             }
@@ -160,8 +188,8 @@ impl State {
                         backlog.suspect(span.clone());
                     }
                     match failed.due_ms {
-                        0 => backlog.end_rest(span),
-                        due_ms => backlog.rest(span, due_ms),
+                        0 => backlog.end_delay(span),
+                        due_ms => backlog.delay(span, due_ms),
                     }
                 }
             }
@@ -187,6 +215,47 @@ impl State {
         Ok(())
     }
 
+    fn arriving_queue(&self, id: u32) -> Result<&Queue, String> {
+        let queue = self.queues.get(&id).filter(|queue| queue.is_arriving());
+        queue.ok_or_else(|| format!("queue {id} is not arriving"))
+    }
+
+    /// The backlog that `saved` stands for, if its queue is arriving and has all the messages.
+    pub fn check_restated(&self, saved: &SavedQueue) -> Result<(u32, Backlog), String> {
+        let id = saved.created.as_ref().map_or(0, |created| created.queue);
+        let copied = &self.arriving_queue(id)?.backlog.live;
+        let backlog = Backlog::restore(saved.clone())?;
+        let is_here = |run: Span| copied.first_run(run.clone(), length(&run)) == Some(run);
+        if !backlog.live.runs(EVERYTHING).all(is_here) {
+            return Err(format!("queue {id} lacks messages that its source has"));
+        }
+        Ok((id, backlog))
+    }
+
+    fn restate(&mut self, saved: SavedQueue) -> Result<(), String> {
+        let (id, backlog) = self.check_restated(&saved)?;
+        backlog.live.gaps(EVERYTHING).try_for_each(|gone| self.drop_all(id, gone))?;
+        let queue = self.queue(id)?;
+        (queue.backlog, queue.marked_below) = (backlog, saved.marked_below);
+        queue.exclusive = saved.exclusive;
+        Ok(())
+    }
+
+    fn arrive(&mut self, arrived: Arrived) -> Result<(), String> {
+        let Arrived { queue: id, next_offset, displaced } = arrived;
+        let stream = self.arriving_queue(id)?.stream();
+        self.next_offset = self.next_offset.max(check_number(next_offset)?);
+        self.streams.skip(stream, self.next_offset);
+        let created = &mut self.queue(id)?.created;
+        let from = created.provenance.take().unwrap_or_default();
+        created.displaced = displaced;
+        self.arriving.remove(&(from.broker, from.queue));
+        if !displaced {
+            self.give_name(id);
+        }
+        Ok(())
+    }
+
     fn insert(&mut self, queue: Queue) -> Result<(), String> {
         let id = queue.created.queue;
         if !(1..=Lease::MAX_QUEUE).contains(&id) || self.queues.contains_key(&id) {
@@ -197,7 +266,7 @@ impl State {
         {
             return Err(format!("queue {} of broker {} arrives twice", from.queue, from.broker));
         }
-        // One that arrives keeps its offsets.
+        // A queue that arrives keeps its offsets.
         let first_offset = if queue.is_arriving() { 1 } else { self.next_offset.max(1) };
         self.streams.create(queue.stream(), first_offset);
         self.readers.insert((queue.stream(), id));
@@ -238,31 +307,31 @@ impl State {
         Ok(())
     }
 
-    fn add(&mut self, parcel: Parcel, place: Place) -> Result<(), String> {
-        let (stream, span) = (parcel.record.stream, parcel.span());
-        let queues = match &parcel.record.queues[..] {
+    fn add(&mut self, batch: IndexedBatch, place: Place) -> Result<(), String> {
+        let (stream, span) = (batch.record.stream, batch.span());
+        let queues = match &batch.record.queues[..] {
             [] if stream != TOPICS => std::slice::from_ref(&stream),
             queues => queues,
         };
-        // What was done with at its source is not copied.
+        // An arriving queue has holes where its source had already removed messages.
         let may_skip =
             || queues.first().and_then(|id| self.queues.get(id)).is_some_and(Queue::is_arriving);
         let end = self.streams.end(stream);
         if span.start < end || span.start > end && !may_skip() {
             return Err(format!("offset {} is out of order in stream {stream}", span.start));
         }
-        possible(span.end)?;
+        check_number(span.end)?;
         let mut unconfirmed = 0;
         for id in queues {
             let queue = self.queue(*id)?;
             if queue.stream() != stream {
                 return Err(format!("queue {id} does not read stream {stream}"));
             }
-            unconfirmed += queue.add(&parcel);
+            unconfirmed += queue.add(&batch);
         }
         self.next_offset = self.next_offset.max(span.end);
         self.streams.push(stream, span, place, unconfirmed);
-        self.last_destination = Some(parcel.destination);
+        self.last_destination = Some(batch.destination);
         Ok(())
     }
 
@@ -271,7 +340,6 @@ impl State {
         for run in queue.backlog.live.runs(span.clone()) {
             self.streams.confirm(queue.stream(), run);
         }
-        queue.desk.returns.forget(&span);
         queue.backlog.remove(span, None);
         Ok(())
     }
@@ -285,7 +353,7 @@ impl State {
         }
     }
 
-    /// All but what is remembered in order to know a repeat.
+    /// Saves all but what is remembered in order to know a repeat.
     pub fn save_queues(&self) -> Checkpoint {
         Checkpoint {
             boot: self.boot,
@@ -303,11 +371,10 @@ impl State {
 
     pub fn restore(saved: Checkpoint) -> Result<Self, String> {
         let mut state = Self {
-            boot: possible(saved.boot)?,
-            uptime_ms: possible(saved.uptime_ms)?,
-            next_offset: possible(saved.next_offset)?,
+            boot: check_number(saved.boot)?,
+            uptime_ms: check_number(saved.uptime_ms)?,
+            next_offset: check_number(saved.next_offset)?,
             last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
-            series: saved.series.into_iter().collect(),
             ownership: saved.ownership.unwrap_or_default(),
             informed: saved.informed,
             aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),
@@ -327,6 +394,7 @@ impl State {
             let backlog = Backlog::restore(saved)?;
             state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
         }
+        saved.series.into_iter().for_each(|taken| state.series.insert(taken));
         saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
         saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));
         Ok(state)

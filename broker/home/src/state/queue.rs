@@ -1,17 +1,15 @@
-//! A queue, a durable subscription, an outbox or the schedule: one way through a stream.
+//! A queue, a durable subscription, an outbox or a topic's schedule: one reader of a stream.
 
 use spanmq_api::{
     Pattern, Selector,
     checks::stored_selector,
-    internal::v1::{QueueCreated, QueueRole, SavedQueue},
+    internal::v1::{Custody, QueueCreated, QueueRole, SavedQueue},
 };
 
-use super::{Backlog, EXPIRY_BLOCK};
+use super::backlog::{Backlog, EXPIRY_BLOCK};
 use crate::{
-    GRACE_MS,
-    delivery::desk::Desk,
-    offsets::{EVERYTHING, Span, length},
-    parcel::{Facts, Parcel, runs_by},
+    batch::{IndexedBatch, MessageInfo},
+    offsets::{Span, length, runs_by},
 };
 
 pub struct Queue {
@@ -24,8 +22,20 @@ pub struct Queue {
     pub marked_below: u64,
     /// The ID of the active exclusive consumer, or empty.
     pub exclusive: String,
-    /// Not logged: it starts empty at each boot.
-    pub desk: Desk,
+
+    // The rest is not logged, and starts afresh at each boot.
+    /// The mark, as far as it has committed.
+    pub safe_below: u64,
+    /// Whether a mark has been logged since the queue began to be served here.
+    pub has_marked: bool,
+    pub used_at_ms: u64,
+    /// Whether a durable subscription's selector has kept anything, once it has had a choice.
+    pub has_selected: Option<bool>,
+    /// The broker that is to have the queue, if that is another.
+    pub bound_for: Option<u32>,
+    /// Set while this home may not serve the queue: its consumers and what they held when it
+    /// stopped, here or at its source.
+    pub stopped: Option<Box<Custody>>,
 }
 
 impl Queue {
@@ -37,40 +47,41 @@ impl Queue {
             backlog: Backlog::default(),
             marked_below: 0,
             exclusive: String::new(),
-            desk: Desk::default(),
+            safe_below: 0,
+            has_marked: false,
+            used_at_ms: 0,
+            has_selected: None,
+            bound_for: None,
+            stopped: None,
         })
     }
 
-    /// After a replay: whatever is below the mark may be with a consumer.
+    /// Ends a replay. Whatever is below the mark may have been delivered.
     pub fn start(&mut self, now_ms: u64, wall_ms: u64) {
-        self.backlog.forget_earlier_rests();
+        self.backlog.forget_earlier_delays();
         while self.backlog.wake_one(wall_ms) {}
-        self.desk.used_at_ms = now_ms;
-        self.desk.paused_until_ms = now_ms + GRACE_MS;
-        if matches!(self.role(), QueueRole::Queue | QueueRole::Durable) {
-            for run in self.backlog.live.runs(0..self.marked_below) {
-                self.backlog.seen.insert(run.clone());
-                self.desk.unclaimed.insert(run);
-            }
-            self.desk.unlined = self.backlog.troubled();
-            // What still rests had come back before the restart, or had never gone out.
-            for run in self.backlog.resting().runs(EVERYTHING) {
-                self.desk.unclaimed.remove(run);
-            }
+        self.used_at_ms = now_ms;
+        if self.is_consumable() {
+            let Backlog { live, seen, .. } = &mut self.backlog;
+            live.runs(0..self.marked_below).for_each(|run| seen.insert(run));
         }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.created.queue
     }
 
     pub fn role(&self) -> QueueRole {
         self.created.role()
     }
 
-    pub fn inflight(&self) -> u64 {
-        self.desk.holds.offsets().len()
+    pub fn is_consumable(&self) -> bool {
+        matches!(self.role(), QueueRole::Queue | QueueRole::Durable)
     }
 
-    /// The messages that wait.
-    pub fn depth(&self) -> u64 {
-        self.backlog.live.len() - self.inflight()
+    /// Whether losing it would lose anything: a message, or a durable subscription.
+    pub fn has_content(&self) -> bool {
+        self.role() == QueueRole::Durable || !self.backlog.live.is_empty()
     }
 
     pub fn stream(&self) -> u32 {
@@ -84,68 +95,71 @@ impl Queue {
         self.created.provenance.is_some()
     }
 
-    /// Whether its name leads to it.
+    /// Whether a look-up of its name finds this queue.
     pub fn is_named(&self) -> bool {
         !self.is_arriving() && !self.created.displaced
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.is_some()
+    }
+
+    pub fn is_served(&self) -> bool {
+        self.is_named() && !self.is_stopped()
     }
 
     pub fn name(&self) -> (QueueRole, Pattern, String) {
         (self.role(), self.pattern.clone(), self.created.durable.clone())
     }
 
-    /// For a durable subscription. An empty `pattern` stands for any.
+    /// Whether this is the durable subscription of a name. An empty `pattern` stands for any.
     pub fn is_called(&self, durable: &str, pattern: &str) -> bool {
         self.created.durable == durable && (pattern.is_empty() || self.created.pattern == pattern)
     }
 
     pub fn save(&self) -> SavedQueue {
-        let (created, marked_below) = (Some(self.created.clone()), self.marked_below);
-        SavedQueue {
-            created,
-            marked_below,
-            exclusive: self.exclusive.clone(),
-            ..self.backlog.save()
-        }
+        let (created, exclusive) = (Some(self.created.clone()), self.exclusive.clone());
+        SavedQueue { created, marked_below: self.marked_below, exclusive, ..self.backlog.save() }
     }
 
-    pub fn wants(&self, parcel: &Parcel, offset: u64) -> bool {
-        (self.role() != QueueRole::Schedule || parcel.facts(offset).due_ms > 0)
-            && parcel.selected(offset, self.selector.as_ref())
+    pub fn wants(&self, batch: &IndexedBatch, offset: u64) -> bool {
+        (self.role() != QueueRole::Schedule || batch.info(offset).due_ms > 0)
+            && self.selector.as_ref().is_none_or(|it| batch.matches(offset, it, false, 0))
     }
 
     /// Adds the messages that it wants, and counts them.
-    pub fn add(&mut self, parcel: &Parcel) -> u64 {
+    pub fn add(&mut self, batch: &IndexedBatch) -> u64 {
         if self.role() == QueueRole::Outbox {
             // Options take effect at the home that the messages are going to.
-            self.backlog.add(parcel.span(), &Facts::PLAIN, parcel.bytes(&parcel.span()));
-            self.note_expired_letters(parcel, parcel.span());
-            return length(&parcel.span());
+            self.backlog.add(batch.span(), &MessageInfo::PLAIN, batch.size());
+            self.note_expired_letters(batch, batch.span());
+            return length(&batch.span());
         }
         let alike = |offset| {
-            let facts = parcel.facts(offset);
-            self.wants(parcel, offset).then_some((facts.priority, facts.due_ms))
+            let info = batch.info(offset);
+            self.wants(batch, offset).then_some((info.priority, info.due_ms))
         };
-        let wanted = runs_by(parcel.span(), alike).filter_map(|(run, alike)| alike.map(|_| run));
+        let wanted = runs_by(batch.span(), alike).filter_map(|(run, alike)| alike.map(|_| run));
         let mut count = 0;
         for run in wanted.collect::<Vec<_>>() {
             for offset in run.clone() {
-                let expires_ms = parcel.facts(offset).expires_ms;
+                let expires_ms = batch.info(offset).expires_ms;
                 if expires_ms < u64::MAX {
                     self.backlog.expiries.advance(offset / EXPIRY_BLOCK, expires_ms);
                 }
             }
             count += length(&run);
-            self.note_expired_letters(parcel, run.clone());
-            self.backlog.add(run.clone(), parcel.facts(run.start), parcel.bytes(&run));
+            self.note_expired_letters(batch, run.clone());
+            self.backlog.add(run.clone(), batch.info(run.start), batch.bytes(&run));
         }
-        *self.desk.has_selected.get_or_insert(false) |= count > 0;
+        *self.has_selected.get_or_insert(false) |= count > 0;
         count
     }
 
-    /// A record has only such letters, or none.
-    fn note_expired_letters(&mut self, parcel: &Parcel, span: Span) {
-        if parcel.facts(span.start).is_expired_letter {
-            self.backlog.expired_letter_bytes += parcel.bytes(&span);
+    /// Counts the dead letters of expired messages. A batch has only such letters, or none.
+    fn note_expired_letters(&mut self, batch: &IndexedBatch, span: Span) {
+        if batch.info(span.start).is_expired_letter {
+            self.backlog.expired_letter_bytes += batch.bytes(&span);
             self.backlog.expired_letters.insert(span);
         }
     }

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::internal::v1::SeriesTaken;
 
-use super::{saved_span, span_from};
-use crate::offsets::Span;
+use crate::offsets::{Span, overlap, saved_span, span_from};
 
+/// How long resend records and commits' outcomes are kept: twice the longest that anyone resends.
+pub const RESEND_MS: u64 = 2 * spanmq_api::limits::MAX_RESEND_MS;
 /// Records of producers. Those of outboxes do not count, since nothing can be refused to them.
 pub const MAX_PRODUCERS: usize = 1_000_000;
 /// Runs of duplicates. One series has this many only if its producer does not raise its floor, and
@@ -21,13 +22,13 @@ pub struct ResendRecords {
     runs: usize,
 }
 
-/// As [`SeriesTaken`].
+/// How far one series has been taken, as in [`SeriesTaken`].
 #[derive(Default)]
 pub struct ResendRecord {
     pub next_sequence: u64,
     pub uptime_ms: u64,
     pub lasting: bool,
-    /// In order.
+    /// The numbers whose idempotency keys were taken, in order.
     duplicates: VecDeque<Span>,
 }
 
@@ -39,7 +40,7 @@ impl ResendRecord {
     pub fn duplicates(&self, within: Span) -> impl Iterator<Item = Span> {
         let first = self.duplicates.partition_point(|run| run.end <= within.start);
         let runs = self.duplicates.range(first..).take_while(move |run| run.start < within.end);
-        runs.map(move |run| run.start.max(within.start)..run.end.min(within.end))
+        runs.map(move |run| overlap(run, &within))
     }
 
     fn save(&self, series: u64) -> SeriesTaken {
@@ -52,11 +53,6 @@ impl ResendRecord {
 impl ResendRecords {
     pub fn get(&self, series: u64) -> Option<&ResendRecord> {
         self.by_series.get(&series)
-    }
-
-    #[cfg(feature = "testing")]
-    pub fn is_empty(&self) -> bool {
-        self.by_series.is_empty()
     }
 
     pub fn has_room_for_producer(&self, series: u64) -> bool {
@@ -98,16 +94,8 @@ impl ResendRecords {
         Some(self.get(series)?.save(series))
     }
 
-    /// From this series on.
+    /// The records from this series on.
     pub fn save(&self, from: u64) -> impl Iterator<Item = SeriesTaken> {
         self.by_series.range(from..).map(|(series, record)| record.save(*series))
-    }
-}
-
-impl FromIterator<SeriesTaken> for ResendRecords {
-    fn from_iter<I: IntoIterator<Item = SeriesTaken>>(saved: I) -> Self {
-        let mut records = Self::default();
-        saved.into_iter().for_each(|taken| records.insert(taken));
-        records
     }
 }

@@ -10,12 +10,11 @@ use std::{
 
 use prost::encoding::{decode_varint, encode_varint};
 use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
-use spanmq_store::{Place, StoreError};
+use spanmq_store::{FileLog, Place, StoreError, StoreResult};
 
-use super::{saved_span, span_from};
 use crate::{
-    offsets::{Span, length, possible},
-    parcel::Parcel,
+    batch::{BatchPart, IndexedBatch},
+    offsets::{Span, check_number, length, overlap, saved_span, span_from},
 };
 
 /// The stream of topics, but for subscriptions that have brought their own from another home.
@@ -35,7 +34,8 @@ pub struct Streams {
     cache: Cache,
 }
 
-/// Neighbouring records of one stream, in one segment. It goes when nothing is unconfirmed.
+/// An entry of the index: where neighbouring records of one stream lie in one segment. It is
+/// dropped when none of their messages is unconfirmed.
 #[derive(Default)]
 struct Chunk {
     end: u64,
@@ -59,7 +59,7 @@ struct Cache {
 /// The records of a chunk that have been read. The chunk may have grown since.
 #[derive(Default)]
 struct Page {
-    parcels: Vec<Arc<Parcel>>,
+    batches: Vec<Arc<IndexedBatch>>,
     places_read: usize,
     places_end: u64,
     bytes: usize,
@@ -75,7 +75,7 @@ impl Chunk {
         self.messages = self.messages.saturating_add(messages);
     }
 
-    /// Takes its messages to be of one size.
+    /// An estimate, which takes the messages to be all of one size.
     fn live_bytes(&self) -> u64 {
         let share = self.bytes.saturating_mul(self.unconfirmed.min(self.messages));
         share.div_ceil(self.messages.max(1))
@@ -100,12 +100,7 @@ impl Cache {
         }
     }
 
-    fn load(
-        &mut self,
-        log: &spanmq_store::FileLog,
-        id: ChunkId,
-        chunk: &Chunk,
-    ) -> Result<&Page, StoreError> {
+    fn load(&mut self, log: &FileLog, id: ChunkId, chunk: &Chunk) -> StoreResult<&Page> {
         while self.bytes > CACHE_BYTES
             && let Some(oldest) = self.by_age.values().copied().find(|other| *other != id)
         {
@@ -119,13 +114,13 @@ impl Cache {
         if page.places_read < chunk.places.len() {
             let places: Vec<_> = chunk.places(page.places_read, page.places_end).collect();
             for record in log.read::<Record>(&places)? {
-                let likely = page.parcels.last().map(|last| &last.destination);
+                let likely = page.batches.last().map(|last| &last.destination);
                 if let Some(Change::Messages(record) | Change::Copied(record)) = record.change
-                    && let Some(parcel) = Parcel::new(record, likely)
+                    && let Some(batch) = IndexedBatch::new(record, likely)
                 {
-                    page.bytes += parcel.weight();
-                    self.bytes += parcel.weight();
-                    page.parcels.push(Arc::new(parcel));
+                    page.bytes += batch.weight();
+                    self.bytes += batch.weight();
+                    page.batches.push(Arc::new(batch));
                 }
             }
             (page.places_read, page.places_end) = (chunk.places.len(), chunk.places_end);
@@ -148,7 +143,7 @@ impl Streams {
         self.ends.entry(stream).and_modify(|end| *end = offset.max(*end));
     }
 
-    /// For a stream whose messages have all been confirmed.
+    /// Drops a stream whose messages have all been confirmed.
     pub fn delete(&mut self, stream: u32) {
         self.ends.remove(&stream);
         // Only a checkpoint with wrong counts leaves any.
@@ -190,8 +185,8 @@ impl Streams {
             && let Some((&id, chunk)) =
                 self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
         {
-            let overlap = span.start.max(id.1)..span.end.min(chunk.end);
-            chunk.unconfirmed = chunk.unconfirmed.saturating_sub(length(&overlap));
+            let confirmed = length(&overlap(&span, &(id.1..chunk.end)));
+            chunk.unconfirmed = chunk.unconfirmed.saturating_sub(confirmed);
             if chunk.unconfirmed == 0 {
                 self.chunks.remove(&id);
                 self.cache.remove(id);
@@ -200,22 +195,20 @@ impl Streams {
         }
     }
 
-    /// The record that holds a message which some queue has yet to confirm.
-    pub fn parcel(
-        &mut self,
-        log: &spanmq_store::FileLog,
-        stream: u32,
-        offset: u64,
-    ) -> Result<Arc<Parcel>, StoreError> {
+    /// Reads the batch that `span` starts in, which some queue has yet to confirm. Returns it with
+    /// the part of the span that it covers.
+    pub fn read(&mut self, log: &FileLog, stream: u32, span: Span) -> StoreResult<BatchPart> {
+        let offset = span.start;
         let chunk = self.chunks.range((stream, 0)..=(stream, offset)).next_back();
         let Some((&id, chunk)) = chunk.filter(|(_, chunk)| offset < chunk.end) else {
             return Err(StoreError::Unindexed { stream, offset });
         };
-        let parcels = &self.cache.load(log, id, chunk)?.parcels;
-        let found = parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset));
-        let found = found.filter(|parcel| parcel.span().contains(&offset));
+        let batches = &self.cache.load(log, id, chunk)?.batches;
+        let found = batches.get(batches.partition_point(|batch| batch.span().end <= offset));
+        let found = found.filter(|batch| batch.span().contains(&offset));
         // Every record of the chunk was read and passed its checksum, so the disk is sound.
-        found.cloned().ok_or(StoreError::Unindexed { stream, offset })
+        let found = found.ok_or(StoreError::Unindexed { stream, offset })?;
+        Ok((found.clone(), overlap(&span, &found.span())))
     }
 
     fn chunks_from(&self, stream: u32, offset: u64) -> impl Iterator<Item = (&ChunkId, &Chunk)> {
@@ -224,19 +217,20 @@ impl Streams {
         before.filter(|(_, chunk)| chunk.end > offset).into_iter().chain(rest)
     }
 
-    /// The first record that ends after `offset`, of those that may be unconfirmed.
-    pub fn next_parcel(
+    /// Reads the first batch that ends after `from`, of those that may be unconfirmed.
+    pub fn scan(
         &mut self,
-        log: &spanmq_store::FileLog,
+        log: &FileLog,
         stream: u32,
-        mut offset: u64,
-    ) -> Result<Option<Arc<Parcel>>, StoreError> {
+        from: u64,
+    ) -> StoreResult<Option<BatchPart>> {
+        let mut offset = from;
         loop {
             let Some((&id, _)) = self.chunks_from(stream, offset).next() else { return Ok(None) };
             let chunk = &self.chunks[&id];
-            let parcels = &self.cache.load(log, id, chunk)?.parcels;
-            match parcels.get(parcels.partition_point(|parcel| parcel.span().end <= offset)) {
-                Some(parcel) => return Ok(Some(parcel.clone())),
+            let batches = &self.cache.load(log, id, chunk)?.batches;
+            match batches.get(batches.partition_point(|batch| batch.span().end <= offset)) {
+                Some(it) => return Ok(Some((it.clone(), overlap(&it.span(), &(from..u64::MAX))))),
                 None => offset = chunk.end,
             }
         }
@@ -247,7 +241,7 @@ impl Streams {
         self.chunks_from(stream, offset).map(|(_, chunk)| chunk.live_bytes()).sum()
     }
 
-    /// An estimate for each segment that holds any.
+    /// An estimate of the unconfirmed bytes in each segment that holds any.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
         let mut live = BTreeMap::new();
         for chunk in self.chunks.values() {
@@ -302,7 +296,7 @@ impl Streams {
             while !rest.is_empty() {
                 let mut next = || decode_varint(&mut rest).map_err(|_| malformed());
                 let (gap, size) = (next()?, next()?);
-                places_end = possible(gap.saturating_add(size).saturating_add(places_end))?;
+                places_end = check_number(gap.saturating_add(size).saturating_add(places_end))?;
                 bytes += size;
             }
             let (end, places) = (span.end, places.to_vec());

@@ -18,17 +18,17 @@ use spanmq_api::internal::v1::{
 use super::slot::{self, Slot, checkpoint_of, index_of, position_of};
 use crate::{
     disk::{Disk, Space},
-    error::StoreError,
+    error::{StoreError, StoreResult},
     format::{self, FRAME_HEADER_BYTES, Frame, Framing, INDEX, RAFT, SEAL, SYNCED},
     position::Position,
-    write::{self, Group, WriteError, Zeroing},
+    write::{self, Group, WriteError, WriteResult, Zeroing},
 };
 
 const SPACE_RETRY: Duration = Duration::from_millis(200);
 /// Removing a large file takes long, and appends wait meanwhile.
 const REMOVALS_AT_ONCE: usize = 4;
 
-/// A replica's files. Every call blocks until its changes are on disk. After an error, drop the log.
+/// A replica's files. Every call blocks until its changes are on disk. Drop it after an error.
 pub struct ReplicaLog {
     pub(super) disk: Arc<dyn Disk>,
     pub(super) space: Space,
@@ -62,10 +62,7 @@ impl ReplicaLog {
         Position::end_of(&self.index)
     }
 
-    pub(super) fn persist(
-        &self,
-        write: impl Fn(&dyn Disk) -> Result<(), WriteError>,
-    ) -> Result<(), StoreError> {
+    pub(super) fn persist(&self, write: impl Fn(&dyn Disk) -> WriteResult) -> StoreResult {
         loop {
             let result = write::with_ballast(&*self.disk, || write(&*self.disk));
             let waits = matches!(result, Err(WriteError::NoSpace(_)))
@@ -78,21 +75,21 @@ impl ReplicaLog {
         }
     }
 
-    pub(super) fn save(&self) -> Result<(), StoreError> {
+    pub(super) fn save(&self) -> StoreResult {
         self.persist(|disk| write::replace(disk, RAFT, &self.file))
     }
 
-    pub(super) fn save_index(&self) -> Result<(), StoreError> {
+    pub(super) fn save_index(&self) -> StoreResult {
         self.persist(|disk| write::replace(disk, INDEX, &self.index))
     }
 
-    pub fn save_vote(&mut self, vote: Vote) -> Result<(), StoreError> {
+    pub fn save_vote(&mut self, vote: Vote) -> StoreResult {
         self.file.vote = Some(vote);
         self.persist(|disk| write::replace_alone(disk, RAFT, &self.file))
     }
 
     /// Appends entries. Groups that follow each other share one sync.
-    pub fn append(&mut self, entries: &[Entry]) -> Result<(), StoreError> {
+    pub fn append(&mut self, entries: &[Entry]) -> StoreResult {
         let mut groups = BytesMut::new();
         for entry in entries {
             let edit = match &entry.payload {
@@ -120,21 +117,17 @@ impl ReplicaLog {
     }
 
     /// Checks that an edit begins where the log ends. One that did not would spoil all after it.
-    fn check<'a>(&self, edit: &'a LogEdit, waiting: u64) -> Result<Option<&'a Edit>, StoreError> {
+    fn check<'a>(&self, edit: &'a LogEdit, waiting: u64) -> StoreResult<Option<&'a Edit>> {
         let (segment, offset) = (self.end().segment, self.end().offset + waiting);
         let fits = match &edit.edit {
             Some(Edit::Frames(frames)) => {
-                let framing = Framing::new(self.index.store_id, segment);
-                let mut rest = framing
-                    .frames(offset, frames)
-                    .skip_while(|it| matches!(it.1, Frame::Record(_)));
+                let all = Framing::new(self.index.store_id, segment).frames(offset, frames);
+                let mut rest = all.skip_while(|it| matches!(it.1, Frame::Record(_)));
                 let sealed = (offset + frames.len() as u64).checked_sub(FRAME_HEADER_BYTES as u64);
                 matches!(rest.next(), Some((at, Frame::Seal)) if at > offset && Some(at) == sealed)
             }
             Some(Edit::Roll(store_id)) => *store_id == self.index.store_id,
-            Some(Edit::Checkpoint(_)) => {
-                Position { segment, offset } == Position::start_of(segment)
-            }
+            Some(Edit::Checkpoint(_)) => offset == Position::start_of(segment).offset,
             None => false,
         };
         if fits && segment > 0 && (edit.segment, edit.offset) == (segment, offset) {
@@ -150,7 +143,7 @@ impl ReplicaLog {
         Framing::new(self.index.store_id, segment).header(offset + past as u64, tag, &[])
     }
 
-    fn write(&mut self, groups: &mut BytesMut) -> Result<(), StoreError> {
+    fn write(&mut self, groups: &mut BytesMut) -> StoreResult {
         let Some(mark) = groups.len().checked_sub(FRAME_HEADER_BYTES) else { return Ok(()) };
         groups[mark..].copy_from_slice(&self.header(mark, SYNCED));
         let Position { segment, offset } = self.end();
@@ -168,14 +161,14 @@ impl ReplicaLog {
         }
     }
 
-    fn roll(&mut self) -> Result<(), StoreError> {
+    fn roll(&mut self) -> StoreResult {
         let (closed, next) = (self.end(), Position::start_of(self.end().segment + 1));
         self.index.segments.push(SegmentFile { number: next.segment, bytes: next.offset });
         self.zeroing = Zeroing::new(self.space);
         self.persist(|disk| write::roll(disk, Some((closed.segment, closed.offset)), &self.index))
     }
 
-    fn add_landmark(&mut self, entry: &Entry) -> Result<(), StoreError> {
+    fn add_landmark(&mut self, entry: &Entry) -> StoreResult {
         let Position { segment, offset } = self.end();
         let entry = Some(slot::without_state(entry));
         self.file.landmarks.push(Landmark { entry, segment, offset });
@@ -183,19 +176,19 @@ impl ReplicaLog {
     }
 
     /// The whole entry of a slot that begins at `start`.
-    pub fn read(&self, start: Position, slot: &Slot) -> Result<Entry, StoreError> {
+    pub fn read(&self, start: Position, slot: &Slot) -> StoreResult<Entry> {
         let (disk, mut entry) = (&*self.disk, slot.entry(start));
         if let Some(Payload::Edit(LogEdit { edit: Some(edit), .. })) = &mut entry.payload {
+            let (Position { segment, offset }, store_id) = (start, self.index.store_id);
             match edit {
                 Edit::Frames(frames) => {
-                    let range = start.offset..slot.end.offset - FRAME_HEADER_BYTES as u64;
-                    let (store_id, unseen) = (self.index.store_id, |_, _: Frame, _: &_| Ok(()));
-                    *frames = format::read_frames(disk, store_id, start.segment, range, unseen)?;
+                    let range = offset..slot.end.offset - FRAME_HEADER_BYTES as u64;
+                    *frames =
+                        format::read_frames(disk, store_id, segment, range, |_, _, _| Ok(()))?;
                 }
-                Edit::Roll(store_id) => *store_id = self.index.store_id,
+                Edit::Roll(id) => *id = store_id,
                 Edit::Checkpoint(NewCheckpoint { state, .. }) => {
-                    *state =
-                        format::read_whole_file(disk, &format::checkpoint_name(start.segment))?;
+                    *state = format::read_whole_file(disk, &format::checkpoint_name(segment))?;
                 }
             }
         }
@@ -204,7 +197,7 @@ impl ReplicaLog {
 
     /// Takes back the entries from `first`, which begins at `start`. It works from the end, so a
     /// crash on the way leaves a shorter log and no hole.
-    pub fn truncate(&mut self, first: u64, start: Position) -> Result<(), StoreError> {
+    pub fn truncate(&mut self, first: u64, start: Position) -> StoreResult {
         let end = self.end();
         if start < end {
             self.index.segments.retain(|file| file.number <= start.segment);
@@ -221,7 +214,7 @@ impl ReplicaLog {
     }
 
     /// Forgets the entries up to `last`, which the snapshot covers.
-    pub fn purge(&mut self, last: Landmark) -> Result<(), StoreError> {
+    pub fn purge(&mut self, last: Landmark) -> StoreResult {
         self.file.landmarks.retain(|landmark| index_of(landmark) > index_of(&last));
         self.file.purged = Some(last);
         self.save()?;
@@ -229,7 +222,7 @@ impl ReplicaLog {
     }
 
     /// Drops the segments that neither the snapshot nor an entry needs.
-    pub(super) fn drop_unneeded(&mut self) -> Result<(), StoreError> {
+    pub(super) fn drop_unneeded(&mut self) -> StoreResult {
         let Some(snapshot) = &self.file.snapshot else { return Ok(()) };
         let needed_from = snapshot.checkpoint.min(position_of(&self.file.purged).segment);
         let before = self.index.clone();
@@ -245,7 +238,7 @@ impl ReplicaLog {
     }
 
     /// Removes a few of the files that are no longer needed, and says how the disk stands.
-    pub fn sweep(&mut self) -> Result<Space, StoreError> {
+    pub fn sweep(&mut self) -> StoreResult<Space> {
         if self.has_garbage && Arc::strong_count(&self.pins) == 1 {
             let logged = self.file.landmarks.iter().filter(|it| checkpoint_of(it).is_some());
             let checkpoints: Vec<_> =

@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     disk::Disk,
-    error::StoreError,
+    error::{StoreError, StoreResult},
     format::{self, BALLAST, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, INDEX, RAFT, SYNCED},
     log::FileLog,
-    open::{CheckedStore, Tail, check},
+    open::{Tail, check},
     position::Position,
     write::{self, Zeroing},
 };
@@ -32,7 +32,7 @@ pub enum Contents {
 }
 
 impl Contents {
-    pub fn of(disk: &dyn Disk) -> Result<Self, StoreError> {
+    pub fn of(disk: &dyn Disk) -> StoreResult<Self> {
         let names = write::list(disk)?;
         // A first start that was cut short leaves an index and one empty segment.
         let first = format::segment_name(1);
@@ -50,14 +50,14 @@ impl Contents {
 }
 
 impl ReplicaLog {
-    fn new(disk: Arc<dyn Disk>, file: RaftFile, index: StoreIndex) -> Result<Self, StoreError> {
+    fn new(disk: Arc<dyn Disk>, file: RaftFile, index: StoreIndex) -> StoreResult<Self> {
         let space = write::space(&*disk)?;
         let (zeroing, pins, disk_full_wait) = (Zeroing::new(space), Arc::default(), Arc::default());
         Ok(Self { disk, space, file, index, zeroing, pins, has_garbage: true, disk_full_wait })
     }
 
     /// Discards all that the folder holds, to be given the group's store as a new member.
-    pub fn join(disk: Arc<dyn Disk>, group: u64, member: u64) -> Result<Self, StoreError> {
+    pub fn join(disk: Arc<dyn Disk>, group: u64, member: u64) -> StoreResult<Self> {
         Self::discard(&*disk)?;
         let file = RaftFile { group, member, ..RaftFile::default() };
         let log = Self::new(disk, file, StoreIndex::default())?;
@@ -66,7 +66,7 @@ impl ReplicaLog {
     }
 
     /// Empties the folder. A crash on the way leaves a store that is seen to be damaged, or none.
-    pub fn discard(disk: &dyn Disk) -> Result<(), StoreError> {
+    pub fn discard(disk: &dyn Disk) -> StoreResult {
         let mut names = write::list(disk)?;
         names.retain(|name| name != BALLAST);
         names.sort_by_key(|name| name == RAFT);
@@ -81,7 +81,7 @@ impl ReplicaLog {
     }
 
     /// Makes a lone broker's store, or a new one with the ID `member`, a group of one.
-    pub fn found(disk: Arc<dyn Disk>, member: u64, replica: u32) -> Result<Self, StoreError> {
+    pub fn found(disk: Arc<dyn Disk>, member: u64, replica: u32) -> StoreResult<Self> {
         if Contents::of(&*disk)? != Contents::Lone {
             Self::discard(&*disk)?;
         }
@@ -89,7 +89,7 @@ impl ReplicaLog {
         if let Some(job) = log.take_job(0) {
             log.finish(job.run())?;
         }
-        let index = check(&*disk, member)?.index;
+        let (index, _) = check(&*disk, member)?;
         if !log.is_written() {
             return Err(StoreError::io(&*disk, "", std::io::ErrorKind::StorageFull.into()));
         }
@@ -98,12 +98,7 @@ impl ReplicaLog {
     }
 
     /// Makes all that this replica holds, committed or not, the start of another group.
-    pub fn found_again(
-        mut self,
-        group: u64,
-        member: u64,
-        replica: u32,
-    ) -> Result<Self, StoreError> {
+    pub fn found_again(mut self, group: u64, member: u64, replica: u32) -> StoreResult<Self> {
         let id = LogId { term: 1, leader: member, index: 0 };
         let voters = vec![Voters { members: vec![member] }];
         let members = Membership { voters, replicas: [(member, replica)].into() };
@@ -133,12 +128,12 @@ impl ReplicaLog {
     }
 
     /// Checks the store, and gives the entries that have not been purged.
-    pub fn open(disk: Arc<dyn Disk>) -> Result<(Self, Vec<Slot>), StoreError> {
+    pub fn open(disk: Arc<dyn Disk>) -> StoreResult<(Self, Vec<Slot>)> {
         let mut file = read_raft_file(&*disk)?;
         // The last run may have ended between a renaming and its sync.
         write::sync_names(&*disk)?;
         snapshot::recover_incoming(&*disk, &mut file)?;
-        let CheckedStore { index, tail } = check(&*disk, 0)?;
+        let (index, tail) = check(&*disk, 0)?;
         let mut log = Self::new(disk, file, index)?;
         log.repair_tail(&tail)?;
         let slots = log.slots()?;
@@ -147,7 +142,7 @@ impl ReplicaLog {
     }
 
     /// Syncs the tail, since Raft will report it as stored, and ends it with a sync's mark.
-    fn repair_tail(&mut self, tail: &Tail) -> Result<(), StoreError> {
+    fn repair_tail(&mut self, tail: &Tail) -> StoreResult {
         let Position { segment, offset } = self.end();
         if segment == 0 {
             return Ok(());
@@ -164,7 +159,7 @@ impl ReplicaLog {
     }
 
     /// Where each group of one segment ends, with the frame that follows its seal.
-    fn group_ends(&self, from: Position, to: u64) -> Result<Vec<u64>, StoreError> {
+    fn group_ends(&self, from: Position, to: u64) -> StoreResult<Vec<u64>> {
         let (mut ends, mut has_records) = (Vec::new(), false);
         let (disk, store_id) = (&*self.disk, self.index.store_id);
         format::read_frames(disk, store_id, from.segment, from.offset..to, |offset, frame, _| {
@@ -177,7 +172,7 @@ impl ReplicaLog {
         Ok(ends)
     }
 
-    fn slots(&mut self) -> Result<Vec<Slot>, StoreError> {
+    fn slots(&mut self) -> StoreResult<Vec<Slot>> {
         let (start, end) = (position_of(&self.file.purged), self.end());
         let covered = self.file.snapshot.as_ref().map(|snapshot| position_of(&snapshot.last));
         if end < start.max(covered.unwrap_or_default()) {
@@ -223,7 +218,7 @@ impl ReplicaLog {
     }
 }
 
-fn read_raft_file(disk: &dyn Disk) -> Result<RaftFile, StoreError> {
+fn read_raft_file(disk: &dyn Disk) -> StoreResult<RaftFile> {
     RaftFile::decode(format::read_whole_file(disk, RAFT)?)
         .map_err(|why| StoreError::damaged(disk, RAFT, 0, why))
 }

@@ -1,15 +1,16 @@
 //! Checks a replica's files a part at a time, and repairs a part with another replica's copy.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 
 use bytes::Bytes;
-use spanmq_api::internal::v1::{StoreIndex, StorePart};
+use rustix::io::Errno;
+use spanmq_api::internal::v1::{SegmentFile, StoreIndex, StorePart};
 
 use super::{log::ReplicaLog, snapshot::View};
 use crate::{
     disk::Disk,
-    error::StoreError,
-    format::{self, BAD_CHECKSUM, FILE_HEADER_BYTES, Framing, INDEX, RAFT},
+    error::{StoreError, StoreResult},
+    format::{self, BAD_CHECKSUM, ENDS_TOO_SOON, FILE_HEADER_BYTES, Framing, INDEX, RAFT},
     position::Position,
     write,
 };
@@ -25,14 +26,9 @@ fn name_of(part: StorePart) -> String {
 }
 
 fn has_part(index: &StoreIndex, part: StorePart) -> bool {
-    let mut segments = index.segments.iter();
-    match part.checkpoint {
-        true => segments.any(|file| file.number == part.number),
-        false => {
-            part.start < part.end
-                && segments.any(|file| file.number == part.number && part.end <= file.bytes)
-        }
-    }
+    let covers =
+        |file: &SegmentFile| part.checkpoint || part.start < part.end && part.end <= file.bytes;
+    index.segments.iter().any(|file| file.number == part.number && covers(file))
 }
 
 /// How many of `bytes`, which begin a part of a segment, are its header and whole frames.
@@ -52,18 +48,17 @@ fn read_uncached<T>(
     disk: &dyn Disk,
     name: &str,
     offset: u64,
-    read: impl FnOnce() -> Result<T, StoreError>,
-) -> Result<T, StoreError> {
+    read: impl FnOnce() -> StoreResult<T>,
+) -> StoreResult<T> {
     disk.evict(name);
     let result = read();
     disk.evict(name);
-    let is_bad_sector =
-        |cause: &io::Error| rustix::io::Errno::from_io_error(cause) == Some(rustix::io::Errno::IO);
     result.map_err(|error| match error {
         StoreError::Io { cause, .. } if cause.kind() == ErrorKind::UnexpectedEof => {
-            StoreError::damaged(disk, name, offset, "it ends too soon")
+            StoreError::damaged(disk, name, offset, ENDS_TOO_SOON)
         }
-        StoreError::Io { cause, .. } if is_bad_sector(&cause) => {
+        // A bad sector.
+        StoreError::Io { cause, .. } if Errno::from_io_error(&cause) == Some(Errno::IO) => {
             StoreError::damaged(disk, name, offset, cause)
         }
         other => other,
@@ -99,7 +94,7 @@ impl View {
     }
 
     /// Checks and gives a checkpoint's state, or the first frames of a part of a segment.
-    pub fn read_part(&self, part: StorePart) -> Result<Bytes, StoreError> {
+    pub fn read_part(&self, part: StorePart) -> StoreResult<Bytes> {
         let (disk, name) = (&*self.disk, &name_of(part));
         read_uncached(disk, name, part.start, || {
             // A file that is gone can still be read while it is open.
@@ -111,7 +106,7 @@ impl View {
         })
     }
 
-    fn read_slice(&self, name: &str, part: StorePart) -> Result<Bytes, StoreError> {
+    fn read_slice(&self, name: &str, part: StorePart) -> StoreResult<Bytes> {
         let (disk, rest, mut slice) = (&*self.disk, part.end - part.start, SLICE_BYTES);
         loop {
             let mut bytes = vec![0; slice.min(rest) as usize];
@@ -128,7 +123,7 @@ impl View {
 
 impl ReplicaLog {
     /// Writes another replica's [`View::read_part`] over a committed part. Says whether it fitted.
-    pub fn repair(&self, part: StorePart, bytes: &[u8]) -> Result<bool, StoreError> {
+    pub fn repair(&self, part: StorePart, bytes: &[u8]) -> StoreResult<bool> {
         let (disk, name) = (&*self.disk, &name_of(part));
         if !has_part(&self.index, part) {
             return Ok(false);
@@ -141,7 +136,7 @@ impl ReplicaLog {
         let size = disk.size(name).ok();
         if part.number == self.end().segment && size < Some(self.end().offset) {
             // What it has lost may include entries that have yet to commit.
-            return Err(StoreError::damaged(disk, name, size.unwrap_or(0), "it ends too soon"));
+            return Err(StoreError::damaged(disk, name, size.unwrap_or(0), ENDS_TOO_SOON));
         }
         let sound = valid_bytes(disk, self.index.store_id, part, bytes);
         if sound == 0 || sound < bytes.len() || sound as u64 > part.end - part.start {
@@ -158,7 +153,7 @@ impl ReplicaLog {
 
     /// Checks the two files that memory holds too, and saves them again if they are damaged.
     /// Gives the damage that it has repaired.
-    pub fn scrub_own_files(&self) -> Result<Vec<StoreError>, StoreError> {
+    pub fn scrub_own_files(&self) -> StoreResult<Vec<StoreError>> {
         let (disk, mut found) = (&*self.disk, Vec::new());
         let names = [RAFT].into_iter().chain((!self.index.segments.is_empty()).then_some(INDEX));
         for name in names {

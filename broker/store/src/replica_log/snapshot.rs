@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     disk::Disk,
-    error::StoreError,
+    error::StoreResult,
     format::{self, FORMAT, INCOMING_PREFIX, INDEX, RAFT},
     log::FileLog,
     position::Position,
@@ -38,18 +38,18 @@ impl View {
         &self,
         from: Option<(u64, Position)>,
         apply: impl FnMut(Replayed) -> Result<(), String>,
-    ) -> Result<(), StoreError> {
+    ) -> StoreResult {
         let from = from.filter(|(checkpoint, _)| *checkpoint == self.index.checkpoint);
         replay(&*self.disk, &self.index, from.map(|(_, position)| position), apply)
     }
 
     /// The log for the leader's home, whose jobs the group carries out.
-    pub fn lead(self) -> Result<FileLog, StoreError> {
+    pub fn lead(self) -> StoreResult<FileLog> {
         FileLog::resume(self.disk, &self.index)
     }
 
     /// Reads each file and checks it, so that damage does not spread.
-    pub fn files(&self) -> impl Iterator<Item = Result<(String, [Bytes; 2]), StoreError>> {
+    pub fn files(&self) -> impl Iterator<Item = StoreResult<(String, [Bytes; 2])>> {
         let (disk, StoreIndex { store_id, checkpoint, segments, .. }) = (&*self.disk, &self.index);
         let checkpoint = (*checkpoint > 0).then(|| format::checkpoint_name(*checkpoint));
         let checkpoint = checkpoint.into_iter().map(move |name| {
@@ -74,7 +74,7 @@ pub struct Incoming {
 
 impl Incoming {
     /// Adds bytes to a file. False if that file is not the one that is due.
-    pub fn write(&mut self, file: &str, bytes: &[u8]) -> Result<bool, StoreError> {
+    pub fn write(&mut self, file: &str, bytes: &[u8]) -> StoreResult<bool> {
         let is_next = |this: &Self| this.awaited.front().is_some_and(|(name, _)| name == file);
         if !(is_next(self) || self.end_file()? && is_next(self)) {
             return Ok(false);
@@ -88,7 +88,7 @@ impl Incoming {
         Ok(true)
     }
 
-    fn end_file(&mut self) -> Result<bool, StoreError> {
+    fn end_file(&mut self) -> StoreResult<bool> {
         let written = std::mem::take(&mut self.written);
         match self.awaited.pop_front() {
             Some((file, bytes)) if written > 0 && bytes.is_none_or(|bytes| bytes == written) => {
@@ -100,18 +100,18 @@ impl Incoming {
     }
 
     /// Says whether every file came whole.
-    pub fn finish(mut self) -> Result<bool, StoreError> {
+    pub fn finish(mut self) -> StoreResult<bool> {
         Ok(self.end_file()? && self.awaited.is_empty())
     }
 }
 
-fn clear_incoming(disk: &dyn Disk) -> Result<(), StoreError> {
+fn clear_incoming(disk: &dyn Disk) -> StoreResult {
     let mut names = write::list(disk)?.into_iter().filter(|it| it.starts_with(INCOMING_PREFIX));
     names.try_for_each(|name| write::remove(disk, &name))
 }
 
 /// Finishes an installation that has begun, or removes a snapshot that never got so far.
-pub(super) fn recover_incoming(disk: &dyn Disk, file: &mut RaftFile) -> Result<(), StoreError> {
+pub(super) fn recover_incoming(disk: &dyn Disk, file: &mut RaftFile) -> StoreResult {
     if !std::mem::take(&mut file.installing) {
         return clear_incoming(disk);
     }
@@ -149,11 +149,7 @@ impl ReplicaLog {
     }
 
     /// Notes that the log is committed as far as `last`, which lets older files go.
-    pub fn take_snapshot(
-        &mut self,
-        last: Landmark,
-        membership: Option<Entry>,
-    ) -> Result<(), StoreError> {
+    pub fn take_snapshot(&mut self, last: Landmark, membership: Option<Entry>) -> StoreResult {
         let index = |landmark: &Landmark| id_of(landmark).map(|id| id.index);
         let covered = self.file.snapshot.as_ref().and_then(|it| index(it.last.as_ref()?));
         if covered.is_some() && covered >= index(&last) {
@@ -165,7 +161,7 @@ impl ReplicaLog {
         self.drop_unneeded()
     }
 
-    pub fn begin_incoming(&self, index: &StoreIndex) -> Result<Incoming, StoreError> {
+    pub fn begin_incoming(&self, index: &StoreIndex) -> StoreResult<Incoming> {
         self.clear_incoming()?;
         let checkpoint = (index.checkpoint > 0).then(|| format::checkpoint_name(index.checkpoint));
         let segments =
@@ -174,12 +170,12 @@ impl ReplicaLog {
         Ok(Incoming { disk: self.disk.clone(), awaited, written: 0 })
     }
 
-    pub fn clear_incoming(&self) -> Result<(), StoreError> {
+    pub fn clear_incoming(&self) -> StoreResult {
         clear_incoming(&*self.disk)
     }
 
     /// Puts an [`Incoming`] snapshot that has finished in the place of the store and the log.
-    pub fn install(&mut self, snapshot: Snapshot, index: StoreIndex) -> Result<(), StoreError> {
+    pub fn install(&mut self, snapshot: Snapshot, index: StoreIndex) -> StoreResult {
         let name = &format!("{INCOMING_PREFIX}{INDEX}");
         let contents = format::whole_file(&prost::Message::encode_to_vec(&index));
         self.persist(|disk| write::new_file(disk, name, &contents))?;

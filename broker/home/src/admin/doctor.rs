@@ -6,19 +6,23 @@ use spanmq_api::{
     v1::Cause,
 };
 
+use super::gauges::is_disk_full;
 use crate::{
-    Home,
-    delivery::{consumers::Consumer, desk::TooLarge},
+    context::Context,
+    delivery::{Consumer, Delivery, DeliveryState, TooLarge},
     examination::Examination,
+    outbox,
+    publishing::intake::Intake,
     state::Queue,
 };
 
 /// A delivery that is held for this long is worth a word, even if it holds nothing up.
 const LONG_HOLD_MS: u64 = 60_000;
 
-type Found = (Cause, String, String);
+/// A cause, a problem and its fix.
+type Diagnosis = (Cause, String, String);
 
-/// How a sentence names it.
+/// How a sentence names a queue.
 fn title(queue: &Queue) -> String {
     match queue.created.durable.as_str() {
         "" => queue.pattern.to_string(),
@@ -26,16 +30,16 @@ fn title(queue: &Queue) -> String {
     }
 }
 
-fn holds_dead_letters(queue: &Queue) -> Found {
-    let (letters, name) = (counted(queue.depth(), "dead letter"), &queue.pattern);
+fn holds_dead_letters(queue: &Queue, depth: u64) -> Diagnosis {
+    let (letters, name) = (counted(depth, "dead letter"), &queue.pattern);
     let fix = format!(
         "see why with `spanmq queue browse {name} -o json`, then `spanmq queue redrive {name}`"
     );
     (Cause::DeadLetters, format!("{name} holds {letters}"), fix)
 }
 
-fn selects_none(queue: &Queue, selector: &str) -> Found {
-    let (name, waiting) = (title(queue), counted(queue.depth(), "message"));
+fn selects_none(queue: &Queue, depth: u64, selector: &str) -> Diagnosis {
+    let (name, waiting) = (title(queue), counted(depth, "message"));
     let problem = format!(
         "{name} has {waiting} waiting, and the selector {selector:?} of a consumer matches none"
     );
@@ -44,11 +48,11 @@ fn selects_none(queue: &Queue, selector: &str) -> Found {
     (Cause::SelectorMatchesNothing, problem, fix)
 }
 
-fn holds_too_large(queue: &Queue) -> Option<Found> {
+fn holds_too_large(queue: &Queue, state: &DeliveryState) -> Option<Diagnosis> {
     let waits = |it: &TooLarge| {
-        queue.backlog.live.contains(it.offset) && !queue.desk.holds.offsets().contains(it.offset)
+        queue.backlog.live.contains(it.offset) && !state.holds.offsets().contains(it.offset)
     };
-    let TooLarge { bytes, max_response_bytes, .. } = queue.desk.too_large.filter(waits)?;
+    let TooLarge { bytes, max_response_bytes, .. } = state.too_large.filter(waits)?;
     let problem = format!(
         "{} has a message that takes {bytes} bytes, and a consumer that reads at most \
          {max_response_bytes}; it waits, and so does its key",
@@ -59,32 +63,39 @@ fn holds_too_large(queue: &Queue) -> Option<Found> {
     Some((Cause::TooLarge, problem, fix.into()))
 }
 
-impl Home {
+pub struct Doctor<'a> {
+    pub cx: &'a Context,
+    pub delivery: &'a Delivery,
+    pub intake: &'a Intake,
+}
+
+impl Doctor<'_> {
     pub fn examine(&self, exam: &mut Examination) {
-        let name = self.name();
-        if self.is_disk_full() && exam.concerns_this_home() {
+        let name = self.cx.name();
+        if is_disk_full(self.cx) && exam.concerns_this_home() {
             let problem = format!("the disk of broker {name} is full, so it stores nothing new");
             let fix = "consume or purge its queues, or raise template.storage.size";
             exam.find(Cause::DiskFull, None, problem, fix);
         }
-        if let Some(limit) = self.policy.outbox_bytes {
-            let mut outboxes = self.state.with_role(QueueRole::Outbox);
-            if outboxes.any(|(_, outbox)| self.is_full(outbox, self.outbox_bytes(), limit)) {
+        if let Some(limit) = self.cx.policy.outbox_bytes {
+            let mut outboxes = self.cx.state.with_role(QueueRole::Outbox);
+            if outboxes.any(|it| self.is_full(it, outbox::total_bytes(self.cx), limit)) {
                 let problem = format!("the outbox of broker {name} is full, at {limit} bytes");
                 let fix = "see that it reaches the homes, or raise storeAndForward.maxBytes";
                 exam.find(Cause::QueueFull, None, problem, fix);
             }
         }
         let asked = exam.filter().and_then(Pattern::literal);
-        let dead_letters = asked.and_then(|it| self.policy.dead_letter(it)).map(Pattern::from);
-        for queue in self.consumable() {
+        let dead_letters = asked.and_then(|it| self.cx.policy.dead_letter(it)).map(Pattern::from);
+        for queue in self.cx.state.consumable() {
+            let (state, depth) = (self.delivery.of(queue), self.delivery.depth(queue));
             let found = if exam.covers(&queue.pattern) {
-                exam.count_consumers(queue.desk.attached);
-                let standstill = holds_too_large(queue).or_else(|| self.standstill(queue, exam));
+                exam.count_consumers(state.attached);
+                let stuck = holds_too_large(queue, state).or_else(|| self.standstill(queue, exam));
                 let unserved = || exam.filter().and_then(|_| self.unserved_selector(queue));
-                [self.fullness(queue, asked), standstill.or_else(unserved)]
-            } else if dead_letters.as_ref() == Some(&queue.pattern) && queue.depth() > 0 {
-                [Some(holds_dead_letters(queue)), None]
+                [self.fullness(queue, asked), stuck.or_else(unserved)]
+            } else if dead_letters.as_ref() == Some(&queue.pattern) && depth > 0 {
+                [Some(holds_dead_letters(queue, depth)), None]
             } else {
                 continue;
             };
@@ -94,7 +105,7 @@ impl Home {
         }
     }
 
-    /// Whether the message that waits for it, or else one of its usual size, does not fit.
+    /// Whether the message that waits for a queue, or else one of its usual size, does not fit.
     fn is_full(&self, queue: &Queue, bytes: u64, limit: u64) -> bool {
         let Some(usual) = queue.backlog.bytes.checked_div(queue.backlog.live.len()) else {
             return false;
@@ -104,11 +115,12 @@ impl Home {
         limit < u64::MAX && (lacks_room(usual) || held_back.any(|(_, next)| lacks_room(next)))
     }
 
-    fn fullness(&self, queue: &Queue, asked: Option<&Destination>) -> Option<Found> {
+    fn fullness(&self, queue: &Queue, asked: Option<&Destination>) -> Option<Diagnosis> {
         // A durable subscription to a wildcard has the limit of each message's destination.
         let known = self.intake.held_back().map(|(to, _)| to).chain(asked);
-        let own = known.filter(|to| queue.pattern.matches(to)).map(|to| self.policy.settings(to));
-        let all = own.chain([self.policy.settings_of_all(&queue.pattern)]);
+        let own =
+            known.filter(|to| queue.pattern.matches(to)).map(|to| self.cx.policy.settings(to));
+        let all = own.chain([self.cx.policy.settings_of_all(&queue.pattern)]);
         let settings = all.min_by_key(|settings| settings.max_bytes)?;
         let (bytes, limit) = (queue.backlog.bytes, settings.max_bytes);
         self.is_full(queue, bytes, limit).then(|| {
@@ -124,49 +136,51 @@ impl Home {
     }
 
     /// A consumer that has had nothing, though there is work for the others.
-    fn unserved_selector(&self, queue: &Queue) -> Option<Found> {
-        let hungry = queue.desk.hungry.values().filter_map(|id| self.consumers.by_id.get(id));
-        let unserved = hungry.filter_map(|it| it.link.as_ref()).filter(|it| it.sent_messages == 0);
-        let mut idle = unserved.filter(|link| !queue.backlog.offers(link.view));
-        let selector = idle.find_map(|link| link.selector.as_ref())?;
-        (queue.backlog.ready() > 0).then(|| selects_none(queue, selector.as_str()))
+    fn unserved_selector(&self, queue: &Queue) -> Option<Diagnosis> {
+        let (state, depth) = (self.delivery.of(queue), self.delivery.depth(queue));
+        let with_credit = state.with_credit.values().filter_map(|id| self.delivery.consumer(*id));
+        let unserved =
+            with_credit.filter_map(|it| it.attachment.as_ref()).filter(|it| it.sent_messages == 0);
+        let mut idle = unserved.filter(|it| !queue.backlog.has_candidates(it.filter));
+        let selector = idle.find_map(|it| it.selector.as_ref())?;
+        (queue.backlog.ready() > 0).then(|| selects_none(queue, depth, selector.as_str()))
     }
 
     /// Why what a queue has, or should have, does not go out.
-    fn standstill(&self, queue: &Queue, exam: &Examination) -> Option<Found> {
-        let (Queue { desk, backlog, .. }, name) = (queue, title(queue));
-        let waiting = counted(queue.depth(), "message");
-        if desk.has_selected == Some(false) && backlog.live.is_empty() {
+    fn standstill(&self, queue: &Queue, exam: &Examination) -> Option<Diagnosis> {
+        let (state, depth) = (self.delivery.of(queue), self.delivery.depth(queue));
+        let (backlog, name, waiting) = (&queue.backlog, title(queue), counted(depth, "message"));
+        if queue.has_selected == Some(false) && backlog.live.is_empty() {
             let selector = &queue.selector.as_ref()?.as_str();
             let problem = format!("the selector {selector:?} of {name} has matched nothing");
             let fix = "check its headers' names and types; to change it, delete the subscription";
             return Some((Cause::SelectorMatchesNothing, problem, fix.into()));
         }
         // A unary receive is attached only while it waits.
-        let is_moving = exam.is_recent(desk.acknowledged_at_ms);
-        let may_take = |id: &&u64| desk.active.is_none_or(|only| only == **id);
-        let hungry =
-            || desk.hungry.values().filter(may_take).filter_map(|id| self.consumers.by_id.get(id));
-        let is_offered =
-            |it: &Consumer| it.link.as_ref().is_some_and(|link| backlog.offers(link.view));
-        if backlog.ready() > 0 && !is_moving && !hungry().any(is_offered) {
-            let selector = hungry().find_map(|it| it.link.as_ref()?.selector.as_ref());
-            if let Some(selector) = selector.map(|it| it.as_str()).filter(|_| queue.inflight() == 0)
+        let is_flowing = exam.is_recent(state.acknowledged_at_ms);
+        let may_take = |id: &&u64| state.active.is_none_or(|only| only == **id);
+        let consumer = |id: &u64| self.delivery.consumer(*id);
+        let with_credit = || state.with_credit.values().filter(may_take).filter_map(consumer);
+        let is_offered = |it: &Consumer| {
+            it.attachment.as_ref().is_some_and(|it| backlog.has_candidates(it.filter))
+        };
+        if backlog.ready() > 0 && !is_flowing && !with_credit().any(is_offered) {
+            let selector = with_credit().find_map(|it| it.attachment.as_ref()?.selector.as_ref());
+            if let Some(selector) = selector.map(|it| it.as_str()).filter(|_| state.inflight() == 0)
             {
-                return Some(selects_none(queue, selector));
+                return Some(selects_none(queue, depth, selector));
             }
         }
-        if let Some(hold) = desk.holds.earliest() {
+        if let Some(hold) = state.holds.earliest() {
             let since_ms = hold.timed_since_ms();
             let held_ms = exam.now.saturating_sub(since_ms);
-            let is_stalled = !is_moving && !exam.is_recent(since_ms);
-            let holds_up = queue.depth() > backlog.resting().len() && !hungry().any(is_offered);
+            let is_stalled = !is_flowing && !exam.is_recent(since_ms);
+            let holds_up = depth > backlog.delayed().len() && !with_credit().any(is_offered);
             if held_ms >= LONG_HOLD_MS || is_stalled && (holds_up || exam.filter().is_some()) {
+                let (held, seconds) = (counted(state.inflight(), "message"), held_ms / 1_000);
                 let problem = format!(
-                    "{name} has {} held unacknowledged, the oldest for {} s, and {} waiting",
-                    counted(queue.inflight(), "message"),
-                    held_ms / 1_000,
-                    queue.depth(),
+                    "{name} has {held} held unacknowledged, the oldest for {seconds} s, and \
+                     {depth} waiting"
                 );
                 let fix = "have its consumers acknowledge, raise their prefetch, or disconnect a \
                            hung one with `spanmq clients quit`";
@@ -174,31 +188,26 @@ impl Home {
             }
             return None;
         }
-        if queue.depth() == 0 || is_moving {
+        let active = state.active.as_ref().and_then(consumer);
+        if depth == 0 || is_flowing {
             None
-        } else if desk.attached == 0 && self.policy.takes_dead_letters(&queue.pattern) {
-            Some(holds_dead_letters(queue))
-        } else if desk.attached == 0 {
+        } else if state.attached == 0 && self.cx.policy.takes_dead_letters(&queue.pattern) {
+            Some(holds_dead_letters(queue, depth))
+        } else if state.attached == 0 {
             let problem = format!("{name} has {waiting} waiting, and no consumer");
             Some((Cause::NoConsumer, problem, "start one, or check the name that it reads".into()))
         } else if backlog.ready() == 0 {
-            let seconds = backlog
-                .next_wake()?
-                .saturating_sub(self.clock_step.wall_ms(exam.now))
-                .div_ceil(1_000);
+            let left_ms = backlog.next_wake()?.saturating_sub(self.cx.clock_step.wall_ms(exam.now));
+            let seconds = left_ms.div_ceil(1_000);
             let problem = format!(
                 "{name} has {waiting} waiting out a delay or the pause after a failed delivery"
             );
             Some((Cause::Delayed, problem, format!("wait: the first is due in {seconds} s")))
-        } else if desk
-            .active
-            .and_then(|id| self.consumers.by_id.get(&id))
-            .is_some_and(|it| it.link.is_none())
-        {
+        } else if active.is_some_and(|it| it.attachment.is_none()) {
             let problem =
                 format!("{name} has {waiting} waiting for its exclusive consumer to come back");
             Some((Cause::NoCredit, problem, "wait: another takes over within 5 s".into()))
-        } else if hungry().next().is_none() {
+        } else if with_credit().next().is_none() {
             let problem = format!(
                 "{name} has {waiting} waiting, and no consumer has credit: none is pulling, or \
                  reading its stream"

@@ -6,17 +6,18 @@ use spanmq_api::{internal::v1::Remembered, v1::Refusal};
 
 const MAX_ENTRIES: usize = 2_000_000;
 
+/// Hashes of idempotency keys or of commit IDs, each with the uptime at which it expires.
 #[derive(Default)]
-pub struct Memory(BTreeMap<u128, Entry>);
+pub struct DedupTable(BTreeMap<u128, Entry>);
 
 /// Which of a commit's messages were duplicates, as the bits of a `Committed`; or why it failed.
 pub type CommitOutcome = Result<Vec<u8>, Refusal>;
 
 pub struct Entry {
     until_ms: u64,
-    /// Of a commit's request. Zero if it is unknown.
+    /// The digest of a commit's request. Zero if it is unknown.
     digest: u64,
-    /// Unset for the usual one: a success with no duplicate.
+    /// Unset for the usual outcome: a success with no duplicate.
     outcome: Option<Box<CommitOutcome>>,
 }
 
@@ -31,23 +32,14 @@ impl Entry {
     }
 }
 
-/// The time is rounded up to a second, so that many share a record in a checkpoint.
-fn rounded(until_ms: u64) -> u64 {
-    until_ms.div_ceil(1000).saturating_mul(1000)
-}
-
+/// The record of some idempotency keys.
 pub fn remembered(keys: impl IntoIterator<Item = u128>, until_ms: u64) -> Remembered {
     grouped(keys.into_iter().map(|key| (key, 0)), until_ms)
 }
 
-pub fn remembered_commit(
-    id: u128,
-    digest: u64,
-    until_ms: u64,
-    outcome: CommitOutcome,
-) -> Remembered {
+pub fn remembered_commit(id: u128, digest: u64, until_ms: u64, was: CommitOutcome) -> Remembered {
     let plain = grouped([(id, digest)], until_ms);
-    match outcome {
+    match was {
         Ok(duplicates) => Remembered { duplicates: duplicates.into(), ..plain },
         Err(Refusal { reason, message }) => Remembered { reason, message, ..plain },
     }
@@ -60,7 +52,9 @@ fn grouped(entries: impl IntoIterator<Item = (u128, u64)>, until_ms: u64) -> Rem
         digests.clear();
     }
     let hashes = hashes.into_iter().flat_map(u128::to_le_bytes).collect();
-    Remembered { hashes, digests, until_ms: rounded(until_ms), ..Remembered::default() }
+    // Rounded up to a second, so that many entries share a record in a checkpoint.
+    let until_ms = until_ms.div_ceil(1000).saturating_mul(1000);
+    Remembered { hashes, digests, until_ms, ..Remembered::default() }
 }
 
 fn ungrouped(record: &Remembered) -> impl Iterator<Item = (u128, u64)> {
@@ -68,7 +62,7 @@ fn ungrouped(record: &Remembered) -> impl Iterator<Item = (u128, u64)> {
     hashes.zip(record.digests.iter().copied().chain(std::iter::repeat(0)))
 }
 
-impl Memory {
+impl DedupTable {
     pub fn get(&self, hash: u128, uptime_ms: u64) -> Option<&Entry> {
         self.0.get(&hash).filter(|entry| uptime_ms < entry.until_ms)
     }
@@ -117,16 +111,12 @@ impl Memory {
     }
 
     /// What is new in another home's record, in this home's uptime.
-    pub fn news_in(&self, theirs: Remembered, (then_ms, now_ms): (u64, u64)) -> Option<Remembered> {
+    pub fn new_in(&self, theirs: Remembered, (then_ms, now_ms): (u64, u64)) -> Option<Remembered> {
         let left_ms = theirs.until_ms.checked_sub(then_ms)?;
         let new = ungrouped(&theirs).filter(|(hash, _)| self.get(*hash, now_ms).is_none());
-        let Remembered { hashes, digests, until_ms, .. } =
-            grouped(new, now_ms.saturating_add(left_ms));
-        (left_ms > 0 && !hashes.is_empty()).then(|| Remembered {
-            hashes,
-            digests,
-            until_ms,
-            ..theirs
-        })
+        let new = grouped(new, now_ms.saturating_add(left_ms));
+        let Remembered { hashes, digests, until_ms, .. } = new;
+        let is_new = left_ms > 0 && !hashes.is_empty();
+        is_new.then_some(Remembered { hashes, digests, until_ms, ..theirs })
     }
 }

@@ -7,19 +7,20 @@ use std::collections::BTreeSet;
 
 use spanmq_api::internal::v1::{Records, Remembered, SeriesTaken, record::Change};
 
-use crate::{Home, state::State};
+use crate::{context::Context, state::State};
 
 const PER_TRANSFER: usize = 8_192;
 /// With more than this to catch up on, all are sent again.
 const MAX_FRESH: usize = 1 << 16;
 
 /// What one target has yet to be sent.
+#[derive(Default)]
 pub struct Unsent {
     /// Where the rest of each kind starts.
     series: Option<u64>,
     keys: Option<u128>,
     commits: Option<u128>,
-    /// Logged since the start.
+    /// What has been logged since the sending began.
     fresh_series: BTreeSet<u64>,
     fresh_keys: Vec<Remembered>,
     fresh_commits: Vec<Remembered>,
@@ -27,9 +28,7 @@ pub struct Unsent {
 
 impl Unsent {
     pub fn all() -> Self {
-        let (fresh_series, fresh_keys, fresh_commits) = Default::default();
-        let (series, keys, commits) = (Some(0), Some(0), Some(0));
-        Self { series, keys, commits, fresh_series, fresh_keys, fresh_commits }
+        Self { series: Some(0), keys: Some(0), commits: Some(0), ..Self::default() }
     }
 
     pub fn note(&mut self, change: &Change) {
@@ -62,12 +61,12 @@ impl Unsent {
             records.series.extend(rest.by_ref().take(PER_TRANSFER));
             self.series = rest.next().map(|taken| taken.series);
         }
-        for (next, memory, list) in [
+        for (next, table, list) in [
             (&mut self.keys, &state.idempotency_keys, &mut records.idempotency_keys),
             (&mut self.commits, &state.commits, &mut records.commits),
         ] {
             if let Some(from) = *next {
-                let (some, rest) = memory.save_some(from, PER_TRANSFER);
+                let (some, rest) = table.save_some(from, PER_TRANSFER);
                 list.extend(some);
                 *next = rest;
             }
@@ -76,26 +75,25 @@ impl Unsent {
     }
 }
 
-impl Home {
-    /// Logs only what is new, or two homes that swap destinations would pass them back for ever.
-    pub(super) fn take_records(&mut self, records: Records) {
-        let uptime_ms = self.state.uptime_ms;
-        for taken in records.series {
-            let known = self.state.series.get(taken.series);
-            if known.is_none_or(|known| known.next_sequence < taken.next_sequence) {
-                self.record(Change::Series(SeriesTaken { uptime_ms, ..taken }));
-            }
+/// Logs only what is new in a source's records, or two homes that swap destinations would pass them
+/// back and forth for ever.
+pub fn log_new(cx: &mut Context, records: Records) {
+    let uptime_ms = cx.state.uptime_ms;
+    for taken in records.series {
+        let known = cx.state.series.get(taken.series);
+        if known.is_none_or(|known| known.next_sequence < taken.next_sequence) {
+            cx.record(Change::Series(SeriesTaken { uptime_ms, ..taken }));
         }
-        let uptimes = (records.uptime_ms, uptime_ms);
-        for keys in records.idempotency_keys {
-            if let Some(new) = self.state.idempotency_keys.news_in(keys, uptimes) {
-                self.record(Change::IdempotencyKeys(new));
-            }
+    }
+    let uptimes = (records.uptime_ms, uptime_ms);
+    for keys in records.idempotency_keys {
+        if let Some(new) = cx.state.idempotency_keys.new_in(keys, uptimes) {
+            cx.record(Change::IdempotencyKeys(new));
         }
-        for commits in records.commits {
-            if let Some(new) = self.state.commits.news_in(commits, uptimes) {
-                self.record(Change::Commits(new));
-            }
+    }
+    for commits in records.commits {
+        if let Some(new) = cx.state.commits.new_in(commits, uptimes) {
+            cx.record(Change::Commits(new));
         }
     }
 }

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 
-pub use spanmq_api::{Lease, span_of};
+use spanmq_api::Lease;
 
-use super::offsets::{Offsets, Span};
+use crate::offsets::{Offsets, Span};
 
 /// A count that moves on whenever a queue takes deliveries back. It wraps, so for each message it
 /// skips the values that the message has been out under. They are kept by their high byte, an era.
 #[derive(Default)]
-pub struct Returns {
+pub struct LeaseCounter {
     count: u16,
     returned: Offsets,
     by_era: BTreeMap<u8, Offsets>,
 }
 
-impl Returns {
+impl LeaseCounter {
+    /// Notes that messages have come back from a delivery under this lease.
     pub fn note(&mut self, lease: Lease, span: Span) {
         self.count = self.count.wrapping_add(1);
         self.returned.insert(span.clone());

@@ -1,4 +1,6 @@
-//! A batch of messages, with what a home needs to know of each.
+//! A batch of messages, indexed so that each can be read by its offset.
+
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use prost::Message;
@@ -7,25 +9,35 @@ use spanmq_api::{
     internal::v1::{Ids, Messages, Publication},
     limits::{DEFAULT_PRIORITY, MAX_PRIORITY},
     packed,
-    v1::{DeliveryBatch, Options, Properties},
+    v1::{DeliveryBatch, Options, Properties, header_value::Value},
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::{delivery::dead_letters, offsets::Span, state::Backlog};
-use crate::access::digest;
+use crate::{access::digest, offsets::Span};
 
 /// Delays are rounded up to this, so that neighbours share a timer.
 const DELAY_STEP_MS: u64 = 10;
 
-/// Offsets name its messages. One that is not stored yet takes its sequence numbers for them.
-pub struct Parcel {
+/// The header that makes a message a dead letter, and its value for one that expired.
+pub const DEAD_REASON: &str = "spanmq-dead-reason";
+pub const EXPIRED: &str = "expired";
+/// How long the dead letter of an expired message is kept. It is the letter's own time to live.
+pub const EXPIRED_KEPT: Duration = Duration::from_hours(7 * 24);
+
+/// A record of packed messages, with what a home needs to know of each. A batch that is not stored
+/// yet has its sequence numbers for offsets.
+pub struct IndexedBatch {
     pub destination: Destination,
     pub record: Messages,
-    facts: Vec<Facts>,
+    info: Vec<MessageInfo>,
 }
 
+/// A batch that has been read from the log, and the part of it that was asked for.
+pub type BatchPart = (Arc<IndexedBatch>, Span);
+
+/// One message's place in its batch, and its options.
 #[derive(Clone, Copy)]
-pub struct Facts {
+pub struct MessageInfo {
     start: u32,
     pub bytes: u32,
     /// A hash of the ordering key, or zero. Keys that collide are merely ordered together.
@@ -36,7 +48,7 @@ pub struct Facts {
     pub expires_ms: u64,
     pub priority: u8,
     pub idempotent: bool,
-    /// It is the dead letter of a message that expired.
+    /// Whether this is the dead letter of a message that expired.
     pub is_expired_letter: bool,
 }
 
@@ -47,7 +59,7 @@ struct OnlyOptions {
     options: Option<Options>,
 }
 
-impl Facts {
+impl MessageInfo {
     fn set_options(&mut self, options: &Options, published_at_ms: u64) {
         let after = |ms: u64| (ms > 0).then(|| published_at_ms.saturating_add(ms));
         if !options.key.is_empty() {
@@ -74,29 +86,33 @@ impl Facts {
     };
 }
 
-impl Parcel {
-    /// `None` if it is empty or malformed. `likely` saves checking the same name again.
+impl IndexedBatch {
+    /// `None` if the record is empty or malformed. `likely` saves checking the same name again.
     pub fn new(record: Messages, likely: Option<&Destination>) -> Option<Self> {
         let destination = match likely {
             Some(likely) if *likely.as_bytes() == record.destination => likely.clone(),
             _ => Destination::from_bytes(&record.destination).ok()?,
         };
         let total = u32::try_from(record.packed.len()).ok()?;
-        let (mut facts, mut start) = (Vec::new(), 0);
+        let (mut info, mut start) = (Vec::new(), 0);
         for item in packed::items(&record.packed) {
-            let mut found = Facts { start, bytes: item.packed_len as u32, ..Facts::PLAIN };
+            let bytes = item.packed_len as u32;
+            let mut found = MessageInfo { start, bytes, ..MessageInfo::PLAIN };
             if !item.properties.is_empty()
                 && let Some(options) = OnlyOptions::decode(item.properties).ok()?.options
             {
                 found.set_options(&options, record.published_at_ms);
-                found.is_expired_letter = dead_letters::may_be_of_expired(&options)
-                    && item.decode_properties().is_ok_and(|it| dead_letters::is_of_expired(&it));
+                // The time to live spares reading the headers of nearly every message.
+                let (ttl, kept) = (options.ttl.map(|it| it.seconds), EXPIRED_KEPT.as_secs() as i64);
+                let expired = |it| text_header(&it, DEAD_REASON) == Some(EXPIRED);
+                found.is_expired_letter =
+                    ttl >= Some(kept) && item.decode_properties().is_ok_and(expired);
             }
             start += found.bytes;
-            facts.push(found);
+            info.push(found);
         }
-        record.first_offset.max(record.first_sequence).checked_add(facts.len() as u64)?;
-        (start == total && total > 0).then_some(Self { destination, record, facts })
+        record.first_offset.max(record.first_sequence).checked_add(info.len() as u64)?;
+        (start == total && total > 0).then_some(Self { destination, record, info })
     }
 
     pub fn from_publication(publication: Publication) -> Option<Self> {
@@ -113,7 +129,7 @@ impl Parcel {
         Self::new(record, None)
     }
 
-    pub fn from_batch(batch: DeliveryBatch, first_offset: u64, only_for: String) -> Option<Self> {
+    pub fn from_delivery(batch: DeliveryBatch, first_offset: u64) -> Option<Self> {
         let record = Messages {
             first_offset,
             destination: batch.destination.into(),
@@ -122,7 +138,6 @@ impl Parcel {
             published_at_ms: batch.published_at_ms,
             packed: batch.packed,
             transient: batch.transient,
-            only_for,
             ..Messages::default()
         };
         Self::new(record, None)
@@ -130,23 +145,23 @@ impl Parcel {
 
     /// Makes its idempotency keys this account's own.
     pub fn sent_by(mut self, account: &str) -> Self {
-        if !account.is_empty() && self.facts.iter().any(|facts| facts.idempotent) {
+        if !account.is_empty() && self.info.iter().any(|info| info.idempotent) {
             self.record.account = account.into();
         }
         self
     }
 
     pub fn span(&self) -> Span {
-        self.record.first_offset..self.record.first_offset + self.facts.len() as u64
+        self.record.first_offset..self.record.first_offset + self.info.len() as u64
     }
 
-    pub fn facts(&self, offset: u64) -> &Facts {
-        &self.facts[(offset - self.record.first_offset) as usize]
+    pub fn info(&self, offset: u64) -> &MessageInfo {
+        &self.info[(offset - self.record.first_offset) as usize]
     }
 
     fn byte_range(&self, span: &Span) -> std::ops::Range<usize> {
-        let last = self.facts(span.end - 1);
-        self.facts(span.start).start as usize..(last.start + last.bytes) as usize
+        let last = self.info(span.end - 1);
+        self.info(span.start).start as usize..(last.start + last.bytes) as usize
     }
 
     pub fn bytes(&self, span: &Span) -> u64 {
@@ -157,48 +172,45 @@ impl Parcel {
         self.record.packed.slice(self.byte_range(span))
     }
 
+    /// The bytes of all its messages.
+    pub fn size(&self) -> u64 {
+        self.record.packed.len() as u64
+    }
+
     /// What this takes in memory, roughly.
     pub fn weight(&self) -> usize {
-        self.record.packed.len() + self.facts.capacity() * size_of::<Facts>() + 512
+        self.record.packed.len() + self.info.capacity() * size_of::<MessageInfo>() + 512
     }
 
     /// A message's properties and body. Headers that do not decode count as none.
     pub fn open(&self, offset: u64) -> (Properties, &[u8]) {
-        let item = packed::items(&self.record.packed[self.facts(offset).start as usize..]).next();
+        let item = packed::items(&self.record.packed[self.info(offset).start as usize..]).next();
         item.map(|item| (item.decode_properties().unwrap_or_default(), item.body))
             .unwrap_or_default()
     }
 
-    /// Whether a selector chooses a message that has not been delivered yet.
-    pub fn selected(&self, offset: u64, selector: Option<&Selector>) -> bool {
-        selector.is_none_or(|it| it.matches(self.candidate(offset, &self.open(offset).0)))
+    pub fn is_dead_letter(&self, offset: u64) -> bool {
+        self.open(offset).0.headers.contains_key(DEAD_REASON)
     }
 
-    /// As [`Self::selected`], for a message of this backlog, whose deliveries count.
-    pub fn selected_in(&self, backlog: &Backlog, offset: u64, selector: Option<&Selector>) -> bool {
-        selector.is_none_or(|selector| {
-            selector.matches(Candidate {
-                redelivered: backlog.seen.contains(offset),
-                failures: backlog.failures(offset),
-                ..self.candidate(offset, &self.open(offset).0)
-            })
-        })
-    }
-
-    fn candidate<'a>(&'a self, offset: u64, properties: &'a Properties) -> Candidate<'a> {
-        Candidate {
+    /// Whether a selector chooses a message, as one that has been delivered before or has not.
+    pub fn matches(&self, offset: u64, with: &Selector, redelivered: bool, failures: u32) -> bool {
+        let (properties, _) = self.open(offset);
+        with.matches(Candidate {
             destination: self.destination.as_bytes(),
             series: self.record.series,
             sequence: self.sequence(offset),
             published_at_ms: self.record.published_at_ms,
             transient: self.record.transient,
-            ..properties.into()
-        }
+            redelivered,
+            failures,
+            ..(&properties).into()
+        })
     }
 
     /// A hash of the account, the destination and the message's idempotency key, if it has one.
     pub fn idempotency_key(&self, offset: u64) -> Option<u128> {
-        let options = self.facts(offset).idempotent.then(|| self.open(offset).0.options)??;
+        let options = self.info(offset).idempotent.then(|| self.open(offset).0.options)??;
         if !self.record.account.is_empty() {
             let parts = [&self.record.account, self.destination.as_str(), &options.idempotency_key];
             return Some(digest(&parts));
@@ -243,7 +255,7 @@ impl Parcel {
         }
     }
 
-    pub fn batch(&self, span: &Span) -> DeliveryBatch {
+    pub fn delivery(&self, span: &Span) -> DeliveryBatch {
         DeliveryBatch {
             destination: self.destination.as_str().to_owned(),
             transient: self.record.transient,
@@ -256,23 +268,14 @@ impl Parcel {
     }
 }
 
-/// Cuts a span wherever `class` changes.
-pub fn runs_by<T: PartialEq>(
-    span: Span,
-    mut class: impl FnMut(u64) -> T,
-) -> impl Iterator<Item = (Span, T)> {
-    let mut classes = span.map(move |offset| (offset, class(offset))).peekable();
-    std::iter::from_fn(move || {
-        let (start, class) = classes.next()?;
-        let mut end = start + 1;
-        while classes.next_if(|(_, next)| *next == class).is_some() {
-            end += 1;
-        }
-        Some((start..end, class))
-    })
-}
-
 /// The most that a message takes in a response beside its packed bytes.
 pub fn overhead_bytes(destination: &str) -> u64 {
     128 + destination.len() as u64
+}
+
+pub fn text_header<'a>(properties: &'a Properties, name: &str) -> Option<&'a str> {
+    match properties.headers.get(name)?.value.as_ref()? {
+        Value::Text(text) => Some(text),
+        _ => None,
+    }
 }

@@ -16,7 +16,10 @@ use spanmq_api::{
 };
 use spanmq_store::Place;
 
-use crate::{Home, policy::Policy, state::State};
+use crate::{
+    policy::Policy,
+    state::{State, is_for_dedup},
+};
 
 /// A snapshot that nobody asks for goes after this.
 const IDLE_MS: u64 = 300_000;
@@ -33,33 +36,38 @@ pub struct Snapshot {
     used_at_ms: u64,
 }
 
-impl Snapshot {
-    fn follow(&mut self, change: &Change, place: Place, policy: &Policy) -> Result<(), String> {
-        let leads_away = |id| {
-            let outbox = self.state.queues.get(id).filter(|it| it.role() == QueueRole::Outbox);
-            outbox
-                .and_then(|it| it.pattern.literal())
-                .is_some_and(|to| policy.home_of(to) != policy.me)
-        };
-        match change {
-            Change::Removed(Removed { queue, .. }) | Change::Deleted(queue)
-                if leads_away(queue) =>
-            {
-                Ok(())
-            }
-            Change::Series(_) | Change::IdempotencyKeys(_) | Change::Commits(_) => Ok(()),
-            _ => self.state.apply(change.clone(), place),
-        }
-    }
+/// Whether a change takes messages out of an outbox that leads to another home.
+fn leaves_for_another_home(state: &State, change: &Change, policy: &Policy) -> bool {
+    let (Change::Removed(Removed { queue, .. }) | Change::Deleted(queue)) = change else {
+        return false;
+    };
+    let outbox = state.queues.get(queue).filter(|it| it.role() == QueueRole::Outbox);
+    outbox.and_then(|it| it.pattern.literal()).is_some_and(|to| policy.home_of(to) != policy.me)
 }
 
 impl Snapshots {
     /// Sees each change that is logged. A snapshot that cannot take one is lost.
     pub fn follow(&mut self, change: &Change, place: Place, policy: &Policy) {
-        if !self.0.is_empty() {
-            self.0
-                .retain(|_, it| it.sealed_in.is_some() || it.follow(change, place, policy).is_ok());
+        if !self.0.is_empty() && !is_for_dedup(change) {
+            self.0.retain(|_, Snapshot { state, sealed_in, .. }| {
+                let skips = sealed_in.is_some() || leaves_for_another_home(state, change, policy);
+                skips || state.apply(change.clone(), place).is_ok()
+            });
         }
+    }
+
+    /// Begins a snapshot of `state`, unless one of this name has begun already.
+    pub fn begin(&mut self, name: &str, state: &State, now_ms: u64) -> Result<(), String> {
+        if self.0.contains_key(name) {
+            return Ok(());
+        }
+        if self.0.len() == MAX_SNAPSHOTS {
+            let idlest = self.0.iter().min_by_key(|(_, it)| it.used_at_ms).map(|it| it.0.clone());
+            self.0.remove(&idlest.unwrap_or_default());
+        }
+        let state = State::restore(state.save_queues())?;
+        self.0.insert(name.into(), Snapshot { state, sealed_in: None, used_at_ms: now_ms });
+        Ok(())
     }
 
     /// The segments that must stay readable.
@@ -67,7 +75,7 @@ impl Snapshots {
         self.0.values().flat_map(|it| it.state.streams.live_bytes().into_keys()).collect()
     }
 
-    /// `broker` is this one's name, for the error.
+    /// Finds a snapshot, and notes that it is in use. `broker` is this one's name, for the error.
     pub fn get(&mut self, name: &str, broker: &str, now_ms: u64) -> Result<&mut Snapshot, Error> {
         let snapshot = self.0.get_mut(name).ok_or_else(|| {
             let message = format!(
@@ -87,26 +95,5 @@ impl Snapshots {
 
     pub fn forget_idle(&mut self, now_ms: u64) {
         self.0.retain(|_, it| now_ms < it.used_at_ms + IDLE_MS);
-    }
-}
-
-impl Home {
-    /// Does nothing if it has begun already.
-    pub(super) fn begin_snapshot(&mut self, name: &str) -> Result<(), Error> {
-        let snapshots = &mut self.snapshots.0;
-        if snapshots.contains_key(name) {
-            return Ok(());
-        }
-        if snapshots.len() == MAX_SNAPSHOTS {
-            let idlest =
-                snapshots.iter().min_by_key(|(_, it)| it.used_at_ms).map(|it| it.0.clone());
-            snapshots.remove(&idlest.unwrap_or_default());
-        }
-        let state = State::restore(self.state.save_queues())
-            .map_err(|why| self.unavailable(&format!("cannot take a snapshot: {why}")))?;
-        self.snapshots
-            .0
-            .insert(name.into(), Snapshot { state, sealed_in: None, used_at_ms: self.now_ms });
-        Ok(())
     }
 }

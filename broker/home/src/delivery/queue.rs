@@ -1,0 +1,156 @@
+//! One queue's delivery state, and the handing of holds to and from its consumers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::internal::v1::{Revoked, to_relay::Answer};
+
+use super::{
+    consumers::Consumers,
+    holds::{Hold, Holds},
+    leases::LeaseCounter,
+    ordering_keys::OrderingKeys,
+};
+use crate::{
+    context::{Context, Timer},
+    effects::Counted,
+    offsets::{Offsets, Span, length},
+    request::ConsumerId,
+    state::{Backlog, FilterId},
+};
+
+/// The side of a queue that is not logged: who wants messages, and who holds which.
+#[derive(Default)]
+pub struct DeliveryState {
+    pub holds: Holds,
+    pub keys: OrderingKeys,
+    /// Messages that had come back before a restart or a move. Nothing goes out until each has been
+    /// read, and set to wait under its ordering key.
+    pub unordered: Offsets,
+    /// Consumers with credit, by when they were last served.
+    pub with_credit: BTreeMap<u64, ConsumerId>,
+    pub exclusive: BTreeSet<ConsumerId>,
+    /// The exclusive consumer that gets every message.
+    pub active: Option<ConsumerId>,
+    /// When one more consumer may be left to run empty for a suspect.
+    pub next_room_ms: u64,
+    /// The latest message that a consumer was too small for.
+    pub too_large: Option<TooLarge>,
+    /// Consumers that wait to hear that nothing more is waiting.
+    pub draining: BTreeSet<ConsumerId>,
+    pub attached: u64,
+    /// How many attached consumers have each filter.
+    pub filters: BTreeMap<FilterId, u32>,
+    /// Messages perhaps delivered before the restart, and not since. Their old tokens are good.
+    pub unclaimed: Offsets,
+    /// Nothing goes out before this, so that consumers can declare what they hold.
+    pub paused_until_ms: u64,
+    pub leases: LeaseCounter,
+    pub delivered_at_ms: u64,
+    pub acknowledged_at_ms: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct TooLarge {
+    pub offset: u64,
+    pub bytes: u64,
+    pub max_response_bytes: u64,
+}
+
+impl DeliveryState {
+    pub fn inflight(&self) -> u64 {
+        self.holds.offsets().len()
+    }
+}
+
+/// One queue, borrowed with all that delivering from it takes.
+pub struct QueueDelivery<'a> {
+    pub id: u32,
+    pub cx: &'a mut Context,
+    pub(super) state: &'a mut DeliveryState,
+    pub(super) consumers: &'a mut Consumers,
+}
+
+impl QueueDelivery<'_> {
+    pub fn backlog(&mut self) -> &mut Backlog {
+        &mut self.cx.queue(self.id).backlog
+    }
+
+    #[cfg(feature = "testing")]
+    pub fn leases(&mut self) -> &mut LeaseCounter {
+        &mut self.state.leases
+    }
+
+    /// Has the next flush look at this queue.
+    pub(super) fn set_dirty(&mut self) {
+        self.cx.dirty.insert(self.id);
+    }
+
+    /// Brings the lists of who wants what up to date.
+    pub(super) fn credit_changed(&mut self, id: ConsumerId) {
+        let consumer = self.consumers.get(id);
+        match consumer.credit() {
+            0 => self.state.with_credit.remove(&consumer.turn),
+            _ => self.state.with_credit.insert(consumer.turn, id),
+        };
+        match &consumer.attachment {
+            Some(it) if it.confirmed && it.demand.drain.is_some() => self.state.draining.insert(id),
+            _ => self.state.draining.remove(&id),
+        };
+        self.set_dirty();
+    }
+
+    /// Notes a new delivery. The caller has told the ordering keys.
+    pub(super) fn hold(&mut self, hold: Hold) {
+        self.cx.effects.count(&hold.destination, Counted::Dispatched, length(&hold.span()));
+        self.backlog().make_unready(hold.span());
+        self.state.unclaimed.remove(hold.span());
+        self.put_hold(hold);
+    }
+
+    /// Notes a delivery that an earlier run or another home has made.
+    pub(super) fn hold_again(&mut self, hold: Hold) {
+        hold.keys().for_each(|(at, key)| self.state.keys.take(key, at, (hold.consumer, 1)));
+        self.hold(hold);
+        self.set_dirty();
+    }
+
+    pub(super) fn put_hold(&mut self, hold: Hold) {
+        let suspect = self.backlog().suspects().and_then(|all| all.first(hold.span()));
+        if let Some(consumer) = self.consumers.by_id.get_mut(&hold.consumer) {
+            consumer.held.insert(hold.span());
+            consumer.holds_suspect |= suspect.is_some();
+        }
+        self.state.holds.insert(hold);
+    }
+
+    /// Takes the chosen holds within a span from their consumers, and tells all but `asker`.
+    pub(super) fn unhold(
+        &mut self,
+        span: Span,
+        chosen: impl Fn(&Hold) -> bool,
+        asker: Option<ConsumerId>,
+    ) -> Vec<Hold> {
+        let holds = self.state.holds.cut(span, chosen);
+        for hold in &holds {
+            let Some(consumer) = self.consumers.by_id.get_mut(&hold.consumer) else { continue };
+            consumer.held.remove(hold.span());
+            consumer.holds_suspect &= !consumer.held.is_empty();
+            if consumer.gone && consumer.held.is_empty() {
+                self.cx.timers.set(Timer::Consumer(hold.consumer), self.cx.now_ms);
+            }
+            let attachment = consumer.attachment.as_ref();
+            if let Some(it) = attachment.filter(|_| asker != Some(hold.consumer)) {
+                let ranges = vec![hold.lease.range(&hold.span())];
+                self.cx.effects.tell(it.route, Answer::Revoked(Revoked { ranges }));
+            }
+            self.credit_changed(hold.consumer);
+        }
+        self.set_dirty();
+        holds
+    }
+
+    /// Takes all within a span from whoever holds it, and tells them.
+    pub(super) fn revoke(&mut self, span: Span) -> Vec<Hold> {
+        self.unhold(span, |_| true, None)
+    }
+}

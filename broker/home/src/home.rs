@@ -1,0 +1,322 @@
+//! [`Home`], which hands each input to the part that deals with it.
+
+use spanmq_api::{
+    Destination,
+    internal::v1::{
+        Done, Holdings, QueueRole, Started, ToHome, envelope::Body, record::Change,
+        to_home::Request, to_relay::Answer,
+    },
+};
+use spanmq_store::{FileLog, StoreResult};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{
+    admin::{
+        backup, commands,
+        doctor::Doctor,
+        gauges::QueueGauges,
+        redrive::{self, Redrives},
+    },
+    clock_step::ClockStep,
+    context::{Context, RECHECK_MS, Timer},
+    delivery::Delivery,
+    effects::{Effect, Output},
+    examination::Examination,
+    fan_out::{self, InformedBrokers},
+    messages,
+    moving::{Moves, merge_displaced, scan_pause_ms},
+    outbox::{self, Outboxes},
+    policy::Policy,
+    publishing::{
+        commit::Commit,
+        intake::{Admission, Intake},
+    },
+    request::{RequestError, RequestResult, Route},
+    state::{Queue, Replay},
+    upkeep::{self, Upkeep},
+};
+
+/// One broker's queues, durable subscriptions and outbox. It does no IO of its own.
+///
+/// Give it what arrives, in any amount, then call [`Home::flush`], and then let the log write.
+/// Flush again when the log has committed, and at [`Home::next_deadline`]. After any error, drop
+/// the home and stop the broker.
+pub struct Home {
+    pub(crate) cx: Context,
+    pub(crate) delivery: Delivery,
+    intake: Intake,
+    outboxes: Outboxes,
+    informed: InformedBrokers,
+    moves: Moves,
+    redrives: Redrives,
+    upkeep: Upkeep,
+}
+
+impl Home {
+    /// Replays the log. The home's clock starts at its first call after this, so the replay's time
+    /// is not taken from the consumers' grace.
+    pub fn recover(log: FileLog, policy: Policy) -> StoreResult<Self> {
+        let mut replay = Replay::default();
+        log.replay(|replayed| replay.apply(replayed))?;
+        Ok(Self::resume(log, replay, policy))
+    }
+
+    /// Goes on from a log that has been replayed to its end.
+    pub fn resume(log: FileLog, Replay(state): Replay, policy: Policy) -> Self {
+        let mut cx = Context::new(log, state, policy);
+        // Each store has its own offsets, so that a token from a lost disk settles nothing.
+        let first_offset = xxh3_64(&cx.log.identity().store_id.to_le_bytes()) >> 16;
+        cx.record(Change::Started(Started { boot: cx.state.boot + 1, first_offset }));
+        let (delivery, intake, outboxes, informed, moves, redrives, upkeep) = Default::default();
+        Self { cx, delivery, intake, outboxes, informed, moves, redrives, upkeep }
+    }
+
+    fn set_time(&mut self, now_ms: u64) {
+        let cx = &mut self.cx;
+        if cx.now_ms == 0 {
+            (cx.now_ms, cx.started_at_ms) = (now_ms.max(1), now_ms);
+            self.delivery.start(cx);
+        }
+        cx.state.uptime_ms += now_ms.saturating_sub(cx.now_ms);
+        cx.now_ms = cx.now_ms.max(now_ms);
+    }
+
+    /// Takes what is for a home on the homes lane, and ignores the rest.
+    pub fn handle(&mut self, from: u32, body: Body, now_ms: u64) -> StoreResult {
+        self.set_time(now_ms);
+        let Self { cx, delivery, intake, moves, .. } = self;
+        moves.follow_plan(cx, delivery)?;
+        match body {
+            Body::Append(it) => Admission { intake, cx, delivery, moves }.append(from, it)?,
+            Body::Withdraw(withdraw) => intake.withdraw(from, &withdraw),
+            Body::ToHome(ToHome { handle, request: Some(request), account }) => {
+                let route = Route { peer: from, handle };
+                match self.request(route, request, &account) {
+                    Ok(()) => {}
+                    Err(RequestError::Refused(error)) => self.cx.refuse(route, error),
+                    Err(RequestError::Moving) => self.cx.answer(route, Answer::Moving(Done {})),
+                    Err(RequestError::Store(error)) => return Err(error),
+                }
+            }
+            body => moves.handle(cx, delivery, from, body)?,
+        }
+        Ok(())
+    }
+
+    /// Takes a request from a relay or from another home.
+    fn request(&mut self, route: Route, request: Request, account: &str) -> RequestResult<()> {
+        let Self { cx, delivery, intake, outboxes, moves, redrives, .. } = self;
+        let mut answer = None;
+        match request {
+            Request::Demand(demand) => delivery.demand(cx, route, demand),
+            Request::Forward(it) => {
+                Admission { intake, cx, delivery, moves }.forward(route, *it)?
+            }
+            Request::Forwarded(forwarded) => outboxes.confirm(cx, route, forwarded),
+            Request::Lookup(lookup) => redrive::answer_lookup(cx, route.peer, &lookup),
+            Request::Found(found) => redrives.take_found(route.peer, &found),
+            Request::Leave(leave) => answer = Some(delivery.leave(cx, route, &leave)?),
+            _ if cx.effects.is_full() => {
+                delivery.detach(cx, route..=route);
+                return Err(cx.unavailable("is waiting for its disk").into());
+            }
+            Request::Declare(declare) => delivery.declare(cx, route, *declare)?,
+            Request::Redrive(it) => redrives.begin(cx, route, &it, account)?,
+            Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
+            Request::Transaction(it) => answer = Some(Commit { cx, delivery, account }.run(it)?),
+            Request::List(it) => answer = Some(commands::list(cx, delivery, &it)?),
+            Request::Browse(it) => answer = Some(commands::browse(cx, &it)?),
+            Request::Purge(it) => answer = Some(commands::purge(cx, delivery, &it)?),
+            Request::Delete(it) => answer = Some(commands::delete(cx, delivery, &it)?),
+            Request::BackUp(it) => answer = Some(backup::back_up(cx, &it)?),
+            Request::Restore(it) => answer = Some(backup::restore(cx, *it)?),
+        }
+        answer.into_iter().for_each(|answer| cx.answer(route, answer));
+        Ok(())
+    }
+
+    pub fn opened(&mut self, peer: u32) {
+        self.cx.open_peers.insert(peer);
+        self.moves.opened(peer);
+        outbox::wake_all(&mut self.cx);
+    }
+
+    pub fn closed(&mut self, peer: u32, now_ms: u64) {
+        self.set_time(now_ms);
+        self.cx.open_peers.remove(&peer);
+        let routes = Route { peer, handle: 0 }..=Route { peer, handle: u64::MAX };
+        self.delivery.detach(&mut self.cx, routes);
+        self.intake.closed(peer);
+        self.redrives.closed(peer);
+        self.cx.effects.forget(peer);
+        self.moves.closed(peer);
+        self.outboxes.closed(peer);
+    }
+
+    /// Does all that is due, and gives out the effects.
+    pub fn flush(&mut self, now_ms: u64, out: &mut dyn Output) -> StoreResult {
+        self.set_time(now_ms);
+        self.informed.update(&mut self.cx, out);
+        self.moves.follow_plan(&mut self.cx, &mut self.delivery)?;
+        while let Some(timer) = self.cx.timers.pop_due(self.cx.now_ms) {
+            match timer {
+                Timer::Queue(queue) => _ = self.cx.dirty.insert(queue),
+                Timer::Consumer(id) => self.delivery.queue_for(&mut self.cx, id).end_grace(id)?,
+                Timer::Upkeep => self.run_upkeep()?,
+                Timer::Moving => {}
+            }
+        }
+        self.flush_effects(out);
+        let Self { cx, delivery, intake, moves, .. } = self;
+        Admission { intake, cx, delivery, moves }.retry_waiting()?;
+        self.redrives.advance(cx, delivery)?;
+        for queue in std::mem::take(&mut self.cx.dirty) {
+            self.flush_queue(queue, out)?;
+        }
+        self.informed.update(&mut self.cx, out);
+        self.moves.advance(&mut self.cx, out)?;
+        self.upkeep.schedule(&mut self.cx);
+        self.flush_effects(out);
+        self.informed.update(&mut self.cx, out);
+        Ok(())
+    }
+
+    fn flush_queue(&mut self, id: u32, out: &mut dyn Output) -> StoreResult {
+        let Self { cx, delivery, outboxes, .. } = self;
+        let Some(queue) = cx.state.queues.get(&id) else { return Ok(()) };
+        cx.timers.remove(Timer::Queue(id));
+        if queue.created.displaced {
+            return merge_displaced(cx, delivery, id);
+        }
+        if !queue.is_served() {
+            return Ok(());
+        }
+        let (role, mut queue) = (queue.role(), delivery.queue(cx, id));
+        queue.time_out_holds()?;
+        queue.wake_and_expire()?;
+        // What has come back is traced before it goes out again.
+        queue.cx.effects.flush_trace(out);
+        match role {
+            QueueRole::Queue | QueueRole::Durable => queue.dispatch(out)?,
+            QueueRole::Outbox => outboxes.send(queue.cx, id, out)?,
+            QueueRole::Schedule => fan_out::send_due(queue.cx, id)?,
+        }
+        queue.set_timer();
+        Ok(())
+    }
+
+    fn flush_effects(&mut self, out: &mut dyn Output) {
+        let cx = &mut self.cx;
+        cx.effects.flush_trace(out);
+        while let Some(effect) = cx.effects.pop_committed(cx.log.committed()) {
+            match effect {
+                Effect::Send(peer, body) => cx.effects.send(peer, body),
+                Effect::OnTopic(topic, effect) => cx.effects.send_on_topic(topic, effect),
+                Effect::Marked(queue, below) => messages::mark_committed(cx, queue, below),
+                Effect::Attached(id, route) => self.delivery.confirm_attached(cx, id, route),
+                Effect::Traced(destination, step, ids) => out.trace(&destination, step, ids),
+            }
+        }
+        cx.effects.flush(out);
+    }
+
+    fn run_upkeep(&mut self) -> StoreResult {
+        let Self { cx, delivery, intake, outboxes, moves, upkeep, .. } = self;
+        if cx.now_ms >= upkeep.forgotten_at_ms + upkeep::FORGET_MS {
+            upkeep.forgotten_at_ms = cx.now_ms;
+            intake.renew_waiting(cx);
+            upkeep::forget_expired(cx);
+            moves.forget_old_aliases(cx, delivery);
+            upkeep::delete_idle_queues(cx, delivery, outboxes);
+        }
+        delivery.trim_expired_letters(cx, outboxes)?;
+        upkeep.compact(cx)
+    }
+
+    /// When to flush though nothing has arrived. It may be now.
+    pub fn next_deadline(&self) -> Option<u64> {
+        let Self { cx, moves, redrives, .. } = self;
+        let held_back = cx.effects.is_held_back() || !redrives.is_empty();
+        let soon = held_back.then_some(cx.now_ms + RECHECK_MS);
+        let has_work = !cx.dirty.is_empty() || redrives.can_advance(cx) || !moves.follows_plan;
+        [has_work.then_some(cx.now_ms), soon, cx.timers.next()].into_iter().flatten().min()
+    }
+
+    /// Notes exactly what has been delivered, so that the next start marks no other message as
+    /// redelivered. Let the log commit after this, and use the home no more.
+    pub fn shut_down(&mut self) {
+        for id in self.cx.state.ids_where(Queue::is_served) {
+            self.delivery.queue(&mut self.cx, id).lower_mark();
+        }
+    }
+
+    pub fn set_policy(&mut self, policy: Policy) {
+        (self.cx.policy, self.moves.follows_plan) = (policy, false);
+    }
+
+    pub fn set_clock_step(&mut self, step: ClockStep) {
+        if std::mem::replace(&mut self.cx.clock_step, step) != step {
+            // Each queue has its timer set by the old reading.
+            self.cx.dirty.extend(self.cx.state.queues.keys());
+        }
+    }
+
+    /// A leaving broker seals its outbox only once its producers have their outcomes.
+    pub fn set_has_producers(&mut self, has_producers: bool) {
+        self.moves.closing.has_no_producers = !has_producers;
+    }
+
+    /// Numbers new messages by the clock, above all that this store has numbered before: also in a
+    /// life that it does not remember, because it is an older copy. Otherwise other homes would
+    /// drop what its outbox sends as resends, and old tokens would settle new messages.
+    pub fn skip_ahead(&mut self, now_ms: u64) {
+        self.cx.record(Change::SkippedTo(now_ms.min(1 << 46) << 16));
+    }
+
+    pub fn log(&self) -> &FileLog {
+        &self.cx.log
+    }
+
+    /// For taking the log's jobs and giving back their results.
+    pub fn log_mut(&mut self) -> &mut FileLog {
+        &mut self.cx.log
+    }
+
+    /// The brokers that know every topic that this one fans out to.
+    pub fn informed(&self) -> &[u32] {
+        &self.cx.state.informed
+    }
+
+    /// The same, once that has committed.
+    pub fn committed_informed(&self) -> Option<&[u32]> {
+        self.informed.is_committed(&self.cx).then_some(self.informed())
+    }
+
+    /// The topics that have a fan-out or a confirm still to come.
+    pub fn pending_topics(&self) -> impl Iterator<Item = &Destination> {
+        self.cx.effects.pending_topics()
+    }
+
+    /// This home's part in a move, for the operator. `None` until it has followed its policy.
+    pub fn holdings(&self) -> Option<Holdings> {
+        self.moves.holdings(&self.cx)
+    }
+
+    /// Whether [`Self::holdings`] will stay as they are until the next policy.
+    pub fn is_at_rest(&self) -> bool {
+        self.moves.is_at_rest(&self.cx)
+    }
+
+    /// How long to wait between looks at every queue, so that they take a small share of the time.
+    pub fn scan_pause_ms(&self) -> u64 {
+        scan_pause_ms(&self.cx)
+    }
+
+    pub fn gauges(&self) -> QueueGauges {
+        QueueGauges::new(&self.cx, &self.delivery)
+    }
+
+    pub fn examine(&self, exam: &mut Examination) {
+        Doctor { cx: &self.cx, delivery: &self.delivery, intake: &self.intake }.examine(exam);
+    }
+}
