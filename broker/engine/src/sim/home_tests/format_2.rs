@@ -131,11 +131,16 @@ fn a_store_of_format_2_opens() {
         // Number 2 was a duplicate too, but its producer is known to have heard that.
         assert_eq!(send_keys(&mut world, part, 1, "a a b b"), [4]);
         assert_eq!(commit_twice(&mut world, part, "first"), Ok(vec![false, true]));
-        assert_eq!(commit_twice(&mut world, part, "other"), Err(Reason::CommitConflict));
 
         assert_eq!(bodies(&world.take(narrow)), "redriven");
     }
     assert!(world.take(wide).is_empty(), "a letter goes back to its own pattern alone");
+
+    // The relay would notice a reused commit ID itself, so it is made to forget them.
+    world.crash(3);
+    for part in PARTS {
+        assert_eq!(commit_twice(&mut world, part, "other"), Err(Reason::CommitConflict));
+    }
 }
 
 #[test]
