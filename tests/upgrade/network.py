@@ -48,7 +48,7 @@ class Network:
 
     def start(self, *command: str, output: str) -> subprocess.Popen[bytes]:
         with (self.folder / output).open("wb") as out, (self.folder / "log").open("ab") as log:
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=log)
+            process = subprocess.Popen(command, stdout=out, stderr=log)
         self.stack.callback(process.wait)
         self.stack.callback(process.terminate)
         return process
@@ -79,6 +79,8 @@ class Network:
 
     def run(self, build: str, *arguments: str, given: str = "") -> subprocess.CompletedProcess[str]:
         command = [build, *arguments, "-s", self.servers("a")]
-        done = subprocess.run(command, input=given, capture_output=True, text=True, timeout=PATIENCE)
+        done = subprocess.run(
+            command, input=given, capture_output=True, text=True, timeout=PATIENCE
+        )
         assert done.returncode == 0, f"{arguments}: {done.stdout}{done.stderr}"
         return done
