@@ -39,7 +39,7 @@ def count(args: argparse.Namespace, flags: str) -> dict[str, float]:
             "--compress-strings=no",
         ]
         callgrind += [f"--callgrind-out-file={folder}/callgrind.%p"]
-        callgrind += [f"--toggle-collect=spanmq_broker::core::supervisor::{it}" for it in CORE]
+        callgrind += [f"--toggle-collect=spanmq_engine::supervisor::{it}" for it in CORE]
         dev = Dev.start(stack, folder, [*callgrind, args.spanmq], HUB_AND_SPOKE)
         pids = [str(dev.pid(name)) for name in "abcd"]
 

@@ -1,8 +1,6 @@
 //! The benchmarks' clients, where `spanmq bench` does not serve.
 
 mod backlog;
-#[path = "../../cli/src/commands/bench/measure.rs"]
-mod measure;
 mod rounds;
 mod stub;
 

@@ -10,11 +10,10 @@ use spanmq_api::v1::{
     ConsumeRequest, ConsumeResponse, Delivery, Message, ProduceRequest, ProduceResponse, Subscribe,
     broker_client::BrokerClient,
 };
+use spanmq_load::{Load, Sink, Source};
 use tokio::{sync::mpsc, task::JoinHandle};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Streaming, transport::Channel};
-
-use crate::measure::{self, Load, Sink, Source};
 
 const TOPIC: &str = "topic:stub";
 const WAITING_REQUESTS: usize = 1024;
@@ -35,7 +34,7 @@ pub async fn run(args: Args) -> Result<()> {
         subscribers.push(Subscriber::open(address).await?);
     }
     let publisher = Publisher::open(&args.publisher).await?;
-    let report = measure::run(&args.load, publisher, subscribers).await?;
+    let report = spanmq_load::run(&args.load, publisher, subscribers).await?;
     println!("{}", serde_json::to_string(&report)?);
     Ok(())
 }

@@ -16,5 +16,6 @@ pub mod saved_plan;
 pub mod server;
 pub mod service_names;
 mod stores;
+#[cfg(feature = "testing")]
 pub mod testing;
 pub mod tokens;

@@ -16,7 +16,7 @@ from pathlib import Path
 from modules import Name, read, uses
 
 ARROWS = {
-    "cli": {"operator", "broker", "sidecar", "client", "control"},
+    "cli": {"operator", "broker", "sidecar", "client", "control", "load"},
     "operator": {"control"},
     "broker": {"engine", "front"},
     "engine": {"home"},
@@ -25,7 +25,7 @@ ARROWS = {
 }
 # A crate may name these too, since the types that they define cross the arrows.
 THROUGH = {"broker": {"home", "store"}, "engine": {"store"}}
-FOR_ALL = {"api", "tls", "load"}
+FOR_ALL = {"api", "tls"}
 NO_IO = {"tokio", "tonic"}
 NEVER = {"store": NO_IO, "home": NO_IO, "engine": NO_IO, "control": {"kube", "kube-client"}}
 MOST_LINES = 15_000

@@ -14,12 +14,10 @@ use async_nats::{
 };
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
+use spanmq_load::{Report, Sink, Source};
 use tokio::time::{Instant, sleep};
 
-use crate::{
-    Args, SUBJECT,
-    measure::{self, Report, Sink, Source},
-};
+use crate::{Args, SUBJECT};
 
 const DOMAIN: &str = "hub";
 const STREAM: &str = "BENCH";
@@ -49,7 +47,7 @@ pub async fn run(args: Args) -> Result<Report> {
 
     let (context, inflight) = (publishing.clone(), args.inflight);
     let publisher = Publisher { context, inflight, unconfirmed: VecDeque::new() };
-    let report = measure::run(&args.load, publisher, vec![worker]).await?;
+    let report = spanmq_load::run(&args.load, publisher, vec![worker]).await?;
     // Acknowledgements that it is still working off must not slow the next round.
     publishing.delete_stream(STREAM).await?;
     Ok(report)

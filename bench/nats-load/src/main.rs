@@ -2,8 +2,6 @@
 //! JetStream.
 
 mod jetstream;
-#[path = "../../../cli/src/commands/bench/measure.rs"]
-mod measure;
 
 use std::time::Duration;
 
@@ -12,9 +10,8 @@ use async_nats::{Client, Subject, Subscriber};
 use bytes::Bytes;
 use clap::Parser;
 use futures::{FutureExt, StreamExt};
+use spanmq_load::{Load, Report, Sink, Source};
 use tokio::{runtime::Builder, time::timeout};
-
-use crate::measure::{Load, Report, Sink, Source};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -69,7 +66,7 @@ async fn run(args: Args) -> Result<Report> {
         reached.with_context(|| format!("no message got through to {address}"))??;
         subscribers.push(subscriber);
     }
-    measure::run(&args.load, publisher, subscribers).await
+    spanmq_load::run(&args.load, publisher, subscribers).await
 }
 
 /// Interest spreads after `subscribe` has returned. The measurement ignores these empty probes.

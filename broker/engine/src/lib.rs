@@ -19,12 +19,12 @@ mod receiver;
 mod recent;
 pub mod relay;
 mod sender;
-#[cfg(test)]
-mod sim;
 mod stats;
 mod supervision;
 mod supervisor;
 mod telemetry;
+#[cfg(feature = "testing")]
+pub mod testing;
 pub mod trace;
 
 pub use self::{

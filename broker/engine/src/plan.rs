@@ -186,7 +186,7 @@ mod tests {
     use spanmq_api::internal::v1::Rule;
 
     use super::*;
-    use crate::sim::plan;
+    use crate::testing::plan;
 
     #[test]
     fn each_setting_comes_from_the_first_rule_that_has_it() {

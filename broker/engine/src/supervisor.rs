@@ -368,7 +368,7 @@ impl Supervisor {
     }
 }
 
-#[cfg(test)]
+#[cfg(feature = "testing")]
 impl Supervisor {
     /// Makes an actor panic the next time it runs.
     pub fn plant_fault(&mut self, actor: Actor) {

@@ -295,7 +295,7 @@ impl FanOut {
         network.is_starting() && !network.wiring().brokers().all(has_declared)
     }
 
-    #[cfg(test)]
+    #[cfg(feature = "testing")]
     pub fn is_empty(&self) -> bool {
         self.index.is_empty()
     }

@@ -58,7 +58,7 @@ mod tests {
     use prost::Message;
 
     use super::*;
-    use crate::sim::plan;
+    use crate::testing::plan;
 
     fn wiring(name: &str) -> Wiring {
         Wiring::new(plan(5, &[(1, 2), (3, 2)]), name).unwrap()

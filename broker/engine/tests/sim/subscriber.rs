@@ -4,7 +4,7 @@ use spanmq_api::{
     Pattern, Selector, packed,
     v1::{ConsumeRequest, GapReason, Subscribe, TokenRange},
 };
-
+use spanmq_engine::{BrokerId, ClientId, Effect, Input};
 use spanmq_model::{Event, Source};
 
 use super::{
@@ -12,7 +12,6 @@ use super::{
     producer::{read_body, selected_by},
     world::World,
 };
-use crate::{BrokerId, ClientId, Effect, Input};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Seen {

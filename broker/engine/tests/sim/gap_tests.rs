@@ -1,9 +1,9 @@
 //! A gap comes wherever something of a subscription may be missing, only there, and once.
 
 use spanmq_api::internal::v1::Plan;
+use spanmq_engine::BrokerId;
 
 use super::{for_each_seed, plan, producer::Producer, subscriber::Subscriber, world::World};
-use crate::BrokerId;
 
 fn hub_and_spoke() -> Plan {
     Plan { default_home: 2, ..plan(1, &[(1, 2), (3, 2), (4, 2)]) }

@@ -4,10 +4,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use spanmq_api::v1::{Action, Options, Subscribe};
+use spanmq_engine::BrokerId;
 use spanmq_model::{Event, Work};
 
 use super::{consumer::Consumer, history::id, world::World};
-use crate::BrokerId;
 
 /// Each has one producer, whose ID is its place here.
 pub const QUEUES: [&str; 3] = ["queue:keyed", "queue:timed", "queue:solo"];

@@ -6,6 +6,7 @@ use spanmq_api::{
     internal::v1::{HomeMap, Link, Plan, PlannedBroker, Rule, StoreAndForward},
     v1::{Action, Subscribe},
 };
+use spanmq_engine::{Actor, BrokerId, Supervisor};
 use spanmq_model::{Event, Id, Outcome, exact};
 
 use super::{
@@ -15,7 +16,6 @@ use super::{
     subscriber::Subscriber,
     world::World,
 };
-use crate::{Actor, BrokerId, Supervisor};
 
 const TOPICS: [&str; 4] = ["topic:a.b", "topic:a.c", "topic:a.b.c", "topic:z"];
 const PATTERNS: [&str; 6] =

@@ -9,6 +9,10 @@ use spanmq_api::{
         BrowseQueueRequest, ListQueuesRequest, RedriveQueueRequest, Subscribe, header_value::Value,
     },
 };
+use spanmq_engine::{
+    BrokerId, Effect, Input,
+    relay::{Call, Reply},
+};
 use spanmq_home::planted::{Planted, SIMULATED};
 use spanmq_model::{Event, Kind, Verdict, exact};
 
@@ -19,11 +23,6 @@ use super::{
     mover, plan,
     producer::{Producer, read_body},
     world::World,
-};
-use crate as core;
-use crate::{
-    BrokerId, Effect, Input,
-    relay::{Call, Reply},
 };
 
 /// The ends of the chain `1 - 2 - 3 - 4`. Clients are at the other two.
@@ -153,7 +152,7 @@ impl Run {
         (1..=4).for_each(|broker| self.world.start(broker));
     }
 
-    fn begin(&mut self, call: Call) -> Option<core::ClientId> {
+    fn begin(&mut self, call: Call) -> Option<spanmq_engine::ClientId> {
         let deadline = self.world.now + 5_000;
         self.world.connect(2, |client| Input::Call { client, call: call.into(), deadline })
     }
@@ -163,7 +162,7 @@ impl Run {
         loop {
             self.step();
             match self.world.receive(client).into_iter().next() {
-                Some(Effect::Answered { reply: core::Reply::Home(reply), .. }) => {
+                Some(Effect::Answered { reply: spanmq_engine::Reply::Home(reply), .. }) => {
                     return Some(reply);
                 }
                 Some(_) => return None,

@@ -8,13 +8,12 @@ use spanmq_api::{
     internal::v1::{Envelope, Greeting, Packet, Plan, envelope::Body},
     v1::Counters,
 };
-
+use spanmq_engine::{
+    Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
+};
 use spanmq_model::Event;
 
 use super::{history::History, node::Node};
-use crate::{
-    Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
-};
 
 const START_MS: u64 = 1_800_000_000_000;
 const STEP_MS: u64 = 2;

@@ -5,9 +5,9 @@ use spanmq_api::{
     internal::v1::{KnownStore, Loss},
     v1::Subscribe,
 };
+use spanmq_engine::{Effect, Input};
 
 use super::{plan, world::World};
-use crate::{Effect, Input};
 
 #[test]
 fn a_late_verdict_ends_the_consumers_of_a_home_that_was_serving() {

@@ -1,7 +1,5 @@
 //! `spanmq bench`.
 
-mod measure;
-
 use std::{
     collections::VecDeque,
     num::{NonZeroU32, NonZeroUsize},
@@ -11,8 +9,8 @@ use futures::future::{select_all, try_join_all};
 use serde_json::json;
 use spanmq_api::{Destination, Kind};
 use spanmq_client::{Client, Consumer, Error, Event, Message, Producer, Receipt, Subscription};
+use spanmq_load::{Load, Sink, Source};
 
-use self::measure::{Load, Sink, Source};
 use crate::{
     admin,
     connect::{Connection, DEFAULT_TIMEOUT},
@@ -68,7 +66,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     };
     let producer = client.producer().await?;
     let publisher = Publisher { args: &args, producer, unconfirmed: VecDeque::new() };
-    let report = with_spinner("measuring", measure::run(&args.load, publisher, groups)).await?;
+    let report = with_spinner("measuring", spanmq_load::run(&args.load, publisher, groups)).await?;
     let text = report.to_string();
     admin::print(args.connection.output, &json!(report), |out| out.line(text.as_bytes())).await
 }

@@ -3,11 +3,11 @@
 use std::{fs, path::Path};
 
 use spanmq_api::v1::Cause;
+use spanmq_engine::Wiring;
 use spanmq_home::examination::Examination;
 use spanmq_store::Disk;
 
 use super::world::*;
-use crate::Wiring;
 
 fn used_bytes(world: &World) -> usize {
     let files = world.brokers[&1].disk.contents();

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use spanmq_api::internal::v1::Plan;
+use spanmq_engine::{BrokerId, Store, Supervisor, Wiring};
 use spanmq_store::{FakeDisk, Job};
-
-use crate::{BrokerId, Store, Supervisor, Wiring};
 
 const DISK_BYTES: u64 = 128 << 20;
 

@@ -10,7 +10,7 @@ mod history;
 mod home_tests;
 mod job_tests;
 mod jobs;
-pub mod mover;
+mod mover;
 mod node;
 mod producer;
 mod reply_tests;
@@ -23,33 +23,7 @@ mod world;
 
 use std::{env, panic};
 
-use spanmq_api::internal::{
-    PLAN_FORMAT,
-    v1::{Link, Plan, PlannedBroker},
-};
-
-use crate::BrokerId;
-
-/// A plan over brokers `b1`, `b2`…, with these bridges and `b1` as the home.
-pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
-    let count = bridges.iter().map(|(from, to)| *from.max(to)).max().unwrap_or(1);
-    let broker = |id| PlannedBroker {
-        id,
-        name: format!("b{id}"),
-        peer_address: format!("b{id}:7401"),
-        ..PlannedBroker::default()
-    };
-    Plan {
-        format: PLAN_FORMAT,
-        network: "sim/net".into(),
-        epoch,
-        brokers: (1..=count).map(broker).collect(),
-        next_broker_id: count + 1,
-        bridges: bridges.iter().map(|&(from, to)| Link { from, to }).collect(),
-        default_home: 1,
-        ..Plan::default()
-    }
-}
+use spanmq_engine::testing::plan;
 
 /// Runs `scenario` on many seeds, and names the one that fails.
 fn for_each_seed(default_count: u64, mut scenario: impl FnMut(u64)) {

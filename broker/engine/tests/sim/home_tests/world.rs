@@ -15,14 +15,12 @@ pub use spanmq_api::{
     packed,
     v1::{header_value::Value, *},
 };
+pub(crate) use spanmq_engine::relay::{self, Call, Relay, Reply};
 pub(crate) use spanmq_home as home;
 pub(crate) use spanmq_home::{Counted, Home, policy::Policy, trace_step::TraceStep};
 pub(crate) use spanmq_store::{FakeDisk, FileLog};
 
-pub(crate) use crate::{
-    relay::{self, Call, Relay, Reply},
-    sim::mover,
-};
+pub(crate) use crate::mover;
 
 pub const BROKERS: [u32; 3] = [1, 2, 3];
 

@@ -10,9 +10,9 @@ use spanmq_api::{
         Pull, Settle, Subscribe, TokenRange,
     },
 };
+use spanmq_engine::{BrokerId, Effect, Input, Question, Reply, relay::Call};
 
 use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
-use crate::{BrokerId, Effect, Input, Question, Reply, relay::Call};
 
 const HUB_AND_SPOKE: [(BrokerId, BrokerId); 3] = [(1, 2), (3, 2), (4, 2)];
 

@@ -1,5 +1,5 @@
-//! Drives a load and measures it, for any broker. `bench/nats-load` compiles this same file, so
-//! it uses nothing else of this crate.
+//! Drives a load and measures it, for any broker. `spanmq bench` and the benchmarks' other clients
+//! share this, so that their figures compare.
 
 use std::{
     fmt,
@@ -53,6 +53,7 @@ pub struct Load {
 }
 
 /// Where the load goes in.
+#[expect(async_fn_in_trait, reason = "the publisher is never sent to another thread")]
 pub trait Sink {
     type Error;
     async fn publish(&mut self, body: &[u8]) -> Result<(), Self::Error>;

@@ -6,11 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 
 use spanmq_api::internal::v1::StoreAndForward;
-
 use spanmq_model::{Event, Id, Outcome, Settling, Source, Stamp, exact};
 
 use super::world::*;
-use crate::sim::{
+use crate::{
     for_each_seed,
     history::{History, id, settling},
 };

@@ -1,9 +1,9 @@
 //! A producer that a full queue holds back for longer than anything is resent.
 
 use spanmq_api::internal::v1::{Plan, Rule};
+use spanmq_engine::Actor;
 
 use super::{plan, producer::Producer, world::World};
-use crate::Actor;
 
 fn pass_minutes(world: &mut World, producer: &mut Producer, minutes: u64) {
     for _ in 0..minutes {

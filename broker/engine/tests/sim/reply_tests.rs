@@ -4,9 +4,9 @@ use spanmq_api::{
     limits::REPLY_KEEP_MS,
     v1::{CommitRequest, Message, Options, Subscribe},
 };
+use spanmq_engine::{BrokerId, Input, relay::Call};
 
 use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
-use crate::{BrokerId, Input, relay::Call};
 
 const ADDRESS: &str = "topic:reply.0123456789abcdef0123456789abcdef";
 

@@ -7,6 +7,7 @@ use spanmq_api::{
     Reason, Token, packed,
     v1::{Action, ConsumeRequest, ConsumeResponse, Pull, Settle, Subscribe},
 };
+use spanmq_engine::{BrokerId, ClientId, Effect, Input};
 use spanmq_model::{Event, Outcome, Source};
 
 use super::{
@@ -14,7 +15,6 @@ use super::{
     producer::{read_body, selected_by},
     world::World,
 };
-use crate::{BrokerId, ClientId, Effect, Input};
 
 #[derive(Clone, Copy)]
 pub struct Delivery {

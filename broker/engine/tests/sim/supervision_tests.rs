@@ -1,7 +1,8 @@
 //! Fails each actor, and sees the restart and the escalation.
 
+use spanmq_engine::Actor;
+
 use super::{plan, producer::Producer, subscriber::Subscriber, world::World};
-use crate::Actor;
 
 /// A producer and a subscriber on the home, `b1`, and a subscriber on `b2`.
 struct Pair {

@@ -9,14 +9,13 @@ use spanmq_api::{
         Batch, HeaderValue, OpenProducer, Options, ProduceRequest, Properties, header_value::Value,
     },
 };
-
+use spanmq_engine::{BrokerId, ClientId, Effect, Input};
 use spanmq_model::{Colour, Event, Outcome};
 
 use super::{
     history::{colour, id},
     world::World,
 };
-use crate::{BrokerId, ClientId, Effect, Input};
 
 pub struct Producer {
     pub id: usize,
