@@ -116,12 +116,19 @@ reasons! {
 }
 
 /// A reason for programs and a sentence for people.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     reason: Reason,
     message: String,
     is_displaced: bool,
+}
+
+/// Compares only what an application can set.
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.reason, &self.message) == (other.reason, &other.message)
+    }
 }
 
 impl Error {

@@ -7,16 +7,14 @@ use tokio::{sync::OnceCell, time::timeout};
 
 use crate::{
     Consumer, Delivery, Error, Message, Producer, Queue, QueueList, Reason, Subscription,
-    TransactedConsumer, Transaction,
-    connection::Connection,
-    credentials::{Credentials, Source},
-    queue,
-    request::Requester,
+    TransactedConsumer, Transaction, connection::Connection, credentials::Credentials, queue,
+    request::Requester, source::Source,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
-/// Brokers remember a producer's numbers for longer than this, so a resend is never taken twice.
-pub(crate) const MAX_TIMEOUT: Duration = Duration::from_millis(MAX_RESEND_MS);
+/// For how long anything may be sent again. Brokers remember a producer's numbers for longer than
+/// this, so a resend is never taken twice.
+pub const RESEND_FOR: Duration = Duration::from_millis(MAX_RESEND_MS);
 
 /// One connection to a network, shared by all the producers and consumers made from it.
 /// Cheap to clone.
@@ -46,7 +44,7 @@ impl ClientBuilder {
     /// How long a call may take, and for how long a message is resent. The default is 30
     /// seconds; more than an hour counts as an hour.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout.min(MAX_TIMEOUT);
+        self.timeout = timeout.min(RESEND_FOR);
         self
     }
 

@@ -1,8 +1,10 @@
-//! Which server is in use, and when to try the next.
+//! The connection to a network: which server is in use, and when to try the next.
 
-use std::{sync::Mutex, time::Duration};
+use std::time::Duration;
 
-use spanmq_api::limits::MAX_STREAMS;
+use backon::{BackoffBuilder, ExponentialBuilder};
+use parking_lot::Mutex;
+use spanmq_api::{limits::MAX_STREAMS, unavailable};
 use tokio::time::{sleep, timeout};
 use tonic::{
     Response, Status,
@@ -11,19 +13,21 @@ use tonic::{
 
 use crate::{
     Error, Reason,
-    credentials::{Channel, Credentials, Keyring, distrust},
-    trouble::Trouble,
-};
-use crate::{
-    grpc::{from_status, root_cause, unavailable},
-    lock::lock,
+    credentials::{Channel, Credentials, LoadedCredentials, distrust},
+    failure_log::FailureLog,
+    grpc::{from_status, root_cause},
 };
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const PING_AFTER: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// The jitter adds up to as much again, and keeps clients that lost one broker from all coming back
+/// at once.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(10))
+    .with_max_delay(Duration::from_millis(500))
+    .with_jitter()
+    .without_max_times();
 
 /// The most that HTTP/2 allows. It is a limit, not an allocation.
 const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
@@ -32,14 +36,15 @@ const STREAM_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / MAX_STREAMS;
 /// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.
 const HTTP2_FRAME_BYTES: u32 = 128 << 10;
 
+/// One connection at a time, to any of some brokers.
 #[derive(Debug)]
-pub(crate) struct Connection {
+pub struct Connection {
     servers: Vec<Server>,
-    keyring: Keyring,
-    current: Mutex<(Turn, Channel)>,
-    trouble: Mutex<Trouble>,
-    pub name: String,
-    pub timeout: Duration,
+    credentials: LoadedCredentials,
+    current: Mutex<(ConnectionId, Channel)>,
+    failures: Mutex<FailureLog>,
+    pub(crate) name: String,
+    pub(crate) timeout: Duration,
 }
 
 #[derive(Debug)]
@@ -49,12 +54,13 @@ struct Server {
     secure: Uri,
 }
 
-/// Counts moves from server to server, so that many streams that fail together move only once.
+/// Names the connection that a stream was opened on. It counts the moves from server to server, so
+/// that many streams that fail together cause only one move.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Turn(usize);
+pub struct ConnectionId(usize);
 
 impl Connection {
-    pub async fn dial(
+    pub(crate) async fn dial(
         servers: &str,
         credentials: Credentials,
         name: String,
@@ -64,10 +70,11 @@ impl Connection {
         let share = DIAL_TIMEOUT.min(limit.div_f64(connection.servers.len() as f64));
         let (mut failures, mut reason) = (Vec::new(), Reason::Unavailable);
         for (index, server) in connection.servers.iter().enumerate() {
-            let endpoint = server.secured(&connection.keyring)?;
+            let endpoint = server.secured(&connection.credentials)?;
             let cause = match timeout(share, endpoint.connect()).await {
                 Ok(Ok(channel)) => {
-                    *lock(&connection.current) = (Turn(index), connection.keyring.sign(channel));
+                    *connection.current.lock() =
+                        (ConnectionId(index), connection.credentials.authorize(channel));
                     return Ok(connection);
                 }
                 Ok(Err(error)) => {
@@ -83,27 +90,28 @@ impl Connection {
 
     /// Dials with the first call, and so needs no server to be up.
     pub fn lazy(servers: &str, credentials: Credentials, limit: Duration) -> Result<Self, Error> {
-        let keyring = Keyring::new(credentials)?;
+        let credentials = LoadedCredentials::new(credentials)?;
         let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
         let endpoints: Vec<_> =
-            servers.iter().map(|server| server.secured(&keyring)).collect::<Result<_, _>>()?;
-        let current = Mutex::new((Turn(0), keyring.sign(endpoints[0].connect_lazy())));
-        let trouble = Mutex::default();
-        Ok(Self { servers, keyring, current, trouble, name: String::new(), timeout: limit })
+            servers.iter().map(|server| server.secured(&credentials)).collect::<Result<_, _>>()?;
+        let current =
+            Mutex::new((ConnectionId(0), credentials.authorize(endpoints[0].connect_lazy())));
+        let failures = Mutex::default();
+        Ok(Self { servers, credentials, current, failures, name: String::new(), timeout: limit })
     }
 
     /// Attempts something until it works, is refused, or the client's timeout has passed.
     pub async fn attempt_in_time<T, F>(
         &self,
         attempt: impl FnMut(Channel) -> F,
-    ) -> Result<(T, Turn), Error>
+    ) -> Result<(T, ConnectionId), Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
         let mut last = None;
         let result = timeout(self.timeout, self.retry(attempt, &mut last)).await;
         result.unwrap_or_else(|_| {
-            let address = &self.server(lock(&self.current).0).address;
+            let address = &self.server(self.current.lock().0).address;
             let cause = last.map(|cause| format!("; the last failure was {cause}"));
             let (limit, cause) = (self.timeout, cause.unwrap_or_default());
             let message = format!("no answer from {address} in {limit:?}{cause}");
@@ -123,25 +131,25 @@ impl Connection {
         Ok(self.attempt_in_time(attempt).await?.0)
     }
 
-    /// Opens a stream in place of one that broke on this turn. Only a refusal ends the attempts.
+    /// Opens a stream in place of one that broke on `broken`. Only a refusal ends the attempts.
     pub async fn reopen<T, F>(
         &self,
-        broken: Turn,
+        broken: ConnectionId,
         cause: &Error,
         mut attempt: impl FnMut(Channel) -> F,
-    ) -> Result<(T, Turn), Error>
+    ) -> Result<(T, ConnectionId), Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
         // Once for the connection, and not for each of its streams.
-        if lock(&self.current).0 == broken {
+        if self.current.lock().0 == broken {
             tracing::info!(server = self.server(broken).address, %cause, "reconnecting");
         }
         if cause.reason() == Reason::Unavailable {
             self.move_on(broken);
         }
         // A broker that ends each stream as soon as it opens must not make this spin.
-        sleep(jittered(FIRST_PAUSE)).await;
+        sleep(BACKOFF.build().next().unwrap_or_default()).await;
         // The timeout may be short for the sake of messages; a subscribe can rightly take longer.
         let limit = self.timeout.max(PING_AFTER + PING_TIMEOUT);
         let bounded = |channel| {
@@ -151,7 +159,7 @@ impl Connection {
                     // The token was good once, so its file is only late to be renewed.
                     Err(error)
                         if error.reason() == Reason::Unauthenticated
-                            && self.keyring.renews_token() =>
+                            && self.credentials.renews_token() =>
                     {
                         Err(unavailable(error.message()))
                     }
@@ -162,55 +170,55 @@ impl Connection {
         self.retry(bounded, &mut None).await
     }
 
+    /// Attempts something on one broker after another, for as long as it is `UNAVAILABLE`.
     pub async fn retry<T, F>(
         &self,
         mut attempt: impl FnMut(Channel) -> F,
         last_failure: &mut Option<String>,
-    ) -> Result<(T, Turn), Error>
+    ) -> Result<(T, ConnectionId), Error>
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let mut pause = FIRST_PAUSE;
+        let mut pauses = BACKOFF.build();
         loop {
             for _ in &self.servers {
-                let (turn, channel) = lock(&self.current).clone();
+                let (id, channel) = self.current.lock().clone();
                 match attempt(channel).await {
                     Err(error) if error.reason() == Reason::Unavailable => {
-                        let cause = format!("{}: {error}", self.server(turn).address);
-                        lock(&self.trouble).failed(last_failure.insert(cause));
-                        self.move_on(turn);
+                        let cause = format!("{}: {error}", self.server(id).address);
+                        self.failures.lock().failed(last_failure.insert(cause));
+                        self.move_on(id);
                     }
                     result => {
-                        lock(&self.trouble).answered();
-                        return result.map(|value| (value, turn));
+                        self.failures.lock().answered();
+                        return result.map(|value| (value, id));
                     }
                 }
             }
-            sleep(jittered(pause)).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
+            sleep(pauses.next().unwrap_or_default()).await;
         }
     }
 
     /// Why the last attempt failed, unless one has been answered since.
     pub fn last_failure(&self) -> Option<String> {
-        lock(&self.trouble).cause()
+        self.failures.lock().cause()
     }
 
     /// With one address this still dials afresh, since a Service may then pick another broker.
-    fn move_on(&self, failed: Turn) {
-        let mut current = lock(&self.current);
+    fn move_on(&self, failed: ConnectionId) {
+        let mut current = self.current.lock();
         if current.0 == failed {
-            let next = Turn(failed.0.wrapping_add(1));
+            let next = ConnectionId(failed.0.wrapping_add(1));
             current.0 = next;
             // Each server's settings were tried at the start, and only a good CA replaces another.
-            if let Ok(endpoint) = self.server(next).secured(&self.keyring) {
-                current.1 = self.keyring.sign(endpoint.connect_lazy());
+            if let Ok(endpoint) = self.server(next).secured(&self.credentials) {
+                current.1 = self.credentials.authorize(endpoint.connect_lazy());
             }
         }
     }
 
-    fn server(&self, turn: Turn) -> &Server {
-        &self.servers[turn.0 % self.servers.len()]
+    fn server(&self, id: ConnectionId) -> &Server {
+        &self.servers[id.0 % self.servers.len()]
     }
 }
 
@@ -231,8 +239,8 @@ impl Server {
     }
 
     /// How to dial it, with the CA as it is now.
-    fn secured(&self, keyring: &Keyring) -> Result<Endpoint, Error> {
-        let endpoint = match keyring.tls(self.plain.host().unwrap_or_default())? {
+    fn secured(&self, credentials: &LoadedCredentials) -> Result<Endpoint, Error> {
+        let endpoint = match credentials.tls(self.plain.host().unwrap_or_default())? {
             None => Endpoint::from(self.plain.clone()),
             Some(tls) => Endpoint::from(self.secure.clone())
                 .tls_config(tls.timeout(DIAL_TIMEOUT))
@@ -252,11 +260,6 @@ impl Server {
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .max_frame_size(HTTP2_FRAME_BYTES))
     }
-}
-
-/// Keeps clients that lost one broker from all coming back at once.
-fn jittered(pause: Duration) -> Duration {
-    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
 #[cfg(test)]

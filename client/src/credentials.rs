@@ -2,21 +2,15 @@
 
 use std::{
     error::Error as StdError,
-    fmt,
-    fs::File,
-    io::{self, Read},
-    path::PathBuf,
-    sync::{Arc, Mutex},
+    io,
+    sync::Arc,
     task::{Context, Poll},
-    time::{Duration, Instant},
 };
 
-use futures::Stream;
 use rustls::{
     CertificateError,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use tokio::sync::watch;
 use tonic::{
     body::Body,
     codegen::{
@@ -27,13 +21,10 @@ use tonic::{
 };
 
 use crate::{
-    Error, Reason,
-    lock::lock,
-    renewal::{self, AccessToken},
+    Error,
+    renewal::AccessToken,
+    source::{Reloaded, Source, invalid},
 };
-
-const REREAD_AFTER: Duration = Duration::from_millis(500);
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// What a client is given to get in. With none of it, it speaks plaintext.
 #[derive(Clone, Debug, Default)]
@@ -44,76 +35,6 @@ pub struct Credentials {
     pub server_name: Option<String>,
     /// Sent with each call.
     pub token: Option<Source>,
-}
-
-/// Text that may be replaced while a client runs.
-#[derive(Clone)]
-pub enum Source {
-    /// Read again as it is needed.
-    File(PathBuf),
-    /// The latest value. With no sender it is a constant.
-    Watched(watch::Receiver<String>),
-}
-
-impl Source {
-    pub(crate) fn fixed(text: String) -> Self {
-        Self::Watched(watch::channel(text).1)
-    }
-
-    fn read(&self) -> io::Result<String> {
-        match self {
-            Self::File(path) => io::read_to_string(File::open(path)?.take(MAX_FILE_BYTES)),
-            Self::Watched(text) => Ok(text.borrow().clone()),
-        }
-    }
-}
-
-/// Never shows the text, which may be a token.
-impl fmt::Debug for Source {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::File(path) => write!(f, "in {}", path.display()),
-            Self::Watched(_) => f.write_str("that was given"),
-        }
-    }
-}
-
-/// The last good value of a source, so that a file which is being replaced does no harm.
-#[derive(Debug)]
-pub(crate) struct Latest<T> {
-    source: Source,
-    parse: fn(&str) -> Result<T, &'static str>,
-    last: Mutex<(Instant, T)>,
-}
-
-impl<T: Clone> Latest<T> {
-    fn new(
-        what: &str,
-        source: Source,
-        parse: fn(&str) -> Result<T, &'static str>,
-    ) -> Result<Self, Error> {
-        let bad = |why: &dyn fmt::Display| invalid(format!("cannot use {what} {source:?}: {why}"));
-        let value = parse(&source.read().map_err(|it| bad(&it))?).map_err(|it| bad(&it))?;
-        Ok(Self { source, parse, last: Mutex::new((Instant::now(), value)) })
-    }
-
-    pub fn may_change(&self) -> bool {
-        match &self.source {
-            Source::File(_) => true,
-            Source::Watched(text) => text.has_changed().is_ok(),
-        }
-    }
-
-    pub fn get(&self) -> T {
-        let (read_at, value) = &mut *lock(&self.last);
-        if read_at.elapsed() >= REREAD_AFTER {
-            *read_at = Instant::now();
-            if let Ok(Ok(new)) = self.source.read().map(|text| (self.parse)(&text)) {
-                *value = new;
-            }
-        }
-        value.clone()
-    }
 }
 
 fn parse_ca(pem: &str) -> Result<Certificate, &'static str> {
@@ -135,19 +56,20 @@ fn parse_token(token: &str) -> Result<HeaderValue, &'static str> {
 
 /// Credentials that have been read and checked.
 #[derive(Debug)]
-pub(crate) struct Keyring {
-    ca: Option<Latest<Certificate>>,
+pub(crate) struct LoadedCredentials {
+    ca: Option<Reloaded<Certificate>>,
     server_name: Option<String>,
     token: Option<Arc<AccessToken>>,
 }
 
-impl Keyring {
+impl LoadedCredentials {
     pub fn new(Credentials { ca, server_name, token }: Credentials) -> Result<Self, Error> {
         if ca.is_none() && server_name.is_some() {
             return Err(invalid("a server name is for TLS, which needs a CA".into()));
         }
-        let ca = ca.map(|ca| Latest::new("the CA", ca, parse_ca)).transpose()?;
-        let token = token.map(|token| Latest::new("the token", token, parse_token)).transpose()?;
+        let ca = ca.map(|ca| Reloaded::new("the CA", ca, parse_ca)).transpose()?;
+        let token =
+            token.map(|token| Reloaded::new("the token", token, parse_token)).transpose()?;
         Ok(Self { ca, server_name, token: token.map(AccessToken::new).map(Arc::new) })
     }
 
@@ -172,7 +94,7 @@ impl Keyring {
         self.token.as_ref().is_some_and(|token| token.header.may_change())
     }
 
-    pub fn sign(&self, transport: transport::Channel) -> Channel {
+    pub fn authorize(&self, transport: transport::Channel) -> Channel {
         Channel { transport, token: self.token.clone() }
     }
 }
@@ -181,19 +103,7 @@ impl Keyring {
 #[derive(Clone, Debug)]
 pub struct Channel {
     transport: transport::Channel,
-    token: Option<Arc<AccessToken>>,
-}
-
-impl Channel {
-    /// For a stream that is about to be opened: its requests, and among them one from `renewal`
-    /// each time that the token is replaced.
-    pub fn renewing<Q, S: Stream<Item = Q> + Unpin>(
-        &self,
-        requests: S,
-        renewal: fn(String) -> Q,
-    ) -> impl Stream<Item = Q> + use<Q, S> {
-        renewal::interleave(self.token.as_ref(), requests, renewal)
-    }
+    pub(crate) token: Option<Arc<AccessToken>>,
 }
 
 impl Service<Request<Body>> for Channel {
@@ -230,27 +140,29 @@ pub(crate) fn distrust(error: &(dyn StdError + 'static)) -> Option<String> {
     }
 }
 
-fn invalid(message: String) -> Error {
-    Error::new(Reason::InvalidCredentials, message)
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use tokio::sync::watch;
 
-    fn with_token(token: &str) -> Result<Keyring, Error> {
+    use super::*;
+    use crate::{Reason, source::REREAD_AFTER};
+
+    fn with_token(token: &str) -> Result<LoadedCredentials, Error> {
         let token = Some(Source::fixed(token.into()));
-        Keyring::new(Credentials { token, ..Credentials::default() })
+        LoadedCredentials::new(Credentials { token, ..Credentials::default() })
     }
 
     #[test]
     fn a_token_leaves_this_machine_only_over_tls() {
-        let keyring = with_token("secret\n").unwrap();
+        let credentials = with_token("secret\n").unwrap();
         for local in ["localhost", "127.0.0.1", "[::1]"] {
-            assert!(keyring.tls(local).is_ok(), "{local}");
+            assert!(credentials.tls(local).is_ok(), "{local}");
         }
         for remote in ["demo-spanmq", "10.0.0.1", "localhost.example"] {
-            assert!(keyring.tls(remote).is_err_and(|it| it.message().contains("TLS")), "{remote}");
+            assert!(
+                credentials.tls(remote).is_err_and(|it| it.message().contains("TLS")),
+                "{remote}"
+            );
         }
     }
 
@@ -267,10 +179,10 @@ mod tests {
     #[test]
     fn a_replaced_value_is_taken_unless_it_is_bad() {
         let (sender, token) = watch::channel("first".to_owned());
-        let latest = Latest::new("the token", Source::Watched(token), parse_token).unwrap();
+        let latest = Reloaded::new("the token", Source::Watched(token), parse_token).unwrap();
         for (text, header) in [("second", "Bearer second"), ("", "Bearer second")] {
             sender.send_replace(text.into());
-            lock(&latest.last).0 -= REREAD_AFTER;
+            latest.last.lock().0 -= REREAD_AFTER;
             assert_eq!(latest.get(), header);
         }
     }

@@ -2,18 +2,25 @@
 
 use std::{error::Error as StdError, iter};
 
+use futures::{future::BoxFuture, stream::BoxStream};
 use spanmq_api::{
     limits::MAX_FRAME_BYTES,
-    v1::{admin_client::AdminClient, broker_client::BrokerClient},
+    unavailable,
+    v1::{
+        ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse,
+        admin_client::AdminClient, broker_client::BrokerClient,
+    },
 };
-use tonic::{Code, Status};
+use tonic::{Code, Status, Streaming};
 
 use crate::{
     Error, Reason,
     credentials::{Channel, distrust},
+    renewal,
 };
 
-const TOLD_TO_QUIT: &str = "told to quit";
+/// A stream that is being opened. It gives its responses once the broker has sent its headers.
+pub type Opening<R> = BoxFuture<'static, Result<Streaming<R>, Error>>;
 
 /// A stub that reads the largest responses.
 pub fn broker(channel: Channel) -> BrokerClient<Channel> {
@@ -23,6 +30,30 @@ pub fn broker(channel: Channel) -> BrokerClient<Channel> {
 /// As [`broker`].
 pub fn admin(channel: Channel) -> AdminClient<Channel> {
     AdminClient::new(channel).max_decoding_message_size(MAX_FRAME_BYTES)
+}
+
+/// Opens a `Produce` stream, which also carries each newer token.
+pub fn produce(
+    channel: Channel,
+    requests: BoxStream<'static, ProduceRequest>,
+) -> Opening<ProduceResponse> {
+    let renew = |access_token| ProduceRequest { access_token, ..Default::default() };
+    let requests = renewal::interleave(channel.token.as_ref(), requests, renew);
+    Box::pin(async {
+        Ok(broker(channel).produce(requests).await.map_err(from_status)?.into_inner())
+    })
+}
+
+/// As [`produce`], for `Consume`.
+pub fn consume(
+    channel: Channel,
+    requests: BoxStream<'static, ConsumeRequest>,
+) -> Opening<ConsumeResponse> {
+    let renew = |access_token| ConsumeRequest { access_token, ..Default::default() };
+    let requests = renewal::interleave(channel.token.as_ref(), requests, renew);
+    Box::pin(async {
+        Ok(broker(channel).consume(requests).await.map_err(from_status)?.into_inner())
+    })
 }
 
 /// A status with a source was made on this side, from a fault of the connection.
@@ -39,28 +70,23 @@ pub fn from_status(status: Status) -> Error {
 
 /// The next response of a stream. One that just ends, with no `Quit`, is to be opened again.
 pub fn response<T>(read: Result<Option<T>, Status>) -> Result<T, Error> {
-    read.map_err(from_status)?.ok_or_else(|| unavailable("the broker ended the stream"))
+    read.map_err(from_status)?.ok_or_else(stream_ended)
+}
+
+/// Stands for a stream that a broker ended with no error and no `Quit`.
+pub fn stream_ended() -> Error {
+    unavailable("the broker ended the stream")
 }
 
 /// Whether a stream that was open and ended so is to be opened again. A refused renewal may come
 /// from a token file that was being written.
-pub fn is_passing(error: &Error) -> bool {
+pub fn is_retryable(error: &Error) -> bool {
     matches!(error.reason(), Reason::Unavailable | Reason::Unauthenticated)
 }
 
 pub(crate) fn told_to_quit(reason: &str) -> Error {
     let colon = if reason.is_empty() { "" } else { ": " };
-    Error::new(Reason::Quit, format!("{TOLD_TO_QUIT}{colon}{reason}"))
-}
-
-/// The broker's words again, for a sidecar to pass on.
-pub fn quit_reason(error: &Error) -> &str {
-    let rest = error.message().strip_prefix(TOLD_TO_QUIT).unwrap_or_default();
-    rest.strip_prefix(": ").unwrap_or(rest)
-}
-
-pub(crate) fn unavailable(message: impl Into<String>) -> Error {
-    Error::new(Reason::Unavailable, message)
+    Error::new(Reason::Quit, format!("told to quit{colon}{reason}"))
 }
 
 pub(crate) fn root_cause(error: &(dyn StdError + 'static)) -> String {

@@ -150,11 +150,8 @@ pub struct MessageId {
 
 impl MessageId {
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        let (series, sequence) = text.split_once('-')?;
-        Some(Self {
-            series: u64::from_str_radix(series, 16).ok()?,
-            sequence: sequence.parse().ok()?,
-        })
+        let (series, sequence) = spanmq_api::parse_message_id(text).ok()?;
+        Some(Self { series, sequence })
     }
 }
 

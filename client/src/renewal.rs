@@ -6,12 +6,15 @@ use std::{
     time::Duration,
 };
 
-use futures::{Stream, StreamExt, stream};
+use futures::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 use tokio::{sync::watch, time::sleep};
 use tokio_stream::wrappers::WatchStream;
 use tonic::codegen::http::HeaderValue;
 
-use crate::credentials::Latest;
+use crate::source::Reloaded;
 
 /// Kubernetes replaces a token minutes before it expires.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -19,13 +22,13 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A client's token. One task looks for its changes, however many streams there are.
 #[derive(Debug)]
 pub(crate) struct AccessToken {
-    pub header: Latest<HeaderValue>,
+    pub header: Reloaded<HeaderValue>,
     changes: watch::Sender<HeaderValue>,
     watcher: Once,
 }
 
 impl AccessToken {
-    pub fn new(header: Latest<HeaderValue>) -> Self {
+    pub fn new(header: Reloaded<HeaderValue>) -> Self {
         Self { changes: watch::Sender::new(header.get()), header, watcher: Once::new() }
     }
 
@@ -47,11 +50,11 @@ async fn look_for_changes(token: Weak<AccessToken>) {
 
 /// The requests, and after the first of them one from `renewal` for each newer token. Call this
 /// before the call is made, so that no token falls between its header and its renewals.
-pub(crate) fn interleave<Q, S: Stream<Item = Q> + Unpin>(
+pub(crate) fn interleave<Q>(
     token: Option<&Arc<AccessToken>>,
-    mut requests: S,
+    mut requests: BoxStream<'static, Q>,
     renewal: fn(String) -> Q,
-) -> impl Stream<Item = Q> + use<Q, S> {
+) -> impl Stream<Item = Q> + use<Q> {
     let mut renewals = token.filter(|it| it.header.may_change()).map(AccessToken::renewals);
     let mut has_begun = false;
     stream::poll_fn(move |cx| {

@@ -1,16 +1,14 @@
 //! Request and reply.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-};
+use std::{collections::HashMap, sync::Arc};
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     Consumer, Delivery, Error, Event, Message, Producer, Reason, Subscription,
-    connection::Connection, lock::lock, unique_id::unique_id,
+    connection::Connection, unique_id::unique_id,
 };
 
 /// A client's reply address, and the producer of its requests.
@@ -39,11 +37,11 @@ impl Waiting {
 }
 
 /// Forgets a request, however its call ends.
-struct Place<'a>(&'a Mutex<Waiting>, String);
+struct RequestGuard<'a>(&'a Mutex<Waiting>, String);
 
-impl Drop for Place<'_> {
+impl Drop for RequestGuard<'_> {
     fn drop(&mut self) {
-        lock(self.0).by_correlation_id.remove(&self.1);
+        self.0.lock().by_correlation_id.remove(&self.1);
     }
 }
 
@@ -62,17 +60,17 @@ impl Requester {
     }
 
     pub async fn request(&self, message: Message<'_>) -> Result<Delivery, Error> {
-        let place = Place(&self.waiting, unique_id());
+        let guard = RequestGuard(&self.waiting, unique_id());
         let (sender, mut reply) = oneshot::channel();
         {
-            let mut waiting = lock(&self.waiting);
+            let mut waiting = self.waiting.lock();
             if let Some(error) = &waiting.ended {
                 return Err(error.clone());
             }
             waiting.requests_made += 1;
-            waiting.by_correlation_id.insert(place.1.clone(), sender);
+            waiting.by_correlation_id.insert(guard.1.clone(), sender);
         }
-        let message = message.reply_to(&self.address).correlation_id(&place.1);
+        let message = message.reply_to(&self.address).correlation_id(&guard.1);
         let receipt = self.producer.send(message).await?;
         // A reply proves that the request was published, whatever becomes of its receipt.
         let reply = tokio::select! {
@@ -84,7 +82,7 @@ impl Requester {
         };
         reply.map_err(|_| {
             let stopped = || Error::new(Reason::Quit, "the client's runtime has stopped");
-            lock(&self.waiting).ended.clone().unwrap_or_else(stopped)
+            self.waiting.lock().ended.clone().unwrap_or_else(stopped)
         })
     }
 }
@@ -94,13 +92,13 @@ async fn listen(mut replies: Consumer, waiting: Arc<Mutex<Waiting>>) {
     loop {
         match replies.receive().await {
             Ok(Event::Message(reply)) => {
-                if let Some(caller) = lock(&waiting).take(reply.correlation_id()) {
+                if let Some(caller) = waiting.lock().take(reply.correlation_id()) {
                     let _ = caller.send(reply);
                 }
             }
             Ok(Event::Gap(gap)) => tracing::debug!(gap.detail, "a gap among the replies"),
             Err(error) => {
-                *lock(&waiting) = Waiting { ended: Some(error), ..Waiting::default() };
+                *waiting.lock() = Waiting { ended: Some(error), ..Waiting::default() };
                 return;
             }
         }

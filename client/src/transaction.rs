@@ -6,6 +6,7 @@ use bytes::Bytes;
 use prost::Message as _;
 use spanmq_api::{
     Destination,
+    checks::invalid,
     limits::{MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     packed,
     v1::{self, CommitRequest, CommitResponse},
@@ -98,7 +99,7 @@ impl Transaction {
         };
         match self.connection.attempt_in_time(attempt).await {
             Ok((response, _)) => {
-                self.reset().iter().for_each(Delivery::disown);
+                self.reset().iter().for_each(Delivery::mark_settled);
                 let CommitResponse { ids, duplicates } = response.into_inner();
                 let published = |(index, id): (usize, &String)| {
                     let is_duplicate = duplicates.get(index) == Some(&true);
@@ -253,10 +254,6 @@ impl TransactedConsumer {
         self.transaction.ack(&delivery)?;
         Ok(Some(delivery))
     }
-}
-
-fn invalid(message: &str) -> Error {
-    Error::new(Reason::InvalidRequest, message)
 }
 
 fn not_stored() -> Error {

@@ -1,16 +1,17 @@
 //! A port for brokers: learns who is on each connection, for its services to check.
 //!
-//! A stranger is let in too, briefly and for a few bytes. That way its calls are refused with a
-//! reason, and the kubelet, which speaks no TLS, can ask for gRPC health.
+//! An unidentified caller is let in too, briefly and for a few bytes. That way its calls are
+//! refused with a reason, and the kubelet, which speaks no TLS, can ask for gRPC health.
 
 use std::{
     convert::Infallible,
     io::{self, ErrorKind},
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use futures::{FutureExt, Stream};
+use parking_lot::Mutex;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, ServerConfig,
     SignatureScheme,
@@ -27,84 +28,62 @@ use rustls::{
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::mpsc,
-    time::sleep,
 };
-use tokio_rustls::TlsAcceptor;
 use tokio_stream::wrappers::ReceiverStream;
 use webpki::KeyUsage;
 
 use crate::{
-    Credentials, Identity, Lobby, Peer, PeerConnection, Socket, TlsStream,
+    Credentials, Identity, Peer, PeerConnection, PendingConnections, Socket, begins_with_tls,
     credentials::{PROVIDER, for_grpc},
+    handshake, next_socket,
 };
 
-const MAX_STRANGERS: usize = 512;
-const RETRY: Duration = Duration::from_millis(100);
+const MAX_UNIDENTIFIED: usize = 512;
 const WARN_EVERY: Duration = Duration::from_secs(10);
-/// The type of the record that a TLS client begins with.
-const HANDSHAKE_RECORD: u8 = 22;
 
 /// Gives the credentials with which to answer one who asks for this identity.
 pub type Directory = Arc<dyn Fn(Option<Identity>) -> Option<Arc<Credentials>> + Send + Sync>;
-
-/// Waits for the first byte, and leaves it to be read.
-pub async fn begins_with_tls(socket: &TcpStream) -> io::Result<bool> {
-    let mut first = [0];
-    match socket.peek(&mut first).await? {
-        0 => Err(ErrorKind::UnexpectedEof.into()),
-        _ => Ok(first == [HANDSHAKE_RECORD]),
-    }
-}
-
-pub async fn handshake(socket: TcpStream, config: Arc<ServerConfig>) -> io::Result<Box<TlsStream>> {
-    // Boxed, so that a connection that only waits does not pay for its size.
-    Ok(Box::new(Box::pin(TlsAcceptor::from(config).accept(socket)).await?))
-}
 
 /// Gives the connections of a port, which has TLS if there is a `directory`.
 pub fn accept(
     listener: TcpListener,
     directory: Option<Directory>,
 ) -> impl Stream<Item = Result<PeerConnection, Infallible>> {
-    let (gate, lobby) = (directory.map(Gate::new).map(Arc::new), Lobby::new(MAX_STRANGERS));
+    let (acceptor, pending) =
+        (directory.map(PeerAcceptor::new).map(Arc::new), PendingConnections::new(MAX_UNIDENTIFIED));
     let (sender, connections) = mpsc::channel(1);
     tokio::spawn(async move {
         loop {
-            let accepted = tokio::select! {
+            let socket = tokio::select! {
                 () = sender.closed() => return,
-                accepted = listener.accept() => accepted,
+                socket = next_socket(&listener) => socket,
             };
-            let Ok((socket, _)) = accepted else {
-                // Out of descriptors, or a caller that left at once.
-                sleep(RETRY).await;
-                continue;
-            };
-            let _ = socket.set_nodelay(true);
-            let (gate, sender, mut must_leave) =
-                (gate.clone(), sender.clone(), lobby.enter().boxed());
+            let (acceptor, sender, mut evicted) =
+                (acceptor.clone(), sender.clone(), pending.add().boxed());
             tokio::spawn(async move {
-                let (socket, peer) = match gate {
+                let (socket, peer) = match acceptor {
                     None => (Socket::Left(socket), Peer::Unchecked),
-                    Some(gate) => tokio::select! {
+                    Some(acceptor) => tokio::select! {
                         biased;
-                        identified = gate.identify(socket) => identified.ok()?,
-                        () = &mut must_leave => return None,
+                        identified = acceptor.identify(socket) => identified.ok()?,
+                        () = &mut evicted => return None,
                     },
                 };
-                sender.send(Ok(PeerConnection::new(socket, peer, must_leave))).await.ok()
+                sender.send(Ok(PeerConnection::new(socket, peer, evicted))).await.ok()
             });
         }
     });
     ReceiverStream::new(connections)
 }
 
-struct Gate {
+/// Makes the TLS handshake, and finds whose certificate the caller has shown.
+struct PeerAcceptor {
     config: Arc<ServerConfig>,
     directory: Directory,
     warned_at: Mutex<Option<Instant>>,
 }
 
-impl Gate {
+impl PeerAcceptor {
     fn new(directory: Directory) -> Self {
         let config = ServerConfig::builder_with_provider(PROVIDER.clone())
             .with_protocol_versions(&[&TLS13])
@@ -123,19 +102,19 @@ impl Gate {
         };
         if !begins_with_tls(&socket).await? {
             let why = refusal("the connection is plaintext");
-            return Ok((Socket::Left(socket), Peer::Stranger(why)));
+            return Ok((Socket::Left(socket), Peer::Unidentified(why)));
         }
         let stream = handshake(socket, self.config.clone()).await?;
         let (socket, session) = stream.get_ref();
         let credentials = (self.directory)(session.server_name().and_then(Identity::from_dns_name));
         let credentials = credentials.ok_or(ErrorKind::NotFound)?;
         let peer = match session.peer_certificates().and_then(<[_]>::first) {
-            None => Peer::Stranger(refusal("none was shown")),
+            None => Peer::Unidentified(refusal("none was shown")),
             Some(shown) => match credentials.recognise(shown, KeyUsage::client_auth()) {
                 Ok(identity) => Peer::Known(identity),
                 Err(why) => {
                     self.warn(&format!("refused {}: {why}", socket.peer_addr()?));
-                    Peer::Stranger(why.0)
+                    Peer::Unidentified(why.0)
                 }
             },
         };
@@ -143,7 +122,7 @@ impl Gate {
     }
 
     fn warn(&self, message: &str) {
-        let mut warned_at = self.warned_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut warned_at = self.warned_at.lock();
         if warned_at.is_none_or(|it| it.elapsed() > WARN_EVERY) {
             *warned_at = Some(Instant::now());
             tracing::warn!("{message}");
@@ -151,6 +130,7 @@ impl Gate {
     }
 }
 
+/// Chooses this side's certificate by the name that the caller asks for.
 struct ByName(Directory);
 
 impl std::fmt::Debug for ByName {
@@ -165,7 +145,7 @@ impl ResolvesServerCert for ByName {
     }
 }
 
-/// Checks only that the caller has the key of the certificate that it shows. `Gate::identify`
+/// Checks only that the caller has the key of the certificate that it shows. `PeerAcceptor`
 /// checks the certificate, as a failed handshake could not say what is wrong with it.
 #[derive(Debug)]
 struct KeyOnly;

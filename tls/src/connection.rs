@@ -1,4 +1,4 @@
-//! A connection on a port for brokers, which fails when a stranger has had its time or its bytes.
+//! A connection on a port for brokers. An unidentified one fails after a short time or a few bytes.
 
 use std::{
     io::{self, ErrorKind},
@@ -12,32 +12,32 @@ use tonic::transport::server::Connected;
 
 use crate::{Peer, Socket};
 
-const STRANGER_BYTES: usize = 64 << 10;
+const UNIDENTIFIED_BYTES: usize = 64 << 10;
 
 pub struct PeerConnection {
     socket: Socket,
     peer: Peer,
-    visit: Option<Visit>,
+    allowance: Option<Allowance>,
 }
 
-/// What a stranger has left.
-struct Visit {
-    must_leave: BoxFuture<'static, ()>,
+/// What an unidentified connection has left.
+struct Allowance {
+    evicted: BoxFuture<'static, ()>,
     bytes_left: usize,
 }
 
 impl PeerConnection {
-    /// Only a stranger heeds `must_leave`.
-    pub(crate) fn new(socket: Socket, peer: Peer, must_leave: BoxFuture<'static, ()>) -> Self {
-        let visit = Visit { must_leave, bytes_left: STRANGER_BYTES };
-        Self { socket, visit: matches!(peer, Peer::Stranger(_)).then_some(visit), peer }
+    /// `evicted` ends the connection only if it is unidentified.
+    pub(crate) fn new(socket: Socket, peer: Peer, evicted: BoxFuture<'static, ()>) -> Self {
+        let allowance = Allowance { evicted, bytes_left: UNIDENTIFIED_BYTES };
+        Self { socket, allowance: matches!(peer, Peer::Unidentified(_)).then_some(allowance), peer }
     }
 
     fn socket(&mut self, cx: &mut Context) -> io::Result<Pin<&mut Socket>> {
-        if let Some(visit) = &mut self.visit
-            && (visit.bytes_left == 0 || visit.must_leave.poll_unpin(cx).is_ready())
+        if let Some(allowance) = &mut self.allowance
+            && (allowance.bytes_left == 0 || allowance.evicted.poll_unpin(cx).is_ready())
         {
-            visit.bytes_left = 0;
+            allowance.bytes_left = 0;
             return Err(ErrorKind::ConnectionAborted.into());
         }
         Ok(Pin::new(&mut self.socket))
@@ -60,8 +60,9 @@ impl AsyncRead for PeerConnection {
     ) -> Poll<io::Result<()>> {
         let before = into.filled().len();
         ready!(self.socket(cx)?.poll_read(cx, into))?;
-        if let Some(visit) = &mut self.visit {
-            visit.bytes_left = visit.bytes_left.saturating_sub(into.filled().len() - before);
+        if let Some(allowance) = &mut self.allowance {
+            allowance.bytes_left =
+                allowance.bytes_left.saturating_sub(into.filled().len() - before);
         }
         Poll::Ready(Ok(()))
     }

@@ -1,12 +1,7 @@
 //! Dials a broker or the operator, and checks that it is the one who was meant.
 
-use std::{
-    io,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{io, sync::Arc};
 
-use futures::{FutureExt, future::BoxFuture};
 use hyper_util::rt::TokioIo;
 use rustls::{
     AlertDescription, ClientConfig, DigitallySignedStruct, Error, OtherError, PeerIncompatible,
@@ -23,9 +18,10 @@ use rustls::{
 use tokio::{net::TcpStream, sync::watch};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tonic::{
-    codegen::{Service, http::Uri},
+    codegen::{StdError, http::Uri},
     transport::{Channel, Endpoint},
 };
+use tower::service_fn;
 use webpki::KeyUsage;
 
 use crate::{
@@ -50,17 +46,13 @@ impl Dialler {
     }
 
     pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
-        match self.connector.clone() {
-            Some(connector) => self.endpoint.connect_with_connector(connector).await,
-            None => self.endpoint.connect().await,
-        }
+        let Some(tls) = self.connector.clone() else { return self.endpoint.connect().await };
+        self.endpoint.connect_with_connector(service_fn(move |uri| tls.clone().connect(uri))).await
     }
 
     pub fn connect_lazy(&self) -> Channel {
-        match self.connector.clone() {
-            Some(connector) => self.endpoint.connect_with_connector_lazy(connector),
-            None => self.endpoint.connect_lazy(),
-        }
+        let Some(tls) = self.connector.clone() else { return self.endpoint.connect_lazy() };
+        self.endpoint.connect_with_connector_lazy(service_fn(move |uri| tls.clone().connect(uri)))
     }
 }
 
@@ -70,28 +62,17 @@ struct Connector {
     peer: Identity,
 }
 
-impl Service<Uri> for Connector {
-    type Response = TokioIo<TlsStream<TcpStream>>;
-    type Error = Box<dyn std::error::Error + Send + Sync>;
-    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
-
-    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Self::Error>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, uri: Uri) -> Self::Future {
-        let (credentials, peer) = (self.keyring.borrow().clone(), self.peer.clone());
-        let connect = async move {
-            let name = ServerName::try_from(peer.dns_name())?;
-            let config = Expected { credentials, peer: peer.clone() }.config()?;
-            let socket = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
-            socket.set_nodelay(true)?;
-            match TlsConnector::from(Arc::new(config)).connect(name, socket).await {
-                Ok(stream) => Ok(TokioIo::new(stream)),
-                Err(error) => Err(explain(&error, &peer).map_or(error.into(), Self::Error::from)),
-            }
-        };
-        connect.boxed()
+impl Connector {
+    async fn connect(self, uri: Uri) -> Result<TokioIo<TlsStream<TcpStream>>, StdError> {
+        let (credentials, peer) = (self.keyring.borrow().clone(), self.peer);
+        let name = ServerName::try_from(peer.dns_name())?;
+        let config = PeerVerifier { credentials, peer: peer.clone() }.config()?;
+        let socket = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
+        socket.set_nodelay(true)?;
+        match TlsConnector::from(Arc::new(config)).connect(name, socket).await {
+            Ok(stream) => Ok(TokioIo::new(stream)),
+            Err(error) => Err(explain(&error, &peer).map_or(error.into(), StdError::from)),
+        }
     }
 }
 
@@ -107,13 +88,14 @@ fn explain(error: &io::Error, peer: &Identity) -> Option<Distrust> {
     }))
 }
 
+/// Accepts a server only if it has the certificate of `peer`.
 #[derive(Debug)]
-struct Expected {
+struct PeerVerifier {
     credentials: Arc<Credentials>,
     peer: Identity,
 }
 
-impl Expected {
+impl PeerVerifier {
     fn config(self) -> Result<ClientConfig, Error> {
         let key = SingleCertAndKey::from(self.credentials.key.clone());
         let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
@@ -127,7 +109,7 @@ impl Expected {
     }
 }
 
-impl ServerCertVerifier for Expected {
+impl ServerCertVerifier for PeerVerifier {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer,

@@ -6,21 +6,17 @@ mod connection;
 mod credentials;
 mod dial;
 mod identity;
-mod lobby;
 mod peer;
-
-use tokio_util::either::Either;
+mod pending;
+mod socket;
 
 pub use self::{
-    accept::{Directory, accept, begins_with_tls, handshake},
+    accept::{Directory, accept},
     connection::PeerConnection,
     credentials::{CA_FILE, CERTIFICATE_FILE, Credentials, Distrust, KEY_FILE, fingerprint},
     dial::{Dialler, Keyring},
     identity::Identity,
-    lobby::Lobby,
     peer::Peer,
+    pending::PendingConnections,
+    socket::{Socket, begins_with_tls, handshake, next_socket},
 };
-
-/// An accepted connection, plain or with TLS.
-pub type Socket = Either<tokio::net::TcpStream, Box<TlsStream>>;
-type TlsStream = tokio_rustls::server::TlsStream<tokio::net::TcpStream>;

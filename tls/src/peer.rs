@@ -4,18 +4,19 @@ use tonic::{Request, Status};
 
 use crate::Identity;
 
+/// What a port knows of the other side of a connection.
 #[derive(Clone, Debug)]
 pub enum Peer {
     /// The port has no TLS, and takes everybody's word.
     Unchecked,
     Known(Identity),
     /// With the reason to refuse it.
-    Stranger(String),
+    Unidentified(String),
 }
 
 impl Peer {
     pub fn of<T>(request: &Request<T>) -> Self {
-        let unknown = || Self::Stranger("it is not known who is on this connection".into());
+        let unknown = || Self::Unidentified("it is not known who is on this connection".into());
         request.extensions().get().cloned().unwrap_or_else(unknown)
     }
 
@@ -38,7 +39,7 @@ impl Peer {
         wanted: &dyn std::fmt::Display,
     ) -> Result<(), Status> {
         match self {
-            Self::Stranger(why) => Err(Status::unauthenticated(why)),
+            Self::Unidentified(why) => Err(Status::unauthenticated(why)),
             Self::Known(found) if !fits(found) => Err(Status::permission_denied(format!(
                 "the certificate is that of {found}, not of {wanted}"
             ))),

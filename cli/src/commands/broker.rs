@@ -82,5 +82,5 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let _metrics = args.metrics.serve_guarded(Arc::new(authorize), Arc::new(read)).await?;
     let config =
         Config { name, replica, network, control, listen, peer_listen, data, tls, trace_steps };
-    spanmq_broker::run(config, meter, shutdown).await.map_err(Failure::failed)
+    spanmq_broker::run(config, meter, Box::pin(shutdown)).await.map_err(Failure::failed)
 }

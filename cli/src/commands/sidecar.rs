@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use spanmq_broker::sidecar::{Config, Meter, Sidecar, SidecarError};
+use spanmq_sidecar::{Config, Meter, Sidecar, SidecarError};
 
 use crate::{
     connect::CredentialFlags,

@@ -1,6 +1,6 @@
 //! A sidecar's metrics.
 
-use spanmq_broker::sidecar::Readings;
+use spanmq_sidecar::Readings;
 
 use super::set::MetricSet;
 

@@ -13,13 +13,12 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
-use super::{Shared, state::State, stopped};
+use super::{settles::stopped, shared::Shared, state::State};
 use crate::{
     Error, Reason,
-    connection::{Connection, Turn},
+    connection::{Connection, ConnectionId},
     credentials::Channel,
-    grpc::{broker, from_status, is_passing, response, told_to_quit},
-    lock::lock,
+    grpc::{consume, is_retryable, response, told_to_quit},
 };
 
 /// How long, and for how many round trips, a close waits for deliveries that are on their way.
@@ -33,7 +32,7 @@ pub(super) struct Driver {
     shared: Arc<Shared>,
     /// Unset between calls.
     responses: Option<Responses>,
-    turn: Turn,
+    connection_id: ConnectionId,
 }
 
 fn open_call(
@@ -46,11 +45,9 @@ fn open_call(
     let first = ConsumeRequest { subscribe: Some(subscribe), ..Default::default() };
     let writer = shared.clone();
     let later = stream::poll_fn(move |cx| next_request(&writer, &mut generation, cx));
-    let renewal = |access_token| ConsumeRequest { access_token, ..Default::default() };
-    let requests = channel.renewing(stream::iter([first]).chain(later), renewal);
+    let opening = consume(channel, stream::iter([first]).chain(later).boxed());
     async move {
-        let call = broker(channel).consume(requests).await;
-        let mut responses = call.map_err(from_status)?.into_inner();
+        let mut responses = opening.await?;
         while !read(&mut responses, &shared).await? {}
         Ok(responses)
     }
@@ -62,8 +59,8 @@ fn next_request(
     generation: &mut Option<u64>,
     cx: &mut Context,
 ) -> Poll<Option<ConsumeRequest>> {
-    let mut state = lock(&shared.state);
-    if *generation != Some(state.generation()) || state.ended.is_some() {
+    let mut state = shared.state.lock();
+    if *generation != Some(state.requests.wants.subscribe.generation) || state.ended.is_some() {
         return Poll::Ready(None);
     }
     let Some(request) = state.write() else {
@@ -71,7 +68,7 @@ fn next_request(
         return Poll::Pending;
     };
     generation.take_if(|_| request.quit.is_some());
-    if state.settles.is_all_written() {
+    if state.requests.wants.has_written_settles() {
         shared.written.notify_waiters();
     }
     Poll::Ready(Some(request))
@@ -94,10 +91,11 @@ async fn read(responses: &mut Responses, shared: &Shared) -> Result<bool, Error>
 impl Driver {
     pub async fn open(connection: Arc<Connection>, shared: Arc<Shared>) -> Result<Self, Error> {
         // Made first: only its drop ends the request side of a call that is given up.
-        let mut driver = Self { connection, shared, responses: None, turn: Turn::default() };
+        let mut driver =
+            Self { connection, shared, responses: None, connection_id: ConnectionId::default() };
         let open = |channel| open_call(channel, &driver.shared);
-        let (responses, turn) = driver.connection.attempt_in_time(open).await?;
-        (driver.responses, driver.turn) = (Some(responses), turn);
+        let (responses, connection_id) = driver.connection.attempt_in_time(open).await?;
+        (driver.responses, driver.connection_id) = (Some(responses), connection_id);
         Ok(driver)
     }
 
@@ -125,12 +123,14 @@ impl Driver {
             let Err(cause) = self.read_all().await;
             self.responses = None;
             self.shared.is_in_doubt.store(self.shared.is_stored, Relaxed);
-            if !is_passing(&cause) {
+            if !is_retryable(&cause) {
                 return cause;
             }
             let open = |channel| open_call(channel, &self.shared);
-            match self.connection.reopen(self.turn, &cause, open).await {
-                Ok((responses, turn)) => (self.responses, self.turn) = (Some(responses), turn),
+            match self.connection.reopen(self.connection_id, &cause, open).await {
+                Ok((responses, connection_id)) => {
+                    (self.responses, self.connection_id) = (Some(responses), connection_id)
+                }
                 Err(error) => return error,
             }
             self.shared.change(|state| state.reconnected(&cause));
@@ -143,7 +143,7 @@ impl Driver {
         let responses = self.responses.as_mut().ok_or_else(stopped)?;
         loop {
             let is_paused = {
-                let mut state = lock(&self.shared.state);
+                let mut state = self.shared.state.lock();
                 state.is_paused = !state.should_read();
                 state.is_paused
             };
@@ -157,7 +157,7 @@ impl Driver {
 
     /// A call that has broken ends at once, and its subscription went with it.
     async fn quit(&mut self, deadline: Instant) -> Result<(), Error> {
-        let has_crashed = lock(&self.shared.state).has_crashed;
+        let has_crashed = self.shared.state.lock().has_crashed;
         let Some(responses) = self.responses.as_mut().filter(|_| !has_crashed) else {
             return Ok(());
         };
@@ -179,13 +179,13 @@ impl Driver {
 /// Deliveries that a quit overtakes come back marked as redelivered, and those that are released
 /// do not. So this waits for what is on its way, until a round trip brings no more.
 async fn collect(shared: &Shared) {
-    if !shared.is_stored || lock(&shared.state).has_crashed {
+    if !shared.is_stored || shared.state.lock().has_crashed {
         return;
     }
     for _ in 0..COLLECT_ROUNDS {
         let (before, barrier) = shared.change(|state| (state.arrivals, state.barrier()));
         let _ = barrier.await;
-        if lock(&shared.state).arrivals == before {
+        if shared.state.lock().arrivals == before {
             return;
         }
     }

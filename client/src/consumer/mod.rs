@@ -1,22 +1,26 @@
 //! Receiving. All that a consumer wants is one [`State`], which a task declares whole on each
 //! connection: there are no commands to replay.
 
+mod batch;
+mod delivery;
 mod driver;
-mod lot;
 mod returned;
 mod settles;
+mod shared;
 mod state;
+mod tokens;
 
 use std::{
     fmt,
     sync::{
-        Arc, Mutex,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
     task::{JoinHandle, yield_now},
@@ -24,16 +28,19 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::lot::Lot;
-pub use self::settles::Settlement;
 use self::{
+    batch::ReceivedBatch,
+    delivery::Deliveries,
     driver::Driver,
+    settles::stopped,
+    shared::Shared,
     state::{Arrival, State},
 };
-use crate::{
-    Delivery, Error, Event, Reason, Subscription, connection::Connection, delivery::Deliveries,
-    lock::lock,
+pub use self::{
+    delivery::{Delivery, Event},
+    settles::Settlement,
 };
+use crate::{Error, Reason, Subscription, connection::Connection};
 
 /// How often a receive that has no need to wait lets the connection's tasks run.
 const YIELD_EVERY: Duration = Duration::from_millis(1);
@@ -50,46 +57,6 @@ pub struct Consumer {
     shared: Arc<Shared>,
     closing: CancellationToken,
     task: JoinHandle<Result<(), Error>>,
-}
-
-struct Shared {
-    state: Mutex<State>,
-    timeout: Duration,
-    is_stored: bool,
-    /// Whether the home may send a key's next message before the last is settled.
-    has_wide_window: bool,
-    /// Set while a stored consumer has no call. What it has read ahead may be another's by now.
-    is_in_doubt: AtomicBool,
-    /// Wakes a receive that waits for the settles to be written.
-    written: Notify,
-    /// Wakes the application's receive.
-    arrived: Notify,
-    /// Wakes the task, when it had stopped reading.
-    room: Notify,
-}
-
-impl Shared {
-    /// Makes a change after which there may be more to write, or a reason to read.
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = lock(&self.state);
-        let result = change(&mut state);
-        if let Some(writer) = state.writer.take() {
-            writer.wake();
-        }
-        if state.is_paused && state.should_read() {
-            state.is_paused = false;
-            self.room.notify_one();
-        }
-        result
-    }
-
-    async fn flush(&self) -> Result<(), Error> {
-        let last = lock(&self.state).settles.last();
-        // Settles are answered in order, and a failure among them is kept.
-        let answered = Settlement::new(last, self.timeout).answered().await;
-        let failure = lock(&self.state).settles.take_failure();
-        answered.and(failure.map_or(Ok(()), Err))
-    }
 }
 
 /// A receive in progress. However that ends, its pull ends with it.
@@ -176,9 +143,9 @@ impl Consumer {
             let gap = self.shared.change(|state| match state.take()? {
                 Arrival::Gap(gap) => Some(Some(gap)),
                 Arrival::Batch(batch) => {
-                    let lot = Arc::new(Lot::new(batch, &self.shared));
-                    state.track(&lot);
-                    self.current = Deliveries::new(lot);
+                    let batch = Arc::new(ReceivedBatch::new(batch, &self.shared));
+                    batch.tokens().inspect(|tokens| state.track(tokens));
+                    self.current = Deliveries::new(batch);
                     Some(None)
                 }
             })?;
@@ -207,17 +174,17 @@ impl Consumer {
 
     /// Releases a delivery that would pass one of its key that has been given back.
     fn admit(&self, delivery: &Delivery) -> bool {
-        if lock(&self.shared.state).returned.is_empty() {
+        if self.shared.state.lock().returned.is_empty() {
             return true;
         }
         let (Some(key), Some(token)) = (delivery.key(), delivery.stored_token()) else {
             return true;
         };
-        let is_in_turn = lock(&self.shared.state).returned.admit(key, token.offset);
-        if !is_in_turn {
+        let is_in_order = self.shared.state.lock().returned.admit(key, token.offset);
+        if !is_in_order {
             delivery.release();
         }
-        is_in_turn
+        is_in_order
     }
 
     /// A worker that always finds a delivery buffered never waits, and so could keep its own
@@ -229,8 +196,8 @@ impl Consumer {
         self.yielded_at = Instant::now();
         let written = self.shared.written.notified();
         let (has_unseen, is_written) = {
-            let state = lock(&self.shared.state);
-            (state.has_unseen(), state.settles.is_all_written())
+            let state = self.shared.state.lock();
+            (state.has_unseen(), state.requests.wants.has_written_settles())
         };
         if !has_unseen && self.current.is_empty() || self.shared.is_in_doubt.load(Relaxed) {
             return;
@@ -253,8 +220,8 @@ impl Consumer {
         loop {
             // Read first: whatever came before the end is then still handed out.
             let (ended, pulls, is_pulling) = {
-                let state = lock(&self.shared.state);
-                (state.ended.clone(), state.pulls(), state.is_pulling())
+                let state = self.shared.state.lock();
+                (state.ended.clone(), state.requests.wants.pulls(), state.is_pulling())
             };
             match (self.buffered(), ended) {
                 (Some(event), _) => return Ok(Some(event)),
@@ -293,8 +260,4 @@ impl fmt::Debug for Consumer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Consumer").finish_non_exhaustive()
     }
-}
-
-fn stopped() -> Error {
-    Error::new(Reason::Quit, "the runtime that this consumer was made on has stopped")
 }

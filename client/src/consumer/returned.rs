@@ -4,14 +4,14 @@
 use std::collections::{BTreeMap, VecDeque};
 
 /// An ordering key, and a message's offset in its queue.
-type Place = (String, u64);
+type KeyOffset = (String, u64);
 
 /// The keyed deliveries that were nacked or released, while later ones may still be unread.
 #[derive(Default)]
 pub(super) struct Returned {
     /// With the ID of the settle that gave each back.
-    settle_of: BTreeMap<Place, u64>,
-    oldest_first: VecDeque<(u64, Place)>,
+    settle_of: BTreeMap<KeyOffset, u64>,
+    oldest_first: VecDeque<(u64, KeyOffset)>,
 }
 
 impl Returned {
@@ -26,21 +26,21 @@ impl Returned {
 
     /// All that is still unread was sent after the home had taken the settles up to this one.
     pub fn forget_up_to(&mut self, answered: u64) {
-        while let Some((settle, place)) = self.oldest_first.pop_front_if(|it| it.0 <= answered) {
-            if self.settle_of.get(&place) == Some(&settle) {
-                self.settle_of.remove(&place);
+        while let Some((settle, position)) = self.oldest_first.pop_front_if(|it| it.0 <= answered) {
+            if self.settle_of.get(&position) == Some(&settle) {
+                self.settle_of.remove(&position);
             }
         }
     }
 
     /// False if this delivery would pass an earlier one of its key. The earliest is always let in.
     pub fn admit(&mut self, key: String, offset: u64) -> bool {
-        let (first, place) = ((key.clone(), 0), (key, offset));
-        let is_in_turn = self.settle_of.range(&first..&place).next().is_none();
-        if is_in_turn {
-            self.settle_of.remove(&place);
+        let (first, position) = ((key.clone(), 0), (key, offset));
+        let is_in_order = self.settle_of.range(&first..&position).next().is_none();
+        if is_in_order {
+            self.settle_of.remove(&position);
         }
-        is_in_turn
+        is_in_order
     }
 }
 

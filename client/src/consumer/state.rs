@@ -10,15 +10,15 @@ use spanmq_api::{
     Token,
     limits::MAX_PREFETCH,
     v1::{
-        Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Pull, Quit, Settled, Subscribe,
+        Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Pull, Settled, Subscribe,
         TokenRange,
     },
 };
 
 use super::{
-    Lot,
     returned::Returned,
-    settles::{Settles, Verdict},
+    settles::{Requests, SharedOutcome},
+    tokens::BatchTokens,
 };
 use crate::{Error, Gap, GapReason};
 
@@ -38,6 +38,7 @@ fn tokens_in(range: TokenRange) -> impl Iterator<Item = Token> {
     (0..count.min(MAX_PREFETCH).into()).map(token)
 }
 
+/// What has come for the application.
 pub(super) enum Arrival {
     Batch(DeliveryBatch),
     Gap(Gap),
@@ -61,8 +62,8 @@ impl Arrival {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Without `held`. Its generation also numbers the calls.
-    subscribe: Subscribe,
+    /// The generation of its subscription also numbers the calls.
+    pub requests: Requests,
     is_stored: bool,
     /// What the application has not seen, each with the last settle that was answered before it.
     inbox: VecDeque<(Arrival, u64)>,
@@ -73,13 +74,9 @@ pub(super) struct State {
     pub returned: Returned,
     /// Counts responses with deliveries.
     pub arrivals: u64,
-    lots: VecDeque<Weak<Lot>>,
+    /// The tokens of the batches that the application has, oldest first.
+    batches: VecDeque<Weak<BatchTokens>>,
     sweep_at: usize,
-    pub settles: Settles,
-    /// With a count of zero while no receive is waiting.
-    pull: Pull,
-    is_pull_written: bool,
-    quit: Option<Quit>,
     /// The application panicked with a delivery in its hands, so the call ends without a quit.
     pub has_crashed: bool,
     pub ended: Option<Error>,
@@ -90,28 +87,25 @@ pub(super) struct State {
 
 impl State {
     pub fn new(subscribe: Subscribe, is_stored: bool) -> Self {
-        Self { subscribe, is_stored, ..Self::default() }
-    }
-
-    pub fn generation(&self) -> u64 {
-        self.subscribe.generation
+        let mut state = Self { is_stored, ..Self::default() };
+        state.requests.wants.subscribe = subscribe;
+        state
     }
 
     /// The first request of a new call. The settles and the pull follow it.
     pub fn declare(&mut self) -> Subscribe {
-        self.subscribe.generation += 1;
-        self.settles.rewind();
-        self.is_pull_written = !self.is_pulling();
         let mut held = Vec::new();
         if self.is_stored {
-            held.extend(self.settles.held().chain(self.unseen()));
+            let settling = self.requests.wants.settles().iter().flat_map(|(it, _)| it.given_up());
+            held.extend(settling.copied().chain(self.unseen()));
             // An application may keep deliveries that timed out long ago; the newest count.
-            for lot in self.lots.iter().rev().filter_map(Weak::upgrade) {
-                lot.unsettled().for_each(|token| token.push_onto(&mut held));
+            for batch in self.batches.iter().rev().filter_map(Weak::upgrade) {
+                batch.held().for_each(|token| token.push_onto(&mut held));
             }
             held.truncate(2 * MAX_PREFETCH as usize);
         }
-        Subscribe { held, ..self.subscribe.clone() }
+        self.requests.wants.subscribe.generation += 1;
+        self.requests.wants.declare(held)
     }
 
     pub fn reconnected(&mut self, cause: &Error) {
@@ -122,33 +116,28 @@ impl State {
     }
 
     pub fn write(&mut self) -> Option<ConsumeRequest> {
-        let mut request = ConsumeRequest { settle: self.settles.write(), ..Default::default() };
-        if self.settles.is_all_written() {
-            if !self.is_pull_written && (!self.is_pulling() || self.wants_delivery()) {
-                (request.pull, self.is_pull_written) = (Some(self.pull), true);
-            }
-            // With the last release, or the home would hand those deliveries straight back.
-            request.quit = self.quit.take();
-        }
-        (request != ConsumeRequest::default()).then_some(request)
+        let may_pull = !self.is_pulling() || self.wants_delivery();
+        self.requests.wants.next_request(may_pull)
     }
 
     /// Answers never wait behind deliveries. The prefetch bounds what is read for their sake.
     pub fn should_read(&self) -> bool {
         let limit = if self.is_stored { STORED_READ_AHEAD_BYTES } else { LIVE_READ_AHEAD_BYTES };
-        self.inbox_bytes < limit || !self.settles.is_empty()
+        self.inbox_bytes < limit || !self.requests.wants.settles().is_empty()
     }
 
     pub fn read(&mut self, response: ConsumeResponse) {
         self.arrivals += u64::from(!response.batches.is_empty());
         for batch in response.batches {
-            if self.pulls() && self.is_stored && !self.wants_delivery() {
+            if self.requests.wants.pulls() && self.is_stored && !self.wants_delivery() {
                 // It used up the broker's copy of the pull, if there is a pull.
-                self.is_pull_written &= !self.is_pulling();
-                self.settles.release(batch.tokens.into_iter().collect());
+                if self.is_pulling() {
+                    self.requests.wants.set_pull(self.requests.wants.pull());
+                }
+                self.requests.release(batch.tokens.into_iter().collect());
             } else {
                 self.push(Arrival::Batch(batch));
-                (self.pull.count, self.is_pull_written) = (0, true);
+                self.requests.wants.end_pull();
             }
         }
         if !response.revoked.is_empty() {
@@ -160,10 +149,11 @@ impl State {
         if let Some(settled) = response.settled {
             // A live token ends with its connection, and no message depends on it.
             let stale = if self.is_stored { settled.stale } else { 0 };
-            self.settles.answer(Settled { stale, ..settled });
+            self.requests.answer(Settled { stale, ..settled });
         }
-        if response.drained.is_some_and(|it| it.id == self.pull.id && self.is_pull_written) {
-            self.pull.count = 0;
+        let wants = &mut self.requests.wants;
+        if response.drained.is_some_and(|it| it.id == wants.pull().id && wants.is_pull_written()) {
+            wants.end_pull();
         }
     }
 
@@ -175,12 +165,12 @@ impl State {
         !self.inbox.is_empty()
     }
 
-    /// Marks what the application has not seen: the rest of the newest lot now, and the inbox's
+    /// Marks what the application has not seen: the rest of the newest batch now, and the inbox's
     /// batches as they are taken.
     fn revoke(&mut self, ranges: Vec<TokenRange>) {
-        let newest = self.lots.back().and_then(Weak::upgrade);
+        let newest = self.batches.back().and_then(Weak::upgrade);
         for token in ranges.into_iter().flat_map(tokens_in) {
-            newest.iter().for_each(|lot| lot.revoke(token));
+            newest.iter().for_each(|batch| batch.revoke(token));
             self.revoked.extend(self.has_unseen().then_some(token));
         }
         if self.revoked.len() > self.sweep_revoked_at + REVOKED_SLACK {
@@ -202,7 +192,7 @@ impl State {
             return;
         }
         self.inbox_bytes += arrival.cost();
-        self.inbox.push_back((arrival, self.settles.answered_id()));
+        self.inbox.push_back((arrival, self.requests.answered_id()));
     }
 
     pub fn take(&mut self) -> Option<Arrival> {
@@ -219,47 +209,48 @@ impl State {
     }
 
     /// Counts a batch as held, for as long as the application has it.
-    pub fn track(&mut self, lot: &Arc<Lot>) {
+    pub fn track(&mut self, batch: &Arc<BatchTokens>) {
         if !self.is_stored {
             return;
         }
-        if let Some(tokens) = lot.batch.tokens.filter(|_| !self.revoked.is_empty()) {
-            tokens_in(tokens).filter(|it| self.revoked.remove(it)).for_each(|it| lot.revoke(it));
+        if !self.revoked.is_empty() {
+            tokens_in(batch.range)
+                .filter(|it| self.revoked.remove(it))
+                .for_each(|it| batch.revoke(it));
         }
-        if self.lots.len() >= self.sweep_at {
-            self.lots.retain(|lot| lot.upgrade().is_some_and(|it| it.unsettled().next().is_some()));
-            self.sweep_at = 2 * self.lots.len() + 16;
+        if self.batches.len() >= self.sweep_at {
+            self.batches.retain(|it| it.upgrade().is_some_and(|it| it.held().next().is_some()));
+            self.sweep_at = 2 * self.batches.len() + 16;
         }
-        self.lots.push_back(Arc::downgrade(lot));
+        self.batches.push_back(Arc::downgrade(batch));
     }
 
-    pub fn pulls(&self) -> bool {
-        self.subscribe.prefetch == Some(0)
+    fn pull(&mut self, count: u32, no_wait: bool) {
+        let id = self.requests.wants.pull().id + 1;
+        self.requests.wants.set_pull(Pull { id, count, no_wait });
     }
 
     pub fn is_pulling(&self) -> bool {
-        self.pull.count > 0
+        self.requests.wants.pull().count > 0
     }
 
     /// What comes before a release is answered may be later than what was released.
     fn wants_delivery(&self) -> bool {
-        self.is_pulling() && !self.settles.is_releasing()
+        self.is_pulling() && !self.requests.is_releasing()
     }
 
     pub fn begin_receive(&mut self, no_wait: bool) {
-        if self.pulls() && self.inbox.is_empty() {
-            self.pull = Pull { id: self.pull.id + 1, count: 1, no_wait };
-            self.is_pull_written = false;
+        if self.requests.wants.pulls() && self.inbox.is_empty() {
+            self.pull(1, no_wait);
         }
     }
 
     /// Withdraws a pull that was not served, and releases what came too late for it.
     pub fn end_receive(&mut self) {
         if self.is_pulling() {
-            self.pull = Pull { id: self.pull.id + 1, count: 0, no_wait: false };
-            self.is_pull_written = false;
+            self.pull(0, false);
         }
-        if self.pulls() {
+        if self.requests.wants.pulls() {
             self.release_unseen();
         }
     }
@@ -269,24 +260,24 @@ impl State {
             let ranges = self.unseen().collect();
             self.inbox.clear();
             self.inbox_bytes = 0;
-            self.settles.release(ranges);
+            self.requests.release(ranges);
         }
     }
 
     /// Its answer comes after all that the home has sent so far.
-    pub fn barrier(&mut self) -> Verdict {
-        self.settles.push_ranges(Action::Extend, Vec::new())
+    pub fn barrier(&mut self) -> SharedOutcome {
+        self.requests.settle_ranges(Action::Extend, Vec::new())
     }
 
     pub fn quit(&mut self) {
         self.release_unseen();
-        self.quit = Some(Quit::default());
+        self.requests.wants.quit();
     }
 
     /// The home gives a stored consumer's deliveries to others, so those are not handed out.
     pub fn end(&mut self, error: Error) {
         self.release_unseen();
-        self.settles.abandon(&error);
+        self.requests.abandon(&error);
         self.ended.get_or_insert(error);
     }
 }

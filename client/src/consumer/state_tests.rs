@@ -1,3 +1,5 @@
+//! What a consumer writes, and what it declares after a reconnect.
+
 use spanmq_api::{Token, v1::Drained};
 
 use super::*;
@@ -23,7 +25,7 @@ fn answer(state: &mut State, id: u64) {
 }
 
 fn ack(state: &mut State, offset: u64) {
-    drop(state.settles.push(Action::Ack, Token { lease: 7, offset }));
+    drop(state.requests.settle(Action::Ack, Token { lease: 7, offset }));
 }
 
 #[test]
@@ -88,4 +90,10 @@ fn a_full_inbox_stops_the_reading_unless_an_answer_is_due() {
     assert!(!state.should_read());
     ack(&mut state, 1);
     assert!(state.should_read());
+}
+
+#[test]
+fn a_delivery_can_be_handled_inside_catch_unwind() {
+    let deliveries = Vec::<crate::Delivery>::new();
+    assert_eq!(std::panic::catch_unwind(|| deliveries.len()).ok(), Some(0));
 }

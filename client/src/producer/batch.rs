@@ -37,11 +37,11 @@ struct Span {
     result: Result<Published, Error>,
 }
 
-type Verdict = Shared<oneshot::Receiver<Arc<[Span]>>>;
+type SharedOutcome = Shared<oneshot::Receiver<Arc<[Span]>>>;
 
 /// The outcome of one message, to await or to drop. The message is on its way either way.
 pub struct Receipt {
-    verdict: Verdict,
+    outcomes: SharedOutcome,
     index: u32,
 }
 
@@ -54,7 +54,7 @@ impl Receipt {
     /// As [`outcome`](Self::outcome), for a caller that polls.
     pub fn poll_outcome(&mut self, cx: &mut Context<'_>) -> Poll<Result<Published, Error>> {
         let index = self.index;
-        self.verdict.poll_unpin(cx).map(|spans| {
+        self.outcomes.poll_unpin(cx).map(|spans| {
             let spans = spans.as_deref().unwrap_or_default();
             let span = spans.get(spans.partition_point(|span| span.end <= index));
             let stopped = || unknown("the producer's runtime has stopped");
@@ -84,7 +84,8 @@ pub(super) fn unknown(cause: impl fmt::Display) -> Error {
     Error::new(Reason::OutcomeUnknown, message)
 }
 
-pub(super) struct Batch {
+/// A batch from its first message until the broker has answered all of them.
+pub(super) struct PendingBatch {
     /// Takes messages until the batch is sealed; then they move to `sealed`.
     open: Option<BytesMut>,
     sealed: Bytes,
@@ -102,12 +103,12 @@ pub(super) struct Batch {
     spans: Vec<Span>,
     /// `None` once the receipts have their outcomes.
     decide: Option<oneshot::Sender<Arc<[Span]>>>,
-    verdict: Verdict,
+    outcomes: SharedOutcome,
 }
 
-impl Batch {
+impl PendingBatch {
     pub fn new(capacity: usize, deadline: Instant) -> Self {
-        let (decide, verdict) = oneshot::channel();
+        let (decide, outcomes) = oneshot::channel();
         Self {
             open: Some(BytesMut::with_capacity(capacity)),
             sealed: Bytes::new(),
@@ -120,7 +121,7 @@ impl Batch {
             answered: 0,
             spans: Vec::new(),
             decide: Some(decide),
-            verdict: verdict.shared(),
+            outcomes: outcomes.shared(),
         }
     }
 
@@ -145,7 +146,7 @@ impl Batch {
     }
 
     pub fn last_receipt(&self) -> Receipt {
-        Receipt { verdict: self.verdict.clone(), index: self.count - 1 }
+        Receipt { outcomes: self.outcomes.clone(), index: self.count - 1 }
     }
 
     pub fn seal(&mut self) {

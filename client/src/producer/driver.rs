@@ -16,13 +16,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
-use super::Shared;
+use super::shared::Shared;
 use crate::{
     Error, Reason,
-    connection::{Connection, Turn},
+    connection::{Connection, ConnectionId},
     credentials::Channel,
-    grpc::{broker, from_status, is_passing, response, told_to_quit},
-    lock::lock,
+    grpc::{is_retryable, produce, response},
     unique_id::unique_id,
 };
 
@@ -35,7 +34,7 @@ pub(super) struct Driver {
     shared: Arc<Shared>,
     identity: OpenProducer,
     call: Call,
-    turn: Turn,
+    connection_id: ConnectionId,
 }
 
 /// One `Produce` call.
@@ -54,22 +53,20 @@ impl Call {
     ) -> impl Future<Output = Result<Self, Error>> + use<> {
         let open = ProduceRequest { open: Some(identity.clone()), ..Default::default() };
         let (start, started) = oneshot::channel();
-        let shared = shared.clone();
+        let (shared, writer) = (shared.clone(), shared.clone());
         let batches = stream::once(started).flat_map(move |number| {
-            let (shared, number) = (shared.clone(), number.ok());
+            let (shared, number) = (writer.clone(), number.ok());
             stream::poll_fn(move |cx| next_request(&shared, number, cx))
         });
         let quit = ProduceRequest { quit: Some(Quit::default()), ..Default::default() };
         let requests = stream::iter([open]).chain(batches).chain(stream::iter([quit]));
-        let renewal = |access_token| ProduceRequest { access_token, ..Default::default() };
-        let requests = channel.renewing(requests, renewal);
-        async {
-            let call = broker(channel).produce(requests).await;
-            let mut responses = call.map_err(from_status)?.into_inner();
+        let opening = produce(channel, requests.boxed());
+        async move {
+            let mut responses = opening.await?;
             loop {
                 let answer = response(responses.message().await)?;
                 if let Some(quit) = answer.quit {
-                    return Err(told_to_quit(&quit.reason));
+                    return Err(shared.told_to_quit(quit));
                 }
                 if let Some(opened) = answer.opened {
                     return Ok(Self { responses, opened, start: Some(start) });
@@ -85,7 +82,7 @@ fn next_request(
     call: Option<u64>,
     cx: &mut Context,
 ) -> Poll<Option<ProduceRequest>> {
-    let mut state = lock(&shared.state);
+    let mut state = shared.state.lock();
     if call != Some(state.call) {
         return Poll::Ready(None);
     }
@@ -107,8 +104,8 @@ impl Driver {
     ) -> Result<Self, Error> {
         let identity = OpenProducer { producer_id: unique_id(), ..labels };
         let open = |channel| Call::open(channel, &identity, &shared);
-        let (call, turn) = connection.attempt_in_time(open).await?;
-        let mut driver = Self { connection, shared, identity, call, turn };
+        let (call, connection_id) = connection.attempt_in_time(open).await?;
+        let mut driver = Self { connection, shared, identity, call, connection_id };
         driver.start_call();
         Ok(driver)
     }
@@ -122,7 +119,7 @@ impl Driver {
         let closed = async {
             closing.cancelled().await;
             let deadline = Instant::now() + shared.timeout;
-            shared.settle().await;
+            shared.all_decided().await;
             deadline
         };
         tokio::select! {
@@ -142,10 +139,10 @@ impl Driver {
     async fn keep_open(&mut self) -> Error {
         loop {
             let Err(cause) = self.read_outcomes().await;
-            let goes_on = self.shared.release(|state| {
+            let goes_on = self.shared.change(|state| {
                 state.call += 1;
                 match cause.reason() {
-                    _ if is_passing(&cause) => {
+                    _ if is_retryable(&cause) => {
                         state.pending.disconnect(&cause);
                         true
                     }
@@ -161,8 +158,8 @@ impl Driver {
                 return cause;
             }
             let open = |channel| Call::open(channel, &self.identity, &self.shared);
-            match self.connection.reopen(self.turn, &cause, open).await {
-                Ok(reopened) => (self.call, self.turn) = reopened,
+            match self.connection.reopen(self.connection_id, &cause, open).await {
+                Ok(reopened) => (self.call, self.connection_id) = reopened,
                 Err(error) => return error,
             }
             self.start_call();
@@ -172,7 +169,7 @@ impl Driver {
     fn start_call(&mut self) {
         self.identity.resumed = true;
         self.identity.pinned_to.clone_from(&self.call.opened.pinned_to);
-        let call = self.shared.release(|state| {
+        let call = self.shared.change(|state| {
             state.pending.connect(&self.call.opened, Instant::now());
             state.call
         });
@@ -184,18 +181,18 @@ impl Driver {
     async fn read_outcomes(&mut self) -> Result<Infallible, Error> {
         loop {
             let answer = response(self.call.responses.message().await)?;
-            self.shared.release(|state| {
+            self.shared.change(|state| {
                 answer.batch_outcomes.iter().for_each(|outcome| state.pending.answer(outcome));
             });
             if let Some(quit) = answer.quit {
-                return Err(told_to_quit(&quit.reason));
+                return Err(self.shared.told_to_quit(quit));
             }
         }
     }
 
     /// The request side then sends `Quit` and closes.
     fn end(&self, error: Error) {
-        self.shared.release(|state| {
+        self.shared.change(|state| {
             state.call += 1;
             state.pending.abandon(&error);
             state.ended.get_or_insert(error);
@@ -218,7 +215,7 @@ async fn watch_deadlines(shared: &Shared) -> Infallible {
         while let Some(at) = next {
             sleep_until(at).await;
             let now = Instant::now();
-            next = shared.release(|state| {
+            next = shared.change(|state| {
                 let next = state.pending.expire(now);
                 state.watching_deadlines = next.is_some();
                 next.map(|deadline| deadline.min(now + interval))

@@ -27,7 +27,7 @@ const LENGTH_BYTES: usize = 7;
 const RECHECK: Duration = Duration::from_secs(60);
 
 /// What is held for one destination.
-struct Lane {
+struct DestinationBuffer {
     destination: String,
     /// Persistent, then transient.
     series: [Series; 2],
@@ -35,7 +35,7 @@ struct Lane {
     queued: bool,
 }
 
-impl Lane {
+impl DestinationBuffer {
     fn load(&self) -> Load {
         let [one, other] = [self.series[0].load, self.series[1].load];
         Load { waiting: one.waiting + other.waiting, written: one.written + other.written }
@@ -44,13 +44,13 @@ impl Lane {
 
 #[derive(Default)]
 pub(super) struct Pending {
-    lanes: Vec<Lane>,
+    buffers: Vec<DestinationBuffer>,
     by_name: HashMap<String, usize>,
-    /// The lane of the last message, which spares most messages the hashing.
+    /// The buffer of the last message, which spares most messages the hashing.
     last: usize,
-    /// Lanes that may have something to write, in turn.
+    /// Buffers that may have something to write, in turn.
     ready: VecDeque<usize>,
-    /// Forgotten lanes used no number above this, so one that comes back can go on from here.
+    /// Forgotten buffers used no number above this, so one that comes back can go on from here.
     retired_sequence: u64,
     forget_at: usize,
     batches_written: u64,
@@ -92,8 +92,8 @@ impl Pending {
             packed::check_properties(properties)?;
             bytes += properties.encoded_len();
         }
-        let index = self.lane_for(&message.destination)?;
-        if self.lanes[index].load().waiting >= DESTINATION_BUFFER_BYTES
+        let index = self.buffer_for(&message.destination)?;
+        if self.buffers[index].load().waiting >= DESTINATION_BUFFER_BYTES
             || self.load.waiting >= BUFFER_BYTES
         {
             return Ok(None);
@@ -109,13 +109,13 @@ impl Pending {
             && self.load.written <= self.stream_window
             && let Some(index) = self.ready.pop_front()
         {
-            self.lanes[index].queued = false;
+            self.buffers[index].queued = false;
             for transient in [false, true] {
-                let lane = &self.lanes[index];
-                let written = lane.load().written;
+                let buffer = &self.buffers[index];
+                let written = buffer.load().written;
                 // A batch that is larger than the window goes alone.
                 let fits = |len| written == 0 || written + len <= self.destination_window;
-                if !lane.series[usize::from(transient)].next_len().is_some_and(fits) {
+                if !buffer.series[usize::from(transient)].next_len().is_some_and(fits) {
                     continue;
                 }
                 self.batches_written += 1;
@@ -123,7 +123,7 @@ impl Pending {
                 let write =
                     |series: &mut Series, failure: &mut _| series.write(order, max_body, failure);
                 if let Some(batch) = self.change(index, transient, write) {
-                    let destination = self.lanes[index].destination.clone();
+                    let destination = self.buffers[index].destination.clone();
                     bytes += batch.packed.len() + destination.len();
                     batches.push(v1::Batch { destination, transient, ..batch });
                 }
@@ -148,7 +148,7 @@ impl Pending {
     /// The broker ended the stream at a batch that it would not take, after answering all before
     /// it and reading none after it. Returns whether there is such a batch.
     pub fn reject_one(&mut self, error: &Error) -> bool {
-        let all = self.lanes.iter().flat_map(|lane| &lane.series);
+        let all = self.buffers.iter().flat_map(|buffer| &buffer.series);
         let Some(order) = all.filter_map(Series::first_written).min() else { return false };
         self.change_all(|series, _, failure| {
             if series.first_written() == Some(order) {
@@ -179,7 +179,7 @@ impl Pending {
 
     /// A receipt for each batch that has no outcome yet.
     pub fn undecided(&self) -> impl Iterator<Item = Receipt> {
-        self.lanes.iter().flat_map(|lane| &lane.series).flat_map(Series::undecided)
+        self.buffers.iter().flat_map(|buffer| &buffer.series).flat_map(Series::undecided)
     }
 
     pub fn take_failure(&mut self) -> Option<Error> {
@@ -193,63 +193,68 @@ impl Pending {
         transient: bool,
         change: impl FnOnce(&mut Series, &mut FirstFailure) -> T,
     ) -> T {
-        let lane = &mut self.lanes[index];
-        let series = &mut lane.series[usize::from(transient)];
+        let buffer = &mut self.buffers[index];
+        let series = &mut buffer.series[usize::from(transient)];
         let before = series.load;
         let result = change(series, &mut self.failure);
         self.load.waiting = self.load.waiting + series.load.waiting - before.waiting;
         self.load.written = self.load.written + series.load.written - before.written;
-        if !lane.queued && lane.load().waiting > 0 {
-            lane.queued = true;
+        if !buffer.queued && buffer.load().waiting > 0 {
+            buffer.queued = true;
             self.ready.push_back(index);
         }
         result
     }
 
     fn change_all(&mut self, mut change: impl FnMut(&mut Series, bool, &mut FirstFailure)) {
-        for index in 0..self.lanes.len() {
+        for index in 0..self.buffers.len() {
             for transient in [false, true] {
-                if self.lanes[index].series[usize::from(transient)].load != Load::default() {
+                if self.buffers[index].series[usize::from(transient)].load != Load::default() {
                     self.change(index, transient, |series, first| change(series, transient, first));
                 }
             }
         }
     }
 
-    fn lane_for(&mut self, name: &str) -> Result<usize, Error> {
-        if self.lanes.get(self.last).is_none_or(|lane| lane.destination != name) {
+    fn buffer_for(&mut self, name: &str) -> Result<usize, Error> {
+        if self.buffers.get(self.last).is_none_or(|buffer| buffer.destination != name) {
             self.last = match self.by_name.get(name) {
                 Some(&index) => index,
-                None => self.lane_for_checked(Destination::for_publishing(name)?),
+                None => self.buffer_for_checked(Destination::for_publishing(name)?),
             };
         }
         Ok(self.last)
     }
 
     /// Both spellings of a name lead here, and share one count.
-    fn lane_for_checked(&mut self, destination: Destination) -> usize {
+    fn buffer_for_checked(&mut self, destination: Destination) -> usize {
         if let Some(&index) = self.by_name.get(destination.as_str()) {
             return index;
         }
-        if self.lanes.len() >= self.forget_at {
+        if self.buffers.len() >= self.forget_at {
             self.forget_idle();
         }
         let series = [(); 2].map(|()| Series::starting_at(self.retired_sequence + 1));
-        self.by_name.insert(destination.to_string(), self.lanes.len());
-        self.lanes.push(Lane { destination: destination.to_string(), series, queued: false });
-        self.lanes.len() - 1
+        self.by_name.insert(destination.to_string(), self.buffers.len());
+        self.buffers.push(DestinationBuffer {
+            destination: destination.to_string(),
+            series,
+            queued: false,
+        });
+        self.buffers.len() - 1
     }
 
     fn forget_idle(&mut self) {
-        for idle in self.lanes.extract_if(.., |lane| lane.load() == Load::default()) {
+        for idle in self.buffers.extract_if(.., |buffer| buffer.load() == Load::default()) {
             for series in idle.series {
                 self.retired_sequence = self.retired_sequence.max(series.next_sequence - 1);
             }
         }
-        let lanes = self.lanes.iter().enumerate();
-        self.by_name = lanes.clone().map(|(at, lane)| (lane.destination.clone(), at)).collect();
-        self.ready = lanes.filter(|(_, lane)| lane.queued).map(|(at, _)| at).collect();
-        self.forget_at = 2 * self.lanes.len() + IDLE_DESTINATIONS;
+        let buffers = self.buffers.iter().enumerate();
+        self.by_name =
+            buffers.clone().map(|(at, buffer)| (buffer.destination.clone(), at)).collect();
+        self.ready = buffers.filter(|(_, buffer)| buffer.queued).map(|(at, _)| at).collect();
+        self.forget_at = 2 * self.buffers.len() + IDLE_DESTINATIONS;
     }
 }
 

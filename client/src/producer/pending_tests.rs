@@ -1,3 +1,5 @@
+//! How a producer numbers, writes, resends and fails its batches.
+
 use futures::FutureExt;
 
 use super::*;
@@ -253,7 +255,7 @@ fn a_forgotten_destination_never_uses_a_number_again() {
         let confirmed = v1::BatchOutcome { first_sequence, count: 1, ..Default::default() };
         rig.pending.answer(&v1::BatchOutcome { destination, ..confirmed });
     }
-    assert!(rig.pending.lanes.len() <= IDLE_DESTINATIONS + 2);
+    assert!(rig.pending.buffers.len() <= IDLE_DESTINATIONS + 2);
 
     rig.send("topic:a");
     let (first, floor, _) = rig.write()[0];

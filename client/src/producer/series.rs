@@ -1,11 +1,11 @@
-//! One count of a producer's: its batches for one destination, in one delivery mode.
+//! A producer's series: its numbered batches for one destination, in one delivery mode.
 
 use std::collections::VecDeque;
 
 use spanmq_api::{packed, v1};
 use tokio::time::Instant;
 
-use super::batch::{BATCH_BYTES, Batch, Published, Receipt, unknown};
+use super::batch::{BATCH_BYTES, PendingBatch, Published, Receipt, unknown};
 use crate::{Error, Message, MessageId, Reason};
 
 /// What a batch takes in memory besides its messages, roughly.
@@ -18,7 +18,7 @@ const MAX_WRITTEN_BATCHES: usize = 1024;
 pub(super) struct FirstFailure(pub Option<Error>);
 
 impl FirstFailure {
-    fn fail(&mut self, batch: &mut Batch, error: Error) {
+    fn fail(&mut self, batch: &mut PendingBatch, error: Error) {
         if !batch.is_decided() {
             self.0.get_or_insert_with(|| error.clone());
             batch.give_up(error);
@@ -26,7 +26,7 @@ impl FirstFailure {
     }
 
     /// For an error that would mean "not published", had no copy been written before.
-    fn reject(&mut self, batch: &mut Batch, error: Error) {
+    fn reject(&mut self, batch: &mut PendingBatch, error: Error) {
         let error = if batch.resent { unknown(error) } else { error };
         self.fail(batch, error);
     }
@@ -44,8 +44,8 @@ pub(super) struct Load {
 pub(super) struct Series {
     /// Written on this connection, in order. One that is past its deadline stays until it is
     /// answered, since the broker still counts it against the window.
-    written: VecDeque<Batch>,
-    waiting: VecDeque<Batch>,
+    written: VecDeque<PendingBatch>,
+    waiting: VecDeque<PendingBatch>,
     /// Numbers are given as batches are written, so one that never is leaves no hole.
     pub next_sequence: u64,
     /// After a refusal the broker refuses all that it sees until the floor has passed the last
@@ -86,7 +86,7 @@ impl Series {
             Some(_) => 0,
             None => self.usual_bytes.min(BATCH_BYTES),
         };
-        let mut batch = Batch::new(bytes.max(expected), deadline());
+        let mut batch = PendingBatch::new(bytes.max(expected), deadline());
         let receipt = batch.push(message);
         self.load.waiting += batch.len() + BATCH_OVERHEAD_BYTES;
         self.waiting.push_back(batch);
@@ -98,7 +98,7 @@ impl Series {
         let next = self.waiting.front()?;
         let first = next.next_unanswered().unwrap_or(self.next_sequence);
         // The home steps over missing numbers only at the floor.
-        let follows = |last: &Batch| !self.draining && last.end() == Some(first);
+        let follows = |last: &PendingBatch| !self.draining && last.end() == Some(first);
         let may_write = self.written.back().is_none_or(follows);
         (may_write && self.written.len() < MAX_WRITTEN_BATCHES).then(|| next.len())
     }
@@ -229,7 +229,7 @@ impl Series {
     /// A receipt for each batch that has no outcome yet.
     pub fn undecided(&self) -> impl Iterator<Item = Receipt> {
         let all = self.written.iter().chain(&self.waiting);
-        all.filter(|batch| !batch.is_decided()).map(Batch::last_receipt)
+        all.filter(|batch| !batch.is_decided()).map(PendingBatch::last_receipt)
     }
 
     fn fail_first_waiting(&mut self, error: &Error, failure: &mut FirstFailure) {
@@ -238,7 +238,7 @@ impl Series {
         }
     }
 
-    fn pop_waiting(&mut self) -> Option<Batch> {
+    fn pop_waiting(&mut self) -> Option<PendingBatch> {
         let batch = self.waiting.pop_front()?;
         self.load.waiting -= batch.len() + BATCH_OVERHEAD_BYTES;
         Some(batch)

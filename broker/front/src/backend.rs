@@ -1,0 +1,106 @@
+//! The seam between a protocol and what serves it: a broker's engine, or a sidecar's upstream.
+
+use std::{
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use futures::{TryStreamExt, future::BoxFuture, stream::BoxStream};
+use spanmq_api::{
+    Error,
+    checks::invalid,
+    v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
+};
+use tokio::time::{Instant, sleep};
+
+use crate::call::{Call, Reply};
+
+/// An expiry is a time on the wall clock, which may be set during a sleep.
+const LONGEST_SLEEP_SECONDS: f64 = 60.0;
+
+/// The requests or the responses of a stream. An error is its last item.
+///
+/// Requests end with no error when the client closes its side or its connection goes. The port
+/// drops the responses when the client has gone.
+pub type Messages<T> = BoxStream<'static, Result<T, Error>>;
+
+/// All that a protocol can ask for. The messages mean what they do in `broker.proto`.
+pub trait Backend: Send + Sync {
+    /// Opens a stream that publishes.
+    fn open_producer(
+        self: Arc<Self>,
+        caller: Caller,
+        requests: Messages<ProduceRequest>,
+    ) -> Result<Messages<ProduceResponse>, Error>;
+
+    /// Opens a stream whose first request subscribes. Deliveries always come as packed `batches`.
+    fn open_consumer(
+        self: Arc<Self>,
+        caller: Caller,
+        requests: Messages<ConsumeRequest>,
+    ) -> Result<Messages<ConsumeResponse>, Error>;
+
+    /// Makes a unary call, whose reply has the call's name. Dropping the future cancels it.
+    fn call(&self, caller: Caller, call: Call) -> BoxFuture<'_, Result<Reply, Error>>;
+
+    /// The limit on a message's body as it is now, by which the port bounds requests.
+    fn max_body_bytes(&self) -> usize;
+
+    /// Finds whose a token is, and refuses an account that may not be here. It gives `None` where
+    /// no token is asked for.
+    fn identify<'a>(
+        &'a self,
+        _token: Option<&'a str>,
+        _needs_admin: bool,
+    ) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
+        Box::pin(async { Ok(None) })
+    }
+
+    /// Hears that the port has refused access to the client at this address.
+    fn record_refusal(&self, _error: &Error, _address: &str) {}
+}
+
+/// Who has opened a stream or made a call.
+#[derive(Clone, Default)]
+pub struct Caller {
+    pub address: String,
+    /// From [`Backend::identify`].
+    pub bearer: Option<Bearer>,
+    /// When a call's reply must leave, to arrive before its caller gives up.
+    pub deadline: Option<Instant>,
+}
+
+/// Whose a token is, and until when.
+#[derive(Clone)]
+pub struct Bearer {
+    /// A ServiceAccount's `NAMESPACE/NAME`.
+    pub account: Arc<str>,
+    /// In seconds since the Unix epoch.
+    pub expires: f64,
+}
+
+impl Bearer {
+    fn seconds_left(&self) -> f64 {
+        self.expires - UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.seconds_left() <= 0.0
+    }
+
+    pub async fn expired(&self) {
+        while !self.has_expired() {
+            sleep(Duration::from_secs_f64(self.seconds_left().clamp(0.0, LONGEST_SLEEP_SECONDS)))
+                .await;
+        }
+    }
+}
+
+/// Waits for a consumer's subscription, and gives it with the rest of the request that has it.
+pub async fn first_request(
+    requests: &mut Messages<ConsumeRequest>,
+) -> Result<(Subscribe, ConsumeRequest), Error> {
+    let mut request = requests.try_next().await?.unwrap_or_default();
+    let subscribe = request.subscribe.take();
+    Ok((subscribe.ok_or_else(|| invalid("the first request must set `subscribe`"))?, request))
+}

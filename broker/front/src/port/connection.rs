@@ -1,0 +1,159 @@
+//! A client's socket, which fails when the client stalls or its time here is over.
+
+use std::{
+    io::{self, ErrorKind},
+    pin::Pin,
+    sync::{Arc, OnceLock},
+    task::{Context, Poll},
+};
+
+use futures::{FutureExt, future::BoxFuture};
+use rustls::ServerConfig;
+use spanmq_api::Error;
+use spanmq_tls::Socket;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+use super::{
+    quota::{Quota, Share},
+    stall::Stall,
+};
+
+/// HTTP/2 starts to ping a client only once it has sent this much.
+const PREFACE_BYTES: usize = 24;
+
+/// One connection, as the calls and streams on it see it.
+#[derive(Default)]
+pub struct ConnectionInfo {
+    pub address: String,
+    /// Set if each call is to be refused.
+    pub refusal: OnceLock<Error>,
+    pub streams: Quota,
+    pub admin_calls: Quota,
+    /// Of requests that have begun to arrive and are not whole.
+    pub arriving_bytes: Quota,
+}
+
+pub struct Connection {
+    socket: Socket,
+    pub info: Arc<ConnectionInfo>,
+    /// Ends when the connection must, and is `None` after that.
+    cutoff: Option<BoxFuture<'static, ()>>,
+    preface_left: usize,
+    greeting: Stall,
+    /// A failed ping cannot end a connection whose socket is full: the goodbye must go out first.
+    writing: Stall,
+    _descriptor: Share,
+}
+
+impl Connection {
+    pub fn new(socket: TcpStream, descriptor: Share) -> Self {
+        let address = socket.peer_addr().map(|address| address.to_string()).unwrap_or_default();
+        Self {
+            socket: Socket::Left(socket),
+            info: Arc::new(ConnectionInfo { address, ..Default::default() }),
+            cutoff: Some(std::future::pending().boxed()),
+            preface_left: PREFACE_BYTES,
+            greeting: Stall::default(),
+            writing: Stall::default(),
+            _descriptor: descriptor,
+        }
+    }
+
+    pub fn until(self, cutoff: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self { cutoff: Some(cutoff.boxed()), ..self }
+    }
+
+    /// Each of its calls will be refused, for this reason.
+    pub fn refusing(self, why: Error) -> Self {
+        let _ = self.info.refusal.set(why);
+        self
+    }
+
+    /// Waits for the client's first byte.
+    pub async fn speaks_tls(&mut self) -> io::Result<bool> {
+        match &self.socket {
+            Socket::Left(plain) => spanmq_tls::begins_with_tls(plain).await,
+            Socket::Right(_) => Ok(true),
+        }
+    }
+
+    pub async fn secured(mut self, config: Arc<ServerConfig>) -> io::Result<Self> {
+        if let Socket::Left(plain) = self.socket {
+            self.socket = Socket::Right(spanmq_tls::handshake(plain, config).await?);
+        }
+        Ok(self)
+    }
+
+    /// With TLS, a flush and a shutdown write too.
+    fn write<T>(
+        &mut self,
+        cx: &mut Context,
+        write: impl FnOnce(Pin<&mut Socket>, &mut Context) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let written = write(Pin::new(&mut self.socket), cx);
+        if written.is_ready() {
+            self.writing.end();
+        } else if self.writing.is_over(cx) {
+            return Poll::Ready(Err(ErrorKind::TimedOut.into()));
+        }
+        written
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        into: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.cutoff.take_if(|cutoff| cutoff.poll_unpin(cx).is_ready());
+        if self.cutoff.is_none() {
+            return Poll::Ready(Err(ErrorKind::ConnectionAborted.into()));
+        }
+        let before = into.filled().len();
+        let read = Pin::new(&mut self.socket).poll_read(cx, into);
+        self.preface_left = self.preface_left.saturating_sub(into.filled().len() - before);
+        if self.preface_left == 0 {
+            self.greeting.end();
+        } else if read.is_pending() && self.greeting.is_over(cx) {
+            return Poll::Ready(Err(ErrorKind::TimedOut.into()));
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.write(cx, |socket, cx| socket.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        slices: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        self.write(cx, |socket, cx| socket.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        match self.socket {
+            Socket::Left(_) => Poll::Ready(Ok(())),
+            Socket::Right(_) => self.write(cx, |socket, cx| socket.poll_flush(cx)),
+        }
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        self.write(cx, |socket, cx| socket.poll_shutdown(cx))
+    }
+}

@@ -1,0 +1,111 @@
+//! Turns packed batches into the deliveries that plain stubs read.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+    task::{Poll, ready},
+};
+
+use futures::{Stream, StreamExt, stream};
+use prost::Message;
+use spanmq_api::{
+    Error, Reason, Token,
+    limits::DEFAULT_RESPONSE_BYTES,
+    message_id, packed, timestamp,
+    v1::{ConsumeResponse, Delivery, DeliveryBatch, Subscribe},
+};
+
+use crate::backend::Messages;
+
+/// An allowance for a delivery's fields, bar its destination, properties and body.
+const DELIVERY_OVERHEAD_BYTES: usize = 128;
+/// Unpacking makes small messages much larger, so one response may become several of this size.
+const UNPACKED_BYTES: usize = 256 << 10;
+
+/// How a consumer asked for its deliveries.
+#[derive(Clone, Copy, Default)]
+pub struct Format {
+    packed: bool,
+    max_response_bytes: usize,
+}
+
+impl Format {
+    pub fn of(subscribe: &Subscribe) -> Self {
+        let declared = usize::try_from(subscribe.max_response_bytes).unwrap_or(usize::MAX);
+        Self { packed: subscribe.packed, max_response_bytes: declared.max(DEFAULT_RESPONSE_BYTES) }
+    }
+}
+
+/// A consumer's responses in its format, which is known by the first of them. Batches stay packed
+/// until the connection has room for them.
+pub fn in_format(
+    mut responses: Messages<ConsumeResponse>,
+    format: Arc<OnceLock<Format>>,
+) -> impl Stream<Item = Result<ConsumeResponse, Error>> {
+    // What is left of a response that becomes several.
+    let mut rest = VecDeque::new();
+    stream::poll_fn(move |cx| {
+        let mut response = match rest.is_empty() {
+            false => ConsumeResponse::default(),
+            true => match ready!(responses.poll_next_unpin(cx)) {
+                Some(Ok(response)) => response,
+                end => return Poll::Ready(end),
+            },
+        };
+        let Format { packed, max_response_bytes } = format.get().copied().unwrap_or_default();
+        if !packed {
+            rest.extend(response.batches.drain(..));
+            response.deliveries = unpack(&mut rest, UNPACKED_BYTES);
+        }
+        let bytes = response.encoded_len();
+        if bytes > max_response_bytes {
+            let message = format!(
+                "a delivery has {bytes} bytes and this consumer reads {max_response_bytes}; raise max_response_bytes"
+            );
+            return Poll::Ready(Some(Err(Error::new(Reason::ResponseTooLarge, message))));
+        }
+        Poll::Ready(Some(Ok(response)))
+    })
+}
+
+/// Every delivery of these batches.
+pub fn deliveries(batches: Vec<DeliveryBatch>) -> Vec<Delivery> {
+    unpack(&mut batches.into(), usize::MAX)
+}
+
+/// Takes deliveries off the batches: at least one, and else no more than `most_bytes` of them.
+fn unpack(batches: &mut VecDeque<DeliveryBatch>, most_bytes: usize) -> Vec<Delivery> {
+    let (mut deliveries, mut bytes) = (Vec::new(), 0);
+    while let Some(batch) = batches.front_mut() {
+        let Some(item) = packed::items(&batch.packed).next() else {
+            batches.pop_front();
+            continue;
+        };
+        bytes += item.packed_len + batch.destination.len() + DELIVERY_OVERHEAD_BYTES;
+        if bytes > most_bytes && !deliveries.is_empty() {
+            break;
+        }
+        // The producer's broker has checked them.
+        let properties = item.decode_properties().unwrap_or_default();
+        let (body_len, packed_len) = (item.body.len(), item.packed_len);
+        let token = batch.tokens.as_mut().map(|tokens| {
+            let token = Token { lease: tokens.lease, offset: tokens.first_offset };
+            tokens.first_offset = token.offset.wrapping_add(1);
+            token.to_string()
+        });
+        deliveries.push(Delivery {
+            id: message_id(batch.series, batch.first_sequence),
+            destination: batch.destination.clone(),
+            body: batch.packed.split_to(packed_len).split_off(packed_len - body_len),
+            headers: properties.headers,
+            options: properties.options,
+            transient: batch.transient,
+            published_at: Some(timestamp(batch.published_at_ms)),
+            token: token.unwrap_or_default(),
+            redelivered: batch.redelivered,
+            delivery_count: batch.delivery_count,
+        });
+        batch.first_sequence = batch.first_sequence.wrapping_add(1);
+    }
+    deliveries
+}

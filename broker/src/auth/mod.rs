@@ -1,0 +1,13 @@
+//! Finds whose a client is, by its ServiceAccount token. What it may do is the engine's to check.
+
+mod authenticator;
+mod jwt;
+mod refusals;
+mod renewal;
+mod review;
+
+pub use self::{
+    authenticator::Authenticator,
+    refusals::Refusals,
+    renewal::{EXPIRED, GRACE, StreamToken},
+};

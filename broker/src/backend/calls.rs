@@ -1,0 +1,186 @@
+//! Unary calls: each becomes a question for the engine, or a call that it relays to a home.
+
+use std::{sync::Arc, time::Duration};
+
+use spanmq_api::{
+    Error, Pattern, Reason,
+    checks::check_label,
+    internal::v1::{OverseeRequest, Overview},
+    parse_message_id, unavailable, v1,
+};
+use spanmq_engine::{
+    self as engine, Input, Question,
+    doctor::{self, Case},
+    relay,
+};
+use spanmq_front::{Call, Caller, Reply, Route, deliveries};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{produce, session::Session};
+use crate::{
+    auth::Authenticator,
+    clock::Clock,
+    control::OperatorClient,
+    inbox::EngineHandle,
+    status::{NO_PLAN, SharedStatus},
+};
+
+/// Keeps a response of small messages under what generated stubs read.
+const MAX_RECEIVED: u32 = 1_000;
+/// How long the operator has to put an accepted loss into a plan.
+const FORGET_WITHIN: Duration = Duration::from_secs(20);
+const FORGET_POLL: Duration = Duration::from_millis(100);
+const OVERVIEW_WITHIN: Duration = Duration::from_secs(2);
+
+/// Serves the client port from this process's engine.
+pub struct EngineBackend {
+    pub engine: EngineHandle,
+    pub auth: Arc<Authenticator>,
+    pub status: SharedStatus,
+    pub operator: OperatorClient,
+    pub clock: Clock,
+}
+
+/// An empty one stands for every destination.
+fn filter(destination: &str) -> Result<Option<Pattern>, Error> {
+    (!destination.is_empty()).then(|| destination.parse()).transpose()
+}
+
+fn mismatched() -> Error {
+    unavailable("the broker answered another question")
+}
+
+impl EngineBackend {
+    pub(super) fn session(&self, caller: Caller) -> Session {
+        Session::new(&self.engine, &self.auth, caller)
+    }
+
+    pub(super) async fn answer(&self, caller: Caller, call: Call) -> Result<Reply, Error> {
+        let question = match call {
+            Call::Publish(it) => {
+                return produce::publish(self.session(caller), it).await.map(Reply::Publish);
+            }
+            Call::Stats(it) => Question::Stats(filter(&it.destination)?),
+            Call::Topology(_) => Question::Topology,
+            Call::Trace(it) => parse_message_id(&it.id).map(|_| Question::Trace(it.id))?,
+            Call::ListClients(_) => Question::Clients,
+            Call::QuitClient(it) => check_label("id", &it.id).map(|()| Question::Quit(it.id))?,
+            Call::ForgetBroker(it) => return self.forget(&caller, &it.broker).await,
+            Call::Diagnose(it) => {
+                let filter = filter(&it.destination)?;
+                let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
+                let case = Case { filter, overview: self.overview(&wiring.plan().network).await };
+                let is_refusing = matches!(*self.status.route.borrow(), Route::Refuse(_));
+                if is_refusing && !wiring.replicas().is_empty() {
+                    return Ok(Reply::Diagnose(doctor::verdict_without_leader(&wiring, &case)));
+                }
+                Question::Diagnose(case)
+            }
+            call => return self.call_home(caller, call).await,
+        };
+        match self.ask(caller, question).await? {
+            engine::Reply::Stats(it) => Ok(Reply::Stats(it)),
+            engine::Reply::Topology(it) => Ok(Reply::Topology(it)),
+            engine::Reply::Trace(it) => Ok(Reply::Trace(it)),
+            engine::Reply::Diagnosis(it) => Ok(Reply::Diagnose(it)),
+            engine::Reply::Clients(it) => Ok(Reply::ListClients(it)),
+            engine::Reply::Quit(it) => it.map(|()| Reply::QuitClient(v1::QuitClientResponse {})),
+            _ => Err(mismatched()),
+        }
+    }
+
+    async fn call_home(&self, caller: Caller, call: Call) -> Result<Reply, Error> {
+        let unsafe_to_repeat = call.is_unsafe_to_repeat();
+        // Several calls get no more from a home than a count of messages, or that it is done.
+        let counted: fn(u64) -> Reply = match call {
+            Call::Ack(_) => |_| Reply::Ack(v1::AckResponse {}),
+            Call::Nack(_) => |_| Reply::Nack(v1::NackResponse {}),
+            Call::Extend(_) => |_| Reply::Extend(v1::ExtendResponse {}),
+            Call::PurgeQueue(_) => |purged| Reply::PurgeQueue(v1::PurgeQueueResponse { purged }),
+            Call::DeleteQueue(_) => |purged| Reply::DeleteQueue(v1::DeleteQueueResponse { purged }),
+            _ => |restored| Reply::Restore(v1::RestoreResponse { restored }),
+        };
+        let call = Box::new(match call {
+            Call::Receive(mut it) => {
+                it.max_messages = it.max_messages.min(MAX_RECEIVED);
+                relay::Call::Receive(it)
+            }
+            Call::Ack(it) => relay::Call::Ack(it),
+            Call::Nack(it) => relay::Call::Nack(it),
+            Call::Extend(it) => relay::Call::Extend(it),
+            Call::Commit(it) => relay::Call::Commit(it),
+            Call::ListQueues(it) => relay::Call::ListQueues(it),
+            Call::BrowseQueue(it) => relay::Call::BrowseQueue(it),
+            Call::PurgeQueue(it) => relay::Call::PurgeQueue(it),
+            Call::RedriveQueue(it) => relay::Call::RedriveQueue(it),
+            Call::DeleteQueue(it) => relay::Call::DeleteQueue(it),
+            Call::BackUp(it) => relay::Call::BackUp(it),
+            Call::Restore(it) => relay::Call::Restore(it),
+            _ => return Err(mismatched()),
+        });
+        let left = caller.deadline.map(|it| it.saturating_duration_since(Instant::now()));
+        let deadline = left.map_or(u64::MAX, |left| self.clock.now() + left.as_millis() as u64);
+        let session = self.session(caller);
+        let input = Input::Call { client: session.client, call, deadline };
+        let reply = session.call(input, unsafe_to_repeat);
+        let engine::Reply::Home(reply) = reply.await? else { return Err(mismatched()) };
+        Ok(match reply {
+            relay::Reply::Settled => counted(0),
+            relay::Reply::Affected(messages) => counted(messages),
+            relay::Reply::Received(batches) => {
+                Reply::Receive(v1::ReceiveResponse { deliveries: deliveries(batches) })
+            }
+            relay::Reply::Browsed { batches, cursor } => {
+                let messages = deliveries(batches);
+                Reply::BrowseQueue(v1::BrowseQueueResponse { messages, cursor })
+            }
+            relay::Reply::Committed(it) => Reply::Commit(it),
+            relay::Reply::Redriven(it) => Reply::RedriveQueue(it),
+            relay::Reply::Listed(it) => Reply::ListQueues(it),
+            relay::Reply::BackedUp(it) => Reply::BackUp(it),
+        })
+    }
+
+    async fn ask(&self, caller: Caller, question: Question) -> Result<engine::Reply, Error> {
+        let session = self.session(caller);
+        let input = Input::Ask { client: session.client, question };
+        session.call(input, false).await
+    }
+
+    async fn overview(&self, network: &str) -> Option<Overview> {
+        let (mut operator, network) = (self.operator.get()?, network.into());
+        let answer = timeout(OVERVIEW_WITHIN, operator.oversee(OverseeRequest { network })).await;
+        Some(answer.ok()?.ok()?.into_inner())
+    }
+
+    /// Says whether the broker's store is still lost.
+    async fn accept_loss(&self, caller: &Caller, broker: &str) -> Result<bool, Error> {
+        match self.ask(caller.clone(), Question::Forget(broker.into())).await? {
+            engine::Reply::Forget(is_lost) => is_lost,
+            _ => Err(mismatched()),
+        }
+    }
+
+    async fn forget(&self, caller: &Caller, broker: &str) -> Result<Reply, Error> {
+        check_label("broker", broker)?;
+        if !self.accept_loss(caller, broker).await? {
+            let message = format!("broker {broker} has lost nothing that the network knows of");
+            return Err(Error::new(Reason::NothingLost, message));
+        }
+        let served = timeout(FORGET_WITHIN, async {
+            // One that was leaving is gone from the plan soon after.
+            let is_gone = |error: Error| error.reason() == Reason::NotFound;
+            while !self.accept_loss(caller, broker).await.map_or_else(is_gone, |is_lost| !is_lost) {
+                sleep(FORGET_POLL).await;
+            }
+        });
+        served.await.map_err(|_| {
+            let message = format!(
+                "the loss of broker {broker} is accepted, and takes effect once the operator has \
+                 recorded it: check that the operator is running"
+            );
+            Error::new(Reason::TimedOut, message)
+        })?;
+        Ok(Reply::ForgetBroker(v1::ForgetBrokerResponse {}))
+    }
+}

@@ -1,0 +1,56 @@
+//! The [`Backend`] of a broker: it turns streams and calls into inputs for the engine.
+
+mod calls;
+mod consume;
+mod produce;
+mod session;
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use spanmq_api::{
+    Error,
+    limits::DEFAULT_MAX_BODY_BYTES,
+    v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
+};
+use spanmq_front::{Backend, Bearer, Call, Caller, Messages, Reply};
+
+pub use self::calls::EngineBackend;
+
+impl Backend for EngineBackend {
+    fn open_producer(
+        self: Arc<Self>,
+        caller: Caller,
+        requests: Messages<ProduceRequest>,
+    ) -> Result<Messages<ProduceResponse>, Error> {
+        Ok(produce::open(self.session(caller), false, requests))
+    }
+
+    fn open_consumer(
+        self: Arc<Self>,
+        caller: Caller,
+        requests: Messages<ConsumeRequest>,
+    ) -> Result<Messages<ConsumeResponse>, Error> {
+        Ok(consume::open(self.session(caller), requests))
+    }
+
+    fn call(&self, caller: Caller, call: Call) -> BoxFuture<'_, Result<Reply, Error>> {
+        Box::pin(self.answer(caller, call))
+    }
+
+    fn max_body_bytes(&self) -> usize {
+        self.status.plan().map_or(DEFAULT_MAX_BODY_BYTES, |it| it.max_body_bytes())
+    }
+
+    fn identify<'a>(
+        &'a self,
+        token: Option<&'a str>,
+        needs_admin: bool,
+    ) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
+        Box::pin(self.auth.identify(token, needs_admin))
+    }
+
+    fn record_refusal(&self, error: &Error, address: &str) {
+        self.auth.refusals.record(error, Some(address));
+    }
+}

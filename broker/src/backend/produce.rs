@@ -1,0 +1,132 @@
+//! A Produce stream, between its connection and the engine.
+
+use std::{pin::pin, sync::Arc};
+
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
+use prost::Message as _;
+use spanmq_api::{
+    Error, Reason,
+    v1::{Outcome, ProduceRequest, ProduceResponse, PublishRequest, PublishResponse},
+};
+use spanmq_engine::Input;
+use spanmq_front::Messages;
+use tokio::{
+    sync::mpsc,
+    time::{sleep, timeout_at},
+};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::session::Session;
+use crate::{
+    auth::{EXPIRED, GRACE, StreamToken},
+    inbox::{Command, ReadWindow, Responder, cut_short},
+};
+
+/// Requests that are already waiting are joined, up to this.
+const JOINED_BYTES: usize = 128 << 10;
+
+/// `unsafe_to_repeat` is for the stream behind a unary call.
+pub fn open(
+    session: Session,
+    unsafe_to_repeat: bool,
+    requests: Messages<ProduceRequest>,
+) -> Messages<ProduceResponse> {
+    let (client, address) = (session.client, session.caller.address.clone());
+    let ((responses, outgoing), window) = (mpsc::unbounded_channel(), ReadWindow::new());
+    let responder = Responder::Producer(responses, window.clone());
+    let input = Input::ProducerConnected { client, address };
+    session.engine.notify(Command::Open { client, responder, input, unsafe_to_repeat });
+    let session = Arc::new(session);
+    let reader = match session.token() {
+        Some(token) => tokio::spawn(read_within(token, session.clone(), requests, window.clone())),
+        None => tokio::spawn(read(session.clone(), requests, window.clone())),
+    };
+    let held = (session, AbortOnDropHandle::new(reader));
+    let responses = UnboundedReceiverStream::new(outgoing).inspect_ok(move |response| {
+        let _held = &held;
+        window.update(|it| it.waiting -= response.encoded_len());
+    });
+    responses.boxed()
+}
+
+/// Reads for as long as the stream has a good token. It then ends after the outcomes that it is
+/// owed, or without those that take too long, as for a full queue.
+async fn read_within(
+    token: StreamToken,
+    session: Arc<Session>,
+    requests: Messages<ProduceRequest>,
+    window: ReadWindow,
+) {
+    let requests = requests.map_ok(|mut request| {
+        token.offer(std::mem::take(&mut request.access_token));
+        request
+    });
+    let error = tokio::select! {
+        biased;
+        error = token.ended() => Some(error),
+        // The token can still end while outcomes are owed.
+        () = read(session.clone(), requests, window).then(|()| std::future::pending()) => None,
+    };
+    session.notify(Input::ProducerFinished { client: session.client, error });
+    sleep(GRACE).await;
+    session.engine.notify(Command::Dismiss { client: session.client, why: EXPIRED });
+}
+
+async fn read(
+    session: Arc<Session>,
+    requests: impl Stream<Item = Result<ProduceRequest, Error>>,
+    window: ReadWindow,
+) {
+    let (client, mut requests) = (session.client, pin!(requests.peekable()));
+    let mut opened = window.0.subscribe();
+    let error = loop {
+        let _ = opened.wait_for(|it| it.is_open()).await.map(drop);
+        let mut request = match requests.next().await {
+            Some(Ok(request)) => request,
+            Some(Err(error)) => break Some(error),
+            None => break None,
+        };
+        let mut bytes = request.encoded_len();
+        // A stub often sends one message a request; joined, they travel as one batch.
+        while bytes < JOINED_BYTES
+            && is_plain(&request)
+            && let Some(Some(Ok(next))) =
+                requests.as_mut().next_if(|next| next.as_ref().is_ok_and(is_plain)).now_or_never()
+        {
+            bytes += next.encoded_len();
+            request.messages.extend(next.messages);
+        }
+        window.update(|it| it.waiting += bytes);
+        let input = Input::Produce { client, request: request.into() };
+        session.engine.send(Command::Produce { client, bytes, input }).await;
+    };
+    session.notify(Input::ProducerFinished { client, error });
+}
+
+fn is_plain(request: &ProduceRequest) -> bool {
+    !request.messages.is_empty()
+        && request.open.is_none()
+        && request.batches.is_empty()
+        && request.quit.is_none()
+}
+
+/// A stream of one message.
+pub async fn publish(session: Session, request: PublishRequest) -> Result<PublishResponse, Error> {
+    let (messages, deadline) = (vec![request.message.unwrap_or_default()], session.caller.deadline);
+    let requests = stream::iter([Ok(ProduceRequest { messages, ..ProduceRequest::default() })]);
+    let mut responses = open(session, true, requests.boxed());
+    let response = match deadline {
+        None => responses.try_next().await?,
+        Some(deadline) => timeout_at(deadline, responses.try_next()).await.map_err(|_| {
+            let message = "the message may or may not have been published: it was not confirmed \
+                           by the call's deadline; a repeat is safe only with an idempotency key";
+            Error::new(Reason::OutcomeUnknown, message)
+        })??,
+    };
+    let outcome = response.and_then(|mut response| response.outcomes.pop());
+    match outcome.ok_or_else(|| cut_short("the broker ended the call", true))? {
+        Outcome { refusal: Some(refusal), .. } => Err(refusal.into()),
+        Outcome { id, duplicate, .. } => Ok(PublishResponse { id, duplicate }),
+    }
+}

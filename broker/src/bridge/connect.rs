@@ -1,0 +1,136 @@
+//! Opens a bridge, from the side that dials and from the side that answers.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::BoxStream};
+use spanmq_api::internal::v1::{
+    AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_client::PeerClient,
+    peer_server::Peer,
+};
+use spanmq_engine::{BrokerId, greeting};
+use spanmq_tls::{Dialler, Identity, Keyring};
+use tokio::time::timeout;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::reader::{BridgeReader, NOT_SERVING};
+use crate::{
+    dial::{cause_of, endpoint, redial_for_ever},
+    inbox::{BridgeWriter, EngineHandle},
+    status::SharedStatus,
+};
+
+const GREET_WITHIN: Duration = Duration::from_secs(3);
+
+/// Dials bridges, and is the gRPC service that answers those which others dial.
+#[derive(Clone)]
+pub struct Connector {
+    pub engine: EngineHandle,
+    pub status: SharedStatus,
+    /// `None` for a broker without TLS.
+    pub keyring: Option<Keyring>,
+}
+
+fn greet(status: &SharedStatus, peer: BrokerId) -> Result<Greeting, String> {
+    let status = status.borrow();
+    let wiring = status.serving_plan.as_ref().ok_or(NOT_SERVING)?;
+    Ok(greeting::greet(wiring, status.incarnation, peer))
+}
+
+async fn hear_greeting(inbound: &mut Streaming<Frame>) -> Result<Greeting, String> {
+    let first = timeout(GREET_WITHIN, inbound.message()).await.map_err(|_| "no greeting came")?;
+    let first = first.map_err(|status| status.message().to_owned())?;
+    first.and_then(|frame| frame.greeting).ok_or_else(|| "the first frame is no greeting".into())
+}
+
+/// One replica of a broker.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    broker: BrokerId,
+    network: String,
+    name: String,
+    address: String,
+}
+
+impl Target {
+    pub fn each_of(network: &str, broker: &PlannedBroker) -> impl Iterator<Item = Self> {
+        let others = broker.replicas.iter().skip(1).map(|replica| &replica.peer_address);
+        [&broker.peer_address].into_iter().chain(others).map(|address| Self {
+            broker: broker.id,
+            network: network.into(),
+            name: broker.name.clone(),
+            address: address.clone(),
+        })
+    }
+}
+
+pub async fn dial_for_ever(connector: Connector, target: Target) {
+    let what = format!("broker {} at {}", target.name, target.address);
+    redial_for_ever(&what, || dial(&connector, &target)).await
+}
+
+/// Returns `Ok` when a bridge that was up has ended.
+async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
+    let endpoint = endpoint(&target.address).map_err(|error| cause_of(&error))?;
+    let identity = Identity::broker(&target.network, &target.name);
+    let dialler = Dialler::new(endpoint, connector.keyring.clone(), identity);
+    let mut client = PeerClient::new(dialler.connect().await.map_err(|error| cause_of(&error))?);
+    // A call waits at every replica, so a new leader has its bridges at once, and need not wait
+    // for those of a silent one to time out.
+    client.await_lead(AwaitLeadRequest {}).await.map_err(|status| status.message().to_owned())?;
+    let writer = Arc::new(BridgeWriter::default());
+    let frames = writer.clone().frames(greet(&connector.status, target.broker)?);
+    let open = async { client.bridge(frames).await.map_err(|status| status.message().to_owned()) };
+    // Ends the frames of a dial that fails or is cancelled, which frees its connection.
+    let _close = writer.closed.drop_guard_ref();
+    let mut inbound =
+        timeout(GREET_WITHIN, open).await.map_err(|_| "it did not answer")??.into_inner();
+    let theirs = hear_greeting(&mut inbound).await?;
+    if theirs.broker != target.broker {
+        return Err("it greeted as another broker".into());
+    }
+    BridgeReader::register(&connector.engine, &writer, theirs, true).await?.read(inbound).await;
+    Ok(())
+}
+
+impl Connector {
+    /// A greeting has a broker's ID and a certificate its name. Only the plan joins the two.
+    fn check_sender(&self, sender: &spanmq_tls::Peer, theirs: &Greeting) -> Result<(), Status> {
+        if matches!(sender, spanmq_tls::Peer::Unchecked) {
+            return Ok(());
+        }
+        let wiring = self.status.borrow().serving_plan.clone();
+        let wiring = wiring.ok_or_else(|| Status::unavailable(NOT_SERVING))?;
+        let (plan, id) = (wiring.plan(), theirs.broker);
+        if !wiring.contains(id) {
+            return Err(Status::unavailable(format!("epoch {} has no broker {id}", plan.epoch)));
+        }
+        sender.must_be(&Identity::broker(&plan.network, wiring.name(id)))
+    }
+}
+
+#[tonic::async_trait]
+impl Peer for Connector {
+    type BridgeStream = BoxStream<'static, Result<Frame, Status>>;
+
+    async fn await_lead(
+        &self,
+        _: Request<AwaitLeadRequest>,
+    ) -> Result<Response<AwaitLeadResponse>, Status> {
+        let _ = self.status.subscribe().wait_for(|status| status.serving_plan.is_some()).await;
+        Ok(Response::new(AwaitLeadResponse {}))
+    }
+
+    async fn bridge(
+        &self,
+        request: Request<Streaming<Frame>>,
+    ) -> Result<Response<Self::BridgeStream>, Status> {
+        let sender = spanmq_tls::Peer::of(&request);
+        let (mut inbound, writer) = (request.into_inner(), Arc::new(BridgeWriter::default()));
+        let theirs = hear_greeting(&mut inbound).await.map_err(Status::invalid_argument)?;
+        self.check_sender(&sender, &theirs)?;
+        let ours = greet(&self.status, theirs.broker).map_err(Status::unavailable)?;
+        let reader = BridgeReader::register(&self.engine, &writer, theirs, false).await;
+        tokio::spawn(reader.map_err(Status::failed_precondition)?.read(inbound));
+        Ok(Response::new(writer.frames(ours).map(Ok).boxed()))
+    }
+}

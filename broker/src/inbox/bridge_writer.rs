@@ -1,0 +1,84 @@
+//! The side of a bridge that the engine's task writes to: a queue of packets, sent as frames.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{Stream, StreamExt, stream};
+use parking_lot::Mutex;
+use spanmq_api::internal::v1::{Frame, Greeting, Packet};
+use spanmq_engine::{BridgeQueue, BrokerId};
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{Interval, MissedTickBehavior, interval},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+pub enum BridgeCommand {
+    /// Greetings have been exchanged, and the driver is to accept or refuse the bridge.
+    Greeted {
+        bridge: Bridge,
+        verdict: oneshot::Sender<Result<(), String>>,
+    },
+    Ended {
+        peer: BrokerId,
+        writer: Arc<BridgeWriter>,
+    },
+}
+
+/// A bridge as the driver holds it. Dropping it closes the stream.
+pub struct Bridge {
+    pub theirs: Greeting,
+    pub dialled_here: bool,
+    pub writer: Arc<BridgeWriter>,
+    pub _close: DropGuard,
+}
+
+/// Where the driver puts a bridge's packets, and how it closes the bridge.
+#[derive(Default)]
+pub struct BridgeWriter {
+    queue: Mutex<BridgeQueue>,
+    changed: Notify,
+    pub closed: CancellationToken,
+}
+
+impl BridgeWriter {
+    pub fn push(&self, packet: Packet, cap_bytes: usize) {
+        self.queue.lock().push(packet, cap_bytes);
+        self.changed.notify_one();
+    }
+
+    /// The frames to write: a greeting, then packets and heartbeats until the writer closes.
+    pub fn frames(self: Arc<Self>, greeting: Greeting) -> impl Stream<Item = Frame> + Send {
+        let closed = self.closed.clone().cancelled_owned();
+        let rest = stream::unfold((self, heartbeats()), |(writer, mut beats)| async move {
+            let packets = writer.next_packets(&mut beats).await;
+            Some((Frame { greeting: None, packets }, (writer, beats)))
+        });
+        let first = Frame { greeting: Some(greeting), packets: Vec::new() };
+        stream::iter([first]).chain(rest.take_until(closed))
+    }
+
+    /// Gives none when a heartbeat is due.
+    async fn next_packets(&self, beats: &mut Interval) -> Vec<Packet> {
+        loop {
+            let packets = self.queue.lock().take_frame();
+            if !packets.is_empty() {
+                return packets;
+            }
+            tokio::select! {
+                biased;
+                () = self.changed.notified() => {}
+                _ = beats.tick() => return packets,
+            }
+        }
+    }
+}
+
+/// Ticks at the pace of heartbeats.
+pub fn heartbeats() -> Interval {
+    let mut beats = interval(HEARTBEAT);
+    // A broker that was itself stopped must not count that time against its peer.
+    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    beats
+}

@@ -1,0 +1,84 @@
+//! How other tasks reach the one task that owns the engine, and how its output gets back to them.
+
+mod bridge_writer;
+mod responders;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use spanmq_engine::{ClientId, Gauges, Input, Wiring};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+pub use self::{
+    bridge_writer::{Bridge, BridgeCommand, BridgeWriter, heartbeats},
+    responders::{ReadWindow, Responder, Responders, Responses, cut_short},
+};
+
+/// Requests and frames that may wait for the engine. All else in its inbox is a few notices for
+/// each open stream.
+const WAITING_REQUESTS: usize = 256;
+
+/// What the engine's task is asked to do.
+pub enum Command {
+    Input(Input),
+    /// The first input of a client, and where its responses go.
+    Open {
+        client: ClientId,
+        responder: Responder,
+        unsafe_to_repeat: bool,
+        input: Input,
+    },
+    /// A request of this size has passed its stream's window.
+    Produce {
+        client: ClientId,
+        bytes: usize,
+        input: Input,
+    },
+    /// Ends a stream or call now, if it is still open.
+    Dismiss {
+        client: ClientId,
+        why: &'static str,
+    },
+    Plan(Box<Wiring>),
+    Bridge(BridgeCommand),
+    /// For the engine's gauges, and how many commits its log has made in what time.
+    Measure(oneshot::Sender<(Gauges, (u64, Duration))>),
+}
+
+pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)>;
+
+/// The sending side of the [`Inbox`].
+#[derive(Clone)]
+pub struct EngineHandle {
+    commands: mpsc::UnboundedSender<(Command, Option<OwnedSemaphorePermit>)>,
+    permits: Arc<Semaphore>,
+    next_id: Arc<AtomicU64>,
+}
+
+impl EngineHandle {
+    pub fn new() -> (Self, Inbox) {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let permits = Arc::new(Semaphore::new(WAITING_REQUESTS));
+        (Self { commands, permits, next_id: Arc::default() }, inbox)
+    }
+
+    pub fn new_client(&self) -> ClientId {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// For what came from a socket. It waits only while the engine is short of CPU.
+    pub async fn send(&self, command: Command) {
+        let permit = self.permits.clone().acquire_owned().await.ok();
+        let _ = self.commands.send((command, permit));
+    }
+
+    /// For notices, of which a stream has only a few waiting.
+    pub fn notify(&self, command: Command) {
+        let _ = self.commands.send((command, None));
+    }
+}

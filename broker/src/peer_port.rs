@@ -1,0 +1,46 @@
+//! The port for bridges and for the other replicas.
+
+use std::sync::Arc;
+
+use spanmq_api::internal::v1::{Role, peer_server::PeerServer, replicas_server::ReplicasServer};
+use spanmq_front::grpc;
+use spanmq_tls::{Directory, Identity, Peer};
+use tokio::net::TcpListener;
+use tonic::service::interceptor::InterceptedService;
+
+use crate::{
+    bridge::Connector,
+    dial::{self, cause_of},
+    replica::ReplicaService,
+    status::Status,
+};
+
+/// Returns why it stopped.
+pub async fn serve(
+    listener: TcpListener,
+    me: Identity,
+    bridges: Connector,
+    replicas: ReplicasServer<ReplicaService>,
+) -> String {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let is_ready = |status: &Status| {
+        matches!(status.replica.role(), Role::Leading | Role::Following)
+            && !status.latest_plan.as_ref().is_some_and(|wiring| wiring.is_closed())
+    };
+    let reports = grpc::report_health(reporter, &[""], bridges.status.subscribe(), is_ready);
+    let directory = (bridges.keyring.clone())
+        .map(|keyring| -> Directory { Arc::new(move |_| Some(keyring.borrow().clone())) });
+    let admit_replicas = move |request| Peer::of(&request).must_be(&me).map(|()| request);
+    let router = grpc::server()
+        .initial_stream_window_size(dial::WINDOW_BYTES)
+        .add_service(PeerServer::with_interceptor(bridges, Peer::admit_brokers))
+        .add_service(InterceptedService::new(replicas, admit_replicas))
+        // Open to all, for the kubelet.
+        .add_service(health);
+    let cause = tokio::select! {
+        biased;
+        never = reports => match never {},
+        served = router.serve_with_incoming(spanmq_tls::accept(listener, directory)) => served.err(),
+    };
+    format!("the bridge port closed: {}", cause.map(|error| cause_of(&error)).unwrap_or_default())
+}

@@ -1,0 +1,128 @@
+//! Starts the tasks of a broker's process, and gives each the parts that it uses.
+
+use std::sync::Arc;
+
+use futures::future::BoxFuture;
+use spanmq_engine::{PlanError, Wiring};
+use spanmq_front::grpc;
+use spanmq_store::Folder;
+use tokio::{net::TcpListener, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    auth::Authenticator,
+    backend::EngineBackend,
+    bridge::Connector,
+    config::{Config, RunError},
+    control::{self, OperatorClient},
+    credentials::Reloader,
+    data_dir::DataDir,
+    dial::{self, cause_of},
+    driver::EngineRunner,
+    inbox::EngineHandle,
+    lifecycle::Lifecycle,
+    meter::Meter,
+    peer_port,
+    process::Process,
+    replica::{self, Peers},
+    volume,
+};
+
+/// Runs a broker until `shutdown` ends or the broker fails.
+pub fn run(
+    config: Config,
+    meter: Meter,
+    shutdown: BoxFuture<'_, ()>,
+) -> BoxFuture<'_, Result<(), RunError>> {
+    // Boxed here, so that it is compiled in this crate.
+    Box::pin(run_tasks(config, meter, shutdown))
+}
+
+async fn run_tasks(
+    config: Config,
+    meter: Meter,
+    shutdown: BoxFuture<'_, ()>,
+) -> Result<(), RunError> {
+    let endpoint = dial::endpoint(&config.control)
+        .map_err(|_| RunError::ControlAddress(config.control.clone()))?;
+    let reloader = config.tls.as_deref().map(|it| Reloader::open(it, &config)).transpose()?;
+    let data = DataDir::open(&config.data)?;
+    let wiring = stored_wiring(&data, &config)?;
+    let disk = Folder::open(&config.data.join("log"))
+        .map_err(|error| RunError::Stopped(error.to_string()))?;
+    let clients = listen(&config.listen, "--listen").await?;
+    let peers = listen(&config.peer_listen, "--peer-listen").await?;
+
+    let keyring = reloader.as_ref().map(Reloader::keyring);
+    let ((engine, inbox), operator) = (EngineHandle::new(), OperatorClient::default());
+    let process = Arc::new(Process::start(config, data, disk, wiring, engine.clone())?);
+    let (status, config) = (process.status.clone(), &process.config);
+    tracing::info!(name = config.name, network = config.network, config.listen, "broker started");
+    let auth = Arc::new(Authenticator::new(status.clone(), operator.clone()));
+    let backend = Arc::new(EngineBackend {
+        engine: engine.clone(),
+        auth: auth.clone(),
+        status: status.clone(),
+        operator: operator.clone(),
+        clock: process.clock,
+    });
+    let bridges = Connector { engine, status: status.clone(), keyring: keyring.clone() };
+    let replicas = Peers::new(config.identity(), keyring.clone(), status.clone());
+    meter.connect(process.clone(), backend.clone());
+
+    let mut tasks = JoinSet::new();
+    if let Some(reloader) = reloader {
+        status.send_modify(|it| it.credentials = reloader.keyring().borrow().fingerprint());
+        tasks.spawn(reloader.follow(status.clone()));
+    }
+    let (route, never) = (status.route.subscribe(), CancellationToken::new());
+    let client_port = grpc::serve(clients, backend, route, keyring.clone(), never);
+    tasks.spawn(async {
+        let cause = client_port.await.err().map(|error| cause_of(&*error));
+        format!("the client port closed: {}", cause.unwrap_or_default())
+    });
+    let membership = replica::SharedMembership::default();
+    let service = replica::service(process.clone(), membership.clone());
+    tasks.spawn(peer_port::serve(peers, config.identity(), bridges.clone(), service));
+    tasks.spawn(control::attach_for_ever(endpoint, keyring, process.clone(), operator));
+    tasks.spawn(volume::watch_for_ever(process.disk.clone(), status));
+    // A task of its own, so that it takes turns with the connections that feed it.
+    let (runner, engines) =
+        EngineRunner::new(process.clone(), bridges, auth.refusals.clone(), inbox);
+    tasks.spawn(engines);
+    let stop = CancellationToken::new();
+    let lifecycle = Lifecycle { process, peers: replicas, membership, runner, stop: stop.clone() };
+    let mut lifecycle = tokio::spawn(lifecycle.run());
+    let ended = tokio::select! {
+        ended = &mut lifecycle => ended,
+        () = shutdown => {
+            stop.cancel();
+            lifecycle.await
+        }
+        Some(ended) = tasks.join_next() => Ok(Err(ended.unwrap_or_else(|panic| panic.to_string()))),
+    };
+    ended.unwrap_or_else(|panic| Err(panic.to_string())).map_err(RunError::Stopped)
+}
+
+fn stored_wiring(data: &DataDir, config: &Config) -> Result<Option<Wiring>, RunError> {
+    let Some(plan) = data.load_plan()? else { return Ok(None) };
+    let refuse = |problem| Err(RunError::Data { path: config.data.clone(), problem });
+    if plan.network != config.network {
+        return refuse(format!(
+            "it belongs to network {:?}; choose another with --data",
+            plan.network
+        ));
+    }
+    match Wiring::new(plan, &config.name) {
+        Ok(wiring) => Ok(Some(wiring)),
+        Err(PlanError::NotPlanned(_)) => {
+            refuse("it belongs to another broker; choose another with --data".into())
+        }
+        Err(error) => refuse(error.to_string()),
+    }
+}
+
+async fn listen(address: &str, flag: &'static str) -> Result<TcpListener, RunError> {
+    let refuse = |cause| RunError::Listen { address: address.to_owned(), flag, cause };
+    TcpListener::bind(address).await.map_err(refuse)
+}

@@ -1,0 +1,144 @@
+//! A local Produce stream. Messages without numbers get them here, and batches that have them pass
+//! as they are. Either way a failover costs a resend, and no message is stored twice.
+
+mod event;
+mod numbered;
+mod plain;
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use futures::{TryStreamExt, future::OptionFuture};
+use spanmq_api::{
+    Error,
+    checks::{check_label, check_length, invalid},
+    v1::{OpenProducer, ProduceRequest, ProduceResponse},
+};
+use spanmq_front::Messages;
+use tokio_util::sync::CancellationToken;
+
+pub use self::plain::check;
+use self::{event::ProduceEvent, numbered::Numbered, plain::Plain};
+use crate::{responses::Responses, shutdown::stopping, upstream::Upstream};
+
+/// A stream is not read while this much of it is unconfirmed.
+const WINDOW_BYTES: usize = 16 << 20;
+/// Past this over all streams, each is held to the small window.
+const BUDGET_BYTES: usize = 32 << 20;
+const SMALL_WINDOW_BYTES: usize = 64 << 10;
+
+/// One stream's share of what the sidecar holds unconfirmed.
+struct Share<'a> {
+    total: &'a AtomicUsize,
+    bytes: usize,
+}
+
+impl Share<'_> {
+    /// Says whether there is room for more.
+    fn set(&mut self, bytes: usize) -> bool {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        let change = bytes.wrapping_sub(before);
+        let total = self.total.fetch_add(change, Relaxed).wrapping_add(change);
+        bytes < if total > BUDGET_BYTES { SMALL_WINDOW_BYTES } else { WINDOW_BYTES }
+    }
+}
+
+impl Drop for Share<'_> {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+struct Producer<'a> {
+    upstream: &'a Upstream,
+    /// Set by the first request.
+    labels: Option<OpenProducer>,
+    plain: Option<Plain>,
+    numbered: Option<Numbered>,
+}
+
+/// Runs until the stream ends. `total` counts the bytes that all such streams hold unconfirmed.
+pub async fn serve(
+    upstream: &Upstream,
+    total: &AtomicUsize,
+    stop: &CancellationToken,
+    mut requests: Messages<ProduceRequest>,
+    responses: &mut Responses<ProduceResponse>,
+) -> Result<(), Error> {
+    let mut producer = Producer { upstream, labels: None, plain: None, numbered: None };
+    let mut share = Share { total, bytes: 0 };
+    // Once set, no request is read, and the stream ends when nothing is owed.
+    let mut ending: Option<Result<(), Error>> = None;
+    loop {
+        let Producer { plain, numbered, .. } = &mut producer;
+        // A client that has gone may be back on another stream, which a reconnect would displace.
+        numbered.take_if(|_| responses.is_gone());
+        let bytes =
+            plain.as_ref().map_or(0, Plain::bytes) + numbered.as_ref().map_or(0, Numbered::bytes);
+        if let Some(end) = ending.take_if(|_| bytes == 0) {
+            return end;
+        }
+        let is_reading = share.set(bytes) && !responses.is_full() && ending.is_none();
+        let event = tokio::select! {
+            request = requests.try_next(), if is_reading => {
+                let has_ended = request.and_then(|it| it.map_or(Ok(true), |it| producer.take(it)));
+                ending = (has_ended != Ok(false)).then(|| has_ended.map(drop));
+                continue;
+            }
+            Some(event) = OptionFuture::from(plain.as_mut().map(Plain::next)) => event?,
+            Some(event) = OptionFuture::from(numbered.as_mut().map(Numbered::next)) => event?,
+            passed = responses.pass_on() => match passed {
+                Ok(()) => continue,
+                Err(_) => return Ok(()),
+            },
+            // What a client sent before it left is still read, since that comes to an end.
+            () = stop.cancelled(), if ending.is_none() && !responses.is_gone() => {
+                ProduceEvent::Refuse(stopping())
+            }
+        };
+        match event {
+            ProduceEvent::Respond(response) if response.quit.is_some() => {
+                responses.push(response);
+                return Ok(());
+            }
+            ProduceEvent::Respond(response) => responses.push(response),
+            ProduceEvent::Refuse(error) => ending = Some(Err(error)),
+            ProduceEvent::Progress => {}
+        }
+    }
+}
+
+impl Producer<'_> {
+    /// True if the client has quit.
+    fn take(&mut self, request: ProduceRequest) -> Result<bool, Error> {
+        let ProduceRequest { open, messages, batches, quit, .. } = request;
+        let (upstream, pod) = (self.upstream, || self.upstream.pod.to_string());
+        match open {
+            Some(_) if self.labels.is_some() => {
+                return Err(invalid("`open` can only be in a stream's first request"));
+            }
+            Some(open) => {
+                check_label("producer_id", &open.producer_id)?;
+                check_length("name", &open.name)?;
+                check_label("pinned_to", &open.pinned_to)?;
+                let open = self.labels.insert(OpenProducer { pod: pod(), ..open }).clone();
+                match open.producer_id.is_empty() {
+                    true => self.plain = Some(Plain::open(upstream, open, true)),
+                    false => self.numbered = Some(Numbered::open(upstream, open)),
+                }
+            }
+            None => {}
+        }
+        let labels =
+            self.labels.get_or_insert_with(|| OpenProducer { pod: pod(), ..Default::default() });
+        if !messages.is_empty() {
+            self.plain
+                .get_or_insert_with(|| Plain::open(upstream, labels.clone(), false))
+                .take(messages);
+        }
+        if !batches.is_empty() {
+            let unnamed = || invalid("`batches` need an `open` with a producer_id");
+            self.numbered.as_mut().ok_or_else(unnamed)?.take(batches)?;
+        }
+        Ok(quit.is_some())
+    }
+}

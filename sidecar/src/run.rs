@@ -1,0 +1,114 @@
+//! Starts a sidecar, and stops it.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use spanmq_api::limits::MAX_NAME_BYTES;
+use spanmq_client::internal::{Connection, Credentials, RESEND_FOR};
+use spanmq_front::{Route, grpc};
+use tokio::{
+    net::{TcpListener, lookup_host},
+    sync::watch,
+};
+
+use crate::{
+    backend::{Meter, SidecarBackend},
+    shutdown::stopping,
+    upstream::Upstream,
+};
+
+/// How long clients get to read their last responses.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Where a sidecar listens, and whom it stands for.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// `HOST:PORT[,HOST:PORT…]` of brokers.
+    pub upstream: String,
+    /// The pod's own, for upstream.
+    pub credentials: Credentials,
+    /// `HOST:PORT` on loopback.
+    pub listen: String,
+    /// `NAMESPACE/NAME`, for the list of clients.
+    pub pod: String,
+    /// How long a stop waits for upstream.
+    pub drain_timeout: Duration,
+}
+
+/// Why a sidecar could not start, or stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum SidecarError {
+    /// The configuration cannot work.
+    #[error("{0}")]
+    Config(String),
+    #[error(
+        "cannot listen on {address}: {cause}; stop what uses it, or choose another with --listen"
+    )]
+    Listen { address: String, cause: io::Error },
+    #[error("the sidecar's port closed: {0}")]
+    Stopped(String),
+}
+
+/// A sidecar that listens, and does not serve yet.
+pub struct Sidecar {
+    drain_timeout: Duration,
+    upstream: Upstream,
+    listener: TcpListener,
+    address: SocketAddr,
+}
+
+impl Sidecar {
+    /// It needs no broker to be up.
+    pub async fn bind(config: Config) -> Result<Self, SidecarError> {
+        let connection = Connection::lazy(&config.upstream, config.credentials, RESEND_FOR)
+            .map_err(|error| SidecarError::Config(error.to_string()))?;
+        let listen = &config.listen;
+        let bad = |why: &str| SidecarError::Config(format!("cannot listen on {listen:?}: {why}"));
+        let wanted: Vec<_> =
+            lookup_host(listen).await.map_err(|it| bad(&it.to_string()))?.collect();
+        if !wanted.iter().all(|address| address.ip().is_loopback()) {
+            return Err(bad("a sidecar checks no credentials, so it serves loopback only"));
+        }
+        let is_own = |server: &str| {
+            let named = |it: &SocketAddr| [it.to_string(), format!("localhost:{}", it.port())];
+            wanted.iter().flat_map(named).any(|name| name == server.trim())
+        };
+        if config.upstream.split(',').any(is_own) {
+            return Err(bad("that is its upstream too"));
+        }
+        let refuse = |cause| SidecarError::Listen { address: listen.clone(), cause };
+        let listener = TcpListener::bind(&wanted[..]).await.map_err(refuse)?;
+        let address = listener.local_addr().map_err(refuse)?;
+        // Kubernetes allows longer names than the list of clients does.
+        let pod = config.pod[..config.pod.floor_char_boundary(MAX_NAME_BYTES)].into();
+        let upstream = Upstream { connection: Arc::new(connection), pod };
+        Ok(Self { drain_timeout: config.drain_timeout, upstream, listener, address })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves until `shutdown` ends, and then finishes what is in flight.
+    pub async fn run(
+        self,
+        meter: Meter,
+        shutdown: impl Future<Output = ()>,
+    ) -> Result<(), SidecarError> {
+        let backend = SidecarBackend::start(self.upstream, &meter);
+        let (route, routed) = watch::channel(Route::Local);
+        let abandoned = backend.shutdown.abandoned.clone();
+        let serve = grpc::serve(self.listener, backend.clone(), routed, None, abandoned);
+        let stop = async {
+            shutdown.await;
+            route.send_replace(Route::Refuse(stopping().to_string()));
+            backend.shutdown.drain(self.drain_timeout).await;
+            tokio::time::sleep(LINGER).await;
+        };
+        tokio::select! {
+            served = serve => served.map_err(|error| SidecarError::Stopped(error.to_string())),
+            () = stop => Ok(()),
+            never = backend.pool.close_idle() => match never {},
+        }
+    }
+}
