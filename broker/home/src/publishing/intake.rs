@@ -181,7 +181,8 @@ impl Admission<'_> {
         let Append { floor, known_below, attempt, pinned, .. } = append;
         let Some(publication) = &append.publication else { return Ok(()) };
         let batch = IndexedBatch::from_publication(publication.clone());
-        let Some(batch) = batch.filter(|it| length(&it.span()) == publication.count.into()) else {
+        let Some(batch) = batch.filter(|it| length(&it.span()) == u64::from(publication.count))
+        else {
             let refusal = refuse_whole(&append, invalid("the batch is malformed"));
             refusal.into_iter().for_each(|body| self.cx.after_commit(Effect::Send(from, body)));
             return Ok(());
