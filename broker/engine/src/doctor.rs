@@ -12,8 +12,11 @@ use spanmq_home::examination::finding;
 
 use crate::plan::{BrokerId, Wiring};
 
-/// Keeps a response under what generated stubs read, though each finding quotes a selector.
+/// Keeps a response to the size that a gRPC client accepts, though each finding quotes a selector.
 const MAX_FINDINGS: usize = 100;
+
+/// The answers of the brokers that have answered an admin call.
+pub type Answers = BTreeMap<BrokerId, Answer>;
 
 /// What the doctor is asked about, and what the operator has said of the network.
 #[derive(Clone, Debug)]
@@ -24,11 +27,7 @@ pub struct Case {
 }
 
 /// Merges the brokers' findings, and adds those about brokers that are silent or behind.
-pub fn verdict(
-    wiring: &Wiring,
-    case: &Case,
-    answers: BTreeMap<BrokerId, Answer>,
-) -> DiagnoseResponse {
+pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseResponse {
     let filter = case.filter.as_ref();
     let epochs = answers.values().map(|answer| answer.epoch);
     let latest = epochs.chain(case.overview.as_ref().map(|it| it.epoch)).max().unwrap_or(0);

@@ -1,4 +1,4 @@
-//! What passes between the engine and the shell: inputs, effects and failures.
+//! What passes between the engine and its driver, the `broker` crate: inputs, effects and failures.
 
 use spanmq_api::{
     Error, Pattern, Reason,
@@ -17,104 +17,63 @@ use crate::{
     relay::{self, Call},
 };
 
-/// Names one stream or call. The shell never uses a number twice.
+/// Names one stream or call. The driver never uses a number twice.
 pub type ClientId = u64;
 
 /// Something that has happened, for `Supervisor::handle`.
 pub enum Input {
+    /// A new plan has come.
     Plan(Box<Wiring>),
-    Bridge {
-        peer: BrokerId,
-        up: bool,
-    },
-    Packets {
-        bridge: BrokerId,
-        packets: Vec<Packet>,
-    },
+    /// The bridge to a neighbour has opened or closed.
+    Bridge { peer: BrokerId, up: bool },
+    /// A frame has come over the bridge from this neighbour.
+    Packets { bridge: BrokerId, packets: Vec<Packet> },
     /// Comes before anything else of a client that has shown a token.
-    Identified {
-        client: ClientId,
-        account: Account,
-    },
-    ProducerConnected {
-        client: ClientId,
-        address: String,
-    },
-    Produce {
-        client: ClientId,
-        request: Box<ProduceRequest>,
-    },
+    Identified { client: ClientId, account: Account },
+    /// A Produce stream has opened from this remote address.
+    ProducerConnected { client: ClientId, address: String },
+    /// A producer's next request.
+    Produce { client: ClientId, request: Box<ProduceRequest> },
     /// No more requests will come. The stream ends, with the error if there is one, after the
     /// outcomes that it is owed.
-    ProducerFinished {
-        client: ClientId,
-        error: Option<Error>,
-    },
-    ConsumerConnected {
-        client: ClientId,
-        address: String,
-        subscribe: Box<Subscribe>,
-    },
-    Consume {
-        client: ClientId,
-        request: Box<ConsumeRequest>,
-    },
+    ProducerFinished { client: ClientId, error: Option<Error> },
+    /// A Consume stream has opened, and this is what its first request subscribes to.
+    ConsumerConnected { client: ClientId, address: String, subscribe: Box<Subscribe> },
+    /// A consumer's next request.
+    Consume { client: ClientId, request: Box<ConsumeRequest> },
     /// A consumer has no good token any more. Its deliveries stop, and its stream ends with the
     /// error once it has settled what it holds, or has had the time to.
-    TokenEnded {
-        client: ClientId,
-        error: Error,
-    },
+    TokenEnded { client: ClientId, error: Error },
     /// A consumer's connection has taken responses of this cost.
-    Drained {
-        client: ClientId,
-        cost: u64,
-    },
-    Ask {
-        client: ClientId,
-        question: Question,
-    },
+    Drained { client: ClientId, cost: u64 },
+    /// An admin call for all brokers. It ends with an [`Effect::Answered`], or a close.
+    Ask { client: ClientId, question: Question },
     /// A unary call for a home, to be answered by `deadline`.
-    Call {
-        client: ClientId,
-        call: Box<Call>,
-        deadline: u64,
-    },
+    Call { client: ClientId, call: Box<Call>, deadline: u64 },
     /// A job of the store has been run.
     Written(Finished),
-    Disconnected {
-        client: ClientId,
-    },
+    /// A stream or a call has ended, on whichever side.
+    Disconnected { client: ClientId },
 }
 
-/// Something for the shell to do, mostly to a client.
+/// Something for the driver to do, mostly to a client.
 #[derive(Debug)]
 pub enum Effect {
-    Produced {
-        client: ClientId,
-        response: ProduceResponse,
-    },
-    Consumed {
-        client: ClientId,
-        response: Box<ConsumeResponse>,
-        cost: u64,
-    },
-    Answered {
-        client: ClientId,
-        reply: Reply,
-    },
+    /// Sends a producer a response.
+    Produced { client: ClientId, response: ProduceResponse },
+    /// Sends a consumer a response. Once it is written, `cost` comes back in [`Input::Drained`].
+    Consumed { client: ClientId, response: Box<ConsumeResponse>, cost: u64 },
+    /// Answers a unary call.
+    Answered { client: ClientId, reply: Reply },
     /// Ends a stream or fails a call, after the responses before this.
-    Close {
-        client: ClientId,
-        error: Option<Error>,
-    },
+    Close { client: ClientId, error: Option<Error> },
     /// To be logged and counted. The client is told by another effect.
     Denied(Error),
     /// An actor was restarted and has forgotten its clients. The broker has a new incarnation.
     Restarted(Failure),
 }
 
-/// The effects that the shell has yet to take, in order.
+/// The effects that the driver has yet to take, in order.
 #[derive(Default)]
 pub struct Effects(pub Vec<Effect>);
 
@@ -151,6 +110,7 @@ pub enum Question {
     Forget(String),
 }
 
+/// The answer to a [`Question`], or to a call for a home.
 #[derive(Debug)]
 pub enum Reply {
     Stats(StatsResponse),

@@ -19,7 +19,6 @@ mod receiver;
 mod recent;
 pub mod relay;
 mod sender;
-mod stats;
 mod supervision;
 mod supervisor;
 mod telemetry;
@@ -28,7 +27,7 @@ pub mod testing;
 pub mod trace;
 
 pub use self::{
-    admin::Gauges,
+    admin::status::Gauges,
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
     network::{BridgeQueue, greeting},
     plan::{BrokerId, PlanError, Wiring},

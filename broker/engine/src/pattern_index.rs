@@ -1,23 +1,21 @@
 //! Finds every pattern that matches a destination, in one walk.
 
-use std::{collections::BTreeSet, iter};
+use std::{
+    collections::BTreeSet,
+    iter::{self, Chain, Once},
+};
 
 use foldhash::HashMap;
 use spanmq_api::{Destination, Kind, Pattern};
 
 /// A trie of patterns by word, each holding a set of values.
+#[derive(Default)]
 pub struct PatternIndex<T> {
     children: HashMap<Box<str>, Self>,
     values: BTreeSet<T>,
 }
 
-impl<T> Default for PatternIndex<T> {
-    fn default() -> Self {
-        Self { children: HashMap::default(), values: BTreeSet::new() }
-    }
-}
-
-impl<T: Ord> PatternIndex<T> {
+impl<T: Ord + Default> PatternIndex<T> {
     pub fn insert(&mut self, pattern: &Pattern, value: T) {
         let path = path(pattern.kind(), pattern.words());
         path.fold(self, |node, word| node.children.entry(word.into()).or_default())
@@ -69,10 +67,7 @@ impl<T: Ord> PatternIndex<T> {
     }
 }
 
-fn path<'a, W: Iterator<Item = &'a str>>(
-    kind: Kind,
-    words: W,
-) -> iter::Chain<iter::Once<&'a str>, W> {
+fn path<'a, W: Iterator<Item = &'a str>>(kind: Kind, words: W) -> Chain<Once<&'a str>, W> {
     iter::once(if kind == Kind::Queue { "queue" } else { "topic" }).chain(words)
 }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
-    Destination, Pattern,
+    Pattern,
     internal::{
         PLAN_FORMAT,
         v1::{KnownStore, Link, Move, Plan, PlannedBroker, PlannedReplica},
@@ -134,20 +134,8 @@ impl Wiring {
         self.next_hops.get(&target).copied()
     }
 
-    pub fn home_of(&self, destination: &Destination) -> BrokerId {
-        self.policy.home_of(destination)
-    }
-
     pub fn stores_and_forwards(&self) -> bool {
         self.policy.outbox_bytes.is_some()
-    }
-
-    pub fn is_store_and_forward(&self, name: &str) -> bool {
-        self.plan.brokers.iter().any(|b| b.store_and_forward.is_some() && b.name == name)
-    }
-
-    pub fn slow_after_ms(&self, destination: &Destination) -> u64 {
-        self.policy.slow_after_ms(destination)
     }
 
     pub fn max_body_bytes(&self) -> usize {
@@ -199,7 +187,7 @@ mod tests {
         let wiring = Wiring::new(plan, "b1").unwrap();
         let settings = |name: &str| {
             let destination = name.parse().unwrap();
-            (wiring.home_of(&destination), wiring.slow_after_ms(&destination))
+            (wiring.policy().home_of(&destination), wiring.policy().slow_after_ms(&destination))
         };
         assert_eq!(settings("topic:a.b"), (3, 7));
         assert_eq!(settings("topic:a.b.c"), (2, 2_000));

@@ -57,7 +57,7 @@ impl<A: Restart> Child<A> {
         work: impl FnOnce(&mut A, &mut Context, &mut FanOut) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            if cfg!(test) && self.planted_faults > 0 {
+            if cfg!(feature = "testing") && self.planted_faults > 0 {
                 self.planted_faults -= 1;
                 std::panic::resume_unwind(Box::new("a planted fault"));
             }
@@ -83,15 +83,15 @@ impl<A: Restart> Child<A> {
         Ok(())
     }
 
-    /// As [`Self::run`], for work that neither fans out nor runs a child of its own.
+    /// As [`Self::run`], for work that runs no child of its own.
     pub fn serve(
         &mut self,
         cx: &mut Context,
         fan_out: &mut FanOut,
-        work: impl FnOnce(&mut A, &mut Context),
+        work: impl FnOnce(&mut A, &mut Context, &mut FanOut),
     ) -> Result<(), Failure> {
-        self.run(cx, fan_out, |state, cx, _| {
-            work(state, cx);
+        self.run(cx, fan_out, |state, cx, fan_out| {
+            work(state, cx, fan_out);
             Ok(())
         })
     }

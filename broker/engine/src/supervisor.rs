@@ -5,11 +5,14 @@ use spanmq_api::{
     Error,
     internal::v1::{Answer, Lane, Packet, Query, Report, envelope::Body, query::Question},
 };
-use spanmq_home::clock_step::ClockStep;
+use spanmq_home::{Home, clock_step::ClockStep};
 use spanmq_store::Job;
 
 use crate::{
-    admin::{AdminQueries, Gauges, Status},
+    admin::{
+        queries::AdminQueries,
+        status::{Gauges, Status},
+    },
     context::Context,
     eviction::Eviction,
     fan_out::{Announcer, FanOut},
@@ -33,9 +36,9 @@ const TICK_MS: u64 = 20;
 /// given up, and the process should exit.
 pub struct Supervisor {
     cx: Context,
-    fan_out: FanOut,
-    receiver: Child<Receiver>,
-    sender: Child<Sender>,
+    pub(crate) fan_out: FanOut,
+    pub(crate) receiver: Child<Receiver>,
+    pub(crate) sender: Child<Sender>,
     queries: AdminQueries,
     eviction: Eviction,
     ticked_at: u64,
@@ -47,7 +50,8 @@ pub struct Supervisor {
 impl Supervisor {
     /// `first_life` is true when no earlier incarnation of this broker is known.
     pub fn new(wiring: Wiring, store: Store, incarnation: u64, first_life: bool, now: u64) -> Self {
-        let mut fan_out = FanOut::new(Announcer::new(store.informed(), first_life));
+        let informed = store.home.as_ref().map(Home::informed).unwrap_or_default();
+        let mut fan_out = FanOut::new(Announcer::new(informed, first_life));
         let mut cx = Context {
             network: Network::new(wiring, incarnation, now),
             effects: Default::default(),
@@ -102,30 +106,16 @@ impl Supervisor {
                 }
             }
             Input::Identified { client, account } => cx.grants.insert(client, account),
-            Input::ProducerConnected { client, address } => {
-                receiver.serve(cx, fan_out, |r, cx| r.connect(cx, client, address))?;
+            Input::ProducerConnected { .. }
+            | Input::Produce { .. }
+            | Input::ProducerFinished { .. } => {
+                receiver.serve(cx, fan_out, |r, cx, _| r.handle(cx, input))?
             }
-            Input::Produce { client, request } => {
-                receiver.serve(cx, fan_out, |r, cx| r.request(cx, client, *request))?;
-            }
-            Input::ProducerFinished { client, error } => {
-                receiver.serve(cx, fan_out, |r, _| r.finish(client, error))?;
-            }
-            Input::ConsumerConnected { client, address, subscribe } => {
-                sender.serve(cx, fan_out, |s, cx| s.connect(cx, client, address, *subscribe))?;
-            }
-            Input::Consume { client, request } => {
-                sender.serve(cx, fan_out, |s, cx| s.request(cx, client, *request))?;
-            }
-            Input::TokenEnded { client, error } => {
-                sender.serve(cx, fan_out, |s, cx| s.wind_down(cx, client, error))?;
-            }
-            Input::Drained { client, cost } => {
-                sender.serve(cx, fan_out, |s, cx| s.drained(cx, client, cost))?;
-            }
-            Input::Call { client, call, deadline } => {
-                sender.serve(cx, fan_out, |s, cx| s.call(cx, client, *call, deadline))?;
-            }
+            Input::ConsumerConnected { .. }
+            | Input::Consume { .. }
+            | Input::TokenEnded { .. }
+            | Input::Drained { .. }
+            | Input::Call { .. } => sender.serve(cx, fan_out, |s, cx, _| s.handle(cx, input))?,
             Input::Written(finished) => {
                 let finished = sender.state.store().end_write(finished)?;
                 self.run_ledger(|ledger, out| ledger.written(out, finished))?;
@@ -137,8 +127,8 @@ impl Supervisor {
             Input::Disconnected { client } => {
                 queries.cancel(client);
                 cx.grants.remove(client);
-                receiver.serve(cx, fan_out, |r, cx| r.disconnect(&mut cx.network, client))?;
-                sender.serve(cx, fan_out, |s, cx| s.disconnect(cx, client))?;
+                receiver.serve(cx, fan_out, |r, cx, _| r.disconnect(&mut cx.network, client))?;
+                sender.serve(cx, fan_out, |s, cx, _| s.disconnect(cx, client))?;
             }
         }
         self.take_events()?;
@@ -159,7 +149,7 @@ impl Supervisor {
         let Self { cx, fan_out, receiver, sender, .. } = self;
         cx.grants.replan(&wiring);
         cx.network.set_wiring(wiring);
-        receiver.serve(cx, fan_out, |r, cx| r.resend(cx.wiring(), None))?;
+        receiver.serve(cx, fan_out, |r, cx, _| r.resend(cx.wiring(), None))?;
         sender.run(cx, fan_out, Sender::replan)
     }
 
@@ -179,10 +169,7 @@ impl Supervisor {
             cx.network.resend(&mut cx.telemetry);
             fan_out.tell_skipped(&mut cx.network);
             retry_blocked |= cx.network.take_room_returned() | fan_out.take_unblocked();
-            receiver.run(cx, fan_out, |receiver, cx, fan_out| {
-                receiver.pump(cx, fan_out, retry_blocked);
-                Ok(())
-            })?;
+            receiver.serve(cx, fan_out, |r, cx, fan_out| r.pump(cx, fan_out, retry_blocked))?;
             let has_producers = receiver.clients().next().is_some();
             sender.run(cx, fan_out, |s, cx, fan_out| s.pump(cx, fan_out, has_producers))?;
             retry_blocked = false;
@@ -191,7 +178,7 @@ impl Supervisor {
             }
         }
         let Self { cx, fan_out, receiver, sender, .. } = self;
-        receiver.serve(cx, fan_out, Receiver::flush)?;
+        receiver.serve(cx, fan_out, |r, cx, _| r.flush(cx))?;
         if self.is_stopping || cx.wiring().is_closed() {
             fan_out.pass_on_replies(&mut cx.network);
         }
@@ -204,15 +191,16 @@ impl Supervisor {
     }
 
     fn tick(&mut self, now: u64) -> Result<(), Fatal> {
-        let Context { network, effects, .. } = &mut self.cx;
+        let Self { cx, fan_out, queries, eviction, .. } = self;
         self.ticked_at = now;
-        network.tick();
-        self.fan_out.tick(network);
-        self.queries.tick(network.wiring(), effects, now);
-        for client in self.eviction.overdue(network.wiring(), effects, now) {
+        cx.network.tick();
+        fan_out.tick(&cx.network);
+        queries.tick(cx.network.wiring(), &mut cx.effects, now);
+        for client in eviction.overdue(cx.network.wiring(), &mut cx.effects, now) {
             self.handle(Input::Disconnected { client }, now)?;
         }
-        Ok(self.sender.serve(&mut self.cx, &mut self.fan_out, |s, cx| s.tick(&cx.network))?)
+        let Self { cx, fan_out, sender, .. } = self;
+        Ok(sender.serve(cx, fan_out, |s, cx, _| s.live.tick(&cx.network))?)
     }
 
     /// Hands what has come from other brokers, and from this one, to the part that it is for.
@@ -236,7 +224,7 @@ impl Supervisor {
                 }
                 Event::Closed(broker) => {
                     fan_out.closed(&cx.network, broker);
-                    receiver.serve(cx, fan_out, |r, cx| r.resend(cx.wiring(), Some(broker)))?;
+                    receiver.serve(cx, fan_out, |r, cx, _| r.resend(cx.wiring(), Some(broker)))?;
                     sender.run(cx, fan_out, |s, cx, fan_out| s.closed(cx, fan_out, broker))?;
                 }
                 Event::Received(from, body) => match body {
@@ -245,8 +233,12 @@ impl Supervisor {
                     }
                     Body::TopicsTaken(it) => fan_out.topics_taken(&cx.network, from, it.version),
                     Body::ReplyToKeep(reply) => fan_out.keep_reply(&mut cx.network, reply),
-                    Body::RepliesDelivered(delivered) => fan_out.replies_delivered(delivered.ids),
-                    Body::Appended(it) => receiver.serve(cx, fan_out, |r, cx| r.settle(cx, &it))?,
+                    Body::RepliesDelivered(it) => {
+                        it.ids.into_iter().for_each(|ids| fan_out.replies.delivered(ids))
+                    }
+                    Body::Appended(it) => {
+                        receiver.serve(cx, fan_out, |r, cx, _| r.settle(cx, &it))?
+                    }
                     Body::Answer(it) => {
                         cx.effects.0.extend(queries.answered(cx.network.wiring(), from, *it))
                     }
@@ -264,8 +256,8 @@ impl Supervisor {
         let Self { cx, fan_out, receiver, sender, .. } = self;
         match question {
             Some(Question::Quit(request)) => {
-                receiver.serve(cx, fan_out, |r, cx| r.quit(cx, &request.id))?;
-                sender.serve(cx, fan_out, |s, cx| s.quit(cx, &request.id))?;
+                receiver.serve(cx, fan_out, |r, cx, _| r.quit(cx, &request.id))?;
+                sender.serve(cx, fan_out, |s, cx, _| s.quit(cx, &request.id))?;
             }
             Some(Question::Forget(_)) if share.found => sender.state.store().accept_loss(),
             _ => {}
@@ -282,14 +274,15 @@ impl Supervisor {
 
     /// What the operator is to know of this broker.
     pub fn report(&self) -> Report {
-        Report { forgotten: self.queries.forgotten().collect(), ..self.status().report() }
+        let forgotten = self.queries.forgotten.iter().copied().collect();
+        Report { forgotten, ..self.status().report() }
     }
 
     pub fn gauges(&self) -> Gauges {
         self.status().gauges()
     }
 
-    /// Says that the shell has sent the clients away, and only waits for what is under way.
+    /// Says that the driver has sent the clients away, and only waits for what is under way.
     pub fn begin_stopping(&mut self) {
         self.is_stopping = true;
     }
@@ -300,7 +293,7 @@ impl Supervisor {
     }
 
     pub fn is_writing(&self) -> bool {
-        self.sender.ledger.store.is_writing()
+        self.sender.ledger.store.is_writing
     }
 
     pub fn clock_step(&self) -> ClockStep {
@@ -312,7 +305,7 @@ impl Supervisor {
         self.cx.clock_step = step;
     }
 
-    /// Sets the count of refused calls. The shell keeps it, since it refuses bad tokens itself.
+    /// Sets the count of refused calls. The driver keeps it, since it refuses bad tokens itself.
     pub fn set_refused(&mut self, total: u64) {
         self.cx.telemetry.stats.total.refused = total;
     }
@@ -320,7 +313,7 @@ impl Supervisor {
     /// Whether anything is held, or sent and not yet acknowledged.
     pub fn is_busy(&self) -> bool {
         self.receiver.is_busy()
-            || self.sender.is_busy()
+            || self.sender.live.is_busy()
             || self.queries.is_busy()
             || self.eviction.is_busy()
             || self.cx.network.is_busy()
@@ -365,26 +358,5 @@ impl Supervisor {
     /// Why this broker's home does not serve, if its store is lost.
     pub fn loss(&self) -> Option<Error> {
         self.sender.ledger.loss(self.wiring())
-    }
-}
-
-#[cfg(feature = "testing")]
-impl Supervisor {
-    /// Makes an actor panic the next time it runs.
-    pub fn plant_fault(&mut self, actor: Actor) {
-        match actor {
-            Actor::Receiver => self.receiver.planted_faults += 1,
-            Actor::Sender => self.sender.planted_faults += 1,
-            Actor::Ledger => self.sender.state.ledger.planted_faults += 1,
-        }
-    }
-
-    pub fn has_planted_fault(&self) -> bool {
-        let Self { receiver, sender, .. } = self;
-        receiver.planted_faults + sender.planted_faults + sender.ledger.planted_faults > 0
-    }
-
-    pub fn knows_no_interest(&self) -> bool {
-        self.fan_out.is_empty()
     }
 }

@@ -1,11 +1,11 @@
-//! Plans for tests.
+//! Plans for tests, and what the simulator does to a broker that no input can.
 
 use spanmq_api::internal::{
     PLAN_FORMAT,
     v1::{Link, Plan, PlannedBroker},
 };
 
-use crate::plan::BrokerId;
+use crate::{io::Actor, plan::BrokerId, supervisor::Supervisor};
 
 /// A plan over brokers `b1`, `b2`…, with these bridges and `b1` as the home.
 pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
@@ -25,5 +25,25 @@ pub fn plan(epoch: u64, bridges: &[(BrokerId, BrokerId)]) -> Plan {
         bridges: bridges.iter().map(|&(from, to)| Link { from, to }).collect(),
         default_home: 1,
         ..Plan::default()
+    }
+}
+
+impl Supervisor {
+    /// Makes an actor panic the next time it runs.
+    pub fn plant_fault(&mut self, actor: Actor) {
+        match actor {
+            Actor::Receiver => self.receiver.planted_faults += 1,
+            Actor::Sender => self.sender.planted_faults += 1,
+            Actor::Ledger => self.sender.state.ledger.planted_faults += 1,
+        }
+    }
+
+    pub fn has_planted_fault(&self) -> bool {
+        let Self { receiver, sender, .. } = self;
+        receiver.planted_faults + sender.planted_faults + sender.ledger.planted_faults > 0
+    }
+
+    pub fn knows_no_interest(&self) -> bool {
+        self.fan_out.index.is_empty()
     }
 }

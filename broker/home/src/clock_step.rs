@@ -1,4 +1,4 @@
-//! The core's two times.
+//! The two times of the engine and the home.
 //!
 //! Timeouts, leases and uptime use the monotonic time, `now`. It starts at the wall clock's
 //! reading, and never jumps. What is shown, logged or judged by another broker uses the wall

@@ -32,7 +32,7 @@ pub enum Timer {
     Moving,
 }
 
-/// The logged state with the plan and the time, and what is to happen next. It knows no part.
+/// The logged state, with the plan, the time, and the effects and timers that are pending.
 pub struct Context {
     pub log: FileLog,
     pub state: State,

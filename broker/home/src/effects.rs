@@ -37,18 +37,27 @@ pub trait Output {
     fn trace(&mut self, _: &Destination, _: TraceStep, _: Ids) {}
 }
 
-/// What has happened to messages, for the metrics.
+/// What has happened to messages, for the counters. The engine counts by these too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Counted {
+    /// Taken in, from a producer or a bridge.
+    Enqueued,
     /// Taken into the log, from a producer, a commit or an outbox.
     Stored,
-    /// A resend, or a repeated idempotency key.
+    /// Dropped as a resend, or for a repeated idempotency key.
     Duplicate,
-    /// Handed to a consumer; or, after a restart, claimed by one. Each is later one of the next two.
+    /// Handed to a consumer that owes no confirmation.
+    Delivered,
+    /// Handed to a bridge.
+    Forwarded,
+    /// Handed to a consumer that owes a confirmation; or, after a restart, claimed by one. One of
+    /// the next two follows.
     Dispatched,
     Acknowledged,
     /// Released, failed or timed out.
     Returned,
+    /// Of those dispatched, sent over a bridge.
+    Relayed,
 }
 
 /// Something to do once the log has committed.

@@ -15,17 +15,14 @@ const MAX_TRIED: usize = 10_000;
 pub struct Examination<'a> {
     pub now: u64,
     policy: &'a Policy,
-    filter: Option<&'a Pattern>,
+    /// The destinations that are asked about. Unset for all.
+    pub filter: Option<&'a Pattern>,
     found: Examined,
 }
 
 impl<'a> Examination<'a> {
     pub fn new(policy: &'a Policy, filter: Option<&'a Pattern>, now: u64) -> Self {
         Self { now, policy, filter, found: Examined::default() }
-    }
-
-    pub fn filter(&self) -> Option<&'a Pattern> {
-        self.filter
     }
 
     pub fn broker(&self) -> &'a str {

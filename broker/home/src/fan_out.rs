@@ -15,26 +15,16 @@ use crate::{
     placement::serves,
 };
 
-/// Keeps the log's list of the brokers that know every topic that this one fans out to.
-#[derive(Default)]
-pub struct InformedBrokers {
-    /// How many records must commit for the last list to count.
-    logged_at: u64,
-}
-
-impl InformedBrokers {
-    /// Must run between a topic message's record and the end of its group, which a checkpoint
-    /// ends too. A crash after the commit loses the fan-out, and a resend is only confirmed.
-    pub fn update(&mut self, cx: &mut Context, out: &mut dyn Output) {
-        cx.effects.new_topics.drain(..).for_each(|topic| out.expect_fan_out(&topic));
-        if let Some(brokers) = out.informed().filter(|brokers| *brokers != cx.state.informed) {
-            cx.record(Change::Informed(Informed { brokers: brokers.to_vec() }));
-            self.logged_at = cx.log.appended();
-        }
-    }
-
-    pub fn is_committed(&self, cx: &Context) -> bool {
-        cx.log.committed() >= self.logged_at
+/// Keeps the log's list of the brokers that know every topic that this one fans out to, and sets
+/// `logged_at` to how many records must commit for a new list to count.
+///
+/// Must run between a topic message's record and the end of its group, which a checkpoint ends too.
+/// A crash after the commit loses the fan-out, and a resend is only confirmed.
+pub fn log_informed(cx: &mut Context, out: &mut dyn Output, logged_at: &mut u64) {
+    cx.effects.new_topics.drain(..).for_each(|topic| out.expect_fan_out(&topic));
+    if let Some(brokers) = out.informed().filter(|brokers| *brokers != cx.state.informed) {
+        cx.record(Change::Informed(Informed { brokers: brokers.to_vec() }));
+        *logged_at = cx.log.appended();
     }
 }
 

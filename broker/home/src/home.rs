@@ -22,8 +22,7 @@ use crate::{
     delivery::Delivery,
     effects::{Effect, Output},
     examination::Examination,
-    fan_out::{self, InformedBrokers},
-    messages,
+    fan_out, messages,
     moving::{Moves, merge_displaced, scan_pause_ms},
     outbox::{self, Outboxes},
     policy::Policy,
@@ -46,7 +45,8 @@ pub struct Home {
     pub(crate) delivery: Delivery,
     intake: Intake,
     outboxes: Outboxes,
-    informed: InformedBrokers,
+    /// How many records must commit for [`Self::informed`] to count.
+    informed_at: u64,
     moves: Moves,
     redrives: Redrives,
     upkeep: Upkeep,
@@ -67,8 +67,8 @@ impl Home {
         // Each store has its own offsets, so that a token from a lost disk settles nothing.
         let first_offset = xxh3_64(&cx.log.identity().store_id.to_le_bytes()) >> 16;
         cx.record(Change::Started(Started { boot: cx.state.boot + 1, first_offset }));
-        let (delivery, intake, outboxes, informed, moves, redrives, upkeep) = Default::default();
-        Self { cx, delivery, intake, outboxes, informed, moves, redrives, upkeep }
+        let (delivery, intake, outboxes, informed_at, moves, redrives, upkeep) = Default::default();
+        Self { cx, delivery, intake, outboxes, informed_at, moves, redrives, upkeep }
     }
 
     fn set_time(&mut self, now_ms: u64) {
@@ -156,7 +156,7 @@ impl Home {
     /// Does all that is due, and gives out the effects.
     pub fn flush(&mut self, now_ms: u64, out: &mut dyn Output) -> StoreResult {
         self.set_time(now_ms);
-        self.informed.update(&mut self.cx, out);
+        fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.moves.follow_plan(&mut self.cx, &mut self.delivery)?;
         while let Some(timer) = self.cx.timers.pop_due(self.cx.now_ms) {
             match timer {
@@ -173,11 +173,11 @@ impl Home {
         for queue in std::mem::take(&mut self.cx.dirty) {
             self.flush_queue(queue, out)?;
         }
-        self.informed.update(&mut self.cx, out);
+        fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.moves.advance(&mut self.cx, out)?;
         self.upkeep.schedule(&mut self.cx);
         self.flush_effects(out);
-        self.informed.update(&mut self.cx, out);
+        fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         Ok(())
     }
 
@@ -289,7 +289,7 @@ impl Home {
 
     /// The same, once that has committed.
     pub fn committed_informed(&self) -> Option<&[u32]> {
-        self.informed.is_committed(&self.cx).then_some(self.informed())
+        (self.cx.log.committed() >= self.informed_at).then_some(self.informed())
     }
 
     /// The topics that have a fan-out or a confirm still to come.

@@ -36,8 +36,6 @@ pub mod testing;
 pub mod trace_step;
 mod upkeep;
 
-pub use spanmq_api::{Lease, span_of};
-
 pub use self::{
     admin::{backup::read_part, gauges::QueueGauges},
     delivery::batch_cost,
@@ -47,5 +45,6 @@ pub use self::{
         commit::{commit_conflict, commit_digest},
         intake::refuse_whole,
     },
+    request::to_home,
     state::Replay,
 };

@@ -1,6 +1,6 @@
 //! A set of offsets that stays small whether it is one long run or every other offset.
 
-use std::collections::{BTreeMap, btree_map::Entry};
+use std::collections::BTreeMap;
 
 use spanmq_api::internal::v1::{self as proto, SavedOffsets};
 
@@ -85,22 +85,16 @@ impl Offsets {
 
     /// Removes the members within a span, and returns how many there were.
     pub fn remove(&mut self, span: Span) -> u64 {
-        let (before, mut from) = (self.len, span.start / BLOCK);
-        let end = span.end.div_ceil(BLOCK);
-        while from < end
-            && let Some((&block, _)) = self.blocks.range(from..end).next()
-            && let Entry::Occupied(mut entry) = self.blocks.entry(block)
-        {
-            for (index, word) in entry.get_mut().iter_mut().enumerate() {
-                let removed = mask(block, index, &span) & *word;
+        let (before, blocks) = (self.len, span.start / BLOCK..span.end.div_ceil(BLOCK));
+        let clear = |block: &u64, words: &mut [u64; WORDS]| {
+            for (index, word) in words.iter_mut().enumerate() {
+                let removed = mask(*block, index, &span) & *word;
                 self.len -= u64::from(removed.count_ones());
                 *word &= !removed;
             }
-            if *entry.get() == [0; WORDS] {
-                entry.remove();
-            }
-            from = block + 1;
-        }
+            *words == [0; WORDS]
+        };
+        self.blocks.extract_if(blocks, clear).for_each(drop);
         before - self.len
     }
 
@@ -248,5 +242,12 @@ mod tests {
             assert_eq!(offsets.end(), plain.last().map_or(0, |last| last + 1));
         }
         assert_eq!(offsets.remove(EVERYTHING), plain.len() as u64);
+    }
+
+    #[test]
+    fn a_span_that_ends_before_it_starts_removes_nothing() {
+        let mut offsets = Offsets::from_iter(std::iter::once(0..2_000));
+        let (start, end) = (1_500, 10);
+        assert_eq!((offsets.remove(start..end), offsets.len()), (0, 2_000));
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{env, sync::LazyLock};
 
+/// `SPANMQ_PLANTED_FAULT` names one with dashes, as in `confirm-before-sync`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Planted {
     /// A home confirms a message before its log has committed it.
@@ -39,24 +40,11 @@ impl Planted {
     #[inline]
     pub fn is_on(self) -> bool {
         static CHOSEN: LazyLock<String> =
-            LazyLock::new(|| env::var("SPANMQ_PLANTED_FAULT").unwrap_or_default());
-        let name = match self {
-            Self::ConfirmBeforeSync => "confirm-before-sync",
-            Self::NoResendRecords => "no-resend-records",
-            Self::ForgottenPull => "forgotten-pull",
-            Self::NoKeyWindow => "no-key-window",
-            Self::ChargeAll => "charge-all",
-            Self::NoDelay => "no-delay",
-            Self::NoSelector => "no-selector",
-            Self::NoExclusive => "no-exclusive",
-            Self::LostExpired => "lost-expired",
-            Self::LostDeadLetter => "lost-dead-letter",
-            Self::LostRedrive => "lost-redrive",
-        };
+            LazyLock::new(|| env::var("SPANMQ_PLANTED_FAULT").unwrap_or_default().replace('-', ""));
         #[cfg(feature = "testing")]
         if SIMULATED.get() == Some(self) {
             return true;
         }
-        cfg!(feature = "planted-faults") && *CHOSEN == name
+        cfg!(feature = "planted-faults") && CHOSEN.eq_ignore_ascii_case(&format!("{self:?}"))
     }
 }

@@ -47,6 +47,7 @@ pub struct Policy {
 /// A [`Move`] with its patterns read.
 #[derive(Debug)]
 pub struct HomeChange {
+    /// As the plan, or another home, gave it.
     pub said: Move,
     pub from: Homes,
     pub to: Homes,

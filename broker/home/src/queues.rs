@@ -100,7 +100,7 @@ pub fn open(
     if existing != selector {
         let message = format!(
             "durable subscription {durable:?} to {pattern} has the selector {existing:?}; \
-                 delete it to change that"
+             delete it to change that"
         );
         return Err(Error::new(Reason::SubscriptionConflict, message));
     }

@@ -51,7 +51,7 @@ impl Home {
     pub fn assume_returns(&mut self, queue: &str, times: u16) {
         let id = self.id_of(queue, "");
         (0..times)
-            .for_each(|_| self.delivery.queue(&mut self.cx, id).leases().note(Lease(0), 0..1));
+            .for_each(|_| self.delivery.queue(&mut self.cx, id).state.leases.note(Lease(0), 0..1));
     }
 
     /// Traces a queue's messages as a purge would, if it could read only this much.

@@ -28,7 +28,7 @@ pub struct Folder {
 
 struct OpenFile {
     file: Arc<File>,
-    /// Written and not synced. Such a file stays open, as its sync otherwise miss a failed write.
+    /// Written and not synced. Such a file stays open, or its sync could miss a failed write.
     is_dirty: bool,
 }
 

@@ -75,6 +75,11 @@ pub fn read_whole_file(disk: &dyn Disk, name: &str) -> StoreResult<Bytes> {
     }
 }
 
+/// Reads a [`whole_file`] that holds one protobuf message.
+pub fn read_message<M: prost::Message + Default>(disk: &dyn Disk, name: &str) -> StoreResult<M> {
+    M::decode(read_whole_file(disk, name)?).map_err(|why| StoreError::damaged(disk, name, 0, why))
+}
+
 /// Reads all of a file and checks its header.
 pub fn read_file(disk: &dyn Disk, name: &str, into: &mut Vec<u8>) -> StoreResult {
     let failed = |cause| StoreError::io(disk, name, cause);

@@ -10,7 +10,7 @@ use crate::{
     fake::FakeDisk,
     format::{self, FORMAT, Framing, INDEX, SEAL, SYNCED},
     log::FileLog,
-    replay::Replayed,
+    open::Replayed,
     write,
 };
 

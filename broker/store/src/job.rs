@@ -1,4 +1,4 @@
-//! The writing and syncing, which runs off the core's thread: on this disk, or on a group's.
+//! The writing and syncing, which runs off the engine's thread: on this disk, or on a group's.
 
 use std::{collections::VecDeque, sync::Arc};
 
@@ -14,7 +14,7 @@ use crate::{
     write::{self, Group, WriteError, WriteResult},
 };
 
-/// Writes for the shell to carry out. Its result goes to [`crate::FileLog::finish`].
+/// Writes for another thread to carry out. The result goes to [`crate::FileLog::finish`].
 pub struct Job {
     pub(super) disk: Arc<dyn Disk>,
     pub(super) ops: VecDeque<Arc<DiskOp>>,
@@ -35,7 +35,7 @@ impl Finished {
 }
 
 pub(super) enum DiskOp {
-    /// Writes the tail found at a start again. The `Roll` that follows syncs it.
+    /// Writes again the unsynced tail that opening the store found. The next `Roll` syncs it.
     Rewrite(Tail),
     /// Closes a segment and begins the index's last.
     Roll { closed: Option<(u64, u64)>, index: StoreIndex, checkpoint: Option<Bytes> },
@@ -44,7 +44,7 @@ pub(super) enum DiskOp {
 }
 
 impl Job {
-    /// Blocks. Stops early, with no error, if the disk is full: the rest comes again in a later job.
+    /// Blocks. Stops early, with no error, if the disk is full: the rest comes in a later job.
     pub fn run(self) -> Finished {
         let disk = &*self.disk;
         for (ops_done, op) in self.ops.iter().enumerate() {

@@ -12,7 +12,6 @@ mod job;
 mod log;
 mod open;
 mod position;
-mod replay;
 mod replica_log;
 #[cfg(test)]
 mod tests;
@@ -24,8 +23,8 @@ pub use self::{
     folder::Folder,
     job::{Finished, Job},
     log::{FileLog, Identity, Room, Usage},
+    open::Replayed,
     position::{Place, Position},
-    replay::Replayed,
     replica_log::{Contents, DiskFullWait, Incoming, ReplicaLog, Slot, View},
 };
 #[cfg(any(test, feature = "testing"))]

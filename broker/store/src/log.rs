@@ -15,9 +15,8 @@ use crate::{
         self, BAD_CHECKSUM, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Framing, SEAL, SYNCED,
     },
     job::{DiskOp, Finished, Job},
-    open,
+    open::{self, Replayed},
     position::Place,
-    replay::{self, Replayed},
     write::{self, Group, Zeroing},
 };
 
@@ -188,7 +187,7 @@ impl FileLog {
     pub fn replay(&self, apply: impl FnMut(Replayed) -> Result<(), String>) -> StoreResult {
         let mut index = self.index();
         index.segments.pop();
-        replay::replay(&*self.disk, &index, None, apply)
+        open::replay(&*self.disk, &index, None, apply)
     }
 
     pub fn append(&mut self, record: &impl prost::Message) -> Place {
@@ -325,7 +324,7 @@ impl FileLog {
         })
     }
 
-    /// Reads the first of `places` and as many neighbours as come cheaply with it.
+    /// Reads the record at `first`, and those of `rest` that lie close enough to share the read.
     fn fetch(&self, first: Place, rest: &[Place]) -> StoreResult<Bytes> {
         if let Some(frames) = self.unwritten(first) {
             return Ok(Bytes::copy_from_slice(&frames[..frames.len().min(first.bytes as usize)]));

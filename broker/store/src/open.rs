@@ -1,14 +1,15 @@
-//! Checks a store before it is used. Nothing here writes.
+//! Opening a store: checking its files, and replaying its records. Nothing here writes.
 
 use std::ops::Range;
 
-use prost::Message;
+use bytes::Bytes;
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
 use crate::{
     disk::Disk,
     error::{StoreError, StoreResult},
     format::{self, BAD_CHECKSUM, FILE_HEADER_BYTES, Frame, Framing, INDEX, SYNCED},
+    position::{Place, Position},
 };
 
 /// How much from before the checkpoint is checked at a start, newest first. The rest is checked
@@ -38,8 +39,7 @@ pub fn check(disk: &dyn Disk, new_store_id: u64) -> StoreResult<(StoreIndex, Tai
         let index = StoreIndex { store_id: new_store_id, ..StoreIndex::default() };
         return Ok((index, Tail::default()));
     }
-    let mut index = StoreIndex::decode(format::read_whole_file(disk, INDEX)?)
-        .map_err(|why| StoreError::damaged(disk, INDEX, 0, why))?;
+    let mut index: StoreIndex = format::read_message(disk, INDEX)?;
     let is_last = |segment: &SegmentFile| segment.number == u64::MAX;
     if index.generation == u64::MAX || index.segments.iter().any(is_last) {
         return Err(StoreError::damaged(disk, INDEX, 0, "it has a number with no next"));
@@ -92,4 +92,35 @@ fn find_tail(framing: Framing, file: &[u8]) -> Result<Range<usize>, u64> {
             && framing.parse(offset as u64, &file[offset..]).is_some()
     });
     if synced_later { Err(valid as u64) } else { Ok(synced..sealed) }
+}
+
+pub enum Replayed {
+    Checkpoint(Bytes),
+    Record(Place, Bytes),
+}
+
+/// Gives each record after `from`; or, with none, the checkpoint and each record after that.
+/// All of the index's segments have their sizes set.
+pub fn replay(
+    disk: &dyn Disk,
+    index: &StoreIndex,
+    from: Option<Position>,
+    mut apply: impl FnMut(Replayed) -> Result<(), String>,
+) -> StoreResult {
+    if from.is_none() && index.checkpoint > 0 {
+        let name = &format::checkpoint_name(index.checkpoint);
+        apply(Replayed::Checkpoint(format::read_whole_file(disk, name)?))
+            .map_err(|why| StoreError::damaged(disk, name, 0, why))?;
+    }
+    let from = from.unwrap_or(Position::start_of(index.checkpoint));
+    for file in index.segments.iter().filter(|file| file.number >= from.segment) {
+        let Position { segment, offset } = from.max(Position::start_of(file.number));
+        let range = offset..file.bytes;
+        format::read_frames(disk, index.store_id, segment, range, |at, frame, read| {
+            let Frame::Record(record) = frame else { return Ok(()) };
+            let place = Place { segment, offset: at, bytes: frame.bytes() as u64 };
+            apply(Replayed::Record(place, read.slice_ref(record)))
+        })?;
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Addresses in the log: of a record, and of a point between records.
 
-use spanmq_api::internal::v1::StoreIndex;
+use spanmq_api::internal::v1::{Entry, Landmark, LogId, StoreIndex, StorePart};
 
 use crate::format;
 
@@ -39,5 +39,26 @@ impl Position {
     pub(crate) fn end_of(index: &StoreIndex) -> Self {
         let last = index.segments.last().copied().unwrap_or_default();
         Self { segment: last.number, offset: last.bytes }
+    }
+
+    /// Where a scrub goes on after this many bytes of a part. With none, it skips the file.
+    pub fn past(part: StorePart, bytes: Option<usize>) -> Self {
+        match bytes {
+            _ if part.checkpoint => Self { segment: 1, offset: 0 },
+            Some(bytes) => Self { segment: part.number, offset: part.start + bytes as u64 },
+            None => Self { segment: part.number, offset: u64::MAX },
+        }
+    }
+
+    /// Names the entry after which the log ends here.
+    pub fn after(self, id: Option<LogId>) -> Landmark {
+        let entry = id.map(|id| Entry { id: Some(id), payload: None });
+        Landmark { entry, segment: self.segment, offset: self.offset }
+    }
+}
+
+impl From<&Landmark> for Position {
+    fn from(&Landmark { segment, offset, .. }: &Landmark) -> Self {
+        Self { segment, offset }
     }
 }

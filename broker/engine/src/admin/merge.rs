@@ -1,6 +1,6 @@
 //! Merges the brokers' answers into the reply to an admin call.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use spanmq_api::{
     Error, Reason,
@@ -11,17 +11,15 @@ use spanmq_api::{
     },
 };
 
+use super::trace;
 use crate::{
-    doctor,
+    doctor::{self, Answers},
     io::{Question, Reply},
     plan::{BrokerId, Wiring, next_hops},
-    trace,
 };
 
-/// Keeps a list under what generated stubs read.
+/// Keeps a list under the size that a gRPC client accepts.
 pub const MAX_LISTED_CLIENTS: usize = 2_500;
-
-pub type Answers = BTreeMap<BrokerId, Answer>;
 
 pub fn reply(wiring: &Wiring, question: &Question, answers: Answers) -> Reply {
     let silent = wiring.brokers().filter(|broker| !answers.contains_key(broker));

@@ -11,8 +11,9 @@ use spanmq_api::{
     },
 };
 
-use super::merge::{self, Answers};
+use super::merge;
 use crate::{
+    doctor::Answers,
     io::{ClientId, Effect, Effects, Question},
     network::Network,
     plan::{BrokerId, Wiring},
@@ -32,7 +33,7 @@ pub struct AdminQueries {
     /// One for each open admin call.
     open: BTreeMap<ClientId, OpenQuery>,
     /// Silent brokers that `spanmq forget` has given up on, until a plan says so too.
-    forgotten: BTreeSet<BrokerId>,
+    pub forgotten: BTreeSet<BrokerId>,
 }
 
 impl AdminQueries {
@@ -95,10 +96,6 @@ impl AdminQueries {
         let waits =
             |id| wiring.plan().brokers.iter().any(|it| it.id == id && it.leaving && !it.forgotten);
         self.forgotten.retain(|id| waits(*id));
-    }
-
-    pub fn forgotten(&self) -> impl Iterator<Item = BrokerId> {
-        self.forgotten.iter().copied()
     }
 
     pub fn cancel(&mut self, client: ClientId) {

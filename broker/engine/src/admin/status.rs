@@ -68,7 +68,7 @@ impl Status<'_> {
             }
             Question::Quit(it) => answer.found = producers.chain(consumers).any(|c| c.id == it.id),
             Question::Forget(request) => {
-                answer.found = request.broker == cx.wiring().my_name() && sender.ledger.is_lost();
+                answer.found = request.broker == cx.wiring().my_name() && sender.ledger.is_lost;
             }
         }
         answer
@@ -82,7 +82,7 @@ impl Status<'_> {
     fn examine(&self, filter: Option<&Pattern>) -> Examined {
         let mut exam = Examination::new(self.cx.wiring().policy(), filter, self.cx.now());
         self.sender.examine(&mut exam);
-        exam.finish(self.fan_out.tried(|pattern| filter.is_none_or(|it| it.overlaps(pattern))))
+        exam.finish(self.fan_out.tried(filter))
     }
 
     pub fn report(&self) -> Report {
@@ -94,7 +94,7 @@ impl Status<'_> {
             reachable: others.filter(|broker| network.is_reachable(*broker)).count() as u32,
             counters: Some(self.counters(None)),
             store: self.sender.ledger.store.report(),
-            holdings: self.sender.ledger.holdings().cloned(),
+            holdings: self.sender.ledger.holdings.clone(),
             ..Report::default()
         }
     }
@@ -113,7 +113,7 @@ impl Status<'_> {
             producers: self.receiver.clients().count() as u64,
             bridges: neighbours.map(bridge).collect(),
             unreachable: wiring.brokers().filter(|it| !network.is_reachable(*it)).count() as u64,
-            is_store_lost: self.sender.ledger.is_lost(),
+            is_store_lost: self.sender.ledger.is_lost,
             home: self.sender.ledger.gauges(),
         }
     }

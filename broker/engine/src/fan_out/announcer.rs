@@ -27,6 +27,9 @@ const AWAY_MS: u64 = 300_000;
 /// Stands for all reply addresses, which are too many to list.
 const REPLIES: &str = "reply.";
 
+/// By name. A key that is empty, or ends in a dot, stands for all names that start with it.
+type Topics = BTreeMap<Box<str>, ListedTopic>;
+
 struct ListedTopic {
     version: u64,
     added_at: u64,
@@ -44,8 +47,7 @@ struct Peer {
 
 #[derive(Default)]
 pub struct Announcer {
-    /// By name. A key that is empty, or ends in a dot, stands for all names that start with it.
-    topics: BTreeMap<Box<str>, ListedTopic>,
+    topics: Topics,
     version: u64,
     peers: BTreeMap<BrokerId, Peer>,
     /// The peers that the log is to call informed, in order.
@@ -72,10 +74,7 @@ fn first_word(name: &str) -> Option<&str> {
 }
 
 /// The key that covers a topic, if it is listed.
-fn listed_as<'a>(
-    topics: &BTreeMap<Box<str>, ListedTopic>,
-    topic: &'a Destination,
-) -> Option<&'a str> {
+fn listed_as<'a>(topics: &Topics, topic: &'a Destination) -> Option<&'a str> {
     let keys = [Some(topic.name()), first_word(topic.name()), Some("")];
     keys.into_iter().flatten().find(|key| topics.contains_key(*key))
 }
@@ -142,8 +141,8 @@ impl Announcer {
         };
         self.publish(network, TopicsUpdate { added: vec![pattern(key)], ..Default::default() });
         let now = network.now();
-        self.topics
-            .insert(key.into(), ListedTopic { version: self.version, added_at: now, used_at: now });
+        let listed = ListedTopic { version: self.version, added_at: now, used_at: now };
+        self.topics.insert(key.into(), listed);
         key
     }
 
@@ -186,11 +185,7 @@ impl Announcer {
         network.send(broker, Lane::Live, Body::TopicsUpdate(update));
     }
 
-    pub fn closed(&mut self, network: &Network, broker: BrokerId) {
-        self.peers.entry(broker).and_modify(|peer| peer.taken = 0);
-        self.refresh(network);
-    }
-
+    /// Notes the version that a peer has taken. Zero says that the channel to it has closed.
     pub fn taken(&mut self, network: &Network, broker: BrokerId, version: u64) {
         self.peers.entry(broker).and_modify(|peer| peer.taken = version);
         self.refresh(network);

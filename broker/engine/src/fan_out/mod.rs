@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use spanmq_api::{
     Candidate, Destination, Pattern, Selector,
     internal::v1::{
-        Ids, InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
+        InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
         Skipped, TriedSelector, envelope::Body,
     },
     publication,
@@ -31,8 +31,8 @@ pub const MAX_INTERESTS: usize = 200_000;
 const MAX_REPLAY_BACKLOG_BYTES: usize = 128 << 20;
 
 /// A pattern and selector that some broker's subscribers want, as the index holds it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct PeerInterest {
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PeerInterest {
     broker: BrokerId,
     id: u64,
     paused: bool,
@@ -53,8 +53,8 @@ struct Peer {
 #[derive(Default)]
 pub struct FanOut {
     pub announcer: Announcer,
-    replies: KeptReplies,
-    index: PatternIndex<PeerInterest>,
+    pub replies: KeptReplies,
+    pub index: PatternIndex<PeerInterest>,
     peers: BTreeMap<BrokerId, Peer>,
     /// Brokers that were left out of a fan-out for lack of room, and have not been told yet.
     skipped: BTreeSet<BrokerId>,
@@ -115,10 +115,6 @@ impl FanOut {
             network.send(want.broker, Lane::Live, Body::KeptReply(kept));
         });
         self.replies.keep(&address, reply, network.now());
-    }
-
-    pub fn replies_delivered(&mut self, ids: Vec<Ids>) {
-        ids.into_iter().for_each(|ids| self.replies.delivered(ids));
     }
 
     pub fn take_unblocked(&mut self) -> bool {
@@ -190,12 +186,11 @@ impl FanOut {
     }
 
     pub fn closed(&mut self, network: &Network, broker: BrokerId) {
-        self.announcer.closed(network, broker);
+        self.topics_taken(network, broker, 0);
         let interests = self.peers.remove(&broker).unwrap_or_default().interests;
         interests.values().for_each(|(pattern, _, interest)| self.index.remove(pattern, interest));
         self.skipped.remove(&broker);
         self.tried.retain(|(whose, _)| *whose != broker);
-        self.unblocked = true;
     }
 
     /// Tells the brokers that were left out, if they have room again. It must run between the
@@ -214,7 +209,7 @@ impl FanOut {
             must_wait |= paused && network.is_reachable(broker)
                 || !network.has_room(broker, Lane::Live)
                     && network.stalled_ms(broker, Lane::Live)
-                        <= network.wiring().slow_after_ms(destination);
+                        <= network.wiring().policy().slow_after_ms(destination);
         });
         !must_wait && self.announcer.announce(network, destination)
     }
@@ -278,14 +273,12 @@ impl FanOut {
             .for_each(|(targets, part)| multicast(targets, part));
     }
 
-    /// The selectors that have had something to match, on patterns that `is_chosen`.
-    pub fn tried(
-        &self,
-        is_chosen: impl Fn(&Pattern) -> bool,
-    ) -> impl Iterator<Item = TriedSelector> {
+    /// The selectors that have had something to match, on patterns that overlap `filter`.
+    pub fn tried(&self, filter: Option<&Pattern>) -> impl Iterator<Item = TriedSelector> {
         self.tried.iter().filter_map(move |&(broker, interest)| {
             let (pattern, ..) = self.peers.get(&broker)?.interests.get(&interest)?;
-            is_chosen(pattern).then_some(TriedSelector { broker, interest })
+            let is_chosen = filter.is_none_or(|it| it.overlaps(pattern));
+            is_chosen.then_some(TriedSelector { broker, interest })
         })
     }
 
@@ -293,10 +286,5 @@ impl FanOut {
     fn awaits_interest(&self, network: &Network) -> bool {
         let has_declared = |broker| self.peers.get(&broker).is_some_and(|p| p.taken_at.is_some());
         network.is_starting() && !network.wiring().brokers().all(has_declared)
-    }
-
-    #[cfg(feature = "testing")]
-    pub fn is_empty(&self) -> bool {
-        self.index.is_empty()
     }
 }

@@ -7,8 +7,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 use spanmq_api::{Destination, internal::v1::Ids, limits::MAX_FRAME_BYTES};
-
-use crate::stats::Count;
+use spanmq_home::Counted;
 
 /// Unacknowledged bytes past which a lane has no room.
 pub const WINDOW_BYTES: usize = 2 << 20;
@@ -27,12 +26,12 @@ pub struct BatchSummary {
     pub destination: Destination,
     pub ids: Vec<Ids>,
     /// How leaving this broker counts.
-    pub departure: Count,
+    pub departure: Counted,
 }
 
 impl BatchSummary {
     pub fn new(destination: Destination, ids: Vec<Ids>) -> Self {
-        Self { destination, ids, departure: Count::Forwarded }
+        Self { destination, ids, departure: Counted::Forwarded }
     }
 
     pub fn messages(&self) -> u64 {
@@ -97,10 +96,7 @@ impl Outgoing {
 
     /// The next fragment and its number, if the window allows.
     pub fn next_in_window(&mut self) -> Option<(u64, Fragment)> {
-        if self.sent_bytes >= WINDOW_BYTES {
-            return None;
-        }
-        let (sequence, fragment) = self.next()?;
+        let (sequence, fragment) = (self.sent_bytes < WINDOW_BYTES).then(|| self.next())??;
         Some((sequence, fragment.clone()))
     }
 

@@ -15,7 +15,7 @@ use spanmq_api::{
     Destination,
     internal::v1::{BridgeTraffic, Envelope, Lane, Packet, PacketKind, Target, envelope::Body},
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{Counted, trace_step::TraceStep};
 
 pub use self::{bridge_queue::BridgeQueue, lane::BatchSummary};
 use self::{
@@ -25,7 +25,6 @@ use self::{
 };
 use crate::{
     plan::{BrokerId, Wiring},
-    stats::Count,
     telemetry::Telemetry,
 };
 
@@ -125,12 +124,14 @@ impl Network {
         for peer in wiring.brokers().filter(|peer| *peer != wiring.me()) {
             self.channels.entry(peer).or_insert_with(|| Channel::new(peer, self.incarnation));
         }
-        self.router.set_wiring(wiring);
+        self.router.bridges.retain(|peer, bridge| bridge.up || wiring.contains(*peer));
+        self.router.wiring = wiring;
         self.paths_changed();
     }
 
     pub fn set_bridge(&mut self, peer: BrokerId, up: bool) {
-        self.router.set_bridge(peer, up);
+        let new = BridgeTraffic { peer, ..BridgeTraffic::default() };
+        self.router.bridges.entry(peer).or_insert(new).up = up;
         self.paths_changed();
     }
 
@@ -313,7 +314,12 @@ impl Network {
             (Some(Arrival::Oversized), _) => self.reset(peer),
             (Some(Arrival::Duplicate), Some((of, telemetry))) => {
                 for ids in &of.ids {
-                    telemetry.record(Count::Duplicate, TraceStep::Duplicate, *ids, &of.destination);
+                    telemetry.record(
+                        Counted::Duplicate,
+                        TraceStep::Duplicate,
+                        *ids,
+                        &of.destination,
+                    );
                 }
             }
             _ => {}

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use spanmq_api::internal::v1::{BridgeTraffic, Packet};
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{Counted, trace_step::TraceStep};
 
 use super::lane::BatchSummary;
 use crate::{
     plan::{BrokerId, Wiring},
-    stats::Count,
     telemetry::Telemetry,
 };
 
@@ -23,22 +22,13 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn set_wiring(&mut self, wiring: Wiring) {
-        self.bridges.retain(|peer, bridge| bridge.up || wiring.contains(*peer));
-        self.wiring = wiring;
-    }
-
-    pub fn set_bridge(&mut self, peer: BrokerId, up: bool) {
-        self.bridges.entry(peer).or_insert(BridgeTraffic { peer, ..Default::default() }).up = up;
-    }
-
     /// The bridge on the way to `target`, if it is up.
     pub fn way_to(&self, target: BrokerId) -> Option<BrokerId> {
         self.wiring.next_hop(target).filter(|hop| self.bridges.get(hop).is_some_and(|b| b.up))
     }
 
     pub fn count_arrival(&mut self, telemetry: &mut Telemetry, from: BrokerId, of: &BatchSummary) {
-        telemetry.stats.add(&of.destination, Count::Enqueued, of.messages());
+        telemetry.stats.add(&of.destination, Counted::Enqueued, of.messages());
         telemetry.trace.record_crossing(TraceStep::Received, &of.ids, from);
         self.bridges.entry(from).and_modify(|bridge| bridge.received += of.messages());
     }

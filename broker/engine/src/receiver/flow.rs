@@ -138,7 +138,7 @@ impl Flow {
     /// The broker that stores its messages first: this one, if they go through its outbox.
     fn find_home(&self, wiring: &Wiring) -> BrokerId {
         let uses_outbox = self.is_pinned && wiring.stores_and_forwards();
-        if uses_outbox { wiring.me() } else { wiring.home_of(&self.destination) }
+        if uses_outbox { wiring.me() } else { wiring.policy().home_of(&self.destination) }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -289,7 +289,8 @@ impl Flow {
     }
 
     fn pop_below(&mut self, sequence: u64) -> Option<PendingBatch> {
-        let front = self.batches.front_mut().filter(|c| c.publication.first_sequence < sequence)?;
+        let front =
+            self.batches.front_mut().filter(|it| it.publication.first_sequence < sequence)?;
         if front.end() <= sequence {
             return self.pop();
         }

@@ -14,7 +14,7 @@ use spanmq_api::{
     internal::v1::{Appended, Ids},
     v1::{Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{Counted, trace_step::TraceStep};
 
 use self::{
     flow::{Flow, Progress},
@@ -26,10 +26,9 @@ use crate::{
     client_info,
     context::Context,
     fan_out::FanOut,
-    io::ClientId,
+    io::{ClientId, Input},
     network::Network,
     plan::{BrokerId, Wiring},
-    stats::Count,
     supervision::Restart,
 };
 
@@ -41,7 +40,7 @@ const SMALL_STREAM_WINDOW_BYTES: usize = 64 << 10;
 const IDLE_SERIES_KEPT: usize = 1_024;
 /// Destinations that one connection may have messages waiting for.
 const MAX_SERIES: usize = 65_536;
-/// Checked only once it has this many, idle or not, so that the cost of counting is spread out.
+/// That limit is checked only at this many series, idle or not, to spread the cost of counting.
 const CHECKED_AT_SERIES: usize = MAX_SERIES + MAX_SERIES / 4;
 
 /// An error ends the producer's stream.
@@ -79,18 +78,25 @@ impl Restart for Receiver {
 }
 
 impl Receiver {
-    pub fn connect(&mut self, cx: &Context, client: ClientId, address: String) {
-        self.connections.entry(address.clone()).or_default().clients.insert(client);
-        let info = client_info::new(cx, client, address);
-        let is_pinned = cx.wiring().stores_and_forwards();
-        self.producers.insert(client, Producer { client, info, is_pinned, ..Producer::default() });
-    }
-
-    pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ProduceRequest) {
-        let quits = request.quit.is_some();
-        let result = self.take(cx, client, request);
-        if quits || result.is_err() {
-            self.finish(client, result.err());
+    /// Takes what concerns a producer's stream, and ignores the rest.
+    pub fn handle(&mut self, cx: &mut Context, input: Input) {
+        match input {
+            Input::ProducerConnected { client, address } => {
+                self.connections.entry(address.clone()).or_default().clients.insert(client);
+                let info = client_info::new(cx, client, address);
+                let is_pinned = cx.wiring().stores_and_forwards();
+                let producer = Producer { client, info, is_pinned, ..Producer::default() };
+                self.producers.insert(client, producer);
+            }
+            Input::Produce { client, request } => {
+                let quits = request.quit.is_some();
+                let result = self.take(cx, client, *request);
+                if quits || result.is_err() {
+                    self.finish(client, result.err());
+                }
+            }
+            Input::ProducerFinished { client, error } => self.finish(client, error),
+            _ => {}
         }
     }
 
@@ -125,7 +131,8 @@ impl Receiver {
         }
         let (wiring, pinned_to) = (cx.wiring(), &open.pinned_to);
         // A pin counts only while its broker is in the plan, and still stores and forwards.
-        if pinned_to != wiring.my_name() && wiring.is_store_and_forward(pinned_to) {
+        let pin = wiring.named(pinned_to).filter(|broker| broker.store_and_forward.is_some());
+        if pin.is_some_and(|broker| broker.id != wiring.me()) {
             let message =
                 format!("this producer began on broker {pinned_to}, and must go back there");
             return Err(Error::new(Reason::Unavailable, message));
@@ -180,7 +187,7 @@ impl Receiver {
             cx.effects.audit(denial);
         } else {
             let ids = Ids { series, first, count: batch.count };
-            cx.telemetry.record(Count::Enqueued, TraceStep::Published, ids, &batch.destination);
+            cx.telemetry.record(Counted::Enqueued, TraceStep::Published, ids, &batch.destination);
             producer.info.messages += u64::from(batch.count);
             batch.destination.as_str().clone_into(&mut producer.info.destination);
         }
@@ -256,7 +263,7 @@ impl Receiver {
     }
 
     /// Ends a stream, with the error if there is one, once all its batches have their outcomes.
-    pub fn finish(&mut self, client: ClientId, error: Option<Error>) {
+    fn finish(&mut self, client: ClientId, error: Option<Error>) {
         if let Some(producer) = self.producers.get_mut(&client) {
             producer.ending.get_or_insert(error);
             self.dirty.insert(client);

@@ -14,7 +14,7 @@ use crate::{
     io::{ClientId, Effect, Effects},
 };
 
-/// Keeps a response under what generated stubs read, even when each outcome is a refusal.
+/// Keeps a response under the size that a gRPC client accepts, even when each outcome is a refusal.
 const OUTCOMES_PER_RESPONSE: usize = 4_096;
 
 #[derive(Default)]

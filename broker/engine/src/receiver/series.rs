@@ -13,11 +13,8 @@ const MAX_SPARE: usize = 16_384;
 /// The series of a producer that numbers its messages. It is the same on every broker and in every
 /// release, so that a home knows a resend.
 pub fn of_producer(identity: &str, batch: &CheckedBatch) -> u64 {
-    series_of(
-        &batch.destination,
-        if batch.transient { "transient" } else { "persistent" },
-        identity,
-    )
+    let mode = if batch.transient { "transient" } else { "persistent" };
+    series_of(&batch.destination, mode, identity)
 }
 
 /// Series for producers that send no numbers. An idle one is lent again, so that a million

@@ -15,7 +15,7 @@ use spanmq_home::{commit_digest, read_part};
 use super::{
     commit::{self, UsedIds},
     consumers::Consumers,
-    io::{Call, Output, Reply},
+    io::{Call, Output, Reply, Result},
     routes::Routes,
     shared::{Caller, MOVING_MS, Shared, Timer},
 };
@@ -69,8 +69,8 @@ impl Calls {
         consumers: &mut Consumers,
         id: u64,
         (call, account): (Call, String),
-        (now_ms, deadline_ms): (u64, u64),
-    ) -> Result<(), Error> {
+        deadline_ms: u64,
+    ) -> Result {
         let longest_ms = if matches!(call, Call::ListQueues(_)) { LIST_MS } else { MAX_CALL_MS };
         let settle = |tokens: &[String], action: Action, resent| {
             let (action, ranges) = (action.into(), parse_tokens(tokens)?);
@@ -79,7 +79,7 @@ impl Calls {
         let mut reply = Reply::Settled;
         let request = match call {
             Call::Receive(request) => {
-                return consumers.receive(cx, id, request, now_ms, deadline_ms);
+                return consumers.receive(cx, id, request, deadline_ms);
             }
             Call::Ack(ack) => Request::Settle(settle(&ack.tokens, Action::Ack, ack.resent)?),
             Call::Nack(nack) => {
@@ -96,14 +96,12 @@ impl Calls {
                 Request::Settle(Settle { hold, ..settle(&tokens, Action::Extend, false)? })
             }
             Call::Commit(request) => {
-                let (transaction, response) = commit::prepare(cx, &self.used_ids, request, now_ms)?;
+                let (transaction, response) = commit::prepare(cx, &self.used_ids, request)?;
                 reply = Reply::Committed(response);
                 Request::Transaction(transaction)
             }
-            Call::ListQueues(list) if list.destination.is_empty() => Request::List(list),
-            Call::ListQueues(list) => {
-                list.destination.parse::<Pattern>().map(|_| Request::List(list))?
-            }
+            Call::ListQueues(it) if it.destination.is_empty() => Request::List(it),
+            Call::ListQueues(it) => it.destination.parse::<Pattern>().map(|_| Request::List(it))?,
             Call::BrowseQueue(it) => parse_selector(&it.selector).map(|_| Request::Browse(it))?,
             Call::PurgeQueue(it) => Request::Purge(it),
             Call::RedriveQueue(it) => {
@@ -143,7 +141,7 @@ impl Calls {
             PendingCall { handle, account, requests, unrouted, was_sent, reply, stale, bytes };
         homes.into_iter().for_each(|home| pending.send(home, cx.out));
         self.pending.insert(id, pending);
-        cx.timers.set(Timer::GiveUp(Caller::Call(id)), deadline_ms.min(now_ms + longest_ms));
+        cx.timers.set(Timer::GiveUp(Caller::Call(id)), deadline_ms.min(cx.now_ms + longest_ms));
         self.finish_if_answered(cx, id);
         Ok(())
     }
@@ -218,7 +216,7 @@ impl Calls {
         }
     }
 
-    pub fn answered(&mut self, cx: &mut Shared, id: u64, from: u32, answer: Answer, now_ms: u64) {
+    pub fn answered(&mut self, cx: &mut Shared, id: u64, from: u32, answer: Answer) {
         let Some(pending) = self.pending.get_mut(&id) else { return };
         if let (Answer::Kept(kept), Reply::Redriven(response)) = (&answer, &mut pending.reply) {
             return response.kept.push(kept.clone());
@@ -242,14 +240,14 @@ impl Calls {
             (Answer::Committed(committed), Reply::Committed(response)) => {
                 if let Request::Transaction(sent) = &request {
                     commit::mark_duplicates(response, sent, &committed);
-                    self.used_ids.insert(&sent.id, commit_digest(sent), now_ms);
+                    self.used_ids.insert(&sent.id, commit_digest(sent), cx.now_ms);
                 }
             }
             (Answer::BackedUp(it), reply) => *reply = Reply::BackedUp(it),
             _ => {}
         }
         if !pending.unrouted.is_empty() {
-            cx.timers.advance(Timer::Reroute(id), now_ms + MOVING_MS);
+            cx.timers.advance(Timer::Reroute(id), cx.now_ms + MOVING_MS);
         }
         self.finish_if_answered(cx, id);
     }
@@ -274,8 +272,7 @@ impl Calls {
         let Some(pending) = self.pending.get_mut(&id) else { return };
         let requests = std::mem::take(&mut pending.requests);
         if let Reply::Listed(all) = &mut pending.reply {
-            all.unreachable
-                .extend(requests.keys().map(|home| cx.routes.policy.name(*home).to_owned()));
+            all.unreachable.extend(requests.keys().map(|it| cx.routes.policy.name(*it).into()));
             return self.finish_if_answered(cx, id);
         }
         let Some((&home, request)) = requests.first_key_value() else {

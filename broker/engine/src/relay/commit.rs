@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::BytesMut;
 use spanmq_api::{
-    Destination, Error, Reason,
+    Destination, Error, Lease, Reason,
     checks::{check_label, invalid},
     internal::v1::{Committed, Transaction},
     limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed, parse_tokens,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
 };
-use spanmq_home::{Lease, access::series_of, commit_conflict, commit_digest};
+use spanmq_home::{access::series_of, commit_conflict, commit_digest};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{routes::Routes, shared::Shared};
+use super::{io::Result, routes::Routes, shared::Shared};
 use crate::recent::Recent;
 
 const ENVELOPE_BYTES: usize = 1 << 10;
@@ -24,23 +24,20 @@ const REMEMBERED_COMMITS: usize = 65_536;
 
 /// The commits that were done through this broker. A home knows only its own commits, so this is
 /// what refuses an ID that comes again with a request for another home.
+/// Each has its digest, and the time at which it is forgotten.
 #[derive(Default)]
-pub struct UsedIds(Recent<u128, Used, REMEMBERED_COMMITS>);
-
-#[derive(Default)]
-struct Used {
-    digest: u64,
-    until_ms: u64,
-}
+pub struct UsedIds(Recent<u128, (u64, u64), REMEMBERED_COMMITS>);
 
 impl UsedIds {
     pub fn insert(&mut self, id: &str, digest: u64, now_ms: u64) {
-        *self.0.touch(&xxh3_128(id.as_bytes())) = Used { digest, until_ms: now_ms + MAX_RESEND_MS };
+        *self.0.touch(&xxh3_128(id.as_bytes())) = (digest, now_ms + MAX_RESEND_MS);
     }
 
-    fn check(&self, id: &str, digest: u64, now_ms: u64) -> Result<(), Error> {
+    fn check(&self, id: &str, digest: u64, now_ms: u64) -> Result {
         match self.0.get(&xxh3_128(id.as_bytes())) {
-            Some(used) if used.digest != digest && now_ms < used.until_ms => Err(commit_conflict()),
+            Some(&(used, until_ms)) if used != digest && now_ms < until_ms => {
+                Err(commit_conflict())
+            }
             _ => Ok(()),
         }
     }
@@ -69,8 +66,7 @@ pub fn prepare(
     cx: &mut Shared,
     used_ids: &UsedIds,
     request: CommitRequest,
-    now_ms: u64,
-) -> Result<(Transaction, CommitResponse), Error> {
+) -> Result<(Transaction, CommitResponse)> {
     check_label("commit ID", &request.id)?;
     if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
         return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
@@ -103,13 +99,13 @@ pub fn prepare(
         destination: destination.to_string(),
         first_sequence: 1,
         packed: packed.freeze(),
-        published_at_ms: cx.out.wall_ms(now_ms),
+        published_at_ms: cx.out.wall_ms(),
         ..DeliveryBatch::default()
     });
     let mut transaction =
         Transaction { batches: batches.collect(), id, acknowledged, wants_duplicates: true };
     let digest = commit_digest(&transaction);
-    used_ids.check(&transaction.id, digest, now_ms)?;
+    used_ids.check(&transaction.id, digest, cx.now_ms)?;
     // With the digest, two requests never give a message the same ID, whatever they are called.
     let source = format!("{}/{digest:x}", transaction.id);
     let series: BTreeMap<_, _> =
@@ -128,7 +124,7 @@ pub fn prepare(
 /// Refuses tokens from two homes. Those that one home gave pass even if a move has parted them,
 /// since this may be the repeat of a commit from before the move. If it is not, the home of the
 /// first token finds the others stale.
-fn check_one_home(routes: &Routes, ranges: &[TokenRange]) -> Result<(), Error> {
+fn check_one_home(routes: &Routes, ranges: &[TokenRange]) -> Result {
     let Some(first) = ranges.first() else { return Ok(()) };
     let home = routes.home_of_token(first)?;
     for range in ranges {

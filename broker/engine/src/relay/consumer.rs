@@ -2,11 +2,11 @@
 
 use spanmq_api::{
     ConsumerState, Error, HeldTokens, Pattern,
-    internal::v1::{Declare, Demand, Leave, Parting, ToHome, envelope::Body, to_home::Request},
+    internal::v1::{Declare, Demand, Leave, Parting, to_home::Request},
     packed,
     v1::{Action, DeliveryBatch, Pull, Settle, Settled, Subscribe, TokenRange},
 };
-use spanmq_home::{batch_cost, planted::Planted};
+use spanmq_home::{batch_cost, planted::Planted, to_home};
 
 use super::io::Output;
 
@@ -79,9 +79,7 @@ impl Consumer {
 
     fn send(&self, request: Request, out: &mut dyn Output) {
         if let Some(declared) = &self.declared {
-            let message =
-                ToHome { handle: declared.handle, request: Some(request), ..ToHome::default() };
-            out.send(self.home, Body::ToHome(message));
+            out.send(self.home, to_home(declared.handle, request));
         }
     }
 
@@ -116,9 +114,8 @@ impl Consumer {
 
     /// Sends the home its demand, unless all that has changed is a little more room.
     pub fn update_demand(&mut self, out: &mut dyn Output) {
-        let Some(demand) = self.declared.as_ref().map(|declared| self.demand(declared)) else {
-            return;
-        };
+        let Some(declared) = &self.declared else { return };
+        let demand = self.demand(declared);
         if let Some(declared) = &mut self.declared
             && (Demand { byte_limit: declared.told.byte_limit, ..demand } != declared.told
                 || demand.byte_limit >= declared.told.byte_limit + WINDOW_BYTES / 4)

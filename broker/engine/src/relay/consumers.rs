@@ -17,7 +17,7 @@ use spanmq_home::batch_cost;
 
 use super::{
     consumer::{Consumer, WINDOW_BYTES},
-    io::{Output, Reply},
+    io::{Output, Reply, Result},
     shared::{Caller, MOVING_MS, Shared, Timer},
 };
 
@@ -38,13 +38,7 @@ pub struct Consumers(BTreeMap<Caller, Consumer>);
 
 impl Consumers {
     /// Takes a stream's request. An error must end the stream.
-    pub fn request(
-        &mut self,
-        cx: &mut Shared,
-        caller: Caller,
-        request: ConsumeRequest,
-        now_ms: u64,
-    ) -> Result<(), Error> {
+    pub fn request(&mut self, cx: &mut Shared, caller: Caller, request: ConsumeRequest) -> Result {
         if let Some(subscribe) = request.subscribe {
             self.add(cx, caller, subscribe)?;
             self.declare(cx, caller);
@@ -71,43 +65,38 @@ impl Consumers {
         }
         if request.quit.is_some() {
             consumer.ending = None;
-            self.leave(cx, caller, now_ms);
+            self.leave(cx, caller);
         }
         Ok(())
     }
 
-    fn add(
-        &mut self,
-        cx: &mut Shared,
-        caller: Caller,
-        mut subscribe: Subscribe,
-    ) -> Result<&mut Consumer, Error> {
+    fn add(&mut self, cx: &mut Shared, caller: Caller, mut to: Subscribe) -> Result<&mut Consumer> {
         if self.0.contains_key(&caller) {
             return Err(invalid("only the first request may subscribe"));
         }
-        let pattern = stored_name(&subscribe.destination, &subscribe.durable)?;
-        spanmq_api::Selector::check_syntax(&subscribe.selector)?;
-        check_label("consumer ID", &subscribe.consumer_id)?;
+        let pattern = stored_name(&to.destination, &to.durable)?;
+        spanmq_api::Selector::check_syntax(&to.selector)?;
+        check_label("consumer ID", &to.consumer_id)?;
         if self.0.len() >= MAX_CONSUMERS {
             return Err(over_limit("consumers on one broker", MAX_CONSUMERS));
         }
-        if subscribe.held.len() > MAX_RANGES {
+        if to.held.len() > MAX_RANGES {
             return Err(over_limit("held ranges", MAX_RANGES));
         }
         // No consumer holds this many, so the rest can only be stale.
         let mut tokens = 0;
-        subscribe.held.retain(|range| {
+        to.held.retain(|range| {
             tokens += u64::from(range.count);
             tokens <= MAX_SETTLED_TOKENS
         });
         let home = cx.routes.policy.home_of_all(&pattern)?;
-        if subscribe.consumer_id.is_empty() {
-            (subscribe.consumer_id, subscribe.generation) = (cx.made_up_name(), 0);
+        if to.consumer_id.is_empty() {
+            (to.consumer_id, to.generation) = (cx.made_up_name(), 0);
         }
-        subscribe.name.clear();
-        subscribe.pod.clear();
-        subscribe.prefetch.get_or_insert(DEFAULT_PREFETCH);
-        Ok(self.0.entry(caller).or_insert(Consumer::new(subscribe, pattern, home)))
+        to.name.clear();
+        to.pod.clear();
+        to.prefetch.get_or_insert(DEFAULT_PREFETCH);
+        Ok(self.0.entry(caller).or_insert(Consumer::new(to, pattern, home)))
     }
 
     /// Starts a unary receive, as a consumer that pulls once.
@@ -116,9 +105,8 @@ impl Consumers {
         cx: &mut Shared,
         call: u64,
         request: ReceiveRequest,
-        now_ms: u64,
         deadline_ms: u64,
-    ) -> Result<(), Error> {
+    ) -> Result {
         let hold_ms = hold_ms(request.hold)?;
         let wait = request.wait.map(Duration::try_from).transpose();
         let wait = wait.map_err(|_| invalid("wait is negative"))?;
@@ -138,7 +126,7 @@ impl Consumers {
         let consumer = self.add(cx, caller, subscribe)?;
         (consumer.deadline_ms, consumer.hold_ms) = (deadline_ms, hold_ms);
         consumer.set_pull(Pull { id: 0, count, no_wait: wait_ms == 0 }, cx.out);
-        let end_ms = now_ms.saturating_add(if wait_ms == 0 { PATIENCE_MS } else { wait_ms });
+        let end_ms = cx.now_ms.saturating_add(if wait_ms == 0 { PATIENCE_MS } else { wait_ms });
         cx.timers.set(Timer::GiveUp(caller), end_ms.min(deadline_ms));
         self.declare(cx, caller);
         Ok(())
@@ -199,26 +187,26 @@ impl Consumers {
 
     /// Stops a stream whose token has run out. Settlements are taken for a while, and it then
     /// leaves its home as after a quit, so that no message is charged a failure.
-    pub fn wind_down(&mut self, cx: &mut Shared, caller: Caller, error: Error, now_ms: u64) {
+    pub fn wind_down(&mut self, cx: &mut Shared, caller: Caller, error: Error) {
         if let Some(consumer) = self.0.get_mut(&caller).filter(|it| !it.has_quit) {
             consumer.stop(error, cx.out);
-            cx.timers.set(Timer::GiveUp(caller), now_ms + EXPIRY_GRACE_MS);
-            self.leave_if_settled(cx, caller, now_ms);
+            cx.timers.set(Timer::GiveUp(caller), cx.now_ms + EXPIRY_GRACE_MS);
+            self.leave_if_settled(cx, caller);
         }
     }
 
-    pub fn leave_if_settled(&mut self, cx: &mut Shared, caller: Caller, now_ms: u64) {
+    pub fn leave_if_settled(&mut self, cx: &mut Shared, caller: Caller) {
         if self.0.get(&caller).is_some_and(|it| it.is_winding_down() && it.held.is_empty()) {
-            self.leave(cx, caller, now_ms);
+            self.leave(cx, caller);
         }
     }
 
     /// Quits. The stream ends with the home's answer, which follows those to its settlements.
-    fn leave(&mut self, cx: &mut Shared, caller: Caller, now_ms: u64) {
+    fn leave(&mut self, cx: &mut Shared, caller: Caller) {
         if let Some(consumer) = self.0.get_mut(&caller) {
             consumer.has_quit = true;
             consumer.leave(Parting::Quit, cx.out);
-            cx.timers.set(Timer::GiveUp(caller), now_ms + PATIENCE_MS);
+            cx.timers.set(Timer::GiveUp(caller), cx.now_ms + PATIENCE_MS);
         }
     }
 
@@ -234,12 +222,7 @@ impl Consumers {
     }
 
     /// Removes a consumer, and ends its stream or answers its receive.
-    pub fn end(
-        &mut self,
-        cx: &mut Shared,
-        caller: Caller,
-        with: Result<Vec<DeliveryBatch>, Error>,
-    ) {
+    pub fn end(&mut self, cx: &mut Shared, caller: Caller, with: Result<Vec<DeliveryBatch>>) {
         match caller {
             Caller::Stream(stream) => {
                 self.remove(cx, caller, Parting::Vanished);
@@ -253,25 +236,25 @@ impl Consumers {
     }
 
     /// The time is up for a receive, a quit or a wind-down.
-    pub fn timed_out(&mut self, cx: &mut Shared, caller: Caller, now_ms: u64) {
+    pub fn timed_out(&mut self, cx: &mut Shared, caller: Caller) {
         let Some(consumer) = self.0.get_mut(&caller) else { return };
         let waited = !consumer.has_quit && consumer.declared.is_some();
         let (pull, home) = (consumer.state.pull(), consumer.home);
         if consumer.is_winding_down() {
-            self.leave(cx, caller, now_ms);
+            self.leave(cx, caller);
         } else if waited && consumer.attached {
             self.end(cx, caller, Ok(Vec::new()));
-        } else if waited && !pull.no_wait && now_ms < consumer.deadline_ms {
+        } else if waited && !pull.no_wait && cx.now_ms < consumer.deadline_ms {
             // The wait was shorter than the way to the home, which may well have a message.
             consumer.set_pull(Pull { no_wait: true, ..pull }, cx.out);
-            cx.timers.set(Timer::GiveUp(caller), consumer.deadline_ms.min(now_ms + PATIENCE_MS));
+            cx.timers.set(Timer::GiveUp(caller), consumer.deadline_ms.min(cx.now_ms + PATIENCE_MS));
         } else {
             self.end(cx, caller, Err(cx.routes.out_of_reach(home)));
         }
     }
 
     /// Takes a home's answer, and passes on what the client is to hear.
-    pub fn answered(&mut self, cx: &mut Shared, caller: Caller, answer: Answer, now_ms: u64) {
+    pub fn answered(&mut self, cx: &mut Shared, caller: Caller, answer: Answer) {
         let Some(consumer) = self.0.get_mut(&caller) else { return };
         let mut response = ConsumeResponse::default();
         match answer {
@@ -296,13 +279,13 @@ impl Consumers {
             }
             Answer::Moving(_) => {
                 self.undeclare(cx, caller);
-                return cx.timers.set(Timer::Redeclare(caller), now_ms + MOVING_MS);
+                return cx.timers.set(Timer::Redeclare(caller), cx.now_ms + MOVING_MS);
             }
             Answer::Refusal(refusal) => {
                 self.undeclare(cx, caller);
                 return match Error::from(refusal) {
                     error if error.reason() == Reason::Unavailable => {
-                        cx.timers.set(Timer::Redeclare(caller), now_ms + REDECLARE_MS);
+                        cx.timers.set(Timer::Redeclare(caller), cx.now_ms + REDECLARE_MS);
                     }
                     error => self.end(cx, caller, Err(error)),
                 };

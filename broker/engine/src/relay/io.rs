@@ -11,24 +11,24 @@ use spanmq_api::{
     },
 };
 
-/// Where a relay's effects go.
+/// An error ends a stream, or fails a call.
+pub type Result<T = ()> = std::result::Result<T, Error>;
+
+/// Where a relay's effects go, and what it asks of its broker.
 pub trait Output {
     /// Sends to a broker, on the homes lane.
     fn send(&mut self, peer: u32, body: Body);
     /// Sends a response. Give `cost` back to `Relay::drained` once it has been written out.
     fn respond(&mut self, client: u64, response: ConsumeResponse, cost: u64);
     /// Ends a stream, after its responses.
-    fn end(&mut self, client: u64, result: Result<(), Error>);
+    fn end(&mut self, client: u64, result: Result);
     /// Answers a unary call.
-    fn finish(&mut self, call: u64, result: Result<Reply, Error>);
+    fn finish(&mut self, call: u64, result: Result<Reply>);
     /// Why a consumer must end, if the plan has taken its grant away.
-    fn revocation(&self, _client: u64, _: &Pattern) -> Option<Error> {
-        None
-    }
-    /// The wall clock's reading at a monotonic time.
-    fn wall_ms(&self, now_ms: u64) -> u64 {
-        now_ms
-    }
+    fn revocation(&self, client: u64, pattern: &Pattern) -> Option<Error>;
+    /// The monotonic time.
+    fn now_ms(&self) -> u64;
+    fn wall_ms(&self) -> u64;
 }
 
 /// A unary call.
@@ -60,7 +60,7 @@ pub enum Reply {
         batches: Vec<DeliveryBatch>,
         cursor: u64,
     },
-    /// How many messages were purged, redriven, deleted or restored.
+    /// How many messages were purged, deleted or restored.
     Affected(u64),
     BackedUp(BackUpResponse),
 }

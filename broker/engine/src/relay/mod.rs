@@ -48,19 +48,13 @@ impl Relay {
         out: &'a mut dyn Output,
     ) -> (&'a mut Consumers, &'a mut Calls, Shared<'a>) {
         let Self { consumers, calls, routes, handles, timers } = self;
-        (consumers, calls, Shared { routes, handles, timers, out })
+        (consumers, calls, Shared { routes, handles, timers, now_ms: out.now_ms(), out })
     }
 
     /// Takes a request of a stream whose first one subscribes to a queue or has a durable name.
-    pub fn request(
-        &mut self,
-        stream: u64,
-        request: ConsumeRequest,
-        now: u64,
-        out: &mut dyn Output,
-    ) {
+    pub fn request(&mut self, stream: u64, request: ConsumeRequest, out: &mut dyn Output) {
         let (consumers, _, cx) = &mut self.parts(out);
-        if let Err(error) = consumers.request(cx, Caller::Stream(stream), request, now) {
+        if let Err(error) = consumers.request(cx, Caller::Stream(stream), request) {
             consumers.end(cx, Caller::Stream(stream), Err(error));
         }
     }
@@ -70,10 +64,13 @@ impl Relay {
         self.consumers.drained(stream, cost, out);
     }
 
-    /// Says that a stream has ended without a quit. Its deliveries are kept for a grace.
-    pub fn gone(&mut self, stream: u64, out: &mut dyn Output) {
-        let (consumers, _, cx) = &mut self.parts(out);
-        consumers.remove(cx, Caller::Stream(stream), Parting::Vanished);
+    /// Says that the client of a stream or a call has gone. A stream's deliveries are kept for a
+    /// grace, since it did not quit.
+    pub fn gone(&mut self, client: u64, out: &mut dyn Output) {
+        let (consumers, calls, cx) = &mut self.parts(out);
+        consumers.remove(cx, Caller::Stream(client), Parting::Vanished);
+        consumers.remove(cx, Caller::Call(client), Parting::Received);
+        calls.remove(cx, client);
     }
 
     /// Sends a client away for good, and hands back its deliveries at no cost.
@@ -87,32 +84,18 @@ impl Relay {
     }
 
     /// Ends a stream with `error`, once it has settled what it holds or has had the time to.
-    pub fn wind_down(&mut self, stream: u64, error: Error, now_ms: u64, out: &mut dyn Output) {
+    pub fn wind_down(&mut self, stream: u64, error: Error, out: &mut dyn Output) {
         let (consumers, _, cx) = &mut self.parts(out);
-        consumers.wind_down(cx, Caller::Stream(stream), error, now_ms);
+        consumers.wind_down(cx, Caller::Stream(stream), error);
     }
 
-    /// Ends with one [`Output::finish`], by `deadline_ms` at the latest, unless it is cancelled.
+    /// Ends with one [`Output::finish`], by `deadline_ms` at the latest, unless its client goes.
     /// The call comes with its account, which is empty in a network that asks for no tokens.
-    pub fn call(
-        &mut self,
-        id: u64,
-        call: (Call, String),
-        deadline_ms: u64,
-        now_ms: u64,
-        out: &mut dyn Output,
-    ) {
+    pub fn call(&mut self, id: u64, call: (Call, String), deadline_ms: u64, out: &mut dyn Output) {
         let (consumers, calls, cx) = &mut self.parts(out);
-        if let Err(error) = calls.start(cx, consumers, id, call, (now_ms, deadline_ms)) {
+        if let Err(error) = calls.start(cx, consumers, id, call, deadline_ms) {
             cx.out.finish(id, Err(error));
         }
-    }
-
-    /// Says that the client of a unary call has gone.
-    pub fn cancel(&mut self, id: u64, out: &mut dyn Output) {
-        let (consumers, calls, cx) = &mut self.parts(out);
-        consumers.remove(cx, Caller::Call(id), Parting::Received);
-        calls.remove(cx, id);
     }
 
     pub fn set_policy(&mut self, policy: Policy, out: &mut dyn Output) {
@@ -131,16 +114,16 @@ impl Relay {
     }
 
     /// Takes a home's answer.
-    pub fn handle(&mut self, from: u32, message: ToRelay, now_ms: u64, out: &mut dyn Output) {
+    pub fn handle(&mut self, from: u32, message: ToRelay, out: &mut dyn Output) {
         let caller = self.handles.owners.get(&message.handle).copied();
         let (consumers, calls, cx) = &mut self.parts(out);
         match caller.zip(message.answer) {
             Some((Caller::Call(id), answer)) if calls.contains(id) => {
-                calls.answered(cx, id, from, answer, now_ms);
+                calls.answered(cx, id, from, answer);
             }
             Some((caller, answer)) => {
-                consumers.answered(cx, caller, answer, now_ms);
-                consumers.leave_if_settled(cx, caller, now_ms);
+                consumers.answered(cx, caller, answer);
+                consumers.leave_if_settled(cx, caller);
             }
             None => {}
         }
@@ -161,14 +144,14 @@ impl Relay {
         calls.closed(cx, peer);
     }
 
-    pub fn tick(&mut self, now_ms: u64, out: &mut dyn Output) {
+    pub fn tick(&mut self, out: &mut dyn Output) {
         let (consumers, calls, cx) = &mut self.parts(out);
-        while let Some(timer) = cx.timers.pop_due(now_ms) {
+        while let Some(timer) = cx.timers.pop_due(cx.now_ms) {
             match timer {
                 Timer::Redeclare(caller) => consumers.declare(cx, caller),
                 Timer::Reroute(id) => calls.reroute(cx, id),
                 Timer::GiveUp(Caller::Call(id)) if calls.contains(id) => calls.timed_out(cx, id),
-                Timer::GiveUp(caller) => consumers.timed_out(cx, caller, now_ms),
+                Timer::GiveUp(caller) => consumers.timed_out(cx, caller),
             }
         }
     }

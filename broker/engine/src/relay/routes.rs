@@ -4,12 +4,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Error, Reason,
+    Error, Lease, Reason,
     checks::stored_name,
     internal::v1::{HomeNews, to_home::Request},
     v1::{Settle, TokenRange},
 };
-use spanmq_home::{Lease, policy::Policy};
+use spanmq_home::policy::Policy;
+
+use super::io::Result;
 
 /// Stands for a home that is not known yet. No channel to it ever opens.
 const UNKNOWN: u32 = 0;
@@ -56,7 +58,7 @@ impl Routes {
         Error::new(Reason::Unavailable, message)
     }
 
-    pub fn home_of_token(&self, range: &TokenRange) -> Result<u32, Error> {
+    pub fn home_of_token(&self, range: &TokenRange) -> Result<u32> {
         let (lease, policy) = (Lease(range.lease), &self.policy);
         if let Some((_, home)) = self.adopted.get(&lease.origin()) {
             return Ok(*home);
@@ -74,7 +76,7 @@ impl Routes {
     }
 
     /// The request for each home that must have a part of it.
-    pub fn route(&self, request: Request) -> Result<Vec<(u32, Request)>, Error> {
+    pub fn route(&self, request: Request) -> Result<Vec<(u32, Request)>> {
         let home_of = |destination: &str, durable: &str| {
             self.policy.home_of_all(&stored_name(destination, durable)?)
         };

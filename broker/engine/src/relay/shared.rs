@@ -10,7 +10,7 @@ use super::{io::Output, routes::Routes};
 /// How soon a home that is not serving a destination yet is asked again.
 pub const MOVING_MS: u64 = 25;
 
-/// Whom the relay speaks for. Streams and unary calls are numbered apart.
+/// Whom the relay speaks for. No stream has the number of a unary call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Caller {
     Stream(u64),
@@ -40,6 +40,7 @@ pub struct Shared<'a> {
     pub handles: &'a mut Handles,
     pub timers: &'a mut Deadlines<Timer>,
     pub out: &'a mut dyn Output,
+    pub now_ms: u64,
 }
 
 impl Shared<'_> {

@@ -5,10 +5,11 @@ mod live;
 mod stored;
 
 use spanmq_api::{
-    Error, Pattern,
+    Pattern,
+    checks::invalid,
     internal::v1::envelope::Body,
     live::is_live,
-    v1::{Client, ConsumeRequest, Subscribe},
+    v1::{Client, Subscribe},
 };
 use spanmq_home::examination::Examination;
 
@@ -21,10 +22,8 @@ use crate::{
     client_info,
     context::Context,
     fan_out::FanOut,
-    io::{Actor, ClientId, Failure},
-    network::Network,
+    io::{Actor, ClientId, Failure, Input},
     plan::BrokerId,
-    relay::Call,
     supervision::{Child, Restart},
 };
 
@@ -32,20 +31,21 @@ use crate::{
 type Supervised = Result<(), Failure>;
 
 pub struct Sender {
-    live: LiveSubscribers,
+    pub live: LiveSubscribers,
     stored: StoredConsumers,
     pub ledger: Child<Ledger>,
 }
 
-/// All that the Ledger is lent. It has no way to clients.
 fn home_output<'a>(cx: &'a mut Context, fan_out: &'a mut FanOut) -> HomeOutput<'a> {
     let Context { network, telemetry, clock_step, .. } = cx;
     HomeOutput { network, fan_out, telemetry, clock_step: *clock_step }
 }
 
 impl Restart for Ledger {
+    /// Drops the home, and replays the log as soon as no write is under way.
     fn restart(&mut self, cx: &mut Context, fan_out: &mut FanOut) {
-        self.start_over(&mut home_output(cx, fan_out));
+        self.store.home = None;
+        self.start(&mut home_output(cx, fan_out));
     }
 }
 
@@ -70,10 +70,7 @@ impl Sender {
         fan_out: &mut FanOut,
         work: impl FnOnce(&mut Ledger, &mut HomeOutput),
     ) -> Supervised {
-        self.ledger.run(cx, fan_out, |ledger, cx, fan_out| {
-            work(ledger, &mut home_output(cx, fan_out));
-            Ok(())
-        })
+        self.ledger.serve(cx, fan_out, |it, cx, fan_out| work(it, &mut home_output(cx, fan_out)))
     }
 
     /// The Ledger's store, for what must be done to it even if the Ledger fails.
@@ -81,9 +78,41 @@ impl Sender {
         &mut self.ledger.state.store
     }
 
-    pub fn connect(&mut self, cx: &mut Context, id: ClientId, address: String, mut to: Subscribe) {
+    /// Takes what concerns a consumer's stream or a call for a home, and ignores the rest.
+    pub fn handle(&mut self, cx: &mut Context, input: Input) {
+        let Self { live, stored, .. } = self;
+        match input {
+            Input::ConsumerConnected { client, address, subscribe } => {
+                self.connect(cx, client, address, *subscribe);
+            }
+            Input::Consume { client, request } if stored.serves(client) => {
+                stored.run(cx, |relay, out| relay.request(client, *request, out));
+            }
+            Input::Consume { client, request } => live.request(cx, client, *request),
+            Input::TokenEnded { client, error } if stored.serves(client) => {
+                stored.run(cx, |relay, out| relay.wind_down(client, error, out));
+            }
+            Input::TokenEnded { client, error } => live.close(cx, client, Some(error)),
+            Input::Drained { client, cost } => {
+                live.drained(client, cost);
+                stored.run(cx, |relay, out| relay.drained(client, cost, out));
+            }
+            Input::Call { client, mut call, deadline } => {
+                match cx.grants.check_call(client, &mut call) {
+                    Ok(account) => {
+                        stored.run(cx, |it, out| it.call(client, (*call, account), deadline, out))
+                    }
+                    Err(error) => cx.effects.close(client, Some(error)),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn connect(&mut self, cx: &mut Context, id: ClientId, address: String, mut to: Subscribe) {
         let result = match to.merged {
-            true => self.live.connect_merged(cx, id, address, &to),
+            true if to.destination.is_empty() => return self.live.connect_merged(cx, id, address),
+            true => Err(invalid("a merged stream has no destination; its members have")),
             false => match client_info::of_consumer(cx, (id, id), address, &mut to) {
                 Ok((info, of)) if is_live(&of, &to) => self.live.connect(id, info, &of, &to),
                 Ok(listed) => return self.stored.connect(cx, id, listed, to),
@@ -92,35 +121,6 @@ impl Sender {
         };
         if let Err(error) = result {
             cx.effects.close(id, Some(error));
-        }
-    }
-
-    pub fn request(&mut self, cx: &mut Context, client: ClientId, request: ConsumeRequest) {
-        match self.stored.serves(client) {
-            true => self.stored.run(cx, |relay, now, out| relay.request(client, request, now, out)),
-            false => self.live.request(cx, client, request),
-        }
-    }
-
-    /// Ends a stream with this error. A stored consumer first gets time to settle what it holds.
-    pub fn wind_down(&mut self, cx: &mut Context, client: ClientId, error: Error) {
-        match self.stored.serves(client) {
-            true => self.stored.run(cx, |relay, now, out| relay.wind_down(client, error, now, out)),
-            false => self.live.close(cx, client, Some(error)),
-        }
-    }
-
-    pub fn drained(&mut self, cx: &mut Context, client: ClientId, cost: u64) {
-        self.live.drained(client, cost);
-        self.stored.run(cx, |relay, _, out| relay.drained(client, cost, out));
-    }
-
-    pub fn call(&mut self, cx: &mut Context, id: ClientId, mut call: Call, deadline: u64) {
-        match cx.grants.check_call(id, &mut call) {
-            Ok(account) => {
-                self.stored.run(cx, |it, now, out| it.call(id, (call, account), deadline, now, out))
-            }
-            Err(error) => cx.effects.close(id, Some(error)),
         }
     }
 
@@ -138,19 +138,19 @@ impl Sender {
     pub fn replan(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Supervised {
         self.live.close_revoked(cx);
         let policy = cx.wiring().policy().clone();
-        self.stored.run(cx, |relay, _, out| relay.set_policy(policy, out));
+        self.stored.run(cx, |relay, out| relay.set_policy(policy, out));
         self.run_ledger(cx, fan_out, Ledger::replan)
     }
 
     pub fn opened(&mut self, cx: &mut Context, fan_out: &mut FanOut, peer: BrokerId) -> Supervised {
         self.live.opened(&mut cx.network, peer);
-        self.stored.run(cx, |relay, _, out| relay.opened(peer, out));
+        self.stored.run(cx, |relay, out| relay.opened(peer, out));
         self.run_ledger(cx, fan_out, |ledger, out| ledger.opened(out, peer))
     }
 
     pub fn closed(&mut self, cx: &mut Context, fan_out: &mut FanOut, peer: BrokerId) -> Supervised {
         self.live.closed(&cx.network, peer);
-        self.stored.run(cx, |relay, _, out| relay.closed(peer, out));
+        self.stored.run(cx, |relay, out| relay.closed(peer, out));
         self.run_ledger(cx, fan_out, |ledger, out| ledger.closed(out, peer))
     }
 
@@ -170,20 +170,14 @@ impl Sender {
             | Body::Transferred(_)
             | Body::HomeNews(_) => {
                 if let Body::HomeNews(news) = &body {
-                    self.stored.run(cx, |relay, _, out| relay.take_news(from, news, out));
+                    self.stored.run(cx, |relay, out| relay.take_news(from, news, out));
                 }
                 self.run_ledger(cx, fan_out, |ledger, out| ledger.received(out, from, body))?;
             }
-            Body::ToRelay(it) => {
-                self.stored.run(cx, |relay, now, out| relay.handle(from, it, now, out))
-            }
+            Body::ToRelay(it) => self.stored.run(cx, |relay, out| relay.handle(from, it, out)),
             body => self.live.received(cx, from, body),
         }
         Ok(())
-    }
-
-    pub fn tick(&mut self, network: &Network) {
-        self.live.tick(network);
     }
 
     /// Moves on all that can move.
@@ -194,16 +188,12 @@ impl Sender {
         has_producers: bool,
     ) -> Supervised {
         self.live.pump(cx);
-        self.stored.run(cx, |relay, now, out| relay.tick(now, out));
+        self.stored.run(cx, |relay, out| relay.tick(out));
         self.run_ledger(cx, fan_out, |ledger, out| ledger.pump(out, has_producers))
     }
 
-    pub fn is_busy(&self) -> bool {
-        self.live.is_busy()
-    }
-
     pub fn next_deadline(&self) -> Option<u64> {
-        self.stored.next_deadline().into_iter().chain(self.ledger.next_deadline()).min()
+        self.stored.relay.next_deadline().into_iter().chain(self.ledger.next_deadline()).min()
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {

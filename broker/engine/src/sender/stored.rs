@@ -8,7 +8,7 @@ use spanmq_api::{
     internal::v1::{Lane, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, DeliveryBatch, Subscribe},
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{Counted, trace_step::TraceStep};
 
 use crate::{
     client_info::QUIT_BY_ADMIN,
@@ -17,7 +17,6 @@ use crate::{
     network::Network,
     plan::BrokerId,
     relay::{self, Relay},
-    stats::Count,
     telemetry::ids_of,
 };
 
@@ -25,7 +24,7 @@ use crate::{
 type Listed = (Client, Pattern);
 
 pub struct StoredConsumers {
-    relay: Relay,
+    pub relay: Relay,
     streams: BTreeMap<ClientId, Listed>,
 }
 
@@ -35,15 +34,15 @@ impl StoredConsumers {
         Self { relay, streams: BTreeMap::new() }
     }
 
-    /// Gives `work` the relay, the time and the relay's output.
-    pub fn run(&mut self, cx: &mut Context, work: impl FnOnce(&mut Relay, u64, &mut RelayOutput)) {
-        work(&mut self.relay, cx.now(), &mut RelayOutput { cx, streams: &mut self.streams });
+    /// Gives `work` the relay and its output.
+    pub fn run(&mut self, cx: &mut Context, work: impl FnOnce(&mut Relay, &mut RelayOutput)) {
+        work(&mut self.relay, &mut RelayOutput { cx, streams: &mut self.streams });
     }
 
     pub fn connect(&mut self, cx: &mut Context, client: ClientId, listed: Listed, to: Subscribe) {
         self.streams.insert(client, listed);
         let request = ConsumeRequest { subscribe: Some(to), ..ConsumeRequest::default() };
-        self.run(cx, |relay, now, out| relay.request(client, request, now, out));
+        self.run(cx, |relay, out| relay.request(client, request, out));
     }
 
     pub fn serves(&self, client: ClientId) -> bool {
@@ -52,19 +51,13 @@ impl StoredConsumers {
 
     pub fn quit(&mut self, cx: &mut Context, id: &str) {
         if let Some((&client, _)) = self.streams.iter().find(|(_, (info, _))| info.id == id) {
-            self.run(cx, |relay, _, out| relay.quit(client, QUIT_BY_ADMIN.into(), out));
+            self.run(cx, |relay, out| relay.quit(client, QUIT_BY_ADMIN.into(), out));
         }
     }
 
     pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
-        match self.streams.remove(&client) {
-            Some(_) => self.run(cx, |relay, _, out| relay.gone(client, out)),
-            None => self.run(cx, |relay, _, out| relay.cancel(client, out)),
-        }
-    }
-
-    pub fn next_deadline(&self) -> Option<u64> {
-        self.relay.next_deadline()
+        self.streams.remove(&client);
+        self.run(cx, |relay, out| relay.gone(client, out));
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
@@ -89,11 +82,11 @@ impl RelayOutput<'_> {
         let mut messages = 0;
         for (batch, tokens) in batches.iter().filter_map(|batch| Some((batch, batch.tokens?))) {
             messages += u64::from(tokens.count);
-            self.cx.telemetry.trace.record_delivery(TraceStep::Delivered, ids_of(batch), client);
+            self.cx.telemetry.trace.push(TraceStep::Delivered, ids_of(batch), client);
             if Lease(tokens.lease).home() != self.cx.network.me()
                 && let Ok(destination) = batch.destination.parse()
             {
-                self.cx.telemetry.stats.add(&destination, Count::Delivered, tokens.count);
+                self.cx.telemetry.stats.add(&destination, Counted::Delivered, tokens.count);
             }
         }
         messages
@@ -130,7 +123,11 @@ impl relay::Output for RelayOutput<'_> {
         self.cx.grants.revocation(client, pattern)
     }
 
-    fn wall_ms(&self, now_ms: u64) -> u64 {
-        self.cx.clock_step.wall_ms(now_ms)
+    fn now_ms(&self) -> u64 {
+        self.cx.now()
+    }
+
+    fn wall_ms(&self) -> u64 {
+        self.cx.wall_ms()
     }
 }

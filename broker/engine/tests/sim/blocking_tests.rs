@@ -28,7 +28,7 @@ fn a_blocked_producer_is_refused_nothing_however_long_it_waits() {
         let mut producer = begin(crowd);
         pass_minutes(&mut world, &mut producer, 150);
         if restarts {
-            world.core(1).unwrap().plant_fault(Actor::Ledger);
+            world.engine(1).unwrap().plant_fault(Actor::Ledger);
         }
         pass_minutes(&mut world, &mut producer, 30);
         assert!(producer.unanswered() > 70);

@@ -71,8 +71,8 @@ fn random_plan(rng: &mut fastrand::Rng, epoch: u64, brokers: BrokerId) -> Plan {
     plan
 }
 
-fn is_at_rest(core: &Supervisor) -> bool {
-    !core.is_busy() && core.report().counters.unwrap().inflight == 0
+fn is_at_rest(engine: &Supervisor) -> bool {
+    !engine.is_busy() && engine.report().counters.unwrap().inflight == 0
 }
 
 /// Reads what has come, and settles some of it in any order. If `fails`, it nacks now and then.
@@ -197,7 +197,7 @@ impl Run {
             7 => {
                 let actor =
                     world.rng.choice([Actor::Receiver, Actor::Sender, Actor::Ledger]).unwrap();
-                world.core(broker).into_iter().for_each(|core| core.plant_fault(actor));
+                world.engine(broker).into_iter().for_each(|engine| engine.plant_fault(actor));
             }
             8 if self.has_moves => self.edit(),
             8 => {
@@ -293,7 +293,7 @@ impl Run {
         }
         let mut next = self.plan.clone();
         let mut reports = |broker| {
-            let report = self.world.core(broker)?.report();
+            let report = self.world.engine(broker)?.report();
             Some((report.epoch, report.holdings?))
         };
         if mover::advance(&mut next, &mut reports) {
@@ -343,7 +343,8 @@ impl Run {
                 self.operate();
                 quiet_since = self.world.now;
             }
-            if !(self.poll_clients() && self.world.is_whole() && self.world.all_cores(is_at_rest)) {
+            if !(self.poll_clients() && self.world.is_whole() && self.world.all_engines(is_at_rest))
+            {
                 quiet_since = self.world.now;
             }
             self.world.step();
@@ -401,7 +402,7 @@ impl Run {
         }
         self.settle();
         self.check();
-        assert!(self.world.all_cores(Supervisor::knows_no_interest));
+        assert!(self.world.all_engines(Supervisor::knows_no_interest));
     }
 }
 
@@ -484,7 +485,9 @@ fn under_faults_moves_and_removals_lose_and_double_nothing() {
         let removed = run.plan.next_broker_id as usize - 1 - run.plan.brokers.len();
         println!("seed {seed}: {} moves, {removed} removals", run.switches);
         assert!(run.switches > 0);
-        assert!(run.world.all_cores(|core| core.report().holdings.unwrap().stranded.is_none()));
+        assert!(
+            run.world.all_engines(|engine| engine.report().holdings.unwrap().stranded.is_none())
+        );
     });
 }
 

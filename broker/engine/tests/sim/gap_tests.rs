@@ -81,7 +81,7 @@ fn a_topic_that_a_broker_has_long_left_alone_has_no_gap() {
 fn a_broker_that_stops_in_good_order_gives_no_gap() {
     let mut scene = Scene::new(true);
     scene.publish();
-    scene.world.core(1).unwrap().shut_down().unwrap();
+    scene.world.engine(1).unwrap().shut_down().unwrap();
     scene.producer.disconnect(&mut scene.world);
     scene.pass(50);
     scene.restart(1, 1_000);

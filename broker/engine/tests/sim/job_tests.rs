@@ -105,7 +105,7 @@ impl Run {
         }
         if self.plan.moving.is_some() && world.rng.u8(..10) == 0 {
             let mut reports = |broker| {
-                let report = world.core(broker)?.report();
+                let report = world.engine(broker)?.report();
                 Some((report.epoch, report.holdings?))
             };
             mover::advance(&mut self.plan, &mut reports);

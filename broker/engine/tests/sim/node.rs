@@ -1,4 +1,4 @@
-//! One simulated machine: a core while it is up, and a disk that loses what was not synced.
+//! One simulated machine: an engine while it is up, and a disk that loses what was not synced.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ const DISK_BYTES: u64 = 128 << 20;
 
 pub struct Node {
     id: BrokerId,
-    pub core: Option<Supervisor>,
+    pub engine: Option<Supervisor>,
     pub plan: Plan,
     pub has_input: bool,
     /// The write that is under way, and when it ends.
@@ -23,7 +23,7 @@ impl Node {
     pub fn new(id: BrokerId, plan: Plan) -> Self {
         Self {
             id,
-            core: None,
+            engine: None,
             plan,
             has_input: false,
             job: None,
@@ -37,20 +37,20 @@ impl Node {
     }
 
     pub fn start(&mut self, now: u64) {
-        if self.core.is_none() {
+        if self.engine.is_none() {
             let policy = self.wiring().policy().clone();
             let store = Store::open(Arc::new(self.disk.clone()), self.id.into(), policy).unwrap();
             let store = store.begin(now).unwrap();
             let (first_life, incarnation) = (self.incarnation == 0, now.max(self.incarnation + 1));
-            self.core = Some(Supervisor::new(self.wiring(), store, incarnation, first_life, now));
+            self.engine = Some(Supervisor::new(self.wiring(), store, incarnation, first_life, now));
             self.has_input = true;
         }
     }
 
     /// Cuts the power, somewhere in the write that is under way. False if it was off.
     pub fn crash(&mut self, rng: &mut fastrand::Rng) -> bool {
-        let Some(core) = self.core.take() else { return false };
-        self.incarnation = core.incarnation();
+        let Some(engine) = self.engine.take() else { return false };
+        self.incarnation = engine.incarnation();
         if let Some((_, job)) = self.job.take() {
             self.disk.fail_after(rng.u32(..6));
             job.run();

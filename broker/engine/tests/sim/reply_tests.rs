@@ -156,7 +156,7 @@ fn a_broker_that_stops_has_another_keep_its_undelivered_replies() {
     pair.reply(1);
     pair.requester.disconnect(&mut pair.world);
     pair.reply(1);
-    pair.world.core(1).unwrap().begin_stopping();
+    pair.world.engine(1).unwrap().begin_stopping();
     pair.reply(1);
     pair.world.crash(1);
     pair.world.start(1);

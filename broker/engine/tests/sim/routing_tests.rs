@@ -341,7 +341,7 @@ fn stats_name_the_brokers_that_do_not_answer() {
 fn nonsense_from_a_peer_fails_no_actor() {
     let mut world = hub_and_spoke();
     let mut subscriber = Subscriber::live(&mut world, 1, "topic:a");
-    let sessions = [2, 1].map(|broker| world.core(broker).unwrap().incarnation() << 20);
+    let sessions = [2, 1].map(|broker| world.engine(broker).unwrap().incarnation() << 20);
     for _ in 0..2_000 {
         let rng = &mut world.rng;
         let target = Target {
@@ -371,7 +371,7 @@ fn nonsense_from_a_peer_fails_no_actor() {
         };
         let now = world.now;
         world
-            .core(1)
+            .engine(1)
             .unwrap()
             .handle(Input::Packets { bridge: 2, packets: vec![packet] }, now)
             .unwrap();

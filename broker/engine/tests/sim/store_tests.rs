@@ -23,7 +23,7 @@ fn a_late_verdict_ends_the_consumers_of_a_home_that_was_serving() {
     }
 
     let mut verdict = plan(2, &[(1, 2)]);
-    let id = world.core(1).unwrap().report().store.unwrap().id;
+    let id = world.engine(1).unwrap().report().store.unwrap().id;
     verdict.brokers[0].store =
         Some(KnownStore { id, loss: Loss::Older.into(), ..Default::default() });
     world.give_plan(1, &verdict);

@@ -30,9 +30,9 @@ impl Pair {
 
     fn fail(&mut self, actor: Actor, times: usize) {
         for _ in 0..times {
-            self.world.core(1).unwrap().plant_fault(actor);
+            self.world.engine(1).unwrap().plant_fault(actor);
             self.world.until("the fault struck", |world| {
-                world.core(1).is_none_or(|core| !core.has_planted_fault())
+                world.engine(1).is_none_or(|engine| !engine.has_planted_fault())
             });
         }
         self.settle();
@@ -47,12 +47,12 @@ impl Pair {
 fn a_failed_actor_restarts_as_a_new_incarnation_and_only_its_own_clients_reconnect() {
     for actor in [Actor::Receiver, Actor::Sender, Actor::Ledger] {
         let mut pair = Pair::new();
-        let before = pair.world.core(1).unwrap().incarnation();
+        let before = pair.world.engine(1).unwrap().incarnation();
         pair.producer.publish(&mut pair.world, 1, 16);
         pair.settle();
         pair.fail(actor, 1);
         assert_eq!(pair.restarted(), [actor]);
-        assert!(pair.world.core(1).unwrap().incarnation() > before);
+        assert!(pair.world.engine(1).unwrap().incarnation() > before);
         assert_eq!(pair.producer.is_connected(), actor != Actor::Receiver);
         assert_eq!(pair.near.is_connected(), actor != Actor::Sender);
         assert_eq!(pair.far.gaps().len(), 1, "{actor:?}");

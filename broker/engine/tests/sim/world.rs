@@ -101,20 +101,20 @@ impl World {
         self.rng.choice(self.brokers()).unwrap()
     }
 
-    pub fn core(&mut self, broker: BrokerId) -> Option<&mut Supervisor> {
-        self.nodes.get_mut(&broker)?.core.as_mut()
+    pub fn engine(&mut self, broker: BrokerId) -> Option<&mut Supervisor> {
+        self.nodes.get_mut(&broker)?.engine.as_mut()
     }
 
     pub fn counters(&mut self, broker: BrokerId) -> Counters {
-        self.core(broker).unwrap().report().counters.unwrap()
+        self.engine(broker).unwrap().report().counters.unwrap()
     }
 
-    pub fn all_cores(&self, test: impl Fn(&Supervisor) -> bool) -> bool {
-        self.nodes.values().all(|node| node.core.as_ref().is_some_and(&test))
+    pub fn all_engines(&self, test: impl Fn(&Supervisor) -> bool) -> bool {
+        self.nodes.values().all(|node| node.engine.as_ref().is_some_and(&test))
     }
 
     pub fn is_whole(&self) -> bool {
-        self.all_cores(|core| core.report().reachable as usize == self.nodes.len() - 1)
+        self.all_engines(|engine| engine.report().reachable as usize == self.nodes.len() - 1)
     }
 
     /// A broker that is new starts now; one that is down finds the plan when it starts.
@@ -177,7 +177,7 @@ impl World {
         broker: BrokerId,
         first: impl FnOnce(ClientId) -> Input,
     ) -> Option<ClientId> {
-        self.core(broker)?;
+        self.engine(broker)?;
         self.next_client += 1;
         let (client, input) = (self.next_client, first(self.next_client));
         let served_by = match input {
@@ -220,7 +220,7 @@ impl World {
     }
 
     fn feed(&mut self, broker: BrokerId, input: Input) {
-        self.turn(broker, |core, now| core.handle(input, now));
+        self.turn(broker, |engine, now| engine.handle(input, now));
         self.nodes.entry(broker).and_modify(|node| node.has_input = true);
     }
 
@@ -230,9 +230,9 @@ impl World {
         work: impl FnOnce(&mut Supervisor, u64) -> Result<T, Fatal>,
     ) -> Option<T> {
         let now = self.now;
-        let core = self.core(broker)?;
-        let outcome = work(core, now);
-        for effect in core.take_effects() {
+        let engine = self.engine(broker)?;
+        let outcome = work(engine, now);
+        for effect in engine.take_effects() {
             match effect {
                 Effect::Denied(error) => panic!("no simulated plan has an access part: {error}"),
                 Effect::Restarted(failure) => {
@@ -278,7 +278,8 @@ impl World {
                 self.feed(broker, Input::Written(job.run()));
             }
             let node = self.nodes.get_mut(&broker).unwrap();
-            let is_due = node.core.as_ref().is_some_and(|core| core.next_deadline() <= self.now);
+            let is_due =
+                node.engine.as_ref().is_some_and(|engine| engine.next_deadline() <= self.now);
             if std::mem::take(&mut node.has_input) || is_due {
                 if let Some(job) = self.turn(broker, Supervisor::poll).flatten() {
                     let due = now + self.rng.u64(..=self.max_delay_ms);
@@ -297,9 +298,9 @@ impl World {
     }
 
     fn queue_packets(&mut self, broker: BrokerId) {
-        let Some(core) = &mut self.nodes.get_mut(&broker).unwrap().core else { return };
-        let cap_bytes = BridgeQueue::cap_bytes(core.wiring());
-        for (peer, packet) in core.drain_packets() {
+        let Some(engine) = &mut self.nodes.get_mut(&broker).unwrap().engine else { return };
+        let cap_bytes = BridgeQueue::cap_bytes(engine.wiring());
+        for (peer, packet) in engine.drain_packets() {
             self.payload_bytes += packet.payload.len() as u64;
             let publication =
                 match Envelope::decode(packet.payload.clone()).ok().and_then(|e| e.body) {
@@ -330,8 +331,8 @@ impl World {
             if self.wires.contains_key(&(from, to)) || self.cut.contains(&(from, to)) {
                 continue;
             }
-            let core = |broker| self.nodes.get(&broker).and_then(|node| node.core.as_ref());
-            let (Some(dialler), Some(acceptor)) = (core(from), core(to)) else { continue };
+            let engine = |broker| self.nodes.get(&broker).and_then(|node| node.engine.as_ref());
+            let (Some(dialler), Some(acceptor)) = (engine(from), engine(to)) else { continue };
             let hello = greeting::greet(dialler.wiring(), dialler.incarnation(), to);
             let answer = greeting::greet(acceptor.wiring(), acceptor.incarnation(), from);
             if greeting::check(acceptor.wiring(), &hello, false).is_err() {

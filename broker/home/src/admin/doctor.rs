@@ -85,14 +85,14 @@ impl Doctor<'_> {
                 exam.find(Cause::QueueFull, None, problem, fix);
             }
         }
-        let asked = exam.filter().and_then(Pattern::literal);
+        let asked = exam.filter.and_then(Pattern::literal);
         let dead_letters = asked.and_then(|it| self.cx.policy.dead_letter(it)).map(Pattern::from);
         for queue in self.cx.state.consumable() {
             let (state, depth) = (self.delivery.of(queue), self.delivery.depth(queue));
             let found = if exam.covers(&queue.pattern) {
                 exam.count_consumers(state.attached);
                 let stuck = holds_too_large(queue, state).or_else(|| self.standstill(queue, exam));
-                let unserved = || exam.filter().and_then(|_| self.unserved_selector(queue));
+                let unserved = || exam.filter.and_then(|_| self.unserved_selector(queue));
                 [self.fullness(queue, asked), stuck.or_else(unserved)]
             } else if dead_letters.as_ref() == Some(&queue.pattern) && depth > 0 {
                 [Some(holds_dead_letters(queue, depth)), None]
@@ -176,7 +176,7 @@ impl Doctor<'_> {
             let held_ms = exam.now.saturating_sub(since_ms);
             let is_stalled = !is_flowing && !exam.is_recent(since_ms);
             let holds_up = depth > backlog.delayed().len() && !with_credit().any(is_offered);
-            if held_ms >= LONG_HOLD_MS || is_stalled && (holds_up || exam.filter().is_some()) {
+            if held_ms >= LONG_HOLD_MS || is_stalled && (holds_up || exam.filter.is_some()) {
                 let (held, seconds) = (counted(state.inflight(), "message"), held_ms / 1_000);
                 let problem = format!(
                     "{name} has {held} held unacknowledged, the oldest for {seconds} s, and \

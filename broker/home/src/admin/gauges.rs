@@ -10,7 +10,6 @@ use crate::{context::Context, delivery::Delivery, state::Queue};
 /// Bounds the labels that users' names can make.
 const MAX_SHOWN: usize = 500;
 
-/// What a home holds.
 #[derive(Debug, Default)]
 pub struct QueueGauges {
     /// The fullest queues and durable subscriptions, each with its `maxBytes` if it has one.

@@ -14,8 +14,7 @@ use super::{
     consumers::{Attachment, GRACE_MS, TOMBSTONE_MS},
     holds::{Hold, NEVER, NOBODY},
     queue::QueueDelivery,
-    redelivery::Failure,
-    settle::Outcome,
+    settle::{Failure, Outcome},
 };
 use crate::{
     context::Timer,

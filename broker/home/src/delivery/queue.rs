@@ -66,18 +66,13 @@ impl DeliveryState {
 pub struct QueueDelivery<'a> {
     pub id: u32,
     pub cx: &'a mut Context,
-    pub(super) state: &'a mut DeliveryState,
+    pub state: &'a mut DeliveryState,
     pub(super) consumers: &'a mut Consumers,
 }
 
 impl QueueDelivery<'_> {
     pub fn backlog(&mut self) -> &mut Backlog {
         &mut self.cx.queue(self.id).backlog
-    }
-
-    #[cfg(feature = "testing")]
-    pub fn leases(&mut self) -> &mut LeaseCounter {
-        &mut self.state.leases
     }
 
     /// Has the next flush look at this queue.

@@ -7,8 +7,7 @@ use super::{
     consumers::Stuck,
     holds::{Hold, NOBODY},
     queue::QueueDelivery,
-    redelivery::Failure,
-    settle::Outcome,
+    settle::{Failure, Outcome},
 };
 use crate::{
     context::{Timer, WORK_PER_FLUSH},

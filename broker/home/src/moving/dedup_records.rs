@@ -51,7 +51,7 @@ impl Unsent {
     pub fn take(&mut self, state: &State) -> Records {
         let fresh = std::mem::take(&mut self.fresh_series);
         let mut records = Records {
-            series: fresh.iter().filter_map(|series| state.series.save_one(*series)).collect(),
+            series: fresh.iter().filter_map(|&id| Some(state.series.get(id)?.save(id))).collect(),
             idempotency_keys: std::mem::take(&mut self.fresh_keys),
             commits: std::mem::take(&mut self.fresh_commits),
             uptime_ms: state.uptime_ms,

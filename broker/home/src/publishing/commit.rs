@@ -27,6 +27,7 @@ use crate::{
 
 /// Stands for all outboxes, which share one limit.
 const OUTBOXES: u32 = 0;
+const ACKNOWLEDGE: Settlement = Settlement::End(Outcome::Acknowledged);
 
 /// A hash of all that the client asked for, and of nothing that depends on which broker it asked,
 /// or when. It is stored, so it must never change. It is never zero.
@@ -127,11 +128,7 @@ impl Commit<'_> {
 
         for range in &acknowledged {
             if let Some(id) = queue_of(cx, range) {
-                delivery.queue(cx, id).settle(
-                    range,
-                    Settlement::End(Outcome::Acknowledged),
-                    None,
-                )?;
+                delivery.queue(cx, id).settle(range, ACKNOWLEDGE, None)?;
             }
         }
         let (mut bits, mut before) = (Vec::new(), 0);

@@ -11,7 +11,7 @@ use spanmq_api::{
 use crate::{
     batch::{IndexedBatch, MessageInfo},
     deadlines::Deadlines,
-    offsets::{EVERYTHING, Offsets, Span, length, saved_span, span_from},
+    offsets::{EVERYTHING, Offsets, Span, length, runs_by, saved_span, span_from},
     planted::Planted,
 };
 
@@ -229,6 +229,11 @@ impl Backlog {
 
     pub fn failures(&self, offset: u64) -> u32 {
         self.by_failures.iter().find(|(_, offsets)| offsets.contains(offset)).map_or(0, |(n, _)| *n)
+    }
+
+    /// Cuts a span into runs whose messages have failed equally often.
+    pub fn runs_by_failures(&self, span: Span) -> Vec<(Span, u32)> {
+        runs_by(span, |offset| self.failures(offset)).collect()
     }
 
     pub fn set_failures(&mut self, span: Span, failures: u32) {

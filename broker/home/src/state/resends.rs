@@ -43,7 +43,7 @@ impl ResendRecord {
         runs.map(move |run| overlap(run, &within))
     }
 
-    fn save(&self, series: u64) -> SeriesTaken {
+    pub fn save(&self, series: u64) -> SeriesTaken {
         let Self { next_sequence, uptime_ms, lasting, .. } = *self;
         let duplicates = self.duplicates.iter().filter_map(saved_span).collect();
         SeriesTaken { series, next_sequence, uptime_ms, lasting, duplicates, known_below: 0 }
@@ -88,10 +88,6 @@ impl ResendRecords {
             self.lasting -= usize::from(record.lasting);
             self.runs -= record.duplicates.len();
         }
-    }
-
-    pub fn save_one(&self, series: u64) -> Option<SeriesTaken> {
-        Some(self.get(series)?.save(series))
     }
 
     /// The records from this series on.

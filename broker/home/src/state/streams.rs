@@ -1,4 +1,4 @@
-//! Where stored messages lie in the log, and the ledger of how many confirmations they await.
+//! Where stored messages lie in the log, and how many confirmations they await.
 //!
 //! A stream numbers its messages by offset. Memory holds a few bytes for each record, in chunks;
 //! the messages themselves are read a chunk at a time, into a bounded cache.

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use prost::Message;
 use spanmq_api::internal::v1::{
     Entry, LogId, Membership, RaftFile, Snapshot, StoreIndex, Vote, Voters, entry::Payload,
 };
@@ -124,12 +123,12 @@ impl ReplicaLog {
 
     /// The group that a replica's folder belongs to, which can be read when the rest is damaged.
     pub fn group_of(disk: &dyn Disk) -> Option<u64> {
-        read_raft_file(disk).ok().map(|file| file.group)
+        format::read_message::<RaftFile>(disk, RAFT).ok().map(|file| file.group)
     }
 
     /// Checks the store, and gives the entries that have not been purged.
     pub fn open(disk: Arc<dyn Disk>) -> StoreResult<(Self, Vec<Slot>)> {
-        let mut file = read_raft_file(&*disk)?;
+        let mut file = format::read_message(&*disk, RAFT)?;
         // The last run may have ended between a renaming and its sync.
         write::sync_names(&*disk)?;
         snapshot::recover_incoming(&*disk, &mut file)?;
@@ -216,9 +215,4 @@ impl ReplicaLog {
     fn mismatch(&self, why: &str) -> StoreError {
         StoreError::damaged(&*self.disk, RAFT, 0, why)
     }
-}
-
-fn read_raft_file(disk: &dyn Disk) -> StoreResult<RaftFile> {
-    RaftFile::decode(format::read_whole_file(disk, RAFT)?)
-        .map_err(|why| StoreError::damaged(disk, RAFT, 0, why))
 }

@@ -65,17 +65,6 @@ fn read_uncached<T>(
     })
 }
 
-impl Position {
-    /// Where a scrub goes on after this many bytes of a part. With none, it skips the file.
-    pub fn past(part: StorePart, bytes: Option<usize>) -> Self {
-        match bytes {
-            _ if part.checkpoint => Self { segment: 1, offset: 0 },
-            Some(bytes) => Self { segment: part.number, offset: part.start + bytes as u64 },
-            None => Self { segment: part.number, offset: u64::MAX },
-        }
-    }
-}
-
 impl View {
     /// The rest of the first file that reaches past `from`. The checkpoint comes before segment 1.
     pub fn part_from(&self, from: Position) -> Option<StorePart> {

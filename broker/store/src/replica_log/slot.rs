@@ -55,20 +55,6 @@ impl Slot {
     }
 }
 
-impl Position {
-    /// Names the entry after which the log ends here.
-    pub fn after(self, id: Option<LogId>) -> Landmark {
-        let entry = id.map(|id| Entry { id: Some(id), payload: None });
-        Landmark { entry, segment: self.segment, offset: self.offset }
-    }
-}
-
-impl From<&Landmark> for Position {
-    fn from(&Landmark { segment, offset, .. }: &Landmark) -> Self {
-        Self { segment, offset }
-    }
-}
-
 pub(super) fn position_of(landmark: &Option<Landmark>) -> Position {
     landmark.as_ref().map(Position::from).unwrap_or_default()
 }

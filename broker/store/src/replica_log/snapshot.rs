@@ -14,8 +14,8 @@ use crate::{
     error::StoreResult,
     format::{self, FORMAT, INCOMING_PREFIX, INDEX, RAFT},
     log::FileLog,
+    open::{Replayed, replay},
     position::Position,
-    replay::{Replayed, replay},
     write::{self, Zeroing},
 };
 

@@ -7,7 +7,7 @@ use spanmq_api::{
         to_relay::Answer,
     },
 };
-use spanmq_home::refuse_whole;
+use spanmq_home::{refuse_whole, to_home};
 
 use crate::plan::Wiring;
 
@@ -16,11 +16,13 @@ pub fn is_lost(wiring: &Wiring, store_id: u64) -> bool {
     wiring.known_store().is_some_and(|known| known.id != store_id || known.loss() != Loss::None)
 }
 
+pub fn problem(name: &str) -> String {
+    let what = "came back with an empty or an older store";
+    format!("broker {name} {what}, and serves none of its queues and topics")
+}
+
 pub fn error(name: &str) -> Error {
-    let message = format!(
-        "broker {name} came back with an empty or an older store, and serves none of its queues \
-         and topics until `spanmq forget {name}` accepts the loss"
-    );
+    let message = format!("{} until `spanmq forget {name}` accepts the loss", problem(name));
     Error::new(Reason::StoreLost, message)
 }
 
@@ -39,8 +41,7 @@ pub fn refuse(name: &str, body: Body) -> Option<Body> {
             // An outbox has confirmed its messages, so it keeps them and asks again.
             Request::Forward(_) => {
                 let later = Forwarded { retry: true, ..Forwarded::default() };
-                let request = Some(Request::Forwarded(later));
-                Some(Body::ToHome(ToHome { handle, request, ..ToHome::default() }))
+                Some(to_home(handle, Request::Forwarded(later)))
             }
             _ => Some(Body::ToRelay(ToRelay { handle, answer: Some(Answer::Refusal(refusal)) })),
         },

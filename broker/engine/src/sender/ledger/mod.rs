@@ -10,14 +10,13 @@ use spanmq_api::{
     internal::v1::{Holdings, Lane, ToHome, envelope::Body, to_home::Request},
     v1::Cause,
 };
-use spanmq_home::{Home, QueueGauges, examination::Examination, trace_step::TraceStep};
+use spanmq_home::{Counted, Home, QueueGauges, examination::Examination, trace_step::TraceStep};
 use spanmq_store::Finished;
 
 pub use self::{output::HomeOutput, store::Store};
 use crate::{
     fan_out::Ending,
     plan::{BrokerId, Wiring},
-    stats::Count,
     supervision::reincarnate,
     telemetry::ids_of,
 };
@@ -27,12 +26,12 @@ const RECOVERY_LOOK_MS: u64 = 100;
 
 pub struct Ledger {
     pub store: Store,
-    /// Only the log moves after this.
+    /// The home is used no more, and only its log still commits.
     has_shut_down: bool,
     /// The store is emptier or older than the plan remembers, so the home is kept out of use.
-    is_lost: bool,
+    pub is_lost: bool,
     /// What the home holds, for the operator to plan moves and removals by.
-    holdings: Option<Holdings>,
+    pub holdings: Option<Holdings>,
     /// When to ask the home for `holdings` again.
     holdings_due: Option<u64>,
 }
@@ -45,13 +44,8 @@ impl Ledger {
         ledger
     }
 
-    /// Drops the home, and replays the log as soon as no write is under way.
-    pub fn start_over(&mut self, out: &mut HomeOutput) {
-        self.store.home = None;
-        self.start(out);
-    }
-
-    fn start(&mut self, out: &mut HomeOutput) {
+    /// Readies the home, which is replayed first if it has been dropped.
+    pub fn start(&mut self, out: &mut HomeOutput) {
         (self.has_shut_down, self.holdings, self.holdings_due) = (false, None, Some(0));
         self.is_lost = lost::is_lost(out.network.wiring(), self.store.id());
         self.store.recover(out.network.wiring().policy());
@@ -93,14 +87,6 @@ impl Ledger {
         (self.holdings, self.holdings_due) = (home.and_then(Home::holdings), due);
     }
 
-    pub fn holdings(&self) -> Option<&Holdings> {
-        self.holdings.as_ref()
-    }
-
-    pub fn is_lost(&self) -> bool {
-        self.is_lost
-    }
-
     /// Why the home does not serve, if its store is lost.
     pub fn loss(&self, wiring: &Wiring) -> Option<Error> {
         self.is_lost.then(|| lost::error(wiring.my_name()))
@@ -110,12 +96,8 @@ impl Ledger {
         match &self.store.home {
             Some(_) if self.is_lost && exam.concerns_this_home() => {
                 let name = exam.broker();
-                let problem = format!(
-                    "broker {name} came back with an empty or an older store, and serves none of \
-                     its queues and topics"
-                );
                 let fix = format!("bring its volume back, or run `spanmq forget {name}`");
-                exam.find(Cause::StoreLost, None, problem, &fix);
+                exam.find(Cause::StoreLost, None, lost::problem(name), &fix);
             }
             Some(home) if !self.is_lost => home.examine(exam),
             _ => {}
@@ -145,7 +127,7 @@ impl Ledger {
         if let Body::ToHome(ToHome { request: Some(Request::Transaction(commit)), .. }) = &body {
             for batch in &commit.batches {
                 let Ok(to) = batch.destination.parse() else { continue };
-                out.telemetry.record(Count::Enqueued, TraceStep::Published, ids_of(batch), &to);
+                out.telemetry.record(Counted::Enqueued, TraceStep::Published, ids_of(batch), &to);
             }
         }
         let result = self.running(out).map(|home| home.handle(from, body, out.network.now()));

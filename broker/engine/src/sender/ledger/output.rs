@@ -14,10 +14,10 @@ use crate::{
     fan_out::FanOut,
     network::{BatchSummary, Network},
     plan::BrokerId,
-    stats::Count,
     telemetry::{Telemetry, ids_of},
 };
 
+/// All that the Ledger is lent. It has no way to clients.
 pub struct HomeOutput<'a> {
     pub network: &'a mut Network,
     pub fan_out: &'a mut FanOut,
@@ -26,32 +26,28 @@ pub struct HomeOutput<'a> {
 }
 
 /// Names the messages of batches that have one destination.
-fn summarize(batches: &[DeliveryBatch], departure: Count) -> Option<BatchSummary> {
+fn summarize(batches: &[DeliveryBatch], departure: Counted) -> Option<BatchSummary> {
     let destination = batches.first()?.destination.parse().ok()?;
     Some(BatchSummary { destination, ids: batches.iter().map(ids_of).collect(), departure })
 }
 
 impl Output for HomeOutput<'_> {
     fn send(&mut self, peer: BrokerId, body: Body) {
+        let Self { network, telemetry, .. } = self;
         let mut send = |body, summary: Option<_>| {
-            self.network.multicast(
-                &[peer],
-                Lane::Homes,
-                body,
-                summary.zip(Some(&mut *self.telemetry)),
-            );
+            network.multicast(&[peer], Lane::Homes, body, summary.zip(Some(&mut **telemetry)));
         };
         match &body {
             Body::ToRelay(ToRelay { handle, answer: Some(Answer::Deliver(deliver)) }) => {
                 // A packet names one destination, for the counters along its way.
                 for batches in deliver.batches.chunk_by(|a, b| a.destination == b.destination) {
                     let answer = Some(Answer::Deliver(Deliver { batches: batches.to_vec() }));
-                    let summary = summarize(batches, Count::Relayed);
+                    let summary = summarize(batches, Counted::Relayed);
                     send(Body::ToRelay(ToRelay { handle: *handle, answer }), summary);
                 }
             }
             Body::ToHome(ToHome { request: Some(Request::Forward(forward)), .. }) => {
-                let summary = summarize(forward.batch.as_slice(), Count::Forwarded);
+                let summary = summarize(forward.batch.as_slice(), Counted::Forwarded);
                 send(body, summary);
             }
             _ => send(body, None),
@@ -79,15 +75,10 @@ impl Output for HomeOutput<'_> {
     }
 
     fn count(&mut self, destination: &Destination, what: Counted, messages: u64) {
-        let count = match what {
-            // Counted as it came in, from its producer or a bridge.
-            Counted::Stored => return,
-            Counted::Duplicate => Count::Duplicate,
-            Counted::Dispatched => Count::Dispatched,
-            Counted::Acknowledged => Count::Acknowledged,
-            Counted::Returned => Count::Returned,
-        };
-        self.telemetry.stats.add(destination, count, messages);
+        // What is stored was counted as it came in, from its producer or a bridge.
+        if what != Counted::Stored {
+            self.telemetry.stats.add(destination, what, messages);
+        }
     }
 
     fn trace(&mut self, destination: &Destination, step: TraceStep, ids: Ids) {

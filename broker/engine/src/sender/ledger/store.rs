@@ -15,8 +15,8 @@ pub struct Store {
     /// What the operator is told. Nothing is committed until the first write of this opening is.
     state: OpenStore,
     /// There is none while a write of the Ledger's last run is under way, or after a failure.
-    pub(super) home: Option<Home>,
-    is_writing: bool,
+    pub(crate) home: Option<Home>,
+    pub(crate) is_writing: bool,
     /// Why the broker must stop.
     failure: Option<Fatal>,
 }
@@ -39,11 +39,6 @@ impl Store {
 
     pub fn id(&self) -> u64 {
         self.state.id
-    }
-
-    /// The brokers that knew every topic that this broker's last life fanned out to.
-    pub(crate) fn informed(&self) -> &[u32] {
-        self.home.as_ref().map_or(&[], Home::informed)
     }
 
     /// Makes the first write on this thread, so that the store can be reported before it serves.
@@ -118,9 +113,5 @@ impl Store {
         if let Some(log) = self.home.as_ref().map(Home::log).filter(|log| log.committed() > 0) {
             self.state.committed = log.committed_position();
         }
-    }
-
-    pub(crate) fn is_writing(&self) -> bool {
-        self.is_writing
     }
 }

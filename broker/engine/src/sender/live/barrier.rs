@@ -63,10 +63,8 @@ impl Barrier {
         let taken = |broker| self.taken(broker);
         let by_all = network.wiring().brokers().filter(is_awaited).map(taken).min().unwrap_or(0);
         let released = self.waiting.extract_if(..=(by_all, ClientId::MAX), |_| true);
-        let clients = released.map(|(version, client)| {
-            self.newest_released = self.newest_released.max(version);
-            client
-        });
-        clients.collect()
+        let (versions, clients): (Vec<_>, _) = released.unzip();
+        self.newest_released = versions.into_iter().fold(self.newest_released, u64::max);
+        clients
     }
 }

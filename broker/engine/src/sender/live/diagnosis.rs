@@ -14,7 +14,7 @@ pub fn examine(table: &Subscriptions, slow_ones: &SlowSubscribers, exam: &mut Ex
             exam.suspect_selector(id, pattern, selector.as_str());
         }
     }
-    for (id, member) in table.members.iter() {
+    for (&id, member) in &table.members.by_id {
         let stream = table.streams.get(&member.place.0);
         if slow_ones.is_member_behind(id) || stream.is_some_and(|it| is_slow(it, exam.now)) {
             report(exam, &member.info, slow());

@@ -10,13 +10,10 @@ use spanmq_api::{
     publication,
     v1::GapReason,
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{Counted, trace_step::TraceStep};
 
 use super::{interest::Selection, subscriptions::Subscriptions};
-use crate::{
-    io::ClientId, network::Network, plan::BrokerId, recent::Recent, stats::Count,
-    telemetry::Telemetry,
-};
+use crate::{io::ClientId, network::Network, plan::BrokerId, recent::Recent, telemetry::Telemetry};
 
 /// How many series have their order checked.
 const ORDERED_SERIES: usize = 65_536;
@@ -52,7 +49,7 @@ impl SeriesOrder {
         // A home that has restarted fans out resent replies again, and those are only repeats.
         if late > 0 && (has_moved || destination.reply_address().is_none()) {
             let ids = Ids { count: late, ..ids };
-            telemetry.record(Count::Duplicate, TraceStep::Late, ids, destination);
+            telemetry.record(Counted::Duplicate, TraceStep::Late, ids, destination);
             return Some((GapReason::Late, "messages came after later ones"));
         }
         has_overtaken.then_some((GapReason::Network, "a producer or its home changed brokers"))
@@ -67,7 +64,8 @@ pub fn dispatch(
     whole: &Publication,
     gap: Gap,
 ) {
-    let (now, slow_after_ms) = (network.now(), network.wiring().slow_after_ms(destination));
+    let (now, slow_after_ms) =
+        (network.now(), network.wiring().policy().slow_after_ms(destination));
     let batch = |publication, members| {
         let destination = destination.clone();
         LiveBatch { destination, publication, members, slow_after_ms, reply_source: None }
@@ -75,7 +73,8 @@ pub fn dispatch(
     let mut merged = BTreeMap::<ClientId, Vec<Wanted>>::new();
     table.interests.for_each_match(destination, whole, |Selection { mask, parts }, clients| {
         for client in clients {
-            if let Some(member) = table.members.get_mut(*client).filter(|it| it.is_subscribed) {
+            let member = table.members.by_id.get_mut(client);
+            if let Some(member) = member.filter(|it| it.is_subscribed) {
                 member.count(parts.iter().map(|part| u64::from(part.count)).sum(), slow_after_ms);
                 merged.entry(member.place.0).or_default().push((member.place.1, mask.clone()));
             } else if let Some(own) = table.streams.get_mut(client).filter(|it| it.is_subscribed) {

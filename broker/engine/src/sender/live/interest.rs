@@ -208,32 +208,25 @@ impl Interests {
         let has_added = std::mem::take(&mut self.has_added);
         self.additions += u64::from(has_added);
         let brokers: Vec<_> = network.wiring().brokers().collect();
-        let changed = std::mem::take(&mut self.changed);
+        let changed = Vec::from_iter(std::mem::take(&mut self.changed));
         let version = if has_added { self.additions + 1 } else { 0 };
-        self.send(network, &brokers, changed.iter(), version);
+        self.send(network, &brokers, &changed, version);
     }
 
     /// Tells one broker everything, on a channel that has just opened.
     pub fn declare(&self, network: &mut Network, broker: BrokerId) {
-        self.send(network, &[broker], self.entries.keys(), self.additions + 1);
+        let all: Vec<_> = self.entries.keys().copied().collect();
+        self.send(network, &[broker], &all, self.additions + 1);
     }
 
-    fn send<'a>(
-        &self,
-        network: &mut Network,
-        brokers: &[BrokerId],
-        mut ids: impl ExactSizeIterator<Item = &'a u64>,
-        version: u64,
-    ) {
-        loop {
-            let changes =
-                ids.by_ref().take(CHANGES_PER_UPDATE).map(|id| self.change(*id)).collect();
-            let is_last = ids.len() == 0;
-            let update = InterestUpdate { version: if is_last { version } else { 0 }, changes };
-            network.multicast(brokers, Lane::Control, Body::InterestUpdate(update), None);
-            if is_last {
-                return;
-            }
+    /// Sends these entries in as many updates as they take. Only the last has the version.
+    fn send(&self, network: &mut Network, brokers: &[BrokerId], ids: &[u64], version: u64) {
+        let mut parts = ids.chunks(CHANGES_PER_UPDATE);
+        let last = parts.next_back().unwrap_or_default();
+        for (part, version) in parts.map(|part| (part, 0)).chain([(last, version)]) {
+            let changes = part.iter().map(|id| self.change(*id)).collect();
+            let update = Body::InterestUpdate(InterestUpdate { version, changes });
+            network.multicast(brokers, Lane::Control, update, None);
         }
     }
 

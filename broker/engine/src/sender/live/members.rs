@@ -34,7 +34,7 @@ impl Member {
 
 #[derive(Default)]
 pub struct Members {
-    by_id: BTreeMap<ClientId, Member>,
+    pub by_id: BTreeMap<ClientId, Member>,
     by_place: BTreeMap<Place, ClientId>,
     /// How many each connection has, by its address.
     counts: BTreeMap<String, u32>,
@@ -42,14 +42,6 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn get_mut(&mut self, id: ClientId) -> Option<&mut Member> {
-        self.by_id.get_mut(&id)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (ClientId, &Member)> {
-        self.by_id.iter().map(|(id, member)| (*id, member))
-    }
-
     pub fn at(&self, place: Place) -> Option<ClientId> {
         self.by_place.get(&place).copied()
     }

@@ -64,21 +64,11 @@ impl LiveSubscribers {
     }
 
     /// Opens a sidecar's stream, which has no members yet and so waits for nothing.
-    pub fn connect_merged(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        address: String,
-        to: &Subscribe,
-    ) -> Result {
-        if !to.destination.is_empty() {
-            return Err(invalid("a merged stream has no destination; its members have"));
-        }
+    pub fn connect_merged(&mut self, cx: &mut Context, client: ClientId, address: String) {
         let info = client_info::new(cx, client, address);
         let credit = Credit::new(&Subscribe::default(), "");
         self.table.streams.insert(client, LiveStream::new(client, info, credit, None));
         self.confirm_subscribe(cx, client);
-        Ok(())
     }
 
     /// Registers the interest of a stream or a member, and returns its ID.
@@ -92,8 +82,8 @@ impl LiveSubscribers {
             Some(_) if to.ignores_repeats => Replay::All,
             Some(_) => Replay::Undelivered,
         };
-        let (id, version) =
-            self.table.interests.add(pattern, to.selector.parse()?, client, replay)?;
+        let selector = to.selector.parse()?;
+        let (id, version) = self.table.interests.add(pattern, selector, client, replay)?;
         if let Some(address) = pattern.reply_address() {
             self.requesters.add((id, version), client, address, to.ignores_repeats);
         }
@@ -108,7 +98,7 @@ impl LiveSubscribers {
             (stream.is_subscribed, interest) = (true, stream.interest);
             stream.respond(&mut cx.effects, ConsumeResponse { subscribed, ..Default::default() });
             self.table.dirty.insert(client);
-        } else if let Some(member) = self.table.members.get_mut(client) {
+        } else if let Some(member) = self.table.members.by_id.get_mut(&client) {
             (member.is_subscribed, interest) = (true, Some(member.interest));
             let (place, notice) = (member.place, MemberNotice { subscribed, ..Default::default() });
             self.table.notify(&mut cx.effects, place, notice);
@@ -143,15 +133,10 @@ impl LiveSubscribers {
     }
 
     /// An error ends the stream. A member that is refused ends alone.
-    fn change_member(
-        &mut self,
-        cx: &mut Context,
-        client: ClientId,
-        change: MemberChange,
-    ) -> Result {
-        let stream = self.table.streams.get(&client).filter(|stream| stream.interest.is_none());
+    fn change_member(&mut self, cx: &mut Context, from: ClientId, change: MemberChange) -> Result {
+        let stream = self.table.streams.get(&from).filter(|stream| stream.interest.is_none());
         let stream = stream.ok_or_else(|| invalid("only a merged stream has members"))?;
-        let place = (client, change.member);
+        let place = (from, change.member);
         match (self.table.members.at(place), change.join, change.behind) {
             (Some(_), Some(_), _) => {
                 return Err(invalid(format!("member {} has joined already", place.1)));
@@ -343,7 +328,7 @@ impl LiveSubscribers {
     /// The subscribers. A merged stream is not one, and each of its members is.
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
         let own = self.table.streams.values().filter(|stream| stream.interest.is_some());
-        own.map(|stream| &stream.info).chain(self.table.members.iter().map(|(_, it)| &it.info))
+        own.map(|stream| &stream.info).chain(self.table.members.by_id.values().map(|it| &it.info))
     }
 
     pub fn count(&self, filter: Option<&Pattern>) -> usize {
@@ -351,7 +336,7 @@ impl LiveSubscribers {
     }
 
     pub fn examine(&self, exam: &mut Examination) {
-        exam.count_consumers(self.count(exam.filter()) as u64);
+        exam.count_consumers(self.count(exam.filter) as u64);
         diagnosis::examine(&self.table, &self.slow, exam);
     }
 }

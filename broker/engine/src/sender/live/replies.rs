@@ -110,14 +110,15 @@ impl Requesters {
             return;
         }
         let source = ReplySource { broker: from, is_urgent: !requester.ignores_repeats };
-        let (now, slow_after_ms) = (network.now(), network.wiring().slow_after_ms(&address));
+        let (now, slow_after_ms) =
+            (network.now(), network.wiring().policy().slow_after_ms(&address));
         for (is_new, part) in requester.seen.sift(&reply, now) {
             for publication in table.interests.select(interest, &part) {
                 if !is_new {
                     self.delivered(source, publication::ids(&publication), now);
                     continue;
                 }
-                if let Some(member) = table.members.get_mut(client) {
+                if let Some(member) = table.members.by_id.get_mut(&client) {
                     member.count(publication.count.into(), slow_after_ms);
                 }
                 let Some((buffer, member)) = table.buffer_of(client) else { return };

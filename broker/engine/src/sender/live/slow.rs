@@ -23,7 +23,8 @@ impl SlowSubscribers {
     /// Takes a sidecar's word that a member has fallen behind at a time, or has caught up.
     pub fn set_member_behind(&mut self, table: &mut Subscriptions, id: ClientId, at: Option<u64>) {
         // The sidecar sheds it after `slowAfter`, unless the sidecar itself has stalled.
-        let slow_after_ms = table.members.get_mut(id).map_or(0, |member| member.slow_after_ms);
+        let slow_after_ms =
+            table.members.by_id.get_mut(&id).map_or(0, |member| member.slow_after_ms);
         match at.map(|at| at.saturating_add(slow_after_ms.saturating_mul(2))) {
             Some(until) => self.paused_until.insert(id, until),
             None => self.paused_until.remove(&id),
@@ -33,7 +34,7 @@ impl SlowSubscribers {
 
     /// Pauses or resumes the producers of a subscriber, or of all the members of a merged stream.
     pub fn update_pause(&self, table: &mut Subscriptions, id: ClientId) {
-        let member = table.members.get_mut(id).map(|it| (it.place.0, it.interest));
+        let member = table.members.by_id.get_mut(&id).map(|it| (it.place.0, it.interest));
         let Some(stream) = table.streams.get(&member.map_or(id, |it| it.0)) else { return };
         let is_pausing = stream.is_pausing || self.is_member_behind(id);
         match member.map(|it| it.1).or(stream.interest) {

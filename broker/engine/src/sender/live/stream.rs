@@ -7,12 +7,11 @@ use spanmq_api::{
     live::{BATCH_OVERHEAD_BYTES, Credit, DeliveryEvent, DeliveryStats, LiveBuffer},
     v1::{Client, ConsumeResponse, Settle},
 };
-use spanmq_home::trace_step::TraceStep;
+use spanmq_home::{Counted, trace_step::TraceStep};
 
 use crate::{
     context::Context,
     io::{ClientId, Effect, Effects},
-    stats::Count,
     telemetry::Telemetry,
 };
 
@@ -112,14 +111,14 @@ impl DeliveryStats for DeliveryRecorder<'_> {
         let handed =
             if self.is_sidecar { TraceStep::HandedToSidecar } else { TraceStep::Delivered };
         let (count, step) = match event {
-            DeliveryEvent::Delivered => (Count::Delivered, handed),
-            DeliveryEvent::Dispatched => (Count::Dispatched, handed),
-            DeliveryEvent::Acknowledged => (Count::Acknowledged, TraceStep::Acknowledged),
-            DeliveryEvent::Returned => (Count::Returned, TraceStep::Released),
+            DeliveryEvent::Delivered => (Counted::Delivered, handed),
+            DeliveryEvent::Dispatched => (Counted::Dispatched, handed),
+            DeliveryEvent::Acknowledged => (Counted::Acknowledged, TraceStep::Acknowledged),
+            DeliveryEvent::Returned => (Counted::Returned, TraceStep::Released),
         };
         self.telemetry.stats.add(destination, count, ids.count);
         match step == handed {
-            true => self.telemetry.trace.record_delivery(step, ids, self.client),
+            true => self.telemetry.trace.push(step, ids, self.client),
             false => self.telemetry.trace.record(step, ids, destination),
         }
     }

@@ -29,13 +29,13 @@ impl Subscriptions {
     /// The streams, and then the members with their places.
     pub fn iter(&self) -> impl Iterator<Item = (ClientId, Option<Place>, &Client)> {
         let streams = self.streams.iter().map(|(id, stream)| (*id, None, &stream.info));
-        streams.chain(self.members.iter().map(|(id, it)| (id, Some(it.place), &it.info)))
+        streams.chain(self.members.by_id.iter().map(|(id, it)| (*id, Some(it.place), &it.info)))
     }
 
     /// The buffer to add to for a subscriber whose subscribe has returned, and the subscriber's
     /// number if that buffer is a merged stream's.
     pub fn buffer_of(&mut self, client: ClientId) -> Option<(&mut LiveBuffer, Option<u64>)> {
-        let member = self.members.get_mut(client).filter(|it| it.is_subscribed);
+        let member = self.members.by_id.get_mut(&client).filter(|it| it.is_subscribed);
         let (stream, number) = member.map(|it| it.place).unzip();
         let stream =
             self.streams.get_mut(&stream.unwrap_or(client)).filter(|it| it.is_subscribed)?;

@@ -71,7 +71,7 @@ impl Rig {
         self.turn();
         let mut ranges = Vec::new();
         for range in self.tokens.0.drain(..) {
-            let offsets = home::span_of(&range);
+            let offsets = spanmq_api::span_of(&range);
             offsets.for_each(|offset| Token { lease: range.lease, offset }.push_onto(&mut ranges));
         }
         let count = ranges.iter().map(|range| u64::from(range.count)).sum();

@@ -51,6 +51,7 @@ pub struct Stream {
 #[derive(Default)]
 pub struct Seen {
     from: u32,
+    now: u64,
     pub channels: BTreeMap<(u32, u32), VecDeque<Body>>,
     pub streams: BTreeMap<u64, Stream>,
     pub replies: BTreeMap<u64, Result<Reply, Error>>,
@@ -253,6 +254,18 @@ impl relay::Output for Seen {
     fn finish(&mut self, call: u64, result: Result<Reply, Error>) {
         assert!(self.replies.insert(call, result).is_none());
     }
+
+    fn revocation(&self, _: u64, _: &spanmq_api::Pattern) -> Option<Error> {
+        None
+    }
+
+    fn now_ms(&self) -> u64 {
+        self.now
+    }
+
+    fn wall_ms(&self) -> u64 {
+        self.now
+    }
 }
 
 impl World {
@@ -316,6 +329,7 @@ impl World {
     }
 
     pub fn broker(&mut self, id: u32) -> (&mut Broker, &mut Seen) {
+        self.seen.now = self.now;
         (self.brokers.get_mut(&id).unwrap(), self.seen.at(id))
     }
 
@@ -402,7 +416,7 @@ impl World {
             broker.relay.take_news(from, news, out);
         }
         match body {
-            Body::ToRelay(message) => broker.relay.handle(from, message, now, out),
+            Body::ToRelay(message) => broker.relay.handle(from, message, out),
             Body::Appended(appended) => out.appended.push((to, appended)),
             body => broker.home.handle(from, body, now).unwrap(),
         }
@@ -411,7 +425,7 @@ impl World {
 
     pub fn flush(&mut self, id: u32) {
         let (now, (broker, out)) = (self.now, self.broker(id));
-        broker.relay.tick(now, out);
+        broker.relay.tick(out);
         broker.home.flush(now, out).unwrap();
         let reading = out
             .streams
@@ -495,8 +509,8 @@ impl World {
 
     /// Sends a request, and moves nothing.
     pub fn request(&mut self, stream: u64, request: ConsumeRequest) {
-        let (now, (broker, out)) = (self.now, self.broker(self.seen.streams[&stream].broker));
-        broker.relay.request(stream, request, now, out);
+        let (broker, out) = self.broker(self.seen.streams[&stream].broker);
+        broker.relay.request(stream, request, out);
     }
 
     pub fn open(&mut self, broker: u32, subscribe: Subscribe) -> u64 {
@@ -564,7 +578,7 @@ impl World {
     pub fn begin(&mut self, broker: u32, call: Call) -> u64 {
         self.last_id += 1;
         let (id, now, (broker, out)) = (self.last_id, self.now, self.broker(broker));
-        broker.relay.call(id, (call, String::new()), now + 60_000, now, out);
+        broker.relay.call(id, (call, String::new()), now + 60_000, out);
         id
     }
 

@@ -1,4 +1,4 @@
-//! Joins the brokers' shares of a trace.
+//! Joins the brokers' shares of a trace into one path.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -8,7 +8,7 @@ use spanmq_api::{
 };
 use spanmq_home::trace_step::TraceStep;
 
-/// Keeps a response under what generated stubs read.
+/// Keeps a response under the size that a gRPC client accepts.
 const MAX_HOPS: usize = 5_000;
 
 /// Orders the hops of each broker's share by time, but puts no arrival before its departure and no

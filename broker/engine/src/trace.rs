@@ -1,4 +1,4 @@
-//! A broker's latest steps. They are kept by ranges of messages, so a batch costs one entry.
+//! A broker's latest steps, for `spanmq trace`. A batch of messages costs one entry.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -30,6 +30,7 @@ struct Entry {
     step: TraceStep,
 }
 
+#[derive(Default)]
 pub struct TraceLog {
     /// The monotonic time that new steps get.
     pub now: u64,
@@ -44,22 +45,11 @@ pub struct TraceLog {
 
 impl TraceLog {
     pub fn new(now: u64) -> Self {
-        Self {
-            now,
-            entries: VecDeque::new(),
-            capacity: DEFAULT_TRACE_STEPS,
-            remembered_since: now,
-            destinations: Recent::default(),
-            totals: [None; STEPS],
-        }
+        Self { now, capacity: DEFAULT_TRACE_STEPS, remembered_since: now, ..Self::default() }
     }
 
     pub fn record_crossing(&mut self, step: TraceStep, ids: &[Ids], bridge: BrokerId) {
         ids.iter().for_each(|ids| self.push(step, *ids, bridge.into()));
-    }
-
-    pub fn record_delivery(&mut self, step: TraceStep, ids: Ids, consumer: ClientId) {
-        self.push(step, ids, consumer);
     }
 
     /// For a step that is neither the crossing of a bridge nor a delivery.
@@ -69,7 +59,8 @@ impl TraceLog {
         self.push(step, ids, hash);
     }
 
-    fn push(&mut self, step: TraceStep, ids: Ids, subject: u64) {
+    /// Records a step with its subject, which for a delivery is the consumer.
+    pub fn push(&mut self, step: TraceStep, ids: Ids, subject: u64) {
         self.totals[step as usize].get_or_insert((step, 0)).1 += u64::from(ids.count);
         let time_ms = self.now;
         for earlier in self.entries.iter_mut().rev().take(JOINED_WITHIN) {
