@@ -1,4 +1,4 @@
-"""Counts with callgrind what the four brokers' cores execute for one message.
+"""Counts with callgrind what the four brokers' engines execute for one message.
 
 A count does not depend on the machine's load, so a slowdown shows where a rate would hide it. This
 fails if a count is a tenth above the one in instructions.json, which --record rewrites.
@@ -20,7 +20,7 @@ from servers import HUB_AND_SPOKE, Dev, arguments, workspace
 
 RECORD = Path(__file__).with_suffix(".json")
 MOST_GROWTH = 1.1
-CORE = ("Supervisor::handle", "Supervisor::poll")
+ENGINE = ("Supervisor::handle", "Supervisor::poll")
 CASES = {
     "transient, alone": "--destinations 1 --round 1 --rounds 2000",
     "transient, 256 together": "--destinations 1 --round 256 --rounds 400",
@@ -39,7 +39,7 @@ def count(args: argparse.Namespace, flags: str) -> dict[str, float]:
             "--compress-strings=no",
         ]
         callgrind += [f"--callgrind-out-file={folder}/callgrind.%p"]
-        callgrind += [f"--toggle-collect=spanmq_engine::supervisor::{it}" for it in CORE]
+        callgrind += [f"--toggle-collect=spanmq_engine::supervisor::{it}" for it in ENGINE]
         dev = Dev.start(stack, folder, [*callgrind, args.spanmq], HUB_AND_SPOKE)
         pids = [str(dev.pid(name)) for name in "abcd"]
 
@@ -53,9 +53,9 @@ def count(args: argparse.Namespace, flags: str) -> dict[str, float]:
         dumps = "".join((folder / f"callgrind.{pid}.2").read_text() for pid in pids)
     instructions = sum(map(int, re.findall(r"^totals: (\d+)", dumps, re.M)))
     allocations = sum(map(int, re.findall(r"^cfn=mi_w?[mz]alloc\w*\ncalls=(\d+)", dumps, re.M)))
-    if not allocations or not all(name in dumps for name in CORE):
+    if not allocations or not all(name in dumps for name in ENGINE):
         sys.exit(
-            f"bench: the count is incomplete; have {CORE} or mimalloc's functions other names?"
+            f"bench: the count is incomplete; have {ENGINE} or mimalloc's functions other names?"
         )
     return {
         "instructions": round(instructions / messages),
@@ -80,7 +80,7 @@ def main() -> None:
     if args.record:
         RECORD.write_text(json.dumps(recorded, indent=2) + "\n")
     elif slower:
-        sys.exit(f"bench: the core has become slower: {'; '.join(slower)}")
+        sys.exit(f"bench: the engine has become slower: {'; '.join(slower)}")
 
 
 if __name__ == "__main__":

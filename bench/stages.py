@@ -1,6 +1,6 @@
 """Shares out each broker's CPU among its stages, from perf's stacks, under a flat-out load.
 
-Only the core is one task for the whole broker, so its share gives a ceiling for many cores.
+Only the engine is one task for the whole broker, so its share gives a ceiling for many cores.
 """
 
 from __future__ import annotations
@@ -22,11 +22,11 @@ SECONDS = 4
 LOADS = {"transient": Load(), "persistent": Load(inflight=256), "latency": Load(rate=1000)}
 # A sample belongs to the first stage that any of its frames matches.
 STAGES = {
-    "core": r"shell::driver::Driver|shell::tenure::host|core::supervisor",
+    "engine": r"spanmq_broker::driver|spanmq_engine::supervisor",
     "disk": r"store::job|ext4_|xfs_|btrfs_|fdatasync",
     "sockets": r"\btcp_\w+|\bsock_\w+",
     "TLS": r"rustls|ring_core",
-    "framing": r"\b(h2|hyper|tonic|prost|spanmq_broker)::",
+    "framing": r"\b(h2|hyper|tonic|prost|spanmq_front|spanmq_broker)::",
     "scheduling": r"",
 }
 
@@ -70,9 +70,9 @@ def main() -> None:
                 ("all", sum(brokers, Counter[str]())),
             ]:
                 print(f"{name:6}" + "".join(f"{counts[stage] / total:12.1%}" for stage in STAGES))
-            core_us = cpu_us * max(counts["core"] for counts in brokers) / total
+            engine_us = cpu_us * max(counts["engine"] for counts in brokers) / total
             print(
-                f"\nan estimate: the busiest core would be full at {1e6 / core_us:,.0f} messages/s"
+                f"\nan estimate: the busiest engine would be full at {1e6 / engine_us:,.0f} messages/s"
             )
 
 

@@ -14,7 +14,8 @@ use super::{
     consumers::{Attachment, GRACE_MS, TOMBSTONE_MS},
     holds::{Hold, NEVER, NOBODY},
     queue::QueueDelivery,
-    settle::{Failure, Outcome},
+    redelivery::Failure,
+    settle::Outcome,
 };
 use crate::{
     context::Timer,

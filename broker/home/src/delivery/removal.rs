@@ -1,23 +1,19 @@
-//! Messages that leave a queue without a consumer: purged, expired, or dropped to make room.
+//! Taking messages out of a queue: one span at a time, or all that no consumer holds.
 
-use spanmq_api::internal::v1::{Ids, Purged, QueueRole, record::Change};
+use spanmq_api::internal::v1::{Ids, Purged, record::Change};
 use spanmq_store::StoreResult;
 
 use super::queue::{DeliveryState, QueueDelivery};
 use crate::{
-    batch::{BatchPart, EXPIRED, IndexedBatch},
-    context::{RECHECK_MS, Timer, WORK_PER_FLUSH},
-    dead_letters, messages,
-    offsets::{EVERYTHING, Span, length, runs_by, saved_span},
-    planted::Planted,
-    state::{EXPIRY_BLOCK, MAX_RUN},
+    batch::{BatchPart, IndexedBatch},
+    messages,
+    offsets::{EVERYTHING, Span, length, saved_span},
+    state::MAX_RUN,
     trace_step::TraceStep,
 };
 
 /// How much is read to name in the trace the messages that leave all at once.
 pub const TRACED_BYTES: usize = 64 << 20;
-/// A block is swept for expired messages at most this often. Dispatch checks each message itself.
-const SWEEP_MS: u64 = 1_000;
 
 impl QueueDelivery<'_> {
     /// Reads the first messages within a span that no consumer holds.
@@ -91,93 +87,4 @@ impl QueueDelivery<'_> {
         }
         named.into_iter().rev().for_each(|(to, ids)| self.cx.effects.trace(&to, step, ids));
     }
-
-    /// Removes expired messages that no consumer holds. Persistent ones become dead letters, unless
-    /// a rule says to drop them.
-    pub(super) fn expire(&mut self, batch: &IndexedBatch, span: Span) {
-        let drops = batch.record.transient
-            || Planted::LostExpired.is_on()
-            || self.cx.queue(self.id).role() == QueueRole::Schedule
-            || self.cx.policy.settings(&batch.destination).drops_expired;
-        if drops {
-            return self.discard(batch, span, TraceStep::ExpiredAndDropped);
-        }
-        if batch.info(span.start).is_expired_letter {
-            return self.discard(batch, span, TraceStep::LetterDropped);
-        }
-        messages::trace_after_commit(self.cx, batch, &span, TraceStep::Expired);
-        for (run, failures) in self.backlog().runs_by_failures(span) {
-            let sent = dead_letters::send(self.cx, Some(self.id), (batch, &run), failures, EXPIRED);
-            let step = sent.map_or(TraceStep::LetterDropped, |()| TraceStep::DeadLettered);
-            self.discard(batch, run, step);
-        }
-    }
-
-    /// Ends the delays that are over, and expires what is due. Stops at its share of work; what is
-    /// left is then due at the next flush.
-    pub fn wake_and_expire(&mut self) -> StoreResult {
-        let (wall_ms, backlog) = (self.cx.wall_ms(), self.backlog());
-        _ = (0..WORK_PER_FLUSH).all(|_| backlog.wake_one(wall_ms));
-
-        for _ in 0..WORK_PER_FLUSH / EXPIRY_BLOCK {
-            let Some(block) = self.backlog().expiries.pop_due(wall_ms) else { break };
-            let mut rest = block * EXPIRY_BLOCK..(block + 1) * EXPIRY_BLOCK;
-            // A message that is held may come back, and must then be looked at.
-            let held = self.state.holds.offsets().first(rest.clone());
-            let mut next_ms = held.map_or(u64::MAX, |_| wall_ms);
-            while let Some((batch, run)) = self.read_unheld(rest.clone())? {
-                rest.start = run.end;
-                let later = |offset| Some(batch.info(offset).expires_ms).filter(|ms| *ms > wall_ms);
-                for (run, expires_ms) in runs_by(run, later) {
-                    match expires_ms {
-                        Some(expires_ms) => next_ms = next_ms.min(expires_ms),
-                        None => self.expire(&batch, run),
-                    }
-                }
-            }
-            if next_ms < u64::MAX {
-                self.backlog().expiries.set(block, next_ms.max(wall_ms + SWEEP_MS));
-            }
-        }
-        Ok(())
-    }
-
-    /// Drops the oldest messages that no consumer holds, until the queue is within `max_bytes`.
-    pub fn drop_oldest(&mut self, max_bytes: u64) -> StoreResult {
-        let mut from = 0;
-        while let excess @ 1.. = self.backlog().bytes.saturating_sub(max_bytes)
-            && let Some((batch, run)) = self.read_unheld(from..u64::MAX)?
-        {
-            from = end_of_enough(&batch, &run, excess);
-            self.discard(&batch, run.start..from, TraceStep::Dropped);
-        }
-        Ok(())
-    }
-
-    /// Drops the dead letters of expired messages from an offset on, until `excess` bytes are gone.
-    /// If `work` reaches a flush's share first, upkeep soon runs again.
-    pub(super) fn trim(&mut self, mut from: u64, excess: &mut u64, work: &mut u64) -> StoreResult {
-        while *excess > 0
-            && let Some(run) = self.backlog().expired_letters.first_run(from..u64::MAX, MAX_RUN)
-        {
-            if *work >= WORK_PER_FLUSH {
-                self.cx.wake_in(Timer::Upkeep, RECHECK_MS);
-                break;
-            }
-            from = run.end;
-            if let Some((batch, run)) = self.read_unheld(run)? {
-                from = end_of_enough(&batch, &run, *excess);
-                *excess = excess.saturating_sub(batch.bytes(&(run.start..from)));
-                *work += from - run.start;
-                self.discard(&batch, run.start..from, TraceStep::LetterDropped);
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Where the first messages of `run` that take `bytes` end, or else where the run does.
-fn end_of_enough(batch: &IndexedBatch, run: &Span, bytes: u64) -> u64 {
-    let is_enough = |end: &u64| batch.bytes(&(run.start..*end)) >= bytes;
-    (run.start + 1..run.end).find(is_enough).unwrap_or(run.end)
 }

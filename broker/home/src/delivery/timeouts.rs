@@ -7,7 +7,8 @@ use super::{
     consumers::Stuck,
     holds::{Hold, NOBODY},
     queue::QueueDelivery,
-    settle::{Failure, Outcome},
+    redelivery::Failure,
+    settle::Outcome,
 };
 use crate::{
     context::{Timer, WORK_PER_FLUSH},
