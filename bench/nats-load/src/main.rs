@@ -64,9 +64,9 @@ async fn run(args: Args) -> Result<Report> {
         let mut subscriber = options.connect(address).await?.subscribe(SUBJECT).await?;
         let reached = timeout(Duration::from_secs(30), reach(&publisher, &mut subscriber)).await;
         reached.with_context(|| format!("no message got through to {address}"))??;
-        subscribers.push(subscriber);
+        subscribers.push(Listener(subscriber));
     }
-    spanmq_load::run(&args.load, publisher, subscribers).await
+    spanmq_load::run(&args.load, Publisher(publisher), subscribers).await
 }
 
 /// Interest spreads after `subscribe` has returned. The measurement ignores these empty probes.
@@ -79,28 +79,32 @@ async fn reach(publisher: &Client, subscriber: &mut Subscriber) -> Result<()> {
     }
 }
 
-impl Sink for Client {
+struct Publisher(Client);
+
+impl Sink for Publisher {
     type Error = Error;
 
     async fn publish(&mut self, body: &[u8]) -> Result<()> {
-        Ok(Client::publish(self, SUBJECT, Bytes::copy_from_slice(body)).await?)
+        Ok(self.0.publish(SUBJECT, Bytes::copy_from_slice(body)).await?)
     }
 
     async fn finish(self) -> Result<()> {
-        Ok(self.flush().await?)
+        Ok(self.0.flush().await?)
     }
 }
 
-impl Source for Subscriber {
+struct Listener(Subscriber);
+
+impl Source for Listener {
     type Error = Error;
 
     async fn wait(&mut self, take: impl FnOnce(&[u8]) + Send) -> Result<()> {
-        take(&self.next().await.context("the subscription ended")?.payload);
+        take(&self.0.next().await.context("the subscription ended")?.payload);
         Ok(())
     }
 
     fn poll(&mut self, take: impl FnOnce(&[u8])) -> bool {
-        self.next().now_or_never().flatten().map(|message| take(&message.payload)).is_some()
+        self.0.next().now_or_never().flatten().map(|message| take(&message.payload)).is_some()
     }
 
     async fn finish(self) -> Result<()> {
