@@ -72,7 +72,7 @@ def main() -> None:
                 print(f"{name:6}" + "".join(f"{counts[stage] / total:12.1%}" for stage in STAGES))
             engine_us = cpu_us * max(counts["engine"] for counts in brokers) / total
             print(
-                f"\nan estimate: the busiest engine would be full at {1e6 / engine_us:,.0f} messages/s"
+                f"\nestimated: the busiest engine is full at {1e6 / engine_us:,.0f} messages/s"
             )
 
 

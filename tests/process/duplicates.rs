@@ -138,6 +138,25 @@ async fn a_commit_id_that_comes_again_for_another_home_is_refused_or_gives_other
     let second = commit(&network, "c", &far).await.unwrap();
     assert_ne!(second.ids[0], first.ids[0]);
     eventually((2, 0), async || network.size("queue:near").await).await;
+    // Each has been done, so a broker that knows only the other must not say that it has not.
+    assert_eq!(commit(&network, "c", &near).await, Ok(first));
+    assert_eq!(commit(&network, "a", &far).await, Ok(second));
+}
+
+#[tokio::test]
+async fn the_id_of_a_commit_that_failed_is_taken_for_other_homes_too() {
+    let rules =
+        json!([{"match": "queue:far", "home": "c"}, {"match": "queue:tiny", "maxBytes": "1"}]);
+    let network = Shape::chain().rules(rules).start().await;
+    let [tiny, far] = ["queue:tiny", "queue:far"].map(|to| CommitRequest {
+        id: "job".into(),
+        messages: vec![raw::message(to, "too large")],
+        ..Default::default()
+    });
+    for _ in 0..2 {
+        assert_eq!(commit(&network, "a", &tiny).await, Err(Reason::DestinationFull));
+        assert_eq!(commit(&network, "a", &far).await, Err(Reason::CommitConflict));
+    }
 }
 
 #[tokio::test]

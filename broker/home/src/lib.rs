@@ -41,10 +41,7 @@ pub use self::{
     delivery::batch_cost,
     effects::{Counted, Output},
     home::Home,
-    publishing::{
-        commit::{commit_conflict, commit_digest},
-        intake::refuse_whole,
-    },
+    publishing::{commit::commit_digest, intake::refuse_whole},
     request::to_home,
     state::Replay,
 };

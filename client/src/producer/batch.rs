@@ -5,11 +5,12 @@ use std::{
     future::poll_fn,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
 };
 
 use bytes::{Bytes, BytesMut};
 use futures::{FutureExt, channel::oneshot, future::Shared};
+use parking_lot::Mutex;
 use spanmq_api::{packed, v1::Properties};
 use tokio::time::Instant;
 
@@ -37,12 +38,21 @@ struct Span {
     result: Result<Published, Error>,
 }
 
-type SharedOutcome = Shared<oneshot::Receiver<Arc<[Span]>>>;
+/// Ends when its sender is dropped.
+type Signal = Shared<oneshot::Receiver<()>>;
+
+/// What a batch's receipts read. A home with little room confirms a batch a part at a time.
+struct Outcomes {
+    spans: Vec<Span>,
+    /// Ends at the next span. Unset once there will be none.
+    next: Option<Signal>,
+}
 
 /// The outcome of one message, to await or to drop. The message is on its way either way.
 pub struct Receipt {
-    outcomes: SharedOutcome,
+    outcomes: Arc<Mutex<Outcomes>>,
     index: u32,
+    awaited: Option<Signal>,
 }
 
 impl Receipt {
@@ -53,15 +63,21 @@ impl Receipt {
 
     /// As [`outcome`](Self::outcome), for a caller that polls.
     pub fn poll_outcome(&mut self, cx: &mut Context<'_>) -> Poll<Result<Published, Error>> {
-        let index = self.index;
-        self.outcomes.poll_unpin(cx).map(|spans| {
-            let spans = spans.as_deref().unwrap_or_default();
-            let span = spans.get(spans.partition_point(|span| span.end <= index));
+        loop {
+            let outcomes = self.outcomes.lock();
+            let at = outcomes.spans.partition_point(|span| span.end <= self.index);
+            if let Some(Span { result, .. }) = outcomes.spans.get(at) {
+                let mut published = result.clone()?;
+                published.id.sequence += u64::from(self.index);
+                return Poll::Ready(Ok(published));
+            }
             let stopped = || unknown("the producer's runtime has stopped");
-            let mut published = span.ok_or_else(stopped)?.result.clone()?;
-            published.id.sequence += u64::from(index);
-            Ok(published)
-        })
+            let next = outcomes.next.as_ref().ok_or_else(stopped)?;
+            let awaited = self.awaited.get_or_insert_with(|| next.clone());
+            drop(outcomes);
+            _ = ready!(awaited.poll_unpin(cx));
+            self.awaited = None;
+        }
     }
 }
 
@@ -100,15 +116,14 @@ pub(super) struct PendingBatch {
     pub resent: bool,
     /// How many of its messages, from the first, the broker has answered.
     pub answered: u32,
-    spans: Vec<Span>,
-    /// `None` once the receipts have their outcomes.
-    decide: Option<oneshot::Sender<Arc<[Span]>>>,
-    outcomes: SharedOutcome,
+    /// Wakes the receipts when it is dropped. `None` once all of them have their outcomes.
+    wake: Option<oneshot::Sender<()>>,
+    outcomes: Arc<Mutex<Outcomes>>,
 }
 
 impl PendingBatch {
     pub fn new(capacity: usize, deadline: Instant) -> Self {
-        let (decide, outcomes) = oneshot::channel();
+        let (wake, next) = oneshot::channel();
         Self {
             open: Some(BytesMut::with_capacity(capacity)),
             sealed: Bytes::new(),
@@ -119,9 +134,8 @@ impl PendingBatch {
             deadline,
             resent: false,
             answered: 0,
-            spans: Vec::new(),
-            decide: Some(decide),
-            outcomes: outcomes.shared(),
+            wake: Some(wake),
+            outcomes: Arc::new(Outcomes { spans: Vec::new(), next: Some(next.shared()) }.into()),
         }
     }
 
@@ -146,7 +160,7 @@ impl PendingBatch {
     }
 
     pub fn last_receipt(&self) -> Receipt {
-        Receipt { outcomes: self.outcomes.clone(), index: self.count - 1 }
+        Receipt { outcomes: self.outcomes.clone(), index: self.count - 1, awaited: None }
     }
 
     pub fn seal(&mut self) {
@@ -173,7 +187,7 @@ impl PendingBatch {
     }
 
     pub fn is_decided(&self) -> bool {
-        self.decide.is_none()
+        self.wake.is_none()
     }
 
     /// Records the broker's answer for the messages up to `end`.
@@ -191,9 +205,19 @@ impl PendingBatch {
         if self.is_decided() {
             return;
         }
-        self.spans.push(Span { end, result });
-        if let Some(decide) = self.decide.take_if(|_| end == self.count) {
-            let _ = decide.send(std::mem::take(&mut self.spans).into());
+        let (wake, next) = (end < self.count).then(oneshot::channel).unzip();
+        let mut outcomes = self.outcomes.lock();
+        outcomes.spans.push(Span { end, result });
+        outcomes.next = next.map(FutureExt::shared);
+        drop(outcomes);
+        self.wake = wake;
+    }
+}
+
+impl Drop for PendingBatch {
+    fn drop(&mut self) {
+        if !self.is_decided() {
+            self.outcomes.lock().next = None;
         }
     }
 }

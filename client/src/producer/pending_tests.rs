@@ -307,3 +307,19 @@ fn a_proxy_resends_nothing_that_its_home_may_have_forgotten() {
     assert_eq!(outcome(old), Some(Err(Reason::OutcomeUnknown)));
     assert_eq!(rig.write(), [(2, 2, 1)]);
 }
+
+#[tokio::test]
+async fn a_message_is_confirmed_without_waiting_for_the_rest_of_its_batch() {
+    let mut rig = Rig::new();
+    let [first, second, third] = [(); 3].map(|()| tokio::spawn(rig.send("topic:a")));
+    assert_eq!(rig.write(), [(1, 1, 3)]);
+    for (number, waiting) in [(1, first), (2, second)] {
+        tokio::task::yield_now().await;
+        assert!(!waiting.is_finished());
+        rig.answer(number, 1, None);
+        let woken = tokio::time::timeout(60 * SECOND, waiting).await;
+        assert_eq!(woken.unwrap().unwrap().unwrap().sequence, number);
+    }
+    drop(rig);
+    assert_eq!(third.await.unwrap().unwrap_err().reason(), Reason::OutcomeUnknown);
+}

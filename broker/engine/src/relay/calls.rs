@@ -10,7 +10,7 @@ use spanmq_api::{
     parse_tokens,
     v1::{Action, ExtendRequest, ListQueuesResponse, RedriveQueueResponse, Settle},
 };
-use spanmq_home::{commit_digest, read_part};
+use spanmq_home::read_part;
 
 use super::{
     commit::{self, UsedIds},
@@ -222,6 +222,9 @@ impl Calls {
             return response.kept.push(kept.clone());
         }
         let Some(request) = pending.requests.remove(&from) else { return };
+        if let Request::Transaction(sent) = &request {
+            self.used_ids.note(sent, &answer, cx.now_ms);
+        }
         match (answer, &mut pending.reply) {
             (Answer::Moving(_), _) => pending.unrouted.push(request),
             (Answer::Refusal(refusal), Reply::Listed(all)) => {
@@ -240,7 +243,6 @@ impl Calls {
             (Answer::Committed(committed), Reply::Committed(response)) => {
                 if let Request::Transaction(sent) = &request {
                     commit::mark_duplicates(response, sent, &committed);
-                    self.used_ids.insert(&sent.id, commit_digest(sent), cx.now_ms);
                 }
             }
             (Answer::BackedUp(it), reply) => *reply = Reply::BackedUp(it),

@@ -6,12 +6,12 @@ use bytes::BytesMut;
 use spanmq_api::{
     Destination, Error, Lease, Reason,
     checks::{check_label, invalid},
-    internal::v1::{Committed, Transaction},
+    internal::v1::{Committed, Transaction, to_relay::Answer},
     limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed, parse_tokens,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
 };
-use spanmq_home::{access::series_of, commit_conflict, commit_digest};
+use spanmq_home::{access::series_of, commit_digest};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{io::Result, routes::Routes, shared::Shared};
@@ -22,24 +22,29 @@ const ENVELOPE_BYTES: usize = 1 << 10;
 /// How many commit IDs a relay remembers, at least.
 const REMEMBERED_COMMITS: usize = 65_536;
 
-/// The commits that were done through this broker. A home knows only its own commits, so this is
-/// what refuses an ID that comes again with a request for another home.
-/// Each has its digest, and the time at which it is forgotten.
+/// The commits that were decided through this broker, each with its digest and the time at which it
+/// is forgotten. A home knows only its own commits, so this is how it learns that an ID was used at
+/// another. The relay itself refuses nothing: the request may be a repeat that only its home knows.
 #[derive(Default)]
 pub struct UsedIds(Recent<u128, (u64, u64), REMEMBERED_COMMITS>);
 
 impl UsedIds {
-    pub fn insert(&mut self, id: &str, digest: u64, now_ms: u64) {
-        *self.0.touch(&xxh3_128(id.as_bytes())) = (digest, now_ms + MAX_RESEND_MS);
+    /// Remembers the ID if the home now remembers it, which it does for a failure too.
+    pub fn note(&mut self, sent: &Transaction, answer: &Answer, now_ms: u64) {
+        let undecided = [Reason::Unavailable, Reason::StoreLost, Reason::CommitConflict];
+        let is_decided = match answer {
+            Answer::Refusal(refusal) => !undecided.iter().any(|it| refusal.reason == it.as_str()),
+            other => matches!(other, Answer::Committed(_)),
+        };
+        if is_decided && !sent.is_id_taken {
+            let used = (commit_digest(sent), now_ms + MAX_RESEND_MS);
+            *self.0.touch(&xxh3_128(sent.id.as_bytes())) = used;
+        }
     }
 
-    fn check(&self, id: &str, digest: u64, now_ms: u64) -> Result {
-        match self.0.get(&xxh3_128(id.as_bytes())) {
-            Some(&(used, until_ms)) if used != digest && now_ms < until_ms => {
-                Err(commit_conflict())
-            }
-            _ => Ok(()),
-        }
+    fn is_taken(&self, id: &str, digest: u64, now_ms: u64) -> bool {
+        let used = self.0.get(&xxh3_128(id.as_bytes()));
+        used.is_some_and(|&(first, until_ms)| first != digest && now_ms < until_ms)
     }
 }
 
@@ -102,10 +107,10 @@ pub fn prepare(
         published_at_ms: cx.out.wall_ms(),
         ..DeliveryBatch::default()
     });
-    let mut transaction =
-        Transaction { batches: batches.collect(), id, acknowledged, wants_duplicates: true };
+    let (batches, wants_duplicates, is_id_taken) = (batches.collect(), true, false);
+    let mut transaction = Transaction { batches, id, acknowledged, wants_duplicates, is_id_taken };
     let digest = commit_digest(&transaction);
-    used_ids.check(&transaction.id, digest, cx.now_ms)?;
+    transaction.is_id_taken = used_ids.is_taken(&transaction.id, digest, cx.now_ms);
     // With the digest, two requests never give a message the same ID, whatever they are called.
     let source = format!("{}/{digest:x}", transaction.id);
     let series: BTreeMap<_, _> =

@@ -45,7 +45,7 @@ pub fn commit_digest(transaction: &Transaction) -> u64 {
     digest.max(1)
 }
 
-pub fn commit_conflict() -> Error {
+fn commit_conflict() -> Error {
     let message = "this commit ID was used before, with other tokens or messages; nothing was done";
     Error::new(Reason::CommitConflict, message)
 }
@@ -88,6 +88,9 @@ impl Commit<'_> {
         };
         if is_elsewhere {
             return Err(RequestError::Moving);
+        }
+        if transaction.is_id_taken {
+            return Err(commit_conflict().into());
         }
         if cx.state.commits.is_full() {
             return Err(cx.unavailable("remembers as many commits as it can").into());
