@@ -71,9 +71,7 @@ def main() -> None:
             ]:
                 print(f"{name:6}" + "".join(f"{counts[stage] / total:12.1%}" for stage in STAGES))
             engine_us = cpu_us * max(counts["engine"] for counts in brokers) / total
-            print(
-                f"\nestimated: the busiest engine is full at {1e6 / engine_us:,.0f} messages/s"
-            )
+            print(f"\nestimated: the busiest engine is full at {1e6 / engine_us:,.0f} messages/s")
 
 
 if __name__ == "__main__":
