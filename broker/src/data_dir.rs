@@ -103,32 +103,12 @@ fn unframe(bytes: &[u8]) -> Option<(u32, u32, &[u8])> {
 
 #[cfg(test)]
 mod tests {
-    use spanmq_api::internal::v1::{Link, PlannedBroker};
+    use spanmq_engine::testing::plan;
 
     use super::*;
 
     const STORED_PLAN: &[u8] = include_bytes!("../samples/folder-1/plan");
     const STORED_INCARNATION: &[u8] = include_bytes!("../samples/folder-1/incarnation");
-
-    /// The plan in the sample.
-    fn stored_plan() -> Plan {
-        let broker = |id| PlannedBroker {
-            id,
-            name: format!("b{id}"),
-            peer_address: format!("b{id}:7401"),
-            ..PlannedBroker::default()
-        };
-        Plan {
-            format: 1,
-            network: "sim/net".into(),
-            epoch: 5,
-            brokers: (1..=3).map(broker).collect(),
-            next_broker_id: 4,
-            bridges: vec![Link { from: 1, to: 2 }, Link { from: 3, to: 2 }],
-            default_home: 1,
-            ..Plan::default()
-        }
-    }
 
     fn folder(plan: &[u8]) -> (tempfile::TempDir, DataDir) {
         let folder = tempfile::tempdir().unwrap();
@@ -141,10 +121,11 @@ mod tests {
     #[test]
     fn files_of_the_first_format_open() {
         let (_folder, data) = folder(STORED_PLAN);
-        assert_eq!(data.load_plan().unwrap(), Some(stored_plan()));
+        let stored = Plan { format: 1, ..plan(5, &[(1, 2), (3, 2)]) };
+        assert_eq!(data.load_plan().unwrap(), Some(stored));
         assert_eq!(data.load_incarnation().unwrap(), Some(1_798_200_000_000));
 
-        let newer = Plan { format: 2, epoch: 6, ..stored_plan() };
+        let newer = plan(6, &[(1, 2)]);
         data.save_plan(&newer);
         assert_eq!(data.load_plan().unwrap(), Some(newer));
     }
