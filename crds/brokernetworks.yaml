@@ -96,6 +96,17 @@ spec:
                             maxLength: 263
                             pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
                           maxItems: 64
+                        manage:
+                          description: >-
+                            Names or patterns that it may list, browse, purge, redrive and trace. In a rule
+                            for NAMESPACE/*, that namespace may also set their rules, with Destination
+                            objects.
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 263
+                            pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
+                          maxItems: 64
                         publish:
                           description: Names or patterns that it may publish to, such as "queue:orders.>".
                           type: array
@@ -113,6 +124,9 @@ spec:
                               self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
                             message: must be NAMESPACE/NAME or NAMESPACE/*
                     maxItems: 1024
+                    x-kubernetes-list-type: map
+                    x-kubernetes-list-map-keys:
+                    - serviceAccount
               brokers:
                 description: The brokers of the network. Each replica of each is one pod with one volume.
                 type: array
@@ -206,6 +220,17 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              certificates:
+                description: Who signs the brokers' certificates. Left out, a CA that the operator makes.
+                type: object
+                properties:
+                  caSecretName:
+                    description: >-
+                      A Secret in the network's namespace, with a CA's certificate in tls.crt and its
+                      key in tls.key. When that CA changes, the network rotates to the new one.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
               defaultHome:
                 description: >-
                   The root of the tree, and the home of each destination that no rule gives one.
@@ -246,8 +271,8 @@ spec:
                       pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
                     home:
                       description: >-
-                        The broker that stores these destinations' messages. An edit that would take a
-                        home from a queue with messages, or from a durable subscription, is held.
+                        The broker that stores these destinations' messages. After an edit, they move
+                        there.
                       type: string
                       maxLength: 44
                     match:
@@ -312,6 +337,9 @@ spec:
                       - Refuse
                       - DropOldest
                 maxItems: 1024
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - match
               image:
                 description: >-
                   The brokers' image. Left out, the operator's own is taken when the network is
@@ -433,6 +461,7 @@ spec:
               brokers:
                 description: Each broker, by name.
                 additionalProperties:
+                  description: Where a replica runs, and since when.
                   type: object
                   properties:
                     counters:
@@ -473,6 +502,11 @@ spec:
                             of a grant.
                           format: int64
                           type: integer
+                    cutOff:
+                      description: >-
+                        Set while it has lost the rest of the network, and is left out of the network's
+                        Service.
+                      type: boolean
                     homes:
                       description: The patterns of the rules that make it a home.
                       items:
@@ -486,6 +520,9 @@ spec:
                     leaving:
                       description: Set while the spec no longer has it, and it passes on what it holds.
                       type: boolean
+                    node:
+                      description: Its pod's node.
+                      type: string
                     ready:
                       description: Whether it is attached to the operator and runs the current plan.
                       type: boolean
@@ -493,6 +530,7 @@ spec:
                       description: Each replica, if it has several.
                       type: array
                       items:
+                        description: Where a replica runs, and since when.
                         type: object
                         required:
                         - inStep
@@ -502,9 +540,17 @@ spec:
                           inStep:
                             description: Whether it votes, and has caught up with the leader.
                             type: boolean
+                          node:
+                            description: Its pod's node.
+                            type: string
                           pod:
                             description: The name of its pod.
                             type: string
+                          restarts:
+                            description: How often its pod's container has ended and started again.
+                            type: integer
+                            format: int64
+                            minimum: 0
                           role:
                             description: >-
                               Leader or Follower; Learner while it is being given the log; Waiting while it
@@ -518,6 +564,19 @@ spec:
                             - Waiting
                             - Damaged
                             - Absent
+                          startedAt:
+                            description: When its container started. It changes with each restart, and with each new pod.
+                            type: string
+                            format: date-time
+                    restarts:
+                      description: How often its pod's container has ended and started again.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                    startedAt:
+                      description: When its container started. It changes with each restart, and with each new pod.
+                      type: string
+                      format: date-time
                 type: object
               certificates:
                 description: When the certificates run out, and how a rotation of the CA stands.
@@ -664,9 +723,41 @@ spec:
                 description: The generation of the spec that this status is about.
                 format: int64
                 type: integer
+              omitted:
+                description: >-
+                  The details that are left out, because a network this large would have too long
+                  a status.
+                type: array
+                items:
+                  type: string
               plan:
-                description: The plan, for the operator's own use.
+                description: A plan that an earlier release saved here. The operator moves it to a Secret.
                 type: string
+              problems:
+                description: >-
+                  What is wrong with the pods, their nodes and their volumes. The 32 worst are
+                  listed.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    broker:
+                      description: The broker that it concerns.
+                      type: string
+                    message:
+                      description: What is wrong, and what to do.
+                      type: string
+                    node:
+                      description: The node, if it concerns one.
+                      type: string
+                    pod:
+                      description: The pod, if it concerns one.
+                      type: string
+                    reason:
+                      description: >-
+                        ReplicaDown, Unschedulable, RolloutHeld, VolumeNearlyFull, SharedNode,
+                        SharedZone or Restarted.
+                      type: string
               readyBrokers:
                 description: Brokers that run the plan, out of all, such as "3/4".
                 type: string

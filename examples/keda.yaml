@@ -7,6 +7,8 @@ spec:
   scaleTargetRef: {name: order-workers}
   minReplicaCount: 0
   maxReplicaCount: 20
+  # While the depth is not known, the workers that run stay, and at least one does.
+  fallback: {failureThreshold: 3, replicas: 1, behavior: currentReplicasIfHigher}
   triggers:
     - type: prometheus
       metadata:
@@ -16,3 +18,5 @@ spec:
           sum(spanmq_queue_depth{network="default/demo", queue="queue:orders.eu"}
           + spanmq_queue_inflight{network="default/demo", queue="queue:orders.eu"})
         threshold: "100"
+        # A missing metric, as while a broker fails over, is an error and not an empty queue.
+        ignoreNullValues: "false"

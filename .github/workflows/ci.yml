@@ -16,7 +16,7 @@ jobs:
   advisories:
     runs-on: ubuntu-24.04
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - uses: EmbarkStudios/cargo-deny-action@v2
         with:
           command: check advisories
@@ -30,13 +30,13 @@ jobs:
       matrix:
         target: [test, e2e]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
       - uses: Swatinem/rust-cache@v2
         with:
           key: ${{ matrix.target }}
       # With this on PATH, the Makefile installs whichever programs the runner lacks.
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
       - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
@@ -54,7 +54,7 @@ jobs:
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           make chaos SEED=6 DURATION=45s
       - if: failure()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: chaos-${{ matrix.target }}
           path: |

@@ -19,19 +19,19 @@ jobs:
     strategy:
       matrix:
         include:
-          # The oldest runners, so that the programs need no newer glibc than they must.
-          - {runner: ubuntu-22.04, arch: amd64}
-          - {runner: ubuntu-22.04-arm, arch: arm64}
+          # The oldest runners that GitHub supports, so that the programs need no newer glibc than they must.
+          - {runner: ubuntu-24.04, arch: amd64}
+          - {runner: ubuntu-24.04-arm, arch: arm64}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     permissions:
       contents: read
       packages: write
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0
-      - uses: azure/setup-helm@v4
+      - uses: azure/setup-helm@v5
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: echo "IMAGE=$REGISTRY/${GITHUB_REPOSITORY,,}" >> "$GITHUB_ENV"
         env:
@@ -40,13 +40,13 @@ jobs:
         run: |
           make packaging
           test -f "target/dist/spanmq-${GITHUB_REF_NAME#v}.tgz" || { echo "the tag is not the version"; exit 1; }
-      - uses: docker/login-action@v3
+      - uses: docker/login-action@v4
         with:
           registry: ${{ vars.IMAGE_REGISTRY }}
           username: ${{ github.actor }}
           password: ${{ secrets.GITHUB_TOKEN }}
       - run: docker build --push --tag "$IMAGE:${GITHUB_REF_NAME#v}-${{ matrix.arch }}" .
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: dist-${{ matrix.arch }}
           path: |
@@ -60,11 +60,11 @@ jobs:
       contents: write
       packages: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: dist-*
           merge-multiple: true
-      - uses: docker/login-action@v3
+      - uses: docker/login-action@v4
         with:
           registry: ${{ vars.IMAGE_REGISTRY }}
           username: ${{ github.actor }}

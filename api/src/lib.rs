@@ -19,6 +19,7 @@ pub mod packed;
 pub mod publication;
 mod selector;
 mod token;
+mod tree;
 
 pub use account::{is_service_account, token_audience, without_owner};
 pub use consumer_state::ConsumerState;
@@ -41,7 +42,10 @@ pub mod v1 {
 /// What brokers and the operator say to each other. Not for applications.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::homes::{Homes, Spread};
+    pub use crate::{
+        homes::{Homes, Spread},
+        tree::LinkHealth,
+    };
 
     /// The newest plan format that this build reads.
     pub const PLAN_FORMAT: u32 = 2;
@@ -55,6 +59,11 @@ pub mod internal {
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/spanmq.internal.v1.rs"));
     }
+}
+
+/// The Kubernetes Service that leads to any broker of a network that does not store and forward.
+pub fn network_service(network: &str) -> String {
+    format!("{network}-spanmq")
 }
 
 /// As in "1 message" and "2 messages".

@@ -46,3 +46,6 @@ pub const EXPIRY_GRACE_MS: u64 = 10_000;
 pub const REPLY_KEEP_MS: u64 = 60_000;
 /// The most delivered replies that a broker keeps to send again.
 pub const MAX_DELIVERED_REPLIES: usize = 16_384;
+
+/// The header with which a client says that it knows another address to try.
+pub const ALTERNATIVES_HEADER: &str = "spanmq-alternatives";

@@ -29,6 +29,10 @@ impl OperatorClient {
     pub fn get(&self) -> Option<ControlClient<Channel>> {
         self.0.lock().clone()
     }
+
+    pub fn is_attached(&self) -> bool {
+        self.0.lock().is_some()
+    }
 }
 
 /// The broker runs on its last plan while the operator is away, however long that is.

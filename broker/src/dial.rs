@@ -28,8 +28,8 @@ pub fn endpoint(address: &str) -> Result<Endpoint, tonic::transport::Error> {
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(i32::MAX as u32)
         .max_frame_size(FRAME_BYTES)
-        .http2_keep_alive_interval(Duration::from_secs(5))
-        .keep_alive_timeout(Duration::from_secs(5)))
+        .http2_keep_alive_interval(Duration::from_secs(2))
+        .keep_alive_timeout(Duration::from_secs(4)))
 }
 
 /// The innermost cause, which is the one that tells people something.

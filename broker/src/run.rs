@@ -1,12 +1,13 @@
 //! Starts the tasks of a broker's process, and gives each the parts that it uses.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
+use spanmq_api::network_service;
 use spanmq_engine::{PlanError, Wiring};
 use spanmq_front::grpc;
 use spanmq_store::Folder;
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -27,6 +28,9 @@ use crate::{
     replica::{self, Peers},
     volume,
 };
+
+/// How long clients get to read their last responses and the `GOAWAY`, once all else has stopped.
+const GOODBYE_WITHIN: Duration = Duration::from_millis(100);
 
 /// Runs a broker until `shutdown` ends or the broker fails.
 pub fn run(
@@ -65,6 +69,7 @@ async fn run_tasks(
         status: status.clone(),
         operator: operator.clone(),
         clock: process.clock,
+        network_service: network_service(config.network.rsplit('/').next().unwrap_or_default()),
     });
     let bridges = Connector { engine, status: status.clone(), keyring: keyring.clone() };
     let replicas = Peers::new(config.identity(), keyring.clone(), status.clone());
@@ -75,29 +80,33 @@ async fn run_tasks(
         status.send_modify(|it| it.credentials = reloader.keyring().borrow().fingerprint());
         tasks.spawn(reloader.follow(status.clone()));
     }
-    let (route, never) = (status.route.subscribe(), CancellationToken::new());
-    let client_port = grpc::serve(clients, backend, route, keyring.clone(), never);
+    let (route, stop, closed) =
+        (status.route.subscribe(), CancellationToken::new(), CancellationToken::new());
+    let client_port = grpc::serve(clients, backend, route, keyring.clone(), stop.clone());
+    let close = closed.clone().drop_guard();
     tasks.spawn(async {
         let cause = client_port.await.err().map(|error| cause_of(&*error));
+        drop(close);
         format!("the client port closed: {}", cause.unwrap_or_default())
     });
     let membership = replica::SharedMembership::default();
     let service = replica::service(process.clone(), membership.clone());
     tasks.spawn(peer_port::serve(peers, config.identity(), bridges.clone(), service));
-    tasks.spawn(control::attach_for_ever(endpoint, keyring, process.clone(), operator));
+    tasks.spawn(control::attach_for_ever(endpoint, keyring, process.clone(), operator.clone()));
     tasks.spawn(volume::watch_for_ever(process.disk.clone(), status));
     // A task of its own, so that it takes turns with the connections that feed it.
     let (runner, engines) =
-        EngineRunner::new(process.clone(), bridges, auth.refusals.clone(), inbox);
+        EngineRunner::new(process.clone(), bridges, auth.refusals.clone(), operator, inbox);
     tasks.spawn(engines);
-    let stop = CancellationToken::new();
     let lifecycle = Lifecycle { process, peers: replicas, membership, runner, stop: stop.clone() };
     let mut lifecycle = tokio::spawn(lifecycle.run());
     let ended = tokio::select! {
         ended = &mut lifecycle => ended,
         () = shutdown => {
             stop.cancel();
-            lifecycle.await
+            let ended = lifecycle.await;
+            let _ = timeout(GOODBYE_WITHIN, closed.cancelled()).await;
+            ended
         }
         Some(ended) = tasks.join_next() => Ok(Err(ended.unwrap_or_else(|panic| panic.to_string()))),
     };

@@ -8,14 +8,20 @@ image:
 # For the operator's pods. Brokers take theirs from spec.template.pod in the manifest.
 imagePullSecrets: []
 
-# One leads and the others stand by. Brokers carry on while none runs.
-replicas: 1
+# One leads and the others stand by. All serve the webhook. Brokers carry on while none runs.
+replicas: 2
+
+# With several replicas, a drain takes one at a time.
+podDisruptionBudget: true
+
+# Give pods no user or group, for a platform that assigns them. OpenShift needs no setting.
+assignedIds: false
 
 # Serve only the release's namespace, with a Role in place of a ClusterRole.
 namespaced: false
 
 crds:
-  # Install and upgrade the CRD with the chart. It is kept on uninstall, and so are the networks.
+  # Install and upgrade the CRDs with the chart. They are kept on uninstall, and so are the networks.
   install: true
 
 sidecar:
@@ -50,6 +56,7 @@ resources:
 
 podAnnotations: {}
 nodeSelector: {}
+# Beside these, a pod leaves a node that has not been ready for 30 s.
 tolerations: []
 affinity: {}
 priorityClassName: ""

@@ -1,26 +1,36 @@
 //! The connection to a network: which server is in use, and when to try the next.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
-use spanmq_api::{limits::MAX_STREAMS, unavailable};
+use spanmq_api::{
+    limits::MAX_STREAMS,
+    unavailable,
+    v1::{OpenProducer, ProduceRequest},
+};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tonic::{
     Response, Status,
-    transport::{Endpoint, Uri},
+    transport::{self, Endpoint, Uri},
 };
+use tower::service_fn;
 
 use crate::{
     Error, Reason,
     credentials::{Channel, Credentials, LoadedCredentials, distrust},
+    dial::{self, Until},
     failure_log::FailureLog,
-    grpc::{from_status, root_cause},
+    grpc::{from_status, produce, response, root_cause},
+    unique_id::unique_id,
 };
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const PING_AFTER: Duration = Duration::from_secs(3);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
+const RETURN_EVERY: Duration = Duration::from_secs(5);
 /// The jitter adds up to as much again, and keeps clients that lost one broker from all coming back
 /// at once.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
@@ -42,6 +52,8 @@ pub struct Connection {
     servers: Vec<Server>,
     credentials: LoadedCredentials,
     current: Mutex<(ConnectionId, Channel)>,
+    /// Ends the connections to servers other than the first. Unset while there are none.
+    detours: Mutex<Option<CancellationToken>>,
     failures: Mutex<FailureLog>,
     pub(crate) name: String,
     pub(crate) timeout: Duration,
@@ -71,18 +83,21 @@ impl Connection {
         let (mut failures, mut reason) = (Vec::new(), Reason::Unavailable);
         for (index, server) in connection.servers.iter().enumerate() {
             let endpoint = server.secured(&connection.credentials)?;
-            let cause = match timeout(share, endpoint.connect()).await {
-                Ok(Ok(channel)) => {
-                    *connection.current.lock() =
-                        (ConnectionId(index), connection.credentials.authorize(channel));
-                    return Ok(connection);
-                }
-                Ok(Err(error)) => {
-                    reason = distrust(&error).map_or(reason, |_| Reason::Untrusted);
-                    root_cause(&error)
-                }
-                Err(_) => format!("no answer in {share:.1?}"),
-            };
+            let cause =
+                match timeout(share, endpoint.connect_with_connector(service_fn(dial::connect)))
+                    .await
+                {
+                    Ok(Ok(channel)) => {
+                        *connection.current.lock() =
+                            (ConnectionId(index), connection.credentials.authorize(channel));
+                        return Ok(connection);
+                    }
+                    Ok(Err(error)) => {
+                        reason = distrust(&error).map_or(reason, |_| Reason::Untrusted);
+                        root_cause(&error)
+                    }
+                    Err(_) => format!("no answer in {share:.1?}"),
+                };
             failures.push(format!("{}: {cause}", server.address));
         }
         Err(Error::new(reason, format!("cannot reach {}", failures.join("; "))))
@@ -94,10 +109,9 @@ impl Connection {
         let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
         let endpoints: Vec<_> =
             servers.iter().map(|server| server.secured(&credentials)).collect::<Result<_, _>>()?;
-        let current =
-            Mutex::new((ConnectionId(0), credentials.authorize(endpoints[0].connect_lazy())));
-        let failures = Mutex::default();
-        Ok(Self { servers, credentials, current, failures, name: String::new(), timeout: limit })
+        let current = Mutex::new((ConnectionId(0), credentials.authorize(lazily(&endpoints[0]))));
+        let (detours, failures, name) = Default::default();
+        Ok(Self { servers, credentials, current, detours, failures, name, timeout: limit })
     }
 
     /// Attempts something until it works, is refused, or the client's timeout has passed.
@@ -179,10 +193,12 @@ impl Connection {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        let mut pauses = BACKOFF.build();
+        // After one round, even a broker that is cut off is better than none.
+        let (mut pauses, mut has_alternatives) = (BACKOFF.build(), self.servers.len() > 1);
         loop {
             for _ in &self.servers {
-                let (id, channel) = self.current.lock().clone();
+                let (id, mut channel) = self.current.lock().clone();
+                channel.has_alternatives = has_alternatives;
                 match attempt(channel).await {
                     Err(error) if error.reason() == Reason::Unavailable => {
                         let cause = format!("{}: {error}", self.server(id).address);
@@ -195,8 +211,37 @@ impl Connection {
                     }
                 }
             }
+            has_alternatives = false;
             sleep(pauses.next().unwrap_or_default()).await;
         }
+    }
+
+    /// Whenever another server has been used, goes back to the first as soon as that serves again,
+    /// and takes every stream along.
+    pub async fn prefer_first(&self) -> Infallible {
+        loop {
+            sleep(RETURN_EVERY).await;
+            if self.detours.lock().is_none() {
+                continue;
+            }
+            let Ok(Ok(channel)) = timeout(PING_TIMEOUT, self.try_first()).await else { continue };
+            tracing::info!(server = self.servers[0].address, "going back");
+            let mut current = self.current.lock();
+            let next = (current.0.0 + 1).next_multiple_of(self.servers.len());
+            *current = (ConnectionId(next), channel);
+            self.detours.lock().take().iter().for_each(CancellationToken::cancel);
+        }
+    }
+
+    /// A new connection to the first server, if that takes a producer which could go elsewhere.
+    async fn try_first(&self) -> Result<Channel, Error> {
+        let endpoint = self.servers[0].secured(&self.credentials)?;
+        let mut channel = self.credentials.authorize(lazily(&endpoint));
+        channel.has_alternatives = true;
+        let open = Some(OpenProducer { producer_id: unique_id(), ..OpenProducer::default() });
+        let requests = stream::iter([ProduceRequest { open, ..ProduceRequest::default() }]);
+        let mut responses = produce(channel.clone(), requests.boxed()).await?;
+        response(responses.message().await).map(|_| channel)
     }
 
     /// Why the last attempt failed, unless one has been answered since.
@@ -211,8 +256,12 @@ impl Connection {
             let next = ConnectionId(failed.0.wrapping_add(1));
             current.0 = next;
             // Each server's settings were tried at the start, and only a good CA replaces another.
-            if let Ok(endpoint) = self.server(next).secured(&self.credentials) {
-                current.1 = self.credentials.authorize(endpoint.connect_lazy());
+            if let Ok(mut endpoint) = self.server(next).secured(&self.credentials) {
+                if !next.0.is_multiple_of(self.servers.len()) {
+                    endpoint = endpoint
+                        .executor(Until(self.detours.lock().get_or_insert_default().clone()));
+                }
+                current.1 = self.credentials.authorize(lazily(&endpoint));
             }
         }
     }
@@ -220,6 +269,10 @@ impl Connection {
     fn server(&self, id: ConnectionId) -> &Server {
         &self.servers[id.0 % self.servers.len()]
     }
+}
+
+fn lazily(endpoint: &Endpoint) -> transport::Channel {
+    endpoint.connect_with_connector_lazy(service_fn(dial::connect))
 }
 
 impl Server {
@@ -252,7 +305,6 @@ impl Server {
         };
         Ok(endpoint
             .connect_timeout(DIAL_TIMEOUT)
-            .tcp_nodelay(true)
             .http2_keep_alive_interval(PING_AFTER)
             .keep_alive_timeout(PING_TIMEOUT)
             .keep_alive_while_idle(true)

@@ -11,6 +11,7 @@ use rustls::{
     CertificateError,
     pki_types::{CertificateDer, pem::PemObject},
 };
+use spanmq_api::limits::ALTERNATIVES_HEADER;
 use tonic::{
     body::Body,
     codegen::{
@@ -95,7 +96,7 @@ impl LoadedCredentials {
     }
 
     pub fn authorize(&self, transport: transport::Channel) -> Channel {
-        Channel { transport, token: self.token.clone() }
+        Channel { transport, token: self.token.clone(), has_alternatives: false }
     }
 }
 
@@ -104,6 +105,8 @@ impl LoadedCredentials {
 pub struct Channel {
     transport: transport::Channel,
     pub(crate) token: Option<Arc<AccessToken>>,
+    /// Lets a broker that is cut off send the call away.
+    pub(crate) has_alternatives: bool,
 }
 
 impl Service<Request<Body>> for Channel {
@@ -118,6 +121,9 @@ impl Service<Request<Body>> for Channel {
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
         if let Some(token) = &self.token {
             request.headers_mut().insert(AUTHORIZATION, token.header.get());
+        }
+        if self.has_alternatives {
+            request.headers_mut().insert(ALTERNATIVES_HEADER, HeaderValue::from_static("1"));
         }
         self.transport.call(request)
     }

@@ -5,6 +5,7 @@ mod client;
 mod connection;
 mod consumer;
 mod credentials;
+mod dial;
 mod failure_log;
 mod gap;
 mod grpc;

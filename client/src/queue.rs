@@ -53,6 +53,8 @@ pub struct QueueInfo {
     pub consumers: u64,
     /// What counts toward `maxBytes`.
     pub bytes: u64,
+    /// Its `maxBytes`, if it has one.
+    pub max_bytes: Option<u64>,
 }
 
 /// What a redrive did.
@@ -88,6 +90,7 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
         inflight: queue.inflight,
         consumers: queue.consumers,
         bytes: queue.bytes,
+        max_bytes: queue.max_bytes,
     };
     Ok(QueueList {
         queues: listed.queues.into_iter().map(info).collect(),

@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::{
+    internal::LinkHealth,
     internal::v1::{
-        Holdings, Link, Loss, OpenStore, Overview, Plan, PlannedBroker, QueueCreated, QueueRole,
-        ReplicaState, Role, Stranded,
+        Holdings, Link, Loss, OpenStore, Overview, Plan, PlannedBroker, PlannedLinks, QueueCreated,
+        QueueRole, ReplicaState, Role, Stranded,
     },
     v1::Counters,
 };
@@ -42,6 +43,7 @@ pub struct ReplicaReport {
     pub epoch: u64,
     pub bridges_up: Vec<u32>,
     pub reachable: u32,
+    pub unreachable: Vec<u32>,
     pub counters: Counters,
     pub store: Option<OpenStore>,
     pub holdings: Option<Holdings>,
@@ -50,6 +52,7 @@ pub struct ReplicaReport {
     /// The fingerprint of the certificate and the CAs that it has loaded.
     pub credentials: u64,
     pub volume_nearly_full: bool,
+    pub disk_full: bool,
 }
 
 impl ReplicaReport {
@@ -210,13 +213,14 @@ impl Observed {
             epoch: plan.epoch,
             lost_quorums: plan.brokers.iter().filter_map(short).collect(),
             stuck: blocked.into_iter().chain(stranded.map(|fault| fault.message)).collect(),
+            ..Overview::default()
         }
     }
 
     /// Whether the plan records the store that the broker has open. If not, a new plan is due.
-    fn is_judged(&self, broker: &PlannedBroker) -> bool {
+    fn is_judged(&self, plan: &Plan, broker: &PlannedBroker) -> bool {
         let open = self.brokers.get(&broker.name).and_then(|it| it.store);
-        open.is_some_and(|open| broker.store == Some(stores::judge(broker.store, &open)))
+        open.is_some_and(|open| broker.store == Some(stores::judge_broker(plan, broker, &open)))
     }
 
     /// Whether both ends say that the bridge is up.
@@ -226,6 +230,13 @@ impl Observed {
             broker.is_some_and(|broker| broker.bridges_up.contains(&peer))
         };
         sees(bridge.from, bridge.to) && sees(bridge.to, bridge.from)
+    }
+
+    /// The tree that the brokers use now. It runs ahead of the plan when a bridge goes down.
+    pub fn tree(&self, plan: &Plan) -> Vec<Link> {
+        let health =
+            |link: &Link| if self.is_up(plan, link) { LinkHealth::Up } else { LinkHealth::Down };
+        PlannedLinks::of(plan).tree(health)
     }
 
     /// Whether the broker is attached and runs `plan`.
@@ -239,6 +250,16 @@ impl Observed {
             |it: &ReplicaReport| matches!(it.state.role(), Role::Leading | Role::Following);
         self.replica(broker, number).is_some_and(serves)
             && self.brokers.get(broker).is_some_and(|it| it.state.in_step.contains(&number))
+    }
+
+    /// Whether anybody hears a replica: the operator, its leader, or with no leader attached, a neighbour.
+    pub fn is_heard(&self, broker: &PlannedBroker, number: u32) -> bool {
+        let is_linked = || self.brokers.values().any(|it| it.bridges_up.contains(&broker.id));
+        self.replica(&broker.name, number).is_some()
+            || self
+                .brokers
+                .get(&broker.name)
+                .map_or_else(is_linked, |it| it.state.in_step.contains(&number))
     }
 
     /// Whether `broker` has just the replicas that the manifest asks for, all in step.
@@ -256,11 +277,15 @@ impl Observed {
 
     /// Whether every broker runs `plan`, has its bridges up and reaches all the others.
     pub fn is_connected(&self, plan: &Plan) -> bool {
+        self.is_joined(plan) && plan.bridges.iter().all(|bridge| self.is_up(plan, bridge))
+    }
+
+    /// Whether every broker runs `plan` and reaches all the others, over whichever links.
+    pub fn is_joined(&self, plan: &Plan) -> bool {
         let reaches_all =
             |broker: &ReplicaReport| broker.reachable as usize + 1 == plan.brokers.len();
-        plan.brokers.iter().all(|it| self.is_current(plan, &it.name) && self.is_judged(it))
+        plan.brokers.iter().all(|it| self.is_current(plan, &it.name) && self.is_judged(plan, it))
             && self.brokers.values().all(reaches_all)
-            && plan.bridges.iter().all(|bridge| self.is_up(plan, bridge))
     }
 }
 

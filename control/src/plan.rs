@@ -32,3 +32,13 @@ pub fn has_replica(plan: &Plan, broker: &str, number: u32) -> bool {
 pub fn quorum(count: u32) -> u32 {
     count / 2 + 1
 }
+
+/// Whether `broker` is a home or stores and forwards, or has ever done either.
+pub fn may_hold_messages(plan: &Plan, broker: &PlannedBroker) -> bool {
+    let mut handovers = plan.moving.iter().flat_map(|change| &change.handovers);
+    broker.has_stored
+        || broker.store_and_forward.is_some()
+        || plan.default_home == broker.id
+        || plan.rules.iter().any(|rule| rule.home == Some(broker.id))
+        || handovers.any(|it| it.source == broker.id || it.target == broker.id)
+}

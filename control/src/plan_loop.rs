@@ -3,9 +3,9 @@
 //! The operator, `spanmq dev` and the tests all run [`PlanLoop::pass`], each on its own
 //! [`Platform`]. Nothing else can send a plan to brokers.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
-use spanmq_api::internal::v1::{Access, Plan};
+use spanmq_api::internal::v1::{Access, Plan, PlannedBroker};
 use tokio::time::timeout_at;
 
 use crate::{
@@ -61,6 +61,18 @@ pub struct Proposal {
     /// The plan for the manifest, or after [`Provision::Refused`] the updated running one.
     pub plan: Option<Plan>,
     pub pending: Option<PendingChange>,
+    /// Brokers that neither the operator nor their neighbours hear.
+    pub absent: BTreeSet<String>,
+}
+
+impl Proposal {
+    /// Whether nobody hears a replica, though others are there to. That it is not attached proves
+    /// nothing by itself: the operator may be the one that is new, or cut off.
+    pub fn is_silent(&self, broker: &PlannedBroker, number: u32) -> bool {
+        let has_witness =
+            self.observed.leader(&broker.name).is_some() || self.absent.contains(&broker.name);
+        has_witness && !self.observed.is_heard(broker, number)
+    }
 }
 
 pub struct PlanLoop {
@@ -87,6 +99,7 @@ impl PlanLoop {
         let history =
             History { access, ..self.health.history(&proposal.observed, saved, Instant::now()) };
         proposal.running = history.latest().cloned();
+        proposal.absent.clone_from(&history.assessment.absent);
         let mut provision = Provision::Replan;
         while let Provision::Replan = provision {
             if let Some(network) = network {

@@ -1,4 +1,4 @@
-//! A plan as text, for a network's status and for the state of `spanmq dev`.
+//! A plan as it is stored: by the operator, and in the state of `spanmq dev`.
 
 use std::collections::BTreeSet;
 
@@ -27,8 +27,11 @@ pub fn encode(plan: &Plan) -> String {
 }
 
 pub fn decode(text: &str) -> Result<Plan, BadPlan> {
-    let bytes = BASE64_STANDARD.decode(text).map_err(|_| BadPlan::Damaged)?;
-    let plan = Plan::decode(&bytes[..]).map_err(|_| BadPlan::Damaged)?;
+    from_bytes(&BASE64_STANDARD.decode(text).map_err(|_| BadPlan::Damaged)?)
+}
+
+pub fn from_bytes(bytes: &[u8]) -> Result<Plan, BadPlan> {
+    let plan = Plan::decode(bytes).map_err(|_| BadPlan::Damaged)?;
     check(&plan).map(|()| plan)
 }
 

@@ -19,6 +19,7 @@ use spanmq_api::{
         },
     },
     limits::MAX_BROKERS,
+    v1::{BrokerInfo, Finding},
 };
 use spanmq_tls::{Credentials, Directory, Identity, Peer};
 use tokio::{
@@ -40,8 +41,9 @@ use crate::{
 const MAX_HOLDINGS_BYTES: usize = 128 << 10;
 const MAX_DAMAGE_CHARS: usize = 500;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// A broker that vanishes without closing its connection is detached after about twice this.
-const PING: Duration = Duration::from_secs(5);
+/// A broker that vanishes without closing its connection is detached after these two.
+const PING_AFTER: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Holds each network's latest plan and its brokers' reports. Clones share one state.
 #[derive(Clone, Default)]
@@ -67,6 +69,9 @@ struct NetworkEntry {
     plans: watch::Sender<Arc<Plan>>,
     /// Why an edit of the manifest is stuck, for `spanmq doctor`.
     blocked: Option<String>,
+    /// What the platform shows of the replicas, likewise.
+    findings: Vec<Finding>,
+    brokers: Vec<BrokerInfo>,
 }
 
 impl ControlServer {
@@ -100,6 +105,8 @@ impl ControlServer {
             observed: Observed::default(),
             plans: watch::Sender::new(plan.clone()),
             blocked: None,
+            findings: Vec::new(),
+            brokers: Vec::new(),
         });
         if entry.observed.sent.as_ref() != Some(&plan) {
             entry.observed.follow(plan.clone());
@@ -110,6 +117,13 @@ impl ControlServer {
     pub(crate) fn set_blocked(&self, network: &str, why: Option<String>) {
         if let Some(entry) = self.state.lock().networks.get_mut(network) {
             entry.blocked = why;
+        }
+    }
+
+    /// Sets what `spanmq doctor` and `spanmq topology` are told of where the replicas run.
+    pub fn describe(&self, network: &str, brokers: Vec<BrokerInfo>, findings: Vec<Finding>) {
+        if let Some(entry) = self.state.lock().networks.get_mut(network) {
+            (entry.brokers, entry.findings) = (brokers, findings);
         }
     }
 
@@ -153,8 +167,8 @@ impl ControlServer {
         let control =
             control_server::ControlServer::with_interceptor(self.clone(), Peer::admit_brokers);
         let router = Server::builder()
-            .http2_keepalive_interval(Some(PING))
-            .http2_keepalive_timeout(Some(PING))
+            .http2_keepalive_interval(Some(PING_AFTER))
+            .http2_keepalive_timeout(Some(PING_TIMEOUT))
             .add_service(health)
             .add_service(control);
         Box::pin(router.serve_with_incoming(incoming))
@@ -226,9 +240,10 @@ impl Session {
         let mut replica = report.replica.unwrap_or_else(unreplicated);
         replica.damage = replica.damage.chars().take(MAX_DAMAGE_CHARS).collect();
         let Report { epoch, bridges_up, store, holdings, forgotten, .. } = report;
-        let Report { reachable, credentials, volume_nearly_full, .. } = report;
+        let Report { reachable, unreachable, credentials, volume_nearly_full, disk_full, .. } =
+            report;
         let is_long = holdings.as_ref().is_some_and(|it| it.encoded_len() > MAX_HOLDINGS_BYTES)
-            || bridges_up.len().max(forgotten.len()) > MAX_BROKERS
+            || bridges_up.len().max(forgotten.len()).max(unreachable.len()) > MAX_BROKERS
             || replica.members.len().max(replica.in_step.len()) > 2 * MAX_REPLICAS as usize;
         if epoch >= saved_plan::MAX_EPOCH || is_long {
             return Err(Status::invalid_argument("the report is out of range"));
@@ -242,13 +257,16 @@ impl Session {
             != (epoch, &bridges_up, reachable, &replica)
             || (opening(old.store), &old.forgotten) != (opening(store), &forgotten)
             || standing(&old.holdings) != standing(&holdings)
-            || (old.credentials, old.volume_nearly_full) != (credentials, volume_nearly_full);
+            || (old.credentials, old.volume_nearly_full) != (credentials, volume_nearly_full)
+            || (&old.unreachable, old.disk_full) != (&unreachable, disk_full);
         let new = ReplicaReport {
             state: replica,
             brought: old.brought.filter(|plan| plan.epoch >= epoch),
             epoch,
             bridges_up,
             reachable,
+            unreachable,
+            disk_full,
             counters: report.counters.unwrap_or_default(),
             store,
             holdings,
@@ -334,7 +352,9 @@ impl Control for ControlServer {
         let state = self.state.lock();
         let entry = state.networks.get(network).ok_or_else(no_such_network)?;
         let plan = entry.plans.borrow().clone();
-        Ok(Response::new(entry.observed.overview(&plan, entry.blocked.clone())))
+        let (findings, brokers) = (entry.findings.clone(), entry.brokers.clone());
+        let overview = entry.observed.overview(&plan, entry.blocked.clone());
+        Ok(Response::new(Overview { findings, brokers, ..overview }))
     }
 
     async fn review_token(

@@ -1,9 +1,6 @@
 //! The names of a network's Kubernetes Services, which its brokers' certificates must cover.
 
-/// The Service that reaches any broker that does not store and forward.
-pub fn of_network(network: &str) -> String {
-    format!("{network}-spanmq")
-}
+pub use spanmq_api::network_service as of_network;
 
 /// One broker's StatefulSet, Service and disruption budget.
 pub fn of_broker(network: &str, broker: &str) -> String {

@@ -1,10 +1,22 @@
 //! Tells a broker's store from an empty or an older one in its place.
 
-use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore};
+use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore, Plan, PlannedBroker};
+
+use crate::plan::may_hold_messages;
+
+/// As [`judge`], but a broker that has held nothing has lost nothing.
+pub fn judge_broker(plan: &Plan, broker: &PlannedBroker, open: &OpenStore) -> KnownStore {
+    let known = judge(broker.store, open);
+    if known.loss() == Loss::None || may_hold_messages(plan, broker) {
+        known
+    } else {
+        judge(None, open)
+    }
+}
 
 /// What is known once `open` has been reported. Progress alone changes nothing, or each write
 /// would make a plan.
-pub fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
+fn judge(known: Option<KnownStore>, open: &OpenStore) -> KnownStore {
     let OpenStore { id, opening, committed, tenure, .. } = *open;
     let sound = KnownStore { id, opening, committed, tenure, loss: Loss::None.into() };
     let Some(known) = known else { return sound };

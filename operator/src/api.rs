@@ -6,7 +6,10 @@
 use anyhow::anyhow;
 use kube::{
     Api, Client, Error,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, PostParams, Preconditions},
+    api::{
+        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
+        Preconditions,
+    },
 };
 use serde_json::Value;
 use spanmq_control::manifest::{GROUP, VERSION};
@@ -19,8 +22,13 @@ use crate::names;
 pub enum Kind {
     BrokerNetwork,
     ConfigMap,
+    Destination,
+    Lease,
     MutatingWebhookConfiguration,
+    Namespace,
     NetworkPolicy,
+    Node,
+    PersistentVolume,
     PersistentVolumeClaim,
     Pod,
     PodDisruptionBudget,
@@ -33,7 +41,8 @@ pub enum Kind {
 impl Kind {
     pub fn resource(self) -> ApiResource {
         let (group, version) = match self {
-            Self::BrokerNetwork => (GROUP, VERSION),
+            Self::BrokerNetwork | Self::Destination => (GROUP, VERSION),
+            Self::Lease => ("coordination.k8s.io", "v1"),
             Self::MutatingWebhookConfiguration => ("admissionregistration.k8s.io", "v1"),
             Self::NetworkPolicy => ("networking.k8s.io", "v1"),
             Self::PodDisruptionBudget => ("policy", "v1"),
@@ -61,9 +70,23 @@ pub async fn delete(
 ) -> kube::Result<()> {
     info!("deleting {kind:?} {}/{name}", api.namespace().unwrap_or_default());
     let this_one = Preconditions { uid, resource_version: None };
-    match api.delete(name, &DeleteParams::background().preconditions(this_one)).await {
-        Err(Error::Api(status)) if status.is_not_found() => Ok(()),
-        result => result.map(drop),
+    if_found(api.delete(name, &DeleteParams::background().preconditions(this_one)).await).map(drop)
+}
+
+pub async fn merge(
+    api: &Api<DynamicObject>,
+    name: &str,
+    patch: Value,
+) -> kube::Result<DynamicObject> {
+    let params = PatchParams { field_manager: Some(names::MANAGER.into()), ..Default::default() };
+    api.patch(name, &params, &Patch::Merge(patch)).await
+}
+
+/// The result of a call, or `None` if its object does not exist.
+pub fn if_found<T>(result: kube::Result<T>) -> kube::Result<Option<T>> {
+    match result {
+        Err(Error::Api(status)) if status.code == 404 => Ok(None),
+        result => result.map(Some),
     }
 }
 
@@ -100,15 +123,22 @@ pub fn named<'a>(list: &'a Value, name: &str) -> Option<&'a Value> {
     items(list).find(|item| item["name"] == name)
 }
 
+/// An object's condition of this type, or null.
+pub fn condition<'a>(object: &'a DynamicObject, kind: &str) -> &'a Value {
+    items(&object.data["status"]["conditions"])
+        .find(|it| it["type"] == kind)
+        .unwrap_or(&Value::Null)
+}
+
 pub fn is_pod_ready(pod: &DynamicObject) -> bool {
-    let is_ready = |it: &Value| it["type"] == "Ready" && it["status"] == "True";
-    pod.metadata.deletion_timestamp.is_none()
-        && items(&pod.data["status"]["conditions"]).any(is_ready)
+    pod.metadata.deletion_timestamp.is_none() && condition(pod, "Ready")["status"] == "True"
 }
 
 #[cfg(test)]
 mod tests {
-    use k8s_openapi::api::{admissionregistration, apps, core::v1 as core, networking, policy};
+    use k8s_openapi::api::{
+        admissionregistration, apps, coordination, core::v1 as core, networking, policy,
+    };
     use kube::Resource;
 
     use super::*;
@@ -124,6 +154,10 @@ mod tests {
         check::<apps::v1::StatefulSet>(Kind::StatefulSet);
         check::<core::ConfigMap>(Kind::ConfigMap);
         check::<core::PersistentVolumeClaim>(Kind::PersistentVolumeClaim);
+        check::<coordination::v1::Lease>(Kind::Lease);
+        check::<core::Namespace>(Kind::Namespace);
+        check::<core::Node>(Kind::Node);
+        check::<core::PersistentVolume>(Kind::PersistentVolume);
         check::<core::Pod>(Kind::Pod);
         check::<core::Secret>(Kind::Secret);
         check::<core::Service>(Kind::Service);

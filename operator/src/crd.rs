@@ -1,35 +1,73 @@
-//! The CustomResourceDefinition, generated from the manifest's and the status's types.
+//! The CustomResourceDefinitions, generated from the types of their specs and statuses.
 
-use kube::core::schema::{OptionalEnum, OptionalIntOrString, StructuralSchemaRewriter};
+use kube::core::{
+    ApiResource,
+    schema::{OptionalEnum, OptionalIntOrString, StructuralSchemaRewriter},
+};
 use schemars::{
     JsonSchema, Schema,
     generate::SchemaSettings,
     transform::{AddNullable, RecursiveTransform},
 };
 use serde_json::{Value, json};
-use spanmq_control::manifest::{GROUP, KIND, MAX_NAMES_LENGTH, REPLICA_COUNTS, Spec, VERSION};
+use spanmq_control::manifest::{
+    DestinationRule, GROUP, MAX_NAMES_LENGTH, REPLICA_COUNTS, Spec, VERSION,
+};
 
-use crate::{api::Kind, status::Status};
+use crate::{api::Kind, destinations::DestinationStatus, status::Status};
 
-pub fn definition() -> Value {
-    let plural = Kind::BrokerNetwork.resource().plural;
-    let column = |name, kind, path| json!({"name": name, "type": kind, "jsonPath": path});
+const READY: &str = ".status.conditions[?(@.type==\"Ready\")]";
+
+pub fn broker_network() -> Value {
+    let columns = [
+        ("Ready", "string", &*format!("{READY}.status")),
+        ("Brokers", "string", ".status.readyBrokers"),
+        ("Bridges", "string", ".status.bridgesUp"),
+        ("Epoch", "integer", ".status.epoch"),
+    ];
+    definition(Kind::BrokerNetwork, "bn", &columns, root_schema())
+}
+
+pub fn destination() -> Value {
+    let columns = [
+        ("Network", "string", ".spec.network.name"),
+        ("Match", "string", ".spec.match"),
+        ("Ready", "string", &*format!("{READY}.status")),
+        ("Reason", "string", &*format!("{READY}.reason")),
+    ];
+    let mut definition = definition(Kind::Destination, "dest", &columns, destination_schema());
+    definition["spec"]["versions"][0]["selectableFields"] =
+        json!([{"jsonPath": ".spec.network.name"}]);
+    definition
+}
+
+/// Each column is a name, a type and a path.
+fn definition(
+    kind: Kind,
+    short_name: &str,
+    columns: &[(&str, &str, &str)],
+    schema: Value,
+) -> Value {
+    let ApiResource { kind, plural, .. } = kind.resource();
+    let columns = columns.iter().chain(&[("Age", "date", ".metadata.creationTimestamp")]);
+    let columns =
+        columns.map(|(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path}));
     json!({
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
             "name": format!("{plural}.{GROUP}"),
-            // Deleting the definition would delete every network.
+            // Deleting the definition would delete all of its objects.
             "annotations": {"helm.sh/resource-policy": "keep"},
         },
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
             "names": {
-                "kind": KIND,
+                "kind": kind,
                 "plural": plural,
-                "singular": "brokernetwork",
-                "shortNames": ["bn"],
+                "singular": kind.to_lowercase(),
+                "shortNames": [short_name],
                 "categories": ["spanmq"],
             },
             "versions": [{
@@ -37,16 +75,32 @@ pub fn definition() -> Value {
                 "served": true,
                 "storage": true,
                 "subresources": {"status": {}},
-                "additionalPrinterColumns": [
-                    column("Ready", "string", ".status.conditions[?(@.type==\"Ready\")].status"),
-                    column("Brokers", "string", ".status.readyBrokers"),
-                    column("Bridges", "string", ".status.bridgesUp"),
-                    column("Epoch", "integer", ".status.epoch"),
-                    column("Age", "date", ".metadata.creationTimestamp"),
-                ],
-                "schema": {"openAPIV3Schema": root_schema()},
+                "additionalPrinterColumns": columns.collect::<Value>(),
+                "schema": {"openAPIV3Schema": schema},
             }],
         },
+    })
+}
+
+fn destination_schema() -> Value {
+    let mut spec = schema::<DestinationRule>();
+    let label = |what: &str| json!({"description": what, "type": "string", "maxLength": 63, "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"});
+    spec["properties"]["network"] = json!({
+        "description": "The BrokerNetwork that this rule is for. It cannot be changed.",
+        "type": "object",
+        "required": ["name"],
+        "properties": {"name": label("Its name."), "namespace": label("Left out, this object's own.")},
+        "x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "cannot be changed: make another Destination"}],
+    });
+    spec["properties"].as_object_mut().and_then(|fields| fields.shift_remove("home"));
+    // The status says better what is wrong with a pattern.
+    spec["properties"]["match"].as_object_mut().and_then(|it| it.shift_remove("pattern"));
+    spec["required"] = json!(["network", "match"]);
+    json!({
+        "description": "A team's settings for its own queues or topics. The network must let the team's namespace manage them.",
+        "type": "object",
+        "required": ["spec"],
+        "properties": {"spec": spec, "status": schema::<DestinationStatus>()},
     })
 }
 

@@ -5,7 +5,13 @@
 //! subresource, with UIDs, resource versions and generations. It runs no controllers and serves no
 //! watches: a test plays the kubelet's part with [`FakeApi::edit`].
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use axum::{
     Json, Router,
@@ -16,9 +22,9 @@ use kube::Client;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-/// Clones share the objects. A path is given as `PLURAL/NAME`, within the one namespace.
+/// Clones share the objects. A path is given as `PLURAL/NAME`. There is one namespace.
 #[derive(Clone, Default)]
-pub struct FakeApi(Arc<Mutex<State>>);
+pub struct FakeApi(Arc<Mutex<State>>, Arc<AtomicBool>);
 
 pub const NAMESPACE: &str = "shop";
 
@@ -36,8 +42,11 @@ impl FakeApi {
     pub fn client(&self) -> Client {
         let api = self.clone();
         let answer = async move |method: Method, uri: Uri, headers: HeaderMap, body: Bytes| {
-            let is_merge =
-                headers.get(CONTENT_TYPE).is_some_and(|it| it == "application/merge-patch+json");
+            if api.1.load(Ordering::Relaxed) {
+                std::future::pending::<()>().await;
+            }
+            let kind = headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok());
+            let is_merge = kind.is_some_and(|it| it.ends_with("merge-patch+json"));
             let body = serde_json::from_slice(&body).unwrap_or_default();
             api.0.lock().answer(&method, &uri, is_merge, body).map(Json).map_err(|code| {
                 let message = code.to_string();
@@ -48,6 +57,19 @@ impl FakeApi {
             })
         };
         Client::new(Router::new().fallback(answer), NAMESPACE)
+    }
+
+    /// This, and another way to the same objects that can fall silent by itself.
+    pub fn with_second_way_in(self) -> (Self, Self) {
+        (self.clone(), Self(self.0, Arc::default()))
+    }
+
+    pub fn fall_silent(&self) {
+        self.1.store(true, Ordering::Relaxed);
+    }
+
+    pub fn remove(&self, path: &str) {
+        self.0.lock().objects.remove(path);
     }
 
     /// `Null` if there is no such object.
@@ -89,10 +111,8 @@ impl State {
         is_merge: bool,
         mut body: Value,
     ) -> Result<Value, StatusCode> {
-        let (_, path) = uri
-            .path()
-            .split_once(&format!("/namespaces/{NAMESPACE}/"))
-            .ok_or(StatusCode::NOT_FOUND)?;
+        let starts = [&format!("/namespaces/{NAMESPACE}/"), "/v1/", "/v1alpha1/"];
+        let (_, path) = starts.iter().find_map(|it| uri.path().split_once(it)).unwrap();
         if method == Method::GET {
             return match path.contains('/') {
                 true => self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND),

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 
+pub use crate::status::Problem;
 use crate::status::Status;
 
 pub type SharedMetrics = Arc<Mutex<Metrics>>;
@@ -24,6 +25,7 @@ pub struct NetworkMetrics {
     pub ready_brokers: usize,
     /// Each condition's type, and whether it holds.
     pub conditions: Vec<(String, bool)>,
+    pub problems: Vec<Problem>,
     /// In seconds since the Unix epoch.
     pub certificates_expire: Option<i64>,
 }
@@ -36,6 +38,7 @@ impl NetworkMetrics {
             brokers: status.brokers.len(),
             ready_brokers: status.brokers.values().filter(|broker| broker.ready).count(),
             conditions: conditions.map(|it| (it.type_.clone(), it.status == "True")).collect(),
+            problems: status.problems.clone(),
             certificates_expire: status.certificates.expires.as_ref().map(|it| it.0.as_second()),
         }
     }

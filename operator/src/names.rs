@@ -12,9 +12,11 @@ pub const METRICS_PORT_NAME: &str = "spanmq-metrics";
 /// Whom brokers and sidecars run as.
 pub const USER: u32 = 65532;
 pub const BROKER_LABEL: &str = "spanmq.io/broker-name";
-const NETWORK_LABEL: &str = "spanmq.io/network";
+pub const NETWORK_LABEL: &str = "spanmq.io/network";
 /// On a pod: whether its broker stores and forwards. The network's Service selects by it.
 pub const OUTBOX_LABEL: &str = "spanmq.io/store-and-forward";
+/// On a pod, in place of that one, while the network's Service is to leave it out.
+pub const CUT_OFF_LABEL: &str = "spanmq.io/cut-off";
 /// The container of a broker's pod.
 pub const CONTAINER: &str = "broker";
 pub const VOLUME: &str = "data";
@@ -30,6 +32,11 @@ pub fn of_ca_bundle(network: &str) -> String {
 /// have this name.
 pub fn of_ca_secret(network: &str) -> String {
     format!("{}.ca", of_network(network))
+}
+
+/// The Secret with the network's plan.
+pub fn of_plan_secret(network: &str) -> String {
+    format!("{}.plan", of_network(network))
 }
 
 /// The Secret that one broker's pods mount.

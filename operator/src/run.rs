@@ -1,23 +1,17 @@
 //! Starts the operator: leader election, the control server, the controller and the webhook.
 
-use std::{future::pending, net::SocketAddr, sync::Arc, time::Duration};
+use std::{future::pending, net::SocketAddr, process, sync::Arc, time::UNIX_EPOCH};
 
 use anyhow::{Context, Result, anyhow};
 use futures::future::BoxFuture;
-use kube_lease_manager::LeaseManagerBuilder;
 use spanmq_control::server::ControlServer;
-use tokio::{net::TcpListener, time::timeout};
+use tokio::net::TcpListener;
 use tracing::info;
 
 use crate::{
-    Config, api, controller, metrics::SharedMetrics, metrics_token, reconcile::Reconciler,
-    token_issuer, webhook,
+    Config, api, controller, election::Election, metrics::SharedMetrics, metrics_token, nodes,
+    peers, reconcile::Reconciler, token_issuer, webhook,
 };
-
-const LEASE_SECONDS: u64 = 15;
-/// The lease is renewed when this much of it is left.
-const LEASE_GRACE_SECONDS: u64 = 10;
-const STOPPED: &str = "the operator stopped";
 
 /// Stands by until it is elected, and then runs the networks until `stop`.
 pub fn run(
@@ -30,10 +24,10 @@ pub fn run(
 
 async fn operate(config: Config, metrics: SharedMetrics, stop: BoxFuture<'_, ()>) -> Result<()> {
     let client = api::default_client().await?;
-    let listener = bind(config.listen, "--listen").await?;
+    let listener = bind(config.widen(config.listen), "--listen").await?;
     let webhook = match &config.webhook_service {
         Some(service) => {
-            let listener = bind(config.webhook_listen, "--webhook-listen").await?;
+            let listener = bind(config.widen(config.webhook_listen), "--webhook-listen").await?;
             webhook::run(&client, &config, service, listener)
         }
         None => Box::pin(pending()),
@@ -42,38 +36,42 @@ async fn operate(config: Config, metrics: SharedMetrics, stop: BoxFuture<'_, ()>
     let reconciler =
         Arc::new(Reconciler::new(client.clone(), config.clone(), server.clone(), metrics.clone()));
 
-    let election = LeaseManagerBuilder::new(client.clone(), &config.lease)
-        .with_namespace(client.default_namespace())
-        .with_duration(LEASE_SECONDS)
-        .with_grace(LEASE_GRACE_SECONDS);
-    let election = election.build().await.context("leader election failed").context(STOPPED)?;
-    let (mut is_leader, election) = election.watch().await;
+    let made_up = || {
+        format!(
+            "process-{}-{:x}",
+            process::id(),
+            UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos()
+        )
+    };
+    let mut election =
+        Election::new(&client, &config.lease, config.pod.clone().unwrap_or_else(made_up));
+    let is_cluster_wide = config.watch_namespace.is_none();
     let lead = async {
         info!("waiting for the lease {}", config.lease);
-        if is_leader.wait_for(|is_leader| *is_leader).await.is_ok() {
-            info!("leading");
-            metrics.lock().is_leading = true;
-            tokio::select! {
-                () = webhook::ca_copies::keep(client.clone()), if config.watch_namespace.is_none() => {}
-                () = controller::run(reconciler.clone()) => {}
-                _ = is_leader.wait_for(|is_leader| !is_leader) => {}
-            }
+        election.win().await;
+        info!("leading");
+        metrics.lock().is_leading = true;
+        tokio::select! {
+            biased;
+            why = election.keep() => why,
+            () = controller::run(reconciler.clone()) => "its controller ended",
+            () = webhook::ca_copies::keep(client.clone()), if is_cluster_wide => "its watch of pods ended",
+            () = nodes::watch(&client, &reconciler.nodes), if is_cluster_wide => "its watch of nodes ended",
         }
     };
     let metrics_token =
         metrics_token::keep_current(&client, &config.lease, &reconciler.metrics_digest);
     let result = tokio::select! {
-        () = lead => Err(anyhow!("another operator has taken the lease")),
+        why = lead => return Err(anyhow!("the operator stopped: {why}")),
+        never = peers::watch(&client, &config) => match never {},
         result = server.serve(listener) => result.context("the control server failed"),
         never = webhook => match never {},
         never = token_issuer::keep_keys_current(&client, &reconciler.token_keys) => match never {},
         never = metrics_token => match never {},
         () = stop => Ok(()),
     };
-    // This releases the lease, so that a successor need not wait for it to expire.
-    drop(is_leader);
-    let _ = timeout(Duration::from_secs(5), election).await;
-    result.context(STOPPED)
+    election.resign().await;
+    result.context("the operator stopped")
 }
 
 async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {

@@ -1,4 +1,4 @@
-//! The files that hold the CRD must be what the types generate. `make crds` rewrites them.
+//! The files that hold the CRDs must be what the types generate. `make crds` rewrites them.
 
 use std::{env, fs, path::Path};
 
@@ -8,12 +8,16 @@ const HEADER: &str = "# Generated from the operator's types by `make crds`. Do n
 
 #[test]
 fn the_crd_files_are_current() {
-    let yaml = serde_saphyr::to_string(&crd::definition()).unwrap();
-    let plain = format!("{HEADER}{yaml}");
-    let templated = format!("{{{{- if .Values.crds.install }}}}\n{plain}{{{{- end }}}}\n");
-    for (file, wanted) in
-        [("crds/brokernetworks.yaml", plain), ("charts/spanmq/templates/crd.yaml", templated)]
-    {
+    let definitions = [crd::broker_network(), crd::destination()];
+    let [networks, destinations] = definitions.map(|it| serde_saphyr::to_string(&it).unwrap());
+    let templated = format!(
+        "{{{{- if .Values.crds.install }}}}\n{HEADER}{networks}---\n{destinations}{{{{- end }}}}\n"
+    );
+    for (file, wanted) in [
+        ("crds/brokernetworks.yaml", format!("{HEADER}{networks}")),
+        ("crds/destinations.yaml", format!("{HEADER}{destinations}")),
+        ("charts/spanmq/templates/crd.yaml", templated),
+    ] {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(file);
         if env::var_os("SPANMQ_WRITE_CRDS").is_some() {
             fs::write(&path, &wanted).unwrap();

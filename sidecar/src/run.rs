@@ -24,6 +24,8 @@ const LINGER: Duration = Duration::from_secs(1);
 pub struct Config {
     /// `HOST:PORT[,HOST:PORT…]` of brokers.
     pub upstream: String,
+    /// `HOST:PORT` to use only while the first of those is away.
+    pub fallback: Option<String>,
     /// The pod's own, for upstream.
     pub credentials: Credentials,
     /// `HOST:PORT` on loopback.
@@ -53,6 +55,7 @@ pub enum SidecarError {
 pub struct Sidecar {
     drain_timeout: Duration,
     upstream: Upstream,
+    has_fallback: bool,
     listener: TcpListener,
     address: SocketAddr,
 }
@@ -60,7 +63,10 @@ pub struct Sidecar {
 impl Sidecar {
     /// It needs no broker to be up.
     pub async fn bind(config: Config) -> Result<Self, SidecarError> {
-        let connection = Connection::lazy(&config.upstream, config.credentials, RESEND_FOR)
+        let has_fallback = config.fallback.is_some();
+        let servers = [Some(config.upstream), config.fallback].into_iter().flatten();
+        let servers = servers.collect::<Vec<_>>().join(",");
+        let connection = Connection::lazy(&servers, config.credentials, RESEND_FOR)
             .map_err(|error| SidecarError::Config(error.to_string()))?;
         let listen = &config.listen;
         let bad = |why: &str| SidecarError::Config(format!("cannot listen on {listen:?}: {why}"));
@@ -73,7 +79,7 @@ impl Sidecar {
             let named = |it: &SocketAddr| [it.to_string(), format!("localhost:{}", it.port())];
             wanted.iter().flat_map(named).any(|name| name == server.trim())
         };
-        if config.upstream.split(',').any(is_own) {
+        if servers.split(',').any(is_own) {
             return Err(bad("that is its upstream too"));
         }
         let refuse = |cause| SidecarError::Listen { address: listen.clone(), cause };
@@ -82,7 +88,7 @@ impl Sidecar {
         // Kubernetes allows longer names than the list of clients does.
         let pod = config.pod[..config.pod.floor_char_boundary(MAX_NAME_BYTES)].into();
         let upstream = Upstream { connection: Arc::new(connection), pod };
-        Ok(Self { drain_timeout: config.drain_timeout, upstream, listener, address })
+        Ok(Self { drain_timeout: config.drain_timeout, upstream, has_fallback, listener, address })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -95,6 +101,7 @@ impl Sidecar {
         meter: Meter,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), SidecarError> {
+        let connection = self.upstream.connection.clone();
         let backend = SidecarBackend::start(self.upstream, &meter);
         let (route, routed) = watch::channel(Route::Local);
         let abandoned = backend.shutdown.abandoned.clone();
@@ -108,6 +115,7 @@ impl Sidecar {
         tokio::select! {
             served = serve => served.map_err(|error| SidecarError::Stopped(error.to_string())),
             () = stop => Ok(()),
+            never = connection.prefer_first(), if self.has_fallback => match never {},
             never = backend.pool.close_idle() => match never {},
         }
     }

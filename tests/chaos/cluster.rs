@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use spanmq_api::internal::v1::PlannedBroker;
+use spanmq_client::Client;
 use spanmq_control::plan::{broker_name, named_links};
 use spanmq_model::{Event, Phase, progress};
 use tokio::time::sleep;
@@ -20,6 +21,7 @@ use crate::{
     network::{self, Node},
     operator::{FIRST_HOMES, Homes, Operator, Sizes},
     processes::{Processes, Program},
+    witness::Witness,
 };
 
 const POLL: Duration = Duration::from_millis(50);
@@ -36,6 +38,9 @@ pub struct Cluster {
     /// Consumers have been waited for a while. On a busy machine, one that pulls can work its
     /// backlog off only if the producers ease up.
     pub is_behind: Arc<AtomicBool>,
+    /// Set once the planner has been killed for good.
+    witness: Option<Witness>,
+    healed_at: Instant,
 }
 
 impl Cluster {
@@ -44,7 +49,17 @@ impl Cluster {
         let operator = Operator::new(&sizes, history.clone())?;
         let processes = Processes::new(program, folder, history.clone());
         let (homes, is_behind) = (FIRST_HOMES, Arc::default());
-        Ok(Self { history, operator, processes, sizes, homes, patience, is_behind })
+        Ok(Self {
+            history,
+            operator,
+            processes,
+            sizes,
+            homes,
+            patience,
+            is_behind,
+            witness: None,
+            healed_at: Instant::now(),
+        })
     }
 
     pub async fn start(&mut self) -> Result<()> {
@@ -53,6 +68,16 @@ impl Cluster {
             bail!("the network did not start: {why}");
         }
         Ok(())
+    }
+
+    /// From now on, `client` is the only way to learn how the network stands.
+    pub fn kill_planner(&mut self, client: Client) {
+        self.operator.stop();
+        self.witness = Some(Witness::start(client));
+    }
+
+    pub fn has_planner(&self) -> bool {
+        self.witness.is_none()
     }
 
     /// Those that the plan has, so a replica that is leaving too.
@@ -68,9 +93,12 @@ impl Cluster {
         self.nodes().into_iter().filter(|node| node.broker == broker).collect()
     }
 
-    /// As far as the operator knows.
+    /// As far as is known.
     pub fn leader(&self, broker: char) -> Option<Node> {
-        let replica = self.operator.observe().leader(&broker.to_string())?;
+        let replica = match &self.witness {
+            Some(witness) => witness.leader(&broker.to_string()),
+            None => self.operator.observe().leader(&broker.to_string()),
+        }?;
         Some(Node { broker, replica: replica as u8 })
     }
 
@@ -89,6 +117,9 @@ impl Cluster {
         }
         if let Some(node) = nodes.iter().find(|node| !self.processes.is_serving(**node)) {
             return Some(format!("{node} is down, or has not stopped"));
+        }
+        if let Some(witness) = &self.witness {
+            return witness.unsettled(self.healed_at);
         }
         for (broker, size) in &self.sizes {
             let count = nodes.iter().filter(|node| node.broker == *broker).count();
@@ -163,7 +194,10 @@ impl Cluster {
     /// Ends every fault.
     pub async fn heal(&mut self) -> Result<()> {
         network::heal().await?;
-        self.operator.start()?;
+        if self.has_planner() {
+            self.operator.start()?;
+        }
+        self.healed_at = Instant::now();
         self.processes.release()
     }
 

@@ -50,6 +50,11 @@ impl Fault {
     fn needs_whole_network(self) -> bool {
         matches!(self, Self::Wipe | Self::FlipBit | Self::Resize)
     }
+
+    /// An edit needs a planner, and so does a replica that has lost its plan with its disk.
+    fn needs_planner(self) -> bool {
+        matches!(self, Self::Wipe | Self::Resize | Self::Move | Self::AddOrRemove)
+    }
 }
 
 /// Deals faults from a shuffled deck, so that a short run has many kinds. The kinds and the times
@@ -65,6 +70,12 @@ impl Schedule {
     pub fn new(rng: Rng, kinds: &[Fault]) -> Self {
         let kinds = if kinds.is_empty() { Fault::value_variants() } else { kinds };
         Self { rng, kinds: kinds.into(), deck: Vec::new() }
+    }
+
+    /// Deals only faults that can end with no planner.
+    pub fn do_without_planner(&mut self) {
+        self.kinds.retain(|kind| !kind.needs_planner());
+        self.deck.retain(|kind| !kind.needs_planner());
     }
 
     /// Up to three faults that overlap. Returns when it is time to heal them.
@@ -208,6 +219,15 @@ async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<St
         cluster.processes.kill(*node).await?;
     }
     Ok(format!("kill -9 {}", Side::of(&killed).0))
+}
+
+/// Silences a bridge both ways, and says which.
+pub async fn cut_a_bridge(cluster: &Cluster, rng: &mut Rng) -> Result<String> {
+    let (from, to) = pick(rng, &cluster.bridges())?;
+    let [near, far] = [from, to].map(|broker| Side::of(&cluster.nodes_of(broker)).1);
+    network::cut(&near, &far).await?;
+    network::cut(&far, &near).await?;
+    Ok(format!("drop packets between {from} and {to}"))
 }
 
 fn edit(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {

@@ -11,6 +11,7 @@ mod planted;
 mod processes;
 mod round;
 mod sandbox;
+mod witness;
 mod workloads;
 
 use std::{

@@ -6,20 +6,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
+use spanmq_client::Client;
 use spanmq_model::{Event, Phase, Verdict, check, progress::Tally};
 use tempfile::TempDir;
 
 use crate::{
     calm,
     cluster::Cluster,
-    faults::{Fault, Schedule},
+    faults::{Fault, Schedule, cut_a_bridge},
     history::History,
     operator::Sizes,
     processes::Program,
-    workloads::{Workloads, mix::Mix},
+    workloads::{Workloads, connect, mix::Mix},
 };
+
+const WITNESS_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What all rounds of a run share.
 #[derive(Clone)]
@@ -39,6 +42,21 @@ pub struct Round {
 /// The replicas of the two homes. The other brokers have one each.
 pub fn sizes(b: u8, c: u8) -> Sizes {
     [('a', 1), ('b', b), ('c', c), ('d', 1)].into()
+}
+
+/// Kills the planner for good. Then the clients must get on while a bridge stays cut.
+async fn lose_planner(cluster: &mut Cluster, witness: Client, rng: &mut Rng) -> Result<()> {
+    cluster.kill_planner(witness);
+    println!("           the planner is dead for good");
+    cluster.record_fault("the planner is dead for good".into());
+    if cluster.recover().await? {
+        let what = cut_a_bridge(cluster, rng).await?;
+        println!("           {what}, until every client has got on");
+        cluster.record_fault(what);
+        let since = cluster.history.enter(Phase::Healed);
+        ensure!(cluster.wait_for_clients(since, 1).await?, "the brokers did not route around it");
+    }
+    Ok(())
 }
 
 impl Round {
@@ -88,15 +106,29 @@ impl Round {
             let workloads =
                 Workloads::start(setting.mix.parts(large_share), cluster, &mut rng).await?;
             calm::count_duplicates(cluster).await?;
-            let started = Instant::now();
+            // Every third round loses its planner halfway, in the midst of other faults.
+            let (started, loses_planner) =
+                (Instant::now(), seed.is_multiple_of(3) && kinds.is_empty());
             loop {
+                let is_due =
+                    loses_planner && cluster.has_planner() && started.elapsed() >= duration / 2;
+                let witness = match is_due {
+                    true => Some(connect("b", WITNESS_TIMEOUT, &mut rng).await?),
+                    false => None,
+                };
+                if witness.is_some() {
+                    schedule.do_without_planner();
+                }
                 schedule.episode(cluster).await?;
+                if let Some(witness) = witness {
+                    lose_planner(cluster, witness, &mut rng).await?;
+                }
                 let healed = Instant::now();
                 if !cluster.recover().await? {
                     break;
                 }
                 println!("           healed, and whole after {:.1?}", healed.elapsed());
-                if started.elapsed() >= duration {
+                if started.elapsed() >= duration && !(loses_planner && cluster.has_planner()) {
                     break;
                 }
             }

@@ -146,6 +146,7 @@ make_namespace() {
 }
 
 # start_client_pod NETWORK: `NETWORK-client`, with the CA and the admin's token. It goes with the network.
+# `place` may name a filter for its manifest.
 start_client_pod() {
   await k get "serviceaccount/$1-spanmq-admin" "configmap/$1-spanmq-ca"
   pod "$1-client" | jq --arg network "$1" --arg audience "spanmq.io/$namespace/$1" \
@@ -155,7 +156,7 @@ start_client_pod() {
     | .spec.containers[0].volumeMounts = [{name: "spanmq", mountPath: "/spanmq"}]
     | .spec.volumes = [{name: "spanmq", projected: {sources: [
         {configMap: {name: "\($network)-spanmq-ca"}}, {serviceAccountToken: {path: "token", $audience}}]}}]' |
-    k create -f -
+    "${place:-cat}" | k create -f -
 }
 
 # A client goes VIA a network's Service, or is in a pod `app-*` and goes via its sidecar.

@@ -6,11 +6,14 @@
 # shellcheck disable=SC2034,SC2054 # `run` reads it, commas and all
 scenarios=(
   install hub_and_spoke idle
-  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,observing,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages+broker_removed,volumes_grow+volume_fills,helm_test
-  sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret
-  operator_deleted operator_upgraded webhook_certificate ca_rotation replicas tokens+mesh
-  namespaced network_deleted
+  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,observing,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages,through_a_proxy,nightly_backup+broker_removed,volumes_grow,broker_cut_off+volume_fills,helm_test,teams
+  sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret,assigned_ids,own_ca
+  lease_lost+edited_webhook operator_deleted ipv6 operator_upgraded webhook_certificate ca_rotation replicas tokens+mesh
 )
+# shellcheck disable=SC2034
+node_scenarios=(workers node_dies node_replaced workers_done)
+# shellcheck disable=SC2034
+last_scenarios=(namespaced network_deleted)
 
 demo_pods=(demo-spanmq-{a,b,c,d}-0)
 # For `requests`: what the operator writes, and what it reads once in each pass over a network.
@@ -224,18 +227,18 @@ operator_deleted() {
   seq 100 | publish back demo-spanmq-a
   got_one_copy back
 
-  # The status is lost too, and the new operator takes the brokers' plan.
+  # The saved plan and the status are lost too, and the new operator takes the brokers' plan.
   subscribe again demo-spanmq-c demo-spanmq-d
   start_flow again demo-spanmq-a
   k patch bn demo --subresource status --type json --patch '[{"op": "remove", "path": "/status"}]'
-  chart --set replicas=2
+  k delete secret demo-spanmq.plan
+  chart
   await_ready demo
   # The one new plan records d's start.
   same epoch "$((epoch + 1))" "$(network demo .status.epoch)"
 
   first=$(leader)
-  k_system delete "$(k_system logs --prefix --tail=-1 -l app.kubernetes.io/component=operator |
-    sed -n 's|^\[\(pod/[^/]*\)/.*"leading".*|\1|p')"
+  k_system delete pod "$first"
   edit demo '{"spec": {"limits": {"maxBodyBytes": "1Ki"}}}'
   await_ready demo
   [[ $(leader) != "$first" ]] || fail "the lease did not change hands"
@@ -302,7 +305,7 @@ replicas() {
   for follower in "${pods[@]}"; do [[ $follower == "$old" ]] || break; done
   refused 'disruption budget' evict "$follower"
   kubectl uncordon --selector kubernetes.io/hostname
-  k_system scale deployment spanmq-operator --replicas 1
+  k_system scale deployment spanmq-operator --replicas 2
   await prints true network ha ".status.brokers.a.leader | . != null and . != \"$old\""
   await_whole ha a
 
@@ -359,7 +362,7 @@ bad_image() {
     "template": {"pod": {"spec": {"containers": [{"name": "broker", "imagePullPolicy": "Never"}]}}}}}'
   await prints ErrImageNeverPull \
     k get pod demo-spanmq-a-0 -o 'jsonpath={.status.containerStatuses[0].state.waiting.reason}'
-  await has_condition demo Progressing '^True BrokersNotReady: waiting for brokers: a$'
+  await has_condition demo Progressing '^True BrokersNotReady: waiting for brokers: a; .*cannot get its image; a rollout waits'
   restore_demo
   same "the other pods" "$before" "$(lives "${demo_pods[@]:1}")"
 }
@@ -392,5 +395,5 @@ network_deleted() {
   await prints "" names statefulsets,services,pods,endpointslices,controllerrevisions demo
   same "retained claims" "$claims" "$(names pvc demo)"
   kubectl delete namespace "$namespace" "$system" --timeout="${patience}s"
-  kubectl delete crd brokernetworks.spanmq.io
+  kubectl delete crd {brokernetworks,destinations}.spanmq.io
 }

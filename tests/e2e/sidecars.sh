@@ -6,7 +6,7 @@
 try_pod() { pod "$@" | k create --dry-run=server -o json -f -; }
 
 # gets_sidecar LABEL=VALUE...
-gets_sidecar() { try_pod app "$@" | jq -e '.spec.initContainers[-1].name == "spanmq-sidecar"'; }
+gets_sidecar() { try_pod app "$@" | jq -e '.spec.initContainers[0].name == "spanmq-sidecar"'; }
 
 injection() {
   local admitted
@@ -20,17 +20,17 @@ injection() {
   same "a pod that is admitted twice" "$(jq -S .spec <<<"$admitted")" \
     "$(k create --dry-run=server -o json -f - <<<"$admitted" | jq -S .spec)"
 
-  # A Job finds its sidecar listening, after its own init container, and is not kept alive by it.
+  # A Job and its own init container find the sidecar listening, and the Job is not kept alive by it.
   pod job inject=demo | jq '{apiVersion: "batch/v1", kind: "Job", metadata: {name: "job"}, spec: {
     backoffLimit: 0, template: {metadata: {labels: .metadata.labels}, spec: (.spec | {
       restartPolicy: "Never",
-      initContainers: [.containers[0] + {name: "first", args: ["--version"]}],
+      initContainers: [.containers[0] + {name: "first", args: ["pub", "queue:jobs", "begun"]}],
       containers: [.containers[0] + {args: ["pub", "queue:jobs", "done"]}]})}}}' | k create -f -
   k wait --for=condition=Complete --timeout="${patience}s" job/job
-  same "init containers and their exit codes" 'first 0, spanmq-sidecar 0' \
+  same "init containers and their exit codes" 'spanmq-sidecar 0, first 0' \
     "$(k get pods -l job-name=job -o json |
       jq -r '[.items[].status.initContainerStatuses[] | "\(.name) \(.state.terminated.exitCode)"] | join(", ")')"
-  same queue "done" "$(in_pod demo-spanmq sub queue:jobs --count 1 </dev/null)"
+  same queue $'begun\ndone' "$(in_pod demo-spanmq sub queue:jobs --count 2 </dev/null)"
   k delete job job
 }
 

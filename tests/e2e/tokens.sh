@@ -9,7 +9,9 @@ as_account() {
     --server-name "keys-spanmq.$namespace.svc" -s "${forwarded:?}"
 }
 
-has_keys() { network keys .status.plan | base64 -d | grep -aq '[RE]S256'; }
+has_keys() {
+  k get secret keys-spanmq.plan -o json | jq -r '.data[]' | base64 -d | gunzip | grep -ac '[RE]S256'
+}
 has_no_keys() { ! has_keys; }
 policy() { k get networkpolicy keys-spanmq -o json | jq -c "$1"; }
 

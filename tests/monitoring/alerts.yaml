@@ -49,10 +49,28 @@ tests:
       - {series: 'spanmq_operator_attached{network="well", pod="0"}', values: '0x70'}
       - {series: 'spanmq_operator_attached{network="well", pod="1"}', values: '1x70'}
       - {series: 'spanmq_operator_attached{network="ill"}', values: '0x70'}
+      - {series: 'spanmq_network_problem{network="ill", reason="ReplicaDown"}', values: '1x70'}
+      - {series: 'spanmq_network_problem{network="ill", reason="Unschedulable"}', values: '1x70'}
+      - {series: 'spanmq_network_problem{network="ill", reason="RolloutHeld"}', values: '1x70'}
+      - {series: 'spanmq_network_problem{network="ill", reason="SharedZone"}', values: '1x70'}
+      - {series: 'spanmq_network_problem{network="ill", reason="Restarted"}', values: '1x70'}
+      - {series: 'spanmq_network_ready_brokers{network="well"}', values: '1x70'}
+      - {series: 'spanmq_network_ready_brokers{network="ill"}', values: '0x70'}
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 65m
-        exp_samples: [{labels: "{}", value: 15}]
+        exp_samples: [{labels: "{}", value: 21}]
       - expr: ALERTS{alertstate="firing", broker!="ill", network!="ill"}
         eval_time: 65m
         exp_samples: []
+  # Every broker of a network vanishes. That is a fault unless an operator is there, and says nothing.
+  - interval: 1m
+    input_series:
+      - {series: 'spanmq_leading{network="gone"}', values: '1x10 stale'}
+      - {series: 'spanmq_leading{network="well"}', values: '1x40'}
+      - {series: 'spanmq_operator_leading', values: '1x20 stale'}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 19m, exp_samples: []}
+      - expr: count by (alertname, network) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{alertname="SpanmqNoBroker", network="gone"}', value: 1}]

@@ -14,6 +14,7 @@ mod duplicates;
 mod flow;
 mod gaps;
 mod harness;
+mod leaving;
 mod limits;
 mod moving;
 mod names;

@@ -101,8 +101,7 @@ async fn under_traffic(
     tokio::join!(produce, consume, disturb);
 }
 
-async fn silence_a_link(shape: Shape, gaps: Gaps) {
-    let network = Cabled::start(shape).await;
+async fn silence_a_link(network: Cabled, gaps: Gaps) {
     let server = network.servers("c");
     under_traffic(network.client("c").await, gaps, async |arrived| {
         eventually(CHEAPEST.into(), async || links(&server).await).await;
@@ -117,12 +116,23 @@ async fn silence_a_link(shape: Shape, gaps: Gaps) {
 
 #[tokio::test]
 async fn a_silent_link_is_replaced_and_what_was_in_flight_is_resent() {
-    silence_a_link(triangle(), Gaps::None).await;
+    silence_a_link(Cabled::start(triangle()).await, Gaps::None).await;
+}
+
+#[tokio::test]
+async fn a_silent_link_is_replaced_with_no_operator() {
+    let network = Cabled::start(triangle()).await;
+    network.lose_operator();
+    silence_a_link(network, Gaps::None).await;
 }
 
 #[tokio::test]
 async fn a_silent_link_from_a_replicated_broker_is_replaced() {
-    silence_a_link(triangle().replicas("a", 3).replicas("b", 3), Gaps::Allowed).await;
+    silence_a_link(
+        Cabled::start(triangle().replicas("a", 3).replicas("b", 3)).await,
+        Gaps::Allowed,
+    )
+    .await;
 }
 
 async fn stop_the_broker_in_transit(shape: Shape) {

@@ -6,7 +6,9 @@ use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::harness::{Frozen, Process, Project, copy_folder, eventually, signal};
+use crate::harness::{
+    Cabled, Frozen, Process, Project, Shape, copy_folder, eventually, signal, spanmq,
+};
 
 /// b is between the others. It is the home of `queue:b`, and sends the rest through its outbox.
 const MANIFEST: &str = "
@@ -168,4 +170,18 @@ async fn a_crash_at_any_moment_of_a_start_is_no_loss() {
     dev.terminate();
     let log = dev.exit().await.stderr;
     assert!(!log.contains("came back with"), "{log}");
+}
+
+#[tokio::test]
+async fn a_broker_that_has_held_nothing_needs_no_forget() {
+    let mut network = Cabled::start(Shape::chain()).await;
+    network.kill("c", 0).await;
+    fs::remove_dir_all(network.folder_of("c", 0)).unwrap();
+    network.revive("c", 0);
+    network.settled().await;
+    let observed = network.observe();
+    assert_eq!(observed.faults(observed.sent.as_ref().unwrap()), []);
+    assert!(
+        spanmq(&network.servers("c"), "doctor").exit().await.text().starts_with("nothing is wrong")
+    );
 }

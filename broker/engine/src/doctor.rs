@@ -6,11 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use spanmq_api::{
     Kind, Pattern,
     internal::v1::{Answer, Overview, PlannedBroker},
-    v1::{Cause, DiagnoseResponse, Finding},
+    v1::{Cause, DiagnoseResponse, Finding, Replica},
 };
 use spanmq_home::examination::finding;
 
-use crate::plan::{BrokerId, Wiring};
+use crate::plan::{BrokerId, Wiring, next_hops};
 
 /// Keeps a response to the size that a gRPC client accepts, though each finding quotes a selector.
 const MAX_FINDINGS: usize = 100;
@@ -32,9 +32,10 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
     let epochs = answers.values().map(|answer| answer.epoch);
     let latest = epochs.chain(case.overview.as_ref().map(|it| it.epoch)).max().unwrap_or(0);
     let mut findings = of_operator(wiring, case);
+    findings.extend(of_replicas(wiring, case.overview.as_ref(), &answers));
     for broker in wiring.plan().brokers.iter().filter(|broker| !broker.forgotten) {
         findings.extend(match answers.get(&broker.id) {
-            None => Some(silent(wiring, case, broker)),
+            None => Some(silent(wiring, case, &answers, broker)),
             Some(answer) => (answer.epoch < latest).then(|| lagging(broker, answer.epoch, latest)),
         });
     }
@@ -71,17 +72,82 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
         let problem = format!("{filter} has no consumer");
         findings.push(finding(Cause::NoConsumer, "", Some(filter), problem, fix));
     }
-    findings.sort_by_key(|finding| finding.cause);
-    omitted = omitted.saturating_add(findings.len().saturating_sub(MAX_FINDINGS) as u64);
-    findings.truncate(MAX_FINDINGS);
+    omitted = omitted.saturating_add(keep_worst(&mut findings));
     DiagnoseResponse { findings, omitted }
+}
+
+/// Puts the most serious first, and returns how many it has left out.
+pub(crate) fn keep_worst(findings: &mut Vec<Finding>) -> u64 {
+    // Causes are numbered from the most serious, but for these.
+    findings.sort_by_key(|finding| match finding.cause() {
+        Cause::ReplicaDown | Cause::Unschedulable => (Cause::StoreLost as i32, finding.cause),
+        Cause::RolloutHeld | Cause::VolumeNearlyFull => (Cause::DiskFull as i32, finding.cause),
+        _ => (finding.cause, 0),
+    });
+    findings.drain(findings.len().min(MAX_FINDINGS)..).count() as u64
+}
+
+/// A broker's replicas: where the operator sees them run, and how their leader finds them.
+pub(crate) fn members(
+    broker: &PlannedBroker,
+    overview: Option<&Overview>,
+    answer: Option<&Answer>,
+) -> Vec<Replica> {
+    let placed = overview.and_then(|it| it.brokers.iter().find(|it| it.name == broker.name));
+    let in_step = answer.map(|it| &it.in_step).filter(|it| !it.is_empty());
+    let member = |number: usize| Replica {
+        in_step: in_step.map(|replicas| replicas.contains(&(number as u32))),
+        ..placed.and_then(|it| it.members.get(number)).cloned().unwrap_or_default()
+    };
+    (0..broker.replicas.len().max(1)).map(member).collect()
+}
+
+/// What the operator has found in the cluster, and the other replicas that their leaders miss.
+pub(crate) fn of_replicas(
+    wiring: &Wiring,
+    overview: Option<&Overview>,
+    answers: &Answers,
+) -> Vec<Finding> {
+    let seen = overview.map_or(&[][..], |it| &it.findings);
+    let is_explained = |pod: &str| {
+        let explains =
+            |it: &Finding| matches!(it.cause(), Cause::ReplicaDown | Cause::Unschedulable);
+        seen.iter().any(|it| it.pod == pod && explains(it))
+    };
+    let mut findings = seen.to_vec();
+    for broker in &wiring.plan().brokers {
+        let members = members(broker, overview, answers.get(&broker.id));
+        for (number, (planned, member)) in broker.replicas.iter().zip(members).enumerate() {
+            if member.in_step != Some(false) || planned.leaving || is_explained(&member.pod) {
+                continue;
+            }
+            let (name, Replica { pod, node, .. }) = (&broker.name, member);
+            let place = if node.is_empty() {
+                String::new()
+            } else {
+                format!(" (pod {pod} on node {node})")
+            };
+            let problem = format!(
+                "replica {number} of broker {name}{place} does not answer its leader, or has yet to catch up"
+            );
+            let fix = "see that it runs and reaches the others; until then the broker survives one failure fewer";
+            findings.push(Finding {
+                pod,
+                node,
+                ..finding(Cause::ReplicaDown, name, None, problem, fix)
+            });
+        }
+    }
+    findings
 }
 
 /// From a replica that reaches no leader, and so no other broker.
 pub fn verdict_without_leader(wiring: &Wiring, case: &Case) -> DiagnoseResponse {
     let (name, replicas) = (wiring.my_name(), wiring.replicas().len());
     let lost = lost_quorum(name, replicas, healthy_replicas(case, wiring.me()));
-    DiagnoseResponse { findings: [vec![lost], of_operator(wiring, case)].concat(), omitted: 0 }
+    let replicas = of_replicas(wiring, case.overview.as_ref(), &Answers::new());
+    let mut findings = [vec![lost], replicas, of_operator(wiring, case)].concat();
+    DiagnoseResponse { omitted: keep_worst(&mut findings), findings }
 }
 
 /// How many working replicas a broker has, if the operator says that they are too few.
@@ -99,12 +165,18 @@ fn lost_quorum(name: &str, replicas: usize, healthy: Option<u32>) -> Finding {
     finding(Cause::QuorumLost, name, None, problem, fix)
 }
 
-fn silent(wiring: &Wiring, case: &Case, broker: &PlannedBroker) -> Finding {
+fn silent(wiring: &Wiring, case: &Case, answers: &Answers, broker: &PlannedBroker) -> Finding {
     let (name, asker, filter) = (&broker.name, wiring.my_name(), case.filter.as_ref());
     if let Some(healthy) = healthy_replicas(case, broker.id) {
         return lost_quorum(name, broker.replicas.len(), Some(healthy));
     }
-    let fix = "see that it runs, and that `spanmq topology` shows its bridges up";
+    let nearer = next_hops(wiring.tree(), broker.id).remove(&wiring.me());
+    let fix = &match nearer.filter(|it| !answers.contains_key(it)).map(|it| wiring.name(it)) {
+        Some(nearer) => {
+            format!("it lies beyond broker {nearer}: bring that one back, or add a link round it")
+        }
+        None => "see that it runs, and that `spanmq topology` shows its bridges up".into(),
+    };
     if !wiring.policy().may_be_home(broker.id, filter) {
         let problem =
             format!("broker {name} is out of reach of broker {asker}, and so are its clients");
@@ -130,8 +202,7 @@ fn of_operator(wiring: &Wiring, case: &Case) -> Vec<Finding> {
     let Some(overview) = &case.overview else {
         let name = wiring.my_name();
         let problem = format!(
-            "broker {name} does not reach the operator: traffic goes on, but edits, moves and \
-             routing around a dead link wait"
+            "broker {name} does not reach the operator: traffic goes on, but edits and moves wait"
         );
         let fix = "see that the operator runs; the broker's log says why it is not attached";
         return vec![finding(Cause::OperatorUnreachable, name, None, problem, fix)];

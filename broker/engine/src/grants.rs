@@ -6,11 +6,15 @@ use foldhash::HashMap;
 use spanmq_api::{
     Error, Pattern, Reason,
     checks::check_label,
-    v1::{BrowseQueueRequest, RedriveQueueRequest},
+    v1::{BrowseQueueRequest, RedriveQueueRequest, TraceResponse},
 };
 use spanmq_home::access::{Access, Account, Grants};
 
-use crate::{io::ClientId, plan::Wiring, relay::Call};
+use crate::{
+    io::{ClientId, Question},
+    plan::Wiring,
+    relay::Call,
+};
 
 #[derive(Default)]
 pub struct ClientGrants {
@@ -48,8 +52,29 @@ impl ClientGrants {
     }
 
     /// The port's guard has checked this too, but the request may come long after its headers.
-    pub fn check_admin(&self, client: ClientId) -> Result<(), Error> {
-        self.of(client)?.map_or(Ok(()), Grants::check_admin)
+    pub fn check_question(&self, client: ClientId, question: &Question) -> Result<(), Error> {
+        let Some(grants) = self.of(client)? else { return Ok(()) };
+        if let Question::Trace(_) = question {
+            grants.check_manages_any()
+        } else {
+            grants.check_admin()
+        }
+    }
+
+    /// A team may trace a message that has been in one of its own destinations.
+    pub fn check_trace(&self, client: ClientId, trace: &TraceResponse) -> Result<(), Error> {
+        let Some(grants) = self.of(client)?.filter(|_| !trace.hops.is_empty()) else {
+            return Ok(());
+        };
+        let mut places = trace.hops.iter().filter_map(|hop| hop.destination.parse().ok());
+        if grants.check_admin().is_ok() || places.any(|place| grants.manages(&place, "")) {
+            return Ok(());
+        }
+        let message = format!(
+            "no rule in spec.access lets {} manage where that message went",
+            grants.account
+        );
+        Err(Error::new(Reason::PermissionDenied, message))
     }
 
     /// Checks as much of a call as can be told here, and returns the account for its home to
@@ -64,18 +89,17 @@ impl ClientGrants {
                 check_label("commit ID", &commit.id)?;
                 grants.own_id(&mut commit.id);
             }
-            Call::BrowseQueue(BrowseQueueRequest { destination, .. })
-            | Call::RedriveQueue(RedriveQueueRequest { destination, .. }) => {
-                grants.check_admin()?;
-                grants.check_consume(&destination.parse()?)?;
+            Call::BrowseQueue(BrowseQueueRequest { destination, durable, .. })
+            | Call::RedriveQueue(RedriveQueueRequest { destination, durable, .. }) => {
+                grants.check_browse(&destination.parse()?, durable)?;
             }
+            Call::PurgeQueue(it) => grants.check_purge(&it.destination.parse()?, &it.durable)?,
+            Call::ListQueues(_) => grants.check_manages_any()?,
             // Each may touch any queue or durable subscription.
             Call::BackUp(_) => grants.check_admin().and_then(|()| grants.check_consumes_all())?,
             Call::Restore(_) => grants.check_admin().and_then(|()| grants.check_publishes_all())?,
             Call::Ack(_) | Call::Nack(_) | Call::Extend(_) => {}
-            Call::ListQueues(_) | Call::PurgeQueue(_) | Call::DeleteQueue(_) => {
-                grants.check_admin()?
-            }
+            Call::DeleteQueue(_) => grants.check_admin()?,
         }
         Ok(grants.account.to_string())
     }

@@ -2,7 +2,7 @@
 
 use spanmq_api::{
     Error, Pattern, Reason,
-    internal::v1::Packet,
+    internal::v1::{Overview, Packet},
     v1::{
         ConsumeRequest, ConsumeResponse, DiagnoseResponse, ListClientsResponse, ProduceRequest,
         ProduceResponse, StatsResponse, Subscribe, TopologyResponse, TraceResponse,
@@ -100,7 +100,8 @@ impl Effects {
 #[derive(Clone, Debug)]
 pub enum Question {
     Stats(Option<Pattern>),
-    Topology,
+    /// With what the operator sees, if it has answered.
+    Topology(Option<Overview>),
     /// A message's ID.
     Trace(String),
     Diagnose(Case),

@@ -31,6 +31,8 @@ pub enum PlanError {
 pub struct Wiring {
     plan: Plan,
     policy: Policy,
+    /// The plan's bridges, until the engine routes around some.
+    tree: Vec<Link>,
     next_hops: BTreeMap<BrokerId, BrokerId>,
 }
 
@@ -59,7 +61,21 @@ impl Wiring {
         {
             return Err(PlanError::Malformed(error.to_string()));
         }
-        Ok(Self { next_hops: next_hops(&plan.bridges, me), plan, policy })
+        let (next_hops, tree) = (next_hops(&plan.bridges, me), plan.bridges.clone());
+        Ok(Self { plan, policy, tree, next_hops })
+    }
+
+    pub fn tree(&self) -> &[Link] {
+        &self.tree
+    }
+
+    pub(crate) fn reroute(&mut self, tree: Vec<Link>) {
+        (self.next_hops, self.tree) = (next_hops(&tree, self.me()), tree);
+    }
+
+    /// Whether the operator has found that another broker would serve this one's clients better.
+    pub fn is_cut_off(&self) -> bool {
+        self.planned().is_some_and(|broker| broker.cut_off)
     }
 
     pub fn policy(&self) -> &Policy {
@@ -143,9 +159,9 @@ impl Wiring {
     }
 }
 
-/// The tree, and the avoided links. Those carry no messages, and only show when they work again.
+/// The bridges, and the links that are kept ready to take their place.
 fn dialled(plan: &Plan) -> impl Iterator<Item = &Link> {
-    plan.bridges.iter().chain(&plan.avoided)
+    plan.bridges.iter().chain(&plan.spares).chain(&plan.avoided)
 }
 
 /// For each broker that `tree` joins to `from`, the first step towards it.

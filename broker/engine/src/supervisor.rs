@@ -4,6 +4,7 @@
 use spanmq_api::{
     Error,
     internal::v1::{Answer, Lane, Packet, Query, Report, envelope::Body, query::Question},
+    timestamp,
 };
 use spanmq_home::{Home, clock_step::ClockStep};
 use spanmq_store::Job;
@@ -45,6 +46,9 @@ pub struct Supervisor {
     is_stopping: bool,
     /// Which of the broker's replicas runs it.
     replica: u32,
+    /// The voters that have caught up with that one.
+    in_step: Vec<u32>,
+    started_at: u64,
 }
 
 impl Supervisor {
@@ -70,6 +74,8 @@ impl Supervisor {
             ticked_at: 0,
             is_stopping: false,
             replica: 0,
+            in_step: Vec::new(),
+            started_at: now,
         }
     }
 
@@ -120,7 +126,7 @@ impl Supervisor {
                 let finished = sender.state.store().end_write(finished)?;
                 self.run_ledger(|ledger, out| ledger.written(out, finished))?;
             }
-            Input::Ask { client, question } => match cx.grants.check_admin(client) {
+            Input::Ask { client, question } => match cx.grants.check_question(client, &question) {
                 Ok(()) => queries.ask(&mut cx.network, client, question),
                 Err(error) => cx.effects.close(client, Some(error)),
             },
@@ -158,6 +164,7 @@ impl Supervisor {
     #[inline(never)]
     pub fn poll(&mut self, now: u64) -> Result<Option<Job>, Fatal> {
         self.set_time(now);
+        self.cx.network.follow_links();
         let mut retry_blocked = now >= self.ticked_at + TICK_MS;
         if retry_blocked {
             self.tick(now)?;
@@ -195,7 +202,7 @@ impl Supervisor {
         self.ticked_at = now;
         cx.network.tick();
         fan_out.tick(&cx.network);
-        queries.tick(cx.network.wiring(), &mut cx.effects, now);
+        queries.tick(cx);
         for client in eviction.overdue(cx.network.wiring(), &mut cx.effects, now) {
             self.handle(Input::Disconnected { client }, now)?;
         }
@@ -239,9 +246,7 @@ impl Supervisor {
                     Body::Appended(it) => {
                         receiver.serve(cx, fan_out, |r, cx, _| r.settle(cx, &it))?
                     }
-                    Body::Answer(it) => {
-                        cx.effects.0.extend(queries.answered(cx.network.wiring(), from, *it))
-                    }
+                    Body::Answer(it) => queries.answered(cx, from, *it),
                     Body::Query(query) => self.answer(from, query)?,
                     body => sender.run(cx, fan_out, |s, cx, f| s.received(cx, f, from, body))?,
                 },
@@ -262,7 +267,9 @@ impl Supervisor {
             Some(Question::Forget(_)) if share.found => sender.state.store().accept_loss(),
             _ => {}
         }
-        let answer = Answer { id, replica: self.replica, epoch: cx.wiring().plan().epoch, ..share };
+        let (epoch, in_step) = (cx.wiring().plan().epoch, self.in_step.clone());
+        let leading_since = Some(timestamp(cx.clock_step.wall_ms(self.started_at)));
+        let answer = Answer { id, replica: self.replica, epoch, in_step, leading_since, ..share };
         cx.network.send(asker, Lane::Control, Body::Answer(answer.into()));
         Ok(())
     }
@@ -308,6 +315,20 @@ impl Supervisor {
     /// Sets the count of refused calls. The driver keeps it, since it refuses bad tokens itself.
     pub fn set_refused(&mut self, total: u64) {
         self.cx.telemetry.stats.total.refused = total;
+    }
+
+    pub fn set_in_step(&mut self, replicas: &[u32]) {
+        replicas.clone_into(&mut self.in_step);
+    }
+
+    pub fn reaches(&self, broker: BrokerId) -> bool {
+        self.cx.network.is_reachable(broker)
+    }
+
+    /// The home of what a producer has last published.
+    pub fn home_of_producer(&self, client: ClientId) -> Option<BrokerId> {
+        let destination = self.receiver.client(client)?.destination.parse().ok()?;
+        Some(self.wiring().policy().home_of(&destination))
     }
 
     /// Whether anything is held, or sent and not yet acknowledged.

@@ -11,7 +11,11 @@ use spanmq_api::{
     checks::invalid,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
 };
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
+use tonic::codegen::http::uri::Authority;
 
 use crate::call::{Call, Reply};
 
@@ -51,13 +55,24 @@ pub trait Backend: Send + Sync {
     fn identify<'a>(
         &'a self,
         _token: Option<&'a str>,
-        _needs_admin: bool,
+        _needs: Standing,
     ) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
         Box::pin(async { Ok(None) })
     }
 
     /// Hears that the port has refused access to the client at this address.
     fn record_refusal(&self, _error: &Error, _address: &str) {}
+}
+
+/// What an account must be, to make a call at all.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Standing {
+    /// It has some grant.
+    #[default]
+    Admitted,
+    /// It manages some destinations, or is an admin.
+    Manager,
+    Admin,
 }
 
 /// Who has opened a stream or made a call.
@@ -68,6 +83,12 @@ pub struct Caller {
     pub bearer: Option<Bearer>,
     /// When a call's reply must leave, to arrive before its caller gives up.
     pub deadline: Option<Instant>,
+    /// The address that the client has dialled.
+    pub dialled: Option<Authority>,
+    /// It has said that it knows another.
+    pub has_alternatives: bool,
+    /// Closes its connection, so that it dials again.
+    pub hang_up: Arc<Notify>,
 }
 
 /// Whose a token is, and until when.

@@ -8,7 +8,7 @@ mod port;
 mod unpack;
 
 pub use self::{
-    backend::{Backend, Bearer, Caller, Messages, first_request},
+    backend::{Backend, Bearer, Caller, Messages, Standing, first_request},
     call::{Call, Reply},
     port::Route,
     unpack::deliveries,

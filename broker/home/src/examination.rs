@@ -85,5 +85,6 @@ pub fn finding(
     fix: &str,
 ) -> Finding {
     let destination = about.map(ToString::to_string).unwrap_or_default();
-    Finding { cause: cause.into(), broker: broker.into(), destination, problem, fix: fix.into() }
+    let (cause, broker, fix) = (cause.into(), broker.into(), fix.into());
+    Finding { cause, broker, destination, problem, fix, ..Finding::default() }
 }

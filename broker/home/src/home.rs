@@ -14,7 +14,7 @@ use crate::{
     admin::{
         backup, commands,
         doctor::Doctor,
-        gauges::QueueGauges,
+        gauges::{self, QueueGauges},
         redrive::{self, Redrives},
     },
     clock_step::ClockStep,
@@ -124,7 +124,7 @@ impl Home {
             Request::Redrive(it) => redrives.begin(cx, route, &it, account)?,
             Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
             Request::Transaction(it) => answer = Some(Commit { cx, delivery, account }.run(it)?),
-            Request::List(it) => answer = Some(commands::list(cx, delivery, &it)?),
+            Request::List(it) => answer = Some(commands::list(cx, delivery, &it, account)?),
             Request::Browse(it) => answer = Some(commands::browse(cx, &it)?),
             Request::Purge(it) => answer = Some(commands::purge(cx, delivery, &it)?),
             Request::Delete(it) => answer = Some(commands::delete(cx, delivery, &it)?),
@@ -310,6 +310,10 @@ impl Home {
     /// How long to wait between looks at every queue, so that they take a small share of the time.
     pub fn scan_pause_ms(&self) -> u64 {
         scan_pause_ms(&self.cx)
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        gauges::is_disk_full(&self.cx)
     }
 
     pub fn gauges(&self) -> QueueGauges {

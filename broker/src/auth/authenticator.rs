@@ -7,7 +7,7 @@ use ring::digest::SHA256;
 use spanmq_api::{
     Error, Reason, internal::v1::TokenQuery, limits::MAX_TOKEN_BYTES, token_audience, unavailable,
 };
-use spanmq_front::Bearer;
+use spanmq_front::{Bearer, Standing};
 use spanmq_home::access::{Access, Account, digest};
 
 use super::{
@@ -56,7 +56,7 @@ impl Authenticator {
     pub async fn identify(
         &self,
         token: Option<&str>,
-        needs_admin: bool,
+        needs: Standing,
     ) -> Result<Option<Bearer>, Error> {
         // A call that is let in with no plan could hold its request back until there is one.
         let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
@@ -72,8 +72,10 @@ impl Authenticator {
         let known = self.check(token, network, access).await?;
         let grants = access.grants_of(known.account.clone());
         grants.check_admitted()?;
-        if needs_admin {
-            grants.check_admin()?;
+        match needs {
+            Standing::Admitted => {}
+            Standing::Manager => grants.check_manages_any()?,
+            Standing::Admin => grants.check_admin()?,
         }
         Ok(Some(known.bearer()))
     }
@@ -102,7 +104,7 @@ impl Authenticator {
         if ring::digest::digest(&SHA256, token.as_bytes()).as_ref() == access.metrics_token_sha256 {
             return true;
         }
-        let Err(error) = self.identify(Some(token), true).await else { return true };
+        let Err(error) = self.identify(Some(token), Standing::Admin).await else { return true };
         if error.reason() != Reason::Unavailable {
             let message =
                 format!("a scrape's token is not the metrics token or an admin's: {error}");

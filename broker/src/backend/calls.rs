@@ -31,6 +31,8 @@ const MAX_RECEIVED: u32 = 1_000;
 const FORGET_WITHIN: Duration = Duration::from_secs(20);
 const FORGET_POLL: Duration = Duration::from_millis(100);
 const OVERVIEW_WITHIN: Duration = Duration::from_secs(2);
+/// A topology can do without the operator, so it waits less.
+const PLACES_WITHIN: Duration = Duration::from_millis(500);
 
 /// Serves the client port from this process's engine.
 pub struct EngineBackend {
@@ -39,6 +41,8 @@ pub struct EngineBackend {
     pub status: SharedStatus,
     pub operator: OperatorClient,
     pub clock: Clock,
+    /// The name of the Service that leads to any broker.
+    pub network_service: String,
 }
 
 /// An empty one stands for every destination.
@@ -52,7 +56,7 @@ fn mismatched() -> Error {
 
 impl EngineBackend {
     pub(super) fn session(&self, caller: Caller) -> Session {
-        Session::new(&self.engine, &self.auth, caller)
+        Session::new(&self.engine, &self.auth, caller, &self.network_service)
     }
 
     pub(super) async fn answer(&self, caller: Caller, call: Call) -> Result<Reply, Error> {
@@ -61,7 +65,7 @@ impl EngineBackend {
                 return produce::publish(self.session(caller), it).await.map(Reply::Publish);
             }
             Call::Stats(it) => Question::Stats(filter(&it.destination)?),
-            Call::Topology(_) => Question::Topology,
+            Call::Topology(_) => Question::Topology(self.overview(PLACES_WITHIN).await),
             Call::Trace(it) => parse_message_id(&it.id).map(|_| Question::Trace(it.id))?,
             Call::ListClients(_) => Question::Clients,
             Call::QuitClient(it) => check_label("id", &it.id).map(|()| Question::Quit(it.id))?,
@@ -69,7 +73,7 @@ impl EngineBackend {
             Call::Diagnose(it) => {
                 let filter = filter(&it.destination)?;
                 let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
-                let case = Case { filter, overview: self.overview(&wiring.plan().network).await };
+                let case = Case { filter, overview: self.overview(OVERVIEW_WITHIN).await };
                 let is_refusing = matches!(*self.status.route.borrow(), Route::Refuse(_));
                 if is_refusing && !wiring.replicas().is_empty() {
                     return Ok(Reply::Diagnose(doctor::verdict_without_leader(&wiring, &case)));
@@ -147,9 +151,10 @@ impl EngineBackend {
         session.call(input, false).await
     }
 
-    async fn overview(&self, network: &str) -> Option<Overview> {
-        let (mut operator, network) = (self.operator.get()?, network.into());
-        let answer = timeout(OVERVIEW_WITHIN, operator.oversee(OverseeRequest { network })).await;
+    async fn overview(&self, within: Duration) -> Option<Overview> {
+        let (mut operator, network) =
+            (self.operator.get()?, self.status.plan()?.plan().network.clone());
+        let answer = timeout(within, operator.oversee(OverseeRequest { network })).await;
         Some(answer.ok()?.ok()?.into_inner())
     }
 

@@ -44,7 +44,7 @@ async fn read(
     let (address, subscribe) = (caller.address.clone(), subscribe.into());
     let (failures, responder) = (responses.downgrade(), Responder::Consumer(responses));
     let input = Input::ConsumerConnected { client, address, subscribe };
-    engine.send(Command::Open { client, responder, input, unsafe_to_repeat: false }).await;
+    engine.send(session.open(responder, input, false)).await;
     let token = session.token();
     let expire = async {
         let Some(token) = &token else { return };

@@ -13,7 +13,7 @@ use spanmq_api::{
     limits::DEFAULT_MAX_BODY_BYTES,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
 };
-use spanmq_front::{Backend, Bearer, Call, Caller, Messages, Reply};
+use spanmq_front::{Backend, Bearer, Call, Caller, Messages, Reply, Standing};
 
 pub use self::calls::EngineBackend;
 
@@ -45,9 +45,9 @@ impl Backend for EngineBackend {
     fn identify<'a>(
         &'a self,
         token: Option<&'a str>,
-        needs_admin: bool,
+        needs: Standing,
     ) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
-        Box::pin(self.auth.identify(token, needs_admin))
+        Box::pin(self.auth.identify(token, needs))
     }
 
     fn record_refusal(&self, error: &Error, address: &str) {

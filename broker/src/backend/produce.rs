@@ -36,7 +36,7 @@ pub fn open(
     let ((responses, outgoing), window) = (mpsc::unbounded_channel(), ReadWindow::new());
     let responder = Responder::Producer(responses, window.clone());
     let input = Input::ProducerConnected { client, address };
-    session.engine.notify(Command::Open { client, responder, input, unsafe_to_repeat });
+    session.engine.notify(session.open(responder, input, unsafe_to_repeat));
     let session = Arc::new(session);
     let reader = match session.token() {
         Some(token) => tokio::spawn(read_within(token, session.clone(), requests, window.clone())),

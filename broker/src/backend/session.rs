@@ -10,7 +10,7 @@ use tokio::{sync::oneshot, time::sleep};
 
 use crate::{
     auth::{Authenticator, EXPIRED, GRACE, StreamToken},
-    inbox::{Command, EngineHandle, Responder, cut_short},
+    inbox::{Command, EngineHandle, Mobility, Responder, cut_short},
 };
 
 /// Dropping it tells the engine that the client has gone. A stream's reader shares it with the
@@ -18,17 +18,35 @@ use crate::{
 pub struct Session {
     pub client: ClientId,
     pub caller: Caller,
+    mobility: Mobility,
     pub engine: EngineHandle,
     auth: Arc<Authenticator>,
 }
 
 impl Session {
-    pub fn new(engine: &EngineHandle, auth: &Arc<Authenticator>, caller: Caller) -> Self {
+    pub fn new(
+        engine: &EngineHandle,
+        auth: &Arc<Authenticator>,
+        caller: Caller,
+        network_service: &str,
+    ) -> Self {
         let client = engine.new_client();
         if let Some(account) = caller.bearer.as_ref().and_then(|it| Account::new(&it.account)) {
             engine.notify(Command::Input(Input::Identified { client, account }));
         }
-        Self { client, caller, engine: engine.clone(), auth: auth.clone() }
+        let host = caller.dialled.as_ref().and_then(|it| it.host().split('.').next());
+        let mobility = match host == Some(network_service) {
+            true => Mobility::ViaService(caller.hang_up.clone()),
+            false if caller.has_alternatives => Mobility::HasAlternatives,
+            false => Mobility::Pinned,
+        };
+        Self { client, caller, mobility, engine: engine.clone(), auth: auth.clone() }
+    }
+
+    /// The command that brings its first input.
+    pub fn open(&self, responder: Responder, input: Input, unsafe_to_repeat: bool) -> Command {
+        let (client, mobility) = (self.client, self.mobility.clone());
+        Command::Open { client, responder, input, unsafe_to_repeat, mobility }
     }
 
     pub fn notify(&self, input: Input) {
@@ -53,7 +71,7 @@ impl Session {
             matches!(&input, Input::Call { call, .. } if matches!(**call, Call::Receive(_)));
         let (sender, mut reply) = oneshot::channel();
         let (client, responder) = (self.client, Responder::Call(sender));
-        self.engine.send(Command::Open { client, responder, input, unsafe_to_repeat }).await;
+        self.engine.send(self.open(responder, input, unsafe_to_repeat)).await;
         let overdue = async {
             self.caller.bearer.as_ref()?.expired().await;
             sleep(if receives { Duration::ZERO } else { GRACE }).await;

@@ -13,9 +13,11 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+use super::cut_off::{CUT_OFF, CutOff};
 use crate::{
     auth::Refusals,
     bridge::Bridges,
+    control::OperatorClient,
     inbox::{Command, Inbox, Responders},
     process::Process,
 };
@@ -61,6 +63,8 @@ pub struct Driver {
     clients: Responders,
     bridges: Bridges,
     refusals: Arc<Refusals>,
+    operator: OperatorClient,
+    cut_off: CutOff,
     status_due: u64,
     phase: Phase,
 }
@@ -80,6 +84,7 @@ impl Driver {
         process: Arc<Process>,
         bridges: Bridges,
         refusals: Arc<Refusals>,
+        operator: OperatorClient,
         run: EngineRun,
     ) -> Self {
         let EngineRun { store, wiring, writer, stop, drain_ms } = run;
@@ -93,6 +98,8 @@ impl Driver {
                 .configured(process.config.replica, process.config.trace_steps),
             bridges,
             refusals,
+            operator,
+            cut_off: CutOff::default(),
             process,
             writer,
             writing: None,
@@ -181,6 +188,13 @@ impl Driver {
         self.clients.dismiss(why, |_| true)
     }
 
+    fn dismiss_one(&mut self, client: ClientId, why: &str, now: u64) -> Result<(), Fatal> {
+        match self.clients.dismiss_one(client, why) {
+            true => self.feed(Input::Disconnected { client }, now),
+            false => Ok(()),
+        }
+    }
+
     fn begin_stopping(&mut self) -> Result<(), Fatal> {
         let now = self.process.clock.now();
         self.phase = Phase::Draining(now + self.drain_ms);
@@ -194,13 +208,18 @@ impl Driver {
             Command::Input(input) => {
                 if let Input::Disconnected { client } = input {
                     self.clients.remove(client);
+                    self.cut_off.remove(client);
                 }
                 self.feed(input, now)?;
             }
             Command::Open { responder, .. } if self.phase != Phase::Serving => {
                 responder.fail(unavailable("the broker is stopping"));
             }
-            Command::Open { client, responder, input, unsafe_to_repeat } => {
+            Command::Open { client, responder, input, unsafe_to_repeat, mobility } => {
+                if !self.cut_off.admit(&self.engine, client, mobility, &input) {
+                    responder.fail(unavailable(CUT_OFF));
+                    return Ok(());
+                }
                 self.clients.open(client, responder, unsafe_to_repeat);
                 self.feed(input, now)?;
             }
@@ -208,11 +227,7 @@ impl Driver {
                 self.feed(input, now)?;
                 self.clients.produced(&self.engine, client, bytes);
             }
-            Command::Dismiss { client, why } => {
-                if self.clients.dismiss_one(client, why) {
-                    self.feed(Input::Disconnected { client }, now)?;
-                }
-            }
+            Command::Dismiss { client, why } => self.dismiss_one(client, why, now)?,
             Command::Plan(wiring) if wiring.plan().epoch <= self.engine.wiring().plan().epoch => {}
             Command::Plan(wiring) => self.take_plan(*wiring, now)?,
             Command::Measure(reply) => _ = reply.send((self.engine.gauges(), self.commits)),
@@ -273,6 +288,10 @@ impl Driver {
         self.process.raise_incarnation(self.engine.incarnation());
         let (status, report) = (&self.process.status, self.engine.report());
         status.send_if_modified(|it| std::mem::replace(&mut it.report, report.clone()) != report);
-        Ok(self.engine.next_deadline())
+        self.engine.set_in_step(&status.borrow().replica.in_step);
+        let (lost, hears_operator) = (report.unreachable.len(), self.operator.is_attached());
+        let leaving = self.cut_off.review(&self.engine, lost, hears_operator, now);
+        leaving.iter().try_for_each(|client| self.dismiss_one(*client, CUT_OFF, now))?;
+        Ok(if leaving.is_empty() { self.engine.next_deadline() } else { now })
     }
 }

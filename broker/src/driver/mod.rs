@@ -1,6 +1,7 @@
 //! The task that owns the inbox. It runs an engine while this process is the broker, and in between
 //! refuses what is meant for one.
 
+mod cut_off;
 mod engine_loop;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ pub use self::engine_loop::{EngineRun, LogWriter};
 use crate::{
     auth::Refusals,
     bridge::{Bridges, Connector},
+    control::OperatorClient,
     inbox::{Command, Inbox},
     process::Process,
     status::Status,
@@ -31,6 +33,7 @@ impl EngineRunner {
         process: Arc<Process>,
         bridges: Connector,
         refusals: Arc<Refusals>,
+        operator: OperatorClient,
         mut inbox: Inbox,
     ) -> (Self, impl Future<Output = String>) {
         let (sender, mut runs) = mpsc::channel(1);
@@ -41,7 +44,8 @@ impl EngineRunner {
                     biased;
                     Some((run, mut ended)) = runs.recv() => {
                         let bridges = Bridges::new(bridges.clone());
-                        let mut driver = Driver::new(process.clone(), bridges, refusals.clone(), run);
+                        let mut driver =
+                            Driver::new(process.clone(), bridges, refusals.clone(), operator.clone(), run);
                         let outcome = tokio::select! {
                             biased;
                             () = ended.closed() => Ok(()),

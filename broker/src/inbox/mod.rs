@@ -12,7 +12,7 @@ use std::{
 };
 
 use spanmq_engine::{ClientId, Gauges, Input, Wiring};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 pub use self::{
     bridge_writer::{Bridge, BridgeCommand, BridgeWriter, heartbeats},
@@ -23,6 +23,16 @@ pub use self::{
 /// each open stream.
 const WAITING_REQUESTS: usize = 256;
 
+/// Whether a client could reach another broker, if this one sent it away.
+#[derive(Clone)]
+pub enum Mobility {
+    Pinned,
+    /// It says so, and stops saying so once it has tried them all.
+    HasAlternatives,
+    /// It dialled the network's Service. This closes its connection, so that it dials again.
+    ViaService(Arc<Notify>),
+}
+
 /// What the engine's task is asked to do.
 pub enum Command {
     Input(Input),
@@ -31,6 +41,7 @@ pub enum Command {
         client: ClientId,
         responder: Responder,
         unsafe_to_repeat: bool,
+        mobility: Mobility,
         input: Input,
     },
     /// A request of this size has passed its stream's window.

@@ -1,6 +1,18 @@
 groups:
   - name: spanmq
     rules:
+      - alert: SpanmqNoBroker
+        # The second half is for when the operator is gone too.
+        expr: >-
+          max by (network) (spanmq_network_ready_brokers) == 0
+          or (max by (network) (max_over_time(spanmq_leading[1h]))
+          unless max by (network) (spanmq_leading)
+          unless on () spanmq_operator_leading == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No broker of {{ $labels.network }} runs."
+          description: Run kubectl describe brokernetwork, and see that the operator runs.
       - alert: SpanmqBrokerHasNoLeader
         expr: max by (network, broker) (spanmq_leading) == 0
         for: 1m
@@ -28,6 +40,40 @@ groups:
         annotations:
           summary: "Broker {{ $labels.broker }} of {{ $labels.network }} has no bridge to {{ $labels.peer }}."
           description: Run spanmq doctor.
+      - alert: SpanmqReplicaDown
+        expr: max without (instance, pod) (spanmq_network_problem{reason=~"ReplicaDown"})
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.replica }} of {{ $labels.network }}, on node {{ $labels.replica_node }}, is down."
+          description: The problems in kubectl describe brokernetwork say more, and so does spanmq doctor.
+      - alert: SpanmqPodUnschedulable
+        expr: max without (instance, pod) (spanmq_network_problem{reason=~"Unschedulable"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.replica }} of {{ $labels.network }} cannot be scheduled."
+          description: The problems in kubectl describe brokernetwork say more, and so does spanmq doctor.
+      - alert: SpanmqRolloutHeld
+        expr: max without (instance, pod) (spanmq_network_problem{reason=~"RolloutHeld"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A rollout of {{ $labels.network }} waits for pod {{ $labels.replica }}."
+          description: The problems in kubectl describe brokernetwork say more, and so does spanmq doctor.
+      - alert: SpanmqReplicasFailTogether
+        expr: max without (instance, pod) (spanmq_network_problem{reason=~"SharedNode|SharedZone"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of broker {{ $labels.broker }} of {{ $labels.network }} share a node or a zone."
+          description: The problems in kubectl describe brokernetwork say more, and so does spanmq doctor.
+      - alert: SpanmqBrokerRestarted
+        expr: max without (instance, pod) (spanmq_network_problem{reason=~"Restarted"})
+        labels: {severity: warning}
+        annotations:
+          summary: "Pod {{ $labels.replica }} of {{ $labels.network }}, on node {{ $labels.replica_node }}, has ended and started again."
+          description: The problems in kubectl describe brokernetwork say more, and so does spanmq doctor.
       - alert: SpanmqCertificatesExpireSoon
         expr: spanmq_network_certificate_expiry_seconds - time() < 90 * 86400
         for: 1h
@@ -55,7 +101,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No broker of {{ $labels.network }} hears the operator."
-          description: Traffic goes on, but edits, rewiring and the renewal of certificates wait.
+          description: Traffic goes on, but edits and the renewal of certificates wait.
       - alert: SpanmqVolumeFillingUp
         expr: spanmq_volume_free_bytes / spanmq_volume_size_bytes < 0.15
         for: 10m

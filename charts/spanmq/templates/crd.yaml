@@ -97,6 +97,17 @@ spec:
                             maxLength: 263
                             pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
                           maxItems: 64
+                        manage:
+                          description: >-
+                            Names or patterns that it may list, browse, purge, redrive and trace. In a rule
+                            for NAMESPACE/*, that namespace may also set their rules, with Destination
+                            objects.
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 263
+                            pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
+                          maxItems: 64
                         publish:
                           description: Names or patterns that it may publish to, such as "queue:orders.>".
                           type: array
@@ -114,6 +125,9 @@ spec:
                               self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
                             message: must be NAMESPACE/NAME or NAMESPACE/*
                     maxItems: 1024
+                    x-kubernetes-list-type: map
+                    x-kubernetes-list-map-keys:
+                    - serviceAccount
               brokers:
                 description: The brokers of the network. Each replica of each is one pod with one volume.
                 type: array
@@ -207,6 +221,17 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              certificates:
+                description: Who signs the brokers' certificates. Left out, a CA that the operator makes.
+                type: object
+                properties:
+                  caSecretName:
+                    description: >-
+                      A Secret in the network's namespace, with a CA's certificate in tls.crt and its
+                      key in tls.key. When that CA changes, the network rotates to the new one.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
               defaultHome:
                 description: >-
                   The root of the tree, and the home of each destination that no rule gives one.
@@ -247,8 +272,8 @@ spec:
                       pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
                     home:
                       description: >-
-                        The broker that stores these destinations' messages. An edit that would take a
-                        home from a queue with messages, or from a durable subscription, is held.
+                        The broker that stores these destinations' messages. After an edit, they move
+                        there.
                       type: string
                       maxLength: 44
                     match:
@@ -313,6 +338,9 @@ spec:
                       - Refuse
                       - DropOldest
                 maxItems: 1024
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - match
               image:
                 description: >-
                   The brokers' image. Left out, the operator's own is taken when the network is
@@ -434,6 +462,7 @@ spec:
               brokers:
                 description: Each broker, by name.
                 additionalProperties:
+                  description: Where a replica runs, and since when.
                   type: object
                   properties:
                     counters:
@@ -474,6 +503,11 @@ spec:
                             of a grant.
                           format: int64
                           type: integer
+                    cutOff:
+                      description: >-
+                        Set while it has lost the rest of the network, and is left out of the network's
+                        Service.
+                      type: boolean
                     homes:
                       description: The patterns of the rules that make it a home.
                       items:
@@ -487,6 +521,9 @@ spec:
                     leaving:
                       description: Set while the spec no longer has it, and it passes on what it holds.
                       type: boolean
+                    node:
+                      description: Its pod's node.
+                      type: string
                     ready:
                       description: Whether it is attached to the operator and runs the current plan.
                       type: boolean
@@ -494,6 +531,7 @@ spec:
                       description: Each replica, if it has several.
                       type: array
                       items:
+                        description: Where a replica runs, and since when.
                         type: object
                         required:
                         - inStep
@@ -503,9 +541,17 @@ spec:
                           inStep:
                             description: Whether it votes, and has caught up with the leader.
                             type: boolean
+                          node:
+                            description: Its pod's node.
+                            type: string
                           pod:
                             description: The name of its pod.
                             type: string
+                          restarts:
+                            description: How often its pod's container has ended and started again.
+                            type: integer
+                            format: int64
+                            minimum: 0
                           role:
                             description: >-
                               Leader or Follower; Learner while it is being given the log; Waiting while it
@@ -519,6 +565,19 @@ spec:
                             - Waiting
                             - Damaged
                             - Absent
+                          startedAt:
+                            description: When its container started. It changes with each restart, and with each new pod.
+                            type: string
+                            format: date-time
+                    restarts:
+                      description: How often its pod's container has ended and started again.
+                      type: integer
+                      format: int64
+                      minimum: 0
+                    startedAt:
+                      description: When its container started. It changes with each restart, and with each new pod.
+                      type: string
+                      format: date-time
                 type: object
               certificates:
                 description: When the certificates run out, and how a rotation of the CA stands.
@@ -665,9 +724,41 @@ spec:
                 description: The generation of the spec that this status is about.
                 format: int64
                 type: integer
+              omitted:
+                description: >-
+                  The details that are left out, because a network this large would have too long
+                  a status.
+                type: array
+                items:
+                  type: string
               plan:
-                description: The plan, for the operator's own use.
+                description: A plan that an earlier release saved here. The operator moves it to a Secret.
                 type: string
+              problems:
+                description: >-
+                  What is wrong with the pods, their nodes and their volumes. The 32 worst are
+                  listed.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    broker:
+                      description: The broker that it concerns.
+                      type: string
+                    message:
+                      description: What is wrong, and what to do.
+                      type: string
+                    node:
+                      description: The node, if it concerns one.
+                      type: string
+                    pod:
+                      description: The pod, if it concerns one.
+                      type: string
+                    reason:
+                      description: >-
+                        ReplicaDown, Unschedulable, RolloutHeld, VolumeNearlyFull, SharedNode,
+                        SharedZone or Restarted.
+                      type: string
               readyBrokers:
                 description: Brokers that run the plan, out of all, such as "3/4".
                 type: string
@@ -677,4 +768,218 @@ spec:
         - rule: "!self.spec.brokers.exists(b, size(self.metadata.name) + size(b.name) > 44)"
           messageExpression: "'\"%s\" and \"%s\" have more than 44 characters together'.format([self.metadata.name, self.spec.brokers.filter(b, size(self.metadata.name) + size(b.name) > 44)[0].name])"
           fieldPath: .spec.brokers
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: destinations.spanmq.io
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: spanmq.io
+  scope: Namespaced
+  names:
+    kind: Destination
+    plural: destinations
+    singular: destination
+    shortNames:
+    - dest
+    categories:
+    - spanmq
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Network
+      type: string
+      jsonPath: .spec.network.name
+    - name: Match
+      type: string
+      jsonPath: .spec.match
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A team's settings for its own queues or topics. The network must let the team's
+          namespace manage them.
+        type: object
+        required:
+        - spec
+        properties:
+          spec:
+            type: object
+            required:
+            - network
+            - match
+            properties:
+              ackTimeout:
+                description: >-
+                  How long a delivery may be the oldest that its consumer holds before it counts
+                  as failed. A consumer can extend it. The default is 30m.
+                type: string
+                maxLength: 32
+                pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+              deadLetter:
+                description: >-
+                  Where dead letters go. "{name}" stands for the name that the message was sent
+                  to. The default is "queue:dlq.{name}".
+                type: string
+                maxLength: 263
+                pattern: ^(queue|topic):([^*>{} ]|\{name\})+$
+              dedupWindow:
+                description: How long an idempotency key is remembered. The default is 10m.
+                type: string
+                maxLength: 32
+                pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+              match:
+                description: >-
+                  A name or pattern, such as "topic:prices.>". `*` stands for one word and a
+                  final `>` for one or more.
+                type: string
+                maxLength: 263
+              maxBytes:
+                description: >-
+                  The most that each queue or durable subscription holds. Left out, what the disk
+                  holds.
+                pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                x-kubernetes-int-or-string: true
+              maxDeliveries:
+                description: >-
+                  How many deliveries of a message may fail before it is a dead letter. The
+                  default is 10, and 0 means no limit.
+                type: integer
+                format: int64
+                maximum: 4294967295
+                minimum: 0
+              redelivery:
+                description: How long a message waits after a delivery has failed.
+                type: object
+                properties:
+                  delay:
+                    description: The wait after the first failure. The default is 1s.
+                    type: string
+                    maxLength: 32
+                    pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                  maxDelay:
+                    description: The longest wait. The default is 5m.
+                    type: string
+                    maxLength: 32
+                    pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                  multiplier:
+                    description: Each wait is this many times the one before. The default is 2.
+                    type: number
+                    format: double
+                    maximum: 100.0
+                    minimum: 1
+              slowAfter:
+                description: >-
+                  How long a live subscriber may hold back producers before it is shed with a gap
+                  notice, such as "500ms". The default is 2s.
+                type: string
+                maxLength: 32
+                pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+              whenExpired:
+                description: "What becomes of a persistent message whose time to live runs out: it is a dead letter (DeadLetter, the default), or it is dropped and counted (Drop)."
+                type: string
+                enum:
+                - DeadLetter
+                - Drop
+              whenFull:
+                description: "What happens at maxBytes: producers wait (Block, the default), producers are refused (Refuse), or the oldest messages are dropped (DropOldest)."
+                type: string
+                enum:
+                - Block
+                - Refuse
+                - DropOldest
+              network:
+                description: The BrokerNetwork that this rule is for. It cannot be changed.
+                type: object
+                required:
+                - name
+                properties:
+                  name:
+                    description: Its name.
+                    type: string
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  namespace:
+                    description: Left out, this object's own.
+                    type: string
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: "cannot be changed: make another Destination"
+          status:
+            description: Whether the rule is in force.
+            type: object
+            properties:
+              conditions:
+                description: Ready.
+                x-kubernetes-list-type: map
+                type: array
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  type: object
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      type: string
+                      format: date-time
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      type: integer
+                      format: int64
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                x-kubernetes-list-map-keys:
+                - type
+              observedGeneration:
+                description: The generation of the spec that this status is about.
+                format: int64
+                type: integer
+    selectableFields:
+    - jsonPath: .spec.network.name
 {{- end }}

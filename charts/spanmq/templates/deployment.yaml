@@ -15,9 +15,8 @@ spec:
       serviceAccountName: {{ include "spanmq.name" . }}
       enableServiceLinks: false
       securityContext:
+        # The user is the image's own, unless the platform assigns one.
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: operator
@@ -28,6 +27,10 @@ spec:
             - --broker-image={{ include "spanmq.image" . }}
             - --control-address={{ include "spanmq.name" . }}.{{ .Release.Namespace }}.svc:7402
             - --lease={{ include "spanmq.name" . }}
+            - --peers=app.kubernetes.io/name=spanmq,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component=operator
+            {{- if .Values.assignedIds }}
+            - --assigned-ids
+            {{- end }}
             {{- if .Values.namespaced }}
             - --watch-namespace={{ .Release.Namespace }}
             {{- end }}
@@ -36,6 +39,8 @@ spec:
             - {{ print "--sidecar-resources=" (toJson (.Values.sidecar.resources | default dict)) | quote }}
             {{- end }}
           env:
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_IPS, valueFrom: {fieldRef: {fieldPath: status.podIPs}}}
             - {name: SPANMQ_LOG, value: {{ .Values.logLevel | quote }}}
             - {name: SPANMQ_LOG_FORMAT, value: {{ .Values.logFormat }}}
             - {name: SPANMQ_METRICS_LISTEN, value: "0.0.0.0:7409"}
@@ -69,8 +74,36 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-      {{- range $key := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      topologySpreadConstraints:
+        {{- range $key, $when := dict "kubernetes.io/hostname" "DoNotSchedule" "topology.kubernetes.io/zone" "ScheduleAnyway" }}
+        - topologyKey: {{ $key }}
+          maxSkew: 1
+          whenUnsatisfiable: {{ $when }}
+          nodeTaintsPolicy: Honor
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels: {{- include "spanmq.selector" $ | nindent 14 }}
+        {{- end }}
+      {{- $tolerations := .Values.tolerations | default list }}
+      {{- range $key := list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+      {{- if not (contains $key (toJson $.Values.tolerations)) }}
+      {{- $tolerations = append $tolerations (dict "key" $key "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 30) }}
+      {{- end }}
+      {{- end }}
+      tolerations: {{ toJson $tolerations }}
+      {{- range $key := list "imagePullSecrets" "nodeSelector" "affinity" "priorityClassName" }}
       {{- with get $.Values $key }}
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
+{{- if and .Values.podDisruptionBudget (gt (int .Values.replicas) 1) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "spanmq.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "spanmq.selector" . | nindent 6 }}
+{{- end }}

@@ -1,9 +1,9 @@
 {{- define "spanmq.networkRules" -}}
 - apiGroups: [spanmq.io]
-  resources: [brokernetworks]
+  resources: [brokernetworks, destinations]
   verbs: [get, list, watch]
 - apiGroups: [spanmq.io]
-  resources: [brokernetworks/status]
+  resources: [brokernetworks/status, destinations/status]
   verbs: [update]
 - apiGroups: [apps]
   resources: [statefulsets]
@@ -29,28 +29,39 @@
   resources: [tokenreviews]
   verbs: [create]
 {{- end }}
-# Each network's CA and its brokers' certificates. They are read by name, never listed or watched.
+# Each network's plan, its CA and its brokers' certificates. They are read by name, never listed or watched.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [get, create, update, delete]
 - apiGroups: [""]
   resources: [configmaps]
   verbs: [get, create, update]
-# To replace a replicated broker's pods in a safe order, and to have kubelets mount new
-# certificates at once.
+# To replace a replicated broker's pods in a safe order, to have kubelets mount new certificates at
+# once, and to take a pod that is dead or cut off out of its Services.
 - apiGroups: [""]
   resources: [pods]
-  verbs: [list, patch, delete]
+  verbs: [list, watch, patch, delete]
+- apiGroups: [""]
+  resources: [pods/status]
+  verbs: [patch]
+# To see whether the platform assigns user IDs there.
+- apiGroups: [""]
+  resources: [namespaces]
+  verbs: [get]
 {{- if not .Values.namespaced }}
-# To copy a network's CA to the other namespaces that have its sidecars.
+# To name dead nodes and shared zones, and to keep the volume of a replica whose node is gone.
 - apiGroups: [""]
-  resources: [pods]
-  verbs: [watch]
+  resources: [nodes]
+  verbs: [get, list, watch]
+- apiGroups: [""]
+  resources: [persistentvolumes]
+  verbs: [get, patch]
+# To copy a network's CA to the other namespaces that have its sidecars.
 - apiGroups: [""]
   resources: [configmaps]
   verbs: [list, watch, delete]
 {{- end }}
-# To grow them, and to delete that of a replica that has left its group.
+# To grow them, and to delete that of a replica that has left its group or is rebuilt.
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [list, patch, delete]

@@ -3,6 +3,7 @@ apiVersion: v1
 kind: Service
 metadata: {{- include "spanmq.metadata" . | nindent 2 }}
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: {{- include "spanmq.selector" . | nindent 4 }}
   ports:
     - {name: tls-control, port: 7402}

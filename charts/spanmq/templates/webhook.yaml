@@ -34,16 +34,14 @@ webhooks:
     objectSelector:
       matchExpressions:
         - {key: spanmq.io/inject, operator: Exists}
-    namespaceSelector:
-      matchExpressions:
-        - key: kubernetes.io/metadata.name
-          {{- if .Values.namespaced }}
-          operator: In
-          values: [{{ .Release.Namespace | quote }}]
-          {{- else }}
-          operator: NotIn
-          values: [kube-system, kube-node-lease]
-          {{- end }}
+    # Not a namespaceSelector: AKS edits that field, which Helm would then fight over.
+    matchConditions:
+      - name: namespace-is-served
+        {{- if .Values.namespaced }}
+        expression: request.namespace == {{ .Release.Namespace | squote }}
+        {{- else }}
+        expression: "!(request.namespace in ['kube-system', 'kube-node-lease'])"
+        {{- end }}
     failurePolicy: Fail
     sideEffects: None
     timeoutSeconds: 5

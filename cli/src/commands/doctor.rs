@@ -41,11 +41,13 @@ pub async fn run(Args { destination, connection }: Args) -> Result<(), Failure> 
     .await
 }
 
-fn finding_json(finding: &Finding) -> Value {
+pub fn finding_json(finding: &Finding) -> Value {
     json!({
         "cause": finding.cause().as_str_name().trim_start_matches("CAUSE_"),
         "broker": admin::or_null(&finding.broker),
         "destination": admin::or_null(&finding.destination),
+        "pod": admin::or_null(&finding.pod),
+        "node": admin::or_null(&finding.node),
         "problem": finding.problem,
         "fix": finding.fix,
     })

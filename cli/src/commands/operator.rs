@@ -21,6 +21,6 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let shared = SharedMetrics::default();
     let (source, lease) = (shared.clone(), args.config.lease.clone());
     let read = move || Some(metrics::operator::collect(lease.clone(), source.lock().clone()));
-    let _metrics = args.metrics.serve(read).await?;
+    let _metrics = args.metrics.map(|it| args.config.widen(it)).serve(read).await?;
     Ok(spanmq_operator::run(args.config, shared, Box::pin(stop.requested())).await?)
 }

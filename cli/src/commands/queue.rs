@@ -199,7 +199,8 @@ async fn list(client: &Client, pattern: &str, format: Format) -> Result<(), Fail
         ));
     }
     admin::print(format, &listed, |out| {
-        let keys = ["name", "durable", "home", "depth", "inflight", "consumers", "bytes"];
+        let keys =
+            ["name", "durable", "home", "depth", "inflight", "consumers", "bytes", "maxBytes"];
         out.table(admin::rows(&keys, queues));
         if !outboxes.is_empty() {
             out.line(b"");
@@ -220,6 +221,7 @@ fn queue_json(queue: &QueueInfo) -> Value {
         "inflight": queue.inflight,
         "consumers": queue.consumers,
         "bytes": queue.bytes,
+        "maxBytes": queue.max_bytes,
     })
 }
 

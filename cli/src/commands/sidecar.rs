@@ -25,6 +25,9 @@ pub struct Args {
     /// The brokers upstream; one is used at a time
     #[arg(short, long, value_name = "HOST:PORT[,HOST:PORT…]")]
     server: String,
+    /// Used only while the first of those is away
+    #[arg(long, env = "SPANMQ_FALLBACK", value_name = "HOST:PORT")]
+    fallback: Option<String>,
     #[command(flatten)]
     credentials: CredentialFlags,
     /// Where applications connect; it must be on loopback
@@ -42,10 +45,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     disable_huge_pages();
-    let Args { server, credentials, listen, pod, drain_timeout, .. } = args;
+    let Args { server, fallback, credentials, listen, pod, drain_timeout, .. } = args;
     let mut stop = StopSignals::listen()?;
     let config = Config {
         upstream: server.clone(),
+        fallback,
         credentials: credentials.credentials(),
         listen,
         pod: pod.unwrap_or_default(),

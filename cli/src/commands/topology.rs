@@ -1,9 +1,10 @@
 //! `spanmq topology`.
 
 use serde_json::{Value, json};
-use spanmq_api::v1::{Bridge, BridgeState, TopologyRequest};
+use spanmq_api::v1::{Bridge, BridgeState, BrokerInfo, Replica, TopologyRequest};
 use spanmq_client::{Client, Error, internal::ask};
 
+use super::{doctor::finding_json, trace::time::rfc_3339};
 use crate::{admin, connect::Connection, failure::Failure};
 
 #[derive(clap::Args)]
@@ -14,13 +15,11 @@ pub struct Args {
 
 pub async fn json(client: &Client) -> Result<Value, Error> {
     let topology = ask(client, async |mut admin| admin.topology(TopologyRequest {}).await).await?;
-    let brokers = topology.brokers.iter();
-    let brokers =
-        brokers.map(|it| json!({"name": it.name, "replicas": it.replicas, "leader": it.leader}));
     let json = json!({
         "epoch": topology.epoch,
         "bridges": topology.bridges.iter().map(bridge_json).collect::<Value>(),
-        "brokers": brokers.collect::<Value>(),
+        "brokers": topology.brokers.iter().map(broker_json).collect::<Value>(),
+        "findings": topology.findings.iter().map(finding_json).collect::<Value>(),
         "defaultHome": topology.default_home,
     });
     Ok(admin::partial(json, topology.unreachable, 0))
@@ -32,12 +31,36 @@ pub async fn run(Args { connection }: Args) -> Result<(), Failure> {
         let [bridges, brokers] = ["bridges", "brokers"].map(|key| admin::items(&topology[key]));
         out.line(format!("epoch {}", topology["epoch"]).as_bytes());
         out.table(admin::rows(&["from", "to", "state", "sent", "received"], bridges));
-        if brokers.iter().any(|broker| broker["replicas"] != 1) {
+        out.line(b"");
+        out.table(admin::rows(&["name", "replicas", "leader", "leadingSince"], brokers));
+        let members =
+            Vec::from_iter(brokers.iter().flat_map(|it| admin::items(&it["members"])).cloned());
+        if members.iter().any(|member| !member["pod"].is_null()) {
             out.line(b"");
-            out.table(admin::rows(&["name", "replicas", "leader"], brokers));
+            out.table(admin::rows(&["pod", "node", "zone", "inStep", "restarts"], &members));
+        }
+        for (index, finding) in admin::items(&topology["findings"]).iter().enumerate() {
+            if index == 0 {
+                out.line(b"");
+            }
+            out.line(format!("{}.", admin::text(&finding["problem"])).as_bytes());
         }
     })
     .await
+}
+
+fn broker_json(broker: &BrokerInfo) -> Value {
+    let member = |it: &Replica| {
+        let [pod, node, zone] = [&it.pod, &it.node, &it.zone].map(|text| admin::or_null(text));
+        json!({"inStep": it.in_step, "pod": pod, "node": node, "zone": zone, "restarts": it.restarts})
+    };
+    json!({
+        "name": broker.name,
+        "replicas": broker.replicas,
+        "leader": broker.leader,
+        "leadingSince": broker.leading_since.map(rfc_3339),
+        "members": broker.members.iter().map(member).collect::<Value>(),
+    })
 }
 
 fn bridge_json(bridge: &Bridge) -> Value {

@@ -60,12 +60,11 @@ fn home(set: &mut MetricSet, home: &QueueGauges) {
     let labels = |it: &Queue| -> Labels {
         vec![("queue", it.name.clone()), ("durable", it.durable.clone())]
     };
-    let each =
-        |value: fn(&Queue) -> u64| home.shown.iter().map(move |(it, _)| (labels(it), value(it)));
+    let each = |value: fn(&Queue) -> u64| home.shown.iter().map(move |it| (labels(it), value(it)));
     set.gauge("queue_depth", "Messages that wait.").each(each(|it| it.depth));
     set.gauge("queue_inflight", "Delivered and not settled.").each(each(|it| it.inflight));
     set.gauge("queue_consumers", "Attached, at any broker.").each(each(|it| it.consumers));
     set.gauge("queue_bytes", "What counts toward maxBytes.").each(each(|it| it.bytes));
-    let limits = home.shown.iter().filter_map(|(it, limit)| Some((labels(it), (*limit)?)));
+    let limits = home.shown.iter().filter_map(|it| Some((labels(it), it.max_bytes?)));
     set.gauge("queue_max_bytes", "Its maxBytes, if it has one.").each(limits);
 }

@@ -41,6 +41,10 @@ pub struct MetricsFlag {
 }
 
 impl MetricsFlag {
+    pub fn map(self, change: impl FnOnce(SocketAddr) -> SocketAddr) -> Self {
+        Self { metrics_listen: self.metrics_listen.map(change) }
+    }
+
     /// Serves until the result is dropped. `read` gives `None` while there is nothing to read yet.
     pub async fn serve(
         &self,

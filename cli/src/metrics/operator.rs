@@ -28,5 +28,18 @@ pub fn collect(lease: String, metrics: Metrics) -> MetricSet {
         })
     });
     set.gauge("network_condition", "1 while the condition is true.").each(conditions);
+    let problems = networks.iter().flat_map(|(id, network)| {
+        network.problems.iter().map(move |it| {
+            let labels = [
+                ("network", id),
+                ("reason", &it.reason),
+                ("broker", &it.broker),
+                ("replica", &it.pod),
+                ("replica_node", &it.node),
+            ];
+            (labels.map(|(name, value)| (name, value.to_owned())).into(), true)
+        })
+    });
+    set.gauge("network_problem", "1 for each problem in its status.").each(problems);
     set
 }

@@ -13,7 +13,7 @@ use spanmq_api::{
 use super::{Problem, constants::MAX_RULES, problem::Path};
 
 const MAX_PATTERNS: usize = 64;
-/// The rules are in the status too, and Kubernetes limits the size of an object.
+/// The rules are in the saved plan too, and Kubernetes limits the size of an object.
 const MAX_RULES_BYTES: usize = 256 << 10;
 /// As much of a pattern's form as the API server can tell.
 const PATTERN: &str = r"^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$";
@@ -27,6 +27,8 @@ pub struct Access {
 
     /// Whom else to let in, and for what. Rules only add. A change applies to open streams too.
     #[schemars(length(max = MAX_RULES))]
+    #[schemars(extend("x-kubernetes-list-type" = "map"))]
+    #[schemars(extend("x-kubernetes-list-map-keys" = ["serviceAccount"]))]
     pub rules: Option<Vec<AccessRule>>,
 
     /// Makes a NetworkPolicy that lets only the network's namespace, and those that the rules
@@ -48,6 +50,11 @@ pub struct AccessRule {
     /// Names or patterns that it may consume. A subscription must lie wholly within one of them.
     #[schemars(length(max = MAX_PATTERNS), inner(length(max = 263), regex(pattern = PATTERN)))]
     pub consume: Option<Vec<String>>,
+
+    /// Names or patterns that it may list, browse, purge, redrive and trace. In a rule for
+    /// NAMESPACE/*, that namespace may also set their rules, with Destination objects.
+    #[schemars(length(max = MAX_PATTERNS), inner(length(max = 263), regex(pattern = PATTERN)))]
+    pub manage: Option<Vec<String>>,
 
     /// Whether it may make Admin calls: see every counter, client and queue, disconnect clients,
     /// and purge and delete queues. To browse or redrive it needs `consume` and `publish` too.
@@ -71,6 +78,7 @@ impl AccessRule {
             service_account: account.clone(),
             publish: check_patterns(self.publish.as_deref(), &at.key("publish"))?,
             consume: check_patterns(self.consume.as_deref(), &at.key("consume"))?,
+            manage: check_patterns(self.manage.as_deref(), &at.key("manage"))?,
             admin: self.admin.unwrap_or(false),
         })
     }
@@ -107,7 +115,7 @@ impl AccessPolicy {
 
         let everything = |service_account, admin| {
             let all = vec!["queue:>".to_owned(), "topic:>".to_owned()];
-            Grant { service_account, publish: all.clone(), consume: all, admin }
+            Grant { service_account, publish: all.clone(), consume: all, manage: Vec::new(), admin }
         };
         let administrator = format!("{namespace}/{}", administrator(network));
         let mut grants = vec![everything(administrator.clone(), true)];
@@ -140,9 +148,20 @@ impl AccessPolicy {
         plan::Access { grants, administrator, keys, metrics_token_sha256 }
     }
 
+    /// Whether a rule for the whole of `namespace` lets it manage all of `pattern`.
+    pub fn lets_declare(&self, namespace: &str, pattern: &Pattern) -> bool {
+        let own = self
+            .grants
+            .iter()
+            .filter(|it| it.service_account.strip_suffix("/*") == Some(namespace));
+        own.flat_map(|it| &it.manage)
+            .any(|it| it.parse::<Pattern>().is_ok_and(|it| it.covers(pattern)))
+    }
+
     /// The namespaces of the accounts that have any grant. A namespace may come more than once.
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
-        let gives = |it: &&Grant| it.admin || !it.publish.is_empty() || !it.consume.is_empty();
+        let gives =
+            |it: &&Grant| it.admin || it.publish.len() + it.consume.len() + it.manage.len() > 0;
         self.grants
             .iter()
             .filter(gives)

@@ -2,6 +2,7 @@
 
 mod access;
 mod constants;
+pub mod destination;
 mod network;
 mod problem;
 mod quantity;
@@ -22,6 +23,7 @@ pub use self::{
     problem::{Problem, printable},
     quantity::Quantity,
     read::{MAX_FILE_BYTES, ReadError, read},
+    rule::DestinationRule,
     spec::{Broker, Spec},
     template::{Resources, Template, WhenDeleted, merge_pods},
 };

@@ -19,8 +19,8 @@ pub struct Network {
     namespace: String,
     name: String,
     spec: Spec,
-    /// One for each of `spec.destinations`, without its home.
-    pub(crate) rules: Vec<Rule>,
+    /// One for each of `spec.destinations`, without its home, and then those of `Destination`s.
+    rules: Vec<Rule>,
     pub(crate) max_body_bytes: u64,
     access: AccessPolicy,
     abandoned: String,
@@ -57,6 +57,16 @@ impl Network {
     /// Takes the value of [`super::ABANDON_ANNOTATION`].
     pub fn abandoning(self, brokers: Option<&str>) -> Self {
         Self { abandoned: brokers.unwrap_or_default().into(), ..self }
+    }
+
+    /// Adds the rules of `Destination` objects, which the manifest's own outrank.
+    pub fn with_declared(mut self, rules: impl IntoIterator<Item = Rule>) -> Self {
+        self.rules.extend(rules);
+        self
+    }
+
+    pub fn rules(&self) -> &[Rule] {
+        &self.rules
     }
 
     pub fn abandons(&self, broker: &str) -> bool {

@@ -92,6 +92,9 @@ fn network(object: &Value) -> Result<Option<Network>, Problem> {
     if text("kind") != KIND && text("apiVersion").split('/').next() != Some(GROUP) {
         return Ok(None);
     }
+    if text("kind") == super::destination::KIND {
+        return Ok(None);
+    }
     for (key, expected) in [("apiVersion", API_VERSION), ("kind", KIND)] {
         if text(key) != expected {
             return Err(Path::top(key).problem(format!("expected {expected}, not {}", object[key])));

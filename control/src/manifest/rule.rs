@@ -23,8 +23,7 @@ pub struct DestinationRule {
     #[schemars(length(max = 263), regex(pattern = "^(queue|topic):"))]
     pub pattern: String,
 
-    /// The broker that stores these destinations' messages. An edit that would take a home from a
-    /// queue with messages, or from a durable subscription, is held.
+    /// The broker that stores these destinations' messages. After an edit, they move there.
     #[schemars(length(max = MAX_NAMES_LENGTH))]
     pub home: Option<String>,
 

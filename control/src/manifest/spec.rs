@@ -32,6 +32,7 @@ pub struct Spec {
     /// Settings for queues and topics. Each setting of a destination comes from the first matching
     /// rule that has it.
     #[schemars(length(max = MAX_RULES))]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["match"]))]
     pub destinations: Option<Vec<DestinationRule>>,
 
     /// Sizes past which a message is refused.
@@ -40,6 +41,9 @@ pub struct Spec {
     /// Which ServiceAccounts may publish, consume and administer. Left out, those of the network's
     /// own namespace may publish and consume.
     pub access: Option<Access>,
+
+    /// Who signs the brokers' certificates. Left out, a CA that the operator makes.
+    pub certificates: Option<Certificates>,
 
     /// The brokers' image. Left out, the operator's own is taken when the network is created and
     /// then kept, so that upgrading the operator restarts no broker.
@@ -118,4 +122,13 @@ pub struct Limits {
     /// The largest message body, up to 64Mi. The default is 3Mi. Generated gRPC stubs receive
     /// 4 MiB unless told otherwise.
     pub max_body_bytes: Option<Quantity>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping with `caSecretName`")]
+pub struct Certificates {
+    /// A Secret in the network's namespace, with a CA's certificate in tls.crt and its key in
+    /// tls.key. When that CA changes, the network rotates to the new one.
+    #[schemars(length(max = 253), regex(pattern = "^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub ca_secret_name: Option<String>,
 }

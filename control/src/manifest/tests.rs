@@ -86,7 +86,7 @@ fn values_are_parsed() {
         dedup_window_ms: Some(5),
         drops_expired: None,
     };
-    assert_eq!((rule.home.as_deref(), &network.rules[0]), (Some("y"), &settings));
+    assert_eq!((rule.home.as_deref(), &network.rules()[0]), (Some("y"), &settings));
     assert_eq!(network.max_body_bytes, 3 << 19);
 }
 

@@ -20,7 +20,8 @@ const LIFETIME: Duration = DAY.saturating_mul(365);
 /// A certificate is renewed with this much left, and so a network runs this long on its own.
 const MARGIN: Duration = DAY.saturating_mul(270);
 
-const FORMAT: u64 = 1;
+/// Format 2 has a CA that a user gave. The operator's own is still written as format 1.
+const FORMAT: u64 = 2;
 const STATE_FILE: &str = "state.json";
 
 /// Texts by their names: the data of a Secret or a ConfigMap.
@@ -32,6 +33,22 @@ pub enum RotationStep {
     Trusting,
     Issuing,
     Dropping,
+}
+
+/// Which CA a network is to have.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    /// One that the operator makes, and replaces in time.
+    Own,
+    Given(&'a Ca),
+    /// The user's, which cannot be read just now. The network keeps the one that it has.
+    Unusable,
+}
+
+impl<'a> Source<'a> {
+    pub(super) fn given(self) -> Option<&'a Ca> {
+        if let Self::Given(ca) = self { Some(ca) } else { None }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -56,16 +73,33 @@ struct State {
     request: u64,
 }
 
+impl State {
+    fn is_given(&self) -> bool {
+        self.format == FORMAT
+    }
+}
+
 impl Authority {
-    /// Makes a new CA. If the brokers still trust `old_cas`, a rotation away from those begins.
-    pub fn create(old_cas: Option<&str>, request: &str, now: SystemTime) -> Result<Self, Error> {
+    /// Takes the `given` CA, or makes one. If the brokers still trust `old_cas`, a rotation away
+    /// from those begins.
+    pub fn create(
+        given: Option<&Ca>,
+        old_cas: Option<&str>,
+        request: &str,
+        now: SystemTime,
+    ) -> Result<Self, Error> {
         let (step, request) =
             (old_cas.map(|_| RotationStep::Trusting), xxh3_64(request.as_bytes()));
         Ok(Self {
-            ca: Ca::new(now, CA_LIFETIME)?,
+            ca: given.cloned().map_or_else(|| Ca::new(now, CA_LIFETIME), Ok)?,
             old_cas: old_cas.unwrap_or_default().into(),
             old: None,
-            state: State { format: FORMAT, step, handed_out: None, request },
+            state: State {
+                format: if given.is_some() { FORMAT } else { 1 },
+                step,
+                handed_out: None,
+                request,
+            },
         })
     }
 
@@ -79,18 +113,21 @@ impl Authority {
         if state["format"].as_u64() > Some(FORMAT) {
             return Err(Error::Newer);
         }
-        let (old_cas, old) = (text("old.crt"), ca("old.crt", "old.key"));
+        let (old_cas, old) =
+            (text("old.crt"), ca("old-chain.crt", "old.key").or_else(|| ca("old.crt", "old.key")));
         let found = ca("ca.crt", "ca.key").zip(State::deserialize(state).ok());
         Ok(found.map(|(ca, state)| Self { ca, old_cas, old, state }))
     }
 
     pub fn files(&self) -> Files {
         let old_key = self.old.as_ref().map_or("", |old| &old.pair().key);
+        let old_chain = self.old.as_ref().map(|old| &*old.pair().certificate);
         let files = [
-            ("ca.crt", self.ca.certificate()),
+            ("ca.crt", &*self.ca.pair().certificate),
             ("ca.key", &self.ca.pair().key),
             ("old.crt", &self.old_cas),
             ("old.key", old_key),
+            ("old-chain.crt", old_chain.filter(|chain| *chain != self.old_cas).unwrap_or_default()),
             (STATE_FILE, &json!(self.state).to_string()),
         ];
         let files = files.into_iter().filter(|(_, text)| !text.is_empty());
@@ -119,10 +156,20 @@ impl Authority {
     }
 
     /// Begins a rotation if one is due or asked for. A request waits for the one under way.
-    pub fn rotate_if_due(&mut self, request: &str, now: SystemTime) -> Result<(), Error> {
+    pub fn rotate_if_due(
+        &mut self,
+        source: Source,
+        request: &str,
+        now: SystemTime,
+    ) -> Result<(), Error> {
         let is_asked = !request.is_empty() && xxh3_64(request.as_bytes()) != self.state.request;
-        if self.step().is_none() && (is_asked || self.ca.expiry() < now + CA_MARGIN) {
-            let next = Self::create(Some(self.ca.certificate()), request, now)?;
+        let is_due = match source {
+            Source::Own => is_asked || self.state.is_given() || self.ca.expiry() < now + CA_MARGIN,
+            Source::Given(ca) => *ca != self.ca,
+            Source::Unusable => false,
+        };
+        if self.step().is_none() && is_due {
+            let next = Self::create(source.given(), Some(self.ca.certificate()), request, now)?;
             *self = Self { old: Some(self.ca.clone()), ..next };
         }
         // Waiting for the new CA to be trusted protects nobody once the old one runs out.

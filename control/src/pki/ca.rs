@@ -1,4 +1,4 @@
-//! A certificate authority and what it issues, as PEM. Keys are ECDSA P-256.
+//! A certificate authority and what it issues, as PEM. The keys that it makes are ECDSA P-256.
 
 use std::{
     fmt,
@@ -19,8 +19,11 @@ use rustls::{
 use x509_parser::parse_x509_certificate;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::ca_key::CaKey;
+
 /// Certificates are dated back by this much, for machines whose clocks are behind.
 const CLOCK_SKEW: Duration = Duration::from_hours(1);
+const PEM_END: &str = "-----END CERTIFICATE-----";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,8 +31,14 @@ pub enum Error {
     Make(#[from] rcgen::Error),
     #[error("it is not a certificate in PEM")]
     Unreadable,
-    #[error("it is not a CA that spanmq made, with its key")]
+    #[error("the certificate is not a CA's")]
+    NoCa,
+    #[error("the key is not an unencrypted RSA, P-256, P-384 or Ed25519 key in PEM")]
+    UnreadableKey,
+    #[error("the key is not the certificate's, or the CA may not sign for a broker")]
     Foreign,
+    #[error("the CA has run out")]
+    Expired,
     #[error("a later release of the operator wrote the network's CA: upgrade this one")]
     Newer,
 }
@@ -75,7 +84,11 @@ impl PemPair {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ca {
+    /// The certificate may be followed by those that lead to its root.
     pair: PemPair,
+    /// The first of those.
+    certificate: String,
+    is_root: bool,
     expiry: SystemTime,
 }
 
@@ -83,14 +96,23 @@ impl Ca {
     pub fn new(now: SystemTime, lifetime: Duration) -> Result<Self, Error> {
         let key = KeyPair::generate()?;
         let certificate = dated(ca_params(&key), now, now + lifetime).self_signed(&key)?.pem();
-        let expiry = expiry(&certificate)?;
-        Ok(Self { pair: PemPair { certificate, key: key.serialize_pem() }, expiry })
+        Self::from_pair(PemPair { certificate, key: key.serialize_pem() })
     }
 
-    /// Loads a CA from what [`Ca::pair`] gave, and checks that it can sign.
+    /// Loads a CA from what [`Ca::pair`] gave, or from a user's files, and checks that it can sign.
     pub fn from_pair(pair: PemPair) -> Result<Self, Error> {
-        let ca = Self { expiry: expiry(&pair.certificate)?, pair };
-        let trial = ca.issue(&[], ca.expiry, Duration::ZERO).map_err(|_| Error::Foreign)?;
+        let der = first_certificate(&pair.certificate)?;
+        let (_, parsed) = parse_x509_certificate(&der).map_err(|_| Error::Unreadable)?;
+        if !parsed.is_ca() {
+            return Err(Error::NoCa);
+        }
+        let end = pair.certificate.find(PEM_END).ok_or(Error::Unreadable)?;
+        let (certificate, is_root) = (
+            format!("{}{PEM_END}\n", &pair.certificate[..end]),
+            parsed.subject() == parsed.issuer(),
+        );
+        let ca = Self { expiry: expiry(&certificate)?, certificate, is_root, pair };
+        let trial = ca.issue(&[], ca.expiry, Duration::ZERO)?;
         trial.is_valid(ca.certificate(), &[], ca.expiry).then_some(ca).ok_or(Error::Foreign)
     }
 
@@ -99,7 +121,7 @@ impl Ca {
     }
 
     pub fn certificate(&self) -> &str {
-        &self.pair.certificate
+        &self.certificate
     }
 
     pub fn expiry(&self) -> SystemTime {
@@ -123,14 +145,24 @@ impl Ca {
         params.use_authority_key_identifier_extension = true;
         let params = dated(params, now, self.expiry.min(now + lifetime));
 
-        let (key, ca_key) = (KeyPair::generate()?, KeyPair::from_pem(&self.pair.key)?);
-        let certificate = params.signed_by(&key, &Issuer::new(ca_params(&ca_key), ca_key))?.pem();
+        let der = first_certificate(&self.certificate)?;
+        let (_, parsed) = parse_x509_certificate(&der).map_err(|_| Error::Unreadable)?;
+        let ca_key = CaKey::read(&self.pair.key, &parsed.public_key().subject_public_key.data);
+        let issuer = Issuer::from_ca_cert_der(&der, ca_key.ok_or(Error::UnreadableKey)?)?;
+        let key = KeyPair::generate()?;
+        let mut certificate = params.signed_by(&key, &issuer)?.pem();
+        if !self.is_root {
+            // For a client that trusts only the root.
+            certificate += &self.pair.certificate;
+        }
         Ok(PemPair { certificate, key: key.serialize_pem() })
     }
 }
 
-/// A CA's parameters follow from its key alone, so signing needs nothing from its certificate.
-/// Stored CAs depend on the name staying as it is.
+fn first_certificate(pem: &str) -> Result<CertificateDer<'static>, Error> {
+    CertificateDer::from_pem_slice(pem.as_bytes()).map_err(|_| Error::Unreadable)
+}
+
 fn ca_params(key: &KeyPair) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name =
@@ -159,7 +191,7 @@ fn since_epoch(time: SystemTime) -> Duration {
 
 /// When the first certificate in `pem` runs out.
 pub fn expiry(pem: &str) -> Result<SystemTime, Error> {
-    let der = CertificateDer::from_pem_slice(pem.as_bytes()).map_err(|_| Error::Unreadable)?;
+    let der = first_certificate(pem)?;
     let (_, certificate) = parse_x509_certificate(&der).map_err(|_| Error::Unreadable)?;
     let seconds = u64::try_from(certificate.validity().not_after.timestamp());
     Ok(UNIX_EPOCH + Duration::from_secs(seconds.map_err(|_| Error::Unreadable)?))
@@ -202,7 +234,7 @@ mod tests {
             Ca::from_pair(PemPair { certificate: certificate.into(), key: key.into() })
         };
         assert!(matches!(with(&ca.certificate, &other.key), Err(Error::Foreign)));
-        assert!(matches!(with(&ca.certificate, "x"), Err(Error::Foreign)));
+        assert!(matches!(with(&ca.certificate, "x"), Err(Error::UnreadableKey)));
         assert!(matches!(with(&ca.key, &ca.key), Err(Error::Unreadable)));
     }
 }

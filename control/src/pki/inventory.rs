@@ -9,7 +9,11 @@ use rustls::pki_types::ServerName;
 use spanmq_api::internal::v1::Plan;
 use spanmq_tls::{CA_FILE, CERTIFICATE_FILE, Credentials, Identity, KEY_FILE, fingerprint};
 
-use super::{Error, Files, RotationStep, authority::Authority, expiry};
+use super::{
+    Error, Files, RotationStep,
+    authority::{Authority, Source},
+    expiry,
+};
 use crate::{observed::Observed, plan::all_replicas, service_names as names};
 
 /// How much longer a step waits for a replica that does not report it. One that comes back later
@@ -34,6 +38,7 @@ pub struct DesiredCertificates<'a> {
     pub brokers: &'a BTreeSet<String>,
     /// Host names for the brokers, beside those of their Services.
     pub extra_names: &'a [&'a str],
+    pub source: Source<'a>,
     /// A new text asks for a rotation.
     pub request: &'a str,
     /// The least that a step lasts. Clients report nothing, so they are given this time.
@@ -82,9 +87,14 @@ impl Inventory {
     ) -> Result<Update, Error> {
         let mut authority = match self.authority()? {
             Some(authority) => authority,
-            None => Authority::create(self.trusted_by_brokers(), desired.request, now)?,
+            None => Authority::create(
+                desired.source.given(),
+                self.trusted_by_brokers(),
+                desired.request,
+                now,
+            )?,
         };
-        authority.rotate_if_due(desired.request, now)?;
+        authority.rotate_if_due(desired.source, desired.request, now)?;
         let (mut writes, mut wait) = (self.differences(&authority, desired, now)?, None);
         if writes.is_empty() && authority.step().is_some() {
             match authority.handed_out() {
@@ -117,6 +127,10 @@ impl Inventory {
     /// When the first of the brokers' certificates runs out.
     pub fn first_expiry(&self) -> Option<SystemTime> {
         self.of_brokers().filter_map(|files| expiry(files.get(CERTIFICATE_FILE)?).ok()).min()
+    }
+
+    pub fn has_authority(&self) -> bool {
+        matches!(self.authority(), Ok(Some(_)))
     }
 
     fn authority(&self) -> Result<Option<Authority>, Error> {

@@ -5,12 +5,13 @@
 
 mod authority;
 mod ca;
+mod ca_key;
 mod inventory;
 #[cfg(test)]
 mod tests;
 
 pub use self::{
-    authority::{Files, RotationStep},
+    authority::{Files, RotationStep, Source},
     ca::{Ca, Error, PemPair, expiry},
     inventory::{DesiredCertificates, Inventory, Location, RotationWait, Update},
 };

@@ -2,6 +2,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs,
+    process::Command,
     time::{Duration, SystemTime},
 };
 
@@ -23,13 +25,15 @@ struct World {
     /// What a client trusts.
     client: String,
     request: &'static str,
+    given: Option<Ca>,
     now: SystemTime,
 }
 
 impl World {
     fn new() -> Self {
         let (inventory, loaded, client) = Default::default();
-        let mut world = Self { inventory, loaded, client, request: "", now: SystemTime::now() };
+        let mut world =
+            Self { inventory, loaded, client, request: "", given: None, now: SystemTime::now() };
         world.settle();
         world.load(&BROKERS);
         world.client = world.bundle();
@@ -40,6 +44,7 @@ impl World {
         let brokers = BTreeSet::from(BROKERS.map(String::from));
         let (network, request) = ("123/demo", self.request);
         let desired = DesiredCertificates {
+            source: self.given.as_ref().map_or(Source::Own, Source::Given),
             network,
             brokers: &brokers,
             extra_names: &[],
@@ -220,5 +225,55 @@ fn the_state_of_format_1_is_read_and_a_newer_one_left_alone() {
     };
     let first = with_state(r#"{"format":1,"step":"Dropping","handedOut":4000000000,"request":7}"#);
     assert_eq!(first.unwrap(), (Some(RotationStep::Dropping), 0));
-    assert!(matches!(with_state(r#"{"format":2,"step":"Other"}"#), Err(Error::Newer)));
+    assert!(matches!(with_state(r#"{"format":3,"step":"Other"}"#), Err(Error::Newer)));
+}
+
+/// A CA as `openssl` makes it, signed by `parent` if there is one. `form` rewrites its key.
+fn users_ca(key: &str, form: &str, parent: Option<&PemPair>) -> PemPair {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    let mut request = format!(
+        "req -x509 -nodes -days 90 -subj /O=Shop/CN={} -keyout k -out c -newkey {key}",
+        parent.is_some()
+    );
+    if let Some(PemPair { certificate, key }) = parent {
+        fs::write(path("p"), [&**certificate, key].concat()).unwrap();
+        request += " -CA p -addext basicConstraints=critical,CA:TRUE";
+    }
+    for arguments in [request, format!("{form} -in k -out key")] {
+        let ran = Command::new("openssl")
+            .args(arguments.split(' '))
+            .current_dir(&folder)
+            .output()
+            .unwrap();
+        assert!(ran.status.success(), "{ran:?}");
+    }
+    let [certificate, key] = ["c", "key"].map(|name| fs::read_to_string(path(name)).unwrap());
+    PemPair { certificate: certificate + parent.map_or("", |it| &it.certificate), key }
+}
+
+#[test]
+fn a_network_rotates_to_each_kind_of_ca_that_a_user_may_give_and_back_to_its_own() {
+    let rsa = users_ca("rsa:2048", "rsa -traditional", None);
+    let windows = |text: &str| format!("Bag Attributes\r\n{}", text.replace('\n', "\r\n"));
+    let edwards = users_ca("ed25519", "pkey", None);
+    let given = [
+        users_ca("ec -pkeyopt ec_paramgen_curve:P-384", "ec", Some(&rsa)),
+        PemPair { certificate: windows(&edwards.certificate), key: windows(&edwards.key) },
+        rsa,
+    ];
+    let mut world = World::new();
+    for pair in given.into_iter().map(Some).chain([None]) {
+        world.given = pair.map(|pair| Ca::from_pair(pair).unwrap());
+        assert_eq!(world.rotate(|it| it.is_connected() && it.operator_is_connected()), STEPS);
+        assert!(world.given.as_ref().is_none_or(|ca| world.bundle() == ca.certificate()));
+        // A short life is no reason to replace it.
+        assert!(world.settle().step.is_none());
+    }
+}
+
+#[test]
+fn a_certificate_that_is_no_ca_is_refused() {
+    let leaf = Ca::new(SystemTime::now(), DAY).unwrap().issue(&[], SystemTime::now(), DAY).unwrap();
+    assert!(matches!(Ca::from_pair(leaf), Err(Error::NoCa)));
 }

@@ -4,14 +4,17 @@
 //! detached fails no link, so neither the operator's restart nor its loss moves a bridge.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use spanmq_api::internal::v1::Plan;
 
-use super::history::{Assessment, Ends, History, LinkProblem};
+use super::{
+    cut_off,
+    history::{Assessment, Ends, History, LinkProblem},
+};
 use crate::{observed::Observed, plan::named_links};
 
 /// How long a bridge may be down while nothing else has happened to its ends.
@@ -26,6 +29,8 @@ const FIRST_START_GRACE: Duration = Duration::from_secs(30);
 const PLAN_GRACE: Duration = Duration::from_secs(1);
 /// How long brokers have to find a new operator, which moves no working bridge meanwhile.
 const WARM_UP: Duration = Duration::from_secs(15);
+/// How long a broker must look cut off. Brokers take a second to find a spare link.
+const CUT_OFF_GRACE: Duration = Duration::from_secs(2);
 /// How long a link must be up to be used again. It doubles with each failure.
 const HOLD_DOWN: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_secs(5))
@@ -44,6 +49,8 @@ pub struct HealthTracker {
     links: BTreeMap<Ends, LinkHealth>,
     /// How often each link has failed, and when it last did.
     failures: BTreeMap<Ends, (u32, Instant)>,
+    /// Since when each broker has looked cut off.
+    cut_off: BTreeMap<String, Instant>,
     next_deadline: Option<Instant>,
 }
 
@@ -57,6 +64,8 @@ struct BrokerHealth {
     behind: Option<(u64, Instant)>,
     is_responsive: bool,
     has_run: bool,
+    /// A responsive broker has a link to it up, if only a spare one.
+    is_linked: bool,
     is_absent: bool,
 }
 
@@ -115,6 +124,7 @@ impl HealthTracker {
         self.update_brokers(plan, observed, clock);
         self.update_links(plan, observed, clock);
         let has_detached = self.find_absent(clock);
+        let cut_off = self.find_cut_off(plan, observed, clock);
 
         let started_at = *self.started_at.get_or_insert(clock.now);
         self.is_warm = self.is_warm
@@ -138,8 +148,26 @@ impl HealthTracker {
                 .filter_map(|(ends, it)| Some((ends.clone(), problem(ends, it)?)))
                 .collect(),
             absent: absent.map(|(name, _)| name.clone()).collect(),
+            cut_off,
             is_unsure: !self.is_warm,
         }
+    }
+
+    fn find_cut_off(
+        &mut self,
+        plan: &Plan,
+        observed: &Observed,
+        clock: &mut Clock,
+    ) -> BTreeSet<String> {
+        let (before, now) = (std::mem::take(&mut self.cut_off), clock.now);
+        let since = |name: &str| (name.to_owned(), before.get(name).copied().unwrap_or(now));
+        self.cut_off = cut_off::find(plan, observed).into_iter().map(since).collect();
+        let found = plan.brokers.iter().filter(|broker| match self.cut_off.get(&broker.name) {
+            Some(since) => broker.cut_off || clock.has_reached(*since + CUT_OFF_GRACE),
+            // An earlier operator's verdict stands until the brokers have been heard.
+            None => broker.cut_off && !self.is_warm,
+        });
+        found.map(|broker| broker.name.clone()).collect()
     }
 
     fn hold_down(&self, ends: &Ends) -> Duration {
@@ -168,9 +196,17 @@ impl HealthTracker {
                 behind,
                 is_responsive,
                 has_run: broker.store.is_some(),
+                is_linked: false,
                 is_absent: old.is_some_and(|old| old.is_absent),
             };
             self.brokers.insert(broker.name.clone(), watch);
+        }
+        let heard = observed.brokers.iter();
+        let heard =
+            heard.filter(|(name, _)| self.brokers.get(*name).is_some_and(|it| it.is_responsive));
+        let linked: BTreeSet<_> = heard.flat_map(|(_, report)| &report.bridges_up).collect();
+        for broker in plan.brokers.iter().filter(|broker| linked.contains(&broker.id)) {
+            self.brokers.entry(broker.name.clone()).and_modify(|it| it.is_linked = true);
         }
     }
 
@@ -222,7 +258,9 @@ impl HealthTracker {
             let own = self.links.iter().filter(|((a, b), _)| a == name || b == name);
             let has = |test: fn(&LinkHealth) -> bool| own.clone().any(|(_, link)| test(link));
             let mut has_settled = || clock.has_reached(broker.changed_at + START_GRACE);
-            broker.is_absent = if has(|link| link.is_up == Some(true)) {
+            broker.is_absent = if has(|link| link.is_up == Some(true))
+                || broker.is_linked && !broker.is_responsive
+            {
                 has_detached |= !broker.is_responsive;
                 false
             } else if broker.is_responsive {

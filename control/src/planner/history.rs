@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost::Message;
 use spanmq_api::internal::{
     OPEN_PLAN_FORMAT, PLAN_FORMAT,
-    v1::{Access, Holdings, OpenStore, Plan},
+    v1::{Access, Holdings, OpenStore, Plan, PlannedBroker},
 };
 
 use crate::{
@@ -32,6 +32,8 @@ pub struct Assessment {
     /// Brokers that neither the operator nor their neighbours hear. No path should lead through
     /// one.
     pub absent: BTreeSet<String>,
+    /// Brokers that run, and have lost the rest of the network.
+    pub cut_off: BTreeSet<String>,
     /// Too little is known to look for a cheaper tree: only dead bridges are to be replaced.
     pub is_unsure: bool,
 }
@@ -104,19 +106,24 @@ impl<'a> History<'a> {
     pub(super) fn conclude(&self, mut plan: Plan) -> Plan {
         plan.format = if self.access.is_some() { PLAN_FORMAT } else { OPEN_PLAN_FORMAT };
         plan.access.clone_from(&self.access);
+        plan.brokers
+            .iter_mut()
+            .for_each(|it| it.cut_off = self.assessment.cut_off.contains(&it.name));
         let reported = |name: &str| self.report(name)?.store.as_ref();
         let has_news = plan.brokers.iter().any(|broker| {
             reported(&broker.name)
-                .is_some_and(|it| Some(stores::judge(broker.store, it)) != broker.store)
+                .is_some_and(|it| Some(stores::judge_broker(&plan, broker, it)) != broker.store)
         });
         // Brokers take only higher epochs, so one epoch must never stand for two plans.
         let contested = self.plans().any(|other| other.epoch == plan.epoch && *other != plan);
         if plan.epoch == 0 || has_news || contested || self.highest_epoch > plan.epoch {
             plan.epoch = plan.epoch.max(self.highest_epoch).saturating_add(1);
             self.add_progress(&mut plan);
-            for broker in &mut plan.brokers {
-                let judged = reported(&broker.name).map(|open| stores::judge(broker.store, open));
-                broker.store = judged.or(broker.store);
+            let judge =
+                |it: &PlannedBroker| Some(stores::judge_broker(&plan, it, reported(&it.name)?));
+            let verdicts: Vec<_> = plan.brokers.iter().map(judge).collect();
+            for (broker, verdict) in plan.brokers.iter_mut().zip(verdicts) {
+                broker.store = verdict.or(broker.store);
             }
         }
         plan

@@ -1,6 +1,7 @@
 //! Decides a network's wiring: the manifest and what is known of earlier plans go in, and the
 //! next plan comes out. It does no IO.
 
+mod cut_off;
 pub(crate) mod health;
 #[cfg(test)]
 mod health_tests;
@@ -11,6 +12,7 @@ pub mod moves;
 mod moves_tests;
 mod pending;
 mod replicas;
+mod spares;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -75,7 +77,9 @@ fn repair(running: &Plan, history: &History) -> Plan {
         let assessment = Assessment { is_unsure: true, ..history.assessment.clone() };
         Graph::of_plan(running).tree(home, &assessment).wire(&mut next);
     }
-    next
+    // The spares that were picked by their costs are the better ones.
+    let is_same = (&next.bridges, &next.avoided) == (&running.bridges, &running.avoided);
+    if is_same { running.clone() } else { next }
 }
 
 /// `plan` with how far each store has got, under a new epoch if any has moved.
@@ -121,6 +125,7 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
         }
     };
 
+    let mut homes = network.spec().destinations.iter().flatten().map(|rule| rule.home.as_deref());
     let mut plan = Plan {
         network: network.id(),
         epoch: latest.epoch,
@@ -130,8 +135,8 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
             .collect(),
         next_broker_id,
         default_home: id(home).unwrap_or_default(),
-        rules: (network.rules.iter().zip(network.spec().destinations.iter().flatten()))
-            .map(|(rule, given)| Rule { home: given.home.as_deref().and_then(id), ..rule.clone() })
+        rules: (network.rules().iter())
+            .map(|rule| Rule { home: homes.next().flatten().and_then(id), ..rule.clone() })
             .collect(),
         max_body_bytes: network.max_body_bytes,
         ..Plan::default()

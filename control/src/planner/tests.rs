@@ -146,6 +146,7 @@ proptest! {
         let dead: Vec<_> = all.iter().zip(dead).filter(|it| it.1).map(|it| *it.0).collect();
         let assessment = Assessment {
             links: dead.iter().map(|&(a, b)| (health::ends(&name(a), &name(b)), LinkProblem::Dead)).collect(),
+            cut_off: BTreeSet::new(),
             absent: absent.map(name).into_iter().collect(),
             is_unsure,
         };
@@ -341,7 +342,8 @@ fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
     });
     let saved = saved_plan::decode(sample.trim()).unwrap();
     assert_eq!((saved.epoch, ids(&saved)), (2, vec![("a", 3), ("b", 1), ("c", 4)]));
-    assert_eq!(plan_after(&network(spec), Some(&saved)), saved);
+    let with_spares = Plan { epoch: 3, spares: saved.standby.clone(), ..saved.clone() };
+    assert_eq!(plan_after(&network(spec), Some(&saved)), with_spares);
 
     let newer = saved_plan::encode(&Plan { format: 99, ..saved.clone() });
     assert_eq!(saved_plan::decode(&newer), Err(saved_plan::BadPlan::Newer(99)));
@@ -354,6 +356,7 @@ fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
     let sample = include_str!("../../tests/samples/plan-format-2.txt");
     let grant = Grant {
         service_account: "shop/*".into(),
+        manage: Vec::new(),
         publish: vec!["queue:orders.>".into()],
         consume: vec!["topic:news".into()],
         admin: true,

@@ -5,7 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use petgraph::{algo::dijkstra, graph::UnGraph, unionfind::UnionFind};
 use spanmq_api::internal::v1::{Link, Plan};
 
-use super::history::{Assessment, LinkProblem};
+use super::{
+    history::{Assessment, LinkProblem},
+    spares,
+};
 use crate::{manifest::Network, plan::named_links};
 
 /// The broker that dials, and the one that is dialled.
@@ -18,7 +21,7 @@ pub struct Graph<'a> {
     edges: Vec<Edge>,
     /// The last plan's bridges.
     in_use: BTreeSet<(usize, usize)>,
-    /// The last plan's bridges, and the links that it avoids.
+    /// The last plan's bridges, its spares, and the links that it avoids.
     dialled: BTreeSet<(usize, usize)>,
     /// The manifest has no `links`, so every broker is as central as any other.
     open: bool,
@@ -50,6 +53,8 @@ pub struct Tree<'a> {
     bridges: Vec<DirectedLink<'a>>,
     standby: Vec<DirectedLink<'a>>,
     avoided: Vec<DirectedLink<'a>>,
+    /// The cheapest first.
+    spares: Vec<DirectedLink<'a>>,
 }
 
 impl Tree<'_> {
@@ -58,6 +63,7 @@ impl Tree<'_> {
         let ids: BTreeMap<&str, u32> = plan.brokers.iter().map(|it| (&*it.name, it.id)).collect();
         let link =
             |(from, to): DirectedLink| Some(Link { from: *ids.get(from)?, to: *ids.get(to)? });
+        plan.spares = self.spares.into_iter().filter_map(link).collect();
         [plan.bridges, plan.standby, plan.avoided] = [self.bridges, self.standby, self.avoided]
             .map(|mut pairs| {
                 pairs.sort_unstable();
@@ -130,8 +136,8 @@ impl<'a> Graph<'a> {
         let index = |name: &str| names.binary_search(&name).ok();
         let numbered = |(from, to): DirectedLink| index(from).zip(index(to));
         let in_use: BTreeSet<_> = named_links(last, &last.bridges).filter_map(numbered).collect();
-        let avoided = named_links(last, &last.avoided).filter_map(numbered);
-        let dialled = avoided.chain(in_use.iter().copied()).collect();
+        let ready = named_links(last, &last.avoided).chain(named_links(last, &last.spares));
+        let dialled = ready.filter_map(numbered).chain(in_use.iter().copied()).collect();
 
         let mut allowed: Vec<((usize, usize), u64)> = match &links {
             Some(links) => {
@@ -234,20 +240,30 @@ impl<'a> Graph<'a> {
         });
         let parents = self.parents(&usable, home);
 
-        let mut tree = Tree::default();
+        let (mut tree, mut sound) = (Tree::default(), Vec::new());
+        let named = |(from, to): (usize, usize)| (self.names[from], self.names[to]);
         for edge in &self.edges {
             let ways = [(edge.from, edge.to), (edge.to, edge.from)];
             let uplink =
                 ways.into_iter().find(|(child, parent)| parents.get(child) == Some(parent));
-            let is_avoided = uplink.is_none() && problem(edge).is_some();
             // If either end may dial, the one that dials already is kept. Otherwise the child
             // dials.
-            let dialled = ways.into_iter().find(|way| self.dialled.contains(way));
-            let chosen = dialled.filter(|_| uplink.is_some() || is_avoided).or(uplink);
-            let (from, to) = chosen.filter(|_| edge.reversible).unwrap_or(ways[0]);
-            let pair = (self.names[from], self.names[to]);
-            if uplink.is_some() { &mut tree.bridges } else { &mut tree.standby }.push(pair);
-            tree.avoided.extend(is_avoided.then_some(pair));
+            let chosen = ways.into_iter().find(|way| self.dialled.contains(way)).or(uplink);
+            let pair = named(chosen.filter(|_| edge.reversible).unwrap_or(ways[0]));
+            match (uplink, problem(edge)) {
+                (Some(_), _) => tree.bridges.push(pair),
+                (None, Some(_)) => tree.avoided.push(pair),
+                (None, None) => sound.push((edge, pair)),
+            }
+        }
+        sound.sort_by_key(|(edge, _)| edge.cost);
+        let ends: Vec<_> = sound.iter().map(|(edge, _)| [edge.from, edge.to]).collect();
+        let chosen = spares::choose(self.names.len(), &parents, &ends);
+        tree.standby.clone_from(&tree.avoided);
+        for ((edge, pair), is_spare) in sound.into_iter().zip(chosen) {
+            tree.spares.extend(is_spare.then_some(pair));
+            // Nobody dials the rest, so there is no direction to keep.
+            tree.standby.push(if is_spare { pair } else { named((edge.from, edge.to)) });
         }
         tree
     }

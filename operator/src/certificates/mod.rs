@@ -15,13 +15,13 @@ use serde_json::{Value, json};
 use spanmq_api::internal::v1::Plan;
 use spanmq_control::{
     observed::Observed,
-    pki::{self, DesiredCertificates, Location, RotationWait, Update},
+    pki::{self, DesiredCertificates, Location, RotationWait, Source, Update},
     plan::all_replicas,
     server::ControlServer,
 };
 use tracing::warn;
 
-use self::secrets::SecretStore;
+use self::secrets::{SecretStore, given_ca};
 use crate::{
     api::Kind,
     names,
@@ -41,13 +41,14 @@ const LONGEST_STEP: Duration = Duration::from_hours(90 * 24);
 const FRESH_FOR: Duration = Duration::from_secs(10);
 /// A step takes two rounds of writes, and a rotation with nothing to wait for has three steps.
 const MAX_ROUNDS: usize = 10;
+const MAX_CA_KEEPERS: usize = 16;
 
 /// What is known of one network's certificates. Losing it costs one more reading of them.
 #[derive(Default)]
 pub struct Certificates {
     /// `None` until the Secrets have been read.
     pub status: Option<CertificateStatus>,
-    /// When all was last found in order, and the network's UID, brokers and annotations then.
+    /// When all was last found in order, and what that followed from.
     checked: Option<(Instant, Value)>,
     step_ends: Option<SystemTime>,
     /// The fingerprint of each broker that has had a Secret since the last pruning.
@@ -64,6 +65,20 @@ pub struct Scope<'a> {
     pub running: Option<&'a Plan>,
     pub next: Option<&'a Plan>,
     pub observed: &'a Observed,
+    pub claims: &'a [DynamicObject],
+}
+
+impl<'a> Scope<'a> {
+    /// Read loosely, as a network whose spec is refused still runs.
+    fn ca_secret_name(&self) -> Option<&'a str> {
+        self.object.data["spec"]["certificates"]["caSecretName"].as_str()
+    }
+
+    /// Some of the claims, since an object's list of owners should be short.
+    fn ca_keepers(&self) -> Vec<DynamicObject> {
+        let kept = self.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none());
+        kept.take(MAX_CA_KEEPERS).cloned().collect()
+    }
 }
 
 impl Certificates {
@@ -74,8 +89,15 @@ impl Certificates {
         if brokers.is_empty() {
             return Ok(());
         }
-        let (inputs, mut result) =
-            (json!([scope.owner.uid, brokers, scope.object.annotations()]), Ok(()));
+        let keepers = Vec::from_iter(scope.ca_keepers().iter().map(ResourceExt::uid));
+        let inputs = json!([
+            scope.owner.uid,
+            brokers,
+            scope.object.annotations(),
+            scope.ca_secret_name(),
+            keepers
+        ]);
+        let mut result = Ok(());
         if !self
             .checked
             .as_ref()
@@ -117,7 +139,14 @@ impl Certificates {
     async fn check(&mut self, scope: Scope<'_>, brokers: &BTreeSet<String>) -> Result<(), Failure> {
         let annotation = |name| scope.object.annotations().get(name).map(String::as_str);
         let step_time = annotation(STEP_ANNOTATION).map_or(Ok(DEFAULT_STEP), step_time);
+        let given = match scope.ca_secret_name() {
+            Some(name) => Some(given_ca(scope.owner, name).await?),
+            None => None,
+        };
         let desired = DesiredCertificates {
+            source: given
+                .as_ref()
+                .map_or(Source::Own, |ca| ca.as_ref().map_or(Source::Unusable, Source::Given)),
             network: &scope.owner.id(),
             brokers,
             extra_names: &[],
@@ -125,6 +154,13 @@ impl Certificates {
             step_time: step_time.clone().unwrap_or(DEFAULT_STEP),
         };
         let mut store = SecretStore::read(scope.owner, desired.locations()).await?;
+        let refusal =
+            given.as_ref().and_then(|ca| ca.as_ref().err()).cloned().map(Failure::Refused);
+        if !store.inventory().has_authority()
+            && let Some(refusal) = refusal
+        {
+            return Err(refusal);
+        }
         let update = converge(&mut store, desired, scope).await;
 
         // Whatever failed, the brokers that have certificates must be let in.
@@ -139,7 +175,8 @@ impl Certificates {
         if let Some(RotationWait::Clients { until }) = update.wait {
             self.step_ends = Some(until);
         }
-        step_time.map(drop).map_err(Failure::Refused)
+        store.keep_ca_with(&scope.ca_keepers()).await?;
+        refusal.map_or(step_time.map(drop).map_err(Failure::Refused), Err)
     }
 
     /// Annotates the pods that have not loaded their files. A kubelet refreshes a mounted Secret

@@ -2,19 +2,21 @@
 //!
 //! Each is asked for by name, so the operator needs no right to list or watch Secrets.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt::Display, time::SystemTime};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::{StreamExt, TryStreamExt, stream};
-use kube::{ResourceExt, api::DynamicObject};
+use kube::{Resource, ResourceExt, api::DynamicObject};
 use serde_json::Value;
-use spanmq_control::pki::{Files, Inventory, Location};
+use spanmq_control::pki::{self, Ca, Files, Inventory, Location, PemPair};
+use spanmq_tls::{CERTIFICATE_FILE, KEY_FILE};
 use tracing::info;
 
 use crate::{
     api::{Kind, post_params},
     names,
     owner::{Failure, Owner, is_owned_by},
+    status::Cause,
 };
 
 const READS_AT_ONCE: usize = 8;
@@ -37,8 +39,38 @@ impl<'a> SecretStore<'a> {
         Ok(Self { owner, found: found.into_iter().flatten().collect() })
     }
 
+    /// A CA that has outlived an earlier network of this name is this one's, as its volumes are.
+    fn is_ours(&self, location: &Location, object: &DynamicObject) -> bool {
+        let mut labels = names::selector(&self.owner.name, None).into_iter();
+        is_owned_by(object, &self.owner.uid)
+            || *location == Location::Authority
+                && object
+                    .owner_references()
+                    .iter()
+                    .any(|owner| owner.kind == "PersistentVolumeClaim")
+                && labels.all(|(key, value)| object.labels().get(&key) == Some(&value))
+    }
+
+    /// Has these claims own the CA beside the network, so that it lasts as long as any of them.
+    pub async fn keep_ca_with(&self, claims: &[DynamicObject]) -> kube::Result<()> {
+        let Some(secret) = self.found.get(&Location::Authority) else { return Ok(()) };
+        let mut owners = self.owner.child(Kind::Secret, "", None).owner_references().to_vec();
+        owners.extend(
+            claims.iter().filter_map(|it| it.owner_ref(&Kind::PersistentVolumeClaim.resource())),
+        );
+        if self.is_ours(&Location::Authority, secret) && secret.owner_references() != owners {
+            let mut secret = secret.clone();
+            secret.metadata.owner_references = Some(owners);
+            self.owner
+                .api(Kind::Secret)
+                .replace(&secret.name_any(), &post_params(), &secret)
+                .await?;
+        }
+        Ok(())
+    }
+
     pub fn inventory(&self) -> Inventory {
-        let ours = self.found.iter().filter(|(_, it)| is_owned_by(it, &self.owner.uid));
+        let ours = self.found.iter().filter(|(location, it)| self.is_ours(location, it));
         Inventory(ours.map(|(location, it)| (location.clone(), decode(location, it))).collect())
     }
 
@@ -46,7 +78,7 @@ impl<'a> SecretStore<'a> {
     pub async fn write(&mut self, location: &Location, files: &Files) -> Result<(), Failure> {
         let (kind, name) = object_at(location, &self.owner.name);
         let mut object = match (self.found.get(location), location) {
-            (Some(object), _) if is_owned_by(object, &self.owner.uid) => object.clone(),
+            (Some(object), _) if self.is_ours(location, object) => object.clone(),
             (Some(_), _) => return Err(Failure::name_taken(kind, &name)),
             (None, Location::Broker(broker)) => self.owner.child(kind, &name, Some(broker)),
             (None, _) => self.owner.child(kind, &name, None),
@@ -71,6 +103,26 @@ impl<'a> SecretStore<'a> {
         }
         Ok(())
     }
+}
+
+/// The CA in a Secret of the user's, or why it will not do.
+pub async fn given_ca(owner: &Owner, name: &str) -> kube::Result<Result<Ca, Cause>> {
+    let refuse = |why: &dyn Display| {
+        Cause("BadCa", format!("spec.certificates.caSecretName: Secret {name}: {why}"))
+    };
+    let Some(secret) = owner.api(Kind::Secret).get_opt(name).await? else {
+        return Ok(Err(refuse(&"it does not exist")));
+    };
+    let mut files = decode(&Location::Authority, &secret);
+    let Some((certificate, key)) = files.remove(CERTIFICATE_FILE).zip(files.remove(KEY_FILE))
+    else {
+        return Ok(Err(refuse(&format!("it needs {CERTIFICATE_FILE} and {KEY_FILE}, in PEM"))));
+    };
+    let unexpired =
+        |ca: Ca| if ca.expiry() > SystemTime::now() { Ok(ca) } else { Err(pki::Error::Expired) };
+    Ok(Ca::from_pair(PemPair { certificate, key })
+        .and_then(unexpired)
+        .map_err(|error| refuse(&error)))
 }
 
 fn object_at(location: &Location, network: &str) -> (Kind, String) {

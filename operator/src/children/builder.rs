@@ -18,7 +18,9 @@ use crate::{
         self, BRIDGE_PORT, CLIENT_PORT, CONTAINER, METRICS_PORT, METRICS_PORT_NAME, OUTBOX_LABEL,
         USER, VOLUME,
     },
+    nodes::{HOSTNAME_LABEL, ZONE_LABEL},
     owner::Owner,
+    pod_options::PodOptions,
 };
 
 const DATA_PATH: &str = "/data";
@@ -28,11 +30,13 @@ const DEFAULT_STORAGE: &str = "10Gi";
 
 /// What the children of a network are made from. Neither the plan nor the number of replicas is
 /// part of a pod, so that changing them restarts none.
+#[derive(Clone, Copy)]
 pub struct ChildBuilder<'a> {
     pub network: &'a Network,
     pub owner: &'a Owner,
     pub image: &'a str,
     pub control_address: &'a str,
+    pub options: PodOptions,
 }
 
 pub fn addresses(owner: &Owner, broker: &str, replica: u32) -> Addresses {
@@ -46,7 +50,9 @@ impl ChildBuilder<'_> {
     pub fn service(&self, broker: Option<&str>) -> DynamicObject {
         let mut selector = names::selector(self.network.name(), broker);
         selector.extend(broker.is_none().then(|| (OUTBOX_LABEL.into(), false.to_string())));
-        let spec = json!({"selector": selector, "ports": [port("tls-client", CLIENT_PORT)]});
+        let ports = [port("tls-client", CLIENT_PORT)];
+        let spec =
+            json!({"selector": selector, "ports": ports, "ipFamilyPolicy": "PreferDualStack"});
         self.child(Kind::Service, broker, spec)
     }
 
@@ -159,15 +165,15 @@ impl ChildBuilder<'_> {
                 "--replica", "$(POD_NAME)",
                 "--network", self.network.id(),
                 "--control", self.control_address,
-                "--listen", format!("0.0.0.0:{CLIENT_PORT}"),
-                "--peer-listen", format!("0.0.0.0:{BRIDGE_PORT}"),
+                "--listen", self.options.listen(CLIENT_PORT),
+                "--peer-listen", self.options.listen(BRIDGE_PORT),
                 "--data", DATA_PATH,
                 "--tls", TLS_PATH,
             ],
             "env": [
                 {"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
                 // These are not flags, so that the manifest's pod template can override them.
-                {"name": "SPANMQ_METRICS_LISTEN", "value": format!("0.0.0.0:{METRICS_PORT}")},
+                {"name": "SPANMQ_METRICS_LISTEN", "value": self.options.listen(METRICS_PORT)},
                 {"name": "SPANMQ_LOG_FORMAT", "value": "json"},
             ],
             "ports": [
@@ -193,7 +199,8 @@ impl ChildBuilder<'_> {
                 "capabilities": {"drop": ["ALL"]},
             },
         });
-        let apart = ["kubernetes.io/hostname", "topology.kubernetes.io/zone"].map(|key| {
+        let id = (!self.options.has_assigned_ids).then_some(USER);
+        let apart = [HOSTNAME_LABEL, ZONE_LABEL].map(|key| {
             let replicas = json!({"matchLabels": names::selector(network, Some(broker))});
             json!({"weight": 100, "podAffinityTerm": {"topologyKey": key, "labelSelector": replicas}})
         });
@@ -209,9 +216,9 @@ impl ChildBuilder<'_> {
                 "enableServiceLinks": false,
                 "securityContext": {
                     "runAsNonRoot": true,
-                    "runAsUser": USER,
-                    "runAsGroup": USER,
-                    "fsGroup": USER,
+                    "runAsUser": id,
+                    "runAsGroup": id,
+                    "fsGroup": id,
                     "fsGroupChangePolicy": "OnRootMismatch",
                     "seccompProfile": {"type": "RuntimeDefault"},
                 },
@@ -219,7 +226,7 @@ impl ChildBuilder<'_> {
                     "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": apart},
                 },
                 "topologySpreadConstraints": [{
-                    "topologyKey": "kubernetes.io/hostname",
+                    "topologyKey": HOSTNAME_LABEL,
                     "maxSkew": 1,
                     "whenUnsatisfiable": "ScheduleAnyway",
                     "labelSelector": {"matchLabels": names::selector(network, None)},

@@ -2,7 +2,10 @@
 
 mod access;
 mod builder;
+mod endpoints;
 mod owned;
+mod placement;
+mod rebuild;
 mod rollout;
 mod stateful_set;
 #[cfg(test)]
@@ -13,6 +16,7 @@ mod workload;
 pub use self::{
     access::apply_access,
     builder::addresses,
+    endpoints::drop_bad_pods,
     owned::ApplyCache,
     workload::{Scope, Workload},
 };

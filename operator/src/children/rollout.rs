@@ -3,11 +3,18 @@
 //! A StatefulSet's own rolling update would replace a working pod while another is down, and the
 //! leader's at any point. So the operator picks the pods.
 
-use kube::{ResourceExt, api::DynamicObject};
+use kube::api::DynamicObject;
 use spanmq_api::internal::v1::PlannedBroker;
 use spanmq_control::{observed::Observed, plan::replica_count};
 
-use crate::api::is_pod_ready;
+use super::{placement::same_revisions, stateful_set::revision_of};
+use crate::pods::BrokerPod;
+
+/// Whether a pod was made from the template of `set`. `None` until that is known.
+pub fn is_up_to_date(pod: &BrokerPod, set: &DynamicObject) -> Option<bool> {
+    let is_same = same_revisions(set).contains(&*pod.revision);
+    is_same.then_some(true).or_else(|| Some(revision_of(set)? == pod.revision))
+}
 
 /// What matters of one replica's pod.
 pub struct ReplicaPod {
@@ -18,12 +25,12 @@ pub struct ReplicaPod {
 
 impl ReplicaPod {
     /// `None` for a pod that is being deleted.
-    pub fn of(pod: &DynamicObject, set: &DynamicObject) -> Option<Self> {
-        let wanted = set.data["status"]["updateRevision"].as_str()?;
-        pod.metadata.deletion_timestamp.is_none().then_some(Self {
-            number: pod.name_any().rsplit_once('-')?.1.parse().ok()?,
-            is_outdated: pod.labels().get("controller-revision-hash")? != wanted,
-            is_ready: is_pod_ready(pod),
+    pub fn of(pod: &BrokerPod, set: &DynamicObject) -> Option<Self> {
+        let is_outdated = !is_up_to_date(pod, set)?;
+        (!pod.is_terminating).then_some(Self {
+            number: pod.number,
+            is_outdated,
+            is_ready: pod.is_ready,
         })
     }
 }

@@ -36,14 +36,19 @@ fn current_status(set: &DynamicObject) -> Option<&Value> {
     set.data.get("status").filter(|it| it["observedGeneration"].as_i64() == set.metadata.generation)
 }
 
+/// The revision of its template, once that is known.
+pub fn revision_of(set: &DynamicObject) -> Option<&str> {
+    current_status(set)?["updateRevision"].as_str()
+}
+
+pub fn has_ready_pod(set: &DynamicObject) -> bool {
+    set.data["status"]["readyReplicas"].as_u64() > Some(0)
+}
+
 /// Whether it has just the pods that it should, all of the latest template and ready.
 pub fn is_rolled_out(set: &DynamicObject) -> bool {
     let counts = ["replicas", "updatedReplicas", "readyReplicas"];
     current_status(set).is_some_and(|status| counts.iter().all(|it| status[it] == pod_count(set)))
-}
-
-pub fn has_outdated_pods(set: &DynamicObject) -> bool {
-    current_status(set).is_some_and(|it| it["updatedReplicas"] != it["replicas"])
 }
 
 pub fn image_of(set: &DynamicObject) -> Option<&str> {

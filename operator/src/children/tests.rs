@@ -10,13 +10,19 @@ use serde_json::{Value, json};
 use spanmq_control::manifest::{Broker, Network};
 
 use super::{access::network_policy, builder::ChildBuilder, stateful_set::*};
-use crate::{api::Kind, fake::FakeApi, owner::Owner};
+use crate::{api::Kind, fake::FakeApi, owner::Owner, pod_options::PodOptions};
 
 fn with_builder<T>(spec: Value, build: impl FnOnce(ChildBuilder) -> T) -> T {
     let network = &Network::check("shop", "demo", &spec).unwrap();
     let client = FakeApi::default().client();
     let owner = &Owner { client, namespace: "shop".into(), name: "demo".into(), uid: "1".into() };
-    build(ChildBuilder { network, owner, image: "spanmq:1", control_address: "op:1" })
+    build(ChildBuilder {
+        network,
+        owner,
+        image: "spanmq:1",
+        control_address: "op:1",
+        options: Default::default(),
+    })
 }
 
 fn first_set(spec: Value) -> DynamicObject {
@@ -52,13 +58,10 @@ async fn a_set_is_rolled_out_once_its_current_status_counts_every_pod() {
         let mut set = first_set(json!({"brokers": [{"name": "a", "replicas": 3}]}));
         set.metadata.generation = Some(2);
         set.data["status"] = json!({"observedGeneration": observed, "replicas": 3, "updatedReplicas": updated, "readyReplicas": ready});
-        (is_rolled_out(&set), has_outdated_pods(&set))
+        is_rolled_out(&set)
     };
-    assert_eq!(state(2, Some(3), Some(3)), (true, false));
-    assert_eq!(state(2, Some(3), None), (false, false));
-    assert_eq!(state(2, None, Some(3)), (false, true));
-    assert_eq!(state(1, Some(3), Some(3)), (false, false));
-    assert_eq!(state(1, Some(2), Some(3)), (false, false));
+    assert!(state(2, Some(3), Some(3)));
+    assert!(!state(2, Some(3), None) && !state(2, None, Some(3)) && !state(1, Some(3), Some(3)));
 }
 
 #[tokio::test]
@@ -135,4 +138,13 @@ async fn a_broker_overrides_the_template_field_by_field() {
     assert_eq!(container["resources"], json!({"limits": {"cpu": "2", "memory": "2Gi"}}));
     let merged = container["env"].as_array().unwrap();
     assert_eq!((merged.last(), &merged[0]["name"]), (Some(&env[0]), &json!("POD_NAME")));
+}
+
+#[tokio::test]
+async fn a_pod_fits_a_platform_that_has_ipv6_and_assigns_ids() {
+    let pod = with_builder(json!({"brokers": [{"name": "a"}]}), |builder| {
+        let options = PodOptions { has_ipv6: true, has_assigned_ids: true };
+        ChildBuilder { options, ..builder }.pod(&Broker::named("a")).unwrap().to_string()
+    });
+    assert_eq!(["[::]:740", "0.0.0.0", "65532"].map(|it| pod.matches(it).count()), [3, 0, 0]);
 }

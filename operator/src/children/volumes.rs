@@ -3,10 +3,7 @@
 //! A StatefulSet's template for claims cannot be changed. So a new replica's claim starts at the
 //! size that its broker began with, and is grown like the others.
 
-use kube::{
-    ResourceExt,
-    api::{DynamicObject, Patch, PatchParams},
-};
+use kube::{ResourceExt, api::DynamicObject};
 use serde_json::json;
 use spanmq_api::internal::v1::{Plan, PlannedBroker};
 use spanmq_control::{
@@ -17,7 +14,7 @@ use tracing::info;
 
 use super::stateful_set::Claim;
 use crate::{
-    api::{Kind, items, rejection},
+    api::{Kind, items, merge, rejection},
     names,
     owner::Owner,
     status::{Cause, Outstanding},
@@ -40,8 +37,11 @@ enum Need {
 }
 
 /// Raises the claims that are too small. Gives those that have yet to grow, and those that cannot.
-pub async fn grow(owner: &Owner, desired: &[DesiredVolumes]) -> kube::Result<Outstanding> {
-    let claims = owner.list(Kind::PersistentVolumeClaim).await?;
+pub async fn grow(
+    owner: &Owner,
+    claims: &[DynamicObject],
+    desired: &[DesiredVolumes],
+) -> kube::Result<Outstanding> {
     let (mut fixed, mut refused, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
     for DesiredVolumes { broker, pods, asked, made } in desired {
         let mut is_fixed = asked.class != made.class || bytes(&asked.size) < bytes(&made.size);
@@ -120,8 +120,7 @@ fn describe(claim: &DynamicObject) -> String {
 async fn resize(owner: &Owner, claim: &DynamicObject, size: &str) -> kube::Result<()> {
     let (name, namespace) = (claim.name_any(), claim.namespace().unwrap_or_default());
     let patch = json!({"spec": {"resources": {"requests": {"storage": size}}}});
-    let params = PatchParams { field_manager: Some(names::MANAGER.into()), ..Default::default() };
-    owner.api(Kind::PersistentVolumeClaim).patch(&name, &params, &Patch::Merge(patch)).await?;
+    merge(&owner.api(Kind::PersistentVolumeClaim), &name, patch).await?;
     info!("growing PersistentVolumeClaim {namespace}/{name} to {size}");
     Ok(())
 }

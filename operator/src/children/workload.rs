@@ -1,6 +1,9 @@
 //! Brings a network's Services, StatefulSets and disruption budgets in line with its spec.
 
+use std::collections::BTreeMap;
+
 use kube::{ResourceExt, api::DynamicObject};
+use serde_json::json;
 use spanmq_api::internal::v1::{Plan, PlannedBroker};
 use spanmq_control::{
     manifest::{Broker, MAX_REPLICAS, Network, Problem},
@@ -11,15 +14,22 @@ use spanmq_control::{
 use super::{
     builder::ChildBuilder,
     owned::{ApplyCache, Owned},
-    rollout::{self, ReplicaPod},
-    stateful_set::{Claim, has_outdated_pods, has_same_pod, image_of, is_rolled_out, pod_count},
+    placement::{self, Placement},
+    rebuild::{Lost, Replicas},
+    rollout::{self, ReplicaPod, is_up_to_date},
+    stateful_set::{
+        Claim, has_ready_pod, has_same_pod, image_of, is_rolled_out, pod_count, revision_of,
+    },
     volumes::{self, DesiredVolumes},
 };
 use crate::{
     Config,
     api::{self, Kind},
     names,
-    owner::{Failure, Owner, is_owned_by},
+    nodes::Nodes,
+    owner::{Failure, Owner},
+    pod_options::PodOptions,
+    pods::{Pods, REVISION_LABEL},
     status::{Cause, Outstanding},
 };
 
@@ -33,12 +43,18 @@ pub struct Scope<'a> {
     pub plan: &'a Plan,
     pub running: Option<&'a Plan>,
     pub observed: &'a Observed,
+    pub pods: &'a Pods,
+    pub claims: &'a [DynamicObject],
+    pub nodes: &'a Nodes,
+    pub options: PodOptions,
 }
 
 pub struct Workload {
     /// The image for when the spec names none. The spec's becomes this only once it has worked, so
     /// that taking a bad image out of the spec undoes it.
     pub image_to_keep: String,
+    /// A note for each replica that has been given a new volume.
+    pub rebuilt: Vec<String>,
     services: Owned,
     /// The wanted sets are those of the spec's brokers, in order, and then those that are leaving.
     sets: Owned,
@@ -61,27 +77,60 @@ impl Workload {
         let kept_image = given(kept_image).or(running).unwrap_or(&config.broker_image).to_owned();
         let image = network.spec().image.as_deref().and_then(given).unwrap_or(&kept_image);
 
-        let mut workload = Self { image_to_keep: kept_image.clone(), services, sets, budgets };
-        let builder =
-            ChildBuilder { network, owner, image, control_address: &config.control_address };
-        let volumes = (workload.build(&builder, scope))
+        let Scope { plan, observed, pods, claims, nodes, options, .. } = scope;
+        let replicas = Replicas { owner, plan, observed, pods, claims, nodes };
+        let mut lost = BTreeMap::new();
+        for broker in plan.brokers.iter().filter(|broker| !broker.leaving) {
+            lost.extend(replicas.next_to_rebuild(broker).await?.map(|it| (&*broker.name, it)));
+        }
+
+        let (image_to_keep, rebuilt) = (kept_image.clone(), Vec::new());
+        let mut workload = Self { image_to_keep, rebuilt, services, sets, budgets };
+        let builder = ChildBuilder {
+            network,
+            owner,
+            image,
+            control_address: &config.control_address,
+            options,
+        };
+        let volumes = (workload.build(&builder, scope, &lost))
             .map_err(|problem| Failure::Refused(Cause("InvalidSpec", problem.to_string())))?;
         workload.services.check_names().await?;
         workload.sets.check_names().await?;
         workload.budgets.check_names().await?;
         workload.write(scope, cache).await.map_err(Failure::of_write)?;
+        for (broker, lost) in lost {
+            // The new pod must be made from the template that keeps it apart from the others.
+            let is_placed = |set: &DynamicObject| {
+                pod_count(set) == 1
+                    || Placement::of(set) != Placement::Preferred && revision_of(set).is_some()
+            };
+            if workload.set_of(owner, broker).is_some_and(is_placed) {
+                workload
+                    .rebuilt
+                    .push(replicas.rebuild(broker, &lost).await.map_err(Failure::of_write)?);
+            }
+        }
 
-        let growth = volumes::grow(owner, &volumes).await?;
-        let brokers = network.broker_names().zip(&workload.sets.wanted);
-        let rolling = brokers.filter(|(_, wanted)| {
-            let live = workload.sets.get(&wanted.name_any());
-            !live.is_some_and(|live| has_same_pod(live, wanted) && is_rolled_out(live))
-        });
-        let rolling: Vec<_> = rolling.map(|(broker, _)| broker.to_owned()).collect();
-        if rolling.is_empty() {
+        let mut outstanding = volumes::grow(owner, claims, &volumes).await?;
+        for (broker, wanted) in network.broker_names().zip(&workload.sets.wanted) {
+            let (live, pods) =
+                (workload.sets.get(&wanted.name_any()).unwrap_or(wanted), pods.of_broker(broker));
+            let are = |is_current| {
+                pods.iter().filter(move |pod| is_up_to_date(pod, live) == Some(is_current))
+            };
+            let count = pod_count(live) as usize;
+            if pods.len() != count || are(true).filter(|pod| pod.is_ready).count() != count {
+                outstanding.rolling.push(broker.into());
+            }
+            if !has_same_pod(live, wanted) || are(false).next().is_some() {
+                outstanding.outdated.push(broker.into());
+            }
+        }
+        if outstanding.rolling.is_empty() && outstanding.outdated.is_empty() {
             workload.image_to_keep = image.into();
         }
-        Ok((workload, Outstanding { rolling, ..growth }))
+        Ok((workload, outstanding))
     }
 
     /// Deletes what neither the spec nor the plan has.
@@ -96,6 +145,7 @@ impl Workload {
         &mut self,
         builder: &ChildBuilder,
         scope: Scope,
+        lost: &BTreeMap<&str, Lost>,
     ) -> Result<Vec<DesiredVolumes>, Problem> {
         self.services.wanted.push(builder.service(None));
         let mut volumes = Vec::new();
@@ -105,30 +155,39 @@ impl Workload {
             let planned = scope.plan.brokers.iter().find(|planned| planned.name == broker.name);
             let pods = planned.map_or(running, |it| rollout::size(it, running, scope.observed));
             let made = live.and_then(Claim::of).unwrap_or_else(|| asked.clone());
-            self.want(builder, broker, &made, pods)?;
+            // Pods that work with the plain options keep them, so that an upgrade restarts none.
+            let plain = ChildBuilder { options: PodOptions::default(), ..*builder };
+            let mut set = plain.stateful_set(broker, &made, pods)?;
+            if builder.options != plain.options
+                && !live.is_some_and(|live| has_ready_pod(live) && has_same_pod(live, &set))
+            {
+                set = builder.stateful_set(broker, &made, pods)?;
+            }
+            let lost = lost.get(&*broker.name).map(|it| it.number);
+            let deleted = scope.claims.iter().filter(|it| it.metadata.deletion_timestamp.is_some());
+            let is_moving = deleted
+                .filter_map(|it| it.labels().get(names::BROKER_LABEL))
+                .any(|it| *it == broker.name);
+            placement::place(&mut set, live, &scope.pods.of_broker(&broker.name), lost, is_moving);
+            self.want(builder, &broker.name, set);
             volumes.push(DesiredVolumes { broker: broker.name.clone(), pods, asked, made });
         }
         for planned in scope.plan.brokers.iter().filter(|it| it.leaving && !it.forgotten) {
             let broker = Broker::named(&planned.name);
-            self.want(builder, &broker, &builder.claim(&broker), replica_count(planned))?;
+            let set =
+                builder.stateful_set(&broker, &builder.claim(&broker), replica_count(planned))?;
+            self.want(builder, &broker.name, set);
         }
         Ok(volumes)
     }
 
-    fn want(
-        &mut self,
-        builder: &ChildBuilder,
-        broker: &Broker,
-        claim: &Claim,
-        pods: u32,
-    ) -> Result<(), Problem> {
-        let name = &broker.name;
-        self.sets.wanted.push(builder.stateful_set(broker, claim, pods)?);
+    fn want(&mut self, builder: &ChildBuilder, name: &str, set: DynamicObject) {
+        let pods = pod_count(&set);
+        self.sets.wanted.push(set);
         self.services.wanted.push(builder.service(Some(name)));
         let replicas = (0..pods.min(MAX_REPLICAS)).map(|n| builder.replica_service(name, n));
         self.services.wanted.extend(replicas);
         self.budgets.wanted.extend((pods > 1).then(|| builder.budget(name, pods)));
-        Ok(())
     }
 
     fn set_of(&self, owner: &Owner, broker: &str) -> Option<&DynamicObject> {
@@ -155,17 +214,28 @@ impl Workload {
     /// Takes a replicated broker one step towards its latest template.
     async fn replace_a_pod(&self, scope: Scope<'_>, broker: &PlannedBroker) -> kube::Result<()> {
         let Scope { owner, observed, .. } = scope;
-        let is_behind = |set: &&_| !broker.leaving && pod_count(set) > 1 && has_outdated_pods(set);
-        let Some(set) = self.set_of(owner, &broker.name).filter(is_behind) else { return Ok(()) };
-        let mut pods = owner.list(Kind::Pod).await?;
-        pods.retain(|pod| is_owned_by(pod, &set.uid().unwrap_or_default()));
+        let set =
+            self.set_of(owner, &broker.name).filter(|set| !broker.leaving && pod_count(set) > 1);
+        let Some((set, revision)) = set.and_then(|set| Some((set, revision_of(set)?))) else {
+            return Ok(());
+        };
+        let (api, pods) = (owner.api(Kind::Pod), scope.pods.of_broker(&broker.name));
         let replicas: Vec<_> = pods.iter().filter_map(|pod| ReplicaPod::of(pod, set)).collect();
         let next = rollout::next_to_replace(&replicas, broker, observed);
-        let name = next.map(|number| names::of_pod(&owner.name, &broker.name, number));
-        match pods.iter().find(|pod| pod.metadata.name == name) {
-            Some(pod) => owner.delete(Kind::Pod, pod).await,
-            None => Ok(()),
+        for pod in pods.into_iter().filter(|pod| pod.revision != revision && !pod.is_terminating) {
+            let differs_in_placement = is_up_to_date(pod, set) == Some(true);
+            if differs_in_placement && !pod.node.is_empty() {
+                // It has its node, so it is as good as one from the latest template.
+                let patch =
+                    json!({"metadata": {"uid": pod.uid, "labels": {REVISION_LABEL: revision}}});
+                api::if_found(api::merge(&api, &pod.name, patch).await)?;
+            } else if next == Some(pod.number)
+                || differs_in_placement && pod.unschedulable.is_some()
+            {
+                api::delete(&api, Kind::Pod, &pod.name, pod.uid.clone()).await?;
+            }
         }
+        Ok(())
     }
 }
 

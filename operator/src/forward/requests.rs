@@ -1,19 +1,20 @@
 //! What the command line asks of a cluster in order to reach one network.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
+use futures::future::select_ok;
 use k8s_openapi::api::{
     authentication::v1::{TokenRequest, TokenRequestSpec},
     core::v1::{Pod, ServiceAccount},
 };
 use kube::{
     Api, ResourceExt,
-    api::{Portforwarder, PostParams},
+    api::{DynamicObject, Portforwarder, PostParams},
 };
 use spanmq_api::token_audience;
 use spanmq_control::manifest::administrator;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     api::{Kind, is_pod_ready},
@@ -22,6 +23,9 @@ use crate::{
 };
 
 const API_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a tunnel to one pod has, before the next pod is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(700);
+const MAX_PODS_TRIED: u32 = 4;
 /// The shortest lifetime that Kubernetes gives a token.
 const TOKEN_SECONDS: i64 = 600;
 
@@ -42,12 +46,26 @@ async fn open_to_pod(network: &Owner) -> Result<Portforwarder> {
         anyhow!("cannot list pods, so check `kubectl get pods -n {namespace}`: {cause}")
     })?;
     // With none ready, one that runs can still tell `spanmq doctor` why.
-    let running = || found.iter().find(|pod| pod.data["status"]["phase"] == "Running");
-    if let Some(pod) = found.iter().find(|pod| is_pod_ready(pod)).or_else(running) {
-        let (pods, pod) = (Api::<Pod>::namespaced(client.clone(), namespace), pod.name_any());
-        return pods.portforward(&pod, &[CLIENT_PORT]).await.map_err(|error| {
-            anyhow!("cannot use pods/portforward on {namespace}/{pod}: {}", cause(&error))
-        });
+    let mut running: Vec<_> =
+        found.iter().filter(|pod| pod.data["status"]["phase"] == "Running").collect();
+    running
+        .sort_by_key(|pod| (!is_pod_ready(pod), pod.labels().contains_key(names::CUT_OFF_LABEL)));
+    // A node that has just died still has ready pods, and a tunnel to one only hangs.
+    let mut nodes = BTreeSet::new();
+    running.sort_by_cached_key(|pod| !nodes.insert(pod.data["spec"]["nodeName"].as_str()));
+    let pods = &Api::<Pod>::namespaced(client.clone(), namespace);
+    let open = |(turn, pod): (u32, &DynamicObject)| {
+        let pod = pod.name_any();
+        Box::pin(async move {
+            sleep(HEAD_START * turn).await;
+            let opened = pods.portforward(&pod, &[CLIENT_PORT]).await;
+            opened.map_err(|error| {
+                anyhow!("cannot use pods/portforward on {namespace}/{pod}: {}", cause(&error))
+            })
+        })
+    };
+    if !running.is_empty() {
+        return Ok(select_ok((0..MAX_PODS_TRIED).zip(running).map(open)).await?.0);
     }
     if let Ok(None) = Kind::BrokerNetwork.api(client, namespace).get_opt(name).await {
         bail!("namespace {namespace} has no network {name}: see `kubectl get bn -A`");

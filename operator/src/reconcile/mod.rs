@@ -29,7 +29,18 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use self::pass::{Cluster, Input, NetworkCache, Pass};
-use crate::{Config, api::is_conflict, metrics::SharedMetrics, names, owner::Owner, status::Cause};
+use crate::{
+    Config,
+    api::{Kind, is_conflict},
+    destinations::Destinations,
+    metrics::SharedMetrics,
+    names,
+    nodes::Nodes,
+    owner::Owner,
+    plan_store::PlanStore,
+    pods::Pods,
+    status::Cause,
+};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const RETRY: ExponentialBuilder = ExponentialBuilder::new()
@@ -43,6 +54,7 @@ pub struct Reconciler {
     pub token_keys: watch::Sender<Option<Vec<TokenKey>>>,
     /// The digest of the metrics token, likewise.
     pub metrics_digest: watch::Sender<Option<Bytes>>,
+    pub nodes: watch::Sender<Nodes>,
     networks: Mutex<HashMap<String, NetworkState>>,
 }
 
@@ -51,6 +63,8 @@ pub struct Reconciler {
 struct NetworkState {
     plan_loop: PlanLoop,
     cache: NetworkCache,
+    /// Read again after any failure.
+    store: Option<PlanStore>,
     backoff: ExponentialBackoff,
 }
 
@@ -62,15 +76,24 @@ impl Reconciler {
         metrics: SharedMetrics,
     ) -> Self {
         let recorder = Recorder::new(client.clone(), names::MANAGER.into());
-        let (token_keys, metrics_digest, networks) = Default::default();
+        let (token_keys, metrics_digest, nodes, networks) = Default::default();
         let cluster = Cluster { client, config, server, recorder, metrics };
-        Self { cluster, token_keys, metrics_digest, networks }
+        Self { cluster, token_keys, metrics_digest, nodes, networks }
     }
 
     pub fn forget(&self, id: &str) {
         self.cluster.server.forget(id);
         self.cluster.metrics.lock().networks.remove(id);
         self.networks.lock().remove(id);
+    }
+
+    /// Tells the Destinations that name a network which does not exist.
+    pub async fn report_missing(&self, namespace: &str, name: &str) {
+        match Destinations::list(&self.cluster.client, &self.cluster.config, namespace, name).await
+        {
+            Ok(orphans) => orphans.report_no_network(&format!("{namespace}/{name}")).await,
+            Err(error) => warn!("cannot list Destinations: {error}"),
+        }
     }
 
     /// Must not run twice at once for one network, which the controller ensures.
@@ -83,6 +106,7 @@ impl Reconciler {
         let mut state = self.networks.lock().remove(&id).unwrap_or_else(|| NetworkState {
             plan_loop: PlanLoop::new(&self.cluster.server, id.clone()),
             cache: NetworkCache::new(),
+            store: None,
             backoff: RETRY.build(),
         });
         let result = self.converge(object, &mut state).await;
@@ -111,51 +135,94 @@ impl Reconciler {
         object: &DynamicObject,
         state: &mut NetworkState,
     ) -> kube::Result<Duration> {
-        let input = self.read(object);
+        let Cluster { client, config, .. } = &self.cluster;
+        let owner = Owner::of(client, object);
+        let mut store = match state.store.take().filter(|store| store.is_of(&owner)) {
+            Some(store) => store,
+            None => PlanStore::read(&owner).await?,
+        };
+        let (mut destinations, pods, claims) = tokio::try_join!(
+            Destinations::list(client, config, &owner.namespace, &owner.name),
+            owner.list(Kind::Pod),
+            owner.list(Kind::PersistentVolumeClaim),
+        )?;
+        let policy = AccessPolicy::read(&owner.namespace, &owner.name, &object.data["spec"]);
+        let (saved, newer) = saved_plan(object, &owner, &store);
+        let (network, is_paused) = read_spec(object, &owner, newer.as_ref());
+        let declared = destinations.judge(&policy);
+        let input = Input {
+            object,
+            network: network.map(|network| network.with_declared(declared)),
+            access: self.access(&policy, saved.as_ref()),
+            saved,
+            is_paused,
+            has_newer_plan: newer.is_some(),
+            pods: Pods::of(&owner.name, &pods),
+            claims,
+            nodes: self.nodes.borrow().clone(),
+            owner,
+        };
         let (network, saved) = (input.network.as_ref().ok(), input.saved.as_ref());
         let desired = Desired { network, saved, access: Some(input.access.clone()) };
-        let mut pass = Pass::new(&self.cluster, &input, &mut state.cache);
+        let mut pass = Pass::new(&self.cluster, &input, &mut state.cache, &mut store);
         let proposal = state.plan_loop.pass(desired, &mut pass).await?;
+        let is_saved = pass.is_saved;
         let delay = pass.finish(&proposal).await?;
+        if is_saved {
+            state.store = Some(store);
+        }
+        if is_saved || proposal.plan.is_none() {
+            let own_rules = object.data["spec"]["destinations"].as_array().map_or(0, Vec::len);
+            destinations.report(&proposal, own_rules).await;
+        }
         let deadline = state.plan_loop.next_deadline();
         Ok(deadline.map_or(delay, |at| delay.min(at.saturating_duration_since(Instant::now()))))
     }
 
-    fn read<'a>(&self, object: &'a DynamicObject) -> Input<'a> {
-        let (owner, spec) = (Owner::of(&self.cluster.client, object), &object.data["spec"]);
-        let annotation = |name| object.annotations().get(name).map(String::as_str);
-        let saved = saved_plan::decode(object.data["status"]["plan"].as_str().unwrap_or_default());
-        let paused = annotation(PAUSED_ANNOTATION).map_or(Ok(false), str::parse);
-        let network = match &saved {
-            Err(error @ BadPlan::Newer(_)) => Err(Cause("NewerPlan", error.to_string())),
-            _ if paused.is_err() => {
-                Err(Cause("InvalidSpec", format!("{PAUSED_ANNOTATION} must be true or false")))
-            }
-            _ => Network::check(&owner.namespace, &owner.name, spec)
-                .map(|network| network.abandoning(annotation(ABANDON_ANNOTATION)))
-                .map_err(|problem| Cause("InvalidSpec", problem.to_string())),
-        };
-        let has_newer_plan = matches!(saved, Err(BadPlan::Newer(_)));
-        // A status that was copied from another network holds that one's plan.
-        let saved = saved.ok().filter(|plan| plan.network == owner.id());
-        let access = self.access(&owner, spec, saved.as_ref());
-        Input {
-            object,
-            owner,
-            network,
-            saved,
-            access,
-            is_paused: paused == Ok(true),
-            has_newer_plan,
-        }
-    }
-
-    fn access(&self, owner: &Owner, spec: &serde_json::Value, saved: Option<&Plan>) -> Access {
+    fn access(&self, policy: &AccessPolicy, saved: Option<&Plan>) -> Access {
         let saved = saved.and_then(|plan| plan.access.as_ref());
         let keys = self.token_keys.borrow().clone().or_else(|| Some(saved?.keys.clone()));
         let digest = self.metrics_digest.borrow().clone();
         let digest = digest.or_else(|| Some(saved?.metrics_token_sha256.clone()));
-        let policy = AccessPolicy::read(&owner.namespace, &owner.name, spec);
         policy.planned(keys.unwrap_or_default(), digest.unwrap_or_default())
     }
+}
+
+/// The newer of the plans in the Secret and, from an earlier release, in the status. With it comes
+/// the error, if a later release wrote either.
+fn saved_plan(
+    object: &DynamicObject,
+    owner: &Owner,
+    store: &PlanStore,
+) -> (Option<Plan>, Option<Cause>) {
+    let in_status = saved_plan::decode(object.data["status"]["plan"].as_str().unwrap_or_default());
+    let both = [&in_status, &store.plan];
+    let newer =
+        both.iter().find_map(|it| it.as_ref().err().filter(|it| matches!(it, BadPlan::Newer(_))));
+    // A status that was copied from another network holds that one's plan.
+    let own = both.into_iter().flatten().filter(|plan| plan.network == owner.id());
+    (
+        own.max_by_key(|plan| plan.epoch).cloned(),
+        newer.map(|error| Cause("NewerPlan", error.to_string())),
+    )
+}
+
+/// The network, or why it is refused, and whether it is paused.
+fn read_spec(
+    object: &DynamicObject,
+    owner: &Owner,
+    newer: Option<&Cause>,
+) -> (Result<Network, Cause>, bool) {
+    let annotation = |name| object.annotations().get(name).map(String::as_str);
+    let paused = annotation(PAUSED_ANNOTATION).map_or(Ok(false), str::parse);
+    let network = match newer {
+        Some(cause) => Err(cause.clone()),
+        None if paused.is_err() => {
+            Err(Cause("InvalidSpec", format!("{PAUSED_ANNOTATION} must be true or false")))
+        }
+        None => Network::check(&owner.namespace, &owner.name, &object.data["spec"])
+            .map(|network| network.abandoning(annotation(ABANDON_ANNOTATION)))
+            .map_err(|problem| Cause("InvalidSpec", problem.to_string())),
+    };
+    (network, paused == Ok(true))
 }

@@ -1,13 +1,20 @@
 //! Kubernetes as the planning loop's platform, for one pass over one network: certificates and
-//! children, then the status with the plan in it, and last the pruning.
+//! children, then the plan and the status, and last the Services' endpoints and the pruning.
 
 use std::time::{Duration, Instant};
 
 use k8s_openapi::jiff::Timestamp;
-use kube::{Client, Resource, api::DynamicObject, runtime::events::Recorder};
+use kube::{
+    Client, Resource,
+    api::DynamicObject,
+    runtime::events::{Event, EventType, Recorder},
+};
 use serde::Deserialize;
 use serde_json::json;
-use spanmq_api::internal::v1::{Access, Plan};
+use spanmq_api::{
+    internal::v1::{Access, Plan},
+    v1::Finding,
+};
 use spanmq_control::{
     manifest::Network,
     plan_loop::{Platform, Proposal, Provision},
@@ -15,15 +22,24 @@ use spanmq_control::{
     server::ControlServer,
 };
 use tracing::{info, warn};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     Config,
-    api::{Kind, post_params},
+    api::{Kind, is_conflict, post_params},
     certificates::{self, Certificates},
     children::{self, ApplyCache, Workload},
     metrics::{NetworkMetrics, SharedMetrics},
+    names,
+    nodes::Nodes,
     owner::{Failure, Owner},
-    status::{Cause, Outcome, Status, events},
+    plan_store::PlanStore,
+    pod_options::PodOptions,
+    pods::Pods,
+    status::{
+        Cause, Outcome, Status, events,
+        findings::{Survey, is_outage},
+    },
 };
 
 /// Counters alone are written no more often than this.
@@ -32,6 +48,10 @@ const COUNTER_PERIOD: Duration = Duration::from_secs(30);
 const MOVE_PERIOD: Duration = Duration::from_secs(2);
 /// How long brokers have to find a new leader before their absence goes into status.
 const ATTACH_GRACE: Duration = Duration::from_secs(15);
+/// And how long they have to take a new plan, before they count as not ready for lack of it.
+const HANDOUT_GRACE: Duration = Duration::from_secs(2);
+/// How often a pod that waits for a node is looked at, since its placement may be relaxed.
+const PENDING_PERIOD: Duration = Duration::from_secs(5);
 
 /// What the passes over all networks share.
 pub struct Cluster {
@@ -52,6 +72,9 @@ pub struct Input<'a> {
     pub is_paused: bool,
     /// A later release wrote the saved plan, which must never be written over.
     pub has_newer_plan: bool,
+    pub pods: Pods,
+    pub claims: Vec<DynamicObject>,
+    pub nodes: Nodes,
 }
 
 /// What one pass over a network leaves for the next.
@@ -59,14 +82,25 @@ pub struct NetworkCache {
     /// Until then, a broker that is not attached may only be looking for this operator.
     pub grace_ends: Instant,
     status_written: Instant,
+    /// Since when some broker has lacked the latest plan.
+    handout_began: Option<Instant>,
+    options: Option<PodOptions>,
     applied: ApplyCache,
     certificates: Certificates,
 }
 
 impl NetworkCache {
     pub fn new() -> Self {
-        let (now, (applied, certificates)) = (Instant::now(), Default::default());
-        Self { grace_ends: now + ATTACH_GRACE, status_written: now, applied, certificates }
+        let (now, (handout_began, options, applied, certificates)) =
+            (Instant::now(), Default::default());
+        Self {
+            grace_ends: now + ATTACH_GRACE,
+            status_written: now,
+            handout_began,
+            options,
+            applied,
+            certificates,
+        }
     }
 }
 
@@ -74,6 +108,10 @@ pub struct Pass<'a> {
     cluster: &'a Cluster,
     input: &'a Input<'a>,
     cache: &'a mut NetworkCache,
+    store: &'a mut PlanStore,
+    /// Whether the plan has been saved, and so published.
+    pub is_saved: bool,
+    findings: Vec<Finding>,
     /// What is left of `ATTACH_GRACE`.
     grace: Duration,
     old: Status,
@@ -85,17 +123,39 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(cluster: &'a Cluster, input: &'a Input, cache: &'a mut NetworkCache) -> Self {
+    pub fn new(
+        cluster: &'a Cluster,
+        input: &'a Input,
+        cache: &'a mut NetworkCache,
+        store: &'a mut PlanStore,
+    ) -> Self {
         let old = Status::deserialize(&input.object.data["status"]).unwrap_or_default();
         let grace = cache.grace_ends.saturating_duration_since(Instant::now());
         let (outcome, workload, delay) = (Outcome::Paused, None, COUNTER_PERIOD);
-        Self { cluster, input, cache, grace, old, outcome, workload, delay }
+        let (is_saved, findings) = Default::default();
+        Self {
+            cluster,
+            input,
+            cache,
+            store,
+            is_saved,
+            findings,
+            grace,
+            old,
+            outcome,
+            workload,
+            delay,
+        }
     }
 
     /// Prunes what the published plan has no use for. Returns how soon another pass is due.
     pub async fn finish(self, proposal: &Proposal) -> kube::Result<Duration> {
-        // If the status was lost, only the brokers' plan knows of one that is still draining.
-        let has_heard = self.grace.is_zero() && proposal.observed.attached().next().is_some();
+        let (Input { owner, pods, .. }, places) = (self.input, self.survey(proposal).places());
+        self.cluster.server.describe(&owner.id(), places, self.findings);
+        children::drop_bad_pods(owner, pods, proposal).await?;
+        // If the saved plan was lost, only the brokers' knows of one that is still draining.
+        let has_heard =
+            self.is_saved && self.grace.is_zero() && proposal.observed.attached().next().is_some();
         if has_heard && let Some((workload, plan)) = self.workload.zip(proposal.plan.as_ref()) {
             self.cache.certificates.prune(&self.input.owner, plan).await?;
             workload.prune().await?;
@@ -104,7 +164,16 @@ impl<'a> Pass<'a> {
         Ok(grace
             .into_iter()
             .chain(self.cache.certificates.next_deadline())
+            .chain(pods.0.values().any(|pod| pod.unschedulable.is_some()).then_some(PENDING_PERIOD))
             .fold(self.delay, Duration::min))
+    }
+
+    fn survey<'b>(&self, proposal: &'b Proposal) -> Survey<'b>
+    where
+        'a: 'b,
+    {
+        let Input { pods, nodes, .. } = self.input;
+        Survey { proposal, pods, nodes, is_warm: self.grace.is_zero(), now: Timestamp::now() }
     }
 
     /// An API error fails the pass, unless the access rules have changed: a revocation must not
@@ -119,11 +188,13 @@ impl<'a> Pass<'a> {
     }
 
     async fn apply(&mut self, proposal: &Proposal) -> kube::Result<Outcome> {
-        let (Cluster { config, server, .. }, Input { object, owner, .. }) =
-            (self.cluster, self.input);
+        let (
+            Cluster { client, config, server, .. },
+            Input { object, owner, pods, claims, nodes, .. },
+        ) = (self.cluster, self.input);
         let (running, observed) = (proposal.running.as_ref(), &proposal.observed);
         let next = proposal.plan.as_ref().filter(|_| !self.input.is_paused);
-        let scope = certificates::Scope { server, object, owner, running, next, observed };
+        let scope = certificates::Scope { server, object, owner, running, next, observed, claims };
         let uncertified = self.cache.certificates.keep(scope).await.err();
         let uncertified = uncertified.map(|failure| self.refuse(failure)).transpose()?;
         let network = match &self.input.network {
@@ -138,11 +209,42 @@ impl<'a> Pass<'a> {
             return Ok(Outcome::Refused(cause));
         }
         let Some(plan) = next else { return Ok(Outcome::Paused) };
-        let scope = children::Scope { config, owner, network, plan, running, observed };
+        // OpenShift annotates a namespace just after it is made, so this is kept only once a pod runs.
+        let options = match self.cache.options {
+            Some(options) if pods.0.values().any(|pod| pod.is_ready) => options,
+            _ => {
+                *self.cache.options.insert(PodOptions::of(client, config, &owner.namespace).await?)
+            }
+        };
+        let scope = children::Scope {
+            config,
+            owner,
+            network,
+            plan,
+            running,
+            observed,
+            pods,
+            claims,
+            nodes,
+            options,
+        };
         match Workload::apply(scope, &self.old.image, cache).await {
             Ok((workload, mut outstanding)) => {
                 outstanding.pending = proposal.pending.clone();
                 outstanding.shortfall = outstanding.shortfall.or(unmet.map(Failure::into_cause));
+                for note in &workload.rebuilt {
+                    let (reason, action) =
+                        ("Rebuilding".into(), format!("Rebuild{:x}", xxh3_64(note.as_bytes())));
+                    let note = Some(note.clone());
+                    self.record(&Event {
+                        type_: EventType::Warning,
+                        reason,
+                        note,
+                        action,
+                        secondary: None,
+                    })
+                    .await;
+                }
                 self.workload = Some(workload);
                 Ok(Outcome::Applied(outstanding))
             }
@@ -150,23 +252,53 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Fails with a conflict unless the object is still as it was read. So two operators that both
-    /// think they lead cannot send different plans under one epoch.
     async fn write_status(&mut self, status: &Status) -> kube::Result<()> {
         let (owner, mut object) = (&self.input.owner, self.input.object.clone());
         object.data["status"] = json!(status);
         owner.api(Kind::BrokerNetwork).replace_status(&owner.name, &post_params(), &object).await?;
         self.cache.status_written = Instant::now();
-
-        let reference = object.object_ref(&Kind::BrokerNetwork.resource());
         for event in events(&self.old, status) {
-            let note = event.note.as_deref().unwrap_or_default();
-            info!(network = owner.id(), reason = event.reason, "{note}");
-            if let Err(error) = self.cluster.recorder.publish(&event, &reference).await {
-                warn!("cannot record an event: {error}");
-            }
+            self.record(&event).await;
         }
         Ok(())
+    }
+
+    async fn record(&self, event: &Event) {
+        let note = event.note.as_deref().unwrap_or_default();
+        info!(network = self.input.owner.id(), reason = event.reason, "{note}");
+        let reference = self.input.object.object_ref(&Kind::BrokerNetwork.resource());
+        if let Err(error) = self.cluster.recorder.publish(event, &reference).await {
+            warn!("cannot record an event: {error}");
+        }
+    }
+
+    /// How long the status stays as it is, so as not to blame brokers that have yet to find this
+    /// operator, or to hear of a new plan.
+    fn patience(
+        &mut self,
+        Proposal { plan, observed, .. }: &Proposal,
+        generation: i64,
+    ) -> Duration {
+        let epoch = plan.as_ref().map_or(0, |plan| plan.epoch);
+        let is_handing_out = observed.brokers.values().any(|broker| broker.epoch < epoch);
+        let began = &mut self.cache.handout_began;
+        *began = is_handing_out.then(|| began.unwrap_or_else(Instant::now));
+        let is_down = |broker: &str, number| {
+            let pod = names::of_pod(&self.input.owner.name, broker, number);
+            self.findings.iter().any(|it| it.pod == pod && is_outage(it))
+        };
+        let mut missing =
+            self.old.working().filter(|(name, n)| observed.replica(name, *n).is_none());
+        match *began {
+            _ if generation != self.old.observed_generation => Duration::ZERO,
+            _ if !self.grace.is_zero() && missing.any(|(name, number)| !is_down(name, number)) => {
+                self.grace
+            }
+            Some(began) if self.old.has_settled(generation) => {
+                HANDOUT_GRACE.saturating_sub(began.elapsed())
+            }
+            _ => Duration::ZERO,
+        }
     }
 }
 
@@ -182,24 +314,41 @@ impl Platform for Pass<'_> {
         Ok(if self.workload.is_some() { Provision::Done } else { Provision::Refused })
     }
 
-    async fn save(&mut self, Proposal { plan, observed, .. }: &Proposal) -> kube::Result<bool> {
-        let (input, old) = (self.input, &self.old);
-        let plan = plan.as_ref().filter(|_| !input.has_newer_plan);
-        let generation = input.object.metadata.generation.unwrap_or_default();
-        let mut status = old.next(generation, plan, observed, &self.outcome, Timestamp::now());
+    async fn save(&mut self, proposal: &Proposal) -> kube::Result<bool> {
+        let (input, observed) = (self.input, &proposal.observed);
+        let mut plan = proposal.plan.as_ref().filter(|_| !input.has_newer_plan);
+        if let Some(next) = plan {
+            match self.store.save(&input.owner, next).await {
+                Ok(()) => self.is_saved = true,
+                Err(Failure::Api(error)) => return Err(error),
+                Err(Failure::Refused(cause)) => {
+                    (plan, self.outcome) = (None, Outcome::Refused(cause))
+                }
+            }
+        }
+        let (survey, generation) =
+            (self.survey(proposal), input.object.metadata.generation.unwrap_or_default());
+        self.findings = survey.findings(match &self.outcome {
+            Outcome::Applied(outstanding) => &outstanding.outdated,
+            _ => &[],
+        });
+        let (patience, old) = (self.patience(proposal, generation), &self.old);
+        let mut status = old.next(generation, plan, observed, &self.outcome, survey.now);
+        status.add_survey(old, &survey, &self.findings);
+        if self.is_saved {
+            status.plan.clear();
+        }
         if let Some(workload) = &self.workload {
             status.image = workload.image_to_keep.clone();
         }
         if let Some(certificates) = &self.cache.certificates.status {
             status.certificates = certificates.clone();
         }
-        let is_awaiting_brokers = !self.grace.is_zero()
-            && (generation, plan) == (old.observed_generation, input.saved.as_ref())
-            && old.misses_a_broker(observed);
-        let metrics = NetworkMetrics::of(if is_awaiting_brokers { old } else { &status });
+        status.fit();
+        let metrics = NetworkMetrics::of(if patience.is_zero() { &status } else { old });
         let period = if status.moves == old.moves { COUNTER_PERIOD } else { MOVE_PERIOD };
-        let wait = if is_awaiting_brokers {
-            self.grace
+        let wait = if !patience.is_zero() {
+            patience
         } else if status.without_counters() == old.without_counters() {
             period.saturating_sub(self.cache.status_written.elapsed())
         } else {
@@ -208,12 +357,16 @@ impl Platform for Pass<'_> {
         if !wait.is_zero() {
             self.delay = wait;
         } else if status != *old {
-            self.write_status(&status).await?;
+            match self.write_status(&status).await {
+                // The write that came first brings another pass, and the plan need not wait for it.
+                Err(error) if is_conflict(&error) => {}
+                written => written?,
+            }
         }
         if !status.moves.is_empty() {
             self.delay = self.delay.min(MOVE_PERIOD);
         }
         self.cluster.metrics.lock().networks.insert(input.owner.id(), metrics);
-        Ok(plan.is_some())
+        Ok(self.is_saved)
     }
 }

@@ -18,10 +18,11 @@ use spanmq_control::{
 use tokio::net::TcpListener;
 
 use super::Reconciler;
-use crate::{fake::FakeApi, testing};
+use crate::{fake::FakeApi, plan_store, testing};
 
 const ID: &str = "shop/demo";
 const NETWORK: &str = "brokernetworks/demo";
+const PLAN: &str = "secrets/demo-spanmq.plan";
 
 struct Operator {
     api: FakeApi,
@@ -74,7 +75,7 @@ impl Operator {
     }
 
     fn saved(&self) -> Option<Plan> {
-        self.api.get(NETWORK)["status"]["plan"].as_str().and_then(|it| saved_plan::decode(it).ok())
+        plan_store::decode(self.api.get(PLAN)["data"]["plan.pb.gz"].as_str()?).ok()
     }
 
     fn published(&self) -> Option<Plan> {
@@ -97,10 +98,12 @@ impl Operator {
         self.api.paths().into_iter().filter(is_child).collect()
     }
 
-    /// Other than to the network's status and its events.
+    /// Other than to the network's status, its plan and its events.
     fn take_child_writes(&self) -> Vec<String> {
         let writes = self.api.take_writes().into_iter();
-        writes.filter(|it| !it.contains(NETWORK) && !it.contains("events/")).collect()
+        writes
+            .filter(|it| !it.contains(NETWORK) && !it.contains(PLAN) && !it.contains("events/"))
+            .collect()
     }
 }
 
@@ -112,6 +115,7 @@ fn children_of(brokers: &str) -> Vec<String> {
     let shared = [
         "configmaps/demo-spanmq-ca",
         "secrets/demo-spanmq.ca",
+        PLAN,
         "serviceaccounts/demo-spanmq-admin",
         "services/demo-spanmq",
     ];
@@ -166,17 +170,16 @@ async fn a_second_pass_writes_only_what_somebody_has_changed() {
 #[tokio::test]
 async fn a_plan_is_saved_before_it_is_handed_out() {
     let operator = Operator::new("a");
-    operator.api.fail_writes(NETWORK, StatusCode::INTERNAL_SERVER_ERROR);
+    operator.api.fail_writes(PLAN, StatusCode::INTERNAL_SERVER_ERROR);
     operator.reconcile().await.unwrap_err();
     assert_eq!(operator.published(), None);
     operator.api.heal();
     operator.reconcile().await.unwrap();
 
-    // Somebody else writes the network between the reading and the saving.
-    operator.set_brokers("ab");
-    let stale = serde_json::from_value(operator.api.get(NETWORK)).unwrap();
+    // Another operator writes the plan between the reading and the saving.
+    operator.api.edit(PLAN, |_| {});
     operator.set_brokers("ac");
-    operator.reconciler.reconcile(&stale).await.unwrap_err();
+    operator.reconcile().await.unwrap_err();
     assert_eq!([names(operator.saved()), names(operator.published())], ["a", "a"]);
     operator.reconcile().await.unwrap();
     assert_eq!([names(operator.saved()), names(operator.published())], ["ac", "ac"]);
@@ -215,7 +218,7 @@ async fn a_removed_broker_that_has_run_keeps_its_children_as_they_are() {
 
 #[tokio::test]
 async fn a_failed_write_is_retried_ever_later_and_loses_nothing() {
-    for failing in ["secrets/", "configmaps/", "services/", "statefulsets/demo-spanmq-b", NETWORK] {
+    for failing in ["secrets/", "configmaps/", "services/", "statefulsets/demo-spanmq-b", PLAN] {
         let operator = Operator::new("ab");
         operator.api.fail_writes(failing, StatusCode::SERVICE_UNAVAILABLE);
         for delay in [500, 1000, 2000].map(Duration::from_millis) {
@@ -316,4 +319,74 @@ async fn a_new_operator_hands_out_the_saved_plan_unless_a_later_release_wrote_it
     second.reconcile().await.unwrap();
     assert_eq!(second.condition("Degraded"), "True NewerPlan");
     assert_eq!(second.api.get(NETWORK)["status"]["plan"], newer);
+}
+
+#[tokio::test]
+async fn a_plan_that_the_first_release_saved_in_the_status_moves_to_its_secret() {
+    let stored =
+        saved_plan::decode(include_str!("../../../control/tests/samples/plan-format-2.txt").trim())
+            .unwrap();
+    let stored = Plan { network: ID.into(), ..stored };
+    let operator = Operator::new("x");
+    operator.api.edit(NETWORK, |it| {
+        it["metadata"]["annotations"] = json!({PAUSED_ANNOTATION: "true"});
+        it["status"] = json!({"plan": saved_plan::encode(&stored)});
+    });
+    operator.reconcile().await.unwrap();
+    let moved = operator.saved().unwrap();
+    assert_eq!(
+        (&moved.brokers, &moved.bridges, &moved.rules),
+        (&stored.brokers, &stored.bridges, &stored.rules)
+    );
+    assert_eq!(operator.api.get(NETWORK)["status"]["plan"], Value::Null);
+}
+
+#[tokio::test]
+async fn a_ca_that_the_claims_have_kept_is_taken_up_by_a_network_of_the_same_name() {
+    const CA: &str = "secrets/demo-spanmq.ca";
+    let first = Operator::new("a");
+    let labels = json!({"metadata": {"labels": crate::names::selector("demo", Some("a"))}});
+    first.api.edit("persistentvolumeclaims/data-demo-spanmq-a-0", |it| *it = labels);
+    first.reconcile().await.unwrap();
+    let kept = first.api.get(CA);
+    first.children().iter().filter(|it| *it != CA).for_each(|it| first.api.remove(it));
+    first.api.remove(NETWORK);
+    first.api.edit(NETWORK, |it| {
+        *it = json!({"apiVersion": API_VERSION, "kind": KIND, "spec": spec("a")})
+    });
+    first.reconcile().await.unwrap();
+    assert_eq!((first.children(), &first.api.get(CA)["data"]), (children_of("a"), &kept["data"]));
+}
+
+#[tokio::test]
+async fn a_network_waits_for_the_ca_that_it_names() {
+    let operator = Operator::new("a");
+    operator.api.edit(NETWORK, |it| it["spec"]["certificates"] = json!({"caSecretName": "ours"}));
+    operator.reconcile().await.unwrap();
+    assert_eq!(
+        (operator.condition("Degraded"), operator.children().len()),
+        ("True BadCa".into(), 1)
+    );
+}
+
+#[tokio::test]
+async fn a_destination_counts_while_it_is_granted_and_a_bad_one_harms_only_itself() {
+    let operator = Operator::new("a");
+    let grant = |manage: &str| json!({"rules": [{"serviceAccount": "shop/*", "manage": [manage]}]});
+    let declared = [("good", "queue:shop.a"), ("bad", "shop")];
+    for (name, pattern) in declared {
+        let spec = json!({"network": {"name": "demo"}, "match": pattern, "maxDeliveries": 2});
+        operator.api.edit(&format!("destinations/{name}"), |it| *it = json!({"spec": spec}));
+    }
+    let after = async |access: Value| {
+        operator.api.edit(NETWORK, |it| it["spec"]["access"] = access);
+        operator.reconcile().await.unwrap();
+        let reason = |(name, _)| {
+            operator.api.get(&format!("destinations/{name}"))["status"]["conditions"][0]["reason"]
+                .take()
+        };
+        (operator.published().unwrap().rules.len(), declared.map(reason))
+    };
+    assert_eq!(after(grant("queue:shop.>")).await, (1, [json!("InForce"), json!("InvalidSpec")]));
+    assert_eq!(after(grant("queue:other")).await, (0, [json!("NotGranted"), json!("InvalidSpec")]));
 }

@@ -51,7 +51,7 @@ impl Status {
                 let message = format!("the spec waits while {PAUSED_ANNOTATION} is set");
                 let waits = (false, Cause("EditPaused", message));
                 let trouble = plan.and_then(|it| {
-                    next.outage(plan, observed, &[])
+                    next.outage(plan, observed, &[], false)
                         .or_else(|| replicas::shortfall(it, observed))
                         .or_else(|| replicas::nearly_full(it, observed))
                 });
@@ -65,7 +65,7 @@ impl Status {
             (ready, degraded) = ((false, cause.clone()), (true, cause));
         }
         next.conditions = [("Ready", ready), ("Progressing", progressing), ("Degraded", degraded)]
-            .map(|(kind, (holds, cause))| self.next_condition(kind, holds, cause, generation, now))
+            .map(|(kind, verdict)| next_condition(&self.conditions, kind, verdict, generation, now))
             .into();
         next
     }
@@ -76,7 +76,7 @@ impl Status {
         next: &Self,
         plan: Option<&Plan>,
         observed: &Observed,
-        Outstanding { rolling, pending, awaited, shortfall }: &Outstanding,
+        Outstanding { rolling, outdated, pending, awaited, shortfall }: &Outstanding,
         now: Timestamp,
     ) -> [(bool, Cause); 3] {
         let generation = next.observed_generation;
@@ -84,8 +84,9 @@ impl Status {
             let cause = Cause(reason, message.clone());
             // A large backlog may rightly take long.
             let is_late = *reason != MOVING_HOMES && self.is_late(generation, now);
-            let late_outage =
-                || next.outage(plan, observed, &[]).filter(|_| self.is_late(generation, now));
+            let late_outage = || {
+                next.outage(plan, observed, &[], false).filter(|_| self.is_late(generation, now))
+            };
             let trouble = (*is_blocked || is_late).then(|| cause.clone()).or_else(late_outage);
             let degraded = degraded_by(trouble);
             return [(false, cause.clone()), (!is_blocked, cause), degraded];
@@ -93,13 +94,14 @@ impl Status {
         // A refused growth comes first: it is why the volume stays full.
         let otherwise = (shortfall.clone())
             .or_else(|| replicas::nearly_full(plan?, observed))
-            .or_else(|| detour(plan?, observed));
+            .or_else(|| detour(plan?, observed, self.has_settled(generation)));
         let otherwise = degraded_by(otherwise);
-        let outage = next.outage(plan, observed, rolling);
+        let outage = next.outage(plan, observed, rolling, self.has_settled(generation));
         let serves = outage.is_none();
         let hindrance = outage
             .or_else(|| replicas::shortfall(plan?, observed))
             .or_else(|| pods_awaited(rolling))
+            .or_else(|| pods_awaited(outdated))
             .or_else(|| awaited.clone());
         match hindrance {
             None => [(true, network_up()), is_false(SETTLED), otherwise],
@@ -115,18 +117,21 @@ impl Status {
         }
     }
 
-    /// The first thing that keeps a broker from serving, or from reaching another.
+    /// The first thing that keeps a broker from serving, or from reaching another. Once the
+    /// network has settled, a spare link will do in place of a bridge.
     fn outage(
         &self,
         plan: Option<&Plan>,
         observed: &Observed,
         rolling: &[String],
+        has_settled: bool,
     ) -> Option<Cause> {
         let connecting = || Cause("Connecting", "not every broker reaches every other yet".into());
         let Some(plan) = plan else { return Some(connecting()) };
         let named = |test: &dyn Fn(&String, &BrokerStatus) -> bool| -> Vec<String> {
             self.brokers.iter().filter(|it| test(it.0, it.1)).map(|it| it.0.clone()).collect()
         };
+        let tree = if has_settled { observed.tree(plan) } else { plan.bridges.clone() };
         replicas::lost_quorum(plan, observed)
             .or_else(|| {
                 Cause::listing("BrokersNotReady", "waiting for brokers", &named(&|_, it| !it.ready))
@@ -135,13 +140,13 @@ impl Status {
                 Cause::listing(
                     "BridgesDown",
                     "waiting for bridges",
-                    &links_down(plan, &plan.bridges, observed),
+                    &links_down(plan, &tree, observed),
                 )
             })
             .or_else(|| {
                 pods_awaited(&named(&|name, it| it.replicas.is_empty() && rolling.contains(name)))
             })
-            .or_else(|| (!observed.is_connected(plan)).then(connecting))
+            .or_else(|| (!observed.is_joined(plan)).then(connecting))
     }
 
     fn progress(&self, generation: i64) -> Option<&Condition> {
@@ -149,7 +154,7 @@ impl Status {
     }
 
     /// Whether this generation has been ready, so that trouble now is a fault and not progress.
-    fn has_settled(&self, generation: i64) -> bool {
+    pub fn has_settled(&self, generation: i64) -> bool {
         self.progress(generation)
             .is_some_and(|progress| [SETTLED, PAUSED].contains(&&*progress.reason))
     }
@@ -160,26 +165,25 @@ impl Status {
                 && now.duration_since(progress.last_transition_time.0) > PROGRESS_DEADLINE
         })
     }
+}
 
-    /// A condition whose time moves only when its status flips.
-    fn next_condition(
-        &self,
-        kind: &str,
-        holds: bool,
-        Cause(reason, message): Cause,
-        generation: i64,
-        now: Timestamp,
-    ) -> Condition {
-        let status = if holds { "True" } else { "False" };
-        let unchanged = self.condition(kind).filter(|old| old.status == status);
-        Condition {
-            type_: kind.into(),
-            status: status.into(),
-            reason: reason.into(),
-            message: printable(&message),
-            observed_generation: Some(generation),
-            last_transition_time: unchanged.map_or(Time(now), |it| it.last_transition_time.clone()),
-        }
+/// The condition that follows those in `old`. Its time moves only when its status flips.
+pub fn next_condition(
+    old: &[Condition],
+    kind: &str,
+    (holds, Cause(reason, message)): (bool, Cause),
+    generation: i64,
+    now: Timestamp,
+) -> Condition {
+    let status = if holds { "True" } else { "False" };
+    let unchanged = old.iter().find(|old| old.type_ == kind && old.status == status);
+    Condition {
+        type_: kind.into(),
+        status: status.into(),
+        reason: reason.into(),
+        message: printable(&message),
+        observed_generation: Some(generation),
+        last_transition_time: unchanged.map_or(Time(now), |it| it.last_transition_time.clone()),
     }
 }
 
@@ -199,8 +203,10 @@ fn pods_awaited(brokers: &[String]) -> Option<Cause> {
     Cause::listing("PodsNotReady", "waiting for the pods of brokers", brokers)
 }
 
-fn detour(plan: &Plan, observed: &Observed) -> Option<Cause> {
-    let down = links_down(plan, &plan.avoided, observed);
+fn detour(plan: &Plan, observed: &Observed, has_settled: bool) -> Option<Cause> {
+    let in_use = observed.tree(plan);
+    let replaced = plan.bridges.iter().filter(|bridge| has_settled && !in_use.contains(bridge));
+    let down = links_down(plan, &Vec::from_iter(replaced.chain(&plan.avoided).copied()), observed);
     Cause::listing("LinksAvoided", "routing around links that are down", &down)
 }
 

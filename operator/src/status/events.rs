@@ -1,6 +1,7 @@
 //! The Events of a network.
 
 use kube::runtime::events::{Event, EventType};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Status;
 
@@ -33,6 +34,13 @@ pub fn events(old: &Status, new: &Status) -> Vec<Event> {
         {
             events.push(event(type_, &after.reason, after.message.clone()));
         }
+    }
+    for problem in new.problems.iter().filter(|it| !old.problems.contains(it)) {
+        let action = format!("Problem{:x}", xxh3_64(problem.message.as_bytes()));
+        events.push(Event {
+            action,
+            ..event(EventType::Warning, &problem.reason, problem.message.clone())
+        });
     }
     events
 }

@@ -3,16 +3,20 @@
 mod certificates;
 mod conditions;
 mod events;
+pub mod findings;
 mod moves;
 mod network;
 mod outcome;
+mod problems;
 mod replicas;
+mod size;
 #[cfg(test)]
 mod tests;
 
 pub use self::{
     certificates::CertificateStatus,
+    conditions::next_condition,
     events::events,
-    network::Status,
+    network::{Problem, Status},
     outcome::{Cause, Outcome, Outstanding},
 };

@@ -9,13 +9,12 @@ use spanmq_api::internal::v1::Plan;
 use spanmq_control::{
     observed::Observed,
     plan::{broker_name, named_links},
-    saved_plan,
 };
 
 use super::{
     certificates::CertificateStatus,
     moves::{self, MoveStatus},
-    replicas::{self, ReplicaStatus},
+    replicas::{self, Place, ReplicaStatus},
 };
 
 /// Without `links`, 256 brokers have 32,385 that stand by: too many to store.
@@ -49,8 +48,32 @@ pub struct Status {
     pub moves: Vec<MoveStatus>,
     /// When the certificates run out, and how a rotation of the CA stands.
     pub certificates: CertificateStatus,
-    /// The plan, for the operator's own use.
+    /// What is wrong with the pods, their nodes and their volumes. The 32 worst are listed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<Problem>,
+    /// The details that are left out, because a network this large would have too long a status.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub omitted: Vec<String>,
+    /// A plan that an earlier release saved here. The operator moves it to a Secret.
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub plan: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Problem {
+    /// ReplicaDown, Unschedulable, RolloutHeld, VolumeNearlyFull, SharedNode, SharedZone or Restarted.
+    pub reason: String,
+    /// The broker that it concerns.
+    pub broker: String,
+    /// The pod, if it concerns one.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub pod: String,
+    /// The node, if it concerns one.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub node: String,
+    /// What is wrong, and what to do.
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -67,6 +90,11 @@ pub struct BrokerStatus {
     /// Each replica, if it has several.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub replicas: Vec<ReplicaStatus>,
+    #[serde(flatten)]
+    pub place: Place,
+    /// Set while it has lost the rest of the network, and is left out of the network's Service.
+    #[serde(rename = "cutOff", skip_serializing_if = "std::ops::Not::not")]
+    pub cut_off: bool,
     /// The patterns of the rules that make it a home.
     pub homes: Vec<String>,
     /// Counts since it started, up to 30 seconds old. Absent while it is not attached.
@@ -106,6 +134,12 @@ pub struct LinkStatus {
     state: LinkState,
 }
 
+impl LinkStatus {
+    pub(super) fn stands_by(&self) -> bool {
+        self.state == LinkState::Standby
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 enum LinkState {
     Up,
@@ -116,7 +150,7 @@ enum LinkState {
 impl Status {
     pub(super) fn describe(&mut self, plan: &Plan, observed: &Observed) {
         self.epoch = plan.epoch;
-        self.plan = saved_plan::encode(plan);
+        self.omitted.clear();
         self.default_home = broker_name(plan, plan.default_home).unwrap_or_default().into();
         self.moves = moves::describe(plan, observed);
         self.brokers = (plan.brokers.iter())
@@ -128,6 +162,8 @@ impl Status {
                     leader: (observed.leader(&broker.name))
                         .map(|number| replicas::pod_name(plan, broker, number)),
                     replicas: replicas::describe(plan, broker, observed),
+                    place: Place::default(),
+                    cut_off: broker.cut_off,
                     homes: rules.map(|rule| rule.pattern.clone()).collect(),
                     counters: observed.brokers.get(&broker.name).map(|it| (&it.counters).into()),
                 };
@@ -153,13 +189,14 @@ impl Status {
         self.bridges_up = format!("{up}/{}", plan.bridges.len());
     }
 
-    /// Whether a broker or replica that worked when this was written is not attached.
-    pub fn misses_a_broker(&self, observed: &Observed) -> bool {
-        self.brokers.iter().any(|(name, broker)| {
-            let mut replicas = (0..).zip(&broker.replicas);
-            broker.ready && observed.leader(name).is_none()
-                || replicas
-                    .any(|(number, it)| it.in_step && observed.replica(name, number).is_none())
+    /// The replicas that worked when this was written, each by its broker's name and its number.
+    pub fn working(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.brokers.iter().flat_map(|(name, broker)| {
+            let in_step =
+                (0..).zip(&broker.replicas).filter(|(_, it)| it.in_step).map(|(number, _)| number);
+            in_step
+                .chain((broker.ready && broker.replicas.is_empty()).then_some(0))
+                .map(|it| (name.as_str(), it))
         })
     }
 

@@ -25,8 +25,10 @@ pub enum Outcome {
 /// What is not as an applied spec has it.
 #[derive(Default)]
 pub struct Outstanding {
-    /// Brokers whose pods are not ready, or not yet as the spec has them.
+    /// Brokers whose pods are not ready, or are being replaced.
     pub rolling: Vec<String>,
+    /// Brokers that a rollout has yet to finish, among them those that only wait their turn.
+    pub outdated: Vec<String>,
     /// A move or a removal.
     pub pending: Option<PendingChange>,
     /// Something else that is on its way.

@@ -1,5 +1,6 @@
 //! What a network's status says of replicas. No IO.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use spanmq_api::internal::v1::{Plan, PlannedBroker, Role};
@@ -21,6 +22,23 @@ pub struct ReplicaStatus {
     role: ReplicaRole,
     /// Whether it votes, and has caught up with the leader.
     pub in_step: bool,
+    #[serde(flatten)]
+    pub place: Place,
+}
+
+/// Where a replica runs, and since when.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Place {
+    /// Its pod's node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// When its container started. It changes with each restart, and with each new pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Time>,
+    /// How often its pod's container has ended and started again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarts: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -55,6 +73,7 @@ pub fn describe(plan: &Plan, broker: &PlannedBroker, observed: &Observed) -> Vec
         pod: pod_name(plan, broker, number),
         role: role(broker, number, observed),
         in_step: observed.is_in_step(&broker.name, number),
+        place: Place::default(),
     };
     (0..broker.replicas.len() as u32).map(describe).collect()
 }
@@ -108,5 +127,12 @@ pub fn nearly_full(plan: &Plan, observed: &Observed) -> Option<Cause> {
         all_replicas(plan).filter(is_full).map(|(it, n)| pod_name(plan, it, n)).collect();
     let advice =
         "drain its queues or raise template.storage.size, since the volume is nearly full on";
-    Cause::listing("VolumeNearlyFull", advice, &pods)
+    let full = observed.brokers.iter().filter(|(_, it)| it.disk_full).map(|(name, _)| name.clone());
+    let refuses =
+        "drain its queues or raise template.storage.size, since the disk is full at broker";
+    Cause::listing("DiskFull", refuses, &Vec::from_iter(full)).or(Cause::listing(
+        "VolumeNearlyFull",
+        advice,
+        &pods,
+    ))
 }

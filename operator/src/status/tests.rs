@@ -1,16 +1,23 @@
 //! The status and conditions that follow from a plan and reports.
 
+use std::sync::Arc;
+
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore, Plan, PlannedReplica};
 use spanmq_control::{
     manifest::Network,
     observed::{Observed, ReplicaReport, unreplicated},
+    plan_loop::Proposal,
     planner::{self, History},
 };
 
-use super::*;
-use crate::testing::WithGroup;
+use super::{findings::Survey, *};
+use crate::{
+    nodes::Node,
+    pods::{BrokerPod, Pods},
+    testing::WithGroup,
+};
 
 fn plan() -> Plan {
     let spec = json!({
@@ -173,4 +180,140 @@ fn a_lost_store_degrades_a_network_whose_bridges_are_up() {
     let status = Status::default().next(1, Some(&plan), &attached("abc"), &outcome, at(0));
     assert_eq!(true_conditions(&status), ["Degraded StoreLost"]);
     assert!(status.conditions[2].message.contains("`spanmq forget c`"));
+}
+
+fn pod(broker: &str, number: u32, node: &str) -> ((String, u32), BrokerPod) {
+    let (name, node) = (format!("demo-spanmq-{broker}-{number}"), node.into());
+    (
+        (broker.into(), number),
+        BrokerPod { name, number, node, is_ready: true, ..BrokerPod::default() },
+    )
+}
+
+/// The status after an edit of the template. `b` has three replicas, on these nodes. A node's zone is
+/// its name in lower case.
+fn surveyed(
+    roles: &str,
+    nodes: [&str; 3],
+    outdated: &[String],
+    change: impl Fn(&mut BrokerPod),
+) -> Status {
+    let mut plan = plan();
+    plan.brokers[1].replicas = vec![PlannedReplica::default(); 3];
+    let mut pods = Pods((0..).zip(nodes).map(|(number, node)| pod("b", number, node)).collect());
+    pods.0.extend([pod("a", 0, "x"), pod("c", 0, "y")]);
+    change(pods.0.get_mut(&("b".into(), 2)).unwrap());
+    let node = |name: &str| {
+        (name.into(), Node { zone: name.to_lowercase(), is_ready: true, ..Node::default() })
+    };
+    let nodes = Some(Arc::new(["x", "X", "y", "z"].map(node).into()));
+    let proposal = Proposal {
+        observed: attached("abc").with_group("b", roles),
+        plan: Some(plan),
+        ..Proposal::default()
+    };
+    let survey =
+        Survey { proposal: &proposal, pods: &pods, nodes: &nodes, is_warm: true, now: at(60) };
+    let (old, outcome) = (
+        Status::default(),
+        Outcome::Applied(Outstanding { outdated: outdated.into(), ..Default::default() }),
+    );
+    let mut status = old.next(2, proposal.plan.as_ref(), &proposal.observed, &outcome, at(60));
+    status.add_survey(&old, &survey, &survey.findings(outdated));
+    status
+}
+
+fn problems(status: &Status) -> Vec<String> {
+    status
+        .problems
+        .iter()
+        .map(|it| format!("{} {} {}", it.reason, it.pod, it.node).trim().into())
+        .collect()
+}
+
+#[test]
+fn a_dead_replica_and_its_node_are_named_throughout_an_edit_and_no_healthy_broker_is_blamed() {
+    let spokes = ["a", "c"].map(String::from);
+    let deleted = |pod: &mut BrokerPod| {
+        (pod.is_ready, pod.is_terminating, pod.is_marked_silent) = (false, true, true)
+    };
+    for status in [
+        surveyed("LF-", ["x", "y", "z"], &spokes, |_| {}),
+        surveyed("LF-", ["x", "y", "z"], &spokes, deleted),
+    ] {
+        assert_eq!(
+            true_conditions(&status),
+            ["Progressing ReplicasNotReady", "Degraded ReplicasNotReady"]
+        );
+        assert!(status.conditions.iter().all(|it| {
+            it.message.contains("pod demo-spanmq-b-2 of broker b, on node z, does not answer")
+        }));
+        assert_eq!(
+            problems(&status),
+            ["ReplicaDown demo-spanmq-b-2 z", "RolloutHeld demo-spanmq-b-2 z"]
+        );
+        assert_eq!(
+            events(&Status::default(), &status)
+                .iter()
+                .filter(|it| it.reason == "ReplicaDown")
+                .count(),
+            1
+        );
+    }
+    let replaced = surveyed("LF-", ["x", "y", "z"], &spokes, |pod| pod.is_ready = false);
+    assert_eq!(
+        (true_conditions(&replaced), replaced.problems),
+        (vec!["Progressing ReplicasNotReady".into()], vec![])
+    );
+}
+
+#[test]
+fn crowded_replicas_a_pod_with_no_node_and_a_restart_are_named() {
+    assert_eq!(problems(&surveyed("LFF", ["x", "y", "z"], &[], |_| {})), [""; 0]);
+    assert_eq!(problems(&surveyed("LFF", ["x", "y", "x"], &[], |_| {})), ["SharedNode  x"]);
+    assert_eq!(problems(&surveyed("LFF", ["x", "y", "X"], &[], |_| {})), ["SharedZone"]);
+    let pending = surveyed("LF-", ["x", "y", ""], &[], |pod| {
+        pod.unschedulable = Some(("no room".into(), at(59)))
+    });
+    assert_eq!(problems(&pending), ["Unschedulable demo-spanmq-b-2"]);
+    let restarted = |second| {
+        surveyed("LFF", ["x", "y", "z"], &[], move |pod| {
+            pod.last_end = Some(("OOMKilled".into(), at(second)))
+        })
+    };
+    assert_eq!(
+        (problems(&restarted(0)), problems(&restarted(-600))),
+        (vec!["Restarted demo-spanmq-b-2 z".into()], vec![])
+    );
+    assert_eq!(true_conditions(&restarted(0)), ["Ready NetworkUp"]);
+}
+
+#[test]
+fn the_status_of_the_largest_network_is_under_256_kib() {
+    let names = Vec::from_iter((0..256).map(|number| format!("{number:b>43}")));
+    let rule = |number: usize| json!({"match": format!("queue:{number:q>255}"), "home": names[number % 256]});
+    let brokers = Vec::from_iter(names.iter().map(|name| json!({"name": name, "replicas": 5})));
+    let spec = json!({"brokers": brokers, "destinations": Vec::from_iter((0..1024).map(rule))});
+    let network = Network::check(&"n".repeat(63), "d", &spec).unwrap();
+    let plan = planner::decide(&network, &History::default(), |_, _| Default::default()).0;
+    let observed =
+        names.iter().fold(Observed::default(), |all, name| all.with_group(name, "LFF--"));
+    let pods = Pods(
+        names.iter().flat_map(|name| (0..5).map(|n| pod(name, n, &format!("{n:n>253}")))).collect(),
+    );
+    let proposal = Proposal { observed, plan: Some(plan), ..Proposal::default() };
+    let survey =
+        Survey { proposal: &proposal, pods: &pods, nodes: &None, is_warm: true, now: at(0) };
+    let old = Status::default();
+    let mut status = old.next(
+        1,
+        proposal.plan.as_ref(),
+        &proposal.observed,
+        &Outcome::Applied(Outstanding::default()),
+        at(0),
+    );
+    status.add_survey(&old, &survey, &survey.findings(&names));
+    status.fit();
+    assert!(json!(status).to_string().len() < 256 << 10);
+    assert_eq!((status.brokers.len(), status.problems.len(), status.omitted.len()), (256, 32, 5));
 }

@@ -10,6 +10,7 @@ use super::target::{Image, Target};
 use crate::{
     api::{items, named},
     names::{CLIENT_PORT, METRICS_PORT, METRICS_PORT_NAME, USER},
+    pod_options::PodOptions,
 };
 
 /// The name of the sidecar's container, and of its volume.
@@ -23,6 +24,9 @@ pub struct Sidecar<'a> {
     pub target: &'a Target,
     pub image: &'a Image,
     pub resources: &'a ResourceRequirements,
+    pub options: PodOptions,
+    /// HOST:PORT to use while the pod's own broker is away.
+    pub fallback: Option<String>,
 }
 
 impl Sidecar<'_> {
@@ -39,12 +43,16 @@ impl Sidecar<'_> {
         check_room(spec)?;
         let secrets = self.image.pull_secrets.iter();
         let secrets = secrets.filter(|name| named(&spec["imagePullSecrets"], name).is_none());
+        // The sidecar goes first, so that the pod's own init containers can use it.
         let additions = [
-            ("initContainers", vec![self.container(spec)]),
-            ("volumes", vec![self.volume()]),
-            ("imagePullSecrets", secrets.map(|name| json!({"name": name})).collect()),
+            ("initContainers", "0", vec![self.container(spec)]),
+            ("volumes", "-", vec![self.volume()]),
+            ("imagePullSecrets", "-", secrets.map(|name| json!({"name": name})).collect()),
         ];
-        Ok(additions.into_iter().flat_map(|(list, items)| append(spec, list, items)).collect())
+        Ok(additions
+            .into_iter()
+            .flat_map(|(list, at, items)| insert(spec, list, at, items))
+            .collect())
     }
 
     fn container(&self, spec: &Value) -> Value {
@@ -83,18 +91,24 @@ impl Sidecar<'_> {
             "volumeMounts": [{"name": NAME, "mountPath": MOUNT_PATH, "readOnly": true}],
             "securityContext": {
                 "runAsNonRoot": true,
-                "runAsUser": user.unwrap_or(USER.into()),
                 "allowPrivilegeEscalation": false,
                 "readOnlyRootFilesystem": true,
                 "capabilities": {"drop": ["ALL"]},
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
         });
+        if let Some(user) = user.or((!self.options.has_assigned_ids).then_some(USER.into())) {
+            container["securityContext"]["runAsUser"] = user.into();
+        }
+        // This is no flag, which the image of an earlier release would refuse.
+        if let Some((fallback, env)) = self.fallback.as_ref().zip(container["env"].as_array_mut()) {
+            env.push(json!({"name": "SPANMQ_FALLBACK", "value": fallback}));
+        }
         // The application's own use of the port comes first.
         if user_of_port(spec, METRICS_PORT).is_none()
             && let Some(env) = container["env"].as_array_mut()
         {
-            let listen = format!("0.0.0.0:{METRICS_PORT}");
+            let listen = self.options.listen(METRICS_PORT);
             env.push(json!({"name": "SPANMQ_METRICS_LISTEN", "value": listen}));
             container["ports"] =
                 json!([{"name": METRICS_PORT_NAME, "containerPort": METRICS_PORT}]);
@@ -135,18 +149,19 @@ fn check_room(spec: &Value) -> Result<(), String> {
 }
 
 fn user_of_port(spec: &Value, number: u16) -> Option<&Value> {
-    // Plain init containers have ended before the sidecar starts.
-    let others = items(&spec["initContainers"]).filter(|it| it["restartPolicy"] == "Always");
     let is_it = |port: &Value| {
         port["containerPort"] == number && port["protocol"].as_str().unwrap_or("TCP") == "TCP"
     };
-    others.chain(items(&spec["containers"])).find(|it| items(&it["ports"]).any(is_it))
+    items(&spec["initContainers"])
+        .chain(items(&spec["containers"]))
+        .find(|it| items(&it["ports"]).any(is_it))
 }
 
-fn append(spec: &Value, list: &str, items: Vec<Value>) -> Vec<Value> {
+/// `at` is an index, or `-` for the end.
+fn insert(spec: &Value, list: &str, at: &str, items: Vec<Value>) -> Vec<Value> {
     let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
     if spec[list].is_array() || items.is_empty() {
-        items.into_iter().map(|item| add(format!("/spec/{list}/-"), item)).collect()
+        items.into_iter().map(|item| add(format!("/spec/{list}/{at}"), item)).collect()
     } else {
         vec![add(format!("/spec/{list}"), items.into())]
     }

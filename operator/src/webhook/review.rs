@@ -7,6 +7,7 @@ use axum::{
     extract::{DefaultBodyLimit, State},
     routing::{get, post},
 };
+use futures::future::try_join;
 use kube::{
     Client, ResourceExt,
     api::DynamicObject,
@@ -17,7 +18,7 @@ use tokio::time::timeout;
 use tracing::{debug, info};
 
 use super::{patch::Sidecar, target::Target};
-use crate::{Config, api::Kind};
+use crate::{Config, api::Kind, pod_options::PodOptions};
 
 /// The API server takes no larger object than 3 MiB.
 const MAX_REVIEW_BYTES: usize = 4 << 20;
@@ -65,10 +66,11 @@ impl Injector {
         let namespace = request.namespace.as_deref().unwrap_or_default();
         let Some(target) = Target::of(pod.labels(), namespace)? else { return Ok(untouched) };
 
-        let network = self.look_up(&target).await?;
+        let (network, options) = self.look_up(&target, namespace).await?;
         let image = target.image(network.as_ref(), &self.config.broker_image)?;
-        let sidecar =
-            Sidecar { target: &target, image: &image, resources: &self.config.sidecar_resources };
+        let (resources, fallback) =
+            (&self.config.sidecar_resources, target.fallback(network.as_ref()));
+        let sidecar = Sidecar { target: &target, image: &image, resources, options, fallback };
         let operations = sidecar.patch(&pod.data["spec"])?;
         if operations.is_empty() {
             debug!("{} has its sidecar already", describe(request));
@@ -81,7 +83,11 @@ impl Injector {
 
     /// Asks the API server, and not a cache, which might lack a network that was made just before
     /// its pods.
-    async fn look_up(&self, target: &Target) -> Result<Option<DynamicObject>, String> {
+    async fn look_up(
+        &self,
+        target: &Target,
+        pod_namespace: &str,
+    ) -> Result<(Option<DynamicObject>, PodOptions), String> {
         let Target { namespace, network, .. } = target;
         if let Some(served) = self.config.watch_namespace.as_ref().filter(|it| *it != namespace) {
             return Err(format!(
@@ -90,7 +96,11 @@ impl Injector {
             ));
         }
         let networks = Kind::BrokerNetwork.api(&self.client, namespace);
-        let cause = match timeout(LOOKUP_TIMEOUT, networks.get_opt(network)).await {
+        let both = try_join(
+            networks.get_opt(network),
+            PodOptions::of(&self.client, &self.config, pod_namespace),
+        );
+        let cause = match timeout(LOOKUP_TIMEOUT, both).await {
             Ok(Ok(found)) => return Ok(found),
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("no answer in {LOOKUP_TIMEOUT:?}"),

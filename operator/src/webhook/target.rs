@@ -64,6 +64,14 @@ impl Target {
         format!("{service}.{}.svc:{CLIENT_PORT}", self.namespace)
     }
 
+    /// For a pod that names a broker, the network's Service. A broker that stores and forwards has
+    /// no stand-in: messages sent through another would pass those in its outbox.
+    pub fn fallback(&self, network: Option<&DynamicObject>) -> Option<String> {
+        let broker = named(&network?.data["spec"]["brokers"], self.broker.as_ref()?);
+        let is_pinned = broker.is_some_and(|it| it["storeAndForward"]["enabled"] == true);
+        (!is_pinned).then(|| Self { broker: None, ..self.clone() }.upstream())
+    }
+
     pub fn audience(&self) -> String {
         spanmq_api::token_audience(&format!("{}/{}", self.namespace, self.network))
     }

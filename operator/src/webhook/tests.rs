@@ -41,7 +41,10 @@ fn admit(
     let network: Option<DynamicObject> = network.map(|it| from_value(it).unwrap());
     let image = target.image(network.as_ref(), "spanmq:default")?;
     let resources = from_value(json!({"limits": {"memory": "256Mi"}})).unwrap();
-    let patch = Sidecar { target: &target, image: &image, resources: &resources }.patch(&spec)?;
+    let (options, fallback) = (Default::default(), target.fallback(network.as_ref()));
+    let patch =
+        Sidecar { target: &target, image: &image, resources: &resources, options, fallback }
+            .patch(&spec)?;
     let mut pod = json!({"spec": spec});
     json_patch::patch(&mut pod, &from_value::<json_patch::Patch>(patch.into()).unwrap()).unwrap();
     Ok(pod["spec"].take())
@@ -78,7 +81,7 @@ fn a_labelled_pod_gets_a_native_sidecar_that_kubernetes_can_read() {
 }
 
 #[test]
-fn it_comes_last_and_only_once() {
+fn it_comes_before_the_init_containers_that_may_use_it_and_only_once() {
     let spec = in_own_namespace(json!({
         "containers": [{"name": "app", "fieldOfTheFuture": 1}],
         "initContainers": [{"name": "migrate"}, {"name": "mesh", "restartPolicy": "Always"}],
@@ -86,7 +89,7 @@ fn it_comes_last_and_only_once() {
         "imagePullSecrets": [{"name": "registry"}, {"name": "own"}],
     }))
     .unwrap();
-    assert_eq!(names(&spec["initContainers"]), ["migrate", "mesh", "spanmq-sidecar"]);
+    assert_eq!(names(&spec["initContainers"]), ["spanmq-sidecar", "migrate", "mesh"]);
     assert_eq!(names(&spec["volumes"]), ["data", "spanmq-sidecar"]);
     assert_eq!(names(&spec["imagePullSecrets"]), ["registry", "own"]);
     assert_eq!(spec["containers"][0]["fieldOfTheFuture"], 1);
@@ -193,4 +196,18 @@ fn a_copy_of_the_ca_follows_its_source_and_its_pods() {
     let pruned = [Change::Delete(copy.clone())];
     assert_eq!(changes(pods[2..].iter(), &with_copy("one")), pruned, "its pods have gone");
     assert_eq!(changes(pods.iter(), &with_copy("one")[1..]), pruned, "its network has gone");
+}
+
+#[test]
+fn a_pod_that_names_a_broker_may_use_another_unless_that_one_stores_and_forwards() {
+    let fallback = |pairs: &[_], enabled: bool| {
+        let mut network = network();
+        network["spec"]["brokers"][0]["storeAndForward"] = json!({"enabled": enabled});
+        let spec = admit("mq", pairs, Some(network), plain()).unwrap();
+        crate::api::named(&spec["initContainers"][0]["env"], "SPANMQ_FALLBACK")
+            .map(|it| it["value"].clone())
+    };
+    let pairs = [("inject", "demo"), ("broker", "a")];
+    assert_eq!(fallback(&pairs, false), Some(json!("demo-spanmq.mq.svc:7400")));
+    assert_eq!([fallback(&pairs, true), fallback(&pairs[..1], false)], [None, None]);
 }

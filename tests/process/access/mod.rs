@@ -4,4 +4,5 @@ mod expiry;
 mod metrics;
 mod reach;
 mod rules;
+mod teams;
 mod tokens;

@@ -13,7 +13,7 @@ use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
     process::{Child, Command},
     sync::watch,
-    task::JoinSet,
+    task::{AbortHandle, JoinSet},
 };
 
 use super::{PATIENCE, Shape, eventually, process::command};
@@ -25,6 +25,7 @@ pub struct Cabled {
     silenced: watch::Sender<String>,
     manifest: watch::Sender<manifest::Network>,
     _tasks: JoinSet<()>,
+    planner: AbortHandle,
     operator: ControlServer,
     /// By their labels, such as `a.0`.
     replicas: BTreeMap<String, Replica>,
@@ -89,8 +90,9 @@ impl Cabled {
         let (manifest, edits) = watch::channel(first.map_or(network, checked));
         let addresses =
             Box::new(move |name: &str, replica| addresses[name][replica as usize].clone());
-        tasks.spawn(InMemory { addresses, ..InMemory::default() }.run(&operator, edits));
-        Self { servers, silenced, manifest, _tasks: tasks, operator, replicas, folder }
+        let planner =
+            tasks.spawn(InMemory { addresses, ..InMemory::default() }.run(&operator, edits));
+        Self { servers, silenced, manifest, _tasks: tasks, planner, operator, replicas, folder }
     }
 
     /// What the operator has been told.
@@ -105,6 +107,12 @@ impl Cabled {
             observed.sent.as_ref().is_some_and(|plan| observed.is_settled(plan))
         })
         .await;
+    }
+
+    /// From now on no plan is made, and brokers cannot attach.
+    pub fn lose_operator(&self) {
+        self.planner.abort();
+        self.operator.forget(&self.manifest.borrow().id());
     }
 
     pub fn folder_of(&self, broker: &str, replica: u32) -> PathBuf {

@@ -175,11 +175,10 @@ async fn a_home_or_another_broker_out_of_reach() {
 async fn a_lost_quorum_from_outside_and_from_the_replica_that_is_left() {
     let network = Shape::linked("a-b").replicas("b", 3).start().await;
     let leader = network.leader("b").await;
-    let brokers = json!([
-        {"name": "a", "replicas": 1, "leader": 0},
-        {"name": "b", "replicas": 3, "leader": leader},
-    ]);
-    assert_eq!(network.json("topology").await["brokers"], brokers);
+    let topology = network.json("topology").await;
+    let shown =
+        [0, 1].map(|at| ["name", "replicas", "leader"].map(|it| &topology["brokers"][at][it]));
+    assert_eq!(json!(shown), json!([["a", 1, 0], ["b", 3, leader]]));
     let _frozen = [1, 2].map(|replica| network.freeze_replica("b", replica));
     expect(&network, "queue:q", &["QUORUM_LOST"], "it needs 2 of its 3 replicas, and has 1").await;
     let _operator = network.freeze_operator();
@@ -215,4 +214,38 @@ async fn a_lost_store() {
     fs::remove_dir_all(network.folder_of("b", 0).join("log")).unwrap();
     frozen.kill();
     expect(&network, "queue:q", &["STORE_LOST"], "`spanmq forget b`").await;
+}
+
+#[tokio::test]
+async fn a_dead_follower_is_named_with_the_operator_and_without() {
+    let mut network = Cabled::start(Shape::chain().replicas("b", 3)).await;
+    let (server, follower) =
+        (network.servers("a"), (network.observe().leader("b").unwrap() + 1) % 3);
+    network.kill("b", follower).await;
+    let named = format!("replica {follower} of broker b does not answer its leader");
+    assert!(expect_at(&server, "", &["REPLICA_DOWN"]).await.contains(&named));
+    network.lose_operator();
+    assert!(
+        expect_at(&server, "", &["REPLICA_DOWN", "OPERATOR_UNREACHABLE"]).await.contains(&named)
+    );
+    assert!(spanmq(&server, "topology").exit().await.text().contains(&named));
+}
+
+#[tokio::test]
+async fn a_broker_beyond_a_dead_one_is_not_blamed_and_a_restart_shows() {
+    let mut network = Cabled::start(Shape::chain()).await;
+    let server = network.servers("a");
+    let since = async || {
+        let topology = spanmq(&server, "topology -o json").exit().await.json();
+        [0, 1]
+            .map(|broker| topology["brokers"][broker]["leadingSince"].as_str().unwrap().to_owned())
+    };
+    let before = since().await;
+    network.kill("b", 0).await;
+    let said = expect_at(&server, "", &["HOME_UNREACHABLE", "BROKER_UNREACHABLE"]).await;
+    assert!(said.contains("it lies beyond broker b"), "{said}");
+    network.revive("b", 0);
+    network.settled().await;
+    let after = since().await;
+    assert!(after[0] == before[0] && after[1] > before[1], "{before:?} {after:?}");
 }

@@ -4,14 +4,11 @@ use std::collections::BTreeSet;
 
 use spanmq_api::{
     Error, Reason,
-    internal::v1::{Answer, Link},
-    v1::{
-        Bridge, BridgeState, BrokerInfo, ListClientsResponse, StatsResponse, TopologyResponse,
-        TraceResponse,
-    },
+    internal::v1::Answer,
+    v1::{ListClientsResponse, StatsResponse, TopologyResponse, TraceResponse},
 };
 
-use super::trace;
+use super::{topology, trace};
 use crate::{
     doctor::{self, Answers},
     io::{Question, Reply},
@@ -31,9 +28,10 @@ pub fn reply(wiring: &Wiring, question: &Question, answers: Answers) -> Reply {
         Question::Clients => {
             Reply::Clients(ListClientsResponse { unreachable, ..clients(answers) })
         }
-        Question::Topology => {
-            Reply::Topology(TopologyResponse { unreachable, ..topology(wiring, &answers) })
-        }
+        Question::Topology(overview) => Reply::Topology(TopologyResponse {
+            unreachable,
+            ..topology::of(wiring, overview.as_ref(), &answers)
+        }),
         Question::Trace(_) => {
             let share = |(id, answer): (_, Answer)| Some((wiring.name(id).into(), answer.traced?));
             let path = trace::join(answers.into_iter().filter_map(share));
@@ -79,7 +77,7 @@ fn stats(wiring: &Wiring, answers: &Answers) -> StatsResponse {
     let mut response = StatsResponse::default();
     for broker in answers.keys() {
         let mut counters = local(broker).unwrap_or_default();
-        let bridges_with_consumers: BTreeSet<_> = next_hops(&wiring.plan().bridges, *broker)
+        let bridges_with_consumers: BTreeSet<_> = next_hops(wiring.tree(), *broker)
             .into_iter()
             .filter(|(beyond, _)| local(beyond).is_some_and(|counters| counters.consumers > 0))
             .map(|(_, hop)| hop)
@@ -88,41 +86,6 @@ fn stats(wiring: &Wiring, answers: &Answers) -> StatsResponse {
         response.brokers.insert(wiring.name(*broker).to_owned(), counters);
     }
     response
-}
-
-fn topology(wiring: &Wiring, answers: &Answers) -> TopologyResponse {
-    let plan = wiring.plan();
-    let tree = plan.bridges.iter().map(|link| bridge(wiring, answers, link, false));
-    let standby = plan.standby.iter().map(|link| bridge(wiring, answers, link, true));
-    let brokers = plan.brokers.iter().map(|broker| BrokerInfo {
-        name: broker.name.clone(),
-        replicas: broker.replicas.len().max(1) as u32,
-        leader: answers.get(&broker.id).map(|answer| answer.replica),
-    });
-    TopologyResponse {
-        epoch: plan.epoch,
-        bridges: tree.chain(standby).collect(),
-        brokers: brokers.collect(),
-        default_home: wiring.name(plan.default_home).to_owned(),
-        unreachable: Vec::new(),
-    }
-}
-
-fn bridge(wiring: &Wiring, answers: &Answers, link: &Link, stands_by: bool) -> Bridge {
-    let seen_by = |end, peer| answers.get(&end)?.bridges.iter().find(|b| b.peer == peer);
-    let (near, far) = (seen_by(link.from, link.to), seen_by(link.to, link.from));
-    let state = match (near, far) {
-        _ if stands_by && !wiring.plan().avoided.contains(link) => BridgeState::Standby,
-        (Some(near), Some(far)) if near.up && far.up && stands_by => BridgeState::Standby,
-        (Some(near), Some(far)) if near.up && far.up => BridgeState::Up,
-        _ => BridgeState::Down,
-    };
-    let (sent, received) = near
-        .map(|near| (near.sent, near.received))
-        .or(far.map(|far| (far.received, far.sent)))
-        .unwrap_or_default();
-    let (from, to) = (wiring.name(link.from).to_owned(), wiring.name(link.to).to_owned());
-    Bridge { from, to, state: state.into(), sent, received }
 }
 
 fn clients(answers: Answers) -> ListClientsResponse {

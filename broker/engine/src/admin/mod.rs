@@ -3,4 +3,5 @@
 mod merge;
 pub mod queries;
 pub mod status;
+mod topology;
 mod trace;

@@ -13,8 +13,9 @@ use spanmq_api::{
 
 use super::merge;
 use crate::{
+    context::Context,
     doctor::Answers,
-    io::{ClientId, Effect, Effects, Question},
+    io::{ClientId, Effect, Question, Reply},
     network::Network,
     plan::{BrokerId, Wiring},
 };
@@ -48,7 +49,7 @@ impl AdminQueries {
                 query::Question::Diagnose(DiagnoseRequest { destination: text(&case.filter) })
             }
             Question::Trace(id) => query::Question::Trace(TraceRequest { id: id.clone() }),
-            Question::Topology => query::Question::Topology(TopologyRequest {}),
+            Question::Topology(_) => query::Question::Topology(TopologyRequest {}),
             Question::Clients => query::Question::Clients(ListClientsRequest {}),
             Question::Quit(id) => query::Question::Quit(QuitClientRequest { id: id.clone() }),
             Question::Forget(name) => {
@@ -64,32 +65,41 @@ impl AdminQueries {
         self.open.insert(client, query);
     }
 
-    /// Takes one broker's answer. Returns the reply to the client, if no other is awaited.
-    pub fn answered(&mut self, wiring: &Wiring, from: BrokerId, answer: Answer) -> Option<Effect> {
+    /// Takes one broker's answer, and replies to the client if no other is awaited.
+    pub fn answered(&mut self, cx: &mut Context, from: BrokerId, answer: Answer) {
         let client = answer.id;
-        let query = self.open.get_mut(&client)?;
+        let Some(query) = self.open.get_mut(&client) else { return };
         if query.awaited.remove(&from) {
             query.answers.insert(from, answer);
         }
-        if query.awaited.is_empty() { self.finish(wiring, client) } else { None }
+        if query.awaited.is_empty() {
+            self.finish(cx, client);
+        }
     }
 
     /// Replies to the calls whose time is up, with the answers that have come.
-    pub fn tick(&mut self, wiring: &Wiring, effects: &mut Effects, now: u64) {
-        let late = self.open.iter().filter(|(_, query)| query.deadline <= now);
+    pub fn tick(&mut self, cx: &mut Context) {
+        let late = self.open.iter().filter(|(_, query)| query.deadline <= cx.now());
         let late: Vec<_> = late.map(|(client, _)| *client).collect();
-        effects.0.extend(late.into_iter().filter_map(|client| self.finish(wiring, client)));
+        late.into_iter().for_each(|client| self.finish(cx, client));
     }
 
-    fn finish(&mut self, wiring: &Wiring, client: ClientId) -> Option<Effect> {
-        let OpenQuery { question, answers, .. } = self.open.remove(&client)?;
+    fn finish(&mut self, cx: &mut Context, client: ClientId) {
+        let Some(OpenQuery { question, answers, .. }) = self.open.remove(&client) else { return };
+        let wiring = cx.wiring();
         if let Question::Forget(name) = &question
             && let Some(broker) = wiring.named(name).filter(|it| it.leaving && !it.forgotten)
             && !answers.contains_key(&broker.id)
         {
             self.forgotten.insert(broker.id);
         }
-        Some(Effect::Answered { client, reply: merge::reply(wiring, &question, answers) })
+        let reply = merge::reply(wiring, &question, answers);
+        match &reply {
+            Reply::Trace(trace) if let Err(denied) = cx.grants.check_trace(client, trace) => {
+                cx.effects.close(client, Some(denied));
+            }
+            _ => cx.effects.push(Effect::Answered { client, reply }),
+        }
     }
 
     pub fn replan(&mut self, wiring: &Wiring) {

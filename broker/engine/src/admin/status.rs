@@ -47,7 +47,12 @@ impl Status<'_> {
             Question::Stats(request) => {
                 answer.counters = Some(self.counters(request.destination.parse().ok().as_ref()));
             }
-            Question::Topology(_) => answer.bridges = cx.network.bridges().copied().collect(),
+            Question::Topology(_) => {
+                answer.bridges = cx.network.bridges().copied().collect();
+                let mut exam = Examination::new(cx.wiring().policy(), None, cx.now());
+                sender.ledger.examine_store(&mut exam);
+                answer.findings = exam.finish(std::iter::empty()).findings;
+            }
             Question::Trace(request) => {
                 let name_of = |id| cx.wiring().name(id).into();
                 let id_of = |client| client_info::id(&cx.network, client);
@@ -87,11 +92,14 @@ impl Status<'_> {
 
     pub fn report(&self) -> Report {
         let network = &self.cx.network;
-        let others = network.wiring().brokers().filter(|broker| *broker != network.me());
+        let brokers = network.wiring().brokers();
+        let unreachable: Vec<_> = brokers.filter(|broker| !network.is_reachable(*broker)).collect();
         Report {
             epoch: network.wiring().plan().epoch,
             bridges_up: network.bridges().filter(|bridge| bridge.up).map(|b| b.peer).collect(),
-            reachable: others.filter(|broker| network.is_reachable(*broker)).count() as u32,
+            reachable: (network.wiring().brokers().len() - 1 - unreachable.len()) as u32,
+            unreachable,
+            disk_full: self.sender.ledger.is_disk_full(),
             counters: Some(self.counters(None)),
             store: self.sender.ledger.store.report(),
             holdings: self.sender.ledger.holdings.clone(),

@@ -42,7 +42,7 @@ impl BridgeQueue {
         // A probe must stay behind the data that it asks about.
         let lane = match packet.kind() {
             PacketKind::Data | PacketKind::Probe => packet.lane(),
-            PacketKind::Keepalive | PacketKind::Ack | PacketKind::Hole => Lane::Control,
+            _ => Lane::Control,
         };
         let queue = &mut self.lanes[lane as usize];
         if queue.bytes < cap_bytes {

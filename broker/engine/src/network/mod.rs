@@ -5,6 +5,7 @@ mod bridge_queue;
 mod channel;
 pub mod greeting;
 mod lane;
+mod link_states;
 mod router;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -13,7 +14,10 @@ use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
     Destination,
-    internal::v1::{BridgeTraffic, Envelope, Lane, Packet, PacketKind, Target, envelope::Body},
+    internal::v1::{
+        BridgeTraffic, Envelope, Lane, LinkNews, Packet, PacketKind, PlannedLinks, Target,
+        envelope::Body,
+    },
 };
 use spanmq_home::{Counted, trace_step::TraceStep};
 
@@ -21,6 +25,7 @@ pub use self::{bridge_queue::BridgeQueue, lane::BatchSummary};
 use self::{
     channel::{Channel, LANES},
     lane::{Arrival, Feedback, Fragment, WINDOW_BYTES},
+    link_states::LinkStates,
     router::{Metered, Router},
 };
 use crate::{
@@ -54,6 +59,7 @@ pub struct Network {
     incarnation: u64,
     started_at: u64,
     router: Router,
+    links: LinkStates,
     channels: BTreeMap<BrokerId, Channel>,
     /// Channels that may have something to send.
     dirty: BTreeSet<BrokerId>,
@@ -75,6 +81,7 @@ impl Network {
             incarnation,
             started_at: now,
             router: Router { wiring: wiring.clone(), bridges, outbound },
+            links: LinkStates::new(wiring.me()),
             channels: BTreeMap::new(),
             dirty: BTreeSet::new(),
             events: [Event::Opened(wiring.me())].into(),
@@ -125,13 +132,28 @@ impl Network {
             self.channels.entry(peer).or_insert_with(|| Channel::new(peer, self.incarnation));
         }
         self.router.bridges.retain(|peer, bridge| bridge.up || wiring.contains(*peer));
+        self.links.follow(PlannedLinks::of(wiring.plan()));
+        for peer in self.links.peers() {
+            self.router.bridge(peer);
+        }
         self.router.wiring = wiring;
+        self.follow_links();
         self.paths_changed();
     }
 
+    /// Routes by what is known of the links now.
+    pub fn follow_links(&mut self) {
+        if let Some(tree) = self.links.update(self.incarnation, self.now, self.keepalive_ms())
+            && tree != self.wiring().tree()
+        {
+            self.router.wiring.reroute(tree);
+            self.paths_changed();
+        }
+    }
+
     pub fn set_bridge(&mut self, peer: BrokerId, up: bool) {
-        let new = BridgeTraffic { peer, ..BridgeTraffic::default() };
-        self.router.bridges.entry(peer).or_insert(new).up = up;
+        self.router.bridge(peer).up = up;
+        self.links.set_bridge(peer, up, self.now);
         self.paths_changed();
     }
 
@@ -257,6 +279,12 @@ impl Network {
 
     /// Takes a packet from a bridge: accepts it if this broker is a target, and forwards it.
     pub fn receive(&mut self, telemetry: &mut Telemetry, bridge: BrokerId, mut packet: Packet) {
+        if packet.kind() == PacketKind::LinkNews {
+            if let Ok(news) = LinkNews::decode(packet.payload) {
+                self.links.receive(bridge, news, self.now);
+            }
+            return;
+        }
         let summary = Some(&packet.ids).filter(|ids| !ids.is_empty()).and_then(|ids| {
             Some(BatchSummary::new(Destination::from_bytes(&packet.destination).ok()?, ids.clone()))
         });
@@ -287,7 +315,7 @@ impl Network {
             (&mut channel.outgoing[lane as usize], &mut channel.incoming[lane as usize]);
         let mut arrival = None;
         match kind {
-            PacketKind::Keepalive => {}
+            PacketKind::Keepalive | PacketKind::LinkNews => {}
             PacketKind::Probe => incoming.probed(target.sequence, target.round),
             PacketKind::Data => {
                 let payload = packet.payload.clone();
@@ -402,8 +430,14 @@ impl Network {
         overrun.into_iter().for_each(|peer| self.reset(peer));
     }
 
-    /// Sends the acknowledgements and keepalives that are owed.
+    /// Sends the acknowledgements, keepalives and news of links that are owed.
     pub fn acknowledge(&mut self) {
+        self.links.tell(self.now, |peer, news| {
+            let packet = signal(PacketKind::LinkNews, Lane::Control, Vec::new());
+            self.router
+                .outbound
+                .push((peer, Packet { payload: news.encode_to_vec().into(), ..packet }));
+        });
         let mut keepalives = Vec::new();
         while let Some(peer) = self.dirty.pop_first() {
             let Some(channel) = self.channels.get_mut(&peer) else { continue };

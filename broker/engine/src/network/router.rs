@@ -22,6 +22,10 @@ pub struct Router {
 }
 
 impl Router {
+    pub fn bridge(&mut self, peer: BrokerId) -> &mut BridgeTraffic {
+        self.bridges.entry(peer).or_insert(BridgeTraffic { peer, ..BridgeTraffic::default() })
+    }
+
     /// The bridge on the way to `target`, if it is up.
     pub fn way_to(&self, target: BrokerId) -> Option<BrokerId> {
         self.wiring.next_hop(target).filter(|hop| self.bridges.get(hop).is_some_and(|b| b.up))
@@ -35,7 +39,7 @@ impl Router {
 
     /// Sends a packet that starts here.
     pub fn originate(&mut self, packet: Packet, metered: Metered) {
-        // No path in a tree is longer, so only a loop between epochs runs out of hops.
+        // No path in a tree is longer, so only a loop between two trees runs out of hops.
         let hops_left = self.wiring.brokers().len() as u32;
         self.forward(Packet { source: self.wiring.me(), hops_left, ..packet }, metered, None);
     }

@@ -381,6 +381,10 @@ impl Receiver {
         if is_tight { SMALL_STREAM_WINDOW_BYTES } else { STREAM_WINDOW_BYTES }
     }
 
+    pub fn client(&self, client: ClientId) -> Option<&Client> {
+        Some(&self.producers.get(&client)?.info)
+    }
+
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
         self.producers.values().map(|producer| &producer.info)
     }

@@ -8,9 +8,9 @@ use spanmq_api::{
     checks::{check_label, hold_ms, invalid, parse_selector},
     internal::v1::{Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     parse_tokens,
-    v1::{Action, ExtendRequest, ListQueuesResponse, RedriveQueueResponse, Settle},
+    v1::{Action, ExtendRequest, ListQueuesResponse, Queue, RedriveQueueResponse, Settle},
 };
-use spanmq_home::read_part;
+use spanmq_home::{access::Account, read_part};
 
 use super::{
     commit::{self, UsedIds},
@@ -234,7 +234,18 @@ impl Calls {
             }
             (Answer::Refusal(refusal), _) => return self.fail(cx, id, refusal.into()),
             (Answer::Settled(settled), _) => pending.stale += u64::from(settled.stale),
-            (Answer::Listed(some), Reply::Listed(all)) => merge(all, some),
+            (Answer::Listed(mut some), Reply::Listed(all)) => {
+                // A home of the release before lists everything, whoever asks.
+                let access = cx.routes.policy.access.as_ref().zip(Account::new(&pending.account));
+                if let Some(grants) = access.map(|(access, account)| access.grants_of(account)) {
+                    let is_shown = |it: &Queue| {
+                        it.name.parse().is_ok_and(|name| grants.may_list(&name, &it.durable))
+                    };
+                    some.queues.retain(is_shown);
+                    some.outboxes.retain(is_shown);
+                }
+                merge(all, some);
+            }
             (Answer::Browsed(it), reply) => {
                 *reply = Reply::Browsed { batches: it.batches, cursor: it.cursor }
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use spanmq_api::{
-    internal::v1::{HomeMap, Link, Plan, PlannedBroker, Rule, StoreAndForward},
+    internal::v1::{HomeMap, Link, Plan, PlannedBroker, PlannedLinks, Rule, StoreAndForward},
     v1::{Action, Subscribe},
 };
 use spanmq_engine::{Actor, BrokerId, Supervisor};
@@ -63,8 +63,14 @@ fn random_plan(rng: &mut fastrand::Rng, epoch: u64, brokers: BrokerId) -> Plan {
     let (from, to) = (order[0], order[order.len() - 1]);
     if !bridges.contains(&(to, from)) {
         plan.avoided = vec![Link { from, to }];
-        plan.standby = plan.avoided.clone();
     }
+    for _ in 0..rng.usize(..5) {
+        let [from, to] = [(); 2].map(|()| rng.u32(1..=brokers));
+        if from != to && !PlannedLinks::of(&plan).all().any(|link| link.peer_of(from) == Some(to)) {
+            plan.spares.push(Link { from, to });
+        }
+    }
+    plan.standby = [&plan.spares[..], &plan.avoided].concat();
     if let Some(third) = plan.brokers.get_mut(2) {
         third.store_and_forward = Some(StoreAndForward::default());
     }
@@ -278,7 +284,7 @@ impl Run {
         if next.brokers.len() != self.plan.brokers.len() {
             let link = |n| Link { from: order[n], to: order[rng.usize(..n)] };
             next.bridges = (1..order.len()).map(link).collect();
-            (next.standby, next.avoided) = Default::default();
+            (next.standby, next.spares, next.avoided) = Default::default();
         }
         let gone = self.world.brokers().into_iter().filter(|broker| !order.contains(broker));
         gone.for_each(|broker| self.world.remove(broker));

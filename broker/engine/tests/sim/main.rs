@@ -14,6 +14,7 @@ mod mover;
 mod node;
 mod producer;
 mod reply_tests;
+mod rewiring_tests;
 mod routing_tests;
 mod scale_tests;
 mod store_tests;

@@ -155,7 +155,7 @@ fn an_avoided_link_is_dialled_and_carries_no_message() {
     let plan = Plan { standby: avoided.clone(), avoided, ..plan(1, &[(1, 2), (3, 2)]) };
     let mut world = World::new(1, &plan);
     let state = |world: &mut World| {
-        let Reply::Topology(topology) = ask(world, 2, Question::Topology) else { panic!() };
+        let Reply::Topology(topology) = ask(world, 2, Question::Topology(None)) else { panic!() };
         topology.bridges[2].state()
     };
     let mut subscriber = Subscriber::live(&mut world, 3, "topic:t");

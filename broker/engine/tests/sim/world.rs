@@ -80,7 +80,9 @@ impl World {
             next_client: 0,
         };
         plan.brokers.iter().for_each(|broker| world.give_plan(broker.id, plan));
-        world.until("the brokers reach each other", |world| world.is_whole());
+        world.until("the brokers reach each other", |world| {
+            world.is_whole() && world.all_engines(|engine| engine.wiring().tree() == plan.bridges)
+        });
         world
     }
 
@@ -325,7 +327,12 @@ impl World {
 
     fn dial(&mut self) {
         let planned = self.nodes.iter().flat_map(|(id, n)| {
-            n.plan.bridges.iter().chain(&n.plan.avoided).filter(|l| l.from == *id)
+            n.plan
+                .bridges
+                .iter()
+                .chain(&n.plan.spares)
+                .chain(&n.plan.avoided)
+                .filter(|l| l.from == *id)
         });
         for (from, to) in planned.map(|link| (link.from, link.to)).collect::<Vec<_>>() {
             if self.wires.contains_key(&(from, to)) || self.cut.contains(&(from, to)) {

@@ -52,7 +52,7 @@ impl Connected for Connection {
 }
 
 /// Serves a client port, with TLS if there is a keyring. It is healthy while its route is
-/// [`Route::Local`]. After `stop` it takes no new call, and ends when the open ones have.
+/// [`Route::Local`]. After `stop` it sends `GOAWAY`, and ends when the open calls have.
 pub fn serve(
     listener: TcpListener,
     backend: Arc<dyn Backend>,
@@ -79,7 +79,7 @@ pub fn serve(
             .add_service(reflection().build_v1alpha()?);
         let guard = Guard::new(backend, routes.prepare());
         let guarded = tower::service_fn(move |request| Box::pin(guard.clone().answer(request)));
-        let incoming = port::accept(listener, route.clone(), keyring);
+        let incoming = port::accept(listener, route.clone(), keyring, stop.clone());
         let serving = server()
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .max_concurrent_streams(HTTP2_STREAMS)

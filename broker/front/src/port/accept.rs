@@ -12,6 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 
 use super::{connection::Connection, proxy::proxy, quota::Quota, stall::STALL};
 
@@ -96,11 +97,12 @@ fn limits() -> (usize, usize) {
     (MAX_CONNECTIONS.min(descriptors - reserved), reserved / 8)
 }
 
-/// Gives the connections that are to be served here.
+/// Gives the connections that are to be served here. At `stop` it closes the port.
 pub fn accept(
     listener: TcpListener,
     route: watch::Receiver<Route>,
     keyring: Option<Keyring>,
+    stop: CancellationToken,
 ) -> impl Stream<Item = Result<Connection, Infallible>> {
     // The soft limit is often 1,024, for the sake of programs that call `select`.
     let maximum = getrlimit(Resource::Nofile).maximum;
@@ -113,6 +115,7 @@ pub fn accept(
         loop {
             let socket = tokio::select! {
                 () = local.connections.closed() => return,
+                () = stop.cancelled() => return,
                 socket = next_socket(&listener) => socket,
             };
             let (most_served, most_refused) = limits();
@@ -154,8 +157,12 @@ async fn follow_route(
         };
         let Route::Proxy(leader) = &chosen else {
             // The client then connects again, and is held or proxied.
+            let hang_up = connection.info.hang_up.clone();
             let cutoff = async move {
-                let _ = route.wait_for(|route| !route.is_local()).await;
+                tokio::select! {
+                    _ = route.wait_for(|route| !route.is_local()) => {}
+                    () = hang_up.notified() => {}
+                }
                 sleep(LINGER).await;
             };
             return local.send(connection.until(cutoff)).await;

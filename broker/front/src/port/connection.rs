@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, ErrorKind},
+    net::SocketAddr,
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll},
@@ -14,6 +15,7 @@ use spanmq_tls::Socket;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
+    sync::Notify,
 };
 
 use super::{
@@ -30,6 +32,7 @@ pub struct ConnectionInfo {
     pub address: String,
     /// Set if each call is to be refused.
     pub refusal: OnceLock<Error>,
+    pub hang_up: Arc<Notify>,
     pub streams: Quota,
     pub admin_calls: Quota,
     /// Of requests that have begun to arrive and are not whole.
@@ -50,7 +53,9 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(socket: TcpStream, descriptor: Share) -> Self {
-        let address = socket.peer_addr().map(|address| address.to_string()).unwrap_or_default();
+        // A port that listens on both families shows an IPv4 client as `::ffff:a.b.c.d`.
+        let shown = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port()).to_string();
+        let address = socket.peer_addr().map(shown).unwrap_or_default();
         Self {
             socket: Socket::Left(socket),
             info: Arc::new(ConnectionInfo { address, ..Default::default() }),

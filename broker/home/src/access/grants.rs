@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spanmq_api::{
     Destination, Error, Pattern, Reason, ReplyAddress,
     checks::{check_label, invalid},
+    without_owner,
 };
 
 use super::account::Account;
@@ -14,6 +15,7 @@ use super::account::Account;
 pub struct Grant {
     pub publish: Vec<Pattern>,
     pub consume: Vec<Pattern>,
+    pub manage: Vec<Pattern>,
     pub admin: bool,
 }
 
@@ -47,6 +49,44 @@ impl Grants {
 
     pub fn check_admin(&self) -> Result<(), Error> {
         self.require(self.any(|grant| grant.admin), || "make Admin calls".into())
+    }
+
+    /// For the Admin calls that are about destinations, before it is known which.
+    pub fn check_manages_any(&self) -> Result<(), Error> {
+        let allows = self.any(|grant| grant.admin || !grant.manage.is_empty());
+        self.require(allows, || "make Admin calls, or manage any destination".into())
+    }
+
+    /// Whether `manage` covers a queue or a subscription, named as it is stored. Another
+    /// namespace's subscription to a team's topic is not that team's.
+    pub fn manages(&self, pattern: &Pattern, durable: &str) -> bool {
+        let is_own = match without_owner(durable) {
+            name if name.len() == durable.len() => true,
+            _ => durable.split('/').next() == Some(self.account.namespace()),
+        };
+        is_own && self.any(|grant| grant.manage.iter().any(|it| it.covers(pattern)))
+    }
+
+    pub fn may_list(&self, pattern: &Pattern, durable: &str) -> bool {
+        self.any(|grant| grant.admin) || self.manages(pattern, durable)
+    }
+
+    pub fn check_purge(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
+        self.require(self.may_list(pattern, durable), || match durable {
+            "" => format!("manage {pattern}"),
+            _ => format!("manage the durable subscription {durable:?} to {pattern}"),
+        })
+    }
+
+    /// To see the messages, an admin needs `consume` too.
+    pub fn check_browse(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
+        self.check_purge(pattern, durable)?;
+        if self.manages(pattern, durable) { Ok(()) } else { self.check_consume(pattern) }
+    }
+
+    /// For a dead letter that is redriven to where it came from.
+    pub fn check_send_back(&self, to: &Destination) -> Result<(), Error> {
+        if self.manages(&to.clone().into(), "") { Ok(()) } else { self.check_publish(to) }
     }
 
     pub fn check_publish(&self, to: &Destination) -> Result<(), Error> {

@@ -39,9 +39,11 @@ impl Access {
             let grant = grants.entry(rule.service_account.clone()).or_default();
             grant.publish.extend(rule.publish.iter().filter_map(|it| it.parse().ok()));
             grant.consume.extend(rule.consume.iter().filter_map(|it| it.parse().ok()));
+            grant.manage.extend(rule.manage.iter().filter_map(|it| it.parse().ok()));
             grant.admin |= rule.admin;
         }
-        grants.retain(|_, it| it.admin || !it.publish.is_empty() || !it.consume.is_empty());
+        grants
+            .retain(|_, it| it.admin || it.publish.len() + it.consume.len() + it.manage.len() > 0);
         let keys: Vec<_> = planned.keys.iter().flat_map(Message::encode_to_vec).collect();
         Self {
             grants: grants.into_iter().map(|(account, grant)| (account, grant.into())).collect(),

@@ -12,6 +12,7 @@ use spanmq_api::{
 
 use super::gauges::describe;
 use crate::{
+    access::Grants,
     batch::overhead_bytes,
     context::{Context, WORK_PER_FLUSH},
     delivery::{Delivery, TRACED_BYTES},
@@ -26,14 +27,22 @@ use crate::{
 pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
 const DEFAULT_BROWSED: u32 = 100;
 
-pub fn list(cx: &Context, delivery: &Delivery, request: &ListQueuesRequest) -> RequestResult {
+pub fn list(
+    cx: &Context,
+    delivery: &Delivery,
+    request: &ListQueuesRequest,
+    account: &str,
+) -> RequestResult {
+    let grants = cx.grants_of(account)?;
     let filter = Some(&request.destination).filter(|text| !text.is_empty());
     let filter = filter.map(|text| text.parse::<Pattern>()).transpose()?;
     let (mut listed, mut bytes) = (ListQueuesResponse::default(), 0);
     for role in [QueueRole::Outbox, QueueRole::Queue, QueueRole::Durable] {
         for queue in cx.state.with_role(role) {
+            let is_hidden = |it: &Grants| !it.may_list(&queue.pattern, &queue.created.durable);
             let list = match role {
                 _ if filter.as_ref().is_some_and(|it| !it.overlaps(&queue.pattern)) => continue,
+                _ if grants.as_ref().is_some_and(is_hidden) => continue,
                 QueueRole::Outbox if queue.backlog.live.is_empty() => continue,
                 QueueRole::Outbox => &mut listed.outboxes,
                 _ => &mut listed.queues,

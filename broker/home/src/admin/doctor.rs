@@ -6,7 +6,6 @@ use spanmq_api::{
     v1::Cause,
 };
 
-use super::gauges::is_disk_full;
 use crate::{
     context::Context,
     delivery::{Consumer, Delivery, DeliveryState, TooLarge},
@@ -72,11 +71,6 @@ pub struct Doctor<'a> {
 impl Doctor<'_> {
     pub fn examine(&self, exam: &mut Examination) {
         let name = self.cx.name();
-        if is_disk_full(self.cx) && exam.concerns_this_home() {
-            let problem = format!("the disk of broker {name} is full, so it stores nothing new");
-            let fix = "consume or purge its queues, or raise template.storage.size";
-            exam.find(Cause::DiskFull, None, problem, fix);
-        }
         if let Some(limit) = self.cx.policy.outbox_bytes {
             let mut outboxes = self.cx.state.with_role(QueueRole::Outbox);
             if outboxes.any(|it| self.is_full(it, outbox::total_bytes(self.cx), limit)) {

@@ -12,8 +12,8 @@ const MAX_SHOWN: usize = 500;
 
 #[derive(Debug, Default)]
 pub struct QueueGauges {
-    /// The fullest queues and durable subscriptions, each with its `maxBytes` if it has one.
-    pub shown: Vec<(v1::Queue, Option<u64>)>,
+    /// The fullest queues and durable subscriptions.
+    pub shown: Vec<v1::Queue>,
     /// This and the next three are over all of them.
     pub queues: u64,
     pub depth: u64,
@@ -24,6 +24,7 @@ pub struct QueueGauges {
 }
 
 pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
+    let max_bytes = cx.policy.settings_of_all(&queue.pattern).max_bytes;
     v1::Queue {
         name: queue.created.pattern.clone(),
         durable: queue.created.durable.clone(),
@@ -33,6 +34,7 @@ pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
         inflight: delivery.of(queue).inflight(),
         consumers: delivery.of(queue).attached,
         bytes: queue.backlog.bytes,
+        max_bytes: Some(max_bytes).filter(|bytes| *bytes < u64::MAX),
     }
 }
 
@@ -59,10 +61,9 @@ impl QueueGauges {
             all.select_nth_unstable_by_key(MAX_SHOWN, rank);
             all.truncate(MAX_SHOWN);
         }
-        let show = |queue: &Queue| {
-            let max_bytes = cx.policy.settings_of_all(&queue.pattern).max_bytes;
-            (describe(cx, delivery, queue), Some(max_bytes).filter(|bytes| *bytes < u64::MAX))
-        };
-        Self { shown: all.into_iter().map(show).collect(), ..totals }
+        Self {
+            shown: all.into_iter().map(|queue| describe(cx, delivery, queue)).collect(),
+            ..totals
+        }
     }
 }

@@ -49,7 +49,7 @@ struct Redrive {
     /// What was there at the start, so that a message that dies again does not go round.
     rest: Span,
     selector: Option<Selector>,
-    /// A letter stays if this account may not publish to where it came from.
+    /// A letter stays if this account may neither publish to nor manage where it came from.
     caller: Option<Account>,
     limit: u64,
     done: u64,
@@ -252,7 +252,7 @@ impl Redrive {
     fn subscriptions(&mut self, cx: &mut Context, origin: &Origin) -> Option<Subscriptions> {
         let grants =
             cx.policy.access.as_ref().and_then(|it| Some(it.grants_of(self.caller.clone()?)));
-        if let Some(Err(why)) = grants.map(|it| it.check_publish(&origin.destination)) {
+        if let Some(Err(why)) = grants.map(|it| it.check_send_back(&origin.destination)) {
             return Some(Err(why));
         }
         if origin.durable.is_empty() {

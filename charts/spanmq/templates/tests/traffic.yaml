@@ -36,7 +36,6 @@ spec:
   imagePullSecrets: {{ .Values.imagePullSecrets | default list | toJson }}
   securityContext:
     runAsNonRoot: true
-    runAsUser: 65532
     seccompProfile: {type: RuntimeDefault}
   containers:
     {{- range $broker, $args := dict "a" (list "pub" "queue:test" "hello") "b" (list "sub" "queue:test" "--count=1") }}

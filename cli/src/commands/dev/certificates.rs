@@ -36,6 +36,7 @@ impl Certificates {
     pub fn keep(&self, plan: &Plan, server: &ControlServer) -> Result<()> {
         let brokers: BTreeSet<_> = plan.brokers.iter().map(|it| it.name.clone()).collect();
         let desired = DesiredCertificates {
+            source: spanmq_control::pki::Source::Own,
             network: &plan.network,
             brokers: &brokers,
             extra_names: &["localhost", "127.0.0.1"],

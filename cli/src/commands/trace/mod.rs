@@ -1,6 +1,6 @@
 //! `spanmq trace`.
 
-mod time;
+pub mod time;
 mod tree;
 
 use serde_json::{Value, json};

@@ -92,16 +92,26 @@ impl Ledger {
         self.is_lost.then(|| lost::error(wiring.my_name()))
     }
 
-    pub fn examine(&self, exam: &mut Examination) {
-        match &self.store.home {
-            Some(_) if self.is_lost && exam.concerns_this_home() => {
-                let name = exam.broker();
-                let fix = format!("bring its volume back, or run `spanmq forget {name}`");
-                exam.find(Cause::StoreLost, None, lost::problem(name), &fix);
-            }
-            Some(home) if !self.is_lost => home.examine(exam),
-            _ => {}
+    pub fn is_disk_full(&self) -> bool {
+        self.trusted().is_some_and(Home::is_disk_full)
+    }
+
+    /// Finds what keeps the store as a whole from serving.
+    pub fn examine_store(&self, exam: &mut Examination) {
+        let (name, matters) = (exam.broker(), exam.concerns_this_home());
+        if matters && self.is_lost && self.store.home.is_some() {
+            let fix = format!("bring its volume back, or run `spanmq forget {name}`");
+            exam.find(Cause::StoreLost, None, lost::problem(name), &fix);
+        } else if matters && self.is_disk_full() {
+            let problem = format!("the disk of broker {name} is full, so it stores nothing new");
+            let fix = "consume or purge its queues, or raise template.storage.size";
+            exam.find(Cause::DiskFull, None, problem, fix);
         }
+    }
+
+    pub fn examine(&self, exam: &mut Examination) {
+        self.examine_store(exam);
+        self.trusted().into_iter().for_each(|home| home.examine(exam));
     }
 
     pub fn gauges(&self) -> QueueGauges {

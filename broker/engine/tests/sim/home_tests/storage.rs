@@ -2,9 +2,6 @@
 
 use std::{fs, path::Path};
 
-use spanmq_api::v1::Cause;
-use spanmq_engine::Wiring;
-use spanmq_home::examination::Examination;
 use spanmq_store::Disk;
 
 use super::world::*;
@@ -98,18 +95,12 @@ fn producers_are_told_even_when_nothing_can_be_written() {
 }
 
 #[test]
-fn the_doctor_names_a_disk_only_once_it_is_full() {
+fn a_disk_is_called_full_only_once_it_refuses() {
     let mut world = World::with_disks([], 4 << 20);
-    let causes = |world: &World| -> Vec<_> {
-        let wiring = Wiring::new(world.plan.clone(), "b1").unwrap();
-        let mut exam = Examination::new(wiring.policy(), None, world.now);
-        world.brokers[&1].home.examine(&mut exam);
-        exam.finish([].into_iter()).findings.iter().map(|finding| finding.cause()).collect()
-    };
     world.publish("queue:q", &kilobytes(100));
-    assert_eq!(causes(&world), [Cause::NoConsumer]);
+    assert!(!world.brokers[&1].home.is_disk_full());
     while world.publish("queue:q", &kilobytes(100)).iter().all(|it| it.refusal.is_none()) {}
-    assert_eq!(causes(&world), [Cause::DiskFull, Cause::NoConsumer]);
+    assert!(world.brokers[&1].home.is_disk_full());
 }
 
 #[test]

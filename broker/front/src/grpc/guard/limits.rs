@@ -8,6 +8,7 @@ use spanmq_api::{Error, Reason, limits::MAX_STREAMS, unavailable};
 use tonic::body::Body;
 
 use super::schema::Method;
+use crate::backend::Standing;
 use crate::port::{
     ConnectionInfo,
     quota::{Quota, Share},
@@ -44,7 +45,7 @@ impl PortLimits {
         let on_port = self.streams.take(1, MAX_BROKER_STREAMS).ok_or_else(|| {
             unavailable(format!("the broker has its limit of {MAX_BROKER_STREAMS} streams"))
         })?;
-        let admin_call = method.is_admin.then(|| {
+        let admin_call = (method.needs != Standing::Admitted).then(|| {
             connection.admin_calls.take(1, MAX_ADMIN_CALLS).map(Arc::new).ok_or_else(|| {
                 unavailable(format!(
                     "this connection has its limit of {MAX_ADMIN_CALLS} Admin calls whose \

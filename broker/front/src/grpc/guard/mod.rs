@@ -11,7 +11,7 @@ mod tests;
 
 use std::{convert::Infallible, sync::Arc};
 
-use spanmq_api::{Error, Reason};
+use spanmq_api::{Error, Reason, limits::ALTERNATIVES_HEADER};
 use tonic::{
     Status,
     body::Body,
@@ -77,10 +77,15 @@ impl Guard {
         let permit = self.limits.permit(connection, method)?;
         let is_gzip = gzip::take_encoding(&mut head.headers)?;
         if service != Some(health_server::SERVICE_NAME) {
-            let (address, deadline) = (connection.address.clone(), deadline::of(&head.headers));
-            let bearer =
-                self.backend.identify(bearer_token(&head.headers), method.is_admin).await?;
-            head.extensions.insert(Caller { address, bearer, deadline });
+            let caller = Caller {
+                address: connection.address.clone(),
+                deadline: deadline::of(&head.headers),
+                bearer: self.backend.identify(bearer_token(&head.headers), method.needs).await?,
+                dialled: head.uri.authority().cloned(),
+                has_alternatives: head.headers.contains_key(ALTERNATIVES_HEADER),
+                hang_up: connection.hang_up.clone(),
+            };
+            head.extensions.insert(caller);
         }
         let requests = Requests::new(body, method, connection.clone(), self.limits.clone());
         let body = Body::new(if is_gzip { requests.inflated() } else { requests });

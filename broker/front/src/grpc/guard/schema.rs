@@ -14,6 +14,8 @@ use spanmq_api::{
     v1::{self, admin_server},
 };
 
+use crate::backend::Standing;
+
 /// gRPC's five bytes before each request: whether it is compressed, and its length.
 pub const PREFIX_BYTES: usize = 5;
 /// No list has a lower limit.
@@ -23,7 +25,7 @@ pub const SHORTEST_LIST: usize = MAX_TRANSACTION_OPERATIONS;
 #[derive(Default)]
 pub struct Method {
     pub kind: Kind,
-    pub is_admin: bool,
+    pub needs: Standing,
     /// The fields of its request that are lists, or that have one in them.
     pub fields: Vec<Field>,
     pub lists: Vec<List>,
@@ -94,10 +96,17 @@ fn methods() -> HashMap<String, Method> {
                     _ if method.client_streaming() => Kind::Other,
                     _ => Kind::Unary,
                 };
-                let (is_admin, mut lists) = (service_name == admin_server::SERVICE_NAME, vec![]);
+                let needs = match method.name() {
+                    _ if service_name != admin_server::SERVICE_NAME => Standing::Admitted,
+                    "ListQueues" | "BrowseQueue" | "PurgeQueue" | "RedriveQueue" | "Trace" => {
+                        Standing::Manager
+                    }
+                    _ => Standing::Admin,
+                };
+                let mut lists = Vec::new();
                 let fields = fields_of(&files, method.input_type(), &mut lists);
                 let path = format!("/{service_name}/{}", method.name());
-                methods.insert(path, Method { kind, is_admin, fields, lists });
+                methods.insert(path, Method { kind, needs, fields, lists });
             }
         }
     }

@@ -2,7 +2,8 @@
 
 /**
  * @typedef {{from: string, to: string, state: "Up" | "Down" | "Standby", sent: number, received: number}} Bridge
- * @typedef {{name: string, replicas: number, leader: number | null}} Broker
+ * @typedef {{inStep: boolean | null, node: string | null}} Member
+ * @typedef {{name: string, replicas: number, leader: number | null, leadingSince: string | null, members: Member[]}} Broker
  * @typedef {{label: string, epoch: number, defaultHome: string, brokers: Broker[], bridges: Bridge[]}} Topology
  * @typedef {{name: string, durable: string | null}} Target
  * @typedef {Target & {home: string, depth: number, inflight: number, consumers: number, bytes: number}} Queue

@@ -21,7 +21,11 @@ const MARGIN = 110;
 const LEAST_SCALE = 0.75;
 /** A trace shows these on the bridges, and the other events beside the brokers. */
 const CROSSINGS = new Set(["forwarded", "received"]);
+/** How long a broker is marked after a restart or a failover. */
+const RESTART_MS = 60_000;
 
+/** @type {Map<string, {since: string, changedAt: number}>} When each broker's leader began. */
+const lives = new Map();
 /** @type {Topology | null} */
 let topology = null;
 let lookedAt = 0;
@@ -54,6 +58,10 @@ export function showTopology(latest, askedAt) {
       Math.ceil(Math.max(0, count - (before.get(key) ?? count)) / seconds),
     ]),
   );
+  for (const { name, leadingSince: since } of latest.brokers) {
+    const known = lives.get(name);
+    if (since && since !== known?.since) lives.set(name, { since, changedAt: known ? askedAt : -Infinity });
+  }
   const isFirst = !topology;
   [topology, lookedAt] = [latest, askedAt];
   draw();
@@ -199,7 +207,7 @@ function node(broker, boxes, isTabStop, isRoomy) {
   const [half, height] = [box.width / 2, isRoomy ? 36 : 22];
   const replicas = Array.from({ length: dots(broker) }, (_, number) =>
     h("circle", {
-      class: number === leader ? "replica leads" : "replica",
+      class: `replica${number === leader ? " leads" : ""}${broker.members[number]?.inStep === false ? " down" : ""}`,
       cx: half - 4 - (dots(broker) - number) * DOT,
       r: 3.5,
     }),
@@ -209,6 +217,8 @@ function node(broker, boxes, isTabStop, isRoomy) {
     ? { x: box.side * (half + 6), y: 0, "text-anchor": box.side > 0 ? "start" : "end" }
     : { x: 0, y: height / 2 + 12, "text-anchor": "middle" };
   const told = (isBeside ? events.slice(-1) : events).join(", ");
+  const hasRestarted = !told && lookedAt - (lives.get(name)?.changedAt ?? -Infinity) < RESTART_MS;
+  const trouble = leader === null ? "no answer" : hasRestarted && "restarted";
   return h(
     "g",
     {
@@ -221,15 +231,15 @@ function node(broker, boxes, isTabStop, isRoomy) {
     h("title", {}, describe(broker)),
     h("rect", { x: -half, y: -height / 2, width: box.width, height, rx: 7 }),
     h("text", { x: (-dots(broker) * DOT) / 2, "text-anchor": "middle" }, shorten(name)),
-    leader === null
-      ? h("text", { class: "role bad", ...place }, "no answer")
+    trouble
+      ? h("text", { class: "role bad", ...place }, trouble)
       : h("text", { class: "role traced", ...place }, told),
     ...replicas,
   );
 }
 
 /** @param {Broker} broker */
-function describe({ name, replicas, leader }) {
+function describe({ name, replicas, leader, leadingSince, members }) {
   const own = (topology?.bridges ?? []).filter((it) => it.from === name || it.to === name);
   const links = ["Up", "Down", "Standby"].flatMap((state) => {
     const peers = own
@@ -239,7 +249,12 @@ function describe({ name, replicas, leader }) {
     return peers.length > 0 ? [`${state}: ${counted(peers.length, "link")}${named}.`] : [];
   });
   const leads = replicas > 1 ? `replica ${leader} leads, of ${replicas}` : "one replica";
-  return [`Broker ${name}: ${leader === null ? "no answer" : leads}.`, ...links].join(" ");
+  const places = members.flatMap(({ inStep, node }, number) => {
+    const state = [inStep === false && "is out of step", node && `is on node ${node}`].filter(Boolean);
+    return state.length > 0 ? [`Replica ${number} ${state.join(", and ")}.`] : [];
+  });
+  const since = leadingSince ? [`It has served since ${new Date(leadingSince).toLocaleString()}.`] : [];
+  return [`Broker ${name}: ${leader === null ? "no answer" : leads}.`, ...links, ...places, ...since].join(" ");
 }
 
 new ResizeObserver(() => requestAnimationFrame(draw)).observe(byId("tree"));

@@ -1,0 +1,168 @@
+//! Reads the `Destination` objects that name a network, and writes their statuses.
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
+use kube::{
+    Client, ResourceExt,
+    api::{DynamicObject, ListParams},
+    runtime::reflector::ObjectRef,
+};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use spanmq_api::internal::v1::Rule;
+use spanmq_control::{
+    manifest::{
+        AccessPolicy,
+        destination::{self, Declaration, Refusal},
+        is_dns_label,
+    },
+    plan_loop::Proposal,
+};
+use tracing::warn;
+
+use crate::{
+    Config,
+    api::{self, Kind},
+    status::{Cause, next_condition},
+};
+
+/// In one pass, so that many Destinations do not hold up their network. Each write brings another.
+const MAX_WRITES: usize = 32;
+
+/// Whether the rule is in force.
+#[derive(Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+pub struct DestinationStatus {
+    /// The generation of the spec that this status is about.
+    observed_generation: i64,
+    /// Ready.
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    conditions: Vec<Condition>,
+}
+
+/// The network that a Destination names.
+pub fn network_of(object: &DynamicObject) -> Option<ObjectRef<DynamicObject>> {
+    let named = &object.data["spec"]["network"];
+    let namespace = named["namespace"].as_str().or(object.metadata.namespace.as_deref())?;
+    let name = named["name"].as_str().filter(|name| is_dns_label(name))?;
+    Some(ObjectRef::new_with(name, Kind::BrokerNetwork.resource()).within(namespace))
+}
+
+/// One network's Destinations, oldest first.
+pub struct Destinations {
+    client: Client,
+    objects: Vec<DynamicObject>,
+    verdicts: Vec<Result<Rule, Refusal>>,
+}
+
+impl Destinations {
+    pub async fn list(
+        client: &Client,
+        config: &Config,
+        namespace: &str,
+        network: &str,
+    ) -> kube::Result<Self> {
+        let named = ListParams::default().fields(&format!("spec.network.name={network}"));
+        // Whoever applies the CRDs by hand may have left this one out.
+        let listed = api::if_found(config.watched(Kind::Destination, client).list(&named).await)?;
+        let mut objects = listed.map(|it| it.items).unwrap_or_default();
+        objects.retain(|it| {
+            network_of(it).is_some_and(|it| it.namespace.as_deref() == Some(namespace))
+        });
+        objects.sort_by_key(|it| (it.creation_timestamp(), it.namespace(), it.name_any()));
+        Ok(Self { client: client.clone(), objects, verdicts: Vec::new() })
+    }
+
+    /// Gives the rules of those that count.
+    pub fn judge(&mut self, access: &AccessPolicy) -> impl Iterator<Item = Rule> {
+        self.verdicts =
+            destination::judge(access, &Vec::from_iter(self.objects.iter().map(declaration)));
+        self.verdicts.iter().flatten().cloned()
+    }
+
+    /// `own_rules` counts the manifest's rules, which come first in the plan.
+    pub async fn report(&self, proposal: &Proposal, own_rules: usize) {
+        let (rules, epoch) =
+            proposal.plan.as_ref().map_or((&[][..], 0), |it| (&it.rules, it.epoch));
+        let is_taken = proposal.observed.brokers.values().all(|broker| broker.epoch == epoch);
+        let ready = |object: &DynamicObject, verdict: &Result<Rule, Refusal>| {
+            let old = api::condition(object, "Ready");
+            let was_ready = old["status"] == "True"
+                && old["observedGeneration"].as_i64() == object.metadata.generation;
+            match verdict {
+                Err(Refusal(reason, message)) => (false, Cause(reason, message.clone())),
+                Ok(rule) if !rules.contains(rule) => (
+                    false,
+                    Cause(
+                        "NetworkHeld",
+                        "the network is paused, or its manifest is refused".into(),
+                    ),
+                ),
+                Ok(_) if !is_taken && !was_ready => {
+                    (false, Cause("Pending", "waiting for the brokers to take it".into()))
+                }
+                Ok(rule) => {
+                    match destination::outranking(&rules[..own_rules.min(rules.len())], rule) {
+                        None => (true, Cause("InForce", "the brokers have its rule".into())),
+                        Some((pattern, setting)) => {
+                            let message = format!(
+                                "the network's own rule for {pattern} outranks its {setting}"
+                            );
+                            (true, Cause("Outranked", message))
+                        }
+                    }
+                }
+            }
+        };
+        self.write(
+            self.objects
+                .iter()
+                .zip(&self.verdicts)
+                .map(|(it, verdict)| ready(it, verdict))
+                .collect(),
+        )
+        .await;
+    }
+
+    pub async fn report_no_network(&self, network: &str) {
+        let cause = Cause("NetworkNotFound", format!("there is no BrokerNetwork {network}"));
+        self.write(vec![(false, cause); self.objects.len()]).await;
+    }
+
+    /// A failure harms only the object that it concerns.
+    async fn write(&self, conditions: Vec<(bool, Cause)>) {
+        let changed = self.objects.iter().zip(conditions).filter_map(|(object, ready)| {
+            let old = DestinationStatus::deserialize(&object.data["status"]).unwrap_or_default();
+            let observed_generation = object.metadata.generation.unwrap_or_default();
+            let ready = next_condition(
+                &old.conditions,
+                "Ready",
+                ready,
+                observed_generation,
+                Timestamp::now(),
+            );
+            let new = DestinationStatus { observed_generation, conditions: vec![ready] };
+            (new != old).then(|| {
+                let mut object = object.clone();
+                object.data["status"] = json!(new);
+                object
+            })
+        });
+        for object in Vec::from_iter(changed.take(MAX_WRITES)) {
+            let Declaration { namespace, name, .. } = declaration(&object);
+            let api = Kind::Destination.api(&self.client, namespace);
+            match api::if_found(api.replace_status(name, &api::post_params(), &object).await) {
+                Err(error) if !api::is_conflict(&error) => {
+                    warn!("cannot write the status of Destination {namespace}/{name}: {error}")
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn declaration(object: &DynamicObject) -> Declaration<'_> {
+    let [namespace, name] = [&object.metadata.namespace, &object.metadata.name]
+        .map(|it| it.as_deref().unwrap_or_default());
+    Declaration { namespace, name, spec: &object.data["spec"] }
+}
