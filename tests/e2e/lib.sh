@@ -44,6 +44,12 @@ shows() {
   grep -q -- "$1" <<<"$got"
 }
 
+# lacks PATTERN COMMAND...
+lacks() {
+  local got
+  got=$("${@:2}") && ! grep -- "$1" <<<"$got"
+}
+
 # refused CAUSE COMMAND...: it fails, and says CAUSE.
 refused() {
   local said

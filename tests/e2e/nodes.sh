@@ -27,7 +27,6 @@ ready_behind() {
   kubectl -n "$1" get endpointslices -l "kubernetes.io/service-name=$2" -o json |
     jq -r '[.items[].endpoints[]? | select(.conditions.ready).nodeName] | unique | join(" ")'
 }
-lacks() { ! shows "$@"; }
 doctor() { "$binary" doctor --network zones -n "$namespace"; }
 
 # The hub has three replicas. `far` is behind `near`, which shares a node with the operator's leader
@@ -68,7 +67,7 @@ stamp() { while IFS= read -r line; do echo "$EPOCHREALTIME $line"; done; }
 
 # Each application publishes 100 numbers a second to a queue of its own at the hub, and consumes them.
 start_load() {
-  local app client flags number
+  local app client number
   touch "$work/flowing"
   publishers=()
   for app in "${loaded[@]}"; do
@@ -89,6 +88,7 @@ start_load() {
 # Each application has a confirm and a delivery after this call.
 load_flows() {
   local file now=$EPOCHSECONDS
+  # shellcheck disable=SC2329 # `await` calls it
   is_later() { (($(tail -n 1 "$1" | cut -d . -f 1) > now + 1)); }
   for file in "${loaded[@]/%/.confirmed}" "${loaded[@]/%/.got}"; do await is_later "$work/$file"; done
 }
@@ -191,6 +191,7 @@ workers_done() {
 # longest_pause SINCE APP...: between two confirms or two deliveries, in seconds.
 longest_pause() {
   local app
+  # shellcheck disable=SC2016 # it is awk's
   for app in "${@:2}"; do echo "$work/$app.confirmed" "$work/$app.got"; done | xargs awk -v since="$1" '
     FNR > 1 && $1 > since && $1 - last > most { most = $1 - last } { last = $1 } END { printf "%.1f", most }'
 }

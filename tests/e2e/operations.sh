@@ -135,7 +135,8 @@ volume_fills() {
   body=$(printf '%0100000d' 0)
   for _ in $(seq 700); do echo "$body"; done >"$work/bodies"
   refused DISK_FULL in_pod tiny-spanmq pub queue:full <"$work/bodies"
-  await has_condition tiny Degraded '^True VolumeNearlyFull: .*tiny-spanmq-a-0'
+  await has_condition tiny Degraded '^True DiskFull: .*broker: a'
+  await prints '[["VolumeNearlyFull","tiny-spanmq-a-0"]]' network tiny '[.status.problems[] | [.reason, .pod]]'
   has_condition tiny Ready ^True
   shows 'the disk of broker a is full' in_pod tiny-spanmq doctor queue:full </dev/null
 

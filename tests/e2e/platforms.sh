@@ -73,10 +73,11 @@ own_ca() {
   in_pod ours-spanmq pub queue:kept kept </dev/null
 
   edit ours '{"spec": {"certificates": null}}'
-  await shows CaRotated k get events --field-selector involvedObject.name=ours
+  await lacks "$(sed -n 2p "$work/tls.crt")" ca ours-spanmq-ca
+  await prints null network ours .status.certificates.rotation
   first=$(ca ours-spanmq-ca)
-  [[ $first != "$(<"$work/tls.crt")" ]] || fail "the network kept the user's CA"
   k delete bn ours --cascade=foreground
+  k delete pod ours-client --ignore-not-found
   jq '.metadata.name = "ours" | .spec.template.storage.whenDeleted = "Delete"' <<<"$solo" | k apply -f -
   await_ready ours
   same "the CA" "$first" "$(ca ours-spanmq-ca)"

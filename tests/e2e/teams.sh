@@ -10,6 +10,7 @@ teams() {
     as_lead apply -f - <<<"{apiVersion: spanmq.io/v1alpha1, kind: Destination, metadata: {name: $1},
       spec: {network: {name: ${3:-shared}, namespace: $namespace}, $2}}"
   }
+  # shellcheck disable=SC2329 # `await` calls it
   verdict() { as_lead get destination "$1" -o json | jq -r '.status.conditions[]? | "\(.status) \(.reason): \(.message)"'; }
   # add MANAGER SPEC: as one of several who apply their own parts of the manifest.
   add() { jq ".metadata.name = \"shared\" | .spec = $2" <<<"$solo" | k apply --server-side --field-manager "$1" -f -; }
@@ -44,13 +45,13 @@ teams() {
   await shows '^False NetworkNotFound' verdict stray
   has_condition shared Degraded ^False >/dev/null
 
-  namespace=$team pod app-team inject=shared "namespace=$namespace" | kubectl --namespace "$team" create -f -
+  pod app-team inject=shared "namespace=$namespace" | kubectl --namespace "$team" create -f -
   namespace=$team await_pods app-team
   in_pod shared-spanmq pub queue:bank.in secret </dev/null
   in_team() { namespace=$team in_pod app-team "$@" </dev/null; }
   in_team pub queue:shop.orders one
   in_team pub queue:shop.capped one
-  refused QUEUE_FULL in_team pub queue:shop.orders "$(printf '%01000d' 0)"
+  refused DESTINATION_FULL in_team pub queue:shop.orders "$(printf '%01018d' 0)"
   same "the team's queues" '[["queue:shop.capped",1,2097152],["queue:shop.orders",1,1024]]' \
     "$(in_team queue ls -o json | jq -c '[.queues[] | [.name, .depth, .maxBytes]]')"
   refused PERMISSION_DENIED in_team queue browse queue:bank.in
