@@ -108,6 +108,27 @@ test("four brokers: rates, the leader, a standby link, a trace, and both themes"
   }
 });
 
+test("a dead follower is marked and named, and a quick restart is not missed", async (t) => {
+  const { page, processes } = await open(t, browser, MESH);
+  await page.getByText("4 brokers · 3 of 3 bridges up").waitFor();
+  assert.equal(await page.locator(".replica.down, .role.bad").count(), 0);
+
+  process.kill(processes("d").pids[0], "SIGKILL");
+  await page.locator('.broker[data-key="d"]', { hasText: "restarted" }).waitFor();
+
+  const { pids, leader } = processes("b");
+  const follower = (leader + 1) % 3;
+  process.kill(pids[follower], "SIGSTOP");
+  try {
+    const replica = page.locator('.broker[data-key="b"] .replica').nth(follower);
+    await replica.and(page.locator(".down")).waitFor();
+    await page.locator("#findings").getByText(`replica ${follower} of broker b`).waitFor();
+    assert.equal(await page.locator(".replica.down").count(), 1);
+  } finally {
+    process.kill(pids[follower], "SIGCONT");
+  }
+});
+
 test("a redrive says what it kept", async (t) => {
   const { page, run } = await open(t, browser, SINGLE);
   run("a", "sub", "topic:t", "--durable", "d", "--count", "0");
