@@ -60,7 +60,8 @@ export function showTopology(latest, askedAt) {
   );
   for (const { name, leadingSince: since } of latest.brokers) {
     const known = lives.get(name);
-    if (since && since !== known?.since) lives.set(name, { since, changedAt: known ? askedAt : -Infinity });
+    if (since && since !== known?.since)
+      lives.set(name, { since, changedAt: known ? askedAt : -Infinity });
   }
   const isFirst = !topology;
   [topology, lookedAt] = [latest, askedAt];
@@ -250,11 +251,20 @@ function describe({ name, replicas, leader, leadingSince, members }) {
   });
   const leads = replicas > 1 ? `replica ${leader} leads, of ${replicas}` : "one replica";
   const places = members.flatMap(({ inStep, node }, number) => {
-    const state = [inStep === false && "is out of step", node && `is on node ${node}`].filter(Boolean);
+    const state = [inStep === false && "is out of step", node && `is on node ${node}`].filter(
+      Boolean,
+    );
     return state.length > 0 ? [`Replica ${number} ${state.join(", and ")}.`] : [];
   });
-  const since = leadingSince ? [`It has served since ${new Date(leadingSince).toLocaleString()}.`] : [];
-  return [`Broker ${name}: ${leader === null ? "no answer" : leads}.`, ...links, ...places, ...since].join(" ");
+  const since = leadingSince
+    ? [`It has served since ${new Date(leadingSince).toLocaleString()}.`]
+    : [];
+  return [
+    `Broker ${name}: ${leader === null ? "no answer" : leads}.`,
+    ...links,
+    ...places,
+    ...since,
+  ].join(" ");
 }
 
 new ResizeObserver(() => requestAnimationFrame(draw)).observe(byId("tree"));
