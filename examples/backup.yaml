@@ -1,5 +1,6 @@
-# Backs up the network demo each night, to a volume of its own. Copy the file elsewhere too.
-# Apply it in the network's namespace, with your own image in place of spanmq:latest.
+# Backs up the network demo each night, to a volume of its own. Apply it in the network's namespace,
+# after two edits: your image in place of spanmq:latest, and that namespace in place of `default` in
+# the last line. Then try it: kubectl create job first --from cronjob/demo-backup
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: demo-backups}

@@ -39,6 +39,8 @@ pub struct BrokerPod {
     pub is_selected: Option<bool>,
     /// Why the scheduler finds it no node, and since when.
     pub unschedulable: Option<(String, Timestamp)>,
+    /// For a pod that cannot be scheduled: the node that its volume is tied to, if that is gone.
+    pub lost_node: Option<String>,
     /// Why its container has not started, such as `ImagePullBackOff`.
     pub waits_for: String,
     pub started_at: Option<Timestamp>,
@@ -94,6 +96,7 @@ impl BrokerPod {
                 .map(|_| false)
                 .or((label(OUTBOX_LABEL) == Some("false")).then_some(true)),
             unschedulable: refused_at.map(|since| (text(&scheduled["message"]), since)),
+            lost_node: None,
             waits_for: text(&container["state"]["waiting"]["reason"]),
             started_at: time(&container["state"]["running"]["startedAt"]),
             restarts: container["restartCount"].as_u64().unwrap_or(0) as u32,

@@ -173,13 +173,14 @@ node_replaced() {
     ".status.brokers.hub.replicas[] | select(.pod == \"$replica\") | \"\\(.node) \\(.inStep)\""
   await prints true network zones .status.brokers.near.ready
 
+  await shows "pod zones-spanmq-vault-0 of broker vault has its volume on node $node, which is gone" doctor
   BROKER=vault runbook 2
   await_whole zones hub
   in_pod zones-spanmq pub queue:vault new </dev/null
   same "the hub's nodes" 3 "$(nodes_of "$namespace" spanmq.io/network=zones,spanmq.io/broker-name=hub)"
   same queue "$(seq 100)" "$(in_pod zones-spanmq-near sub queue:kept --count 100 </dev/null)"
   same "the old volume" Retain "$(kubectl get pv "$volume" -o 'jsonpath={.spec.persistentVolumeReclaimPolicy}')"
-  runbook 3 | grep "$volume"
+  runbook 3 | grep "^$volume  *data-$replica"
 }
 
 workers_done() {

@@ -18,5 +18,6 @@ pub use self::{
     builder::addresses,
     endpoints::drop_bad_pods,
     owned::ApplyCache,
+    rebuild::note_lost_nodes,
     workload::{Scope, Workload},
 };

@@ -32,6 +32,43 @@ pub struct Lost<'a> {
     node: String,
 }
 
+impl<'a> Lost<'a> {
+    async fn find(
+        owner: &Owner,
+        claims: &'a [DynamicObject],
+        broker: &str,
+        number: u32,
+    ) -> kube::Result<Option<Self>> {
+        let name = names::of_claim(&owner.name, broker, number);
+        let Some(claim) = claims.iter().find(|claim| claim.name_any() == name) else {
+            return Ok(None);
+        };
+        let Some(volume) = claim.data["spec"]["volumeName"].as_str() else { return Ok(None) };
+        let found = if_found(Kind::PersistentVolume.cluster_api(&owner.client).get(volume).await)?;
+        let Some(node) = found.as_ref().and_then(tied_to) else { return Ok(None) };
+        // The API server is asked, since the watch may not have told of a new node yet.
+        let api = Kind::Node.cluster_api(&owner.client);
+        let labelled =
+            api.list(&ListParams::default().labels(&format!("{HOSTNAME_LABEL}={node}"))).await?;
+        let named = if_found(api.get(node).await)?;
+        let is_gone = labelled.iter().chain(&named).all(|it| Node::of(it).is_out_of_service);
+        Ok(is_gone.then(|| Lost { number, claim, volume: volume.into(), node: node.into() }))
+    }
+}
+
+/// Sets the `lost_node` of the pods that cannot be scheduled.
+pub async fn note_lost_nodes(
+    owner: &Owner,
+    claims: &[DynamicObject],
+    pods: &mut Pods,
+) -> kube::Result<()> {
+    for ((broker, number), pod) in pods.0.iter_mut().filter(|(_, pod)| pod.unschedulable.is_some())
+    {
+        pod.lost_node = Lost::find(owner, claims, broker, *number).await?.map(|lost| lost.node);
+    }
+    Ok(())
+}
+
 /// What is known of a network's replicas.
 #[derive(Clone, Copy)]
 pub struct Replicas<'a> {
@@ -70,20 +107,7 @@ impl<'a> Replicas<'a> {
         if observed.is_heard(broker, number) || host.is_some_and(|node| !node.is_out_of_service) {
             return Ok(None);
         }
-        let name = names::of_claim(&owner.name, &broker.name, number);
-        let Some(claim) = claims.iter().find(|claim| claim.name_any() == name) else {
-            return Ok(None);
-        };
-        let Some(volume) = claim.data["spec"]["volumeName"].as_str() else { return Ok(None) };
-        let found = if_found(Kind::PersistentVolume.cluster_api(&owner.client).get(volume).await)?;
-        let Some(node) = found.as_ref().and_then(tied_to) else { return Ok(None) };
-        // The API server is asked, since the watch may not have told of a new node yet.
-        let api = Kind::Node.cluster_api(&owner.client);
-        let labelled =
-            api.list(&ListParams::default().labels(&format!("{HOSTNAME_LABEL}={node}"))).await?;
-        let named = if_found(api.get(node).await)?;
-        let is_gone = labelled.iter().chain(&named).all(|it| Node::of(it).is_out_of_service);
-        Ok(is_gone.then(|| Lost { number, claim, volume: volume.into(), node: node.into() }))
+        Lost::find(owner, claims, &broker.name, number).await
     }
 
     /// Keeps the old volume, and removes its claim and its pod, which the StatefulSet then makes

@@ -150,6 +150,10 @@ impl Reconciler {
         let (saved, newer) = saved_plan(object, &owner, &store);
         let (network, is_paused) = read_spec(object, &owner, newer.as_ref());
         let declared = destinations.judge(&policy);
+        let (mut pods, nodes) = (Pods::of(&owner.name, &pods), self.nodes.borrow().clone());
+        if nodes.is_some() {
+            crate::children::note_lost_nodes(&owner, &claims, &mut pods).await?;
+        }
         let input = Input {
             object,
             network: network.map(|network| network.with_declared(declared)),
@@ -157,9 +161,9 @@ impl Reconciler {
             saved,
             is_paused,
             has_newer_plan: newer.is_some(),
-            pods: Pods::of(&owner.name, &pods),
+            pods,
             claims,
-            nodes: self.nodes.borrow().clone(),
+            nodes,
             owner,
         };
         let (network, saved) = (input.network.as_ref().ok(), input.saved.as_ref());

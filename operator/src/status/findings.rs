@@ -55,7 +55,8 @@ impl Survey<'_> {
         let of_pod = |(broker, number): (&PlannedBroker, u32)| {
             let pod = self.pods.get(&broker.name, number)?;
             let found = self.outage(broker, pod).or_else(|| self.warning(broker, pod))?;
-            Some(Finding { pod: pod.name.clone(), node: pod.node.clone(), ..found })
+            let node = pod.lost_node.as_ref().unwrap_or(&pod.node).clone();
+            Some(Finding { pod: pod.name.clone(), node, ..found })
         };
         let mut findings: Vec<_> = all_replicas(plan).filter_map(of_pod).collect();
         if let Some(cause) =
@@ -108,12 +109,20 @@ impl Survey<'_> {
     /// Why a replica does not run, unless it is only starting or stopping.
     fn outage(&self, broker: &PlannedBroker, pod: &BrokerPod) -> Option<Finding> {
         let (BrokerPod { name, node, number, .. }, observed) = (pod, &self.proposal.observed);
+        if let Some(node) = &pod.lost_node {
+            let problem = format!(
+                "pod {name} of broker {} has its volume on node {node}, which is gone",
+                broker.name
+            );
+            let fix = format!("unless it is rebuilt by itself, {RUNBOOK}, from step 2");
+            return Some(finding(Cause::ReplicaDown, &broker.name, &problem, &fix));
+        }
         if let Some((why, since)) = &pod.unschedulable {
             // The scheduler goes on to say that evicting other pods would not help.
-            let why = why.split(" preemption:").next().unwrap_or(why).trim_end_matches('.');
+            let why = why.split(" preemption:").next().unwrap_or(why).trim_end_matches(['.', ',']);
             let problem =
                 format!("pod {name} of broker {} cannot be scheduled: {why}", broker.name);
-            let fix = format!("add a node, or make room; if its volume's node is gone, {RUNBOOK}");
+            let fix = format!("add a node, or make room; if its volume's node is down, {RUNBOOK}");
             let is_late =
                 broker.store.is_some() || self.now.duration_since(*since) > SCHEDULING_GRACE;
             return is_late.then(|| finding(Cause::Unschedulable, &broker.name, &problem, &fix));
@@ -126,11 +135,12 @@ impl Survey<'_> {
         let logs =
             format!("see `kubectl describe pod {name}` and `kubectl logs --previous {name}`");
         let of_node = format!("bring the node back; if it is gone for good, {RUNBOOK}");
+        let of_lost_node = format!("unless it starts elsewhere by itself, {RUNBOOK}, from step 2");
         let crashes = pod.restarts > 1 && !pod.is_ready && self.recent_end(pod).is_some();
         let (what, fix) = match self.node(pod) {
-            None if self.nodes.is_some() => ("is down, and its node is deleted", of_node),
+            None if self.nodes.is_some() => ("is down, and its node is deleted", of_lost_node),
             Some(node) if node.is_out_of_service => {
-                ("is down, and its node is out of service", of_node)
+                ("is down, and its node is out of service", of_lost_node)
             }
             Some(node) if !node.is_ready => ("is down, and its node is not ready", of_node),
             _ if pod.waits_for.contains("Image") => ("cannot get its image", logs),
