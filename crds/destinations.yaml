@@ -72,6 +72,13 @@ spec:
                 type: string
                 maxLength: 32
                 pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+              deleteUnusedAfter:
+                description: >-
+                  Delete a queue or a durable subscription, with its messages, once it has had no
+                  consumer for this long, such as "7d". Left out, it is kept.
+                type: string
+                maxLength: 32
+                pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
               match:
                 description: >-
                   A name or pattern, such as "topic:prices.>". `*` stands for one word and a

@@ -45,13 +45,14 @@ jobs:
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends faketime protoc-gen-go protoc-gen-go-grpc \
             golang-github-golang-protobuf-1-5-dev golang-google-grpc-dev
+          # Ubuntu keeps user namespaces from programs that it does not know.
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make ${{ matrix.target }}
-      # Here, it shares the build. Ubuntu keeps user namespaces from programs that it does not know.
+      # Here, it shares the build.
       - if: matrix.target == 'test'
         run: |
           sudo apt-get install --yes --no-install-recommends nftables libactivemq-java
           make lint-java
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
           make chaos SEED=6 DURATION=45s
       - if: failure()
         uses: actions/upload-artifact@v6

@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use crate::{
     Destination, Pattern,
     internal::v1::{Handover, Holdings, HomeMap, HomeRule, Plan},
+    pattern_index::PatternIndex,
 };
 
 /// A [`HomeMap`] with its patterns read. A rule with a bad one is left out.
 #[derive(Clone, Debug, Default)]
 pub struct Homes {
     rules: Vec<(Pattern, u32)>,
+    index: PatternIndex<usize>,
     default_home: u32,
 }
 
@@ -48,12 +50,17 @@ impl Homes {
     pub fn new(map: Option<&HomeMap>) -> Self {
         let Some(map) = map else { return Self::default() };
         let rules = map.rules.iter().filter_map(|it| Some((it.pattern.parse().ok()?, it.home)));
-        Self { rules: rules.collect(), default_home: map.default_home }
+        Self::of(rules.collect(), map.default_home)
+    }
+
+    fn of(rules: Vec<(Pattern, u32)>, default_home: u32) -> Self {
+        Self { index: rules.iter().map(|(pattern, _)| pattern).collect(), rules, default_home }
     }
 
     pub fn home_of(&self, destination: &Destination) -> u32 {
-        let rule = self.rules.iter().find(|(pattern, _)| pattern.matches(destination));
-        rule.map_or(self.default_home, |(_, home)| *home)
+        let (mut first, words) = (usize::MAX, destination.name().split('.'));
+        self.index.for_each_cover(destination.kind(), words, |rule| first = first.min(*rule));
+        self.rules.get(first).map_or(self.default_home, |(_, home)| *home)
     }
 
     /// The one home of all that a pattern matches.
@@ -108,7 +115,7 @@ mod tests {
 
     fn homes(rules: &[(&str, u32)], default_home: u32) -> Homes {
         let rules = rules.iter().map(|(pattern, home)| (pattern.parse().unwrap(), *home));
-        Homes { rules: rules.collect(), default_home }
+        Homes::of(rules.collect(), default_home)
     }
 
     fn pairs(from: &Homes, to: &Homes) -> Vec<(u32, u32)> {
@@ -142,7 +149,7 @@ mod tests {
                 let pattern = format!("queue:{}", patterns[seed / at % patterns.len()]);
                 (pattern.parse().unwrap(), (seed / (at + 2) % 4) as u32)
             };
-            Homes { rules: [1, 9, 81].map(rule).into(), default_home: seed as u32 % 3 }
+            Homes::of([1, 9, 81].map(rule).into(), seed as u32 % 3)
         };
         for seed in 0..3_000 {
             let (from, to) = (map(seed), map(seed * 7_919 + 13));

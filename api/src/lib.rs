@@ -16,6 +16,7 @@ pub mod live;
 mod message_id;
 mod name;
 pub mod packed;
+mod pattern_index;
 pub mod publication;
 mod selector;
 mod token;
@@ -44,6 +45,7 @@ pub mod v1 {
 pub mod internal {
     pub use crate::{
         homes::{Homes, Spread},
+        pattern_index::PatternIndex,
         tree::LinkHealth,
     };
 

@@ -124,7 +124,7 @@ impl Pattern {
     }
 
     /// The words of the pattern, wildcards included.
-    pub fn words(&self) -> impl Iterator<Item = &str> {
+    pub fn words(&self) -> impl Iterator<Item = &str> + Clone {
         self.0.name().split('.')
     }
 

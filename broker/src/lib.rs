@@ -19,6 +19,7 @@ mod process;
 mod replica;
 mod run;
 mod status;
+mod timings;
 mod volume;
 
 pub use spanmq_engine::{Gauges, trace::DEFAULT_TRACE_STEPS};

@@ -15,6 +15,7 @@ use crate::{
     backend::EngineBackend,
     inbox::Command,
     process::{Process, blocking},
+    timings::Timings,
 };
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
@@ -33,8 +34,8 @@ pub struct Readings {
     pub is_attached: bool,
     /// The free and the total bytes.
     pub volume: Option<(u64, u64)>,
-    /// Only a leader has these: the engine's, and its log's count of commits and their time.
-    pub leading: Option<(Gauges, (u64, Duration))>,
+    /// Only a leader has these.
+    pub leading: Option<(Gauges, Timings)>,
 }
 
 impl Meter {

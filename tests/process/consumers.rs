@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures::FutureExt;
+use futures::{FutureExt, future::try_join_all};
 use serde_json::json;
 use spanmq_client::{Client, Delivery, Event, GapReason, Message, Reason, Subscription};
 use tokio::task::yield_now;
@@ -93,6 +93,27 @@ async fn a_full_queue_and_a_deaf_consumer_hold_up_nothing_else() {
 
     take(&mut far.subscribe("queue:full").await.unwrap(), 200).await;
     producer.close().await.unwrap();
+}
+
+#[tokio::test]
+async fn other_queues_are_served_while_selectors_scan_a_backlog() {
+    let network = Shape::single().start().await;
+    let (client, mut steady) =
+        (network.client("a").await, network.subscribe("a", "queue:steady").await);
+    network.fill("a", "queue:long", 0..100_000).await;
+    let producer = client.producer().await.unwrap();
+    producer.publish(Message::new("queue:long", "last").header("colour", "red")).await.unwrap();
+    // The home serves them in this order, so the last one's delivery ends the scans.
+    let scan =
+        |it| client.subscribe(Subscription::new("queue:long").selector(format!("colour = '{it}'")));
+    let mut scanning =
+        try_join_all(["a", "b", "c", "d", "e", "f", "g", "h"].map(scan)).await.unwrap();
+    scanning.push(scan("red").await.unwrap());
+
+    producer.publish(Message::new("queue:steady", "through")).await.unwrap();
+    assert_eq!(take(&mut steady, 1).await, ["through"]);
+    assert_eq!(network.size("queue:long").await, (100_001, 0), "the scans had ended");
+    assert_eq!(take(&mut scanning[8], 1).await, ["last"]);
 }
 
 #[tokio::test]

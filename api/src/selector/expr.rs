@@ -21,6 +21,23 @@ pub(super) enum Expr {
     IsNull(Box<Expr>),
 }
 
+impl Expr {
+    /// The text that a field must equal for this to be true, as far as is plain to see.
+    pub fn required_text(&self, field: Field) -> Option<&str> {
+        match self {
+            Self::All(parts) => parts.iter().find_map(|part| part.required_text(field)),
+            Self::Any(parts) if parts.len() == 1 => parts[0].required_text(field),
+            Self::Compare(sides, Comparison::Equal) => match &**sides {
+                [Self::Field(it), Self::Text(text)] | [Self::Text(text), Self::Field(it)] => {
+                    (*it == field).then_some(text)
+                }
+                _ => None,
+            },
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Comparison {
     Equal,

@@ -1,7 +1,12 @@
 //! The JMS header fields, and the message that they are read from.
 
 use super::{dialect::Dialect, value::Value};
-use crate::{internal::v1::Publication, limits::DEFAULT_PRIORITY, message_id, v1::Properties};
+use crate::{
+    internal::v1::Publication,
+    limits::DEFAULT_PRIORITY,
+    message_id,
+    v1::{Properties, header_value},
+};
 
 /// All that a selector can see of a message.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +32,19 @@ impl<'a> Candidate<'a> {
             published_at_ms: publication.published_at_ms,
             transient: publication.transient,
             ..properties.into()
+        }
+    }
+}
+
+impl Properties {
+    /// What a selector reads as `JMSCorrelationID`, if that is text. A header outranks the option.
+    pub fn selected_correlation_id(&self) -> Option<&str> {
+        let Some(header) = self.headers.get(Field::CorrelationId.name()) else {
+            return Some(&*self.options.as_ref()?.correlation_id).filter(|id| !id.is_empty());
+        };
+        match header.value.as_ref()? {
+            header_value::Value::Text(text) => Some(text),
+            _ => None,
         }
     }
 }

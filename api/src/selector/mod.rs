@@ -70,6 +70,11 @@ impl Selector {
         scope.truth(&self.0.expr) == Some(true)
     }
 
+    /// The correlation ID that every message which it selects must have, if there is one.
+    pub fn correlation_id(&self) -> Option<&str> {
+        self.0.expr.required_text(Field::CorrelationId)
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0.text
     }

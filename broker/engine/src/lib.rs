@@ -13,7 +13,6 @@ mod fan_out;
 mod grants;
 mod io;
 mod network;
-mod pattern_index;
 mod plan;
 mod receiver;
 mod recent;

@@ -14,12 +14,13 @@ use crate::{
     admin::{
         backup, commands,
         doctor::Doctor,
-        gauges::{self, QueueGauges},
+        gauges::QueueGauges,
         redrive::{self, Redrives},
     },
     clock_step::ClockStep,
     context::{Context, RECHECK_MS, Timer},
     delivery::Delivery,
+    disk_share,
     effects::{Effect, Output},
     examination::Examination,
     fan_out, messages,
@@ -175,6 +176,7 @@ impl Home {
         }
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.moves.advance(&mut self.cx, out)?;
+        self.upkeep.compact(&mut self.cx)?;
         self.upkeep.schedule(&mut self.cx);
         self.flush_effects(out);
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
@@ -228,9 +230,11 @@ impl Home {
             upkeep::forget_expired(cx);
             moves.forget_old_aliases(cx, delivery);
             upkeep::delete_idle_queues(cx, delivery, outboxes);
+            upkeep::delete_unused_queues(cx, delivery)?;
         }
         delivery.trim_expired_letters(cx, outboxes)?;
-        upkeep.compact(cx)
+        upkeep.review(cx);
+        Ok(())
     }
 
     /// When to flush though nothing has arrived. It may be now.
@@ -313,7 +317,7 @@ impl Home {
     }
 
     pub fn is_disk_full(&self) -> bool {
-        gauges::is_disk_full(&self.cx)
+        disk_share::refuses_any(&self.cx)
     }
 
     pub fn gauges(&self) -> QueueGauges {

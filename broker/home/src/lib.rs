@@ -13,6 +13,7 @@ mod context;
 mod dead_letters;
 pub mod deadlines;
 mod delivery;
+mod disk_share;
 mod effects;
 pub mod examination;
 mod fan_out;

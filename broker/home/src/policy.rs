@@ -6,9 +6,9 @@ use std::{
 };
 
 use spanmq_api::{
-    Destination, Error, Pattern, Reason,
+    Destination, Error, Kind, Pattern, Reason,
     internal::{
-        Homes,
+        Homes, PatternIndex,
         v1::{HomeMap, Move, Plan, Rule, WhenFull},
     },
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
@@ -36,7 +36,9 @@ pub struct Policy {
     pub forgotten: BTreeSet<u32>,
     pub is_leaving: bool,
     pub is_closing: bool,
-    rules: Vec<(Pattern, Rule)>,
+    rules: Arc<[Rule]>,
+    /// The number of each rule, under its pattern.
+    rule_index: Arc<PatternIndex<usize>>,
     pub max_body_bytes: usize,
     /// The outbox's limit, if this broker stores and forwards.
     pub outbox_bytes: Option<u64>,
@@ -81,10 +83,39 @@ impl Settings {
     }
 }
 
+/// Some of the rules, in their order.
+struct Rules<'a> {
+    all: &'a [Rule],
+    numbers: Vec<usize>,
+}
+
+impl<'a> Rules<'a> {
+    /// A setting, from the first rule that has it.
+    fn first<T>(&self, field: impl Fn(&'a Rule) -> Option<T>) -> Option<T> {
+        self.numbers.iter().find_map(|number| field(&self.all[*number]))
+    }
+
+    fn settings(&self) -> Settings {
+        let when_full = self.first(|rule| rule.when_full).and_then(|n| n.try_into().ok());
+        Settings {
+            max_bytes: self.first(|rule| rule.max_bytes).unwrap_or(u64::MAX),
+            when_full: when_full.unwrap_or(WhenFull::Block),
+            drops_expired: self.first(|rule| rule.drops_expired).unwrap_or(false),
+            max_deliveries: self.first(|rule| rule.max_deliveries).unwrap_or(10),
+            ack_timeout_ms: self.first(|rule| rule.ack_timeout_ms).unwrap_or(1_800_000).max(1),
+            dedup_window_ms: self.first(|rule| rule.dedup_window_ms).unwrap_or(600_000),
+            delay_ms: self.first(|rule| rule.redelivery_delay_ms).unwrap_or(1_000),
+            multiplier: self.first(|rule| rule.redelivery_multiplier).unwrap_or(2.0),
+            max_delay_ms: self.first(|rule| rule.redelivery_max_delay_ms).unwrap_or(300_000),
+        }
+    }
+}
+
 impl Policy {
     /// For a plan that has been checked: a rule with a bad pattern is left out.
     pub fn new(plan: &Plan, me: u32) -> Self {
         let rules = plan.rules.iter().filter_map(|r| Some((r.pattern.parse().ok()?, r.clone())));
+        let (patterns, rules): (Vec<Pattern>, Vec<_>) = rules.unzip();
         let mine = plan.brokers.iter().find(|broker| broker.id == me);
         let outbox = mine.and_then(|broker| broker.store_and_forward);
         let (generation, moving) = (plan.homes_generation, plan.moving.as_ref());
@@ -100,7 +131,8 @@ impl Policy {
             forgotten: plan.brokers.iter().filter(|it| it.forgotten).map(|it| it.id).collect(),
             is_leaving: mine.is_some_and(|broker| broker.leaving),
             is_closing: mine.is_some_and(|broker| broker.closing),
-            rules: rules.collect(),
+            rules: rules.into(),
+            rule_index: Arc::new(patterns.iter().collect()),
             max_body_bytes: match plan.max_body_bytes {
                 0 => DEFAULT_MAX_BODY_BYTES,
                 bytes => bytes.min(MAX_BODY_BYTES as u64) as usize,
@@ -151,9 +183,16 @@ impl Policy {
         self.names.get(&broker).map_or("unknown", String::as_str)
     }
 
-    /// A setting, from the first rule that has the field and matches all of a pattern.
-    fn setting<'a, T>(&'a self, of: &Pattern, field: impl Fn(&'a Rule) -> Option<T>) -> Option<T> {
-        self.rules.iter().find_map(|(wide, rule)| field(rule).filter(|_| wide.covers(of)))
+    /// The rules that match all of a name or a pattern.
+    fn rules_for<'a>(&self, kind: Kind, words: impl Iterator<Item = &'a str> + Clone) -> Rules<'_> {
+        let mut numbers = Vec::new();
+        self.rule_index.for_each_cover(kind, words, |number| numbers.push(*number));
+        numbers.sort_unstable();
+        Rules { all: &self.rules, numbers }
+    }
+
+    fn rules_of(&self, destination: &Destination) -> Rules<'_> {
+        self.rules_for(destination.kind(), destination.name().split('.'))
     }
 
     pub fn home_of(&self, destination: &Destination) -> u32 {
@@ -177,32 +216,25 @@ impl Policy {
     }
 
     pub fn settings(&self, destination: &Destination) -> Settings {
-        self.settings_of_all(&destination.clone().into())
+        self.rules_of(destination).settings()
     }
 
     /// The settings by the rules that match all that a pattern does.
     pub fn settings_of_all(&self, of: &Pattern) -> Settings {
-        let when_full = self.setting(of, |rule| rule.when_full).and_then(|n| n.try_into().ok());
-        let ack_timeout_ms = self.setting(of, |rule| rule.ack_timeout_ms);
-        Settings {
-            max_bytes: self.setting(of, |rule| rule.max_bytes).unwrap_or(u64::MAX),
-            when_full: when_full.unwrap_or(WhenFull::Block),
-            drops_expired: self.setting(of, |rule| rule.drops_expired).unwrap_or(false),
-            max_deliveries: self.setting(of, |rule| rule.max_deliveries).unwrap_or(10),
-            ack_timeout_ms: ack_timeout_ms.unwrap_or(1_800_000).max(1),
-            dedup_window_ms: self.setting(of, |rule| rule.dedup_window_ms).unwrap_or(600_000),
-            delay_ms: self.setting(of, |rule| rule.redelivery_delay_ms).unwrap_or(1_000),
-            multiplier: self.setting(of, |rule| rule.redelivery_multiplier).unwrap_or(2.0),
-            max_delay_ms: self.setting(of, |rule| rule.redelivery_max_delay_ms).unwrap_or(300_000),
-        }
+        self.rules_for(of.kind(), of.words()).settings()
     }
 
     pub fn slow_after_ms(&self, destination: &Destination) -> u64 {
-        self.setting(&destination.clone().into(), |rule| rule.slow_after_ms).unwrap_or(2_000)
+        self.rules_of(destination).first(|rule| rule.slow_after_ms).unwrap_or(2_000)
+    }
+
+    /// How long a queue or a durable subscription may go without a consumer, if a rule limits that.
+    pub fn delete_unused_after_ms(&self, of: &Pattern) -> Option<u64> {
+        self.rules_for(of.kind(), of.words()).first(|rule| rule.delete_unused_after_ms)
     }
 
     pub fn dead_letter(&self, destination: &Destination) -> Option<Destination> {
-        let rule = self.setting(&destination.clone().into(), |rule| rule.dead_letter.as_deref());
+        let rule = self.rules_of(destination).first(|rule| rule.dead_letter.as_deref());
         let name = rule.unwrap_or(DEFAULT_DEAD_LETTER).replace("{name}", destination.name());
         name.parse().or_else(|_| LAST_DEAD_LETTER.parse()).ok()
     }
@@ -210,7 +242,7 @@ impl Policy {
     /// Whether a queue's name is one that [`Self::dead_letter`] gives.
     pub fn takes_dead_letters(&self, queue: &Pattern) -> bool {
         let name = queue.to_string();
-        let ruled = self.rules.iter().filter_map(|(_, rule)| rule.dead_letter.as_deref());
+        let ruled = self.rules.iter().filter_map(|rule| rule.dead_letter.as_deref());
         ruled.chain([DEFAULT_DEAD_LETTER, LAST_DEAD_LETTER]).any(|form| {
             let around = |(start, end)| name.starts_with(start) && name.ends_with(end);
             form.split_once("{name}").map_or(form == name, around)

@@ -14,7 +14,7 @@ use crate::{home::Home, messages, trace_step::TraceStep};
 impl Home {
     /// The bytes in each segment that some queue still needs.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
-        self.cx.state.streams.live_bytes().clone()
+        self.cx.state.streams.live_bytes()
     }
 
     pub fn checkpoint(&mut self) {

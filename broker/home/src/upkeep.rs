@@ -1,6 +1,6 @@
 //! Keeps the disk near the live data, a restart short, and memory free of what has expired.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use spanmq_api::internal::v1::{Messages, QueueRole, Started, record::Change};
@@ -8,10 +8,10 @@ use spanmq_store::{Room, StoreResult};
 
 use crate::{
     context::{Context, Timer},
-    delivery::Delivery,
+    delivery::{Delivery, TRACED_BYTES},
     offsets::{Offsets, length},
     outbox::Outboxes,
-    state::{Queue, RESEND_MS, ResendRecord, State},
+    state::{ChunkId, Queue, RESEND_MS, ResendRecord, State},
 };
 
 /// How long the record of an outbox is kept if it never says that it is done, as when its broker is
@@ -28,6 +28,8 @@ pub const FORGET_MS: u64 = 60_000;
 const MAX_DEAD_SEGMENTS: usize = 8;
 /// Less than this is not worth a checkpoint, even on a full disk.
 const MIN_GARBAGE_BYTES: u64 = 2 << 10;
+/// About how much a compaction copies between two commits.
+const SLICE_BYTES: u64 = 1 << 20;
 
 /// Decides when to write a checkpoint and when to compact.
 #[derive(Default)]
@@ -35,7 +37,9 @@ pub struct Upkeep {
     /// The live bytes of each segment at the last look, and the log's length then.
     live_bytes: BTreeMap<u64, u64>,
     appended: u64,
-    /// No compaction follows another until this many records have committed.
+    /// Set during a compaction: the chunks that it has yet to copy, from the last.
+    to_copy: Option<Vec<ChunkId>>,
+    /// Compaction does no more until this many records have committed.
     compacted: u64,
     /// When it last looked for what has expired.
     pub forgotten_at_ms: u64,
@@ -54,49 +58,79 @@ impl Upkeep {
         cx.wake_in(Timer::Upkeep, if changed { UPKEEP_MS } else { FORGET_MS });
     }
 
-    /// Copies what lives in mostly dead segments forward, and lets the dead ones go.
-    pub fn compact(&mut self, cx: &mut Context) -> StoreResult {
+    /// Begins a compaction if that would free enough. It picks segments that are over half dead.
+    /// Once more of the disk is dead than free, an eighth will do.
+    pub fn review(&mut self, cx: &Context) {
         let before = std::mem::replace(&mut self.live_bytes, cx.state.streams.live_bytes());
         if self.live_bytes == before {
             self.appended = cx.log.appended();
         }
-        let (usage, room) = (cx.log.usage(), cx.log.room(0));
-        let newest = usage.segments.keys().next_back();
-        let (mut garbage, mut dead, mut sparse) = (0, 0, Vec::new());
+        let is_behind = cx.log.committed() < self.compacted || cx.log.room(0) == Room::Busy;
+        if is_behind || self.to_copy.is_some() {
+            return;
+        }
+        let (usage, room_bytes, pinned) =
+            (cx.log.usage(), cx.log.room_bytes(), cx.snapshots.segments());
+        let live_in = |segment| self.live_bytes.get(segment).copied().unwrap_or(0);
+        let loose = usage.segments.iter().filter(|(segment, _)| !pinned.contains(segment));
+        let mut segments: Vec<_> = loose
+            .map(|(it, bytes)| (*it, live_in(it), bytes.saturating_sub(live_in(it))))
+            .collect();
+        segments.sort_by_key(|(_, live, _)| *live);
+        let is_pressed = segments.iter().map(|(_, _, dead)| dead).sum::<u64>() > room_bytes;
+        // The copies must fit in the reserve, since producers may take all the rest meanwhile.
         let free_bytes = usage.space.free_bytes.saturating_sub(usage.checkpoint_bytes);
-        let mut budget = usage.segment_bytes.min(free_bytes) / 2;
-        let pinned = cx.snapshots.segments();
-        for (segment, &bytes) in usage.segments.iter().filter(|it| !pinned.contains(it.0)) {
-            let alive = self.live_bytes.get(segment).copied().unwrap_or(0);
+        let (mut budget, live_per_dead) = match is_pressed {
+            true => (usage.space.reserve_bytes().min(free_bytes) / 4 * 3, 7),
+            false => (usage.segment_bytes.min(free_bytes) / 2, 1),
+        };
+        let newest = usage.segments.keys().next_back();
+        let (mut garbage, mut empty, mut sparse) = (0, 0, BTreeSet::new());
+        for (segment, live, dead) in segments {
             // A segment that consumers are working through will soon go without a copy.
-            let cold = before.get(segment).is_some_and(|before| alive >= before - before / 8);
-            if alive == 0 {
-                dead += 1;
-            } else if 2 * alive >= bytes {
+            let cold = before.get(&segment).is_some_and(|before| live >= before - before / 8);
+            if live == 0 {
+                empty += 1;
+            } else if live >= live_per_dead * dead {
                 continue;
-            } else if Some(segment) == newest {
+            } else if Some(&segment) == newest {
                 // A checkpoint closes it, and the next look can then copy from it.
-            } else if cold && alive <= budget {
-                budget -= alive;
-                sparse.push(*segment);
+            } else if cold && live <= budget {
+                budget -= live;
+                sparse.insert(segment);
             } else {
                 continue;
             }
-            garbage += bytes - alive;
+            garbage += dead;
         }
-        let worthwhile = match room {
+        let worthwhile = match cx.log.room(0) {
             Room::Full => MIN_GARBAGE_BYTES,
-            Room::Enough => usage.segment_bytes,
-            Room::Busy => return Ok(()),
+            _ => (room_bytes / 2).min(usage.segment_bytes).max(MIN_GARBAGE_BYTES),
         };
-        let due = garbage > worthwhile + 2 * usage.checkpoint_bytes || dead > MAX_DEAD_SEGMENTS;
-        if due && cx.log.committed() >= self.compacted {
-            copy_forward(cx, &sparse)?;
+        if garbage > worthwhile + 2 * usage.checkpoint_bytes || empty > MAX_DEAD_SEGMENTS {
+            let chunks = (!sparse.is_empty()).then(|| cx.state.streams.chunks_in(&sparse));
+            self.to_copy = Some(chunks.into_iter().flatten().rev().collect());
+        }
+    }
+
+    /// Copies a slice, once the last has committed. A checkpoint then lets the old segments go.
+    pub fn compact(&mut self, cx: &mut Context) -> StoreResult {
+        let Some(chunks) = self.to_copy.as_mut().filter(|_| cx.log.committed() >= self.compacted)
+        else {
+            return Ok(());
+        };
+        let mut copied = 0;
+        while copied < SLICE_BYTES
+            && let Some(chunk) = chunks.pop()
+        {
+            copied += copy_forward(cx, chunk)?;
+        }
+        if self.to_copy.take_if(|chunks| chunks.is_empty()).is_some() {
             checkpoint(cx);
             // Logged so that there is something to wait for, and so that the next look comes soon.
             cx.record(Change::Started(Started { boot: cx.state.boot, first_offset: 0 }));
-            self.compacted = cx.log.appended();
         }
+        self.compacted = cx.log.appended();
         Ok(())
     }
 }
@@ -107,21 +141,20 @@ pub fn checkpoint(cx: &mut Context) {
     cx.log.checkpoint(cx.state.save().encode_to_vec(), &kept);
 }
 
-/// Logs copies of the live messages in these segments, and points the index at the copies.
-fn copy_forward(cx: &mut Context, segments: &[u64]) -> StoreResult {
-    for ((stream, first), span) in cx.state.streams.chunks_in(segments) {
-        let readers = cx.state.readers(stream).map(|id| &cx.state.queues[&id]);
-        let live: Offsets = readers.flat_map(|it| it.backlog.live.runs(span.clone())).collect();
-        let (mut copies, mut from) = (Vec::new(), span.start);
-        while let Some(run) = live.first_run(from..span.end, u64::MAX) {
-            let (batch, run) = cx.state.streams.read(&cx.log, stream, run)?;
-            let copy = Change::Copied(Messages { stream, ..batch.part(&run) });
-            copies.push((cx.record(copy), length(&run)));
-            from = run.end;
-        }
-        cx.state.streams.relocate((stream, first), &copies);
+/// Logs copies of a chunk's live messages, points the index at them, and gives their size.
+fn copy_forward(cx: &mut Context, chunk: ChunkId) -> StoreResult<u64> {
+    let (stream, Some(span)) = (chunk.0, cx.state.streams.span_of(chunk)) else { return Ok(0) };
+    let readers = cx.state.readers(stream).map(|id| &cx.state.queues[&id]);
+    let live: Offsets = readers.flat_map(|it| it.backlog.live.runs(span.clone())).collect();
+    let (mut copies, mut from) = (Vec::new(), span.start);
+    while let Some(run) = live.first_run(from..span.end, u64::MAX) {
+        let (batch, run) = cx.state.streams.read(&cx.log, stream, run)?;
+        let copy = Change::Copied(Messages { stream, ..batch.part(&run) });
+        copies.push((cx.record(copy), length(&run)));
+        from = run.end;
     }
-    Ok(())
+    cx.state.streams.relocate(chunk, &copies);
+    Ok(copies.iter().map(|(place, _)| place.bytes).sum())
 }
 
 /// Forgets the resend records, idempotency keys, commits and snapshots whose time is up.
@@ -148,4 +181,23 @@ pub fn delete_idle_queues(cx: &mut Context, delivery: &mut Delivery, outboxes: &
             delivery.delete(cx, id);
         }
     }
+}
+
+/// Deletes the queues and durable subscriptions that have had no consumer for as long as their rule
+/// allows. The time runs from when this first sees one so.
+pub fn delete_unused_queues(cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+    let is_unused = |queue: &Queue| {
+        let stays_here = queue.is_served() && queue.bound_for.is_none();
+        let state = delivery.of(queue);
+        stays_here && queue.is_consumable() && state.attached == 0 && state.inflight() == 0
+    };
+    let (now_ms, mut traced_bytes) = (cx.now_ms, TRACED_BYTES);
+    for id in cx.state.ids_where(is_unused) {
+        let since_ms = *cx.queue(id).unused_since_ms.get_or_insert(now_ms);
+        let limit_ms = cx.policy.delete_unused_after_ms(&cx.state.queues[&id].pattern);
+        if limit_ms.is_some_and(|limit_ms| now_ms - since_ms >= limit_ms) {
+            delivery.delete_with_messages(cx, id, &mut traced_bytes)?;
+        }
+    }
+    Ok(())
 }

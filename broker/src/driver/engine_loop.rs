@@ -20,6 +20,7 @@ use crate::{
     control::OperatorClient,
     inbox::{Command, Inbox, Responders},
     process::Process,
+    timings::Timings,
 };
 
 const COMMANDS_PER_TURN: usize = 256;
@@ -56,8 +57,7 @@ pub struct Driver {
     writer: Box<dyn LogWriter>,
     writing: Option<BoxFuture<'static, Finished>>,
     write_began: Instant,
-    /// How many writes have ended, and how long they took.
-    commits: (u64, Duration),
+    timings: Timings,
     stop: CancellationToken,
     drain_ms: u64,
     clients: Responders,
@@ -104,7 +104,7 @@ impl Driver {
             writer,
             writing: None,
             write_began: Instant::now(),
-            commits: Default::default(),
+            timings: Timings::default(),
             stop,
             drain_ms,
             clients: Responders::default(),
@@ -130,14 +130,15 @@ impl Driver {
                 () = &mut stopped, if self.phase == Phase::Serving => self.begin_stopping()?,
                 Some(finished) = OptionFuture::from(self.writing.as_mut()) => {
                     (written, self.writing) = (Some(finished), None);
-                    self.commits = (self.commits.0 + 1, self.commits.1 + self.write_began.elapsed());
+                    self.timings.note_commit(self.write_began.elapsed());
                     while commands.len() < COMMANDS_PER_TURN && let Ok(command) = inbox.try_recv() {
                         commands.push(command);
                     }
                 }
                 _ = inbox.recv_many(&mut commands, COMMANDS_PER_TURN) => {}
                 () = yield_now(), if has_more => {}
-                () = &mut timer => timer_at = 0,
+                // A timer that is due would win before the yield has let any other task run.
+                () = &mut timer, if !has_more => timer_at = 0,
             }
             // A leader that was paused must not deliver what its successor has delivered since.
             while !self.writer.may_serve() {
@@ -150,6 +151,7 @@ impl Driver {
                 self.apply(command, now)?;
             }
             let mut deadline = self.finish_turn(now)?;
+            self.timings.note_turn(now, self.process.clock.now());
             match self.phase {
                 Phase::Serving => {}
                 Phase::Draining(until) if now >= until || self.is_idle() => {
@@ -230,7 +232,7 @@ impl Driver {
             Command::Dismiss { client, why } => self.dismiss_one(client, why, now)?,
             Command::Plan(wiring) if wiring.plan().epoch <= self.engine.wiring().plan().epoch => {}
             Command::Plan(wiring) => self.take_plan(*wiring, now)?,
-            Command::Measure(reply) => _ = reply.send((self.engine.gauges(), self.commits)),
+            Command::Measure(reply) => _ = reply.send((self.engine.gauges(), self.timings)),
             Command::Bridge(command) => {
                 if let Some(input) = self.bridges.apply(command) {
                     self.feed(input, now)?;

@@ -3,12 +3,9 @@
 mod bridge_writer;
 mod responders;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
 };
 
 use spanmq_engine::{ClientId, Gauges, Input, Wiring};
@@ -57,8 +54,8 @@ pub enum Command {
     },
     Plan(Box<Wiring>),
     Bridge(BridgeCommand),
-    /// For the engine's gauges, and how many commits its log has made in what time.
-    Measure(oneshot::Sender<(Gauges, (u64, Duration))>),
+    /// For the engine's gauges and its timings.
+    Measure(oneshot::Sender<(Gauges, crate::timings::Timings)>),
 }
 
 pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)>;

@@ -145,7 +145,7 @@ impl LogWriter for RaftWriter {
             if this.group.journal.until_written(entries).await.is_err() {
                 std::future::pending::<()>().await;
             }
-            job.done()
+            job.done().with_less_space(this.group.probed.borrow().shortfall_bytes)
         };
         write.boxed()
     }

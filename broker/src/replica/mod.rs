@@ -11,6 +11,7 @@ mod membership;
 mod peers;
 mod probe;
 mod protocol;
+mod room;
 mod run;
 mod scrub;
 mod service;

@@ -21,6 +21,8 @@ pub type Client = ReplicasClient<Channel>;
 pub struct ProbeResults {
     pub asked_at: Option<Instant>,
     pub answers: BTreeMap<u32, ProbeResponse>,
+    /// How much less room than this replica's disk a majority has.
+    pub shortfall_bytes: u64,
 }
 
 impl ProbeResults {

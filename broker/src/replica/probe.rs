@@ -14,6 +14,7 @@ use super::{
     membership::{Membership, SharedMembership},
     peers::{Peers, ProbeResults},
     protocol::{OLDEST_PROTOCOL, PROTOCOL},
+    room,
 };
 use crate::process::Process;
 
@@ -105,7 +106,8 @@ impl Prober {
         });
         // A connection that fails is dropped, in case it has gone silent.
         let (mut answers, mut answering) = (BTreeMap::new(), BTreeMap::new());
-        for (replica, address, client, answer) in join_all(asked).await.into_iter().flatten() {
+        let (own_room, asked) = tokio::join!(room::room_bytes(&self.process), join_all(asked));
+        for (replica, address, client, answer) in asked.into_iter().flatten() {
             match answer.map(tonic::Response::into_inner) {
                 Ok(mut answer) => {
                     if let Some(plan) = answer.plan.take() {
@@ -123,8 +125,11 @@ impl Prober {
             }
         }
         *self.peers.answering.lock() = answering;
+        let rooms = answers.values().map(|answer| answer.room_bytes);
+        let shortfall = own_room.and_then(|own| room::shortfall_bytes(own, rooms, planned));
+        let shortfall_bytes = shortfall.unwrap_or(self.results.shortfall_bytes);
         (self.results, self.planned) =
-            (ProbeResults { asked_at: Some(asked_at), answers }, planned);
+            (ProbeResults { asked_at: Some(asked_at), answers, shortfall_bytes }, planned);
         &self.results
     }
 

@@ -115,8 +115,10 @@ impl Replicas for ReplicaService {
         }
         let newer = self.process.status.plan().filter(|wiring| wiring.plan().epoch > asked.epoch);
         let plan = newer.map(|wiring| wiring.plan().clone());
+        let room_bytes = super::room::room_bytes(&self.process).await;
         Ok(Response::new(proto::ProbeResponse {
             plan,
+            room_bytes,
             ..self.membership(asked.protocol)?.describe(&self.process.status)
         }))
     }

@@ -29,6 +29,12 @@ pub struct Finished {
 }
 
 impl Finished {
+    /// For a log that must also fit on disks which have this much less free.
+    pub fn with_less_space(mut self, bytes: u64) -> Self {
+        self.result.iter_mut().for_each(|it| it.free_bytes = it.free_bytes.saturating_sub(bytes));
+        self
+    }
+
     pub fn checked(self) -> StoreResult<Self> {
         Ok(Self { result: Ok(self.result?), ..self })
     }

@@ -240,7 +240,7 @@ impl FileLog {
     /// Whether this many bytes of new messages may be appended. Other records always may.
     #[inline]
     pub fn room(&self, bytes: u64) -> Room {
-        let uncommitted = self.ops_bytes + self.open_group.len() as u64;
+        let uncommitted = self.uncommitted_bytes();
         if self.stuck || self.usage.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
             Room::Full
         } else if uncommitted > MAX_UNCOMMITTED_BYTES {
@@ -248,6 +248,11 @@ impl FileLog {
         } else {
             Room::Enough
         }
+    }
+
+    /// How many bytes of new messages the disk has room for.
+    pub fn room_bytes(&self) -> u64 {
+        self.usage.space.free_bytes.saturating_sub(self.reserve_bytes() + self.uncommitted_bytes())
     }
 
     pub fn usage(&self) -> &Usage {
@@ -260,6 +265,10 @@ impl FileLog {
         self.usage.segments.retain(|segment, _| kept.contains(segment));
         (self.usage.checkpoint_bytes, self.usage.replay_bytes) = (state.len() as u64, 0);
         self.roll(Some(state.into()));
+    }
+
+    fn uncommitted_bytes(&self) -> u64 {
+        self.ops_bytes + self.open_group.len() as u64
     }
 
     fn reserve_bytes(&self) -> u64 {

@@ -270,6 +270,13 @@ spec:
                       type: string
                       maxLength: 32
                       pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                    deleteUnusedAfter:
+                      description: >-
+                        Delete a queue or a durable subscription, with its messages, once it has had no
+                        consumer for this long, such as "7d". Left out, it is kept.
+                      type: string
+                      maxLength: 32
+                      pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
                     home:
                       description: >-
                         The broker that stores these destinations' messages. After an edit, they move
@@ -839,6 +846,13 @@ spec:
                 pattern: ^(queue|topic):([^*>{} ]|\{name\})+$
               dedupWindow:
                 description: How long an idempotency key is remembered. The default is 10m.
+                type: string
+                maxLength: 32
+                pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+              deleteUnusedAfter:
+                description: >-
+                  Delete a queue or a durable subscription, with its messages, once it has had no
+                  consumer for this long, such as "7d". Left out, it is kept.
                 type: string
                 maxLength: 32
                 pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$

@@ -22,7 +22,9 @@ pub fn collect(network: String, broker: String, readings: Readings) -> MetricSet
         set.gauge("volume_free_bytes", "Free space on its volume.").is(free);
         set.gauge("volume_size_bytes", "The size of its volume.").is(total);
     }
-    if let Some((gauges, (commits, time))) = leading {
+    if let Some((gauges, timings)) = leading {
+        let (commits, time, turn) = (timings.commits, timings.commit_time, timings.longest_turn());
+        set.gauge("longest_turn_seconds", "Of its engine, lately.").is(turn.as_secs_f64());
         set.gauge("replicas_in_step", "Voters that have caught up.").is(replica.in_step.len());
         set.counter("log_commits", "Groups of records that its log has synced.").is(commits);
         set.counter("log_commit_seconds", "The time that those took.").is(time.as_secs_f64());

@@ -81,7 +81,7 @@ impl Standing<'_> {
 }
 
 /// Each setting's name in a manifest, and its value if it has one.
-type Settings = [(&'static str, Option<String>); 11];
+type Settings = [(&'static str, Option<String>); 12];
 
 fn settings(rule: &Rule) -> Settings {
     fn text(value: Option<impl ToString>) -> Option<String> {
@@ -98,6 +98,7 @@ fn settings(rule: &Rule) -> Settings {
         ("redelivery.maxDelay", text(rule.redelivery_max_delay_ms)),
         ("ackTimeout", text(rule.ack_timeout_ms)),
         ("dedupWindow", text(rule.dedup_window_ms)),
+        ("deleteUnusedAfter", text(rule.delete_unused_after_ms)),
         ("slowAfter", text(rule.slow_after_ms)),
     ]
 }

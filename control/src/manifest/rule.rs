@@ -60,6 +60,11 @@ pub struct DestinationRule {
     #[schemars(length(max = 32), regex(pattern = DURATION))]
     pub dedup_window: Option<String>,
 
+    /// Delete a queue or a durable subscription, with its messages, once it has had no consumer for
+    /// this long, such as "7d". Left out, it is kept.
+    #[schemars(length(max = 32), regex(pattern = DURATION))]
+    pub delete_unused_after: Option<String>,
+
     /// How long a live subscriber may hold back producers before it is shed with a gap notice,
     /// such as "500ms". The default is 2s.
     #[schemars(length(max = 32), regex(pattern = DURATION))]
@@ -118,6 +123,11 @@ impl DestinationRule {
             dead_letter: self.dead_letter.clone(),
             ack_timeout_ms: millis(&self.ack_timeout, (1, 7 * DAY_MS), at.key("ackTimeout"))?,
             dedup_window_ms: millis(&self.dedup_window, (1, 7 * DAY_MS), at.key("dedupWindow"))?,
+            delete_unused_after_ms: millis(
+                &self.delete_unused_after,
+                (60_000, 365 * DAY_MS),
+                at.key("deleteUnusedAfter"),
+            )?,
             slow_after_ms: millis(&self.slow_after, (1, DAY_MS), at.key("slowAfter"))?,
             ..self.redelivery.clone().unwrap_or_default().check(&at.key("redelivery"))?
         })

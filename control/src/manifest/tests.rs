@@ -85,6 +85,7 @@ fn values_are_parsed() {
         ack_timeout_ms: Some(3_600_000),
         dedup_window_ms: Some(5),
         drops_expired: None,
+        delete_unused_after_ms: None,
     };
     assert_eq!((rule.home.as_deref(), &network.rules()[0]), (Some("y"), &settings));
     assert_eq!(network.max_body_bytes, 3 << 19);

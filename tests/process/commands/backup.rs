@@ -1,7 +1,8 @@
 //! `spanmq backup` and `spanmq restore`.
 
-use std::{cell::Cell, collections::BTreeSet, fs, path::Path};
+use std::{cell::Cell, collections::BTreeSet, fs, os::unix::fs::MetadataExt, path::Path};
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use spanmq_api::v1::{CommitRequest, ReceiveRequest, broker_client::BrokerClient};
 use spanmq_client::{Message, Subscription};
@@ -11,7 +12,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::harness::{Network, Shape, eventually, message, numbers, raw, spanmq, take};
+use crate::harness::{Network, Shape, eventually, message, numbers, raw, signal, spanmq, take};
 
 async fn run(network: &Network, arguments: &str) -> String {
     network.spanmq("a", arguments).exit().await.text()
@@ -214,4 +215,47 @@ async fn a_bad_file_changes_nothing_and_a_failed_backup_leaves_the_last_one() {
     network.spanmq("a", &backup).exit().await.assert_failed(1, "--without c leaves it out");
     assert_eq!(fs::read(&path).unwrap(), before);
     run(&network, &format!("{backup} --without c")).await;
+}
+
+#[tokio::test]
+async fn a_killed_backup_leaves_no_file_and_a_whole_one_is_private() {
+    let (network, folder) = (Shape::single().start().await, tempfile::tempdir().unwrap());
+    let path = folder.path().join("backup");
+    let frozen = network.freeze("a");
+    let backup = network.spanmq("a", &format!("backup {}", path.display()));
+    let is_writing = async || {
+        let open = fs::read_dir(format!("/proc/{}/fd", backup.pid())).unwrap().flatten();
+        open.flat_map(|it| fs::read_link(it.path())).any(|it| it.starts_with(folder.path()))
+    };
+    eventually(true, is_writing).await;
+    signal(backup.pid(), Signal::KILL);
+    backup.exit().await;
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+
+    drop(frozen);
+    run(&network, &format!("backup {}", path.display())).await;
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    assert_eq!(fs::metadata(path).unwrap().mode() & 0o777, 0o600);
+}
+
+#[tokio::test]
+async fn many_queues_are_restored_side_by_side_and_each_in_order() {
+    let (old, new) = tokio::join!(Shape::single().start(), Shape::single().start());
+    let (producer, path) = (old.producer("a").await, old.data().join("backup"));
+    let padded = |number: &String| format!("{number:<65000}");
+    for (queue, number) in numbers(0..300).iter().enumerate() {
+        producer.send(Message::new(&format!("queue:q{queue}"), number)).await.unwrap();
+        if queue < 60 {
+            producer.send(Message::new("queue:long", &padded(number))).await.unwrap();
+        }
+    }
+    producer.close().await.unwrap();
+    run(&old, &format!("backup {}", path.display())).await;
+    let said = run(&new, &format!("restore {}", path.display())).await;
+    assert_eq!(
+        (said.trim(), new.size("").await),
+        ("restored 360 messages to 301 queues", (360, 0))
+    );
+    let long = take(&mut new.subscribe("a", "queue:long").await, 60).await;
+    assert!(long.into_iter().eq(numbers(0..60).iter().map(padded)));
 }

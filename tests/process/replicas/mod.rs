@@ -1,5 +1,6 @@
 //! Brokers with several replicas.
 
+mod disks;
 mod failover;
 mod quorum;
 mod rebuilding;

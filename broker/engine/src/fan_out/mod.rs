@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Candidate, Destination, Pattern, Selector,
+    internal::PatternIndex,
     internal::v1::{
         InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
         Skipped, TriedSelector, envelope::Body,
@@ -20,7 +21,6 @@ pub use self::announcer::{Announcer, Ending};
 use self::replies::KeptReplies;
 use crate::{
     network::{BatchSummary, Network},
-    pattern_index::PatternIndex,
     plan::BrokerId,
     telemetry::Telemetry,
 };

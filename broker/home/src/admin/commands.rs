@@ -16,12 +16,9 @@ use crate::{
     batch::overhead_bytes,
     context::{Context, WORK_PER_FLUSH},
     delivery::{Delivery, TRACED_BYTES},
-    messages,
-    offsets::EVERYTHING,
-    queues,
+    messages, queues,
     request::RequestResult,
     state::MAX_RUN,
-    trace_step::TraceStep,
 };
 
 pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
@@ -97,10 +94,5 @@ pub fn delete(cx: &mut Context, delivery: &mut Delivery, it: &DeleteQueueRequest
         let message = format!("{} still has consumers ({consumers})", cx.queue(id).pattern);
         return Err(Error::new(Reason::QueueInUse, message).into());
     }
-    let mut queue = delivery.queue(cx, id);
-    queue.take_back(EVERYTHING)?;
-    queue.trace_unheld(TraceStep::Deleted, &mut { TRACED_BYTES });
-    let purged = queue.backlog().live.len();
-    delivery.delete(cx, id);
-    Ok(Answer::Affected(purged))
+    Ok(Answer::Affected(delivery.delete_with_messages(cx, id, &mut { TRACED_BYTES })?))
 }

@@ -9,6 +9,7 @@ use spanmq_api::{
 use crate::{
     context::Context,
     delivery::{Consumer, Delivery, DeliveryState, TooLarge},
+    disk_share,
     examination::Examination,
     outbox,
     publishing::intake::Intake,
@@ -87,7 +88,7 @@ impl Doctor<'_> {
                 exam.count_consumers(state.attached);
                 let stuck = holds_too_large(queue, state).or_else(|| self.standstill(queue, exam));
                 let unserved = || exam.filter.and_then(|_| self.unserved_selector(queue));
-                [self.fullness(queue, asked), stuck.or_else(unserved)]
+                [self.fullness(queue, asked).or_else(|| self.greed(queue)), stuck.or_else(unserved)]
             } else if dead_letters.as_ref() == Some(&queue.pattern) && depth > 0 {
                 [Some(holds_dead_letters(queue, depth)), None]
             } else {
@@ -126,6 +127,25 @@ impl Doctor<'_> {
             let problem =
                 format!("{} is full, with {bytes} of its {limit} bytes, so {then}", title(queue));
             (Cause::QueueFull, problem, "consume or purge it, or raise its maxBytes".into())
+        })
+    }
+
+    /// A queue that holds more of the disk than is left of it.
+    fn greed(&self, queue: &Queue) -> Option<Diagnosis> {
+        let (bytes, room_bytes) = (queue.backlog.bytes, self.cx.log.room_bytes());
+        let (cause, then) = match disk_share::is_exceeded_by(self.cx, queue) {
+            true => (Cause::DiskFull, "so it takes no more"),
+            false => (Cause::VolumeNearlyFull, "so it will be the first to be refused"),
+        };
+        (bytes > room_bytes.max(self.cx.log.usage().space.total_bytes / 10)).then(|| {
+            let (title, name) = (title(queue), self.cx.name());
+            let problem = format!(
+                "{title} holds {bytes} bytes, and the disk of broker {name} has room for \
+                 {room_bytes}, {then}"
+            );
+            let fix =
+                "consume, purge or delete it, or give it a rule with maxBytes or deleteUnusedAfter";
+            (cause, problem, fix.into())
         })
     }
 

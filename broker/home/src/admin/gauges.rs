@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 
 use spanmq_api::{internal::v1::QueueRole, v1};
-use spanmq_store::Room;
 
-use crate::{context::Context, delivery::Delivery, state::Queue};
+use crate::{context::Context, delivery::Delivery, disk_share, state::Queue};
 
 /// Bounds the labels that users' names can make.
 const MAX_SHOWN: usize = 500;
@@ -38,11 +37,6 @@ pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
     }
 }
 
-/// Whether the disk is too full for a batch of the usual size.
-pub fn is_disk_full(cx: &Context) -> bool {
-    cx.log.room(128 << 10) == Room::Full
-}
-
 impl QueueGauges {
     pub(crate) fn new(cx: &Context, delivery: &Delivery) -> Self {
         let mut all: Vec<_> = cx.state.consumable().collect();
@@ -54,7 +48,7 @@ impl QueueGauges {
             inflight: all.iter().map(|queue| delivery.of(queue).inflight()).sum(),
             bytes: all.iter().map(|queue| queue.backlog.bytes).sum(),
             outbox_depth: outboxes.map(|outbox| outbox.backlog.live.len()).sum(),
-            is_disk_full: is_disk_full(cx),
+            is_disk_full: disk_share::refuses_any(cx),
         };
         if all.len() > MAX_SHOWN {
             let rank = |queue: &&Queue| (Reverse(queue.backlog.live.len()), queue.created.queue);

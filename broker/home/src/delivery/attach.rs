@@ -54,6 +54,7 @@ impl QueueDelivery<'_> {
         let filter = xxh3_64_with_seed(selecting.as_bytes(), max_response_bytes);
 
         self.state.attached += 1;
+        self.cx.queue(self.id).unused_since_ms = None;
         *self.state.filters.entry(filter).or_default() += 1;
         self.backlog().filter_used(filter);
         self.set_exclusive(id, subscribe.exclusive);

@@ -20,7 +20,7 @@ use crate::{
     offsets::{EVERYTHING, Span, length, runs_by},
     planted::Planted,
     request::{ConsumerId, to_relay},
-    state::{MAX_RUN, Queue},
+    state::{FilterId, MAX_RUN, Queue},
 };
 
 /// The most that one response carries, unless it is a single message.
@@ -194,6 +194,7 @@ impl QueueDelivery<'_> {
             max_response_bytes: it.max_response_bytes,
             ..Response::default()
         };
+        let correlation_id = selector.as_ref().and_then(Selector::correlation_id);
         let (mut reached, mut skips_suspects) = (None, false);
         while response.end.is_none() {
             let backlog = &self.cx.queue(self.id).backlog;
@@ -211,6 +212,11 @@ impl QueueDelivery<'_> {
                 self.set_dirty();
                 response.end = Some(End::Later);
                 break;
+            }
+            if let Some(wanted) = correlation_id.filter(|_| offered_key.is_none())
+                && !self.may_have(wanted, span.start, filter, work)?
+            {
+                continue;
             }
             let (batch, span) = messages::read(self.cx, self.id, span)?;
             let (run, verdict) = self.judge(&mut response, &batch, span, selector.as_ref());
@@ -230,7 +236,7 @@ impl QueueDelivery<'_> {
                 (Verdict::Stop(end), _) => response.end = Some(end),
                 (_, Some(key)) => self.state.keys.decline(id, key),
                 (Verdict::Unselected | Verdict::TooLarge(_), _) => {
-                    self.backlog().reject(filter, batch.info(run.start).priority, run);
+                    self.backlog().reject(filter, run)
                 }
                 (Verdict::Crowded, _) => {
                     skips_suspects = true;
@@ -253,6 +259,30 @@ impl QueueDelivery<'_> {
             self.send(id, response.batches, out);
         }
         Ok(response.end.unwrap_or(End::Served))
+    }
+
+    /// Whether a filter's first candidate may have the correlation ID that it wants. If not, either
+    /// the index has grown, or the filter has passed over all that cannot have it.
+    fn may_have(
+        &mut self,
+        id: &str,
+        first: u64,
+        filter: FilterId,
+        work: &mut u64,
+    ) -> StoreResult<bool> {
+        let (index, backlog) = (&mut self.state.correlations, &mut self.cx.queue(self.id).backlog);
+        let unindexed = backlog.live.first_run(index.end()..u64::MAX, MAX_RUN);
+        if let Some(run) = unindexed.filter(|_| first >= index.end()) {
+            let (batch, run) = messages::read(self.cx, self.id, run)?;
+            *work += length(&run);
+            index.add(&batch, run, &self.cx.queue(self.id).backlog.live);
+            return Ok(false);
+        }
+        let next = index.next(id, first, work);
+        if next > first {
+            backlog.reject(filter, first..next);
+        }
+        Ok(next == first)
     }
 
     /// The verdict on the first candidate, and the run that it holds for. Tells the ordering keys.

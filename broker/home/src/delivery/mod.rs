@@ -5,6 +5,7 @@
 
 mod attach;
 mod consumers;
+mod correlation;
 mod dispatch;
 mod exclusive;
 mod expiry;
@@ -36,12 +37,13 @@ pub use self::{
 };
 use crate::{
     context::Context,
-    offsets::length,
+    offsets::{EVERYTHING, length},
     outbox::Outboxes,
     placement::{check_may_settle, has_left, queue_of},
     queues,
     request::{ConsumerId, RequestError, RequestResult, Route},
     state::Queue,
+    trace_step::TraceStep,
 };
 
 /// The dead letters of expired messages may take one part in this many of the disk.
@@ -95,6 +97,21 @@ impl Delivery {
         self.queue(cx, id).dismiss_consumers();
         self.queues.remove(&id);
         cx.record(Change::Deleted(id));
+    }
+
+    /// The same, and counts and traces the messages that it had. Returns how many those were.
+    pub fn delete_with_messages(
+        &mut self,
+        cx: &mut Context,
+        id: u32,
+        traced_bytes: &mut usize,
+    ) -> StoreResult<u64> {
+        let mut queue = self.queue(cx, id);
+        queue.take_back(EVERYTHING)?;
+        queue.trace_unheld(TraceStep::Deleted, traced_bytes);
+        let purged = queue.backlog().live.len();
+        self.delete(cx, id);
+        Ok(purged)
     }
 
     pub fn declare(&mut self, cx: &mut Context, at: Route, mut it: Declare) -> RequestResult<()> {

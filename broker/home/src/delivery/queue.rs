@@ -6,6 +6,7 @@ use spanmq_api::internal::v1::{Revoked, to_relay::Answer};
 
 use super::{
     consumers::Consumers,
+    correlation::CorrelationIndex,
     holds::{Hold, Holds},
     leases::LeaseCounter,
     ordering_keys::OrderingKeys,
@@ -23,6 +24,7 @@ use crate::{
 pub struct DeliveryState {
     pub holds: Holds,
     pub keys: OrderingKeys,
+    pub correlations: CorrelationIndex,
     /// Messages that had come back before a restart or a move. Nothing goes out until each has been
     /// read, and set to wait under its ordering key.
     pub unordered: Offsets,

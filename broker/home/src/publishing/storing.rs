@@ -12,6 +12,7 @@ use crate::{
     batch::IndexedBatch,
     context::Context,
     delivery::Delivery,
+    disk_share,
     effects::Counted,
     fan_out, messages,
     offsets::{Span, length, runs_by},
@@ -79,7 +80,12 @@ impl<'a> Target<'a> {
             }
         }
         let onward = Some(settings).filter(|_| is_outbox && to.kind() == Kind::Queue);
-        Ok(Self { batch, queues, is_outbox, max_bytes, when_full, onward, dedup_window_ms })
+        let target =
+            Self { batch, queues, is_outbox, max_bytes, when_full, onward, dedup_window_ms };
+        if target.queues.iter().any(|id| disk_share::is_exceeded_by(cx, &cx.state.queues[id])) {
+            return Err(disk_share::refusal(cx, &target.name()));
+        }
+        Ok(target)
     }
 
     fn name(&self) -> String {

@@ -205,10 +205,10 @@ impl Backlog {
         self.levels.values().any(|level| level.candidates(Some(filter)).is_some())
     }
 
-    /// Notes that a filter does not want these messages, which must be its first candidates.
-    pub fn reject(&mut self, filter: FilterId, priority: u8, span: Span) {
-        let level = if self.is_suspect(span.start) { SUSPECTS } else { priority };
-        let filter = self.levels.entry(level).or_default().filters.entry(filter).or_default();
+    /// Notes that a filter wants nothing in a span, which must begin with its first candidate.
+    pub fn reject(&mut self, filter: FilterId, span: Span) {
+        let level = self.levels.values_mut().rev().find(|level| level.ready.contains(span.start));
+        let Some(filter) = level.map(|it| it.filters.entry(filter).or_default()) else { return };
         filter.cursor = filter.cursor.max(span.end);
         filter.again.remove(span);
     }

@@ -23,6 +23,7 @@ pub use self::{
     dedup::{CommitOutcome, DedupTable, remembered, remembered_commit},
     queue::Queue,
     resends::{MAX_PRODUCERS, RESEND_MS, ResendRecord, ResendRecords},
+    streams::ChunkId,
 };
 use crate::{
     batch::IndexedBatch,

@@ -29,6 +29,8 @@ pub struct Queue {
     /// Whether a mark has been logged since the queue began to be served here.
     pub has_marked: bool,
     pub used_at_ms: u64,
+    /// When upkeep first saw it with no consumer, unless one has come since.
+    pub unused_since_ms: Option<u64>,
     /// Whether a durable subscription's selector has kept anything, once it has had a choice.
     pub has_selected: Option<bool>,
     /// The broker that is to have the queue, if that is another.
@@ -50,6 +52,7 @@ impl Queue {
             safe_below: 0,
             has_marked: false,
             used_at_ms: 0,
+            unused_since_ms: None,
             has_selected: None,
             bound_for: None,
             stopped: None,

@@ -31,7 +31,35 @@ pub type ChunkId = (u32, u64);
 pub struct Streams {
     ends: BTreeMap<u32, u64>,
     chunks: BTreeMap<ChunkId, Chunk>,
+    segments: SegmentSums,
     cache: Cache,
+}
+
+/// The count of chunks in each segment that has any, and the sum of their live bytes.
+#[derive(Default)]
+struct SegmentSums(BTreeMap<u64, (u64, u64)>);
+
+impl SegmentSums {
+    fn add(&mut self, chunk: &Chunk) {
+        let (chunks, bytes) = self.0.entry(chunk.segment).or_default();
+        (*chunks, *bytes) = (*chunks + 1, bytes.wrapping_add(chunk.live_bytes()));
+    }
+
+    fn subtract(&mut self, chunk: &Chunk) {
+        let Some((chunks, bytes)) = self.0.get_mut(&chunk.segment) else { return };
+        (*chunks, *bytes) = (*chunks - 1, bytes.wrapping_sub(chunk.live_bytes()));
+        if *chunks == 0 {
+            self.0.remove(&chunk.segment);
+        }
+    }
+
+    /// Keeps the sums right while a chunk changes.
+    fn change(&mut self, chunk: &mut Chunk, change: impl FnOnce(&mut Chunk)) {
+        let before = Chunk { places: Vec::new(), ..*chunk };
+        change(chunk);
+        self.add(chunk);
+        self.subtract(&before);
+    }
 }
 
 /// An entry of the index: where neighbouring records of one stream lie in one segment. It is
@@ -148,7 +176,10 @@ impl Streams {
         self.ends.remove(&stream);
         // Only a checkpoint with wrong counts leaves any.
         let left = self.chunks.extract_if((stream, 0)..=(stream, u64::MAX), |_, _| true);
-        left.for_each(|(id, _)| self.cache.remove(id));
+        for (id, chunk) in left {
+            self.segments.subtract(&chunk);
+            self.cache.remove(id);
+        }
     }
 
     /// The offset that the next message gets.
@@ -173,10 +204,16 @@ impl Streams {
                 last.places.shrink_to_fit();
             }
         }
-        let chunk = self.chunks.entry((stream, first)).or_default();
-        chunk.push(place, length(&span));
-        chunk.end = span.end;
-        chunk.unconfirmed = chunk.unconfirmed.saturating_add(unconfirmed);
+        let chunk = self.chunks.entry((stream, first)).or_insert_with(|| {
+            let chunk = Chunk { segment: place.segment, ..Chunk::default() };
+            self.segments.add(&chunk);
+            chunk
+        });
+        self.segments.change(chunk, |chunk| {
+            chunk.push(place, length(&span));
+            chunk.end = span.end;
+            chunk.unconfirmed = chunk.unconfirmed.saturating_add(unconfirmed);
+        });
     }
 
     /// One queue is done with these messages.
@@ -186,8 +223,10 @@ impl Streams {
                 self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
         {
             let confirmed = length(&overlap(&span, &(id.1..chunk.end)));
-            chunk.unconfirmed = chunk.unconfirmed.saturating_sub(confirmed);
+            self.segments
+                .change(chunk, |it| it.unconfirmed = it.unconfirmed.saturating_sub(confirmed));
             if chunk.unconfirmed == 0 {
+                self.segments.subtract(chunk);
                 self.chunks.remove(&id);
                 self.cache.remove(id);
             }
@@ -243,28 +282,27 @@ impl Streams {
 
     /// An estimate of the unconfirmed bytes in each segment that holds any.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
-        let mut live = BTreeMap::new();
-        for chunk in self.chunks.values() {
-            let sum: &mut u64 = live.entry(chunk.segment).or_default();
-            *sum = sum.saturating_add(chunk.live_bytes());
-        }
-        live
+        self.segments.0.iter().map(|(segment, (_, bytes))| (*segment, *bytes)).collect()
     }
 
-    pub fn chunks_in(&self, segments: &[u64]) -> Vec<(ChunkId, Span)> {
+    pub fn chunks_in(&self, segments: &BTreeSet<u64>) -> Vec<ChunkId> {
         let chosen = self.chunks.iter().filter(|(_, chunk)| segments.contains(&chunk.segment));
-        chosen.map(|(id, chunk)| (*id, id.1..chunk.end)).collect()
+        chosen.map(|(id, _)| *id).collect()
+    }
+
+    /// The offsets of a chunk, unless it has gone.
+    pub fn span_of(&self, id: ChunkId) -> Option<Span> {
+        Some(id.1..self.chunks.get(&id)?.end)
     }
 
     /// Points a chunk at copies of its unconfirmed messages, given with the count in each.
     pub fn relocate(&mut self, id: ChunkId, copies: &[(Place, u64)]) {
         self.cache.remove(id);
-        if let Some(chunk) = self.chunks.get_mut(&id) {
+        let Some(chunk) = self.chunks.get_mut(&id) else { return };
+        self.segments.change(chunk, |chunk| {
             *chunk = Chunk { end: chunk.end, unconfirmed: chunk.unconfirmed, ..Chunk::default() };
-            for (place, messages) in copies {
-                chunk.push(*place, *messages);
-            }
-        }
+            copies.iter().for_each(|(place, messages)| chunk.push(*place, *messages));
+        });
     }
 
     pub fn save(&self) -> Vec<SavedStream> {
@@ -301,7 +339,10 @@ impl Streams {
             }
             let (end, places) = (span.end, places.to_vec());
             let chunk = Chunk { end, segment, places, places_end, bytes, messages, unconfirmed };
-            self.chunks.insert((saved.stream, span.start), chunk);
+            self.segments.add(&chunk);
+            if self.chunks.insert((saved.stream, span.start), chunk).is_some() {
+                return Err(malformed());
+            }
         }
         Ok(())
     }

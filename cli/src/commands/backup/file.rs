@@ -2,16 +2,17 @@
 //! a CRC-32C and its content. Numbers have 32 bits and are little-endian.
 
 use std::{
-    fs::File,
-    io::{self, BufReader, BufWriter, ErrorKind, Read, Write},
+    fs::{File, Permissions},
+    io::{self, BufReader, BufWriter, ErrorKind, Read, Seek, Write},
+    os::{fd::AsRawFd, unix::fs::PermissionsExt},
     path::Path,
 };
 
 use anyhow::{Result, bail, ensure};
 use bytes::Bytes;
+use rustix::fs::{AtFlags, CWD, linkat};
 use serde::{Deserialize, Serialize};
 use spanmq_api::limits::MAX_FRAME_BYTES;
-use tempfile::NamedTempFile;
 
 const MAGIC: &[u8; 8] = b"SPMQBACK";
 const FORMAT: u32 = 1;
@@ -39,7 +40,8 @@ fn sum(before: u32, kind: u8, content: &[u8]) -> u32 {
 
 /// Nothing has the backup's name until it is whole.
 pub struct Writer {
-    file: BufWriter<NamedTempFile>,
+    /// It has no name until it is whole, so a killed command leaves nothing.
+    file: BufWriter<File>,
     sum: u32,
 }
 
@@ -49,7 +51,8 @@ fn folder_of(path: &Path) -> &Path {
 
 impl Writer {
     pub fn begin(path: &Path) -> io::Result<Self> {
-        let mut file = BufWriter::new(NamedTempFile::with_prefix_in(".spanmq-", folder_of(path))?);
+        let mut file = BufWriter::new(tempfile::tempfile_in(folder_of(path))?);
+        file.get_ref().set_permissions(Permissions::from_mode(0o600))?;
         file.write_all(MAGIC)?;
         file.write_all(&FORMAT.to_le_bytes())?;
         Ok(Self { file, sum: 0 })
@@ -65,9 +68,23 @@ impl Writer {
 
     pub fn finish(mut self, path: &Path, summary: &Summary) -> io::Result<()> {
         self.push(Kind::Summary, &serde_json::to_vec(summary)?)?;
-        let file = self.file.into_inner()?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
+        let (mut file, folder) = (self.file.into_inner()?, folder_of(path));
+        file.sync_all()?;
+        let (mut naming, open) =
+            (tempfile::Builder::new(), format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let link = |name: &Path| Ok(linkat(CWD, &open, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        let named = match naming.prefix(".spanmq-").make_in(folder, link) {
+            Ok(linked) => linked.into_temp_path(),
+            // Only Linux can name an open file, and not on every file system.
+            Err(_) => {
+                let mut copy = naming.tempfile_in(folder)?;
+                file.rewind()?;
+                io::copy(&mut file, copy.as_file_mut())?;
+                copy.as_file().sync_all()?;
+                copy.into_temp_path()
+            }
+        };
+        named.persist(path)?;
         File::open(folder_of(path))?.sync_all()
     }
 }

@@ -1,11 +1,17 @@
 //! `spanmq restore`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::VecDeque,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
+use bytes::Bytes;
+use futures::{StreamExt, stream::FuturesOrdered};
+use prost::Message;
 use serde_json::json;
-use spanmq_api::{counted, v1::RestoreRequest};
-use spanmq_client::internal::ask;
+use spanmq_api::{counted, internal::v1::BackupPart, v1::RestoreRequest};
+use spanmq_client::{Client, Error, internal::ask};
 
 use super::file::{Kind, Reader, Summary};
 use crate::{
@@ -14,6 +20,9 @@ use crate::{
     failure::Failure,
     output::progress::progress_bar,
 };
+
+const PARTS_AT_ONCE: usize = 64;
+const BYTES_AT_ONCE: usize = 4 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,16 +45,23 @@ pub async fn run(Args { file, again, connection }: Args) -> Result<(), Failure> 
     // What was in an outbox comes after what its queue had, and needs the subscriptions.
     for wanted in [Kind::QueuePart, Kind::OutboxPart] {
         let mut reader = Reader::open(&file).with_context(cannot_read)?;
+        // The queue and the size of each part that is on its way.
+        let (mut sending, mut sent) = (FuturesOrdered::new(), VecDeque::new());
         loop {
-            let part = match reader.frame().with_context(cannot_read)? {
-                (Kind::Summary, _) => break,
-                (kind, part) if kind == wanted => part,
+            let next = match reader.frame().with_context(cannot_read)? {
+                (Kind::Summary, _) => None,
+                (kind, part) if kind == wanted => Some((queue_of(&part), part)),
                 _ => continue,
             };
-            let request = RestoreRequest { id: id.clone(), part };
-            let sent = ask(&client, async |mut admin| admin.restore(request.clone()).await);
-            restored += sent.await?.restored;
-            bar.inc(request.part.len() as u64);
+            while next.as_ref().is_none_or(|(queue, _)| !may_follow(&sent, queue))
+                && let Some(answer) = sending.next().await
+            {
+                restored += answer?;
+                bar.inc(sent.pop_front().map_or(0, |(_, bytes)| bytes as u64));
+            }
+            let Some((queue, part)) = next else { break };
+            sent.push_back((queue, part.len()));
+            sending.push_back(send(&client, RestoreRequest { id: id.clone(), part }));
         }
     }
     drop(bar);
@@ -57,6 +73,26 @@ pub async fn run(Args { file, again, connection }: Args) -> Result<(), Failure> 
         done += &format!("; {skipped} had been restored already, and --again adds them once more");
     }
     admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
+}
+
+async fn send(client: &Client, request: RestoreRequest) -> Result<u64, Error> {
+    Ok(ask(client, async |mut admin| admin.restore(request.clone()).await).await?.restored)
+}
+
+/// A pattern and a durable name.
+type QueueName = (String, String);
+
+/// The broker is the one to say that a part makes no sense.
+fn queue_of(part: &Bytes) -> QueueName {
+    let created = BackupPart::decode(part.clone()).ok().and_then(|part| part.created);
+    created.map(|it| (it.pattern, it.durable)).unwrap_or_default()
+}
+
+/// One queue's parts must arrive in order, so they go one at a time.
+fn may_follow(sent: &VecDeque<(QueueName, usize)>, queue: &QueueName) -> bool {
+    sent.len() < PARTS_AT_ONCE
+        && sent.iter().map(|(_, bytes)| bytes).sum::<usize>() < BYTES_AT_ONCE
+        && sent.iter().all(|(other, _)| other != queue)
 }
 
 /// Reads the whole file, so that a damaged one changes nothing. Gives the size of its parts too.

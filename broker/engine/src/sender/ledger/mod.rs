@@ -103,7 +103,7 @@ impl Ledger {
             let fix = format!("bring its volume back, or run `spanmq forget {name}`");
             exam.find(Cause::StoreLost, None, lost::problem(name), &fix);
         } else if matters && self.is_disk_full() {
-            let problem = format!("the disk of broker {name} is full, so it stores nothing new");
+            let problem = format!("the disk of broker {name} is full, so it refuses messages");
             let fix = "consume or purge its queues, or raise template.storage.size";
             exam.find(Cause::DiskFull, None, problem, fix);
         }

@@ -8,6 +8,7 @@ use std::{
 
 use spanmq_api::{
     Candidate, Destination, Error, Pattern, Reason, Selector,
+    internal::PatternIndex,
     internal::v1::{
         InterestChange, InterestState, InterestUpdate, Lane, Publication, Replay, envelope::Body,
     },
@@ -16,10 +17,7 @@ use spanmq_api::{
 };
 
 use super::barrier::Barrier;
-use crate::{
-    fan_out::MAX_INTERESTS, io::ClientId, network::Network, pattern_index::PatternIndex,
-    plan::BrokerId,
-};
+use crate::{fan_out::MAX_INTERESTS, io::ClientId, network::Network, plan::BrokerId};
 
 /// Keeps a whole declaration well under what a lane may hold.
 const MAX_SELECTORS_BYTES: usize = 32 << 20;

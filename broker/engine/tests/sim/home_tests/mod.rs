@@ -3,6 +3,7 @@
 mod backlog;
 mod backup;
 mod chaos;
+mod correlation;
 mod delivery;
 mod duplicates;
 mod exits;

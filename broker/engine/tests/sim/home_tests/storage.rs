@@ -2,6 +2,8 @@
 
 use std::{fs, path::Path};
 
+use spanmq_engine::Wiring;
+use spanmq_home::examination::Examination;
 use spanmq_store::Disk;
 
 use super::world::*;
@@ -101,6 +103,117 @@ fn a_disk_is_called_full_only_once_it_refuses() {
     assert!(!world.brokers[&1].home.is_disk_full());
     while world.publish("queue:q", &kilobytes(100)).iter().all(|it| it.refusal.is_none()) {}
     assert!(world.brokers[&1].home.is_disk_full());
+}
+
+/// How many kilobytes the destinations take in turn, until one is refused for a minute.
+fn fill(world: &mut World, destinations: &[&str]) -> usize {
+    let mut takes = |to: &&&str| {
+        (0..2).any(|_| {
+            let is_taken = world.publish(to, &kilobytes(20)).iter().all(|it| it.refusal.is_none());
+            world.pass(if is_taken { 100 } else { 60_000 });
+            is_taken
+        })
+    };
+    20 * destinations.iter().cycle().take_while(&mut takes).count()
+}
+
+#[test]
+fn what_is_drained_from_a_full_disk_can_be_used_again_however_it_lay() {
+    for queues in [&["queue:a", "queue:b"][..], &["queue:a", "queue:b", "queue:c", "queue:d"]] {
+        let mut world = World::with_disks([], 16 << 20);
+        let each = fill(&mut world, queues) / queues.len();
+        let consumer = world.subscribe(2, to("queue:a", 500));
+        let drained = world.drain(consumer).len();
+        assert!(drained >= each && each > 10_000 / queues.len());
+        let again = fill(&mut world, &["queue:b"]);
+        assert!(again > drained * 3 / 4, "{again} after {drained}");
+
+        world.crash(1);
+        world.pass(3_000);
+        let rest = world.subscribe(2, to("queue:b", 500));
+        assert!((each - 20..each + 20).contains(&(world.drain(rest).len() - again)));
+    }
+}
+
+#[test]
+fn a_compaction_copies_little_in_one_turn_and_may_be_cut_short() {
+    let mut world = World::with_disks([], 256 << 20);
+    for _ in 0..60 {
+        world.publish("queue:kept", &kilobytes(300));
+        world.publish("queue:gone", &kilobytes(700));
+    }
+    let purge = PurgeQueueRequest { destination: "queue:gone".into(), ..Default::default() };
+    world.call(Call::PurgeQueue(purge)).unwrap();
+    let (before, mut slices) = (used_bytes(&world), 0);
+    let logged = |world: &World| world.brokers[&1].home.log().usage().replay_bytes;
+    for _ in 0..100 {
+        let earlier = logged(&world);
+        world.now += 500;
+        world.flush(1);
+        let copied = logged(&world).saturating_sub(earlier);
+        assert!(copied < 1_500_000, "{copied}");
+        slices += usize::from(copied > 500_000);
+        world.write(1);
+        if slices == 2 && copied > 500_000 {
+            world.crash(1);
+        }
+    }
+    assert!(slices > 4 && used_bytes(&world) < before * 3 / 4, "{slices} {}", used_bytes(&world));
+    let consumer = world.subscribe(2, to("queue:kept", 500));
+    assert_eq!(world.drain(consumer).len(), 18_000);
+}
+
+#[test]
+fn an_abandoned_subscription_is_named_early_and_stops_no_other_queue() {
+    let mut world = World::with_disks([], 16 << 20);
+    let findings = |world: &World| -> Vec<_> {
+        let wiring = Wiring::new(world.plan.clone(), "b1").unwrap();
+        let mut exam = Examination::new(wiring.policy(), None, world.now);
+        world.brokers[&1].home.examine(&mut exam);
+        let all = exam.finish([].into_iter()).findings.into_iter();
+        all.filter(|it| it.problem.contains("\"abandoned\"")).map(|it| it.cause()).collect()
+    };
+    world.receive("topic:t abandoned", 1);
+    world.publish("topic:t", &kilobytes(100));
+    assert_eq!(findings(&world), [Cause::NoConsumer]);
+    (0..70).for_each(|_| _ = world.publish("topic:t", &kilobytes(100)));
+    assert!(findings(&world).contains(&Cause::VolumeNearlyFull));
+    fill(&mut world, &["topic:t"]);
+    assert!(findings(&world).contains(&Cause::DiskFull) && world.brokers[&1].home.is_disk_full());
+    let refusal = world.publish("topic:t", &plain("more")).pop().unwrap().refusal.unwrap();
+    assert!(refusal.reason == "DISK_FULL" && refusal.message.contains("subscription to topic:t"));
+    assert_eq!(world.commit("c", &[], &[message("topic:t", "more")]), Err(Reason::DiskFull));
+
+    let consumer = world.subscribe(2, to("queue:busy", 100));
+    for _ in 0..400 {
+        world.publish("queue:busy", &kilobytes(50));
+        assert_eq!(world.drain(consumer).len(), 50);
+        world.pass(500);
+    }
+}
+
+#[test]
+fn a_rule_deletes_what_has_had_no_consumer_and_counts_its_messages() {
+    let unused = |pattern| Rule { delete_unused_after_ms: Some(600_000), ..rule(pattern) };
+    let mut world = World::new([unused("queue:a.>"), unused("topic:>")]);
+    world.subscribe(2, to("queue:a.attached", 0));
+    world.receive("topic:t left", 1);
+    let all = ["queue:a.attached", "queue:a.left", "queue:a.polled", "queue:no-rule", "topic:t"];
+    let names =
+        |world: &mut World| Vec::from_iter(world.list("").queues.into_iter().map(|it| it.name));
+    for minute in 0..13 {
+        assert!(minute > 9 || minute == 0 || names(&mut world) == all);
+        if minute < 9 {
+            all.iter().for_each(|to| _ = world.publish(to, &plain("x")));
+        }
+        let got = world.receive("queue:a.polled", 1);
+        _ = world.ack(&got);
+        world.pass(60_000);
+    }
+    world.crash(1);
+    assert_eq!(names(&mut world), ["queue:a.attached", "queue:a.polled", "queue:no-rule"]);
+    let deleted = world.seen.steps.iter().filter(|(step, _)| *step == TraceStep::Deleted);
+    assert_eq!(deleted.map(|(_, ids)| ids.count).sum::<u32>(), 18);
 }
 
 #[test]

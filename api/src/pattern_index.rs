@@ -6,10 +6,11 @@ use std::{
 };
 
 use foldhash::HashMap;
-use spanmq_api::{Destination, Kind, Pattern};
+
+use crate::{Destination, Kind, Pattern};
 
 /// A trie of patterns by word, each holding a set of values.
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PatternIndex<T> {
     children: HashMap<Box<str>, Self>,
     values: BTreeSet<T>,
@@ -43,6 +44,17 @@ impl<T: Ord + Default> PatternIndex<T> {
         self.values.is_empty() && self.children.is_empty()
     }
 
+    /// Every pattern that matches all that a name or a pattern does, though it be private.
+    pub fn for_each_cover<'a>(
+        &self,
+        kind: Kind,
+        words: impl Iterator<Item = &'a str> + Clone,
+        mut visit: impl FnMut(&T),
+    ) {
+        self.walk(path(kind, words), &mut visit);
+    }
+
+    /// The patterns of those who may be sent a destination's messages.
     pub fn for_each_match(&self, destination: &Destination, mut visit: impl FnMut(&T)) {
         let mut words = path(destination.kind(), destination.name().split('.'));
         if !destination.is_private() {
@@ -61,9 +73,23 @@ impl<T: Ord + Default> PatternIndex<T> {
         if let Some(rest) = self.children.get(">") {
             rest.values.iter().for_each(&mut *visit);
         }
-        for child in [word, "*"].into_iter().filter_map(|key| self.children.get(key)) {
+        let keys = match word {
+            ">" => &[][..],
+            "*" => &["*"],
+            _ => &[word, "*"],
+        };
+        for child in keys.iter().filter_map(|key| self.children.get(*key)) {
             child.walk(words.clone(), visit);
         }
+    }
+}
+
+/// Numbers patterns by their order.
+impl<'a> FromIterator<&'a Pattern> for PatternIndex<usize> {
+    fn from_iter<I: IntoIterator<Item = &'a Pattern>>(patterns: I) -> Self {
+        let mut index = Self::default();
+        patterns.into_iter().zip(0..).for_each(|(pattern, number)| index.insert(pattern, number));
+        index
     }
 }
 
@@ -86,8 +112,7 @@ mod tests {
         let patterns: Vec<Pattern> = (0..300)
             .filter_map(|_| random_name(&mut rng, &["a", "b", "*", ">"]).parse().ok())
             .collect();
-        let mut index = PatternIndex::default();
-        patterns.iter().enumerate().for_each(|(n, pattern)| index.insert(pattern, n));
+        let mut index = PatternIndex::from_iter(&patterns);
         for _ in 0..200 {
             let destination = random_name(&mut rng, &["a", "b", "c"]).parse().unwrap();
             let mut found = Vec::new();
@@ -95,6 +120,13 @@ mod tests {
             found.sort();
             let wanted = (0..patterns.len()).filter(|n| patterns[*n].matches(&destination));
             assert_eq!(found, wanted.collect::<Vec<_>>(), "{destination}");
+        }
+        for narrow in &patterns {
+            let mut found = Vec::new();
+            index.for_each_cover(narrow.kind(), narrow.words(), |n| found.push(*n));
+            found.sort();
+            let wanted = (0..patterns.len()).filter(|n| patterns[*n].covers(narrow));
+            assert_eq!(found, wanted.collect::<Vec<_>>(), "{narrow}");
         }
         patterns.iter().enumerate().for_each(|(n, pattern)| index.remove(pattern, &n));
         assert!(index.is_empty());
