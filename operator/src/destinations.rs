@@ -6,14 +6,14 @@ use kube::{
     api::{DynamicObject, ListParams},
     runtime::reflector::ObjectRef,
 };
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use spanmq_api::internal::v1::Rule;
 use spanmq_control::{
     manifest::{
         AccessPolicy,
-        destination::{self, Declaration, Refusal},
+        destination::{self, Declaration, Refusal, Verdict},
         is_dns_label,
     },
     plan_loop::Proposal,
@@ -38,6 +38,14 @@ pub struct DestinationStatus {
     /// Ready.
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     conditions: Vec<Condition>,
+    /// The last spec that was accepted. Its rule stays while a later one is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "any_object")]
+    accepted: Option<Value>,
+}
+
+fn any_object(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
 
 /// The network that a Destination names.
@@ -52,7 +60,7 @@ pub fn network_of(object: &DynamicObject) -> Option<ObjectRef<DynamicObject>> {
 pub struct Destinations {
     client: Client,
     objects: Vec<DynamicObject>,
-    verdicts: Vec<Result<Rule, Refusal>>,
+    verdicts: Vec<Verdict>,
 }
 
 impl Destinations {
@@ -77,7 +85,7 @@ impl Destinations {
     pub fn judge(&mut self, access: &AccessPolicy) -> impl Iterator<Item = Rule> {
         self.verdicts =
             destination::judge(access, &Vec::from_iter(self.objects.iter().map(declaration)));
-        self.verdicts.iter().flatten().cloned()
+        self.verdicts.iter().filter_map(|verdict| verdict.rule.clone())
     }
 
     /// `own_rules` counts the manifest's rules, which come first in the plan.
@@ -85,23 +93,24 @@ impl Destinations {
         let (rules, epoch) =
             proposal.plan.as_ref().map_or((&[][..], 0), |it| (&it.rules, it.epoch));
         let is_taken = proposal.observed.brokers.values().all(|broker| broker.epoch == epoch);
-        let ready = |object: &DynamicObject, verdict: &Result<Rule, Refusal>| {
+        let ready = |object: &DynamicObject, verdict: &Verdict| {
             let old = api::condition(object, "Ready");
             let was_ready = old["status"] == "True"
                 && old["observedGeneration"].as_i64() == object.metadata.generation;
-            match verdict {
-                Err(Refusal(reason, message)) => (false, Cause(reason, message.clone())),
-                Ok(rule) if !rules.contains(rule) => (
-                    false,
-                    Cause(
-                        "NetworkHeld",
-                        "the network is paused, or its manifest is refused".into(),
-                    ),
-                ),
-                Ok(_) if !is_taken && !was_ready => {
+            if let Some(Refusal(reason, message)) = &verdict.refusal {
+                let rest =
+                    if verdict.rule.is_some() { "; its last accepted spec stands" } else { "" };
+                return (false, Cause(reason, format!("{message}{rest}")));
+            }
+            match verdict.rule.as_ref().filter(|rule| rules.contains(rule)) {
+                None => {
+                    let message = "the network is paused, or its manifest is refused";
+                    (false, Cause("NetworkHeld", message.into()))
+                }
+                Some(_) if !is_taken && !was_ready => {
                     (false, Cause("Pending", "waiting for the brokers to take it".into()))
                 }
-                Ok(rule) => {
+                Some(rule) => {
                     match destination::outranking(&rules[..own_rules.min(rules.len())], rule) {
                         None => (true, Cause("InForce", "the brokers have its rule".into())),
                         Some((pattern, setting)) => {
@@ -131,23 +140,30 @@ impl Destinations {
 
     /// A failure harms only the object that it concerns.
     async fn write(&self, conditions: Vec<(bool, Cause)>) {
-        let changed = self.objects.iter().zip(conditions).filter_map(|(object, ready)| {
-            let old = DestinationStatus::deserialize(&object.data["status"]).unwrap_or_default();
-            let observed_generation = object.metadata.generation.unwrap_or_default();
-            let ready = next_condition(
-                &old.conditions,
-                "Ready",
-                ready,
-                observed_generation,
-                Timestamp::now(),
-            );
-            let new = DestinationStatus { observed_generation, conditions: vec![ready] };
-            (new != old).then(|| {
-                let mut object = object.clone();
-                object.data["status"] = json!(new);
-                object
-            })
-        });
+        let changed =
+            self.objects.iter().zip(conditions).zip(0..).filter_map(|((object, ready), at)| {
+                let old =
+                    DestinationStatus::deserialize(&object.data["status"]).unwrap_or_default();
+                let observed_generation = object.metadata.generation.unwrap_or_default();
+                let ready = next_condition(
+                    &old.conditions,
+                    "Ready",
+                    ready,
+                    observed_generation,
+                    Timestamp::now(),
+                );
+                let accepted = match self.verdicts.get(at) {
+                    Some(Verdict { refusal: None, .. }) => Some(object.data["spec"].clone()),
+                    _ => old.accepted.clone(),
+                };
+                let new =
+                    DestinationStatus { observed_generation, conditions: vec![ready], accepted };
+                (new != old).then(|| {
+                    let mut object = object.clone();
+                    object.data["status"] = json!(new);
+                    object
+                })
+            });
         for object in Vec::from_iter(changed.take(MAX_WRITES)) {
             let Declaration { namespace, name, .. } = declaration(&object);
             let api = Kind::Destination.api(&self.client, namespace);
@@ -164,5 +180,10 @@ impl Destinations {
 fn declaration(object: &DynamicObject) -> Declaration<'_> {
     let [namespace, name] = [&object.metadata.namespace, &object.metadata.name]
         .map(|it| it.as_deref().unwrap_or_default());
-    Declaration { namespace, name, spec: &object.data["spec"] }
+    Declaration {
+        namespace,
+        name,
+        spec: &object.data["spec"],
+        accepted: object.data["status"].get("accepted"),
+    }
 }

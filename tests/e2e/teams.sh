@@ -45,6 +45,9 @@ teams() {
   await shows '^False NetworkNotFound' verdict stray
   has_condition shared Degraded ^False >/dev/null
 
+  declare_rule orders 'match: "queue:shop.*", maxBytes: 9Ki, ackTimeout: 30d'
+  await shows '^False InvalidSpec: spec.ackTimeout.*last accepted spec stands' verdict orders
+
   pod app-team inject=shared "namespace=$namespace" | kubectl --namespace "$team" create -f -
   namespace=$team await_pods app-team
   in_pod shared-spanmq pub queue:bank.in secret </dev/null

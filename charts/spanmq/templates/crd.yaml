@@ -939,6 +939,10 @@ spec:
             description: Whether the rule is in force.
             type: object
             properties:
+              accepted:
+                description: The last spec that was accepted. Its rule stays while a later one is refused.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               conditions:
                 description: Ready.
                 x-kubernetes-list-type: map

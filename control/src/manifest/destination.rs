@@ -18,37 +18,85 @@ pub struct Declaration<'a> {
     pub namespace: &'a str,
     pub name: &'a str,
     pub spec: &'a Value,
+    /// The last of its specs that counted, if any has.
+    pub accepted: Option<&'a Value>,
 }
 
 /// Why a declaration does not count: a CamelCase reason, and a message.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Refusal(pub &'static str, pub String);
 
-/// The rule of each declaration, or why it has none. They must come oldest first.
-pub fn judge(access: &AccessPolicy, all: &[Declaration]) -> Vec<Result<Rule, Refusal>> {
-    let (mut standing, mut counts) = (Vec::<Standing>::new(), BTreeMap::<&str, usize>::new());
-    let mut bytes = 0;
-    let mut verdicts = Vec::new();
-    for declared in all {
-        let count = counts.entry(declared.namespace).or_default();
-        verdicts.push(check(access, declared).and_then(|(rule, pattern)| {
-            let new = Standing { declared, pattern, settings: settings(&rule) };
-            if let Some(conflict) = standing.iter().find_map(|older| older.conflict(&new)) {
-                return Err(conflict);
+/// What becomes of one declaration.
+#[derive(Clone, Debug, Default)]
+pub struct Verdict {
+    /// From its spec, or from the last accepted one if there is a refusal.
+    pub rule: Option<Rule>,
+    pub refusal: Option<Refusal>,
+}
+
+/// They must come oldest first. A rule that has counted is displaced neither by another object nor
+/// by a refused edit of its own.
+pub fn judge(access: &AccessPolicy, all: &[Declaration]) -> Vec<Verdict> {
+    let mut refused_edits = BTreeMap::new();
+    loop {
+        let keeps =
+            |at: &usize| all[*at].accepted == Some(all[*at].spec) || refused_edits.contains_key(at);
+        let (kept, changed): (Vec<_>, Vec<_>) = (0..all.len()).partition(keeps);
+        let (mut admitted, mut verdicts) =
+            (Admitted::default(), vec![Verdict::default(); all.len()]);
+        for at in kept {
+            let outcome = admitted.add(access, &all[at], all[at].accepted.unwrap_or(all[at].spec));
+            let refusal = refused_edits.get(&at).or(outcome.as_ref().err()).cloned();
+            verdicts[at] = Verdict { rule: outcome.ok(), refusal };
+        }
+        let known = refused_edits.len();
+        for at in changed {
+            match admitted.add(access, &all[at], all[at].spec) {
+                Ok(rule) => verdicts[at].rule = Some(rule),
+                Err(refusal) if all[at].accepted.is_some() => _ = refused_edits.insert(at, refusal),
+                Err(refusal) => verdicts[at].refusal = Some(refusal),
             }
-            if *count == MAX_IN_NAMESPACE || standing.len() == MAX_RULES || bytes > MAX_BYTES {
-                let message = format!(
-                    "a network takes {MAX_IN_NAMESPACE} Destinations from one namespace, and \
-                     {MAX_RULES} or {MAX_BYTES} bytes in all"
-                );
-                return Err(Refusal("LimitReached", message));
-            }
-            (*count, bytes) = (*count + 1, bytes + rule.encoded_len());
-            standing.push(new);
-            Ok(rule)
-        }));
+        }
+        // Otherwise the rules that come back may conflict with those that were just admitted.
+        if refused_edits.len() == known {
+            return verdicts;
+        }
     }
-    verdicts
+}
+
+/// The rules that count so far.
+#[derive(Default)]
+struct Admitted<'a> {
+    standing: Vec<Standing<'a>>,
+    counts: BTreeMap<&'a str, usize>,
+    bytes: usize,
+}
+
+impl<'a> Admitted<'a> {
+    fn add(
+        &mut self,
+        access: &AccessPolicy,
+        declared: &'a Declaration,
+        spec: &Value,
+    ) -> Result<Rule, Refusal> {
+        let (rule, pattern) = check(access, declared.namespace, spec)?;
+        let new = Standing { declared, pattern, settings: settings(&rule) };
+        if let Some(conflict) = self.standing.iter().find_map(|older| older.conflict(&new)) {
+            return Err(conflict);
+        }
+        let count = self.counts.entry(declared.namespace).or_default();
+        if *count == MAX_IN_NAMESPACE || self.standing.len() == MAX_RULES || self.bytes > MAX_BYTES
+        {
+            let message = format!(
+                "a network takes {MAX_IN_NAMESPACE} Destinations from one namespace, and \
+                 {MAX_RULES} or {MAX_BYTES} bytes in all"
+            );
+            return Err(Refusal("LimitReached", message));
+        }
+        (*count, self.bytes) = (*count + 1, self.bytes + rule.encoded_len());
+        self.standing.push(new);
+        Ok(rule)
+    }
 }
 
 /// The first of the manifest's rules that outranks some of `declared`: its pattern, and a setting.
@@ -72,7 +120,7 @@ impl Standing<'_> {
         let Declaration { namespace, name, .. } = self.declared;
         self.pattern.overlaps(&newer.pattern).then(|| {
             let message = format!(
-                "the older Destination {namespace}/{name} gives {} another {setting}",
+                "Destination {namespace}/{name} already gives {} another {setting}",
                 self.pattern
             );
             Refusal("Conflict", message)
@@ -111,9 +159,9 @@ fn differing(a: &Settings, b: &Settings) -> Option<&'static str> {
     a.iter().zip(b).find(differ).map(|((name, _), _)| *name)
 }
 
-fn check(access: &AccessPolicy, declared: &Declaration) -> Result<(Rule, Pattern), Refusal> {
+fn check(access: &AccessPolicy, namespace: &str, spec: &Value) -> Result<(Rule, Pattern), Refusal> {
     let invalid = |problem: &dyn ToString| Refusal("InvalidSpec", problem.to_string());
-    let (at, mut spec) = (Path::top("spec"), declared.spec.clone());
+    let (at, mut spec) = (Path::top("spec"), spec.clone());
     spec.as_object_mut().and_then(|fields| fields.remove("network"));
     let given: DestinationRule = at.parse(&spec).map_err(|it| invalid(&it))?;
     if given.home.is_some() {
@@ -125,10 +173,9 @@ fn check(access: &AccessPolicy, declared: &Declaration) -> Result<(Rule, Pattern
     let dead_letters = dead_letters.transpose().map_err(|it| invalid(&it))?;
     let needed = [("match", Some(&pattern)), ("deadLetter", dead_letters.as_ref())];
     for (field, needed) in needed.into_iter().filter_map(|(field, it)| Some((field, it?))) {
-        if !access.lets_declare(declared.namespace, needed) {
+        if !access.lets_declare(namespace, needed) {
             let message = format!(
-                "spec.{field}: the network has no rule that lets {}/* manage all of {needed}",
-                declared.namespace
+                "spec.{field}: the network has no rule that lets {namespace}/* manage all of {needed}"
             );
             return Err(Refusal("NotGranted", message));
         }
@@ -157,17 +204,50 @@ mod tests {
 
     use super::*;
 
-    /// The reason for each of these, declared in the namespace `shop`.
     fn reasons(specs: &[Value]) -> Vec<&'static str> {
+        verdicts(specs.iter().map(|spec| (spec, None))).into_iter().map(|it| it.0).collect()
+    }
+
+    /// The reason and the `maxBytes` of each spec in the namespace `shop`, after its accepted one.
+    fn verdicts<'a>(
+        specs: impl IntoIterator<Item = (&'a Value, Option<&'a Value>)>,
+    ) -> Vec<(&'static str, Option<u64>)> {
         let rules = json!([
             {"serviceAccount": "shop/*", "manage": ["queue:shop.>", "queue:dlq.shop.>"]},
             {"serviceAccount": "shop/one", "manage": ["queue:>"]},
             {"serviceAccount": "bank/*", "manage": ["queue:bank.>"]},
         ]);
         let access = AccessPolicy::read("shop", "demo", &json!({"access": {"rules": rules}}));
-        let declare = |spec| Declaration { namespace: "shop", name: "d", spec };
-        let verdicts = judge(&access, &Vec::from_iter(specs.iter().map(declare)));
-        verdicts.into_iter().map(|it| it.map_or_else(|refusal| refusal.0, |_| "")).collect()
+        let declare =
+            |(spec, accepted)| Declaration { namespace: "shop", name: "d", spec, accepted };
+        let brief =
+            |it: Verdict| (it.refusal.map_or("", |it| it.0), it.rule.and_then(|it| it.max_bytes));
+        judge(&access, &Vec::from_iter(specs.into_iter().map(declare)))
+            .into_iter()
+            .map(brief)
+            .collect()
+    }
+
+    #[test]
+    fn an_edit_takes_no_rule_away_unless_it_is_accepted() {
+        let rule = |name, bytes: u64| json!({"match": format!("queue:{name}"), "maxBytes": bytes});
+        let [one, two, other, foreign, bad] =
+            [("shop.a", 1), ("shop.a", 2), ("shop.b", 3), ("bank.a", 4), ("shop..", 5)]
+                .map(|it| rule(it.0, it.1));
+        let (ok, conflict) = (|bytes| ("", Some(bytes)), |bytes| ("Conflict", bytes));
+        assert_eq!(verdicts([(&bad, Some(&one))]), [("InvalidSpec", Some(1))]);
+        assert_eq!(
+            verdicts([(&two, None), (&bad, Some(&one))]),
+            [conflict(None), ("InvalidSpec", Some(1))]
+        );
+        assert_eq!(
+            verdicts([(&two, Some(&other)), (&one, Some(&one))]),
+            [conflict(Some(3)), ok(1)]
+        );
+        assert_eq!(verdicts([(&two, Some(&one)), (&two, Some(&one))]), [ok(2), ok(2)]);
+        // A grant that has been taken away covers the accepted spec no more.
+        assert_eq!(verdicts([(&bad, Some(&foreign))]), [("InvalidSpec", None)]);
+        assert_eq!(verdicts([(&foreign, Some(&foreign))]), [("NotGranted", None)]);
     }
 
     #[test]
