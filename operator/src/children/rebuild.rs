@@ -84,15 +84,8 @@ impl<'a> Replicas<'a> {
     /// The replica of `broker` to rebuild now. It is one whose data the others have, or that has
     /// none, and it waits while another is catching up.
     pub async fn next_to_rebuild(self, broker: &PlannedBroker) -> kube::Result<Option<Lost<'a>>> {
-        let count = replica_count(broker);
-        let behind: Vec<_> =
-            (0..count).filter(|it| !self.observed.is_in_step(&broker.name, *it)).collect();
-        let is_safe = match count {
-            1 => broker.store.is_some() && !may_hold_messages(self.plan, broker),
-            _ => count - behind.len() as u32 >= quorum(count),
-        };
         let mut first = None;
-        for number in behind.into_iter().filter(|_| is_safe) {
+        for number in replaceable(self.plan, self.observed, broker) {
             let Some(lost) = self.lost(broker, number).await? else { return Ok(None) };
             first.get_or_insert(lost);
         }
@@ -133,6 +126,17 @@ impl<'a> Replicas<'a> {
     }
 }
 
+/// The replicas that are not in step, if nothing would be lost with their volumes.
+fn replaceable(plan: &Plan, observed: &Observed, broker: &PlannedBroker) -> Vec<u32> {
+    let count = replica_count(broker);
+    let behind: Vec<_> = (0..count).filter(|it| !observed.is_in_step(&broker.name, *it)).collect();
+    let is_safe = match count {
+        1 => broker.store.is_some() && !may_hold_messages(plan, broker),
+        _ => count - behind.len() as u32 >= quorum(count),
+    };
+    if is_safe { behind } else { Vec::new() }
+}
+
 /// The one node that a volume can be used on. `None` for one that any node of a zone can use.
 fn tied_to(volume: &DynamicObject) -> Option<&str> {
     // Each driver of local disks has a label of its own for the node's name.
@@ -153,6 +157,25 @@ fn tied_to(volume: &DynamicObject) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::testing::WithGroup;
+
+    #[test]
+    fn no_volume_is_replaced_that_may_have_the_only_copy() {
+        let of = |roles: &str, has_stored| {
+            let (name, replicas) = ("b".into(), vec![Default::default(); roles.len()]);
+            let store = Some(Default::default());
+            let broker =
+                PlannedBroker { id: 2, name, replicas, store, has_stored, ..Default::default() };
+            replaceable(&Plan::default(), &Observed::default().with_group("b", roles), &broker)
+        };
+        assert_eq!(
+            [of("LF-", true), of("-FL-F", true), of("-", false)],
+            [vec![2], vec![0, 3], vec![0]]
+        );
+        for roles in ["L--", "W--", "Ll-", "LF---", "-"] {
+            assert!(of(roles, true).is_empty(), "{roles}");
+        }
+    }
 
     #[test]
     fn only_a_volume_of_one_node_is_tied() {

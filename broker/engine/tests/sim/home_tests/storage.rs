@@ -206,8 +206,8 @@ fn a_rule_deletes_what_has_had_no_consumer_and_counts_its_messages() {
         if minute < 9 {
             all.iter().for_each(|to| _ = world.publish(to, &plain("x")));
         }
-        let got = world.receive("queue:a.polled", 1);
-        _ = world.ack(&got);
+        let visitor = world.subscribe(3, to("queue:a.polled", 0));
+        world.quit(visitor);
         world.pass(60_000);
     }
     world.crash(1);
