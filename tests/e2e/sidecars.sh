@@ -98,6 +98,16 @@ webhook_certificate() {
   local configuration=mutatingwebhookconfiguration/spanmq-operator.$system first
   bundle() { kubectl get "$configuration" -o 'jsonpath={.webhooks[0].clientConfig.caBundle}'; }
   render() { helm template spanmq charts/spanmq --kube-version 1.33.0; }
+  # One call through the API server would try only one replica.
+  # shellcheck disable=SC2329 # `await` calls it
+  all_serve_trusted() {
+    local replica forwarded
+    bundle | base64 -d >"$work/bundle"
+    for replica in $(k_system get pods -l app.kubernetes.io/component=operator -o name); do
+      namespace=$system forward "$replica" 7443
+      curl -sS --noproxy '*' --cacert "$work/bundle" --connect-to "::$forwarded" "https://spanmq-operator.$system.svc/" || return
+    done
+  }
 
   same "a second rendering" "$(render)" "$(render)"
   first=$(bundle)
@@ -111,5 +121,6 @@ webhook_certificate() {
 
   k_system delete secret spanmq-operator.webhook
   await differs "$first" bundle
+  await all_serve_trusted
   await gets_sidecar inject=demo
 }
