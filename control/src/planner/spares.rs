@@ -56,6 +56,14 @@ mod tests {
     }
 
     #[test]
+    fn the_one_dear_link_between_two_regions_is_kept() {
+        let parents = (1..=10).map(|spoke| (spoke, 0)).collect();
+        let pairs = (1..=10).flat_map(|a| (1..a).map(move |b| [a, b]));
+        let links: Vec<_> = pairs.filter(|[a, b]| (*a <= 5) == (*b <= 5)).chain([[1, 6]]).collect();
+        assert_eq!(choose(11, &parents, &links).last(), Some(&true));
+    }
+
+    #[test]
     fn the_spares_rejoin_all_that_every_link_would_whichever_broker_dies() {
         for seed in 0..200 {
             let mut rng = fastrand::Rng::with_seed(seed);
