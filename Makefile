@@ -10,6 +10,7 @@ BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
 # Every check that needs no cluster.
 test: lint
+	tools/need openssl unshare mount
 	cargo test --workspace --locked
 	tests/python/run
 	tests/workers/run
