@@ -33,6 +33,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed("Envelope.body.home_news")
         .boxed("Record.change.ownership")
         .boxed("Record.change.restated")
+        .boxed("Record.change.archive_page")
+        .boxed("Record.change.archive_run")
         .compile_fds(all)?;
     Ok(())
 }

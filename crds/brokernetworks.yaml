@@ -96,6 +96,28 @@ spec:
                             maxLength: 263
                             pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
                           maxItems: 64
+                        limits:
+                          description: >-
+                            What each of its accounts may use of one broker. An account's own rule comes
+                            before its namespace's.
+                          type: object
+                          properties:
+                            connections:
+                              description: Open connections. One more is refused.
+                              type: integer
+                              format: int64
+                              minimum: 1
+                            messagesPerSecond:
+                              description: How fast it may publish. Past it, it is slowed.
+                              type: integer
+                              format: int64
+                              minimum: 1
+                            storedBytes:
+                              description: >-
+                                The size of the messages that it has published, and that are still stored. Past
+                                it, it is refused.
+                              pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                              x-kubernetes-int-or-string: true
                         manage:
                           description: >-
                             Names or patterns that it may list, browse, purge, redrive and trace. In a rule
@@ -172,7 +194,9 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         resources:
-                          description: CPU and memory for the broker's container.
+                          description: >-
+                            CPU and memory for the broker's container. The memory limit is the broker's
+                            budget, and is 1Gi by default.
                           type: object
                           properties:
                             limits:
@@ -406,7 +430,9 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   resources:
-                    description: CPU and memory for the broker's container.
+                    description: >-
+                      CPU and memory for the broker's container. The memory limit is the broker's
+                      budget, and is 1Gi by default.
                     type: object
                     properties:
                       limits:

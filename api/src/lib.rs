@@ -5,9 +5,11 @@
 //! `spanmq-client` exports them. Any release may change the rest.
 
 mod account;
+pub mod budget;
 pub mod checks;
 mod consumer_state;
 mod error;
+pub mod framing;
 mod held;
 mod homes;
 mod lease;
@@ -16,6 +18,7 @@ pub mod live;
 mod message_id;
 mod name;
 pub mod packed;
+pub mod pages;
 mod pattern_index;
 pub mod publication;
 mod selector;
@@ -71,6 +74,15 @@ pub fn network_service(network: &str) -> String {
 /// As in "1 message" and "2 messages".
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// As in "256 MiB" and "1.5 GiB".
+pub fn byte_size(bytes: u64) -> String {
+    let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let Some((shift, unit)) = units.into_iter().find(|(shift, _)| bytes >> shift > 0) else {
+        return counted(bytes, "byte");
+    };
+    format!("{} {unit}", (bytes as f64 / (1_u64 << shift) as f64 * 10.0).round() / 10.0)
 }
 
 /// A time in milliseconds since the Unix epoch, as Protobuf has it.

@@ -2,6 +2,7 @@
 
 use std::{io, path::PathBuf};
 
+use spanmq_api::budget::Budget;
 use spanmq_tls::Identity;
 
 /// Who a broker is, and where it listens and keeps its files.
@@ -23,6 +24,9 @@ pub struct Config {
     pub tls: Option<PathBuf>,
     /// How many steps it remembers for `spanmq trace`.
     pub trace_steps: usize,
+    pub budget: Budget,
+    /// The limit of the process's cgroup. The plan may give it a lower one.
+    pub memory_limit: Option<usize>,
 }
 
 impl Config {

@@ -3,12 +3,14 @@
 use std::{error::Error, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use spanmq_front::grpc::FRAME_BYTES;
 use tokio::time::sleep;
 use tonic::transport::Endpoint;
 
 /// The HTTP/2 window of a bridge. Channels have their own credit, so it only has to be large.
 pub const WINDOW_BYTES: u32 = 16 << 20;
+
+/// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.
+pub const FRAME_BYTES: u32 = 1 << 20;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(3);
 /// The jitter adds up to as much again.

@@ -1,12 +1,12 @@
 //! The port for bridges and for the other replicas.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use spanmq_api::internal::v1::{Role, peer_server::PeerServer, replicas_server::ReplicasServer};
 use spanmq_front::grpc;
 use spanmq_tls::{Directory, Identity, Peer};
 use tokio::net::TcpListener;
-use tonic::service::interceptor::InterceptedService;
+use tonic::{service::interceptor::InterceptedService, transport::Server};
 
 use crate::{
     bridge::Connector,
@@ -14,6 +14,8 @@ use crate::{
     replica::ReplicaService,
     status::Status,
 };
+
+const PING_AFTER: Duration = Duration::from_secs(10);
 
 /// Returns why it stopped.
 pub async fn serve(
@@ -31,7 +33,11 @@ pub async fn serve(
     let directory = (bridges.keyring.clone())
         .map(|keyring| -> Directory { Arc::new(move |_| Some(keyring.borrow().clone())) });
     let admit_replicas = move |request| Peer::of(&request).must_be(&me).map(|()| request);
-    let router = grpc::server()
+    let router = Server::builder()
+        .initial_connection_window_size(i32::MAX as u32)
+        .max_frame_size(dial::FRAME_BYTES)
+        .http2_keepalive_interval(Some(PING_AFTER))
+        .http2_keepalive_timeout(Some(PING_AFTER))
         .initial_stream_window_size(dial::WINDOW_BYTES)
         .add_service(PeerServer::with_interceptor(bridges, Peer::admit_brokers))
         .add_service(InterceptedService::new(replicas, admit_replicas))

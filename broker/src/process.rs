@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use spanmq_api::internal::v1::Plan;
+use spanmq_api::{budget::DEFAULT_BUDGET_BYTES, internal::v1::Plan};
 use spanmq_engine::Wiring;
 use spanmq_store::{Disk, Folder};
 use tokio::{sync::Mutex, task::spawn_blocking};
@@ -43,6 +43,7 @@ impl Process {
         // The clock orders incarnations even when the disk has been lost.
         let incarnation = clock.now().max(last.unwrap_or(0) + 1);
         data.save_incarnation(incarnation);
+        set_budget(&config, stored.as_ref());
         let (status, is_first_start) =
             (SharedStatus::new(incarnation, stored), last.is_none().into());
         let (disk, data) = (Arc::new(disk), Arc::new(Mutex::new(data)));
@@ -66,6 +67,7 @@ impl Process {
         };
         blocking(move || {
             data.save_plan(wiring.plan());
+            set_budget(&this.config, Some(&wiring));
             this.status.send_modify(|status| status.latest_plan = Some(wiring.clone().into()));
             this.engine.notify(Command::Plan(wiring.into()));
         })
@@ -82,6 +84,12 @@ impl Process {
             });
         }
     }
+}
+
+/// The cgroup's limit or the manifest's, whichever is lower.
+fn set_budget(config: &Config, plan: Option<&Wiring>) {
+    let limits = config.memory_limit.into_iter().chain(plan.and_then(Wiring::memory_bytes));
+    config.budget.set_limit(limits.min().unwrap_or(DEFAULT_BUDGET_BYTES));
 }
 
 /// Runs work that blocks on another thread. It goes on if the caller is dropped.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::BoxFuture;
 use spanmq_api::network_service;
 use spanmq_engine::{PlanError, Wiring};
-use spanmq_front::grpc;
+use spanmq_front::{Port, Spool, grpc};
 use spanmq_store::Folder;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
@@ -82,7 +82,9 @@ async fn run_tasks(
     }
     let (route, stop, closed) =
         (status.route.subscribe(), CancellationToken::new(), CancellationToken::new());
-    let client_port = grpc::serve(clients, backend, route, keyring.clone(), stop.clone());
+    let (budget, spool) = (config.budget.clone(), Some(Spool::new(config.data.clone())));
+    let port = Port { backend, route, keyring: keyring.clone(), budget, spool, stop: stop.clone() };
+    let client_port = grpc::serve(clients, port);
     let close = closed.clone().drop_guard();
     tasks.spawn(async {
         let cause = client_port.await.err().map(|error| cause_of(&*error));

@@ -8,6 +8,7 @@ mod flags;
 mod input;
 mod logging;
 mod manifest_file;
+mod memory;
 mod message_flags;
 mod metrics;
 mod output;

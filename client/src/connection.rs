@@ -6,7 +6,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use spanmq_api::{
-    limits::MAX_STREAMS,
+    budget::Budget,
     unavailable,
     v1::{OpenProducer, ProduceRequest},
 };
@@ -20,6 +20,7 @@ use tower::service_fn;
 
 use crate::{
     Error, Reason,
+    call::{STREAM_WINDOW_BYTES, stream_window_bytes},
     credentials::{Channel, Credentials, LoadedCredentials, distrust},
     dial::{self, Until},
     failure_log::FailureLog,
@@ -41,8 +42,6 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 
 /// The most that HTTP/2 allows. It is a limit, not an allocation.
 const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
-/// Even if every other stream stalls, the connection has room for one more.
-const STREAM_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / MAX_STREAMS;
 /// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.
 const HTTP2_FRAME_BYTES: u32 = 128 << 10;
 
@@ -55,6 +54,7 @@ pub struct Connection {
     /// Ends the connections to servers other than the first. Unset while there are none.
     detours: Mutex<Option<CancellationToken>>,
     failures: Mutex<FailureLog>,
+    budget: Option<Budget>,
     pub(crate) name: String,
     pub(crate) timeout: Duration,
 }
@@ -64,6 +64,7 @@ struct Server {
     address: String,
     plain: Uri,
     secure: Uri,
+    stream_window_bytes: u32,
 }
 
 /// Names the connection that a stream was opened on. It counts the moves from server to server, so
@@ -78,7 +79,7 @@ impl Connection {
         name: String,
         limit: Duration,
     ) -> Result<Self, Error> {
-        let connection = Self { name, ..Self::lazy(servers, credentials, limit)? };
+        let connection = Self { name, ..Self::lazy(servers, credentials, limit, None)? };
         let share = DIAL_TIMEOUT.min(limit.div_f64(connection.servers.len() as f64));
         let (mut failures, mut reason) = (Vec::new(), Reason::Unavailable);
         for (index, server) in connection.servers.iter().enumerate() {
@@ -104,14 +105,25 @@ impl Connection {
     }
 
     /// Dials with the first call, and so needs no server to be up.
-    pub fn lazy(servers: &str, credentials: Credentials, limit: Duration) -> Result<Self, Error> {
+    pub fn lazy(
+        servers: &str,
+        credentials: Credentials,
+        limit: Duration,
+        budget: Option<Budget>,
+    ) -> Result<Self, Error> {
         let credentials = LoadedCredentials::new(credentials)?;
-        let servers: Vec<_> = servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
+        let mut servers: Vec<_> =
+            servers.split(',').map(Server::parse).collect::<Result<_, _>>()?;
+        if let Some(budget) = &budget {
+            servers
+                .iter_mut()
+                .for_each(|it| it.stream_window_bytes = stream_window_bytes(budget) as u32);
+        }
         let endpoints: Vec<_> =
             servers.iter().map(|server| server.secured(&credentials)).collect::<Result<_, _>>()?;
         let current = Mutex::new((ConnectionId(0), credentials.authorize(lazily(&endpoints[0]))));
         let (detours, failures, name) = Default::default();
-        Ok(Self { servers, credentials, current, detours, failures, name, timeout: limit })
+        Ok(Self { servers, credentials, current, detours, failures, budget, name, timeout: limit })
     }
 
     /// Attempts something until it works, is refused, or the client's timeout has passed.
@@ -177,6 +189,10 @@ impl Connection {
                     {
                         Err(unavailable(error.message()))
                     }
+                    // The connection that broke may still count toward a quota.
+                    Err(error) if error.reason() == Reason::LimitReached => {
+                        Err(unavailable(error.message()))
+                    }
                     opened => opened,
                 }
             }
@@ -198,7 +214,8 @@ impl Connection {
         loop {
             for _ in &self.servers {
                 let (id, mut channel) = self.current.lock().clone();
-                channel.has_alternatives = has_alternatives;
+                (channel.has_alternatives, channel.budget) =
+                    (has_alternatives, self.budget.clone());
                 match attempt(channel).await {
                     Err(error) if error.reason() == Reason::Unavailable => {
                         let cause = format!("{}: {error}", self.server(id).address);
@@ -288,7 +305,13 @@ impl Server {
                 Error::new(Reason::InvalidName, message)
             })
         };
-        Ok(Self { address: address.to_owned(), plain: parse("http")?, secure: parse("https")? })
+        let (plain, secure) = (parse("http")?, parse("https")?);
+        Ok(Self {
+            address: address.to_owned(),
+            plain,
+            secure,
+            stream_window_bytes: STREAM_WINDOW_BYTES as u32,
+        })
     }
 
     /// How to dial it, with the CA as it is now.
@@ -309,7 +332,7 @@ impl Server {
             .keep_alive_timeout(PING_TIMEOUT)
             .keep_alive_while_idle(true)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_stream_window_size(self.stream_window_bytes)
             .max_frame_size(HTTP2_FRAME_BYTES))
     }
 }

@@ -11,7 +11,7 @@ use rustls::{
     CertificateError,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use spanmq_api::limits::ALTERNATIVES_HEADER;
+use spanmq_api::{budget::Budget, limits::ALTERNATIVES_HEADER};
 use tonic::{
     body::Body,
     codegen::{
@@ -96,7 +96,7 @@ impl LoadedCredentials {
     }
 
     pub fn authorize(&self, transport: transport::Channel) -> Channel {
-        Channel { transport, token: self.token.clone(), has_alternatives: false }
+        Channel { transport, token: self.token.clone(), has_alternatives: false, budget: None }
     }
 }
 
@@ -107,6 +107,8 @@ pub struct Channel {
     pub(crate) token: Option<Arc<AccessToken>>,
     /// Lets a broker that is cut off send the call away.
     pub(crate) has_alternatives: bool,
+    /// Bounds what its streams have read and their readers still hold.
+    pub(crate) budget: Option<Budget>,
 }
 
 impl Service<Request<Body>> for Channel {

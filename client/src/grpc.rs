@@ -1,26 +1,32 @@
 //! The generated stubs, and what their statuses mean to a caller.
 
-use std::{error::Error as StdError, iter};
+use std::{error::Error as StdError, iter, time::Duration};
 
-use futures::{future::BoxFuture, stream::BoxStream};
+use futures::{
+    StreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
 use spanmq_api::{
+    framing::Framed,
     limits::MAX_FRAME_BYTES,
     unavailable,
     v1::{
-        ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse,
-        admin_client::AdminClient, broker_client::BrokerClient,
+        ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, ReceiveRequest,
+        ReceiveResponse, admin_client::AdminClient, broker_client::BrokerClient,
     },
 };
-use tonic::{Code, Status, Streaming};
+use tonic::{Code, Status};
 
 use crate::{
     Error, Reason,
+    call::{self, Responses},
     credentials::{Channel, distrust},
     renewal,
 };
 
 /// A stream that is being opened. It gives its responses once the broker has sent its headers.
-pub type Opening<R> = BoxFuture<'static, Result<Streaming<R>, Error>>;
+pub type Opening<R> = BoxFuture<'static, Result<Responses<R>, Error>>;
 
 /// A stub that reads the largest responses.
 pub fn broker(channel: Channel) -> BrokerClient<Channel> {
@@ -39,9 +45,9 @@ pub fn produce(
 ) -> Opening<ProduceResponse> {
     let renew = |access_token| ProduceRequest { access_token, ..Default::default() };
     let requests = renewal::interleave(channel.token.as_ref(), requests, renew);
-    Box::pin(async {
-        Ok(broker(channel).produce(requests).await.map_err(from_status)?.into_inner())
-    })
+    let opening =
+        call::open(channel, "/spanmq.v1.Broker/Produce", None, requests.map(Framed::of_batches));
+    Box::pin(async { opening.await.map_err(from_status) })
 }
 
 /// As [`produce`], for `Consume`.
@@ -51,9 +57,20 @@ pub fn consume(
 ) -> Opening<ConsumeResponse> {
     let renew = |access_token| ConsumeRequest { access_token, ..Default::default() };
     let requests = renewal::interleave(channel.token.as_ref(), requests, renew);
-    Box::pin(async {
-        Ok(broker(channel).consume(requests).await.map_err(from_status)?.into_inner())
-    })
+    let opening =
+        call::open(channel, "/spanmq.v1.Broker/Consume", None, requests.map(|it| Framed::new(&it)));
+    Box::pin(async { opening.await.map_err(from_status) })
+}
+
+/// Makes a `Receive` call, whose deliveries count against the channel's budget.
+pub async fn receive(
+    channel: Channel,
+    request: &ReceiveRequest,
+    timeout: Option<Duration>,
+) -> Result<ReceiveResponse, Status> {
+    let requests = stream::iter([Framed::new(request)]);
+    let mut responses = call::open(channel, "/spanmq.v1.Broker/Receive", timeout, requests).await?;
+    responses.message().await?.ok_or_else(|| Status::internal("the call ended with no response"))
 }
 
 /// A status with a source was made on this side, from a fault of the connection.

@@ -9,11 +9,13 @@ use tonic::{Response, Status};
 
 use crate::{Client, ClientBuilder, Error, Message, Producer, Receipt};
 pub use crate::{
+    call::Responses,
     client::RESEND_FOR,
     connection::{Connection, ConnectionId},
     credentials::{Channel, Credentials},
     grpc::{
-        Opening, admin, broker, consume, from_status, is_retryable, produce, response, stream_ended,
+        Opening, admin, broker, consume, from_status, is_retryable, produce, receive, response,
+        stream_ended,
     },
     source::Source,
     unique_id::unique_id,

@@ -29,7 +29,7 @@ pub struct QueueList {
     pub unreachable: Vec<String>,
     /// Brokers whose store is lost, and whose queues are missing. See `spanmq forget`.
     pub lost: Vec<String>,
-    /// How many were left out to keep the answer small.
+    /// How many were left out, by brokers of a release that does not list in pages.
     pub omitted: u64,
 }
 
@@ -78,9 +78,22 @@ pub struct Kept {
 }
 
 pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<QueueList, Error> {
-    let request = ListQueuesRequest { destination: pattern.to_owned() };
+    let request = |page_token| ListQueuesRequest { destination: pattern.to_owned(), page_token };
     let call = |mut admin: Admin, request| async move { admin.list_queues(request).await };
-    let listed = ask(connection, request, call).await?;
+    let mut listed = ask(connection, request(String::new()), call).await?;
+    while !listed.next_page_token.is_empty() {
+        let page = ask(connection, request(listed.next_page_token), call).await?;
+        listed.queues.extend(page.queues);
+        listed.outboxes.extend(page.outboxes);
+        for (all, some) in
+            [(&mut listed.unreachable, page.unreachable), (&mut listed.lost, page.lost)]
+        {
+            all.extend(some);
+            all.sort();
+            all.dedup();
+        }
+        (listed.next_page_token, listed.omitted) = (page.next_page_token, page.omitted);
+    }
     let info = |queue: v1::Queue| QueueInfo {
         name: queue.name,
         durable: Some(queue.durable).filter(|name| !name.is_empty()),
@@ -194,7 +207,8 @@ impl Queue {
         };
         let attempt = |channel: Channel| async {
             // Shows that the connection works, while another can still be tried safely.
-            let probe = ListQueuesRequest { destination: self.destination.clone() };
+            let probe =
+                ListQueuesRequest { destination: self.destination.clone(), ..Default::default() };
             admin(channel.clone()).list_queues(probe).await.map_err(from_status)?;
             let answer = call(admin(channel), timed(&self.connection, request.clone())).await;
             answer.map(Response::into_inner).map_err(|status| match status.source() {

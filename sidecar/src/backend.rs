@@ -1,19 +1,17 @@
 //! The [`Backend`] of a sidecar: it owns the parts, and gives each stream and call those it needs.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::sync::{Arc, OnceLock};
 
-use futures::{StreamExt, future::BoxFuture, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use spanmq_api::{
     Error, Reason,
+    budget::{Holder, Reserved},
     checks::check_length,
     limits::MAX_BODY_BYTES,
     live::is_live,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
 };
-use spanmq_front::{Backend, Call, Caller, Messages, Reply, first_request};
+use spanmq_front::{Backend, Call, Caller, Deliveries, Messages, Outgoing, Reply, first_request};
 
 use crate::{
     calls::{self, ProducerPool, UnaryCall},
@@ -31,22 +29,20 @@ pub struct SidecarBackend {
     merged: MergedStream,
     pub pool: ProducerPool,
     held: HeldByConsumers,
-    /// What all Produce streams hold.
-    unconfirmed_bytes: AtomicUsize,
 }
 
 impl SidecarBackend {
     pub fn start(upstream: Upstream, meter: &Meter) -> Arc<Self> {
         let (merged, shutdown) = (MergedStream::start(&upstream), Shutdown::new());
-        let (pool, held, unconfirmed_bytes) = Default::default();
-        let backend = Arc::new(Self { upstream, shutdown, merged, pool, held, unconfirmed_bytes });
+        let (pool, held) = Default::default();
+        let backend = Arc::new(Self { upstream, shutdown, merged, pool, held });
         meter.0.get_or_init(|| backend.clone());
         backend
     }
 
     async fn consume(
         &self,
-        mut requests: Messages<ConsumeRequest>,
+        mut requests: Messages<Reserved<ConsumeRequest>>,
         responses: &mut Responses<ConsumeResponse>,
     ) -> Result<(), Error> {
         let Self { upstream, shutdown, merged, held, .. } = self;
@@ -59,12 +55,17 @@ impl SidecarBackend {
         let pattern = subscribe.destination.parse()?;
         check_length("name", &subscribe.name)?;
         let subscribe = Subscribe { pod: upstream.pod.to_string(), ..subscribe };
-        let (requests, stop) =
-            (stream::iter([Ok(rest)]).chain(requests).boxed(), &shutdown.releasing);
-        match is_live(&pattern, &subscribe) {
-            true => live::serve(merged, stop, subscribe, requests, responses).await,
-            false => stored::serve(upstream, held, stop, subscribe, requests, responses).await,
+        let (requests, stop) = (
+            stream::iter([Ok(rest)]).chain(requests).map_ok(|it| it.value).boxed(),
+            &shutdown.releasing,
+        );
+        let _memory = upstream.admit()?;
+        if is_live(&pattern, &subscribe) {
+            return live::serve(merged, &upstream.budget, stop, subscribe, requests, responses)
+                .boxed()
+                .await;
         }
+        stored::serve(upstream, held, stop, subscribe, requests, responses).boxed().await
     }
 }
 
@@ -72,32 +73,38 @@ impl Backend for SidecarBackend {
     fn open_producer(
         self: Arc<Self>,
         _: Caller,
-        requests: Messages<ProduceRequest>,
+        requests: Messages<Reserved<ProduceRequest>>,
     ) -> Result<Messages<ProduceResponse>, Error> {
         let (mut responses, stream) = Responses::new(self.shutdown.permit(&self.shutdown.streams)?);
+        let memory = self.upstream.admit()?;
         tokio::spawn(async move {
-            let (total, stop) = (&self.unconfirmed_bytes, &self.shutdown.stopping);
-            let end = produce::serve(&self.upstream, total, stop, requests, &mut responses).await;
+            let (upstream, stop, _held) = (&self.upstream, &self.shutdown.stopping, memory);
+            let end = produce::serve(upstream, stop, requests, &mut responses).await;
             responses.finish(end).await;
         });
-        Ok(stream.boxed())
+        Ok(stream.map_ok(|response| *response).boxed())
     }
 
     fn open_consumer(
         self: Arc<Self>,
         _: Caller,
-        requests: Messages<ConsumeRequest>,
-    ) -> Result<Messages<ConsumeResponse>, Error> {
+        requests: Messages<Reserved<ConsumeRequest>>,
+    ) -> Result<Deliveries, Error> {
         let (mut responses, stream) = Responses::new(self.shutdown.permit(&self.shutdown.streams)?);
         tokio::spawn(async move {
             let end = self.consume(requests, &mut responses).await;
             responses.finish(end).await;
         });
-        Ok(stream.boxed())
+        // Its deliveries were counted as they came from upstream.
+        let responses = stream.map_ok(|response| Outgoing { response, cost: 0, memory: None });
+        Ok(Deliveries { responses: responses.boxed(), on_written: Box::new(drop) })
     }
 
-    fn call(&self, caller: Caller, call: Call) -> BoxFuture<'_, Result<Reply, Error>> {
+    fn call(&self, caller: Caller, call: Reserved<Call>) -> BoxFuture<'_, Result<Reply, Error>> {
         Box::pin(async move {
+            let Reserved { value: call, memory: _request } = call;
+            let has_stream = matches!(call, Call::Publish(_) | Call::Receive(_));
+            let _stream = has_stream.then(|| self.upstream.admit()).transpose()?;
             let unary = UnaryCall::begin(&self.upstream, &self.shutdown, caller.deadline)?;
             match call {
                 Call::Publish(request) => {
@@ -139,7 +146,7 @@ impl Meter {
         self.0.get().map(|backend| Readings {
             streams: backend.shutdown.streams.len(),
             calls: backend.shutdown.calls.len(),
-            unconfirmed_bytes: backend.unconfirmed_bytes.load(Relaxed),
+            unconfirmed_bytes: backend.upstream.budget.held(Holder::Publishing),
             is_cut_off: backend.upstream.connection.last_failure().is_some(),
         })
     }

@@ -20,7 +20,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 /// The responses that a stream's connection has not taken yet.
 pub struct Responses<T> {
-    sender: mpsc::Sender<Result<T, Error>>,
+    sender: mpsc::Sender<Result<Box<T>, Error>>,
     waiting: VecDeque<T>,
     waiting_bytes: usize,
     gone_at: Option<Instant>,
@@ -35,7 +35,7 @@ fn cost(response: &impl Message) -> usize {
 }
 
 impl<T: Message> Responses<T> {
-    pub fn new(permit: Permit) -> (Self, ReceiverStream<Result<T, Error>>) {
+    pub fn new(permit: Permit) -> (Self, ReceiverStream<Result<Box<T>, Error>>) {
         let (sender, receiver) = mpsc::channel(1);
         let waiting = VecDeque::new();
         (Self { sender, waiting, waiting_bytes: 0, gone_at: None, permit }, receiver.into())
@@ -46,7 +46,7 @@ impl<T: Message> Responses<T> {
             return;
         }
         match self.sender.try_reserve() {
-            Ok(room) if self.waiting.is_empty() => room.send(Ok(response)),
+            Ok(room) if self.waiting.is_empty() => room.send(Ok(response.into())),
             _ => {
                 self.waiting_bytes += cost(&response);
                 self.waiting.push_back(response);
@@ -87,7 +87,7 @@ impl<T: Message> Responses<T> {
             && let Some(response) = self.waiting.pop_front()
         {
             self.waiting_bytes -= cost(&response);
-            room.send(Ok(response));
+            room.send(Ok(response.into()));
             return Ok(());
         }
         (self.waiting, self.waiting_bytes) = Default::default();
@@ -98,7 +98,7 @@ impl<T: Message> Responses<T> {
     /// Ends the stream, after what is waiting. A stop does not wait for a client to read that.
     pub async fn finish(mut self, end: Result<(), Error>) {
         drop(self.permit.work.take());
-        for response in self.waiting.into_iter().map(Ok).chain(end.err().map(Err)) {
+        for response in self.waiting.into_iter().map(Box::new).map(Ok).chain(end.err().map(Err)) {
             if self.sender.send(response).await.is_err() {
                 return;
             }

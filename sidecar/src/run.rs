@@ -2,9 +2,9 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use spanmq_api::limits::MAX_NAME_BYTES;
+use spanmq_api::{budget::Budget, limits::MAX_NAME_BYTES};
 use spanmq_client::internal::{Connection, Credentials, RESEND_FOR};
-use spanmq_front::{Route, grpc};
+use spanmq_front::{Port, Route, grpc};
 use tokio::{
     net::{TcpListener, lookup_host},
     sync::watch,
@@ -34,6 +34,7 @@ pub struct Config {
     pub pod: String,
     /// How long a stop waits for upstream.
     pub drain_timeout: Duration,
+    pub budget: Budget,
 }
 
 /// Why a sidecar could not start, or stopped.
@@ -66,8 +67,9 @@ impl Sidecar {
         let has_fallback = config.fallback.is_some();
         let servers = [Some(config.upstream), config.fallback].into_iter().flatten();
         let servers = servers.collect::<Vec<_>>().join(",");
-        let connection = Connection::lazy(&servers, config.credentials, RESEND_FOR)
-            .map_err(|error| SidecarError::Config(error.to_string()))?;
+        let connection =
+            Connection::lazy(&servers, config.credentials, RESEND_FOR, Some(config.budget.clone()))
+                .map_err(|error| SidecarError::Config(error.to_string()))?;
         let listen = &config.listen;
         let bad = |why: &str| SidecarError::Config(format!("cannot listen on {listen:?}: {why}"));
         let wanted: Vec<_> =
@@ -87,7 +89,7 @@ impl Sidecar {
         let address = listener.local_addr().map_err(refuse)?;
         // Kubernetes allows longer names than the list of clients does.
         let pod = config.pod[..config.pod.floor_char_boundary(MAX_NAME_BYTES)].into();
-        let upstream = Upstream { connection: Arc::new(connection), pod };
+        let upstream = Upstream { connection: Arc::new(connection), pod, budget: config.budget };
         Ok(Self { drain_timeout: config.drain_timeout, upstream, has_fallback, listener, address })
     }
 
@@ -101,11 +103,20 @@ impl Sidecar {
         meter: Meter,
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), SidecarError> {
-        let connection = self.upstream.connection.clone();
+        let Upstream { connection, budget, .. } = self.upstream.clone();
         let backend = SidecarBackend::start(self.upstream, &meter);
         let (route, routed) = watch::channel(Route::Local);
         let abandoned = backend.shutdown.abandoned.clone();
-        let serve = grpc::serve(self.listener, backend.clone(), routed, None, abandoned);
+        // Its container has nowhere to write, so it has no spool.
+        let port = Port {
+            backend: backend.clone(),
+            route: routed,
+            keyring: None,
+            budget,
+            spool: None,
+            stop: abandoned,
+        };
+        let serve = grpc::serve(self.listener, port);
         let stop = async {
             shutdown.await;
             route.send_replace(Route::Refuse(stopping().to_string()));

@@ -3,20 +3,22 @@
 use std::{collections::VecDeque, future::pending, sync::Arc};
 
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
+use prost::Message;
 use spanmq_api::{
     Error,
+    budget::{Budget, Holder, Reservation},
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
 };
 use spanmq_client::internal::{
-    Channel, Connection, ConnectionId, Opening, consume, from_status, is_retryable, produce,
-    response,
+    Channel, Connection, ConnectionId, Opening, Responses, consume, from_status, is_retryable,
+    produce, response,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
 
 /// Requests that wait for HTTP/2 to take them. More wait in `unwritten`.
 const QUEUED_REQUESTS: usize = 16;
+const STREAM_BYTES: usize = 12 << 10;
 
 /// The brokers that a sidecar uses, and the pod that it stands for there.
 #[derive(Clone)]
@@ -24,12 +26,18 @@ pub struct Upstream {
     pub connection: Arc<Connection>,
     /// `NAMESPACE/NAME`, for the list of clients.
     pub pod: Arc<str>,
+    pub budget: Budget,
 }
 
 pub type ProduceStream = UpstreamStream<ProduceRequest, ProduceResponse>;
 pub type ConsumeStream = UpstreamStream<ConsumeRequest, ConsumeResponse>;
 
 impl Upstream {
+    /// Reserves for a stream or a call, with its task and its channels.
+    pub fn admit(&self) -> Result<Reservation, Error> {
+        self.budget.admit(Holder::Clients, STREAM_BYTES, "another stream or call")
+    }
+
     pub fn produce_stream(&self) -> ProduceStream {
         UpstreamStream::closed(self, produce)
     }
@@ -45,6 +53,8 @@ pub enum StreamEvent<R> {
     Response(R),
     /// The requests that were backed up have been written.
     Written,
+    /// The stream is behind, and there is no memory for that. Its deliveries are now passed over.
+    NoRoom(Error),
     /// The broker ended the stream without an error.
     Ended,
     /// The stream failed in a way that another may not. Its owner calls `open` again.
@@ -58,7 +68,7 @@ type Opened<Q, R> = ((Call<Q, R>, R), ConnectionId);
 
 struct Call<Q, R> {
     requests: mpsc::Sender<Q>,
-    responses: Streaming<R>,
+    responses: Responses<R>,
     unwritten: VecDeque<Q>,
 }
 
@@ -76,7 +86,7 @@ pub struct UpstreamStream<Q, R> {
     state: State<Q, R>,
 }
 
-impl<Q: Send + 'static, R: Send + 'static> UpstreamStream<Q, R> {
+impl<Q: Send + 'static, R: Message + Default + 'static> UpstreamStream<Q, R> {
     fn closed(upstream: &Upstream, method: Method<Q, R>) -> Self {
         let connection = upstream.connection.clone();
         Self { connection, method, opened_on: ConnectionId::default(), state: State::Closed }
@@ -101,6 +111,13 @@ impl<Q: Send + 'static, R: Send + 'static> UpstreamStream<Q, R> {
                 Some(cause) => connection.reopen(broken, &cause, attempt).await,
             }
         }));
+    }
+
+    /// Says that many consumers share the open stream.
+    pub fn share(&mut self) {
+        if let State::Open(call) = &mut self.state {
+            call.responses.share();
+        }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -140,6 +157,10 @@ impl<Q: Send + 'static, R: Send + 'static> UpstreamStream<Q, R> {
             }
         };
         let Call { requests, responses, unwritten } = &mut **call;
+        if !may_read && let Err(error) = responses.hold_back() {
+            return Ok(StreamEvent::NoRoom(error));
+        }
+        let was_skipping = responses.is_skipping();
         let read = async {
             // A stream that is not read must still be replaced in time when its connection goes.
             if !may_read {
@@ -163,9 +184,13 @@ impl<Q: Send + 'static, R: Send + 'static> UpstreamStream<Q, R> {
             read = read => read,
             () = write, if is_backed_up => return Ok(StreamEvent::Written),
         };
-        if let Ok(Some(response)) = read {
-            return Ok(StreamEvent::Response(response));
-        }
+        let read = match read {
+            Ok(Some(response)) => return Ok(StreamEvent::Response(response)),
+            Err(error) if responses.is_skipping() && !was_skipping => {
+                return Ok(StreamEvent::NoRoom(error));
+            }
+            ended => ended,
+        };
         self.state = State::Closed;
         match read {
             Err(error) if is_retryable(&error) => Ok(StreamEvent::Broken(error)),

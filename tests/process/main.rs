@@ -3,6 +3,7 @@
 mod access;
 mod bad_folders;
 mod bad_input;
+mod budget;
 mod client_options;
 mod client_reconnects;
 mod client_worker;

@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::credit::{Credit, DeliveryStats};
 use crate::{
     Destination,
+    budget::{Budget, Holder, Reservation},
     internal::v1::{Ids, Publication},
     publication,
     v1::{ConsumeResponse, DeliveryBatch, Gap, GapReason, MergedBatch},
@@ -14,6 +15,9 @@ use crate::{
 const RESPONSE_BYTES: usize = 128 << 10;
 const PAUSE_ABOVE_BYTES: usize = 1 << 20;
 const RESUME_BELOW_BYTES: usize = 512 << 10;
+/// While memory is short, a subscriber may be no further behind than this.
+const PRESSED_SLOW_AFTER_MS: u64 = 1_000;
+const UNCOUNTED_ITEMS: usize = 8;
 /// What a batch takes in memory beside its messages.
 pub const BATCH_OVERHEAD_BYTES: usize = 384;
 
@@ -78,7 +82,8 @@ enum Item {
 pub struct LiveBuffer {
     items: VecDeque<Item>,
     bytes: usize,
-    shed_above_bytes: usize,
+    /// For the items. Their messages are shared, and are counted where they come in.
+    memory: Reservation,
     /// Set once it has been shed. It then slows nobody, until it is empty after this time.
     lagging_until: Option<u64>,
     /// How many messages it has given out.
@@ -88,11 +93,11 @@ pub struct LiveBuffer {
 }
 
 impl LiveBuffer {
-    pub fn new(shed_above_bytes: usize) -> Self {
+    pub fn new(budget: &Budget) -> Self {
         Self {
             items: VecDeque::new(),
             bytes: 0,
-            shed_above_bytes,
+            memory: budget.charge(Holder::Deliveries, None, 0),
             lagging_until: None,
             delivered: 0,
             delivered_replies: Vec::new(),
@@ -103,12 +108,22 @@ impl LiveBuffer {
     pub fn push(&mut self, arrived: LiveBatch, now: u64) {
         let stale_at = now.saturating_add(arrived.slow_after_ms);
         self.lagging_until.take_if(|until| now >= *until && self.items.is_empty());
-        let is_lagging = self.lagging_until.is_some();
-        if self.bytes > if is_lagging { PAUSE_ABOVE_BYTES } else { self.shed_above_bytes } {
+        if self.lagging_until.is_some() && self.bytes > PAUSE_ABOVE_BYTES {
             self.shed(stale_at);
         }
         self.bytes += arrived.cost();
         self.items.push_back(Item::Batch(arrived, stale_at));
+        self.count_memory();
+    }
+
+    /// Counts the room for items, and gives it up when there are none. A few are a stream's own.
+    #[inline]
+    fn count_memory(&mut self) {
+        if self.items.is_empty() {
+            self.items.shrink_to(UNCOUNTED_ITEMS);
+        }
+        self.memory
+            .resize(self.items.capacity().saturating_sub(UNCOUNTED_ITEMS) * size_of::<Item>());
     }
 
     pub fn push_gap(&mut self, reason: GapReason, detail: &str) {
@@ -146,8 +161,18 @@ impl LiveBuffer {
         }
     }
 
+    /// Sheds it sooner than `slowAfter`, since others need its memory.
+    pub fn shed_for_memory(&mut self, now: u64) {
+        let Some((oldest, stale_at)) = self.oldest() else { return };
+        let age_ms = now.saturating_sub(stale_at.saturating_sub(oldest.slow_after_ms));
+        if age_ms >= PRESSED_SLOW_AFTER_MS || self.lagging_until.is_some() {
+            self.shed(now.saturating_add(oldest.slow_after_ms));
+        }
+    }
+
     fn shed(&mut self, lagging_until: u64) {
         self.items.clear();
+        self.count_memory();
         self.bytes = 0;
         self.lagging_until = Some(lagging_until);
         self.push_gap(GapReason::Slow, "the subscriber fell behind, and its buffer was dropped");
@@ -215,6 +240,7 @@ impl LiveBuffer {
                 self.items.pop_front();
             }
         }
+        self.count_memory();
         if bytes == 0 {
             response.drained = Some(credit.take_drained()?);
         }

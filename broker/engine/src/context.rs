@@ -1,10 +1,12 @@
 //! What the Supervisor lends to the parts that serve clients: the Receiver, and the Sender's live
 //! and stored consumers. Each of them uses all of it.
 
+use spanmq_api::budget::Budget;
 use spanmq_home::clock_step::ClockStep;
 
 use crate::{
     grants::ClientGrants, io::Effects, network::Network, plan::Wiring, telemetry::Telemetry,
+    throttle::Throttle,
 };
 
 pub struct Context {
@@ -13,6 +15,7 @@ pub struct Context {
     /// The way to clients.
     pub effects: Effects,
     pub grants: ClientGrants,
+    pub throttle: Throttle,
     pub telemetry: Telemetry,
     pub clock_step: ClockStep,
 }
@@ -26,6 +29,10 @@ impl Context {
     /// The wall clock's time, for timestamps and what is judged by them.
     pub fn wall_ms(&self) -> u64 {
         self.clock_step.wall_ms(self.now())
+    }
+
+    pub fn budget(&self) -> &Budget {
+        self.network.budget()
     }
 
     pub fn wiring(&self) -> &Wiring {

@@ -2,6 +2,7 @@
 
 use spanmq_api::{
     Error, Pattern, Reason,
+    budget::Reservation,
     internal::v1::{Overview, Packet},
     v1::{
         ConsumeRequest, ConsumeResponse, DiagnoseResponse, ListClientsResponse, ProduceRequest,
@@ -9,7 +10,7 @@ use spanmq_api::{
     },
 };
 use spanmq_home::access::Account;
-use spanmq_store::{Finished, StoreError};
+use spanmq_store::{Fetched, Finished, StoreError};
 
 use crate::{
     doctor::Case,
@@ -52,6 +53,8 @@ pub enum Input {
     Call { client: ClientId, call: Box<Call>, deadline: u64 },
     /// A job of the store has been run.
     Written(Finished),
+    /// A job of reading has been run.
+    Fetched(Fetched),
     /// A stream or a call has ended, on whichever side.
     Disconnected { client: ClientId },
 }
@@ -62,7 +65,7 @@ pub enum Effect {
     /// Sends a producer a response.
     Produced { client: ClientId, response: ProduceResponse },
     /// Sends a consumer a response. Once it is written, `cost` comes back in [`Input::Drained`].
-    Consumed { client: ClientId, response: Box<ConsumeResponse>, cost: u64 },
+    Consumed { client: ClientId, response: Box<ConsumeResponse>, cost: u64, memory: Reservation },
     /// Answers a unary call.
     Answered { client: ClientId, reply: Reply },
     /// Ends a stream or fails a call, after the responses before this.
@@ -105,7 +108,8 @@ pub enum Question {
     /// A message's ID.
     Trace(String),
     Diagnose(Case),
-    Clients,
+    /// With the token of a page.
+    Clients(String),
     Quit(String),
     /// Accepts the loss of this broker's store, or of the broker if it is leaving and silent.
     Forget(String),

@@ -23,6 +23,7 @@ mod supervisor;
 mod telemetry;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod throttle;
 pub mod trace;
 
 pub use self::{

@@ -154,6 +154,11 @@ impl Wiring {
         self.policy.outbox_bytes.is_some()
     }
 
+    /// The memory limit that the manifest gives this broker.
+    pub fn memory_bytes(&self) -> Option<usize> {
+        self.planned()?.memory_bytes.map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
+    }
+
     pub fn max_body_bytes(&self) -> usize {
         self.policy.max_body_bytes
     }

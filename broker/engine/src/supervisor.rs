@@ -3,11 +3,12 @@
 
 use spanmq_api::{
     Error,
+    budget::Budget,
     internal::v1::{Answer, Lane, Packet, Query, Report, envelope::Body, query::Question},
     timestamp,
 };
 use spanmq_home::{Home, clock_step::ClockStep};
-use spanmq_store::Job;
+use spanmq_store::{Job, ReadJob};
 
 use crate::{
     admin::{
@@ -20,7 +21,7 @@ use crate::{
     io::{Actor, ClientId, Effect, Failure, Fatal, Input},
     network::{Event, Network},
     plan::{BrokerId, Wiring},
-    receiver::Receiver,
+    receiver::{self, Receiver},
     sender::{HomeOutput, Ledger, Sender, Store},
     supervision::Child,
     telemetry::Telemetry,
@@ -60,6 +61,7 @@ impl Supervisor {
             network: Network::new(wiring, incarnation, now),
             effects: Default::default(),
             grants: Default::default(),
+            throttle: Default::default(),
             telemetry: Telemetry { stats: Default::default(), trace: TraceLog::new(now) },
             clock_step: ClockStep::default(),
         };
@@ -82,6 +84,12 @@ impl Supervisor {
     /// Says which replica runs it, and how many steps it keeps for `spanmq trace`.
     pub fn configured(mut self, replica: u32, trace_steps: usize) -> Self {
         (self.replica, self.cx.telemetry.trace.capacity) = (replica, trace_steps);
+        self
+    }
+
+    /// Has it keep to its process's budget, and not to one of its own.
+    pub fn within(mut self, budget: Budget) -> Self {
+        self.cx.network.set_budget(budget);
         self
     }
 
@@ -126,6 +134,7 @@ impl Supervisor {
                 let finished = sender.state.store().end_write(finished)?;
                 self.run_ledger(|ledger, out| ledger.written(out, finished))?;
             }
+            Input::Fetched(fetched) => sender.state.store().end_read(fetched),
             Input::Ask { client, question } => match cx.grants.check_question(client, &question) {
                 Ok(()) => queries.ask(&mut cx.network, client, question),
                 Err(error) => cx.effects.close(client, Some(error)),
@@ -190,11 +199,22 @@ impl Supervisor {
             fan_out.pass_on_replies(&mut cx.network);
         }
         // Acknowledgements go last, so that a pause arrives before the credit that it concerns.
+        cx.network.review_congestion();
         cx.network.acknowledge();
         sender.state.store().check()?;
         let mut job = None;
         self.run_ledger(|ledger, _| job = ledger.store.take_job(now))?;
         Ok(job)
+    }
+
+    /// What the store wants read, after a poll. Its result must be given back.
+    pub fn take_read(&mut self) -> Option<ReadJob> {
+        self.sender.state.store().take_read()
+    }
+
+    /// How much work the home did in the last poll, in about messages handed on.
+    pub fn last_work(&self) -> u64 {
+        self.sender.ledger.store.last_work
     }
 
     fn tick(&mut self, now: u64) -> Result<(), Fatal> {
@@ -226,6 +246,7 @@ impl Supervisor {
                 Event::Opened(broker) => {
                     if broker != cx.network.me() {
                         fan_out.announcer.opened(&mut cx.network, broker);
+                        cx.network.tell_congestion(broker);
                     }
                     sender.run(cx, fan_out, |s, cx, fan_out| s.opened(cx, fan_out, broker))?;
                 }
@@ -243,6 +264,7 @@ impl Supervisor {
                     Body::RepliesDelivered(it) => {
                         it.ids.into_iter().for_each(|ids| fan_out.replies.delivered(ids))
                     }
+                    Body::Congested(is_congested) => cx.network.set_congested(from, is_congested),
                     Body::Appended(it) => {
                         receiver.serve(cx, fan_out, |r, cx, _| r.settle(cx, &it))?
                     }
@@ -360,12 +382,12 @@ impl Supervisor {
 
     /// How many more bytes may be read from a producer's stream.
     pub fn producer_room(&self, client: ClientId) -> usize {
-        self.receiver.room(client)
+        self.receiver.room(&self.cx, client)
     }
 
     /// The room of a stream that holds nothing. It shrinks while memory is short.
     pub fn stream_window(&self) -> usize {
-        self.receiver.stream_window()
+        receiver::stream_window(&self.cx)
     }
 
     pub fn wiring(&self) -> &Wiring {

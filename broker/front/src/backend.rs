@@ -8,6 +8,7 @@ use std::{
 use futures::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use spanmq_api::{
     Error,
+    budget::{Reservation, Reserved},
     checks::invalid,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
 };
@@ -28,24 +29,41 @@ const LONGEST_SLEEP_SECONDS: f64 = 60.0;
 /// drops the responses when the client has gone.
 pub type Messages<T> = BoxStream<'static, Result<T, Error>>;
 
-/// All that a protocol can ask for. The messages mean what they do in `broker.proto`.
+/// A consumer's side of a stream.
+pub struct Deliveries {
+    pub responses: Messages<Outgoing>,
+    /// Hears the cost of the responses that have gone to the client's connection. The port may take
+    /// responses long before that.
+    pub on_written: Box<dyn FnMut(u64) + Send>,
+}
+
+/// A response on its way to a consumer.
+pub struct Outgoing {
+    pub response: Box<ConsumeResponse>,
+    pub cost: u64,
+    /// For the response, until it has left this process's memory.
+    pub memory: Option<Reservation>,
+}
+
+/// All that a protocol can ask for. The messages mean what they do in `broker.proto`. Each
+/// request comes with the memory that it takes.
 pub trait Backend: Send + Sync {
     /// Opens a stream that publishes.
     fn open_producer(
         self: Arc<Self>,
         caller: Caller,
-        requests: Messages<ProduceRequest>,
+        requests: Messages<Reserved<ProduceRequest>>,
     ) -> Result<Messages<ProduceResponse>, Error>;
 
     /// Opens a stream whose first request subscribes. Deliveries always come as packed `batches`.
     fn open_consumer(
         self: Arc<Self>,
         caller: Caller,
-        requests: Messages<ConsumeRequest>,
-    ) -> Result<Messages<ConsumeResponse>, Error>;
+        requests: Messages<Reserved<ConsumeRequest>>,
+    ) -> Result<Deliveries, Error>;
 
     /// Makes a unary call, whose reply has the call's name. Dropping the future cancels it.
-    fn call(&self, caller: Caller, call: Call) -> BoxFuture<'_, Result<Reply, Error>>;
+    fn call(&self, caller: Caller, call: Reserved<Call>) -> BoxFuture<'_, Result<Reply, Error>>;
 
     /// The limit on a message's body as it is now, by which the port bounds requests.
     fn max_body_bytes(&self) -> usize;
@@ -98,6 +116,8 @@ pub struct Bearer {
     pub account: Arc<str>,
     /// In seconds since the Unix epoch.
     pub expires: f64,
+    /// How many connections the account may have here.
+    pub max_connections: Option<usize>,
 }
 
 impl Bearer {
@@ -119,9 +139,9 @@ impl Bearer {
 
 /// Waits for a consumer's subscription, and gives it with the rest of the request that has it.
 pub async fn first_request(
-    requests: &mut Messages<ConsumeRequest>,
-) -> Result<(Subscribe, ConsumeRequest), Error> {
-    let mut request = requests.try_next().await?.unwrap_or_default();
-    let subscribe = request.subscribe.take();
-    Ok((subscribe.ok_or_else(|| invalid("the first request must set `subscribe`"))?, request))
+    requests: &mut Messages<Reserved<ConsumeRequest>>,
+) -> Result<(Subscribe, Reserved<ConsumeRequest>), Error> {
+    let request = requests.try_next().await?;
+    let subscribed = request.and_then(|mut it| Some((it.value.subscribe.take()?, it)));
+    subscribed.ok_or_else(|| invalid("the first request must set `subscribe`"))
 }

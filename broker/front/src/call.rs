@@ -1,6 +1,8 @@
 //! The unary calls of the API, as values.
 
-use spanmq_api::v1;
+use bytes::Bytes;
+use prost::{DecodeError, Message};
+use spanmq_api::{framing::Framed, v1};
 
 /// Gives another macro the list of unary calls, by their gRPC service.
 #[macro_export]
@@ -35,6 +37,8 @@ macro_rules! with_unary_calls {
     };
 }
 
+pub type Decoder = fn(Bytes) -> Result<Call, DecodeError>;
+
 macro_rules! enums {
     ($($service:ident { $($name:ident $method:ident($request:ident) -> $response:ident;)* })*) => {
         /// The request of a unary call.
@@ -46,6 +50,24 @@ macro_rules! enums {
         /// The response to the [`Call`] of the same name.
         pub enum Reply {
             $($($name(v1::$response),)*)*
+        }
+
+        impl Call {
+            /// What reads the request of the gRPC method with this name, if that is one of these.
+            pub(crate) fn decoder(method: &str) -> Option<Decoder> {
+                match method {
+                    $($(stringify!($name) => Some(|it| v1::$request::decode(it).map(Self::$name)),)*)*
+                    _ => None,
+                }
+            }
+        }
+
+        impl Reply {
+            pub(crate) fn framed(self) -> Framed {
+                match self {
+                    $($(Self::$name(response) => Framed::new(&response),)*)*
+                }
+            }
         }
     };
 }

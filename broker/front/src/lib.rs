@@ -8,8 +8,8 @@ mod port;
 mod unpack;
 
 pub use self::{
-    backend::{Backend, Bearer, Caller, Messages, Standing, first_request},
+    backend::{Backend, Bearer, Caller, Deliveries, Messages, Outgoing, Standing, first_request},
     call::{Call, Reply},
-    port::Route,
+    port::{Port, Route, Spool},
     unpack::deliveries,
 };

@@ -10,17 +10,20 @@ use futures::{Stream, StreamExt, stream};
 use prost::Message;
 use spanmq_api::{
     Error, Reason, Token,
+    budget::{Budget, Holder},
     limits::DEFAULT_RESPONSE_BYTES,
     message_id, packed, timestamp,
-    v1::{ConsumeResponse, Delivery, DeliveryBatch, Subscribe},
+    v1::{Delivery, DeliveryBatch, Subscribe},
 };
 
-use crate::backend::Messages;
+use crate::backend::{Messages, Outgoing};
 
 /// An allowance for a delivery's fields, bar its destination, properties and body.
 const DELIVERY_OVERHEAD_BYTES: usize = 128;
-/// Unpacking makes small messages much larger, so one response may become several of this size.
-const UNPACKED_BYTES: usize = 256 << 10;
+/// Unpacking makes small messages much larger, so one response may become several. They are the
+/// smaller, the less room the budget has.
+const MIN_UNPACKED_BYTES: usize = 2 << 10;
+const MAX_UNPACKED_BYTES: usize = 256 << 10;
 
 /// How a consumer asked for its deliveries.
 #[derive(Clone, Copy, Default)]
@@ -39,23 +42,29 @@ impl Format {
 /// A consumer's responses in its format, which is known by the first of them. Batches stay packed
 /// until the connection has room for them.
 pub fn in_format(
-    mut responses: Messages<ConsumeResponse>,
+    mut responses: Messages<Outgoing>,
     format: Arc<OnceLock<Format>>,
-) -> impl Stream<Item = Result<ConsumeResponse, Error>> {
-    // What is left of a response that becomes several.
-    let mut rest = VecDeque::new();
+    budget: Budget,
+) -> impl Stream<Item = Result<Outgoing, Error>> {
+    // What is left of a response that becomes several. Its cost and memory go with the last.
+    let (mut rest, mut held) = (VecDeque::new(), (0, None));
     stream::poll_fn(move |cx| {
         let mut response = match rest.is_empty() {
-            false => ConsumeResponse::default(),
+            false => Box::default(),
             true => match ready!(responses.poll_next_unpin(cx)) {
-                Some(Ok(response)) => response,
+                Some(Ok(Outgoing { response, cost, memory })) => {
+                    held = (cost, memory);
+                    response
+                }
                 end => return Poll::Ready(end),
             },
         };
         let Format { packed, max_response_bytes } = format.get().copied().unwrap_or_default();
         if !packed {
+            let bytes = budget.room(Holder::Deliveries) / 32;
             rest.extend(response.batches.drain(..));
-            response.deliveries = unpack(&mut rest, UNPACKED_BYTES);
+            response.deliveries =
+                unpack(&mut rest, bytes.clamp(MIN_UNPACKED_BYTES, MAX_UNPACKED_BYTES));
         }
         let bytes = response.encoded_len();
         if bytes > max_response_bytes {
@@ -64,7 +73,8 @@ pub fn in_format(
             );
             return Poll::Ready(Some(Err(Error::new(Reason::ResponseTooLarge, message))));
         }
-        Poll::Ready(Some(Ok(response)))
+        let (cost, memory) = if rest.is_empty() { std::mem::take(&mut held) } else { (0, None) };
+        Poll::Ready(Some(Ok(Outgoing { response, cost, memory })))
     })
 }
 

@@ -143,11 +143,9 @@ impl IndexedBatch {
         Self::new(record, None)
     }
 
-    /// Makes its idempotency keys this account's own.
+    /// Makes it and its idempotency keys this account's own.
     pub fn sent_by(mut self, account: &str) -> Self {
-        if !account.is_empty() && self.info.iter().any(|info| info.idempotent) {
-            self.record.account = account.into();
-        }
+        account.clone_into(&mut self.record.account);
         self
     }
 

@@ -10,19 +10,20 @@ use spanmq_store::{FileLog, Place};
 
 use crate::{
     access::{Account, Grants},
+    archive::Archive,
     clock_step::ClockStep,
     deadlines::Deadlines,
     effects::{Effect, Effects},
+    memory::Memory,
     policy::Policy,
     request::{ConsumerId, Route, to_relay},
     snapshots::Snapshots,
     state::{Queue, State, is_for_dedup},
+    work::Work,
 };
 
 /// How soon to ask again when a channel had no room, or a fan-out was held back.
 pub const RECHECK_MS: u64 = 10;
-/// About how many messages one flush looks at for one queue, so that none starves the rest.
-pub const WORK_PER_FLUSH: u64 = 8_192;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
@@ -36,6 +37,7 @@ pub enum Timer {
 pub struct Context {
     pub log: FileLog,
     pub state: State,
+    pub archive: Archive,
     pub snapshots: Snapshots,
     pub policy: Policy,
     /// The brokers with an open channel, this one included.
@@ -44,10 +46,12 @@ pub struct Context {
     pub now_ms: u64,
     pub started_at_ms: u64,
     pub clock_step: ClockStep,
+    pub memory: Memory,
     pub effects: Effects,
     pub timers: Deadlines<Timer>,
     /// Queues that may have something to do at the next flush.
     pub dirty: BTreeSet<u32>,
+    pub work: Work,
     /// Set while a handover copies: the deduplication records logged since it last looked.
     pub dedup_feed: Option<Vec<Change>>,
     /// The bytes ever stored in queues that were bound for each other broker.
@@ -60,15 +64,18 @@ impl Context {
         Self {
             log,
             state,
+            archive: Archive::default(),
             snapshots: Snapshots::default(),
             policy,
             open_peers,
             now_ms: 0,
             started_at_ms: 0,
             clock_step: ClockStep::default(),
+            memory: Memory::default(),
             effects: Effects::default(),
             timers: Deadlines::default(),
             dirty,
+            work: Work::default(),
             dedup_feed: None,
             stored_for: BTreeMap::new(),
         }
@@ -76,7 +83,10 @@ impl Context {
 
     /// Logs a change and applies it. It is promised to nobody until it has committed.
     pub fn record(&mut self, change: Change) -> Place {
-        if let Some(feed) = self.dedup_feed.as_mut().filter(|_| is_for_dedup(&change)) {
+        let is_archived = matches!(change, Change::ArchivePage(_) | Change::ArchiveRun(_));
+        if let Some(feed) =
+            self.dedup_feed.as_mut().filter(|_| is_for_dedup(&change) && !is_archived)
+        {
             feed.push(change.clone());
         }
         let record = Record { change: Some(change) };
@@ -110,6 +120,15 @@ impl Context {
         self.state.queues.get_mut(&id).expect("a queue's number is checked before it is used")
     }
 
+    /// Whether a queue has used its slice. If so, it goes on in a later one.
+    pub fn must_pause(&mut self, queue: u32) -> bool {
+        let is_over = self.work.left() == 0;
+        if is_over {
+            self.work.go_on_later(queue);
+        }
+        is_over
+    }
+
     /// Has a timer fire after this long, unless it is set to fire sooner.
     pub fn wake_in(&mut self, timer: Timer, ms: u64) {
         self.timers.advance(timer, self.now_ms + ms);
@@ -138,6 +157,11 @@ impl Context {
 
     pub fn limit_reached(&self, why: &str) -> Error {
         Error::new(Reason::LimitReached, format!("broker {} {why}", self.name()))
+    }
+
+    /// For what would take memory for good.
+    pub fn out_of_memory(&self, what: &str) -> Error {
+        self.limit_reached(&format!("has no room for {what}: {}", self.memory.budget.describe()))
     }
 
     pub fn disk_full(&self) -> Error {

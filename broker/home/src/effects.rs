@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
-    Destination,
+    Destination, Kind,
     internal::v1::{Ids, Publication, envelope::Body, to_relay::Answer},
 };
 
@@ -13,10 +13,6 @@ use crate::{
 };
 
 const MAX_UNCOMMITTED: usize = 1 << 18;
-/// Messages that wait for their fan-out, for one topic and for all.
-const MAX_TOPIC_BYTES: usize = 8 << 20;
-const MAX_FANNING_BYTES: usize = 128 << 20;
-
 /// Stands for a peer whose channel has closed. Brokers count from 1.
 const NO_PEER: u32 = 0;
 
@@ -25,6 +21,10 @@ pub trait Output {
     /// Sends on the homes lane.
     fn send(&mut self, peer: u32, body: Body);
     fn has_room(&self, peer: u32) -> bool;
+    /// Whether the peer also has the memory for deliveries.
+    fn may_deliver(&self, peer: u32) -> bool {
+        self.has_room(peer)
+    }
     /// A fan-out will follow the commit of what is being logged.
     fn expect_fan_out(&mut self, _: &Destination) {}
     /// The brokers that know every topic that this one fans out to, for the log to record.
@@ -91,7 +91,7 @@ pub struct Effects {
     by_topic: BTreeMap<Destination, VecDeque<TopicEffect>>,
     /// The weight of each topic's effects, committed or not, and the sum of those.
     topic_bytes: BTreeMap<Destination, usize>,
-    fanning_bytes: usize,
+    pub fanning_bytes: usize,
     /// Topics with new fan-outs that the output has not heard of.
     pub new_topics: Vec<Destination>,
     /// These three go out at the next flush.
@@ -109,9 +109,10 @@ impl Effects {
         !self.by_topic.is_empty()
     }
 
-    pub fn can_fan_out_more(&self, topic: &Destination) -> bool {
-        self.fanning_bytes < MAX_FANNING_BYTES
-            && self.topic_bytes.get(topic).is_none_or(|bytes| *bytes < MAX_TOPIC_BYTES)
+    /// One topic may hold half of the room.
+    pub fn can_fan_out_more(&self, topic: &Destination, room_bytes: usize) -> bool {
+        self.topic_bytes.get(topic).map_or(0, |bytes| *bytes) + self.fanning_bytes < room_bytes
+            || topic.kind() == Kind::Queue
     }
 
     /// The topics that have a fan-out or a confirm still to come.

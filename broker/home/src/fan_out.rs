@@ -8,7 +8,7 @@ use spanmq_store::StoreResult;
 
 use crate::{
     batch::{IndexedBatch, MessageInfo},
-    context::{Context, RECHECK_MS, Timer, WORK_PER_FLUSH},
+    context::{Context, RECHECK_MS, Timer},
     effects::{Effect, Output, TopicEffect},
     messages,
     offsets::{Span, length, runs_by},
@@ -41,16 +41,16 @@ pub fn send(cx: &mut Context, batch: &IndexedBatch, span: Span, are_due: bool) {
 
 /// Fans out the delayed messages of a schedule that are due, at most once.
 pub fn send_due(cx: &mut Context, id: u32) -> StoreResult {
-    let mut work = 0;
-    while work < WORK_PER_FLUSH
-        && let Some(due) = cx.queue(id).backlog.candidates(None)
+    while let Some(due) = cx.queue(id).backlog.candidates(None)
+        && !cx.must_pause(id)
+        && messages::fetch(cx, id, due.start)
     {
         let (batch, run) = messages::read(cx, id, due)?;
-        if !cx.effects.can_fan_out_more(&batch.destination) {
+        if !cx.effects.can_fan_out_more(&batch.destination, cx.memory.storing_bytes) {
             cx.wake_in(Timer::Queue(id), RECHECK_MS);
             break;
         }
-        work += length(&run);
+        cx.work.add(length(&run));
         messages::remove(cx, id, &run, batch.bytes(&run));
         cx.dirty.insert(id);
         send(cx, &batch, run, true);

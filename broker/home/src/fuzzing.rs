@@ -18,7 +18,7 @@ pub fn check_log(input: &[u8]) {
         return;
     }
     let Replay(mut state) = replay;
-    let restored = State::restore(state.save()).expect("a home can read its own checkpoint");
+    let restored = State::restore(state.save().into()).expect("a home can read its own checkpoint");
     assert_eq!(meaning(restored.save()), meaning(state.save()));
     assert_eq!(restored.streams.live_bytes(), state.streams.live_bytes());
 
@@ -30,7 +30,8 @@ pub fn check_log(input: &[u8]) {
 }
 
 /// Takes apart what a checkpoint may group in more than one way.
-fn meaning(mut saved: Checkpoint) -> impl PartialEq + std::fmt::Debug {
+fn meaning(saved: Vec<u8>) -> impl PartialEq + std::fmt::Debug {
+    let mut saved: Checkpoint = prost::Message::decode(&saved[..]).expect("it has been restored");
     let mut rests = BTreeSet::new();
     for (index, queue) in saved.queues.iter_mut().enumerate() {
         for rest in queue.resting.drain(..) {

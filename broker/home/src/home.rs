@@ -2,12 +2,13 @@
 
 use spanmq_api::{
     Destination,
+    budget::Budget,
     internal::v1::{
         Done, Holdings, QueueRole, Started, ToHome, envelope::Body, record::Change,
         to_home::Request, to_relay::Answer,
     },
 };
-use spanmq_store::{FileLog, StoreResult};
+use spanmq_store::{Fetched, FileLog, StoreResult};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
@@ -17,30 +18,35 @@ use crate::{
         gauges::QueueGauges,
         redrive::{self, Redrives},
     },
+    archive::runs,
     clock_step::ClockStep,
     context::{Context, RECHECK_MS, Timer},
     delivery::Delivery,
     disk_share,
     effects::{Effect, Output},
     examination::Examination,
-    fan_out, messages,
+    fan_out,
+    memory::Memory,
+    messages,
     moving::{Moves, merge_displaced, scan_pause_ms},
     outbox::{self, Outboxes},
+    parked::{Call, Parked},
     policy::Policy,
     publishing::{
-        commit::Commit,
+        commit::{self, Commit},
         intake::{Admission, Intake},
     },
     request::{RequestError, RequestResult, Route},
     state::{Queue, Replay},
     upkeep::{self, Upkeep},
+    work::VISIT,
 };
 
 /// One broker's queues, durable subscriptions and outbox. It does no IO of its own.
 ///
-/// Give it what arrives, in any amount, then call [`Home::flush`], and then let the log write.
-/// Flush again when the log has committed, and at [`Home::next_deadline`]. After any error, drop
-/// the home and stop the broker.
+/// Give it what arrives, in any amount, then call [`Home::flush`] and [`Home::end_turn`], and then
+/// let the log write and read. Flush again when the log has done either, and at
+/// [`Home::next_deadline`]. After any error, drop the home and stop the broker.
 pub struct Home {
     pub(crate) cx: Context,
     pub(crate) delivery: Delivery,
@@ -51,6 +57,9 @@ pub struct Home {
     moves: Moves,
     redrives: Redrives,
     upkeep: Upkeep,
+    parked: Parked,
+    /// Set if the archive has more to do at once.
+    is_archiving: bool,
 }
 
 impl Home {
@@ -69,7 +78,21 @@ impl Home {
         let first_offset = xxh3_64(&cx.log.identity().store_id.to_le_bytes()) >> 16;
         cx.record(Change::Started(Started { boot: cx.state.boot + 1, first_offset }));
         let (delivery, intake, outboxes, informed_at, moves, redrives, upkeep) = Default::default();
-        Self { cx, delivery, intake, outboxes, informed_at, moves, redrives, upkeep }
+        let (parked, is_archiving) = Default::default();
+        let mut home = Self {
+            cx,
+            delivery,
+            intake,
+            outboxes,
+            informed_at,
+            moves,
+            redrives,
+            upkeep,
+            parked,
+            is_archiving,
+        };
+        home.count_memory();
+        home
     }
 
     fn set_time(&mut self, now_ms: u64) {
@@ -92,14 +115,31 @@ impl Home {
             Body::Withdraw(withdraw) => intake.withdraw(from, &withdraw),
             Body::ToHome(ToHome { handle, request: Some(request), account }) => {
                 let route = Route { peer: from, handle };
-                match self.request(route, request, &account) {
-                    Ok(()) => {}
-                    Err(RequestError::Refused(error)) => self.cx.refuse(route, error),
-                    Err(RequestError::Moving) => self.cx.answer(route, Answer::Moving(Done {})),
-                    Err(RequestError::Store(error)) => return Err(error),
-                }
+                self.call(Call { route, request, account, has_fetched: false, since_ms: now_ms })?;
             }
             body => moves.handle(cx, delivery, from, body)?,
+        }
+        Ok(())
+    }
+
+    /// Runs a request and answers it, unless it has to wait.
+    fn call(&mut self, mut call: Call) -> StoreResult {
+        let is_ready = match &call.request {
+            Request::Transaction(it) => {
+                commit::is_ready(&mut self.cx, it, &call.account, &mut call.has_fetched)?
+            }
+            Request::Browse(it) => commands::can_browse(&mut self.cx, it, call.since_ms),
+            _ => true,
+        };
+        if !is_ready {
+            self.parked.park(&mut self.cx, call);
+            return Ok(());
+        }
+        match self.request(call.route, call.request, &call.account) {
+            Ok(()) => {}
+            Err(RequestError::Refused(error)) => self.cx.refuse(call.route, error),
+            Err(RequestError::Moving) => self.cx.answer(call.route, Answer::Moving(Done {})),
+            Err(RequestError::Store(error)) => return Err(error),
         }
         Ok(())
     }
@@ -149,6 +189,7 @@ impl Home {
         self.delivery.detach(&mut self.cx, routes);
         self.intake.closed(peer);
         self.redrives.closed(peer);
+        self.parked.closed(peer);
         self.cx.effects.forget(peer);
         self.moves.closed(peer);
         self.outboxes.closed(peer);
@@ -162,7 +203,7 @@ impl Home {
         while let Some(timer) = self.cx.timers.pop_due(self.cx.now_ms) {
             match timer {
                 Timer::Queue(queue) => _ = self.cx.dirty.insert(queue),
-                Timer::Consumer(id) => self.delivery.queue_for(&mut self.cx, id).end_grace(id)?,
+                Timer::Consumer(id) => self.delivery.end_grace(&mut self.cx, id)?,
                 Timer::Upkeep => self.run_upkeep()?,
                 Timer::Moving => {}
             }
@@ -170,21 +211,84 @@ impl Home {
         self.flush_effects(out);
         let Self { cx, delivery, intake, moves, .. } = self;
         Admission { intake, cx, delivery, moves }.retry_waiting()?;
-        self.redrives.advance(cx, delivery)?;
-        for queue in std::mem::take(&mut self.cx.dirty) {
-            self.flush_queue(queue, out)?;
+        for call in self.parked.take_due(self.cx.now_ms) {
+            self.call(call)?;
         }
+        self.flush_queues(out)?;
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.moves.advance(&mut self.cx, out)?;
+        self.is_archiving = runs::advance(&mut self.cx)?;
         self.upkeep.compact(&mut self.cx)?;
         self.upkeep.schedule(&mut self.cx);
         self.flush_effects(out);
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
+        self.count_memory();
+        Ok(())
+    }
+
+    fn count_memory(&mut self) {
+        let Context { memory, log, state, archive, effects, .. } = &mut self.cx;
+        let storing = self.intake.waiting_bytes
+            + effects.fanning_bytes
+            + 2 * log.uncommitted_bytes() as usize;
+        let tables = state.idempotency_keys.memory_bytes() + state.commits.memory_bytes();
+        let repeats = tables + state.series.memory_bytes() + archive.memory_bytes();
+        memory.count([
+            state.queue_bytes(),
+            repeats,
+            storing,
+            state.streams.cached_bytes() + log.at_hand_bytes(),
+        ]);
+        log.limit_uncommitted(memory.storing_bytes as u64);
+        log.limit_at_hand(memory.cache_bytes / 2);
+        state.streams.limit_cache(memory.cache_bytes / 2);
+    }
+
+    /// Has it keep to this budget from now on.
+    pub fn set_budget(&mut self, budget: &Budget) {
+        if !self.cx.memory.budget.is(budget) {
+            self.cx.memory = Memory::new(budget);
+            self.count_memory();
+        }
+    }
+
+    /// Ends a turn of the engine, and says how much work was done in it.
+    pub fn end_turn(&mut self) -> u64 {
+        self.cx.work.end_turn()
+    }
+
+    /// Takes what the log's job has read.
+    pub fn fetched(&mut self, fetched: Fetched) {
+        self.cx.log.finish_read(fetched);
+        self.cx.dirty.append(&mut self.cx.work.waiting_for_disk);
+        self.parked.fetched();
+    }
+
+    /// Those with news go first. Redrives and the unfinished have at least a slice in each turn.
+    fn flush_queues(&mut self, out: &mut dyn Output) -> StoreResult {
+        let is_first = self.cx.work.has_spare_time();
+        for id in std::mem::take(&mut self.cx.dirty) {
+            match self.cx.work.is_turn_over() {
+                true => self.cx.work.go_on_later(id),
+                false => self.flush_queue(id, out)?,
+            }
+        }
+        if is_first {
+            self.redrives.advance(&mut self.cx, &mut self.delivery)?;
+            while let Some(id) = self.cx.work.next_unfinished() {
+                self.flush_queue(id, out)?;
+                if !self.cx.work.has_spare_time() {
+                    break;
+                }
+            }
+        }
         Ok(())
     }
 
     fn flush_queue(&mut self, id: u32, out: &mut dyn Output) -> StoreResult {
         let Self { cx, delivery, outboxes, .. } = self;
+        cx.work.add(VISIT);
+        cx.work.begin_slice();
         let Some(queue) = cx.state.queues.get(&id) else { return Ok(()) };
         cx.timers.remove(Timer::Queue(id));
         if queue.created.displaced {
@@ -203,7 +307,11 @@ impl Home {
             QueueRole::Outbox => outboxes.send(queue.cx, id, out)?,
             QueueRole::Schedule => fan_out::send_due(queue.cx, id)?,
         }
-        queue.set_timer();
+        // Otherwise what is overdue would have it flushed again and again while it waits.
+        if !queue.cx.work.waiting_for_disk.contains(&id) {
+            queue.set_timer();
+        }
+        delivery.rest(cx, id);
         Ok(())
     }
 
@@ -229,20 +337,31 @@ impl Home {
             intake.renew_waiting(cx);
             upkeep::forget_expired(cx);
             moves.forget_old_aliases(cx, delivery);
-            upkeep::delete_idle_queues(cx, delivery, outboxes);
+            if !upkeep::delete_idle_queues(cx, delivery, outboxes) {
+                upkeep.forgotten_at_ms = 0;
+            }
             upkeep::delete_unused_queues(cx, delivery)?;
         }
         delivery.trim_expired_letters(cx, outboxes)?;
-        upkeep.review(cx);
+        if upkeep.review(cx) {
+            // Nothing has happened for a while, so the memory goes back.
+            cx.log.drop_at_hand();
+            cx.state.streams.drop_cache();
+        }
         Ok(())
     }
 
     /// When to flush though nothing has arrived. It may be now.
     pub fn next_deadline(&self) -> Option<u64> {
         let Self { cx, moves, redrives, .. } = self;
-        let held_back = cx.effects.is_held_back() || !redrives.is_empty();
+        let held_back =
+            cx.effects.is_held_back() || !redrives.is_empty() || !self.parked.is_empty();
         let soon = held_back.then_some(cx.now_ms + RECHECK_MS);
-        let has_work = !cx.dirty.is_empty() || redrives.can_advance(cx) || !moves.follows_plan;
+        let has_work = !cx.dirty.is_empty()
+            || cx.work.has_unfinished()
+            || self.is_archiving
+            || redrives.can_advance(cx)
+            || !moves.follows_plan;
         [has_work.then_some(cx.now_ms), soon, cx.timers.next()].into_iter().flatten().min()
     }
 

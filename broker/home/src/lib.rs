@@ -7,6 +7,7 @@
 
 pub mod access;
 mod admin;
+mod archive;
 mod batch;
 pub mod clock_step;
 mod context;
@@ -20,10 +21,12 @@ mod fan_out;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzzing;
 mod home;
+mod memory;
 mod messages;
 mod moving;
 mod offsets;
 mod outbox;
+mod parked;
 mod placement;
 pub mod planted;
 pub mod policy;
@@ -36,6 +39,7 @@ mod state;
 pub mod testing;
 pub mod trace_step;
 mod upkeep;
+mod work;
 
 pub use self::{
     admin::{backup::read_part, gauges::QueueGauges},

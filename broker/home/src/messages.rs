@@ -11,6 +11,8 @@ use crate::{
     trace_step::TraceStep,
 };
 
+const PAGE_PATIENCE_MS: u64 = 500;
+
 /// Logs messages once for each stream that these queues read. So the body of a topic message that
 /// no queue takes, and that could never be read back, is not logged.
 pub fn append(cx: &mut Context, queues: &[u32], messages: Messages) {
@@ -43,6 +45,28 @@ pub fn append_as_seen(cx: &mut Context, id: u32, messages: Messages) {
     let (end, backlog) = (cx.state.streams.end(stream), &mut cx.queue(id).backlog);
     backlog.live_runs(start..end).into_iter().for_each(|run| backlog.seen.insert(run));
     mark(cx, id, end, 0);
+}
+
+/// Whether a message can be read with no wait. If not, its queue is flushed when it can.
+pub fn fetch(cx: &mut Context, queue: u32, offset: u64) -> bool {
+    let stream = cx.queue(queue).stream();
+    let is_at_hand = cx.state.streams.fetch(&mut cx.log, stream, offset);
+    if !is_at_hand {
+        cx.work.waiting_for_disk.insert(queue);
+    }
+    is_at_hand
+}
+
+/// The same for the messages of an answer that comes only once, so that it is as full as it can be.
+/// If readers crowd each other out of memory for long, the first message will do.
+pub fn fetch_page(cx: &mut Context, queue: u32, offset: u64, count: u64, since_ms: u64) -> bool {
+    let stream = cx.queue(queue).stream();
+    let is_in_time = count > 1 && cx.now_ms < since_ms + PAGE_PATIENCE_MS;
+    if is_in_time && !cx.state.streams.fetch_many(&mut cx.log, stream, offset, count) {
+        cx.work.waiting_for_disk.insert(queue);
+        return false;
+    }
+    fetch(cx, queue, offset)
 }
 
 /// Reads the batch that `span` starts in, and returns it with the part of the span that it covers.

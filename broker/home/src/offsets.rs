@@ -1,6 +1,6 @@
 //! A set of offsets that stays small whether it is one long run or every other offset.
 
-use std::collections::BTreeMap;
+use std::collections::VecDeque;
 
 use spanmq_api::internal::v1::{self as proto, SavedOffsets};
 
@@ -36,11 +36,37 @@ pub fn span_from(saved: Option<proto::Span>) -> Span {
     saved.map_or(0..0, |span| span.start..span.start.saturating_add(span.count))
 }
 
-/// A bitmap that keeps only the blocks that have a member.
+/// A bitmap that keeps only the blocks that have a member, and full ones that follow each other as
+/// one. Queues change mostly at their ends, where that costs least.
 #[derive(Clone, Debug, Default)]
 pub struct Offsets {
-    blocks: BTreeMap<u64, [u64; WORDS]>,
+    stretches: VecDeque<Stretch>,
     len: u64,
+}
+
+/// Blocks with the same bits. If there are several, they are full.
+#[derive(Clone, Copy, Debug)]
+struct Stretch {
+    first: u64,
+    end: u64,
+    words: [u64; WORDS],
+}
+
+const FULL: [u64; WORDS] = [u64::MAX; WORDS];
+
+impl Stretch {
+    fn len(&self) -> u64 {
+        (self.end - self.first)
+            * self.words.iter().map(|word| u64::from(word.count_ones())).sum::<u64>()
+    }
+
+    /// Its members within a span of one block.
+    fn bits(&self, block: u64, span: &Span) -> impl DoubleEndedIterator<Item = (u64, u64)> {
+        let bits: [_; WORDS] = std::array::from_fn(|index| {
+            (block * BLOCK + 64 * index as u64, self.words[index] & mask(block, index, span))
+        });
+        bits.into_iter().filter(|(_, bits)| *bits != 0)
+    }
 }
 
 /// The bits of a block's word that lie in `span`.
@@ -62,62 +88,133 @@ impl Offsets {
         self.len == 0
     }
 
-    fn word(&self, offset: u64) -> u64 {
-        self.blocks.get(&(offset / BLOCK)).map_or(0, |words| words[(offset % BLOCK / 64) as usize])
+    /// The place of the first stretch that ends after this block.
+    fn index(&self, block: u64) -> usize {
+        match (self.stretches.front(), self.stretches.back()) {
+            (Some(first), _) if block < first.end => 0,
+            (_, Some(last)) if block >= last.first => {
+                self.stretches.len() - usize::from(block < last.end)
+            }
+            _ => self.stretches.partition_point(|it| it.end <= block),
+        }
+    }
+
+    fn stretch_of(&self, offset: u64) -> Option<&Stretch> {
+        self.stretches.get(self.index(offset / BLOCK)).filter(|it| it.first <= offset / BLOCK)
     }
 
     pub fn contains(&self, offset: u64) -> bool {
-        self.word(offset) >> (offset % 64) & 1 == 1
+        let word = |it: &Stretch| it.words[(offset % BLOCK / 64) as usize];
+        self.stretch_of(offset).map_or(0, word) >> (offset % 64) & 1 == 1
+    }
+
+    /// Has no stretch reach over the start of this block, and gives the place of those from it on.
+    fn cut_at(&mut self, block: u64) -> usize {
+        let index = self.index(block);
+        let Some(around) = self.stretches.get_mut(index).filter(|it| it.first < block) else {
+            return index;
+        };
+        let before = Stretch { end: block, ..*around };
+        around.first = block;
+        self.stretches.insert(index, before);
+        index + 1
+    }
+
+    /// Joins a stretch to the one before it, if both are full.
+    fn join_at(&mut self, index: usize) {
+        if let (Some(before), Some(&it)) =
+            (self.stretches.get(index.wrapping_sub(1)), self.stretches.get(index))
+            && before.end == it.first
+            && [before.words, it.words] == [FULL; 2]
+        {
+            self.stretches[index - 1].end = it.end;
+            self.stretches.remove(index);
+        }
+    }
+
+    /// Adds or removes the part of a span that lies in one block.
+    fn set_in_block(&mut self, block: u64, span: &Span, is_member: bool) {
+        let (mut index, mut words) = (self.index(block), [0; WORDS]);
+        let old = self.stretches.get(index).filter(|it| it.first <= block).copied();
+        for (at, word) in words.iter_mut().enumerate() {
+            let (old, mask) = (old.map_or(0, |it| it.words[at]), mask(block, at, span));
+            *word = if is_member { old | mask } else { old & !mask };
+            self.len = self.len + u64::from(word.count_ones()) - u64::from(old.count_ones());
+        }
+        match old {
+            None if words == [0; WORDS] => return,
+            None => {
+                self.stretches.reserve_exact(usize::from(self.stretches.is_empty()));
+                self.stretches.insert(index, Stretch { first: block, end: block + 1, words });
+            }
+            Some(old) if old.words == words => return,
+            Some(old) => {
+                if old.end - old.first > 1 {
+                    self.cut_at(block + 1);
+                    index = self.cut_at(block);
+                }
+                self.stretches[index].words = words;
+            }
+        }
+        if words == [0; WORDS] {
+            self.stretches.remove(index);
+        } else if words == FULL {
+            self.join_at(index + 1);
+            self.join_at(index);
+        }
+    }
+
+    fn set(&mut self, span: &Span, is_member: bool) {
+        let (first, last) = (span.start / BLOCK, (span.end - 1) / BLOCK);
+        self.set_in_block(first, span, is_member);
+        if last > first + 1 {
+            let (from, to) = (self.cut_at(first + 1), self.cut_at(last));
+            self.len -= self.stretches.drain(from..to).map(|it| it.len()).sum::<u64>();
+            if is_member {
+                self.stretches.insert(from, Stretch { first: first + 1, end: last, words: FULL });
+                self.len += (last - first - 1) * BLOCK;
+                self.join_at(from + 1);
+                self.join_at(from);
+            }
+        }
+        if last > first {
+            self.set_in_block(last, span, is_member);
+        }
     }
 
     pub fn insert(&mut self, span: Span) {
-        if span.is_empty() {
-            return;
-        }
-        for block in span.start / BLOCK..span.end.div_ceil(BLOCK) {
-            for (index, word) in self.blocks.entry(block).or_default().iter_mut().enumerate() {
-                let added = mask(block, index, &span) & !*word;
-                self.len += u64::from(added.count_ones());
-                *word |= added;
-            }
+        if !span.is_empty() {
+            self.set(&span, true);
         }
     }
 
     /// Removes the members within a span, and returns how many there were.
     pub fn remove(&mut self, span: Span) -> u64 {
-        let (before, blocks) = (self.len, span.start / BLOCK..span.end.div_ceil(BLOCK));
-        let clear = |block: &u64, words: &mut [u64; WORDS]| {
-            for (index, word) in words.iter_mut().enumerate() {
-                let removed = mask(*block, index, &span) & *word;
-                self.len -= u64::from(removed.count_ones());
-                *word &= !removed;
+        let before = self.len;
+        if before > 0 && !span.is_empty() {
+            self.set(&span, false);
+            if self.stretches.len() < self.stretches.capacity().div_ceil(8) {
+                self.stretches.shrink_to(2 * self.stretches.len());
             }
-            *words == [0; WORDS]
-        };
-        self.blocks.extract_if(blocks, clear).for_each(drop);
+        }
         before - self.len
     }
 
     pub fn first(&self, within: Span) -> Option<u64> {
-        if within.is_empty() {
-            return None;
-        }
-        let blocks = self.blocks.range(within.start / BLOCK..within.end.div_ceil(BLOCK));
-        blocks.into_iter().find_map(|(&block, words)| {
-            words.iter().enumerate().find_map(|(index, word)| {
-                let bits = word & mask(block, index, &within);
-                let bit = 64 * index as u64 + u64::from(bits.trailing_zeros());
-                (bits != 0).then(|| block * BLOCK + bit)
-            })
+        let block = within.start / BLOCK;
+        let stretches = self.stretches.range(self.index(block)..);
+        stretches.take_while(|it| it.first * BLOCK < within.end).find_map(|it| {
+            let (base, bits) = it.bits(it.first.max(block), &within).next()?;
+            Some(base + u64::from(bits.trailing_zeros()))
         })
     }
 
     pub fn last_below(&self, end: u64) -> Option<u64> {
-        self.blocks.range(..end.div_ceil(BLOCK)).rev().find_map(|(&block, words)| {
-            words.iter().enumerate().rev().find_map(|(index, word)| {
-                let bit = (word & mask(block, index, &(0..end))).checked_ilog2()?;
-                Some(block * BLOCK + 64 * index as u64 + u64::from(bit))
-            })
+        let block = end.checked_sub(1)? / BLOCK;
+        let stretches = self.stretches.range(..self.stretches.len().min(self.index(block) + 1));
+        stretches.rev().filter(|it| it.first <= block).find_map(|it| {
+            let (base, bits) = it.bits(block.min(it.end - 1), &(0..end)).next_back()?;
+            Some(base + u64::from(bits.ilog2()))
         })
     }
 
@@ -130,8 +227,11 @@ impl Offsets {
     pub fn first_run(&self, within: Span, max: u64) -> Option<Span> {
         let start = self.first(within.clone())?;
         let (mut end, limit) = (start, within.end.min(start.saturating_add(max)));
-        while end < limit {
-            let ones = u64::from((self.word(end) >> (end % 64)).trailing_ones());
+        while let Some(it) = self.stretch_of(end).filter(|_| end < limit) {
+            let ones = match it.words {
+                FULL => it.end * BLOCK - end,
+                words => (words[(end % BLOCK / 64) as usize] >> (end % 64)).trailing_ones().into(),
+            };
             end += ones;
             if ones == 0 || end % 64 != 0 {
                 break;
@@ -162,26 +262,50 @@ impl Offsets {
 
     /// The most that [`Self::save`] takes, encoded.
     pub fn saved_bytes(&self) -> usize {
-        self.blocks.len() * 8 * (WORDS + 1)
+        self.stretches.iter().map(|it| (it.end - it.first) as usize).sum::<usize>()
+            * 8
+            * (WORDS + 1)
     }
 
+    /// Block by block, as every release reads it.
     pub fn save(&self) -> SavedOffsets {
+        let blocks = || {
+            self.stretches.iter().flat_map(|it| (it.first..it.end).map(|block| (block, it.words)))
+        };
+        let (blocks, words) =
+            (blocks().map(|it| it.0).collect(), blocks().flat_map(|it| it.1).collect());
+        SavedOffsets { blocks, words, repeats: Vec::new() }
+    }
+
+    /// For a checkpoint.
+    pub fn save_short(&self) -> SavedOffsets {
         SavedOffsets {
-            blocks: self.blocks.keys().copied().collect(),
-            words: self.blocks.values().flatten().copied().collect(),
+            blocks: self.stretches.iter().map(|it| it.first).collect(),
+            words: self.stretches.iter().flat_map(|it| it.words).collect(),
+            repeats: self.stretches.iter().map(|it| it.end - it.first - 1).collect(),
         }
     }
 
     pub fn restore(saved: SavedOffsets) -> Result<Self, String> {
-        if saved.words.len() != WORDS * saved.blocks.len()
-            || !saved.blocks.is_sorted_by(|a, b| a < b)
-        {
-            return Err("a set of offsets is malformed".into());
+        let (mut offsets, malformed) =
+            (Self::default(), || "a set of offsets is malformed".to_owned());
+        (saved.words.len() == WORDS * saved.blocks.len()).then_some(()).ok_or_else(malformed)?;
+        let (words, repeats) =
+            (saved.words.as_chunks::<WORDS>().0, saved.repeats.iter().chain(std::iter::repeat(&0)));
+        for ((first, &words), &repeats) in saved.blocks.into_iter().zip(words).zip(repeats) {
+            let last = check_number(first.saturating_add(repeats).saturating_mul(BLOCK))? / BLOCK;
+            if offsets.stretches.back().is_some_and(|it| it.end > first)
+                || repeats > 0 && words != FULL
+            {
+                return Err(malformed());
+            }
+            let stretch = Stretch { first, end: last + 1, words };
+            offsets.len += stretch.len();
+            offsets.stretches.extend((stretch.len() > 0).then_some(stretch));
+            offsets.join_at(offsets.stretches.len().saturating_sub(1));
         }
-        check_number(saved.blocks.last().map_or(0, |block| block.saturating_mul(BLOCK)))?;
-        let len = saved.words.iter().map(|word| u64::from(word.count_ones())).sum();
-        let words = saved.words.as_chunks::<WORDS>().0.iter().copied();
-        Ok(Self { blocks: saved.blocks.into_iter().zip(words).collect(), len })
+        offsets.stretches.shrink_to_fit();
+        Ok(offsets)
     }
 }
 
@@ -221,7 +345,7 @@ mod tests {
         let (mut offsets, mut plain) = (Offsets::default(), BTreeSet::new());
         for _ in 0..3000 {
             let mut span = || {
-                let (start, scale) = (random.u64(..1500), random.u32(..10));
+                let (start, scale) = (random.u64(..3000), random.u32(..12));
                 start..start + random.u64(..1 << scale)
             };
             let (added, removed, seen) = (span(), span(), span());
@@ -230,7 +354,9 @@ mod tests {
             let gone = removed.clone().filter(|offset| plain.remove(offset)).count();
             assert_eq!(offsets.remove(removed), gone as u64);
 
-            offsets = Offsets::restore(offsets.save()).unwrap();
+            let saved = if random.bool() { offsets.save() } else { offsets.save_short() };
+            offsets = Offsets::restore(saved).unwrap();
+            assert_eq!(offsets.contains(seen.start), plain.contains(&seen.start));
             assert!(offsets.runs(seen.clone()).flatten().eq(plain.range(seen.clone()).copied()));
             assert!(
                 offsets.runs(seen.clone()).all(|r| r.end == seen.end || !plain.contains(&r.end))
@@ -242,6 +368,14 @@ mod tests {
             assert_eq!(offsets.end(), plain.last().map_or(0, |last| last + 1));
         }
         assert_eq!(offsets.remove(EVERYTHING), plain.len() as u64);
+    }
+
+    #[test]
+    fn a_long_run_takes_no_more_than_a_short_one_however_it_is_made() {
+        let mut offsets = Offsets::default();
+        (0..100_000).for_each(|batch| offsets.insert(7 + batch * 100..7 + (batch + 1) * 100));
+        (0..5_000).for_each(|offset| _ = offsets.remove(offset..offset + 1));
+        assert_eq!((offsets.stretches.len(), offsets.len()), (3, 10_000_007 - 5_000));
     }
 
     #[test]

@@ -15,10 +15,11 @@ use crate::{
     context::{Context, RECHECK_MS, Timer},
     effects::{Effect, Output},
     messages,
-    offsets::{EVERYTHING, Offsets, Span},
+    offsets::{EVERYTHING, Offsets, Span, length},
     queues,
     request::{Route, to_home},
     state::{MAX_RUN, Queue},
+    work::CLOSE_LOOK,
 };
 
 /// What one destination may have unconfirmed.
@@ -137,7 +138,12 @@ impl Outboxes {
                 cx.timers.advance(Timer::Queue(id), window.resume_ms.max(cx.now_ms + RECHECK_MS));
                 break;
             }
+            if cx.must_pause(id) || !messages::fetch(cx, id, run.start) {
+                break;
+            }
             let (batch, run) = messages::read(cx, id, run)?;
+            // Its home may be this one, which takes it in the same turn.
+            cx.work.add(length(&run) * CLOSE_LOOK / 2);
             let forward = Forward {
                 batch: Some(batch.delivery(&run)),
                 first_sequence: run.start,

@@ -10,7 +10,6 @@ use crate::{
     access::Grants,
     context::Context,
     request::{RequestError, RequestResult},
-    state::Queue,
 };
 
 /// Whether the log has a handover between two brokers as unfinished.
@@ -53,7 +52,7 @@ pub fn queue_of(cx: &Context, range: &TokenRange) -> Option<u32> {
 
 /// Whether a token is from a queue that was here, and has moved or is moving.
 pub fn has_left(cx: &Context, range: &TokenRange) -> bool {
-    let is_stopped = |id| cx.state.queues.get(&id).is_some_and(Queue::is_stopped);
+    let is_stopped = |id| cx.state.queues.get(&id).is_some_and(|it| it.is_stopped());
     number_of(cx, Lease(range.lease)).is_some_and(|id| id == 0 || is_stopped(id))
 }
 

@@ -17,6 +17,9 @@ use crate::{
 const MAX_QUEUES: usize = 100_000;
 
 pub fn check_limit(cx: &Context) -> Result<(), Error> {
+    if !cx.memory.has_room_for_queues {
+        return Err(cx.out_of_memory("another queue"));
+    }
     let full = || cx.limit_reached(&format!("has its limit of {MAX_QUEUES} queues"));
     (cx.state.queues.len() < MAX_QUEUES).then_some(()).ok_or_else(full)
 }

@@ -65,7 +65,7 @@ impl Snapshots {
             let idlest = self.0.iter().min_by_key(|(_, it)| it.used_at_ms).map(|it| it.0.clone());
             self.0.remove(&idlest.unwrap_or_default());
         }
-        let state = State::restore(state.save_queues())?;
+        let state = State::restore(state.save_queues().into())?;
         self.0.insert(name.into(), Snapshot { state, sealed_in: None, used_at_ms: now_ms });
         Ok(())
     }

@@ -9,9 +9,17 @@ use spanmq_api::{
 use spanmq_store::{Place, StoreError};
 
 pub use crate::state::remembered;
-use crate::{home::Home, messages, trace_step::TraceStep};
+use crate::{home::Home, messages, trace_step::TraceStep, work};
+
+/// A turn starts on no queue past `TURN`. The last, a redrive and an unfinished one have their slices.
+pub const MAX_TURN_WORK: u64 =
+    work::TURN + 3 * (work::SLICE + 3 * work::CLOSE_LOOK * crate::state::MAX_RUN);
 
 impl Home {
+    pub fn archived_runs(&self) -> usize {
+        self.cx.state.archive.len()
+    }
+
     /// The bytes in each segment that some queue still needs.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
         self.cx.state.streams.live_bytes()

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use prost::Message;
 use spanmq_api::internal::v1::{Messages, QueueRole, Started, record::Change};
 use spanmq_store::{Room, StoreResult};
 
 use crate::{
-    context::{Context, Timer},
+    archive::runs,
+    context::{Context, RECHECK_MS, Timer},
     delivery::{Delivery, TRACED_BYTES},
     offsets::{Offsets, length},
     outbox::Outboxes,
@@ -17,8 +17,8 @@ use crate::{
 /// How long the record of an outbox is kept if it never says that it is done, as when its broker is
 /// gone. An outbox resends however long it has been away.
 const OUTBOX_RESEND_MS: u64 = 30 * 24 * 3_600_000;
-/// When there are too many commits to keep that long, they are kept this long.
-const SHORT_RESEND_MS: u64 = 300_000;
+/// How many queues one run deletes for want of use.
+const DELETED_AT_ONCE: usize = 1_024;
 /// An empty queue with no consumer goes after this. It comes back with its next use.
 const IDLE_MS: u64 = 3_600_000;
 /// How often upkeep runs while the log is changing, and otherwise.
@@ -29,7 +29,15 @@ const MAX_DEAD_SEGMENTS: usize = 8;
 /// Less than this is not worth a checkpoint, even on a full disk.
 const MIN_GARBAGE_BYTES: u64 = 2 << 10;
 /// About how much a compaction copies between two commits.
-const SLICE_BYTES: u64 = 1 << 20;
+const SLICE_BYTES: u64 = 512 << 10;
+
+/// Something that keeps a segment on the disk.
+#[derive(Clone, Copy)]
+enum Live {
+    Chunk(ChunkId),
+    /// Of the archive, by its number.
+    Run(u64),
+}
 
 /// Decides when to write a checkpoint and when to compact.
 #[derive(Default)]
@@ -37,8 +45,10 @@ pub struct Upkeep {
     /// The live bytes of each segment at the last look, and the log's length then.
     live_bytes: BTreeMap<u64, u64>,
     appended: u64,
-    /// Set during a compaction: the chunks that it has yet to copy, from the last.
-    to_copy: Option<Vec<ChunkId>>,
+    /// The log's length at the last look, whatever that found.
+    reviewed: u64,
+    /// Set during a compaction: what it has yet to copy, from the last.
+    to_copy: Option<Vec<Live>>,
     /// Compaction does no more until this many records have committed.
     compacted: u64,
     /// When it last looked for what has expired.
@@ -54,14 +64,21 @@ impl Upkeep {
         if usage.replay_bytes > replay_limit && cx.log.room(0) != Room::Full {
             checkpoint(cx);
         }
-        let changed = cx.log.appended() != self.appended;
+        let changed = cx.log.appended() != self.appended || cx.log.at_hand_bytes() > 0;
         cx.wake_in(Timer::Upkeep, if changed { UPKEEP_MS } else { FORGET_MS });
     }
 
     /// Begins a compaction if that would free enough. It picks segments that are over half dead.
-    /// Once more of the disk is dead than free, an eighth will do.
-    pub fn review(&mut self, cx: &Context) {
-        let before = std::mem::replace(&mut self.live_bytes, cx.state.streams.live_bytes());
+    /// Once more of the disk is dead than free, an eighth will do. Says whether the log has been
+    /// idle since the last look.
+    pub fn review(&mut self, cx: &Context) -> bool {
+        let is_idle = std::mem::replace(&mut self.reviewed, cx.log.appended()) == cx.log.appended();
+        self.plan_compaction(cx);
+        is_idle && self.to_copy.is_none() && cx.work.waiting_for_disk.is_empty()
+    }
+
+    fn plan_compaction(&mut self, cx: &Context) {
+        let before = std::mem::replace(&mut self.live_bytes, cx.state.live_bytes());
         if self.live_bytes == before {
             self.appended = cx.log.appended();
         }
@@ -109,7 +126,9 @@ impl Upkeep {
         };
         if garbage > worthwhile + 2 * usage.checkpoint_bytes || empty > MAX_DEAD_SEGMENTS {
             let chunks = (!sparse.is_empty()).then(|| cx.state.streams.chunks_in(&sparse));
-            self.to_copy = Some(chunks.into_iter().flatten().rev().collect());
+            let runs = cx.state.archive.values().filter(|run| sparse.contains(&run.segment));
+            let chunks = chunks.into_iter().flatten().rev().map(Live::Chunk);
+            self.to_copy = Some(chunks.chain(runs.map(|run| Live::Run(run.number))).collect());
         }
     }
 
@@ -121,9 +140,18 @@ impl Upkeep {
         };
         let mut copied = 0;
         while copied < SLICE_BYTES
-            && let Some(chunk) = chunks.pop()
+            && let Some(&live) = chunks.last()
+            && let Some(bytes) = match live {
+                Live::Chunk(id) if !cx.state.streams.fetch(&mut cx.log, id.0, id.1) => None,
+                Live::Chunk(id) => Some(copy_forward(cx, id)?),
+                Live::Run(number) => runs::copy_forward(cx, number)?,
+            }
         {
-            copied += copy_forward(cx, chunk)?;
+            copied += bytes;
+            chunks.pop();
+        }
+        if copied == 0 && !chunks.is_empty() {
+            return Ok(());
         }
         if self.to_copy.take_if(|chunks| chunks.is_empty()).is_some() {
             checkpoint(cx);
@@ -137,8 +165,8 @@ impl Upkeep {
 
 pub fn checkpoint(cx: &mut Context) {
     let mut kept = cx.snapshots.segments();
-    kept.extend(cx.state.streams.live_bytes().into_keys());
-    cx.log.checkpoint(cx.state.save().encode_to_vec(), &kept);
+    kept.extend(cx.state.live_bytes().into_keys());
+    cx.log.checkpoint(cx.state.save(), &kept);
 }
 
 /// Logs copies of a chunk's live messages, points the index at them, and gives their size.
@@ -163,11 +191,18 @@ pub fn forget_expired(cx: &mut Context) {
     let kept_ms = |it: &ResendRecord| if it.lasting { OUTBOX_RESEND_MS } else { RESEND_MS };
     series.forget(|it| *uptime_ms >= it.uptime_ms.saturating_add(kept_ms(it)));
     idempotency_keys.forget(*uptime_ms);
-    commits.forget(*uptime_ms + if commits.is_crowded() { RESEND_MS - SHORT_RESEND_MS } else { 0 });
+    commits.forget(*uptime_ms);
+    cx.archive.forget_expired(&mut cx.state);
     cx.snapshots.forget_idle(cx.now_ms);
 }
 
-pub fn delete_idle_queues(cx: &mut Context, delivery: &mut Delivery, outboxes: &mut Outboxes) {
+/// False if there are more.
+pub fn delete_idle_queues(
+    cx: &mut Context,
+    delivery: &mut Delivery,
+    outboxes: &mut Outboxes,
+) -> bool {
+    let mut deleted = 0;
     let is_idle = |queue: &Queue| {
         queue.role() != QueueRole::Durable
             && queue.is_named()
@@ -179,8 +214,14 @@ pub fn delete_idle_queues(cx: &mut Context, delivery: &mut Delivery, outboxes: &
     for id in cx.state.ids_where(is_idle) {
         if cx.queue(id).role() != QueueRole::Outbox || outboxes.sign_off(cx, id) {
             delivery.delete(cx, id);
+            deleted += 1;
+        }
+        if deleted == DELETED_AT_ONCE {
+            cx.wake_in(Timer::Upkeep, 10 * RECHECK_MS);
+            return false;
         }
     }
+    true
 }
 
 /// Deletes the queues and durable subscriptions that have had no consumer for as long as their rule

@@ -41,8 +41,9 @@ struct Known {
 }
 
 impl Known {
-    fn bearer(&self) -> Bearer {
-        Bearer { account: self.account.as_str().into(), expires: self.expires }
+    fn bearer(&self, max_connections: Option<u64>) -> Bearer {
+        let max_connections = max_connections.and_then(|most| most.try_into().ok());
+        Bearer { account: self.account.as_str().into(), expires: self.expires, max_connections }
     }
 }
 
@@ -77,7 +78,7 @@ impl Authenticator {
             Standing::Manager => grants.check_manages_any()?,
             Standing::Admin => grants.check_admin()?,
         }
-        Ok(Some(known.bearer()))
+        Ok(Some(known.bearer(grants.limits().connections)))
     }
 
     /// Checks a newer token of the stream that `first` opened.
@@ -86,7 +87,7 @@ impl Authenticator {
         let Some((wiring, access)) = wiring.as_ref().and_then(|it| Some((it, it.access()?))) else {
             return Ok(first.clone());
         };
-        let renewed = self.check(token, &wiring.plan().network, access).await?.bearer();
+        let renewed = self.check(token, &wiring.plan().network, access).await?.bearer(None);
         let (theirs, ours) = (&renewed.account, &first.account);
         if theirs != ours {
             let message = format!("the token is of {theirs}, and the stream of {ours}");

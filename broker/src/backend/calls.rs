@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use spanmq_api::{
     Error, Pattern, Reason,
+    budget::Reserved,
     checks::check_label,
     internal::v1::{OverseeRequest, Overview},
     parse_message_id, unavailable, v1,
@@ -59,15 +60,21 @@ impl EngineBackend {
         Session::new(&self.engine, &self.auth, caller, &self.network_service)
     }
 
-    pub(super) async fn answer(&self, caller: Caller, call: Call) -> Result<Reply, Error> {
+    pub(super) async fn answer(
+        &self,
+        caller: Caller,
+        call: Reserved<Call>,
+    ) -> Result<Reply, Error> {
+        let Reserved { value: call, memory } = call;
         let question = match call {
-            Call::Publish(it) => {
-                return produce::publish(self.session(caller), it).await.map(Reply::Publish);
+            Call::Publish(value) => {
+                let request = Reserved { value, memory };
+                return produce::publish(self.session(caller), request).await.map(Reply::Publish);
             }
             Call::Stats(it) => Question::Stats(filter(&it.destination)?),
             Call::Topology(_) => Question::Topology(self.overview(PLACES_WITHIN).await),
             Call::Trace(it) => parse_message_id(&it.id).map(|_| Question::Trace(it.id))?,
-            Call::ListClients(_) => Question::Clients,
+            Call::ListClients(it) => Question::Clients(it.page_token),
             Call::QuitClient(it) => check_label("id", &it.id).map(|()| Question::Quit(it.id))?,
             Call::ForgetBroker(it) => return self.forget(&caller, &it.broker).await,
             Call::Diagnose(it) => {

@@ -2,42 +2,47 @@
 
 use std::{mem::take, sync::Arc};
 
-use futures::{StreamExt, TryStreamExt};
-use spanmq_api::v1::{ConsumeRequest, ConsumeResponse};
+use futures::StreamExt;
+use spanmq_api::{budget::Reserved, v1::ConsumeRequest};
 use spanmq_engine::{Input, UNDRAINED_BYTES};
-use spanmq_front::{Messages, first_request};
+use spanmq_front::{Deliveries, Messages, Outgoing, first_request};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::sync::CancellationToken;
 
 use super::session::Session;
 use crate::inbox::{Command, Responder, Responses};
 
-pub fn open(session: Session, requests: Messages<ConsumeRequest>) -> Messages<ConsumeResponse> {
+pub fn open(session: Session, requests: Messages<Reserved<ConsumeRequest>>) -> Deliveries {
     let (session, (responses, outgoing)) = (Arc::new(session), mpsc::unbounded_channel());
-    let reader = read(session.clone(), requests, responses);
-    let (reader, mut drained_cost) = (AbortOnDropHandle::new(tokio::spawn(reader)), 0);
-    let responses = UnboundedReceiverStream::new(outgoing).map_ok(move |(response, cost)| {
-        let _held = &reader;
+    let (gone, mut drained_cost) = (CancellationToken::new(), 0);
+    // It reads to the end, so that the last acknowledgements of a client that has gone count.
+    tokio::spawn(read(session.clone(), requests, responses, gone.clone()));
+    let gone = gone.drop_guard();
+    let on_written = move |cost| {
+        let _held = &gone;
         drained_cost += cost;
         // The engine is told in steps, so that a single message does not wake it twice.
         if drained_cost >= UNDRAINED_BYTES / 8 {
             session
                 .notify(Input::Drained { client: session.client, cost: take(&mut drained_cost) });
         }
-        response
-    });
-    responses.boxed()
+    };
+    Deliveries {
+        responses: UnboundedReceiverStream::new(outgoing).boxed(),
+        on_written: Box::new(on_written),
+    }
 }
 
 async fn read(
     session: Arc<Session>,
-    mut requests: Messages<ConsumeRequest>,
-    responses: Responses<(ConsumeResponse, u64)>,
+    mut requests: Messages<Reserved<ConsumeRequest>>,
+    responses: Responses<Outgoing>,
+    gone: CancellationToken,
 ) {
     let (Session { engine, caller, .. }, client) = (&*session, session.client);
     let first = first_request(&mut requests).await;
-    let (subscribe, mut request) = match first.and_then(|it| session.check_token().map(|()| it)) {
+    let (subscribe, request) = match first.and_then(|it| session.check_token().map(|()| it)) {
         Ok(first) => first,
         Err(error) => return drop(responses.send(Err(error))),
     };
@@ -51,17 +56,19 @@ async fn read(
         session.notify(Input::TokenEnded { client, error: token.ended().await });
     };
     let forward = async {
+        let mut next = request.map(Box::new);
         loop {
+            let Reserved { value: mut request, memory } = next;
             let newer = take(&mut request.access_token);
             if let Some(token) = &token {
                 token.offer(newer);
             }
-            if request != ConsumeRequest::default() {
-                let input = Input::Consume { client, request: request.into() };
-                engine.send(Command::Input(input)).await;
+            if *request != ConsumeRequest::default() {
+                let input = Input::Consume { client, request };
+                engine.send_with(Command::Input(input), Some(memory)).await;
             }
-            request = match requests.next().await {
-                Some(Ok(request)) => request,
+            next = match requests.next().await {
+                Some(Ok(request)) => request.map(Box::new),
                 Some(Err(error)) => {
                     return failures.upgrade().map_or((), |it| _ = it.send(Err(error)));
                 }
@@ -69,5 +76,5 @@ async fn read(
             };
         }
     };
-    tokio::join!(expire, forward);
+    tokio::join!(gone.run_until_cancelled(expire), forward);
 }

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use spanmq_api::{
     Error,
+    budget::Reserved,
     limits::DEFAULT_MAX_BODY_BYTES,
-    v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse},
+    v1::{ConsumeRequest, ProduceRequest, ProduceResponse},
 };
-use spanmq_front::{Backend, Bearer, Call, Caller, Messages, Reply, Standing};
+use spanmq_front::{Backend, Bearer, Call, Caller, Deliveries, Messages, Reply, Standing};
 
 pub use self::calls::EngineBackend;
 
@@ -21,7 +22,7 @@ impl Backend for EngineBackend {
     fn open_producer(
         self: Arc<Self>,
         caller: Caller,
-        requests: Messages<ProduceRequest>,
+        requests: Messages<Reserved<ProduceRequest>>,
     ) -> Result<Messages<ProduceResponse>, Error> {
         Ok(produce::open(self.session(caller), false, requests))
     }
@@ -29,12 +30,12 @@ impl Backend for EngineBackend {
     fn open_consumer(
         self: Arc<Self>,
         caller: Caller,
-        requests: Messages<ConsumeRequest>,
-    ) -> Result<Messages<ConsumeResponse>, Error> {
+        requests: Messages<Reserved<ConsumeRequest>>,
+    ) -> Result<Deliveries, Error> {
         Ok(consume::open(self.session(caller), requests))
     }
 
-    fn call(&self, caller: Caller, call: Call) -> BoxFuture<'_, Result<Reply, Error>> {
+    fn call(&self, caller: Caller, call: Reserved<Call>) -> BoxFuture<'_, Result<Reply, Error>> {
         Box::pin(self.answer(caller, call))
     }
 

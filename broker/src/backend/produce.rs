@@ -6,6 +6,7 @@ use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use prost::Message as _;
 use spanmq_api::{
     Error, Reason,
+    budget::Reserved,
     v1::{Outcome, ProduceRequest, ProduceResponse, PublishRequest, PublishResponse},
 };
 use spanmq_engine::Input;
@@ -30,7 +31,7 @@ const JOINED_BYTES: usize = 128 << 10;
 pub fn open(
     session: Session,
     unsafe_to_repeat: bool,
-    requests: Messages<ProduceRequest>,
+    requests: Messages<Reserved<ProduceRequest>>,
 ) -> Messages<ProduceResponse> {
     let (client, address) = (session.client, session.caller.address.clone());
     let ((responses, outgoing), window) = (mpsc::unbounded_channel(), ReadWindow::new());
@@ -43,9 +44,10 @@ pub fn open(
         None => tokio::spawn(read(session.clone(), requests, window.clone())),
     };
     let held = (session, AbortOnDropHandle::new(reader));
-    let responses = UnboundedReceiverStream::new(outgoing).inspect_ok(move |response| {
+    let responses = UnboundedReceiverStream::new(outgoing).map_ok(move |response| {
         let _held = &held;
         window.update(|it| it.waiting -= response.encoded_len());
+        *response
     });
     responses.boxed()
 }
@@ -55,11 +57,11 @@ pub fn open(
 async fn read_within(
     token: StreamToken,
     session: Arc<Session>,
-    requests: Messages<ProduceRequest>,
+    requests: Messages<Reserved<ProduceRequest>>,
     window: ReadWindow,
 ) {
     let requests = requests.map_ok(|mut request| {
-        token.offer(std::mem::take(&mut request.access_token));
+        token.offer(std::mem::take(&mut request.value.access_token));
         request
     });
     let error = tokio::select! {
@@ -75,14 +77,14 @@ async fn read_within(
 
 async fn read(
     session: Arc<Session>,
-    requests: impl Stream<Item = Result<ProduceRequest, Error>>,
+    requests: impl Stream<Item = Result<Reserved<ProduceRequest>, Error>>,
     window: ReadWindow,
 ) {
     let (client, mut requests) = (session.client, pin!(requests.peekable()));
     let mut opened = window.0.subscribe();
     let error = loop {
         let _ = opened.wait_for(|it| it.is_open()).await.map(drop);
-        let mut request = match requests.next().await {
+        let Reserved { value: mut request, mut memory } = match requests.next().await {
             Some(Ok(request)) => request,
             Some(Err(error)) => break Some(error),
             None => break None,
@@ -91,15 +93,18 @@ async fn read(
         // A stub often sends one message a request; joined, they travel as one batch.
         while bytes < JOINED_BYTES
             && is_plain(&request)
-            && let Some(Some(Ok(next))) =
-                requests.as_mut().next_if(|next| next.as_ref().is_ok_and(is_plain)).now_or_never()
+            && let Some(Some(Ok(next))) = requests
+                .as_mut()
+                .next_if(|next| next.as_ref().is_ok_and(|it| is_plain(&it.value)))
+                .now_or_never()
         {
-            bytes += next.encoded_len();
-            request.messages.extend(next.messages);
+            bytes += next.value.encoded_len();
+            memory.resize(memory.bytes() + next.memory.bytes());
+            request.messages.extend(next.value.messages);
         }
         window.update(|it| it.waiting += bytes);
         let input = Input::Produce { client, request: request.into() };
-        session.engine.send(Command::Produce { client, bytes, input }).await;
+        session.engine.send_with(Command::Produce { client, bytes, input }, Some(memory)).await;
     };
     session.notify(Input::ProducerFinished { client, error });
 }
@@ -112,9 +117,15 @@ fn is_plain(request: &ProduceRequest) -> bool {
 }
 
 /// A stream of one message.
-pub async fn publish(session: Session, request: PublishRequest) -> Result<PublishResponse, Error> {
-    let (messages, deadline) = (vec![request.message.unwrap_or_default()], session.caller.deadline);
-    let requests = stream::iter([Ok(ProduceRequest { messages, ..ProduceRequest::default() })]);
+pub async fn publish(
+    session: Session,
+    request: Reserved<PublishRequest>,
+) -> Result<PublishResponse, Error> {
+    let alone = |it: PublishRequest| ProduceRequest {
+        messages: vec![it.message.unwrap_or_default()],
+        ..Default::default()
+    };
+    let (requests, deadline) = (stream::iter([Ok(request.map(alone))]), session.caller.deadline);
     let mut responses = open(session, true, requests.boxed());
     let response = match deadline {
         None => responses.try_next().await?,

@@ -3,10 +3,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::future::{BoxFuture, OptionFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use spanmq_api::unavailable;
 use spanmq_engine::{ClientId, Effect, Fatal, Input, Store, Supervisor, Wiring};
-use spanmq_store::{Finished, Job};
+use spanmq_store::{Fetched, Finished, Job};
 use tokio::{
     task::yield_now,
     time::{Instant, sleep},
@@ -18,8 +21,8 @@ use crate::{
     auth::Refusals,
     bridge::Bridges,
     control::OperatorClient,
-    inbox::{Command, Inbox, Responders},
-    process::Process,
+    inbox::{Command, Held, Inbox, Responders},
+    process::{Process, blocking},
     timings::Timings,
 };
 
@@ -57,6 +60,7 @@ pub struct Driver {
     writer: Box<dyn LogWriter>,
     writing: Option<BoxFuture<'static, Finished>>,
     write_began: Instant,
+    reading: Option<BoxFuture<'static, Fetched>>,
     timings: Timings,
     stop: CancellationToken,
     drain_ms: u64,
@@ -95,7 +99,8 @@ impl Driver {
         let incarnation = process.status.borrow().incarnation;
         Self {
             engine: Supervisor::new((*wiring).clone(), store, incarnation, is_first_start, now)
-                .configured(process.config.replica, process.config.trace_steps),
+                .configured(process.config.replica, process.config.trace_steps)
+                .within(process.config.budget.clone()),
             bridges,
             refusals,
             operator,
@@ -103,6 +108,7 @@ impl Driver {
             process,
             writer,
             writing: None,
+            reading: None,
             write_began: Instant::now(),
             timings: Timings::default(),
             stop,
@@ -131,9 +137,12 @@ impl Driver {
                 Some(finished) = OptionFuture::from(self.writing.as_mut()) => {
                     (written, self.writing) = (Some(finished), None);
                     self.timings.note_commit(self.write_began.elapsed());
-                    while commands.len() < COMMANDS_PER_TURN && let Ok(command) = inbox.try_recv() {
-                        commands.push(command);
-                    }
+                    take_waiting(inbox, &mut commands);
+                }
+                Some(fetched) = OptionFuture::from(self.reading.as_mut()) => {
+                    self.reading = None;
+                    commands.push((Command::Input(Input::Fetched(fetched)), (None, None)));
+                    take_waiting(inbox, &mut commands);
                 }
                 _ = inbox.recv_many(&mut commands, COMMANDS_PER_TURN) => {}
                 () = yield_now(), if has_more => {}
@@ -147,7 +156,7 @@ impl Driver {
             let now = self.read_clocks();
             self.engine.set_refused(self.refusals.total());
             written.map_or(Ok(()), |finished| self.feed(Input::Written(finished), now))?;
-            for (command, _permit) in commands.drain(..) {
+            for (command, _held) in commands.drain(..) {
                 self.apply(command, now)?;
             }
             let mut deadline = self.finish_turn(now)?;
@@ -280,6 +289,9 @@ impl Driver {
         if let Some(job) = self.engine.poll(now)? {
             (self.writing, self.write_began) = (Some(self.writer.write(job)), Instant::now());
         }
+        if let Some(job) = self.engine.take_read() {
+            self.reading = Some(blocking(move || job.run()).boxed());
+        }
         self.engine.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
         self.carry_out_effects();
         self.clients.follow_window(&self.engine);
@@ -296,4 +308,9 @@ impl Driver {
         leaving.iter().try_for_each(|client| self.dismiss_one(*client, CUT_OFF, now))?;
         Ok(if leaving.is_empty() { self.engine.next_deadline() } else { now })
     }
+}
+
+fn take_waiting(inbox: &mut Inbox, commands: &mut Vec<(Command, Held)>) {
+    let room = COMMANDS_PER_TURN - commands.len();
+    commands.extend(std::iter::from_fn(|| inbox.try_recv().ok()).take(room));
 }

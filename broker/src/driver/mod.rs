@@ -55,7 +55,7 @@ impl EngineRunner {
                         process.status.send_modify(show_no_engine);
                         let _ = ended.send(outcome);
                     }
-                    Some((command, _permit)) = inbox.recv() => match command {
+                    Some((command, _held)) = inbox.recv() => match command {
                         Command::Open { responder, .. } => match &*process.status.route.borrow() {
                             Route::Refuse(why) => responder.fail(unavailable(why)),
                             _ => responder.fail(unavailable(CHANGING_LEADER)),

@@ -8,6 +8,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
+use spanmq_api::budget::Reservation;
 use spanmq_engine::{ClientId, Gauges, Input, Wiring};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
@@ -58,12 +59,15 @@ pub enum Command {
     Measure(oneshot::Sender<(Gauges, crate::timings::Timings)>),
 }
 
-pub type Inbox = mpsc::UnboundedReceiver<(Command, Option<OwnedSemaphorePermit>)>;
+/// What a command holds until the engine has taken it in.
+pub type Held = (Option<OwnedSemaphorePermit>, Option<Reservation>);
+
+pub type Inbox = mpsc::UnboundedReceiver<(Command, Held)>;
 
 /// The sending side of the [`Inbox`].
 #[derive(Clone)]
 pub struct EngineHandle {
-    commands: mpsc::UnboundedSender<(Command, Option<OwnedSemaphorePermit>)>,
+    commands: mpsc::UnboundedSender<(Command, Held)>,
     permits: Arc<Semaphore>,
     next_id: Arc<AtomicU64>,
 }
@@ -81,12 +85,17 @@ impl EngineHandle {
 
     /// For what came from a socket. It waits only while the engine is short of CPU.
     pub async fn send(&self, command: Command) {
+        self.send_with(command, None).await;
+    }
+
+    /// The same, with the memory of a request.
+    pub async fn send_with(&self, command: Command, memory: Option<Reservation>) {
         let permit = self.permits.clone().acquire_owned().await.ok();
-        let _ = self.commands.send((command, permit));
+        let _ = self.commands.send((command, (permit, memory)));
     }
 
     /// For notices, of which a stream has only a few waiting.
     pub fn notify(&self, command: Command) {
-        let _ = self.commands.send((command, None));
+        let _ = self.commands.send((command, (None, None)));
     }
 }

@@ -2,11 +2,9 @@
 
 use foldhash::HashMap;
 use prost::Message;
-use spanmq_api::{
-    Error, Reason, unavailable,
-    v1::{ConsumeResponse, ProduceResponse},
-};
+use spanmq_api::{Error, Reason, unavailable, v1::ProduceResponse};
 use spanmq_engine::{Actor, ClientId, Effect, Reply, Supervisor};
+use spanmq_front::Outgoing;
 use tokio::sync::{mpsc, oneshot, watch};
 
 /// Unbounded in type only: a producer's window and a consumer's undrained bytes bound them.
@@ -14,9 +12,8 @@ pub type Responses<T> = mpsc::UnboundedSender<Result<T, Error>>;
 
 /// The way back to one stream or call.
 pub enum Responder {
-    Producer(Responses<ProduceResponse>, ReadWindow),
-    /// Each response comes with the cost to give back once it is written.
-    Consumer(Responses<(ConsumeResponse, u64)>),
+    Producer(Responses<Box<ProduceResponse>>, ReadWindow),
+    Consumer(Responses<Outgoing>),
     Call(oneshot::Sender<Result<Reply, Error>>),
 }
 
@@ -111,12 +108,12 @@ impl Responders {
                 if let Some((Responder::Producer(responses, window), _)) = self.open.get(&client) {
                     let (room, bytes) = (engine.producer_room(client), response.encoded_len());
                     window.update(|it| (it.room, it.waiting) = (room, it.waiting + bytes));
-                    let _ = responses.send(Ok(response));
+                    let _ = responses.send(Ok(response.into()));
                 }
             }
-            Effect::Consumed { client, response, cost } => {
+            Effect::Consumed { client, response, cost, memory } => {
                 if let Some((Responder::Consumer(responses), _)) = self.open.get(&client) {
-                    let _ = responses.send(Ok((*response, cost)));
+                    let _ = responses.send(Ok(Outgoing { response, cost, memory: Some(memory) }));
                 }
             }
             Effect::Answered { client, reply } => {

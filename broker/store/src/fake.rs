@@ -26,6 +26,7 @@ struct State {
     others_bytes: u64,
     changes_left: Option<u32>,
     drops_failed_sync: bool,
+    reads: u64,
 }
 
 #[derive(Default)]
@@ -44,6 +45,11 @@ impl FakeDisk {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap()
+    }
+
+    /// How often it has been read.
+    pub fn reads(&self) -> u64 {
+        self.state().reads
     }
 
     /// Fails every change after the next `changes`, until the crash or the restart. To the store,
@@ -191,6 +197,7 @@ impl Disk for FakeDisk {
     }
 
     fn read(&self, name: &str, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.state().reads += 1;
         let mut state = self.state();
         let bytes = state.file(name)?.bytes.get(offset as usize..offset as usize + into.len());
         into.copy_from_slice(bytes.ok_or(ErrorKind::UnexpectedEof)?);

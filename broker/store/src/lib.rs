@@ -12,6 +12,7 @@ mod job;
 mod log;
 mod open;
 mod position;
+mod reads;
 mod replica_log;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ pub use self::{
     log::{FileLog, Identity, Room, Usage},
     open::Replayed,
     position::{Place, Position},
+    reads::{Fetched, ReadJob},
     replica_log::{Contents, DiskFullWait, Incoming, ReplicaLog, Slot, View},
 };
 #[cfg(any(test, feature = "testing"))]

@@ -13,6 +13,10 @@ pub struct Place {
 }
 
 impl Place {
+    pub(crate) fn start(self) -> Position {
+        Position { segment: self.segment, offset: self.offset }
+    }
+
     pub fn end(self) -> u64 {
         self.offset + self.bytes
     }

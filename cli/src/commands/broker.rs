@@ -3,10 +3,12 @@
 use std::{path::PathBuf, sync::Arc};
 
 use futures::FutureExt;
+use spanmq_api::budget::Budget;
 use spanmq_broker::{Config, DEFAULT_TRACE_STEPS, Meter};
 
 use crate::{
     failure::Failure,
+    memory,
     metrics::{self, MetricsFlag},
     signals::StopSignals,
 };
@@ -64,12 +66,15 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             _ = tokio::io::copy(&mut stdin, &mut sink), if args.exit_with_stdin => {}
         }
     };
-    let meter = Meter::default();
-    let source = (meter.clone(), network.clone(), name.clone());
+    let (meter, budget, memory_limit) =
+        (Meter::default(), Budget::default(), memory::cgroup_limit());
+    let _watching = memory::watch(budget.clone());
+    let source = (meter.clone(), network.clone(), name.clone(), budget.clone());
     let read = move |is_authorized| {
-        let (meter, network, name) = source.clone();
+        let (meter, network, name, budget) = source.clone();
         async move {
-            let set = metrics::broker::collect(network, name, meter.read().await?);
+            let mut set = metrics::broker::collect(network, name, meter.read().await?);
+            metrics::memory::add(&mut set, &budget.usage());
             Some(set.shown_to(is_authorized))
         }
         .boxed()
@@ -80,7 +85,18 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         async move { authorizer.may_see_queues(&headers).await }.boxed()
     };
     let _metrics = args.metrics.serve_guarded(Arc::new(authorize), Arc::new(read)).await?;
-    let config =
-        Config { name, replica, network, control, listen, peer_listen, data, tls, trace_steps };
+    let config = Config {
+        name,
+        replica,
+        network,
+        control,
+        listen,
+        peer_listen,
+        data,
+        tls,
+        trace_steps,
+        budget,
+        memory_limit,
+    };
     spanmq_broker::run(config, meter, Box::pin(shutdown)).await.map_err(Failure::failed)
 }

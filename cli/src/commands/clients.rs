@@ -1,5 +1,7 @@
 //! `spanmq clients` and `spanmq clients quit`.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use spanmq_api::v1::{self, ListClientsRequest, QuitClientRequest};
 use spanmq_client::{Client, Error, internal::ask};
@@ -24,15 +26,25 @@ enum Action {
 }
 
 pub async fn json(client: &Client) -> Result<Value, Error> {
-    let listed = ask(client, async |mut admin| admin.list_clients(ListClientsRequest {}).await);
-    let v1::ListClientsResponse { producers, consumers, unreachable, omitted } = listed.await?;
+    let (mut producers, mut consumers, mut unreachable) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let mut request = ListClientsRequest::default();
+    let omitted = loop {
+        let page = ask(client, async |mut admin| admin.list_clients(request.clone()).await).await?;
+        producers.extend(page.producers);
+        consumers.extend(page.consumers);
+        unreachable.extend(page.unreachable);
+        if page.next_page_token.is_empty() {
+            break page.omitted;
+        }
+        request.page_token = page.next_page_token;
+    };
     let objects =
         |role, list: Vec<_>| list.iter().map(|it| client_json(role, it)).collect::<Value>();
     let json = json!({
         "producers": objects("producer", producers),
         "consumers": objects("consumer", consumers),
     });
-    Ok(admin::partial(json, unreachable, omitted))
+    Ok(admin::partial(json, unreachable.into_iter().collect(), omitted))
 }
 
 pub async fn quit(client: &Client, id: &str) -> Result<Value, Error> {

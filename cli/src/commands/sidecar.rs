@@ -8,12 +8,19 @@ use std::{
     time::Duration,
 };
 
+use spanmq_api::{
+    budget::{Budget, DEFAULT_BUDGET_BYTES, Kind},
+    byte_size,
+    limits::DEFAULT_MAX_BODY_BYTES,
+};
+use spanmq_control::manifest::Quantity;
 use spanmq_sidecar::{Config, Meter, Sidecar, SidecarError};
 
 use crate::{
     connect::CredentialFlags,
     failure::Failure,
     flags::duration,
+    memory,
     metrics::{self, MetricsFlag},
     signals::StopSignals,
 };
@@ -39,14 +46,30 @@ pub struct Args {
     /// How long a stop waits for upstream to confirm what is in flight
     #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = duration)]
     drain_timeout: Duration,
+    /// Its memory budget, if that is below its cgroup's limit. With neither it is 1Gi
+    #[arg(long, env = "SPANMQ_MEMORY", value_name = "SIZE", value_parser = size)]
+    memory: Option<usize>,
     #[command(flatten)]
     metrics: MetricsFlag,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let bytes = Quantity::parse(text).ok_or("it must be a size such as 64Mi")?.bytes();
+    let least = Kind::Sidecar.least_budget(DEFAULT_MAX_BODY_BYTES) as u64;
+    if bytes < least {
+        Err(format!("a sidecar needs at least {}", byte_size(least)))
+    } else {
+        Ok(bytes as usize)
+    }
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     disable_huge_pages();
     let Args { server, fallback, credentials, listen, pod, drain_timeout, .. } = args;
     let mut stop = StopSignals::listen()?;
+    let limit = memory::cgroup_limit().into_iter().chain(args.memory).min();
+    let budget = Budget::new(Kind::Sidecar, limit.unwrap_or(DEFAULT_BUDGET_BYTES));
+    let _watching = memory::watch(budget.clone());
     let config = Config {
         upstream: server.clone(),
         fallback,
@@ -54,12 +77,17 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         listen,
         pod: pod.unwrap_or_default(),
         drain_timeout,
+        budget: budget.clone(),
     };
     let sidecar = Sidecar::bind(config).await.map_err(failure)?;
     tracing::info!(upstream = server, listen = %sidecar.address(), "sidecar started");
     let meter = Meter::default();
     let source = meter.clone();
-    let read = move || source.read().map(|it| metrics::sidecar::collect(server.clone(), it));
+    let read = move || {
+        let mut set = metrics::sidecar::collect(server.clone(), source.read()?);
+        metrics::memory::add(&mut set, &budget.usage());
+        Some(set)
+    };
     // The application's messages matter more than these.
     let _metrics = args.metrics.serve(read).await.inspect_err(|it| tracing::warn!("{it:#}"));
     // The sidecar serves whether or not anybody reads this line.

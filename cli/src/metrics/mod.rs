@@ -1,6 +1,7 @@
 //! Metrics for Prometheus. Each part of spanmq gives its readings, and they get their names here.
 
 pub mod broker;
+pub mod memory;
 pub mod operator;
 mod set;
 pub mod sidecar;

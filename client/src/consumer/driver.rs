@@ -11,7 +11,6 @@ use futures::{StreamExt, stream};
 use spanmq_api::v1::{ConsumeRequest, ConsumeResponse};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
 
 use super::{settles::stopped, shared::Shared, state::State};
 use crate::{
@@ -25,7 +24,7 @@ use crate::{
 const COLLECT_TIME: Duration = Duration::from_secs(3);
 const COLLECT_ROUNDS: usize = 8;
 
-type Responses = Streaming<ConsumeResponse>;
+type Responses = crate::call::Responses<ConsumeResponse>;
 
 pub(super) struct Driver {
     connection: Arc<Connection>,

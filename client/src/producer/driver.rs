@@ -14,7 +14,6 @@ use tokio::{
     time::{Instant, sleep_until, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
 
 use super::shared::Shared;
 use crate::{
@@ -39,7 +38,7 @@ pub(super) struct Driver {
 
 /// One `Produce` call.
 struct Call {
-    responses: Streaming<ProduceResponse>,
+    responses: crate::call::Responses<ProduceResponse>,
     opened: ProducerOpened,
     /// Lets the request side start on batches, as the call with this number.
     start: Option<oneshot::Sender<u64>>,

@@ -6,11 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 use spanmq_api::{
     Pattern,
-    internal::v1::{self as plan, Grant, TokenKey},
+    internal::v1::{self as plan, AccountLimits, Grant, TokenKey},
     is_service_account,
 };
 
-use super::{Problem, constants::MAX_RULES, problem::Path};
+use super::{Problem, Quantity, constants::MAX_RULES, problem::Path};
 
 const MAX_PATTERNS: usize = 64;
 /// The rules are in the saved plan too, and Kubernetes limits the size of an object.
@@ -59,6 +59,51 @@ pub struct AccessRule {
     /// Whether it may make Admin calls: see every counter, client and queue, disconnect clients,
     /// and purge and delete queues. To browse or redrive it needs `consume` and `publish` too.
     pub admin: Option<bool>,
+
+    /// What each of its accounts may use of one broker. An account's own rule comes before its
+    /// namespace's.
+    pub limits: Option<Quotas>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "a mapping such as {connections: 100}"
+)]
+pub struct Quotas {
+    /// Open connections. One more is refused.
+    #[schemars(range(min = 1))]
+    pub connections: Option<u32>,
+
+    /// The size of the messages that it has published, and that are still stored. Past it, it is refused.
+    pub stored_bytes: Option<Quantity>,
+
+    /// How fast it may publish. Past it, it is slowed.
+    #[schemars(range(min = 1))]
+    pub messages_per_second: Option<u32>,
+}
+
+impl Quotas {
+    fn check(&self, at: &Path) -> Result<AccountLimits, Problem> {
+        let above_zero = |limit: Option<u64>, field| match limit {
+            Some(0) => {
+                Err(at.key(field).problem("it must be above zero; leave it out for no limit"))
+            }
+            limit => Ok(limit),
+        };
+        Ok(AccountLimits {
+            connections: above_zero(self.connections.map(u64::from), "connections")?,
+            stored_bytes: above_zero(
+                self.stored_bytes.as_ref().map(Quantity::bytes),
+                "storedBytes",
+            )?,
+            messages_per_second: above_zero(
+                self.messages_per_second.map(u64::from),
+                "messagesPerSecond",
+            )?,
+        })
+    }
 }
 
 /// The ServiceAccount that may do everything, in the network's namespace.
@@ -80,6 +125,7 @@ impl AccessRule {
             consume: check_patterns(self.consume.as_deref(), &at.key("consume"))?,
             manage: check_patterns(self.manage.as_deref(), &at.key("manage"))?,
             admin: self.admin.unwrap_or(false),
+            limits: self.limits.as_ref().map(|it| it.check(&at.key("limits"))).transpose()?,
         })
     }
 }
@@ -115,7 +161,7 @@ impl AccessPolicy {
 
         let everything = |service_account, admin| {
             let all = vec!["queue:>".to_owned(), "topic:>".to_owned()];
-            Grant { service_account, publish: all.clone(), consume: all, manage: Vec::new(), admin }
+            Grant { service_account, publish: all.clone(), consume: all, admin, ..Grant::default() }
         };
         let administrator = format!("{namespace}/{}", administrator(network));
         let mut grants = vec![everything(administrator.clone(), true)];

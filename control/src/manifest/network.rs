@@ -5,12 +5,15 @@ use std::collections::BTreeSet;
 use petgraph::unionfind::UnionFind;
 use serde_json::Value;
 use spanmq_api::{
+    budget::{DEFAULT_BUDGET_BYTES, Kind},
+    byte_size,
     internal::v1::Rule,
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES, MAX_BROKERS},
 };
 
 use super::{
-    AccessPolicy, Broker, Problem, Spec, WhenDeleted, constants::*, problem::Path, rule::check_size,
+    AccessPolicy, Broker, Problem, Quantity, Spec, WhenDeleted, constants::*, problem::Path,
+    rule::check_size,
 };
 
 /// A manifest that has passed every check.
@@ -51,7 +54,39 @@ impl Network {
         access.problem.clone().map_or(Ok(()), Err)?;
         spec.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
         let (namespace, name, abandoned) = (namespace.into(), name.into(), String::new());
-        Ok(Self { namespace, name, spec, rules, max_body_bytes, access, abandoned })
+        let network = Self { namespace, name, spec, rules, max_body_bytes, access, abandoned };
+        network.check_budgets(&at).map(|()| network)
+    }
+
+    fn check_budgets(&self, at: &Path) -> Result<(), Problem> {
+        let least = Kind::Broker.least_budget(self.max_body_bytes as usize) as u64;
+        let mut brokers = self.spec.brokers.iter().enumerate();
+        let Some((index, broker)) = brokers.find(|(_, it)| self.memory_bytes(it) < least) else {
+            return Ok(());
+        };
+        let is_own =
+            broker.template.as_ref().is_some_and(|it| it.amount("limits", "memory").is_some());
+        let at = if is_own { at.key("brokers").index(index) } else { at.clone() };
+        Err(at.key("template").key("resources").key("limits").key("memory").problem(format!(
+            "{} is too little for a limits.maxBodyBytes of {}: give broker {:?} at least {}Mi, or \
+             lower that",
+            byte_size(self.memory_bytes(broker)),
+            byte_size(self.max_body_bytes),
+            broker.name,
+            least.div_ceil(1 << 20)
+        )))
+    }
+
+    /// What the templates put under `requests` or `limits` for a broker's container.
+    pub fn amount(&self, broker: &Broker, kind: &str, resource: &str) -> Option<Quantity> {
+        broker.template.iter().chain(&self.spec.template).find_map(|it| it.amount(kind, resource))
+    }
+
+    /// A broker's memory limit. The default is never below what it requests.
+    pub fn memory_bytes(&self, broker: &Broker) -> u64 {
+        let bytes = |kind| self.amount(broker, kind, "memory").map(|it| it.bytes());
+        bytes("limits")
+            .unwrap_or_else(|| bytes("requests").unwrap_or(0).max(DEFAULT_BUDGET_BYTES as u64))
     }
 
     /// Takes the value of [`super::ABANDON_ANNOTATION`].

@@ -15,7 +15,8 @@ pub struct Template {
     /// The broker's volume.
     pub storage: Option<Storage>,
 
-    /// CPU and memory for the broker's container.
+    /// CPU and memory for the broker's container. The memory limit is the broker's budget, and is
+    /// 1Gi by default.
     pub resources: Option<Resources>,
 
     /// A pod template (`metadata` and `spec`) that is merged into the operator's. The broker's
@@ -57,6 +58,18 @@ pub struct Resources {
 }
 
 impl Template {
+    /// The amount under `requests` or `limits` for the broker's container. `pod` overrides `resources`.
+    pub fn amount(&self, kind: &str, resource: &str) -> Option<Quantity> {
+        let containers = self.pod.as_ref().and_then(|pod| pod["spec"]["containers"].as_array());
+        let broker = containers.into_iter().flatten().find(|it| it["name"] == "broker");
+        let patched =
+            broker.and_then(|it| Quantity::deserialize(&it["resources"][kind][resource]).ok());
+        let Some(Resources { requests, limits }) = &self.resources else { return patched };
+        patched.or_else(|| {
+            if kind == "limits" { limits } else { requests }.as_ref()?.get(resource).cloned()
+        })
+    }
+
     pub(super) fn check(&self, at: &Path) -> Result<(), Problem> {
         let size = self.storage.as_ref().and_then(|storage| storage.size.as_ref());
         if let Some(size) = size.filter(|size| size.bytes() < 1 << 20) {

@@ -121,6 +121,7 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
                 max_bytes: it.max_bytes.as_ref().map(Quantity::bytes),
             }),
             store: before.and_then(|it| it.store),
+            memory_bytes: network.amount(broker, "limits", "memory").as_ref().map(Quantity::bytes),
             ..PlannedBroker::default()
         }
     };

@@ -355,6 +355,7 @@ fn a_plan_stored_in_format_1_is_still_the_plan_of_its_manifest() {
 fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
     let sample = include_str!("../../tests/samples/plan-format-2.txt");
     let grant = Grant {
+        limits: None,
         service_account: "shop/*".into(),
         manage: Vec::new(),
         publish: vec!["queue:orders.>".into()],

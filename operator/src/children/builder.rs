@@ -23,6 +23,7 @@ use crate::{
     pod_options::PodOptions,
 };
 
+const DEFAULT_REQUESTS: [(&str, &str); 2] = [("cpu", "100m"), ("memory", "256Mi")];
 const DATA_PATH: &str = "/data";
 const TLS_VOLUME: &str = "tls";
 const TLS_PATH: &str = "/tls";
@@ -37,6 +38,8 @@ pub struct ChildBuilder<'a> {
     pub image: &'a str,
     pub control_address: &'a str,
     pub options: PodOptions,
+    /// False for pods that run without them, since adding them would restart those.
+    pub has_default_resources: bool,
 }
 
 pub fn addresses(owner: &Owner, broker: &str, replica: u32) -> Addresses {
@@ -144,6 +147,7 @@ impl ChildBuilder<'_> {
 
     pub(super) fn pod(&self, broker: &Broker) -> Result<Value, Problem> {
         let mut pods = vec![self.base_pod(&broker.name)];
+        pods.extend(self.has_default_resources.then(|| self.default_resources(broker)));
         for template in self.templates(broker) {
             pods.extend(template.resources.iter().map(resources_patch).chain(template.pod.clone()));
         }
@@ -152,6 +156,19 @@ impl ChildBuilder<'_> {
         selector.insert(OUTBOX_LABEL.into(), broker.outbox().is_some().to_string());
         pods.push(json!({"metadata": {"labels": selector}}));
         merge_pods(&pods)
+    }
+
+    /// A request is left out beside a limit of the manifest's, which Kubernetes then takes for both.
+    fn default_resources(&self, broker: &Broker) -> Value {
+        let is_unlimited = |(resource, _): &(&str, &str)| {
+            self.network.amount(broker, "limits", resource).is_none()
+        };
+        let requests: BTreeMap<_, _> = DEFAULT_REQUESTS.into_iter().filter(is_unlimited).collect();
+        let mut resources = json!({"limits": {"memory": format!("{}Mi", self.network.memory_bytes(broker).div_ceil(1 << 20))}});
+        if !requests.is_empty() {
+            resources["requests"] = json!(requests);
+        }
+        json!({"spec": {"containers": [{"name": CONTAINER, "resources": resources}]}})
     }
 
     fn base_pod(&self, broker: &str) -> Value {

@@ -22,6 +22,7 @@ fn with_builder<T>(spec: Value, build: impl FnOnce(ChildBuilder) -> T) -> T {
         image: "spanmq:1",
         control_address: "op:1",
         options: Default::default(),
+        has_default_resources: true,
     })
 }
 
@@ -81,8 +82,34 @@ async fn wiring_rules_and_other_brokers_do_not_touch_a_stateful_set() {
 /// must keep this, and add what it needs only to the pods of networks whose spec asks for it.
 #[tokio::test]
 async fn the_pod_is_as_the_first_release_made_it() {
-    let set = first_set(json!({"brokers": [{"name": "a"}]}));
+    let set = with_builder(json!({"brokers": [{"name": "a"}]}), |builder| {
+        let (builder, broker) =
+            (ChildBuilder { has_default_resources: false, ..builder }, Broker::named("a"));
+        builder.stateful_set(&broker, &builder.claim(&broker), 1).unwrap()
+    });
     assert_eq!(set.annotations()[POD_HASH], "e8e6f1dc46480ffe");
+}
+
+#[tokio::test]
+async fn default_resources_never_put_a_request_above_a_limit() {
+    let resources = |template: Value| {
+        let set = first_set(json!({"brokers": [{"name": "a"}], "template": template}));
+        set.data["spec"]["template"]["spec"]["containers"][0]["resources"].clone()
+    };
+    let requests = |memory| json!({"cpu": "100m", "memory": memory});
+    assert_eq!(
+        resources(json!({})),
+        json!({"limits": {"memory": "1024Mi"}, "requests": requests("256Mi")})
+    );
+    let large = json!({"resources": {"requests": {"memory": "4Gi"}}});
+    assert_eq!(
+        resources(large),
+        json!({"limits": {"memory": "4096Mi"}, "requests": requests("4Gi")})
+    );
+    let small = json!({"limits": {"cpu": "50m", "memory": "128Mi"}});
+    assert_eq!(resources(json!({"resources": small})), small);
+    let container = json!({"name": "broker", "resources": small});
+    assert_eq!(resources(json!({"pod": {"spec": {"containers": [container]}}})), small);
 }
 
 #[tokio::test]

@@ -87,6 +87,7 @@ impl Workload {
         let (image_to_keep, rebuilt) = (kept_image.clone(), Vec::new());
         let mut workload = Self { image_to_keep, rebuilt, services, sets, budgets };
         let builder = ChildBuilder {
+            has_default_resources: true,
             network,
             owner,
             image,
@@ -155,13 +156,19 @@ impl Workload {
             let planned = scope.plan.brokers.iter().find(|planned| planned.name == broker.name);
             let pods = planned.map_or(running, |it| rollout::size(it, running, scope.observed));
             let made = live.and_then(Claim::of).unwrap_or_else(|| asked.clone());
-            // Pods that work with the plain options keep them, so that an upgrade restarts none.
-            let plain = ChildBuilder { options: PodOptions::default(), ..*builder };
-            let mut set = plain.stateful_set(broker, &made, pods)?;
-            if builder.options != plain.options
-                && !live.is_some_and(|live| has_ready_pod(live) && has_same_pod(live, &set))
+            let mut set = builder.stateful_set(broker, &made, pods)?;
+            // Pods that work with the plain options, or with no resources, stay so until they change
+            // anyway. So an upgrade restarts none.
+            let plain = PodOptions::default();
+            for (options, has_default_resources) in
+                [(builder.options, false), (plain, true), (plain, false)]
             {
-                set = builder.stateful_set(broker, &made, pods)?;
+                let works = |it: &&DynamicObject| options == builder.options || has_ready_pod(it);
+                if let Some(live) = live.filter(works).filter(|live| !has_same_pod(live, &set)) {
+                    let earlier = ChildBuilder { options, has_default_resources, ..*builder };
+                    let earlier = earlier.stateful_set(broker, &made, pods)?;
+                    set = if has_same_pod(live, &earlier) { earlier } else { set };
+                }
             }
             let lost = lost.get(&*broker.name).map(|it| it.number);
             let deleted = scope.claims.iter().filter(|it| it.metadata.deletion_timestamp.is_some());

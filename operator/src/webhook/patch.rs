@@ -104,6 +104,11 @@ impl Sidecar<'_> {
         if let Some((fallback, env)) = self.fallback.as_ref().zip(container["env"].as_array_mut()) {
             env.push(json!({"name": "SPANMQ_FALLBACK", "value": fallback}));
         }
+        // For a runtime that shows a container no cgroup.
+        let limit = self.resources.limits.as_ref().and_then(|it| it.get("memory"));
+        if let Some((limit, env)) = limit.zip(container["env"].as_array_mut()) {
+            env.push(json!({"name": "SPANMQ_MEMORY", "value": limit}));
+        }
         // The application's own use of the port comes first.
         if user_of_port(spec, METRICS_PORT).is_none()
             && let Some(env) = container["env"].as_array_mut()

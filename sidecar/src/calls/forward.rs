@@ -82,12 +82,14 @@ impl<'a> UnaryCall<'a> {
     }
 
     /// Lets the broker give up first, and say why.
-    pub fn timed<Q>(&self, request: Q) -> Request<Q> {
+    fn timed<Q>(&self, request: Q) -> Request<Q> {
         let mut request = Request::new(request);
-        if let Some(deadline) = self.deadline {
-            request.set_timeout(deadline.saturating_duration_since(Instant::now()));
-        }
+        self.time_left().into_iter().for_each(|left| request.set_timeout(left));
         request
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     /// `None` at the deadline, or when homes may have forgotten the first attempt.

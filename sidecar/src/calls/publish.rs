@@ -43,7 +43,7 @@ pub async fn publish(
     pool: &ProducerPool,
     request: PublishRequest,
 ) -> Result<PublishResponse, Error> {
-    let (message, Upstream { connection, pod }) =
+    let (message, Upstream { connection, pod, .. }) =
         (request.message.unwrap_or_default(), call.upstream);
     let silence = || no_answer(connection.last_failure());
     check(&message, &message.destination.parse()?)?;
@@ -59,6 +59,7 @@ pub async fn publish(
     // A producer that refuses is dropped, since its limit on bodies may be out of date.
     let receipt =
         producer.try_send(&message)?.ok_or_else(|| unavailable("the producer has no room"))?;
+    drop(message);
     let outcome = call.in_time(receipt.outcome()).await.ok_or_else(|| {
         let message = format!("the message may or may not have been published: {}", silence());
         Error::new(Reason::OutcomeUnknown, message)

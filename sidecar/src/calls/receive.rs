@@ -12,7 +12,7 @@ use spanmq_api::{
     checks::invalid,
     v1::{ConsumeRequest, Quit, ReceiveRequest, ReceiveResponse, Subscribe},
 };
-use spanmq_client::internal::{broker, from_status};
+use spanmq_client::internal::{self, from_status};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::forward::{UnaryCall, is_cut_off, no_answer};
@@ -46,7 +46,7 @@ pub async fn receive(
             request.wait = end.saturating_duration_since(Instant::now()).try_into().ok();
         }
         let held_before = may_hold.swap(true, Relaxed);
-        broker(channel).receive(call.timed(request)).await.map_err(|status| {
+        internal::receive(channel, &request, call.time_left()).await.map_err(|status| {
             may_hold.store(held_before || is_cut_off(&status), Relaxed);
             from_status(status)
         })
@@ -62,7 +62,7 @@ pub async fn receive(
     let is_stopping = tokio::select! {
         biased;
         answer = call.upstream.connection.retry(attempt, &mut last_failure) => {
-        return Ok(answer?.0.into_inner());
+            return Ok(answer?.0);
         }
         () = call.shutdown.stopping.cancelled() => true,
         Some(()) = waited => false,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::{StreamExt, future::OptionFuture};
 use spanmq_api::{
     Error, Pattern, Selector,
+    budget::Budget,
     checks::invalid,
     live::{Credit, LiveBatch, LiveBuffer, SeenReplies},
     v1::{ConsumeRequest, ConsumeResponse, GapReason, Subscribe},
@@ -17,9 +18,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::merge::{MemberEvent, MergedStream};
 use crate::{responses::Responses, shutdown::stopping};
-
-/// What was on its way when its producers were held back must still fit.
-const SHED_ABOVE_BYTES: usize = 32 << 20;
 
 struct Subscriber<'a> {
     responses: &'a mut Responses<ConsumeResponse>,
@@ -35,6 +33,7 @@ struct Subscriber<'a> {
 /// Runs until the subscription ends, or until `stop`.
 pub async fn serve(
     merged: &MergedStream,
+    budget: &Budget,
     stop: &CancellationToken,
     subscribe: Subscribe,
     mut requests: Messages<ConsumeRequest>,
@@ -42,8 +41,7 @@ pub async fn serve(
 ) -> Result<(), Error> {
     // Only what has been checked goes onto the stream that others share.
     subscribe.selector.parse::<Selector>()?;
-    let (buffer, credit) =
-        (LiveBuffer::new(SHED_ABOVE_BYTES), Credit::new(&subscribe, &unique_id()));
+    let (buffer, credit) = (LiveBuffer::new(budget), Credit::new(&subscribe, &unique_id()));
     let Subscribe { destination, selector, exclusive, name, pod, ignores_repeats, .. } = subscribe;
     let is_requester = destination.parse::<Pattern>().is_ok_and(|it| it.reply_address().is_some());
     let seen = is_requester.then(SeenReplies::default);

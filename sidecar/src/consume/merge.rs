@@ -192,11 +192,12 @@ impl Task {
     fn handle(&mut self, event: Result<StreamEvent<ConsumeResponse>, Error>) {
         match event {
             Ok(StreamEvent::Opened(response) | StreamEvent::Response(response)) => {
+                self.stream.share();
                 self.read(response)
             }
             Ok(StreamEvent::Written) => {}
             Ok(StreamEvent::Ended) => self.open(Some(stream_ended())),
-            Ok(StreamEvent::Broken(cause)) => self.open(Some(cause)),
+            Ok(StreamEvent::Broken(cause) | StreamEvent::NoRoom(cause)) => self.open(Some(cause)),
             Err(error) => {
                 self.changed.clear();
                 for member in std::mem::take(&mut self.members).into_values() {

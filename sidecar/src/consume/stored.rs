@@ -153,6 +153,7 @@ impl<'a> Consumer<'a> {
             }
             StreamEvent::Response(response) => return self.read(response),
             StreamEvent::Written => {}
+            StreamEvent::NoRoom(error) => self.quit(None, Err(error)),
             StreamEvent::Ended if self.quit.is_some() => return true,
             StreamEvent::Ended => self.declare(Some(stream_ended())),
             StreamEvent::Broken(cause) => self.declare(Some(cause)),

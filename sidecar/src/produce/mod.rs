@@ -5,11 +5,10 @@ mod event;
 mod numbered;
 mod plain;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-
 use futures::{TryStreamExt, future::OptionFuture};
 use spanmq_api::{
     Error,
+    budget::{Holder, Reserved},
     checks::{check_label, check_length, invalid},
     v1::{OpenProducer, ProduceRequest, ProduceResponse},
 };
@@ -22,31 +21,8 @@ use crate::{responses::Responses, shutdown::stopping, upstream::Upstream};
 
 /// A stream is not read while this much of it is unconfirmed.
 const WINDOW_BYTES: usize = 16 << 20;
-/// Past this over all streams, each is held to the small window.
-const BUDGET_BYTES: usize = 32 << 20;
+/// While memory is short.
 const SMALL_WINDOW_BYTES: usize = 64 << 10;
-
-/// One stream's share of what the sidecar holds unconfirmed.
-struct Share<'a> {
-    total: &'a AtomicUsize,
-    bytes: usize,
-}
-
-impl Share<'_> {
-    /// Says whether there is room for more.
-    fn set(&mut self, bytes: usize) -> bool {
-        let before = std::mem::replace(&mut self.bytes, bytes);
-        let change = bytes.wrapping_sub(before);
-        let total = self.total.fetch_add(change, Relaxed).wrapping_add(change);
-        bytes < if total > BUDGET_BYTES { SMALL_WINDOW_BYTES } else { WINDOW_BYTES }
-    }
-}
-
-impl Drop for Share<'_> {
-    fn drop(&mut self) {
-        self.set(0);
-    }
-}
 
 struct Producer<'a> {
     upstream: &'a Upstream,
@@ -56,16 +32,17 @@ struct Producer<'a> {
     numbered: Option<Numbered>,
 }
 
-/// Runs until the stream ends. `total` counts the bytes that all such streams hold unconfirmed.
+/// Runs until the stream ends.
 pub async fn serve(
     upstream: &Upstream,
-    total: &AtomicUsize,
     stop: &CancellationToken,
-    mut requests: Messages<ProduceRequest>,
+    mut requests: Messages<Reserved<ProduceRequest>>,
     responses: &mut Responses<ProduceResponse>,
 ) -> Result<(), Error> {
     let mut producer = Producer { upstream, labels: None, plain: None, numbered: None };
-    let mut share = Share { total, bytes: 0 };
+    let budget = &upstream.budget;
+    // All that is unconfirmed counts toward the destination of the latest request.
+    let mut unconfirmed = budget.charge(Holder::Publishing, None, 0);
     // Once set, no request is read, and the stream ends when nothing is owed.
     let mut ending: Option<Result<(), Error>> = None;
     loop {
@@ -77,10 +54,17 @@ pub async fn serve(
         if let Some(end) = ending.take_if(|_| bytes == 0) {
             return end;
         }
-        let is_reading = share.set(bytes) && !responses.is_full() && ending.is_none();
+        unconfirmed.resize(bytes);
+        let has_room = bytes < SMALL_WINDOW_BYTES
+            || bytes < WINDOW_BYTES && !budget.is_pressed(Holder::Publishing);
+        let is_reading = has_room && !responses.is_full() && ending.is_none();
         let event = tokio::select! {
             request = requests.try_next(), if is_reading => {
-                let has_ended = request.and_then(|it| it.map_or(Ok(true), |it| producer.take(it)));
+                let take = |Reserved { value, memory }| {
+                    unconfirmed = memory;
+                    producer.take(value)
+                };
+                let has_ended = request.and_then(|it| it.map_or(Ok(true), take));
                 ending = (has_ended != Ok(false)).then(|| has_ended.map(drop));
                 continue;
             }

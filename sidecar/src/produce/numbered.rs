@@ -89,7 +89,7 @@ impl Numbered {
             Ok(StreamEvent::Ended) => self.broken(stream_ended()),
             // To open it again would displace the newer one, whose sidecar would do the same.
             Ok(StreamEvent::Broken(cause)) if is_displaced(&cause) => return Err(cause),
-            Ok(StreamEvent::Broken(cause)) => self.broken(cause),
+            Ok(StreamEvent::Broken(cause) | StreamEvent::NoRoom(cause)) => self.broken(cause),
             Err(error) => return Ok(ProduceEvent::Refuse(self.refused(error))),
         };
         Ok(if response == ProduceResponse::default() {

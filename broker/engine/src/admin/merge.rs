@@ -15,9 +15,6 @@ use crate::{
     plan::{BrokerId, Wiring, next_hops},
 };
 
-/// Keeps a list under the size that a gRPC client accepts.
-pub const MAX_LISTED_CLIENTS: usize = 2_500;
-
 pub fn reply(wiring: &Wiring, question: &Question, answers: Answers) -> Reply {
     let silent = wiring.brokers().filter(|broker| !answers.contains_key(broker));
     let unreachable: Vec<_> = silent.map(|broker| wiring.name(broker).to_owned()).collect();
@@ -25,8 +22,11 @@ pub fn reply(wiring: &Wiring, question: &Question, answers: Answers) -> Reply {
         Question::Stats(_) => {
             Reply::Stats(StatsResponse { unreachable, ..stats(wiring, &answers) })
         }
-        Question::Clients => {
-            Reply::Clients(ListClientsResponse { unreachable, ..clients(answers) })
+        Question::Clients(token) => {
+            let mut page = ListClientsResponse { unreachable, ..Default::default() };
+            let shares = answers.into_values().filter_map(|answer| answer.clients);
+            shares.for_each(|share| page.add_share(share, token));
+            Reply::Clients(page)
         }
         Question::Topology(overview) => Reply::Topology(TopologyResponse {
             unreachable,
@@ -86,19 +86,4 @@ fn stats(wiring: &Wiring, answers: &Answers) -> StatsResponse {
         response.brokers.insert(wiring.name(*broker).to_owned(), counters);
     }
     response
-}
-
-fn clients(answers: Answers) -> ListClientsResponse {
-    let mut all = ListClientsResponse::default();
-    for share in answers.into_values().filter_map(|answer| answer.clients) {
-        all.producers.extend(share.producers);
-        all.consumers.extend(share.consumers);
-        all.omitted = all.omitted.saturating_add(share.omitted);
-    }
-    for list in [&mut all.producers, &mut all.consumers] {
-        let omitted = list.len().saturating_sub(MAX_LISTED_CLIENTS);
-        all.omitted = all.omitted.saturating_add(omitted as u64);
-        list.truncate(MAX_LISTED_CLIENTS);
-    }
-    all
 }

@@ -50,7 +50,9 @@ impl AdminQueries {
             }
             Question::Trace(id) => query::Question::Trace(TraceRequest { id: id.clone() }),
             Question::Topology(_) => query::Question::Topology(TopologyRequest {}),
-            Question::Clients => query::Question::Clients(ListClientsRequest {}),
+            Question::Clients(token) => {
+                query::Question::Clients(ListClientsRequest { page_token: token.clone() })
+            }
             Question::Quit(id) => query::Question::Quit(QuitClientRequest { id: id.clone() }),
             Question::Forget(name) => {
                 query::Question::Forget(ForgetBrokerRequest { broker: name.clone() })

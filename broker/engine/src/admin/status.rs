@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use spanmq_api::{
     Pattern,
     internal::v1::{Answer, BridgeTraffic, Examined, Report, query::Question},
-    parse_message_id,
+    pages, parse_message_id,
     v1::{Counters, ListClientsResponse},
 };
 use spanmq_home::{QueueGauges, examination::Examination};
 
-use super::merge::MAX_LISTED_CLIENTS;
+use super::memory;
 use crate::{client_info, context::Context, fan_out::FanOut, receiver::Receiver, sender::Sender};
 
 /// The metrics of a leading replica. Counts start when it begins to lead.
@@ -41,7 +41,7 @@ impl Status<'_> {
     /// This broker's share of the reply to an admin call.
     pub fn answer(&self, question: &Question) -> Answer {
         let Self { cx, receiver, sender, .. } = self;
-        let (mut producers, mut consumers) = (receiver.clients(), sender.clients());
+        let (producers, consumers) = (receiver.clients(), sender.clients());
         let mut answer = Answer::default();
         match question {
             Question::Stats(request) => {
@@ -63,11 +63,15 @@ impl Status<'_> {
             Question::Diagnose(request) => {
                 answer.examined = Some(self.examine(request.destination.parse().ok().as_ref()));
             }
-            Question::Clients(_) => {
+            Question::Clients(request) => {
+                let (mut producers, mut consumers) = (producers.collect(), consumers.collect());
+                let (next_page_token, omitted) =
+                    pages::cut([&mut producers, &mut consumers], &request.page_token, ["", ""]);
                 answer.clients = Some(ListClientsResponse {
-                    producers: producers.by_ref().take(MAX_LISTED_CLIENTS).cloned().collect(),
-                    consumers: consumers.by_ref().take(MAX_LISTED_CLIENTS).cloned().collect(),
-                    omitted: producers.chain(consumers).count() as u64,
+                    producers: producers.into_iter().cloned().collect(),
+                    consumers: consumers.into_iter().cloned().collect(),
+                    omitted,
+                    next_page_token,
                     unreachable: Vec::new(),
                 });
             }
@@ -87,6 +91,8 @@ impl Status<'_> {
     fn examine(&self, filter: Option<&Pattern>) -> Examined {
         let mut exam = Examination::new(self.cx.wiring().policy(), filter, self.cx.now());
         self.sender.examine(&mut exam);
+        self.cx.throttle.examine(&mut exam);
+        memory::examine(&self.cx.budget().usage(), &mut exam);
         exam.finish(self.fan_out.tried(filter))
     }
 

@@ -114,7 +114,7 @@ impl FanOut {
             let kept = KeptReply { interest: want.id, publication: Some(reply.clone()) };
             network.send(want.broker, Lane::Live, Body::KeptReply(kept));
         });
-        self.replies.keep(&address, reply, network.now());
+        self.replies.keep(&address, reply, network.now(), network.budget());
     }
 
     pub fn take_unblocked(&mut self) -> bool {
@@ -207,6 +207,7 @@ impl FanOut {
         let mut must_wait = self.awaits_interest(network);
         self.index.for_each_match(destination, |&PeerInterest { broker, paused, .. }| {
             must_wait |= paused && network.is_reachable(broker)
+                || network.is_congested(broker)
                 || !network.has_room(broker, Lane::Live)
                     && network.stalled_ms(broker, Lane::Live)
                         <= network.wiring().policy().slow_after_ms(destination);
@@ -224,7 +225,7 @@ impl FanOut {
     ) {
         self.fan_outs += 1;
         if destination.reply_address().is_some() {
-            self.replies.keep(destination, publication.clone(), network.now());
+            self.replies.keep(destination, publication.clone(), network.now(), network.budget());
             self.index.for_each_match(destination, |want| {
                 if want.is_unreported {
                     self.replies.delivered(publication::ids(&publication));

@@ -6,14 +6,15 @@ use bytes::Bytes;
 use foldhash::HashMap;
 use spanmq_api::{
     Destination,
+    budget::{Budget, Holder, Reservation},
     internal::v1::{Ids, Publication, Replay},
     limits::{MAX_DELIVERED_REPLIES, REPLY_KEEP_MS},
     packed, publication,
 };
 
-const MAX_BYTES: usize = 64 << 20;
-/// So that one requester that has gone does not push out the others' replies.
-const MAX_ADDRESS_BYTES: usize = 16 << 20;
+/// One address may have one part in this many of the room, so that a requester that has gone does
+/// not push out the others' replies.
+const ADDRESS_PARTS: usize = 4;
 /// Delivered replies are kept only in case their connection had died unnoticed.
 const MAX_DELIVERED_BYTES: usize = MAX_DELIVERED_REPLIES * OVERHEAD_BYTES;
 const OVERHEAD_BYTES: usize = 512;
@@ -23,11 +24,12 @@ struct Reply {
     /// It has one message.
     publication: Publication,
     kept_at: u64,
+    memory: Reservation,
 }
 
 impl Reply {
     fn cost(&self) -> usize {
-        self.publication.packed.len() + OVERHEAD_BYTES
+        self.memory.bytes()
     }
 
     fn has_expired(&self, wall_ms: u64) -> bool {
@@ -71,7 +73,14 @@ pub struct KeptReplies {
 
 impl KeptReplies {
     /// Keeps each message, unless it is kept already.
-    pub fn keep(&mut self, address: &Destination, mut rest: Publication, now: u64) {
+    pub fn keep(
+        &mut self,
+        address: &Destination,
+        mut rest: Publication,
+        now: u64,
+        budget: &Budget,
+    ) {
+        let most_bytes = budget.allowance(Holder::Replies);
         while rest.count > 0 {
             let mut publication = publication::split_to(&mut rest, 1);
             let (id, number) = ((publication.series, publication.first_sequence), self.next_number);
@@ -81,21 +90,25 @@ impl KeptReplies {
             // Copied, so as not to keep alive the larger buffer that it came in.
             publication.packed = Bytes::copy_from_slice(&publication.packed);
             publication.destination = address.as_bytes().clone();
-            let reply = Reply { address: address.clone(), publication, kept_at: now };
+            let memory =
+                budget.charge(Holder::Replies, None, publication.packed.len() + OVERHEAD_BYTES);
+            let reply = Reply { address: address.clone(), publication, kept_at: now, memory };
             self.by_address.entry(address.clone()).or_default().insert(number, reply.cost());
             (self.bytes, self.next_number) = (self.bytes + reply.cost(), number + 1);
             self.replies.insert(number, reply);
-            while let Some(oldest) = self.excess(address).filter(|oldest| *oldest != number) {
+            while let Some(oldest) =
+                self.excess(address, most_bytes).filter(|oldest| *oldest != number)
+            {
                 self.remove(oldest);
             }
         }
     }
 
     /// The reply to drop, if there are too many.
-    fn excess(&self, address: &Destination) -> Option<u64> {
+    fn excess(&self, address: &Destination, most_bytes: usize) -> Option<u64> {
         match self.by_address.get(address) {
-            Some(own) if own.bytes > MAX_ADDRESS_BYTES => own.numbers.first(),
-            _ if self.bytes > MAX_BYTES => {
+            Some(own) if own.bytes > most_bytes / ADDRESS_PARTS => own.numbers.first(),
+            _ if self.bytes > most_bytes => {
                 self.delivered.numbers.first().or(self.replies.keys().next())
             }
             _ => None,
@@ -175,7 +188,7 @@ mod tests {
         packed::push(&mut buffer, &Properties::default(), &vec![0; bytes]);
         let packed = buffer.freeze();
         let reply = Publication { series, first_sequence, count: 1, packed, ..Default::default() };
-        kept.keep(&address(series), reply, 0);
+        kept.keep(&address(series), reply, 0, &Budget::default());
     }
 
     fn owed(kept: &KeptReplies, series: u64, replay: Replay) -> Vec<u64> {

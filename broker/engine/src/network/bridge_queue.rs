@@ -38,6 +38,10 @@ impl BridgeQueue {
         windows * WINDOW_BYTES + 4 * wiring.max_body_bytes()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.bytes).sum()
+    }
+
     pub fn push(&mut self, packet: Packet, cap_bytes: usize) {
         // A probe must stay behind the data that it asks about.
         let lane = match packet.kind() {

@@ -25,6 +25,8 @@ pub struct Channel {
     pub heard_at: u64,
     /// The peer needs to hear our sessions.
     pub owes_keepalive: bool,
+    /// The peer has no memory for more deliveries.
+    pub is_congested: bool,
     pub outgoing: [Outgoing; 3],
     pub incoming: [Incoming; 3],
 }
@@ -87,6 +89,7 @@ impl Channel {
     }
 
     fn clear(&mut self) -> bool {
+        self.is_congested = false;
         self.outgoing = Default::default();
         self.incoming = Default::default();
         std::mem::take(&mut self.open)

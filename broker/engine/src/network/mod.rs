@@ -3,6 +3,7 @@
 
 mod bridge_queue;
 mod channel;
+mod congestion;
 pub mod greeting;
 mod lane;
 mod link_states;
@@ -14,6 +15,7 @@ use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
     Destination,
+    budget::{Budget, Holder, Reservation},
     internal::v1::{
         BridgeTraffic, Envelope, Lane, LinkNews, Packet, PacketKind, PlannedLinks, Target,
         envelope::Body,
@@ -71,11 +73,15 @@ pub struct Network {
     /// When the channels that are not open get their next keepalive. They get them more often.
     retry_at: u64,
     retry_ms: u64,
+    budget: Budget,
+    /// For what the lanes hold.
+    memory: Reservation,
+    pub has_told_congestion: bool,
 }
 
 impl Network {
     pub fn new(wiring: Wiring, incarnation: u64, now: u64) -> Self {
-        let (bridges, outbound) = Default::default();
+        let ((bridges, outbound), budget) = (Default::default(), Budget::default());
         let mut network = Self {
             now,
             incarnation,
@@ -90,6 +96,9 @@ impl Network {
             keepalive_at: now,
             retry_at: now,
             retry_ms: FIRST_RETRY_MS,
+            memory: budget.charge(Holder::Bridges, None, 0),
+            budget,
+            has_told_congestion: false,
         };
         network.set_wiring(wiring);
         network
@@ -400,6 +409,7 @@ impl Network {
             }
         }
         silent.into_iter().for_each(|peer| self.reset(peer));
+        self.count_memory();
     }
 
     /// When [`Self::tick`] next has work, unless a lane is waiting for an answer.
@@ -409,7 +419,8 @@ impl Network {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.channels.values().any(|channel| channel.outgoing.iter().any(|lane| !lane.is_idle()))
+        let mut lanes = self.channels.values().flat_map(|channel| &channel.outgoing);
+        self.has_told_congestion || lanes.any(|lane| !lane.is_idle())
     }
 
     /// Sends what was waiting for credit, or was lost.

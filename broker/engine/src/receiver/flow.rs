@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use spanmq_api::{
     Destination, Error, Kind, Reason,
+    budget::{Budget, Holder, Reservation, user_of},
     internal::v1::{Append, Appended, Lane, Publication, Withdraw, envelope::Body},
     limits::MAX_RESEND_MS,
     publication,
@@ -37,6 +38,8 @@ pub struct PendingBatch {
     taken_at: u64,
     /// Set if access was denied. It is refused once all before it have their outcomes.
     denial: Option<Box<Refusal>>,
+    /// It has counted toward its account's rate.
+    is_counted: bool,
 }
 
 impl PendingBatch {
@@ -93,6 +96,8 @@ pub struct Flow {
     /// Its producer's messages go through this broker's outbox.
     pub is_pinned: bool,
     batches: VecDeque<PendingBatch>,
+    /// For the cost of those.
+    memory: Reservation,
     /// How many batches are at `home`.
     sent: usize,
     sent_bytes: usize,
@@ -112,7 +117,13 @@ pub struct Flow {
 
 impl Flow {
     /// `series` is the series and its next number.
-    pub fn new(client: ClientId, is_pinned: bool, of: &CheckedBatch, series: (u64, u64)) -> Self {
+    pub fn new(
+        client: ClientId,
+        is_pinned: bool,
+        of: &CheckedBatch,
+        series: (u64, u64),
+        budget: &Budget,
+    ) -> Self {
         Self {
             client,
             account: None,
@@ -123,6 +134,7 @@ impl Flow {
             scheduled: false,
             is_pinned,
             batches: VecDeque::new(),
+            memory: budget.charge(Holder::Publishing, Some(user_of(&of.destination)), 0),
             sent: 0,
             sent_bytes: 0,
             home: None,
@@ -162,20 +174,31 @@ impl Flow {
         let overhead_bytes =
             size_of::<PendingBatch>() + batch.denial.as_ref().map_or(0, |it| it.message().len());
         let denial = batch.denial.map(|error| Box::new(error.into()));
-        let batch =
-            PendingBatch { publication, taken_at: now, floor, first_index, overhead_bytes, denial };
+        let batch = PendingBatch {
+            publication,
+            taken_at: now,
+            floor,
+            first_index,
+            overhead_bytes,
+            denial,
+            is_counted: false,
+        };
         let cost = batch.cost();
         self.next_sequence = batch.end();
         self.batches.push_back(batch);
+        self.memory.resize(self.memory.bytes() + cost);
         cost
     }
 
     /// Moves one batch on, if it can.
     pub fn advance(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Progress {
-        let Context { network, telemetry, .. } = cx;
-        if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(network.now())) {
+        if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(cx.now())) {
             return Progress::Settled(settled);
         }
+        if self.account.is_some() && !self.is_within_rate(cx) {
+            return Progress::Blocked;
+        }
+        let Context { network, telemetry, .. } = cx;
         let own_floor = self.batches.front().map_or(0, |front| front.publication.first_sequence);
         let Some(batch) = self.batches.get(self.sent) else { return Progress::Idle };
         if let Some(denial) = &batch.denial {
@@ -219,6 +242,25 @@ impl Flow {
         self.batches[self.sent].floor = Some(floor);
         self.sent += 1;
         Progress::Sent
+    }
+
+    /// Whether its account may publish the next batch now. If only a part, that becomes a batch.
+    fn is_within_rate(&mut self, cx: &mut Context) -> bool {
+        let next =
+            self.batches.get_mut(self.sent).filter(|it| !it.is_counted && it.denial.is_none());
+        let (Some(batch), Ok(Some(grants))) = (next, cx.grants.of(self.client)) else {
+            return true;
+        };
+        let Publication { first_sequence, count, .. } = batch.publication;
+        match cx.throttle.take(grants, count, false, cx.network.now()) {
+            0 => return false,
+            all if all == count => batch.is_counted = true,
+            some => {
+                let front = batch.split_to(first_sequence + u64::from(some));
+                self.batches.insert(self.sent, PendingBatch { is_counted: true, ..front });
+            }
+        }
+        true
     }
 
     /// Refuses a batch whose producer did not know of the last refusal, as the home would.
@@ -296,6 +338,7 @@ impl Flow {
         }
         let part = front.split_to(sequence);
         self.sent_bytes = self.sent_bytes.saturating_sub(part.cost());
+        self.memory.resize(self.memory.bytes() - part.cost());
         Some(part)
     }
 
@@ -303,6 +346,7 @@ impl Flow {
         let batch = self.batches.pop_front()?;
         self.sent = self.sent.saturating_sub(1);
         self.sent_bytes = self.sent_bytes.saturating_sub(batch.cost());
+        self.memory.resize(self.memory.bytes() - batch.cost());
         Some(batch)
     }
 
@@ -335,7 +379,7 @@ mod tests {
     fn flow(client: ClientId) -> Flow {
         let empty = CheckedBatch::empty("queue:q".parse().unwrap(), false);
         let batch = CheckedBatch { numbers: Some((1, 1)), count: 3, ..empty };
-        let mut flow = Flow::new(client, false, &batch, (9, 0));
+        let mut flow = Flow::new(client, false, &batch, (9, 0), &Budget::default());
         flow.push(batch, 0, 0, 0);
         flow
     }

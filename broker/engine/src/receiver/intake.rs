@@ -93,7 +93,8 @@ impl Packer {
 
     fn seal(&mut self) {
         if let Some(batch) = self.batches.last_mut() {
-            batch.packed = self.buffer.split().freeze();
+            // Room to grow would be kept for as long as the batch, and nobody counts it.
+            batch.packed = Vec::from(std::mem::take(&mut self.buffer)).into_boxed_slice().into();
         }
     }
 

@@ -9,6 +9,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 
 use spanmq_api::{
     Error, Reason,
+    budget::Holder,
     checks::{check_label, check_length, invalid},
     displaced,
     internal::v1::{Appended, Ids},
@@ -34,8 +35,7 @@ use crate::{
 
 /// A stream is not read while this much of it is unconfirmed.
 const STREAM_WINDOW_BYTES: usize = 16 << 20;
-/// Past this over all streams, each is held to the small window.
-const BROKER_BUDGET_BYTES: usize = 512 << 20;
+/// While memory is short.
 const SMALL_STREAM_WINDOW_BYTES: usize = 64 << 10;
 const IDLE_SERIES_KEPT: usize = 1_024;
 /// Destinations that one connection may have messages waiting for.
@@ -67,8 +67,6 @@ pub struct Receiver {
     blocked: Vec<u64>,
     /// Producers with a response to send, or that may be ready to end.
     dirty: BTreeSet<ClientId>,
-    /// The cost of all batches that have no outcome yet.
-    held_bytes: usize,
 }
 
 impl Restart for Receiver {
@@ -193,7 +191,6 @@ impl Receiver {
         }
         let cost = flow.push(batch, index, cx.now(), cx.wall_ms());
         producer.held_bytes += cost;
-        self.held_bytes += cost;
         schedule(&mut self.ready, flow);
         Ok(())
     }
@@ -215,7 +212,8 @@ impl Receiver {
         if self.flows.contains_key(&series) {
             return Err(invalid("this producer_id collides with another; choose a new one"));
         }
-        let mut flow = Flow::new(client, producer.is_pinned, batch, (series, next_sequence));
+        let mut flow =
+            Flow::new(client, producer.is_pinned, batch, (series, next_sequence), cx.budget());
         flow.account = cx.grants.of(client)?.map(|grants| grants.account.clone());
         self.flows.insert(series, flow);
         producer.series.insert(key, series);
@@ -289,7 +287,6 @@ impl Receiver {
 
     pub fn disconnect(&mut self, network: &mut Network, client: ClientId) {
         let Some(producer) = self.producers.remove(&client) else { return };
-        self.held_bytes -= producer.held_bytes;
         if let Some(identity) = &producer.identity {
             self.identities.remove(identity);
         }
@@ -315,7 +312,6 @@ impl Receiver {
         let Some(flow) = self.flows.get_mut(&appended.series) else { return };
         let Some(producer) = self.producers.get_mut(&flow.client) else { return };
         for settled in flow.settle(appended, cx.now()) {
-            self.held_bytes -= settled.batch.cost();
             producer.report(cx, &flow.destination, settled);
         }
         self.dirty.insert(flow.client);
@@ -345,7 +341,6 @@ impl Receiver {
                 Progress::Blocked => self.blocked.push(series),
                 Progress::Sent => self.ready.push_back(series),
                 Progress::Settled(settled) => {
-                    self.held_bytes -= settled.batch.cost();
                     if let Some(producer) = self.producers.get_mut(&flow.client) {
                         producer.report(cx, &flow.destination, settled);
                     }
@@ -372,13 +367,8 @@ impl Receiver {
     }
 
     /// How many more bytes may be read from a producer's stream.
-    pub fn room(&self, client: ClientId) -> usize {
-        self.stream_window().saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
-    }
-
-    pub fn stream_window(&self) -> usize {
-        let is_tight = self.held_bytes > BROKER_BUDGET_BYTES;
-        if is_tight { SMALL_STREAM_WINDOW_BYTES } else { STREAM_WINDOW_BYTES }
+    pub fn room(&self, cx: &Context, client: ClientId) -> usize {
+        stream_window(cx).saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
     }
 
     pub fn client(&self, client: ClientId) -> Option<&Client> {
@@ -388,6 +378,12 @@ impl Receiver {
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
         self.producers.values().map(|producer| &producer.info)
     }
+}
+
+/// The room of a stream that holds nothing.
+pub fn stream_window(cx: &Context) -> usize {
+    let is_pressed = cx.budget().is_pressed(Holder::Publishing);
+    if is_pressed { SMALL_STREAM_WINDOW_BYTES } else { STREAM_WINDOW_BYTES }
 }
 
 fn schedule(ready: &mut VecDeque<u64>, flow: &mut Flow) {

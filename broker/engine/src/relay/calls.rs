@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use prost::Message;
 use spanmq_api::{
     Error, Pattern, Reason,
     checks::{check_label, hold_ms, invalid, parse_selector},
@@ -28,7 +27,6 @@ const CALL_BYTES: usize = 1 << 10;
 const MAX_CALL_MS: u64 = 3_600_000;
 /// How long a listing waits for the slowest broker.
 const LIST_MS: u64 = 3_000;
-const MAX_LIST_BYTES: usize = 3 << 20;
 
 /// A call that waits for one home or several.
 struct PendingCall {
@@ -232,7 +230,15 @@ impl Calls {
                 let brokers = if is_lost { &mut all.lost } else { &mut all.unreachable };
                 brokers.push(cx.routes.policy.name(from).to_owned())
             }
-            (Answer::Refusal(refusal), _) => return self.fail(cx, id, refusal.into()),
+            (Answer::Refusal(refusal), _) => {
+                let spans_homes = match &request {
+                    Request::Transaction(sent) if refusal.reason == Reason::StaleToken.as_str() => {
+                        commit::check_one_home(cx.routes, &sent.acknowledged).err()
+                    }
+                    _ => None,
+                };
+                return self.fail(cx, id, spans_homes.unwrap_or_else(|| refusal.into()));
+            }
             (Answer::Settled(settled), _) => pending.stale += u64::from(settled.stale),
             (Answer::Listed(mut some), Reply::Listed(all)) => {
                 // A home of the release before lists everything, whoever asks.
@@ -244,7 +250,9 @@ impl Calls {
                     some.queues.retain(is_shown);
                     some.outboxes.retain(is_shown);
                 }
-                merge(all, some);
+                if let Request::List(asked) = &request {
+                    all.add_share(some, &asked.page_token);
+                }
             }
             (Answer::Browsed(it), reply) => {
                 *reply = Reply::Browsed { batches: it.batches, cursor: it.cursor }
@@ -316,15 +324,5 @@ impl PendingCall {
         if let Request::Settle(settle) = request {
             settle.resent = true;
         }
-    }
-}
-
-fn merge(all: &mut ListQueuesResponse, some: ListQueuesResponse) {
-    all.omitted += some.omitted;
-    if all.encoded_len() + some.encoded_len() > MAX_LIST_BYTES {
-        all.omitted += (some.queues.len() + some.outboxes.len()) as u64;
-    } else {
-        all.queues.extend(some.queues);
-        all.outboxes.extend(some.outboxes);
     }
 }

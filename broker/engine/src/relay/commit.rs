@@ -78,7 +78,7 @@ pub fn prepare(
     }
     let id = if request.id.is_empty() { cx.made_up_name() } else { request.id };
     let acknowledged = parse_tokens(&request.tokens)?;
-    check_one_home(cx.routes, &acknowledged)?;
+    acknowledged.iter().try_for_each(|range| cx.routes.home_of_token(range).map(drop))?;
 
     let (mut batches, mut places, mut bytes) =
         (BTreeMap::<_, (u64, BytesMut)>::new(), Vec::new(), 0);
@@ -126,10 +126,10 @@ pub fn prepare(
     Ok((transaction, CommitResponse { duplicates: vec![false; ids.len()], ids }))
 }
 
-/// Refuses tokens from two homes. Those that one home gave pass even if a move has parted them,
-/// since this may be the repeat of a commit from before the move. If it is not, the home of the
-/// first token finds the others stale.
-fn check_one_home(routes: &Routes, ranges: &[TokenRange]) -> Result {
+/// Says whether tokens that a home has found stale are from two homes. Only that home can tell a
+/// repeat, so it is asked first. Tokens that one home gave do not count as such, though a move may
+/// have parted them.
+pub fn check_one_home(routes: &Routes, ranges: &[TokenRange]) -> Result {
     let Some(first) = ranges.first() else { return Ok(()) };
     let home = routes.home_of_token(first)?;
     for range in ranges {

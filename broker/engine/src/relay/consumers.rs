@@ -21,7 +21,6 @@ use super::{
     shared::{Caller, MOVING_MS, Shared, Timer},
 };
 
-const MAX_CONSUMERS: usize = 200_000;
 const MAX_RANGES: usize = 2 * MAX_PREFETCH as usize;
 /// What a response without deliveries counts as.
 const NOTICE_BYTES: u64 = 256;
@@ -77,9 +76,6 @@ impl Consumers {
         let pattern = stored_name(&to.destination, &to.durable)?;
         spanmq_api::Selector::check_syntax(&to.selector)?;
         check_label("consumer ID", &to.consumer_id)?;
-        if self.0.len() >= MAX_CONSUMERS {
-            return Err(over_limit("consumers on one broker", MAX_CONSUMERS));
-        }
         if to.held.len() > MAX_RANGES {
             return Err(over_limit("held ranges", MAX_RANGES));
         }

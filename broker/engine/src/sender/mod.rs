@@ -24,6 +24,7 @@ use crate::{
     fan_out::FanOut,
     io::{Actor, ClientId, Failure, Input},
     plan::BrokerId,
+    relay::Call,
     supervision::{Child, Restart},
 };
 
@@ -98,7 +99,13 @@ impl Sender {
                 stored.run(cx, |relay, out| relay.drained(client, cost, out));
             }
             Input::Call { client, mut call, deadline } => {
-                match cx.grants.check_call(client, &mut call) {
+                let (now, mut checked) = (cx.now(), cx.grants.check_call(client, &mut call));
+                if let (Call::Commit(commit), Ok(Some(grants))) = (&*call, cx.grants.of(client)) {
+                    checked = checked.and_then(|it| {
+                        cx.throttle.check_commit(grants, commit.messages.len(), now).map(|()| it)
+                    });
+                }
+                match checked {
                     Ok(account) => {
                         stored.run(cx, |it, out| it.call(client, (*call, account), deadline, out))
                     }
@@ -114,7 +121,7 @@ impl Sender {
             true if to.destination.is_empty() => return self.live.connect_merged(cx, id, address),
             true => Err(invalid("a merged stream has no destination; its members have")),
             false => match client_info::of_consumer(cx, (id, id), address, &mut to) {
-                Ok((info, of)) if is_live(&of, &to) => self.live.connect(id, info, &of, &to),
+                Ok((info, of)) if is_live(&of, &to) => self.live.connect(cx, id, info, &of, &to),
                 Ok(listed) => return self.stored.connect(cx, id, listed, to),
                 Err(error) => Err(error),
             },

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{
     Error, Lease, Pattern,
+    budget::Holder,
     internal::v1::{Lane, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, DeliveryBatch, Subscribe},
 };
-use spanmq_home::{Counted, trace_step::TraceStep};
+use spanmq_home::{Counted, batch_cost, trace_step::TraceStep};
 
 use crate::{
     client_info::QUIT_BY_ADMIN,
@@ -101,7 +102,8 @@ impl relay::Output for RelayOutput<'_> {
     fn respond(&mut self, client: ClientId, response: ConsumeResponse, cost: u64) {
         let messages = self.count(client, &response.batches);
         self.streams.entry(client).and_modify(|(info, _)| info.messages += messages);
-        self.cx.effects.push(Effect::Consumed { client, response: response.into(), cost });
+        let memory = self.cx.budget().charge(Holder::Deliveries, None, cost as usize);
+        self.cx.effects.push(Effect::Consumed { client, response: response.into(), cost, memory });
     }
 
     fn end(&mut self, client: ClientId, result: Result<(), Error>) {
@@ -109,9 +111,14 @@ impl relay::Output for RelayOutput<'_> {
         self.cx.effects.close(client, result.err());
     }
 
-    fn finish(&mut self, client: ClientId, result: Result<relay::Reply, Error>) {
-        if let Ok(relay::Reply::Received(batches)) = &result {
+    fn finish(&mut self, client: ClientId, mut result: Result<relay::Reply, Error>) {
+        if let Ok(relay::Reply::Received(batches)) = &mut result {
             self.count(client, batches);
+            for batch in batches {
+                let memory =
+                    self.cx.budget().charge(Holder::Deliveries, None, batch_cost(batch) as usize);
+                batch.packed = memory.attach(std::mem::take(&mut batch.packed));
+            }
         }
         match result.map(Reply::Home) {
             Ok(reply) => self.cx.effects.push(Effect::Answered { client, reply }),

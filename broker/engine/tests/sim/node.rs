@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use spanmq_api::internal::v1::Plan;
 use spanmq_engine::{BrokerId, Store, Supervisor, Wiring};
-use spanmq_store::{FakeDisk, Job};
+use spanmq_store::{FakeDisk, Job, ReadJob};
 
 const DISK_BYTES: u64 = 128 << 20;
 
@@ -15,7 +15,8 @@ pub struct Node {
     pub has_input: bool,
     /// The write that is under way, and when it ends.
     pub job: Option<(u64, Job)>,
-    disk: FakeDisk,
+    pub read: Option<(u64, ReadJob)>,
+    pub disk: FakeDisk,
     incarnation: u64,
 }
 
@@ -27,6 +28,7 @@ impl Node {
             plan,
             has_input: false,
             job: None,
+            read: None,
             disk: FakeDisk::new(DISK_BYTES),
             incarnation: 0,
         }
@@ -50,7 +52,7 @@ impl Node {
     /// Cuts the power, somewhere in the write that is under way. False if it was off.
     pub fn crash(&mut self, rng: &mut fastrand::Rng) -> bool {
         let Some(engine) = self.engine.take() else { return false };
-        self.incarnation = engine.incarnation();
+        (self.incarnation, self.read) = (engine.incarnation(), None);
         if let Some((_, job)) = self.job.take() {
             self.disk.fail_after(rng.u32(..6));
             job.run();

@@ -16,6 +16,7 @@ use spanmq_model::Event;
 use super::{history::History, node::Node};
 
 const START_MS: u64 = 1_800_000_000_000;
+const MAX_TURN_WORK: u64 = spanmq_home::testing::MAX_TURN_WORK;
 const STEP_MS: u64 = 2;
 const PATIENCE_MS: u64 = 120_000;
 
@@ -279,6 +280,8 @@ impl World {
             if let Some((_, job)) = node.job.take_if(|(due, _)| *due <= now) {
                 self.feed(broker, Input::Written(job.run()));
             }
+            let read = self.nodes.get_mut(&broker).unwrap().read.take_if(|(due, _)| *due <= now);
+            read.into_iter().for_each(|(_, job)| self.feed(broker, Input::Fetched(job.run())));
             let node = self.nodes.get_mut(&broker).unwrap();
             let is_due =
                 node.engine.as_ref().is_some_and(|engine| engine.next_deadline() <= self.now);
@@ -287,6 +290,12 @@ impl World {
                     let due = now + self.rng.u64(..=self.max_delay_ms);
                     self.nodes.get_mut(&broker).unwrap().job = Some((due, job));
                 }
+                let node = self.nodes.get_mut(&broker).unwrap();
+                if let Some(job) = node.engine.as_mut().and_then(Supervisor::take_read) {
+                    node.read = Some((now + self.rng.u64(..=self.max_delay_ms), job));
+                }
+                let work = node.engine.as_ref().map_or(0, Supervisor::last_work);
+                assert!(work <= MAX_TURN_WORK, "a turn of broker {broker} did {work}");
                 self.queue_packets(broker);
             }
         }

@@ -1,106 +1,47 @@
 //! The gRPC protocol: the `Broker` and `Admin` services, health and reflection.
 
+mod calls;
 mod deadline;
 mod guard;
-mod services;
+mod gzip;
+mod http2;
+mod library;
+mod requests;
+mod responses;
+mod scan;
+mod schema;
+#[cfg(test)]
+mod tests;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc};
 
-use futures::future::BoxFuture;
-use spanmq_api::{
-    limits::{MAX_FRAME_BYTES, MAX_STREAMS},
-    v1::{
-        self,
-        admin_server::{self, AdminServer},
-        broker_server::{self, BrokerServer},
-    },
-};
-use spanmq_tls::Keyring;
+use futures::{FutureExt, future::BoxFuture};
+use spanmq_api::v1::{admin_server, broker_server};
 use tokio::{net::TcpListener, sync::watch};
-use tokio_util::sync::CancellationToken;
-use tonic::{
-    codegen::StdError,
-    service::Routes,
-    transport::{Server, server::Connected},
-};
+use tonic::codegen::StdError;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 pub use self::guard::bearer_token;
-use self::{guard::Guard, services::Services};
-use crate::{
-    backend::Backend,
-    port::{self, Connection, ConnectionInfo, Route},
-};
+use self::{calls::Services, http2::Http2};
+use crate::port::{self, Port, Route};
 
-/// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.
-pub const FRAME_BYTES: u32 = 1 << 20;
-/// HTTP/2 lets in a few more than the limit, so that they get a refusal and do not queue.
-const HTTP2_STREAMS: u32 = MAX_STREAMS + 100;
-const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
-/// Every stream can be held back at once without using up its connection's window.
-const STREAM_WINDOW_BYTES: u32 = CONNECTION_WINDOW_BYTES / HTTP2_STREAMS;
-const PING_AFTER: Duration = Duration::from_secs(10);
 /// Whose health the client port reports.
 const SERVICES: [&str; 3] = ["", broker_server::SERVICE_NAME, admin_server::SERVICE_NAME];
 
-impl Connected for Connection {
-    type ConnectInfo = Arc<ConnectionInfo>;
-
-    fn connect_info(&self) -> Arc<ConnectionInfo> {
-        self.info.clone()
-    }
-}
-
-/// Serves a client port, with TLS if there is a keyring. It is healthy while its route is
-/// [`Route::Local`]. After `stop` it sends `GOAWAY`, and ends when the open calls have.
-pub fn serve(
-    listener: TcpListener,
-    backend: Arc<dyn Backend>,
-    route: watch::Receiver<Route>,
-    keyring: Option<Keyring>,
-    stop: CancellationToken,
-) -> BoxFuture<'static, Result<(), StdError>> {
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
-            // With it a tool such as grpcurl can print an error's reason.
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-    };
+/// Serves a client port. After its `stop` it sends `GOAWAY`, and ends when the open calls have.
+pub fn serve(listener: TcpListener, port: Port) -> BoxFuture<'static, Result<(), StdError>> {
     Box::pin(async move {
-        let (reporter, health) = tonic_health::server::health_reporter();
-        let services = Services(backend.clone());
-        let routes = Routes::new(health)
-            .add_service(
-                BrokerServer::new(services.clone()).max_decoding_message_size(MAX_FRAME_BYTES),
-            )
-            .add_service(AdminServer::new(services).max_decoding_message_size(MAX_FRAME_BYTES))
-            .add_service(reflection().build_v1()?)
-            .add_service(reflection().build_v1alpha()?);
-        let guard = Guard::new(backend, routes.prepare());
-        let guarded = tower::service_fn(move |request| Box::pin(guard.clone().answer(request)));
-        let incoming = port::accept(listener, route.clone(), keyring, stop.clone());
-        let serving = server()
-            .initial_stream_window_size(STREAM_WINDOW_BYTES)
-            .max_concurrent_streams(HTTP2_STREAMS)
-            // Opening and cancelling many short streams is ordinary use.
-            .http2_max_pending_accept_reset_streams(Some(HTTP2_STREAMS as usize))
-            .serve_with_incoming_shutdown(guarded, incoming, stop.cancelled());
+        let (port, (reporter, library)) = (Arc::new(port), library::services()?);
+        let health =
+            report_health(reporter, &SERVICES, port.route.clone(), |it| *it == Route::Local);
+        let http2 = Arc::new(Http2::new(Services::new(port.clone(), library)));
+        let protocol = Arc::new(move |connection| http2.clone().serve(connection).boxed());
         tokio::select! {
             biased;
-            never = report_health(reporter, &SERVICES, route, |it| *it == Route::Local) => match never {},
-            served = serving => Ok(served?),
+            never = health => match never {},
+            () = port::accept(listener, port, protocol) => Ok(()),
         }
     })
-}
-
-/// The HTTP/2 settings that the client port shares with a broker's other port.
-pub fn server() -> Server {
-    Server::builder()
-        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .max_frame_size(FRAME_BYTES)
-        .http2_keepalive_interval(Some(PING_AFTER))
-        .http2_keepalive_timeout(Some(PING_AFTER))
 }
 
 /// Keeps gRPC health in line with something that is watched.

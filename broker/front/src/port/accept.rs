@@ -1,20 +1,24 @@
 //! Accepts client connections, and sends each to this process's protocols or to the leader's port.
 
-use std::{convert::Infallible, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::{FutureExt, Stream};
+use futures::{FutureExt, future::BoxFuture};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use spanmq_api::{Error, Reason, unavailable};
-use spanmq_tls::{Keyring, PendingConnections, next_socket};
+use spanmq_api::{Error, Reason};
+use spanmq_tls::next_socket;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
-use tokio_stream::wrappers::ReceiverStream;
-use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
-use super::{connection::Connection, proxy::proxy, quota::Quota, stall::STALL};
+use super::{
+    Port,
+    admission::Admission,
+    connection::Connection,
+    proxy::{BUFFER_BYTES, proxy},
+    stall::STALL,
+};
 
 /// For the last answers of a leader that has stepped down to reach its clients.
 const LINGER: Duration = Duration::from_millis(100);
@@ -22,45 +26,11 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(100);
 /// How often a leader that this replica follows is dialled for one client.
 const DIALS: u32 = 30;
-/// One that is proxied counts twice, as it has two sockets.
-const MAX_CONNECTIONS: usize = 32_768;
-/// Descriptors that clients never get: a log that cannot open a file stops the broker.
-const RESERVED_DESCRIPTORS: usize = 2_048;
-/// How long a connection that is over the limit stays open, to be told so.
+/// How long a connection that cannot be served stays open, to be told so.
 const REFUSE_FOR: Duration = Duration::from_secs(5);
-const MAX_HANDSHAKES: usize = 2_048;
 
-/// Takes the connections that this process serves itself.
-#[derive(Clone)]
-struct LocalPort {
-    connections: mpsc::Sender<Result<Connection, Infallible>>,
-    keyring: Option<Keyring>,
-    handshakes: PendingConnections,
-}
-
-impl LocalPort {
-    /// Hands a connection over, after its TLS handshake if the port has TLS.
-    async fn send(&self, connection: Connection) {
-        if let Some(connection) = self.secure(connection).await {
-            let _ = self.connections.send(Ok(connection)).await;
-        }
-    }
-
-    async fn secure(&self, mut connection: Connection) -> Option<Connection> {
-        let Some(keyring) = &self.keyring else { return Some(connection) };
-        let speaks_tls = timeout(STALL, connection.speaks_tls()).await.ok()?.ok()?;
-        let credentials = keyring.borrow().clone();
-        if !speaks_tls {
-            let why = needs_tls(&credentials.identity().network);
-            return Some(connection.refusing(why).until(sleep(REFUSE_FOR)));
-        }
-        tokio::select! {
-            biased;
-            secured = connection.secured(credentials.for_clients()) => secured.ok(),
-            () = self.handshakes.add() => None,
-        }
-    }
-}
+/// Speaks to a client until its connection ends.
+pub type Protocol = Arc<dyn Fn(Connection) -> BoxFuture<'static, ()> + Send + Sync>;
 
 fn needs_tls(network: &str) -> Error {
     let (namespace, name) = network.split_once('/').unwrap_or_default();
@@ -90,71 +60,51 @@ impl Route {
     }
 }
 
-/// How many connections may be served, and how many more may be open to hear that they are not.
-fn limits() -> (usize, usize) {
-    let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize);
-    let reserved = RESERVED_DESCRIPTORS.min(descriptors / 2);
-    (MAX_CONNECTIONS.min(descriptors - reserved), reserved / 8)
-}
-
-/// Gives the connections that are to be served here. At `stop` it closes the port.
-pub fn accept(
-    listener: TcpListener,
-    route: watch::Receiver<Route>,
-    keyring: Option<Keyring>,
-    stop: CancellationToken,
-) -> impl Stream<Item = Result<Connection, Infallible>> {
+/// Serves connections until the port is stopped, and then waits for those that are served here.
+pub async fn accept(listener: TcpListener, port: Arc<Port>, protocol: Protocol) {
     // The soft limit is often 1,024, for the sake of programs that call `select`.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let (connections, accepted) = mpsc::channel(1);
-    let local =
-        LocalPort { connections, keyring, handshakes: PendingConnections::new(MAX_HANDSHAKES) };
-    let (served, refused) = (Quota::default(), Quota::default());
-    tokio::spawn(async move {
-        loop {
-            let socket = tokio::select! {
-                () = local.connections.closed() => return,
-                () = stop.cancelled() => return,
-                socket = next_socket(&listener) => socket,
-            };
-            let (most_served, most_refused) = limits();
-            if let Some(share) = served.take(1, most_served) {
-                let connection = Connection::new(socket, share);
-                tokio::spawn(follow_route(
-                    connection,
-                    route.clone(),
-                    served.clone(),
-                    local.clone(),
-                ));
-            } else if let Some(share) = refused.take(1, most_refused) {
-                tokio::spawn(refuse(Connection::new(socket, share), local.clone()));
-            }
+    let (admission, served) =
+        (Admission::new(port.budget.clone(), port.keyring.is_some()), TaskTracker::new());
+    let accept_all = async {
+        for number in 0.. {
+            let connection =
+                Connection::new(next_socket(&listener).await, admission.seat(number).await);
+            let (evicted, port) = (connection.info.seat.evicted.clone(), port.clone());
+            let (protocol, served) = (protocol.clone(), served.clone());
+            tokio::spawn(evicted.run_until_cancelled_owned(async move {
+                // Boxed, so that a connection does not keep the room for what is over.
+                let local = async { secure(follow_route(connection, &port).await?, &port).await };
+                if let Some(connection) = local.boxed().await {
+                    served.track_future(protocol(connection)).await;
+                }
+            }));
         }
-    });
-    ReceiverStream::new(accepted)
+    };
+    port.stop.run_until_cancelled(accept_all).await;
+    drop(listener);
+    served.close();
+    served.wait().await;
 }
 
-async fn refuse(connection: Connection, local: LocalPort) {
-    let why = format!(
-        "the broker has its limit of {} connections, where a relayed one counts twice",
-        limits().0
-    );
-    let connection = connection.refusing(unavailable(why)).until(sleep(REFUSE_FOR));
-    let _ = timeout(REFUSE_FOR, local.send(connection)).await;
+/// Makes the TLS handshake, if the port has TLS.
+async fn secure(mut connection: Connection, port: &Port) -> Option<Connection> {
+    let Some(keyring) = &port.keyring else { return Some(connection) };
+    let speaks_tls = timeout(STALL, connection.speaks_tls()).await.ok()?.ok()?;
+    let credentials = keyring.borrow().clone();
+    if !speaks_tls {
+        let why = needs_tls(&credentials.identity().network);
+        return Some(connection.refusing(why).until(sleep(REFUSE_FOR)));
+    }
+    timeout(STALL, connection.secured(credentials.for_clients())).await.ok()?.ok()
 }
 
-async fn follow_route(
-    connection: Connection,
-    mut route: watch::Receiver<Route>,
-    served: Quota,
-    local: LocalPort,
-) {
+/// Gives the connection back if it is to be served here. Otherwise it ends with the connection.
+async fn follow_route(connection: Connection, port: &Port) -> Option<Connection> {
+    let mut route = port.route.clone();
     for _ in 0..DIALS {
-        let Ok(chosen) = route.wait_for(|route| *route != Route::Hold).await.map(|it| it.clone())
-        else {
-            return;
-        };
+        let chosen = route.wait_for(|route| *route != Route::Hold).await.ok()?.clone();
         let Route::Proxy(leader) = &chosen else {
             // The client then connects again, and is held or proxied.
             let hang_up = connection.info.hang_up.clone();
@@ -165,11 +115,12 @@ async fn follow_route(
                 }
                 sleep(LINGER).await;
             };
-            return local.send(connection.until(cutoff)).await;
+            return Some(connection.until(cutoff));
         };
-        let Some(_second_socket) = served.take(1, limits().0) else {
-            return refuse(connection, local).await;
-        };
+        // Only the leader can tell a stranger, and it keeps fewer than there is room for here.
+        if let Err(why) = connection.info.seat.admit(2, BUFFER_BYTES) {
+            return Some(connection.refusing(why).until(sleep(REFUSE_FOR)));
+        }
         let mut moved = std::pin::pin!(route.wait_for(|route| *route != chosen).map(drop));
         let dial = async {
             let dialled = timeout(CONNECT_WITHIN, TcpStream::connect(leader)).await;
@@ -183,11 +134,13 @@ async fn follow_route(
             upstream = dial => upstream,
         };
         if let Some(upstream) = upstream {
-            return tokio::select! {
+            tokio::select! {
                 biased;
                 _ = proxy(connection, upstream) => {}
                 () = moved => {}
-            };
+            }
+            break;
         }
     }
+    None
 }

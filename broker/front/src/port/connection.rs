@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
 use rustls::ServerConfig;
 use spanmq_api::Error;
 use spanmq_tls::Socket;
@@ -16,9 +17,11 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     sync::Notify,
+    time::Instant,
 };
 
 use super::{
+    admission::Seat,
     quota::{Quota, Share},
     stall::Stall,
 };
@@ -27,16 +30,18 @@ use super::{
 const PREFACE_BYTES: usize = 24;
 
 /// One connection, as the calls and streams on it see it.
-#[derive(Default)]
 pub struct ConnectionInfo {
     pub address: String,
     /// Set if each call is to be refused.
     pub refusal: OnceLock<Error>,
     pub hang_up: Arc<Notify>,
+    pub seat: Seat,
     pub streams: Quota,
     pub admin_calls: Quota,
-    /// Of requests that have begun to arrive and are not whole.
-    pub arriving_bytes: Quota,
+    pub health_calls: Quota,
+    /// Those that it counts toward.
+    pub accounts: Mutex<Vec<(Arc<str>, Share)>>,
+    pub heard_at: Mutex<Instant>,
 }
 
 pub struct Connection {
@@ -48,22 +53,30 @@ pub struct Connection {
     greeting: Stall,
     /// A failed ping cannot end a connection whose socket is full: the goodbye must go out first.
     writing: Stall,
-    _descriptor: Share,
 }
 
 impl Connection {
-    pub fn new(socket: TcpStream, descriptor: Share) -> Self {
+    pub fn new(socket: TcpStream, seat: Seat) -> Self {
         // A port that listens on both families shows an IPv4 client as `::ffff:a.b.c.d`.
         let shown = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port()).to_string();
         let address = socket.peer_addr().map(shown).unwrap_or_default();
         Self {
             socket: Socket::Left(socket),
-            info: Arc::new(ConnectionInfo { address, ..Default::default() }),
+            info: Arc::new(ConnectionInfo {
+                address,
+                refusal: OnceLock::new(),
+                hang_up: Arc::default(),
+                seat,
+                streams: Quota::default(),
+                admin_calls: Quota::default(),
+                health_calls: Quota::default(),
+                accounts: Mutex::default(),
+                heard_at: Mutex::new(Instant::now()),
+            }),
             cutoff: Some(std::future::pending().boxed()),
             preface_left: PREFACE_BYTES,
             greeting: Stall::default(),
             writing: Stall::default(),
-            _descriptor: descriptor,
         }
     }
 
@@ -120,6 +133,9 @@ impl AsyncRead for Connection {
         }
         let before = into.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(cx, into);
+        if read.is_ready() {
+            *self.info.heard_at.lock() = Instant::now();
+        }
         self.preface_left = self.preface_left.saturating_sub(into.filled().len() - before);
         if self.preface_left == 0 {
             self.greeting.end();

@@ -7,7 +7,8 @@ use tokio::{
 
 use super::connection::Connection;
 
-const BUFFER_BYTES: usize = 32 << 10;
+/// For each direction.
+pub const BUFFER_BYTES: usize = 32 << 10;
 
 /// Ends when the leader does, so that a client that it has dropped is not kept here.
 pub async fn proxy(client: Connection, mut leader: TcpStream) -> std::io::Result<u64> {

@@ -18,21 +18,13 @@ pub struct Share {
 impl Quota {
     /// `None` if it would take the count past `limit`.
     pub fn take(&self, amount: usize, limit: usize) -> Option<Share> {
-        let mut share = self.empty_share();
-        share.grow_to(amount, limit).then_some(share)
+        let grown = |used: usize| used.checked_add(amount).filter(|used| *used <= limit);
+        self.0.fetch_update(Relaxed, Relaxed, grown).ok()?;
+        Some(Share { quota: self.clone(), amount })
     }
 
-    pub fn empty_share(&self) -> Share {
-        Share { quota: self.clone(), amount: 0 }
-    }
-}
-
-impl Share {
-    /// False, with nothing changed, if it would take the count past `limit`.
-    pub fn grow_to(&mut self, amount: usize, limit: usize) -> bool {
-        let more = amount.saturating_sub(self.amount);
-        let grown = |used: usize| used.checked_add(more).filter(|used| *used <= limit);
-        self.quota.0.fetch_update(Relaxed, Relaxed, grown).map(|_| self.amount += more).is_ok()
+    pub fn used(&self) -> usize {
+        self.0.load(Relaxed)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use spanmq_api::{
     Destination, Error, Pattern, Reason, ReplyAddress,
     checks::{check_label, invalid},
+    internal::v1::AccountLimits,
     without_owner,
 };
 
@@ -17,6 +18,14 @@ pub struct Grant {
     pub consume: Vec<Pattern>,
     pub manage: Vec<Pattern>,
     pub admin: bool,
+    pub limits: AccountLimits,
+}
+
+impl Grant {
+    /// A rule may have only limits.
+    fn gives_anything(&self) -> bool {
+        self.admin || self.publish.len() + self.consume.len() + self.manage.len() > 0
+    }
 }
 
 pub fn denied(message: String) -> Error {
@@ -42,9 +51,25 @@ impl Grants {
         if allows { Ok(()) } else { Err(denied(message())) }
     }
 
+    /// Each limit is that of the account's own rule, or else of its namespace's.
+    pub fn limits(&self) -> AccountLimits {
+        let first = |of: fn(&AccountLimits) -> Option<u64>| {
+            self.given
+                .iter()
+                .flatten()
+                .find_map(|grant| of(&grant.limits))
+                .filter(|_| !self.is_administrator)
+        };
+        AccountLimits {
+            connections: first(|it| it.connections),
+            stored_bytes: first(|it| it.stored_bytes),
+            messages_per_second: first(|it| it.messages_per_second),
+        }
+    }
+
     /// An account with no grant at all may not even reply.
     pub fn check_admitted(&self) -> Result<(), Error> {
-        self.require(self.any(|_| true), || "use this network".into())
+        self.require(self.any(Grant::gives_anything), || "use this network".into())
     }
 
     pub fn check_admin(&self) -> Result<(), Error> {

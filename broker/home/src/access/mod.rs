@@ -26,6 +26,8 @@ pub struct Access {
     /// By `NAMESPACE/NAME` or `NAMESPACE/*`.
     grants: HashMap<String, Arc<Grant>>,
     administrator: String,
+    /// Some rule does.
+    limits_stored_bytes: bool,
     pub keys: Vec<plan::TokenKey>,
     /// Changes when the keys do.
     pub keys_hash: u64,
@@ -41,16 +43,21 @@ impl Access {
             grant.consume.extend(rule.consume.iter().filter_map(|it| it.parse().ok()));
             grant.manage.extend(rule.manage.iter().filter_map(|it| it.parse().ok()));
             grant.admin |= rule.admin;
+            grant.limits = rule.limits.unwrap_or(grant.limits);
         }
-        grants
-            .retain(|_, it| it.admin || it.publish.len() + it.consume.len() + it.manage.len() > 0);
         let keys: Vec<_> = planned.keys.iter().flat_map(Message::encode_to_vec).collect();
         Self {
+            limits_stored_bytes: grants.values().any(|it| it.limits.stored_bytes.is_some()),
             grants: grants.into_iter().map(|(account, grant)| (account, grant.into())).collect(),
             administrator: planned.administrator.clone(),
             keys: planned.keys.clone(),
             keys_hash: xxh3_64(&keys),
         }
+    }
+
+    pub fn stored_bytes_limit(&self, account: &str) -> Option<u64> {
+        let account = self.limits_stored_bytes.then(|| Account::new(account))??;
+        self.grants_of(account).limits().stored_bytes
     }
 
     pub fn grants_of(&self, account: Account) -> Grants {

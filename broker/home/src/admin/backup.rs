@@ -18,6 +18,7 @@ use spanmq_store::{FileLog, Room};
 use super::commands::MAX_ANSWER_BYTES;
 use crate::{
     access::{Account, digest},
+    archive::recall::Recall,
     batch::IndexedBatch,
     context::{Context, Timer},
     messages,
@@ -175,6 +176,7 @@ pub fn restore(cx: &mut Context, Restore { id, part }: Restore) -> RequestResult
         role => queues::find_or_create(cx, role, &pattern)?,
     };
     let series = digest(&["restore", &id, &format!("{broker} {}", created.queue)]) as u64;
+    Recall::default().series(&cx.state, series).now(cx)?;
     let taken = cx.state.series.get(series).map_or(0, |taken| taken.next_sequence);
     if taken > messages_before {
         return Ok(Answer::Affected(0));

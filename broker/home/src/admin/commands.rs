@@ -4,6 +4,7 @@ use spanmq_api::{
     Error, Pattern, Reason,
     checks::parse_selector,
     internal::v1::{Browsed, QueueRole, to_relay::Answer},
+    pages::Listed,
     v1::{
         BrowseQueueRequest, DeleteQueueRequest, DeliveryBatch, ListQueuesRequest,
         ListQueuesResponse, PurgeQueueRequest,
@@ -14,14 +15,16 @@ use super::gauges::describe;
 use crate::{
     access::Grants,
     batch::overhead_bytes,
-    context::{Context, WORK_PER_FLUSH},
+    context::Context,
     delivery::{Delivery, TRACED_BYTES},
     messages, queues,
     request::RequestResult,
-    state::MAX_RUN,
+    state::{MAX_RUN, Queue},
+    work::SLICE,
 };
 
 pub const MAX_ANSWER_BYTES: u64 = 1 << 20;
+const LISTED_AT_ONCE: usize = 16_384;
 const DEFAULT_BROWSED: u32 = 100;
 
 pub fn list(
@@ -33,39 +36,58 @@ pub fn list(
     let grants = cx.grants_of(account)?;
     let filter = Some(&request.destination).filter(|text| !text.is_empty());
     let filter = filter.map(|text| text.parse::<Pattern>()).transpose()?;
-    let (mut listed, mut bytes) = (ListQueuesResponse::default(), 0);
+    let from = request.page_token.split_once(' ').unwrap_or_default();
+    let is_listed = |queue: &&Queue| {
+        let is_shown = |it: &Grants| it.may_list(&queue.pattern, &queue.created.durable);
+        (&*queue.created.pattern, &*queue.created.durable) >= from
+            && filter.as_ref().is_none_or(|it| it.overlaps(&queue.pattern))
+            && grants.as_ref().is_none_or(is_shown)
+            && (queue.role() != QueueRole::Outbox || !queue.backlog.live.is_empty())
+    };
+    let mut listed = ListQueuesResponse::default();
     for role in [QueueRole::Outbox, QueueRole::Queue, QueueRole::Durable] {
-        for queue in cx.state.with_role(role) {
-            let is_hidden = |it: &Grants| !it.may_list(&queue.pattern, &queue.created.durable);
-            let list = match role {
-                _ if filter.as_ref().is_some_and(|it| !it.overlaps(&queue.pattern)) => continue,
-                _ if grants.as_ref().is_some_and(is_hidden) => continue,
-                QueueRole::Outbox if queue.backlog.live.is_empty() => continue,
-                QueueRole::Outbox => &mut listed.outboxes,
-                _ => &mut listed.queues,
-            };
-            bytes += prost::Message::encoded_len(&queue.created) as u64 + 32;
-            if bytes > MAX_ANSWER_BYTES {
-                listed.omitted += 1;
-                continue;
-            }
-            list.push(describe(cx, delivery, queue));
-        }
+        let mut all = cx.state.with_role(role).filter(is_listed);
+        let mut described = all.by_ref().map(|queue| describe(cx, delivery, queue));
+        let page = described.by_ref().take(LISTED_AT_ONCE).collect();
+        let next = described.next();
+        let mut share = ListQueuesResponse {
+            omitted: (next.iter().count() + all.count()) as u64,
+            next_page_token: next.as_ref().map(Listed::position).unwrap_or_default(),
+            ..Default::default()
+        };
+        *(if role == QueueRole::Outbox { &mut share.outboxes } else { &mut share.queues }) = page;
+        listed.add_share(share, &request.page_token);
     }
     Ok(Answer::Listed(listed))
 }
 
+fn page_size(request: &BrowseQueueRequest) -> u32 {
+    if request.max_messages == 0 { DEFAULT_BROWSED } else { request.max_messages }
+}
+
+/// Whether a page that was asked for at this time can begin with no wait for the disk.
+pub fn can_browse(cx: &mut Context, request: &BrowseQueueRequest, since_ms: u64) -> bool {
+    let Ok(id) = queues::existing(cx, &request.destination, &request.durable) else { return true };
+    let first = cx.queue(id).backlog.live.first(request.cursor..u64::MAX);
+    let count = if request.selector.is_empty() { page_size(request).into() } else { SLICE };
+    first.is_none_or(|first| messages::fetch_page(cx, id, first, count, since_ms))
+}
+
+/// A page ends early where the next message is not at hand.
 pub fn browse(cx: &mut Context, request: &BrowseQueueRequest) -> RequestResult {
     let id = queues::existing(cx, &request.destination, &request.durable)?;
     let selector = parse_selector(&request.selector)?;
-    let mut left = if request.max_messages == 0 { DEFAULT_BROWSED } else { request.max_messages };
+    let mut left = page_size(request);
     let (mut batches, mut cursor, mut bytes, mut work) = (Vec::new(), request.cursor, 0, 0);
     while let Some(run) = cx.queue(id).backlog.live.first_run(cursor..u64::MAX, MAX_RUN) {
+        if work > 0 && !messages::fetch(cx, id, run.start) {
+            return Ok(Answer::Browsed(Browsed { batches, cursor: run.start }));
+        }
         let (batch, run) = messages::read(cx, id, run)?;
         for offset in run {
             let info = batch.info(offset);
             let cost = u64::from(info.bytes) + overhead_bytes(batch.destination.as_str());
-            if left == 0 || work == WORK_PER_FLUSH || bytes > 0 && bytes + cost > MAX_ANSWER_BYTES {
+            if left == 0 || work == SLICE || bytes > 0 && bytes + cost > MAX_ANSWER_BYTES {
                 return Ok(Answer::Browsed(Browsed { batches, cursor: offset }));
             }
             (cursor, work) = (offset + 1, work + 1);

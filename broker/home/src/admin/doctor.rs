@@ -1,7 +1,7 @@
 //! What `spanmq doctor` can find in a home.
 
 use spanmq_api::{
-    Destination, Pattern, counted,
+    Destination, Pattern, byte_size, counted,
     internal::v1::{QueueRole, WhenFull},
     v1::Cause,
 };
@@ -80,6 +80,7 @@ impl Doctor<'_> {
                 exam.find(Cause::QueueFull, None, problem, fix);
             }
         }
+        self.examine_quotas(exam);
         let asked = exam.filter.and_then(Pattern::literal);
         let dead_letters = asked.and_then(|it| self.cx.policy.dead_letter(it)).map(Pattern::from);
         for queue in self.cx.state.consumable() {
@@ -96,6 +97,25 @@ impl Doctor<'_> {
             };
             for (cause, problem, fix) in found.into_iter().flatten() {
                 exam.find(cause, Some(&queue.pattern), problem, &fix);
+            }
+        }
+    }
+
+    fn examine_quotas(&self, exam: &mut Examination) {
+        let Some(access) = self.cx.policy.access.as_ref().filter(|_| exam.concerns_this_home())
+        else {
+            return;
+        };
+        for (account, stored) in self.cx.state.streams.owners().all() {
+            if let Some(limit) =
+                access.stored_bytes_limit(account).filter(|it| *stored >= it / 10 * 9)
+            {
+                let (name, stored, limit) = (self.cx.name(), byte_size(*stored), byte_size(limit));
+                let problem = format!(
+                    "broker {name} stores {stored} that {account} has published, and its quota is {limit}"
+                );
+                let fix = "consume or purge its messages, or raise limits.storedBytes in its rule of spec.access";
+                exam.find(Cause::QuotaReached, None, problem, fix);
             }
         }
     }

@@ -14,7 +14,7 @@ use spanmq_store::{Room, StoreResult};
 use crate::{
     access::Account,
     batch::IndexedBatch,
-    context::{Context, WORK_PER_FLUSH},
+    context::Context,
     dead_letters::{Origin, origin, revived},
     delivery::{Delivery, QueueDelivery},
     offsets::{Span, length, runs_by},
@@ -23,13 +23,15 @@ use crate::{
     planted::Planted,
     queues,
     request::{RequestResult, Route, to_home},
-    state::Queue,
     trace_step::TraceStep,
+    work::CLOSE_LOOK,
 };
 
 const MAX_REDRIVES: usize = 64;
 /// How long a redrive waits for another home to say which subscriptions it has.
 const LOOKUP_MS: u64 = 3_000;
+/// A redrive adds to the log only below this, so that it makes no other queue's sync long.
+const UNCOMMITTED_BYTES: u64 = 128 << 10;
 /// Further causes are counted together.
 const MAX_CAUSES: usize = 100;
 
@@ -144,10 +146,13 @@ impl Redrives {
     }
 
     pub fn can_advance(&self, cx: &Context) -> bool {
-        self.by_route.values().any(|it| it.asking.is_none()) && cx.log.room(0) != Room::Busy
+        let is_ready =
+            |it: &Redrive| it.asking.is_none() && !cx.work.waiting_for_disk.contains(&it.queue);
+        self.by_route.values().any(is_ready) && cx.log.uncommitted_bytes() < UNCOMMITTED_BYTES
     }
 
     pub fn advance(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+        cx.work.begin_slice();
         for (route, mut redrive) in std::mem::take(&mut self.by_route) {
             if let Some(asking) = redrive.asking.take_if(|it| it.until_ms <= cx.now_ms) {
                 redrive.silent.push(asking.home);
@@ -156,7 +161,7 @@ impl Redrives {
             if cx.log.room(0) == Room::Full {
                 let message = format!("{}; {} were redriven", cx.disk_full(), redrive.done);
                 cx.refuse(route, Error::new(Reason::DiskFull, message));
-            } else if queue.is_some_and(Queue::is_stopped) {
+            } else if queue.is_some_and(|it| it.is_stopped()) {
                 let message = format!("the queue has moved; {} were redriven", redrive.done);
                 cx.refuse(route, Error::new(Reason::OutcomeUnknown, message));
             } else if queue.is_none() || redrive.advance(&mut delivery.queue(cx, redrive.queue))? {
@@ -193,10 +198,12 @@ impl Redrive {
         }
     }
 
-    /// Does a flush's share of the work. True when all is done.
+    /// Does a slice of the work. True when all is done.
     fn advance(&mut self, queue: &mut QueueDelivery) -> StoreResult<bool> {
-        let mut work = 0;
-        while work < WORK_PER_FLUSH && self.asking.is_none() && queue.cx.log.room(0) == Room::Enough
+        while queue.cx.work.left() > 0
+            && self.asking.is_none()
+            && queue.cx.log.uncommitted_bytes() < UNCOMMITTED_BYTES
+            && queue.fetch_unheld(self.rest.clone())
         {
             let (left, next) = (self.limit - self.done, queue.read_unheld(self.rest.clone())?);
             let Some((batch, run)) = next.filter(|_| left > 0) else { return Ok(true) };
@@ -204,8 +211,10 @@ impl Redrive {
             let (selector, backlog) = (self.selector.as_ref(), queue.backlog());
             let chosen =
                 |at| backlog.selects(selector, &batch, at).then(|| origin(&batch.open(at).0));
-            work += length(&run);
-            for (run, chosen) in runs_by(run, chosen).collect::<Vec<_>>() {
+            let (work, runs) =
+                (length(&run) * 3 * CLOSE_LOOK, Vec::from_iter(runs_by(run, chosen)));
+            queue.cx.work.add(work);
+            for (run, chosen) in runs {
                 match chosen {
                     None => {}
                     Some(None) => self.keep(length(&run), invalid("they are not dead letters")),

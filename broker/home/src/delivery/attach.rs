@@ -71,6 +71,7 @@ impl QueueDelivery<'_> {
         self.consumers.get(id).attachment = Some(Attachment {
             route,
             confirmed: false,
+            since_ms: self.cx.now_ms,
             selector,
             filter,
             prefetch: subscribe.prefetch().min(MAX_PREFETCH).into(),

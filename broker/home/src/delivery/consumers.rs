@@ -61,6 +61,7 @@ pub struct Attachment {
     pub route: Route,
     /// The relay has been told, so deliveries can follow.
     pub confirmed: bool,
+    pub since_ms: u64,
     pub selector: Option<Selector>,
     pub filter: FilterId,
     pub prefetch: u64,
@@ -117,6 +118,10 @@ impl Consumers {
 
     pub fn named(&self, queue: u32, name: &str) -> Option<ConsumerId> {
         self.by_name.get(&(queue, name.to_owned())).copied()
+    }
+
+    pub fn has_any(&self, queue: u32) -> bool {
+        self.by_name.range((queue, String::new())..).next().is_some_and(|((of, _), _)| *of == queue)
     }
 
     /// A queue's consumers, oldest first.

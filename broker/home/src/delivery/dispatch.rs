@@ -14,13 +14,14 @@ use super::{
 };
 use crate::{
     batch::{IndexedBatch, overhead_bytes},
-    context::{RECHECK_MS, Timer, WORK_PER_FLUSH},
+    context::{RECHECK_MS, Timer},
     effects::Output,
     messages,
     offsets::{EVERYTHING, Span, length, runs_by},
     planted::Planted,
     request::{ConsumerId, to_relay},
     state::{FilterId, MAX_RUN, Queue},
+    work::{CLOSE_LOOK, STEP, VISIT},
 };
 
 /// The most that one response carries, unless it is a single message.
@@ -90,16 +91,14 @@ impl QueueDelivery<'_> {
             return Ok(());
         }
         if !self.restore_key_order()? {
-            self.set_dirty();
             return Ok(());
         }
-        let (mut next_turn, mut round_end, mut share, mut work) = (0, 0, 0, 0);
+        let (mut next_turn, mut round_end, mut share) = (0, 0, 0);
         let mut unfinished = Vec::new();
         while let Some((&turn, &consumer)) = self.state.with_credit.range(next_turn..).next()
             && (self.backlog().ready() > 0 || self.state.keys.has_offers())
         {
-            if work >= WORK_PER_FLUSH {
-                self.set_dirty();
+            if self.cx.must_pause(self.id) {
                 return Ok(());
             }
             next_turn = turn + 1;
@@ -118,8 +117,7 @@ impl QueueDelivery<'_> {
             }
             if let Some(until_ms) = self.passed_over_until(consumer) {
                 self.cx.timers.advance(Timer::Queue(self.id), until_ms);
-            } else if self.serve(consumer, share.max(1), sharing > 1, &mut work, out)? == End::Later
-            {
+            } else if self.serve(consumer, share.max(1), sharing > 1, out)? == End::Later {
                 unfinished.push(consumer);
             }
         }
@@ -130,9 +128,8 @@ impl QueueDelivery<'_> {
     /// Has what came back before a restart or a move wait under its key, so that later messages
     /// cannot pass it. False if there is more to do.
     fn restore_key_order(&mut self) -> StoreResult<bool> {
-        let mut work = 0;
         while let Some(run) = self.state.unordered.first_run(EVERYTHING, MAX_RUN) {
-            if work >= WORK_PER_FLUSH {
+            if self.cx.must_pause(self.id) || !self.fetch_unheld(run.clone()) {
                 return Ok(false);
             }
             let mut end = run.end;
@@ -142,7 +139,7 @@ impl QueueDelivery<'_> {
                 keyed.filter(|(key, _)| *key != 0).for_each(|(key, at)| keys.wait(key, at));
                 end = unheld.end;
             }
-            work += self.state.unordered.remove(run.start..end);
+            self.cx.work.add(self.state.unordered.remove(run.start..end));
         }
         Ok(true)
     }
@@ -172,16 +169,18 @@ impl QueueDelivery<'_> {
         id: ConsumerId,
         share: u64,
         shared: bool,
-        work: &mut u64,
         out: &mut dyn Output,
     ) -> StoreResult<End> {
+        self.cx.work.add(VISIT);
         let consumer = self.consumers.get(id);
         let Some(it) = &consumer.attachment else { return Ok(End::Empty) };
-        if !out.has_room(it.route.peer) {
+        if !out.may_deliver(it.route.peer) {
             self.cx.wake_in(Timer::Queue(self.id), RECHECK_MS);
             return Ok(End::Later);
         }
         let (filter, may_read) = (it.filter, it.demand.byte_limit.saturating_sub(it.sent_bytes));
+        // A unary receive has only its first response.
+        let mut first_since_ms = (it.prefetch == 0 && it.sent_messages == 0).then_some(it.since_ms);
         let selector = it.selector.clone().filter(|_| !Planted::NoSelector.is_on());
         let mut response = Response {
             consumer: id,
@@ -208,19 +207,26 @@ impl QueueDelivery<'_> {
                 response.end = Some(End::Empty);
                 break;
             };
-            if *work >= WORK_PER_FLUSH {
-                self.set_dirty();
+            let is_candidate = match correlation_id.filter(|_| offered_key.is_none()) {
+                _ if self.cx.must_pause(self.id) => None,
+                Some(wanted) => self.may_have(wanted, span.start, filter)?,
+                None => Some(true),
+            };
+            if is_candidate == Some(false) {
+                continue;
+            }
+            let (count, since_ms) =
+                first_since_ms.take().map_or((1, 0), |ms| (response.messages_left, ms));
+            if is_candidate.is_none()
+                || !messages::fetch_page(self.cx, self.id, span.start, count, since_ms)
+            {
                 response.end = Some(End::Later);
                 break;
             }
-            if let Some(wanted) = correlation_id.filter(|_| offered_key.is_none())
-                && !self.may_have(wanted, span.start, filter, work)?
-            {
-                continue;
-            }
             let (batch, span) = messages::read(self.cx, self.id, span)?;
             let (run, verdict) = self.judge(&mut response, &batch, span, selector.as_ref());
-            *work += length(&run);
+            let each = if selector.is_some() { CLOSE_LOOK } else { 1 };
+            self.cx.work.add(STEP + length(&run) * each);
             reached = reached.max(Some(run.end));
             if let Verdict::TooLarge(bytes) = verdict {
                 let (offset, max_response_bytes) = (run.start, response.max_response_bytes);
@@ -262,27 +268,27 @@ impl QueueDelivery<'_> {
     }
 
     /// Whether a filter's first candidate may have the correlation ID that it wants. If not, either
-    /// the index has grown, or the filter has passed over all that cannot have it.
-    fn may_have(
-        &mut self,
-        id: &str,
-        first: u64,
-        filter: FilterId,
-        work: &mut u64,
-    ) -> StoreResult<bool> {
+    /// the index has grown, or the filter has passed over all that cannot have it. `None` until the
+    /// log has read what the index needs.
+    fn may_have(&mut self, id: &str, first: u64, filter: FilterId) -> StoreResult<Option<bool>> {
         let (index, backlog) = (&mut self.state.correlations, &mut self.cx.queue(self.id).backlog);
         let unindexed = backlog.live.first_run(index.end()..u64::MAX, MAX_RUN);
         if let Some(run) = unindexed.filter(|_| first >= index.end()) {
+            if !messages::fetch(self.cx, self.id, run.start) {
+                return Ok(None);
+            }
             let (batch, run) = messages::read(self.cx, self.id, run)?;
-            *work += length(&run);
+            self.cx.work.add(length(&run) * CLOSE_LOOK);
             index.add(&batch, run, &self.cx.queue(self.id).backlog.live);
-            return Ok(false);
+            return Ok(Some(false));
         }
-        let next = index.next(id, first, work);
+        let mut work = VISIT;
+        let next = index.next(id, first, &mut work);
         if next > first {
             backlog.reject(filter, first..next);
         }
-        Ok(next == first)
+        self.cx.work.add(work);
+        Ok(Some(next == first))
     }
 
     /// The verdict on the first candidate, and the run that it holds for. Tells the ordering keys.

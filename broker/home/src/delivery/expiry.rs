@@ -6,12 +6,13 @@ use spanmq_store::StoreResult;
 use super::queue::QueueDelivery;
 use crate::{
     batch::{EXPIRED, IndexedBatch},
-    context::{RECHECK_MS, Timer, WORK_PER_FLUSH},
+    context::{RECHECK_MS, Timer},
     dead_letters, messages,
-    offsets::{Span, runs_by},
+    offsets::{Span, length, runs_by},
     planted::Planted,
     state::{EXPIRY_BLOCK, MAX_RUN},
     trace_step::TraceStep,
+    work::{CLOSE_LOOK, SLICE, VISIT},
 };
 
 /// A block is swept for expired messages at most this often. Dispatch checks each message itself.
@@ -43,16 +44,25 @@ impl QueueDelivery<'_> {
     /// left is then due at the next flush.
     pub fn wake_and_expire(&mut self) -> StoreResult {
         let (wall_ms, backlog) = (self.cx.wall_ms(), self.backlog());
-        _ = (0..WORK_PER_FLUSH).all(|_| backlog.wake_one(wall_ms));
+        _ = (0..SLICE / CLOSE_LOOK).all(|_| backlog.wake_one(wall_ms));
 
-        for _ in 0..WORK_PER_FLUSH / EXPIRY_BLOCK {
-            let Some(block) = self.backlog().expiries.pop_due(wall_ms) else { break };
+        // Half of the slice is left for deliveries.
+        while self.cx.work.left() > SLICE / 2
+            && let Some(block) = self.backlog().expiries.pop_due(wall_ms)
+        {
             let mut rest = block * EXPIRY_BLOCK..(block + 1) * EXPIRY_BLOCK;
             // A message that is held may come back, and must then be looked at.
             let held = self.state.holds.offsets().first(rest.clone());
             let mut next_ms = held.map_or(u64::MAX, |_| wall_ms);
-            while let Some((batch, run)) = self.read_unheld(rest.clone())? {
+            self.cx.work.add(VISIT);
+            loop {
+                if !self.fetch_unheld(rest.clone()) {
+                    self.backlog().expiries.set(block, wall_ms);
+                    return Ok(());
+                }
+                let Some((batch, run)) = self.read_unheld(rest.clone())? else { break };
                 rest.start = run.end;
+                self.cx.work.add(length(&run) * 2);
                 let later = |offset| Some(batch.info(offset).expires_ms).filter(|ms| *ms > wall_ms);
                 for (run, expires_ms) in runs_by(run, later) {
                     match expires_ms {
@@ -81,12 +91,12 @@ impl QueueDelivery<'_> {
     }
 
     /// Drops the dead letters of expired messages from an offset on, until `excess` bytes are gone.
-    /// If `work` reaches a flush's share first, upkeep soon runs again.
-    pub(super) fn trim(&mut self, mut from: u64, excess: &mut u64, work: &mut u64) -> StoreResult {
+    /// If the slice ends first, upkeep soon runs again.
+    pub(super) fn trim(&mut self, mut from: u64, excess: &mut u64) -> StoreResult {
         while *excess > 0
             && let Some(run) = self.backlog().expired_letters.first_run(from..u64::MAX, MAX_RUN)
         {
-            if *work >= WORK_PER_FLUSH {
+            if self.cx.work.left() == 0 || !self.fetch_unheld(run.clone()) {
                 self.cx.wake_in(Timer::Upkeep, RECHECK_MS);
                 break;
             }
@@ -94,7 +104,7 @@ impl QueueDelivery<'_> {
             if let Some((batch, run)) = self.read_unheld(run)? {
                 from = end_of_enough(&batch, &run, *excess);
                 *excess = excess.saturating_sub(batch.bytes(&(run.start..from)));
-                *work += from - run.start;
+                self.cx.work.add(from - run.start);
                 self.discard(&batch, run.start..from, TraceStep::LetterDropped);
             }
         }

@@ -39,6 +39,10 @@ impl LeaseCounter {
         self.count
     }
 
+    pub fn is_unused(&self) -> bool {
+        self.returned.is_empty()
+    }
+
     pub fn forget(&mut self, span: &Span) {
         if self.returned.remove(span.clone()) > 0 {
             self.by_era.retain(|_, used| used.remove(span.clone()) == 0 || !used.is_empty());

@@ -19,7 +19,10 @@ mod settle;
 mod stop_start;
 mod timeouts;
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    ops::RangeInclusive,
+};
 
 use spanmq_api::{
     internal::v1::{Declare, Demand, Done, Leave, record::Change, to_relay::Answer},
@@ -52,8 +55,8 @@ const DISK_PARTS: u64 = 10;
 /// A home's consumers, and what each queue has delivered to them. None of this is logged.
 #[derive(Default)]
 pub struct Delivery {
-    /// By queue number, from a queue's first use until [`Self::delete`].
-    queues: BTreeMap<u32, DeliveryState>,
+    /// By queue number, from a queue's first use until it is idle.
+    queues: BTreeMap<u32, Box<DeliveryState>>,
     /// Stands for the state of a queue before its first use.
     unused: DeliveryState,
     consumers: Consumers,
@@ -71,7 +74,7 @@ impl Delivery {
     }
 
     pub fn of(&self, queue: &Queue) -> &DeliveryState {
-        self.queues.get(&queue.id()).unwrap_or(&self.unused)
+        self.queues.get(&queue.id()).map_or(&self.unused, |state| state)
     }
 
     /// How many of a queue's messages wait, and are not held by a consumer.
@@ -89,7 +92,29 @@ impl Delivery {
         cx.state.queues.values_mut().for_each(|queue| queue.start(cx.now_ms, wall_ms));
         for id in cx.state.ids_where(Queue::is_named) {
             self.queue(cx, id).start_after_replay();
+            self.rest(cx, id);
         }
+    }
+
+    /// Gives up the memory of a queue that has no consumers, as far as that forgets nothing.
+    pub fn rest(&mut self, cx: &mut Context, id: u32) {
+        if let Entry::Occupied(state) = self.queues.entry(id)
+            && state.get().attached == 0
+            && !self.consumers.has_any(id)
+            && let Some(queue) = cx.state.queues.get_mut(&id).filter(|it| it.is_served())
+            && state.get().is_idle(&queue.backlog)
+        {
+            state.remove();
+            queue.backlog.rest();
+        }
+    }
+
+    /// A consumer's grace, or its time as a tombstone, is over.
+    pub fn end_grace(&mut self, cx: &mut Context, id: ConsumerId) -> StoreResult {
+        let queue = self.consumers.get(id).queue;
+        self.queue(cx, queue).end_grace(id)?;
+        self.rest(cx, queue);
+        Ok(())
     }
 
     /// Deletes a queue, and forgets its consumers.
@@ -195,10 +220,10 @@ impl Delivery {
         let mut excess = total.saturating_sub(cx.log.usage().space.total_bytes / DISK_PARTS);
         shares.retain(|(_, id)| excess > 0 && cx.state.is_served(*id));
         shares.sort_unstable();
-        let mut work = 0;
+        cx.work.begin_slice();
         for (_, id) in shares.into_iter().rev() {
             // An outbox keeps what is on its way.
-            self.queue(cx, id).trim(outboxes.sent_below(id), &mut excess, &mut work)?;
+            self.queue(cx, id).trim(outboxes.sent_below(id), &mut excess)?;
         }
         Ok(())
     }

@@ -49,6 +49,10 @@ impl OrderingKeys {
         })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
     pub fn is_free(&self, key: u64) -> bool {
         self.keys.get(&key).is_none_or(|key| key.out == 0)
     }

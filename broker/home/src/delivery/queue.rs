@@ -59,6 +59,17 @@ pub struct TooLarge {
 }
 
 impl DeliveryState {
+    /// Whether it knows nothing that a new one would not, given that the queue has no consumers.
+    pub(super) fn is_idle(&self, backlog: &Backlog) -> bool {
+        let knows_messages =
+            !self.keys.is_empty() || !self.leases.is_unused() || self.correlations.end() > 0;
+        self.inflight() == 0
+            && self.active.is_none()
+            && self.unclaimed.is_empty()
+            && self.unordered.is_empty()
+            && (backlog.live.is_empty() || !knows_messages && self.too_large.is_none())
+    }
+
     pub fn inflight(&self) -> u64 {
         self.holds.offsets().len()
     }

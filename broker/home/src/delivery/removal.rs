@@ -13,21 +13,30 @@ use crate::{
 };
 
 /// How much is read to name in the trace the messages that leave all at once.
-pub const TRACED_BYTES: usize = 64 << 20;
+pub const TRACED_BYTES: usize = 4 << 20;
 
 impl QueueDelivery<'_> {
     /// Reads the first messages within a span that no consumer holds.
-    pub fn read_unheld(&mut self, mut within: Span) -> StoreResult<Option<BatchPart>> {
+    pub fn read_unheld(&mut self, within: Span) -> StoreResult<Option<BatchPart>> {
+        self.first_unheld(within).map(|run| messages::read(self.cx, self.id, run)).transpose()
+    }
+
+    /// Whether [`Self::read_unheld`] takes no wait. If it would, the queue is flushed when it does not.
+    pub fn fetch_unheld(&mut self, within: Span) -> bool {
+        self.first_unheld(within).is_none_or(|run| messages::fetch(self.cx, self.id, run.start))
+    }
+
+    fn first_unheld(&mut self, mut within: Span) -> Option<Span> {
         let live = &self.cx.queue(self.id).backlog.live;
         while let Some(run) = live.first_run(within.clone(), MAX_RUN) {
             let held = self.state.holds.offsets().first_run(run.clone(), MAX_RUN);
             let held = held.unwrap_or(run.end..run.end);
             if held.start > run.start {
-                return messages::read(self.cx, self.id, run.start..held.start).map(Some);
+                return Some(run.start..held.start);
             }
             within.start = held.end;
         }
-        Ok(None)
+        None
     }
 
     pub(super) fn remove(&mut self, span: &Span, bytes: u64) {

@@ -10,11 +10,7 @@ use super::{
     redelivery::Failure,
     settle::Outcome,
 };
-use crate::{
-    context::{Timer, WORK_PER_FLUSH},
-    planted::Planted,
-    request::ConsumerId,
-};
+use crate::{context::Timer, planted::Planted, request::ConsumerId, work::VISIT};
 
 impl QueueDelivery<'_> {
     /// Starts the clocks that are due to start, and sets the queue's timer for the first timeout,
@@ -42,9 +38,10 @@ impl QueueDelivery<'_> {
 
     pub fn time_out_holds(&mut self) -> StoreResult {
         let now_ms = self.cx.now_ms;
-        for _ in 0..WORK_PER_FLUSH {
+        while !self.cx.must_pause(self.id) {
             let earliest = self.state.holds.earliest();
             let Some(hold) = earliest.filter(|hold| hold.deadline_ms <= now_ms) else { break };
+            self.cx.work.add(VISIT);
             let (id, span, since_ms) = (hold.consumer, hold.span(), hold.timed_since_ms());
             match self.consumers.by_id.get(&id).filter(|consumer| !consumer.gone) {
                 Some(consumer) if consumer.heard_at_ms <= since_ms => {

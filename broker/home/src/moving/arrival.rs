@@ -13,7 +13,7 @@ use self::TransferError::{Later, Mismatch};
 use super::{aliases, dedup_records, ownership::OwnershipLog};
 use crate::{
     batch::IndexedBatch,
-    context::{Context, RECHECK_MS, Timer, WORK_PER_FLUSH},
+    context::{Context, RECHECK_MS, Timer},
     delivery::Delivery,
     messages,
     offsets::{EVERYTHING, Offsets, check_number, length},
@@ -45,18 +45,22 @@ impl Arrivals {
         &mut self,
         cx: &mut Context,
         source: u32,
-        transfer: Transfer,
-    ) -> (Transferred, Option<Release>) {
+        mut transfer: Transfer,
+    ) -> StoreResult<(Transferred, Option<Release>)> {
         let mut answer = Transferred { session: transfer.session, ..Transferred::default() };
         let (generation, release) = (transfer.generation, transfer.release.clone());
         let is_known = (1..=cx.policy.generation()).contains(&generation);
         if is_known && !is_pending(cx, source, cx.policy.me) {
             answer.taken = generation == cx.policy.generation();
             answer.obstacle = (!answer.taken).then(String::new);
-            return (answer, None);
+            return Ok((answer, None));
         }
+        let records = transfer.records.take().unwrap_or_default();
         match self.stage(cx, source, transfer, &mut answer) {
-            Ok(()) => answer.taken = release.is_some(),
+            Ok(()) => {
+                dedup_records::log_new(cx, records)?;
+                answer.taken = release.is_some();
+            }
             Err(Later(why)) => answer.obstacle = Some(why),
             Err(Mismatch) => {
                 discard_arrivals(cx, |from| from.broker == source);
@@ -67,10 +71,10 @@ impl Arrivals {
         if release.is_some() || answer.obstacle.is_some() {
             self.sessions.remove(&source);
         }
-        (answer, release)
+        Ok((answer, release))
     }
 
-    /// Logs the queues, messages and records of a transfer, under no name yet.
+    /// Logs the queues and messages of a transfer, under no name yet.
     fn stage(
         &mut self,
         cx: &mut Context,
@@ -107,9 +111,7 @@ impl Arrivals {
         }
         stage_queues(cx, (generation, source), transfer.created, is_switching)?;
         transfer.messages.into_iter().try_for_each(|it| stage_messages(cx, source, it))?;
-        transfer.states.into_iter().try_for_each(|it| stage_state(cx, source, it))?;
-        dedup_records::log_new(cx, transfer.records.unwrap_or_default());
-        Ok(())
+        transfer.states.into_iter().try_for_each(|it| stage_state(cx, source, it))
     }
 }
 
@@ -247,9 +249,11 @@ pub fn discard_unwanted(cx: &mut Context) {
 /// Passes the messages of a queue that was stranded to the one that has its name.
 pub fn merge_displaced(cx: &mut Context, delivery: &mut Delivery, id: u32) -> StoreResult {
     let ((role, pattern, durable), created) = (cx.queue(id).name(), cx.queue(id).created.clone());
-    let mut work = 0;
     while let Some(run) = cx.queue(id).backlog.live.first_run(EVERYTHING, MAX_RUN) {
-        if work >= WORK_PER_FLUSH || cx.log.room(0) != Room::Enough {
+        if cx.work.left() == 0
+            || cx.log.room(0) != Room::Enough
+            || !messages::fetch(cx, id, run.start)
+        {
             cx.wake_in(Timer::Queue(id), RECHECK_MS);
             return Ok(());
         }
@@ -258,7 +262,7 @@ pub fn merge_displaced(cx: &mut Context, delivery: &mut Delivery, id: u32) -> St
         let (batch, run) = messages::read(cx, id, run)?;
         messages::append_as_seen(cx, named, batch.part(&run));
         messages::remove(cx, id, &run, batch.bytes(&run));
-        work += length(&run);
+        cx.work.add(length(&run));
     }
     delivery.delete(cx, id);
     Ok(())

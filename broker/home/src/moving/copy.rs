@@ -20,7 +20,7 @@ use crate::{
     batch::IndexedBatch,
     context::{Context, Timer},
     effects::{Effect, Output},
-    offsets::Span,
+    offsets::{Offsets, Span},
     placement::{is_pending, serves},
     state::Queue,
 };
@@ -179,17 +179,23 @@ impl Session {
         }
         let Some(mut pass) = self.pass.take() else { return Ok(false) };
         transfer.bytes_left = pass.bytes_left.saturating_sub(pass.bytes as u64);
-        let has_more = self.copy(cx, &mut pass, transfer)?;
+        let Some(has_more) = self.copy(cx, &mut pass, transfer)? else {
+            self.pass = Some(pass);
+            return Ok(false);
+        };
         // A last message that is still to fan out here must not be passed by the target's first.
         let is_leaving = |topic| !serves(cx, topic) && cx.policy.home_of(topic) == target;
         if has_more || pass.is_last && cx.effects.pending_topics().any(is_leaving) {
             self.pass = Some(pass);
             return Ok(has_more);
         }
-        let records = self.records.take(&cx.state);
+        let Some(records) = self.records.take(cx)? else {
+            self.pass = Some(pass);
+            return Ok(false);
+        };
         let count = records.series.len() + records.idempotency_keys.len() + records.commits.len();
         transfer.records = (count > 0).then_some(records);
-        if !self.records.is_caught_up() {
+        if !self.records.is_caught_up(&cx.state) {
             self.pass = Some(pass);
             return Ok(true);
         }
@@ -219,8 +225,14 @@ impl Session {
         });
     }
 
-    /// Adds messages and states. False once the pass has none left.
-    fn copy(&mut self, cx: &mut Context, pass: &mut Pass, to: &mut Transfer) -> StoreResult<bool> {
+    /// Adds messages and states. False once the pass has none left, and `None` while it waits for
+    /// the disk.
+    fn copy(
+        &mut self,
+        cx: &mut Context,
+        pass: &mut Pass,
+        to: &mut Transfer,
+    ) -> StoreResult<Option<bool>> {
         let (mut bytes, mut scanned) = (0, 0);
         while bytes < TRANSFER_BYTES && scanned < SCAN_BYTES {
             if let Some(id) = pass.to_restate.pop() {
@@ -232,7 +244,10 @@ impl Session {
                 continue;
             }
             // A target takes a transfer's messages before its states.
-            let Some(&stream) = pass.streams.last() else { return Ok(false) };
+            let Some(&stream) = pass.streams.last() else { return Ok(Some(false)) };
+            if !cx.state.streams.fetch(&mut cx.log, stream, self.next_offset(stream)) {
+                return Ok(None);
+            }
             let next = cx.state.streams.scan(&cx.log, stream, self.next_offset(stream))?;
             let Some((batch, span)) = next else {
                 pass.streams.pop();
@@ -254,7 +269,7 @@ impl Session {
                 to.messages.push(messages);
             }
         }
-        Ok(true)
+        Ok(Some(true))
     }
 
     /// As much of a span as the queues that go to the target still have.
@@ -268,7 +283,7 @@ impl Session {
         let mut start = u64::MAX;
         queues.retain(|id| {
             let goes = |it: &&Queue| it.stream() == stream && it.bound_for == Some(self.target);
-            let queue = cx.state.queues.get(id).filter(goes);
+            let queue = cx.state.queues.get(id).map(|it| &**it).filter(goes);
             let first = queue.and_then(|queue| queue.backlog.live.first(span.clone()));
             start = start.min(first.unwrap_or(u64::MAX));
             first.is_some()
@@ -296,6 +311,6 @@ impl Session {
             next_offset: cx.state.streams.end(queue.stream()),
             ..queue.stopped.as_deref().cloned().unwrap_or_default()
         });
-        Some(QueueState { saved: Some(queue.save()), custody })
+        Some(QueueState { saved: Some(queue.save(Offsets::save)), custody })
     }
 }

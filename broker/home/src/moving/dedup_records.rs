@@ -5,11 +5,18 @@
 
 use std::collections::BTreeSet;
 
-use spanmq_api::internal::v1::{Records, Remembered, SeriesTaken, record::Change};
+use spanmq_api::internal::v1::{ArchiveKind, Records, Remembered, SeriesTaken, record::Change};
+use spanmq_store::StoreResult;
 
-use crate::{context::Context, state::State};
+use crate::{
+    archive::{recall::Recall, runs},
+    context::Context,
+    state::{State, ungrouped},
+};
 
 const PER_TRANSFER: usize = 8_192;
+/// As many entries, of the 256 pages of a run of the archive.
+const PAGES_PER_TRANSFER: usize = 64;
 /// With more than this to catch up on, all are sent again.
 const MAX_FRESH: usize = 1 << 16;
 
@@ -20,6 +27,9 @@ pub struct Unsent {
     series: Option<u64>,
     keys: Option<u128>,
     commits: Option<u128>,
+    /// The least number of a run that is still to go, and its next page. The runs go last, since
+    /// entries move there from memory.
+    run: (u64, usize),
     /// What has been logged since the sending began.
     fresh_series: BTreeSet<u64>,
     fresh_keys: Vec<Remembered>,
@@ -39,16 +49,40 @@ impl Unsent {
             _ => return,
         }
         if self.fresh_series.len() + self.fresh_keys.len() + self.fresh_commits.len() > MAX_FRESH {
-            *self = Self::all();
+            *self = Self { run: self.run, ..Self::all() };
         }
     }
 
     /// Whether all that is left came since the last [`Self::take`].
-    pub fn is_caught_up(&self) -> bool {
+    pub fn is_caught_up(&self, state: &State) -> bool {
+        self.has_sent_memory() && state.archive.range(self.run.0..).next().is_none()
+    }
+
+    fn has_sent_memory(&self) -> bool {
         (self.series, self.keys, self.commits) == (None, None, None)
     }
 
-    pub fn take(&mut self, state: &State) -> Records {
+    /// `None` while it waits for the disk.
+    pub fn take(&mut self, cx: &mut Context) -> StoreResult<Option<Records>> {
+        let next = cx.state.archive.range(self.run.0..).next().map(|(number, _)| *number);
+        let Some(number) = next.filter(|_| self.has_sent_memory()) else {
+            return Ok(Some(self.take_from_memory(&cx.state)));
+        };
+        let first = if number == self.run.0 { self.run.1 } else { 0 };
+        let Some(pages) = runs::read_pages(cx, number, first..first + PAGES_PER_TRANSFER)? else {
+            return Ok(None);
+        };
+        self.run = if pages.is_empty() { (number + 1, 0) } else { (number, first + pages.len()) };
+        let mut records = self.take_from_memory(&cx.state);
+        for page in pages {
+            records.series.extend(page.series);
+            records.idempotency_keys.extend(page.idempotency_keys);
+            records.commits.extend(page.commits);
+        }
+        Ok(Some(records))
+    }
+
+    fn take_from_memory(&mut self, state: &State) -> Records {
         let fresh = std::mem::take(&mut self.fresh_series);
         let mut records = Records {
             series: fresh.iter().filter_map(|&id| Some(state.series.get(id)?.save(id))).collect(),
@@ -77,7 +111,16 @@ impl Unsent {
 
 /// Logs only what is new in a source's records, or two homes that swap destinations would pass them
 /// back and forth for ever.
-pub fn log_new(cx: &mut Context, records: Records) {
+pub fn log_new(cx: &mut Context, records: Records) -> StoreResult {
+    let mut recall = Recall::default();
+    for (kind, list) in [
+        (ArchiveKind::IdempotencyKeys, &records.idempotency_keys),
+        (ArchiveKind::Commits, &records.commits),
+    ] {
+        recall =
+            recall.hashes(&cx.state, kind, list.iter().flat_map(ungrouped).map(|(hash, _)| hash));
+    }
+    records.series.iter().fold(recall, |recall, it| recall.series(&cx.state, it.series)).now(cx)?;
     let uptime_ms = cx.state.uptime_ms;
     for taken in records.series {
         let known = cx.state.series.get(taken.series);
@@ -96,4 +139,5 @@ pub fn log_new(cx: &mut Context, records: Records) {
             cx.record(Change::Commits(new));
         }
     }
+    Ok(())
 }

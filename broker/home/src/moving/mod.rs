@@ -123,7 +123,7 @@ impl Moves {
     ) -> StoreResult {
         match body {
             Body::Transfer(transfer) => {
-                let (answer, release) = self.arrivals.receive(cx, from, *transfer);
+                let (answer, release) = self.arrivals.receive(cx, from, *transfer)?;
                 if let Some(release) = release {
                     arrival::take_over(cx, &mut self.ownership, from, &release);
                     self.reassign(cx, delivery)?;
@@ -204,13 +204,13 @@ impl Moves {
     fn is_drained(&self, cx: &Context) -> bool {
         let has_records = |home| self.departures.by_target.get(&home).is_some_and(|it| it.is_done);
         self.closing.successors(cx).is_some_and(|homes| homes.into_iter().all(has_records))
-            && !(cx.policy.is_leaving && cx.state.queues.values().any(Queue::has_content))
+            && !(cx.policy.is_leaving && cx.state.all_queues().any(Queue::has_content))
     }
 }
 
 /// Counts the chosen queues, and gives a few of them.
 fn some_queues(cx: &Context, chosen: impl Fn(&Queue) -> bool) -> Option<Stranded> {
-    let mut all = cx.state.queues.values().filter(|queue| queue.is_named() && chosen(queue));
+    let mut all = cx.state.all_queues().filter(|queue| queue.is_named() && chosen(queue));
     let example = |it: &Queue| QueueCreated { selector: String::new(), ..it.created.clone() };
     let examples: Vec<_> = all.by_ref().take(MAX_EXAMPLES).map(example).collect();
     let count = (examples.len() + all.count()) as u64;

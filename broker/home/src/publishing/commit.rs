@@ -5,15 +5,18 @@ use std::collections::BTreeMap;
 use spanmq_api::{
     Error, Reason,
     checks::invalid,
-    internal::v1::{Committed, Done, Transaction, WhenFull, record::Change, to_relay::Answer},
+    internal::v1::{
+        ArchiveKind, Committed, Done, Transaction, WhenFull, record::Change, to_relay::Answer,
+    },
     v1::{DeliveryBatch, TokenRange},
 };
-use spanmq_store::Room;
+use spanmq_store::{Room, StoreResult};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use super::storing::Target;
 use crate::{
     access::Grants,
+    archive::recall::Recall,
     batch::IndexedBatch,
     context::Context,
     delivery::{Delivery, Outcome, Settlement},
@@ -48,6 +51,25 @@ pub fn commit_digest(transaction: &Transaction) -> u64 {
 fn commit_conflict() -> Error {
     let message = "this commit ID was used before, with other tokens or messages; nothing was done";
     Error::new(Reason::CommitConflict, message)
+}
+
+/// Whether a commit can run now: the archive has been asked, and there is memory for its outcome.
+pub fn is_ready(
+    cx: &mut Context,
+    it: &Transaction,
+    account: &str,
+    has_fetched: &mut bool,
+) -> StoreResult<bool> {
+    let id = xxh3_128(it.id.as_bytes());
+    let mut recall = Recall::default().hashes(&cx.state, ArchiveKind::Commits, [id]);
+    for batch in it.batches.iter().filter(|_| !cx.state.archive.is_empty()) {
+        if let Some(batch) = IndexedBatch::from_delivery(batch.clone(), 0) {
+            recall = recall.keys_of(&cx.state, &batch.sent_by(account), 0, true);
+        }
+    }
+    Ok(recall.try_now(cx, has_fetched)?
+        && (cx.memory.has_room_for_repeats
+            || cx.state.commits.get(id, cx.state.uptime_ms).is_some()))
 }
 
 /// A commit by an account.
@@ -91,9 +113,6 @@ impl Commit<'_> {
         }
         if transaction.is_id_taken {
             return Err(commit_conflict().into());
-        }
-        if cx.state.commits.is_full() {
-            return Err(cx.unavailable("remembers as many commits as it can").into());
         }
         let outcome = match self.try_once(transaction) {
             Ok(duplicates) => Ok(duplicates),
@@ -194,16 +213,21 @@ fn screen(grants: &Grants, batch: &mut DeliveryBatch) -> Result<(), Error> {
 
 fn check_room(cx: &Context, targets: &[Target], freed: &BTreeMap<u32, u64>) -> Result<(), Error> {
     let total = targets.iter().map(|target| target.batch.size()).sum();
-    let fans_out = targets.iter().all(|it| cx.effects.can_fan_out_more(&it.batch.destination));
+    let fans_out = targets
+        .iter()
+        .all(|it| cx.effects.can_fan_out_more(&it.batch.destination, cx.memory.storing_bytes));
     match cx.log.room(total) {
         _ if total == 0 => return Ok(()),
         Room::Full => return Err(cx.disk_full()),
         Room::Enough if fans_out => {}
         Room::Enough | Room::Busy => return Err(cx.unavailable("is busy")),
     }
-    let mut added = BTreeMap::<u32, u64>::new();
+    let (mut added, mut owned) = (BTreeMap::<u32, u64>::new(), 0);
     for target in targets {
         let (batch, span) = (target.batch, target.batch.span());
+        if let Some((_, error)) = target.first_over_quota(cx, span.clone(), &mut owned) {
+            return Err(error);
+        }
         if let Some(offset) = target.first_too_large(cx, span.clone()) {
             return Err(target.too_small("a message", batch.info(offset).bytes.into()));
         }

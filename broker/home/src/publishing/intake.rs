@@ -17,6 +17,7 @@ use super::{
     storing::{Target, note_duplicates},
 };
 use crate::{
+    archive::recall::Recall,
     batch::IndexedBatch,
     context::Context,
     dead_letters::{self, NO_SUBSCRIPTION, TOO_LARGE},
@@ -29,20 +30,16 @@ use crate::{
     placement::serves,
     planted::Planted,
     request::{Route, to_home},
-    state::MAX_PRODUCERS,
     trace_step::TraceStep,
 };
 
-/// Messages that wait for room, for one destination and for all. Past this, senders keep them.
-const MAX_LIST_BYTES: usize = 8 << 20;
-const MAX_WAITING_BYTES: usize = 64 << 20;
 const MAX_REJECTIONS: usize = 1 << 16;
 
 /// The batches that wait for room, and the series that have been turned back.
 #[derive(Default)]
 pub struct Intake {
     waiting: BTreeMap<Destination, WaitList>,
-    waiting_bytes: usize,
+    pub waiting_bytes: usize,
     /// Explains the hole that the next batches of a series will come after.
     rejections: BTreeMap<u64, Rejection>,
 }
@@ -73,6 +70,8 @@ struct IncomingBatch {
     next: u64,
     /// When it came, or its sender was last told that it waits.
     told_at_ms: u64,
+    /// The log has been asked for what the archive may know of it.
+    has_fetched: bool,
 }
 
 /// Why a batch was not taken whole.
@@ -198,6 +197,7 @@ impl Admission<'_> {
             batch: batch.sent_by(&append.account),
             next: publication.first_sequence,
             told_at_ms: self.cx.now_ms,
+            has_fetched: false,
         })
     }
 
@@ -221,6 +221,7 @@ impl Admission<'_> {
             batch: batch.sent_by(&account),
             next,
             told_at_ms: self.cx.now_ms,
+            has_fetched: false,
         })
     }
 
@@ -232,7 +233,8 @@ impl Admission<'_> {
             self.ask_to_resend(&sent);
         } else if (waiting.is_none() || self.needs_no_room(&sent)) && self.process(&mut sent)? {
             // Answered, one way or another.
-        } else if waiting < Some(MAX_LIST_BYTES) && self.intake.waiting_bytes < MAX_WAITING_BYTES {
+        } else if waiting.unwrap_or(0) + self.intake.waiting_bytes < self.cx.memory.storing_bytes {
+            // One destination may have half of the room. Past that, its senders keep their messages.
             self.intake.wait(sent);
         } else {
             self.ask_to_resend(&sent);
@@ -275,6 +277,16 @@ impl Admission<'_> {
 
     /// Takes as much as it can. False if the rest must wait.
     fn process(&mut self, sent: &mut IncomingBatch) -> StoreResult<bool> {
+        let (state, is_for_outbox) = (&self.cx.state, sent.is_pinned);
+        let recall = Recall::default().series(state, sent.series).keys_of(
+            state,
+            &sent.batch,
+            sent.next,
+            is_for_outbox,
+        );
+        if !recall.try_now(self.cx, &mut sent.has_fetched)? {
+            return Ok(false);
+        }
         let (before, end) = (sent.next, sent.batch.span().end);
         sent.next = self.expected(sent).clamp(before, end);
         if sent.next > before {
@@ -342,6 +354,12 @@ impl Admission<'_> {
             rest.end = end;
             obstacle = Some(if waits { Obstacle::Wait } else { Obstacle::Refuse(target.full()) });
         }
+        // An outbox has confirmed its messages, and they have counted there.
+        if !sent.from_outbox
+            && let Some((end, error)) = target.first_over_quota(self.cx, rest.clone(), &mut 0)
+        {
+            (rest.end, obstacle) = (end, Some(Obstacle::Refuse(error)));
+        }
         if !rest.is_empty() {
             let duplicates = target.store(self.cx, self.delivery, rest.clone())?;
             self.advance(sent, rest.end, &duplicates);
@@ -389,14 +407,22 @@ impl Admission<'_> {
                 return Some(Obstacle::Refuse(Error::new(Reason::OutOfSequence, message)));
             }
         }
-        if !sent.from_outbox && !self.cx.state.series.has_room_for_producer(sent.series) {
-            let why = format!("remembers its limit of {MAX_PRODUCERS} producers");
-            return Some(Obstacle::Refuse(self.cx.limit_reached(&why)));
+        let adds_entries = || {
+            let has_keys = sent.batch.span().any(|offset| sent.batch.info(offset).idempotent);
+            self.cx.state.series.get(sent.series).is_none() && !sent.from_outbox
+                || has_keys && !sent.is_pinned
+        };
+        if !self.cx.memory.has_room_for_repeats && adds_entries() {
+            return Some(Obstacle::Wait);
         }
         match self.cx.log.room(sent.batch.size()) {
             Room::Full => Some(Obstacle::Refuse(self.cx.disk_full())),
             Room::Busy => Some(Obstacle::Wait),
-            Room::Enough if !self.cx.effects.can_fan_out_more(destination) => Some(Obstacle::Wait),
+            Room::Enough
+                if !self.cx.effects.can_fan_out_more(destination, self.cx.memory.storing_bytes) =>
+            {
+                Some(Obstacle::Wait)
+            }
             Room::Enough => self.moves.outruns_copy(self.cx, destination).then_some(Obstacle::Wait),
         }
     }

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 
 use spanmq_api::{
-    Error, Kind, Pattern, Reason,
+    Error, Kind, Pattern, Reason, byte_size,
     internal::v1::{Messages, QueueRole, WhenFull, record::Change},
 };
 use spanmq_store::StoreResult;
 
 use crate::{
+    archive::recall::OUTBOX_SALT,
     batch::IndexedBatch,
     context::Context,
     delivery::Delivery,
@@ -25,9 +26,8 @@ use crate::{
 
 /// Timers for delayed messages in one queue. Neighbours that are due together share one.
 const MAX_DELAYS: usize = 1_000_000;
-/// Sets the keys that an outbox has taken apart from those that a home has stored. Otherwise a home
-/// that knew of both would take a message from an outbox for a repeat of itself.
-const OUTBOX_SALT: u128 = u128::from_le_bytes(*b"spanmq outbox 01");
+/// While memory is short, a queue with a backlog this long takes no more. Those that flow go on.
+const LONG_BACKLOG: u64 = 1_024;
 
 /// A batch with the queues that are to take it: its queue, its durable subscriptions, or an outbox.
 pub struct Target<'a> {
@@ -40,10 +40,6 @@ pub struct Target<'a> {
     /// tell whether any subscription will take a message.
     pub onward: Option<Settings>,
     dedup_window_ms: u64,
-}
-
-fn has_room_for_keys(cx: &Context) -> bool {
-    !cx.state.idempotency_keys.is_full() && cx.state.series.has_room_for_duplicates()
 }
 
 impl<'a> Target<'a> {
@@ -75,8 +71,6 @@ impl<'a> Target<'a> {
             let is_full = |id| cx.state.queues[id].backlog.delay_count() >= MAX_DELAYS;
             if delayed && queues.iter().any(is_full) {
                 return Err(cx.limit_reached("holds as many delayed messages as it can"));
-            } else if !has_room_for_keys(cx) && infos().any(|info| info.idempotent) {
-                return Err(cx.limit_reached("holds as many idempotency keys as it can"));
             }
         }
         let onward = Some(settings).filter(|_| is_outbox && to.kind() == Kind::Queue);
@@ -84,6 +78,10 @@ impl<'a> Target<'a> {
             Self { batch, queues, is_outbox, max_bytes, when_full, onward, dedup_window_ms };
         if target.queues.iter().any(|id| disk_share::is_exceeded_by(cx, &cx.state.queues[id])) {
             return Err(disk_share::refusal(cx, &target.name()));
+        }
+        let is_long = |id| cx.state.queues[id].backlog.live.len() >= LONG_BACKLOG;
+        if !cx.memory.has_room_for_queues && target.queues.iter().any(is_long) {
+            return Err(cx.out_of_memory(&format!("a longer backlog in {}", target.name())));
         }
         Ok(target)
     }
@@ -160,6 +158,31 @@ impl<'a> Target<'a> {
         self.queues.iter().filter_map(first_in).min()
     }
 
+    /// The first of `span` that its account's quota has no room for, and the error. `before` is what
+    /// the account is adding elsewhere, and has this added to it.
+    pub fn first_over_quota(
+        &self,
+        cx: &Context,
+        mut span: Span,
+        before: &mut u64,
+    ) -> Option<(u64, Error)> {
+        let account = &self.batch.record.account;
+        let limit = cx.policy.access.as_ref()?.stored_bytes_limit(account)?;
+        let stored = cx.state.streams.owners().bytes_of(account);
+        let first = span.find(|at| {
+            let added =
+                self.queues.iter().map(|id| self.added_bytes(cx, *id, *at)).max().unwrap_or(0);
+            *before += added;
+            added > 0 && stored + *before > limit
+        })?;
+        let why = format!(
+            "stores {} that {account} has published, and in spec.access its limits.storedBytes is {}",
+            byte_size(stored),
+            byte_size(limit)
+        );
+        Some((first, cx.limit_reached(&why)))
+    }
+
     /// Logs messages, but for those whose idempotency key is taken. Returns those.
     pub fn store(
         &self,
@@ -169,7 +192,7 @@ impl<'a> Target<'a> {
     ) -> StoreResult<Vec<Span>> {
         let (batch, mut keys, mut duplicates) = (self.batch, BTreeSet::new(), Vec::new());
         // An outbox that can remember no more leaves the keys to the home, and refuses nothing.
-        let has_keys = !self.is_outbox || has_room_for_keys(cx);
+        let has_keys = !self.is_outbox || cx.memory.has_room_for_repeats;
         let is_new = |offset| {
             let key = batch.idempotency_key(offset).filter(|_| has_keys);
             key.is_none_or(|key| !self.is_taken(cx, key) && keys.insert(key))

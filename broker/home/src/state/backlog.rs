@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{
     Selector,
-    internal::v1::{SavedQueue, SavedRest},
+    internal::v1::{SavedOffsets, SavedQueue, SavedRest},
     limits::MAX_PRIORITY,
 };
 
@@ -40,7 +40,8 @@ pub struct Backlog {
     /// The dead letters of expired messages, and their share of `bytes`.
     pub expired_letters: Offsets,
     pub expired_letter_bytes: u64,
-    levels: BTreeMap<u8, Level>,
+    /// From the lowest priority. Suspects come last.
+    levels: Vec<Level>,
     by_failures: BTreeMap<u32, Offsets>,
     /// Waiting out a delay, or the backoff after a failure.
     delayed: Offsets,
@@ -52,6 +53,7 @@ pub struct Backlog {
 /// The messages of one priority.
 #[derive(Default)]
 struct Level {
+    priority: u8,
     live: Offsets,
     ready: Offsets,
     filters: BTreeMap<FilterId, Filter>,
@@ -82,11 +84,35 @@ impl Level {
 }
 
 impl Backlog {
+    fn level(&mut self, priority: u8) -> &mut Level {
+        let at = self.levels.partition_point(|it| it.priority < priority);
+        if self.levels.get(at).is_none_or(|it| it.priority != priority) {
+            self.levels.reserve_exact(1);
+            self.levels.insert(at, Level { priority, ..Level::default() });
+        }
+        &mut self.levels[at]
+    }
+
+    fn priorities(&self) -> impl DoubleEndedIterator<Item = &Level> {
+        self.levels.iter().filter(|it| it.priority != SUSPECTS)
+    }
+
+    fn suspect_level(&self) -> Option<&Level> {
+        self.levels.last().filter(|it| it.priority == SUSPECTS)
+    }
+
+    /// Gives up what an empty one has kept for its consumers, who must all have gone.
+    pub fn rest(&mut self) {
+        if self.live.is_empty() {
+            *self = Self::default();
+        }
+    }
+
     /// Adds messages that are alike in priority and delay.
     pub fn add(&mut self, span: Span, info: &MessageInfo, bytes: u64) {
         self.live.insert(span.clone());
         self.bytes = self.bytes.saturating_add(bytes);
-        let level = self.levels.entry(info.priority).or_default();
+        let level = self.level(info.priority);
         level.live.insert(span.clone());
         match info.due_ms {
             0 => level.ready.insert(span),
@@ -110,7 +136,7 @@ impl Backlog {
             self.expired_letter_bytes = self.expired_letter_bytes.saturating_sub(gone_bytes);
         }
         self.make_unready(span.clone());
-        self.levels.values_mut().for_each(|level| _ = level.live.remove(span.clone()));
+        self.levels.iter_mut().for_each(|level| _ = level.live.remove(span.clone()));
         self.set_failures(span.clone(), 0);
         self.seen.remove(span.clone());
         if self.delayed.remove(span.clone()) > 0 && self.delayed.is_empty() {
@@ -120,7 +146,7 @@ impl Backlog {
     }
 
     pub fn make_ready(&mut self, span: Span) {
-        for level in self.levels.values_mut() {
+        for level in &mut self.levels {
             for run in level.live.runs(span.clone()) {
                 for filter in level.filters.values_mut() {
                     filter.again.insert(run.start..run.end.min(filter.cursor));
@@ -130,7 +156,8 @@ impl Backlog {
         }
         let suspects = self.suspects().into_iter().flat_map(|all| all.runs(span.clone()));
         for run in suspects.collect::<Vec<_>>() {
-            self.levels.range_mut(..SUSPECTS).for_each(|(_, it)| it.make_unready(run.clone()));
+            let priorities = self.levels.iter_mut().filter(|it| it.priority != SUSPECTS);
+            priorities.for_each(|it| it.make_unready(run.clone()));
         }
     }
 
@@ -143,17 +170,17 @@ impl Backlog {
     }
 
     pub fn make_unready(&mut self, span: Span) {
-        self.levels.values_mut().for_each(|level| level.make_unready(span.clone()));
+        self.levels.iter_mut().for_each(|level| level.make_unready(span.clone()));
     }
 
     /// Makes messages suspects, which they stay until they are removed.
     pub fn suspect(&mut self, span: Span) {
-        self.levels.entry(SUSPECTS).or_default().live.insert(span);
+        self.level(SUSPECTS).live.insert(span);
     }
 
     /// The messages that were lost together with a consumer, or `None` while there is none.
     pub fn suspects(&self) -> Option<&Offsets> {
-        self.levels.get(&SUSPECTS).map(|level| &level.live).filter(|live| !live.is_empty())
+        self.suspect_level().map(|level| &level.live).filter(|live| !live.is_empty())
     }
 
     pub fn is_suspect(&self, offset: u64) -> bool {
@@ -172,13 +199,13 @@ impl Backlog {
     }
 
     pub fn ready(&self) -> u64 {
-        self.levels.values().map(|level| level.ready.len()).sum()
+        self.levels.iter().map(|level| level.ready.len()).sum()
     }
 
     /// How many ready messages lie below an offset, counting no further than `enough`.
     pub fn ready_below(&self, end: u64, enough: u64) -> u64 {
         let mut count = 0;
-        for level in self.levels.values() {
+        for level in &self.levels {
             let mut from = 0;
             while count < enough
                 && let Some(run) = level.ready.first_run(from..end, enough - count)
@@ -193,21 +220,21 @@ impl Backlog {
     /// The next ready messages of the highest priority that this filter has not rejected, but for
     /// suspects.
     pub fn candidates(&self, filter: Option<FilterId>) -> Option<Span> {
-        self.levels.range(..SUSPECTS).rev().find_map(|(_, level)| level.candidates(filter))
+        self.priorities().rev().find_map(|level| level.candidates(filter))
     }
 
     pub fn suspect_candidates(&self, filter: FilterId) -> Option<Span> {
-        self.levels.get(&SUSPECTS)?.candidates(Some(filter))
+        self.suspect_level()?.candidates(Some(filter))
     }
 
     /// Whether anything is ready that the filter has not rejected.
     pub fn has_candidates(&self, filter: FilterId) -> bool {
-        self.levels.values().any(|level| level.candidates(Some(filter)).is_some())
+        self.levels.iter().any(|level| level.candidates(Some(filter)).is_some())
     }
 
     /// Notes that a filter wants nothing in a span, which must begin with its first candidate.
     pub fn reject(&mut self, filter: FilterId, span: Span) {
-        let level = self.levels.values_mut().rev().find(|level| level.ready.contains(span.start));
+        let level = self.levels.iter_mut().rev().find(|level| level.ready.contains(span.start));
         let Some(filter) = level.map(|it| it.filters.entry(filter).or_default()) else { return };
         filter.cursor = filter.cursor.max(span.end);
         filter.again.remove(span);
@@ -223,7 +250,7 @@ impl Backlog {
         if self.idle_filters.len() > MAX_IDLE_FILTERS
             && let Some(oldest) = self.idle_filters.pop_front()
         {
-            self.levels.values_mut().for_each(|level| _ = level.filters.remove(&oldest));
+            self.levels.iter_mut().for_each(|level| _ = level.filters.remove(&oldest));
         }
     }
 
@@ -299,7 +326,7 @@ impl Backlog {
 
     /// About the most that [`Self::save`] takes, with what has been seen and what is unclaimed.
     pub fn state_bytes(&self) -> usize {
-        let sets = self.levels.values().map(|level| &level.live).chain(self.by_failures.values());
+        let sets = self.levels.iter().map(|level| &level.live).chain(self.by_failures.values());
         let offsets = sets
             .chain([&self.seen, &self.seen, &self.expired_letters])
             .map(Offsets::saved_bytes)
@@ -307,20 +334,22 @@ impl Backlog {
         offsets + 28 * self.delays.len() + 20 * self.expiries.all().len()
     }
 
-    pub fn save(&self) -> SavedQueue {
+    pub fn save(&self, save: fn(&Offsets) -> SavedOffsets) -> SavedQueue {
         let delays = self.delays.iter().flat_map(|(&(due_ms, start), &end)| {
             let runs = self.delayed.runs(start..end);
             runs.map(move |run| SavedRest { span: saved_span(&run), due_ms })
         });
-        let (priorities, letters) = (self.levels.range(..SUSPECTS), &self.expired_letters);
+        let (priorities, letters) = (self.priorities(), &self.expired_letters);
         SavedQueue {
             bytes: self.bytes,
-            by_priority: priorities.map(|(n, level)| ((*n).into(), level.live.save())).collect(),
-            by_failures: self.by_failures.iter().map(|(n, offsets)| (*n, offsets.save())).collect(),
+            by_priority: priorities
+                .map(|level| (level.priority.into(), save(&level.live)))
+                .collect(),
+            by_failures: self.by_failures.iter().map(|(n, offsets)| (*n, save(offsets))).collect(),
             resting: delays.collect(),
             expiries: self.expiries.all().clone(),
-            suspects: self.suspects().map(Offsets::save),
-            expired_letters: (!letters.is_empty()).then(|| letters.save()),
+            suspects: self.suspects().map(save),
+            expired_letters: (!letters.is_empty()).then(|| save(letters)),
             expired_letter_bytes: self.expired_letter_bytes,
             ..SavedQueue::default()
         }
@@ -334,8 +363,8 @@ impl Backlog {
             }
             let live = Offsets::restore(offsets)?;
             live.runs(EVERYTHING).for_each(|run| backlog.live.insert(run));
-            let level = Level { ready: live.clone(), live, ..Level::default() };
-            backlog.levels.insert(priority as u8, level);
+            let level = backlog.level(priority as u8);
+            (level.ready, level.live) = (live.clone(), live);
         }
         for (failures, offsets) in saved.by_failures {
             backlog.by_failures.insert(failures, Offsets::restore(offsets)?);

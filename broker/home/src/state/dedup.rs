@@ -1,10 +1,11 @@
 //! Idempotency keys and the outcomes of commits, each remembered for a time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 
 use spanmq_api::{internal::v1::Remembered, v1::Refusal};
 
-const MAX_ENTRIES: usize = 2_000_000;
+/// What an entry takes in memory, and in a checkpoint.
+const ENTRY_BYTES: usize = 128;
 
 /// Hashes of idempotency keys or of commit IDs, each with the uptime at which it expires.
 #[derive(Default)]
@@ -57,9 +58,29 @@ fn grouped(entries: impl IntoIterator<Item = (u128, u64)>, until_ms: u64) -> Rem
     Remembered { hashes, digests, until_ms, ..Remembered::default() }
 }
 
-fn ungrouped(record: &Remembered) -> impl Iterator<Item = (u128, u64)> {
+pub fn ungrouped(record: &Remembered) -> impl Iterator<Item = (u128, u64)> {
     let hashes = record.hashes.as_chunks().0.iter().map(|hash| u128::from_le_bytes(*hash));
     hashes.zip(record.digests.iter().copied().chain(std::iter::repeat(0)))
+}
+
+/// The part of a record that is about one hash.
+pub fn only(record: &Remembered, hash: u128) -> Option<Remembered> {
+    let Remembered { hashes, digests, .. } =
+        grouped([ungrouped(record).find(|it| it.0 == hash)?], 0);
+    Some(Remembered { hashes, digests, ..record.clone() })
+}
+
+fn save<'a>(entries: impl Iterator<Item = (&'a u128, &'a Entry)>) -> Vec<Remembered> {
+    let (mut saved, mut by_time) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for (&hash, entry) in entries {
+        let Entry { until_ms, digest, .. } = *entry;
+        match entry.outcome {
+            Some(_) => saved.push(remembered_commit(hash, digest, until_ms, entry.outcome())),
+            None => by_time.entry(until_ms).or_default().push((hash, digest)),
+        }
+    }
+    saved.extend(by_time.into_iter().map(|(until_ms, all)| grouped(all, until_ms)));
+    saved
 }
 
 impl DedupTable {
@@ -67,12 +88,30 @@ impl DedupTable {
         self.0.get(&hash).filter(|entry| uptime_ms < entry.until_ms)
     }
 
-    pub fn is_full(&self) -> bool {
-        self.0.len() >= MAX_ENTRIES
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 
-    pub fn is_crowded(&self) -> bool {
-        self.0.len() >= MAX_ENTRIES / 2
+    pub fn memory_bytes(&self) -> usize {
+        self.0.len() * ENTRY_BYTES
+    }
+
+    /// Each hash, in order, with the time at which it expires.
+    pub fn expiries(&self) -> impl Iterator<Item = (u128, u64)> {
+        self.0.iter().map(|(hash, entry)| (*hash, entry.until_ms))
+    }
+
+    /// Forgets the entries that are in the archive now, unless they have changed since.
+    pub fn archive(&mut self, records: &[Remembered]) {
+        for record in records {
+            for (hash, _) in ungrouped(record) {
+                if let btree_map::Entry::Occupied(entry) = self.0.entry(hash)
+                    && entry.get().until_ms <= record.until_ms
+                {
+                    entry.remove();
+                }
+            }
+        }
     }
 
     pub fn insert(&mut self, record: Remembered) {
@@ -97,17 +136,13 @@ impl DedupTable {
 
     /// Up to `most` entries from this hash on, and the hash that the rest starts at.
     pub fn save_some(&self, from: u128, most: usize) -> (Vec<Remembered>, Option<u128>) {
-        let (mut saved, mut by_time) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
         let mut entries = self.0.range(from..);
-        for (&hash, entry) in entries.by_ref().take(most) {
-            let Entry { until_ms, digest, .. } = *entry;
-            match entry.outcome {
-                Some(_) => saved.push(remembered_commit(hash, digest, until_ms, entry.outcome())),
-                None => by_time.entry(until_ms).or_default().push((hash, digest)),
-            }
-        }
-        saved.extend(by_time.into_iter().map(|(until_ms, all)| grouped(all, until_ms)));
-        (saved, entries.next().map(|(hash, _)| *hash))
+        (save(entries.by_ref().take(most)), entries.next().map(|(hash, _)| *hash))
+    }
+
+    /// The entries of these hashes.
+    pub fn save_these(&self, hashes: &[u128]) -> Vec<Remembered> {
+        save(hashes.iter().filter_map(|hash| self.0.get_key_value(hash)))
     }
 
     /// What is new in another home's record, in this home's uptime.

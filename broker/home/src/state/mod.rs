@@ -1,18 +1,23 @@
 //! What a home's log amounts to. Records change it in one way, live and in a replay.
 
 mod backlog;
+mod cache;
+mod chunk;
 mod dedup;
+mod owners;
 mod queue;
 mod resends;
 mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
     Destination, Lease, Pattern,
     internal::v1::{
-        Alias, Arrived, Checkpoint, Ownership, QueueRole, Record, SavedQueue, record::Change,
+        Alias, ArchiveRun, Arrived, Checkpoint, Ownership, QueueRole, Record, SavedQueue, SavedRun,
+        record::Change,
     },
 };
 use spanmq_store::{Place, Replayed};
@@ -20,21 +25,30 @@ use spanmq_store::{Place, Replayed};
 use self::streams::{Streams, TOPICS};
 pub use self::{
     backlog::{Backlog, EXPIRY_BLOCK, FilterId, MAX_RUN},
-    dedup::{CommitOutcome, DedupTable, remembered, remembered_commit},
+    chunk::ChunkId,
+    dedup::{CommitOutcome, DedupTable, only, remembered, remembered_commit, ungrouped},
     queue::Queue,
-    resends::{MAX_PRODUCERS, RESEND_MS, ResendRecord, ResendRecords},
-    streams::ChunkId,
+    resends::{RESEND_MS, ResendRecord, ResendRecords},
 };
 use crate::{
     batch::IndexedBatch,
-    offsets::{EVERYTHING, Span, check_number, length, span_from},
+    offsets::{EVERYTHING, Offsets, Span, check_number, length, span_from},
 };
 
+/// What a queue takes while it is idle, and in a checkpoint.
+const QUEUE_BYTES: usize = 1 << 10;
 const MAX_CACHED_TOPICS: usize = 16_384;
 
 /// Whether a change is to what a home remembers in order to know a repeat.
 pub fn is_for_dedup(change: &Change) -> bool {
-    matches!(change, Change::Series(_) | Change::IdempotencyKeys(_) | Change::Commits(_))
+    matches!(
+        change,
+        Change::ArchivePage(_)
+            | Change::ArchiveRun(_)
+            | Change::Series(_)
+            | Change::IdempotencyKeys(_)
+            | Change::Commits(_)
+    )
 }
 
 /// What a log amounts to so far. A follower keeps one current, so that it can take over at once.
@@ -47,7 +61,7 @@ impl Replay {
             Replayed::Checkpoint(saved) => {
                 // The old state goes first, or memory would hold two.
                 self.0 = State::default();
-                self.0 = State::restore(Checkpoint::decode(saved).map_err(|why| why.to_string())?)?;
+                self.0 = State::restore(saved)?;
                 Ok(())
             }
             Replayed::Record(place, record) => {
@@ -64,10 +78,12 @@ pub struct State {
     /// Summed over all runs. Records expire by this, so that an outage does not use up their time.
     pub uptime_ms: u64,
     pub streams: Streams,
-    pub queues: BTreeMap<u32, Queue>,
+    pub queues: BTreeMap<u32, Box<Queue>>,
     pub series: ResendRecords,
     pub idempotency_keys: DedupTable,
     pub commits: DedupTable,
+    /// What those three no longer keep in memory, by the numbers of its runs.
+    pub archive: BTreeMap<u64, SavedRun>,
     pub ownership: Ownership,
     /// The brokers that know every topic that this one fans out to, in order.
     pub informed: Vec<u32>,
@@ -94,7 +110,7 @@ impl State {
     pub fn with_role(&self, role: QueueRole) -> impl Iterator<Item = &Queue> {
         let least = "queue:!".parse().map(|least| (role, least, String::new()));
         let named = least.into_iter().flat_map(|least| self.names.range(least..));
-        named.take_while(move |(name, _)| name.0 == role).map(|(_, id)| &self.queues[id])
+        named.take_while(move |(name, _)| name.0 == role).map(|(_, id)| &*self.queues[id])
     }
 
     /// The queues and durable subscriptions.
@@ -102,12 +118,31 @@ impl State {
         self.with_role(QueueRole::Queue).chain(self.with_role(QueueRole::Durable))
     }
 
+    pub fn all_queues(&self) -> impl Iterator<Item = &Queue> {
+        self.queues.values().map(|queue| &**queue)
+    }
+
+    /// About what its queues and their index take.
+    pub fn queue_bytes(&self) -> usize {
+        self.queues.len() * QUEUE_BYTES + self.streams.memory_bytes()
+    }
+
+    /// An estimate of the bytes that are still needed in each segment that holds any.
+    pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
+        let mut live = self.streams.live_bytes();
+        for run in self.archive.values() {
+            let bytes = live.entry(run.segment).or_default();
+            *bytes = bytes.saturating_add(run.bytes).saturating_add(run.pages_bytes);
+        }
+        live
+    }
+
     pub fn ids_where(&self, chosen: impl Fn(&Queue) -> bool) -> Vec<u32> {
-        self.queues.values().filter(|queue| chosen(queue)).map(Queue::id).collect()
+        self.all_queues().filter(|queue| chosen(queue)).map(Queue::id).collect()
     }
 
     pub fn is_served(&self, id: u32) -> bool {
-        self.queues.get(&id).is_some_and(Queue::is_served)
+        self.queues.get(&id).is_some_and(|queue| queue.is_served())
     }
 
     pub fn unused_queue_number(&self) -> u32 {
@@ -138,7 +173,7 @@ impl State {
     }
 
     fn queue(&mut self, id: u32) -> Result<&mut Queue, String> {
-        self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))
+        Ok(self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))?)
     }
 
     pub fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
@@ -211,6 +246,19 @@ impl State {
             Change::Alias(alias) => _ = self.aliases.insert(alias.origin, alias),
             Change::IdempotencyKeys(keys) => self.idempotency_keys.insert(keys),
             Change::Commits(commits) => self.commits.insert(commits),
+            Change::ArchivePage(page) => {
+                page.series.iter().for_each(|taken| self.series.archive(taken));
+                self.idempotency_keys.archive(&page.idempotency_keys);
+                self.commits.archive(&page.commits);
+            }
+            Change::ArchiveRun(run) => {
+                let (&ArchiveRun { number, kind, until_ms, .. }, Place { segment, offset, bytes }) =
+                    (&*run, place);
+                let pages_bytes = run.page_bytes.iter().copied().map(u64::from).sum();
+                let saved =
+                    SavedRun { number, kind, until_ms, segment, offset, bytes, pages_bytes };
+                self.archive.insert(check_number(number)?, saved);
+            }
             Change::Copied(_) => {}
         }
         Ok(())
@@ -218,7 +266,7 @@ impl State {
 
     fn arriving_queue(&self, id: u32) -> Result<&Queue, String> {
         let queue = self.queues.get(&id).filter(|queue| queue.is_arriving());
-        queue.ok_or_else(|| format!("queue {id} is not arriving"))
+        Ok(queue.ok_or_else(|| format!("queue {id} is not arriving"))?)
     }
 
     /// The backlog that `saved` stands for, if its queue is arriving and has all the messages.
@@ -272,7 +320,7 @@ impl State {
         self.streams.create(queue.stream(), first_offset);
         self.readers.insert((queue.stream(), id));
         let is_named = queue.is_named();
-        self.queues.insert(id, queue);
+        self.queues.insert(id, queue.into());
         if is_named {
             self.give_name(id);
         }
@@ -316,7 +364,7 @@ impl State {
         };
         // An arriving queue has holes where its source had already removed messages.
         let may_skip =
-            || queues.first().and_then(|id| self.queues.get(id)).is_some_and(Queue::is_arriving);
+            || queues.first().and_then(|id| self.queues.get(id)).is_some_and(|it| it.is_arriving());
         let end = self.streams.end(stream);
         if span.start < end || span.start > end && !may_skip() {
             return Err(format!("offset {} is out of order in stream {stream}", span.start));
@@ -331,7 +379,7 @@ impl State {
             unconfirmed += queue.add(&batch);
         }
         self.next_offset = self.next_offset.max(span.end);
-        self.streams.push(stream, span, place, unconfirmed);
+        self.streams.push(&batch, place, unconfirmed);
         self.last_destination = Some(batch.destination);
         Ok(())
     }
@@ -345,32 +393,50 @@ impl State {
         Ok(())
     }
 
-    pub fn save(&self) -> Checkpoint {
-        Checkpoint {
+    /// An encoded [`Checkpoint`].
+    pub fn save(&self) -> Vec<u8> {
+        let mut saved = self.save_queues();
+        let repeats = Checkpoint {
             series: self.series.save(0).collect(),
             idempotency_keys: self.idempotency_keys.save(),
             commits: self.commits.save(),
-            ..self.save_queues()
-        }
+            archive: self.archive.values().copied().collect(),
+            ..Checkpoint::default()
+        };
+        repeats.encode_raw(&mut saved);
+        saved
     }
 
-    /// Saves all but what is remembered in order to know a repeat.
-    pub fn save_queues(&self) -> Checkpoint {
-        Checkpoint {
+    /// Saves all but what is remembered in order to know a repeat. Streams and queues are encoded
+    /// one at a time, so that memory never holds all of them twice.
+    pub fn save_queues(&self) -> Vec<u8> {
+        let head = Checkpoint {
             boot: self.boot,
             uptime_ms: self.uptime_ms,
             next_offset: self.next_offset,
             last_queue: self.last_queue,
-            streams: self.streams.save(),
-            queues: self.queues.values().map(Queue::save).collect(),
             ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
             aliases: self.aliases.values().copied().collect(),
             informed: self.informed.clone(),
+            accounts: self
+                .streams
+                .owners()
+                .all()
+                .iter()
+                .map(|(account, _)| account.clone())
+                .collect(),
             ..Checkpoint::default()
+        };
+        let mut saved = head.encode_to_vec();
+        self.streams.save(5, &mut saved);
+        for queue in self.all_queues() {
+            prost::encoding::message::encode(6, &queue.save(Offsets::save_short), &mut saved);
         }
+        saved
     }
 
-    pub fn restore(saved: Checkpoint) -> Result<Self, String> {
+    pub fn restore(saved: Bytes) -> Result<Self, String> {
+        let saved = Checkpoint::decode(saved).map_err(|why| why.to_string())?;
         let mut state = Self {
             boot: check_number(saved.boot)?,
             uptime_ms: check_number(saved.uptime_ms)?,
@@ -381,6 +447,10 @@ impl State {
             aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),
             ..Self::default()
         };
+        for run in saved.archive {
+            state.archive.insert(check_number(run.number)?, run);
+        }
+        state.streams.restore_accounts(&saved.accounts);
         for stream in saved.streams {
             if stream.next_offset > state.next_offset.max(1) {
                 return Err(format!("stream {} is ahead of all streams", stream.stream));

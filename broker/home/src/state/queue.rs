@@ -3,13 +3,13 @@
 use spanmq_api::{
     Pattern, Selector,
     checks::stored_selector,
-    internal::v1::{Custody, QueueCreated, QueueRole, SavedQueue},
+    internal::v1::{Custody, QueueCreated, QueueRole, SavedOffsets, SavedQueue},
 };
 
 use super::backlog::{Backlog, EXPIRY_BLOCK};
 use crate::{
     batch::{IndexedBatch, MessageInfo},
-    offsets::{Span, length, runs_by},
+    offsets::{Offsets, Span, length, runs_by},
 };
 
 pub struct Queue {
@@ -120,9 +120,14 @@ impl Queue {
         self.created.durable == durable && (pattern.is_empty() || self.created.pattern == pattern)
     }
 
-    pub fn save(&self) -> SavedQueue {
+    pub fn save(&self, save: fn(&Offsets) -> SavedOffsets) -> SavedQueue {
         let (created, exclusive) = (Some(self.created.clone()), self.exclusive.clone());
-        SavedQueue { created, marked_below: self.marked_below, exclusive, ..self.backlog.save() }
+        SavedQueue {
+            created,
+            marked_below: self.marked_below,
+            exclusive,
+            ..self.backlog.save(save)
+        }
     }
 
     pub fn wants(&self, batch: &IndexedBatch, offset: u64) -> bool {

@@ -1,6 +1,6 @@
 //! Resend records: how far each series has been taken, and which of its messages were duplicates.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque, btree_map::Entry};
 
 use spanmq_api::internal::v1::SeriesTaken;
 
@@ -8,12 +8,11 @@ use crate::offsets::{Span, overlap, saved_span, span_from};
 
 /// How long resend records and commits' outcomes are kept: twice the longest that anyone resends.
 pub const RESEND_MS: u64 = 2 * spanmq_api::limits::MAX_RESEND_MS;
-/// Records of producers. Those of outboxes do not count, since nothing can be refused to them.
-pub const MAX_PRODUCERS: usize = 1_000_000;
+/// What a record takes in memory, and in a checkpoint.
+const RECORD_BYTES: usize = 160;
 /// Runs of duplicates. One series has this many only if its producer does not raise its floor, and
 /// the oldest then go.
 const MAX_RUNS_EACH: usize = 1 << 16;
-const MAX_RUNS: usize = 1_000_000;
 
 #[derive(Default)]
 pub struct ResendRecords {
@@ -55,12 +54,30 @@ impl ResendRecords {
         self.by_series.get(&series)
     }
 
-    pub fn has_room_for_producer(&self, series: u64) -> bool {
-        self.by_series.len() - self.lasting < MAX_PRODUCERS || self.by_series.contains_key(&series)
+    /// How many are of producers. Those of outboxes stay in memory.
+    pub fn producers(&self) -> usize {
+        self.by_series.len() - self.lasting
     }
 
-    pub fn has_room_for_duplicates(&self) -> bool {
-        self.runs < MAX_RUNS
+    pub fn memory_bytes(&self) -> usize {
+        self.by_series.len() * RECORD_BYTES + self.runs * 2 * size_of::<Span>()
+    }
+
+    /// Each producer's series, in order, with the time at which its record expires.
+    pub fn expiries(&self) -> impl Iterator<Item = (u64, u64)> {
+        let producers = self.by_series.iter().filter(|(_, record)| !record.lasting);
+        producers.map(|(series, record)| (*series, record.uptime_ms.saturating_add(RESEND_MS)))
+    }
+
+    /// Forgets a record that is in the archive now, unless it has changed since.
+    pub fn archive(&mut self, taken: &SeriesTaken) {
+        if let Entry::Occupied(entry) = self.by_series.entry(taken.series)
+            && !entry.get().lasting
+            && (entry.get().next_sequence, entry.get().uptime_ms)
+                == (taken.next_sequence, taken.uptime_ms)
+        {
+            self.runs -= entry.remove().duplicates.len();
+        }
     }
 
     pub fn insert(&mut self, taken: SeriesTaken) {

@@ -3,18 +3,20 @@
 //! A stream numbers its messages by offset. Memory holds a few bytes for each record, in chunks;
 //! the messages themselves are read a chunk at a time, into a bounded cache.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use prost::encoding::{decode_varint, encode_varint};
-use spanmq_api::internal::v1::{Record, SavedChunk, SavedStream, record::Change};
+use prost::encoding::{self, WireType, encode_key, encode_varint};
+use spanmq_api::internal::v1::{SavedChunk, SavedStream};
 use spanmq_store::{FileLog, Place, StoreError, StoreResult};
 
+use super::{
+    cache::Cache,
+    chunk::{Chunk, ChunkId, Sums},
+    owners::Owners,
+};
 use crate::{
     batch::{BatchPart, IndexedBatch},
-    offsets::{Span, check_number, length, overlap, saved_span, span_from},
+    offsets::{Span, length, overlap},
 };
 
 /// The stream of topics, but for subscriptions that have brought their own from another home.
@@ -22,142 +24,41 @@ use crate::{
 pub const TOPICS: u32 = 0;
 
 const CHUNK_BYTES: u64 = 64 << 10;
-const CACHE_BYTES: usize = 32 << 20;
 
-/// A stream, and the first offset of a chunk in it.
-pub type ChunkId = (u32, u64);
+/// The most that is fetched ahead for a reader that goes through a backlog in order.
+const READ_AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Streams {
     ends: BTreeMap<u32, u64>,
     chunks: BTreeMap<ChunkId, Chunk>,
-    segments: SegmentSums,
+    sums: Sums,
     cache: Cache,
 }
 
-/// The count of chunks in each segment that has any, and the sum of their live bytes.
-#[derive(Default)]
-struct SegmentSums(BTreeMap<u64, (u64, u64)>);
-
-impl SegmentSums {
-    fn add(&mut self, chunk: &Chunk) {
-        let (chunks, bytes) = self.0.entry(chunk.segment).or_default();
-        (*chunks, *bytes) = (*chunks + 1, bytes.wrapping_add(chunk.live_bytes()));
-    }
-
-    fn subtract(&mut self, chunk: &Chunk) {
-        let Some((chunks, bytes)) = self.0.get_mut(&chunk.segment) else { return };
-        (*chunks, *bytes) = (*chunks - 1, bytes.wrapping_sub(chunk.live_bytes()));
-        if *chunks == 0 {
-            self.0.remove(&chunk.segment);
-        }
-    }
-
-    /// Keeps the sums right while a chunk changes.
-    fn change(&mut self, chunk: &mut Chunk, change: impl FnOnce(&mut Chunk)) {
-        let before = Chunk { places: Vec::new(), ..*chunk };
-        change(chunk);
-        self.add(chunk);
-        self.subtract(&before);
-    }
-}
-
-/// An entry of the index: where neighbouring records of one stream lie in one segment. It is
-/// dropped when none of their messages is unconfirmed.
-#[derive(Default)]
-struct Chunk {
-    end: u64,
-    segment: u64,
-    /// As in `SavedChunk`.
-    places: Vec<u8>,
-    places_end: u64,
-    bytes: u64,
-    messages: u64,
-    unconfirmed: u64,
-}
-
-#[derive(Default)]
-struct Cache {
-    pages: BTreeMap<ChunkId, Page>,
-    by_age: BTreeMap<u64, ChunkId>,
-    clock: u64,
-    bytes: usize,
-}
-
-/// The records of a chunk that have been read. The chunk may have grown since.
-#[derive(Default)]
-struct Page {
-    batches: Vec<Arc<IndexedBatch>>,
-    places_read: usize,
-    places_end: u64,
-    bytes: usize,
-    age: u64,
-}
-
-impl Chunk {
-    fn push(&mut self, place: Place, messages: u64) {
-        encode_varint(place.offset - self.places_end, &mut self.places);
-        encode_varint(place.bytes, &mut self.places);
-        (self.segment, self.places_end) = (place.segment, place.end());
-        self.bytes += place.bytes;
-        self.messages = self.messages.saturating_add(messages);
-    }
-
-    /// An estimate, which takes the messages to be all of one size.
-    fn live_bytes(&self) -> u64 {
-        let share = self.bytes.saturating_mul(self.unconfirmed.min(self.messages));
-        share.div_ceil(self.messages.max(1))
-    }
-
-    fn places(&self, from: usize, mut end: u64) -> impl Iterator<Item = Place> {
-        let mut rest = &self.places[from..];
-        std::iter::from_fn(move || {
-            let mut next = || (!rest.is_empty()).then(|| decode_varint(&mut rest).ok())?;
-            let place = Place { segment: self.segment, offset: end + next()?, bytes: next()? };
-            end = place.end();
-            Some(place)
-        })
-    }
-}
-
-impl Cache {
-    fn remove(&mut self, id: ChunkId) {
-        if let Some(page) = self.pages.remove(&id) {
-            self.by_age.remove(&page.age);
-            self.bytes -= page.bytes;
-        }
-    }
-
-    fn load(&mut self, log: &FileLog, id: ChunkId, chunk: &Chunk) -> StoreResult<&Page> {
-        while self.bytes > CACHE_BYTES
-            && let Some(oldest) = self.by_age.values().copied().find(|other| *other != id)
-        {
-            self.remove(oldest);
-        }
-        let page = self.pages.entry(id).or_insert_with(|| {
-            self.clock += 1;
-            self.by_age.insert(self.clock, id);
-            Page { age: self.clock, ..Page::default() }
-        });
-        if page.places_read < chunk.places.len() {
-            let places: Vec<_> = chunk.places(page.places_read, page.places_end).collect();
-            for record in log.read::<Record>(&places)? {
-                let likely = page.batches.last().map(|last| &last.destination);
-                if let Some(Change::Messages(record) | Change::Copied(record)) = record.change
-                    && let Some(batch) = IndexedBatch::new(record, likely)
-                {
-                    page.bytes += batch.weight();
-                    self.bytes += batch.weight();
-                    page.batches.push(Arc::new(batch));
-                }
-            }
-            (page.places_read, page.places_end) = (chunk.places.len(), chunk.places_end);
-        }
-        Ok(page)
-    }
-}
-
 impl Streams {
+    /// About what the index takes.
+    pub fn memory_bytes(&self) -> usize {
+        self.sums.memory_bytes
+    }
+
+    pub fn cached_bytes(&self) -> usize {
+        self.cache.bytes
+    }
+
+    pub fn limit_cache(&mut self, bytes: usize) {
+        self.cache.most_bytes = bytes;
+        self.cache.trim(bytes, None);
+    }
+
+    pub fn drop_cache(&mut self) {
+        self.cache.trim(0, None);
+    }
+
+    pub fn owners(&self) -> &Owners {
+        &self.sums.owners
+    }
+
     pub fn create(&mut self, stream: u32, first_offset: u64) {
         self.ends.entry(stream).or_insert(first_offset);
     }
@@ -177,7 +78,7 @@ impl Streams {
         // Only a checkpoint with wrong counts leaves any.
         let left = self.chunks.extract_if((stream, 0)..=(stream, u64::MAX), |_, _| true);
         for (id, chunk) in left {
-            self.segments.subtract(&chunk);
+            self.sums.subtract(&chunk);
             self.cache.remove(id);
         }
     }
@@ -187,7 +88,8 @@ impl Streams {
         self.ends.get(&stream).copied().unwrap_or(0)
     }
 
-    pub fn push(&mut self, stream: u32, span: Span, place: Place, unconfirmed: u64) {
+    pub fn push(&mut self, batch: &IndexedBatch, place: Place, unconfirmed: u64) {
+        let (stream, span, account) = (batch.record.stream, batch.span(), &batch.record.account);
         self.ends.insert(stream, span.end);
         if unconfirmed == 0 {
             return;
@@ -206,10 +108,13 @@ impl Streams {
         }
         let chunk = self.chunks.entry((stream, first)).or_insert_with(|| {
             let chunk = Chunk { segment: place.segment, ..Chunk::default() };
-            self.segments.add(&chunk);
+            self.sums.add(&chunk);
             chunk
         });
-        self.segments.change(chunk, |chunk| {
+        let share = (!account.is_empty())
+            .then(|| (self.sums.owners.number_of(account), batch.size() as u32));
+        self.sums.change(chunk, |chunk| {
+            share.into_iter().for_each(|share| chunk.add_share(share));
             chunk.push(place, length(&span));
             chunk.end = span.end;
             chunk.unconfirmed = chunk.unconfirmed.saturating_add(unconfirmed);
@@ -223,10 +128,9 @@ impl Streams {
                 self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
         {
             let confirmed = length(&overlap(&span, &(id.1..chunk.end)));
-            self.segments
-                .change(chunk, |it| it.unconfirmed = it.unconfirmed.saturating_sub(confirmed));
+            self.sums.change(chunk, |it| it.unconfirmed = it.unconfirmed.saturating_sub(confirmed));
             if chunk.unconfirmed == 0 {
-                self.segments.subtract(chunk);
+                self.sums.subtract(chunk);
                 self.chunks.remove(&id);
                 self.cache.remove(id);
             }
@@ -242,7 +146,7 @@ impl Streams {
         let Some((&id, chunk)) = chunk.filter(|(_, chunk)| offset < chunk.end) else {
             return Err(StoreError::Unindexed { stream, offset });
         };
-        let batches = &self.cache.load(log, id, chunk)?.batches;
+        let batches = self.cache.load(log, id, chunk)?;
         let found = batches.get(batches.partition_point(|batch| batch.span().end <= offset));
         let found = found.filter(|batch| batch.span().contains(&offset));
         // Every record of the chunk was read and passed its checksum, so the disk is sound.
@@ -256,6 +160,35 @@ impl Streams {
         before.filter(|(_, chunk)| chunk.end > offset).into_iter().chain(rest)
     }
 
+    /// Whether the first chunk from this offset on can be read with no wait. If not, it is fetched.
+    pub fn fetch(&self, log: &mut FileLog, stream: u32, offset: u64) -> bool {
+        let around = self.chunks.range((stream, 0)..=(stream, offset)).next_back();
+        let first = around.filter(|(_, chunk)| offset < chunk.end);
+        let Some((&id, chunk)) = first.or_else(|| self.chunks_from(stream, offset).next()) else {
+            return true;
+        };
+        if log.fetch(&self.cache.missing(id, chunk)) {
+            return true;
+        }
+        if self.cache.is_next(id) {
+            self.fetch_many(log, stream, chunk.end, u64::MAX);
+        }
+        false
+    }
+
+    /// The same for about this many messages, as far as a reader may read ahead.
+    pub fn fetch_many(&self, log: &mut FileLog, stream: u32, offset: u64, mut count: u64) -> bool {
+        let (mut left, mut is_at_hand) = (READ_AHEAD_BYTES.min(self.cache.most_bytes / 8), true);
+        for (&id, chunk) in self.chunks_from(stream, offset) {
+            let Some(rest) = left.checked_sub(chunk.bytes as usize).filter(|_| count > 0) else {
+                break;
+            };
+            (left, count) = (rest, count.saturating_sub(chunk.unconfirmed.min(chunk.end - offset)));
+            is_at_hand &= log.fetch(&self.cache.missing(id, chunk));
+        }
+        is_at_hand
+    }
+
     /// Reads the first batch that ends after `from`, of those that may be unconfirmed.
     pub fn scan(
         &mut self,
@@ -267,7 +200,7 @@ impl Streams {
         loop {
             let Some((&id, _)) = self.chunks_from(stream, offset).next() else { return Ok(None) };
             let chunk = &self.chunks[&id];
-            let batches = &self.cache.load(log, id, chunk)?.batches;
+            let batches = self.cache.load(log, id, chunk)?;
             match batches.get(batches.partition_point(|batch| batch.span().end <= offset)) {
                 Some(it) => return Ok(Some((it.clone(), overlap(&it.span(), &(from..u64::MAX))))),
                 None => offset = chunk.end,
@@ -277,12 +210,12 @@ impl Streams {
 
     /// An estimate of what is unconfirmed from `offset` on.
     pub fn bytes_from(&self, stream: u32, offset: u64) -> u64 {
-        self.chunks_from(stream, offset).map(|(_, chunk)| chunk.live_bytes()).sum()
+        self.chunks_from(stream, offset).map(|(_, chunk)| chunk.live_part(chunk.bytes)).sum()
     }
 
     /// An estimate of the unconfirmed bytes in each segment that holds any.
     pub fn live_bytes(&self) -> BTreeMap<u64, u64> {
-        self.segments.0.iter().map(|(segment, (_, bytes))| (*segment, *bytes)).collect()
+        self.sums.live_bytes()
     }
 
     pub fn chunks_in(&self, segments: &BTreeSet<u64>) -> Vec<ChunkId> {
@@ -299,25 +232,43 @@ impl Streams {
     pub fn relocate(&mut self, id: ChunkId, copies: &[(Place, u64)]) {
         self.cache.remove(id);
         let Some(chunk) = self.chunks.get_mut(&id) else { return };
-        self.segments.change(chunk, |chunk| {
-            *chunk = Chunk { end: chunk.end, unconfirmed: chunk.unconfirmed, ..Chunk::default() };
+        self.sums.change(chunk, |chunk| {
+            let live =
+                |&(account, bytes): &(u32, u32)| (account, chunk.live_part(bytes.into()) as u32);
+            let owners = chunk.owners.iter().map(live).collect();
+            *chunk = Chunk {
+                end: chunk.end,
+                unconfirmed: chunk.unconfirmed,
+                owners,
+                ..Chunk::default()
+            };
             copies.iter().for_each(|(place, messages)| chunk.push(*place, *messages));
         });
     }
 
-    pub fn save(&self) -> Vec<SavedStream> {
-        let save = |(&stream, &next_offset): (&u32, &u64)| {
-            let chunks = self.chunks.range((stream, 0)..=(stream, u64::MAX));
-            let chunks = chunks.map(|(id, chunk)| SavedChunk {
-                span: saved_span(&(id.1..chunk.end)),
-                segment: chunk.segment,
-                places: chunk.places.clone().into(),
-                messages: chunk.messages,
-                unconfirmed: chunk.unconfirmed,
-            });
-            SavedStream { stream, next_offset, chunks: chunks.collect() }
-        };
-        self.ends.iter().map(save).collect()
+    /// Adds each stream to an encoded message, as this field of it.
+    pub fn save(&self, tag: u32, into: &mut Vec<u8>) {
+        let (mut chunks, mut saved, mut encoded) =
+            (self.chunks.iter().peekable(), SavedChunk::default(), Vec::new());
+        for (&stream, &next_offset) in &self.ends {
+            encoded.clear();
+            prost::Message::encode_raw(
+                &SavedStream { stream, next_offset, chunks: Vec::new() },
+                &mut encoded,
+            );
+            while let Some((id, chunk)) = chunks.next_if(|(id, _)| id.0 == stream) {
+                chunk.save(id.1, &mut saved);
+                encoding::message::encode(3, &saved, &mut encoded);
+            }
+            encode_key(tag, WireType::LengthDelimited, into);
+            encode_varint(encoded.len() as u64, into);
+            into.extend(&encoded);
+        }
+    }
+
+    /// Before any stream is restored.
+    pub fn restore_accounts(&mut self, accounts: &[String]) {
+        accounts.iter().for_each(|account| _ = self.sums.owners.number_of(account));
     }
 
     pub fn restore(&mut self, saved: SavedStream) -> Result<(), String> {
@@ -325,21 +276,15 @@ impl Streams {
         if self.ends.insert(saved.stream, saved.next_offset).is_some() {
             return Err(malformed());
         }
-        for SavedChunk { span, segment, places, messages, unconfirmed } in saved.chunks {
-            let span = span_from(span);
-            if span.is_empty() || span.end > saved.next_offset {
+        for chunk in saved.chunks {
+            let (span, chunk) = Chunk::restore(chunk).ok_or_else(malformed)?;
+            let is_known =
+                |(account, _): &(u32, u32)| (*account as usize) < self.sums.owners.all().len();
+            if span.is_empty() || span.end > saved.next_offset || !chunk.owners.iter().all(is_known)
+            {
                 return Err(malformed());
             }
-            let (mut bytes, mut places_end, mut rest) = (0, 0, &places[..]);
-            while !rest.is_empty() {
-                let mut next = || decode_varint(&mut rest).map_err(|_| malformed());
-                let (gap, size) = (next()?, next()?);
-                places_end = check_number(gap.saturating_add(size).saturating_add(places_end))?;
-                bytes += size;
-            }
-            let (end, places) = (span.end, places.to_vec());
-            let chunk = Chunk { end, segment, places, places_end, bytes, messages, unconfirmed };
-            self.segments.add(&chunk);
+            self.sums.add(&chunk);
             if self.chunks.insert((saved.stream, span.start), chunk).is_some() {
                 return Err(malformed());
             }

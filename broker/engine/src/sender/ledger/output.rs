@@ -58,6 +58,10 @@ impl Output for HomeOutput<'_> {
         self.network.has_room(peer, Lane::Homes)
     }
 
+    fn may_deliver(&self, peer: BrokerId) -> bool {
+        self.has_room(peer) && !self.network.is_congested(peer)
+    }
+
     fn may_fan_out(&mut self, topic: &Destination) -> bool {
         self.fan_out.may_send(self.network, topic)
     }

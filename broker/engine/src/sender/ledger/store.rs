@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use spanmq_api::internal::v1::OpenStore;
 use spanmq_home::{Home, policy::Policy};
-use spanmq_store::{Disk, FileLog, Finished, Job, StoreError};
+use spanmq_store::{Disk, Fetched, FileLog, Finished, Job, ReadJob, StoreError};
 
 use crate::io::Fatal;
 
@@ -17,6 +17,8 @@ pub struct Store {
     /// There is none while a write of the Ledger's last run is under way, or after a failure.
     pub(crate) home: Option<Home>,
     pub(crate) is_writing: bool,
+    is_reading: bool,
+    pub(crate) last_work: u64,
     /// Why the broker must stop.
     failure: Option<Fatal>,
 }
@@ -27,14 +29,19 @@ impl Store {
         let home = Home::recover(FileLog::open(disk.clone(), opening)?, policy)?;
         let (id, found) = (home.log().identity().store_id, home.log().committed_position());
         let state = OpenStore { id, opening, found, ..OpenStore::default() };
-        Ok(Self { disk: Some(disk), state, home: Some(home), is_writing: false, failure: None })
+        Ok(Self::new(Some(disk), state, home))
+    }
+
+    fn new(disk: Option<Arc<dyn Disk>>, state: OpenStore, home: Home) -> Self {
+        let (is_writing, is_reading, last_work, failure) = Default::default();
+        Self { disk, state, home: Some(home), is_writing, is_reading, last_work, failure }
     }
 
     /// For the new leader of a group. `state` names the group, the opening and the leader's term.
     pub fn take_over(mut home: Home, state: OpenStore, now: u64) -> Self {
         let state = OpenStore { found: home.log().committed_position(), ..state };
         home.skip_ahead(now);
-        Self { disk: None, state, home: Some(home), is_writing: false, failure: None }
+        Self::new(None, state, home)
     }
 
     pub fn id(&self) -> u64 {
@@ -89,8 +96,23 @@ impl Store {
         self.failure.take().map_or(Ok(()), Err)
     }
 
-    /// The log's next write, for another thread to run.
+    /// The log's next read, for another thread to run.
+    pub(crate) fn take_read(&mut self) -> Option<ReadJob> {
+        let job = self.home.as_mut().filter(|_| !self.is_reading)?.log_mut().take_read()?;
+        self.is_reading = true;
+        Some(job)
+    }
+
+    pub(crate) fn end_read(&mut self, fetched: Fetched) {
+        self.is_reading = false;
+        if let Some(home) = &mut self.home {
+            home.fetched(fetched);
+        }
+    }
+
+    /// Ends the home's turn, and gives the log's next write, for another thread to run.
     pub(crate) fn take_job(&mut self, now: u64) -> Option<Job> {
+        self.last_work = self.home.as_mut()?.end_turn();
         let job = self.home.as_mut()?.log_mut().take_job(now)?;
         self.is_writing = true;
         Some(job)

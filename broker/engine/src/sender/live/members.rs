@@ -4,11 +4,12 @@
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
-use spanmq_api::{Error, Reason, limits::MAX_STREAMS, v1::Client};
+use spanmq_api::{Error, Reason, budget::Reservation, limits::MAX_STREAMS, v1::Client};
 
 use crate::io::ClientId;
 
-const MAX_BROKER_MEMBERS: usize = 250_000;
+/// What a member takes, with its interest.
+pub const MEMBER_BYTES: usize = 2 << 10;
 
 /// A member's stream, and the number that it has there.
 pub type Place = (ClientId, u64);
@@ -22,6 +23,7 @@ pub struct Member {
     pub is_subscribed: bool,
     /// The `slowAfter` of the last destination that it was sent something from.
     pub slow_after_ms: u64,
+    pub _memory: Option<Reservation>,
 }
 
 impl Member {
@@ -52,16 +54,14 @@ impl Members {
 
     /// An ID for a new member on the connection from `address`, if there is room for one.
     pub fn next_id(&mut self, address: &str) -> Result<ClientId, Error> {
-        let message = if self.counts.get(address) == Some(&MAX_STREAMS) {
-            format!("this connection has its limit of {MAX_STREAMS} members of merged streams")
-        } else if self.by_id.len() == MAX_BROKER_MEMBERS {
-            format!("the broker has its limit of {MAX_BROKER_MEMBERS} members of merged streams")
-        } else {
-            self.made += 1;
-            // Streams are numbered from the other end.
-            return Ok(ClientId::MAX - self.made);
-        };
-        Err(Error::new(Reason::LimitReached, message))
+        if self.counts.get(address) == Some(&MAX_STREAMS) {
+            let message =
+                format!("this connection has its limit of {MAX_STREAMS} members of merged streams");
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        self.made += 1;
+        // Streams are numbered from the other end.
+        Ok(ClientId::MAX - self.made)
     }
 
     pub fn insert(&mut self, id: ClientId, member: Member) {

@@ -14,6 +14,7 @@ mod subscriptions;
 
 use spanmq_api::{
     Error, Pattern,
+    budget::Holder,
     checks::invalid,
     internal::v1::{KeptReply, Publication, Replay, envelope::Body},
     live::{Credit, is_live},
@@ -29,7 +30,7 @@ pub use self::stream::UNDRAINED_BYTES;
 use self::{
     dispatch::SeriesOrder,
     gaps::Gaps,
-    members::{Member, Place},
+    members::{MEMBER_BYTES, Member, Place},
     replies::Requesters,
     slow::SlowSubscribers,
     stream::LiveStream,
@@ -57,9 +58,18 @@ pub struct LiveSubscribers {
 }
 
 impl LiveSubscribers {
-    pub fn connect(&mut self, id: ClientId, info: Client, of: &Pattern, to: &Subscribe) -> Result {
+    pub fn connect(
+        &mut self,
+        cx: &Context,
+        id: ClientId,
+        info: Client,
+        of: &Pattern,
+        to: &Subscribe,
+    ) -> Result {
         let (interest, credit) = (self.add(id, of, to)?, Credit::new(to, &info.id));
-        self.table.streams.insert(id, LiveStream::new(id, info, credit, Some(interest)));
+        self.table
+            .streams
+            .insert(id, LiveStream::new(id, info, credit, Some(interest), cx.budget()));
         Ok(())
     }
 
@@ -67,7 +77,7 @@ impl LiveSubscribers {
     pub fn connect_merged(&mut self, cx: &mut Context, client: ClientId, address: String) {
         let info = client_info::new(cx, client, address);
         let credit = Credit::new(&Subscribe::default(), "");
-        self.table.streams.insert(client, LiveStream::new(client, info, credit, None));
+        self.table.streams.insert(client, LiveStream::new(client, info, credit, None, cx.budget()));
         self.confirm_subscribe(cx, client);
     }
 
@@ -159,12 +169,16 @@ impl LiveSubscribers {
 
     fn join(&mut self, cx: &Context, place: Place, address: String, to: &mut Subscribe) -> Result {
         let id = self.table.members.next_id(&address)?;
+        let memory =
+            Some(cx.budget().admit(Holder::Clients, MEMBER_BYTES, "another subscription")?);
         let (info, pattern) = client_info::of_consumer(cx, (place.0, id), address, to)?;
         if !is_live(&pattern, to) {
             return Err(invalid("only live subscriptions can be merged"));
         }
         let interest = self.add(id, &pattern, to)?;
-        self.table.members.insert(id, Member { place, info, interest, ..Member::default() });
+        self.table
+            .members
+            .insert(id, Member { place, info, interest, _memory: memory, ..Member::default() });
         self.slow.update_pause(&mut self.table, id);
         Ok(())
     }
@@ -280,6 +294,9 @@ impl LiveSubscribers {
     fn dispatch(&mut self, cx: &mut Context, from: BrokerId, mut batch: Publication) {
         let Some(destination) = publication::destination(&batch) else { return };
         self.gaps.deliver(&mut self.table, cx.wiring(), from);
+        // Once, however many subscribers share it.
+        let memory = cx.budget().charge(Holder::Deliveries, None, batch.packed.len());
+        batch.packed = memory.attach(batch.packed);
         if destination.reply_address().is_some() {
             // An interest that `from` has yet to take gets it among the kept replies, in order.
             let taken = self.table.interests.barrier.taken(from);
@@ -292,7 +309,7 @@ impl LiveSubscribers {
     }
 
     pub fn tick(&mut self, network: &Network) {
-        self.slow.tick(&mut self.table, network.now());
+        self.slow.tick(&mut self.table, network);
         self.gaps.deliver_overdue(&mut self.table, network);
     }
 

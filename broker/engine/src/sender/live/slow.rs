@@ -3,8 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use spanmq_api::budget::Holder;
+
 use super::subscriptions::Subscriptions;
-use crate::io::ClientId;
+use crate::{io::ClientId, network::Network};
 
 #[derive(Default)]
 pub struct SlowSubscribers {
@@ -44,10 +46,16 @@ impl SlowSubscribers {
     }
 
     /// Drops the buffers that have gone stale, and ends the members' pauses that have run out.
-    pub fn tick(&mut self, table: &mut Subscriptions, now: u64) {
+    pub fn tick(&mut self, table: &mut Subscriptions, network: &Network) {
+        let now = network.now();
         for client in &self.behind {
             if let Some(stream) = table.streams.get_mut(client) {
                 stream.buffer.shed_if_stale(now);
+                // One that has been shed before gives way first.
+                let is_pressed = network.budget().is_pressed(Holder::Deliveries);
+                if is_pressed && (network.has_told_congestion || stream.buffer.is_lagging(now)) {
+                    stream.buffer.shed_for_memory(now);
+                }
                 table.dirty.insert(*client);
             }
         }

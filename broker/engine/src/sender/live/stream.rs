@@ -3,7 +3,9 @@
 use prost::Message;
 use spanmq_api::{
     Destination, Error, Reason,
+    budget::{Budget, Holder},
     internal::v1::Ids,
+    limits::MAX_FRAME_BYTES,
     live::{BATCH_OVERHEAD_BYTES, Credit, DeliveryEvent, DeliveryStats, LiveBuffer},
     v1::{Client, ConsumeResponse, Settle},
 };
@@ -17,8 +19,8 @@ use crate::{
 
 /// Responses that the connection may hold unwritten.
 pub const UNDRAINED_BYTES: u64 = 256 << 10;
-/// What is already on its way cannot be paused, so there is room for many windows of it.
-const SHED_ABOVE_BYTES: usize = 128 << 20;
+/// The same with the answers to its own requests, which do not wait for room.
+const MAX_UNDRAINED_BYTES: u64 = UNDRAINED_BYTES + MAX_FRAME_BYTES as u64;
 
 pub struct LiveStream {
     pub client: ClientId,
@@ -34,10 +36,17 @@ pub struct LiveStream {
     pub credit: Credit,
     pub buffer: LiveBuffer,
     pub undrained_bytes: u64,
+    budget: Budget,
 }
 
 impl LiveStream {
-    pub fn new(client: ClientId, info: Client, credit: Credit, interest: Option<u64>) -> Self {
+    pub fn new(
+        client: ClientId,
+        info: Client,
+        credit: Credit,
+        interest: Option<u64>,
+        budget: &Budget,
+    ) -> Self {
         Self {
             client,
             info,
@@ -46,8 +55,9 @@ impl LiveStream {
             is_pausing: false,
             asked_at_ms: 0,
             credit,
-            buffer: LiveBuffer::new(SHED_ABOVE_BYTES),
+            buffer: LiveBuffer::new(budget),
             undrained_bytes: 0,
+            budget: budget.clone(),
         }
     }
 
@@ -71,7 +81,12 @@ impl LiveStream {
     pub fn respond(&mut self, effects: &mut Effects, response: ConsumeResponse) {
         let cost = (response.encoded_len() + BATCH_OVERHEAD_BYTES) as u64;
         self.undrained_bytes += cost;
-        effects.push(Effect::Consumed { client: self.client, response: response.into(), cost });
+        // The messages are shared, and were counted as they came.
+        let bytes = size_of::<ConsumeResponse>()
+            + size_of_val(&response.batches[..])
+            + size_of_val(&response.merged[..]);
+        let (client, memory) = (self.client, self.budget.charge(Holder::Deliveries, None, bytes));
+        effects.push(Effect::Consumed { client, response: response.into(), cost, memory });
     }
 
     pub fn settle(&mut self, cx: &mut Context, settle: Settle) -> Result<(), Error> {
@@ -91,7 +106,7 @@ impl LiveStream {
 
     /// Refuses a client that asks and never reads. Deliveries stop long before this bound.
     pub fn check_reads(&self) -> Result<(), Error> {
-        if self.undrained_bytes > SHED_ABOVE_BYTES as u64 {
+        if self.undrained_bytes > MAX_UNDRAINED_BYTES {
             let message = "this consumer sends requests and does not read the responses";
             return Err(Error::new(Reason::LimitReached, message));
         }

@@ -61,6 +61,8 @@ impl Rig {
     fn turn(&mut self) {
         let now = self.now();
         self.home.flush(now, &mut self.tokens).unwrap();
+        self.home.end_turn();
+        self.home.log_mut().take_read().into_iter().for_each(|job| self.home.fetched(job.run()));
         if let Some(job) = self.home.log_mut().take_job(now) {
             self.home.log_mut().finish(job.run()).unwrap();
         }

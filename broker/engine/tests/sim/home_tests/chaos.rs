@@ -348,7 +348,8 @@ impl Run {
             58..120 => self.world.now += self.world.random.u64(..300),
             120..180 => self.produce(producer),
             180..350 => self.work(worker),
-            350..500 => self.world.flush(a),
+            350..470 => self.world.flush(a),
+            470..500 => _ = self.world.read(a),
             500..600 => _ = self.world.write(a),
             _ => _ = (0..self.world.random.u8(..20)).all(|_| self.world.carry(a, b)),
         }

@@ -112,8 +112,8 @@ fn what_waits_for_room_is_bounded() {
     let large = " ".repeat(1 << 20);
     let offer =
         |series| Body::Append(append(Q, series, 1, &[(Properties::default(), large.clone())], 0));
-    let answers: Vec<_> = (0..11).map(|series| told(world.send(2, 1, offer(series)))).collect();
-    assert_eq!(answers, ["2", "", "", "", "", "", "", "", "", "retry", "retry"]);
+    let answers: Vec<_> = (0..20).map(|series| told(world.send(2, 1, offer(series)))).collect();
+    assert_eq!(answers, [&["2"][..], &[""; 15], &["retry"; 4]].concat());
     assert_eq!(told(world.send(2, 1, offer(0))), "2", "a resend needs no room");
 }
 

@@ -149,6 +149,7 @@ fn a_compaction_copies_little_in_one_turn_and_may_be_cut_short() {
     for _ in 0..100 {
         let earlier = logged(&world);
         world.now += 500;
+        world.read(1);
         world.flush(1);
         let copied = logged(&world).saturating_sub(earlier);
         assert!(copied < 1_500_000, "{copied}");

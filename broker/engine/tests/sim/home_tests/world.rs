@@ -427,6 +427,7 @@ impl World {
         let (now, (broker, out)) = (self.now, self.broker(id));
         broker.relay.tick(out);
         broker.home.flush(now, out).unwrap();
+        assert!(broker.home.end_turn() <= spanmq_home::testing::MAX_TURN_WORK);
         let reading = out
             .streams
             .iter_mut()
@@ -435,6 +436,12 @@ impl World {
         for (client, cost) in read.collect::<Vec<_>>() {
             broker.relay.drained(client, cost, out);
         }
+    }
+
+    /// Runs a job of reading, if there is one.
+    pub fn read(&mut self, id: u32) -> bool {
+        let home = &mut self.broker(id).0.home;
+        home.log_mut().take_read().map(|job| home.fetched(job.run())).is_some()
     }
 
     /// Runs one job, if there is one. A failed one takes the broker down.
@@ -463,7 +470,7 @@ impl World {
                     while self.carry(from, to) {}
                 }
                 self.flush(to);
-                moved |= !self.frozen && self.write(to);
+                moved |= self.read(to) | (!self.frozen && self.write(to));
             }
             let in_flight = self.seen.channels.values().any(|channel| !channel.is_empty());
             if !moved && !in_flight && self.next_deadline().is_none_or(|due| due > self.now) {
@@ -615,7 +622,10 @@ impl World {
     }
 
     pub fn list(&mut self, pattern: &str) -> ListQueuesResponse {
-        let call = Call::ListQueues(ListQueuesRequest { destination: pattern.into() });
+        let call = Call::ListQueues(ListQueuesRequest {
+            destination: pattern.into(),
+            ..Default::default()
+        });
         let Ok(Reply::Listed(listed)) = self.call(call) else { panic!() };
         listed
     }

@@ -13,11 +13,13 @@ use spanmq_api::{
     limits::{MAX_PREFETCH, MAX_TRANSACTION_OPERATIONS},
     v1::{self, admin_server},
 };
+use tonic_health::pb::health_server;
 
-use crate::backend::Standing;
+use crate::{
+    backend::Standing,
+    call::{Call, Decoder},
+};
 
-/// gRPC's five bytes before each request: whether it is compressed, and its length.
-pub const PREFIX_BYTES: usize = 5;
 /// No list has a lower limit.
 pub const SHORTEST_LIST: usize = MAX_TRANSACTION_OPERATIONS;
 
@@ -26,6 +28,10 @@ pub const SHORTEST_LIST: usize = MAX_TRANSACTION_OPERATIONS;
 pub struct Method {
     pub kind: Kind,
     pub needs: Standing,
+    /// It can end deliveries, or keep them from timing out.
+    pub settles: bool,
+    /// Set for a unary call of the API.
+    pub decoder: Option<Decoder>,
     /// The fields of its request that are lists, or that have one in them.
     pub fields: Vec<Field>,
     pub lists: Vec<List>,
@@ -40,13 +46,14 @@ pub enum Kind {
     Restore,
     /// Any other with one request.
     Unary,
+    Health,
     /// Reflection, and paths that are no method.
     #[default]
     Other,
 }
 
 pub struct Field {
-    pub number: u64,
+    pub number: u32,
     /// Its place in the method's lists.
     pub list: Option<usize>,
     pub fields: Vec<Field>,
@@ -88,6 +95,7 @@ fn methods() -> HashMap<String, Method> {
             let service_name = format!("{}.{}", file.package(), service.name());
             for method in &service.method {
                 let kind = match method.name() {
+                    _ if service_name == health_server::SERVICE_NAME => Kind::Health,
                     "Produce" => Kind::Produce,
                     "Consume" => Kind::Consume,
                     "Publish" => Kind::Publish,
@@ -103,10 +111,11 @@ fn methods() -> HashMap<String, Method> {
                     }
                     _ => Standing::Admin,
                 };
-                let mut lists = Vec::new();
+                let settles = ["Ack", "Nack", "Extend", "Commit"].contains(&method.name());
+                let (decoder, mut lists) = (Call::decoder(method.name()), Vec::new());
                 let fields = fields_of(&files, method.input_type(), &mut lists);
                 let path = format!("/{service_name}/{}", method.name());
-                methods.insert(path, Method { kind, needs, fields, lists });
+                methods.insert(path, Method { kind, needs, settles, decoder, fields, lists });
             }
         }
     }
@@ -123,7 +132,7 @@ fn fields_of(files: &[FileDescriptorProto], type_name: &str, lists: &mut Vec<Lis
         });
         let fields = fields_of(files, field.type_name(), lists);
         if list.is_some() || !fields.is_empty() {
-            kept.push(Field { number: field.number() as u64, list, fields });
+            kept.push(Field { number: field.number() as u32, list, fields });
         }
     }
     kept

@@ -1,5 +1,7 @@
 //! The log as a home sees it: segments in a folder, with group commit.
 
+mod reading;
+
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     sync::Arc,
@@ -8,24 +10,21 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
+use self::reading::AtHand;
 use crate::{
     disk::{Disk, Space},
-    error::{StoreError, StoreResult},
-    format::{
-        self, BAD_CHECKSUM, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Frame, Framing, SEAL, SYNCED,
-    },
+    error::StoreResult,
+    format::{self, FILE_HEADER_BYTES, FRAME_HEADER_BYTES, Framing, SEAL, SYNCED},
     job::{DiskOp, Finished, Job},
     open::{self, Replayed},
     position::Place,
     write::{self, Group, Zeroing},
 };
 
-/// Past this, new messages wait for a commit.
+/// Past this, or what the budget allows, new messages wait for a commit.
 const MAX_UNCOMMITTED_BYTES: u64 = 16 << 20;
 /// How often a disk that is nearly full is looked at again.
 const PROBE_MS: u64 = 500;
-/// Records at most this far apart are fetched with one read.
-const MAX_READ_GAP_BYTES: u64 = 256;
 
 /// Tells a store from an empty or an older one in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +72,7 @@ pub struct FileLog {
     /// The operations that are not known to be on disk yet.
     ops: VecDeque<Arc<DiskOp>>,
     ops_bytes: u64,
+    max_uncommitted_bytes: u64,
     appended: u64,
     committed: u64,
     committed_position: u64,
@@ -80,6 +80,7 @@ pub struct FileLog {
     /// The last job ran out of space.
     stuck: bool,
     last_job_ms: u64,
+    at_hand: AtHand,
 }
 
 impl FileLog {
@@ -115,12 +116,14 @@ impl FileLog {
             open_group: BytesMut::new(),
             ops: VecDeque::new(),
             ops_bytes: 0,
+            max_uncommitted_bytes: MAX_UNCOMMITTED_BYTES,
             appended: 0,
             committed: 0,
             committed_position: position(last.number, last.bytes),
             job_out: false,
             stuck: false,
             last_job_ms: 0,
+            at_hand: AtHand::default(),
         };
         log.roll(None);
         Ok(log)
@@ -156,6 +159,7 @@ impl FileLog {
                 let sealed = group.offset + (group.frames.len() - FRAME_HEADER_BYTES) as u64;
                 self.committed_position = position(group.segment, sealed);
                 self.ops_bytes -= group.frames.len() as u64;
+                self.at_hand.keep_written(group);
             }
         }
         Ok(())
@@ -217,33 +221,13 @@ impl FileLog {
         self.committed
     }
 
-    /// Reads records back, committed or not. The places must be in the order of the log.
-    pub fn read<R: prost::Message + Default>(&self, places: &[Place]) -> StoreResult<Vec<R>> {
-        let mut records = Vec::with_capacity(places.len());
-        let (mut fetched, mut from) = (Bytes::new(), Place::default());
-        for (index, &place) in places.iter().enumerate() {
-            let within = from.offset..from.offset + fetched.len() as u64;
-            if place.segment != from.segment || !within.contains(&place.offset) {
-                (fetched, from) = (self.fetch(place, &places[index + 1..])?, place);
-            }
-            let frame = &fetched[(place.offset - from.offset) as usize..];
-            let frame = self.framing(place.segment).parse(place.offset, frame);
-            let Some(Frame::Record(record)) = frame else {
-                return Err(self.damaged(place.segment, place.offset, BAD_CHECKSUM));
-            };
-            let record = R::decode(fetched.slice_ref(record));
-            records.push(record.map_err(|why| self.damaged(place.segment, place.offset, why))?);
-        }
-        Ok(records)
-    }
-
     /// Whether this many bytes of new messages may be appended. Other records always may.
     #[inline]
     pub fn room(&self, bytes: u64) -> Room {
         let uncommitted = self.uncommitted_bytes();
         if self.stuck || self.usage.space.free_bytes < self.reserve_bytes() + uncommitted + bytes {
             Room::Full
-        } else if uncommitted > MAX_UNCOMMITTED_BYTES {
+        } else if uncommitted > self.max_uncommitted_bytes {
             Room::Busy
         } else {
             Room::Enough
@@ -267,7 +251,11 @@ impl FileLog {
         self.roll(Some(state.into()));
     }
 
-    fn uncommitted_bytes(&self) -> u64 {
+    pub fn limit_uncommitted(&mut self, bytes: u64) {
+        self.max_uncommitted_bytes = bytes.min(MAX_UNCOMMITTED_BYTES);
+    }
+
+    pub fn uncommitted_bytes(&self) -> u64 {
         self.ops_bytes + self.open_group.len() as u64
     }
 
@@ -292,7 +280,8 @@ impl FileLog {
             self.open_group.extend_from_slice(&header);
         }
         let (segment, offset, end) = (self.segment, self.offset, self.end());
-        let frames = self.open_group.split().freeze();
+        // The buffer is not kept, or an idle log would hold as much as its largest group.
+        let frames = std::mem::take(&mut self.open_group).freeze();
         let group = Group { segment, offset, frames, zeroed: self.zeroing.ahead_of(offset..end) };
         self.ops.push_back(Arc::new(DiskOp::Write { group, appended: self.appended }));
         self.ops_bytes += end - offset;
@@ -318,43 +307,6 @@ impl FileLog {
         let files =
             self.usage.segments.iter().map(|(&number, &bytes)| SegmentFile { number, bytes });
         StoreIndex { store_id, generation, segments: files.collect(), checkpoint: self.checkpoint }
-    }
-
-    /// The log's bytes from `first` on, if they are still in memory.
-    fn unwritten(&self, first: Place) -> Option<&[u8]> {
-        let groups = self.ops.iter().filter_map(|op| match &**op {
-            DiskOp::Write { group, .. } => Some((group.segment, group.offset, &group.frames[..])),
-            DiskOp::Rewrite(_) | DiskOp::Roll { .. } => None,
-        });
-        let open = (self.segment, self.offset, &self.open_group[..]);
-        groups.chain([open]).find_map(|(segment, offset, frames)| {
-            let rest = frames.get(first.offset.checked_sub(offset)? as usize..)?;
-            (segment == first.segment && !rest.is_empty()).then_some(rest)
-        })
-    }
-
-    /// Reads the record at `first`, and those of `rest` that lie close enough to share the read.
-    fn fetch(&self, first: Place, rest: &[Place]) -> StoreResult<Bytes> {
-        if let Some(frames) = self.unwritten(first) {
-            return Ok(Bytes::copy_from_slice(&frames[..frames.len().min(first.bytes as usize)]));
-        }
-        let mut end = first.end();
-        for place in rest {
-            let near = (end..=end + MAX_READ_GAP_BYTES).contains(&place.offset);
-            if place.segment != first.segment || !near || self.unwritten(*place).is_some() {
-                break;
-            }
-            end = place.end();
-        }
-        let name = &format::segment_name(first.segment);
-        let mut bytes = vec![0; (end - first.offset) as usize];
-        let result = self.disk.read(name, first.offset, &mut bytes);
-        result.map_err(|cause| StoreError::io(&*self.disk, name, cause))?;
-        Ok(bytes.into())
-    }
-
-    fn damaged(&self, segment: u64, offset: u64, why: impl ToString) -> StoreError {
-        StoreError::damaged(&*self.disk, &format::segment_name(segment), offset, why)
     }
 }
 

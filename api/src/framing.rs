@@ -1,0 +1,206 @@
+//! gRPC's framing of messages, for the client port and the Rust client. Unlike tonic's it shares
+//! large bodies, and keeps no buffer from one message to the next.
+
+use std::{collections::VecDeque, mem::take};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use prost::{
+    Message,
+    encoding::{WireType, encode_key, encode_varint, encoded_len_varint, key_len},
+};
+
+use crate::v1::{ConsumeResponse, ProduceRequest};
+
+/// The bytes before each message: whether it is compressed, and its length.
+pub const PREFIX_BYTES: usize = 5;
+/// A body this large is shared. A smaller one is copied.
+const SHARED_BYTES: usize = 4 << 10;
+
+/// Bytes in order, as they have come or are to go.
+#[derive(Default)]
+pub struct Pieces {
+    pieces: VecDeque<Bytes>,
+    bytes: usize,
+}
+
+impl Pieces {
+    pub fn push(&mut self, piece: Bytes) {
+        self.bytes += piece.len();
+        self.pieces.extend((!piece.is_empty()).then_some(piece));
+    }
+
+    pub fn pop(&mut self) -> Option<Bytes> {
+        self.pieces.pop_front().inspect(|piece| self.bytes -= piece.len())
+    }
+
+    pub fn count(&self) -> usize {
+        self.pieces.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Bytes> {
+        self.pieces.iter()
+    }
+
+    /// Takes a message's prefix, if all of it is here: whether it is compressed, and its length.
+    pub fn take_prefix(&mut self) -> Option<(bool, usize)> {
+        (self.bytes >= PREFIX_BYTES).then(|| (self.get_u8() != 0, self.get_u32() as usize))
+    }
+
+    /// Moves bytes to a message until it has this many, and says how many it has moved.
+    pub fn fill(&mut self, message: &mut Vec<u8>, length: usize) -> usize {
+        let moved = self.bytes.min(length - message.len());
+        message.put(Buf::take(self, moved));
+        moved
+    }
+}
+
+impl Buf for Pieces {
+    fn remaining(&self) -> usize {
+        self.bytes
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.pieces.front().map_or(&[], |piece| piece)
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        self.bytes -= count;
+        while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len() <= count) {
+            count -= piece.len();
+        }
+        self.pieces.front_mut().into_iter().for_each(|piece| piece.advance(count));
+    }
+}
+
+/// A message with its prefix.
+pub struct Framed {
+    pub pieces: Pieces,
+    /// How many of its bytes are new, and not shared with the message.
+    pub copied_bytes: usize,
+    unfinished: BytesMut,
+}
+
+impl Framed {
+    pub fn new(message: &impl Message) -> Self {
+        let mut framed = Self::begin(message.encoded_len(), 0);
+        message.encode_raw(&mut framed.unfinished);
+        framed.finish()
+    }
+
+    /// As [`Self::new`], and shares the large bodies.
+    pub fn of_deliveries(mut response: ConsumeResponse) -> Self {
+        let merged = response.merged.iter().filter_map(|it| it.batch.as_ref());
+        let batches = response.batches.iter().chain(merged).map(|it| &it.packed);
+        let shared = shared_bytes(batches.chain(response.deliveries.iter().map(|it| &it.body)));
+        let mut framed = Self::begin(response.encoded_len(), shared);
+        for delivery in take(&mut response.deliveries) {
+            framed.put(2, delivery, 3, |it| &mut it.body);
+        }
+        for batch in take(&mut response.batches) {
+            framed.put(3, batch, 5, |it| &mut it.packed);
+        }
+        for mut merged in take(&mut response.merged) {
+            framed.begin_field(8, merged.encoded_len());
+            merged
+                .batch
+                .take()
+                .into_iter()
+                .for_each(|it| framed.put(1, it, 5, |it| &mut it.packed));
+            merged.encode_raw(&mut framed.unfinished);
+        }
+        response.encode_raw(&mut framed.unfinished);
+        framed.finish()
+    }
+
+    /// As [`Self::new`], and shares the large batches.
+    pub fn of_batches(mut request: ProduceRequest) -> Self {
+        let shared = shared_bytes(request.batches.iter().map(|it| &it.packed));
+        let mut framed = Self::begin(request.encoded_len(), shared);
+        for batch in take(&mut request.batches) {
+            framed.put(3, batch, 5, |it| &mut it.packed);
+        }
+        request.encode_raw(&mut framed.unfinished);
+        framed.finish()
+    }
+
+    /// For a message that is encoded already.
+    pub fn of_pieces(pieces: Pieces) -> Self {
+        Self { copied_bytes: pieces.bytes, pieces, unfinished: BytesMut::new() }
+    }
+
+    fn begin(length: usize, shared_bytes: usize) -> Self {
+        let copied_bytes = PREFIX_BYTES + length - shared_bytes;
+        let mut unfinished = BytesMut::with_capacity(copied_bytes);
+        unfinished.put_u8(0);
+        unfinished.put_u32(length as u32);
+        Self { pieces: Pieces::default(), copied_bytes, unfinished }
+    }
+
+    fn begin_field(&mut self, tag: u32, length: usize) {
+        encode_key(tag, WireType::LengthDelimited, &mut self.unfinished);
+        encode_varint(length as u64, &mut self.unfinished);
+    }
+
+    /// Adds a field that is a message. Its body goes last, since fields may come in any order.
+    fn put<M: Message>(
+        &mut self,
+        tag: u32,
+        mut it: M,
+        body_tag: u32,
+        of: fn(&mut M) -> &mut Bytes,
+    ) {
+        if of(&mut it).len() < SHARED_BYTES {
+            return prost::encoding::message::encode(tag, &it, &mut self.unfinished);
+        }
+        let body = take(of(&mut it));
+        let body_field = key_len(body_tag) + encoded_len_varint(body.len() as u64) + body.len();
+        self.begin_field(tag, it.encoded_len() + body_field);
+        it.encode_raw(&mut self.unfinished);
+        self.begin_field(body_tag, body.len());
+        self.pieces.push(self.unfinished.split().freeze());
+        self.pieces.push(body);
+    }
+
+    fn finish(mut self) -> Self {
+        self.pieces.push(take(&mut self.unfinished).freeze());
+        self
+    }
+}
+
+fn shared_bytes<'a>(bodies: impl Iterator<Item = &'a Bytes>) -> usize {
+    bodies.map(Bytes::len).filter(|bytes| *bytes >= SHARED_BYTES).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::v1::{Batch, Delivery, DeliveryBatch, MergedBatch, Quit};
+
+    /// The message that a decoder gets, and how many bytes were copied for it.
+    fn read<M: Message + Default>(Framed { mut pieces, copied_bytes, .. }: Framed) -> (M, usize) {
+        assert_eq!(pieces.take_prefix(), Some((false, pieces.remaining())));
+        (M::decode(pieces).unwrap(), copied_bytes)
+    }
+
+    #[test]
+    fn large_bodies_are_shared_and_the_message_is_the_same() {
+        let bodies = [0, 10, SHARED_BYTES, 1 << 20].map(|bytes| Bytes::from(vec![7; bytes]));
+        let batch = |packed| DeliveryBatch { packed, delivery_count: 2, ..Default::default() };
+        let merged = |it| MergedBatch { batch: Some(batch(it)), count: 3, ..Default::default() };
+        let delivery = |body| Delivery { body, token: "t".into(), ..Default::default() };
+        let response = ConsumeResponse {
+            deliveries: bodies.clone().map(delivery).into(),
+            batches: bodies.clone().map(batch).into(),
+            merged: bodies.clone().map(merged).into(),
+            quit: Some(Quit::default()),
+            ..Default::default()
+        };
+        let (same, copied_bytes) = read(Framed::of_deliveries(response.clone()));
+        assert!(response == same && copied_bytes < 200, "{copied_bytes}");
+
+        let batches = bodies.map(|packed| Batch { packed, floor: 4, ..Default::default() }).into();
+        let request = ProduceRequest { batches, quit: response.quit, ..Default::default() };
+        let (same, copied_bytes) = read(Framed::of_batches(request.clone()));
+        assert!(request == same && copied_bytes < 100, "{copied_bytes}");
+    }
+}

@@ -1,0 +1,120 @@
+//! One HTTP/2 connection. Its calls run in its own task, so that they take in what it has read
+//! before any other connection is read.
+
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
+
+use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+use h2::{Ping, PingPong, server::Builder};
+use spanmq_api::{budget::Holder, limits::MAX_STREAMS};
+use tokio::{
+    task::coop::unconstrained,
+    time::{sleep_until, timeout},
+};
+
+use super::{calls::Services, responses::SendRoom};
+use crate::{
+    backend::Standing,
+    port::{Connection, ConnectionInfo, quota::Quota},
+};
+
+/// HTTP/2 lets in a few more than the limit, so that they get a refusal and do not queue.
+const HTTP2_STREAMS: u32 = MAX_STREAMS + 100;
+const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
+const HEADER_BYTES: u32 = 16 << 10;
+const PING_AFTER: Duration = Duration::from_secs(10);
+
+/// How much a connection may have under way.
+struct Buffers {
+    stream_window_bytes: u32,
+    frame_bytes: u32,
+    send_bytes: usize,
+}
+
+/// HTTP/2's own defaults.
+const SMALL: Buffers =
+    Buffers { stream_window_bytes: 65_535, frame_bytes: 16 << 10, send_bytes: 64 << 10 };
+/// These take less CPU. Every stream can still be held back without using up the connection's window.
+const LARGE: Buffers = Buffers {
+    stream_window_bytes: CONNECTION_WINDOW_BYTES / HTTP2_STREAMS,
+    frame_bytes: 1 << 20,
+    send_bytes: 512 << 10,
+};
+/// A connection keeps a buffer of up to twice its largest frame.
+const LARGE_BYTES: usize = 2 * LARGE.stream_window_bytes as usize;
+/// For each so much of the budget, one connection has large buffers.
+const BUDGET_PER_LARGE_BYTES: usize = 8 << 20;
+
+pub struct Http2 {
+    services: Services,
+    large: Quota,
+}
+
+impl Http2 {
+    pub fn new(services: Services) -> Self {
+        Self { services, large: Quota::default() }
+    }
+
+    pub async fn serve(self: Arc<Self>, connection: Connection) {
+        let (port, info) = (&self.services.port, connection.info.clone());
+        let large = self.large.take(1, port.budget.limit() / BUDGET_PER_LARGE_BYTES);
+        let large = large.map(|it| (it, port.budget.charge(Holder::Clients, None, LARGE_BYTES)));
+        let buffers = if large.is_some() { LARGE } else { SMALL };
+        let handshake = Builder::new()
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .initial_window_size(buffers.stream_window_bytes)
+            .max_frame_size(buffers.frame_bytes)
+            .max_header_list_size(HEADER_BYTES)
+            .max_concurrent_streams(HTTP2_STREAMS)
+            // Opening and cancelling many short streams is ordinary use.
+            .max_pending_accept_reset_streams(HTTP2_STREAMS as usize)
+            .handshake(connection);
+        let handshake = port.stop.run_until_cancelled(handshake).boxed();
+        let Some(Ok(mut http2)) = handshake.await else { return };
+        // Where no token is asked for, nobody is a stranger. A failure shows at the first call.
+        if port.backend.identify(None, Standing::Admitted).await.is_ok() {
+            let _ = info.seat.admit(1, 0);
+        }
+
+        let (room, mut calls) = (SendRoom::new(buffers.send_bytes), FuturesUnordered::new());
+        let mut silence = pin!(silence(http2.ping_pong(), &info));
+        let mut stopped = pin!(port.stop.cancelled().fuse());
+        poll_fn(|cx| {
+            if stopped.poll_unpin(cx).is_ready() {
+                http2.graceful_shutdown();
+            }
+            // Twice, so that what the calls send is written before other connections add theirs.
+            for is_first in [true, false] {
+                let before = calls.len();
+                while let Poll::Ready(accepted) = http2.poll_accept(cx) {
+                    let Some(Ok((request, respond))) = accepted else { return Poll::Ready(()) };
+                    calls.push(self.services.answer(&info, &room, request, respond));
+                }
+                // Otherwise each of thousands of calls would be polled again for every few that ran.
+                let has_news = is_first || calls.len() > before;
+                while has_news
+                    && unconstrained(calls.next()).poll_unpin(cx) == Poll::Ready(Some(()))
+                {
+                }
+            }
+            silence.poll_unpin(cx)
+        })
+        .await;
+        // What the client sent before it left is still read.
+        drop(http2);
+        calls.count().await;
+    }
+}
+
+/// Ends when a client has sent nothing for a while, and does not answer a ping.
+async fn silence(pings: Option<PingPong>, info: &ConnectionInfo) {
+    let Some(mut pings) = pings else { return std::future::pending().await };
+    loop {
+        let heard_at = *info.heard_at.lock();
+        sleep_until(heard_at + PING_AFTER).await;
+        if heard_at == *info.heard_at.lock()
+            && !matches!(timeout(PING_AFTER, pings.ping(Ping::opaque())).await, Ok(Ok(_)))
+        {
+            return;
+        }
+    }
+}
