@@ -6,7 +6,7 @@ JARS ?= /usr/share/java
 DURATION ?= 1m
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test lint lint-java e2e upgrade chaos chaos-planted fuzz demo bench crds dist packaging
+.PHONY: test lint lint-java e2e upgrade budget chaos chaos-planted fuzz demo bench crds dist packaging
 
 # Every check that needs no cluster.
 test: lint
@@ -45,6 +45,10 @@ e2e:
 # Rolls a network from the last release to this build, under traffic from that release's clients.
 upgrade:
 	tests/upgrade/run
+
+# The loads of the memory budget's tests, with ten times the clients.
+budget:
+	cargo test --workspace --locked --test process budget -- --ignored --test-threads 1
 
 # Real brokers under seeded faults, judged by what their clients saw: make chaos DURATION=1h SEED=7
 chaos:

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 
-from servers import Dev, arguments, lone_broker, workspace
+from servers import Dev, arguments, lone_broker, with_memory, workspace
 from usage import memory_mib
 
 MODES = ("plain", "selector", "keys")
@@ -30,7 +30,8 @@ COLUMNS = (
 def measure(args: argparse.Namespace, mode: str, count: int) -> tuple[float, ...]:
     """A figure for each of COLUMNS."""
     with workspace(args.data) as (stack, folder):
-        dev = Dev.start(stack, folder, [args.spanmq], lone_broker(folder))
+        manifest = lone_broker(folder, **with_memory("256Mi"))
+        dev = Dev.start(stack, folder, [args.spanmq], manifest)
 
         def load(step: str) -> float:
             command = [args.load_client, "backlog", dev.address("a"), step, mode, str(count)]
@@ -61,7 +62,7 @@ def main() -> None:
     if args.messages < 10:
         parser.error("--messages must be 10 or more")
 
-    print(f"\na backlog of 128-byte messages on one broker; {os.cpu_count()} CPUs\n")
+    print(f"\na backlog of 128-byte messages on one broker with 256 MiB; {os.cpu_count()} CPUs\n")
     print(f"{'':8}  {'messages':>10}  " + "  ".join(COLUMNS))
     for mode in [args.mode] if args.mode else MODES:
         for count in (args.messages // 10, args.messages):

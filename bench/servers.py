@@ -36,8 +36,13 @@ def write_manifest(folder: Path, spec: dict[str, object]) -> Path:
     return path
 
 
-def lone_broker(folder: Path) -> Path:
-    return write_manifest(folder, {"brokers": [{"name": "a"}]})
+def with_memory(limit: str) -> dict[str, object]:
+    """The part of a manifest that sets each broker's budget."""
+    return {"template": {"resources": {"limits": {"memory": limit}}}}
+
+
+def lone_broker(folder: Path, **more: object) -> Path:
+    return write_manifest(folder, {"brokers": [{"name": "a"}], **more})
 
 
 @contextmanager

@@ -57,7 +57,7 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-async fn connect(server: &str) -> Result<Client> {
+pub async fn connect(server: &str) -> Result<Client> {
     let started = Instant::now();
     loop {
         match Client::builder(server).timeout(PATIENCE).connect().await {
@@ -150,7 +150,7 @@ async fn flow(client: &Client, backlog: u64) -> Result<Duration> {
     Ok(longest)
 }
 
-async fn next(consumer: &mut Consumer) -> Result<Delivery> {
+pub async fn next(consumer: &mut Consumer) -> Result<Delivery> {
     let event = match consumer.buffered() {
         Some(event) => event,
         None => consumer.receive_within(PATIENCE).await?.context("a message is missing")?,

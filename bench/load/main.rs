@@ -1,6 +1,7 @@
 //! The benchmarks' clients, where `spanmq bench` does not serve.
 
 mod backlog;
+mod budget;
 mod rounds;
 mod stub;
 
@@ -13,6 +14,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 enum Load {
     Backlog(backlog::Args),
+    Budget(budget::Args),
     Rounds(rounds::Args),
     Stub(stub::Args),
 }
@@ -21,6 +23,7 @@ enum Load {
 async fn main() -> Result<()> {
     match Load::parse() {
         Load::Backlog(args) => backlog::run(args).await,
+        Load::Budget(args) => budget::run(args).await,
         Load::Rounds(args) => rounds::run(args).await,
         Load::Stub(args) => stub::run(args).await,
     }

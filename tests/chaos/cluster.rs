@@ -14,9 +14,10 @@ use spanmq_api::internal::v1::PlannedBroker;
 use spanmq_client::Client;
 use spanmq_control::plan::{broker_name, named_links};
 use spanmq_model::{Event, Phase, progress};
-use tokio::time::sleep;
+use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
+    disks::Disks,
     history::History,
     network::{self, Node},
     operator::{FIRST_HOMES, Homes, Operator, Sizes},
@@ -33,6 +34,8 @@ pub struct Cluster {
     pub processes: Processes,
     pub sizes: Sizes,
     pub homes: Homes,
+    /// Greedy and stalled clients, until the next healing.
+    pub crowd: JoinSet<()>,
     /// How long it may take to come together, at the start or after faults.
     pub patience: Duration,
     /// Consumers have been waited for a while. On a busy machine, one that pulls can work its
@@ -44,10 +47,16 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(program: Program, folder: &Path, sizes: Sizes, patience: Duration) -> Result<Self> {
+    pub fn new(
+        program: Program,
+        folder: &Path,
+        disks: Disks,
+        sizes: Sizes,
+        patience: Duration,
+    ) -> Result<Self> {
         let history = History::new();
         let operator = Operator::new(&sizes, history.clone())?;
-        let processes = Processes::new(program, folder, history.clone());
+        let processes = Processes::new(program, folder, disks, history.clone());
         let (homes, is_behind) = (FIRST_HOMES, Arc::default());
         Ok(Self {
             history,
@@ -55,6 +64,7 @@ impl Cluster {
             processes,
             sizes,
             homes,
+            crowd: JoinSet::new(),
             patience,
             is_behind,
             witness: None,
@@ -194,6 +204,8 @@ impl Cluster {
     /// Ends every fault.
     pub async fn heal(&mut self) -> Result<()> {
         network::heal().await?;
+        self.crowd.shutdown().await;
+        self.processes.disks.restore().await?;
         if self.has_planner() {
             self.operator.start()?;
         }

@@ -9,6 +9,7 @@ use rustix::process::Signal;
 
 use crate::{
     cluster::Cluster,
+    crowd,
     network::{self, CLIENTS, GUEST, Node, OPERATOR},
 };
 
@@ -38,6 +39,10 @@ pub enum Fault {
     OperatorAway,
     Wipe,
     FlipBit,
+    /// Of the followers, of the leader, or of any one process.
+    FillDisks,
+    /// Greedy producers and stalled consumers come to a broker.
+    Crowd,
     Resize,
     /// Destinations get other homes.
     Move,
@@ -200,6 +205,24 @@ async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<St
             let place = flip_bit(&cluster.processes.data(member).join("log"), rng)?;
             cluster.processes.release()?;
             return Ok(format!("flip a bit of {member}, {place}"));
+        }
+        Fault::FillDisks if cluster.processes.disks.of(leader).is_none() => vec![leader],
+        Fault::FillDisks => {
+            let full = [followers, vec![leader], vec![any]].into_iter().nth(rng.usize(..3));
+            let (full, free_mib) = (full.unwrap_or_default(), rng.u64(4..16));
+            for node in &full {
+                cluster.processes.disks.shrink(*node, free_mib).await?;
+            }
+            return Ok(format!("leave {free_mib} MiB free on the disks of {}", Side::of(&full).0));
+        }
+        Fault::Crowd => {
+            let node = if rng.bool() { any } else { leader };
+            crowd::gather(node, &mut cluster.crowd)?;
+            cluster.pass(Duration::from_secs(2)).await?;
+            return Ok(format!(
+                "{} greedy and as many stalled clients come to {node}",
+                crowd::EACH
+            ));
         }
         Fault::Resize => {
             let broker = if cluster.sizes[&'b'] == 1 { 'b' } else { pick(rng, &['b', 'b', 'c'])? };

@@ -2,6 +2,8 @@
 
 mod calm;
 mod cluster;
+mod crowd;
+mod disks;
 mod faults;
 mod history;
 mod measure;
@@ -109,7 +111,7 @@ fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
         return sandbox::enter();
     }
     let program = Program { path: spanmq.canonicalize()?, planted_fault: None };
-    let setting = Setting { program, data, patience, mix: Mix::All };
+    let setting = Setting { program, data, patience, mix: Mix::All, disks_seed: None };
     let work = async {
         network::build().await?;
         match command {

@@ -108,7 +108,7 @@ async fn nft(script: &str) -> Result<()> {
     run(Command::new("nft").args(["-f", "-"]), script).await
 }
 
-async fn run(command: &mut Command, script: &str) -> Result<()> {
+pub async fn run(command: &mut Command, script: &str) -> Result<()> {
     let name = command.as_std().get_program().display().to_string();
     let child = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child = child.with_context(|| format!("cannot run {name}"))?;

@@ -16,6 +16,7 @@ use tokio::{
 };
 
 use crate::{
+    crowd,
     history::History,
     network::{GUEST, Node, OPERATOR},
     workloads::mix,
@@ -23,6 +24,8 @@ use crate::{
 
 pub const NETWORK: &str = "default/chaos";
 pub const CONTROL_PORT: u16 = 7500;
+/// Each broker's memory.
+pub const BUDGET_MIB: u64 = 256;
 
 /// How many replicas each broker has.
 pub type Sizes = BTreeMap<char, u8>;
@@ -50,11 +53,13 @@ fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
         "brokers": Vec::from_iter(brokers),
         "links": Vec::from_iter(links.map(|(from, to, cost)| json!({"from": from, "to": to, "cost": cost}))),
         "defaultHome": homes[0],
+        "template": {"resources": {"limits": {"memory": format!("{BUDGET_MIB}Mi")}}},
         "destinations": [
             {"match": "queue:c.>", "home": homes[1]},
             {"match": "topic:c.>", "home": homes[2]},
             {"match": mix::KEYED, "deadLetter": mix::REDRIVEN},
             {"match": mix::TIMED, "maxDeliveries": 2},
+            {"match": crowd::QUEUE, "maxBytes": "12Mi", "whenFull": "Block"},
             patient("queue:>"),
             patient("topic:>"),
         ],

@@ -14,9 +14,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Child;
 
 use crate::{
+    disks::Disks,
     history::History,
     network::{Node, OPERATOR},
-    operator::{CONTROL_PORT, NETWORK},
+    operator::{BUDGET_MIB, CONTROL_PORT, NETWORK},
 };
 
 /// A broker survives the panic of one of its actors, so only its log tells.
@@ -36,6 +37,7 @@ struct Process {
 }
 
 pub struct Processes {
+    pub disks: Disks,
     program: Program,
     folder: PathBuf,
     history: History,
@@ -44,13 +46,13 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(program: Program, folder: &Path, history: History) -> Self {
+    pub fn new(program: Program, folder: &Path, disks: Disks, history: History) -> Self {
         let (running, kept_down) = Default::default();
-        Self { program, folder: folder.into(), history, running, kept_down }
+        Self { disks, program, folder: folder.into(), history, running, kept_down }
     }
 
     pub fn data(&self, node: Node) -> PathBuf {
-        self.folder.join(node.to_string())
+        self.disks.of(node).unwrap_or(&self.folder).join(node.to_string())
     }
 
     fn log(&self, node: Node) -> PathBuf {
@@ -115,6 +117,9 @@ impl Processes {
         self.reap(node)?;
         self.kept_down.insert(node);
         if let Some(mut process) = self.running.remove(&node) {
+            if let Some(peak @ BUDGET_MIB..) = process.child.id().and_then(peak_mib) {
+                self.history.fail(node, format_args!("it has had {peak} MiB of memory"));
+            }
             process.child.kill().await?;
         }
         Ok(())
@@ -161,6 +166,16 @@ impl Processes {
                 }
             }
         }
-        Ok(())
+        self.disks.unmount().await
     }
+}
+
+/// The most that a process has had, but for its code, which is large in a debug build.
+fn peak_mib(pid: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kib = |field| {
+        let line = status.lines().find_map(|line| line.strip_prefix(field))?;
+        line.split_whitespace().next()?.parse::<u64>().ok()
+    };
+    Some(kib("VmHWM:")?.saturating_sub(kib("RssFile:")?) >> 10)
 }

@@ -15,6 +15,7 @@ use tempfile::TempDir;
 use crate::{
     calm,
     cluster::Cluster,
+    disks::Disks,
     faults::{Fault, Schedule, cut_a_bridge},
     history::History,
     operator::Sizes,
@@ -32,6 +33,8 @@ pub struct Setting {
     pub data: PathBuf,
     pub patience: Duration,
     pub mix: Mix,
+    /// Set for disks of uneven sizes, which follow from it.
+    pub disks_seed: Option<u64>,
 }
 
 pub struct Round {
@@ -71,7 +74,11 @@ impl Round {
         let folder = fs::create_dir_all(data)
             .and_then(|()| TempDir::with_prefix_in(format!("{name}-"), data))
             .with_context(|| format!("cannot make a folder in {}", data.display()))?;
-        let mut cluster = Cluster::new(program.clone(), folder.path(), sizes, *patience)?;
+        let disks = match setting.disks_seed {
+            Some(seed) => Disks::uneven(folder.path(), &mut Rng::with_seed(seed)).await?,
+            None => Disks::default(),
+        };
+        let mut cluster = Cluster::new(program.clone(), folder.path(), disks, sizes, *patience)?;
         let played = async {
             cluster.start().await?;
             script(&mut cluster).await
@@ -100,6 +107,8 @@ impl Round {
             "seed {seed}: {b} replicas of b, {c} of c, {}% large messages",
             large_share * 100.0
         );
+        let is_uneven = kinds.contains(&Fault::FillDisks) || kinds.is_empty() && seed % 2 == 1;
+        let setting = &Setting { disks_seed: is_uneven.then_some(seed), ..setting.clone() };
         Self::play(setting, &format!("seed-{seed}"), sizes(b, c), async |cluster| {
             let mut schedule = Schedule::new(rng.fork(), kinds);
             calm::probe(cluster).await?;

@@ -12,11 +12,12 @@ use tokio::sync::oneshot;
 
 const INSIDE: &str = "SPANMQ_CHAOS_INSIDE";
 const UNSHARE: [&str; 7] =
-    ["--user", "--map-root-user", "--net", "--mount", "--pid", "--fork", "--kill-child"];
-const PROGRAMS: [(&str, &str); 5] = [
+    ["--user", "--map-root-user", "--net", "--mount-proc", "--pid", "--fork", "--kill-child"];
+const PROGRAMS: [(&str, &str); 6] = [
     ("unshare", "util-linux"),
     ("nsenter", "util-linux"),
     ("mount", "mount"),
+    ("umount", "mount"),
     ("ip", "iproute2"),
     ("nft", "nftables"),
 ];

@@ -240,8 +240,10 @@ async fn transact(actor: &Actor, habits: Habits, rng: &mut Rng) -> Result<()> {
 
 async fn commit(actor: &Actor, consumer: &mut TransactedConsumer) -> Outcome {
     loop {
-        let outcome =
-            actor.outcome(&actor.call("commit", consumer.commit()).await, &[Reason::StaleToken]);
+        let outcome = actor.outcome(
+            &actor.call("commit", consumer.commit()).await,
+            &[Reason::StaleToken, Reason::DiskFull],
+        );
         if outcome != Outcome::Unknown || actor.stop.is_cancelled() {
             return outcome;
         }

@@ -185,10 +185,12 @@ async fn wait_until_empty(client: &Client, patience: Duration) -> Result<Vec<Eve
         let queues = list.queues.iter().filter(|queue| unconsumed().all(|name| name != queue.name));
         let all =
             queues.map(|queue| (queue, false)).chain(list.outboxes.iter().map(|it| (it, true)));
-        let left = all.filter(|(it, _)| it.depth + it.inflight > 0).map(|(it, is_outbox)| {
-            let source = Source::new(&it.name, it.durable.as_deref());
-            Event::Left { source, is_outbox, messages: it.depth + it.inflight }
-        });
+        let left = all
+            .filter(|(it, _)| it.depth + it.inflight > 0 && !it.name.ends_with(":crowd"))
+            .map(|(it, is_outbox)| {
+                let source = Source::new(&it.name, it.durable.as_deref());
+                Event::Left { source, is_outbox, messages: it.depth + it.inflight }
+            });
         let silent = list.unreachable.iter().chain(&list.lost);
         let silent =
             silent.map(|broker| Event::Unsettled { why: format!("{broker} lists no queues") });

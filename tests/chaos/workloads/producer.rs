@@ -15,7 +15,7 @@ use tokio_util::task::TaskTracker;
 
 use super::{actor::Actor, body};
 
-const REFUSALS: [Reason; 2] = [Reason::TimedOut, Reason::Unavailable];
+const REFUSALS: [Reason; 3] = [Reason::TimedOut, Reason::Unavailable, Reason::DiskFull];
 
 #[derive(Clone)]
 pub struct Output {

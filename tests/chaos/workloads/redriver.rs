@@ -11,7 +11,8 @@ use tokio::time::sleep;
 use super::actor::Actor;
 
 /// The queue is not found until it has had a dead letter.
-const REFUSALS: [Reason; 3] = [Reason::NotFound, Reason::TimedOut, Reason::Unavailable];
+const REFUSALS: [Reason; 4] =
+    [Reason::DiskFull, Reason::NotFound, Reason::TimedOut, Reason::Unavailable];
 
 pub async fn redrive(actor: Actor, queue: &str, mut rng: Rng) -> Result<()> {
     let mut pause = || sleep(Duration::from_millis(rng.u64(300..1_000)));

@@ -2,6 +2,7 @@
 
 mod expiry;
 mod metrics;
+mod quotas;
 mod reach;
 mod rules;
 mod teams;

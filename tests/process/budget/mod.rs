@@ -3,6 +3,7 @@
 
 mod broker;
 mod loads;
+mod pages;
 mod sidecar;
 
 use std::fs;

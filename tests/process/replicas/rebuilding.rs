@@ -164,8 +164,12 @@ async fn a_flipped_bit_or_a_missing_segment_heals_from_the_others() {
 async fn a_leader_that_reads_damage_gives_way_and_the_consumer_gets_the_true_message() {
     let network = three_with_a_needle().await;
     let (leader, pids) = (network.leader("a").await, network.pids("a"));
-    let folder = network.folder_of("a", leader);
-    flip_a_bit(&folder);
+    // More than the leader keeps of what it has written.
+    let producer = network.producer("a").await;
+    for _ in 0..5 {
+        producer.publish(Message::new("queue:bulk", &vec![0; 2 << 20])).await.unwrap();
+    }
+    flip_a_bit(&network.folder_of("a", leader));
     assert_eq!(take(&mut network.subscribe("a", "queue:hay").await, 1).await, ["needle"]);
     eventually(true, async || network.log().contains("this replica waits to be rebuilt")).await;
     assert_eq!(network.pids("a"), pids);

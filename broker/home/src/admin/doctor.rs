@@ -108,7 +108,7 @@ impl Doctor<'_> {
         };
         for (account, stored) in self.cx.state.streams.owners().all() {
             if let Some(limit) =
-                access.stored_bytes_limit(account).filter(|it| *stored >= it / 10 * 9)
+                access.stored_bytes_limit(account).filter(|it| *stored >= it / 4 * 3)
             {
                 let (name, stored, limit) = (self.cx.name(), byte_size(*stored), byte_size(limit));
                 let problem = format!(

@@ -410,7 +410,7 @@ impl Admission<'_> {
         let adds_entries = || {
             let has_keys = sent.batch.span().any(|offset| sent.batch.info(offset).idempotent);
             self.cx.state.series.get(sent.series).is_none() && !sent.from_outbox
-                || has_keys && !sent.is_pinned
+                || has_keys && serves(self.cx, destination)
         };
         if !self.cx.memory.has_room_for_repeats && adds_entries() {
             return Some(Obstacle::Wait);

@@ -1,5 +1,6 @@
 //! Homes and relays together, on fake disks, over channels that the tests control.
 
+mod archive;
 mod backlog;
 mod backup;
 mod chaos;
@@ -14,6 +15,7 @@ mod outbox;
 mod publishing;
 mod resends;
 mod selectors;
+mod stalls;
 mod storage;
 mod worker;
 mod world;

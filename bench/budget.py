@@ -1,0 +1,110 @@
+"""Long jobs beside another queue, many idempotency keys and many queues, in brokers with 256 MiB.
+
+Clients are at broker a, and their home is b. It reads memory from /proc, and so needs Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from servers import Dev, arguments, with_memory, workspace, write_manifest
+from usage import memory_mib
+
+# The step, its messages, and the replicas of the home.
+JOBS = (
+    ("select", 400_000, 1),
+    ("select", 4_000_000, 3),
+    ("redrive", 1_000_000, 1),
+    ("redrive", 1_000_000, 3),
+)
+# 20,000 a second, for the ten minutes of the default window.
+KEYS = 12_000_000
+QUEUES = 50_000
+SETTLE_SECONDS = 8
+UPSETS = re.compile(r"bridge down|this replica leads|no longer leads")
+
+
+@dataclass
+class Network:
+    dev: Dev
+    load_client: str
+
+    def load(self, step: str, count: int) -> list[float]:
+        command = [self.load_client, "budget", self.dev.address("a"), step, str(count)]
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+        if done.returncode != 0:
+            sys.exit(f"bench: {step} failed:\n{self.dev.server.log.read_text()[-4000:]}")
+        return [float(figure) for figure in done.stdout.split()]
+
+    def upsets(self) -> int:
+        return len(UPSETS.findall(self.dev.server.log.read_text()))
+
+
+@contextmanager
+def network(args: argparse.Namespace, replicas: int = 1) -> Iterator[Network]:
+    spec = {
+        "brokers": [{"name": "a"}, {"name": "b", "replicas": replicas}],
+        "links": [{"from": "a", "to": "b"}],
+        "defaultHome": "b",
+        **with_memory("256Mi"),
+    }
+    with workspace(args.data) as (stack, folder):
+        dev = Dev.start(stack, folder, [args.spanmq], write_manifest(folder, spec))
+        yield Network(dev, args.load_client)
+
+
+def jobs(args: argparse.Namespace) -> None:
+    print("\njob       messages  replicas  seconds  quiet p99  busy p99  ratio  longest  upsets")
+    for step, count, replicas in JOBS:
+        with network(args, replicas) as it:
+            before = it.upsets()
+            seconds, quiet, busy, longest = it.load(step, count)
+            print(
+                f"{step:7}  {count:9,}  {replicas:8}  {seconds:7.2f}  {quiet:9.2f}  {busy:8.2f}"
+                f"  {busy / quiet:5.1f}  {longest:7.1f}  {it.upsets() - before:6}",
+                flush=True,
+            )
+    print("Round trips of another queue are in ms. An upset is an election or a bridge down.")
+
+
+def keys(args: argparse.Namespace) -> None:
+    with network(args) as it:
+        (rate,) = it.load("keys", KEYS)
+        peak = memory_mib(it.dev.pid("b"), "VmHWM")
+        os.kill(it.dev.pid("b"), signal.SIGKILL)
+        it.dev.wait_until_ready(restarts=1)
+        it.load("repeat", KEYS)
+        print(f"\n{KEYS:,} keys: {rate:,.0f} a second, peak {peak:.0f} MiB, known after SIGKILL")
+
+
+def queues(args: argparse.Namespace) -> None:
+    with network(args) as it:
+        sizes = []
+        for count in (QUEUES // 10, QUEUES):
+            it.load("queues", count)
+            time.sleep(SETTLE_SECONDS)
+            sizes.append(memory_mib(it.dev.pid("b"), "RssAnon"))
+        each = (sizes[1] - sizes[0]) * 2**20 / QUEUES
+        print(f"\n{QUEUES:,} more idle queues, with a message each: {each:,.0f} bytes a queue")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (jobs, keys, queues)}
+    parser = arguments(__doc__)
+    parser.add_argument("--only", choices=parts)
+    args = parser.parse_args()
+    for name in [args.only] if args.only else parts:
+        parts[name](args)
+
+
+if __name__ == "__main__":
+    main()
