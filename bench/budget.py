@@ -28,8 +28,9 @@ JOBS = (
 )
 # 20,000 a second, for the ten minutes of the default window.
 KEYS = 12_000_000
-QUEUES = 50_000
-SETTLE_SECONDS = 8
+# The first lot fills the tables that have a fixed size, such as that of `stats`.
+QUEUES = (40_000, 55_000)
+SETTLE_SECONDS = 5
 UPSETS = re.compile(r"bridge down|this replica leads|no longer leads")
 
 
@@ -55,6 +56,7 @@ def network(args: argparse.Namespace, replicas: int = 1) -> Iterator[Network]:
         "brokers": [{"name": "a"}, {"name": "b", "replicas": replicas}],
         "links": [{"from": "a", "to": "b"}],
         "defaultHome": "b",
+        "destinations": [{"match": "queue:tenant.>", "whenExpired": "Drop"}],
         **with_memory("256Mi"),
     }
     with workspace(args.data) as (stack, folder):
@@ -87,14 +89,17 @@ def keys(args: argparse.Namespace) -> None:
 
 
 def queues(args: argparse.Namespace) -> None:
-    with network(args) as it:
-        sizes = []
-        for count in (QUEUES // 10, QUEUES):
-            it.load("queues", count)
-            time.sleep(SETTLE_SECONDS)
-            sizes.append(memory_mib(it.dev.pid("b"), "RssAnon"))
-        each = (sizes[1] - sizes[0]) * 2**20 / QUEUES
-        print(f"\n{QUEUES:,} more idle queues, with a message each: {each:,.0f} bytes a queue")
+    # Otherwise the trace would still be growing to its fixed size.
+    os.environ["SPANMQ_TRACE_STEPS"] = "1000"
+    print()
+    for step, what in (("empty-queues", "empty"), ("queues", "with a message")):
+        with network(args) as it:
+            sizes = []
+            for count in QUEUES:
+                it.load(step, count)
+                time.sleep(SETTLE_SECONDS)
+                sizes.append(memory_mib(it.dev.pid("b"), "RssAnon"))
+            print(f"an idle queue, {what}: {(sizes[1] - sizes[0]) * 2**20 / QUEUES[1]:,.0f} bytes")
 
 
 def main() -> None:

@@ -34,6 +34,8 @@ enum Step {
     Repeat,
     /// Leaves one message in each of so many queues
     Queues,
+    /// The same with messages that expire at once, so that the queues are left empty
+    EmptyQueues,
 }
 
 pub async fn run(Args { server, step, count }: Args) -> Result<()> {
@@ -74,9 +76,13 @@ pub async fn run(Args { server, step, count }: Args) -> Result<()> {
             let depth = client.queues(LONG).await?.queues[0].depth;
             ensure!(depth == count, "{depth} are stored, of {count} keys");
         }
-        Step::Queues => {
+        Step::Queues | Step::EmptyQueues => {
             let names = Vec::from_iter((0..count).map(|n| format!("queue:tenant.{count}.{n}")));
-            publish(&client, names.iter().map(|name| Message::new(name, &BODY))).await?;
+            let message = |name| match (Message::new(name, &BODY), step) {
+                (message, Step::Queues) => message,
+                (message, _) => message.ttl(Duration::from_millis(1)),
+            };
+            publish(&client, names.iter().map(|name| message(name))).await?;
         }
     }
     Ok(())

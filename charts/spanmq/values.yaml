@@ -28,7 +28,7 @@ sidecar:
   # Add the sidecar to pods with the label spanmq.io/inject. The webhook that does so is
   # cluster-scoped, even with `namespaced`.
   inject: true
-  # It runs on one thread. Memory beyond a few MiB goes to what is unconfirmed or unread.
+  # It runs on one thread. The memory limit is its budget, which it stays inside.
   resources:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {cpu: "1", memory: 256Mi}

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use crate::offsets::Span;
+
 /// The work that one queue, or one redrive, does before others have their turn. Handing a message
 /// on is one unit.
 pub const SLICE: u64 = 4_096;
@@ -39,6 +41,11 @@ impl Work {
     /// What is left of the slice.
     pub fn left(&self) -> u64 {
         self.slice_ends_at.saturating_sub(self.done)
+    }
+
+    /// As much of a span as is left of the slice, at so many units for a message, and at least one.
+    pub fn within_slice(&self, span: Span, each: u64) -> Span {
+        span.start..span.end.min(span.start.saturating_add(self.left().div_ceil(each).max(1)))
     }
 
     pub fn is_turn_over(&self) -> bool {

@@ -96,6 +96,8 @@ mod tests {
 
     fn offered() -> BTreeSet<String> {
         let (volume, leading) = (Some((1, 2)), Some(Default::default()));
+        let mut sidecar = sidecar::collect("u".into(), Default::default());
+        memory::add(&mut sidecar, &spanmq_api::budget::Budget::default().usage());
         let sets = [
             broker::collect(
                 "n".into(),
@@ -103,7 +105,7 @@ mod tests {
                 Readings { volume, leading, ..Readings::default() },
             )
             .shown_to(true),
-            sidecar::collect("u".into(), Default::default()),
+            sidecar,
             operator::collect("o".into(), Default::default()),
         ];
         let text = sets.map(|set| set.encode().unwrap()).concat();

@@ -136,6 +136,23 @@ fn a_bad_field_is_refused_by_name_with_its_line() {
         ("  limits: {maxBodyBytes: 65Mi}", 8, "65Mi is not from 1 byte to 64Mi"),
         ("  limits: {maxBodyBytes: 3MB}", 8, "\"3MB\" is not a quantity"),
         ("  limits: {maxBodyBytes: 3m}", 8, "3m is not from 1 byte"),
+        ("  template: {resources: {limits: {memory: 64Mi}}}", 8, "at least 100Mi"),
+        (
+            "  limits: {maxBodyBytes: 32Mi}\n  template: {resources: {limits: {memory: 256Mi}}}",
+            9,
+            "at least 448Mi",
+        ),
+        ("  access: {rules: [{serviceAccount: a/b, limits: {connections: 0}}]}", 8, "above zero"),
+        (
+            "  access: {rules: [{serviceAccount: a/b, limits: {storedBytes: 1GB}}]}",
+            8,
+            "not a quantity",
+        ),
+        (
+            "  access: {rules: [{serviceAccount: a/b, limits: {rate: 1}}]}",
+            8,
+            "unknown field `rate`",
+        ),
         ("  template: {storage: {size: 10}}", 8, "less than 1Mi"),
         ("  template:\n    pod:\n      spec:\n        nodeSelecter: {}", 11, "`nodeSelecter`"),
         ("  template:\n    pod: {spec: {tolerations: 1}}", 9, "pod.spec.tolerations"),

@@ -32,6 +32,8 @@ const MAX_REDRIVES: usize = 64;
 const LOOKUP_MS: u64 = 3_000;
 /// A redrive adds to the log only below this, so that it makes no other queue's sync long.
 const UNCOMMITTED_BYTES: u64 = 128 << 10;
+/// The work of sending one letter back.
+const EACH: u64 = 3 * CLOSE_LOOK;
 /// Further causes are counted together.
 const MAX_CAUSES: usize = 100;
 
@@ -208,11 +210,11 @@ impl Redrive {
             let (left, next) = (self.limit - self.done, queue.read_unheld(self.rest.clone())?);
             let Some((batch, run)) = next.filter(|_| left > 0) else { return Ok(true) };
             let run = run.start..run.end.min(run.start.saturating_add(left));
+            let run = queue.cx.work.within_slice(run, EACH);
             let (selector, backlog) = (self.selector.as_ref(), queue.backlog());
             let chosen =
                 |at| backlog.selects(selector, &batch, at).then(|| origin(&batch.open(at).0));
-            let (work, runs) =
-                (length(&run) * 3 * CLOSE_LOOK, Vec::from_iter(runs_by(run, chosen)));
+            let (work, runs) = (length(&run) * EACH, Vec::from_iter(runs_by(run, chosen)));
             queue.cx.work.add(work);
             for (run, chosen) in runs {
                 match chosen {

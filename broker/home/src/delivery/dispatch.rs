@@ -223,9 +223,10 @@ impl QueueDelivery<'_> {
                 response.end = Some(End::Later);
                 break;
             }
-            let (batch, span) = messages::read(self.cx, self.id, span)?;
-            let (run, verdict) = self.judge(&mut response, &batch, span, selector.as_ref());
             let each = if selector.is_some() { CLOSE_LOOK } else { 1 };
+            let (batch, span) =
+                messages::read(self.cx, self.id, self.cx.work.within_slice(span, each))?;
+            let (run, verdict) = self.judge(&mut response, &batch, span, selector.as_ref());
             self.cx.work.add(STEP + length(&run) * each);
             reached = reached.max(Some(run.end));
             if let Verdict::TooLarge(bytes) = verdict {
@@ -277,6 +278,7 @@ impl QueueDelivery<'_> {
             if !messages::fetch(self.cx, self.id, run.start) {
                 return Ok(None);
             }
+            let run = self.cx.work.within_slice(run, CLOSE_LOOK);
             let (batch, run) = messages::read(self.cx, self.id, run)?;
             self.cx.work.add(length(&run) * CLOSE_LOOK);
             index.add(&batch, run, &self.cx.queue(self.id).backlog.live);

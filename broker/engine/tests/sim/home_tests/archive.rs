@@ -127,8 +127,9 @@ fn a_producer_waits_while_there_is_no_memory_for_its_keys() {
         world.pass(10);
         assert_eq!([send(&mut world, 2, &plain("b")), send(&mut world, 3, &keyed("c"))], [2, 2]);
         budget.set_limit(1 << 30);
-        world.pass(1_000);
-        assert_eq!(world.answers().last().map(|it| it.next_sequence), Some(4));
+        (0..2).for_each(|_| world.pass(100));
+        // There was no room for it to wait either, so its sender was told to come again.
+        assert_eq!(send(&mut world, 3, &keyed("c")), 3);
         assert_eq!(bodies(&world.receive(Q, 9)), "a b c");
     }
 }
