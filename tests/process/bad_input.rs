@@ -140,3 +140,36 @@ async fn a_bad_selector_is_refused_with_its_position() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn bytes_that_are_no_request_end_a_stream_after_the_outcomes_before_them() {
+    /// A request of `Produce`, whose messages can be any bytes.
+    #[derive(prost::Message)]
+    struct Unchecked {
+        #[prost(bytes = "vec", repeated, tag = "2")]
+        messages: Vec<Vec<u8>>,
+    }
+    let network = Shape::single().start().await;
+    let good = prost::Message::encode_to_vec(&raw::message("queue:q", "m"));
+    let not_text = vec![0x0a, 1, 0xff];
+    let requests =
+        [&good, &good, &not_text, &good].map(|it| Unchecked { messages: vec![it.clone()] });
+    let mut stub = tonic::client::Grpc::new(raw::channel(&network, "a").await);
+    stub.ready().await.unwrap();
+    let (path, codec) =
+        ("/spanmq.v1.Broker/Produce".parse().unwrap(), tonic_prost::ProstCodec::default());
+    let call =
+        stub.streaming(tonic::Request::new(futures::stream::iter(requests)), path, codec).await;
+    let (mut responses, mut outcomes) = (call.unwrap().into_inner(), 0);
+    let status = loop {
+        match responses.message().await {
+            Ok(response) => {
+                outcomes +=
+                    Option::<spanmq_api::v1::ProduceResponse>::unwrap(response).outcomes.len()
+            }
+            Err(status) => break status,
+        }
+    };
+    assert_refused(status, Reason::InvalidRequest, "malformed");
+    assert_eq!((outcomes, network.size("queue:q").await), (2, (2, 0)));
+}

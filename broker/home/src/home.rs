@@ -360,9 +360,11 @@ impl Home {
         let has_work = !cx.dirty.is_empty()
             || cx.work.has_unfinished()
             || self.is_archiving
-            || redrives.can_advance(cx)
             || !moves.follows_plan;
-        [has_work.then_some(cx.now_ms), soon, cx.timers.next()].into_iter().flatten().min()
+        [has_work.then_some(cx.now_ms), soon, redrives.next_deadline(cx), cx.timers.next()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Notes exactly what has been delivered, so that the next start marks no other message as

@@ -96,9 +96,27 @@ fn decoded<T>(
     Reserved { value, memory }: Reserved<Bytes>,
     decode: impl FnOnce(Bytes) -> Result<T, DecodeError>,
 ) -> Result<Reserved<T>, Error> {
-    let value =
-        decode(value).map_err(|cause| invalid(format!("a request is malformed: {cause}")))?;
-    Ok(Reserved { value, memory })
+    Ok(Reserved { value: decode(value).map_err(malformed)?, memory })
+}
+
+fn malformed(cause: DecodeError) -> Error {
+    invalid(format!("a request is malformed: {cause}"))
+}
+
+/// Decodes the whole, or else as many of the parts with these ends as are sound.
+fn decode_longest<T>(
+    whole: &Bytes,
+    ends: impl Iterator<Item = usize>,
+    decode: fn(Bytes) -> Result<T, DecodeError>,
+) -> (Option<T>, Option<DecodeError>) {
+    let error = match decode(whole.clone()) {
+        Ok(value) => return (Some(value), None),
+        Err(error) => error,
+    };
+    let mut start = 0;
+    let sound = ends
+        .take_while(|end| decode(whole.slice(std::mem::replace(&mut start, *end)..*end)).is_ok());
+    (sound.last().and_then(|end| decode(whole.slice(..end)).ok()), Some(error))
 }
 
 /// The requests of a stream, and what reads them for as long as they are wanted.
@@ -114,7 +132,14 @@ fn read_ahead<T: Send + 'static>(
                 let bytes = request.memory.bytes() + REQUEST_OVERHEAD_BYTES;
                 let taken =
                     room.clone().try_acquire_many_owned(bytes.min(room.available_permits()) as u32);
-                let _ = sender.send(Box::new((Ok(decoded(request, decode)?), taken.ok())));
+                let Reserved { value: whole, memory } = request;
+                // If one of several that were joined is malformed, those before it are still taken.
+                let ends = requests.joined.iter().copied().chain([whole.len()]);
+                let (value, error) = decode_longest(&whole, ends, decode);
+                if let Some(value) = value {
+                    let _ = sender.send(Box::new((Ok(Reserved { value, memory }), taken.ok())));
+                }
+                error.map_or(Ok(()), |cause| Err(malformed(cause)))?;
                 drop(requests.hold_back(room.acquire()).await?);
             }
             Ok(())

@@ -1,7 +1,7 @@
 //! One HTTP/2 connection. Its calls run in its own task, so that they take in what it has read
 //! before any other connection is read.
 
-use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
+use std::{pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use h2::{Ping, PingPong, server::Builder};
@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep_until, timeout},
 };
 
-use super::{calls::Services, responses::SendRoom};
+use super::{calls::Services, rerun::poll_with_reruns, responses::SendRoom};
 use crate::{
     backend::Standing,
     port::{Connection, ConnectionInfo, quota::Quota},
@@ -78,24 +78,17 @@ impl Http2 {
         let (room, mut calls) = (SendRoom::new(buffers.send_bytes), FuturesUnordered::new());
         let mut silence = pin!(silence(http2.ping_pong(), &info));
         let mut stopped = pin!(port.stop.cancelled().fuse());
-        poll_fn(|cx| {
+        // So what the calls send is written before other connections add theirs.
+        poll_with_reruns(|cx| {
             if stopped.poll_unpin(cx).is_ready() {
                 http2.graceful_shutdown();
             }
-            // Twice, so that what the calls send is written before other connections add theirs.
-            for is_first in [true, false] {
-                let before = calls.len();
-                while let Poll::Ready(accepted) = http2.poll_accept(cx) {
-                    let Some(Ok((request, respond))) = accepted else { return Poll::Ready(()) };
-                    calls.push(self.services.answer(&info, &room, request, respond));
-                }
-                // Otherwise each of thousands of calls would be polled again for every few that ran.
-                let has_news = is_first || calls.len() > before;
-                while has_news
-                    && unconstrained(calls.next()).poll_unpin(cx) == Poll::Ready(Some(()))
-                {
-                }
+            while let Poll::Ready(accepted) = http2.poll_accept(cx) {
+                let Some(Ok((request, respond))) = accepted else { return Poll::Ready(()) };
+                calls.push(self.services.answer(&info, &room, request, respond));
             }
+            // Otherwise each of thousands of calls would be polled again for every few that ran.
+            while unconstrained(calls.next()).poll_unpin(cx) == Poll::Ready(Some(())) {}
             silence.poll_unpin(cx)
         })
         .await;

@@ -7,6 +7,7 @@ mod gzip;
 mod http2;
 mod library;
 mod requests;
+mod rerun;
 mod responses;
 mod scan;
 mod schema;

@@ -34,6 +34,8 @@ const HEAD_BYTES: usize = 1 << 10;
 /// What a piece takes beside its bytes, and an entry of a list once it is decoded.
 const PIECE_BYTES: usize = 128;
 const ENTRY_BYTES: usize = 192;
+/// Small requests are joined up to this, which is too little for them to be over any limit.
+const JOINED_BYTES: usize = 60 << 10;
 /// A request that has its memory must bring this much in each `STALL`.
 const PROGRESS_BYTES: usize = 16 << 10;
 
@@ -51,6 +53,8 @@ pub struct Requests<'a> {
     has_spoken: bool,
     /// The highest that it has been seen at. A producer goes by what it was told when it opened.
     max_body_bytes: usize,
+    /// Where each request starts that has been joined to the last one.
+    pub joined: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,6 +66,26 @@ enum End {
 
 fn stalled() -> Error {
     Error::new(Reason::TimedOut, format!("a request was due, and nothing of it came for {STALL:?}"))
+}
+
+/// The key of a field that has a length, and that length.
+fn field(bytes: &mut &[u8]) -> Option<(u32, usize)> {
+    match decode_key(bytes).ok()? {
+        (tag, WireType::LengthDelimited) => Some((tag, decode_varint(bytes).ok()? as usize)),
+        _ => None,
+    }
+}
+
+/// Whether a request of `Produce` has nothing but `messages`.
+fn is_plain(mut request: &[u8]) -> bool {
+    while let Some((2, length)) = field(&mut request) {
+        match request.get(length..) {
+            Some([]) => return true,
+            Some(rest) => request = rest,
+            None => break,
+        }
+    }
+    false
 }
 
 impl<'a> Requests<'a> {
@@ -82,6 +106,7 @@ impl<'a> Requests<'a> {
             unread_memory: port.budget.charge(Holder::Unread, None, 0),
             end: None,
             has_spoken: false,
+            joined: Vec::new(),
             max_body_bytes: if method.kind == Kind::Produce {
                 port.backend.max_body_bytes()
             } else {
@@ -151,6 +176,9 @@ impl<'a> Requests<'a> {
     }
 
     async fn expect(&mut self, bytes: usize, by: Instant) -> Result<(), Error> {
+        if self.unread.remaining() >= bytes {
+            return Ok(());
+        }
         let has_come = timeout_at(by, self.gather(bytes)).await.map_err(|_| stalled())?;
         has_come.then_some(()).ok_or_else(|| invalid("a request is malformed: it is cut short"))
     }
@@ -180,7 +208,7 @@ impl<'a> Requests<'a> {
                 &self.unread.iter().flatten().take(HEAD_BYTES).copied().collect::<Vec<_>>(),
             ),
         };
-        let memory = self.reserve(user, length).await?;
+        let mut memory = self.reserve(user, length).await?;
         let (mut request, mut due) = (Vec::with_capacity(length), (0, by));
         while request.len() < length {
             if !self.unread.has_remaining() && request.len() >= due.0 {
@@ -190,9 +218,43 @@ impl<'a> Requests<'a> {
             let moved = self.unread.fill(&mut request, length);
             self.release(moved);
         }
+        self.joined.clear();
+        if self.method.kind == Kind::Produce
+            && !is_compressed
+            && length < JOINED_BYTES
+            && is_plain(&request)
+        {
+            poll_fn(|cx| {
+                self.join(&mut request, cx);
+                Poll::Ready(())
+            })
+            .await;
+            memory.resize(request.capacity());
+        }
         let request = Reserved { value: request.into(), memory };
         let request = if is_compressed { self.inflate(request).boxed().await? } else { request };
         self.check_lists(request)
+    }
+
+    /// A stub often sends one message a request. Those that have arrived are appended, which in
+    /// Protobuf makes one request of them, so that they are counted and handed on only once.
+    fn join(&mut self, request: &mut Vec<u8>, cx: &mut std::task::Context) {
+        let mut taken = 0;
+        while (self.unread.has_remaining() || self.poll_piece(cx) == Poll::Ready(true))
+            && let Some((&[0, a, b, c, d], rest)) = self.unread.chunk().split_first_chunk()
+            && let Some(next) = rest.get(..u32::from_be_bytes([a, b, c, d]) as usize)
+            && request.len() + next.len() <= JOINED_BYTES
+            && is_plain(next)
+        {
+            let framed = PREFIX_BYTES + next.len();
+            self.joined.push(request.len());
+            request.extend_from_slice(next);
+            self.unread.advance(framed);
+            taken += framed;
+        }
+        if taken > 0 {
+            self.release(taken);
+        }
     }
 
     async fn inflate(&mut self, member: Reserved<Bytes>) -> Result<Reserved<Bytes>, Error> {
@@ -232,10 +294,6 @@ impl<'a> Requests<'a> {
             Kind::Produce => &[2, 3],
             Kind::Publish => &[1],
             _ => return None,
-        };
-        let field = |head: &mut &[u8]| match decode_key(head).ok()? {
-            (tag, WireType::LengthDelimited) => Some((tag, decode_varint(head).ok()? as usize)),
-            _ => None,
         };
         while let Some((_, length)) = field(&mut head).filter(|(tag, _)| !messages.contains(tag)) {
             head = head.get(length..)?;

@@ -30,8 +30,10 @@ use crate::{
 const MAX_REDRIVES: usize = 64;
 /// How long a redrive waits for another home to say which subscriptions it has.
 const LOOKUP_MS: u64 = 3_000;
-/// A redrive adds to the log only below this, so that it makes no other queue's sync long.
-const UNCOMMITTED_BYTES: u64 = 128 << 10;
+/// Redrives log about this much in a millisecond, so that they make no other queue's sync long.
+const SLICE_BYTES: u64 = 32 << 10;
+/// After this much they wait for the log to commit it.
+const UNCOMMITTED_BYTES: u64 = 1 << 20;
 /// The work of sending one letter back.
 const EACH: u64 = 3 * CLOSE_LOOK;
 /// Further causes are counted together.
@@ -45,6 +47,10 @@ type Subscriptions = Result<Vec<Option<Selector>>, Error>;
 pub struct Redrives {
     by_route: BTreeMap<Route, Redrive>,
     begun: u64,
+    /// They go on at this time, once this many records have committed.
+    resume: (u64, u64),
+    /// What they have logged since they last waited for the log.
+    logged_bytes: u64,
 }
 
 #[derive(Default)]
@@ -147,14 +153,24 @@ impl Redrives {
         self.by_route.is_empty()
     }
 
-    pub fn can_advance(&self, cx: &Context) -> bool {
+    /// When there is more to do, unless that waits for the disk or for another home.
+    pub fn next_deadline(&self, cx: &Context) -> Option<u64> {
         let is_ready =
             |it: &Redrive| it.asking.is_none() && !cx.work.waiting_for_disk.contains(&it.queue);
-        self.by_route.values().any(is_ready) && cx.log.uncommitted_bytes() < UNCOMMITTED_BYTES
+        let (at_ms, records) = self.resume;
+        (self.by_route.values().any(is_ready) && cx.log.committed() >= records)
+            .then_some(at_ms.max(cx.now_ms))
     }
 
     pub fn advance(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+        if self.by_route.is_empty()
+            || cx.now_ms < self.resume.0
+            || cx.log.committed() < self.resume.1
+        {
+            return Ok(());
+        }
         cx.work.begin_slice();
+        let before = cx.log.uncommitted_bytes();
         for (route, mut redrive) in std::mem::take(&mut self.by_route) {
             if let Some(asking) = redrive.asking.take_if(|it| it.until_ms <= cx.now_ms) {
                 redrive.silent.push(asking.home);
@@ -172,6 +188,12 @@ impl Redrives {
             } else {
                 self.by_route.insert(route, redrive);
             }
+        }
+        let logged = cx.log.uncommitted_bytes() - before;
+        self.resume.0 = cx.now_ms + u64::from(logged > 0 && !self.by_route.is_empty());
+        self.logged_bytes += logged;
+        if self.logged_bytes >= UNCOMMITTED_BYTES {
+            (self.resume.1, self.logged_bytes) = (cx.log.appended(), 0);
         }
         Ok(())
     }
@@ -202,9 +224,10 @@ impl Redrive {
 
     /// Does a slice of the work. True when all is done.
     fn advance(&mut self, queue: &mut QueueDelivery) -> StoreResult<bool> {
+        let until_bytes = queue.cx.log.uncommitted_bytes() + SLICE_BYTES;
         while queue.cx.work.left() > 0
             && self.asking.is_none()
-            && queue.cx.log.uncommitted_bytes() < UNCOMMITTED_BYTES
+            && queue.cx.log.uncommitted_bytes() < until_bytes
             && queue.fetch_unheld(self.rest.clone())
         {
             let (left, next) = (self.limit - self.done, queue.read_unheld(self.rest.clone())?);

@@ -101,13 +101,6 @@ impl Backlog {
         self.levels.last().filter(|it| it.priority == SUSPECTS)
     }
 
-    /// Gives up what an empty one has kept for its consumers, who must all have gone.
-    pub fn rest(&mut self) {
-        if self.live.is_empty() {
-            *self = Self::default();
-        }
-    }
-
     /// Adds messages that are alike in priority and delay.
     pub fn add(&mut self, span: Span, info: &MessageInfo, bytes: u64) {
         self.live.insert(span.clone());

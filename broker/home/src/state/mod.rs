@@ -35,8 +35,8 @@ use crate::{
     offsets::{EVERYTHING, Offsets, Span, check_number, length, span_from},
 };
 
-/// What a queue takes while it is idle, and in a checkpoint.
-const QUEUE_BYTES: usize = 1 << 10;
+/// What a queue with messages takes, beside their index.
+const QUEUE_BYTES: usize = 1_280;
 const MAX_CACHED_TOPICS: usize = 16_384;
 
 /// Whether a change is to what a home remembers in order to know a repeat.
@@ -285,7 +285,7 @@ impl State {
         let (id, backlog) = self.check_restated(&saved)?;
         backlog.live.gaps(EVERYTHING).try_for_each(|gone| self.drop_all(id, gone))?;
         let queue = self.queue(id)?;
-        (queue.backlog, queue.marked_below) = (backlog, saved.marked_below);
+        (queue.backlog, queue.marked_below) = (backlog.into(), saved.marked_below);
         queue.exclusive = saved.exclusive;
         Ok(())
     }
@@ -462,7 +462,7 @@ impl State {
             let queue = Queue::new(created).map_err(|error| error.to_string())?;
             let (marked_below, exclusive) =
                 (saved.marked_below, std::mem::take(&mut saved.exclusive));
-            let backlog = Backlog::restore(saved)?;
+            let backlog = Backlog::restore(saved)?.into();
             state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
         }
         saved.series.into_iter().for_each(|taken| state.series.insert(taken));

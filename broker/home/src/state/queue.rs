@@ -1,5 +1,10 @@
 //! A queue, a durable subscription, an outbox or a topic's schedule: one reader of a stream.
 
+use std::{
+    ops::{Deref, DerefMut},
+    sync::LazyLock,
+};
+
 use spanmq_api::{
     Pattern, Selector,
     checks::stored_selector,
@@ -17,7 +22,7 @@ pub struct Queue {
     pub pattern: Pattern,
     /// What a durable subscription keeps.
     pub selector: Option<Selector>,
-    pub backlog: Backlog,
+    pub backlog: LazyBacklog,
     /// Offsets below this may have been delivered.
     pub marked_below: u64,
     /// The ID of the active exclusive consumer, or empty.
@@ -40,13 +45,45 @@ pub struct Queue {
     pub stopped: Option<Box<Custody>>,
 }
 
+/// Takes no memory while it is empty and nothing changes it, as with most of many queues.
+#[derive(Default)]
+pub struct LazyBacklog(Option<Box<Backlog>>);
+
+impl LazyBacklog {
+    /// For a queue with no consumers.
+    pub fn rest(&mut self) {
+        self.0.take_if(|backlog| backlog.live.is_empty());
+    }
+}
+
+impl From<Backlog> for LazyBacklog {
+    fn from(backlog: Backlog) -> Self {
+        Self(Some(backlog.into()))
+    }
+}
+
+impl Deref for LazyBacklog {
+    type Target = Backlog;
+
+    fn deref(&self) -> &Backlog {
+        static EMPTY: LazyLock<Backlog> = LazyLock::new(Backlog::default);
+        self.0.as_deref().unwrap_or_else(|| &EMPTY)
+    }
+}
+
+impl DerefMut for LazyBacklog {
+    fn deref_mut(&mut self) -> &mut Backlog {
+        self.0.get_or_insert_default()
+    }
+}
+
 impl Queue {
     pub fn new(created: QueueCreated) -> Result<Self, spanmq_api::Error> {
         Ok(Self {
             pattern: created.pattern.parse()?,
             selector: stored_selector(&created)?,
             created,
-            backlog: Backlog::default(),
+            backlog: LazyBacklog::default(),
             marked_below: 0,
             exclusive: String::new(),
             safe_below: 0,
@@ -65,7 +102,7 @@ impl Queue {
         while self.backlog.wake_one(wall_ms) {}
         self.used_at_ms = now_ms;
         if self.is_consumable() {
-            let Backlog { live, seen, .. } = &mut self.backlog;
+            let Backlog { live, seen, .. } = &mut *self.backlog;
             live.runs(0..self.marked_below).for_each(|run| seen.insert(run));
         }
     }
