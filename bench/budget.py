@@ -29,7 +29,7 @@ JOBS = (
 # 20,000 a second, for the ten minutes of the default window.
 KEYS = 12_000_000
 # The first lot fills the tables that have a fixed size, such as that of `stats`.
-QUEUES = (40_000, 55_000)
+QUEUES = (35_000, 45_000)
 SETTLE_SECONDS = 5
 UPSETS = re.compile(r"bridge down|this replica leads|no longer leads")
 

@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, StreamBody};
 use prost::Message;
 use spanmq_api::{
     Error, Reason,
-    budget::{Budget, Holder, Reservation, User, new_user},
+    budget::{Budget, Holder, Reservation, User, new_user, user_named},
     framing::{Framed, Pieces},
     limits::{MAX_FRAME_BYTES, MAX_STREAMS},
 };
@@ -117,6 +117,12 @@ impl<R: Message + Default> Responses<R> {
     /// For a stream that many consumers share, and that must not wait for one of them.
     pub fn share(&mut self) {
         self.user = None;
+    }
+
+    /// Has its messages count toward their destination, so that a queue whose consumers are stuck
+    /// holds back no other.
+    pub fn of(self, destination: &str) -> Self {
+        Self { user: Some(user_named(destination)), ..self }
     }
 
     /// Says that it will not be read for a while. After an error it should be read to its end.

@@ -3,7 +3,7 @@
 use std::{error::Error as StdError, iter, time::Duration};
 
 use futures::{
-    StreamExt,
+    FutureExt, StreamExt,
     future::BoxFuture,
     stream::{self, BoxStream},
 };
@@ -53,13 +53,17 @@ pub fn produce(
 /// As [`produce`], for `Consume`.
 pub fn consume(
     channel: Channel,
-    requests: BoxStream<'static, ConsumeRequest>,
+    mut requests: BoxStream<'static, ConsumeRequest>,
 ) -> Opening<ConsumeResponse> {
+    let first = requests.next().now_or_never().flatten();
+    let subscribe = first.as_ref().and_then(|it| it.subscribe.as_ref());
+    let destination = subscribe.map(|it| it.destination.clone()).unwrap_or_default();
+    let requests = stream::iter(first).chain(requests).boxed();
     let renew = |access_token| ConsumeRequest { access_token, ..Default::default() };
     let requests = renewal::interleave(channel.token.as_ref(), requests, renew);
     let opening =
         call::open(channel, "/spanmq.v1.Broker/Consume", None, requests.map(|it| Framed::new(&it)));
-    Box::pin(async { opening.await.map_err(from_status) })
+    Box::pin(async move { Ok(opening.await.map_err(from_status)?.of(&destination)) })
 }
 
 /// Makes a `Receive` call, whose deliveries count against the channel's budget.
@@ -69,7 +73,8 @@ pub async fn receive(
     timeout: Option<Duration>,
 ) -> Result<ReceiveResponse, Status> {
     let requests = stream::iter([Framed::new(request)]);
-    let mut responses = call::open(channel, "/spanmq.v1.Broker/Receive", timeout, requests).await?;
+    let responses = call::open(channel, "/spanmq.v1.Broker/Receive", timeout, requests).await?;
+    let mut responses = responses.of(&request.destination);
     responses.message().await?.ok_or_else(|| Status::internal("the call ended with no response"))
 }
 

@@ -106,10 +106,18 @@ impl Ledger {
         !self.pools[holder as usize].queues.is_empty()
     }
 
-    /// Whether there is room for something that cannot wait.
+    pub fn is_starving(&self, holder: Holder) -> bool {
+        let pool = &self.pools[holder as usize];
+        pool.queues.keys().any(|user| !pool.by_user.contains_key(user))
+    }
+
+    /// Whether there is room for something that cannot wait. A few clients always get in, so that
+    /// somebody can drain a broker that is full.
     pub fn admits(&self, holder: Holder, bytes: usize) -> bool {
         let total = self.sum(HOLDERS).max(self.resident);
-        bytes <= self.room(holder) && total + bytes <= self.limit / 100 * FULL_PERCENT
+        let is_few = holder == Holder::Clients
+            && self.held(holder) + bytes <= self.limit / 100 * LEAST_PERCENT;
+        is_few || bytes <= self.room(holder) && total + bytes <= self.limit / 100 * FULL_PERCENT
     }
 
     pub fn resize(&mut self, holder: Holder, user: Option<User>, before: usize, after: usize) {

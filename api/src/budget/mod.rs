@@ -31,7 +31,12 @@ pub type User = u64;
 
 /// Messages count toward their destination, so that one that is stuck holds back only its own.
 pub fn user_of(destination: &Destination) -> User {
-    xxh3_64(destination.as_bytes())
+    user_named(destination.as_str())
+}
+
+/// The same for a name or a pattern as a client has written it.
+pub fn user_named(name: &str) -> User {
+    xxh3_64(name.as_bytes())
 }
 
 /// A user that holds nothing yet.
@@ -145,6 +150,11 @@ impl Budget {
     pub fn is_short(&self, holder: Holder) -> bool {
         let ledger = self.0.lock();
         ledger.room(holder) == 0 || ledger.has_waiters(holder)
+    }
+
+    /// Whether a user that holds nothing waits for a holder's room, and so waits for others.
+    pub fn is_starving(&self, holder: Holder) -> bool {
+        self.0.lock().is_starving(holder)
     }
 
     /// Counts bytes that are there already, whether or not there is room.

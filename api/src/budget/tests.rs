@@ -45,9 +45,10 @@ fn all_holders_together_stay_inside_the_budget_whichever_comes_first() {
 fn memory_that_nobody_has_counted_keeps_new_clients_out_too() {
     let budget = budget();
     budget.set_resident(240 * MIB);
-    assert!(budget.admit(Holder::Clients, 1, "a client").is_err());
+    let _few = budget.admit(Holder::Clients, 15 * MIB, "a few").unwrap();
+    assert!(budget.admit(Holder::Clients, MIB, "more").is_err());
     budget.set_resident(100 * MIB);
-    assert!(budget.admit(Holder::Clients, 1, "a client").is_ok());
+    assert!(budget.admit(Holder::Clients, MIB, "more").is_ok());
 }
 
 #[test]

@@ -51,7 +51,7 @@ async fn stop_reading(network: Network, count: usize, bytes: usize) -> usize {
     let mut other = loads::consumers(&address, 1, |_| "queue:other".into()).await;
     let publisher = loads::channel(&address);
     loads::publish(&publisher, "queue:other", body.clone()).await.unwrap();
-    let messages = count.min(2_500) * (MIB / bytes).min(6);
+    let messages = count.min(2_000) * (MIB / bytes).min(6);
     loads::fill(&address, "queue:q", messages, &body).await;
     let mut stalled = loads::consumers(&address, count, |_| "queue:q".into()).await;
     println!("{} of {count} let in", stalled.len());

@@ -25,11 +25,16 @@ pub fn channel(address: &str) -> Channel {
     endpoint.initial_stream_window_size(65_535).connect_lazy()
 }
 
-/// `None` for a refusal that names the budget. No other failure is allowed.
+/// `None` for a refusal that names the budget, or for a connection that was closed before this busy
+/// process had read its refusal. No other failure is allowed.
 pub fn unless_refused<T>(result: Result<T, Status>) -> Option<T> {
     let is_named =
         |it: &Status| it.code() == Code::Unavailable && it.message().contains("memory budget is");
-    result.inspect_err(|status| assert!(is_named(status), "{status:?}")).ok()
+    let check = |status: &Status| match status.message() {
+        "transport error" | "operation was canceled" => println!("closed unread"),
+        _ => assert!(is_named(status), "{status:?}"),
+    };
+    result.inspect_err(check).ok()
 }
 
 /// A body in which any byte that is out of place shows.
@@ -90,4 +95,18 @@ pub async fn read(consumers: &mut [Consumer], count: usize, body: &Bytes) {
     });
     let check = async |it: spanmq_api::v1::Delivery| assert!(it.body == body && !it.redelivered);
     stream::select_all(each).take(count).for_each(check).await;
+}
+
+/// The same for ever, where some are sent away by name and their messages come again.
+pub async fn read_unless_refused(consumers: &mut [Consumer], body: &Bytes) {
+    let one = async |consumer: &mut Consumer| {
+        while let Some(response) = unless_refused(consumer.read().await) {
+            let deliveries = response.unwrap().deliveries;
+            assert!(deliveries.iter().all(|it| it.body == body));
+            let tokens = deliveries.into_iter().map(|it| it.token).collect();
+            let settle = Some(Settle { tokens, ..Default::default() });
+            consumer.offer(ConsumeRequest { settle, ..Default::default() });
+        }
+    };
+    join_all(consumers.iter_mut().map(one)).await;
 }

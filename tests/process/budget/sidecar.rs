@@ -34,8 +34,16 @@ async fn stop_reading(count: usize, bytes: usize) -> usize {
     println!("{} of {count} let in", stalled.len());
     loads::fill(&network.address("a"), "queue:q", messages, &body).await;
     eventually(true, async || network.size("queue:q").await.1 as usize * bytes >= 50 * MIB).await;
-    loads::read(&mut stalled, messages, &body).await;
-    eventually((0, 0), async || network.size("queue:q").await).await;
+    let drained = eventually((0, 0), async || network.size("queue:q").await);
+    if stalled.len() == count {
+        loads::read(&mut stalled, messages, &body).await;
+        drained.await;
+    } else {
+        tokio::select! {
+            () = loads::read_unless_refused(&mut stalled, &body) => panic!("all were sent away"),
+            () = drained => {}
+        }
+    }
     assert_inside_budget(&sidecar);
     stalled.len()
 }
@@ -55,4 +63,17 @@ async fn fifty_consumers_may_stop_reading() {
 async fn five_hundred_clients_are_served_or_refused_by_name() {
     assert!(publish_at_once(500).await >= 50);
     assert!(stop_reading(500, MIB).await >= 50 && stop_reading(500, 128 * KIB).await >= 50);
+}
+
+#[tokio::test]
+async fn consumers_that_stop_reading_hold_back_no_other_queue() {
+    let ((network, sidecar), body) = (start().await, loads::body(2 * MIB));
+    let mut stalled = loads::consumers(&sidecar.address, 20, |_| "queue:q".into()).await;
+    loads::fill(&network.address("a"), "queue:q", 40, &body).await;
+    eventually(true, async || network.size("queue:q").await.1 >= 20).await;
+    let mut other = loads::consumers(&sidecar.address, 1, |_| "queue:other".into()).await;
+    loads::fill(&network.address("a"), "queue:other", 3, &body).await;
+    loads::read(&mut other, 3, &body).await;
+    // None of them has been sent away to make room.
+    loads::read(&mut stalled, 40, &body).await;
 }

@@ -33,6 +33,11 @@ impl<Request, Response: std::fmt::Debug> Call<Request, Response> {
         assert!(self.requests.send(request).is_ok(), "the call has ended");
     }
 
+    /// For a call that may have ended.
+    pub fn offer(&self, request: Request) {
+        let _ = self.requests.send(request);
+    }
+
     pub async fn read(&mut self) -> Result<Option<Response>, Status> {
         in_time("a response", self.responses.message()).await
     }

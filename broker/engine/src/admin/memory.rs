@@ -44,6 +44,7 @@ pub fn examine(usage: &Usage, exam: &mut Examination) {
         size(usage.limit),
         largest.join(", ")
     );
-    let fix = "raise template.resources.limits.memory, or spread the load over more brokers";
+    let fix = "if a queue is full or stuck, see to that first, since its clients wait for memory; otherwise \
+               raise template.resources.limits.memory, or spread the load over more brokers";
     exam.find(Cause::MemoryShort, None, problem, fix);
 }

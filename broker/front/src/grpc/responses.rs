@@ -29,6 +29,8 @@ const JOINED_BYTES: usize = 32 << 10;
 /// A client that takes less than this in `SPOOL_AFTER` is behind.
 const PROGRESS_BYTES: u64 = 64 << 10;
 const SPOOL_AFTER: Duration = Duration::from_millis(100);
+/// With no spool, a client may be busy for this long while only its own destination waits.
+const LONGEST_JOB: Duration = Duration::from_secs(300);
 const RECHECK: Duration = Duration::from_millis(250);
 
 /// Bounds what the streams of a connection have given HTTP/2, and its socket has not taken.
@@ -283,7 +285,9 @@ async fn must_let_go(port: &Port, can_spool: bool, kept_up_at: Instant) {
     sleep_until(kept_up_at + if can_spool { SPOOL_AFTER } else { STALL }).await;
     loop {
         port.budget.deliveries_pressed().await;
-        if can_spool || port.budget.is_short(Holder::Deliveries) {
+        let is_overdue =
+            kept_up_at.elapsed() > LONGEST_JOB && port.budget.is_short(Holder::Deliveries);
+        if can_spool || is_overdue || port.budget.is_starving(Holder::Deliveries) {
             return;
         }
         sleep(RECHECK).await;

@@ -25,7 +25,7 @@ const TLS_BYTES: usize = 16 << 10;
 /// Descriptors that clients never get: a log that cannot open a file stops the broker.
 const RESERVED_DESCRIPTORS: usize = 2_048;
 /// A stranger keeps its place for this long, so that a burst of clients is only slowed.
-const TIME_TO_CALL: Duration = Duration::from_millis(250);
+const TIME_TO_CALL: Duration = Duration::from_secs(1);
 
 pub struct Admission {
     budget: Budget,
