@@ -38,10 +38,12 @@ fn limit_in(root: &Path, cgroups: &str) -> Option<usize> {
 }
 
 fn resident_bytes() -> Option<usize> {
-    let sizes = fs::read_to_string("/proc/self/statm").ok()?;
-    let bytes =
-        |at| Some(sizes.split(' ').nth(at)?.parse::<usize>().ok()? * rustix::param::page_size());
-    let (all, program) = (bytes(1)?, bytes(2)?);
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let bytes = |field| {
+        let line = status.lines().find_map(|line| line.strip_prefix(field))?;
+        Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
+    };
+    let (all, program) = (bytes("VmRSS:")?, bytes("RssFile:").unwrap_or(0));
     Some(all.saturating_sub(program) + program.min(PROGRAM_BYTES))
 }
 

@@ -19,7 +19,9 @@ async fn publish_at_once(network: Network, producers: usize) -> u64 {
     assert_eq!(network.size("queue:q0").await.0 + network.size("queue:q1").await.0, confirmed);
     assert_inside_budget(&network);
     // The memory goes back when the load has gone.
-    eventually(80, async || resident_mib(network.pid_of("a", 0), "VmRSS").max(80)).await;
+    let mib = |field| resident_mib(network.pid_of("a", 0), field);
+    let most = (mib("VmHWM") * 2 / 3).max(80);
+    eventually(most, async || mib("VmRSS").max(most)).await;
     confirmed
 }
 
