@@ -130,3 +130,20 @@ impl Holder {
         }
     }
 }
+
+/// Tells apart those who share a holder's allowance, such as destinations.
+pub type User = u64;
+
+/// A budget, now.
+#[derive(Clone, Debug, Default)]
+pub struct Usage {
+    pub limit: usize,
+    /// What the system says that the process has. Zero if that is unknown.
+    pub resident: usize,
+    /// Each holder, with what it holds and what it may.
+    pub holders: Vec<(Holder, usize, usize)>,
+    /// Requests and deliveries that wait for room.
+    pub waiting: usize,
+    /// How many connections, streams and requests have been refused for want of room.
+    pub refusals: u64,
+}

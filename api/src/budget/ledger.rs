@@ -5,7 +5,7 @@ use std::collections::{VecDeque, hash_map::Entry};
 use foldhash::HashMap;
 use futures::channel::oneshot;
 
-use super::{Holder, Kind, Reservation, Usage, User};
+use super::holder::{Holder, Kind, Usage, User};
 
 /// The percentage of a budget that the program and all that lasts may have together.
 const LASTING_PERCENT: usize = 75;
@@ -15,14 +15,15 @@ const LEAST_PERCENT: usize = 6;
 const FULL_PERCENT: usize = 90;
 const HOLDERS: usize = Holder::ALL.len();
 
-type Grant = oneshot::Sender<Reservation>;
+/// Hands a waiter its reservation, of type `R`.
+type Grant<R> = oneshot::Sender<R>;
 
-pub struct Ledger {
+pub struct Ledger<R> {
     pub kind: Kind,
     pub limit: usize,
     pub resident: usize,
     pub refusals: u64,
-    pools: [Pool; HOLDERS],
+    pools: [Pool<R>; HOLDERS],
     /// How many wait, in all pools.
     waiting: usize,
     /// They wait until deliveries are pressed.
@@ -30,18 +31,24 @@ pub struct Ledger {
 }
 
 /// What one holder has.
-#[derive(Default)]
-struct Pool {
+struct Pool<R> {
     bytes: usize,
     by_user: HashMap<User, usize>,
-    queues: HashMap<User, VecDeque<(usize, Grant)>>,
+    queues: HashMap<User, VecDeque<(usize, Grant<R>)>>,
     /// The users that wait, the longest first.
     turns: VecDeque<User>,
     /// The bytes and the allowance at which none of them could be served. Unset if one may be.
     stuck_at: Option<(usize, usize)>,
 }
 
-impl Pool {
+impl<R> Default for Pool<R> {
+    fn default() -> Self {
+        let (bytes, by_user, queues, turns, stuck_at) = Default::default();
+        Self { bytes, by_user, queues, turns, stuck_at }
+    }
+}
+
+impl<R> Pool<R> {
     /// Users that hold something share the first half of the allowance, and each may have as much
     /// as is left of it. The second half is for those that hold nothing, and there a request takes
     /// at most half of what is left. So whatever is stuck leaves room for what is smaller.
@@ -66,7 +73,7 @@ impl Pool {
     }
 }
 
-impl Ledger {
+impl<R> Ledger<R> {
     pub fn new(kind: Kind, limit: usize) -> Self {
         let (resident, refusals, pools, waiting, watchers) = Default::default();
         Self { kind, limit, resident, refusals, pools, waiting, watchers }
@@ -152,7 +159,7 @@ impl Ledger {
         fits
     }
 
-    pub fn enqueue(&mut self, holder: Holder, user: User, bytes: usize, grant: Grant) {
+    pub fn enqueue(&mut self, holder: Holder, user: User, bytes: usize, grant: Grant<R>) {
         let pool = &mut self.pools[holder as usize];
         let queue = pool.queues.entry(user).or_default();
         if queue.is_empty() {
@@ -176,7 +183,7 @@ impl Ledger {
     }
 
     /// Counts the bytes of those that need wait no longer, and gives them.
-    pub fn take_grants(&mut self) -> Vec<(Holder, User, usize, Grant)> {
+    pub fn take_grants(&mut self) -> Vec<(Holder, User, usize, Grant<R>)> {
         let mut grants = Vec::new();
         for holder in Holder::ALL {
             if self.has_waiters(holder) {
@@ -187,7 +194,7 @@ impl Ledger {
     }
 
     /// Gives each user a turn, and another to each that it serves.
-    fn serve(&mut self, holder: Holder, grants: &mut Vec<(Holder, User, usize, Grant)>) {
+    fn serve(&mut self, holder: Holder, grants: &mut Vec<(Holder, User, usize, Grant<R>)>) {
         let allowance = self.allowance(holder);
         let pool = &mut self.pools[holder as usize];
         if pool.stuck_at.is_some_and(|(bytes, then)| pool.bytes >= bytes && allowance <= then) {

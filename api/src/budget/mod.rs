@@ -19,15 +19,12 @@ use futures::channel::oneshot;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub use self::holder::{Holder, Kind};
+pub use self::holder::{Holder, Kind, Usage, User};
 use self::ledger::Ledger;
 use crate::{Destination, Error, byte_size, unavailable};
 
 /// The budget of a process that has no memory limit, and the limit that the operator gives a broker.
 pub const DEFAULT_BUDGET_BYTES: usize = 1 << 30;
-
-/// Tells apart those who share a holder's allowance, such as destinations.
-pub type User = u64;
 
 /// Messages count toward their destination, so that one that is stuck holds back only its own.
 pub fn user_of(destination: &Destination) -> User {
@@ -47,7 +44,7 @@ pub fn new_user() -> User {
 
 /// Clones share one budget.
 #[derive(Clone)]
-pub struct Budget(Arc<Mutex<Ledger>>);
+pub struct Budget(Arc<Mutex<Ledger<Reservation>>>);
 
 /// Bytes that count against the budget until this is dropped.
 pub struct Reservation {
@@ -61,20 +58,6 @@ pub struct Reservation {
 pub struct Reserved<T> {
     pub value: T,
     pub memory: Reservation,
-}
-
-/// A budget, now.
-#[derive(Clone, Debug, Default)]
-pub struct Usage {
-    pub limit: usize,
-    /// What the system says that the process has. Zero if that is unknown.
-    pub resident: usize,
-    /// Each holder, with what it holds and what it may.
-    pub holders: Vec<(Holder, usize, usize)>,
-    /// Requests and deliveries that wait for room.
-    pub waiting: usize,
-    /// How many connections, streams and requests have been refused for want of room.
-    pub refusals: u64,
 }
 
 impl Default for Budget {
@@ -202,7 +185,7 @@ impl Budget {
     }
 
     /// Changes the ledger, and then serves those who have waited for that.
-    fn change(&self, change: impl FnOnce(&mut Ledger)) {
+    fn change(&self, change: impl FnOnce(&mut Ledger<Reservation>)) {
         let mut ledger = self.0.lock();
         change(&mut ledger);
         let grants = ledger.take_grants();

@@ -18,7 +18,7 @@ use crate::{
         gauges::QueueGauges,
         redrive::{self, Redrives},
     },
-    archive::runs,
+    archiving::runs,
     clock_step::ClockStep,
     context::{Context, RECHECK_MS, Timer},
     delivery::Delivery,

@@ -8,6 +8,7 @@
 pub mod access;
 mod admin;
 mod archive;
+mod archiving;
 mod batch;
 pub mod clock_step;
 mod context;

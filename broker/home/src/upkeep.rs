@@ -6,7 +6,7 @@ use spanmq_api::internal::v1::{Messages, QueueRole, Started, record::Change};
 use spanmq_store::{Room, StoreResult};
 
 use crate::{
-    archive::runs,
+    archiving::runs,
     context::{Context, RECHECK_MS, Timer},
     delivery::{Delivery, TRACED_BYTES},
     offsets::{Offsets, length},

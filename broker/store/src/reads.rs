@@ -11,6 +11,7 @@ use crate::{
     disk::Disk,
     format,
     position::{Place, Position},
+    write::Group,
 };
 
 /// What an extent takes beside its bytes.
@@ -84,5 +85,28 @@ impl Extents {
             self.by_start.remove(&start);
             self.bytes -= cost;
         }
+    }
+}
+
+/// Enough for consumers that keep up with their producers.
+const MAX_WRITTEN_BYTES: usize = 8 << 20;
+
+/// What can be read with no wait, and what is on its way to that.
+#[derive(Default)]
+pub(super) struct AtHand {
+    pub written: Extents,
+    pub fetched: Extents,
+    /// With no bytes: what the next job is to read, and what the one that is out does.
+    pub wanted: (Vec<Place>, Extents),
+    pub reading: Extents,
+    /// For each of `written` and `fetched`.
+    pub most_bytes: usize,
+}
+
+impl AtHand {
+    pub fn keep_written(&mut self, group: &Group) {
+        let Group { segment, offset, ref frames, .. } = *group;
+        self.written.insert(Place { segment, offset, bytes: frames.len() as u64 }, frames.clone());
+        self.written.trim(self.most_bytes.min(MAX_WRITTEN_BYTES));
     }
 }

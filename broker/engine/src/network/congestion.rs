@@ -50,10 +50,4 @@ impl Network {
             self.multicast(&peers, Lane::Control, Body::Congested(is_congested), None);
         }
     }
-
-    /// Counts what the lanes hold.
-    pub(super) fn count_memory(&mut self) {
-        let lanes = self.channels.values().flat_map(|channel| &channel.outgoing);
-        self.memory.resize(lanes.map(|lane| lane.buffered_bytes).sum());
-    }
 }

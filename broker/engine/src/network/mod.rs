@@ -409,7 +409,8 @@ impl Network {
             }
         }
         silent.into_iter().for_each(|peer| self.reset(peer));
-        self.count_memory();
+        let lanes = self.channels.values().flat_map(|channel| &channel.outgoing);
+        self.memory.resize(lanes.map(|lane| lane.buffered_bytes).sum());
     }
 
     /// When [`Self::tick`] next has work, unless a lane is waiting for an answer.

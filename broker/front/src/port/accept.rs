@@ -13,10 +13,10 @@ use tokio::{
 use tokio_util::task::TaskTracker;
 
 use super::{
-    Port,
     admission::Admission,
     connection::Connection,
     proxy::{BUFFER_BYTES, proxy},
+    setup::{Port, Route},
     stall::STALL,
 };
 
@@ -39,25 +39,6 @@ fn needs_tls(network: &str) -> Error {
          ca.crt in ConfigMap {name}-spanmq-ca of namespace {namespace}"
     );
     Error::new(Reason::Unauthenticated, message)
-}
-
-/// Where client connections go.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Route {
-    /// This process serves them.
-    Local,
-    /// The leader's address. Bytes are passed on unread, so all its limits and checks apply.
-    Proxy(String),
-    /// Connections are held, since there will soon be a leader.
-    Hold,
-    /// They come here, to have their calls refused for this reason. The port reports bad health.
-    Refuse(String),
-}
-
-impl Route {
-    fn is_local(&self) -> bool {
-        matches!(self, Self::Local | Self::Refuse(_))
-    }
 }
 
 /// Serves connections until the port is stopped, and then waits for those that are served here.

@@ -18,7 +18,7 @@ use spanmq_store::{FileLog, Room};
 use super::commands::MAX_ANSWER_BYTES;
 use crate::{
     access::{Account, digest},
-    archive::recall::Recall,
+    archiving::recall::Recall,
     batch::IndexedBatch,
     context::{Context, Timer},
     messages,

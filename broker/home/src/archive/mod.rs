@@ -4,9 +4,7 @@
 //! first byte of each hash. Memory keeps only a Bloom filter of them. Whoever is about to look in a
 //! table first has the entries recalled, which logs those that are found, and so brings them back.
 
-mod filters;
-pub mod recall;
-pub mod runs;
+pub mod filters;
 
 use std::collections::BTreeMap;
 
@@ -16,28 +14,28 @@ use spanmq_store::Place;
 use self::filters::Filters;
 use crate::state::State;
 
-const PAGES: usize = 256;
+pub const PAGES: usize = 256;
 
 /// What finds entries in the runs that the state lists. It is not logged, and is read in again
 /// after a start.
 #[derive(Default)]
 pub struct Archive {
     /// By kind.
-    filters: [Filters; 3],
+    pub filters: [Filters; 3],
     /// Where each page of a run ends, from where its first starts.
     page_ends: BTreeMap<u64, Box<[u32]>>,
 }
 
 /// A series as a hash with the same first byte.
-fn hash_of_series(series: u64) -> u128 {
+pub fn hash_of_series(series: u64) -> u128 {
     u128::from(series) << 64
 }
 
-fn page_of(hash: u128) -> usize {
+pub fn page_of(hash: u128) -> usize {
     (hash >> 120) as usize
 }
 
-fn place_of(run: &SavedRun) -> Place {
+pub fn place_of(run: &SavedRun) -> Place {
     Place { segment: run.segment, offset: run.offset, bytes: run.bytes }
 }
 
@@ -48,7 +46,7 @@ impl Archive {
     }
 
     /// The first run of a kind, or of any, that has yet to be read in.
-    fn unread<'a>(&self, state: &'a State, kind: Option<ArchiveKind>) -> Option<&'a SavedRun> {
+    pub fn unread<'a>(&self, state: &'a State, kind: Option<ArchiveKind>) -> Option<&'a SavedRun> {
         let runs = state.archive.values().filter(|run| kind.is_none_or(|kind| run.kind() == kind));
         let mut runs = runs.take(if self.is_read_in(state) { 0 } else { usize::MAX });
         runs.find(|run| !self.page_ends.contains_key(&run.number))
@@ -58,7 +56,7 @@ impl Archive {
         self.page_ends.len() == state.archive.len()
     }
 
-    fn insert(&mut self, number: u64, run: &ArchiveRun) {
+    pub fn insert(&mut self, number: u64, run: &ArchiveRun) {
         let ends = run.page_bytes.iter().scan(0_u32, |end, bytes| {
             *end = end.saturating_add(*bytes);
             Some(*end)
@@ -68,11 +66,11 @@ impl Archive {
     }
 
     /// The places of a run's pages, in order. None if it has yet to be read in.
-    fn pages(&self, run: &SavedRun) -> impl Iterator<Item = Place> {
+    pub fn pages(&self, run: &SavedRun) -> impl Iterator<Item = Place> {
         (0..PAGES).map_while(|page| self.page(run, page))
     }
 
-    fn page(&self, run: &SavedRun, page: usize) -> Option<Place> {
+    pub fn page(&self, run: &SavedRun, page: usize) -> Option<Place> {
         let ends = self.page_ends.get(&run.number)?;
         let (start, end) =
             (*page.checked_sub(1).map_or(Some(&0), |before| ends.get(before))?, *ends.get(page)?);

@@ -9,7 +9,7 @@ use spanmq_api::internal::v1::{ArchiveKind, Records, Remembered, SeriesTaken, re
 use spanmq_store::StoreResult;
 
 use crate::{
-    archive::{recall::Recall, runs},
+    archiving::{recall::Recall, runs},
     context::Context,
     state::{State, ungrouped},
 };

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 use super::storing::Target;
 use crate::{
     access::Grants,
-    archive::recall::Recall,
+    archiving::recall::Recall,
     batch::IndexedBatch,
     context::Context,
     delivery::{Delivery, Outcome, Settlement},

@@ -17,7 +17,7 @@ use super::{
     storing::{Target, note_duplicates},
 };
 use crate::{
-    archive::recall::Recall,
+    archiving::recall::Recall,
     batch::IndexedBatch,
     context::Context,
     dead_letters::{self, NO_SUBSCRIPTION, TOO_LARGE},

@@ -9,7 +9,7 @@ use spanmq_api::{
 use spanmq_store::StoreResult;
 
 use crate::{
-    archive::recall::OUTBOX_SALT,
+    archiving::recall::OUTBOX_SALT,
     batch::IndexedBatch,
     context::Context,
     delivery::Delivery,

@@ -10,7 +10,6 @@ use std::{
 use bytes::{Bytes, BytesMut};
 use spanmq_api::internal::v1::{SegmentFile, StoreIndex};
 
-use self::reading::AtHand;
 use crate::{
     disk::{Disk, Space},
     error::StoreResult,
@@ -18,6 +17,7 @@ use crate::{
     job::{DiskOp, Finished, Job},
     open::{self, Replayed},
     position::Place,
+    reads::AtHand,
     write::{self, Group, Zeroing},
 };
 

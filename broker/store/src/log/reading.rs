@@ -9,34 +9,11 @@ use crate::{
     format::{self, BAD_CHECKSUM, Frame},
     job::DiskOp,
     position::Place,
-    reads::{Extents, Fetched, ReadJob},
-    write::Group,
+    reads::{AtHand, Fetched, ReadJob},
 };
 
 /// Records at most this far apart are fetched with one read.
 const MAX_READ_GAP_BYTES: u64 = 256;
-/// Enough for consumers that keep up with their producers.
-const MAX_WRITTEN_BYTES: usize = 8 << 20;
-
-/// What can be read with no wait, and what is on its way to that.
-#[derive(Default)]
-pub(super) struct AtHand {
-    written: Extents,
-    fetched: Extents,
-    /// With no bytes: what the next job is to read, and what the one that is out does.
-    wanted: (Vec<Place>, Extents),
-    reading: Extents,
-    /// For each of `written` and `fetched`.
-    most_bytes: usize,
-}
-
-impl AtHand {
-    pub fn keep_written(&mut self, group: &Group) {
-        let Group { segment, offset, ref frames, .. } = *group;
-        self.written.insert(Place { segment, offset, bytes: frames.len() as u64 }, frames.clone());
-        self.written.trim(self.most_bytes.min(MAX_WRITTEN_BYTES));
-    }
-}
 
 /// The record at the first of these places, with those that lie close enough to share its read.
 fn joined(places: &[Place], is_on_disk: impl Fn(Place) -> bool) -> (Place, usize) {

@@ -5,7 +5,7 @@ use spanmq_api::internal::v1::{
 };
 use spanmq_store::{Room, StoreResult};
 
-use super::{
+use crate::archive::{
     PAGES,
     filters::{RUN_ENTRIES, filter_of},
     hash_of_series, page_of, place_of,

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use spanmq_api::internal::v1::{ArchiveKind, ArchivePage, Record, record::Change};
 use spanmq_store::{Place, Position, StoreResult};
 
-use super::{hash_of_series, page_of, runs};
+use super::runs;
 use crate::{
+    archive::{hash_of_series, page_of},
     batch::IndexedBatch,
     context::Context,
     state::{RESEND_MS, State, only},

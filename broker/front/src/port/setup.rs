@@ -1,0 +1,44 @@
+//! What a client port is served with.
+
+use std::sync::Arc;
+
+use spanmq_api::budget::Budget;
+use spanmq_tls::Keyring;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use super::spool::Spool;
+use crate::backend::Backend;
+
+/// All that a client port is served with.
+pub struct Port {
+    pub backend: Arc<dyn Backend>,
+    /// The port is healthy while this is [`Route::Local`].
+    pub route: watch::Receiver<Route>,
+    /// Without one there is no TLS.
+    pub keyring: Option<Keyring>,
+    pub budget: Budget,
+    /// Without one, what a client does not read stays in memory.
+    pub spool: Option<Spool>,
+    /// Closes the port. It then ends when the open calls have.
+    pub stop: CancellationToken,
+}
+
+/// Where client connections go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// This process serves them.
+    Local,
+    /// The leader's address. Bytes are passed on unread, so all its limits and checks apply.
+    Proxy(String),
+    /// Connections are held, since there will soon be a leader.
+    Hold,
+    /// They come here, to have their calls refused for this reason. The port reports bad health.
+    Refuse(String),
+}
+
+impl Route {
+    pub(super) fn is_local(&self) -> bool {
+        matches!(self, Self::Local | Self::Refuse(_))
+    }
+}
