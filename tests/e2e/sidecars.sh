@@ -103,8 +103,10 @@ webhook_certificate() {
   all_serve_trusted() {
     local replica forwarded
     bundle | base64 -d >"$work/bundle"
-    for replica in $(k_system get pods -l app.kubernetes.io/component=operator -o name); do
-      namespace=$system forward "$replica" 7443
+    # A pod from before the upgrade may still be listed, and nothing can be forwarded to it.
+    for replica in $(k_system get pods -l app.kubernetes.io/component=operator -o json |
+      jq -r '.items[].metadata | select(.deletionTimestamp == null).name'); do
+      namespace=$system forward "pod/$replica" 7443
       curl -sS --noproxy '*' --cacert "$work/bundle" --connect-to "::$forwarded" "https://spanmq-operator.$system.svc/" || return
     done
   }
