@@ -11,7 +11,7 @@ k() { kubectl --namespace "$namespace" "$@"; }
 k_system() { kubectl --namespace "$system" "$@"; }
 
 fail() {
-  echo "e2e: $*" >&2
+  echo "e2e: ${FUNCNAME[*]:1:3}, line ${BASH_LINENO[1]}: $*" | tee "$work/cause" >&2
   exit 1
 }
 
@@ -79,7 +79,11 @@ has_condition() { shows "$3" condition "$1" "$2"; }
 # A Service leads to a pod only a moment after the pod is ready.
 await_ready() {
   local service
-  k get "pod/$1-client" &>/dev/null || start_client_pod "$1"
+  if [[ $(k get "pod/$1-client" --ignore-not-found -o 'jsonpath={..ownerReferences[0].uid}') != $(network "$1" .metadata.uid) ]]; then
+    # That of an earlier network of this name may still be there.
+    k delete "pod/$1-client" --ignore-not-found
+    start_client_pod "$1"
+  fi
   await has_condition "$1" Ready ^True
   for service in $(network "$1" '.spec.brokers[].name'); do
     await ask "$1-spanmq-$service" topology .epoch

@@ -309,11 +309,13 @@ replicas() {
   await prints true network ha ".status.brokers.a.leader | . != null and . != \"$old\""
   await_whole ha a
 
-  # A replica that loses its volume is rebuilt.
+  # A replica that loses its volume is rebuilt. That takes only a moment, so it is held up to be seen.
   follower=$(network ha 'first(.status.brokers.a.replicas[] | select(.role == "Follower").pod)')
+  kubectl cordon --selector kubernetes.io/hostname
   k delete "pvc/data-$follower" "pod/$follower" --wait=false
   await has_condition ha Degraded "^True ReplicasNotReady: .*$follower"
   await has_condition ha Ready ^True
+  kubectl uncordon --selector kubernetes.io/hostname
   await_whole ha a
 
   # A new template reaches every pod, the leader's last.
