@@ -25,16 +25,11 @@ pub fn channel(address: &str) -> Channel {
     endpoint.initial_stream_window_size(65_535).connect_lazy()
 }
 
-/// `None` for a refusal that names the budget, or for a connection that was closed before this busy
-/// process had read its refusal. No other failure is allowed.
+/// `None` for a refusal that names the budget. No other failure is allowed.
 pub fn unless_refused<T>(result: Result<T, Status>) -> Option<T> {
     let is_named =
         |it: &Status| it.code() == Code::Unavailable && it.message().contains("memory budget is");
-    let check = |status: &Status| match status.message() {
-        "transport error" | "operation was canceled" => println!("closed unread"),
-        _ => assert!(is_named(status), "{status:?}"),
-    };
-    result.inspect_err(check).ok()
+    result.inspect_err(|status| assert!(is_named(status), "{status:?}")).ok()
 }
 
 /// A body in which any byte that is out of place shows.

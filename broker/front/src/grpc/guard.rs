@@ -1,5 +1,7 @@
 //! What every gRPC call passes before any of it is read: the limits, and the check of its token.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use spanmq_api::{
     Error, Reason,
     budget::{Holder, Reservation},
@@ -84,7 +86,10 @@ async fn check(
     // However full it is, what is held can be settled, and an administrator can look.
     let is_vital = method.settles || method.needs != Standing::Admitted;
     match connection.seat.admit(1, 0) {
-        Err(error) if method.needs == Standing::Admitted => return Err(error),
+        Err(error) if method.needs == Standing::Admitted => {
+            connection.is_turned_away.store(true, Relaxed);
+            return Err(error);
+        }
         _ => bearer.iter().try_for_each(|bearer| accounts.count(connection, bearer))?,
     }
     let memory = match port.budget.admit(Holder::Clients, STREAM_BYTES, "another stream or call") {

@@ -1,7 +1,12 @@
 //! One HTTP/2 connection. Its calls run in its own task, so that they take in what it has read
 //! before any other connection is read.
 
-use std::{pin::pin, sync::Arc, task::Poll, time::Duration};
+use std::{
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
+    time::Duration,
+};
 
 use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
 use h2::{Ping, PingPong, server::Builder};
@@ -80,7 +85,7 @@ impl Http2 {
         let mut stopped = pin!(port.stop.cancelled().fuse());
         // So what the calls send is written before other connections add theirs.
         poll_with_reruns(|cx| {
-            if stopped.poll_unpin(cx).is_ready() {
+            if stopped.poll_unpin(cx).is_ready() || info.is_turned_away.load(Relaxed) {
                 http2.graceful_shutdown();
             }
             while let Poll::Ready(accepted) = http2.poll_accept(cx) {

@@ -1,6 +1,7 @@
 //! How many connections a port has room for. Each is a stranger until it has made a call that is
 //! let in. Strangers have room of their own, where the oldest gives way to the newest, so they can
-//! keep nobody out.
+//! keep nobody out. One that has been found to be a client, and has no room, stays among them until
+//! it has read its refusal.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -26,12 +27,14 @@ const TLS_BYTES: usize = 16 << 10;
 const RESERVED_DESCRIPTORS: usize = 2_048;
 /// A stranger keeps its place for this long, so that a burst of clients is only slowed.
 const TIME_TO_CALL: Duration = Duration::from_secs(1);
+/// And a client for which there is no room, so that it learns why, however busy it is.
+const TIME_TO_READ_REFUSAL: Duration = Duration::from_secs(10);
 
 pub struct Admission {
     budget: Budget,
     connection_bytes: usize,
     sockets: Quota,
-    /// By when each came and its number, with what evicts it.
+    /// By when each must give way and its number, with what evicts it.
     strangers: Mutex<BTreeMap<(Instant, u64), CancellationToken>>,
     stranger_left: Notify,
 }
@@ -39,7 +42,8 @@ pub struct Admission {
 /// One connection's place, among the strangers or the clients.
 pub struct Seat {
     admission: Arc<Admission>,
-    key: (Instant, u64),
+    came_at: Instant,
+    number: u64,
     pub evicted: CancellationToken,
     /// A stranger has no share of the sockets.
     held: Mutex<(Reservation, Option<Share>)>,
@@ -62,14 +66,14 @@ impl Admission {
     /// Finds a place for a new connection. No two have the same `number`.
     pub async fn seat(self: &Arc<Self>, number: u64) -> Seat {
         while let Some(oldest) = self.oldest_if_full() {
-            if timeout_at(oldest.0 + TIME_TO_CALL, self.stranger_left.notified()).await.is_err() {
+            if timeout_at(oldest.0, self.stranger_left.notified()).await.is_err() {
                 self.strangers.lock().remove(&oldest).iter().for_each(CancellationToken::cancel);
             }
         }
-        let (key, evicted) = ((Instant::now(), number), CancellationToken::new());
-        self.strangers.lock().insert(key, evicted.clone());
+        let (came_at, evicted) = (Instant::now(), CancellationToken::new());
+        self.strangers.lock().insert((came_at + TIME_TO_CALL, number), evicted.clone());
         let memory = self.budget.charge(Holder::Strangers, None, self.connection_bytes);
-        Seat { admission: self.clone(), key, evicted, held: Mutex::new((memory, None)) }
+        Seat { admission: self.clone(), came_at, number, evicted, held: Mutex::new((memory, None)) }
     }
 
     fn oldest_if_full(&self) -> Option<(Instant, u64)> {
@@ -82,6 +86,19 @@ impl Admission {
 impl Seat {
     /// Makes a client of a stranger, with this many sockets and this much more memory.
     pub fn admit(&self, sockets: usize, more_bytes: usize) -> Result<(), Error> {
+        self.take_room(sockets, more_bytes).inspect_err(|_| {
+            let mut strangers = self.admission.strangers.lock();
+            if let Some(evicted) = strangers.remove(&self.key(TIME_TO_CALL)) {
+                strangers.insert(self.key(TIME_TO_READ_REFUSAL), evicted);
+            }
+        })
+    }
+
+    fn key(&self, time: Duration) -> (Instant, u64) {
+        (self.came_at + time, self.number)
+    }
+
+    fn take_room(&self, sockets: usize, more_bytes: usize) -> Result<(), Error> {
         let (admission, mut held) = (&self.admission, self.held.lock());
         if held.1.is_some() {
             return Ok(());
@@ -100,7 +117,9 @@ impl Seat {
     }
 
     fn leave_strangers(&self) {
-        if self.admission.strangers.lock().remove(&self.key).is_some() {
+        let mut strangers = self.admission.strangers.lock();
+        let mut keys = [TIME_TO_CALL, TIME_TO_READ_REFUSAL].map(|time| self.key(time)).into_iter();
+        if keys.any(|key| strangers.remove(&key).is_some()) {
             self.admission.stranger_left.notify_one();
         }
     }

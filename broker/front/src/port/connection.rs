@@ -4,7 +4,7 @@ use std::{
     io::{self, ErrorKind},
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
     task::{Context, Poll},
 };
 
@@ -35,6 +35,8 @@ pub struct ConnectionInfo {
     /// Set if each call is to be refused.
     pub refusal: OnceLock<Error>,
     pub hang_up: Arc<Notify>,
+    /// Set when it has been refused for want of room, and is to be asked to leave.
+    pub is_turned_away: AtomicBool,
     pub seat: Seat,
     pub streams: Quota,
     pub admin_calls: Quota,
@@ -66,6 +68,7 @@ impl Connection {
                 address,
                 refusal: OnceLock::new(),
                 hang_up: Arc::default(),
+                is_turned_away: AtomicBool::new(false),
                 seat,
                 streams: Quota::default(),
                 admin_calls: Quota::default(),
