@@ -24,9 +24,6 @@ use crate::{
     inbox::{Command, ReadWindow, Responder, cut_short},
 };
 
-/// Requests that are already waiting are joined, up to this.
-const JOINED_BYTES: usize = 128 << 10;
-
 /// `unsafe_to_repeat` is for the stream behind a unary call.
 pub fn open(
     session: Session,
@@ -80,40 +77,21 @@ async fn read(
     requests: impl Stream<Item = Result<Reserved<ProduceRequest>, Error>>,
     window: ReadWindow,
 ) {
-    let (client, mut requests) = (session.client, pin!(requests.peekable()));
+    let (client, mut requests) = (session.client, pin!(requests));
     let mut opened = window.0.subscribe();
     let error = loop {
         let _ = opened.wait_for(|it| it.is_open()).await.map(drop);
-        let Reserved { value: mut request, mut memory } = match requests.next().await {
+        let Reserved { value: request, memory } = match requests.next().await {
             Some(Ok(request)) => request,
             Some(Err(error)) => break Some(error),
             None => break None,
         };
-        let mut bytes = request.encoded_len();
-        // A stub often sends one message a request; joined, they travel as one batch.
-        while bytes < JOINED_BYTES
-            && is_plain(&request)
-            && let Some(Some(Ok(next))) = requests
-                .as_mut()
-                .next_if(|next| next.as_ref().is_ok_and(|it| is_plain(&it.value)))
-                .now_or_never()
-        {
-            bytes += next.value.encoded_len();
-            memory.resize(memory.bytes() + next.memory.bytes());
-            request.messages.extend(next.value.messages);
-        }
+        let bytes = request.encoded_len();
         window.update(|it| it.waiting += bytes);
         let input = Input::Produce { client, request: request.into() };
         session.engine.send_with(Command::Produce { client, bytes, input }, Some(memory)).await;
     };
     session.notify(Input::ProducerFinished { client, error });
-}
-
-fn is_plain(request: &ProduceRequest) -> bool {
-    !request.messages.is_empty()
-        && request.open.is_none()
-        && request.batches.is_empty()
-        && request.quit.is_none()
 }
 
 /// A stream of one message.
