@@ -18,8 +18,9 @@ pub fn check_log(input: &[u8]) {
         return;
     }
     let Replay(mut state) = replay;
-    let restored = State::restore(state.save().into()).expect("a home can read its own checkpoint");
-    assert_eq!(meaning(restored.save()), meaning(state.save()));
+    let (saved, _) = state.finish_draft();
+    let mut restored = State::restore(saved.clone().into()).expect("a home reads its checkpoint");
+    assert_eq!(meaning(restored.finish_draft().0), meaning(saved));
     assert_eq!(restored.streams.live_bytes(), state.streams.live_bytes());
 
     assert!(!state.queues.contains_key(&state.unused_queue_number()));

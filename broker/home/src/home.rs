@@ -33,7 +33,7 @@ use crate::{
     parked::{Call, Parked},
     policy::Policy,
     publishing::{
-        commit::{self, Commit},
+        commit::Commit,
         intake::{Admission, Intake},
     },
     request::{RequestError, RequestResult, Route},
@@ -123,18 +123,10 @@ impl Home {
     }
 
     /// Runs a request and answers it, unless it has to wait.
-    fn call(&mut self, mut call: Call) -> StoreResult {
-        let is_ready = match &call.request {
-            Request::Transaction(it) => {
-                commit::is_ready(&mut self.cx, it, &call.account, &mut call.has_fetched)?
-            }
-            Request::Browse(it) => commands::can_browse(&mut self.cx, it, call.since_ms),
-            _ => true,
-        };
-        if !is_ready {
-            self.parked.park(&mut self.cx, call);
+    fn call(&mut self, call: Call) -> StoreResult {
+        let Some(call) = self.parked.pass(&mut self.cx, &mut self.delivery, call)? else {
             return Ok(());
-        }
+        };
         match self.request(call.route, call.request, &call.account) {
             Ok(()) => {}
             Err(RequestError::Refused(error)) => self.cx.refuse(call.route, error),
@@ -211,6 +203,7 @@ impl Home {
         self.flush_effects(out);
         let Self { cx, delivery, intake, moves, .. } = self;
         Admission { intake, cx, delivery, moves }.retry_waiting()?;
+        moves.take_waiting(cx, delivery)?;
         for call in self.parked.take_due(self.cx.now_ms) {
             self.call(call)?;
         }
@@ -218,8 +211,7 @@ impl Home {
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.moves.advance(&mut self.cx, out)?;
         self.is_archiving = runs::advance(&mut self.cx)?;
-        self.upkeep.compact(&mut self.cx)?;
-        self.upkeep.schedule(&mut self.cx);
+        self.upkeep.advance(&mut self.cx)?;
         self.flush_effects(out);
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.count_memory();
@@ -337,10 +329,11 @@ impl Home {
             intake.renew_waiting(cx);
             upkeep::forget_expired(cx);
             moves.forget_old_aliases(cx, delivery);
-            if !upkeep::delete_idle_queues(cx, delivery, outboxes) {
+            let is_done = upkeep::delete_idle_queues(cx, delivery, outboxes)
+                & upkeep::delete_unused_queues(cx, delivery, &mut upkeep.has_fetched)?;
+            if !is_done {
                 upkeep.forgotten_at_ms = 0;
             }
-            upkeep::delete_unused_queues(cx, delivery)?;
         }
         delivery.trim_expired_letters(cx, outboxes)?;
         if upkeep.review(cx) {
@@ -359,6 +352,7 @@ impl Home {
         let soon = held_back.then_some(cx.now_ms + RECHECK_MS);
         let has_work = !cx.dirty.is_empty()
             || cx.work.has_unfinished()
+            || cx.state.has_draft()
             || self.is_archiving
             || !moves.follows_plan;
         [has_work.then_some(cx.now_ms), soon, redrives.next_deadline(cx), cx.timers.next()]

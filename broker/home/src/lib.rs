@@ -31,6 +31,7 @@ mod parked;
 mod placement;
 pub mod planted;
 pub mod policy;
+mod prefetch;
 mod publishing;
 mod queues;
 mod request;

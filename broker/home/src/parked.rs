@@ -1,10 +1,25 @@
 //! Calls that wait at their home: for the log to read what they need, or for memory.
 
-use spanmq_api::internal::v1::to_home::Request;
+use std::collections::BTreeSet;
 
-use crate::{context::Context, request::Route};
+use spanmq_api::{
+    internal::v1::to_home::Request,
+    v1::{DeleteQueueRequest, PurgeQueueRequest},
+};
+use spanmq_store::StoreResult;
 
-const MAX_PARKED: usize = 4_096;
+use crate::{
+    admin::{backup, commands},
+    archiving::recall::Recall,
+    context::{Context, RECHECK_MS},
+    delivery::Delivery,
+    prefetch::Prefetch,
+    publishing::commit,
+    queues,
+    request::Route,
+};
+
+const MAX_PARKED: usize = 16_384;
 /// After this a call is told to come again, since its caller may have given up.
 const PATIENCE_MS: u64 = 10_000;
 
@@ -17,22 +32,65 @@ pub struct Call {
     pub since_ms: u64,
 }
 
+impl Call {
+    /// Whether it can run with no wait. If not, the log has been asked for what it needs.
+    fn is_ready(&mut self, cx: &mut Context, delivery: &Delivery) -> StoreResult<bool> {
+        let (mut recall, mut reads) = (Recall::default(), Prefetch::default());
+        match &self.request {
+            Request::Transaction(it) => {
+                return commit::is_ready((cx, delivery), it, &self.account, &mut self.has_fetched);
+            }
+            Request::Browse(it) => return Ok(commands::can_browse(cx, it, self.since_ms)),
+            Request::Settle(it) => delivery.read_to_settle(cx, it, &mut reads),
+            Request::Declare(it) => delivery.read_to_declare(cx, it, &mut reads),
+            Request::Purge(PurgeQueueRequest { destination, durable, .. })
+            | Request::Delete(DeleteQueueRequest { destination, durable, .. }) => {
+                let queue = queues::existing(cx, destination, durable).ok();
+                reads = Prefetch::newest(&cx.state, queue.as_slice());
+            }
+            Request::BackUp(it) => reads = backup::read_to_back_up(cx, it),
+            Request::Restore(it) => recall = recall.series(&cx.state, backup::series_of(it)),
+            _ => return Ok(true),
+        }
+        recall.try_now(cx, reads, &mut self.has_fetched)
+    }
+}
+
 #[derive(Default)]
 pub struct Parked {
     calls: Vec<Call>,
+    /// Theirs. What comes later on one of these waits too, so that a consumer's requests stay in order.
+    routes: BTreeSet<Route>,
     /// When they were last tried, unless the log has read something since.
     tried_at_ms: Option<u64>,
 }
 
 impl Parked {
-    pub fn park(&mut self, cx: &mut Context, call: Call) {
-        if self.calls.len() < MAX_PARKED && cx.now_ms < call.since_ms + PATIENCE_MS {
-            self.calls.push(call);
-        } else if cx.memory.has_room_for_repeats {
-            cx.refuse(call.route, cx.unavailable("is waiting for its disk"));
-        } else {
-            cx.refuse(call.route, cx.memory.budget.refusal("the outcome of another commit"));
+    /// Gives a call back if it can run now. Otherwise it is kept, or refused.
+    pub fn pass(
+        &mut self,
+        cx: &mut Context,
+        delivery: &mut Delivery,
+        mut call: Call,
+    ) -> StoreResult<Option<Call>> {
+        if !self.routes.contains(&call.route) && call.is_ready(cx, delivery)? {
+            return Ok(Some(call));
         }
+        let route = call.route;
+        if self.calls.len() < MAX_PARKED && cx.now_ms < call.since_ms + PATIENCE_MS {
+            self.routes.insert(route);
+            self.calls.push(call);
+        } else if matches!(call.request, Request::Transaction(_)) && !cx.memory.has_room_for_repeats
+        {
+            cx.refuse(route, cx.memory.budget.refusal("the outcome of another commit"));
+        } else {
+            if self.routes.remove(&route) {
+                self.calls.retain(|earlier| earlier.route != route);
+            }
+            delivery.detach(cx, route..=route);
+            cx.refuse(route, cx.unavailable("is waiting for its disk"));
+        }
+        Ok(None)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -41,6 +99,7 @@ impl Parked {
 
     pub fn closed(&mut self, peer: u32) {
         self.calls.retain(|call| call.route.peer != peer);
+        self.routes.retain(|route| route.peer != peer);
     }
 
     pub fn fetched(&mut self) {
@@ -49,10 +108,11 @@ impl Parked {
 
     /// The calls to try again now.
     pub fn take_due(&mut self, now_ms: u64) -> Vec<Call> {
-        if self.tried_at_ms.is_some_and(|at| now_ms < at + crate::context::RECHECK_MS) {
+        if self.tried_at_ms.is_some_and(|at| now_ms < at + RECHECK_MS) {
             return Vec::new();
         }
         self.tried_at_ms = Some(now_ms);
+        self.routes.clear();
         std::mem::take(&mut self.calls)
     }
 }

@@ -65,7 +65,7 @@ impl Snapshots {
             let idlest = self.0.iter().min_by_key(|(_, it)| it.used_at_ms).map(|it| it.0.clone());
             self.0.remove(&idlest.unwrap_or_default());
         }
-        let state = State::restore(state.save_queues().into())?;
+        let state = state.copy_queues()?;
         self.0.insert(name.into(), Snapshot { state, sealed_in: None, used_at_ms: now_ms });
         Ok(())
     }
@@ -73,6 +73,10 @@ impl Snapshots {
     /// The segments that must stay readable.
     pub fn segments(&self) -> BTreeSet<u64> {
         self.0.values().flat_map(|it| it.state.streams.live_bytes().into_keys()).collect()
+    }
+
+    pub fn state_of(&self, name: &str) -> Option<&State> {
+        self.0.get(name).map(|snapshot| &snapshot.state)
     }
 
     /// Finds a snapshot, and notes that it is in use. `broker` is this one's name, for the error.

@@ -11,9 +11,10 @@ use spanmq_store::{Place, StoreError};
 pub use crate::state::remembered;
 use crate::{home::Home, messages, trace_step::TraceStep, work};
 
-/// A turn starts on no queue past `TURN`. The last, a redrive and an unfinished one have their slices.
+/// A turn starts on no queue past `TURN`. The last, a redrive, an unfinished one and a checkpoint
+/// have their slices.
 pub const MAX_TURN_WORK: u64 =
-    work::TURN + 3 * (work::SLICE + 3 * work::CLOSE_LOOK * crate::state::MAX_RUN);
+    work::TURN + 4 * (work::SLICE + 3 * work::CLOSE_LOOK * crate::state::MAX_RUN);
 
 impl Home {
     pub fn archived_runs(&self) -> usize {
@@ -29,8 +30,22 @@ impl Home {
         crate::upkeep::checkpoint(&mut self.cx);
     }
 
+    /// It is then written in slices, as when it is due.
+    pub fn begin_checkpoint(&mut self) {
+        self.cx.state.begin_draft();
+    }
+
+    pub fn is_checkpointing(&self) -> bool {
+        self.cx.state.has_draft()
+    }
+
     pub fn has_queues(&self) -> bool {
         !self.cx.state.queues.is_empty()
+    }
+
+    pub fn depth(&self, queue: &str) -> Option<u64> {
+        let id = self.cx.state.find(QueueRole::Queue, &queue.parse().ok()?, "")?;
+        Some(self.cx.state.queues[&id].backlog.live.len())
     }
 
     pub fn has_aliases(&self) -> bool {

@@ -11,7 +11,8 @@ use crate::{
     delivery::{Delivery, TRACED_BYTES},
     offsets::{Offsets, length},
     outbox::Outboxes,
-    state::{ChunkId, Queue, RESEND_MS, ResendRecord, State},
+    prefetch::Prefetch,
+    state::{ChunkId, PAGE_ENTRIES, Queue, RESEND_MS, ResendRecord, State},
 };
 
 /// How long the record of an outbox is kept if it never says that it is done, as when its broker is
@@ -30,6 +31,8 @@ const MAX_DEAD_SEGMENTS: usize = 8;
 const MIN_GARBAGE_BYTES: u64 = 2 << 10;
 /// About how much a compaction copies between two commits.
 const SLICE_BYTES: u64 = 512 << 10;
+/// The work of encoding a page of a checkpoint.
+const PAGE_WORK: u64 = 4 * PAGE_ENTRIES as u64;
 
 /// Something that keeps a segment on the disk.
 #[derive(Clone, Copy)]
@@ -53,19 +56,32 @@ pub struct Upkeep {
     compacted: u64,
     /// When it last looked for what has expired.
     pub forgotten_at_ms: u64,
+    /// The log has been asked for the messages of the unused queues that are to go.
+    pub has_fetched: bool,
 }
 
 impl Upkeep {
-    /// Writes a checkpoint if one is due, and sets the timer for the next run.
-    pub fn schedule(&self, cx: &mut Context) {
+    /// Does a slice of a compaction and of a checkpoint, and sets the timer for the next run.
+    pub fn advance(&mut self, cx: &mut Context) -> StoreResult {
+        self.compact(cx)?;
         let usage = cx.log.usage();
         // In proportion to a checkpoint's size, so that checkpoints cost each message the same.
         let replay_limit = (2 * usage.segment_bytes).max(4 * usage.checkpoint_bytes);
-        if usage.replay_bytes > replay_limit && cx.log.room(0) != Room::Full {
+        let has_copied = self.to_copy.as_ref().is_some_and(Vec::is_empty);
+        if has_copied || usage.replay_bytes > replay_limit && cx.log.room(0) != Room::Full {
+            cx.state.begin_draft();
+        }
+        if cx.state.has_draft() && draft_slice(cx) {
             checkpoint(cx);
+            if has_copied {
+                // Logged so that there is something to wait for, and the next look comes soon.
+                cx.record(Change::Started(Started { boot: cx.state.boot, first_offset: 0 }));
+                (self.to_copy, self.compacted) = (None, cx.log.appended());
+            }
         }
         let changed = cx.log.appended() != self.appended || cx.log.at_hand_bytes() > 0;
         cx.wake_in(Timer::Upkeep, if changed { UPKEEP_MS } else { FORGET_MS });
+        Ok(())
     }
 
     /// Begins a compaction if that would free enough. It picks segments that are over half dead.
@@ -133,7 +149,7 @@ impl Upkeep {
     }
 
     /// Copies a slice, once the last has committed. A checkpoint then lets the old segments go.
-    pub fn compact(&mut self, cx: &mut Context) -> StoreResult {
+    fn compact(&mut self, cx: &mut Context) -> StoreResult {
         let Some(chunks) = self.to_copy.as_mut().filter(|_| cx.log.committed() >= self.compacted)
         else {
             return Ok(());
@@ -150,23 +166,32 @@ impl Upkeep {
             copied += bytes;
             chunks.pop();
         }
-        if copied == 0 && !chunks.is_empty() {
-            return Ok(());
+        if copied > 0 {
+            self.compacted = cx.log.appended();
         }
-        if self.to_copy.take_if(|chunks| chunks.is_empty()).is_some() {
-            checkpoint(cx);
-            // Logged so that there is something to wait for, and so that the next look comes soon.
-            cx.record(Change::Started(Started { boot: cx.state.boot, first_offset: 0 }));
-        }
-        self.compacted = cx.log.appended();
         Ok(())
     }
 }
 
+/// Encodes some pages of the checkpoint that has begun. True once it is time to finish.
+fn draft_slice(cx: &mut Context) -> bool {
+    cx.work.begin_slice();
+    while cx.work.left() > 0 {
+        if !cx.state.draft_page() {
+            return true;
+        }
+        cx.work.add(PAGE_WORK);
+    }
+    false
+}
+
+/// Finishes a checkpoint, whether or not one has begun, and gives it to the log.
 pub fn checkpoint(cx: &mut Context) {
     let mut kept = cx.snapshots.segments();
     kept.extend(cx.state.live_bytes().into_keys());
-    cx.log.checkpoint(cx.state.save(), &kept);
+    let (saved, pages) = cx.state.finish_draft();
+    cx.work.add(pages * PAGE_WORK);
+    cx.log.checkpoint(saved, &kept);
 }
 
 /// Logs copies of a chunk's live messages, points the index at them, and gives their size.
@@ -225,20 +250,30 @@ pub fn delete_idle_queues(
 }
 
 /// Deletes the queues and durable subscriptions that have had no consumer for as long as their rule
-/// allows. The time runs from when this first sees one so.
-pub fn delete_unused_queues(cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+/// allows. The time runs from when this first sees one so. False while it waits for the disk.
+pub fn delete_unused_queues(
+    cx: &mut Context,
+    delivery: &mut Delivery,
+    has_fetched: &mut bool,
+) -> StoreResult<bool> {
     let is_unused = |queue: &Queue| {
         let stays_here = queue.is_served() && queue.bound_for.is_none();
         let state = delivery.of(queue);
         stays_here && queue.is_consumable() && state.attached == 0 && state.inflight() == 0
     };
-    let (now_ms, mut traced_bytes) = (cx.now_ms, TRACED_BYTES);
-    for id in cx.state.ids_where(is_unused) {
-        let since_ms = *cx.queue(id).unused_since_ms.get_or_insert(now_ms);
-        let limit_ms = cx.policy.delete_unused_after_ms(&cx.state.queues[&id].pattern);
-        if limit_ms.is_some_and(|limit_ms| now_ms - since_ms >= limit_ms) {
-            delivery.delete_with_messages(cx, id, &mut traced_bytes)?;
-        }
+    let (now_ms, mut unused) = (cx.now_ms, cx.state.ids_where(is_unused));
+    unused.retain(|id| {
+        let since_ms = *cx.queue(*id).unused_since_ms.get_or_insert(now_ms);
+        let limit_ms = cx.policy.delete_unused_after_ms(&cx.state.queues[id].pattern);
+        limit_ms.is_some_and(|limit_ms| now_ms - since_ms >= limit_ms)
+    });
+    if !Prefetch::newest(&cx.state, &unused).is_ready(&mut cx.log, has_fetched) {
+        cx.wake_in(Timer::Upkeep, RECHECK_MS);
+        return Ok(false);
     }
-    Ok(())
+    let mut traced_bytes = TRACED_BYTES;
+    for id in unused {
+        delivery.delete_with_messages(cx, id, &mut traced_bytes)?;
+    }
+    Ok(true)
 }

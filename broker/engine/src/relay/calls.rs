@@ -198,15 +198,8 @@ impl Calls {
 
     fn finish_if_answered(&mut self, cx: &mut Shared, id: u64) {
         if self.pending.get(&id).is_some_and(|it| it.requests.is_empty() && it.unrouted.is_empty())
-            && let Some((mut reply, stale)) = self.remove(cx, id)
+            && let Some((reply, stale)) = self.remove(cx, id)
         {
-            if let Reply::Listed(listed) = &mut reply {
-                for list in [&mut listed.queues, &mut listed.outboxes] {
-                    list.sort_by(|a, b| {
-                        (&a.name, &a.durable, &a.home).cmp(&(&b.name, &b.durable, &b.home))
-                    });
-                }
-            }
             let message =
                 || format!("{stale} of the tokens are no longer valid; it was done for any others");
             let error = (stale > 0).then(|| Error::new(Reason::StaleToken, message()));

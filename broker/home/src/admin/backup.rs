@@ -18,12 +18,12 @@ use spanmq_store::{FileLog, Room};
 use super::commands::MAX_ANSWER_BYTES;
 use crate::{
     access::{Account, digest},
-    archiving::recall::Recall,
     batch::IndexedBatch,
     context::{Context, Timer},
     messages,
     offsets::length,
     placement::check_serves,
+    prefetch::Prefetch,
     publishing::resends,
     queues,
     request::RequestResult,
@@ -67,19 +67,44 @@ pub fn read_part(encoded: bytes::Bytes) -> Result<BackupPart, Error> {
     is_sound.then_some(part).ok_or_else(damaged)
 }
 
-/// Reads the next parts out of a home's own state, or out of a snapshot's.
+fn is_wanted(queue: &Queue, request: &BackUpRequest) -> bool {
+    let is_kind = (queue.role() == QueueRole::Outbox) == request.outboxes;
+    is_kind && queue.has_content() && !queue.is_arriving()
+}
+
+/// The messages of the next answer.
+pub fn read_to_back_up(cx: &Context, request: &BackUpRequest) -> Prefetch {
+    let mut reads = Prefetch::default();
+    if request.step() == BackUpStep::Read
+        && let Ok(at) = BackupCursor::decode(request.cursor.clone())
+    {
+        let state = cx.snapshots.state_of(&request.snapshot).unwrap_or(&cx.state);
+        for (&id, _) in state.queues.range(at.queue..).filter(|it| is_wanted(it.1, request)) {
+            let Some(left @ 1..) = MAX_ANSWER_BYTES.checked_sub(reads.bytes) else { break };
+            let first = if id == at.queue { at.next_offset } else { 0 };
+            reads.add(state, id, first..u64::MAX, left);
+            if reads.is_full() {
+                break;
+            }
+        }
+    }
+    reads
+}
+
+/// Reads the next parts out of a home's own state, or out of a snapshot's. The answer ends early
+/// where the next message is not at hand.
 fn read(
     state: &mut State,
-    (log, broker): (&FileLog, u32),
+    (log, broker): (&mut FileLog, u32),
     request: &BackUpRequest,
     response: &mut BackUpResponse,
 ) -> RequestResult<()> {
     let cursor = BackupCursor::decode(request.cursor.clone());
     let mut at = cursor.map_err(|_| invalid("the cursor is not from a backup"))?;
     let mut room = MAX_ANSWER_BYTES;
-    let is_kind = |queue: &Queue| (queue.role() == QueueRole::Outbox) == request.outboxes;
-    let is_wanted = |it: &Queue| it.has_content() && !it.is_arriving() && is_kind(it);
-    while let Some((&id, queue)) = state.queues.range(at.queue..).find(|it| is_wanted(it.1)) {
+    while let Some((&id, queue)) =
+        state.queues.range(at.queue..).find(|it| is_wanted(it.1, request))
+    {
         if id != at.queue || at.end_offset == 0 {
             // What comes later is left out, or a busy queue would never be finished.
             let end_offset = queue.backlog.live.end().max(1);
@@ -95,7 +120,10 @@ fn read(
                 at = BackupCursor { queue: id + 1, ..BackupCursor::default() };
                 break;
             };
-            if room == 0 {
+            if room == 0
+                || response.messages > 0 && !state.streams.fetch(log, queue.stream(), run.start)
+            {
+                room = 0;
                 break;
             }
             let (batch, run) = state.streams.read(log, queue.stream(), run)?;
@@ -125,7 +153,7 @@ pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
         from_snapshot: !name.is_empty(),
         ..Default::default()
     };
-    let (from, needs_rest) = ((&cx.log, broker), step == BackUpStep::Begin || name.is_empty());
+    let needs_rest = step == BackUpStep::Begin || name.is_empty();
     match step {
         BackUpStep::Begin | BackUpStep::Seal | BackUpStep::Release if name.is_empty() => {
             return Err(invalid("this step needs a snapshot's name").into());
@@ -133,7 +161,9 @@ pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
         _ if needs_rest && !cx.state.ownership.pending.is_empty() => {
             return Err(cx.unavailable("is handing destinations over").into());
         }
-        BackUpStep::Read if name.is_empty() => read(&mut cx.state, from, request, &mut response)?,
+        BackUpStep::Read if name.is_empty() => {
+            read(&mut cx.state, (&mut cx.log, broker), request, &mut response)?
+        }
         BackUpStep::Begin => {
             let begun = cx.snapshots.begin(name, &cx.state, cx.now_ms);
             begun.map_err(|why| cx.unavailable(&format!("cannot take a snapshot: {why}")))?;
@@ -147,7 +177,7 @@ pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
             let snapshot = cx.snapshots.get(name, cx.policy.name(broker), cx.now_ms)?;
             let unsealed = || invalid("a snapshot must be sealed before it is read");
             response.generation = snapshot.sealed_in.ok_or_else(unsealed)?;
-            read(&mut snapshot.state, from, request, &mut response)?;
+            read(&mut snapshot.state, (&mut cx.log, broker), request, &mut response)?;
         }
         BackUpStep::Release => {
             cx.snapshots.release(name);
@@ -157,9 +187,16 @@ pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
     Ok(Answer::BackedUp(response))
 }
 
-/// Adds a part that [`read_part`] has checked to its queue, once.
-pub fn restore(cx: &mut Context, Restore { id, part }: Restore) -> RequestResult {
-    let BackupPart { created, broker, messages_before, messages } = part.unwrap_or_default();
+/// The series whose resend record says how much of a part's queue has been restored.
+pub fn series_of(Restore { id, part }: &Restore) -> u64 {
+    let (broker, created) = part.as_ref().map_or((0, None), |it| (it.broker, it.created.as_ref()));
+    digest(&["restore", id, &format!("{broker} {}", created.map_or(0, |it| it.queue))]) as u64
+}
+
+/// Adds a part that [`read_part`] has checked to its queue, once. Its series has been recalled.
+pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
+    let series = series_of(&request);
+    let BackupPart { created, messages_before, messages, .. } = request.part.unwrap_or_default();
     let created = created.unwrap_or_default();
     let pattern: Pattern = created.pattern.parse()?;
     check_serves(cx, &pattern)?;
@@ -175,8 +212,6 @@ pub fn restore(cx: &mut Context, Restore { id, part }: Restore) -> RequestResult
         }
         role => queues::find_or_create(cx, role, &pattern)?,
     };
-    let series = digest(&["restore", &id, &format!("{broker} {}", created.queue)]) as u64;
-    Recall::default().series(&cx.state, series).now(cx)?;
     let taken = cx.state.series.get(series).map_or(0, |taken| taken.next_sequence);
     if taken > messages_before {
         return Ok(Answer::Affected(0));

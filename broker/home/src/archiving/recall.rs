@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use spanmq_api::internal::v1::{ArchiveKind, ArchivePage, Record, record::Change};
 use spanmq_store::{Place, Position, StoreResult};
 
-use super::runs;
 use crate::{
     archive::{hash_of_series, page_of},
     batch::IndexedBatch,
     context::Context,
+    prefetch::Prefetch,
     state::{RESEND_MS, State, only},
 };
 
@@ -75,35 +75,28 @@ impl Recall {
         pages.into_values().unzip()
     }
 
-    fn unread_run(&self, cx: &Context) -> Option<spanmq_api::internal::v1::SavedRun> {
+    fn has_unread_run(&self, cx: &Context) -> bool {
         let kinds = [ArchiveKind::Series, ArchiveKind::IdempotencyKeys, ArchiveKind::Commits];
         let mut wanted = kinds.into_iter().filter(|kind| self.0.iter().any(|it| it.0 == *kind));
-        wanted.find_map(|kind| cx.archive.unread(&cx.state, Some(kind))).copied()
+        wanted.any(|kind| cx.archive.unread(&cx.state, Some(kind)).is_some())
     }
 
-    /// Recalls them if that takes no wait. Otherwise try again after the next read. There may be
-    /// more pages than stay at hand, so once `has_fetched` it waits only for those under way.
-    pub fn try_now(self, cx: &mut Context, has_fetched: &mut bool) -> StoreResult<bool> {
-        if self.0.is_empty() || self.unread_run(cx).is_some() {
-            return Ok(self.0.is_empty());
+    /// Recalls them, once they and what `also` has can be read with no wait. If that is not yet,
+    /// try again after the next read.
+    pub fn try_now(
+        self,
+        cx: &mut Context,
+        also: Prefetch,
+        has_fetched: &mut bool,
+    ) -> StoreResult<bool> {
+        if !self.0.is_empty() && self.has_unread_run(cx) {
+            return Ok(false);
         }
         let (places, wanted) = self.pages(cx);
-        let is_ready =
-            if *has_fetched { !cx.log.is_fetching(&places) } else { cx.log.fetch(&places) };
-        if !is_ready {
-            *has_fetched = cx.log.is_fetching(&places);
+        if !also.with(&places).is_ready(&mut cx.log, has_fetched) {
             return Ok(false);
         }
         take_from(cx, &places, wanted).map(|()| true)
-    }
-
-    /// Waits for the disk, if it must.
-    pub fn now(self, cx: &mut Context) -> StoreResult {
-        while let Some(run) = self.unread_run(cx) {
-            runs::read_in(cx, &run)?;
-        }
-        let (places, wanted) = self.pages(cx);
-        take_from(cx, &places, wanted)
     }
 }
 

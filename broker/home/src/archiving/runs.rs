@@ -36,7 +36,7 @@ pub fn advance(cx: &mut Context) -> StoreResult<bool> {
     Ok(true)
 }
 
-pub(super) fn read_in(cx: &mut Context, run: &SavedRun) -> StoreResult {
+fn read_in(cx: &mut Context, run: &SavedRun) -> StoreResult {
     let head = match cx.log.read::<Record>(&[place_of(run)])?.pop().and_then(|it| it.change) {
         Some(Change::ArchiveRun(head)) => *head,
         _ => ArchiveRun::default(),

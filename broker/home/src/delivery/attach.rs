@@ -18,11 +18,12 @@ use super::{
     settle::Outcome,
 };
 use crate::{
-    context::Timer,
+    context::{RECHECK_MS, Timer},
     effects::Effect,
     offsets::EVERYTHING,
     placement::queue_of,
     planted::Planted,
+    prefetch::Prefetch,
     request::{ConsumerId, RequestResult, Route},
 };
 
@@ -190,7 +191,13 @@ impl QueueDelivery<'_> {
 
     /// Gives up on a consumer that has not come back, or removes its tombstone.
     pub fn end_grace(&mut self, id: ConsumerId) -> StoreResult {
-        if !self.consumers.get(id).gone {
+        let mut reads = Prefetch::default();
+        if let Some(first) = self.state.holds.of(id).next().filter(|it| self.is_last_try(it)) {
+            reads.add(&self.cx.state, self.id, first.span(), 1);
+        }
+        if !reads.is_ready(&mut self.cx.log, &mut self.consumers.get(id).has_fetched) {
+            self.cx.wake_in(Timer::Consumer(id), RECHECK_MS);
+        } else if !self.consumers.get(id).gone {
             let held = self.take_undeclared(id, &[]);
             self.lose(held, Failure::Vanished)?;
             self.retire(id, true);

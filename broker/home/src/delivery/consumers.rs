@@ -45,6 +45,8 @@ pub struct Consumer {
     pub attachment: Option<Attachment>,
     /// Its grace is over, and this is only its tombstone.
     pub gone: bool,
+    /// The log has been asked for the message that the end of its grace makes a dead letter of.
+    pub has_fetched: bool,
 }
 
 /// A consumer that let a delivery time out, and has settled and extended nothing since.

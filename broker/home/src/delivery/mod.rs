@@ -11,6 +11,7 @@ mod exclusive;
 mod expiry;
 mod holds;
 mod leases;
+mod lookahead;
 mod ordering_keys;
 mod queue;
 mod redelivery;

@@ -16,7 +16,7 @@ use crate::{
     effects::Counted,
     offsets::{Offsets, Span, length},
     request::ConsumerId,
-    state::{Backlog, FilterId},
+    state::{Backlog, FilterId, MAX_RUN},
 };
 
 /// The side of a queue that is not logged: who wants messages, and who holds which.
@@ -68,6 +68,19 @@ impl DeliveryState {
             && self.unclaimed.is_empty()
             && self.unordered.is_empty()
             && (backlog.live.is_empty() || !knows_messages && self.too_large.is_none())
+    }
+
+    /// The first messages within a span that no consumer holds.
+    pub(super) fn first_unheld(&self, backlog: &Backlog, mut within: Span) -> Option<Span> {
+        while let Some(run) = backlog.live.first_run(within.clone(), MAX_RUN) {
+            let held = self.holds.offsets().first_run(run.clone(), MAX_RUN);
+            let held = held.unwrap_or(run.end..run.end);
+            if held.start > run.start {
+                return Some(run.start..held.start);
+            }
+            within.start = held.end;
+        }
+        None
     }
 
     pub fn inflight(&self) -> u64 {

@@ -53,6 +53,13 @@ impl QueueDelivery<'_> {
         Ok(())
     }
 
+    /// Whether one more failure would make a dead letter of a hold's first message.
+    pub(super) fn is_last_try(&self, hold: &Hold) -> bool {
+        let failures = self.cx.state.queues[&self.id].backlog.failures(hold.start);
+        (1..=failures.saturating_add(1))
+            .contains(&self.cx.policy.settings(&hold.destination).max_deliveries)
+    }
+
     /// Logs that messages are to go out alone, and charges them nothing.
     pub(super) fn suspect(&mut self, span: Span) {
         for (run, failures) in self.backlog().runs_by_failures(span) {

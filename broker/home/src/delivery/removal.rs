@@ -8,12 +8,12 @@ use crate::{
     batch::{BatchPart, IndexedBatch},
     messages,
     offsets::{EVERYTHING, Span, length, saved_span},
-    state::MAX_RUN,
+    prefetch,
     trace_step::TraceStep,
 };
 
 /// How much is read to name in the trace the messages that leave all at once.
-pub const TRACED_BYTES: usize = 4 << 20;
+pub const TRACED_BYTES: usize = prefetch::MOST_BYTES as usize;
 
 impl QueueDelivery<'_> {
     /// Reads the first messages within a span that no consumer holds.
@@ -26,17 +26,8 @@ impl QueueDelivery<'_> {
         self.first_unheld(within).is_none_or(|run| messages::fetch(self.cx, self.id, run.start))
     }
 
-    fn first_unheld(&mut self, mut within: Span) -> Option<Span> {
-        let live = &self.cx.queue(self.id).backlog.live;
-        while let Some(run) = live.first_run(within.clone(), MAX_RUN) {
-            let held = self.state.holds.offsets().first_run(run.clone(), MAX_RUN);
-            let held = held.unwrap_or(run.end..run.end);
-            if held.start > run.start {
-                return Some(run.start..held.start);
-            }
-            within.start = held.end;
-        }
-        None
+    fn first_unheld(&self, within: Span) -> Option<Span> {
+        self.state.first_unheld(&self.cx.state.queues[&self.id].backlog, within)
     }
 
     pub(super) fn remove(&mut self, span: &Span, bytes: u64) {

@@ -10,7 +10,7 @@ use super::{
     redelivery::Failure,
     settle::Outcome,
 };
-use crate::{context::Timer, planted::Planted, request::ConsumerId, work::VISIT};
+use crate::{context::Timer, messages, planted::Planted, request::ConsumerId, work::VISIT};
 
 impl QueueDelivery<'_> {
     /// Starts the clocks that are due to start, and sets the queue's timer for the first timeout,
@@ -41,8 +41,11 @@ impl QueueDelivery<'_> {
         while !self.cx.must_pause(self.id) {
             let earliest = self.state.holds.earliest();
             let Some(hold) = earliest.filter(|hold| hold.deadline_ms <= now_ms) else { break };
-            self.cx.work.add(VISIT);
             let (id, span, since_ms) = (hold.consumer, hold.span(), hold.timed_since_ms());
+            if self.is_last_try(hold) && !messages::fetch(self.cx, self.id, span.start) {
+                break;
+            }
+            self.cx.work.add(VISIT);
             match self.consumers.by_id.get(&id).filter(|consumer| !consumer.gone) {
                 Some(consumer) if consumer.heard_at_ms <= since_ms => {
                     self.time_out_silent(id, span.start, now_ms - since_ms)?;

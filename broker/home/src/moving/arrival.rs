@@ -3,9 +3,12 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::internal::v1::{
-    Arrived, Handover, Messages, OutboxMark, Provenance, QueueCreated, QueueRole, QueueState,
-    Release, Transfer, Transferred, record::Change,
+use spanmq_api::{
+    internal::v1::{
+        Arrived, Handover, Messages, OutboxMark, Provenance, QueueCreated, QueueRole, QueueState,
+        Release, Transfer, Transferred, record::Change,
+    },
+    span_of,
 };
 use spanmq_store::{Room, StoreResult};
 
@@ -19,6 +22,7 @@ use crate::{
     offsets::{EVERYTHING, Offsets, check_number, length},
     outbox,
     placement::is_pending,
+    prefetch::Prefetch,
     queues,
     state::{MAX_RUN, Queue},
 };
@@ -46,19 +50,19 @@ impl Arrivals {
         cx: &mut Context,
         source: u32,
         mut transfer: Transfer,
-    ) -> StoreResult<(Transferred, Option<Release>)> {
+    ) -> (Transferred, Option<Release>) {
         let mut answer = Transferred { session: transfer.session, ..Transferred::default() };
         let (generation, release) = (transfer.generation, transfer.release.clone());
         let is_known = (1..=cx.policy.generation()).contains(&generation);
         if is_known && !is_pending(cx, source, cx.policy.me) {
             answer.taken = generation == cx.policy.generation();
             answer.obstacle = (!answer.taken).then(String::new);
-            return Ok((answer, None));
+            return (answer, None);
         }
         let records = transfer.records.take().unwrap_or_default();
         match self.stage(cx, source, transfer, &mut answer) {
             Ok(()) => {
-                dedup_records::log_new(cx, records)?;
+                dedup_records::log_new(cx, records);
                 answer.taken = release.is_some();
             }
             Err(Later(why)) => answer.obstacle = Some(why),
@@ -71,7 +75,7 @@ impl Arrivals {
         if release.is_some() || answer.obstacle.is_some() {
             self.sessions.remove(&source);
         }
-        Ok((answer, release))
+        (answer, release)
     }
 
     /// Logs the queues and messages of a transfer, under no name yet.
@@ -113,6 +117,20 @@ impl Arrivals {
         transfer.messages.into_iter().try_for_each(|it| stage_messages(cx, source, it))?;
         transfer.states.into_iter().try_for_each(|it| stage_state(cx, source, it))
     }
+}
+
+/// The messages that come with their consumers, and so must be read when this home takes over.
+pub fn read_to_take_over(cx: &Context, source: u32, transfer: &Transfer) -> Prefetch {
+    let mut reads = Prefetch::default();
+    for QueueState { saved, custody } in &transfer.states {
+        let theirs = saved.as_ref().and_then(|it| it.created.as_ref()).map_or(0, |it| it.queue);
+        let Ok(id) = arrival(cx, source, theirs) else { continue };
+        let held = custody.iter().flat_map(|it| &it.holders).flat_map(|it| &it.held);
+        for tokens in held.filter_map(|it| it.tokens) {
+            reads.add(&cx.state, id, span_of(&tokens), u64::MAX);
+        }
+    }
+    reads
 }
 
 fn arrivals_from(cx: &Context, source: u32) -> Vec<u32> {

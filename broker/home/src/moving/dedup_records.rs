@@ -109,9 +109,8 @@ impl Unsent {
     }
 }
 
-/// Logs only what is new in a source's records, or two homes that swap destinations would pass them
-/// back and forth for ever.
-pub fn log_new(cx: &mut Context, records: Records) -> StoreResult {
+/// What the archive here may know of a source's records.
+pub fn recall(cx: &Context, records: &Records) -> Recall {
     let mut recall = Recall::default();
     for (kind, list) in [
         (ArchiveKind::IdempotencyKeys, &records.idempotency_keys),
@@ -120,7 +119,12 @@ pub fn log_new(cx: &mut Context, records: Records) -> StoreResult {
         recall =
             recall.hashes(&cx.state, kind, list.iter().flat_map(ungrouped).map(|(hash, _)| hash));
     }
-    records.series.iter().fold(recall, |recall, it| recall.series(&cx.state, it.series)).now(cx)?;
+    records.series.iter().fold(recall, |recall, it| recall.series(&cx.state, it.series))
+}
+
+/// Logs only what is new in records that have been recalled, or two homes that swap destinations
+/// would pass them back and forth for ever.
+pub fn log_new(cx: &mut Context, records: Records) {
     let uptime_ms = cx.state.uptime_ms;
     for taken in records.series {
         let known = cx.state.series.get(taken.series);
@@ -139,5 +143,4 @@ pub fn log_new(cx: &mut Context, records: Records) -> StoreResult {
             cx.record(Change::Commits(new));
         }
     }
-    Ok(())
 }

@@ -12,6 +12,8 @@ mod dedup_records;
 mod departure;
 mod ownership;
 
+use std::collections::VecDeque;
+
 use spanmq_api::{
     Destination,
     internal::v1::{
@@ -32,6 +34,7 @@ use crate::{
     outbox,
     placement::{check_serves, is_pending, note_bound_for},
     policy::Policy,
+    prefetch::Prefetch,
     state::Queue,
     trace_step::TraceStep,
 };
@@ -48,6 +51,9 @@ pub struct Moves {
     ownership: OwnershipLog,
     departures: Departures,
     arrivals: Arrivals,
+    /// What other homes have sent, while the first of it waits for the log to read what it needs.
+    waiting: VecDeque<(u32, Body)>,
+    has_fetched: bool,
 }
 
 impl Moves {
@@ -59,6 +65,8 @@ impl Moves {
         self.ownership.untold.remove(&peer);
         self.arrivals.sessions.remove(&peer);
         self.departures.closed(peer);
+        self.waiting.retain(|(from, _)| *from != peer);
+        self.has_fetched = false;
     }
 
     /// Brings the log and the queues in line with a new policy.
@@ -121,9 +129,42 @@ impl Moves {
         from: u32,
         body: Body,
     ) -> StoreResult {
+        self.waiting.push_back((from, body));
+        self.take_waiting(cx, delivery)
+    }
+
+    /// Takes what other homes have sent, in order, as far as that needs no wait for the disk.
+    pub fn take_waiting(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+        while let Some((from, body)) = self.waiting.pop_front() {
+            let (recall, reads) = match &body {
+                Body::Transfer(it) => (
+                    it.records.as_ref().map(|records| dedup_records::recall(cx, records)),
+                    arrival::read_to_take_over(cx, from, it),
+                ),
+                Body::Transferred(it) if it.taken => {
+                    (None, Prefetch::newest(&cx.state, &bound_for(cx, from)))
+                }
+                _ => Default::default(),
+            };
+            if !recall.unwrap_or_default().try_now(cx, reads, &mut self.has_fetched)? {
+                self.waiting.push_front((from, body));
+                break;
+            }
+            self.take(cx, delivery, from, body)?;
+        }
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        cx: &mut Context,
+        delivery: &mut Delivery,
+        from: u32,
+        body: Body,
+    ) -> StoreResult {
         match body {
             Body::Transfer(transfer) => {
-                let (answer, release) = self.arrivals.receive(cx, from, *transfer)?;
+                let (answer, release) = self.arrivals.receive(cx, from, *transfer);
                 if let Some(release) = release {
                     arrival::take_over(cx, &mut self.ownership, from, &release);
                     self.reassign(cx, delivery)?;

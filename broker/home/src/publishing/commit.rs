@@ -24,6 +24,7 @@ use crate::{
     offsets::{Offsets, length},
     outbox,
     placement::{check_may_settle, has_left, queue_of, serves},
+    prefetch::Prefetch,
     request::{RequestError, RequestResult},
     state::{CommitOutcome, RESEND_MS, remembered_commit},
 };
@@ -55,7 +56,7 @@ fn commit_conflict() -> Error {
 
 /// Whether a commit can run now: the archive has been asked, and there is memory for its outcome.
 pub fn is_ready(
-    cx: &mut Context,
+    (cx, delivery): (&mut Context, &Delivery),
     it: &Transaction,
     account: &str,
     has_fetched: &mut bool,
@@ -67,7 +68,14 @@ pub fn is_ready(
             recall = recall.keys_of(&cx.state, &batch.sent_by(account), 0, true);
         }
     }
-    Ok(recall.try_now(cx, has_fetched)?
+    let mut reads = Prefetch::default();
+    delivery.read_to_claim(cx, &it.acknowledged, &mut reads);
+    for batch in &it.batches {
+        if let Ok(to) = batch.destination.parse() {
+            delivery.read_to_store(cx, &to, batch.packed.len() as u64, &mut reads);
+        }
+    }
+    Ok(recall.try_now(cx, reads, has_fetched)?
         && (cx.memory.has_room_for_repeats
             || cx.state.commits.get(id, cx.state.uptime_ms).is_some()))
 }

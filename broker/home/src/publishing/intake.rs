@@ -29,6 +29,7 @@ use crate::{
     outbox,
     placement::serves,
     planted::Planted,
+    prefetch::Prefetch,
     request::{Route, to_home},
     trace_step::TraceStep,
 };
@@ -70,7 +71,7 @@ struct IncomingBatch {
     next: u64,
     /// When it came, or its sender was last told that it waits.
     told_at_ms: u64,
-    /// The log has been asked for what the archive may know of it.
+    /// The log has been asked for what the archive may know of it, and for what it may drop.
     has_fetched: bool,
 }
 
@@ -284,7 +285,14 @@ impl Admission<'_> {
             sent.next,
             is_for_outbox,
         );
-        if !recall.try_now(self.cx, &mut sent.has_fetched)? {
+        let mut reads = Prefetch::default();
+        self.delivery.read_to_store(
+            self.cx,
+            &sent.batch.destination,
+            sent.batch.size(),
+            &mut reads,
+        );
+        if !recall.try_now(self.cx, reads, &mut sent.has_fetched)? {
             return Ok(false);
         }
         let (before, end) = (sent.next, sent.batch.span().end);

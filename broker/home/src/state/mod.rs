@@ -2,8 +2,10 @@
 
 mod backlog;
 mod cache;
+mod checkpoint;
 mod chunk;
 mod dedup;
+mod draft;
 mod owners;
 mod queue;
 mod resends;
@@ -11,28 +13,31 @@ mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
     Destination, Lease, Pattern,
     internal::v1::{
-        Alias, ArchiveRun, Arrived, Checkpoint, Ownership, QueueRole, Record, SavedQueue, SavedRun,
+        Alias, ArchiveRun, Arrived, Ownership, QueueRole, Record, SavedQueue, SavedRun,
         record::Change,
     },
 };
 use spanmq_store::{Place, Replayed};
 
-use self::streams::{Streams, TOPICS};
 pub use self::{
     backlog::{Backlog, EXPIRY_BLOCK, FilterId, MAX_RUN},
     chunk::ChunkId,
     dedup::{CommitOutcome, DedupTable, only, remembered, remembered_commit, ungrouped},
+    draft::PAGE_ENTRIES,
     queue::Queue,
     resends::{RESEND_MS, ResendRecord, ResendRecords},
 };
+use self::{
+    draft::Draft,
+    streams::{Streams, TOPICS},
+};
 use crate::{
     batch::IndexedBatch,
-    offsets::{EVERYTHING, Offsets, Span, check_number, length, span_from},
+    offsets::{EVERYTHING, Span, check_number, length, span_from},
 };
 
 /// What a queue with messages takes, beside their index.
@@ -99,6 +104,8 @@ pub struct State {
     names: BTreeMap<(QueueRole, Pattern, String), u32>,
     subscriptions: BTreeMap<Destination, Vec<u32>>,
     last_destination: Option<Destination>,
+    /// The queues of a checkpoint that has begun.
+    draft: Option<Draft<u32>>,
 }
 
 impl State {
@@ -172,7 +179,13 @@ impl State {
         found
     }
 
+    /// Must come with each change that a record makes to a queue.
+    fn touch(&mut self, id: u32) {
+        self.draft.iter_mut().for_each(|draft| draft.touch(id..=id));
+    }
+
     fn queue(&mut self, id: u32) -> Result<&mut Queue, String> {
+        self.touch(id);
         Ok(self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))?)
     }
 
@@ -321,6 +334,7 @@ impl State {
         self.readers.insert((queue.stream(), id));
         let is_named = queue.is_named();
         self.queues.insert(id, queue.into());
+        self.touch(id);
         if is_named {
             self.give_name(id);
         }
@@ -333,7 +347,7 @@ impl State {
             self.subscriptions.clear();
         }
         let before = self.names.insert(queue.name(), id);
-        if let Some(displaced) = before.and_then(|before| self.queues.get_mut(&before)) {
+        if let Some(displaced) = before.and_then(|before| self.queue(before).ok()) {
             displaced.created.displaced = true;
         }
     }
@@ -385,89 +399,12 @@ impl State {
     }
 
     fn drop_all(&mut self, id: u32, span: Span) -> Result<(), String> {
+        self.touch(id);
         let queue = self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))?;
         for run in queue.backlog.live.runs(span.clone()) {
             self.streams.confirm(queue.stream(), run);
         }
         queue.backlog.remove(span, None);
         Ok(())
-    }
-
-    /// An encoded [`Checkpoint`].
-    pub fn save(&self) -> Vec<u8> {
-        let mut saved = self.save_queues();
-        let repeats = Checkpoint {
-            series: self.series.save(0).collect(),
-            idempotency_keys: self.idempotency_keys.save(),
-            commits: self.commits.save(),
-            archive: self.archive.values().copied().collect(),
-            ..Checkpoint::default()
-        };
-        repeats.encode_raw(&mut saved);
-        saved
-    }
-
-    /// Saves all but what is remembered in order to know a repeat. Streams and queues are encoded
-    /// one at a time, so that memory never holds all of them twice.
-    pub fn save_queues(&self) -> Vec<u8> {
-        let head = Checkpoint {
-            boot: self.boot,
-            uptime_ms: self.uptime_ms,
-            next_offset: self.next_offset,
-            last_queue: self.last_queue,
-            ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
-            aliases: self.aliases.values().copied().collect(),
-            informed: self.informed.clone(),
-            accounts: self
-                .streams
-                .owners()
-                .all()
-                .iter()
-                .map(|(account, _)| account.clone())
-                .collect(),
-            ..Checkpoint::default()
-        };
-        let mut saved = head.encode_to_vec();
-        self.streams.save(5, &mut saved);
-        for queue in self.all_queues() {
-            prost::encoding::message::encode(6, &queue.save(Offsets::save_short), &mut saved);
-        }
-        saved
-    }
-
-    pub fn restore(saved: Bytes) -> Result<Self, String> {
-        let saved = Checkpoint::decode(saved).map_err(|why| why.to_string())?;
-        let mut state = Self {
-            boot: check_number(saved.boot)?,
-            uptime_ms: check_number(saved.uptime_ms)?,
-            next_offset: check_number(saved.next_offset)?,
-            last_queue: saved.last_queue.min(Lease::MAX_QUEUE),
-            ownership: saved.ownership.unwrap_or_default(),
-            informed: saved.informed,
-            aliases: saved.aliases.into_iter().map(|alias| (alias.origin, alias)).collect(),
-            ..Self::default()
-        };
-        for run in saved.archive {
-            state.archive.insert(check_number(run.number)?, run);
-        }
-        state.streams.restore_accounts(&saved.accounts);
-        for stream in saved.streams {
-            if stream.next_offset > state.next_offset.max(1) {
-                return Err(format!("stream {} is ahead of all streams", stream.stream));
-            }
-            state.streams.restore(stream)?;
-        }
-        for mut saved in saved.queues {
-            let created = saved.created.take().unwrap_or_default();
-            let queue = Queue::new(created).map_err(|error| error.to_string())?;
-            let (marked_below, exclusive) =
-                (saved.marked_below, std::mem::take(&mut saved.exclusive));
-            let backlog = Backlog::restore(saved)?.into();
-            state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
-        }
-        saved.series.into_iter().for_each(|taken| state.series.insert(taken));
-        saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
-        saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));
-        Ok(state)
     }
 }

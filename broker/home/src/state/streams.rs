@@ -3,15 +3,19 @@
 //! A stream numbers its messages by offset. Memory holds a few bytes for each record, in chunks;
 //! the messages themselves are read a chunk at a time, into a bounded cache.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
 
-use prost::encoding::{self, WireType, encode_key, encode_varint};
+use prost::{Message, encoding};
 use spanmq_api::internal::v1::{SavedChunk, SavedStream};
 use spanmq_store::{FileLog, Place, StoreError, StoreResult};
 
 use super::{
     cache::Cache,
     chunk::{Chunk, ChunkId, Sums},
+    draft::{Draft, Encode, PAGE_ENTRIES},
     owners::Owners,
 };
 use crate::{
@@ -24,6 +28,9 @@ use crate::{
 pub const TOPICS: u32 = 0;
 
 const CHUNK_BYTES: u64 = 64 << 10;
+/// The field of a checkpoint that has the streams, and that of a stream that has its chunks.
+const STREAMS_TAG: u32 = 5;
+const CHUNKS_TAG: u32 = 3;
 
 /// The most that is fetched ahead for a reader that goes through a backlog in order.
 const READ_AHEAD_BYTES: usize = 1 << 20;
@@ -34,6 +41,41 @@ pub struct Streams {
     chunks: BTreeMap<ChunkId, Chunk>,
     sums: Sums,
     cache: Cache,
+    /// Of a checkpoint that has begun. A stream's end counts as its last possible chunk.
+    draft: Option<Draft<ChunkId>>,
+}
+
+/// Must come with each change to chunks, or to where a stream ends.
+fn touch(draft: &mut Option<Draft<ChunkId>>, chunks: RangeInclusive<ChunkId>) {
+    draft.iter_mut().for_each(|draft| draft.touch(chunks.clone()));
+}
+
+/// A long stream is saved in several parts.
+fn encoder(ends: &BTreeMap<u32, u64>, chunks: &BTreeMap<ChunkId, Chunk>) -> impl Encode<ChunkId> {
+    |first: ChunkId, end: Option<ChunkId>, page: &mut Vec<u8>| {
+        let is_own = |id: &ChunkId| end.is_none_or(|end| *id < end);
+        let (mut left, mut saved, mut part) = (PAGE_ENTRIES, SavedChunk::default(), Vec::new());
+        for (&stream, &next_offset) in ends.range(first.0..) {
+            let start = first.max((stream, 0));
+            if left == 0 || !is_own(&start) {
+                return Some(start).filter(is_own);
+            }
+            part.clear();
+            SavedStream { stream, next_offset, chunks: Vec::new() }.encode_raw(&mut part);
+            left -= 1;
+            let mut own = chunks.range(start..=(stream, u64::MAX)).take_while(|it| is_own(it.0));
+            for (id, chunk) in own.by_ref().take(left) {
+                chunk.save(id.1, &mut saved);
+                encoding::message::encode(CHUNKS_TAG, &saved, &mut part);
+                left -= 1;
+            }
+            encoding::bytes::encode(STREAMS_TAG, &part, page);
+            if let Some((next, _)) = own.next() {
+                return Some(*next);
+            }
+        }
+        None
+    }
 }
 
 impl Streams {
@@ -61,20 +103,24 @@ impl Streams {
 
     pub fn create(&mut self, stream: u32, first_offset: u64) {
         self.ends.entry(stream).or_insert(first_offset);
+        touch(&mut self.draft, (stream, 0)..=(stream, u64::MAX));
     }
 
     pub fn skip_to(&mut self, offset: u64, but_for: &BTreeSet<u32>) {
         let ends = self.ends.iter_mut().filter(|(stream, _)| !but_for.contains(stream));
         ends.for_each(|(_, end)| *end = offset.max(*end));
+        touch(&mut self.draft, (0, 0)..=(u32::MAX, u64::MAX));
     }
 
     pub fn skip(&mut self, stream: u32, offset: u64) {
         self.ends.entry(stream).and_modify(|end| *end = offset.max(*end));
+        touch(&mut self.draft, (stream, u64::MAX)..=(stream, u64::MAX));
     }
 
     /// Drops a stream whose messages have all been confirmed.
     pub fn delete(&mut self, stream: u32) {
         self.ends.remove(&stream);
+        touch(&mut self.draft, (stream, 0)..=(stream, u64::MAX));
         // Only a checkpoint with wrong counts leaves any.
         let left = self.chunks.extract_if((stream, 0)..=(stream, u64::MAX), |_, _| true);
         for (id, chunk) in left {
@@ -91,6 +137,7 @@ impl Streams {
     pub fn push(&mut self, batch: &IndexedBatch, place: Place, unconfirmed: u64) {
         let (stream, span, account) = (batch.record.stream, batch.span(), &batch.record.account);
         self.ends.insert(stream, span.end);
+        touch(&mut self.draft, (stream, u64::MAX)..=(stream, u64::MAX));
         if unconfirmed == 0 {
             return;
         }
@@ -106,6 +153,7 @@ impl Streams {
                 last.places.shrink_to_fit();
             }
         }
+        touch(&mut self.draft, (stream, first)..=(stream, first));
         let chunk = self.chunks.entry((stream, first)).or_insert_with(|| {
             let chunk = Chunk { segment: place.segment, ..Chunk::default() };
             self.sums.add(&chunk);
@@ -127,6 +175,7 @@ impl Streams {
             && let Some((&id, chunk)) =
                 self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
         {
+            touch(&mut self.draft, id..=id);
             let confirmed = length(&overlap(&span, &(id.1..chunk.end)));
             self.sums.change(chunk, |it| it.unconfirmed = it.unconfirmed.saturating_sub(confirmed));
             if chunk.unconfirmed == 0 {
@@ -154,6 +203,11 @@ impl Streams {
         Ok((found.clone(), overlap(&span, &found.span())))
     }
 
+    pub fn chunk_of(&self, stream: u32, offset: u64) -> Option<(ChunkId, &Chunk)> {
+        let (id, chunk) = self.chunks.range((stream, 0)..=(stream, offset)).next_back()?;
+        (offset < chunk.end).then_some((*id, chunk))
+    }
+
     fn chunks_from(&self, stream: u32, offset: u64) -> impl Iterator<Item = (&ChunkId, &Chunk)> {
         let before = self.chunks.range((stream, 0)..(stream, offset)).next_back();
         let rest = self.chunks.range((stream, offset)..=(stream, u64::MAX));
@@ -162,11 +216,8 @@ impl Streams {
 
     /// Whether the first chunk from this offset on can be read with no wait. If not, it is fetched.
     pub fn fetch(&self, log: &mut FileLog, stream: u32, offset: u64) -> bool {
-        let around = self.chunks.range((stream, 0)..=(stream, offset)).next_back();
-        let first = around.filter(|(_, chunk)| offset < chunk.end);
-        let Some((&id, chunk)) = first.or_else(|| self.chunks_from(stream, offset).next()) else {
-            return true;
-        };
+        let next = || self.chunks_from(stream, offset).next().map(|(id, chunk)| (*id, chunk));
+        let Some((id, chunk)) = self.chunk_of(stream, offset).or_else(next) else { return true };
         if log.fetch(&self.cache.missing(id, chunk)) {
             return true;
         }
@@ -187,6 +238,11 @@ impl Streams {
             is_at_hand &= log.fetch(&self.cache.missing(id, chunk));
         }
         is_at_hand
+    }
+
+    /// The records of a chunk that are not in the cache.
+    pub fn uncached(&self, id: ChunkId, chunk: &Chunk) -> Vec<Place> {
+        self.cache.missing(id, chunk)
     }
 
     /// Reads the first batch that ends after `from`, of those that may be unconfirmed.
@@ -231,6 +287,7 @@ impl Streams {
     /// Points a chunk at copies of its unconfirmed messages, given with the count in each.
     pub fn relocate(&mut self, id: ChunkId, copies: &[(Place, u64)]) {
         self.cache.remove(id);
+        touch(&mut self.draft, id..=id);
         let Some(chunk) = self.chunks.get_mut(&id) else { return };
         self.sums.change(chunk, |chunk| {
             let live =
@@ -246,24 +303,21 @@ impl Streams {
         });
     }
 
-    /// Adds each stream to an encoded message, as this field of it.
-    pub fn save(&self, tag: u32, into: &mut Vec<u8>) {
-        let (mut chunks, mut saved, mut encoded) =
-            (self.chunks.iter().peekable(), SavedChunk::default(), Vec::new());
-        for (&stream, &next_offset) in &self.ends {
-            encoded.clear();
-            prost::Message::encode_raw(
-                &SavedStream { stream, next_offset, chunks: Vec::new() },
-                &mut encoded,
-            );
-            while let Some((id, chunk)) = chunks.next_if(|(id, _)| id.0 == stream) {
-                chunk.save(id.1, &mut saved);
-                encoding::message::encode(3, &saved, &mut encoded);
-            }
-            encode_key(tag, WireType::LengthDelimited, into);
-            encode_varint(encoded.len() as u64, into);
-            into.extend(&encoded);
-        }
+    pub fn begin_draft(&mut self) {
+        self.draft.get_or_insert_default();
+    }
+
+    pub fn draft_page(&mut self) -> bool {
+        self.draft.as_mut().is_some_and(|draft| draft.step(encoder(&self.ends, &self.chunks)))
+    }
+
+    pub fn finish_draft(&mut self, checkpoint: &mut Vec<u8>) -> u64 {
+        self.draft.take().unwrap_or_default().finish(encoder(&self.ends, &self.chunks), checkpoint)
+    }
+
+    /// All at once, whether or not there is a draft.
+    pub fn save(&self, checkpoint: &mut Vec<u8>) {
+        Draft::default().finish(encoder(&self.ends, &self.chunks), checkpoint);
     }
 
     /// Before any stream is restored.
@@ -273,9 +327,9 @@ impl Streams {
 
     pub fn restore(&mut self, saved: SavedStream) -> Result<(), String> {
         let malformed = || format!("stream {} is malformed", saved.stream);
-        if self.ends.insert(saved.stream, saved.next_offset).is_some() {
-            return Err(malformed());
-        }
+        // Its parts may have been encoded at different times.
+        let end = self.ends.entry(saved.stream).or_default();
+        *end = saved.next_offset.max(*end);
         for chunk in saved.chunks {
             let (span, chunk) = Chunk::restore(chunk).ok_or_else(malformed)?;
             let is_known =

@@ -71,8 +71,16 @@ impl FileLog {
         is_at_hand
     }
 
+    /// The same for a reader that may need more than stays at hand. Once `has_fetched`, it waits
+    /// only for what is under way. That is unset again when it may go on.
+    pub fn fetch_once(&mut self, places: &[Place], has_fetched: &mut bool) -> bool {
+        let is_ready = if *has_fetched { !self.is_fetching(places) } else { self.fetch(places) };
+        *has_fetched = !is_ready && self.is_fetching(places);
+        is_ready
+    }
+
     /// Whether any of these records is on its way.
-    pub fn is_fetching(&self, places: &[Place]) -> bool {
+    fn is_fetching(&self, places: &[Place]) -> bool {
         let AtHand { wanted, reading, .. } = &self.at_hand;
         places.iter().any(|place| wanted.1.covers(*place) || reading.covers(*place))
     }

@@ -97,6 +97,8 @@ impl Run {
         ];
         let mut world = World::with_disks(rules, 512 << 10);
         world.random.seed(seed);
+        // Here a step can be so late that what was fetched for it has gone again.
+        world.may_wait_for_disk = true;
         world.plan.brokers[2].store_and_forward = Some(StoreAndForward { max_bytes: None });
         world.replan();
         let producers = [false, true].into_iter().flat_map(|pinned| {

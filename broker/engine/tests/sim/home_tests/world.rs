@@ -78,6 +78,8 @@ pub struct World {
     pub random: fastrand::Rng,
     /// Disks run no jobs.
     pub frozen: bool,
+    /// An engine may read its disk by itself, as it does for a step that needs more than is fetched.
+    pub may_wait_for_disk: bool,
     pub sequences: BTreeMap<String, u64>,
     cut: BTreeSet<(u32, u32)>,
     last_id: u64,
@@ -289,6 +291,7 @@ impl World {
             seen: Seen::default(),
             random: fastrand::Rng::with_seed(1),
             frozen: false,
+            may_wait_for_disk: false,
             sequences: BTreeMap::new(),
             cut: BTreeSet::new(),
             last_id: 0,
@@ -415,16 +418,24 @@ impl World {
             }
             broker.relay.take_news(from, news, out);
         }
+        let reads = broker.disk.reads();
         match body {
             Body::ToRelay(message) => broker.relay.handle(from, message, out),
             Body::Appended(appended) => out.appended.push((to, appended)),
             body => broker.home.handle(from, body, now).unwrap(),
         }
+        self.assert_no_reads_since(to, reads);
         true
+    }
+
+    fn assert_no_reads_since(&self, id: u32, reads: u64) {
+        let has_read = self.brokers[&id].disk.reads() != reads;
+        assert!(!has_read || self.may_wait_for_disk, "the engine of {id} has read its disk");
     }
 
     pub fn flush(&mut self, id: u32) {
         let (now, (broker, out)) = (self.now, self.broker(id));
+        let reads = broker.disk.reads();
         broker.relay.tick(out);
         broker.home.flush(now, out).unwrap();
         assert!(broker.home.end_turn() <= spanmq_home::testing::MAX_TURN_WORK);
@@ -436,6 +447,7 @@ impl World {
         for (client, cost) in read.collect::<Vec<_>>() {
             broker.relay.drained(client, cost, out);
         }
+        self.assert_no_reads_since(id, reads);
     }
 
     /// Runs a job of reading, if there is one.
