@@ -28,6 +28,9 @@ JOBS = (
 )
 # 20,000 a second, for the ten minutes of the default window.
 KEYS = 12_000_000
+# In seconds: five minutes longer than commits and producers are remembered, and then nearly all of
+# that is repeated.
+WINDOW = (7_500, 7_190)
 # The first lot fills the tables that have a fixed size, such as that of `stats`.
 QUEUES = (35_000, 45_000)
 SETTLE_SECONDS = 5
@@ -88,6 +91,20 @@ def keys(args: argparse.Namespace) -> None:
         print(f"\n{KEYS:,} keys: {rate:,.0f} a second, peak {peak:.0f} MiB, known after SIGKILL")
 
 
+def window(args: argparse.Namespace) -> None:
+    print("\nremembered  slowest minute, a second  peak MiB  start, s")
+    for kind in ("producers", "commits"):
+        with workspace(args.data) as (_, folder):
+            command = [args.load_client, "repeats", str(folder), kind]
+            with subprocess.Popen([*command, *map(str, WINDOW)], stdout=subprocess.PIPE) as load:
+                assert load.stdout
+                figures = [float(figure) for figure in load.stdout.read().split()]
+                peak_mib = os.wait4(load.pid, 0)[2].ru_maxrss / 1024
+            if not figures:
+                sys.exit(f"bench: {kind} failed")
+            print(f"{kind:10}  {figures[0]:24,.0f}  {peak_mib:8.0f}  {figures[1]:8.1f}", flush=True)
+
+
 def queues(args: argparse.Namespace) -> None:
     # Otherwise the trace would still be growing to its fixed size.
     os.environ["SPANMQ_TRACE_STEPS"] = "1000"
@@ -103,11 +120,11 @@ def queues(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (jobs, keys, queues)}
+    parts = {part.__name__: part for part in (jobs, keys, queues, window)}
     parser = arguments(__doc__)
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--only", choices=parts, help="`window` is long, and runs only if named")
     args = parser.parse_args()
-    for name in [args.only] if args.only else parts:
+    for name in [args.only] if args.only else ["jobs", "keys", "queues"]:
         parts[name](args)
 
 

@@ -11,9 +11,11 @@ use crate::backlog::{connect, next};
 
 const LONG: &str = "queue:long";
 const BODY: [u8; 128] = [b'x'; 128];
-const QUIET: Duration = Duration::from_secs(4);
+const QUIET: Duration = Duration::from_secs(3);
 const BEAT: Duration = Duration::from_millis(2);
 const SELECTING: u64 = 10;
+/// A job is done again until another queue has made this many round trips beside it.
+const ENOUGH_TRIPS: usize = 500;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,28 +45,36 @@ pub async fn run(Args { server, step, count }: Args) -> Result<()> {
     let keyed = |n: u64| Message::new(LONG, &BODY[..16]).idempotency_key(n.to_string());
     match step {
         Step::Select => {
-            let reply = |n| Message::new(LONG, &BODY).correlation_id(format!("ID:{n}"));
-            publish(&client, (0..count).map(reply)).await?;
-            let select = async |n| {
-                let to = Subscription::new(LONG).selector(format!("JMSCorrelationID = 'ID:{n}'"));
+            let queue = |round| format!("{LONG}.{round}");
+            let fill = async |round| {
+                let queue = queue(round);
+                let reply = |n| Message::new(&queue, &BODY).correlation_id(format!("ID:{n}"));
+                publish(&client, (0..count).map(reply)).await
+            };
+            let select = async |round, n| {
+                let selector = format!("JMSCorrelationID = 'ID:{n}'");
+                let to = Subscription::new(queue(round)).selector(selector);
                 next(&mut client.subscribe(to).await?).await.map(|it| it.ack())
             };
-            let all =
-                async { try_join_all((count - SELECTING..count).map(select)).await.map(drop) };
-            beside_another_queue(&server, all).await?;
+            let all = async |round| {
+                try_join_all((count - SELECTING..count).map(|n| select(round, n))).await.map(drop)
+            };
+            beside_another_queue(&server, fill, all).await?;
         }
         Step::Redrive => {
             publish(&client, (0..count).map(|_| Message::new(LONG, &BODY))).await?;
-            let mut worker = client.subscribe(Subscription::new(LONG).prefetch(4096)).await?;
-            for _ in 0..count {
-                next(&mut worker).await?.reject();
-            }
-            worker.close().await?;
-            let redrive = async {
+            let reject = async |_| {
+                let mut worker = client.subscribe(Subscription::new(LONG).prefetch(4096)).await?;
+                for _ in 0..count {
+                    next(&mut worker).await?.reject();
+                }
+                Ok(worker.close().await.map(drop)?)
+            };
+            let redrive = async |_| {
                 ensure!(client.queue("queue:dlq.long").redrive("", None).await? == count);
                 Ok(())
             };
-            beside_another_queue(&server, redrive).await?;
+            beside_another_queue(&server, reject, redrive).await?;
         }
         Step::Keys => {
             let started = Instant::now();
@@ -96,9 +106,13 @@ async fn publish(client: &Client, messages: impl Iterator<Item = Message<'_>>) -
     Ok(producer.close().await?)
 }
 
-/// Prints how long the job took, and of another queue's round trips in milliseconds: the p99 before
-/// the job, and the p99 and the longest during it.
-async fn beside_another_queue(server: &str, job: impl Future<Output = Result<()>>) -> Result<()> {
+/// Prints how long the job takes, and of another queue's round trips in milliseconds: the p99 before
+/// the job, and the p99 and the longest during it. `prepare` and `job` are given the round's number.
+async fn beside_another_queue(
+    server: &str,
+    prepare: impl AsyncFn(u32) -> Result<()>,
+    job: impl AsyncFn(u32) -> Result<()>,
+) -> Result<()> {
     let client = connect(server).await?;
     let (producer, mut consumer) =
         (client.producer().await?, client.subscribe("queue:other").await?);
@@ -111,19 +125,26 @@ async fn beside_another_queue(server: &str, job: impl Future<Output = Result<()>
             trips.push(began.elapsed().as_secs_f64() * 1e3);
             tokio::time::sleep(BEAT).await;
         }
-        trips.sort_by(f64::total_cmp);
-        anyhow::Ok((trips[trips.len() * 99 / 100], trips[trips.len() - 1]))
+        anyhow::Ok(trips)
     };
-    // The first stretch lets what the filling has set off come to an end.
-    let mut quiet = 0.0;
-    for _ in 0..2 {
+    let (mut quiet, mut busy, mut rounds, mut seconds) = (Vec::new(), Vec::new(), 0, 0.0);
+    while busy.len() < ENOUGH_TRIPS {
+        prepare(rounds).await?;
+        // That has set off work, which comes to an end first.
+        tokio::time::sleep(QUIET).await;
         let began = Instant::now();
-        (quiet, _) = trips_until(&|| began.elapsed() > QUIET).await?;
+        quiet.extend(trips_until(&|| began.elapsed() > QUIET).await?);
+        let (began, took) = (Instant::now(), std::cell::OnceCell::new());
+        let timed = async { job(rounds).await.map(|()| took.get_or_init(|| began.elapsed())) };
+        let is_over = || took.get().is_some();
+        let (took, trips) = tokio::try_join!(timed, trips_until(&is_over))?;
+        busy.extend(trips);
+        (rounds, seconds) = (rounds + 1, seconds + took.as_secs_f64());
     }
-    let (began, took) = (Instant::now(), std::cell::OnceCell::new());
-    let timed = async { job.await.map(|()| took.get_or_init(|| began.elapsed())) };
-    let is_over = || took.get().is_some();
-    let (took, (busy, longest)) = tokio::try_join!(timed, trips_until(&is_over))?;
-    println!("{} {quiet} {busy} {longest}", took.as_secs_f64());
+    let [(quiet, _), (busy, longest)] = [quiet, busy].map(|mut trips| {
+        trips.sort_by(f64::total_cmp);
+        (trips[trips.len() * 99 / 100], trips[trips.len() - 1])
+    });
+    println!("{} {quiet} {busy} {longest}", seconds / f64::from(rounds));
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod budget;
+mod repeats;
 mod rounds;
 mod stub;
 
@@ -15,6 +16,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Load {
     Backlog(backlog::Args),
     Budget(budget::Args),
+    Repeats(repeats::Args),
     Rounds(rounds::Args),
     Stub(stub::Args),
 }
@@ -24,6 +26,7 @@ async fn main() -> Result<()> {
     match Load::parse() {
         Load::Backlog(args) => backlog::run(args).await,
         Load::Budget(args) => budget::run(args).await,
+        Load::Repeats(args) => repeats::run(args),
         Load::Rounds(args) => rounds::run(args).await,
         Load::Stub(args) => stub::run(args).await,
     }
