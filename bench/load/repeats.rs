@@ -39,6 +39,9 @@ pub struct Args {
     seconds: u64,
     /// How many of the last seconds are repeated after a restart
     window: u64,
+    /// Goes on in a folder that has had so many seconds
+    #[arg(long, default_value = "0")]
+    after: u64,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -74,10 +77,10 @@ impl Output for Counts {
 }
 
 /// Prints the rate of the slowest minute, and the seconds that a start takes until its first answers.
-pub fn run(Args { folder, kind, seconds, window }: Args) -> Result<()> {
+pub fn run(Args { folder, kind, seconds, window, after }: Args) -> Result<()> {
     let (mut home, mut counts) = (open(&folder)?, Counts::default());
     let mut slowest = Duration::ZERO;
-    for minute in 0..seconds / 60 {
+    for minute in after / 60..seconds / 60 {
         let began = Instant::now();
         for first in (minute * 60 * RATE..(minute + 1) * 60 * RATE).step_by(IN_FLIGHT as usize) {
             let now_ms = START_MS + first * 1_000 / RATE;
@@ -86,12 +89,12 @@ pub fn run(Args { folder, kind, seconds, window }: Args) -> Result<()> {
         slowest = slowest.max(began.elapsed());
     }
     let sent = seconds / 60 * 60 * RATE;
-    ensure!(counts.stored == sent, "{} are stored, of {sent}", counts.stored);
+    ensure!(counts.stored + after * RATE == sent, "{} are stored, of {sent}", counts.stored);
 
     drop(home);
     let (began, now_ms) = (Instant::now(), START_MS + seconds * 1_000);
     let (mut home, mut counts) = (open(&folder)?, Counts::default());
-    send(&mut home, kind, sent..sent + 1, now_ms, &mut counts)?;
+    send(&mut home, kind, [u64::MAX - sent].into_iter(), now_ms, &mut counts)?;
     let start = began.elapsed();
     let repeats = Vec::from_iter((sent.saturating_sub(window * RATE)..sent).step_by(REPEAT_ONE_IN));
     for some in repeats.chunks(IN_FLIGHT as usize) {

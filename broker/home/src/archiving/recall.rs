@@ -81,6 +81,12 @@ impl Recall {
         wanted.any(|kind| cx.archive.unread(&cx.state, Some(kind)).is_some())
     }
 
+    /// Has the log begin to read what [`Self::try_now`] will need.
+    pub fn fetch(self, cx: &mut Context) {
+        let (places, _) = self.pages(cx);
+        cx.log.fetch(&places);
+    }
+
     /// Recalls them, once they and what `also` has can be read with no wait. If that is not yet,
     /// try again after the next read.
     pub fn try_now(

@@ -236,6 +236,10 @@ impl Admission<'_> {
             // Answered, one way or another.
         } else if waiting.unwrap_or(0) + self.intake.waiting_bytes < self.cx.memory.storing_bytes {
             // One destination may have half of the room. Past that, its senders keep their messages.
+            if waiting.is_some() {
+                // Its reads then share a job with those of the batches ahead of it.
+                self.recall(&sent).fetch(self.cx);
+            }
             self.intake.wait(sent);
         } else {
             self.ask_to_resend(&sent);
@@ -276,15 +280,20 @@ impl Admission<'_> {
         if Planted::NoResendRecords.is_on() { sent.next } else { next.max(sent.floor) }
     }
 
-    /// Takes as much as it can. False if the rest must wait.
-    fn process(&mut self, sent: &mut IncomingBatch) -> StoreResult<bool> {
-        let (state, is_for_outbox) = (&self.cx.state, sent.is_pinned);
-        let recall = Recall::default().series(state, sent.series).keys_of(
+    /// What the archive may know of a batch.
+    fn recall(&self, sent: &IncomingBatch) -> Recall {
+        let state = &self.cx.state;
+        Recall::default().series(state, sent.series).keys_of(
             state,
             &sent.batch,
             sent.next,
-            is_for_outbox,
-        );
+            sent.is_pinned,
+        )
+    }
+
+    /// Takes as much as it can. False if the rest must wait.
+    fn process(&mut self, sent: &mut IncomingBatch) -> StoreResult<bool> {
+        let recall = self.recall(sent);
         let mut reads = Prefetch::default();
         self.delivery.read_to_store(
             self.cx,
