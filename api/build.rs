@@ -24,6 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_server(has_grpc)
         .bytes(".")
         .btree_map(".")
+        .boxed("Options.metadata")
         .boxed("ToHome.request.declare")
         .boxed("ToHome.request.forward")
         .boxed("ToHome.request.lookup")

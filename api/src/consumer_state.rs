@@ -177,7 +177,7 @@ mod tests {
         };
         (1..=2).for_each(|id| state.push_settle(Settle { id, ..Settle::default() }, ()));
         assert!(state.answer_settle(1).is_none());
-        state.set_pull(Pull { id: 1, count: 1, no_wait: false });
+        state.set_pull(Pull { id: 1, count: 1, ..Pull::default() });
         let first = [(Some((1, false)), false, false), (Some((2, false)), true, false)];
         assert_eq!(carried(&mut state), first);
 

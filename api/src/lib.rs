@@ -22,6 +22,7 @@ pub mod pages;
 mod pattern_index;
 pub mod publication;
 mod selector;
+mod time;
 mod token;
 mod tree;
 
@@ -31,8 +32,11 @@ pub use error::{Error, Reason, displaced, is_displaced, unavailable};
 pub use held::HeldTokens;
 pub use lease::{Lease, span_of};
 pub use message_id::{message_id, parse_message_id};
-pub use name::{Destination, Kind, Pattern, ReplyAddress, check_label, check_length};
+pub use name::{
+    CLAIM, Destination, Kind, Pattern, ReplyAddress, TEMPORARY, check_label, check_length,
+};
 pub use selector::{Candidate, Selector};
+pub use time::{timestamp, unix_ms};
 pub use token::{Token, check_tokens, parse_tokens};
 
 /// The API that applications use, generated from `proto/spanmq/v1`.
@@ -85,9 +89,8 @@ pub fn byte_size(bytes: u64) -> String {
     format!("{} {unit}", (bytes as f64 / (1_u64 << shift) as f64 * 10.0).round() / 10.0)
 }
 
-/// A time in milliseconds since the Unix epoch, as Protobuf has it.
-#[inline]
-pub fn timestamp(unix_ms: u64) -> prost_types::Timestamp {
-    let (seconds, nanos) = ((unix_ms / 1_000) as i64, (unix_ms % 1_000) as i32 * 1_000_000);
-    prost_types::Timestamp { seconds, nanos }
+impl From<v1::header_value::Value> for v1::HeaderValue {
+    fn from(value: v1::header_value::Value) -> Self {
+        Self { value: Some(value), ..Self::default() }
+    }
 }

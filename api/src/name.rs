@@ -16,6 +16,11 @@ pub enum Kind {
 /// Both prefixes are this long.
 const PREFIX_BYTES: usize = "queue:".len();
 
+/// How the name of a temporary queue or topic begins. Such a queue goes when its consumers have.
+pub const TEMPORARY: &str = "/temp.";
+/// The same for a temporary queue that only stands for a client's ID. It is its account's own.
+pub const CLAIM: &str = "/claim.";
+
 /// A checked name, such as `topic:prices.gold`. Cheap to clone.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Destination(Bytes);
@@ -102,6 +107,10 @@ impl Destination {
         }
     }
 
+    pub fn is_temporary(&self) -> bool {
+        self.0[PREFIX_BYTES] == b'/'
+    }
+
     /// Whether only a live subscription to this very name gets its messages.
     pub fn is_private(&self) -> bool {
         matches!(self.reply_address(), Some(ReplyAddress::Sealed { .. }))
@@ -131,6 +140,10 @@ impl Pattern {
     /// The one destination that this matches, if it has no wildcard.
     pub fn literal(&self) -> Option<&Destination> {
         self.words().all(|word| !is_wildcard(word)).then_some(&self.0)
+    }
+
+    pub fn is_temporary(&self) -> bool {
+        self.0.is_temporary()
     }
 
     /// The reply address that this names, if it names one.
@@ -230,8 +243,8 @@ fn parse(text: &str, wildcards: bool) -> Result<Destination, String> {
     if name.len() > MAX_NAME_BYTES {
         return Err(format!("it has {} bytes and the limit is {MAX_NAME_BYTES}", name.len()));
     }
-    if name.starts_with('/') {
-        return Err("a name cannot start with \"/\"".into());
+    if name.starts_with('/') && !name.starts_with(TEMPORARY) && !name.starts_with(CLAIM) {
+        return Err(format!("a name cannot start with \"/\", but for {TEMPORARY:?}"));
     }
     if name.chars().any(|c| c.is_control() || c.is_whitespace()) {
         return Err("it has a space or a control character".into());

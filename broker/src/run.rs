@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::BoxFuture;
 use spanmq_api::network_service;
 use spanmq_engine::{PlanError, Wiring};
-use spanmq_front::{Port, Spool, grpc};
+use spanmq_front::{Port, Spool};
 use spanmq_store::Folder;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
@@ -84,7 +84,7 @@ async fn run_tasks(
         (status.route.subscribe(), CancellationToken::new(), CancellationToken::new());
     let (budget, spool) = (config.budget.clone(), Some(Spool::new(config.data.clone())));
     let port = Port { backend, route, keyring: keyring.clone(), budget, spool, stop: stop.clone() };
-    let client_port = grpc::serve(clients, port);
+    let client_port = spanmq_front::serve(vec![clients], port);
     let close = closed.clone().drop_guard();
     tasks.spawn(async {
         let cause = client_port.await.err().map(|error| cause_of(&*error));

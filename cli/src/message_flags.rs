@@ -13,6 +13,9 @@ pub struct MessageFlags {
     /// Send at most once, straight to live subscribers
     #[arg(long)]
     transient: bool,
+    /// Mark a body that is UTF-8 as text, so that JMS gets a TextMessage
+    #[arg(long)]
+    text: bool,
     /// Set a text header, or with KEY:=VALUE a number, true or false; may be repeated
     #[arg(short = 'H', long = "header", value_name = "KEY=VALUE", value_parser = header)]
     headers: Vec<(String, HeaderValue)>,
@@ -36,7 +39,11 @@ pub struct MessageFlags {
 
 impl MessageFlags {
     pub fn message<'a>(&self, destination: &'a str, body: &'a [u8]) -> Message<'a> {
-        let mut message = Message::new(destination, body).transient(self.transient);
+        let mut message = match self.text.then(|| str::from_utf8(body)) {
+            Some(Ok(text)) => Message::text(destination, text),
+            _ => Message::new(destination, body),
+        };
+        message = message.transient(self.transient);
         for (name, value) in &self.headers {
             message = message.header(name, value.clone());
         }

@@ -1,7 +1,12 @@
 //! What a producer publishes.
 
-use std::{borrow::Cow, fmt, time::Duration};
+use std::{
+    borrow::Cow,
+    fmt,
+    time::{Duration, SystemTime},
+};
 
+use bytes::Bytes;
 use spanmq_api::v1::{self, Properties, header_value::Value};
 
 /// Stands for any longer time to live or delay, which the API may not be able to express.
@@ -25,6 +30,13 @@ impl<'a> Message<'a> {
     pub fn new(destination: &'a str, body: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         let destination = destination.into();
         Self { destination, body: body.as_ref(), transient: false, properties: None }
+    }
+
+    /// The same with a text, which a JMS client gets as a `TextMessage`.
+    pub fn text(destination: &'a str, text: &'a str) -> Self {
+        let mut message = Self::new(destination, text);
+        message.metadata().is_text = true;
+        message
     }
 
     /// A transient message goes straight to live subscribers, and is sent at most once. A queue
@@ -86,6 +98,34 @@ impl<'a> Message<'a> {
         self
     }
 
+    /// Says what the body is, such as `application/json`.
+    pub fn content_type(mut self, content_type: impl Into<String>) -> Self {
+        self.metadata().content_type = content_type.into();
+        self
+    }
+
+    /// The sender's own type for the message, which is `JMSType`.
+    pub fn message_type(mut self, message_type: impl Into<String>) -> Self {
+        self.metadata().r#type = message_type.into();
+        self
+    }
+
+    /// The sender's own ID for the message, which is `JMSMessageID`.
+    pub fn sender_id(mut self, id: impl Into<String>) -> Self {
+        self.metadata().id = id.into();
+        self
+    }
+
+    /// The sender's own time, which is `JMSTimestamp`.
+    pub fn sent_at(mut self, time: SystemTime) -> Self {
+        self.metadata().sent_at = Some(time.into());
+        self
+    }
+
+    fn metadata(&mut self) -> &mut v1::Metadata {
+        self.options().metadata.get_or_insert_default()
+    }
+
     fn options(&mut self) -> &mut v1::Options {
         self.properties.get_or_insert_default().options.get_or_insert_default()
     }
@@ -103,27 +143,33 @@ pub enum HeaderValue {
     Number(f64),
     /// True or false.
     Flag(bool),
+    /// Bytes.
+    Binary(Bytes),
+    /// No value, or one of a kind that this build does not know.
+    Null,
 }
 
 impl HeaderValue {
     fn into_wire(self) -> v1::HeaderValue {
-        let value = match self {
+        v1::HeaderValue::from(match self {
             Self::Text(text) => Value::Text(text),
             Self::Integer(integer) => Value::Integer(integer),
             Self::Number(number) => Value::Number(number),
             Self::Flag(flag) => Value::Flag(flag),
-        };
-        v1::HeaderValue { value: Some(value) }
+            Self::Binary(bytes) => Value::Binary(bytes),
+            Self::Null => return v1::HeaderValue::default(),
+        })
     }
 
-    /// `None` for a header with no value, or one of a kind that this build does not know.
-    pub(crate) fn from_wire(wire: v1::HeaderValue) -> Option<Self> {
-        Some(match wire.value? {
-            Value::Text(text) => Self::Text(text),
-            Value::Integer(integer) => Self::Integer(integer),
-            Value::Number(number) => Self::Number(number),
-            Value::Flag(flag) => Self::Flag(flag),
-        })
+    pub(crate) fn from_wire(wire: v1::HeaderValue) -> Self {
+        match wire.value {
+            Some(Value::Text(text)) => Self::Text(text),
+            Some(Value::Integer(integer)) => Self::Integer(integer),
+            Some(Value::Number(number)) => Self::Number(number),
+            Some(Value::Flag(flag)) => Self::Flag(flag),
+            Some(Value::Binary(bytes)) => Self::Binary(bytes),
+            None => Self::Null,
+        }
     }
 }
 
@@ -138,7 +184,8 @@ macro_rules! header_value_from {
 }
 
 header_value_from!(
-    String => Text, &str => Text, i64 => Integer, i32 => Integer, f64 => Number, bool => Flag
+    String => Text, &str => Text, i64 => Integer, i32 => Integer, f64 => Number, bool => Flag,
+    Bytes => Binary
 );
 
 /// Names a message throughout the network. Its text is the ID that the gRPC API uses.

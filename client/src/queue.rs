@@ -78,7 +78,11 @@ pub struct Kept {
 }
 
 pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<QueueList, Error> {
-    let request = |page_token| ListQueuesRequest { destination: pattern.to_owned(), page_token };
+    let request = |page_token| ListQueuesRequest {
+        destination: pattern.to_owned(),
+        page_token,
+        ..Default::default()
+    };
     let call = |mut admin: Admin, request| async move { admin.list_queues(request).await };
     let mut listed = ask(connection, request(String::new()), call).await?;
     while !listed.next_page_token.is_empty() {

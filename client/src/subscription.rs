@@ -56,6 +56,13 @@ impl Subscription {
         self
     }
 
+    /// It gets stored messages only while no consumer with a higher priority takes them. The
+    /// default is 0.
+    pub fn priority(mut self, priority: i8) -> Self {
+        self.0.priority = priority.into();
+        self
+    }
+
     /// Has a live subscriber settle its deliveries, and so keep to its prefetch. Nothing is
     /// delivered to it again: a nack only makes room for the next message.
     pub fn confirm(mut self, confirm: bool) -> Self {

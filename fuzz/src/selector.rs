@@ -49,7 +49,7 @@ fn typed(text: &str) -> Value {
 }
 
 fn message<'a>(headers: impl IntoIterator<Item = (&'a str, Value)>) -> Properties {
-    let header = |(name, value): (&str, _)| (name.into(), HeaderValue { value: Some(value) });
+    let header = |(name, value): (&str, _)| (name.into(), HeaderValue::from(value));
     Properties { headers: headers.into_iter().map(header).collect(), options: None }
 }
 

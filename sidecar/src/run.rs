@@ -1,10 +1,10 @@
 //! Starts a sidecar, and stops it.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use spanmq_api::{budget::Budget, limits::MAX_NAME_BYTES};
 use spanmq_client::internal::{Connection, Credentials, RESEND_FOR};
-use spanmq_front::{Port, Route, grpc};
+use spanmq_front::{Port, Route};
 use tokio::{
     net::{TcpListener, lookup_host},
     sync::watch,
@@ -30,6 +30,8 @@ pub struct Config {
     pub credentials: Credentials,
     /// `HOST:PORT` on loopback.
     pub listen: String,
+    /// More ports, at the same host.
+    pub ports: Vec<u16>,
     /// `NAMESPACE/NAME`, for the list of clients.
     pub pod: String,
     /// How long a stop waits for upstream.
@@ -45,7 +47,7 @@ pub enum SidecarError {
     #[error("{0}")]
     Config(String),
     #[error(
-        "cannot listen on {address}: {cause}; stop what uses it, or choose another with --listen"
+        "cannot listen on {address}: {cause}; stop what uses it, or choose another with --listen or --ports"
     )]
     Listen { address: String, cause: io::Error },
     #[error("the sidecar's port closed: {0}")]
@@ -57,7 +59,7 @@ pub struct Sidecar {
     drain_timeout: Duration,
     upstream: Upstream,
     has_fallback: bool,
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     address: SocketAddr,
 }
 
@@ -87,10 +89,17 @@ impl Sidecar {
         let refuse = |cause| SidecarError::Listen { address: listen.clone(), cause };
         let listener = TcpListener::bind(&wanted[..]).await.map_err(refuse)?;
         let address = listener.local_addr().map_err(refuse)?;
+        let mut listeners = vec![listener];
+        for port in BTreeSet::from_iter(config.ports).into_iter().filter(|it| *it != address.port())
+        {
+            let other = SocketAddr::new(address.ip(), port);
+            let refuse = |cause| SidecarError::Listen { address: other.to_string(), cause };
+            listeners.push(TcpListener::bind(other).await.map_err(refuse)?);
+        }
         // Kubernetes allows longer names than the list of clients does.
         let pod = config.pod[..config.pod.floor_char_boundary(MAX_NAME_BYTES)].into();
         let upstream = Upstream { connection: Arc::new(connection), pod, budget: config.budget };
-        Ok(Self { drain_timeout: config.drain_timeout, upstream, has_fallback, listener, address })
+        Ok(Self { drain_timeout: config.drain_timeout, upstream, has_fallback, listeners, address })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -116,7 +125,7 @@ impl Sidecar {
             spool: None,
             stop: abandoned,
         };
-        let serve = grpc::serve(self.listener, port);
+        let serve = spanmq_front::serve(self.listeners, port);
         let stop = async {
             shutdown.await;
             route.send_replace(Route::Refuse(stopping().to_string()));

@@ -102,7 +102,7 @@ mod tests {
         let item = Item { properties: &properties, body: b"body", packed_len: 0 };
         let change = |it: &mut Properties| {
             it.headers.remove("removed");
-            it.headers.insert("added".into(), HeaderValue { value: Some(Value::Flag(true)) });
+            it.headers.insert("added".into(), HeaderValue::from(Value::Flag(true)));
             it.options = Some(Options { reply_to: "topic:r".into(), ..Options::default() });
         };
         let (mut packed, mut expected) = (BytesMut::new(), item.decode_properties().unwrap());

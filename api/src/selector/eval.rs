@@ -61,6 +61,7 @@ impl<'a> Scope<'a> {
             header_value::Value::Integer(integer) => Value::Integer(*integer),
             header_value::Value::Number(number) => Value::Number(*number),
             header_value::Value::Flag(flag) => Value::Flag(*flag),
+            header_value::Value::Binary(_) => Value::Mismatch,
         }))
     }
 

@@ -4,7 +4,7 @@ use super::{dialect::Dialect, value::Value};
 use crate::{
     internal::v1::Publication,
     limits::DEFAULT_PRIORITY,
-    message_id,
+    message_id, unix_ms,
     v1::{Properties, header_value},
 };
 
@@ -130,6 +130,7 @@ impl Field {
     /// The value for a message that has no header of the field's name.
     pub fn read<'a>(self, message: &Candidate<'a>) -> Option<Value<'a>> {
         let options = message.properties.options.as_ref();
+        let metadata = options.and_then(|it| it.metadata.as_deref());
         let text = |text: &'a str| (!text.is_empty()).then_some(Value::Text(text));
         let time = |after_ms: u64| {
             let ms = message.published_at_ms.saturating_add(after_ms);
@@ -148,7 +149,11 @@ impl Field {
             Self::GroupId => text(&options?.key),
             Self::MessageId => {
                 let id = message_id(message.series, message.sequence);
-                Some(Value::Name([format!("ID:{id}"), id].into()))
+                let own = metadata.map(|it| it.id.as_str()).filter(|own| !own.is_empty());
+                let own = own.unwrap_or(&id);
+                Some(Value::Name(
+                    [format!("ID:{}", own.strip_prefix("ID:").unwrap_or(own)), id].into(),
+                ))
             }
             Self::Priority => {
                 let priority = options.and_then(|options| options.priority);
@@ -156,9 +161,14 @@ impl Field {
             }
             Self::Redelivered => Some(Value::Flag(message.redelivered)),
             Self::ReplyTo => destination(&options?.reply_to),
-            Self::Timestamp => Some(time(0)),
-            // A producer sets these as headers.
-            Self::GroupSeq | Self::Type => None,
+            Self::Timestamp => Some(
+                metadata
+                    .and_then(|it| it.sent_at)
+                    .map_or(time(0), |at| Value::Integer(unix_ms(at))),
+            ),
+            Self::Type => text(&metadata?.r#type),
+            // A producer sets it as a header.
+            Self::GroupSeq => None,
         }
     }
 }

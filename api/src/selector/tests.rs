@@ -16,7 +16,7 @@ fn properties() -> Properties {
         ("rush", Value::Flag(true)),
     ];
     Properties {
-        headers: headers.map(|(name, v)| (name.into(), HeaderValue { value: Some(v) })).into(),
+        headers: headers.map(|(name, v)| (name.into(), HeaderValue::from(v))).into(),
         options: Some(Options { correlation_id: "c1".into(), ..Options::default() }),
     }
 }
@@ -59,7 +59,7 @@ fn each_expression_of_the_table_has_its_result() {
 #[test]
 fn every_jms_field_reads_the_message() {
     let seconds = |seconds| Some(prost_types::Duration { seconds, nanos: 0 });
-    let kind = HeaderValue { value: Some(Value::Text("car".into())) };
+    let kind = HeaderValue::from(Value::Text("car".into()));
     let options = Options {
         key: "k".into(),
         priority: Some(7),

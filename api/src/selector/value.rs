@@ -10,7 +10,7 @@ pub(super) enum Value<'a> {
     Text(&'a str),
     /// An ID or a destination, in both of its spellings. It is whichever a condition asks for.
     Name(Rc<[String; 2]>),
-    /// The result of arithmetic on what is not a number. Every comparison with it is false.
+    /// Bytes, or the result of arithmetic on what is not a number. Every comparison with it is false.
     Mismatch,
 }
 

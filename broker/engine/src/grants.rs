@@ -3,11 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use spanmq_api::{
-    Error, Pattern, Reason,
-    checks::check_label,
-    v1::{BrowseQueueRequest, RedriveQueueRequest, TraceResponse},
-};
+use spanmq_api::{Error, Pattern, Reason, checks::check_label, v1::TraceResponse};
 use spanmq_home::access::{Access, Account, Grants};
 
 use crate::{
@@ -89,17 +85,18 @@ impl ClientGrants {
                 check_label("commit ID", &commit.id)?;
                 grants.own_id(&mut commit.id);
             }
-            Call::BrowseQueue(BrowseQueueRequest { destination, durable, .. })
-            | Call::RedriveQueue(RedriveQueueRequest { destination, durable, .. }) => {
-                grants.check_browse(&destination.parse()?, durable)?;
+            Call::BrowseQueue(it) => grants.check_browse(&it.destination.parse()?, &it.durable)?,
+            Call::RedriveQueue(it) => {
+                grants.check_redrive(&it.destination.parse()?, &it.durable)?
             }
             Call::PurgeQueue(it) => grants.check_purge(&it.destination.parse()?, &it.durable)?,
-            Call::ListQueues(_) => grants.check_manages_any()?,
+            Call::ListQueues(it) if it.own_durable.is_empty() => grants.check_manages_any()?,
+            Call::ListQueues(it) => grants.own_durable(&mut it.own_durable)?,
             // Each may touch any queue or durable subscription.
             Call::BackUp(_) => grants.check_admin().and_then(|()| grants.check_consumes_all())?,
             Call::Restore(_) => grants.check_admin().and_then(|()| grants.check_publishes_all())?,
             Call::Ack(_) | Call::Nack(_) | Call::Extend(_) => {}
-            Call::DeleteQueue(_) => grants.check_admin()?,
+            Call::DeleteQueue(it) => grants.check_delete(&it.destination.parse()?, &it.durable)?,
         }
         Ok(grants.account.to_string())
     }

@@ -23,6 +23,9 @@ use crate::call::{Call, Reply};
 /// An expiry is a time on the wall clock, which may be set during a sleep.
 const LONGEST_SLEEP_SECONDS: f64 = 60.0;
 
+/// What a stream or a call takes, from the port to its home.
+pub(crate) const STREAM_BYTES: usize = 12 << 10;
+
 /// The requests or the responses of a stream. An error is its last item.
 ///
 /// Requests end with no error when the client closes its side or its connection goes. The port
@@ -88,6 +91,8 @@ pub enum Standing {
     /// It has some grant.
     #[default]
     Admitted,
+    /// The same, for an Admin call that an account may make about its own queues.
+    Owner,
     /// It manages some destinations, or is an admin.
     Manager,
     Admin,

@@ -4,12 +4,17 @@
 mod backend;
 mod call;
 pub mod grpc;
+mod openwire;
 mod port;
+mod protocols;
 mod unpack;
 
+#[cfg(feature = "testing")]
+pub use self::openwire::fuzzing::check_frame;
 pub use self::{
     backend::{Backend, Bearer, Caller, Deliveries, Messages, Outgoing, Standing, first_request},
     call::{Call, Reply},
     port::{Port, Route, Spool},
+    protocols::serve,
     unpack::deliveries,
 };

@@ -91,7 +91,7 @@ pub fn send(
     let to = Origin { destination, durable: String::new(), pattern: String::new() };
     let letters = rewritten(batch.part(span), to, |properties| {
         for (name, value) in headers.iter().cloned() {
-            properties.headers.insert(name.into(), HeaderValue { value: Some(value) });
+            properties.headers.insert(name.into(), HeaderValue::from(value));
         }
         if let Some(options) = &mut properties.options {
             (options.ttl, options.delay) = (ttl, None);

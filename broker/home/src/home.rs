@@ -328,6 +328,7 @@ impl Home {
             upkeep.forgotten_at_ms = cx.now_ms;
             intake.renew_waiting(cx);
             upkeep::forget_expired(cx);
+            delivery.forget_old_waits(cx);
             moves.forget_old_aliases(cx, delivery);
             let is_done = upkeep::delete_idle_queues(cx, delivery, outboxes)
                 & upkeep::delete_unused_queues(cx, delivery, &mut upkeep.has_fetched)?;

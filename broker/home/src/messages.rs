@@ -92,7 +92,7 @@ pub fn mark(cx: &mut Context, id: u32, reached: u64, ahead: u64) {
     }
     queue.has_marked = true;
     let below = queue.marked_below.max(end.min(reached + ahead));
-    cx.record(Change::Marked(Marked { queue: id, below, exclusive: None }));
+    cx.record(Change::Marked(Marked { queue: id, below, ..Marked::default() }));
     cx.after_commit(Effect::Marked(id, below));
 }
 

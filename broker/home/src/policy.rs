@@ -19,6 +19,8 @@ use crate::access::Access;
 const DEFAULT_DEAD_LETTER: &str = "queue:dlq.{name}";
 /// The dead-letter queue of a destination whose name is too long to go into its rule's.
 const LAST_DEAD_LETTER: &str = "queue:dlq";
+/// How long a temporary queue waits for its consumer to come back.
+const TEMPORARY_MS: u64 = 60_000;
 
 /// The part of a plan that homes and relays go by.
 #[derive(Clone, Debug)]
@@ -230,12 +232,17 @@ impl Policy {
 
     /// How long a queue or a durable subscription may go without a consumer, if a rule limits that.
     pub fn delete_unused_after_ms(&self, of: &Pattern) -> Option<u64> {
+        if of.is_temporary() {
+            return Some(TEMPORARY_MS);
+        }
         self.rules_for(of.kind(), of.words()).first(|rule| rule.delete_unused_after_ms)
     }
 
     pub fn dead_letter(&self, destination: &Destination) -> Option<Destination> {
         let rule = self.rules_of(destination).first(|rule| rule.dead_letter.as_deref());
-        let name = rule.unwrap_or(DEFAULT_DEAD_LETTER).replace("{name}", destination.name());
+        // Temporary destinations share one, or each would leave a queue behind.
+        let name = if destination.is_temporary() { "temp" } else { destination.name() };
+        let name = rule.unwrap_or(DEFAULT_DEAD_LETTER).replace("{name}", name);
         name.parse().or_else(|_| LAST_DEAD_LETTER.parse()).ok()
     }
 

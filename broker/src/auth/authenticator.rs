@@ -74,7 +74,7 @@ impl Authenticator {
         let grants = access.grants_of(known.account.clone());
         grants.check_admitted()?;
         match needs {
-            Standing::Admitted => {}
+            Standing::Admitted | Standing::Owner => {}
             Standing::Manager => grants.check_manages_any()?,
             Standing::Admin => grants.check_admin()?,
         }

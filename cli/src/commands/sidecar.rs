@@ -40,6 +40,9 @@ pub struct Args {
     /// Where applications connect; it must be on loopback
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7400")]
     listen: String,
+    /// More ports to listen on, such as 61616 for a JMS program's default URL
+    #[arg(long, env = "SPANMQ_PORTS", value_name = "PORT[,PORT…]", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
+    ports: Vec<u16>,
     /// The pod that `spanmq clients` shows for this sidecar's clients
     #[arg(long, env = "SPANMQ_POD", value_name = "NAMESPACE/NAME")]
     pod: Option<String>,
@@ -75,6 +78,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         fallback,
         credentials: credentials.credentials(),
         listen,
+        ports: args.ports,
         pod: pod.unwrap_or_default(),
         drain_timeout,
         budget: budget.clone(),

@@ -38,6 +38,9 @@ pub fn delivery_json(delivery: &Delivery) -> Value {
         ("priority", json!(priority)),
         ("replyTo", json!(delivery.reply_to())),
         ("correlationId", json!(delivery.correlation_id())),
+        ("contentType", json!(delivery.content_type())),
+        ("type", json!(delivery.message_type())),
+        ("senderId", json!(delivery.sender_id())),
     ] {
         if !value.is_null() {
             json[key] = value;
@@ -52,6 +55,7 @@ fn header_json(value: HeaderValue) -> Value {
         HeaderValue::Integer(integer) => integer.into(),
         HeaderValue::Number(number) => number.into(),
         HeaderValue::Flag(flag) => flag.into(),
+        HeaderValue::Binary(bytes) => json!({"base64": BASE64_STANDARD.encode(bytes)}),
         _ => Value::Null,
     }
 }

@@ -70,7 +70,36 @@ impl Delivery {
     /// The headers, decoded on each call.
     pub fn headers(&self) -> BTreeMap<String, HeaderValue> {
         let headers = self.properties().headers.into_iter();
-        headers.filter_map(|(name, value)| Some((name, HeaderValue::from_wire(value)?))).collect()
+        headers.map(|(name, value)| (name, HeaderValue::from_wire(value))).collect()
+    }
+
+    /// The body, if it was sent as a text.
+    pub fn text(&self) -> Option<&str> {
+        str::from_utf8(self.body()).ok().filter(|_| self.metadata().is_text)
+    }
+
+    /// What its sender says that the body is.
+    pub fn content_type(&self) -> Option<String> {
+        Some(self.metadata().content_type).filter(|it| !it.is_empty())
+    }
+
+    /// Its sender's own type for it, which is `JMSType`.
+    pub fn message_type(&self) -> Option<String> {
+        Some(self.metadata().r#type).filter(|it| !it.is_empty())
+    }
+
+    /// Its sender's own ID for it, which is `JMSMessageID`.
+    pub fn sender_id(&self) -> Option<String> {
+        Some(self.metadata().id).filter(|it| !it.is_empty())
+    }
+
+    /// Its sender's own time, which is `JMSTimestamp`.
+    pub fn sent_at(&self) -> Option<SystemTime> {
+        self.metadata().sent_at?.try_into().ok()
+    }
+
+    fn metadata(&self) -> spanmq_api::v1::Metadata {
+        *self.properties().options.and_then(|it| it.metadata).unwrap_or_default()
     }
 
     /// The key that orders it.

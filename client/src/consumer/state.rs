@@ -227,7 +227,7 @@ impl State {
 
     fn pull(&mut self, count: u32, no_wait: bool) {
         let id = self.requests.wants.pull().id + 1;
-        self.requests.wants.set_pull(Pull { id, count, no_wait });
+        self.requests.wants.set_pull(Pull { id, count, no_wait, waits_until_ms: 0 });
     }
 
     pub fn is_pulling(&self) -> bool {

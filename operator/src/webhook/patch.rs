@@ -27,6 +27,8 @@ pub struct Sidecar<'a> {
     pub options: PodOptions,
     /// HOST:PORT to use while the pod's own broker is away.
     pub fallback: Option<String>,
+    /// Those that it listens on beside its own.
+    pub ports: Vec<u16>,
 }
 
 impl Sidecar<'_> {
@@ -40,7 +42,7 @@ impl Sidecar<'_> {
         if named(&spec["initContainers"], NAME).is_some_and(|it| it["restartPolicy"] == "Always") {
             return Ok(Vec::new());
         }
-        check_room(spec)?;
+        check_room(spec, &self.ports)?;
         let secrets = self.image.pull_secrets.iter();
         let secrets = secrets.filter(|name| named(&spec["imagePullSecrets"], name).is_none());
         // The sidecar goes first, so that the pod's own init containers can use it.
@@ -104,6 +106,10 @@ impl Sidecar<'_> {
         if let Some((fallback, env)) = self.fallback.as_ref().zip(container["env"].as_array_mut()) {
             env.push(json!({"name": "SPANMQ_FALLBACK", "value": fallback}));
         }
+        if let Some(env) = container["env"].as_array_mut().filter(|_| !self.ports.is_empty()) {
+            let ports = Vec::from_iter(self.ports.iter().map(u16::to_string)).join(",");
+            env.push(json!({"name": "SPANMQ_PORTS", "value": ports}));
+        }
         // For a runtime that shows a container no cgroup.
         let limit = self.resources.limits.as_ref().and_then(|it| it.get("memory"));
         if let Some((limit, env)) = limit.zip(container["env"].as_array_mut()) {
@@ -111,6 +117,7 @@ impl Sidecar<'_> {
         }
         // The application's own use of the port comes first.
         if user_of_port(spec, METRICS_PORT).is_none()
+            && !self.ports.contains(&METRICS_PORT)
             && let Some(env) = container["env"].as_array_mut()
         {
             let listen = self.options.listen(METRICS_PORT);
@@ -138,19 +145,22 @@ impl Sidecar<'_> {
     }
 }
 
-/// Whether the sidecar's name and port are free.
-fn check_room(spec: &Value) -> Result<(), String> {
+/// Whether the sidecar's name and ports are free.
+fn check_room(spec: &Value, ports: &[u16]) -> Result<(), String> {
     for list in ["initContainers", "containers", "volumes"] {
         if named(&spec[list], NAME).is_some() {
             return Err(format!("spec.{list} has the name {NAME:?}, which the sidecar needs"));
         }
     }
-    match user_of_port(spec, CLIENT_PORT) {
-        Some(it) => {
-            Err(format!("container {} has port {CLIENT_PORT}, which the sidecar needs", it["name"]))
+    for port in [CLIENT_PORT].iter().chain(ports) {
+        if let Some(it) = user_of_port(spec, *port) {
+            return Err(format!(
+                "container {} has port {port}, which the sidecar needs",
+                it["name"]
+            ));
         }
-        None => Ok(()),
     }
+    Ok(())
 }
 
 fn user_of_port(spec: &Value, number: u16) -> Option<&Value> {

@@ -17,7 +17,10 @@ use spanmq_control::manifest::printable;
 use tokio::time::timeout;
 use tracing::{debug, info};
 
-use super::{patch::Sidecar, target::Target};
+use super::{
+    patch::Sidecar,
+    target::{Target, ports},
+};
 use crate::{Config, api::Kind, pod_options::PodOptions};
 
 /// The API server takes no larger object than 3 MiB.
@@ -70,7 +73,9 @@ impl Injector {
         let image = target.image(network.as_ref(), &self.config.broker_image)?;
         let (resources, fallback) =
             (&self.config.sidecar_resources, target.fallback(network.as_ref()));
-        let sidecar = Sidecar { target: &target, image: &image, resources, options, fallback };
+        let ports = ports(pod.annotations())?;
+        let sidecar =
+            Sidecar { target: &target, image: &image, resources, options, fallback, ports };
         let operations = sidecar.patch(&pod.data["spec"])?;
         if operations.is_empty() {
             debug!("{} has its sidecar already", describe(request));

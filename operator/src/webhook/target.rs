@@ -14,6 +14,20 @@ use crate::{
 pub const INJECT_LABEL: &str = "spanmq.io/inject";
 pub const NAMESPACE_LABEL: &str = "spanmq.io/namespace";
 const UPSTREAM_LABEL: &str = "spanmq.io/broker";
+const PORTS_ANNOTATION: &str = "spanmq.io/ports";
+/// The sidecar does not run as root, and so cannot listen below this.
+const LOWEST_PORT: u16 = 1_024;
+
+/// The ports that a pod wants its sidecar on, beside the usual one.
+pub fn ports(annotations: &BTreeMap<String, String>) -> Result<Vec<u16>, String> {
+    let Some(text) = annotations.get(PORTS_ANNOTATION) else { return Ok(Vec::new()) };
+    let port = |word: &str| word.parse().ok().filter(|port| *port >= LOWEST_PORT);
+    let ports: Option<_> =
+        text.split(',').map(str::trim).filter(|it| !it.is_empty()).map(port).collect();
+    ports.ok_or_else(|| {
+        format!("the annotation {PORTS_ANNOTATION} is {text:?}, and must be ports from {LOWEST_PORT} up, between commas")
+    })
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Target {

@@ -42,9 +42,15 @@ fn admit(
     let image = target.image(network.as_ref(), "spanmq:default")?;
     let resources = from_value(json!({"limits": {"memory": "256Mi"}})).unwrap();
     let (options, fallback) = (Default::default(), target.fallback(network.as_ref()));
-    let patch =
-        Sidecar { target: &target, image: &image, resources: &resources, options, fallback }
-            .patch(&spec)?;
+    let patch = Sidecar {
+        target: &target,
+        image: &image,
+        resources: &resources,
+        options,
+        fallback,
+        ports: Vec::new(),
+    }
+    .patch(&spec)?;
     let mut pod = json!({"spec": spec});
     json_patch::patch(&mut pod, &from_value::<json_patch::Patch>(patch.into()).unwrap()).unwrap();
     Ok(pod["spec"].take())
@@ -210,4 +216,13 @@ fn a_pod_that_names_a_broker_may_use_another_unless_that_one_stores_and_forwards
     let pairs = [("inject", "demo"), ("broker", "a")];
     assert_eq!(fallback(&pairs, false), Some(json!("demo-spanmq.mq.svc:7400")));
     assert_eq!([fallback(&pairs, true), fallback(&pairs[..1], false)], [None, None]);
+}
+
+#[test]
+fn the_ports_of_an_annotation_are_checked() {
+    let ports = |text| super::target::ports(&labels(&[("ports", text)]));
+    assert_eq!(ports(" 61616, 5672,"), Ok(vec![61616, 5672]));
+    for bad in ["80", "65536", "61616 5672", "amqp"] {
+        assert!(ports(bad).unwrap_err().contains(bad), "{bad}");
+    }
 }

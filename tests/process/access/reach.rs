@@ -243,7 +243,9 @@ async fn a_dead_letter_is_read_and_redriven_only_within_grants() {
     assert_denied(shop.subscribe("queue:dead").await, "consume queue:dead");
     let mut forged = raw::message("queue:shop.in", "x");
     let value = Some(v1::header_value::Value::Text("queue:pay".into()));
-    forged.headers.insert("spanmq-dead-destination".into(), v1::HeaderValue { value });
+    forged
+        .headers
+        .insert("spanmq-dead-destination".into(), v1::HeaderValue { value, ..Default::default() });
     let forged =
         network.stub("a", SHOP).publish(v1::PublishRequest { message: Some(forged) }).await;
     assert_refused(forged, Reason::ReservedHeader, "reserved");

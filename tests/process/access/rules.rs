@@ -186,7 +186,7 @@ async fn every_admin_call_needs_the_grant_and_reading_messages_needs_more() {
         )*};
     }
     each!(stats topology list_clients quit_client list_queues);
-    each!(browse_queue purge_queue redrive_queue delete_queue forget_broker);
+    each!(purge_queue redrive_queue forget_broker);
 
     let app = network.client("a", APP).await.producer().await.unwrap();
     app.publish(Message::new("queue:q", "secret")).await.unwrap();
@@ -196,6 +196,33 @@ async fn every_admin_call_needs_the_grant_and_reading_messages_needs_more() {
     assert_denied(watch.subscribe("queue:q").await, "consume queue:q");
     assert_eq!(network.json("queue browse queue:q").await["body"], "secret");
     assert_eq!(watch.queue("queue:q").purge().await, Ok(1));
+}
+
+#[tokio::test]
+async fn a_consumer_browses_and_deletes_only_what_is_its_own() {
+    let rules = json!([{"serviceAccount": "shop/*", "consume": ["queue:q", "topic:t"]}]);
+    let network = Guarded::start(ruled(Shape::single(), rules)).await;
+    let (one, two) = (network.client("a", "shop/one").await, network.client("a", "shop/two").await);
+    for client in [&one, &two] {
+        let durable = client.subscribe(Subscription::new("topic:t").durable("d")).await;
+        durable.unwrap().close().await.unwrap();
+    }
+    let producer = network.client("a", APP).await.producer().await.unwrap();
+    producer.publish(Message::new("queue:q", "seen")).await.unwrap();
+    assert_eq!(one.queue("queue:q").browse("").next().await.unwrap().unwrap().body(), b"seen");
+    assert_denied(one.queue("queue:other").browse("").next().await, "manage queue:other");
+    assert_denied(one.queue("queue:q").delete().await, "Admin calls");
+
+    let mut admin = AdminClient::new(network.channel("a", "shop/one"));
+    let own = spanmq_api::v1::ListQueuesRequest { own_durable: "d".into(), ..Default::default() };
+    let listed = admin.list_queues(own).await.unwrap().into_inner().queues;
+    assert_eq!(Vec::from_iter(listed.iter().map(|it| &*it.durable)), ["shop/one/d"]);
+    let named = |durable: &str| spanmq_api::v1::DeleteQueueRequest {
+        destination: "topic:t".into(),
+        durable: durable.into(),
+    };
+    assert_denied(admin.delete_queue(named("shop/two/d")).await, "Admin calls");
+    admin.delete_queue(named("shop/one/d")).await.unwrap();
 }
 
 #[tokio::test]

@@ -236,14 +236,17 @@ impl Calls {
             (Answer::Listed(mut some), Reply::Listed(all)) => {
                 // A home of the release before lists everything, whoever asks.
                 let access = cx.routes.policy.access.as_ref().zip(Account::new(&pending.account));
-                if let Some(grants) = access.map(|(access, account)| access.grants_of(account)) {
-                    let is_shown = |it: &Queue| {
-                        it.name.parse().is_ok_and(|name| grants.may_list(&name, &it.durable))
+                let grants = access.map(|(access, account)| access.grants_of(account));
+                if let Request::List(asked) = &request {
+                    let is_shown = |it: &Queue| match (&grants, asked.own_durable.as_str()) {
+                        (None, "") => true,
+                        (Some(grants), "") => {
+                            it.name.parse().is_ok_and(|name| grants.may_list(&name, &it.durable))
+                        }
+                        (_, own) => it.durable == own,
                     };
                     some.queues.retain(is_shown);
                     some.outboxes.retain(is_shown);
-                }
-                if let Request::List(asked) = &request {
                     all.add_share(some, &asked.page_token);
                 }
             }

@@ -22,6 +22,8 @@ pub struct Consumer {
     pub declared: Option<Declaration>,
     /// A home has accepted it, at least once.
     pub attached: bool,
+    /// What the home has said of an earlier connection's pull.
+    pub waited_until_ms: u64,
     pub held: HeldTokens,
     /// What the home has taken back, until the client can be told.
     revoked: Vec<TokenRange>,
@@ -64,6 +66,7 @@ impl Consumer {
             home,
             declared: None,
             attached: false,
+            waited_until_ms: 0,
             held,
             revoked: Vec::new(),
             pulls: 0,
@@ -87,11 +90,12 @@ impl Consumer {
         if self.has_quit || self.ending.is_some() {
             return Demand::default();
         }
-        let Pull { count, no_wait, .. } = self.state.pull();
+        let Pull { count, no_wait, waits_until_ms, .. } = self.state.pull();
         Demand {
             byte_limit: declared.bytes + WINDOW_BYTES.saturating_sub(self.unread_bytes),
             message_limit: if count > 0 { declared.messages + u64::from(count) } else { 0 },
             drain: no_wait.then_some(self.pulls),
+            waits_until_ms: if count > 0 { waits_until_ms } else { 0 },
         }
     }
 

@@ -121,7 +121,7 @@ impl Consumers {
         let (caller, count) = (Caller::Call(call), request.max_messages.max(1));
         let consumer = self.add(cx, caller, subscribe)?;
         (consumer.deadline_ms, consumer.hold_ms) = (deadline_ms, hold_ms);
-        consumer.set_pull(Pull { id: 0, count, no_wait: wait_ms == 0 }, cx.out);
+        consumer.set_pull(Pull { count, no_wait: wait_ms == 0, ..Pull::default() }, cx.out);
         let end_ms = cx.now_ms.saturating_add(if wait_ms == 0 { PATIENCE_MS } else { wait_ms });
         cx.timers.set(Timer::GiveUp(caller), end_ms.min(deadline_ms));
         self.declare(cx, caller);
@@ -257,8 +257,10 @@ impl Consumers {
             Answer::Done(_) if !consumer.attached => {
                 consumer.attached = true;
                 let broker = cx.routes.policy.name(cx.routes.policy.me).to_owned();
-                response.subscribed = Some(Subscribed { broker });
+                response.subscribed =
+                    Some(Subscribed { broker, waited_until_ms: consumer.waited_until_ms });
             }
+            Answer::WaitedUntilMs(until_ms) => consumer.waited_until_ms = until_ms,
             Answer::Deliver(deliver) if consumer.is_winding_down() => {
                 let tokens = deliver.batches.iter().filter_map(|batch| batch.tokens);
                 consumer.release(tokens.collect(), cx.out);

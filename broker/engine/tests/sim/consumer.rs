@@ -110,7 +110,7 @@ impl Consumer {
     /// Asks for one message, if it has no prefetch and is not waiting for one.
     pub fn pull(&mut self, world: &mut World) {
         if self.subscribe.prefetch == Some(0) && !std::mem::replace(&mut self.is_pulling, true) {
-            let pull = Some(Pull { id: 1, count: 1, no_wait: false });
+            let pull = Some(Pull { id: 1, count: 1, ..Pull::default() });
             self.request(world, ConsumeRequest { pull, ..ConsumeRequest::default() });
         }
     }

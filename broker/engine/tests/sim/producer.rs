@@ -40,7 +40,7 @@ pub fn read_body(body: &[u8]) -> (usize, u64) {
 
 /// The header `n` is the message's number, modulo 3.
 pub fn properties(number: u64) -> Properties {
-    let n = HeaderValue { value: Some(Value::Integer((number % 3) as i64)) };
+    let n = HeaderValue::from(Value::Integer((number % 3) as i64));
     Properties { headers: [("n".into(), n)].into(), options: None }
 }
 

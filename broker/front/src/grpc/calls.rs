@@ -43,7 +43,7 @@ const REQUEST_OVERHEAD_BYTES: usize = 512;
 
 pub struct Services {
     pub port: Arc<Port>,
-    accounts: Accounts,
+    accounts: Arc<Accounts>,
     library: Routes,
 }
 
@@ -58,8 +58,8 @@ struct Exchange<'a> {
 }
 
 impl Services {
-    pub fn new(port: Arc<Port>, library: Routes) -> Self {
-        Self { port, accounts: Accounts::default(), library }
+    pub fn new(port: Arc<Port>, accounts: Arc<Accounts>, library: Routes) -> Self {
+        Self { port, accounts, library }
     }
 
     pub async fn answer(

@@ -15,12 +15,10 @@ use super::{
     schema::{Kind, Method},
 };
 use crate::{
-    backend::{Caller, Standing},
+    backend::{Caller, STREAM_BYTES, Standing},
     port::{Accounts, ConnectionInfo, Port, quota::Share},
 };
 
-/// What a stream or a call takes, from the port to its home.
-const STREAM_BYTES: usize = 12 << 10;
 /// On one connection. Each may have an answer of megabytes for a few bytes of request.
 const MAX_ADMIN_CALLS: usize = 100;
 /// On one connection. Strangers may make them.
@@ -46,11 +44,7 @@ pub async fn admit(
     head: &Parts,
 ) -> Result<(Caller, Permit), Error> {
     let admitted = check((port, accounts), connection, method, head).await;
-    admitted.inspect_err(|error| {
-        if matches!(error.reason(), Reason::Unauthenticated | Reason::PermissionDenied) {
-            port.backend.record_refusal(error, &connection.address);
-        }
-    })
+    admitted.inspect_err(|error| port.note_refusal(error, &connection.address))
 }
 
 async fn check(

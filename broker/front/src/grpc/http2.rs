@@ -17,10 +17,7 @@ use tokio::{
 };
 
 use super::{calls::Services, rerun::poll_with_reruns, responses::SendRoom};
-use crate::{
-    backend::Standing,
-    port::{Connection, ConnectionInfo, quota::Quota},
-};
+use crate::port::{Connection, ConnectionInfo, quota::Quota};
 
 /// HTTP/2 lets in a few more than the limit, so that they get a refusal and do not queue.
 const HTTP2_STREAMS: u32 = MAX_STREAMS + 100;
@@ -75,10 +72,6 @@ impl Http2 {
             .handshake(connection);
         let handshake = port.stop.run_until_cancelled(handshake).boxed();
         let Some(Ok(mut http2)) = handshake.await else { return };
-        // Where no token is asked for, nobody is a stranger. A failure shows at the first call.
-        if port.backend.identify(None, Standing::Admitted).await.is_ok() {
-            let _ = info.seat.admit(1, 0);
-        }
 
         let (room, mut calls) = (SendRoom::new(buffers.send_bytes), FuturesUnordered::new());
         let mut silence = pin!(silence(http2.ping_pong(), &info));

@@ -16,33 +16,27 @@ mod tests;
 
 use std::{convert::Infallible, sync::Arc};
 
-use futures::{FutureExt, future::BoxFuture};
 use spanmq_api::v1::{admin_server, broker_server};
-use tokio::{net::TcpListener, sync::watch};
+use tokio::sync::watch;
 use tonic::codegen::StdError;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
+use self::calls::Services;
 pub use self::guard::bearer_token;
-use self::{calls::Services, http2::Http2};
-use crate::port::{self, Port, Route};
+pub(crate) use self::http2::Http2;
+use crate::port::{Accounts, Port, Route};
 
 /// Whose health the client port reports.
 const SERVICES: [&str; 3] = ["", broker_server::SERVICE_NAME, admin_server::SERVICE_NAME];
 
-/// Serves a client port. After its `stop` it sends `GOAWAY`, and ends when the open calls have.
-pub fn serve(listener: TcpListener, port: Port) -> BoxFuture<'static, Result<(), StdError>> {
-    Box::pin(async move {
-        let (port, (reporter, library)) = (Arc::new(port), library::services()?);
-        let health =
-            report_health(reporter, &SERVICES, port.route.clone(), |it| *it == Route::Local);
-        let http2 = Arc::new(Http2::new(Services::new(port.clone(), library)));
-        let protocol = Arc::new(move |connection| http2.clone().serve(connection).boxed());
-        tokio::select! {
-            biased;
-            never = health => match never {},
-            () = port::accept(listener, port, protocol) => Ok(()),
-        }
-    })
+/// Gives what serves a connection, and what keeps the port's health up to date.
+pub(crate) fn start(
+    port: Arc<Port>,
+    accounts: Arc<Accounts>,
+) -> Result<(Arc<Http2>, impl Future<Output = Infallible>), StdError> {
+    let (reporter, library) = library::services()?;
+    let health = report_health(reporter, &SERVICES, port.route.clone(), |it| *it == Route::Local);
+    Ok((Arc::new(Http2::new(Services::new(port, accounts, library))), health))
 }
 
 /// Keeps gRPC health in line with something that is watched.

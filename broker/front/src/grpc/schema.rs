@@ -106,9 +106,8 @@ fn methods() -> HashMap<String, Method> {
                 };
                 let needs = match method.name() {
                     _ if service_name != admin_server::SERVICE_NAME => Standing::Admitted,
-                    "ListQueues" | "BrowseQueue" | "PurgeQueue" | "RedriveQueue" | "Trace" => {
-                        Standing::Manager
-                    }
+                    "ListQueues" | "BrowseQueue" | "DeleteQueue" => Standing::Owner,
+                    "PurgeQueue" | "RedriveQueue" | "Trace" => Standing::Manager,
                     _ => Standing::Admin,
                 };
                 let settles = ["Ack", "Nack", "Extend", "Commit"].contains(&method.name());

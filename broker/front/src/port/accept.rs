@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, select_all},
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spanmq_api::{Error, Reason};
 use spanmq_tls::next_socket;
@@ -42,7 +45,7 @@ fn needs_tls(network: &str) -> Error {
 }
 
 /// Serves connections until the port is stopped, and then waits for those that are served here.
-pub async fn accept(listener: TcpListener, port: Arc<Port>, protocol: Protocol) {
+pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Protocol) {
     // The soft limit is often 1,024, for the sake of programs that call `select`.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -50,8 +53,8 @@ pub async fn accept(listener: TcpListener, port: Arc<Port>, protocol: Protocol) 
         (Admission::new(port.budget.clone(), port.keyring.is_some()), TaskTracker::new());
     let accept_all = async {
         for number in 0.. {
-            let connection =
-                Connection::new(next_socket(&listener).await, admission.seat(number).await);
+            let (socket, ..) = select_all(listeners.iter().map(|it| next_socket(it).boxed())).await;
+            let connection = Connection::new(socket, admission.seat(number).await);
             let (evicted, port) = (connection.info.seat.evicted.clone(), port.clone());
             let (protocol, served) = (protocol.clone(), served.clone());
             tokio::spawn(evicted.run_until_cancelled_owned(async move {
@@ -64,7 +67,7 @@ pub async fn accept(listener: TcpListener, port: Arc<Port>, protocol: Protocol) 
         }
     };
     port.stop.run_until_cancelled(accept_all).await;
-    drop(listener);
+    drop(listeners);
     served.close();
     served.wait().await;
 }

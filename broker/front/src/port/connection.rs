@@ -14,7 +14,7 @@ use rustls::ServerConfig;
 use spanmq_api::Error;
 use spanmq_tls::Socket;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
     net::TcpStream,
     sync::Notify,
     time::Instant,
@@ -51,6 +51,8 @@ pub struct Connection {
     pub info: Arc<ConnectionInfo>,
     /// Ends when the connection must, and is `None` after that.
     cutoff: Option<BoxFuture<'static, ()>>,
+    /// What has been looked at, and is still to be read.
+    peeked: Vec<u8>,
     preface_left: usize,
     greeting: Stall,
     /// A failed ping cannot end a connection whose socket is full: the goodbye must go out first.
@@ -77,6 +79,7 @@ impl Connection {
                 heard_at: Mutex::new(Instant::now()),
             }),
             cutoff: Some(std::future::pending().boxed()),
+            peeked: Vec::new(),
             preface_left: PREFACE_BYTES,
             greeting: Stall::default(),
             writing: Stall::default(),
@@ -99,6 +102,22 @@ impl Connection {
             Socket::Left(plain) => spanmq_tls::begins_with_tls(plain).await,
             Socket::Right(_) => Ok(true),
         }
+    }
+
+    /// Looks at up to so many of the first bytes, until `judge` has a verdict. `None` if they end first.
+    pub async fn peek<T>(&mut self, most: usize, judge: fn(&[u8]) -> Option<T>) -> Option<T> {
+        let mut first = Vec::with_capacity(most);
+        while self.read_buf(&mut first).await.ok()? > 0 {
+            if let Some(verdict) = judge(&first) {
+                self.peeked = first;
+                return Some(verdict);
+            }
+        }
+        None
+    }
+
+    pub fn peeked(&self) -> &[u8] {
+        &self.peeked
     }
 
     pub async fn secured(mut self, config: Arc<ServerConfig>) -> io::Result<Self> {
@@ -133,6 +152,11 @@ impl AsyncRead for Connection {
         self.cutoff.take_if(|cutoff| cutoff.poll_unpin(cx).is_ready());
         if self.cutoff.is_none() {
             return Poll::Ready(Err(ErrorKind::ConnectionAborted.into()));
+        }
+        if !self.peeked.is_empty() {
+            let bytes = self.peeked.len().min(into.remaining());
+            into.put_slice(self.peeked.drain(..bytes).as_slice());
+            return Poll::Ready(Ok(()));
         }
         let before = into.filled().len();
         let read = Pin::new(&mut self.socket).poll_read(cx, into);

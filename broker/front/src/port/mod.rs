@@ -10,6 +10,7 @@ pub mod quota;
 mod setup;
 mod spool;
 pub mod stall;
+mod warning;
 
 pub use self::{
     accept::accept,
@@ -17,4 +18,5 @@ pub use self::{
     connection::{Connection, ConnectionInfo},
     setup::{Port, Route},
     spool::{Spool, Spooled},
+    warning::warn_of,
 };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use spanmq_api::budget::Budget;
+use spanmq_api::{Error, Reason, budget::Budget};
 use spanmq_tls::Keyring;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -22,6 +22,15 @@ pub struct Port {
     pub spool: Option<Spool>,
     /// Closes the port. It then ends when the open calls have.
     pub stop: CancellationToken,
+}
+
+impl Port {
+    /// Tells the backend of a refusal that was for want of access.
+    pub(crate) fn note_refusal(&self, error: &Error, address: &str) {
+        if matches!(error.reason(), Reason::Unauthenticated | Reason::PermissionDenied) {
+            self.backend.record_refusal(error, address);
+        }
+    }
 }
 
 /// Where client connections go.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use spanmq_api::{
-    Destination, Error, Pattern, Reason, ReplyAddress,
+    CLAIM, Destination, Error, Kind, Pattern, Reason, ReplyAddress,
     checks::{check_label, invalid},
     internal::v1::AccountLimits,
     without_owner,
@@ -26,6 +26,11 @@ impl Grant {
     fn gives_anything(&self) -> bool {
         self.admin || self.publish.len() + self.consume.len() + self.manage.len() > 0
     }
+}
+
+/// What follows [`CLAIM`] in a queue's name.
+fn claim_in(pattern: &Pattern) -> Option<&str> {
+    pattern.literal().filter(|it| it.kind() == Kind::Queue)?.name().strip_prefix(CLAIM)
 }
 
 pub fn denied(message: String) -> Error {
@@ -104,9 +109,25 @@ impl Grants {
     }
 
     /// To see the messages, an admin needs `consume` too.
-    pub fn check_browse(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
+    pub fn check_redrive(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
         self.check_purge(pattern, durable)?;
         if self.manages(pattern, durable) { Ok(()) } else { self.check_consume(pattern) }
+    }
+
+    /// Whoever may take a queue's messages may also look at them.
+    pub fn check_browse(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
+        if self.may_settle(pattern, durable) {
+            Ok(())
+        } else {
+            self.check_redrive(pattern, durable)
+        }
+    }
+
+    /// An account may delete its own durable subscriptions, and temporary queues that it may consume.
+    pub fn check_delete(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
+        let is_own =
+            (pattern.is_temporary() || !durable.is_empty()) && self.may_settle(pattern, durable);
+        if is_own { Ok(()) } else { self.check_admin() }
     }
 
     /// For a dead letter that is redriven to where it came from.
@@ -129,6 +150,11 @@ impl Grants {
 
     /// The pattern must be as [`Self::subscription`] leaves it, with a reply address sealed.
     pub fn check_consume(&self, from: &Pattern) -> Result<(), Error> {
+        if let Some(claim) = claim_in(from) {
+            let (id, seal) = claim.rsplit_once('.').unwrap_or_default();
+            self.require(seal == self.account.seal(id), || format!("consume {from}"))?;
+            return self.check_admitted();
+        }
         match from.literal().and_then(Destination::reply_address) {
             Some(ReplyAddress::Sealed { id, seal }) if seal == self.account.seal(id) => {
                 self.check_admitted()
@@ -178,6 +204,15 @@ impl Grants {
         }
     }
 
+    /// Makes a durable name this account's own.
+    pub fn own_durable(&self, durable: &mut String) -> Result<(), Error> {
+        if !durable.is_empty() && !self.is_administrator {
+            check_label("durable name", durable)?;
+            *durable = format!("{}/{durable}", self.account);
+        }
+        Ok(())
+    }
+
     /// Checks a subscription, and makes its names this account's own. The administrator gives
     /// durable names as they are stored, and so can reach any.
     pub fn subscription(
@@ -195,11 +230,12 @@ impl Grants {
                 (pattern, *destination) = (sealed.parse()?, sealed);
             }
         }
-        self.check_consume(&pattern)?;
-        if !durable.is_empty() && !self.is_administrator {
-            check_label("durable name", durable)?;
-            *durable = format!("{}/{durable}", self.account);
+        if let Some(id) = claim_in(&pattern) {
+            *destination = format!("{pattern}.{}", self.account.seal(id));
+            pattern = destination.parse()?;
         }
+        self.check_consume(&pattern)?;
+        self.own_durable(durable)?;
         check_label("consumer ID", consumer_id)?;
         self.own_id(consumer_id);
         Ok(())

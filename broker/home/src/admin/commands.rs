@@ -41,7 +41,10 @@ pub fn list(
         let is_shown = |it: &Grants| it.may_list(&queue.pattern, &queue.created.durable);
         (&*queue.created.pattern, &*queue.created.durable) >= from
             && filter.as_ref().is_none_or(|it| it.overlaps(&queue.pattern))
-            && grants.as_ref().is_none_or(is_shown)
+            && match request.own_durable.as_str() {
+                "" => grants.as_ref().is_none_or(is_shown),
+                own => queue.created.durable == own,
+            }
             && (queue.role() != QueueRole::Outbox || !queue.backlog.live.is_empty())
     };
     let mut listed = ListQueuesResponse::default();

@@ -2,6 +2,7 @@
 
 use spanmq_api::{
     Error, Lease, Reason, Selector,
+    checks::{hold_ms, invalid},
     internal::v1::{Declare, Done, Leave, Parting, Revoked, to_relay::Answer},
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
     span_of,
@@ -11,7 +12,7 @@ use spanmq_store::StoreResult;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    consumers::{Attachment, GRACE_MS, TOMBSTONE_MS},
+    consumers::{Attachment, GRACE_MS, TOMBSTONE_MS, number_of, turn},
     holds::{Hold, NEVER, NOBODY},
     queue::QueueDelivery,
     redelivery::Failure,
@@ -42,7 +43,18 @@ impl QueueDelivery<'_> {
         let earlier = self.consumers.named(self.id, &subscribe.consumer_id);
         let has_restarted = declare.is_first
             && earlier.is_some_and(|id| self.consumers.get(id).generation == subscribe.generation);
+        let is_back = earlier.is_some_and(|id| self.consumers.get(id).attachment.is_some());
+        if subscribe.sole && self.state.attached > u64::from(is_back) {
+            let message = format!("{} has another consumer", self.cx.queue(self.id).pattern);
+            return Err(Error::new(Reason::QueueInUse, message).into());
+        }
+        let hold_ms = hold_ms(subscribe.hold)?;
+        let priority = i8::try_from(subscribe.priority)
+            .map_err(|_| invalid("a consumer's priority is from -128 to 127"))?;
         let id = self.take_over(earlier, &subscribe)?;
+        let consumer = self.consumers.get(id);
+        (consumer.priority, consumer.hold_ms) = (priority, hold_ms);
+        consumer.turn = turn(priority, number_of(consumer.turn));
         let max_response_bytes = match subscribe.max_response_bytes {
             0 => DEFAULT_RESPONSE_BYTES as u64,
             bytes => bytes,
@@ -84,6 +96,7 @@ impl QueueDelivery<'_> {
             sent_messages: 0,
         });
         self.shorten_reservation();
+        self.tell_wait(id, route);
         self.cx.after_commit(Effect::Attached(id, route));
         Ok(())
     }
@@ -131,6 +144,7 @@ impl QueueDelivery<'_> {
                     (hold.timed_in_turn, hold.deadline_ms) = (true, NEVER);
                 }
                 hold.consumer = id;
+                hold.timeout_ms = self.consumers.get(id).hold_ms.unwrap_or(hold.timeout_ms);
                 hold.keys().for_each(|(_, key)| self.state.keys.hand_over(key, (id, key_window)));
                 self.put_hold(hold);
             }
@@ -156,6 +170,7 @@ impl QueueDelivery<'_> {
     pub(super) fn detach(&mut self, id: ConsumerId) -> Option<Route> {
         let Attachment { route, filter, .. } = self.consumers.get(id).attachment.take()?;
         self.consumers.by_route.remove(&route);
+        self.state.changed_pulls.remove(&id);
         self.cx.timers.set(Timer::Consumer(id), self.cx.now_ms + GRACE_MS);
         self.credit_changed(id);
         self.state.attached -= 1;
@@ -177,6 +192,7 @@ impl QueueDelivery<'_> {
             Parting::Quit => {
                 let held = self.take_undeclared(id, &[]);
                 self.conclude_all(held, Outcome::Returned)?;
+                self.note_wait(id);
                 self.retire(id, true);
             }
             Parting::Received => {

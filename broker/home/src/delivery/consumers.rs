@@ -15,6 +15,17 @@ use crate::{
 pub const GRACE_MS: u64 = 2_000;
 /// How long a consumer that has gone is remembered, to turn away its older generations.
 pub const TOMBSTONE_MS: u64 = 60_000;
+/// A turn has its consumer's priority above these bits, so that a round begins with the highest.
+const TURN_BITS: u32 = 56;
+
+/// A place in the round of dispatch, from a priority and a number of [`Consumers::next_number`].
+pub fn turn(priority: i8, number: u64) -> u64 {
+    u64::from(i8::MAX.abs_diff(priority)) << TURN_BITS | number
+}
+
+pub fn number_of(turn: u64) -> u64 {
+    turn & ((1 << TURN_BITS) - 1)
+}
 
 #[derive(Default)]
 pub struct Consumers {
@@ -42,6 +53,9 @@ pub struct Consumer {
     pub stuck: Option<Stuck>,
     /// Its place in the round of dispatch. The lowest is served first.
     pub turn: u64,
+    pub priority: i8,
+    /// In place of its destinations' `ackTimeout`.
+    pub hold_ms: Option<u64>,
     pub attachment: Option<Attachment>,
     /// Its grace is over, and this is only its tombstone.
     pub gone: bool,

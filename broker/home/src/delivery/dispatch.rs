@@ -8,7 +8,7 @@ use spanmq_api::{
 use spanmq_store::StoreResult;
 
 use super::{
-    consumers::{Attachment, batch_cost},
+    consumers::{Attachment, batch_cost, number_of, turn},
     holds::Hold,
     queue::{DeliveryState, QueueDelivery, TooLarge},
 };
@@ -107,7 +107,7 @@ impl QueueDelivery<'_> {
                 Some(_) => 1,
                 None => self.state.with_credit.len() as u64,
             };
-            if turn > round_end {
+            if number_of(turn) > round_end {
                 round_end = self.consumers.counter;
                 let Queue { backlog, safe_below, .. } = self.cx.queue(self.id);
                 share = match sharing {
@@ -122,6 +122,7 @@ impl QueueDelivery<'_> {
             }
         }
         self.end_drains(&unfinished, out);
+        self.note_waits();
         Ok(())
     }
 
@@ -380,7 +381,9 @@ impl QueueDelivery<'_> {
             ..batch.delivery(&run)
         };
         response.batches.extend(runs_by(span.clone(), history).map(delivery));
-        self.hold(Hold::new(self.cx, batch, span, lease, response.consumer));
+        let mut hold = Hold::new(self.cx, batch, span, lease, response.consumer);
+        hold.timeout_ms = self.consumers.get(response.consumer).hold_ms.unwrap_or(hold.timeout_ms);
+        self.hold(hold);
         if is_suspect {
             // Other consumers may have been making room for it.
             self.set_dirty();
@@ -389,8 +392,10 @@ impl QueueDelivery<'_> {
 
     /// Sends a response, and moves its consumer to the end of the round.
     fn send(&mut self, id: ConsumerId, batches: Vec<DeliveryBatch>, out: &mut dyn Output) {
-        let (turn, consumer) = (self.consumers.next_number(), self.consumers.get(id));
+        let (number, consumer) = (self.consumers.next_number(), self.consumers.get(id));
+        let turn = turn(consumer.priority, number);
         if let Some(it) = &mut consumer.attachment {
+            self.state.changed_pulls.extend((it.demand.waits_until_ms != 0).then_some(id));
             for batch in &batches {
                 it.sent_bytes += batch_cost(batch);
                 it.sent_messages += batch.tokens.map_or(0, |tokens| u64::from(tokens.count));

@@ -23,14 +23,22 @@ impl QueueDelivery<'_> {
         self.choose_exclusive();
     }
 
-    /// Chooses the consumer that has waited longest, unless the active one is still there.
+    /// Chooses the consumer that has waited longest, of those with the highest priority, unless the
+    /// active one is still there.
     fn choose_exclusive(&mut self) {
         let DeliveryState { active, exclusive, .. } = self.state;
-        *active = active.filter(|it| exclusive.contains(it)).or(exclusive.first().copied());
+        *active = active.filter(|it| exclusive.contains(it)).or_else(|| {
+            exclusive.iter().rev().copied().max_by_key(|it| self.consumers.get(*it).priority)
+        });
         let name = active.map(|it| self.consumers.get(it).name.clone()).unwrap_or_default();
         let (id, queue) = (self.id, self.cx.queue(self.id));
         if name != queue.exclusive {
-            let marked = Marked { queue: id, below: queue.marked_below, exclusive: Some(name) };
+            let marked = Marked {
+                queue: id,
+                below: queue.marked_below,
+                exclusive: Some(name),
+                ..Marked::default()
+            };
             self.cx.record(Change::Marked(marked));
         }
     }

@@ -24,7 +24,7 @@ impl Delivery {
     /// Those, and what may become a dead letter.
     pub fn read_to_settle(&self, cx: &Context, settle: &Settle, reads: &mut Prefetch) {
         self.read_to_claim(cx, &settle.ranges, reads);
-        if matches!(settle.action(), Action::Nack | Action::Reject) {
+        if matches!(settle.action(), Action::Nack | Action::Reject | Action::Abandon) {
             for (id, range) in settle.ranges.iter().filter_map(|it| Some((queue_of(cx, it)?, it))) {
                 reads.add(&cx.state, id, span_of(range), u64::MAX);
             }

@@ -19,6 +19,7 @@ mod removal;
 mod settle;
 mod stop_start;
 mod timeouts;
+mod waits;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -157,8 +158,13 @@ impl Delivery {
 
     pub fn demand(&mut self, cx: &mut Context, route: Route, demand: Demand) {
         if let Some((id, attachment)) = self.consumers.attached_at(route) {
-            attachment.demand = demand;
-            self.queue_for(cx, id).credit_changed(id);
+            let before = std::mem::replace(&mut attachment.demand, demand);
+            let mut queue = self.queue_for(cx, id);
+            if before.waits_until_ms != 0 || demand.waits_until_ms != 0 {
+                queue.state.changed_pulls.insert(id);
+                queue.set_dirty();
+            }
+            queue.credit_changed(id);
         }
     }
 

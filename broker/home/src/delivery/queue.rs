@@ -30,6 +30,8 @@ pub struct DeliveryState {
     pub unordered: Offsets,
     /// Consumers with credit, by when they were last served.
     pub with_credit: BTreeMap<u64, ConsumerId>,
+    /// Consumers whose pull may have begun or ceased to wait, and is to be remembered.
+    pub changed_pulls: BTreeSet<ConsumerId>,
     pub exclusive: BTreeSet<ConsumerId>,
     /// The exclusive consumer that gets every message.
     pub active: Option<ConsumerId>,

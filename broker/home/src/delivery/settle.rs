@@ -49,6 +49,7 @@ impl Settlement {
             Ok(Action::Ack) => Self::End(Outcome::Acknowledged),
             Ok(Action::Nack) => Self::End(Outcome::Failed(Failure::Nacked)),
             Ok(Action::Reject) => Self::End(Outcome::Failed(Failure::Rejected)),
+            Ok(Action::Abandon) => Self::End(Outcome::Failed(Failure::Vanished)),
             // The caller of a unary receive has seen what it releases.
             Ok(Action::Release) if is_unary => Self::End(Outcome::Returned),
             Ok(Action::Release) => Self::End(Outcome::ReturnedUnseen),

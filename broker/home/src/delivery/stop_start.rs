@@ -41,7 +41,7 @@ impl QueueDelivery<'_> {
     pub fn lower_mark(&mut self) {
         let below = self.backlog().seen.end().max(self.state.holds.offsets().end());
         if below < self.cx.queue(self.id).marked_below {
-            self.cx.record(Change::Marked(Marked { queue: self.id, below, exclusive: None }));
+            self.cx.record(Change::Marked(Marked { queue: self.id, below, ..Marked::default() }));
         }
     }
 

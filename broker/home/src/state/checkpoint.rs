@@ -104,7 +104,8 @@ impl State {
         }
         for mut saved in saved.queues {
             let created = saved.created.take().unwrap_or_default();
-            let queue = Queue::new(created).map_err(|error| error.to_string())?;
+            let mut queue = Queue::new(created).map_err(|error| error.to_string())?;
+            queue.change_waits(std::mem::take(&mut saved.waits));
             let (marked_below, exclusive) =
                 (saved.marked_below, std::mem::take(&mut saved.exclusive));
             let backlog = Backlog::restore(saved)?.into();

@@ -215,6 +215,7 @@ impl State {
             Change::Marked(marked) => {
                 let queue = self.queue(marked.queue)?;
                 queue.marked_below = marked.below;
+                queue.change_waits(marked.waits);
                 if let Some(exclusive) = marked.exclusive {
                     queue.exclusive = exclusive;
                 }
@@ -300,6 +301,8 @@ impl State {
         let queue = self.queue(id)?;
         (queue.backlog, queue.marked_below) = (backlog.into(), saved.marked_below);
         queue.exclusive = saved.exclusive;
+        queue.waits.clear();
+        queue.change_waits(saved.waits);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! A queue, a durable subscription, an outbox or a topic's schedule: one reader of a stream.
 
 use std::{
+    collections::BTreeMap,
     ops::{Deref, DerefMut},
     sync::LazyLock,
 };
@@ -27,6 +28,8 @@ pub struct Queue {
     pub marked_below: u64,
     /// The ID of the active exclusive consumer, or empty.
     pub exclusive: String,
+    /// The pulls that wait, by consumer ID.
+    pub waits: BTreeMap<String, Wait>,
 
     // The rest is not logged, and starts afresh at each boot.
     /// The mark, as far as it has committed.
@@ -43,6 +46,12 @@ pub struct Queue {
     /// Set while this home may not serve the queue: its consumers and what they held when it
     /// stopped, here or at its source.
     pub stopped: Option<Box<Custody>>,
+}
+
+pub struct Wait {
+    pub until_ms: u64,
+    /// Not logged: when upkeep first saw that its consumer is away.
+    pub away_since_ms: Option<u64>,
 }
 
 /// Takes no memory while it is empty and nothing changes it, as with most of many queues.
@@ -86,6 +95,7 @@ impl Queue {
             backlog: LazyBacklog::default(),
             marked_below: 0,
             exclusive: String::new(),
+            waits: BTreeMap::new(),
             safe_below: 0,
             has_marked: false,
             used_at_ms: 0,
@@ -163,7 +173,18 @@ impl Queue {
             created,
             marked_below: self.marked_below,
             exclusive,
+            waits: self.waits.iter().map(|(name, wait)| (name.clone(), wait.until_ms)).collect(),
             ..self.backlog.save(save)
+        }
+    }
+
+    /// Takes the `waits` of a record.
+    pub fn change_waits(&mut self, waits: BTreeMap<String, u64>) {
+        for (name, until_ms) in waits {
+            match until_ms {
+                0 => self.waits.remove(&name),
+                _ => self.waits.insert(name, Wait { until_ms, away_since_ms: None }),
+            };
         }
     }
 

@@ -102,7 +102,8 @@ impl LiveSubscribers {
 
     /// Tells a stream or a member that its subscribe has returned.
     fn confirm_subscribe(&mut self, cx: &mut Context, client: ClientId) {
-        let subscribed = Some(Subscribed { broker: cx.wiring().my_name().to_owned() });
+        let subscribed =
+            Some(Subscribed { broker: cx.wiring().my_name().to_owned(), waited_until_ms: 0 });
         let mut interest = None;
         if let Some(stream) = self.table.streams.get_mut(&client) {
             (stream.is_subscribed, interest) = (true, stream.interest);

@@ -55,7 +55,10 @@ fn the_index_changes_nothing_that_a_consumer_gets() {
                     kind @ 4..6 => {
                         let text = Value::Text(format!("ID:{}", random.u64(..40)));
                         let value = Some(if kind == 4 { text } else { Value::Integer(1) });
-                        properties.headers.insert("JMSCorrelationID".into(), HeaderValue { value });
+                        properties.headers.insert(
+                            "JMSCorrelationID".into(),
+                            HeaderValue { value, ..Default::default() },
+                        );
                     }
                     _ => {}
                 }

@@ -4,6 +4,7 @@ mod archive;
 mod backlog;
 mod backup;
 mod chaos;
+mod consumer_options;
 mod correlation;
 mod delivery;
 mod duplicates;

@@ -127,7 +127,7 @@ pub fn with(body: &str, set: impl FnOnce(&mut Options)) -> Sent {
 
 /// Has the number as its body and as the header `n`.
 pub fn numbered(number: u64) -> Sent {
-    let headers = [("n".to_owned(), HeaderValue { value: Some(Value::Integer(number as i64)) })];
+    let headers = [("n".to_owned(), HeaderValue::from(Value::Integer(number as i64)))];
     (Properties { headers: headers.into(), options: None }, number.to_string())
 }
 
@@ -577,7 +577,7 @@ impl World {
     }
 
     pub fn pull(&mut self, stream: u64, count: u32, no_wait: bool) {
-        let pull = Some(Pull { id: 7, count, no_wait });
+        let pull = Some(Pull { id: 7, count, no_wait, waits_until_ms: 0 });
         self.request(stream, ConsumeRequest { pull, ..Default::default() });
     }
 

@@ -1,0 +1,278 @@
+//! JMS messages in the network's model, and back.
+
+use std::{borrow::Cow, io::Read, time::Duration};
+
+use bytes::{BufMut, Bytes};
+use flate2::bufread::ZlibDecoder;
+use prost::Message as _;
+use spanmq_api::{
+    Destination, Error, Kind,
+    checks::{check_transient, invalid},
+    limits::{DEFAULT_PRIORITY, MAX_PRIORITY, RESERVED_PREFIX},
+    packed::{check_body, check_properties, milliseconds},
+    parse_message_id, timestamp, unix_ms,
+    v1::{
+        Delivery, HeaderValue, Message, Metadata, Options, Properties, Width, header_value::Value,
+    },
+};
+
+use super::{
+    codec::{
+        Headers, JmsMessage, Malformed, MessageId, ProducerId, Structure, read_headers,
+        text_from_java, text_to_java, write_headers,
+    },
+    exception::Exception,
+    names,
+};
+
+const GROUP_SEQUENCE: &str = "JMSXGroupSeq";
+const DELAY: &str = "AMQ_SCHEDULED_DELAY";
+const REPEATS: [&str; 3] = ["AMQ_SCHEDULED_CRON", "AMQ_SCHEDULED_PERIOD", "AMQ_SCHEDULED_REPEAT"];
+const DEAD_REASON: &str = "spanmq-dead-reason";
+
+/// What [`Metadata::openwire`] holds. It is stored, so its fields keep their numbers and meanings.
+#[derive(prost::Message)]
+struct Opaque {
+    #[prost(uint32, tag = "1")]
+    structure: u32,
+    #[prost(bool, tag = "2")]
+    has_content: bool,
+    /// It may be stored all the same, as when it is delayed.
+    #[prost(bool, tag = "3")]
+    is_non_persistent: bool,
+    #[prost(int64, tag = "4")]
+    expiration_ms: i64,
+    #[prost(string, tag = "5")]
+    user_id: String,
+    #[prost(bytes = "bytes", repeated, tag = "6")]
+    untyped_headers: Vec<Bytes>,
+}
+
+/// Takes off a message's compression. It reads no more than shows that the content is over `most_bytes`.
+pub fn inflate(message: &mut JmsMessage, most_bytes: usize) -> Result<(), Malformed> {
+    let Some(content) = message.content.as_mut().filter(|_| message.is_compressed) else {
+        return Ok(());
+    };
+    // Only a bytes message begins with its length.
+    let deflated = content.get(if message.structure == Structure::Bytes { 4 } else { 0 }..);
+    let (mut inflated, decoder) = (Vec::new(), ZlibDecoder::new(deflated.unwrap_or_default()));
+    match decoder.take(most_bytes as u64 + 1).read_to_end(&mut inflated) {
+        Ok(bytes) if bytes <= most_bytes => *content = inflated.into(),
+        Ok(_) => return Err(Malformed(format!("a body inflates past {most_bytes} bytes").into())),
+        Err(cause) => {
+            return Err(Malformed(format!("a compressed body is damaged: {cause}").into()));
+        }
+    }
+    message.is_compressed = false;
+    Ok(())
+}
+
+/// A text is its length and its modified UTF-8. One that is no Unicode stays as it came.
+fn body_of(structure: Structure, content: Bytes) -> (Bytes, Metadata) {
+    let text = content.get(4..).filter(|_| structure == Structure::Text).and_then(text_from_java);
+    let content_type = match (structure, &text) {
+        (Structure::Map, _) => "application/x-openwire-map",
+        (Structure::Stream, _) => "application/x-openwire-stream",
+        (Structure::Object, _) => "application/x-java-serialized-object",
+        (Structure::Text, None) if !content.is_empty() => "application/x-openwire-text",
+        _ => "",
+    };
+    let metadata = Metadata {
+        is_text: text.is_some(),
+        content_type: content_type.into(),
+        ..Metadata::default()
+    };
+    match text {
+        Some(Cow::Borrowed(_)) => (content.slice(4..), metadata),
+        Some(Cow::Owned(text)) => (text.into(), metadata),
+        None => (content, metadata),
+    }
+}
+
+/// A property that ActiveMQ reads as a number, whether it is one or a text.
+fn number(header: &HeaderValue) -> Option<i64> {
+    match header.value.as_ref()? {
+        Value::Integer(integer) => Some(*integer),
+        Value::Text(text) => text.parse().ok(),
+        _ => None,
+    }
+}
+
+fn delay_of(headers: &mut Headers) -> Result<Option<Duration>, Exception> {
+    let is_set = |it: &HeaderValue| it.value.is_some() && number(it) != Some(0);
+    if let Some(name) = REPEATS.iter().find(|name| headers.typed.get(**name).is_some_and(is_set)) {
+        return Err(Exception::lacks(&format!("repeating schedules, which {name} asks for")));
+    }
+    let Some(delay) = headers.typed.remove(DELAY).filter(is_set) else { return Ok(None) };
+    let ms = number(&delay).and_then(|ms| ms.try_into().ok());
+    Ok(Some(Duration::from_millis(
+        ms.ok_or_else(|| invalid(format!("{DELAY} is no number of milliseconds")))?,
+    )))
+}
+
+/// How a connection's messages are taken.
+pub struct Intake {
+    pub now_ms: i64,
+    pub max_body_bytes: usize,
+    /// The client may send a message again, which is then to be stored once.
+    pub may_resend: bool,
+}
+
+impl Intake {
+    /// A checked message for each destination that an inflated one names.
+    pub fn messages(&self, jms: JmsMessage) -> Result<Vec<Message>, Exception> {
+        if jms.structure == Structure::Blob {
+            return Err(Exception::lacks("blob messages"));
+        }
+        let malformed =
+            |Malformed(why)| invalid(format!("a message's properties are malformed: {why}"));
+        let mut headers = read_headers(jms.properties).map_err(malformed)?;
+        let delay = delay_of(&mut headers)?;
+        // A dead letter that a program sends on is an ordinary message again.
+        headers.typed.retain(|name, _| {
+            !name.strip_prefix(RESERVED_PREFIX).is_some_and(|it| it.starts_with("dead-"))
+        });
+        if jms.group_sequence != 0 {
+            let value = Some(Value::Integer(jms.group_sequence.into()));
+            headers
+                .typed
+                .insert(GROUP_SEQUENCE.into(), HeaderValue { value, width: Width::Width32.into() });
+        }
+        let reply_to = match jms.reply_to.as_ref().map(names::destinations).transpose()?.as_deref()
+        {
+            None => String::new(),
+            Some([one]) => one.to_string(),
+            Some(_) => return Err(Exception::lacks("composite destinations in JMSReplyTo")),
+        };
+        let opaque = Opaque {
+            structure: jms.structure as u32,
+            has_content: jms.content.is_some(),
+            is_non_persistent: !jms.is_persistent,
+            expiration_ms: jms.expiration_ms,
+            user_id: jms.user_id,
+            untyped_headers: headers.untyped,
+        };
+        let (body, metadata) = body_of(jms.structure, jms.content.unwrap_or_default());
+        check_body(body.len(), self.max_body_bytes)?;
+        let metadata = Metadata {
+            id: jms.id.to_string(),
+            sent_at: Some(timestamp(jms.timestamp_ms.max(0) as u64)),
+            r#type: jms.jms_type,
+            openwire: opaque.encode_to_vec().into(),
+            ..metadata
+        };
+        let ttl = (jms.expiration_ms > 0).then(|| {
+            Duration::from_millis(jms.expiration_ms.saturating_sub(self.now_ms).max(1) as u64)
+        });
+        let options = Options {
+            key: jms.group,
+            priority: Some((jms.priority.max(0) as u32).min(MAX_PRIORITY)),
+            ttl: ttl.and_then(|it| it.try_into().ok()),
+            delay: delay.and_then(|it| it.try_into().ok()),
+            idempotency_key: if self.may_resend && jms.transaction.is_none() {
+                metadata.id.clone()
+            } else {
+                String::new()
+            },
+            reply_to,
+            correlation_id: jms.correlation_id,
+            metadata: Some(metadata.into()),
+        };
+        let properties = Properties { headers: headers.typed, options: Some(options) };
+        check_properties(&properties)?;
+        let destinations = names::destinations(&jms.destination)?;
+        let copies = std::iter::repeat_n((properties, body), destinations.len());
+        destinations
+            .iter()
+            .zip(copies)
+            .map(|(to, copy)| addressed(to, jms.is_persistent, copy))
+            .collect()
+    }
+}
+
+fn addressed(
+    to: &Destination,
+    is_persistent: bool,
+    (mut properties, body): (Properties, Bytes),
+) -> Result<Message, Exception> {
+    if names::virtual_topic(&to.clone().into()).is_some() {
+        return Err(Exception::lacks("sending straight to the queue of a virtual topic"));
+    }
+    let (is_topic, options) =
+        (to.kind() == Kind::Topic, properties.options.get_or_insert_default());
+    // These two need a home, even if they are not persistent.
+    let is_stored =
+        is_topic && (options.delay.is_some() || to.name().starts_with(names::VIRTUAL_TOPICS));
+    let transient = !is_persistent && !is_stored;
+    if transient && is_topic {
+        options.idempotency_key.clear();
+        check_transient(to, &properties)?;
+    }
+    let Properties { headers, options } = properties;
+    Ok(Message { destination: to.to_string(), body, headers, transient, options })
+}
+
+/// Clients tell messages apart by their producer and sequence, so these are a series and its number.
+fn foreign_id(id: &str, own: String) -> Result<MessageId, Error> {
+    let (series, sequence) = parse_message_id(id)?;
+    let producer = ProducerId { connection: format!("ID:{series:016x}"), ..ProducerId::default() };
+    let text = if own.is_empty() { id.into() } else { own };
+    Ok(MessageId { text, producer, sequence: sequence as i64, dispatch: 0 })
+}
+
+pub fn to_jms(delivery: Delivery) -> Result<JmsMessage, Error> {
+    let (options, published_at) =
+        (delivery.options.unwrap_or_default(), delivery.published_at.unwrap_or_default());
+    let metadata = *options.metadata.unwrap_or_default();
+    let opaque = Opaque::decode(metadata.openwire).unwrap_or_default();
+    let native = Structure::of(opaque.structure).filter(|it| *it != Structure::Blob);
+    let id = native.and_then(|_| MessageId::parse(&metadata.id));
+    let (structure, content) = match metadata.is_text.then(|| str::from_utf8(&delivery.body)) {
+        Some(Ok(text)) => {
+            let (text, mut content) = (text_to_java(text), Vec::new());
+            content.put_u32(text.len() as u32);
+            content.put_slice(&text);
+            (Structure::Text, Some(content.into()))
+        }
+        _ if native.is_some() && !opaque.has_content => (native.unwrap_or_default(), None),
+        _ => (native.unwrap_or(Structure::Bytes), Some(delivery.body)),
+    };
+    let mut headers = Headers { typed: delivery.headers, untyped: opaque.untyped_headers };
+    let group_sequence =
+        headers.typed.get(GROUP_SEQUENCE).and_then(number).and_then(|it| it.try_into().ok());
+    if group_sequence.is_some() {
+        headers.typed.remove(GROUP_SEQUENCE);
+    }
+    // A dead letter's time to live is not its message's.
+    let expiration_ms = match options.ttl.map_or(0, milliseconds) {
+        _ if headers.typed.contains_key(DEAD_REASON) => 0,
+        0 => 0,
+        _ if native.is_some() => opaque.expiration_ms,
+        ttl_ms => unix_ms(published_at).saturating_add_unsigned(ttl_ms),
+    };
+    Ok(JmsMessage {
+        structure,
+        destination: names::to_jms(&delivery.destination.parse()?),
+        transaction: None,
+        id: id.map_or_else(|| foreign_id(&delivery.id, metadata.id), Ok)?,
+        group: options.key,
+        group_sequence: group_sequence.unwrap_or(0),
+        correlation_id: options.correlation_id,
+        is_persistent: !delivery.transient && !opaque.is_non_persistent,
+        expiration_ms,
+        priority: options.priority.unwrap_or(DEFAULT_PRIORITY) as i8,
+        reply_to: options.reply_to.parse().ok().map(|it| names::to_jms(&it)),
+        timestamp_ms: unix_ms(metadata.sent_at.unwrap_or(published_at)),
+        jms_type: metadata.r#type,
+        content,
+        properties: write_headers(&headers),
+        is_compressed: false,
+        redeliveries: delivery
+            .delivery_count
+            .saturating_sub(1)
+            .max(delivery.redelivered.into())
+            .try_into()
+            .unwrap_or(i32::MAX),
+        user_id: opaque.user_id,
+    })
+}

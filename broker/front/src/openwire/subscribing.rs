@@ -1,0 +1,93 @@
+//! What a JMS consumer asks for, as subscriptions here.
+
+use spanmq_api::{
+    Error, Kind, Reason,
+    checks::{check_label, parse_selector},
+    v1::Subscribe,
+};
+
+use super::{
+    client::Client,
+    codec::{ConsumerInfo, JmsDestination},
+    exception::Exception,
+    names,
+};
+
+const ADVISORY_TOPICS: &str = "topic:ActiveMQ.Advisory.";
+
+pub struct Subscriptions {
+    pub legs: Vec<Subscribe>,
+    /// Set for a durable subscriber. Others of this name are to be replaced.
+    pub durable: Option<String>,
+    /// For the queue of a virtual topic.
+    pub shown_as: Option<JmsDestination>,
+}
+
+/// Each connection makes one by itself, in a session that is not the application's.
+pub fn is_for_temporary_advisories(info: &ConsumerInfo) -> bool {
+    info.key.session == -1 && info.destination.name.contains("ActiveMQ.Advisory.TempQueue")
+}
+
+pub fn durable_name(client: &Client, subscription: &str) -> Result<String, Error> {
+    let name = format!("{}:{subscription}", client.id);
+    check_label("client ID with the subscription's name", &name).map(|()| name)
+}
+
+/// For the list of clients.
+pub fn label(client: &Client) -> String {
+    let label = format!("OpenWire {}", client.id);
+    label[..label.floor_char_boundary(spanmq_api::limits::MAX_NAME_BYTES)].into()
+}
+
+pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptions, Exception> {
+    if info.is_retroactive {
+        return Err(Exception::lacks("retroactive consumers"));
+    }
+    if info.max_pending > 0 {
+        return Err(Exception::lacks("maximumPendingMessageLimit; see slowAfter in the manifest"));
+    }
+    parse_selector(&info.selector)?;
+    let durable = (!info.subscription.is_empty())
+        .then(|| durable_name(client, &info.subscription))
+        .transpose()?;
+    let (mut legs, mut shown_as) = (Vec::new(), None);
+    for pattern in names::patterns(&info.destination)? {
+        let (session, number) = (info.key.session, info.key.number);
+        let mut leg = Subscribe {
+            destination: pattern.to_string(),
+            selector: info.selector.clone(),
+            name: label(client),
+            consumer_id: format!("{}:{session}:{number}", client.connection),
+            ..Subscribe::default()
+        };
+        if leg.destination.starts_with(ADVISORY_TOPICS) {
+            return Err(Exception::lacks("advisory topics"));
+        }
+        if let Some((consumer, topics)) = names::virtual_topic(&pattern) {
+            (leg.destination, leg.durable) = (topics.to_string(), consumer.into());
+            shown_as = Some(info.destination.clone());
+        } else if pattern.kind() == Kind::Queue && pattern.literal().is_none() {
+            return Err(Exception::lacks("wildcards in the name of a queue that is consumed"));
+        } else if let Some(name) = &durable {
+            if pattern.is_temporary() || pattern.kind() == Kind::Queue {
+                return Err(Error::new(
+                    Reason::InvalidName,
+                    format!("{pattern} has no durable subscriptions"),
+                )
+                .into());
+            }
+            // A durable subscription keeps only persistent messages. An attached one gets the others too.
+            let own = if info.selector.trim().is_empty() { "TRUE" } else { &info.selector };
+            legs.push(Subscribe {
+                selector: format!("JMSDeliveryMode = 'NON_PERSISTENT' AND ({own})"),
+                ..leg.clone()
+            });
+            leg.durable.clone_from(name);
+        }
+        if pattern.kind() == Kind::Queue || !leg.durable.is_empty() {
+            (leg.exclusive, leg.priority) = (info.is_exclusive, info.priority.into());
+        }
+        legs.push(leg);
+    }
+    Ok(Subscriptions { legs, durable, shown_as })
+}
