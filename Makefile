@@ -14,6 +14,7 @@ test: lint
 	cargo test --workspace --locked
 	tests/python/run
 	tests/workers/run
+	tests/jms/run
 	tests/monitoring/run
 	tests/console/run
 

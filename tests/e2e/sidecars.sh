@@ -126,3 +126,20 @@ webhook_certificate() {
   await all_serve_trusted
   await gets_sidecar inject=demo
 }
+
+# The image has no Java, so the program runs here, and reaches the pod's loopback through a forward.
+jms() {
+  local sidecar classpath forwarded
+  with_ports() { pod app-jms inject=demo | jq --arg ports "$1" '.metadata.annotations["spanmq.io/ports"] = $ports'; }
+  with_ports 616l6 | refused 'spanmq.io/ports is "616l6"' k create -f -
+  with_ports '61616, 5672' | k create -f -
+  compile_jms "$work/jms"
+  await_pods app-jms
+  forward pod/app-jms 61616
+  sidecar=$forwarded
+  forward pod/demo-spanmq-c-0
+  ca demo-spanmq-ca >"$work/ca.crt"
+  k create token default --audience "spanmq.io/$namespace/demo" >"$work/token"
+  timeout "$patience" java -cp "$classpath" InCluster "$sidecar" "$forwarded" "$work/ca.crt" "$work/token"
+  k delete pod app-jms
+}
