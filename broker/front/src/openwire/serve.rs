@@ -188,10 +188,10 @@ impl Served {
                 () = &mut stopped => return Err(unavailable("the broker is stopping")),
             }
             let replies = &mut self.translator.client.replies.0;
-            if self.written == replies.len() {
-                replies.clear();
-                replies.shrink_to(BUFFER_BYTES);
-                self.written = 0;
+            // A slow client may never catch up, so what it has read goes before that.
+            if self.written > 0 && self.written >= replies.len() / 2 {
+                replies.drain(..std::mem::take(&mut self.written));
+                replies.shrink_to(BUFFER_BYTES.max(2 * replies.len()));
             }
             let sizes = [replies.capacity(), self.translator.memory_bytes()];
             for (memory, bytes) in memory.iter_mut().rev().zip(sizes) {
