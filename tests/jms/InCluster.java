@@ -54,7 +54,7 @@ public final class InCluster {
         factory.setClientID("billing");
         Connection connection = factory.createConnection();
         connection.start();
-        Fixture.refused(InvalidClientIDException.class, "is in use", factory::createConnection);
+        Fixture.refused(InvalidClientIDException.class, "is in use", () -> factory.createConnection().start());
         Session session = connection.createSession(false, Session.AUTO_ACKNOWLEDGE);
         Topic topic = session.createTopic("invoices");
         session.createDurableSubscriber(topic, "all").close();
