@@ -6,7 +6,7 @@
 # shellcheck disable=SC2034,SC2054 # `run` reads it, commas and all
 scenarios=(
   install hub_and_spoke idle
-  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,observing,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages,through_a_proxy,nightly_backup+broker_removed,volumes_grow,broker_cut_off+volume_fills,helm_test,teams,jms
+  refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,observing,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages,through_a_proxy,nightly_backup,jms+broker_removed,volumes_grow,broker_cut_off+volume_fills,helm_test,teams
   sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret,assigned_ids,own_ca
   lease_lost+edited_webhook operator_deleted ipv6 operator_upgraded webhook_certificate ca_rotation replicas tokens+mesh
 )
