@@ -40,9 +40,12 @@ jobs:
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
       - run: echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
+      # Both targets run JMS programs.
+      - run: |
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends libactivemq-java libspring-jms-java junit4
       - if: matrix.target == 'test'
         run: |
-          sudo apt-get update
           sudo apt-get install --yes --no-install-recommends faketime protoc-gen-go protoc-gen-go-grpc \
             golang-github-golang-protobuf-1-5-dev golang-google-grpc-dev
           # Ubuntu keeps user namespaces from programs that it does not know.
@@ -51,7 +54,7 @@ jobs:
       # Here, it shares the build.
       - if: matrix.target == 'test'
         run: |
-          sudo apt-get install --yes --no-install-recommends nftables libactivemq-java
+          sudo apt-get install --yes --no-install-recommends nftables
           make lint-java
           make chaos SEED=6 DURATION=45s
       - if: failure()
