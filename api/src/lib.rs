@@ -26,7 +26,10 @@ mod time;
 mod token;
 mod tree;
 
-pub use account::{is_service_account, token_audience, without_owner};
+pub use account::{
+    MAX_USER_NAME_BYTES, PASSWORD_ITERATIONS, bare_password, is_account, is_service_account,
+    is_user_name, looks_like_token, token_audience, user_account, without_owner,
+};
 pub use consumer_state::ConsumerState;
 pub use error::{Error, Reason, displaced, is_displaced, unavailable};
 pub use held::HeldTokens;

@@ -91,6 +91,7 @@ async fn run_tasks(
         drop(close);
         format!("the client port closed: {}", cause.unwrap_or_default())
     });
+    tasks.spawn(auth.clone().follow_plans());
     let membership = replica::SharedMembership::default();
     let service = replica::service(process.clone(), membership.clone());
     tasks.spawn(peer_port::serve(peers, config.identity(), bridges.clone(), service));

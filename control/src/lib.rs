@@ -4,10 +4,11 @@
 //! [`manifest`] reads and checks a `BrokerNetwork`, and [`planner`] turns it into a plan.
 //! [`server`] sends plans to the brokers and keeps their reports, which are [`observed`].
 //! [`plan_loop`] joins these, for the Kubernetes operator and for `spanmq dev`. [`pki`] is the
-//! network's CA.
+//! network's CA, and [`passwords`] hashes its users' passwords.
 
 pub mod manifest;
 pub mod observed;
+pub mod passwords;
 pub mod pki;
 pub mod plan;
 pub mod plan_loop;

@@ -128,9 +128,28 @@ fn root_schema() -> Value {
     }]);
     let rule = &mut spec["properties"]["access"]["properties"]["rules"]["items"];
     rule["properties"]["serviceAccount"]["x-kubernetes-validations"] = json!([{
-        "rule": "self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')",
+        "rule": "self == '' || self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')",
         "message": "must be NAMESPACE/NAME or NAMESPACE/*",
     }]);
+    // These two are the list's keys, and a key that may be left out must have a default.
+    for key in ["serviceAccount", "user"] {
+        rule["properties"][key]["default"] = "".into();
+    }
+    rule["x-kubernetes-validations"] = json!([
+        {
+            "rule": "(size(self.serviceAccount) == 0) != (size(self.user) == 0)",
+            "message": "a rule needs either serviceAccount or user",
+        },
+        {
+            "rule": "(size(self.user) > 0) == has(self.passwordSecretRef)",
+            "message": "user and passwordSecretRef go together",
+        },
+    ]);
+    // An operator of 0.1.0 cannot read a rule with those defaults, and would revoke every grant
+    // while it waits to be replaced. It hands out no plan that it cannot save here.
+    let mut status = schema::<Status>();
+    status["properties"]["plan"]["x-kubernetes-validations"] =
+        json!([{"rule": "self == oldSelf", "message": "this definition is for a later operator"}]);
     let rule = &mut spec["properties"]["destinations"]["items"];
     rule["properties"]["deadLetter"]["x-kubernetes-validations"] = json!([{
         "rule": "!self.endsWith(':{name}') && !self.endsWith('://{name}')",
@@ -147,7 +166,7 @@ fn root_schema() -> Value {
                 "properties": {"name": {"type": "string", "maxLength": MAX_NAMES_LENGTH}},
             },
             "spec": spec,
-            "status": schema::<Status>(),
+            "status": status,
         },
         "x-kubernetes-validations": [
             {

@@ -36,6 +36,8 @@ struct State {
     writes: Vec<String>,
     /// Writes whose paths start with this get that answer.
     failing: Option<(String, StatusCode)>,
+    /// A read of this path fails.
+    unreadable: Option<String>,
 }
 
 impl FakeApi {
@@ -98,8 +100,14 @@ impl FakeApi {
         self.0.lock().failing = Some((prefix.into(), code));
     }
 
+    /// Until [`Self::heal`], this object cannot be read.
+    pub fn fail_reads(&self, path: &str) {
+        self.0.lock().unreadable = Some(path.into());
+    }
+
     pub fn heal(&self) {
-        self.0.lock().failing = None;
+        let mut state = self.0.lock();
+        (state.failing, state.unreadable) = (None, None);
     }
 }
 
@@ -115,6 +123,9 @@ impl State {
         let (_, path) = starts.iter().find_map(|it| uri.path().split_once(it)).unwrap();
         if method == Method::GET {
             return match path.contains('/') {
+                true if self.unreadable.as_deref() == Some(path) => {
+                    Err(StatusCode::INTERNAL_SERVER_ERROR)
+                }
                 true => self.objects.get(path).cloned().ok_or(StatusCode::NOT_FOUND),
                 false => Ok(self.list(path, uri.query().unwrap_or_default())),
             };

@@ -21,6 +21,7 @@ mod metrics_token;
 mod names;
 mod nodes;
 mod owner;
+mod passwords;
 mod peers;
 mod plan_store;
 mod pod_options;

@@ -140,6 +140,51 @@ jms() {
   forward pod/demo-spanmq-c-0
   ca demo-spanmq-ca >"$work/ca.crt"
   k create token default --audience "spanmq.io/$namespace/demo" >"$work/token"
-  timeout "$patience" java -cp "$classpath" InCluster "$sidecar" "$forwarded" "$work/ca.crt" "$work/token"
+  timeout "$patience" java -cp "$classpath" InCluster token "$forwarded" "$work/ca.crt" "$work/token" "$sidecar"
   k delete pod app-jms
+  jms_user
+}
+
+# set_password TEXT: with the line end that `echo` adds.
+set_password() {
+  echo "$1" >"$work/password"
+  k create secret generic billing-mq --from-file "password=$work/password" --dry-run=client -o json | k apply -f -
+}
+
+# The rest of `jms`. Each run has a forward of its own, since kubectl may give one up when a connection is reset.
+jms_user() {
+  local before staying one='brokers: [{name: a}]' secret='passwordSecretRef: {name: mq, key: password}'
+  as_billing() { timeout "$patience" java -cp "$classpath" InCluster "$1" "$forwarded" "$work/ca.crt" "$work/password" "${@:2}"; }
+  refused 'either serviceAccount or user' manifest bad "$one, access: {rules: [{admin: true}]}"
+  refused 'either serviceAccount or user' manifest bad "$one, access: {rules: [{serviceAccount: a/b, user: u, $secret}]}"
+  refused 'go together' manifest bad "$one, access: {rules: [{user: u}]}"
+  refused 'rules[0].user' manifest bad "$one, access: {rules: [{user: a/b, $secret}]}"
+  refused 'Duplicate value' manifest bad "$one, access: {rules: [{user: u, $secret}, {user: u, $secret}]}"
+  manifest good "$one, access: {rules: [{user: u, $secret}, {user: v, $secret}, {serviceAccount: a/b}, {serviceAccount: a/c}]}"
+
+  before=$(lives demo-spanmq-{a,b,c,d}-0)
+  edit demo '{"spec": {"access": {"rules": [{"user": "billing", "passwordSecretRef": {"name": "billing-mq", "key": "password"},
+    "publish": ["topic:invoices", "queue:browsed"], "consume": ["topic:invoices", "queue:browsed"]}]}}}'
+  await has_condition demo Degraded '^True PasswordUnusable: user billing .* Secret billing-mq does not exist'
+  set_password first-sesame
+  await has_condition demo Degraded ^False
+  await_ready demo
+  forward pod/demo-spanmq-c-0
+  as_billing user a-guess
+
+  forward pod/demo-spanmq-c-0
+  as_billing stay >"$work/stay" &
+  staying=$!
+  await shows '^ready$' cat "$work/stay"
+  set_password second-sesame
+  wait "$staying" || fail "the connection with the old password was not sent away: $(<"$work/stay")"
+  forward pod/demo-spanmq-c-0
+  as_billing user first-sesame
+  same "the brokers' pods" "$before" "$(lives demo-spanmq-{a,b,c,d}-0)"
+
+  lacks sesame k get bn,events -o json || fail "a password is in a status or an event"
+  lacks sesame k logs demo-spanmq-c-0 || fail "a password is in a broker's log"
+  lacks sesame k_system logs --tail=-1 -l app.kubernetes.io/component=operator || fail "a password is in the operator's log"
+  restore_demo
+  k delete secret billing-mq
 }

@@ -7,7 +7,7 @@ use std::{
 
 use futures::{TryStreamExt, future::BoxFuture, stream::BoxStream};
 use spanmq_api::{
-    Error,
+    Error, Reason,
     budget::{Reservation, Reserved},
     checks::invalid,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
@@ -16,6 +16,7 @@ use tokio::{
     sync::Notify,
     time::{Instant, sleep},
 };
+use tokio_util::sync::CancellationToken;
 use tonic::codegen::http::uri::Authority;
 
 use crate::call::{Call, Reply};
@@ -81,6 +82,11 @@ pub trait Backend: Send + Sync {
         Box::pin(async { Ok(None) })
     }
 
+    /// The same as [`Self::identify`], for a protocol that has a name and a password.
+    fn log_in<'a>(&'a self, login: &'a Login) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
+        self.identify(Some(&login.password), Standing::Admitted)
+    }
+
     /// Hears that the port has refused access to the client at this address.
     fn record_refusal(&self, _error: &Error, _address: &str) {}
 }
@@ -114,18 +120,36 @@ pub struct Caller {
     pub hang_up: Arc<Notify>,
 }
 
-/// Whose a token is, and until when.
+/// What a client logs in with. The password is a user's, or a ServiceAccount token.
+pub struct Login {
+    pub user: String,
+    pub password: String,
+    /// Where the client connects from.
+    pub address: String,
+}
+
+/// Whose a token or a password is, and until when.
 #[derive(Clone)]
 pub struct Bearer {
-    /// A ServiceAccount's `NAMESPACE/NAME`.
+    /// A ServiceAccount's `NAMESPACE/NAME`, or `user:NAME`.
     pub account: Arc<str>,
     /// In seconds since the Unix epoch.
     pub expires: f64,
     /// How many connections the account may have here.
     pub max_connections: Option<usize>,
+    /// For a user: cancelled when the password is no longer the user's.
+    pub revocation: Option<CancellationToken>,
 }
 
 impl Bearer {
+    /// Waits until a user's password is revoked, and gives the error that ends its connections.
+    pub async fn revoked(&self) -> Error {
+        let Some(revocation) = &self.revocation else { return std::future::pending().await };
+        revocation.cancelled().await;
+        let message = format!("the password of {} has been changed or removed", self.account);
+        Error::new(Reason::Unauthenticated, message)
+    }
+
     fn seconds_left(&self) -> f64 {
         self.expires - UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
     }

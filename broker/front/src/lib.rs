@@ -12,7 +12,9 @@ mod unpack;
 #[cfg(feature = "testing")]
 pub use self::openwire::fuzzing::check_frame;
 pub use self::{
-    backend::{Backend, Bearer, Caller, Deliveries, Messages, Outgoing, Standing, first_request},
+    backend::{
+        Backend, Bearer, Caller, Deliveries, Login, Messages, Outgoing, Standing, first_request,
+    },
     call::{Call, Reply},
     port::{Port, Route, Spool},
     protocols::serve,

@@ -1,17 +1,19 @@
-//! Checks tokens against the plan's access part, and remembers the good ones.
+//! Checks tokens and logins against the plan's access part, and remembers the good tokens.
 
 use std::{collections::HashMap, sync::Arc, time::UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use ring::digest::SHA256;
 use spanmq_api::{
-    Error, Reason, internal::v1::TokenQuery, limits::MAX_TOKEN_BYTES, token_audience, unavailable,
+    Error, Reason, bare_password, internal::v1::TokenQuery, limits::MAX_TOKEN_BYTES,
+    looks_like_token, token_audience, unavailable,
 };
-use spanmq_front::{Bearer, Standing};
+use spanmq_front::{Bearer, Login, Standing};
 use spanmq_home::access::{Access, Account, digest};
 
 use super::{
     jwt::{Jwt, Signature, unauthenticated},
+    passwords::Passwords,
     refusals::Refusals,
     review::Reviews,
 };
@@ -27,6 +29,7 @@ pub struct Authenticator {
     /// The good tokens, by a digest. No token is kept.
     known: Mutex<HashMap<u128, Known>>,
     reviews: Reviews,
+    passwords: Passwords,
     pub refusals: Arc<Refusals>,
 }
 
@@ -40,17 +43,51 @@ struct Known {
     keys_hash: u64,
 }
 
-impl Known {
-    fn bearer(&self, max_connections: Option<u64>) -> Bearer {
-        let max_connections = max_connections.and_then(|most| most.try_into().ok());
-        Bearer { account: self.account.as_str().into(), expires: self.expires, max_connections }
-    }
+fn bearer(account: &Account, expires: f64, max_connections: Option<u64>) -> Bearer {
+    let max_connections = max_connections.and_then(|most| most.try_into().ok());
+    Bearer { account: account.as_str().into(), expires, max_connections, revocation: None }
 }
 
 impl Authenticator {
     pub fn new(status: SharedStatus, operator: OperatorClient) -> Self {
-        let reviews = Reviews::new(operator);
-        Self { status, known: Mutex::default(), reviews, refusals: Arc::default() }
+        let (reviews, passwords) = (Reviews::new(operator), Passwords::default());
+        Self { status, known: Mutex::default(), reviews, passwords, refusals: Arc::default() }
+    }
+
+    /// Revokes each password as soon as a plan no longer has it. It never ends.
+    pub async fn follow_plans(self: Arc<Self>) -> String {
+        let mut epoch = 0;
+        loop {
+            let wiring = self.status.plan_where(|it| it.plan().epoch > epoch).await;
+            self.passwords.replan(wiring.plan());
+            epoch = wiring.plan().epoch;
+        }
+    }
+
+    /// The same as [`Self::identify`]. The password's form says whether it is a token, since to go
+    /// by the name would show which users exist.
+    pub async fn log_in(&self, login: &Login) -> Result<Option<Bearer>, Error> {
+        let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
+        let Some(access) = wiring.access() else { return Ok(None) };
+        let password = bare_password(&login.password);
+        if password.is_empty() {
+            return Err(unauthenticated(format!(
+                "the client has no token and no password: log in as a user of spec.access, or \
+                 give a ServiceAccount token for the audience {:?} as the password",
+                token_audience(&wiring.plan().network)
+            )));
+        }
+        if looks_like_token(password) {
+            return self.identify(Some(password.trim()), Standing::Admitted).await;
+        }
+        self.passwords.replan(wiring.plan());
+        let user = self.passwords.check(&login.user, password, &login.address).await;
+        let user =
+            user.ok_or_else(|| unauthenticated("the name or the password is wrong".into()))?;
+        let grants = access.grants_of(user.account.clone());
+        grants.check_admitted()?;
+        let bearer = bearer(&user.account, f64::INFINITY, grants.limits().connections);
+        Ok(Some(Bearer { revocation: Some(user.revocation.clone()), ..bearer }))
     }
 
     /// The caller, or `None` in a network that asks for no tokens.
@@ -78,7 +115,7 @@ impl Authenticator {
             Standing::Manager => grants.check_manages_any()?,
             Standing::Admin => grants.check_admin()?,
         }
-        Ok(Some(known.bearer(grants.limits().connections)))
+        Ok(Some(bearer(&known.account, known.expires, grants.limits().connections)))
     }
 
     /// Checks a newer token of the stream that `first` opened.
@@ -87,7 +124,8 @@ impl Authenticator {
         let Some((wiring, access)) = wiring.as_ref().and_then(|it| Some((it, it.access()?))) else {
             return Ok(first.clone());
         };
-        let renewed = self.check(token, &wiring.plan().network, access).await?.bearer(None);
+        let renewed = self.check(token, &wiring.plan().network, access).await?;
+        let renewed = bearer(&renewed.account, renewed.expires, None);
         let (theirs, ours) = (&renewed.account, &first.account);
         if theirs != ours {
             let message = format!("the token is of {theirs}, and the stream of {ours}");

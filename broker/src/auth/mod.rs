@@ -1,7 +1,9 @@
-//! Finds whose a client is, by its ServiceAccount token. What it may do is the engine's to check.
+//! Finds whose a client is, by its ServiceAccount token or its password. What it may do is the
+//! engine's to check.
 
 mod authenticator;
 mod jwt;
+mod passwords;
 mod refusals;
 mod renewal;
 mod review;

@@ -43,6 +43,7 @@ impl StreamToken {
             let renewed = tokio::select! {
                 biased;
                 () = bearer.expired() => return unavailable(EXPIRED),
+                error = bearer.revoked() => return error,
                 renewed = self.renewal() => renewed,
             };
             match renewed {

@@ -14,7 +14,7 @@ use spanmq_api::{
     limits::DEFAULT_MAX_BODY_BYTES,
     v1::{ConsumeRequest, ProduceRequest, ProduceResponse},
 };
-use spanmq_front::{Backend, Bearer, Call, Caller, Deliveries, Messages, Reply, Standing};
+use spanmq_front::{Backend, Bearer, Call, Caller, Deliveries, Login, Messages, Reply, Standing};
 
 pub use self::calls::EngineBackend;
 
@@ -49,6 +49,10 @@ impl Backend for EngineBackend {
         needs: Standing,
     ) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
         Box::pin(self.auth.identify(token, needs))
+    }
+
+    fn log_in<'a>(&'a self, login: &'a Login) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
+        Box::pin(self.auth.log_in(login))
     }
 
     fn record_refusal(&self, error: &Error, address: &str) {

@@ -81,8 +81,6 @@ spec:
                     type: array
                     items:
                       type: object
-                      required:
-                      - serviceAccount
                       properties:
                         admin:
                           description: "Whether it may make Admin calls: see every counter, client and queue, disconnect clients, and purge and delete queues. To browse or redrive it needs `consume` and `publish` too."
@@ -130,6 +128,23 @@ spec:
                             maxLength: 263
                             pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
                           maxItems: 64
+                        passwordSecretRef:
+                          description: Where the user's password is. A change to that Secret applies with no restart.
+                          type: object
+                          required:
+                          - key
+                          - name
+                          properties:
+                            key:
+                              description: The key in it. Line ends at the end of its value are not part of the password.
+                              type: string
+                              maxLength: 253
+                              pattern: ^[-._A-Za-z0-9]+$
+                            name:
+                              description: A Secret in the network's namespace.
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                         publish:
                           description: Names or patterns that it may publish to, such as "queue:orders.>".
                           type: array
@@ -139,17 +154,33 @@ spec:
                             pattern: ^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$
                           maxItems: 64
                         serviceAccount:
-                          description: NAMESPACE/NAME, or NAMESPACE/* for all of a namespace.
+                          description: >-
+                            NAMESPACE/NAME, or NAMESPACE/* for all of a namespace. A rule has this or
+                            `user`.
                           type: string
                           maxLength: 317
                           x-kubernetes-validations:
                           - rule: >-
+                              self == '' ||
                               self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
                             message: must be NAMESPACE/NAME or NAMESPACE/*
+                          default: ""
+                        user:
+                          description: The name that a client logs in with, if it has only a name and a password.
+                          type: string
+                          maxLength: 128
+                          pattern: ^([A-Za-z0-9][-._@A-Za-z0-9]*)?$
+                          default: ""
+                      x-kubernetes-validations:
+                      - rule: (size(self.serviceAccount) == 0) != (size(self.user) == 0)
+                        message: a rule needs either serviceAccount or user
+                      - rule: (size(self.user) > 0) == has(self.passwordSecretRef)
+                        message: user and passwordSecretRef go together
                     maxItems: 1024
                     x-kubernetes-list-type: map
                     x-kubernetes-list-map-keys:
                     - serviceAccount
+                    - user
               brokers:
                 description: The brokers of the network. Each replica of each is one pod with one volume.
                 type: array
@@ -767,6 +798,9 @@ spec:
               plan:
                 description: A plan that an earlier release saved here. The operator moves it to a Secret.
                 type: string
+                x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: this definition is for a later operator
               problems:
                 description: >-
                   What is wrong with the pods, their nodes and their volumes. The 32 worst are

@@ -29,7 +29,8 @@
   resources: [tokenreviews]
   verbs: [create]
 {{- end }}
-# Each network's plan, its CA and its brokers' certificates. They are read by name, never listed or watched.
+# Each network's plan, its CA, its brokers' certificates and its users' passwords. They are read by name,
+# never listed or watched.
 - apiGroups: [""]
   resources: [secrets]
   verbs: [get, create, update, delete]

@@ -1,13 +1,15 @@
 //! `spec.access`, and its checks. The fields' doc comments are what `kubectl explain` shows.
 
+use std::collections::BTreeMap;
+
 use prost::{Message, bytes::Bytes};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use spanmq_api::{
-    Pattern,
+    MAX_USER_NAME_BYTES, Pattern,
     internal::v1::{self as plan, AccountLimits, Grant, TokenKey},
-    is_service_account,
+    is_service_account, is_user_name, user_account,
 };
 
 use super::{Problem, Quantity, constants::MAX_RULES, problem::Path};
@@ -17,6 +19,9 @@ const MAX_PATTERNS: usize = 64;
 const MAX_RULES_BYTES: usize = 256 << 10;
 /// As much of a pattern's form as the API server can tell.
 const PATTERN: &str = r"^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$";
+const USER: &str = r"^([A-Za-z0-9][-._@A-Za-z0-9]*)?$";
+const SECRET_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
+const SECRET_KEY: &str = r"^[-._A-Za-z0-9]+$";
 
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a mapping with `rules`")]
@@ -28,7 +33,7 @@ pub struct Access {
     /// Whom else to let in, and for what. Rules only add. A change applies to open streams too.
     #[schemars(length(max = MAX_RULES))]
     #[schemars(extend("x-kubernetes-list-type" = "map"))]
-    #[schemars(extend("x-kubernetes-list-map-keys" = ["serviceAccount"]))]
+    #[schemars(extend("x-kubernetes-list-map-keys" = ["serviceAccount", "user"]))]
     pub rules: Option<Vec<AccessRule>>,
 
     /// Makes a NetworkPolicy that lets only the network's namespace, and those that the rules
@@ -37,11 +42,22 @@ pub struct Access {
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a rule with `serviceAccount`")]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "a rule with `serviceAccount` or `user`"
+)]
 pub struct AccessRule {
-    /// NAMESPACE/NAME, or NAMESPACE/* for all of a namespace.
+    /// NAMESPACE/NAME, or NAMESPACE/* for all of a namespace. A rule has this or `user`.
     #[schemars(length(max = 317))]
-    pub service_account: String,
+    pub service_account: Option<String>,
+
+    /// The name that a client logs in with, if it has only a name and a password.
+    #[schemars(length(max = MAX_USER_NAME_BYTES), regex(pattern = USER))]
+    pub user: Option<String>,
+
+    /// Where the user's password is. A change to that Secret applies with no restart.
+    pub password_secret_ref: Option<SecretKeyRef>,
 
     /// Names or patterns that it may publish to, such as "queue:orders.>".
     #[schemars(length(max = MAX_PATTERNS), inner(length(max = 263), regex(pattern = PATTERN)))]
@@ -63,6 +79,33 @@ pub struct AccessRule {
     /// What each of its accounts may use of one broker. An account's own rule comes before its
     /// namespace's.
     pub limits: Option<Quotas>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a mapping with `name` and `key`")]
+pub struct SecretKeyRef {
+    /// A Secret in the network's namespace.
+    #[schemars(length(max = 253), regex(pattern = SECRET_NAME))]
+    pub name: String,
+
+    /// The key in it. Line ends at the end of its value are not part of the password.
+    #[schemars(length(max = 253), regex(pattern = SECRET_KEY))]
+    pub key: String,
+}
+
+impl SecretKeyRef {
+    fn check(&self, at: &Path) -> Result<(), Problem> {
+        let Self { name, key } = self;
+        // A Secret's name has the form of a ServiceAccount's.
+        if !is_service_account(&format!("any/{name}")) {
+            return Err(at.key("name").problem(format!("{name:?} cannot be a Secret's name")));
+        }
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        if !(1..=253).contains(&key.len()) || !key.chars().all(is_allowed) {
+            return Err(at.key("key").problem(format!("{key:?} cannot be a key of a Secret")));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -112,15 +155,42 @@ pub fn administrator(network: &str) -> String {
 }
 
 impl AccessRule {
-    fn check(&self, at: &Path) -> Result<Grant, Problem> {
-        let account = &self.service_account;
-        let one = account.strip_suffix("/*").map(|namespace| format!("{namespace}/any"));
-        if !is_service_account(one.as_ref().unwrap_or(account)) {
-            let message = format!("{account:?} is not NAMESPACE/NAME or NAMESPACE/*");
-            return Err(at.key("serviceAccount").problem(message));
+    /// Whom the rule is for. The API server fills in an empty name for the one that is left out.
+    fn account(&self, at: &Path) -> Result<String, Problem> {
+        let [account, user] =
+            [&self.service_account, &self.user].map(|it| it.as_deref().filter(|it| !it.is_empty()));
+        let refuse = |field, message: &str| Err(at.key(field).problem(message));
+        match (account, user, &self.password_secret_ref) {
+            (None, None, _) => Err(at.clone().problem("a rule needs `serviceAccount` or `user`")),
+            (Some(_), Some(_), _) => {
+                refuse("user", "a rule has `serviceAccount` or `user`, not both")
+            }
+            (Some(_), None, Some(_)) => refuse("passwordSecretRef", "only a `user` has a password"),
+            (Some(account), None, None) => {
+                let one = account.strip_suffix("/*").map(|namespace| format!("{namespace}/any"));
+                if !is_service_account(one.as_deref().unwrap_or(account)) {
+                    let message = format!("{account:?} is not NAMESPACE/NAME or NAMESPACE/*");
+                    return refuse("serviceAccount", &message);
+                }
+                Ok(account.into())
+            }
+            (None, Some(user), _) if !is_user_name(user) => {
+                let message = format!(
+                    "{user:?} must start with a letter or a digit, and have up to \
+                     {MAX_USER_NAME_BYTES} of those and of - . _ @"
+                );
+                refuse("user", &message)
+            }
+            (None, Some(_), None) => refuse("user", "a user needs `passwordSecretRef`"),
+            (None, Some(user), Some(secret)) => {
+                secret.check(&at.key("passwordSecretRef")).map(|()| user_account(user))
+            }
         }
+    }
+
+    fn check(&self, at: &Path) -> Result<Grant, Problem> {
         Ok(Grant {
-            service_account: account.clone(),
+            service_account: self.account(at)?,
             publish: check_patterns(self.publish.as_deref(), &at.key("publish"))?,
             consume: check_patterns(self.consume.as_deref(), &at.key("consume"))?,
             manage: check_patterns(self.manage.as_deref(), &at.key("manage"))?,
@@ -146,6 +216,8 @@ fn check_patterns(patterns: Option<&[String]>, at: &Path) -> Result<Vec<String>,
 pub struct AccessPolicy {
     grants: Vec<Grant>,
     administrator: String,
+    /// Where each user's password is, by the user's name.
+    pub users: BTreeMap<String, SecretKeyRef>,
     pub has_network_policy: bool,
     /// The first fault that was found.
     pub(super) problem: Option<Problem>,
@@ -168,14 +240,22 @@ impl AccessPolicy {
         if access.allow_own_namespace.unwrap_or(true) {
             grants.push(everything(format!("{namespace}/*"), false));
         }
-        let (at, mut bytes) = (at.key("rules"), 0);
+        let (at, mut bytes, mut users) = (at.key("rules"), 0, BTreeMap::new());
         let rules = access.rules.unwrap_or_default();
         problem = problem.or(at.check_count(rules.len(), MAX_RULES).err());
         for (index, rule) in rules.iter().enumerate().take(MAX_RULES) {
-            let checked = rule.check(&at.index(index));
+            let checked = match &rule.user {
+                Some(user) if users.contains_key(user) => {
+                    Err(at.index(index).key("user").problem(format!("{user:?} has a rule already")))
+                }
+                _ => rule.check(&at.index(index)),
+            };
             bytes += checked.as_ref().map_or(0, Message::encoded_len);
             match checked {
-                Ok(grant) if bytes <= MAX_RULES_BYTES => grants.push(grant),
+                Ok(grant) if bytes <= MAX_RULES_BYTES => {
+                    grants.push(grant);
+                    users.extend(rule.user.clone().zip(rule.password_secret_ref.clone()));
+                }
                 Ok(_) => {
                     let message =
                         format!("the rules have more than {MAX_RULES_BYTES} bytes of names");
@@ -185,13 +265,19 @@ impl AccessPolicy {
             }
         }
         let has_network_policy = access.network_policy.unwrap_or(false);
-        Self { grants, administrator, has_network_policy, problem }
+        Self { grants, administrator, users, has_network_policy, problem }
     }
 
-    /// The policy as a plan carries it, with what brokers need to check tokens.
+    /// The policy as a plan carries it, with what brokers need to check tokens. It has no passwords.
     pub fn planned(&self, keys: Vec<TokenKey>, metrics_token_sha256: Bytes) -> plan::Access {
         let (grants, administrator) = (self.grants.clone(), self.administrator.clone());
-        plan::Access { grants, administrator, keys, metrics_token_sha256 }
+        plan::Access {
+            grants,
+            administrator,
+            keys,
+            metrics_token_sha256,
+            passwords: BTreeMap::new(),
+        }
     }
 
     /// Whether a rule for the whole of `namespace` lets it manage all of `pattern`.

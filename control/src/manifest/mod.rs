@@ -14,7 +14,7 @@ mod template;
 mod tests;
 
 pub use self::{
-    access::{AccessPolicy, administrator},
+    access::{AccessPolicy, SecretKeyRef, administrator},
     constants::{
         ABANDON_ANNOTATION, API_VERSION, GROUP, KIND, MAX_NAMES_LENGTH, MAX_REPLICAS,
         PAUSED_ANNOTATION, REPLICA_COUNTS, VERSION,

@@ -211,3 +211,38 @@ fn a_faulty_spec_admits_nobody_whom_it_does_not_name() {
     assert_eq!(admitted(serde_json::json!({"allowOwnNamespace": "no"})), [admin]);
     assert_eq!(admitted(serde_json::Value::Null), [admin, "n/*"]);
 }
+
+#[test]
+fn a_faulty_rule_for_a_user_is_named_and_left_out() {
+    use serde_json::json;
+    let secret = json!({"name": "mq", "key": "password"});
+    // As the API server stores them.
+    let good = json!({"serviceAccount": "", "user": "billing", "passwordSecretRef": secret});
+    let other = json!({"serviceAccount": "a/b", "user": ""});
+    for (rule, cause) in [
+        (json!({"admin": true}), ": a rule needs `serviceAccount` or `user`"),
+        (json!({"user": "u"}), ".user: a user needs `passwordSecretRef`"),
+        (json!({"user": "u", "serviceAccount": "a/c"}), ".user: a rule has `serviceAccount` or"),
+        (json!({"serviceAccount": "user:billing"}), ".serviceAccount: \"user:billing\" is not"),
+        (json!({"serviceAccount": "a/c", "passwordSecretRef": secret}), ".passwordSecretRef: only"),
+        (json!({"user": "a/c", "passwordSecretRef": secret}), ".user: \"a/c\" must start with"),
+        (good.clone(), ".user: \"billing\" has a rule already"),
+        (
+            json!({"user": "u", "passwordSecretRef": {"name": "other/mq", "key": "k"}}),
+            ".passwordSecretRef.name: \"other/mq\" cannot be",
+        ),
+        (
+            json!({"user": "u", "passwordSecretRef": {"name": "mq", "key": ""}}),
+            ".passwordSecretRef.key: \"\" cannot be",
+        ),
+    ] {
+        let spec = json!({"access": {"allowOwnNamespace": false, "rules": [good, rule, other]}});
+        let policy = AccessPolicy::read("n", "demo", &spec);
+        let problem = policy.problem.as_ref().unwrap().to_string();
+        assert!(problem.starts_with(&format!("spec.access.rules[1]{cause}")), "{problem}");
+        assert_eq!(Vec::from_iter(policy.users.keys()), ["billing"]);
+        let grants = policy.planned(Vec::new(), Default::default()).grants;
+        let accounts = Vec::from_iter(grants.iter().map(|it| &it.service_account));
+        assert_eq!(accounts, ["n/demo-spanmq-admin", "user:billing", "a/b"]);
+    }
+}

@@ -3,6 +3,8 @@
 
 mod pass;
 #[cfg(test)]
+mod password_tests;
+#[cfg(test)]
 mod tests;
 
 use std::{
@@ -37,6 +39,7 @@ use crate::{
     names,
     nodes::Nodes,
     owner::Owner,
+    passwords::PasswordReader,
     plan_store::PlanStore,
     pods::Pods,
     status::Cause,
@@ -63,6 +66,7 @@ pub struct Reconciler {
 struct NetworkState {
     plan_loop: PlanLoop,
     cache: NetworkCache,
+    passwords: PasswordReader,
     /// Read again after any failure.
     store: Option<PlanStore>,
     backoff: ExponentialBackoff,
@@ -106,6 +110,7 @@ impl Reconciler {
         let mut state = self.networks.lock().remove(&id).unwrap_or_else(|| NetworkState {
             plan_loop: PlanLoop::new(&self.cluster.server, id.clone()),
             cache: NetworkCache::new(),
+            passwords: PasswordReader::default(),
             store: None,
             backoff: RETRY.build(),
         });
@@ -154,10 +159,14 @@ impl Reconciler {
         if nodes.is_some() {
             crate::children::note_lost_nodes(&owner, &claims, &mut pods).await?;
         }
+        let saved_access = saved.as_ref().and_then(|plan| plan.access.as_ref());
+        state.passwords.read(&owner, &policy, saved_access).await;
+        let passwords = state.passwords.hashes.planned();
         let input = Input {
             object,
             network: network.map(|network| network.with_declared(declared)),
-            access: self.access(&policy, saved.as_ref()),
+            access: Access { passwords, ..self.access(&policy, saved_access) },
+            unusable_passwords: state.passwords.shortfall(),
             saved,
             is_paused,
             has_newer_plan: newer.is_some(),
@@ -179,12 +188,11 @@ impl Reconciler {
             let own_rules = object.data["spec"]["destinations"].as_array().map_or(0, Vec::len);
             destinations.report(&proposal, own_rules).await;
         }
-        let deadline = state.plan_loop.next_deadline();
+        let deadline = state.plan_loop.next_deadline().into_iter().chain(state.passwords.due).min();
         Ok(deadline.map_or(delay, |at| delay.min(at.saturating_duration_since(Instant::now()))))
     }
 
-    fn access(&self, policy: &AccessPolicy, saved: Option<&Plan>) -> Access {
-        let saved = saved.and_then(|plan| plan.access.as_ref());
+    fn access(&self, policy: &AccessPolicy, saved: Option<&Access>) -> Access {
         let keys = self.token_keys.borrow().clone().or_else(|| Some(saved?.keys.clone()));
         let digest = self.metrics_digest.borrow().clone();
         let digest = digest.or_else(|| Some(saved?.metrics_token_sha256.clone()));

@@ -69,6 +69,8 @@ pub struct Input<'a> {
     pub network: Result<Network, Cause>,
     pub saved: Option<Plan>,
     pub access: Access,
+    /// Names the users that cannot log in for want of a password.
+    pub unusable_passwords: Option<Cause>,
     pub is_paused: bool,
     /// A later release wrote the saved plan, which must never be written over.
     pub has_newer_plan: bool,
@@ -231,7 +233,8 @@ impl<'a> Pass<'a> {
         match Workload::apply(scope, &self.old.image, cache).await {
             Ok((workload, mut outstanding)) => {
                 outstanding.pending = proposal.pending.clone();
-                outstanding.shortfall = outstanding.shortfall.or(unmet.map(Failure::into_cause));
+                outstanding.shortfall = (outstanding.shortfall.or(unmet.map(Failure::into_cause)))
+                    .or_else(|| self.input.unusable_passwords.clone());
                 for note in &workload.rebuilt {
                     let (reason, action) =
                         ("Rebuilding".into(), format!("Rebuild{:x}", xxh3_64(note.as_bytes())));

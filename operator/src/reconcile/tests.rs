@@ -20,19 +20,19 @@ use tokio::net::TcpListener;
 use super::Reconciler;
 use crate::{fake::FakeApi, plan_store, testing};
 
-const ID: &str = "shop/demo";
-const NETWORK: &str = "brokernetworks/demo";
+pub(super) const ID: &str = "shop/demo";
+pub(super) const NETWORK: &str = "brokernetworks/demo";
 const PLAN: &str = "secrets/demo-spanmq.plan";
 
-struct Operator {
-    api: FakeApi,
+pub(super) struct Operator {
+    pub api: FakeApi,
     server: ControlServer,
-    reconciler: Reconciler,
+    pub reconciler: Reconciler,
 }
 
 impl Operator {
     /// On a cluster that has one network, with brokers of these one-letter names.
-    fn new(brokers: &str) -> Self {
+    pub fn new(brokers: &str) -> Self {
         let api = FakeApi::default();
         api.edit(NETWORK, |it| {
             *it = json!({"apiVersion": API_VERSION, "kind": KIND, "spec": spec(brokers)})
@@ -41,7 +41,7 @@ impl Operator {
     }
 
     /// With no memory of any earlier operator.
-    fn on(api: FakeApi) -> Self {
+    pub fn on(api: FakeApi) -> Self {
         let server = ControlServer::default();
         let reconciler =
             Reconciler::new(api.client(), testing::config(), server.clone(), Default::default());
@@ -49,7 +49,7 @@ impl Operator {
     }
 
     /// The error is what the controller would be told to do about the failure.
-    async fn reconcile(&self) -> Result<Action, Action> {
+    pub async fn reconcile(&self) -> Result<Action, Action> {
         let object = serde_json::from_value(self.api.get(NETWORK)).unwrap();
         self.reconciler.reconcile(&object).await.map_err(|it| self.reconciler.retry(&object, &it))
     }
@@ -78,12 +78,12 @@ impl Operator {
         plan_store::decode(self.api.get(PLAN)["data"]["plan.pb.gz"].as_str()?).ok()
     }
 
-    fn published(&self) -> Option<Plan> {
+    pub fn published(&self) -> Option<Plan> {
         self.server.observe(ID).sent.as_deref().cloned()
     }
 
     /// The status and the reason, as in `True Settled`.
-    fn condition(&self, kind: &str) -> String {
+    pub fn condition(&self, kind: &str) -> String {
         let network = self.api.get(NETWORK);
         let all = network["status"]["conditions"].as_array().unwrap();
         let found = all.iter().find(|it| it["type"] == kind).unwrap();

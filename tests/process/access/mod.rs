@@ -1,7 +1,9 @@
-//! Tokens and access rules.
+//! Tokens, passwords and access rules.
 
 mod expiry;
 mod metrics;
+mod openwire;
+mod passwords;
 mod quotas;
 mod reach;
 mod rules;

@@ -168,8 +168,10 @@ impl Served {
                     _ => self.writer.write(unwritten).await,
                 }
             };
+            let revoked = async { Some(link.access.caller.bearer.as_ref()?.revoked().await) };
             tokio::select! {
                 biased;
+                Some(error) = revoked => return Err(error),
                 written = write, if !unwritten.is_empty() || !is_flushed => {
                     let Ok(written) = written else { return Ok(()) };
                     (self.written, wrote_at, is_flushed) = (self.written + written, now, written == 0);

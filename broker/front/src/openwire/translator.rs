@@ -27,7 +27,7 @@ use super::{
     temporaries::{Parts, Temporaries},
     transactions::Transactions,
 };
-use crate::backend::{Bearer, Standing};
+use crate::backend::{Bearer, Login};
 
 /// How the IDs begin that a client makes up, which are unique already.
 const MADE_UP: &str = "ID:";
@@ -88,10 +88,19 @@ impl Translator {
             Command::KeepAlive if awaits.is_some() => self.client.replies.keep_alive(),
             Command::KeepAlive | Command::Notice | Command::Shutdown => {}
             Command::Unsupported(feature) => result = Err(Exception::lacks(feature)),
-            Command::Connect { connection, client_id, password, reconnects, has_reconnected } => {
+            Command::Connect {
+                connection,
+                client_id,
+                user,
+                password,
+                reconnects,
+                has_reconnected,
+            } => {
                 (self.client.reconnects, self.client.has_reconnected) =
                     (reconnects, has_reconnected);
-                result = self.connect(connection, client_id, password, &promise);
+                let login =
+                    Login { user, password, address: self.link.access.caller.address.clone() };
+                result = self.connect(connection, client_id, login, &promise);
             }
             _ if self.client.connection.is_empty() => {
                 result =
@@ -178,7 +187,7 @@ impl Translator {
         &mut self,
         connection: String,
         id: String,
-        password: String,
+        login: Login,
         promise: &Promise,
     ) -> Result<(), Exception> {
         if !self.client.connection.is_empty() || connection.is_empty() {
@@ -194,10 +203,8 @@ impl Translator {
         check_label("client ID", &id).map_err(|error| Exception::from(error).of_client_id())?;
         (self.client.connection, self.client.id, self.client.is_paused) = (connection, id, true);
         let (port, promise) = (self.link.access.port.clone(), promise.part());
-        self.link.start(async move {
-            let token = Some(password.trim()).filter(|it| !it.is_empty());
-            Event::Identified(port.backend.identify(token, Standing::Admitted).await, promise)
-        });
+        self.link
+            .start(async move { Event::Identified(port.backend.log_in(&login).await, promise) });
         Ok(())
     }
 

@@ -1,17 +1,17 @@
-//! A ServiceAccount, and the names that belong to it.
+//! A ServiceAccount or a user, and the names that belong to it.
 
 use std::{fmt, sync::Arc};
 
 use ring::digest::{Context, SHA256};
-use spanmq_api::{Destination, is_service_account};
+use spanmq_api::{Destination, is_account};
 
-/// `NAMESPACE/NAME`. Cheap to clone.
+/// `NAMESPACE/NAME` or `user:NAME`. Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account(Arc<str>);
 
 impl Account {
     pub fn new(text: &str) -> Option<Self> {
-        is_service_account(text).then(|| Self(text.into()))
+        is_account(text).then(|| Self(text.into()))
     }
 
     /// From a token's subject, or the user name of a review.
@@ -24,8 +24,9 @@ impl Account {
         &self.0
     }
 
+    /// A user is alone in one of its own name, which no rule can be for.
     pub fn namespace(&self) -> &str {
-        self.0.split_once('/').map_or("", |(namespace, _)| namespace)
+        self.0.split_once('/').map_or(&self.0, |(namespace, _)| namespace)
     }
 
     /// 32 hex digits that stand for this account's `name`.

@@ -23,7 +23,7 @@ pub use self::{
 
 #[derive(Debug)]
 pub struct Access {
-    /// By `NAMESPACE/NAME` or `NAMESPACE/*`.
+    /// By account, or by `NAMESPACE/*`.
     grants: HashMap<String, Arc<Grant>>,
     administrator: String,
     /// Some rule does.

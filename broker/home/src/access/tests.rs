@@ -41,6 +41,37 @@ fn only_a_service_account_is_an_account() {
 }
 
 #[test]
+fn a_user_has_its_own_grants_and_names_and_nothing_of_a_namespace_of_that_name() {
+    let grant = |account: &str, pattern: &str| plan::Grant {
+        service_account: account.into(),
+        consume: vec![pattern.into()],
+        manage: vec![pattern.into()],
+        ..Default::default()
+    };
+    let grants = vec![grant("shop/*", "topic:>"), grant("user:shop", "topic:t")];
+    let access = Access::new(&plan::Access { grants, ..Default::default() });
+    let [user, web] =
+        ["user:shop", "shop/web"].map(|it| access.grants_of(Account::new(it).unwrap()));
+    let topic = "topic:t".parse().unwrap();
+    assert!(user.check_consume(&topic).is_ok());
+    assert!(user.check_consume(&"topic:other".parse().unwrap()).is_err());
+
+    let mut durable = "web/audit".to_owned();
+    user.own_durable(&mut durable).unwrap();
+    assert_eq!(durable, "user:shop/web/audit");
+    for (stored, is_users) in [(&*durable, true), ("shop/web/audit", false)] {
+        for (grants, is_own) in [(&user, is_users), (&web, !is_users)] {
+            let may = [grants.may_settle(&topic, stored), grants.manages(&topic, stored)];
+            assert_eq!(may, [is_own; 2], "{} {stored}", grants.account);
+        }
+    }
+    assert_eq!(
+        Account::of_subject("system:serviceaccount:user:shop").unwrap().as_str(),
+        "user/shop"
+    );
+}
+
+#[test]
 fn sealing_one_message_leaves_its_neighbours_as_they_were() {
     let mut batch = BytesMut::new();
     for reply_to in ["", BARE, "queue:q", "queue:other", ""] {

@@ -1,14 +1,15 @@
 //! A network of local processes, kept in line with its manifest.
 
-use std::{collections::BTreeMap, io::ErrorKind, net::SocketAddr, path::PathBuf};
+use std::{collections::BTreeMap, fs, io::ErrorKind, net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use serde_json::{Value, json};
-use spanmq_api::internal::v1::{Plan, TokenKey};
+use spanmq_api::internal::v1::{Access, Plan, TokenKey};
 use spanmq_control::{
     manifest::Network,
     observed::{Fault, Observed},
+    passwords::{PasswordHashes, Reading},
     plan::replica_count,
     plan_loop::{Desired, PlanLoop, Platform, Proposal, Provision},
     planner::{self, Addresses, History, PendingChange},
@@ -40,6 +41,9 @@ pub struct LocalNetwork {
     server: ControlServer,
     /// With none, the brokers ask for no tokens and `spec.access` has no effect.
     token_keys: Option<Vec<TokenKey>>,
+    /// A folder that stands in for the users' Secrets.
+    pub secrets: Option<PathBuf>,
+    passwords: PasswordHashes,
     control: SocketAddr,
     program: PathBuf,
     replicas: BTreeMap<ReplicaId, Replica>,
@@ -87,6 +91,8 @@ impl LocalNetwork {
             state,
             plan,
             token_keys,
+            secrets: None,
+            passwords: PasswordHashes::default(),
             server,
             control,
             program: std::env::current_exe().context("cannot find this program's file")?,
@@ -167,14 +173,25 @@ impl LocalNetwork {
     /// Plans, and starts and stops processes to match.
     pub async fn converge(&mut self, plan_loop: &mut PlanLoop) -> Result<()> {
         let (network, saved) = (self.network.clone(), self.plan.clone());
-        let access =
-            self.token_keys.clone().map(|it| network.access().planned(it, Default::default()));
+        let access = self.access().await;
         let desired = Desired { network: Some(&network), saved: saved.as_ref(), access };
         let Proposal { plan, pending, observed, .. } = plan_loop.pass(desired, self).await?;
         self.log(pending, plan.iter().flat_map(|plan| observed.faults(plan)).collect());
         plan.iter().flat_map(planned).for_each(|id| self.run(&id));
         join_all(self.removed.drain(..).map(Child::stop)).await;
         self.write_addresses()
+    }
+
+    async fn access(&mut self) -> Option<Access> {
+        let (policy, keys) = (self.network.access(), self.token_keys.clone()?);
+        self.passwords.follow(policy, self.plan.as_ref().and_then(|it| it.access.as_ref()));
+        for (user, secret) in &policy.users {
+            let file = self.secrets.as_ref().map(|it| it.join(&secret.name).join(&secret.key));
+            let value = file.and_then(|file| fs::read(file).ok());
+            self.passwords.update(user, value.map_or(Reading::NoSecret, Reading::Value)).await;
+        }
+        let passwords = self.passwords.planned();
+        Some(Access { passwords, ..policy.planned(keys, Default::default()) })
     }
 
     /// Starts a replica, unless it is running.

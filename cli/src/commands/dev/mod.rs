@@ -49,6 +49,10 @@ pub struct Args {
     #[arg(long, value_name = "JWKS_FILE", hide = true)]
     token_keys: Option<PathBuf>,
 
+    /// For tests: with --token-keys, read each user's password from DIR/SECRET/KEY
+    #[arg(long, value_name = "DIR", hide = true, requires = "token_keys")]
+    secrets: Option<PathBuf>,
+
     /// For tests: use TLS as on Kubernetes. Clients trust DIR/tls/ca.crt
     #[arg(long, hide = true)]
     tls: bool,
@@ -68,6 +72,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let mut plan_loop = PlanLoop::new(&server, network.id());
     let mut local =
         LocalNetwork::open(network, folder, args.port, server.clone(), control, keys).await?;
+    local.secrets = args.secrets;
     local.converge(&mut plan_loop).await?;
     info!("addresses are in {}", addresses.display());
 

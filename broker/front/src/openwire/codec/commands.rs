@@ -47,6 +47,7 @@ pub enum Command {
     Connect {
         connection: String,
         client_id: String,
+        user: String,
         password: String,
         /// It has a `failover:` transport.
         reconnects: bool,
@@ -214,11 +215,13 @@ impl Frame {
 
 fn connect(from: &mut Bytes) -> Result<Command> {
     let (connection, client_id, password) = (connection_id(from)?, from.string()?, from.string()?);
-    // The user's name, and three flags that are about brokers.
-    from.string().and_then(|_| skip_brokers(from)).and_then(|()| from.exactly(3))?;
+    let user = from.string()?;
+    // Three flags that are about brokers.
+    skip_brokers(from).and_then(|()| from.exactly(3))?;
     Ok(Command::Connect {
         connection,
         client_id,
+        user,
         password,
         reconnects: from.flag()?,
         has_reconnected: from.flag()?,
