@@ -36,9 +36,9 @@ impl Transaction {
         Self { connection, request: CommitRequest::default(), deliveries: Vec::new(), bytes: 0 }
     }
 
-    /// Adds the acknowledgement of a delivery from a queue or durable subscription. All must have
-    /// one home, and their consumers must stay open until the commit. To take several messages of
-    /// one key, a consumer needs [`Subscription::settles_together`].
+    /// Adds the acknowledgement of a delivery from a queue or durable subscription. Its consumer
+    /// must stay open until the commit. To take several messages of one key, a
+    /// consumer needs [`Subscription::settles_together`].
     pub fn ack(&mut self, delivery: &Delivery) -> Result<(), Error> {
         let token = delivery.stored_token().ok_or_else(not_stored)?;
         self.check_room(0)?;

@@ -167,12 +167,12 @@ async fn a_commit_that_is_refused_does_nothing() {
     let mut far = client.subscribe("queue:far").await.unwrap();
 
     let mut transaction = client.transaction();
-    for reason in [Reason::SpansHomes, Reason::DestinationFull, Reason::StaleToken] {
+    for reason in [Reason::DestinationFull, Reason::StaleToken] {
         let delivery = message(&mut near).await;
         transaction.ack(&delivery).unwrap();
+        transaction.ack(&message(&mut far).await).unwrap();
         transaction.publish(Message::new("queue:out", "x")).unwrap();
         match reason {
-            Reason::SpansHomes => transaction.ack(&message(&mut far).await),
             Reason::DestinationFull => transaction.publish(Message::new("queue:small", &[0; 2000])),
             _ => delivery.release().await,
         }
@@ -182,4 +182,43 @@ async fn a_commit_that_is_refused_does_nothing() {
     assert_eq!([take(&mut near, 1).await, take(&mut far, 1).await], [["0"]; 2]);
     assert_eq!(network.size("queue:>").await, (0, 0));
     assert_eq!(client.transacted("topic:t").await.unwrap_err().reason(), Reason::InvalidRequest);
+}
+
+#[tokio::test]
+async fn commits_across_homes_are_whole_through_kills_of_either_home() {
+    const PAIRS: u32 = 60;
+    let network = Shape::chain().rules(json!([{"match": "queue:far", "home": "c"}])).start().await;
+    network.fill("a", "queue:near", 0..PAIRS).await;
+    network.fill("a", "queue:far", 0..PAIRS).await;
+    let client = network.client("a").await;
+    let mut near = client.subscribe("queue:near").await.unwrap();
+    let mut far = client.subscribe("queue:far").await.unwrap();
+    let (mut transaction, mut done) = (client.transaction(), 0);
+    for round in 0.. {
+        let (first, second) = (message(&mut near).await, message(&mut far).await);
+        transaction.ack(&first).unwrap();
+        transaction.ack(&second).unwrap();
+        for delivery in [first, second] {
+            transaction.publish(Message::new("queue:out", &text(delivery))).unwrap();
+        }
+        let kill = async {
+            if round % 15 == 7 && done < PAIRS - 1 {
+                network.crash(if round % 2 == 0 { "b" } else { "c" }).await;
+            }
+        };
+        match tokio::join!(transaction.commit(), kill).0 {
+            Ok(_) => done += 1,
+            Err(error) => assert_eq!(error.reason(), Reason::StaleToken, "{error}"),
+        }
+        if done == PAIRS {
+            break;
+        }
+    }
+    let mut out = client.subscribe("queue:out").await.unwrap();
+    let mut numbers: Vec<u32> = Vec::from_iter(
+        take(&mut out, 2 * PAIRS as usize).await.iter().map(|it| it.parse().unwrap()),
+    );
+    numbers.sort_unstable();
+    assert_eq!(numbers, Vec::<u32>::from_iter((0..PAIRS).flat_map(|it| [it, it])));
+    eventually((0, 0), async || network.size("queue:>").await).await;
 }

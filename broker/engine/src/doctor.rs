@@ -82,6 +82,7 @@ pub(crate) fn keep_worst(findings: &mut Vec<Finding>) -> u64 {
     findings.sort_by_key(|finding| match finding.cause() {
         Cause::ReplicaDown | Cause::Unschedulable => (Cause::StoreLost as i32, finding.cause),
         Cause::RolloutHeld | Cause::VolumeNearlyFull => (Cause::DiskFull as i32, finding.cause),
+        Cause::CommitInDoubt => (Cause::MoveStuck as i32, finding.cause),
         Cause::MemoryShort | Cause::QuotaReached => (Cause::QueueFull as i32, finding.cause),
         _ => (finding.cause, 0),
     });

@@ -31,6 +31,7 @@ pub enum Timer {
     Consumer(ConsumerId),
     Upkeep,
     Moving,
+    TwoPhase,
 }
 
 /// The logged state, with the plan, the time, and the effects and timers that are pending.

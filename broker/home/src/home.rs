@@ -22,7 +22,7 @@ use crate::{
     clock_step::ClockStep,
     context::{Context, RECHECK_MS, Timer},
     delivery::Delivery,
-    disk_share,
+    disk_share, doubt,
     effects::{Effect, Output},
     examination::Examination,
     fan_out,
@@ -38,6 +38,10 @@ use crate::{
     },
     request::{RequestError, RequestResult, Route},
     state::{Queue, Replay},
+    two_phase::{
+        coordinator::{self, Coordinator},
+        participant,
+    },
     upkeep::{self, Upkeep},
     work::VISIT,
 };
@@ -58,6 +62,7 @@ pub struct Home {
     redrives: Redrives,
     upkeep: Upkeep,
     parked: Parked,
+    coordinator: Coordinator,
     /// Set if the archive has more to do at once.
     is_archiving: bool,
 }
@@ -78,7 +83,7 @@ impl Home {
         let first_offset = xxh3_64(&cx.log.identity().store_id.to_le_bytes()) >> 16;
         cx.record(Change::Started(Started { boot: cx.state.boot + 1, first_offset }));
         let (delivery, intake, outboxes, informed_at, moves, redrives, upkeep) = Default::default();
-        let (parked, is_archiving) = Default::default();
+        let (parked, coordinator, is_archiving) = Default::default();
         let mut home = Self {
             cx,
             delivery,
@@ -89,6 +94,7 @@ impl Home {
             redrives,
             upkeep,
             parked,
+            coordinator,
             is_archiving,
         };
         home.count_memory();
@@ -100,6 +106,7 @@ impl Home {
         if cx.now_ms == 0 {
             (cx.now_ms, cx.started_at_ms) = (now_ms.max(1), now_ms);
             self.delivery.start(cx);
+            cx.wake_in(Timer::TwoPhase, 0);
         }
         cx.state.uptime_ms += now_ms.saturating_sub(cx.now_ms);
         cx.now_ms = cx.now_ms.max(now_ms);
@@ -124,9 +131,8 @@ impl Home {
 
     /// Runs a request and answers it, unless it has to wait.
     fn call(&mut self, call: Call) -> StoreResult {
-        let Some(call) = self.parked.pass(&mut self.cx, &mut self.delivery, call)? else {
-            return Ok(());
-        };
+        let Self { cx, delivery, coordinator, parked, .. } = self;
+        let Some(call) = parked.pass(cx, delivery, coordinator, call)? else { return Ok(()) };
         match self.request(call.route, call.request, &call.account) {
             Ok(()) => {}
             Err(RequestError::Refused(error)) => self.cx.refuse(call.route, error),
@@ -138,7 +144,8 @@ impl Home {
 
     /// Takes a request from a relay or from another home.
     fn request(&mut self, route: Route, request: Request, account: &str) -> RequestResult<()> {
-        let Self { cx, delivery, intake, outboxes, moves, redrives, .. } = self;
+        let Self { cx, delivery, intake, outboxes, moves, redrives, coordinator, parked, .. } =
+            self;
         let mut answer = None;
         match request {
             Request::Demand(demand) => delivery.demand(cx, route, demand),
@@ -149,6 +156,16 @@ impl Home {
             Request::Lookup(lookup) => redrive::answer_lookup(cx, route.peer, &lookup),
             Request::Found(found) => redrives.take_found(route.peer, &found),
             Request::Leave(leave) => answer = Some(delivery.leave(cx, route, &leave)?),
+            Request::Vote(vote) => {
+                coordinator.take_vote(route, vote);
+                parked.wake();
+            }
+            Request::IsCommitted(is_committed) => {
+                participant::learn(cx, delivery, route, is_committed)?;
+                parked.wake();
+            }
+            Request::Inquire(_) => coordinator.tell_outcome(cx, route),
+            Request::Learnt(_) => coordinator::note_learnt(cx, route),
             _ if cx.effects.is_full() => {
                 delivery.detach(cx, route..=route);
                 return Err(cx.unavailable("is waiting for its disk").into());
@@ -156,7 +173,12 @@ impl Home {
             Request::Declare(declare) => delivery.declare(cx, route, *declare)?,
             Request::Redrive(it) => redrives.begin(cx, route, &it, account)?,
             Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
-            Request::Transaction(it) => answer = Some(Commit { cx, delivery, account }.run(it)?),
+            Request::Transaction(it) => {
+                answer = Some(coordinator.decide((cx, delivery), route, it, account)?)
+            }
+            Request::Prepare(it) => {
+                participant::vote(Commit { cx, delivery, account }, route, &it)?
+            }
             Request::List(it) => answer = Some(commands::list(cx, delivery, &it, account)?),
             Request::Browse(it) => answer = Some(commands::browse(cx, &it)?),
             Request::Purge(it) => answer = Some(commands::purge(cx, delivery, &it)?),
@@ -171,6 +193,10 @@ impl Home {
     pub fn opened(&mut self, peer: u32) {
         self.cx.open_peers.insert(peer);
         self.moves.opened(peer);
+        self.coordinator.opened(&mut self.cx, peer);
+        if !self.cx.state.in_doubt.is_empty() {
+            self.cx.wake_in(Timer::TwoPhase, 0);
+        }
         outbox::wake_all(&mut self.cx);
     }
 
@@ -182,6 +208,7 @@ impl Home {
         self.intake.closed(peer);
         self.redrives.closed(peer);
         self.parked.closed(peer);
+        self.coordinator.closed(&mut self.cx, peer);
         self.cx.effects.forget(peer);
         self.moves.closed(peer);
         self.outboxes.closed(peer);
@@ -197,6 +224,10 @@ impl Home {
                 Timer::Queue(queue) => _ = self.cx.dirty.insert(queue),
                 Timer::Consumer(id) => self.delivery.end_grace(&mut self.cx, id)?,
                 Timer::Upkeep => self.run_upkeep()?,
+                Timer::TwoPhase => {
+                    self.coordinator.remind(&mut self.cx);
+                    participant::remind(&mut self.cx, &mut self.delivery)?;
+                }
                 Timer::Moving => {}
             }
         }
@@ -253,7 +284,7 @@ impl Home {
     pub fn fetched(&mut self, fetched: Fetched) {
         self.cx.log.finish_read(fetched);
         self.cx.dirty.append(&mut self.cx.work.waiting_for_disk);
-        self.parked.fetched();
+        self.parked.wake();
     }
 
     /// Those with news go first. Redrives and the unfinished have at least a slice in each turn.
@@ -283,7 +314,7 @@ impl Home {
         cx.work.begin_slice();
         let Some(queue) = cx.state.queues.get(&id) else { return Ok(()) };
         cx.timers.remove(Timer::Queue(id));
-        if queue.created.displaced {
+        if queue.created.displaced && cx.state.in_doubt.offsets(id).is_none() {
             return merge_displaced(cx, delivery, id);
         }
         if !queue.is_served() {
@@ -442,5 +473,6 @@ impl Home {
 
     pub fn examine(&self, exam: &mut Examination) {
         Doctor { cx: &self.cx, delivery: &self.delivery, intake: &self.intake }.examine(exam);
+        doubt::examine(&self.cx, exam);
     }
 }

@@ -1,9 +1,9 @@
 //! A home: the queues, durable subscriptions and outbox of one broker, over its log.
 //!
 //! Start at [`Home`], which hands each input to a part: `publishing` takes messages in, `delivery`
-//! gives them to consumers, `outbox` sends them to other homes, `moving` hands queues over, `admin`
-//! serves administrators and `upkeep` frees space. Each part owns its own state. They all stand on
-//! `context`, which logs a change and applies it to `state`.
+//! gives them to consumers, `outbox` sends them to other homes, `two_phase` commits across homes,
+//! `moving` hands queues over, `admin` serves administrators and `upkeep` frees space. Each part owns
+//! its own state. They all stand on `context`, which logs a change and applies it to `state`.
 
 pub mod access;
 mod admin;
@@ -16,6 +16,7 @@ mod dead_letters;
 pub mod deadlines;
 mod delivery;
 mod disk_share;
+mod doubt;
 mod effects;
 pub mod examination;
 mod fan_out;
@@ -40,6 +41,7 @@ mod state;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod trace_step;
+mod two_phase;
 mod upkeep;
 mod work;
 

@@ -1,10 +1,11 @@
-//! Calls that wait at their home: for the log to read what they need, or for memory.
+//! Calls that wait at their home: for the log to read what they need, for memory, or for a commit
+//! across homes.
 
 use std::collections::BTreeSet;
 
 use spanmq_api::{
     internal::v1::to_home::Request,
-    v1::{DeleteQueueRequest, PurgeQueueRequest},
+    v1::{Action, BackUpStep, DeleteQueueRequest, PurgeQueueRequest},
 };
 use spanmq_store::StoreResult;
 
@@ -13,15 +14,22 @@ use crate::{
     archiving::recall::Recall,
     context::{Context, RECHECK_MS},
     delivery::Delivery,
+    doubt::in_doubt_error,
     prefetch::Prefetch,
     publishing::commit,
     queues,
     request::Route,
+    two_phase::{
+        coordinator::Coordinator,
+        participant::{has_prepared, names_prepared},
+    },
 };
 
 const MAX_PARKED: usize = 16_384;
 /// After this a call is told to come again, since its caller may have given up.
 const PATIENCE_MS: u64 = 10_000;
+/// How long a nack or a release waits for an abort that may be on its way. It can do without.
+const ABORT_MS: u64 = 1_000;
 
 pub struct Call {
     pub route: Route,
@@ -33,6 +41,28 @@ pub struct Call {
 }
 
 impl Call {
+    /// Whether what it does depends on the outcome of a commit across homes.
+    fn waits_for_commit(&self, cx: &mut Context, coordinator: &Coordinator) -> bool {
+        match &self.request {
+            Request::Transaction(it) => {
+                coordinator.holds_up(self.route, it) || names_prepared(cx, &it.acknowledged)
+            }
+            Request::Prepare(it) => {
+                names_prepared(cx, &it.acknowledged) && !has_prepared(cx, self.route)
+            }
+            Request::Settle(it) => {
+                names_prepared(cx, &it.ranges)
+                    && (it.action() == Action::Ack || cx.now_ms < self.since_ms + ABORT_MS)
+            }
+            Request::BackUp(it) if it.step() == BackUpStep::Begin => {
+                let is_busy = !coordinator.is_idle() || !cx.state.in_doubt.prepared.is_empty();
+                // The snapshot keeps new ones from starting.
+                is_busy && backup::begin(cx, &it.snapshot).is_ok()
+            }
+            _ => false,
+        }
+    }
+
     /// Whether it can run with no wait. If not, the log has been asked for what it needs.
     fn is_ready(&mut self, cx: &mut Context, delivery: &Delivery) -> StoreResult<bool> {
         let (mut recall, mut reads) = (Recall::default(), Prefetch::default());
@@ -42,6 +72,7 @@ impl Call {
             }
             Request::Browse(it) => return Ok(commands::can_browse(cx, it, self.since_ms)),
             Request::Settle(it) => delivery.read_to_settle(cx, it, &mut reads),
+            Request::Prepare(it) => delivery.read_to_claim(cx, &it.acknowledged, &mut reads),
             Request::Declare(it) => delivery.read_to_declare(cx, it, &mut reads),
             Request::Purge(PurgeQueueRequest { destination, durable, .. })
             | Request::Delete(DeleteQueueRequest { destination, durable, .. }) => {
@@ -61,7 +92,7 @@ pub struct Parked {
     calls: Vec<Call>,
     /// Theirs. What comes later on one of these waits too, so that a consumer's requests stay in order.
     routes: BTreeSet<Route>,
-    /// When they were last tried, unless the log has read something since.
+    /// When they were last tried, unless something that they may wait for has come since.
     tried_at_ms: Option<u64>,
 }
 
@@ -71,12 +102,18 @@ impl Parked {
         &mut self,
         cx: &mut Context,
         delivery: &mut Delivery,
+        coordinator: &mut Coordinator,
         mut call: Call,
     ) -> StoreResult<Option<Call>> {
-        if !self.routes.contains(&call.route) && call.is_ready(cx, delivery)? {
-            return Ok(Some(call));
+        let (route, waits_for_commit) = (call.route, call.waits_for_commit(cx, coordinator));
+        if !waits_for_commit && !self.routes.contains(&route) && call.is_ready(cx, delivery)? {
+            match &call.request {
+                Request::Transaction(it) if coordinator.begin(cx, route, it, &call.account) => {
+                    call.has_fetched = false
+                }
+                _ => return Ok(Some(call)),
+            }
         }
-        let route = call.route;
         if self.calls.len() < MAX_PARKED && cx.now_ms < call.since_ms + PATIENCE_MS {
             self.routes.insert(route);
             self.calls.push(call);
@@ -88,7 +125,8 @@ impl Parked {
                 self.calls.retain(|earlier| earlier.route != route);
             }
             delivery.detach(cx, route..=route);
-            cx.refuse(route, cx.unavailable("is waiting for its disk"));
+            let disk = || cx.unavailable("is waiting for its disk");
+            cx.refuse(route, if waits_for_commit { in_doubt_error(cx) } else { disk() });
         }
         Ok(None)
     }
@@ -102,7 +140,8 @@ impl Parked {
         self.routes.retain(|route| route.peer != peer);
     }
 
-    pub fn fetched(&mut self) {
+    /// Has the next flush try them again.
+    pub fn wake(&mut self) {
         self.tried_at_ms = None;
     }
 

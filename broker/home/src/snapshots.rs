@@ -6,6 +6,9 @@
 //! then in an outbox is in that home's snapshot. One that was in a queue is in its home's too, or
 //! what a commit, a dead-lettering or a redrive made of it is.
 //!
+//! A commit across homes is in every snapshot or in none. A home says that its snapshot has begun
+//! only once it has no such commit under way, and takes part in no new one until the seal.
+//!
 //! A snapshot is a copy of the index, and keeps the segments that it points to on the disk.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,6 +26,8 @@ use crate::{
 
 /// A snapshot that nobody asks for goes after this.
 const IDLE_MS: u64 = 300_000;
+/// How long a snapshot that is not sealed holds up commits across homes.
+const UNSEALED_MS: u64 = 10_000;
 /// One more displaces the one that has been idle longest.
 const MAX_SNAPSHOTS: usize = 4;
 
@@ -70,6 +75,13 @@ impl Snapshots {
         Ok(())
     }
 
+    /// Whether a commit across homes must wait for a seal. A snapshot that has held them up for too
+    /// long is lost, as its backup has probably died.
+    pub fn is_being_taken(&mut self, now_ms: u64) -> bool {
+        self.0.retain(|_, it| it.sealed_in.is_some() || now_ms < it.used_at_ms + UNSEALED_MS);
+        self.0.values().any(|it| it.sealed_in.is_none())
+    }
+
     /// The segments that must stay readable.
     pub fn segments(&self) -> BTreeSet<u64> {
         self.0.values().flat_map(|it| it.state.streams.live_bytes().into_keys()).collect()
@@ -84,8 +96,7 @@ impl Snapshots {
         let snapshot = self.0.get_mut(name).ok_or_else(|| {
             let message = format!(
                 "broker {broker} does not have this backup's snapshot: it has restarted, the backup \
-                 paused for {} minutes, or over {MAX_SNAPSHOTS} backups are running",
-                IDLE_MS / 60_000
+                 has paused for too long, or over {MAX_SNAPSHOTS} backups are running"
             );
             Error::new(Reason::NotFound, message)
         })?;

@@ -48,6 +48,11 @@ impl Home {
         Some(self.cx.state.queues[&id].backlog.live.len())
     }
 
+    /// Whether it has prepared or decided a commit across homes that is not over.
+    pub fn has_open_commits(&self) -> bool {
+        !self.cx.state.in_doubt.is_empty()
+    }
+
     pub fn has_aliases(&self) -> bool {
         !self.cx.state.aliases.is_empty()
     }

@@ -223,15 +223,7 @@ impl Calls {
                 let brokers = if is_lost { &mut all.lost } else { &mut all.unreachable };
                 brokers.push(cx.routes.policy.name(from).to_owned())
             }
-            (Answer::Refusal(refusal), _) => {
-                let spans_homes = match &request {
-                    Request::Transaction(sent) if refusal.reason == Reason::StaleToken.as_str() => {
-                        commit::check_one_home(cx.routes, &sent.acknowledged).err()
-                    }
-                    _ => None,
-                };
-                return self.fail(cx, id, spans_homes.unwrap_or_else(|| refusal.into()));
-            }
+            (Answer::Refusal(refusal), _) => return self.fail(cx, id, refusal.into()),
             (Answer::Settled(settled), _) => pending.stale += u64::from(settled.stale),
             (Answer::Listed(mut some), Reply::Listed(all)) => {
                 // A home of the release before lists everything, whoever asks.

@@ -4,20 +4,21 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::BytesMut;
 use spanmq_api::{
-    Destination, Error, Lease, Reason,
+    Destination, Error, Reason,
     checks::{check_label, invalid},
     internal::v1::{Committed, Transaction, to_relay::Answer},
     limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed, parse_tokens,
-    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties, TokenRange},
+    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
 };
 use spanmq_home::{access::series_of, commit_digest};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{io::Result, routes::Routes, shared::Shared};
+use super::{io::Result, shared::Shared};
 use crate::recent::Recent;
 
-const ENVELOPE_BYTES: usize = 1 << 10;
+/// For the envelope, and the home of each token.
+const ENVELOPE_BYTES: usize = (1 << 10) + 3 * MAX_TRANSACTION_OPERATIONS;
 
 /// How many commit IDs a relay remembers, at least.
 const REMEMBERED_COMMITS: usize = 65_536;
@@ -107,8 +108,9 @@ pub fn prepare(
         published_at_ms: cx.out.wall_ms(),
         ..DeliveryBatch::default()
     });
-    let (batches, wants_duplicates, is_id_taken) = (batches.collect(), true, false);
-    let mut transaction = Transaction { batches, id, acknowledged, wants_duplicates, is_id_taken };
+    let (batches, wants_duplicates) = (batches.collect(), true);
+    let mut transaction =
+        Transaction { batches, id, acknowledged, wants_duplicates, ..Transaction::default() };
     let digest = commit_digest(&transaction);
     transaction.is_id_taken = used_ids.is_taken(&transaction.id, digest, cx.now_ms);
     // With the digest, two requests never give a message the same ID, whatever they are called.
@@ -124,22 +126,4 @@ pub fn prepare(
         return Err(too_large("bytes", MAX_TRANSACTION_BYTES));
     }
     Ok((transaction, CommitResponse { duplicates: vec![false; ids.len()], ids }))
-}
-
-/// Says whether tokens that a home has found stale are from two homes. Only that home can tell a
-/// repeat, so it is asked first. Tokens that one home gave do not count as such, though a move may
-/// have parted them.
-pub fn check_one_home(routes: &Routes, ranges: &[TokenRange]) -> Result {
-    let Some(first) = ranges.first() else { return Ok(()) };
-    let home = routes.home_of_token(first)?;
-    for range in ranges {
-        let other = routes.home_of_token(range)?;
-        let are_known = routes.policy.contains(home) && routes.policy.contains(other);
-        if other != home && are_known && Lease(range.lease).home() != Lease(first.lease).home() {
-            let (first, second) = (routes.policy.name(home), routes.policy.name(other));
-            let message = format!("a commit acknowledges at one home, not at {first} and {second}");
-            return Err(Error::new(Reason::SpansHomes, message));
-        }
-    }
-    Ok(())
 }

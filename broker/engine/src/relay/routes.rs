@@ -76,10 +76,17 @@ impl Routes {
     }
 
     /// The request for each home that must have a part of it.
-    pub fn route(&self, request: Request) -> Result<Vec<(u32, Request)>> {
+    pub fn route(&self, mut request: Request) -> Result<Vec<(u32, Request)>> {
         let home_of = |destination: &str, durable: &str| {
             self.policy.home_of_all(&stored_name(destination, durable)?)
         };
+        if let Request::Transaction(it) = &mut request {
+            let homes = it.acknowledged.iter().map(|range| self.home_of_token(range));
+            it.homes = homes.collect::<Result<_>>()?;
+            if it.homes.iter().all(|home| *home == it.homes[0]) {
+                it.homes.clear();
+            }
+        }
         let home = match &request {
             Request::Settle(settle) => {
                 let mut by_home = BTreeMap::<_, Vec<_>>::new();

@@ -145,6 +145,11 @@ fn read(
     Ok(())
 }
 
+pub fn begin(cx: &mut Context, snapshot: &str) -> Result<(), Error> {
+    let begun = cx.snapshots.begin(snapshot, &cx.state, cx.now_ms);
+    begun.map_err(|why| cx.unavailable(&format!("cannot take a snapshot: {why}")))
+}
+
 pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
     let (name, broker) = (request.snapshot.as_str(), cx.policy.me);
     let step = BackUpStep::try_from(request.step).map_err(|_| invalid("the step is unknown"))?;
@@ -164,10 +169,7 @@ pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
         BackUpStep::Read if name.is_empty() => {
             read(&mut cx.state, (&mut cx.log, broker), request, &mut response)?
         }
-        BackUpStep::Begin => {
-            let begun = cx.snapshots.begin(name, &cx.state, cx.now_ms);
-            begun.map_err(|why| cx.unavailable(&format!("cannot take a snapshot: {why}")))?;
-        }
+        BackUpStep::Begin => begin(cx, name)?,
         BackUpStep::Seal => {
             let snapshot = cx.snapshots.get(name, cx.policy.name(broker), cx.now_ms)?;
             // A move before the seal shows in the generation. One after it does no harm.

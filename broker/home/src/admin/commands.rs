@@ -119,5 +119,9 @@ pub fn delete(cx: &mut Context, delivery: &mut Delivery, it: &DeleteQueueRequest
         let message = format!("{} still has consumers ({consumers})", cx.queue(id).pattern);
         return Err(Error::new(Reason::QueueInUse, message).into());
     }
+    if cx.state.in_doubt.offsets(id).is_some() {
+        let message = format!("{} has messages in a commit in doubt", cx.queue(id).pattern);
+        return Err(Error::new(Reason::QueueInUse, message).into());
+    }
     Ok(Answer::Affected(delivery.delete_with_messages(cx, id, &mut { TRACED_BYTES })?))
 }

@@ -13,6 +13,7 @@ mod holds;
 mod leases;
 mod lookahead;
 mod ordering_keys;
+mod prepared;
 mod queue;
 mod redelivery;
 mod removal;

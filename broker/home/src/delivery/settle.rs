@@ -112,12 +112,36 @@ impl QueueDelivery<'_> {
         self.conclude_all(holds, Outcome::Returned)
     }
 
+    /// Carries out the outcome for deliveries that are prepared no longer. After an abort their
+    /// tokens are good again. Those with no consumer have a grace, in which the commit may be repeated.
+    pub fn resolve(&mut self, span: Span, is_committed: bool) -> StoreResult {
+        if is_committed {
+            let holds = self.revoke(span);
+            return self.conclude_all(holds, Outcome::Acknowledged);
+        }
+        for mut hold in self.state.holds.cut(span, |hold| hold.consumer == NOBODY) {
+            hold.keep_until(self.cx.now_ms + GRACE_MS);
+            self.state.holds.insert(hold);
+        }
+        self.set_dirty();
+        Ok(())
+    }
+
     pub(super) fn conclude_all(&mut self, holds: Vec<Hold>, outcome: Outcome) -> StoreResult {
         holds.into_iter().try_for_each(|hold| self.conclude(hold, outcome))
     }
 
     /// Ends a delivery that has been taken from its consumer.
     pub(super) fn conclude(&mut self, hold: Hold, outcome: Outcome) -> StoreResult {
+        match self.cx.state.in_doubt.offsets(self.id) {
+            None => self.end(hold, outcome),
+            Some(_) => {
+                self.keep_prepared(hold).into_iter().try_for_each(|it| self.end(it, outcome))
+            }
+        }
+    }
+
+    fn end(&mut self, hold: Hold, outcome: Outcome) -> StoreResult {
         let (span, acknowledged) = (hold.span(), matches!(outcome, Outcome::Acknowledged));
         let (step, counted) = match outcome {
             Outcome::Acknowledged => (TraceStep::Acknowledged, Counted::Acknowledged),

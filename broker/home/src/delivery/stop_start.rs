@@ -34,6 +34,7 @@ impl QueueDelivery<'_> {
             self.state.unclaimed = awake.flat_map(|span| backlog.live.runs(span)).collect();
             self.state.unordered = backlog.failed_or_suspect();
         }
+        self.hold_prepared();
         self.reserve_exclusive();
     }
 
@@ -105,6 +106,7 @@ impl QueueDelivery<'_> {
             ..DeliveryState::default()
         };
         holders.into_iter().try_for_each(|holder| self.restore_consumer(holder))?;
+        self.hold_prepared();
         self.reserve_exclusive();
         self.set_dirty();
         Ok(())

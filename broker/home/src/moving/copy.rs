@@ -94,6 +94,12 @@ pub fn bound_for(cx: &Context, target: u32) -> Vec<u32> {
     cx.state.ids_where(|queue| queue.bound_for == Some(target))
 }
 
+/// Whether a queue that goes to a target has messages in a commit across homes.
+pub fn has_in_doubt(cx: &Context, target: u32) -> bool {
+    let mut queues = cx.state.in_doubt.queues().filter_map(|id| cx.state.queues.get(&id));
+    queues.any(|queue| queue.bound_for == Some(target))
+}
+
 fn streams_of(cx: &Context, queues: &[u32]) -> BTreeSet<u32> {
     queues.iter().map(|id| cx.state.queues[id].stream()).collect()
 }
@@ -171,7 +177,8 @@ impl Session {
             Some(pass) => has_stopped && !pass.is_last,
             None => has_stopped || cx.now_ms >= self.next_pass_ms,
         };
-        if is_due && !is_merging() {
+        // What is prepared does not move, so the last pass waits for its outcome.
+        if is_due && !is_merging() && !(has_stopped && has_in_doubt(cx, target)) {
             let queues = if transfer.generation == 0 { Vec::new() } else { bound_for(cx, target) };
             self.begin_pass(cx, &queues, has_stopped);
         } else if is_due {

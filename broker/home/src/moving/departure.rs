@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     context::{Context, Timer},
+    doubt,
     effects::Output,
     placement::is_pending,
 };
@@ -107,13 +108,18 @@ impl Departures {
             let mut queues = queues.iter().map(|id| &cx.state.queues[id]);
             let too_long = queues.find(|queue| queue.backlog.state_bytes() > MAX_STATE_BYTES);
             let is_caught_up = departure.is_done || session.is_some_and(Session::is_caught_up);
+            let obstacle = too_long.map(|queue| {
+                format!("{} has too many messages to hand over; drain some", queue.pattern)
+            });
+            // Once the move is decided, all that goes to the target would wait with it.
+            let mut in_doubt = doubt::overdue(cx, cx.now_ms).into_iter();
+            let in_doubt = in_doubt.find(|it| it.queue.bound_for == Some(target));
+            let obstacle = obstacle.or(in_doubt.map(|it| it.problem));
             Departing {
                 generation: departure.generation,
                 target,
-                caught_up: is_caught_up && too_long.is_none(),
-                obstacle: too_long.map_or(departure.obstacle.clone(), |queue| {
-                    format!("{} has too many messages to hand over; drain some", queue.pattern)
-                }),
+                caught_up: is_caught_up && obstacle.is_none(),
+                obstacle: obstacle.unwrap_or_else(|| departure.obstacle.clone()),
                 bytes,
                 bytes_left,
             }

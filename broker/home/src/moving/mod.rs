@@ -244,8 +244,10 @@ impl Moves {
     /// Whether a broker that is closing has passed on all that it must.
     fn is_drained(&self, cx: &Context) -> bool {
         let has_records = |home| self.departures.by_target.get(&home).is_some_and(|it| it.is_done);
+        let has_any =
+            || !cx.state.in_doubt.is_empty() || cx.state.all_queues().any(Queue::has_content);
         self.closing.successors(cx).is_some_and(|homes| homes.into_iter().all(has_records))
-            && !(cx.policy.is_leaving && cx.state.all_queues().any(Queue::has_content))
+            && !(cx.policy.is_leaving && has_any())
     }
 }
 

@@ -6,7 +6,8 @@ use spanmq_api::{
     Error, Reason,
     checks::invalid,
     internal::v1::{
-        ArchiveKind, Committed, Done, Transaction, WhenFull, record::Change, to_relay::Answer,
+        ArchiveKind, Committed, Decision, Done, Transaction, WhenFull, record::Change,
+        to_relay::Answer,
     },
     v1::{DeliveryBatch, TokenRange},
 };
@@ -80,6 +81,34 @@ pub fn is_ready(
             || cx.state.commits.get(id, cx.state.uptime_ms).is_some()))
 }
 
+/// Each range of tokens with its home, as the relay sees it.
+pub fn by_home(me: u32, it: &Transaction) -> impl Iterator<Item = (u32, &TokenRange)> {
+    it.homes.iter().copied().chain(std::iter::repeat(me)).zip(&it.acknowledged)
+}
+
+/// Only the home that a repeat would reach may decide a commit, and only with its own tokens there.
+fn is_elsewhere(cx: &Context, it: &Transaction) -> bool {
+    match it.batches.first().filter(|_| it.acknowledged.is_empty()) {
+        Some(batch) => batch.destination.parse().is_ok_and(|to| !serves(cx, &to)),
+        None => {
+            by_home(cx.policy.me, it).any(|(home, it)| home == cx.policy.me && has_left(cx, it))
+        }
+    }
+}
+
+/// Whether a commit that is ready would be carried out here, and is no repeat.
+pub fn is_undecided(cx: &Context, it: &Transaction) -> bool {
+    let first = cx.state.commits.get(xxh3_128(it.id.as_bytes()), cx.state.uptime_ms);
+    first.is_none() && !is_elsewhere(cx, it) && !it.is_id_taken
+}
+
+/// What the other homes of a commit have said.
+pub struct Ballot {
+    /// To be logged if the commit succeeds.
+    pub decision: Decision,
+    pub objection: Option<RequestError>,
+}
+
 /// A commit by an account.
 pub struct Commit<'a> {
     pub cx: &'a mut Context,
@@ -89,7 +118,7 @@ pub struct Commit<'a> {
 
 impl Commit<'_> {
     /// Carries out the commit, or gives the outcome of its first try.
-    pub fn run(&mut self, transaction: Transaction) -> RequestResult {
+    pub fn run(&mut self, transaction: Transaction, ballot: Option<Ballot>) -> RequestResult {
         let Self { cx, account, .. } = self;
         let (id, digest) = (xxh3_128(transaction.id.as_bytes()), commit_digest(&transaction));
         let wants_duplicates = transaction.wants_duplicates;
@@ -110,19 +139,17 @@ impl Commit<'_> {
             }
             return Ok(answer(outcome));
         }
-        // Only the home that a repeat would reach may decide it.
-        let is_elsewhere = match (transaction.acknowledged.first(), transaction.batches.first()) {
-            (Some(tokens), _) => has_left(cx, tokens),
-            (None, Some(batch)) => batch.destination.parse().is_ok_and(|to| !serves(cx, &to)),
-            (None, None) => false,
-        };
-        if is_elsewhere {
+        if is_elsewhere(cx, &transaction) {
             return Err(RequestError::Moving);
         }
         if transaction.is_id_taken {
             return Err(commit_conflict().into());
         }
-        let outcome = match self.try_once(transaction) {
+        let tried = match ballot {
+            Some(ballot) => self.try_own_part(transaction, ballot),
+            None => self.try_once(transaction),
+        };
+        let outcome = match tried {
             Ok(duplicates) => Ok(duplicates),
             Err(RequestError::Refused(error)) if error.reason() != Reason::Unavailable => {
                 Err(error.into())
@@ -132,6 +159,16 @@ impl Commit<'_> {
         let until_ms = self.cx.state.uptime_ms + RESEND_MS;
         self.cx.record(Change::Commits(remembered_commit(id, digest, until_ms, outcome.clone())));
         Ok(answer(outcome))
+    }
+
+    /// Decides a commit whose other homes have voted.
+    fn try_own_part(&mut self, mut it: Transaction, ballot: Ballot) -> RequestResult<Vec<u8>> {
+        ballot.objection.map_or(Ok(()), Err)?;
+        let me = self.cx.policy.me;
+        it.acknowledged = by_home(me, &it).filter(|it| it.0 == me).map(|it| *it.1).collect();
+        let duplicates = self.try_once(it)?;
+        self.cx.record(Change::Decision(ballot.decision));
+        Ok(duplicates)
     }
 
     /// Checks all of it, and then logs it. Returns the duplicates, as the bits of a [`Committed`].
@@ -174,7 +211,7 @@ impl Commit<'_> {
     }
 
     /// The bytes that acknowledging these would free in each queue, if every token is valid.
-    fn check_tokens(&mut self, ranges: &[TokenRange]) -> RequestResult<BTreeMap<u32, u64>> {
+    pub fn check_tokens(&mut self, ranges: &[TokenRange]) -> RequestResult<BTreeMap<u32, u64>> {
         let Self { cx, delivery, .. } = self;
         let (mut freed, mut counted) = (BTreeMap::new(), BTreeMap::<_, Offsets>::new());
         for range in ranges {

@@ -75,6 +75,8 @@ impl State {
             ownership: self.ownership.change.is_some().then(|| self.ownership.clone()),
             aliases: self.aliases.values().copied().collect(),
             informed: self.informed.clone(),
+            prepared: self.in_doubt.prepared.values().cloned().collect(),
+            decisions: self.in_doubt.decisions.values().cloned().collect(),
             accounts: accounts.map(|(account, _)| account.clone()).collect(),
             ..Checkpoint::default()
         }
@@ -111,6 +113,8 @@ impl State {
             let backlog = Backlog::restore(saved)?.into();
             state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
         }
+        saved.prepared.into_iter().try_for_each(|prepared| state.in_doubt.prepare(prepared))?;
+        saved.decisions.into_iter().for_each(|decision| state.in_doubt.decide(decision));
         saved.series.into_iter().for_each(|taken| state.series.insert(taken));
         saved.idempotency_keys.into_iter().for_each(|keys| state.idempotency_keys.insert(keys));
         saved.commits.into_iter().for_each(|commits| state.commits.insert(commits));

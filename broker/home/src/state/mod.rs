@@ -6,6 +6,7 @@ mod checkpoint;
 mod chunk;
 mod dedup;
 mod draft;
+mod in_doubt;
 mod owners;
 mod queue;
 mod resends;
@@ -28,11 +29,13 @@ pub use self::{
     chunk::ChunkId,
     dedup::{CommitOutcome, DedupTable, only, remembered, remembered_commit, ungrouped},
     draft::PAGE_ENTRIES,
+    in_doubt::prepared_span,
     queue::Queue,
     resends::{RESEND_MS, ResendRecord, ResendRecords},
 };
 use self::{
     draft::Draft,
+    in_doubt::InDoubt,
     streams::{Streams, TOPICS},
 };
 use crate::{
@@ -89,6 +92,7 @@ pub struct State {
     pub commits: DedupTable,
     /// What those three no longer keep in memory, by the numbers of its runs.
     pub archive: BTreeMap<u64, SavedRun>,
+    pub in_doubt: InDoubt,
     pub ownership: Ownership,
     /// The brokers that know every topic that this one fans out to, in order.
     pub informed: Vec<u32>,
@@ -273,6 +277,9 @@ impl State {
                     SavedRun { number, kind, until_ms, segment, offset, bytes, pages_bytes };
                 self.archive.insert(check_number(number)?, saved);
             }
+            Change::Prepared(prepared) => self.in_doubt.prepare(prepared)?,
+            Change::Resolved(attempt) => self.in_doubt.resolve(attempt),
+            Change::Decision(decision) => self.in_doubt.decide(decision),
             Change::Copied(_) => {}
         }
         Ok(())

@@ -3,8 +3,8 @@
 use spanmq_api::{
     Error, Reason,
     internal::v1::{
-        Forwarded, Loss, ToHome, ToRelay, Transferred, envelope::Body, to_home::Request,
-        to_relay::Answer,
+        CommitVote, Forwarded, Loss, ToHome, ToRelay, Transferred, envelope::Body,
+        to_home::Request, to_relay::Answer,
     },
 };
 use spanmq_home::{refuse_whole, to_home};
@@ -38,6 +38,10 @@ pub fn refuse(name: &str, body: Body) -> Option<Body> {
         })),
         Body::ToHome(ToHome { handle, request: Some(request), .. }) => match request {
             Request::Demand(_) | Request::Forwarded(_) => None,
+            Request::Prepare(_) => Some(to_home(
+                handle,
+                Request::Vote(CommitVote { refusal: Some(refusal), moving: false }),
+            )),
             // An outbox has confirmed its messages, so it keeps them and asks again.
             Request::Forward(_) => {
                 let later = Forwarded { retry: true, ..Forwarded::default() };

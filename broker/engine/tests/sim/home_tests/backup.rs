@@ -78,12 +78,12 @@ fn step(
     Ok(response)
 }
 
-fn tell(world: &mut World, broker: u32, what: BackUpStep) -> Result<(), Reason> {
+pub fn tell(world: &mut World, broker: u32, what: BackUpStep) -> Result<(), Reason> {
     step(world, broker, what, false, Bytes::new()).map(drop)
 }
 
 /// A new network with what the sealed snapshots of these brokers hold.
-fn restored(world: &mut World, brokers: &[u32], disk_bytes: u64) -> World {
+pub fn restored(world: &mut World, brokers: &[u32], disk_bytes: u64) -> World {
     let mut new = World::with_disks([], disk_bytes);
     for (outboxes, broker) in
         [false, true].into_iter().flat_map(|it| brokers.iter().map(move |id| (it, *id)))

@@ -147,13 +147,11 @@ fn a_commit_whose_answer_is_lost_happens_once() {
 #[test]
 fn a_commit_that_fails_does_nothing_and_fails_the_same_way_again() {
     let limited = Rule { max_bytes: Some(6), ..rule(Q) };
-    let mut world = World::new([limited, Rule { home: Some(2), ..rule("queue:far") }]);
+    let mut world = World::new([limited]);
     world.publish(Q, &plain("a b"));
-    world.publish("queue:far", &plain("f"));
-    let (got, far) = (world.receive(Q, 2), world.receive("queue:far", 1));
+    let got = world.receive(Q, 2);
     let (one, two) = ([message(Q, "c")], [message(Q, "c"), message(Q, "d")]);
 
-    assert_eq!(world.commit("1", &[&got[..], &far].concat(), &[]), Err(Reason::SpansHomes));
     assert_eq!(world.commit("2", &got[..1], &two), Err(Reason::DestinationFull));
     assert_eq!(world.commit("3", &got[..1], &[message("q", "")]), Err(Reason::InvalidName));
     assert_eq!(

@@ -18,5 +18,6 @@ mod resends;
 mod selectors;
 mod stalls;
 mod storage;
+mod two_phase;
 mod worker;
 mod world;
