@@ -12,6 +12,16 @@ pub fn invalid(message: impl Into<String>) -> Error {
     Error::new(Reason::InvalidRequest, message)
 }
 
+/// Checks what a stream says of the client that it speaks for.
+pub fn check_client(protocol: &str, client_id: &str) -> Result<(), Error> {
+    check_label("protocol", protocol).and_then(|()| check_label("client_id", client_id))
+}
+
+/// How a sentence names such a client, if it has a client ID: `OpenWire client "billing"`.
+pub fn client_title(protocol: &str, client_id: &str) -> Option<String> {
+    (!client_id.is_empty()).then(|| format!("{protocol} client {client_id:?}").trim_start().into())
+}
+
 /// Checks the two fields that name a queue or a durable subscription.
 pub fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
     let pattern: Pattern = destination.parse()?;

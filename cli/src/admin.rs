@@ -93,7 +93,7 @@ pub fn rows(keys: &[&str], objects: &[Value]) -> Vec<Vec<String>> {
         Value::String(text) => text.clone(),
         other => other.to_string(),
     };
-    let headings = keys.iter().map(|key| key.to_uppercase()).collect();
+    let headings = keys.iter().map(|key| key.replace("Id", " ID").to_uppercase()).collect();
     let rows = objects.iter().map(|object| keys.iter().map(|key| cell(&object[key])).collect());
     std::iter::once(headings).chain(rows).collect()
 }

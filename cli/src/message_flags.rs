@@ -22,6 +22,9 @@ pub struct MessageFlags {
     /// Messages with one key go out one at a time, in order
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     key: Option<String>,
+    /// Free the key from a consumer that keeps its keys
+    #[arg(long, requires = "key")]
+    last_of_key: bool,
     /// From 0 to 9; higher goes first [default: 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=i64::from(MAX_PRIORITY)))]
     priority: Option<u8>,
@@ -48,6 +51,7 @@ impl MessageFlags {
             message = message.header(name, value.clone());
         }
         message = set(message, self.key.as_ref(), Message::key);
+        message = set(message, self.last_of_key.then_some(true), Message::last_of_key);
         message = set(message, self.priority, Message::priority);
         message = set(message, self.ttl, Message::ttl);
         message = set(message, self.delay, Message::delay);

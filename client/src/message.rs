@@ -60,6 +60,12 @@ impl<'a> Message<'a> {
         self
     }
 
+    /// After this message its key no longer [sticks](crate::Subscription::sticky_keys) to its consumer.
+    pub fn last_of_key(mut self, is_last: bool) -> Self {
+        self.options().last_of_key = is_last;
+        self
+    }
+
     /// From 0 to 9; higher goes first. The default is 4.
     pub fn priority(mut self, priority: u8) -> Self {
         self.options().priority = Some(priority.into());

@@ -50,7 +50,16 @@ impl Subscription {
         self
     }
 
-    /// While any consumer of a queue is exclusive, the oldest such gets every message.
+    /// A key that this consumer is given stays with it, also while it holds none of that key: until
+    /// it goes, or until a message is the [`last_of_key`](crate::Message::last_of_key). After a
+    /// restart or a failover of the home, it keeps only the keys that it holds messages of.
+    pub fn sticky_keys(mut self, sticky: bool) -> Self {
+        self.0.sticky_keys = sticky;
+        self
+    }
+
+    /// While any consumer of a queue is exclusive, the oldest such gets every message. One with a
+    /// higher priority takes over, once the one before it has settled all that it holds.
     pub fn exclusive(mut self, exclusive: bool) -> Self {
         self.0.exclusive = exclusive;
         self

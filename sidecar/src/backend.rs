@@ -6,7 +6,7 @@ use futures::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use spanmq_api::{
     Error, Reason,
     budget::{Holder, Reserved},
-    checks::check_length,
+    checks::{check_client, check_length},
     limits::MAX_BODY_BYTES,
     live::is_live,
     v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
@@ -54,6 +54,7 @@ impl SidecarBackend {
         }
         let pattern = subscribe.destination.parse()?;
         check_length("name", &subscribe.name)?;
+        check_client(&subscribe.protocol, &subscribe.client_id)?;
         let subscribe = Subscribe { pod: upstream.pod.to_string(), ..subscribe };
         let (requests, stop) = (
             stream::iter([Ok(rest)]).chain(requests).map_ok(|it| it.value).boxed(),

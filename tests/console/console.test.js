@@ -2,7 +2,9 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
+import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
+import { connect } from "node:net";
 import { after, test } from "node:test";
 import { firstLine, launch, open } from "./harness.js";
 
@@ -203,6 +205,43 @@ test("names, headers and bodies stay text", async (t) => {
   assert.equal(await page.locator("main img, main b, dialog img, dialog b, dialog i").count(), 0);
   await page.getByRole("dialog").getByRole("button", { name: "Trace" }).click();
   await page.locator("#hops").getByText(`published (${name})`).waitFor();
+});
+
+test("a JMS client is listed, counted and traced by its own IDs", async (t) => {
+  const { page, run, processes, screenshot } = await open(t, browser, SINGLE);
+  const socket = connect(Number(processes("a").addresses[0].split(":")[1]), "127.0.0.1").resume();
+  // What ActiveMQ's client has sent: its greeting, a connection, and twice a text.
+  for (const type of [1, 3, 28, 28]) {
+    const frame = readFileSync(`fuzz/seeds/openwire/type-${type}`);
+    const length = Buffer.alloc(4);
+    length.writeUInt32BE(frame.length);
+    socket.write(Buffer.concat([length, frame]));
+  }
+  const keepAlive = setInterval(
+    () => socket.write(Buffer.from([0, 0, 0, 6, 10, 0, 0, 0, 0, 0])),
+    1000,
+  );
+  try {
+    const clientId = "ID:vm-45001-1798756343431-100:1";
+    for (const table of ["#client-table", "#stats-table"]) {
+      await page
+        .locator(`${table} tr`, { hasText: `${clientId}OpenWire` })
+        .filter({ has: page.getByText("2", { exact: true }) })
+        .waitFor();
+    }
+    const taken = run("a", "sub", "queue:testJoramQueue1ldw1nsfo39", "--count", "2", "-o", "json");
+    const [first, second] = taken.split("\n").map((line) => JSON.parse(line));
+    await page.getByLabel("Message ID").fill(first.senderId);
+    await page.keyboard.press("Enter");
+    await page.locator("#hops").getByText(`by OpenWire client ${clientId}`).waitFor();
+    await page.locator("#hops").getByText("acknowledged").waitFor();
+    await screenshot("jms");
+    await page.getByRole("button", { name: `Trace ${second.id}` }).click();
+    assert.equal(await page.getByLabel("Message ID").inputValue(), second.id);
+  } finally {
+    clearInterval(keepAlive);
+    socket.destroy();
+  }
 });
 
 test("another site cannot drive it or frame it, and it needs its key", async (t) => {

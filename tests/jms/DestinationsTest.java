@@ -100,7 +100,7 @@ public final class DestinationsTest extends Fixture {
     public void aClientIdHasOneConnectionInTheWholeNetwork() throws Exception {
         Connection first = connect("c", "jms.clientID=" + name);
         refused(InvalidClientIDException.class, "is in use", () -> connect("d", "jms.clientID=" + name));
-        assertTrue(NETWORK.spanmq("clients").contains("OpenWire " + name));
+        assertTrue(NETWORK.spanmq("clients").matches("(?s).*OpenWire +" + name + " .*"));
         first.close();
         connect("d", "jms.clientID=" + name);
     }

@@ -29,6 +29,7 @@ mod routing;
 mod selectors;
 mod sidecar;
 mod stalled_clients;
+mod sticky_keys;
 mod stores;
 mod stubs;
 mod tls;

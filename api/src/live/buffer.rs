@@ -224,6 +224,7 @@ impl LiveBuffer {
                 tokens: credit.spend(stats, &arrived.destination, ids),
                 redelivered: false,
                 delivery_count: 1,
+                first_of_key: false,
             };
             if arrived.members.is_empty() {
                 response.batches.push(batch);

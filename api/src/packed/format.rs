@@ -87,13 +87,22 @@ pub fn split_to(packed: &mut Bytes, count: usize) -> Bytes {
 
 /// Checks a buffer from a producer, and counts its messages.
 pub fn check(packed: &[u8], max_body_bytes: usize) -> Result<u32, Error> {
+    check_and_inspect(packed, max_body_bytes, |_| {})
+}
+
+/// The same, and shows `inspect` the properties of each message that has any.
+pub fn check_and_inspect(
+    packed: &[u8],
+    max_body_bytes: usize,
+    mut inspect: impl FnMut(&Properties),
+) -> Result<u32, Error> {
     let mut items = items(packed);
     let mut count = 0;
     for item in &mut items {
         check_body(item.body.len(), max_body_bytes)?;
         if !item.properties.is_empty() {
             check_header_bytes(item.properties.len())?;
-            check_properties(&item.decode_properties()?)?;
+            check_properties(&item.decode_properties().inspect(&mut inspect)?)?;
         }
         count += 1;
     }
@@ -143,6 +152,9 @@ pub fn check_properties(properties: &Properties) -> Result<(), Error> {
             "the message would expire before it is due: ttl is {ttl_ms} ms and delay is \
              {delay_ms} ms, and both count from its publication"
         )));
+    }
+    if options.last_of_key && options.key.is_empty() {
+        return Err(malformed("last_of_key needs a key".into()));
     }
     if !options.reply_to.is_empty() {
         Destination::for_publishing(&options.reply_to)?;

@@ -5,5 +5,6 @@
 
 mod format;
 mod rewrite;
+mod sender_id;
 
-pub use self::{format::*, rewrite::push_changed};
+pub use self::{format::*, rewrite::push_changed, sender_id::*};

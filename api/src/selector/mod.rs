@@ -35,6 +35,9 @@ struct Checked {
 impl Selector {
     /// The version of the language, to be stored with a new selector's text.
     pub const VERSION: u32 = 1;
+    /// How the selector begins of the live subscription that brings a durable subscriber its
+    /// transient messages. It is no sign of a mistake if that matches nothing.
+    pub const TRANSIENT_AND: &str = "JMSDeliveryMode = 'NON_PERSISTENT' AND";
 
     /// Reads a selector that was stored with this version.
     pub fn stored(text: &str, version: u32) -> Result<Self, Error> {

@@ -1,8 +1,12 @@
 //! What the list of clients says about one stream.
 
+use std::{cmp::Reverse, collections::BTreeMap};
+
 use spanmq_api::{
-    Error, Pattern, check_label, check_length, timestamp,
-    v1::{Client, Subscribe},
+    Error, Pattern, check_label, check_length,
+    checks::check_client,
+    timestamp,
+    v1::{Client, ClientCounters, Subscribe},
 };
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -11,9 +15,21 @@ use crate::{context::Context, io::ClientId, network::Network};
 /// What a client is told when `spanmq clients quit` names it.
 pub const QUIT_BY_ADMIN: &str = "an administrator disconnected this client";
 
+/// How many clients `spanmq stats` names.
+const MAX_BUSIEST: usize = 20;
+
 pub fn new(cx: &Context, client: ClientId, address: String) -> Client {
     let (id, broker) = (id(&cx.network, client), cx.wiring().my_name().to_owned());
-    Client { id, broker, address, connected_at: Some(timestamp(cx.wall_ms())), ..Client::default() }
+    let (connected_at, protocol) = (Some(timestamp(cx.wall_ms())), "gRPC".into());
+    Client { id, broker, address, connected_at, protocol, ..Client::default() }
+}
+
+/// Takes what a stream says of the client that it speaks for.
+pub fn describe(info: &mut Client, protocol: &str, client_id: &str) {
+    if !protocol.is_empty() {
+        info.protocol = protocol.into();
+    }
+    info.client_id = client_id.into();
 }
 
 /// The ID that people see. It is hashed with the incarnation, so that a stale one never names a
@@ -37,7 +53,41 @@ pub fn of_consumer(
     let pattern: Pattern = to.destination.parse()?;
     check_length("name", &to.name)?;
     check_length("pod", &to.pod)?;
+    check_client(&to.protocol, &to.client_id)?;
     check_label("consumer_id", &to.consumer_id)?;
     let (name, pod, destination) = (to.name.clone(), to.pod.clone(), pattern.to_string());
-    Ok((Client { name, pod, destination, ..new(cx, client, address) }, pattern))
+    let mut info = Client { name, pod, destination, ..new(cx, client, address) };
+    describe(&mut info, &to.protocol, &to.client_id);
+    Ok((info, pattern))
+}
+
+/// Adds up the streams of each client that has a client ID.
+pub fn counters<'a>(
+    producers: impl Iterator<Item = &'a Client>,
+    consumers: impl Iterator<Item = &'a Client>,
+    filter: Option<&Pattern>,
+) -> Vec<ClientCounters> {
+    let streams =
+        producers.map(|it| (it, it.messages, 0)).chain(consumers.map(|it| (it, 0, it.messages)));
+    let mut sums = BTreeMap::<_, (u64, u64)>::new();
+    for (it, published, delivered) in streams.filter(|(it, ..)| !it.client_id.is_empty()) {
+        if filter.is_none_or(|filter| it.destination.parse().is_ok_and(|to| filter.overlaps(&to))) {
+            let sum = sums.entry((&it.protocol, &it.client_id, &it.broker)).or_default();
+            *sum = (sum.0 + published, sum.1 + delivered);
+        }
+    }
+    let row = |((protocol, client_id, broker), (published, delivered))| ClientCounters {
+        protocol: String::clone(protocol),
+        client_id: String::clone(client_id),
+        broker: String::clone(broker),
+        published,
+        delivered,
+    };
+    sums.into_iter().map(row).collect()
+}
+
+/// Puts the busiest first, and returns how many it has left out.
+pub fn keep_busiest(clients: &mut Vec<ClientCounters>) -> u64 {
+    clients.sort_by_key(|it| Reverse(it.published.saturating_add(it.delivered)));
+    clients.drain(clients.len().min(MAX_BUSIEST)..).count() as u64
 }

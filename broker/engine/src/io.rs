@@ -6,7 +6,7 @@ use spanmq_api::{
     internal::v1::{Overview, Packet},
     v1::{
         ConsumeRequest, ConsumeResponse, DiagnoseResponse, ListClientsResponse, ProduceRequest,
-        ProduceResponse, StatsResponse, Subscribe, TopologyResponse, TraceResponse,
+        ProduceResponse, StatsResponse, Subscribe, TopologyResponse, TraceRequest, TraceResponse,
     },
 };
 use spanmq_home::access::Account;
@@ -105,8 +105,7 @@ pub enum Question {
     Stats(Option<Pattern>),
     /// With what the operator sees, if it has answered.
     Topology(Option<Overview>),
-    /// A message's ID.
-    Trace(String),
+    Trace(TraceRequest),
     Diagnose(Case),
     /// With the token of a page.
     Clients(String),

@@ -114,6 +114,7 @@ fn unpack(batches: &mut VecDeque<DeliveryBatch>, most_bytes: usize) -> Vec<Deliv
             token: token.unwrap_or_default(),
             redelivered: batch.redelivered,
             delivery_count: batch.delivery_count,
+            first_of_key: batch.first_of_key,
         });
         batch.first_sequence = batch.first_sequence.wrapping_add(1);
     }

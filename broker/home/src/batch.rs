@@ -42,6 +42,7 @@ pub struct MessageInfo {
     pub bytes: u32,
     /// A hash of the ordering key, or zero. Keys that collide are merely ordered together.
     pub key: u64,
+    pub is_last_of_key: bool,
     /// Zero when there is no delay.
     pub due_ms: u64,
     /// `u64::MAX` when there is no time to live.
@@ -64,6 +65,7 @@ impl MessageInfo {
         let after = |ms: u64| (ms > 0).then(|| published_at_ms.saturating_add(ms));
         if !options.key.is_empty() {
             self.key = xxh3_64(options.key.as_bytes()).max(1);
+            self.is_last_of_key = options.last_of_key;
         }
         self.expires_ms = options.ttl.map(packed::milliseconds).and_then(after).unwrap_or(u64::MAX);
         if let Some(due_ms) = options.delay.map(packed::milliseconds).and_then(after) {
@@ -78,6 +80,7 @@ impl MessageInfo {
         start: 0,
         bytes: 0,
         key: 0,
+        is_last_of_key: false,
         due_ms: 0,
         expires_ms: u64::MAX,
         priority: DEFAULT_PRIORITY as u8,

@@ -257,7 +257,7 @@ impl Home {
         let tables = state.idempotency_keys.memory_bytes() + state.commits.memory_bytes();
         let repeats = tables + state.series.memory_bytes() + archive.memory_bytes();
         memory.count([
-            state.queue_bytes(),
+            state.queue_bytes() + self.delivery.sticky_bytes(),
             repeats,
             storing,
             state.streams.cached_bytes() + log.at_hand_bytes(),

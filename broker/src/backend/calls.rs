@@ -7,7 +7,7 @@ use spanmq_api::{
     budget::Reserved,
     checks::check_label,
     internal::v1::{OverseeRequest, Overview},
-    parse_message_id, unavailable, v1,
+    unavailable, v1,
 };
 use spanmq_engine::{
     self as engine, Input, Question,
@@ -73,7 +73,7 @@ impl EngineBackend {
             }
             Call::Stats(it) => Question::Stats(filter(&it.destination)?),
             Call::Topology(_) => Question::Topology(self.overview(PLACES_WITHIN).await),
-            Call::Trace(it) => parse_message_id(&it.id).map(|_| Question::Trace(it.id))?,
+            Call::Trace(it) => spanmq_engine::trace::check(&it).map(|()| Question::Trace(it))?,
             Call::ListClients(it) => Question::Clients(it.page_token),
             Call::QuitClient(it) => check_label("id", &it.id).map(|()| Question::Quit(it.id))?,
             Call::ForgetBroker(it) => return self.forget(&caller, &it.broker).await,

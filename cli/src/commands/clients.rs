@@ -62,7 +62,18 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
     }
     let listed = json(&client).await?;
     admin::print(connection.output, &listed, |out| {
-        let keys = ["id", "role", "broker", "name", "pod", "address", "destination", "messages"];
+        let keys = [
+            "id",
+            "role",
+            "broker",
+            "protocol",
+            "clientId",
+            "name",
+            "pod",
+            "address",
+            "destination",
+            "messages",
+        ];
         let all = ["producers", "consumers"].map(|role| admin::items(&listed[role])).concat();
         out.table(admin::rows(&keys, &all));
     })
@@ -74,6 +85,9 @@ fn client_json(role: &str, client: &v1::Client) -> Value {
         "id": client.id,
         "role": role,
         "broker": client.broker,
+        // A broker of the first release has no other, and does not say.
+        "protocol": if client.protocol.is_empty() { "gRPC" } else { &client.protocol },
+        "clientId": client.client_id,
         "name": client.name,
         "pod": client.pod,
         "address": client.address,

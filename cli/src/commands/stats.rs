@@ -3,7 +3,7 @@
 use std::{iter::once, time::Duration};
 
 use serde_json::{Map, Value, json};
-use spanmq_api::v1::{Counters, StatsRequest};
+use spanmq_api::v1::{ClientCounters, Counters, StatsRequest};
 use spanmq_client::{Client, Error, Reason, internal::ask};
 use tokio::time::{Instant, MissedTickBehavior, interval};
 
@@ -60,7 +60,24 @@ pub async fn json(client: &Client, destination: &str) -> Result<Value, Error> {
     };
     let brokers: Map<_, _> =
         stats.brokers.iter().map(|(name, c)| (name.clone(), Value::from(object(c)))).collect();
-    Ok(admin::partial(json!({"brokers": brokers}), stats.unreachable, 0))
+    let mut json = json!({"brokers": brokers});
+    if !stats.clients.is_empty() {
+        json["clients"] = stats.clients.iter().map(client_json).collect();
+    }
+    if stats.omitted > 0 {
+        json["moreClients"] = stats.omitted.into();
+    }
+    Ok(admin::partial(json, stats.unreachable, 0))
+}
+
+fn client_json(client: &ClientCounters) -> Value {
+    json!({
+        "protocol": client.protocol,
+        "clientId": client.client_id,
+        "broker": client.broker,
+        "published": client.published,
+        "delivered": client.delivered,
+    })
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
@@ -120,5 +137,15 @@ fn table(out: &mut Stdout, stats: &Value, earlier: Option<(&Value, Duration)>) {
     match brokers.len() {
         ..=MAX_COLUMNS => out.table(rows),
         last => out.table((0..=last).map(|n| rows.iter().map(|row| row[n].clone()).collect())),
+    }
+    if let clients @ [_, ..] = admin::items(&stats["clients"]) {
+        out.line(b"");
+        out.table(admin::rows(
+            &["protocol", "clientId", "broker", "published", "delivered"],
+            clients,
+        ));
+    }
+    if let Some(more) = stats.get("moreClients") {
+        out.line(format!("and {more} more, which `spanmq clients` lists").as_bytes());
     }
 }

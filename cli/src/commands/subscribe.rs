@@ -40,6 +40,9 @@ pub struct Args {
     /// How many messages of one key may be unacknowledged [default: 1]
     #[arg(long, value_name = "N")]
     key_window: Option<NonZeroU32>,
+    /// Keep each key that it is given, until it exits or a message is the last of that key
+    #[arg(long)]
+    sticky_keys: bool,
     /// Name a subscription to topics that keeps messages while nobody reads
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     durable: Option<String>,
@@ -87,6 +90,7 @@ impl Args {
         let prefetch = self.prefetch.or((self.no_ack && is_stored).then_some(all));
         let mut subscription = Subscription::new(&self.destination)
             .exclusive(self.exclusive)
+            .sticky_keys(self.sticky_keys)
             .settles_together(self.no_ack)
             .confirm(!is_stored && prefetch.is_some_and(|prefetch| prefetch > 0));
         subscription = set(subscription, prefetch, Subscription::prefetch);
@@ -106,6 +110,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let for_stored = [
         ("--exclusive", args.exclusive),
         ("--key-window", args.key_window.is_some()),
+        ("--sticky-keys", args.sticky_keys),
         ("--reject", args.reject),
     ];
     if let Some((flag, _)) = for_stored.iter().find(|(_, is_given)| *is_given && !is_stored) {

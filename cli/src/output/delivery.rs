@@ -35,6 +35,8 @@ pub fn delivery_json(delivery: &Delivery) -> Value {
     let priority = Some(delivery.priority()).filter(|it| u32::from(*it) != DEFAULT_PRIORITY);
     for (key, value) in [
         ("key", json!(delivery.key())),
+        ("firstOfKey", json!(delivery.is_first_of_key().then_some(true))),
+        ("lastOfKey", json!(delivery.is_last_of_key().then_some(true))),
         ("priority", json!(priority)),
         ("replyTo", json!(delivery.reply_to())),
         ("correlationId", json!(delivery.correlation_id())),

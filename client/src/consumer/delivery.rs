@@ -107,6 +107,17 @@ impl Delivery {
         Some(self.properties().options?.key).filter(|key| !key.is_empty())
     }
 
+    /// Whether its key has come to this consumer with it, and now
+    /// [sticks](crate::Subscription::sticky_keys) there.
+    pub fn is_first_of_key(&self) -> bool {
+        self.batch.wire.first_of_key
+    }
+
+    /// Whether its sender has made it the [last of its key](Message::last_of_key).
+    pub fn is_last_of_key(&self) -> bool {
+        self.properties().options.is_some_and(|options| options.last_of_key)
+    }
+
     /// From 0 to 9.
     pub fn priority(&self) -> u8 {
         let priority = self.properties().options.and_then(|options| options.priority);
@@ -213,6 +224,7 @@ impl Delivery {
             tokens: None,
             redelivered: wire.redelivered,
             delivery_count: wire.delivery_count.saturating_add(1),
+            first_of_key: false,
         };
         Deliveries::new(Arc::new(ReceivedBatch::without_tokens(batch))).next()
     }

@@ -52,6 +52,9 @@ pub async fn serve(
         name,
         pod,
         ignores_repeats,
+        sticky_keys: subscribe.sticky_keys,
+        protocol: subscribe.protocol,
+        client_id: subscribe.client_id,
         ..Default::default()
     });
     let mut subscriber = Subscriber {

@@ -9,7 +9,7 @@ use futures::{TryStreamExt, future::OptionFuture};
 use spanmq_api::{
     Error,
     budget::{Holder, Reserved},
-    checks::{check_label, check_length, invalid},
+    checks::{check_client, check_label, check_length, invalid},
     v1::{OpenProducer, ProduceRequest, ProduceResponse},
 };
 use spanmq_front::Messages;
@@ -103,6 +103,7 @@ impl Producer<'_> {
             Some(open) => {
                 check_label("producer_id", &open.producer_id)?;
                 check_length("name", &open.name)?;
+                check_client(&open.protocol, &open.client_id)?;
                 check_label("pinned_to", &open.pinned_to)?;
                 let open = self.labels.insert(OpenProducer { pod: pod(), ..open }).clone();
                 match open.producer_id.is_empty() {

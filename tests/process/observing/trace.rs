@@ -1,5 +1,6 @@
 //! `spanmq trace`.
 
+use futures::future::join_all;
 use serde_json::{Value, json};
 use spanmq_client::{Message, Subscription};
 
@@ -100,6 +101,44 @@ async fn one_message_of_a_batch_is_followed_through_failure_and_a_redrive() {
 }
 
 #[tokio::test]
+async fn a_senders_own_id_finds_each_message_that_has_it_after_they_are_consumed() {
+    let network = Shape::chain().start().await;
+    let (producer, client) = (network.producer("a").await, network.client("c").await);
+    let named = |id| Message::new("queue:q", "x").sender_id(id);
+    let mut receipts = Vec::new();
+    for message in [Message::new("queue:q", "x"), named("order-1"), named("ID:order-2")] {
+        receipts.push(producer.send(message).await.unwrap());
+    }
+    let ids =
+        Vec::from_iter(join_all(receipts).await.into_iter().map(|it| it.unwrap().to_string()));
+    take(&mut network.subscribe("c", "queue:q").await, 3).await;
+    for (asked, id) in
+        [("ID:order-1", &ids[1]), ("order-2", &ids[2]), (&format!("ID:{}", ids[0]), &ids[0])]
+    {
+        let path = network.json(&format!("trace {asked}")).await;
+        assert_eq!(
+            (&path["id"], &path["senderId"], path.get("others")),
+            (&json!(id), &json!(asked), None)
+        );
+        assert_eq!(
+            steps(&path).join(", "),
+            "a published, a forwarded b, b stored, b forwarded c, c delivered, b acknowledged"
+        );
+    }
+
+    let mut transaction = client.transaction();
+    transaction.publish(named("order-1")).unwrap();
+    transaction.commit().await.unwrap();
+    let path = network.json("trace order-1").await;
+    assert_eq!(
+        (&path["id"], &steps(&path["others"][0])[0]),
+        (&json!(ids[1]), &"b published".into())
+    );
+    let drawn = network.spanmq("c", "trace order-1").exit().await.text();
+    assert_eq!(drawn.matches(" to queue:q, from ").count(), 2, "{drawn}");
+}
+
+#[tokio::test]
 async fn a_message_that_reaches_nobody_shows_why() {
     let rules = json!([{"match": "queue:small", "maxBytes": "10", "whenFull": "DropOldest"}]);
     let network = Shape::single().rules(rules).start().await;
@@ -124,7 +163,7 @@ async fn it_says_when_a_message_is_too_old_or_a_broker_does_not_answer() {
         publish(&network, "queue:q x").await;
     }
     trace(&old).await.assert_failed(1, "it is too old");
-    trace("5f0c-1").await.assert_failed(2, "is not a message ID");
+    trace("5f0c-1").await.assert_failed(1, "no broker remembers message 5f0c-1");
 
     let id = publish(&network, "queue:q x").await;
     network.crash("c").await;

@@ -10,6 +10,7 @@ use spanmq_api::{
 
 use super::{topology, trace};
 use crate::{
+    client_info::keep_busiest,
     doctor::{self, Answers},
     io::{Question, Reply},
     plan::{BrokerId, Wiring, next_hops},
@@ -75,7 +76,9 @@ fn is_lost(wiring: &Wiring, answers: &Answers, name: &str) -> Result<bool, Error
 fn stats(wiring: &Wiring, answers: &Answers) -> StatsResponse {
     let local = |broker: &BrokerId| answers.get(broker).and_then(|answer| answer.counters);
     let mut response = StatsResponse::default();
-    for broker in answers.keys() {
+    for (broker, answer) in answers {
+        response.clients.extend_from_slice(&answer.busiest);
+        response.omitted = response.omitted.saturating_add(answer.omitted);
         let mut counters = local(broker).unwrap_or_default();
         let bridges_with_consumers: BTreeSet<_> = next_hops(wiring.tree(), *broker)
             .into_iter()
@@ -85,5 +88,6 @@ fn stats(wiring: &Wiring, answers: &Answers) -> StatsResponse {
         counters.consumers = counters.consumers.saturating_add(bridges_with_consumers.len() as u64);
         response.brokers.insert(wiring.name(*broker).to_owned(), counters);
     }
+    response.omitted = response.omitted.saturating_add(keep_busiest(&mut response.clients));
     response
 }

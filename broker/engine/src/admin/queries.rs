@@ -7,7 +7,7 @@ use spanmq_api::{
     internal::v1::{Answer, Lane, Query, envelope::Body, query},
     v1::{
         DiagnoseRequest, ForgetBrokerRequest, ListClientsRequest, QuitClientRequest, StatsRequest,
-        TopologyRequest, TraceRequest,
+        TopologyRequest,
     },
 };
 
@@ -48,7 +48,7 @@ impl AdminQueries {
             Question::Diagnose(case) => {
                 query::Question::Diagnose(DiagnoseRequest { destination: text(&case.filter) })
             }
-            Question::Trace(id) => query::Question::Trace(TraceRequest { id: id.clone() }),
+            Question::Trace(request) => query::Question::Trace(request.clone()),
             Question::Topology(_) => query::Question::Topology(TopologyRequest {}),
             Question::Clients(token) => {
                 query::Question::Clients(ListClientsRequest { page_token: token.clone() })

@@ -45,13 +45,19 @@ impl Status<'_> {
         let mut answer = Answer::default();
         match question {
             Question::Stats(request) => {
-                answer.counters = Some(self.counters(request.destination.parse().ok().as_ref()));
+                let filter = request.destination.parse().ok();
+                answer.counters = Some(self.counters(filter.as_ref()));
+                answer.busiest = client_info::counters(producers, consumers, filter.as_ref());
+                answer.omitted = client_info::keep_busiest(&mut answer.busiest);
             }
             Question::Topology(_) => {
                 answer.bridges = cx.network.bridges().copied().collect();
                 let mut exam = Examination::new(cx.wiring().policy(), None, cx.now());
                 sender.ledger.examine_store(&mut exam);
                 answer.findings = exam.finish(std::iter::empty()).findings;
+            }
+            Question::Trace(request) if !request.sender_id.is_empty() => {
+                answer.traced = Some(cx.telemetry.trace.look_up(&request.sender_id, cx.clock_step));
             }
             Question::Trace(request) => {
                 let name_of = |id| cx.wiring().name(id).into();

@@ -8,6 +8,8 @@ use spanmq_api::{
 };
 use spanmq_home::trace_step::TraceStep;
 
+use crate::trace::MAX_IDS;
+
 /// Keeps a response under the size that a gRPC client accepts.
 const MAX_HOPS: usize = 5_000;
 
@@ -15,7 +17,8 @@ const MAX_HOPS: usize = 5_000;
 /// settlement before a delivery, since clocks differ. Each share comes with its broker's name.
 pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
     let (mut response, mut lines) = (TraceResponse::default(), Vec::new());
-    for (broker, Traced { hops, remembered_since, omitted }) in shares {
+    for (broker, Traced { hops, remembered_since, omitted, ids }) in shares {
+        response.ids.extend(ids);
         let named = |hop| Hop { broker: broker.clone(), ..hop };
         lines.push(hops.into_iter().map(named).collect::<VecDeque<_>>());
         response.omitted = response.omitted.saturating_add(omitted);
@@ -49,7 +52,11 @@ pub fn join(shares: impl Iterator<Item = (String, Traced)>) -> TraceResponse {
         unsettled += i64::from(is(&hop, TraceStep::Delivered)) - i64::from(settles(&hop));
         response.hops.push(hop);
     }
-    let left = lines.iter().map(VecDeque::len).sum::<usize>();
+    // A batch that its producer has sent again, through another broker, has the same IDs.
+    response.ids.sort();
+    response.ids.dedup();
+    let left = lines.iter().map(VecDeque::len).sum::<usize>()
+        + response.ids.drain(response.ids.len().min(MAX_IDS)..).count();
     response.omitted = response.omitted.saturating_add(left as u64);
     response
 }

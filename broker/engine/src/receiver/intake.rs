@@ -25,13 +25,16 @@ pub struct CheckedBatch {
     pub numbers: Option<(u64, u64)>,
     pub count: u32,
     pub packed: Bytes,
+    /// Some of its messages may have their sender's own ID.
+    pub has_sender_ids: bool,
     /// Set if its producer may not publish it.
     pub denial: Option<Error>,
 }
 
 impl CheckedBatch {
     pub fn empty(destination: Destination, transient: bool) -> Self {
-        Self { destination, transient, numbers: None, count: 0, packed: Bytes::new(), denial: None }
+        let (numbers, count, packed, has_sender_ids, denial) = Default::default();
+        Self { destination, transient, numbers, count, packed, has_sender_ids, denial }
     }
 
     /// Makes a batch of the first `count` messages, whose bytes have been taken off as `packed`.
@@ -87,6 +90,7 @@ impl Packer {
         packed::push(&mut self.buffer, &properties, &body);
         if let Some(batch) = self.batches.last_mut() {
             batch.count += 1;
+            batch.has_sender_ids |= packed::has_sender_id(&properties);
         }
         Ok(())
     }
@@ -108,7 +112,10 @@ impl Packer {
 pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<CheckedBatch>, Error> {
     let Batch { destination, transient, first_sequence: first, floor, packed } = batch;
     let destination = Destination::for_publishing(&destination)?;
-    let count = packed::check(&packed, max_body_bytes)?;
+    let mut has_sender_ids = false;
+    let count = packed::check_and_inspect(&packed, max_body_bytes, |properties| {
+        has_sender_ids |= packed::has_sender_id(properties);
+    })?;
     for item in packed::items(&packed).filter(|item| transient && !item.properties.is_empty()) {
         check_transient(&destination, &item.decode_properties()?)?;
     }
@@ -122,7 +129,15 @@ pub fn split(batch: Batch, max_body_bytes: usize) -> Result<Vec<CheckedBatch>, E
     let is_large = transient && destination.kind() == Kind::Topic && count <= LIVE_BATCH_MESSAGES;
     let batch_bytes = if is_large { LIVE_BATCH_BYTES } else { BATCH_BYTES };
     let (mut batches, numbers) = (Vec::new(), Some((first, floor)));
-    let mut rest = CheckedBatch { destination, transient, numbers, count, packed, denial: None };
+    let mut rest = CheckedBatch {
+        destination,
+        transient,
+        numbers,
+        count,
+        packed,
+        has_sender_ids,
+        denial: None,
+    };
     while rest.packed.len() > batch_bytes * 3 / 2 {
         let (mut count, mut bytes, mut items) = (0, 0, packed::items(&rest.packed));
         while bytes < batch_bytes

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 use spanmq_api::{
     Error, Reason,
     budget::Holder,
-    checks::{check_label, check_length, invalid},
+    checks::{check_client, check_label, check_length, invalid},
     displaced,
     internal::v1::{Appended, Ids},
     v1::{Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
@@ -123,6 +123,7 @@ impl Receiver {
         check_label("producer_id", &open.producer_id)?;
         check_length("name", &open.name)?;
         check_length("pod", &open.pod)?;
+        check_client(&open.protocol, &open.client_id)?;
         check_label("pinned_to", &open.pinned_to)?;
         if let Some(grants) = cx.grants.of(client)? {
             grants.own_id(&mut open.producer_id);
@@ -146,6 +147,7 @@ impl Receiver {
         }
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
         (producer.identity, producer.is_pinned) = (identity, is_pinned);
+        client_info::describe(&mut producer.info, &open.protocol, &open.client_id);
         (producer.info.name, producer.info.pod) = (open.name, open.pod);
         producer.response.opened = Some(ProducerOpened {
             broker: cx.wiring().my_name().to_owned(),
@@ -185,7 +187,11 @@ impl Receiver {
             cx.effects.audit(denial);
         } else {
             let ids = Ids { series, first, count: batch.count };
+            cx.telemetry.trace.note_producer(ids, client, &producer.info);
             cx.telemetry.record(Counted::Enqueued, TraceStep::Published, ids, &batch.destination);
+            if batch.has_sender_ids {
+                cx.telemetry.trace.note_sender_ids(ids, &batch.packed);
+            }
             producer.info.messages += u64::from(batch.count);
             batch.destination.as_str().clone_into(&mut producer.info.destination);
         }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use spanmq_api::{
-    Error, Lease, Pattern,
+    CLAIM, Error, Lease, Pattern,
     budget::Holder,
     internal::v1::{Lane, envelope::Body},
     v1::{Client, ConsumeRequest, ConsumeResponse, DeliveryBatch, Subscribe},
@@ -65,9 +65,11 @@ impl StoredConsumers {
         self.streams.values().map(|(info, _)| info)
     }
 
+    /// Leaves out the streams that only claim a client ID.
     pub fn count(&self, filter: Option<&Pattern>) -> usize {
-        let Some(filter) = filter else { return self.streams.len() };
-        self.streams.values().filter(|(_, pattern)| pattern.overlaps(filter)).count()
+        let is_claim = |it: &Pattern| it.literal().is_some_and(|it| it.name().starts_with(CLAIM));
+        let patterns = self.streams.values().map(|(_, pattern)| pattern).filter(|it| !is_claim(it));
+        patterns.filter(|it| filter.is_none_or(|filter| it.overlaps(filter))).count()
     }
 }
 
@@ -101,7 +103,10 @@ impl relay::Output for RelayOutput<'_> {
 
     fn respond(&mut self, client: ClientId, response: ConsumeResponse, cost: u64) {
         let messages = self.count(client, &response.batches);
-        self.streams.entry(client).and_modify(|(info, _)| info.messages += messages);
+        if let Some((info, _)) = self.streams.get_mut(&client).filter(|_| messages > 0) {
+            info.messages += messages;
+            self.cx.telemetry.trace.note_client((client, client), info);
+        }
         let memory = self.cx.budget().charge(Holder::Deliveries, None, cost as usize);
         self.cx.effects.push(Effect::Consumed { client, response: response.into(), cost, memory });
     }

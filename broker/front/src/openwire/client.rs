@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use foldhash::HashSet;
+use spanmq_api::v1::{OpenProducer, Subscribe};
 use tokio::sync::mpsc;
 
 use super::{
@@ -10,6 +11,7 @@ use super::{
     promise::{Due, Outcome, Promise},
 };
 
+const PROTOCOL: &str = "OpenWire";
 /// A client looks through all that it has been told of, at each send to one.
 const MAX_ANNOUNCED: usize = 4_096;
 const ANNOUNCED_BYTES: usize = 256;
@@ -52,6 +54,16 @@ impl Client {
             last_dispatch: (now_ms << 12) as i64,
             outcomes,
         }
+    }
+
+    /// A subscription to nothing yet, which names it in the lists of clients.
+    pub fn subscription(&self) -> Subscribe {
+        Subscribe { protocol: PROTOCOL.into(), client_id: self.id.clone(), ..Subscribe::default() }
+    }
+
+    /// The same for its producer.
+    pub fn producer(&self) -> OpenProducer {
+        OpenProducer { protocol: PROTOCOL.into(), client_id: self.id.clone(), ..Default::default() }
     }
 
     /// It may try again, with another ID or password.

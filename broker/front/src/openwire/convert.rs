@@ -28,7 +28,9 @@ use super::{
 const GROUP_SEQUENCE: &str = "JMSXGroupSeq";
 const DELAY: &str = "AMQ_SCHEDULED_DELAY";
 const REPEATS: [&str; 3] = ["AMQ_SCHEDULED_CRON", "AMQ_SCHEDULED_PERIOD", "AMQ_SCHEDULED_REPEAT"];
+const SCHEDULER_ACTION: &str = "AMQ_SCHEDULER_ACTION";
 const DEAD_REASON: &str = "spanmq-dead-reason";
+const DEAD_DESTINATION: &str = "spanmq-dead-destination";
 
 /// What [`Metadata::openwire`] holds. It is stored, so its fields keep their numbers and meanings.
 #[derive(prost::Message)]
@@ -46,6 +48,9 @@ struct Opaque {
     user_id: String,
     #[prost(bytes = "bytes", repeated, tag = "6")]
     untyped_headers: Vec<Bytes>,
+    /// As a name here.
+    #[prost(string, tag = "7")]
+    original_destination: String,
 }
 
 /// Takes off a message's compression. It reads no more than shows that the content is over `most_bytes`.
@@ -103,6 +108,11 @@ fn delay_of(headers: &mut Headers) -> Result<Option<Duration>, Exception> {
     if let Some(name) = REPEATS.iter().find(|name| headers.typed.get(**name).is_some_and(is_set)) {
         return Err(Exception::lacks(&format!("repeating schedules, which {name} asks for")));
     }
+    if headers.typed.contains_key(SCHEDULER_ACTION) {
+        return Err(Exception::lacks(&format!(
+            "browsing or removal of schedules by {SCHEDULER_ACTION}"
+        )));
+    }
     let Some(delay) = headers.typed.remove(DELAY).filter(is_set) else { return Ok(None) };
     let ms = number(&delay).and_then(|ms| ms.try_into().ok());
     Ok(Some(Duration::from_millis(
@@ -144,7 +154,13 @@ impl Intake {
             Some([one]) => one.to_string(),
             Some(_) => return Err(Exception::lacks("composite destinations in JMSReplyTo")),
         };
+        // A composite is the original destination of each of its parts, and is not kept.
+        let original = jms.original_destination.and_then(|it| names::destinations(&it).ok());
         let opaque = Opaque {
+            original_destination: match original.as_deref() {
+                Some([one]) => one.to_string(),
+                _ => String::new(),
+            },
             structure: jms.structure as u32,
             has_content: jms.content.is_some(),
             is_non_persistent: !jms.is_persistent,
@@ -165,6 +181,7 @@ impl Intake {
             Duration::from_millis(jms.expiration_ms.saturating_sub(self.now_ms).max(1) as u64)
         });
         let options = Options {
+            last_of_key: jms.group_sequence < 0 && !jms.group.is_empty(),
             key: jms.group,
             priority: Some((jms.priority.max(0) as u32).min(MAX_PRIORITY)),
             ttl: ttl.and_then(|it| it.try_into().ok()),
@@ -250,13 +267,22 @@ pub fn to_jms(delivery: Delivery) -> Result<JmsMessage, Error> {
         _ if native.is_some() => opaque.expiration_ms,
         ttl_ms => unix_ms(published_at).saturating_add_unsigned(ttl_ms),
     };
+    let original = match headers.typed.get(DEAD_DESTINATION).and_then(|it| it.value.as_ref()) {
+        Some(Value::Text(name)) => name,
+        _ => &opaque.original_destination,
+    };
+    let original = Some(original).filter(|it| !it.is_empty()).and_then(|it| it.parse().ok());
     Ok(JmsMessage {
+        original_destination: original.map(|it| names::to_jms(&it)),
+        received_ms: unix_ms(published_at),
+        dispatched_ms: 0,
+        is_first_of_group: delivery.first_of_key,
         structure,
         destination: names::to_jms(&delivery.destination.parse()?),
         transaction: None,
         id: id.map_or_else(|| foreign_id(&delivery.id, metadata.id), Ok)?,
         group: options.key,
-        group_sequence: group_sequence.unwrap_or(0),
+        group_sequence: group_sequence.unwrap_or(-i32::from(options.last_of_key)),
         correlation_id: options.correlation_id,
         is_persistent: !delivery.transient && !opaque.is_non_persistent,
         expiration_ms,

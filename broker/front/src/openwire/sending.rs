@@ -6,10 +6,11 @@ use prost::Message as _;
 use spanmq_api::{
     Error, Reason,
     budget::{Budget, Holder, Reserved, user_named},
-    v1::{Message, OpenProducer, ProduceRequest, ProduceResponse},
+    v1::{Message, ProduceRequest, ProduceResponse},
 };
 
 use super::{
+    client::Client,
     link::{Link, Requests, ended_early, is_passing},
     promise::Promise,
 };
@@ -64,18 +65,25 @@ impl Sending {
         }
     }
 
-    /// Passes on what has gathered, as one request. `name` is for the list of clients.
-    pub fn flush(&mut self, link: &mut Link, name: impl FnOnce() -> String) {
+    /// Opens the stream, if need be. That puts the client in the list of clients, also if it sends
+    /// only in transactions.
+    pub fn open(&mut self, link: &mut Link, client: &Client) {
+        if self.stream.is_none() {
+            self.stream = link.open_producer().map_err(|error| self.fail_all(&error)).ok();
+            let request = || ProduceRequest { open: Some(client.producer()), ..Default::default() };
+            self.stream.iter().for_each(|to| _ = to.send(link.access.small(request())));
+        }
+    }
+
+    /// Passes on what has gathered, as one request.
+    pub fn flush(&mut self, link: &mut Link, client: &Client) {
         let Some(first) = self.unsent.first() else { return };
         let (user, bytes) =
             (user_named(&first.destination), std::mem::take(&mut self.unsent_bytes));
         let memory = link.access.port.budget.charge(Holder::Publishing, Some(user), bytes);
-        let mut value =
+        let value =
             ProduceRequest { messages: std::mem::take(&mut self.unsent), ..Default::default() };
-        if self.stream.is_none() {
-            value.open = Some(OpenProducer { name: name(), ..OpenProducer::default() });
-            self.stream = link.open_producer().map_err(|error| self.fail_all(&error)).ok();
-        }
+        self.open(link, client);
         self.stream
             .iter()
             .zip([Reserved { value, memory }])

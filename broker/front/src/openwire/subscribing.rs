@@ -1,8 +1,9 @@
 //! What a JMS consumer asks for, as subscriptions here.
 
 use spanmq_api::{
-    Error, Kind, Reason,
-    checks::{check_label, parse_selector},
+    Error, Kind, Reason, Selector,
+    checks::{check_label, invalid, parse_selector},
+    packed::bare_id,
     v1::Subscribe,
 };
 
@@ -33,10 +34,14 @@ pub fn durable_name(client: &Client, subscription: &str) -> Result<String, Error
     check_label("client ID with the subscription's name", &name).map(|()| name)
 }
 
-/// For the list of clients.
-pub fn label(client: &Client) -> String {
-    let label = format!("OpenWire {}", client.id);
-    label[..label.floor_char_boundary(spanmq_api::limits::MAX_NAME_BYTES)].into()
+/// A selector that also leaves out what this connection has sent, as `noLocal` does on a queue.
+fn without_local(client: &Client, selector: &str) -> String {
+    let own = if selector.trim().is_empty() { "TRUE" } else { selector };
+    let escapes = [("!", "!!"), ("%", "!%"), ("_", "!_"), ("'", "''")];
+    let sender = escapes
+        .iter()
+        .fold(bare_id(&client.connection).to_owned(), |it, (from, to)| it.replace(from, to));
+    format!("JMSMessageID NOT LIKE 'ID:{sender}:%' ESCAPE '!' AND ({own})")
 }
 
 pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptions, Exception> {
@@ -45,6 +50,11 @@ pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptio
     }
     if info.max_pending > 0 {
         return Err(Exception::lacks("maximumPendingMessageLimit; see slowAfter in the manifest"));
+    }
+    if info.prefetch < 0 {
+        return Err(
+            invalid(format!("the prefetch is {}, and cannot be negative", info.prefetch)).into()
+        );
     }
     parse_selector(&info.selector)?;
     let durable = (!info.subscription.is_empty())
@@ -56,12 +66,18 @@ pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptio
         let mut leg = Subscribe {
             destination: pattern.to_string(),
             selector: info.selector.clone(),
-            name: label(client),
+            sticky_keys: pattern.kind() == Kind::Queue,
             consumer_id: format!("{}:{session}:{number}", client.connection),
-            ..Subscribe::default()
+            ..client.subscription()
         };
         if leg.destination.starts_with(ADVISORY_TOPICS) {
             return Err(Exception::lacks("advisory topics"));
+        }
+        if info.is_no_local && pattern.kind() == Kind::Queue {
+            if names::virtual_topic(&pattern).is_some() {
+                return Err(Exception::lacks("noLocal on the queue of a virtual topic"));
+            }
+            leg.selector = without_local(client, &info.selector);
         }
         if let Some((consumer, topics)) = names::virtual_topic(&pattern) {
             (leg.destination, leg.durable) = (topics.to_string(), consumer.into());
@@ -79,7 +95,7 @@ pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptio
             // A durable subscription keeps only persistent messages. An attached one gets the others too.
             let own = if info.selector.trim().is_empty() { "TRUE" } else { &info.selector };
             legs.push(Subscribe {
-                selector: format!("JMSDeliveryMode = 'NON_PERSISTENT' AND ({own})"),
+                selector: format!("{} ({own})", Selector::TRANSIENT_AND),
                 ..leg.clone()
             });
             leg.durable.clone_from(name);

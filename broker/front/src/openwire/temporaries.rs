@@ -17,7 +17,6 @@ use super::{
     names,
     promise::Promise,
     siblings::{Programs, Sibling},
-    subscribing,
 };
 
 /// After this a connection goes on, though its client ID has yet to be found unique.
@@ -76,10 +75,9 @@ impl Temporaries {
     fn keep(&mut self, parts: &mut Parts, role: Role, queue: String, promise: Promise) -> bool {
         let to = Subscribe {
             destination: queue.clone(),
-            name: subscribing::label(parts.client),
             consumer_id: parts.client.connection.clone(),
             sole: role == Role::Claim,
-            ..Subscribe::default()
+            ..parts.client.subscription()
         };
         let leg = parts.consumers.open_leg(parts.link, (role, Source::Consume(None)), to, promise);
         leg.map(|leg| self.keepers.insert(queue, leg)).is_some()

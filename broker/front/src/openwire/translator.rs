@@ -168,7 +168,7 @@ impl Translator {
 
     /// Passes on what this turn has gathered.
     pub fn flush(&mut self) {
-        self.sending.flush(&mut self.link, || subscribing::label(&self.client));
+        self.sending.flush(&mut self.link, &self.client);
         self.consumers.flush(&self.link);
     }
 
@@ -262,6 +262,7 @@ impl Translator {
             return Err(Error::new(Reason::LimitReached, message).into());
         }
         self.windows.extend(has_window.then_some(id));
+        self.sending.open(&mut self.link, &self.client);
         Ok(())
     }
 

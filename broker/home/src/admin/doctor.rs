@@ -205,6 +205,7 @@ impl Doctor<'_> {
                 return Some(selects_none(queue, depth, selector));
             }
         }
+        let title = |id| consumer(&id)?.title.as_ref();
         if let Some(hold) = state.holds.earliest() {
             let since_ms = hold.timed_since_ms();
             let held_ms = exam.now.saturating_sub(since_ms);
@@ -212,8 +213,9 @@ impl Doctor<'_> {
             let holds_up = depth > backlog.delayed().len() && !with_credit().any(is_offered);
             if held_ms >= LONG_HOLD_MS || is_stalled && (holds_up || exam.filter.is_some()) {
                 let (held, seconds) = (counted(state.inflight(), "message"), held_ms / 1_000);
+                let by = title(hold.consumer).map(|it| format!(" by {it}")).unwrap_or_default();
                 let problem = format!(
-                    "{name} has {held} held unacknowledged, the oldest for {seconds} s, and \
+                    "{name} has {held} held unacknowledged, the oldest for {seconds} s{by}, and \
                      {depth} waiting"
                 );
                 let fix = "have its consumers acknowledge, raise their prefetch, or disconnect a \
@@ -230,6 +232,14 @@ impl Doctor<'_> {
         } else if state.attached == 0 {
             let problem = format!("{name} has {waiting} waiting, and no consumer");
             Some((Cause::NoConsumer, problem, "start one, or check the name that it reads".into()))
+        } else if let Some(owner) = state.keys.awaited() {
+            let owner = title(owner).map_or("a consumer", String::as_str);
+            let problem = format!(
+                "{name} has {waiting} waiting, and the key of one sticks to {owner}, which is \
+                 not pulling or reading its stream"
+            );
+            let fix = "have it receive again, or close it, so that its keys go to others";
+            Some((Cause::NoCredit, problem, fix.into()))
         } else if backlog.ready() == 0 {
             let left_ms = backlog.next_wake()?.saturating_sub(self.cx.clock_step.wall_ms(exam.now));
             let seconds = left_ms.div_ceil(1_000);
@@ -242,9 +252,11 @@ impl Doctor<'_> {
                 format!("{name} has {waiting} waiting for its exclusive consumer to come back");
             Some((Cause::NoCredit, problem, "wait: another takes over within 5 s".into()))
         } else if with_credit().next().is_none() {
+            let one = state.active.and_then(title).or_else(|| self.delivery.any_title(queue));
+            let one = one.map(|it| format!("; one of them is {it}")).unwrap_or_default();
             let problem = format!(
                 "{name} has {waiting} waiting, and no consumer has credit: none is pulling, or \
-                 reading its stream"
+                 reading its stream{one}"
             );
             let fix = "have a consumer receive again, or give it a prefetch above 0";
             Some((Cause::NoCredit, problem, fix.into()))

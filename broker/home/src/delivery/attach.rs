@@ -2,7 +2,7 @@
 
 use spanmq_api::{
     Error, Lease, Reason, Selector,
-    checks::{hold_ms, invalid},
+    checks::{client_title, hold_ms, invalid},
     internal::v1::{Declare, Done, Leave, Parting, Revoked, to_relay::Answer},
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
     span_of,
@@ -55,6 +55,11 @@ impl QueueDelivery<'_> {
         let consumer = self.consumers.get(id);
         (consumer.priority, consumer.hold_ms) = (priority, hold_ms);
         consumer.turn = turn(priority, number_of(consumer.turn));
+        consumer.title = client_title(&subscribe.protocol, &subscribe.client_id);
+        consumer.has_sticky_keys = subscribe.sticky_keys;
+        if has_restarted || !subscribe.sticky_keys {
+            self.unstick_keys(id);
+        }
         let max_response_bytes = match subscribe.max_response_bytes {
             0 => DEFAULT_RESPONSE_BYTES as u64,
             bytes => bytes,
@@ -145,7 +150,7 @@ impl QueueDelivery<'_> {
                 }
                 hold.consumer = id;
                 hold.timeout_ms = self.consumers.get(id).hold_ms.unwrap_or(hold.timeout_ms);
-                hold.keys().for_each(|(_, key)| self.state.keys.hand_over(key, (id, key_window)));
+                self.hand_over_keys(&hold, key_window);
                 self.put_hold(hold);
             }
             stale.push(lease.range(&rest));
@@ -227,6 +232,7 @@ impl QueueDelivery<'_> {
     fn retire(&mut self, id: ConsumerId, leaves_tombstone: bool) {
         self.consumers.get(id).gone = true;
         self.set_exclusive(id, false);
+        self.unstick_keys(id);
         self.set_dirty();
         match self.consumers.get(id).generation > 0 && leaves_tombstone {
             false => self.forget(id),
@@ -236,6 +242,7 @@ impl QueueDelivery<'_> {
 
     fn forget(&mut self, id: ConsumerId) {
         self.cx.timers.remove(Timer::Consumer(id));
+        self.consumers.sticky.remove_all_of(id);
         if let Some(consumer) = self.consumers.by_id.remove(&id) {
             self.consumers.by_name.remove(&(consumer.queue, consumer.name));
         }

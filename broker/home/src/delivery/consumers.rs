@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{Selector, internal::v1::Demand, limits::MAX_PREFETCH, v1::DeliveryBatch};
 
+use super::sticky_keys::StickyKeys;
 use crate::{
     batch::overhead_bytes,
     offsets::Offsets,
@@ -36,6 +37,7 @@ pub struct Consumers {
     pub by_route: BTreeMap<Route, ConsumerId>,
     /// The last number given out, as an ID or as a turn.
     pub counter: u64,
+    pub sticky: StickyKeys,
 }
 
 #[derive(Default)]
@@ -54,6 +56,9 @@ pub struct Consumer {
     /// Its place in the round of dispatch. The lowest is served first.
     pub turn: u64,
     pub priority: i8,
+    pub has_sticky_keys: bool,
+    /// How the doctor names it, if it has a client ID.
+    pub title: Option<String>,
     /// In place of its destinations' `ackTimeout`.
     pub hold_ms: Option<u64>,
     pub attachment: Option<Attachment>,

@@ -10,10 +10,11 @@ use spanmq_store::StoreResult;
 use super::{
     consumers::{Attachment, batch_cost, number_of, turn},
     holds::Hold,
-    queue::{DeliveryState, QueueDelivery, TooLarge},
+    queue::{QueueDelivery, TooLarge},
+    verdict::{End, Response, Verdict},
 };
 use crate::{
-    batch::{IndexedBatch, overhead_bytes},
+    batch::IndexedBatch,
     context::{RECHECK_MS, Timer},
     effects::Output,
     messages,
@@ -33,55 +34,6 @@ const MIN_MARK_AHEAD: u64 = 256;
 const SPARSE_MARK_FACTOR: u64 = 64;
 /// While a suspect waits, one more consumer is left to run empty this often. The first may be slow.
 const ROOM_MS: u64 = 1_000;
-/// A consumer that holds this many has work enough. While its deliveries flow, it waits at a key
-/// that is out, which will soon be free: looking past the key means reading messages twice.
-const PLENTY: u64 = 256;
-
-/// The response that one consumer's turn is filling.
-#[derive(Default)]
-struct Response {
-    consumer: ConsumerId,
-    messages_left: u64,
-    /// Other consumers have credit too.
-    shared: bool,
-    key_window: u32,
-    settles_together: bool,
-    /// How many messages the consumer holds, with those of this response.
-    held: u64,
-    max_bytes: u64,
-    max_response_bytes: u64,
-    bytes: u64,
-    batches: Vec<DeliveryBatch>,
-    end: Option<End>,
-}
-
-/// Why a consumer's turn has ended.
-#[derive(Clone, Copy, PartialEq)]
-enum End {
-    /// It has had its share.
-    Served,
-    /// Nothing more is waiting for it.
-    Empty,
-    /// More is waiting, and can go once the mark has committed or at a later flush.
-    Later,
-}
-
-/// What to do with a candidate message.
-#[derive(Clone, Copy, PartialEq)]
-enum Verdict {
-    Take,
-    Expired,
-    Unselected,
-    /// It takes this many bytes, which is more than the consumer can read.
-    TooLarge(u64),
-    /// A suspect, and the consumer holds something.
-    Crowded,
-    /// It must wait behind others of its key.
-    Waits,
-    /// The same, but the queue does not look past it yet.
-    Pauses,
-    Stop(End),
-}
 
 impl QueueDelivery<'_> {
     /// Serves the consumers that have credit in turn, each with an equal share of what is ready.
@@ -93,9 +45,11 @@ impl QueueDelivery<'_> {
         if !self.restore_key_order()? {
             return Ok(());
         }
+        let may_deliver = self.advance_takeover();
         let (mut next_turn, mut round_end, mut share) = (0, 0, 0);
         let mut unfinished = Vec::new();
         while let Some((&turn, &consumer)) = self.state.with_credit.range(next_turn..).next()
+            && may_deliver
             && (self.backlog().ready() > 0 || self.state.keys.has_offers())
         {
             if self.cx.must_pause(self.id) {
@@ -189,6 +143,7 @@ impl QueueDelivery<'_> {
             shared,
             key_window: it.key_window,
             settles_together: it.settles_together,
+            has_sticky_keys: consumer.has_sticky_keys,
             held: consumer.held.len(),
             max_bytes: may_read.min(it.max_response_bytes).min(RESPONSE_BYTES),
             max_response_bytes: it.max_response_bytes,
@@ -242,7 +197,7 @@ impl QueueDelivery<'_> {
                     response.end = Some(End::Later);
                 }
                 (Verdict::Stop(end), _) => response.end = Some(end),
-                (_, Some(key)) => self.state.keys.decline(id, key),
+                (_, Some(key)) => self.decline(id, key, run.start),
                 (Verdict::Unselected | Verdict::TooLarge(_), _) => {
                     self.backlog().reject(filter, run)
                 }
@@ -267,6 +222,14 @@ impl QueueDelivery<'_> {
             self.send(id, response.batches, out);
         }
         Ok(response.end.unwrap_or(End::Served))
+    }
+
+    /// A key does not stick to a consumer that cannot take its next message.
+    fn decline(&mut self, id: ConsumerId, key: u64, offset: u64) {
+        if self.state.keys.decline(key, (id, offset), &mut self.cx.queue(self.id).backlog) {
+            self.consumers.sticky.remove((self.id, key));
+            self.set_dirty();
+        }
     }
 
     /// Whether a filter's first candidate may have the correlation ID that it wants. If not, either
@@ -294,78 +257,6 @@ impl QueueDelivery<'_> {
         Ok(Some(next == first))
     }
 
-    /// The verdict on the first candidate, and the run that it holds for. Tells the ordering keys.
-    fn judge(
-        &mut self,
-        response: &mut Response,
-        batch: &IndexedBatch,
-        span: Span,
-        selector: Option<&Selector>,
-    ) -> (Span, Verdict) {
-        let (now_ms, wall_ms) = (self.cx.now_ms, self.cx.wall_ms());
-        let overhead = overhead_bytes(batch.destination.as_str());
-        let Queue { backlog, safe_below, .. } = self.cx.queue(self.id);
-        let DeliveryState { keys, delivered_at_ms, .. } = self.state;
-        let suspects = backlog.suspects().filter(|_| !response.settles_together);
-        let (mut end, mut first) = (span.start, None);
-        for offset in span.clone() {
-            let info = batch.info(offset);
-            let cost = u64::from(info.bytes) + overhead;
-            let goes_alone = suspects.is_some_and(|all| all.contains(offset));
-            let verdict = if info.expires_ms <= wall_ms {
-                Verdict::Expired
-            } else if !backlog.selects(selector, batch, offset) {
-                Verdict::Unselected
-            } else if info.key != 0 && !keys.may_take(info.key, offset, response.consumer) {
-                if response.held >= PLENTY && now_ms < *delivered_at_ms + RECHECK_MS {
-                    Verdict::Pauses
-                } else if keys.can_wait(info.key, offset) {
-                    Verdict::Waits
-                } else {
-                    Verdict::Stop(End::Empty)
-                }
-            } else if cost > response.max_response_bytes {
-                if info.key == 0 || keys.can_wait(info.key, offset) {
-                    Verdict::TooLarge(cost)
-                } else {
-                    Verdict::Stop(End::Empty)
-                }
-            } else if goes_alone && response.held > 0 {
-                Verdict::Crowded
-            } else if offset >= *safe_below {
-                Verdict::Stop(End::Later)
-            } else if response.bytes > 0 && response.bytes + cost > response.max_bytes {
-                Verdict::Stop(End::Served)
-            } else {
-                Verdict::Take
-            };
-            let stops = matches!(verdict, Verdict::Stop(_) | Verdict::Crowded | Verdict::Pauses);
-            if *first.get_or_insert(verdict) != verdict || stops {
-                break;
-            }
-            end += 1;
-            if info.key != 0 && matches!(verdict, Verdict::Waits | Verdict::TooLarge(_)) {
-                keys.wait(info.key, offset);
-            } else if verdict == Verdict::Take {
-                response.bytes += cost;
-                response.messages_left -= 1;
-                response.held += 1;
-                *delivered_at_ms = now_ms;
-                // With a wide window new keys go round, or the first consumer would own them all.
-                let goes_round = response.shared && response.key_window > 1;
-                let new_key = info.key != 0 && goes_round && keys.is_free(info.key);
-                if info.key != 0 {
-                    keys.take(info.key, offset, (response.consumer, response.key_window));
-                }
-                if response.messages_left == 0 || new_key || goes_alone {
-                    response.end = Some(End::Served);
-                    break;
-                }
-            }
-        }
-        (span.start..end, first.unwrap_or(Verdict::Stop(End::Empty)))
-    }
-
     /// Adds messages to a response, and holds them for its consumer.
     fn deliver(&mut self, response: &mut Response, batch: &IndexedBatch, span: Span) {
         let returns = self.state.leases.next_for(&span);
@@ -374,13 +265,16 @@ impl QueueDelivery<'_> {
         let is_suspect = backlog.is_suspect(span.start);
         let all_new = backlog.seen.first(span.clone()).is_none();
         let history = |at| (!all_new && backlog.seen.contains(at)).then(|| backlog.failures(at));
-        let delivery = |(run, failures): (Span, Option<u32>)| DeliveryBatch {
+        let firsts = std::mem::take(&mut response.firsts);
+        let marks = |at| (history(at), firsts.binary_search(&at).is_ok());
+        let delivery = |(run, (failures, first_of_key)): (Span, (Option<u32>, _))| DeliveryBatch {
+            first_of_key,
             tokens: Some(lease.range(&run)),
             redelivered: failures.is_some(),
             delivery_count: failures.unwrap_or(0).saturating_add(1),
             ..batch.delivery(&run)
         };
-        response.batches.extend(runs_by(span.clone(), history).map(delivery));
+        response.batches.extend(runs_by(span.clone(), marks).map(delivery));
         let mut hold = Hold::new(self.cx, batch, span, lease, response.consumer);
         hold.timeout_ms = self.consumers.get(response.consumer).hold_ms.unwrap_or(hold.timeout_ms);
         self.hold(hold);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use spanmq_api::{Destination, Lease, internal::v1::Ids, span_of, v1::TokenRange};
 
 use crate::{
-    batch::IndexedBatch,
+    batch::{IndexedBatch, MessageInfo},
     context::Context,
     offsets::{Offsets, Span, overlap},
     request::ConsumerId,
@@ -40,16 +40,22 @@ pub struct Hold {
 pub struct HeldMessage {
     pub bytes: u32,
     pub key: u64,
+    pub is_last_of_key: bool,
 }
 
 impl Hold {
     /// A hold whose clock has not started.
     pub fn new(cx: &Context, of: &IndexedBatch, run: Span, lease: Lease, by: ConsumerId) -> Self {
         let (ids, infos) = (of.ids(&run), run.clone().map(|offset| of.info(offset)));
+        let held = |&MessageInfo { bytes, key, is_last_of_key, .. }: &MessageInfo| HeldMessage {
+            bytes,
+            key,
+            is_last_of_key,
+        };
         Self {
             start: run.start,
             id: (ids.series, ids.first),
-            messages: infos.map(|info| HeldMessage { bytes: info.bytes, key: info.key }).collect(),
+            messages: infos.map(held).collect(),
             lease,
             consumer: by,
             serial: 0,

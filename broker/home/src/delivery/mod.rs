@@ -18,8 +18,10 @@ mod queue;
 mod redelivery;
 mod removal;
 mod settle;
+mod sticky_keys;
 mod stop_start;
 mod timeouts;
+mod verdict;
 mod waits;
 
 use std::{
@@ -87,6 +89,18 @@ impl Delivery {
 
     pub fn consumer(&self, id: ConsumerId) -> Option<&Consumer> {
         self.consumers.by_id.get(&id)
+    }
+
+    /// That of one of a queue's attached consumers.
+    pub fn any_title(&self, queue: &Queue) -> Option<&String> {
+        let consumers =
+            self.consumers.of(queue.id()).into_iter().filter_map(|id| self.consumer(id));
+        consumers.filter(|it| it.attachment.is_some()).find_map(|it| it.title.as_ref())
+    }
+
+    /// What the keys take that stick to consumers.
+    pub fn sticky_bytes(&self) -> usize {
+        self.consumers.sticky.memory_bytes()
     }
 
     /// Readies the queues of a log that has just been replayed.

@@ -46,7 +46,11 @@ impl QueueDelivery<'_> {
             for run in unheld.collect::<Vec<_>>() {
                 let message = |offset| {
                     let index = (offset - saved.first_offset) as usize;
-                    HeldMessage { bytes: saved.bytes[index], key: saved.keys[index] }
+                    HeldMessage {
+                        bytes: saved.bytes[index],
+                        key: saved.keys[index],
+                        is_last_of_key: false,
+                    }
                 };
                 self.hold_again(Hold {
                     start: run.start,

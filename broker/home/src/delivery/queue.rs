@@ -35,6 +35,7 @@ pub struct DeliveryState {
     pub exclusive: BTreeSet<ConsumerId>,
     /// The exclusive consumer that gets every message.
     pub active: Option<ConsumerId>,
+    pub takeover: Option<Takeover>,
     /// When one more consumer may be left to run empty for a suspect.
     pub next_room_ms: u64,
     /// The latest message that a consumer was too small for.
@@ -51,6 +52,14 @@ pub struct DeliveryState {
     pub leases: LeaseCounter,
     pub delivered_at_ms: u64,
     pub acknowledged_at_ms: u64,
+}
+
+/// An exclusive consumer that is to be the active one, as soon as that holds nothing.
+#[derive(Clone, Copy)]
+pub struct Takeover {
+    pub by: ConsumerId,
+    /// Since when the active one gets nothing new. Unset once it is served again.
+    pub paused_since_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -175,5 +184,23 @@ impl QueueDelivery<'_> {
     /// Takes all within a span from whoever holds it, and tells them.
     pub(super) fn revoke(&mut self, span: Span) -> Vec<Hold> {
         self.unhold(span, |_| true, None)
+    }
+
+    /// Frees all the keys of a consumer, and what has waited for it under them.
+    pub(super) fn unstick_keys(&mut self, id: ConsumerId) {
+        self.consumers.sticky.remove_all_of(id);
+        self.state.keys.end_reservations(id..=id, &mut self.cx.queue(self.id).backlog);
+        self.set_dirty();
+    }
+
+    /// Gives the keys of deliveries to the consumer that has declared them as held.
+    pub(super) fn hand_over_keys(&mut self, hold: &Hold, key_window: u32) {
+        let (to, is_sticky) = (hold.consumer, self.consumers.get(hold.consumer).has_sticky_keys);
+        for (offset, it) in hold.span().zip(&hold.messages).filter(|(_, it)| it.key != 0) {
+            self.state.keys.hand_over(it.key, (to, key_window));
+            if is_sticky {
+                self.consumers.sticky.assign((self.id, it.key), offset, it.is_last_of_key, to);
+            }
+        }
     }
 }

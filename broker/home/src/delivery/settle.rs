@@ -166,8 +166,13 @@ impl QueueDelivery<'_> {
         }
         let backlog = &mut self.cx.queue(self.id).backlog;
         for (offset, key) in hold.keys() {
-            if !acknowledged && backlog.live.contains(offset) {
+            if acknowledged || !backlog.live.contains(offset) {
+                self.consumers.sticky.removed((self.id, key), offset);
+            } else {
                 self.state.keys.wait(key, offset);
+            }
+            if matches!(outcome, Outcome::ReturnedUnseen) {
+                self.consumers.sticky.returned_unseen((self.id, key), offset);
             }
             self.state.keys.release(key, backlog);
         }

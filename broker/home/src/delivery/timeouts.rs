@@ -71,6 +71,7 @@ impl QueueDelivery<'_> {
         let offset = earlier.filter(|it| self.backlog().live.contains(*it)).unwrap_or(oldest);
         let passed_over_until_ms = self.cx.now_ms.saturating_add(waited_ms);
         self.consumers.get(id).stuck = Some(Stuck { offset, passed_over_until_ms });
+        self.unstick_keys(id);
 
         let begun = self.unhold(offset..offset + 1, |hold| hold.consumer == id, None);
         self.conclude_all(begun, Outcome::Failed(Failure::TimedOut))?;

@@ -3,45 +3,104 @@
 pub mod time;
 mod tree;
 
+use clap::builder::NonEmptyStringValueParser;
+use futures::future::join_all;
 use serde_json::{Value, json};
 use spanmq_api::{
+    packed::bare_id,
     parse_message_id,
     v1::{Hop, TraceRequest, TraceResponse},
 };
-use spanmq_client::{Client, Error, internal::ask};
+use spanmq_client::{Client, Error, Reason, internal::ask};
 
 use self::time::{rfc_3339, unix_ms};
 use crate::{admin, connect::Connection, failure::Failure, output::note};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A message's ID, as `spanmq pub` and `spanmq sub -o json` print it
+    /// A message's ID, as `spanmq pub` prints it, or its sender's own, such as a JMSMessageID
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     id: String,
     #[command(flatten)]
     connection: Connection,
 }
 
+/// The network's ID of a message, and its path.
+type Path = (String, TraceResponse);
+
 pub async fn json(client: &Client, id: &str) -> Result<Value, Error> {
-    Ok(to_json(id, &fetch(client, id).await?))
+    Ok(all_to_json(id, &find(client, id).await?))
 }
 
-async fn fetch(client: &Client, id: &str) -> Result<TraceResponse, Error> {
-    ask(client, async |mut admin| admin.trace(TraceRequest { id: id.into() }).await).await
+async fn fetch(client: &Client, id: &str, sender_id: &str) -> Result<TraceResponse, Error> {
+    let request = || TraceRequest { id: id.into(), sender_id: sender_id.into() };
+    ask(client, async |mut admin| admin.trace(request()).await).await
+}
+
+/// The messages that have this ID, of the network's or of their sender's, oldest first. There is
+/// always one, which has no hops if nothing is found.
+async fn find(client: &Client, id: &str) -> Result<Vec<Path>, Error> {
+    // JMS shows the network's ID for a message that has no other.
+    let (bare, mut unknown) = (bare_id(id), None);
+    if parse_message_id(bare).is_ok() {
+        let path = fetch(client, bare, "").await?;
+        if !path.hops.is_empty() {
+            return Ok(vec![(bare.into(), path)]);
+        }
+        unknown = Some(path);
+    }
+    let named = match (fetch(client, "", id).await, unknown) {
+        // A broker of the first release knows only the network's IDs.
+        (Err(_), Some(unknown)) => unknown,
+        (Ok(named), Some(unknown)) if named.ids.is_empty() => unknown,
+        (named, _) => named?,
+    };
+    let (mut paths, mut denial) = (Vec::new(), None);
+    for (id, path) in
+        named.ids.iter().zip(join_all(named.ids.iter().map(|id| fetch(client, id, ""))).await)
+    {
+        match path {
+            Ok(path) => paths.extend((!path.hops.is_empty()).then(|| (id.clone(), path))),
+            // Another team's message may have the same ID.
+            Err(error) if error.reason() == Reason::PermissionDenied => denial = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    paths.sort_by_key(|(_, path)| path.hops[0].time.map(unix_ms));
+    match paths.first_mut() {
+        Some((_, first)) => first.omitted = first.omitted.saturating_add(named.omitted),
+        None => paths.push((id.into(), denial.map_or(Ok(named), Err)?)),
+    }
+    Ok(paths)
 }
 
 pub async fn run(Args { id, connection }: Args) -> Result<(), Failure> {
-    parse_message_id(&id)?;
-    let path = fetch(&admin::connect(&connection).await?, &id).await?;
-    admin::print(connection.output, &to_json(&id, &path), |out| {
-        tree::draw(&id, &path.hops).iter().for_each(|line| out.line(line.as_bytes()));
+    let paths = find(&admin::connect(&connection).await?, &id).await?;
+    admin::print(connection.output, &all_to_json(&id, &paths), |out| {
+        let lines = paths.iter().flat_map(|(id, path)| tree::draw(id, &path.hops));
+        lines.for_each(|line| out.line(line.as_bytes()));
     })
     .await?;
-    match shortfall(&id, &path) {
-        Some(why) if path.hops.is_empty() => return Err(Failure::Failed(why)),
-        Some(why) => note(format_args!("spanmq: {why}")),
-        None => {}
+    for (id, path) in &paths {
+        match shortfall(id, path) {
+            Some(why) if path.hops.is_empty() => return Err(Failure::Failed(why)),
+            Some(why) => note(format_args!("spanmq: {why}")),
+            None => {}
+        }
     }
     Ok(())
+}
+
+fn all_to_json(asked: &str, paths: &[Path]) -> Value {
+    let mut all = paths.iter().map(|(id, path)| to_json(id, path));
+    let mut json = all.next().unwrap_or_default();
+    if json["id"] != asked {
+        json["senderId"] = asked.into();
+    }
+    if paths.len() > 1 {
+        json["others"] = all.collect();
+    }
+    json
 }
 
 fn to_json(id: &str, path: &TraceResponse) -> Value {
@@ -60,6 +119,8 @@ fn hop_json(hop: &Hop) -> Value {
         "time": hop.time.map(rfc_3339),
         "destination": admin::or_null(&hop.destination),
         "consumer": admin::or_null(&hop.consumer),
+        "protocol": admin::or_null(&hop.protocol),
+        "clientId": admin::or_null(&hop.client_id),
         "detail": admin::or_null(&hop.detail),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use spanmq_api::v1::Hop;
+use spanmq_api::{checks::client_title, v1::Hop};
 
 use super::time::{rfc_3339, unix_ms};
 
@@ -76,7 +76,13 @@ impl Node<'_> {
             Kind::Departed => format!("{broker} → {peer}: not seen to arrive"),
             Kind::Event => {
                 let other = if destination == usual { "" } else { destination };
-                let parts = [part(" in ", other), part(" to ", consumer), part(": ", detail)];
+                let client = match client_title(&self.hop.protocol, &self.hop.client_id) {
+                    Some(title) if consumer.is_empty() => format!(" by {title}"),
+                    Some(title) => format!(" ({title})"),
+                    None => String::new(),
+                };
+                let parts =
+                    [part(" in ", other), part(" to ", consumer), client, part(": ", detail)];
                 format!("{event}{}", parts.concat())
             }
         }

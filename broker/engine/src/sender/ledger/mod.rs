@@ -139,6 +139,7 @@ impl Ledger {
             for batch in &commit.batches {
                 let Ok(to) = batch.destination.parse() else { continue };
                 out.telemetry.record(Counted::Enqueued, TraceStep::Published, ids_of(batch), &to);
+                out.telemetry.trace.note_sender_ids(ids_of(batch), &batch.packed);
             }
         }
         let result = self.running(out).map(|home| home.handle(from, body, out.network.now()));

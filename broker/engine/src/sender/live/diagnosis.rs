@@ -1,7 +1,8 @@
 //! What `spanmq doctor` can find in live subscribers.
 
 use spanmq_api::{
-    Pattern,
+    Pattern, Selector,
+    checks::client_title,
     v1::{Cause, Client},
 };
 use spanmq_home::examination::Examination;
@@ -10,7 +11,7 @@ use super::{slow::SlowSubscribers, stream::LiveStream, subscriptions::Subscripti
 
 pub fn examine(table: &Subscriptions, slow_ones: &SlowSubscribers, exam: &mut Examination) {
     for (id, pattern, selector) in table.interests.unmatched() {
-        if exam.covers(pattern) {
+        if exam.covers(pattern) && !selector.as_str().starts_with(Selector::TRANSIENT_AND) {
             exam.suspect_selector(id, pattern, selector.as_str());
         }
     }
@@ -41,8 +42,18 @@ fn trouble(subscriber: &LiveStream, exam: &Examination) -> Option<Found> {
         let fix = "have it acknowledge what it gets, or subscribe without confirming";
         Some((Cause::Unacknowledged, does, fix))
     } else if is_stalled && subscriber.credit.available() == 0 {
-        let does = "has no credit: its prefetch is 0, and it is not pulling";
-        Some((Cause::NoCredit, does.into(), "have it pull again, or give it a prefetch"))
+        // A client of another protocol has its prefetch turned into pulls.
+        let (does, fix) = match subscriber.info.client_id.is_empty() {
+            true => (
+                "its prefetch is 0, and it is not pulling",
+                "have it pull again, or give it a prefetch",
+            ),
+            false => (
+                "it is not receiving, or holds its whole prefetch",
+                "have it receive what it has been sent",
+            ),
+        };
+        Some((Cause::NoCredit, format!("has no credit: {does}"), fix))
     } else {
         is_slow(subscriber, exam.now).then(slow)
     }
@@ -57,7 +68,9 @@ fn report(exam: &mut Examination, subscriber: &Client, (cause, does, fix): Found
     // A merged stream has no destination, and its members are reported.
     let pattern = subscriber.destination.parse::<Pattern>().ok();
     if let Some(pattern) = pattern.filter(|pattern| exam.covers(pattern)) {
-        let problem = format!("subscriber {} to {pattern} {does}", subscriber.id);
+        let title = client_title(&subscriber.protocol, &subscriber.client_id);
+        let title = title.map(|it| format!(" ({it})")).unwrap_or_default();
+        let problem = format!("subscriber {}{title} to {pattern} {does}", subscriber.id);
         exam.find(cause, Some(&pattern), problem, fix);
     }
 }

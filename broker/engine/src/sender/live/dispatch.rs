@@ -59,7 +59,7 @@ impl SeriesOrder {
 /// Buffers a batch for each stream that wants some of it, behind the gap if there is one.
 pub fn dispatch(
     table: &mut Subscriptions,
-    network: &Network,
+    (network, telemetry): (&Network, &mut Telemetry),
     destination: &Destination,
     whole: &Publication,
     gap: Gap,
@@ -76,6 +76,9 @@ pub fn dispatch(
             let member = table.members.by_id.get_mut(client);
             if let Some(member) = member.filter(|it| it.is_subscribed) {
                 member.count(parts.iter().map(|part| u64::from(part.count)).sum(), slow_after_ms);
+                for ids in parts.iter().map(publication::ids) {
+                    telemetry.trace.note_member(ids, (member.place.0, *client), &member.info);
+                }
                 merged.entry(member.place.0).or_default().push((member.place.1, mask.clone()));
             } else if let Some(own) = table.streams.get_mut(client).filter(|it| it.is_subscribed) {
                 gap.into_iter().for_each(|(reason, detail)| own.buffer.push_gap(reason, detail));

@@ -86,6 +86,9 @@ impl LiveSubscribers {
         if to.exclusive {
             return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
         }
+        if to.sticky_keys {
+            return Err(invalid("only a queue or a durable subscription has sticky keys"));
+        }
         pattern.check_new()?;
         let replay = match pattern.reply_address() {
             None => Replay::None,
@@ -306,7 +309,13 @@ impl LiveSubscribers {
             }
         }
         let gap = self.order.check(&mut cx.telemetry, from, &destination, &mut batch);
-        dispatch::dispatch(&mut self.table, &cx.network, &destination, &batch, gap);
+        dispatch::dispatch(
+            &mut self.table,
+            (&cx.network, &mut cx.telemetry),
+            &destination,
+            &batch,
+            gap,
+        );
     }
 
     pub fn tick(&mut self, network: &Network) {

@@ -67,6 +67,7 @@ impl LiveStream {
 
     /// Hands the connection as much as it has room for.
     pub fn flush(&mut self, effects: &mut Effects, telemetry: &mut Telemetry) {
+        telemetry.trace.note_client((self.client, self.client), &self.info);
         let mut recorder = self.recorder(telemetry);
         while self.is_subscribed
             && self.undrained_bytes < UNDRAINED_BYTES

@@ -34,6 +34,7 @@ pub struct Got {
     pub token: Token,
     pub redelivered: bool,
     pub count: u32,
+    pub is_first_of_key: bool,
 }
 
 /// What a stream has been sent.
@@ -94,6 +95,7 @@ pub fn unpack(batch: &DeliveryBatch) -> impl Iterator<Item = Got> {
         token: Token { lease: tokens.lease, offset: tokens.first_offset + index },
         redelivered: batch.redelivered,
         count: batch.delivery_count,
+        is_first_of_key: batch.first_of_key,
     })
 }
 

@@ -40,6 +40,8 @@ pub struct JmsMessage {
     pub structure: Structure,
     pub destination: JmsDestination,
     pub transaction: Option<TransactionId>,
+    /// Where it was sent, if a broker has passed it on to another destination.
+    pub original_destination: Option<JmsDestination>,
     pub id: MessageId,
     pub group: String,
     pub group_sequence: i32,
@@ -55,6 +57,10 @@ pub struct JmsMessage {
     pub is_compressed: bool,
     pub redeliveries: i32,
     pub user_id: String,
+    /// These three are the broker's to set.
+    pub received_ms: i64,
+    pub dispatched_ms: i64,
+    pub is_first_of_group: bool,
 }
 
 impl JmsMessage {
@@ -64,7 +70,7 @@ impl JmsMessage {
         ProducerId::read(from)?;
         (it.destination, it.transaction) =
             (JmsDestination::required(from)?, TransactionId::read(from)?);
-        JmsDestination::read(from)?;
+        it.original_destination = JmsDestination::read(from)?;
         it.id = MessageId::read(from)?.ok_or("a message has no ID")?;
         TransactionId::read(from)?;
         (it.group, it.group_sequence) = (from.string()?, from.try_get_i32()?);
@@ -88,8 +94,12 @@ impl JmsMessage {
         to.put_bytes(0, 5);
         self.id.producer.write(to);
         self.destination.write(to);
-        // No transaction, and no original destination.
-        to.put_bytes(0, 2);
+        // No transaction.
+        to.null();
+        match &self.original_destination {
+            Some(original) => original.write(to),
+            None => to.null(),
+        }
         self.id.write(to);
         to.null();
         to.string(&self.group);
@@ -115,8 +125,11 @@ impl JmsMessage {
         // No path of brokers, and no time of arrival.
         to.put_bytes(0, 9);
         to.string(&self.user_id);
-        // Two flags, a cluster, the broker's two times, and whether it begins a group.
-        to.put_bytes(0, 20);
+        // Two flags, and no cluster.
+        to.put_bytes(0, 3);
+        to.put_i64(self.received_ms);
+        to.put_i64(self.dispatched_ms);
+        to.flag(self.is_first_of_group);
     }
 
     /// What the client counts it as, in its producer's window.

@@ -8,18 +8,19 @@
  * @typedef {{name: string, durable: string | null}} Target
  * @typedef {Target & {home: string, depth: number, inflight: number, consumers: number, bytes: number}} Queue
  * @typedef {{name: string, broker: string, depth: number}} Outbox
- * @typedef {{id: string, role: string, broker: string, name: string, pod: string, address: string, destination: string, messages: number}} Client
- * @typedef {{broker: string, event: string, peer: string | null, time: string, destination: string | null, consumer: string | null, detail: string | null}} Hop
+ * @typedef {{id: string, role: string, broker: string, protocol: string, clientId: string, name: string, pod: string, address: string, destination: string, messages: number}} Client
+ * @typedef {{broker: string, event: string, peer: string | null, time: string, destination: string | null, consumer: string | null, protocol: string | null, clientId: string | null, detail: string | null}} Hop
  * @typedef {{id: string, headers: Record<string, unknown>, body?: string, bodyBase64?: string, bodyBytes: number}} Message
+ * @typedef {{protocol: string, clientId: string, broker: string, published: number, delivered: number}} ClientCounters
  * @typedef {{unreachable?: string[], omitted?: number}} Lacks
  *
  * @typedef {object} Answers
  * @property {Topology} topology
- * @property {Lacks & {brokers: Record<string, Record<string, number>>}} stats
+ * @property {Lacks & {brokers: Record<string, Record<string, number>>, clients?: ClientCounters[], moreClients?: number}} stats
  * @property {Lacks & {queues: Queue[], outboxes: Outbox[]}} queues
  * @property {Lacks & {producers: Client[], consumers: Client[]}} clients
  * @property {Lacks & {findings: {problem: string, fix: string}[]}} doctor
- * @property {Lacks & {hops: Hop[], incomplete?: string}} trace
+ * @property {Lacks & {id?: string, hops: Hop[], incomplete?: string, others?: {id: string}[]}} trace
  * @property {{messages: Message[]}} browse
  * @property {{purged: number}} purge
  * @property {{redriven: number, kept?: {count: number, message: string}[]}} redrive

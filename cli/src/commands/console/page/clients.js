@@ -21,7 +21,8 @@ function draw() {
     Object.values(client).some((value) => String(value).includes(wanted)),
   );
   const rows = table(clients, (client) => client.id, [
-    ["Client", "name", (client) => client.pod || client.name || client.address],
+    ["Client", "name", title],
+    ["Protocol", "", (client) => client.protocol],
     ["Role", "", (client) => client.role],
     ["At", "", (client) => client.broker],
     ["Destination", "name", (client) => client.destination],
@@ -29,6 +30,11 @@ function draw() {
     ["Actions", "actions", quit],
   ]);
   show(byId("client-table"), clients.length > 0 ? rows : remark("No clients."), ...lacks(listed));
+}
+
+/** @param {Client} client */
+function title({ clientId, pod, name, address }) {
+  return clientId && pod ? `${clientId} in ${pod}` : clientId || pod || name || address;
 }
 
 /** @param {Client} client */

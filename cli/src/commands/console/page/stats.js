@@ -1,6 +1,6 @@
-// The stats table, with a row for each broker.
+// The stats table, with a row for each broker, and the busiest clients that have a client ID.
 
-import { byId, lacks, show, table } from "./dom.js";
+import { byId, lacks, remark, show, table } from "./dom.js";
 
 const COUNTERS = [
   "enqueue",
@@ -25,5 +25,17 @@ export function showStats(stats) {
     [["Broker", "", (name) => name], ...columns],
     names.length,
   );
-  show(byId("stats-table"), rows, ...lacks(stats));
+  const more = !!stats.moreClients && remark(`${stats.moreClients} more clients are not listed.`);
+  show(byId("stats-table"), rows, !!stats.clients && busiest(stats.clients), more, ...lacks(stats));
+}
+
+/** @param {import("./api.js").ClientCounters[]} clients */
+function busiest(clients) {
+  return table(clients, (client) => `${client.broker} ${client.protocol} ${client.clientId}`, [
+    ["Client ID", "name", (client) => client.clientId],
+    ["Protocol", "", (client) => client.protocol],
+    ["At", "", (client) => client.broker],
+    ["published", "number", (client) => client.published],
+    ["delivered", "number", (client) => client.delivered],
+  ]);
 }

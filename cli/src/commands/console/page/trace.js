@@ -1,7 +1,7 @@
 // Asks for a message's path, and lists it beside the tree.
 
 import { call, reason } from "./api.js";
-import { byId, h, lacks, show, table, typed } from "./dom.js";
+import { button, byId, h, lacks, show, table, typed } from "./dom.js";
 import { showPath } from "./tree.js";
 
 /** @import {Hop} from "./api.js" */
@@ -10,12 +10,14 @@ import { showPath } from "./tree.js";
 let asked = 0;
 
 /** @param {Hop} hop @param {string | null} usual */
-function tell({ event, peer, destination, consumer, detail }, usual) {
+function tell({ event, peer, destination, consumer, protocol, clientId, detail }, usual) {
   return [
     event,
     peer && ` ${event === "received" ? "from" : "to"} ${peer}`,
     destination && (destination !== usual || event === "published") && ` (${destination})`,
     consumer && ` to ${consumer}`,
+    clientId &&
+      (consumer ? ` (${protocol} client ${clientId})` : ` by ${protocol} client ${clientId}`),
     detail && `: ${detail}`,
   ]
     .filter(Boolean)
@@ -42,6 +44,13 @@ export async function trace(id) {
         ["Broker", "", (hop) => hop.broker],
         [`From ${first.time}`, "", (hop) => tell(hop, first.destination)],
       ]),
+    !!path.others &&
+      h(
+        "p",
+        {},
+        `This is ${path.id}. Others have the same ID from their sender: `,
+        ...path.others.map((other) => button(other.id, `Trace ${other.id}`, () => trace(other.id))),
+      ),
     !!path.incomplete && h("p", { class: "bad" }, path.incomplete),
     ...lacks(path),
   );
