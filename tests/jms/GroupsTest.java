@@ -84,7 +84,8 @@ public final class GroupsTest extends Fixture {
         MessageConsumer low = session("c", Session.CLIENT_ACKNOWLEDGE, "").createConsumer(queueWith("consumer.exclusive=true"));
         send(sender, queue, "before");
         Message held = expect(low, "before");
-        MessageConsumer high = session("d").createConsumer(queueWith("consumer.exclusive=true&consumer.priority=1"));
+        // With prefetch 0, a receive asks the home.
+        MessageConsumer high = session("d").createConsumer(queueWith("consumer.exclusive=true&consumer.priority=1&consumer.prefetchSize=0"));
         send(sender, queue, "after");
         assertNull(high.receiveNoWait());
         held.acknowledge();
