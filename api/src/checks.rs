@@ -24,10 +24,20 @@ pub fn client_title(protocol: &str, client_id: &str) -> Option<String> {
 
 /// Checks the two fields that name a queue or a durable subscription.
 pub fn stored_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
+    let pattern = consumed_name(destination, durable)?;
+    if pattern.kind() == Kind::Queue && pattern.literal().is_none() {
+        let message = format!("{pattern}: this takes the name of one queue, with no wildcard");
+        return Err(Error::new(Reason::InvalidPattern, message));
+    }
+    Ok(pattern)
+}
+
+/// The same for a consumer, which may name several queues by a wildcard.
+pub fn consumed_name(destination: &str, durable: &str) -> Result<Pattern, Error> {
     let pattern: Pattern = destination.parse()?;
     let (reason, why) = match pattern.kind() {
-        Kind::Queue if pattern.literal().is_none() => {
-            (Reason::InvalidPattern, "a queue is read by its name, with no wildcard")
+        Kind::Queue if pattern.is_temporary() && pattern.literal().is_none() => {
+            (Reason::InvalidPattern, "a temporary queue is read by its name, with no wildcard")
         }
         Kind::Queue if !durable.is_empty() => {
             (Reason::InvalidRequest, "a durable name is only for topics")

@@ -19,13 +19,19 @@ impl HeldTokens {
     }
 
     pub fn remove(&mut self, range: &TokenRange) {
-        let (lease, span) = (range.lease, span_of(range));
+        self.take(range);
+    }
+
+    /// Removes tokens, and says how many of them it had.
+    pub fn take(&mut self, range: &TokenRange) -> u64 {
+        let (lease, span, mut count) = (range.lease, span_of(range), 0);
         while !span.is_empty()
             && let Some((&(_, start), &end)) =
                 self.0.range((lease, 0)..(lease, span.end)).next_back()
             && end > span.start
         {
             self.0.remove(&(lease, start));
+            count += end.min(span.end) - start.max(span.start);
             if start < span.start {
                 self.0.insert((lease, start), span.start);
             }
@@ -33,6 +39,7 @@ impl HeldTokens {
                 self.0.insert((lease, span.end), end);
             }
         }
+        count
     }
 
     /// Forgets the lowest ranges, which are mostly the oldest, until no more than these are left.
@@ -44,6 +51,13 @@ impl HeldTokens {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The ranges of one [`Lease::origin`].
+    pub fn ranges_from(&self, origin: u64) -> impl Iterator<Item = TokenRange> {
+        let from = self.0.range((origin << 24, 0)..);
+        let ranges = from.map(|(&(lease, start), &end)| Lease(lease).range(&(start..end)));
+        ranges.take_while(move |range| Lease(range.lease).origin() == origin)
     }
 
     pub fn ranges(&self) -> Vec<TokenRange> {
@@ -61,7 +75,7 @@ mod tests {
         for (lease, span) in [(1, 0..10), (1, 10..20), (2, 0..20), (1, 8..12)] {
             held.insert(&Lease(lease).range(&span));
         }
-        held.remove(&Lease(1).range(&(3..15)));
+        assert_eq!(held.take(&Lease(1).range(&(3..15))), 12);
         let left = [(1, 0..3), (1, 15..20), (2, 0..20)];
         assert_eq!(held.ranges(), left.map(|(lease, span)| Lease(lease).range(&span)));
     }

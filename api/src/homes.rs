@@ -16,12 +16,12 @@ pub struct Homes {
     default_home: u32,
 }
 
-/// A pattern whose destinations have several homes.
-#[derive(Debug, PartialEq)]
-pub struct Spread<'a> {
-    pub part: &'a Pattern,
-    pub home_of_part: u32,
-    pub home_of_rest: u32,
+/// Where the destinations of one pattern are before a change of homes, and after it.
+#[derive(Debug)]
+pub struct Spread {
+    pub from: BTreeSet<u32>,
+    pub to: BTreeSet<u32>,
+    pub handovers: Vec<Handover>,
 }
 
 impl HomeMap {
@@ -63,19 +63,24 @@ impl Homes {
         self.rules.get(first).map_or(self.default_home, |(_, home)| *home)
     }
 
-    /// The one home of all that a pattern matches.
-    pub fn home_of_all(&self, pattern: &Pattern) -> Result<u32, Spread<'_>> {
-        let last = self.rules.iter().position(|(wide, _)| wide.covers(pattern));
-        let home_of_rest = last.map_or(self.default_home, |index| self.rules[index].1);
-        for (index, (part, home)) in self.rules.iter().enumerate().take(last.unwrap_or(usize::MAX))
-        {
-            if *home != home_of_rest
-                && part.intersection(pattern).is_some_and(|both| !self.shadows(index, &both))
-            {
-                return Err(Spread { part, home_of_part: *home, home_of_rest });
-            }
+    /// The homes of all that a pattern matches. It may have one too many, where only several rules
+    /// together hide another.
+    pub fn homes_of(&self, pattern: &Pattern) -> BTreeSet<u32> {
+        match pattern.literal() {
+            Some(destination) => [self.home_of(destination)].into(),
+            None => self.entries_within(pattern).into_iter().map(|(.., home)| home).collect(),
         }
-        Ok(home_of_rest)
+    }
+
+    pub fn spread(&self, next: &Self, pattern: &Pattern) -> Spread {
+        let (from, to) = (self.homes_of(pattern), next.homes_of(pattern));
+        let handovers = match (Vec::from_iter(&from).as_slice(), Vec::from_iter(&to).as_slice()) {
+            (&[&source], &[&target]) => {
+                Vec::from_iter((source != target).then_some(Handover { source, target }))
+            }
+            _ => self.handovers_of(self.entries_within(pattern), next),
+        };
+        Spread { from, to, handovers }
     }
 
     /// Whether a rule before this one takes all of `pattern`.
@@ -90,11 +95,26 @@ impl Homes {
         all.enumerate().map(|(index, (pattern, home))| (index, pattern, home)).collect()
     }
 
+    /// The entries that decide for something that `pattern` matches, cut down to that.
+    fn entries_within(&self, pattern: &Pattern) -> Vec<(usize, Pattern, u32)> {
+        let last = self.rules.iter().position(|(wide, _)| wide.covers(pattern));
+        let rest = last.map_or((self.rules.len(), self.default_home), |at| (at, self.rules[at].1));
+        let parts = self.rules.iter().enumerate().take(rest.0).filter_map(|(at, (part, home))| {
+            let both = part.intersection(pattern).filter(|both| !self.shadows(at, both))?;
+            Some((at, both, *home))
+        });
+        parts.chain([(rest.0, pattern.clone(), rest.1)]).collect()
+    }
+
     /// Who gives destinations to whom, on the way to `next`. It may have a pair too many, where
     /// only several rules together hide another.
     pub fn handovers(&self, next: &Self) -> Vec<Handover> {
+        self.handovers_of(self.entries(), next)
+    }
+
+    fn handovers_of(&self, entries: Vec<(usize, Pattern, u32)>, next: &Self) -> Vec<Handover> {
         let (mut pairs, after) = (BTreeSet::new(), next.entries());
-        for (old_index, old, source) in self.entries() {
+        for (old_index, old, source) in entries {
             for (new_index, new, target) in after.iter().filter(|it| it.2 != source) {
                 if !pairs.contains(&(source, *target))
                     && let Some(both) = old.intersection(new)
@@ -135,9 +155,8 @@ mod tests {
     #[test]
     fn a_pattern_has_one_home_if_earlier_rules_take_all_that_it_shares_with_another() {
         let map = homes(&[("topic:a.b", 1), ("topic:*.b", 2)], 1);
-        assert_eq!(map.home_of_all(&"topic:a.*".parse().unwrap()), Ok(1));
-        let spread = map.home_of_all(&"topic:c.*".parse().unwrap()).unwrap_err();
-        assert_eq!((spread.part.as_str(), spread.home_of_part), ("topic:*.b", 2));
+        assert_eq!(map.homes_of(&"topic:a.*".parse().unwrap()), [1].into());
+        assert_eq!(map.homes_of(&"topic:c.*".parse().unwrap()), [1, 2].into());
     }
 
     #[test]
@@ -157,6 +176,13 @@ mod tests {
             for name in names.map(|name| format!("queue:{name}").parse().unwrap()) {
                 let pair = (from.home_of(&name), to.home_of(&name));
                 assert!(pair.0 == pair.1 || found.contains(&pair), "{name}: {from:?} to {to:?}");
+                let pattern = format!("queue:{}", patterns[seed % 7]).parse::<Pattern>().unwrap();
+                if pattern.matches(&name) {
+                    let spread = from.spread(&to, &pattern);
+                    let handover = Handover { source: pair.0, target: pair.1 };
+                    assert!(spread.from.contains(&pair.0) && spread.to.contains(&pair.1));
+                    assert!(pair.0 == pair.1 || spread.handovers.contains(&handover), "{spread:?}");
+                }
             }
         }
     }

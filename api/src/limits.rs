@@ -34,6 +34,8 @@ pub const MAX_TRANSACTION_OPERATIONS: usize = 10_000;
 pub const MAX_TRANSACTION_BYTES: usize = 64 << 20;
 /// Unsettled deliveries of one consumer. A higher prefetch counts as this.
 pub const MAX_PREFETCH: u32 = 65_536;
+/// Queues that one consumer reads by a wildcard.
+pub const MAX_WILDCARD_QUEUES: usize = 1_024;
 /// Tokens in one settle. It bounds the work of a request, whose ranges may overlap.
 pub const MAX_SETTLED_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
 /// A ServiceAccount token.

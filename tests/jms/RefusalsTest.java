@@ -49,7 +49,7 @@ public final class RefusalsTest extends Fixture {
         for (String[] it : new String[][] {{"t?consumer.retroactive=true", "retroactive"}, {"ActiveMQ.Advisory.Connection", "advisory topics"}}) {
             refused(JMSException.class, it[1], () -> session.createConsumer(new ActiveMQTopic(it[0])));
         }
-        refused(JMSException.class, "wildcards", () -> session.createConsumer(new ActiveMQQueue("a.*")));
+        refused(JMSException.class, "wildcards", () -> session.createBrowser(new ActiveMQQueue("a.*")).getEnumeration());
         refused(InvalidDestinationException.class, "the limit is 255", () -> session.createProducer(new ActiveMQQueue("q".repeat(300))));
         send(session, queue, "fine");
         expect(session.createConsumer(queue), "fine");

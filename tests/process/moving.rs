@@ -117,19 +117,6 @@ async fn a_move_goes_on_after_either_side_or_the_operator_is_killed() {
 }
 
 #[tokio::test]
-async fn an_edit_that_would_spread_a_subscription_over_two_homes_is_held() {
-    let project = Project::new(&manifest(AB, ""));
-    let mut dev = project.ready().await;
-    project.run("b", "sub topic:prices.> --durable audit --timeout 100ms").await;
-    project.edit(&manifest(AB, "destinations: [{match: 'topic:prices.gold', home: b}]"));
-    dev.logs("spread the durable subscription \"audit\" to topic:prices.> over two homes").await;
-    project.run("b", "pub topic:prices.gold 1").await;
-    assert_eq!(project.run("b", "sub topic:prices.> --durable audit --count 1").await, "1\n");
-    project.run("b", "queue delete topic:prices.> --durable audit").await;
-    assert_eq!(dev.line().await, "ready");
-}
-
-#[tokio::test]
 async fn a_broker_that_is_removed_between_two_runs_is_started_to_pass_its_messages_on() {
     let project = Project::new(&manifest(AB, "defaultHome: b"));
     let dev = project.ready().await;

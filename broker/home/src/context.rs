@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Error, Reason,
+    Error, Pattern, Reason,
     internal::v1::{Record, record::Change, to_relay::Answer},
 };
 use spanmq_store::{FileLog, Place};
@@ -13,6 +13,7 @@ use crate::{
     archive::Archive,
     clock_step::ClockStep,
     deadlines::Deadlines,
+    division::Division,
     effects::{Effect, Effects},
     memory::Memory,
     policy::Policy,
@@ -57,6 +58,12 @@ pub struct Context {
     pub dedup_feed: Option<Vec<Change>>,
     /// The bytes ever stored in queues that were bound for each other broker.
     pub stored_for: BTreeMap<u32, u64>,
+    /// The durable subscriptions that a move divides by topic.
+    pub divisions: BTreeMap<u32, Division>,
+    /// The displaced queues whose messages have yet to join a durable subscription here.
+    pub merging: BTreeSet<u32>,
+    /// The wildcard consumers that are told of each new queue that they match.
+    pub surveys: BTreeMap<Route, Pattern>,
 }
 
 impl Context {
@@ -79,6 +86,9 @@ impl Context {
             work: Work::default(),
             dedup_feed: None,
             stored_for: BTreeMap::new(),
+            divisions: BTreeMap::new(),
+            merging: BTreeSet::new(),
+            surveys: BTreeMap::new(),
         }
     }
 

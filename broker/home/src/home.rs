@@ -31,6 +31,7 @@ use crate::{
     moving::{Moves, merge_displaced, scan_pause_ms},
     outbox::{self, Outboxes},
     parked::{Call, Parked},
+    placement::check_routed,
     policy::Policy,
     publishing::{
         commit::Commit,
@@ -38,6 +39,7 @@ use crate::{
     },
     request::{RequestError, RequestResult, Route},
     state::{Queue, Replay},
+    surveys,
     two_phase::{
         coordinator::{self, Coordinator},
         participant,
@@ -120,9 +122,10 @@ impl Home {
         match body {
             Body::Append(it) => Admission { intake, cx, delivery, moves }.append(from, it)?,
             Body::Withdraw(withdraw) => intake.withdraw(from, &withdraw),
-            Body::ToHome(ToHome { handle, request: Some(request), account }) => {
+            Body::ToHome(ToHome { handle, request: Some(request), account, for_part }) => {
                 let route = Route { peer: from, handle };
-                self.call(Call { route, request, account, has_fetched: false, since_ms: now_ms })?;
+                let (has_fetched, since_ms) = (false, now_ms);
+                self.call(Call { route, request, account, for_part, has_fetched, since_ms })?;
             }
             body => moves.handle(cx, delivery, from, body)?,
         }
@@ -133,7 +136,8 @@ impl Home {
     fn call(&mut self, call: Call) -> StoreResult {
         let Self { cx, delivery, coordinator, parked, .. } = self;
         let Some(call) = parked.pass(cx, delivery, coordinator, call)? else { return Ok(()) };
-        match self.request(call.route, call.request, &call.account) {
+        let routed = check_routed(&self.cx, &call.request, call.for_part);
+        match routed.and_then(|()| self.request(call.route, call.request, &call.account)) {
             Ok(()) => {}
             Err(RequestError::Refused(error)) => self.cx.refuse(call.route, error),
             Err(RequestError::Moving) => self.cx.answer(call.route, Answer::Moving(Done {})),
@@ -155,7 +159,10 @@ impl Home {
             Request::Forwarded(forwarded) => outboxes.confirm(cx, route, forwarded),
             Request::Lookup(lookup) => redrive::answer_lookup(cx, route.peer, &lookup),
             Request::Found(found) => redrives.take_found(route.peer, &found),
-            Request::Leave(leave) => answer = Some(delivery.leave(cx, route, &leave)?),
+            Request::Leave(leave) => {
+                surveys::end(cx, route..=route);
+                answer = Some(delivery.leave(cx, route, &leave)?);
+            }
             Request::Vote(vote) => {
                 coordinator.take_vote(route, vote);
                 parked.wake();
@@ -171,6 +178,7 @@ impl Home {
                 return Err(cx.unavailable("is waiting for its disk").into());
             }
             Request::Declare(declare) => delivery.declare(cx, route, *declare)?,
+            Request::Survey(it) => answer = Some(surveys::answer(cx, route, &it)?),
             Request::Redrive(it) => redrives.begin(cx, route, &it, account)?,
             Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
             Request::Transaction(it) => {
@@ -204,6 +212,7 @@ impl Home {
         self.set_time(now_ms);
         self.cx.open_peers.remove(&peer);
         let routes = Route { peer, handle: 0 }..=Route { peer, handle: u64::MAX };
+        surveys::end(&mut self.cx, routes.clone());
         self.delivery.detach(&mut self.cx, routes);
         self.intake.closed(peer);
         self.redrives.closed(peer);
@@ -240,7 +249,7 @@ impl Home {
         }
         self.flush_queues(out)?;
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
-        self.moves.advance(&mut self.cx, out)?;
+        self.moves.advance(&mut self.cx, &mut self.delivery, out)?;
         self.is_archiving = runs::advance(&mut self.cx)?;
         self.upkeep.advance(&mut self.cx)?;
         self.flush_effects(out);

@@ -16,6 +16,7 @@ mod dead_letters;
 pub mod deadlines;
 mod delivery;
 mod disk_share;
+mod division;
 mod doubt;
 mod effects;
 pub mod examination;
@@ -38,6 +39,7 @@ mod queues;
 mod request;
 mod snapshots;
 mod state;
+mod surveys;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod trace_step;

@@ -1,6 +1,9 @@
 //! Messages in the log: appending them to queues, reading them back, marking and removing them.
 
-use spanmq_api::internal::v1::{Marked, Messages, Removed, record::Change};
+use spanmq_api::{
+    Destination,
+    internal::v1::{Marked, Messages, Removed, record::Change},
+};
 use spanmq_store::StoreResult;
 
 use crate::{
@@ -27,7 +30,11 @@ pub fn append(cx: &mut Context, queues: &[u32], messages: Messages) {
             queues: listed.map(|(_, id)| *id).collect(),
             ..messages.clone()
         }));
-        if let Some(target) = cx.queue(first).bound_for {
+        let divided = || {
+            let division = readers.iter().find_map(|(_, id)| cx.divisions.get(id))?;
+            division.target_of(&Destination::from_bytes(&messages.destination).ok()?)
+        };
+        if let Some(target) = cx.state.queues[&first].bound_for.or_else(divided) {
             *cx.stored_for.entry(target).or_default() += messages.packed.len() as u64;
         }
     }

@@ -35,6 +35,8 @@ pub struct Call {
     pub route: Route,
     pub request: Request,
     pub account: String,
+    /// As in `ToHome`.
+    pub for_part: Option<u64>,
     /// The log has been asked for what it needs.
     pub has_fetched: bool,
     pub since_ms: u64,
@@ -80,7 +82,11 @@ impl Call {
                 reads = Prefetch::newest(&cx.state, queue.as_slice());
             }
             Request::BackUp(it) => reads = backup::read_to_back_up(cx, it),
-            Request::Restore(it) => recall = recall.series(&cx.state, backup::series_of(it)),
+            Request::Restore(it) => {
+                for series in backup::all_series(cx, it) {
+                    recall = recall.series(&cx.state, series);
+                }
+            }
             _ => return Ok(true),
         }
         recall.try_now(cx, reads, &mut self.has_fetched)

@@ -2,13 +2,14 @@
 
 use spanmq_api::{
     Destination, Error, Lease, Pattern, Reason,
-    internal::v1::{Handover, QueueRole},
+    internal::v1::{Handover, QueueRole, to_home::Request},
     v1::TokenRange,
 };
 
 use crate::{
     access::Grants,
     context::Context,
+    division::{Fate, fate},
     request::{RequestError, RequestResult},
 };
 
@@ -26,23 +27,74 @@ pub fn serves(cx: &Context, destination: &Destination) -> bool {
     let (homes, me) = (&cx.policy.homes, cx.policy.me);
     homes.to.home_of(destination) == me
         && !(awaits_any(cx) && is_pending(cx, homes.from.home_of(destination), me))
+        // A topic's new messages must not pass those that have come from its last home.
+        && !(cx.merging.iter().any(|id| cx.state.queues[id].pattern.matches(destination))
+            && homes.from.home_of(destination) != me)
 }
 
-/// Checks that this home serves all that a pattern matches.
+/// Whether this home has yet to give or to get something that a pattern matches.
+pub fn is_changing_hands(cx: &Context, pattern: &Pattern) -> bool {
+    let pending = &cx.state.ownership.pending;
+    !pending.is_empty()
+        && cx.policy.homes.spread(pattern).handovers.iter().any(|it| pending.contains(it))
+}
+
+/// Checks that this home serves all that it is to have of what a pattern matches.
 pub fn check_serves(cx: &Context, pattern: &Pattern) -> RequestResult<()> {
-    let (homes, me) = (&cx.policy.homes, cx.policy.me);
-    let has_come = || homes.from.home_of_all(pattern).is_ok_and(|it| !is_pending(cx, it, me));
-    let serves = homes.to.home_of_all(pattern) == Ok(me) && (!awaits_any(cx) || has_come());
-    serves.then_some(()).ok_or(RequestError::Moving)
+    let is_home = cx.policy.homes_of(pattern).contains(&cx.policy.me);
+    (is_home && !is_changing_hands(cx, pattern)).then_some(()).ok_or(RequestError::Moving)
 }
 
-/// Notes which other broker is to have a queue, if any.
+/// Checks that a relay knows of every home of the subscription that it names. Otherwise it would
+/// take a part for the whole.
+pub fn check_routed(cx: &Context, request: &Request, for_part: Option<u64>) -> RequestResult<()> {
+    let (name, is_call) = match request {
+        Request::Declare(it) => (it.subscribe.as_ref().map(|it| &it.destination), false),
+        Request::Browse(it) => (Some(&it.destination), true),
+        Request::Purge(it) => (Some(&it.destination), true),
+        Request::Redrive(it) => (Some(&it.destination), true),
+        Request::Delete(it) => (Some(&it.destination), true),
+        Request::Restore(it) => {
+            (it.part.as_ref().and_then(|it| Some(&it.created.as_ref()?.pattern)), true)
+        }
+        _ => return Ok(()),
+    };
+    let pattern = name.and_then(|name| name.parse().ok());
+    let is_right = match for_part {
+        // A consumer follows a change of homes by itself.
+        Some(generation) => !is_call || generation == cx.policy.generation(),
+        None => pattern.is_none_or(|it| cx.policy.only_home_of(&it).is_some()),
+    };
+    is_right.then_some(()).ok_or(RequestError::Moving)
+}
+
+/// Notes which other brokers are to have a queue, if any.
 pub fn note_bound_for(cx: &mut Context, id: u32) {
-    let (queue, me) = (&cx.state.queues[&id], cx.policy.me);
+    let queue = &cx.state.queues[&id];
     let homes = cx.policy.next.as_ref().unwrap_or(&cx.policy.homes);
     let moves = queue.is_named() && queue.role() != QueueRole::Outbox;
-    let home = homes.to.home_of_all(&queue.pattern).ok().filter(|home| moves && *home != me);
-    cx.queue(id).bound_for = home;
+    let fate = if moves { fate(homes, cx.policy.me, &queue.pattern) } else { Fate::Stays };
+    cx.queue(id).bound_for = if let Fate::Moves(target) = fate { Some(target) } else { None };
+    match fate {
+        Fate::Divided(division) => cx.divisions.insert(id, division),
+        _ => cx.divisions.remove(&id),
+    };
+}
+
+/// The other broker that is to have what a queue holds of one destination.
+pub fn target_of(cx: &Context, id: u32, destination: &Destination) -> Option<u32> {
+    cx.state.queues.get(&id)?.bound_for.or_else(|| cx.divisions.get(&id)?.target_of(destination))
+}
+
+/// The origin of the tokens that a queue gives out here.
+pub fn origin_of(cx: &Context, id: u32) -> u64 {
+    Lease::new(cx.policy.me, id, 0, 0).origin()
+}
+
+/// Whether a queue has lately given delivered messages to another home. It then has an alias for
+/// its own tokens.
+pub fn was_divided(cx: &Context, id: u32) -> bool {
+    cx.state.aliases.get(&origin_of(cx, id)).is_some_and(|alias| alias.queue == id)
 }
 
 /// The queue that a token is from, if this home serves that.

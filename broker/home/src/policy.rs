@@ -6,9 +6,9 @@ use std::{
 };
 
 use spanmq_api::{
-    Destination, Error, Kind, Pattern, Reason,
+    Destination, Kind, Pattern,
     internal::{
-        Homes, PatternIndex,
+        Homes, PatternIndex, Spread,
         v1::{HomeMap, Move, Plan, Rule, WhenFull},
     },
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
@@ -61,6 +61,11 @@ impl HomeChange {
     fn new(said: Move) -> Arc<Self> {
         let (from, to) = (Homes::new(said.from.as_ref()), Homes::new(said.to.as_ref()));
         Self { said, from, to }.into()
+    }
+
+    pub fn spread(&self, pattern: &Pattern) -> Spread {
+        let from = if self.said.from.is_some() { &self.from } else { &self.to };
+        from.spread(&self.to, pattern)
     }
 }
 
@@ -158,10 +163,7 @@ impl Policy {
 
     /// Whether a broker may be the home of something that `filter` matches, or of anything.
     pub fn may_be_home(&self, broker: u32, filter: Option<&Pattern>) -> bool {
-        match filter.map(|filter| self.home_of_all(filter)) {
-            Some(Ok(home)) => home == broker,
-            _ => self.all_homes().contains(&broker),
-        }
+        filter.map_or_else(|| self.all_homes(), |filter| self.homes_of(filter)).contains(&broker)
     }
 
     /// The brokers that are the home of anything.
@@ -201,20 +203,15 @@ impl Policy {
         self.homes.to.home_of(destination)
     }
 
-    /// The one home of all that a pattern matches.
-    pub fn home_of_all(&self, pattern: &Pattern) -> Result<u32, Error> {
-        self.home_under(&self.homes, pattern)
+    /// The homes of all that a pattern matches. Each has a part of a durable subscription to it.
+    pub fn homes_of(&self, pattern: &Pattern) -> BTreeSet<u32> {
+        self.homes.to.homes_of(pattern)
     }
 
-    pub fn home_under(&self, change: &HomeChange, pattern: &Pattern) -> Result<u32, Error> {
-        change.to.home_of_all(pattern).map_err(|spread| {
-            let (part, first) = (spread.part, self.name(spread.home_of_part));
-            let second = self.name(spread.home_of_rest);
-            let message = format!(
-                "{pattern} spans two homes: {part} is on {first}, and the rest on {second}"
-            );
-            Error::new(Reason::SpansHomes, message)
-        })
+    /// The home of all that a pattern matches, if that has only one.
+    pub fn only_home_of(&self, pattern: &Pattern) -> Option<u32> {
+        let mut homes = self.homes_of(pattern);
+        homes.pop_first().filter(|_| homes.is_empty())
     }
 
     pub fn settings(&self, destination: &Destination) -> Settings {

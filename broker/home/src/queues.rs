@@ -10,7 +10,8 @@ use spanmq_api::{
 use crate::{
     context::Context,
     placement::{check_serves, note_bound_for},
-    request::RequestResult,
+    request::{RequestError, RequestResult},
+    surveys,
 };
 
 /// Queues and durable subscriptions at one home.
@@ -31,6 +32,7 @@ pub fn create(cx: &mut Context, model: QueueCreated) -> u32 {
     cx.record(Change::Created(created));
     cx.queue(queue).used_at_ms = cx.now_ms;
     note_bound_for(cx, queue);
+    surveys::announce(cx, queue);
     queue
 }
 
@@ -55,6 +57,10 @@ fn role_of(pattern: &Pattern) -> QueueRole {
 pub fn existing(cx: &Context, destination: &str, durable: &str) -> RequestResult<u32> {
     let pattern = stored_name(destination, durable)?;
     check_serves(cx, &pattern)?;
+    let mut merging = cx.merging.iter().map(|id| &cx.state.queues[id]);
+    if merging.any(|it| it.pattern == pattern && it.created.durable == durable) {
+        return Err(RequestError::Moving);
+    }
     cx.state.find(role_of(&pattern), &pattern, durable).ok_or_else(|| {
         let message = match durable {
             "" => format!("there is no {pattern}"),
@@ -91,9 +97,6 @@ pub fn open(
     (selector, selector_version): (&str, u32),
 ) -> Result<u32, Error> {
     let Some(queue) = cx.state.find(role_of(pattern), pattern, durable) else {
-        if let Some(next) = &cx.policy.next {
-            cx.policy.home_under(next, pattern)?;
-        }
         check_limit(cx)?;
         let (durable, selector) = (durable.into(), selector.into());
         let plain = plain(role_of(pattern), pattern);

@@ -113,7 +113,7 @@ fn home_needed(wiring: &Wiring, first: &Input) -> Option<Option<BrokerId>> {
     let of_source = |destination: &str, durable: &str| {
         let pattern = destination.parse::<Pattern>().ok();
         let stored = pattern.filter(|it| it.kind() == Kind::Queue || !durable.is_empty());
-        wiring.policy().home_of_all(&stored?).ok()
+        wiring.policy().only_home_of(&stored?)
     };
     let of_tokens =
         |tokens: &[String]| Some(Lease(tokens.first()?.parse::<Token>().ok()?.lease).home());

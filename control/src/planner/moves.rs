@@ -65,6 +65,7 @@ pub(super) fn has_store(broker: &PlannedBroker, history: &History) -> bool {
 fn is_ready(handover: &Handover, change: &Move, latest: &Plan, history: &History) -> bool {
     let has_target =
         broker_name(latest, handover.target).and_then(|it| history.report(it)).is_some();
+    // Only a broker of the release before reports these, since it cannot divide them.
     let is_whole =
         history.holdings(latest, handover.source).is_some_and(|it| it.spanning.is_none());
     has_target

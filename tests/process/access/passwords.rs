@@ -141,3 +141,21 @@ async fn dev_takes_any_name_and_password() {
         client.send("queue:payroll").await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn a_wildcard_of_queues_needs_a_rule_that_covers_it() {
+    let mut billing = rule("billing");
+    (billing["publish"], billing["consume"]) = (json!(["queue:>"]), json!(["queue:orders.>"]));
+    let users = WithUsers::start(json!([billing]), &["billing"]).await;
+    let mut client = users.log_in("billing", PASSWORD).await.unwrap();
+    assert_says(client.subscribe("queue:*.eu", "").await, "consume all of queue:*.eu");
+    client.send("queue:orders").await.unwrap();
+    client.subscribe("queue:orders.>", "").await.unwrap();
+    client.send("queue:orders.eu").await.unwrap();
+    let admin = users.admin().await;
+    eventually(vec![("queue:orders".to_owned(), 0), ("queue:orders.eu".into(), 1)], async || {
+        let queues = admin.queues("queue:>").await.unwrap().queues;
+        Vec::from_iter(queues.into_iter().map(|queue| (queue.name, queue.inflight)))
+    })
+    .await;
+}

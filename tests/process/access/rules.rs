@@ -129,13 +129,11 @@ async fn a_revocation_reaches_open_streams_and_a_grant_brings_a_producer_back() 
 async fn a_revocation_does_not_wait_for_an_edit_that_is_held() {
     let network = Guarded::start(shop(&[], &["topic:>"])).await;
     let client = network.client("a", SHOP).await;
-    let durable = client.subscribe(Subscription::new("topic:p.>").durable("audit")).await;
-    durable.unwrap().close().await.unwrap();
     let mut consumer = client.subscribe("topic:t").await.unwrap();
-    let spread = json!([{"match": "topic:p.gold", "home": "c"}]);
-    network.edit(Shape::chain().with("destinations", spread));
+    let _frozen = network.freeze("c");
+    network.edit(Shape::chain().rules(json!([{"match": "topic:p.gold", "home": "c"}])));
     assert_denied(in_time("the end", consumer.receive()).await, "consume topic:t");
-    eventually(true, async || network.log().contains("over two homes")).await;
+    eventually(true, async || network.log().contains("the edit waits for broker c")).await;
     assert_denied(client.producer().await, "use this network");
 }
 

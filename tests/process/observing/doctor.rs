@@ -200,10 +200,11 @@ async fn a_lagging_epoch() {
 #[tokio::test]
 async fn a_move_that_is_stuck() {
     let network = Shape::chain().start().await;
-    let _durable = network.subscribe("a", Subscription::new("topic:p.>").durable("audit")).await;
+    let frozen = network.freeze("c");
     network.edit(Shape::chain().rules(json!([{"match": "topic:p.gold", "home": "c"}])));
-    expect(&network, "", &["MOVE_STUCK"], "spread the durable subscription \"audit\"").await;
-    network.edit(Shape::chain());
+    let causes = ["BROKER_UNREACHABLE", "MOVE_STUCK"];
+    expect(&network, "", &causes, "the edit waits for broker c, which is down").await;
+    drop(frozen);
     expect(&network, "", &[], "nothing is wrong").await;
 }
 

@@ -307,7 +307,8 @@ impl PendingCall {
     fn send(&mut self, home: u32, out: &mut dyn Output) {
         let Some(request) = self.requests.get_mut(&home) else { return };
         let (handle, account) = (self.handle, self.account.clone());
-        out.send(home, Body::ToHome(ToHome { handle, request: Some(request.clone()), account }));
+        let sent = ToHome { handle, request: Some(request.clone()), account, for_part: None };
+        out.send(home, Body::ToHome(sent));
         self.was_sent = true;
         if let Request::Settle(settle) = request {
             settle.resent = true;

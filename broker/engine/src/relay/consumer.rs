@@ -17,6 +17,7 @@ pub struct Consumer {
     /// With each settle, whether the client asked for it.
     pub state: ConsumerState<bool>,
     pub pattern: Pattern,
+    /// Zero until it is known, and if there are several.
     pub home: u32,
     /// Unset while the home has yet to be told of it.
     pub declared: Option<Declaration>,
@@ -28,7 +29,7 @@ pub struct Consumer {
     /// What the home has taken back, until the client can be told.
     revoked: Vec<TokenRange>,
     /// How many Pulls there have been.
-    pulls: u64,
+    pub pulls: u64,
     pub unread_bytes: u64,
     pub largest_delivery_bytes: u64,
     /// It has quit, and only waits for the home to answer.
@@ -57,13 +58,13 @@ pub struct Declaration {
 }
 
 impl Consumer {
-    pub fn new(mut subscribe: Subscribe, pattern: Pattern, home: u32) -> Self {
+    pub fn new(mut subscribe: Subscribe, pattern: Pattern) -> Self {
         let mut held = HeldTokens::default();
         std::mem::take(&mut subscribe.held).iter().for_each(|range| held.insert(range));
         Self {
             state: ConsumerState::new(subscribe),
             pattern,
-            home,
+            home: 0,
             declared: None,
             attached: false,
             waited_until_ms: 0,
@@ -108,7 +109,7 @@ impl Consumer {
         self.declared = Some(Declaration { handle, told: demand, ..Declaration::default() });
         let subscribe = Some(self.state.declare(self.held.ranges()));
         let is_first = !std::mem::replace(&mut self.was_declared, true);
-        let declare = Declare { subscribe, demand: Some(demand), is_first };
+        let declare = Declare { subscribe, demand: Some(demand), is_first, is_part: false };
         self.send(Request::Declare(declare.into()), out);
         self.send_settles(out);
         if self.has_quit {

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use spanmq_api::{
-    Error, Reason, check_tokens,
-    checks::{check_label, hold_ms, invalid, stored_name},
+    Error, Kind, Reason, check_tokens,
+    checks::{check_label, consumed_name, hold_ms, invalid},
     internal::v1::{Parting, to_relay::Answer},
     limits::{DEFAULT_PREFETCH, EXPIRY_GRACE_MS, MAX_PREFETCH, MAX_SETTLED_TOKENS},
     parse_tokens,
@@ -17,14 +17,14 @@ use spanmq_home::batch_cost;
 
 use super::{
     consumer::{Consumer, WINDOW_BYTES},
-    io::{Output, Reply, Result},
-    shared::{Caller, MOVING_MS, Shared, Timer},
+    io::{Reply, Result},
+    parts::{AWAY_MS, Parts, Progress},
+    shared::{Caller, MOVING_MS, REDECLARE_MS, Shared, Timer},
 };
 
 const MAX_RANGES: usize = 2 * MAX_PREFETCH as usize;
 /// What a response without deliveries counts as.
 const NOTICE_BYTES: u64 = 256;
-const REDECLARE_MS: u64 = 200;
 /// How long a quit, or a receive that does not wait, waits for the home's answer.
 const PATIENCE_MS: u64 = 5_000;
 
@@ -33,7 +33,11 @@ fn over_limit(what: &str, limit: usize) -> Error {
 }
 
 #[derive(Default)]
-pub struct Consumers(BTreeMap<Caller, Consumer>);
+pub struct Consumers {
+    all: BTreeMap<Caller, Consumer>,
+    /// Of those that read several queues. Such a consumer has no declaration of its own.
+    parts: BTreeMap<Caller, Parts>,
+}
 
 impl Consumers {
     /// Takes a stream's request. An error must end the stream.
@@ -42,7 +46,7 @@ impl Consumers {
             self.add(cx, caller, subscribe)?;
             self.declare(cx, caller);
         }
-        let Some(consumer) = self.0.get_mut(&caller).filter(|it| !it.has_quit) else {
+        let Some(consumer) = self.all.get_mut(&caller).filter(|it| !it.has_quit) else {
             return Ok(());
         };
         if let Some(mut settle) = request.settle {
@@ -51,7 +55,8 @@ impl Consumers {
             hold_ms(settle.hold)?;
             settle.ranges.extend(parse_tokens(&settle.tokens)?);
             check_tokens(&settle.ranges)?;
-            if consumer.state.settle_backlog() + settle.ranges.len() > 2 * MAX_RANGES {
+            let in_parts = self.parts.get(&caller).map_or(0, Parts::settle_backlog);
+            if consumer.state.settle_backlog() + in_parts + settle.ranges.len() > 2 * MAX_RANGES {
                 return Err(over_limit("unanswered settlements", MAX_RANGES));
             }
             consumer.settle(Settle { tokens: Vec::new(), ..settle }, true, cx.out);
@@ -66,14 +71,15 @@ impl Consumers {
             consumer.ending = None;
             self.leave(cx, caller);
         }
+        self.advance_parts(cx, caller);
         Ok(())
     }
 
     fn add(&mut self, cx: &mut Shared, caller: Caller, mut to: Subscribe) -> Result<&mut Consumer> {
-        if self.0.contains_key(&caller) {
+        if self.all.contains_key(&caller) {
             return Err(invalid("only the first request may subscribe"));
         }
-        let pattern = stored_name(&to.destination, &to.durable)?;
+        let pattern = consumed_name(&to.destination, &to.durable)?;
         spanmq_api::Selector::check_syntax(&to.selector)?;
         check_label("consumer ID", &to.consumer_id)?;
         if to.held.len() > MAX_RANGES {
@@ -85,14 +91,13 @@ impl Consumers {
             tokens += u64::from(range.count);
             tokens <= MAX_SETTLED_TOKENS
         });
-        let home = cx.routes.policy.home_of_all(&pattern)?;
         if to.consumer_id.is_empty() {
             (to.consumer_id, to.generation) = (cx.made_up_name(), 0);
         }
         to.name.clear();
         to.pod.clear();
         to.prefetch.get_or_insert(DEFAULT_PREFETCH);
-        Ok(self.0.entry(caller).or_insert(Consumer::new(to, pattern, home)))
+        Ok(self.all.entry(caller).or_insert(Consumer::new(to, pattern)))
     }
 
     /// Starts a unary receive, as a consumer that pulls once.
@@ -128,17 +133,21 @@ impl Consumers {
         Ok(())
     }
 
-    pub fn drained(&mut self, stream: u64, cost: u64, out: &mut dyn Output) {
-        if let Some(consumer) = self.0.get_mut(&Caller::Stream(stream)) {
+    pub fn drained(&mut self, cx: &mut Shared, stream: u64, cost: u64) {
+        if let Some(consumer) = self.all.get_mut(&Caller::Stream(stream)) {
+            let was_full = consumer.unread_bytes >= WINDOW_BYTES;
             consumer.unread_bytes = consumer.unread_bytes.saturating_sub(cost);
-            consumer.update_demand(out);
+            consumer.update_demand(cx.out);
+            if was_full {
+                self.advance_parts(cx, Caller::Stream(stream));
+            }
         }
     }
 
     /// Ends the consumers that have lost their grant, and hands back their deliveries at no cost.
     /// Then looks again for the homes of those that are not declared.
     pub fn replan(&mut self, cx: &mut Shared) {
-        let revoked = self.0.iter().filter_map(|(caller, consumer)| {
+        let revoked = self.all.iter().filter_map(|(caller, consumer)| {
             let (Caller::Stream(id) | Caller::Call(id)) = *caller;
             Some((*caller, cx.out.revocation(id, &consumer.pattern)?))
         });
@@ -146,37 +155,61 @@ impl Consumers {
             self.remove(cx, caller, Parting::Quit);
             self.end(cx, caller, Err(error));
         }
-        for caller in self.0.keys().copied().collect::<Vec<_>>() {
+        for caller in self.all.keys().copied().collect::<Vec<_>>() {
             self.declare(cx, caller);
         }
     }
 
     /// Declares the consumers of a home again, since the channel to it has opened or closed.
     pub fn redeclare_at(&mut self, cx: &mut Shared, home: u32) {
-        let there = self.0.iter().filter(|(_, it)| it.home == home).map(|(caller, _)| *caller);
+        let there = self.all.iter().filter(|(_, it)| it.home == home).map(|(caller, _)| *caller);
         for caller in there.collect::<Vec<_>>() {
             self.undeclare(cx, caller);
             self.declare(cx, caller);
+        }
+        self.parts.values_mut().for_each(|parts| parts.reset(cx, home));
+        for caller in self.parts.keys().copied().collect::<Vec<_>>() {
+            self.advance_parts(cx, caller);
         }
     }
 
     /// Finds a consumer's home, and declares it there if the channel is open. One that is declared
     /// already stays where it is until its home sends it on, after all that the home owes it.
     pub fn declare(&mut self, cx: &mut Shared, caller: Caller) {
-        let Some(consumer) = self.0.get_mut(&caller).filter(|it| it.declared.is_none()) else {
+        let Some(consumer) = self.all.get_mut(&caller).filter(|it| it.declared.is_none()) else {
             return;
         };
-        match cx.routes.policy.home_of_all(&consumer.pattern) {
-            Ok(home) => consumer.home = home,
-            Err(error) => return self.end(cx, caller, Err(error)),
+        let (pattern, homes) = (&consumer.pattern, cx.routes.policy.homes_of(&consumer.pattern));
+        let is_wildcard_queue = pattern.kind() == Kind::Queue && pattern.literal().is_none();
+        if homes.len() > 1 || is_wildcard_queue || self.parts.contains_key(&caller) {
+            consumer.home = 0;
+            let parts = self.parts.entry(caller).or_insert_with(|| Parts::new(consumer, cx.now_ms));
+            parts.set_homes(cx, homes);
+            return self.advance_parts(cx, caller);
         }
+        consumer.home = homes.first().copied().unwrap_or_default();
         if cx.routes.open_peers.contains(&consumer.home) {
             consumer.declare(cx.new_handle(caller), cx.out);
         }
     }
 
+    /// Does what is due for a consumer that reads several queues.
+    fn advance_parts(&mut self, cx: &mut Shared, caller: Caller) {
+        let Some(parts) = self.parts.get_mut(&caller) else { return };
+        let Some(consumer) = self.all.get_mut(&caller) else { return };
+        let Progress { responses, has_ended } = match parts.advance(cx, caller, consumer) {
+            Ok(progress) => progress,
+            Err(error) => return self.end(cx, caller, Err(error)),
+        };
+        responses.into_iter().for_each(|response| self.respond(cx, caller, response));
+        if has_ended {
+            self.left(cx, caller);
+        }
+        self.leave_if_settled(cx, caller);
+    }
+
     fn undeclare(&mut self, cx: &mut Shared, caller: Caller) {
-        if let Some(declared) = self.0.get_mut(&caller).and_then(|it| it.declared.take()) {
+        if let Some(declared) = self.all.get_mut(&caller).and_then(|it| it.declared.take()) {
             cx.handles.owners.remove(&declared.handle);
         }
     }
@@ -184,37 +217,51 @@ impl Consumers {
     /// Stops a stream whose token has run out. Settlements are taken for a while, and it then
     /// leaves its home as after a quit, so that no message is charged a failure.
     pub fn wind_down(&mut self, cx: &mut Shared, caller: Caller, error: Error) {
-        if let Some(consumer) = self.0.get_mut(&caller).filter(|it| !it.has_quit) {
+        if let Some(consumer) = self.all.get_mut(&caller).filter(|it| !it.has_quit) {
             consumer.stop(error, cx.out);
             cx.timers.set(Timer::GiveUp(caller), cx.now_ms + EXPIRY_GRACE_MS);
+            self.advance_parts(cx, caller);
             self.leave_if_settled(cx, caller);
         }
     }
 
     pub fn leave_if_settled(&mut self, cx: &mut Shared, caller: Caller) {
-        if self.0.get(&caller).is_some_and(|it| it.is_winding_down() && it.held.is_empty()) {
+        if self.all.get(&caller).is_some_and(|it| it.is_winding_down() && it.held.is_empty()) {
             self.leave(cx, caller);
         }
     }
 
     /// Quits. The stream ends with the home's answer, which follows those to its settlements.
     fn leave(&mut self, cx: &mut Shared, caller: Caller) {
-        if let Some(consumer) = self.0.get_mut(&caller) {
+        if let Some(consumer) = self.all.get_mut(&caller) {
             consumer.has_quit = true;
             consumer.leave(Parting::Quit, cx.out);
-            cx.timers.set(Timer::GiveUp(caller), cx.now_ms + PATIENCE_MS);
+            let away_ms = if self.parts.contains_key(&caller) { AWAY_MS } else { 0 };
+            cx.timers.set(Timer::GiveUp(caller), cx.now_ms + away_ms + PATIENCE_MS);
+            self.advance_parts(cx, caller);
+        }
+    }
+
+    /// Ends the stream of a consumer whose quit has been answered.
+    fn left(&mut self, cx: &mut Shared, caller: Caller) {
+        if let Some(consumer) = self.all.get_mut(&caller) {
+            let result = consumer.ending.take().map_or(Ok(Vec::new()), Err);
+            self.end(cx, caller, result);
         }
     }
 
     /// Tells the home that a consumer has gone, and forgets it. False if there was none.
     pub fn remove(&mut self, cx: &mut Shared, caller: Caller, parting: Parting) -> bool {
-        if let Some(consumer) = self.0.get(&caller).filter(|it| !it.has_quit) {
+        if let Some(consumer) = self.all.get(&caller).filter(|it| !it.has_quit) {
             consumer.leave(parting, cx.out);
+        }
+        if let Some((parts, consumer)) = self.parts.remove(&caller).zip(self.all.get_mut(&caller)) {
+            parts.close(cx, consumer, parting);
         }
         self.undeclare(cx, caller);
         cx.timers.remove(Timer::Redeclare(caller));
         cx.timers.remove(Timer::GiveUp(caller));
-        self.0.remove(&caller).is_some()
+        self.all.remove(&caller).is_some()
     }
 
     /// Removes a consumer, and ends its stream or answers its receive.
@@ -233,25 +280,39 @@ impl Consumers {
 
     /// The time is up for a receive, a quit or a wind-down.
     pub fn timed_out(&mut self, cx: &mut Shared, caller: Caller) {
-        let Some(consumer) = self.0.get_mut(&caller) else { return };
-        let waited = !consumer.has_quit && consumer.declared.is_some();
-        let (pull, home) = (consumer.state.pull(), consumer.home);
+        let Some(consumer) = self.all.get_mut(&caller) else { return };
+        let parts = self.parts.get_mut(&caller);
+        let waited = !consumer.has_quit && (consumer.declared.is_some() || parts.is_some());
+        let (pull, mut home, mut batches) = (consumer.state.pull(), consumer.home, Vec::new());
+        let mut is_over = consumer.attached;
+        if let Some(parts) = parts {
+            (home, batches) = (parts.missing_home().unwrap_or(home), parts.take_batches());
+            let may_look_again = !pull.no_wait && cx.now_ms < consumer.deadline_ms;
+            is_over &= !(batches.is_empty() && parts.is_flowing() && may_look_again);
+        }
         if consumer.is_winding_down() {
             self.leave(cx, caller);
-        } else if waited && consumer.attached {
-            self.end(cx, caller, Ok(Vec::new()));
+        } else if waited && is_over {
+            self.end(cx, caller, Ok(batches));
         } else if waited && !pull.no_wait && cx.now_ms < consumer.deadline_ms {
             // The wait was shorter than the way to the home, which may well have a message.
             consumer.set_pull(Pull { no_wait: true, ..pull }, cx.out);
             cx.timers.set(Timer::GiveUp(caller), consumer.deadline_ms.min(cx.now_ms + PATIENCE_MS));
+            self.advance_parts(cx, caller);
         } else {
             self.end(cx, caller, Err(cx.routes.out_of_reach(home)));
         }
     }
 
     /// Takes a home's answer, and passes on what the client is to hear.
-    pub fn answered(&mut self, cx: &mut Shared, caller: Caller, answer: Answer) {
-        let Some(consumer) = self.0.get_mut(&caller) else { return };
+    pub fn answered(&mut self, cx: &mut Shared, caller: Caller, from: (u32, u64), answer: Answer) {
+        let Some(consumer) = self.all.get_mut(&caller) else { return };
+        if let Some(parts) = self.parts.get_mut(&caller) {
+            return match parts.answered(cx, (caller, consumer), from, answer) {
+                Ok(()) => self.advance_parts(cx, caller),
+                Err(error) => self.end(cx, caller, Err(error)),
+            };
+        }
         let mut response = ConsumeResponse::default();
         match answer {
             Answer::Done(_) if !consumer.attached => {
@@ -271,10 +332,7 @@ impl Consumers {
                 response.drained = consumer.drained(drained.id).map(|id| Drained { id });
             }
             Answer::Revoked(revoked) => consumer.revoke(revoked.ranges),
-            Answer::Left(_) => {
-                let result = consumer.ending.take().map_or(Ok(Vec::new()), Err);
-                return self.end(cx, caller, result);
-            }
+            Answer::Left(_) => return self.left(cx, caller),
             Answer::Moving(_) => {
                 self.undeclare(cx, caller);
                 return cx.timers.set(Timer::Redeclare(caller), cx.now_ms + MOVING_MS);
@@ -291,6 +349,12 @@ impl Consumers {
             _ => {}
         }
         response.revoked = consumer.take_revoked();
+        self.respond(cx, caller, response);
+    }
+
+    /// Gives the client a response, unless that is empty. It may be the end of a receive.
+    fn respond(&mut self, cx: &mut Shared, caller: Caller, response: ConsumeResponse) {
+        let Some(consumer) = self.all.get_mut(&caller) else { return };
         let Caller::Stream(stream) = caller else {
             if !response.batches.is_empty() || response.drained.is_some() {
                 self.end(cx, caller, Ok(response.batches));

@@ -9,6 +9,8 @@ mod commit;
 mod consumer;
 mod consumers;
 mod io;
+mod part_calls;
+mod parts;
 mod routes;
 mod shared;
 
@@ -23,6 +25,7 @@ pub use self::io::{Call, Output, Reply};
 use self::{
     calls::Calls,
     consumers::Consumers,
+    part_calls::PartCalls,
     routes::Routes,
     shared::{Caller, Handles, Shared, Timer},
 };
@@ -30,6 +33,7 @@ use self::{
 pub struct Relay {
     consumers: Consumers,
     calls: Calls,
+    part_calls: PartCalls,
     routes: Routes,
     handles: Handles,
     timers: Deadlines<Timer>,
@@ -38,17 +42,26 @@ pub struct Relay {
 impl Relay {
     /// `incarnation` must differ for each relay that this broker makes.
     pub fn new(policy: Policy, incarnation: u64) -> Self {
-        let (consumers, calls, timers) = Default::default();
+        let (consumers, calls, part_calls, timers) = Default::default();
         let handles = Handles { incarnation, ..Handles::default() };
-        Self { consumers, calls, routes: Routes::new(policy), handles, timers }
+        Self { consumers, calls, part_calls, routes: Routes::new(policy), handles, timers }
     }
 
     fn parts<'a>(
         &'a mut self,
         out: &'a mut dyn Output,
     ) -> (&'a mut Consumers, &'a mut Calls, Shared<'a>) {
-        let Self { consumers, calls, routes, handles, timers } = self;
+        let Self { consumers, calls, routes, handles, timers, .. } = self;
         (consumers, calls, Shared { routes, handles, timers, now_ms: out.now_ms(), out })
+    }
+
+    fn with_part_calls<T>(
+        &mut self,
+        out: &mut dyn Output,
+        work: impl FnOnce(&mut PartCalls, &mut Shared) -> T,
+    ) -> T {
+        let Self { part_calls, routes, handles, timers, .. } = self;
+        work(part_calls, &mut Shared { routes, handles, timers, now_ms: out.now_ms(), out })
     }
 
     /// Takes a request of a stream whose first one subscribes to a queue or has a durable name.
@@ -61,7 +74,8 @@ impl Relay {
 
     /// Says that a stream's responses of this cost have been written out.
     pub fn drained(&mut self, stream: u64, cost: u64, out: &mut dyn Output) {
-        self.consumers.drained(stream, cost, out);
+        let (consumers, _, cx) = &mut self.parts(out);
+        consumers.drained(cx, stream, cost);
     }
 
     /// Says that the client of a stream or a call has gone. A stream's deliveries are kept for a
@@ -71,6 +85,7 @@ impl Relay {
         consumers.remove(cx, Caller::Stream(client), Parting::Vanished);
         consumers.remove(cx, Caller::Call(client), Parting::Received);
         calls.remove(cx, client);
+        self.with_part_calls(out, |calls, cx| calls.remove(cx, client));
     }
 
     /// Sends a client away for good, and hands back its deliveries at no cost.
@@ -92,9 +107,17 @@ impl Relay {
     /// Ends with one [`Output::finish`], by `deadline_ms` at the latest, unless its client goes.
     /// The call comes with its account, which is empty in a network that asks for no tokens.
     pub fn call(&mut self, id: u64, call: (Call, String), deadline_ms: u64, out: &mut dyn Output) {
-        let (consumers, calls, cx) = &mut self.parts(out);
-        if let Err(error) = calls.start(cx, consumers, id, call, deadline_ms) {
-            cx.out.finish(id, Err(error));
+        let started = part_calls::request_of(&self.routes.policy, &call.0).and_then(|request| {
+            let Some(request) = request else {
+                let (consumers, calls, cx) = &mut self.parts(out);
+                return calls.start(cx, consumers, id, call, deadline_ms);
+            };
+            self.with_part_calls(out, |calls, cx| {
+                calls.start(cx, id, (request, call.1), deadline_ms)
+            })
+        });
+        if let Err(error) = started {
+            out.finish(id, Err(error));
         }
     }
 
@@ -103,6 +126,7 @@ impl Relay {
         let (consumers, calls, cx) = &mut self.parts(out);
         consumers.replan(cx);
         calls.reroute_all(cx);
+        self.with_part_calls(out, PartCalls::advance_all);
     }
 
     /// Takes a home's word on the tokens that it has adopted. The change of homes that the news
@@ -116,13 +140,19 @@ impl Relay {
     /// Takes a home's answer.
     pub fn handle(&mut self, from: u32, message: ToRelay, out: &mut dyn Output) {
         let caller = self.handles.owners.get(&message.handle).copied();
+        if let Some(Caller::Call(id)) = caller
+            && self.part_calls.contains(id)
+        {
+            let Some(answer) = message.answer else { return };
+            return self.with_part_calls(out, |calls, cx| calls.answered(cx, id, answer));
+        }
         let (consumers, calls, cx) = &mut self.parts(out);
         match caller.zip(message.answer) {
             Some((Caller::Call(id), answer)) if calls.contains(id) => {
                 calls.answered(cx, id, from, answer);
             }
             Some((caller, answer)) => {
-                consumers.answered(cx, caller, answer);
+                consumers.answered(cx, caller, (from, message.handle), answer);
                 consumers.leave_if_settled(cx, caller);
             }
             None => {}
@@ -134,6 +164,7 @@ impl Relay {
             let (consumers, calls, cx) = &mut self.parts(out);
             consumers.redeclare_at(cx, peer);
             calls.opened(peer, cx.out);
+            self.with_part_calls(out, PartCalls::advance_all);
         }
     }
 
@@ -142,13 +173,19 @@ impl Relay {
         let (consumers, calls, cx) = &mut self.parts(out);
         consumers.redeclare_at(cx, peer);
         calls.closed(cx, peer);
+        self.with_part_calls(out, |calls, cx| calls.closed(cx, peer));
     }
 
     pub fn tick(&mut self, out: &mut dyn Output) {
-        let (consumers, calls, cx) = &mut self.parts(out);
+        let Self { consumers, calls, part_calls, routes, handles, timers } = self;
+        let cx = &mut Shared { routes, handles, timers, now_ms: out.now_ms(), out };
         while let Some(timer) = cx.timers.pop_due(cx.now_ms) {
             match timer {
                 Timer::Redeclare(caller) => consumers.declare(cx, caller),
+                Timer::Reroute(id) if part_calls.contains(id) => part_calls.advance(cx, id),
+                Timer::GiveUp(Caller::Call(id)) if part_calls.contains(id) => {
+                    part_calls.give_up(cx, id)
+                }
                 Timer::Reroute(id) => calls.reroute(cx, id),
                 Timer::GiveUp(Caller::Call(id)) if calls.contains(id) => calls.timed_out(cx, id),
                 Timer::GiveUp(caller) => consumers.timed_out(cx, caller),

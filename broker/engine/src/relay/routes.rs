@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Error, Lease, Reason,
+    Error, Lease, Pattern, Reason,
     checks::stored_name,
     internal::v1::{HomeNews, to_home::Request},
     v1::{Settle, TokenRange},
@@ -75,10 +75,16 @@ impl Routes {
         Ok(if policy.all_homes().into_iter().all(has_told) { policy.me } else { UNKNOWN })
     }
 
+    /// For a call that began when all that its pattern matches had one home.
+    fn home_of_all(&self, pattern: &Pattern) -> Result<u32> {
+        let message = || format!("the homes of {pattern} have just changed");
+        self.policy.only_home_of(pattern).ok_or_else(|| Error::new(Reason::Unavailable, message()))
+    }
+
     /// The request for each home that must have a part of it.
     pub fn route(&self, mut request: Request) -> Result<Vec<(u32, Request)>> {
         let home_of = |destination: &str, durable: &str| {
-            self.policy.home_of_all(&stored_name(destination, durable)?)
+            self.home_of_all(&stored_name(destination, durable)?)
         };
         if let Request::Transaction(it) = &mut request {
             let homes = it.acknowledged.iter().map(|range| self.home_of_token(range));
@@ -110,7 +116,7 @@ impl Routes {
             Request::Delete(it) => home_of(&it.destination, &it.durable)?,
             Request::Restore(it) => {
                 let created = it.part.as_ref().and_then(|part| part.created.as_ref());
-                self.policy.home_of_all(&created.map_or("", |it| &it.pattern).parse()?)?
+                self.home_of_all(&created.map_or("", |it| &it.pattern).parse()?)?
             }
             Request::BackUp(it) => {
                 let broker = self.policy.brokers().find(|id| self.policy.name(*id) == it.broker);

@@ -2,13 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::checks::made_up_by;
+use spanmq_api::{
+    checks::made_up_by,
+    internal::v1::{ToHome, envelope::Body, to_home::Request},
+};
 use spanmq_home::deadlines::Deadlines;
 
 use super::{io::Output, routes::Routes};
 
 /// How soon a home that is not serving a destination yet is asked again.
 pub const MOVING_MS: u64 = 25;
+/// The same for one that is unavailable.
+pub const REDECLARE_MS: u64 = 200;
 
 /// Whom the relay speaks for. No stream has the number of a unary call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +53,15 @@ impl Shared<'_> {
         self.handles.last += 1;
         self.handles.owners.insert(self.handles.last, caller);
         self.handles.last
+    }
+
+    /// Sends a request that is meant only for one home's part of what it names.
+    pub fn send_for_part(&mut self, home: u32, handle: u64, request: Request, account: &str) {
+        let (request, for_part) = (Some(request), Some(self.routes.policy.generation()));
+        self.out.send(
+            home,
+            Body::ToHome(ToHome { handle, request, account: account.into(), for_part }),
+        );
     }
 
     /// A name that no client can give, and that no other relay makes.

@@ -82,8 +82,13 @@ pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptio
         if let Some((consumer, topics)) = names::virtual_topic(&pattern) {
             (leg.destination, leg.durable) = (topics.to_string(), consumer.into());
             shown_as = Some(info.destination.clone());
-        } else if pattern.kind() == Kind::Queue && pattern.literal().is_none() {
-            return Err(Exception::lacks("wildcards in the name of a queue that is consumed"));
+        } else if pattern.kind() == Kind::Queue && pattern.literal().is_none() && durable.is_none()
+        {
+            if info.is_browser {
+                return Err(Exception::lacks("wildcards in the name of a queue that is browsed"));
+            }
+            // Two wildcards may match one queue, where legs of one ID would supersede each other.
+            leg.consumer_id = format!("{}:{}", leg.consumer_id, legs.len());
         } else if let Some(name) = &durable {
             if pattern.is_temporary() || pattern.kind() == Kind::Queue {
                 return Err(Error::new(

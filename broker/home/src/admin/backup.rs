@@ -1,8 +1,10 @@
 //! Reads a home's queues out in parts while it serves, and adds such parts to them.
 
+use std::collections::BTreeSet;
+
 use prost::Message;
 use spanmq_api::{
-    Error, Kind, Pattern, Reason,
+    Destination, Error, Kind, Pattern, Reason,
     checks::{check_label, invalid, stored_name, stored_selector},
     internal::v1::{
         BackupCursor, BackupPart, Messages, QueueCreated, QueueRole, Restore, SeriesTaken,
@@ -189,16 +191,37 @@ pub fn back_up(cx: &mut Context, request: &BackUpRequest) -> RequestResult {
     Ok(Answer::BackedUp(response))
 }
 
-/// The series whose resend record says how much of a part's queue has been restored.
-pub fn series_of(Restore { id, part }: &Restore) -> u64 {
+/// The series whose resend record says how much of a part's queue has been restored. A subscription
+/// that has several homes has one for each topic, which moves with the topic, and one for none.
+fn series_of(Restore { id, part }: &Restore, topic: Option<&str>) -> u64 {
     let (broker, created) = part.as_ref().map_or((0, None), |it| (it.broker, it.created.as_ref()));
-    digest(&["restore", id, &format!("{broker} {}", created.map_or(0, |it| it.queue))]) as u64
+    let queue = format!("{broker} {}", created.map_or(0, |it| it.queue));
+    digest(&Vec::from_iter(["restore", id, &queue].into_iter().chain(topic))) as u64
 }
 
-/// Adds a part that [`read_part`] has checked to its queue, once. Its series has been recalled.
+/// If a part's subscription has several homes: those of the part's topics that are this home's.
+fn own_topics(cx: &Context, request: &Restore) -> Option<BTreeSet<Destination>> {
+    let part = request.part.as_ref()?;
+    let pattern = part.created.as_ref()?.pattern.parse().ok()?;
+    let topics = part.messages.iter().flat_map(|it| Destination::from_bytes(&it.destination));
+    let own = topics.filter(|topic| cx.policy.home_of(topic) == cx.policy.me);
+    cx.policy.only_home_of(&pattern).is_none().then(|| own.collect())
+}
+
+/// Those that [`restore`] looks at.
+pub fn all_series(cx: &Context, request: &Restore) -> Vec<u64> {
+    let own = own_topics(cx, request);
+    let topics = own.iter().flat_map(|own| own.iter().map(Destination::as_str).chain([""]));
+    topics.map(Some).chain([None]).map(|topic| series_of(request, topic)).collect()
+}
+
+/// Adds a part that [`read_part`] has checked to its queue, once. Its series have been recalled.
 pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
-    let series = series_of(&request);
-    let BackupPart { created, messages_before, messages, .. } = request.part.unwrap_or_default();
+    let (series, progress) = (series_of(&request, None), series_of(&request, Some("")));
+    let with_series = |topic: Destination| (series_of(&request, Some(topic.as_str())), topic);
+    let own = own_topics(cx, &request).map(|own| Vec::from_iter(own.into_iter().map(with_series)));
+    let BackupPart { created, messages_before, mut messages, .. } =
+        request.part.unwrap_or_default();
     let created = created.unwrap_or_default();
     let pattern: Pattern = created.pattern.parse()?;
     check_serves(cx, &pattern)?;
@@ -214,16 +237,28 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
         }
         role => queues::find_or_create(cx, role, &pattern)?,
     };
-    let taken = cx.state.series.get(series).map_or(0, |taken| taken.next_sequence);
-    if taken > messages_before {
+    let taken = |cx: &Context, series| cx.state.series.get(series).map_or(0, |it| it.next_sequence);
+    if taken(cx, series) > messages_before {
         return Ok(Answer::Affected(0));
     }
-    if taken < messages_before {
+    let reached = taken(cx, series).max(own.as_ref().map_or(0, |_| taken(cx, progress)));
+    if reached < messages_before {
         let message = format!("the parts of {pattern} must be restored in order");
         return Err(Error::new(Reason::OutOfSequence, message).into());
     }
-    let count = messages.iter().map(|it| packed::items(&it.packed).count() as u64).sum::<u64>();
+    let count = |all: &[Messages]| -> u64 {
+        all.iter().map(|it| packed::items(&it.packed).count() as u64).sum()
+    };
+    let (end, mut advanced) = (messages_before + count(&messages), vec![series]);
+    if let Some(mut own) = own {
+        own.retain(|(series, _)| taken(cx, *series) <= messages_before);
+        let topics = BTreeSet::from_iter(own.iter().map(|(_, topic)| topic.as_bytes()));
+        messages.retain(|it| topics.contains(&it.destination));
+        advanced = own.iter().map(|(series, _)| *series).collect();
+        advanced.extend((reached < end).then_some(progress));
+    }
+    let count = count(&messages);
     messages.into_iter().for_each(|messages| messages::append_as_seen(cx, queue, messages));
-    resends::log(cx, series, taken + count, SeriesTaken::default());
+    advanced.into_iter().for_each(|series| resends::log(cx, series, end, SeriesTaken::default()));
     Ok(Answer::Affected(count))
 }

@@ -64,8 +64,8 @@ struct Redrive {
     limit: u64,
     done: u64,
     kept: Vec<Kept>,
-    /// What other homes have said, by [`subscription_of`].
-    known: BTreeMap<(String, String), Subscriptions>,
+    /// What other homes have said, by the home and [`subscription_of`].
+    known: BTreeMap<(u32, (String, String)), Subscriptions>,
     asking: Option<Asking>,
     /// The ID of its last lookup. The upper half tells it from other redrives' IDs.
     lookup_id: u64,
@@ -202,7 +202,8 @@ impl Redrives {
     pub fn take_found(&mut self, home: u32, found: &Found) {
         for redrive in self.by_route.values_mut().filter(|it| it.lookup_id == found.id) {
             if let Some(Asking { origin, .. }) = redrive.asking.take_if(|it| it.home == home) {
-                redrive.known.insert(subscription_of(&origin), subscriptions_in(found, &origin));
+                let subscriptions = subscriptions_in(found, &origin);
+                redrive.known.insert((home, subscription_of(&origin)), subscriptions);
             }
         }
     }
@@ -293,13 +294,14 @@ impl Redrive {
             // A queue takes anything, and is made if it is not there.
             return Some(Ok(vec![None]));
         }
-        if let Some(known) = self.known.get(&subscription_of(origin)) {
+        let home = cx.policy.home_of(&origin.destination);
+        if let Some(known) = self.known.get(&(home, subscription_of(origin))) {
             return Some(known.clone());
         }
         self.lookup_id += 1;
         let Origin { destination, durable, pattern } = origin.clone();
-        let (id, home) = (self.lookup_id, cx.policy.home_of(&destination));
-        let lookup = Lookup { id, topic: destination.to_string(), durable, pattern };
+        let lookup =
+            Lookup { id: self.lookup_id, topic: destination.to_string(), durable, pattern };
         if home == cx.policy.me {
             return Some(subscriptions_in(&look_up(cx, &lookup), origin));
         }

@@ -61,6 +61,8 @@ pub struct Consumer {
     pub title: Option<String>,
     /// In place of its destinations' `ackTimeout`.
     pub hold_ms: Option<u64>,
+    /// It reads other queues too, and may hold their messages.
+    pub is_part: bool,
     pub attachment: Option<Attachment>,
     /// Its grace is over, and this is only its tombstone.
     pub gone: bool,

@@ -294,7 +294,9 @@ impl QueueDelivery<'_> {
                 it.sent_bytes += batch_cost(batch);
                 it.sent_messages += batch.tokens.map_or(0, |tokens| u64::from(tokens.count));
             }
-            out.send(it.route.peer, to_relay(it.route, Answer::Deliver(Deliver { batches })));
+            let deliver =
+                Deliver { batches, is_suspect: consumer.holds_suspect && !it.settles_together };
+            out.send(it.route.peer, to_relay(it.route, Answer::Deliver(deliver)));
         }
         self.state.with_credit.remove(&std::mem::replace(&mut consumer.turn, turn));
         if consumer.credit() > 0 {

@@ -47,7 +47,7 @@ use crate::{
     context::Context,
     offsets::{EVERYTHING, length},
     outbox::Outboxes,
-    placement::{check_may_settle, has_left, queue_of},
+    placement::{check_may_settle, has_left, queue_of, was_divided},
     queues,
     request::{ConsumerId, RequestError, RequestResult, Route},
     state::Queue,
@@ -222,6 +222,8 @@ impl Delivery {
             };
             let settled = self.queue(cx, id).settle(range, settlement, asker)?;
             stale += match settlement {
+                // A message that is not here may be at another home, which will deliver it again.
+                _ if settle.resent && was_divided(cx, id) => u64::from(range.count) - settled,
                 // The first try may have done it. Only a message still here shows otherwise.
                 Settlement::End(Outcome::Acknowledged) if settle.resent => {
                     cx.queue(id).backlog.live.runs(span_of(range)).map(|run| length(&run)).sum()

@@ -93,7 +93,8 @@ impl QueueDelivery<'_> {
         if Planted::ChargeAll.is_on() {
             return self.conclude_all(holds, Outcome::Failed(failure));
         }
-        let is_alone = matches!(&holds[..], [only] if only.messages.len() == 1);
+        let is_alone = matches!(&holds[..], [only] if only.messages.len() == 1
+            && !self.consumers.by_id.get(&only.consumer).is_some_and(|it| it.is_part));
         if let Some(first) = holds.first_mut()
             && (is_alone || self.backlog().is_suspect(first.start))
         {

@@ -2,22 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use spanmq_api::{
-    Lease,
-    internal::v1::{Alias, record::Change},
-};
+use spanmq_api::internal::v1::{Alias, record::Change};
 
 use crate::{
     context::Context,
     delivery::{Delivery, TOMBSTONE_MS},
     offsets::EVERYTHING,
+    placement::origin_of,
     state::RESEND_MS,
 };
 
 /// The origins that each of these queues answers for, with how much longer it must.
 pub fn origins(cx: &Context, queues: &[u32]) -> BTreeMap<u32, Vec<Alias>> {
     let own = |id: &u32| {
-        let origin = Lease::new(cx.policy.me, *id, 0, 0).origin();
+        let origin = origin_of(cx, *id);
         (*id, vec![Alias { origin, queue: *id, until_ms: RESEND_MS }])
     };
     let mut origins: BTreeMap<_, _> = queues.iter().map(own).collect();

@@ -6,25 +6,23 @@ use std::collections::BTreeMap;
 use spanmq_api::{
     internal::v1::{
         Arrived, Handover, Messages, OutboxMark, Provenance, QueueCreated, QueueRole, QueueState,
-        Release, Transfer, Transferred, record::Change,
+        Release, SavedQueue, Transfer, Transferred, record::Change,
     },
     span_of,
 };
-use spanmq_store::{Room, StoreResult};
+use spanmq_store::Room;
 
 use self::TransferError::{Later, Mismatch};
 use super::{aliases, dedup_records, ownership::OwnershipLog};
 use crate::{
     batch::IndexedBatch,
-    context::{Context, RECHECK_MS, Timer},
-    delivery::Delivery,
-    messages,
-    offsets::{EVERYTHING, Offsets, check_number, length},
+    context::Context,
+    offsets::{EVERYTHING, Offsets, check_number},
     outbox,
     placement::is_pending,
     prefetch::Prefetch,
     queues,
-    state::{MAX_RUN, Queue},
+    state::{Backlog, Queue},
 };
 
 /// Why a session ends.
@@ -122,7 +120,7 @@ impl Arrivals {
 /// The messages that come with their consumers, and so must be read when this home takes over.
 pub fn read_to_take_over(cx: &Context, source: u32, transfer: &Transfer) -> Prefetch {
     let mut reads = Prefetch::default();
-    for QueueState { saved, custody } in &transfer.states {
+    for QueueState { saved, custody, .. } in &transfer.states {
         let theirs = saved.as_ref().and_then(|it| it.created.as_ref()).map_or(0, |it| it.queue);
         let Ok(id) = arrival(cx, source, theirs) else { continue };
         let held = custody.iter().flat_map(|it| &it.holders).flat_map(|it| &it.held);
@@ -201,7 +199,13 @@ fn stage_messages(cx: &mut Context, source: u32, mut messages: Messages) -> Stag
 
 fn stage_state(cx: &mut Context, source: u32, state: QueueState) -> Staged {
     let mut saved = state.saved.unwrap_or_default();
-    let queue = arrival(cx, source, saved.created.map_or(0, |created| created.queue))?;
+    let queue = arrival(cx, source, saved.created.take().map_or(0, |created| created.queue))?;
+    if state.is_share {
+        let marked_below = saved.marked_below;
+        let mut backlog = Backlog::restore(saved).map_err(|_| Mismatch)?;
+        cx.queue(queue).backlog.live.gaps(EVERYTHING).for_each(|it| _ = backlog.remove(it, None));
+        saved = SavedQueue { marked_below, ..backlog.save(Offsets::save) };
+    }
     saved.created = Some(QueueCreated { queue, ..QueueCreated::default() });
     cx.state.check_restated(&saved).map_err(|_| Mismatch)?;
     let next_offset = state.custody.as_ref().map_or(0, |it| it.next_offset);
@@ -221,11 +225,15 @@ pub fn take_over(cx: &mut Context, ownership: &mut OwnershipLog, source: u32, re
         };
         let (aliases, next_offset) = (std::mem::take(&mut saved.aliases), saved.next_offset);
         let (role, pattern, durable) = cx.queue(id).name();
-        let displaced =
-            cx.state.find(role, &pattern, &durable).is_some_and(|it| cx.state.is_served(it));
+        let named = cx.state.find(role, &pattern, &durable);
+        // Only a share comes with no aliases. It is always merged.
+        let displaced = aliases.is_empty() || named.is_some_and(|it| cx.state.is_served(it));
         cx.record(Change::Arrived(Arrived { queue: id, next_offset, displaced }));
         if !displaced {
             aliases::log(cx, &aliases, id);
+        } else if named.is_none() {
+            let model = cx.queue(id).created.clone();
+            queues::create(cx, model);
         }
     }
     let fence = |destination: &String| {
@@ -262,26 +270,4 @@ pub fn discard_unwanted(cx: &mut Context) {
             None => from.generation <= policy.epoch.max(policy.generation()),
         }
     });
-}
-
-/// Passes the messages of a queue that was stranded to the one that has its name.
-pub fn merge_displaced(cx: &mut Context, delivery: &mut Delivery, id: u32) -> StoreResult {
-    let ((role, pattern, durable), created) = (cx.queue(id).name(), cx.queue(id).created.clone());
-    while let Some(run) = cx.queue(id).backlog.live.first_run(EVERYTHING, MAX_RUN) {
-        if cx.work.left() == 0
-            || cx.log.room(0) != Room::Enough
-            || !messages::fetch(cx, id, run.start)
-        {
-            cx.wake_in(Timer::Queue(id), RECHECK_MS);
-            return Ok(());
-        }
-        let named = cx.state.find(role, &pattern, &durable);
-        let named = named.unwrap_or_else(|| queues::create(cx, created.clone()));
-        let (batch, run) = messages::read(cx, id, run)?;
-        messages::append_as_seen(cx, named, batch.part(&run));
-        messages::remove(cx, id, &run, batch.bytes(&run));
-        cx.work.add(length(&run));
-    }
-    delivery.delete(cx, id);
-    Ok(())
 }

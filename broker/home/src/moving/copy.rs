@@ -15,13 +15,13 @@ use spanmq_api::{
 };
 use spanmq_store::StoreResult;
 
-use super::{aliases, dedup_records::Unsent, ownership::destinations_behind};
+use super::{aliases, dedup_records::Unsent, merge, ownership::destinations_behind};
 use crate::{
     batch::IndexedBatch,
     context::{Context, Timer},
     effects::{Effect, Output},
     offsets::{Offsets, Span},
-    placement::{is_pending, serves},
+    placement::{is_pending, serves, target_of},
     state::Queue,
 };
 
@@ -89,15 +89,25 @@ fn stored_for(cx: &Context, target: u32) -> u64 {
     cx.stored_for.get(&target).copied().unwrap_or(0)
 }
 
-/// The queues that go to a target.
+/// The queues that go to a target whole.
 pub fn bound_for(cx: &Context, target: u32) -> Vec<u32> {
     cx.state.ids_where(|queue| queue.bound_for == Some(target))
+}
+
+pub fn is_copied_to(cx: &Context, queue: &Queue, target: u32) -> bool {
+    queue.bound_for == Some(target)
+        || cx.divisions.get(&queue.id()).is_some_and(|it| it.targets.contains(&target))
+}
+
+/// Those, and the durable subscriptions of which it gets a share.
+pub fn copied_to(cx: &Context, target: u32) -> Vec<u32> {
+    cx.state.ids_where(|queue| is_copied_to(cx, queue, target))
 }
 
 /// Whether a queue that goes to a target has messages in a commit across homes.
 pub fn has_in_doubt(cx: &Context, target: u32) -> bool {
     let mut queues = cx.state.in_doubt.queues().filter_map(|id| cx.state.queues.get(&id));
-    queues.any(|queue| queue.bound_for == Some(target))
+    queues.any(|queue| is_copied_to(cx, queue, target))
 }
 
 fn streams_of(cx: &Context, queues: &[u32]) -> BTreeSet<u32> {
@@ -172,14 +182,14 @@ impl Session {
     fn fill(&mut self, cx: &mut Context, transfer: &mut Transfer) -> StoreResult<bool> {
         let target = self.target;
         let has_stopped = transfer.generation == 0 || is_pending(cx, cx.policy.me, target);
-        let is_merging = || cx.state.queues.values().any(|queue| queue.created.displaced);
+        let is_merging = || cx.state.queues.values().any(|queue| merge::is_due(cx, queue));
         let is_due = match &self.pass {
             Some(pass) => has_stopped && !pass.is_last,
             None => has_stopped || cx.now_ms >= self.next_pass_ms,
         };
         // What is prepared does not move, so the last pass waits for its outcome.
         if is_due && !is_merging() && !(has_stopped && has_in_doubt(cx, target)) {
-            let queues = if transfer.generation == 0 { Vec::new() } else { bound_for(cx, target) };
+            let queues = if transfer.generation == 0 { Vec::new() } else { copied_to(cx, target) };
             self.begin_pass(cx, &queues, has_stopped);
         } else if is_due {
             return Ok(false);
@@ -258,7 +268,7 @@ impl Session {
             let next = cx.state.streams.scan(&cx.log, stream, self.next_offset(stream))?;
             let Some((batch, span)) = next else {
                 pass.streams.pop();
-                let is_bound = |id: &u32| cx.state.queues[id].bound_for == Some(self.target);
+                let is_bound = |id: &u32| is_copied_to(cx, &cx.state.queues[id], self.target);
                 if pass.restates {
                     pass.to_restate.extend(cx.state.readers(stream).filter(is_bound));
                 }
@@ -289,7 +299,8 @@ impl Session {
         queues.extend(cx.state.find(QueueRole::Schedule, &to.clone().into(), ""));
         let mut start = u64::MAX;
         queues.retain(|id| {
-            let goes = |it: &&Queue| it.stream() == stream && it.bound_for == Some(self.target);
+            let goes =
+                |it: &&Queue| it.stream() == stream && target_of(cx, *id, to) == Some(self.target);
             let queue = cx.state.queues.get(id).map(|it| &**it).filter(goes);
             let first = queue.and_then(|queue| queue.backlog.live.first(span.clone()));
             start = start.min(first.unwrap_or(u64::MAX));
@@ -313,11 +324,16 @@ impl Session {
         if !(pass.is_last || is_copied && fits && self.changed.remove(&id)) {
             return None;
         }
-        let custody = pass.is_last.then(|| Custody {
-            aliases: pass.origins.remove(&id).unwrap_or_default(),
-            next_offset: cx.state.streams.end(queue.stream()),
-            ..queue.stopped.as_deref().cloned().unwrap_or_default()
+        let (is_share, next_offset) =
+            (queue.bound_for.is_none(), cx.state.streams.end(queue.stream()));
+        let custody = pass.is_last.then(|| match is_share {
+            true => Custody { next_offset, ..Custody::default() },
+            false => Custody {
+                aliases: pass.origins.remove(&id).unwrap_or_default(),
+                next_offset,
+                ..queue.stopped.as_deref().cloned().unwrap_or_default()
+            },
         });
-        Some(QueueState { saved: Some(queue.save(Offsets::save)), custody })
+        Some(QueueState { saved: Some(queue.save(Offsets::save)), custody, is_share })
     }
 }

@@ -7,7 +7,7 @@ use spanmq_store::StoreResult;
 
 use super::{
     closing::Closing,
-    copy::{LOOK_MS, MAX_STATE_BYTES, Session, bound_for, bytes_left},
+    copy::{LOOK_MS, MAX_STATE_BYTES, Session, bytes_left, copied_to, is_copied_to},
 };
 use crate::{
     context::{Context, Timer},
@@ -103,7 +103,7 @@ impl Departures {
     pub fn describe(&self, cx: &Context) -> Vec<Departing> {
         let describe = |(&target, departure): (&u32, &Departure)| {
             let session = departure.session.as_ref();
-            let queues = bound_for(cx, target);
+            let queues = copied_to(cx, target);
             let (bytes, bytes_left) = bytes_left(cx, &queues, session);
             let mut queues = queues.iter().map(|id| &cx.state.queues[id]);
             let too_long = queues.find(|queue| queue.backlog.state_bytes() > MAX_STATE_BYTES);
@@ -113,7 +113,7 @@ impl Departures {
             });
             // Once the move is decided, all that goes to the target would wait with it.
             let mut in_doubt = doubt::overdue(cx, cx.now_ms).into_iter();
-            let in_doubt = in_doubt.find(|it| it.queue.bound_for == Some(target));
+            let in_doubt = in_doubt.find(|it| is_copied_to(cx, it.queue, target));
             let obstacle = obstacle.or(in_doubt.map(|it| it.problem));
             Departing {
                 generation: departure.generation,

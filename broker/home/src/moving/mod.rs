@@ -3,6 +3,9 @@
 //! While a move is being prepared, each source copies to its targets and serves on. Once it can no
 //! longer be called off, the source logs that, stops, and sends the rest and then its release. The
 //! target serves when it has logged the release, and the source then drops its copy.
+//!
+//! A durable subscription whose topics part or come together is divided: the source sends each
+//! target its share, which the target merges into its own part, and then sweeps that out.
 
 mod aliases;
 mod arrival;
@@ -10,7 +13,9 @@ mod closing;
 mod copy;
 mod dedup_records;
 mod departure;
+mod merge;
 mod ownership;
+mod sweep;
 
 use std::collections::VecDeque;
 
@@ -24,9 +29,9 @@ use spanmq_store::StoreResult;
 
 use self::{
     arrival::Arrivals, closing::Closing, copy::bound_for, departure::Departures,
-    ownership::OwnershipLog,
+    ownership::OwnershipLog, sweep::Sweeps,
 };
-pub use self::{arrival::merge_displaced, copy::scan_pause_ms};
+pub use self::{copy::scan_pause_ms, merge::merge_displaced};
 use crate::{
     context::Context,
     delivery::{Delivery, TRACED_BYTES},
@@ -36,6 +41,7 @@ use crate::{
     policy::Policy,
     prefetch::Prefetch,
     state::Queue,
+    surveys,
     trace_step::TraceStep,
 };
 
@@ -51,6 +57,7 @@ pub struct Moves {
     ownership: OwnershipLog,
     departures: Departures,
     arrivals: Arrivals,
+    sweeps: Sweeps,
     /// What other homes have sent, while the first of it waits for the log to read what it needs.
     waiting: VecDeque<(u32, Body)>,
     has_fetched: bool,
@@ -85,11 +92,13 @@ impl Moves {
     fn reassign(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
         // A relay is to know the new home before it hears that its consumer must go there.
         self.ownership.tell_news(cx);
+        cx.divisions.clear();
         for id in cx.state.ids_where(|_| true) {
             note_bound_for(cx, id);
             let queue = &cx.state.queues[&id];
             let may_serve = match queue.role() {
                 _ if queue.created.displaced => {
+                    cx.merging.extend((queue.role() == QueueRole::Durable).then_some(id));
                     cx.dirty.insert(id);
                     continue;
                 }
@@ -98,13 +107,16 @@ impl Moves {
                 QueueRole::Queue | QueueRole::Durable => check_serves(cx, &queue.pattern).is_ok(),
                 // Delayed messages can go out from anywhere, until they are handed over.
                 QueueRole::Schedule => {
-                    let home = cx.policy.home_of_all(&queue.pattern);
-                    !home.is_ok_and(|home| is_pending(cx, cx.policy.me, home))
+                    let home = cx.policy.only_home_of(&queue.pattern);
+                    !home.is_some_and(|home| is_pending(cx, cx.policy.me, home))
                 }
             };
             match (may_serve, queue.is_served()) {
                 (false, true) => delivery.queue(cx, id).stop_serving()?,
-                (true, false) => delivery.queue(cx, id).start_serving()?,
+                (true, false) => {
+                    delivery.queue(cx, id).start_serving()?;
+                    surveys::announce(cx, id);
+                }
                 _ => {}
             }
         }
@@ -112,7 +124,13 @@ impl Moves {
         Ok(())
     }
 
-    pub fn advance(&mut self, cx: &mut Context, out: &mut dyn Output) -> StoreResult {
+    pub fn advance(
+        &mut self,
+        cx: &mut Context,
+        delivery: &mut Delivery,
+        out: &mut dyn Output,
+    ) -> StoreResult {
+        self.finish_swept(cx, delivery)?;
         self.ownership.drop_passed_marks(cx);
         if self.closing.advance(cx) {
             self.departures.plan(cx, &self.closing);
@@ -176,12 +194,23 @@ impl Moves {
                 }
             }
             Body::Transferred(answer) if self.departures.take_answer(cx, from, &answer) => {
-                self.finish_handover(cx, delivery, from);
+                self.sweeps.begin(cx, from);
+                self.finish_swept(cx, delivery)?;
             }
             Body::HomeNews(news) if self.ownership.take_news(cx, from, &news) => {
                 self.reassign(cx, delivery)?
             }
             _ => {}
+        }
+        Ok(())
+    }
+
+    /// Ends each handover whose target has taken over, once its shares have been swept out.
+    fn finish_swept(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
+        for target in self.sweeps.advance(cx, delivery)? {
+            self.finish_handover(cx, delivery, target);
+            sweep::delete_emptied(cx, delivery, target);
+            self.reassign(cx, delivery)?;
         }
         Ok(())
     }
@@ -196,7 +225,6 @@ impl Moves {
         }
         let handover = Handover { source: cx.policy.me, target };
         self.ownership.change(cx, |it| it.pending.retain(|it| *it != handover));
-        self.departures.plan(cx, &self.closing);
     }
 
     /// Whether producers must wait, since a copy would otherwise never catch up with them.
@@ -215,21 +243,17 @@ impl Moves {
     /// What the operator is told of this home's part in a move.
     pub fn holdings(&self, cx: &Context) -> Option<Holdings> {
         let (policy, Ownership { pending, behind, .. }) = (&cx.policy, &cx.state.ownership);
-        let is_over = pending.is_empty() && behind.is_empty() && self.ownership.is_committed(cx);
+        let is_over = pending.is_empty() && behind.is_empty() && self.is_logged(cx);
         let has_home = |queue: &Queue| {
-            let home = policy.home_of_all(&queue.pattern);
-            home.is_ok_and(|home| home == policy.me || is_pending(cx, policy.me, home))
-        };
-        let would_span = |queue: &Queue| {
-            let next = policy.next.as_ref().filter(|_| !queue.is_stopped());
-            next.is_some_and(|next| next.to.home_of_all(&queue.pattern).is_err())
+            let mut homes = policy.homes_of(&queue.pattern).into_iter();
+            homes.any(|home| home == policy.me || is_pending(cx, policy.me, home))
         };
         let waits_for_outbox = policy.is_closing || !behind.is_empty();
         self.follows_plan.then(|| Holdings {
             finished: if is_over { policy.generation() } else { 0 },
             departing: self.departures.describe(cx),
             stranded: some_queues(cx, |it| it.is_stopped() && it.has_content() && !has_home(it)),
-            spanning: some_queues(cx, would_span),
+            spanning: None,
             drained: self.is_drained(cx),
             outbox_bytes: if waits_for_outbox { outbox::total_bytes(cx) } else { 0 },
         })
@@ -238,7 +262,12 @@ impl Moves {
     pub fn is_at_rest(&self, cx: &Context) -> bool {
         let Policy { next, is_closing, homes, .. } = &cx.policy;
         let is_moving = next.is_some() || *is_closing || !homes.said.handovers.is_empty();
-        !is_moving && self.follows_plan && self.ownership.is_committed(cx)
+        !is_moving && self.follows_plan && self.is_logged(cx)
+    }
+
+    /// Whether all that this home has got or given is in its place in the log.
+    fn is_logged(&self, cx: &Context) -> bool {
+        self.ownership.is_committed(cx) && cx.merging.is_empty()
     }
 
     /// Whether a broker that is closing has passed on all that it must.

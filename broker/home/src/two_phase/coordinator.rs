@@ -45,7 +45,8 @@ impl Attempt {
         if let Some(prepare) = self.unanswered.get(&home).filter(|_| self.is_voting()) {
             let (request, account) =
                 (Some(Request::Prepare(prepare.clone())), self.account.clone());
-            cx.effects.send(home, Body::ToHome(ToHome { handle, request, account }));
+            cx.effects
+                .send(home, Body::ToHome(ToHome { handle, request, account, for_part: None }));
         }
     }
 }

@@ -41,7 +41,8 @@ impl Output for HomeOutput<'_> {
             Body::ToRelay(ToRelay { handle, answer: Some(Answer::Deliver(deliver)) }) => {
                 // A packet names one destination, for the counters along its way.
                 for batches in deliver.batches.chunk_by(|a, b| a.destination == b.destination) {
-                    let answer = Some(Answer::Deliver(Deliver { batches: batches.to_vec() }));
+                    let part = Deliver { batches: batches.to_vec(), ..*deliver };
+                    let answer = Some(Answer::Deliver(part));
                     let summary = summarize(batches, Counted::Relayed);
                     send(Body::ToRelay(ToRelay { handle: *handle, answer }), summary);
                 }

@@ -363,13 +363,12 @@ fn p6_every_call_ends_while_its_home_is_out_of_reach() {
 
 #[test]
 fn a_bad_subscription_ends_with_its_reason() {
-    let mut world = World::new([Rule { home: Some(2), ..rule("topic:a.b") }]);
+    let mut world = World::new([]);
     world.publish(Q, &plain(&"x".repeat(2000)));
     world.subscribe(2, to("topic:t d", 1));
     for (subscribe, reason, cause) in [
-        (to("queue:*", 1), Reason::InvalidPattern, "no wildcard"),
+        (to("queue:/temp.*", 1), Reason::InvalidPattern, "no wildcard"),
         (to("queue:q d", 1), Reason::InvalidRequest, "only for topics"),
-        (to("topic:a.* d", 1), Reason::SpansHomes, "is on b2, and the rest on b1"),
         (Subscribe { selector: "a =".into(), ..to(Q, 1) }, Reason::InvalidSelector, "position 4"),
         (
             Subscribe { selector: "a".into(), ..to("topic:t d", 1) },

@@ -14,6 +14,8 @@ mod features;
 mod format_2;
 mod moving;
 mod outbox;
+mod parts;
+mod parts_chaos;
 mod publishing;
 mod resends;
 mod selectors;

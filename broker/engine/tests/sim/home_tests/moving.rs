@@ -2,8 +2,6 @@
 
 use std::{fs, path::Path};
 
-use spanmq_api::internal::v1::HomeRule;
-
 use super::{storage::open_sample, world::*};
 
 fn homes(world: &mut World) -> Vec<String> {
@@ -153,18 +151,6 @@ fn durable_subscriptions_move_together_and_share_their_messages_still() {
     {
         assert_eq!(bodies(&world.receive(name, 9)), expected);
     }
-}
-
-#[test]
-fn a_subscription_that_would_span_two_homes_is_reported_and_none_is_made() {
-    let mut world = World::new([]);
-    world.receive("topic:t.> old", 1);
-    world.begin_move(|homes| homes.rules.push(HomeRule { pattern: "topic:t.x".into(), home: 2 }));
-    world.replan();
-    let late = world.subscribe(3, to("topic:t.* new", 1));
-    assert_eq!(world.stream(late).end.clone().unwrap().unwrap_err().reason(), Reason::SpansHomes);
-    let spanning = world.brokers[&1].home.holdings().unwrap().spanning.unwrap();
-    assert_eq!((spanning.count, spanning.examples[0].durable.as_str()), (1, "old"));
 }
 
 #[test]

@@ -10,6 +10,7 @@ use crate::{
     backend::Outgoing,
     openwire::{
         client::Client,
+        codec::ConsumerKey,
         exception::Exception,
         leg::Role,
         link::{ended_early, is_passing},
@@ -77,6 +78,11 @@ impl Consumers {
         quit.map_or(Ok(()), |quit| Err(Error::new(Reason::Quit, quit.reason)))
     }
 
+    fn has_leg_on(&self, key: ConsumerKey, destination: &str) -> bool {
+        let legs = self.by_key.get(&key).into_iter().flat_map(|consumer| &consumer.legs);
+        legs.filter_map(|number| self.legs.get(number)).any(|leg| leg.destination == destination)
+    }
+
     /// A refusal to subscribe is that consumer's alone. Any other end of a stream is the connection's.
     fn ended(&mut self, client: &mut Client, number: u64, error: Error) -> Result<(), Error> {
         self.closing.remove(&number);
@@ -96,6 +102,14 @@ impl Consumers {
                 client.refuse();
             }
             Role::Keeper => leg.end(Err(error.into())),
+            // `a.>` stands for `a` too, but a rule for `a.>` is enough to consume it.
+            Role::Consumer(key)
+                if error.reason() == Reason::PermissionDenied
+                    && self.has_leg_on(key, &format!("{}.>", leg.destination)) =>
+            {
+                self.by_key.entry(key).and_modify(|it| it.legs.retain(|leg| *leg != number));
+                leg.end(Ok(()));
+            }
             Role::Consumer(key) => {
                 let promise = client.promise(None);
                 self.close(key, -1, &promise);

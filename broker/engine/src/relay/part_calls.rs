@@ -1,0 +1,281 @@
+//! Admin calls on a durable subscription that has several homes. Each goes to one home after
+//! another, and adds their answers up.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use spanmq_api::{
+    Error, Pattern, Reason,
+    checks::{check_label, parse_selector, stored_name},
+    internal::v1::{Restore, to_home::Request, to_relay::Answer},
+    v1::{Kept, RedriveQueueResponse},
+};
+use spanmq_home::{policy::Policy, read_part};
+
+use super::{
+    io::{Call, Reply, Result},
+    shared::{Caller, MOVING_MS, Shared, Timer},
+};
+
+/// What the calls may take in all, each counting as at least `CALL_BYTES`.
+const MAX_CALLS_BYTES: usize = 64 << 20;
+const CALL_BYTES: usize = 64 << 10;
+/// A browse's cursor has the place of its home above these bits, and that home's own cursor in them.
+const CURSOR_BITS: u32 = 58;
+
+/// A request, if it is for a subscription that has several homes.
+pub fn request_of(policy: &Policy, call: &Call) -> Result<Option<(Pattern, Request)>> {
+    let (pattern, request) = match call {
+        Call::BrowseQueue(it) => {
+            parse_selector(&it.selector)?;
+            (stored_name(&it.destination, &it.durable)?, Request::Browse(it.clone()))
+        }
+        Call::RedriveQueue(it) => {
+            parse_selector(&it.selector)?;
+            (stored_name(&it.destination, &it.durable)?, Request::Redrive(it.clone()))
+        }
+        Call::PurgeQueue(it) => {
+            (stored_name(&it.destination, &it.durable)?, Request::Purge(it.clone()))
+        }
+        Call::DeleteQueue(it) => {
+            (stored_name(&it.destination, &it.durable)?, Request::Delete(it.clone()))
+        }
+        Call::Restore(it) => {
+            check_label("restore ID", &it.id)?;
+            let part = read_part(it.part.clone())?;
+            let pattern = part.created.as_ref().map_or("", |it| &it.pattern).parse()?;
+            (pattern, Request::Restore(Restore { id: it.id.clone(), part: Some(part) }.into()))
+        }
+        _ => return Ok(None),
+    };
+    Ok(policy.only_home_of(&pattern).is_none().then_some((pattern, request)))
+}
+
+struct PartCall {
+    pattern: Pattern,
+    request: Request,
+    account: String,
+    bytes: usize,
+    /// The homes that have answered, and the generation of the homes that they answered under.
+    done: BTreeSet<u32>,
+    generation: u64,
+    /// The home that is working on it, and the handle.
+    asked: Option<(u32, u64)>,
+    /// Some home has had the subscription.
+    was_found: bool,
+    not_found: Option<Error>,
+    count: u64,
+    kept: Vec<Kept>,
+}
+
+#[derive(Default)]
+pub struct PartCalls {
+    pending: BTreeMap<u64, PartCall>,
+    bytes: usize,
+}
+
+impl PartCall {
+    /// A second purge, redrive or delete could take messages that the first was not meant for.
+    fn is_destructive(&self) -> bool {
+        matches!(self.request, Request::Purge(_) | Request::Redrive(_) | Request::Delete(_))
+    }
+
+    fn next_home(&self, homes: &BTreeSet<u32>) -> Option<u32> {
+        let mut homes = homes.iter().copied();
+        match &self.request {
+            Request::Browse(it) => homes.nth((it.cursor >> CURSOR_BITS) as usize),
+            Request::Redrive(it) if (1..=self.count).contains(&it.max_messages) => None,
+            _ => homes.find(|home| !self.done.contains(home)),
+        }
+    }
+
+    fn request_for_one(&self) -> Request {
+        let mut request = self.request.clone();
+        match &mut request {
+            Request::Browse(it) => it.cursor &= (1 << CURSOR_BITS) - 1,
+            Request::Redrive(it) => it.max_messages = it.max_messages.saturating_sub(self.count),
+            _ => {}
+        }
+        request
+    }
+
+    /// Moves a browse's cursor to where a home's page has ended, which is zero at its end.
+    fn turn_page(&mut self, homes: usize, ended_at: u64) -> Result<u64> {
+        let Request::Browse(it) = &mut self.request else { return Ok(0) };
+        let place = (it.cursor >> CURSOR_BITS) + u64::from(ended_at == 0);
+        if ended_at >> CURSOR_BITS > 0 || homes >> (u64::BITS - CURSOR_BITS) > 0 {
+            let message = format!("a cursor has no room for the {homes} homes of {}", self.pattern);
+            return Err(Error::new(Reason::LimitReached, message));
+        }
+        it.cursor = place << CURSOR_BITS | ended_at;
+        Ok(if place < homes as u64 { it.cursor } else { 0 })
+    }
+
+    fn result(&mut self) -> Result<Reply> {
+        self.not_found.take().filter(|_| !self.was_found).map_or(Ok(()), Err)?;
+        let (redriven, kept) = (self.count, std::mem::take(&mut self.kept));
+        Ok(match self.request {
+            Request::Browse(_) => Reply::Browsed { batches: Vec::new(), cursor: 0 },
+            Request::Redrive(_) => Reply::Redriven(RedriveQueueResponse { redriven, kept }),
+            _ => Reply::Affected(self.count),
+        })
+    }
+}
+
+impl PartCalls {
+    pub fn start(
+        &mut self,
+        cx: &mut Shared,
+        id: u64,
+        ((pattern, request), account): ((Pattern, Request), String),
+        deadline_ms: u64,
+    ) -> Result {
+        let bytes = CALL_BYTES + request.encoded_len();
+        if self.bytes > 0 && self.bytes + bytes > MAX_CALLS_BYTES {
+            return Err(Error::new(
+                Reason::Unavailable,
+                "too many calls are waiting for their homes",
+            ));
+        }
+        self.bytes += bytes;
+        let was_found = matches!(&request, Request::Browse(it) if it.cursor != 0);
+        let (done, generation, asked, not_found, count, kept) = Default::default();
+        let call = PartCall {
+            pattern,
+            request,
+            account,
+            bytes,
+            done,
+            generation,
+            asked,
+            was_found,
+            not_found,
+            count,
+            kept,
+        };
+        self.pending.insert(id, call);
+        cx.timers.set(Timer::GiveUp(Caller::Call(id)), deadline_ms);
+        self.advance(cx, id);
+        Ok(())
+    }
+
+    pub fn contains(&self, id: u64) -> bool {
+        self.pending.contains_key(&id)
+    }
+
+    /// Asks the next home, or answers the call if there is none.
+    pub fn advance(&mut self, cx: &mut Shared, id: u64) {
+        let Some(call) = self.pending.get_mut(&id).filter(|it| it.asked.is_none()) else { return };
+        let (policy, open_peers) = (&cx.routes.policy, &cx.routes.open_peers);
+        if std::mem::replace(&mut call.generation, policy.generation()) != policy.generation() {
+            // Messages may have moved to a home that has had its turn.
+            call.done.clear();
+        }
+        let homes = policy.homes_of(&call.pattern);
+        let Some(home) = call.next_home(&homes) else {
+            let result = call.result();
+            return self.finish(cx, id, result);
+        };
+        // What cannot be undone begins only if it can end.
+        let is_ready = |home| call.done.contains(home) || open_peers.contains(home);
+        if open_peers.contains(&home) && (!call.is_destructive() || homes.iter().all(is_ready)) {
+            let handle = cx.new_handle(Caller::Call(id));
+            call.asked = Some((home, handle));
+            cx.send_for_part(home, handle, call.request_for_one(), &call.account);
+        }
+    }
+
+    /// The plan has changed, or a channel has opened.
+    pub fn advance_all(&mut self, cx: &mut Shared) {
+        for id in self.pending.keys().copied().collect::<Vec<_>>() {
+            self.advance(cx, id);
+        }
+    }
+
+    pub fn answered(&mut self, cx: &mut Shared, id: u64, answer: Answer) {
+        let Some(call) = self.pending.get_mut(&id) else { return };
+        if let Answer::Kept(kept) = answer {
+            return match call.kept.iter_mut().find(|it| it.refusal == kept.refusal) {
+                Some(same) => same.count += kept.count,
+                None => call.kept.push(kept),
+            };
+        }
+        let Some((home, handle)) = call.asked.take() else { return };
+        cx.handles.owners.remove(&handle);
+        let (mut batches, mut ended_at) = (Vec::new(), 0);
+        match answer {
+            Answer::Moving(_) => return cx.timers.set(Timer::Reroute(id), cx.now_ms + MOVING_MS),
+            Answer::Refusal(it) if it.reason == Reason::NotFound.as_str() => {
+                call.not_found = Some(it.into());
+            }
+            Answer::Refusal(refusal) => return self.fail(cx, id, refusal.into()),
+            Answer::Affected(count) => (call.count, call.was_found) = (call.count + count, true),
+            Answer::Browsed(it) => {
+                (batches, ended_at, call.was_found) = (it.batches, it.cursor, true)
+            }
+            _ => {}
+        }
+        call.done.insert(home);
+        match call.turn_page(cx.routes.policy.homes_of(&call.pattern).len(), ended_at) {
+            Ok(_) if batches.is_empty() && ended_at == 0 => self.advance(cx, id),
+            page => self.finish(cx, id, page.map(|cursor| Reply::Browsed { batches, cursor })),
+        }
+    }
+
+    pub fn closed(&mut self, cx: &mut Shared, home: u32) {
+        let lost = self.pending.iter().filter(|(_, it)| it.asked.is_some_and(|it| it.0 == home));
+        for id in lost.map(|(id, _)| *id).collect::<Vec<_>>() {
+            match self.pending.get_mut(&id).filter(|it| !it.is_destructive()) {
+                Some(call) => _ = call.asked.take().map(|it| cx.handles.owners.remove(&it.1)),
+                None => self.give_up(cx, id),
+            }
+        }
+    }
+
+    pub fn give_up(&mut self, cx: &mut Shared, id: u64) {
+        let Some(call) = self.pending.get(&id) else { return };
+        let mut homes = cx.routes.policy.homes_of(&call.pattern).into_iter();
+        let error = match (call.asked, homes.find(|it| !cx.routes.open_peers.contains(it))) {
+            (Some((home, _)), _) if call.is_destructive() => {
+                let name = cx.routes.policy.name(home);
+                let message = format!("broker {name} did not answer; it may have done this");
+                Error::new(Reason::OutcomeUnknown, message)
+            }
+            (Some((home, _)), _) | (None, Some(home)) => cx.routes.out_of_reach(home),
+            (None, None) => {
+                Error::new(Reason::Unavailable, "the subscription is moving to another home")
+            }
+        };
+        self.fail(cx, id, error);
+    }
+
+    /// The error says what other homes have done.
+    fn fail(&mut self, cx: &mut Shared, id: u64, mut error: Error) {
+        if let Some(call) = self.pending.get(&id).filter(|it| it.is_destructive() && it.was_found) {
+            let message = format!(
+                "{}; other homes of the subscription have done it, for {} messages",
+                error.message(),
+                call.count
+            );
+            // UNAVAILABLE would say that nothing was done, and have the call repeated.
+            let is_passing = error.reason() == Reason::Unavailable;
+            error = Error::new(
+                if is_passing { Reason::OutcomeUnknown } else { error.reason() },
+                message,
+            );
+        }
+        self.finish(cx, id, Err(error));
+    }
+
+    fn finish(&mut self, cx: &mut Shared, id: u64, result: Result<Reply>) {
+        self.remove(cx, id);
+        cx.out.finish(id, result);
+    }
+
+    pub fn remove(&mut self, cx: &mut Shared, id: u64) {
+        let Some(call) = self.pending.remove(&id) else { return };
+        self.bytes -= call.bytes;
+        call.asked.iter().for_each(|(_, handle)| _ = cx.handles.owners.remove(handle));
+        cx.timers.remove(Timer::GiveUp(Caller::Call(id)));
+        cx.timers.remove(Timer::Reroute(id));
+    }
+}

@@ -1,0 +1,69 @@
+//! Tells the relay of a consumer that reads several queues which of them are here.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use spanmq_api::{
+    Kind, Pattern,
+    checks::consumed_name,
+    internal::v1::{QueueRole, Survey, Surveyed, SurveyedQueue, to_relay::Answer},
+    limits::MAX_WILDCARD_QUEUES,
+};
+
+use crate::{
+    context::Context,
+    placement::{check_serves, origin_of},
+    request::{RequestResult, Route},
+    state::Queue,
+};
+
+const MAX_SURVEYS: usize = 10_000;
+
+/// Temporary queues, and those that stand for client IDs, are their owners' alone.
+fn is_matched(wildcard: &Pattern, queue: &Queue) -> bool {
+    queue.role() == QueueRole::Queue
+        && queue.is_served()
+        && !queue.pattern.is_temporary()
+        && wildcard.covers(&queue.pattern)
+}
+
+fn describe(cx: &Context, ids: impl IntoIterator<Item = u32>) -> Answer {
+    let describe = |id| {
+        let Queue { created, backlog, .. } = &*cx.state.queues[&id];
+        let (destination, has_messages) = (created.pattern.clone(), backlog.ready() > 0);
+        (id, SurveyedQueue { destination, origins: vec![origin_of(cx, id)], has_messages })
+    };
+    let mut queues: BTreeMap<_, _> = ids.into_iter().map(describe).collect();
+    for alias in cx.state.aliases.values() {
+        queues.entry(alias.queue).and_modify(|it| it.origins.push(alias.origin));
+    }
+    Answer::Surveyed(Surveyed { queues: queues.into_values().collect() })
+}
+
+pub fn answer(cx: &mut Context, route: Route, survey: &Survey) -> RequestResult {
+    let pattern = consumed_name(&survey.destination, &survey.durable)?;
+    if pattern.kind() == Kind::Topic {
+        check_serves(cx, &pattern)?;
+        return Ok(describe(cx, cx.state.find(QueueRole::Durable, &pattern, &survey.durable)));
+    }
+    if cx.surveys.len() >= MAX_SURVEYS && !cx.surveys.contains_key(&route) {
+        let why = format!("has its limit of {MAX_SURVEYS} wildcard consumers of queues");
+        return Err(cx.limit_reached(&why).into());
+    }
+    let matched = cx.state.with_role(QueueRole::Queue).filter(|it| is_matched(&pattern, it));
+    // One more than the relay takes, so that it knows to refuse.
+    let answer = describe(cx, matched.map(Queue::id).take(MAX_WILDCARD_QUEUES + 1));
+    cx.surveys.insert(route, pattern);
+    Ok(answer)
+}
+
+/// Tells the wildcard consumers of a queue that has begun to be served.
+pub fn announce(cx: &mut Context, id: u32) {
+    let matching = cx.surveys.iter().filter(|(_, it)| is_matched(it, &cx.state.queues[&id]));
+    for route in matching.map(|(route, _)| *route).collect::<Vec<_>>() {
+        cx.answer(route, describe(cx, [id]));
+    }
+}
+
+pub fn end(cx: &mut Context, routes: RangeInclusive<Route>) {
+    cx.surveys.extract_if(routes, |_, _| true).for_each(drop);
+}
