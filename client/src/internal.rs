@@ -38,11 +38,7 @@ impl ProxyProducer {
 
     /// `None` means that there is no room for the message now.
     pub fn try_send(&self, wire: &v1::Message) -> Result<Option<Receipt>, Error> {
-        let properties = (!wire.headers.is_empty() || wire.options.is_some()).then(|| {
-            Box::new(Properties { headers: wire.headers.clone(), options: wire.options.clone() })
-        });
-        let message = Message::new(&wire.destination, &wire.body).transient(wire.transient);
-        self.0.shared.try_send(&Message { properties, ..message })
+        self.0.shared.try_send(&from_wire(wire))
     }
 
     /// Ends at the first change after this call that may have made room.
@@ -61,6 +57,21 @@ impl Drop for ProxyProducer {
     fn drop(&mut self) {
         self.0.task.abort();
     }
+}
+
+/// A message with all that the API can say of it.
+pub fn from_wire(wire: &v1::Message) -> Message<'_> {
+    let properties = (!wire.headers.is_empty() || wire.options.is_some()).then(|| {
+        Box::new(Properties { headers: wire.headers.clone(), options: wire.options.clone() })
+    });
+    let message = Message::new(&wire.destination, &wire.body).transient(wire.transient);
+    Message { properties, ..message }
+}
+
+/// The network's `limits.maxBodyBytes`.
+pub async fn max_body_bytes(client: &Client) -> Result<usize, Error> {
+    let opening = ProxyProducer::open(client.connection.clone(), OpenProducer::default());
+    Ok(opening.await?.1.max_body_bytes as usize)
 }
 
 /// Has a client use these.

@@ -29,6 +29,7 @@ final class Network extends ExternalResource {
           links: [{from: a, to: b}, {from: c, to: b}, {from: d, to: b}]
           defaultHome: b
           destinations:
+            - {match: "queue:forgetful.>", dedupWindow: 1ms}
             - {match: "queue:far.>", home: d}
             - {match: "queue:small.>", maxBytes: 4Ki, whenFull: Refuse}
             - {match: "queue:blocking.>", maxBytes: 4Ki}

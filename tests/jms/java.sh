@@ -7,6 +7,7 @@ compile_jms() {
   tools/need javac "$jars"/{activemq-client,junit4,spring3-jms}.jar
   classpath=$1
   for jar in activemq-client geronimo-jms_1.1_spec geronimo-j2ee-management-1.1-spec hawtbuf slf4j-api slf4j-nop \
+    activemq-{broker,jaas,kahadb-store,openwire-legacy,protobuf} \
     junit4 hamcrest commons-logging spring3-{aop,beans,context,core,expression,jms,messaging,transaction}; do
     classpath+=:$jars/$jar.jar
   done

@@ -24,7 +24,7 @@ ARROWS = {
     "sidecar": {"front", "client"},
 }
 # A crate may name these too, since the types that they define cross the arrows.
-THROUGH = {"broker": {"home", "store"}, "engine": {"store"}}
+THROUGH = {"cli": {"front"}, "broker": {"home", "store"}, "engine": {"store"}}
 FOR_ALL = {"api", "tls"}
 NO_IO = {"tokio", "tonic"}
 NEVER = {"store": NO_IO, "home": NO_IO, "engine": NO_IO, "control": {"kube", "kube-client"}}

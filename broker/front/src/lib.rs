@@ -16,6 +16,7 @@ pub use self::{
         Backend, Bearer, Caller, Deliveries, Login, Messages, Outgoing, Standing, first_request,
     },
     call::{Call, Reply},
+    openwire::activemq,
     port::{Port, Route, Spool},
     protocols::serve,
     unpack::deliveries,

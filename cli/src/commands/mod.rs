@@ -9,6 +9,7 @@ mod console;
 mod dev;
 mod doctor;
 mod forget;
+mod import;
 mod operator;
 mod plan;
 mod probe;
@@ -118,6 +119,13 @@ pub enum Command {
     /// Add the messages of a backup to a running network
     #[command(after_help = examples(&["spanmq restore orders.bak --network demo"]))]
     Restore(backup::restore::Args),
+    /// Move in from ActiveMQ: its configuration, or its queued messages
+    #[command(after_help = examples(&[
+        "spanmq import config hub/activemq.xml shop/activemq.xml >network.yaml",
+        "spanmq import messages tcp://old-broker:61616 --network demo",
+        "spanmq import messages tcp://old-broker:61616 --follow --queue orders",
+    ]))]
+    Import(import::Args),
     /// Accept the loss of a broker's data, so that it serves again or can be removed
     #[command(after_help = examples(&["spanmq forget c --network demo"]))]
     Forget(forget::Args),
@@ -186,6 +194,7 @@ pub async fn run(command: Command) -> Result<(), Failure> {
         Command::Clients(args) => clients::run(args).await,
         Command::Backup(args) => backup::save::run(args).await,
         Command::Restore(args) => backup::restore::run(args).await,
+        Command::Import(args) => import::run(args).await,
         Command::Forget(args) => forget::run(args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Completions(args) => completions::run(args, Cli::command()),

@@ -4,6 +4,7 @@ mod backup;
 mod clients;
 mod conduct;
 mod dev;
+mod import_config;
 mod messaging;
 mod publish;
 mod queue;

@@ -26,8 +26,9 @@ use super::{
 };
 
 const GROUP_SEQUENCE: &str = "JMSXGroupSeq";
-const DELAY: &str = "AMQ_SCHEDULED_DELAY";
-const REPEATS: [&str; 3] = ["AMQ_SCHEDULED_CRON", "AMQ_SCHEDULED_PERIOD", "AMQ_SCHEDULED_REPEAT"];
+pub const DELAY: &str = "AMQ_SCHEDULED_DELAY";
+pub const REPEATS: [&str; 3] =
+    ["AMQ_SCHEDULED_CRON", "AMQ_SCHEDULED_PERIOD", "AMQ_SCHEDULED_REPEAT"];
 const SCHEDULER_ACTION: &str = "AMQ_SCHEDULER_ACTION";
 const DEAD_REASON: &str = "spanmq-dead-reason";
 const DEAD_DESTINATION: &str = "spanmq-dead-destination";

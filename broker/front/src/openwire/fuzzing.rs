@@ -7,7 +7,7 @@ use spanmq_api::{
 };
 
 use super::{
-    codec::{Command, Frame, Greeting, JmsMessage},
+    codec::{Command, Frame, FromBroker, Greeting, JmsMessage},
     convert::{Intake, inflate, to_jms},
     names,
 };
@@ -17,6 +17,7 @@ const MAX_BODY_BYTES: usize = 1 << 16;
 /// Nothing panics, and a message that is dispatched and sent again is the same message.
 pub fn check_frame(input: &[u8]) {
     let _ = Greeting::read(Bytes::copy_from_slice(input));
+    let _ = FromBroker::read(Bytes::copy_from_slice(input));
     match Frame::read(Bytes::copy_from_slice(input)).map(|frame| frame.command) {
         Ok(Command::AddConsumer(info)) => drop(names::patterns(&info.destination)),
         Ok(Command::Send(message)) => {

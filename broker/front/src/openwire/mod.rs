@@ -1,5 +1,6 @@
 //! OpenWire, which ActiveMQ's JMS client speaks.
 
+pub mod activemq;
 mod client;
 mod codec;
 mod consumers;

@@ -252,7 +252,7 @@ impl Served {
             return Ok(Ok(false));
         };
         if self.max_silence.is_none() {
-            let Greeting { version, max_inactivity_ms } = Greeting::read(frame)?;
+            let Greeting { version, max_inactivity_ms, .. } = Greeting::read(frame)?;
             if version < OLDEST_VERSION {
                 return Err(Malformed(
                     format!("its version is {version}, and the oldest here is {OLDEST_VERSION}")

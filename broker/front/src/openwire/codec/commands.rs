@@ -14,18 +14,18 @@ use super::{
     values::read_headers,
 };
 
-const CONNECTION_INFO: u8 = 3;
-const SESSION_INFO: u8 = 4;
-const CONSUMER_INFO: u8 = 5;
+pub const CONNECTION_INFO: u8 = 3;
+pub const SESSION_INFO: u8 = 4;
+pub const CONSUMER_INFO: u8 = 5;
 const PRODUCER_INFO: u8 = 6;
 const TRANSACTION_INFO: u8 = 7;
 const REMOVE_SUBSCRIPTION_INFO: u8 = 9;
-const SHUTDOWN_INFO: u8 = 11;
-const REMOVE_INFO: u8 = 12;
-const CONSUMER_CONTROL: u8 = 17;
+pub const SHUTDOWN_INFO: u8 = 11;
+pub const REMOVE_INFO: u8 = 12;
+pub const CONSUMER_CONTROL: u8 = 17;
 const CONNECTION_CONTROL: u8 = 18;
 const MESSAGE_PULL: u8 = 20;
-const MESSAGE_ACK: u8 = 22;
+pub const MESSAGE_ACK: u8 = 22;
 
 /// A connection's first frame.
 #[derive(Debug)]
@@ -33,6 +33,7 @@ pub struct Greeting {
     pub version: i32,
     /// After this much silence either side may close the connection. Zero for never.
     pub max_inactivity_ms: u64,
+    pub is_from_spanmq: bool,
 }
 
 #[derive(Debug)]
@@ -151,7 +152,9 @@ impl Greeting {
                 Some(Value::Integer(ms)) => (*ms).try_into().unwrap_or(0),
                 _ => 0,
             };
-        Ok(Self { version, max_inactivity_ms })
+        let provider = options.get("ProviderName").and_then(|it| it.value.as_ref());
+        let is_from_spanmq = matches!(provider, Some(Value::Text(name)) if name == "spanmq");
+        Ok(Self { version, max_inactivity_ms, is_from_spanmq })
     }
 }
 

@@ -66,12 +66,24 @@ pub struct JmsMessage {
 impl JmsMessage {
     /// The fields after its `user_id` are for brokers.
     pub fn read(from: &mut Bytes, structure: Structure) -> Result<Self> {
+        Self::read_head(from, structure)?.read_content(from)?.read_tail(from)
+    }
+
+    /// Its fields up to its ID.
+    pub(super) fn read_head(from: &mut Bytes, structure: Structure) -> Result<Self> {
         let mut it = Self { structure, ..Self::default() };
-        ProducerId::read(from)?;
+        // An advisory has no producer.
+        from.object(|from, _| ProducerId::read_fields(from))?;
         (it.destination, it.transaction) =
             (JmsDestination::required(from)?, TransactionId::read(from)?);
         it.original_destination = JmsDestination::read(from)?;
         it.id = MessageId::read(from)?.ok_or("a message has no ID")?;
+        Ok(it)
+    }
+
+    /// Those that follow, up to the object that an advisory carries.
+    pub(super) fn read_content(self, from: &mut Bytes) -> Result<Self> {
+        let mut it = self;
         TransactionId::read(from)?;
         (it.group, it.group_sequence) = (from.string()?, from.try_get_i32()?);
         (it.correlation_id, it.is_persistent) = (from.string()?, from.flag()?);
@@ -79,6 +91,11 @@ impl JmsMessage {
         (it.reply_to, it.timestamp_ms) = (JmsDestination::read(from)?, from.try_get_i64()?);
         (it.jms_type, it.content) = (from.string()?, from.optional(Bytes::long_bytes)?);
         it.properties = from.optional(Bytes::long_bytes)?.unwrap_or_default();
+        Ok(it)
+    }
+
+    pub(super) fn read_tail(self, from: &mut Bytes) -> Result<Self> {
+        let mut it = self;
         from.null().and_then(|()| from.null())?;
         (it.is_compressed, it.redeliveries) = (from.flag()?, from.try_get_i32()?);
         skip_brokers(from)?;

@@ -1,6 +1,7 @@
 //! OpenWire's bytes, in versions 10 to 12, with loose encoding and no cache. A server offers nothing
 //! else, and a client then agrees to that.
 
+mod as_client;
 mod commands;
 mod ids;
 mod message;
@@ -9,6 +10,7 @@ mod replies;
 mod values;
 
 pub use self::{
+    as_client::{FromBroker, Request},
     commands::{Ack, AckKind, Command, ConsumerInfo, Frame, Greeting, Removed, TransactionStep},
     ids::{ConsumerKey, JmsDestination, JmsKind, MessageId, ProducerId, TransactionId},
     message::{JmsMessage, Structure},

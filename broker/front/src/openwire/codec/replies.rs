@@ -17,11 +17,11 @@ pub const WIRE_FORMAT_INFO: u8 = 1;
 pub const BROKER_INFO: u8 = 2;
 pub const DESTINATION_INFO: u8 = 8;
 pub const KEEP_ALIVE: u8 = 10;
-const CONNECTION_ERROR: u8 = 16;
+pub const CONNECTION_ERROR: u8 = 16;
 const PRODUCER_ACK: u8 = 19;
-const MESSAGE_DISPATCH: u8 = 21;
+pub const MESSAGE_DISPATCH: u8 = 21;
 pub const RESPONSE: u8 = 30;
-const EXCEPTION_RESPONSE: u8 = 31;
+pub const EXCEPTION_RESPONSE: u8 = 31;
 
 /// Frames for a client, one after another.
 #[derive(Default)]
@@ -37,7 +37,7 @@ fn throwable(to: &mut Vec<u8>, (class, message): Throwable) {
 }
 
 impl Replies {
-    fn frame(&mut self, kind: u8, fields: impl FnOnce(&mut Vec<u8>)) {
+    pub(super) fn frame(&mut self, kind: u8, fields: impl FnOnce(&mut Vec<u8>)) {
         let start = self.0.len();
         self.0.extend([0, 0, 0, 0, kind]);
         fields(&mut self.0);
@@ -53,8 +53,8 @@ impl Replies {
         });
     }
 
-    /// A client uses only the features that this names, and the lower of each figure.
-    pub fn greeting(&mut self, max_inactivity_ms: u64, max_frame_bytes: usize) {
+    /// The other side uses only the features that this names, and the lower of each figure.
+    pub fn wire_format(&mut self, max_inactivity_ms: u64, max_frame_bytes: usize) {
         let options = [
             ("MaxInactivityDuration", Value::Integer(max_inactivity_ms as i64)),
             // Sic.
@@ -70,6 +70,10 @@ impl Replies {
             to.flag(true);
             to.long_bytes(&write_headers(&Headers { typed, untyped: Vec::new() }));
         });
+    }
+
+    pub fn greeting(&mut self, max_inactivity_ms: u64, max_frame_bytes: usize) {
+        self.wire_format(max_inactivity_ms, max_frame_bytes);
         self.command(BROKER_INFO, |to| {
             to.object(BROKER_ID);
             to.string("spanmq");
