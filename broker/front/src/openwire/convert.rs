@@ -59,10 +59,15 @@ pub fn inflate(message: &mut JmsMessage, most_bytes: usize) -> Result<(), Malfor
     let Some(content) = message.content.as_mut().filter(|_| message.is_compressed) else {
         return Ok(());
     };
-    // Only a bytes message begins with its length.
-    let deflated = content.get(if message.structure == Structure::Bytes { 4 } else { 0 }..);
-    let (mut inflated, decoder) = (Vec::new(), ZlibDecoder::new(deflated.unwrap_or_default()));
-    match decoder.take(most_bytes as u64 + 1).read_to_end(&mut inflated) {
+    // A bytes message begins with its length. The client compresses its whole buffer, which is longer.
+    let (length, deflated) = match content.split_first_chunk() {
+        Some((length, rest)) if message.structure == Structure::Bytes => {
+            (u32::from_be_bytes(*length).into(), rest)
+        }
+        _ => (u64::MAX, &content[..]),
+    };
+    let (mut inflated, decoder) = (Vec::new(), ZlibDecoder::new(deflated));
+    match decoder.take(length.min(most_bytes as u64 + 1)).read_to_end(&mut inflated) {
         Ok(bytes) if bytes <= most_bytes => *content = inflated.into(),
         Ok(_) => return Err(Malformed(format!("a body inflates past {most_bytes} bytes").into())),
         Err(cause) => {
