@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import os
-import select
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from contender import PATIENCE_SECONDS, Contender, Load, Report
+from contender import Contender, Load
+from jms import JavaClients
 from servers import Server
-from usage import cpu_seconds
 
 NAME = "ActiveMQ"
-SOURCE = Path(__file__).resolve().parent / "activemq-load" / "Load.java"
 CONFIG = """<beans xmlns="http://www.springframework.org/schema/beans"
   xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
   xsi:schemaLocation="http://www.springframework.org/schema/beans
@@ -79,49 +75,21 @@ def wait_until_started(server: Server) -> str:
 class ActiveMq:
     version: str
     pids: list[int]
-    # For a topic and for a queue.
-    clients: dict[bool, subprocess.Popen[str]]
-    log: Path
+    clients: JavaClients
 
     @classmethod
     def start(cls, stack: ExitStack, parent: Path, home: Path) -> ActiveMq:
         folder = Path(tempfile.mkdtemp(dir=parent))
         addresses = {name: free_address() for name in "abcd"}
         hub = start_server(stack, folder, home, "b", addresses["b"])
-        classes = f"{home}/lib/*:{folder}"
-        subprocess.run(["javac", "-cp", classes, "-d", folder, SOURCE], check=True)
         version = wait_until_started(hub)
         spokes = [
             start_server(stack, folder, home, at, addresses[at], addresses["b"]) for at in "acd"
         ]
         for spoke in spokes:
             spoke.wait_for("(has been established)")
-
-        clients_log = folder / "clients.log"
-
-        def start_client(kind: str, brokers: str) -> subprocess.Popen[str]:
-            command = ["java", "-cp", classes, "Load", kind, *(addresses[at] for at in brokers)]
-            with clients_log.open("a") as log:
-                pipe = subprocess.PIPE
-                client = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
-            stack.enter_context(client)
-            stack.callback(client.kill)
-            return client
-
-        clients = {False: start_client("topic", "acd"), True: start_client("queue", "ac")}
-        return cls(version, [server.process.pid for server in (hub, *spokes)], clients, clients_log)
+        pids = [server.process.pid for server in (hub, *spokes)]
+        return cls(version, pids, JavaClients.start(stack, folder, home, addresses))
 
     def contender(self, load: Load) -> Contender:
-        client = self.clients[load.inflight > 0]
-
-        def run(seconds: float) -> tuple[Report, float]:
-            before = cpu_seconds([client.pid])
-            words = (load.size, round(seconds * 1000), load.inflight)
-            print(*words, file=client.stdin, flush=True)
-            assert client.stdout is not None
-            answered, _, _ = select.select([client.stdout], [], [], seconds + PATIENCE_SECONDS)
-            if not answered or not (line := client.stdout.readline()):
-                sys.exit(f"bench: ActiveMQ's client has failed:\n{self.log.read_text()[-4000:]}")
-            return json.loads(line), cpu_seconds([client.pid]) - before
-
-        return Contender(NAME, run, self.pids)
+        return Contender(NAME, self.clients.client(load), self.pids)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,15 +18,16 @@ from pathlib import Path
 import activemq
 import chart
 import idle
+import jms
 import nats
 from contender import Contender, Load, take_turns
-from ours import OURS, SIDECARS, STUB, TLS, Spanmq
+from ours import JMS, OURS, SIDECARS, STUB, TLS, Spanmq
 from servers import arguments, workspace
 
 
 @dataclass(frozen=True)
 class Goal:
-    """A rate's ratio must reach `ratio`, and a latency's must stay within it."""
+    """A rate's ratio must reach `ratio`, and that of a latency or of CPU must stay within it."""
 
     of: str
     to: str
@@ -41,6 +43,20 @@ class Case:
 
 
 OVERHEADS = [Goal(TLS, OURS, 0.7), Goal(SIDECARS, OURS, 0.5)]
+JMS_CPU = Goal(JMS, activemq.NAME, 0.2, "brokerCpuUs")
+JMS_CASES = {
+    "jms-threads": Case(
+        "JMS, persistent queue, 16 threads",
+        Load(inflight=16, threads=16),
+        [Goal(JMS, activemq.NAME, 5), JMS_CPU],
+    ),
+    "jms-single": Case(
+        "JMS, persistent queue, one thread",
+        Load(inflight=1, threads=1),
+        [Goal(JMS, activemq.NAME, 1), JMS_CPU],
+    ),
+    "jms-topic": Case("JMS, non-persistent topic", Load(), [Goal(JMS, activemq.NAME, 2), JMS_CPU]),
+}
 CASES = {
     "transient": Case(
         "transient topic, 128 bytes",
@@ -71,6 +87,7 @@ CASES = {
         Load(rate=1000),
         [Goal(OURS, nats.CORE, 1, "p50Us"), Goal(OURS, nats.CORE, 1, "p99Us")],
     ),
+    **JMS_CASES,
 }
 
 
@@ -79,11 +96,12 @@ class Field:
 
     def __init__(self, stack: ExitStack, folder: Path, args: argparse.Namespace) -> None:
         self.stack, self.folder, self.args = stack, folder, args
-        self.nats = nats.find()
+        self.nats = None if args.jms else nats.find()
         self.activemq_home = None if args.no_activemq else activemq.find()
         self.versions = {"nats-server": self.nats[1]} if self.nats else {}
         self.ours: dict[str, Spanmq] = {}
         self.activemq: activemq.ActiveMq | None = None
+        self.java: jms.JavaClients | None = None
 
     def contenders(self, name: str, load: Load, case_stack: ExitStack) -> list[Contender]:
         if name == STUB:
@@ -92,6 +110,8 @@ class Field:
             return [self.spanmq(name).contender(load)]
         if name == activemq.NAME:
             return [self.warm_activemq(self.activemq_home, load)] if self.activemq_home else []
+        if name == JMS:
+            return [self.warm_jms(self.activemq_home, load)] if self.activemq_home else []
         if not self.nats:
             return []
         peer = nats.Nats.start(case_stack, self.folder, self.nats[0], self.args.nats_load, name)
@@ -111,6 +131,15 @@ class Field:
         self.versions[activemq.NAME] = self.activemq.version
         self.activemq.contender(load).run(self.args.warm_up)
         return self.activemq.contender(load)
+
+    def warm_jms(self, home: Path, load: Load) -> Contender:
+        """On brokers of its own, since its consumers stay. Only the client needs warming."""
+        ours = self.spanmq(JMS)
+        self.java = self.java or jms.JavaClients.start(
+            self.stack, ours.folder, home, ours.addresses
+        )
+        Contender(JMS, self.java.client(load), ours.pids).run(self.args.warm_up / 3)
+        return Contender(JMS, self.java.client(load), ours.pids)
 
     def idle_starts(self) -> dict[str, idle.Start]:
         starts = {OURS: idle.start_spanmq(self.args.spanmq)}
@@ -160,8 +189,12 @@ def parse() -> argparse.Namespace:
         "--quick", action="store_true", help="short rounds, and ActiveMQ nearly cold"
     )
     parser.add_argument("--no-activemq", action="store_true")
-    if parser.parse_args().quick:
+    parser.add_argument("--jms", action="store_true", help="only the JMS cases, and shorter")
+    given = parser.parse_args()
+    if given.quick:
         parser.set_defaults(rounds=3, seconds=0.3, warm_up=2)
+    elif given.jms:
+        parser.set_defaults(rounds=5, seconds=2, warm_up=20)
     else:
         parser.set_defaults(rounds=5, seconds=3, warm_up=60)
     return parser.parse_args()
@@ -169,11 +202,15 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     args = parse()
-    wanted = args.case or [*CASES, "idle"]
+    wanted = args.case or ([*JMS_CASES] if args.jms else [*CASES, "idle"])
     results: dict[str, object] = {"cpus": os.cpu_count(), "seconds": args.seconds}
     bars = {}
     with workspace(args.data) as (stack, folder):
         field = Field(stack, folder, args)
+        if not field.activemq_home:
+            wanted = [key for key in wanted if key not in JMS_CASES]
+        if not wanted:
+            sys.exit("bench: the JMS cases need ActiveMQ")
         if "idle" in wanted:
             results["idle"] = idle.measure(folder, field.idle_starts(), 2 if args.quick else 30)
         for key, case in CASES.items():
@@ -187,6 +224,8 @@ def main() -> None:
                 take_turns(case.title, contenders, args.rounds, args.seconds)
             rounds = {contender.label(): contender.rounds for contender in contenders}
             results[key] = {"rounds": rounds, "goals": list(judge(case, contenders))}
+            if key in JMS_CASES:
+                print(*map(jms.describe_client, contenders), sep="\n", flush=True)
             if key in ("transient", "persistent"):
                 shown = (
                     best(contenders, name, "rate")
@@ -198,10 +237,11 @@ def main() -> None:
 
     figures, picture = Path(args.data) / "bench.json", Path(args.data) / "bench.svg"
     figures.write_text(json.dumps(results, indent=1))
-    picture.write_text(
-        chart.draw(bars, f"Messages a second among four brokers, on {os.cpu_count()} CPUs")
-    )
-    print(f"\nevery message came once; wrote {figures} and {picture}")
+    print(f"\nevery message came once; wrote {figures}")
+    if bars:
+        title = f"Messages a second among four brokers, on {os.cpu_count()} CPUs"
+        picture.write_text(chart.draw(bars, title))
+        print(f"wrote {picture}")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ class Load:
     inflight: int = 0
     # Messages a second; with none, flat out.
     rate: int = 0
+    # For the Java client: so many threads send, each of which waits for every confirm.
+    threads: int = 0
 
     def flags(self, seconds: float) -> list[str]:
         flags = ["--size", str(self.size), "--duration", f"{seconds * 1000:.0f}ms"]

@@ -13,6 +13,7 @@ from servers import HUB_AND_SPOKE, Dev, start_sidecar
 
 OURS, TLS = "spanmq", "spanmq with TLS"
 SIDECARS, STUB = "spanmq through sidecars", "spanmq with a plain stub"
+JMS = "spanmq over JMS"
 
 
 @dataclass(frozen=True)
