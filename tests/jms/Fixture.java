@@ -6,6 +6,8 @@ import static org.junit.Assert.assertTrue;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.Callable;
+import java.util.concurrent.FutureTask;
 import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
@@ -96,6 +98,15 @@ public abstract class Fixture {
         Message message = consumer.receive(Network.PATIENCE_MS);
         assertNotNull("no message came", message);
         return message;
+    }
+
+    /** Returns when the receive has sent its pull, and waits for the answer. */
+    static <T> FutureTask<T> onceBlocked(Callable<T> receive) throws Exception {
+        FutureTask<T> task = new FutureTask<>(receive);
+        Thread thread = new Thread(task);
+        thread.start();
+        Network.await("a receive", () -> thread.getState() == Thread.State.WAITING || task.isDone());
+        return task;
     }
 
     static String text(Message message) throws JMSException {

@@ -5,7 +5,6 @@ import static org.junit.Assert.assertTrue;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.HashMap;
 import java.util.List;
@@ -38,7 +37,7 @@ final class Network extends ExternalResource {
         """;
 
     private final int replicas;
-    private final List<Process> processes = new ArrayList<>();
+    private final Map<String, Process> processes = new HashMap<>();
     private final Map<String, String> sidecars = new HashMap<>();
     private Path folder;
 
@@ -55,8 +54,8 @@ final class Network extends ExternalResource {
 
     @Override
     protected void after() {
-        processes.forEach(Process::destroy);
-        processes.forEach(process -> process.onExit().join());
+        processes.values().forEach(Process::destroy);
+        processes.values().forEach(process -> process.onExit().join());
         try (Stream<Path> files = Files.walk(folder)) {
             files.sorted(Comparator.reverseOrder()).forEach(file -> file.toFile().delete());
         } catch (IOException cause) {
@@ -76,7 +75,7 @@ final class Network extends ExternalResource {
     private String start(String name, String pattern, String... arguments) throws Exception {
         ProcessBuilder command = new ProcessBuilder(SPANMQ).redirectErrorStream(true);
         command.command().addAll(List.of(arguments));
-        processes.add(command.redirectOutput(folder.resolve(name + ".log").toFile()).start());
+        processes.put(name, command.redirectOutput(folder.resolve(name + ".log").toFile()).start());
         await(name, () -> Pattern.compile(pattern).matcher(log(name)).find());
         return Pattern.compile(pattern).matcher(log(name)).results().findFirst().orElseThrow().group(1);
     }
@@ -113,6 +112,17 @@ final class Network extends ExternalResource {
         ProcessHandle leader = ProcessHandle.of(Long.parseLong(pid)).orElseThrow();
         leader.destroyForcibly();
         await("its restart", () -> !leader.isAlive() && !List.of(field(broker, "pids")).contains(pid));
+    }
+
+    /** Stops a lone broker or its sidecar with SIGSTOP, for as long as the action takes. */
+    void whileFrozen(String broker, boolean isSidecar, Callable<?> action) throws Exception {
+        String pid = isSidecar ? "" + processes.get(broker).pid() : field(broker, "pids")[0];
+        assertEquals(0, new ProcessBuilder("sh", "-c", "kill -STOP " + pid).start().waitFor());
+        try {
+            action.call();
+        } finally {
+            new ProcessBuilder("sh", "-c", "kill -CONT " + pid).start().waitFor();
+        }
     }
 
     /** Runs the command at broker a, and gives what it has printed. */

@@ -45,6 +45,10 @@ impl Held {
         self.all.get(&dispatch)
     }
 
+    pub fn has(&self, id: &MessageId) -> bool {
+        self.by_id.contains_key(&self.hash(id))
+    }
+
     fn hash(&self, id: &MessageId) -> u64 {
         self.ids.hash_one((&id.producer, id.sequence))
     }

@@ -96,6 +96,8 @@ pub struct LegStream {
 pub struct Link {
     pub access: Access,
     pub events: SelectAll<BoxStream<'static, Event>>,
+    /// That of its consumers, by which they outrank those of the client's earlier connections.
+    pub generation: u64,
 }
 
 fn channel<T: Send + 'static>() -> (Requests<T>, Messages<Reserved<T>>) {
@@ -116,6 +118,10 @@ fn to_the_end<T>(
 }
 
 impl Link {
+    pub fn new(access: Access) -> Self {
+        Self { access, events: SelectAll::new(), generation: 0 }
+    }
+
     pub fn start(&mut self, job: impl Future<Output = Event> + Send + 'static) {
         self.events.push(job.into_stream().boxed());
     }
@@ -179,9 +185,10 @@ impl Link {
     }
 }
 
-/// Whether the client should connect again, as it would after a restart of its broker.
+/// Whether the client should connect again, as it would after a restart of its broker. Its last
+/// connection may outrank this one, if that was to a broker whose clock is ahead.
 pub fn is_passing(error: &Error) -> bool {
-    error.reason() == Reason::Unavailable
+    matches!(error.reason(), Reason::Unavailable | Reason::Superseded)
 }
 
 pub fn ended_early() -> Error {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use futures::{FutureExt, StreamExt, stream::SelectAll};
+use futures::{FutureExt, StreamExt};
 use spanmq_api::{
     Error, Reason, budget::Holder, checks::invalid, limits::MAX_HEADER_BYTES, unavailable,
 };
@@ -77,7 +77,7 @@ pub async fn serve(
         hang_up: info.hang_up.clone(),
         ..Caller::default()
     };
-    let link = Link { access: Access { port: port.clone(), caller }, events: SelectAll::new() };
+    let link = Link::new(Access { port: port.clone(), caller });
     let (doorman, (reader, writer)) =
         (doorman(port.clone(), accounts, info.clone()), tokio::io::split(connection));
     let mut served = Served {

@@ -98,6 +98,7 @@ impl Translator {
             } => {
                 (self.client.reconnects, self.client.has_reconnected) =
                     (reconnects, has_reconnected);
+                self.link.generation = if has_reconnected { self.client.now_ms } else { 0 };
                 let login =
                     Login { user, password, address: self.link.access.caller.address.clone() };
                 result = self.connect(connection, client_id, login, &promise);
@@ -108,7 +109,7 @@ impl Translator {
                         .into());
             }
             Command::Send(message) => result = self.send(*message, &promise),
-            Command::Ack(ack) => self.acknowledge(&ack, &promise),
+            Command::Ack(ack) => self.acknowledge(&ack, &promise)?,
             Command::Pull { consumer, timeout_ms } => {
                 let until_ms = match timeout_ms {
                     0 => u64::MAX,
@@ -240,12 +241,13 @@ impl Translator {
         Ok(())
     }
 
-    fn acknowledge(&mut self, ack: &Ack, promise: &Promise) {
+    fn acknowledge(&mut self, ack: &Ack, promise: &Promise) -> Result<(), Error> {
         if let Some((named, id)) =
-            self.consumers.acknowledge(&self.client, ack, promise).zip(ack.transaction)
+            self.consumers.acknowledge(&mut self.client, ack, promise)?.zip(ack.transaction)
         {
             self.transactions.acknowledge(id, ack.consumer, named);
         }
+        Ok(())
     }
 
     fn add_producer(

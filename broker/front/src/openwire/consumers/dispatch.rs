@@ -46,6 +46,7 @@ impl Consumers {
         }
         consumer.held.insert(&message.id, leg, token, is_again);
         self.held += 1;
+        consumer.answered = consumer.wait.map(|it| (message.id.dispatch, it.until_ms));
         client.dispatch(key, Some(&message));
         if self.set_wait(key, None).is_some() {
             self.pull_all(key, Pull::default());

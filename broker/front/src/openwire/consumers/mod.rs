@@ -47,6 +47,10 @@ pub struct Consumer {
     browsed: usize,
     wait: Option<Wait>,
     has_pulled: bool,
+    /// The dispatch that ended the last wait, and until when that would have lasted.
+    answered: Option<(i64, u64)>,
+    /// Transactions in a row that acknowledged a message which is no longer this consumer's.
+    stale_transactions: u32,
     /// Live messages that came for a pull which another had answered.
     early: VecDeque<(u64, Delivery)>,
 }
@@ -124,6 +128,7 @@ impl Consumers {
             settles_together,
             max_response_bytes,
             hold,
+            generation: link.generation,
             ..to
         });
         let _ = stream
