@@ -1,8 +1,8 @@
 import static org.junit.Assert.assertEquals;
 import static org.junit.Assert.assertFalse;
 import static org.junit.Assert.assertNull;
+import static org.junit.Assert.assertTrue;
 
-import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.Callable;
 import java.util.concurrent.Future;
@@ -14,6 +14,7 @@ import javax.jms.Message;
 import javax.jms.MessageConsumer;
 import javax.jms.Queue;
 import javax.jms.Session;
+import javax.jms.TransactionRolledBackException;
 import org.apache.activemq.command.ActiveMQQueue;
 import org.junit.ClassRule;
 import org.junit.Test;
@@ -28,7 +29,9 @@ public final class FailoverTest extends Fixture {
     }
 
     /** More than it takes to flush a pull from the failover transport's cache. */
-    private static final int SHORT_LIVED = 400;
+    private static final int OTHERS = Integer.getInteger("others", 400);
+    private static final int QUEUES = 20;
+    private static final long TIMEOUT_MS = 30L * OTHERS;
 
     /** Behind a sidecar the client has no failover transport, and must notice nothing. */
     @Override
@@ -45,32 +48,68 @@ public final class FailoverTest extends Fixture {
         return task;
     }
 
+    /** A connection with prefetch 0, on which two receives wait while many other consumers pull. */
+    private final class Crowded {
+        final Queue awaited;
+        final Session session;
+        final MessageConsumer idle;
+        final Future<Message> woken;
+        final Future<Long> timedOutAfterMs;
+
+        Crowded(String prefix, boolean othersClose) throws Exception {
+            Session feeder = session("a", Session.SESSION_TRANSACTED, "");
+            for (int each = 0; each < OTHERS; each++) {
+                send(feeder, new ActiveMQQueue(prefix + ".other" + each % QUEUES), "job");
+            }
+            feeder.commit();
+            Connection connection = connect("b", "jms.prefetchPolicy.all=0");
+            Callable<Session> open = () -> connection.createSession(true, Session.SESSION_TRANSACTED);
+            awaited = new ActiveMQQueue(prefix);
+            session = open.call();
+            idle = open.call().createConsumer(awaited);
+            MessageConsumer waiting = session.createConsumer(awaited);
+            MessageConsumer timed = open.call().createConsumer(new ActiveMQQueue(prefix + ".empty"));
+            woken = onceBlocked(waiting::receive);
+            timedOutAfterMs = onceBlocked(() -> {
+                long began = System.currentTimeMillis();
+                assertNull(timed.receive(TIMEOUT_MS));
+                return System.currentTimeMillis() - began;
+            });
+            Session others = open.call();
+            for (int each = 0; each < OTHERS; each++) {
+                MessageConsumer other = others.createConsumer(new ActiveMQQueue(prefix + ".other" + each % QUEUES));
+                next(other);
+                try {
+                    others.commit();
+                } catch (TransactionRolledBackException cause) {
+                    // A busy machine has had an election of its own.
+                }
+                if (othersClose) {
+                    other.close();
+                }
+            }
+        }
+
+        void assertBothReturn() throws Exception {
+            send(session("a"), awaited, "first second");
+            assertEquals("first", text(woken.get(Network.PATIENCE_MS, TimeUnit.MILLISECONDS)));
+            session.commit();
+            long waitedMs = timedOutAfterMs.get(TIMEOUT_MS + Network.PATIENCE_MS, TimeUnit.MILLISECONDS);
+            assertTrue("it gave up after " + waitedMs + " ms", waitedMs >= TIMEOUT_MS - 100);
+            // The consumer that was not waiting has taken nothing from the others.
+            assertEquals("second", text(next(session("c").createConsumer(awaited))));
+            assertNull(idle.receiveNoWait());
+        }
+    }
+
     /** AMQ-7337. */
     @Test
     public void aWaitingReceiveWakesAndATimedOneReturnsThoughTheirPullsAreLost() throws Exception {
-        Connection connection = connect("b", "jms.prefetchPolicy.all=0");
-        List<Session> sessions = new ArrayList<>();
-        for (int each = 0; each < 4; each++) {
-            sessions.add(connection.createSession(true, Session.SESSION_TRANSACTED));
-        }
-        MessageConsumer waiting = sessions.get(0).createConsumer(queue);
-        MessageConsumer timed = sessions.get(1).createConsumer(new ActiveMQQueue(name + ".empty"));
-        MessageConsumer idle = sessions.get(2).createConsumer(queue);
-        Future<Message> woken = inBackground(waiting::receive);
-        Future<Message> timedOut = inBackground(() -> timed.receive(15_000));
-        for (int each = 0; each < SHORT_LIVED; each++) {
-            MessageConsumer brief = sessions.get(3).createConsumer(new ActiveMQQueue(name + ".brief"));
-            assertNull(brief.receiveNoWait());
-            brief.close();
-        }
+        List<Crowded> connections = List.of(new Crowded(name + ".closed", true), new Crowded(name + ".open", false));
         NETWORK.killLeader("b");
-        send(session("a"), queue, "first second");
-        assertEquals("first", text(woken.get(Network.PATIENCE_MS, TimeUnit.MILLISECONDS)));
-        sessions.get(0).commit();
-        assertNull(timedOut.get(Network.PATIENCE_MS, TimeUnit.MILLISECONDS));
-        // The consumer that was not waiting has taken nothing from the others.
-        assertEquals("second", text(next(session("c").createConsumer(queue))));
-        assertNull(idle.receiveNoWait());
+        for (Crowded connection : connections) {
+            connection.assertBothReturn();
+        }
     }
 
     @Test
