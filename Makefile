@@ -32,11 +32,11 @@ lint:
 	cargo clippy --manifest-path bench/nats-load/Cargo.toml --target-dir target/nats-load \
 		--all-targets --locked -- -D warnings
 
-# The benchmark's ActiveMQ client. It is apart from `lint`, which needs no Java.
+# The JMS clients of the benchmark and of chaos. It is apart from `lint`, which needs no Java.
 lint-java:
 	tools/need javac $(JARS)/activemq-client.jar
 	javac -Xlint:all,-path -Werror -cp $(JARS)/activemq-client.jar:$(JARS)/geronimo-jms_1.1_spec.jar \
-		-d target/java bench/activemq-load/Load.java
+		-d target/java bench/activemq-load/Load.java tests/chaos/workloads/jms/Clients.java
 
 # The chart, the operator and clients in pods: on kind, or on the cluster that tests/e2e/run is given.
 e2e:
@@ -53,13 +53,13 @@ budget:
 
 # Real brokers under seeded faults, judged by what their clients saw: make chaos DURATION=1h SEED=7
 chaos:
-	tools/need ip nft
+	tools/need ip nft javac $(JARS)/activemq-client.jar
 	$(BUILD_CHAOS)
 	target/debug/examples/chaos run --duration $(DURATION) $(if $(SEED),--seed $(SEED))
 
 # Fails unless that checker catches brokers that break a promise. Their build must not keep its name.
 chaos-planted:
-	tools/need ip nft
+	tools/need ip nft javac $(JARS)/activemq-client.jar
 	$(BUILD_CHAOS) --features spanmq-home/planted-faults
 	mv target/debug/spanmq target/debug/spanmq-planted
 	target/debug/examples/chaos planted --spanmq target/debug/spanmq-planted --patience 25s
@@ -73,7 +73,7 @@ demo:
 	cargo build --locked
 	examples/demo.sh
 
-# spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes under two minutes.
+# spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes about two minutes.
 bench:
 	bench/run compare $(if $(QUICK),--quick)
 

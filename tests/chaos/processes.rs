@@ -1,7 +1,8 @@
-//! The broker processes, their folders and their logs.
+//! The processes of the brokers and of the JMS clients, their folders and their logs.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt::Display,
     fs::{self, File},
     io::{ErrorKind, Write},
     os::unix::process::ExitStatusExt,
@@ -11,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::process::Child;
+use tokio::process::{Child, Command};
 
 use crate::{
     disks::Disks,
@@ -38,25 +39,34 @@ struct Process {
 
 pub struct Processes {
     pub disks: Disks,
-    program: Program,
-    folder: PathBuf,
+    pub program: Program,
+    pub folder: PathBuf,
     history: History,
     running: BTreeMap<Node, Process>,
     kept_down: BTreeSet<Node>,
+    /// Those on the clients' side, by name.
+    clients: Vec<(&'static str, Child)>,
 }
 
 impl Processes {
     pub fn new(program: Program, folder: &Path, disks: Disks, history: History) -> Self {
-        let (running, kept_down) = Default::default();
-        Self { disks, program, folder: folder.into(), history, running, kept_down }
+        let (running, kept_down, clients) = Default::default();
+        Self { disks, program, folder: folder.into(), history, running, kept_down, clients }
     }
 
     pub fn data(&self, node: Node) -> PathBuf {
         self.disks.of(node).unwrap_or(&self.folder).join(node.to_string())
     }
 
-    fn log(&self, node: Node) -> PathBuf {
-        self.folder.join(format!("{node}.log"))
+    fn log(&self, name: impl Display) -> PathBuf {
+        self.folder.join(format!("{name}.log"))
+    }
+
+    /// It runs where the clients do, and until the end.
+    pub fn start_client(&mut self, name: &'static str, mut command: Command) -> Result<()> {
+        command.stdin(Stdio::null()).stderr(File::create(self.log(name))?).stdout(Stdio::null());
+        self.clients.push((name, command.kill_on_drop(true).process_group(0).spawn()?));
+        Ok(())
     }
 
     /// Does as a kubelet would: starts what is wanted, again if it has ended, and ends the rest.
@@ -157,16 +167,24 @@ impl Processes {
 
     /// Kills all, and records the panics in their logs.
     pub async fn finish(&mut self) -> Result<()> {
+        for (name, mut child) in std::mem::take(&mut self.clients) {
+            child.kill().await?;
+            self.record_alarms(name);
+        }
         for node in Node::all() {
             self.kill(node).await?;
-            let log = fs::read(self.log(node)).unwrap_or_default();
-            for line in String::from_utf8_lossy(&log).lines() {
-                if ALARMS.iter().any(|alarm| line.contains(alarm)) {
-                    self.history.fail(node, format_args!("its log says: {}", line.escape_debug()));
-                }
-            }
+            self.record_alarms(node);
         }
         self.disks.unmount().await
+    }
+
+    fn record_alarms(&self, name: impl Display) {
+        let log = fs::read(self.log(&name)).unwrap_or_default();
+        for line in String::from_utf8_lossy(&log).lines() {
+            if ALARMS.iter().any(|alarm| line.contains(alarm)) {
+                self.history.fail(&name, format_args!("its log says: {}", line.escape_debug()));
+            }
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 
 use super::{actor::Actor, body};
 
-const RECEIVE_WAIT: Duration = Duration::from_millis(250);
+pub const RECEIVE_WAIT: Duration = Duration::from_millis(250);
 /// A consumer crashes only with this many new messages: enough for a charge to each to stand out, and
 /// no backlog, since they all come back one at a time.
 const CRASH_HOLDING: RangeInclusive<usize> = 6..=8;

@@ -3,7 +3,10 @@
 use fastrand::Rng;
 use spanmq_model::{Colour, Options};
 
-use super::{Habits, Output, Part, Role};
+use super::{
+    Habits, Output, Part, Role,
+    jms::{Mode, SIDECAR, Settings},
+};
 
 /// These never have a consumer, so what they hold at the end is exactly what was stored.
 pub const KEPT: [&str; 2] = ["queue:kept", "queue:c.kept"];
@@ -70,12 +73,15 @@ pub enum Mix {
     All,
     /// Only those with keys, delays, expiry, selectors, dead letters and exclusive consumers
     Jobs,
+    /// Only those on ActiveMQ's client, and the few that they exchange messages with
+    Jms,
 }
 
 impl Mix {
     pub fn parts(self, large_share: f64) -> Vec<Part> {
         match self {
-            Self::All => varied(large_share).into_iter().chain(jobs(large_share)).collect(),
+            Self::All => [varied, jobs, jms].into_iter().flat_map(|it| it(large_share)).collect(),
+            Self::Jms => jms(large_share),
             Self::Jobs => jobs(large_share),
         }
     }
@@ -164,6 +170,78 @@ fn varied(large_share: f64) -> Vec<Part> {
         consumer("visiting-reader", "ab", HASTY, restless(of("topic:c.news"))),
         consumer("watcher", "cd", PATIENT, of("topic:ticks")),
         consumer("edge-watcher", "a", PATIENT, of("topic:ticks")),
+    ]
+}
+
+/// JMS clients. The feeder and the witness are Rust clients, at the other ends of their destinations.
+fn jms(large_share: f64) -> Vec<Part> {
+    const DEFAULTS: &str = "";
+    // The client's own filter would hide a second copy.
+    const UNFILTERED: &str = "jms.checkForDuplicates=false";
+    let part = |name, brokers, role| Part { name, brokers, timeout_s: PATIENT, role };
+    let sends = |name, brokers, output| {
+        let settings = Settings { mode: Mode::AutoAcknowledge, options: DEFAULTS };
+        part(name, brokers, Role::JmsProducer(output, settings))
+    };
+    let takes = |name, brokers, mode, options, habits| {
+        part(name, brokers, Role::JmsConsumer(habits, Settings { mode, options }))
+    };
+    let to = |destinations| Output { pause_ms: 60..=200, ..bursts(destinations, large_share) };
+    let every = &[
+        "queue:kept",
+        "queue:c.kept",
+        "queue:j.sole",
+        "queue:c.j.shared",
+        "queue:j.work",
+        "topic:j.news",
+    ];
+    let ticks = Output { transient: true, pause_ms: 200..=400, ..to(&["topic:j.ticks"]) };
+    let pulls = |source| Habits { prefetch: Some(0), ..of(source) };
+    let work =
+        |habits| Habits { commits_to: &["queue:kept", "queue:c.kept"], nacks: true, ..habits };
+    let few = |source| Habits { prefetch: Some(2), ..of(source) };
+    let audits = Habits { durable: Some("audit"), ..of("topic:j.news") };
+    let (auto, by_hand) = (Mode::AutoAcknowledge, Mode::ClientAcknowledge);
+    vec![
+        sends("jms-roaming", "bcd", to(every)),
+        sends("jms-edge", "a", Output { pause_ms: 200..=400, ..to(every) }),
+        sends("jms-sheltered", SIDECAR, to(every)),
+        sends("jms-ticker", SIDECAR, ticks),
+        producer(
+            "jms-feeder",
+            "dc",
+            PATIENT,
+            Output { burst: 1..=1, ..to(&["queue:j.pulled", "queue:c.j.polled"]) },
+        ),
+        takes("jms-sole", "bd", by_hand, UNFILTERED, of("queue:j.sole")),
+        takes("jms-puller", "bc", auto, DEFAULTS, pulls("queue:j.pulled")),
+        takes(
+            "jms-poller",
+            SIDECAR,
+            auto,
+            UNFILTERED,
+            Habits { polls: true, ..pulls("queue:c.j.polled") },
+        ),
+        takes("jms-visitor", "abcd", auto, DEFAULTS, restless(of("queue:c.j.shared"))),
+        takes("jms-steady", SIDECAR, by_hand, DEFAULTS, few("queue:c.j.shared")),
+        takes(
+            "jms-worker",
+            "bd",
+            Mode::Transacted,
+            "jms.redeliveryPolicy.maximumRedeliveries=-1",
+            work(few("queue:j.work")),
+        ),
+        takes(
+            "jms-sheltered-worker",
+            SIDECAR,
+            Mode::Transacted,
+            DEFAULTS,
+            work(pulls("queue:j.work")),
+        ),
+        takes("jms-auditor", "cb", auto, "jms.clientID=auditor", audits),
+        takes("jms-reader", SIDECAR, auto, UNFILTERED, of("topic:j.news")),
+        takes("jms-watcher", "cd", auto, UNFILTERED, of("topic:j.ticks")),
+        consumer("jms-witness", "cb", PATIENT, of("topic:j.news")),
     ]
 }
 

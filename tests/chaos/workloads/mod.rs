@@ -1,8 +1,9 @@
-//! Applications, on the Rust client, that write down all that they do and see.
+//! Applications, on the Rust client and on ActiveMQ's, that write down all that they do and see.
 
 mod actor;
 mod body;
 mod consumer;
+mod jms;
 pub mod mix;
 mod producer;
 mod redriver;
@@ -11,6 +12,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
+use futures::FutureExt;
 use spanmq_client::{Client, HeaderValue};
 use spanmq_model::{Event, Phase, Source, live, progress};
 use tokio::{
@@ -41,29 +43,37 @@ enum Role {
     Consumer(Habits),
     /// Of this queue's dead letters. It works for as long as the consumers do.
     Redriver(&'static str),
+    JmsProducer(Output, jms::Settings),
+    JmsConsumer(Habits, jms::Settings),
 }
 
 impl Part {
     /// Whose progress it counts toward.
     fn client(&self) -> Option<progress::Client> {
         match self.role {
-            Role::Producer(_) => Some(progress::Client::Producer(self.name.into())),
-            Role::Consumer(_) => Some(progress::Client::consumer(self.name)),
+            Role::Producer(_) | Role::JmsProducer(..) => {
+                Some(progress::Client::Producer(self.name.into()))
+            }
+            Role::Consumer(_) | Role::JmsConsumer(..) => {
+                Some(progress::Client::consumer(self.name))
+            }
             Role::Redriver(_) => None,
         }
     }
 }
 
-/// Gives the client the address of every replica that the brokers have, or may get.
-pub async fn connect(brokers: &str, timeout: Duration, rng: &mut Rng) -> Result<Client> {
+/// Those of every replica that the brokers have, or may get.
+fn addresses(brokers: &str, rng: &mut Rng) -> Vec<String> {
     let replicas = |broker| {
         let mut nodes = Vec::from_iter(Node::all_of(broker));
         rng.shuffle(&mut nodes);
         nodes
     };
-    let addresses =
-        brokers.chars().flat_map(replicas).map(|node| node.client_address().to_string());
-    Ok(Client::builder(Vec::from_iter(addresses).join(",")).timeout(timeout).connect().await?)
+    brokers.chars().flat_map(replicas).map(|node| node.client_address().to_string()).collect()
+}
+
+pub async fn connect(brokers: &str, timeout: Duration, rng: &mut Rng) -> Result<Client> {
+    Ok(Client::builder(addresses(brokers, rng).join(",")).timeout(timeout).connect().await?)
 }
 
 #[derive(Default)]
@@ -76,18 +86,34 @@ impl Crew {
     async fn add(&mut self, part: Part, cluster: &Cluster, rng: &mut Rng) -> Result<()> {
         let Part { name, brokers, timeout_s, role } = part;
         let (timeout, history) = (Duration::from_secs(timeout_s), cluster.history.clone());
-        let client = connect(brokers, timeout, rng).await?;
-        let actor =
-            Actor { name, client, timeout, history: history.clone(), stop: self.stop.clone() };
-        let (rng, is_behind) = (rng.fork(), cluster.is_behind.clone());
-        self.tasks.spawn(async move {
-            let result = match role {
-                Role::Producer(output) => producer::produce(actor, output, &is_behind, rng).await,
-                Role::Consumer(habits) => consumer::consume(actor, habits, rng).await,
-                Role::Redriver(queue) => redriver::redrive(actor, queue, rng).await,
-            };
-            result.unwrap_or_else(|error| history.fail(name, error));
-        });
+        let (stop, is_behind, own) = (&self.stop, cluster.is_behind.clone(), rng.fork());
+        let mut actor = async || {
+            let (client, history) = (connect(brokers, timeout, rng).await?, history.clone());
+            anyhow::Ok(Actor { name, client, timeout, history, stop: stop.clone() })
+        };
+        let jms = |settings, rng| jms::Client {
+            name,
+            brokers,
+            settings,
+            history: history.clone(),
+            stop: stop.clone(),
+            rng,
+        };
+        let work = match role {
+            Role::Producer(output) => {
+                let actor = actor().await?;
+                async move { producer::produce(actor, output, &is_behind, own).await }.boxed()
+            }
+            Role::Consumer(habits) => consumer::consume(actor().await?, habits, own).boxed(),
+            Role::Redriver(queue) => redriver::redrive(actor().await?, queue, own).boxed(),
+            Role::JmsProducer(output, settings) => {
+                let client = jms(settings, own);
+                async move { client.produce(output, &is_behind).await }.boxed()
+            }
+            Role::JmsConsumer(habits, settings) => jms(settings, own).consume(habits).boxed(),
+        };
+        self.tasks
+            .spawn(async move { work.await.unwrap_or_else(|error| history.fail(name, error)) });
         Ok(())
     }
 
@@ -111,8 +137,12 @@ impl Workloads {
     /// Returns once every client is well under way.
     pub async fn start(parts: Vec<Part>, cluster: &mut Cluster, rng: &mut Rng) -> Result<Self> {
         let mut workloads = Self::default();
-        let (producers, consumers): (Vec<_>, Vec<_>) =
-            parts.into_iter().partition(|part| matches!(part.role, Role::Producer(_)));
+        if parts.iter().any(|it| matches!(it.role, Role::JmsProducer(..) | Role::JmsConsumer(..))) {
+            jms::start(cluster, rng).await?;
+        }
+        let (producers, consumers): (Vec<_>, Vec<_>) = parts
+            .into_iter()
+            .partition(|part| matches!(part.client(), Some(progress::Client::Producer(_))));
         for (crew, parts) in
             [(&mut workloads.consumers, consumers), (&mut workloads.producers, producers)]
         {

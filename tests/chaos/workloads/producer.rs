@@ -10,12 +10,12 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use spanmq_client::{Message, Reason};
 use spanmq_model::{Event, Id, Options};
-use tokio::time::sleep;
+use tokio::time::{Sleep, sleep};
 use tokio_util::task::TaskTracker;
 
 use super::{actor::Actor, body};
 
-const REFUSALS: [Reason; 3] = [Reason::TimedOut, Reason::Unavailable, Reason::DiskFull];
+pub const REFUSALS: [Reason; 3] = [Reason::TimedOut, Reason::Unavailable, Reason::DiskFull];
 
 #[derive(Clone)]
 pub struct Output {
@@ -30,6 +30,18 @@ pub struct Output {
     pub large_share: f64,
     /// Chooses those of a burst.
     pub options: fn(&mut Rng) -> Options,
+}
+
+impl Output {
+    pub fn pause(&self, is_behind: &AtomicBool, rng: &mut Rng) -> Sleep {
+        let slowness = if is_behind.load(Ordering::Relaxed) { self.eases_by } else { 1 };
+        sleep(Duration::from_millis(rng.u64(self.pause_ms.clone())) * slowness)
+    }
+
+    pub fn body(&self, id: &Id, rng: &mut Rng) -> Vec<u8> {
+        let most = if rng.f64() < self.large_share { body::MAX_FILLER_BYTES } else { 200 };
+        body::write(id, rng.usize(..=most))
+    }
 }
 
 fn with_options(mut message: Message<'_>, options: Options) -> Message<'_> {
@@ -57,18 +69,13 @@ pub async fn produce(
 ) -> Result<()> {
     let producer = actor.call("opening", actor.client.producer()).await?;
     let (receipts, mut number) = (TaskTracker::new(), 0);
-    let pause = |rng: &mut Rng| {
-        let slowness = if is_behind.load(Ordering::Relaxed) { output.eases_by } else { 1 };
-        sleep(Duration::from_millis(rng.u64(output.pause_ms.clone())) * slowness)
-    };
-    while actor.stop.run_until_cancelled(pause(&mut rng)).await.is_some() {
+    while actor.stop.run_until_cancelled(output.pause(is_behind, &mut rng)).await.is_some() {
         let destination = *rng.choice(output.destinations).context("there is no destination")?;
         let options = (output.options)(&mut rng);
         for _ in 0..rng.u32(output.burst.clone()) {
             number += 1;
             let (id, transient) = (Id(actor.name.into(), number), output.transient);
-            let most = if rng.f64() < output.large_share { body::MAX_FILLER_BYTES } else { 200 };
-            let body = body::write(&id, rng.usize(..=most));
+            let body = output.body(&id, &mut rng);
             actor.history.record(Event::Sent {
                 id: id.clone(),
                 destination: destination.into(),

@@ -139,6 +139,10 @@ pub enum Event {
         consumer: String,
         reason: String,
     },
+    /// This session's protocol cannot tell it of a gap, so it may miss live messages in silence.
+    HearsNoGaps {
+        consumer: String,
+    },
     /// Recorded after every delivery that reached the client before the answer did.
     Settled {
         consumer: String,

@@ -77,6 +77,7 @@ impl<'a> Index<'a> {
                 Event::Received { consumer, .. }
                 | Event::Worked { consumer, .. }
                 | Event::Gap { consumer, .. }
+                | Event::HearsNoGaps { consumer }
                 | Event::Settled { consumer, .. }
                 | Event::Closed { consumer } => {
                     let Some(session) = current.get(consumer) else { continue };

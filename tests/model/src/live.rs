@@ -12,7 +12,9 @@ pub(super) fn check(index: &Index, verdict: &mut Verdict) {
     let sessions: Vec<_> = index.sessions.iter().filter(|it| it.source.is_live()).collect();
     for (number, session) in sessions.iter().enumerate() {
         let places = check_copies(session, verdict);
-        check_gaps(session, &places, index, verdict);
+        if !session.records.iter().any(|it| matches!(it.event, Event::HearsNoGaps { .. })) {
+            check_gaps(session, &places, index, verdict);
+        }
         for other in sessions[..number].iter().filter(|other| other.source == session.source) {
             check_one_order(session, &places, other, index, verdict);
         }

@@ -356,6 +356,14 @@ fn the_gap_for_a_transient_message_comes_after_it_was_sent() {
 }
 
 #[test]
+fn a_subscriber_that_hears_no_gaps_may_miss_a_message_but_not_get_one_twice() {
+    let deaf = || Event::HearsNoGaps { consumer: "s".into() };
+    with_two(TOPIC).add(deaf()).get("s", 101).is_sound();
+    with_two(TOPIC).add(deaf()).get("s", 101).get("s", 101).breaks(&[DoubleCopy]);
+    with_two(TOPIC).add(deaf()).get("s", 101).get("s", 100).breaks(&[Reordered]);
+}
+
+#[test]
 fn a_subscriber_that_has_left_is_owed_nothing_more() {
     let closed = || Event::Closed { consumer: "s".into() };
     with_two(TOPIC).get("s", 100).add(closed()).is_sound();
