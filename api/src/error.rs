@@ -79,8 +79,6 @@ reasons! {
     InvalidToken = "INVALID_TOKEN", InvalidArgument;
     /// A delivery was settled before, timed out, or went to another consumer.
     StaleToken = "STALE_TOKEN", FailedPrecondition;
-    /// A commit's acknowledgements, or a durable subscription's pattern, have more than one home.
-    SpansHomes = "SPANS_HOMES", FailedPrecondition;
     /// A commit is over its limit of operations or bytes.
     TransactionTooLarge = "TRANSACTION_TOO_LARGE", InvalidArgument;
     /// A destination or an outbox holds its `maxBytes`.

@@ -153,6 +153,7 @@ impl Home {
         let mut answer = None;
         match request {
             Request::Demand(demand) => delivery.demand(cx, route, demand),
+            Request::Whole(_) => delivery.confirm_whole(cx, route),
             Request::Forward(it) => {
                 Admission { intake, cx, delivery, moves }.forward(route, *it)?
             }

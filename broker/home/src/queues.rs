@@ -3,7 +3,7 @@
 use spanmq_api::{
     Error, Kind, Pattern, Reason, Selector,
     checks::{parse_selector, stored_name},
-    internal::v1::{QueueCreated, QueueRole, record::Change},
+    internal::v1::{Marked, QueueCreated, QueueRole, record::Change},
     v1::Subscribe,
 };
 
@@ -34,6 +34,13 @@ pub fn create(cx: &mut Context, model: QueueCreated) -> u32 {
     note_bound_for(cx, queue);
     surveys::announce(cx, queue);
     queue
+}
+
+pub fn set_tentative(cx: &mut Context, queue: u32, is_tentative: bool) {
+    if cx.queue(queue).created.is_tentative != is_tentative {
+        let (below, is_tentative) = (cx.queue(queue).marked_below, Some(is_tentative));
+        cx.record(Change::Marked(Marked { queue, below, is_tentative, ..Marked::default() }));
+    }
 }
 
 /// The model of a queue with no durable name and no selector.

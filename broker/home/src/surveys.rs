@@ -30,7 +30,8 @@ fn describe(cx: &Context, ids: impl IntoIterator<Item = u32>) -> Answer {
     let describe = |id| {
         let Queue { created, backlog, .. } = &*cx.state.queues[&id];
         let (destination, has_messages) = (created.pattern.clone(), backlog.ready() > 0);
-        (id, SurveyedQueue { destination, origins: vec![origin_of(cx, id)], has_messages })
+        let (origins, is_tentative) = (vec![origin_of(cx, id)], created.is_tentative);
+        (id, SurveyedQueue { destination, origins, has_messages, is_tentative })
     };
     let mut queues: BTreeMap<_, _> = ids.into_iter().map(describe).collect();
     for alias in cx.state.aliases.values() {

@@ -109,7 +109,7 @@ impl Consumer {
         self.declared = Some(Declaration { handle, told: demand, ..Declaration::default() });
         let subscribe = Some(self.state.declare(self.held.ranges()));
         let is_first = !std::mem::replace(&mut self.was_declared, true);
-        let declare = Declare { subscribe, demand: Some(demand), is_first, is_part: false };
+        let declare = Declare { subscribe, demand: Some(demand), is_first, ..Declare::default() };
         self.send(Request::Declare(declare.into()), out);
         self.send_settles(out);
         if self.has_quit {

@@ -158,7 +158,11 @@ impl Delivery {
 
     pub fn declare(&mut self, cx: &mut Context, at: Route, mut it: Declare) -> RequestResult<()> {
         self.detach(cx, at..=at);
+        let count = cx.state.queues.len();
         let (queue, selector) = queues::subscribed(cx, it.subscribe.get_or_insert_default())?;
+        if it.is_tentative && cx.state.queues.len() > count {
+            queues::set_tentative(cx, queue, true);
+        }
         self.queue(cx, queue).attach(at, it, selector)
     }
 
@@ -168,6 +172,13 @@ impl Delivery {
             attachment.confirmed = true;
             cx.effects.tell(route, Answer::Done(Done {}));
             self.queue_for(cx, id).credit_changed(id);
+        }
+    }
+
+    /// Takes a relay's word that all parts of its consumer's subscription have been made.
+    pub fn confirm_whole(&mut self, cx: &mut Context, route: Route) {
+        if let Some((id, _)) = self.consumers.attached_at(route) {
+            queues::set_tentative(cx, self.consumers.get(id).queue, false);
         }
     }
 

@@ -15,7 +15,7 @@ const KEPT_MS: u64 = 3_600_000;
 
 fn log(cx: &mut Context, queue: u32, consumer: String, until_ms: u64) {
     let (below, waits) = (cx.queue(queue).marked_below, [(consumer, until_ms)].into());
-    cx.record(Change::Marked(Marked { queue, below, waits, exclusive: None }));
+    cx.record(Change::Marked(Marked { queue, below, waits, ..Marked::default() }));
 }
 
 impl QueueDelivery<'_> {

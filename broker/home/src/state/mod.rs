@@ -220,6 +220,8 @@ impl State {
                 let queue = self.queue(marked.queue)?;
                 queue.marked_below = marked.below;
                 queue.change_waits(marked.waits);
+                queue.created.is_tentative =
+                    marked.is_tentative.unwrap_or(queue.created.is_tentative);
                 if let Some(exclusive) = marked.exclusive {
                     queue.exclusive = exclusive;
                 }

@@ -37,7 +37,8 @@ impl Parts {
         at: u32,
         it: SurveyedQueue,
     ) -> Result {
-        let ((caller, consumer), SurveyedQueue { destination, origins, has_messages }) = (to, it);
+        let (caller, consumer) = to;
+        let SurveyedQueue { destination, origins, has_messages, is_tentative } = it;
         if self.parts.values().any(|part| part.home == at && part.destination == destination) {
             return Ok(());
         }
@@ -55,12 +56,13 @@ impl Parts {
             held: origins.iter().flat_map(|it| consumer.held.ranges_from(*it)).collect(),
             ..consumer.state.subscribe.clone()
         });
-        let declare =
-            Declare { subscribe, demand: None, is_first: !consumer.attached, is_part: true };
+        let is_first = !consumer.attached;
+        let declare = Declare { subscribe, demand: None, is_first, is_part: true, is_tentative };
         let handle = cx.new_handle(caller);
         cx.send_for_part(at, handle, Request::Declare(declare.into()), "");
         let (credit, settling) = (Credit::new(handle, has_messages), VecDeque::new());
-        let part = Part { home: at, destination, is_confirmed: false, credit, settling };
+        let part =
+            Part { home: at, destination, is_confirmed: false, is_tentative, credit, settling };
         self.parts.insert(handle, part);
         origins.into_iter().for_each(|origin| self.adopt(cx, origin, handle));
         Ok(())
@@ -77,7 +79,8 @@ impl Parts {
     }
 
     /// Makes the parts that a durable subscription lacks. A new one is made only once every home has
-    /// answered, so a later consumer that finds one part need not wait for the others.
+    /// answered, and is tentative until all have logged it. A later consumer that finds a part that
+    /// is not tentative need not wait for the others.
     pub(super) fn create(
         &mut self,
         cx: &mut Shared,
@@ -94,7 +97,8 @@ impl Parts {
             });
         for broker in lacking.collect::<Vec<_>>() {
             let destination = consumer.state.subscribe.destination.clone();
-            let queue = SurveyedQueue { destination, ..SurveyedQueue::default() };
+            let is_tentative = self.found_at_ms.is_none();
+            let queue = SurveyedQueue { destination, is_tentative, ..SurveyedQueue::default() };
             self.declare(cx, (caller, consumer), broker, queue)?;
         }
         Ok(())

@@ -14,7 +14,7 @@ mod tokens;
 
 use spanmq_api::{
     Error, Kind, Reason,
-    internal::v1::{Parting, to_home::Request, to_relay::Answer},
+    internal::v1::{Done, Parting, to_home::Request, to_relay::Answer},
     v1::{ConsumeResponse, Drained, Subscribed},
 };
 use spanmq_home::to_home;
@@ -50,7 +50,7 @@ impl Parts {
                 home.lacks_part =
                     consumer.pattern.kind() == Kind::Topic && surveyed.queues.is_empty();
                 (home.has_answered, home.loss) = (true, None);
-                if !home.lacks_part {
+                if !home.lacks_part && !surveyed.queues.iter().any(|it| it.is_tentative) {
                     self.found_at_ms.get_or_insert(cx.now_ms);
                 }
                 for queue in surveyed.queues {
@@ -128,6 +128,10 @@ impl Parts {
         }
         if !consumer.attached && self.is_subscribed(cx) {
             consumer.attached = true;
+            self.found_at_ms.get_or_insert(cx.now_ms);
+            for (handle, part) in self.parts.iter().filter(|(_, part)| part.is_tentative) {
+                cx.out.send(part.home, to_home(*handle, Request::Whole(Done {})));
+            }
             let broker = cx.routes.policy.name(cx.routes.policy.me).to_owned();
             let subscribed = Some(Subscribed { broker, waited_until_ms: consumer.waited_until_ms });
             respond(ConsumeResponse { subscribed, ..Default::default() });

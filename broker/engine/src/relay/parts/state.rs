@@ -19,6 +19,8 @@ pub struct Part {
     pub home: u32,
     pub destination: String,
     pub is_confirmed: bool,
+    /// Its home is to be told once every home has its part.
+    pub is_tentative: bool,
     pub credit: Credit,
     /// What its home has yet to answer, oldest first. `None` is a release of the relay's own.
     pub settling: VecDeque<Option<Piece>>,
@@ -55,7 +57,7 @@ pub struct Parts {
     pub(super) holds_suspect: bool,
     /// The part whose suspect has gone back. The client runs empty for it.
     pub(super) has_suspect: Option<u64>,
-    /// When a home first said that the subscription was there already.
+    /// When a home first said that the subscription was there already, at every home.
     pub(super) found_at_ms: Option<u64>,
     pub(super) has_left: bool,
     /// The deliveries that the client has yet to be given.

@@ -37,7 +37,7 @@ pub fn refuse(name: &str, body: Body) -> Option<Body> {
             ..Transferred::default()
         })),
         Body::ToHome(ToHome { handle, request: Some(request), .. }) => match request {
-            Request::Demand(_) | Request::Forwarded(_) => None,
+            Request::Demand(_) | Request::Forwarded(_) | Request::Whole(_) => None,
             Request::Prepare(_) => Some(to_home(
                 handle,
                 Request::Vote(CommitVote { refusal: Some(refusal), moving: false }),

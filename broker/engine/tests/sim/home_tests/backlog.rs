@@ -87,7 +87,9 @@ impl Rig {
         let demand = Some(Demand { byte_limit: u64::MAX, ..Demand::default() });
         self.request(
             handle,
-            Request::Declare(Declare { subscribe, demand, is_first: true, is_part: false }.into()),
+            Request::Declare(
+                Declare { subscribe, demand, is_first: true, ..Declare::default() }.into(),
+            ),
         );
     }
 }

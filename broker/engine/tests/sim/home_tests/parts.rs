@@ -179,6 +179,39 @@ fn a_new_subscription_waits_for_every_home() {
 }
 
 #[test]
+fn a_subscription_that_only_some_homes_have_made_still_waits_for_the_others() {
+    let mut world = World::new([homed("topic:t.b", 2)]);
+    let first = world.open(3, to(ALL, 9));
+    for home in [1, 2] {
+        world.flush(3);
+        while world.carry(3, home) || world.write(home) {}
+        world.flush(home);
+        while world.write(home) {}
+        world.flush(home);
+    }
+    while world.carry(1, 3) || world.carry(2, 3) {}
+    world.cut(2, 3);
+    world.run();
+    world.vanish(first);
+    world.crash(1);
+    assert_eq!(parts(&mut world), ["b1 0"]);
+
+    let second = world.subscribe(3, to(ALL, 9));
+    world.pass(10_000);
+    assert!(!is_subscribed(&mut world, second), "broker 2 would keep nothing for it");
+    world.join(2, 3);
+    world.pass(1_000);
+    assert!(is_subscribed(&mut world, second));
+    world.quit(second);
+
+    world.crash(1);
+    world.cut(2, 3);
+    let third = world.subscribe(3, to(ALL, 9));
+    world.pass(3_000);
+    assert!(is_subscribed(&mut world, third));
+}
+
+#[test]
 fn a_consumer_that_reconnects_keeps_what_it_holds_at_every_home() {
     let mut world = spanning();
     let worker = |generation| Subscribe { consumer_id: "w".into(), generation, ..to(ALL, 2) };
