@@ -70,7 +70,8 @@ public final class TakenBackTest extends Fixture {
             awaitStored("queue:" + name, 0);
             send(producer, queue, "second");
             assertEquals("second", text(second.get(Network.PATIENCE_MS, TimeUnit.MILLISECONDS)));
-            assertEquals(0, NETWORK.stored("queue:dlq." + name));
+            // No broker can tell that its program had finished with it.
+            awaitStored("queue:dlq." + name, 1);
         } finally {
             connection.close();
         }

@@ -176,7 +176,7 @@ fn varied(large_share: f64) -> Vec<Part> {
 /// JMS clients. The feeder and the witness are Rust clients, at the other ends of their destinations.
 fn jms(large_share: f64) -> Vec<Part> {
     const DEFAULTS: &str = "";
-    // The client's own filter would hide a second copy.
+    // The client's own filter would hide a second copy, or after a reconnect make it a dead letter.
     const UNFILTERED: &str = "jms.checkForDuplicates=false";
     let part = |name, brokers, role| Part { name, brokers, timeout_s: PATIENT, role };
     let sends = |name, brokers, output| {
@@ -214,7 +214,7 @@ fn jms(large_share: f64) -> Vec<Part> {
             Output { burst: 1..=1, ..to(&["queue:j.pulled", "queue:c.j.polled"]) },
         ),
         takes("jms-sole", "bd", by_hand, UNFILTERED, of("queue:j.sole")),
-        takes("jms-puller", "bc", auto, DEFAULTS, pulls("queue:j.pulled")),
+        takes("jms-puller", "bc", auto, UNFILTERED, pulls("queue:j.pulled")),
         takes(
             "jms-poller",
             SIDECAR,
@@ -222,7 +222,7 @@ fn jms(large_share: f64) -> Vec<Part> {
             UNFILTERED,
             Habits { polls: true, ..pulls("queue:c.j.polled") },
         ),
-        takes("jms-visitor", "abcd", auto, DEFAULTS, restless(of("queue:c.j.shared"))),
+        takes("jms-visitor", "abcd", auto, UNFILTERED, restless(of("queue:c.j.shared"))),
         takes("jms-steady", SIDECAR, by_hand, DEFAULTS, few("queue:c.j.shared")),
         takes(
             "jms-worker",
@@ -238,7 +238,13 @@ fn jms(large_share: f64) -> Vec<Part> {
             DEFAULTS,
             work(pulls("queue:j.work")),
         ),
-        takes("jms-auditor", "cb", auto, "jms.clientID=auditor", audits),
+        takes(
+            "jms-auditor",
+            "cb",
+            auto,
+            "jms.clientID=auditor&jms.checkForDuplicates=false",
+            audits,
+        ),
         takes("jms-reader", SIDECAR, auto, UNFILTERED, of("topic:j.news")),
         takes("jms-watcher", "cd", auto, UNFILTERED, of("topic:j.ticks")),
         consumer("jms-witness", "cb", PATIENT, of("topic:j.news")),

@@ -52,8 +52,12 @@ impl Consumers {
         let (dispatches, is_whole) = consumer.held.named_by(ack);
         let named = || dispatches.iter().filter_map(|it| consumer.held.get(*it));
         let has_revoked = named().any(|it| it.is_revoked);
-        // The application has had it, and only its acknowledgement was lost in a failover.
-        let was_consumed = is_suppressed && !is_held_twice && named().all(|it| it.was_redelivered);
+        // It was acknowledged on this connection, and that was lost in a home's failover. What an
+        // earlier connection delivered may have failed unseen, so it is kept as a dead letter.
+        let was_consumed = is_suppressed
+            && !is_held_twice
+            && !client.has_reconnected
+            && named().all(|it| it.was_redelivered);
         // A client keeps a duplicate from its application, and does not pull again. One that it
         // expects in a transaction gets the only delivered ack that is no range.
         let is_swallowed = is_suppressed || ack.kind == AckKind::Delivered && ack.first.is_none();
