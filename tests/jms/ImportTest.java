@@ -290,6 +290,7 @@ public final class ImportTest {
         start(url).ends(1, "--queue", "advisorySupport");
         start(url, "--queue", "named", "-o", "json").ends(0, "{\"moved\":2,\"skipped\":0,\"queues\":[{\"name\":\"named\"");
         assertEquals(1, atActiveMq("other"));
+        start(url, "--queue", "naemd").ends(0, "naemd: it had no messages");
         start(url, "--queue", "a.>").ends(2, "--queue a.>");
         start(url.replace("//", "//mover:" + PASSWORD + "@")).ends(2, "--credentials");
         // It would take each message for a repeat of itself, and acknowledge it.

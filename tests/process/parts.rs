@@ -44,6 +44,8 @@ async fn a_subscription_is_split_read_backed_up_and_joined_again() {
     let mut parts = Vec::from_iter(listed.iter().map(|it| (it.home.as_str(), it.depth)));
     parts.sort_unstable();
     assert_eq!(parts, [("a", 100), ("c", 200)]);
+    let findings = run(&network, "doctor topic:p.>").await;
+    assert!(findings.contains("at broker c, durable subscription"), "{findings}");
     let browsed = run(&network, "queue browse topic:p.> --durable audit -o json").await;
     assert_eq!(browsed.lines().count(), 300);
     let folder = TempDir::new().unwrap();

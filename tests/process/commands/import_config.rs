@@ -194,11 +194,12 @@ async fn redelivery_is_carried_and_a_bad_or_conflicting_value_is_named() {
       <redeliveryPolicyEntries><redeliveryPolicy queue="a" maximumRedeliveries="-1" redeliveryDelay="500"/></redeliveryPolicyEntries>
       <defaultEntry><redeliveryPolicy useExponentialBackOff="true" maximumRedeliveryDelay="60000"/></defaultEntry>
       </redeliveryPolicyMap></redeliveryPolicyMap></redeliveryPlugin></plugins>
-      <destinationPolicy><policyMap><policyEntries><policyEntry topic="t" memoryLimit="1mb"/></policyEntries></policyMap></destinationPolicy></broker>"#;
+      <destinationPolicy><policyMap><policyEntries><policyEntry topic="t" memoryLimit="1mb"><pendingDurableSubscriberPolicy><vmDurableCursor/></pendingDurableSubscriberPolicy></policyEntry></policyEntries></policyMap></destinationPolicy></broker>"#;
     let second = r#"<broker brokerName="b"><destinationPolicy><policyMap><policyEntries>
-      <policyEntry topic="t" memoryLimit="2mb"/>
+      <policyEntry topic="t" memoryLimit="2mb"><pendingDurableSubscriberPolicy><vmDurableCursor/></pendingDurableSubscriberPolicy></policyEntry>
       <policyEntry topic="u" memoryLimit="1,5 mb"/>
       <policyEntry queue="u"><deadLetterStrategy><individualDeadLetterStrategy queuePrefix=""/></deadLetterStrategy></policyEntry>
+      <policyEntry queue="spills" producerFlowControl="true" memoryLimit="3mb"/>
       </policyEntries></policyMap></destinationPolicy></broker>"#;
     let exit = import(&[("a.xml", first), ("b.xml", second)], &[]).await;
     assert_eq!(
@@ -215,8 +216,10 @@ async fn redelivery_is_carried_and_a_bad_or_conflicting_value_is_named() {
             "b.xml:2: this maxBytes of topic:t is not carried over: a.xml:5",
             "b.xml:3: memoryLimit is not carried over: it is not a size",
             "b.xml:4: this is not carried over: deadLetter",
+            "b.xml:5: memoryLimit is not carried over: a backlog goes to disk",
         ],
     );
+    assert!(!list(&exit, "destinations").concat().contains("3Mi"));
 }
 
 #[tokio::test]

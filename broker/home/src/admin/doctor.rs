@@ -95,7 +95,10 @@ impl Doctor<'_> {
             } else {
                 continue;
             };
-            for (cause, problem, fix) in found.into_iter().flatten() {
+            for (cause, mut problem, fix) in found.into_iter().flatten() {
+                if self.cx.policy.homes_of(&queue.pattern).len() > 1 {
+                    problem = format!("at broker {name}, {problem}");
+                }
                 exam.find(cause, Some(&queue.pattern), problem, &fix);
             }
         }

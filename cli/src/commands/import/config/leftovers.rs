@@ -29,12 +29,16 @@ const HINTS: &[(&[&str], &str)] = &[
     (&["destinations"], "a queue is made by its first use"),
     (
         &["destinationInterceptors"],
-        "virtual topics work under their default names, and nothing is forwarded",
+        "a virtualTopic works only as Consumer.*.VirtualTopic.>, and a compositeQueue or \
+         compositeTopic forwards nothing",
     ),
     (&["pendingMessageLimitStrategy", "slowConsumerStrategy"], "see slowAfter"),
     (&["networkBridgeFilterFactory"], "messages stay at their queue's home"),
     (&["gcInactiveDestinations"], "an empty queue goes by itself after an hour"),
-    (&["discarding", "discardingDeadLetterStrategy"], "only expired messages can be dropped"),
+    (
+        &["discarding", "discardingDeadLetterStrategy"],
+        "only expired messages can be dropped; failed ones collect in ActiveMQ.DLQ",
+    ),
     (&["sendFailIfNoSpaceAfterTimeout"], "see whenFull"),
     (&["import"], "that file is not read"),
 ];

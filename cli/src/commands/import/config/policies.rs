@@ -14,6 +14,8 @@ use super::{
 
 /// Stands for no limit on a backoff.
 const LONGEST_DELAY_MS: i64 = 7 * 24 * 3_600_000;
+/// With these a backlog does not spill to disk, so `memoryLimit` bounds it.
+const VM_CURSORS: [&str; 2] = ["vmQueueCursor", "vmDurableCursor"];
 /// Names that mean something else here, or nothing.
 const SPECIAL: [(&str, &str); 2] = [
     ("queue:Consumer.", "the queue of a virtual topic follows the rules of that topic"),
@@ -82,15 +84,17 @@ fn policy(entry: Element, kind: Kind, broker_refuses: Option<bool>) -> Vec<Field
     let has_flow_control = entry.flag("producerFlowControl") != Some(false);
     let refuses = refuses_when_full(entry).or(broker_refuses) == Some(true);
     if let Some((size, limit)) = entry.get("memoryLimit").and_then(|it| Some((it.size()?, it))) {
-        if has_flow_control {
+        let mut cursors = entry.children().flat_map(Element::children);
+        let stays_in_memory = cursors.any(|it| VM_CURSORS.contains(&&*it.kind()));
+        if has_flow_control && (refuses || stays_in_memory) {
             limit.place.note(format_args!(
-                "memoryLimit becomes maxBytes, which holds producers back once {size} is stored, \
-                 on disk too; raise it or take it out if a backlog may be larger"
+                "memoryLimit becomes maxBytes, which holds producers back and fails transactions \
+                 once {size} is stored; raise it or take it out if a backlog may be larger"
             ));
             fields.push(("maxBytes", size.into(), limit.place));
             fields.extend(refuses.then(|| ("whenFull", "Refuse".into(), limit.place)));
         } else {
-            limit.leave("without producerFlowControl it does not bound the backlog");
+            limit.leave("a backlog goes to disk, as in ActiveMQ; to bound it, set maxBytes");
         }
     }
     if entry.flag("prioritizedMessages") == Some(false) {

@@ -91,6 +91,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             Err((_, cause)) => break Err(cause),
         }
     };
+    if matches!(ending, Ok(Ending::Drained)) {
+        args.queues.iter().for_each(|name| tally.name_if_empty(name));
+    }
     tally.print(args.connection.output).await?;
     match ending {
         Err(cause) => Err(Failure::failed(format!("{cause}; run this again to go on"))),

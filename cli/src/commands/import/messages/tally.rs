@@ -56,6 +56,16 @@ impl Tally {
         *problem = Some(why);
     }
 
+    /// ActiveMQ makes a queue for whoever reads it, so a mistyped name looks like an empty queue.
+    pub fn name_if_empty(&self, queue: &str) {
+        let is_empty = |it: &QueueTally| {
+            it.moved + it.skipped == 0 && it.refused.is_empty() && it.problem.is_none()
+        };
+        if self.0.get(queue).is_none_or(is_empty) {
+            note(format_args!("spanmq: {queue}: it had no messages; is that its name?"));
+        }
+    }
+
     pub fn is_complete(&self) -> bool {
         self.0.values().all(|queue| queue.refused.is_empty() && queue.problem.is_none())
     }
