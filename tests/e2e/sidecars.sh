@@ -151,7 +151,7 @@ set_password() {
   k create secret generic billing-mq --from-file "password=$work/password" --dry-run=client -o json | k apply -f -
 }
 
-# The rest of `jms`. Each run has a forward of its own, since kubectl may give one up when a connection is reset.
+# The rest of `jms`. Each run has a forward of its own, since kubectl gives one up if a program exits while it is being written to.
 jms_user() {
   local before staying one='brokers: [{name: a}]' secret='passwordSecretRef: {name: mq, key: password}'
   as_billing() { timeout "$patience" java -cp "$classpath" InCluster "$1" "$forwarded" "$work/ca.crt" "$work/password" "${@:2}"; }

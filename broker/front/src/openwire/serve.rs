@@ -11,7 +11,7 @@ use spanmq_api::{
     Error, Reason, budget::Holder, checks::invalid, limits::MAX_HEADER_BYTES, unavailable,
 };
 use tokio::{
-    io::{AsyncWriteExt, ReadHalf, WriteHalf},
+    io::{AsyncWriteExt, ReadHalf, WriteHalf, copy, sink},
     sync::mpsc,
     time::{Instant, sleep, timeout},
 };
@@ -38,10 +38,14 @@ const MAX_INACTIVITY_MS: u64 = 30_000;
 const WRITE_AHEAD_BYTES: usize = 64 << 10;
 /// How long a connection that ends waits for its last sends and its last bytes.
 const LINGER: Duration = Duration::from_secs(5);
+/// How long it then waits for the client to close.
+const DRAIN: Duration = Duration::from_secs(2);
 /// A failover transport would come back at once, and so keep a broker that is not ready busy.
 const PAUSE: Duration = Duration::from_millis(200);
 /// What a connection takes is counted in steps of this.
 const MEMORY_STEP_BYTES: usize = 16 << 10;
+
+type Socket = (ReadHalf<Connection>, WriteHalf<Connection>);
 
 struct Served {
     translator: Translator,
@@ -90,15 +94,22 @@ pub async fn serve(
         max_silence: None,
         has_said_goodbye: false,
     };
-    match served.run(&port, &info).await {
-        Ok(()) => _ = timeout(LINGER, served.finish_sending()).await,
+    let (mut reader, mut writer) = match served.run(&port, &info).await {
+        Ok(()) => {
+            _ = timeout(LINGER, served.finish_sending()).await;
+            served.into_socket()
+        }
         Err(error) => {
             if error.reason() == Reason::InvalidRequest {
                 warn_of(&info.address, &error);
             }
-            served.send_away(error).await;
+            served.send_away(error).await
         }
-    }
+    };
+    // A client writes as it closes. A closed socket would answer with a reset, which ends a whole
+    // `kubectl port-forward`.
+    let drain = async { writer.shutdown().await.and(copy(&mut reader, &mut sink()).await) };
+    _ = timeout(DRAIN, drain).await;
 }
 
 fn doorman(port: Arc<Port>, accounts: Arc<Accounts>, info: Arc<ConnectionInfo>) -> Doorman {
@@ -284,10 +295,19 @@ impl Served {
         {}
     }
 
+    fn into_socket(self) -> Socket {
+        (self.reader, self.writer)
+    }
+
     /// A client that reconnects by itself is told nothing of trouble that passes.
-    async fn send_away(self, why: Error) {
-        let Self { translator: Translator { mut client, link, .. }, mut writer, written, .. } =
-            self;
+    async fn send_away(self, why: Error) -> Socket {
+        let Self {
+            translator: Translator { mut client, link, .. },
+            reader,
+            mut writer,
+            written,
+            ..
+        } = self;
         drop(link);
         let comes_back = client.reconnects && is_passing(&why);
         if !comes_back && self.max_silence.is_some() {
@@ -298,5 +318,6 @@ impl Served {
         })
         .await;
         sleep(PAUSE).await;
+        (reader, writer)
     }
 }
