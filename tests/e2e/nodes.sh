@@ -40,8 +40,11 @@ workers() {
   k_system rollout status deployment spanmq-operator --timeout "${patience}s"
   await prints 2 bash -c "kubectl -n $system get pods -l app.kubernetes.io/component=operator -o name | wc -l"
   same "the operator's nodes" 2 "$(nodes_of "$system" app.kubernetes.io/component=operator)"
-  await worker_of "$system" "$(leader)"
-  first=$(worker_of "$system" "$(leader)")
+  # The lease may have no holder yet, or name a pod that is gone.
+  # shellcheck disable=SC2329 # `await` calls it
+  leaders_worker() { worker_of "$system" "$(leader)" | grep -x '[1-3]'; }
+  await leaders_worker
+  first=$(leaders_worker)
 
   jq -n --argjson first "$first" '
     def on($name; $offset): {$name, template: {pod: {spec: {affinity: {nodeAffinity: {
