@@ -17,6 +17,7 @@ use spanmq_model::{Event, Phase, progress};
 use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
+    crowd,
     disks::Disks,
     history::History,
     network::{self, Node},
@@ -204,7 +205,7 @@ impl Cluster {
     /// Ends every fault.
     pub async fn heal(&mut self) -> Result<()> {
         network::heal().await?;
-        self.crowd.shutdown().await;
+        crowd::disperse(&mut self.crowd).await?;
         self.processes.disks.restore().await?;
         if self.has_planner() {
             self.operator.start()?;

@@ -1,12 +1,15 @@
 //! Greedy producers, and consumers that never read: plain stubs, each with its own connection.
 //! Nothing is asked of what they send. The other clients must get on, and the brokers' memory hold.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use spanmq_api::v1::{
-    ConsumeRequest, Message, PublishRequest, Subscribe, broker_client::BrokerClient,
+    ConsumeRequest, Message, PublishRequest, PurgeQueueRequest, Subscribe,
+    admin_client::AdminClient, broker_client::BrokerClient,
 };
-use tokio::task::JoinSet;
-use tokio_stream::StreamExt;
+use tokio::{sync::mpsc, task::JoinSet, time::sleep};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::transport::Endpoint;
 
 use crate::network::Node;
@@ -29,10 +32,30 @@ pub fn gather(node: Node, clients: &mut JoinSet<()>) -> anyhow::Result<()> {
             [(); 2].map(|()| BrokerClient::new(endpoint.connect_lazy()));
         clients.spawn(async move {
             let first = tokio_stream::once(ConsumeRequest { subscribe, ..Default::default() });
-            let _unread = consumer.consume(first.chain(tokio_stream::pending())).await;
+            // The connection would outlive this task with a request stream that never ends.
+            let (_open, rest) = mpsc::channel(1);
+            let _unread = consumer.consume(first.chain(ReceiverStream::new(rest))).await;
             let _ = producer.publish(PublishRequest { message }).await;
             std::future::pending().await
         });
     }
+    Ok(())
+}
+
+/// Sends them away, and keeps their queue empty. Otherwise what an outbox has taken for it would
+/// wait for room for ever, and so would a move that waits for that outbox.
+pub async fn disperse(clients: &mut JoinSet<()>) -> anyhow::Result<()> {
+    let had_gathered = !clients.is_empty();
+    clients.shutdown().await;
+    let Some(node) = Node::all_of('a').next().filter(|_| had_gathered) else { return Ok(()) };
+    let endpoint = Endpoint::from_shared(format!("http://{}", node.client_address()))?;
+    let mut admin = AdminClient::new(endpoint.timeout(Duration::from_secs(5)).connect_lazy());
+    clients.spawn(async move {
+        loop {
+            let request = PurgeQueueRequest { destination: QUEUE.into(), ..Default::default() };
+            let _ = admin.purge_queue(request).await;
+            sleep(Duration::from_millis(100)).await;
+        }
+    });
     Ok(())
 }
