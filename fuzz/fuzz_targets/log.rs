@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| spanmq_home::fuzzing::check_log(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| spanmq_state::fuzzing::check_log(input));

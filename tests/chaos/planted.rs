@@ -1,4 +1,4 @@
-//! Shows that the checker catches brokers that break a promise. They are in `broker/home/src/planted.rs`.
+//! Shows that the checker catches brokers that break a promise. They are in `broker/state/src/planted.rs`.
 
 use std::time::Duration;
 

@@ -20,14 +20,18 @@ ARROWS = {
     "operator": {"control"},
     "broker": {"engine", "front"},
     "engine": {"home"},
-    "home": {"store"},
+    "home": {"state"},
+    "state": {"store"},
     "sidecar": {"front", "client"},
 }
 # A crate may name these too, since the types that they define cross the arrows.
-THROUGH = {"cli": {"front"}, "broker": {"home", "store"}, "engine": {"store"}}
+THROUGH = {"cli": {"front"}, "broker": {"home", "store"}, "engine": {"store"}, "home": {"store"}}
 FOR_ALL = {"api", "tls"}
 NO_IO = {"tokio", "tonic"}
-NEVER = {"store": NO_IO, "home": NO_IO, "engine": NO_IO, "control": {"kube", "kube-client"}}
+NEVER = {
+    **dict.fromkeys(("store", "state", "home", "engine"), NO_IO),
+    "control": {"kube", "kube-client"},
+}
 MOST_LINES = 15_000
 
 

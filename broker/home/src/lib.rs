@@ -5,15 +5,11 @@
 //! `moving` hands queues over, `admin` serves administrators and `upkeep` frees space. Each part owns
 //! its own state. They all stand on `context`, which logs a change and applies it to `state`.
 
-pub mod access;
 mod admin;
-mod archive;
 mod archiving;
-mod batch;
 pub mod clock_step;
 mod context;
 mod dead_letters;
-pub mod deadlines;
 mod delivery;
 mod disk_share;
 mod division;
@@ -21,24 +17,18 @@ mod doubt;
 mod effects;
 pub mod examination;
 mod fan_out;
-#[cfg(any(test, feature = "testing"))]
-pub mod fuzzing;
 mod home;
 mod memory;
 mod messages;
 mod moving;
-mod offsets;
 mod outbox;
 mod parked;
 mod placement;
-pub mod planted;
-pub mod policy;
 mod prefetch;
 mod publishing;
 mod queues;
 mod request;
 mod snapshots;
-mod state;
 mod surveys;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -46,6 +36,9 @@ pub mod trace_step;
 mod two_phase;
 mod upkeep;
 mod work;
+
+pub use spanmq_state::{access, deadlines, planted, policy};
+use spanmq_state::{archive, batch, offsets, state};
 
 pub use self::{
     admin::{backup::read_part, gauges::QueueGauges},

@@ -25,9 +25,9 @@ pub fn advance(cx: &mut Context) -> StoreResult<bool> {
             ArchiveKind::Series,
             series.expiries().map(|(it, until)| (hash_of_series(it), until)).collect(),
         )
-    } else if is_due(keys.len()) {
+    } else if is_due(keys.count()) {
         (ArchiveKind::IdempotencyKeys, keys.expiries().collect())
-    } else if is_due(commits.len()) {
+    } else if is_due(commits.count()) {
         (ArchiveKind::Commits, commits.expiries().collect())
     } else {
         return Ok(false);

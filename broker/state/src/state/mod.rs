@@ -61,7 +61,7 @@ pub fn is_for_dedup(change: &Change) -> bool {
 
 /// What a log amounts to so far. A follower keeps one current, so that it can take over at once.
 #[derive(Default)]
-pub struct Replay(pub(crate) State);
+pub struct Replay(pub State);
 
 impl Replay {
     pub fn apply(&mut self, replayed: Replayed) -> Result<(), String> {

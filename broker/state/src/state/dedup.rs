@@ -88,7 +88,7 @@ impl DedupTable {
         self.0.get(&hash).filter(|entry| uptime_ms < entry.until_ms)
     }
 
-    pub fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.0.len()
     }
 
