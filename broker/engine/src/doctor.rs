@@ -8,7 +8,7 @@ use spanmq_api::{
     internal::v1::{Answer, Overview, PlannedBroker},
     v1::{Cause, DiagnoseResponse, Finding, Replica},
 };
-use spanmq_home::examination::finding;
+use spanmq_home::examination::{finding, thin_out};
 
 use crate::plan::{BrokerId, Wiring, next_hops};
 
@@ -86,7 +86,7 @@ pub(crate) fn keep_worst(findings: &mut Vec<Finding>) -> u64 {
         Cause::MemoryShort | Cause::QuotaReached => (Cause::QueueFull as i32, finding.cause),
         _ => (finding.cause, 0),
     });
-    findings.drain(findings.len().min(MAX_FINDINGS)..).count() as u64
+    thin_out(findings, MAX_FINDINGS)
 }
 
 /// A broker's replicas: where the operator sees them run, and how their leader finds them.

@@ -44,13 +44,9 @@ impl<'a> Examination<'a> {
 
     pub fn find(&mut self, cause: Cause, about: Option<&Pattern>, problem: String, fix: &str) {
         let found = finding(cause, self.broker(), about, problem, fix);
-        // Causes are numbered from the most serious, so the least is the one that makes room.
         let findings = &mut self.found.findings;
         findings.insert(findings.partition_point(|it| it.cause <= found.cause), found);
-        if findings.len() > MAX_FINDINGS {
-            findings.pop();
-            self.found.omitted += 1;
-        }
+        self.found.omitted += thin_out(findings, MAX_FINDINGS);
     }
 
     /// Whether a consumer that last settled or pulled at this time is at work, however busy.
@@ -75,6 +71,21 @@ impl<'a> Examination<'a> {
     pub fn finish(self, tried: impl Iterator<Item = TriedSelector>) -> Examined {
         Examined { tried: tried.take(MAX_TRIED).collect(), ..self.found }
     }
+}
+
+/// Cuts findings that are sorted by cause down to `most`, and returns how many it has left out. The
+/// commonest causes make room, so that many findings of one kind hide none of another.
+pub fn thin_out(findings: &mut Vec<Finding>, most: usize) -> u64 {
+    let excess = findings.len().saturating_sub(most);
+    if excess > 0 {
+        // Each finding's place among those of its cause, and then among all.
+        let causes = findings.chunk_by(|a, b| a.cause == b.cause);
+        let ranks = Vec::from_iter(causes.flat_map(|same| 0..same.len()).zip(0_usize..));
+        let first_left_out = *ranks.clone().select_nth_unstable(most).1;
+        let mut ranks = ranks.into_iter();
+        findings.retain(|_| ranks.next().is_some_and(|rank| rank < first_left_out));
+    }
+    excess as u64
 }
 
 pub fn finding(
