@@ -1,21 +1,29 @@
-// A network under `spanmq dev`, its console, and a page that is open on it.
+// A network under `spanmq dev`, its console, and pages that are open on it.
 
 import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { connect } from "node:http2";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
+import { after } from "node:test";
 import { chromium } from "playwright-core";
 
 const SPANMQ = process.env.SPANMQ ?? "spanmq";
 const PATIENCE_MS = 60_000;
 
-export function launch() {
-  const args = ["--disable-quic", "--disable-gpu"];
-  return chromium.launch({ executablePath: process.env.CHROMIUM, args });
-}
+export const SINGLE = {
+  brokers: [{ name: "a" }],
+  destinations: [{ match: "queue:*", maxDeliveries: 1 }],
+};
+
+export const browser = await chromium.launch({
+  executablePath: process.env.CHROMIUM,
+  args: ["--disable-quic", "--disable-gpu"],
+});
+after(() => browser.close());
 
 /** @param {import("node:stream").Readable} stream @returns {Promise<string>} */
 export async function firstLine(stream) {
@@ -23,28 +31,26 @@ export async function firstLine(stream) {
   return (await once(createInterface(stream), "line", { signal }))[0];
 }
 
+/** @param {import("node:child_process").ChildProcess} child */
+export async function stop(child) {
+  if (child.kill()) await once(child, "exit");
+}
+
 /**
- * Everything ends with the test, which also fails if the page has thrown or has fetched from elsewhere.
- * @param {import("node:test").TestContext} test
- * @param {import("playwright-core").Browser} browser
+ * Starts a network, and a console on its broker `a`.
  * @param {object} spec
+ * @param {import("node:test").TestContext} [test] Ends with this, or else with the file's tests.
  */
-export async function open(test, browser, spec) {
+export async function network(spec, test) {
   const folder = mkdtempSync(join(tmpdir(), "spanmq-console-"));
   /** @type {import("node:child_process").ChildProcess[]} */
   const children = [];
-  /** @type {string[]} */
-  const faults = [];
-  const page = await browser.newPage({ viewport: { width: 1360, height: 900 } });
-  page.setDefaultTimeout(PATIENCE_MS);
-  test.after(async () => {
-    await page.close();
-    for (const child of children.reverse()) {
-      if (child.kill()) await once(child, "exit");
-    }
+  const end = async () => {
+    for (const child of children.reverse()) await stop(child);
     rmSync(folder, { recursive: true });
-    assert.deepEqual(faults, []);
-  });
+  };
+  if (test) test.after(end);
+  else after(end);
 
   const manifest = join(folder, "network.yaml");
   const header = { apiVersion: "spanmq.io/v1alpha1", kind: "BrokerNetwork" };
@@ -66,18 +72,101 @@ export async function open(test, browser, spec) {
     children.push(child);
     return child;
   };
+  /** @param {string[]} words @param {string} [input] */
+  const exec = (words, input) =>
+    execFileSync(SPANMQ, words, { encoding: "utf8", stdio: "pipe", input }).trim();
   /** @param {string} broker @param {string[]} words */
-  const run = (broker, ...words) =>
-    execFileSync(SPANMQ, at(broker, words), { encoding: "utf8", stdio: "pipe" }).trim();
+  const run = (broker, ...words) => exec(at(broker, words));
+  /**
+   * Publishes "message 1", "message 2" and so on.
+   * @param {string} destination @param {number} count @param {string[]} flags
+   */
+  const fill = (destination, count, ...flags) => {
+    const lines = Array.from({ length: count }, (_, number) => `message ${number + 1}\n`);
+    exec(at("a", ["pub", destination, ...flags]), lines.join(""));
+  };
+  /** @param {string[]} destinations */
+  const publishToEach = (destinations) => publishEmpty(processes("a").addresses[0], destinations);
+  /**
+   * Stops a process for as long as something takes.
+   * @param {number} pid @param {() => Promise<unknown>} meanwhile
+   */
+  const frozen = async (pid, meanwhile) => {
+    process.kill(pid, "SIGSTOP");
+    await meanwhile().finally(() => process.kill(pid, "SIGCONT"));
+  };
 
   const link = await firstLine(start("a", "console", "--port", "0").stdout);
+  /** @param {import("node:test").TestContext} test */
+  const open = (test) => openPage(test, link);
+  const { origin } = new URL(link);
+  return { dev, origin, open, start, run, fill, publishToEach, processes, frozen };
+}
+
+/**
+ * Publishes an empty message to each, over one connection: a command for each would take long.
+ * @param {string} address @param {string[]} destinations Each is under 100 bytes.
+ */
+async function publishEmpty(address, destinations) {
+  const session = connect(`http://${address}`);
+  /** A protobuf message whose field 1 has these bytes. @param {Buffer} bytes */
+  const wrapped = (bytes) => Buffer.concat([Buffer.from([10, bytes.length]), bytes]);
+  /** @param {string} destination */
+  const publish = async (destination) => {
+    const request = wrapped(wrapped(Buffer.from(destination)));
+    const call = session.request({
+      ":method": "POST",
+      ":path": "/spanmq.v1.Broker/Publish",
+      "content-type": "application/grpc",
+    });
+    call.end(Buffer.concat([Buffer.from([0, 0, 0, 0, request.length]), request])).resume();
+    const signal = AbortSignal.timeout(PATIENCE_MS);
+    assert.equal((await once(call, "trailers", { signal }))[0]["grpc-status"], "0");
+  };
+  await Promise.all(destinations.map(publish)).finally(() => session.destroy());
+}
+
+/**
+ * The page closes with the test, which fails if the page has thrown or has fetched from elsewhere.
+ * @param {import("node:test").TestContext} test
+ * @param {string} link
+ */
+async function openPage(test, link) {
+  /** @type {string[]} */
+  const faults = [];
+  const page = await browser.newPage({ viewport: { width: 1360, height: 900 } });
+  page.setDefaultTimeout(PATIENCE_MS);
+  test.after(async () => {
+    await page.close();
+    assert.deepEqual(faults, []);
+  });
   const { origin } = new URL(link);
   page.on("pageerror", (error) => faults.push(error.message));
   page.on("request", (it) => it.url().startsWith(origin) || faults.push(it.url()));
   page.on("console", (it) => it.text().includes("Security Policy") && faults.push(it.text()));
   await page.goto(link);
+
   /** @param {string} name */
-  const screenshot = (name) =>
-    page.screenshot({ path: `target/console/${name}.png`, fullPage: true });
-  return { page, origin, start, run, processes, screenshot };
+  const button = (name) => page.getByRole("button", { name, exact: true });
+  return {
+    page,
+    button,
+    /** Clicks each of these buttons in turn. @param {string[]} names */
+    click: async (...names) => {
+      for (const name of names) await button(name).click();
+    },
+    /** A queue's row. @param {string} name */
+    row: (name) => page.locator("#queue-table tr", { has: page.getByText(name, { exact: true }) }),
+    /** @param {string} name @param {boolean} fullPage */
+    screenshot: (name, fullPage = true) =>
+      page.screenshot({ path: `target/console/${name}.png`, fullPage }),
+  };
+}
+
+/**
+ * Waits until a queue's row shows this depth.
+ * @param {import("playwright-core").Locator} row @param {number} depth
+ */
+export function hasDepth(row, depth) {
+  return row.locator("td").nth(3).getByText(depth.toLocaleString("en"), { exact: true }).waitFor();
 }

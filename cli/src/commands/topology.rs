@@ -1,8 +1,8 @@
 //! `spanmq topology`.
 
 use serde_json::{Value, json};
-use spanmq_api::v1::{Bridge, BridgeState, BrokerInfo, Replica, TopologyRequest};
-use spanmq_client::{Client, Error, internal::ask};
+use spanmq_api::v1::{Bridge, BridgeState, BrokerInfo, Replica, TopologyRequest, TopologyResponse};
+use spanmq_client::internal::ask;
 
 use super::{doctor::finding_json, trace::time::rfc_3339};
 use crate::{admin, connect::Connection, failure::Failure};
@@ -13,8 +13,7 @@ pub struct Args {
     connection: Connection,
 }
 
-pub async fn json(client: &Client) -> Result<Value, Error> {
-    let topology = ask(client, async |mut admin| admin.topology(TopologyRequest {}).await).await?;
+pub fn to_json(topology: TopologyResponse) -> Value {
     let json = json!({
         "epoch": topology.epoch,
         "bridges": topology.bridges.iter().map(bridge_json).collect::<Value>(),
@@ -22,11 +21,13 @@ pub async fn json(client: &Client) -> Result<Value, Error> {
         "findings": topology.findings.iter().map(finding_json).collect::<Value>(),
         "defaultHome": topology.default_home,
     });
-    Ok(admin::partial(json, topology.unreachable, 0))
+    admin::partial(json, topology.unreachable, 0)
 }
 
 pub async fn run(Args { connection }: Args) -> Result<(), Failure> {
-    let topology = json(&admin::connect(&connection).await?).await?;
+    let client = admin::connect(&connection).await?;
+    let answer = ask(&client, async |mut admin| admin.topology(TopologyRequest {}).await).await?;
+    let topology = to_json(answer);
     admin::print(connection.output, &topology, |out| {
         let [bridges, brokers] = ["bridges", "brokers"].map(|key| admin::items(&topology[key]));
         out.line(format!("epoch {}", topology["epoch"]).as_bytes());

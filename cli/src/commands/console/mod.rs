@@ -1,6 +1,7 @@
 //! `spanmq console`: a web page on loopback, and the calls that it makes.
 
 mod api;
+mod browse;
 mod guard;
 mod page;
 
@@ -13,7 +14,13 @@ use spanmq_operator::http;
 use tokio::net::TcpListener;
 
 use self::guard::Guard;
-use crate::{admin, connect::Connection, failure::Failure, output::note, signals::StopSignals};
+use crate::{
+    admin,
+    connect::{Connection, DEFAULT_TIMEOUT},
+    failure::Failure,
+    output::note,
+    signals::StopSignals,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +32,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { port, connection }: Args) -> Result<(), Failure> {
-    let client = admin::connect(&connection).await?;
+    let client = connection.client("console", DEFAULT_TIMEOUT).await?;
     let listener = (TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await)
         .with_context(|| format!("cannot listen on port {port}, so choose another --port"))?;
     let guard = Arc::new(Guard::new()?);

@@ -15,14 +15,24 @@ pub fn router() -> Router {
         ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
     ];
     let scripts = scripts!(
+        "actions.js",
         "api.js",
+        "browse.js",
+        "chart.js",
         "clients.js",
         "dialog.js",
         "dom.js",
+        "filter.js",
+        "findings.js",
+        "follow.js",
         "layout.js",
+        "list.js",
         "main.js",
+        "notices.js",
         "queues.js",
+        "rates.js",
         "stats.js",
+        "table.js",
         "trace.js",
         "tree.js"
     );

@@ -6,22 +6,26 @@
  * @typedef {{name: string, replicas: number, leader: number | null, leadingSince: string | null, members: Member[]}} Broker
  * @typedef {{label: string, epoch: number, defaultHome: string, brokers: Broker[], bridges: Bridge[]}} Topology
  * @typedef {{name: string, durable: string | null}} Target
- * @typedef {Target & {home: string, depth: number, inflight: number, consumers: number, bytes: number}} Queue
+ * @typedef {Target & {home: string, depth: number, inflight: number, consumers: number, bytes: number, isSilent?: boolean}} Part
+ *   What one home has of a queue. It is silent if these are the last numbers that the home gave.
+ * @typedef {Part & {parts: Part[]}} Queue
  * @typedef {{name: string, broker: string, depth: number}} Outbox
  * @typedef {{id: string, role: string, broker: string, protocol: string, clientId: string, name: string, pod: string, address: string, destination: string, messages: number}} Client
  * @typedef {{broker: string, event: string, peer: string | null, time: string, destination: string | null, consumer: string | null, protocol: string | null, clientId: string | null, detail: string | null}} Hop
- * @typedef {{id: string, headers: Record<string, unknown>, body?: string, bodyBase64?: string, bodyBytes: number}} Message
+ * @typedef {[name: string, value: string][]} Fields
+ * @typedef {{id: string, properties: Fields, headers: Fields, body: string, isBase64: boolean, isCut: boolean, bodyBytes: number}} Message
+ * @typedef {{cause: string, problem: string, fix: string}} Finding
  * @typedef {{protocol: string, clientId: string, broker: string, published: number, delivered: number}} ClientCounters
- * @typedef {{unreachable?: string[], omitted?: number}} Lacks
+ * @typedef {{unreachable?: string[], lost?: string[], omitted?: number}} Lacks
  *
  * @typedef {object} Answers
- * @property {Topology} topology
+ * @property {Lacks & Topology} topology
  * @property {Lacks & {brokers: Record<string, Record<string, number>>, clients?: ClientCounters[], moreClients?: number}} stats
- * @property {Lacks & {queues: Queue[], outboxes: Outbox[]}} queues
+ * @property {Lacks & {queues: Part[], outboxes: Outbox[]}} queues
  * @property {Lacks & {producers: Client[], consumers: Client[]}} clients
- * @property {Lacks & {findings: {problem: string, fix: string}[]}} doctor
+ * @property {Lacks & {findings: Finding[]}} doctor
  * @property {Lacks & {id?: string, hops: Hop[], incomplete?: string, others?: {id: string}[]}} trace
- * @property {{messages: Message[]}} browse
+ * @property {{messages: Message[], next: string | null}} browse
  * @property {{purged: number}} purge
  * @property {{redriven: number, kept?: {count: number, message: string}[]}} redrive
  * @property {{id: string}} quit

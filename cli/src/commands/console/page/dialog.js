@@ -1,50 +1,38 @@
-// Questions, and what came of them.
+// Dialogs, and the question before each action.
 
-import { reason } from "./api.js";
-import { byId, h, show } from "./dom.js";
+import { button, h } from "./dom.js";
+import { report } from "./notices.js";
 
-const NOTICE_MS = 8000;
-let noticeTimer = 0;
-
-/** @param {string} text */
-export function notify(text) {
-  show(byId("notice"), text);
-  clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => show(byId("notice")), NOTICE_MS);
-}
+/** @import {Child} from "./dom.js" */
 
 /**
- * The first choice has the focus, and Escape gives none.
+ * Shows a dialog over any other, until Escape or `close()` removes it.
  * @param {string} title
- * @param {import("./dom.js").Child} content
- * @param {string[]} choices
- * @returns {Promise<string>}
+ * @param {Child[]} content
  */
-export function ask(title, content, choices) {
-  const dialog = /** @type {HTMLDialogElement} */ (byId("dialog"));
-  const buttons = choices.map((value, place) =>
-    h("button", { value, autofocus: place === 0 ? "" : null }, value),
+export function openDialog(title, ...content) {
+  const dialog = /** @type {HTMLDialogElement} */ (
+    h("dialog", { "aria-label": title }, h("h2", {}, title), ...content)
   );
-  dialog.replaceChildren(
-    h("h2", { id: "dialog-title" }, title),
-    h("div", { class: "scroll" }, content),
-    h("form", { method: "dialog" }, ...buttons),
-  );
-  dialog.returnValue = "";
+  dialog.addEventListener("close", () => dialog.remove());
+  document.body.append(dialog);
   dialog.showModal();
-  return new Promise((resolve) => {
-    dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true });
-  });
+  return dialog;
 }
 
 /**
- * @param {string} verb
+ * Asks, and on a yes runs the action and reports on it. The focus starts on Cancel.
+ * @param {[verb: string, doing: string]} words Such as "Purge" and "Purging".
  * @param {string} object
- * @param {string} consequence
+ * @param {Child | Child[]} consequence
  * @param {() => Promise<string>} action Says what it has done.
  */
-export async function confirmed(verb, object, consequence, action) {
-  if ((await ask(`${verb} ${object}?`, consequence, ["Cancel", verb])) === verb) {
-    notify(await action().catch((error) => `That failed: ${reason(error)}`));
-  }
+export async function confirmed([verb, doing], object, consequence, action) {
+  const cancel = button("Cancel", "Cancel", () => dialog.close());
+  cancel.toggleAttribute("autofocus");
+  const choices = h("div", { class: "choices" }, cancel, h("button", { value: verb }, verb));
+  const form = h("form", { method: "dialog" }, h("div", {}, ...[consequence].flat()), choices);
+  const dialog = openDialog(`${verb} ${object}?`, form);
+  await new Promise((resolve) => dialog.addEventListener("close", resolve));
+  if (dialog.returnValue === verb) await report(`${doing} ${object}`, action);
 }

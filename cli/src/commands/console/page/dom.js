@@ -5,7 +5,6 @@
  * @typedef {Record<string, string | number | null>} Attributes
  */
 
-const MAX_ROWS = 200;
 const SVG = new Set(["svg", "g", "path", "rect", "circle", "text", "polyline", "polygon", "title"]);
 
 /** @type {WeakMap<Node, () => void>} */
@@ -98,51 +97,31 @@ function update(old, wanted) {
   show(old, ...wanted.childNodes);
 }
 
-/**
- * @template Row
- * @typedef {[heading: string, kind: string, cell: (row: Row) => Child | Child[] | number]} Column
- */
-
-/**
- * @template Row
- * @param {Row[]} rows
- * @param {(row: Row) => string | null} keyOf
- * @param {Column<Row>[]} columns
- * @param {number} [most]
- */
-export function table(rows, keyOf, columns, most = MAX_ROWS) {
-  /** @param {Row} row */
-  const cells = (row) =>
-    columns.map(([, kind, cell]) => {
-      const value = cell(row);
-      const content = typeof value === "number" ? value.toLocaleString("en") : value;
-      return h("td", { class: kind }, ...[content].flat());
-    });
-  const headings = columns.map(([heading, kind]) =>
-    h("th", { scope: "col", class: kind === "name" ? null : kind }, heading),
-  );
-  const shown = rows
-    .slice(0, most)
-    .map((row) => h("tr", { "data-key": keyOf(row) }, ...cells(row)));
-  return h(
-    "div",
-    {},
-    h("table", {}, h("thead", {}, h("tr", {}, ...headings)), h("tbody", {}, ...shown)),
-    rows.length > most && remark(`${rows.length - most} more are not shown.`),
-  );
-}
-
 /** @param {string} text */
 export function remark(text) {
   return h("p", { class: "quiet" }, text);
 }
 
-/** @param {import("./api.js").Lacks} answer */
-export function lacks({ unreachable, omitted }) {
+/** @param {string} text */
+export function warning(text) {
+  return h("p", { class: "bad" }, text);
+}
+
+/**
+ * Says what is missing from an answer.
+ * @param {import("./api.js").Lacks} answer
+ */
+export function lacks({ unreachable, lost = [], omitted }) {
   return [
-    unreachable ? h("p", { class: "bad" }, `No answer from ${unreachable.join(", ")}.`) : null,
-    omitted ? remark(`${omitted} more are not listed.`) : null,
+    unreachable ? warning(`No answer from ${unreachable.join(", ")}.`) : null,
+    ...lost.map((name) => warning(`Broker ${name} has lost its store.`)),
+    omitted ? remark(`${digits(omitted)} more are not listed.`) : null,
   ];
+}
+
+/** @param {number} number */
+export function digits(number) {
+  return number.toLocaleString("en");
 }
 
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
@@ -154,5 +133,5 @@ export function compact(number) {
 
 /** @param {number} count @param {string} noun */
 export function counted(count, noun) {
-  return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+  return `${digits(count)} ${noun}${count === 1 ? "" : "s"}`;
 }

@@ -1,44 +1,12 @@
-// Keeps each part of the page current.
+// Starts the page.
 
-import { call, reason } from "./api.js";
 import { showClients } from "./clients.js";
-import { byId, h, lacks, show } from "./dom.js";
-import { showQueues } from "./queues.js";
+import { byId } from "./dom.js";
+import { showFindings } from "./findings.js";
+import { follow } from "./follow.js";
+import { doubtQueues, showQueues } from "./queues.js";
 import { showStats } from "./stats.js";
-import { showTopology } from "./tree.js";
-
-/** @import {Answers} from "./api.js" */
-
-/** @type {Map<string, string>} Why a call last failed, while it does. */
-const failures = new Map();
-
-/**
- * Each call has its own turn, so that a slow one holds up no other.
- * @template {keyof Answers} Name
- * @param {Name} name
- * @param {number} pauseMs
- * @param {(answer: Answers[Name], askedAt: number) => void} take
- */
-async function follow(name, pauseMs, take) {
-  const askedAt = performance.now();
-  try {
-    take(await call(name), askedAt);
-    failures.delete(name);
-  } catch (error) {
-    failures.set(name, reason(error));
-  }
-  const [why] = failures.values();
-  show(byId("trouble"), !!why && `What is shown is not current: ${why}.`);
-  setTimeout(() => follow(name, pauseMs, take), pauseMs);
-}
-
-/** @param {Answers["doctor"]} answer */
-function showFindings(answer) {
-  const lines = answer.findings.map(({ problem, fix }) =>
-    h("p", {}, h("strong", {}, `${problem}.`), ` Fix: ${fix}.`),
-  );
-  show(byId("findings"), ...lines, ...lacks(answer));
-}
+import { doubtTopology, showTopology } from "./tree.js";
 
 /** @param {string | null} theme Without one, the system's is used. */
 function setTheme(theme) {
@@ -53,8 +21,12 @@ byId("theme").addEventListener("click", () => {
   setTheme((document.documentElement.dataset.theme ?? system) === "dark" ? "light" : "dark");
 });
 
-follow("topology", 1000, showTopology);
-follow("stats", 1000, showStats);
-follow("queues", 1000, showQueues);
-follow("clients", 2000, showClients);
-follow("doctor", 5000, showFindings);
+new ResizeObserver(() => {
+  document.documentElement.style.setProperty("--header-height", `${byId("header").offsetHeight}px`);
+}).observe(byId("header"));
+
+follow("topology", 1000, "network", showTopology, doubtTopology);
+follow("stats", 1000, "counters", showStats);
+follow("queues", 1000, "queues", showQueues, doubtQueues);
+follow("clients", 2000, "clients", showClients);
+follow("doctor", 5000, "findings", showFindings);

@@ -1,7 +1,8 @@
 // Asks for a message's path, and lists it beside the tree.
 
 import { call, reason } from "./api.js";
-import { button, byId, h, lacks, show, table, typed } from "./dom.js";
+import { button, byId, h, lacks, remark, show, typed, warning } from "./dom.js";
+import { table } from "./table.js";
 import { showPath } from "./tree.js";
 
 /** @import {Hop} from "./api.js" */
@@ -28,6 +29,8 @@ function tell({ event, peer, destination, consumer, protocol, clientId, detail }
 export async function trace(id) {
   const turn = ++asked;
   /** @type {HTMLInputElement} */ (byId("trace-id")).value = id;
+  showPath([]);
+  show(byId("hops"), remark(`Tracing ${id}…`));
   /** @type {import("./api.js").Answers["trace"]} */
   const path = await call("trace", { id }).catch((error) => ({
     hops: [],
@@ -51,7 +54,7 @@ export async function trace(id) {
         `This is ${path.id}. Others have the same ID from their sender: `,
         ...path.others.map((other) => button(other.id, `Trace ${other.id}`, () => trace(other.id))),
       ),
-    !!path.incomplete && h("p", { class: "bad" }, path.incomplete),
+    !!path.incomplete && warning(path.incomplete),
     ...lacks(path),
   );
 }

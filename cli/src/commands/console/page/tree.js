@@ -2,6 +2,7 @@
 
 import { byId, compact, counted, h, show } from "./dom.js";
 import { layOut } from "./layout.js";
+import { measure, way } from "./rates.js";
 
 /**
  * @import {Bridge, Broker, Hop, Topology} from "./api.js"
@@ -29,6 +30,7 @@ const lives = new Map();
 /** @type {Topology | null} */
 let topology = null;
 let lookedAt = 0;
+let isCurrent = true;
 /** @type {Map<string, number>} Messages a second, by way. */
 let rates = new Map();
 /** @type {Hop[]} */
@@ -36,38 +38,28 @@ let hops = [];
 /** @type {string | null} */
 let chosen = null;
 
-/** @param {string} from @param {string | null} to */
-const way = (from, to) => `${from} ${to}`;
-
-/** @param {Bridge[]} bridges @returns {[string, number][]} */
-const counts = (bridges) =>
-  bridges.flatMap((it) => [
-    [way(it.from, it.to), it.sent],
-    [way(it.to, it.from), it.received],
-  ]);
-
 /**
- * @param {Topology} latest
- * @param {number} askedAt When the counts were taken. A silent broker delays only the answer.
+ * @param {import("./api.js").Answers["topology"]} latest
+ * @param {number} askedAt
  */
 export function showTopology(latest, askedAt) {
-  const [before, seconds] = [new Map(counts(topology?.bridges ?? [])), (askedAt - lookedAt) / 1000];
-  rates = new Map(
-    counts(latest.bridges).map(([key, count]) => [
-      key,
-      Math.ceil(Math.max(0, count - (before.get(key) ?? count)) / seconds),
-    ]),
-  );
+  rates = measure(latest, askedAt);
   for (const { name, leadingSince: since } of latest.brokers) {
     const known = lives.get(name);
     if (since && since !== known?.since)
       lives.set(name, { since, changedAt: known ? askedAt : -Infinity });
   }
   const isFirst = !topology;
-  [topology, lookedAt] = [latest, askedAt];
+  [topology, lookedAt, isCurrent] = [latest, askedAt, true];
   draw();
   const view = byId("tree");
   if (isFirst) view.scrollLeft = (view.scrollWidth - view.clientWidth) / 2;
+}
+
+/** Stops saying that bridges are up and carry messages, until the next answer. */
+export function doubtTopology() {
+  [rates, isCurrent] = [new Map(), false];
+  draw();
 }
 
 /** @param {Hop[]} path */
@@ -118,10 +110,12 @@ function draw() {
   const summary = `${counted(brokers.length, "broker")} · ${up} of ${counted(links.size, "bridge")} up`;
   show(
     byId("summary"),
-    `${summary} · ${spare.length} standby · default home ${defaultHome} · epoch ${epoch}`,
+    isCurrent
+      ? `${summary} · ${spare.length} standby · default home ${defaultHome} · epoch ${epoch}`
+      : "Its state is not known. This is how it was last seen.",
   );
   show(byId("label"), label);
-  document.title = `${label} · spanmq`;
+  document.title = `${isCurrent ? "" : "No answer · "}${label} · spanmq`;
   const broker = brokers.find((it) => it.name === chosen);
   const standsBy = spare.length > MAX_STANDBY ? "Choose a broker to see its standby links." : "";
   const legend = `Rates are messages a second. Dashed links stand by. A filled dot is the replica that leads. ${standsBy}`;
