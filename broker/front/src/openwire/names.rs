@@ -46,7 +46,8 @@ fn escape(name: &str, keeps_wildcards: bool, to: &mut String) {
     }
 }
 
-/// A name that would not be escaped like this stays as it is, such as `50%25`.
+/// A name that would not be escaped like this stays as it is, such as `50%25`. So does one that JMS
+/// would then split or trim.
 fn unescape(name: &str) -> String {
     let word = |word| {
         percent_encoding::percent_decode_str(if word == EMPTY_WORD { "" } else { word })
@@ -57,7 +58,7 @@ fn unescape(name: &str) -> String {
     }
     let (plain, mut again) = (Vec::from_iter(name.split('.').map(word)).join("."), String::new());
     escape(&plain, false, &mut again);
-    if again == name { plain } else { name.into() }
+    if again == name && !plain.contains(',') && plain.trim() == plain { plain } else { name.into() }
 }
 
 /// Those that a composite destination joins, or itself.
@@ -132,7 +133,12 @@ pub fn to_jms(destination: &Destination) -> JmsDestination {
         (Kind::Topic, None) => JmsKind::Topic,
         (Kind::Topic, Some(_)) => JmsKind::TempTopic,
     };
-    JmsDestination { kind, name: unescape(temporary.unwrap_or(destination.name())) }
+    let mut name = unescape(temporary.unwrap_or(destination.name()));
+    // Only the first prefix is read as one.
+    if PREFIXES.iter().any(|(prefix, _)| name.starts_with(prefix)) {
+        PREFIXES.iter().filter(|it| it.1 == kind).for_each(|it| name.insert_str(0, it.0));
+    }
+    JmsDestination { kind, name }
 }
 
 #[cfg(test)]
@@ -152,6 +158,9 @@ mod tests {
             ("/temp.a", "topic:%2Ftemp.a"),
             ("a.#.c++", "topic:a.%23.c++"),
             ("50%25", "topic:50%25"),
+            ("a%2Cb", "topic:a%2Cb"),
+            ("a%20", "topic:a%20"),
+            ("topic://temp-topic://a", "topic:temp-topic://a"),
             ("é\u{a0}é", "topic:é%C2%A0é"),
         ] {
             let converted = destinations(&topic(name)).unwrap();
