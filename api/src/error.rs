@@ -113,6 +113,9 @@ reasons! {
     Other = "OTHER", Unknown;
 }
 
+/// The words of [`cut_off`].
+pub const CUT_OFF: &str = "the broker is cut off from the rest of the network; use another";
+
 /// A reason for programs and a sentence for people.
 #[derive(Clone, Debug, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -146,6 +149,11 @@ impl Error {
 /// An error that asks its caller to try again.
 pub fn unavailable(message: impl Into<String>) -> Error {
     Error::new(Reason::Unavailable, message)
+}
+
+/// How a broker that has lost the rest of the network turns away a client that knows another.
+pub fn cut_off() -> Error {
+    unavailable(CUT_OFF)
 }
 
 /// Ends a producer's stream when a newer one has its ID. It is not final, since the newer stream

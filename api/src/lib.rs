@@ -31,7 +31,7 @@ pub use account::{
     is_user_name, looks_like_token, token_audience, user_account, without_owner,
 };
 pub use consumer_state::ConsumerState;
-pub use error::{Error, Reason, displaced, is_displaced, unavailable};
+pub use error::{CUT_OFF, Error, Reason, cut_off, displaced, is_displaced, unavailable};
 pub use held::HeldTokens;
 pub use lease::{Lease, span_of};
 pub use message_id::{message_id, parse_message_id};

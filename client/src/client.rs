@@ -86,7 +86,9 @@ impl ClientBuilder {
         check_length("name", &self.name)?;
         let connection =
             Connection::dial(&self.servers, self.credentials, self.name, self.timeout).await?;
-        Ok(Client { connection: Arc::new(connection), requester: Arc::default() })
+        let connection = Arc::new(connection);
+        connection.keep_seeking(false);
+        Ok(Client { connection, requester: Arc::default() })
     }
 }
 

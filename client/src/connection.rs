@@ -1,13 +1,13 @@
 //! The connection to a network: which server is in use, and when to try the next.
 
-use std::{convert::Infallible, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use spanmq_api::{
     budget::Budget,
-    unavailable,
+    cut_off, unavailable,
     v1::{OpenProducer, ProduceRequest},
 };
 use tokio::time::{sleep, timeout};
@@ -53,6 +53,8 @@ pub struct Connection {
     current: Mutex<(ConnectionId, Channel)>,
     /// Ends the connections to servers other than the first. Unset while there are none.
     detours: Mutex<Option<CancellationToken>>,
+    /// The same, for the connections to brokers that are cut off, made since no other would serve.
+    last_resorts: Mutex<Option<CancellationToken>>,
     failures: Mutex<FailureLog>,
     budget: Option<Budget>,
     pub(crate) name: String,
@@ -122,8 +124,18 @@ impl Connection {
         let endpoints: Vec<_> =
             servers.iter().map(|server| server.secured(&credentials)).collect::<Result<_, _>>()?;
         let current = Mutex::new((ConnectionId(0), credentials.authorize(lazily(&endpoints[0]))));
-        let (detours, failures, name) = Default::default();
-        Ok(Self { servers, credentials, current, detours, failures, budget, name, timeout: limit })
+        let (detours, last_resorts, failures, name) = Default::default();
+        Ok(Self {
+            servers,
+            credentials,
+            current,
+            detours,
+            last_resorts,
+            failures,
+            budget,
+            name,
+            timeout: limit,
+        })
     }
 
     /// Attempts something until it works, is refused, or the client's timeout has passed.
@@ -209,15 +221,21 @@ impl Connection {
     where
         F: Future<Output = Result<T, Error>>,
     {
-        // After one round, even a broker that is cut off is better than none.
-        let (mut pauses, mut has_alternatives) = (BACKOFF.build(), self.servers.len() > 1);
+        let (mut pauses, mut is_cut_off) = (BACKOFF.build(), vec![false; self.servers.len()]);
+        let has_alternatives = self.servers.len() > 1;
         loop {
             for _ in &self.servers {
                 let (id, mut channel) = self.current.lock().clone();
-                (channel.has_alternatives, channel.budget) =
-                    (has_alternatives, self.budget.clone());
+                let index = id.0 % self.servers.len();
+                // After one round, even a broker that is cut off is better than none.
+                if is_cut_off[index] {
+                    channel = self.channel_to(index, Some(&self.last_resorts))?;
+                }
+                channel.has_alternatives = has_alternatives && !is_cut_off[index];
+                channel.budget = self.budget.clone();
                 match attempt(channel).await {
                     Err(error) if error.reason() == Reason::Unavailable => {
+                        is_cut_off[index] = has_alternatives && error == cut_off();
                         let cause = format!("{}: {error}", self.server(id).address);
                         self.failures.lock().failed(last_failure.insert(cause));
                         self.move_on(id);
@@ -228,37 +246,64 @@ impl Connection {
                     }
                 }
             }
-            has_alternatives = false;
             sleep(pauses.next().unwrap_or_default()).await;
         }
     }
 
-    /// Whenever another server has been used, goes back to the first as soon as that serves again,
-    /// and takes every stream along.
-    pub async fn prefer_first(&self) -> Infallible {
-        loop {
-            sleep(RETURN_EVERY).await;
-            if self.detours.lock().is_none() {
-                continue;
+    /// Starts a task that takes streams off a last resort as soon as any server would serve them.
+    /// With `prefers_first`, it also takes every stream back to the first server.
+    pub fn keep_seeking(self: &Arc<Self>, prefers_first: bool) {
+        let this = Arc::downgrade(self);
+        let seek = async move {
+            loop {
+                sleep(RETURN_EVERY).await;
+                let Some(this) = this.upgrade() else { return };
+                this.seek_better(prefers_first).await;
             }
-            let Ok(Ok(channel)) = timeout(PING_TIMEOUT, self.try_first()).await else { continue };
-            tracing::info!(server = self.servers[0].address, "going back");
-            let mut current = self.current.lock();
-            let next = (current.0.0 + 1).next_multiple_of(self.servers.len());
-            *current = (ConnectionId(next), channel);
-            self.detours.lock().take().iter().for_each(CancellationToken::cancel);
+        };
+        if self.servers.len() > 1 {
+            tokio::spawn(seek);
         }
     }
 
-    /// A new connection to the first server, if that takes a producer which could go elsewhere.
-    async fn try_first(&self) -> Result<Channel, Error> {
-        let endpoint = self.servers[0].secured(&self.credentials)?;
-        let mut channel = self.credentials.authorize(lazily(&endpoint));
+    async fn seek_better(&self, prefers_first: bool) {
+        let is_away = prefers_first && self.detours.lock().is_some();
+        let is_stranded = self.last_resorts.lock().is_some();
+        for index in 0..if is_stranded { self.servers.len() } else { is_away.into() } {
+            let Ok(Ok(channel)) = timeout(PING_TIMEOUT, self.try_server(index)).await else {
+                continue;
+            };
+            tracing::info!(server = self.servers[index].address, "moving to a better broker");
+            let mut current = self.current.lock();
+            let next = (current.0.0 + 1).next_multiple_of(self.servers.len()) + index;
+            *current = (ConnectionId(next), channel);
+            let detours = self.detours.lock().take_if(|_| prefers_first && index == 0);
+            let last_resorts = self.last_resorts.lock().take();
+            return detours.iter().chain(&last_resorts).for_each(CancellationToken::cancel);
+        }
+    }
+
+    /// A new connection to a server, if that takes a producer which could go elsewhere.
+    async fn try_server(&self, index: usize) -> Result<Channel, Error> {
+        let mut channel = self.channel_to(index, (index > 0).then_some(&self.detours))?;
         channel.has_alternatives = true;
         let open = Some(OpenProducer { producer_id: unique_id(), ..OpenProducer::default() });
         let requests = stream::iter([ProduceRequest { open, ..ProduceRequest::default() }]);
         let mut responses = produce(channel.clone(), requests.boxed()).await?;
         response(responses.message().await).map(|_| channel)
+    }
+
+    /// A connection that is dialled by its first call, and that ends with the others of `group`.
+    fn channel_to(
+        &self,
+        index: usize,
+        group: Option<&Mutex<Option<CancellationToken>>>,
+    ) -> Result<Channel, Error> {
+        let mut endpoint = self.servers[index].secured(&self.credentials)?;
+        if let Some(group) = group {
+            endpoint = endpoint.executor(Until(group.lock().get_or_insert_default().clone()));
+        }
+        Ok(self.credentials.authorize(lazily(&endpoint)))
     }
 
     /// Why the last attempt failed, unless one has been answered since.
@@ -273,12 +318,9 @@ impl Connection {
             let next = ConnectionId(failed.0.wrapping_add(1));
             current.0 = next;
             // Each server's settings were tried at the start, and only a good CA replaces another.
-            if let Ok(mut endpoint) = self.server(next).secured(&self.credentials) {
-                if !next.0.is_multiple_of(self.servers.len()) {
-                    endpoint = endpoint
-                        .executor(Until(self.detours.lock().get_or_insert_default().clone()));
-                }
-                current.1 = self.credentials.authorize(lazily(&endpoint));
+            let index = next.0 % self.servers.len();
+            if let Ok(channel) = self.channel_to(index, (index > 0).then_some(&self.detours)) {
+                current.1 = channel;
             }
         }
     }

@@ -113,6 +113,7 @@ impl Sidecar {
         shutdown: impl Future<Output = ()>,
     ) -> Result<(), SidecarError> {
         let Upstream { connection, budget, .. } = self.upstream.clone();
+        connection.keep_seeking(self.has_fallback);
         let backend = SidecarBackend::start(self.upstream, &meter);
         let (route, routed) = watch::channel(Route::Local);
         let abandoned = backend.shutdown.abandoned.clone();
@@ -135,7 +136,6 @@ impl Sidecar {
         tokio::select! {
             served = serve => served.map_err(|error| SidecarError::Stopped(error.to_string())),
             () = stop => Ok(()),
-            never = connection.prefer_first(), if self.has_fallback => match never {},
             never = backend.pool.close_idle() => match never {},
         }
     }

@@ -10,7 +10,7 @@ use spanmq_api::v1::{self, broker_client::BrokerClient};
 use spanmq_client::{Client, Message};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
+    net::{TcpSocket, TcpStream},
 };
 use tonic::{Code, transport::Endpoint};
 
@@ -39,6 +39,17 @@ async fn consumers_at(server: &str) -> String {
         .flatten()
         .map(|it| it["broker"].as_str().unwrap())
         .collect()
+}
+
+/// Makes a closed port lead to a server.
+fn lead(port: TcpSocket, server: String) {
+    let listener = port.listen(16).unwrap();
+    tokio::spawn(async move {
+        while let Ok((mut from, _)) = listener.accept().await {
+            let mut to = TcpStream::connect(&server).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut from, &mut to).await });
+        }
+    });
 }
 
 async fn cut_off_c(network: Cabled) {
@@ -76,6 +87,47 @@ async fn it_does_so_with_no_operator_too() {
     let network = Cabled::start(chain()).await;
     network.lose_operator();
     cut_off_c(network).await;
+}
+
+/// As when the network's Service has yet to lead to another broker.
+#[tokio::test]
+async fn a_client_that_had_to_settle_for_it_leaves_once_another_serves() {
+    let network = Cabled::start(chain()).await;
+    let (own, (socket, late)) = (network.servers("c"), crate::harness::closed_port());
+    let sidecar = Sidecar::start(&format!("-s {own} --fallback {late}")).await;
+    let clients = [sidecar.client().await, connect(&format!("{own},{late}")).await];
+    let watcher = connect(&format!("{own},{}", network.servers("a"))).await;
+    let _sent_away = watcher.subscribe("queue:watched").await.unwrap();
+    network.silence_links_to("c");
+    eventually("a".to_owned(), async || consumers_at(&network.servers("a")).await).await;
+
+    let mut producers = Vec::new();
+    for client in &clients {
+        let producer = client.producer().await.unwrap();
+        producer.publish(Message::new("queue:own", "")).await.unwrap();
+        producers.push(producer);
+    }
+    lead(socket, network.servers("a"));
+    let mut worker = network.client("a").await.subscribe("queue:q").await.unwrap();
+    for producer in &producers {
+        in_time("a confirm", producer.publish(Message::new("queue:q", "out"))).await.unwrap();
+    }
+    assert_eq!(take(&mut worker, 2).await, ["out", "out"]);
+}
+
+/// A stream that has had to try every address for other reasons can still be sent away.
+#[tokio::test]
+async fn a_client_that_has_waited_for_its_brokers_is_not_pinned_by_that() {
+    let mut network = Cabled::start(chain()).await;
+    let (own, (socket, late)) = (network.servers("c"), crate::harness::closed_port());
+    let client = connect(&format!("{own},{late}")).await;
+    network.kill("c", 0).await;
+    let (worker, ()) = tokio::join!(client.subscribe("queue:q"), async { network.revive("c", 0) });
+    let _worker = worker.unwrap();
+    network.settled().await;
+    lead(socket, network.servers("a"));
+    network.silence_links_to("c");
+    eventually("a".to_owned(), async || consumers_at(&network.servers("a")).await).await;
 }
 
 #[tokio::test]

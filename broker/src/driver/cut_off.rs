@@ -7,7 +7,6 @@ use spanmq_engine::{BrokerId, ClientId, Input, Supervisor, Wiring, relay::Call};
 
 use crate::inbox::Mobility;
 
-pub const CUT_OFF: &str = "the broker is cut off from the rest of the network; use another";
 /// How long a broker that cannot ask the operator must be alone. It first tries its spare links.
 const ALONE_MS: u64 = 3_000;
 const SWEEP_EVERY_MS: u64 = 1_000;

@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::cut_off::{CUT_OFF, CutOff};
+use super::cut_off::CutOff;
 use crate::{
     auth::Refusals,
     bridge::Bridges,
@@ -228,7 +228,7 @@ impl Driver {
             }
             Command::Open { client, responder, input, unsafe_to_repeat, mobility } => {
                 if !self.cut_off.admit(&self.engine, client, mobility, &input) {
-                    responder.fail(unavailable(CUT_OFF));
+                    responder.fail(spanmq_api::cut_off());
                     return Ok(());
                 }
                 self.clients.open(client, responder, unsafe_to_repeat);
@@ -305,7 +305,9 @@ impl Driver {
         self.engine.set_in_step(&status.borrow().replica.in_step);
         let (lost, hears_operator) = (report.unreachable.len(), self.operator.is_attached());
         let leaving = self.cut_off.review(&self.engine, lost, hears_operator, now);
-        leaving.iter().try_for_each(|client| self.dismiss_one(*client, CUT_OFF, now))?;
+        leaving
+            .iter()
+            .try_for_each(|client| self.dismiss_one(*client, spanmq_api::CUT_OFF, now))?;
         Ok(if leaving.is_empty() { self.engine.next_deadline() } else { now })
     }
 }
