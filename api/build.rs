@@ -26,6 +26,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .boxed("Options.metadata")
         .boxed("ToHome.request.declare")
+        .boxed("ToHome.request.edit")
         .boxed("ToHome.request.forward")
         .boxed("ToHome.request.lookup")
         .boxed("ToHome.request.restore")

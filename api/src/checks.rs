@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use crate::{
-    Destination, Error, Kind, Pattern, Reason, Selector, internal::v1::QueueCreated,
-    v1::Properties, without_owner,
+    Destination, Error, Kind, Pattern, Reason, Selector,
+    internal::v1::{Edit, EditAction, QueueCreated},
+    limits::MAX_HEADER_BYTES,
+    v1::Properties,
+    without_owner,
 };
 pub use crate::{check_label, check_length};
 
@@ -65,6 +68,30 @@ pub fn parse_selector(text: &str) -> Result<Option<Selector>, Error> {
     // White space is kept with the consumer like any other text, so it has the same limit.
     let selector = (!text.is_empty()).then(|| text.parse()).transpose()?;
     Ok(selector.filter(|_| !text.trim().is_empty()))
+}
+
+/// Checks a request to remove, move or release messages. Returns the queue that a move is to.
+pub fn check_edit(edit: &Edit) -> Result<Option<Destination>, Error> {
+    let from = stored_name(&edit.destination, &edit.durable)?;
+    match (edit.id.len(), parse_selector(&edit.selector)?) {
+        (0, None) if edit.action() != EditAction::Release => {
+            return Err(invalid("choose messages by an ID or a selector; TRUE chooses all"));
+        }
+        (1.., Some(_)) => return Err(invalid("choose messages by an ID or a selector, not both")),
+        (0..=MAX_HEADER_BYTES, _) => {}
+        _ => return Err(invalid(format!("an ID has at most {MAX_HEADER_BYTES} bytes"))),
+    }
+    if edit.action() != EditAction::Move {
+        return Ok(None);
+    }
+    let to: Destination = edit.to.parse()?;
+    let name = Pattern::from(to.clone());
+    name.check_new()?;
+    match to.kind() {
+        Kind::Topic => Err(invalid(format!("{to}: messages can be moved only to a queue"))),
+        Kind::Queue if name == from => Err(invalid(format!("the messages are in {to} already"))),
+        Kind::Queue => Ok(Some(to)),
+    }
 }
 
 /// What a stored durable subscription keeps. `None` for everything.

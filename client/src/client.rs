@@ -160,7 +160,7 @@ impl Client {
         queue::list(&self.connection, pattern).await
     }
 
-    /// Names a queue to browse, purge, redrive or delete.
+    /// Names a queue to administer: to browse, pause or purge it, say.
     pub fn queue(&self, destination: impl Into<String>) -> Queue {
         Queue::new(self.connection.clone(), destination.into())
     }

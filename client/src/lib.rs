@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 #![warn(missing_docs)]
 
+mod admin_calls;
+mod browser;
 mod call;
 mod client;
 mod connection;
@@ -22,13 +24,14 @@ mod subscription;
 mod transaction;
 mod unique_id;
 
+pub use browser::{Browser, Holder, MessageState};
 pub use bytes::Bytes;
 pub use client::{Client, ClientBuilder};
 pub use consumer::{Consumer, Delivery, Event, Settlement};
 pub use gap::{Gap, GapReason};
 pub use message::{HeaderValue, Message, MessageId};
 pub use producer::{Producer, Published, Receipt};
-pub use queue::{Browser, Kept, Queue, QueueInfo, QueueList, Redrive};
+pub use queue::{Affected, Choice, Kept, Queue, QueueInfo, QueueList, Redrive};
 pub use spanmq_api::{Error, Reason};
 pub use subscription::Subscription;
 pub use transaction::{TransactedConsumer, Transaction};

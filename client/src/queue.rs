@@ -1,15 +1,17 @@
-//! Looking into queues and durable subscriptions, and emptying them.
+//! Looking into queues and durable subscriptions, and changing what they hold.
 
-use std::{error::Error as _, sync::Arc, vec};
+use std::{error::Error as _, sync::Arc};
 
 use spanmq_api::v1::{
-    self, BrowseQueueRequest, DeleteQueueRequest, ListQueuesRequest, PurgeQueueRequest,
-    RedriveQueueRequest, admin_client::AdminClient,
+    self, BrowseQueueRequest, DeleteQueueRequest, ListQueuesRequest, MoveMessagesRequest,
+    PauseQueueRequest, PurgeQueueRequest, RedriveQueueRequest, ReleaseMessagesRequest,
+    RemoveMessagesRequest, ResumeQueueRequest,
 };
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Delivery, Error, Reason,
+    Browser, Error, Reason,
+    admin_calls::{Admin, ask, timed},
     connection::Connection,
     credentials::Channel,
     grpc::{admin, from_status},
@@ -31,6 +33,17 @@ pub struct QueueList {
     pub lost: Vec<String>,
     /// How many were left out, by brokers of a release that does not list in pages.
     pub omitted: u64,
+}
+
+impl QueueList {
+    /// What [`Queue::purge_listed`] takes, to purge the messages that this list counts for a queue
+    /// or subscription. `None` if that is not listed, or has a home of the first release.
+    pub fn purge_bound(&self, name: &str, durable: Option<&str>) -> Option<String> {
+        let rows =
+            self.queues.iter().filter(|it| it.name == name && it.durable.as_deref() == durable);
+        let bounds: Vec<_> = rows.map(|it| it.purge_bound.as_deref()).collect::<Option<_>>()?;
+        (!bounds.is_empty()).then(|| bounds.join(" "))
+    }
 }
 
 /// One queue or durable subscription.
@@ -55,6 +68,42 @@ pub struct QueueInfo {
     pub bytes: u64,
     /// Its `maxBytes`, if it has one.
     pub max_bytes: Option<u64>,
+    /// Whether its delivery has been stopped.
+    pub is_paused: bool,
+    /// This row's share of [`QueueList::purge_bound`].
+    pub purge_bound: Option<String>,
+    /// Whether a rule, or the default, sends dead letters to it. `None` if its home does not say.
+    pub takes_dead_letters: Option<bool>,
+}
+
+/// Which messages to act on.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Choice<'a> {
+    /// Those with this ID, or else with this ID of their sender's, such as a `JMSMessageID`. If
+    /// there is none, the call fails with [`Reason::NotFound`].
+    Id(&'a str),
+    /// Those that this selector matches. It cannot be empty, and `TRUE` matches all.
+    Selector(&'a str),
+}
+
+impl Choice<'_> {
+    fn id_and_selector(self) -> (String, String) {
+        match self {
+            Self::Id(id) => (id.into(), String::new()),
+            Self::Selector(selector) => (String::new(), selector.into()),
+        }
+    }
+}
+
+/// What a removal, a move or a release did.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Affected {
+    /// For how many messages it was done.
+    pub count: u64,
+    /// Those that were chosen and stay as they were, by cause.
+    pub kept: Vec<Kept>,
 }
 
 /// What a redrive did.
@@ -67,7 +116,7 @@ pub struct Redrive {
     pub kept: Vec<Kept>,
 }
 
-/// Dead letters that a redrive could not send back.
+/// Messages that were chosen, and stay as they were.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Kept {
@@ -75,6 +124,12 @@ pub struct Kept {
     pub count: u64,
     /// Such as [`Reason::NotFound`], for a durable subscription that has been deleted.
     pub cause: Error,
+}
+
+fn kept_from_wire(kept: Vec<v1::Kept>) -> Vec<Kept> {
+    let one =
+        |v1::Kept { count, refusal }| Kept { count, cause: refusal.unwrap_or_default().into() };
+    kept.into_iter().map(one).collect()
 }
 
 pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<QueueList, Error> {
@@ -108,6 +163,9 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
         consumers: queue.consumers,
         bytes: queue.bytes,
         max_bytes: queue.max_bytes,
+        is_paused: queue.paused,
+        purge_bound: Some(queue.purge_bound).filter(|bound| !bound.is_empty()),
+        takes_dead_letters: queue.takes_dead_letters,
     };
     Ok(QueueList {
         queues: listed.queues.into_iter().map(info).collect(),
@@ -121,7 +179,7 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
 /// Names a queue or durable subscription, to administer. Calls on one that does not exist fail
 /// with [`Reason::NotFound`].
 ///
-/// A purge, redrive or delete is never repeated, since a second one could take messages that the
+/// A call that changes anything is never repeated, since a second one could take messages that the
 /// first was not meant for. If its answer is lost, it fails with [`Reason::OutcomeUnknown`].
 #[derive(Clone, Debug)]
 #[must_use]
@@ -152,15 +210,79 @@ impl Queue {
             max_messages: PAGE_MESSAGES,
             cursor: 0,
         };
-        let (connection, page) = (self.connection.clone(), Vec::new().into_iter());
-        Browser { connection, request: Some(request), page }
+        Browser::new(self.connection.clone(), request)
     }
 
     /// Drops every message that no consumer holds, and says how many.
     pub async fn purge(&self) -> Result<u64, Error> {
         let Self { destination, durable, .. } = self.clone();
         let call = |mut admin: Admin, request| async move { admin.purge_queue(request).await };
-        Ok(self.once(PurgeQueueRequest { destination, durable }, call).await?.purged)
+        let request = PurgeQueueRequest { destination, durable, bound: String::new() };
+        Ok(self.once(request, call).await?.purged)
+    }
+
+    /// As [`purge`](Self::purge), but only for what was waiting when the queue was listed. The bound
+    /// is from [`QueueList::purge_bound`]. Fails with [`Reason::QueueInUse`] if consumers have given
+    /// so much back that more would go than was listed.
+    pub async fn purge_listed(&self, bound: &str) -> Result<u64, Error> {
+        if bound.is_empty() {
+            return Err(Error::new(Reason::InvalidRequest, "the bound of a purge is empty"));
+        }
+        let Self { destination, durable, .. } = self.clone();
+        let request = PurgeQueueRequest { destination, durable, bound: bound.into() };
+        let call = |mut admin: Admin, request| async move { admin.purge_queue(request).await };
+        // A sidecar or a broker that drops the bounds of a listing would drop this one too.
+        let is_understood =
+            |it: &v1::Queue| it.name != self.destination || !it.purge_bound.is_empty();
+        Ok(self.once_if(is_understood, request, call).await?.purged)
+    }
+
+    /// Drops the chosen messages, also delayed ones and those that consumers hold.
+    pub async fn remove(&self, choice: Choice<'_>) -> Result<Affected, Error> {
+        let (Self { destination, durable, .. }, (id, selector)) =
+            (self.clone(), choice.id_and_selector());
+        let request = RemoveMessagesRequest { destination, durable, id, selector };
+        let call = |mut admin: Admin, request| async move { admin.remove_messages(request).await };
+        let done = self.once(request, call).await?;
+        Ok(Affected { count: done.removed, kept: kept_from_wire(done.kept) })
+    }
+
+    /// Puts the chosen messages at the end of another queue. None is ever in both, or lost.
+    pub async fn move_to(&self, queue: &str, choice: Choice<'_>) -> Result<Affected, Error> {
+        let (Self { destination, durable, .. }, (id, selector)) =
+            (self.clone(), choice.id_and_selector());
+        let request = MoveMessagesRequest { destination, durable, id, selector, to: queue.into() };
+        let call = |mut admin: Admin, request| async move { admin.move_messages(request).await };
+        let done = self.once(request, call).await?;
+        Ok(Affected { count: done.moved, kept: kept_from_wire(done.kept) })
+    }
+
+    /// Takes back all that consumers hold, or only the message with an [ID](Choice::Id). It goes
+    /// out again, and is charged no failure.
+    pub async fn release(&self, id: Option<&str>) -> Result<Affected, Error> {
+        if id == Some("") {
+            return Err(Error::new(Reason::InvalidRequest, "the ID is empty"));
+        }
+        let Self { destination, durable, .. } = self.clone();
+        let request =
+            ReleaseMessagesRequest { destination, durable, id: id.unwrap_or_default().into() };
+        let call = |mut admin: Admin, request| async move { admin.release_messages(request).await };
+        let done = self.once(request, call).await?;
+        Ok(Affected { count: done.released, kept: kept_from_wire(done.kept) })
+    }
+
+    /// Stops delivery until [`resume`](Self::resume). Producers go on.
+    pub async fn pause(&self) -> Result<(), Error> {
+        let Self { destination, durable, .. } = self.clone();
+        let call = |mut admin: Admin, request| async move { admin.pause_queue(request).await };
+        self.once(PauseQueueRequest { destination, durable }, call).await.map(drop)
+    }
+
+    /// Ends a pause, if there is one.
+    pub async fn resume(&self) -> Result<(), Error> {
+        let Self { destination, durable, .. } = self.clone();
+        let call = |mut admin: Admin, request| async move { admin.resume_queue(request).await };
+        self.once(ResumeQueueRequest { destination, durable }, call).await.map(drop)
     }
 
     /// Sends the dead letters that a selector chooses back to where they came from, up to a
@@ -183,11 +305,7 @@ impl Queue {
         let request = RedriveQueueRequest { destination, durable, selector, max_messages };
         let call = |mut admin: Admin, request| async move { admin.redrive_queue(request).await };
         let v1::RedriveQueueResponse { redriven, kept } = self.once(request, call).await?;
-        let kept = kept.into_iter().map(|v1::Kept { count, refusal }| Kept {
-            count,
-            cause: refusal.unwrap_or_default().into(),
-        });
-        Ok(Redrive { redriven, kept: kept.collect() })
+        Ok(Redrive { redriven, kept: kept_from_wire(kept) })
     }
 
     /// Removes it, and says how many messages went with it. Fails with [`Reason::QueueInUse`]
@@ -206,6 +324,19 @@ impl Queue {
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
+        self.once_if(|_| true, request, call).await
+    }
+
+    /// Makes the call only if each row that the same server lists shows that it is understood.
+    async fn once_if<R: Clone, T, F>(
+        &self,
+        is_understood: impl Fn(&v1::Queue) -> bool,
+        request: R,
+        call: impl Fn(Admin, Request<R>) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
         let unknown = |cause: Error| {
             Error::new(Reason::OutcomeUnknown, format!("this may or may not be done: {cause}"))
         };
@@ -213,7 +344,11 @@ impl Queue {
             // Shows that the connection works, while another can still be tried safely.
             let probe =
                 ListQueuesRequest { destination: self.destination.clone(), ..Default::default() };
-            admin(channel.clone()).list_queues(probe).await.map_err(from_status)?;
+            let listed = admin(channel.clone()).list_queues(probe).await.map_err(from_status)?;
+            if !listed.get_ref().queues.iter().all(&is_understood) {
+                let message = "the server or the queue's home is too old for this; upgrade it";
+                return Err(Error::new(Reason::Unsupported, message));
+            }
             let answer = call(admin(channel), timed(&self.connection, request.clone())).await;
             answer.map(Response::into_inner).map_err(|status| match status.source() {
                 Some(_) => unknown(from_status(status)),
@@ -225,52 +360,4 @@ impl Queue {
             result => Ok(result?.0),
         }
     }
-}
-
-/// Goes through stored messages, a page at a time. They cannot be settled, and their delivery
-/// count is the one that their next delivery would have.
-#[derive(Debug)]
-pub struct Browser {
-    connection: Arc<Connection>,
-    /// For the next page, if there is one.
-    request: Option<BrowseQueueRequest>,
-    page: vec::IntoIter<v1::Delivery>,
-}
-
-impl Browser {
-    /// The next message, or `None` at the end.
-    pub async fn next(&mut self) -> Result<Option<Delivery>, Error> {
-        loop {
-            if let Some(message) = self.page.next() {
-                return Ok(Delivery::browsed(message));
-            }
-            let Some(request) = self.request.clone() else { return Ok(None) };
-            let call = |mut admin: Admin, request| async move { admin.browse_queue(request).await };
-            let page = ask(&self.connection, request.clone(), call).await?;
-            let next = BrowseQueueRequest { cursor: page.cursor, ..request };
-            self.request = Some(next).filter(|next| next.cursor != 0);
-            self.page = page.messages.into_iter();
-        }
-    }
-}
-
-type Admin = AdminClient<Channel>;
-
-/// The broker gives up a little before the client does, and can then say which home is away.
-fn timed<R>(connection: &Connection, request: R) -> Request<R> {
-    let mut request = Request::new(request);
-    request.set_timeout(connection.timeout.mul_f64(0.9));
-    request
-}
-
-/// For calls that are safe to repeat.
-async fn ask<R: Clone, T, F>(
-    connection: &Connection,
-    request: R,
-    call: impl Fn(Admin, Request<R>) -> F,
-) -> Result<T, Error>
-where
-    F: Future<Output = Result<Response<T>, Status>>,
-{
-    connection.call(|channel| call(admin(channel), timed(connection, request.clone()))).await
 }

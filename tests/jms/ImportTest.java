@@ -157,6 +157,24 @@ public final class ImportTest {
     }
 
     @Test
+    public void deadLettersCanBeMovedBackToWhereEachCameFrom() throws Exception {
+        startActiveMq(true);
+        for (String queue : List.of("failing.one", "failing.two")) {
+            fill(queue, queue);
+            Session session = session(url + "?jms.redeliveryPolicy.maximumRedeliveries=0", Session.SESSION_TRANSACTED);
+            Fixture.next(session.createConsumer(new ActiveMQQueue(queue)));
+            session.rollback();
+        }
+        Network.await("the dead letters", () -> atActiveMq("ActiveMQ.DLQ") == 2);
+        closeConnections();
+        start(url).ends(0, "moved 2 messages");
+        NETWORK.spanmq("queue", "move", "queue:ActiveMQ.DLQ", "--selector", "originalDestination = 'queue:failing.two'",
+                "--to", "queue:failing.two");
+        Fixture.expect(consumerHere("failing.two"), "failing.two");
+        assertEquals(1, NETWORK.stored("queue:ActiveMQ.DLQ"));
+    }
+
+    @Test
     public void messagesArriveAsTheyWereSent() throws Exception {
         startActiveMq(true, new SimpleAuthenticationPlugin(List.of(new AuthenticationUser("mover", PASSWORD, "all"))));
         Map<String, List<String>> sent = new TreeMap<>();

@@ -1,5 +1,7 @@
 import static org.junit.Assert.assertEquals;
+import static org.junit.Assert.assertNull;
 import static org.junit.Assert.assertThrows;
+import static org.junit.Assert.assertTrue;
 
 import java.io.IOException;
 import java.util.concurrent.FutureTask;
@@ -103,6 +105,43 @@ public final class TakenBackTest extends Fixture {
                 }
             }
         }
+    }
+
+    @Test
+    public void aConsumerGoesOnAfterAnAdministratorHasTakenItsMessage() throws Exception {
+        Holder plain = new Holder(".plain", Session.CLIENT_ACKNOWLEDGE, "jms.prefetchPolicy.all=1");
+        Holder transacted = new Holder(".transacted", Session.SESSION_TRANSACTED, RETRIES + 1);
+        Message removed = expect(plain.consumer, "old");
+        String from = "queue:" + name + ".plain";
+        assertTrue(NETWORK.spanmq("queue", "browse", from, "-o", "json").contains("\"protocol\":\"OpenWire\""));
+        NETWORK.spanmq("queue", "remove", from, "--id", removed.getJMSMessageID());
+        NETWORK.spanmq("queue", "move", "queue:" + name + ".transacted", "--selector", "TRUE", "--to", "queue:" + name);
+        removed.acknowledge();
+        Session other = session("c");
+        send(other, plain.from, "new");
+        expect(plain.consumer, "new").acknowledge();
+        expect(other.createConsumer(queue), "old");
+
+        // The client redelivers from its own memory, until its policy gives up.
+        for (String word : new String[] {"old", "old*"}) {
+            expect(transacted.consumer, word);
+            refused(TransactionRolledBackException.class, "STALE_TOKEN", transacted.session::commit);
+        }
+        send(other, transacted.from, "new");
+        assertEquals("new", transacted.work());
+        awaitStored("queue:" + name + ".>", 0);
+        assertEquals(0, NETWORK.stored("queue:dlq." + name + ".>"));
+    }
+
+    @Test
+    public void aReceiveFindsNothingInAPausedQueueAndWaitsForItsResumption() throws Exception {
+        send(session("c"), queue, "waiting");
+        NETWORK.spanmq("queue", "pause", "queue:" + name);
+        MessageConsumer consumer = session("a", Session.AUTO_ACKNOWLEDGE, "jms.prefetchPolicy.all=0").createConsumer(queue);
+        assertNull(consumer.receiveNoWait());
+        FutureTask<Message> received = onceBlocked(consumer::receive);
+        NETWORK.spanmq("queue", "resume", "queue:" + name);
+        assertEquals("waiting", text(received.get(Network.PATIENCE_MS, TimeUnit.MILLISECONDS)));
     }
 
     /** One outage serves four clients, since it takes some seconds. */

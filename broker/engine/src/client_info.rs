@@ -58,6 +58,7 @@ pub fn of_consumer(
     let (name, pod, destination) = (to.name.clone(), to.pod.clone(), pattern.to_string());
     let mut info = Client { name, pod, destination, ..new(cx, client, address) };
     describe(&mut info, &to.protocol, &to.client_id);
+    to.listed_as.clone_from(&info.id);
     Ok((info, pattern))
 }
 

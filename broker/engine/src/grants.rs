@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use spanmq_api::{Error, Pattern, Reason, checks::check_label, v1::TraceResponse};
+use spanmq_api::{
+    Error, Pattern, Reason, checks::check_label, internal::v1::EditAction, v1::TraceResponse,
+};
 use spanmq_home::access::{Access, Account, Grants};
 
 use crate::{
@@ -90,6 +92,13 @@ impl ClientGrants {
                 grants.check_redrive(&it.destination.parse()?, &it.durable)?
             }
             Call::PurgeQueue(it) => grants.check_purge(&it.destination.parse()?, &it.durable)?,
+            // A move shows the messages to the consumers of another queue, as a redrive does.
+            Call::Edit(it) if it.action() == EditAction::Move => {
+                grants.check_redrive(&it.destination.parse()?, &it.durable)?;
+                grants.check_move_to(&it.to.parse()?)?;
+            }
+            Call::Edit(it) => grants.check_purge(&it.destination.parse()?, &it.durable)?,
+            Call::SetPaused(it) => grants.check_purge(&it.destination.parse()?, &it.durable)?,
             Call::ListQueues(it) if it.own_durable.is_empty() => grants.check_manages_any()?,
             Call::ListQueues(it) => grants.own_durable(&mut it.own_durable)?,
             // Each may touch any queue or durable subscription.

@@ -247,6 +247,7 @@ impl TraceLog {
             TraceStep::Expired,
             TraceStep::Dropped,
             TraceStep::Purged,
+            TraceStep::Removed,
         ];
         let mut totals = BTreeMap::from(watched.map(|step| (step.words().0, 0)));
         for (step, messages) in self.totals.iter().flatten() {

@@ -28,6 +28,11 @@ macro_rules! with_unary_calls {
                 BrowseQueue browse_queue(BrowseQueueRequest) -> BrowseQueueResponse;
                 PurgeQueue purge_queue(PurgeQueueRequest) -> PurgeQueueResponse;
                 RedriveQueue redrive_queue(RedriveQueueRequest) -> RedriveQueueResponse;
+                RemoveMessages remove_messages(RemoveMessagesRequest) -> RemoveMessagesResponse;
+                MoveMessages move_messages(MoveMessagesRequest) -> MoveMessagesResponse;
+                ReleaseMessages release_messages(ReleaseMessagesRequest) -> ReleaseMessagesResponse;
+                PauseQueue pause_queue(PauseQueueRequest) -> PauseQueueResponse;
+                ResumeQueue resume_queue(ResumeQueueRequest) -> ResumeQueueResponse;
                 DeleteQueue delete_queue(DeleteQueueRequest) -> DeleteQueueResponse;
                 ForgetBroker forget_broker(ForgetBrokerRequest) -> ForgetBrokerResponse;
                 BackUp back_up(BackUpRequest) -> BackUpResponse;
@@ -80,7 +85,15 @@ impl Call {
     pub fn is_unsafe_to_repeat(&self) -> bool {
         matches!(
             self,
-            Self::Publish(_) | Self::PurgeQueue(_) | Self::RedriveQueue(_) | Self::DeleteQueue(_)
+            Self::Publish(_)
+                | Self::PurgeQueue(_)
+                | Self::RedriveQueue(_)
+                | Self::RemoveMessages(_)
+                | Self::MoveMessages(_)
+                | Self::ReleaseMessages(_)
+                | Self::PauseQueue(_)
+                | Self::ResumeQueue(_)
+                | Self::DeleteQueue(_)
         )
     }
 }

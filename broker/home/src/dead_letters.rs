@@ -62,6 +62,15 @@ pub fn revived(batch: &IndexedBatch, span: &Span, origin: &Origin) -> Option<Ind
     })
 }
 
+/// The same messages, for another queue. That would drop one whose idempotency key it has seen, so
+/// they lose those.
+pub fn readdressed(batch: &IndexedBatch, span: &Span, to: &Destination) -> Option<IndexedBatch> {
+    let to = Origin { destination: to.clone(), durable: String::new(), pattern: String::new() };
+    rewritten(batch.part(span), to, |properties| {
+        properties.options.iter_mut().for_each(|options| options.idempotency_key.clear());
+    })
+}
+
 /// Puts dead letters for some messages in the outbox, unless the disk has no room for them. `queue`
 /// is the one that they leave, or `None` if they have come from an outbox and have no place here.
 pub fn send(

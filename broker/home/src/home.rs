@@ -12,12 +12,7 @@ use spanmq_store::{Fetched, FileLog, StoreResult};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    admin::{
-        backup, commands,
-        doctor::Doctor,
-        gauges::QueueGauges,
-        redrive::{self, Redrives},
-    },
+    admin::{backup, browse, commands, doctor::Doctor, gauges::QueueGauges, redrive, scans::Scans},
     archiving::runs,
     clock_step::ClockStep,
     context::{Context, RECHECK_MS, Timer},
@@ -61,7 +56,7 @@ pub struct Home {
     /// How many records must commit for [`Self::informed`] to count.
     informed_at: u64,
     moves: Moves,
-    redrives: Redrives,
+    scans: Scans,
     upkeep: Upkeep,
     parked: Parked,
     coordinator: Coordinator,
@@ -84,7 +79,7 @@ impl Home {
         // Each store has its own offsets, so that a token from a lost disk settles nothing.
         let first_offset = xxh3_64(&cx.log.identity().store_id.to_le_bytes()) >> 16;
         cx.record(Change::Started(Started { boot: cx.state.boot + 1, first_offset }));
-        let (delivery, intake, outboxes, informed_at, moves, redrives, upkeep) = Default::default();
+        let (delivery, intake, outboxes, informed_at, moves, scans, upkeep) = Default::default();
         let (parked, coordinator, is_archiving) = Default::default();
         let mut home = Self {
             cx,
@@ -93,7 +88,7 @@ impl Home {
             outboxes,
             informed_at,
             moves,
-            redrives,
+            scans,
             upkeep,
             parked,
             coordinator,
@@ -148,8 +143,7 @@ impl Home {
 
     /// Takes a request from a relay or from another home.
     fn request(&mut self, route: Route, request: Request, account: &str) -> RequestResult<()> {
-        let Self { cx, delivery, intake, outboxes, moves, redrives, coordinator, parked, .. } =
-            self;
+        let Self { cx, delivery, intake, outboxes, moves, scans, coordinator, parked, .. } = self;
         let mut answer = None;
         match request {
             Request::Demand(demand) => delivery.demand(cx, route, demand),
@@ -159,7 +153,7 @@ impl Home {
             }
             Request::Forwarded(forwarded) => outboxes.confirm(cx, route, forwarded),
             Request::Lookup(lookup) => redrive::answer_lookup(cx, route.peer, &lookup),
-            Request::Found(found) => redrives.take_found(route.peer, &found),
+            Request::Found(found) => scans.take_found(route.peer, &found),
             Request::Leave(leave) => {
                 surveys::end(cx, route..=route);
                 answer = Some(delivery.leave(cx, route, &leave)?);
@@ -180,7 +174,9 @@ impl Home {
             }
             Request::Declare(declare) => delivery.declare(cx, route, *declare)?,
             Request::Survey(it) => answer = Some(surveys::answer(cx, route, &it)?),
-            Request::Redrive(it) => redrives.begin(cx, route, &it, account)?,
+            Request::Redrive(it) => scans.redrive(cx, route, &it, account)?,
+            Request::Edit(it) => scans.edit(cx, route, &it)?,
+            Request::SetPaused(it) => answer = Some(commands::set_paused(cx, &it)?),
             Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
             Request::Transaction(it) => {
                 answer = Some(coordinator.decide((cx, delivery), route, it, account)?)
@@ -189,8 +185,8 @@ impl Home {
                 participant::vote(Commit { cx, delivery, account }, route, &it)?
             }
             Request::List(it) => answer = Some(commands::list(cx, delivery, &it, account)?),
-            Request::Browse(it) => answer = Some(commands::browse(cx, &it)?),
-            Request::Purge(it) => answer = Some(commands::purge(cx, delivery, &it)?),
+            Request::Browse(it) => answer = Some(browse::browse(cx, delivery, &it, account)?),
+            Request::Purge(it) => scans.purge(cx, delivery, route, &it)?,
             Request::Delete(it) => answer = Some(commands::delete(cx, delivery, &it)?),
             Request::BackUp(it) => answer = Some(backup::back_up(cx, &it)?),
             Request::Restore(it) => answer = Some(backup::restore(cx, *it)?),
@@ -216,7 +212,7 @@ impl Home {
         surveys::end(&mut self.cx, routes.clone());
         self.delivery.detach(&mut self.cx, routes);
         self.intake.closed(peer);
-        self.redrives.closed(peer);
+        self.scans.closed(peer);
         self.parked.closed(peer);
         self.coordinator.closed(&mut self.cx, peer);
         self.cx.effects.forget(peer);
@@ -297,7 +293,7 @@ impl Home {
         self.parked.wake();
     }
 
-    /// Those with news go first. Redrives and the unfinished have at least a slice in each turn.
+    /// Those with news go first. Scans and the unfinished have at least a slice in each turn.
     fn flush_queues(&mut self, out: &mut dyn Output) -> StoreResult {
         let is_first = self.cx.work.has_spare_time();
         for id in std::mem::take(&mut self.cx.dirty) {
@@ -307,7 +303,7 @@ impl Home {
             }
         }
         if is_first {
-            self.redrives.advance(&mut self.cx, &mut self.delivery)?;
+            self.scans.advance(&mut self.cx, &mut self.delivery)?;
             while let Some(id) = self.cx.work.next_unfinished() {
                 self.flush_queue(id, out)?;
                 if !self.cx.work.has_spare_time() {
@@ -388,16 +384,15 @@ impl Home {
 
     /// When to flush though nothing has arrived. It may be now.
     pub fn next_deadline(&self) -> Option<u64> {
-        let Self { cx, moves, redrives, .. } = self;
-        let held_back =
-            cx.effects.is_held_back() || !redrives.is_empty() || !self.parked.is_empty();
+        let Self { cx, moves, scans, .. } = self;
+        let held_back = cx.effects.is_held_back() || !scans.is_empty() || !self.parked.is_empty();
         let soon = held_back.then_some(cx.now_ms + RECHECK_MS);
         let has_work = !cx.dirty.is_empty()
             || cx.work.has_unfinished()
             || cx.state.has_draft()
             || self.is_archiving
             || !moves.follows_plan;
-        [has_work.then_some(cx.now_ms), soon, redrives.next_deadline(cx), cx.timers.next()]
+        [has_work.then_some(cx.now_ms), soon, scans.next_deadline(cx), cx.timers.next()]
             .into_iter()
             .flatten()
             .min()

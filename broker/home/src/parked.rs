@@ -10,7 +10,7 @@ use spanmq_api::{
 use spanmq_store::StoreResult;
 
 use crate::{
-    admin::{backup, commands},
+    admin::{backup, browse},
     archiving::recall::Recall,
     context::{Context, RECHECK_MS},
     delivery::Delivery,
@@ -72,7 +72,7 @@ impl Call {
             Request::Transaction(it) => {
                 return commit::is_ready((cx, delivery), it, &self.account, &mut self.has_fetched);
             }
-            Request::Browse(it) => return Ok(commands::can_browse(cx, it, self.since_ms)),
+            Request::Browse(it) => return Ok(browse::can_browse(cx, it, self.since_ms)),
             Request::Settle(it) => delivery.read_to_settle(cx, it, &mut reads),
             Request::Prepare(it) => delivery.read_to_claim(cx, &it.acknowledged, &mut reads),
             Request::Declare(it) => delivery.read_to_declare(cx, it, &mut reads),

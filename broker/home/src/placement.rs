@@ -53,6 +53,8 @@ pub fn check_routed(cx: &Context, request: &Request, for_part: Option<u64>) -> R
         Request::Browse(it) => (Some(&it.destination), true),
         Request::Purge(it) => (Some(&it.destination), true),
         Request::Redrive(it) => (Some(&it.destination), true),
+        Request::Edit(it) => (Some(&it.destination), true),
+        Request::SetPaused(it) => (Some(&it.destination), true),
         Request::Delete(it) => (Some(&it.destination), true),
         Request::Restore(it) => {
             (it.part.as_ref().and_then(|it| Some(&it.created.as_ref()?.pattern)), true)

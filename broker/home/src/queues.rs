@@ -43,6 +43,17 @@ pub fn set_tentative(cx: &mut Context, queue: u32, is_tentative: bool) {
     }
 }
 
+/// Stops or starts a queue's delivery. The time of a pause does not count as time unused.
+pub fn set_paused(cx: &mut Context, id: u32, is_paused: bool) {
+    let (now_ms, queue) = (cx.now_ms, cx.queue(id));
+    if queue.created.is_paused != is_paused {
+        (queue.used_at_ms, queue.unused_since_ms) = (now_ms, None);
+        let (below, is_paused) = (queue.marked_below, Some(is_paused));
+        cx.record(Change::Marked(Marked { queue: id, below, is_paused, ..Marked::default() }));
+        cx.dirty.insert(id);
+    }
+}
+
 /// The model of a queue with no durable name and no selector.
 pub fn plain(role: QueueRole, name: &Pattern) -> QueueCreated {
     QueueCreated { role: role.into(), pattern: name.to_string(), ..QueueCreated::default() }

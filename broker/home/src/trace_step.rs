@@ -19,6 +19,7 @@ pub enum TraceStep {
     HandedToSidecar,
     Acknowledged,
     Released,
+    TakenBack,
     Nacked,
     TimedOut,
     Abandoned,
@@ -31,7 +32,9 @@ pub enum TraceStep {
     LetterDropped,
     Purged,
     Deleted,
+    Removed,
     Moved,
+    MovedToQueue,
     Dropped,
 }
 
@@ -53,6 +56,7 @@ impl TraceStep {
             Self::HandedToSidecar => ("delivered", "to a sidecar, for its pod's subscribers"),
             Self::Acknowledged => ("acknowledged", ""),
             Self::Released => ("returned", "handed back"),
+            Self::TakenBack => ("returned", "an administrator released it"),
             Self::Nacked => ("returned", "nacked"),
             Self::TimedOut => ("returned", "not acknowledged within ackTimeout, or its hold time"),
             Self::Abandoned => ("returned", "its consumer was lost"),
@@ -67,6 +71,8 @@ impl TraceStep {
             }
             Self::Purged => ("purged", ""),
             Self::Deleted => ("purged", "its queue or subscription was deleted"),
+            Self::Removed => ("removed", "by an administrator"),
+            Self::MovedToQueue => ("moved", "to another queue, by an administrator"),
             Self::Moved => ("moved", "to its destination's new home"),
             Self::Dropped => ("dropped", "for room, as whenFull is DropOldest"),
         }

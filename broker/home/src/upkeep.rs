@@ -229,10 +229,9 @@ pub fn delete_idle_queues(
 ) -> bool {
     let mut deleted = 0;
     let is_idle = |queue: &Queue| {
-        queue.role() != QueueRole::Durable
+        !queue.has_content()
             && queue.is_named()
             && queue.bound_for.is_none()
-            && queue.backlog.live.is_empty()
             && delivery.of(queue).attached == 0
             && cx.now_ms >= queue.used_at_ms + IDLE_MS
     };
@@ -259,7 +258,8 @@ pub fn delete_unused_queues(
     let is_unused = |queue: &Queue| {
         let stays_here = queue.is_served() && queue.bound_for.is_none();
         let state = delivery.of(queue);
-        stays_here && queue.is_consumable() && state.attached == 0 && state.inflight() == 0
+        let may_go = stays_here && queue.is_consumable() && !queue.created.is_paused;
+        may_go && state.attached == 0 && state.inflight() == 0
     };
     let (now_ms, mut unused) = (cx.now_ms, cx.state.ids_where(is_unused));
     unused.retain(|id| {

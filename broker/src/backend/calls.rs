@@ -6,7 +6,7 @@ use spanmq_api::{
     Error, Pattern, Reason,
     budget::Reserved,
     checks::check_label,
-    internal::v1::{OverseeRequest, Overview},
+    internal::v1::{Edit, EditAction, OverseeRequest, Overview, SetPaused},
     unavailable, v1,
 };
 use spanmq_engine::{
@@ -103,13 +103,26 @@ impl EngineBackend {
     async fn call_home(&self, caller: Caller, call: Call) -> Result<Reply, Error> {
         let unsafe_to_repeat = call.is_unsafe_to_repeat();
         // Several calls get no more from a home than a count of messages, or that it is done.
-        let counted: fn(u64) -> Reply = match call {
-            Call::Ack(_) => |_| Reply::Ack(v1::AckResponse {}),
-            Call::Nack(_) => |_| Reply::Nack(v1::NackResponse {}),
-            Call::Extend(_) => |_| Reply::Extend(v1::ExtendResponse {}),
-            Call::PurgeQueue(_) => |purged| Reply::PurgeQueue(v1::PurgeQueueResponse { purged }),
-            Call::DeleteQueue(_) => |purged| Reply::DeleteQueue(v1::DeleteQueueResponse { purged }),
-            _ => |restored| Reply::Restore(v1::RestoreResponse { restored }),
+        let counted: fn(u64, Vec<v1::Kept>) -> Reply = match call {
+            Call::Ack(_) => |_, _| Reply::Ack(v1::AckResponse {}),
+            Call::Nack(_) => |_, _| Reply::Nack(v1::NackResponse {}),
+            Call::Extend(_) => |_, _| Reply::Extend(v1::ExtendResponse {}),
+            Call::PurgeQueue(_) => |purged, _| Reply::PurgeQueue(v1::PurgeQueueResponse { purged }),
+            Call::DeleteQueue(_) => {
+                |purged, _| Reply::DeleteQueue(v1::DeleteQueueResponse { purged })
+            }
+            Call::RemoveMessages(_) => {
+                |removed, kept| Reply::RemoveMessages(v1::RemoveMessagesResponse { removed, kept })
+            }
+            Call::MoveMessages(_) => {
+                |moved, kept| Reply::MoveMessages(v1::MoveMessagesResponse { moved, kept })
+            }
+            Call::ReleaseMessages(_) => |released, kept| {
+                Reply::ReleaseMessages(v1::ReleaseMessagesResponse { released, kept })
+            },
+            Call::PauseQueue(_) => |_, _| Reply::PauseQueue(v1::PauseQueueResponse {}),
+            Call::ResumeQueue(_) => |_, _| Reply::ResumeQueue(v1::ResumeQueueResponse {}),
+            _ => |restored, _| Reply::Restore(v1::RestoreResponse { restored }),
         };
         let call = Box::new(match call {
             Call::Receive(mut it) => {
@@ -124,6 +137,35 @@ impl EngineBackend {
             Call::BrowseQueue(it) => relay::Call::BrowseQueue(it),
             Call::PurgeQueue(it) => relay::Call::PurgeQueue(it),
             Call::RedriveQueue(it) => relay::Call::RedriveQueue(it),
+            Call::RemoveMessages(v1::RemoveMessagesRequest {
+                destination,
+                durable,
+                id,
+                selector,
+            }) => {
+                let (action, to) = (EditAction::Remove.into(), String::new());
+                relay::Call::Edit(Edit { action, destination, durable, id, selector, to })
+            }
+            Call::MoveMessages(v1::MoveMessagesRequest {
+                destination,
+                durable,
+                id,
+                selector,
+                to,
+            }) => {
+                let action = EditAction::Move.into();
+                relay::Call::Edit(Edit { action, destination, durable, id, selector, to })
+            }
+            Call::ReleaseMessages(v1::ReleaseMessagesRequest { destination, durable, id }) => {
+                let action = EditAction::Release.into();
+                relay::Call::Edit(Edit { action, destination, durable, id, ..Edit::default() })
+            }
+            Call::PauseQueue(v1::PauseQueueRequest { destination, durable }) => {
+                relay::Call::SetPaused(SetPaused { destination, durable, is_paused: true })
+            }
+            Call::ResumeQueue(v1::ResumeQueueRequest { destination, durable }) => {
+                relay::Call::SetPaused(SetPaused { destination, durable, is_paused: false })
+            }
             Call::DeleteQueue(it) => relay::Call::DeleteQueue(it),
             Call::BackUp(it) => relay::Call::BackUp(it),
             Call::Restore(it) => relay::Call::Restore(it),
@@ -136,14 +178,15 @@ impl EngineBackend {
         let reply = session.call(input, unsafe_to_repeat);
         let engine::Reply::Home(reply) = reply.await? else { return Err(mismatched()) };
         Ok(match reply {
-            relay::Reply::Settled => counted(0),
-            relay::Reply::Affected(messages) => counted(messages),
+            relay::Reply::Settled => counted(0, Vec::new()),
+            relay::Reply::Affected(messages) => counted(messages, Vec::new()),
+            relay::Reply::Edited { count, kept } => counted(count, kept),
             relay::Reply::Received(batches) => {
                 Reply::Receive(v1::ReceiveResponse { deliveries: deliveries(batches) })
             }
-            relay::Reply::Browsed { batches, cursor } => {
+            relay::Reply::Browsed { batches, states, cursor } => {
                 let messages = deliveries(batches);
-                Reply::BrowseQueue(v1::BrowseQueueResponse { messages, cursor })
+                Reply::BrowseQueue(v1::BrowseQueueResponse { messages, cursor, states })
             }
             relay::Reply::Committed(it) => Reply::Commit(it),
             relay::Reply::Redriven(it) => Reply::RedriveQueue(it),

@@ -72,11 +72,12 @@ pub enum Command {
     /// Publish a message and print the reply
     #[command(after_help = examples(&["spanmq request queue:quotes gold --timeout 5s"]))]
     Request(request::Args),
-    /// List, browse, purge, redrive or delete queues and durable subscriptions
+    /// List, browse, pause or empty queues and durable subscriptions, and move their messages
     #[command(after_help = examples(&[
         "spanmq queue ls",
         "spanmq queue browse queue:dlq.orders.eu -o json",
-        "spanmq queue redrive queue:dlq.orders.eu",
+        "spanmq queue redrive 'queue:dlq.>'",
+        "spanmq queue move queue:orders --id 5f0c3a9e71d2b846-1 --to queue:parked",
         "spanmq queue purge 'topic:prices.>' --durable audit",
     ]))]
     Queue(queue::Args),

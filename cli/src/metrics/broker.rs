@@ -55,6 +55,7 @@ fn traffic(set: &mut MetricSet, gauges: &Gauges) {
 fn home(set: &mut MetricSet, home: &QueueGauges) {
     set.gauge("disk_full", "1 while it refuses to store.").is(home.is_disk_full);
     set.gauge("home_queues", "Its queues and durable subscriptions.").is(home.queues);
+    set.gauge("home_paused_queues", "Those of them that are paused.").is(home.paused);
     set.gauge("home_depth", "Messages that wait in them.").is(home.depth);
     set.gauge("home_inflight", "Delivered from them and not settled.").is(home.inflight);
     set.gauge("home_bytes", "What they hold.").is(home.bytes);
@@ -67,6 +68,7 @@ fn home(set: &mut MetricSet, home: &QueueGauges) {
     set.gauge("queue_inflight", "Delivered and not settled.").each(each(|it| it.inflight));
     set.gauge("queue_consumers", "Attached, at any broker.").each(each(|it| it.consumers));
     set.gauge("queue_bytes", "What counts toward maxBytes.").each(each(|it| it.bytes));
+    set.gauge("queue_paused", "1 while it is paused.").each(each(|it| it.paused.into()));
     let limits = home.shown.iter().filter_map(|it| Some((labels(it), it.max_bytes?)));
     set.gauge("queue_max_bytes", "Its maxBytes, if it has one.").each(limits);
 }

@@ -1,7 +1,7 @@
 //! The `manage` grant: a team looks after its own destinations, and no other team's.
 
 use serde_json::json;
-use spanmq_client::{Message, Subscription};
+use spanmq_client::{Choice, Holder, Message, Subscription};
 
 use crate::harness::{
     Shape, eventually, message,
@@ -74,4 +74,44 @@ async fn a_team_redrives_its_dead_letters() {
     );
     assert_eq!(redriven.exit().await.json()["redriven"], 1);
     assert_eq!(message(&mut worker).await.body(), b"again");
+}
+
+#[tokio::test]
+async fn a_team_changes_only_its_own_and_moves_only_between_its_own() {
+    let network = network().await;
+    let (admin, team) = (network.client("a", ADMIN).await, network.client("c", SHOP).await);
+    let producer = admin.producer().await.unwrap();
+    for name in ["queue:shop.orders", "queue:bank.in"] {
+        producer.publish(Message::new(name, "m")).await.unwrap();
+    }
+    let (own, other) = (team.queue("queue:shop.orders"), team.queue("queue:bank.in"));
+    let (all, words) = (Choice::Selector("TRUE"), "manage queue:bank.in");
+    assert_denied(other.remove(all).await, words);
+    assert_denied(other.release(None).await, words);
+    assert_denied(other.pause().await, words);
+    assert_denied(other.resume().await, words);
+    assert_denied(other.move_to("queue:shop.orders", all).await, words);
+    assert_denied(own.move_to("queue:bank.in", all).await, words);
+    eventually(true, async || network.log().contains(words)).await;
+
+    own.pause().await.unwrap();
+    own.resume().await.unwrap();
+    assert_eq!(own.release(None).await.unwrap().count, 0);
+    assert_eq!(own.move_to("queue:shop.parked", all).await.unwrap().count, 1);
+    assert_eq!(own.remove(all).await.unwrap().count, 0);
+}
+
+#[tokio::test]
+async fn a_consumer_that_browses_is_not_told_who_else_consumes() {
+    let network = network().await;
+    let (admin, bank) = (network.client("a", ADMIN).await, network.client("c", "bank/app").await);
+    let mut consumer =
+        bank.subscribe(Subscription::new("topic:shop.sold").durable("d")).await.unwrap();
+    admin.producer().await.unwrap().publish(Message::new("topic:shop.sold", "m")).await.unwrap();
+    let _held = message(&mut consumer).await;
+    let holder = async |client: &spanmq_client::Client| {
+        let mut browser = client.queue("topic:shop.sold").durable("bank/app/d").browse("");
+        browser.next_with_state().await.unwrap().unwrap().1.holder.unwrap()
+    };
+    assert_eq!((holder(&admin).await.broker, holder(&bank).await), ("c".into(), Holder::default()));
 }

@@ -8,3 +8,4 @@ mod import_config;
 mod messaging;
 mod publish;
 mod queue;
+mod single_messages;

@@ -49,10 +49,13 @@ async fn pub_sets_options_and_browse_shows_them() {
     assert_eq!(run(&network, "queue browse queue:q").await, "a\nb\nc\nd\ne\n");
     assert_eq!(run(&network, "queue browse queue:q --count 1").await, "a\n");
     let mut shown = network.json("queue browse queue:q --selector n>1").await;
-    shown["id"].take();
+    for key in ["id", "publishedAt", "expiresAt"] {
+        assert!(shown[key].take().is_string());
+    }
     let expected = json!({
         "id": null, "destination": "queue:q", "body": "b", "headers": {"n": 2},
         "redelivered": false, "deliveryCount": 1, "key": "k", "priority": 9,
+        "publishedAt": null, "expiresAt": null,
     });
     assert_eq!(shown, expected);
     assert_eq!(run(&network, "sub queue:q --selector n<2 --count 1").await, "a\n");

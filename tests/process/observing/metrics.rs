@@ -40,6 +40,7 @@ async fn the_leader_has_the_traffic_and_the_queues_and_a_follower_has_none() {
     let mut worker = network.subscribe("c", "queue:q").await;
     take(&mut worker, 2).await;
     let _held = message(&mut worker).await;
+    network.client("a").await.queue("queue:q").pause().await.unwrap();
 
     let label = |replica| ["b", "b.1", "b.2"][replica];
     let home = scrape_replica(&network, label(network.leader("b").await)).await;
@@ -50,6 +51,9 @@ async fn the_leader_has_the_traffic_and_the_queues_and_a_follower_has_none() {
         ("queue_depth", r#"queue="queue:a\"b\\c""#, 5.0),
         ("queue_inflight", r#"queue="queue:q""#, 1.0),
         ("queue_consumers", r#"queue="queue:q""#, 1.0),
+        ("queue_paused", r#"queue="queue:q""#, 1.0),
+        ("home_paused_queues", "", 1.0),
+        ("messages_total", r#"event="removed""#, 0.0),
         ("queue_max_bytes", r#"queue="queue:q""#, 1024.0),
         ("messages_total", r#"event="stored""#, 8.0),
         ("messages_total", r#"event="acknowledged""#, 2.0),

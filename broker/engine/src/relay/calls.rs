@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use spanmq_api::{
     Error, Pattern, Reason,
-    checks::{check_label, hold_ms, invalid, parse_selector},
+    checks::{check_edit, check_label, hold_ms, invalid, parse_selector},
     internal::v1::{Restore, ToHome, envelope::Body, to_home::Request, to_relay::Answer},
     parse_tokens,
     v1::{Action, ExtendRequest, ListQueuesResponse, Queue, RedriveQueueResponse, Settle},
@@ -48,8 +48,16 @@ fn is_read_only(request: &Request) -> bool {
     matches!(request, Request::List(_) | Request::Browse(_) | Request::BackUp(_))
 }
 
-fn is_destructive(request: &Request) -> bool {
-    matches!(request, Request::Purge(_) | Request::Redrive(_) | Request::Delete(_))
+/// A second one could take messages that the first was not meant for, or undo a later call.
+pub fn is_destructive(request: &Request) -> bool {
+    matches!(
+        request,
+        Request::Purge(_)
+            | Request::Redrive(_)
+            | Request::Edit(_)
+            | Request::SetPaused(_)
+            | Request::Delete(_)
+    )
 }
 
 #[derive(Default)]
@@ -106,6 +114,11 @@ impl Calls {
                 reply = Reply::Redriven(RedriveQueueResponse::default());
                 parse_selector(&it.selector).map(|_| Request::Redrive(it))?
             }
+            Call::Edit(it) => {
+                reply = Reply::Edited { count: 0, kept: Vec::new() };
+                check_edit(&it).map(|_| Request::Edit(it.into()))?
+            }
+            Call::SetPaused(it) => Request::SetPaused(it),
             Call::DeleteQueue(it) => Request::Delete(it),
             Call::BackUp(it) => {
                 check_label("broker", &it.broker)?;
@@ -209,8 +222,11 @@ impl Calls {
 
     pub fn answered(&mut self, cx: &mut Shared, id: u64, from: u32, answer: Answer) {
         let Some(pending) = self.pending.get_mut(&id) else { return };
-        if let (Answer::Kept(kept), Reply::Redriven(response)) = (&answer, &mut pending.reply) {
-            return response.kept.push(kept.clone());
+        if let Answer::Kept(some) = &answer
+            && let Reply::Redriven(RedriveQueueResponse { kept, .. }) | Reply::Edited { kept, .. } =
+                &mut pending.reply
+        {
+            return kept.push(some.clone());
         }
         let Some(request) = pending.requests.remove(&from) else { return };
         if let Request::Transaction(sent) = &request {
@@ -243,9 +259,11 @@ impl Calls {
                 }
             }
             (Answer::Browsed(it), reply) => {
-                *reply = Reply::Browsed { batches: it.batches, cursor: it.cursor }
+                *reply =
+                    Reply::Browsed { batches: it.batches, states: it.states, cursor: it.cursor }
             }
             (Answer::Affected(count), Reply::Redriven(response)) => response.redriven = count,
+            (Answer::Affected(done), Reply::Edited { count, .. }) => *count = done,
             (Answer::Affected(count), reply) => *reply = Reply::Affected(count),
             (Answer::Committed(committed), Reply::Committed(response)) => {
                 if let Request::Transaction(sent) = &request {
@@ -266,8 +284,7 @@ impl Calls {
         self.pending.values_mut().for_each(|pending| pending.send(home, out));
     }
 
-    /// Fails the calls that may have reached `home` and must not be sent again: a second purge,
-    /// redrive or delete could take messages that the first was not meant for. Reroutes the rest.
+    /// Fails the calls that may have reached `home` and must not be sent again. Reroutes the rest.
     pub fn closed(&mut self, cx: &mut Shared, home: u32) {
         let sent = self.pending.iter().filter(|(_, it)| it.was_sent);
         let lost = sent.filter(|(_, it)| it.requests.get(&home).is_some_and(is_destructive));

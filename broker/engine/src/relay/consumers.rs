@@ -94,8 +94,6 @@ impl Consumers {
         if to.consumer_id.is_empty() {
             (to.consumer_id, to.generation) = (cx.made_up_name(), 0);
         }
-        to.name.clear();
-        to.pod.clear();
         to.prefetch.get_or_insert(DEFAULT_PREFETCH);
         Ok(self.all.entry(caller).or_insert(Consumer::new(to, pattern)))
     }

@@ -2,12 +2,12 @@
 
 use spanmq_api::{
     Error, Pattern,
-    internal::v1::envelope::Body,
+    internal::v1::{Edit, SetPaused, envelope::Body},
     v1::{
         AckRequest, BackUpRequest, BackUpResponse, BrowseQueueRequest, CommitRequest,
-        CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ExtendRequest,
-        ListQueuesRequest, ListQueuesResponse, NackRequest, PurgeQueueRequest, ReceiveRequest,
-        RedriveQueueRequest, RedriveQueueResponse, RestoreRequest,
+        CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ExtendRequest, Kept,
+        ListQueuesRequest, ListQueuesResponse, MessageState, NackRequest, PurgeQueueRequest,
+        ReceiveRequest, RedriveQueueRequest, RedriveQueueResponse, RestoreRequest,
     },
 };
 
@@ -43,6 +43,9 @@ pub enum Call {
     BrowseQueue(BrowseQueueRequest),
     PurgeQueue(PurgeQueueRequest),
     RedriveQueue(RedriveQueueRequest),
+    /// Removes, moves or releases messages.
+    Edit(Edit),
+    SetPaused(SetPaused),
     DeleteQueue(DeleteQueueRequest),
     BackUp(BackUpRequest),
     Restore(RestoreRequest),
@@ -55,12 +58,17 @@ pub enum Reply {
     Settled,
     Committed(CommitResponse),
     Redriven(RedriveQueueResponse),
+    Edited {
+        count: u64,
+        kept: Vec<Kept>,
+    },
     Listed(ListQueuesResponse),
     Browsed {
         batches: Vec<DeliveryBatch>,
+        states: Vec<MessageState>,
         cursor: u64,
     },
-    /// How many messages were purged, deleted or restored.
+    /// How many messages were purged, deleted or restored. Zero for `SetPaused`.
     Affected(u64),
     BackedUp(BackUpResponse),
 }

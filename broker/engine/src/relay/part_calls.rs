@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Error, Pattern, Reason,
-    checks::{check_label, parse_selector, stored_name},
+    checks::{check_edit, check_label, parse_selector, stored_name},
     internal::v1::{Restore, to_home::Request, to_relay::Answer},
     v1::{Kept, RedriveQueueResponse},
 };
 use spanmq_home::{policy::Policy, read_part};
 
 use super::{
+    calls::is_destructive,
     io::{Call, Reply, Result},
     shared::{Caller, MOVING_MS, Shared, Timer},
 };
@@ -35,6 +36,13 @@ pub fn request_of(policy: &Policy, call: &Call) -> Result<Option<(Pattern, Reque
         }
         Call::PurgeQueue(it) => {
             (stored_name(&it.destination, &it.durable)?, Request::Purge(it.clone()))
+        }
+        Call::Edit(it) => {
+            check_edit(it)?;
+            (stored_name(&it.destination, &it.durable)?, Request::Edit(it.clone().into()))
+        }
+        Call::SetPaused(it) => {
+            (stored_name(&it.destination, &it.durable)?, Request::SetPaused(it.clone()))
         }
         Call::DeleteQueue(it) => {
             (stored_name(&it.destination, &it.durable)?, Request::Delete(it.clone()))
@@ -74,9 +82,8 @@ pub struct PartCalls {
 }
 
 impl PartCall {
-    /// A second purge, redrive or delete could take messages that the first was not meant for.
     fn is_destructive(&self) -> bool {
-        matches!(self.request, Request::Purge(_) | Request::Redrive(_) | Request::Delete(_))
+        is_destructive(&self.request)
     }
 
     fn next_home(&self, homes: &BTreeSet<u32>) -> Option<u32> {
@@ -114,7 +121,10 @@ impl PartCall {
         self.not_found.take().filter(|_| !self.was_found).map_or(Ok(()), Err)?;
         let (redriven, kept) = (self.count, std::mem::take(&mut self.kept));
         Ok(match self.request {
-            Request::Browse(_) => Reply::Browsed { batches: Vec::new(), cursor: 0 },
+            Request::Browse(_) => {
+                Reply::Browsed { batches: Vec::new(), states: Vec::new(), cursor: 0 }
+            }
+            Request::Edit(_) => Reply::Edited { count: self.count, kept },
             Request::Redrive(_) => Reply::Redriven(RedriveQueueResponse { redriven, kept }),
             _ => Reply::Affected(self.count),
         })
@@ -129,6 +139,8 @@ impl PartCalls {
         ((pattern, request), account): ((Pattern, Request), String),
         deadline_ms: u64,
     ) -> Result {
+        let homes = cx.routes.policy.homes_of(&pattern);
+        homes.into_iter().try_for_each(|home| cx.routes.check_understood(home, &request))?;
         let bytes = CALL_BYTES + request.encoded_len();
         if self.bytes > 0 && self.bytes + bytes > MAX_CALLS_BYTES {
             return Err(Error::new(
@@ -201,7 +213,7 @@ impl PartCalls {
         }
         let Some((home, handle)) = call.asked.take() else { return };
         cx.handles.owners.remove(&handle);
-        let (mut batches, mut ended_at) = (Vec::new(), 0);
+        let (mut batches, mut states, mut ended_at) = (Vec::new(), Vec::new(), 0);
         match answer {
             Answer::Moving(_) => return cx.timers.set(Timer::Reroute(id), cx.now_ms + MOVING_MS),
             Answer::Refusal(it) if it.reason == Reason::NotFound.as_str() => {
@@ -210,14 +222,17 @@ impl PartCalls {
             Answer::Refusal(refusal) => return self.fail(cx, id, refusal.into()),
             Answer::Affected(count) => (call.count, call.was_found) = (call.count + count, true),
             Answer::Browsed(it) => {
-                (batches, ended_at, call.was_found) = (it.batches, it.cursor, true)
+                (batches, states, ended_at, call.was_found) =
+                    (it.batches, it.states, it.cursor, true)
             }
             _ => {}
         }
         call.done.insert(home);
         match call.turn_page(cx.routes.policy.homes_of(&call.pattern).len(), ended_at) {
             Ok(_) if batches.is_empty() && ended_at == 0 => self.advance(cx, id),
-            page => self.finish(cx, id, page.map(|cursor| Reply::Browsed { batches, cursor })),
+            page => {
+                self.finish(cx, id, page.map(|cursor| Reply::Browsed { batches, states, cursor }))
+            }
         }
     }
 
@@ -251,11 +266,10 @@ impl PartCalls {
     /// The error says what other homes have done.
     fn fail(&mut self, cx: &mut Shared, id: u64, mut error: Error) {
         if let Some(call) = self.pending.get(&id).filter(|it| it.is_destructive() && it.was_found) {
-            let message = format!(
-                "{}; other homes of the subscription have done it, for {} messages",
-                error.message(),
-                call.count
-            );
+            let mut message = format!("{}; other homes have done it", error.message());
+            if !matches!(call.request, Request::SetPaused(_)) {
+                message += &format!(", for {} messages", call.count);
+            }
             // UNAVAILABLE would say that nothing was done, and have the call repeated.
             let is_passing = error.reason() == Reason::Unavailable;
             error = Error::new(

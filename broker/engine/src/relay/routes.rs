@@ -25,12 +25,14 @@ pub struct Routes {
     adopted: BTreeMap<u64, (u64, u32)>,
     /// The generation for which each home has told of all that it has adopted.
     complete: BTreeMap<u32, u64>,
+    /// The homes that are of the first release, by their latest news.
+    outdated: BTreeSet<u32>,
 }
 
 impl Routes {
     pub fn new(policy: Policy) -> Self {
-        let (adopted, complete) = Default::default();
-        Self { open_peers: [policy.me].into(), policy, adopted, complete }
+        let (adopted, complete, outdated) = Default::default();
+        Self { open_peers: [policy.me].into(), policy, adopted, complete, outdated }
     }
 
     pub fn take_news(&mut self, from: u32, news: &HomeNews) {
@@ -42,6 +44,10 @@ impl Routes {
                 *claim = (generation, from);
             }
         }
+        match news.takes_edits {
+            true => self.outdated.remove(&from),
+            false => self.outdated.insert(from),
+        };
         if news.settled {
             self.complete.insert(from, generation);
         }
@@ -56,6 +62,18 @@ impl Routes {
     pub fn out_of_reach(&self, home: u32) -> Error {
         let message = format!("broker {}, the home, is out of reach", self.policy.name(home));
         Error::new(Reason::Unavailable, message)
+    }
+
+    /// Refuses a request that a home would ignore, or ignore a part of.
+    pub fn check_understood(&self, home: u32, request: &Request) -> Result {
+        let is_new = matches!(request, Request::Edit(_) | Request::SetPaused(_))
+            || matches!(request, Request::Purge(it) if !it.bound.is_empty());
+        if is_new && self.outdated.contains(&home) {
+            let name = self.policy.name(home);
+            let message = format!("broker {name}, the home, is too old for this; upgrade it");
+            return Err(Error::new(Reason::Unsupported, message));
+        }
+        Ok(())
     }
 
     pub fn home_of_token(&self, range: &TokenRange) -> Result<u32> {
@@ -113,6 +131,8 @@ impl Routes {
             Request::Browse(it) => home_of(&it.destination, &it.durable)?,
             Request::Purge(it) => home_of(&it.destination, &it.durable)?,
             Request::Redrive(it) => home_of(&it.destination, &it.durable)?,
+            Request::Edit(it) => home_of(&it.destination, &it.durable)?,
+            Request::SetPaused(it) => home_of(&it.destination, &it.durable)?,
             Request::Delete(it) => home_of(&it.destination, &it.durable)?,
             Request::Restore(it) => {
                 let created = it.part.as_ref().and_then(|part| part.created.as_ref());
@@ -126,6 +146,7 @@ impl Routes {
             }
             _ => self.policy.me,
         };
+        self.check_understood(home, &request)?;
         Ok(vec![(home, request)])
     }
 }

@@ -196,7 +196,9 @@ impl Run {
             let destination = queue.replace(':', ":dlq.");
             let browse =
                 BrowseQueueRequest { destination, max_messages: 5_000, ..Default::default() };
-            if let Some(Reply::Browsed { batches, cursor }) = self.call(Call::BrowseQueue(browse)) {
+            if let Some(Reply::Browsed { batches, cursor, .. }) =
+                self.call(Call::BrowseQueue(browse))
+            {
                 assert_eq!(cursor, 0);
                 for item in batches.iter().flat_map(|batch| packed::items(&batch.packed)) {
                     let (queue, number) = read_body(item.body);

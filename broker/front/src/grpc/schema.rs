@@ -107,7 +107,10 @@ fn methods() -> HashMap<String, Method> {
                 let needs = match method.name() {
                     _ if service_name != admin_server::SERVICE_NAME => Standing::Admitted,
                     "ListQueues" | "BrowseQueue" | "DeleteQueue" => Standing::Owner,
-                    "PurgeQueue" | "RedriveQueue" | "Trace" => Standing::Manager,
+                    "PurgeQueue" | "RedriveQueue" | "PauseQueue" | "ResumeQueue" | "Trace" => {
+                        Standing::Manager
+                    }
+                    "RemoveMessages" | "MoveMessages" | "ReleaseMessages" => Standing::Manager,
                     _ => Standing::Admin,
                 };
                 let settles = ["Ack", "Nack", "Extend", "Commit"].contains(&method.name());

@@ -246,6 +246,9 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
         let message = format!("the parts of {pattern} must be restored in order");
         return Err(Error::new(Reason::OutOfSequence, message).into());
     }
+    if created.is_paused && reached == 0 {
+        queues::set_paused(cx, queue, true);
+    }
     let count = |all: &[Messages]| -> u64 {
         all.iter().map(|it| packed::items(&it.packed).count() as u64).sum()
     };

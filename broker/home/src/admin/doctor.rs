@@ -38,6 +38,18 @@ fn holds_dead_letters(queue: &Queue, depth: u64) -> Diagnosis {
     (Cause::DeadLetters, format!("{name} holds {letters}"), fix)
 }
 
+fn paused(queue: &Queue, depth: u64) -> Option<Diagnosis> {
+    queue.created.is_paused.then(|| {
+        let problem =
+            format!("{} is paused, with {} waiting", title(queue), counted(depth, "message"));
+        let fix = match queue.created.durable.as_str() {
+            "" => format!("run `spanmq queue resume {}`", queue.pattern),
+            name => format!("run `spanmq queue resume '{}' --durable {name:?}`", queue.pattern),
+        };
+        (Cause::Paused, problem, fix)
+    })
+}
+
 fn selects_none(queue: &Queue, depth: u64, selector: &str) -> Diagnosis {
     let (name, waiting) = (title(queue), counted(depth, "message"));
     let problem = format!(
@@ -87,7 +99,9 @@ impl Doctor<'_> {
             let (state, depth) = (self.delivery.of(queue), self.delivery.depth(queue));
             let found = if exam.covers(&queue.pattern) {
                 exam.count_consumers(state.attached);
-                let stuck = holds_too_large(queue, state).or_else(|| self.standstill(queue, exam));
+                let stuck = paused(queue, depth)
+                    .or_else(|| holds_too_large(queue, state))
+                    .or_else(|| self.standstill(queue, exam));
                 let unserved = || exam.filter.and_then(|_| self.unserved_selector(queue));
                 [self.fullness(queue, asked).or_else(|| self.greed(queue)), stuck.or_else(unserved)]
             } else if dead_letters.as_ref() == Some(&queue.pattern) && depth > 0 {

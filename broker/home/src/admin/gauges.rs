@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use spanmq_api::{internal::v1::QueueRole, v1};
 
+use super::purge::bound_of;
 use crate::{context::Context, delivery::Delivery, disk_share, state::Queue};
 
 /// Bounds the labels that users' names can make.
@@ -11,10 +12,11 @@ const MAX_SHOWN: usize = 500;
 
 #[derive(Debug, Default)]
 pub struct QueueGauges {
-    /// The fullest queues and durable subscriptions.
+    /// The paused queues and durable subscriptions, and then the fullest.
     pub shown: Vec<v1::Queue>,
-    /// This and the next three are over all of them.
+    /// This and the next four are over all of them.
     pub queues: u64,
+    pub paused: u64,
     pub depth: u64,
     pub inflight: u64,
     pub bytes: u64,
@@ -24,16 +26,20 @@ pub struct QueueGauges {
 
 pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
     let max_bytes = cx.policy.settings_of_all(&queue.pattern).max_bytes;
+    let depth = delivery.depth(queue);
     v1::Queue {
         name: queue.created.pattern.clone(),
         durable: queue.created.durable.clone(),
         selector: queue.created.selector.clone(),
         home: cx.name().to_owned(),
-        depth: delivery.depth(queue),
+        depth,
         inflight: delivery.of(queue).inflight(),
         consumers: delivery.of(queue).attached,
         bytes: queue.backlog.bytes,
         max_bytes: Some(max_bytes).filter(|bytes| *bytes < u64::MAX),
+        paused: queue.created.is_paused,
+        purge_bound: bound_of(cx, queue, depth),
+        takes_dead_letters: Some(cx.policy.takes_dead_letters(&queue.pattern)),
     }
 }
 
@@ -44,6 +50,7 @@ impl QueueGauges {
         let totals = Self {
             shown: Vec::new(),
             queues: all.len() as u64,
+            paused: all.iter().filter(|queue| queue.created.is_paused).count() as u64,
             depth: all.iter().map(|queue| delivery.depth(queue)).sum(),
             inflight: all.iter().map(|queue| delivery.of(queue).inflight()).sum(),
             bytes: all.iter().map(|queue| queue.backlog.bytes).sum(),
@@ -51,7 +58,8 @@ impl QueueGauges {
             is_disk_full: disk_share::refuses_any(cx),
         };
         if all.len() > MAX_SHOWN {
-            let rank = |queue: &&Queue| (Reverse(queue.backlog.live.len()), queue.created.queue);
+            let rank =
+                |it: &&Queue| (Reverse((it.created.is_paused, it.backlog.live.len())), it.id());
             all.select_nth_unstable_by_key(MAX_SHOWN, rank);
             all.truncate(MAX_SHOWN);
         }

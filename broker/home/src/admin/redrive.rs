@@ -5,65 +5,42 @@ use std::collections::BTreeMap;
 use spanmq_api::{
     Destination, Error, Reason, Selector,
     checks::{invalid, parse_selector, stored_selector},
-    internal::v1::{Found, Lookup, to_home::Request, to_relay::Answer},
-    v1::{Kept, RedriveQueueRequest},
+    internal::v1::{Found, Lookup, to_home::Request},
+    v1::RedriveQueueRequest,
     without_owner,
 };
-use spanmq_store::{Room, StoreResult};
+use spanmq_store::StoreResult;
 
+use super::progress::Progress;
 use crate::{
     access::Account,
     batch::IndexedBatch,
     context::Context,
     dead_letters::{Origin, origin, revived},
-    delivery::{Delivery, QueueDelivery},
+    delivery::QueueDelivery,
     offsets::{Span, length, runs_by},
     outbox,
     placement::serves,
     planted::Planted,
-    queues,
-    request::{RequestResult, Route, to_home},
+    request::to_home,
     trace_step::TraceStep,
     work::CLOSE_LOOK,
 };
 
-const MAX_REDRIVES: usize = 64;
 /// How long a redrive waits for another home to say which subscriptions it has.
 const LOOKUP_MS: u64 = 3_000;
-/// Redrives log about this much in a millisecond, so that they make no other queue's sync long.
-const SLICE_BYTES: u64 = 32 << 10;
-/// After this much they wait for the log to commit it.
-const UNCOMMITTED_BYTES: u64 = 1 << 20;
 /// The work of sending one letter back.
 const EACH: u64 = 3 * CLOSE_LOOK;
-/// Further causes are counted together.
-const MAX_CAUSES: usize = 100;
 
 /// The selectors of the subscriptions that a letter would reach, or why it would reach none.
 type Subscriptions = Result<Vec<Option<Selector>>, Error>;
 
-/// The redrives that are under way. Each goes on a little at each flush.
 #[derive(Default)]
-pub struct Redrives {
-    by_route: BTreeMap<Route, Redrive>,
-    begun: u64,
-    /// They go on at this time, once this many records have committed.
-    resume: (u64, u64),
-    /// What they have logged since they last waited for the log.
-    logged_bytes: u64,
-}
-
-#[derive(Default)]
-struct Redrive {
-    queue: u32,
-    /// What was there at the start, so that a message that dies again does not go round.
-    rest: Span,
+pub struct Redrive {
     selector: Option<Selector>,
     /// A letter stays if this account may neither publish to nor manage where it came from.
     caller: Option<Account>,
     limit: u64,
-    done: u64,
-    kept: Vec<Kept>,
     /// What other homes have said, by the home and [`subscription_of`].
     known: BTreeMap<(u32, (String, String)), Subscriptions>,
     asking: Option<Asking>,
@@ -119,119 +96,50 @@ pub fn answer_lookup(cx: &mut Context, home: u32, lookup: &Lookup) {
     cx.effects.send(home, to_home(0, Request::Found(found)));
 }
 
-impl Redrives {
-    pub fn begin(
-        &mut self,
-        cx: &mut Context,
-        route: Route,
+impl Redrive {
+    /// `number` is that of no other redrive.
+    pub fn new(
+        cx: &Context,
         request: &RedriveQueueRequest,
         account: &str,
-    ) -> RequestResult<()> {
-        let queue = queues::existing(cx, &request.destination, &request.durable)?;
-        if self.by_route.len() >= MAX_REDRIVES {
-            return Err(cx.unavailable("is busy with other redrives").into());
-        }
-        self.begun += 1;
-        let redrive = Redrive {
-            queue,
-            rest: 0..cx.queue(queue).backlog.live.end(),
+        number: u64,
+    ) -> Result<Self, Error> {
+        Ok(Self {
             selector: parse_selector(&request.selector)?,
             caller: cx.grants_of(account)?.map(|grants| grants.account),
             limit: if request.max_messages == 0 { u64::MAX } else { request.max_messages },
-            lookup_id: self.begun << 32,
-            ..Redrive::default()
-        };
-        self.by_route.insert(route, redrive);
-        Ok(())
+            lookup_id: number << 32,
+            ..Self::default()
+        })
     }
 
-    pub fn closed(&mut self, peer: u32) {
-        self.by_route.retain(|route, _| route.peer != peer);
+    pub fn is_asking(&self) -> bool {
+        self.asking.is_some()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.by_route.is_empty()
-    }
-
-    /// When there is more to do, unless that waits for the disk or for another home.
-    pub fn next_deadline(&self, cx: &Context) -> Option<u64> {
-        let is_ready =
-            |it: &Redrive| it.asking.is_none() && !cx.work.waiting_for_disk.contains(&it.queue);
-        let (at_ms, records) = self.resume;
-        (self.by_route.values().any(is_ready) && cx.log.committed() >= records)
-            .then_some(at_ms.max(cx.now_ms))
-    }
-
-    pub fn advance(&mut self, cx: &mut Context, delivery: &mut Delivery) -> StoreResult {
-        if self.by_route.is_empty()
-            || cx.now_ms < self.resume.0
-            || cx.log.committed() < self.resume.1
-        {
-            return Ok(());
-        }
-        cx.work.begin_slice();
-        let before = cx.log.uncommitted_bytes();
-        for (route, mut redrive) in std::mem::take(&mut self.by_route) {
-            if let Some(asking) = redrive.asking.take_if(|it| it.until_ms <= cx.now_ms) {
-                redrive.silent.push(asking.home);
-            }
-            let queue = cx.state.queues.get(&redrive.queue);
-            if cx.log.room(0) == Room::Full {
-                let message = format!("{}; {} were redriven", cx.disk_full(), redrive.done);
-                cx.refuse(route, Error::new(Reason::DiskFull, message));
-            } else if queue.is_some_and(|it| it.is_stopped()) {
-                let message = format!("the queue has moved; {} were redriven", redrive.done);
-                cx.refuse(route, Error::new(Reason::OutcomeUnknown, message));
-            } else if queue.is_none() || redrive.advance(&mut delivery.queue(cx, redrive.queue))? {
-                redrive.kept.into_iter().for_each(|kept| cx.answer(route, Answer::Kept(kept)));
-                cx.answer(route, Answer::Affected(redrive.done));
-            } else {
-                self.by_route.insert(route, redrive);
-            }
-        }
-        let logged = cx.log.uncommitted_bytes() - before;
-        self.resume.0 = cx.now_ms + u64::from(logged > 0 && !self.by_route.is_empty());
-        self.logged_bytes += logged;
-        if self.logged_bytes >= UNCOMMITTED_BYTES {
-            (self.resume.1, self.logged_bytes) = (cx.log.appended(), 0);
-        }
-        Ok(())
-    }
-
-    /// Takes another home's answer to a lookup.
+    /// Takes another home's answer to a lookup, if that is this redrive's.
     pub fn take_found(&mut self, home: u32, found: &Found) {
-        for redrive in self.by_route.values_mut().filter(|it| it.lookup_id == found.id) {
-            if let Some(Asking { origin, .. }) = redrive.asking.take_if(|it| it.home == home) {
-                let subscriptions = subscriptions_in(found, &origin);
-                redrive.known.insert((home, subscription_of(&origin)), subscriptions);
-            }
-        }
-    }
-}
-
-impl Redrive {
-    /// Notes that some letters stay, and why.
-    fn keep(&mut self, count: u64, why: Error) {
-        let others = || Error::new(Reason::LimitReached, "there are more causes than are listed");
-        let mut refusal = Some(why.into());
-        if self.kept.len() >= MAX_CAUSES && !self.kept.iter().any(|it| it.refusal == refusal) {
-            refusal = Some(others().into());
-        }
-        match self.kept.iter_mut().find(|kept| kept.refusal == refusal) {
-            Some(kept) => kept.count += count,
-            None => self.kept.push(Kept { count, refusal }),
+        let is_own = self.lookup_id == found.id;
+        if let Some(Asking { origin, .. }) = self.asking.take_if(|it| is_own && it.home == home) {
+            self.known.insert((home, subscription_of(&origin)), subscriptions_in(found, &origin));
         }
     }
 
     /// Does a slice of the work. True when all is done.
-    fn advance(&mut self, queue: &mut QueueDelivery) -> StoreResult<bool> {
-        let until_bytes = queue.cx.log.uncommitted_bytes() + SLICE_BYTES;
-        while queue.cx.work.left() > 0
+    pub fn advance(
+        &mut self,
+        queue: &mut QueueDelivery,
+        progress: &mut Progress,
+    ) -> StoreResult<bool> {
+        if let Some(asking) = self.asking.take_if(|it| it.until_ms <= queue.cx.now_ms) {
+            self.silent.push(asking.home);
+        }
+        while progress.has_time(queue)
             && self.asking.is_none()
-            && queue.cx.log.uncommitted_bytes() < until_bytes
-            && queue.fetch_unheld(self.rest.clone())
+            && queue.fetch_unheld(progress.rest.clone())
         {
-            let (left, next) = (self.limit - self.done, queue.read_unheld(self.rest.clone())?);
+            let (left, next) =
+                (self.limit - progress.done, queue.read_unheld(progress.rest.clone())?);
             let Some((batch, run)) = next.filter(|_| left > 0) else { return Ok(true) };
             let run = run.start..run.end.min(run.start.saturating_add(left));
             let run = queue.cx.work.within_slice(run, EACH);
@@ -243,14 +151,16 @@ impl Redrive {
             for (run, chosen) in runs {
                 match chosen {
                     None => {}
-                    Some(None) => self.keep(length(&run), invalid("they are not dead letters")),
+                    Some(None) => progress.keep(length(&run), invalid("they are not dead letters")),
                     Some(Some(to)) => match self.subscriptions(queue.cx, &to) {
                         None => break,
-                        Some(Err(why)) => self.keep(length(&run), why),
-                        Some(Ok(selectors)) => self.revive(queue, &batch, &run, &to, &selectors),
+                        Some(Err(why)) => progress.keep(length(&run), why),
+                        Some(Ok(selectors)) => {
+                            Self::revive(queue, progress, (&batch, &run), &to, &selectors)
+                        }
                     },
                 }
-                self.rest.start = run.end;
+                progress.rest.start = run.end;
             }
         }
         Ok(false)
@@ -258,10 +168,9 @@ impl Redrive {
 
     /// Sends back those of some letters that one of the selectors matches.
     fn revive(
-        &mut self,
         queue: &mut QueueDelivery,
-        letters: &IndexedBatch,
-        run: &Span,
+        progress: &mut Progress,
+        (letters, run): (&IndexedBatch, &Span),
         origin: &Origin,
         selectors: &[Option<Selector>],
     ) {
@@ -274,11 +183,11 @@ impl Redrive {
                 if !Planted::LostRedrive.is_on() {
                     outbox::enqueue(queue.cx, &part);
                 }
-                self.done += length(&run);
+                progress.done += length(&run);
                 queue.discard(letters, run, TraceStep::Redriven);
             } else {
                 let message = format!("the selector of {} does not match", title(origin));
-                self.keep(length(&run), Error::new(Reason::SubscriptionConflict, message));
+                progress.keep(length(&run), Error::new(Reason::SubscriptionConflict, message));
             }
         }
     }

@@ -6,7 +6,7 @@ use spanmq_api::{
     internal::v1::{Declare, Done, Leave, Parting, Revoked, to_relay::Answer},
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
     span_of,
-    v1::{Subscribe, TokenRange},
+    v1::{MessageHolder, Subscribe, TokenRange},
 };
 use spanmq_store::StoreResult;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -57,6 +57,14 @@ impl QueueDelivery<'_> {
         consumer.is_part = declare.is_part;
         consumer.turn = turn(priority, number_of(consumer.turn));
         consumer.title = client_title(&subscribe.protocol, &subscribe.client_id);
+        consumer.holder = Some(Box::new(MessageHolder {
+            id: subscribe.listed_as.clone(),
+            broker: self.cx.policy.name(route.peer).into(),
+            name: subscribe.name.clone(),
+            pod: subscribe.pod.clone(),
+            protocol: subscribe.protocol.clone(),
+            client_id: subscribe.client_id.clone(),
+        }));
         consumer.has_sticky_keys = subscribe.sticky_keys;
         if has_restarted || !subscribe.sticky_keys {
             self.unstick_keys(id);

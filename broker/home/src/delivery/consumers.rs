@@ -2,7 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::{Selector, internal::v1::Demand, limits::MAX_PREFETCH, v1::DeliveryBatch};
+use spanmq_api::{
+    Selector,
+    internal::v1::Demand,
+    limits::MAX_PREFETCH,
+    v1::{DeliveryBatch, MessageHolder},
+};
 
 use super::sticky_keys::StickyKeys;
 use crate::{
@@ -59,6 +64,8 @@ pub struct Consumer {
     pub has_sticky_keys: bool,
     /// How the doctor names it, if it has a client ID.
     pub title: Option<String>,
+    /// How a browse names it.
+    pub holder: Option<Box<MessageHolder>>,
     /// In place of its destinations' `ackTimeout`.
     pub hold_ms: Option<u64>,
     /// It reads other queues too, and may hold their messages.
@@ -70,7 +77,7 @@ pub struct Consumer {
     pub has_fetched: bool,
 }
 
-/// A consumer that let a delivery time out, and has settled and extended nothing since.
+/// A consumer that let a delivery time out or had it released, and has settled and extended nothing since.
 #[derive(Clone, Copy)]
 pub struct Stuck {
     /// The message that it is taken to be at work on.

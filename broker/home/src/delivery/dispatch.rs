@@ -45,7 +45,7 @@ impl QueueDelivery<'_> {
         if !self.restore_key_order()? {
             return Ok(());
         }
-        let may_deliver = self.advance_takeover();
+        let may_deliver = self.advance_takeover() && !self.cx.queue(self.id).created.is_paused;
         let (mut next_turn, mut round_end, mut share) = (0, 0, 0);
         let mut unfinished = Vec::new();
         while let Some((&turn, &consumer)) = self.state.with_credit.range(next_turn..).next()

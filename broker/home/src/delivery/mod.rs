@@ -20,6 +20,7 @@ mod removal;
 mod settle;
 mod sticky_keys;
 mod stop_start;
+mod taking;
 mod timeouts;
 mod verdict;
 mod waits;

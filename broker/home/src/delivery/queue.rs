@@ -131,6 +131,12 @@ impl QueueDelivery<'_> {
         self.set_dirty();
     }
 
+    /// Has messages go out again at once, as redeliveries.
+    pub(super) fn put_back(&mut self, span: Span) {
+        self.backlog().make_ready(span.clone());
+        self.backlog().seen.insert(span);
+    }
+
     /// Notes a new delivery. The caller has told the ordering keys.
     pub(super) fn hold(&mut self, hold: Hold) {
         self.cx.effects.count(&hold.destination, Counted::Dispatched, length(&hold.span()));

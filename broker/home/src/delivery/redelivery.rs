@@ -32,8 +32,13 @@ impl Failure {
 }
 
 impl QueueDelivery<'_> {
-    /// Charges each message a failure. It then waits out its backoff, or is dead-lettered.
+    /// Charges each message a failure. It then waits out its backoff, or is dead-lettered. A
+    /// paused queue charges only what is rejected, since its consumers are being stopped or mended.
     pub(super) fn fail(&mut self, hold: &Hold, failure: Failure) -> StoreResult {
+        if self.cx.queue(self.id).created.is_paused && failure != Failure::Rejected {
+            self.put_back(hold.span());
+            return Ok(());
+        }
         let settings = self.cx.policy.settings(&hold.destination);
         for (run, before) in self.backlog().runs_by_failures(hold.span()) {
             let (failures, mut staying) = (before.saturating_add(1), vec![run.clone()]);

@@ -7,7 +7,7 @@ use super::queue::{DeliveryState, QueueDelivery};
 use crate::{
     batch::{BatchPart, IndexedBatch},
     messages,
-    offsets::{EVERYTHING, Span, length, saved_span},
+    offsets::{EVERYTHING, Offsets, Span, length, saved_span},
     prefetch,
     trace_step::TraceStep,
 };
@@ -45,6 +45,13 @@ impl QueueDelivery<'_> {
             self.state.keys.forget(batch.info(offset).key, offset, backlog);
         }
         self.set_dirty();
+    }
+
+    /// How many messages below an offset no consumer holds.
+    pub fn unheld_below(&self, end: u64) -> u64 {
+        let below =
+            |all: &Offsets| all.len() - all.runs(end..u64::MAX).map(|it| length(&it)).sum::<u64>();
+        below(&self.cx.state.queues[&self.id].backlog.live) - below(self.state.holds.offsets())
     }
 
     /// Removes all that no consumer holds, and returns how many that was.

@@ -34,6 +34,10 @@ pub enum Outcome {
     /// Back at once, at no cost, to go out alone.
     Suspected,
     Failed(Failure),
+    /// As `Returned`, at an administrator's word.
+    TakenBack,
+    /// Out of the queue at an administrator's word, with the step that the trace shows.
+    Removed(TraceStep),
 }
 
 /// What a consumer asks to be done with a delivery.
@@ -148,6 +152,8 @@ impl QueueDelivery<'_> {
             Outcome::Returned | Outcome::ReturnedUnseen => (TraceStep::Released, Counted::Returned),
             Outcome::Suspected => (TraceStep::Suspected, Counted::Returned),
             Outcome::Failed(failure) => (failure.names().1, Counted::Returned),
+            Outcome::TakenBack => (TraceStep::TakenBack, Counted::Returned),
+            Outcome::Removed(step) => (step, Counted::Returned),
         };
         self.cx.effects.trace(&hold.destination, step, hold.ids());
         match acknowledged {
@@ -155,11 +161,8 @@ impl QueueDelivery<'_> {
             false => self.state.leases.note(hold.lease, span.clone()),
         }
         match outcome {
-            Outcome::Acknowledged => self.remove(&span, hold.bytes(&span)),
-            Outcome::Returned => {
-                self.backlog().make_ready(span.clone());
-                self.backlog().seen.insert(span.clone());
-            }
+            Outcome::Acknowledged | Outcome::Removed(_) => self.remove(&span, hold.bytes(&span)),
+            Outcome::Returned | Outcome::TakenBack => self.put_back(span.clone()),
             Outcome::ReturnedUnseen => self.backlog().make_ready(span.clone()),
             Outcome::Suspected => self.suspect(span.clone()),
             Outcome::Failed(failure) => self.fail(&hold, failure)?,

@@ -49,7 +49,8 @@ impl Arrivals {
         source: u32,
         mut transfer: Transfer,
     ) -> (Transferred, Option<Release>) {
-        let mut answer = Transferred { session: transfer.session, ..Transferred::default() };
+        let mut answer =
+            Transferred { session: transfer.session, keeps_pauses: true, ..Transferred::default() };
         let (generation, release) = (transfer.generation, transfer.release.clone());
         let is_known = (1..=cx.policy.generation()).contains(&generation);
         if is_known && !is_pending(cx, source, cx.policy.me) {
@@ -153,6 +154,8 @@ fn stage_queues(
         if let Some(id) = cx.state.arriving.get(&(broker, from.queue)) {
             let known = &cx.state.queues[id].created;
             (created.queue, created.stream) = (known.queue, known.stream);
+            // A pause may begin or end meanwhile, and comes with the queue's state.
+            created.is_paused = known.is_paused;
             if created != *known {
                 return Err(Mismatch);
             }
@@ -199,14 +202,15 @@ fn stage_messages(cx: &mut Context, source: u32, mut messages: Messages) -> Stag
 
 fn stage_state(cx: &mut Context, source: u32, state: QueueState) -> Staged {
     let mut saved = state.saved.unwrap_or_default();
-    let queue = arrival(cx, source, saved.created.take().map_or(0, |created| created.queue))?;
+    let QueueCreated { queue: theirs, is_paused, .. } = saved.created.take().unwrap_or_default();
+    let queue = arrival(cx, source, theirs)?;
     if state.is_share {
         let marked_below = saved.marked_below;
         let mut backlog = Backlog::restore(saved).map_err(|_| Mismatch)?;
         cx.queue(queue).backlog.live.gaps(EVERYTHING).for_each(|it| _ = backlog.remove(it, None));
         saved = SavedQueue { marked_below, ..backlog.save(Offsets::save) };
     }
-    saved.created = Some(QueueCreated { queue, ..QueueCreated::default() });
+    saved.created = Some(QueueCreated { queue, is_paused, ..QueueCreated::default() });
     cx.state.check_restated(&saved).map_err(|_| Mismatch)?;
     let next_offset = state.custody.as_ref().map_or(0, |it| it.next_offset);
     check_number(next_offset).map_err(|_| Mismatch)?;
@@ -231,7 +235,11 @@ pub fn take_over(cx: &mut Context, ownership: &mut OwnershipLog, source: u32, re
         cx.record(Change::Arrived(Arrived { queue: id, next_offset, displaced }));
         if !displaced {
             aliases::log(cx, &aliases, id);
-        } else if named.is_none() {
+        } else if let Some(named) = named {
+            if cx.queue(id).created.is_paused {
+                queues::set_paused(cx, named, true);
+            }
+        } else {
             let model = cx.queue(id).created.clone();
             queues::create(cx, model);
         }

@@ -31,6 +31,8 @@ pub struct Departure {
     pub session: Option<Session>,
     obstacle: String,
     resume_ms: u64,
+    /// The target is of a release that knows no pause.
+    forgets_pauses: bool,
     /// The target has all the records of a departure that has nothing else.
     pub is_done: bool,
 }
@@ -94,6 +96,7 @@ impl Departures {
             departure.obstacle.clear();
         }
         session.answered(cx.now_ms, &answer.copied);
+        departure.forgets_pauses = !answer.keeps_pauses;
         if answer.taken && departure.generation == 0 {
             (departure.session, departure.is_done) = (None, true);
         }
@@ -106,11 +109,16 @@ impl Departures {
             let queues = copied_to(cx, target);
             let (bytes, bytes_left) = bytes_left(cx, &queues, session);
             let mut queues = queues.iter().map(|id| &cx.state.queues[id]);
+            let paused = queues.clone().find(|it| it.created.is_paused && departure.forgets_pauses);
             let too_long = queues.find(|queue| queue.backlog.state_bytes() > MAX_STATE_BYTES);
             let is_caught_up = departure.is_done || session.is_some_and(Session::is_caught_up);
             let obstacle = too_long.map(|queue| {
                 format!("{} has too many messages to hand over; drain some", queue.pattern)
             });
+            let obstacle = obstacle.or(paused.map(|queue| {
+                let (queue, target) = (&queue.pattern, cx.policy.name(target));
+                format!("{queue} is paused; resume it, or upgrade broker {target}")
+            }));
             // Once the move is decided, all that goes to the target would wait with it.
             let mut in_doubt = doubt::overdue(cx, cx.now_ms).into_iter();
             let in_doubt = in_doubt.find(|it| is_copied_to(cx, it.queue, target));

@@ -96,6 +96,7 @@ impl OwnershipLog {
             settled: !awaits_any(cx),
             adopted: adopted.map(|alias| alias.origin).collect(),
             awaits: false,
+            takes_edits: true,
             behind: destinations_behind(cx),
         };
         for peer in untold {

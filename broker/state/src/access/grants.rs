@@ -114,6 +114,11 @@ impl Grants {
         if self.manages(pattern, durable) { Ok(()) } else { self.check_consume(pattern) }
     }
 
+    /// For the queue that messages are moved to. An admin needs `publish` too.
+    pub fn check_move_to(&self, to: &Destination) -> Result<(), Error> {
+        self.check_purge(&to.clone().into(), "").and_then(|()| self.check_send_back(to))
+    }
+
     /// Whoever may take a queue's messages may also look at them.
     pub fn check_browse(&self, pattern: &Pattern, durable: &str) -> Result<(), Error> {
         if self.may_settle(pattern, durable) {

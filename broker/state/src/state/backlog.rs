@@ -297,6 +297,18 @@ impl Backlog {
         &self.delayed
     }
 
+    /// When each of these delayed messages is due. It looks no further than the last of them.
+    pub fn due_times(&self, mut wanted: Offsets) -> BTreeMap<u64, u64> {
+        let (mut found, mut delays) = (BTreeMap::new(), self.delays.iter());
+        while !wanted.is_empty()
+            && let Some((&(due_ms, start), &end)) = delays.next()
+        {
+            found.extend(wanted.runs(start..end).flatten().map(|offset| (offset, due_ms)));
+            wanted.remove(start..end);
+        }
+        found
+    }
+
     pub fn delay_count(&self) -> usize {
         self.delays.len()
     }

@@ -222,6 +222,7 @@ impl State {
                 queue.change_waits(marked.waits);
                 queue.created.is_tentative =
                     marked.is_tentative.unwrap_or(queue.created.is_tentative);
+                queue.created.is_paused = marked.is_paused.unwrap_or(queue.created.is_paused);
                 if let Some(exclusive) = marked.exclusive {
                     queue.exclusive = exclusive;
                 }
@@ -310,6 +311,7 @@ impl State {
         let queue = self.queue(id)?;
         (queue.backlog, queue.marked_below) = (backlog.into(), saved.marked_below);
         queue.exclusive = saved.exclusive;
+        queue.created.is_paused = saved.created.is_some_and(|it| it.is_paused);
         queue.waits.clear();
         queue.change_waits(saved.waits);
         Ok(())

@@ -129,9 +129,9 @@ impl Queue {
         matches!(self.role(), QueueRole::Queue | QueueRole::Durable)
     }
 
-    /// Whether losing it would lose anything: a message, or a durable subscription.
+    /// Whether losing it would lose anything: a message, a durable subscription or a pause.
     pub fn has_content(&self) -> bool {
-        self.role() == QueueRole::Durable || !self.backlog.live.is_empty()
+        self.role() == QueueRole::Durable || !self.backlog.live.is_empty() || self.created.is_paused
     }
 
     pub fn stream(&self) -> u32 {

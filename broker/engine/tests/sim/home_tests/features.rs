@@ -256,7 +256,7 @@ fn browse_purge_and_delete() {
                 max_messages: 3,
                 cursor,
             };
-            let Ok(Reply::Browsed { batches, cursor: next }) =
+            let Ok(Reply::Browsed { batches, cursor: next, .. }) =
                 world.call(Call::BrowseQueue(browse))
             else {
                 panic!()

@@ -272,7 +272,8 @@ fn browse_purge_and_delete_reach_every_home() {
             cursor,
             ..Default::default()
         };
-        let Ok(Reply::Browsed { batches, cursor: next }) = world.call(Call::BrowseQueue(request))
+        let Ok(Reply::Browsed { batches, cursor: next, .. }) =
+            world.call(Call::BrowseQueue(request))
         else {
             panic!()
         };
@@ -281,7 +282,11 @@ fn browse_purge_and_delete_reach_every_home() {
     }
     assert_eq!(pages, ["a1 a2", "a3", "b1 b2"]);
 
-    let purge = PurgeQueueRequest { destination: destination.clone(), durable: durable.clone() };
+    let purge = PurgeQueueRequest {
+        destination: destination.clone(),
+        durable: durable.clone(),
+        ..Default::default()
+    };
     world.cut(2, 3);
     let waiting = world.begin(3, Call::PurgeQueue(purge.clone()));
     world.pass(61_000);
@@ -300,7 +305,11 @@ fn a_call_from_a_relay_that_has_not_heard_of_a_split_takes_no_part_for_the_whole
     let mut world = World::new([]);
     world.receive(ALL, 1);
     publish(&mut world, "a1 b1");
-    let purge = PurgeQueueRequest { destination: "topic:t.*".into(), durable: "d".into() };
+    let purge = PurgeQueueRequest {
+        destination: "topic:t.*".into(),
+        durable: "d".into(),
+        ..Default::default()
+    };
     let call = world.begin(3, Call::PurgeQueue(purge));
     let delayed = world.seen.channels.remove(&(3, 1)).unwrap();
     split(&mut world);

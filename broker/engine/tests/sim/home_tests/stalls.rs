@@ -1,7 +1,7 @@
 //! Long jobs keep no other queue waiting. The world checks each turn's work, and that no engine
 //! reads its disk.
 
-use super::world::*;
+use super::{editing, world::*};
 
 const LONG: &str = "queue:long";
 const COUNT: u64 = 60_000;
@@ -59,6 +59,30 @@ fn a_redrive_delays_no_other_queue() {
     let call = world.begin(1, Call::RedriveQueue(request));
     beside_another_queue(&mut world, other, |world| world.seen.replies.contains_key(&call));
     assert_eq!(world.depth(LONG), (COUNT, 0));
+}
+
+#[test]
+fn a_removal_a_move_and_a_bounded_purge_delay_no_other_queue() {
+    let mut world = with_backlog();
+    let other = |world: &mut World, call| {
+        world.crash(1);
+        let other = world.subscribe(1, to("queue:other", 2_000));
+        let call = world.begin(1, call);
+        beside_another_queue(world, other, |world| world.seen.replies.contains_key(&call));
+        world.seen.replies.remove(&call).unwrap().unwrap()
+    };
+    let done = |count| Reply::Edited { count, kept: Vec::new() };
+    let remove = editing::remove(LONG, "JMSCorrelationID LIKE '%7'");
+    assert_eq!(other(&mut world, remove), done(COUNT / 10));
+
+    let mut world = with_backlog();
+    assert_eq!(other(&mut world, editing::move_to(LONG, "TRUE", "queue:new")), done(COUNT));
+    assert_eq!((world.depth(LONG), world.depth("queue:new")), ((0, 0), (COUNT, 0)));
+
+    let mut world = with_backlog();
+    let purge = editing::purge_listed(&mut world, LONG);
+    world.publish(LONG, &plain("later"));
+    assert_eq!(other(&mut world, purge), Reply::Affected(COUNT));
 }
 
 #[test]

@@ -8,7 +8,7 @@ const INPUTS: [&str; 3] = ["queue:one", "queue:two", "queue:three"];
 const OUT: &str = "queue:out";
 
 /// Each input has one message at the broker of its number, and all three are received.
-fn received() -> (World, Vec<Got>) {
+pub fn received() -> (World, Vec<Got>) {
     let at = |name, home| Rule { home: Some(home), ..rule(name) };
     let small = Rule { max_bytes: Some(1), ..rule("queue:small") };
     let mut world = World::new([at(INPUTS[1], 2), at(INPUTS[2], 3), small]);
@@ -26,7 +26,7 @@ fn request(got: &[Got]) -> Call {
 }
 
 /// Carries one envelope or writes one group, at the first broker from this one on that has any.
-fn step(world: &mut World, first: usize) -> bool {
+pub fn step(world: &mut World, first: usize) -> bool {
     BROKERS.into_iter().cycle().skip(first).take(BROKERS.len()).any(|to| {
         world.flush(to);
         BROKERS.into_iter().any(|from| world.carry(from, to)) || world.read(to) || world.write(to)
@@ -62,7 +62,7 @@ fn assert_nothing_is_open(world: &World) {
     assert!(!world.brokers.values().any(|it| it.home.has_open_commits()));
 }
 
-fn causes(world: &World, broker: u32) -> Vec<Cause> {
+pub fn causes(world: &World, broker: u32) -> Vec<Cause> {
     let policy = Policy::new(&world.plan, broker);
     let mut exam = Examination::new(&policy, None, world.now);
     world.brokers[&broker].home.examine(&mut exam);
@@ -70,7 +70,7 @@ fn causes(world: &World, broker: u32) -> Vec<Cause> {
 }
 
 /// Leaves broker 2 prepared and cut off from the coordinator, which has committed or will abort.
-fn leave_in_doubt(world: &mut World, got: &[Got], is_committed: bool) {
+pub fn leave_in_doubt(world: &mut World, got: &[Got], is_committed: bool) {
     world.begin(1, request(got));
     while world.carry(1, 1) {}
     world.flush(1);

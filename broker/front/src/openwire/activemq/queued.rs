@@ -1,6 +1,9 @@
 //! ActiveMQ's queues and their messages, as they are to be here.
 
-use spanmq_api::{Destination, Error, Kind, Pattern, v1::Message};
+use spanmq_api::{
+    Destination, Error, Kind, Pattern,
+    v1::{HeaderValue, Message, header_value::Value},
+};
 
 use crate::openwire::{
     codec::{
@@ -9,6 +12,11 @@ use crate::openwire::{
     convert::{DELAY, Intake, REPEATS, inflate},
     names,
 };
+
+/// ActiveMQ sets this on each of its dead letters.
+const FAILURE_CAUSE: &str = "dlqDeliveryFailureCause";
+/// Added to those, so that a selector can choose the letters of one queue, to move them back.
+const ORIGINAL_DESTINATION: &str = "originalDestination";
 
 /// Names a message to the broker that has dispatched it.
 #[derive(Clone)]
@@ -51,6 +59,13 @@ impl Queued {
         // A message in a queue is due, whatever schedule it names.
         let mut headers = read_headers(jms.properties).map_err(|why| why.0)?;
         headers.typed.retain(|name, _| name != DELAY && !REPEATS.contains(&name.as_str()));
+        let origin = jms.original_destination.as_ref().and_then(|it| names::destinations(it).ok());
+        if let Some([origin]) = origin.as_deref()
+            && headers.typed.contains_key(FAILURE_CAUSE)
+        {
+            let origin = HeaderValue::from(Value::Text(origin.to_string()));
+            headers.typed.entry(ORIGINAL_DESTINATION.into()).or_insert(origin);
+        }
         jms.properties = write_headers(&headers);
         (jms.destination, jms.transaction) = (self.handle.queue.clone(), None);
         let intake = Intake { now_ms, max_body_bytes, may_resend: true };
