@@ -76,6 +76,7 @@ demo:
 # spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes about two minutes.
 bench:
 	bench/run compare $(if $(QUICK),--quick)
+	bench/run retention $(if $(QUICK),--quick)
 
 # The release archive and the packed chart, in target/dist.
 dist:

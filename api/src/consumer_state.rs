@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use crate::{
     Token,
-    v1::{Action, ConsumeRequest, Pull, Quit, Settle, Subscribe, TokenRange},
+    v1::{Action, ConsumeRequest, ConsumeResponse, Pull, Quit, Settle, Subscribe, TokenRange},
 };
 
 /// A consumer's subscription, pull, quit and unanswered settles, and how much of that the current
@@ -51,6 +51,16 @@ impl<T> ConsumerState<T> {
         (self.written_settles, self.is_quit_written) = (0, false);
         self.is_pull_written = self.pull.count == 0 && !self.pull.no_wait;
         Subscribe { held, ..self.subscribe.clone() }
+    }
+
+    /// Notes where a reader has got to. A durable subscription needs its start only once.
+    pub fn follow(&mut self, response: &ConsumeResponse) {
+        if !response.cursor.is_empty() {
+            // A copy, so as not to keep the whole response in memory.
+            self.subscribe.cursor = response.cursor.to_vec().into();
+        } else if response.subscribed.is_some() && !self.subscribe.durable.is_empty() {
+            self.subscribe.start = None;
+        }
     }
 
     /// What the connection is to carry next. The pull and the quit travel with the last settle: a

@@ -109,6 +109,8 @@ reasons! {
     Untrusted = "UNTRUSTED", FailedPrecondition;
     /// A client's own CA or token cannot be read, or cannot be used as it was told to.
     InvalidCredentials = "INVALID_CREDENTIALS", InvalidArgument;
+    /// A start was asked of topics that retain nothing.
+    NotRetained = "NOT_RETAINED", FailedPrecondition;
     /// A reason that this build does not know.
     Other = "OTHER", Unknown;
 }

@@ -8,6 +8,7 @@ mod account;
 pub mod budget;
 pub mod checks;
 mod consumer_state;
+mod cursor;
 mod error;
 pub mod framing;
 mod held;
@@ -60,7 +61,9 @@ pub mod internal {
     };
 
     /// The newest plan format that this build reads.
-    pub const PLAN_FORMAT: u32 = 2;
+    pub const PLAN_FORMAT: u32 = 3;
+    /// Written for a plan that has an access part, and nothing newer.
+    pub const ACCESS_PLAN_FORMAT: u32 = 2;
     /// Written for a plan with no access part, which no earlier build would leave unenforced.
     pub const OPEN_PLAN_FORMAT: u32 = 1;
     /// The protocol of the control stream.

@@ -6,6 +6,7 @@ use crate::v1::{Client, ListClientsResponse, ListQueuesResponse, Queue};
 
 /// Keeps a page under the size that a gRPC client accepts.
 pub const PAGE_BYTES: usize = 1 << 20;
+const MAX_RETAINED: usize = 1_024;
 
 pub trait Listed {
     /// Items are listed in the order of this.
@@ -72,6 +73,9 @@ impl ListQueuesResponse {
     pub fn add_share(&mut self, share: Self, token: &str) {
         self.queues.extend(share.queues);
         self.outboxes.extend(share.outboxes);
+        self.retained.extend(share.retained);
+        self.retained.sort_by(|a, b| (&a.name, &a.home).cmp(&(&b.name, &b.home)));
+        self.retained.truncate(MAX_RETAINED);
         let ends = [&*self.next_page_token, &share.next_page_token];
         let (next, later) = cut([&mut self.queues, &mut self.outboxes], token, ends);
         self.omitted = self.omitted.saturating_add(share.omitted).saturating_add(later);

@@ -3,6 +3,7 @@
 mod backlog;
 mod budget;
 mod repeats;
+mod retention;
 mod rounds;
 mod stub;
 
@@ -17,6 +18,7 @@ enum Load {
     Backlog(backlog::Args),
     Budget(budget::Args),
     Repeats(repeats::Args),
+    Retention(retention::Args),
     Rounds(rounds::Args),
     Stub(stub::Args),
 }
@@ -27,6 +29,7 @@ async fn main() -> Result<()> {
         Load::Backlog(args) => backlog::run(args).await,
         Load::Budget(args) => budget::run(args).await,
         Load::Repeats(args) => repeats::run(args),
+        Load::Retention(args) => retention::run(args).await,
         Load::Rounds(args) => rounds::run(args).await,
         Load::Stub(args) => stub::run(args).await,
     }

@@ -1,6 +1,9 @@
 //! What the flags of several commands share.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
+
+use spanmq_api::parse_message_id;
+use spanmq_client::Start;
 
 /// Reads a flag such as `500ms`.
 pub fn duration(text: &str) -> Result<Duration, String> {
@@ -22,5 +25,23 @@ pub fn set<B, T>(builder: B, flag: Option<T>, method: impl FnOnce(B, T) -> B) ->
     match flag {
         Some(value) => method(builder, value),
         None => builder,
+    }
+}
+
+/// A point among retained messages.
+pub fn start(text: &str) -> Result<Start, String> {
+    let ago = |age| SystemTime::now().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH);
+    match text {
+        "beginning" => Ok(Start::Beginning),
+        "last" => Ok(Start::Last),
+        _ if parse_message_id(text).is_ok() => Ok(Start::After(text.into())),
+        _ => (text.parse::<jiff::Timestamp>().map(SystemTime::from).ok())
+            .or_else(|| humantime::parse_duration(text).map(ago).ok())
+            .map(Start::At)
+            .ok_or_else(|| {
+                "it must be beginning, last, a message's ID, a time such as 2030-01-31T12:00:00Z, \
+                 or an age such as 10m"
+                    .into()
+            }),
     }
 }

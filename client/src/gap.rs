@@ -24,6 +24,8 @@ pub enum GapReason {
     Late,
     /// This client lost its connection. It is subscribed again by the time this is received.
     Reconnected,
+    /// Messages were no longer retained by the time that a reader came to them.
+    Retention,
     /// A reason that this build does not know.
     Other,
 }
@@ -36,6 +38,7 @@ impl GapReason {
             Self::Network => "NETWORK",
             Self::Late => "LATE",
             Self::Reconnected => "RECONNECTED",
+            Self::Retention => "RETENTION",
             Self::Other => "OTHER",
         }
     }
@@ -48,6 +51,7 @@ impl Gap {
             v1::GapReason::Network => GapReason::Network,
             v1::GapReason::Late => GapReason::Late,
             v1::GapReason::Reconnected => GapReason::Reconnected,
+            v1::GapReason::Retention => GapReason::Retention,
             v1::GapReason::Unspecified => GapReason::Other,
         };
         Self { reason, detail: gap.detail }

@@ -5,12 +5,12 @@ use std::{error::Error as _, sync::Arc};
 use spanmq_api::v1::{
     self, BrowseQueueRequest, DeleteQueueRequest, ListQueuesRequest, MoveMessagesRequest,
     PauseQueueRequest, PurgeQueueRequest, RedriveQueueRequest, ReleaseMessagesRequest,
-    RemoveMessagesRequest, ResumeQueueRequest,
+    RemoveMessagesRequest, ResumeQueueRequest, RewindSubscriptionRequest,
 };
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Browser, Error, Reason,
+    Browser, Error, Reason, RetainedInfo, Rewind, Start,
     admin_calls::{Admin, ask, timed},
     connection::Connection,
     credentials::Channel,
@@ -27,6 +27,8 @@ pub struct QueueList {
     pub queues: Vec<QueueInfo>,
     /// Messages on their way to another home. `name` is where they go, `home` where they wait.
     pub outboxes: Vec<QueueInfo>,
+    /// What topics retain, for each rule and home.
+    pub retained: Vec<RetainedInfo>,
     /// Brokers that did not answer, and whose queues are missing.
     pub unreachable: Vec<String>,
     /// Brokers whose store is lost, and whose queues are missing. See `spanmq forget`.
@@ -170,6 +172,7 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
     Ok(QueueList {
         queues: listed.queues.into_iter().map(info).collect(),
         outboxes: listed.outboxes.into_iter().map(info).collect(),
+        retained: listed.retained.into_iter().map(RetainedInfo::from_wire).collect(),
         unreachable: listed.unreachable,
         lost: listed.lost,
         omitted: listed.omitted,
@@ -306,6 +309,18 @@ impl Queue {
         let call = |mut admin: Admin, request| async move { admin.redrive_queue(request).await };
         let v1::RedriveQueueResponse { redriven, kept } = self.once(request, call).await?;
         Ok(Redrive { redriven, kept: kept_from_wire(kept) })
+    }
+
+    /// Gives a durable subscription the retained messages from a point on again. It keeps what it
+    /// has, and gets none of that twice. Its consumers lose what they hold, and go on from the oldest.
+    pub async fn rewind(&self, to: Start) -> Result<Rewind, Error> {
+        let Self { destination, durable, .. } = self.clone();
+        let request = RewindSubscriptionRequest { destination, durable, start: Some(to.into()) };
+        let call =
+            |mut admin: Admin, request| async move { admin.rewind_subscription(request).await };
+        let v1::RewindSubscriptionResponse { rewound, is_partial } =
+            ask(&self.connection, request, call).await?;
+        Ok(Rewind { rewound, is_partial })
     }
 
     /// Removes it, and says how many messages went with it. Fails with [`Reason::QueueInUse`]

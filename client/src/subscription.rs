@@ -2,7 +2,7 @@
 
 use spanmq_api::{Kind, Pattern, Selector, limits::MAX_FRAME_BYTES, v1::Subscribe};
 
-use crate::{Error, unique_id::unique_id};
+use crate::{Error, Start, unique_id::unique_id};
 
 /// What to receive. A string converts into one.
 #[derive(Clone, Debug)]
@@ -26,6 +26,14 @@ impl Subscription {
     /// the same pattern and name share it like a queue.
     pub fn durable(mut self, name: impl Into<String>) -> Self {
         self.0.durable = name.into();
+        self
+    }
+
+    /// Starts among the messages that topics retain, and goes on with new ones. Such a reader comes
+    /// back where it was after a lost connection. With [`durable`](Self::durable), this is where a
+    /// new subscription starts; one that exists stays where it is.
+    pub fn start(mut self, start: Start) -> Self {
+        self.0.start = Some(start.into());
         self
     }
 

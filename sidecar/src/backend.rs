@@ -61,7 +61,8 @@ impl SidecarBackend {
             &shutdown.releasing,
         );
         let _memory = upstream.admit()?;
-        if is_live(&pattern, &subscribe) {
+        // A reader has a cursor of its own, and so a stream of its own.
+        if is_live(&pattern, &subscribe) && subscribe.start.is_none() {
             return live::serve(merged, &upstream.budget, stop, subscribe, requests, responses)
                 .boxed()
                 .await;

@@ -19,7 +19,7 @@ use crate::{
     crowd,
     history::History,
     network::{GUEST, Node, OPERATOR},
-    workloads::mix,
+    workloads::{late_reader, mix},
 };
 
 pub const NETWORK: &str = "default/chaos";
@@ -60,6 +60,7 @@ fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
             {"match": mix::KEYED, "deadLetter": mix::REDRIVEN},
             {"match": mix::TIMED, "maxDeliveries": 2},
             {"match": crowd::QUEUE, "maxBytes": "12Mi", "whenFull": "Block"},
+            {"match": late_reader::RETAINED, "retain": {"maxAge": "7d"}},
             patient("queue:>"),
             patient("topic:>"),
         ],

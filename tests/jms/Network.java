@@ -34,6 +34,8 @@ final class Network extends ExternalResource {
             - {match: "queue:small.>", maxBytes: 4Ki, whenFull: Refuse}
             - {match: "queue:blocking.>", maxBytes: 4Ki}
             - {match: "queue:hasty.>", ackTimeout: 1s}
+            - {match: "topic:last.>", keepLast: true}
+            - {match: "topic:history.>", retain: {maxAge: 1h}}
         """;
 
     private final int replicas;

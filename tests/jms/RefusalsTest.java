@@ -46,9 +46,7 @@ public final class RefusalsTest extends Fixture {
         refused(JMSException.class, "repeating schedules", () -> producer.send(repeating));
         Message blob = ((ActiveMQSession) session).createBlobMessage(URI.create("file:/none").toURL());
         refused(JMSException.class, "blob messages", () -> producer.send(blob));
-        for (String[] it : new String[][] {{"t?consumer.retroactive=true", "retroactive"}, {"ActiveMQ.Advisory.Connection", "advisory topics"}}) {
-            refused(JMSException.class, it[1], () -> session.createConsumer(new ActiveMQTopic(it[0])));
-        }
+        refused(JMSException.class, "advisory topics", () -> session.createConsumer(new ActiveMQTopic("ActiveMQ.Advisory.Connection")));
         refused(JMSException.class, "wildcards", () -> session.createBrowser(new ActiveMQQueue("a.*")).getEnumeration());
         refused(InvalidDestinationException.class, "the limit is 255", () -> session.createProducer(new ActiveMQQueue("q".repeat(300))));
         send(session, queue, "fine");

@@ -25,6 +25,7 @@ mod parts;
 mod refusals;
 mod replicas;
 mod replies;
+mod retention;
 mod rewiring;
 mod routing;
 mod selectors;

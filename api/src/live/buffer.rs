@@ -126,6 +126,10 @@ impl LiveBuffer {
             .resize(self.items.capacity().saturating_sub(UNCOUNTED_ITEMS) * size_of::<Item>());
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.items.is_empty()
+    }
+
     pub fn push_gap(&mut self, reason: GapReason, detail: &str) {
         self.push_gap_for(&[], reason, detail);
     }

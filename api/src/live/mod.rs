@@ -12,7 +12,7 @@ pub use self::{
 };
 use crate::{Kind, Pattern, v1::Subscribe};
 
-/// Whether a subscription gets only what is published while it lasts.
+/// Whether a subscription stores nothing of its own. With a start, it is a reader.
 pub fn is_live(pattern: &Pattern, to: &Subscribe) -> bool {
     pattern.kind() == Kind::Topic && to.durable.is_empty()
 }

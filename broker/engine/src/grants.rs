@@ -88,6 +88,9 @@ impl ClientGrants {
                 grants.own_id(&mut commit.id);
             }
             Call::BrowseQueue(it) => grants.check_browse(&it.destination.parse()?, &it.durable)?,
+            Call::RewindSubscription(it) => {
+                grants.check_browse(&it.destination.parse()?, &it.durable)?
+            }
             Call::RedriveQueue(it) => {
                 grants.check_redrive(&it.destination.parse()?, &it.durable)?
             }

@@ -34,6 +34,7 @@ macro_rules! with_unary_calls {
                 PauseQueue pause_queue(PauseQueueRequest) -> PauseQueueResponse;
                 ResumeQueue resume_queue(ResumeQueueRequest) -> ResumeQueueResponse;
                 DeleteQueue delete_queue(DeleteQueueRequest) -> DeleteQueueResponse;
+                RewindSubscription rewind_subscription(RewindSubscriptionRequest) -> RewindSubscriptionResponse;
                 ForgetBroker forget_broker(ForgetBrokerRequest) -> ForgetBrokerResponse;
                 BackUp back_up(BackUpRequest) -> BackUpResponse;
                 Restore restore(RestoreRequest) -> RestoreResponse;

@@ -6,6 +6,7 @@ use std::{
     task::{Poll, ready},
 };
 
+use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
 use prost::Message;
 use spanmq_api::{
@@ -46,14 +47,14 @@ pub fn in_format(
     format: Arc<OnceLock<Format>>,
     budget: Budget,
 ) -> impl Stream<Item = Result<Outgoing, Error>> {
-    // What is left of a response that becomes several. Its cost and memory go with the last.
-    let (mut rest, mut held) = (VecDeque::new(), (0, None));
+    // What is left of a response that becomes several. Its cost, memory and cursor go with the last.
+    let (mut rest, mut held, mut cursor) = (VecDeque::new(), (0, None), Bytes::new());
     stream::poll_fn(move |cx| {
         let mut response = match rest.is_empty() {
             false => Box::default(),
             true => match ready!(responses.poll_next_unpin(cx)) {
-                Some(Ok(Outgoing { response, cost, memory })) => {
-                    held = (cost, memory);
+                Some(Ok(Outgoing { mut response, cost, memory })) => {
+                    (held, cursor) = ((cost, memory), std::mem::take(&mut response.cursor));
                     response
                 }
                 end => return Poll::Ready(end),
@@ -65,6 +66,9 @@ pub fn in_format(
             rest.extend(response.batches.drain(..));
             response.deliveries =
                 unpack(&mut rest, bytes.clamp(MIN_UNPACKED_BYTES, MAX_UNPACKED_BYTES));
+        }
+        if rest.is_empty() {
+            response.cursor = std::mem::take(&mut cursor);
         }
         let bytes = response.encoded_len();
         if bytes > max_response_bytes {

@@ -33,6 +33,7 @@ pub enum Timer {
     Upkeep,
     Moving,
     TwoPhase,
+    Retention,
 }
 
 /// The logged state, with the plan, the time, and the effects and timers that are pending.

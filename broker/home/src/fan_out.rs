@@ -13,6 +13,7 @@ use crate::{
     messages,
     offsets::{Span, length, runs_by},
     placement::serves,
+    retained,
 };
 
 /// Keeps the log's list of the brokers that know every topic that this one fans out to, and sets
@@ -53,6 +54,13 @@ pub fn send_due(cx: &mut Context, id: u32) -> StoreResult {
         cx.work.add(length(&run));
         messages::remove(cx, id, &run, batch.bytes(&run));
         cx.dirty.insert(id);
+        // It is retained from now on, so that a reader does not get it early.
+        if let Some(store) = serves(cx, &batch.destination)
+            .then(|| retained::store_for(cx, &batch.destination))
+            .flatten()
+        {
+            retained::append(cx, store, &[], batch.part(&run));
+        }
         send(cx, &batch, run, true);
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! [`Home`], which hands each input to the part that deals with it.
 
 use spanmq_api::{
-    Destination,
+    Destination, Pattern,
     budget::Budget,
     internal::v1::{
         Done, Holdings, QueueRole, Started, ToHome, envelope::Body, record::Change,
@@ -33,6 +33,7 @@ use crate::{
         intake::{Admission, Intake},
     },
     request::{RequestError, RequestResult, Route},
+    retention::{listing, locate, readers::Readers, rewind::Rewinds, trimming::Trimming},
     state::{Queue, Replay},
     surveys,
     two_phase::{
@@ -60,6 +61,9 @@ pub struct Home {
     upkeep: Upkeep,
     parked: Parked,
     coordinator: Coordinator,
+    readers: Readers,
+    rewinds: Rewinds,
+    trimming: Trimming,
     /// Set if the archive has more to do at once.
     is_archiving: bool,
 }
@@ -80,7 +84,7 @@ impl Home {
         let first_offset = xxh3_64(&cx.log.identity().store_id.to_le_bytes()) >> 16;
         cx.record(Change::Started(Started { boot: cx.state.boot + 1, first_offset }));
         let (delivery, intake, outboxes, informed_at, moves, scans, upkeep) = Default::default();
-        let (parked, coordinator, is_archiving) = Default::default();
+        let (parked, coordinator, readers, rewinds, trimming, is_archiving) = Default::default();
         let mut home = Self {
             cx,
             delivery,
@@ -92,6 +96,9 @@ impl Home {
             upkeep,
             parked,
             coordinator,
+            readers,
+            rewinds,
+            trimming,
             is_archiving,
         };
         home.count_memory();
@@ -103,6 +110,7 @@ impl Home {
         if cx.now_ms == 0 {
             (cx.now_ms, cx.started_at_ms) = (now_ms.max(1), now_ms);
             self.delivery.start(cx);
+            self.rewinds.start(cx);
             cx.wake_in(Timer::TwoPhase, 0);
         }
         cx.state.uptime_ms += now_ms.saturating_sub(cx.now_ms);
@@ -144,9 +152,12 @@ impl Home {
     /// Takes a request from a relay or from another home.
     fn request(&mut self, route: Route, request: Request, account: &str) -> RequestResult<()> {
         let Self { cx, delivery, intake, outboxes, moves, scans, coordinator, parked, .. } = self;
-        let mut answer = None;
+        let (readers, rewinds, mut answer) = (&mut self.readers, &mut self.rewinds, None);
         match request {
-            Request::Demand(demand) => delivery.demand(cx, route, demand),
+            Request::Demand(demand) => {
+                readers.demand(route, demand.byte_limit);
+                delivery.demand(cx, route, demand);
+            }
             Request::Whole(_) => delivery.confirm_whole(cx, route),
             Request::Forward(it) => {
                 Admission { intake, cx, delivery, moves }.forward(route, *it)?
@@ -156,6 +167,7 @@ impl Home {
             Request::Found(found) => scans.take_found(route.peer, &found),
             Request::Leave(leave) => {
                 surveys::end(cx, route..=route);
+                readers.detach(route..=route);
                 answer = Some(delivery.leave(cx, route, &leave)?);
             }
             Request::Vote(vote) => {
@@ -172,7 +184,10 @@ impl Home {
                 delivery.detach(cx, route..=route);
                 return Err(cx.unavailable("is waiting for its disk").into());
             }
-            Request::Declare(declare) => delivery.declare(cx, route, *declare)?,
+            Request::Declare(declare) => rewinds.declare(cx, delivery, route, *declare)?,
+            Request::Locate(it) => answer = Some(locate::answer(cx, &it)?),
+            Request::Read(it) => readers.attach(cx, route, *it)?,
+            Request::Rewind(it) => rewinds.rewind(cx, route, *it)?,
             Request::Survey(it) => answer = Some(surveys::answer(cx, route, &it)?),
             Request::Redrive(it) => scans.redrive(cx, route, &it, account)?,
             Request::Edit(it) => scans.edit(cx, route, &it)?,
@@ -184,7 +199,9 @@ impl Home {
             Request::Prepare(it) => {
                 participant::vote(Commit { cx, delivery, account }, route, &it)?
             }
-            Request::List(it) => answer = Some(commands::list(cx, delivery, &it, account)?),
+            Request::List(it) => {
+                answer = Some(commands::list(cx, delivery, readers, &it, account)?)
+            }
             Request::Browse(it) => answer = Some(browse::browse(cx, delivery, &it, account)?),
             Request::Purge(it) => scans.purge(cx, delivery, route, &it)?,
             Request::Delete(it) => answer = Some(commands::delete(cx, delivery, &it)?),
@@ -210,6 +227,8 @@ impl Home {
         self.cx.open_peers.remove(&peer);
         let routes = Route { peer, handle: 0 }..=Route { peer, handle: u64::MAX };
         surveys::end(&mut self.cx, routes.clone());
+        self.readers.detach(routes.clone());
+        self.rewinds.closed(peer);
         self.delivery.detach(&mut self.cx, routes);
         self.intake.closed(peer);
         self.scans.closed(peer);
@@ -234,7 +253,7 @@ impl Home {
                     self.coordinator.remind(&mut self.cx);
                     participant::remind(&mut self.cx, &mut self.delivery)?;
                 }
-                Timer::Moving => {}
+                Timer::Moving | Timer::Retention => {}
             }
         }
         self.flush_effects(out);
@@ -244,7 +263,11 @@ impl Home {
         for call in self.parked.take_due(self.cx.now_ms) {
             self.call(call)?;
         }
+        self.rewinds.advance(&mut self.cx, &mut self.delivery)?;
         self.flush_queues(out)?;
+        // Readers go first, so that one which keeps up is not passed.
+        self.readers.advance(&mut self.cx, out)?;
+        self.trimming.advance(&mut self.cx, &mut self.delivery)?;
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.moves.advance(&mut self.cx, &mut self.delivery, out)?;
         self.is_archiving = runs::advance(&mut self.cx)?;
@@ -263,7 +286,7 @@ impl Home {
         let tables = state.idempotency_keys.memory_bytes() + state.commits.memory_bytes();
         let repeats = tables + state.series.memory_bytes() + archive.memory_bytes();
         memory.count([
-            state.queue_bytes() + self.delivery.sticky_bytes(),
+            state.queue_bytes() + self.delivery.sticky_bytes() + self.readers.memory_bytes(),
             repeats,
             storing,
             state.streams.cached_bytes() + log.at_hand_bytes(),
@@ -326,12 +349,15 @@ impl Home {
         if !queue.is_served() {
             return Ok(());
         }
+        let is_rewinding = queue.rewinding.is_some();
         let (role, mut queue) = (queue.role(), delivery.queue(cx, id));
         queue.time_out_holds()?;
         queue.wake_and_expire()?;
         // What has come back is traced before it goes out again.
         queue.cx.effects.flush_trace(out);
         match role {
+            QueueRole::Durable if is_rewinding => {}
+            QueueRole::Retained => {}
             QueueRole::Queue | QueueRole::Durable => queue.dispatch(out)?,
             QueueRole::Outbox => outboxes.send(queue.cx, id, out)?,
             QueueRole::Schedule => fan_out::send_due(queue.cx, id)?,
@@ -391,6 +417,7 @@ impl Home {
             || cx.work.has_unfinished()
             || cx.state.has_draft()
             || self.is_archiving
+            || self.readers.has_work()
             || !moves.follows_plan;
         [has_work.then_some(cx.now_ms), soon, scans.next_deadline(cx), cx.timers.next()]
             .into_iter()
@@ -408,6 +435,7 @@ impl Home {
 
     pub fn set_policy(&mut self, policy: Policy) {
         (self.cx.policy, self.moves.follows_plan) = (policy, false);
+        (self.readers.has_new_policy, self.trimming.revision) = (true, None);
     }
 
     pub fn set_clock_step(&mut self, step: ClockStep) {
@@ -473,7 +501,13 @@ impl Home {
     }
 
     pub fn gauges(&self) -> QueueGauges {
-        QueueGauges::new(&self.cx, &self.delivery)
+        let retained = listing::list(&self.cx, &self.readers, |_| true);
+        QueueGauges { retained, ..QueueGauges::new(&self.cx, &self.delivery) }
+    }
+
+    /// The messages and the bytes that it retains, under the rules that overlap a pattern.
+    pub fn retained(&self, filter: Option<&Pattern>) -> (u64, u64) {
+        listing::totals(&self.cx, filter)
     }
 
     pub fn examine(&self, exam: &mut Examination) {

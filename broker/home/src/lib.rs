@@ -2,8 +2,9 @@
 //!
 //! Start at [`Home`], which hands each input to a part: `publishing` takes messages in, `delivery`
 //! gives them to consumers, `outbox` sends them to other homes, `two_phase` commits across homes,
-//! `moving` hands queues over, `admin` serves administrators and `upkeep` frees space. Each part owns
-//! its own state. They all stand on `context`, which logs a change and applies it to `state`.
+//! `moving` hands queues over, `retention` serves readers, `admin` serves administrators and `upkeep`
+//! frees space. Each part owns its own state. They all stand on `context`, which logs a change and
+//! applies it to `state`.
 
 mod admin;
 mod archiving;
@@ -28,6 +29,8 @@ mod prefetch;
 mod publishing;
 mod queues;
 mod request;
+mod retained;
+mod retention;
 mod snapshots;
 mod surveys;
 #[cfg(feature = "testing")]
@@ -47,5 +50,6 @@ pub use self::{
     home::Home,
     publishing::{commit::commit_digest, intake::refuse_whole},
     request::to_home,
+    retention::locate::unknown_id,
     state::Replay,
 };

@@ -19,6 +19,7 @@ use crate::{
     publishing::commit,
     queues,
     request::Route,
+    retention::locate::read_to_find,
     two_phase::{
         coordinator::Coordinator,
         participant::{has_prepared, names_prepared},
@@ -76,6 +77,7 @@ impl Call {
             Request::Settle(it) => delivery.read_to_settle(cx, it, &mut reads),
             Request::Prepare(it) => delivery.read_to_claim(cx, &it.acknowledged, &mut reads),
             Request::Declare(it) => delivery.read_to_declare(cx, it, &mut reads),
+            Request::Locate(_) | Request::Rewind(_) => {}
             Request::Purge(PurgeQueueRequest { destination, durable, .. })
             | Request::Delete(DeleteQueueRequest { destination, durable, .. }) => {
                 let queue = queues::existing(cx, destination, durable).ok();
@@ -89,6 +91,7 @@ impl Call {
             }
             _ => return Ok(true),
         }
+        read_to_find(cx, &self.request, &mut reads);
         recall.try_now(cx, reads, &mut self.has_fetched)
     }
 }

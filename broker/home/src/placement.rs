@@ -50,6 +50,9 @@ pub fn check_serves(cx: &Context, pattern: &Pattern) -> RequestResult<()> {
 pub fn check_routed(cx: &Context, request: &Request, for_part: Option<u64>) -> RequestResult<()> {
     let (name, is_call) = match request {
         Request::Declare(it) => (it.subscribe.as_ref().map(|it| &it.destination), false),
+        Request::Locate(it) => (Some(&it.destination), true),
+        Request::Read(it) => (Some(&it.destination), true),
+        Request::Rewind(it) => (Some(&it.destination), true),
         Request::Browse(it) => (Some(&it.destination), true),
         Request::Purge(it) => (Some(&it.destination), true),
         Request::Redrive(it) => (Some(&it.destination), true),

@@ -230,6 +230,7 @@ pub fn delete_idle_queues(
     let mut deleted = 0;
     let is_idle = |queue: &Queue| {
         !queue.has_content()
+            && queue.retention.is_none()
             && queue.is_named()
             && queue.bound_for.is_none()
             && delivery.of(queue).attached == 0

@@ -169,6 +169,7 @@ impl EngineBackend {
             Call::DeleteQueue(it) => relay::Call::DeleteQueue(it),
             Call::BackUp(it) => relay::Call::BackUp(it),
             Call::Restore(it) => relay::Call::Restore(it),
+            Call::RewindSubscription(it) => relay::Call::RewindSubscription(it),
             _ => return Err(mismatched()),
         });
         let left = caller.deadline.map(|it| it.saturating_duration_since(Instant::now()));
@@ -192,6 +193,7 @@ impl EngineBackend {
             relay::Reply::Redriven(it) => Reply::RedriveQueue(it),
             relay::Reply::Listed(it) => Reply::ListQueues(it),
             relay::Reply::BackedUp(it) => Reply::BackUp(it),
+            relay::Reply::Rewound(it) => Reply::RewindSubscription(it),
         })
     }
 

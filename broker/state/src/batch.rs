@@ -76,6 +76,10 @@ impl MessageInfo {
         self.idempotent = !options.idempotency_key.is_empty();
     }
 
+    pub fn with_priority(priority: u8) -> Self {
+        Self { priority, ..Self::PLAIN }
+    }
+
     pub const PLAIN: Self = Self {
         start: 0,
         bytes: 0,

@@ -11,4 +11,5 @@ pub mod fuzzing;
 pub mod offsets;
 pub mod planted;
 pub mod policy;
+pub mod retention_rules;
 pub mod state;

@@ -14,7 +14,7 @@ use spanmq_api::{
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
 };
 
-use crate::access::Access;
+use crate::{access::Access, retention_rules::RetentionRules};
 
 const DEFAULT_DEAD_LETTER: &str = "queue:dlq.{name}";
 /// The dead-letter queue of a destination whose name is too long to go into its rule's.
@@ -41,6 +41,7 @@ pub struct Policy {
     rules: Arc<[Rule]>,
     /// The number of each rule, under its pattern.
     rule_index: Arc<PatternIndex<usize>>,
+    pub retention: Arc<RetentionRules>,
     pub max_body_bytes: usize,
     /// The outbox's limit, if this broker stores and forwards.
     pub outbox_bytes: Option<u64>,
@@ -138,6 +139,7 @@ impl Policy {
             forgotten: plan.brokers.iter().filter(|it| it.forgotten).map(|it| it.id).collect(),
             is_leaving: mine.is_some_and(|broker| broker.leaving),
             is_closing: mine.is_some_and(|broker| broker.closing),
+            retention: RetentionRules::new(patterns.iter().zip(&rules)).into(),
             rules: rules.into(),
             rule_index: Arc::new(patterns.iter().collect()),
             max_body_bytes: match plan.max_body_bytes {

@@ -338,6 +338,11 @@ spec:
                         there.
                       type: string
                       maxLength: 44
+                    keepLast:
+                      description: >-
+                        Keep the last message of each of these topics, however old it is. An empty body
+                        clears it.
+                      type: boolean
                     match:
                       description: >-
                         A name or pattern, such as "topic:prices.>". `*` stands for one word and a
@@ -379,6 +384,23 @@ spec:
                           format: double
                           maximum: 100.0
                           minimum: 1
+                    retain:
+                      description: >-
+                        Keep the messages of these topics for readers that come later, within an age, a
+                        size or both. Taking this out drops what is retained.
+                      type: object
+                      properties:
+                        maxAge:
+                          description: A message is let go this long after it was published, such as "7d".
+                          type: string
+                          maxLength: 32
+                          pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                        maxBytes:
+                          description: >-
+                            The oldest messages are let go once all the topics of this rule hold this much
+                            at one home.
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                          x-kubernetes-int-or-string: true
                     slowAfter:
                       description: >-
                         How long a live subscriber may hold back producers before it is shed with a gap
@@ -916,6 +938,11 @@ spec:
                 type: string
                 maxLength: 32
                 pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+              keepLast:
+                description: >-
+                  Keep the last message of each of these topics, however old it is. An empty body
+                  clears it.
+                type: boolean
               match:
                 description: >-
                   A name or pattern, such as "topic:prices.>". `*` stands for one word and a
@@ -956,6 +983,23 @@ spec:
                     format: double
                     maximum: 100.0
                     minimum: 1
+              retain:
+                description: >-
+                  Keep the messages of these topics for readers that come later, within an age, a
+                  size or both. Taking this out drops what is retained.
+                type: object
+                properties:
+                  maxAge:
+                    description: A message is let go this long after it was published, such as "7d".
+                    type: string
+                    maxLength: 32
+                    pattern: ^(0|([0-9.]+ *[a-zA-Zµ]+ *)+)$
+                  maxBytes:
+                    description: >-
+                      The oldest messages are let go once all the topics of this rule hold this much
+                      at one home.
+                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+|[KMGTP]i|[mkMGTP])?$
+                    x-kubernetes-int-or-string: true
               slowAfter:
                 description: >-
                   How long a live subscriber may hold back producers before it is shed with a gap

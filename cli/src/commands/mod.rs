@@ -16,6 +16,7 @@ mod probe;
 mod publish;
 mod queue;
 mod request;
+
 mod sidecar;
 mod stats;
 mod subscribe;

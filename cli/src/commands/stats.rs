@@ -36,6 +36,12 @@ const ROWS: [Row; 7] = [
     ("duplicates", |c| c.duplicates, "resent copies that were dropped"),
 ];
 
+/// These are shown where anything is retained.
+const RETAINED: [Row; 2] = [
+    ("retained", |c| c.retained, "messages that its home retains for readers"),
+    ("retainedBytes", |c| c.retained_bytes, "their size"),
+];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Count only this destination or pattern
@@ -54,9 +60,14 @@ pub struct Args {
 pub async fn json(client: &Client, destination: &str) -> Result<Value, Error> {
     let request = || StatsRequest { destination: destination.into() };
     let stats = ask(client, async |mut admin| admin.stats(request()).await).await?;
+    let retains = stats.brokers.values().any(|it| it.retained_bytes > 0);
     let object = |counters: &Counters| -> Map<_, _> {
         let rows = ROWS.iter().map(|(name, value, _)| (name.to_string(), value(counters).into()));
-        rows.chain([("refused".into(), counters.refused.into())]).collect()
+        let retained = RETAINED
+            .iter()
+            .filter(|_| retains)
+            .map(|(name, value, _)| (name.to_string(), value(counters).into()));
+        rows.chain([("refused".into(), counters.refused.into())]).chain(retained).collect()
     };
     let brokers: Map<_, _> =
         stats.brokers.iter().map(|(name, c)| (name.clone(), Value::from(object(c)))).collect();
@@ -123,7 +134,13 @@ fn table(out: &mut Stdout, stats: &Value, earlier: Option<(&Value, Duration)>) {
         once(first.to_owned()).chain(cells).chain(once(last.to_owned())).collect()
     };
     let mut rows = vec![row("", &|name, _| name.clone(), "meaning")];
-    rows.extend(ROWS.map(|(key, _, meaning)| row(key, &|_, it| it[key].to_string(), meaning)));
+    let retained =
+        RETAINED.iter().filter(|(key, ..)| brokers.values().any(|it| it.get(key).is_some()));
+    rows.extend(
+        ROWS.iter()
+            .chain(retained)
+            .map(|(key, _, meaning)| row(key, &|_, it| it[key].to_string(), meaning)),
+    );
     if let Some((before, age)) = earlier {
         rows.extend(["enqueue", "dequeue"].map(|key| {
             let rate = |name: &String, now: &Value| {

@@ -5,13 +5,13 @@ use std::{num::NonZeroU32, time::Duration};
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::json;
 use spanmq_api::{Kind, Pattern, Selector, limits::MAX_PREFETCH};
-use spanmq_client::{Client, Consumer, Delivery, Event, Reason, Subscription};
+use spanmq_client::{Client, Consumer, Delivery, Event, Reason, Start, Subscription};
 use tokio::time::timeout;
 
 use crate::{
     connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
-    flags::{duration, set},
+    flags::{duration, set, start},
     output::{Format, Stdout, delivery, note},
     signals::StopSignals,
 };
@@ -46,6 +46,10 @@ pub struct Args {
     /// Name a subscription to topics that keeps messages while nobody reads
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     durable: Option<String>,
+    /// Start among retained messages: at beginning, at last, after a message's ID, at a time
+    /// (RFC 3339) or at an age such as 10m. With --durable, where a new subscription starts
+    #[arg(long, value_name = "WHERE", value_parser = start)]
+    from: Option<Start>,
     /// Take only messages whose headers match, such as "region = 'eu'"
     #[arg(long, value_name = "EXPR")]
     selector: Option<String>,
@@ -67,7 +71,7 @@ pub struct Args {
 
 impl Args {
     async fn subscribe(&self, client: &Client, is_stored: bool) -> Result<Consumer, Failure> {
-        let (least, awaited) = match is_stored {
+        let (least, awaited) = match is_stored || self.from.is_some() {
             true => (TO_REACH_HOME, "its home"),
             false => (TO_REACH_ALL, "another broker"),
         };
@@ -96,6 +100,7 @@ impl Args {
         subscription = set(subscription, prefetch, Subscription::prefetch);
         subscription = set(subscription, self.key_window.map(u32::from), Subscription::key_window);
         subscription = set(subscription, self.durable.as_ref(), Subscription::durable);
+        subscription = set(subscription, self.from.clone(), Subscription::start);
         set(subscription, self.selector.as_ref(), Subscription::selector)
     }
 }
@@ -106,6 +111,11 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let is_stored = is_queue || args.durable.is_some();
     if is_queue && args.durable.is_some() {
         return Err(Failure::usage("--durable is for topics; a queue always keeps its messages"));
+    }
+    if is_queue && args.from.is_some() {
+        return Err(Failure::usage(
+            "--from is for topics; a queue is read from its oldest message",
+        ));
     }
     let for_stored = [
         ("--exclusive", args.exclusive),

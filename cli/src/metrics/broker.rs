@@ -2,7 +2,7 @@
 
 use spanmq_api::{
     internal::v1::{BridgeTraffic, Role},
-    v1::Queue,
+    v1::{Queue, Retained},
 };
 use spanmq_broker::{Gauges, QueueGauges, Readings};
 
@@ -71,4 +71,13 @@ fn home(set: &mut MetricSet, home: &QueueGauges) {
     set.gauge("queue_paused", "1 while it is paused.").each(each(|it| it.paused.into()));
     let limits = home.shown.iter().filter_map(|it| Some((labels(it), it.max_bytes?)));
     set.gauge("queue_max_bytes", "Its maxBytes, if it has one.").each(limits);
+    let each = |value: fn(&Retained) -> u64| {
+        home.retained.iter().map(move |it| (vec![("queue", it.name.clone())], value(it)))
+    };
+    set.gauge("retained_messages", "Kept for readers, under one rule.")
+        .each(each(|it| it.messages));
+    set.gauge("retained_bytes", "Their size.").each(each(|it| it.bytes));
+    set.gauge("retained_last_values", "Topics that have a last value.")
+        .each(each(|it| it.last_values));
+    set.gauge("retained_readers", "Attached, at any broker.").each(each(|it| it.readers));
 }

@@ -80,6 +80,14 @@ async fn read(responses: &mut Responses, shared: &Shared) -> Result<bool, Error>
         return Err(told_to_quit(&quit.reason));
     }
     let (is_subscribed, is_for_receive) = (answer.subscribed.is_some(), answer.settled.is_none());
+    if is_subscribed
+        && !answer.knows_start
+        && shared.state.lock().requests.wants.subscribe.start.is_some()
+    {
+        let message =
+            "a broker or sidecar on the way is of a release that cannot start at retained messages";
+        return Err(Error::new(Reason::Unsupported, message));
+    }
     shared.change(|state| state.read(answer));
     if is_for_receive {
         shared.arrived.notify_one();

@@ -108,8 +108,9 @@ impl State {
         self.requests.wants.declare(held)
     }
 
+    /// The broker tells a reader itself whether that has missed anything.
     pub fn reconnected(&mut self, cause: &Error) {
-        if !self.is_stored {
+        if !self.is_stored && self.requests.wants.subscribe.start.is_none() {
             let detail = format!("subscribed again after losing the connection: {cause}");
             self.push(Arrival::Gap(Gap { reason: GapReason::Reconnected, detail }));
         }
@@ -127,6 +128,7 @@ impl State {
     }
 
     pub fn read(&mut self, response: ConsumeResponse) {
+        self.requests.wants.follow(&response);
         self.arrivals += u64::from(!response.batches.is_empty());
         for batch in response.batches {
             if self.requests.wants.pulls() && self.is_stored && !self.wants_delivery() {

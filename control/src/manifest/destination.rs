@@ -129,7 +129,7 @@ impl Standing<'_> {
 }
 
 /// Each setting's name in a manifest, and its value if it has one.
-type Settings = [(&'static str, Option<String>); 12];
+type Settings = [(&'static str, Option<String>); 14];
 
 fn settings(rule: &Rule) -> Settings {
     fn text(value: Option<impl ToString>) -> Option<String> {
@@ -148,6 +148,8 @@ fn settings(rule: &Rule) -> Settings {
         ("dedupWindow", text(rule.dedup_window_ms)),
         ("deleteUnusedAfter", text(rule.delete_unused_after_ms)),
         ("slowAfter", text(rule.slow_after_ms)),
+        ("retain", rule.retain.map(|it| format!("{it:?}"))),
+        ("keepLast", text(rule.keep_last)),
     ]
 }
 

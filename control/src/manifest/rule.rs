@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use spanmq_api::{Destination, Pattern, internal::v1 as plan};
+use spanmq_api::{Destination, Kind, Pattern, internal::v1 as plan};
 
 use super::{MAX_NAMES_LENGTH, Problem, Quantity, problem::Path};
 
@@ -69,6 +69,28 @@ pub struct DestinationRule {
     /// such as "500ms". The default is 2s.
     #[schemars(length(max = 32), regex(pattern = DURATION))]
     pub slow_after: Option<String>,
+
+    /// Keep the messages of these topics for readers that come later, within an age, a size or
+    /// both. Taking this out drops what is retained.
+    pub retain: Option<Retain>,
+
+    /// Keep the last message of each of these topics, however old it is. An empty body clears it.
+    pub keep_last: Option<bool>,
+}
+
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "a mapping such as {maxAge: 7d}"
+)]
+pub struct Retain {
+    /// A message is let go this long after it was published, such as "7d".
+    #[schemars(length(max = 32), regex(pattern = DURATION))]
+    pub max_age: Option<String>,
+
+    /// The oldest messages are let go once all the topics of this rule hold this much at one home.
+    pub max_bytes: Option<Quantity>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
@@ -114,8 +136,18 @@ impl DestinationRule {
         if let Some(template) = &self.dead_letter {
             check_dead_letter(template, at.key("deadLetter"))?;
         }
+        let for_topics =
+            [("retain", self.retain.is_some()), ("keepLast", self.keep_last.is_some())];
+        if let Some((field, _)) = for_topics.iter().find(|it| it.1 && pattern.kind() == Kind::Queue)
+        {
+            return Err(at
+                .key(field)
+                .problem("this is for topics; a queue keeps what is not consumed"));
+        }
         Ok(plan::Rule {
             pattern: pattern.to_string(),
+            retain: self.retain.as_ref().map(|it| it.check(at.key("retain"))).transpose()?,
+            keep_last: self.keep_last,
             max_bytes: check_size(self.max_bytes.as_ref(), at.key("maxBytes"))?,
             when_full: when_full.map(Into::into),
             drops_expired: self.when_expired.map(|choice| matches!(choice, WhenExpired::Drop)),
@@ -130,6 +162,18 @@ impl DestinationRule {
             )?,
             slow_after_ms: millis(&self.slow_after, (1, DAY_MS), at.key("slowAfter"))?,
             ..self.redelivery.clone().unwrap_or_default().check(&at.key("redelivery"))?
+        })
+    }
+}
+
+impl Retain {
+    fn check(&self, at: Path) -> Result<plan::Retain, Problem> {
+        if self.max_age.is_none() && self.max_bytes.is_none() {
+            return Err(at.problem("it needs maxAge, maxBytes or both"));
+        }
+        Ok(plan::Retain {
+            max_age_ms: millis(&self.max_age, (1_000, 36_525 * DAY_MS), at.key("maxAge"))?,
+            max_bytes: check_size(self.max_bytes.as_ref(), at.key("maxBytes"))?,
         })
     }
 }

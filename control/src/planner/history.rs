@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use spanmq_api::internal::{
-    OPEN_PLAN_FORMAT, PLAN_FORMAT,
+    ACCESS_PLAN_FORMAT, OPEN_PLAN_FORMAT, PLAN_FORMAT,
     v1::{Access, Holdings, OpenStore, Plan, PlannedBroker},
 };
 
@@ -104,7 +104,13 @@ impl<'a> History<'a> {
 
     /// Judges the stores that have been reported, and gives `plan` its epoch.
     pub(super) fn conclude(&self, mut plan: Plan) -> Plan {
-        plan.format = if self.access.is_some() { PLAN_FORMAT } else { OPEN_PLAN_FORMAT };
+        // A broker refuses a format that it does not know, and so ignores nothing in silence.
+        let retains = plan.rules.iter().any(|it| it.retain.is_some() || it.keep_last == Some(true));
+        plan.format = match self.access {
+            _ if retains => PLAN_FORMAT,
+            Some(_) => ACCESS_PLAN_FORMAT,
+            None => OPEN_PLAN_FORMAT,
+        };
         plan.access.clone_from(&self.access);
         plan.brokers
             .iter_mut()

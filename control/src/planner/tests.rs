@@ -409,3 +409,15 @@ fn a_plan_that_a_broker_brings_undoes_no_revocation() {
         assert_eq!(plan_with(&network, &again), next);
     }
 }
+
+#[test]
+fn only_a_plan_that_retains_has_the_format_that_older_brokers_refuse() {
+    for (rule, format) in [
+        (json!({"match": "topic:a", "keepLast": false}), 1),
+        (json!({"match": "topic:a", "keepLast": true}), 3),
+        (json!({"match": "topic:a", "retain": {"maxAge": "1d"}}), 3),
+    ] {
+        let network = network(json!({"brokers": [{"name": "a"}], "destinations": [rule]}));
+        assert_eq!(plan_after(&network, None).format, format);
+    }
+}

@@ -1,5 +1,6 @@
-//! A local consumer of a queue or a durable subscription. It has an upstream stream of its own, so
-//! the home shares messages out as if it were connected directly, and its tokens are the home's.
+//! A local consumer of a queue or a durable subscription, or a reader. It has an upstream stream of
+//! its own, so the home shares messages out as if it were connected directly, and its tokens are the
+//! home's. A reader comes back at its cursor.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,7 +9,7 @@ use spanmq_api::{
     ConsumerState, Error, check_tokens,
     checks::invalid,
     limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
-    parse_tokens, unavailable,
+    packed, parse_tokens, unavailable,
     v1::{Action, ConsumeRequest, ConsumeResponse, Settle, Settled, Subscribe},
 };
 use spanmq_client::internal::stream_ended;
@@ -44,6 +45,11 @@ struct Consumer<'a> {
     last_id: u64,
     /// When to give up on a quit, and how the local stream ends after it.
     quit: Option<(Instant, Result<(), Error>)>,
+}
+
+/// Whether a response has deliveries, or a cursor that may lie past some.
+fn is_progress(response: &ConsumeResponse) -> bool {
+    !response.batches.is_empty() || !response.cursor.is_empty() && response.subscribed.is_none()
 }
 
 /// Runs until the consumer quits or is refused. At `stop` it quits on the client's behalf.
@@ -164,10 +170,17 @@ impl<'a> Consumer<'a> {
     /// True if the broker has told the consumer to quit.
     fn read(&mut self, mut response: ConsumeResponse) -> bool {
         if response.subscribed.is_some() && std::mem::replace(&mut self.has_subscribed, true) {
-            response.subscribed = None;
+            (response.subscribed, response.knows_start) = (None, false);
         }
         if self.quit.is_some() {
             response.batches.clear();
+            response.cursor.clear();
+        }
+        self.state.follow(&response);
+        for batch in response.batches.iter().filter(|batch| batch.tokens.is_none()) {
+            if self.state.pulls() {
+                self.state.spend_pull(packed::items(&batch.packed).count() as u32);
+            }
         }
         for tokens in response.batches.iter().filter_map(|batch| batch.tokens) {
             self.held.insert(&tokens);
@@ -185,7 +198,7 @@ impl<'a> Consumer<'a> {
         let has_quit = response.quit.is_some();
         if has_quit {
             // The home has given these to others.
-            self.responses.take_back(|waiting| !waiting.batches.is_empty());
+            self.responses.take_back(is_progress);
         }
         if response != ConsumeResponse::default() {
             self.responses.push(response);
@@ -250,7 +263,7 @@ impl<'a> Consumer<'a> {
         if self.quit.is_some() {
             return;
         }
-        let unseen = self.responses.take_back(|waiting| !waiting.batches.is_empty());
+        let unseen = self.responses.take_back(is_progress);
         let mut unseen =
             unseen.iter().flat_map(|it| &it.batches).filter_map(|it| it.tokens).peekable();
         let mut client_id = last.as_ref().map(|settle| settle.id);

@@ -6,6 +6,7 @@ use spanmq_model::{Colour, Options};
 use super::{
     Habits, Output, Part, Role,
     jms::{Mode, SIDECAR, Settings},
+    late_reader,
 };
 
 /// These never have a consumer, so what they hold at the end is exactly what was stored.
@@ -75,12 +76,19 @@ pub enum Mix {
     Jobs,
     /// Only those on ActiveMQ's client, and the few that they exchange messages with
     Jms,
+    /// Only the readers of retained topics that join late, and their producers
+    Readers,
 }
 
 impl Mix {
     pub fn parts(self, large_share: f64) -> Vec<Part> {
         match self {
-            Self::All => [varied, jobs, jms].into_iter().flat_map(|it| it(large_share)).collect(),
+            Self::All => [varied, jobs, jms]
+                .into_iter()
+                .flat_map(|it| it(large_share))
+                .chain(late_reader::parts())
+                .collect(),
+            Self::Readers => late_reader::parts(),
             Self::Jms => jms(large_share),
             Self::Jobs => jobs(large_share),
         }

@@ -4,6 +4,7 @@ mod actor;
 mod body;
 mod consumer;
 mod jms;
+pub mod late_reader;
 pub mod mix;
 mod producer;
 mod redriver;
@@ -43,6 +44,8 @@ enum Role {
     Consumer(Habits),
     /// Of this queue's dead letters. It works for as long as the consumers do.
     Redriver(&'static str),
+    /// Of retained topics. Each stays for so many milliseconds, and another then starts afresh.
+    LateReader(std::ops::Range<u64>),
     JmsProducer(Output, jms::Settings),
     JmsConsumer(Habits, jms::Settings),
 }
@@ -57,7 +60,7 @@ impl Part {
             Role::Consumer(_) | Role::JmsConsumer(..) => {
                 Some(progress::Client::consumer(self.name))
             }
-            Role::Redriver(_) => None,
+            Role::Redriver(_) | Role::LateReader(_) => None,
         }
     }
 }
@@ -106,6 +109,7 @@ impl Crew {
             }
             Role::Consumer(habits) => consumer::consume(actor().await?, habits, own).boxed(),
             Role::Redriver(queue) => redriver::redrive(actor().await?, queue, own).boxed(),
+            Role::LateReader(stay_ms) => late_reader::read(actor().await?, stay_ms, own).boxed(),
             Role::JmsProducer(output, settings) => {
                 let client = jms(settings, own);
                 async move { client.produce(output, &is_behind).await }.boxed()

@@ -239,3 +239,36 @@ async fn a_bad_file_is_refused_without_being_quoted() {
         assert_eq!(exit.stdout, "");
     }
 }
+
+#[tokio::test]
+async fn subscription_recovery_policies_become_retention() {
+    let entry = |topic, policy| {
+        format!(
+            r#"<policyEntry topic="{topic}"><subscriptionRecoveryPolicy><{policy}/></subscriptionRecoveryPolicy></policyEntry>"#
+        )
+    };
+    let entries = [
+        entry("p.*", "lastImageSubscriptionRecoveryPolicy"),
+        entry("p.raw", "noSubscriptionRecoveryPolicy"),
+        entry("t", r#"timedSubscriptionRecoveryPolicy recoverDuration="90000""#),
+        entry("s", r#"fixedSizedSubscriptionRecoveryPolicy maximumSize="1024""#),
+        entry("c", r#"fixedCountSubscriptionRecoveryPolicy maximumSize="10""#),
+    ];
+    let file = format!(
+        r#"<broker brokerName="a"><destinationPolicy><policyMap><policyEntries>{}</policyEntries></policyMap></destinationPolicy></broker>"#,
+        entries.concat()
+    );
+    let exit = import(&[("a.xml", file)], &[]).await;
+    let rules = list(&exit, "destinations");
+    for (topic, field) in [
+        ("p.*", "keepLast: true"),
+        ("p.raw", "keepLast: false"),
+        ("t", "maxAge: 1m 30s"),
+        ("s", "maxBytes: 1024"),
+    ] {
+        let is_it =
+            |rule: &String| rule.contains(&format!("topic:{topic},")) && rule.contains(field);
+        assert!(rules.iter().any(is_it), "{topic}: {rules:?}");
+    }
+    assert_notes(&exit, &["a.xml:1: a count of messages is not carried over"]);
+}

@@ -46,7 +46,9 @@ impl Status<'_> {
         match question {
             Question::Stats(request) => {
                 let filter = request.destination.parse().ok();
-                answer.counters = Some(self.counters(filter.as_ref()));
+                let (retained, retained_bytes) = sender.ledger.retained(filter.as_ref());
+                answer.counters =
+                    Some(Counters { retained, retained_bytes, ..self.counters(filter.as_ref()) });
                 answer.busiest = client_info::counters(producers, consumers, filter.as_ref());
                 answer.omitted = client_info::keep_busiest(&mut answer.busiest);
             }

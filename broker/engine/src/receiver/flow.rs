@@ -209,11 +209,16 @@ impl Flow {
             self.refused = refusal.clone().map(|refusal| (batch.end(), refusal));
             return self.settle_front(refusal).map_or(Progress::Idle, Progress::Settled);
         }
-        if self.transient && self.destination.kind() == Kind::Topic {
+        // A topic that retains its messages has them all go through its home.
+        let is_direct = || {
+            self.sent == 0 && network.wiring().policy().retention.of(&self.destination).is_none()
+        };
+        if self.transient && self.destination.kind() == Kind::Topic && is_direct() {
             if !fan_out.may_send(network, &self.destination) {
                 return Progress::Blocked;
             }
             fan_out.send(network, telemetry, &self.destination, batch.publication.clone());
+            self.confirmed_below = batch.end();
             return self.settle_front(None).map_or(Progress::Idle, Progress::Settled);
         }
         if self.sent_bytes >= WINDOW_BYTES {

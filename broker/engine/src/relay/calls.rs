@@ -120,6 +120,7 @@ impl Calls {
             }
             Call::SetPaused(it) => Request::SetPaused(it),
             Call::DeleteQueue(it) => Request::Delete(it),
+            Call::RewindSubscription(it) => Request::Rewind(it.into()),
             Call::BackUp(it) => {
                 check_label("broker", &it.broker)?;
                 check_label("snapshot", &it.snapshot).map(|()| Request::BackUp(it))?

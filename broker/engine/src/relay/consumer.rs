@@ -25,6 +25,8 @@ pub struct Consumer {
     pub attached: bool,
     /// What the home has said of an earlier connection's pull.
     pub waited_until_ms: u64,
+    /// Whether its start lies before what is retained, once a home has said.
+    pub is_partial: Option<bool>,
     pub held: HeldTokens,
     /// What the home has taken back, until the client can be told.
     revoked: Vec<TokenRange>,
@@ -68,6 +70,7 @@ impl Consumer {
             declared: None,
             attached: false,
             waited_until_ms: 0,
+            is_partial: None,
             held,
             revoked: Vec::new(),
             pulls: 0,

@@ -9,7 +9,7 @@ use spanmq_api::{
     limits::{DEFAULT_PREFETCH, EXPIRY_GRACE_MS, MAX_PREFETCH, MAX_SETTLED_TOKENS},
     parse_tokens,
     v1::{
-        Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Drained, Pull, ReceiveRequest,
+        Action, ConsumeRequest, ConsumeResponse, DeliveryBatch, Drained, Gap, Pull, ReceiveRequest,
         Settle, Subscribe, Subscribed,
     },
 };
@@ -82,6 +82,11 @@ impl Consumers {
         let pattern = consumed_name(&to.destination, &to.durable)?;
         spanmq_api::Selector::check_syntax(&to.selector)?;
         check_label("consumer ID", &to.consumer_id)?;
+        to.start.take_if(|it| it.or_live && !cx.routes.policy.retention.retains_any(&pattern));
+        if let Some(start) = &to.start {
+            start.check()?;
+            cx.routes.policy.retention.check(&pattern)?;
+        }
         if to.held.len() > MAX_RANGES {
             return Err(over_limit("held ranges", MAX_RANGES));
         }
@@ -305,6 +310,9 @@ impl Consumers {
     /// Takes a home's answer, and passes on what the client is to hear.
     pub fn answered(&mut self, cx: &mut Shared, caller: Caller, from: (u32, u64), answer: Answer) {
         let Some(consumer) = self.all.get_mut(&caller) else { return };
+        if let Answer::IsPartial(is_partial) = answer {
+            return *consumer.is_partial.get_or_insert_default() |= is_partial;
+        }
         if let Some(parts) = self.parts.get_mut(&caller) {
             return match parts.answered(cx, (caller, consumer), from, answer) {
                 Ok(()) => self.advance_parts(cx, caller),
@@ -353,6 +361,14 @@ impl Consumers {
     /// Gives the client a response, unless that is empty. It may be the end of a receive.
     fn respond(&mut self, cx: &mut Shared, caller: Caller, response: ConsumeResponse) {
         let Some(consumer) = self.all.get_mut(&caller) else { return };
+        if response.subscribed.is_some() && consumer.state.subscribe.start.take().is_some() {
+            // A home of an earlier release has said nothing.
+            let (knows_start, has_gap) =
+                (consumer.is_partial.is_some(), consumer.is_partial == Some(true));
+            self.respond(cx, caller, ConsumeResponse { knows_start, ..response });
+            let gap = has_gap.then(Gap::of_retention);
+            return self.respond(cx, caller, ConsumeResponse { gap, ..Default::default() });
+        }
         let Caller::Stream(stream) = caller else {
             if !response.batches.is_empty() || response.drained.is_some() {
                 self.end(cx, caller, Ok(response.batches));

@@ -8,6 +8,7 @@ use spanmq_api::{
         CommitResponse, ConsumeResponse, DeleteQueueRequest, DeliveryBatch, ExtendRequest, Kept,
         ListQueuesRequest, ListQueuesResponse, MessageState, NackRequest, PurgeQueueRequest,
         ReceiveRequest, RedriveQueueRequest, RedriveQueueResponse, RestoreRequest,
+        RewindSubscriptionRequest, RewindSubscriptionResponse,
     },
 };
 
@@ -49,6 +50,7 @@ pub enum Call {
     DeleteQueue(DeleteQueueRequest),
     BackUp(BackUpRequest),
     Restore(RestoreRequest),
+    RewindSubscription(RewindSubscriptionRequest),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,4 +73,5 @@ pub enum Reply {
     /// How many messages were purged, deleted or restored. Zero for `SetPaused`.
     Affected(u64),
     BackedUp(BackUpResponse),
+    Rewound(RewindSubscriptionResponse),
 }

@@ -7,7 +7,7 @@ use spanmq_api::{
     Error, Pattern, Reason,
     checks::{check_edit, check_label, parse_selector, stored_name},
     internal::v1::{Restore, to_home::Request, to_relay::Answer},
-    v1::{Kept, RedriveQueueResponse},
+    v1::{Kept, RedriveQueueResponse, RewindSubscriptionResponse},
 };
 use spanmq_home::{policy::Policy, read_part};
 
@@ -47,6 +47,13 @@ pub fn request_of(policy: &Policy, call: &Call) -> Result<Option<(Pattern, Reque
         Call::DeleteQueue(it) => {
             (stored_name(&it.destination, &it.durable)?, Request::Delete(it.clone()))
         }
+        // This goes the same way with one home.
+        Call::RewindSubscription(it) => {
+            let pattern = stored_name(&it.destination, &it.durable)?;
+            it.start.clone().unwrap_or_default().check()?;
+            policy.retention.check(&pattern)?;
+            return Ok(Some((pattern, Request::Rewind(it.clone().into()))));
+        }
         Call::Restore(it) => {
             check_label("restore ID", &it.id)?;
             let part = read_part(it.part.clone())?;
@@ -73,6 +80,8 @@ struct PartCall {
     not_found: Option<Error>,
     count: u64,
     kept: Vec<Kept>,
+    /// As in the response to a rewind.
+    is_partial: bool,
 }
 
 #[derive(Default)]
@@ -126,6 +135,10 @@ impl PartCall {
             }
             Request::Edit(_) => Reply::Edited { count: self.count, kept },
             Request::Redrive(_) => Reply::Redriven(RedriveQueueResponse { redriven, kept }),
+            Request::Rewind(_) => Reply::Rewound(RewindSubscriptionResponse {
+                rewound: self.count,
+                is_partial: self.is_partial,
+            }),
             _ => Reply::Affected(self.count),
         })
     }
@@ -163,6 +176,7 @@ impl PartCalls {
             not_found,
             count,
             kept,
+            is_partial: false,
         };
         self.pending.insert(id, call);
         cx.timers.set(Timer::GiveUp(Caller::Call(id)), deadline_ms);
@@ -221,6 +235,10 @@ impl PartCalls {
             }
             Answer::Refusal(refusal) => return self.fail(cx, id, refusal.into()),
             Answer::Affected(count) => (call.count, call.was_found) = (call.count + count, true),
+            Answer::Rewound(it) => {
+                (call.count, call.was_found) = (call.count + it.rewound, true);
+                call.is_partial |= it.is_partial;
+            }
             Answer::Browsed(it) => {
                 (batches, states, ended_at, call.was_found) =
                     (it.batches, it.states, it.cursor, true)

@@ -66,8 +66,9 @@ impl Routes {
 
     /// Refuses a request that a home would ignore, or ignore a part of.
     pub fn check_understood(&self, home: u32, request: &Request) -> Result {
-        let is_new = matches!(request, Request::Edit(_) | Request::SetPaused(_))
-            || matches!(request, Request::Purge(it) if !it.bound.is_empty());
+        let is_new =
+            matches!(request, Request::Edit(_) | Request::SetPaused(_) | Request::Rewind(_))
+                || matches!(request, Request::Purge(it) if !it.bound.is_empty());
         if is_new && self.outdated.contains(&home) {
             let name = self.policy.name(home);
             let message = format!("broker {name}, the home, is too old for this; upgrade it");

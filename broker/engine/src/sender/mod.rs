@@ -17,7 +17,10 @@ pub use self::{
     ledger::{HomeOutput, Ledger, Store},
     live::UNDRAINED_BYTES,
 };
-use self::{live::LiveSubscribers, stored::StoredConsumers};
+use self::{
+    live::{FIRST_HANDLE, LiveSubscribers},
+    stored::StoredConsumers,
+};
 use crate::{
     client_info,
     context::Context,
@@ -143,7 +146,7 @@ impl Sender {
     }
 
     pub fn replan(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Supervised {
-        self.live.close_revoked(cx);
+        self.live.replan(cx);
         let policy = cx.wiring().policy().clone();
         self.stored.run(cx, |relay, out| relay.set_policy(policy, out));
         self.run_ledger(cx, fan_out, Ledger::replan)
@@ -181,7 +184,9 @@ impl Sender {
                 }
                 self.run_ledger(cx, fan_out, |ledger, out| ledger.received(out, from, body))?;
             }
-            Body::ToRelay(it) => self.stored.run(cx, |relay, out| relay.handle(from, it, out)),
+            Body::ToRelay(it) if it.handle < FIRST_HANDLE => {
+                self.stored.run(cx, |relay, out| relay.handle(from, it, out))
+            }
             body => self.live.received(cx, from, body),
         }
         Ok(())

@@ -106,7 +106,9 @@ fn methods() -> HashMap<String, Method> {
                 };
                 let needs = match method.name() {
                     _ if service_name != admin_server::SERVICE_NAME => Standing::Admitted,
-                    "ListQueues" | "BrowseQueue" | "DeleteQueue" => Standing::Owner,
+                    "ListQueues" | "BrowseQueue" | "DeleteQueue" | "RewindSubscription" => {
+                        Standing::Owner
+                    }
                     "PurgeQueue" | "RedriveQueue" | "PauseQueue" | "ResumeQueue" | "Trace" => {
                         Standing::Manager
                     }

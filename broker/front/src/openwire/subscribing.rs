@@ -4,7 +4,7 @@ use spanmq_api::{
     Error, Kind, Reason, Selector,
     checks::{check_label, invalid, parse_selector},
     packed::bare_id,
-    v1::Subscribe,
+    v1::{Start, Subscribe, start::Point},
 };
 
 use super::{
@@ -45,9 +45,6 @@ fn without_local(client: &Client, selector: &str) -> String {
 }
 
 pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptions, Exception> {
-    if info.is_retroactive {
-        return Err(Exception::lacks("retroactive consumers"));
-    }
     if info.max_pending > 0 {
         return Err(Exception::lacks("maximumPendingMessageLimit; see slowAfter in the manifest"));
     }
@@ -107,6 +104,10 @@ pub fn subscriptions(client: &Client, info: &ConsumerInfo) -> Result<Subscriptio
         }
         if pattern.kind() == Kind::Queue || !leg.durable.is_empty() {
             (leg.exclusive, leg.priority) = (info.is_exclusive, info.priority.into());
+        }
+        if info.is_retroactive && pattern.kind() == Kind::Topic {
+            // As in ActiveMQ, it is an ordinary consumer where nothing is retained.
+            leg.start = Some(Start { or_live: true, ..Point::Beginning(true).into() });
         }
         legs.push(leg);
     }

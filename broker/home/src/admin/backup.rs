@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use prost::Message;
 use spanmq_api::{
-    Destination, Error, Kind, Pattern, Reason,
+    Destination, Error, Kind, Lease, Pattern, Reason,
     checks::{check_label, invalid, stored_name, stored_selector},
     internal::v1::{
         BackupCursor, BackupPart, Messages, QueueCreated, QueueRole, Restore, SeriesTaken,
@@ -29,6 +29,7 @@ use crate::{
     publishing::resends,
     queues,
     request::RequestResult,
+    retained,
     state::{MAX_RUN, Queue, State},
     upkeep::UPKEEP_MS,
 };
@@ -49,6 +50,7 @@ pub fn read_part(encoded: bytes::Bytes) -> Result<BackupPart, Error> {
         QueueRole::Queue => is_plain && pattern.kind() == Kind::Queue,
         QueueRole::Schedule => is_plain && pattern.kind() == Kind::Topic,
         QueueRole::Outbox => is_plain,
+        QueueRole::Retained => pattern.kind() == Kind::Topic && created.selector.is_empty(),
     };
     for messages in &part.messages {
         check_label("durable name", without_owner(&messages.only_for))?;
@@ -74,6 +76,21 @@ fn is_wanted(queue: &Queue, request: &BackUpRequest) -> bool {
     is_kind && queue.has_content() && !queue.is_arriving()
 }
 
+/// The queues that a request is for, from a cursor's `queue` on, each after its own. Stores come
+/// last and oldest first, so that a restore leaves each topic with the right last value.
+fn wanted_from(
+    state: &State,
+    from: u32,
+    request: &BackUpRequest,
+) -> impl Iterator<Item = (u32, u32)> {
+    let mut stores = Vec::from_iter(state.stores());
+    stores.sort_by_key(|store| retained::age_rank(store));
+    let others = state.queues.range(from..).map(|(id, queue)| (*id, &**queue));
+    let stores = (Lease::MAX_QUEUE + 1..).zip(stores).filter(move |(place, _)| *place >= from);
+    let all = others.filter(|(_, queue)| queue.retention.is_none()).chain(stores);
+    all.filter(|(_, queue)| is_wanted(queue, request)).map(|(place, queue)| (place, queue.id()))
+}
+
 /// The messages of the next answer.
 pub fn read_to_back_up(cx: &Context, request: &BackUpRequest) -> Prefetch {
     let mut reads = Prefetch::default();
@@ -81,9 +98,9 @@ pub fn read_to_back_up(cx: &Context, request: &BackUpRequest) -> Prefetch {
         && let Ok(at) = BackupCursor::decode(request.cursor.clone())
     {
         let state = cx.snapshots.state_of(&request.snapshot).unwrap_or(&cx.state);
-        for (&id, _) in state.queues.range(at.queue..).filter(|it| is_wanted(it.1, request)) {
+        for (place, id) in wanted_from(state, at.queue, request) {
             let Some(left @ 1..) = MAX_ANSWER_BYTES.checked_sub(reads.bytes) else { break };
-            let first = if id == at.queue { at.next_offset } else { 0 };
+            let first = if place == at.queue { at.next_offset } else { 0 };
             reads.add(state, id, first..u64::MAX, left);
             if reads.is_full() {
                 break;
@@ -104,13 +121,13 @@ fn read(
     let cursor = BackupCursor::decode(request.cursor.clone());
     let mut at = cursor.map_err(|_| invalid("the cursor is not from a backup"))?;
     let mut room = MAX_ANSWER_BYTES;
-    while let Some((&id, queue)) =
-        state.queues.range(at.queue..).find(|it| is_wanted(it.1, request))
-    {
-        if id != at.queue || at.end_offset == 0 {
+    loop {
+        let Some((place, id)) = wanted_from(state, at.queue, request).next() else { break };
+        let queue = &state.queues[&id];
+        if place != at.queue || at.end_offset == 0 {
             // What comes later is left out, or a busy queue would never be finished.
             let end_offset = queue.backlog.live.end().max(1);
-            at = BackupCursor { queue: id, end_offset, ..BackupCursor::default() };
+            at = BackupCursor { queue: place, end_offset, ..BackupCursor::default() };
             response.queues += 1;
         }
         let created = QueueCreated { stream: 0, displaced: false, ..queue.created.clone() };
@@ -119,7 +136,7 @@ fn read(
         loop {
             let Some(run) = queue.backlog.live.first_run(at.next_offset..at.end_offset, MAX_RUN)
             else {
-                at = BackupCursor { queue: id + 1, ..BackupCursor::default() };
+                at = BackupCursor { queue: place + 1, ..BackupCursor::default() };
                 break;
             };
             if room == 0
@@ -233,9 +250,11 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
     let queue = match created.role() {
         QueueRole::Queue | QueueRole::Durable => {
             let selector = (created.selector.as_str(), created.selector_version);
-            queues::open(cx, &pattern, &created.durable, selector)?
+            Some(queues::open(cx, &pattern, &created.durable, selector)?)
         }
-        role => queues::find_or_create(cx, role, &pattern)?,
+        // Each message goes to the store that its topic has now.
+        QueueRole::Retained => cx.policy.retention.check(&pattern).map(|()| None)?,
+        role => Some(queues::find_or_create(cx, role, &pattern)?),
     };
     let taken = |cx: &Context, series| cx.state.series.get(series).map_or(0, |it| it.next_sequence);
     if taken(cx, series) > messages_before {
@@ -246,7 +265,7 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
         let message = format!("the parts of {pattern} must be restored in order");
         return Err(Error::new(Reason::OutOfSequence, message).into());
     }
-    if created.is_paused && reached == 0 {
+    if let Some(queue) = queue.filter(|_| created.is_paused && reached == 0) {
         queues::set_paused(cx, queue, true);
     }
     let count = |all: &[Messages]| -> u64 {
@@ -260,8 +279,20 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
         advanced = own.iter().map(|(series, _)| *series).collect();
         advanced.extend((reached < end).then_some(progress));
     }
-    let count = count(&messages);
-    messages.into_iter().for_each(|messages| messages::append_as_seen(cx, queue, messages));
+    let mut restored = 0;
+    for messages in messages {
+        let added = count(std::slice::from_ref(&messages));
+        if let Some(queue) = queue {
+            messages::append_as_seen(cx, queue, messages);
+        } else if let Some(store) =
+            retained::store_for(cx, &Destination::from_bytes(&messages.destination)?)
+        {
+            retained::append(cx, store, &[], messages);
+        } else {
+            continue;
+        }
+        restored += added;
+    }
     advanced.into_iter().for_each(|series| resends::log(cx, series, end, SeriesTaken::default()));
-    Ok(Answer::Affected(count))
+    Ok(Answer::Affected(restored))
 }

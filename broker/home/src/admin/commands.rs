@@ -14,6 +14,7 @@ use crate::{
     delivery::{Delivery, TRACED_BYTES},
     queues,
     request::RequestResult,
+    retention::{listing, readers::Readers},
     state::Queue,
 };
 
@@ -23,6 +24,7 @@ const LISTED_AT_ONCE: usize = 16_384;
 pub fn list(
     cx: &Context,
     delivery: &Delivery,
+    readers: &Readers,
     request: &ListQueuesRequest,
     account: &str,
 ) -> RequestResult {
@@ -40,7 +42,13 @@ pub fn list(
             }
             && (queue.role() != QueueRole::Outbox || !queue.backlog.live.is_empty())
     };
-    let mut listed = ListQueuesResponse::default();
+    let retained = listing::list(cx, readers, |pattern| {
+        request.page_token.is_empty()
+            && request.own_durable.is_empty()
+            && filter.as_ref().is_none_or(|it| it.overlaps(pattern))
+            && grants.as_ref().is_none_or(|it| it.may_list(pattern, ""))
+    });
+    let mut listed = ListQueuesResponse { retained, ..Default::default() };
     for role in [QueueRole::Outbox, QueueRole::Queue, QueueRole::Durable] {
         let mut all = cx.state.with_role(role).filter(is_listed);
         let mut described = all.by_ref().map(|queue| describe(cx, delivery, queue));

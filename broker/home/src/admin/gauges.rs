@@ -22,6 +22,8 @@ pub struct QueueGauges {
     pub bytes: u64,
     pub outbox_depth: u64,
     pub is_disk_full: bool,
+    /// One for each rule.
+    pub retained: Vec<v1::Retained>,
 }
 
 pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
@@ -49,6 +51,7 @@ impl QueueGauges {
         let outboxes = cx.state.with_role(QueueRole::Outbox);
         let totals = Self {
             shown: Vec::new(),
+            retained: Vec::new(),
             queues: all.len() as u64,
             paused: all.iter().filter(|queue| queue.created.is_paused).count() as u64,
             depth: all.iter().map(|queue| delivery.depth(queue)).sum(),

@@ -10,6 +10,7 @@ use crate::{
     dead_letters, messages,
     offsets::{Span, length, runs_by},
     planted::Planted,
+    retained,
     state::{EXPIRY_BLOCK, MAX_RUN},
     trace_step::TraceStep,
     work::{CLOSE_LOOK, SLICE, VISIT},
@@ -22,6 +23,11 @@ impl QueueDelivery<'_> {
     /// Removes expired messages that no consumer holds. Persistent ones become dead letters, unless
     /// a rule says to drop them.
     pub(super) fn expire(&mut self, batch: &IndexedBatch, span: Span) {
+        if self.cx.queue(self.id).retention.is_some() {
+            // It was held for nobody, so this is no drop.
+            retained::forget_last(self.cx, self.id, batch, &span);
+            return self.remove(&span, batch.bytes(&span));
+        }
         let drops = batch.record.transient
             || Planted::LostExpired.is_on()
             || self.cx.queue(self.id).role() == QueueRole::Schedule

@@ -8,7 +8,7 @@ use crate::{
     batch::{BatchPart, IndexedBatch},
     messages,
     offsets::{EVERYTHING, Offsets, Span, length, saved_span},
-    prefetch,
+    prefetch, retained,
     trace_step::TraceStep,
 };
 
@@ -39,6 +39,7 @@ impl QueueDelivery<'_> {
     /// Removes messages that no consumer holds, and traces why.
     pub fn discard(&mut self, batch: &IndexedBatch, span: Span, why: TraceStep) {
         messages::trace_after_commit(self.cx, batch, &span, why);
+        retained::forget_last(self.cx, self.id, batch, &span);
         self.remove(&span, batch.bytes(&span));
         let backlog = &mut self.cx.queue(self.id).backlog;
         for offset in span.filter(|offset| batch.info(*offset).key != 0) {

@@ -112,6 +112,16 @@ impl QueueDelivery<'_> {
         Ok(())
     }
 
+    /// Has the keys wait anew, after older messages have been added. Nothing may be held.
+    pub fn order_afresh(&mut self) {
+        self.state.keys.forget_all();
+        self.backlog().make_all_ready();
+        self.state.unordered = self.backlog().failed_or_suspect();
+        let live = &self.cx.state.queues[&self.id].backlog.live;
+        self.state.unclaimed = live.intersection(&self.state.unclaimed);
+        self.set_dirty();
+    }
+
     /// Keeps a consumer's deliveries for it, as for one that has just lost its connection.
     fn restore_consumer(&mut self, holder: Holder) -> StoreResult {
         let Holder { name, generation, gone, exclusive, held } = holder;

@@ -17,7 +17,7 @@ use super::{aliases, dedup_records, ownership::OwnershipLog};
 use crate::{
     batch::IndexedBatch,
     context::Context,
-    offsets::{EVERYTHING, Offsets, check_number},
+    offsets::{EVERYTHING, Offsets, check_number, length},
     outbox,
     placement::is_pending,
     prefetch::Prefetch,
@@ -168,7 +168,7 @@ fn stage_queues(
         created.stream = match created.role() {
             QueueRole::Queue => 0,
             QueueRole::Outbox => return Err(Mismatch),
-            QueueRole::Durable | QueueRole::Schedule => {
+            QueueRole::Durable | QueueRole::Schedule | QueueRole::Retained => {
                 *streams.entry(from.stream).or_insert(created.queue)
             }
         };
@@ -205,10 +205,21 @@ fn stage_state(cx: &mut Context, source: u32, state: QueueState) -> Staged {
     let QueueCreated { queue: theirs, is_paused, .. } = saved.created.take().unwrap_or_default();
     let queue = arrival(cx, source, theirs)?;
     if state.is_share {
-        let marked_below = saved.marked_below;
+        let (marked_below, mut retention) = (saved.marked_below, saved.retention.take());
         let mut backlog = Backlog::restore(saved).map_err(|_| Mismatch)?;
         cx.queue(queue).backlog.live.gaps(EVERYTHING).for_each(|it| _ = backlog.remove(it, None));
-        saved = SavedQueue { marked_below, ..backlog.save(Offsets::save) };
+        if let Some(trimmed) = retention.as_mut().and_then(|it| it.trimmed.as_mut()) {
+            // The source's sums are of all its topics. These take the messages here to be alike.
+            let own = &cx.queue(queue).backlog;
+            let part = |count| {
+                (u128::from(own.bytes) * u128::from(count) / u128::from(own.live.len().max(1)))
+                    as u64
+            };
+            trimmed.kept_bytes =
+                part(backlog.live.runs(0..trimmed.floor).map(|run| length(&run)).sum::<u64>());
+            backlog.bytes = part(backlog.live.len());
+        }
+        saved = SavedQueue { marked_below, retention, ..backlog.save(Offsets::save) };
     }
     saved.created = Some(QueueCreated { queue, is_paused, ..QueueCreated::default() });
     cx.state.check_restated(&saved).map_err(|_| Mismatch)?;
@@ -232,6 +243,8 @@ pub fn take_over(cx: &mut Context, ownership: &mut OwnershipLog, source: u32, re
         let named = cx.state.find(role, &pattern, &durable);
         // Only a share comes with no aliases. It is always merged.
         let displaced = aliases.is_empty() || named.is_some_and(|it| cx.state.is_served(it));
+        // A store has a name of its own for each move.
+        let displaced = displaced && role != QueueRole::Retained;
         cx.record(Change::Arrived(Arrived { queue: id, next_offset, displaced }));
         if !displaced {
             aliases::log(cx, &aliases, id);

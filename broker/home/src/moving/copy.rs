@@ -22,6 +22,7 @@ use crate::{
     effects::{Effect, Output},
     offsets::{Offsets, Span},
     placement::{is_pending, serves, target_of},
+    retained,
     state::Queue,
 };
 
@@ -182,7 +183,10 @@ impl Session {
     fn fill(&mut self, cx: &mut Context, transfer: &mut Transfer) -> StoreResult<bool> {
         let target = self.target;
         let has_stopped = transfer.generation == 0 || is_pending(cx, cx.policy.me, target);
-        let is_merging = || cx.state.queues.values().any(|queue| merge::is_due(cx, queue));
+        let is_changing = |it: &Queue| {
+            merge::is_due(cx, it) || it.rewinding.is_some() && is_copied_to(cx, it, target)
+        };
+        let is_merging = || cx.state.all_queues().any(is_changing);
         let is_due = match &self.pass {
             Some(pass) => has_stopped && !pass.is_last,
             None => has_stopped || cx.now_ms >= self.next_pass_ms,
@@ -297,6 +301,7 @@ impl Session {
             Kind::Topic => cx.state.subscriptions(to),
         };
         queues.extend(cx.state.find(QueueRole::Schedule, &to.clone().into(), ""));
+        queues.extend(cx.state.stores().map(Queue::id));
         let mut start = u64::MAX;
         queues.retain(|id| {
             let goes =
@@ -312,7 +317,11 @@ impl Session {
     fn introduce(&mut self, cx: &Context, id: u32, transfer: &mut Transfer) {
         if self.introduced.insert(id) {
             let queue = &cx.state.queues[&id];
-            transfer.created.push(QueueCreated { stream: queue.stream(), ..queue.created.clone() });
+            let mut created = QueueCreated { stream: queue.stream(), ..queue.created.clone() };
+            if queue.retention.is_some() {
+                retained::close(cx, &mut created, self.generation);
+            }
+            transfer.created.push(created);
         }
     }
 
@@ -334,6 +343,9 @@ impl Session {
                 ..queue.stopped.as_deref().cloned().unwrap_or_default()
             },
         });
-        Some(QueueState { saved: Some(queue.save(Offsets::save)), custody, is_share })
+        let mut saved = queue.save(Offsets::save);
+        // The target makes its own index.
+        saved.retention.iter_mut().for_each(|it| it.blocks.clear());
+        Some(QueueState { saved: Some(saved), custody, is_share })
     }
 }

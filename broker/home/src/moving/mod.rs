@@ -104,7 +104,9 @@ impl Moves {
                 }
                 _ if queue.is_arriving() => continue,
                 QueueRole::Outbox => continue,
-                QueueRole::Queue | QueueRole::Durable => check_serves(cx, &queue.pattern).is_ok(),
+                QueueRole::Queue | QueueRole::Durable | QueueRole::Retained => {
+                    check_serves(cx, &queue.pattern).is_ok()
+                }
                 // Delayed messages can go out from anywhere, until they are handed over.
                 QueueRole::Schedule => {
                     let home = cx.policy.only_home_of(&queue.pattern);

@@ -20,6 +20,7 @@ use crate::{
     outbox,
     policy::Settings,
     queues::find_or_create,
+    retained,
     state::remembered,
     trace_step::TraceStep,
 };
@@ -33,6 +34,8 @@ const LONG_BACKLOG: u64 = 1_024;
 pub struct Target<'a> {
     pub batch: &'a IndexedBatch,
     pub queues: Vec<u32>,
+    /// The store that retains the batch. The limits of `queues` do not apply to it.
+    store: Option<u32>,
     pub is_outbox: bool,
     pub max_bytes: u64,
     pub when_full: WhenFull,
@@ -51,6 +54,14 @@ impl<'a> Target<'a> {
         let mut queues = match to.kind() {
             _ if is_outbox => vec![find_or_create(cx, QueueRole::Outbox, &name)?],
             Kind::Queue => vec![find_or_create(cx, QueueRole::Queue, &name)?],
+            // It comes to a home only to be retained.
+            Kind::Topic
+                if batch.record.transient
+                    && !batch.is_dead_letter(batch.span().start)
+                    && batch.record.only_for.is_empty() =>
+            {
+                Vec::new()
+            }
             Kind::Topic => cx.state.subscriptions(to),
         };
         if is_outbox {
@@ -74,8 +85,19 @@ impl<'a> Target<'a> {
             }
         }
         let onward = Some(settings).filter(|_| is_outbox && to.kind() == Kind::Queue);
+        let is_retained = !is_outbox && batch.record.only_for.is_empty();
+        let store = is_retained.then(|| retained::store_for(cx, to)).flatten();
+        if let Some(store) = store {
+            if disk_share::is_exceeded_by(cx, &cx.state.queues[&store]) {
+                let what = format!("what is retained of {}", cx.state.queues[&store].pattern);
+                return Err(disk_share::refusal(cx, &what));
+            }
+            if cx.state.queues[&store].backlog.live.len() >= LONG_BACKLOG {
+                retained::check_memory(cx, store, to)?;
+            }
+        }
         let target =
-            Self { batch, queues, is_outbox, max_bytes, when_full, onward, dedup_window_ms };
+            Self { batch, queues, store, is_outbox, max_bytes, when_full, onward, dedup_window_ms };
         if target.queues.iter().any(|id| disk_share::is_exceeded_by(cx, &cx.state.queues[id])) {
             return Err(disk_share::refusal(cx, &target.name()));
         }
@@ -170,8 +192,8 @@ impl<'a> Target<'a> {
         let limit = cx.policy.access.as_ref()?.stored_bytes_limit(account)?;
         let stored = cx.state.streams.owners().bytes_of(account);
         let first = span.find(|at| {
-            let added =
-                self.queues.iter().map(|id| self.added_bytes(cx, *id, *at)).max().unwrap_or(0);
+            let takers = self.queues.iter().chain(&self.store);
+            let added = takers.map(|id| self.added_bytes(cx, *id, *at)).max().unwrap_or(0);
             *before += added;
             added > 0 && stored + *before > limit
         })?;
@@ -220,10 +242,18 @@ impl<'a> Target<'a> {
     fn store_new(&self, cx: &mut Context, run: Span) {
         let Self { batch, is_outbox, .. } = *self;
         cx.effects.count(&batch.destination, Counted::Stored, length(&run));
-        messages::append(cx, &self.queues, batch.part(&run));
+        // A delayed message is retained once it is due.
+        let store = |offset| self.store.filter(|_| batch.info(offset).due_ms == 0);
+        match self.store {
+            None => messages::append(cx, &self.queues, batch.part(&run)),
+            Some(_) => runs_by(run.clone(), store).for_each(|(run, store)| match store {
+                Some(store) => retained::append(cx, store, &self.queues, batch.part(&run)),
+                None => messages::append(cx, &self.queues, batch.part(&run)),
+            }),
+        }
         let step = match &self.queues[..] {
             _ if is_outbox => TraceStep::Posted,
-            [] => TraceStep::Numbered,
+            [] if self.store.is_none() => TraceStep::Numbered,
             _ => TraceStep::Stored,
         };
         messages::trace_after_commit(cx, batch, &run, step);

@@ -7,8 +7,9 @@ use prost::Message;
 use spanmq_api::{Lease, internal::v1::Checkpoint};
 
 use super::{
-    Backlog, Queue, State,
+    Backlog, Queue, Retention, State,
     draft::{Draft, Encode, PAGE_ENTRIES},
+    last_values::LastValues,
 };
 use crate::offsets::{Offsets, check_number};
 
@@ -30,6 +31,7 @@ impl State {
     pub fn begin_draft(&mut self) {
         self.draft.get_or_insert_default();
         self.streams.begin_draft();
+        self.stores.last_values.begin_draft();
     }
 
     pub fn has_draft(&self) -> bool {
@@ -39,6 +41,7 @@ impl State {
     /// Encodes a page of it. False once it is time to finish.
     pub fn draft_page(&mut self) -> bool {
         self.streams.draft_page()
+            || self.stores.last_values.draft_page()
             || self.draft.as_mut().is_some_and(|draft| draft.step(encoder(&self.queues)))
     }
 
@@ -52,12 +55,13 @@ impl State {
             ..self.head()
         };
         let mut saved = repeats.encode_to_vec();
-        let pages = self.streams.finish_draft(&mut saved)
+        let pages = self.stores.last_values.finish_draft(&mut saved)
+            + self.streams.finish_draft(&mut saved)
             + self.draft.take().unwrap_or_default().finish(encoder(&self.queues), &mut saved);
         (saved, pages)
     }
 
-    /// A copy of all but what is remembered in order to know a repeat.
+    /// A copy of all but the index of last values, and what is remembered in order to know a repeat.
     pub fn copy_queues(&self) -> Result<Self, String> {
         let mut saved = self.head().encode_to_vec();
         self.streams.save(&mut saved);
@@ -97,6 +101,7 @@ impl State {
         for run in saved.archive {
             state.archive.insert(check_number(run.number)?, run);
         }
+        state.stores.last_values = LastValues::restore(&saved.last_values);
         state.streams.restore_accounts(&saved.accounts);
         for stream in saved.streams {
             if stream.next_offset > state.next_offset.max(1) {
@@ -110,7 +115,13 @@ impl State {
             queue.change_waits(std::mem::take(&mut saved.waits));
             let (marked_below, exclusive) =
                 (saved.marked_below, std::mem::take(&mut saved.exclusive));
-            let backlog = Backlog::restore(saved)?.into();
+            let retention = saved.retention.take().unwrap_or_default();
+            queue.rewinding = saved.rewinding.take().map(Box::new);
+            let backlog = Backlog::restore(saved)?;
+            if let Some(own) = &mut queue.retention {
+                **own = Retention::restore(retention, &backlog.live)?;
+            }
+            let backlog = backlog.into();
             state.insert(Queue { marked_below, exclusive, backlog, ..queue })?;
         }
         saved.prepared.into_iter().try_for_each(|prepared| state.in_doubt.prepare(prepared))?;

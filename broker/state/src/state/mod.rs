@@ -1,15 +1,19 @@
 //! What a home's log amounts to. Records change it in one way, live and in a replay.
 
 mod backlog;
+mod blocks;
 mod cache;
 mod checkpoint;
 mod chunk;
 mod dedup;
 mod draft;
 mod in_doubt;
+mod last_values;
 mod owners;
 mod queue;
 mod resends;
+mod retention;
+mod stores;
 mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,12 +36,10 @@ pub use self::{
     in_doubt::prepared_span,
     queue::Queue,
     resends::{RESEND_MS, ResendRecord, ResendRecords},
+    retention::Retention,
+    streams::TOPICS,
 };
-use self::{
-    draft::Draft,
-    in_doubt::InDoubt,
-    streams::{Streams, TOPICS},
-};
+use self::{draft::Draft, in_doubt::InDoubt, stores::Stores, streams::Streams};
 use crate::{
     batch::IndexedBatch,
     offsets::{EVERYTHING, Span, check_number, length, span_from},
@@ -93,6 +95,7 @@ pub struct State {
     /// What those three no longer keep in memory, by the numbers of its runs.
     pub archive: BTreeMap<u64, SavedRun>,
     pub in_doubt: InDoubt,
+    pub stores: Stores,
     pub ownership: Ownership,
     /// The brokers that know every topic that this one fans out to, in order.
     pub informed: Vec<u32>,
@@ -133,9 +136,21 @@ impl State {
         self.queues.values().map(|queue| &**queue)
     }
 
+    /// The stores of retained messages, but for those that are arriving.
+    pub fn stores(&self) -> impl Iterator<Item = &Queue> {
+        self.stores.ids.iter().map(|id| &*self.queues[id]).filter(|store| store.is_named())
+    }
+
+    /// What a store has beside its backlog.
+    pub fn retention(&self, id: u32) -> &Retention {
+        self.queues[&id].retention.as_deref().expect("only a store is asked")
+    }
+
     /// About what its queues and their index take.
     pub fn queue_bytes(&self) -> usize {
-        self.queues.len() * QUEUE_BYTES + self.streams.memory_bytes()
+        self.queues.len() * QUEUE_BYTES
+            + self.streams.memory_bytes()
+            + self.stores.memory_bytes(&self.queues)
     }
 
     /// An estimate of the bytes that are still needed in each segment that holds any.
@@ -233,6 +248,7 @@ impl State {
                 if queue.backlog.remove(span.clone(), Some(removed.bytes)) != length(&span) {
                     return Err("it removes messages that are not there".into());
                 }
+                queue.retention.iter_mut().for_each(|it| it.removed(span.clone(), removed.bytes));
                 let stream = queue.stream();
                 self.streams.confirm(stream, span);
             }
@@ -283,6 +299,19 @@ impl State {
             Change::Prepared(prepared) => self.in_doubt.prepare(prepared)?,
             Change::Resolved(attempt) => self.in_doubt.resolve(attempt),
             Change::Decision(decision) => self.in_doubt.decide(decision),
+            Change::Trimmed(trimmed) => {
+                self.touch(trimmed.queue);
+                self.stores.trim(&mut self.queues, trimmed)?;
+            }
+            Change::Cleared(it) => {
+                self.touch(it.queue);
+                self.stores.set_last(&mut self.queues, it.queue, &it.topic, None)?;
+            }
+            Change::Rewinding(it) => self.queue(it.queue)?.rewinding = it.from.map(Box::new),
+            Change::Regained(regained) => {
+                self.touch(regained.queue);
+                self.stores.regain(&mut self.queues, &mut self.streams, regained)?;
+            }
             Change::Copied(_) => {}
         }
         Ok(())
@@ -302,6 +331,7 @@ impl State {
         if !backlog.live.runs(EVERYTHING).all(is_here) {
             return Err(format!("queue {id} lacks messages that its source has"));
         }
+        Retention::restore(saved.retention.clone().unwrap_or_default(), &backlog.live)?;
         Ok((id, backlog))
     }
 
@@ -312,6 +342,12 @@ impl State {
         (queue.backlog, queue.marked_below) = (backlog.into(), saved.marked_below);
         queue.exclusive = saved.exclusive;
         queue.created.is_paused = saved.created.is_some_and(|it| it.is_paused);
+        if let Some(own) = &mut queue.retention {
+            let theirs =
+                Retention::restore(saved.retention.unwrap_or_default(), &queue.backlog.live)?;
+            (own.trimmed, own.lasts) = (theirs.trimmed, theirs.lasts);
+            own.blocks.drop_below(own.trimmed.floor);
+        }
         queue.waits.clear();
         queue.change_waits(saved.waits);
         Ok(())
@@ -347,6 +383,7 @@ impl State {
         self.streams.create(queue.stream(), first_offset);
         self.readers.insert((queue.stream(), id));
         let is_named = queue.is_named();
+        self.stores.ids.extend(queue.retention.is_some().then_some(id));
         self.queues.insert(id, queue.into());
         self.touch(id);
         if is_named {
@@ -360,6 +397,9 @@ impl State {
         if queue.role() == QueueRole::Durable {
             self.subscriptions.clear();
         }
+        if queue.retention.is_some() {
+            self.stores.revise();
+        }
         let before = self.names.insert(queue.name(), id);
         if let Some(displaced) = before.and_then(|before| self.queue(before).ok()) {
             displaced.created.displaced = true;
@@ -369,6 +409,10 @@ impl State {
     fn delete(&mut self, id: u32) -> Result<(), String> {
         self.drop_all(id, EVERYTHING)?;
         let Some(queue) = self.queues.remove(&id) else { return Ok(()) };
+        if self.stores.ids.remove(&id) {
+            self.stores.last_values.delete(id);
+            self.stores.revise();
+        }
         if queue.is_named() {
             self.names.remove(&queue.name());
             self.subscriptions.clear();
@@ -405,6 +449,9 @@ impl State {
                 return Err(format!("queue {id} does not read stream {stream}"));
             }
             unconfirmed += queue.add(&batch);
+            if queue.retention.is_some() {
+                self.stores.index(&mut self.queues, *id, &batch)?;
+            }
         }
         self.next_offset = self.next_offset.max(span.end);
         self.streams.push(&batch, place, unconfirmed);

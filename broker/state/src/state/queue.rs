@@ -1,4 +1,5 @@
-//! A queue, a durable subscription, an outbox or a topic's schedule: one reader of a stream.
+//! A queue, a durable subscription, an outbox, a topic's schedule or a store of retained messages:
+//! one reader of a stream.
 
 use std::{
     collections::BTreeMap,
@@ -9,10 +10,13 @@ use std::{
 use spanmq_api::{
     Pattern, Selector,
     checks::stored_selector,
-    internal::v1::{Custody, QueueCreated, QueueRole, SavedOffsets, SavedQueue},
+    internal::v1::{Cursor, Custody, QueueCreated, QueueRole, SavedOffsets, SavedQueue},
 };
 
-use super::backlog::{Backlog, EXPIRY_BLOCK};
+use super::{
+    backlog::{Backlog, EXPIRY_BLOCK},
+    retention::Retention,
+};
 use crate::{
     batch::{IndexedBatch, MessageInfo},
     offsets::{Offsets, Span, length, runs_by},
@@ -30,6 +34,10 @@ pub struct Queue {
     pub exclusive: String,
     /// The pulls that wait, by consumer ID.
     pub waits: BTreeMap<String, Wait>,
+    /// Set for a store.
+    pub retention: Option<Box<Retention>>,
+    /// Set while a durable subscription is being given retained messages: from where.
+    pub rewinding: Option<Box<Cursor>>,
 
     // The rest is not logged, and starts afresh at each boot.
     /// The mark, as far as it has committed.
@@ -91,6 +99,8 @@ impl Queue {
         Ok(Self {
             pattern: created.pattern.parse()?,
             selector: stored_selector(&created)?,
+            retention: (created.role() == QueueRole::Retained).then(Box::default),
+            rewinding: None,
             created,
             backlog: LazyBacklog::default(),
             marked_below: 0,
@@ -137,7 +147,7 @@ impl Queue {
     pub fn stream(&self) -> u32 {
         match self.role() {
             QueueRole::Queue | QueueRole::Outbox => self.created.queue,
-            QueueRole::Durable | QueueRole::Schedule => self.created.stream,
+            QueueRole::Durable | QueueRole::Schedule | QueueRole::Retained => self.created.stream,
         }
     }
 
@@ -174,6 +184,8 @@ impl Queue {
             marked_below: self.marked_below,
             exclusive,
             waits: self.waits.iter().map(|(name, wait)| (name.clone(), wait.until_ms)).collect(),
+            retention: self.retention.as_ref().map(|it| it.save(save)),
+            rewinding: self.rewinding.as_deref().cloned(),
             ..self.backlog.save(save)
         }
     }
@@ -203,7 +215,8 @@ impl Queue {
         }
         let alike = |offset| {
             let info = batch.info(offset);
-            self.wants(batch, offset).then_some((info.priority, info.due_ms))
+            let order = if self.retention.is_some() { &MessageInfo::PLAIN } else { info };
+            self.wants(batch, offset).then_some((order.priority, order.due_ms))
         };
         let wanted = runs_by(batch.span(), alike).filter_map(|(run, alike)| alike.map(|_| run));
         let mut count = 0;
@@ -215,6 +228,11 @@ impl Queue {
                 }
             }
             count += length(&run);
+            if self.retention.is_some() {
+                // A store is read in the order of the log, and has a delayed message once it is due.
+                self.backlog.add(run.clone(), &MessageInfo::PLAIN, batch.bytes(&run));
+                continue;
+            }
             self.note_expired_letters(batch, run.clone());
             self.backlog.add(run.clone(), batch.info(run.start), batch.bytes(&run));
         }

@@ -169,6 +169,19 @@ impl Streams {
         });
     }
 
+    /// One more queue has these messages, which another has yet to confirm.
+    pub fn unconfirm(&mut self, stream: u32, mut span: Span) {
+        while !span.is_empty()
+            && let Some((&id, chunk)) =
+                self.chunks.range_mut((stream, 0)..(stream, span.end)).next_back()
+        {
+            touch(&mut self.draft, id..=id);
+            let added = length(&overlap(&span, &(id.1..chunk.end)));
+            self.sums.change(chunk, |it| it.unconfirmed = it.unconfirmed.saturating_add(added));
+            span.end = id.1;
+        }
+    }
+
     /// One queue is done with these messages.
     pub fn confirm(&mut self, stream: u32, mut span: Span) {
         while !span.is_empty()

@@ -3,6 +3,7 @@
 pub mod browse;
 pub mod edit;
 pub mod redrive;
+pub mod retained;
 mod target;
 
 use std::io::{self, IsTerminal};
@@ -59,6 +60,8 @@ enum Action {
     Resume(Target),
     /// Send dead letters back to where they came from; a pattern names several queues
     Redrive(Selection),
+    /// Wind a durable subscription back, so that it gets retained messages again
+    Rewind(retained::RewindArgs),
     /// Remove a queue or durable subscription, with its messages
     Delete(Removal),
 }
@@ -80,6 +83,7 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
         Action::Redrive(selection) => selection.check()?,
         Action::Remove(args) => args.check()?,
         Action::Move(args) => args.check()?,
+        Action::Rewind(args) => args.target.check()?,
         Action::Release(edit::Release { target, .. })
         | Action::Pause(target)
         | Action::Resume(target) => target.check()?,
@@ -90,6 +94,7 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
         Action::Browse(args) => return browse::run(client, args, format).await,
         Action::Remove(args) => return args.run(client, format).await,
         Action::Move(args) => return args.run(client, format).await,
+        Action::Rewind(args) => return args.run(client, format).await,
         Action::Release(args) => return args.run(client, format).await,
         Action::Pause(target) => return set_paused(client, target, true, format).await,
         Action::Resume(target) => return set_paused(client, target, false, format).await,
@@ -154,6 +159,9 @@ pub async fn json(client: &Client, pattern: &str) -> Result<Value, Error> {
         "queues": listed.queues.iter().map(queue_json).collect::<Value>(),
         "outboxes": listed.outboxes.iter().map(outbox_json).collect::<Value>(),
     });
+    if !listed.retained.is_empty() {
+        json["retained"] = listed.retained.iter().map(retained::json).collect();
+    }
     if !listed.lost.is_empty() {
         json["lost"] = listed.lost.into();
     }
@@ -174,6 +182,7 @@ async fn list(client: &Client, pattern: &str, format: Format) -> Result<(), Fail
             vec!["name", "durable", "home", "depth", "inflight", "consumers", "bytes", "maxBytes"];
         keys.extend(queues.iter().any(|it| it["paused"] == true).then_some("paused"));
         out.table(admin::rows(&keys, queues));
+        retained::table(out, admin::items(&listed["retained"]));
         if !outboxes.is_empty() {
             out.line(b"");
             out.line(b"in outboxes, on their way to their homes:");

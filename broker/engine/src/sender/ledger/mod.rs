@@ -6,7 +6,7 @@ mod output;
 mod store;
 
 use spanmq_api::{
-    Error,
+    Error, Pattern,
     internal::v1::{Holdings, Lane, ToHome, envelope::Body, to_home::Request},
     v1::Cause,
 };
@@ -113,6 +113,11 @@ impl Ledger {
     pub fn examine(&self, exam: &mut Examination) {
         self.examine_store(exam);
         self.trusted().into_iter().for_each(|home| home.examine(exam));
+    }
+
+    /// The messages and the bytes that the home retains.
+    pub fn retained(&self, filter: Option<&Pattern>) -> (u64, u64) {
+        self.trusted().map(|home| home.retained(filter)).unwrap_or_default()
     }
 
     pub fn gauges(&self) -> QueueGauges {

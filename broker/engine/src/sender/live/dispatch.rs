@@ -70,6 +70,7 @@ pub fn dispatch(
         let destination = destination.clone();
         LiveBatch { destination, publication, members, slow_after_ms, reply_source: None }
     };
+    let is_retained = network.wiring().policy().retention.of(destination).is_some();
     let mut merged = BTreeMap::<ClientId, Vec<Wanted>>::new();
     table.interests.for_each_match(destination, whole, |Selection { mask, parts }, clients| {
         for client in clients {
@@ -81,6 +82,10 @@ pub fn dispatch(
                 }
                 merged.entry(member.place.0).or_default().push((member.place.1, mask.clone()));
             } else if let Some(own) = table.streams.get_mut(client).filter(|it| it.is_subscribed) {
+                if is_retained && own.reader.is_some() {
+                    // It reads these from their home.
+                    continue;
+                }
                 gap.into_iter().for_each(|(reason, detail)| own.buffer.push_gap(reason, detail));
                 for part in parts.iter().filter(|part| part.count > 0) {
                     own.buffer.push(batch(part.clone(), Vec::new()), now);

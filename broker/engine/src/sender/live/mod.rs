@@ -1,19 +1,22 @@
-//! Live subscribers, who get what is published to a topic while they are connected. This file has
-//! their comings and goings, and hands the rest to its parts.
+//! Live subscribers, who get what is published to a topic while they are connected, and readers,
+//! who get what it retains too. This file has their comings and goings, and hands the rest to its parts.
 
 mod barrier;
 mod diagnosis;
 mod dispatch;
 mod gaps;
+mod handles;
 mod interest;
 mod members;
+mod reader;
+mod readers;
 mod replies;
 mod slow;
 mod stream;
 mod subscriptions;
 
 use spanmq_api::{
-    Error, Pattern,
+    Error, Pattern, Selector,
     budget::Holder,
     checks::invalid,
     internal::v1::{KeptReply, Publication, Replay, envelope::Body},
@@ -26,16 +29,18 @@ use spanmq_api::{
 };
 use spanmq_home::examination::Examination;
 
-pub use self::stream::UNDRAINED_BYTES;
 use self::{
     dispatch::SeriesOrder,
     gaps::Gaps,
     members::{MEMBER_BYTES, Member, Place},
+    reader::Reader,
+    readers::Readers,
     replies::Requesters,
     slow::SlowSubscribers,
     stream::LiveStream,
     subscriptions::Subscriptions,
 };
+pub use self::{handles::FIRST_HANDLE, stream::UNDRAINED_BYTES};
 use crate::{
     client_info,
     context::Context,
@@ -55,21 +60,50 @@ pub struct LiveSubscribers {
     gaps: Gaps,
     slow: SlowSubscribers,
     requesters: Requesters,
+    readers: Readers,
+}
+
+/// Checks what a stream or a member asks for, and returns its selector.
+fn check(pattern: &Pattern, to: &Subscribe) -> Result<Selector> {
+    if to.exclusive {
+        return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
+    }
+    if to.sticky_keys {
+        return Err(invalid("only a queue or a durable subscription has sticky keys"));
+    }
+    if to.start.is_none() && !to.cursor.is_empty() {
+        return Err(invalid("a cursor comes with the start that its reader had"));
+    }
+    pattern.check_new()?;
+    to.selector.parse()
 }
 
 impl LiveSubscribers {
     pub fn connect(
         &mut self,
-        cx: &Context,
+        cx: &mut Context,
         id: ClientId,
         info: Client,
         of: &Pattern,
         to: &Subscribe,
     ) -> Result {
-        let (interest, credit) = (self.add(id, of, to)?, Credit::new(to, &info.id));
-        self.table
-            .streams
-            .insert(id, LiveStream::new(id, info, credit, Some(interest), cx.budget()));
+        let reader =
+            to.start.as_ref().map(|_| Reader::new(id, of, to, cx.wiring().policy())).transpose()?;
+        let interest = match &reader {
+            Some(reader) if !reader.has_live_part() => check(of, to).map(|_| None)?,
+            _ => Some(self.add(id, of, to)?),
+        };
+        let credit = Credit::new(to, &info.id);
+        let mut stream = LiveStream::new(id, info, credit, interest, cx.budget());
+        if let Some(reader) = reader {
+            stream.reader = Some(reader.into());
+            self.readers.insert(id);
+            self.table.dirty.insert(id);
+        }
+        self.table.streams.insert(id, stream);
+        if interest.is_none() {
+            self.confirm_subscribe(cx, id);
+        }
         Ok(())
     }
 
@@ -83,19 +117,13 @@ impl LiveSubscribers {
 
     /// Registers the interest of a stream or a member, and returns its ID.
     fn add(&mut self, client: ClientId, pattern: &Pattern, to: &Subscribe) -> Result<u64> {
-        if to.exclusive {
-            return Err(invalid("only a queue or a durable subscription has exclusive consumers"));
-        }
-        if to.sticky_keys {
-            return Err(invalid("only a queue or a durable subscription has sticky keys"));
-        }
-        pattern.check_new()?;
+        let selector = check(pattern, to)?;
         let replay = match pattern.reply_address() {
             None => Replay::None,
             Some(_) if to.ignores_repeats => Replay::All,
             Some(_) => Replay::Undelivered,
         };
-        let selector = to.selector.parse()?;
+
         let (id, version) = self.table.interests.add(pattern, selector, client, replay)?;
         if let Some(address) = pattern.reply_address() {
             self.requesters.add((id, version), client, address, to.ignores_repeats);
@@ -110,7 +138,11 @@ impl LiveSubscribers {
         let mut interest = None;
         if let Some(stream) = self.table.streams.get_mut(&client) {
             (stream.is_subscribed, interest) = (true, stream.interest);
-            stream.respond(&mut cx.effects, ConsumeResponse { subscribed, ..Default::default() });
+            match stream.reader {
+                Some(_) => stream.unsent = subscribed,
+                None => stream
+                    .respond(&mut cx.effects, ConsumeResponse { subscribed, ..Default::default() }),
+            }
             self.table.dirty.insert(client);
         } else if let Some(member) = self.table.members.by_id.get_mut(&client) {
             (member.is_subscribed, interest) = (true, Some(member.interest));
@@ -148,7 +180,7 @@ impl LiveSubscribers {
 
     /// An error ends the stream. A member that is refused ends alone.
     fn change_member(&mut self, cx: &mut Context, from: ClientId, change: MemberChange) -> Result {
-        let stream = self.table.streams.get(&from).filter(|stream| stream.interest.is_none());
+        let stream = self.table.streams.get(&from).filter(|stream| stream.is_merged());
         let stream = stream.ok_or_else(|| invalid("only a merged stream has members"))?;
         let place = (from, change.member);
         match (self.table.members.at(place), change.join, change.behind) {
@@ -176,7 +208,7 @@ impl LiveSubscribers {
         let memory =
             Some(cx.budget().admit(Holder::Clients, MEMBER_BYTES, "another subscription")?);
         let (info, pattern) = client_info::of_consumer(cx, (place.0, id), address, to)?;
-        if !is_live(&pattern, to) {
+        if !is_live(&pattern, to) || to.start.is_some() {
             return Err(invalid("only live subscriptions can be merged"));
         }
         let interest = self.add(id, &pattern, to)?;
@@ -213,8 +245,15 @@ impl LiveSubscribers {
         }
     }
 
+    pub fn replan(&mut self, cx: &mut Context) {
+        self.close_revoked(cx);
+        for (client, error) in self.readers.replan(&mut self.table, &cx.network) {
+            self.close(cx, client, Some(error));
+        }
+    }
+
     /// Ends the subscriptions that have lost their grant.
-    pub fn close_revoked(&mut self, cx: &mut Context) {
+    fn close_revoked(&mut self, cx: &mut Context) {
         if cx.wiring().access().is_none() {
             return;
         }
@@ -243,7 +282,8 @@ impl LiveSubscribers {
     }
 
     pub fn disconnect(&mut self, telemetry: &mut Telemetry, client: ClientId) {
-        let Some(stream) = self.table.streams.remove(&client) else { return };
+        let Some(mut stream) = self.table.streams.remove(&client) else { return };
+        stream.reader.iter_mut().for_each(|reader| self.readers.remove(client, reader));
         self.table.members.of(client).into_iter().for_each(|id| self.remove_member(id));
         self.forget(client, stream.interest);
         stream.abandon(telemetry);
@@ -264,11 +304,13 @@ impl LiveSubscribers {
 
     pub fn opened(&mut self, network: &mut Network, broker: BrokerId) {
         self.table.interests.declare(network, broker);
+        self.readers.reset(&mut self.table, broker, true);
     }
 
     pub fn closed(&mut self, network: &Network, broker: BrokerId) {
         self.table.interests.barrier.forget(broker);
         self.gaps.closed(&mut self.table, network, broker);
+        self.readers.reset(&mut self.table, broker, false);
     }
 
     /// Takes what a broker has sent for the live subscribers.
@@ -279,6 +321,11 @@ impl LiveSubscribers {
             Body::KeptReply(KeptReply { interest, publication: Some(reply) }) => {
                 gaps.deliver(table, cx.wiring(), from);
                 requesters.deliver(table, &cx.network, interest, (from, reply));
+            }
+            Body::ToRelay(it) => {
+                if let Some((client, error)) = self.readers.answered(table, &cx.network, from, it) {
+                    self.close(cx, client, Some(error));
+                }
             }
             Body::Skipped(_) => {
                 gaps.missed(&table.interests, from, 0, cx.now());
@@ -319,6 +366,7 @@ impl LiveSubscribers {
     }
 
     pub fn tick(&mut self, network: &Network) {
+        self.readers.tick(&mut self.table, network);
         self.slow.tick(&mut self.table, network);
         self.gaps.deliver_overdue(&mut self.table, network);
     }
@@ -331,6 +379,9 @@ impl LiveSubscribers {
         while let Some(client) = self.table.dirty.pop_first() {
             let Some(stream) = self.table.streams.get_mut(&client) else { continue };
             stream.flush(&mut cx.effects, &mut cx.telemetry);
+            if let Some(reader) = &mut stream.reader {
+                self.readers.flushed(&mut cx.network, client, reader);
+            }
             for (source, ids) in stream.buffer.delivered_replies.drain(..) {
                 self.requesters.delivered(source, ids, cx.now());
             }
@@ -340,6 +391,7 @@ impl LiveSubscribers {
                 self.slow.update_pause(&mut self.table, client);
             }
         }
+        self.readers.handles.send_leaves(&mut cx.network);
         // First, so that a new subscriber is not sent what an older one has had.
         self.requesters.report(&mut cx.network);
         self.table.interests.announce(&mut cx.network);
@@ -347,6 +399,7 @@ impl LiveSubscribers {
 
     pub fn is_busy(&self) -> bool {
         self.slow.is_busy()
+            || self.readers.is_busy()
             || self.table.interests.barrier.is_busy()
             || self.gaps.is_busy()
             || self.requesters.is_busy()
@@ -354,12 +407,16 @@ impl LiveSubscribers {
 
     /// The subscribers. A merged stream is not one, and each of its members is.
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
-        let own = self.table.streams.values().filter(|stream| stream.interest.is_some());
+        let own = self.table.streams.values().filter(|stream| !stream.is_merged());
         own.map(|stream| &stream.info).chain(self.table.members.by_id.values().map(|it| &it.info))
     }
 
     pub fn count(&self, filter: Option<&Pattern>) -> usize {
-        filter.map_or_else(|| self.clients().count(), |filter| self.table.interests.count(filter))
+        let Some(filter) = filter else { return self.clients().count() };
+        let readers =
+            self.table.streams.values().filter(|it| it.interest.is_none() && !it.is_merged());
+        let patterns = readers.filter_map(|it| it.info.destination.parse().ok());
+        self.table.interests.count(filter) + patterns.filter(|it| filter.overlaps(it)).count()
     }
 
     pub fn examine(&self, exam: &mut Examination) {

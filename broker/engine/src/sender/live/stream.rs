@@ -7,10 +7,11 @@ use spanmq_api::{
     internal::v1::Ids,
     limits::MAX_FRAME_BYTES,
     live::{BATCH_OVERHEAD_BYTES, Credit, DeliveryEvent, DeliveryStats, LiveBuffer},
-    v1::{Client, ConsumeResponse, Settle},
+    v1::{Client, ConsumeResponse, Settle, Subscribed},
 };
 use spanmq_home::{Counted, trace_step::TraceStep};
 
+use super::reader::Reader;
 use crate::{
     context::Context,
     io::{ClientId, Effect, Effects},
@@ -25,8 +26,12 @@ const MAX_UNDRAINED_BYTES: u64 = UNDRAINED_BYTES + MAX_FRAME_BYTES as u64;
 pub struct LiveStream {
     pub client: ClientId,
     pub info: Client,
-    /// Unset for a merged stream, whose members have the interests.
+    /// Unset for a merged stream, whose members have the interests, and for a reader of topics
+    /// that all retain their messages.
     pub interest: Option<u64>,
+    pub reader: Option<Box<Reader>>,
+    /// A reader's first response, which waits until its homes have said where it starts.
+    pub unsent: Option<Subscribed>,
     /// Its subscribe has returned.
     pub is_subscribed: bool,
     /// Its buffer is so full that it holds producers back.
@@ -51,6 +56,8 @@ impl LiveStream {
             client,
             info,
             interest,
+            reader: None,
+            unsent: None,
             is_subscribed: false,
             is_pausing: false,
             asked_at_ms: 0,
@@ -61,22 +68,53 @@ impl LiveStream {
         }
     }
 
+    pub fn is_merged(&self) -> bool {
+        self.interest.is_none() && self.reader.is_none()
+    }
+
     fn recorder<'a>(&self, telemetry: &'a mut Telemetry) -> DeliveryRecorder<'a> {
-        DeliveryRecorder { telemetry, client: self.client, is_sidecar: self.interest.is_none() }
+        DeliveryRecorder { telemetry, client: self.client, is_sidecar: self.is_merged() }
     }
 
     /// Hands the connection as much as it has room for.
     pub fn flush(&mut self, effects: &mut Effects, telemetry: &mut Telemetry) {
         telemetry.trace.note_client((self.client, self.client), &self.info);
         let mut recorder = self.recorder(telemetry);
+        if self.unsent.is_some()
+            && let Some(cursor) = self.reader.as_ref().and_then(|it| it.located())
+        {
+            let subscribed = self.unsent.take();
+            self.respond(
+                effects,
+                ConsumeResponse { subscribed, cursor, knows_start: true, ..Default::default() },
+            );
+        }
         while self.is_subscribed
+            && self.unsent.is_none()
             && self.undrained_bytes < UNDRAINED_BYTES
-            && let Some(response) = self.buffer.respond(&mut self.credit, &mut recorder)
+            && let Some(response) = self.next_response(&mut recorder)
         {
             recorder.telemetry.stats.gaps += u64::from(response.gap.is_some());
             self.respond(effects, response);
         }
         self.info.messages = self.buffer.delivered;
+    }
+
+    /// Live messages go before retained ones, which can wait.
+    fn next_response(&mut self, stats: &mut DeliveryRecorder) -> Option<ConsumeResponse> {
+        let Self { reader, buffer, credit, .. } = self;
+        if let Some(reader) = reader.as_mut().filter(|_| buffer.is_empty()) {
+            reader.is_resting &= credit.available() == 0;
+            if let Some((response, messages)) = reader.respond(credit, stats) {
+                buffer.delivered += messages;
+                return Some(response);
+            }
+            // A pull that does not wait is to have all that is retained.
+            if !reader.is_at_end() && credit.available() > 0 {
+                return None;
+            }
+        }
+        buffer.respond(credit, stats)
     }
 
     pub fn respond(&mut self, effects: &mut Effects, response: ConsumeResponse) {

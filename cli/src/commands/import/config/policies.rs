@@ -112,7 +112,48 @@ fn policy(entry: Element, kind: Kind, broker_refuses: Option<bool>) -> Vec<Field
             fields.push(("whenExpired", "Drop".into(), strategy.place()));
         }
     }
+    if kind == Kind::Topic {
+        let policies =
+            entry.all(&["subscriptionRecoveryPolicy"]).into_iter().flat_map(Element::children);
+        fields.extend(policies.filter_map(recovery));
+    }
     fields
+}
+
+/// What a retroactive consumer gets, with ActiveMQ's defaults.
+fn recovery(policy: Element) -> Option<Field> {
+    let number = |name, default| {
+        let given = policy.open().get(name);
+        given
+            .map_or(Some(default), |it| it.parse("a whole number", |text| text.parse::<u64>().ok()))
+    };
+    let (field, value) = match &*policy.kind() {
+        "lastImageSubscriptionRecoveryPolicy" => ("keepLast", true.into()),
+        "noSubscriptionRecoveryPolicy" => ("keepLast", false.into()),
+        "timedSubscriptionRecoveryPolicy" => {
+            let age = Duration::from_millis(number("recoverDuration", 60_000)?.max(1_000));
+            ("retain", json!({"maxAge": format_duration(age).to_string()}))
+        }
+        "fixedSizedSubscriptionRecoveryPolicy" => {
+            policy.place().note(
+                "maximumSize becomes retain.maxBytes, which is for all of a rule's topics together; \
+                 raise it if there are many",
+            );
+            ("retain", json!({"maxBytes": number("maximumSize", 64 << 10)?}))
+        }
+        "fixedCountSubscriptionRecoveryPolicy" if number("maximumSize", 100)? == 1 => {
+            ("keepLast", true.into())
+        }
+        "fixedCountSubscriptionRecoveryPolicy" => {
+            policy
+                .open()
+                .place()
+                .note("a count of messages is not carried over: set retain by age or bytes");
+            return None;
+        }
+        _ => return None,
+    };
+    Some((field, value, policy.open().place()))
 }
 
 fn individual(strategy: Element, kind: Kind) -> String {

@@ -94,6 +94,10 @@ impl<'a> Rules<'a> {
                     rule[key] = (*default).into();
                 }
             }
+            let inherits_last = inherited.iter().any(|it| it.0 == "keepLast" && it.1 == true);
+            if inherits_last && maps.contains_key(&Map::Policy) && rule.get("keepLast").is_none() {
+                rule["keepLast"] = false.into();
+            }
             rule.as_object().is_some_and(|fields| fields.len() > 1).then_some(rule)
         };
         patterns.iter().enumerate().filter_map(rule).collect()

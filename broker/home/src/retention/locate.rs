@@ -1,0 +1,149 @@
+//! Turns a start into a cursor.
+
+use spanmq_api::{
+    Error, Pattern, Reason,
+    internal::v1::{Cursor, Locate, Located, Position, Shown, to_home::Request, to_relay::Answer},
+    parse_message_id,
+    v1::{Start, start::Point},
+};
+use spanmq_store::StoreResult;
+
+use super::scan::{Section, sections};
+use crate::{
+    context::Context,
+    messages,
+    offsets::Span,
+    placement::check_serves,
+    prefetch::Prefetch,
+    request::{RequestError, RequestResult},
+    state::MAX_RUN,
+};
+
+/// The most blocks that are read for one ID. Only a clash of hashes makes it more than one.
+const MAX_CANDIDATES: usize = 16;
+
+/// The message with an ID: the place of its section, its offset, and when it was published.
+type Found = (usize, u64, u64);
+
+/// The blocks that may have an ID, each with the place of its section and its store.
+fn candidates(cx: &Context, sections: &[Section], id: (u64, u64)) -> Vec<(usize, u32, Span)> {
+    let stores =
+        sections.iter().enumerate().flat_map(|(at, it)| it.stores.iter().map(move |it| (at, it.0)));
+    let blocks = stores.flat_map(|(at, store)| {
+        cx.state.retention(store).blocks.candidates(id).map(move |span| (at, store, span))
+    });
+    blocks.take(MAX_CANDIDATES).collect()
+}
+
+/// Adds what a request will read to find the ID that it starts after, if it has one.
+pub fn read_to_find(cx: &Context, request: &Request, reads: &mut Prefetch) {
+    let (destination, start) = match request {
+        Request::Locate(it) => (&it.destination, &it.start),
+        Request::Rewind(it) => (&it.destination, &it.start),
+        Request::Declare(it) => match &it.subscribe {
+            Some(it) => (&it.destination, &it.start),
+            None => return,
+        },
+        _ => return,
+    };
+    if let Some(Start { point: Some(Point::AfterId(id)), .. }) = start
+        && let (Ok(pattern), Ok(id)) = (destination.parse(), parse_message_id(id))
+    {
+        for (_, store, span) in candidates(cx, &sections(cx, &pattern), id) {
+            reads.add(&cx.state, store, span, u64::MAX);
+        }
+    }
+}
+
+fn find(
+    cx: &mut Context,
+    (pattern, sections): (&Pattern, &[Section]),
+    id: (u64, u64),
+) -> StoreResult<Option<Found>> {
+    for (section, store, mut rest) in candidates(cx, sections, id) {
+        while let Some(run) = cx.queue(store).backlog.live.first_run(rest.clone(), MAX_RUN) {
+            let (batch, run) = messages::read(cx, store, run)?;
+            let ids = batch.ids(&run);
+            if ids.contains(id.0, id.1) && pattern.matches(&batch.destination) {
+                let offset = run.start + (id.1 - ids.first);
+                return Ok(Some((section, offset, batch.record.published_at_ms)));
+            }
+            rest.start = run.end;
+        }
+    }
+    Ok(None)
+}
+
+/// Moves a position up to a time, and says whether anything since then has been let go.
+fn seek(cx: &Context, section: &Section, position: &mut Position, since_ms: u64) -> bool {
+    let mut is_partial = false;
+    (position.next_offset, position.since_ms) = (position.live_from, since_ms);
+    for retention in section.stores.iter().map(|(id, _)| cx.state.retention(*id)) {
+        let is_passed = retention.trimmed.floor > 0 && retention.trimmed.passed_ms >= since_ms;
+        let first = if is_passed { Some(0) } else { retention.blocks.first_since(since_ms) };
+        position.next_offset = position.next_offset.min(first.unwrap_or(u64::MAX));
+        is_partial |= is_passed;
+    }
+    is_partial
+}
+
+pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResult<Located> {
+    let (sections, point, mut found) = (sections(cx, pattern), start.check()?, None);
+    let (shown, since_ms) = match point {
+        Point::Beginning(_) => (Shown::Kept, None),
+        Point::Last(_) => (Shown::Last, None),
+        Point::Time(time) => {
+            let ms =
+                time.seconds.saturating_mul(1_000).saturating_add((time.nanos / 1_000_000).into());
+            (Shown::All, Some(ms.max(0) as u64))
+        }
+        Point::AfterId(id) => {
+            found = find(cx, (pattern, &sections), parse_message_id(id)?)?;
+            (Shown::All, Some(found.map_or(0, |(.., published_at_ms)| published_at_ms)))
+        }
+    };
+    let (mut cursor, mut is_partial) = (Cursor { shown: shown.into(), ..Cursor::default() }, false);
+    for (place, section) in sections.iter().enumerate() {
+        let (live_from, stamp) = (cx.state.streams.end(section.stream), section.stamp(cx));
+        let mut at = Position { live_from, stamp, ..section.position(cx, &Cursor::default()) };
+        match found {
+            // The sections of one topic are in its order. Those of several have only their times.
+            Some((own, offset, _)) if own == place || pattern.literal().is_some() => {
+                at.next_offset = match place.cmp(&own) {
+                    std::cmp::Ordering::Less => live_from,
+                    std::cmp::Ordering::Equal => offset + 1,
+                    std::cmp::Ordering::Greater => 0,
+                };
+                let mut floors =
+                    section.stores.iter().map(|it| cx.state.retention(it.0).trimmed.floor);
+                is_partial |= floors.any(|floor| floor > at.next_offset);
+            }
+            _ => is_partial |= since_ms.is_some_and(|ms| seek(cx, section, &mut at, ms)),
+        }
+        cursor.positions.push(at);
+    }
+    Ok(Located {
+        cursor: Some(cursor),
+        is_partial,
+        is_id_unknown: matches!(point, Point::AfterId(_)) && found.is_none(),
+        published_at_ms: found.map(|(.., published_at_ms)| published_at_ms),
+    })
+}
+
+/// For a start after an ID that no retained message has.
+pub fn unknown_id(pattern: &Pattern, start: &Start) -> Error {
+    let id = if let Some(Point::AfterId(id)) = &start.point { id } else { "" };
+    Error::new(Reason::NotFound, format!("{pattern} retains no message with the ID {id}"))
+}
+
+/// Checks that this home serves a reader's pattern, and goes by the rules that its broker does.
+pub fn check_reads(cx: &Context, destination: &str, rules: u64) -> RequestResult<Pattern> {
+    let pattern = destination.parse()?;
+    check_serves(cx, &pattern)?;
+    (cx.policy.retention.digest(&pattern) == rules).then_some(pattern).ok_or(RequestError::Moving)
+}
+
+pub fn answer(cx: &mut Context, request: &Locate) -> RequestResult {
+    let pattern = check_reads(cx, &request.destination, request.rules)?;
+    locate(cx, &pattern, &request.start.clone().unwrap_or_default()).map(Answer::Located)
+}
