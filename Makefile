@@ -77,6 +77,7 @@ demo:
 bench:
 	bench/run compare $(if $(QUICK),--quick)
 	bench/run retention $(if $(QUICK),--quick)
+	bench/run partitions $(if $(QUICK),--quick)
 
 # The release archive and the packed chart, in target/dist.
 dist:

@@ -20,6 +20,11 @@ def memory_mib(pid: int, field: str) -> float:
     return int(found[1]) / 1024 if found else float("nan")
 
 
+def written_bytes(pid: int) -> int:
+    """What it has caused to be written to a disk."""
+    return int(re.findall(r"^write_bytes: (\d+)", Path(f"/proc/{pid}/io").read_text(), re.M)[0])
+
+
 def wakeups(pid: int) -> int:
     """How often its present threads have gone to sleep."""
     total = 0

@@ -337,6 +337,14 @@ spec:
                         there.
                       type: string
                       maxLength: 44
+                    homes:
+                      description: "In place of `home`: the brokers that store the partitions, in turn. A broker may be listed more than once. After an edit, the partitions move."
+                      type: array
+                      items:
+                        type: string
+                        maxLength: 44
+                      maxItems: 64
+                      minItems: 1
                     keepLast:
                       description: >-
                         Keep the last message of each of these topics, however old it is. An empty body
@@ -363,6 +371,14 @@ spec:
                       format: int64
                       maximum: 4294967295
                       minimum: 0
+                    partitions:
+                      description: >-
+                        Divides each of these queues into this many partitions, by its messages' keys.
+                        A queue gets another count only once it is empty. The default is 1, a plain queue.
+                      type: integer
+                      format: int64
+                      maximum: 64
+                      minimum: 1
                     redelivery:
                       description: How long a message waits after a delivery has failed.
                       type: object

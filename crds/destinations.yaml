@@ -104,6 +104,14 @@ spec:
                 format: int64
                 maximum: 4294967295
                 minimum: 0
+              partitions:
+                description: >-
+                  Divides each of these queues into this many partitions, by its messages' keys.
+                  A queue gets another count only once it is empty. The default is 1, a plain queue.
+                type: integer
+                format: int64
+                maximum: 64
+                minimum: 1
               redelivery:
                 description: How long a message waits after a delivery has failed.
                 type: object

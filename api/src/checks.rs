@@ -89,7 +89,9 @@ pub fn check_edit(edit: &Edit) -> Result<Option<Destination>, Error> {
     name.check_new()?;
     match to.kind() {
         Kind::Topic => Err(invalid(format!("{to}: messages can be moved only to a queue"))),
-        Kind::Queue if name == from => Err(invalid(format!("the messages are in {to} already"))),
+        Kind::Queue if name == from.whole() => {
+            Err(invalid(format!("the messages are in {to} already")))
+        }
         Kind::Queue => Ok(Some(to)),
     }
 }

@@ -1,20 +1,30 @@
-//! Which broker is the home of each destination, and what a change of that takes.
+//! Which broker is the home of each destination and partition, and what a change of that takes.
 
 use std::collections::BTreeSet;
 
 use crate::{
-    Destination, Pattern,
-    internal::v1::{Handover, Holdings, HomeMap, HomeRule, Plan},
-    pattern_index::PatternIndex,
+    Destination, Kind, Pattern,
+    internal::v1::{Handover, Holdings, HomeMap, HomeRule, PartitionRule, Plan, Rule},
+    limits::MAX_PARTITIONS,
+    rule_table::{Entry, RuleTable},
 };
+
+/// The home of a name that nothing is stored under: a partitioned queue's own, or that of a
+/// partition from another count. Brokers count from 1.
+pub const NO_HOME: u32 = 0;
 
 /// A [`HomeMap`] with its patterns read. A rule with a bad one is left out.
 #[derive(Clone, Debug, Default)]
 pub struct Homes {
-    rules: Vec<(Pattern, u32)>,
-    index: PatternIndex<usize>,
-    default_home: u32,
+    /// The homes that partitions take in turn. All else has the first.
+    homes: RuleTable<Vec<u32>>,
+    pub counts: Counts,
+    former: Vec<(Pattern, u32)>,
 }
+
+/// How many partitions each queue has. A plain one has 1.
+#[derive(Clone, Debug)]
+pub struct Counts(RuleTable<u32>);
 
 /// Where the destinations of one pattern are before a change of homes, and after it.
 #[derive(Debug)]
@@ -24,16 +34,40 @@ pub struct Spread {
     pub handovers: Vec<Handover>,
 }
 
+impl Rule {
+    pub fn all_homes(&self) -> impl Iterator<Item = u32> {
+        self.home.into_iter().chain(self.homes.iter().copied())
+    }
+}
+
+impl Plan {
+    /// The counts of partitions that the manifest asks for.
+    pub fn wanted_partitions(&self) -> Vec<PartitionRule> {
+        let wanted = |rule: &Rule| {
+            Some(PartitionRule { count: rule.partitions?, pattern: rule.pattern.clone() })
+        };
+        self.rules.iter().filter_map(wanted).collect()
+    }
+}
+
 impl HomeMap {
     /// The homes that are in force under `plan`.
     pub fn of(plan: &Plan) -> Self {
-        let rules = (plan.rules.iter())
-            .filter_map(|rule| Some(HomeRule { pattern: rule.pattern.clone(), home: rule.home? }));
-        Self { rules: rules.collect(), default_home: plan.default_home }
+        let rules = plan.rules.iter().filter_map(|rule| {
+            let home = rule.home?;
+            Some(HomeRule { pattern: rule.pattern.clone(), home, homes: rule.homes.clone() })
+        });
+        let partitioning = plan.partitioning.clone();
+        Self { rules: rules.collect(), default_home: plan.default_home, partitioning }
     }
 
     pub fn brokers(&self) -> BTreeSet<u32> {
-        self.rules.iter().map(|rule| rule.home).chain([self.default_home]).collect()
+        let ruled = self.rules.iter().flat_map(|rule| rule.homes.iter().chain([&rule.home]));
+        ruled.copied().chain([self.default_home]).collect()
+    }
+
+    pub fn partition_rules(&self) -> &[PartitionRule] {
+        self.partitioning.as_ref().map_or(&[], |it| &it.rules)
     }
 }
 
@@ -46,86 +80,152 @@ impl Holdings {
     }
 }
 
+fn read(rules: &[PartitionRule]) -> Vec<(Pattern, u32)> {
+    let read = |it: &PartitionRule| {
+        let pattern = it.pattern.parse().ok().filter(|it: &Pattern| it.kind() == Kind::Queue)?;
+        Some((pattern, it.count.clamp(1, MAX_PARTITIONS)))
+    };
+    rules.iter().filter_map(read).collect()
+}
+
+impl Default for Counts {
+    fn default() -> Self {
+        Self::new(&[])
+    }
+}
+
+impl Counts {
+    pub fn new(rules: &[PartitionRule]) -> Self {
+        Self(RuleTable::new(read(rules), 1))
+    }
+
+    pub fn of(&self, queue: &Destination) -> u32 {
+        if self.0.is_empty() || queue.is_temporary() { 1 } else { *self.0.get(queue) }
+    }
+
+    /// The highest count of all that a pattern matches.
+    fn most_within(&self, pattern: &Pattern) -> u32 {
+        if self.0.is_empty() {
+            return 1;
+        }
+        self.0.entries_within(pattern).into_iter().map(|(.., count)| *count).max().unwrap_or(1)
+    }
+
+    /// Patterns that cover every queue to which `next` gives another count.
+    pub fn differences(&self, next: &Self) -> Vec<Pattern> {
+        self.0.changes(self.0.entries(), &next.0).into_iter().map(|(pattern, ..)| pattern).collect()
+    }
+}
+
+fn in_turn(homes: &[u32], index: u32) -> u32 {
+    (index as usize).checked_rem(homes.len()).map_or(NO_HOME, |at| homes[at])
+}
+
+fn between(from: &BTreeSet<u32>, to: &BTreeSet<u32>) -> Vec<(u32, u32)> {
+    from.iter().flat_map(|source| to.iter().map(|target| (*source, *target))).collect()
+}
+
+fn handovers(pairs: impl IntoIterator<Item = (u32, u32)>) -> Vec<Handover> {
+    let pairs = BTreeSet::from_iter(pairs).into_iter().filter(|(source, target)| source != target);
+    pairs.map(|(source, target)| Handover { source, target }).collect()
+}
+
 impl Homes {
     pub fn new(map: Option<&HomeMap>) -> Self {
         let Some(map) = map else { return Self::default() };
-        let rules = map.rules.iter().filter_map(|it| Some((it.pattern.parse().ok()?, it.home)));
-        Self::of(rules.collect(), map.default_home)
+        let rules = map.rules.iter().filter_map(|it| {
+            let homes = if it.homes.is_empty() { vec![it.home] } else { it.homes.clone() };
+            Some((it.pattern.parse().ok()?, homes))
+        });
+        Self {
+            homes: RuleTable::new(rules.collect(), vec![map.default_home]),
+            counts: Counts::new(map.partition_rules()),
+            former: map.partitioning.as_ref().map(|it| read(&it.former)).unwrap_or_default(),
+        }
     }
 
-    fn of(rules: Vec<(Pattern, u32)>, default_home: u32) -> Self {
-        Self { index: rules.iter().map(|(pattern, _)| pattern).collect(), rules, default_home }
+    /// Whether messages are stored under this name: it is a plain destination's, or a partition's
+    /// under the count that is in force.
+    pub fn is_current(&self, destination: &Destination) -> bool {
+        destination.partition().map_or(1, |it| it.count) == self.counts.of(destination)
     }
 
+    /// [`NO_HOME`] unless the name is current.
     pub fn home_of(&self, destination: &Destination) -> u32 {
-        let (mut first, words) = (usize::MAX, destination.name().split('.'));
-        self.index.for_each_cover(destination.kind(), words, |rule| first = first.min(*rule));
-        self.rules.get(first).map_or(self.default_home, |(_, home)| *home)
+        let index = destination.partition().map_or(0, |it| it.index);
+        if self.is_current(destination) {
+            in_turn(self.homes.get(destination), index)
+        } else {
+            NO_HOME
+        }
+    }
+
+    /// The names that a destination's messages are stored under, each with its home.
+    pub fn parts_of(&self, destination: &Destination) -> Vec<(Destination, u32)> {
+        let (count, homes) = (self.counts.of(destination), self.homes.get(destination));
+        (0..count).map(|at| (destination.with_partition(at, count), in_turn(homes, at))).collect()
+    }
+
+    /// The other counts that a queue may have had. Any queue may have been plain.
+    pub fn former_counts(&self, queue: &Destination) -> BTreeSet<u32> {
+        let (now, ruled) = (self.counts.of(queue), self.former.iter());
+        let ruled = ruled.filter(|(pattern, _)| pattern.matches(queue)).map(|(_, count)| *count);
+        ruled.chain([1]).filter(|count| *count != now).collect()
     }
 
     /// The homes of all that a pattern matches. It may have one too many, where only several rules
     /// together hide another.
     pub fn homes_of(&self, pattern: &Pattern) -> BTreeSet<u32> {
+        let first =
+            |homes: &[u32], count: u32| Vec::from_iter((0..count).map(|at| in_turn(homes, at)));
         match pattern.literal() {
-            Some(destination) => [self.home_of(destination)].into(),
-            None => self.entries_within(pattern).into_iter().map(|(.., home)| home).collect(),
+            Some(one) if one.partition().is_some() => {
+                Some(self.home_of(one)).into_iter().filter(|home| *home != NO_HOME).collect()
+            }
+            Some(one) => first(self.homes.get(one), self.counts.of(one)).into_iter().collect(),
+            None => (self.homes.entries_within(pattern).into_iter())
+                .flat_map(|(_, part, homes)| first(homes, self.counts.most_within(&part)))
+                .collect(),
         }
     }
 
+    /// For a queue, the pattern is a name that messages are stored under. If `next` changes its
+    /// count, it goes nowhere, and the new partitions wait for word from each of its old homes.
     pub fn spread(&self, next: &Self, pattern: &Pattern) -> Spread {
-        let (from, to) = (self.homes_of(pattern), next.homes_of(pattern));
-        let handovers = match (Vec::from_iter(&from).as_slice(), Vec::from_iter(&to).as_slice()) {
-            (&[&source], &[&target]) => {
-                Vec::from_iter((source != target).then_some(Handover { source, target }))
+        let (mut from, mut to) = (self.homes_of(pattern), next.homes_of(pattern));
+        if let Some(one) = pattern.literal() {
+            if !next.is_current(one) {
+                to.clear();
+            } else if !self.is_current(one) {
+                from = self.homes_of(&pattern.whole());
             }
-            _ => self.handovers_of(self.entries_within(pattern), next),
+        }
+        let is_plain = pattern.literal().is_some() || from.len() == 1 && to.len() == 1;
+        let pairs = match is_plain {
+            true => between(&from, &to),
+            false => self.pairs(self.homes.entries_within(pattern), next),
         };
-        Spread { from, to, handovers }
-    }
-
-    /// Whether a rule before this one takes all of `pattern`.
-    fn shadows(&self, index: usize, pattern: &Pattern) -> bool {
-        self.rules.iter().take(index).any(|(wide, _)| wide.covers(pattern))
-    }
-
-    /// Each rule with its place, and then the default as rules.
-    fn entries(&self) -> Vec<(usize, Pattern, u32)> {
-        let rest = ["queue:>", "topic:>"].into_iter().flat_map(str::parse);
-        let all = self.rules.iter().cloned().chain(rest.map(|all| (all, self.default_home)));
-        all.enumerate().map(|(index, (pattern, home))| (index, pattern, home)).collect()
-    }
-
-    /// The entries that decide for something that `pattern` matches, cut down to that.
-    fn entries_within(&self, pattern: &Pattern) -> Vec<(usize, Pattern, u32)> {
-        let last = self.rules.iter().position(|(wide, _)| wide.covers(pattern));
-        let rest = last.map_or((self.rules.len(), self.default_home), |at| (at, self.rules[at].1));
-        let parts = self.rules.iter().enumerate().take(rest.0).filter_map(|(at, (part, home))| {
-            let both = part.intersection(pattern).filter(|both| !self.shadows(at, both))?;
-            Some((at, both, *home))
-        });
-        parts.chain([(rest.0, pattern.clone(), rest.1)]).collect()
+        Spread { from, to, handovers: handovers(pairs) }
     }
 
     /// Who gives destinations to whom, on the way to `next`. It may have a pair too many, where
-    /// only several rules together hide another.
+    /// only several rules together hide another. Where a count changes, each old home gives each
+    /// new one its resend records.
     pub fn handovers(&self, next: &Self) -> Vec<Handover> {
-        self.handovers_of(self.entries(), next)
+        let mut pairs = self.pairs(self.homes.entries(), next);
+        for pattern in self.counts.differences(&next.counts) {
+            pairs.extend(between(&self.homes_of(&pattern), &next.homes_of(&pattern)));
+        }
+        handovers(pairs)
     }
 
-    fn handovers_of(&self, entries: Vec<(usize, Pattern, u32)>, next: &Self) -> Vec<Handover> {
-        let (mut pairs, after) = (BTreeSet::new(), next.entries());
-        for (old_index, old, source) in entries {
-            for (new_index, new, target) in after.iter().filter(|it| it.2 != source) {
-                if !pairs.contains(&(source, *target))
-                    && let Some(both) = old.intersection(new)
-                    && !self.shadows(old_index, &both)
-                    && !next.shadows(*new_index, &both)
-                {
-                    pairs.insert((source, *target));
-                }
-            }
+    fn pairs(&self, entries: Vec<Entry<Vec<u32>>>, next: &Self) -> Vec<(u32, u32)> {
+        let mut pairs = Vec::new();
+        for (pattern, old, new) in self.homes.changes(entries, &next.homes) {
+            let indexes = 0..self.counts.most_within(&pattern);
+            pairs.extend(indexes.map(|at| (in_turn(old, at), in_turn(new, at))));
         }
-        pairs.into_iter().map(|(source, target)| Handover { source, target }).collect()
+        pairs
     }
 }
 
@@ -134,8 +234,30 @@ mod tests {
     use super::*;
 
     fn homes(rules: &[(&str, u32)], default_home: u32) -> Homes {
-        let rules = rules.iter().map(|(pattern, home)| (pattern.parse().unwrap(), *home));
-        Homes::of(rules.collect(), default_home)
+        let rules = rules.iter().map(|(pattern, home)| (pattern.parse().unwrap(), vec![*home]));
+        Homes { homes: RuleTable::new(rules.collect(), vec![default_home]), ..Homes::default() }
+    }
+
+    fn partitioned(count: u32, homes: &[u32]) -> Homes {
+        let pattern = "queue:a.>";
+        Homes {
+            homes: RuleTable::new(vec![(pattern.parse().unwrap(), homes.into())], vec![9]),
+            counts: Counts::new(&[PartitionRule { pattern: pattern.into(), count }]),
+            former: Vec::new(),
+        }
+    }
+
+    #[test]
+    fn partitions_take_their_homes_in_turn_and_only_those_that_change_are_handed_over() {
+        let (before, queue) = (partitioned(4, &[1, 2, 3]), "queue:a.b".parse().unwrap());
+        assert!(before.parts_of(&queue).iter().map(|it| it.1).eq([1, 2, 3, 1]));
+        assert_eq!(
+            [&queue, &queue.with_partition(0, 2)].map(|it| before.home_of(it)),
+            [NO_HOME; 2]
+        );
+        assert_eq!(pairs(&before, &partitioned(4, &[1, 4, 3])), [(2, 4)]);
+        assert_eq!(pairs(&before, &partitioned(4, &[1, 2, 3, 4, 5])), [(1, 4)]);
+        assert_eq!(pairs(&before, &partitioned(1, &[1, 2, 3])), [(2, 1), (3, 1)]);
     }
 
     fn pairs(from: &Homes, to: &Homes) -> Vec<(u32, u32)> {
@@ -166,9 +288,10 @@ mod tests {
         let map = |seed: usize| {
             let rule = |at: usize| {
                 let pattern = format!("queue:{}", patterns[seed / at % patterns.len()]);
-                (pattern.parse().unwrap(), (seed / (at + 2) % 4) as u32)
+                (pattern, (seed / (at + 2) % 4) as u32)
             };
-            Homes::of([1, 9, 81].map(rule).into(), seed as u32 % 3)
+            let rules = [1, 9, 81].map(rule);
+            homes(&rules.each_ref().map(|(pattern, home)| (&**pattern, *home)), seed as u32 % 3)
         };
         for seed in 0..3_000 {
             let (from, to) = (map(seed), map(seed * 7_919 + 13));

@@ -20,8 +20,10 @@ mod message_id;
 mod name;
 pub mod packed;
 pub mod pages;
+pub mod partitions;
 mod pattern_index;
 pub mod publication;
+mod rule_table;
 mod selector;
 mod time;
 mod token;
@@ -37,7 +39,8 @@ pub use held::HeldTokens;
 pub use lease::{Lease, span_of};
 pub use message_id::{message_id, parse_message_id};
 pub use name::{
-    CLAIM, Destination, Kind, Pattern, ReplyAddress, TEMPORARY, check_label, check_length,
+    CLAIM, Destination, Kind, Partition, Pattern, ReplyAddress, TEMPORARY, check_label,
+    check_length,
 };
 pub use selector::{Candidate, Selector};
 pub use time::{timestamp, unix_ms};
@@ -55,7 +58,7 @@ pub mod v1 {
 #[doc(hidden)]
 pub mod internal {
     pub use crate::{
-        homes::{Homes, Spread},
+        homes::{Counts, Homes, NO_HOME, Spread},
         pattern_index::PatternIndex,
         tree::LinkHealth,
     };

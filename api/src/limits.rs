@@ -36,6 +36,8 @@ pub const MAX_TRANSACTION_BYTES: usize = 64 << 20;
 pub const MAX_PREFETCH: u32 = 65_536;
 /// Queues that one consumer reads by a wildcard.
 pub const MAX_WILDCARD_QUEUES: usize = 1_024;
+/// Partitions of one queue. A browse's cursor has room for no more.
+pub const MAX_PARTITIONS: u32 = 64;
 /// Tokens in one settle. It bounds the work of a request, whose ranges may overlap.
 pub const MAX_SETTLED_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
 /// A ServiceAccount token.

@@ -4,7 +4,10 @@ use std::{fmt, str::FromStr};
 
 use bytes::Bytes;
 
-use crate::{Error, Reason, limits::MAX_NAME_BYTES};
+use crate::{
+    Error, Reason,
+    limits::{MAX_NAME_BYTES, MAX_PARTITIONS},
+};
 
 /// Whether a message goes to one consumer or to all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +23,14 @@ const PREFIX_BYTES: usize = "queue:".len();
 pub const TEMPORARY: &str = "/temp.";
 /// The same for a temporary queue that only stands for a client's ID. It is its account's own.
 pub const CLAIM: &str = "/claim.";
+
+/// One of the hidden queues that make up a partitioned one. Its name is the queue's, followed by
+/// something like `?partition=3/8`, which no client can publish to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Partition {
+    pub index: u32,
+    pub count: u32,
+}
 
 /// A checked name, such as `topic:prices.gold`. Cheap to clone.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -66,7 +77,7 @@ impl Destination {
     }
 
     fn check_new(&self) -> Result<(), Error> {
-        let Some(why) = foreign_syntax(self.name()) else { return Ok(()) };
+        let Some(why) = foreign_syntax(&self.as_str()[PREFIX_BYTES..]) else { return Ok(()) };
         let message = format!("bad destination {}: {why}", quoted(self.as_str()));
         Err(Error::new(Reason::InvalidName, message))
     }
@@ -89,9 +100,39 @@ impl Destination {
         &self.0
     }
 
-    /// The name without its kind.
+    /// The name without its kind. A partition has its queue's, so the same patterns match both.
     pub fn name(&self) -> &str {
-        &self.as_str()[PREFIX_BYTES..]
+        &self.as_whole()[PREFIX_BYTES..]
+    }
+
+    pub fn partition(&self) -> Option<Partition> {
+        Some(split_partition(self.as_str())?.1)
+    }
+
+    /// The name that clients know: for a partition, that of its queue.
+    pub fn as_whole(&self) -> &str {
+        let text = self.as_str();
+        split_partition(text).map_or(text, |(whole, _)| whole)
+    }
+
+    pub fn whole(&self) -> Self {
+        Self(self.0.slice(..self.as_whole().len()))
+    }
+
+    /// One of `count` partitions of this queue. A count of 1 gives the plain queue.
+    pub fn with_partition(&self, index: u32, count: u32) -> Self {
+        match count {
+            ..=1 => self.whole(),
+            _ => Self(format!("{}?partition={index}/{count}", self.as_whole()).into()),
+        }
+    }
+
+    /// How a sentence names it.
+    pub fn title(&self) -> String {
+        match self.partition() {
+            Some(Partition { index, .. }) => format!("partition {index} of {}", self.as_whole()),
+            None => self.to_string(),
+        }
     }
 
     pub fn reply_address(&self) -> Option<ReplyAddress<'_>> {
@@ -144,6 +185,19 @@ impl Pattern {
 
     pub fn is_temporary(&self) -> bool {
         self.0.is_temporary()
+    }
+
+    pub fn partition(&self) -> Option<Partition> {
+        self.0.partition()
+    }
+
+    /// As [`Destination::whole`].
+    pub fn whole(&self) -> Self {
+        Self(self.0.whole())
+    }
+
+    pub fn title(&self) -> String {
+        self.0.title()
     }
 
     /// The reply address that this names, if it names one.
@@ -207,6 +261,16 @@ impl Pattern {
     }
 }
 
+fn split_partition(text: &str) -> Option<(&str, Partition)> {
+    let (whole, rest) = text.starts_with('q').then(|| text.rsplit_once('?'))??;
+    let (index, count) = rest.strip_prefix("partition=")?.split_once('/')?;
+    let number = |it: &str| it.parse().ok().filter(|n| it.len() == 1 + usize::from(*n > 9));
+    let (index, count) = (number(index)?, number(count)?);
+    let is_sound = index < count && (2..=MAX_PARTITIONS).contains(&count);
+    (is_sound && whole.len() > PREFIX_BYTES && !whole.ends_with('.'))
+        .then_some((whole, Partition { index, count }))
+}
+
 fn is_wildcard(word: &str) -> bool {
     word == "*" || word == ">"
 }
@@ -240,8 +304,9 @@ fn parse(text: &str, wildcards: bool) -> Result<Destination, String> {
         return Err("it must start with \"queue:\" or \"topic:\"".into());
     };
     let name = rest.strip_prefix("//").unwrap_or(rest);
-    if name.len() > MAX_NAME_BYTES {
-        return Err(format!("it has {} bytes and the limit is {MAX_NAME_BYTES}", name.len()));
+    let bytes = name.len() - split_partition(text).map_or(0, |(whole, _)| text.len() - whole.len());
+    if bytes > MAX_NAME_BYTES {
+        return Err(format!("it has {bytes} bytes and the limit is {MAX_NAME_BYTES}"));
     }
     if name.starts_with('/') && !name.starts_with(TEMPORARY) && !name.starts_with(CLAIM) {
         return Err(format!("a name cannot start with \"/\", but for {TEMPORARY:?}"));
@@ -364,6 +429,19 @@ mod tests {
         }
         for text in ["topic:c#.c++", "queue:a/b:c=d", "queue:queue.topic"] {
             assert_eq!(Destination::for_publishing(text).unwrap().as_str(), text);
+        }
+    }
+
+    #[test]
+    fn a_partition_is_matched_like_its_queue_and_cannot_be_published_to() {
+        let queue: Destination = format!("queue:a.{}", "b".repeat(253)).parse().unwrap();
+        let part: Destination = queue.with_partition(10, 64).as_str().parse().unwrap();
+        assert_eq!(part.partition(), Some(Partition { index: 10, count: 64 }));
+        assert!(Pattern::from(queue.clone()).matches(&part) && part.whole() == queue);
+        assert!(Destination::for_publishing(part.as_str()).is_err());
+        for other in ["1/1", "2/2", "01/2", "+1/2", "1/65", "1/2x", "/"] {
+            let name: Destination = format!("queue:a?partition={other}").parse().unwrap();
+            assert_eq!(name.partition(), None, "{name}");
         }
     }
 

@@ -1,5 +1,7 @@
 //! Lists that come a page at a time. A page's token is the position of its first item.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 
 use crate::v1::{Client, ListClientsResponse, ListQueuesResponse, Queue};
@@ -68,6 +70,36 @@ pub fn cut<T: Listed>(mut lists: [&mut Vec<T>; 2], token: &str, ends: [&str; 2])
     (next, later)
 }
 
+/// Makes one entry of all those that are partitions of one queue, or outboxes for them at one broker.
+pub fn join_partitions(list: &mut Vec<Queue>, are_outboxes: bool) {
+    let mut joined = BTreeMap::<_, Queue>::new();
+    for mut queue in list.extract_if(.., |it| !it.partitions.is_empty()) {
+        let (home, parts) =
+            (are_outboxes.then(|| queue.home.clone()), queue.partitions.split_off(0));
+        let (bound, is_paused) = (std::mem::take(&mut queue.purge_bound), queue.paused);
+        let whole = joined.entry((queue.name.clone(), home)).or_insert(queue);
+        whole.partitions.extend(parts);
+        whole.paused |= is_paused;
+        if !whole.purge_bound.is_empty() && !bound.is_empty() {
+            whole.purge_bound.push(' ');
+        }
+        whole.purge_bound += &bound;
+    }
+    for mut queue in joined.into_values() {
+        let parts = &mut queue.partitions;
+        // At the end of a move, both homes have a partition for a moment.
+        parts.sort_by(|a, b| (a.index, &a.name, b.consumers).cmp(&(b.index, &b.name, a.consumers)));
+        parts.dedup_by(|a, b| a.name == b.name);
+        queue.depth = parts.iter().map(|it| it.depth).sum();
+        queue.inflight = parts.iter().map(|it| it.inflight).sum();
+        queue.bytes = parts.iter().map(|it| it.bytes).sum();
+        queue.max_bytes = parts.iter().map(|it| it.max_bytes).sum();
+        // Each consumer is attached to every partition.
+        queue.consumers = parts.iter().map(|it| it.consumers).max().unwrap_or(0);
+        list.push(queue);
+    }
+}
+
 impl ListQueuesResponse {
     /// Adds another source's share of the page that begins at `token`.
     pub fn add_share(&mut self, share: Self, token: &str) {
@@ -76,6 +108,8 @@ impl ListQueuesResponse {
         self.retained.extend(share.retained);
         self.retained.sort_by(|a, b| (&a.name, &a.home).cmp(&(&b.name, &b.home)));
         self.retained.truncate(MAX_RETAINED);
+        join_partitions(&mut self.queues, false);
+        join_partitions(&mut self.outboxes, true);
         let ends = [&*self.next_page_token, &share.next_page_token];
         let (next, later) = cut([&mut self.queues, &mut self.outboxes], token, ends);
         self.omitted = self.omitted.saturating_add(share.omitted).saturating_add(later);

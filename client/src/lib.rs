@@ -32,7 +32,7 @@ pub use consumer::{Consumer, Delivery, Event, Settlement};
 pub use gap::{Gap, GapReason};
 pub use message::{HeaderValue, Message, MessageId};
 pub use producer::{Producer, Published, Receipt};
-pub use queue::{Affected, Choice, Kept, Queue, QueueInfo, QueueList, Redrive};
+pub use queue::{Affected, Choice, Kept, PartitionInfo, Queue, QueueInfo, QueueList, Redrive};
 pub use retention::{RetainedInfo, Rewind, Start};
 pub use spanmq_api::{Error, Reason};
 pub use subscription::Subscription;

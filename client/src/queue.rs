@@ -58,7 +58,7 @@ pub struct QueueInfo {
     pub durable: Option<String>,
     /// The selector of a durable subscription.
     pub selector: Option<String>,
-    /// The broker that stores it.
+    /// The broker that stores it, or for a partitioned queue the brokers, with commas between.
     pub home: String,
     /// Messages that wait, delayed ones included. Leaves out `inflight`.
     pub depth: u64,
@@ -76,6 +76,32 @@ pub struct QueueInfo {
     pub purge_bound: Option<String>,
     /// Whether a rule, or the default, sends dead letters to it. `None` if its home does not say.
     pub takes_dead_letters: Option<bool>,
+    /// Empty unless it is a partitioned queue. The numbers above are over all that are known.
+    pub partitions: Vec<PartitionInfo>,
+}
+
+/// One partition of a queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PartitionInfo {
+    /// Counted from 0.
+    pub index: u32,
+    /// What [`Client::queue`](crate::Client::queue) takes, to act on this partition alone.
+    pub name: String,
+    /// The broker that stores it.
+    pub home: String,
+    /// As in [`QueueInfo`].
+    pub depth: u64,
+    /// As in [`QueueInfo`].
+    pub inflight: u64,
+    /// As in [`QueueInfo`].
+    pub consumers: u64,
+    /// As in [`QueueInfo`].
+    pub bytes: u64,
+    /// Its share of the queue's `maxBytes`.
+    pub max_bytes: Option<u64>,
+    /// Its home did not answer, so its numbers mean nothing.
+    pub is_unknown: bool,
 }
 
 /// Which messages to act on.
@@ -155,6 +181,17 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
         }
         (listed.next_page_token, listed.omitted) = (page.next_page_token, page.omitted);
     }
+    let partition = |it: v1::QueuePartition| PartitionInfo {
+        index: it.index,
+        name: it.name,
+        home: it.home,
+        depth: it.depth,
+        inflight: it.inflight,
+        consumers: it.consumers,
+        bytes: it.bytes,
+        max_bytes: it.max_bytes,
+        is_unknown: it.is_unknown,
+    };
     let info = |queue: v1::Queue| QueueInfo {
         name: queue.name,
         durable: Some(queue.durable).filter(|name| !name.is_empty()),
@@ -168,6 +205,7 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
         is_paused: queue.paused,
         purge_bound: Some(queue.purge_bound).filter(|bound| !bound.is_empty()),
         takes_dead_letters: queue.takes_dead_letters,
+        partitions: queue.partitions.into_iter().map(partition).collect(),
     };
     Ok(QueueList {
         queues: listed.queues.into_iter().map(info).collect(),

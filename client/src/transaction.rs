@@ -1,6 +1,10 @@
 //! Acknowledging and publishing as one step.
 
-use std::{fmt, mem, sync::Arc, time::Duration};
+use std::{
+    fmt, mem,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -18,6 +22,9 @@ use crate::{
     grpc::{broker, from_status},
     unique_id::unique_id,
 };
+
+/// Makes this process's commits count as one producer of a partitioned queue.
+static SPREAD_KEY: LazyLock<String> = LazyLock::new(unique_id);
 
 /// Acknowledgements and messages that take effect together or not at all. They are kept here
 /// until [`commit`](Self::commit). After a commit or a rollback it is empty, and can be used again.
@@ -84,7 +91,7 @@ impl Transaction {
             return Ok(Vec::new());
         }
         if self.request.id.is_empty() {
-            self.request.id = unique_id();
+            (self.request.id, self.request.spread_key) = (unique_id(), SPREAD_KEY.clone());
         }
         let attempt = |channel| {
             let request = self.request.clone();

@@ -39,6 +39,6 @@ pub fn may_hold_messages(plan: &Plan, broker: &PlannedBroker) -> bool {
     broker.has_stored
         || broker.store_and_forward.is_some()
         || plan.default_home == broker.id
-        || plan.rules.iter().any(|rule| rule.home == Some(broker.id))
+        || plan.rules.iter().any(|rule| rule.all_homes().any(|home| home == broker.id))
         || handovers.any(|it| it.source == broker.id || it.target == broker.id)
 }

@@ -93,6 +93,7 @@ fn destination_schema() -> Value {
         "x-kubernetes-validations": [{"rule": "self == oldSelf", "message": "cannot be changed: make another Destination"}],
     });
     spec["properties"].as_object_mut().and_then(|fields| fields.shift_remove("home"));
+    spec["properties"].as_object_mut().and_then(|fields| fields.shift_remove("homes"));
     // The status says better what is wrong with a pattern.
     spec["properties"]["match"].as_object_mut().and_then(|it| it.shift_remove("pattern"));
     spec["required"] = json!(["network", "match"]);

@@ -17,6 +17,7 @@ use spanmq_control::{
         is_dns_label,
     },
     plan_loop::Proposal,
+    planner::{PARTITIONS_HELD, recount},
 };
 use tracing::warn;
 
@@ -109,6 +110,16 @@ impl Destinations {
                 }
                 Some(_) if !is_taken && !was_ready => {
                     (false, Cause("Pending", "waiting for the brokers to take it".into()))
+                }
+                Some(rule)
+                    if proposal
+                        .plan
+                        .as_ref()
+                        .is_some_and(|it| recount::is_awaited(it, &rule.pattern)) =>
+                {
+                    let message = "its other settings are in force, and each queue keeps its count \
+                                   of partitions until it is empty and not paused";
+                    (false, Cause(PARTITIONS_HELD, message.into()))
                 }
                 Some(rule) => {
                     match destination::outranking(&rules[..own_rules.min(rules.len())], rule) {

@@ -138,8 +138,8 @@ impl Cluster {
                 return Some(format!("the plan has {count} replicas of {broker}, not {size}"));
             }
         }
-        let homes =
-            [plan.default_home].into_iter().chain(plan.rules.iter().filter_map(|it| it.home));
+        let plain = plan.rules.iter().filter(|it| it.homes.is_empty());
+        let homes = [plan.default_home].into_iter().chain(plain.filter_map(|it| it.home));
         let homes = String::from_iter(homes.filter_map(|id| broker_name(&plan, id)));
         if homes != String::from_iter(self.homes)
             || plan.moving.is_some()

@@ -31,6 +31,7 @@ pub const BUDGET_MIB: u64 = 256;
 pub type Sizes = BTreeMap<char, u8>;
 
 /// The default home, and the homes of the queues and of the topics whose names start with `c.`.
+/// The partitions of the queues that start with `split.` take all three in turn.
 pub type Homes = [char; 3];
 pub const FIRST_HOMES: Homes = ['b', 'c', 'c'];
 
@@ -57,6 +58,7 @@ fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
         "destinations": [
             {"match": "queue:c.>", "home": homes[1]},
             {"match": "topic:c.>", "home": homes[2]},
+            {"match": "queue:split.>", "partitions": 5, "homes": homes},
             {"match": mix::KEYED, "deadLetter": mix::REDRIVEN},
             {"match": mix::TIMED, "maxDeliveries": 2},
             {"match": crowd::QUEUE, "maxBytes": "12Mi", "whenFull": "Block"},

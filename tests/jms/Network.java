@@ -30,6 +30,7 @@ final class Network extends ExternalResource {
           destinations:
             - {match: "queue:forgetful.>", dedupWindow: 1ms}
             - {match: "queue:far.>", home: d}
+            - {match: "queue:split.>", partitions: 6, homes: [b, c, d]}
             - {match: "topic:far.>", home: d}
             - {match: "queue:small.>", maxBytes: 4Ki, whenFull: Refuse}
             - {match: "queue:blocking.>", maxBytes: 4Ki}

@@ -102,7 +102,8 @@ async fn a_commit_names_its_duplicates_and_its_id_is_good_for_one_request() {
     let outputs =
         [("queue:out", "a2"), ("queue:far", "f1"), ("queue:out", "b1"), ("queue:far", "f2")];
     let messages = outputs.map(|(destination, body)| keyed(destination, body)).into();
-    let first = CommitRequest { id: "job".into(), tokens: receive().await, messages };
+    let first =
+        CommitRequest { id: "job".into(), tokens: receive().await, messages, ..Default::default() };
     let response = commit(&network, "a", &first).await.unwrap();
     assert_eq!(response.duplicates, [true, false, false, true]);
 

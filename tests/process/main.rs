@@ -21,6 +21,7 @@ mod moving;
 mod names;
 mod observing;
 mod options;
+mod partitions;
 mod parts;
 mod refusals;
 mod replicas;

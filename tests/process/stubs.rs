@@ -178,7 +178,12 @@ async fn unary_calls_work_on_any_broker_and_across_a_crash_of_the_home() {
     assert_eq!(ack(&first[0].token).await, Err(Reason::StaleToken));
 
     let messages = vec![raw::message("queue:q", "next")];
-    let commit = CommitRequest { id: "once".into(), tokens: vec![second.token], messages };
+    let commit = CommitRequest {
+        id: "once".into(),
+        tokens: vec![second.token],
+        messages,
+        ..Default::default()
+    };
     let ids = c.clone().commit(commit.clone()).await.unwrap().into_inner().ids;
     network.crash("b").await;
     assert_eq!(c.clone().commit(commit).await.unwrap().into_inner().ids, ids);

@@ -8,7 +8,7 @@ use spanmq_api::{
     internal::v1::{Answer, Overview, PlannedBroker},
     v1::{Cause, DiagnoseResponse, Finding, Replica},
 };
-use spanmq_home::examination::{finding, thin_out};
+use spanmq_home::examination::{finding, join_with, thin_out};
 
 use crate::plan::{BrokerId, Wiring, next_hops};
 
@@ -53,8 +53,16 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
     let mut omitted = 0_u64;
     for (id, share) in shares {
         let unmatched = share.unmatched.into_iter().filter(|it| tried.contains(&(id, it.0)));
-        findings.extend(share.findings.into_iter().chain(unmatched.map(|it| it.1)));
+        for found in share.findings.into_iter().chain(unmatched.map(|it| it.1)) {
+            let apart = join_with(&mut findings, found);
+            findings.extend(apart);
+        }
         omitted = omitted.saturating_add(share.omitted);
+    }
+    for found in findings.iter_mut().filter(|it| it.partitions.len() > 1) {
+        found.partitions.sort_unstable();
+        let all = Vec::from_iter(found.partitions.iter().map(u32::to_string)).join(", ");
+        found.problem += &format!(" (found in partitions {all})");
     }
     let explains = [Cause::NoConsumer, Cause::Unacknowledged, Cause::StoreLost];
     let holds_dead_letters = |it: &Finding, asked: &Pattern| {
@@ -184,7 +192,11 @@ fn silent(wiring: &Wiring, case: &Case, answers: &Answers, broker: &PlannedBroke
             format!("broker {name} is out of reach of broker {asker}, and so are its clients");
         return finding(Cause::BrokerUnreachable, name, None, problem, fix);
     }
-    let of = filter.map_or("a home".into(), |filter| format!("the home of {filter}"));
+    let of = |filter| match wiring.policy().is_partitioned(filter) {
+        true => format!("the home of some partitions of {filter}"),
+        false => format!("the home of {filter}"),
+    };
+    let of = filter.map_or("a home".into(), of);
     let problem = format!(
         "broker {name}, {of}, is out of reach of broker {asker}, so its producers and consumers wait"
     );

@@ -48,7 +48,7 @@ impl Wiring {
         let me = me.ok_or_else(|| PlanError::NotPlanned(name.to_owned()))?.id;
         let policy = Policy::new(&plan, me);
         let ends = dialled(&plan).chain(&plan.standby).flat_map(|link| [link.from, link.to]);
-        let homes = plan.rules.iter().filter_map(|rule| rule.home).chain([plan.default_home]);
+        let homes = plan.rules.iter().flat_map(|rule| rule.all_homes()).chain([plan.default_home]);
         if let Some(id) = ends.chain(homes).find(|id| !policy.contains(*id)) {
             return Err(PlanError::Malformed(format!("it names an unknown broker {id}")));
         }

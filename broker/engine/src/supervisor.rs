@@ -347,10 +347,10 @@ impl Supervisor {
         self.cx.network.is_reachable(broker)
     }
 
-    /// The home of what a producer has last published.
+    /// The home of what a producer has last published, if that has only one.
     pub fn home_of_producer(&self, client: ClientId) -> Option<BrokerId> {
         let destination = self.receiver.client(client)?.destination.parse().ok()?;
-        Some(self.wiring().policy().home_of(&destination))
+        self.wiring().policy().only_home_of(&destination)
     }
 
     /// Whether anything is held, or sent and not yet acknowledged.

@@ -45,8 +45,9 @@ pub struct Stats {
 impl Stats {
     pub fn add(&mut self, destination: &Destination, count: Counted, messages: impl Into<u64>) {
         let messages = messages.into();
+        let whole = destination.partition().map(|_| destination.whole());
         apply(count, &mut self.total, messages);
-        apply(count, self.by_destination.touch(destination), messages);
+        apply(count, self.by_destination.touch(whole.as_ref().unwrap_or(destination)), messages);
     }
 
     /// A restarted Ledger counts what it had dispatched again, as consumers claim it.

@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Error, Pattern, Reason,
-    internal::v1::{Record, record::Change, to_relay::Answer},
+    Destination, Error, Pattern, Reason,
+    internal::{
+        Counts,
+        v1::{Record, record::Change, to_relay::Answer},
+    },
 };
 use spanmq_store::{FileLog, Place};
 
@@ -63,8 +66,17 @@ pub struct Context {
     pub divisions: BTreeMap<u32, Division>,
     /// The displaced queues whose messages have yet to join a durable subscription here.
     pub merging: BTreeSet<u32>,
-    /// The wildcard consumers that are told of each new queue that they match.
+    /// The consumers of wildcards and of partitions, which are told of each new queue that they match.
     pub surveys: BTreeMap<Route, Pattern>,
+    pub seal: Option<Seal>,
+}
+
+/// The log's seal, with its rules read.
+pub struct Seal {
+    pub generation: u64,
+    pub counts: Counts,
+    /// The queues that it covers and that had messages when it began.
+    pub occupied: BTreeSet<Destination>,
 }
 
 impl Context {
@@ -90,6 +102,7 @@ impl Context {
             divisions: BTreeMap::new(),
             merging: BTreeSet::new(),
             surveys: BTreeMap::new(),
+            seal: None,
         }
     }
 

@@ -88,7 +88,7 @@ pub fn send(
     };
     let mut headers = vec![
         (DEAD_REASON, Value::Text(reason.into())),
-        (DESTINATION, Value::Text(batch.destination.to_string())),
+        (DESTINATION, Value::Text(batch.destination.as_whole().into())),
         (DELIVERIES, Value::Integer(deliveries.into())),
     ];
     if !durable.is_empty() {

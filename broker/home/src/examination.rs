@@ -30,7 +30,8 @@ impl<'a> Examination<'a> {
     }
 
     pub fn covers(&self, pattern: &Pattern) -> bool {
-        self.filter.is_none_or(|filter| filter.overlaps(pattern))
+        let is_asked = |filter: &Pattern| filter.partition().is_none() || filter == pattern;
+        self.filter.is_none_or(|filter| filter.overlaps(pattern) && is_asked(filter))
     }
 
     /// Whether this broker may have to store what is asked about.
@@ -45,6 +46,7 @@ impl<'a> Examination<'a> {
     pub fn find(&mut self, cause: Cause, about: Option<&Pattern>, problem: String, fix: &str) {
         let found = finding(cause, self.broker(), about, problem, fix);
         let findings = &mut self.found.findings;
+        let Some(found) = join_with(findings, found) else { return };
         findings.insert(findings.partition_point(|it| it.cause <= found.cause), found);
         self.found.omitted += thin_out(findings, MAX_FINDINGS);
     }
@@ -88,6 +90,17 @@ pub fn thin_out(findings: &mut Vec<Finding>, most: usize) -> u64 {
     excess as u64
 }
 
+/// Adds a finding about partitions to one with the same cause and queue, or else gives it back.
+pub fn join_with(findings: &mut [Finding], new: Finding) -> Option<Finding> {
+    let is_same = |it: &&mut Finding| {
+        !it.partitions.is_empty() && (it.cause, &it.destination) == (new.cause, &new.destination)
+    };
+    let same = findings.iter_mut().filter(|_| !new.partitions.is_empty()).find(is_same);
+    let Some(same) = same else { return Some(new) };
+    same.partitions.extend(new.partitions);
+    None
+}
+
 pub fn finding(
     cause: Cause,
     broker: &str,
@@ -95,7 +108,8 @@ pub fn finding(
     problem: String,
     fix: &str,
 ) -> Finding {
-    let destination = about.map(ToString::to_string).unwrap_or_default();
+    let destination = about.map(|it| it.whole().to_string()).unwrap_or_default();
+    let partitions = about.and_then(Pattern::partition).iter().map(|it| it.index).collect();
     let (cause, broker, fix) = (cause.into(), broker.into(), fix.into());
-    Finding { cause, broker, destination, problem, fix, ..Finding::default() }
+    Finding { cause, broker, destination, problem, fix, partitions, ..Finding::default() }
 }

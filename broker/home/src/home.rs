@@ -1,7 +1,7 @@
 //! [`Home`], which hands each input to the part that deals with it.
 
 use spanmq_api::{
-    Destination, Pattern,
+    Destination, Kind, Pattern,
     budget::Budget,
     internal::v1::{
         Done, Holdings, QueueRole, Started, ToHome, envelope::Body, record::Change,
@@ -31,7 +31,9 @@ use crate::{
     publishing::{
         commit::Commit,
         intake::{Admission, Intake},
+        ordered_commits::{self, OrderedCommits},
     },
+    queues, recount,
     request::{RequestError, RequestResult, Route},
     retention::{listing, locate, readers::Readers, rewind::Rewinds, trimming::Trimming},
     state::{Queue, Replay},
@@ -64,6 +66,7 @@ pub struct Home {
     readers: Readers,
     rewinds: Rewinds,
     trimming: Trimming,
+    ordered_commits: OrderedCommits,
     /// Set if the archive has more to do at once.
     is_archiving: bool,
 }
@@ -99,6 +102,7 @@ impl Home {
             readers,
             rewinds,
             trimming,
+            ordered_commits: OrderedCommits::default(),
             is_archiving,
         };
         home.count_memory();
@@ -162,7 +166,10 @@ impl Home {
             Request::Forward(it) => {
                 Admission { intake, cx, delivery, moves }.forward(route, *it)?
             }
-            Request::Forwarded(forwarded) => outboxes.confirm(cx, route, forwarded),
+            Request::Forwarded(forwarded) => {
+                outboxes.confirm(cx, route, forwarded);
+                self.ordered_commits.has_news = true;
+            }
             Request::Lookup(lookup) => redrive::answer_lookup(cx, route.peer, &lookup),
             Request::Found(found) => scans.take_found(route.peer, &found),
             Request::Leave(leave) => {
@@ -188,13 +195,21 @@ impl Home {
             Request::Locate(it) => answer = Some(locate::answer(cx, &it)?),
             Request::Read(it) => readers.attach(cx, route, *it)?,
             Request::Rewind(it) => rewinds.rewind(cx, route, *it)?,
-            Request::Survey(it) => answer = Some(surveys::answer(cx, route, &it)?),
+            Request::Survey(it) => {
+                let named = it.destination.parse::<Destination>().ok();
+                if let Some(queue) = named.filter(|it| it.kind() == Kind::Queue) {
+                    queues::open_partitions(cx, &queue)?;
+                }
+                answer = Some(surveys::answer(cx, route, &it)?);
+            }
             Request::Redrive(it) => scans.redrive(cx, route, &it, account)?,
             Request::Edit(it) => scans.edit(cx, route, &it)?,
             Request::SetPaused(it) => answer = Some(commands::set_paused(cx, &it)?),
             Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
             Request::Transaction(it) => {
-                answer = Some(coordinator.decide((cx, delivery), route, it, account)?)
+                let awaited = ordered_commits::awaited(cx, &it);
+                let outcome = coordinator.decide((cx, delivery), route, it, account)?;
+                self.ordered_commits.answer(cx, route, outcome, awaited);
             }
             Request::Prepare(it) => {
                 participant::vote(Commit { cx, delivery, account }, route, &it)?
@@ -233,6 +248,7 @@ impl Home {
         self.intake.closed(peer);
         self.scans.closed(peer);
         self.parked.closed(peer);
+        self.ordered_commits.closed(peer);
         self.coordinator.closed(&mut self.cx, peer);
         self.cx.effects.forget(peer);
         self.moves.closed(peer);
@@ -256,6 +272,7 @@ impl Home {
                 Timer::Moving | Timer::Retention => {}
             }
         }
+        self.ordered_commits.advance(&mut self.cx);
         self.flush_effects(out);
         let Self { cx, delivery, intake, moves, .. } = self;
         Admission { intake, cx, delivery, moves }.retry_waiting()?;
@@ -345,6 +362,13 @@ impl Home {
         cx.timers.remove(Timer::Queue(id));
         if queue.created.displaced && cx.state.in_doubt.offsets(id).is_none() {
             return merge_displaced(cx, delivery, id);
+        }
+        if recount::is_obsolete(cx, queue) {
+            if recount::readdress(cx, id)? {
+                outboxes.forget(id);
+                delivery.delete(cx, id);
+            }
+            return Ok(());
         }
         if !queue.is_served() {
             return Ok(());

@@ -28,6 +28,7 @@ mod placement;
 mod prefetch;
 mod publishing;
 mod queues;
+mod recount;
 mod request;
 mod retained;
 mod retention;
@@ -48,7 +49,7 @@ pub use self::{
     delivery::batch_cost,
     effects::{Counted, Output},
     home::Home,
-    publishing::{commit::commit_digest, intake::refuse_whole},
+    publishing::{commit::commit_digest, incoming::refuse_whole},
     request::to_home,
     retention::locate::unknown_id,
     state::Replay,

@@ -113,5 +113,7 @@ pub fn mark_committed(cx: &mut Context, id: u32, below: u64) {
 
 /// Traces a step behind that of the messages' storing, which waits for the log.
 pub fn trace_after_commit(cx: &mut Context, batch: &IndexedBatch, span: &Span, step: TraceStep) {
-    cx.after_commit(Effect::Traced(batch.destination.clone(), step, batch.ids(span)));
+    for ids in batch.all_ids(span) {
+        cx.after_commit(Effect::Traced(batch.destination.clone(), step, ids));
+    }
 }

@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use spanmq_api::{
     Destination,
     internal::v1::{Forward, Forwarded, QueueRole, to_home::Request},
+    v1::DeliveryBatch,
 };
 use spanmq_store::StoreResult;
 
@@ -16,6 +17,7 @@ use crate::{
     effects::{Effect, Output},
     messages,
     offsets::{EVERYTHING, Offsets, Span, length},
+    placement::is_sealed,
     queues,
     request::{Route, to_home},
     state::{MAX_RUN, Queue},
@@ -30,6 +32,11 @@ const RETRY_MS: u64 = 200;
 /// Logs messages for their home, which may be this broker. There they wait for room, and one that
 /// can never have a place becomes a dead letter.
 pub fn enqueue(cx: &mut Context, batch: &IndexedBatch) {
+    if !cx.policy.is_current(&batch.destination) {
+        let parts =
+            batch.partitioned(cx.policy.partitions(&batch.destination), batch.record.series);
+        return parts.iter().for_each(|part| enqueue(cx, part));
+    }
     let name = batch.destination.clone().into();
     let id = cx.state.find(QueueRole::Outbox, &name, "");
     let id = id.unwrap_or_else(|| queues::create(cx, queues::plain(QueueRole::Outbox, &name)));
@@ -115,10 +122,19 @@ impl Outboxes {
         is_open
     }
 
+    /// Forgets an outbox that is being deleted with no word to a home.
+    pub fn forget(&mut self, id: u32) {
+        self.windows.remove(&id);
+        self.by_series.retain(|_, outbox| *outbox != id);
+    }
+
     /// Sends as much of one outbox as its window and its channel take.
     pub fn send(&mut self, cx: &mut Context, id: u32, out: &mut dyn Output) -> StoreResult {
         let Some(destination) = cx.queue(id).pattern.literal().cloned() else { return Ok(()) };
         let Some(floor) = cx.queue(id).backlog.live.first(EVERYTHING) else { return Ok(()) };
+        if is_sealed(cx, &destination) {
+            return Ok(());
+        }
         messages::mark(cx, id, cx.state.streams.end(id), 0);
         let (series, peer) = (series(cx, &destination), cx.policy.home_of(&destination));
         self.by_series.insert(series, id);
@@ -145,7 +161,10 @@ impl Outboxes {
             // Its home may be this one, which takes it in the same turn.
             cx.work.add(length(&run) * CLOSE_LOOK / 2);
             let forward = Forward {
-                batch: Some(batch.delivery(&run)),
+                batch: Some(DeliveryBatch {
+                    destination: destination.to_string(),
+                    ..batch.delivery(&run)
+                }),
                 first_sequence: run.start,
                 floor,
                 only_for: batch.record.only_for.clone(),

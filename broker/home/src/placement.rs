@@ -2,7 +2,10 @@
 
 use spanmq_api::{
     Destination, Error, Lease, Pattern, Reason,
-    internal::v1::{Handover, QueueRole, to_home::Request},
+    internal::{
+        NO_HOME,
+        v1::{Handover, QueueRole, to_home::Request},
+    },
     v1::TokenRange,
 };
 
@@ -25,11 +28,21 @@ pub fn awaits_any(cx: &Context) -> bool {
 
 pub fn serves(cx: &Context, destination: &Destination) -> bool {
     let (homes, me) = (&cx.policy.homes, cx.policy.me);
+    let is_awaited = || match homes.from.home_of(destination) {
+        // Its count has changed, and any of its old homes may have the record of a resend.
+        NO_HOME => homes.from.parts_of(destination).iter().any(|it| is_pending(cx, it.1, me)),
+        source => is_pending(cx, source, me),
+    };
     homes.to.home_of(destination) == me
-        && !(awaits_any(cx) && is_pending(cx, homes.from.home_of(destination), me))
+        && !(awaits_any(cx) && is_awaited())
         // A topic's new messages must not pass those that have come from its last home.
         && !(cx.merging.iter().any(|id| cx.state.queues[id].pattern.matches(destination))
             && homes.from.home_of(destination) != me)
+}
+
+/// Whether a queue is about to get another count of partitions, and takes nothing until then.
+pub fn is_sealed(cx: &Context, queue: &Destination) -> bool {
+    cx.seal.as_ref().is_some_and(|seal| seal.counts.of(queue) != cx.policy.partitions(queue))
 }
 
 /// Whether this home has yet to give or to get something that a pattern matches.
@@ -41,7 +54,10 @@ pub fn is_changing_hands(cx: &Context, pattern: &Pattern) -> bool {
 
 /// Checks that this home serves all that it is to have of what a pattern matches.
 pub fn check_serves(cx: &Context, pattern: &Pattern) -> RequestResult<()> {
-    let is_home = cx.policy.homes_of(pattern).contains(&cx.policy.me);
+    let is_home = match pattern.literal() {
+        Some(one) => cx.policy.home_of(one) == cx.policy.me,
+        None => cx.policy.homes_of(pattern).contains(&cx.policy.me),
+    };
     (is_home && !is_changing_hands(cx, pattern)).then_some(()).ok_or(RequestError::Moving)
 }
 
@@ -64,7 +80,10 @@ pub fn check_routed(cx: &Context, request: &Request, for_part: Option<u64>) -> R
         }
         _ => return Ok(()),
     };
-    let pattern = name.and_then(|name| name.parse().ok());
+    let mut pattern = name.and_then(|name| name.parse::<Pattern>().ok());
+    if let Request::Restore(_) = request {
+        pattern = pattern.as_ref().map(Pattern::whole);
+    }
     let is_right = match for_part {
         // A consumer follows a change of homes by itself.
         Some(generation) => !is_call || generation == cx.policy.generation(),

@@ -1,7 +1,9 @@
 //! Finding a queue or a durable subscription by its name, and making one.
 
+use std::collections::BTreeSet;
+
 use spanmq_api::{
-    Error, Kind, Pattern, Reason, Selector,
+    Destination, Error, Kind, Pattern, Reason, Selector,
     checks::{parse_selector, stored_name},
     internal::v1::{Marked, QueueCreated, QueueRole, record::Change},
     v1::Subscribe,
@@ -64,6 +66,25 @@ pub fn find_or_create(cx: &mut Context, role: QueueRole, name: &Pattern) -> Resu
     found.map_or_else(|| check_limit(cx).map(|()| create(cx, plain(role, name))), Ok)
 }
 
+/// Makes those of a queue's partitions that this home serves, for a consumer that asks about them.
+pub fn open_partitions(cx: &mut Context, queue: &Destination) -> Result<(), Error> {
+    for (name, _) in cx.policy.parts_of(queue) {
+        let name = Pattern::from(name);
+        if check_serves(cx, &name).is_ok() {
+            name.whole().check_new()?;
+            find_or_create(cx, QueueRole::Queue, &name)?;
+        }
+    }
+    Ok(())
+}
+
+/// Does that for each consumer that has asked, after a move or a change of counts. One that cannot
+/// be made now is announced when its first message makes it.
+pub fn open_surveyed(cx: &mut Context) {
+    let queues = BTreeSet::from_iter(cx.surveys.values().filter_map(Pattern::literal).cloned());
+    queues.iter().for_each(|queue| _ = open_partitions(cx, queue));
+}
+
 fn role_of(pattern: &Pattern) -> QueueRole {
     match pattern.kind() {
         Kind::Queue => QueueRole::Queue,
@@ -81,7 +102,7 @@ pub fn existing(cx: &Context, destination: &str, durable: &str) -> RequestResult
     }
     cx.state.find(role_of(&pattern), &pattern, durable).ok_or_else(|| {
         let message = match durable {
-            "" => format!("there is no {pattern}"),
+            "" => format!("there is no {}", pattern.title()),
             _ => format!("there is no durable subscription {durable:?} to {pattern}"),
         };
         Error::new(Reason::NotFound, message).into()
@@ -98,7 +119,7 @@ pub fn subscribed(cx: &mut Context, to: &Subscribe) -> RequestResult<(u32, Optio
     check_serves(cx, &pattern)?;
     // What exists can be read, though it could not be made today.
     if cx.state.find(role_of(&pattern), &pattern, &to.durable).is_none() {
-        pattern.check_new()?;
+        pattern.whole().check_new()?;
         if pattern.kind() == Kind::Topic {
             to.selector.parse::<Selector>()?.check_durable()?;
         }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use spanmq_api::{
-    Kind, Pattern,
+    Destination, Kind, Pattern,
     checks::consumed_name,
     internal::v1::{QueueRole, Survey, Surveyed, SurveyedQueue, to_relay::Answer},
     limits::MAX_WILDCARD_QUEUES,
@@ -47,8 +47,17 @@ pub fn answer(cx: &mut Context, route: Route, survey: &Survey) -> RequestResult 
         return Ok(describe(cx, cx.state.find(QueueRole::Durable, &pattern, &survey.durable)));
     }
     if cx.surveys.len() >= MAX_SURVEYS && !cx.surveys.contains_key(&route) {
-        let why = format!("has its limit of {MAX_SURVEYS} wildcard consumers of queues");
+        let why = format!("has its limit of {MAX_SURVEYS} consumers of wildcards and partitions");
         return Err(cx.limit_reached(&why).into());
+    }
+    if let Some(queue) = pattern.literal() {
+        let find = |(name, _): (Destination, u32)| {
+            cx.state.find(QueueRole::Queue, &Pattern::from(name), "")
+        };
+        let mut own = Vec::from_iter(cx.policy.parts_of(queue).into_iter().filter_map(find));
+        own.retain(|id| cx.state.is_served(*id));
+        cx.surveys.insert(route, pattern);
+        return Ok(describe(cx, own));
     }
     let matched = cx.state.with_role(QueueRole::Queue).filter(|it| is_matched(&pattern, it));
     // One more than the relay takes, so that it knows to refuse.
@@ -57,7 +66,7 @@ pub fn answer(cx: &mut Context, route: Route, survey: &Survey) -> RequestResult 
     Ok(answer)
 }
 
-/// Tells the wildcard consumers of a queue that has begun to be served.
+/// Tells the consumers that match it of a queue that has begun to be served.
 pub fn announce(cx: &mut Context, id: u32) {
     let matching = cx.surveys.iter().filter(|(_, it)| is_matched(it, &cx.state.queues[&id]));
     for route in matching.map(|(route, _)| *route).collect::<Vec<_>>() {

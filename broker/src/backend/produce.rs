@@ -101,6 +101,7 @@ pub async fn publish(
 ) -> Result<PublishResponse, Error> {
     let alone = |it: PublishRequest| ProduceRequest {
         messages: vec![it.message.unwrap_or_default()],
+        quit: Some(Default::default()),
         ..Default::default()
     };
     let (requests, deadline) = (stream::iter([Ok(request.map(alone))]), session.caller.deadline);

@@ -8,12 +8,15 @@ use spanmq_api::{
     Candidate, Destination, Selector,
     internal::v1::{Ids, Messages, Publication},
     limits::{DEFAULT_PRIORITY, MAX_PRIORITY},
-    packed,
+    packed, partitions,
     v1::{DeliveryBatch, Options, Properties, header_value::Value},
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use crate::{access::digest, offsets::Span};
+use crate::{
+    access::digest,
+    offsets::{Span, overlap},
+};
 
 /// Delays are rounded up to this, so that neighbours share a timer.
 const DELAY_STEP_MS: u64 = 10;
@@ -118,12 +121,19 @@ impl IndexedBatch {
             start += found.bytes;
             info.push(found);
         }
-        record.first_offset.max(record.first_sequence).checked_add(info.len() as u64)?;
-        (start == total && total > 0).then_some(Self { destination, record, info })
+        let positions = &record.positions;
+        let reach = positions.last().map_or(info.len() as u64, |last| u64::from(*last) + 1);
+        record.first_offset.max(record.first_sequence).checked_add(reach)?;
+        let are_ascending = positions.is_empty()
+            || positions.len() == info.len()
+                && positions[0] == 0
+                && positions.is_sorted_by(|a, b| a < b);
+        (start == total && total > 0 && are_ascending).then_some(Self { destination, record, info })
     }
 
-    pub fn from_publication(publication: Publication) -> Option<Self> {
+    pub fn from_publication(publication: Publication, positions: Vec<u32>) -> Option<Self> {
         let record = Messages {
+            positions,
             first_offset: publication.first_sequence,
             destination: publication.destination,
             series: publication.series,
@@ -202,7 +212,7 @@ impl IndexedBatch {
     pub fn matches(&self, offset: u64, with: &Selector, redelivered: bool, failures: u32) -> bool {
         let (properties, _) = self.open(offset);
         with.matches(Candidate {
-            destination: self.destination.as_bytes(),
+            destination: self.destination.as_whole().as_bytes(),
             series: self.record.series,
             sequence: self.sequence(offset),
             published_at_ms: self.record.published_at_ms,
@@ -217,15 +227,64 @@ impl IndexedBatch {
     pub fn idempotency_key(&self, offset: u64) -> Option<u128> {
         let options = self.info(offset).idempotent.then(|| self.open(offset).0.options)??;
         if !self.record.account.is_empty() {
-            let parts = [&self.record.account, self.destination.as_str(), &options.idempotency_key];
+            let parts =
+                [&self.record.account, self.destination.as_whole(), &options.idempotency_key];
             return Some(digest(&parts));
         }
-        let seed = xxh3_64(self.destination.as_bytes());
+        let seed = xxh3_64(self.destination.as_whole().as_bytes());
         Some(xxh3_128_with_seed(options.idempotency_key.as_bytes(), seed))
     }
 
-    fn sequence(&self, offset: u64) -> u64 {
-        self.record.first_sequence + (offset - self.record.first_offset)
+    /// A message's number in its series.
+    pub fn sequence(&self, offset: u64) -> u64 {
+        let place = offset - self.record.first_offset;
+        let position = self.record.positions.get(place as usize);
+        self.record.first_sequence + position.map_or(place, |it| u64::from(*it))
+    }
+
+    /// The start of `span`, as far as its messages are in this batch and have consecutive numbers.
+    /// IDs and deliveries can name only such a run.
+    pub fn consecutive(&self, span: &Span) -> Span {
+        let span = overlap(span, &self.span());
+        if self.record.positions.is_empty() {
+            return span;
+        }
+        let is_hole = |at: &u64| self.sequence(*at) != self.sequence(at - 1) + 1;
+        span.start..(span.start + 1..span.end).find(is_hole).unwrap_or(span.end)
+    }
+
+    /// The IDs of messages that need not be consecutive.
+    pub fn all_ids(&self, span: &Span) -> impl Iterator<Item = Ids> {
+        self.runs(span).map(|run| self.ids(&run))
+    }
+
+    /// The runs of `span` that have consecutive numbers.
+    pub fn runs(&self, span: &Span) -> impl Iterator<Item = Span> {
+        let mut rest = span.clone();
+        std::iter::from_fn(move || {
+            let run = Some(self.consecutive(&rest)).filter(|run| !run.is_empty())?;
+            rest.start = run.end;
+            Some(run)
+        })
+    }
+
+    /// Its messages as a batch for each of `count` partitions that gets any, with their IDs.
+    pub fn partitioned(&self, count: u32, spread: u64) -> Vec<Self> {
+        let (to, packed, first) = (&self.destination, &self.record.packed, self.span().start);
+        let indexes = Vec::from_iter(partitions::assign(packed, to, count, spread));
+        let batch = |share: partitions::Share| {
+            let numbers = share.places.iter().map(|place| self.sequence(first + u64::from(*place)));
+            let (numbers, to) = (Vec::from_iter(numbers), to.with_partition(share.index, count));
+            let record = Messages {
+                destination: to.as_bytes().clone(),
+                first_sequence: numbers[0],
+                positions: partitions::positions(&numbers),
+                packed: share.packed,
+                ..self.part(&(first..first + 1))
+            };
+            Self::new(record, Some(&to))
+        };
+        partitions::divide(packed, &indexes).into_iter().filter_map(batch).collect()
     }
 
     pub fn ids(&self, span: &Span) -> Ids {
@@ -235,7 +294,9 @@ impl IndexedBatch {
 
     /// Some of the messages as a record of their own, in no queue yet.
     pub fn part(&self, span: &Span) -> Messages {
+        let numbers = span.clone().take_while(|_| !self.record.positions.is_empty());
         Messages {
+            positions: partitions::positions(&Vec::from_iter(numbers.map(|at| self.sequence(at)))),
             first_offset: span.start,
             destination: self.destination.as_bytes().clone(),
             first_sequence: self.sequence(span.start),
@@ -262,7 +323,7 @@ impl IndexedBatch {
 
     pub fn delivery(&self, span: &Span) -> DeliveryBatch {
         DeliveryBatch {
-            destination: self.destination.as_str().to_owned(),
+            destination: self.destination.as_whole().to_owned(),
             transient: self.record.transient,
             series: self.record.series,
             first_sequence: self.sequence(span.start),

@@ -6,10 +6,10 @@ use std::{
 };
 
 use spanmq_api::{
-    Destination, Kind, Pattern,
+    Destination, Kind, Partition, Pattern,
     internal::{
-        Homes, PatternIndex, Spread,
-        v1::{HomeMap, Move, Plan, Rule, WhenFull},
+        Counts, Homes, PatternIndex, Spread,
+        v1::{HomeMap, Move, PartitionRule, Plan, Rule, WhenFull},
     },
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
 };
@@ -34,6 +34,8 @@ pub struct Policy {
     pub homes: Arc<HomeChange>,
     /// A change of homes that is being prepared.
     pub next: Option<Arc<HomeChange>>,
+    /// The counts of partitions that the manifest asks for, as rules and read.
+    wanted: Arc<(Vec<PartitionRule>, Counts)>,
     /// Brokers whose loss has been accepted.
     pub forgotten: BTreeSet<u32>,
     pub is_leaving: bool,
@@ -103,10 +105,12 @@ impl<'a> Rules<'a> {
         self.numbers.iter().find_map(|number| field(&self.all[*number]))
     }
 
-    fn settings(&self) -> Settings {
+    /// A partition has an equal share of its queue's limit.
+    fn settings(&self, partition: Option<Partition>) -> Settings {
         let when_full = self.first(|rule| rule.when_full).and_then(|n| n.try_into().ok());
+        let share = |bytes: u64| partition.map_or(bytes, |it| (bytes / u64::from(it.count)).max(1));
         Settings {
-            max_bytes: self.first(|rule| rule.max_bytes).unwrap_or(u64::MAX),
+            max_bytes: self.first(|rule| rule.max_bytes).map_or(u64::MAX, share),
             when_full: when_full.unwrap_or(WhenFull::Block),
             drops_expired: self.first(|rule| rule.drops_expired).unwrap_or(false),
             max_deliveries: self.first(|rule| rule.max_deliveries).unwrap_or(10),
@@ -129,8 +133,11 @@ impl Policy {
         let (generation, moving) = (plan.homes_generation, plan.moving.as_ref());
         let at_rest = || Move { generation, to: Some(HomeMap::of(plan)), ..Move::default() };
         let switching = moving.filter(|it| it.generation == generation).cloned();
+        let wanted = plan.wanted_partitions();
+        let counts = Counts::new(&wanted);
         Self {
             me,
+            wanted: Arc::new((wanted, counts)),
             names: plan.brokers.iter().map(|broker| (broker.id, broker.name.clone())).collect(),
             epoch: plan.epoch,
             next_broker_id: plan.next_broker_id,
@@ -205,6 +212,32 @@ impl Policy {
         self.homes.to.home_of(destination)
     }
 
+    /// How many partitions a destination has. A plain one has 1.
+    pub fn partitions(&self, destination: &Destination) -> u32 {
+        self.homes.to.counts.of(destination)
+    }
+
+    /// Whether a pattern is the name of a partitioned queue, and not of one of its partitions.
+    pub fn is_partitioned(&self, pattern: &Pattern) -> bool {
+        pattern.literal().is_some_and(|it| it.partition().is_none() && self.partitions(it) > 1)
+    }
+
+    /// Whether messages are stored under this name, by the counts that are in force.
+    pub fn is_current(&self, destination: &Destination) -> bool {
+        self.homes.to.is_current(destination)
+    }
+
+    /// The names that a destination's messages are stored under, each with its home.
+    pub fn parts_of(&self, destination: &Destination) -> Vec<(Destination, u32)> {
+        self.homes.to.parts_of(destination)
+    }
+
+    /// The counts of partitions that the manifest asks for, unless they are in force.
+    pub fn wanted_counts(&self) -> Option<&Counts> {
+        let in_force = self.homes.said.to.as_ref().map_or(&[][..], HomeMap::partition_rules);
+        (self.wanted.0 != in_force).then_some(&self.wanted.1)
+    }
+
     /// The homes of all that a pattern matches. Each has a part of a durable subscription to it.
     pub fn homes_of(&self, pattern: &Pattern) -> BTreeSet<u32> {
         self.homes.to.homes_of(pattern)
@@ -217,12 +250,12 @@ impl Policy {
     }
 
     pub fn settings(&self, destination: &Destination) -> Settings {
-        self.rules_of(destination).settings()
+        self.rules_of(destination).settings(destination.partition())
     }
 
     /// The settings by the rules that match all that a pattern does.
     pub fn settings_of_all(&self, of: &Pattern) -> Settings {
-        self.rules_for(of.kind(), of.words()).settings()
+        self.rules_for(of.kind(), of.words()).settings(of.partition())
     }
 
     pub fn slow_after_ms(&self, destination: &Destination) -> u64 {

@@ -37,6 +37,9 @@ pub struct Args {
     /// The most messages that each consumer of a queue may have unacknowledged
     #[arg(long, value_name = "N", default_value = "1024")]
     prefetch: NonZeroU32,
+    /// Give the messages this many keys, in turn [default: none]
+    #[arg(long, value_name = "N")]
+    keys: Option<NonZeroU32>,
     /// Publish transient messages
     #[arg(long)]
     transient: bool,
@@ -65,7 +68,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         false => consumers.into_iter().map(|consumer| Group(vec![consumer])).collect(),
     };
     let producer = client.producer().await?;
-    let publisher = Publisher { args: &args, producer, unconfirmed: VecDeque::new() };
+    let publisher = Publisher { args: &args, producer, unconfirmed: VecDeque::new(), last_key: 0 };
     let report = with_spinner("measuring", spanmq_load::run(&args.load, publisher, groups)).await?;
     let text = report.to_string();
     admin::print(args.connection.output, &json!(report), |out| out.line(text.as_bytes())).await
@@ -87,13 +90,18 @@ struct Publisher<'a> {
     producer: Producer,
     /// Kept only with `--inflight`.
     unconfirmed: VecDeque<Receipt>,
+    last_key: u32,
 }
 
 impl Sink for Publisher<'_> {
     type Error = Error;
 
     async fn publish(&mut self, body: &[u8]) -> Result<(), Error> {
-        let message = Message::new(&self.args.destination, body).transient(self.args.transient);
+        let mut message = Message::new(&self.args.destination, body).transient(self.args.transient);
+        if let Some(keys) = self.args.keys {
+            self.last_key = (self.last_key + 1) % keys;
+            message = message.key(self.last_key.to_string());
+        }
         let receipt = self.producer.send(message).await?;
         if let Some(limit) = self.args.inflight {
             self.unconfirmed.push_back(receipt);

@@ -204,6 +204,10 @@ fn check_patterns(patterns: Option<&[String]>, at: &Path) -> Result<Vec<String>,
     let patterns = patterns.unwrap_or_default();
     at.check_count(patterns.len(), MAX_PATTERNS)?;
     let check = |(index, text): (usize, &String)| match text.parse::<Pattern>() {
+        Ok(pattern) if pattern.partition().is_some() => {
+            let message = format!("a grant is for all partitions: name {}", pattern.whole());
+            Err(at.index(index).problem(message))
+        }
         Ok(pattern) => Ok(pattern.to_string()),
         Err(error) => Err(at.index(index).problem(error.message())),
     };

@@ -129,13 +129,14 @@ impl Standing<'_> {
 }
 
 /// Each setting's name in a manifest, and its value if it has one.
-type Settings = [(&'static str, Option<String>); 14];
+type Settings = [(&'static str, Option<String>); 15];
 
 fn settings(rule: &Rule) -> Settings {
     fn text(value: Option<impl ToString>) -> Option<String> {
         value.map(|it| it.to_string())
     }
     [
+        ("partitions", text(rule.partitions)),
         ("maxBytes", text(rule.max_bytes)),
         ("whenFull", text(rule.when_full)),
         ("whenExpired", text(rule.drops_expired)),
@@ -166,8 +167,9 @@ fn check(access: &AccessPolicy, namespace: &str, spec: &Value) -> Result<(Rule, 
     let (at, mut spec) = (Path::top("spec"), spec.clone());
     spec.as_object_mut().and_then(|fields| fields.remove("network"));
     let given: DestinationRule = at.parse(&spec).map_err(|it| invalid(&it))?;
-    if given.home.is_some() {
-        return Err(invalid(&at.key("home").problem("only the network's manifest gives homes")));
+    if given.home.is_some() || given.homes.is_some() {
+        let field = if given.home.is_some() { "home" } else { "homes" };
+        return Err(invalid(&at.key(field).problem("only the network's manifest gives homes")));
     }
     let rule = given.check(&at).map_err(|it| invalid(&it))?;
     let pattern: Pattern = rule.pattern.parse().map_err(|it| invalid(&it))?;

@@ -48,6 +48,9 @@ impl Network {
             if let Some(home) = &rule.home {
                 find_broker(&spec, home, at_rules.index(index).key("home"))?;
             }
+            for (place, home) in rule.homes.iter().flatten().enumerate() {
+                find_broker(&spec, home, at_rules.index(index).key("homes").index(place))?;
+            }
             rules.push(rule.check(&at_rules.index(index))?);
         }
         let max_body_bytes = check_body_limit(&spec, &at.key("limits"))?;

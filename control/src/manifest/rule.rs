@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use spanmq_api::{Destination, Kind, Pattern, internal::v1 as plan};
+use spanmq_api::{Destination, Kind, Pattern, internal::v1 as plan, limits::MAX_PARTITIONS};
 
 use super::{MAX_NAMES_LENGTH, Problem, Quantity, problem::Path};
 
@@ -26,6 +26,16 @@ pub struct DestinationRule {
     /// The broker that stores these destinations' messages. After an edit, they move there.
     #[schemars(length(max = MAX_NAMES_LENGTH))]
     pub home: Option<String>,
+
+    /// Divides each of these queues into this many partitions, by its messages' keys. A queue gets
+    /// another count only once it is empty. The default is 1, a plain queue.
+    #[schemars(range(min = 1, max = MAX_PARTITIONS))]
+    pub partitions: Option<u32>,
+
+    /// In place of `home`: the brokers that store the partitions, in turn. A broker may be listed
+    /// more than once. After an edit, the partitions move.
+    #[schemars(length(min = 1, max = MAX_PARTITIONS), inner(length(max = MAX_NAMES_LENGTH)))]
+    pub homes: Option<Vec<String>>,
 
     /// The most that each queue or durable subscription holds. Left out, what the disk holds.
     pub max_bytes: Option<Quantity>,
@@ -123,6 +133,33 @@ pub struct Redelivery {
 }
 
 impl DestinationRule {
+    /// Its `home`, or its `homes`.
+    pub fn all_homes(&self) -> impl Iterator<Item = &str> {
+        self.home.iter().chain(self.homes.iter().flatten()).map(String::as_str)
+    }
+
+    fn check_partitions(&self, pattern: &Pattern, at: &Path) -> Result<(), Problem> {
+        let homes = self.homes.as_ref().map(|it| it.len().try_into().unwrap_or(u32::MAX));
+        for (field, count) in [("partitions", self.partitions), ("homes", homes)] {
+            let Some(count) = count else { continue };
+            if pattern.kind() != Kind::Queue || pattern.is_temporary() {
+                let message = format!(
+                    "only a queue that is not temporary has partitions, and this rule is for {pattern}"
+                );
+                return Err(at.key(field).problem(message));
+            }
+            if !(1..=MAX_PARTITIONS).contains(&count) {
+                let message =
+                    format!("there must be from 1 to {MAX_PARTITIONS} {field}, not {count}");
+                return Err(at.key(field).problem(message));
+            }
+        }
+        if self.home.is_some() && self.homes.is_some() {
+            return Err(at.key("homes").problem("give either home or homes, not both"));
+        }
+        Ok(())
+    }
+
     /// The rule as it goes into a plan, but for its home, whose ID the planner gives.
     pub(super) fn check(&self, at: &Path) -> Result<plan::Rule, Problem> {
         let pattern = (self.pattern.parse::<Pattern>())
@@ -136,6 +173,7 @@ impl DestinationRule {
         if let Some(template) = &self.dead_letter {
             check_dead_letter(template, at.key("deadLetter"))?;
         }
+        self.check_partitions(&pattern, at)?;
         let for_topics =
             [("retain", self.retain.is_some()), ("keepLast", self.keep_last.is_some())];
         if let Some((field, _)) = for_topics.iter().find(|it| it.1 && pattern.kind() == Kind::Queue)
@@ -148,6 +186,7 @@ impl DestinationRule {
             pattern: pattern.to_string(),
             retain: self.retain.as_ref().map(|it| it.check(at.key("retain"))).transpose()?,
             keep_last: self.keep_last,
+            partitions: self.partitions,
             max_bytes: check_size(self.max_bytes.as_ref(), at.key("maxBytes"))?,
             when_full: when_full.map(Into::into),
             drops_expired: self.when_expired.map(|choice| matches!(choice, WhenExpired::Drop)),

@@ -74,6 +74,8 @@ fn values_are_parsed() {
     let settings = plan::Rule {
         pattern: "topic:a.>".into(),
         home: None,
+        homes: Vec::new(),
+        partitions: None,
         slow_after_ms: Some(90_000),
         retain: None,
         keep_last: None,
@@ -250,5 +252,20 @@ fn a_faulty_rule_for_a_user_is_named_and_left_out() {
         let grants = policy.planned(Vec::new(), Default::default()).grants;
         let accounts = Vec::from_iter(grants.iter().map(|it| &it.service_account));
         assert_eq!(accounts, ["n/demo-spanmq-admin", "user:billing", "a/b"]);
+    }
+}
+
+#[test]
+fn partitions_and_homes_that_make_no_sense_are_refused() {
+    for (rule, cause) in [
+        ("match: 'topic:t', partitions: 2", "only a queue"),
+        ("match: 'queue:q', partitions: 0", "from 1 to 64 partitions, not 0"),
+        ("match: 'queue:q', partitions: 65", "from 1 to 64 partitions, not 65"),
+        ("match: 'queue:q', homes: []", "from 1 to 64 homes, not 0"),
+        ("match: 'queue:q', homes: [a, x]", "unknown broker \"x\""),
+        ("match: 'queue:q', home: a, homes: [b]", "either home or homes"),
+        ("match: 'queue:q?partition=0/2', home: a", "options"),
+    ] {
+        assert_refused(manifest(&format!("  destinations: [{{{rule}}}]")), 8, cause);
     }
 }

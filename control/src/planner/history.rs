@@ -106,8 +106,10 @@ impl<'a> History<'a> {
     pub(super) fn conclude(&self, mut plan: Plan) -> Plan {
         // A broker refuses a format that it does not know, and so ignores nothing in silence.
         let retains = plan.rules.iter().any(|it| it.retain.is_some() || it.keep_last == Some(true));
+        let next = plan.moving.as_ref().and_then(|it| it.to.as_ref()?.partitioning.as_ref());
+        let has_partitions = plan.partitioning.as_ref().or(next).is_some();
         plan.format = match self.access {
-            _ if retains => PLAN_FORMAT,
+            _ if retains || has_partitions => PLAN_FORMAT,
             Some(_) => ACCESS_PLAN_FORMAT,
             None => OPEN_PLAN_FORMAT,
         };

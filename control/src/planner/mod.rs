@@ -11,6 +11,9 @@ pub mod moves;
 #[cfg(test)]
 mod moves_tests;
 mod pending;
+pub mod recount;
+#[cfg(test)]
+mod recount_tests;
 mod replicas;
 mod spares;
 #[cfg(test)]
@@ -27,7 +30,7 @@ use spanmq_api::{
 use self::{history::Assessment, tree::Graph};
 pub use self::{
     history::History,
-    pending::{MOVING_HOMES, PendingChange},
+    pending::{MOVING_HOMES, PARTITIONS_HELD, PendingChange},
     replicas::Addresses,
 };
 use crate::{
@@ -126,7 +129,13 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
         }
     };
 
-    let mut homes = network.spec().destinations.iter().flatten().map(|rule| rule.home.as_deref());
+    let mut given = network.spec().destinations.iter().flatten();
+    let with_homes = |rule: &Rule| {
+        let all =
+            Vec::from_iter(given.next().into_iter().flat_map(|it| it.all_homes()).filter_map(id));
+        let (home, homes) = (all.first().copied(), if all.len() > 1 { all } else { Vec::new() });
+        Rule { home, homes, ..rule.clone() }
+    };
     let mut plan = Plan {
         network: network.id(),
         epoch: latest.epoch,
@@ -136,9 +145,7 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
             .collect(),
         next_broker_id,
         default_home: id(home).unwrap_or_default(),
-        rules: (network.rules().iter())
-            .map(|rule| Rule { home: homes.next().flatten().and_then(id), ..rule.clone() })
-            .collect(),
+        rules: network.rules().iter().map(with_homes).collect(),
         max_body_bytes: network.max_body_bytes,
         ..Plan::default()
     };

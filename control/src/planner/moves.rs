@@ -5,15 +5,17 @@ use spanmq_api::internal::{
     v1::{Departing, Handover, HomeMap, Move, Plan, PlannedBroker, Rule},
 };
 
-use super::History;
+use super::{History, recount};
 use crate::plan::broker_name;
 
 /// Makes `next`, which has the manifest's homes, the plan that follows `latest`.
 pub(super) fn advance(next: &mut Plan, latest: &Plan, history: &History) {
     if latest.brokers.is_empty() {
+        next.partitioning = recount::partitioning(next.wanted_partitions(), Vec::new());
         return;
     }
-    let (goal, mut current) = (HomeMap::of(next), HomeMap::of(latest));
+    next.partitioning.clone_from(&latest.partitioning);
+    let (mut goal, mut current) = (HomeMap::of(next), HomeMap::of(latest));
     let counts = |id: u32| next.brokers.iter().any(|it| it.id == id && has_store(it, history));
     let is_there = |id: u32| next.brokers.iter().any(|it| it.id == id && !it.forgotten);
     let (mut generation, mut moving) = (latest.homes_generation, latest.moving.clone());
@@ -29,6 +31,11 @@ pub(super) fn advance(next: &mut Plan, latest: &Plan, history: &History) {
     }
     if moving.as_ref().is_none_or(|it| it.generation > generation) {
         let prepared = moving.take();
+        // Counts change by a move of their own, so that no queue is sealed while a backlog is copied.
+        let holders = Vec::from_iter(latest.brokers.iter().filter(|it| counts(it.id)));
+        if current == goal {
+            goal.partitioning = recount::goal(next, latest, &holders, prepared.as_ref(), history);
+        }
         if current != goal {
             let mut handovers = Homes::new(Some(&current)).handovers(&Homes::new(Some(&goal)));
             handovers.retain(|it| counts(it.source));
@@ -44,14 +51,18 @@ pub(super) fn advance(next: &mut Plan, latest: &Plan, history: &History) {
                 from: Some(current.clone()),
                 handovers,
             };
-            if change.handovers.iter().all(|it| is_ready(it, &change, latest, history)) {
+            if change.handovers.iter().all(|it| is_ready(it, &change, latest, history))
+                && recount::is_sealed(&change, latest, &holders, history)
+            {
                 (generation, current) = (change.generation, goal.clone());
             }
-            moving = Some(change).filter(|change| !change.handovers.is_empty());
+            moving =
+                Some(change).filter(|it| !it.handovers.is_empty() || it.generation > generation);
         }
     }
     (next.homes_generation, next.moving) = (generation, moving);
-    if current != goal {
+    next.partitioning.clone_from(&current.partitioning);
+    if current != HomeMap::of(next) {
         keep_homes(next, current);
     }
 }
@@ -88,11 +99,12 @@ pub fn departing<'a>(
 /// that the manifest's other settings take effect without waiting for a move.
 fn keep_homes(plan: &mut Plan, homes: HomeMap) {
     plan.default_home = homes.default_home;
-    plan.rules.iter_mut().for_each(|rule| rule.home = None);
+    plan.rules.iter_mut().for_each(|rule| (rule.home, rule.homes) = (None, Vec::new()));
     let rules = homes.rules.into_iter();
     plan.rules.extend(rules.map(|it| Rule {
         pattern: it.pattern,
         home: Some(it.home),
+        homes: it.homes,
         ..Rule::default()
     }));
 }

@@ -14,16 +14,16 @@ use crate::{
     plan::{broker_name, named_links},
 };
 
-struct World {
+pub(super) struct World {
     network: Network,
-    plan: Plan,
-    pending: Option<PendingChange>,
+    pub plan: Plan,
+    pub pending: Option<PendingChange>,
     reports: BTreeMap<String, ReplicaReport>,
     dead: Vec<&'static str>,
 }
 
 /// From links such as `"a-b b-c"`.
-fn network(links: &str, more: Value) -> Network {
+pub(super) fn network(links: &str, more: Value) -> Network {
     let pairs: Vec<_> = links.split(' ').filter_map(|link| link.split_once('-')).collect();
     let mut names: Vec<_> = links.split([' ', '-']).collect();
     names.sort_unstable();
@@ -41,7 +41,7 @@ fn homed(links: &str, home: &str) -> Network {
 }
 
 impl World {
-    fn running(network: Network) -> Self {
+    pub fn running(network: Network) -> Self {
         let (plan, pending, reports, dead) = Default::default();
         let mut world = Self { network, plan, pending, reports, dead };
         world.step();
@@ -55,18 +55,18 @@ impl World {
         self.reports.insert(name.into(), ReplicaReport { store, ..ReplicaReport::default() });
     }
 
-    fn kill(&mut self, name: &'static str) {
+    pub fn kill(&mut self, name: &'static str) {
         self.reports.remove(name);
         self.dead.push(name);
     }
 
-    fn edit(&mut self, network: Network) {
+    pub fn edit(&mut self, network: Network) {
         self.network = network;
         self.step();
     }
 
     /// Plans until the plan stands, and checks that it does so soon.
-    fn step(&mut self) {
+    pub fn step(&mut self) {
         for _ in 0..4 {
             let absent = self.dead.iter().map(|name| name.to_string()).collect();
             let history = History {
@@ -84,13 +84,13 @@ impl World {
         panic!("the plan never stands");
     }
 
-    fn report(&mut self, name: &str, holdings: Holdings) {
+    pub fn report(&mut self, name: &str, holdings: Holdings) {
         let report = self.reports.get_mut(name).unwrap();
         (report.epoch, report.holdings) = (self.plan.epoch, Some(holdings));
         self.step();
     }
 
-    fn caught_up(&self) -> Holdings {
+    pub fn caught_up(&self) -> Holdings {
         let change = self.plan.moving.as_ref().unwrap();
         let departing = change.handovers.iter().map(|it| Departing {
             generation: change.generation,

@@ -1,12 +1,18 @@
 //! Says what a plan still waits for, on its way to what the manifest asks.
 
+use std::collections::BTreeSet;
+
 use spanmq_api::{
     internal::v1::{Handover, Move, Plan, PlannedBroker},
     limits::MAX_BROKERS,
 };
 
-use super::{History, leaving, moves};
-use crate::{manifest::printable, observed::describe_queues, plan::broker_name};
+use super::{History, leaving, moves, recount};
+use crate::{
+    manifest::printable,
+    observed::describe_queues,
+    plan::{broker_name, may_hold_messages},
+};
 
 /// Why the manifest is not wholly in force.
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +35,7 @@ impl PendingChange {
 }
 
 pub const MOVING_HOMES: &str = "MovingHomes";
+pub const PARTITIONS_HELD: &str = "PartitionsHeld";
 
 pub(super) fn too_many_brokers() -> PendingChange {
     let message = format!(
@@ -45,7 +52,43 @@ pub(super) fn find(plan: &Plan, history: &History) -> Option<PendingChange> {
     });
     let closing = plan.brokers.iter().filter(|broker| broker.leaving || broker.closing);
     let all = moving.chain(closing.map(|broker| of_closing(broker, plan, history)));
-    all.min_by_key(|pending| !pending.is_blocked)
+    all.min_by_key(|pending| !pending.is_blocked).or_else(|| of_recount(plan, history))
+}
+
+/// What a change of the counts of partitions waits for.
+fn of_recount(plan: &Plan, history: &History) -> Option<PendingChange> {
+    if recount::is_done(plan) {
+        return None;
+    }
+    let (mut occupied, mut has_more) = (BTreeSet::new(), false);
+    for broker in plan.brokers.iter().filter(|it| !it.forgotten) {
+        let absent = of_absent(broker, history).filter(|_| may_hold_messages(plan, broker));
+        if absent.is_some() {
+            return absent;
+        }
+        let Some(holdings) = history.holdings(plan, broker.id) else { continue };
+        let Some(recount) = &holdings.recount else {
+            let message = format!("partitions wait until broker {} has been upgraded", broker.name);
+            return Some(PendingChange::working(PARTITIONS_HELD, message));
+        };
+        occupied.extend(&recount.occupied);
+        has_more |= recount.has_more;
+    }
+    let Some(first) = occupied.first() else {
+        return Some(PendingChange::working(
+            PARTITIONS_HELD,
+            "changing counts of partitions".into(),
+        ));
+    };
+    let others = match occupied.len() - 1 {
+        0 => String::new(),
+        count => format!(", and so do {}{count} more", if has_more { "over " } else { "" }),
+    };
+    let message = format!(
+        "{first} keeps its count of partitions until it is empty and not paused{others}: let \
+         its consumers catch up, or undo the edit"
+    );
+    Some(PendingChange::blocked(PARTITIONS_HELD, printable(&message)))
 }
 
 /// What a change waits for if it needs `broker`, and that has run before but is not attached.

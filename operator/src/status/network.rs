@@ -155,7 +155,8 @@ impl Status {
         self.moves = moves::describe(plan, observed);
         self.brokers = (plan.brokers.iter())
             .map(|broker| {
-                let rules = plan.rules.iter().filter(|rule| rule.home == Some(broker.id));
+                let rules =
+                    plan.rules.iter().filter(|rule| rule.all_homes().any(|it| it == broker.id));
                 let status = BrokerStatus {
                     ready: observed.is_current(plan, &broker.name),
                     leaving: broker.leaving,

@@ -9,7 +9,7 @@ use spanmq_api::{
     Error, Reason, unavailable,
     v1::{OpenProducer, PublishRequest, PublishResponse},
 };
-use spanmq_client::internal::ProxyProducer;
+use spanmq_client::internal::{ProxyProducer, unique_id};
 use tokio::time::{Instant, sleep};
 
 use super::forward::{UnaryCall, no_answer};
@@ -21,19 +21,28 @@ const IDLE_TIME: Duration = Duration::from_secs(60);
 
 /// Producers between calls, the last used on top. They are used again so that a million calls do
 /// not leave a million resend records. No more are idle than calls were open at once.
-#[derive(Default)]
-pub struct ProducerPool(Mutex<Vec<(ProxyProducer, Instant)>>);
+pub struct ProducerPool {
+    idle: Mutex<Vec<(ProxyProducer, Instant)>>,
+    /// Gives them all one partition, so that one call after another keeps its order.
+    spread_key: String,
+}
+
+impl Default for ProducerPool {
+    fn default() -> Self {
+        Self { idle: Mutex::default(), spread_key: unique_id() }
+    }
+}
 
 impl ProducerPool {
     fn take(&self) -> Option<ProxyProducer> {
-        let mut idle = self.0.lock();
+        let mut idle = self.idle.lock();
         std::iter::from_fn(|| Some(idle.pop()?.0)).find(|it| it.ended().now_or_never().is_none())
     }
 
     pub async fn close_idle(&self) -> Infallible {
         loop {
             sleep(IDLE_TIME).await;
-            self.0.lock().retain(|(_, since)| since.elapsed() < IDLE_TIME);
+            self.idle.lock().retain(|(_, since)| since.elapsed() < IDLE_TIME);
         }
     }
 }
@@ -50,8 +59,9 @@ pub async fn publish(
     let producer = match pool.take() {
         Some(producer) => producer,
         None => {
+            let (name, spread_key) = (NAME.into(), pool.spread_key.clone());
             let labels =
-                OpenProducer { name: NAME.into(), pod: pod.to_string(), ..Default::default() };
+                OpenProducer { name, pod: pod.to_string(), spread_key, ..Default::default() };
             let opened = call.in_time(ProxyProducer::open(connection.clone(), labels)).await;
             opened.ok_or_else(|| Error::new(Reason::TimedOut, silence()))??.0
         }
@@ -64,6 +74,6 @@ pub async fn publish(
         let message = format!("the message may or may not have been published: {}", silence());
         Error::new(Reason::OutcomeUnknown, message)
     })?;
-    pool.0.lock().push((producer, Instant::now()));
+    pool.idle.lock().push((producer, Instant::now()));
     outcome.map(|it| PublishResponse { id: it.id.to_string(), duplicate: it.is_duplicate })
 }

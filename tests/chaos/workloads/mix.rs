@@ -6,7 +6,7 @@ use spanmq_model::{Colour, Options};
 use super::{
     Habits, Output, Part, Role,
     jms::{Mode, SIDECAR, Settings},
-    late_reader,
+    late_reader, partitions,
 };
 
 /// These never have a consumer, so what they hold at the end is exactly what was stored.
@@ -78,12 +78,14 @@ pub enum Mix {
     Jms,
     /// Only the readers of retained topics that join late, and their producers
     Readers,
+    /// Only those of partitioned queues
+    Partitions,
 }
 
 impl Mix {
     pub fn parts(self, large_share: f64) -> Vec<Part> {
         match self {
-            Self::All => [varied, jobs, jms]
+            Self::All => [varied, jobs, jms, partitions::parts]
                 .into_iter()
                 .flat_map(|it| it(large_share))
                 .chain(late_reader::parts())
@@ -91,6 +93,7 @@ impl Mix {
             Self::Readers => late_reader::parts(),
             Self::Jms => jms(large_share),
             Self::Jobs => jobs(large_share),
+            Self::Partitions => partitions::parts(large_share),
         }
     }
 }

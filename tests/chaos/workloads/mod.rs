@@ -6,6 +6,7 @@ mod consumer;
 mod jms;
 pub mod late_reader;
 pub mod mix;
+mod partitions;
 mod producer;
 mod redriver;
 

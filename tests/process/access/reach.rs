@@ -38,7 +38,7 @@ async fn token_from(network: &Guarded, account: &str, from: &str, durable: &str)
 
 fn commit(id: &str, tokens: &[String], to: &[&str]) -> v1::CommitRequest {
     let messages = to.iter().map(|to| raw::message(to, "x")).collect();
-    v1::CommitRequest { id: id.into(), tokens: tokens.into(), messages }
+    v1::CommitRequest { id: id.into(), tokens: tokens.into(), messages, ..Default::default() }
 }
 
 #[tokio::test]

@@ -93,7 +93,14 @@ async fn a_backup_has_each_job_that_workers_are_passing_from_queue_to_queue() {
             let next = RING[(from + 1) % RING.len()];
             let (tokens, messages) =
                 jobs.into_iter().map(|it| (it.token, raw::message(next, it.body))).unzip();
-            stub.commit(CommitRequest { id: String::new(), tokens, messages }).await.unwrap();
+            stub.commit(CommitRequest {
+                id: String::new(),
+                tokens,
+                messages,
+                ..Default::default()
+            })
+            .await
+            .unwrap();
             commits.set(commits.get() + 1);
         }
     };

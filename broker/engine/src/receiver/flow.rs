@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use spanmq_api::{
-    Destination, Error, Kind, Reason,
+    Destination, Kind,
     budget::{Budget, Holder, Reservation, user_of},
     internal::v1::{Append, Appended, Lane, Publication, Withdraw, envelope::Body},
     limits::MAX_RESEND_MS,
@@ -12,7 +12,10 @@ use spanmq_api::{
 };
 use spanmq_home::access::Account;
 
-use super::intake::CheckedBatch;
+use super::{
+    intake::CheckedBatch,
+    partitioned::{Outcome, Partitioned, RETRY_MS, Sender, WINDOW_BYTES, no_answer},
+};
 use crate::{
     context::Context,
     fan_out::FanOut,
@@ -20,10 +23,6 @@ use crate::{
     network::{BatchSummary, Network},
     plan::{BrokerId, Wiring},
 };
-
-/// How much of one series may be at its home unconfirmed.
-pub const WINDOW_BYTES: usize = 1 << 20;
-const RETRY_MS: u64 = 50;
 
 /// A batch that has its numbers, and waits for its outcome.
 pub struct PendingBatch {
@@ -95,6 +94,10 @@ pub struct Flow {
     pub scheduled: bool,
     /// Its producer's messages go through this broker's outbox.
     pub is_pinned: bool,
+    /// As in `Append`.
+    pub spread: u64,
+    /// Set while its queue has partitions. It then takes the place of the home.
+    partitioned: Option<Box<Partitioned>>,
     batches: VecDeque<PendingBatch>,
     /// For the cost of those.
     memory: Reservation,
@@ -133,6 +136,8 @@ impl Flow {
             next_sequence: series.1,
             scheduled: false,
             is_pinned,
+            spread: 0,
+            partitioned: None,
             batches: VecDeque::new(),
             memory: budget.charge(Holder::Publishing, Some(user_of(&of.destination)), 0),
             sent: 0,
@@ -192,9 +197,28 @@ impl Flow {
 
     /// Moves one batch on, if it can.
     pub fn advance(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Progress {
-        if let Some(settled) = self.refuse_follower().or_else(|| self.give_up(cx.now())) {
+        let settled = self.refuse_follower().or_else(|| self.give_up(cx.now()));
+        if let Some(settled) = settled.or_else(|| self.settle_by_partitions()) {
             return Progress::Settled(settled);
         }
+        let progress = self.advance_next(cx, fan_out);
+        let (Progress::Idle | Progress::Blocked, Some(partitioned)) =
+            (&progress, &mut self.partitioned)
+        else {
+            return progress;
+        };
+        let Self { series, is_pinned, spread, known_below, .. } = *self;
+        let sender =
+            Sender { series, is_pinned, spread, known_below, account: self.account.as_ref() };
+        match partitioned.send(cx, &sender) {
+            true => Progress::Sent,
+            false if partitioned.is_blocked() => Progress::Blocked,
+            false => progress,
+        }
+    }
+
+    /// Moves on the first batch that has not been sent.
+    fn advance_next(&mut self, cx: &mut Context, fan_out: &mut FanOut) -> Progress {
         if self.account.is_some() && !self.is_within_rate(cx) {
             return Progress::Blocked;
         }
@@ -221,6 +245,19 @@ impl Flow {
             self.confirmed_below = batch.end();
             return self.settle_front(None).map_or(Progress::Idle, Progress::Settled);
         }
+        if self.home.is_none()
+            && self.partitioned.is_none()
+            && let count @ 2.. = network.wiring().policy().partitions(&self.destination)
+        {
+            let new = Partitioned::new(&self.destination, count, self.attempt, network.budget());
+            self.partitioned = Some(new.into());
+        }
+        if let Some(partitioned) = &mut self.partitioned {
+            let floor = batch.floor.filter(|_| batch.first_index.is_none());
+            partitioned.push(&batch.publication, floor, self.spread, network.now());
+            self.sent += 1;
+            return Progress::Sent;
+        }
         if self.sent_bytes >= WINDOW_BYTES {
             return Progress::Idle;
         }
@@ -240,8 +277,17 @@ impl Flow {
         let account = self.account.as_ref().map(Account::to_string).unwrap_or_default();
         let publication = Some(batch.publication.clone());
         let known_below = if batch.first_index.is_some() { own_floor } else { self.known_below };
-        let (attempt, pinned) = (self.attempt, self.is_pinned);
-        let append = Append { publication, floor, known_below, account, attempt, pinned };
+        let Self { attempt, is_pinned: pinned, spread, .. } = *self;
+        let append = Append {
+            publication,
+            floor,
+            known_below,
+            account,
+            attempt,
+            pinned,
+            spread,
+            ..Append::default()
+        };
         network.multicast(&[home], Lane::Homes, Body::Append(append), Some((summary, telemetry)));
         self.sent_bytes += batch.cost();
         self.batches[self.sent].floor = Some(floor);
@@ -287,14 +333,31 @@ impl Flow {
         if now < front.taken_at.max(self.heard_at) + MAX_RESEND_MS {
             return None;
         }
-        let message = format!("{} did not answer for an hour", self.destination);
-        let refusal = Some(Error::new(Reason::OutcomeUnknown, message).into());
-        self.settle_front(refusal)
+        self.settle_front(Some(no_answer(&self.destination)))
+    }
+
+    /// The first messages, as far as their partitions have given them one outcome.
+    fn settle_by_partitions(&mut self) -> Option<SettledBatch> {
+        let Publication { first_sequence, count, .. } = self.batches.front()?.publication;
+        let (count, Outcome { refusal, is_duplicate }) =
+            self.partitioned.as_mut()?.next_outcome(count)?;
+        let batch = self.pop_below(first_sequence + u64::from(count))?;
+        if refusal.is_none() {
+            self.confirmed_below = batch.end();
+        }
+        Some(SettledBatch { batch, refusal, is_duplicate })
     }
 
     /// Takes a home's answer.
     pub fn settle(&mut self, appended: &Appended, now: u64) -> Vec<SettledBatch> {
+        if let Some(partitioned) = &mut self.partitioned {
+            partitioned.settle(appended, now);
+            return std::iter::from_fn(|| self.settle_by_partitions()).collect();
+        }
         let mut settled = Vec::new();
+        if appended.partitions > 0 {
+            return settled;
+        }
         // A refusal of an earlier attempt says nothing: the resend may yet be stored.
         if appended.refusal.is_some() && appended.attempt != self.attempt {
             return settled;
@@ -355,21 +418,37 @@ impl Flow {
         Some(batch)
     }
 
-    /// Whether what it has sent went over a channel that has `closed`, or to a former home.
-    pub fn must_resend(&self, wiring: &Wiring, closed: Option<BrokerId>) -> bool {
-        self.home.is_some_and(|home| Some(home) == closed || home != self.find_home(wiring))
+    /// Rewinds what went over a channel that has `closed`, to a former home, or under another count
+    /// of partitions. True if there was any.
+    pub fn resend(&mut self, wiring: &Wiring, closed: Option<BrokerId>) -> bool {
+        let count = wiring.policy().partitions(&self.destination);
+        if let Some(partitioned) = self.partitioned.as_mut().filter(|it| it.count() == count) {
+            return partitioned.resend(wiring, self.is_pinned, closed);
+        }
+        let is_stale = |home| count > 1 || Some(home) == closed || home != self.find_home(wiring);
+        let must = self.home.is_some_and(is_stale) || self.partitioned.is_some();
+        if let Some(partitioned) = self.partitioned.take() {
+            self.attempt = partitioned.last_attempt();
+        }
+        if must {
+            self.rewind();
+        }
+        must
     }
 
     /// Everything unconfirmed will be sent again, to whichever broker is then the home.
-    pub fn rewind(&mut self) {
+    fn rewind(&mut self) {
         (self.sent, self.sent_bytes, self.home) = (0, 0, None);
         self.attempt = self.attempt.wrapping_add(1);
     }
 
     /// Tells the home that nobody waits for what it still holds back.
     pub fn withdraw(&self, network: &mut Network) {
-        if let Some(home) = self.home.filter(|_| self.sent > 0) {
-            let destination = self.destination.as_bytes().clone();
+        let own = self.home.filter(|_| self.sent > 0).map(|home| (home, &self.destination));
+        for (home, destination) in
+            own.into_iter().chain(self.partitioned.iter().flat_map(|it| it.waiting_at()))
+        {
+            let destination = destination.as_bytes().clone();
             let withdraw = Withdraw { destination, series: self.series };
             network.send(home, Lane::Homes, Body::Withdraw(withdraw));
         }
@@ -378,6 +457,8 @@ impl Flow {
 
 #[cfg(test)]
 mod tests {
+    use spanmq_api::{Error, Reason};
+
     use super::*;
 
     /// A stream's flow that holds the messages 1 to 3.

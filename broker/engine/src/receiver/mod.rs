@@ -2,6 +2,7 @@
 
 mod flow;
 mod intake;
+mod partitioned;
 mod producer;
 mod series;
 
@@ -16,6 +17,7 @@ use spanmq_api::{
     v1::{Client, OpenProducer, ProduceRequest, ProducerOpened, Quit},
 };
 use spanmq_home::{Counted, trace_step::TraceStep};
+use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
     flow::{Flow, Progress},
@@ -102,6 +104,10 @@ impl Receiver {
         let producer = self.producers.get_mut(&client).filter(|p| p.ending.is_none());
         let Some(producer) = producer else { return Ok(()) };
         let is_first = !std::mem::replace(&mut producer.has_spoken, true);
+        if is_first && request.quit.is_some() {
+            // Each unary Publish is such a stream, and those of one connection keep their order.
+            producer.spread = Some(xxh3_64(producer.info.address.as_bytes()));
+        }
         match request.open {
             Some(open) if is_first => self.open(cx, client, open)?,
             Some(_) => return Err(invalid("`open` can only be in a stream's first request")),
@@ -125,6 +131,7 @@ impl Receiver {
         check_length("pod", &open.pod)?;
         check_client(&open.protocol, &open.client_id)?;
         check_label("pinned_to", &open.pinned_to)?;
+        check_length("spread_key", &open.spread_key)?;
         if let Some(grants) = cx.grants.of(client)? {
             grants.own_id(&mut open.producer_id);
         }
@@ -147,12 +154,15 @@ impl Receiver {
         }
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
         (producer.identity, producer.is_pinned) = (identity, is_pinned);
+        if !open.spread_key.is_empty() {
+            producer.spread = Some(xxh3_64(open.spread_key.as_bytes()));
+        }
         client_info::describe(&mut producer.info, &open.protocol, &open.client_id);
         (producer.info.name, producer.info.pod) = (open.name, open.pod);
         producer.response.opened = Some(ProducerOpened {
             broker: cx.wiring().my_name().to_owned(),
             max_body_bytes: cx.wiring().max_body_bytes() as u64,
-            destination_window_bytes: flow::WINDOW_BYTES as u64,
+            destination_window_bytes: partitioned::WINDOW_BYTES as u64,
             stream_window_bytes: STREAM_WINDOW_BYTES as u64 / 2,
             pinned_to: if is_pinned { cx.wiring().my_name().to_owned() } else { String::new() },
         });
@@ -221,6 +231,10 @@ impl Receiver {
         let mut flow =
             Flow::new(client, producer.is_pinned, batch, (series, next_sequence), cx.budget());
         flow.account = cx.grants.of(client)?.map(|grants| grants.account.clone());
+        // A stream that numbers nothing may be lent another series later, and is the same producer.
+        let own =
+            if batch.numbers.is_some() { series } else { xxh3_64(producer.info.id.as_bytes()) };
+        flow.spread = producer.spread.unwrap_or(own);
         self.flows.insert(series, flow);
         producer.series.insert(key, series);
         if let Some(connection) = self.connections.get_mut(&producer.info.address) {
@@ -327,8 +341,7 @@ impl Receiver {
     /// Resends what is at a broker whose channel has `closed`, or that is no longer the home.
     pub fn resend(&mut self, wiring: &Wiring, closed: Option<BrokerId>) {
         for flow in self.flows.values_mut() {
-            if flow.must_resend(wiring, closed) {
-                flow.rewind();
+            if flow.resend(wiring, closed) {
                 schedule(&mut self.ready, flow);
             }
         }

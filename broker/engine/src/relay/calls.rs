@@ -15,6 +15,7 @@ use super::{
     commit::{self, UsedIds},
     consumers::Consumers,
     io::{Call, Output, Reply, Result},
+    listing::add_missing_partitions,
     routes::Routes,
     shared::{Caller, MOVING_MS, Shared, Timer},
 };
@@ -212,8 +213,11 @@ impl Calls {
 
     fn finish_if_answered(&mut self, cx: &mut Shared, id: u64) {
         if self.pending.get(&id).is_some_and(|it| it.requests.is_empty() && it.unrouted.is_empty())
-            && let Some((reply, stale)) = self.remove(cx, id)
+            && let Some((mut reply, stale)) = self.remove(cx, id)
         {
+            if let Reply::Listed(listed) = &mut reply {
+                add_missing_partitions(&cx.routes.policy, listed);
+            }
             let message =
                 || format!("{stale} of the tokens are no longer valid; it was done for any others");
             let error = (stale > 0).then(|| Error::new(Reason::StaleToken, message()));

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::BytesMut;
 use spanmq_api::{
     Destination, Error, Reason,
-    checks::{check_label, invalid},
+    checks::{check_label, check_length, invalid},
     internal::v1::{Committed, Transaction, to_relay::Answer},
     limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed, parse_tokens,
     v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
 };
 use spanmq_home::{access::series_of, commit_digest};
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{io::Result, shared::Shared};
 use crate::recent::Recent;
@@ -74,6 +74,7 @@ pub fn prepare(
     request: CommitRequest,
 ) -> Result<(Transaction, CommitResponse)> {
     check_label("commit ID", &request.id)?;
+    check_length("spread_key", &request.spread_key)?;
     if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
         return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
     }
@@ -109,8 +110,15 @@ pub fn prepare(
         ..DeliveryBatch::default()
     });
     let (batches, wants_duplicates) = (batches.collect(), true);
-    let mut transaction =
-        Transaction { batches, id, acknowledged, wants_duplicates, ..Transaction::default() };
+    let spread = xxh3_64(request.spread_key.as_bytes());
+    let mut transaction = Transaction {
+        batches,
+        id,
+        acknowledged,
+        wants_duplicates,
+        spread,
+        ..Transaction::default()
+    };
     let digest = commit_digest(&transaction);
     transaction.is_id_taken = used_ids.is_taken(&transaction.id, digest, cx.now_ms);
     // With the digest, two requests never give a message the same ID, whatever they are called.

@@ -80,6 +80,10 @@ impl Consumers {
             return Err(invalid("only the first request may subscribe"));
         }
         let pattern = consumed_name(&to.destination, &to.durable)?;
+        if pattern.partition().is_some() {
+            let message = format!("a consumer reads all partitions: name {}", pattern.whole());
+            return Err(Error::new(Reason::InvalidPattern, message));
+        }
         spanmq_api::Selector::check_syntax(&to.selector)?;
         check_label("consumer ID", &to.consumer_id)?;
         to.start.take_if(|it| it.or_live && !cx.routes.policy.retention.retains_any(&pattern));
@@ -184,9 +188,14 @@ impl Consumers {
         };
         let (pattern, homes) = (&consumer.pattern, cx.routes.policy.homes_of(&consumer.pattern));
         let is_wildcard_queue = pattern.kind() == Kind::Queue && pattern.literal().is_none();
-        if homes.len() > 1 || is_wildcard_queue || self.parts.contains_key(&caller) {
+        let is_partitioned = cx.routes.policy.is_partitioned(pattern);
+        if homes.len() > 1
+            || is_wildcard_queue
+            || is_partitioned
+            || self.parts.contains_key(&caller)
+        {
             consumer.home = 0;
-            let parts = self.parts.entry(caller).or_insert_with(|| Parts::new(consumer, cx.now_ms));
+            let parts = self.parts.entry(caller).or_insert_with(|| Parts::new(consumer, cx));
             parts.set_homes(cx, homes);
             return self.advance_parts(cx, caller);
         }
@@ -308,10 +317,19 @@ impl Consumers {
     }
 
     /// Takes a home's answer, and passes on what the client is to hear.
-    pub fn answered(&mut self, cx: &mut Shared, caller: Caller, from: (u32, u64), answer: Answer) {
+    pub fn answered(
+        &mut self,
+        cx: &mut Shared,
+        caller: Caller,
+        from: (u32, u64),
+        mut answer: Answer,
+    ) {
         let Some(consumer) = self.all.get_mut(&caller) else { return };
         if let Answer::IsPartial(is_partial) = answer {
             return *consumer.is_partial.get_or_insert_default() |= is_partial;
+        }
+        if let Answer::Deliver(deliver) = &mut answer {
+            deliver.make_consecutive();
         }
         if let Some(parts) = self.parts.get_mut(&caller) {
             return match parts.answered(cx, (caller, consumer), from, answer) {

@@ -9,6 +9,7 @@ mod commit;
 mod consumer;
 mod consumers;
 mod io;
+mod listing;
 mod part_calls;
 mod parts;
 mod routes;

@@ -1,11 +1,12 @@
-//! Admin calls on a durable subscription that has several homes. Each goes to one home after
-//! another, and adds their answers up.
+//! Admin calls on a durable subscription that has several homes, or on a partitioned queue. Each
+//! goes to one part after another, and adds their answers up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Error, Pattern, Reason,
+    Destination, Error, Pattern, Reason,
     checks::{check_edit, check_label, parse_selector, stored_name},
+    counted,
     internal::v1::{Restore, to_home::Request, to_relay::Answer},
     v1::{Kept, RedriveQueueResponse, RewindSubscriptionResponse},
 };
@@ -23,7 +24,7 @@ const CALL_BYTES: usize = 64 << 10;
 /// A browse's cursor has the place of its home above these bits, and that home's own cursor in them.
 const CURSOR_BITS: u32 = 58;
 
-/// A request, if it is for a subscription that has several homes.
+/// A request, if it is for something that has several parts.
 pub fn request_of(policy: &Policy, call: &Call) -> Result<Option<(Pattern, Request)>> {
     let (pattern, request) = match call {
         Call::BrowseQueue(it) => {
@@ -57,12 +58,32 @@ pub fn request_of(policy: &Policy, call: &Call) -> Result<Option<(Pattern, Reque
         Call::Restore(it) => {
             check_label("restore ID", &it.id)?;
             let part = read_part(it.part.clone())?;
-            let pattern = part.created.as_ref().map_or("", |it| &it.pattern).parse()?;
-            (pattern, Request::Restore(Restore { id: it.id.clone(), part: Some(part) }.into()))
+            let pattern: Pattern = part.created.as_ref().map_or("", |it| &it.pattern).parse()?;
+            (
+                pattern.whole(),
+                Request::Restore(Restore { id: it.id.clone(), part: Some(part) }.into()),
+            )
         }
         _ => return Ok(None),
     };
-    Ok(policy.only_home_of(&pattern).is_none().then_some((pattern, request)))
+    if let Some(one) =
+        pattern.literal().filter(|it| it.partition().is_some() && !policy.is_current(it))
+    {
+        let has = counted(policy.partitions(one).into(), "partition");
+        return Err(Error::new(
+            Reason::NotFound,
+            format!("there is no {one}: its queue has {has}"),
+        ));
+    }
+    let has_parts = policy.only_home_of(&pattern).is_none() || policy.is_partitioned(&pattern);
+    Ok(has_parts.then_some((pattern, request)))
+}
+
+/// A partition, which is the same part wherever it moves, or else all that one home has.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Partition(Destination),
+    At(u32),
 }
 
 struct PartCall {
@@ -70,11 +91,15 @@ struct PartCall {
     request: Request,
     account: String,
     bytes: usize,
-    /// The homes that have answered, and the generation of the homes that they answered under.
-    done: BTreeSet<u32>,
+    /// The parts that have answered, and the generation of the homes that they answered under.
+    done: BTreeSet<Part>,
     generation: u64,
     /// The home that is working on it, and the handle.
     asked: Option<(u32, u64)>,
+    /// The part that was asked last.
+    part: Part,
+    /// A browse has passed its last part.
+    is_over: bool,
     /// Some home has had the subscription.
     was_found: bool,
     not_found: Option<Error>,
@@ -90,17 +115,46 @@ pub struct PartCalls {
     bytes: usize,
 }
 
+fn destination_of(request: &mut Request) -> Option<&mut String> {
+    match request {
+        Request::Browse(it) => Some(&mut it.destination),
+        Request::Purge(it) => Some(&mut it.destination),
+        Request::Redrive(it) => Some(&mut it.destination),
+        Request::Edit(it) => Some(&mut it.destination),
+        Request::SetPaused(it) => Some(&mut it.destination),
+        Request::Delete(it) => Some(&mut it.destination),
+        _ => None,
+    }
+}
+
 impl PartCall {
     fn is_destructive(&self) -> bool {
         is_destructive(&self.request)
     }
 
-    fn next_home(&self, homes: &BTreeSet<u32>) -> Option<u32> {
-        let mut homes = homes.iter().copied();
+    /// Each part with its home. A home restores all its partitions at once.
+    fn parts(&self, policy: &Policy) -> Vec<(Part, u32)> {
+        let by_partition =
+            policy.is_partitioned(&self.pattern) && !matches!(self.request, Request::Restore(_));
+        match self.pattern.literal().filter(|_| by_partition) {
+            Some(queue) => policy
+                .parts_of(queue)
+                .into_iter()
+                .map(|(name, home)| (Part::Partition(name), home))
+                .collect(),
+            None => {
+                policy.homes_of(&self.pattern).into_iter().map(|it| (Part::At(it), it)).collect()
+            }
+        }
+    }
+
+    fn next_part(&self, parts: &[(Part, u32)]) -> Option<(Part, u32)> {
+        let mut parts = parts.iter().cloned();
         match &self.request {
-            Request::Browse(it) => homes.nth((it.cursor >> CURSOR_BITS) as usize),
+            _ if self.is_over => None,
+            Request::Browse(it) => parts.nth((it.cursor >> CURSOR_BITS) as usize),
             Request::Redrive(it) if (1..=self.count).contains(&it.max_messages) => None,
-            _ => homes.find(|home| !self.done.contains(home)),
+            _ => parts.find(|(part, _)| !self.done.contains(part)),
         }
     }
 
@@ -111,6 +165,11 @@ impl PartCall {
             Request::Redrive(it) => it.max_messages = it.max_messages.saturating_sub(self.count),
             _ => {}
         }
+        if let (Part::Partition(name), Some(destination)) =
+            (&self.part, destination_of(&mut request))
+        {
+            *destination = name.to_string();
+        }
         request
     }
 
@@ -118,12 +177,23 @@ impl PartCall {
     fn turn_page(&mut self, homes: usize, ended_at: u64) -> Result<u64> {
         let Request::Browse(it) = &mut self.request else { return Ok(0) };
         let place = (it.cursor >> CURSOR_BITS) + u64::from(ended_at == 0);
-        if ended_at >> CURSOR_BITS > 0 || homes >> (u64::BITS - CURSOR_BITS) > 0 {
+        if ended_at >> CURSOR_BITS > 0 || homes > 1 << (u64::BITS - CURSOR_BITS) {
             let message = format!("a cursor has no room for the {homes} homes of {}", self.pattern);
             return Err(Error::new(Reason::LimitReached, message));
         }
-        it.cursor = place << CURSOR_BITS | ended_at;
-        Ok(if place < homes as u64 { it.cursor } else { 0 })
+        self.is_over = place >= homes as u64;
+        it.cursor = if self.is_over { 0 } else { place << CURSOR_BITS | ended_at };
+        Ok(it.cursor)
+    }
+
+    fn in_no_partition(&self) -> Error {
+        let message = match &self.request {
+            Request::Edit(it) if !it.id.is_empty() => {
+                format!("{} has no message with the ID {:?}", self.pattern, it.id)
+            }
+            _ => format!("there is no {}", self.pattern),
+        };
+        Error::new(Reason::NotFound, message)
     }
 
     fn result(&mut self) -> Result<Reply> {
@@ -172,6 +242,8 @@ impl PartCalls {
             done,
             generation,
             asked,
+            part: Part::At(0),
+            is_over: false,
             was_found,
             not_found,
             count,
@@ -194,18 +266,19 @@ impl PartCalls {
         let (policy, open_peers) = (&cx.routes.policy, &cx.routes.open_peers);
         if std::mem::replace(&mut call.generation, policy.generation()) != policy.generation() {
             // Messages may have moved to a home that has had its turn.
-            call.done.clear();
+            call.done.retain(|part| matches!(part, Part::Partition(_)));
         }
-        let homes = policy.homes_of(&call.pattern);
-        let Some(home) = call.next_home(&homes) else {
+        let parts = call.parts(policy);
+        let Some((part, home)) = call.next_part(&parts) else {
             let result = call.result();
             return self.finish(cx, id, result);
         };
         // What cannot be undone begins only if it can end.
-        let is_ready = |home| call.done.contains(home) || open_peers.contains(home);
-        if open_peers.contains(&home) && (!call.is_destructive() || homes.iter().all(is_ready)) {
+        let is_ready =
+            |(part, home): &(Part, u32)| call.done.contains(part) || open_peers.contains(home);
+        if open_peers.contains(&home) && (!call.is_destructive() || parts.iter().all(is_ready)) {
             let handle = cx.new_handle(Caller::Call(id));
-            call.asked = Some((home, handle));
+            (call.asked, call.part) = (Some((home, handle)), part);
             cx.send_for_part(home, handle, call.request_for_one(), &call.account);
         }
     }
@@ -225,13 +298,17 @@ impl PartCalls {
                 None => call.kept.push(kept),
             };
         }
-        let Some((home, handle)) = call.asked.take() else { return };
+        let Some((_, handle)) = call.asked.take() else { return };
         cx.handles.owners.remove(&handle);
         let (mut batches, mut states, mut ended_at) = (Vec::new(), Vec::new(), 0);
         match answer {
             Answer::Moving(_) => return cx.timers.set(Timer::Reroute(id), cx.now_ms + MOVING_MS),
             Answer::Refusal(it) if it.reason == Reason::NotFound.as_str() => {
-                call.not_found = Some(it.into());
+                call.not_found = Some(if let Part::At(_) = call.part {
+                    it.into()
+                } else {
+                    call.in_no_partition()
+                });
             }
             Answer::Refusal(refusal) => return self.fail(cx, id, refusal.into()),
             Answer::Affected(count) => (call.count, call.was_found) = (call.count + count, true),
@@ -245,8 +322,8 @@ impl PartCalls {
             }
             _ => {}
         }
-        call.done.insert(home);
-        match call.turn_page(cx.routes.policy.homes_of(&call.pattern).len(), ended_at) {
+        call.done.insert(call.part.clone());
+        match call.turn_page(call.parts(&cx.routes.policy).len(), ended_at) {
             Ok(_) if batches.is_empty() && ended_at == 0 => self.advance(cx, id),
             page => {
                 self.finish(cx, id, page.map(|cursor| Reply::Browsed { batches, states, cursor }))
@@ -274,9 +351,10 @@ impl PartCalls {
                 Error::new(Reason::OutcomeUnknown, message)
             }
             (Some((home, _)), _) | (None, Some(home)) => cx.routes.out_of_reach(home),
-            (None, None) => {
-                Error::new(Reason::Unavailable, "the subscription is moving to another home")
-            }
+            (None, None) => Error::new(
+                Reason::Unavailable,
+                format!("{} is moving to another home", call.pattern),
+            ),
         };
         self.fail(cx, id, error);
     }
@@ -284,7 +362,8 @@ impl PartCalls {
     /// The error says what other homes have done.
     fn fail(&mut self, cx: &mut Shared, id: u64, mut error: Error) {
         if let Some(call) = self.pending.get(&id).filter(|it| it.is_destructive() && it.was_found) {
-            let mut message = format!("{}; other homes have done it", error.message());
+            let others = if let Part::At(_) = call.part { "homes" } else { "partitions" };
+            let mut message = format!("{}; other {others} have done it", error.message());
             if !matches!(call.request, Request::SetPaused(_)) {
                 message += &format!(", for {} messages", call.count);
             }

@@ -7,6 +7,7 @@ use spanmq_api::{
     Error, Lease, Pattern, Reason,
     checks::stored_name,
     internal::v1::{HomeNews, to_home::Request},
+    partitions,
     v1::{Settle, TokenRange},
 };
 use spanmq_home::policy::Policy;
@@ -97,7 +98,9 @@ impl Routes {
     /// For a call that began when all that its pattern matches had one home.
     fn home_of_all(&self, pattern: &Pattern) -> Result<u32> {
         let message = || format!("the homes of {pattern} have just changed");
-        self.policy.only_home_of(pattern).ok_or_else(|| Error::new(Reason::Unavailable, message()))
+        let home =
+            self.policy.only_home_of(pattern).filter(|_| !self.policy.is_partitioned(pattern));
+        home.ok_or_else(|| Error::new(Reason::Unavailable, message()))
     }
 
     /// The request for each home that must have a part of it.
@@ -126,7 +129,11 @@ impl Routes {
             }
             Request::Transaction(it) => match (it.acknowledged.first(), it.batches.first()) {
                 (Some(tokens), _) => self.home_of_token(tokens)?,
-                (None, Some(batch)) => self.policy.home_of(&batch.destination.parse()?),
+                (None, Some(batch)) => {
+                    let to = batch.destination.parse()?;
+                    let count = self.policy.partitions(&to);
+                    self.policy.home_of(&partitions::of_first(&batch.packed, &to, count, it.spread))
+                }
                 (None, None) => self.policy.me,
             },
             Request::Browse(it) => home_of(&it.destination, &it.durable)?,
@@ -137,7 +144,8 @@ impl Routes {
             Request::Delete(it) => home_of(&it.destination, &it.durable)?,
             Request::Restore(it) => {
                 let created = it.part.as_ref().and_then(|part| part.created.as_ref());
-                self.home_of_all(&created.map_or("", |it| &it.pattern).parse()?)?
+                let pattern: Pattern = created.map_or("", |it| &it.pattern).parse()?;
+                self.home_of_all(&pattern.whole())?
             }
             Request::BackUp(it) => {
                 let broker = self.policy.brokers().find(|id| self.policy.name(*id) == it.broker);

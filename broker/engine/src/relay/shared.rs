@@ -64,6 +64,14 @@ impl Shared<'_> {
         );
     }
 
+    /// A number that rises with the wall clock, and that tells consumers of one moment apart.
+    pub fn seniority(&mut self) -> u64 {
+        self.handles.last += 1;
+        self.out.wall_ms() << 22
+            | u64::from(self.routes.policy.me & 0x3ff) << 12
+            | self.handles.last & 0xfff
+    }
+
     /// A name that no client can give, and that no other relay makes.
     pub fn made_up_name(&mut self) -> String {
         let Handles { last, incarnation, .. } = self.handles;

@@ -12,6 +12,8 @@ mod job_tests;
 mod jobs;
 mod mover;
 mod node;
+mod partition_run;
+mod partition_tests;
 mod producer;
 mod reader;
 mod reply_tests;

@@ -3,7 +3,9 @@
 
 use spanmq_api::internal::{
     Homes,
-    v1::{Handover, Holdings, HomeMap, Move, Plan},
+    v1::{
+        Handover, Holdings, HomeMap, Move, PartitionRule, Partitioning, Plan, PlannedBroker, Rule,
+    },
 };
 
 /// Each broker's holdings and the epoch that they are under, while it is up.
@@ -21,6 +23,38 @@ pub fn begin(plan: &mut Plan, to: HomeMap) -> bool {
     true
 }
 
+/// Gives a plan a rule for partitions that are in force from the start.
+pub fn partition(plan: &mut Plan, pattern: &str, count: u32, homes: &[u32]) {
+    let (home, homes, partitions) = (Some(homes[0]), homes.into(), Some(count));
+    plan.rules
+        .insert(0, Rule { pattern: pattern.into(), home, homes, partitions, ..Rule::default() });
+    plan.partitioning = Some(Partitioning { rules: plan.wanted_partitions(), former: Vec::new() });
+}
+
+/// Starts the move that gives the rule for `pattern` another count, whatever its queues hold.
+pub fn begin_recount(plan: &mut Plan, pattern: &str, count: u32) -> bool {
+    let mut to = HomeMap::of(plan);
+    let Partitioning { rules, former } = to.partitioning.as_mut().unwrap();
+    let rule = rules.iter_mut().find(|it| it.pattern == pattern).unwrap();
+    former.push(std::mem::replace(rule, PartitionRule { pattern: pattern.into(), count }));
+    plan.rules.iter_mut().find(|it| it.pattern == pattern).unwrap().partitions = Some(count);
+    begin(plan, to)
+}
+
+/// Calls off a change of count that is being prepared, if a broker has found a queue occupied.
+pub fn call_off_if_occupied(plan: &mut Plan, reports: Reports) -> bool {
+    let is_occupied = |it: &PlannedBroker| {
+        reports(it.id).and_then(|it| it.1.recount).is_some_and(|it| !it.occupied.is_empty())
+    };
+    let to = plan.moving.as_ref().and_then(|it| it.to.as_ref());
+    let must = to.is_some_and(|it| it.partitioning != plan.partitioning)
+        && plan.brokers.iter().any(is_occupied);
+    if must {
+        (plan.moving, plan.epoch) = (None, plan.epoch + 1);
+    }
+    must
+}
+
 /// Takes the plan one step on, if the reports allow it. The rules' patterns never change.
 pub fn advance(plan: &mut Plan, reports: Reports) -> bool {
     let Some(change) = plan.moving.clone() else { return close(plan, reports) };
@@ -36,9 +70,18 @@ pub fn advance(plan: &mut Plan, reports: Reports) -> bool {
             return false;
         }
         let to = change.to.unwrap();
+        let is_sealed = |it: &PlannedBroker| {
+            holdings(it.id).recount.is_some_and(|it| it.sealed == change.generation)
+        };
+        if to.partitioning != plan.partitioning && !plan.brokers.iter().all(is_sealed) {
+            return false;
+        }
+        plan.partitioning.clone_from(&to.partitioning);
         (plan.homes_generation, plan.default_home) = (change.generation, to.default_home);
         for rule in &mut plan.rules {
-            rule.home = to.rules.iter().find(|it| it.pattern == rule.pattern).map(|it| it.home);
+            let new = to.rules.iter().find(|it| it.pattern == rule.pattern);
+            rule.home = new.map(|it| it.home);
+            rule.homes = new.map(|it| it.homes.clone()).unwrap_or_default();
         }
     } else {
         let mut ends = change.handovers.iter().flat_map(|it| [it.source, it.target]);

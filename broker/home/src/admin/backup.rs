@@ -1,6 +1,6 @@
 //! Reads a home's queues out in parts while it serves, and adds such parts to them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use prost::Message;
 use spanmq_api::{
@@ -24,11 +24,11 @@ use crate::{
     context::{Context, Timer},
     messages,
     offsets::length,
-    placement::check_serves,
+    placement::{check_serves, is_sealed},
     prefetch::Prefetch,
     publishing::resends,
     queues,
-    request::RequestResult,
+    request::{RequestError, RequestResult},
     retained,
     state::{MAX_RUN, Queue, State},
     upkeep::UPKEEP_MS,
@@ -63,7 +63,8 @@ pub fn read_part(encoded: bytes::Bytes) -> Result<BackupPart, Error> {
         });
         let has_owner = messages.account.is_empty() || Account::new(&messages.account).is_some();
         let is_private = created.role() == QueueRole::Durable && batch.destination.is_private();
-        if !fits || !has_owner || is_private || !pattern.matches(&batch.destination) {
+        let is_astray = batch.destination.partition() != pattern.partition();
+        if !fits || !has_owner || is_private || is_astray || !pattern.matches(&batch.destination) {
             return Err(damaged());
         }
     }
@@ -128,7 +129,10 @@ fn read(
             // What comes later is left out, or a busy queue would never be finished.
             let end_offset = queue.backlog.live.end().max(1);
             at = BackupCursor { queue: place, end_offset, ..BackupCursor::default() };
-            response.queues += 1;
+            match queue.pattern.partition() {
+                Some(_) => response.partitioned.push(queue.pattern.whole().to_string()),
+                None => response.queues += 1,
+            }
         }
         let created = QueueCreated { stream: 0, displaced: false, ..queue.created.clone() };
         room = room.saturating_sub(created.encoded_len() as u64);
@@ -216,24 +220,47 @@ fn series_of(Restore { id, part }: &Restore, topic: Option<&str>) -> u64 {
     digest(&Vec::from_iter(["restore", id, &queue].into_iter().chain(topic))) as u64
 }
 
+/// Gives a part's messages the partitions that they have now. If its queue had another count,
+/// those with no key go on together, to keep their order.
+fn repartition(cx: &Context, request: &mut Restore) {
+    let Some(BackupPart { created: Some(created), messages, .. }) = &mut request.part else {
+        return;
+    };
+    let Ok(old) = created.pattern.parse::<Destination>() else { return };
+    created.pattern = old.as_whole().into();
+    if !cx.policy.is_current(&old) {
+        let spread = old.partition().map_or(0, |it| it.index.into());
+        let batches =
+            std::mem::take(messages).into_iter().filter_map(|it| IndexedBatch::new(it, None));
+        let parts = batches.flat_map(|batch| batch.partitioned(cx.policy.partitions(&old), spread));
+        messages.extend(parts.map(|part| part.record));
+    }
+}
+
 /// If a part's subscription has several homes: those of the part's topics that are this home's.
+/// The same for a partitioned queue and its partitions.
 fn own_topics(cx: &Context, request: &Restore) -> Option<BTreeSet<Destination>> {
     let part = request.part.as_ref()?;
     let pattern = part.created.as_ref()?.pattern.parse().ok()?;
     let topics = part.messages.iter().flat_map(|it| Destination::from_bytes(&it.destination));
     let own = topics.filter(|topic| cx.policy.home_of(topic) == cx.policy.me);
-    cx.policy.only_home_of(&pattern).is_none().then(|| own.collect())
+    let has_parts =
+        cx.policy.only_home_of(&pattern).is_none() || cx.policy.is_partitioned(&pattern);
+    has_parts.then(|| own.collect())
 }
 
 /// Those that [`restore`] looks at.
 pub fn all_series(cx: &Context, request: &Restore) -> Vec<u64> {
-    let own = own_topics(cx, request);
+    let mut readdressed = request.clone();
+    repartition(cx, &mut readdressed);
+    let own = own_topics(cx, &readdressed);
     let topics = own.iter().flat_map(|own| own.iter().map(Destination::as_str).chain([""]));
     topics.map(Some).chain([None]).map(|topic| series_of(request, topic)).collect()
 }
 
 /// Adds a part that [`read_part`] has checked to its queue, once. Its series have been recalled.
-pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
+pub fn restore(cx: &mut Context, mut request: Restore) -> RequestResult {
+    repartition(cx, &mut request);
     let (series, progress) = (series_of(&request, None), series_of(&request, Some("")));
     let with_series = |topic: Destination| (series_of(&request, Some(topic.as_str())), topic);
     let own = own_topics(cx, &request).map(|own| Vec::from_iter(own.into_iter().map(with_series)));
@@ -241,21 +268,39 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
         request.part.unwrap_or_default();
     let created = created.unwrap_or_default();
     let pattern: Pattern = created.pattern.parse()?;
-    check_serves(cx, &pattern)?;
+    let is_partitioned = cx.policy.is_partitioned(&pattern);
+    match pattern.literal() {
+        Some(queue) if is_sealed(cx, queue) => return Err(RequestError::Moving),
+        Some(queue) if is_partitioned => {
+            let own = cx.policy.parts_of(queue).into_iter().filter(|it| it.1 == cx.policy.me);
+            let own = Vec::from_iter(own.map(|(name, _)| Pattern::from(name)));
+            own.first().ok_or(RequestError::Moving)?;
+            own.iter().try_for_each(|name| check_serves(cx, name))?;
+        }
+        _ => check_serves(cx, &pattern)?,
+    }
     match cx.log.room(messages.iter().map(|it| it.packed.len() as u64).sum()) {
         Room::Full => return Err(cx.disk_full().into()),
         Room::Busy => return Err(cx.unavailable("is busy").into()),
         Room::Enough => {}
     }
-    let queue = match created.role() {
+    let open = |cx: &mut Context, name: &Pattern| match created.role() {
         QueueRole::Queue | QueueRole::Durable => {
             let selector = (created.selector.as_str(), created.selector_version);
-            Some(queues::open(cx, &pattern, &created.durable, selector)?)
+            queues::open(cx, name, &created.durable, selector)
         }
-        // Each message goes to the store that its topic has now.
-        QueueRole::Retained => cx.policy.retention.check(&pattern).map(|()| None)?,
-        role => Some(queues::find_or_create(cx, role, &pattern)?),
+        role => queues::find_or_create(cx, role, name),
     };
+    // Each retained message goes to the store that its topic has now.
+    let is_retained = created.role() == QueueRole::Retained;
+    if is_retained {
+        cx.policy.retention.check(&pattern)?;
+    }
+    let whole = if is_partitioned || is_retained { None } else { Some(open(cx, &pattern)?) };
+    let mut partitions = BTreeMap::new();
+    for (_, name) in own.iter().flatten().filter(|_| is_partitioned) {
+        partitions.insert(name.as_bytes().clone(), open(cx, &name.clone().into())?);
+    }
     let taken = |cx: &Context, series| cx.state.series.get(series).map_or(0, |it| it.next_sequence);
     if taken(cx, series) > messages_before {
         return Ok(Answer::Affected(0));
@@ -265,8 +310,15 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
         let message = format!("the parts of {pattern} must be restored in order");
         return Err(Error::new(Reason::OutOfSequence, message).into());
     }
-    if let Some(queue) = queue.filter(|_| created.is_paused && reached == 0) {
-        queues::set_paused(cx, queue, true);
+    if created.is_paused && reached == 0 {
+        let mut all = Vec::from_iter(whole);
+        let parts = pattern.literal().filter(|_| is_partitioned).map(|it| cx.policy.parts_of(it));
+        for (name, home) in parts.into_iter().flatten() {
+            if home == cx.policy.me {
+                all.push(open(cx, &name.into())?);
+            }
+        }
+        all.into_iter().for_each(|queue| queues::set_paused(cx, queue, true));
     }
     let count = |all: &[Messages]| -> u64 {
         all.iter().map(|it| packed::items(&it.packed).count() as u64).sum()
@@ -282,10 +334,11 @@ pub fn restore(cx: &mut Context, request: Restore) -> RequestResult {
     let mut restored = 0;
     for messages in messages {
         let added = count(std::slice::from_ref(&messages));
-        if let Some(queue) = queue {
+        if let Some(queue) = whole.or_else(|| partitions.get(&messages.destination).copied()) {
             messages::append_as_seen(cx, queue, messages);
-        } else if let Some(store) =
-            retained::store_for(cx, &Destination::from_bytes(&messages.destination)?)
+        } else if is_retained
+            && let Some(store) =
+                retained::store_for(cx, &Destination::from_bytes(&messages.destination)?)
         {
             retained::append(cx, store, &[], messages);
         } else {

@@ -2,6 +2,7 @@
 
 use spanmq_api::{
     Error, Pattern, Reason,
+    checks::stored_name,
     internal::v1::{QueueRole, SetPaused, to_relay::Answer},
     pages::Listed,
     v1::{DeleteQueueRequest, ListQueuesRequest, ListQueuesResponse},
@@ -12,6 +13,7 @@ use crate::{
     access::Grants,
     context::Context,
     delivery::{Delivery, TRACED_BYTES},
+    placement::check_serves,
     queues,
     request::RequestResult,
     retention::{listing, readers::Readers},
@@ -50,9 +52,13 @@ pub fn list(
     });
     let mut listed = ListQueuesResponse { retained, ..Default::default() };
     for role in [QueueRole::Outbox, QueueRole::Queue, QueueRole::Durable] {
-        let mut all = cx.state.with_role(role).filter(is_listed);
+        // Partitions are not stored in the order of their queues' names, so all of them are taken.
+        let is_partition = |queue: &&Queue| queue.pattern.partition().is_some();
+        let partitions = cx.state.with_role(role).filter(is_partition).filter(is_listed);
+        let mut page = Vec::from_iter(partitions.map(|queue| describe(cx, delivery, queue)));
+        let mut all = cx.state.with_role(role).filter(|it| !is_partition(it)).filter(is_listed);
         let mut described = all.by_ref().map(|queue| describe(cx, delivery, queue));
-        let page = described.by_ref().take(LISTED_AT_ONCE).collect();
+        page.extend(described.by_ref().take(LISTED_AT_ONCE));
         let next = described.next();
         let mut share = ListQueuesResponse {
             omitted: (next.iter().count() + all.count()) as u64,
@@ -66,6 +72,13 @@ pub fn list(
 }
 
 pub fn set_paused(cx: &mut Context, it: &SetPaused) -> RequestResult {
+    let name = stored_name(&it.destination, &it.durable)?;
+    if it.is_paused && name.partition().is_some() {
+        // One that has had no message yet must not deliver its first.
+        check_serves(cx, &name)?;
+        name.whole().check_new()?;
+        queues::find_or_create(cx, QueueRole::Queue, &name)?;
+    }
     let id = queues::existing(cx, &it.destination, &it.durable)?;
     queues::set_paused(cx, id, it.is_paused);
     Ok(Answer::Affected(0))
@@ -74,7 +87,7 @@ pub fn set_paused(cx: &mut Context, it: &SetPaused) -> RequestResult {
 pub fn delete(cx: &mut Context, delivery: &mut Delivery, it: &DeleteQueueRequest) -> RequestResult {
     let id = queues::existing(cx, &it.destination, &it.durable)?;
     if let consumers @ 1.. = delivery.of(cx.queue(id)).attached {
-        let message = format!("{} still has consumers ({consumers})", cx.queue(id).pattern);
+        let message = format!("{} still has consumers ({consumers})", cx.queue(id).pattern.whole());
         return Err(Error::new(Reason::QueueInUse, message).into());
     }
     if cx.state.in_doubt.offsets(id).is_some() {

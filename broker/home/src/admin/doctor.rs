@@ -25,17 +25,21 @@ type Diagnosis = (Cause, String, String);
 /// How a sentence names a queue.
 fn title(queue: &Queue) -> String {
     match queue.created.durable.as_str() {
-        "" => queue.pattern.to_string(),
+        "" => queue.pattern.title(),
         name => format!("durable subscription {name:?} to {}", queue.pattern),
     }
 }
 
+fn stores(queue: &Queue, name: &Destination) -> bool {
+    queue.pattern.matches(name) && queue.pattern.partition() == name.partition()
+}
+
 fn holds_dead_letters(queue: &Queue, depth: u64) -> Diagnosis {
-    let (letters, name) = (counted(depth, "dead letter"), &queue.pattern);
+    let (letters, name) = (counted(depth, "dead letter"), queue.pattern.whole());
     let fix = format!(
         "see why with `spanmq queue browse {name} -o json`, then `spanmq queue redrive {name}`"
     );
-    (Cause::DeadLetters, format!("{name} holds {letters}"), fix)
+    (Cause::DeadLetters, format!("{} holds {letters}", title(queue)), fix)
 }
 
 fn paused(queue: &Queue, depth: u64) -> Option<Diagnosis> {
@@ -43,7 +47,7 @@ fn paused(queue: &Queue, depth: u64) -> Option<Diagnosis> {
         let problem =
             format!("{} is paused, with {} waiting", title(queue), counted(depth, "message"));
         let fix = match queue.created.durable.as_str() {
-            "" => format!("run `spanmq queue resume {}`", queue.pattern),
+            "" => format!("run `spanmq queue resume {}`", queue.pattern.whole()),
             name => format!("run `spanmq queue resume '{}' --durable {name:?}`", queue.pattern),
         };
         (Cause::Paused, problem, fix)
@@ -55,8 +59,10 @@ fn selects_none(queue: &Queue, depth: u64, selector: &str) -> Diagnosis {
     let problem = format!(
         "{name} has {waiting} waiting, and the selector {selector:?} of a consumer matches none"
     );
-    let fix =
-        format!("compare it with the headers in `spanmq queue browse {} -o json`", queue.pattern);
+    let fix = format!(
+        "compare it with the headers in `spanmq queue browse {} -o json`",
+        queue.pattern.whole()
+    );
     (Cause::SelectorMatchesNothing, problem, fix)
 }
 
@@ -104,7 +110,7 @@ impl Doctor<'_> {
                     .or_else(|| self.standstill(queue, exam));
                 let unserved = || exam.filter.and_then(|_| self.unserved_selector(queue));
                 [self.fullness(queue, asked).or_else(|| self.greed(queue)), stuck.or_else(unserved)]
-            } else if dead_letters.as_ref() == Some(&queue.pattern) && depth > 0 {
+            } else if dead_letters == Some(queue.pattern.whole()) && depth > 0 {
                 [Some(holds_dead_letters(queue, depth)), None]
             } else {
                 continue;
@@ -143,15 +149,14 @@ impl Doctor<'_> {
             return false;
         };
         let lacks_room = |next: u64| bytes.saturating_add(next) > limit;
-        let mut held_back = self.intake.held_back().filter(|(to, _)| queue.pattern.matches(to));
+        let mut held_back = self.intake.held_back().filter(|(to, _)| stores(queue, to));
         limit < u64::MAX && (lacks_room(usual) || held_back.any(|(_, next)| lacks_room(next)))
     }
 
     fn fullness(&self, queue: &Queue, asked: Option<&Destination>) -> Option<Diagnosis> {
         // A durable subscription to a wildcard has the limit of each message's destination.
         let known = self.intake.held_back().map(|(to, _)| to).chain(asked);
-        let own =
-            known.filter(|to| queue.pattern.matches(to)).map(|to| self.cx.policy.settings(to));
+        let own = known.filter(|to| stores(queue, to)).map(|to| self.cx.policy.settings(to));
         let all = own.chain([self.cx.policy.settings_of_all(&queue.pattern)]);
         let settings = all.min_by_key(|settings| settings.max_bytes)?;
         let (bytes, limit) = (queue.backlog.bytes, settings.max_bytes);
@@ -244,7 +249,7 @@ impl Doctor<'_> {
         let active = state.active.as_ref().and_then(consumer);
         if depth == 0 || is_flowing {
             None
-        } else if state.attached == 0 && self.cx.policy.takes_dead_letters(&queue.pattern) {
+        } else if state.attached == 0 && self.cx.policy.takes_dead_letters(&queue.pattern.whole()) {
             Some(holds_dead_letters(queue, depth))
         } else if state.attached == 0 {
             let problem = format!("{name} has {waiting} waiting, and no consumer");

@@ -137,7 +137,9 @@ impl Edit {
             Action::Release => progress.done += queue.release(run)?,
             Action::Remove => progress.done += queue.take_out(batch, run, TraceStep::Removed)?,
             Action::Move(to) => {
-                let max_bytes = queue.cx.policy.settings(to).max_bytes;
+                let policy = &queue.cx.policy;
+                let max_bytes =
+                    policy.settings(&to.with_partition(0, policy.partitions(to))).max_bytes;
                 for (run, fits) in runs_by(run, |at| u64::from(batch.info(at).bytes) <= max_bytes) {
                     if let Some(copies) = fits.then(|| readdressed(batch, &run, to)).flatten() {
                         outbox::enqueue(queue.cx, &copies);

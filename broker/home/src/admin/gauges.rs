@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use spanmq_api::{internal::v1::QueueRole, v1};
+use spanmq_api::{internal::v1::QueueRole, pages::join_partitions, v1};
 
 use super::purge::bound_of;
 use crate::{context::Context, delivery::Delivery, disk_share, state::Queue};
@@ -26,11 +26,12 @@ pub struct QueueGauges {
     pub retained: Vec<v1::Retained>,
 }
 
+/// A partition is described as its queue, with only this one of its partitions.
 pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
     let max_bytes = cx.policy.settings_of_all(&queue.pattern).max_bytes;
     let depth = delivery.depth(queue);
-    v1::Queue {
-        name: queue.created.pattern.clone(),
+    let mut it = v1::Queue {
+        name: queue.pattern.whole().to_string(),
         durable: queue.created.durable.clone(),
         selector: queue.created.selector.clone(),
         home: cx.name().to_owned(),
@@ -41,8 +42,23 @@ pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
         max_bytes: Some(max_bytes).filter(|bytes| *bytes < u64::MAX),
         paused: queue.created.is_paused,
         purge_bound: bound_of(cx, queue, depth),
-        takes_dead_letters: Some(cx.policy.takes_dead_letters(&queue.pattern)),
+        takes_dead_letters: Some(cx.policy.takes_dead_letters(&queue.pattern.whole())),
+        partitions: Vec::new(),
+    };
+    if let Some(partition) = queue.pattern.partition() {
+        it.partitions.push(v1::QueuePartition {
+            index: partition.index,
+            name: queue.created.pattern.clone(),
+            home: it.home.clone(),
+            depth: it.depth,
+            inflight: it.inflight,
+            consumers: it.consumers,
+            bytes: it.bytes,
+            max_bytes: it.max_bytes,
+            is_unknown: false,
+        });
     }
+    it
 }
 
 impl QueueGauges {
@@ -52,23 +68,32 @@ impl QueueGauges {
         let totals = Self {
             shown: Vec::new(),
             retained: Vec::new(),
-            queues: all.len() as u64,
-            paused: all.iter().filter(|queue| queue.created.is_paused).count() as u64,
+            queues: 0,
+            paused: 0,
             depth: all.iter().map(|queue| delivery.depth(queue)).sum(),
             inflight: all.iter().map(|queue| delivery.of(queue).inflight()).sum(),
             bytes: all.iter().map(|queue| queue.backlog.bytes).sum(),
             outbox_depth: outboxes.map(|outbox| outbox.backlog.live.len()).sum(),
             is_disk_full: disk_share::refuses_any(cx),
         };
+        let partitions = all.extract_if(.., |queue| queue.pattern.partition().is_some());
+        let mut shown = Vec::from_iter(partitions.map(|queue| describe(cx, delivery, queue)));
+        join_partitions(&mut shown, false);
+        let queues = (all.len() + shown.len()) as u64;
+        let paused =
+            all.iter().map(|it| it.created.is_paused).chain(shown.iter().map(|it| it.paused));
+        let paused = paused.map(u64::from).sum();
         if all.len() > MAX_SHOWN {
             let rank =
                 |it: &&Queue| (Reverse((it.created.is_paused, it.backlog.live.len())), it.id());
             all.select_nth_unstable_by_key(MAX_SHOWN, rank);
             all.truncate(MAX_SHOWN);
         }
-        Self {
-            shown: all.into_iter().map(|queue| describe(cx, delivery, queue)).collect(),
-            ..totals
+        shown.extend(all.into_iter().map(|queue| describe(cx, delivery, queue)));
+        if shown.len() > MAX_SHOWN {
+            shown.sort_by_key(|queue| Reverse(queue.depth + queue.inflight));
+            shown.truncate(MAX_SHOWN);
         }
+        Self { shown, queues, paused, ..totals }
     }
 }

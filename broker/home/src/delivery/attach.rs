@@ -54,7 +54,7 @@ impl QueueDelivery<'_> {
         let id = self.take_over(earlier, &subscribe)?;
         let consumer = self.consumers.get(id);
         (consumer.priority, consumer.hold_ms) = (priority, hold_ms);
-        consumer.is_part = declare.is_part;
+        (consumer.is_part, consumer.seniority) = (declare.is_part, declare.seniority);
         consumer.turn = turn(priority, number_of(consumer.turn));
         consumer.title = client_title(&subscribe.protocol, &subscribe.client_id);
         consumer.holder = Some(Box::new(MessageHolder {

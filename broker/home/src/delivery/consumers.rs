@@ -70,6 +70,8 @@ pub struct Consumer {
     pub hold_ms: Option<u64>,
     /// It reads other queues too, and may hold their messages.
     pub is_part: bool,
+    /// As in `Declare`.
+    pub seniority: u64,
     pub attachment: Option<Attachment>,
     /// Its grace is over, and this is only its tombstone.
     pub gone: bool,

@@ -151,6 +151,7 @@ impl QueueDelivery<'_> {
         };
         let correlation_id = selector.as_ref().and_then(Selector::correlation_id);
         let (mut reached, mut skips_suspects) = (None, false);
+        let is_partition = self.cx.queue(self.id).pattern.partition().is_some();
         while response.end.is_none() {
             let backlog = &self.cx.queue(self.id).backlog;
             let suspects = backlog.suspect_candidates(filter);
@@ -180,8 +181,12 @@ impl QueueDelivery<'_> {
                 break;
             }
             let each = if selector.is_some() { CLOSE_LOOK } else { 1 };
-            let (batch, span) =
-                messages::read(self.cx, self.id, self.cx.work.within_slice(span, each))?;
+            let asked = self.cx.work.within_slice(span, each);
+            let (batch, mut span) = messages::read(self.cx, self.id, asked.clone())?;
+            if is_partition {
+                // Its numbers skip at nearly every message, and a hold for each would cost too much.
+                span.end = asked.end.min(batch.span().end);
+            }
             let (run, verdict) = self.judge(&mut response, &batch, span, selector.as_ref());
             self.cx.work.add(STEP + length(&run) * each);
             reached = reached.max(Some(run.end));
@@ -190,8 +195,8 @@ impl QueueDelivery<'_> {
                 self.state.too_large = Some(TooLarge { offset, bytes, max_response_bytes });
             }
             match (verdict, offered_key) {
-                (Verdict::Take, _) => self.deliver(&mut response, &batch, run),
-                (Verdict::Expired, _) => self.expire(&batch, run),
+                (Verdict::Take, _) => self.deliver(&mut response, &batch, run, is_partition),
+                (Verdict::Expired, _) => batch.runs(&run).for_each(|it| self.expire(&batch, it)),
                 (Verdict::Pauses, None) => {
                     self.cx.wake_in(Timer::Queue(self.id), RECHECK_MS);
                     response.end = Some(End::Later);
@@ -218,10 +223,11 @@ impl QueueDelivery<'_> {
             let ahead = (windows * MARK_WINDOWS).max(MIN_MARK_AHEAD) * factor;
             messages::mark(self.cx, self.id, reached, ahead);
         }
+        let end = response.end.unwrap_or(End::Served);
         if !response.batches.is_empty() {
-            self.send(id, response.batches, out);
+            self.send(response, out);
         }
-        Ok(response.end.unwrap_or(End::Served))
+        Ok(end)
     }
 
     /// A key does not stick to a consumer that cannot take its next message.
@@ -258,7 +264,13 @@ impl QueueDelivery<'_> {
     }
 
     /// Adds messages to a response, and holds them for its consumer.
-    fn deliver(&mut self, response: &mut Response, batch: &IndexedBatch, span: Span) {
+    fn deliver(
+        &mut self,
+        response: &mut Response,
+        batch: &IndexedBatch,
+        span: Span,
+        is_partition: bool,
+    ) {
         let returns = self.state.leases.next_for(&span);
         let lease = Lease::new(self.cx.policy.me, self.id, self.cx.state.boot, returns);
         let backlog = self.backlog();
@@ -274,7 +286,15 @@ impl QueueDelivery<'_> {
             delivery_count: failures.unwrap_or(0).saturating_add(1),
             ..batch.delivery(&run)
         };
-        response.batches.extend(runs_by(span.clone(), marks).map(delivery));
+        for (run, marks) in runs_by(span.clone(), marks) {
+            if is_partition {
+                let first = batch.sequence(run.start);
+                response
+                    .positions
+                    .extend(run.clone().map(|at| (batch.sequence(at) - first) as u32));
+            }
+            response.batches.push(delivery((run, marks)));
+        }
         let mut hold = Hold::new(self.cx, batch, span, lease, response.consumer);
         hold.timeout_ms = self.consumers.get(response.consumer).hold_ms.unwrap_or(hold.timeout_ms);
         self.hold(hold);
@@ -285,7 +305,8 @@ impl QueueDelivery<'_> {
     }
 
     /// Sends a response, and moves its consumer to the end of the round.
-    fn send(&mut self, id: ConsumerId, batches: Vec<DeliveryBatch>, out: &mut dyn Output) {
+    fn send(&mut self, response: Response, out: &mut dyn Output) {
+        let Response { consumer: id, batches, positions, .. } = response;
         let (number, consumer) = (self.consumers.next_number(), self.consumers.get(id));
         let turn = turn(consumer.priority, number);
         if let Some(it) = &mut consumer.attachment {
@@ -294,8 +315,8 @@ impl QueueDelivery<'_> {
                 it.sent_bytes += batch_cost(batch);
                 it.sent_messages += batch.tokens.map_or(0, |tokens| u64::from(tokens.count));
             }
-            let deliver =
-                Deliver { batches, is_suspect: consumer.holds_suspect && !it.settles_together };
+            let is_suspect = consumer.holds_suspect && !it.settles_together;
+            let deliver = Deliver { batches, is_suspect, positions };
             out.send(it.route.peer, to_relay(it.route, Answer::Deliver(deliver)));
         }
         self.state.with_credit.remove(&std::mem::replace(&mut consumer.turn, turn));

@@ -8,7 +8,10 @@ use spanmq_api::{
     internal::v1::{Marked, record::Change},
 };
 
-use super::queue::{DeliveryState, QueueDelivery, Takeover};
+use super::{
+    consumers::Consumer,
+    queue::{DeliveryState, QueueDelivery, Takeover},
+};
 use crate::{context::Timer, request::ConsumerId};
 
 /// How long the active consumer's place is kept after a restart. Its way back may take a while.
@@ -61,9 +64,16 @@ impl QueueDelivery<'_> {
     /// there is takes over even from its equal.
     fn choose_exclusive(&mut self) {
         let DeliveryState { active, exclusive, takeover, keys, .. } = self.state;
-        let mut rank = |id: ConsumerId| match self.consumers.get(id).priority {
-            i8::MAX => (i8::MAX, id),
-            priority => (priority, 0),
+        // Partitions see consumers come in different orders, and must all choose the same one.
+        let is_partition = self.cx.queue(self.id).pattern.partition().is_some();
+        let mut rank = |id: ConsumerId| {
+            let Consumer { priority, seniority, .. } = *self.consumers.get(id);
+            match (priority, is_partition) {
+                (i8::MAX, true) => (priority, seniority),
+                (i8::MAX, false) => (priority, id),
+                (_, true) => (priority, u64::MAX - seniority),
+                (_, false) => (priority, 0),
+            }
         };
         let best = exclusive.iter().copied().max_by_key(|id| (rank(*id), Reverse(*id)));
         *active = active.filter(|it| exclusive.contains(it)).or(best);

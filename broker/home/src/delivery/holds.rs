@@ -21,8 +21,7 @@ pub const NEVER: u64 = u64::MAX;
 pub struct Hold {
     pub start: u64,
     pub messages: Vec<HeldMessage>,
-    /// The series and the number of the first message.
-    pub id: (u64, u64),
+    pub series: u64,
     pub lease: Lease,
     pub consumer: ConsumerId,
     /// Counts up with each delivery.
@@ -38,24 +37,29 @@ pub struct Hold {
 /// What it takes to settle a message without reading it again.
 #[derive(Clone, Copy)]
 pub struct HeldMessage {
+    /// Its number in the series.
+    pub number: u64,
     pub bytes: u32,
     pub key: u64,
     pub is_last_of_key: bool,
 }
 
+/// The runs that have consecutive numbers.
+pub fn consecutive(messages: &[HeldMessage]) -> impl Iterator<Item = &[HeldMessage]> {
+    messages.chunk_by(|a, b| b.number.wrapping_sub(a.number) == 1)
+}
+
 impl Hold {
     /// A hold whose clock has not started.
     pub fn new(cx: &Context, of: &IndexedBatch, run: Span, lease: Lease, by: ConsumerId) -> Self {
-        let (ids, infos) = (of.ids(&run), run.clone().map(|offset| of.info(offset)));
-        let held = |&MessageInfo { bytes, key, is_last_of_key, .. }: &MessageInfo| HeldMessage {
-            bytes,
-            key,
-            is_last_of_key,
+        let held = |offset| {
+            let &MessageInfo { bytes, key, is_last_of_key, .. } = of.info(offset);
+            HeldMessage { number: of.sequence(offset), bytes, key, is_last_of_key }
         };
         Self {
             start: run.start,
-            id: (ids.series, ids.first),
-            messages: infos.map(held).collect(),
+            series: of.record.series,
+            messages: run.map(held).collect(),
             lease,
             consumer: by,
             serial: 0,
@@ -70,8 +74,14 @@ impl Hold {
         self.start..self.start + self.messages.len() as u64
     }
 
-    pub fn ids(&self) -> Ids {
-        Ids { series: self.id.0, first: self.id.1, count: self.messages.len() as u32 }
+    /// One run, unless it is of a partition.
+    pub fn ids(&self) -> impl Iterator<Item = Ids> {
+        let ids = |run: &[HeldMessage]| Ids {
+            series: self.series,
+            first: run[0].number,
+            count: run.len() as u32,
+        };
+        consecutive(&self.messages).map(ids)
     }
 
     pub fn bytes(&self, within: &Span) -> u64 {
@@ -87,10 +97,9 @@ impl Hold {
     /// Keeps what is below `offset`, and returns the rest.
     pub fn split_off(&mut self, offset: u64) -> Self {
         let messages = self.messages.split_off((offset - self.start) as usize);
-        let id = (self.id.0, self.id.1 + (offset - self.start));
         let deadline_ms = if self.timed_in_turn { NEVER } else { self.deadline_ms };
         let destination = self.destination.clone();
-        Self { start: offset, messages, id, deadline_ms, destination, ..*self }
+        Self { start: offset, messages, deadline_ms, destination, ..*self }
     }
 
     /// Gives all its messages one deadline, whatever else its consumer holds.

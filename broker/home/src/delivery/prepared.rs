@@ -5,29 +5,33 @@ use spanmq_api::{Lease, internal::v1::PreparedHold, v1::TokenRange};
 
 use super::{
     consumers::GRACE_MS,
-    holds::{HeldMessage, Hold, NEVER, NOBODY},
+    holds::{HeldMessage, Hold, NEVER, NOBODY, consecutive},
     queue::QueueDelivery,
 };
-use crate::{offsets::Span, state::prepared_span};
+use crate::state::prepared_span;
 
 impl QueueDelivery<'_> {
     /// What to log of the deliveries that these tokens name.
     pub fn describe_held(&self, range: &TokenRange) -> Vec<PreparedHold> {
-        let describe = |(hold, part): (&Hold, Span)| {
-            let skipped = part.start - hold.start;
-            let messages = &hold.messages[skipped as usize..(part.end - hold.start) as usize];
-            PreparedHold {
-                queue: self.id,
-                lease: hold.lease.0,
-                first_offset: part.start,
-                destination: hold.destination.to_string(),
-                series: hold.id.0,
-                first_sequence: hold.id.1 + skipped,
-                bytes: messages.iter().map(|it| it.bytes).collect(),
-                keys: messages.iter().map(|it| it.key).collect(),
+        let mut described = Vec::new();
+        for (hold, part) in self.state.holds.named_by(range) {
+            let within = (part.start - hold.start) as usize..(part.end - hold.start) as usize;
+            let mut first_offset = part.start;
+            for messages in consecutive(&hold.messages[within]) {
+                described.push(PreparedHold {
+                    queue: self.id,
+                    lease: hold.lease.0,
+                    first_offset,
+                    destination: hold.destination.to_string(),
+                    series: hold.series,
+                    first_sequence: messages[0].number,
+                    bytes: messages.iter().map(|it| it.bytes).collect(),
+                    keys: messages.iter().map(|it| it.key).collect(),
+                });
+                first_offset += messages.len() as u64;
             }
-        };
-        self.state.holds.named_by(range).map(describe).collect()
+        }
+        described
     }
 
     /// Holds the prepared deliveries that nobody does, as after a restart.
@@ -47,6 +51,7 @@ impl QueueDelivery<'_> {
                 let message = |offset| {
                     let index = (offset - saved.first_offset) as usize;
                     HeldMessage {
+                        number: saved.first_sequence + index as u64,
                         bytes: saved.bytes[index],
                         key: saved.keys[index],
                         is_last_of_key: false,
@@ -54,7 +59,7 @@ impl QueueDelivery<'_> {
                 };
                 self.hold_again(Hold {
                     start: run.start,
-                    id: (saved.series, saved.first_sequence + (run.start - saved.first_offset)),
+                    series: saved.series,
                     messages: run.map(message).collect(),
                     lease: Lease(saved.lease),
                     consumer: NOBODY,

@@ -155,7 +155,7 @@ impl QueueDelivery<'_> {
             Outcome::TakenBack => (TraceStep::TakenBack, Counted::Returned),
             Outcome::Removed(step) => (step, Counted::Returned),
         };
-        self.cx.effects.trace(&hold.destination, step, hold.ids());
+        hold.ids().for_each(|ids| self.cx.effects.trace(&hold.destination, step, ids));
         match acknowledged {
             true => self.state.acknowledged_at_ms = self.cx.now_ms,
             false => self.state.leases.note(hold.lease, span.clone()),

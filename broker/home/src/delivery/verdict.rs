@@ -33,6 +33,8 @@ pub struct Response {
     pub max_response_bytes: u64,
     pub bytes: u64,
     pub batches: Vec<DeliveryBatch>,
+    /// As in `Deliver`, if the queue is a partition.
+    pub positions: Vec<u32>,
     pub end: Option<End>,
 }
 

@@ -40,6 +40,7 @@ use crate::{
     placement::{check_serves, is_pending, note_bound_for},
     policy::Policy,
     prefetch::Prefetch,
+    queues, recount,
     state::Queue,
     surveys,
     trace_step::TraceStep,
@@ -121,7 +122,9 @@ impl Moves {
                 }
                 _ => {}
             }
+            cx.dirty.extend(recount::is_obsolete(cx, &cx.state.queues[&id]).then_some(id));
         }
+        queues::open_surveyed(cx);
         self.departures.plan(cx, &self.closing);
         Ok(())
     }
@@ -258,13 +261,15 @@ impl Moves {
             spanning: None,
             drained: self.is_drained(cx),
             outbox_bytes: if waits_for_outbox { outbox::total_bytes(cx) } else { 0 },
+            recount: Some(recount::report(cx, self.ownership.is_committed(cx))),
         })
     }
 
     pub fn is_at_rest(&self, cx: &Context) -> bool {
         let Policy { next, is_closing, homes, .. } = &cx.policy;
         let is_moving = next.is_some() || *is_closing || !homes.said.handovers.is_empty();
-        !is_moving && self.follows_plan && self.is_logged(cx)
+        let is_recounting = cx.policy.wanted_counts().is_some() || cx.seal.is_some();
+        !is_moving && !is_recounting && self.follows_plan && self.is_logged(cx)
     }
 
     /// Whether all that this home has got or given is in its place in the log.

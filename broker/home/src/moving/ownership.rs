@@ -12,6 +12,7 @@ use crate::{
     effects::Effect,
     outbox,
     placement::{awaits_any, check_serves, is_pending},
+    recount,
     state::Queue,
 };
 
@@ -51,7 +52,9 @@ impl OwnershipLog {
             let is_source = pending.iter().any(|handover| handover.source == me);
             let behind = if is_source { outbox_ends(cx) } else { Vec::new() };
             let (change, fences) = (Some(planned), Vec::new());
-            self.change(cx, |ownership| *ownership = Ownership { change, pending, behind, fences });
+            self.change(cx, |it| {
+                *it = Ownership { change, pending, behind, fences, seal: it.seal.take() }
+            });
         } else if planned.generation > 0 {
             // The move is over, or has gone on without a broker that was forgotten.
             let stands = |handover: &Handover| planned.handovers.contains(handover);
@@ -64,6 +67,9 @@ impl OwnershipLog {
                 ownership.change = Some(planned.clone());
             });
         }
+        let seal = recount::due_seal(cx);
+        self.change(cx, |ownership| ownership.seal = seal);
+        recount::follow_seal(cx);
     }
 
     /// Drops the marks that this source's outboxes have passed, which frees the targets' outboxes.

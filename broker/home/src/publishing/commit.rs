@@ -9,6 +9,7 @@ use spanmq_api::{
         ArchiveKind, Committed, Decision, Done, Transaction, WhenFull, record::Change,
         to_relay::Answer,
     },
+    partitions,
     v1::{DeliveryBatch, TokenRange},
 };
 use spanmq_store::{Room, StoreResult};
@@ -24,7 +25,7 @@ use crate::{
     fan_out,
     offsets::{Offsets, length},
     outbox,
-    placement::{check_may_settle, has_left, queue_of, serves},
+    placement::{check_may_settle, has_left, is_sealed, queue_of, serves},
     prefetch::Prefetch,
     request::{RequestError, RequestResult},
     state::{CommitOutcome, RESEND_MS, remembered_commit},
@@ -73,7 +74,9 @@ pub fn is_ready(
     delivery.read_to_claim(cx, &it.acknowledged, &mut reads);
     for batch in &it.batches {
         if let Ok(to) = batch.destination.parse() {
-            delivery.read_to_store(cx, &to, batch.packed.len() as u64, &mut reads);
+            for (to, _) in cx.policy.parts_of(&to) {
+                delivery.read_to_store(cx, &to, batch.packed.len() as u64, &mut reads);
+            }
         }
     }
     Ok(recall.try_now(cx, reads, has_fetched)?
@@ -89,17 +92,27 @@ pub fn by_home(me: u32, it: &Transaction) -> impl Iterator<Item = (u32, &TokenRa
 /// Only the home that a repeat would reach may decide a commit, and only with its own tokens there.
 fn is_elsewhere(cx: &Context, it: &Transaction) -> bool {
     match it.batches.first().filter(|_| it.acknowledged.is_empty()) {
-        Some(batch) => batch.destination.parse().is_ok_and(|to| !serves(cx, &to)),
+        Some(batch) => batch.destination.parse().is_ok_and(|to| {
+            !serves(
+                cx,
+                &partitions::of_first(&batch.packed, &to, cx.policy.partitions(&to), it.spread),
+            )
+        }),
         None => {
             by_home(cx.policy.me, it).any(|(home, it)| home == cx.policy.me && has_left(cx, it))
         }
     }
 }
 
+fn waits_for_recount(cx: &Context, it: &Transaction) -> bool {
+    let mut names = it.batches.iter().flat_map(|batch| batch.destination.parse());
+    cx.seal.is_some() && names.any(|to| is_sealed(cx, &to))
+}
+
 /// Whether a commit that is ready would be carried out here, and is no repeat.
 pub fn is_undecided(cx: &Context, it: &Transaction) -> bool {
     let first = cx.state.commits.get(xxh3_128(it.id.as_bytes()), cx.state.uptime_ms);
-    first.is_none() && !is_elsewhere(cx, it) && !it.is_id_taken
+    first.is_none() && !is_elsewhere(cx, it) && !waits_for_recount(cx, it) && !it.is_id_taken
 }
 
 /// What the other homes of a commit have said.
@@ -139,7 +152,7 @@ impl Commit<'_> {
             }
             return Ok(answer(outcome));
         }
-        if is_elsewhere(cx, &transaction) {
+        if is_elsewhere(cx, &transaction) || waits_for_recount(cx, &transaction) {
             return Err(RequestError::Moving);
         }
         if transaction.is_id_taken {
@@ -173,18 +186,28 @@ impl Commit<'_> {
 
     /// Checks all of it, and then logs it. Returns the duplicates, as the bits of a [`Committed`].
     fn try_once(&mut self, transaction: Transaction) -> RequestResult<Vec<u8>> {
-        let Transaction { acknowledged, mut batches, .. } = transaction;
+        let Transaction { acknowledged, mut batches, spread, .. } = transaction;
         if let Some(grants) = self.cx.grants_of(self.account)? {
             check_may_settle(self.cx, &grants, &acknowledged)?;
             batches.iter_mut().try_for_each(|batch| screen(&grants, batch))?;
         }
         let freed = self.check_tokens(&acknowledged)?;
         let Self { cx, delivery, account } = self;
-        let index = |batch| Some(IndexedBatch::from_delivery(batch, 0)?.sent_by(account));
-        let batches: Vec<_> = batches.into_iter().map(index).collect();
+        // Each part comes with the place in the commit that its batch's first number has.
+        let (mut parts, mut before) = (Vec::new(), 0);
+        for batch in batches {
+            let batch = IndexedBatch::from_delivery(batch, 0).map(|it| it.sent_by(account));
+            let batch = batch.ok_or_else(|| invalid("a batch is malformed"))?;
+            let origin = (before, batch.record.first_sequence);
+            before += length(&batch.span());
+            let shares = match cx.policy.partitions(&batch.destination) {
+                1 => vec![batch],
+                count => batch.partitioned(count, spread),
+            };
+            parts.extend(shares.into_iter().map(|share| (share, origin)));
+        }
         let mut targets = Vec::new();
-        for batch in &batches {
-            let batch = batch.as_ref().ok_or_else(|| invalid("a batch is malformed"))?;
+        for (batch, _) in &parts {
             let to = &batch.destination;
             // It must not pass an earlier commit's batch, which may be on its way since a move.
             let is_behind = || outbox::waiting(cx, to).is_some() || outbox::fence(cx, to).is_some();
@@ -198,14 +221,13 @@ impl Commit<'_> {
                 delivery.queue(cx, id).settle(range, ACKNOWLEDGE, None)?;
             }
         }
-        let (mut bits, mut before) = (Vec::new(), 0);
-        for target in &targets {
+        let mut bits = Vec::new();
+        for (target, (batch, (before, first))) in targets.iter().zip(&parts) {
             for offset in target.store(cx, delivery, target.batch.span())?.into_iter().flatten() {
-                let index = (before + offset) as usize;
-                bits.resize(index / 8 + 1, 0);
+                let index = (before + (batch.sequence(offset) - first)) as usize;
+                bits.resize(bits.len().max(index / 8 + 1), 0);
                 bits[index / 8] |= 1 << (index % 8);
             }
-            before += length(&target.batch.span());
         }
         Ok(bits)
     }

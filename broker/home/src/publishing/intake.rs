@@ -5,32 +5,29 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use spanmq_api::{
     Destination, Error, Kind, Reason,
     checks::invalid,
-    internal::v1::{
-        Append, Appended, Forward, Forwarded, SeriesTaken, WhenFull, Withdraw, envelope::Body,
-        to_home::Request,
-    },
+    internal::v1::{Append, Appended, Forward, SeriesTaken, WhenFull, Withdraw},
 };
 use spanmq_store::{Room, StoreResult};
 
 use super::{
+    incoming::{IncomingBatch, refuse_whole},
     resends::{self, RENEW_MS},
     storing::{Target, note_duplicates},
 };
 use crate::{
     archiving::recall::Recall,
-    batch::IndexedBatch,
     context::Context,
     dead_letters::{self, NO_SUBSCRIPTION, TOO_LARGE},
     delivery::Delivery,
     effects::{Effect, TopicEffect},
     fan_out,
     moving::Moves,
-    offsets::{Span, length, saved_span},
+    offsets::{Span, saved_span},
     outbox,
-    placement::serves,
+    placement::{is_sealed, serves},
     planted::Planted,
     prefetch::Prefetch,
-    request::{Route, to_home},
+    request::Route,
     trace_step::TraceStep,
 };
 
@@ -57,53 +54,12 @@ enum Rejection {
     Refused { below: u64, error: Error },
 }
 
-/// A batch that has arrived and is not yet taken whole. Its offsets are its numbers in `series`.
-struct IncomingBatch {
-    from: u32,
-    series: u64,
-    floor: u64,
-    known_below: u64,
-    attempt: u64,
-    from_outbox: bool,
-    is_pinned: bool,
-    batch: IndexedBatch,
-    /// The first number that has not been dealt with.
-    next: u64,
-    /// When it came, or its sender was last told that it waits.
-    told_at_ms: u64,
-    /// The log has been asked for what the archive may know of it, and for what it may drop.
-    has_fetched: bool,
-}
-
 /// Why a batch was not taken whole.
 enum Obstacle {
     Wait,
     /// The sender keeps it, and sends it again.
     Drop,
     Refuse(Error),
-}
-
-impl IncomingBatch {
-    fn answer(&self, appended: Appended) -> Body {
-        let Self { series, attempt, .. } = *self;
-        let Appended { next_sequence, retry, .. } = appended;
-        match self.from_outbox {
-            true => to_home(series, Request::Forwarded(Forwarded { next_sequence, retry })),
-            false => Body::Appended(Appended { series, attempt, ..appended }),
-        }
-    }
-}
-
-/// The answer that refuses all of an append.
-pub fn refuse_whole(append: &Append, error: Error) -> Option<Body> {
-    let publication = append.publication.as_ref()?;
-    Some(Body::Appended(Appended {
-        series: publication.series,
-        next_sequence: publication.first_sequence.saturating_add(publication.count.into()),
-        refusal: Some(error.into()),
-        attempt: append.attempt,
-        ..Appended::default()
-    }))
 }
 
 impl Intake {
@@ -116,7 +72,8 @@ impl Intake {
     /// A producer's broker takes back what it has waiting.
     pub fn withdraw(&mut self, from: u32, withdraw: &Withdraw) {
         if let Ok(destination) = Destination::from_bytes(&withdraw.destination) {
-            self.drop_waiting(&destination, |it| (it.from, it.series) == (from, withdraw.series));
+            let is_its = |it: &IncomingBatch| it.batch.record.series == withdraw.series;
+            self.drop_waiting(&destination, |it| it.from == from && !it.from_outbox && is_its(it));
         }
     }
 
@@ -178,52 +135,20 @@ pub struct Admission<'a> {
 impl Admission<'_> {
     /// Takes a batch from a producer's broker.
     pub fn append(&mut self, from: u32, append: Append) -> StoreResult {
-        let Append { floor, known_below, attempt, pinned, .. } = append;
-        let Some(publication) = &append.publication else { return Ok(()) };
-        let batch = IndexedBatch::from_publication(publication.clone());
-        let Some(batch) = batch.filter(|it| length(&it.span()) == u64::from(publication.count))
-        else {
-            let refusal = refuse_whole(&append, invalid("the batch is malformed"));
-            refusal.into_iter().for_each(|body| self.cx.after_commit(Effect::Send(from, body)));
-            return Ok(());
-        };
-        self.receive(IncomingBatch {
-            from,
-            series: publication.series,
-            floor,
-            known_below,
-            attempt,
-            from_outbox: false,
-            is_pinned: pinned && from == self.cx.policy.me,
-            batch: batch.sent_by(&append.account),
-            next: publication.first_sequence,
-            told_at_ms: self.cx.now_ms,
-            has_fetched: false,
-        })
+        if let Some(sent) = IncomingBatch::appended(self.cx, from, &append) {
+            return self.receive(sent);
+        }
+        let refusal = refuse_whole(&append, invalid("the batch is malformed"));
+        refusal.into_iter().for_each(|body| self.cx.after_commit(Effect::Send(from, body)));
+        Ok(())
     }
 
     /// Takes a batch from an outbox, or its word that it is empty.
     pub fn forward(&mut self, route: Route, it: Forward) -> StoreResult {
-        let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account } = it;
-        if batch.is_none() {
-            resends::release_outbox(self.cx, route.handle, floor);
+        if it.batch.is_none() {
+            resends::release_outbox(self.cx, route.handle, it.floor);
         }
-        let batch = batch.and_then(|batch| IndexedBatch::from_delivery(batch, next));
-        let Some(mut batch) = batch else { return Ok(()) };
-        (batch.record.only_for, batch.record.only_pattern) = (only_for, only_pattern);
-        self.receive(IncomingBatch {
-            from: route.peer,
-            series: route.handle,
-            floor,
-            known_below: 0,
-            attempt: 0,
-            from_outbox: true,
-            is_pinned: false,
-            batch: batch.sent_by(&account),
-            next,
-            told_at_ms: self.cx.now_ms,
-            has_fetched: false,
-        })
+        IncomingBatch::forwarded(self.cx, route, it).map_or(Ok(()), |sent| self.receive(sent))
     }
 
     /// Takes a batch, has it wait for room, or asks its sender to try again.
@@ -253,8 +178,9 @@ impl Admission<'_> {
     fn needs_no_room(&self, sent: &IncomingBatch) -> bool {
         let (batch, expected) = (&sent.batch, self.expected(sent));
         let max_bytes = || self.cx.policy.settings(&batch.destination).max_bytes;
-        batch.span().end <= expected
-            || sent.next == expected && u64::from(batch.info(expected).bytes) > max_bytes()
+        let is_due = sent.follows <= expected && sent.offset_of(expected) == sent.next;
+        sent.offset_of(expected) == batch.span().end
+            || is_due && u64::from(batch.info(sent.next).bytes) > max_bytes()
     }
 
     /// Tries the batches that wait for room again.
@@ -277,18 +203,15 @@ impl Admission<'_> {
     /// The number that is due next in a batch's series.
     fn expected(&self, sent: &IncomingBatch) -> u64 {
         let next = self.cx.state.series.get(sent.series).map_or(1, |taken| taken.next_sequence);
-        if Planted::NoResendRecords.is_on() { sent.next } else { next.max(sent.floor) }
+        if Planted::NoResendRecords.is_on() { sent.number(sent.next) } else { next.max(sent.floor) }
     }
 
     /// What the archive may know of a batch.
     fn recall(&self, sent: &IncomingBatch) -> Recall {
         let state = &self.cx.state;
-        Recall::default().series(state, sent.series).keys_of(
-            state,
-            &sent.batch,
-            sent.next,
-            sent.is_pinned,
-        )
+        let all = sent.former_keys().chain([sent.series]);
+        let recall = all.fold(Recall::default(), |recall, key| recall.series(state, key));
+        recall.keys_of(state, &sent.batch, sent.next, sent.is_pinned)
     }
 
     /// Takes as much as it can. False if the rest must wait.
@@ -305,7 +228,7 @@ impl Admission<'_> {
             return Ok(false);
         }
         let (before, end) = (sent.next, sent.batch.span().end);
-        sent.next = self.expected(sent).clamp(before, end);
+        sent.next = sent.offset_of(self.expected(sent)).max(before);
         if sent.next > before {
             note_duplicates(self.cx, &sent.batch, &(before..sent.next));
             fan_out::repeat_replies(self.cx, &sent.batch, before..sent.next);
@@ -315,8 +238,12 @@ impl Admission<'_> {
             obstacle = self.take(sent)?;
         }
         if sent.next > before {
-            self.reply(sent, resends::confirmation(self.cx, sent.series, before..sent.next));
+            self.reply(
+                sent,
+                resends::confirmation(self.cx, sent.series, sent.numbers(&(before..sent.next))),
+            );
         }
+        let end = sent.numbers(&sent.batch.span()).end;
         match obstacle {
             None => {}
             Some(Obstacle::Wait) => return Ok(false),
@@ -339,6 +266,14 @@ impl Admission<'_> {
         let (batch, mut rest) = (&sent.batch, sent.next..sent.batch.span().end);
         if let Some(obstacle) = self.obstacle(sent) {
             return Ok(Some(obstacle));
+        }
+        if let Some((run, was_taken)) = sent.next_by_former_records(&self.cx.state) {
+            if was_taken {
+                note_duplicates(self.cx, batch, &run);
+                self.advance(sent, run.end, &[]);
+                return Ok(None);
+            }
+            rest = run;
         }
         let mut target = match Target::new(self.cx, batch, !serves(self.cx, &batch.destination)) {
             Ok(target) => target,
@@ -398,9 +333,10 @@ impl Admission<'_> {
     /// Logs that the batch is taken up to `end`.
     fn advance(&mut self, sent: &mut IncomingBatch, end: u64, duplicates: &[Span]) {
         let IncomingBatch { known_below, from_outbox: lasting, .. } = *sent;
-        let duplicates = duplicates.iter().filter(|_| !lasting).filter_map(saved_span).collect();
+        let duplicates = duplicates.iter().filter(|_| !lasting);
+        let duplicates = duplicates.filter_map(|run| saved_span(&sent.numbers(run))).collect();
         let rest = SeriesTaken { duplicates, known_below, lasting, ..SeriesTaken::default() };
-        resends::log(self.cx, sent.series, end, rest);
+        resends::log(self.cx, sent.series, sent.numbers(&(sent.next..end)).end, rest);
         self.intake.rejections.remove(&sent.series);
         sent.next = end;
     }
@@ -416,11 +352,12 @@ impl Admission<'_> {
             Some(Rejection::Refused { below, error }) if expected < *below => {
                 return Some(Obstacle::Refuse(error.clone()));
             }
-            _ if sent.next == expected => {}
+            _ if sent.follows <= expected => {}
             Some(Rejection::Dropped) => return Some(Obstacle::Drop),
             Some(Rejection::Refused { error, .. }) => return Some(Obstacle::Refuse(error.clone())),
             None => {
-                let message = format!("number {} came while {expected} was due", sent.next);
+                let message =
+                    format!("number {} came while {expected} was due", sent.number(sent.next));
                 return Some(Obstacle::Refuse(Error::new(Reason::OutOfSequence, message)));
             }
         }
@@ -448,6 +385,9 @@ impl Admission<'_> {
     /// sender tries again.
     fn has_place_for(&self, sent: &IncomingBatch) -> bool {
         let destination = &sent.batch.destination;
+        if is_sealed(self.cx, destination) || !self.cx.policy.is_current(destination) {
+            return false;
+        }
         match serves(self.cx, destination) {
             // It must not pass what its producer sent before this broker was the home.
             true => !sent.is_pinned || outbox::waiting(self.cx, destination).is_none(),
@@ -472,7 +412,7 @@ impl Admission<'_> {
         // confirmed. It should: on a disk with no space at all, the log does not move.
         let urgent = appended.refusal.is_some()
             && self.cx.log.room(0) == Room::Full
-            && !self.cx.effects.owes_answer(sent.series);
+            && !self.cx.effects.owes_answer(sent.batch.record.series);
         let (to, body) = (&sent.batch.destination, sent.answer(appended));
         if urgent || Planted::ConfirmBeforeSync.is_on() {
             return self.cx.effects.send(sent.from, body);

@@ -111,24 +111,35 @@ impl<'a> Target<'a> {
     fn name(&self) -> String {
         let destination = &self.batch.destination;
         match destination.kind() {
-            _ if self.is_outbox => format!("the outbox for {destination}"),
+            _ if self.is_outbox => format!("the outbox for {}", destination.title()),
             Kind::Topic => format!("a durable subscription to {destination}"),
-            Kind::Queue => destination.to_string(),
+            Kind::Queue => destination.title(),
         }
     }
 
+    /// How a sentence names a queue's limit.
+    fn limit(&self, is_outbox: bool) -> &'static str {
+        let is_share = !is_outbox && self.batch.destination.partition().is_some();
+        if is_share { "its share of maxBytes" } else { "maxBytes" }
+    }
+
     pub fn full(&self) -> Error {
-        let message = format!("{} has no room: maxBytes is {}", self.name(), self.max_bytes);
+        let message = format!(
+            "{} has no room: {} is {}",
+            self.name(),
+            self.limit(self.is_outbox),
+            self.max_bytes
+        );
         Error::new(Reason::DestinationFull, message)
     }
 
     /// The error for something of this size that would not fit if all else were gone.
     pub fn too_small(&self, what: &str, bytes: u64) -> Error {
-        let (name, max) = match self.onward.filter(|queue| queue.max_bytes < bytes) {
-            Some(queue) => (self.batch.destination.to_string(), queue.max_bytes),
-            None => (self.name(), self.max_bytes),
+        let (name, limit, max) = match self.onward.filter(|queue| queue.max_bytes < bytes) {
+            Some(queue) => (self.batch.destination.title(), self.limit(false), queue.max_bytes),
+            None => (self.name(), self.limit(self.is_outbox), self.max_bytes),
         };
-        let message = format!("{what} of {bytes} bytes can never fit in {name}: maxBytes is {max}");
+        let message = format!("{what} of {bytes} bytes can never fit in {name}: {limit} is {max}");
         Error::new(Reason::DestinationFull, message)
     }
 
@@ -267,5 +278,7 @@ impl<'a> Target<'a> {
 /// Counts and traces messages that are dropped as repeats.
 pub fn note_duplicates(cx: &mut Context, batch: &IndexedBatch, span: &Span) {
     cx.effects.count(&batch.destination, Counted::Duplicate, length(span));
-    cx.effects.trace(&batch.destination, TraceStep::Duplicate, batch.ids(span));
+    batch
+        .all_ids(span)
+        .for_each(|ids| cx.effects.trace(&batch.destination, TraceStep::Duplicate, ids));
 }

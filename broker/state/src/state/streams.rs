@@ -201,7 +201,7 @@ impl Streams {
     }
 
     /// Reads the batch that `span` starts in, which some queue has yet to confirm. Returns it with
-    /// the part of the span that it covers.
+    /// the start of the span, as far as the batch has that under consecutive numbers.
     pub fn read(&mut self, log: &FileLog, stream: u32, span: Span) -> StoreResult<BatchPart> {
         let offset = span.start;
         let chunk = self.chunks.range((stream, 0)..=(stream, offset)).next_back();
@@ -213,7 +213,7 @@ impl Streams {
         let found = found.filter(|batch| batch.span().contains(&offset));
         // Every record of the chunk was read and passed its checksum, so the disk is sound.
         let found = found.ok_or(StoreError::Unindexed { stream, offset })?;
-        Ok((found.clone(), overlap(&span, &found.span())))
+        Ok((found.clone(), found.consecutive(&span)))
     }
 
     pub fn chunk_of(&self, stream: u32, offset: u64) -> Option<(ChunkId, &Chunk)> {

@@ -1,6 +1,9 @@
 //! `spanmq backup`.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
 use serde_json::json;
@@ -82,12 +85,17 @@ async fn attempt(
     };
     let mut summary = Summary { id: format!("{:032x}", fastrand::u128(..)), ..Summary::default() };
     let mut reader = SnapshotReader::new(&client, &brokers, summary.id.clone());
+    let mut partitioned = BTreeSet::new();
     let take = |kind, response: &BackUpResponse| {
         for part in &response.parts {
             writer.push(kind, part).with_context(cannot_write)?;
         }
         summary.messages += response.messages;
-        summary.queues += if kind == Kind::OutboxPart { 0 } else { response.queues };
+        if kind != Kind::OutboxPart {
+            let new =
+                response.partitioned.iter().filter(|name| partitioned.insert((*name).clone()));
+            summary.queues += response.queues + new.count() as u64;
+        }
         bar.inc(response.bytes);
         bar.set_length(bar.position().max(bar.length().unwrap_or(0)));
         Ok(())

@@ -11,7 +11,7 @@ use std::io::{self, IsTerminal};
 use clap::builder::NonEmptyStringValueParser;
 use serde_json::{Value, json};
 use spanmq_api::Pattern;
-use spanmq_client::{Client, Error, QueueInfo};
+use spanmq_client::{Client, Error, PartitionInfo, QueueInfo};
 
 pub use self::redrive::redrive_json;
 use self::target::{Selection, Target, messages};
@@ -37,6 +37,9 @@ enum Action {
         /// List only this destination or pattern
         #[arg(value_name = "DEST")]
         pattern: Option<String>,
+        /// Show each partition of a partitioned queue too
+        #[arg(long)]
+        partitions: bool,
     },
     /// Print stored messages, oldest first, and leave them as they are
     Browse(browse::Args),
@@ -77,7 +80,7 @@ struct Removal {
 
 pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
     match &action {
-        Action::Ls { pattern } => drop(admin::filter(pattern.as_deref())?),
+        Action::Ls { pattern, .. } => drop(admin::filter(pattern.as_deref())?),
         Action::Purge { removal, .. } | Action::Delete(removal) => removal.target.check()?,
         Action::Browse(args) => args.selection.check()?,
         Action::Redrive(selection) => selection.check()?,
@@ -90,7 +93,9 @@ pub async fn run(Args { action, connection }: Args) -> Result<(), Failure> {
     }
     let (client, format) = (&connection.client("queue", DEFAULT_TIMEOUT).await?, connection.output);
     let (count, done) = match action {
-        Action::Ls { pattern } => return list(client, &pattern.unwrap_or_default(), format).await,
+        Action::Ls { pattern, partitions } => {
+            return list(client, &pattern.unwrap_or_default(), partitions, format).await;
+        }
         Action::Browse(args) => return browse::run(client, args, format).await,
         Action::Remove(args) => return args.run(client, format).await,
         Action::Move(args) => return args.run(client, format).await,
@@ -168,7 +173,12 @@ pub async fn json(client: &Client, pattern: &str) -> Result<Value, Error> {
     Ok(admin::partial(json, listed.unreachable, listed.omitted))
 }
 
-async fn list(client: &Client, pattern: &str, format: Format) -> Result<(), Failure> {
+async fn list(
+    client: &Client,
+    pattern: &str,
+    shows_partitions: bool,
+    format: Format,
+) -> Result<(), Failure> {
     let listed = json(client, pattern).await?;
     let [queues, outboxes, lost] =
         ["queues", "outboxes", "lost"].map(|it| admin::items(&listed[it]));
@@ -181,7 +191,12 @@ async fn list(client: &Client, pattern: &str, format: Format) -> Result<(), Fail
         let mut keys =
             vec!["name", "durable", "home", "depth", "inflight", "consumers", "bytes", "maxBytes"];
         keys.extend(queues.iter().any(|it| it["paused"] == true).then_some("paused"));
-        out.table(admin::rows(&keys, queues));
+        let mut rows = Vec::new();
+        for queue in queues {
+            let partitions = admin::items(&queue["partitions"]).iter().filter(|_| shows_partitions);
+            rows.extend([queue].into_iter().chain(partitions).cloned());
+        }
+        out.table(admin::rows(&keys, &rows));
         retained::table(out, admin::items(&listed["retained"]));
         if !outboxes.is_empty() {
             out.line(b"");
@@ -193,7 +208,7 @@ async fn list(client: &Client, pattern: &str, format: Format) -> Result<(), Fail
 }
 
 fn queue_json(queue: &QueueInfo) -> Value {
-    json!({
+    let mut json = json!({
         "name": queue.name,
         "durable": queue.durable,
         "selector": queue.selector,
@@ -205,6 +220,25 @@ fn queue_json(queue: &QueueInfo) -> Value {
         "maxBytes": queue.max_bytes,
         "paused": queue.is_paused,
         "purgeBound": queue.purge_bound,
+    });
+    if !queue.partitions.is_empty() {
+        json["partitions"] = queue.partitions.iter().map(partition_json).collect();
+    }
+    json
+}
+
+/// Its numbers are null while its home does not answer.
+fn partition_json(partition: &PartitionInfo) -> Value {
+    let known = |number: u64| (!partition.is_unknown).then_some(number);
+    json!({
+        "index": partition.index,
+        "name": partition.name,
+        "home": partition.home,
+        "depth": known(partition.depth),
+        "inflight": known(partition.inflight),
+        "consumers": known(partition.consumers),
+        "bytes": known(partition.bytes),
+        "maxBytes": partition.max_bytes,
     })
 }
 

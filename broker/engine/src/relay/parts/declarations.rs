@@ -56,8 +56,9 @@ impl Parts {
             held: origins.iter().flat_map(|it| consumer.held.ranges_from(*it)).collect(),
             ..consumer.state.subscribe.clone()
         });
-        let is_first = !consumer.attached;
-        let declare = Declare { subscribe, demand: None, is_first, is_part: true, is_tentative };
+        let (is_first, seniority) = (!consumer.attached, self.seniority);
+        let declare =
+            Declare { subscribe, demand: None, is_first, is_part: true, is_tentative, seniority };
         let handle = cx.new_handle(caller);
         cx.send_for_part(at, handle, Request::Declare(declare.into()), "");
         let (credit, settling) = (Credit::new(handle, has_messages), VecDeque::new());

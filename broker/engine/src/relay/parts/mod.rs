@@ -1,5 +1,5 @@
 //! A consumer that reads several queues as one: the parts of a durable subscription at several
-//! homes, or the queues that a wildcard matches.
+//! homes, the queues that a wildcard matches, or the partitions of a queue.
 //!
 //! The relay surveys each home for its parts, and declares to each part a consumer that pulls. A
 //! home knows nothing of the others.

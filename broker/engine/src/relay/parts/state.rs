@@ -60,6 +60,8 @@ pub struct Parts {
     /// When a home first said that the subscription was there already, at every home.
     pub(super) found_at_ms: Option<u64>,
     pub(super) has_left: bool,
+    /// As in `Declare`.
+    pub(super) seniority: u64,
     /// The deliveries that the client has yet to be given.
     pub(super) batches: Vec<DeliveryBatch>,
     /// A unary receive has no room for more.
@@ -68,8 +70,10 @@ pub struct Parts {
 
 impl Parts {
     /// For a consumer that is declared nowhere. It may have had one home until now.
-    pub fn new(consumer: &Consumer, now_ms: u64) -> Self {
-        let mut new = Self { found_at_ms: consumer.attached.then_some(now_ms), ..Self::default() };
+    pub fn new(consumer: &Consumer, cx: &mut Shared) -> Self {
+        let (now_ms, seniority) = (cx.now_ms, cx.seniority());
+        let found_at_ms = consumer.attached.then_some(now_ms);
+        let mut new = Self { found_at_ms, seniority, ..Self::default() };
         for range in consumer.held.ranges() {
             new.count_in(&range);
             new.orphans.insert(Lease(range.lease).origin(), Orphans::new(now_ms));

@@ -6,6 +6,7 @@ use spanmq_api::{
         Deliver, Ids, Lane, Publication, ToHome, ToRelay, envelope::Body, to_home::Request,
         to_relay::Answer,
     },
+    partitions,
     v1::DeliveryBatch,
 };
 use spanmq_home::{Counted, Output, clock_step::ClockStep, trace_step::TraceStep};
@@ -38,10 +39,22 @@ impl Output for HomeOutput<'_> {
             network.multicast(&[peer], Lane::Homes, body, summary.zip(Some(&mut **telemetry)));
         };
         match &body {
+            // One partition has one destination.
+            Body::ToRelay(ToRelay { answer: Some(Answer::Deliver(deliver)), .. })
+                if !deliver.positions.is_empty() =>
+            {
+                let ids = deliver
+                    .positioned()
+                    .flat_map(|(it, at)| partitions::ids_at(it.series, it.first_sequence, at));
+                let summary = summarize(&deliver.batches[..1], Counted::Relayed)
+                    .map(|it| BatchSummary { ids: ids.collect(), ..it });
+                send(body, summary);
+            }
             Body::ToRelay(ToRelay { handle, answer: Some(Answer::Deliver(deliver)) }) => {
                 // A packet names one destination, for the counters along its way.
                 for batches in deliver.batches.chunk_by(|a, b| a.destination == b.destination) {
-                    let part = Deliver { batches: batches.to_vec(), ..*deliver };
+                    let part =
+                        Deliver { batches: batches.to_vec(), positions: Vec::new(), ..*deliver };
                     let answer = Some(Answer::Deliver(part));
                     let summary = summarize(batches, Counted::Relayed);
                     send(Body::ToRelay(ToRelay { handle: *handle, answer }), summary);

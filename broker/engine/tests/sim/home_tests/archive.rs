@@ -97,7 +97,15 @@ fn a_commit_is_done_once_among_many() {
         for some in Vec::from_iter(numbers).chunks(1_000) {
             for number in some {
                 let (id, messages) = (number.to_string(), vec![message(Q, "m")]);
-                world.begin(1, Call::Commit(CommitRequest { id, messages, tokens: Vec::new() }));
+                world.begin(
+                    1,
+                    Call::Commit(CommitRequest {
+                        id,
+                        messages,
+                        tokens: Vec::new(),
+                        ..Default::default()
+                    }),
+                );
             }
             world.run();
             let replies = std::mem::take(&mut world.seen.replies);

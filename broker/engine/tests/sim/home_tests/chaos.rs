@@ -256,8 +256,12 @@ impl Run {
                 }
             }
             let messages = got.iter().map(|got| message("queue:out", &got.body)).collect();
-            let commit =
-                Call::Commit(CommitRequest { id: id.to_string(), tokens: tokens(got), messages });
+            let commit = Call::Commit(CommitRequest {
+                id: id.to_string(),
+                tokens: tokens(got),
+                messages,
+                ..Default::default()
+            });
             out.insert((self.world.begin(broker, commit), broker));
         }
     }

@@ -38,7 +38,12 @@ fn a_waiting_pull_outlives_five_thousand_others_and_a_crash() {
                 assert_eq!(tokens.len(), 1);
                 world.begin(
                     2,
-                    Call::Commit(CommitRequest { id: other.to_string(), tokens, messages: vec![] }),
+                    Call::Commit(CommitRequest {
+                        id: other.to_string(),
+                        tokens,
+                        messages: vec![],
+                        ..Default::default()
+                    }),
                 );
                 if others_close {
                     world.request(
@@ -118,8 +123,12 @@ fn a_commit_whose_answer_is_lost_happens_once() {
         world.publish(Q, &plain("a"));
         let got = world.receive(Q, 1);
         let messages = [message("queue:near", "n"), message("queue:far", "f")];
-        let request =
-            CommitRequest { id: "t".into(), tokens: tokens(&got), messages: messages.to_vec() };
+        let request = CommitRequest {
+            id: "t".into(),
+            tokens: tokens(&got),
+            messages: messages.to_vec(),
+            ..Default::default()
+        };
         let call = world.begin(3, Call::Commit(request));
         while world.carry(3, 1) || world.write(1) {}
         world.cut(1, 3);

@@ -15,6 +15,7 @@ mod features;
 mod format_2;
 mod moving;
 mod outbox;
+mod partitions;
 mod parts;
 mod parts_chaos;
 mod pausing;

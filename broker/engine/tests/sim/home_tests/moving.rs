@@ -258,8 +258,15 @@ fn a_consumers_commits_keep_their_order_across_a_move() {
     let commit = |world: &mut World, got: &Got| {
         let (tokens, messages) =
             (vec![got.token.to_string()], vec![message("queue:out", &got.body)]);
-        let call =
-            world.begin(2, Call::Commit(CommitRequest { id: got.id.clone(), tokens, messages }));
+        let call = world.begin(
+            2,
+            Call::Commit(CommitRequest {
+                id: got.id.clone(),
+                tokens,
+                messages,
+                ..Default::default()
+            }),
+        );
         world.run();
         assert!(world.seen.replies[&call].is_ok());
     };
@@ -320,7 +327,15 @@ fn an_outbox_for_a_forgotten_home_does_not_keep_a_move_from_ending() {
     let got = world.receive("queue:q", 1);
     world.cut(1, 3);
     let messages = vec![message("queue:far", "b")];
-    world.begin(2, Call::Commit(CommitRequest { id: "c".into(), tokens: tokens(&got), messages }));
+    world.begin(
+        2,
+        Call::Commit(CommitRequest {
+            id: "c".into(),
+            tokens: tokens(&got),
+            messages,
+            ..Default::default()
+        }),
+    );
     prepare(&mut world, 2);
     assert!(world.advance_move());
     world.replan();

@@ -369,7 +369,9 @@ fn a_backup_is_restored_once_to_homes_that_divide_its_topics_otherwise() {
 
 fn split(world: &mut World) {
     world.plan.rules.push(rule("topic:t.b"));
-    world.begin_move(|homes| homes.rules.push(HomeRule { pattern: "topic:t.b".into(), home: 2 }));
+    world.begin_move(|homes| {
+        homes.rules.push(HomeRule { pattern: "topic:t.b".into(), home: 2, homes: Vec::new() })
+    });
     world.finish_move();
 }
 

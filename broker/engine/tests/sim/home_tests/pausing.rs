@@ -54,7 +54,9 @@ fn a_pause_holds_in_every_part_of_a_subscription_that_is_divided_and_joined() {
     let mut world = World::new([rule("topic:t.b")]);
     let stream = world.subscribe(3, to(PARTS, 9));
     set_paused(&mut world, PARTS, true);
-    world.begin_move(|homes| homes.rules.push(HomeRule { pattern: "topic:t.b".into(), home: 2 }));
+    world.begin_move(|homes| {
+        homes.rules.push(HomeRule { pattern: "topic:t.b".into(), home: 2, homes: Vec::new() })
+    });
     world.finish_move();
     assert_eq!(paused(&mut world), [true, true]);
     set_paused(&mut world, PARTS, false);

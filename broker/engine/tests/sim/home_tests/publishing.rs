@@ -237,6 +237,7 @@ fn mangled_envelopes_cause_no_panic_and_leave_a_log_that_replays() {
             id: "t".into(),
             tokens: tokens(&got[6..]),
             messages: vec![message(Q, "m")],
+            ..Default::default()
         }),
     );
     world.begin(

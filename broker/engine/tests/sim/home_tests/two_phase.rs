@@ -22,7 +22,12 @@ pub fn received() -> (World, Vec<Got>) {
 
 fn request(got: &[Got]) -> Call {
     let messages = vec![message(OUT, "result")];
-    Call::Commit(CommitRequest { id: "c".into(), tokens: tokens(got), messages })
+    Call::Commit(CommitRequest {
+        id: "c".into(),
+        tokens: tokens(got),
+        messages,
+        ..Default::default()
+    })
 }
 
 /// Carries one envelope or writes one group, at the first broker from this one on that has any.

@@ -632,6 +632,7 @@ impl World {
             id: id.into(),
             tokens: tokens(got),
             messages: messages.into(),
+            ..Default::default()
         }))
     }
 
