@@ -11,8 +11,10 @@ use crate::backlog::{connect, next};
 
 const TOPIC: &str = "topic:replay";
 const BODY_BYTES: usize = 128;
-/// How many places a reader is started at. They are spread evenly, and each is new to the caches.
+/// How many places a reader is started at. They are spread evenly.
 const STARTS: u64 = 101;
+/// Between two starts, so that neither is timed with what was read ahead for the one before.
+const PAUSE: Duration = Duration::from_millis(30);
 /// A producer keeps a count for each topic, so each takes only so many.
 const TOPICS_EACH: u64 = 2_000;
 
@@ -107,6 +109,7 @@ async fn start(client: &Client, count: u64) -> Result<Value> {
             };
             ensure!(is_right, "the reader did not start at message {number}");
             reader.close().await?;
+            tokio::time::sleep(PAUSE).await;
         }
         times.sort();
         medians.push(times.get(times.len() / 2).map(Duration::as_secs_f64));

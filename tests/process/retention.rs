@@ -1,12 +1,16 @@
 //! Retained topics and last values.
 
+use futures::stream;
 use serde_json::{Value, json};
-use spanmq_api::Reason;
+use spanmq_api::{
+    Reason,
+    v1::{ConsumeRequest, Subscribe, broker_client::BrokerClient},
+};
 use spanmq_client::{Consumer, Message, Start, Subscription};
 use tempfile::TempDir;
 
 use crate::harness::{
-    Network, Shape, Sidecar, eventually, message, numbers, text,
+    Network, Shape, Sidecar, eventually, in_time, message, numbers, text,
     tokens::{Guarded, assert_denied, assert_refused},
 };
 
@@ -170,4 +174,36 @@ async fn access_rules_and_quotas_apply_to_what_is_retained() {
     assert_denied(others.rewind(Start::Beginning).await, "");
     assert_eq!(owners.rewind(Start::Beginning).await.unwrap().rewound, 1);
     assert_eq!(message(&mut own).await.body().len(), 600);
+}
+
+#[tokio::test]
+async fn a_plain_stub_goes_on_from_the_cursor_of_any_response() {
+    let network = Shape::single().rules(rules()).start().await;
+    network.fill("a", "topic:events.x", 0..5_000).await;
+    let mut stub = BrokerClient::connect(format!("http://{}", network.address("a"))).await.unwrap();
+    let (destination, start) = ("topic:events.x".into(), Some(Start::Beginning.into()));
+    let (mut subscribe, mut bodies) =
+        (Subscribe { destination, start, ..Default::default() }, Vec::new());
+    let mut open = async |subscribe| {
+        let request = ConsumeRequest { subscribe: Some(subscribe), ..Default::default() };
+        stub.consume(stream::iter([request])).await.unwrap().into_inner()
+    };
+    // It takes one response with messages on each connection.
+    while bodies.len() < 5_000 {
+        let (mut responses, before) = (open(subscribe.clone()).await, bodies.len());
+        while bodies.len() == before {
+            let response = in_time("a response", responses.message()).await.unwrap().unwrap();
+            bodies.extend(
+                response
+                    .deliveries
+                    .into_iter()
+                    .map(|it| String::from_utf8(it.body.into()).unwrap()),
+            );
+            assert!(!response.cursor.is_empty() && response.gap.is_none());
+            subscribe.cursor = response.cursor;
+        }
+    }
+    assert_eq!(bodies, numbers(0..5_000));
+    let garbled = open(Subscribe { cursor: "7".into(), ..subscribe }).await.message().await;
+    assert_refused(garbled, Reason::InvalidRequest, "cursor");
 }

@@ -63,9 +63,10 @@ pub fn in_format(
         let Format { packed, max_response_bytes } = format.get().copied().unwrap_or_default();
         if !packed {
             let bytes = budget.room(Holder::Deliveries) / 32;
+            // A reader's stay whole while there is room, since only the last part has the cursor.
+            let most = MAX_UNPACKED_BYTES * if cursor.is_empty() { 1 } else { 4 };
             rest.extend(response.batches.drain(..));
-            response.deliveries =
-                unpack(&mut rest, bytes.clamp(MIN_UNPACKED_BYTES, MAX_UNPACKED_BYTES));
+            response.deliveries = unpack(&mut rest, bytes.clamp(MIN_UNPACKED_BYTES, most));
         }
         if rest.is_empty() {
             response.cursor = std::mem::take(&mut cursor);

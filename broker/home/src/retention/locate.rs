@@ -3,7 +3,7 @@
 use spanmq_api::{
     Error, Pattern, Reason,
     internal::v1::{Cursor, Locate, Located, Position, Shown, to_home::Request, to_relay::Answer},
-    parse_message_id,
+    parse_message_id, unix_ms,
     v1::{Start, start::Point},
 };
 use spanmq_store::StoreResult;
@@ -16,7 +16,7 @@ use crate::{
     placement::check_serves,
     prefetch::Prefetch,
     request::{RequestError, RequestResult},
-    state::MAX_RUN,
+    state::{BLOCK_BYTES, MAX_RUN},
 };
 
 /// The most blocks that are read for one ID. Only a clash of hashes makes it more than one.
@@ -35,7 +35,7 @@ fn candidates(cx: &Context, sections: &[Section], id: (u64, u64)) -> Vec<(usize,
     blocks.take(MAX_CANDIDATES).collect()
 }
 
-/// Adds what a request will read to find the ID that it starts after, if it has one.
+/// Adds the blocks in which a request will look for its ID or its time, so that one read brings them.
 pub fn read_to_find(cx: &Context, request: &Request, reads: &mut Prefetch) {
     let (destination, start) = match request {
         Request::Locate(it) => (&it.destination, &it.start),
@@ -46,12 +46,26 @@ pub fn read_to_find(cx: &Context, request: &Request, reads: &mut Prefetch) {
         },
         _ => return,
     };
-    if let Some(Start { point: Some(Point::AfterId(id)), .. }) = start
-        && let (Ok(pattern), Ok(id)) = (destination.parse(), parse_message_id(id))
-    {
-        for (_, store, span) in candidates(cx, &sections(cx, &pattern), id) {
-            reads.add(&cx.state, store, span, u64::MAX);
+    let (Some(Start { point: Some(point), .. }), Ok(pattern)) = (start, destination.parse()) else {
+        return;
+    };
+    let sections = sections(cx, &pattern);
+    match point {
+        Point::AfterId(id) => {
+            let blocks =
+                parse_message_id(id).into_iter().flat_map(|id| candidates(cx, &sections, id));
+            blocks.for_each(|(_, store, span)| reads.add(&cx.state, store, span, u64::MAX));
         }
+        Point::Time(time) => {
+            for &(store, _) in sections.iter().flat_map(|section| &section.stores) {
+                if let Some(first) =
+                    cx.state.retention(store).blocks.first_since(unix_ms(*time).max(0) as u64)
+                {
+                    reads.add(&cx.state, store, first..u64::MAX, BLOCK_BYTES);
+                }
+            }
+        }
+        Point::Beginning(_) | Point::Last(_) => {}
     }
 }
 
@@ -92,11 +106,7 @@ pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResu
     let (shown, since_ms) = match point {
         Point::Beginning(_) => (Shown::Kept, None),
         Point::Last(_) => (Shown::Last, None),
-        Point::Time(time) => {
-            let ms =
-                time.seconds.saturating_mul(1_000).saturating_add((time.nanos / 1_000_000).into());
-            (Shown::All, Some(ms.max(0) as u64))
-        }
+        Point::Time(time) => (Shown::All, Some(unix_ms(*time).max(0) as u64)),
         Point::AfterId(id) => {
             found = find(cx, (pattern, &sections), parse_message_id(id)?)?;
             (Shown::All, Some(found.map_or(0, |(.., published_at_ms)| published_at_ms)))

@@ -7,8 +7,8 @@ use spanmq_api::internal::v1::SavedBlock;
 
 use crate::{batch::IndexedBatch, offsets::Span};
 
-const BLOCK_BYTES: u64 = 256 << 10;
-/// What a record counts as beside its messages, so that a block has no more than 1,024.
+pub const BLOCK_BYTES: u64 = 128 << 10;
+/// What a record counts as beside its messages, so that a block has no more than 512.
 const RECORD_BYTES: u64 = 256;
 
 /// A hash of a series, and its lowest and its highest number in a block.
@@ -21,6 +21,8 @@ struct Block {
     bytes: u64,
     /// In the order of their hashes.
     series: Vec<SeriesRange>,
+    /// The lowest and the highest number over all of them. A search passes most blocks by this alone.
+    numbers: (u32, u32),
 }
 
 #[derive(Default)]
@@ -45,7 +47,8 @@ impl Blocks {
             self.blocks.back_mut().into_iter().for_each(|last| last.series.shrink_to_fit());
             let (first_offset, newest_ms) =
                 (batch.span().start, self.blocks.back().map_or(0, |last| last.newest_ms));
-            self.blocks.push_back(Block { first_offset, newest_ms, bytes: 0, series: Vec::new() });
+            let (series, numbers) = (Vec::new(), (u32::MAX, 0));
+            self.blocks.push_back(Block { first_offset, newest_ms, bytes: 0, series, numbers });
         }
         let Some(block) = self.blocks.back_mut() else { return };
         block.newest_ms = block.newest_ms.max(batch.record.published_at_ms);
@@ -53,6 +56,7 @@ impl Blocks {
         let ids = batch.ids(&batch.span());
         let (hash, low) = (hash(ids.series), narrow(ids.first));
         let high = narrow(ids.first + u64::from(ids.count) - 1);
+        block.numbers = (block.numbers.0.min(low), block.numbers.1.max(high));
         match block.series.binary_search_by_key(&hash, |range| range[0]) {
             Ok(at) => {
                 let [_, lowest, highest] = block.series[at];
@@ -81,7 +85,9 @@ impl Blocks {
     /// The blocks that may have the message with this ID.
     pub fn candidates(&self, (series, sequence): (u64, u64)) -> impl Iterator<Item = Span> {
         let (hash, sequence) = (hash(series), narrow(sequence));
-        self.blocks.iter().enumerate().filter_map(move |(at, block)| {
+        let is_near =
+            move |(_, it): &(usize, &Block)| it.numbers.0 <= sequence && sequence <= it.numbers.1;
+        self.blocks.iter().enumerate().filter(is_near).filter_map(move |(at, block)| {
             let found = block.series.binary_search_by_key(&hash, |range| range[0]).ok()?;
             let [_, lowest, highest] = block.series[found];
             let end = || self.blocks.get(at + 1).map_or(u64::MAX, |next| next.first_offset);
@@ -95,7 +101,7 @@ impl Blocks {
     }
 
     pub fn save(&self) -> Vec<SavedBlock> {
-        let save = |&Block { first_offset, newest_ms, bytes, ref series }| SavedBlock {
+        let save = |&Block { first_offset, newest_ms, bytes, ref series, .. }| SavedBlock {
             first_offset,
             newest_ms,
             bytes,
@@ -105,11 +111,17 @@ impl Blocks {
     }
 
     pub fn restore(saved: Vec<SavedBlock>) -> Self {
-        let restore = |SavedBlock { first_offset, newest_ms, bytes, series }| Block {
-            first_offset,
-            newest_ms,
-            bytes,
-            series: series.as_chunks().0.to_vec(),
+        let restore = |SavedBlock { first_offset, newest_ms, bytes, series }| {
+            let series: Vec<SeriesRange> = series.as_chunks().0.to_vec();
+            let widen =
+                |(low, high): (u32, u32), it: &SeriesRange| (low.min(it[1]), high.max(it[2]));
+            Block {
+                first_offset,
+                newest_ms,
+                bytes,
+                numbers: series.iter().fold((u32::MAX, 0), widen),
+                series,
+            }
         };
         let blocks: VecDeque<_> = saved.into_iter().map(restore).collect();
         Self { ranges: blocks.iter().map(|block| block.series.len()).sum(), blocks }

@@ -55,9 +55,10 @@ impl State {
             ..self.head()
         };
         let mut saved = repeats.encode_to_vec();
-        let pages = self.stores.last_values.finish_draft(&mut saved)
-            + self.streams.finish_draft(&mut saved)
-            + self.draft.take().unwrap_or_default().finish(encoder(&self.queues), &mut saved);
+        // The last values may be by far the most. They go last, so that no growth copies them.
+        let pages = self.streams.finish_draft(&mut saved)
+            + self.draft.take().unwrap_or_default().finish(encoder(&self.queues), &mut saved)
+            + self.stores.last_values.finish_draft(&mut saved);
         (saved, pages)
     }
 

@@ -30,6 +30,7 @@ use spanmq_store::{Place, Replayed};
 
 pub use self::{
     backlog::{Backlog, EXPIRY_BLOCK, FilterId, MAX_RUN},
+    blocks::BLOCK_BYTES,
     chunk::ChunkId,
     dedup::{CommitOutcome, DedupTable, only, remembered, remembered_commit, ungrouped},
     draft::PAGE_ENTRIES,

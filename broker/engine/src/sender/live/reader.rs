@@ -24,6 +24,8 @@ use crate::{io::ClientId, network::Network, plan::BrokerId};
 /// What each home may send ahead of the client.
 const WINDOW_BYTES: u64 = 1 << 20;
 const RESPONSE_BYTES: u64 = 128 << 10;
+/// So that a plain stub too gets all of a response at once, with its cursor.
+const RESPONSE_MESSAGES: u32 = 1_024;
 /// How soon a home that does not serve the reader yet is asked again.
 const RETRY_MS: u64 = 25;
 
@@ -290,9 +292,10 @@ impl Reader {
         while response.gap.is_none()
             && let Some((from, item)) = self.items.front_mut()
             && (bytes == 0 || !item.is_gap && bytes + item.cost() <= RESPONSE_BYTES)
-            && (item.count == 0 || credit.available() > 0)
+            && let room = credit.available().min(RESPONSE_MESSAGES - messages)
+            && (item.count == 0 || room > 0)
         {
-            let (cost, count) = (item.cost(), item.count.min(credit.available()));
+            let (cost, count) = (item.cost(), item.count.min(room));
             item.count -= count;
             response.gap = item.is_gap.then(Gap::of_retention);
             if let Some(rest) = &mut item.batch
@@ -317,10 +320,11 @@ impl Reader {
             self.cursor.advance(Position { next_offset, ..after });
             let taken = if item.count == 0 { cost } else { cost - item.cost() };
             self.homes.entry(*from).and_modify(|home| home.taken_bytes += taken);
-            (bytes, messages) = (bytes + cost, messages + u64::from(count));
+            (bytes, messages) = (bytes + cost, messages + count);
             self.items.pop_front_if(|(_, item)| item.count == 0);
         }
-        (bytes > 0 || response.gap.is_some())
-            .then(|| (ConsumeResponse { cursor: self.cursor.to_bytes(), ..response }, messages))
+        (bytes > 0 || response.gap.is_some()).then(|| {
+            (ConsumeResponse { cursor: self.cursor.to_bytes(), ..response }, messages.into())
+        })
     }
 }
