@@ -237,16 +237,19 @@ fn repartition(cx: &Context, request: &mut Restore) {
     }
 }
 
-/// If a part's subscription has several homes: those of the part's topics that are this home's.
-/// The same for a partitioned queue and its partitions.
+/// Whether a subscription has several homes, or a queue has partitions.
+fn has_parts(cx: &Context, pattern: &Pattern) -> bool {
+    cx.policy.only_home_of(pattern).is_none() || cx.policy.is_partitioned(pattern)
+}
+
+/// Those of a part's topics or partitions that are this home's, if they may have series of their
+/// own. A subscription to a wildcard may have had several homes earlier in this restore.
 fn own_topics(cx: &Context, request: &Restore) -> Option<BTreeSet<Destination>> {
     let part = request.part.as_ref()?;
-    let pattern = part.created.as_ref()?.pattern.parse().ok()?;
+    let pattern: Pattern = part.created.as_ref()?.pattern.parse().ok()?;
     let topics = part.messages.iter().flat_map(|it| Destination::from_bytes(&it.destination));
     let own = topics.filter(|topic| cx.policy.home_of(topic) == cx.policy.me);
-    let has_parts =
-        cx.policy.only_home_of(&pattern).is_none() || cx.policy.is_partitioned(&pattern);
-    has_parts.then(|| own.collect())
+    (pattern.literal().is_none() || has_parts(cx, &pattern)).then(|| own.collect())
 }
 
 /// Those that [`restore`] looks at.
@@ -328,8 +331,10 @@ pub fn restore(cx: &mut Context, mut request: Restore) -> RequestResult {
         own.retain(|(series, _)| taken(cx, *series) <= messages_before);
         let topics = BTreeSet::from_iter(own.iter().map(|(_, topic)| topic.as_bytes()));
         messages.retain(|it| topics.contains(&it.destination));
-        advanced = own.iter().map(|(series, _)| *series).collect();
-        advanced.extend((reached < end).then_some(progress));
+        if has_parts(cx, &pattern) {
+            advanced = own.iter().map(|(series, _)| *series).collect();
+            advanced.extend((reached < end).then_some(progress));
+        }
     }
     let mut restored = 0;
     for messages in messages {

@@ -367,6 +367,42 @@ fn a_backup_is_restored_once_to_homes_that_divide_its_topics_otherwise() {
     assert_eq!(by_topic(&world.drain(stream)), "a1 a2 b1 c1");
 }
 
+#[test]
+fn a_restore_that_was_cut_short_goes_on_after_the_homes_have_been_joined() {
+    let mut world = World::new([]);
+    world.receive(ALL, 1);
+    for word in ["a1", "b1", "a2", "b2", "a3", "b3"] {
+        let large = (Properties::default(), word.to_owned() + &" ".repeat(600_000));
+        world.publish(&format!("topic:t.{}", &word[..1]), &[large]);
+    }
+    let (mut parts, mut request) =
+        (Vec::new(), BackUpRequest { broker: "b1".into(), ..Default::default() });
+    while parts.is_empty() || !request.cursor.is_empty() {
+        let Ok(Reply::BackedUp(read)) = world.call(Call::BackUp(request.clone())) else { panic!() };
+        let restore = |part| Call::Restore(RestoreRequest { id: "r".into(), part });
+        parts.extend(read.parts.into_iter().map(restore));
+        request.cursor = read.cursor;
+    }
+    // The run goes on by itself, or is started again from the top.
+    for (first, counts) in [(1, &[1, 2][..]), (0, &[0, 1, 2])] {
+        let mut world = World::new([homed("topic:t.b", 2)]);
+        assert_eq!(world.call(parts[0].clone()), Ok(Reply::Affected(2)));
+        world.cut(2, 3);
+        let halfway = world.begin(3, parts[1].clone());
+        world.pass(61_000);
+        assert!(world.seen.replies[&halfway].is_err());
+        world.join(2, 3);
+        world.begin_move(|homes| homes.rules.clear());
+        world.finish_move();
+        for (part, count) in parts[first..].iter().zip(counts) {
+            assert_eq!(world.call(part.clone()), Ok(Reply::Affected(*count)));
+        }
+        let stream = world.subscribe(3, to(ALL, 9));
+        world.pass(3_000);
+        assert_eq!(by_topic(&world.drain(stream)), "a1 a2 a3 b1 b2 b3");
+    }
+}
+
 fn split(world: &mut World) {
     world.plan.rules.push(rule("topic:t.b"));
     world.begin_move(|homes| {
