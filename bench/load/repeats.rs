@@ -14,7 +14,8 @@ use spanmq_api::{
     Destination,
     budget::Budget,
     internal::v1::{
-        Append, Plan, PlannedBroker, Publication, Transaction, envelope::Body, to_home::Request,
+        Append, Ids, Plan, PlannedBroker, Publication, Transaction, envelope::Body,
+        to_home::Request,
     },
     packed,
     v1::{DeliveryBatch, Properties},
@@ -69,7 +70,9 @@ impl Output for Counts {
         true
     }
 
-    fn fan_out(&mut self, _: &Destination, _: Publication) {}
+    fn fan_out(&mut self, _: &Destination, _: Publication) -> Vec<Ids> {
+        Vec::new()
+    }
 
     fn count(&mut self, _: &Destination, what: Counted, messages: u64) {
         self.stored += if what == Counted::Stored { messages } else { 0 };

@@ -8,6 +8,7 @@ use spanmq_api::{
 };
 
 use crate::{
+    offsets::{Offsets, length},
     request::{ConsumerId, Route, to_relay},
     trace_step::TraceStep,
 };
@@ -32,7 +33,8 @@ pub trait Output {
         None
     }
     fn may_fan_out(&mut self, topic: &Destination) -> bool;
-    fn fan_out(&mut self, topic: &Destination, publication: Publication);
+    /// Returns the messages that went to no live subscriber.
+    fn fan_out(&mut self, topic: &Destination, publication: Publication) -> Vec<Ids>;
     fn count(&mut self, destination: &Destination, what: Counted, messages: u64);
     fn trace(&mut self, _: &Destination, _: TraceStep, _: Ids) {}
 }
@@ -73,13 +75,26 @@ pub enum Effect {
 
 /// An effect that keeps its order among those of its topic, even while the fan-out is held back.
 pub enum TopicEffect {
-    FanOut(Publication),
+    /// With the places in it of the messages that this home keeps.
+    FanOut(Publication, Offsets),
     Send(u32, Body),
 }
 
 impl TopicEffect {
     fn weight(&self) -> usize {
-        size_of::<Self>() + if let Self::FanOut(it) = self { it.packed.len() } else { 0 }
+        size_of::<Self>() + if let Self::FanOut(it, _) = self { it.packed.len() } else { 0 }
+    }
+}
+
+/// A message is unwanted only if it is neither sent to anybody nor kept for anybody.
+fn fan_out(out: &mut dyn Output, topic: &Destination, publication: Publication, kept: &Offsets) {
+    let start = publication.first_sequence;
+    for unsent in out.fan_out(topic, publication) {
+        let place = unsent.first - start;
+        for run in kept.gaps(place..place + u64::from(unsent.count)).filter(|it| !it.is_empty()) {
+            let ids = Ids { first: start + run.start, count: length(&run) as u32, ..unsent };
+            out.trace(topic, TraceStep::Unwanted, ids);
+        }
     }
 }
 
@@ -137,7 +152,7 @@ impl Effects {
         if let Effect::OnTopic(topic, effect) = &effect {
             *self.topic_bytes.entry(topic.clone()).or_default() += effect.weight();
             self.fanning_bytes += effect.weight();
-            if matches!(effect, TopicEffect::FanOut(_)) && self.new_topics.last() != Some(topic) {
+            if matches!(effect, TopicEffect::FanOut(..)) && self.new_topics.last() != Some(topic) {
                 self.new_topics.push(topic.clone());
             }
         }
@@ -204,7 +219,9 @@ impl Effects {
             {
                 freed += effect.weight();
                 match effect {
-                    TopicEffect::FanOut(publication) => out.fan_out(topic, publication),
+                    TopicEffect::FanOut(publication, kept) => {
+                        fan_out(out, topic, publication, &kept)
+                    }
                     TopicEffect::Send(NO_PEER, _) => {}
                     TopicEffect::Send(peer, body) => out.send(peer, body),
                 }

@@ -11,7 +11,7 @@ use crate::{
     context::{Context, RECHECK_MS, Timer},
     effects::{Effect, Output, TopicEffect},
     messages,
-    offsets::{Span, length, runs_by},
+    offsets::{Offsets, Span, length, runs_by},
     placement::serves,
     retained,
 };
@@ -30,12 +30,13 @@ pub fn log_informed(cx: &mut Context, out: &mut dyn Output, logged_at: &mut u64)
 }
 
 /// Fans messages out once the log has committed, but for those that have expired. Delayed ones go
-/// only if they are due.
-pub fn send(cx: &mut Context, batch: &IndexedBatch, span: Span, are_due: bool) {
+/// only if they are due. `kept` has the offsets of those that this home keeps for somebody.
+pub fn send(cx: &mut Context, batch: &IndexedBatch, span: Span, are_due: bool, kept: &Offsets) {
     let wall_ms = cx.wall_ms();
     let goes = |info: &MessageInfo| (are_due || info.due_ms == 0) && wall_ms < info.expires_ms;
     for (run, _) in runs_by(span, |at| goes(batch.info(at))).filter(|(_, goes)| *goes) {
-        let effect = TopicEffect::FanOut(batch.publication(&run));
+        let places = kept.runs(run.clone()).map(|it| it.start - run.start..it.end - run.start);
+        let effect = TopicEffect::FanOut(batch.publication(&run), places.collect());
         cx.after_commit(Effect::OnTopic(batch.destination.clone(), effect));
     }
 }
@@ -55,13 +56,18 @@ pub fn send_due(cx: &mut Context, id: u32) -> StoreResult {
         messages::remove(cx, id, &run, batch.bytes(&run));
         cx.dirty.insert(id);
         // It is retained from now on, so that a reader does not get it early.
-        if let Some(store) = serves(cx, &batch.destination)
+        let store = serves(cx, &batch.destination)
             .then(|| retained::store_for(cx, &batch.destination))
-            .flatten()
-        {
+            .flatten();
+        if let Some(store) = store {
             retained::append(cx, store, &[], batch.part(&run));
         }
-        send(cx, &batch, run, true);
+        let subscriptions = cx.state.subscriptions(&batch.destination);
+        let is_kept = |at: &u64| {
+            store.is_some() || subscriptions.iter().any(|id| cx.state.queues[id].wants(&batch, *at))
+        };
+        let kept = run.clone().filter(is_kept).map(|at| at..at + 1).collect();
+        send(cx, &batch, run, true, &kept);
     }
     Ok(())
 }
@@ -77,6 +83,7 @@ pub fn repeat_replies(cx: &mut Context, batch: &IndexedBatch, span: Span) {
     if to.reply_address().is_some() && may_owe_replies(cx) && serves(cx, to) {
         // A reply with an idempotency key may never have been meant to go out.
         let runs = runs_by(span, |offset| batch.info(offset).idempotent);
-        runs.filter(|(_, has_key)| !has_key).for_each(|(run, _)| send(cx, batch, run, false));
+        runs.filter(|(_, has_key)| !has_key)
+            .for_each(|(run, _)| send(cx, batch, run, false, &Offsets::default()));
     }
 }

@@ -139,6 +139,31 @@ async fn a_senders_own_id_finds_each_message_that_has_it_after_they_are_consumed
 }
 
 #[tokio::test]
+async fn a_message_that_is_kept_for_somebody_is_not_unwanted() {
+    let rules = json!([{"match": "topic:retained", "keepLast": true}]);
+    let network = Shape::single().rules(rules).start().await;
+    let away = Subscription::new("topic:t").durable("d").selector("n = 1");
+    network.subscribe("a", away).await.close().await.unwrap();
+    let mut ids = Vec::new();
+    for flags in [
+        "t x -H n:=1",
+        "retained x",
+        "t x -H n:=1 --delay 1ms",
+        "t x -H n:=2 --delay 20ms",
+        "t x -H n:=2",
+    ] {
+        ids.push(publish(&network, &format!("topic:{flags}")).await);
+    }
+    for id in &ids[3..] {
+        eventually("a published, a stored, a unwanted".into(), async || traced(&network, id).await)
+            .await;
+    }
+    for id in &ids[..3] {
+        assert_eq!(traced(&network, id).await, "a published, a stored");
+    }
+}
+
+#[tokio::test]
 async fn a_message_that_reaches_nobody_shows_why() {
     let rules = json!([{"match": "queue:small", "maxBytes": "10", "whenFull": "DropOldest"}]);
     let network = Shape::single().rules(rules).start().await;

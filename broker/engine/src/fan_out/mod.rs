@@ -10,12 +10,12 @@ use spanmq_api::{
     Candidate, Destination, Pattern, Selector,
     internal::PatternIndex,
     internal::v1::{
-        InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
+        Ids, InterestState, InterestTaken, InterestUpdate, KeptReply, Lane, Publication, Replay,
         Skipped, TriedSelector, envelope::Body,
     },
     publication,
 };
-use spanmq_home::{clock_step::ClockStep, trace_step::TraceStep};
+use spanmq_home::clock_step::ClockStep;
 
 pub use self::announcer::{Announcer, Ending};
 use self::replies::KeptReplies;
@@ -216,13 +216,14 @@ impl FanOut {
     }
 
     /// Sends each message to the brokers that want it. One with no room is skipped, and told later.
+    /// Returns those that went to none.
     pub fn send(
         &mut self,
         network: &mut Network,
         telemetry: &mut Telemetry,
         destination: &Destination,
         publication: Publication,
-    ) {
+    ) -> Vec<Ids> {
         self.fan_outs += 1;
         if destination.reply_address().is_some() {
             self.replies.keep(destination, publication.clone(), network.now(), network.budget());
@@ -246,17 +247,19 @@ impl FanOut {
         takers.sort_unstable();
         takers.dedup();
         selective.retain(|(broker, _)| !takers.contains(broker));
+        let mut unsent = Vec::new();
         let mut multicast = |targets: &[BrokerId], part: Publication| {
             let ids = publication::ids(&part);
             if targets.is_empty() {
-                return telemetry.trace.record(TraceStep::Unwanted, ids, destination);
+                return unsent.push(ids);
             }
             let summary =
                 Some((BatchSummary::new(destination.clone(), vec![ids]), &mut *telemetry));
             network.multicast(targets, Lane::Live, Body::Publication(part), summary);
         };
         if selective.is_empty() {
-            return multicast(&takers, publication);
+            multicast(&takers, publication);
+            return unsent;
         }
         let targets_of = |(index, properties)| {
             let message = Candidate::of(&publication, index, &properties);
@@ -272,6 +275,7 @@ impl FanOut {
             publication::properties(&publication).into_iter().enumerate().map(targets_of).collect();
         publication::runs(&publication, &targets)
             .for_each(|(targets, part)| multicast(targets, part));
+        unsent
     }
 
     /// The selectors that have had something to match, on patterns that overlap `filter`.

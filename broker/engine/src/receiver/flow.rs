@@ -10,7 +10,7 @@ use spanmq_api::{
     publication,
     v1::Refusal,
 };
-use spanmq_home::access::Account;
+use spanmq_home::{access::Account, trace_step::TraceStep};
 
 use super::{
     intake::CheckedBatch,
@@ -241,7 +241,11 @@ impl Flow {
             if !fan_out.may_send(network, &self.destination) {
                 return Progress::Blocked;
             }
-            fan_out.send(network, telemetry, &self.destination, batch.publication.clone());
+            for ids in
+                fan_out.send(network, telemetry, &self.destination, batch.publication.clone())
+            {
+                telemetry.trace.record(TraceStep::Unwanted, ids, &self.destination);
+            }
             self.confirmed_below = batch.end();
             return self.settle_front(None).map_or(Progress::Idle, Progress::Settled);
         }

@@ -16,7 +16,7 @@ use crate::{
     disk_share,
     effects::Counted,
     fan_out, messages,
-    offsets::{Span, length, runs_by},
+    offsets::{Offsets, Span, length, runs_by},
     outbox,
     policy::Settings,
     queues::find_or_create,
@@ -270,8 +270,24 @@ impl<'a> Target<'a> {
         messages::trace_after_commit(cx, batch, &run, step);
         let is_topic = batch.destination.kind() == Kind::Topic;
         if is_topic && !is_outbox && batch.record.only_for.is_empty() {
-            fan_out::send(cx, batch, run, false);
+            let kept = self.kept(cx, &run);
+            fan_out::send(cx, batch, run, false, &kept);
         }
+    }
+
+    /// Which of the messages that have just been appended are retained, or have been selected.
+    fn kept(&self, cx: &Context, run: &Span) -> Offsets {
+        let mut kept = Offsets::from_iter(self.store.map(|_| run.clone()));
+        let mut queues = self.queues.iter().map(|id| &cx.state.queues[id]);
+        while kept.len() < length(run)
+            && let Some(queue) = queues.next()
+        {
+            let start = cx.state.streams.end(queue.stream()) - length(run);
+            for taken in queue.backlog.live.runs(start..u64::MAX) {
+                kept.insert(run.start + (taken.start - start)..run.start + (taken.end - start));
+            }
+        }
+        kept
     }
 }
 

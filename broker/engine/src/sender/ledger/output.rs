@@ -88,8 +88,8 @@ impl Output for HomeOutput<'_> {
         Some(self.fan_out.announcer.informed())
     }
 
-    fn fan_out(&mut self, topic: &Destination, publication: Publication) {
-        self.fan_out.send(self.network, self.telemetry, topic, publication);
+    fn fan_out(&mut self, topic: &Destination, publication: Publication) -> Vec<Ids> {
+        self.fan_out.send(self.network, self.telemetry, topic, publication)
     }
 
     fn count(&mut self, destination: &Destination, what: Counted, messages: u64) {

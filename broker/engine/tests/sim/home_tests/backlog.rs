@@ -31,7 +31,9 @@ impl home::Output for Tokens {
         true
     }
 
-    fn fan_out(&mut self, _: &Destination, _: Publication) {}
+    fn fan_out(&mut self, _: &Destination, _: Publication) -> Vec<Ids> {
+        Vec::new()
+    }
 
     fn count(&mut self, _: &Destination, _: Counted, _: u64) {}
 }

@@ -223,10 +223,11 @@ impl home::Output for Seen {
         !self.fan_out_paused
     }
 
-    fn fan_out(&mut self, _: &Destination, publication: Publication) {
+    fn fan_out(&mut self, _: &Destination, publication: Publication) -> Vec<Ids> {
         let bodies =
             packed::items(&publication.packed).map(|it| String::from_utf8_lossy(it.body).into());
         self.fanned_out.extend(bodies);
+        Vec::new()
     }
 
     fn count(&mut self, _: &Destination, what: Counted, messages: u64) {
