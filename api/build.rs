@@ -25,6 +25,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".")
         .btree_map(".")
         .boxed("Options.metadata")
+        .boxed("Transaction.client")
         .boxed("ToHome.request.declare")
         .boxed("ToHome.request.edit")
         .boxed("ToHome.request.forward")

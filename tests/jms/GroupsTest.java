@@ -172,9 +172,12 @@ public final class GroupsTest extends Fixture {
         Session transacted = session("a", Session.SESSION_TRANSACTED, "jms.clientID=" + from);
         send(transacted, queue, "committed");
         transacted.commit();
-        shows("producer +a +OpenWire +" + from + " ", "clients");
+        send(transacted, queue, "undone");
+        transacted.rollback();
+        shows("producer +a +OpenWire +" + from + " [^\n]*queue:" + name + " +1\n", "clients");
+        shows("OpenWire +" + from + " +a +1 +0\n", "stats");
         MessageConsumer consumer = session("d").createConsumer(queue);
-        shows("published.*acknowledged", "trace", next(consumer).getJMSMessageID());
+        shows("published by OpenWire client \"" + from + "\".*acknowledged", "trace", next(consumer).getJMSMessageID());
         NETWORK.spanmq("pub", "queue:" + name, "foreign");
         shows("published.*acknowledged", "trace", next(consumer).getJMSMessageID());
     }

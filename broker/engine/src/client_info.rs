@@ -6,11 +6,16 @@ use spanmq_api::{
     Error, Pattern, check_label, check_length,
     checks::check_client,
     timestamp,
-    v1::{Client, ClientCounters, Subscribe},
+    v1::{Client, ClientCounters, CommitRequest, Subscribe},
 };
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use spanmq_home::access::Account;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::{context::Context, io::ClientId, network::Network};
+use crate::{
+    context::{Context, Credit},
+    io::ClientId,
+    network::Network,
+};
 
 /// What a client is told when `spanmq clients quit` names it.
 pub const QUIT_BY_ADMIN: &str = "an administrator disconnected this client";
@@ -30,6 +35,20 @@ pub fn describe(info: &mut Client, protocol: &str, client_id: &str) {
         info.protocol = protocol.into();
     }
     info.client_id = client_id.into();
+}
+
+/// Stands for a client's protocol and client ID. No stream has such a number.
+pub fn key(info: &Client) -> ClientId {
+    xxh3_64_with_seed(info.client_id.as_bytes(), xxh3_64(info.protocol.as_bytes())) | 1 << 63
+}
+
+/// `None` if the commit publishes nothing, or names no client.
+pub fn credit_of(commit: &CommitRequest, account: Option<&Account>) -> Option<Credit> {
+    let last = commit.messages.last().filter(|_| !commit.client_id.is_empty())?;
+    let (destination, messages) = (last.destination.clone(), commit.messages.len() as u64);
+    let mut client = Client { destination, messages, protocol: "gRPC".into(), ..Client::default() };
+    describe(&mut client, &commit.protocol, &commit.client_id);
+    Some(Credit { client, account: account.cloned() })
 }
 
 /// The ID that people see. It is hashed with the incarnation, so that a stale one never names a

@@ -58,6 +58,7 @@ impl Supervisor {
         let informed = store.home.as_ref().map(Home::informed).unwrap_or_default();
         let mut fan_out = FanOut::new(Announcer::new(informed, first_life));
         let mut cx = Context {
+            credits: Vec::new(),
             network: Network::new(wiring, incarnation, now),
             effects: Default::default(),
             grants: Default::default(),

@@ -27,7 +27,7 @@ use self::{
 };
 use crate::{
     client_info,
-    context::Context,
+    context::{Context, Credit},
     fan_out::FanOut,
     io::{ClientId, Input},
     network::Network,
@@ -60,6 +60,8 @@ pub struct Receiver {
     producers: BTreeMap<ClientId, Producer>,
     /// The stream that has each `producer_id`.
     identities: BTreeMap<String, ClientId>,
+    /// The streams that have a client ID, each after its [`client_info::key`].
+    named: BTreeSet<(u64, ClientId)>,
     connections: BTreeMap<String, Connection>,
     /// By series.
     flows: BTreeMap<u64, Flow>,
@@ -158,6 +160,9 @@ impl Receiver {
             producer.spread = Some(xxh3_64(open.spread_key.as_bytes()));
         }
         client_info::describe(&mut producer.info, &open.protocol, &open.client_id);
+        if !open.client_id.is_empty() {
+            self.named.insert((client_info::key(&producer.info), client));
+        }
         (producer.info.name, producer.info.pod) = (open.name, open.pod);
         producer.response.opened = Some(ProducerOpened {
             broker: cx.wiring().my_name().to_owned(),
@@ -310,6 +315,7 @@ impl Receiver {
         if let Some(identity) = &producer.identity {
             self.identities.remove(identity);
         }
+        self.named.remove(&(client_info::key(&producer.info), client));
         if let Entry::Occupied(mut entry) = self.connections.entry(producer.info.address) {
             let connection = entry.get_mut();
             connection.series -= producer.series.len();
@@ -372,12 +378,26 @@ impl Receiver {
 
     /// Sends the outcomes that have gathered, and ends the streams that are done.
     pub fn flush(&mut self, cx: &mut Context) {
+        std::mem::take(&mut cx.credits).into_iter().for_each(|credit| self.credit(cx, credit));
         while let Some(client) = self.dirty.pop_first() {
             let Some(producer) = self.producers.get_mut(&client) else { continue };
             match producer.ending.take_if(|_| producer.held_bytes == 0) {
                 Some(error) => self.end(cx, client, error),
                 None => producer.flush(&mut cx.effects),
             }
+        }
+    }
+
+    /// Counts a commit's messages for the newest stream of its client. Another account may use the
+    /// same client ID.
+    fn credit(&mut self, cx: &Context, Credit { client, account }: Credit) {
+        let key = client_info::key(&client);
+        let account_of = |id| cx.grants.of(id).ok().flatten().map(|it| &it.account);
+        let mut streams = self.named.range((key, 0)..=(key, u64::MAX)).map(|(_, id)| *id);
+        let own = streams.rfind(|id| account_of(*id) == account.as_ref());
+        if let Some(Producer { info, .. }) = own.and_then(|id| self.producers.get_mut(&id)) {
+            (info.messages, info.destination) =
+                (info.messages + client.messages, client.destination);
         }
     }
 

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::BytesMut;
 use spanmq_api::{
     Destination, Error, Reason,
-    checks::{check_label, check_length, invalid},
+    checks::{check_client, check_label, check_length, invalid},
     internal::v1::{Committed, Transaction, to_relay::Answer},
     limits::{MAX_FRAME_BYTES, MAX_RESEND_MS, MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
     message_id, packed, parse_tokens,
-    v1::{CommitRequest, CommitResponse, DeliveryBatch, Properties},
+    v1::{Client, CommitRequest, CommitResponse, DeliveryBatch, Properties},
 };
 use spanmq_home::{access::series_of, commit_digest};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -75,6 +75,7 @@ pub fn prepare(
 ) -> Result<(Transaction, CommitResponse)> {
     check_label("commit ID", &request.id)?;
     check_length("spread_key", &request.spread_key)?;
+    check_client(&request.protocol, &request.client_id)?;
     if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
         return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
     }
@@ -111,12 +112,15 @@ pub fn prepare(
     });
     let (batches, wants_duplicates) = (batches.collect(), true);
     let spread = xxh3_64(request.spread_key.as_bytes());
+    let client =
+        Client { protocol: request.protocol, client_id: request.client_id, ..Client::default() };
     let mut transaction = Transaction {
         batches,
         id,
         acknowledged,
         wants_duplicates,
         spread,
+        client: (!client.client_id.is_empty()).then(|| client.into()),
         ..Transaction::default()
     };
     let digest = commit_digest(&transaction);

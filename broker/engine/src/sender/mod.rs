@@ -109,9 +109,7 @@ impl Sender {
                     });
                 }
                 match checked {
-                    Ok(account) => {
-                        stored.run(cx, |it, out| it.call(client, (*call, account), deadline, out))
-                    }
+                    Ok(account) => stored.call(cx, client, (*call, account), deadline),
                     Err(error) => cx.effects.close(client, Some(error)),
                 }
             }

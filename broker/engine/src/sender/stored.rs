@@ -12,8 +12,8 @@ use spanmq_api::{
 use spanmq_home::{Counted, batch_cost, trace_step::TraceStep};
 
 use crate::{
-    client_info::QUIT_BY_ADMIN,
-    context::Context,
+    client_info::{QUIT_BY_ADMIN, credit_of},
+    context::{Context, Credit},
     io::{ClientId, Effect, Reply},
     network::Network,
     plan::BrokerId,
@@ -27,23 +27,42 @@ type Listed = (Client, Pattern);
 pub struct StoredConsumers {
     pub relay: Relay,
     streams: BTreeMap<ClientId, Listed>,
+    /// For the commits that are under way, and count only if they succeed.
+    credits: BTreeMap<ClientId, Credit>,
 }
 
 impl StoredConsumers {
     pub fn new(network: &Network) -> Self {
         let relay = Relay::new(network.wiring().policy().clone(), network.incarnation());
-        Self { relay, streams: BTreeMap::new() }
+        Self { relay, streams: BTreeMap::new(), credits: BTreeMap::new() }
     }
 
     /// Gives `work` the relay and its output.
     pub fn run(&mut self, cx: &mut Context, work: impl FnOnce(&mut Relay, &mut RelayOutput)) {
-        work(&mut self.relay, &mut RelayOutput { cx, streams: &mut self.streams });
+        work(
+            &mut self.relay,
+            &mut RelayOutput { cx, streams: &mut self.streams, credits: &mut self.credits },
+        );
     }
 
     pub fn connect(&mut self, cx: &mut Context, client: ClientId, listed: Listed, to: Subscribe) {
         self.streams.insert(client, listed);
         let request = ConsumeRequest { subscribe: Some(to), ..ConsumeRequest::default() };
         self.run(cx, |relay, out| relay.request(client, request, out));
+    }
+
+    pub fn call(
+        &mut self,
+        cx: &mut Context,
+        client: ClientId,
+        call: (relay::Call, String),
+        deadline: u64,
+    ) {
+        if let relay::Call::Commit(commit) = &call.0 {
+            let account = cx.grants.of(client).ok().flatten().map(|it| &it.account);
+            self.credits.extend(credit_of(commit, account).map(|credit| (client, credit)));
+        }
+        self.run(cx, |relay, out| relay.call(client, call, deadline, out));
     }
 
     pub fn serves(&self, client: ClientId) -> bool {
@@ -58,6 +77,7 @@ impl StoredConsumers {
 
     pub fn disconnect(&mut self, cx: &mut Context, client: ClientId) {
         self.streams.remove(&client);
+        self.credits.remove(&client);
         self.run(cx, |relay, out| relay.gone(client, out));
     }
 
@@ -76,6 +96,7 @@ impl StoredConsumers {
 pub struct RelayOutput<'a> {
     cx: &'a mut Context,
     streams: &'a mut BTreeMap<ClientId, Listed>,
+    credits: &'a mut BTreeMap<ClientId, Credit>,
 }
 
 impl RelayOutput<'_> {
@@ -117,6 +138,7 @@ impl relay::Output for RelayOutput<'_> {
     }
 
     fn finish(&mut self, client: ClientId, mut result: Result<relay::Reply, Error>) {
+        self.cx.credits.extend(self.credits.remove(&client).filter(|_| result.is_ok()));
         if let Ok(relay::Reply::Received(batches)) = &mut result {
             self.count(client, batches);
             for batch in batches {

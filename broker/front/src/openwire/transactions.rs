@@ -9,10 +9,11 @@ use spanmq_api::{
     budget::{Holder, Reservation, new_user},
     checks::invalid,
     limits::{MAX_TRANSACTION_BYTES, MAX_TRANSACTION_OPERATIONS},
-    v1::{CommitRequest, Message},
+    v1::{CommitRequest, Message, OpenProducer},
 };
 
 use super::{
+    client::Client,
     codec::ConsumerKey,
     consumers::Consumers,
     exception::Exception,
@@ -130,7 +131,13 @@ impl Transactions {
     }
 
     /// An [`Event::Committed`] follows, unless it fails at once.
-    pub fn commit(&mut self, link: &mut Link, consumers: &Consumers, id: i64, promise: Promise) {
+    pub fn commit(
+        &mut self,
+        link: &mut Link,
+        (client, consumers): (&Client, &Consumers),
+        id: i64,
+        promise: Promise,
+    ) {
         let mut transaction = match self.open.remove(&id) {
             None => return promise.end(Err(unknown())),
             Some(Transaction { failure: Some(it), .. }) => {
@@ -140,6 +147,8 @@ impl Transactions {
         };
         let mut request =
             CommitRequest { id: format!("{:032x}", fastrand::u128(..)), ..Default::default() };
+        let OpenProducer { protocol, client_id, .. } = client.producer();
+        (request.protocol, request.client_id) = (protocol, client_id);
         for (key, dispatch) in &transaction.acknowledged {
             match consumers.by_key.get(key).and_then(|it| it.held.get(*dispatch)) {
                 Some(held) if !held.is_revoked => {

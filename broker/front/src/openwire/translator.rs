@@ -122,7 +122,12 @@ impl Translator {
             }
             Command::Transaction(id, TransactionStep::Rollback) => self.transactions.roll_back(id),
             Command::Transaction(id, TransactionStep::Commit) => {
-                self.transactions.commit(&mut self.link, &self.consumers, id, promise.part());
+                self.transactions.commit(
+                    &mut self.link,
+                    (&self.client, &self.consumers),
+                    id,
+                    promise.part(),
+                );
             }
             Command::AddConsumer(info) => result = self.add_consumer(&info, &promise),
             Command::SetPrefetch(key, prefetch) => self.consumers.set_prefetch(key, prefetch),

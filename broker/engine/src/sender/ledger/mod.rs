@@ -15,6 +15,7 @@ use spanmq_store::Finished;
 
 pub use self::{output::HomeOutput, store::Store};
 use crate::{
+    client_info,
     fan_out::Ending,
     plan::{BrokerId, Wiring},
     supervision::reincarnate,
@@ -143,6 +144,9 @@ impl Ledger {
         if let Body::ToHome(ToHome { request: Some(Request::Transaction(commit)), .. }) = &body {
             for batch in &commit.batches {
                 let Ok(to) = batch.destination.parse() else { continue };
+                if let Some(info) = &commit.client {
+                    out.telemetry.trace.note_producer(ids_of(batch), client_info::key(info), info);
+                }
                 out.telemetry.record(Counted::Enqueued, TraceStep::Published, ids_of(batch), &to);
                 out.telemetry.trace.note_sender_ids(ids_of(batch), &batch.packed);
             }
