@@ -80,6 +80,11 @@ pub fn with_credentials(mut builder: ClientBuilder, credentials: Credentials) ->
     builder
 }
 
+/// For calls that the client has no method for.
+pub fn connection(client: &Client) -> &Connection {
+    &client.connection
+}
+
 /// Makes an `Admin` call, and again while it is `UNAVAILABLE`.
 pub async fn ask<T, F>(
     client: &Client,

@@ -73,8 +73,8 @@ test("a purge takes no more than it asked about", async (t) => {
   await page.getByRole("dialog").getByText("2 messages").waitFor();
   fill("queue:growing", 500);
   await click("Purge");
-  await page.getByText(/^Purged |failed/).waitFor();
-  assert.equal(depthOf("queue:growing"), 502);
+  assert.equal(await page.getByText(/^Purged /).innerText(), "Purged 2 messages.");
+  assert.equal(depthOf("queue:growing"), 500);
 });
 
 test("a redrive takes no more than it asked about", async (t) => {
@@ -86,6 +86,40 @@ test("a redrive takes no more than it asked about", async (t) => {
   await click("Redrive");
   assert.equal(await page.getByText(/^Sent /).innerText(), "Sent 2 dead letters back.");
   assert.equal(depthOf("queue:dlq.failing"), 3);
+});
+
+test("a redrive by pattern shows what it matches, and takes only that", async (t) => {
+  for (const name of ["queue:shop.eu", "queue:shop.us", "queue:bank"]) {
+    fill(name, 2);
+    run("a", "sub", name, "--reject", "--count", "2");
+  }
+  const { page, click, row, screenshot } = await open(t);
+  await hasDepth(row("queue:dlq.bank"), 2);
+  await click("Redrive by pattern");
+  await page.getByRole("dialog").getByText("queue:dlq.bank").waitFor();
+  await page.getByLabel("Pattern", { exact: true }).fill("queue:dlq.shop.*");
+  await page.getByText("This sends up to 4 dead letters back").waitFor();
+  await screenshot("redrive", false);
+  fill("queue:shop.eu", 1);
+  run("a", "sub", "queue:shop.eu", "--reject", "--count", "1");
+  await page.keyboard.press("Enter");
+  await page.getByText("Sent 4 dead letters back from 2 queues.").waitFor();
+  const left = ["dlq.shop.eu", "dlq.shop.us", "dlq.bank"].map((it) => depthOf(`queue:${it}`));
+  assert.deepEqual(left, [1, 0, 2]);
+});
+
+test("a paused queue is marked, and delivers once it is resumed", async (t) => {
+  fill("queue:gated", 1);
+  const { page, click, row } = await open(t);
+  await click("Pause queue:gated", "Pause");
+  await row("queue:gated").getByText("paused").waitFor();
+  const subscriber = start("a", "sub", "queue:gated", "--count", "1");
+  const delivered = firstLine(subscriber.stdout);
+  await row("queue:gated").locator('[data-heading="Consumers"]').getByText("1").waitFor();
+  assert.equal(depthOf("queue:gated"), 1);
+  await click("Resume queue:gated", "Resume");
+  assert.equal(await delivered, "message 1");
+  await page.getByText("paused", { exact: true }).waitFor({ state: "hidden" });
 });
 
 test("a redrive says what it kept", async (t) => {

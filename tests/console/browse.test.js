@@ -1,10 +1,11 @@
-// Looking at stored messages.
+// Looking at stored messages, and acting on single ones.
 
 import assert from "node:assert/strict";
+import { createInterface } from "node:readline";
 import { test } from "node:test";
-import { network } from "./harness.js";
+import { network, stop } from "./harness.js";
 
-const { open, run, fill } = await network({ brokers: [{ name: "a" }] });
+const { open, run, start, fill } = await network({ brokers: [{ name: "a" }] });
 
 test("a header keeps its digits and its type", async (t) => {
   const headers = ["big:=9007199254740993", "least:=-9223372036854775807", "real:=1.0", "text=7"];
@@ -63,4 +64,74 @@ test("browsing says that more follow, and goes on to the end", async (t) => {
   await page.getByLabel("Selector").fill("region =");
   await page.keyboard.press("Enter");
   await dialog.getByText(/They cannot be read: .*selector/).waitFor();
+});
+
+test("messages are removed and moved, one by one and by selector", async (t) => {
+  const id = (/** @type {string[]} */ ...words) => run("a", "pub", "queue:mixed", ...words);
+  const [bad, odd] = [id("bad"), id("odd", "--delay", "1h"), id("good")];
+  fill("queue:mixed", 60, "-H", "region=eu");
+  fill("queue:mixed", 3, "-H", "region=us");
+  const { page, click, button } = await open(t);
+  /** @param {string} to */
+  const moveTo = async (to) => {
+    await page.getByRole("textbox", { name: "To", exact: true }).fill(to);
+    await page.keyboard.press("Enter");
+  };
+  /** @param {string} selector */
+  const select = async (selector) => {
+    await page.getByLabel("Selector").fill(selector);
+    await page.keyboard.press("Enter");
+  };
+  await click("Browse queue:mixed", `Remove ${bad}`, "Remove");
+  await page.getByText("Removed 1 message.").waitFor();
+  // The next message has taken its place, and the focus.
+  await button(`Trace ${odd}`).and(page.locator(":focus")).waitFor();
+
+  await click(`Move ${odd}`);
+  await moveTo("parked");
+  await page.getByText(/^Moving .* failed: .*parked/).waitFor();
+  await click("Dismiss", `Move ${odd}`);
+  await moveTo("queue:parked");
+  await page.getByText("Moved 1 message to queue:parked.").waitFor();
+
+  await select("region = 'eu'");
+  await click("Remove matching", "Remove");
+  await page.getByText("Removed 60 messages.").waitFor();
+  await page.getByText("None is found.").waitFor();
+  await select("region = 'us'");
+  await click("Move matching");
+  await moveTo("queue:parked");
+  await page.getByText("Moved 3 messages to queue:parked.").waitFor();
+  const bodies = (/** @type {string} */ name) => run("a", "queue", "browse", name).split("\n");
+  assert.deepEqual(bodies("queue:mixed"), ["good"]);
+  assert.deepEqual(bodies("queue:parked"), ["odd", "message 1", "message 2", "message 3"]);
+});
+
+test("a message shows its times and its holder, from whom it can be released", async (t) => {
+  run("a", "pub", "queue:held", "later", "--delay", "1h", "--ttl", "2h");
+  const [first] = ["first", "second"].map((body) => run("a", "pub", "queue:held", body));
+  const holder = start("a", "sub", "queue:held", "--no-ack", "--timeout", "60s");
+  const lines = createInterface(holder.stdout)[Symbol.asyncIterator]();
+  const nextLine = async () => (await lines.next()).value;
+  assert.deepEqual([await nextLine(), await nextLine()], ["first", "second"]);
+  const { page, click, screenshot } = await open(t);
+  await click("Browse queue:held");
+  const rows = page.locator("dialog tbody tr");
+  const shown = await rows.first().innerText();
+  const [published, due, expires] = ["published", "due", "expires"].map((name) =>
+    Date.parse(shown.match(`${name}: (.*)`)?.[1]),
+  );
+  const hours = [due, expires].map((time) => Math.round((time - published) / 3_600_000));
+  assert.deepEqual(hours, [1, 2], shown);
+  const { consumers } = JSON.parse(run("a", "clients", "-o", "json"));
+  assert.equal(await rows.getByText(`held by: ${consumers[0].id}, spanmq sub`).count(), 2);
+
+  await click(`Release ${first}`, "Release");
+  await page.getByText("Released 1 message.").waitFor();
+  assert.equal(await nextLine(), "first");
+  await screenshot("browse-held", false);
+  await click("Close", "Release queue:held", "Release");
+  await page.getByText("Released 2 messages.").waitFor();
+  assert.deepEqual([await nextLine(), await nextLine()], ["first", "second"]);
+  await stop(holder);
 });

@@ -44,7 +44,7 @@ test("a silent home's queues stay, marked, and so do their charts", async (t) =>
   // One line from before, and one from after.
   await lines.nth(1).waitFor({ state: "attached" });
   await hasDepth(row("queue:far"), 5000);
-  assert.doesNotMatch(await row("queue:far").innerText(), /no answer/);
+  await row("queue:far").getByText("no answer").waitFor({ state: "hidden" });
 });
 
 test("a bridge's count from before an outage is not shown as a rate after it", async (t) => {
@@ -94,5 +94,5 @@ test("the death of its own broker is told with its cause, and not after a timeou
     .getByText(/current: cannot reach .*refused/i)
     .waitFor();
   assert.match(await page.title(), /^No answer/);
-  assert.equal(await page.locator("section:not(.stale)").count(), 0);
+  assert.equal(await page.locator("main > :not(.stale)").count(), 0);
 });

@@ -9,11 +9,11 @@ import { browser, network, SINGLE } from "./harness.js";
 const { open, origin, run } = await network(SINGLE);
 
 test("names, headers and bodies stay text", async (t) => {
-  const { page, screenshot } = await open(t);
   const markup = '<img src=x onerror="document.title=1"><b>bold</b>';
   const name = "queue:<img/src=x/onerror=alert(1)&amp;";
   run("a", "pub", name, `${markup}\n${"long ".repeat(1000)}`, "-H", `<i>=${markup}`);
   run("a", "sub", "topic:t", "--durable", markup, "--count", "0");
+  const { page, screenshot } = await open(t);
   await page.getByText(`topic:t (${markup})`).waitFor();
   await page.locator("#findings").getByText(name).waitFor();
   await page.getByRole("button", { name: `Browse ${name}` }).click();
@@ -36,7 +36,7 @@ test("another site cannot drive it or frame it, and it needs its key", async (t)
   await other.goto(`http://127.0.0.1:${site.address().port}/`);
   assert.ok(!other.frames().some((frame) => frame.url().startsWith(origin)));
   await other.evaluate(async (api) => {
-    const body = JSON.stringify({ call: "purge", name: "queue:orders", most: 1 });
+    const body = JSON.stringify({ call: "purge", name: "queue:orders" });
     for (const mode of ["cors", "no-cors"]) {
       const headers = { "content-type": "application/json" };
       await fetch(api, { method: "POST", mode, headers, body }).catch(() => {});

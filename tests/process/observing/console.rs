@@ -13,7 +13,7 @@ async fn only_its_own_page_with_the_key_can_drive_it() {
     let (host, key) = (&*format!("host: {address}"), &*format!("authorization: Bearer {key}"));
     let purge = async |headers: &[&str]| {
         let head = [&["POST /api", "content-type: application/json"], headers].concat();
-        http(address, &head, r#"{"call": "purge", "name": "queue:q", "most": 3}"#).await
+        http(address, &head, r#"{"call": "purge", "name": "queue:q"}"#).await
     };
 
     for (headers, status) in [

@@ -1,19 +1,20 @@
 //! What the page asks for. Most answers are the JSON of the commands of the same names.
 
-use std::{num::NonZeroU64, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, bail};
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, State},
     http::StatusCode,
     routing::post,
 };
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use spanmq_api::v1::{BrowseQueueRequest, TopologyRequest};
+use spanmq_api::v1::{BrowseQueueRequest, Subscribe, TopologyRequest};
 use spanmq_client::{
-    Client, Queue,
+    Affected, Choice, Client, Queue, Start,
     internal::{ask, from_status},
 };
 use tokio::{sync::watch, time::sleep};
@@ -21,7 +22,7 @@ use tokio::{sync::watch, time::sleep};
 use super::browse;
 use crate::{
     commands::{clients, doctor, queue, stats, topology, trace},
-    flags::set,
+    flags::{self, set},
 };
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -48,8 +49,46 @@ enum Call {
         selector: String,
         cursor: Option<String>,
     },
-    Purge(Bounded),
-    Redrive(Bounded),
+    Read {
+        name: String,
+        from: String,
+        selector: String,
+        cursor: Option<String>,
+    },
+    /// The bound is that of the listing that the person was asked about. Without one, all goes.
+    Purge {
+        #[serde(flatten)]
+        target: Target,
+        bound: Option<String>,
+    },
+    Redrive {
+        #[serde(flatten)]
+        target: Target,
+        most: u64,
+    },
+    Remove {
+        #[serde(flatten)]
+        target: Target,
+        choice: Chosen,
+    },
+    Move {
+        #[serde(flatten)]
+        target: Target,
+        choice: Chosen,
+        to: String,
+    },
+    Release {
+        #[serde(flatten)]
+        target: Target,
+        id: Option<String>,
+    },
+    Pause(Target),
+    Resume(Target),
+    Rewind {
+        #[serde(flatten)]
+        target: Target,
+        to: String,
+    },
 }
 
 #[derive(Deserialize)]
@@ -58,12 +97,20 @@ struct Target {
     durable: Option<String>,
 }
 
-/// An action on a queue, for no more messages than the person was asked about.
 #[derive(Deserialize)]
-struct Bounded {
-    #[serde(flatten)]
-    target: Target,
-    most: NonZeroU64,
+#[serde(rename_all = "lowercase")]
+enum Chosen {
+    Id(String),
+    Selector(String),
+}
+
+impl Chosen {
+    fn choice(&self) -> Choice<'_> {
+        match self {
+            Self::Id(id) => Choice::Id(id),
+            Self::Selector(selector) => Choice::Selector(selector),
+        }
+    }
 }
 
 struct Console {
@@ -101,20 +148,38 @@ impl Console {
                     cursor: cursor.map_or(Ok(0), |it| it.parse())?,
                     ..Default::default()
                 };
-                browse::page(client, request).await?
+                browse::stored(client, request).await?
             }
-            Call::Purge(Bounded { target, most }) => {
-                let listed = client.queues(&target.name).await?.queues;
-                let parts = listed
-                    .iter()
-                    .filter(|it| it.name == target.name && it.durable == target.durable);
-                let depth: u64 = parts.map(|it| it.depth).sum();
-                ensure!(depth <= most.get(), "it has {depth} messages by now, so none was dropped");
-                json!({"purged": queue(target).purge().await?})
+            Call::Read { name, from, selector, cursor } => {
+                let subscribe = Subscribe {
+                    destination: name,
+                    selector,
+                    start: Some(start(&from)?.into()),
+                    cursor: BASE64_STANDARD.decode(cursor.unwrap_or_default())?.into(),
+                    ..Default::default()
+                };
+                browse::retained(client, subscribe).await?
             }
-            Call::Redrive(Bounded { target, most }) => {
-                let queue = queue(target);
-                queue::redrive_json(&queue.redrive_with_outcomes("", Some(most.get())).await?)
+            Call::Purge { target, bound: Some(bound) } => {
+                json!({"purged": queue(target).purge_listed(&bound).await?})
+            }
+            Call::Purge { target, bound: None } => json!({"purged": queue(target).purge().await?}),
+            Call::Redrive { target, most } => {
+                queue::redrive_json(&queue(target).redrive_with_outcomes("", Some(most)).await?)
+            }
+            Call::Remove { target, choice } => {
+                outcome("removed", queue(target).remove(choice.choice()).await?)
+            }
+            Call::Move { target, choice, to } => {
+                outcome("moved", queue(target).move_to(&to, choice.choice()).await?)
+            }
+            Call::Release { target, id } => {
+                outcome("released", queue(target).release(id.as_deref()).await?)
+            }
+            Call::Pause(target) => queue(target).pause().await?.into(),
+            Call::Resume(target) => queue(target).resume().await?.into(),
+            Call::Rewind { target, to } => {
+                queue::retained::rewind_json(queue(target).rewind(start(&to)?).await?)
             }
         })
     }
@@ -138,4 +203,12 @@ impl Console {
         json["label"] = self.label.as_str().into();
         Ok(json)
     }
+}
+
+fn outcome(verb: &str, done: Affected) -> Value {
+    queue::edit::outcome_json(verb, done.count, &done.kept)
+}
+
+fn start(text: &str) -> anyhow::Result<Start> {
+    flags::start(text).map_err(|why| anyhow!("{text:?} is no place to start: {why}"))
 }

@@ -3,6 +3,7 @@
 mod api;
 mod browse;
 mod guard;
+mod message;
 mod page;
 
 use std::{net::Ipv4Addr, sync::Arc};

@@ -29,12 +29,16 @@ pub fn router() -> Router {
         "list.js",
         "main.js",
         "notices.js",
+        "parts.js",
         "queues.js",
         "rates.js",
+        "redrive.js",
+        "retained.js",
         "stats.js",
         "table.js",
         "trace.js",
-        "tree.js"
+        "tree.js",
+        "viewer.js"
     );
     others.into_iter().chain(scripts).fold(Router::new(), |router, (path, kind, text)| {
         router.route(path, get(async move || ([(CONTENT_TYPE, kind)], text)))

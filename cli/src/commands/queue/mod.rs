@@ -220,6 +220,7 @@ fn queue_json(queue: &QueueInfo) -> Value {
         "maxBytes": queue.max_bytes,
         "paused": queue.is_paused,
         "purgeBound": queue.purge_bound,
+        "takesDeadLetters": queue.takes_dead_letters,
     });
     if !queue.partitions.is_empty() {
         json["partitions"] = queue.partitions.iter().map(partition_json).collect();

@@ -1,136 +1,85 @@
-// The dialog that shows stored messages, a page at a time.
+// Browsing a queue, and what can be done to the messages that are found.
 
-import { call, reason } from "./api.js";
-import { openDialog } from "./dialog.js";
-import { button, byId, digits, h, remark, show, warning } from "./dom.js";
-import { placeNotices } from "./notices.js";
-import { table } from "./table.js";
-import { trace } from "./trace.js";
+import { call } from "./api.js";
+import { confirmed, field } from "./dialog.js";
+import { button, counted, h } from "./dom.js";
+import { view } from "./viewer.js";
 
 /**
- * @import {Answers, Fields, Message, Target} from "./api.js"
- * @typedef {{cursor: string | null, before: number}} Page Where it begins, after how many messages.
+ * @import {Kept, Target} from "./api.js"
+ * @typedef {{id: string} | {selector: string}} Choice
  */
-
-/** @type {Page} */
-const FIRST = { cursor: null, before: 0 };
 
 /** @param {Target} target @param {string} name */
 export function browse(target, name) {
-  const input = /** @type {HTMLInputElement} */ (
-    h("input", { "aria-label": "Selector", placeholder: "Selector, such as region = 'eu'" })
-  );
-  const form = h("form", { class: "selector" }, input, h("button", {}, "Select"));
-  const [list, footer] = [h("div", { class: "scroll" }), h("div", { class: "choices" })];
-  const dialog = openDialog(`Messages in ${name}`, form, list, footer);
-  dialog.classList.add("wide");
-  placeNotices(dialog);
-  dialog.addEventListener("close", () => placeNotices(document.body));
-
-  /** The pages up to the one that is shown. */
-  let pages = [FIRST];
-  let selector = "";
-  /** Counts the questions, so that a late answer does not replace a newer one. */
-  let asked = 0;
-
-  /** @param {Page[]} wanted */
-  async function turnTo(wanted) {
-    const [turn, { cursor, before }] = [++asked, wanted.at(-1) ?? FIRST];
-    pages = wanted;
-    showFooter("Reading…", null);
-    try {
-      const page = await call("browse", { ...target, selector, cursor });
-      if (turn !== asked) return;
-      show(list, page.messages.length > 0 && rows(page.messages));
-      list.scrollTop = 0;
-      const next = { cursor: page.next, before: before + page.messages.length };
-      showFooter(extent(page, before, selector), page.next ? next : null);
-    } catch (error) {
-      if (turn !== asked) return;
-      show(list, warning(`They cannot be read: ${reason(error)}.`));
-      showFooter("", null);
-    }
-  }
-
-  /** @param {string} status @param {Page | null} next */
-  function showFooter(status, next) {
-    /** @param {string} text @param {Page[] | null} wanted */
-    const turner = (text, wanted) => {
-      const element = button(text, `${text} page`, () => wanted && turnTo(wanted));
-      // One that is disabled outright would lose the focus.
-      element.ariaDisabled = String(!wanted);
-      return element;
-    };
-    show(
-      footer,
-      h("p", { role: "status" }, status),
-      turner("Previous", pages.length > 1 ? pages.slice(0, -1) : null),
-      turner("Next", next && [...pages, next]),
-      button("Close", "Close", () => dialog.close()),
-    );
-  }
-
-  /** @param {Message} message */
-  const actions = ({ id }) =>
-    button("Trace", `Trace ${id}`, () => {
-      dialog.close();
-      byId("trace-id").focus();
-      trace(id);
-    });
-
-  /** The title has a queue's own name already. @param {Fields[number]} property */
-  const isNews = ([key, value]) => key !== "destination" || value !== target.name;
-
-  /** @param {Message[]} messages */
-  const rows = (messages) =>
-    table(
-      messages,
-      (message) => message.id,
-      [
-        ["ID", "", (message) => message.id],
-        ["Properties", "name", (message) => fields(message.properties.filter(isNews))],
-        ["Headers", "name", (message) => fields(message.headers)],
-        ["Body", "name", body],
-        ["Bytes", "number", (message) => message.bodyBytes],
-        ["Actions", "actions", actions],
-      ],
-      { kind: "cards" },
-    );
-
-  form.addEventListener("submit", (event) => {
-    event.preventDefault();
-    selector = input.value.trim();
-    turnTo([FIRST]);
+  view({
+    title: `Messages in ${name}`,
+    destination: target.name,
+    inputs: [selectorField()],
+    read: ({ selector }, cursor, signal) => call("browse", { ...target, selector, cursor }, signal),
+    isSearch: ({ selector }) => !!selector,
+    actionsOnOne: ({ id, isHeld }, reload) => [
+      button("Move", `Move ${id}`, () => move(target, { id }, reload)),
+      button("Remove", `Remove ${id}`, () => remove(target, { id }, reload)),
+      isHeld && button("Release", `Release ${id}`, () => release(target, id, reload)),
+    ],
+    actionsOnAll: ({ selector }, reload) =>
+      selector
+        ? [
+            button("Move matching", "Move matching", () => move(target, { selector }, reload)),
+            button("Remove matching", "Remove matching", () =>
+              remove(target, { selector }, reload),
+            ),
+          ]
+        : [],
   });
-  turnTo([FIRST]);
+}
+
+export function selectorField() {
+  return field("Selector", { name: "selector", placeholder: "such as region = 'eu'" }).label;
 }
 
 /**
- * Says which messages a page has, and whether they are all.
- * @param {Answers["browse"]} page @param {number} before @param {string} selector
+ * Says why messages that were chosen stay as they were.
+ * @param {{kept?: Kept[]}} outcome @param {string} noun
  */
-function extent({ messages, next }, before, selector) {
-  if (messages.length === 0) {
-    if (next) return "None so far. The next page looks further.";
-    return before > 0 ? "There are no more." : selector ? "None matches." : "It is empty.";
-  }
-  const range = `Messages ${digits(before + 1)} to ${digits(before + messages.length)}`;
-  return `${range}. ${next ? `More ${selector ? "may " : ""}follow.` : "There are no more."}`;
+export function stays({ kept = [] }, noun = "message") {
+  return kept.map((it) => ` Kept ${counted(it.count, noun)}: ${it.message}.`).join("");
 }
 
-/** @param {Fields} pairs */
-function fields(pairs) {
-  const lines = pairs.map(([name, value]) =>
-    h("div", {}, h("dt", {}, `${name}: `), h("dd", {}, value)),
-  );
-  return lines.length > 0 && h("dl", { class: "fields" }, ...lines);
+/** @param {Choice} choice */
+const objectOf = (choice) => ("id" in choice ? choice.id : `all that match ${choice.selector}`);
+
+/** @param {Choice} choice */
+const subjectOf = (choice) =>
+  "id" in choice ? "This message" : "Each message that matches by then, on this page or any other,";
+
+/** @param {Target} target @param {Choice} choice @param {() => void} reload */
+function remove(target, choice, reload) {
+  const loss = `${subjectOf(choice)} is dropped for good, even if a consumer holds it.`;
+  confirmed(["Remove", "Removing"], objectOf(choice), loss, async () => {
+    const done = await call("remove", { ...target, choice }).finally(reload);
+    return `Removed ${counted(done.removed, "message")}.${stays(done)}`;
+  });
 }
 
-/** @param {Message} message */
-function body({ body, isBase64, isCut }) {
-  const notes = [
-    isBase64 && "It is not text, so this is base64.",
-    isCut && "This is only its start.",
-  ];
-  return [body, (isBase64 || isCut) && remark(notes.filter(Boolean).join(" "))];
+/** @param {Target} target @param {Choice} choice @param {() => void} reload */
+function move(target, choice, reload) {
+  const { label, input } = field("To", { placeholder: "queue:parked", required: "" });
+  const effect = `${subjectOf(choice)} goes to the end of another queue, which is made if need be.`;
+  confirmed(["Move", "Moving"], objectOf(choice), [h("p", {}, effect), label], async () => {
+    const to = input.value.trim();
+    const done = await call("move", { ...target, choice, to }).finally(reload);
+    return `Moved ${counted(done.moved, "message")} to ${to}.${stays(done)}`;
+  });
+}
+
+/** @param {Target} target @param {string} id @param {() => void} reload */
+function release(target, id, reload) {
+  const effect =
+    "It is taken from its consumer, who may still be at work on it, and goes out again.";
+  confirmed(["Release", "Releasing"], id, effect, async () => {
+    const done = await call("release", { ...target, id }).finally(reload);
+    return `Released ${counted(done.released, "message")}.${stays(done)}`;
+  });
 }

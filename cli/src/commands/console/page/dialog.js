@@ -21,7 +21,17 @@ export function openDialog(title, ...content) {
 }
 
 /**
- * Asks, and on a yes runs the action and reports on it. The focus starts on Cancel.
+ * A box for text, in its label.
+ * @param {string} text
+ * @param {Record<string, string>} attributes
+ */
+export function field(text, attributes) {
+  const input = h("input", { spellcheck: "false", autocomplete: "off", ...attributes });
+  return { label: h("label", {}, text, input), input: /** @type {HTMLInputElement} */ (input) };
+}
+
+/**
+ * Asks, and on a yes runs the action and reports on it. The focus starts on a field, or on Cancel.
  * @param {[verb: string, doing: string]} words Such as "Purge" and "Purging".
  * @param {string} object
  * @param {Child | Child[]} consequence
@@ -29,9 +39,9 @@ export function openDialog(title, ...content) {
  */
 export async function confirmed([verb, doing], object, consequence, action) {
   const cancel = button("Cancel", "Cancel", () => dialog.close());
-  cancel.toggleAttribute("autofocus");
   const choices = h("div", { class: "choices" }, cancel, h("button", { value: verb }, verb));
   const form = h("form", { method: "dialog" }, h("div", {}, ...[consequence].flat()), choices);
+  (form.querySelector("input") ?? cancel).toggleAttribute("autofocus");
   const dialog = openDialog(`${verb} ${object}?`, form);
   await new Promise((resolve) => dialog.addEventListener("close", resolve));
   if (dialog.returnValue === verb) await report(`${doing} ${object}`, action);

@@ -4,7 +4,7 @@ import { byId, counted, digits, lacks, remark, show, typed } from "./dom.js";
 import { MAX_ROWS } from "./table.js";
 
 /**
- * @param {"queue" | "client"} noun Begins the IDs of its filter, its notes and its table.
+ * @param {"queue" | "rule" | "client"} noun Begins the IDs of its filter, its notes and its table.
  * @param {import("./api.js").Lacks} answer
  * @param {{all: number, matching: number}} count
  * @param {Element} rows

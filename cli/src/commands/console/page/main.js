@@ -1,10 +1,12 @@
 // Starts the page.
 
+import { interruptCharts } from "./chart.js";
 import { showClients } from "./clients.js";
 import { byId } from "./dom.js";
 import { showFindings } from "./findings.js";
 import { follow } from "./follow.js";
-import { doubtQueues, showQueues } from "./queues.js";
+import { showQueues } from "./queues.js";
+import { showRetained } from "./retained.js";
 import { showStats } from "./stats.js";
 import { doubtTopology, showTopology } from "./tree.js";
 
@@ -25,8 +27,15 @@ new ResizeObserver(() => {
   document.documentElement.style.setProperty("--header-height", `${byId("header").offsetHeight}px`);
 }).observe(byId("header"));
 
+/** @param {import("./api.js").Answers["queues"]} listed */
+function showStored(listed) {
+  // First, since a subscription can be wound back only if its topics retain something.
+  showRetained(listed);
+  showQueues(listed);
+}
+
 follow("topology", 1000, "network", showTopology, doubtTopology);
 follow("stats", 1000, "counters", showStats);
-follow("queues", 1000, "queues", showQueues, doubtQueues);
+follow("queues", 1000, "stored", showStored, interruptCharts);
 follow("clients", 2000, "clients", showClients);
 follow("doctor", 5000, "findings", showFindings);

@@ -33,6 +33,11 @@ export async function report(doing, action) {
   draw();
 }
 
+/** @param {string} text */
+export function tell(text) {
+  report("", async () => text);
+}
+
 /** @param {Notice} notice */
 function dismiss(notice) {
   notices = notices.filter((it) => it !== notice);

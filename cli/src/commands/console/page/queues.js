@@ -1,13 +1,19 @@
-// The table of queues and durable subscriptions.
+// The table of queues and durable subscriptions. Each has one row, and more for its parts on request.
 
 import { actions, title } from "./actions.js";
-import { chart, interruptCharts, recordDepths } from "./chart.js";
-import { byId, counted, digits, h, remark, typed } from "./dom.js";
+import { browse } from "./browse.js";
+import { chart, recordDepths } from "./chart.js";
+import { button, byId, counted, digits, h, remark, typed } from "./dom.js";
 import { matcher } from "./filter.js";
 import { showList } from "./list.js";
+import { homes, joinParts, withSilent } from "./parts.js";
+import { redriveByPattern } from "./redrive.js";
 import { table } from "./table.js";
 
-/** @import {Answers, Part, Queue} from "./api.js" */
+/**
+ * @import {Answers, Listed, Part, Queue} from "./api.js"
+ * @typedef {Queue & {isPart?: boolean}} Row
+ */
 
 const MAX_OUTBOXES = 10;
 
@@ -15,50 +21,59 @@ const MAX_OUTBOXES = 10;
 let listed = null;
 /** @type {Queue[]} */
 let queues = [];
+/** @type {Set<string>} The keys of the queues whose parts are shown. */
+const opened = new Set();
 
-/** @param {Part | Queue} queue */
+/** @param {Part} queue */
 const keyOf = ({ name, durable }) => JSON.stringify([name, durable]);
+
+/** @param {Row} row */
+const rowKey = (row) => keyOf(row) + (row.isPart ? (row.partition?.name ?? row.home) : "");
 
 /** @param {Answers["queues"]} latest */
 export function showQueues(latest) {
   listed = latest;
-  const silent = queues
-    .flatMap((queue) => queue.parts)
-    .filter((part) => latest.unreachable?.includes(part.home))
-    .map((part) => ({ ...part, isSilent: true }));
-  queues = join([...latest.queues, ...silent]);
-  const charted = [...new Set([...filtered(), ...queues])];
-  recordDepths(charted.map((queue) => [keyOf(queue), queue.isSilent ? null : queue.depth]));
+  const fresh = latest.queues.flatMap(partsOf);
+  // A partition whose home is silent is listed, with no numbers. Its last ones are better.
+  const all = withSilent(fresh, queues, latest);
+  const parts = new Map(
+    all.map((part) => [keyOf(part) + (part.partition?.name ?? part.home), part]),
+  );
+  queues = joinParts([...parts.values()], keyOf, {
+    sum: ["depth", "inflight", "bytes"],
+    // A consumer attaches to every part.
+    max: ["consumers"],
+  });
+  for (const queue of queues) queue.paused = queue.parts.some((part) => part.paused);
+  const charted = [...new Set([...filtered(), ...queues])].flatMap(rowsOf);
+  recordDepths(charted.map((row) => [rowKey(row), row.isSilent ? null : row.depth]));
   draw();
 }
 
-export function doubtQueues() {
-  interruptCharts();
+/** @param {Listed} queue @returns {Part[]} */
+function partsOf({ partitions, ...queue }) {
+  return (
+    partitions?.map(({ index, name, home, depth, inflight, consumers, bytes }) => ({
+      ...queue,
+      partition: { index, name },
+      home,
+      depth: depth ?? 0,
+      inflight: inflight ?? 0,
+      consumers: consumers ?? 0,
+      bytes: bytes ?? 0,
+      isSilent: depth === null,
+      isUnknown: depth === null,
+    })) ?? [queue]
+  );
 }
 
-/**
- * Makes one queue of the parts that several homes have of it, and sorts the queues by name.
- * @param {Part[]} all
- * @returns {Queue[]}
- */
-function join(all) {
-  /** @type {Map<string, Queue>} */
-  const joined = new Map();
-  for (const part of all) {
-    const queue = joined.get(keyOf(part));
-    if (!queue) {
-      joined.set(keyOf(part), { ...part, parts: [part] });
-      continue;
-    }
-    queue.parts.push(part);
-    queue.depth += part.depth;
-    queue.inflight += part.inflight;
-    queue.bytes += part.bytes;
-    // A consumer attaches to every part.
-    queue.consumers = Math.max(queue.consumers, part.consumers);
-    queue.isSilent ||= part.isSilent;
-  }
-  return [...joined].sort(([a], [b]) => (a < b ? -1 : 1)).map(([, queue]) => queue);
+/** @param {Queue} queue @returns {Row[]} */
+function rowsOf(queue) {
+  const parts = queue.parts.length > 1 && opened.has(keyOf(queue)) ? queue.parts : [];
+  const ordered = parts.toSorted(
+    (a, b) => (a.partition?.index ?? 0) - (b.partition?.index ?? 0) || (a.home < b.home ? -1 : 1),
+  );
+  return [queue, ...ordered.map((part) => ({ ...part, parts: [part], isPart: true }))];
 }
 
 function filtered() {
@@ -70,33 +85,55 @@ function draw() {
   if (!listed) return;
   const matching = filtered();
   const rows = table(
-    matching,
-    keyOf,
+    matching.flatMap(rowsOf),
+    rowKey,
     [
-      ["Name", "name", title],
+      ["Name", "name", label],
       ["Home", "home", homes],
-      ["Depth over time", "chart", (queue) => chart(keyOf(queue))],
-      ["Depth", "number", (queue) => queue.depth],
-      ["In flight", "number", (queue) => queue.inflight],
-      ["Consumers", "number", (queue) => queue.consumers],
-      ["Bytes", "number", (queue) => queue.bytes],
-      ["Actions", "actions", actions],
+      ["Depth over time", "chart", (row) => chart(rowKey(row))],
+      ["Depth", "number", size("depth")],
+      ["In flight", "number", size("inflight")],
+      ["Consumers", "number", size("consumers")],
+      ["Bytes", "number", size("bytes")],
+      ["Actions", "actions", (row) => (row.isPart ? partActions(row) : queueActions(row))],
     ],
-    { kind: "cards", kindOf: (queue) => (queue.isSilent ? "silent" : null) },
+    {
+      kind: "cards queues",
+      kindOf: (row) => [row.isSilent && "silent", row.isPart && "part"].filter(Boolean).join(" "),
+    },
   );
   const count = { all: queues.length, matching: matching.length };
   showList("queue", listed, count, rows, ...outboxes(listed.outboxes));
 }
 
+/** @param {keyof import("./api.js").Sizes} name @returns {(row: Row) => number | string} */
+const size = (name) => (row) => (row.parts.some((part) => part.isUnknown) ? "?" : row[name]);
+
+/** @param {Row} row */
+function label(row) {
+  if (row.isPart) return row.partition ? `partition ${row.partition.index}` : `at ${row.home}`;
+  return [h("span", {}, title(row)), row.paused && h("span", { class: "badge" }, "paused")];
+}
+
 /** @param {Queue} queue */
-function homes({ parts }) {
-  const names = [...new Set(parts.map((part) => part.home))].sort();
-  return names.flatMap((name, place) => [
-    place > 0 && ", ",
-    parts.some((part) => part.home === name && part.isSilent)
-      ? h("span", { class: "bad" }, `${name} (no answer)`)
-      : name,
-  ]);
+function queueActions(queue) {
+  if (queue.parts.length === 1) return actions(queue);
+  const parts = counted(queue.parts.length, "part");
+  const toggle = button(parts, `${parts} of ${title(queue)}`, () => {
+    if (!opened.delete(keyOf(queue))) opened.add(keyOf(queue));
+    draw();
+  });
+  toggle.ariaExpanded = String(opened.has(keyOf(queue)));
+  return [...actions(queue), toggle];
+}
+
+/** @param {Part} part */
+function partActions({ name, partition }) {
+  if (!partition) return null;
+  const what = `partition ${partition.index} of ${name}`;
+  return button("Browse", `Browse ${what}`, () =>
+    browse({ name: partition.name, durable: null }, what),
+  );
 }
 
 /** @param {import("./api.js").Outbox[]} all */
@@ -111,3 +148,4 @@ function outboxes(all) {
 }
 
 byId("queue-filter").addEventListener("input", draw);
+byId("redrive").addEventListener("click", () => listed && redriveByPattern(queues, listed));
