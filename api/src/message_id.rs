@@ -22,14 +22,60 @@ pub fn parse_message_id(text: &str) -> Result<(u64, u64), Error> {
 }
 
 impl Ids {
+    pub fn consecutive(series: u64, first: u64, count: u32) -> Self {
+        Self { series, first, count, members: 0 }
+    }
+
+    /// Names messages with these ascending numbers, in few pieces however often the numbers skip.
+    pub fn of(series: u64, numbers: impl IntoIterator<Item = u64>) -> impl Iterator<Item = Self> {
+        let mut numbers = numbers.into_iter().peekable();
+        std::iter::from_fn(move || {
+            let mut ids = Self::consecutive(series, numbers.next()?, 1);
+            while let Some(at) = numbers.peek().map(|next| next.wrapping_sub(ids.first)) {
+                if ids.members != 0 || at != u64::from(ids.count) {
+                    if at >= u32::BITS.into() || at < ids.reach().into() {
+                        break;
+                    }
+                    ids.members = ids.members.max((1 << ids.count) - 1) | 1 << at;
+                }
+                ids.count += 1;
+                numbers.next();
+            }
+            Some(ids)
+        })
+    }
+
+    /// How many numbers there are from its first to its last.
+    pub fn reach(&self) -> u32 {
+        self.members.checked_ilog2().map_or(self.count, |last| last + 1)
+    }
+
     pub fn contains(&self, series: u64, sequence: u64) -> bool {
-        self.series == series && sequence.wrapping_sub(self.first) < self.count.into()
+        let at = sequence.wrapping_sub(self.first);
+        self.series == series
+            && at < self.reach().into()
+            && (self.members == 0 || self.members >> at & 1 == 1)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn numbers_that_skip_are_named_exactly_and_in_few_pieces() {
+        for step in 1..40 {
+            let is_in = |number: &u64| number.is_multiple_of(step) || (100..150).contains(number);
+            let pieces = Vec::from_iter(Ids::of(7, (1..320).filter(is_in)));
+            for number in 1..320 {
+                let found = pieces.iter().filter(|it| it.contains(7, number)).count();
+                assert_eq!(found, usize::from(is_in(&number)), "{number} in steps of {step}");
+            }
+            let counted: u32 = pieces.iter().map(|it| it.count).sum();
+            assert_eq!(counted as usize, (1..320).filter(is_in).count());
+            assert!(pieces.len() <= 11);
+        }
+    }
 
     #[test]
     fn only_what_is_printed_as_an_id_is_read_as_one() {

@@ -110,15 +110,6 @@ pub fn positions(numbers: &[u64]) -> Vec<u32> {
     }
 }
 
-/// The IDs of messages at these distances from a first number, a run at a time.
-pub fn ids_at(series: u64, first: u64, positions: &[u32]) -> impl Iterator<Item = Ids> {
-    positions.chunk_by(|a, b| b.wrapping_sub(*a) == 1).map(move |run| Ids {
-        series,
-        first: first.wrapping_add(run[0].into()),
-        count: run.len() as u32,
-    })
-}
-
 impl Deliver {
     /// Each batch with the positions of its messages, if it has any.
     pub fn positioned(&self) -> impl Iterator<Item = (&DeliveryBatch, &[u32])> {
@@ -126,6 +117,14 @@ impl Deliver {
         self.batches.iter().map(move |batch| {
             let count = batch.tokens.map_or(0, |it| it.count as usize);
             (batch, rest.split_off(..count).unwrap_or_default())
+        })
+    }
+
+    /// The IDs of a delivery that has positions.
+    pub fn positioned_ids(&self) -> impl Iterator<Item = Ids> {
+        self.positioned().flat_map(|(batch, positions)| {
+            let number = |at: &u32| batch.first_sequence.wrapping_add((*at).into());
+            Ids::of(batch.series, positions.iter().map(number))
         })
     }
 
@@ -137,15 +136,16 @@ impl Deliver {
         let mut batches = Vec::with_capacity(self.positions.len());
         for (batch, positions) in self.positioned() {
             let (mut rest, mut tokens) = (batch.packed.clone(), batch.tokens.unwrap_or_default());
-            for ids in ids_at(batch.series, batch.first_sequence, positions) {
+            for run in positions.chunk_by(|a, b| b.wrapping_sub(*a) == 1) {
+                let count = run.len() as u32;
                 batches.push(DeliveryBatch {
                     destination: batch.destination.clone(),
-                    first_sequence: ids.first,
-                    packed: packed::split_to(&mut rest, ids.count as usize),
-                    tokens: Some(TokenRange { count: ids.count, ..tokens }),
+                    first_sequence: batch.first_sequence.wrapping_add(run[0].into()),
+                    packed: packed::split_to(&mut rest, run.len()),
+                    tokens: Some(TokenRange { count, ..tokens }),
                     ..*batch
                 });
-                tokens.first_offset += u64::from(ids.count);
+                tokens.first_offset += u64::from(count);
             }
         }
         (self.batches, self.positions) = (batches, Vec::new());

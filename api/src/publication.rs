@@ -16,7 +16,7 @@ pub fn destination(publication: &Publication) -> Option<Destination> {
 
 #[inline]
 pub fn ids(publication: &Publication) -> Ids {
-    Ids { series: publication.series, first: publication.first_sequence, count: publication.count }
+    Ids::consecutive(publication.series, publication.first_sequence, publication.count)
 }
 
 /// The number after its last.

@@ -30,7 +30,7 @@ impl Telemetry {
 pub fn ids_of(batch: &DeliveryBatch) -> Ids {
     let count = || packed::items(&batch.packed).count() as u32;
     let count = batch.tokens.map_or_else(count, |tokens| tokens.count);
-    Ids { series: batch.series, first: batch.first_sequence, count }
+    Ids::consecutive(batch.series, batch.first_sequence, count)
 }
 
 /// The counters behind `spanmq stats`.

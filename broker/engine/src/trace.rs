@@ -145,6 +145,7 @@ impl TraceLog {
                 break;
             }
             if (earlier.kind, earlier.subject, earlier.ids.series) == (kind, subject, ids.series)
+                && earlier.ids.members | ids.members == 0
                 && earlier.ids.first.wrapping_add(earlier.ids.count.into()) == ids.first
                 && let Some(count) = earlier.ids.count.checked_add(ids.count)
             {
@@ -258,7 +259,8 @@ impl TraceLog {
 }
 
 fn overlap(a: &Ids, b: &Ids) -> bool {
-    a.contains(b.series, b.first) || b.contains(a.series, a.first)
+    let reaches = |a: &Ids, b: &Ids| b.first.wrapping_sub(a.first) < a.reach().into();
+    a.series == b.series && (reaches(a, b) || reaches(b, a))
 }
 
 #[cfg(test)]
@@ -266,7 +268,7 @@ mod tests {
     use super::*;
 
     fn one(first: u64) -> [Ids; 1] {
-        [Ids { series: 7, first, count: 1 }]
+        [Ids::consecutive(7, first, 1)]
     }
 
     fn steps(log: &TraceLog, sequence: u64) -> Vec<String> {

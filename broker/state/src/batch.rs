@@ -255,7 +255,10 @@ impl IndexedBatch {
 
     /// The IDs of messages that need not be consecutive.
     pub fn all_ids(&self, span: &Span) -> impl Iterator<Item = Ids> {
-        self.runs(span).map(|run| self.ids(&run))
+        let (span, skips) = (overlap(span, &self.span()), !self.record.positions.is_empty());
+        let whole = (!skips && !span.is_empty()).then(|| self.ids(&span));
+        let numbers = span.take_while(move |_| skips).map(|at| self.sequence(at));
+        whole.into_iter().chain(Ids::of(self.record.series, numbers))
     }
 
     /// The runs of `span` that have consecutive numbers.
@@ -289,7 +292,7 @@ impl IndexedBatch {
 
     pub fn ids(&self, span: &Span) -> Ids {
         let (first, count) = (self.sequence(span.start), (span.end - span.start) as u32);
-        Ids { series: self.record.series, first, count }
+        Ids::consecutive(self.record.series, first, count)
     }
 
     /// Some of the messages as a record of their own, in no queue yet.

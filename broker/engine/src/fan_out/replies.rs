@@ -129,7 +129,7 @@ impl KeptReplies {
         }
     }
 
-    pub fn delivered(&mut self, Ids { series, first, count }: Ids) {
+    pub fn delivered(&mut self, Ids { series, first, count, .. }: Ids) {
         let ids = (series, first)..(series, first.saturating_add(count.into()));
         for (_, number) in self.by_id.range(ids) {
             self.delivered.insert(*number, self.replies[number].cost());
@@ -202,7 +202,7 @@ mod tests {
         for first in 1..=100 {
             keep(&mut kept, 2, first, 1 << 20);
             keep(&mut kept, 3, first, 1 << 20);
-            kept.delivered(Ids { series: 3, first, count: 1 });
+            kept.delivered(Ids::consecutive(3, first, 1));
         }
         assert_eq!(owed(&kept, 1, Replay::Undelivered), [1]);
         assert_eq!(owed(&kept, 2, Replay::Undelivered), Vec::from_iter(86..=100));

@@ -201,7 +201,7 @@ impl Receiver {
         if let Some(denial) = &batch.denial {
             cx.effects.audit(denial);
         } else {
-            let ids = Ids { series, first, count: batch.count };
+            let ids = Ids::consecutive(series, first, batch.count);
             cx.telemetry.trace.note_producer(ids, client, &producer.info);
             cx.telemetry.record(Counted::Enqueued, TraceStep::Published, ids, &batch.destination);
             if batch.has_sender_ids {

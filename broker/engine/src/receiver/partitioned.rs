@@ -156,8 +156,7 @@ impl Lane {
             follows,
             spread: by.spread,
         };
-        let runs = share.numbers.chunk_by(|a, b| a + 1 == *b);
-        let ids = runs.map(|run| Ids { series, first: run[0], count: run.len() as u32 }).collect();
+        let ids = Ids::of(series, share.numbers.iter().copied()).collect();
         let summary = BatchSummary::new(self.destination.whole(), ids);
         network.multicast(
             &[home],

@@ -363,7 +363,8 @@ fn nonsense_from_a_peer_fails_no_actor() {
                 spanmq_api::internal::v1::Ids {
                     series: 1,
                     first: rng.u64(..),
-                    count: rng.u32(..)
+                    count: rng.u32(..),
+                    members: rng.u32(..)
                 };
                 rng.usize(..3)
             ],

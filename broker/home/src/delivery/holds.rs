@@ -74,14 +74,8 @@ impl Hold {
         self.start..self.start + self.messages.len() as u64
     }
 
-    /// One run, unless it is of a partition.
     pub fn ids(&self) -> impl Iterator<Item = Ids> {
-        let ids = |run: &[HeldMessage]| Ids {
-            series: self.series,
-            first: run[0].number,
-            count: run.len() as u32,
-        };
-        consecutive(&self.messages).map(ids)
+        Ids::of(self.series, self.messages.iter().map(|it| it.number))
     }
 
     pub fn bytes(&self, within: &Span) -> u64 {

@@ -90,7 +90,7 @@ impl QueueDelivery<'_> {
         }
         while let Some(destination) = destination.as_ref().filter(|_| left > 0) {
             let count = left.try_into().unwrap_or(u32::MAX);
-            self.cx.effects.trace(destination, step, Ids { series: 0, first: 0, count });
+            self.cx.effects.trace(destination, step, Ids::consecutive(0, 0, count));
             left -= u64::from(count);
         }
         named.into_iter().rev().for_each(|(to, ids)| self.cx.effects.trace(&to, step, ids));

@@ -6,7 +6,6 @@ use spanmq_api::{
         Deliver, Ids, Lane, Publication, ToHome, ToRelay, envelope::Body, to_home::Request,
         to_relay::Answer,
     },
-    partitions,
     v1::DeliveryBatch,
 };
 use spanmq_home::{Counted, Output, clock_step::ClockStep, trace_step::TraceStep};
@@ -43,9 +42,7 @@ impl Output for HomeOutput<'_> {
             Body::ToRelay(ToRelay { answer: Some(Answer::Deliver(deliver)), .. })
                 if !deliver.positions.is_empty() =>
             {
-                let ids = deliver
-                    .positioned()
-                    .flat_map(|(it, at)| partitions::ids_at(it.series, it.first_sequence, at));
+                let ids = deliver.positioned_ids();
                 let summary = summarize(&deliver.batches[..1], Counted::Relayed)
                     .map(|it| BatchSummary { ids: ids.collect(), ..it });
                 send(body, summary);

@@ -305,7 +305,7 @@ impl Reader {
                     0 => std::mem::take(&mut rest.packed),
                     _ => packed::split_to(&mut rest.packed, count as usize),
                 };
-                let ids = Ids { series: rest.series, first: rest.first_sequence, count };
+                let ids = Ids::consecutive(rest.series, rest.first_sequence, count);
                 let tokens = credit.spend(stats, &topic, ids);
                 response.batches.push(DeliveryBatch {
                     packed,
