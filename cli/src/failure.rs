@@ -30,6 +30,14 @@ impl Failure {
         Self::TimedOut(message.to_string())
     }
 
+    /// Adds a sentence to its message.
+    pub fn followed_by(mut self, sentence: &str) -> Self {
+        if let Self::Failed(message) | Self::Usage(message) | Self::TimedOut(message) = &mut self {
+            *message += &format!(". {sentence}");
+        }
+        self
+    }
+
     /// The message for stderr, if there is one, and the exit code.
     pub fn into_parts(self) -> (Option<String>, ExitCode) {
         match self {

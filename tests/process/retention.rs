@@ -49,19 +49,21 @@ async fn the_commands_start_anywhere_wind_back_and_show_what_is_retained() {
         ("last --count 2", "1\n2\n"),
         ("1h --selector n='a' --count 2", "0\n2\n"),
         ("2001-01-01T02:00:00+02:00 --count 1", "0\n"),
-        (&format!("{id} --durable d --count 2"), "1\n2\n"),
+        (&format!("{id} --durable d --count 1"), "1\n"),
     ] {
         assert_eq!(run(&network, &format!("sub topic:events.* --from {flags}")).await, bodies);
     }
     let rewind = "queue rewind topic:events.* --durable d --to";
-    for rewound in [3, 0] {
+    for rewound in [2, 0] {
         let done = network.json(&format!("{rewind} beginning")).await;
         assert_eq!(done, json!({"rewound": rewound, "partial": false}));
     }
+    // It gets the transient message neither at its start nor by a rewind.
     assert_eq!(
-        run(&network, "sub topic:events.* --durable d --from last --count 3").await,
-        "0\n1\n2\n"
+        run(&network, "sub topic:events.* --durable d --from last --count 2").await,
+        "0\n1\n"
     );
+    assert_eq!(network.json("queue ls topic:events.x").await["queues"][0]["depth"], 0);
 
     for (arguments, code, saying) in [
         ("sub topic:plain --from beginning", 1, "set `retain` or `keepLast`"),
@@ -74,6 +76,9 @@ async fn the_commands_start_anywhere_wind_back_and_show_what_is_retained() {
             1,
             "there is no durable subscription",
         ),
+        ("sub topic:events.x --from 2999-01-01T00:00:00Z", 1, "in the future"),
+        ("sub topic:events.x --from 2999-01-01T00:00:00Z --durable e", 1, "in the future"),
+        (&format!("{rewind} 2999-01-01T00:00:00Z"), 1, "in the future"),
         ("sub topic:events.x --from yesterday", 2, "an age such as 10m"),
         ("sub queue:q --from last", 2, "--from is for topics"),
     ] {
@@ -89,6 +94,87 @@ async fn the_commands_start_anywhere_wind_back_and_show_what_is_retained() {
     assert_eq!(json!(row), json!(["topic:events.>", 3, 2, "7days"]));
     assert_eq!(listed["queues"].as_array().unwrap().len(), 1);
     assert_eq!(network.counter("retained").await, [8]);
+}
+
+/// The depth and the bytes of the one subscription to `topic:events.x`.
+async fn held(network: &Network) -> [Value; 2] {
+    let listed = network.json("queue ls topic:events.x").await;
+    ["depth", "bytes"].map(|key| listed["queues"][0][key].clone())
+}
+
+const REWIND: &str = "queue rewind topic:events.x --durable d --to beginning";
+
+#[tokio::test]
+async fn a_rewind_knows_redriven_messages_by_their_ids() {
+    let network = Shape::single().rules(rules()).start().await;
+    network.spanmq("a", "pub topic:events.x --ttl 1h").given("0\n1\n2\n3\n").await.text();
+    run(&network, "sub topic:events.x --durable d --from beginning --reject --count 3").await;
+    eventually((3, 0), async || network.size("queue:dlq.events.x").await).await;
+    run(&network, "queue redrive queue:dlq.events.x").await;
+    eventually(json!(4), async || held(&network).await[0].clone()).await;
+    assert_eq!(network.json(REWIND).await["rewound"], 0);
+    let retained = network.json("queue ls topic:events.x").await["retained"][0].take();
+    assert_eq!(held(&network).await, [json!(4), retained["bytes"].clone()]);
+    assert_eq!(run(&network, "sub topic:events.x --durable d --count 4").await, "0\n1\n2\n3\n");
+}
+
+#[tokio::test]
+async fn a_rewind_after_a_restore_gives_only_what_is_missing_and_in_order() {
+    let (old, new) = tokio::join!(
+        Shape::single().rules(rules()).start(),
+        Shape::single().rules(rules()).start()
+    );
+    old.fill("a", "topic:events.x", 0..1_211).await;
+    run(&old, "sub topic:events.x --durable d --from beginning --count 1").await;
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("backup").display().to_string();
+    run(&old, &format!("backup {file}")).await;
+    // The network that it came from then retains each message twice.
+    run(&old, "queue purge topic:events.x --durable d --yes").await;
+    for network in [&new, &old] {
+        run(network, &format!("restore {file}")).await;
+        for rewound in [1, 0] {
+            assert_eq!(network.json(REWIND).await["rewound"], rewound);
+            assert_eq!(held(network).await[0], 1_211);
+        }
+        let all = run(network, "sub topic:events.x --durable d --count 1211").await;
+        assert_eq!(Vec::from_iter(all.lines()), numbers(0..1_211));
+    }
+}
+
+#[tokio::test]
+async fn no_start_gives_a_value_that_was_replaced_or_cleared() {
+    let network = Shape::single().rules(rules()).start().await;
+    let (producer, mut ids) = (network.producer("a").await, Vec::new());
+    for (topic, body) in [("gold", "0"), ("gold", "1"), ("tin", "2"), ("tin", ""), ("gold", "3")] {
+        let topic = format!("topic:prices.{topic}");
+        let message = Message::new(&topic, body);
+        ids.push(producer.send(message).await.unwrap().await.unwrap().to_string());
+    }
+    for from in ["1h", &ids[0], "1h --durable d"] {
+        assert_eq!(
+            run(&network, &format!("sub topic:prices.* --count 1 --from {from}")).await,
+            "3\n"
+        );
+    }
+    let rewound = network.json("queue rewind topic:prices.* --durable d --to 1h").await;
+    assert_eq!(rewound, json!({"rewound": 1, "partial": false}));
+}
+
+#[tokio::test]
+async fn what_goes_with_its_rule_is_traced_as_dropped() {
+    let shape = |pattern: &str| {
+        Shape::single().rules(json!([{"match": pattern, "retain": {"maxAge": "1d"}}]))
+    };
+    let network = shape("topic:e.>").start().await;
+    let ids = [run(&network, "pub topic:e.x 0").await, run(&network, "pub topic:e.y 1").await];
+    for (pattern, id) in ["topic:e.y", "topic:typo.>"].into_iter().zip(ids) {
+        let trace = async || run(&network, &format!("trace {}", id.trim())).await;
+        assert!(!trace().await.contains("dropped"));
+        network.reshape(shape(pattern)).await;
+        eventually(true, async || trace().await.contains("dropped: the rule that retained it"))
+            .await;
+    }
 }
 
 #[tokio::test]
@@ -138,7 +224,9 @@ async fn last_values_and_history_are_the_same_after_a_move_and_a_restore() {
     let file = folder.path().join("backup").display().to_string();
     run(&old, &format!("backup {file}")).await;
     let new = Shape::single().start().await;
-    new.spanmq("a", &format!("restore {file}")).exit().await.assert_failed(1, "`keepLast`");
+    let refused = new.spanmq("a", &format!("restore {file}")).exit().await;
+    refused.assert_failed(1, "`keepLast`");
+    refused.assert_failed(1, "may be in already. Run the same command again within two hours");
     new.reshape(Shape::single().rules(rules())).await;
     run(&new, &format!("restore {file}")).await;
     for network in [&old, &new] {

@@ -35,6 +35,7 @@ pub enum TraceStep {
     Removed,
     Moved,
     MovedToQueue,
+    Unretained,
     Dropped,
 }
 
@@ -74,6 +75,7 @@ impl TraceStep {
             Self::Removed => ("removed", "by an administrator"),
             Self::MovedToQueue => ("moved", "to another queue, by an administrator"),
             Self::Moved => ("moved", "to its destination's new home"),
+            Self::Unretained => ("dropped", "the rule that retained it was changed or taken out"),
             Self::Dropped => ("dropped", "for room, as whenFull is DropOldest"),
         }
     }

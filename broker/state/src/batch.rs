@@ -208,6 +208,13 @@ impl IndexedBatch {
         self.open(offset).0.headers.contains_key(DEAD_REASON)
     }
 
+    /// Durable subscriptions take no transient messages, unless those are dead letters or were.
+    pub fn is_for_durables(&self) -> bool {
+        !self.record.transient
+            || !self.record.only_for.is_empty()
+            || self.is_dead_letter(self.span().start)
+    }
+
     /// Whether a selector chooses a message, as one that has been delivered before or has not.
     pub fn matches(&self, offset: u64, with: &Selector, redelivered: bool, failures: u32) -> bool {
         let (properties, _) = self.open(offset);

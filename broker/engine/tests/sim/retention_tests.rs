@@ -375,6 +375,11 @@ fn last_values_outlive_compaction_and_restarts_and_go_with_their_rule() {
     run.world.pass(70_000, |_| {});
     let listed = run.retained("topic:v.*").remove(0);
     assert_eq!((listed.messages, listed.last_values, listed.bytes / 1_000), (2, 2, 100));
+    let early = run.read(Reader::new("topic:v.*", Point::Time(timestamp(1))));
+    assert_eq!(
+        (early.numbers_from(3), early.numbers_from(4), early.gaps()),
+        (vec![400], vec![2], 0)
+    );
     run.restart(1);
     run.publish(3, 1, 16);
     let reader = run.read(Reader::new("topic:v.*", BEGINNING));

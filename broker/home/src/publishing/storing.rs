@@ -55,13 +55,7 @@ impl<'a> Target<'a> {
             _ if is_outbox => vec![find_or_create(cx, QueueRole::Outbox, &name)?],
             Kind::Queue => vec![find_or_create(cx, QueueRole::Queue, &name)?],
             // It comes to a home only to be retained.
-            Kind::Topic
-                if batch.record.transient
-                    && !batch.is_dead_letter(batch.span().start)
-                    && batch.record.only_for.is_empty() =>
-            {
-                Vec::new()
-            }
+            Kind::Topic if !batch.is_for_durables() => Vec::new(),
             Kind::Topic => cx.state.subscriptions(to),
         };
         if is_outbox {

@@ -2,6 +2,7 @@
 
 use spanmq_api::{
     Error, Pattern, Reason,
+    checks::invalid,
     internal::v1::{Cursor, Locate, Located, Position, Shown, to_home::Request, to_relay::Answer},
     parse_message_id, unix_ms,
     v1::{Start, start::Point},
@@ -21,6 +22,8 @@ use crate::{
 
 /// The most blocks that are read for one ID. Only a clash of hashes makes it more than one.
 const MAX_CANDIDATES: usize = 16;
+/// How far ahead of a home's clock a start may be, since clocks differ.
+const MAX_AHEAD_MINUTES: u64 = 5;
 
 /// The message with an ID: the place of its section, its offset, and when it was published.
 type Found = (usize, u64, u64);
@@ -88,30 +91,50 @@ fn find(
     Ok(None)
 }
 
-/// Moves a position up to a time, and says whether anything since then has been let go.
-fn seek(cx: &Context, section: &Section, position: &mut Position, since_ms: u64) -> bool {
+/// Moves a position up to a time, and says whether anything since then has been let go. A value
+/// that was replaced is no loss to one who starts at a time, but an ID may have been its own.
+fn seek(
+    cx: &Context,
+    section: &Section,
+    position: &mut Position,
+    since_ms: u64,
+    is_id: bool,
+) -> bool {
     let mut is_partial = false;
     (position.next_offset, position.since_ms) = (position.live_from, since_ms);
-    for retention in section.stores.iter().map(|(id, _)| cx.state.retention(*id)) {
+    for &(id, has_history) in &section.stores {
+        let retention = cx.state.retention(id);
         let is_passed = retention.trimmed.floor > 0 && retention.trimmed.passed_ms >= since_ms;
         let first = if is_passed { Some(0) } else { retention.blocks.first_since(since_ms) };
         position.next_offset = position.next_offset.min(first.unwrap_or(u64::MAX));
-        is_partial |= is_passed;
+        is_partial |= is_passed && (has_history || is_id);
     }
     is_partial
 }
 
+fn check_not_ahead(cx: &Context, start_ms: u64) -> Result<u64, Error> {
+    let minutes = start_ms.saturating_sub(cx.wall_ms()) / 60_000;
+    if minutes < MAX_AHEAD_MINUTES {
+        return Ok(start_ms);
+    }
+    Err(invalid(format!(
+        "the start is in the future, {minutes} minutes ahead of the clock of broker {}: check its date and its time zone",
+        cx.name()
+    )))
+}
+
 pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResult<Located> {
     let (sections, point, mut found) = (sections(cx, pattern), start.check()?, None);
-    let (shown, since_ms) = match point {
-        Point::Beginning(_) => (Shown::Kept, None),
-        Point::Last(_) => (Shown::Last, None),
-        Point::Time(time) => (Shown::All, Some(unix_ms(*time).max(0) as u64)),
+    let since_ms = match point {
+        Point::Beginning(_) | Point::Last(_) => None,
+        Point::Time(time) => Some(check_not_ahead(cx, unix_ms(*time).max(0) as u64)?),
         Point::AfterId(id) => {
             found = find(cx, (pattern, &sections), parse_message_id(id)?)?;
-            (Shown::All, Some(found.map_or(0, |(.., published_at_ms)| published_at_ms)))
+            Some(found.map_or(0, |(.., published_at_ms)| published_at_ms))
         }
     };
+    let shown = if matches!(point, Point::Last(_)) { Shown::Last } else { Shown::Kept };
+    let is_id = matches!(point, Point::AfterId(_));
     let (mut cursor, mut is_partial) = (Cursor { shown: shown.into(), ..Cursor::default() }, false);
     for (place, section) in sections.iter().enumerate() {
         let (live_from, stamp) = (cx.state.streams.end(section.stream), section.stamp(cx));
@@ -128,14 +151,14 @@ pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResu
                     section.stores.iter().map(|it| cx.state.retention(it.0).trimmed.floor);
                 is_partial |= floors.any(|floor| floor > at.next_offset);
             }
-            _ => is_partial |= since_ms.is_some_and(|ms| seek(cx, section, &mut at, ms)),
+            _ => is_partial |= since_ms.is_some_and(|ms| seek(cx, section, &mut at, ms, is_id)),
         }
         cursor.positions.push(at);
     }
     Ok(Located {
         cursor: Some(cursor),
         is_partial,
-        is_id_unknown: matches!(point, Point::AfterId(_)) && found.is_none(),
+        is_id_unknown: is_id && found.is_none(),
         published_at_ms: found.map(|(.., published_at_ms)| published_at_ms),
     })
 }

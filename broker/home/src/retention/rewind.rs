@@ -2,7 +2,8 @@
 //! wound back. It delivers nothing meanwhile, and a restart begins the work again.
 //!
 //! Messages in the subscription's own stream are only counted once more. After a move some are in
-//! another. All are then copied to the end of its own, in order, and it gives up its older copies.
+//! another. All are then copied to the end of its own, in order. Either way it gives up the
+//! copies that it had elsewhere, as after a redrive or a restore, which it knows by their IDs.
 
 use std::collections::BTreeMap;
 
@@ -15,9 +16,9 @@ use spanmq_api::{
     v1::{RewindSubscriptionRequest, RewindSubscriptionResponse, Start, start::Point},
 };
 use spanmq_store::{Room, StoreResult};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
+    by_id::ById,
     locate::{locate, unknown_id},
     scan::{Scan, Step},
 };
@@ -26,7 +27,7 @@ use crate::{
     context::{Context, RECHECK_MS, Timer},
     delivery::Delivery,
     disk_share, messages,
-    offsets::{EVERYTHING, Span, length, overlap, runs_by, saved_span},
+    offsets::{EVERYTHING, Offsets, Span, length, runs_by, saved_span},
     placement::{check_serves, is_changing_hands},
     queues,
     request::{RequestError, RequestResult, Route},
@@ -34,31 +35,22 @@ use crate::{
     work::{CLOSE_LOOK, STEP},
 };
 
-/// Batches of its own backlog that a copying rewind knows. It may get those beyond twice.
-const MAX_KNOWN_BATCHES: usize = 1 << 18;
-
-/// What a subscription holds, by IDs.
-#[derive(Default)]
-struct Known {
-    /// From a hash of a series and its topic, and the first number, to the offsets.
-    batches: BTreeMap<(u64, u64), Span>,
-    next_offset: u64,
-}
-
 struct Job {
     scan: Scan,
-    /// Set if it copies.
-    known: Option<Known>,
+    copies: bool,
+    /// The offsets of what the subscription held, and those that have yet to be looked at.
+    held: ById,
+    unread: Span,
+    /// The dead letters among them that have come back, and so may differ in size from the original.
+    redriven: Offsets,
+    /// What the scan has come past. After a restore, a store may have a message twice.
+    met: ById,
     response: RewindSubscriptionResponse,
     caller: Option<Route>,
 }
 
 #[derive(Default)]
 pub struct Rewinds(BTreeMap<u32, Job>);
-
-fn series_of(batch: &IndexedBatch) -> u64 {
-    xxh3_64_with_seed(batch.destination.as_bytes(), batch.record.series)
-}
 
 /// Where a subscription starts at this home.
 fn find_start(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResult<Located> {
@@ -198,7 +190,12 @@ impl Job {
         scan.is_bounded = !copies;
         Self {
             scan,
-            known: copies.then(Known::default),
+            copies,
+            held: ById::default(),
+            // One that copies goes on to what is published meanwhile, which it then holds too.
+            unread: 0..if copies { u64::MAX } else { queue.backlog.live.end() },
+            redriven: Offsets::default(),
+            met: ById::default(),
             response: Default::default(),
             caller: None,
         }
@@ -216,38 +213,83 @@ impl Job {
         delivery.queue(cx, id).take_back(EVERYTHING)?;
         cx.work.begin_slice();
         while cx.work.left() > 0 {
-            if let Some(known) = &mut self.known
-                && let Some(run) =
-                    cx.queue(id).backlog.live.first_run(known.next_offset..u64::MAX, MAX_RUN)
-            {
+            if let Some(run) = cx.queue(id).backlog.live.first_run(self.unread.clone(), MAX_RUN) {
                 if !messages::fetch(cx, id, run.start) {
                     return Ok(pause(cx, RECHECK_MS));
                 }
                 let (batch, run) = messages::read(cx, id, run)?;
                 cx.work.add(CLOSE_LOOK + length(&run));
-                known.add(&batch, run);
+                self.held.add(&batch, &run, run.start);
+                self.unread.start = run.end;
+                if !batch.record.only_for.is_empty() {
+                    self.redriven.insert(run);
+                }
                 continue;
             }
-            match (self.scan.step(cx)?, &mut self.known) {
-                (Step::Messages((batch, run), _), None) => {
-                    self.response.rewound += regain(cx, id, &batch, run)
-                }
-                (Step::Messages((batch, run), _), Some(known)) => {
-                    if cx.log.room(batch.bytes(&run)) == Room::Full
-                        || disk_share::is_exceeded_by(cx, &cx.state.queues[&id])
+            match self.scan.step(cx)? {
+                Step::Messages((batch, _), _) if !batch.is_for_durables() => {}
+                Step::Messages((batch, run), _) => {
+                    if self.copies
+                        && (cx.log.room(batch.bytes(&run)) == Room::Full
+                            || disk_share::is_exceeded_by(cx, &cx.state.queues[&id]))
                     {
                         return Ok(Some(Err(disk_share::refusal(cx, "the subscription"))));
                     }
-                    self.response.rewound += known.copy(cx, id, &batch, run);
+                    for run in self.met.add(&batch, &run, batch.sequence(run.start)) {
+                        self.response.rewound += self.give(cx, id, &batch, run)?;
+                    }
                 }
-                (Step::Passed(_), _) => {}
-                (Step::Gap(_), _) => self.response.is_partial = true,
-                (Step::WaitsForDisk, _) => return Ok(pause(cx, RECHECK_MS)),
-                (Step::End, _) => return Ok(Some(Ok(()))),
+                Step::Passed(_) => {}
+                Step::Gap(_) => self.response.is_partial = true,
+                Step::WaitsForDisk => return Ok(pause(cx, RECHECK_MS)),
+                Step::End => return Ok(Some(Ok(()))),
             }
         }
         Ok(pause(cx, 0))
     }
+
+    /// Gives the subscription messages in place of its copies, and counts those that it did not have.
+    fn give(
+        &mut self,
+        cx: &mut Context,
+        id: u32,
+        batch: &IndexedBatch,
+        run: Span,
+    ) -> StoreResult<u64> {
+        let mut replaced = 0;
+        for (part, held) in self.held.find(batch, &run) {
+            if !self.copies && part == held {
+                continue;
+            }
+            for old in cx.queue(id).backlog.live_runs(held.clone()) {
+                let start = part.start + (old.start - held.start);
+                let bytes = match self.redriven.first(old.clone()) {
+                    Some(_) => stored_bytes(cx, id, old.clone())?,
+                    None => batch.bytes(&(start..start + length(&old))),
+                };
+                messages::remove(cx, id, &old, bytes);
+                cx.work.add(STEP);
+                replaced += length(&old);
+            }
+        }
+        if !self.copies {
+            return Ok(regain(cx, id, batch, run).saturating_sub(replaced));
+        }
+        messages::append(cx, &[id], batch.part(&run));
+        self.unread.start = cx.queue(id).backlog.live.end();
+        cx.work.add(CLOSE_LOOK + length(&run));
+        Ok(length(&run).saturating_sub(replaced))
+    }
+}
+
+fn stored_bytes(cx: &mut Context, id: u32, mut rest: Span) -> StoreResult<u64> {
+    let mut bytes = 0;
+    while !rest.is_empty() {
+        let (batch, run) = messages::read(cx, id, rest.clone())?;
+        cx.work.add(CLOSE_LOOK);
+        (bytes, rest.start) = (bytes + batch.bytes(&run), run.end);
+    }
+    Ok(bytes)
 }
 
 /// Has a subscription take the messages of its own stream that it lacks, and counts them.
@@ -262,35 +304,4 @@ fn regain(cx: &mut Context, queue: u32, batch: &IndexedBatch, span: Span) -> u64
         cx.work.add(STEP);
     }
     lacking.iter().map(length).sum()
-}
-
-impl Known {
-    fn add(&mut self, batch: &IndexedBatch, run: Span) {
-        self.next_offset = run.end;
-        if self.batches.len() < MAX_KNOWN_BATCHES {
-            self.batches.insert((series_of(batch), batch.ids(&run).first), run);
-        }
-    }
-
-    /// Puts messages at the end of a subscription, and counts those that it did not have.
-    fn copy(&mut self, cx: &mut Context, id: u32, batch: &IndexedBatch, run: Span) -> u64 {
-        let (series, first) = (series_of(batch), batch.ids(&run).first);
-        let (numbers, mut gained) = (first..first + length(&run), length(&run));
-        for (&(_, number), held) in self.batches.range((series, 0)..(series, numbers.end)).rev() {
-            let both = overlap(&numbers, &(number..number + length(held)));
-            if both.is_empty() {
-                break;
-            }
-            let older = held.start + (both.start - number)..held.start + (both.end - number);
-            for old in cx.queue(id).backlog.live_runs(older.clone()) {
-                let start = run.start + (both.start - first) + (old.start - older.start);
-                messages::remove(cx, id, &old, batch.bytes(&(start..start + length(&old))));
-                gained = gained.saturating_sub(length(&old));
-            }
-        }
-        messages::append(cx, &[id], batch.part(&run));
-        self.next_offset = cx.queue(id).backlog.live.end();
-        cx.work.add(CLOSE_LOOK + length(&run));
-        gained
-    }
 }

@@ -14,11 +14,12 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::{
     batch::IndexedBatch,
     context::{Context, RECHECK_MS, Timer},
-    delivery::Delivery,
+    delivery::{Delivery, TRACED_BYTES},
     messages,
     offsets::{Span, length},
     retained::{self, age_rank},
     state::Queue,
+    trace_step::TraceStep,
     work::{CLOSE_LOOK, SLICE},
 };
 
@@ -144,7 +145,7 @@ impl Trimming {
     fn review(&mut self, cx: &mut Context, delivery: &mut Delivery) {
         let (rules, epoch) = (cx.policy.retention.clone(), cx.policy.epoch);
         let sweeps = std::mem::take(&mut self.sweeps);
-        let has_same_rules = self.revision.is_some();
+        let (has_same_rules, mut traced_bytes) = (self.revision.is_some(), TRACED_BYTES);
         for group in groups(cx).into_values() {
             let (limits, mut empty) = (xxh3_64(&group.retain.unwrap_or(RECENT).encode_to_vec()), 0);
             for id in group.stores.into_iter().rev() {
@@ -155,6 +156,7 @@ impl Trimming {
                 if is_plan_behind(cx, id) {
                     continue;
                 } else if !rules.retains_any(pattern) || is_spent && empty > MAX_EMPTY_STORES {
+                    delivery.queue(cx, id).trace_unheld(TraceStep::Unretained, &mut traced_bytes);
                     delivery.delete(cx, id);
                     continue;
                 }
@@ -242,6 +244,7 @@ fn sweep(cx: &mut Context, id: u32, next: &mut u64) -> StoreResult<Option<u64>> 
         cx.work.add(CLOSE_LOOK + length(&run) / 4);
         *next = run.end;
         if rules.of(&batch.destination).is_none_or(|it| run.start < floor && !it.keeps_last) {
+            messages::trace_after_commit(cx, &batch, &run, TraceStep::Unretained);
             let_go(cx, id, &batch, run);
         }
     }

@@ -36,15 +36,35 @@ pub struct Args {
 }
 
 pub async fn run(Args { file, again, connection }: Args) -> Result<(), Failure> {
-    let cannot_read = || format!("cannot restore {}", file.display());
-    let checked = check(&file).with_context(cannot_read);
+    let checked = check(&file).with_context(|| format!("cannot restore {}", file.display()));
     let (summary, bytes) = checked.map_err(|error| Failure::usage(format!("{error:#}")))?;
     let id = if again { format!("{:032x}", fastrand::u128(..)) } else { summary.id };
     let client = connection.client("restore", DEFAULT_TIMEOUT).await?;
+    let advice = if again {
+        "Part of the backup may be in already, and another run with --again adds that part once more"
+    } else {
+        "Part of the backup may be in already. Run the same command again within two hours to add \
+         only the rest; after that, it adds everything again"
+    };
+    let sent = send_all(&client, &file, &id, bytes).await;
+    let restored = sent.map_err(|failure| failure.followed_by(advice))?;
+    let (queues, skipped) = (summary.queues, summary.messages.saturating_sub(restored));
+    let json = json!({"queues": queues, "messages": restored, "skipped": skipped});
+    let mut done =
+        format!("restored {} to {}", counted(restored, "message"), counted(queues, "queue"));
+    if skipped > 0 {
+        done += &format!("; {skipped} had been restored already, and --again adds them once more");
+    }
+    admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
+}
+
+/// Sends the parts, which take `bytes`, and counts the messages that they have added.
+async fn send_all(client: &Client, file: &Path, id: &str, bytes: u64) -> Result<u64, Failure> {
+    let cannot_read = || format!("cannot restore {}", file.display());
     let (bar, mut restored) = (progress_bar("restoring", bytes), 0);
     // What was in an outbox comes after what its queue had, and needs the subscriptions.
     for wanted in [Kind::QueuePart, Kind::OutboxPart] {
-        let mut reader = Reader::open(&file).with_context(cannot_read)?;
+        let mut reader = Reader::open(file).with_context(cannot_read)?;
         // The queue and the size of each part that is on its way.
         let (mut sending, mut sent) = (FuturesOrdered::new(), VecDeque::new());
         loop {
@@ -61,18 +81,10 @@ pub async fn run(Args { file, again, connection }: Args) -> Result<(), Failure> 
             }
             let Some((queue, part)) = next else { break };
             sent.push_back((queue, part.len()));
-            sending.push_back(send(&client, RestoreRequest { id: id.clone(), part }));
+            sending.push_back(send(client, RestoreRequest { id: id.into(), part }));
         }
     }
-    drop(bar);
-    let (queues, skipped) = (summary.queues, summary.messages.saturating_sub(restored));
-    let json = json!({"queues": queues, "messages": restored, "skipped": skipped});
-    let mut done =
-        format!("restored {} to {}", counted(restored, "message"), counted(queues, "queue"));
-    if skipped > 0 {
-        done += &format!("; {skipped} had been restored already, and --again adds them once more");
-    }
-    admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
+    Ok(restored)
 }
 
 async fn send(client: &Client, request: RestoreRequest) -> Result<u64, Error> {
