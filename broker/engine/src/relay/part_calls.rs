@@ -1,5 +1,6 @@
 //! Admin calls on a durable subscription that has several homes, or on a partitioned queue. Each
-//! goes to one part after another, and adds their answers up.
+//! goes to one part after another, and adds their answers up. One that cannot be undone first hears
+//! from every home, since a channel may still be open to one that has died.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +9,7 @@ use spanmq_api::{
     checks::{check_edit, check_label, parse_selector, stored_name},
     counted,
     internal::v1::{Restore, to_home::Request, to_relay::Answer},
-    v1::{Kept, RedriveQueueResponse, RewindSubscriptionResponse},
+    v1::{BrowseQueueRequest, Kept, RedriveQueueResponse, RewindSubscriptionResponse},
 };
 use spanmq_home::{policy::Policy, read_part};
 
@@ -96,6 +97,10 @@ struct PartCall {
     generation: u64,
     /// The home that is working on it, and the handle.
     asked: Option<(u32, u64)>,
+    /// What was asked last is only whether the home is up.
+    is_probing: bool,
+    /// The homes that have answered that.
+    heard: BTreeSet<u32>,
     /// The part that was asked last.
     part: Part,
     /// A browse has passed its last part.
@@ -127,9 +132,34 @@ fn destination_of(request: &mut Request) -> Option<&mut String> {
     }
 }
 
+fn durable_of(request: &Request) -> &str {
+    match request {
+        Request::Purge(it) => &it.durable,
+        Request::Redrive(it) => &it.durable,
+        Request::Edit(it) => &it.durable,
+        Request::SetPaused(it) => &it.durable,
+        Request::Delete(it) => &it.durable,
+        _ => "",
+    }
+}
+
 impl PartCall {
     fn is_destructive(&self) -> bool {
         is_destructive(&self.request)
+    }
+
+    /// Whether the home that is being asked may have changed something.
+    fn is_in_doubt(&self) -> bool {
+        self.is_destructive() && !self.is_probing
+    }
+
+    /// A part whose home must show that it is up before the call goes on.
+    fn unheard(&self, parts: &[(Part, u32)]) -> Option<(Part, u32)> {
+        let is_spread = parts.iter().any(|(_, home)| *home != parts[0].1);
+        let mut left = parts.iter().filter(|(part, _)| !self.done.contains(part));
+        left.find(|(_, home)| !self.heard.contains(home))
+            .filter(|_| is_spread && self.is_destructive())
+            .cloned()
     }
 
     /// Each part with its home. A home restores all its partitions at once.
@@ -160,6 +190,15 @@ impl PartCall {
 
     fn request_for_one(&self) -> Request {
         let mut request = self.request.clone();
+        if self.is_probing {
+            // A browse from past the end reads no message, and a home of any release answers it.
+            request = Request::Browse(BrowseQueueRequest {
+                destination: self.pattern.to_string(),
+                durable: durable_of(&request).into(),
+                cursor: u64::MAX,
+                ..Default::default()
+            });
+        }
         match &mut request {
             Request::Browse(it) => it.cursor &= (1 << CURSOR_BITS) - 1,
             Request::Redrive(it) => it.max_messages = it.max_messages.saturating_sub(self.count),
@@ -242,6 +281,8 @@ impl PartCalls {
             done,
             generation,
             asked,
+            is_probing: false,
+            heard: BTreeSet::new(),
             part: Part::At(0),
             is_over: false,
             was_found,
@@ -277,6 +318,9 @@ impl PartCalls {
         let is_ready =
             |(part, home): &(Part, u32)| call.done.contains(part) || open_peers.contains(home);
         if open_peers.contains(&home) && (!call.is_destructive() || parts.iter().all(is_ready)) {
+            let unheard = call.unheard(&parts);
+            call.is_probing = unheard.is_some();
+            let (part, home) = unheard.unwrap_or((part, home));
             let handle = cx.new_handle(Caller::Call(id));
             (call.asked, call.part) = (Some((home, handle)), part);
             cx.send_for_part(home, handle, call.request_for_one(), &call.account);
@@ -298,19 +342,25 @@ impl PartCalls {
                 None => call.kept.push(kept),
             };
         }
-        let Some((_, handle)) = call.asked.take() else { return };
+        let Some((home, handle)) = call.asked.take() else { return };
         cx.handles.owners.remove(&handle);
         let (mut batches, mut states, mut ended_at) = (Vec::new(), Vec::new(), 0);
         match answer {
             Answer::Moving(_) => return cx.timers.set(Timer::Reroute(id), cx.now_ms + MOVING_MS),
-            Answer::Refusal(it) if it.reason == Reason::NotFound.as_str() => {
+            Answer::Refusal(it) if it.reason != Reason::NotFound.as_str() => {
+                return self.fail(cx, id, it.into());
+            }
+            _ if call.is_probing => {
+                call.heard.insert(home);
+                return self.advance(cx, id);
+            }
+            Answer::Refusal(it) => {
                 call.not_found = Some(if let Part::At(_) = call.part {
                     it.into()
                 } else {
                     call.in_no_partition()
                 });
             }
-            Answer::Refusal(refusal) => return self.fail(cx, id, refusal.into()),
             Answer::Affected(count) => (call.count, call.was_found) = (call.count + count, true),
             Answer::Rewound(it) => {
                 (call.count, call.was_found) = (call.count + it.rewound, true);
@@ -332,9 +382,10 @@ impl PartCalls {
     }
 
     pub fn closed(&mut self, cx: &mut Shared, home: u32) {
+        self.pending.values_mut().for_each(|call| _ = call.heard.remove(&home));
         let lost = self.pending.iter().filter(|(_, it)| it.asked.is_some_and(|it| it.0 == home));
         for id in lost.map(|(id, _)| *id).collect::<Vec<_>>() {
-            match self.pending.get_mut(&id).filter(|it| !it.is_destructive()) {
+            match self.pending.get_mut(&id).filter(|it| !it.is_in_doubt()) {
                 Some(call) => _ = call.asked.take().map(|it| cx.handles.owners.remove(&it.1)),
                 None => self.give_up(cx, id),
             }
@@ -345,7 +396,7 @@ impl PartCalls {
         let Some(call) = self.pending.get(&id) else { return };
         let mut homes = cx.routes.policy.homes_of(&call.pattern).into_iter();
         let error = match (call.asked, homes.find(|it| !cx.routes.open_peers.contains(it))) {
-            (Some((home, _)), _) if call.is_destructive() => {
+            (Some((home, _)), _) if call.is_in_doubt() => {
                 let name = cx.routes.policy.name(home);
                 let message = format!("broker {name} did not answer; it may have done this");
                 Error::new(Reason::OutcomeUnknown, message)
