@@ -102,6 +102,8 @@ pub struct PartitionInfo {
     pub max_bytes: Option<u64>,
     /// Its home did not answer, so its numbers mean nothing.
     pub is_unknown: bool,
+    /// It delivers nothing until it is resumed.
+    pub is_paused: bool,
 }
 
 /// Which messages to act on.
@@ -191,6 +193,7 @@ pub(crate) async fn list(connection: &Connection, pattern: &str) -> Result<Queue
         bytes: it.bytes,
         max_bytes: it.max_bytes,
         is_unknown: it.is_unknown,
+        is_paused: it.is_paused,
     };
     let info = |queue: v1::Queue| QueueInfo {
         name: queue.name,

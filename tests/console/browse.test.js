@@ -89,8 +89,10 @@ test("messages are removed and moved, one by one and by selector", async (t) => 
 
   await click(`Move ${odd}`);
   await moveTo("parked");
-  await page.getByText(/^Moving .* failed: .*parked/).waitFor();
-  await click("Dismiss", `Move ${odd}`);
+  const question = page.getByRole("dialog", { name: `Move ${odd}?` });
+  await question.getByText(/^Moving .* failed: .*parked/).waitFor();
+  assert.equal(await question.locator("input:focus").inputValue(), "parked");
+  assert.doesNotMatch(await question.innerText(), /`/);
   await moveTo("queue:parked");
   await page.getByText("Moved 1 message to queue:parked.").waitFor();
 

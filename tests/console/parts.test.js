@@ -47,6 +47,17 @@ test("a partitioned queue has one row, and its parts on request", async (t) => {
   assert.equal(listed("queue:clicks")[0].depth, 4);
 });
 
+test("a paused partition is marked, and no other", async (t) => {
+  run("a", "queue", "pause", "queue:clicks?partition=1/4");
+  t.after(() => run("a", "queue", "resume", "queue:clicks"));
+  const { page, click, row } = await open(t);
+  await click("4 parts of queue:clicks");
+  await row("partition 1").getByText("paused").waitFor();
+  await row("queue:clicks").getByText("paused").waitFor();
+  assert.equal(await page.locator("#queue-table .part .badge").count(), 1);
+  await page.locator("#findings code", { hasText: "spanmq queue resume queue:clicks" }).waitFor();
+});
+
 test("a subscription with two homes has one row, and a purge asks about both", async (t) => {
   run("a", "sub", "topic:news.*", "--durable", "all", "--count", "0");
   fill("topic:news.a", 2);

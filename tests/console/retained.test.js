@@ -70,7 +70,13 @@ test("a durable subscription is wound back, if its topics retain anything", asyn
   const { page, click, button, row } = await open(t);
   await click("Rewind topic:events.* (late)");
   assert.equal(await button("Rewind topic:other (audit)").count(), 0);
-  await page.keyboard.type(marker);
+  await page.keyboard.type("yesterday");
+  await page.keyboard.press("Enter");
+  const question = page.getByRole("dialog");
+  await question.getByText(/"yesterday" is no place to start/).waitFor();
+  assert.equal(await question.locator("input:focus").inputValue(), "yesterday");
+  assert.doesNotMatch(await question.innerText(), /`/);
+  await question.locator("input").fill(marker);
   await page.keyboard.press("Enter");
   await page.getByText("Gave 1 message back to topic:events.* (late).").waitFor();
   await hasDepth(row("topic:events.* (late)"), 1);

@@ -227,6 +227,37 @@ async fn commands_on_single_messages_and_pauses_reach_every_partition() {
 }
 
 #[tokio::test]
+async fn a_paused_partition_is_shown_and_doctor_speaks_of_the_queue_that_it_is_asked_about() {
+    let shape = |count: u32| {
+        Shape::chain()
+            .rules(json!([{"match": "queue:*", "partitions": count, "homes": ["a", "b"]}]))
+    };
+    let network = shape(3).start().await;
+    publish(&network.client("b").await, 0..299).await;
+    let sum = "(found in partitions 0, 1, 2, which have 299 messages waiting in all)";
+    let asked = format!("doctor {Q}");
+    let doctor = async || network.spanmq("b", &asked).exit().await.stdout;
+    eventually(true, async || doctor().await.contains(sum)).await;
+
+    run(&network, &format!("queue pause {Q}?partition=1/3")).await;
+    assert_eq!(each_partition(&network, "paused").await, [false, true, false]);
+    let table = run(&network, "queue ls --partitions").await;
+    let marks = Vec::from_iter(table.lines().flat_map(|row| row.split_whitespace().last()));
+    assert_eq!(marks, ["PAUSED", "true", "false", "true", "false"]);
+
+    // These come before it, in the order in which the operator names queues.
+    for number in 0..4 {
+        run(&network, &format!("queue pause queue:a{number}")).await;
+    }
+    network.edit(shape(2));
+    let said = ["queue:clicks has 3 partitions, and can get 2 only", "queue:a3 and 1 more"];
+    let has_said = |text: String| said.map(|it| text.contains(it));
+    eventually([true; 2], async || has_said(doctor().await)).await;
+    let named = network.spanmq("b", "doctor queue:a3").exit().await.stdout;
+    assert_eq!(named.matches("a move is stuck").count(), 1, "{named}");
+}
+
+#[tokio::test]
 async fn dead_letters_go_to_one_queue_and_are_redriven_to_their_partitions() {
     let network = shape(3, &["a", "b", "c"]).start().await;
     let client = network.client("c").await;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
-    Kind, Pattern,
+    Destination, Kind, Pattern, counted,
     internal::v1::{Answer, Overview, PlannedBroker},
     v1::{Cause, DiagnoseResponse, Finding, Replica},
 };
@@ -62,7 +62,11 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
     for found in findings.iter_mut().filter(|it| it.partitions.len() > 1) {
         found.partitions.sort_unstable();
         let all = Vec::from_iter(found.partitions.iter().map(u32::to_string)).join(", ");
-        found.problem += &format!(" (found in partitions {all})");
+        let sum = match found.depth {
+            0 => String::new(),
+            depth => format!(", which have {} waiting in all", counted(depth, "message")),
+        };
+        found.problem += &format!(" (found in partitions {all}{sum})");
     }
     let explains = [Cause::NoConsumer, Cause::Unacknowledged, Cause::StoreLost];
     let holds_dead_letters = |it: &Finding, asked: &Pattern| {
@@ -221,9 +225,27 @@ fn of_operator(wiring: &Wiring, case: &Case) -> Vec<Finding> {
         let fix = "see that the operator runs; the broker's log says why it is not attached";
         return vec![finding(Cause::OperatorUnreachable, name, None, problem, fix)];
     };
-    let stuck = |why| {
+    let stuck = |why: &String| {
         let fix = "once that is mended it goes on by itself; or undo the edit of the manifest";
         finding(Cause::MoveStuck, "", None, format!("a move is stuck: {why}"), fix)
     };
-    overview.stuck.iter().map(stuck).collect()
+    // The operator names only the first few queues that keep their counts.
+    let mut words = overview.stuck.iter().flat_map(|why| why.split(' '));
+    let asked = case.filter.as_ref().and_then(Pattern::literal).map(Destination::whole);
+    let unnamed = asked.filter(|asked| {
+        !overview.stuck.is_empty()
+            && !words.any(|word| word.trim_end_matches([',', ':']) == asked.as_str())
+    });
+    let own = unnamed.and_then(|queue| awaited_count(wiring, &queue));
+    own.iter().chain(&overview.stuck).map(stuck).collect()
+}
+
+/// Says so, if a queue has yet to get the count of partitions that the manifest asks for.
+fn awaited_count(wiring: &Wiring, queue: &Destination) -> Option<String> {
+    let policy = wiring.policy();
+    let (count, wanted) = (policy.partitions(queue), policy.wanted_counts()?.of(queue));
+    (count != wanted).then(|| {
+        let has = counted(count.into(), "partition");
+        format!("{queue} has {has}, and can get {wanted} only while it is empty and not paused")
+    })
 }

@@ -44,7 +44,10 @@ impl<'a> Examination<'a> {
     }
 
     pub fn find(&mut self, cause: Cause, about: Option<&Pattern>, problem: String, fix: &str) {
-        let found = finding(cause, self.broker(), about, problem, fix);
+        self.add(finding(cause, self.broker(), about, problem, fix));
+    }
+
+    pub fn add(&mut self, found: Finding) {
         let findings = &mut self.found.findings;
         let Some(found) = join_with(findings, found) else { return };
         findings.insert(findings.partition_point(|it| it.cause <= found.cause), found);
@@ -98,6 +101,7 @@ pub fn join_with(findings: &mut [Finding], new: Finding) -> Option<Finding> {
     let same = findings.iter_mut().filter(|_| !new.partitions.is_empty()).find(is_same);
     let Some(same) = same else { return Some(new) };
     same.partitions.extend(new.partitions);
+    same.depth = same.depth.saturating_add(new.depth);
     None
 }
 

@@ -34,6 +34,9 @@ impl PendingChange {
     }
 }
 
+/// How many of the queues that keep their counts a message names.
+const MAX_NAMED: usize = 4;
+
 pub const MOVING_HOMES: &str = "MovingHomes";
 pub const PARTITIONS_HELD: &str = "PartitionsHeld";
 
@@ -80,9 +83,15 @@ fn of_recount(plan: &Plan, history: &History) -> Option<PendingChange> {
             "changing counts of partitions".into(),
         ));
     };
-    let others = match occupied.len() - 1 {
-        0 => String::new(),
-        count => format!(", and so do {}{count} more", if has_more { "over " } else { "" }),
+    let named = Vec::from_iter(occupied.iter().take(MAX_NAMED).skip(1).map(|it| it.as_str()));
+    let others = match (&named[..], occupied.len().saturating_sub(MAX_NAMED)) {
+        ([], _) => String::new(),
+        ([one], _) => format!(", and so does {one}"),
+        ([some @ .., last], 0) => format!(", and so do {} and {last}", some.join(", ")),
+        (_, count) => {
+            let over = if has_more { "over " } else { "" };
+            format!(", and so do {} and {over}{count} more", named.join(", "))
+        }
     };
     let message = format!(
         "{first} keeps its count of partitions until it is empty and not paused{others}: let \

@@ -65,6 +65,22 @@ fn an_occupied_queue_keeps_its_count_with_a_reason_and_holds_up_no_other() {
 }
 
 #[test]
+fn the_first_few_queues_that_keep_their_counts_are_named() {
+    let names = ["a", "b", "c", "d", "e", "f"].map(|it| format!("queue:p.{it}"));
+    for (count, others) in [
+        (2, "paused, and so does queue:p.b: let"),
+        (4, "paused, and so do queue:p.b, queue:p.c and queue:p.d: let"),
+        (6, "paused, and so do queue:p.b, queue:p.c, queue:p.d and 2 more: let"),
+    ] {
+        let mut world = World::running(counted(2));
+        world.edit(counted(4));
+        world.rounds(4, &Vec::from_iter(names[..count].iter().map(String::as_str)));
+        let message = world.pending.unwrap().message;
+        assert!(message.starts_with("queue:p.a keeps") && message.contains(others), "{message}");
+    }
+}
+
+#[test]
 fn a_seal_is_called_off_when_a_message_has_slipped_in_or_a_home_dies() {
     for dies in [false, true] {
         let mut world = World::running(counted(2));

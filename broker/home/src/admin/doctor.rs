@@ -3,14 +3,14 @@
 use spanmq_api::{
     Destination, Pattern, byte_size, counted,
     internal::v1::{QueueRole, WhenFull},
-    v1::Cause,
+    v1::{Cause, Finding},
 };
 
 use crate::{
     context::Context,
     delivery::{Consumer, Delivery, DeliveryState, TooLarge},
     disk_share,
-    examination::Examination,
+    examination::{Examination, finding},
     outbox,
     publishing::intake::Intake,
     state::Queue,
@@ -119,7 +119,11 @@ impl Doctor<'_> {
                 if self.cx.policy.homes_of(&queue.pattern).len() > 1 {
                     problem = format!("at broker {name}, {problem}");
                 }
-                exam.find(cause, Some(&queue.pattern), problem, &fix);
+                let found = finding(cause, name, Some(&queue.pattern), problem, &fix);
+                exam.add(Finding {
+                    depth: queue.pattern.partition().map_or(0, |_| depth),
+                    ..found
+                });
             }
         }
     }

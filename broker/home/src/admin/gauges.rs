@@ -56,6 +56,7 @@ pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
             bytes: it.bytes,
             max_bytes: it.max_bytes,
             is_unknown: false,
+            is_paused: it.paused,
         });
     }
     it

@@ -240,6 +240,7 @@ fn partition_json(partition: &PartitionInfo) -> Value {
         "consumers": known(partition.consumers),
         "bytes": known(partition.bytes),
         "maxBytes": partition.max_bytes,
+        "paused": (!partition.is_unknown).then_some(partition.is_paused),
     })
 }
 

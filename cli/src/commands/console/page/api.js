@@ -7,7 +7,7 @@
  * @typedef {{label: string, epoch: number, defaultHome: string, brokers: Broker[], bridges: Bridge[]}} Topology
  * @typedef {{name: string, durable: string | null}} Target
  * @typedef {{depth: number, inflight: number, consumers: number, bytes: number}} Sizes
- * @typedef {{index: number, name: string, home: string} & Record<keyof Sizes, number | null>} Partition
+ * @typedef {{index: number, name: string, home: string, paused: boolean | null} & Record<keyof Sizes, number | null>} Partition
  * @typedef {Target & Sizes & {home: string, paused: boolean, purgeBound: string | null, takesDeadLetters: boolean | null, partitions?: Partition[]}} Listed
  * @typedef {Omit<Listed, "partitions"> & {partition?: {index: number, name: string}, isSilent?: boolean, isUnknown?: boolean}} Part
  *   A partition, or what one home has of a queue. It is unknown if its home has never answered.

@@ -1,8 +1,8 @@
 // Browsing a queue, and what can be done to the messages that are found.
 
 import { call } from "./api.js";
-import { confirmed, field } from "./dialog.js";
-import { button, counted, h } from "./dom.js";
+import { askWhereTo, confirmed, field } from "./dialog.js";
+import { button, counted } from "./dom.js";
 import { view } from "./viewer.js";
 
 /**
@@ -65,11 +65,11 @@ function remove(target, choice, reload) {
 
 /** @param {Target} target @param {Choice} choice @param {() => void} reload */
 function move(target, choice, reload) {
-  const { label, input } = field("To", { placeholder: "queue:parked", required: "" });
   const effect = `${subjectOf(choice)} goes to the end of another queue, which is made if need be.`;
-  confirmed(["Move", "Moving"], objectOf(choice), [h("p", {}, effect), label], async () => {
-    const to = input.value.trim();
-    const done = await call("move", { ...target, choice, to }).finally(reload);
+  const question = { effect, placeholder: "queue:parked" };
+  askWhereTo(["Move", "Moving"], objectOf(choice), question, async (to) => {
+    // The reload is not awaited, so that the focus is back in the list before that changes.
+    const done = await call("move", { ...target, choice, to }).finally(() => void reload());
     return `Moved ${counted(done.moved, "message")} to ${to}.${stays(done)}`;
   });
 }

@@ -102,9 +102,14 @@ export function remark(text) {
   return h("p", { class: "quiet" }, text);
 }
 
+/** Shows what a message has between backticks as code. @param {string} text */
+export function withCode(text) {
+  return text.split(/`([^`]+)`/).map((part, place) => (place % 2 ? h("code", {}, part) : part));
+}
+
 /** @param {string} text */
 export function warning(text) {
-  return h("p", { class: "bad" }, text);
+  return h("p", { class: "bad" }, ...withCode(text));
 }
 
 /**

@@ -1,6 +1,6 @@
 // What `doctor` finds. Each cause has one line, so that many of one kind hide no other.
 
-import { button, byId, digits, h, remark, show } from "./dom.js";
+import { button, byId, digits, h, remark, show, withCode } from "./dom.js";
 
 /** @import {Answers, Finding} from "./api.js" */
 
@@ -25,7 +25,7 @@ export function showFindings(latest) {
 /** @param {string} cause @param {Finding[]} findings */
 function group(cause, findings) {
   const [first, ...others] = findings.map(({ problem, fix }) =>
-    h("p", {}, h("strong", {}, `${problem}.`), ` Fix: ${fix}. `),
+    h("p", {}, h("strong", {}, `${problem}.`), ...withCode(` Fix: ${fix}. `)),
   );
   const isOpen = opened.has(cause) && others.length > 0;
   if (others.length > 0) {

@@ -1,7 +1,7 @@
 // Repeats the calls that keep the page current, and says so when it is not.
 
 import { call, reason } from "./api.js";
-import { byId, show } from "./dom.js";
+import { byId, show, withCode } from "./dom.js";
 
 /**
  * @import {Answers} from "./api.js"
@@ -58,7 +58,7 @@ function showTrouble() {
   const since = failed?.answeredAt ? new Date(failed.answeredAt).toLocaleTimeString() : null;
   show(
     byId("trouble"),
-    !!failed && `What is shown is not current: ${failed.failure}.`,
+    ...(failed ? withCode(`What is shown is not current: ${failed.failure}.`) : []),
     since && ` The last answer came at ${since}.`,
   );
 }

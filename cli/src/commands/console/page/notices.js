@@ -1,7 +1,7 @@
 // Says that an action runs, for as long as it does, and then what came of it.
 
 import { reason } from "./api.js";
-import { button, byId, h, show } from "./dom.js";
+import { button, byId, h, show, withCode } from "./dom.js";
 
 const SHOWN_MS = 8000;
 const MAX_ENDED = 3;
@@ -50,7 +50,7 @@ function draw() {
     h(
       "div",
       { "data-key": it.id, class: it.state },
-      it.text,
+      ...withCode(it.text),
       it.state === "failed" && button("Dismiss", "Dismiss", () => dismiss(it)),
     );
   show(element, ...notices.map(line));

@@ -53,10 +53,11 @@ export function showQueues(latest) {
 /** @param {Listed} queue @returns {Part[]} */
 function partsOf({ partitions, ...queue }) {
   return (
-    partitions?.map(({ index, name, home, depth, inflight, consumers, bytes }) => ({
+    partitions?.map(({ index, name, home, depth, inflight, consumers, bytes, paused }) => ({
       ...queue,
       partition: { index, name },
       home,
+      paused: paused ?? false,
       depth: depth ?? 0,
       inflight: inflight ?? 0,
       consumers: consumers ?? 0,
@@ -111,8 +112,11 @@ const size = (name) => (row) => (row.parts.some((part) => part.isUnknown) ? "?" 
 
 /** @param {Row} row */
 function label(row) {
-  if (row.isPart) return row.partition ? `partition ${row.partition.index}` : `at ${row.home}`;
-  return [h("span", {}, title(row)), row.paused && h("span", { class: "badge" }, "paused")];
+  const part = row.partition ? `partition ${row.partition.index}` : `at ${row.home}`;
+  return [
+    h("span", {}, row.isPart ? part : title(row)),
+    row.paused && h("span", { class: "badge" }, "paused"),
+  ];
 }
 
 /** @param {Queue} queue */

@@ -2,8 +2,8 @@
 
 import { call } from "./api.js";
 import { selectorField } from "./browse.js";
-import { confirmed, field } from "./dialog.js";
-import { button, byId, counted, h, typed } from "./dom.js";
+import { askWhereTo, field } from "./dialog.js";
+import { button, byId, counted, typed } from "./dom.js";
 import { matcher, overlaps } from "./filter.js";
 import { showList } from "./list.js";
 import { homes, joinParts, withSilent } from "./parts.js";
@@ -97,11 +97,10 @@ function read(pattern, from) {
 
 /** @param {Target} target @param {string} name */
 export function rewind(target, name) {
-  const { label, input } = field("To", { placeholder: STARTS, required: "" });
   const effect =
     "It gets the retained messages from that point on again, and keeps what it has. Its consumers lose what they hold.";
-  confirmed(["Rewind", "Rewinding"], name, [h("p", {}, effect), label], async () => {
-    const { rewound, partial } = await call("rewind", { ...target, to: input.value.trim() });
+  askWhereTo(["Rewind", "Rewinding"], name, { effect, placeholder: STARTS }, async (to) => {
+    const { rewound, partial } = await call("rewind", { ...target, to });
     const gap = partial ? " Earlier ones are no longer retained." : "";
     return `Gave ${counted(rewound, "message")} back to ${name}.${gap}`;
   });
