@@ -1,17 +1,25 @@
 //! Looking into queues and durable subscriptions, and changing what they hold.
 
-use std::{error::Error as _, sync::Arc};
+use std::{
+    error::Error as _,
+    future::pending,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use spanmq_api::v1::{
     self, BrowseQueueRequest, DeleteQueueRequest, ListQueuesRequest, MoveMessagesRequest,
     PauseQueueRequest, PurgeQueueRequest, RedriveQueueRequest, ReleaseMessagesRequest,
     RemoveMessagesRequest, ResumeQueueRequest, RewindSubscriptionRequest,
 };
+use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
 use crate::{
     Browser, Error, Reason, RetainedInfo, Rewind, Start,
-    admin_calls::{Admin, ask, timed},
+    admin_calls::{Admin, ask},
     connection::Connection,
     credentials::Channel,
     grpc::{admin, from_status},
@@ -396,6 +404,8 @@ impl Queue {
         let unknown = |cause: Error| {
             Error::new(Reason::OutcomeUnknown, format!("this may or may not be done: {cause}"))
         };
+        let (start, limit) = (Instant::now(), self.connection.timeout);
+        let may_be_done = AtomicBool::new(false);
         let attempt = |channel: Channel| async {
             // Shows that the connection works, while another can still be tried safely.
             let probe =
@@ -405,14 +415,30 @@ impl Queue {
                 let message = "the server or the queue's home is too old for this; upgrade it";
                 return Err(Error::new(Reason::Unsupported, message));
             }
-            let answer = call(admin(channel), timed(&self.connection, request.clone())).await;
-            answer.map(Response::into_inner).map_err(|status| match status.source() {
+            // The broker gives up before the client does, and so can say that it has done nothing.
+            let left = limit.mul_f64(0.9).saturating_sub(start.elapsed());
+            if left < limit / 10 {
+                return pending().await;
+            }
+            let mut request = Request::new(request.clone());
+            request.set_timeout(left);
+            may_be_done.store(true, Relaxed);
+            let answer = call(admin(channel), request).await;
+            let answer = answer.map(Response::into_inner).map_err(|status| match status.source() {
                 Some(_) => unknown(from_status(status)),
                 None => from_status(status),
-            })
+            });
+            let is_refused = answer.as_ref().is_err_and(|it| it.reason() == Reason::Unavailable);
+            may_be_done.store(!is_refused, Relaxed);
+            answer
         };
         match self.connection.attempt_in_time(attempt).await {
-            Err(error) if error.reason() == Reason::TimedOut => Err(unknown(error)),
+            Err(error) if error.reason() == Reason::TimedOut => {
+                Err(match may_be_done.load(Relaxed) {
+                    true => unknown(error),
+                    false => Error::new(Reason::Unavailable, format!("nothing was done: {error}")),
+                })
+            }
             result => Ok(result?.0),
         }
     }

@@ -1,10 +1,10 @@
 //! Partitioned queues, as their users see them.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{collections::BTreeMap, ops::Range, time::Duration};
 
 use serde_json::{Value, json};
 use spanmq_api::v1::{PublishRequest, broker_client::BrokerClient};
-use spanmq_client::{Client, Consumer, Message};
+use spanmq_client::{Client, Consumer, Message, Reason};
 use tempfile::TempDir;
 
 use crate::harness::{
@@ -255,6 +255,22 @@ async fn a_paused_partition_is_shown_and_doctor_speaks_of_the_queue_that_it_is_a
     eventually([true; 2], async || has_said(doctor().await)).await;
     let named = network.spanmq("b", "doctor queue:a3").exit().await.stdout;
     assert_eq!(named.matches("a move is stuck").count(), 1, "{named}");
+}
+
+#[tokio::test]
+async fn a_purge_with_a_silent_home_changes_no_partition_and_says_so() {
+    let network = shape(2, &["a", "c"]).start().await;
+    publish(&network.client("a").await, 0..40).await;
+    let hasty = network.builder(&network.addresses("a")[0]).timeout(Duration::from_secs(8));
+    let (hasty, frozen) = (hasty.connect().await.unwrap(), network.freeze("c"));
+    let error = hasty.queue(Q).purge().await.unwrap_err();
+    assert_eq!(error.reason(), Reason::Unavailable, "{error}");
+    drop(frozen);
+    eventually(true, async || {
+        let listed = hasty.queues(Q).await;
+        listed.is_ok_and(|it| it.queues.iter().any(|queue| queue.depth == 40))
+    })
+    .await;
 }
 
 #[tokio::test]
