@@ -43,13 +43,17 @@ def contenders(dev: Dev, args: argparse.Namespace, load: Load, keys: int) -> lis
     ]
 
 
-def cost(contender: Contender, pids: list[int], seconds: float) -> list[tuple[float, float]]:
-    """Each process's microseconds of CPU and bytes to its disk, for each message."""
-    before = [(cpu_seconds([pid]), written_bytes(pid)) for pid in pids]
+def cost(contender: Contender, pids: list[int], seconds: float) -> list[list[float]]:
+    """Each process's microseconds of CPU, bytes written and bytes dirtied, for each message."""
+
+    def totals() -> list[tuple[float, ...]]:
+        return [(cpu_seconds([pid]) * 1e6, *written_bytes(pid)) for pid in pids]
+
+    before = totals()
     count = contender.run(seconds)["published"]
     return [
-        ((cpu_seconds([pid]) - cpu) * 1e6 / count, (written_bytes(pid) - written) / count)
-        for pid, (cpu, written) in zip(pids, before, strict=True)
+        [(last - first) / count for first, last in zip(*both, strict=True)]
+        for both in zip(before, totals(), strict=True)
     ]
 
 
@@ -59,18 +63,16 @@ def shares(dev: Dev, args: argparse.Namespace, size: int) -> None:
     rounds = [[cost(it, pids, args.seconds) for it in both] for _ in range(args.rounds)]
 
     def of(queue: int, home: int) -> list[float]:
-        return [median(it[queue][home][field] for it in rounds) for field in (0, 1)]
+        return [median(it[queue][home][field] for it in rounds) for field in range(3)]
 
     print(f"\nA home's work for each message of {size} bytes, with {KEYS:,} keys; goal 0.33\n")
-    print(f"{'':19}  CPU µs  of plain  disk bytes  of plain")
+    print(f"{'':19}     CPU µs  of plain    written  of plain    dirtied  of plain")
     plain = of(0, 0)
     rows = {f"partitioned, at {home}": of(1, at) for at, home in enumerate(HOMES)}
-    for name, (cpu, written) in {f"plain, at {HOMES[0]}": plain, **rows}.items():
-        print(
-            f"{name:19}  {cpu:6.2f}  {cpu / plain[0]:8.2f}"
-            f"  {written:10.0f}  {written / max(plain[1], 1):8.2f}",
-            flush=True,
-        )
+    for name, row in {f"plain, at {HOMES[0]}": plain, **rows}.items():
+        pairs = zip(row, plain, strict=True)
+        cells = (f"  {it:9.2f}  {it / max(whole, 1e-9):8.2f}" for it, whole in pairs)
+        print(f"{name:19}{''.join(cells)}", flush=True)
 
 
 def slow_disk(dev: Dev, args: argparse.Namespace) -> None:

@@ -22,7 +22,6 @@ from servers import Dev, arguments, lone_broker, with_memory, workspace
 from usage import memory_mib
 
 BUDGET_MIB = 256
-ROUNDS = 3
 RULES = [
     {"match": "topic:replay", "retain": {"maxAge": "1d"}},
     {"match": "topic:values.>", "keepLast": True},
@@ -54,7 +53,7 @@ def judge(what: str, figure: float, goal: float, *, is_limit: bool) -> None:
 
 def replay(args: argparse.Namespace) -> None:
     count, found = args.messages, nats.find()
-    print(f"\na replay of {count:,} messages; medians of {ROUNDS} rounds\n", flush=True)
+    print(f"\na replay of {count:,} messages; medians of {args.rounds} rounds\n", flush=True)
     with broker(args) as (_, ours), workspace(args.data) as (stack, folder):
         step(ours, "fill", count)
         readers = {"spanmq": (ours, "replay")}
@@ -67,7 +66,7 @@ def replay(args: argparse.Namespace) -> None:
             readers |= {f"JetStream {found[1]}, {how}": (theirs, how) for how in ("push", "pull")}
         rounds = [
             {name: count / step(*how, count)["seconds"] for name, how in readers.items()}
-            for _ in range(ROUNDS)
+            for _ in range(args.rounds)
         ]
     rates = {name: median(it[name] for it in rounds) for name in readers}
     for name, rate in rates.items():
@@ -112,6 +111,7 @@ def main() -> None:
     parser.add_argument(
         "--messages", type=int, metavar="N", help="10 million; there are a tenth as many values"
     )
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="of the replay")
     parser.add_argument("--quick", action="store_true", help="with 200,000 messages")
     parser.set_defaults(messages=200_000 if parser.parse_args().quick else 10_000_000)
     args = parser.parse_args()

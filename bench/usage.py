@@ -20,9 +20,10 @@ def memory_mib(pid: int, field: str) -> float:
     return int(found[1]) / 1024 if found else float("nan")
 
 
-def written_bytes(pid: int) -> int:
-    """What it has caused to be written to a disk."""
-    return int(re.findall(r"^write_bytes: (\d+)", Path(f"/proc/{pid}/io").read_text(), re.M)[0])
+def written_bytes(pid: int) -> tuple[int, int]:
+    """What it has written to files and sockets, and the bytes of the file pages that it dirtied."""
+    counts = dict(line.split(": ") for line in Path(f"/proc/{pid}/io").read_text().splitlines())
+    return int(counts["wchar"]), int(counts["write_bytes"])
 
 
 def wakeups(pid: int) -> int:
