@@ -1,4 +1,4 @@
-"""One transacted prefetch-0 consumer waits through a failover, behind 10,000 others.
+"""One transacted prefetch-0 consumer waits through a failover, behind E2E_CONSUMERS others.
 
 Each of those has received once and committed. Half have closed, and half are still open.
 It has one connection, to a sidecar, and no retry code. COMMAND causes the failover:
@@ -7,6 +7,7 @@ waiting_consumer.py HOST:PORT COMMAND...
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import time
@@ -19,7 +20,8 @@ from google.protobuf.duration_pb2 import Duration
 from spanmq.v1 import broker_pb2 as api
 from spanmq.v1.broker_pb2_grpc import BrokerStub
 
-OTHERS = 5000
+# In each half.
+OTHERS = int(os.environ.get("E2E_CONSUMERS", "10000")) // 2
 QUEUES = 50
 AT_ONCE = 32
 PATIENCE = 300
