@@ -84,7 +84,7 @@ async fn run_tasks(
         (status.route.subscribe(), CancellationToken::new(), CancellationToken::new());
     let (budget, spool) = (config.budget.clone(), Some(Spool::new(config.data.clone())));
     let port = Port { backend, route, keyring: keyring.clone(), budget, spool, stop: stop.clone() };
-    let client_port = spanmq_front::serve(vec![clients], port);
+    let client_port = spanmq_protocols::serve(vec![clients], port);
     let close = closed.clone().drop_guard();
     tasks.spawn(async {
         let cause = client_port.await.err().map(|error| cause_of(&*error));

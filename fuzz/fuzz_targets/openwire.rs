@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| spanmq_front::check_frame(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| spanmq_openwire::fuzzing::check_frame(input));

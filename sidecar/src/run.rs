@@ -126,7 +126,7 @@ impl Sidecar {
             spool: None,
             stop: abandoned,
         };
-        let serve = spanmq_front::serve(self.listeners, port);
+        let serve = spanmq_protocols::serve(self.listeners, port);
         let stop = async {
             shutdown.await;
             route.send_replace(Route::Refuse(stopping().to_string()));

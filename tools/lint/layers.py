@@ -15,17 +15,27 @@ from pathlib import Path
 
 from modules import Name, read, uses
 
+PROTOCOLS = ("amqp", "mqtt", "openwire", "stomp")
 ARROWS = {
     "cli": {"operator", "broker", "sidecar", "client", "control", "load"},
     "operator": {"control"},
-    "broker": {"engine", "front"},
+    "broker": {"engine", "protocols"},
     "engine": {"home"},
     "home": {"state"},
     "state": {"store"},
-    "sidecar": {"front", "client"},
+    "sidecar": {"protocols", "client"},
+    "protocols": set(PROTOCOLS),
+    **{name: {"front"} for name in PROTOCOLS},
 }
 # A crate may name these too, since the types that they define cross the arrows.
-THROUGH = {"cli": {"front"}, "broker": {"home", "store"}, "engine": {"store"}, "home": {"store"}}
+THROUGH = {
+    "cli": {"front", "openwire"},
+    "broker": {"home", "store", "front"},
+    "engine": {"store"},
+    "home": {"store"},
+    "sidecar": {"front"},
+    "protocols": {"front"},
+}
 FOR_ALL = {"api", "tls"}
 NO_IO = {"tokio", "tonic"}
 NEVER = {

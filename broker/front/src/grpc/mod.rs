@@ -23,14 +23,14 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use self::calls::Services;
 pub use self::guard::bearer_token;
-pub(crate) use self::http2::Http2;
+pub use self::http2::Http2;
 use crate::port::{Accounts, Port, Route};
 
 /// Whose health the client port reports.
 const SERVICES: [&str; 3] = ["", broker_server::SERVICE_NAME, admin_server::SERVICE_NAME];
 
 /// Gives what serves a connection, and what keeps the port's health up to date.
-pub(crate) fn start(
+pub fn start(
     port: Arc<Port>,
     accounts: Arc<Accounts>,
 ) -> Result<(Arc<Http2>, impl Future<Output = Infallible>), StdError> {

@@ -116,6 +116,11 @@ impl Connection {
         None
     }
 
+    /// For a protocol other than HTTP/2, which has its own limit on a client's silence.
+    pub fn without_preface(self) -> Self {
+        Self { preface_left: 0, ..self }
+    }
+
     pub fn peeked(&self) -> &[u8] {
         &self.peeked
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use humantime::format_duration;
 use serde_json::json;
 use spanmq_api::{Kind, Pattern};
-use spanmq_front::activemq::patterns;
+use spanmq_openwire::activemq::patterns;
 
 use super::{
     rules::{Claim, Field, Map, Rules, SHARED_DEAD_LETTERS, everything, prefix},

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use spanmq_front::activemq::{Connection, Handle};
+use spanmq_openwire::activemq::{Connection, Handle};
 
 pub struct Census {
     /// The queue of each browser that has yet to end.

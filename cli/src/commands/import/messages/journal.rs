@@ -9,7 +9,7 @@ use std::{collections::HashSet, time::Duration};
 use ring::digest::{SHA256, digest};
 use spanmq_api::v1;
 use spanmq_client::{Client, Error, Event, Message, Reason, Subscription, internal::from_wire};
-use spanmq_front::activemq::Handle;
+use spanmq_openwire::activemq::Handle;
 
 /// A commit runs at the home of its first destination by name. This sorts last, so a batch is
 /// checked against its own queue's limits, and does not wait in an outbox.

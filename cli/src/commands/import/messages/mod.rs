@@ -9,7 +9,7 @@ mod tally;
 use std::{env, path::PathBuf, time::Duration};
 
 use spanmq_client::{Client, internal::max_body_bytes};
-use spanmq_front::activemq::{self, ConnectError, Login, queue_here};
+use spanmq_openwire::activemq::{self, ConnectError, Login, queue_here};
 use tokio::time::{Instant, sleep};
 
 use self::{

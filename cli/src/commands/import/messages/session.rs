@@ -8,7 +8,7 @@ use std::{
 
 use prost::Message as _;
 use spanmq_api::{Error, counted, unix_ms, v1};
-use spanmq_front::activemq::{Connection, Event, Handle, Queued, queue_here};
+use spanmq_openwire::activemq::{Connection, Event, Handle, Queued, queue_here};
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
 use super::{

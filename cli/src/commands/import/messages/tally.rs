@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde_json::json;
 use spanmq_api::counted;
-use spanmq_front::activemq::Handle;
+use spanmq_openwire::activemq::Handle;
 
 use super::journal::{Digest, digest_of};
 use crate::{

@@ -1,0 +1,13 @@
+//! JMS as ActiveMQ has it, which OpenWire, AMQP and STOMP share: names, composite destinations,
+//! virtual topics, durable subscriptions and scheduled messages.
+
+mod destination;
+mod lacks;
+pub mod names;
+pub mod publishing;
+pub mod subscribing;
+
+pub use self::{
+    destination::{JmsDestination, JmsKind},
+    lacks::lacks,
+};

@@ -1,0 +1,236 @@
+//! A connection's way to the [`Backend`](crate::Backend): its streams and calls, and the events that
+//! they come back as.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
+    future::{BoxFuture, join_all},
+    stream::{self, BoxStream, SelectAll},
+};
+use spanmq_api::{
+    Error, Reason,
+    budget::{Holder, Reservation, Reserved},
+    unavailable,
+    v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
+};
+use tokio::{sync::mpsc, time::sleep};
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    promise::{Outcome, Promise},
+    protocol::Protocol,
+};
+use crate::{
+    backend::{Bearer, Caller, Deliveries, Login, Messages, Outgoing, STREAM_BYTES},
+    call::{Call, Reply},
+    port::Port,
+    unpack::{Format, in_format},
+};
+
+/// How long a consumer that has closed waits for its home.
+const CLOSE_WITHIN: Duration = Duration::from_secs(10);
+
+pub type Requests<T> = mpsc::UnboundedSender<Reserved<T>>;
+
+pub type Identity = Result<Option<Bearer>, Error>;
+/// Lets an identified client in, or says why not.
+pub type Doorman = Box<dyn Fn(Identity) -> Identity + Send>;
+
+pub enum Event<P: Protocol> {
+    /// For [`Link::let_in`].
+    Identified(Identity, Promise<P>),
+    /// The home of the client ID's claim has not answered in time.
+    ClaimIsLate,
+    /// `None` when the stream has ended.
+    Produced(Option<Result<ProduceResponse, Error>>),
+    /// The same, of the leg with this number.
+    Consumed(u64, Option<Result<Outgoing, Error>>),
+    Committed(i64, Result<(), P::Failure>, Promise<P>),
+    Done(Result<(), P::Failure>, Promise<P>),
+    Own(P::Event),
+}
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Access {
+    pub port: Arc<Port>,
+    pub caller: Caller,
+}
+
+impl Access {
+    /// The memory for one more stream or call.
+    pub fn admit(&self) -> Result<Reservation, Error> {
+        self.port.budget.admit(
+            Holder::Clients,
+            STREAM_BYTES,
+            "another consumer, transaction or call",
+        )
+    }
+
+    /// A request that is too small to wait for room.
+    pub fn small<T>(&self, value: T) -> Reserved<T> {
+        Reserved { value, memory: self.port.budget.charge(Holder::Requests, None, size_of::<T>()) }
+    }
+
+    pub async fn call(&self, call: Call) -> Result<Reply, Error> {
+        self.port.backend.call(self.caller.clone(), self.small(call)).await
+    }
+
+    /// A consumer's responses, each of a size that there is room for.
+    pub fn consume(
+        &self,
+        requests: Messages<Reserved<ConsumeRequest>>,
+    ) -> Result<Messages<Outgoing>, Error> {
+        let Deliveries { responses, mut on_written } =
+            self.port.backend.clone().open_consumer(self.caller.clone(), requests)?;
+        let format =
+            Format::of(&Subscribe { max_response_bytes: u64::MAX, ..Subscribe::default() });
+        let responses = in_format(responses, Arc::new(format.into()), self.port.budget.clone());
+        // A connection takes a response only when it has room to write it.
+        Ok(responses.inspect_ok(move |it| on_written(it.cost)).boxed())
+    }
+}
+
+/// One stream of a consumer, as the rest of its connection sees it.
+pub struct LegStream {
+    pub requests: Requests<ConsumeRequest>,
+    /// Cancelling this gives the stream a while to end by itself.
+    pub closing: CancellationToken,
+    pub ended: CancellationToken,
+}
+
+pub struct Link<P: Protocol> {
+    pub access: Access,
+    pub events: SelectAll<BoxStream<'static, Event<P>>>,
+    /// The client's own name for itself, for the lists of clients.
+    pub client_id: String,
+    /// That of its consumers, by which they outrank those of the client's earlier connections.
+    pub generation: u64,
+    doorman: Doorman,
+    outcomes: mpsc::UnboundedSender<Outcome<P>>,
+}
+
+fn channel<T: Send + 'static>() -> (Requests<T>, Messages<Reserved<T>>) {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    (sender, UnboundedReceiverStream::new(receiver).map(Ok).boxed())
+}
+
+/// Ends with an error or with `None`.
+fn to_the_end<T>(
+    items: impl Stream<Item = Result<T, Error>> + Unpin,
+) -> impl Stream<Item = Option<Result<T, Error>>> {
+    stream::unfold(Some(items), |items| async {
+        let mut items = items?;
+        let next = items.next().await;
+        let goes_on = matches!(next, Some(Ok(_)));
+        Some((next, goes_on.then_some(items)))
+    })
+}
+
+impl<P: Protocol> Link<P> {
+    pub(super) fn new(
+        access: Access,
+        doorman: Doorman,
+        outcomes: mpsc::UnboundedSender<Outcome<P>>,
+    ) -> Self {
+        let (events, client_id, generation) = Default::default();
+        Self { access, events, client_id, generation, doorman, outcomes }
+    }
+
+    /// Its translator is told when all the parts of this have ended.
+    pub fn promise(&self, due: P::Due) -> Promise<P> {
+        Promise::new(due, &self.outcomes)
+    }
+
+    /// An [`Event::Identified`] follows.
+    pub fn log_in(&mut self, user: String, password: String, promise: Promise<P>) {
+        let Access { port, caller } = &self.access;
+        let (port, login) =
+            (port.clone(), Login { user, password, address: caller.address.clone() });
+        self.start(async move { Event::Identified(port.backend.log_in(&login).await, promise) });
+    }
+
+    /// Makes a client of a stranger, if there is room for it and for its account.
+    pub fn let_in(&mut self, identity: Identity) -> Result<(), Error> {
+        self.access.caller.bearer = (self.doorman)(identity)?;
+        Ok(())
+    }
+
+    pub fn start(&mut self, job: impl Future<Output = Event<P>> + Send + 'static) {
+        self.events.push(job.into_stream().boxed());
+    }
+
+    /// Runs a job once the streams of `after` have ended, and ends the promise with its result.
+    pub fn run(
+        &mut self,
+        after: Vec<CancellationToken>,
+        promise: Promise<P>,
+        job: impl Future<Output = Result<(), Error>> + Send + 'static,
+    ) {
+        match self.access.admit() {
+            Err(error) => promise.end(Err(error.into())),
+            Ok(memory) => self.start(async move {
+                join_all(after.iter().map(CancellationToken::cancelled)).await;
+                let (result, _held) = (job.await, memory);
+                Event::Done(result.map_err(Into::into), promise)
+            }),
+        }
+    }
+
+    /// What is sent there comes back as events.
+    pub fn listen(&mut self) -> mpsc::UnboundedSender<P::Event> {
+        let (sender, news) = mpsc::unbounded_channel();
+        self.events.push(UnboundedReceiverStream::new(news).map(Event::Own).boxed());
+        sender
+    }
+
+    pub(super) fn open_producer(&mut self) -> Result<Requests<ProduceRequest>, Error> {
+        let (Access { port, caller }, (sender, requests)) = (&self.access, channel());
+        let memory = self.access.admit()?;
+        let responses = port.backend.clone().open_producer(caller.clone(), requests)?;
+        let event = move |response| (Event::Produced(response), &memory).0;
+        self.events.push(to_the_end(responses).map(event).boxed());
+        Ok(sender)
+    }
+
+    /// Has `open` make a leg's stream, once those of `after` have ended.
+    pub(super) fn open_leg(
+        &mut self,
+        number: u64,
+        after: Vec<CancellationToken>,
+        open: impl FnOnce(
+            Messages<Reserved<ConsumeRequest>>,
+        ) -> BoxFuture<'static, Result<Messages<Outgoing>, Error>>
+        + Send
+        + 'static,
+    ) -> Result<LegStream, Error> {
+        let (memory, (sender, requests)) = (self.access.admit()?, channel());
+        let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
+        let responses = async move {
+            join_all(after.iter().map(CancellationToken::cancelled)).await;
+            open(requests).await
+        };
+        let overdue = closing.clone().cancelled_owned().then(|()| sleep(CLOSE_WITHIN));
+        let responses = responses.try_flatten_stream().take_until(overdue).boxed();
+        let held = (memory, ended.clone().drop_guard());
+        let event = move |response| (Event::Consumed(number, response), &held).0;
+        self.events.push(to_the_end(responses).map(event).boxed());
+        Ok(LegStream { requests: sender, closing, ended })
+    }
+}
+
+/// Whether the client should connect again, as it would after a restart of its broker. Its last
+/// connection may outrank this one, if that was to a broker whose clock is ahead.
+pub fn is_passing(error: &Error) -> bool {
+    matches!(error.reason(), Reason::Unavailable | Reason::Superseded)
+}
+
+pub fn ended_early() -> Error {
+    unavailable("the broker has ended a stream")
+}
+
+pub fn notice(response: ConsumeResponse) -> Outgoing {
+    Outgoing { response: response.into(), cost: 0, memory: None }
+}
