@@ -87,11 +87,12 @@ class Network:
 
     def sidecar(self, broker: str, *flags: str) -> Address:
         """One whose upstream is this broker."""
-        if (broker, *flags) not in self.sidecars:
+        key = (broker, *flags)
+        if key not in self.sidecars:
             upstream = ",".join(self.broker(broker)["addresses"])
             line = self.spawn("sidecar", "-s", upstream, "--listen", "127.0.0.1:0", *flags)
-            self.sidecars[broker, *flags] = Address.of(line.split()[-1])
-        return self.sidecars[broker, *flags]
+            self.sidecars[key] = Address.of(line.split()[-1])
+        return self.sidecars[key]
 
     def kill(self, name: str) -> None:
         """Ends a broker's leader with SIGKILL, and waits until it has been started again."""
