@@ -18,6 +18,7 @@ pub mod limits;
 pub mod live;
 mod message_id;
 mod name;
+mod origin;
 pub mod packed;
 pub mod pages;
 pub mod partitions;
@@ -42,6 +43,7 @@ pub use name::{
     CLAIM, Destination, Kind, Partition, Pattern, ReplyAddress, TEMPORARY, check_label,
     check_length,
 };
+pub use origin::{MAX_ORIGIN_BYTES, MAX_ORIGINS, parse_origin};
 pub use selector::{Candidate, Selector};
 pub use time::{timestamp, unix_ms};
 pub use token::{Token, check_tokens, parse_tokens};
