@@ -12,12 +12,15 @@ use crate::v1::header_value;
 pub(super) struct Scope<'a> {
     pub message: &'a Candidate<'a>,
     pub dialect: Dialect,
+    /// Whether this is within an [`Expr::Converting`].
+    pub converts: bool,
 }
 
 impl<'a> Scope<'a> {
     pub fn truth(&self, expr: &'a Expr) -> Option<bool> {
         match self.value(expr)? {
             Value::Flag(flag) => Some(flag),
+            Value::Text(text) if self.converts => flag_in(text),
             _ => None,
         }
     }
@@ -33,14 +36,16 @@ impl<'a> Scope<'a> {
                 return self.header(field.name()).unwrap_or_else(|| field.read(self.message));
             }
             Expr::Arithmetic(first, rest) => {
-                return rest.iter().try_fold(of(first)?, |left, (sign, right)| {
-                    self.arithmetic(&left, *sign, &of(right)?)
+                let operand = |expr| Some(self.beside(of(expr)?, &Value::Integer(0)));
+                return rest.iter().try_fold(operand(first)?, |left, (sign, right)| {
+                    self.arithmetic(&left, *sign, &operand(right)?)
                 });
             }
             Expr::Flag(flag) => *flag,
             Expr::Not(inner) => !self.truth(inner)?,
             Expr::All(parts) => decide(parts.iter().map(|part| self.truth(part)), false)?,
             Expr::Any(parts) => decide(parts.iter().map(|part| self.truth(part)), true)?,
+            Expr::Converting(inner) => Self { converts: true, ..*self }.truth(inner)?,
             Expr::Compare(sides, how) => self.compare(&of(&sides[0])?, *how, &of(&sides[1])?),
             Expr::In(tested, list) => {
                 let tested = of(tested)?;
@@ -63,6 +68,20 @@ impl<'a> Scope<'a> {
             header_value::Value::Flag(flag) => Value::Flag(*flag),
             header_value::Value::Binary(_) => Value::Mismatch,
         }))
+    }
+
+    /// What a value is read as, where it meets the other.
+    fn beside<'v>(&self, value: Value<'v>, other: &Value) -> Value<'v> {
+        let converted = match (&value, other) {
+            _ if !self.converts => None,
+            (Value::Text(text), Value::Flag(_)) => flag_in(text).map(Value::Flag),
+            (Value::Text(text), Value::Integer(_) | Value::Number(_)) => {
+                let number = || text.parse().ok().filter(|it: &f64| it.is_finite());
+                text.parse().ok().map(Value::Integer).or_else(|| number().map(Value::Number))
+            }
+            _ => None,
+        };
+        converted.unwrap_or(value)
     }
 
     /// As in Java, so two integers give an integer. Unknown on overflow, and on dividing an
@@ -92,6 +111,11 @@ impl<'a> Scope<'a> {
     /// As in JMS, values of unlike types compare as false, even with `<>`, and only numbers have
     /// an order.
     fn compare(&self, left: &Value, how: Comparison, right: &Value) -> bool {
+        if self.converts {
+            let (left, right) =
+                (self.beside(left.clone(), right), self.beside(right.clone(), left));
+            return Self { converts: false, ..*self }.compare(&left, how, &right);
+        }
         let unordered = |is_equal: Option<bool>| match how {
             Comparison::Equal => is_equal == Some(true),
             Comparison::NotEqual => is_equal == Some(false),
@@ -120,6 +144,10 @@ impl<'a> Scope<'a> {
             Comparison::GreaterOrEqual => order.is_ge(),
         }
     }
+}
+
+fn flag_in(text: &str) -> Option<bool> {
+    text.to_ascii_lowercase().parse().ok()
 }
 
 /// OR when `decisive` is true, and AND when it is false.

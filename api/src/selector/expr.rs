@@ -19,6 +19,8 @@ pub(super) enum Expr {
     In(Box<Expr>, Vec<Expr>),
     Like(Box<Expr>, Like),
     IsNull(Box<Expr>),
+    /// Within it, a text that meets a number or a flag is read as one.
+    Converting(Box<Expr>),
 }
 
 impl Expr {
@@ -26,6 +28,10 @@ impl Expr {
     pub fn required_text(&self, field: Field) -> Option<&str> {
         match self {
             Self::All(parts) => parts.iter().find_map(|part| part.required_text(field)),
+            // A text that can be converted also equals a header of another type.
+            Self::Converting(inner) => inner.required_text(field).filter(|text| {
+                text.parse::<f64>().is_err() && text.to_ascii_lowercase().parse::<bool>().is_err()
+            }),
             Self::Any(parts) if parts.len() == 1 => parts[0].required_text(field),
             Self::Compare(sides, Comparison::Equal) => match &**sides {
                 [Self::Field(it), Self::Text(text)] | [Self::Text(text), Self::Field(it)] => {

@@ -39,6 +39,9 @@ impl Selector {
     /// transient messages. It is no sign of a mistake if that matches nothing.
     pub const TRANSIENT_AND: &str = "JMSDeliveryMode = 'NON_PERSISTENT' AND";
 
+    /// Before a condition, this has a text read as the number or the flag that it meets.
+    pub const CONVERTING: &str = parse::CONVERTING;
+
     /// Reads a selector that was stored with this version.
     pub fn stored(text: &str, version: u32) -> Result<Self, Error> {
         match version {
@@ -69,7 +72,8 @@ impl Selector {
 
     /// Whether the selector is true for a message; false and unknown both reject it.
     pub fn matches<'a>(&self, message: impl Into<Candidate<'a>>) -> bool {
-        let scope = eval::Scope { message: &message.into(), dialect: self.0.dialect };
+        let (message, dialect) = (&message.into(), self.0.dialect);
+        let scope = eval::Scope { message, dialect, converts: false };
         scope.truth(&self.0.expr) == Some(true)
     }
 

@@ -18,6 +18,8 @@ use crate::limits::MAX_SELECTOR_DEPTH;
 
 const KEYWORDS: [&str; 9] = ["NOT", "AND", "OR", "BETWEEN", "LIKE", "IN", "IS", "ESCAPE", "NULL"];
 
+pub(super) const CONVERTING: &str = "convert_string_expressions:";
+
 pub(super) struct Fault {
     pub bytes_left: usize,
     pub why: String,
@@ -159,7 +161,11 @@ impl<'a> Input<'a> {
     }
 
     fn any(&mut self) -> Parsed {
-        self.conditions("OR", Self::all, Expr::Any)
+        if self.take(CONVERTING).is_none() {
+            return self.conditions("OR", Self::all, Expr::Any);
+        }
+        let rest = |input: &mut Self| input.conditions("OR", Self::all, Expr::Any);
+        Ok(Expr::Converting(self.typed(Type::Condition, rest)?.into()))
     }
 
     fn all(&mut self) -> Parsed {

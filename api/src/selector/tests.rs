@@ -57,6 +57,16 @@ fn each_expression_of_the_table_has_its_result() {
 }
 
 #[test]
+fn a_converting_condition_reads_text_as_what_it_meets() {
+    let holds = |text: &str| text.parse::<Selector>().unwrap().matches(&properties());
+    for text in ["digits > 4.5", "digits * 2 = 10", "digits IN (4, 5)", "rush = 'TRUE'"] {
+        assert!(!holds(text) && holds(&format!("{} {text}", Selector::CONVERTING)), "{text}");
+    }
+    assert!(holds("NOT digits = 5 AND (convert_string_expressions:digits = 5 AND digits = '5')"));
+    assert!(!holds("convert_string_expressions:region > 1 OR region <> 1 OR digits = '05'"));
+}
+
+#[test]
 fn every_jms_field_reads_the_message() {
     let seconds = |seconds| Some(prost_types::Duration { seconds, nanos: 0 });
     let kind = HeaderValue::from(Value::Text("car".into()));
