@@ -1,6 +1,6 @@
 //! The machine's two clocks, read for the engine.
 
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use spanmq_home::clock_step::ClockStep;
 
@@ -11,7 +11,8 @@ const SMALLEST_STEP_MS: u64 = 5;
 #[derive(Clone, Copy)]
 pub struct Clock {
     started: Instant,
-    started_unix_ms: u64,
+    /// Not rounded, or a message could seem to be published before it was sent.
+    started_unix: Duration,
 }
 
 fn wall_ms() -> u64 {
@@ -20,12 +21,12 @@ fn wall_ms() -> u64 {
 
 impl Clock {
     pub fn start() -> Self {
-        Self { started: Instant::now(), started_unix_ms: wall_ms() }
+        Self { started: Instant::now(), started_unix: UNIX_EPOCH.elapsed().unwrap_or_default() }
     }
 
     /// The monotonic time: milliseconds since the Unix epoch, as the wall clock was at the start.
     pub fn now(&self) -> u64 {
-        self.started_unix_ms + self.started.elapsed().as_millis() as u64
+        (self.started_unix + self.started.elapsed()).as_millis() as u64
     }
 
     /// The new step, if the wall clock has been set since `known`. `now` is a recent reading.

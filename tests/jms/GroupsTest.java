@@ -126,7 +126,10 @@ public final class GroupsTest extends Fixture {
         send(session, virtual, "x");
         ActiveMQMessage got = (ActiveMQMessage) next(consumer);
         assertEquals(virtual, got.getOriginalDestination());
-        assertTrue(got.getJMSTimestamp() <= got.getBrokerInTime() && got.getBrokerInTime() <= got.getBrokerOutTime());
+        // Each of the three is read from another process's clock.
+        assertEquals(got.getJMSTimestamp(), got.getBrokerInTime(), Network.PATIENCE_MS);
+        assertEquals(got.getJMSTimestamp(), got.getBrokerOutTime(), Network.PATIENCE_MS);
+        assertTrue(got.getBrokerInTime() <= got.getBrokerOutTime());
         session.createProducer(queue).send(got);
         assertEquals(virtual, ((ActiveMQMessage) next(session.createConsumer(queue))).getOriginalDestination());
 

@@ -39,7 +39,7 @@ impl Consumers {
             return Ok(());
         }
         message.id.dispatch = client.next_dispatch();
-        message.dispatched_ms = client.now_ms as i64;
+        message.dispatched_ms = message.received_ms.max(client.now_ms as i64);
         if let Some(queue) = &consumer.shown_as {
             message.original_destination =
                 Some(std::mem::replace(&mut message.destination, queue.clone()));
