@@ -73,6 +73,16 @@ spec:
                       Makes a NetworkPolicy that lets only the network's namespace, and those that
                       the rules name, reach its brokers. The default is false.
                     type: boolean
+                  origins:
+                    description: >-
+                      The web pages that may open a WebSocket to a broker, such as
+                      "https://shop.example.com". The default is none. A page logs in like any other client.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 300
+                      pattern: ^[-+.A-Za-z0-9]+://([-._A-Za-z0-9]+|\[[.:0-9A-Fa-f]+\])(:[0-9]{1,5})?/?$
+                    maxItems: 256
                   rules:
                     description: >-
                       Whom else to let in, and for what. Rules only add. A change applies to open

@@ -50,6 +50,8 @@ pub struct Desired<'a> {
     pub saved: Option<&'a Plan>,
     /// With none, the brokers ask for no tokens.
     pub access: Option<Access>,
+    /// Of the web pages that may connect.
+    pub origins: &'a [String],
 }
 
 /// What one pass has seen and decided.
@@ -93,11 +95,14 @@ impl PlanLoop {
         desired: Desired<'_>,
         platform: &mut P,
     ) -> Result<Proposal, P::Error> {
-        let Desired { network, saved, access } = desired;
+        let Desired { network, saved, access, origins } = desired;
         let mut proposal =
             Proposal { observed: self.server.observe(&self.network), ..Proposal::default() };
-        let history =
-            History { access, ..self.health.history(&proposal.observed, saved, Instant::now()) };
+        let history = History {
+            access,
+            origins,
+            ..self.health.history(&proposal.observed, saved, Instant::now())
+        };
         proposal.running = history.latest().cloned();
         proposal.absent.clone_from(&history.assessment.absent);
         let mut provision = Provision::Replan;

@@ -34,7 +34,8 @@ impl InMemory {
     /// Runs one pass, and gives the plan that it published.
     pub async fn pass(&mut self, plan_loop: &mut PlanLoop, network: &Network) -> Option<Plan> {
         let (saved, access) = (self.saved.borrow().clone(), self.access.clone());
-        let desired = Desired { network: Some(network), saved: saved.as_ref(), access };
+        let origins = &network.access().origins;
+        let desired = Desired { network: Some(network), saved: saved.as_ref(), access, origins };
         let Ok(proposal) = plan_loop.pass(desired, self).await;
         proposal.plan
     }

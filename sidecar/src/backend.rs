@@ -29,13 +29,14 @@ pub struct SidecarBackend {
     merged: MergedStream,
     pub pool: ProducerPool,
     held: HeldByConsumers,
+    origins: Vec<String>,
 }
 
 impl SidecarBackend {
-    pub fn start(upstream: Upstream, meter: &Meter) -> Arc<Self> {
+    pub fn start(upstream: Upstream, origins: Vec<String>, meter: &Meter) -> Arc<Self> {
         let (merged, shutdown) = (MergedStream::start(&upstream), Shutdown::new());
         let (pool, held) = Default::default();
-        let backend = Arc::new(Self { upstream, shutdown, merged, pool, held });
+        let backend = Arc::new(Self { upstream, shutdown, merged, pool, held, origins });
         meter.0.get_or_init(|| backend.clone());
         backend
     }
@@ -124,6 +125,10 @@ impl Backend for SidecarBackend {
     /// Upstream knows the network's limit, and names it in its refusal.
     fn max_body_bytes(&self) -> usize {
         MAX_BODY_BYTES
+    }
+
+    fn lists_origin(&self, origin: &str) -> bool {
+        self.origins.iter().any(|it| it == origin)
     }
 }
 

@@ -32,6 +32,8 @@ pub struct Config {
     pub listen: String,
     /// More ports, at the same host.
     pub ports: Vec<u16>,
+    /// Of the web pages that may open a WebSocket, as browsers write them.
+    pub origins: Vec<String>,
     /// `NAMESPACE/NAME`, for the list of clients.
     pub pod: String,
     /// How long a stop waits for upstream.
@@ -59,6 +61,7 @@ pub struct Sidecar {
     drain_timeout: Duration,
     upstream: Upstream,
     has_fallback: bool,
+    origins: Vec<String>,
     listeners: Vec<TcpListener>,
     address: SocketAddr,
 }
@@ -99,7 +102,8 @@ impl Sidecar {
         // Kubernetes allows longer names than the list of clients does.
         let pod = config.pod[..config.pod.floor_char_boundary(MAX_NAME_BYTES)].into();
         let upstream = Upstream { connection: Arc::new(connection), pod, budget: config.budget };
-        Ok(Self { drain_timeout: config.drain_timeout, upstream, has_fallback, listeners, address })
+        let Config { drain_timeout, origins, .. } = config;
+        Ok(Self { drain_timeout, origins, upstream, has_fallback, listeners, address })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -114,7 +118,7 @@ impl Sidecar {
     ) -> Result<(), SidecarError> {
         let Upstream { connection, budget, .. } = self.upstream.clone();
         connection.keep_seeking(self.has_fallback);
-        let backend = SidecarBackend::start(self.upstream, &meter);
+        let backend = SidecarBackend::start(self.upstream, self.origins, &meter);
         let (route, routed) = watch::channel(Route::Local);
         let abandoned = backend.shutdown.abandoned.clone();
         // Its container has nowhere to write, so it has no spool.

@@ -72,6 +72,11 @@ pub trait Backend: Send + Sync {
     /// The limit on a message's body as it is now, by which the port bounds requests.
     fn max_body_bytes(&self) -> usize;
 
+    /// Whether the web pages of this origin may open a WebSocket.
+    fn lists_origin(&self, _origin: &str) -> bool {
+        false
+    }
+
     /// Finds whose a token is, and refuses an account that may not be here. It gives `None` where
     /// no token is asked for.
     fn identify<'a>(

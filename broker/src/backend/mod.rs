@@ -43,6 +43,10 @@ impl Backend for EngineBackend {
         self.status.plan().map_or(DEFAULT_MAX_BODY_BYTES, |it| it.max_body_bytes())
     }
 
+    fn lists_origin(&self, origin: &str) -> bool {
+        self.status.plan().is_some_and(|it| it.plan().origins.iter().any(|it| it == origin))
+    }
+
     fn identify<'a>(
         &'a self,
         token: Option<&'a str>,

@@ -43,6 +43,9 @@ pub struct Args {
     /// More ports to listen on, such as 61616 for a JMS program's default URL
     #[arg(long, env = "SPANMQ_PORTS", value_name = "PORT[,PORT…]", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
     ports: Vec<u16>,
+    /// The web pages that may open a WebSocket to it, such as http://localhost:3000
+    #[arg(long, env = "SPANMQ_ORIGINS", value_name = "ORIGIN[,ORIGIN…]", value_delimiter = ',', value_parser = spanmq_api::parse_origin)]
+    origins: Vec<String>,
     /// The pod that `spanmq clients` shows for this sidecar's clients
     #[arg(long, env = "SPANMQ_POD", value_name = "NAMESPACE/NAME")]
     pod: Option<String>,
@@ -79,6 +82,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         credentials: credentials.credentials(),
         listen,
         ports: args.ports,
+        origins: args.origins,
         pod: pod.unwrap_or_default(),
         drain_timeout,
         budget: budget.clone(),

@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use spanmq_api::{
-    MAX_USER_NAME_BYTES, Pattern,
+    MAX_ORIGIN_BYTES, MAX_ORIGINS, MAX_USER_NAME_BYTES, Pattern,
     internal::v1::{self as plan, AccountLimits, Grant, TokenKey},
-    is_service_account, is_user_name, user_account,
+    is_service_account, is_user_name, parse_origin, user_account,
 };
 
 use super::{Problem, Quantity, constants::MAX_RULES, problem::Path};
@@ -19,6 +19,7 @@ const MAX_PATTERNS: usize = 64;
 const MAX_RULES_BYTES: usize = 256 << 10;
 /// As much of a pattern's form as the API server can tell.
 const PATTERN: &str = r"^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$";
+const ORIGIN: &str = r"^[-+.A-Za-z0-9]+://([-._A-Za-z0-9]+|\[[.:0-9A-Fa-f]+\])(:[0-9]{1,5})?/?$";
 const USER: &str = r"^([A-Za-z0-9][-._@A-Za-z0-9]*)?$";
 const SECRET_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
 const SECRET_KEY: &str = r"^[-._A-Za-z0-9]+$";
@@ -39,6 +40,12 @@ pub struct Access {
     /// Makes a NetworkPolicy that lets only the network's namespace, and those that the rules
     /// name, reach its brokers. The default is false.
     pub network_policy: Option<bool>,
+
+    /// The web pages that may open a WebSocket to a broker, such as "https://shop.example.com".
+    /// The default is none. A page logs in like any other client.
+    #[schemars(length(max = MAX_ORIGINS))]
+    #[schemars(inner(length(max = MAX_ORIGIN_BYTES), regex(pattern = ORIGIN)))]
+    pub origins: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -223,6 +230,8 @@ pub struct AccessPolicy {
     /// Where each user's password is, by the user's name.
     pub users: BTreeMap<String, SecretKeyRef>,
     pub has_network_policy: bool,
+    /// As browsers write them.
+    pub origins: Vec<String>,
     /// The first fault that was found.
     pub(super) problem: Option<Problem>,
 }
@@ -244,6 +253,7 @@ impl AccessPolicy {
         if access.allow_own_namespace.unwrap_or(true) {
             grants.push(everything(format!("{namespace}/*"), false));
         }
+        let at_origins = at.key("origins");
         let (at, mut bytes, mut users) = (at.key("rules"), 0, BTreeMap::new());
         let rules = access.rules.unwrap_or_default();
         problem = problem.or(at.check_count(rules.len(), MAX_RULES).err());
@@ -268,8 +278,17 @@ impl AccessPolicy {
                 Err(fault) => _ = problem.get_or_insert(fault),
             }
         }
+        let (at, given) = (at_origins, access.origins.unwrap_or_default());
+        problem = problem.or(at.check_count(given.len(), MAX_ORIGINS).err());
+        let mut origins = Vec::new();
+        for (index, text) in given.iter().enumerate().take(MAX_ORIGINS) {
+            match parse_origin(text) {
+                Ok(origin) => origins.push(origin),
+                Err(why) => _ = problem.get_or_insert(at.index(index).problem(why)),
+            }
+        }
         let has_network_policy = access.network_policy.unwrap_or(false);
-        Self { grants, administrator, users, has_network_policy, problem }
+        Self { grants, administrator, users, has_network_policy, origins, problem }
     }
 
     /// The policy as a plan carries it, with what brokers need to check tokens. It has no passwords.

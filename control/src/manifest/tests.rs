@@ -141,6 +141,7 @@ fn a_bad_field_is_refused_by_name_with_its_line() {
         ("  access: {rules: [{serviceAccount: '*/*'}]}", 8, "not NAMESPACE/NAME"),
         ("  access: {rules: [{serviceAccount: a/b, consume: [q]}]}", 8, "consume[0]: bad pattern"),
         ("  access: {rules: [{serviceAccount: a/b, read: []}]}", 8, "unknown field `read`"),
+        ("  access: {origins: ['https://a.com', '*']}", 8, "origins[1]: \"*\" is not an origin"),
         ("  limits: {maxBodyBytes: 65Mi}", 8, "65Mi is not from 1 byte to 64Mi"),
         ("  limits: {maxBodyBytes: 3MB}", 8, "\"3MB\" is not a quantity"),
         ("  limits: {maxBodyBytes: 3m}", 8, "3m is not from 1 byte"),

@@ -56,6 +56,8 @@ pub struct History<'a> {
     /// The access part as it should be now. It is never taken from an earlier plan, which may have
     /// a grant that has been revoked, and it does not wait for the rest of an edit.
     pub access: Option<Access>,
+    /// The same goes for these.
+    pub origins: &'a [String],
 }
 
 impl<'a> History<'a> {
@@ -114,6 +116,7 @@ impl<'a> History<'a> {
             None => OPEN_PLAN_FORMAT,
         };
         plan.access.clone_from(&self.access);
+        plan.origins = self.origins.into();
         plan.brokers
             .iter_mut()
             .for_each(|it| it.cut_off = self.assessment.cut_off.contains(&it.name));

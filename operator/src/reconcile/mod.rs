@@ -176,7 +176,8 @@ impl Reconciler {
             owner,
         };
         let (network, saved) = (input.network.as_ref().ok(), input.saved.as_ref());
-        let desired = Desired { network, saved, access: Some(input.access.clone()) };
+        let (access, origins) = (Some(input.access.clone()), &policy.origins);
+        let desired = Desired { network, saved, access, origins };
         let mut pass = Pass::new(&self.cluster, &input, &mut state.cache, &mut store);
         let proposal = state.plan_loop.pass(desired, &mut pass).await?;
         let is_saved = pass.is_saved;

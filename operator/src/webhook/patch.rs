@@ -29,6 +29,8 @@ pub struct Sidecar<'a> {
     pub fallback: Option<String>,
     /// Those that it listens on beside its own.
     pub ports: Vec<u16>,
+    /// Of the web pages that may connect to it.
+    pub origins: Vec<String>,
 }
 
 impl Sidecar<'_> {
@@ -109,6 +111,9 @@ impl Sidecar<'_> {
         if let Some(env) = container["env"].as_array_mut().filter(|_| !self.ports.is_empty()) {
             let ports = Vec::from_iter(self.ports.iter().map(u16::to_string)).join(",");
             env.push(json!({"name": "SPANMQ_PORTS", "value": ports}));
+        }
+        if let Some(env) = container["env"].as_array_mut().filter(|_| !self.origins.is_empty()) {
+            env.push(json!({"name": "SPANMQ_ORIGINS", "value": self.origins.join(",")}));
         }
         // For a runtime that shows a container no cgroup.
         let limit = self.resources.limits.as_ref().and_then(|it| it.get("memory"));

@@ -19,7 +19,7 @@ use tracing::{debug, info};
 
 use super::{
     patch::Sidecar,
-    target::{Target, ports},
+    target::{Target, origins, ports},
 };
 use crate::{Config, api::Kind, pod_options::PodOptions};
 
@@ -73,9 +73,16 @@ impl Injector {
         let image = target.image(network.as_ref(), &self.config.broker_image)?;
         let (resources, fallback) =
             (&self.config.sidecar_resources, target.fallback(network.as_ref()));
-        let ports = ports(pod.annotations())?;
-        let sidecar =
-            Sidecar { target: &target, image: &image, resources, options, fallback, ports };
+        let (ports, origins) = (ports(pod.annotations())?, origins(pod.annotations())?);
+        let sidecar = Sidecar {
+            target: &target,
+            image: &image,
+            resources,
+            options,
+            fallback,
+            ports,
+            origins,
+        };
         let operations = sidecar.patch(&pod.data["spec"])?;
         if operations.is_empty() {
             debug!("{} has its sidecar already", describe(request));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use kube::api::DynamicObject;
 use serde_json::Value;
+use spanmq_api::parse_origin;
 use spanmq_control::manifest::is_dns_label;
 
 use crate::{
@@ -15,6 +16,7 @@ pub const INJECT_LABEL: &str = "spanmq.io/inject";
 pub const NAMESPACE_LABEL: &str = "spanmq.io/namespace";
 const UPSTREAM_LABEL: &str = "spanmq.io/broker";
 const PORTS_ANNOTATION: &str = "spanmq.io/ports";
+const ORIGINS_ANNOTATION: &str = "spanmq.io/origins";
 /// The sidecar does not run as root, and so cannot listen below this.
 const LOWEST_PORT: u16 = 1_024;
 
@@ -27,6 +29,15 @@ pub fn ports(annotations: &BTreeMap<String, String>) -> Result<Vec<u16>, String>
     ports.ok_or_else(|| {
         format!("the annotation {PORTS_ANNOTATION} is {text:?}, and must be ports from {LOWEST_PORT} up, between commas")
     })
+}
+
+/// The web pages that may open a WebSocket to a pod's sidecar.
+pub fn origins(annotations: &BTreeMap<String, String>) -> Result<Vec<String>, String> {
+    let words = annotations.get(ORIGINS_ANNOTATION).into_iter().flat_map(|it| it.split(','));
+    let origins = words.map(str::trim).filter(|it| !it.is_empty()).map(parse_origin);
+    origins
+        .collect::<Result<_, _>>()
+        .map_err(|why| format!("the annotation {ORIGINS_ANNOTATION}: {why}"))
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -49,6 +49,7 @@ fn admit(
         options,
         fallback,
         ports: Vec::new(),
+        origins: super::target::origins(&labels(pairs))?,
     }
     .patch(&spec)?;
     let mut pod = json!({"spec": spec});
@@ -216,6 +217,20 @@ fn a_pod_that_names_a_broker_may_use_another_unless_that_one_stores_and_forwards
     let pairs = [("inject", "demo"), ("broker", "a")];
     assert_eq!(fallback(&pairs, false), Some(json!("demo-spanmq.mq.svc:7400")));
     assert_eq!([fallback(&pairs, true), fallback(&pairs[..1], false)], [None, None]);
+}
+
+#[test]
+fn the_origins_of_an_annotation_reach_the_sidecar() {
+    let variable = |text| {
+        let pairs = [("inject", "demo"), ("origins", text)];
+        let spec = admit("mq", &pairs, Some(network()), plain())?;
+        let env = &spec["initContainers"][0]["env"];
+        Ok::<_, String>(crate::api::named(env, "SPANMQ_ORIGINS").map(|it| it["value"].clone()))
+    };
+    let both = json!("https://a.com,http://localhost:3000");
+    assert_eq!(variable("HTTPS://a.com/, http://localhost:3000,"), Ok(Some(both)));
+    assert_eq!(variable(""), Ok(None));
+    assert!(variable("a.com").unwrap_err().contains(r#"spanmq.io/origins: "a.com" is not"#));
 }
 
 #[test]

@@ -39,7 +39,7 @@ pub struct LocalNetwork {
     state: State,
     plan: Option<Plan>,
     server: ControlServer,
-    /// With none, the brokers ask for no tokens and `spec.access` has no effect.
+    /// With none, the brokers ask for no tokens and `spec.access.rules` has no effect.
     token_keys: Option<Vec<TokenKey>>,
     /// A folder that stands in for the users' Secrets.
     pub secrets: Option<PathBuf>,
@@ -173,8 +173,8 @@ impl LocalNetwork {
     /// Plans, and starts and stops processes to match.
     pub async fn converge(&mut self, plan_loop: &mut PlanLoop) -> Result<()> {
         let (network, saved) = (self.network.clone(), self.plan.clone());
-        let access = self.access().await;
-        let desired = Desired { network: Some(&network), saved: saved.as_ref(), access };
+        let (access, origins) = (self.access().await, &network.access().origins);
+        let desired = Desired { network: Some(&network), saved: saved.as_ref(), access, origins };
         let Proposal { plan, pending, observed, .. } = plan_loop.pass(desired, self).await?;
         self.log(pending, plan.iter().flat_map(|plan| observed.faults(plan)).collect());
         plan.iter().flat_map(planned).for_each(|id| self.run(&id));
