@@ -120,7 +120,7 @@ async fn follow_route(connection: Connection, port: &Port) -> Option<Connection>
         if let Some(upstream) = upstream {
             tokio::select! {
                 biased;
-                _ = proxy(connection, upstream) => {}
+                () = proxy(connection, upstream) => {}
                 () = moved => {}
             }
             break;

@@ -1,6 +1,7 @@
 //! Moves bytes between a client's socket and its translator, and keeps the connection alive.
 
 use std::{
+    io::ErrorKind,
     pin::pin,
     sync::Arc,
     time::{Duration, UNIX_EPOCH},
@@ -165,7 +166,11 @@ impl<T: Translator> Served<T> {
                 biased;
                 Some(error) = revoked => return Err(error),
                 written = write, if !unwritten.is_empty() || !is_flushed => {
-                    let Ok(written) = written else { return Ok(()) };
+                    let written = match written {
+                        Ok(written) => written,
+                        Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(()),
+                        Err(_) => return timeout(STALL, self.take_rest(port).boxed()).await.unwrap_or(Ok(())),
+                    };
                     (self.written, wrote_at, is_flushed) = (self.written + written, now, written == 0);
                 }
                 Some(outcome) = self.outcomes.recv() => self.translator.answer(outcome)?,
@@ -192,6 +197,31 @@ impl<T: Translator> Served<T> {
                 memory.resize(bytes.saturating_sub(1) / MEMORY_STEP_BYTES * MEMORY_STEP_BYTES);
             }
         }
+    }
+
+    /// A client that closes with something unread breaks the next write, while its last frames may
+    /// still be in the socket. This takes them. The output stays, so none of it counts as written.
+    async fn take_rest(&mut self, port: &Port) -> Result<(), Error> {
+        let mut memory = port.budget.charge(Holder::Deliveries, None, 0);
+        while self.unwritten() < most_unwritten(port) {
+            memory.resize(self.unwritten());
+            self.translator.set_time(wall_ms());
+            let wants_more = self.take_turn(port)?;
+            if self.has_said_goodbye {
+                break;
+            }
+            tokio::select! {
+                biased;
+                read = self.frames.read(&mut self.reader), if wants_more => {
+                    if !matches!(read, Ok(1..)) {
+                        break;
+                    }
+                }
+                Some(event) = self.translator.ends().0.events.next() => self.translator.event(event)?,
+                else => break,
+            }
+        }
+        Ok(())
     }
 
     /// When a keep-alive is due, and when a client that was last heard then counts as gone.
