@@ -34,7 +34,7 @@ use webpki::KeyUsage;
 
 use crate::{
     Credentials, Identity, Peer, PeerConnection, PendingConnections, Socket, begins_with_tls,
-    credentials::{PROVIDER, for_grpc},
+    credentials::{HTTP2, PROVIDER, serving},
     handshake, next_socket,
 };
 
@@ -90,7 +90,7 @@ impl PeerAcceptor {
             .expect("ring has TLS 1.3")
             .with_client_cert_verifier(Arc::new(KeyOnly))
             .with_cert_resolver(Arc::new(ByName(directory.clone())));
-        Self { config: for_grpc(config), directory, warned_at: Mutex::default() }
+        Self { config: serving(&[HTTP2], config), directory, warned_at: Mutex::default() }
     }
 
     async fn identify(&self, socket: TcpStream) -> io::Result<(Socket, Peer)> {

@@ -20,6 +20,9 @@ pub const KEY_FILE: &str = "tls.key";
 pub const CA_FILE: &str = "ca.crt";
 
 pub(crate) const HTTP2: &[u8] = b"h2";
+/// A client that names protocols, and none of these, is refused. A browser's WebSocket names only
+/// the second.
+const CLIENT_PROTOCOLS: [&[u8]; 5] = [HTTP2, b"http/1.1", b"amqp", b"mqtt", b"stomp"];
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, and is chosen even so")]
 pub(crate) static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = ring::default_provider();
@@ -73,7 +76,7 @@ impl Credentials {
             fingerprint: fingerprint(certificate, cas),
             key,
             cas: anchors,
-            for_clients: for_grpc(for_clients),
+            for_clients: serving(&CLIENT_PROTOCOLS, for_clients),
         })
     }
 
@@ -122,9 +125,9 @@ fn holder(certificate: &EndEntityCert) -> Option<Identity> {
 }
 
 /// No session is resumed, so each connection is checked against the CAs of its time.
-pub(crate) fn for_grpc(mut config: ServerConfig) -> Arc<ServerConfig> {
+pub(crate) fn serving(protocols: &[&[u8]], mut config: ServerConfig) -> Arc<ServerConfig> {
     config.ignore_client_order = true;
-    config.alpn_protocols = vec![HTTP2.into()];
+    config.alpn_protocols = protocols.iter().map(|it| it.to_vec()).collect();
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     Arc::new(config)
