@@ -24,7 +24,7 @@ ARROWS = {
     "home": {"state"},
     "state": {"store"},
     "sidecar": {"protocols", "client"},
-    "protocols": set(PROTOCOLS),
+    "protocols": {*PROTOCOLS, "websocket"},
     **{name: {"front"} for name in PROTOCOLS},
 }
 # A crate may name these too, since the types that they define cross the arrows.

@@ -1,5 +1,8 @@
 //! Serves every protocol on one port. All their clients speak first, so the first bytes choose.
 
+mod spoken;
+mod upgrade;
+
 use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
@@ -7,15 +10,14 @@ use spanmq_api::{Error, Reason};
 use spanmq_front::{
     Standing,
     grpc::{self, Http2},
-    port::{self, Accounts, Connection, Port, warn_of},
-    session::Accepted,
+    port::{self, Accounts, Connection, ConnectionInfo, Port, warn_of},
+    session::{Accepted, Wire},
 };
 use spanmq_openwire::{self as openwire, Programs};
 use tokio::net::TcpListener;
 use tonic::codegen::StdError;
 
-/// Enough to tell any of them.
-const FIRST_BYTES: usize = 13;
+use self::spoken::{FIRST_BYTES, Spoken};
 
 /// What a port's connections have in common.
 #[derive(Clone)]
@@ -24,32 +26,6 @@ struct Shared {
     accounts: Arc<Accounts>,
     http2: Arc<Http2>,
     programs: Programs,
-}
-
-#[derive(Debug, PartialEq)]
-enum Spoken {
-    Grpc,
-    OpenWire,
-    /// What it looks like.
-    Other(&'static str),
-    Unknown,
-}
-
-/// `None` while more bytes could change the answer.
-fn recognise(first: &[u8]) -> Option<Spoken> {
-    Some(match first {
-        [b'P', b'R', b'I', b' ', ..] => Spoken::Grpc,
-        [_, _, _, _, 1, rest @ ..] if rest.starts_with(openwire::MAGIC) => Spoken::OpenWire,
-        [0x16, 3, ..] => Spoken::Other("TLS, and this port is plaintext"),
-        [b'A', b'M', b'Q', b'P', ..] => Spoken::Other("AMQP"),
-        [0x10, rest @ ..] if rest.windows(2).any(|it| it == b"MQ") => Spoken::Other("MQTT"),
-        _ if first.starts_with(b"STOMP") || first.starts_with(b"CONNECT") => Spoken::Other("STOMP"),
-        _ if [&b"GET "[..], b"POST ", b"HEAD "].iter().any(|it| first.starts_with(it)) => {
-            Spoken::Other("HTTP/1")
-        }
-        _ if first.len() < FIRST_BYTES => return None,
-        _ => Spoken::Unknown,
-    })
 }
 
 /// Serves a client port, at each of its addresses. After its `stop`, it ends when the open calls have.
@@ -67,50 +43,51 @@ pub fn serve(listeners: Vec<TcpListener>, port: Port) -> BoxFuture<'static, Resu
     })
 }
 
-async fn speak(Shared { port, accounts, http2, programs }: Shared, mut connection: Connection) {
+async fn speak(shared: Shared, mut connection: Connection) {
+    let (port, info) = (&shared.port, connection.info.clone());
     // Where no token is asked for, nobody is a stranger. A failure shows at the first call.
     if port.backend.identify(None, Standing::Admitted).await.is_ok() {
-        let _ = connection.info.seat.admit(1, 0);
+        let _ = info.seat.admit(1, 0);
     }
     let Some(Some(spoken)) =
-        port.stop.run_until_cancelled(connection.peek(FIRST_BYTES, recognise)).await
+        port.stop.run_until_cancelled(connection.peek(FIRST_BYTES, Spoken::of)).await
     else {
         return;
     };
-    let looks = match spoken {
-        Spoken::Grpc => return http2.serve(connection).boxed().await,
-        Spoken::OpenWire => {
-            let (info, wire) = (connection.info.clone(), Box::new(connection.without_preface()));
-            return openwire::serve(Accepted { port, accounts, info, wire }, programs)
-                .boxed()
-                .await;
+    // Each is boxed, so that a connection has the room for its own protocol alone.
+    let served = match spoken {
+        Spoken::Grpc => shared.http2.serve(connection).boxed(),
+        Spoken::Tls | Spoken::Unknown => {
+            let served = "gRPC, OpenWire, AMQP, STOMP and MQTT";
+            warn_of(&info.address, &spoken.refusal(connection.peeked(), served));
+            // A client that wants TLS learns from HTTP/2's first frame that there is none.
+            shared.http2.serve(connection).boxed()
         }
-        Spoken::Other(protocol) => format!("look like {protocol}"),
-        Spoken::Unknown => format!("are \"{}\"", connection.peeked().escape_ascii()),
+        Spoken::Http1 => {
+            let opened = port.stop.run_until_cancelled(upgrade::open(connection, port).boxed());
+            let Some(Some((spoken, socket))) = opened.await else { return };
+            translate(&shared, spoken, info, Box::new(socket))
+        }
+        _ => translate(&shared, spoken, info, Box::new(connection.without_preface())),
     };
-    let message = format!("a client speaks neither gRPC nor OpenWire: its first bytes {looks}");
-    warn_of(&connection.info.address, &Error::new(Reason::Unsupported, message));
-    // A client that wants TLS learns from HTTP/2's first frame that there is none.
-    http2.serve(connection).boxed().await;
+    served.await;
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_first_bytes_choose_however_they_are_cut() {
-        for (first, spoken) in [
-            (&b"PRI * HTTP/2.0\r\n"[..], Spoken::Grpc),
-            (b"\0\0\x01\x52\x01ActiveMQ\0", Spoken::OpenWire),
-            (b"\x10\x10\0\x04MQTT\x04\x02\0\x3c\0", Spoken::Other("MQTT")),
-            (b"CONNECT\nhost:a\n\n\0", Spoken::Other("STOMP")),
-            (b"SSH-2.0-OpenSSH_9", Spoken::Unknown),
-        ] {
-            assert_eq!(
-                (0..=FIRST_BYTES).find_map(|length| recognise(&first[..length])),
-                Some(spoken)
-            );
+fn translate(
+    shared: &Shared,
+    spoken: Spoken,
+    info: Arc<ConnectionInfo>,
+    wire: Box<dyn Wire>,
+) -> BoxFuture<'static, ()> {
+    let accepted =
+        Accepted { port: shared.port.clone(), accounts: shared.accounts.clone(), info, wire };
+    match spoken {
+        Spoken::OpenWire => openwire::serve(accepted, shared.programs.clone()).boxed(),
+        Spoken::Stomp => spanmq_stomp::serve(accepted).boxed(),
+        _ => {
+            let message = format!("a client speaks {spoken:?}, which is not served");
+            warn_of(&accepted.info.address, &Error::new(Reason::Unsupported, message));
+            std::future::ready(()).boxed()
         }
     }
 }

@@ -61,6 +61,11 @@ pub fn unescape(name: &str) -> String {
     if again == name && !plain.contains(',') && plain.trim() == plain { plain } else { name.into() }
 }
 
+/// What gives a part of a composite destination its own kind.
+pub fn prefix(kind: JmsKind) -> &'static str {
+    PREFIXES.iter().find(|it| it.1 == kind).map_or("", |it| it.0)
+}
+
 /// Those that a composite destination joins, or itself.
 fn parts(of: &JmsDestination) -> impl Iterator<Item = (JmsKind, &str)> {
     of.name.split(',').map(str::trim).map(|part| {
@@ -136,7 +141,7 @@ pub fn to_jms(destination: &Destination) -> JmsDestination {
     let mut name = unescape(temporary.unwrap_or(destination.name()));
     // Only the first prefix is read as one.
     if PREFIXES.iter().any(|(prefix, _)| name.starts_with(prefix)) {
-        PREFIXES.iter().filter(|it| it.1 == kind).for_each(|it| name.insert_str(0, it.0));
+        name.insert_str(0, prefix(kind));
     }
     JmsDestination { kind, name }
 }

@@ -6,11 +6,13 @@ use std::{
     pin::Pin,
     sync::{Arc, OnceLock, atomic::AtomicBool},
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
+use socket2::{SockRef, TcpKeepalive};
 use spanmq_api::Error;
 use spanmq_tls::Socket;
 use tokio::{
@@ -28,6 +30,12 @@ use super::{
 
 /// HTTP/2 starts to ping a client only once it has sent this much.
 const PREFACE_BYTES: usize = 24;
+/// Some clients have no heart-beat, as in STOMP 1.0. This notices in two minutes that the host of
+/// one has gone, which would otherwise hold its messages and its client ID for days.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(15))
+    .with_retries(4);
 
 /// One connection, as the calls and streams on it see it.
 pub struct ConnectionInfo {
@@ -64,6 +72,7 @@ impl Connection {
         // A port that listens on both families shows an IPv4 client as `::ffff:a.b.c.d`.
         let shown = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port()).to_string();
         let address = socket.peer_addr().map(shown).unwrap_or_default();
+        let _ = SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE);
         Self {
             socket: Socket::Left(socket),
             info: Arc::new(ConnectionInfo {

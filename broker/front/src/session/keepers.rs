@@ -63,6 +63,11 @@ impl Keepers {
         }
     }
 
+    /// Leaves a temporary queue to go by itself, once it has no consumer.
+    pub fn release<P: Protocol>(&mut self, legs: &mut Legs<P>, queue: &str, promise: &Promise<P>) {
+        self.0.remove(queue).into_iter().for_each(|leg| legs.close(leg, promise, false));
+    }
+
     /// Attaches to a temporary queue, and takes nothing from it. False if there is no room to.
     fn attach<P: Protocol>(
         &mut self,

@@ -88,8 +88,10 @@ impl<P: Protocol> Leg<P> {
         }
     }
 
-    pub(super) fn settled(&mut self) {
-        self.awaited.pop_front().into_iter().for_each(|promise| promise.end(Ok(())));
+    pub(super) fn settled(&mut self, result: Result<(), P::Failure>) {
+        if let Some(promise) = self.awaited.pop_front() {
+            promise.end(result);
+        }
     }
 
     /// It quits once nothing more is on its way, since a quit marks what it holds as redelivered.

@@ -173,8 +173,8 @@ impl<P: Protocol> Legs<P> {
             return Ok(Brought::Nothing);
         };
         leg.outstanding = leg.outstanding.saturating_sub(response.deliveries.len() as u32);
-        if response.settled.is_some_and(|it| it.id != 0) {
-            leg.settled();
+        if let Some(settled) = response.settled.filter(|it| it.id != 0) {
+            leg.settled(if settled.stale == 0 { Ok(()) } else { P::settled_late() });
         }
         let is_drained =
             response.drained.inspect(|it| leg.drained(it.id)).map(|it| it.id == leg.pull_id);

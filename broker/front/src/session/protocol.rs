@@ -19,6 +19,11 @@ pub trait Protocol: Sized + Send + 'static {
     fn rolled_back(cause: Self::Failure) -> Self::Failure {
         cause
     }
+
+    /// The outcome of a settle that is awaited, if a home had taken some of its deliveries back.
+    fn settled_late() -> Result<(), Self::Failure> {
+        Ok(())
+    }
 }
 
 /// What a client is owed once something is done, such as a receipt. The default is nothing.

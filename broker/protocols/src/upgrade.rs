@@ -1,0 +1,63 @@
+//! A client that speaks HTTP/1: its WebSocket, and the protocol within that.
+
+use std::time::Duration;
+
+use spanmq_front::port::{Connection, Port, stall::STALL, warn_of};
+use spanmq_stomp as stomp;
+use spanmq_websocket::{Framing, WebSocket};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink},
+    time::timeout,
+};
+
+use super::spoken::Spoken;
+
+/// How long a client that is refused has to read why, and to close.
+const DRAIN: Duration = Duration::from_secs(2);
+const AMQP_HEADER_BYTES: usize = 8;
+
+/// `None` if the client has been refused, has gone or has stalled.
+pub async fn open(connection: Connection, port: &Port) -> Option<(Spoken, WebSocket<Connection>)> {
+    let (info, mut connection) = (connection.info.clone(), connection.without_preface());
+    let handshake = WebSocket::handshake(&mut connection, |it| port.backend.lists_origin(it));
+    if let Err(error) = timeout(STALL, handshake).await.ok()?? {
+        warn_of(&info.address, &error);
+        return close(connection).await;
+    }
+    let mut socket = WebSocket::new(connection);
+    let Ok(Some(spoken)) = timeout(STALL, socket.peek(Spoken::of)).await else {
+        return close(socket).await;
+    };
+    socket.framing = match spoken {
+        // Many clients take a message for one frame, and only text for a string.
+        Spoken::Stomp => Framing { cut: stomp::first_frame_bytes, prefers_text: true },
+        Spoken::Amqp => Framing { cut: amqp_message_bytes, prefers_text: false },
+        Spoken::Mqtt => Framing::BINARY,
+        _ => {
+            let served = "AMQP, STOMP and MQTT in its WebSocket";
+            warn_of(&info.address, &Spoken::Unknown.refusal(socket.peeked(), served));
+            socket.refuse("spanmq has only AMQP 1.0, STOMP and MQTT in a WebSocket");
+            return close(socket).await;
+        }
+    };
+    Some((spoken, socket))
+}
+
+/// A socket that is closed with something unread would be reset, and the refusal lost.
+async fn close<T>(mut socket: impl AsyncRead + AsyncWrite + Unpin) -> Option<T> {
+    let drain = async { socket.shutdown().await.and(copy(&mut socket, &mut sink()).await) };
+    let _ = timeout(DRAIN, drain).await;
+    None
+}
+
+/// A protocol header is a message of its own. The frames between them go together.
+fn amqp_message_bytes(output: &[u8]) -> usize {
+    let mut at = 0;
+    while let Some(size) = output.get(at..).and_then(<[u8]>::first_chunk) {
+        if size == b"AMQP" {
+            return if at == 0 { AMQP_HEADER_BYTES } else { at };
+        }
+        at += (u32::from_be_bytes(*size) as usize).max(1);
+    }
+    output.len()
+}

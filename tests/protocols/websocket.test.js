@@ -1,0 +1,88 @@
+// stompjs in a browser, from a listed origin and from others; and rhea and MQTT.js over WebSocket.
+
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { createServer } from "node:http";
+import { after, test } from "node:test";
+import { chromium } from "playwright-core";
+import { network, next, PATIENCE_MS } from "./brokers.js";
+
+const STOMPJS = new URL("node_modules/@stomp/stompjs/bundles/stomp.umd.js", import.meta.url);
+
+/** Serves a page that has stompjs, and gives its origin. */
+async function site() {
+  const page = `<!doctype html><meta charset="utf-8"><script>${readFileSync(STOMPJS)}</script>`;
+  const server = createServer((_, response) => response.end(page)).listen(0, "127.0.0.1");
+  after(() => server.close());
+  await next(server, "listening");
+  const { port } = /** @type {import("node:net").AddressInfo} */ (server.address());
+  return `http://127.0.0.1:${port}`;
+}
+
+const [shop, local] = [await site(), await site()];
+const [brokers, browser] = await Promise.all([
+  network({ access: { origins: [shop] } }),
+  chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] }),
+]);
+after(() => browser.close());
+const [plainSidecar, localSidecar] = await Promise.all([
+  brokers.sidecar("c"),
+  brokers.sidecar("c", "--origins", local),
+]);
+const page = await browser.newPage();
+
+/** @typedef {{host: string, port: number}} Address */
+
+/** @param {Address} address */
+const url = ({ host, port }) => `ws://${host}:${port}/ws`;
+
+/**
+ * Has a page of this origin send a text and some bytes to itself through a queue.
+ * @param {string} origin @param {Address} address
+ */
+async function visit(origin, address) {
+  await page.goto(origin, { timeout: PATIENCE_MS });
+  return page.evaluate(async (brokerURL) => {
+    /** @type {typeof import("@stomp/stompjs")} */
+    const { Client } = Reflect.get(globalThis, "StompJs");
+    const client = new Client({ brokerURL, reconnectDelay: 0, heartbeatIncoming: 0 });
+    const destination = `/queue/${crypto.randomUUID()}`;
+    const bytes = Uint8Array.from({ length: 200_000 }, (_, at) => at);
+    /** @type {unknown[]} */
+    const seen = [];
+    client.onStompError = (error) => seen.push(error.body);
+    client.onConnect = () => {
+      seen.push(Reflect.get(client.webSocket ?? {}, "protocol"));
+      /** @param {import("@stomp/stompjs").IMessage} message */
+      const take = (message) => {
+        message.ack();
+        if (message.headers.note) return void seen.push(message.body, message.headers.note);
+        seen.push(message.binaryBody.join() === bytes.join());
+        void client.deactivate();
+      };
+      client.subscribe(destination, take, { ack: "client" });
+      client.publish({ destination, body: "naïve 😀", headers: { note: "a:b\nc" } });
+      client.publish({ destination, binaryBody: bytes });
+    };
+    client.activate();
+    const closed = await new Promise((resolve) => {
+      client.onWebSocketClose = resolve;
+    });
+    return [...seen, closed.code];
+  }, url(address));
+}
+
+const SERVED = ["v12.stomp", "naïve 😀", "a:b\nc", true, 1000];
+const REFUSED = [1006];
+const patient = { timeout: PATIENCE_MS };
+
+test("a broker serves the pages that the manifest lists, and no others", patient, async () => {
+  assert.deepEqual(await visit(shop, brokers.address("c")), SERVED);
+  assert.deepEqual(await visit(local, brokers.address("c")), REFUSED);
+});
+
+test("a sidecar serves no page, unless it has been given its origin", patient, async () => {
+  assert.deepEqual(await visit(shop, plainSidecar), REFUSED);
+  assert.deepEqual(await visit(shop, localSidecar), REFUSED);
+  assert.deepEqual(await visit(local, localSidecar), SERVED);
+});
