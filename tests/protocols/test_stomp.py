@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import unittest
+from itertools import product
 from uuid import uuid4
 
 import grpc
@@ -18,7 +19,7 @@ from spanmq.v1.broker_pb2 import HeaderValue, Message, PublishRequest
 from spanmq.v1.broker_pb2_grpc import BrokerStub
 from stomp_clients import VERSIONS, Bare, Client, RefusedError
 
-network = Network()
+network = Network(destinations=[{"match": "topic:last.>", "keepLast": True}])
 
 
 def setUpModule() -> None:
@@ -125,6 +126,22 @@ class AtBrokers(Case):
         self.sender.send(self.queue, "4")
         slow.settle(first)
         self.assertEqual(slow.texts(1), ["4"])
+
+    def test_more_messages_come_than_the_prefetch_in_each_mode_and_kind(self) -> None:
+        texts, readers = [str(it) for it in range(12)], []
+        for mode, kind in product(("auto", "client"), ("queue", "topic", "durable")):
+            name = f"{self.name}.{mode}.{kind}"
+            to = f"/{'queue' if kind == 'queue' else 'topic'}/{name}"
+            durable = {"activemq.subscriptionName": "s"} if kind == "durable" else {}
+            readers.append((mode, reader := self.client(client_id=name)))
+            reader.subscribe(to, mode, {"activemq.prefetchSize": 2, **durable})
+            for text in texts:
+                self.sender.connection.send(to, text)
+        for (mode, reader), text in product(readers, texts):
+            got = reader.receive()
+            self.assertEqual(got.body.decode(), text)
+            if mode == "client":
+                reader.connection.ack(got.headers["ack"])
 
     def test_a_nack_makes_a_dead_letter_unless_it_requeues(self) -> None:
         self.sender.send(self.queue, "bad")
@@ -244,6 +261,20 @@ class ThroughSidecars(AtBrokers):
     def address(self, broker: str) -> Address:
         return network.sidecar(broker)
 
+    def test_a_restart_of_the_home_is_hidden_and_a_message_is_persistent(self) -> None:
+        reader = self.client()
+        reader.subscribe(self.queue, "client", {"activemq.prefetchSize": 1})
+        self.sender.send(self.queue, "held", "waiting")
+        held = reader.receive()
+        network.kill("b")
+        self.sender.send(self.queue, "later")
+        reader.connection.ack(held.headers["ack"])
+        texts: list[bytes] = []
+        while b"later" not in texts:
+            texts.append((got := reader.receive()).body)
+            reader.connection.ack(got.headers["ack"])
+        self.assertEqual([it for it in texts if it != b"held"], [b"waiting", b"later"])
+
 
 class Features(Case):
     def test_a_selector_reads_text_as_a_number(self) -> None:
@@ -318,6 +349,29 @@ class Features(Case):
         bare.socket.sendall(frames.encode())
         bare.socket.close()
         wait_for("every message", lambda: depth(f"queue:{self.name}") == 31)
+
+    def test_a_client_that_vanishes_frees_its_messages_and_its_id(self) -> None:
+        first = self.client(client_id=self.name)
+        first.subscribe(self.queue, "client")
+        self.sender.send(self.queue, "held")
+        first.receive()
+        first.vanish()
+        self.assertTrue(first.closed.wait(PATIENCE))
+        self.sender.subscribe(self.queue)
+        self.assertEqual(self.sender.receive().headers["redelivered"], "true")
+        self.client("d", client_id=self.name)
+
+    def test_a_retroactive_subscription_starts_with_what_is_retained(self) -> None:
+        self.sender.send("/topic/last.gold", "old", "latest")
+        self.sender.subscribe("/topic/last.*", "auto", {"activemq.retroactive": "true"})
+        self.assertEqual(self.sender.texts(1), ["latest"])
+
+    def test_more_temporary_queues_than_are_kept(self) -> None:
+        for number in range(300):
+            self.sender.connection.send(f"/temp-queue/{number}", str(number))
+        for number in 0, 299:
+            self.sender.subscribe(f"/temp-queue/{number}")
+            self.assertEqual(self.sender.texts(1), [str(number)])
 
     def test_the_example(self) -> None:
         command = [sys.executable, str(EXAMPLES / "stomp_orders.py"), str(self.address("c"))]

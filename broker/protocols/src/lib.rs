@@ -68,7 +68,11 @@ async fn speak(shared: Shared, mut connection: Connection) {
             let Some(Some((spoken, socket))) = opened.await else { return };
             translate(&shared, spoken, info, Box::new(socket))
         }
-        _ => translate(&shared, spoken, info, Box::new(connection.without_preface())),
+        // ActiveMQ's client has a thread that always reads.
+        Spoken::OpenWire => {
+            translate(&shared, spoken, info, Box::new(connection.without_preface()))
+        }
+        _ => translate(&shared, spoken, info, Box::new(connection.patient(&port.budget))),
     };
     served.await;
 }

@@ -18,7 +18,7 @@ const AMQP_HEADER_BYTES: usize = 8;
 
 /// `None` if the client has been refused, has gone or has stalled.
 pub async fn open(connection: Connection, port: &Port) -> Option<(Spoken, WebSocket<Connection>)> {
-    let (info, mut connection) = (connection.info.clone(), connection.without_preface());
+    let (info, mut connection) = (connection.info.clone(), connection.patient(&port.budget));
     let handshake = WebSocket::handshake(&mut connection, |it| port.backend.lists_origin(it));
     if let Err(error) = timeout(STALL, handshake).await.ok()?? {
         warn_of(&info.address, &error);

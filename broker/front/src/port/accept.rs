@@ -120,7 +120,7 @@ async fn follow_route(connection: Connection, port: &Port) -> Option<Connection>
         if let Some(upstream) = upstream {
             tokio::select! {
                 biased;
-                () = proxy(connection, upstream) => {}
+                () = proxy(connection.patient(&port.budget), upstream) => {}
                 () = moved => {}
             }
             break;

@@ -13,7 +13,10 @@ use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
-use spanmq_api::Error;
+use spanmq_api::{
+    Error,
+    budget::{Budget, Holder},
+};
 use spanmq_tls::Socket;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
@@ -65,6 +68,12 @@ pub struct Connection {
     greeting: Stall,
     /// A failed ping cannot end a connection whose socket is full: the goodbye must go out first.
     writing: Stall,
+    /// With one, a write waits for as long as this has room for deliveries.
+    patience: Option<Budget>,
+}
+
+pub(super) fn keep_alive(socket: &TcpStream) {
+    let _ = SockRef::from(socket).set_tcp_keepalive(&KEEPALIVE);
 }
 
 impl Connection {
@@ -72,7 +81,7 @@ impl Connection {
         // A port that listens on both families shows an IPv4 client as `::ffff:a.b.c.d`.
         let shown = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port()).to_string();
         let address = socket.peer_addr().map(shown).unwrap_or_default();
-        let _ = SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE);
+        keep_alive(&socket);
         Self {
             socket: Socket::Left(socket),
             info: Arc::new(ConnectionInfo {
@@ -92,6 +101,7 @@ impl Connection {
             preface_left: PREFACE_BYTES,
             greeting: Stall::default(),
             writing: Stall::default(),
+            patience: None,
         }
     }
 
@@ -130,6 +140,12 @@ impl Connection {
         Self { preface_left: 0, ..self }
     }
 
+    /// For a client that reads on the thread which handles its messages, and so may read nothing
+    /// for long. It is dropped for that only while memory is short.
+    pub fn patient(self, budget: &Budget) -> Self {
+        Self { patience: Some(budget.clone()), ..self.without_preface() }
+    }
+
     pub fn peeked(&self) -> &[u8] {
         &self.peeked
     }
@@ -150,10 +166,27 @@ impl Connection {
         let written = write(Pin::new(&mut self.socket), cx);
         if written.is_ready() {
             self.writing.end();
-        } else if self.writing.is_over(cx) {
+        } else if self.writing.is_over(cx) && self.gives_up(cx) {
             return Poll::Ready(Err(ErrorKind::TimedOut.into()));
         }
         written
+    }
+
+    /// A write has stalled.
+    fn gives_up(&mut self, cx: &mut Context) -> bool {
+        let Some(budget) = &self.patience else {
+            let socket = match &self.socket {
+                Socket::Left(plain) => plain,
+                Socket::Right(secured) => secured.get_ref().0,
+            };
+            // A close would wait behind what is unread, where a replica that relays it cannot see it.
+            let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
+            return true;
+        };
+        if !budget.is_short(Holder::Deliveries) {
+            self.writing.end();
+        }
+        self.writing.is_over(cx)
     }
 }
 

@@ -78,9 +78,10 @@ impl session::Translator for Connection {
     }
 
     fn is_ready(&self) -> bool {
-        let Translator { receipts, sending, link, .. } = &self.translator;
+        let Translator { client, receipts, sending, link, .. } = &self.translator;
         if self.is_disconnecting {
-            return receipts.is_idle();
+            // A connection's end has little time to write, and a slow client may need more.
+            return receipts.is_idle() && client.output.bytes.is_empty();
         }
         !receipts.is_holding(Holds::Everything)
             && self.waiting.as_ref().is_none_or(|it| self.is_over(it.0))

@@ -1,0 +1,42 @@
+"""A client that reads nothing while it handles a message. This mostly waits, so it runs apart."""
+
+from __future__ import annotations
+
+import threading
+import unittest
+
+import stomp  # type: ignore[import-untyped]
+from brokers import Address, Network, wait_for
+from stomp_clients import Bare, Client
+
+network = Network(brokers=[{"name": "b", "replicas": 3}], links=[])
+
+
+def setUpModule() -> None:
+    network.start()
+
+
+class SlowReaders(unittest.TestCase):
+    def test_it_stays_connected_at_the_leader_and_at_another_replica(self) -> None:
+        broker = wait_for(
+            "a leader", lambda: it if (it := network.broker("b"))["leader"] is not None else None
+        )
+        addresses = [Address.of(broker["addresses"][broker["leader"] - it]) for it in (0, 1)]
+        goes_on, blocker = threading.Event(), stomp.ConnectionListener()
+        self.addCleanup(goes_on.set)
+        blocker.on_message = lambda _: goes_on.wait()
+        readers = [Client.at(self, it).connect() for it in addresses]
+        for number, reader in enumerate(readers):
+            reader.subscribe(f"/queue/slow{number}", "client")
+            reader.connection.set_listener("blocker", blocker)
+        # More than the sockets on the way hold.
+        body, count = b"x" * (1 << 20), 24
+        sender = Client.at(self, addresses[0]).connect()
+        sender.send("/queue/slow0,/queue/slow1", *[body] * count)
+        # One that never speaks is dropped after as long as any other may stall.
+        self.assertEqual(Bare(self, addresses[0], b"").rest(), [])
+        goes_on.set()
+        for reader in readers:
+            self.assertEqual(
+                [len(reader.receive().body) for _ in range(count)], [len(body)] * count
+            )
