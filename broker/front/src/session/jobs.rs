@@ -10,7 +10,7 @@ use spanmq_api::{
     unavailable,
     v1::{
         BrowseQueueRequest, CommitRequest, ConsumeRequest, ConsumeResponse, DeleteQueueRequest,
-        Drained, ListQueuesRequest, Subscribe, Subscribed,
+        Drained, ListQueuesRequest, Queue, Subscribe, Subscribed,
     },
 };
 use tokio::time::{Instant, sleep};
@@ -133,14 +133,17 @@ pub async fn delete(access: &Access, destination: String, durable: String) -> Re
     }
 }
 
-/// Deletes the caller's durable subscriptions of a name, but for those that `kept` has, with their
-/// patterns and selectors. Keeping none, it fails unless it finds one.
-pub async fn unsubscribe(access: Access, name: String, kept: Vec<Subscribe>) -> Result<(), Error> {
-    let request = ListQueuesRequest { own_durable: name.clone(), ..Default::default() };
+/// The caller's durable subscriptions of a name. If one `must_exist`, it fails unless it finds one.
+pub async fn subscriptions(
+    access: &Access,
+    name: &str,
+    must_exist: bool,
+) -> Result<Vec<Queue>, Error> {
+    let request = ListQueuesRequest { own_durable: name.into(), ..Default::default() };
     let Reply::ListQueues(listed) = access.call(Call::ListQueues(request)).await? else {
         return Err(mismatched());
     };
-    if kept.is_empty() && listed.queues.is_empty() {
+    if must_exist && listed.queues.is_empty() {
         return Err(match listed.unreachable.first() {
             Some(broker) => unavailable(format!(
                 "broker {broker}, which may have the subscription, does not answer"
@@ -150,7 +153,13 @@ pub async fn unsubscribe(access: Access, name: String, kept: Vec<Subscribe>) -> 
             }
         });
     }
-    for queue in listed.queues {
+    Ok(listed.queues)
+}
+
+/// Deletes the caller's durable subscriptions of a name, but for those that `kept` has, with their
+/// patterns and selectors. Keeping none, it fails unless it finds one.
+pub async fn unsubscribe(access: Access, name: String, kept: Vec<Subscribe>) -> Result<(), Error> {
+    for queue in subscriptions(&access, &name, kept.is_empty()).await? {
         if !kept
             .iter()
             .any(|it| it.destination == queue.name && it.selector.trim() == queue.selector)

@@ -88,6 +88,17 @@ impl<P: Protocol> Leg<P> {
         }
     }
 
+    /// The same for all that it has settled, in this turn or before.
+    pub fn await_all_settled(&mut self, promise: Promise<P>) {
+        self.settles.push(Settle::default());
+        self.await_settled(promise);
+    }
+
+    /// A paused leg brings nothing, until it goes on or is closed.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.stream.pause.set(is_paused);
+    }
+
     pub(super) fn settled(&mut self, result: Result<(), P::Failure>) {
         if let Some(promise) = self.awaited.pop_front() {
             promise.end(result);
@@ -99,6 +110,7 @@ impl<P: Protocol> Leg<P> {
         self.promise.replace(promise).into_iter().for_each(|opening| opening.end(Ok(())));
         self.role = Role::Closing;
         self.stream.closing.cancel();
+        self.set_paused(false);
         match may_have_more && self.pull_id > 0 {
             true => self.pull = Some(LAST_PULL),
             false => self.quits = true,

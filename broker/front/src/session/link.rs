@@ -1,12 +1,20 @@
 //! A connection's way to the [`Backend`](crate::Backend): its streams and calls, and the events that
 //! they come back as.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::Poll,
+    time::Duration,
+};
 
 use futures::{
     FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
     future::{BoxFuture, join_all},
     stream::{self, BoxStream, SelectAll},
+    task::AtomicWaker,
 };
 use spanmq_api::{
     Error, Reason,
@@ -99,6 +107,36 @@ pub struct LegStream {
     /// Cancelling this gives the stream a while to end by itself.
     pub closing: CancellationToken,
     pub ended: CancellationToken,
+    pub pause: Arc<Pause>,
+}
+
+/// While this is on, a leg's responses stay with the backend, as for a client that does not read.
+#[derive(Default)]
+pub struct Pause {
+    is_on: AtomicBool,
+    waker: AtomicWaker,
+}
+
+impl Pause {
+    pub fn set(&self, is_on: bool) {
+        if self.is_on.swap(is_on, Ordering::Relaxed) && !is_on {
+            self.waker.wake();
+        }
+    }
+
+    /// The connection's one task both polls this and calls [`Self::set`], so the two cannot race.
+    fn hold_back<T>(
+        self: Arc<Self>,
+        mut items: impl Stream<Item = T> + Unpin,
+    ) -> impl Stream<Item = T> {
+        stream::poll_fn(move |cx| {
+            if !self.is_on.load(Ordering::Relaxed) {
+                return items.poll_next_unpin(cx);
+            }
+            self.waker.register(cx.waker());
+            Poll::Pending
+        })
+    }
 }
 
 pub struct Link<P: Protocol> {
@@ -216,8 +254,9 @@ impl<P: Protocol> Link<P> {
         let responses = responses.try_flatten_stream().take_until(overdue).boxed();
         let held = (memory, ended.clone().drop_guard());
         let event = move |response| (Event::Consumed(number, response), &held).0;
-        self.events.push(to_the_end(responses).map(event).boxed());
-        Ok(LegStream { requests: sender, closing, ended })
+        let pause = Arc::<Pause>::default();
+        self.events.push(to_the_end(pause.clone().hold_back(responses)).map(event).boxed());
+        Ok(LegStream { requests: sender, closing, ended, pause })
     }
 }
 
