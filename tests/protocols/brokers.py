@@ -109,3 +109,38 @@ class Network:
         return subprocess.check_output(
             command, stdin=subprocess.DEVNULL, text=True, timeout=PATIENCE
         )
+
+
+class Guarded(Network):
+    """The broker b alone, with three replicas, TLS, and the users till, once and small."""
+
+    # A STOMP frame has these escaped, and a CONNECT frame does not.
+    PASSWORD = "open: \\sesame"
+
+    def __init__(self, allowed: str = "queue:orders.>") -> None:
+        users = {"till": {}, "once": {"connections": 1}, "small": {"storedBytes": "1Ki"}}
+        rules = [
+            {
+                "user": user,
+                "passwordSecretRef": {"name": "mq", "key": "password"},
+                "publish": [allowed],
+                "consume": [allowed],
+                "limits": limits,
+            }
+            for user, limits in users.items()
+        ]
+        super().__init__(brokers=[{"name": "b", "replicas": 3}], links=[], access={"rules": rules})
+
+    def spawn(self, *arguments: str) -> str:
+        keys, secret = self.folder / "keys.json", self.folder / "mq"
+        keys.write_text('{"keys": []}')
+        secret.mkdir()
+        (secret / "password").write_text(self.PASSWORD)
+        flags = ("--tls", "--token-keys", str(keys), "--secrets", str(self.folder))
+        return super().spawn(*arguments, *flags)
+
+    def replicas(self) -> list[Address]:
+        return [Address.of(it) for it in self.broker("b")["addresses"]]
+
+    def ca(self) -> str:
+        return str(self.folder / "data/tls/ca.crt")
