@@ -86,6 +86,7 @@ fn translate(
     let accepted =
         Accepted { port: shared.port.clone(), accounts: shared.accounts.clone(), info, wire };
     match spoken {
+        Spoken::Amqp => spanmq_amqp::serve(accepted).boxed(),
         Spoken::OpenWire => openwire::serve(accepted, shared.programs.clone()).boxed(),
         Spoken::Stomp => spanmq_stomp::serve(accepted).boxed(),
         _ => {

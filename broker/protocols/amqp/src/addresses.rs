@@ -1,0 +1,54 @@
+//! AMQP addresses as JMS destinations, and back.
+
+use spanmq_api::Destination;
+use spanmq_front::jms::{JmsDestination, JmsKind, names};
+
+use crate::codec::Value;
+
+/// In the order of their numbers in JMS annotations, each with its prefix and its capability.
+const KINDS: [(JmsKind, &str, &str); 4] = [
+    (JmsKind::Queue, "queue://", "queue"),
+    (JmsKind::Topic, "topic://", "topic"),
+    (JmsKind::TempQueue, "temp-queue://", "temporary-queue"),
+    (JmsKind::TempTopic, "temp-topic://", "temporary-topic"),
+];
+
+pub fn kind_by_capability(capabilities: Value) -> Option<JmsKind> {
+    KINDS.iter().rfind(|it| capabilities.has_symbol(it.2)).map(|it| it.0)
+}
+
+pub fn kind_by_annotation(annotation: Option<Value>) -> Option<JmsKind> {
+    KINDS.get(annotation?.integer::<usize>().ok()??).map(|it| it.0)
+}
+
+fn kind_by_prefix(address: &str) -> Option<JmsKind> {
+    KINDS.iter().find(|it| address.starts_with(it.1)).map(|it| it.0)
+}
+
+pub fn annotation_of(kind: JmsKind) -> i8 {
+    KINDS.iter().position(|it| it.0 == kind).unwrap_or_default() as i8
+}
+
+/// A prefix outranks the kind that the client has given apart. With neither it is a queue.
+pub fn destination(address: &str, kind: Option<JmsKind>) -> JmsDestination {
+    let kind = kind_by_prefix(address).or(kind).unwrap_or_default();
+    JmsDestination { kind, name: address.into() }
+}
+
+/// With its prefix, so that a client can send to it as it is.
+pub fn address_of(destination: &Destination) -> (String, JmsKind) {
+    let JmsDestination { kind, mut name } = names::to_jms(destination);
+    if kind_by_prefix(&name).is_none() {
+        name.insert_str(0, KINDS[annotation_of(kind) as usize].1);
+    }
+    (name, kind)
+}
+
+/// The address of a new temporary queue or topic.
+pub fn dynamic(capabilities: Value) -> String {
+    let kind = match kind_by_capability(capabilities) {
+        Some(JmsKind::Topic | JmsKind::TempTopic) => JmsKind::TempTopic,
+        _ => JmsKind::TempQueue,
+    };
+    format!("{}{:032x}", KINDS[annotation_of(kind) as usize].1, fastrand::u128(..))
+}
