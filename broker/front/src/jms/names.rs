@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use spanmq_api::{CLAIM, Destination, Error, Kind, Pattern, TEMPORARY};
+use spanmq_api::{CLAIM, Destination, Error, Kind, Pattern, Reason, TEMPORARY};
 
 use super::destination::{JmsDestination, JmsKind};
 
@@ -13,6 +13,8 @@ const PREFIXES: [(&str, JmsKind); 4] = [
     ("temp-queue://", JmsKind::TempQueue),
     ("temp-topic://", JmsKind::TempTopic),
 ];
+/// Of a composite destination. Each gets a copy of a message.
+pub const MAX_PARTS: usize = 64;
 /// Stands for an empty word, as between two dots.
 const EMPTY_WORD: &str = "%";
 
@@ -67,12 +69,16 @@ pub fn prefix(kind: JmsKind) -> &'static str {
 }
 
 /// Those that a composite destination joins, or itself.
-fn parts(of: &JmsDestination) -> impl Iterator<Item = (JmsKind, &str)> {
-    of.name.split(',').map(str::trim).map(|part| {
+fn parts(of: &JmsDestination) -> Result<impl Iterator<Item = (JmsKind, &str)>, Error> {
+    if of.name.split(',').nth(MAX_PARTS).is_some() {
+        let message = format!("at most {MAX_PARTS} destinations can be joined");
+        return Err(Error::new(Reason::InvalidName, message));
+    }
+    Ok(of.name.split(',').map(str::trim).map(|part| {
         let qualified =
             PREFIXES.iter().find_map(|(prefix, kind)| Some((*kind, part.strip_prefix(prefix)?)));
         qualified.unwrap_or((of.kind, part))
-    })
+    }))
 }
 
 fn text_of((kind, name): (JmsKind, &str)) -> String {
@@ -92,13 +98,13 @@ fn text_of((kind, name): (JmsKind, &str)) -> String {
 
 /// Where a message that is sent there goes.
 pub fn destinations(of: &JmsDestination) -> Result<Vec<Destination>, Error> {
-    parts(of).map(|part| Destination::for_publishing(&text_of(part))).collect()
+    parts(of)?.map(|part| Destination::for_publishing(&text_of(part))).collect()
 }
 
 /// What a consumer gets. In ActiveMQ `a.>` matches `a` too.
 pub fn patterns(of: &JmsDestination) -> Result<Vec<Pattern>, Error> {
     let mut patterns = Vec::new();
-    for text in parts(of).map(text_of) {
+    for text in parts(of)?.map(text_of) {
         for text in [Some(&*text), text.strip_suffix(".>")].into_iter().flatten() {
             patterns.push(text.parse::<Pattern>()?);
         }

@@ -3,12 +3,13 @@
 use std::hash::{BuildHasher, RandomState};
 
 use spanmq_api::{Destination, Error, Reason, TEMPORARY};
-use spanmq_front::jms::{JmsDestination, JmsKind, names};
+use spanmq_front::jms::{
+    JmsDestination, JmsKind,
+    names::{self, MAX_PARTS},
+};
 
 use super::codec::quoted;
 
-/// Of a composite destination. Each gets a copy of a message.
-const MAX_PARTS: usize = 64;
 /// Each with its kind, and whether the name after it is this connection's own.
 const PREFIXES: [(&str, JmsKind, bool); 6] = [
     ("/queue/", JmsKind::Queue, false),
