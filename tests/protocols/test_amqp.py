@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from proton import (
     Link,
     Message,
     Terminus,
+    int32,
     symbol,
     timestamp,
 )
@@ -47,6 +49,16 @@ def capable(*names: str) -> With:
     undescribed: Value = UNDESCRIBED
     symbols = Array(undescribed, Data.SYMBOL, *map(symbol, names))
     return With(lambda link: link.source.capabilities.put_object(symbols))
+
+
+def run_java(program: str, *arguments: str) -> None:
+    """One of tests/jms, on ActiveMQ's own client."""
+    specs = "geronimo-jms_1.1_spec", "geronimo-j2ee-management-1.1-spec"
+    jars = "activemq-client", *specs, "hawtbuf", "slf4j-api", "slf4j-nop"
+    path = ":".join(f"{os.environ.get('JARS', '/usr/share/java')}/{it}.jar" for it in jars)
+    source = EXAMPLES.parent / f"tests/jms/{program}.java"
+    command = ["java", "-XX:TieredStopAtLevel=1", "-cp", path, str(source), *arguments]
+    subprocess.run(command, check=True, timeout=PATIENCE)
 
 
 class Case(unittest.TestCase):
@@ -161,6 +173,27 @@ class AtBrokers(Case):
         client.close()
         self.assertEqual((out.drain(), self.sender.reader(self.queue).drain()), (["out"], []))
 
+    def test_a_key_waits_for_its_failed_message(self) -> None:
+        self.sender.send(self.queue, *"12", group_id="k")
+        reader = self.client().reader(self.queue, credit=10)
+        reader.take(Delivery.MODIFIED, failed=True)
+        self.assertEqual(reader.bodies(2), ["1", "2"])
+
+    def test_a_transaction_collects_several_of_a_key(self) -> None:
+        self.sender.send(self.queue, *"1234", group_id="k")
+        client = self.client()
+        reader, got = client.reader(self.queue, credit=10), []
+        for _ in range(2):
+            held = reader.hold()
+            transaction = client.begin()
+            transaction.accept(held[1])
+            transaction.accept((second := reader.hold())[1])
+            self.assertEqual(client.discharge(transaction), "committed")
+            got += [(it.body, it.delivery_count) for it, _ in (held, second)]
+        self.assertEqual(got, [(it, 0) for it in "1234"])
+        client.close()
+        self.assertEqual(self.sender.reader(self.queue).drain(), [])
+
     def test_clients_trace_and_doctor_name_the_client(self) -> None:
         sender, client = (self.client("c", f"{it}-{self.queue}") for it in ("from", "to"))
         sender.send(self.queue, "held", id=f"id-{self.queue}")
@@ -190,6 +223,11 @@ class Features(Case):
         self.assertEqual((browser.drain(2), browser.drain()), ([99, 101], [102]))
         self.assertEqual(client.reader(self.queue, selector).drain(), [101, 102])
 
+    def test_a_link_that_settles_together_gets_several_of_a_key(self) -> None:
+        self.sender.send(self.queue, *"12", group_id="k")
+        reader = self.client().reader(self.queue, capable("settles-together"))
+        self.assertEqual([reader.hold()[0].body for _ in range(2)], ["1", "2"])
+
     def test_no_local_leaves_out_the_connections_own(self) -> None:
         client = self.client()
         reader = client.reader(self.queue, capable("topic"), NO_LOCAL)
@@ -209,14 +247,14 @@ class Features(Case):
         self.assertEqual(again, [("1", 1), ("2", 1), ("3", 0)])
 
     def test_a_later_link_takes_a_durable_subscription_over(self) -> None:
-        first, second = (
-            self.client(at, self.queue).reader(self.topic, DurableSubscription(), name="s")
-            for at in "cd"
-        )
-        with self.assertRaisesRegex(ConnectionClosed, "SUPERSEDED"):
-            first.hold()
+        first, second = (self.client(at, self.queue) for at in "cd")
+        earlier = first.reader(self.topic, DurableSubscription(), name="s")
         self.sender.send(self.topic, "x")
-        self.assertEqual(second.bodies(1), ["x"])
+        earlier.hold()
+        later = second.reader(self.topic, DurableSubscription(), name="s")
+        with self.assertRaisesRegex(ConnectionClosed, "amqp:link:stolen"):
+            first.wait(lambda: False)
+        self.assertEqual(later.bodies(1), ["x"])
 
     def test_a_container_that_asks_to_be_alone_is(self) -> None:
         first = self.client("c", self.queue, **SOLE)
@@ -284,6 +322,13 @@ class Features(Case):
         back = self.sender.reader(self.queue).take()
         self.assertEqual((back.body, back.properties, back.group_id), ("é", {"colour": "red"}, "k"))
         self.assertEqual({name: getattr(back, name) for name in fields}, fields)
+
+    def test_a_map_and_a_list_cross_to_openwire_and_back(self) -> None:
+        values = ["é", 1, int32(2), 2.5, True, None]
+        bodies = [{f"at {at}": it for at, it in enumerate(values)}, [*values, "😀"]]
+        self.sender.send(self.queue, *bodies, reply_to=f"{self.queue}.back")
+        run_java("Mirror", str(self.address("c")), self.queue)
+        self.assertEqual(repr(self.sender.reader(f"{self.queue}.back").bodies(2)), repr(bodies))
 
     def test_the_example(self) -> None:
         command = [sys.executable, str(EXAMPLES / "amqp_orders.py"), str(self.address("a"))]

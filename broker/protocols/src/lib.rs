@@ -86,8 +86,10 @@ fn translate(
     let accepted =
         Accepted { port: shared.port.clone(), accounts: shared.accounts.clone(), info, wire };
     match spoken {
-        Spoken::Amqp => spanmq_amqp::serve(accepted).boxed(),
-        Spoken::OpenWire => openwire::serve(accepted, shared.programs.clone()).boxed(),
+        Spoken::Amqp => spanmq_amqp::serve(accepted, openwire::read_collection).boxed(),
+        Spoken::OpenWire => {
+            openwire::serve(accepted, shared.programs.clone(), spanmq_amqp::read_collection).boxed()
+        }
         Spoken::Stomp => spanmq_stomp::serve(accepted).boxed(),
         _ => {
             let message = format!("a client speaks {spoken:?}, which is not served");

@@ -1,6 +1,7 @@
 //! JMS as ActiveMQ has it, which OpenWire, AMQP and STOMP share: names, composite destinations,
 //! virtual topics, durable subscriptions and scheduled messages.
 
+mod collection;
 mod destination;
 mod lacks;
 pub mod names;
@@ -8,6 +9,7 @@ pub mod publishing;
 pub mod subscribing;
 
 pub use self::{
+    collection::{Collection, ReadCollection},
     destination::{JmsDestination, JmsKind},
     lacks::lacks,
 };

@@ -16,6 +16,9 @@ use super::{
 /// The pull that withdraws all others. Its answer comes after the last delivery.
 const LAST_PULL: Pull = Pull { id: u64::MAX, count: 0, no_wait: true, waits_until_ms: 0 };
 
+/// The ID of the settle whose answer ends a handing over.
+pub(super) const HANDED_OVER: u64 = 2;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role<K> {
     Consumer(K),
@@ -41,6 +44,8 @@ pub struct Leg<P: Protocol> {
     /// For the settles that have an ID, in their order.
     awaited: std::collections::VecDeque<Promise<P>>,
     quits: bool,
+    /// It does not quit, since another leg is to take over what it holds.
+    pub(super) hands_over: bool,
 }
 
 impl<P: Protocol> Leg<P> {
@@ -62,6 +67,7 @@ impl<P: Protocol> Leg<P> {
             settles,
             awaited,
             quits,
+            hands_over: false,
         }
     }
 
@@ -111,14 +117,19 @@ impl<P: Protocol> Leg<P> {
         self.role = Role::Closing;
         self.stream.closing.cancel();
         self.set_paused(false);
-        match may_have_more && self.pull_id > 0 {
+        match may_have_more && (self.pull_id > 0 || self.hands_over) {
             true => self.pull = Some(LAST_PULL),
             false => self.quits = true,
         }
     }
 
     pub(super) fn drained(&mut self, pull_id: u64) {
-        self.quits |= pull_id == LAST_PULL.id;
+        match pull_id == LAST_PULL.id {
+            true if self.hands_over => {
+                self.settles.push(Settle { id: HANDED_OVER, ..Settle::default() })
+            }
+            is_last => self.quits |= is_last,
+        }
     }
 
     pub(super) fn flush(&mut self, access: &Access) {

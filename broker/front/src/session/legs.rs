@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     jobs,
-    leg::{Leg, Role},
+    leg::{HANDED_OVER, Leg, Role},
     link::{Link, ended_early, is_passing},
     promise::Promise,
     protocol::Protocol,
@@ -139,6 +139,13 @@ impl<P: Protocol> Legs<P> {
         }
     }
 
+    /// Closes a leg for one that is opened next, with the same consumer ID, a higher generation and
+    /// its tokens as `held`. That one subscribes once all that this has settled is stored.
+    pub fn hand_over(&mut self, number: u64, promise: &Promise<P>) {
+        self.all.entry(number).and_modify(|leg| leg.hands_over = true);
+        self.close(number, promise, true);
+    }
+
     /// What tells when the closing legs of some destinations have ended.
     pub fn closing_on(&self, is_chosen: impl Fn(&str) -> bool) -> Vec<CancellationToken> {
         let legs = self.closing.iter().filter_map(|number| self.all.get(number));
@@ -173,7 +180,9 @@ impl<P: Protocol> Legs<P> {
             return Ok(Brought::Nothing);
         };
         leg.outstanding = leg.outstanding.saturating_sub(response.deliveries.len() as u32);
-        if let Some(settled) = response.settled.filter(|it| it.id != 0) {
+        if response.settled.is_some_and(|it| it.id == HANDED_OVER) {
+            leg.stream.ended.cancel();
+        } else if let Some(settled) = response.settled.filter(|it| it.id != 0) {
             leg.settled(if settled.stale == 0 { Ok(()) } else { P::settled_late() });
         }
         let is_drained =

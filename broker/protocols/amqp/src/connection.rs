@@ -4,6 +4,7 @@ use bytes::Bytes;
 use spanmq_api::{Error, Reason};
 use spanmq_front::{
     Outgoing,
+    jms::ReadCollection,
     session::{
         self, Accepted, BUFFER_BYTES, Brought, Event, Frames, Outcome, Pace, Role, Size, Taken,
     },
@@ -43,9 +44,9 @@ struct Connection {
 }
 
 /// Speaks to a client until its connection ends.
-pub async fn serve(accepted: Accepted) {
+pub async fn serve(accepted: Accepted, read_collection: ReadCollection) {
     let connection = |link, now_ms| Connection {
-        translator: Translator::new(Peer::new(now_ms), link),
+        translator: Translator::new(Peer::new(now_ms, read_collection), link),
         handshake: Handshake::default(),
         waiting: None,
         failure: None,

@@ -1,7 +1,6 @@
 //! Errors as an AMQP client meets them: a condition, and a description with our reason.
 
 use spanmq_api::{Error, Reason, checks::invalid};
-use spanmq_front::session::is_passing;
 
 use crate::codec::{Described, Encode, List, Malformed, Map, Symbol, descriptors::ERROR};
 
@@ -45,7 +44,11 @@ impl Failure {
 
     /// For the end of a connection, where trouble that passes means "connect again".
     pub fn of_connection(self) -> Self {
-        if is_passing(&self.error) { self.under(CONNECTION_FORCED) } else { self }
+        if self.error.reason() == Reason::Unavailable {
+            self.under(CONNECTION_FORCED)
+        } else {
+            self
+        }
     }
 
     pub fn under(self, condition: &'static str) -> Self {
@@ -82,6 +85,7 @@ impl From<Error> for Failure {
             // Clients come back after `amqp:connection:forced`, and one that was told to quit must not.
             Reason::Quit => "amqp:not-allowed",
             Reason::Unauthenticated | Reason::PermissionDenied => "amqp:unauthorized-access",
+            Reason::Superseded => "amqp:link:stolen",
             Reason::Unsupported => "amqp:not-implemented",
             _ => "amqp:internal-error",
         };

@@ -9,7 +9,7 @@ use spanmq_api::{
 use crate::{
     addresses,
     codec::{Control, Frame, Performative, Value},
-    message::{Intake, Outbound, Sections},
+    message::{Intake, Outbound, Sections, read_collection},
     subscribing::Source,
 };
 
@@ -20,7 +20,7 @@ pub fn check_frame(input: &[u8]) {
     match Frame::read(input).map(|frame| frame.performative) {
         Ok(Performative::Attach(attach)) => {
             for end in attach.source.iter().chain(&attach.target) {
-                let _ = Source::read("container", &attach, end).and_then(|it| it.legs());
+                let _ = Source::read("container", &attach, end).and_then(|it| it.legs(false));
                 for echo in [end.as_source(), end.as_target()] {
                     Value::read(&mut &echo[..]).expect("an echo is well formed");
                 }
@@ -36,6 +36,13 @@ fn check_message(sent: &[u8]) {
     let _ = Control::read(sections.value());
     let _ = INTAKE.messages(&Bytes::copy_from_slice(sent), None);
     let Some(taken) = take(sent) else { return };
+    let content_type = &taken
+        .options
+        .as_ref()
+        .and_then(|it| it.metadata.as_ref())
+        .expect("it has some")
+        .content_type;
+    let _ = read_collection(content_type, &taken.body);
     let native = written(taken.clone(), false);
     let back = Sections::read(&native).expect("what is written is well formed");
     assert_eq!((back.body, back.footer.raw), (sections.body, sections.footer.raw));
@@ -71,7 +78,7 @@ fn written(
     let (id, mut to) = (message_id(1, 1), Vec::new());
     let delivery =
         Delivery { id, destination, body, headers, transient, options, ..Default::default() };
-    Outbound::new(delivery).write(is_for_jms, &mut to);
+    Outbound::new(delivery).write(is_for_jms, read_collection, &mut to);
     to
 }
 

@@ -17,4 +17,4 @@ mod protocol;
 mod subscribing;
 mod translator;
 
-pub use self::connection::serve;
+pub use self::{connection::serve, message::read_collection};

@@ -7,11 +7,12 @@ use spanmq_front::{
     jms::names,
     session::{self, Event, Keepers, Leg, Role, jobs},
 };
+use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     addresses,
     codec::{Attach, SettleMode, Terminus, Value, filters_of},
-    consumers::{Consumers, Terms},
+    consumers::{Consumers, Terms, is_stored},
     failure::Failure,
     peer::Peer,
     producers::{Producers, Target, max_message_bytes},
@@ -44,6 +45,10 @@ pub struct Links {
 
 /// The rest of a connection.
 type Parts<'a> = (&'a mut Peer, &'a mut Link);
+
+fn claim_of(subscription: &str) -> String {
+    names::claim(&format!("amqp-link.{:032x}", xxh3_128(subscription.as_bytes())))
+}
 
 impl Links {
     /// It is answered when the promise ends.
@@ -119,16 +124,9 @@ impl Links {
         source: Source,
         promise: &Promise,
     ) -> Result<(), Error> {
-        let legs = source.legs()?;
-        let generation = link.generation;
-        if let Some(name) = source.takes_over() {
-            if !self.taken.insert(name.into()) {
-                let message =
-                    format!("the subscription {name:?} has a consumer on this connection");
-                return Err(Error::new(Reason::QueueInUse, message));
-            }
-            self.last_generation = peer.now_ms.max(self.last_generation + 1);
-            link.generation = self.last_generation;
+        let legs = source.legs(peer.is_jms)?;
+        if let Some(Named { name, is_shared: false, .. }) = &source.named {
+            self.take_over((peer, link), name)?;
         }
         // A subscription whose topic or selector has changed begins anew.
         let replace = source.named.as_ref().map(|it| {
@@ -138,17 +136,41 @@ impl Links {
             self.owned.insert(id, Owned::Subscription { name, is_shared });
         }
         for to in legs {
-            let is_stored = !to.durable.is_empty() || to.destination.starts_with("queue:");
-            let job = replace.clone().filter(|_| is_stored).map(FutureExt::boxed);
+            let job = replace.clone().filter(|_| is_stored(&to)).map(FutureExt::boxed);
             let from = match source.terms.is_browser {
                 true => session::Source::Browse,
                 false => session::Source::Consume(job),
             };
-            let leg =
-                self.consumers.legs.open(link, (Role::Consumer(id), from), to, promise.part());
-            leg.into_iter().for_each(|leg| self.consumers.add_leg(id, leg, is_stored));
+            let leg = self.consumers.legs.open(
+                link,
+                (Role::Consumer(id), from),
+                to.clone(),
+                promise.part(),
+            );
+            if let Some(leg) = leg {
+                self.consumers.add_leg(id, leg, to);
+            }
         }
-        link.generation = generation;
+        Ok(())
+    }
+
+    /// A durable subscription that is not shared has one consumer. A later one ends the connection
+    /// of an earlier one, which may be dead, by taking its place on a claim. The consumers themselves
+    /// have different IDs, so that what a crash leaves behind becomes suspects.
+    fn take_over(&mut self, (peer, link): Parts, name: &str) -> Result<(), Error> {
+        if !self.taken.insert(name.into()) {
+            let message = format!("the subscription {name:?} has a consumer on this connection");
+            return Err(Error::new(Reason::QueueInUse, message));
+        }
+        // The connection of a JMS client is the only one of its container.
+        if !peer.is_jms {
+            let promise = link.promise(Due::Nothing);
+            self.last_generation = peer.now_ms.max(self.last_generation + 1);
+            link.generation = self.last_generation;
+            self.keepers.keep((link, &mut self.consumers.legs), (claim_of(name), "link"), &promise);
+            link.generation = 0;
+            promise.end(Ok(()));
+        }
         Ok(())
     }
 
@@ -200,7 +222,7 @@ impl Links {
             self.subscribe(
                 (peer, link),
                 id,
-                Source { address, kind: None, selector, terms, named },
+                Source { address, kind: None, selector, terms, named, settles_together: false },
                 &promise,
             )
         });
@@ -230,6 +252,7 @@ impl Links {
             Some(Owned::Subscription { name, is_shared }) => {
                 if !is_shared {
                     self.taken.remove(&name);
+                    self.keepers.release(&mut self.consumers.legs, &claim_of(&name), promise);
                 }
                 if closes {
                     let job = jobs::unsubscribe(link.access.clone(), name, Vec::new());

@@ -9,7 +9,6 @@ use spanmq_front::jms::{
     JmsKind, lacks,
     subscribing::{Wanted, durable_name, subscriptions},
 };
-use xxhash_rust::xxh3::xxh3_128;
 
 use crate::{
     addresses,
@@ -31,6 +30,8 @@ pub struct Source {
     pub selector: String,
     pub terms: Terms,
     pub named: Option<Named>,
+    /// Its client collects messages before it settles any.
+    pub settles_together: bool,
 }
 
 /// The name of a link's subscription. What follows a `|` only tells a shared one's links apart.
@@ -89,18 +90,13 @@ impl Source {
             name.extend((!source.is_durable).then_some("|volatile"));
             Ok::<_, Error>(Named { name, is_shared, is_durable: source.is_durable })
         });
+        let settles_together = source.capabilities.has_symbol("settles-together");
         let (address, selector) = (address.into(), selectors.concat());
-        Ok(Self { address, kind, selector, terms, named: named.transpose()? })
+        Ok(Self { address, kind, selector, terms, named: named.transpose()?, settles_together })
     }
 
-    /// A durable subscription that is not shared has one consumer, so a later link takes over from
-    /// an earlier one, whose connection may be dead.
-    pub fn takes_over(&self) -> Option<&str> {
-        self.named.as_ref().filter(|it| !it.is_shared).map(|it| &*it.name)
-    }
-
-    pub fn legs(&self) -> Result<Vec<Subscribe>, Error> {
-        let id = self.takes_over().map_or_else(|| fastrand::u128(..), |it| xxh3_128(it.as_bytes()));
+    pub fn legs(&self, is_jms: bool) -> Result<Vec<Subscribe>, Error> {
+        let id = fastrand::u128(..);
         let wanted = Wanted {
             destination: &addresses::destination(&self.address, self.kind),
             selector: &self.selector,
@@ -125,6 +121,9 @@ impl Source {
             }
             legs.retain(|leg| !leg.durable.is_empty());
         }
+        // A JMS program may acknowledge many at once, and its client does not say so.
+        let is_together = self.settles_together || is_jms || self.terms.is_presettled;
+        legs.iter_mut().for_each(|leg| leg.settles_together = is_together);
         Ok(legs)
     }
 }

@@ -245,6 +245,7 @@ impl Translator {
     /// Passes on what this turn has gathered.
     pub fn flush(&mut self) -> Result<(), Failure> {
         self.sending.flush(&mut self.link);
+        self.links.consumers.widen_keys(&mut self.link, self.peer.now_ms);
         self.links.consumers.flush(&mut self.peer, &self.link);
         self.peer.flush()
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use foldhash::HashSet;
-use spanmq_front::session::Outcome;
+use spanmq_front::{jms::ReadCollection, session::Outcome};
 
 use super::{
     codec::{ConsumerKey, JmsDestination, JmsMessage, Replies},
@@ -26,6 +26,7 @@ pub struct Client {
     /// The wall clock, as of this turn.
     pub now_ms: u64,
     pub replies: Replies,
+    pub read_collection: ReadCollection,
     /// The consumer by which it hears of temporary destinations.
     pub advisories: Option<ConsumerKey>,
     announced: HashSet<JmsDestination>,
@@ -35,7 +36,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(now_ms: u64) -> Self {
+    pub fn new(now_ms: u64, read_collection: ReadCollection) -> Self {
         Self {
             connection: String::new(),
             reconnects: false,
@@ -44,6 +45,7 @@ impl Client {
             has_left: false,
             now_ms,
             replies: Replies::default(),
+            read_collection,
             advisories: None,
             announced: HashSet::default(),
             announcements: VecDeque::new(),

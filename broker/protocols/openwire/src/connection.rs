@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use bytes::Buf;
 use spanmq_api::{Error, checks::invalid, limits::MAX_HEADER_BYTES};
-use spanmq_front::session::{
-    self, Accepted, BUFFER_BYTES, Event, Frames, Outcome, Pace, Size, Taken, is_passing,
+use spanmq_front::{
+    jms::ReadCollection,
+    session::{
+        self, Accepted, BUFFER_BYTES, Event, Frames, Outcome, Pace, Size, Taken, is_passing,
+    },
 };
 
 use super::{
@@ -30,9 +33,9 @@ struct Connection {
 }
 
 /// Speaks to a client until its connection ends.
-pub async fn serve(accepted: Accepted, programs: Programs) {
+pub async fn serve(accepted: Accepted, programs: Programs, read_collection: ReadCollection) {
     let connection = |link, now_ms| Connection {
-        translator: Translator::new(Client::new(now_ms), link, programs),
+        translator: Translator::new(Client::new(now_ms, read_collection), link, programs),
         max_inactivity_ms: None,
         is_sent_away: false,
     };

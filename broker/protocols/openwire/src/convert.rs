@@ -16,14 +16,14 @@ use spanmq_api::{
     },
 };
 use spanmq_front::jms::{
-    lacks, names,
+    Collection, ReadCollection, lacks, names,
     publishing::{addressed, delay_of, number},
 };
 
 use super::{
     codec::{
-        Headers, JmsMessage, Malformed, MessageId, ProducerId, Structure, read_headers,
-        text_from_java, text_to_java, write_headers,
+        Headers, JmsMessage, Malformed, MessageId, ProducerId, Structure, read_headers, read_map,
+        read_stream, text_from_java, text_to_java, write_headers, write_stream,
     },
     exception::Exception,
 };
@@ -31,6 +31,10 @@ use super::{
 const GROUP_SEQUENCE: &str = "JMSXGroupSeq";
 const DEAD_REASON: &str = "spanmq-dead-reason";
 const DEAD_DESTINATION: &str = "spanmq-dead-destination";
+/// These are content types.
+const MAP: &str = "application/x-openwire-map";
+const STREAM: &str = "application/x-openwire-stream";
+const OBJECT: &str = "application/x-java-serialized-object";
 
 /// What [`Metadata::openwire`] holds. It is stored, so its fields keep their numbers and meanings.
 #[derive(prost::Message)]
@@ -81,9 +85,9 @@ pub fn inflate(message: &mut JmsMessage, most_bytes: usize) -> Result<(), Malfor
 fn body_of(structure: Structure, content: Bytes) -> (Bytes, Metadata) {
     let text = content.get(4..).filter(|_| structure == Structure::Text).and_then(text_from_java);
     let content_type = match (structure, &text) {
-        (Structure::Map, _) => "application/x-openwire-map",
-        (Structure::Stream, _) => "application/x-openwire-stream",
-        (Structure::Object, _) => "application/x-java-serialized-object",
+        (Structure::Map, _) => MAP,
+        (Structure::Stream, _) => STREAM,
+        (Structure::Object, _) => OBJECT,
         (Structure::Text, None) if !content.is_empty() => "application/x-openwire-text",
         _ => "",
     };
@@ -96,6 +100,33 @@ fn body_of(structure: Structure, content: Bytes) -> (Bytes, Metadata) {
         Some(Cow::Borrowed(_)) => (content.slice(4..), metadata),
         Some(Cow::Owned(text)) => (text.into(), metadata),
         None => (content, metadata),
+    }
+}
+
+/// A [`ReadCollection`], for other protocols.
+pub fn read_collection(content_type: &str, body: &Bytes) -> Option<Collection> {
+    match content_type {
+        MAP => read_map(body.clone()),
+        STREAM => read_stream(body.clone()),
+        _ => None,
+    }
+}
+
+/// A body from another protocol that is no text.
+fn foreign_content(
+    content_type: &str,
+    body: Bytes,
+    read: ReadCollection,
+) -> (Structure, Option<Bytes>) {
+    match read(content_type, &body) {
+        // A longer name would be cut.
+        Some(Collection::Map(typed)) if typed.keys().all(|it| it.len() <= i16::MAX as usize) => {
+            let content = write_headers(&Headers { typed, untyped: Vec::new() });
+            (Structure::Map, Some(content).filter(|it| !it.is_empty()))
+        }
+        Some(Collection::List(items)) => (Structure::Stream, Some(write_stream(&items))),
+        _ if content_type == OBJECT => (Structure::Object, Some(body)),
+        _ => (Structure::Bytes, Some(body)),
     }
 }
 
@@ -183,7 +214,7 @@ fn foreign_id(id: &str, own: String) -> Result<MessageId, Error> {
     Ok(MessageId { text, producer, sequence: sequence as i64, dispatch: 0 })
 }
 
-pub fn to_jms(delivery: Delivery) -> Result<JmsMessage, Error> {
+pub fn to_jms(delivery: Delivery, read: ReadCollection) -> Result<JmsMessage, Error> {
     let (options, published_at) =
         (delivery.options.unwrap_or_default(), delivery.published_at.unwrap_or_default());
     let metadata = *options.metadata.unwrap_or_default();
@@ -197,8 +228,8 @@ pub fn to_jms(delivery: Delivery) -> Result<JmsMessage, Error> {
             content.put_slice(&text);
             (Structure::Text, Some(content.into()))
         }
-        _ if native.is_some() && !opaque.has_content => (native.unwrap_or_default(), None),
-        _ => (native.unwrap_or(Structure::Bytes), Some(delivery.body)),
+        _ if let Some(native) = native => (native, opaque.has_content.then_some(delivery.body)),
+        _ => foreign_content(&metadata.content_type, delivery.body, read),
     };
     let mut headers = Headers { typed: delivery.headers, untyped: opaque.untyped_headers };
     let group_sequence =

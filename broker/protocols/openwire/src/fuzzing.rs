@@ -9,7 +9,7 @@ use spanmq_front::jms::names;
 
 use super::{
     codec::{Command, Frame, FromBroker, Greeting, JmsMessage},
-    convert::{Intake, inflate, to_jms},
+    convert::{Intake, inflate, read_collection, to_jms},
 };
 
 const MAX_BODY_BYTES: usize = 1 << 16;
@@ -22,6 +22,8 @@ pub fn check_frame(input: &[u8]) {
         Ok(Command::AddConsumer(info)) => drop(names::patterns(&info.destination)),
         Ok(Command::Send(message)) => {
             for first in taken(*message) {
+                let metadata = first.options.as_ref().and_then(|it| it.metadata.as_ref());
+                metadata.inspect(|it| drop(read_collection(&it.content_type, &first.body)));
                 let again = taken(sent_again(first.clone()));
                 let essence =
                     |it: &Message| (it.destination.clone(), it.body.clone(), it.headers.len());
@@ -48,7 +50,9 @@ fn sent_again(Message { destination, body, headers, transient, options }: Messag
         options,
         ..Default::default()
     };
-    match Frame::read(encoded(&to_jms(delivery).expect("what was taken can be dispatched"))) {
+    match Frame::read(encoded(
+        &to_jms(delivery, |_, _| None).expect("what was taken can be dispatched"),
+    )) {
         Ok(Frame { command: Command::Send(message), .. }) => *message,
         other => panic!("a dispatched message is read as {other:?}"),
     }

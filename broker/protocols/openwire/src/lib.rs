@@ -16,4 +16,4 @@ mod subscribing;
 mod temporaries;
 mod translator;
 
-pub use self::{codec::MAGIC, connection::serve, siblings::Programs};
+pub use self::{codec::MAGIC, connection::serve, convert::read_collection, siblings::Programs};

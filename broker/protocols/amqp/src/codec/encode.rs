@@ -14,6 +14,8 @@ pub struct Timestamp(pub i64);
 /// What is encoded already. Nothing stands for null.
 pub struct Raw<'a>(pub &'a [u8]);
 pub struct List<'a>(pub &'a [&'a dyn Encode]);
+/// The same, of what an iterator gives.
+pub struct ListOf<I>(pub I);
 /// Each key before its value.
 pub struct Map<'a>(pub &'a [&'a dyn Encode]);
 /// With its descriptor.
@@ -166,6 +168,12 @@ impl Encode for List<'_> {
             [] => to.push(0x45),
             items => compound(0xd0, to, |to| each(items, to)),
         }
+    }
+}
+
+impl<I: Iterator<Item: Encode> + Clone> Encode for ListOf<I> {
+    fn encode(&self, to: &mut Vec<u8>) {
+        compound(0xd0, to, |to| self.0.clone().map(|item| each(&[&item], to)).sum());
     }
 }
 

@@ -9,7 +9,7 @@ mod terminus;
 mod value;
 
 pub use self::{
-    encode::{Binary, Described, Encode, List, Map, Raw, Symbol, Timestamp, extend_map},
+    encode::{Binary, Described, Encode, List, ListOf, Map, Raw, Symbol, Timestamp, extend_map},
     outcome::Outcome,
     performatives::{
         Attach, Begin, Control, Disposition, Flow, Frame, Open, Performative, SettleMode, Transfer,

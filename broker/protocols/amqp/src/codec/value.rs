@@ -236,12 +236,17 @@ impl<'a> Value<'a> {
         length(self.code, &mut rest).map_or(&[], |_| rest)
     }
 
+    /// Null is an empty list.
+    pub fn list(self) -> Result<impl Iterator<Item = Self> + Clone> {
+        match self.code {
+            0x40 | 0x45 | 0xc0 | 0xd0 => Ok(Self::all(self.items())),
+            _ => Err(Malformed("a value should be a list")),
+        }
+    }
+
     /// The first fields of a list. Those that it leaves out are null.
     pub fn fields<const N: usize>(self) -> Result<[Self; N]> {
-        if !matches!(self.code, 0x40 | 0x45 | 0xc0 | 0xd0) {
-            return Err(Malformed("a value should be a list"));
-        }
-        let mut items = Self::all(self.items());
+        let mut items = self.list()?;
         Ok(std::array::from_fn(|_| items.next().unwrap_or_default()))
     }
 

@@ -64,7 +64,7 @@ impl Consumers {
 
     pub(super) fn dispatch(&mut self, peer: &mut Peer, id: LinkId) {
         let Some(consumer) = self.all.get_mut(&id) else { return };
-        let (terms, is_jms) = (consumer.terms, peer.is_jms);
+        let (terms, is_jms, read) = (consumer.terms, peer.is_jms, peer.read_collection);
         while consumer.is_started && consumer.credit > 0 && peer.may_transfer(id) {
             let (delivery_id, kept, expires_ms);
             if let Some((place, copy)) = consumer.again.pop_first() {
@@ -88,7 +88,7 @@ impl Consumers {
                 let mut copied = None;
                 delivery_id = peer.transfer(id, terms.is_presettled, |to| {
                     let start = to.len();
-                    message.write(is_jms, to);
+                    message.write(is_jms, read, to);
                     copied = is_copied.then(|| Copy { message: to[start..].into(), failures: 0 });
                 });
                 self.copies_made += u64::from(is_copied);

@@ -3,6 +3,7 @@
 
 mod credit;
 mod dispatch;
+mod keys;
 mod settling;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -10,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use foldhash::HashMap;
 use spanmq_api::{
     Token,
-    v1::{Action, Delivery},
+    v1::{Action, Delivery, Subscribe},
 };
 use spanmq_front::session::Legs;
 
@@ -55,6 +56,8 @@ struct Feed {
     /// Its messages have tokens, and can be given back.
     is_stored: bool,
     pulling: Pulling,
+    /// What it has subscribed with, while that gives it one message of a key at a time.
+    one_by_one: Option<Box<Subscribe>>,
     /// What it has brought and the client has no room for, each with its size.
     waiting: VecDeque<(Delivery, usize)>,
 }
@@ -108,6 +111,8 @@ pub struct Consumers {
     pub legs: Legs<Amqp>,
     all: HashMap<LinkId, Consumer>,
     held: BTreeMap<DeliveryKey, Held>,
+    /// Those that have just settled something within a transaction.
+    transacting: BTreeSet<LinkId>,
     /// The next flush looks at these.
     dirty: BTreeSet<LinkId>,
     /// The same, and they wait for room that no frame or event need announce.
@@ -116,6 +121,10 @@ pub struct Consumers {
     waiting_bytes: usize,
     copied_bytes: usize,
     copies_made: u64,
+}
+
+pub fn is_stored(to: &Subscribe) -> bool {
+    !to.durable.is_empty() || to.destination.starts_with("queue:")
 }
 
 impl Copy {
@@ -141,8 +150,11 @@ impl Consumers {
         self.all.insert(id, Consumer { terms, ..Consumer::default() });
     }
 
-    pub fn add_leg(&mut self, id: LinkId, leg: u64, is_stored: bool) {
-        let feed = Feed { leg, is_stored, pulling: Pulling::Freely, waiting: VecDeque::new() };
+    pub fn add_leg(&mut self, id: LinkId, leg: u64, to: Subscribe) {
+        let is_stored = is_stored(&to);
+        let one_by_one = (is_stored && !to.settles_together).then(|| to.into());
+        let feed =
+            Feed { leg, is_stored, pulling: Pulling::Freely, one_by_one, waiting: VecDeque::new() };
         self.all.entry(id).and_modify(|it| it.feeds.push(feed));
     }
 

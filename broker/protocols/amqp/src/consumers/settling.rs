@@ -105,7 +105,10 @@ impl Consumers {
             let held = self.held.get_mut(key);
             let free = held.filter(|it| it.enlisted.is_none_or(|it| it.transaction == transaction));
             let enlisted = Enlisted { transaction, outcome, is_settled: it.is_settled };
-            free.map(|held| held.enlisted = Some(enlisted)).is_some()
+            let Some(held) = free else { return false };
+            held.enlisted = Some(enlisted);
+            self.transacting.insert(held.link);
+            true
         });
         named
     }

@@ -3,6 +3,7 @@
 //! The model gets all that it has a place for. The sections are also kept as they came, so that
 //! an AMQP consumer gets the same bytes.
 
+mod collection;
 mod headers;
 mod ids;
 mod intake;
@@ -11,6 +12,7 @@ mod output;
 mod sections;
 
 pub use self::{
+    collection::read_collection,
     intake::Intake,
     output::{Outbound, write_again},
     sections::Sections,

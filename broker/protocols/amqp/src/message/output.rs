@@ -7,9 +7,10 @@ use spanmq_api::{
     unix_ms,
     v1::{Delivery, Metadata, Options},
 };
-use spanmq_front::jms::{JmsKind, publishing::number};
+use spanmq_front::jms::{JmsKind, ReadCollection, publishing::number};
 
 use super::{
+    collection::write_collection,
     headers::GROUP_SEQUENCE,
     ids::Id,
     opaque::{ENCODED_BODY, Opaque, fingerprint},
@@ -77,7 +78,7 @@ impl Outbound {
     }
 
     /// It always begins with a header.
-    pub fn write(&self, is_for_jms: bool, to: &mut Vec<u8>) {
+    pub fn write(&self, is_for_jms: bool, read: ReadCollection, to: &mut Vec<u8>) {
         let Self { delivery, options, metadata, opaque, .. } = self;
         let start = to.len();
         if opaque.fingerprint != 0
@@ -90,7 +91,7 @@ impl Outbound {
             return;
         }
         to.truncate(start);
-        self.write_converted(is_for_jms, to);
+        self.write_converted(is_for_jms, read, to);
     }
 
     fn failures(&self) -> u32 {
@@ -138,7 +139,7 @@ impl Outbound {
         body.is_empty().then_some(())
     }
 
-    fn write_converted(&self, is_for_jms: bool, to: &mut Vec<u8>) {
+    fn write_converted(&self, is_for_jms: bool, read: ReadCollection, to: &mut Vec<u8>) {
         let Self { delivery, options, metadata, .. } = self;
         let header = Header {
             is_durable: !delivery.transient,
@@ -157,7 +158,8 @@ impl Outbound {
 
         let is_encoded = metadata.content_type == ENCODED_BODY
             && Sections::read(&delivery.body).is_ok_and(|it| it.body.len() == delivery.body.len());
-        let content_type = unless_empty(&metadata.content_type);
+        let collection = read(&metadata.content_type, &delivery.body);
+        let content_type = unless_empty(&metadata.content_type).filter(|_| collection.is_none());
         let sequence = delivery.headers.get(GROUP_SEQUENCE).and_then(number);
         let sequence = sequence.and_then(|it| i32::try_from(it).ok());
         let made_up = metadata.id.is_empty().then(|| format!("ID:{}", delivery.id));
@@ -185,6 +187,7 @@ impl Outbound {
 
         match metadata.is_text.then(|| str::from_utf8(&delivery.body)) {
             _ if is_encoded => to.extend_from_slice(&delivery.body),
+            _ if let Some(collection) = &collection => write_collection(collection, to),
             Some(Ok(text)) => Described(VALUE, text).encode(to),
             _ => Described(DATA, Binary(&delivery.body)).encode(to),
         }

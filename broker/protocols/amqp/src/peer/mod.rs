@@ -7,6 +7,7 @@ mod transfers;
 use bytes::Bytes;
 use foldhash::HashMap;
 use spanmq_api::budget::{Budget, Holder, Reservation};
+use spanmq_front::jms::ReadCollection;
 
 use crate::{
     codec::{
@@ -79,6 +80,7 @@ pub struct Peer {
     pub is_jms: bool,
     /// Stands for it as the sender of its messages.
     pub sender: u64,
+    pub read_collection: ReadCollection,
     /// Our channels and handles are the same as the client's.
     sessions: HashMap<u16, Session>,
     links: u32,
@@ -90,13 +92,14 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(now_ms: u64) -> Self {
+    pub fn new(now_ms: u64, read_collection: ReadCollection) -> Self {
         Self {
             output: Vec::new(),
             now_ms,
             max_frame_bytes: MIN_FRAME_BYTES,
             is_jms: false,
             sender: fastrand::u64(1..),
+            read_collection,
             sessions: HashMap::default(),
             links: 0,
             serial: 0,

@@ -18,5 +18,5 @@ pub use self::{
     message::{JmsMessage, Structure},
     primitives::{Malformed, text_from_java, text_to_java},
     replies::{MAGIC, Replies},
-    values::{Headers, read_headers, write_headers},
+    values::{Headers, read_headers, read_map, read_stream, write_headers, write_stream},
 };

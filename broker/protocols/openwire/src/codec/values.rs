@@ -1,11 +1,12 @@
 //! Maps of typed values: a message's properties, and the options of a greeting.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use bytes::{Buf, BufMut, Bytes};
 use spanmq_api::v1::{HeaderValue, Width, header_value::Value};
+use spanmq_front::jms::Collection;
 
-use super::primitives::{Read, Result, Write, text_from_java};
+use super::primitives::{Read, Result, Write, text_from_java, text_to_java};
 
 const NULL: u8 = 0;
 const BOOLEAN: u8 = 1;
@@ -78,6 +79,29 @@ fn read_value(from: &mut Bytes, depth: usize) -> Result<Option<HeaderValue>> {
     Ok(value.map(|value| HeaderValue { value: Some(value), width: width.into() }))
 }
 
+/// The content of a map message.
+pub fn read_map(from: Bytes) -> Option<Collection> {
+    let count = from.clone().try_get_u32().unwrap_or_default() as usize;
+    let Headers { typed, untyped } =
+        (count <= Collection::MAX_ITEMS).then(|| read_headers(from))?.ok()?;
+    untyped.is_empty().then_some(Collection::Map(typed))
+}
+
+/// The content of a stream message.
+pub fn read_stream(mut from: Bytes) -> Option<Collection> {
+    let mut items = Vec::new();
+    while !from.is_empty() && items.len() < Collection::MAX_ITEMS {
+        items.push(read_value(&mut from, MAX_DEPTH).ok()??);
+    }
+    from.is_empty().then_some(Collection::List(items))
+}
+
+pub fn write_stream(items: &[HeaderValue]) -> Bytes {
+    let mut to = Vec::new();
+    items.iter().for_each(|item| write_value(item, text_to_java, &mut to));
+    to.into()
+}
+
 /// Empty if there are none.
 pub fn write_headers(Headers { typed, untyped }: &Headers) -> Bytes {
     let mut to = Vec::new();
@@ -86,13 +110,14 @@ pub fn write_headers(Headers { typed, untyped }: &Headers) -> Bytes {
     }
     for (name, value) in typed {
         to.short_text(name);
-        write_value(value, &mut to);
+        // The client writes these texts in modified UTF-8, but reads them as plain.
+        write_value(value, |text| text.as_bytes().into(), &mut to);
     }
     untyped.iter().for_each(|entry| to.put_slice(entry));
     to.into()
 }
 
-fn write_value(header: &HeaderValue, to: &mut Vec<u8>) {
+fn write_value(header: &HeaderValue, encode: fn(&str) -> Cow<[u8]>, to: &mut Vec<u8>) {
     let mut put = |kind: u8, bytes: &[u8]| to.extend([kind].iter().chain(bytes));
     match (&header.value, header.width()) {
         (None, _) => put(NULL, &[]),
@@ -116,12 +141,12 @@ fn write_value(header: &HeaderValue, to: &mut Vec<u8>) {
             text.encode_utf16().for_each(|unit| put(CHAR, &unit.to_be_bytes()));
         }
         (Some(Value::Text(text)), _) => {
-            // The client writes these in modified UTF-8, but reads them as plain.
+            let text = encode(text);
             match u16::try_from(text.len()) {
                 Ok(length) => put(STRING, &length.to_be_bytes()),
                 Err(_) => put(BIG_STRING, &(text.len() as u32).to_be_bytes()),
             }
-            to.put_slice(text.as_bytes());
+            to.put_slice(&text);
         }
         (Some(Value::Binary(bytes)), _) => {
             put(BYTE_ARRAY, &(bytes.len() as u32).to_be_bytes());

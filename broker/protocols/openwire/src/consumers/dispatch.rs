@@ -25,7 +25,7 @@ impl Consumers {
         }
         // A queue keeps such messages for others, so there a selector leaves them out.
         let drops_local = consumer.is_no_local && delivery.destination.starts_with("topic:");
-        let mut message = convert::to_jms(delivery)?;
+        let mut message = convert::to_jms(delivery, client.read_collection)?;
         let is_local = drops_local && message.id.producer.connection == client.connection;
         if is_local || is_again && consumer.held.renew(&message.id, leg, token) {
             let wait = consumer.wait;
