@@ -361,6 +361,14 @@ class Features(Case):
         self.assertEqual(self.sender.receive().headers["redelivered"], "true")
         self.client("d", client_id=self.name)
 
+    def test_a_client_gets_its_id_back_when_it_connects_again_at_once(self) -> None:
+        for broker in "acd" * 10:
+            bare = Bare(
+                self, self.address(broker), f"CONNECT\nclient-id:{self.name}\n\n\0".encode()
+            )
+            self.assertRegex(bare.frame(), b"^CONNECTED")
+            bare.socket.close()
+
     def test_a_retroactive_subscription_starts_with_what_is_retained(self) -> None:
         self.sender.send("/topic/last.gold", "old", "latest")
         self.sender.subscribe("/topic/last.*", "auto", {"activemq.retroactive": "true"})

@@ -183,7 +183,9 @@ impl Connection {
             let _ = SockRef::from(socket).set_linger(Some(Duration::ZERO));
             return true;
         };
-        if !budget.is_short(Holder::Deliveries) {
+        // Other brokers hold their deliveries back until a quarter of the room is free again.
+        let has_room = budget.room(Holder::Deliveries) >= budget.allowance(Holder::Deliveries) / 4;
+        if has_room && !budget.is_short(Holder::Deliveries) {
             self.writing.end();
         }
         self.writing.is_over(cx)

@@ -2,18 +2,24 @@
 
 use std::time::Duration;
 
+use futures::FutureExt;
 use spanmq_api::{Error, Reason};
-use spanmq_front::session::Pace;
+use spanmq_front::session::{Event, Leg, Pace};
+use tokio::time::sleep;
 
 use super::{
     codec::{Frame, Output, Version, quoted},
     names::Names,
+    protocol::{Link, Stomp},
 };
 
 /// The shortest time between heart-beats.
 const MIN_HEART_BEAT_MS: u32 = 100;
 /// A client may be late by its own interval, and at least by this.
 const MIN_GRACE: Duration = Duration::from_secs(2);
+/// A client that connects again at once can overtake the news that its last connection has ended.
+const MAX_CLAIMS: u32 = 20;
+const CLAIM_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Client {
     pub output: Output,
@@ -23,6 +29,7 @@ pub struct Client {
     pub now_ms: u64,
     /// What its CONNECT has asked for.
     terms: Option<Terms>,
+    refused_claims: u32,
     pub is_connected: bool,
     pub has_left: bool,
 }
@@ -37,9 +44,9 @@ struct Terms {
 
 impl Client {
     pub fn new(now_ms: u64) -> Self {
-        let (output, names, terms, is_connected, has_left) = Default::default();
+        let (output, names, terms, refused_claims, is_connected, has_left) = Default::default();
         let session = format!("{:032x}", fastrand::u128(..));
-        Self { output, names, session, now_ms, terms, is_connected, has_left }
+        Self { output, names, session, now_ms, terms, refused_claims, is_connected, has_left }
     }
 
     /// Takes the terms of a CONNECT.
@@ -60,6 +67,19 @@ impl Client {
             .unwrap_or_default();
         self.terms = Some(Terms { version, our_interval_ms, its_interval_ms });
         Ok(())
+    }
+
+    /// Its `client-id` could not be claimed.
+    pub fn claim_refused(&mut self, link: &mut Link, mut claim: Leg<Stomp>, error: Error) {
+        if error.reason() != Reason::QueueInUse {
+            return claim.end(Err(error));
+        }
+        self.refused_claims += 1;
+        if let Some(promise) = claim.promise.take_if(|_| self.refused_claims < MAX_CLAIMS) {
+            return link.start(sleep(CLAIM_AGAIN_AFTER).map(|()| Event::Own(promise)));
+        }
+        let message = format!("the client-id {:?} is in use by another connection", link.client_id);
+        claim.end(Err(Error::new(Reason::QueueInUse, message)));
     }
 
     /// Lets it in.

@@ -1,7 +1,5 @@
 //! The types of a STOMP session.
 
-use std::convert::Infallible;
-
 use spanmq_api::Error;
 use spanmq_front::session::{self, Protocol};
 
@@ -14,7 +12,8 @@ impl Protocol for Stomp {
     const NAME: &'static str = "STOMP";
     type Due = Due;
     type Failure = Error;
-    type Event = Infallible;
+    /// It is time to claim the client's ID again, for the CONNECT that has this promise.
+    type Event = Promise;
     /// The number of a subscription.
     type Consumer = u64;
     type Delivery = Dispatch;

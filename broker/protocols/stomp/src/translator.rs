@@ -110,6 +110,7 @@ impl Translator {
                 promise.end(result)
             }
             Event::Identified(identity, promise) => self.identified(identity, promise),
+            Event::Own(promise) => self.claim(promise),
             Event::ClaimIsLate => {
                 self.temporaries.keepers.do_without_claim((link, &mut subscriptions.legs));
             }
@@ -143,12 +144,14 @@ impl Translator {
 
     fn identified(&mut self, identity: Identity, promise: Promise) {
         match self.link.let_in(identity) {
-            Ok(()) if !self.link.client_id.is_empty() => {
-                let parts = (&mut self.link, &mut self.subscriptions.legs);
-                self.temporaries.keepers.claim(parts, &self.client.session, promise);
-            }
+            Ok(()) if !self.link.client_id.is_empty() => self.claim(promise),
             result => promise.end(result),
         }
+    }
+
+    fn claim(&mut self, promise: Promise) {
+        let parts = (&mut self.link, &mut self.subscriptions.legs);
+        self.temporaries.keepers.claim(parts, &self.client.session, promise);
     }
 
     fn note(&mut self, destination: &str, promise: &Promise) {

@@ -29,13 +29,16 @@ impl Subscriptions {
     /// Takes what a leg's stream brings. An error ends the connection.
     pub fn consumed(
         &mut self,
-        (client, link): (&mut Client, &Link),
+        (client, link): (&mut Client, &mut Link),
         leg: u64,
         next: Option<Result<Outgoing, Error>>,
     ) -> Result<(), Error> {
         match self.legs.consumed(leg, next)? {
             Brought::Nothing | Brought::Claimed => {}
-            Brought::Refused(refused, error) => self.refused(link, (leg, *refused), error),
+            Brought::Refused(claim, error) if claim.role == Role::Claim => {
+                client.claim_refused(link, *claim, error);
+            }
+            Brought::Refused(refused, error) => self.refused((leg, *refused), error),
             Brought::Response(number, Outgoing { response, memory: _held, .. }, is_drained) => {
                 if !response.revoked.is_empty() {
                     self.held.revoke((number, leg), &response.revoked);
@@ -120,7 +123,7 @@ impl Subscriptions {
         }
     }
 
-    fn refused(&mut self, link: &Link, (number, leg): (u64, Leg<Stomp>), error: Error) {
+    fn refused(&mut self, (number, leg): (u64, Leg<Stomp>), error: Error) {
         let subscription = match leg.role {
             Role::Consumer(key) => self.all.get_mut(&key),
             _ => None,
@@ -133,11 +136,6 @@ impl Subscriptions {
             (Some(it), Reason::PermissionDenied) if it.legs.iter().any(is_wider) => {
                 it.legs.retain(|leg| *leg != number);
                 Ok(())
-            }
-            (None, Reason::QueueInUse) if leg.role == Role::Claim => {
-                let message =
-                    format!("the client-id {:?} is in use by another connection", link.client_id);
-                Err(Error::new(Reason::QueueInUse, message))
             }
             _ => Err(error),
         };
