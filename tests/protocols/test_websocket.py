@@ -52,6 +52,12 @@ class AtABroker(unittest.TestCase):
             self.assertRegex(str(opened.recv()), "^MESSAGE\n[^\0]*\n\ntext\0$")
         self.assertEqual(opened.recv()[-4:], b"\n\n\xff\0")
 
+    def test_amqp_s_header_is_a_message_of_its_own(self) -> None:
+        opened, header = self.open(subprotocols=["amqp"]), b"AMQP\3\1\0\0"
+        opened.send_binary(header)
+        self.assertEqual((opened.getsubprotocol(), opened.recv()), ("amqp", header))
+        self.assertIn(b"PLAIN", opened.recv_data()[1])
+
     def test_by_default_no_page_gets_in_even_by_a_name_that_is_bound_to_this_address(self) -> None:
         for origin in "https://shop.example.com", "null", f"http://{self.address()}":
             with self.assertRaises(WebSocketBadStatusException) as refusal:

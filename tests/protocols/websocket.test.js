@@ -1,10 +1,14 @@
-// stompjs in a browser, from a listed origin and from others; and rhea and MQTT.js over WebSocket.
+// stompjs in a browser, from a listed origin and from others; and rhea over WebSocket.
 
 import assert from "node:assert/strict";
+import { randomBytes, randomUUID } from "node:crypto";
+import { on } from "node:events";
 import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { after, test } from "node:test";
 import { chromium } from "playwright-core";
+import rhea from "rhea";
+import { WebSocket } from "ws";
 import { network, next, PATIENCE_MS } from "./brokers.js";
 
 const STOMPJS = new URL("node_modules/@stomp/stompjs/bundles/stomp.umd.js", import.meta.url);
@@ -86,3 +90,25 @@ test("a sidecar serves no page, unless it has been given its origin", patient, a
   assert.deepEqual(await visit(shop, localSidecar), REFUSED);
   assert.deepEqual(await visit(local, localSidecar), SERVED);
 });
+
+// Without a name, rhea skips SASL.
+for (const [where, address, login] of /** @type {const} */ ([
+  ["a broker, with SASL", brokers.address("c"), { username: "any", password: "any" }],
+  ["a sidecar, without", plainSidecar, {}],
+])) {
+  test(`rhea sends and receives at ${where}`, patient, async () => {
+    const dial = rhea.websocket_connect(WebSocket);
+    const connection_details = dial(url(address), ["binary", "AMQPWSB10", "amqp"], {});
+    const options = /** @type {any} */ ({ connection_details, reconnect: false, ...login });
+    const [connection, queue] = [rhea.create_container().connect(options), randomUUID()];
+    const messages = on(connection.open_receiver(queue), "message");
+    const sender = connection.open_sender(queue);
+    await next(sender, "sendable");
+    const bodies = ["naïve 😀", randomBytes(1 << 20), ...Array(100).keys()];
+    for (const body of bodies) sender.send({ body });
+    for (const body of bodies)
+      assert.deepEqual((await messages.next()).value[0].message.body, body);
+    connection.close();
+    await next(connection, "connection_close");
+  });
+}
