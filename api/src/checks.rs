@@ -111,6 +111,9 @@ pub fn check_transient(destination: &Destination, properties: &Properties) -> Re
             format!("a delay or an idempotency key on {destination} needs a persistent message");
         return Err(invalid(message));
     }
+    if options.is_some_and(|options| options.retain) {
+        return Err(invalid(format!("retain on {destination} needs a persistent message")));
+    }
     Ok(())
 }
 

@@ -55,12 +55,20 @@ impl<T> ConsumerState<T> {
 
     /// Notes where a reader has got to. A durable subscription needs its start only once.
     pub fn follow(&mut self, response: &ConsumeResponse) {
+        if response.subscribed.is_some() {
+            self.keep_session();
+        }
         if !response.cursor.is_empty() {
             // A copy, so as not to keep the whole response in memory.
             self.subscribe.cursor = response.cursor.to_vec().into();
         } else if response.subscribed.is_some() && !self.subscribe.durable.is_empty() {
             self.subscribe.start = None;
         }
+    }
+
+    /// It has been given its session, if it asked for one, and from now on takes it from no other.
+    pub fn keep_session(&mut self) {
+        self.subscribe.session.iter_mut().for_each(|it| it.resumed = true);
     }
 
     /// What the connection is to carry next. The pull and the quit travel with the last settle: a
@@ -94,6 +102,11 @@ impl<T> ConsumerState<T> {
 
     pub fn push_settle(&mut self, settle: Settle, waiter: T) {
         self.ranges += settle.ranges.len();
+        if let Some((session, change)) =
+            self.subscribe.session.as_mut().zip(settle.session.as_ref())
+        {
+            session.terms = change.terms.clone().or(session.terms.take());
+        }
         self.settles.push_back((settle, waiter));
     }
 
@@ -166,8 +179,11 @@ impl<T> ConsumerState<T> {
         (self.pull, self.is_pull_written) = (Pull { id: self.pull.id, ..Pull::default() }, true);
     }
 
+    /// A quit that is repeated must not leave the session's will a second time.
     pub fn quit(&mut self) {
         self.is_quitting = true;
+        let session = self.subscribe.session.as_mut().filter(|it| it.resumed);
+        session.and_then(|it| it.terms.as_mut()).into_iter().for_each(|it| it.will = None);
     }
 }
 

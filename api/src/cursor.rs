@@ -26,8 +26,8 @@ impl Start {
     /// Its point, if that is well formed.
     pub fn check(&self) -> Result<&Point, Error> {
         match &self.point {
-            None | Some(Point::Beginning(false) | Point::Last(false)) => {
-                Err(invalid("a start needs one of beginning, last, after_id and time"))
+            None | Some(Point::Beginning(false) | Point::Last(false) | Point::Snapshot(false)) => {
+                Err(invalid("a start needs one of beginning, last, after_id, time and snapshot"))
             }
             Some(point @ Point::AfterId(id)) => parse_message_id(id).map(|_| point),
             Some(point) => Ok(point),

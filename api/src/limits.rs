@@ -40,6 +40,10 @@ pub const MAX_WILDCARD_QUEUES: usize = 1_024;
 pub const MAX_PARTITIONS: u32 = 64;
 /// Tokens in one settle. It bounds the work of a request, whose ranges may overlap.
 pub const MAX_SETTLED_TOKENS: u64 = 16 * MAX_PREFETCH as u64;
+/// A session's entries, each counted with 64 bytes more.
+pub const MAX_SESSION_BYTES: usize = 16 << 20;
+/// Keepers of one durable subscription.
+pub const MAX_KEEPERS: usize = 10_000;
 /// A ServiceAccount token.
 pub const MAX_TOKEN_BYTES: usize = 8 << 10;
 /// For how long anything is sent again. Homes remember what they have taken for longer.

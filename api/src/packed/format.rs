@@ -156,6 +156,9 @@ pub fn check_properties(properties: &Properties) -> Result<(), Error> {
     if options.last_of_key && options.key.is_empty() {
         return Err(malformed("last_of_key needs a key".into()));
     }
+    if options.retain && delay_ms > 0 {
+        return Err(malformed("a message with a delay cannot ask to be retained".into()));
+    }
     if !options.reply_to.is_empty() {
         Destination::for_publishing(&options.reply_to)?;
     }

@@ -15,6 +15,7 @@ use crate::{
     context::{Context, Credit},
     io::ClientId,
     network::Network,
+    wills,
 };
 
 /// What a client is told when `spanmq clients quit` names it.
@@ -68,6 +69,12 @@ pub fn of_consumer(
 ) -> Result<(Client, Pattern), Error> {
     if let Some(grants) = cx.grants.of(stream)? {
         grants.subscription(&mut to.destination, &mut to.durable, &mut to.consumer_id)?;
+        grants.own_durable(&mut to.share)?;
+    }
+    if let Some(session) = &mut to.session {
+        wills::check(cx, stream, session.terms.as_ref())?;
+        session.account =
+            cx.grants.of(stream)?.map(|it| it.account.to_string()).unwrap_or_default();
     }
     let pattern: Pattern = to.destination.parse()?;
     check_length("name", &to.name)?;

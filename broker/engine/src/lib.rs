@@ -25,6 +25,7 @@ mod telemetry;
 pub mod testing;
 mod throttle;
 pub mod trace;
+mod wills;
 
 pub use self::{
     admin::status::Gauges,

@@ -33,6 +33,7 @@ pub const RECHECK_MS: u64 = 10;
 pub enum Timer {
     Queue(u32),
     Consumer(ConsumerId),
+    Session(u32),
     Upkeep,
     Moving,
     TwoPhase,

@@ -36,6 +36,7 @@ use crate::{
     queues, recount,
     request::{RequestError, RequestResult, Route},
     retention::{listing, locate, readers::Readers, rewind::Rewinds, trimming::Trimming},
+    sessions,
     state::{Queue, Replay},
     surveys,
     two_phase::{
@@ -175,6 +176,7 @@ impl Home {
             Request::Leave(leave) => {
                 surveys::end(cx, route..=route);
                 readers.detach(route..=route);
+                sessions::leave(cx, delivery, route, &leave);
                 answer = Some(delivery.leave(cx, route, &leave)?);
             }
             Request::Vote(vote) => {
@@ -191,6 +193,11 @@ impl Home {
                 delivery.detach(cx, route..=route);
                 return Err(cx.unavailable("is waiting for its disk").into());
             }
+            Request::Declare(it)
+                if it.subscribe.as_ref().is_some_and(|to| to.session.is_some()) =>
+            {
+                sessions::open(cx, delivery, route, *it)?
+            }
             Request::Declare(declare) => rewinds.declare(cx, delivery, route, *declare)?,
             Request::Locate(it) => answer = Some(locate::answer(cx, &it)?),
             Request::Read(it) => readers.attach(cx, route, *it)?,
@@ -205,7 +212,14 @@ impl Home {
             Request::Redrive(it) => scans.redrive(cx, route, &it, account)?,
             Request::Edit(it) => scans.edit(cx, route, &it)?,
             Request::SetPaused(it) => answer = Some(commands::set_paused(cx, &it)?),
-            Request::Settle(it) => answer = Some(delivery.settle(cx, route, &it, account)?),
+            Request::Settle(mut it) => {
+                if let Some(change) = it.session.take() {
+                    // The relay forgets a consumer that is refused, and sends no leave.
+                    sessions::change(cx, delivery, route, *change)
+                        .inspect_err(|_| delivery.detach(cx, route..=route))?;
+                }
+                answer = Some(delivery.settle(cx, route, &it, account)?)
+            }
             Request::Transaction(it) => {
                 let awaited = ordered_commits::awaited(cx, &it);
                 let outcome = coordinator.decide((cx, delivery), route, it, account)?;
@@ -262,7 +276,7 @@ impl Home {
         self.moves.follow_plan(&mut self.cx, &mut self.delivery)?;
         while let Some(timer) = self.cx.timers.pop_due(self.cx.now_ms) {
             match timer {
-                Timer::Queue(queue) => _ = self.cx.dirty.insert(queue),
+                Timer::Queue(queue) | Timer::Session(queue) => _ = self.cx.dirty.insert(queue),
                 Timer::Consumer(id) => self.delivery.end_grace(&mut self.cx, id)?,
                 Timer::Upkeep => self.run_upkeep()?,
                 Timer::TwoPhase => {
@@ -373,8 +387,11 @@ impl Home {
         if !queue.is_served() {
             return Ok(());
         }
-        let is_rewinding = queue.rewinding.is_some();
-        let (role, mut queue) = (queue.role(), delivery.queue(cx, id));
+        let (role, is_rewinding) = (queue.role(), queue.rewinding.is_some());
+        if queue.session().is_some() && !sessions::advance(cx, delivery, id)? {
+            return Ok(());
+        }
+        let mut queue = delivery.queue(cx, id);
         queue.time_out_holds()?;
         queue.wake_and_expire()?;
         // What has come back is traced before it goes out again.
@@ -416,6 +433,7 @@ impl Home {
             intake.renew_waiting(cx);
             upkeep::forget_expired(cx);
             delivery.forget_old_waits(cx);
+            delivery.expire_keepers(cx)?;
             moves.forget_old_aliases(cx, delivery);
             let is_done = upkeep::delete_idle_queues(cx, delivery, outboxes)
                 & upkeep::delete_unused_queues(cx, delivery, &mut upkeep.has_fetched)?;

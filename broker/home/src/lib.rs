@@ -2,9 +2,9 @@
 //!
 //! Start at [`Home`], which hands each input to a part: `publishing` takes messages in, `delivery`
 //! gives them to consumers, `outbox` sends them to other homes, `two_phase` commits across homes,
-//! `moving` hands queues over, `retention` serves readers, `admin` serves administrators and `upkeep`
-//! frees space. Each part owns its own state. They all stand on `context`, which logs a change and
-//! applies it to `state`.
+//! `moving` hands queues over, `retention` serves readers, `sessions` keeps clients' sessions, `admin`
+//! serves administrators and `upkeep` frees space. Each part owns its own state. They all stand on
+//! `context`, which logs a change and applies it to `state`.
 
 mod admin;
 mod archiving;
@@ -32,6 +32,7 @@ mod recount;
 mod request;
 mod retained;
 mod retention;
+mod sessions;
 mod snapshots;
 mod surveys;
 #[cfg(feature = "testing")]

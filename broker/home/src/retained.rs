@@ -1,15 +1,18 @@
 //! Puts a topic's messages into the store that retains them, and takes messages out of a store.
 
 use spanmq_api::{
-    Destination, Error,
+    Destination, Error, Pattern,
     internal::v1::{Cleared, Messages, Passage, QueueCreated, QueueRole, record::Change},
 };
+use spanmq_state::retention_rules::{RetentionRule, is_exempt};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{batch::IndexedBatch, context::Context, messages, offsets::Span, queues, state::Queue};
 
 /// How many of its moves a store remembers.
 const MAX_PASSAGES: usize = 16;
+/// Tells the name of a store that is on request from that of a rule for all topics.
+const ON_REQUEST: &str = "on-request";
 
 /// The store that takes a topic's new messages, if it retains any. There is one for each rule, so
 /// the limit on queues does not apply.
@@ -20,11 +23,25 @@ pub fn store_for(cx: &mut Context, topic: &Destination) -> Option<u32> {
     found.or_else(|| Some(queues::create(cx, queues::plain(QueueRole::Retained, pattern))))
 }
 
+/// The store for the messages that ask to be retained, of a topic that no rule covers.
+pub fn store_on_request(cx: &mut Context, topic: &Destination) -> Option<u32> {
+    let all: Pattern = "topic:>".parse().ok().filter(|_| !is_exempt(topic))?;
+    cx.state.find(QueueRole::Retained, &all, ON_REQUEST).or_else(|| {
+        let (plain, durable) = (queues::plain(QueueRole::Retained, &all), ON_REQUEST.into());
+        Some(queues::create(cx, QueueCreated { durable, is_on_request: true, ..plain }))
+    })
+}
+
+/// The rule whose `retain` limits a store.
+pub fn limiting<'a>(cx: &'a Context, store: &Queue) -> Option<&'a RetentionRule> {
+    cx.policy.retention.limiting(&store.pattern).filter(|_| !store.created.is_on_request)
+}
+
 /// While memory is short a store takes no new topic, and one with `retain` grows no further.
 pub fn check_memory(cx: &Context, store: u32, topic: &Destination) -> Result<(), Error> {
     let only_replaces = || {
         cx.state.stores.last_values.get(store, topic.as_bytes()).is_some()
-            && cx.policy.retention.limiting(&cx.state.queues[&store].pattern).is_none()
+            && limiting(cx, &cx.state.queues[&store]).is_none()
     };
     if cx.memory.has_room_for_queues || only_replaces() {
         return Ok(());
@@ -70,7 +87,8 @@ pub fn close(cx: &Context, created: &mut QueueCreated, generation: u64) {
     let section = section_after(cx, created.passages.last());
     created.passages.drain(..created.passages.len().saturating_sub(MAX_PASSAGES - 1));
     created.passages.push(Passage { section, generation });
-    created.durable = format!("{section:016x}-{generation}");
+    let kind = if created.is_on_request { ON_REQUEST } else { "" };
+    created.durable = format!("{section:016x}-{generation}{kind}");
     if created.closed_in == 0 {
         created.closed_in = generation;
     }

@@ -260,7 +260,7 @@ pub fn delete_unused_queues(
         let stays_here = queue.is_served() && queue.bound_for.is_none();
         let state = delivery.of(queue);
         let may_go = stays_here && queue.is_consumable() && !queue.created.is_paused;
-        may_go && state.attached == 0 && state.inflight() == 0
+        may_go && queue.session().is_none() && state.attached == 0 && state.inflight() == 0
     };
     let (now_ms, mut unused) = (cx.now_ms, cx.state.ids_where(is_unused));
     unused.retain(|id| {

@@ -52,6 +52,7 @@ pub struct MessageInfo {
     pub expires_ms: u64,
     pub priority: u8,
     pub idempotent: bool,
+    pub asks_to_be_retained: bool,
     /// Whether this is the dead letter of a message that expired.
     pub is_expired_letter: bool,
 }
@@ -77,6 +78,7 @@ impl MessageInfo {
         }
         self.priority = options.priority.unwrap_or(DEFAULT_PRIORITY).min(MAX_PRIORITY) as u8;
         self.idempotent = !options.idempotency_key.is_empty();
+        self.asks_to_be_retained = options.retain;
     }
 
     pub fn with_priority(priority: u8) -> Self {
@@ -92,6 +94,7 @@ impl MessageInfo {
         expires_ms: u64::MAX,
         priority: DEFAULT_PRIORITY as u8,
         idempotent: false,
+        asks_to_be_retained: false,
         is_expired_letter: false,
     };
 }

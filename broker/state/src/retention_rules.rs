@@ -37,7 +37,7 @@ pub struct TopicRetention<'a> {
 }
 
 /// Replies and temporary topics are their owners' alone, and each would leave a value behind.
-fn is_exempt(topic: &Destination) -> bool {
+pub fn is_exempt(topic: &Destination) -> bool {
     topic.kind() == Kind::Queue || topic.is_temporary() || topic.reply_address().is_some()
 }
 

@@ -53,6 +53,7 @@ pub async fn serve(
         pod,
         ignores_repeats,
         sticky_keys: subscribe.sticky_keys,
+        share: subscribe.share,
         protocol: subscribe.protocol,
         client_id: subscribe.client_id,
         ..Default::default()

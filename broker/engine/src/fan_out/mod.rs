@@ -3,6 +3,7 @@
 
 mod announcer;
 mod replies;
+mod shares;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,7 +19,7 @@ use spanmq_api::{
 use spanmq_home::clock_step::ClockStep;
 
 pub use self::announcer::{Announcer, Ending};
-use self::replies::KeptReplies;
+use self::{replies::KeptReplies, shares::Sharer};
 use crate::{
     network::{BatchSummary, Network},
     plan::BrokerId,
@@ -39,11 +40,14 @@ pub struct PeerInterest {
     selective: bool,
     /// It is for a reply address, at a broker that does not report what it delivers.
     is_unreported: bool,
+    is_shared: bool,
 }
 
 #[derive(Default)]
 struct Peer {
     interests: BTreeMap<u64, (Pattern, Selector, PeerInterest)>,
+    /// Of the interests that have one.
+    shares: BTreeMap<u64, u64>,
     /// How many fan-outs there had been when its last version was taken.
     taken_at: Option<u64>,
     /// New subscribers to reply addresses, who get what is kept when their version is taken.
@@ -134,6 +138,7 @@ impl FanOut {
             let before = peer.interests.remove(&change.id);
             if let Some((pattern, _, want)) = &before {
                 self.index.remove(pattern, want);
+                peer.shares.remove(&change.id);
             }
             if change.state() == InterestState::Removed {
                 peer.requesters.remove(&change.id);
@@ -152,6 +157,7 @@ impl FanOut {
                     id: change.id,
                     paused,
                     selective: !change.selector.is_empty(),
+                    is_shared: change.share != 0,
                     is_unreported: address.is_some() && replay == Replay::None,
                 };
                 // A pause, or its end, is no new subscriber.
@@ -161,6 +167,7 @@ impl FanOut {
                     peer.requesters.insert(change.id, (address.clone(), replay));
                 }
                 self.index.insert(&pattern, want);
+                peer.shares.extend(want.is_shared.then_some((change.id, change.share)));
                 peer.interests.insert(change.id, (pattern, selector, want));
             }
         }
@@ -233,10 +240,15 @@ impl FanOut {
                 }
             });
         }
-        let (mut takers, mut selective) = (Vec::new(), Vec::new());
+        let (mut takers, mut selective, mut sharers) = (Vec::new(), Vec::new(), Vec::new());
         self.index.for_each_match(destination, |want| match want {
             PeerInterest { broker, .. } if !network.has_room(*broker, Lane::Live) => {
                 _ = self.skipped.insert(*broker)
+            }
+            &PeerInterest { broker, id, is_shared: true, .. } => {
+                let peer = &self.peers[&broker];
+                let (share, selector) = (peer.shares[&id], &peer.interests[&id].1);
+                sharers.push(Sharer { share, broker, interest: id, selector });
             }
             PeerInterest { broker, selective: false, .. } => takers.push(*broker),
             PeerInterest { broker, id, .. } => {
@@ -247,11 +259,12 @@ impl FanOut {
         takers.sort_unstable();
         takers.dedup();
         selective.retain(|(broker, _)| !takers.contains(broker));
+        let is_shared = shares::send((network, telemetry), destination, &publication, sharers);
         let mut unsent = Vec::new();
         let mut multicast = |targets: &[BrokerId], part: Publication| {
             let ids = publication::ids(&part);
             if targets.is_empty() {
-                return unsent.push(ids);
+                return unsent.extend((!is_shared).then_some(ids));
             }
             let summary =
                 Some((BatchSummary::new(destination.clone(), vec![ids]), &mut *telemetry));

@@ -4,7 +4,7 @@ use spanmq_api::{
     ConsumerState, Error, HeldTokens, Pattern,
     internal::v1::{Declare, Demand, Leave, Parting, to_home::Request},
     packed,
-    v1::{Action, DeliveryBatch, Pull, Settle, Settled, Subscribe, TokenRange},
+    v1::{Action, DeliveryBatch, Pull, Session, Settle, Settled, Subscribe, TokenRange},
 };
 use spanmq_home::{batch_cost, planted::Planted, to_home};
 
@@ -25,6 +25,8 @@ pub struct Consumer {
     pub attached: bool,
     /// What the home has said of an earlier connection's pull.
     pub waited_until_ms: u64,
+    /// What the home has said of its session, until the client has been told.
+    pub session: Option<Box<Session>>,
     /// Whether its start lies before what is retained, once a home has said.
     pub is_partial: Option<bool>,
     pub held: HeldTokens,
@@ -70,6 +72,7 @@ impl Consumer {
             declared: None,
             attached: false,
             waited_until_ms: 0,
+            session: None,
             is_partial: None,
             held,
             revoked: Vec::new(),

@@ -247,6 +247,7 @@ impl Consumers {
     fn leave(&mut self, cx: &mut Shared, caller: Caller) {
         if let Some(consumer) = self.all.get_mut(&caller) {
             consumer.has_quit = true;
+            consumer.state.quit();
             consumer.leave(Parting::Quit, cx.out);
             let away_ms = if self.parts.contains_key(&caller) { AWAY_MS } else { 0 };
             cx.timers.set(Timer::GiveUp(caller), cx.now_ms + away_ms + PATIENCE_MS);
@@ -342,9 +343,12 @@ impl Consumers {
             Answer::Done(_) if !consumer.attached => {
                 consumer.attached = true;
                 let broker = cx.routes.policy.name(cx.routes.policy.me).to_owned();
-                response.subscribed =
-                    Some(Subscribed { broker, waited_until_ms: consumer.waited_until_ms });
+                let (waited_until_ms, session) =
+                    (consumer.waited_until_ms, consumer.session.take());
+                response.subscribed = Some(Subscribed { broker, waited_until_ms, session });
+                consumer.state.keep_session();
             }
+            Answer::Session(session) => consumer.session = Some(session.into()),
             Answer::WaitedUntilMs(until_ms) => consumer.waited_until_ms = until_ms,
             Answer::Deliver(deliver) if consumer.is_winding_down() => {
                 let tokens = deliver.batches.iter().filter_map(|batch| batch.tokens);

@@ -29,6 +29,7 @@ use crate::{
     plan::BrokerId,
     relay::Call,
     supervision::{Child, Restart},
+    wills,
 };
 
 /// An `Err` says that the Ledger has failed too often to be restarted again.
@@ -90,7 +91,12 @@ impl Sender {
                 self.connect(cx, client, address, *subscribe);
             }
             Input::Consume { client, request } if stored.serves(client) => {
-                stored.run(cx, |relay, out| relay.request(client, *request, out));
+                let change = request.settle.as_ref().and_then(|it| it.session.as_ref());
+                let checked = wills::check(cx, client, change.and_then(|it| it.terms.as_ref()));
+                stored.run(cx, |relay, out| match checked {
+                    Ok(()) => relay.request(client, *request, out),
+                    Err(error) => relay.wind_down(client, error, out),
+                });
             }
             Input::Consume { client, request } => live.request(cx, client, *request),
             Input::TokenEnded { client, error } if stored.serves(client) => {

@@ -29,7 +29,7 @@ use crate::{
     publishing::resends,
     queues,
     request::{RequestError, RequestResult},
-    retained,
+    retained, sessions,
     state::{MAX_RUN, Queue, State},
     upkeep::UPKEEP_MS,
 };
@@ -296,7 +296,7 @@ pub fn restore(cx: &mut Context, mut request: Restore) -> RequestResult {
     };
     // Each retained message goes to the store that its topic has now.
     let is_retained = created.role() == QueueRole::Retained;
-    if is_retained {
+    if is_retained && !created.is_on_request {
         cx.policy.retention.check(&pattern)?;
     }
     let whole = if is_partitioned || is_retained { None } else { Some(open(cx, &pattern)?) };
@@ -313,6 +313,7 @@ pub fn restore(cx: &mut Context, mut request: Restore) -> RequestResult {
         let message = format!("the parts of {pattern} must be restored in order");
         return Err(Error::new(Reason::OutOfSequence, message).into());
     }
+    whole.into_iter().for_each(|queue| sessions::restore(cx, queue, &created));
     if created.is_paused && reached == 0 {
         let mut all = Vec::from_iter(whole);
         let parts = pattern.literal().filter(|_| is_partitioned).map(|it| cx.policy.parts_of(it));
@@ -342,8 +343,10 @@ pub fn restore(cx: &mut Context, mut request: Restore) -> RequestResult {
         if let Some(queue) = whole.or_else(|| partitions.get(&messages.destination).copied()) {
             messages::append_as_seen(cx, queue, messages);
         } else if is_retained
-            && let Some(store) =
-                retained::store_for(cx, &Destination::from_bytes(&messages.destination)?)
+            && let topic = Destination::from_bytes(&messages.destination)?
+            && let Some(store) = retained::store_for(cx, &topic).or_else(|| {
+                created.is_on_request.then(|| retained::store_on_request(cx, &topic))?
+            })
         {
             retained::append(cx, store, &[], messages);
         } else {

@@ -12,7 +12,7 @@ use spanmq_store::StoreResult;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    consumers::{Attachment, GRACE_MS, TOMBSTONE_MS, number_of, turn},
+    consumers::{Attachment, Consumer, GRACE_MS, TOMBSTONE_MS, number_of, turn},
     holds::{Hold, NEVER, NOBODY},
     queue::QueueDelivery,
     redelivery::Failure,
@@ -29,6 +29,10 @@ use crate::{
 };
 
 const MAX_CONSUMERS: usize = 500_000;
+
+pub fn superseded() -> Error {
+    Error::new(Reason::Superseded, "a later connection of this client has taken over")
+}
 
 impl QueueDelivery<'_> {
     /// Attaches a consumer, and gives it the deliveries that it says it holds.
@@ -51,8 +55,11 @@ impl QueueDelivery<'_> {
         let hold_ms = hold_ms(subscribe.hold)?;
         let priority = i8::try_from(subscribe.priority)
             .map_err(|_| invalid("a consumer's priority is from -128 to 127"))?;
+        let keeper = subscribe.keeper.filter(|_| !subscribe.durable.is_empty());
+        keeper.map_or(Ok(()), |keeper| self.admit_keeper(keeper, earlier))?;
         let id = self.take_over(earlier, &subscribe)?;
         let consumer = self.consumers.get(id);
+        consumer.keeper = keeper;
         (consumer.priority, consumer.hold_ms) = (priority, hold_ms);
         (consumer.is_part, consumer.seniority) = (declare.is_part, declare.seniority);
         consumer.turn = turn(priority, number_of(consumer.turn));
@@ -135,6 +142,20 @@ impl QueueDelivery<'_> {
         let consumer = self.consumers.get(id);
         (consumer.generation, consumer.gone) = (by.generation, false);
         Ok(id)
+    }
+
+    /// Ends the chosen consumers, since a later connection of their client has come. What they hold
+    /// goes back at no cost.
+    pub fn supersede(&mut self, is_chosen: impl Fn(ConsumerId, &Consumer) -> bool) -> StoreResult {
+        for id in self.consumers.of(self.id) {
+            if is_chosen(id, self.consumers.get(id)) {
+                self.detach(id).into_iter().for_each(|route| self.cx.refuse(route, superseded()));
+                let held = self.take_undeclared(id, &[]);
+                self.conclude_all(held, Outcome::Returned)?;
+                self.retire(id, false);
+            }
+        }
+        Ok(())
     }
 
     /// Gives a consumer the deliveries that it declares, and returns those that are stale.

@@ -6,7 +6,7 @@ use spanmq_api::{
     Selector,
     internal::v1::Demand,
     limits::MAX_PREFETCH,
-    v1::{DeliveryBatch, MessageHolder},
+    v1::{DeliveryBatch, Keeper, MessageHolder},
 };
 
 use super::sticky_keys::StickyKeys;
@@ -72,6 +72,7 @@ pub struct Consumer {
     pub is_part: bool,
     /// As in `Declare`.
     pub seniority: u64,
+    pub keeper: Option<Keeper>,
     pub attachment: Option<Attachment>,
     /// Its grace is over, and this is only its tombstone.
     pub gone: bool,

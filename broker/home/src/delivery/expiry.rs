@@ -31,6 +31,7 @@ impl QueueDelivery<'_> {
         let drops = batch.record.transient
             || Planted::LostExpired.is_on()
             || self.cx.queue(self.id).role() == QueueRole::Schedule
+            || self.cx.queue(self.id).is_of_sessions()
             || self.cx.policy.settings(&batch.destination).drops_expired;
         if drops {
             return self.discard(batch, span, TraceStep::ExpiredAndDropped);

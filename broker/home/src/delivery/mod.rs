@@ -10,6 +10,7 @@ mod dispatch;
 mod exclusive;
 mod expiry;
 mod holds;
+mod keepers;
 mod leases;
 mod lookahead;
 mod ordering_keys;
@@ -31,7 +32,7 @@ use std::{
 };
 
 use spanmq_api::{
-    internal::v1::{Declare, Demand, Done, Leave, record::Change, to_relay::Answer},
+    internal::v1::{Declare, Demand, Done, Leave, Parting, record::Change, to_relay::Answer},
     span_of,
     v1::{Settle, Settled},
 };
@@ -39,13 +40,15 @@ use spanmq_store::StoreResult;
 
 use self::consumers::Consumers;
 pub use self::{
+    attach::superseded,
     consumers::{Consumer, TOMBSTONE_MS, batch_cost},
+    keepers::log_keeper,
     queue::{DeliveryState, QueueDelivery, TooLarge},
     removal::TRACED_BYTES,
     settle::{Outcome, Settlement},
 };
 use crate::{
-    context::Context,
+    context::{Context, Timer},
     offsets::{EVERYTHING, length},
     outbox::Outboxes,
     placement::{check_may_settle, has_left, queue_of, was_divided},
@@ -90,6 +93,11 @@ impl Delivery {
 
     pub fn consumer(&self, id: ConsumerId) -> Option<&Consumer> {
         self.consumers.by_id.get(&id)
+    }
+
+    /// The queue of the consumer that is attached by a route.
+    pub fn queue_at(&self, route: Route) -> Option<u32> {
+        Some(self.consumer(*self.consumers.by_route.get(&route)?)?.queue)
     }
 
     /// That of one of a queue's attached consumers.
@@ -139,6 +147,7 @@ impl Delivery {
     pub fn delete(&mut self, cx: &mut Context, id: u32) {
         self.queue(cx, id).dismiss_consumers();
         self.queues.remove(&id);
+        cx.timers.remove(Timer::Session(id));
         cx.record(Change::Deleted(id));
     }
 
@@ -203,7 +212,13 @@ impl Delivery {
 
     pub fn leave(&mut self, cx: &mut Context, route: Route, leave: &Leave) -> StoreResult<Answer> {
         if let Some(&id) = self.consumers.by_route.get(&route) {
-            self.queue_for(cx, id).leave(id, leave)?;
+            let Consumer { queue, keeper, .. } = *self.consumers.get(id);
+            self.queue(cx, queue).leave(id, leave)?;
+            if let Some(keeper) =
+                keeper.filter(|it| it.keep_ms == 0 && leave.parting() == Parting::Quit)
+            {
+                self.release_keeper(cx, queue, keeper.id, &mut { TRACED_BYTES })?;
+            }
         }
         Ok(Answer::Left(Done {}))
     }

@@ -154,8 +154,9 @@ fn stage_queues(
         if let Some(id) = cx.state.arriving.get(&(broker, from.queue)) {
             let known = &cx.state.queues[id].created;
             (created.queue, created.stream) = (known.queue, known.stream);
-            // A pause may begin or end meanwhile, and comes with the queue's state.
+            // These may change meanwhile, and come with the queue's state.
             created.is_paused = known.is_paused;
+            (created.keepers, created.session) = (known.keepers.clone(), known.session.clone());
             if created != *known {
                 return Err(Mismatch);
             }
@@ -202,7 +203,8 @@ fn stage_messages(cx: &mut Context, source: u32, mut messages: Messages) -> Stag
 
 fn stage_state(cx: &mut Context, source: u32, state: QueueState) -> Staged {
     let mut saved = state.saved.unwrap_or_default();
-    let QueueCreated { queue: theirs, is_paused, .. } = saved.created.take().unwrap_or_default();
+    let QueueCreated { queue: theirs, is_paused, keepers, session, .. } =
+        saved.created.take().unwrap_or_default();
     let queue = arrival(cx, source, theirs)?;
     if state.is_share {
         let (marked_below, mut retention) = (saved.marked_below, saved.retention.take());
@@ -221,7 +223,8 @@ fn stage_state(cx: &mut Context, source: u32, state: QueueState) -> Staged {
         }
         saved = SavedQueue { marked_below, retention, ..backlog.save(Offsets::save) };
     }
-    saved.created = Some(QueueCreated { queue, is_paused, ..QueueCreated::default() });
+    saved.created =
+        Some(QueueCreated { queue, is_paused, keepers, session, ..QueueCreated::default() });
     cx.state.check_restated(&saved).map_err(|_| Mismatch)?;
     let next_offset = state.custody.as_ref().map_or(0, |it| it.next_offset);
     check_number(next_offset).map_err(|_| Mismatch)?;

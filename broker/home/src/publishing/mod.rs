@@ -5,4 +5,4 @@ pub mod incoming;
 pub mod intake;
 pub mod ordered_commits;
 pub mod resends;
-mod storing;
+pub mod storing;

@@ -80,7 +80,13 @@ impl<'a> Target<'a> {
         }
         let onward = Some(settings).filter(|_| is_outbox && to.kind() == Kind::Queue);
         let is_retained = !is_outbox && batch.record.only_for.is_empty();
-        let store = is_retained.then(|| retained::store_for(cx, to)).flatten();
+        let mut store = is_retained.then(|| retained::store_for(cx, to)).flatten();
+        if is_retained
+            && store.is_none()
+            && batch.span().any(|it| batch.info(it).asks_to_be_retained)
+        {
+            store = retained::store_on_request(cx, to);
+        }
         if let Some(store) = store {
             if disk_share::is_exceeded_by(cx, &cx.state.queues[&store]) {
                 let what = format!("what is retained of {}", cx.state.queues[&store].pattern);
@@ -248,7 +254,11 @@ impl<'a> Target<'a> {
         let Self { batch, is_outbox, .. } = *self;
         cx.effects.count(&batch.destination, Counted::Stored, length(&run));
         // A delayed message is retained once it is due.
-        let store = |offset| self.store.filter(|_| batch.info(offset).due_ms == 0);
+        let takes_all = self.store.is_some_and(|it| !cx.queue(it).created.is_on_request);
+        let store = |offset| {
+            let info = batch.info(offset);
+            self.store.filter(|_| info.due_ms == 0 && (takes_all || info.asks_to_be_retained))
+        };
         match self.store {
             None => messages::append(cx, &self.queues, batch.part(&run)),
             Some(_) => runs_by(run.clone(), store).for_each(|(run, store)| match store {

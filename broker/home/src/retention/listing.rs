@@ -14,7 +14,9 @@ pub fn list(
     is_chosen: impl Fn(&Pattern) -> bool,
 ) -> Vec<Retained> {
     let mut listed = Vec::new();
-    for (pattern, group) in groups(cx).into_iter().filter(|(pattern, _)| is_chosen(pattern)) {
+    for ((pattern, is_on_request), group) in
+        groups(cx).into_iter().filter(|(of, _)| is_chosen(&of.0))
+    {
         let (retain, mut oldest_ms) = (group.retain.unwrap_or_default(), None);
         let mut row = Retained {
             name: pattern.to_string(),
@@ -22,7 +24,7 @@ pub fn list(
             readers: readers.count(&pattern),
             max_bytes: retain.max_bytes,
             max_age: retain.max_age_ms.and_then(|ms| Duration::from_millis(ms).try_into().ok()),
-            keep_last: cx.policy.retention.keeps_last(&pattern).0,
+            keep_last: is_on_request || cx.policy.retention.keeps_last(&pattern).0,
             ..Retained::default()
         };
         for id in group.stores {

@@ -52,7 +52,7 @@ pub fn read_to_find(cx: &Context, request: &Request, reads: &mut Prefetch) {
     let (Some(Start { point: Some(point), .. }), Ok(pattern)) = (start, destination.parse()) else {
         return;
     };
-    let sections = sections(cx, &pattern);
+    let sections = sections(cx, &pattern, Shown::Kept);
     match point {
         Point::AfterId(id) => {
             let blocks =
@@ -68,7 +68,7 @@ pub fn read_to_find(cx: &Context, request: &Request, reads: &mut Prefetch) {
                 }
             }
         }
-        Point::Beginning(_) | Point::Last(_) => {}
+        Point::Beginning(_) | Point::Last(_) | Point::Snapshot(_) => {}
     }
 }
 
@@ -124,16 +124,21 @@ fn check_not_ahead(cx: &Context, start_ms: u64) -> Result<u64, Error> {
 }
 
 pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResult<Located> {
-    let (sections, point, mut found) = (sections(cx, pattern), start.check()?, None);
+    let point = start.check()?;
+    let shown = match point {
+        Point::Last(_) => Shown::Last,
+        Point::Snapshot(_) => Shown::Snapshot,
+        _ => Shown::Kept,
+    };
+    let (sections, mut found) = (sections(cx, pattern, shown), None);
     let since_ms = match point {
-        Point::Beginning(_) | Point::Last(_) => None,
+        Point::Beginning(_) | Point::Last(_) | Point::Snapshot(_) => None,
         Point::Time(time) => Some(check_not_ahead(cx, unix_ms(*time).max(0) as u64)?),
         Point::AfterId(id) => {
             found = find(cx, (pattern, &sections), parse_message_id(id)?)?;
             Some(found.map_or(0, |(.., published_at_ms)| published_at_ms))
         }
     };
-    let shown = if matches!(point, Point::Last(_)) { Shown::Last } else { Shown::Kept };
     let is_id = matches!(point, Point::AfterId(_));
     let (mut cursor, mut is_partial) = (Cursor { shown: shown.into(), ..Cursor::default() }, false);
     for (place, section) in sections.iter().enumerate() {

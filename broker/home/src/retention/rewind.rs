@@ -59,6 +59,9 @@ fn find_start(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResu
     if !cx.policy.retention.retains_any(pattern) {
         return Err(RequestError::Moving);
     }
+    if matches!(start.point, Some(Point::Snapshot(_))) {
+        return Err(invalid("a durable subscription cannot start at a snapshot").into());
+    }
     if matches!(start.point, Some(Point::AfterId(_))) && cx.policy.only_home_of(pattern).is_none() {
         let why =
             "has several homes, so a durable subscription to it starts at a time, not at an ID";

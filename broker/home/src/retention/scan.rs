@@ -13,7 +13,7 @@ use crate::{
     context::Context,
     messages,
     offsets::{Span, length, overlap},
-    retained::{age_rank, section_after},
+    retained::{age_rank, limiting, section_after},
     state::TOPICS,
     work::{CLOSE_LOOK, SLICE, STEP},
 };
@@ -28,15 +28,17 @@ pub struct Section {
 }
 
 /// Those that may have messages for a pattern, oldest first. The last is this home's own.
-pub fn sections(cx: &Context, pattern: &Pattern) -> Vec<Section> {
+pub fn sections(cx: &Context, pattern: &Pattern, shown: Shown) -> Vec<Section> {
     let (id, stores, passages) = (section_after(cx, None), Vec::new(), Vec::new());
     let mut all =
         BTreeMap::from([((u64::MAX, id), Section { id, stream: TOPICS, stores, passages })]);
-    for store in cx.state.stores().filter(|store| store.pattern.overlaps(pattern)) {
+    let stores =
+        cx.state.stores().filter(|it| shown == Shown::Snapshot || !it.created.is_on_request);
+    for store in stores.filter(|store| store.pattern.overlaps(pattern)) {
         let (stream, passages) = (store.stream(), store.created.passages.clone());
         let id = section_after(cx, passages.last());
         let section = Section { id, stream, stores: Vec::new(), passages };
-        let has_history = cx.policy.retention.limiting(&store.pattern).is_some();
+        let has_history = limiting(cx, store).is_some();
         all.entry((age_rank(store), id)).or_insert(section).stores.push((store.id(), has_history));
     }
     all.into_values().collect()
@@ -88,14 +90,15 @@ pub struct Scan {
 impl Scan {
     pub fn new(cx: &Context, pattern: Pattern, selector: Option<Selector>, from: &Cursor) -> Self {
         let (shown, sections) = (from.shown(), Vec::new());
-        let mut scan = Self { pattern, selector, shown, sections, revision: 0, is_bounded: false };
+        let is_bounded = shown == Shown::Snapshot;
+        let mut scan = Self { pattern, selector, shown, sections, revision: 0, is_bounded };
         scan.go_to(cx, from);
         scan
     }
 
     fn go_to(&mut self, cx: &Context, cursor: &Cursor) {
         let placed = |section: Section| (section.position(cx, cursor), section);
-        let all = sections(cx, &self.pattern).into_iter().map(placed);
+        let all = sections(cx, &self.pattern, self.shown).into_iter().map(placed);
         self.sections = all.map(|(position, section)| (section, position)).collect();
         self.revision = cx.state.stores.revision;
     }
@@ -121,7 +124,11 @@ impl Scan {
         let mut first: Option<(u32, Span)> = None;
         for &(id, has_history) in &section.stores {
             let retention = cx.state.retention(id);
-            let only_lasts = self.shown == Shown::Last || self.shown == Shown::Kept && !has_history;
+            let only_lasts = match self.shown {
+                Shown::Last | Shown::Snapshot => true,
+                Shown::Kept => !has_history,
+                Shown::All => false,
+            };
             let all_from = at.next_offset.max(if only_lasts { at.live_from } else { 0 });
             if retention.trimmed.floor.min(end) > all_from && retention.trimmed.stamp > at.stamp {
                 at.stamp = section.stamp(cx);

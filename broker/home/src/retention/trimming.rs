@@ -34,10 +34,9 @@ pub struct Group {
     pub stores: Vec<u32>,
 }
 
-/// Each by its rule's pattern.
-pub fn groups(cx: &Context) -> BTreeMap<Pattern, Group> {
-    let mut stores =
-        Vec::from_iter(cx.state.stores().map(|it| (it, cx.policy.retention.limiting(&it.pattern))));
+/// Each by its rule's pattern, and by whether it is on request.
+pub fn groups(cx: &Context) -> BTreeMap<(Pattern, bool), Group> {
+    let mut stores = Vec::from_iter(cx.state.stores().map(|it| (it, retained::limiting(cx, it))));
     stores.sort_by_key(|(it, rule)| {
         (age_rank(it), rule.is_none_or(|rule| rule.pattern == it.pattern))
     });
@@ -45,7 +44,11 @@ pub fn groups(cx: &Context) -> BTreeMap<Pattern, Group> {
     for (store, rule) in stores {
         let new = Group { retain: rule.and_then(|rule| rule.retain), stores: Vec::new() };
         let pattern = rule.map_or(&store.pattern, |rule| &rule.pattern);
-        groups.entry(pattern.clone()).or_insert(new).stores.push(store.id());
+        groups
+            .entry((pattern.clone(), store.created.is_on_request))
+            .or_insert(new)
+            .stores
+            .push(store.id());
     }
     groups
 }
@@ -155,9 +158,13 @@ impl Trimming {
                 empty += usize::from(is_spent);
                 if is_plan_behind(cx, id) {
                     continue;
-                } else if !rules.retains_any(pattern) || is_spent && empty > MAX_EMPTY_STORES {
+                } else if !created.is_on_request && !rules.retains_any(pattern)
+                    || is_spent && empty > MAX_EMPTY_STORES
+                {
                     delivery.queue(cx, id).trace_unheld(TraceStep::Unretained, &mut traced_bytes);
                     delivery.delete(cx, id);
+                    continue;
+                } else if created.is_on_request {
                     continue;
                 }
                 let digest = rules.digest(pattern);
@@ -206,7 +213,8 @@ fn trim(cx: &mut Context, id: u32, max_age_ms: Option<u64>, excess: &mut u64) ->
         cx.work.add(CLOSE_LOOK + length(&run) / 4);
         *excess = excess.saturating_sub(batch.bytes(&run));
         (floor, passed_ms) = (run.end, passed_ms.max(at_ms));
-        let keeps_last = cx.policy.retention.of(&batch.destination).is_some_and(|it| it.keeps_last);
+        let keeps_last = cx.queue(id).created.is_on_request
+            || cx.policy.retention.of(&batch.destination).is_some_and(|it| it.keeps_last);
         // A batch has one topic, so only its last message can be a last value.
         if keeps_last && cx.state.retention(id).lasts.contains(run.end - 1) {
             run.end -= 1;

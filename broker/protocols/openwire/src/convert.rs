@@ -200,6 +200,7 @@ impl Intake {
             reply_to,
             correlation_id: jms.correlation_id,
             metadata: Some(metadata.into()),
+            retain: false,
         };
         let properties = Properties { headers: headers.typed, options: Some(options) };
         Ok(addressed(&jms.destination, jms.is_persistent, properties, body)?)

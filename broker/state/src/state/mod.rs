@@ -13,6 +13,7 @@ mod owners;
 mod queue;
 mod resends;
 mod retention;
+mod sessions;
 mod stores;
 mod streams;
 
@@ -22,8 +23,8 @@ use prost::Message;
 use spanmq_api::{
     Destination, Lease, Pattern,
     internal::v1::{
-        Alias, ArchiveRun, Arrived, Ownership, QueueRole, Record, SavedQueue, SavedRun,
-        record::Change,
+        Alias, ArchiveRun, Arrived, Ownership, QueueCreated, QueueRole, Record, SavedQueue,
+        SavedRun, record::Change,
     },
 };
 use spanmq_store::{Place, Replayed};
@@ -38,6 +39,7 @@ pub use self::{
     queue::Queue,
     resends::{RESEND_MS, ResendRecord, ResendRecords},
     retention::Retention,
+    sessions::entry_bytes,
     streams::TOPICS,
 };
 use self::{draft::Draft, in_doubt::InDoubt, stores::Stores, streams::Streams};
@@ -109,6 +111,8 @@ pub struct State {
     /// A new stream starts here, so that old tokens and old numbers mean nothing in it.
     next_offset: u64,
     last_queue: u32,
+    /// Over all queues.
+    session_bytes: usize,
     names: BTreeMap<(QueueRole, Pattern, String), u32>,
     subscriptions: BTreeMap<Destination, Vec<u32>>,
     last_destination: Option<Destination>,
@@ -150,6 +154,7 @@ impl State {
     /// About what its queues and their index take.
     pub fn queue_bytes(&self) -> usize {
         self.queues.len() * QUEUE_BYTES
+            + self.session_bytes
             + self.streams.memory_bytes()
             + self.stores.memory_bytes(&self.queues)
     }
@@ -207,6 +212,16 @@ impl State {
     fn queue(&mut self, id: u32) -> Result<&mut Queue, String> {
         self.touch(id);
         Ok(self.queues.get_mut(&id).ok_or_else(|| format!("there is no queue {id}"))?)
+    }
+
+    /// Changes a queue's session or its keepers.
+    fn change_sessions(&mut self, id: u32, change: impl FnOnce(&mut Queue)) -> Result<(), String> {
+        let queue = self.queue(id)?;
+        let before = queue.session_bytes;
+        change(queue);
+        let after = queue.session_bytes;
+        self.session_bytes = self.session_bytes + after - before;
+        Ok(())
     }
 
     pub fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
@@ -313,6 +328,13 @@ impl State {
                 self.touch(regained.queue);
                 self.stores.regain(&mut self.queues, &mut self.streams, regained)?;
             }
+            Change::Session(it) => {
+                let change = it.session.unwrap_or_default();
+                self.change_sessions(it.queue, |queue| queue.change_session(change))?;
+            }
+            Change::Keeper(it) => {
+                self.change_sessions(it.queue, |queue| queue.change_keeper(it))?
+            }
             Change::Copied(_) => {}
         }
         Ok(())
@@ -339,10 +361,12 @@ impl State {
     fn restate(&mut self, saved: SavedQueue) -> Result<(), String> {
         let (id, backlog) = self.check_restated(&saved)?;
         backlog.live.gaps(EVERYTHING).try_for_each(|gone| self.drop_all(id, gone))?;
+        let mut created = saved.created.unwrap_or_default();
+        self.change_sessions(id, |queue| queue.take_sessions(&mut created))?;
         let queue = self.queue(id)?;
         (queue.backlog, queue.marked_below) = (backlog.into(), saved.marked_below);
         queue.exclusive = saved.exclusive;
-        queue.created.is_paused = saved.created.is_some_and(|it| it.is_paused);
+        queue.created.is_paused = created.is_paused;
         if let Some(own) = &mut queue.retention {
             let theirs =
                 Retention::restore(saved.retention.unwrap_or_default(), &queue.backlog.live)?;
@@ -369,7 +393,7 @@ impl State {
         Ok(())
     }
 
-    fn insert(&mut self, queue: Queue) -> Result<(), String> {
+    fn insert(&mut self, mut queue: Queue) -> Result<(), String> {
         let id = queue.created.queue;
         if !(1..=Lease::MAX_QUEUE).contains(&id) || self.queues.contains_key(&id) {
             return Err(format!("a new queue cannot have the number {id}"));
@@ -385,6 +409,10 @@ impl State {
         self.readers.insert((queue.stream(), id));
         let is_named = queue.is_named();
         self.stores.ids.extend(queue.retention.is_some().then_some(id));
+        let (keepers, session) =
+            (std::mem::take(&mut queue.created.keepers), queue.created.session.take());
+        queue.take_sessions(&mut QueueCreated { keepers, session, ..QueueCreated::default() });
+        self.session_bytes += queue.session_bytes;
         self.queues.insert(id, queue.into());
         self.touch(id);
         if is_named {
@@ -416,8 +444,11 @@ impl State {
         }
         if queue.is_named() {
             self.names.remove(&queue.name());
+        }
+        if queue.role() == QueueRole::Durable {
             self.subscriptions.clear();
         }
+        self.session_bytes -= queue.session_bytes;
         if let Some(from) = queue.created.provenance {
             self.arriving.remove(&(from.broker, from.queue));
         }

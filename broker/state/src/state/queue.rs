@@ -45,6 +45,10 @@ pub struct Queue {
     /// Whether a mark has been logged since the queue began to be served here.
     pub has_marked: bool,
     pub used_at_ms: u64,
+    /// What its session and its keepers take.
+    pub session_bytes: usize,
+    /// When upkeep first saw that a keeper has no consumer.
+    pub keepers_away_since_ms: BTreeMap<u64, u64>,
     /// When upkeep first saw it with no consumer, unless one has come since.
     pub unused_since_ms: Option<u64>,
     /// Whether a durable subscription's selector has kept anything, once it has had a choice.
@@ -109,6 +113,8 @@ impl Queue {
             safe_below: 0,
             has_marked: false,
             used_at_ms: 0,
+            session_bytes: 0,
+            keepers_away_since_ms: BTreeMap::new(),
             unused_since_ms: None,
             has_selected: None,
             bound_for: None,
@@ -139,9 +145,12 @@ impl Queue {
         matches!(self.role(), QueueRole::Queue | QueueRole::Durable)
     }
 
-    /// Whether losing it would lose anything: a message, a durable subscription or a pause.
+    /// Whether losing it would lose anything: a message, a durable subscription, a pause or a session.
     pub fn has_content(&self) -> bool {
-        self.role() == QueueRole::Durable || !self.backlog.live.is_empty() || self.created.is_paused
+        self.role() == QueueRole::Durable
+            || !self.backlog.live.is_empty()
+            || self.created.is_paused
+            || self.created.session.is_some()
     }
 
     pub fn stream(&self) -> u32 {

@@ -133,7 +133,11 @@ impl Parts {
                 cx.out.send(part.home, to_home(*handle, Request::Whole(Done {})));
             }
             let broker = cx.routes.policy.name(cx.routes.policy.me).to_owned();
-            let subscribed = Some(Subscribed { broker, waited_until_ms: consumer.waited_until_ms });
+            let subscribed = Some(Subscribed {
+                broker,
+                waited_until_ms: consumer.waited_until_ms,
+                session: None,
+            });
             respond(ConsumeResponse { subscribed, ..Default::default() });
         } else if !consumer.attached {
             due_ms.extend(self.found_at_ms.map(|it| it + LATE_MS).filter(|it| *it > cx.now_ms));

@@ -104,6 +104,26 @@ pub fn dispatch(
     }
 }
 
+/// Buffers each message for the next subscriber of an interest that has a share.
+pub fn share_out(table: &mut Subscriptions, network: &Network, interest: u64, whole: Publication) {
+    let Some(destination) = publication::destination(&whole) else { return };
+    let slow_after_ms = network.wiring().policy().slow_after_ms(&destination);
+    for mut rest in table.interests.select(interest, &whole) {
+        while rest.count > 0 {
+            let (publication, destination) =
+                (publication::split_to(&mut rest, 1), destination.clone());
+            let Some(client) = table.interests.take_turn(interest) else { return };
+            table.members.by_id.entry(client).and_modify(|member| member.count(1, slow_after_ms));
+            if let Some((buffer, member)) = table.buffer_of(client) {
+                let (members, reply_source) = (Vec::from_iter(member), None);
+                let batch =
+                    LiveBatch { destination, publication, members, slow_after_ms, reply_source };
+                buffer.push(batch, network.now());
+            }
+        }
+    }
+}
+
 /// Cuts a batch for a merged stream wherever the members that want it change.
 fn split_by_members(whole: &Publication, members: &[Wanted]) -> Vec<(Publication, Vec<u64>)> {
     let wanting = |index: usize| -> Vec<u64> {

@@ -15,6 +15,7 @@ use spanmq_api::{
     publication,
     v1::Properties,
 };
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::barrier::Barrier;
 use crate::{fan_out::MAX_INTERESTS, io::ClientId, network::Network, plan::BrokerId};
@@ -42,6 +43,9 @@ struct Entry {
     has_matched: bool,
     /// Set for a reply address. Such an entry has one subscriber, and is in neither index.
     replay: Replay,
+    /// As in `InterestChange`, with the subscriber whose turn it last was.
+    share: u64,
+    last_served: ClientId,
 }
 
 impl Entry {
@@ -63,7 +67,7 @@ impl Entry {
 pub struct Interests {
     pub barrier: Barrier,
     entries: BTreeMap<u64, Entry>,
-    ids: BTreeMap<(Pattern, String), u64>,
+    ids: BTreeMap<(Pattern, String, u64), u64>,
     selectors_bytes: usize,
     index: PatternIndex<u64>,
     next_id: u64,
@@ -81,11 +85,15 @@ impl Interests {
     pub fn add(
         &mut self,
         pattern: &Pattern,
-        selector: Selector,
+        (selector, share): (Selector, &str),
         client: ClientId,
         replay: Replay,
     ) -> Result<(u64, u64), Error> {
-        let key = (pattern.clone(), selector.to_string());
+        let share = match share {
+            "" => 0,
+            _ => xxh3_64(format!("{pattern}\0{share}\0{selector}").as_bytes()).max(1),
+        };
+        let key = (pattern.clone(), selector.to_string(), share);
         let id = self.ids.get(&key).copied().unwrap_or(self.next_id);
         if id == self.next_id {
             if self.entries.len() == MAX_INTERESTS
@@ -114,6 +122,8 @@ impl Interests {
             pausing: BTreeSet::new(),
             has_matched: false,
             replay,
+            share,
+            last_served: ClientId::MAX,
         });
         entry.subscribers.insert(client);
         self.barrier.hold(entry.version, client);
@@ -126,7 +136,7 @@ impl Interests {
         self.barrier.cancel(entry.version, client);
         entry.subscribers.remove(&client);
         if entry.subscribers.is_empty() {
-            self.ids.remove(&(entry.pattern.clone(), entry.selector.to_string()));
+            self.ids.remove(&(entry.pattern.clone(), entry.selector.to_string(), entry.share));
             self.selectors_bytes -= entry.selector.as_str().len();
             self.index.remove(&entry.pattern, &id);
             self.entries.remove(&id);
@@ -143,7 +153,17 @@ impl Interests {
         }
     }
 
-    /// Visits each entry that the destination matches, with what it selects and its subscribers.
+    /// The subscriber of an entry with a share who gets its next message.
+    pub fn take_turn(&mut self, id: u64) -> Option<ClientId> {
+        let entry = self.entries.get_mut(&id)?;
+        let later = entry.subscribers.range(entry.last_served.wrapping_add(1)..);
+        let mut round = later.chain(&entry.subscribers).copied();
+        entry.last_served = round.find(|client| !self.barrier.holds(entry.version, *client))?;
+        Some(entry.last_served)
+    }
+
+    /// Visits each entry with no share that the destination matches, with what it selects and its
+    /// subscribers.
     pub fn for_each_match(
         &mut self,
         destination: &Destination,
@@ -152,7 +172,7 @@ impl Interests {
     ) {
         let properties = OnceCell::new();
         self.index.for_each_match(destination, |id| {
-            if let Some(entry) = self.entries.get_mut(id) {
+            if let Some(entry) = self.entries.get_mut(id).filter(|it| it.share == 0) {
                 visit(entry.select(whole, &properties), &entry.subscribers);
             }
         });
@@ -233,6 +253,7 @@ impl Interests {
         if let Some(entry) = self.entries.get(&id) {
             change.pattern = entry.pattern.to_string();
             change.selector = entry.selector.to_string();
+            change.share = entry.share;
             change.set_replay(entry.replay);
             let is_paused = !entry.pausing.is_empty();
             change.set_state(if is_paused { InterestState::Paused } else { InterestState::Active });

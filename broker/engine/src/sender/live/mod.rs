@@ -18,14 +18,15 @@ mod subscriptions;
 use spanmq_api::{
     Error, Pattern, Selector,
     budget::Holder,
-    checks::invalid,
-    internal::v1::{KeptReply, Publication, Replay, envelope::Body},
+    checks::{check_label, invalid},
+    internal::v1::{KeptReply, Publication, Replay, SharedTurn, envelope::Body},
     live::{Credit, is_live},
     publication,
     v1::{
         Client, ConsumeRequest, ConsumeResponse, MemberChange, MemberNotice, Quit, Subscribe,
         Subscribed,
     },
+    without_owner,
 };
 use spanmq_home::examination::Examination;
 
@@ -74,6 +75,10 @@ fn check(pattern: &Pattern, to: &Subscribe) -> Result<Selector> {
     if to.start.is_none() && !to.cursor.is_empty() {
         return Err(invalid("a cursor comes with the start that its reader had"));
     }
+    if !to.share.is_empty() && (to.start.is_some() || pattern.reply_address().is_some()) {
+        return Err(invalid("a reader, or a subscriber to a reply address, has no share"));
+    }
+    check_label("share", without_owner(&to.share))?;
     pattern.check_new()?;
     to.selector.parse()
 }
@@ -124,7 +129,8 @@ impl LiveSubscribers {
             Some(_) => Replay::Undelivered,
         };
 
-        let (id, version) = self.table.interests.add(pattern, selector, client, replay)?;
+        let (id, version) =
+            self.table.interests.add(pattern, (selector, &to.share), client, replay)?;
         if let Some(address) = pattern.reply_address() {
             self.requesters.add((id, version), client, address, to.ignores_repeats);
         }
@@ -134,7 +140,7 @@ impl LiveSubscribers {
     /// Tells a stream or a member that its subscribe has returned.
     fn confirm_subscribe(&mut self, cx: &mut Context, client: ClientId) {
         let subscribed =
-            Some(Subscribed { broker: cx.wiring().my_name().to_owned(), waited_until_ms: 0 });
+            Some(Subscribed { broker: cx.wiring().my_name().to_owned(), ..Default::default() });
         let mut interest = None;
         if let Some(stream) = self.table.streams.get_mut(&client) {
             (stream.is_subscribed, interest) = (true, stream.interest);
@@ -321,6 +327,12 @@ impl LiveSubscribers {
             Body::KeptReply(KeptReply { interest, publication: Some(reply) }) => {
                 gaps.deliver(table, cx.wiring(), from);
                 requesters.deliver(table, &cx.network, interest, (from, reply));
+            }
+            Body::SharedTurn(SharedTurn { interest, publication: Some(mut batch) }) => {
+                gaps.deliver(table, cx.wiring(), from);
+                let memory = cx.budget().charge(Holder::Deliveries, None, batch.packed.len());
+                batch.packed = memory.attach(batch.packed);
+                dispatch::share_out(table, &cx.network, interest, batch);
             }
             Body::ToRelay(it) => {
                 if let Some((client, error)) = self.readers.answered(table, &cx.network, from, it) {

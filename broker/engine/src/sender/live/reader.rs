@@ -51,6 +51,8 @@ pub struct Reader {
     /// Set until every home has said where that is.
     start: Option<Start>,
     cursor: Cursor,
+    /// It reads only last values, which any topic may have.
+    is_snapshot: bool,
     /// Of the rules and of the homes that it goes by.
     rules: u64,
     generation: u64,
@@ -71,11 +73,12 @@ impl Reader {
     ) -> Result<Self, Error> {
         let start = to.start.clone().unwrap_or_default();
         start.check()?;
-        if !start.or_live {
+        let is_snapshot = matches!(start.point, Some(Point::Snapshot(_)));
+        if !start.or_live && !is_snapshot {
             policy.retention.check(pattern)?;
         }
         let (is_back, has_live_part) =
-            (!to.cursor.is_empty(), !policy.retention.retains_all(pattern));
+            (!to.cursor.is_empty(), !is_snapshot && !policy.retention.retains_all(pattern));
         let cursor = if is_back { Cursor::from_bytes(&to.cursor)? } else { Cursor::default() };
         let gap = (is_back && (has_live_part || cursor.has_live_part)).then(|| Gap {
             reason: GapReason::Reconnected.into(),
@@ -87,6 +90,7 @@ impl Reader {
             selector: to.selector.clone(),
             start: (!is_back).then_some(start),
             cursor: Cursor { has_live_part, ..cursor },
+            is_snapshot,
             rules: 0,
             generation: 0,
             homes: BTreeMap::new(),
@@ -102,7 +106,8 @@ impl Reader {
         (self.rules, self.generation) =
             (policy.retention.digest(&self.pattern), policy.generation());
         let homes = policy.homes_of(&self.pattern).into_iter();
-        let homes = homes.filter(|_| policy.retention.retains_any(&self.pattern));
+        let homes =
+            homes.filter(|_| self.is_snapshot || policy.retention.retains_any(&self.pattern));
         self.homes = homes.map(|home| (home, Home::default())).collect();
         self.start.take_if(|_| self.homes.is_empty());
     }
@@ -129,7 +134,9 @@ impl Reader {
     /// Follows a new plan. An error must end the stream, and its client then comes back.
     pub fn replan(&mut self, policy: &Policy, handles: &mut Handles) -> Result<(), Error> {
         let has_same_rules = self.rules == policy.retention.digest(&self.pattern);
-        if !has_same_rules && (self.has_live_part() || !policy.retention.retains_all(&self.pattern))
+        if !has_same_rules
+            && !self.is_snapshot
+            && (self.has_live_part() || !policy.retention.retains_all(&self.pattern))
         {
             let message = format!("the rules for what {} retains have changed", self.pattern);
             return Err(Error::new(Reason::Unavailable, message));

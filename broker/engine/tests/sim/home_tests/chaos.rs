@@ -237,6 +237,7 @@ impl Run {
         if worker.name != "queue:in" || *action != Action::Ack {
             let settle = Settle {
                 hold: None,
+                session: None,
                 id,
                 action: (*action).into(),
                 ranges: ranges(got),
