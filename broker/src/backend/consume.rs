@@ -2,7 +2,7 @@
 
 use std::{mem::take, sync::Arc};
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt, future::OptionFuture};
 use spanmq_api::{budget::Reserved, v1::ConsumeRequest};
 use spanmq_engine::{Input, UNDRAINED_BYTES};
 use spanmq_front::{Deliveries, Messages, Outgoing, first_request};
@@ -29,34 +29,50 @@ pub fn open(session: Session, requests: Messages<Reserved<ConsumeRequest>>) -> D
         }
     };
     Deliveries {
-        responses: UnboundedReceiverStream::new(outgoing).boxed(),
+        responses: UnboundedReceiverStream::new(outgoing).map(|it| *it).boxed(),
         on_written: Box::new(on_written),
     }
 }
 
+/// Hands the engine a stream's subscription, and gives the rest of the request that has it.
+async fn subscribe(
+    session: &Session,
+    requests: &mut Messages<Reserved<ConsumeRequest>>,
+    responses: Responses<Outgoing>,
+) -> Option<Reserved<Box<ConsumeRequest>>> {
+    let (Session { engine, caller, .. }, client) = (session, session.client);
+    let first = first_request(requests).await;
+    let (subscribe, request) = match first.and_then(|it| session.check_token().map(|()| it)) {
+        Ok(first) => first,
+        Err(error) => {
+            let _ = responses.send(Err(error).into());
+            return None;
+        }
+    };
+    let (address, subscribe) = (caller.address.clone(), subscribe.into());
+    let input = Input::ConsumerConnected { client, address, subscribe };
+    engine.send(session.open(Responder::Consumer(responses), input, false)).await;
+    Some(request.map(Box::new))
+}
+
+/// What it does only once, or only with a token, is boxed. An idle stream then has no room for that.
 async fn read(
     session: Arc<Session>,
     mut requests: Messages<Reserved<ConsumeRequest>>,
     responses: Responses<Outgoing>,
     gone: CancellationToken,
 ) {
-    let (Session { engine, caller, .. }, client) = (&*session, session.client);
-    let first = first_request(&mut requests).await;
-    let (subscribe, request) = match first.and_then(|it| session.check_token().map(|()| it)) {
-        Ok(first) => first,
-        Err(error) => return drop(responses.send(Err(error))),
+    let (engine, client, failures) = (&session.engine, session.client, responses.downgrade());
+    let Some(mut next) = subscribe(&session, &mut requests, responses).boxed().await else {
+        return;
     };
-    let (address, subscribe) = (caller.address.clone(), subscribe.into());
-    let (failures, responder) = (responses.downgrade(), Responder::Consumer(responses));
-    let input = Input::ConsumerConnected { client, address, subscribe };
-    engine.send(session.open(responder, input, false)).await;
-    let token = session.token();
-    let expire = async {
-        let Some(token) = &token else { return };
-        session.notify(Input::TokenEnded { client, error: token.ended().await });
-    };
+    let token = session.token().map(Box::new);
+    let expire = token.as_ref().map(|token| {
+        let expire =
+            async { session.notify(Input::TokenEnded { client, error: token.ended().await }) };
+        gone.run_until_cancelled(expire).boxed()
+    });
     let forward = async {
-        let mut next = request.map(Box::new);
         loop {
             let Reserved { value: mut request, memory } = next;
             let newer = take(&mut request.access_token);
@@ -70,11 +86,11 @@ async fn read(
             next = match requests.next().await {
                 Some(Ok(request)) => request.map(Box::new),
                 Some(Err(error)) => {
-                    return failures.upgrade().map_or((), |it| _ = it.send(Err(error)));
+                    return failures.upgrade().map_or((), |it| _ = it.send(Err(error).into()));
                 }
                 None => return,
             };
         }
     };
-    tokio::join!(gone.run_until_cancelled(expire), forward);
+    tokio::join!(OptionFuture::from(expire), forward);
 }

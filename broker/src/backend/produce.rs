@@ -41,10 +41,10 @@ pub fn open(
         None => tokio::spawn(read(session.clone(), requests, window.clone())),
     };
     let held = (session, AbortOnDropHandle::new(reader));
-    let responses = UnboundedReceiverStream::new(outgoing).map_ok(move |response| {
+    let responses = UnboundedReceiverStream::new(outgoing).map(|it| *it).map_ok(move |response| {
         let _held = &held;
         window.update(|it| it.waiting -= response.encoded_len());
-        *response
+        response
     });
     responses.boxed()
 }

@@ -8,11 +8,12 @@ use spanmq_front::Outgoing;
 use tokio::sync::{mpsc, oneshot, watch};
 
 /// Unbounded in type only: a producer's window and a consumer's undrained bytes bound them.
-pub type Responses<T> = mpsc::UnboundedSender<Result<T, Error>>;
+/// They are boxed, since an idle channel keeps room for 32.
+pub type Responses<T> = mpsc::UnboundedSender<Box<Result<T, Error>>>;
 
 /// The way back to one stream or call.
 pub enum Responder {
-    Producer(Responses<Box<ProduceResponse>>, ReadWindow),
+    Producer(Responses<ProduceResponse>, ReadWindow),
     Consumer(Responses<Outgoing>),
     Call(oneshot::Sender<Result<Reply, Error>>),
 }
@@ -20,8 +21,8 @@ pub enum Responder {
 impl Responder {
     pub fn fail(self, error: Error) {
         match self {
-            Self::Producer(responses, _) => drop(responses.send(Err(error))),
-            Self::Consumer(responses) => drop(responses.send(Err(error))),
+            Self::Producer(responses, _) => drop(responses.send(Err(error).into())),
+            Self::Consumer(responses) => drop(responses.send(Err(error).into())),
             Self::Call(reply) => drop(reply.send(Err(error))),
         }
     }
@@ -108,12 +109,13 @@ impl Responders {
                 if let Some((Responder::Producer(responses, window), _)) = self.open.get(&client) {
                     let (room, bytes) = (engine.producer_room(client), response.encoded_len());
                     window.update(|it| (it.room, it.waiting) = (room, it.waiting + bytes));
-                    let _ = responses.send(Ok(response.into()));
+                    let _ = responses.send(Ok(response).into());
                 }
             }
             Effect::Consumed { client, response, cost, memory } => {
                 if let Some((Responder::Consumer(responses), _)) = self.open.get(&client) {
-                    let _ = responses.send(Ok(Outgoing { response, cost, memory: Some(memory) }));
+                    let _ = responses
+                        .send(Ok(Outgoing { response, cost, memory: Some(memory) }).into());
                 }
             }
             Effect::Answered { client, reply } => {

@@ -94,6 +94,11 @@ impl Seat {
         })
     }
 
+    /// For a client whose connection takes only this much, beside TLS.
+    pub fn shrink_to(&self, bytes: usize) {
+        self.held.lock().0.resize(self.admission.connection_bytes - CONNECTION_BYTES + bytes);
+    }
+
     fn key(&self, time: Duration) -> (Instant, u64) {
         (self.came_at + time, self.number)
     }

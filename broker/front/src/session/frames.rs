@@ -1,5 +1,7 @@
 //! Cuts what a client sends into frames, each of a size that has been checked and has room.
 
+use std::{future::poll_fn, pin::pin};
+
 use bytes::{Bytes, BytesMut};
 use futures::future::BoxFuture;
 use spanmq_api::budget::{Budget, Holder, Reservation, User, new_user};
@@ -45,6 +47,11 @@ impl Frames {
         self.memory.is_some()
     }
 
+    /// What it takes beside the room for a large frame.
+    pub(super) fn own_bytes(&self) -> usize {
+        if self.buffer.is_empty() { 0 } else { BUFFER_BYTES }
+    }
+
     pub(super) fn is_waiting_for_room(&self) -> bool {
         self.reserving.is_some()
     }
@@ -87,9 +94,17 @@ impl Frames {
             self.memory = Some(self.reserving.get_or_insert_with(reserve).await);
             self.reserving = None;
         }
-        if self.buffer.capacity() < bytes.max(self.buffer.len() + BUFFER_BYTES / 8) {
-            self.buffer.reserve(bytes.max(BUFFER_BYTES).saturating_sub(self.buffer.len()));
-        }
-        from.read_buf(&mut self.buffer).await
+        poll_fn(|cx| {
+            if self.buffer.capacity() < bytes.max(self.buffer.len() + BUFFER_BYTES / 8) {
+                self.buffer.reserve(bytes.max(BUFFER_BYTES).saturating_sub(self.buffer.len()));
+            }
+            let read = pin!(from.read_buf(&mut self.buffer)).poll(cx);
+            if read.is_pending() && self.buffer.is_empty() {
+                // An idle connection has no buffer.
+                self.buffer = BytesMut::new();
+            }
+            read
+        })
+        .await
     }
 }

@@ -4,7 +4,7 @@
 
 use spanmq_api::{
     Token,
-    v1::{Action, ConsumeRequest, Pull, Quit, Settle},
+    v1::{Action, ConsumeRequest, Pull, Quit, SessionChange, Settle},
 };
 
 use super::{
@@ -31,6 +31,7 @@ pub enum Role<K> {
 }
 
 pub struct Leg<P: Protocol> {
+    pub number: u64,
     pub role: Role<P::Consumer>,
     pub destination: String,
     pub(super) stream: LegStream,
@@ -50,13 +51,14 @@ pub struct Leg<P: Protocol> {
 
 impl<P: Protocol> Leg<P> {
     pub(super) fn new(
-        role: Role<P::Consumer>,
+        (number, role): (u64, Role<P::Consumer>),
         destination: String,
         stream: LegStream,
         promise: Promise<P>,
     ) -> Self {
         let (outstanding, pull_id, pull, settles, awaited, quits) = Default::default();
         Self {
+            number,
             role,
             destination,
             stream,
@@ -105,6 +107,12 @@ impl<P: Protocol> Leg<P> {
         self.stream.pause.set(is_paused);
     }
 
+    /// For the leg that has a session. The promise ends once the change is stored.
+    pub fn change_session(&mut self, change: SessionChange, promise: Promise<P>) {
+        self.settles.push(Settle { session: Some(change.into()), ..Settle::default() });
+        self.await_settled(promise);
+    }
+
     pub(super) fn settled(&mut self, result: Result<(), P::Failure>) {
         if let Some(promise) = self.awaited.pop_front() {
             promise.end(result);
@@ -134,8 +142,8 @@ impl<P: Protocol> Leg<P> {
 
     pub(super) fn flush(&mut self, access: &Access) {
         let mut requests = Vec::from_iter(
-            self.settles
-                .drain(..)
+            std::mem::take(&mut self.settles)
+                .into_iter()
                 .map(|it| ConsumeRequest { settle: Some(it), ..Default::default() }),
         );
         let (pull, quit) = (self.pull.take(), std::mem::take(&mut self.quits).then(Quit::default));

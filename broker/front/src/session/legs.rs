@@ -43,7 +43,7 @@ pub enum Brought<P: Protocol> {
 }
 
 pub struct Legs<P: Protocol> {
-    all: BTreeMap<u64, Leg<P>>,
+    all: BTreeMap<u64, Box<Leg<P>>>,
     closing: BTreeSet<u64>,
     last: u64,
     /// Those that may have something to send.
@@ -101,7 +101,7 @@ impl<P: Protocol> Legs<P> {
         let _ = stream
             .requests
             .send(link.access.small(ConsumeRequest { subscribe, ..Default::default() }));
-        self.all.insert(number, Leg::new(role, destination, stream, promise));
+        self.all.insert(number, Leg::new((number, role), destination, stream, promise).into());
         self.last = number;
         self.dirty.insert(number);
         Some(number)
@@ -112,13 +112,13 @@ impl<P: Protocol> Legs<P> {
     }
 
     pub fn get(&self, number: u64) -> Option<&Leg<P>> {
-        self.all.get(&number)
+        self.all.get(&number).map(Box::as_ref)
     }
 
     /// The next flush looks at it.
     pub fn get_mut(&mut self, number: u64) -> Option<&mut Leg<P>> {
         self.dirty.insert(number);
-        self.all.get_mut(&number)
+        self.all.get_mut(&number).map(Box::as_mut)
     }
 
     /// Has the next flush look at these.
@@ -214,7 +214,7 @@ impl<P: Protocol> Legs<P> {
             Role::Closing => leg.end(Ok(())),
             _ if is_passing(&error) || leg.promise.is_none() => return Err(error),
             Role::Keeper => leg.end(Err(error.into())),
-            Role::Claim | Role::Consumer(_) => return Ok(Brought::Refused(leg.into(), error)),
+            Role::Claim | Role::Consumer(_) => return Ok(Brought::Refused(leg, error)),
         }
         Ok(Brought::Nothing)
     }

@@ -12,6 +12,7 @@ use std::{
 
 use futures::{
     FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
+    channel::mpsc::{UnboundedSender, unbounded},
     future::{BoxFuture, join_all},
     stream::{self, BoxStream, SelectAll},
     task::AtomicWaker,
@@ -40,7 +41,18 @@ use crate::{
 /// How long a consumer that has closed waits for its home.
 const CLOSE_WITHIN: Duration = Duration::from_secs(10);
 
-pub type Requests<T> = mpsc::UnboundedSender<Reserved<T>>;
+/// What a stream of a lean protocol takes, from the port to its home.
+const LEAN_STREAM_BYTES: usize = 2 << 10;
+
+/// The way into a stream. Unlike tokio's channel, it keeps no room for requests while it is idle.
+pub struct Requests<T>(UnboundedSender<Box<Reserved<T>>>);
+
+impl<T> Requests<T> {
+    /// False if the stream has ended.
+    pub fn send(&self, request: Reserved<T>) -> bool {
+        self.0.unbounded_send(request.into()).is_ok()
+    }
+}
 
 pub type Identity = Result<Option<Bearer>, Error>;
 /// Lets an identified client in, or says why not.
@@ -70,11 +82,15 @@ pub struct Access {
 impl Access {
     /// The memory for one more stream or call.
     pub fn admit(&self) -> Result<Reservation, Error> {
-        self.port.budget.admit(
-            Holder::Clients,
-            STREAM_BYTES,
-            "another consumer, transaction or call",
-        )
+        self.admit_bytes(STREAM_BYTES)
+    }
+
+    fn admit_stream<P: Protocol>(&self) -> Result<Reservation, Error> {
+        self.admit_bytes(if P::IS_LEAN { LEAN_STREAM_BYTES } else { STREAM_BYTES })
+    }
+
+    fn admit_bytes(&self, bytes: usize) -> Result<Reservation, Error> {
+        self.port.budget.admit(Holder::Clients, bytes, "another consumer, transaction or call")
     }
 
     /// A request that is too small to wait for room.
@@ -147,12 +163,12 @@ pub struct Link<P: Protocol> {
     /// That of its consumers, by which they outrank those of the client's earlier connections.
     pub generation: u64,
     doorman: Doorman,
-    outcomes: mpsc::UnboundedSender<Outcome<P>>,
+    outcomes: UnboundedSender<Outcome<P>>,
 }
 
 fn channel<T: Send + 'static>() -> (Requests<T>, Messages<Reserved<T>>) {
-    let (sender, receiver) = mpsc::unbounded_channel();
-    (sender, UnboundedReceiverStream::new(receiver).map(Ok).boxed())
+    let (sender, receiver) = unbounded();
+    (Requests(sender), receiver.map(|request| Ok(*request)).boxed())
 }
 
 /// Ends with an error or with `None`.
@@ -171,7 +187,7 @@ impl<P: Protocol> Link<P> {
     pub(super) fn new(
         access: Access,
         doorman: Doorman,
-        outcomes: mpsc::UnboundedSender<Outcome<P>>,
+        outcomes: UnboundedSender<Outcome<P>>,
     ) -> Self {
         let (events, client_id, generation) = Default::default();
         Self { access, events, client_id, generation, doorman, outcomes }
@@ -226,7 +242,7 @@ impl<P: Protocol> Link<P> {
 
     pub(super) fn open_producer(&mut self) -> Result<Requests<ProduceRequest>, Error> {
         let (Access { port, caller }, (sender, requests)) = (&self.access, channel());
-        let memory = self.access.admit()?;
+        let memory = self.access.admit_stream::<P>()?;
         let responses = port.backend.clone().open_producer(caller.clone(), requests)?;
         let event = move |response| (Event::Produced(response), &memory).0;
         self.events.push(to_the_end(responses).map(event).boxed());
@@ -244,7 +260,7 @@ impl<P: Protocol> Link<P> {
         + Send
         + 'static,
     ) -> Result<LegStream, Error> {
-        let (memory, (sender, requests)) = (self.access.admit()?, channel());
+        let (memory, (sender, requests)) = (self.access.admit_stream::<P>()?, channel());
         let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
         let responses = async move {
             join_all(after.iter().map(CancellationToken::cancelled)).await;

@@ -23,7 +23,7 @@ pub use self::{
     promise::{Outcome, Promise},
     protocol::{Due, Protocol},
     sending::Sending,
-    serve::{Accepted, Wire, serve},
+    serve::{Accepted, SILENT, Wire, serve},
     transactions::{Transactions, taken_back},
     translator::{Pace, Taken, Translator},
 };

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use futures::channel::mpsc;
 use spanmq_api::unavailable;
-use tokio::sync::mpsc;
 
 use super::protocol::{Due, Protocol};
 
@@ -61,7 +61,7 @@ impl<P: Protocol> Drop for Shared<P> {
     fn drop(&mut self) {
         let (due, failure) = (std::mem::take(&mut self.due), self.failure.take());
         if due.is_answered() || failure.is_some() {
-            let _ = self.outcomes.send((due, failure));
+            let _ = self.outcomes.unbounded_send((due, failure));
         }
     }
 }

@@ -5,6 +5,9 @@ use spanmq_api::Error;
 pub trait Protocol: Sized + Send + 'static {
     /// As the lists of clients show it.
     const NAME: &'static str;
+    /// Its translator counts all that it holds, and holds next to nothing while it is idle. Its
+    /// connections and streams are then charged only what they take.
+    const IS_LEAN: bool = false;
     type Due: Due;
     /// An error as its clients meet it.
     type Failure: From<Error> + Clone + Send + Sync;

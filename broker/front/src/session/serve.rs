@@ -7,11 +7,14 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
-use futures::{FutureExt, StreamExt};
-use spanmq_api::{Error, Reason, budget::Holder, unavailable};
+use futures::{FutureExt, StreamExt, channel::mpsc};
+use spanmq_api::{
+    Error, Reason,
+    budget::{Holder, Reservation},
+    unavailable,
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadHalf, WriteHalf, copy, sink},
-    sync::mpsc,
     time::{Instant, sleep, timeout},
 };
 
@@ -19,6 +22,7 @@ use super::{
     frames::{BUFFER_BYTES, Frames},
     link::{Access, Doorman, Link},
     promise::Outcome,
+    protocol::Protocol,
     translator::{Taken, Translator},
 };
 use crate::{
@@ -36,6 +40,11 @@ const DRAIN: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(200);
 /// What a connection takes is counted in steps of this.
 const MEMORY_STEP_BYTES: usize = 16 << 10;
+const LEAN_STEP_BYTES: usize = 512;
+/// What an idle connection of a lean protocol takes, beside its streams and TLS.
+const LEAN_CONNECTION_BYTES: usize = 4 << 10;
+/// The message of the error that ends a connection for that reason.
+pub const SILENT: &str = "the client has been silent for too long";
 
 /// A client's socket, or a WebSocket on it.
 pub trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -70,13 +79,13 @@ pub async fn serve<T: Translator>(
     Accepted { port, accounts, info, wire }: Accepted,
     translator: impl FnOnce(Link<T::Protocol>, u64) -> T,
 ) {
-    let (outcomes, due) = mpsc::unbounded_channel();
+    let (outcomes, due) = mpsc::unbounded();
     let caller = Caller {
         address: info.address.clone(),
         hang_up: info.hang_up.clone(),
         ..Caller::default()
     };
-    let doorman = doorman(port.clone(), accounts, info.clone());
+    let doorman = doorman(port.clone(), accounts, info.clone(), T::Protocol::IS_LEAN);
     let link = Link::new(Access { port: port.clone(), caller }, doorman, outcomes);
     let (reader, writer) = tokio::io::split(wire);
     let mut served = Served {
@@ -96,13 +105,21 @@ pub async fn serve<T: Translator>(
     served.end(why).boxed().await;
 }
 
-fn doorman(port: Arc<Port>, accounts: Arc<Accounts>, info: Arc<ConnectionInfo>) -> Doorman {
+fn doorman(
+    port: Arc<Port>,
+    accounts: Arc<Accounts>,
+    info: Arc<ConnectionInfo>,
+    is_lean: bool,
+) -> Doorman {
     Box::new(move |identity| {
         let admitted = info.refusal.get().cloned().map_or(identity, Err).and_then(|bearer| {
             if let Route::Refuse(why) = &*port.route.borrow() {
                 return Err(unavailable(why));
             }
             info.seat.admit(1, 0)?;
+            if is_lean {
+                info.seat.shrink_to(LEAN_CONNECTION_BYTES);
+            }
             bearer.iter().try_for_each(|bearer| accounts.count(&info, bearer))?;
             Ok(bearer)
         });
@@ -134,6 +151,7 @@ impl<T: Translator> Served<T> {
             if self.has_said_goodbye {
                 return Ok(());
             }
+            self.count_memory(&mut memory);
             let now = Instant::now();
             if !wants_more || self.frames.is_waiting_for_room() {
                 listens_since = now;
@@ -141,7 +159,7 @@ impl<T: Translator> Served<T> {
             let (keep_alive_at, silent_at) =
                 self.limits(wrote_at, listens_since.max(*info.heard_at.lock()));
             if silent_at.is_some_and(|at| at <= now) {
-                return Err(unavailable("the client has been silent for too long"));
+                return Err(unavailable(SILENT));
             }
             if keep_alive_at.is_some_and(|at| at <= now) && self.unwritten() == 0 {
                 self.translator.keep_alive();
@@ -173,7 +191,7 @@ impl<T: Translator> Served<T> {
                     };
                     (self.written, wrote_at, is_flushed) = (self.written + written, now, written == 0);
                 }
-                Some(outcome) = self.outcomes.recv() => self.translator.answer(outcome)?,
+                Some(outcome) = self.outcomes.next() => self.translator.answer(outcome)?,
                 Some(event) = link.events.next(), if unwritten.len() < WRITE_AHEAD_BYTES => {
                     self.translator.set_time(wall_ms());
                     self.translator.event(event)?;
@@ -190,12 +208,21 @@ impl<T: Translator> Served<T> {
             // A slow client may never catch up, so what it has read goes before that.
             if self.written > 0 && self.written >= output.len() / 2 {
                 output.drain(..std::mem::take(&mut self.written));
-                output.shrink_to(BUFFER_BYTES.max(2 * output.len()));
+                let kept = if T::Protocol::IS_LEAN { 0 } else { BUFFER_BYTES };
+                output.shrink_to(kept.max(2 * output.len()));
             }
-            let sizes = [output.capacity(), self.translator.memory_bytes()];
-            for (memory, bytes) in memory.iter_mut().rev().zip(sizes) {
-                memory.resize(bytes.saturating_sub(1) / MEMORY_STEP_BYTES * MEMORY_STEP_BYTES);
-            }
+        }
+    }
+
+    /// Charges what it holds beyond what its seat stands for, to the clients and to the deliveries.
+    fn count_memory(&mut self, memory: &mut [Reservation; 2]) {
+        let (step, input) = match T::Protocol::IS_LEAN {
+            true => (LEAN_STEP_BYTES, self.frames.own_bytes()),
+            false => (MEMORY_STEP_BYTES, 0),
+        };
+        let sizes = [self.translator.memory_bytes() + input, self.translator.ends().1.capacity()];
+        for (memory, bytes) in memory.iter_mut().zip(sizes) {
+            memory.resize(bytes.saturating_sub(1) / step * step);
         }
     }
 
@@ -265,9 +292,8 @@ impl<T: Translator> Served<T> {
         let mut has_answered = false;
         loop {
             self.translator.flush()?;
-            if self.outcomes.is_empty() {
-                return Ok(has_answered);
-            }
+            let Ok(first) = self.outcomes.try_recv() else { return Ok(has_answered) };
+            self.translator.answer(first)?;
             while let Ok(outcome) = self.outcomes.try_recv() {
                 self.translator.answer(outcome)?;
             }
