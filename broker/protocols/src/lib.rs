@@ -90,6 +90,7 @@ fn translate(
         Spoken::OpenWire => {
             openwire::serve(accepted, shared.programs.clone(), spanmq_amqp::read_collection).boxed()
         }
+        Spoken::Mqtt => spanmq_mqtt::serve(accepted).boxed(),
         Spoken::Stomp => spanmq_stomp::serve(accepted).boxed(),
         _ => {
             let message = format!("a client speaks {spoken:?}, which is not served");
