@@ -49,7 +49,7 @@ pub fn escape(name: &str, keeps_wildcards: bool, to: &mut String) {
 }
 
 /// A name that would not be escaped like this stays as it is, such as `50%25`. So does one that JMS
-/// would then split or trim.
+/// would then split, trim or find empty.
 pub fn unescape(name: &str) -> String {
     let word = |word| {
         percent_encoding::percent_decode_str(if word == EMPTY_WORD { "" } else { word })
@@ -60,7 +60,8 @@ pub fn unescape(name: &str) -> String {
     }
     let (plain, mut again) = (Vec::from_iter(name.split('.').map(word)).join("."), String::new());
     escape(&plain, false, &mut again);
-    if again == name && !plain.contains(',') && plain.trim() == plain { plain } else { name.into() }
+    let is_usable = !plain.is_empty() && !plain.contains(',') && plain.trim() == plain;
+    if again == name && is_usable { plain } else { name.into() }
 }
 
 /// What gives a part of a composite destination its own kind.
@@ -169,6 +170,7 @@ mod tests {
             ("/temp.a", "topic:%2Ftemp.a"),
             ("a.#.c++", "topic:a.%23.c++"),
             ("50%25", "topic:50%25"),
+            ("%", "topic:%"),
             ("a%2Cb", "topic:a%2Cb"),
             ("a%20", "topic:a%20"),
             ("topic://temp-topic://a", "topic:temp-topic://a"),

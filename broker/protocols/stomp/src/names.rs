@@ -44,31 +44,32 @@ impl Names {
         if text.split(',').nth(MAX_PARTS).is_some() {
             return Err(bad(text, &format!("at most {MAX_PARTS} can be joined")));
         }
-        let mut parts = text.split(',');
-        let mut whole = self.part(parts.next().unwrap_or_default(), JmsKind::Queue)?;
-        for part in parts {
-            let JmsDestination { kind, name } = self.part(part, whole.kind)?;
-            whole.name.extend([",", names::prefix(kind), &name]);
-        }
-        Ok(whole)
+        let parts =
+            text.split(',').map(|it| self.part(it.trim())).collect::<Result<Vec<_>, _>>()?;
+        // Those with no prefix are of the first one's kind.
+        let kind = parts.first().and_then(|it| it.0).unwrap_or_default();
+        Ok(JmsDestination {
+            kind,
+            name: Vec::from_iter(parts.into_iter().map(|it| it.1)).join(","),
+        })
     }
 
-    /// One with no prefix is of the `usual` kind.
-    fn part(&self, text: &str, usual: JmsKind) -> Result<JmsDestination, Error> {
-        let text = text.trim();
-        let known = PREFIXES.iter().find_map(|it| Some((it.1, it.2, text.strip_prefix(it.0)?)));
+    /// With its kind, if it says one. Its name then has JMS's prefix, so no other is read in it.
+    fn part(&self, text: &str) -> Result<(Option<JmsKind>, String), Error> {
+        let known =
+            PREFIXES.iter().find_map(|it| Some((it.1, it.2, text.strip_prefix(it.0)?.trim())));
         match known {
             Some((kind, true, name)) => {
                 // As it will be when a message brings it back.
                 let mut escaped = String::new();
                 names::escape(name, false, &mut escaped);
-                Ok(JmsDestination { kind, name: self.tag(&escaped) + &escaped })
+                Ok((Some(kind), [names::prefix(kind), &self.tag(&escaped), &escaped].concat()))
             }
-            Some((kind, false, name)) => Ok(JmsDestination { kind, name: name.into() }),
+            Some((kind, false, name)) => Ok((Some(kind), [names::prefix(kind), name].concat())),
             None if text.starts_with('/') => {
                 Err(bad(text, "it must start with /queue/, /topic/, /temp-queue/ or /temp-topic/"))
             }
-            None => Ok(JmsDestination { kind: usual, name: text.into() }),
+            None => Ok((None, text.into())),
         }
     }
 
@@ -80,12 +81,10 @@ impl Names {
 
     /// What [`Self::read`] takes for this destination, in any version.
     pub fn write(&self, destination: &Destination) -> String {
-        let (JmsDestination { kind, name }, own) =
-            (names::to_jms(destination), self.own(destination));
-        let (mut name, escaped) = match own {
-            Some(own) => (names::unescape(own), own),
-            None => (name, destination.name().trim_start_matches(TEMPORARY)),
-        };
+        let (kind, own, whole) =
+            (names::to_jms(destination).kind, self.own(destination), destination.name());
+        let escaped = own.or(whole.strip_prefix(TEMPORARY)).unwrap_or(whole);
+        let mut name = names::unescape(escaped);
         if name.contains(|it: char| it == '?' || it.is_control()) {
             name = escaped.into();
         }
@@ -112,15 +111,21 @@ mod tests {
     #[test]
     fn a_name_comes_back_as_it_was() {
         let names = Names::default();
-        for text in
-            ["/queue/a.b", "/topic/a b/c", "/queue/a%3F", "/temp-queue/a b.c", "/temp-topic//"]
-        {
+        for text in [
+            "/queue/a.b",
+            "/topic/a b/c",
+            "/queue/a%3F",
+            "/temp-queue/a b.c",
+            "/temp-topic//",
+            "/queue/temp-queue://a%3F",
+            "/topic/%",
+        ] {
             assert_eq!(names.write(&here(&names, text)[0]), text);
         }
-        let all = here(&names, "/topic/a, b,/queue/c");
+        let all = here(&names, "/topic/a, b,/queue/c,queue://d");
         assert_eq!(
             Vec::from_iter(all.iter().map(Destination::as_str)),
-            ["topic:a", "topic:b", "queue:c"]
+            ["topic:a", "topic:b", "queue:c", "queue:d"]
         );
     }
 
