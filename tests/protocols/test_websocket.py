@@ -5,10 +5,13 @@ from __future__ import annotations
 import socket
 import unittest
 from http.client import HTTPConnection
+from queue import SimpleQueue
 from uuid import uuid4
 
+import paho.mqtt.client as mqtt
 import stomp  # type: ignore[import-untyped]
 from brokers import PATIENCE, Address, Network, wait_for
+from paho.mqtt.enums import CallbackAPIVersion
 from stomp_clients import Bare, Client
 from websocket import ABNF, WebSocket, WebSocketBadStatusException, create_connection
 
@@ -36,6 +39,28 @@ class AtABroker(unittest.TestCase):
         for body in bodies:
             client.send(queue, body, headers={"content-length": len(body)})
         self.assertTrue([client.receive().body for _ in bodies] == bodies)
+
+    def test_paho(self) -> None:
+        for version in mqtt.MQTTv31, mqtt.MQTTv311, mqtt.MQTTv5:
+            client = mqtt.Client(
+                CallbackAPIVersion.VERSION2,
+                uuid4().hex[:20],
+                protocol=version,
+                transport="websockets",
+            )
+            inbox: SimpleQueue[bytes] = SimpleQueue()
+            client.user_data_set(inbox)
+            client.on_subscribe = lambda _c, to, *_: to.put(b"subscribed")
+            client.on_message = lambda _c, to, message: to.put(message.payload)
+            client.connect(*self.address())
+            client.loop_start()
+            self.addCleanup(client.loop_stop)
+            self.addCleanup(client.disconnect)
+            client.subscribe(topic := uuid4().hex, qos=2)
+            self.assertEqual(inbox.get(timeout=PATIENCE), b"subscribed")
+            for qos, body in enumerate((b"text", bytes(range(256)) * 400, b"\xff")):
+                client.publish(topic, body, qos)
+                self.assertTrue(inbox.get(timeout=PATIENCE) == body)
 
     def test_frames_may_be_cut_anywhere_and_each_comes_back_as_one_message(self) -> None:
         opened, topic = self.open(subprotocols=["v11.stomp"]), f"/topic/{uuid4().hex}"

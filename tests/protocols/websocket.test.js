@@ -1,4 +1,4 @@
-// stompjs in a browser, from a listed origin and from others; and rhea over WebSocket.
+// stompjs in a browser, from a listed origin and from others; and rhea and MQTT.js over WebSocket.
 
 import assert from "node:assert/strict";
 import { randomBytes, randomUUID } from "node:crypto";
@@ -6,6 +6,7 @@ import { on } from "node:events";
 import { readFileSync } from "node:fs";
 import { createServer } from "node:http";
 import { after, test } from "node:test";
+import mqtt from "mqtt";
 import { chromium } from "playwright-core";
 import rhea from "rhea";
 import { WebSocket } from "ws";
@@ -112,3 +113,16 @@ for (const [where, address, login] of /** @type {const} */ ([
     await next(connection, "connection_close");
   });
 }
+
+test("MQTT.js sends through a sidecar to a subscriber at a broker", patient, async () => {
+  const [reader, sender] = await Promise.all([
+    mqtt.connectAsync(url(brokers.address("a")), { protocolVersion: 5 }, false),
+    mqtt.connectAsync(url(plainSidecar), {}, false),
+  ]);
+  await reader.subscribeAsync("prices/+", { qos: 1 });
+  const got = new Promise((resolve) => reader.once("message", (_, payload) => resolve(payload)));
+  const body = randomBytes(1 << 20);
+  await sender.publishAsync("prices/gold", body, { qos: 1 });
+  assert.deepEqual(await got, body);
+  await Promise.all([reader.endAsync(), sender.endAsync()]);
+});

@@ -6,7 +6,6 @@ mod upgrade;
 use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
-use spanmq_api::{Error, Reason};
 use spanmq_front::{
     Standing,
     grpc::{self, Http2},
@@ -17,7 +16,7 @@ use spanmq_openwire::{self as openwire, Programs};
 use tokio::net::TcpListener;
 use tonic::codegen::StdError;
 
-use self::spoken::{FIRST_BYTES, Spoken};
+use self::spoken::{FIRST_BYTES, Spoken, Translated};
 
 /// What a port's connections have in common.
 #[derive(Clone)]
@@ -65,37 +64,35 @@ async fn speak(shared: Shared, mut connection: Connection) {
         }
         Spoken::Http1 => {
             let opened = port.stop.run_until_cancelled(upgrade::open(connection, port).boxed());
-            let Some(Some((spoken, socket))) = opened.await else { return };
-            translate(&shared, spoken, info, Box::new(socket))
+            let Some(Some((protocol, socket))) = opened.await else { return };
+            translate(&shared, protocol, info, Box::new(socket))
         }
-        // ActiveMQ's client has a thread that always reads.
-        Spoken::OpenWire => {
-            translate(&shared, spoken, info, Box::new(connection.without_preface()))
+        Spoken::Translated(protocol) => {
+            let connection = match protocol {
+                // ActiveMQ's client has a thread that always reads.
+                Translated::OpenWire => connection.without_preface(),
+                _ => connection.patient(&port.budget),
+            };
+            translate(&shared, protocol, info, Box::new(connection))
         }
-        _ => translate(&shared, spoken, info, Box::new(connection.patient(&port.budget))),
     };
     served.await;
 }
 
 fn translate(
     shared: &Shared,
-    spoken: Spoken,
+    protocol: Translated,
     info: Arc<ConnectionInfo>,
     wire: Box<dyn Wire>,
 ) -> BoxFuture<'static, ()> {
     let accepted =
         Accepted { port: shared.port.clone(), accounts: shared.accounts.clone(), info, wire };
-    match spoken {
-        Spoken::Amqp => spanmq_amqp::serve(accepted, openwire::read_collection).boxed(),
-        Spoken::OpenWire => {
+    match protocol {
+        Translated::Amqp => spanmq_amqp::serve(accepted, openwire::read_collection).boxed(),
+        Translated::OpenWire => {
             openwire::serve(accepted, shared.programs.clone(), spanmq_amqp::read_collection).boxed()
         }
-        Spoken::Mqtt => spanmq_mqtt::serve(accepted).boxed(),
-        Spoken::Stomp => spanmq_stomp::serve(accepted).boxed(),
-        _ => {
-            let message = format!("a client speaks {spoken:?}, which is not served");
-            warn_of(&accepted.info.address, &Error::new(Reason::Unsupported, message));
-            std::future::ready(()).boxed()
-        }
+        Translated::Mqtt => spanmq_mqtt::serve(accepted).boxed(),
+        Translated::Stomp => spanmq_stomp::serve(accepted).boxed(),
     }
 }

@@ -10,14 +10,17 @@ use tokio::{
     time::timeout,
 };
 
-use super::spoken::Spoken;
+use super::spoken::{Spoken, Translated};
 
 /// How long a client that is refused has to read why, and to close.
 const DRAIN: Duration = Duration::from_secs(2);
 const AMQP_HEADER_BYTES: usize = 8;
 
 /// `None` if the client has been refused, has gone or has stalled.
-pub async fn open(connection: Connection, port: &Port) -> Option<(Spoken, WebSocket<Connection>)> {
+pub async fn open(
+    connection: Connection,
+    port: &Port,
+) -> Option<(Translated, WebSocket<Connection>)> {
     let (info, mut connection) = (connection.info.clone(), connection.patient(&port.budget));
     let handshake = WebSocket::handshake(&mut connection, |it| port.backend.lists_origin(it));
     if let Err(error) = timeout(STALL, handshake).await.ok()?? {
@@ -28,19 +31,26 @@ pub async fn open(connection: Connection, port: &Port) -> Option<(Spoken, WebSoc
     let Ok(Some(spoken)) = timeout(STALL, socket.peek(Spoken::of)).await else {
         return close(socket).await;
     };
-    socket.framing = match spoken {
+    if let Spoken::Translated(protocol) = spoken
+        && let Some(framing) = framing_of(protocol)
+    {
+        socket.framing = framing;
+        return Some((protocol, socket));
+    }
+    let served = "AMQP, STOMP and MQTT in its WebSocket";
+    warn_of(&info.address, &Spoken::Unknown.refusal(socket.peeked(), served));
+    socket.refuse("spanmq has only AMQP 1.0, STOMP and MQTT in a WebSocket");
+    close(socket).await
+}
+
+fn framing_of(protocol: Translated) -> Option<Framing> {
+    match protocol {
+        Translated::Amqp => Some(Framing { cut: amqp_message_bytes, prefers_text: false }),
+        Translated::Mqtt => Some(Framing::BINARY),
+        Translated::OpenWire => None,
         // Many clients take a message for one frame, and only text for a string.
-        Spoken::Stomp => Framing { cut: stomp::first_frame_bytes, prefers_text: true },
-        Spoken::Amqp => Framing { cut: amqp_message_bytes, prefers_text: false },
-        Spoken::Mqtt => Framing::BINARY,
-        _ => {
-            let served = "AMQP, STOMP and MQTT in its WebSocket";
-            warn_of(&info.address, &Spoken::Unknown.refusal(socket.peeked(), served));
-            socket.refuse("spanmq has only AMQP 1.0, STOMP and MQTT in a WebSocket");
-            return close(socket).await;
-        }
-    };
-    Some((spoken, socket))
+        Translated::Stomp => Some(Framing { cut: stomp::first_frame_bytes, prefers_text: true }),
+    }
 }
 
 /// A socket that is closed with something unread would be reset, and the refusal lost.
