@@ -152,6 +152,8 @@ class AtBrokers(Case):
             self.sender.send(self.topic, n, properties={"n": n})
         found = attach(NO_SOURCE, address=None)
         self.assertEqual((found.link.remote_source.address, found.bodies(1)), (self.topic, [2]))
+        self.sender.send(self.topic, "not durable", properties={"n": 3}, durable=False)
+        self.assertEqual(found.bodies(1), ["not durable"])
         found.close()
         with self.assertRaisesRegex(LinkDetached, "amqp:not-found"):
             attach(NO_SOURCE, address=None).hold()
@@ -245,6 +247,28 @@ class Features(Case):
         reader.wait(lambda: reader.link.transport.pending() == 0)
         again = [(it.body, it.delivery_count) for it in (reader.take() for _ in range(3))]
         self.assertEqual(again, [("1", 1), ("2", 1), ("3", 0)])
+
+    def test_a_shared_subscription_gives_each_message_to_one(self) -> None:
+        for durability in [DurableSubscription()], []:
+            options = capable("shared", "global"), *durability
+            readers = [
+                self.client(at).reader(self.topic, *options, name=f"{self.queue}|{at}")
+                for at in "cd"
+            ]
+            for is_durable in True, False:
+                self.sender.send(self.topic, *range(10), durable=is_durable)
+            got: list[int] = []
+
+            def has_all(readers: list[Reader] = readers, got: list[int] = got) -> bool:
+                got.extend(body for it in readers for body in it.drain(3))
+                return len(got) >= 20
+
+            wait_for("all of them", has_all)
+            has_all()
+            self.assertEqual(sorted(got), sorted([*range(10)] * 2))
+            for reader in readers:
+                reader.detach()
+        wait_for("only the durable one", lambda: self.listed().count(f"topic:{self.queue}") == 1)
 
     def test_a_later_link_takes_a_durable_subscription_over(self) -> None:
         first, second = (self.client(at, self.queue) for at in "cd")

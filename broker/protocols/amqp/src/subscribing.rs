@@ -3,7 +3,7 @@
 use spanmq_api::{
     Error, Reason,
     checks::{check_label, invalid},
-    v1::Subscribe,
+    v1::{Keeper, Subscribe},
 };
 use spanmq_front::jms::{
     JmsKind, lacks,
@@ -116,10 +116,13 @@ impl Source {
             return Err(lacks("no-local on a queue for AMQP"));
         }
         if let Some(named) = self.named.as_ref().filter(|it| it.is_shared) {
-            if !named.is_durable {
-                return Err(lacks("shared subscriptions that are not durable"));
+            for leg in &mut legs {
+                if leg.durable.is_empty() {
+                    leg.share.clone_from(&named.name);
+                } else if !named.is_durable {
+                    leg.keeper = Some(Keeper { id: id as u64, generation: 1, keep_ms: 0 });
+                }
             }
-            legs.retain(|leg| !leg.durable.is_empty());
         }
         // A JMS program may acknowledge many at once, and its client does not say so.
         let is_together = self.settles_together || is_jms || self.terms.is_presettled;
