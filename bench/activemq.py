@@ -26,7 +26,7 @@ CONFIG = """<beans xmlns="http://www.springframework.org/schema/beans"
     dataDirectory="{data}">
     <networkConnectors>{bridge}</networkConnectors>
     <persistenceAdapter><kahaDB directory="{data}/kahadb"/></persistenceAdapter>
-    <transportConnectors><transportConnector uri="tcp://{address}"/></transportConnectors>
+    <transportConnectors><transportConnector uri="{scheme}://{address}"/></transportConnectors>
   </broker>
 </beans>
 """
@@ -51,12 +51,20 @@ def free_address() -> str:
 
 
 def start_server(
-    stack: ExitStack, folder: Path, home: Path, name: str, address: str, hub: str = ""
+    stack: ExitStack,
+    folder: Path,
+    home: Path,
+    name: str,
+    address: str,
+    hub: str = "",
+    scheme: str = "tcp",
 ) -> Server:
     data, bridge = folder / name, BRIDGE.format(hub=hub) if hub else ""
     data.mkdir()
     config = data / "activemq.xml"
-    config.write_text(CONFIG.format(name=name, data=data, address=address, bridge=bridge))
+    config.write_text(
+        CONFIG.format(name=name, data=data, address=address, bridge=bridge, scheme=scheme)
+    )
     logging = "log4j.rootLogger=INFO,out\nlog4j.appender.out=org.apache.log4j.ConsoleAppender\n"
     logging += "log4j.appender.out.layout=org.apache.log4j.SimpleLayout\n"
     (data / "log4j.properties").write_text(logging)

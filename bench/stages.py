@@ -26,7 +26,7 @@ STAGES = {
     "disk": r"store::job|ext4_|xfs_|btrfs_|fdatasync",
     "sockets": r"\btcp_\w+|\bsock_\w+",
     "TLS": r"rustls|ring_core",
-    "framing": r"\b(h2|hyper|tonic|prost|spanmq_front|spanmq_broker)::",
+    "framing": r"\b(h2|hyper|tonic|prost|spanmq_front|spanmq_protocols|spanmq_broker)::",
     "scheduling": r"",
 }
 
