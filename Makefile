@@ -4,6 +4,7 @@ SCRIPTS = $(shell grep -rlsE --exclude-dir=node_modules '^.!/(usr/bin/env |bin/)
 
 JARS ?= /usr/share/java
 DURATION ?= 1m
+NEED_FOR_CHAOS = tools/need ip nft javac $(JARS)/activemq-client.jar && bash -e tests/python/stubs.sh
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
 .PHONY: test lint lint-java e2e upgrade budget chaos chaos-planted fuzz demo bench crds dist packaging
@@ -15,6 +16,7 @@ test: lint
 	tests/python/run
 	tests/workers/run
 	tests/jms/run
+	tests/protocols/run
 	tests/monitoring/run
 	tests/console/run
 
@@ -36,7 +38,7 @@ lint:
 lint-java:
 	tools/need javac $(JARS)/activemq-client.jar
 	javac -Xlint:all,-path -Werror -cp $(JARS)/activemq-client.jar:$(JARS)/geronimo-jms_1.1_spec.jar \
-		-d target/java bench/activemq-load/Load.java tests/chaos/workloads/jms/Clients.java
+		-d target/java bench/activemq-load/Load.java tests/chaos/workloads/foreign/Clients.java
 
 # The chart, the operator and clients in pods: on kind, or on the cluster that tests/e2e/run is given.
 e2e:
@@ -53,13 +55,13 @@ budget:
 
 # Real brokers under seeded faults, judged by what their clients saw: make chaos DURATION=1h SEED=7
 chaos:
-	tools/need ip nft javac $(JARS)/activemq-client.jar
+	$(NEED_FOR_CHAOS)
 	$(BUILD_CHAOS)
 	target/debug/examples/chaos run --duration $(DURATION) $(if $(SEED),--seed $(SEED))
 
 # Fails unless that checker catches brokers that break a promise. Their build must not keep its name.
 chaos-planted:
-	tools/need ip nft javac $(JARS)/activemq-client.jar
+	$(NEED_FOR_CHAOS)
 	$(BUILD_CHAOS) --features spanmq-home/planted-faults
 	mv target/debug/spanmq target/debug/spanmq-planted
 	target/debug/examples/chaos planted --spanmq target/debug/spanmq-planted --patience 25s
@@ -76,6 +78,7 @@ demo:
 # spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes about two minutes.
 bench:
 	bench/run compare $(if $(QUICK),--quick)
+	bench/run protocols $(if $(QUICK),--quick)
 	bench/run retention $(if $(QUICK),--quick)
 	bench/run partitions $(if $(QUICK),--quick)
 

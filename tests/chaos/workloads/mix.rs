@@ -5,8 +5,8 @@ use spanmq_model::{Colour, Options};
 
 use super::{
     Habits, Output, Part, Role,
-    jms::{Mode, SIDECAR, Settings},
-    late_reader, partitions,
+    foreign::{Library, Mode, SIDECAR, Settings},
+    late_reader, partitions, protocols,
 };
 
 /// These never have a consumer, so what they hold at the end is exactly what was stored.
@@ -19,7 +19,7 @@ pub const TIMED: &str = "queue:c.timed";
 pub const DEAD: &str = "queue:dlq.c.timed";
 /// Seconds. Many a fault outlasts the short one, and leaves outcomes unknown.
 const HASTY: u64 = 3;
-const PATIENT: u64 = 20;
+pub const PATIENT: u64 = 20;
 
 fn producer(name: &'static str, brokers: &'static str, timeout_s: u64, output: Output) -> Part {
     Part { name, brokers, timeout_s, role: Role::Producer(output) }
@@ -29,7 +29,7 @@ fn consumer(name: &'static str, brokers: &'static str, timeout_s: u64, habits: H
     Part { name, brokers, timeout_s, role: Role::Consumer(habits) }
 }
 
-fn of(source: &'static str) -> Habits {
+pub fn of(source: &'static str) -> Habits {
     Habits { source, ..Habits::default() }
 }
 
@@ -52,7 +52,7 @@ fn timed(rng: &mut Rng) -> Options {
     Options { key: None, colour: Some(colour), delay_ms, ttl_ms }
 }
 
-fn bursts(destinations: &'static [&'static str], large_share: f64) -> Output {
+pub fn bursts(destinations: &'static [&'static str], large_share: f64) -> Output {
     Output {
         destinations,
         transient: false,
@@ -80,18 +80,21 @@ pub enum Mix {
     Readers,
     /// Only those of partitioned queues
     Partitions,
+    /// Only those of AMQP, STOMP and MQTT
+    Protocols,
 }
 
 impl Mix {
     pub fn parts(self, large_share: f64) -> Vec<Part> {
         match self {
-            Self::All => [varied, jobs, jms, partitions::parts]
+            Self::All => [varied, jobs, jms, partitions::parts, protocols::parts]
                 .into_iter()
                 .flat_map(|it| it(large_share))
                 .chain(late_reader::parts())
                 .collect(),
             Self::Readers => late_reader::parts(),
             Self::Jms => jms(large_share),
+            Self::Protocols => protocols::parts(large_share),
             Self::Jobs => jobs(large_share),
             Self::Partitions => partitions::parts(large_share),
         }
@@ -191,11 +194,16 @@ fn jms(large_share: f64) -> Vec<Part> {
     const UNFILTERED: &str = "jms.checkForDuplicates=false";
     let part = |name, brokers, role| Part { name, brokers, timeout_s: PATIENT, role };
     let sends = |name, brokers, output| {
-        let settings = Settings { mode: Mode::AutoAcknowledge, options: DEFAULTS };
-        part(name, brokers, Role::JmsProducer(output, settings))
+        let settings =
+            Settings { library: Library::Jms, mode: Mode::AutoAcknowledge, options: DEFAULTS };
+        part(name, brokers, Role::ForeignProducer(output, settings))
     };
     let takes = |name, brokers, mode, options, habits| {
-        part(name, brokers, Role::JmsConsumer(habits, Settings { mode, options }))
+        part(
+            name,
+            brokers,
+            Role::ForeignConsumer(habits, Settings { library: Library::Jms, mode, options }),
+        )
     };
     let to = |destinations| Output { pause_ms: 60..=200, ..bursts(destinations, large_share) };
     let every = &[

@@ -1,13 +1,14 @@
-//! Applications, on the Rust client and on ActiveMQ's, that write down all that they do and see.
+//! Applications, on the Rust client and on other people's, that write down all that they do and see.
 
 mod actor;
 mod body;
 mod consumer;
-mod jms;
+mod foreign;
 pub mod late_reader;
 pub mod mix;
 mod partitions;
 mod producer;
+mod protocols;
 mod redriver;
 
 use std::{collections::BTreeSet, time::Duration};
@@ -47,18 +48,18 @@ enum Role {
     Redriver(&'static str),
     /// Of retained topics. Each stays for so many milliseconds, and another then starts afresh.
     LateReader(std::ops::Range<u64>),
-    JmsProducer(Output, jms::Settings),
-    JmsConsumer(Habits, jms::Settings),
+    ForeignProducer(Output, foreign::Settings),
+    ForeignConsumer(Habits, foreign::Settings),
 }
 
 impl Part {
     /// Whose progress it counts toward.
     fn client(&self) -> Option<progress::Client> {
         match self.role {
-            Role::Producer(_) | Role::JmsProducer(..) => {
+            Role::Producer(_) | Role::ForeignProducer(..) => {
                 Some(progress::Client::Producer(self.name.into()))
             }
-            Role::Consumer(_) | Role::JmsConsumer(..) => {
+            Role::Consumer(_) | Role::ForeignConsumer(..) => {
                 Some(progress::Client::consumer(self.name))
             }
             Role::Redriver(_) | Role::LateReader(_) => None,
@@ -95,7 +96,7 @@ impl Crew {
             let (client, history) = (connect(brokers, timeout, rng).await?, history.clone());
             anyhow::Ok(Actor { name, client, timeout, history, stop: stop.clone() })
         };
-        let jms = |settings, rng| jms::Client {
+        let foreign = |settings, rng| foreign::Client {
             name,
             brokers,
             settings,
@@ -111,11 +112,13 @@ impl Crew {
             Role::Consumer(habits) => consumer::consume(actor().await?, habits, own).boxed(),
             Role::Redriver(queue) => redriver::redrive(actor().await?, queue, own).boxed(),
             Role::LateReader(stay_ms) => late_reader::read(actor().await?, stay_ms, own).boxed(),
-            Role::JmsProducer(output, settings) => {
-                let client = jms(settings, own);
+            Role::ForeignProducer(output, settings) => {
+                let client = foreign(settings, own);
                 async move { client.produce(output, &is_behind).await }.boxed()
             }
-            Role::JmsConsumer(habits, settings) => jms(settings, own).consume(habits).boxed(),
+            Role::ForeignConsumer(habits, settings) => {
+                foreign(settings, own).consume(habits).boxed()
+            }
         };
         self.tasks
             .spawn(async move { work.await.unwrap_or_else(|error| history.fail(name, error)) });
@@ -142,8 +145,11 @@ impl Workloads {
     /// Returns once every client is well under way.
     pub async fn start(parts: Vec<Part>, cluster: &mut Cluster, rng: &mut Rng) -> Result<Self> {
         let mut workloads = Self::default();
-        if parts.iter().any(|it| matches!(it.role, Role::JmsProducer(..) | Role::JmsConsumer(..))) {
-            jms::start(cluster, rng).await?;
+        if parts
+            .iter()
+            .any(|it| matches!(it.role, Role::ForeignProducer(..) | Role::ForeignConsumer(..)))
+        {
+            foreign::start(cluster, rng).await?;
         }
         let (producers, consumers): (Vec<_>, Vec<_>) = parts
             .into_iter()

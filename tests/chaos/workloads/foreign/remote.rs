@@ -1,6 +1,6 @@
-//! The JVM that has the JMS clients, their sidecar, and the calls to one such client.
+//! The JVM and the Python process that have the clients, their sidecar, and the calls to one such client.
 //!
-//! The JVM only makes the calls. They are recorded here, before and after, on the history's own clock.
+//! Those processes only make the calls, which are recorded here, before and after, on the history's own clock.
 
 use std::{env, fs, net::Ipv4Addr, path::PathBuf, time::Duration};
 
@@ -23,9 +23,10 @@ use crate::{
 /// Stands in the place of a client's brokers.
 pub const SIDECAR: &str = "sidecar";
 const SIDECARS_BROKERS: &str = "bd";
-/// Both are on the sandbox's own loopback.
+/// All are on the sandbox's own loopback.
 const SIDECAR_PORT: u16 = 7400;
 const JVM_PORT: u16 = 7600;
+const PYTHON_PORT: u16 = 7601;
 const JARS: [&str; 6] = [
     "activemq-client",
     "geronimo-jms_1.1_spec",
@@ -34,12 +35,22 @@ const JARS: [&str; 6] = [
     "slf4j-api",
     "slf4j-simple",
 ];
+/// It has Proton, stomp.py and paho.
+const VENV_PYTHON: &str = "target/python/venv/bin/python";
 /// By default the client waits 30 s for a silent broker, which outlasts every fault.
 const HASTY_FAILOVER: &str = "maxReconnectDelay=200&nested.connectionTimeout=1000\
     &nested.wireFormat.maxInactivityDuration=3000\
     &nested.wireFormat.maxInactivityDurationInitalDelay=3000";
 const QUICK_REDELIVERY: &str =
     "jms.redeliveryPolicy.initialRedeliveryDelay=10&jms.redeliveryPolicy.redeliveryDelay=10";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Library {
+    Jms,
+    Amqp,
+    Stomp,
+    Mqtt,
+}
 
 /// The values of `javax.jms.Session`.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +60,7 @@ pub enum Mode {
     ClientAcknowledge = 2,
 }
 
-/// Starts the JVM and the sidecar, and returns once both listen.
+/// Starts the three processes, and returns once they listen.
 pub async fn start(cluster: &mut Cluster, rng: &mut Rng) -> Result<()> {
     let folder = PathBuf::from(env::var_os("JARS").unwrap_or("/usr/share/java".into()));
     let jars = JARS.map(|name| folder.join(format!("{name}.jar")));
@@ -63,19 +74,24 @@ pub async fn start(cluster: &mut Cluster, rng: &mut Rng) -> Result<()> {
     java.arg(env::join_paths(jars)?).arg(source).arg(JVM_PORT.to_string());
     cluster.processes.start_client("jms", java).context("cannot run java: install a JDK")?;
 
+    let mut python = Command::new(env::var_os("PYTHON").unwrap_or(VENV_PYTHON.into()));
+    python.args(["-c", include_str!("clients.py"), &PYTHON_PORT.to_string()]);
+    let hint = "cannot run Python: run `make chaos`, or set PYTHON";
+    cluster.processes.start_client("python", python).context(hint)?;
+
     let mut sidecar = Command::new(&cluster.processes.program.path);
     sidecar.args(["sidecar", "-s", &addresses(SIDECARS_BROKERS, rng).join(",")]);
     sidecar.args(["--listen", &format!("127.0.0.1:{SIDECAR_PORT}")]);
     cluster.processes.start_client(SIDECAR, sidecar)?;
 
-    for (name, port) in [("jms", JVM_PORT), (SIDECAR, SIDECAR_PORT)] {
+    for (name, port) in [("jms", JVM_PORT), ("python", PYTHON_PORT), (SIDECAR, SIDECAR_PORT)] {
         let closed = |_: &Cluster| std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).err();
         ensure!(cluster.wait_out(closed).await?.is_none(), "{name} did not start: see {name}.log");
     }
     Ok(())
 }
 
-/// What a JMS call has thrown.
+/// What a call has thrown.
 pub struct Thrown(pub String);
 
 impl Thrown {
@@ -88,12 +104,17 @@ impl Thrown {
     }
 }
 
-/// One JMS connection, with one session.
+/// One client's connection, with one session.
 pub struct Remote(BufStream<TcpStream>);
 
 impl Remote {
     /// `options` are more of the URL's.
-    pub async fn connect(brokers: &str, options: &str, mode: Mode, rng: &mut Rng) -> Result<Self> {
+    pub async fn connect_jms(
+        brokers: &str,
+        options: &str,
+        mode: Mode,
+        rng: &mut Rng,
+    ) -> Result<Self> {
         let url = match brokers {
             SIDECAR => format!("tcp://127.0.0.1:{SIDECAR_PORT}?"),
             _ => {
@@ -102,10 +123,27 @@ impl Remote {
             }
         };
         let url = format!("{url}{QUICK_REDELIVERY}&{options}");
-        let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, JVM_PORT)).await?;
+        Self::connect(JVM_PORT, &format!("{} {}", url.trim_end_matches('&'), mode as u8)).await
+    }
+
+    pub async fn connect_python(
+        library: Library,
+        name: &str,
+        brokers: &str,
+        rng: &mut Rng,
+    ) -> Result<Self> {
+        let addresses = match brokers {
+            SIDECAR => format!("127.0.0.1:{SIDECAR_PORT}"),
+            _ => addresses(brokers, rng).join(","),
+        };
+        Self::connect(PYTHON_PORT, &format!("{library:?} {name} {addresses}")).await
+    }
+
+    async fn connect(port: u16, how: &str) -> Result<Self> {
+        let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
         socket.set_nodelay(true)?;
         let mut remote = Self(BufStream::new(socket));
-        remote.must(&format!("connect {} {}", url.trim_end_matches('&'), mode as u8)).await?;
+        remote.must(&format!("connect {how}")).await?;
         Ok(remote)
     }
 
@@ -118,7 +156,7 @@ impl Remote {
     }
 
     async fn read_part(&mut self) -> Result<Vec<u8>> {
-        let mut part = vec![0; self.0.read_u32().await.context("the JVM has gone")? as usize];
+        let mut part = vec![0; self.0.read_u32().await.context("its process has gone")? as usize];
         self.0.read_exact(&mut part).await?;
         Ok(part)
     }

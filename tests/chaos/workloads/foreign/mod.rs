@@ -1,4 +1,4 @@
-//! JMS producers and consumers on ActiveMQ's client: with `failover:` to brokers, or behind a sidecar.
+//! Producers and consumers on other people's clients: failing over between brokers, or behind a sidecar.
 
 mod remote;
 
@@ -11,7 +11,7 @@ use spanmq_model::{Event, Id, Options, Outcome, Settling, Source};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-pub use self::remote::{Mode, SIDECAR, start};
+pub use self::remote::{Library, Mode, SIDECAR, start};
 use self::remote::{Remote, Thrown};
 use super::{
     body,
@@ -20,11 +20,12 @@ use super::{
 };
 use crate::history::History;
 
-/// How a JMS client connects.
+/// How a client connects.
 #[derive(Clone, Copy)]
 pub struct Settings {
+    pub library: Library,
     pub mode: Mode,
-    /// More of the URL's.
+    /// More of a JMS URL's.
     pub options: &'static str,
 }
 
@@ -40,9 +41,13 @@ pub struct Client {
 
 impl Client {
     async fn connect(&mut self, more: &str) -> Result<Remote> {
-        let Settings { mode, options } = self.settings;
+        let Settings { library, mode, options } = self.settings;
+        if library != Library::Jms {
+            return Remote::connect_python(library, self.name, self.brokers, &mut self.rng).await;
+        }
         let options = [more, options].join("&");
-        Remote::connect(self.brokers, options.trim_start_matches('&'), mode, &mut self.rng).await
+        Remote::connect_jms(self.brokers, options.trim_start_matches('&'), mode, &mut self.rng)
+            .await
     }
 
     /// A client that fails over cannot tell whether an earlier try of a refused call took effect.
@@ -118,7 +123,7 @@ impl Client {
                 if self.settings.mode == Mode::ClientAcknowledge && !self.stop.is_cancelled() {
                     remote.must("acknowledge").await?;
                 }
-                // JMS confirms no acknowledgement.
+                // None of them learns the outcome of an acknowledgement.
                 if !is_live {
                     self.record_settled(id, Settling::Ack, Outcome::Unknown);
                 }
