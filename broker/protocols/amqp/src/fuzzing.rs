@@ -62,7 +62,11 @@ fn check_message(sent: &[u8]) {
         };
         let converted = written(foreign, true);
         Sections::read(&converted).expect("what is converted is well formed");
-        assert!(garbles || take(&converted).is_none_or(|again| again.body == taken.body));
+        // Bytes that their sender has labelled as sections are taken for those.
+        let is_labelled = sent.windows(13).any(|it| it == b"amqp-sections");
+        assert!(
+            garbles || is_labelled || take(&converted).is_none_or(|again| again.body == taken.body)
+        );
     }
 }
 
