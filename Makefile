@@ -7,16 +7,22 @@ DURATION ?= 1m
 NEED_FOR_CHAOS = tools/need ip nft javac $(JARS)/activemq-client.jar && bash -e tests/python/stubs.sh
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test lint lint-java e2e upgrade budget chaos chaos-planted fuzz demo bench crds dist packaging
+.PHONY: test with-python without-python lint lint-java e2e upgrade budget chaos chaos-planted fuzz demo bench crds dist packaging
 
 # Every check that needs no cluster.
 test: lint
 	tools/need openssl unshare mount
 	cargo test --workspace --locked
+	$(MAKE) --jobs=2 --output-sync=line with-python without-python
+
+# These mostly wait, so the two lists run side by side. Those of the first share Python's stubs.
+with-python:
 	tests/python/run
-	tests/workers/run
-	tests/jms/run
 	tests/protocols/run
+	tests/workers/run
+
+without-python:
+	tests/jms/run
 	tests/monitoring/run
 	tests/console/run
 
