@@ -129,6 +129,9 @@ class AtBrokers(Case):
         self.assertEqual(reader.bodies(1), [body])
         with self.assertRaisesRegex(RefusedError, "message-size-exceeded BODY_TOO_LARGE"):
             self.sender.send(self.queue, body * 4)
+        composite = ",".join(f"{self.queue}.{it}" for it in range(64))
+        with self.assertRaisesRegex(RefusedError, "BODY_TOO_LARGE: 64 copies"):
+            self.sender.send(composite, body * 2)
         self.sender.send(self.queue, "after")
         self.assertEqual(reader.bodies(1), ["after"])
 

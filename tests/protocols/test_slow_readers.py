@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import socket
 import threading
 import unittest
 
@@ -10,10 +12,14 @@ from brokers import Address, Network, wait_for
 from stomp_clients import Bare, Client
 
 network = Network(brokers=[{"name": "b", "replicas": 3}], links=[])
+small = Network(
+    brokers=[{"name": "b"}], links=[], template={"resources": {"limits": {"memory": "128Mi"}}}
+)
 
 
 def setUpModule() -> None:
     network.start()
+    small.start()
 
 
 class SlowReaders(unittest.TestCase):
@@ -40,3 +46,24 @@ class SlowReaders(unittest.TestCase):
             self.assertEqual(
                 [len(reader.receive().body) for _ in range(count)], [len(body)] * count
             )
+
+    def test_more_of_them_than_memory_has_room_for_hold_back_no_other_queue(self) -> None:
+        address, count, each = small.address("b"), 16, 3
+        body = bytes(random.Random(1).choices(range(1, 256), k=2_900_000))
+        sender = Client.at(self, address).connect()
+        sender.send("/queue/large", *[body] * count * each)
+        subscribe = (
+            "SUBSCRIBE\nid:0\ndestination:/queue/large\nack:client\n"
+            f"activemq.prefetchSize:{each}\n\n\0"
+        )
+        stalled = [Bare(self, address, Bare.CONNECT + subscribe.encode()) for _ in range(count)]
+        for client in stalled:
+            self.assertTrue(client.frame().startswith(b"CONNECTED"))
+        for client in stalled:
+            self.assertTrue(client.unread or client.socket.recv(1, socket.MSG_PEEK))
+        sender.subscribe("/queue/other")
+        sender.send("/queue/other", body)
+        self.assertEqual(sender.receive().body, body)
+        # None has been dropped to make room.
+        for client in stalled:
+            self.assertEqual([client.frame().endswith(body) for _ in range(each)], [True] * each)

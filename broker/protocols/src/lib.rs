@@ -9,7 +9,7 @@ use futures::{FutureExt, future::BoxFuture};
 use spanmq_front::{
     Standing,
     grpc::{self, Http2},
-    port::{self, Accounts, Connection, ConnectionInfo, Port, warn_of},
+    port::{self, Accounts, Connection, ConnectionInfo, Port, Spooling, warn_of},
     session::{Accepted, Wire},
 };
 use spanmq_openwire::{self as openwire, Programs};
@@ -73,7 +73,7 @@ async fn speak(shared: Shared, mut connection: Connection) {
                 Translated::OpenWire => connection.without_preface(),
                 _ => connection.patient(&port.budget),
             };
-            translate(&shared, protocol, info, Box::new(connection))
+            translate(&shared, protocol, info, Box::new(Spooling::new(connection, port)))
         }
     };
     served.await;

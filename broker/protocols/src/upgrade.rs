@@ -1,8 +1,8 @@
 //! A client that speaks HTTP/1: its WebSocket, and the protocol within that.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use spanmq_front::port::{Connection, Port, stall::STALL, warn_of};
+use spanmq_front::port::{Connection, Port, Spooling, stall::STALL, warn_of};
 use spanmq_stomp as stomp;
 use spanmq_websocket::{Framing, WebSocket};
 use tokio::{
@@ -19,15 +19,15 @@ const AMQP_HEADER_BYTES: usize = 8;
 /// `None` if the client has been refused, has gone or has stalled.
 pub async fn open(
     connection: Connection,
-    port: &Port,
-) -> Option<(Translated, WebSocket<Connection>)> {
+    port: &Arc<Port>,
+) -> Option<(Translated, WebSocket<Spooling>)> {
     let (info, mut connection) = (connection.info.clone(), connection.patient(&port.budget));
     let handshake = WebSocket::handshake(&mut connection, |it| port.backend.lists_origin(it));
     if let Err(error) = timeout(STALL, handshake).await.ok()?? {
         warn_of(&info.address, &error);
         return close(connection).await;
     }
-    let mut socket = WebSocket::new(connection);
+    let mut socket = WebSocket::new(Spooling::new(connection, port));
     let Ok(Some(spoken)) = timeout(STALL, socket.peek(Spoken::of)).await else {
         return close(socket).await;
     };

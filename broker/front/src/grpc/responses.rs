@@ -22,13 +22,12 @@ use tonic::{
 };
 
 use super::gzip;
-use crate::port::{Port, Spool, Spooled, stall::STALL};
+use crate::port::{Port, SPOOL_AFTER, Spool, Spooled, stall::STALL};
 
 /// Responses that are ready go out together, up to this.
 const JOINED_BYTES: usize = 32 << 10;
 /// A client that takes less than this in `SPOOL_AFTER` is behind.
 const PROGRESS_BYTES: u64 = 64 << 10;
-const SPOOL_AFTER: Duration = Duration::from_millis(100);
 /// With no spool, a client may be busy for this long while only its own destination waits.
 const LONGEST_JOB: Duration = Duration::from_secs(300);
 const RECHECK: Duration = Duration::from_millis(250);

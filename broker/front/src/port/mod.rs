@@ -9,6 +9,7 @@ mod proxy;
 pub mod quota;
 mod setup;
 mod spool;
+mod spooling;
 pub mod stall;
 mod warning;
 
@@ -17,6 +18,7 @@ pub use self::{
     accounts::Accounts,
     connection::{Connection, ConnectionInfo},
     setup::{Port, Route},
-    spool::{Spool, Spooled},
+    spool::{SPOOL_AFTER, Spool, Spooled},
+    spooling::Spooling,
     warning::warn_of,
 };

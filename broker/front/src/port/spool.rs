@@ -1,13 +1,18 @@
 //! A nameless file for what clients have yet to read, while memory is short. A delivery cannot be
 //! taken back once its first byte has gone out, and its consumer may only be busy.
 
-use std::{collections::VecDeque, fs::File, io, os::unix::fs::FileExt, path::PathBuf, sync::Arc};
+use std::{
+    collections::VecDeque, fs::File, io, os::unix::fs::FileExt, path::PathBuf, sync::Arc,
+    time::Duration,
+};
 
 use bytes::{Buf, Bytes};
 use parking_lot::Mutex;
 use spanmq_api::framing::Pieces;
 use tokio::{runtime::Handle, sync::Semaphore, task::spawn_blocking};
 
+/// A client that is behind for this long may have its bytes spooled.
+pub const SPOOL_AFTER: Duration = Duration::from_millis(100);
 const BLOCK_BYTES: usize = 64 << 10;
 /// How many threads may wait for the disk.
 const THREADS: usize = 2;
@@ -119,6 +124,11 @@ impl Drop for Block {
 }
 
 impl Spooled {
+    /// How much of the file it takes.
+    pub fn takes_bytes(&self) -> usize {
+        self.0.len() * BLOCK_BYTES
+    }
+
     /// How many bytes the next read can give. Zero if there are none left.
     pub fn ready_bytes(&self) -> usize {
         self.0.front().map_or(0, |block| block.unread.len())

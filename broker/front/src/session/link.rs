@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures::{
-    FutureExt, Stream, StreamExt, TryFutureExt, TryStreamExt,
+    FutureExt, Stream, StreamExt, TryFutureExt,
     channel::mpsc::{UnboundedSender, unbounded},
     future::{BoxFuture, join_all},
     stream::{self, BoxStream, SelectAll},
@@ -21,7 +21,7 @@ use spanmq_api::{
     Error, Reason,
     budget::{Holder, Reservation, Reserved},
     unavailable,
-    v1::{ConsumeRequest, ConsumeResponse, ProduceRequest, ProduceResponse, Subscribe},
+    v1::{ConsumeRequest, ConsumeResponse, Message, ProduceRequest, ProduceResponse, Subscribe},
 };
 use tokio::{sync::mpsc, time::sleep};
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -30,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     promise::{Outcome, Promise},
     protocol::Protocol,
+    unflushed::Unflushed,
 };
 use crate::{
     backend::{Bearer, Caller, Deliveries, Login, Messages, Outgoing, STREAM_BYTES},
@@ -77,6 +78,7 @@ pub enum Event<P: Protocol> {
 pub struct Access {
     pub port: Arc<Port>,
     pub caller: Caller,
+    pub(super) unflushed: Unflushed,
 }
 
 impl Access {
@@ -93,6 +95,17 @@ impl Access {
         self.port.budget.admit(Holder::Clients, bytes, "another consumer, transaction or call")
     }
 
+    /// Refuses a send to a composite destination if its copies together would not fit.
+    pub fn admit_copies(&self, copies: Vec<Message>) -> Result<Vec<Message>, Error> {
+        let (budget, bytes) = (&self.port.budget, copies.first().map_or(0, |it| it.body.len()));
+        if copies.len() < 2 || copies.len() * bytes <= budget.largest_message() {
+            return Ok(copies);
+        }
+        let (count, budget) = (copies.len(), budget.describe());
+        let message = format!("{count} copies of {bytes} bytes are too much at once: {budget}");
+        Err(Error::new(Reason::BodyTooLarge, message))
+    }
+
     /// A request that is too small to wait for room.
     pub fn small<T>(&self, value: T) -> Reserved<T> {
         Reserved { value, memory: self.port.budget.charge(Holder::Requests, None, size_of::<T>()) }
@@ -107,13 +120,12 @@ impl Access {
         &self,
         requests: Messages<Reserved<ConsumeRequest>>,
     ) -> Result<Messages<Outgoing>, Error> {
-        let Deliveries { responses, mut on_written } =
+        let Deliveries { responses, on_written } =
             self.port.backend.clone().open_consumer(self.caller.clone(), requests)?;
         let format =
             Format::of(&Subscribe { max_response_bytes: u64::MAX, ..Subscribe::default() });
         let responses = in_format(responses, Arc::new(format.into()), self.port.budget.clone());
-        // A connection takes a response only when it has room to write it.
-        Ok(responses.inspect_ok(move |it| on_written(it.cost)).boxed())
+        Ok(self.unflushed.watch(responses, on_written))
     }
 }
 
@@ -162,6 +174,8 @@ pub struct Link<P: Protocol> {
     pub client_id: String,
     /// That of its consumers, by which they outrank those of the client's earlier connections.
     pub generation: u64,
+    /// Whether all that has been written is in the socket.
+    pub is_flushed: bool,
     doorman: Doorman,
     outcomes: UnboundedSender<Outcome<P>>,
 }
@@ -190,7 +204,7 @@ impl<P: Protocol> Link<P> {
         outcomes: UnboundedSender<Outcome<P>>,
     ) -> Self {
         let (events, client_id, generation) = Default::default();
-        Self { access, events, client_id, generation, doorman, outcomes }
+        Self { access, events, client_id, generation, is_flushed: true, doorman, outcomes }
     }
 
     /// Its translator is told when all the parts of this have ended.
@@ -200,7 +214,7 @@ impl<P: Protocol> Link<P> {
 
     /// An [`Event::Identified`] follows.
     pub fn log_in(&mut self, user: String, password: String, promise: Promise<P>) {
-        let Access { port, caller } = &self.access;
+        let Access { port, caller, .. } = &self.access;
         let (port, login) =
             (port.clone(), Login { user, password, address: caller.address.clone() });
         self.start(async move { Event::Identified(port.backend.log_in(&login).await, promise) });
@@ -241,7 +255,7 @@ impl<P: Protocol> Link<P> {
     }
 
     pub(super) fn open_producer(&mut self) -> Result<Requests<ProduceRequest>, Error> {
-        let (Access { port, caller }, (sender, requests)) = (&self.access, channel());
+        let (Access { port, caller, .. }, (sender, requests)) = (&self.access, channel());
         let memory = self.access.admit_stream::<P>()?;
         let responses = port.backend.clone().open_producer(caller.clone(), requests)?;
         let event = move |response| (Event::Produced(response), &memory).0;

@@ -13,6 +13,7 @@ mod sending;
 mod serve;
 mod transactions;
 mod translator;
+mod unflushed;
 
 pub use self::{
     frames::{BUFFER_BYTES, Frames, Size},

@@ -24,6 +24,7 @@ use super::{
     promise::Outcome,
     protocol::Protocol,
     translator::{Taken, Translator},
+    unflushed::Unflushed,
 };
 use crate::{
     backend::Caller,
@@ -86,7 +87,8 @@ pub async fn serve<T: Translator>(
         ..Caller::default()
     };
     let doorman = doorman(port.clone(), accounts, info.clone(), T::Protocol::IS_LEAN);
-    let link = Link::new(Access { port: port.clone(), caller }, doorman, outcomes);
+    let access = Access { port: port.clone(), caller, unflushed: Unflushed::default() };
+    let link = Link::new(access, doorman, outcomes);
     let (reader, writer) = tokio::io::split(wire);
     let mut served = Served {
         translator: translator(link, wall_ms()),
@@ -142,15 +144,17 @@ impl<T: Translator> Served<T> {
         let mut memory =
             [Holder::Clients, Holder::Deliveries].map(|holder| port.budget.charge(holder, None, 0));
         let (mut stopped, mut timer) = (pin!(port.stop.cancelled()), pin!(sleep(STALL)));
-        let (mut wrote_at, mut listens_since, mut is_flushed) =
-            (Instant::now(), Instant::now(), true);
+        let (mut wrote_at, mut listens_since) = (Instant::now(), Instant::now());
         loop {
             let now_ms = wall_ms();
             self.translator.set_time(now_ms);
+            self.report_if_flushed();
             let wants_more = self.take_turn(port)?;
             if self.has_said_goodbye {
                 return Ok(());
             }
+            // Not every response has output.
+            self.report_if_flushed();
             self.count_memory(&mut memory);
             let now = Instant::now();
             if !wants_more || self.frames.is_waiting_for_room() {
@@ -183,13 +187,13 @@ impl<T: Translator> Served<T> {
             tokio::select! {
                 biased;
                 Some(error) = revoked => return Err(error),
-                written = write, if !unwritten.is_empty() || !is_flushed => {
+                written = write, if !unwritten.is_empty() || !link.is_flushed => {
                     let written = match written {
                         Ok(written) => written,
                         Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(()),
                         Err(_) => return timeout(STALL, self.take_rest(port).boxed()).await.unwrap_or(Ok(())),
                     };
-                    (self.written, wrote_at, is_flushed) = (self.written + written, now, written == 0);
+                    (self.written, wrote_at, link.is_flushed) = (self.written + written, now, written == 0);
                 }
                 Some(outcome) = self.outcomes.next() => self.translator.answer(outcome)?,
                 Some(event) = link.events.next(), if unwritten.len() < WRITE_AHEAD_BYTES => {
@@ -211,6 +215,13 @@ impl<T: Translator> Served<T> {
                 let kept = if T::Protocol::IS_LEAN { 0 } else { BUFFER_BYTES };
                 output.shrink_to(kept.max(2 * output.len()));
             }
+        }
+    }
+
+    fn report_if_flushed(&mut self) {
+        let (link, output) = self.translator.ends();
+        if link.is_flushed && output.len() == self.written {
+            link.access.unflushed.report();
         }
     }
 

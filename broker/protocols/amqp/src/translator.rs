@@ -149,7 +149,8 @@ impl Translator {
             max_body_bytes: self.link.access.port.backend.max_body_bytes(),
             sender: self.peer.sender,
         };
-        match (message.and_then(|message| intake.messages(&message, target)), transaction) {
+        let messages = message.and_then(|message| intake.messages(&message, target));
+        match (messages.and_then(|it| Ok(self.link.access.admit_copies(it)?)), transaction) {
             (messages, Some(id)) => {
                 let result = self.coordinator.send(id, messages);
                 self.conclude_within(sent, id, result.err());

@@ -231,6 +231,7 @@ impl Translator {
         let max_body_bytes = self.link.access.port.backend.max_body_bytes();
         let messages =
             Intake { now_ms, max_body_bytes, may_resend: self.client.reconnects }.messages(message);
+        let messages = messages.and_then(|it| Ok(self.link.access.admit_copies(it)?));
         if let Some(TransactionId::Local(id)) = transaction {
             let added = self.transactions.send(id, messages);
             return if promise.is_awaited() { added } else { Ok(()) };

@@ -122,7 +122,8 @@ impl Translator {
     pub fn flush(&mut self) {
         self.receipts.close_step();
         self.sending.flush(&mut self.link);
-        self.subscriptions.flush(&self.link, self.client.output.written(), !self.client.has_left);
+        let written = if self.link.is_flushed { self.client.output.written() } else { 0 };
+        self.subscriptions.flush(&self.link, written, !self.client.has_left);
     }
 
     /// What it takes beside its streams.
@@ -165,16 +166,7 @@ impl Translator {
         let id = self.subscriptions.drops_local.then(|| format!("{session}:{}", self.last_sent));
         let max_body_bytes = self.link.access.port.backend.max_body_bytes();
         let intake = Intake { names, now_ms: *now_ms, max_body_bytes, id: id.unwrap_or_default() };
-        let (body_bytes, messages) = (body.len(), intake.messages(frame, body)?);
-        let budget = &self.link.access.port.budget;
-        if messages.len() * body_bytes > budget.largest_message() {
-            let message = format!(
-                "{} copies of {body_bytes} bytes are too much at once: {}",
-                messages.len(),
-                budget.describe()
-            );
-            return Err(Error::new(Reason::BodyTooLarge, message));
-        }
+        let messages = self.link.access.admit_copies(intake.messages(frame, body)?)?;
         for message in &messages {
             self.note(&message.destination, promise);
             self.note(message.options.as_ref().map_or("", |it| &it.reply_to), promise);
