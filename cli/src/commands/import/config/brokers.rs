@@ -46,14 +46,10 @@ impl<'a> Broker<'a> {
         for connector in element.all(&["transportConnectors", "transportConnector"]) {
             connector.get("name");
             if let Some(uri) = connector.get("uri") {
-                let address = Address::parse(&uri.text);
-                connector.place().note(match address {
-                    Some(_) => "transportConnector is not carried over: OpenWire is on port 7400",
-                    None => {
-                        "transportConnector is not carried over: port 7400 has OpenWire and gRPC"
-                    }
-                });
-                listens_at.extend(address);
+                connector.place().note(
+                    "transportConnector is not carried over: port 7400 has OpenWire, AMQP, STOMP and MQTT",
+                );
+                listens_at.extend(Address::parse(&uri.text));
             }
             for peer in connector.get("discoveryUri").iter().flat_map(|it| uri::peers(&it.text)) {
                 if let Some(Peer::Group(group)) = peer {
