@@ -212,13 +212,11 @@ impl Home {
             Request::Redrive(it) => scans.redrive(cx, route, &it, account)?,
             Request::Edit(it) => scans.edit(cx, route, &it)?,
             Request::SetPaused(it) => answer = Some(commands::set_paused(cx, &it)?),
-            Request::Settle(mut it) => {
-                if let Some(change) = it.session.take() {
-                    // The relay forgets a consumer that is refused, and sends no leave.
-                    sessions::change(cx, delivery, route, *change)
-                        .inspect_err(|_| delivery.detach(cx, route..=route))?;
-                }
-                answer = Some(delivery.settle(cx, route, &it, account)?)
+            Request::Settle(it) => {
+                answer = Some(match delivery.owners().queue_at(route) {
+                    Some(queue) => sessions::settle(cx, delivery, (route, queue), it)?,
+                    None => delivery.settle(cx, route, &it, account)?,
+                })
             }
             Request::Transaction(it) => {
                 let awaited = ordered_commits::awaited(cx, &it);

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use spanmq_api::{
     Destination, Error, Kind, Pattern, Reason, Selector,
     checks::{parse_selector, stored_name},
-    internal::v1::{Marked, QueueCreated, QueueRole, record::Change},
-    v1::Subscribe,
+    internal::v1::{KeeperChanged, Marked, QueueCreated, QueueRole, record::Change},
+    v1::{Keeper, Subscribe},
 };
 
 use crate::{
@@ -43,6 +43,10 @@ pub fn set_tentative(cx: &mut Context, queue: u32, is_tentative: bool) {
         let (below, is_tentative) = (cx.queue(queue).marked_below, Some(is_tentative));
         cx.record(Change::Marked(Marked { queue, below, is_tentative, ..Marked::default() }));
     }
+}
+
+pub fn log_keeper(cx: &mut Context, queue: u32, keeper: Keeper, is_gone: bool) {
+    cx.record(Change::Keeper(KeeperChanged { queue, keeper: Some(keeper), is_gone }));
 }
 
 /// Stops or starts a queue's delivery. The time of a pause does not count as time unused.

@@ -1,7 +1,7 @@
 //! Where a request came from, how its answer is addressed, and why it may fail.
 
 use spanmq_api::{
-    Error,
+    Error, Reason,
     internal::v1::{ToHome, ToRelay, envelope::Body, to_home::Request, to_relay::Answer},
 };
 use spanmq_store::StoreError;
@@ -35,4 +35,8 @@ pub enum RequestError {
     Moving,
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+pub fn superseded() -> Error {
+    Error::new(Reason::Superseded, "a later connection of this client has taken over")
 }

@@ -1,17 +1,17 @@
-//! Clients' sessions. Each lives with the queue that stands for its client's ID, and belongs to that
-//! queue's one consumer. When its connection has ended, the home publishes its will and lets it expire.
+//! Clients' sessions. Each lives with the queue that stands for its client's ID, and belongs to one
+//! stream. When its connection has ended, the home publishes its will and lets it expire.
 
 use bytes::BytesMut;
 use spanmq_api::{
     CLAIM, Destination, Error, Kind, Reason,
     checks::invalid,
     internal::v1::{
-        Declare, Leave, Parting, QueueCreated, SavedSession, SessionChanged, SessionHead,
+        Declare, Done, Leave, Parting, QueueCreated, SavedSession, SessionChanged, SessionHead,
         record::Change, to_relay::Answer,
     },
     limits::MAX_SESSION_BYTES,
     packed,
-    v1::{DeliveryBatch, OpenSession, Properties, Session, SessionChange},
+    v1::{DeliveryBatch, OpenSession, Properties, Session, SessionChange, Settle, Settled},
 };
 use spanmq_store::StoreResult;
 
@@ -19,20 +19,23 @@ use crate::{
     access::series_of,
     batch::IndexedBatch,
     context::{Context, Timer},
-    delivery::{Delivery, TRACED_BYTES, log_keeper, superseded},
+    delivery::{Delivery, TRACED_BYTES},
     outbox,
     placement::serves,
     publishing::storing::Target,
     queues,
-    request::{RequestResult, Route},
+    request::{RequestResult, Route, superseded},
     state::entry_bytes,
 };
 
-/// A connection lasts this long after its consumer has vanished, since a sidecar may be finding
+/// A connection lasts this long after its stream has vanished, since a sidecar may be finding
 /// another broker.
 const GRACE_MS: u64 = 5_000;
 /// And this long after the home has started, since the bridges may be slow to come up.
 const START_GRACE_MS: u64 = 15_000;
+/// A vanished stream can have its session back for this long, whatever its expiry. Its durable
+/// subscriptions last for longer, so it has then missed nothing.
+const RETURN_MS: u64 = 55_000;
 /// While memory is short, a session of this size grows no further.
 const LARGE_BYTES: usize = 64 << 10;
 
@@ -51,7 +54,7 @@ fn deadlines_ms(head: &SessionHead, left_at_ms: u64) -> (u64, Option<u64>) {
     (after(u64::MAX), terms.will.as_ref().map(|_| after(terms.will_delay_ms)))
 }
 
-/// Declares a consumer that asks for a session.
+/// Takes the declaration of a stream that asks for a session.
 pub fn open(
     cx: &mut Context,
     delivery: &mut Delivery,
@@ -65,17 +68,20 @@ pub fn open(
         return Err(invalid("a session needs a connection, and the queue of a client's ID").into());
     }
     let (id, _) = queues::subscribed(cx, to)?;
-    let old = cx.queue(id).session().cloned();
+    let (old, owner) = (cx.queue(id).session().cloned(), delivery.owners().of(id));
     let (resumed, terms) = (asked.resumed, asked.terms.get_or_insert_default());
     let mut head = match old {
-        // Its consumer was away for longer than the grace, and the will may have gone out.
         Some(mut old) if old.connection == asked.connection => {
+            if owner.is_some_and(|(_, generation)| to.generation < generation) {
+                return Err(superseded().into());
+            }
+            // If it was away for longer than the grace, the will may have gone out.
             let kept = old.terms.get_or_insert_default();
             kept.will = kept.will.take().or(terms.will.take().filter(|_| old.left_at_ms > 0));
             old
         }
         Some(_) if resumed => return Err(superseded().into()),
-        None if resumed && terms.expiry_ms > 0 => {
+        None if resumed => {
             return Err(Error::new(Reason::NotFound, "the session has ended at its home").into());
         }
         old => take_over(cx, delivery, old, asked)?,
@@ -86,12 +92,16 @@ pub fn open(
         log_head(cx, id, head);
     }
     delivery.detach(cx, route..=route);
-    delivery.queue(cx, id).supersede(|_, it| it.name != to.consumer_id)?;
+    delivery.owners().remove(id).into_iter().for_each(|earlier| cx.refuse(earlier, superseded()));
+    delivery.owners().insert(id, route, to.generation);
+    cx.timers.remove(Timer::Session(id));
+    cx.queue(id).unused_since_ms = None;
     if let Some(saved) = cx.queue(id).created.session.as_ref().filter(|_| !resumed) {
         let entries = saved.entries.clone();
         cx.answer(route, Answer::Session(Session { entries, ..answer }));
     }
-    delivery.declare(cx, route, declare)
+    cx.answer(route, Answer::Done(Done {}));
+    Ok(())
 }
 
 /// Ends the old connection, if that still lasts, and gives the session as the new one has it.
@@ -113,17 +123,26 @@ fn take_over(
     Ok(SessionHead { id, generation, connection, terms, account, left_at_ms: 0 })
 }
 
-/// Takes a change from the consumer that has a session. One that has lost it changes nothing.
-pub fn change(
+/// Takes a settle of the stream that has a queue's session.
+pub fn settle(
     cx: &mut Context,
-    delivery: &Delivery,
-    route: Route,
+    delivery: &mut Delivery,
+    (route, queue): (Route, u32),
+    settle: Settle,
+) -> RequestResult {
+    // The relay forgets a stream that is refused, and sends no leave.
+    let changed = settle.session.map_or(Ok(()), |it| change(cx, queue, *it));
+    changed.inspect_err(|_| delivery.detach(cx, route..=route))?;
+    Ok(Answer::Settled(Settled { id: settle.id, stale: 0 }))
+}
+
+fn change(
+    cx: &mut Context,
+    id: u32,
     SessionChange { entries, terms }: SessionChange,
 ) -> Result<(), Error> {
-    let queue = delivery.queue_at(route).map(|id| &cx.state.queues[&id]);
-    let Some((queue, saved)) = queue.and_then(|it| Some((it, it.created.session.as_ref()?))) else {
-        return Ok(());
-    };
+    let queue = &cx.state.queues[&id];
+    let Some(saved) = &queue.created.session else { return Ok(()) };
     let replaced = entries.keys().filter_map(|key| saved.entries.get(key)).map(entry_bytes);
     let added = entries.values().map(entry_bytes).sum::<usize>().saturating_sub(replaced.sum());
     let bytes = if added == 0 { 0 } else { queue.session_bytes + added };
@@ -137,13 +156,15 @@ pub fn change(
     let head = terms
         .zip(saved.head.clone())
         .map(|(terms, head)| SessionHead { terms: Some(terms), ..head });
-    log(cx, queue.id(), SavedSession { head, entries });
+    log(cx, id, SavedSession { head, entries });
     Ok(())
 }
 
 /// A quit ends a session's connection at once.
-pub fn leave(cx: &mut Context, delivery: &Delivery, route: Route, leave: &Leave) {
-    if let Some(id) = delivery.queue_at(route).filter(|_| leave.parting() == Parting::Quit)
+pub fn leave(cx: &mut Context, delivery: &mut Delivery, route: Route, leave: &Leave) {
+    let queue = delivery.owners().queue_at(route);
+    delivery.owners().detach(cx, route..=route);
+    if let Some(id) = queue.filter(|_| leave.parting() == Parting::Quit)
         && let Some(head) = cx.queue(id).session().cloned()
     {
         log_head(cx, id, SessionHead { left_at_ms: cx.wall_ms().max(1), ..head });
@@ -153,8 +174,7 @@ pub fn leave(cx: &mut Context, delivery: &Delivery, route: Route, leave: &Leave)
 /// Does what is due for a queue's session, if it has one. False if that has ended, with the queue.
 pub fn advance(cx: &mut Context, delivery: &mut Delivery, id: u32) -> StoreResult<bool> {
     let queue = &cx.state.queues[&id];
-    let Some(mut head) = queue.session().filter(|_| delivery.of(queue).attached == 0).cloned()
-    else {
+    let Some(mut head) = queue.session().filter(|_| delivery.attached(queue) == 0).cloned() else {
         return Ok(true);
     };
     let wall_ms = cx.wall_ms().max(1);
@@ -165,12 +185,16 @@ pub fn advance(cx: &mut Context, delivery: &mut Delivery, id: u32) -> StoreResul
             return Ok(true);
         }
         head.left_at_ms = wall_ms;
+        let queue = cx.queue(id);
+        queue.unused_since_ms = Some(queue.used_at_ms);
     }
     let (ends_ms, mut will_ms) = deadlines_ms(&head, head.left_at_ms);
     if will_ms.take_if(|ms| *ms <= wall_ms).is_some() {
         publish_will(cx, delivery, &head)?;
         head.terms.iter_mut().for_each(|terms| terms.will = None);
     }
+    let return_ms = cx.queue(id).unused_since_ms.map_or(0, |ms| ms + RETURN_MS);
+    let ends_ms = ends_ms.max(wall_ms + return_ms.saturating_sub(cx.now_ms));
     if ends_ms <= wall_ms {
         delivery.delete_with_messages(cx, id, &mut { TRACED_BYTES })?;
         return Ok(false);
@@ -228,7 +252,7 @@ fn will_of(cx: &Context, head: &SessionHead) -> Option<IndexedBatch> {
 pub fn restore(cx: &mut Context, queue: u32, saved: &QueueCreated) {
     for keeper in saved.keepers.values() {
         if !cx.queue(queue).created.keepers.contains_key(&keeper.id) {
-            log_keeper(cx, queue, *keeper, false);
+            queues::log_keeper(cx, queue, *keeper, false);
         }
     }
     if let Some(mut session) = saved.session.clone().filter(|_| cx.queue(queue).session().is_none())

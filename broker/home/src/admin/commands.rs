@@ -86,7 +86,7 @@ pub fn set_paused(cx: &mut Context, it: &SetPaused) -> RequestResult {
 
 pub fn delete(cx: &mut Context, delivery: &mut Delivery, it: &DeleteQueueRequest) -> RequestResult {
     let id = queues::existing(cx, &it.destination, &it.durable)?;
-    if let consumers @ 1.. = delivery.of(cx.queue(id)).attached {
+    if let consumers @ 1.. = delivery.attached(cx.queue(id)) {
         let message = format!("{} still has consumers ({consumers})", cx.queue(id).pattern.whole());
         return Err(Error::new(Reason::QueueInUse, message).into());
     }

@@ -37,7 +37,7 @@ pub fn describe(cx: &Context, delivery: &Delivery, queue: &Queue) -> v1::Queue {
         home: cx.name().to_owned(),
         depth,
         inflight: delivery.of(queue).inflight(),
-        consumers: delivery.of(queue).attached,
+        consumers: delivery.attached(queue),
         bytes: queue.backlog.bytes,
         max_bytes: Some(max_bytes).filter(|bytes| *bytes < u64::MAX),
         paused: queue.created.is_paused,

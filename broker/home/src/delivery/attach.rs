@@ -4,9 +4,9 @@ use spanmq_api::{
     Error, Lease, Reason, Selector,
     checks::{client_title, hold_ms, invalid},
     internal::v1::{Declare, Done, Leave, Parting, Revoked, to_relay::Answer},
-    limits::{DEFAULT_RESPONSE_BYTES, MAX_PREFETCH},
+    limits::{DEFAULT_RESPONSE_BYTES, MAX_KEEPERS, MAX_PREFETCH},
     span_of,
-    v1::{MessageHolder, Subscribe, TokenRange},
+    v1::{Keeper, MessageHolder, Subscribe, TokenRange},
 };
 use spanmq_store::StoreResult;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -25,14 +25,11 @@ use crate::{
     placement::queue_of,
     planted::Planted,
     prefetch::Prefetch,
-    request::{ConsumerId, RequestResult, Route},
+    queues::log_keeper,
+    request::{ConsumerId, RequestResult, Route, superseded},
 };
 
 const MAX_CONSUMERS: usize = 500_000;
-
-pub fn superseded() -> Error {
-    Error::new(Reason::Superseded, "a later connection of this client has taken over")
-}
 
 impl QueueDelivery<'_> {
     /// Attaches a consumer, and gives it the deliveries that it says it holds.
@@ -144,9 +141,32 @@ impl QueueDelivery<'_> {
         Ok(id)
     }
 
+    /// Notes the keeper of a consumer that is attaching, and ends its consumers of earlier generations.
+    fn admit_keeper(&mut self, keeper: Keeper, own: Option<ConsumerId>) -> RequestResult<()> {
+        let queue = self.cx.queue(self.id);
+        let known = queue.created.keepers.get(&keeper.id).copied();
+        queue.keepers_away_since_ms.remove(&keeper.id);
+        if known.is_some_and(|it| it.generation > keeper.generation) {
+            return Err(superseded().into());
+        }
+        if known.is_none() && queue.created.keepers.len() >= MAX_KEEPERS {
+            let why = format!("has its limit of {MAX_KEEPERS} keepers of one subscription");
+            return Err(self.cx.limit_reached(&why).into());
+        }
+        if known != Some(keeper) {
+            log_keeper(self.cx, self.id, keeper, false);
+        }
+        if known.is_some_and(|it| it.generation < keeper.generation) {
+            self.supersede(|id, it| {
+                Some(id) != own && it.keeper.is_some_and(|it| it.id == keeper.id)
+            })?;
+        }
+        Ok(())
+    }
+
     /// Ends the chosen consumers, since a later connection of their client has come. What they hold
     /// goes back at no cost.
-    pub fn supersede(&mut self, is_chosen: impl Fn(ConsumerId, &Consumer) -> bool) -> StoreResult {
+    fn supersede(&mut self, is_chosen: impl Fn(ConsumerId, &Consumer) -> bool) -> StoreResult {
         for id in self.consumers.of(self.id) {
             if is_chosen(id, self.consumers.get(id)) {
                 self.detach(id).into_iter().for_each(|route| self.cx.refuse(route, superseded()));
@@ -280,6 +300,9 @@ impl QueueDelivery<'_> {
 
     /// Forgets every consumer. Those that are attached are told to look for the queue's new home.
     pub(super) fn dismiss_consumers(&mut self) {
+        if let Some(route) = self.consumers.owners.remove(self.id) {
+            self.cx.answer(route, Answer::Moving(Done {}));
+        }
         for id in self.consumers.of(self.id) {
             if let Some(route) = self.detach(id) {
                 self.cx.answer(route, Answer::Moving(Done {}));

@@ -9,7 +9,7 @@ use spanmq_api::{
     v1::{DeliveryBatch, Keeper, MessageHolder},
 };
 
-use super::sticky_keys::StickyKeys;
+use super::{owners::Owners, sticky_keys::StickyKeys};
 use crate::{
     batch::overhead_bytes,
     offsets::Offsets,
@@ -43,6 +43,7 @@ pub struct Consumers {
     /// The last number given out, as an ID or as a turn.
     pub counter: u64,
     pub sticky: StickyKeys,
+    pub owners: Owners,
 }
 
 #[derive(Default)]

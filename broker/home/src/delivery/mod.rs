@@ -14,6 +14,7 @@ mod keepers;
 mod leases;
 mod lookahead;
 mod ordering_keys;
+mod owners;
 mod prepared;
 mod queue;
 mod redelivery;
@@ -38,11 +39,9 @@ use spanmq_api::{
 };
 use spanmq_store::StoreResult;
 
-use self::consumers::Consumers;
+use self::{consumers::Consumers, owners::Owners};
 pub use self::{
-    attach::superseded,
     consumers::{Consumer, TOMBSTONE_MS, batch_cost},
-    keepers::log_keeper,
     queue::{DeliveryState, QueueDelivery, TooLarge},
     removal::TRACED_BYTES,
     settle::{Outcome, Settlement},
@@ -95,9 +94,13 @@ impl Delivery {
         self.consumers.by_id.get(&id)
     }
 
-    /// The queue of the consumer that is attached by a route.
-    pub fn queue_at(&self, route: Route) -> Option<u32> {
-        Some(self.consumer(*self.consumers.by_route.get(&route)?)?.queue)
+    pub fn owners(&mut self) -> &mut Owners {
+        &mut self.consumers.owners
+    }
+
+    /// How many consumers a queue has, with the one that has its session.
+    pub fn attached(&self, queue: &Queue) -> u64 {
+        self.of(queue).attached + u64::from(self.consumers.owners.of(queue.id()).is_some())
     }
 
     /// That of one of a queue's attached consumers.
@@ -205,6 +208,7 @@ impl Delivery {
     }
 
     pub fn detach(&mut self, cx: &mut Context, routes: RangeInclusive<Route>) {
+        self.consumers.owners.detach(cx, routes.clone());
         while let Some((_, &id)) = self.consumers.by_route.range(routes.clone()).next() {
             self.queue_for(cx, id).detach(id);
         }
@@ -221,6 +225,26 @@ impl Delivery {
             }
         }
         Ok(Answer::Left(Done {}))
+    }
+
+    /// The subscription goes with its last keeper, who therefore stays while others consume it.
+    fn release_keeper(
+        &mut self,
+        cx: &mut Context,
+        queue: u32,
+        id: u64,
+        traced_bytes: &mut usize,
+    ) -> StoreResult {
+        let keepers = &cx.state.queues[&queue].created.keepers;
+        let Some(&keeper) = keepers.get(&id) else { return Ok(()) };
+        if keepers.len() > 1 {
+            queues::log_keeper(cx, queue, keeper, true);
+        } else if self.of(&cx.state.queues[&queue]).attached == 0
+            && cx.state.in_doubt.offsets(queue).is_none()
+        {
+            self.delete_with_messages(cx, queue, traced_bytes)?;
+        }
+        Ok(())
     }
 
     /// Settles the tokens of a consumer's stream, or of a unary call.

@@ -9,13 +9,13 @@ use super::world::*;
 /// Quick to make, for a test that makes many.
 const SMALL_DISK: u64 = 256 << 10;
 
-fn read(world: &mut World, broker: &str, outboxes: bool, cursor: Bytes) -> BackUpResponse {
+pub fn read(world: &mut World, broker: &str, outboxes: bool, cursor: Bytes) -> BackUpResponse {
     let request = BackUpRequest { broker: broker.into(), outboxes, cursor, ..Default::default() };
     let Ok(Reply::BackedUp(response)) = world.call(Call::BackUp(request)) else { panic!() };
     response
 }
 
-fn restore(world: &mut World, id: &str, part: &Bytes) -> Result<Reply, Reason> {
+pub fn restore(world: &mut World, id: &str, part: &Bytes) -> Result<Reply, Reason> {
     world.call(Call::Restore(RestoreRequest { id: id.into(), part: part.clone() }))
 }
 

@@ -22,6 +22,7 @@ mod pausing;
 mod publishing;
 mod resends;
 mod selectors;
+mod sessions;
 mod stalls;
 mod sticky_keys;
 mod storage;
