@@ -17,6 +17,7 @@ mod plan;
 mod receiver;
 mod recent;
 pub mod relay;
+mod selectors;
 mod sender;
 mod supervision;
 mod supervisor;

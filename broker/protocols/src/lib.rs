@@ -5,7 +5,10 @@ mod upgrade;
 
 use std::sync::Arc;
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use spanmq_front::{
     Standing,
     grpc::{self, Http2},
@@ -33,7 +36,9 @@ pub fn serve(listeners: Vec<TcpListener>, port: Port) -> BoxFuture<'static, Resu
         let (port, accounts) = (Arc::new(port), Arc::new(Accounts::default()));
         let (http2, health) = grpc::start(port.clone(), accounts.clone())?;
         let shared = Shared { port: port.clone(), accounts, http2, programs: Programs::default() };
-        let protocol = Arc::new(move |connection| speak(shared.clone(), connection).boxed());
+        let protocol = Arc::new(move |connection| {
+            choose(shared.clone(), connection).boxed().then(OptionFuture::from).map(drop).boxed()
+        });
         tokio::select! {
             biased;
             never = health => match never {},
@@ -42,29 +47,26 @@ pub fn serve(listeners: Vec<TcpListener>, port: Port) -> BoxFuture<'static, Resu
     })
 }
 
-async fn speak(shared: Shared, mut connection: Connection) {
+/// What serves a connection, unless that ends first.
+async fn choose(shared: Shared, mut connection: Connection) -> Option<BoxFuture<'static, ()>> {
     let (port, info) = (&shared.port, connection.info.clone());
     // Where no token is asked for, nobody is a stranger. A failure shows at the first call.
     if port.backend.identify(None, Standing::Admitted).await.is_ok() {
         let _ = info.seat.admit(1, 0);
     }
-    let Some(Some(spoken)) =
-        port.stop.run_until_cancelled(connection.peek(FIRST_BYTES, Spoken::of)).await
-    else {
-        return;
-    };
+    let spoken = port.stop.run_until_cancelled(connection.peek(FIRST_BYTES, Spoken::of)).await??;
     // Each is boxed, so that a connection has the room for its own protocol alone.
-    let served = match spoken {
-        Spoken::Grpc => shared.http2.serve(connection).boxed(),
+    Some(match spoken {
+        Spoken::Grpc => grpc(&shared, connection),
         Spoken::Tls | Spoken::Unknown => {
             let served = "gRPC, OpenWire, AMQP, STOMP and MQTT";
             warn_of(&info.address, &spoken.refusal(connection.peeked(), served));
             // A client that wants TLS learns from HTTP/2's first frame that there is none.
-            shared.http2.serve(connection).boxed()
+            grpc(&shared, connection)
         }
         Spoken::Http1 => {
             let opened = port.stop.run_until_cancelled(upgrade::open(connection, port).boxed());
-            let Some(Some((protocol, socket))) = opened.await else { return };
+            let (protocol, socket) = opened.await??;
             translate(&shared, protocol, info, Box::new(socket))
         }
         Spoken::Translated(protocol) => {
@@ -75,8 +77,12 @@ async fn speak(shared: Shared, mut connection: Connection) {
             };
             translate(&shared, protocol, info, Box::new(Spooling::new(connection, port)))
         }
-    };
-    served.await;
+    })
+}
+
+fn grpc(shared: &Shared, connection: Connection) -> BoxFuture<'static, ()> {
+    let http2 = shared.http2.clone();
+    async move { http2.serve(connection).await }.boxed()
 }
 
 fn translate(

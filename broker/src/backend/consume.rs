@@ -2,23 +2,27 @@
 
 use std::{mem::take, sync::Arc};
 
-use futures::{FutureExt, StreamExt, future::OptionFuture};
-use spanmq_api::{budget::Reserved, v1::ConsumeRequest};
+use futures::{FutureExt, StreamExt, channel::mpsc, future::OptionFuture};
+use spanmq_api::{Error, budget::Reserved, v1::ConsumeRequest};
 use spanmq_engine::{Input, UNDRAINED_BYTES};
 use spanmq_front::{Deliveries, Messages, Outgoing, first_request};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 
 use super::session::Session;
-use crate::inbox::{Command, Responder, Responses};
+use crate::{
+    auth::StreamToken,
+    inbox::{Command, Responder, Responses},
+};
 
-pub fn open(session: Session, requests: Messages<Reserved<ConsumeRequest>>) -> Deliveries {
-    let (session, (responses, outgoing)) = (Arc::new(session), mpsc::unbounded_channel());
-    let (gone, mut drained_cost) = (CancellationToken::new(), 0);
+type Requests = Messages<Reserved<ConsumeRequest>>;
+type Failures = mpsc::UnboundedSender<Result<Outgoing, Error>>;
+
+pub fn open(session: Session, requests: Requests) -> Deliveries {
+    let (session, (responses, outgoing)) = (Arc::new(session), mpsc::unbounded());
+    let gone = session.caller.bearer.as_ref().map(|_| CancellationToken::new());
     // It reads to the end, so that the last acknowledgements of a client that has gone count.
     tokio::spawn(read(session.clone(), requests, responses, gone.clone()));
-    let gone = gone.drop_guard();
+    let (gone, mut drained_cost) = (gone.map(CancellationToken::drop_guard), 0);
     let on_written = move |cost| {
         let _held = &gone;
         drained_cost += cost;
@@ -28,69 +32,69 @@ pub fn open(session: Session, requests: Messages<Reserved<ConsumeRequest>>) -> D
                 .notify(Input::Drained { client: session.client, cost: take(&mut drained_cost) });
         }
     };
-    Deliveries {
-        responses: UnboundedReceiverStream::new(outgoing).map(|it| *it).boxed(),
-        on_written: Box::new(on_written),
-    }
+    Deliveries { responses: outgoing.boxed(), on_written: Box::new(on_written) }
 }
 
-/// Hands the engine a stream's subscription, and gives the rest of the request that has it.
-async fn subscribe(
-    session: &Session,
-    requests: &mut Messages<Reserved<ConsumeRequest>>,
-    responses: Responses<Outgoing>,
-) -> Option<Reserved<Box<ConsumeRequest>>> {
-    let (Session { engine, caller, .. }, client) = (session, session.client);
-    let first = first_request(requests).await;
-    let (subscribe, request) = match first.and_then(|it| session.check_token().map(|()| it)) {
-        Ok(first) => first,
-        Err(error) => {
-            let _ = responses.send(Err(error).into());
-            return None;
-        }
-    };
-    let (address, subscribe) = (caller.address.clone(), subscribe.into());
-    let input = Input::ConsumerConnected { client, address, subscribe };
-    engine.send(session.open(Responder::Consumer(responses), input, false)).await;
-    Some(request.map(Box::new))
-}
-
-/// What it does only once, or only with a token, is boxed. An idle stream then has no room for that.
+/// All that it does besides waiting is boxed, so that an idle stream keeps no room for that.
 async fn read(
     session: Arc<Session>,
-    mut requests: Messages<Reserved<ConsumeRequest>>,
-    responses: Responses<Outgoing>,
-    gone: CancellationToken,
+    mut requests: Requests,
+    failures: Failures,
+    gone: Option<CancellationToken>,
 ) {
-    let (engine, client, failures) = (&session.engine, session.client, responses.downgrade());
-    let Some(mut next) = subscribe(&session, &mut requests, responses).boxed().await else {
-        return;
-    };
     let token = session.token().map(Box::new);
-    let expire = token.as_ref().map(|token| {
-        let expire =
-            async { session.notify(Input::TokenEnded { client, error: token.ended().await }) };
-        gone.run_until_cancelled(expire).boxed()
-    });
-    let forward = async {
+    let (session, token) = (&*session, token.as_deref());
+    if let Err(error) = subscribe(session, token, &mut requests, &failures).boxed().await {
+        return Responses(failures).send(Err(error));
+    }
+    let expire = token
+        .zip(gone)
+        .map(move |(token, gone)| gone.run_until_cancelled_owned(expire(session, token)).boxed());
+    let forward_all = async {
         loop {
-            let Reserved { value: mut request, memory } = next;
-            let newer = take(&mut request.access_token);
-            if let Some(token) = &token {
-                token.offer(newer);
-            }
-            if *request != ConsumeRequest::default() {
-                let input = Input::Consume { client, request };
-                engine.send_with(Command::Input(input), Some(memory)).await;
-            }
-            next = match requests.next().await {
-                Some(Ok(request)) => request.map(Box::new),
-                Some(Err(error)) => {
-                    return failures.upgrade().map_or((), |it| _ = it.send(Err(error).into()));
-                }
+            let forwarding = match requests.next().await {
+                Some(Ok(request)) => forward(session, token, request).boxed(),
+                Some(Err(error)) => return failures.unbounded_send(Err(error)).unwrap_or(()),
                 None => return,
             };
+            forwarding.await;
         }
     };
-    tokio::join!(OptionFuture::from(expire), forward);
+    tokio::join!(OptionFuture::from(expire), forward_all);
+}
+
+async fn expire(session: &Session, token: &StreamToken) {
+    session.notify(Input::TokenEnded { client: session.client, error: token.ended().await });
+}
+
+async fn subscribe(
+    session: &Session,
+    token: Option<&StreamToken>,
+    requests: &mut Requests,
+    responses: &Failures,
+) -> Result<(), Error> {
+    let (subscribe, rest) = first_request(requests).await?;
+    session.check_token()?;
+    let (client, address) = (session.client, session.caller.address.clone());
+    let input = Input::ConsumerConnected { client, address, subscribe: subscribe.into() };
+    let responder = Responder::Consumer(Responses(responses.clone()));
+    session.engine.send(session.open(responder, input, false)).await;
+    forward(session, token, rest).await;
+    Ok(())
+}
+
+async fn forward(
+    session: &Session,
+    token: Option<&StreamToken>,
+    request: Reserved<ConsumeRequest>,
+) {
+    let Reserved { value: mut request, memory } = request.map(Box::new);
+    let newer = take(&mut request.access_token);
+    if let Some(token) = token {
+        token.offer(newer);
+    }
+    if *request != ConsumeRequest::default() {
+        let input = Input::Consume { client: session.client, request };
+        session.engine.send_with(Command::Input(input), Some(memory)).await;
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{pin::pin, sync::Arc};
 
-use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, channel::mpsc, stream};
 use prost::Message as _;
 use spanmq_api::{
     Error, Reason,
@@ -11,17 +11,13 @@ use spanmq_api::{
 };
 use spanmq_engine::Input;
 use spanmq_front::Messages;
-use tokio::{
-    sync::mpsc,
-    time::{sleep, timeout_at},
-};
-use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio::time::{sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::session::Session;
 use crate::{
     auth::{EXPIRED, GRACE, StreamToken},
-    inbox::{Command, ReadWindow, Responder, cut_short},
+    inbox::{Command, ReadWindow, Responder, Responses, cut_short},
 };
 
 /// `unsafe_to_repeat` is for the stream behind a unary call.
@@ -31,8 +27,8 @@ pub fn open(
     requests: Messages<Reserved<ProduceRequest>>,
 ) -> Messages<ProduceResponse> {
     let (client, address) = (session.client, session.caller.address.clone());
-    let ((responses, outgoing), window) = (mpsc::unbounded_channel(), ReadWindow::new());
-    let responder = Responder::Producer(responses, window.clone());
+    let ((responses, outgoing), window) = (mpsc::unbounded(), ReadWindow::new());
+    let responder = Responder::Producer(Responses(responses), window.clone());
     let input = Input::ProducerConnected { client, address };
     session.engine.notify(session.open(responder, input, unsafe_to_repeat));
     let session = Arc::new(session);
@@ -41,10 +37,10 @@ pub fn open(
         None => tokio::spawn(read(session.clone(), requests, window.clone())),
     };
     let held = (session, AbortOnDropHandle::new(reader));
-    let responses = UnboundedReceiverStream::new(outgoing).map(|it| *it).map_ok(move |response| {
+    let responses = outgoing.map_ok(move |response| {
         let _held = &held;
         window.update(|it| it.waiting -= response.encoded_len());
-        response
+        *response
     });
     responses.boxed()
 }

@@ -1,19 +1,32 @@
 //! Where each open stream's responses go.
 
 use foldhash::HashMap;
+use futures::channel::mpsc;
 use prost::Message;
 use spanmq_api::{Error, Reason, unavailable, v1::ProduceResponse};
 use spanmq_engine::{Actor, ClientId, Effect, Reply, Supervisor};
 use spanmq_front::Outgoing;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 
-/// Unbounded in type only: a producer's window and a consumer's undrained bytes bound them.
-/// They are boxed, since an idle channel keeps room for 32.
-pub type Responses<T> = mpsc::UnboundedSender<Box<Result<T, Error>>>;
+/// Unbounded in type only: a producer's window and a consumer's undrained bytes bound them. Unlike
+/// tokio's channel, it keeps no room while it is idle. Dropping it ends the stream.
+pub struct Responses<T>(pub mpsc::UnboundedSender<Result<T, Error>>);
+
+impl<T> Responses<T> {
+    pub fn send(&self, response: Result<T, Error>) {
+        let _ = self.0.unbounded_send(response);
+    }
+}
+
+impl<T> Drop for Responses<T> {
+    fn drop(&mut self) {
+        self.0.close_channel();
+    }
+}
 
 /// The way back to one stream or call.
 pub enum Responder {
-    Producer(Responses<ProduceResponse>, ReadWindow),
+    Producer(Responses<Box<ProduceResponse>>, ReadWindow),
     Consumer(Responses<Outgoing>),
     Call(oneshot::Sender<Result<Reply, Error>>),
 }
@@ -21,8 +34,8 @@ pub enum Responder {
 impl Responder {
     pub fn fail(self, error: Error) {
         match self {
-            Self::Producer(responses, _) => drop(responses.send(Err(error).into())),
-            Self::Consumer(responses) => drop(responses.send(Err(error).into())),
+            Self::Producer(responses, _) => responses.send(Err(error)),
+            Self::Consumer(responses) => responses.send(Err(error)),
             Self::Call(reply) => drop(reply.send(Err(error))),
         }
     }
@@ -109,13 +122,12 @@ impl Responders {
                 if let Some((Responder::Producer(responses, window), _)) = self.open.get(&client) {
                     let (room, bytes) = (engine.producer_room(client), response.encoded_len());
                     window.update(|it| (it.room, it.waiting) = (room, it.waiting + bytes));
-                    let _ = responses.send(Ok(response).into());
+                    responses.send(Ok(response.into()));
                 }
             }
             Effect::Consumed { client, response, cost, memory } => {
                 if let Some((Responder::Consumer(responses), _)) = self.open.get(&client) {
-                    let _ = responses
-                        .send(Ok(Outgoing { response, cost, memory: Some(memory) }).into());
+                    responses.send(Ok(Outgoing { response, cost, memory: Some(memory) }));
                 }
             }
             Effect::Answered { client, reply } => {

@@ -23,6 +23,7 @@ use self::{replies::KeptReplies, shares::Sharer};
 use crate::{
     network::{BatchSummary, Network},
     plan::BrokerId,
+    selectors,
     telemetry::Telemetry,
 };
 
@@ -148,7 +149,8 @@ impl FanOut {
             if change.state() != InterestState::Removed
                 && peer.interests.len() < MAX_INTERESTS
                 && let Ok(pattern) = change.pattern.parse::<Pattern>()
-                && let Ok(selector) = change.selector.parse().or_else(|_| "".parse())
+                && let Ok(selector) =
+                    selectors::parse(&change.selector).or_else(|_| selectors::parse(""))
             {
                 let paused = change.state() == InterestState::Paused;
                 let (address, replay) = (pattern.reply_address(), change.replay());

@@ -34,7 +34,7 @@ fn over_limit(what: &str, limit: usize) -> Error {
 
 #[derive(Default)]
 pub struct Consumers {
-    all: BTreeMap<Caller, Consumer>,
+    all: BTreeMap<Caller, Box<Consumer>>,
     /// Of those that read several queues. Such a consumer has no declaration of its own.
     parts: BTreeMap<Caller, Parts>,
 }
@@ -104,7 +104,7 @@ impl Consumers {
             (to.consumer_id, to.generation) = (cx.made_up_name(), 0);
         }
         to.prefetch.get_or_insert(DEFAULT_PREFETCH);
-        Ok(self.all.entry(caller).or_insert(Consumer::new(to, pattern)))
+        Ok(self.all.entry(caller).or_insert(Consumer::new(to, pattern).into()))
     }
 
     /// Starts a unary receive, as a consumer that pulls once.

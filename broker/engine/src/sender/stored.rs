@@ -26,7 +26,7 @@ type Listed = (Client, Pattern);
 
 pub struct StoredConsumers {
     pub relay: Relay,
-    streams: BTreeMap<ClientId, Listed>,
+    streams: BTreeMap<ClientId, Box<Listed>>,
     /// For the commits that are under way, and count only if they succeed.
     credits: BTreeMap<ClientId, Credit>,
 }
@@ -46,7 +46,7 @@ impl StoredConsumers {
     }
 
     pub fn connect(&mut self, cx: &mut Context, client: ClientId, listed: Listed, to: Subscribe) {
-        self.streams.insert(client, listed);
+        self.streams.insert(client, listed.into());
         let request = ConsumeRequest { subscribe: Some(to), ..ConsumeRequest::default() };
         self.run(cx, |relay, out| relay.request(client, request, out));
     }
@@ -70,7 +70,7 @@ impl StoredConsumers {
     }
 
     pub fn quit(&mut self, cx: &mut Context, id: &str) {
-        if let Some((&client, _)) = self.streams.iter().find(|(_, (info, _))| info.id == id) {
+        if let Some((&client, _)) = self.streams.iter().find(|(_, it)| it.0.id == id) {
             self.run(cx, |relay, out| relay.quit(client, QUIT_BY_ADMIN.into(), out));
         }
     }
@@ -82,20 +82,20 @@ impl StoredConsumers {
     }
 
     pub fn clients(&self) -> impl Iterator<Item = &Client> {
-        self.streams.values().map(|(info, _)| info)
+        self.streams.values().map(|it| &it.0)
     }
 
     /// Leaves out the streams that only claim a client ID.
     pub fn count(&self, filter: Option<&Pattern>) -> usize {
         let is_claim = |it: &Pattern| it.literal().is_some_and(|it| it.name().starts_with(CLAIM));
-        let patterns = self.streams.values().map(|(_, pattern)| pattern).filter(|it| !is_claim(it));
+        let patterns = self.streams.values().map(|it| &it.1).filter(|it| !is_claim(it));
         patterns.filter(|it| filter.is_none_or(|filter| it.overlaps(filter))).count()
     }
 }
 
 pub struct RelayOutput<'a> {
     cx: &'a mut Context,
-    streams: &'a mut BTreeMap<ClientId, Listed>,
+    streams: &'a mut BTreeMap<ClientId, Box<Listed>>,
     credits: &'a mut BTreeMap<ClientId, Credit>,
 }
 
@@ -124,7 +124,9 @@ impl relay::Output for RelayOutput<'_> {
 
     fn respond(&mut self, client: ClientId, response: ConsumeResponse, cost: u64) {
         let messages = self.count(client, &response.batches);
-        if let Some((info, _)) = self.streams.get_mut(&client).filter(|_| messages > 0) {
+        if let Some((info, _)) =
+            self.streams.get_mut(&client).map(Box::as_mut).filter(|_| messages > 0)
+        {
             info.messages += messages;
             self.cx.telemetry.trace.note_client((client, client), info);
         }

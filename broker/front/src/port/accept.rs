@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, select_all},
+    future::{BoxFuture, OptionFuture, select_all},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spanmq_api::{Error, Reason};
@@ -57,13 +57,12 @@ pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Prot
             let connection = Connection::new(socket, admission.seat(number).await);
             let (evicted, port) = (connection.info.seat.evicted.clone(), port.clone());
             let (protocol, served) = (protocol.clone(), served.clone());
-            tokio::spawn(evicted.run_until_cancelled_owned(async move {
-                // Boxed, so that a connection does not keep the room for what is over.
-                let local = async { secure(follow_route(connection, &port).await?, &port).await };
-                if let Some(connection) = local.boxed().await {
-                    served.track_future(protocol(connection)).await;
-                }
-            }));
+            // Boxed, so that a connection does not keep the room for what is over.
+            let local = Box::pin(async move {
+                let connection = secure(follow_route(connection, &port).await?, &port).await?;
+                Some(served.track_future(protocol(connection)))
+            });
+            tokio::spawn(evicted.run_until_cancelled_owned(local.then(OptionFuture::from)));
         }
     };
     port.stop.run_until_cancelled(accept_all).await;

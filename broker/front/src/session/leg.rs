@@ -6,6 +6,7 @@ use spanmq_api::{
     Token,
     v1::{Action, ConsumeRequest, Pull, Quit, SessionChange, Settle},
 };
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     link::{Access, LegStream},
@@ -34,7 +35,9 @@ pub struct Leg<P: Protocol> {
     pub number: u64,
     pub role: Role<P::Consumer>,
     pub destination: String,
-    pub(super) stream: LegStream,
+    stream: LegStream,
+    /// Set once it is closing. Its token is cancelled when others need wait for it no longer.
+    pub(super) ended: Option<DropGuard>,
     /// Ends when it has subscribed, and after a close when its stream has ended.
     pub promise: Option<Promise<P>>,
     /// What its latest pull has yet to bring.
@@ -62,6 +65,7 @@ impl<P: Protocol> Leg<P> {
             role,
             destination,
             stream,
+            ended: None,
             promise: Some(promise),
             outstanding,
             pull_id,
@@ -104,7 +108,7 @@ impl<P: Protocol> Leg<P> {
 
     /// A paused leg brings nothing, until it goes on or is closed.
     pub fn set_paused(&self, is_paused: bool) {
-        self.stream.pause.set(is_paused);
+        self.stream.gate.set_paused(is_paused);
     }
 
     /// For the leg that has a session. The promise ends once the change is stored.
@@ -123,8 +127,8 @@ impl<P: Protocol> Leg<P> {
     pub(super) fn close(&mut self, promise: Promise<P>, may_have_more: bool) {
         self.promise.replace(promise).into_iter().for_each(|opening| opening.end(Ok(())));
         self.role = Role::Closing;
-        self.stream.closing.cancel();
-        self.set_paused(false);
+        self.stream.gate.close();
+        self.ended.get_or_insert_with(|| CancellationToken::new().drop_guard());
         match may_have_more && (self.pull_id > 0 || self.hands_over) {
             true => self.pull = Some(LAST_PULL),
             false => self.quits = true,

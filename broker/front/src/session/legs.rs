@@ -149,7 +149,9 @@ impl<P: Protocol> Legs<P> {
     /// What tells when the closing legs of some destinations have ended.
     pub fn closing_on(&self, is_chosen: impl Fn(&str) -> bool) -> Vec<CancellationToken> {
         let legs = self.closing.iter().filter_map(|number| self.all.get(number));
-        legs.filter(|leg| is_chosen(&leg.destination)).map(|leg| leg.stream.ended.clone()).collect()
+        legs.filter(|leg| is_chosen(&leg.destination))
+            .filter_map(|leg| Some(leg.ended.as_ref()?.token().clone()))
+            .collect()
     }
 
     pub fn await_closing(&self, link: &mut Link<P>, promise: Promise<P>) {
@@ -181,7 +183,7 @@ impl<P: Protocol> Legs<P> {
         };
         leg.outstanding = leg.outstanding.saturating_sub(response.deliveries.len() as u32);
         if response.settled.is_some_and(|it| it.id == HANDED_OVER) {
-            leg.stream.ended.cancel();
+            leg.ended = None;
         } else if let Some(settled) = response.settled.filter(|it| it.id != 0) {
             leg.settled(if settled.stale == 0 { Ok(()) } else { P::settled_late() });
         }
@@ -209,6 +211,10 @@ impl<P: Protocol> Legs<P> {
     /// A refusal to subscribe is that leg's alone. Any other end of a stream is the connection's.
     fn ended(&mut self, number: u64, error: Error) -> Result<Brought<P>, Error> {
         self.closing.remove(&number);
+        if self.closing.is_empty() {
+            // An empty set keeps a node.
+            self.closing = BTreeSet::new();
+        }
         let Some(leg) = self.all.remove(&number) else { return Ok(Brought::Nothing) };
         match leg.role {
             Role::Closing => leg.end(Ok(())),

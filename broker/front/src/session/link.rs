@@ -1,21 +1,13 @@
 //! A connection's way to the [`Backend`](crate::Backend): its streams and calls, and the events that
 //! they come back as.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    task::Poll,
-    time::Duration,
-};
+use std::sync::Arc;
 
 use futures::{
-    FutureExt, Stream, StreamExt, TryFutureExt,
+    FutureExt, Stream, StreamExt,
     channel::mpsc::{UnboundedSender, unbounded},
     future::{BoxFuture, join_all},
     stream::{self, BoxStream, SelectAll},
-    task::AtomicWaker,
 };
 use spanmq_api::{
     Error, Reason,
@@ -23,11 +15,12 @@ use spanmq_api::{
     unavailable,
     v1::{ConsumeRequest, ConsumeResponse, Message, ProduceRequest, ProduceResponse, Subscribe},
 };
-use tokio::{sync::mpsc, time::sleep};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    gate::Gate,
     promise::{Outcome, Promise},
     protocol::Protocol,
     unflushed::Unflushed,
@@ -38,9 +31,6 @@ use crate::{
     port::Port,
     unpack::{Format, in_format},
 };
-
-/// How long a consumer that has closed waits for its home.
-const CLOSE_WITHIN: Duration = Duration::from_secs(10);
 
 /// What a stream of a lean protocol takes, from the port to its home.
 const LEAN_STREAM_BYTES: usize = 2 << 10;
@@ -132,39 +122,7 @@ impl Access {
 /// One stream of a consumer, as the rest of its connection sees it.
 pub struct LegStream {
     pub requests: Requests<ConsumeRequest>,
-    /// Cancelling this gives the stream a while to end by itself.
-    pub closing: CancellationToken,
-    pub ended: CancellationToken,
-    pub pause: Arc<Pause>,
-}
-
-/// While this is on, a leg's responses stay with the backend, as for a client that does not read.
-#[derive(Default)]
-pub struct Pause {
-    is_on: AtomicBool,
-    waker: AtomicWaker,
-}
-
-impl Pause {
-    pub fn set(&self, is_on: bool) {
-        if self.is_on.swap(is_on, Ordering::Relaxed) && !is_on {
-            self.waker.wake();
-        }
-    }
-
-    /// The connection's one task both polls this and calls [`Self::set`], so the two cannot race.
-    fn hold_back<T>(
-        self: Arc<Self>,
-        mut items: impl Stream<Item = T> + Unpin,
-    ) -> impl Stream<Item = T> {
-        stream::poll_fn(move |cx| {
-            if !self.is_on.load(Ordering::Relaxed) {
-                return items.poll_next_unpin(cx);
-            }
-            self.waker.register(cx.waker());
-            Poll::Pending
-        })
-    }
+    pub gate: Arc<Gate>,
 }
 
 pub struct Link<P: Protocol> {
@@ -275,18 +233,13 @@ impl<P: Protocol> Link<P> {
         + 'static,
     ) -> Result<LegStream, Error> {
         let (memory, (sender, requests)) = (self.access.admit_stream::<P>()?, channel());
-        let (closing, ended) = (CancellationToken::new(), CancellationToken::new());
-        let responses = async move {
+        let (gate, opening) = (Arc::<Gate>::default(), async move {
             join_all(after.iter().map(CancellationToken::cancelled)).await;
             open(requests).await
-        };
-        let overdue = closing.clone().cancelled_owned().then(|()| sleep(CLOSE_WITHIN));
-        let responses = responses.try_flatten_stream().take_until(overdue).boxed();
-        let held = (memory, ended.clone().drop_guard());
-        let event = move |response| (Event::Consumed(number, response), &held).0;
-        let pause = Arc::<Pause>::default();
-        self.events.push(to_the_end(pause.clone().hold_back(responses)).map(event).boxed());
-        Ok(LegStream { requests: sender, closing, ended, pause })
+        });
+        let event = move |response| (Event::Consumed(number, response), &memory).0;
+        self.events.push(gate.clone().pass(opening.boxed()).map(event).boxed());
+        Ok(LegStream { requests: sender, gate })
     }
 }
 

@@ -2,6 +2,7 @@
 //! consuming, temporary queues and transactions. A protocol adds a codec and a [`Translator`].
 
 mod frames;
+mod gate;
 pub mod jobs;
 mod keepers;
 mod leg;

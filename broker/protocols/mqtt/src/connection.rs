@@ -73,7 +73,8 @@ struct Connection {
     /// As a DISCONNECT has changed it.
     new_expiry_ms: Option<u64>,
     keep_alive_seconds: u16,
-    publishing: Publishing,
+    /// From the first message on.
+    publishing: Option<Box<Publishing>>,
     subscriptions: Subscriptions,
     deliveries: Deliveries,
     request: Option<Box<Request>>,
@@ -179,8 +180,10 @@ impl Connection {
                 (Some(Kept::Subscription(entry)), true) => {
                     subscriptions.set(client, key, entry).map(|()| keys.push(key))?
                 }
-                (Some(Kept::Arrival(arrival)), true) => publishing.restore(key as u16, arrival),
-                (Some(Kept::Flight(entry)), true) => deliveries.flights.restore(key, entry),
+                (Some(Kept::Arrival(arrival)), true) => {
+                    publishing.get_or_insert_default().restore(key as u16, arrival)
+                }
+                (Some(Kept::Flight(entry)), true) => deliveries.flights().restore(key, entry),
                 (Some(Kept::Subscription(entry)), false) => {
                     subscriptions::release(client, key, &entry);
                     releases += 1;
@@ -209,10 +212,16 @@ impl Connection {
         Ok(())
     }
 
+    /// Whether all that the client has published has its outcome.
+    fn has_published(&self) -> bool {
+        self.publishing.as_ref().is_none_or(|it| it.is_idle())
+    }
+
     fn advance_request(&mut self) -> Result<(), Error> {
-        let Self { client, subscriptions, publishing, .. } = self;
+        let has_published = self.has_published();
+        let Self { client, subscriptions, .. } = self;
         let Some(request) =
-            self.request.take_if(|it| it.advance(client, subscriptions, publishing.is_idle()))
+            self.request.take_if(|it| it.advance(client, subscriptions, has_published))
         else {
             return Ok(());
         };
@@ -233,12 +242,15 @@ impl Connection {
         let Self { client, subscriptions, publishing, deliveries, .. } = self;
         match packet {
             Packet::Publish(mut publish) => {
+                let publishing = publishing.get_or_insert_default();
                 publishing.resolve_alias(&mut publish)?;
                 let sender = if subscriptions.has_no_local() { client.session.id } else { 0 };
                 publishing.publish(client, publish, sender)?;
             }
-            Packet::Step { step: Step::Rel, id, .. } => publishing.release(client, id),
-            Packet::Step { step, id, code } => deliveries.flights.step(client, step, id, code)?,
+            Packet::Step { step: Step::Rel, id, .. } => {
+                publishing.get_or_insert_default().release(client, id)
+            }
+            Packet::Step { step, id, code } => deliveries.flights().step(client, step, id, code)?,
             Packet::Subscribe { id, subscription_id, filters } => {
                 self.request =
                     Some(Request::subscribe(client, id, subscription_id, filters).into());
@@ -295,7 +307,7 @@ impl Connection {
             }
             (Purpose::Notice, Some(_), _) => client.close_legs([leg], Due::Nothing),
             (Purpose::Durable(_), _, Some(settled)) if settled.id != 0 => {
-                deliveries.flights.settled(client, leg, settled.stale > 0)
+                deliveries.flights().settled(client, leg, settled.stale > 0)
             }
             _ => {}
         }
@@ -308,7 +320,8 @@ impl Connection {
         Ok(())
     }
 
-    /// A SUBSCRIBE reports a refusal. A session that comes back loses a subscription only to the access rules.
+    /// A SUBSCRIBE reports a refusal. A session that comes back loses a subscription only to the
+    /// access rules.
     fn opened(&mut self, key: u64, failure: Option<Error>) -> Result<(), Error> {
         let mut request = self.request.as_mut().filter(|it| it.makes(key));
         request.iter_mut().for_each(|it| it.awaited = it.awaited.saturating_sub(1));
@@ -338,7 +351,7 @@ impl session::Translator for Connection {
         let may_unpark = self.phase == Phase::Open && self.request.is_none();
         self.phase != Phase::LoggingIn
             && (self.parked.is_none() || may_unpark)
-            && self.publishing.has_room(&self.client)
+            && self.publishing.as_ref().is_none_or(|it| it.has_room(&self.client))
     }
 
     fn take_frame(&mut self, frames: &mut Frames) -> Result<Taken, Error> {
@@ -353,7 +366,9 @@ impl session::Translator for Connection {
 
     fn event(&mut self, event: Event<Mqtt>) -> Result<(), Error> {
         match event {
-            Event::Produced(response) => self.publishing.sending.produced(response),
+            Event::Produced(response) => {
+                self.publishing.get_or_insert_default().sending.produced(response)
+            }
             Event::Consumed(leg, next) => self.consumed(leg, next),
             Event::Identified(identity, promise) => {
                 promise.end(Ok(()));
@@ -371,10 +386,14 @@ impl session::Translator for Connection {
         };
         match due {
             Due::Published(place) => {
-                return publishing.confirm(client, place, failure.map_or(Ok(()), Err));
+                return publishing.get_or_insert_default().confirm(
+                    client,
+                    place,
+                    failure.map_or(Ok(()), Err),
+                );
             }
             Due::Opened(key) => return self.opened(key, failure),
-            Due::PublishedUnanswered => publishing.confirm_unanswered(),
+            Due::PublishedUnanswered => publishing.get_or_insert_default().confirm_unanswered(),
             Due::Stored if failure.is_none() => client.session.note_stored(),
             Due::Closed => count_for(|it| matches!(it, Asked::Unsubscribe { .. })),
             Due::Released(key) => {
@@ -396,7 +415,7 @@ impl session::Translator for Connection {
             _ => self.do_without_session().and_then(|()| self.advance_request()),
         };
         let Self { client, subscriptions, publishing, deliveries, .. } = self;
-        let result = result.and(publishing.flush(client));
+        let result = result.and(publishing.as_mut().map_or(Ok(()), |it| it.flush(client)));
         if self.phase == Phase::Open {
             deliveries.flush(client);
             subscriptions.prepare_pulls(client, deliveries);
@@ -404,7 +423,8 @@ impl session::Translator for Connection {
         let Client { link, legs, session, .. } = client;
         session.flush(link, legs, matches!(self.phase, Phase::Leaving(_)));
         // The will comes after all that the client has published.
-        if matches!(self.phase, Phase::Leaving(waits) if !waits || publishing.is_idle()) {
+        if matches!(self.phase, Phase::Leaving(waits) if !waits || publishing.as_ref().is_none_or(|it| it.is_idle()))
+        {
             session.close(link, legs);
         }
         legs.flush(link, |purpose, leg| subscriptions.pull(deliveries, purpose, leg));
@@ -412,7 +432,7 @@ impl session::Translator for Connection {
     }
 
     fn deadline_ms(&self) -> Option<u64> {
-        // A packet that has waited for an answer is taken in the next turn.
+        // A packet that has waited needs a turn, which the writing of an answer would give it.
         let unpark = (self.parked.is_some() && self.is_ready()).then_some(0);
         let request =
             self.request.as_ref().map(|it| it.late_at_ms).filter(|ms| *ms > self.client.now_ms);
@@ -431,7 +451,7 @@ impl session::Translator for Connection {
     fn memory_bytes(&self) -> usize {
         let parts = [
             self.client.session.memory_bytes(),
-            self.publishing.memory_bytes(),
+            self.publishing.as_ref().map_or(0, |it| it.memory_bytes()),
             self.subscriptions.memory_bytes(),
             self.deliveries.memory_bytes(),
             self.request.as_ref().map_or(0, |it| it.memory_bytes()),
@@ -451,11 +471,11 @@ impl session::Translator for Connection {
     }
 
     fn is_done(&self) -> bool {
-        self.client.legs.is_empty()
-            && (self.phase == Phase::Leaving(false) || self.publishing.is_idle())
+        self.client.legs.is_empty() && (self.phase == Phase::Leaving(false) || self.has_published())
     }
 
-    /// For a violation the code is all, and the log has the words. A CONNECT that cannot be read gets no answer.
+    /// For a violation the code is all, and the log has the words. A CONNECT that cannot be read
+    /// gets no answer.
     fn send_away(&mut self, why: Error) {
         let replies = &mut self.client.replies;
         match (self.violation, self.has_accepted) {

@@ -41,7 +41,8 @@ struct Waiting {
 
 #[derive(Default)]
 pub struct Deliveries {
-    pub flights: Flights,
+    /// From the first message above QoS 0 on.
+    flights: Option<Box<Flights>>,
     pub window: usize,
     /// For room in the window.
     waiting: VecDeque<Waiting>,
@@ -59,13 +60,23 @@ fn size(delivery: &Delivery) -> usize {
 }
 
 impl Deliveries {
+    pub fn flights(&mut self) -> &mut Flights {
+        self.flights.get_or_insert_default()
+    }
+
+    /// How many more may be in flight.
+    fn window_left(&self) -> usize {
+        self.window.saturating_sub(self.flights.as_ref().map_or(0, |it| it.open))
+    }
+
+    /// Whether a subscription's retained message is in flight.
+    pub fn has_retained_in_flight(&self, subscription: u64) -> bool {
+        self.flights.as_ref().is_some_and(|it| it.has_retained(subscription))
+    }
+
     /// How many more stored messages it wants. A member of a group takes only what it can send now.
     pub fn room(&self, is_shared: bool) -> u32 {
-        let most = if is_shared {
-            self.window.saturating_sub(self.flights.open)
-        } else {
-            MAX_WINDOW.into()
-        };
+        let most = if is_shared { self.window_left() } else { MAX_WINDOW.into() };
         let most = if self.waiting_bytes < ENOUGH_BYTES { most } else { 0 };
         most.saturating_sub(self.waiting.len()) as u32
     }
@@ -128,18 +139,21 @@ impl Deliveries {
     fn start(&mut self, client: &mut Client, Waiting { delivery, mut manner, claim }: Waiting) {
         let (Manner { subscription, is_retained, .. }, own) = (manner, Own::of(&delivery));
         let message = MessageKey { subscription, id: xxh3_64(delivery.id.as_bytes()), is_retained };
-        let (is_known, before) = (self.flights.knows(&message), client.replies.bytes.len());
+        let (is_known, before) = (
+            self.flights.as_ref().is_some_and(|it| it.knows(&message)),
+            client.replies.bytes.len(),
+        );
         if !is_known && convert::left_ms(&delivery, client.now_ms) == Some(0) {
             return acknowledge(client, claim);
         } else if !is_known && manner.qos == 0 {
             self.send_now(client, (&delivery, &own), manner);
             acknowledge(client, claim);
         } else if let Start::Send { key, id, qos, is_repeat } =
-            self.flights.start(client, message, manner.qos, claim)
+            self.flights().start(client, message, manner.qos, claim)
         {
             manner.qos = qos;
             if !self.write(client, (&delivery, &own), manner, (id, is_repeat)) {
-                self.flights.finish(client, key);
+                self.flights().finish(client, key);
             }
         }
         let mark = if manner.qos == 2 { client.session.mark() } else { Mark::default() };
@@ -152,25 +166,27 @@ impl Deliveries {
     }
 
     pub fn flush(&mut self, client: &mut Client) {
-        self.flights.flush(client);
+        self.flights.iter_mut().for_each(|it| it.flush(client));
         while let Some((_, packet)) = self.held.pop_front_if(|it| client.session.has_stored(it.0)) {
             self.held_bytes -= packet.len();
             client.replies.bytes.extend(packet);
         }
         while self.held_bytes < ENOUGH_BYTES
-            && let has_room = self.flights.open < self.window
+            && let has_room = self.window_left() > 0
             && let Some(next) = self.waiting.pop_front_if(|it| has_room || it.manner.qos == 0)
         {
             self.waiting_bytes -= size(&next.delivery);
             self.start(client, next);
         }
-        self.flights.flush(client);
+        self.flights.iter_mut().for_each(|it| it.flush(client));
         if self.waiting.is_empty() && self.held.is_empty() {
             (self.waiting, self.held) = Default::default();
         }
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.waiting_bytes + self.held_bytes + self.flights.memory_bytes()
+        self.waiting_bytes
+            + self.held_bytes
+            + self.flights.as_ref().map_or(0, |it| it.memory_bytes())
     }
 }

@@ -252,6 +252,6 @@ impl Flights {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.all.len() * FLIGHT_BYTES
+        size_of::<Self>() + self.all.len() * FLIGHT_BYTES
     }
 }

@@ -250,7 +250,8 @@ impl Publishing {
 
     pub fn memory_bytes(&self) -> usize {
         let items = self.answers.capacity() + self.releases.capacity() + self.arrivals.len();
-        self.unsent_bytes
+        size_of::<Self>()
+            + self.unsent_bytes
             + items * ITEM_BYTES
             + self.aliases.iter().map(String::capacity).sum::<usize>()
     }

@@ -96,7 +96,8 @@ impl Request {
         Self { asked, stage, mark, codes, places, awaited, first_error, late_at_ms }
     }
 
-    /// `keys` are the session's subscriptions, and `awaited` counts those of an earlier one that are being released.
+    /// `keys` are the session's subscriptions, and `awaited` counts those of an earlier one that
+    /// are being released.
     pub fn connect(client: &Client, keys: Vec<u64>, awaited: usize) -> Self {
         let places = keys.into_iter().map(|key| (key, Vec::new())).collect();
         Self { places, awaited, ..Self::new(Asked::Connect, Stage::Storing, client) }

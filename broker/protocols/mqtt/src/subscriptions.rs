@@ -25,8 +25,9 @@ use crate::{
 const SNAPSHOT_PULL: u32 = 8;
 const SUBSCRIPTION_BYTES: usize = 192;
 
-pub struct Subscription {
-    pub entry: SubscriptionEntry,
+#[derive(Default)]
+struct Subscription {
+    entry: SubscriptionEntry,
     /// As in [`Wanted`].
     is_open: bool,
     is_shared: bool,
@@ -131,22 +132,8 @@ impl Subscriptions {
         entry: SubscriptionEntry,
     ) -> Result<(), Error> {
         let Wanted { is_open, group, .. } = names::wanted(&entry.filter)?;
-        let (is_shared, (legs, has_live_legs, has_durable_legs)) =
-            (group.is_some(), Default::default());
-        let (entry, known) = (entry, self.take(key));
-        let new = Subscription {
-            entry,
-            is_open,
-            is_shared,
-            legs,
-            has_live_legs,
-            has_durable_legs,
-            is_held: true,
-        };
-        let it = match known {
-            Some(known) => Subscription { entry: new.entry, is_held: true, ..*known },
-            None => new,
-        };
+        let (is_shared, known) = (group.is_some(), self.take(key).unwrap_or_default());
+        let it = Subscription { entry, is_open, is_shared, is_held: true, ..*known };
         client.legs.touch(&it.legs);
         self.with_no_local += usize::from(it.entry.no_local);
         self.bytes += SUBSCRIPTION_BYTES + it.entry.filter.len();
@@ -324,14 +311,15 @@ impl Subscriptions {
             if std::mem::take(&mut it.is_held) {
                 client.legs.touch(&it.legs);
             }
-            if it.entry.is_owed_retained && !out.flights.has_retained(*key) {
+            if it.entry.is_owed_retained && !out.has_retained_in_flight(*key) {
                 it.entry.is_owed_retained = false;
                 client.session.set(*key, Kept::Subscription(it.entry.clone()));
             }
             it.entry.is_owed_retained
         });
-        if self.snapshots.is_empty() {
-            self.snapshots = VecDeque::new();
+        if self.starting.is_empty() && self.snapshots.is_empty() {
+            // Empty ones keep their room.
+            (self.starting, self.snapshots) = Default::default();
         }
     }
 

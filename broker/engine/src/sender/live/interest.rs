@@ -66,7 +66,7 @@ impl Entry {
 #[derive(Default)]
 pub struct Interests {
     pub barrier: Barrier,
-    entries: BTreeMap<u64, Entry>,
+    entries: BTreeMap<u64, Box<Entry>>,
     ids: BTreeMap<(Pattern, String, u64), u64>,
     selectors_bytes: usize,
     index: PatternIndex<u64>,
@@ -114,16 +114,18 @@ impl Interests {
             self.changed.insert(id);
             self.has_added = true;
         }
-        let entry = self.entries.entry(id).or_insert_with(|| Entry {
-            pattern: pattern.clone(),
-            selector,
-            version: self.additions + 2,
-            subscribers: BTreeSet::new(),
-            pausing: BTreeSet::new(),
-            has_matched: false,
-            replay,
-            share,
-            last_served: ClientId::MAX,
+        let entry = self.entries.entry(id).or_insert_with(|| {
+            Box::new(Entry {
+                pattern: pattern.clone(),
+                selector,
+                version: self.additions + 2,
+                subscribers: BTreeSet::new(),
+                pausing: BTreeSet::new(),
+                has_matched: false,
+                replay,
+                share,
+                last_served: ClientId::MAX,
+            })
         });
         entry.subscribers.insert(client);
         self.barrier.hold(entry.version, client);
@@ -146,7 +148,7 @@ impl Interests {
 
     /// Says whether a subscriber holds producers back. Its entry is paused while any does.
     pub fn set_pausing(&mut self, id: u64, client: ClientId, is_pausing: bool) {
-        let Some(Entry { pausing, .. }) = self.entries.get_mut(&id) else { return };
+        let Some(pausing) = self.entries.get_mut(&id).map(|it| &mut it.pausing) else { return };
         let has_changed = if is_pausing { pausing.insert(client) } else { pausing.remove(&client) };
         if has_changed && pausing.len() == usize::from(is_pausing) {
             self.changed.insert(id);

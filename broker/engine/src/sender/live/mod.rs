@@ -48,6 +48,7 @@ use crate::{
     io::{ClientId, Effects},
     network::Network,
     plan::BrokerId,
+    selectors,
     telemetry::Telemetry,
 };
 
@@ -80,7 +81,7 @@ fn check(pattern: &Pattern, to: &Subscribe) -> Result<Selector> {
     }
     check_label("share", without_owner(&to.share))?;
     pattern.check_new()?;
-    to.selector.parse()
+    selectors::parse(&to.selector)
 }
 
 impl LiveSubscribers {
@@ -105,7 +106,7 @@ impl LiveSubscribers {
             self.readers.insert(id);
             self.table.dirty.insert(id);
         }
-        self.table.streams.insert(id, stream);
+        self.table.streams.insert(id, stream.into());
         if interest.is_none() {
             self.confirm_subscribe(cx, id);
         }
@@ -116,7 +117,9 @@ impl LiveSubscribers {
     pub fn connect_merged(&mut self, cx: &mut Context, client: ClientId, address: String) {
         let info = client_info::new(cx, client, address);
         let credit = Credit::new(&Subscribe::default(), "");
-        self.table.streams.insert(client, LiveStream::new(client, info, credit, None, cx.budget()));
+        self.table
+            .streams
+            .insert(client, LiveStream::new(client, info, credit, None, cx.budget()).into());
         self.confirm_subscribe(cx, client);
     }
 

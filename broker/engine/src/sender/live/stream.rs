@@ -78,7 +78,9 @@ impl LiveStream {
 
     /// Hands the connection as much as it has room for.
     pub fn flush(&mut self, effects: &mut Effects, telemetry: &mut Telemetry) {
-        telemetry.trace.note_client((self.client, self.client), &self.info);
+        if !self.buffer.is_empty() || self.reader.as_ref().is_some_and(|it| it.has_items()) {
+            telemetry.trace.note_client((self.client, self.client), &self.info);
+        }
         let mut recorder = self.recorder(telemetry);
         if self.unsent.is_some()
             && let Some(cursor) = self.reader.as_ref().and_then(|it| it.located())

@@ -18,7 +18,7 @@ use crate::io::{ClientId, Effects};
 #[derive(Default)]
 pub struct Subscriptions {
     /// Merged ones too.
-    pub streams: BTreeMap<ClientId, LiveStream>,
+    pub streams: BTreeMap<ClientId, Box<LiveStream>>,
     pub members: Members,
     pub interests: Interests,
     /// Streams that may have something to send.

@@ -64,7 +64,8 @@ impl Replies {
         fits
     }
 
-    /// A packet of MQTT 5 with a reason in words between its two parts, if that fits. Otherwise it has `plain` there.
+    /// A packet of MQTT 5 with a reason in words between its two parts, if that fits. Otherwise it
+    /// has `plain` there.
     fn put_explained(
         &mut self,
         first: u8,
