@@ -4,6 +4,7 @@
 mod backend;
 mod call;
 pub mod grpc;
+mod header_text;
 pub mod jms;
 pub mod port;
 pub mod session;
@@ -14,6 +15,7 @@ pub use self::{
         Backend, Bearer, Caller, Deliveries, Login, Messages, Outgoing, Standing, first_request,
     },
     call::{Call, Reply},
+    header_text::header_text,
     port::{Port, Route, Spool},
     unpack::deliveries,
 };

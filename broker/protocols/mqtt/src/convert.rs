@@ -10,6 +10,7 @@ use spanmq_api::{
     unix_ms,
     v1::{self, Delivery, HeaderValue, Message, Metadata, Options, header_value::Value},
 };
+use spanmq_front::header_text;
 
 use crate::{
     codec::{Properties, Publish, properties::*},
@@ -45,8 +46,8 @@ impl Own {
     }
 }
 
-fn hex(prefix: &str, bytes: &[u8]) -> String {
-    let mut text = String::from(prefix);
+fn id_of_bytes(bytes: &[u8]) -> String {
+    let mut text = String::from(BINARY_ID);
     bytes.iter().for_each(|byte| _ = write!(text, "{byte:02X}"));
     text
 }
@@ -83,17 +84,10 @@ fn put_common(
         }
     }
     for (name, header) in headers {
-        let text = match &header.value {
-            None => continue,
-            Some(Value::Text(text)) => text,
-            Some(Value::Integer(it)) => &it.to_string(),
-            Some(Value::Number(it)) => &it.to_string(),
-            Some(Value::Flag(it)) => &it.to_string(),
-            Some(Value::Binary(bytes)) => &hex("", bytes),
-        };
+        let Some(text) = header_text(header) else { continue };
         to.push(USER);
         put_text(to, name);
-        put_text(to, text);
+        put_text(to, &text);
     }
 }
 
@@ -108,7 +102,7 @@ fn common(given: Properties, payload: &[u8], own: &mut Own) -> Result<v1::Proper
         ttl: ttl.and_then(|it| it.try_into().ok()),
         reply_to: reply_to.iter().map(Destination::as_str).collect(),
         correlation_id: str::from_utf8(&given.correlation)
-            .map_or_else(|_| hex(BINARY_ID, &given.correlation), str::to_owned),
+            .map_or_else(|_| id_of_bytes(&given.correlation), str::to_owned),
         metadata: Some(metadata.into()),
         ..Options::default()
     };

@@ -1,15 +1,13 @@
 //! A delivery, whatever protocol it came from, as the rest of a MESSAGE frame.
 
-use std::borrow::Cow;
-
-use base64::{Engine, engine::general_purpose::STANDARD};
 use prost::Message as _;
 use spanmq_api::{
     limits::DEFAULT_PRIORITY,
     packed::milliseconds,
     unix_ms,
-    v1::{Delivery, HeaderValue, Metadata, Options, Width, header_value::Value},
+    v1::{Delivery, Metadata, Options},
 };
+use spanmq_front::header_text;
 
 use super::{
     codec::Writer,
@@ -18,20 +16,6 @@ use super::{
 };
 
 const DEAD_DESTINATION: &str = "spanmq-dead-destination";
-
-/// `None` for a null.
-fn text_of(header: &HeaderValue) -> Option<Cow<'_, str>> {
-    Some(match header.value.as_ref()? {
-        Value::Text(text) => text.into(),
-        Value::Integer(integer) => integer.to_string().into(),
-        Value::Number(number) if header.width() == Width::Width32 => {
-            format!("{:?}", *number as f32).into()
-        }
-        Value::Number(number) => format!("{number:?}").into(),
-        Value::Flag(flag) => flag.to_string().into(),
-        Value::Binary(bytes) => STANDARD.encode(bytes).into(),
-    })
-}
 
 /// Whether a client could take an application's header for one of STOMP's. Some trim a name, or
 /// ignore its case.
@@ -52,7 +36,7 @@ pub fn write(frame: &mut Writer, delivery: &Delivery, names: &Names) {
     let (Delivery { headers, body, .. }, published_at) =
         (delivery, delivery.published_at.unwrap_or_default());
 
-    let original = headers.get(DEAD_DESTINATION).and_then(text_of);
+    let original = headers.get(DEAD_DESTINATION).and_then(header_text);
     let expires_ms = match options.ttl.map_or(0, milliseconds) {
         // A dead letter's time to live is not its message's.
         ttl_ms if ttl_ms == 0 || original.is_some() => 0,
@@ -88,7 +72,7 @@ pub fn write(frame: &mut Writer, delivery: &Delivery, names: &Names) {
     for (name, header) in headers {
         let is_written = has_time && name == "timestamp" || fields.clone().any(|it| it.0 == name);
         if !is_written && !could_mislead(name) {
-            frame.optional(name, text_of(header).as_deref());
+            frame.optional(name, header_text(header).as_deref());
         }
     }
 
