@@ -253,9 +253,22 @@ class Features(Case):
             self.sender.publish("x" * 300, "")
         with self.assertRaisesRegex(RefusedError, "Topic filter invalid: INVALID_PATTERN"):
             self.sender.subscribe("$share/g")
+        with self.assertRaisesRegex(RefusedError, "MQTT cannot read a queue"):
+            self.sender.subscribe("$spanmq/queue:orders")
         old = Client(self, version=4).connect(self.address("a"))
         with self.assertRaises(RefusedError):
             old.publish("full/1", "x" * 200)
+        wait_for("the cause", lambda: re.search("WARN.*topic:full.1", network.log()))
+
+    def test_qos_0_keeps_its_order_with_and_without_retain(self) -> None:
+        reader, texts = Client(self).connect(self.address("c")), [str(it) for it in range(9)]
+        # A topic's first transient message is the slowest.
+        for topic in (f"{self.name}/{it}" for it in range(8)):
+            reader.subscribe(topic)
+            packets = [publish(topic, it, 0, 0) for it in texts]
+            packets[3::3] = [b"\x31" + it[1:] for it in packets[3::3]]
+            Raw(self, self.address("a"), topic).send(*packets)
+            self.assertEqual(reader.texts(len(texts)), texts)
 
     def test_bad_input_gets_a_reason_code(self) -> None:
         many = [text(str(it)) + b"\0" for it in range(1_001)]

@@ -1,20 +1,20 @@
-//! Logs what is wrong with a client's bytes, but not so often that a stranger could fill the log.
+//! Logs what is wrong with a client, but not so often that a stranger could fill the log.
 
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use spanmq_api::Error;
+use spanmq_api::{Error, Reason};
 
 const PERIOD: Duration = Duration::from_secs(10);
-const LINES: u32 = 10;
+/// For each reason, so that one hides no other.
+const LINES: usize = 10;
 
 pub fn warn_of(client: &str, error: &Error) {
-    static LOGGED: Mutex<Option<(Instant, u32)>> = Mutex::new(None);
+    static LOGGED: Mutex<Vec<(Instant, Reason)>> = Mutex::new(Vec::new());
     let mut logged = LOGGED.lock();
-    logged.take_if(|(since, _)| since.elapsed() > PERIOD);
-    let (_, lines) = logged.get_or_insert((Instant::now(), 0));
-    if *lines < LINES {
-        *lines += 1;
+    logged.retain(|(at, _)| at.elapsed() <= PERIOD);
+    if logged.iter().filter(|(_, reason)| *reason == error.reason()).count() < LINES {
+        logged.push((Instant::now(), error.reason()));
         tracing::warn!(client, "{error}");
     }
 }

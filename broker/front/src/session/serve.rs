@@ -20,7 +20,7 @@ use tokio::{
 
 use super::{
     frames::{BUFFER_BYTES, Frames},
-    link::{Access, Doorman, Link},
+    link::{Access, Doorman, Link, is_passing},
     promise::Outcome,
     protocol::Protocol,
     translator::{Taken, Translator},
@@ -100,11 +100,16 @@ pub async fn serve<T: Translator>(
         has_said_goodbye: false,
     };
     let why = served.run(&port, &info).await.err();
-    if let Some(error) = why.as_ref().filter(|it| it.reason() == Reason::InvalidRequest) {
+    // Not every protocol can tell its client, and not every client shows what it is told.
+    if let Some(error) = why.as_ref().filter(|it| is_worth_a_warning(it)) {
         warn_of(&info.address, error);
     }
     // Boxed, so that an open connection does not keep the room for its end.
     served.end(why).boxed().await;
+}
+
+fn is_worth_a_warning(end: &Error) -> bool {
+    end.message() == SILENT || !is_passing(end) && end.reason() != Reason::Quit
 }
 
 fn doorman(

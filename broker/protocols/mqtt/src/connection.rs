@@ -393,6 +393,7 @@ impl session::Translator for Connection {
                 );
             }
             Due::Opened(key) => return self.opened(key, failure),
+            Due::SentOn => publishing.get_or_insert_default().note_sent_on(),
             Due::PublishedUnanswered => publishing.get_or_insert_default().confirm_unanswered(),
             Due::Stored if failure.is_none() => client.session.note_stored(),
             Due::Closed => count_for(|it| matches!(it, Asked::Unsubscribe { .. })),

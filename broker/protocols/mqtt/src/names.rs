@@ -115,6 +115,10 @@ pub fn wanted(filter: &str) -> Result<Wanted<'_>, Error> {
             return Err(Error::new(Reason::InvalidPattern, message));
         }
     };
+    if filter.starts_with(ANY_NAME) {
+        let message = "$spanmq/ is only to publish to, and MQTT cannot read a queue";
+        return Err(Error::new(Reason::InvalidPattern, message));
+    }
     let text = text_of(filter);
     let texts = [Some(&*text), text.strip_suffix(".>")].into_iter().flatten();
     let patterns = texts.map(str::parse).collect::<Result<_, _>>()?;

@@ -43,6 +43,8 @@ pub enum Due {
     Nothing,
     /// The PUBLISH with this place among those that are answered.
     Published(u64),
+    /// A transient message has been sent on.
+    SentOn,
     /// A message at QoS 0 that is persistent.
     PublishedUnanswered,
     /// The session's oldest change that was unanswered.
@@ -57,6 +59,10 @@ pub enum Due {
 
 impl session::Due for Due {
     fn is_awaited(&self) -> bool {
+        !matches!(self, Self::Nothing | Self::SentOn)
+    }
+
+    fn is_answered(&self) -> bool {
         *self != Self::Nothing
     }
 }

@@ -16,8 +16,8 @@ use crate::{
     convert,
     entries::{Arrival, Kept},
     names,
-    protocol::{Due, Mqtt},
-    session::Mark,
+    protocol::{Due, Link, Mqtt},
+    session::{Mark, Session},
 };
 
 /// Topic aliases that a client may use.
@@ -55,6 +55,8 @@ pub struct Publishing {
     releases: VecDeque<(Mark, u16)>,
     /// Persistent messages at QoS 0 that are unconfirmed. A transient one would pass them.
     unconfirmed_at_0: usize,
+    /// Transient messages that the broker has yet to send on. A persistent one would pass them.
+    unsent_on: usize,
 }
 
 impl Publishing {
@@ -116,7 +118,7 @@ impl Publishing {
         if qos == 0 {
             let message = self.convert(publish, sender)?;
             self.unconfirmed_at_0 += usize::from(!message.transient);
-            let due = if message.transient { Due::Nothing } else { Due::PublishedUnanswered };
+            let due = if message.transient { Due::SentOn } else { Due::PublishedUnanswered };
             self.send(client, Mark::default(), message, due);
             return Ok(());
         }
@@ -164,11 +166,24 @@ impl Publishing {
     }
 
     fn send(&mut self, client: &Client, mark: Mark, message: Message, due: Due) {
-        if self.unsent.is_empty() && client.session.has_stored(mark) {
-            return self.sending.send(message, client.link.promise(due));
+        if self.unsent.is_empty() && self.may_go(&client.session, mark, due) {
+            return self.pass_on(&client.link, message, due);
         }
         self.unsent_bytes += message.encoded_len() + ITEM_BYTES;
         self.unsent.push_back((mark, message, due));
+    }
+
+    fn may_go(&self, session: &Session, mark: Mark, due: Due) -> bool {
+        session.has_stored(mark) && (due != Due::PublishedUnanswered || self.unsent_on == 0)
+    }
+
+    fn pass_on(&mut self, link: &Link, message: Message, due: Due) {
+        self.unsent_on += usize::from(due == Due::SentOn);
+        self.sending.send(message, link.promise(due));
+    }
+
+    pub fn note_sent_on(&mut self) {
+        self.unsent_on -= 1;
     }
 
     pub fn confirm_unanswered(&mut self) {
@@ -218,10 +233,11 @@ impl Publishing {
     /// Sends on and answers all that need wait no longer. An error ends the connection.
     pub fn flush(&mut self, client: &mut Client) -> Result<(), Error> {
         let Client { link, session, replies, .. } = client;
-        while let Some((_, message, due)) = self.unsent.pop_front_if(|it| session.has_stored(it.0))
+        while self.unsent.front().is_some_and(|it| self.may_go(session, it.0, it.2))
+            && let Some((_, message, due)) = self.unsent.pop_front()
         {
             self.unsent_bytes -= message.encoded_len() + ITEM_BYTES;
-            self.sending.send(message, link.promise(due));
+            self.pass_on(link, message, due);
         }
         self.sending.flush(link);
         while let Some((_, id)) = self.releases.pop_front_if(|it| session.has_stored(it.0)) {
