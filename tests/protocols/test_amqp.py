@@ -11,6 +11,7 @@ import time
 import unittest
 from uuid import uuid4
 
+import stomp_clients
 from amqp_clients import Client, Reader, RefusedError, Value, With
 from brokers import EXAMPLES, PATIENCE, Address, Network, wait_for
 from proton import (
@@ -129,9 +130,6 @@ class AtBrokers(Case):
         self.assertEqual(reader.bodies(1), [body])
         with self.assertRaisesRegex(RefusedError, "message-size-exceeded BODY_TOO_LARGE"):
             self.sender.send(self.queue, body * 4)
-        composite = ",".join(f"{self.queue}.{it}" for it in range(64))
-        with self.assertRaisesRegex(RefusedError, "BODY_TOO_LARGE: 64 copies"):
-            self.sender.send(composite, body * 2)
         self.sender.send(self.queue, "after")
         self.assertEqual(reader.bodies(1), ["after"])
 
@@ -322,6 +320,23 @@ class Features(Case):
         outcome = self.sender.discharge(transaction)
         self.assertRegex(outcome, "^amqp:transaction:rollback INVALID_NAME")
         self.assertEqual(self.sender.reader(self.queue).drain(), [])
+
+    def test_an_address_of_another_broker_makes_no_queue(self) -> None:
+        for address in "/queues/orders", "/topic/prices", "topic:prices":
+            with self.assertRaisesRegex(RefusedError, "INVALID_NAME.*or topic://NAME"):
+                self.sender.send(address, "lost")
+
+    def test_the_copies_for_a_composite_must_fit_the_memory_budget(self) -> None:
+        composite = ",".join(f"{self.queue}.{it}" for it in range(64))
+        with self.assertRaisesRegex(RefusedError, "BODY_TOO_LARGE: 64 copies"):
+            self.sender.send(composite, bytes(2 << 20))
+
+    def test_a_message_for_a_queue_is_persistent_without_asking(self) -> None:
+        self.sender.send(self.queue, "first", "second", durable=False)
+        other = stomp_clients.Client.at(self, network.address("c")).connect()
+        other.subscribe(self.queue, "client", {"activemq.prefetchSize": 1})
+        self.assertEqual(other.receive().headers["persistent"], "true")
+        self.assertFalse(self.client().reader(self.queue).take().durable)
 
     def test_a_refusal_ends_only_its_link(self) -> None:
         unknown = Filter({symbol("f"): Described(symbol("example:filter"), "x")})

@@ -150,6 +150,14 @@ class Frames(Case):
         wire = self.wire().open("wire", None, None, None, 100)
         self.assertEqual([wire.read()[0] for _ in range(2)], [0, 0])
 
+    def test_only_such_a_client_must_not_be_silent(self) -> None:
+        for own, asked in (None, None), (100_000, 30_000):
+            wire = self.wire()
+            wire.socket.sendall(HEADER)
+            wire.write(OPEN, "wire", None, None, None, own)
+            self.assertEqual(wire.file.read(8), HEADER)
+            self.assertEqual(wire.until(OPEN)[4], asked)
+
 
 class BadInput(Case):
     # It sorts first, since the log takes only so many warnings at a time.

@@ -1,10 +1,12 @@
 //! AMQP addresses as JMS destinations, and back.
 
-use spanmq_api::Destination;
+use spanmq_api::{Destination, Error, Reason};
 use spanmq_front::jms::{JmsDestination, JmsKind, names};
 
 use crate::codec::Value;
 
+/// Of an address in an error.
+const SHOWN_CHARS: usize = 64;
 /// In the order of their numbers in JMS annotations, each with its prefix and its capability.
 const KINDS: [(JmsKind, &str, &str); 4] = [
     (JmsKind::Queue, "queue://", "queue"),
@@ -33,6 +35,17 @@ pub fn annotation_of(kind: JmsKind) -> i8 {
 pub fn destination(address: &str, kind: Option<JmsKind>) -> JmsDestination {
     let kind = kind_by_prefix(address).or(kind).unwrap_or_default();
     JmsDestination { kind, name: address.into() }
+}
+
+/// The same, unless it is spelt for another protocol or broker, and would name a queue by mistake.
+pub fn checked(address: &str, kind: Option<JmsKind>) -> Result<JmsDestination, Error> {
+    let is_foreign = ["/", "queue:", "topic:"].iter().any(|it| address.starts_with(it));
+    if is_foreign && kind_by_prefix(address).or(kind).is_none() {
+        let shown = String::from_iter(address.chars().take(SHOWN_CHARS));
+        let message = format!("bad address {shown:?}: write NAME for a queue, or topic://NAME");
+        return Err(Error::new(Reason::InvalidName, message));
+    }
+    Ok(destination(address, kind))
 }
 
 /// With its prefix, so that a client can send to it as it is.

@@ -13,7 +13,7 @@ use crate::{
     subscribing::Source,
 };
 
-const INTAKE: Intake = Intake { now_ms: 1, max_body_bytes: 1 << 16, sender: 1 };
+const INTAKE: Intake = Intake { now_ms: 1, max_body_bytes: 1 << 16, sender: 1, is_jms: true };
 
 /// Nothing panics, what a reply repeats is well formed, and a message leaves as it came.
 pub fn check_frame(input: &[u8]) {

@@ -22,7 +22,8 @@ use crate::{
 };
 
 pub const MAX_FRAME_BYTES: usize = 256 << 10;
-/// A client that is silent for this long is gone. It is told half, as the specification advises.
+/// A client that asks for heart-beats, and is itself silent for this long, is gone. It is told half,
+/// as the specification advises. Any other may be silent for as long as it handles its messages.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 const MIN_KEEP_ALIVE: Duration = Duration::from_millis(50);
 const SOLE_CONNECTION: &str = "sole-connection-for-container";
@@ -138,7 +139,7 @@ impl Handshake {
         let idle =
             Some(Duration::from_millis(open.idle_timeout_ms.into())).filter(|it| !it.is_zero());
         let keep_alive = idle.map(|it| (it / 2).max(MIN_KEEP_ALIVE));
-        self.pace = Some(Pace { max_silence: Some(MAX_SILENCE), keep_alive });
+        self.pace = Some(Pace { max_silence: idle.map(|_| MAX_SILENCE), keep_alive });
         match self.login.take() {
             Some(login) => login.map(|()| self.claim(to)).map_err(Failure::from),
             None => {
@@ -198,7 +199,7 @@ impl Handshake {
             &Symbol("topic-prefix"),
             &"topic://",
         ];
-        write_open(peer, &properties);
+        write_open(peer, self.pace.and_then(|it| it.max_silence), &properties);
     }
 
     /// Tells the client why it is sent away, as far as the handshake has come.
@@ -211,7 +212,7 @@ impl Handshake {
                 return sasl_frame(&mut peer.output, SASL_OUTCOME, &code);
             }
             Awaited::Open | Awaited::Login | Awaited::Claim => {
-                write_open(peer, &[&Symbol("amqp:connection-establishment-failed"), &true]);
+                write_open(peer, None, &[&Symbol("amqp:connection-establishment-failed"), &true]);
             }
             Awaited::Nothing => {}
         }
@@ -219,13 +220,13 @@ impl Handshake {
     }
 }
 
-fn write_open(peer: &mut Peer, properties: &[&dyn Encode]) {
+fn write_open(peer: &mut Peer, max_silence: Option<Duration>, properties: &[&dyn Encode]) {
     let fields: [&dyn Encode; _] = [
         &"spanmq",
         &(),
         &(MAX_FRAME_BYTES as u32),
         &(MAX_SESSIONS - 1),
-        &(MAX_SILENCE.as_millis() as u32 / 2),
+        &max_silence.map(|it| it.as_millis() as u32 / 2),
         &(),
         &(),
         &["ANONYMOUS-RELAY", "DELAYED_DELIVERY", "SHARED-SUBS", SOLE_CONNECTION],

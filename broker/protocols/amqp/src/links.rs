@@ -89,10 +89,8 @@ impl Links {
             _ if end.is_coordinator => Target::Coordinator,
             None => Target::Relay,
             Some(address) => {
-                let to = addresses::destination(
-                    address,
-                    addresses::kind_by_capability(end.capabilities),
-                );
+                let to =
+                    addresses::checked(address, addresses::kind_by_capability(end.capabilities))?;
                 names::destinations(&to).map(|_| Target::Fixed(to))?
             }
         };

@@ -54,10 +54,8 @@ impl Source {
     pub fn read(container: &str, attach: &Attach, source: &Terminus) -> Result<Self, Error> {
         let address = source.address.ok_or_else(|| invalid("a link's source needs an address"))?;
         let kind = addresses::kind_by_capability(source.capabilities);
-        let is_topic = matches!(
-            addresses::destination(address, kind).kind,
-            JmsKind::Topic | JmsKind::TempTopic
-        );
+        let is_topic =
+            matches!(addresses::checked(address, kind)?.kind, JmsKind::Topic | JmsKind::TempTopic);
         let is_browser = source.is_copying && !is_topic;
         let mut terms = Terms {
             is_browser,

@@ -148,6 +148,7 @@ impl Translator {
             now_ms: self.peer.now_ms as i64,
             max_body_bytes: self.link.access.port.backend.max_body_bytes(),
             sender: self.peer.sender,
+            is_jms: self.peer.is_jms,
         };
         let messages = message.and_then(|message| intake.messages(&message, target));
         match (messages.and_then(|it| Ok(self.link.access.admit_copies(it)?)), transaction) {

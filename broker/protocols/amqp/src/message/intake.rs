@@ -46,6 +46,8 @@ pub struct Intake {
     pub max_body_bytes: usize,
     /// As in [`Opaque`].
     pub sender: u64,
+    /// Only a JMS program has chosen to send a message that is not durable. For others it is the default.
+    pub is_jms: bool,
 }
 
 /// The properties section.
@@ -202,7 +204,7 @@ impl Intake {
             (Some(target), _) => target,
             (None, Some(to)) => {
                 let kind = kind_by_annotation(annotations.get(KIND_OF_DESTINATION));
-                own = addresses::destination(to, kind);
+                own = addresses::checked(to, kind)?;
                 &own
             }
             (None, None) => {
@@ -210,7 +212,12 @@ impl Intake {
             }
         };
         let properties = Properties { headers, options: Some(options) };
-        Ok(addressed(to, header.is_durable, properties, body.bytes)?)
+        let mut messages = addressed(to, header.is_durable, properties, body.bytes)?;
+        // A queue stores it in any case, and only a persistent one is resent after a failover.
+        for message in messages.iter_mut().filter(|it| it.destination.starts_with("queue:")) {
+            message.transient &= self.is_jms;
+        }
+        Ok(messages)
     }
 
     fn options(&self, header: Header, fields: &Fields, annotations: Value) -> Options {
