@@ -79,7 +79,9 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
     {
         let fix = match filter.kind() {
             Kind::Queue => "start one, or check the name that it reads",
-            Kind::Topic => "subscribe before publishing, or make a durable subscription",
+            Kind::Topic => {
+                "start one; meanwhile only a durable subscription or retention keeps messages"
+            }
         };
         let problem = format!("{filter} has no consumer");
         findings.push(finding(Cause::NoConsumer, "", Some(filter), problem, fix));

@@ -62,7 +62,7 @@ async fn choose(shared: Shared, mut connection: Connection) -> Option<BoxFuture<
             let served = "gRPC, OpenWire, AMQP, STOMP and MQTT";
             warn_of(&info.address, &spoken.refusal(connection.peeked(), served));
             // A client that wants TLS learns from HTTP/2's first frame that there is none.
-            grpc(&shared, connection)
+            return matches!(spoken, Spoken::Tls).then(|| grpc(&shared, connection));
         }
         Spoken::Http1 => {
             let opened = port.stop.run_until_cancelled(upgrade::open(connection, port).boxed());

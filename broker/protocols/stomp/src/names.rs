@@ -30,6 +30,11 @@ fn bad(text: &str, why: &str) -> Error {
     Error::new(Reason::InvalidName, format!("bad destination {}: {why}", quoted(text)))
 }
 
+/// Whether it is spelt as gRPC and the command have it.
+fn has_grpc_prefix(text: &str) -> bool {
+    matches!(text.split_once(':'), Some(("queue" | "topic", name)) if !name.starts_with("//"))
+}
+
 impl Names {
     /// What makes a temporary name unique. Nobody can guess it from that of another name.
     fn tag(&self, name: &str) -> String {
@@ -66,7 +71,7 @@ impl Names {
                 Ok((Some(kind), [names::prefix(kind), &self.tag(&escaped), &escaped].concat()))
             }
             Some((kind, false, name)) => Ok((Some(kind), [names::prefix(kind), name].concat())),
-            None if text.starts_with('/') => {
+            None if text.starts_with('/') || has_grpc_prefix(text) => {
                 Err(bad(text, "it must start with /queue/, /topic/, /temp-queue/ or /temp-topic/"))
             }
             None => Ok((None, text.into())),

@@ -128,7 +128,7 @@ pub fn answer(read: &[u8], lists_origin: &dyn Fn(&str) -> bool) -> Result<Option
     {
         let message = format!(
             "a web page of the origin {} may not open a WebSocket: list it in access.origins of the \
-             manifest, or for a sidecar in the annotation spanmq.io/origins",
+             manifest, or for a sidecar in the annotation spanmq.io/origins or in --origins",
             quoted(origin)
         );
         let error = Error::new(Reason::PermissionDenied, message);
