@@ -81,7 +81,7 @@ demo:
 	cargo build --locked
 	examples/demo.sh
 
-# spanmq beside NATS and ActiveMQ, in one run. With QUICK=1 it is rough, and takes about two minutes.
+# spanmq beside NATS, ActiveMQ, RabbitMQ and mosquitto. With QUICK=1 it is rough, and takes about two minutes.
 bench:
 	bench/run compare $(if $(QUICK),--quick)
 	bench/run protocols $(if $(QUICK),--quick)

@@ -25,6 +25,7 @@ from usage import cpu_seconds, memory_mib
 CLIENTS = Path(__file__).resolve().parent / "protocol_clients.py"
 SUBSCRIBERS = 10
 IDLE_CLIENTS = 15_000
+MEMORY = with_memory("256Mi")
 
 
 @dataclass
@@ -132,7 +133,7 @@ def is_installed(program: str, package: str) -> bool:
 
 
 def rows(stack: ExitStack, folder: Path, args: argparse.Namespace) -> None:
-    dev = Dev.start(stack, folder, [args.spanmq], lone_broker(folder, **with_memory("256Mi")))
+    dev = Dev.start(stack, folder, [args.spanmq], lone_broker(folder, **MEMORY))
     rounds, scale = (1, 10) if args.quick else (3, 1)
 
     def beside(peer: System, destination: str) -> list[System]:
@@ -164,8 +165,6 @@ def rows(stack: ExitStack, folder: Path, args: argparse.Namespace) -> None:
             systems = beside(System(name, address, server.process.pid, "fan"), "fan")
             title = f"MQTT, QoS 0, 128 bytes, to {SUBSCRIBERS} subscribers"
             compare(title, systems, fan_out, 100_000 // scale, rounds)
-    if "idle" in args.rows:
-        idle(dev, IDLE_CLIENTS // scale)
 
 
 def main() -> None:
@@ -175,6 +174,10 @@ def main() -> None:
     args = parser.parse_args()
     with workspace(args.data) as (stack, folder):
         rows(stack, folder, args)
+    if "idle" in args.rows:
+        with workspace(args.data) as (stack, folder):
+            dev = Dev.start(stack, folder, [args.spanmq], lone_broker(folder, **MEMORY))
+            idle(dev, IDLE_CLIENTS // (10 if args.quick else 1))
 
 
 if __name__ == "__main__":
