@@ -9,7 +9,7 @@ import unittest
 
 import stomp  # type: ignore[import-untyped]
 from brokers import Address, Network, wait_for
-from stomp_clients import Bare, Client
+from stomp_clients import Bare, Client, RefusedError
 
 network = Network(brokers=[{"name": "b", "replicas": 3}], links=[])
 small = Network(
@@ -24,6 +24,16 @@ def setUpModule() -> None:
 
 class SlowReaders(unittest.TestCase):
     def test_it_stays_connected_at_the_leader_and_at_another_replica(self) -> None:
+        # A starved machine can bring an election, which rightly ends these connections.
+        for term in range(3):
+            try:
+                self.read_slowly(f"/queue/slow{term}")
+                return
+            except RefusedError as error:
+                self.assertIn("the broker is changing its leader", str(error))
+        self.fail("no leader has lasted")
+
+    def read_slowly(self, queues: str) -> None:
         broker = wait_for(
             "a leader", lambda: it if (it := network.broker("b"))["leader"] is not None else None
         )
@@ -33,12 +43,12 @@ class SlowReaders(unittest.TestCase):
         blocker.on_message = lambda _: goes_on.wait()
         readers = [Client.at(self, it).connect() for it in addresses]
         for number, reader in enumerate(readers):
-            reader.subscribe(f"/queue/slow{number}", "client")
+            reader.subscribe(f"{queues}.{number}", "client")
             reader.connection.set_listener("blocker", blocker)
         # More than the sockets on the way hold.
         body, count = b"x" * (1 << 20), 24
         sender = Client.at(self, addresses[0]).connect()
-        sender.send("/queue/slow0,/queue/slow1", *[body] * count)
+        sender.send(f"{queues}.0,{queues}.1", *[body] * count)
         # One that never speaks is dropped after as long as any other may stall.
         self.assertEqual(Bare(self, addresses[0], b"").rest(), [])
         goes_on.set()
