@@ -1,19 +1,17 @@
 //! A client that speaks HTTP/1: its WebSocket, and the protocol within that.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use spanmq_front::port::{Connection, Port, Spooling, stall::STALL, warn_of};
+use spanmq_front::{
+    port::{Connection, Port, Spooling, stall::STALL, warn_of},
+    session::close,
+};
 use spanmq_stomp as stomp;
 use spanmq_websocket::{Framing, WebSocket};
-use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt, copy, sink},
-    time::timeout,
-};
+use tokio::time::timeout;
 
 use super::spoken::{Spoken, Translated};
 
-/// How long a client that is refused has to read why, and to close.
-const DRAIN: Duration = Duration::from_secs(2);
 const AMQP_HEADER_BYTES: usize = 8;
 
 /// `None` if the client has been refused, has gone or has stalled.
@@ -25,11 +23,13 @@ pub async fn open(
     let handshake = WebSocket::handshake(&mut connection, |it| port.backend.lists_origin(it));
     if let Err(error) = timeout(STALL, handshake).await.ok()?? {
         warn_of(&info.address, &error);
-        return close(connection).await;
+        close(connection).await;
+        return None;
     }
     let mut socket = WebSocket::new(Spooling::new(connection, port));
     let Ok(Some(spoken)) = timeout(STALL, socket.peek(Spoken::of)).await else {
-        return close(socket).await;
+        close(socket).await;
+        return None;
     };
     if let Spoken::Translated(protocol) = spoken
         && let Some(framing) = framing_of(protocol)
@@ -40,7 +40,8 @@ pub async fn open(
     let served = "AMQP, STOMP and MQTT in its WebSocket";
     warn_of(&info.address, &Spoken::Unknown.refusal(socket.peeked(), served));
     socket.refuse("spanmq has only AMQP 1.0, STOMP and MQTT in a WebSocket");
-    close(socket).await
+    close(socket).await;
+    None
 }
 
 fn framing_of(protocol: Translated) -> Option<Framing> {
@@ -51,13 +52,6 @@ fn framing_of(protocol: Translated) -> Option<Framing> {
         // Many clients take a message for one frame, and only text for a string.
         Translated::Stomp => Some(Framing { cut: stomp::first_frame_bytes, prefers_text: true }),
     }
-}
-
-/// A socket that is closed with something unread would be reset, and the refusal lost.
-async fn close<T>(mut socket: impl AsyncRead + AsyncWrite + Unpin) -> Option<T> {
-    let drain = async { socket.shutdown().await.and(copy(&mut socket, &mut sink()).await) };
-    let _ = timeout(DRAIN, drain).await;
-    None
 }
 
 /// A protocol header is a message of its own. The frames between them go together.

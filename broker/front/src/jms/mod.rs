@@ -3,6 +3,7 @@
 
 mod collection;
 mod destination;
+pub mod ids;
 mod lacks;
 pub mod names;
 pub mod publishing;

@@ -25,6 +25,11 @@ pub struct Port {
 }
 
 impl Port {
+    /// The largest body that both the rules and the memory budget allow.
+    pub fn largest_body(&self) -> usize {
+        self.backend.max_body_bytes().min(self.budget.largest_message())
+    }
+
     /// Tells the backend of a refusal that was for want of access.
     pub(crate) fn note_refusal(&self, error: &Error, address: &str) {
         if matches!(error.reason(), Reason::Unauthenticated | Reason::PermissionDenied) {

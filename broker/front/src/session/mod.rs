@@ -25,7 +25,7 @@ pub use self::{
     promise::{Outcome, Promise},
     protocol::{Due, Protocol},
     sending::Sending,
-    serve::{Accepted, SILENT, Wire, serve},
+    serve::{Accepted, SILENT, Wire, close, serve},
     transactions::{Transactions, taken_back},
     translator::{Pace, Taken, Translator},
 };

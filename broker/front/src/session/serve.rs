@@ -35,7 +35,7 @@ use crate::{
 const WRITE_AHEAD_BYTES: usize = 64 << 10;
 /// How long a connection that ends waits for its last sends, and then for its last bytes.
 const LINGER: Duration = Duration::from_secs(5);
-/// How long it then waits for the client to close.
+/// How long a connection that has said all waits for the client to close.
 const DRAIN: Duration = Duration::from_secs(2);
 /// A client that reconnects would come back at once, and so keep a broker that is not ready busy.
 const PAUSE: Duration = Duration::from_millis(200);
@@ -108,6 +108,13 @@ pub async fn serve<T: Translator>(
     served.end(why).boxed().await;
 }
 
+/// A client writes as it closes. A closed socket would answer with a reset, which loses what the client
+/// has yet to read, and ends a whole `kubectl port-forward`.
+pub async fn close(mut wire: impl Wire) {
+    let drain = async { wire.shutdown().await.and(copy(&mut wire, &mut sink()).await) };
+    let _ = timeout(DRAIN, drain).await;
+}
+
 fn is_worth_a_warning(end: &Error) -> bool {
     end.message() == SILENT || !is_passing(end) && end.reason() != Reason::Quit
 }
@@ -136,7 +143,7 @@ fn doorman(
 
 /// Deliveries stop long before this. Only the answers to a client that does not read get there.
 fn most_unwritten(port: &Port) -> usize {
-    WRITE_AHEAD_BYTES + 2 * port.backend.max_body_bytes().min(port.budget.largest_message())
+    WRITE_AHEAD_BYTES + 2 * port.largest_body()
 }
 
 impl<T: Translator> Served<T> {
@@ -339,7 +346,7 @@ impl<T: Translator> Served<T> {
         let is_sent_away = why.is_some();
         self.translator.leave(why.as_ref());
         let _ = timeout(LINGER, self.finish(&mut why)).await;
-        let Self { mut translator, frames, mut reader, mut writer, written, .. } = self;
+        let Self { mut translator, frames, reader, mut writer, written, .. } = self;
         why.into_iter().for_each(|why| translator.send_away(why));
         let output = std::mem::take(translator.ends().1);
         drop((translator, frames));
@@ -348,9 +355,6 @@ impl<T: Translator> Served<T> {
         if is_sent_away {
             sleep(PAUSE).await;
         }
-        // A client writes as it closes. A closed socket would answer with a reset, which ends a whole
-        // `kubectl port-forward`.
-        let drain = async { writer.shutdown().await.and(copy(&mut reader, &mut sink()).await) };
-        let _ = timeout(DRAIN, drain).await;
+        close(reader.unsplit(writer)).await;
     }
 }

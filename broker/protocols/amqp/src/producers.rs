@@ -60,7 +60,7 @@ pub struct Producers {
 }
 
 pub fn max_message_bytes(port: &Port) -> usize {
-    port.backend.max_body_bytes().min(port.budget.largest_message()) + MAX_HEADER_BYTES
+    port.largest_body() + MAX_HEADER_BYTES
 }
 
 impl Unfinished {

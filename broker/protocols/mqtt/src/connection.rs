@@ -118,10 +118,7 @@ impl Connection {
         let most_bytes = match self.phase {
             // A stranger has only its own buffer.
             Phase::New => BUFFER_BYTES,
-            _ => {
-                port.backend.max_body_bytes().min(port.budget.largest_message())
-                    + 2 * MAX_HEADER_BYTES
-            }
+            _ => port.largest_body() + 2 * MAX_HEADER_BYTES,
         };
         let frame = frames.take(size_of_next(frames.unread())?, most_bytes);
         let Some(frame) = frame.map_err(|why| Violation::new(codes::TOO_LARGE, why))? else {

@@ -1,6 +1,6 @@
 //! MQTT's messages as the network's, and back.
 
-use std::{collections::BTreeMap, fmt::Write, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use prost::Message as _;
@@ -10,15 +10,15 @@ use spanmq_api::{
     unix_ms,
     v1::{self, Delivery, HeaderValue, Message, Metadata, Options, header_value::Value},
 };
-use spanmq_front::header_text;
+use spanmq_front::{
+    header_text,
+    jms::ids::{BINARY_ID, id_of_bytes},
+};
 
 use crate::{
     codec::{Properties, Publish, properties::*},
     names,
 };
-
-/// Before the hex digits of a correlation ID that is not text, as in AMQP's mapping to JMS.
-const BINARY_ID: &str = "ID:AMQP_BINARY:";
 
 /// `Metadata.mqtt`. It is stored with messages, so fields may only be added.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -44,12 +44,6 @@ impl Own {
     pub fn published_qos(&self, is_transient: bool) -> u8 {
         if is_transient { 0 } else { self.qos.map_or(2, |qos| qos.min(2) as u8) }
     }
-}
-
-fn id_of_bytes(bytes: &[u8]) -> String {
-    let mut text = String::from(BINARY_ID);
-    bytes.iter().for_each(|byte| _ = write!(text, "{byte:02X}"));
-    text
 }
 
 fn binary_id(id: &str) -> Option<Vec<u8>> {

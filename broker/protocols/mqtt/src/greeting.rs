@@ -1,6 +1,7 @@
 //! Checks a CONNECT, and makes the terms of a session of it.
 
 use spanmq_api::{Error, v1::SessionTerms};
+use spanmq_front::jms::ids::uuid_text;
 
 use crate::{
     codec::{Connect, Version, Violation, Will, codes},
@@ -33,15 +34,7 @@ pub fn check(connect: &mut Connect, version: Version) -> Result<Greeting, Violat
     {
         return Err(Violation::new(codes::BAD_CLIENT_ID, "its client ID is empty"));
     } else if is_id_assigned {
-        let id = format!("{:032x}", fastrand::u128(..));
-        connect.client_id = format!(
-            "auto-{}-{}-{}-{}-{}",
-            &id[..8],
-            &id[8..12],
-            &id[12..16],
-            &id[16..20],
-            &id[20..]
-        );
+        connect.client_id = format!("auto-{}", uuid_text(fastrand::u128(..)));
     }
     session::queue_of(&connect.client_id)
         .map_err(|it| Violation::new(codes::BAD_CLIENT_ID, it.message().to_owned()))?;

@@ -48,7 +48,7 @@ impl Connection {
         let Translator { client, link, .. } = &self.translator;
         let (port, size) = (&link.access.port, self.scanner.size(frames.unread())?);
         let taken = if client.is_connected {
-            let most = port.backend.max_body_bytes().min(port.budget.largest_message());
+            let most = port.largest_body();
             (frames.take(size, most + MAX_HEAD_BYTES)).map_err(|why| {
                 Error::new(Reason::BodyTooLarge, format!("a frame is refused: {why}"))
             })

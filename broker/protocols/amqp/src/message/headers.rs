@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use spanmq_api::v1::{HeaderValue, Width, header_value::Value};
+use spanmq_front::jms::ids::uuid_text;
 
-use super::ids::uuid_text;
 use crate::codec::{Binary, Encode, Scalar};
 
 pub const GROUP_SEQUENCE: &str = "JMSXGroupSeq";

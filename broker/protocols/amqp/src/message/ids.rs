@@ -1,17 +1,11 @@
 //! Message and correlation IDs as text, and back. One that is no string is written as the JMS
 //! mapping has it, so that a reply from another protocol comes back with the ID's own type.
 
-use std::fmt::Write;
+use spanmq_front::jms::ids::{id_of_bytes, uuid_text};
 
 use crate::codec::{Binary, Encode, Scalar, Value};
 
 const TYPED: &str = "ID:AMQP_";
-
-pub fn uuid_text(uuid: u128) -> String {
-    let mut text = format!("{uuid:032x}");
-    [20, 16, 12, 8].into_iter().for_each(|at| text.insert(at, '-'));
-    text
-}
 
 pub fn text_of(id: Value) -> String {
     match id.scalar() {
@@ -20,11 +14,7 @@ pub fn text_of(id: Value) -> String {
         Some(Scalar::Unsigned(number, _)) => format!("{TYPED}ULONG:{number}"),
         Some(Scalar::Signed(number, _)) => format!("{TYPED}ULONG:{number}"),
         Some(Scalar::Uuid(uuid)) => format!("{TYPED}UUID:{}", uuid_text(uuid)),
-        Some(Scalar::Binary(bytes)) => {
-            let mut text = format!("{TYPED}BINARY:");
-            bytes.iter().for_each(|byte| _ = write!(text, "{byte:02X}"));
-            text
-        }
+        Some(Scalar::Binary(bytes)) => id_of_bytes(bytes),
         _ => String::new(),
     }
 }
