@@ -5,8 +5,9 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 const PUBLIC: [&str; 2] = ["spanmq/v1/broker.proto", "spanmq/v1/admin.proto"];
-const INTERNAL: [&str; 4] = [
+const INTERNAL: [&str; 5] = [
     "spanmq/internal/v1/control.proto",
+    "spanmq/internal/v1/site.proto",
     "spanmq/internal/v1/bridge.proto",
     "spanmq/internal/v1/record.proto",
     "spanmq/internal/v1/replica.proto",

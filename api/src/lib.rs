@@ -26,6 +26,7 @@ mod pattern_index;
 pub mod publication;
 mod rule_table;
 mod selector;
+mod sites;
 mod time;
 mod token;
 mod tree;
@@ -104,4 +105,18 @@ impl From<v1::header_value::Value> for v1::HeaderValue {
     fn from(value: v1::header_value::Value) -> Self {
         Self { value: Some(value), ..Self::default() }
     }
+}
+
+/// HOST:PORT, with an IPv6 address in brackets.
+pub fn join_address(host: &str, port: u16) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
+/// The reverse of [`join_address`].
+pub fn split_address(address: &str) -> Option<(&str, u16)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((
+        host.strip_prefix('[').and_then(|it| it.strip_suffix(']')).unwrap_or(host),
+        port.parse().ok()?,
+    ))
 }

@@ -17,6 +17,10 @@ pub struct Config {
     pub control: String,
     /// `HOST:PORT` for clients.
     pub listen: String,
+    /// A second `HOST:PORT` for clients and other sites, on a machine that exposes this broker.
+    pub expose: Option<String>,
+    /// Whether a plaintext client that comes to `listen` from loopback is the site's local account.
+    pub trusts_loopback: bool,
     /// `HOST:PORT` for bridges and the other replicas.
     pub peer_listen: String,
     pub data: PathBuf,

@@ -43,7 +43,7 @@ pub async fn attach_for_ever(
     operator: OperatorClient,
 ) -> String {
     let what = format!("the operator at {}", process.config.control);
-    let dialler = Dialler::new(endpoint, keyring, Identity::operator(&process.config.network));
+    let dialler = Dialler::nearby(endpoint, keyring, Identity::operator(&process.config.network));
     let attempt = || attach(&dialler, &process, &operator).inspect(|_| *operator.0.lock() = None);
     redial_for_ever(&what, attempt).await
 }
@@ -79,6 +79,7 @@ fn first_report(Process { config, status, .. }: &Process) -> Report {
         network: config.network.clone(),
         broker: config.name.clone(),
         replica: config.replica,
+        version: env!("CARGO_PKG_VERSION").into(),
         incarnation: status.incarnation,
         plan: status.latest_plan.as_ref().map(|wiring| wiring.plan().clone()),
     };
@@ -98,7 +99,8 @@ fn report_of(status: &Status) -> Report {
 fn without_progress(report: &Report) -> Report {
     let store = report.store.map(|store| OpenStore { committed: 0, ..store });
     let holdings = report.holdings.clone().map(Holdings::without_progress);
-    Report { hello: None, counters: None, store, holdings, ..report.clone() }
+    let round_trips_us = Default::default();
+    Report { hello: None, counters: None, round_trips_us, store, holdings, ..report.clone() }
 }
 
 /// A report at once when there is news, and at a slow pace while only counters and the log move.

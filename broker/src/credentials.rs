@@ -89,7 +89,8 @@ fn parse(files: &Files, identity: &Identity) -> Result<Arc<Credentials>, String>
     let [certificate, key, cas] = files.as_ref()?;
     let credentials = Credentials::new(certificate, key, cas)?;
     match credentials.identity() {
-        found if found == identity => Ok(credentials.into()),
+        // Its certificate says which site it is at.
+        found if found.clone().at(None) == *identity => Ok(credentials.into()),
         found => Err(format!("{CERTIFICATE_FILE} is that of {found}, not of {identity}")),
     }
 }

@@ -18,6 +18,7 @@ mod peer_port;
 mod process;
 mod replica;
 mod run;
+mod sites;
 mod status;
 mod timings;
 mod volume;

@@ -58,7 +58,8 @@ impl Process {
     /// Takes a plan from the operator or another replica, if it is newer.
     pub async fn take_plan(self: &Arc<Self>, plan: Plan) {
         let (this, data, epoch) = (self.clone(), self.data.clone().lock_owned().await, plan.epoch);
-        if epoch <= self.status.borrow().epoch() || plan.network != self.config.network {
+        let is_old = self.status.plan().is_some_and(|it| !plan.is_after(it.plan()));
+        if is_old || epoch == 0 || plan.network != self.config.network {
             return;
         }
         let wiring = match Wiring::new(plan, &self.config.name) {

@@ -7,7 +7,7 @@ use spanmq_api::network_service;
 use spanmq_engine::{PlanError, Wiring};
 use spanmq_front::{Port, Spool};
 use spanmq_store::Folder;
-use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+use tokio::{net::TcpListener, sync::mpsc, task::JoinSet, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     peer_port,
     process::Process,
     replica::{self, Peers},
-    volume,
+    sites, volume,
 };
 
 /// How long clients get to read their last responses and the `GOAWAY`, once all else has stopped.
@@ -54,7 +54,10 @@ async fn run_tasks(
     let wiring = stored_wiring(&data, &config)?;
     let disk = Folder::open(&config.data.join("log"))
         .map_err(|error| RunError::Stopped(error.to_string()))?;
-    let clients = listen(&config.listen, "--listen").await?;
+    let mut clients = vec![listen(&config.listen, "--listen").await?];
+    if let Some(address) = &config.expose {
+        clients.push(listen(address, "expose.port").await?);
+    }
     let peers = listen(&config.peer_listen, "--peer-listen").await?;
 
     let keyring = reloader.as_ref().map(Reloader::keyring);
@@ -83,8 +86,18 @@ async fn run_tasks(
     let (route, stop, closed) =
         (status.route.subscribe(), CancellationToken::new(), CancellationToken::new());
     let (budget, spool) = (config.budget.clone(), Some(Spool::new(config.data.clone())));
-    let port = Port { backend, route, keyring: keyring.clone(), budget, spool, stop: stop.clone() };
-    let client_port = spanmq_protocols::serve(vec![clients], port);
+    let (pass_bridge, passed_bridges) = mpsc::channel(1);
+    let gateway = keyring.is_some().then(|| sites::gateway(process.clone(), pass_bridge));
+    let port = Port {
+        backend,
+        route,
+        keyring: keyring.clone(),
+        gateway,
+        budget,
+        spool,
+        stop: stop.clone(),
+    };
+    let client_port = spanmq_protocols::serve(clients, port);
     let close = closed.clone().drop_guard();
     tasks.spawn(async {
         let cause = client_port.await.err().map(|error| cause_of(&*error));
@@ -94,7 +107,13 @@ async fn run_tasks(
     tasks.spawn(auth.clone().follow_plans());
     let membership = replica::SharedMembership::default();
     let service = replica::service(process.clone(), membership.clone());
-    tasks.spawn(peer_port::serve(peers, config.identity(), bridges.clone(), service));
+    tasks.spawn(peer_port::serve(
+        peers,
+        passed_bridges,
+        config.identity(),
+        bridges.clone(),
+        service,
+    ));
     tasks.spawn(control::attach_for_ever(endpoint, keyring, process.clone(), operator.clone()));
     tasks.spawn(volume::watch_for_ever(process.disk.clone(), status));
     // A task of its own, so that it takes turns with the connections that feed it.

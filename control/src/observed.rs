@@ -1,6 +1,6 @@
 //! What the brokers of one network have reported, and what follows from it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use spanmq_api::{
     internal::LinkHealth,
@@ -8,7 +8,7 @@ use spanmq_api::{
         Holdings, Link, Loss, OpenStore, Overview, Plan, PlannedBroker, PlannedLinks, QueueCreated,
         QueueRole, ReplicaState, Role, Stranded,
     },
-    v1::Counters,
+    v1::{BrokerInfo, Counters, Finding},
 };
 
 use crate::{
@@ -28,6 +28,31 @@ pub struct Observed {
     pub replicas: BTreeMap<String, BTreeMap<u32, ReplicaReport>>,
     /// How far each store has got. It outlasts the broker's stream, to judge its next start by.
     pub progress: BTreeMap<String, OpenStore>,
+    /// The sites that have been invited. It is empty until their record has been read.
+    pub sites: BTreeMap<String, SiteStatus>,
+    /// HOST:PORT that clusters have given to exposed brokers, by the brokers' names.
+    pub addresses: BTreeMap<String, String>,
+}
+
+/// What the operator of the first cluster knows of a site.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SiteStatus {
+    /// As in the plan. Zero until it has joined, and again once it is to be replaced.
+    pub member: u64,
+    /// When the invitation that is still unused runs out, or ran out.
+    pub invited_until: Option<SystemTime>,
+    pub is_attached: bool,
+    /// When it last attached or left. `None` if it has done neither since this operator started.
+    pub since: Option<SystemTime>,
+    /// The releases of its agent and its brokers.
+    pub version: String,
+    /// Why it was last refused, or is of no use though it is attached.
+    pub problem: Option<String>,
+    /// Whether all its replicas have loaded the certificates of the CA as it is now.
+    pub has_certificates: bool,
+    /// What its cluster shows of its replicas.
+    pub findings: Vec<Finding>,
+    pub brokers: Vec<BrokerInfo>,
 }
 
 /// One replica's latest report.
@@ -53,6 +78,10 @@ pub struct ReplicaReport {
     pub credentials: u64,
     pub volume_nearly_full: bool,
     pub disk_full: bool,
+    /// Of its bridges, by their peers.
+    pub round_trips_us: BTreeMap<u32, u32>,
+    /// Its release. Empty if that is too old to say.
+    pub version: String,
 }
 
 impl ReplicaReport {

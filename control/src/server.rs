@@ -161,9 +161,11 @@ impl ControlServer {
     ) -> BoxFuture<'static, Result<(), tonic::transport::Error>> {
         let (_reporter, health) = tonic_health::server::health_reporter();
         let state = self.state.clone();
-        let directory: Directory =
-            Arc::new(move |asked| state.lock().credentials.get(&asked?.network).cloned());
-        let incoming = spanmq_tls::accept(listener, self.has_tls.then_some(directory));
+        let directory: Directory = Arc::new(move |asked| {
+            state.lock().credentials.get(asked?.network()).cloned().map(spanmq_tls::Answer::Party)
+        });
+        let incoming =
+            spanmq_tls::accept(spanmq_tls::sockets(listener), self.has_tls.then_some(directory));
         let control =
             control_server::ControlServer::with_interceptor(self.clone(), Peer::admit_brokers);
         let router = Server::builder()
@@ -180,7 +182,7 @@ impl ControlServer {
     }
 
     fn admit(&self, peer: &Peer, hello: Hello) -> Result<Session, Status> {
-        let Hello { protocol, network, broker, incarnation, plan, replica } = hello;
+        let Hello { protocol, network, broker, incarnation, plan, replica, version: _ } = hello;
         peer.must_be(&Identity::broker(&network, &broker))?;
         if !(OLDEST_CONTROL_PROTOCOL..=CONTROL_PROTOCOL).contains(&protocol) {
             let older = if protocol > CONTROL_PROTOCOL { "operator" } else { "broker" };
@@ -267,6 +269,7 @@ impl Session {
             reachable,
             unreachable,
             disk_full,
+            round_trips_us: report.round_trips_us,
             counters: report.counters.unwrap_or_default(),
             store,
             holdings,
@@ -348,7 +351,7 @@ impl Control for ControlServer {
         request: Request<OverseeRequest>,
     ) -> Result<Response<Overview>, Status> {
         let network = &request.get_ref().network;
-        Peer::of(&request).must_belong_to(network)?;
+        Peer::of(&request).must_be_beside(&Identity::operator(network))?;
         let state = self.state.lock();
         let entry = state.networks.get(network).ok_or_else(no_such_network)?;
         let plan = entry.plans.borrow().clone();
@@ -357,11 +360,18 @@ impl Control for ControlServer {
         Ok(Response::new(Overview { findings, brokers, ..overview }))
     }
 
+    async fn invite(
+        &self,
+        _: Request<spanmq_api::internal::v1::InviteRequest>,
+    ) -> Result<Response<spanmq_api::v1::InviteSiteResponse>, Status> {
+        Err(Status::unimplemented("this operator makes no invitations"))
+    }
+
     async fn review_token(
         &self,
         request: Request<TokenQuery>,
     ) -> Result<Response<TokenVerdict>, Status> {
-        Peer::of(&request).must_belong_to(&request.get_ref().network)?;
+        Peer::of(&request).must_be_beside(&Identity::operator(&request.get_ref().network))?;
         let query = request.into_inner();
         if !self.state.lock().networks.contains_key(&query.network) {
             return Err(no_such_network());

@@ -123,6 +123,7 @@ impl Sidecar {
         let abandoned = backend.shutdown.abandoned.clone();
         // Its container has nowhere to write, so it has no spool.
         let port = Port {
+            gateway: None,
             backend: backend.clone(),
             route: routed,
             keyring: None,

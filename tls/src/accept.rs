@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{FutureExt, Stream};
+use futures::{FutureExt, Stream, StreamExt};
 use parking_lot::Mutex;
 use rustls::{
     DigitallySignedStruct, DistinguishedName, Error, PeerIncompatible, ServerConfig,
@@ -25,39 +25,41 @@ use rustls::{
     sign::CertifiedKey,
     version::TLS13,
 };
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::mpsc,
-};
+use tokio::{net::TcpStream, sync::mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use webpki::KeyUsage;
 
 use crate::{
-    Credentials, Identity, Peer, PeerConnection, PendingConnections, Socket, begins_with_tls,
+    Asked, Credentials, Peer, PeerConnection, PendingConnections, Registrar, Socket,
+    begins_with_tls,
     credentials::{HTTP2, PROVIDER, serving},
-    handshake, next_socket,
+    handshake,
+    registrar::key_digest,
 };
 
 const MAX_UNIDENTIFIED: usize = 512;
 const WARN_EVERY: Duration = Duration::from_secs(10);
 
-/// Gives the credentials with which to answer one who asks for this identity.
-pub type Directory = Arc<dyn Fn(Option<Identity>) -> Option<Arc<Credentials>> + Send + Sync>;
+/// Says how to answer a caller, by whom it asks for.
+pub type Directory = Arc<dyn Fn(Option<&Asked>) -> Option<Answer> + Send + Sync>;
+
+pub enum Answer {
+    /// The caller is to have a certificate from one of these CAs.
+    Party(Arc<Credentials>),
+    Registrar(Registrar),
+}
 
 /// Gives the connections of a port, which has TLS if there is a `directory`.
 pub fn accept(
-    listener: TcpListener,
+    sockets: impl Stream<Item = TcpStream> + Send + 'static,
     directory: Option<Directory>,
 ) -> impl Stream<Item = Result<PeerConnection, Infallible>> {
     let (acceptor, pending) =
         (directory.map(PeerAcceptor::new).map(Arc::new), PendingConnections::new(MAX_UNIDENTIFIED));
     let (sender, connections) = mpsc::channel(1);
     tokio::spawn(async move {
-        loop {
-            let socket = tokio::select! {
-                () = sender.closed() => return,
-                socket = next_socket(&listener) => socket,
-            };
+        let mut sockets = std::pin::pin!(sockets.take_until(sender.closed()));
+        while let Some(socket) = sockets.next().await {
             let (acceptor, sender, mut evicted) =
                 (acceptor.clone(), sender.clone(), pending.add().boxed());
             tokio::spawn(async move {
@@ -106,17 +108,27 @@ impl PeerAcceptor {
         }
         let stream = handshake(socket, self.config.clone()).await?;
         let (socket, session) = stream.get_ref();
-        let credentials = (self.directory)(session.server_name().and_then(Identity::from_dns_name));
-        let credentials = credentials.ok_or(ErrorKind::NotFound)?;
-        let peer = match session.peer_certificates().and_then(<[_]>::first) {
-            None => Peer::Unidentified(refusal("none was shown")),
-            Some(shown) => match credentials.recognise(shown, KeyUsage::client_auth()) {
-                Ok(identity) => Peer::Known(identity),
-                Err(why) => {
-                    self.warn(&format!("refused {}: {why}", socket.peer_addr()?));
-                    Peer::Unidentified(why.0)
+        let asked = session.server_name().and_then(Asked::from_dns_name);
+        let answer = (self.directory)(asked.as_ref()).ok_or(ErrorKind::NotFound)?;
+        let peer = match (session.peer_certificates().and_then(<[_]>::first), answer) {
+            (None, _) => Peer::Unidentified(refusal("none was shown")),
+            (Some(shown), Answer::Registrar(Registrar { members, .. })) => {
+                let (asked, key) = asked.zip(key_digest(shown)).ok_or(ErrorKind::InvalidData)?;
+                Peer::Site {
+                    network: asked.network().into(),
+                    is_member: members.contains(&key),
+                    key,
                 }
-            },
+            }
+            (Some(shown), Answer::Party(credentials)) => {
+                match credentials.recognise(shown, KeyUsage::client_auth()) {
+                    Ok(identity) => Peer::Known(identity),
+                    Err(why) => {
+                        self.warn(&format!("refused {}: {why}", socket.peer_addr()?));
+                        Peer::Unidentified(why.0)
+                    }
+                }
+            }
         };
         Ok((Socket::Right(stream), peer))
     }
@@ -141,7 +153,10 @@ impl std::fmt::Debug for ByName {
 
 impl ResolvesServerCert for ByName {
     fn resolve(&self, hello: ClientHello) -> Option<Arc<CertifiedKey>> {
-        self.0(hello.server_name().and_then(Identity::from_dns_name)).map(|it| it.key.clone())
+        Some(match self.0(hello.server_name().and_then(Asked::from_dns_name).as_ref())? {
+            Answer::Party(credentials) => credentials.key.clone(),
+            Answer::Registrar(registrar) => registrar.chain.0,
+        })
     }
 }
 

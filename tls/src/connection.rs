@@ -30,7 +30,9 @@ impl PeerConnection {
     /// `evicted` ends the connection only if it is unidentified.
     pub(crate) fn new(socket: Socket, peer: Peer, evicted: BoxFuture<'static, ()>) -> Self {
         let allowance = Allowance { evicted, bytes_left: UNIDENTIFIED_BYTES };
-        Self { socket, allowance: matches!(peer, Peer::Unidentified(_)).then_some(allowance), peer }
+        let is_stranger =
+            matches!(peer, Peer::Unidentified(_) | Peer::Site { is_member: false, .. });
+        Self { socket, allowance: is_stranger.then_some(allowance), peer }
     }
 
     fn socket(&mut self, cx: &mut Context) -> io::Result<Pin<&mut Socket>> {

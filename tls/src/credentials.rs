@@ -120,7 +120,7 @@ impl Credentials {
     }
 }
 
-fn holder(certificate: &EndEntityCert) -> Option<Identity> {
+pub(crate) fn holder(certificate: &EndEntityCert) -> Option<Identity> {
     certificate.valid_dns_names().find_map(Identity::from_dns_name)
 }
 

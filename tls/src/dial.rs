@@ -25,8 +25,10 @@ use tower::service_fn;
 use webpki::KeyUsage;
 
 use crate::{
-    Credentials, Distrust, Identity,
+    Asked, Chain, Credentials, Digest, Distrust, Identity,
     credentials::{HTTP2, PROVIDER},
+    registrar::check_registrar,
+    short_digest,
 };
 
 /// A broker's credentials as they are now.
@@ -42,90 +44,111 @@ pub struct Dialler {
 impl Dialler {
     /// With no `keyring` it dials in plaintext, and checks nobody.
     pub fn new(endpoint: Endpoint, keyring: Option<Keyring>, peer: Identity) -> Self {
-        Self { endpoint, connector: keyring.map(|keyring| Connector { keyring, peer }) }
+        Self::with(
+            endpoint,
+            keyring.map(|it| move || Call::Party(it.borrow().clone(), peer.clone())),
+        )
+    }
+
+    /// The same for a `peer` at this broker's own site, whichever its certificate names then.
+    pub fn nearby(endpoint: Endpoint, keyring: Option<Keyring>, peer: Identity) -> Self {
+        let call = move |own: Arc<Credentials>| {
+            let peer = peer.clone().at(own.identity().site.clone());
+            Call::Party(own, peer)
+        };
+        Self::with(endpoint, keyring.map(|it| move || call(it.borrow().clone())))
+    }
+
+    /// For a site with this `key`, to the operator that the CA with this digest has vouched for.
+    pub fn to_registrar(endpoint: Endpoint, network: String, ca: Digest, key: Chain) -> Self {
+        let call = move || Call::Registrar { network: network.clone(), ca, key: key.clone() };
+        Self::with(endpoint, Some(call))
+    }
+
+    fn with(endpoint: Endpoint, call: Option<impl Fn() -> Call + Send + Sync + 'static>) -> Self {
+        Self { endpoint, connector: call.map(|it| -> Connector { Arc::new(it) }) }
     }
 
     pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
         let Some(tls) = self.connector.clone() else { return self.endpoint.connect().await };
-        self.endpoint.connect_with_connector(service_fn(move |uri| tls.clone().connect(uri))).await
+        self.endpoint.connect_with_connector(service_fn(move |uri| tls().connect(uri))).await
     }
 
     pub fn connect_lazy(&self) -> Channel {
         let Some(tls) = self.connector.clone() else { return self.endpoint.connect_lazy() };
-        self.endpoint.connect_with_connector_lazy(service_fn(move |uri| tls.clone().connect(uri)))
+        self.endpoint.connect_with_connector_lazy(service_fn(move |uri| tls().connect(uri)))
     }
 }
 
-#[derive(Clone)]
-struct Connector {
-    keyring: Keyring,
-    peer: Identity,
-}
+type Connector = Arc<dyn Fn() -> Call + Send + Sync>;
 
-impl Connector {
-    async fn connect(self, uri: Uri) -> Result<TokioIo<TlsStream<TcpStream>>, StdError> {
-        let (credentials, peer) = (self.keyring.borrow().clone(), self.peer);
-        let name = ServerName::try_from(peer.dns_name())?;
-        let config = PeerVerifier { credentials, peer: peer.clone() }.config()?;
-        let socket = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
-        socket.set_nodelay(true)?;
-        match TlsConnector::from(Arc::new(config)).connect(name, socket).await {
-            Ok(stream) => Ok(TokioIo::new(stream)),
-            Err(error) => Err(explain(&error, &peer).map_or(error.into(), StdError::from)),
-        }
-    }
-}
-
-/// `None` where it is the connection that failed.
-fn explain(error: &io::Error, peer: &Identity) -> Option<Distrust> {
-    Some(Distrust(match error.get_ref()?.downcast_ref::<Error>()? {
-        Error::Other(OtherError(distrust)) => distrust.to_string(),
-        Error::AlertReceived(AlertDescription::AccessDenied) if peer.broker.is_none() => {
-            "this operator stands by, or has no such network".into()
-        }
-        Error::InvalidMessage(_) => "it does not speak TLS".into(),
-        other => format!("the TLS handshake failed: {other}"),
-    }))
-}
-
-/// Accepts a server only if it has the certificate of `peer`.
+/// What one connection shows, and the only server that it accepts.
 #[derive(Debug)]
-struct PeerVerifier {
-    credentials: Arc<Credentials>,
-    peer: Identity,
+enum Call {
+    Party(Arc<Credentials>, Identity),
+    Registrar { network: String, ca: Digest, key: Chain },
 }
 
-impl PeerVerifier {
-    fn config(self) -> Result<ClientConfig, Error> {
-        let key = SingleCertAndKey::from(self.credentials.key.clone());
+impl Call {
+    async fn connect(self, uri: Uri) -> Result<TokioIo<TlsStream<TcpStream>>, StdError> {
+        let (asked, key) = match &self {
+            Self::Party(own, peer) => (Asked::Party(peer.clone()), own.key.clone()),
+            Self::Registrar { network, ca, key } => {
+                (Asked::Registrar { network: network.clone(), ca: short_digest(ca) }, key.0.clone())
+            }
+        };
         let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(self))
-            .with_client_cert_resolver(Arc::new(key));
+            .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
         config.alpn_protocols = vec![HTTP2.into()];
         config.resumption = Resumption::disabled();
-        Ok(config)
+        let name = ServerName::try_from(asked.dns_name())?;
+        let socket = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
+        socket.set_nodelay(true)?;
+        match TlsConnector::from(Arc::new(config)).connect(name, socket).await {
+            Ok(stream) => Ok(TokioIo::new(stream)),
+            Err(error) => Err(explain(&error, &asked).unwrap_or(error.into())),
+        }
     }
 }
 
-impl ServerCertVerifier for PeerVerifier {
+/// `None` where it is the connection that failed. It is a [`Distrust`] if the server is the wrong one.
+fn explain(error: &io::Error, asked: &Asked) -> Option<StdError> {
+    let is_broker = matches!(asked, Asked::Party(Identity { broker: Some(_), .. }));
+    Some(match error.get_ref()?.downcast_ref::<Error>()? {
+        Error::Other(OtherError(distrust)) => Distrust(distrust.to_string()).into(),
+        Error::AlertReceived(AlertDescription::AccessDenied) if !is_broker => {
+            "this operator stands by, or has no such network".into()
+        }
+        Error::InvalidMessage(_) => Distrust("it does not speak TLS".into()).into(),
+        other => format!("the TLS handshake failed: {other}").into(),
+    })
+}
+
+impl ServerCertVerifier for Call {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer,
-        _: &[CertificateDer],
+        others: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let distrust = match self.credentials.recognise(certificate, KeyUsage::server_auth()) {
-            Ok(found) if found == self.peer => return Ok(ServerCertVerified::assertion()),
-            Ok(found) => {
-                Distrust(format!("the certificate is that of {found}, not of {}", self.peer))
+        let checked = match self {
+            Self::Party(own, peer) => match own.recognise(certificate, KeyUsage::server_auth()) {
+                Ok(found) if found != *peer => {
+                    Err(Distrust(format!("the certificate is that of {found}, not of {peer}")))
+                }
+                recognised => recognised.map(drop),
+            },
+            Self::Registrar { network, ca, .. } => {
+                check_registrar(network, ca, certificate, others)
             }
-            Err(distrust) => distrust,
         };
-        Err(Error::Other(OtherError(Arc::new(distrust))))
+        checked.map_err(|distrust| Error::Other(OtherError(Arc::new(distrust))))?;
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(

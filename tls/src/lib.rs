@@ -8,15 +8,17 @@ mod dial;
 mod identity;
 mod peer;
 mod pending;
+mod registrar;
 mod socket;
 
 pub use self::{
-    accept::{Directory, accept},
+    accept::{Answer, Directory, accept},
     connection::PeerConnection,
     credentials::{CA_FILE, CERTIFICATE_FILE, Credentials, Distrust, KEY_FILE, fingerprint},
     dial::{Dialler, Keyring},
-    identity::Identity,
+    identity::{Asked, Identity, Membership, NAME_SUFFIX, registrar_name},
     peer::Peer,
-    pending::PendingConnections,
-    socket::{Socket, begins_with_tls, handshake, next_socket},
+    pending::{IDENTIFY_WITHIN, PendingConnections},
+    registrar::{Chain, Digest, Registrar, certificate_digest, sha256, short_digest},
+    socket::{Socket, begins_with_tls, handshake, next_socket, peek_asked, sockets},
 };

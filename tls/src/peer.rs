@@ -2,7 +2,7 @@
 
 use tonic::{Request, Status};
 
-use crate::Identity;
+use crate::{Digest, Identity};
 
 /// What a port knows of the other side of a connection.
 #[derive(Clone, Debug)]
@@ -10,6 +10,12 @@ pub enum Peer {
     /// The port has no TLS, and takes everybody's word.
     Unchecked,
     Known(Identity),
+    /// It has asked for the registrar of `network`, and has shown that it has this key.
+    Site {
+        network: String,
+        key: Digest,
+        is_member: bool,
+    },
     /// With the reason to refuse it.
     Unidentified(String),
 }
@@ -29,8 +35,10 @@ impl Peer {
         self.check(|found| found == claimed, claimed)
     }
 
-    pub fn must_belong_to(&self, network: &str) -> Result<(), Status> {
-        self.check(|found| found.network == network, &format_args!("a broker of {network}"))
+    /// Whether it is of the network and the site of `host`.
+    pub fn must_be_beside(&self, host: &Identity) -> Result<(), Status> {
+        let fits = |found: &Identity| (&found.network, &found.site) == (&host.network, &host.site);
+        self.check(fits, &format_args!("a broker of {}", host.network))
     }
 
     fn check(
@@ -40,6 +48,7 @@ impl Peer {
     ) -> Result<(), Status> {
         match self {
             Self::Unidentified(why) => Err(Status::unauthenticated(why)),
+            Self::Site { .. } => Err(Status::unauthenticated("a site's key is not a broker's")),
             Self::Known(found) if !fits(found) => Err(Status::permission_denied(format!(
                 "the certificate is that of {found}, not of {wanted}"
             ))),

@@ -13,7 +13,7 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::timeout};
 
-const IDENTIFY_WITHIN: Duration = Duration::from_secs(10);
+pub const IDENTIFY_WITHIN: Duration = Duration::from_secs(10);
 
 /// The connections of a port that are not identified yet. At the limit the oldest is evicted, so
 /// those that stall keep nobody else out. Clones share one list.

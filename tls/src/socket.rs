@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use rustls::ServerConfig;
+use futures::{Stream, stream};
+use rustls::{ServerConfig, server::Acceptor};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::sleep,
@@ -14,8 +15,12 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 
+use crate::Asked;
+
 /// The type of the record that a TLS client begins with.
 const HANDSHAKE_RECORD: u8 = 22;
+/// More than the hello of any broker or site.
+const HELLO_BYTES: usize = 2 << 10;
 const RETRY: Duration = Duration::from_millis(100);
 
 /// An accepted connection, plain or with TLS.
@@ -30,6 +35,29 @@ pub async fn next_socket(listener: &TcpListener) -> TcpStream {
             return socket;
         }
         sleep(RETRY).await;
+    }
+}
+
+pub fn sockets(listener: TcpListener) -> impl Stream<Item = TcpStream> {
+    stream::unfold(listener, async |it| Some((next_socket(&it).await, it)))
+}
+
+/// Whom a TLS hello asks for, if that is a broker or an operator. It leaves the hello to be read.
+pub async fn peek_asked(socket: &TcpStream) -> Option<Asked> {
+    if !begins_with_tls(socket).await.ok()? {
+        return None;
+    }
+    let (mut hello, mut pause) = (vec![0; HELLO_BYTES], Duration::from_millis(1));
+    loop {
+        let (length, mut acceptor) = (socket.peek(&mut hello).await.ok()?, Acceptor::default());
+        acceptor.read_tls(&mut &hello[..length]).ok()?;
+        match acceptor.accept().ok()? {
+            Some(accepted) => return Asked::from_dns_name(accepted.client_hello().server_name()?),
+            None if length == HELLO_BYTES => return None,
+            // A socket with unread bytes is always ready, so there is nothing to wait on.
+            None => sleep(pause).await,
+        }
+        pause *= 2;
     }
 }
 

@@ -38,6 +38,7 @@ macro_rules! with_unary_calls {
                 ForgetBroker forget_broker(ForgetBrokerRequest) -> ForgetBrokerResponse;
                 BackUp back_up(BackUpRequest) -> BackUpResponse;
                 Restore restore(RestoreRequest) -> RestoreResponse;
+                InviteSite invite_site(InviteSiteRequest) -> InviteSiteResponse;
             }
         }
     };
@@ -95,6 +96,7 @@ impl Call {
                 | Self::PauseQueue(_)
                 | Self::ResumeQueue(_)
                 | Self::DeleteQueue(_)
+                | Self::InviteSite(_)
         )
     }
 }

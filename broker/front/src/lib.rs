@@ -16,6 +16,6 @@ pub use self::{
     },
     call::{Call, Reply},
     header_text::header_text,
-    port::{Port, Route, Spool},
+    port::{Gateway, Port, Route, Spool},
     unpack::deliveries,
 };

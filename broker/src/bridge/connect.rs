@@ -7,7 +7,7 @@ use spanmq_api::internal::v1::{
     AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_client::PeerClient,
     peer_server::Peer,
 };
-use spanmq_engine::{BrokerId, greeting};
+use spanmq_engine::{BrokerId, Wiring, greeting};
 use spanmq_tls::{Dialler, Identity, Keyring};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status, Streaming};
@@ -16,6 +16,7 @@ use super::reader::{BridgeReader, NOT_SERVING};
 use crate::{
     dial::{cause_of, endpoint, redial_for_ever},
     inbox::{BridgeWriter, EngineHandle},
+    sites::identity_of,
     status::SharedStatus,
 };
 
@@ -42,41 +43,50 @@ async fn hear_greeting(inbound: &mut Streaming<Frame>) -> Result<Greeting, Strin
     first.and_then(|frame| frame.greeting).ok_or_else(|| "the first frame is no greeting".into())
 }
 
-/// One replica of a broker.
+/// One replica of a broker, or from another site, the one address that leads to its leader.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Target {
     broker: BrokerId,
-    network: String,
-    name: String,
+    identity: Identity,
     address: String,
+    is_remote: bool,
 }
 
 impl Target {
-    pub fn each_of(network: &str, broker: &PlannedBroker) -> impl Iterator<Item = Self> {
-        let others = broker.replicas.iter().skip(1).map(|replica| &replica.peer_address);
-        [&broker.peer_address].into_iter().chain(others).map(|address| Self {
+    pub fn each_of(wiring: &Wiring, broker: &PlannedBroker) -> Vec<Self> {
+        let is_remote = wiring.named(wiring.my_name()).is_some_and(|me| me.site != broker.site);
+        let first = if is_remote { &broker.exposed_address } else { &broker.peer_address };
+        let others = broker.replicas.iter().skip(1).filter(|_| !is_remote);
+        let addresses = [first].into_iter().chain(others.map(|replica| &replica.peer_address));
+        let target = |address: &String| Self {
             broker: broker.id,
-            network: network.into(),
-            name: broker.name.clone(),
+            identity: identity_of(wiring.plan(), broker),
             address: address.clone(),
-        })
+            is_remote,
+        };
+        addresses.filter(|address| !address.is_empty()).map(target).collect()
     }
 }
 
 pub async fn dial_for_ever(connector: Connector, target: Target) {
-    let what = format!("broker {} at {}", target.name, target.address);
+    let name = target.identity.broker.as_deref().unwrap_or_default();
+    let what = format!("broker {name} at {}", target.address);
     redial_for_ever(&what, || dial(&connector, &target)).await
 }
 
 /// Returns `Ok` when a bridge that was up has ended.
 async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
     let endpoint = endpoint(&target.address).map_err(|error| cause_of(&error))?;
-    let identity = Identity::broker(&target.network, &target.name);
-    let dialler = Dialler::new(endpoint, connector.keyring.clone(), identity);
+    let dialler = Dialler::new(endpoint, connector.keyring.clone(), target.identity.clone());
     let mut client = PeerClient::new(dialler.connect().await.map_err(|error| cause_of(&error))?);
     // A call waits at every replica, so a new leader has its bridges at once, and need not wait
-    // for those of a silent one to time out.
-    client.await_lead(AwaitLeadRequest {}).await.map_err(|status| status.message().to_owned())?;
+    // for those of a silent one to time out. An exposed port finds the leader by itself.
+    if !target.is_remote {
+        client
+            .await_lead(AwaitLeadRequest {})
+            .await
+            .map_err(|status| status.message().to_owned())?;
+    }
     let writer = Arc::new(BridgeWriter::default());
     let frames = writer.clone().frames(greet(&connector.status, target.broker)?);
     let open = async { client.bridge(frames).await.map_err(|status| status.message().to_owned()) };
@@ -88,23 +98,30 @@ async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
     if theirs.broker != target.broker {
         return Err("it greeted as another broker".into());
     }
-    BridgeReader::register(&connector.engine, &writer, theirs, true).await?.read(inbound).await;
+    let certified = connector.keyring.as_ref().map(|_| target.identity.clone());
+    let reader = BridgeReader::register(&connector.engine, &writer, theirs, certified, true);
+    reader.await?.read(inbound).await;
     Ok(())
 }
 
 impl Connector {
     /// A greeting has a broker's ID and a certificate its name. Only the plan joins the two.
-    fn check_sender(&self, sender: &spanmq_tls::Peer, theirs: &Greeting) -> Result<(), Status> {
+    fn check_sender(
+        &self,
+        sender: &spanmq_tls::Peer,
+        theirs: &Greeting,
+    ) -> Result<Option<Identity>, Status> {
         if matches!(sender, spanmq_tls::Peer::Unchecked) {
-            return Ok(());
+            return Ok(None);
         }
         let wiring = self.status.borrow().serving_plan.clone();
         let wiring = wiring.ok_or_else(|| Status::unavailable(NOT_SERVING))?;
         let (plan, id) = (wiring.plan(), theirs.broker);
-        if !wiring.contains(id) {
+        let Some(broker) = plan.brokers.iter().find(|it| it.id == id) else {
             return Err(Status::unavailable(format!("epoch {} has no broker {id}", plan.epoch)));
-        }
-        sender.must_be(&Identity::broker(&plan.network, wiring.name(id)))
+        };
+        let identity = identity_of(plan, broker);
+        sender.must_be(&identity).map(|()| Some(identity))
     }
 }
 
@@ -127,9 +144,9 @@ impl Peer for Connector {
         let sender = spanmq_tls::Peer::of(&request);
         let (mut inbound, writer) = (request.into_inner(), Arc::new(BridgeWriter::default()));
         let theirs = hear_greeting(&mut inbound).await.map_err(Status::invalid_argument)?;
-        self.check_sender(&sender, &theirs)?;
+        let certified = self.check_sender(&sender, &theirs)?;
         let ours = greet(&self.status, theirs.broker).map_err(Status::unavailable)?;
-        let reader = BridgeReader::register(&self.engine, &writer, theirs, false).await;
+        let reader = BridgeReader::register(&self.engine, &writer, theirs, certified, false).await;
         tokio::spawn(reader.map_err(Status::failed_precondition)?.read(inbound));
         Ok(Response::new(writer.frames(ours).map(Ok).boxed()))
     }

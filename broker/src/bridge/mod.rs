@@ -11,7 +11,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::connect::Connector;
 use self::connect::Target;
-use crate::inbox::{Bridge, BridgeCommand};
+use crate::{
+    inbox::{Bridge, BridgeCommand},
+    sites::identity_of,
+};
 
 pub struct Bridges {
     connector: Connector,
@@ -31,15 +34,13 @@ impl Bridges {
         let is_dialled = |id| wiring.dials(wiring.me(), id);
         let mut running = std::mem::take(&mut self.diallers);
         let dialled = plan.brokers.iter().filter(|it| is_dialled(it.id));
-        for target in dialled.flat_map(|broker| Target::each_of(&plan.network, broker)) {
+        for target in dialled.flat_map(|broker| Target::each_of(&wiring, broker)) {
             let dial =
                 || tokio::spawn(connect::dial_for_ever(self.connector.clone(), target.clone()));
             let dialler = running.remove(&target).unwrap_or_else(|| AbortOnDropHandle::new(dial()));
             self.diallers.insert(target, dialler);
         }
-        let is_dropped = |_: &_, bridge: &mut Bridge| {
-            greeting::check(&wiring, &bridge.theirs, bridge.dialled_here).is_err()
-        };
+        let is_dropped = |_: &_, bridge: &mut Bridge| check(&wiring, bridge).is_err();
         let dropped = self.up.extract_if(.., is_dropped).map(|(peer, _)| peer).collect();
         self.wiring = Some(wiring);
         dropped
@@ -52,7 +53,7 @@ impl Bridges {
             BridgeCommand::Greeted { bridge, verdict } => {
                 let peer = bridge.theirs.broker;
                 let open = self.up.get(&peer).map(|open| &open.theirs);
-                let checked = greeting::check(wiring, &bridge.theirs, bridge.dialled_here)
+                let checked = check(wiring, &bridge)
                     .and_then(|()| greeting::check_replacement(open, &bridge.theirs));
                 let is_accepted = checked.is_ok();
                 if verdict.send(checked).is_err() || !is_accepted {
@@ -75,5 +76,16 @@ impl Bridges {
         if let (Some(bridge), Some(wiring)) = (self.up.get(&peer), &self.wiring) {
             bridge.writer.push(packet, BridgeQueue::cap_bytes(wiring));
         }
+    }
+}
+
+/// Whether a bridge may stand under this plan. Its site may have been replaced since it was dialled.
+fn check(wiring: &Wiring, bridge: &Bridge) -> Result<(), String> {
+    let planned = wiring.plan().brokers.iter().find(|it| it.id == bridge.theirs.broker);
+    match (&bridge.certified, planned.map(|it| identity_of(wiring.plan(), it))) {
+        (Some(shown), Some(wanted)) if *shown != wanted => {
+            Err(format!("the certificate is that of {shown}, not of {wanted}"))
+        }
+        _ => greeting::check(wiring, &bridge.theirs, bridge.dialled_here),
     }
 }

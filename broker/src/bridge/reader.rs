@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use spanmq_api::internal::v1::{Frame, Greeting};
 use spanmq_engine::{BrokerId, Input};
+use spanmq_tls::Identity;
 use tokio::sync::oneshot;
 use tonic::Streaming;
 
@@ -27,12 +28,13 @@ impl BridgeReader {
         engine: &EngineHandle,
         writer: &Arc<BridgeWriter>,
         theirs: Greeting,
+        certified: Option<Identity>,
         dialled_here: bool,
     ) -> Result<Self, String> {
         let reader = Self { engine: engine.clone(), peer: theirs.broker, writer: writer.clone() };
         let (verdict, answer) = oneshot::channel();
         let _close = writer.closed.clone().drop_guard();
-        let bridge = Bridge { theirs, dialled_here, writer: writer.clone(), _close };
+        let bridge = Bridge { theirs, certified, dialled_here, writer: writer.clone(), _close };
         engine.send(Command::Bridge(BridgeCommand::Greeted { bridge, verdict })).await;
         answer.await.unwrap_or_else(|_| Err(NOT_SERVING.into()))?;
         Ok(reader)

@@ -239,7 +239,7 @@ impl Driver {
                 self.clients.produced(&self.engine, client, bytes);
             }
             Command::Dismiss { client, why } => self.dismiss_one(client, why, now)?,
-            Command::Plan(wiring) if wiring.plan().epoch <= self.engine.wiring().plan().epoch => {}
+            Command::Plan(wiring) if !wiring.plan().is_after(self.engine.wiring().plan()) => {}
             Command::Plan(wiring) => self.take_plan(*wiring, now)?,
             Command::Measure(reply) => _ = reply.send((self.engine.gauges(), self.timings)),
             Command::Bridge(command) => {

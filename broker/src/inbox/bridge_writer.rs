@@ -29,6 +29,8 @@ pub enum BridgeCommand {
 /// A bridge as the driver holds it. Dropping it closes the stream.
 pub struct Bridge {
     pub theirs: Greeting,
+    /// Whose certificate the other side has shown. `None` without TLS.
+    pub certified: Option<spanmq_tls::Identity>,
     pub dialled_here: bool,
     pub writer: Arc<BridgeWriter>,
     pub _close: DropGuard,

@@ -51,7 +51,7 @@ impl Peers {
         let endpoint = dial::endpoint(address)?.connect_timeout(PING_AFTER);
         let endpoint =
             endpoint.http2_keep_alive_interval(PING_AFTER).keep_alive_timeout(PONG_WITHIN);
-        let dialler = Dialler::new(endpoint, self.keyring.clone(), self.identity.clone());
+        let dialler = Dialler::nearby(endpoint, self.keyring.clone(), self.identity.clone());
         Ok(ReplicasClient::new(dialler.connect_lazy()))
     }
 

@@ -199,6 +199,38 @@ spec:
                   required:
                   - name
                   properties:
+                    expose:
+                      description: >-
+                        Opens one port to the outside, for clients of every protocol and for other
+                        sites.
+                      type: object
+                      properties:
+                        annotations:
+                          description: For the Service.
+                          type: object
+                          additionalProperties:
+                            type: string
+                        host:
+                          description: The name or IP address that others dial. Left out, the load balancer's.
+                          type: string
+                          maxLength: 253
+                        port:
+                          description: >-
+                            The port that others dial. The default is 7400. With NodePort it is the node
+                            port, and the default is one that Kubernetes picks.
+                          type: integer
+                          format: int64
+                          maximum: 65535
+                          minimum: 1
+                        type:
+                          description: >-
+                            The type of its Service. The default is LoadBalancer. ClusterIP is for a TCP
+                            gateway of your own. It means nothing on a machine.
+                          type: string
+                          enum:
+                          - LoadBalancer
+                          - NodePort
+                          - ClusterIP
                     name:
                       description: A DNS label. With the network's name it may have 44 characters.
                       type: string
@@ -209,6 +241,11 @@ spec:
                       type: integer
                       format: int64
                       minimum: 0
+                    site:
+                      description: "The cluster or machine where this broker runs: the one that has used the invitation for this name. Left out, the first cluster."
+                      type: string
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                     storeAndForward:
                       description: Lets this broker confirm its own producers while their homes are out of reach.
                       type: object

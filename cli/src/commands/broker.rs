@@ -47,6 +47,12 @@ pub struct Args {
     /// Stop when stdin closes, so as to end with the parent process
     #[arg(long, hide = true)]
     exit_with_stdin: bool,
+    /// For `spanmq join`: a second address, for clients and other sites
+    #[arg(long, value_name = "HOST:PORT", hide = true)]
+    expose: Option<String>,
+    /// For `spanmq join`: ask clients on loopback for no TLS and no password
+    #[arg(long, hide = true)]
+    trust_loopback: bool,
 }
 
 fn replica_number(text: &str) -> Result<u32, String> {
@@ -91,6 +97,8 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         network,
         control,
         listen,
+        expose: args.expose,
+        trusts_loopback: args.trust_loopback,
         peer_listen,
         data,
         tls,

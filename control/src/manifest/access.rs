@@ -203,6 +203,7 @@ impl AccessRule {
             manage: check_patterns(self.manage.as_deref(), &at.key("manage"))?,
             admin: self.admin.unwrap_or(false),
             limits: self.limits.as_ref().map(|it| it.check(&at.key("limits"))).transpose()?,
+            ..Default::default()
         })
     }
 }

@@ -3,6 +3,7 @@
 mod access;
 mod constants;
 pub mod destination;
+mod expose;
 mod network;
 mod problem;
 mod quantity;
@@ -19,6 +20,7 @@ pub use self::{
         ABANDON_ANNOTATION, API_VERSION, GROUP, KIND, MAX_NAMES_LENGTH, MAX_REPLICAS,
         PAUSED_ANNOTATION, REPLICA_COUNTS, VERSION,
     },
+    expose::{Expose, ExposeType},
     network::{Network, is_dns_label},
     problem::{Problem, printable},
     quantity::Quantity,

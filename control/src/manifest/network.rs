@@ -27,6 +27,8 @@ pub struct Network {
     pub(crate) max_body_bytes: u64,
     access: AccessPolicy,
     abandoned: String,
+    /// The site that is to run it. Empty in the first cluster.
+    here: String,
 }
 
 impl Network {
@@ -57,7 +59,9 @@ impl Network {
         access.problem.clone().map_or(Ok(()), Err)?;
         spec.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
         let (namespace, name, abandoned) = (namespace.into(), name.into(), String::new());
-        let network = Self { namespace, name, spec, rules, max_body_bytes, access, abandoned };
+        let here = String::new();
+        let network =
+            Self { namespace, name, spec, rules, max_body_bytes, access, abandoned, here };
         network.check_budgets(&at).map(|()| network)
     }
 
@@ -101,6 +105,21 @@ impl Network {
     pub fn with_declared(mut self, rules: impl IntoIterator<Item = Rule>) -> Self {
         self.rules.extend(rules);
         self
+    }
+
+    /// For the spec that a site is given, in which its own brokers name no site.
+    pub fn at(self, site: &str) -> Self {
+        Self { here: site.into(), ..self }
+    }
+
+    /// The site whose brokers in a plan are [`Self::local_brokers`]. Empty in the first cluster.
+    pub fn here(&self) -> &str {
+        &self.here
+    }
+
+    /// Those that are to run here.
+    pub fn local_brokers(&self) -> impl Iterator<Item = &Broker> {
+        self.spec.brokers.iter().filter(|broker| broker.site.is_none())
     }
 
     pub fn rules(&self) -> &[Rule] {

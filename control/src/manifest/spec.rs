@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use spanmq_api::limits::MAX_BROKERS;
 
-use super::{Quantity, Template, access::Access, constants::*, rule::DestinationRule};
+use super::{Expose, Quantity, Template, access::Access, constants::*, rule::DestinationRule};
 
 const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 
@@ -64,6 +64,14 @@ pub struct Broker {
     /// number can be changed while it runs, and keeps the data.
     pub replicas: Option<u32>,
 
+    /// The cluster or machine where this broker runs: the one that has used the invitation for this
+    /// name. Left out, the first cluster.
+    #[schemars(length(max = 63), regex(pattern = DNS_LABEL))]
+    pub site: Option<String>,
+
+    /// Opens one port to the outside, for clients of every protocol and for other sites.
+    pub expose: Option<Expose>,
+
     /// Lets this broker confirm its own producers while their homes are out of reach.
     pub store_and_forward: Option<StoreAndForward>,
 
@@ -74,7 +82,13 @@ pub struct Broker {
 impl Broker {
     /// A broker with no settings of its own.
     pub fn named(name: &str) -> Self {
-        Self { name: name.into(), replicas: None, store_and_forward: None, template: None }
+        let (replicas, site, expose, store_and_forward, template) = Default::default();
+        Self { name: name.into(), replicas, site, expose, store_and_forward, template }
+    }
+
+    /// Empty in the first cluster.
+    pub fn site(&self) -> &str {
+        self.site.as_deref().unwrap_or_default()
     }
 
     pub fn replica_count(&self) -> u32 {

@@ -114,7 +114,7 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
         PlannedBroker {
             id,
             name: broker.name.clone(),
-            peer_address: String::new(),
+            site: broker.site().into(),
             replicas: replicas::next(
                 broker.replica_count(),
                 before.map_or(&[], |it| &it.replicas),

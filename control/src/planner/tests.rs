@@ -361,6 +361,7 @@ fn a_plan_stored_in_format_2_keeps_its_grants_keys_and_replicas() {
         publish: vec!["queue:orders.>".into()],
         consume: vec!["topic:news".into()],
         admin: true,
+        ..Default::default()
     };
     let key = TokenKey {
         id: "k".into(),

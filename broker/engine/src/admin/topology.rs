@@ -24,6 +24,7 @@ pub fn of(wiring: &Wiring, overview: Option<&Overview>, answers: &Answers) -> To
         default_home: wiring.name(plan.default_home).to_owned(),
         unreachable: Vec::new(),
         findings,
+        ..Default::default()
     }
 }
 
@@ -35,6 +36,7 @@ fn broker(planned: &PlannedBroker, overview: Option<&Overview>, answers: &Answer
         leader: answer.map(|answer| answer.replica),
         leading_since: answer.and_then(|answer| answer.leading_since),
         members: doctor::members(planned, overview, answer),
+        ..Default::default()
     }
 }
 
@@ -57,5 +59,5 @@ fn bridge(wiring: &Wiring, answers: &Answers, link: &Link) -> Bridge {
         .or(far.map(|far| (far.received, far.sent)))
         .unwrap_or_default();
     let (from, to) = (wiring.name(link.from).to_owned(), wiring.name(link.to).to_owned());
-    Bridge { from, to, state: state.into(), sent, received }
+    Bridge { from, to, state: state.into(), sent, received, ..Default::default() }
 }

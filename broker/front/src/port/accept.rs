@@ -8,7 +8,7 @@ use futures::{
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spanmq_api::{Error, Reason};
-use spanmq_tls::next_socket;
+use spanmq_tls::{Asked, next_socket};
 use tokio::{
     net::{TcpListener, TcpStream},
     time::{sleep, timeout},
@@ -59,7 +59,7 @@ pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Prot
             let (protocol, served) = (protocol.clone(), served.clone());
             // Boxed, so that a connection does not keep the room for what is over.
             let local = Box::pin(async move {
-                let connection = secure(follow_route(connection, &port).await?, &port).await?;
+                let connection = secure(sort(connection, &port).await?, &port).await?;
                 Some(served.track_future(protocol(connection)))
             });
             tokio::spawn(evicted.run_until_cancelled_owned(local.then(OptionFuture::from)));
@@ -69,6 +69,22 @@ pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Prot
     drop(listeners);
     served.close();
     served.wait().await;
+}
+
+/// Gives the connection back if it is a client's, and is to be served here.
+async fn sort(connection: Connection, port: &Port) -> Option<Connection> {
+    let Some(gateway) = &port.gateway else { return follow_route(connection, port).await };
+    let socket = connection.plain()?;
+    match gateway.asked_by(socket).await {
+        None => return follow_route(connection, port).await,
+        // Any replica can, so a site reaches the operator while this broker has no leader.
+        Some(Asked::Registrar { .. }) => gateway.pass_to_operator(connection).await,
+        Some(Asked::Party(_)) => {
+            let socket = follow_route(connection, port).await?.into_plain()?;
+            gateway.bridges.send(socket).await.ok()?;
+        }
+    }
+    None
 }
 
 /// Makes the TLS handshake, if the port has TLS.
@@ -119,7 +135,7 @@ async fn follow_route(connection: Connection, port: &Port) -> Option<Connection>
         if let Some(upstream) = upstream {
             tokio::select! {
                 biased;
-                () = proxy(connection.patient(&port.budget), upstream) => {}
+                () = proxy(connection.patient(&port.budget), upstream, BUFFER_BYTES) => {}
                 () = moved => {}
             }
             break;

@@ -115,6 +115,15 @@ impl Connection {
         self
     }
 
+    /// The socket, until TLS has begun on it.
+    pub(super) fn plain(&self) -> Option<&TcpStream> {
+        if let Socket::Left(plain) = &self.socket { Some(plain) } else { None }
+    }
+
+    pub(super) fn into_plain(self) -> Option<TcpStream> {
+        if let Socket::Left(plain) = self.socket { Some(plain) } else { None }
+    }
+
     /// Waits for the client's first byte.
     pub async fn speaks_tls(&mut self) -> io::Result<bool> {
         match &self.socket {

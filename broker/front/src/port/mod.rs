@@ -5,6 +5,7 @@ mod accept;
 mod accounts;
 mod admission;
 mod connection;
+mod gateway;
 mod proxy;
 pub mod quota;
 mod setup;
@@ -17,6 +18,7 @@ pub use self::{
     accept::accept,
     accounts::Accounts,
     connection::{Connection, ConnectionInfo},
+    gateway::Gateway,
     setup::{Port, Route},
     spool::{SPOOL_AFTER, Spool, Spooled},
     spooling::Spooling,

@@ -23,12 +23,12 @@ pub const BUFFER_BYTES: usize = 32 << 10;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// Ends when the leader does, so that a client that it has dropped is not kept here.
-pub async fn proxy(client: Connection, mut leader: TcpStream) {
+pub async fn proxy(client: Connection, mut leader: TcpStream, buffer_bytes: usize) {
     let _ = leader.set_nodelay(true);
     keep_alive(&leader);
     let ((from_client, to_client), (from_leader, mut to_leader)) = (split(client), leader.split());
-    let mut requests = BufReader::with_capacity(BUFFER_BYTES, from_client);
-    let mut responses = BufReader::with_capacity(BUFFER_BYTES, from_leader);
+    let mut requests = BufReader::with_capacity(buffer_bytes, from_client);
+    let mut responses = BufReader::with_capacity(buffer_bytes, from_leader);
     let upward = async {
         let _ = copy_buf(&mut requests, &mut to_leader).await;
         let _ = to_leader.shutdown().await;

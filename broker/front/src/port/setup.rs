@@ -7,7 +7,7 @@ use spanmq_tls::Keyring;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::spool::Spool;
+use super::{gateway::Gateway, spool::Spool};
 use crate::backend::Backend;
 
 /// All that a client port is served with.
@@ -17,6 +17,8 @@ pub struct Port {
     pub route: watch::Receiver<Route>,
     /// Without one there is no TLS.
     pub keyring: Option<Keyring>,
+    /// Without one, all who connect are clients.
+    pub gateway: Option<Gateway>,
     pub budget: Budget,
     /// Without one, what a client does not read stays in memory.
     pub spool: Option<Spool>,
