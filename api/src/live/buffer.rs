@@ -86,6 +86,8 @@ pub struct LiveBuffer {
     memory: Reservation,
     /// Set once it has been shed. It then slows nobody, until it is empty after this time.
     lagging_until: Option<u64>,
+    /// How much more it may hold before it counts as behind, since its producers are far away.
+    pub slack_bytes: usize,
     /// How many messages it has given out.
     pub delivered: u64,
     /// The replies among them that their sources have yet to hear of.
@@ -99,6 +101,7 @@ impl LiveBuffer {
             bytes: 0,
             memory: budget.charge(Holder::Deliveries, None, 0),
             lagging_until: None,
+            slack_bytes: 0,
             delivered: 0,
             delivered_replies: Vec::new(),
         }
@@ -108,7 +111,7 @@ impl LiveBuffer {
     pub fn push(&mut self, arrived: LiveBatch, now: u64) {
         let stale_at = now.saturating_add(arrived.slow_after_ms);
         self.lagging_until.take_if(|until| now >= *until && self.items.is_empty());
-        if self.lagging_until.is_some() && self.bytes > PAUSE_ABOVE_BYTES {
+        if self.lagging_until.is_some() && self.bytes > PAUSE_ABOVE_BYTES + self.slack_bytes {
             self.shed(stale_at);
         }
         self.bytes += arrived.cost();
@@ -190,7 +193,7 @@ impl LiveBuffer {
     #[inline]
     pub fn should_pause(&self, is_pausing: bool) -> bool {
         let limit = if is_pausing { RESUME_BELOW_BYTES } else { PAUSE_ABOVE_BYTES };
-        self.lagging_until.is_none() && self.bytes > limit
+        self.lagging_until.is_none() && self.bytes > limit + self.slack_bytes
     }
 
     /// What comes next, as far as the credit goes.

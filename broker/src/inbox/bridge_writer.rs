@@ -55,9 +55,9 @@ impl BridgeWriter {
         let closed = self.closed.clone().cancelled_owned();
         let rest = stream::unfold((self, heartbeats()), |(writer, mut beats)| async move {
             let packets = writer.next_packets(&mut beats).await;
-            Some((Frame { greeting: None, packets }, (writer, beats)))
+            Some((Frame { packets, ..Frame::default() }, (writer, beats)))
         });
-        let first = Frame { greeting: Some(greeting), packets: Vec::new() };
+        let first = Frame { greeting: Some(greeting), ..Frame::default() };
         stream::iter([first]).chain(rest.take_until(closed))
     }
 

@@ -91,7 +91,7 @@ async fn bridge(channel: Channel, broker: u32) -> Result<(), Status> {
         incarnation: u64::MAX,
         epoch: u64::MAX,
     };
-    let first = Frame { greeting: Some(greeting), packets: Vec::new() };
+    let first = Frame { greeting: Some(greeting), ..Frame::default() };
     PeerClient::new(channel).bridge(stream::iter([first]).chain(stream::pending())).await.map(drop)
 }
 

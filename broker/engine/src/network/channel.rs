@@ -56,7 +56,7 @@ impl Channel {
     /// The address of a packet for the peer, in this life of the channel.
     pub fn target(&self, sequence: u64, round: u32) -> Target {
         let (broker, source_session, target_session) = (self.peer, self.mine, self.theirs);
-        Target { broker, source_session, target_session, sequence, round }
+        Target { broker, source_session, target_session, sequence, round, ..Target::default() }
     }
 
     /// The address of a fragment or a probe on a lane, in the lane's current round.

@@ -350,6 +350,10 @@ fn nonsense_from_a_peer_fails_no_actor() {
             target_session: sessions[1],
             sequence: rng.choice([0, 1, 2, u64::MAX]).unwrap(),
             round: rng.u32(..2),
+            stamp_ms: rng.u32(..),
+            echo_ms: rng.u32(..),
+            credit_bytes: rng.u32(..),
+            wants_answer: rng.bool(),
         };
         let packet = Packet {
             source: rng.u32(..6),
