@@ -12,6 +12,16 @@ impl Plan {
         (self.epoch, self.revision) > (other.epoch, other.revision)
     }
 
+    /// Whether no other site's traffic may pass through this one.
+    pub fn is_leaf(&self, site: &str) -> bool {
+        self.site(site).is_some_and(|site| !site.is_transit)
+    }
+
+    /// Whether the manifest no longer has this site.
+    pub fn is_removed(&self, site: &str) -> bool {
+        self.site(site).is_some_and(|site| site.is_removed)
+    }
+
     pub fn brokers_at(&self, site: &str) -> impl Iterator<Item = &PlannedBroker> {
         self.brokers.iter().filter(move |broker| broker.site == site)
     }

@@ -9,6 +9,7 @@ mod problem;
 mod quantity;
 mod read;
 mod rule;
+mod sites;
 mod spec;
 mod template;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use self::{
     quantity::Quantity,
     read::{MAX_FILE_BYTES, ReadError, read},
     rule::DestinationRule,
+    sites::{AllowedLink, Site},
     spec::{Broker, Spec},
     template::{Resources, Template, WhenDeleted, merge_pods},
 };

@@ -1,6 +1,6 @@
 //! The checks that turn a manifest into a [`Network`], which can always be planned.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use petgraph::unionfind::UnionFind;
 use serde_json::Value;
@@ -12,8 +12,8 @@ use spanmq_api::{
 };
 
 use super::{
-    AccessPolicy, Broker, Problem, Quantity, Spec, WhenDeleted, constants::*, problem::Path,
-    rule::check_size,
+    AccessPolicy, AllowedLink, Broker, Problem, Quantity, Site, Spec, WhenDeleted, constants::*,
+    problem::Path, rule::check_size, sites,
 };
 
 /// A manifest that has passed every check.
@@ -29,6 +29,7 @@ pub struct Network {
     abandoned: String,
     /// The site that is to run it. Empty in the first cluster.
     here: String,
+    sites: BTreeMap<String, Site>,
 }
 
 impl Network {
@@ -59,9 +60,9 @@ impl Network {
         access.problem.clone().map_or(Ok(()), Err)?;
         spec.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
         let (namespace, name, abandoned) = (namespace.into(), name.into(), String::new());
-        let here = String::new();
+        let (here, sites) = (String::new(), sites::find(&spec));
         let network =
-            Self { namespace, name, spec, rules, max_body_bytes, access, abandoned, here };
+            Self { namespace, name, spec, rules, max_body_bytes, access, abandoned, here, sites };
         network.check_budgets(&at).map(|()| network)
     }
 
@@ -120,6 +121,16 @@ impl Network {
     /// Those that are to run here.
     pub fn local_brokers(&self) -> impl Iterator<Item = &Broker> {
         self.spec.brokers.iter().filter(|broker| broker.site.is_none())
+    }
+
+    /// By name. The first cluster is not among them.
+    pub fn sites(&self) -> &BTreeMap<String, Site> {
+        &self.sites
+    }
+
+    /// The links that may become bridges, whether the manifest lists them or leaves them out.
+    pub fn links(&self) -> Vec<AllowedLink<'_>> {
+        sites::allowed_links(&self.spec)
     }
 
     pub fn rules(&self) -> &[Rule] {

@@ -9,7 +9,7 @@ use spanmq_api::internal::{
 };
 
 use crate::{
-    observed::{Observed, ReplicaReport},
+    observed::{Observed, ReplicaReport, SiteStatus},
     plan::broker_name,
     stores,
 };
@@ -45,7 +45,7 @@ pub struct History<'a> {
     pub saved: Option<&'a Plan>,
     /// Plans that brokers hold or have been sent. They outrank `saved`, unless it is newer.
     pub in_force: Vec<&'a Plan>,
-    /// The highest epoch that any broker has reported.
+    /// The highest epoch that any broker of the first cluster has reported.
     pub highest_epoch: u64,
     /// The report of the leader of each broker that has one attached, by name.
     pub reports: Option<&'a BTreeMap<String, ReplicaReport>>,
@@ -58,18 +58,29 @@ pub struct History<'a> {
     pub access: Option<Access>,
     /// The same goes for these.
     pub origins: &'a [String],
+    /// Who has joined as each site, which does not wait for an edit either.
+    pub sites: Option<&'a BTreeMap<String, SiteStatus>>,
+    /// What clusters have given to exposed brokers, by the brokers' names.
+    pub addresses: Option<&'a BTreeMap<String, String>>,
 }
 
 impl<'a> History<'a> {
     /// The history that `observed` shows, with every link taken as healthy and no access rules.
     pub fn of(observed: &'a Observed, saved: Option<&'a Plan>) -> Self {
-        let brought = observed.attached().filter_map(|replica| replica.brought.as_deref());
+        // A site has no say in the plan or its epoch.
+        let known = saved.into_iter().chain(observed.sent.as_deref()).flat_map(|it| &it.brokers);
+        let remote = BTreeSet::from_iter(known.filter(|it| !it.site.is_empty()).map(|it| &it.name));
+        let local = observed.replicas.iter().filter(|(name, _)| !remote.contains(name));
+        let local = local.flat_map(|(_, group)| group.values());
+        let brought = local.clone().filter_map(|replica| replica.brought.as_deref());
         Self {
             saved,
             in_force: brought.chain(observed.sent.as_deref()).collect(),
-            highest_epoch: observed.attached().map(|replica| replica.epoch).max().unwrap_or(0),
+            highest_epoch: local.map(|replica| replica.epoch).max().unwrap_or(0),
             reports: Some(&observed.brokers),
             progress: Some(&observed.progress),
+            sites: Some(&observed.sites),
+            addresses: Some(&observed.addresses),
             ..Self::default()
         }
     }
@@ -111,12 +122,16 @@ impl<'a> History<'a> {
         let next = plan.moving.as_ref().and_then(|it| it.to.as_ref()?.partitioning.as_ref());
         let has_partitions = plan.partitioning.as_ref().or(next).is_some();
         plan.format = match self.access {
-            _ if retains || has_partitions => PLAN_FORMAT,
+            _ if retains || has_partitions || !plan.sites.is_empty() => PLAN_FORMAT,
             Some(_) => ACCESS_PLAN_FORMAT,
             None => OPEN_PLAN_FORMAT,
         };
         plan.access.clone_from(&self.access);
         plan.origins = self.origins.into();
+        for site in &mut plan.sites {
+            let status = self.sites.and_then(|sites| sites.get(&site.name));
+            site.member = status.map_or(site.member, |status| status.member);
+        }
         plan.brokers
             .iter_mut()
             .for_each(|it| it.cut_off = self.assessment.cut_off.contains(&it.name));

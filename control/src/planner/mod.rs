@@ -15,6 +15,9 @@ pub mod recount;
 #[cfg(test)]
 mod recount_tests;
 mod replicas;
+mod sites;
+#[cfg(test)]
+mod sites_tests;
 mod spares;
 #[cfg(test)]
 mod tests;
@@ -62,7 +65,8 @@ pub fn decide(
     if next.brokers.len() > MAX_BROKERS {
         (next, pending) = (repair(latest, history), Some(pending::too_many_brokers()));
     }
-    for broker in &mut next.brokers {
+    // A site's agent fills in the addresses within it.
+    for broker in next.brokers.iter_mut().filter(|broker| broker.site.is_empty()) {
         replicas::address(broker, &addresses);
     }
     (history.conclude(next), pending)
@@ -104,9 +108,16 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
     let kept_homes = [latest.default_home].into_iter().chain(next_home);
     let kept_home = kept_homes.filter_map(|it| broker_name(latest, it)).find(|it| id(it).is_some());
     let home = network.spec().default_home.as_deref().or(kept_home);
-    let is_replicated = |name: &str| network.broker(name).is_some_and(|it| it.replica_count() > 1);
-    let home = home.or_else(|| graph.most_central(is_replicated));
-    let home = home.or_else(|| graph.most_central(|_| true)).unwrap_or_default();
+    let central = |test: fn(&Broker) -> bool| {
+        graph.most_central(|name| {
+            network.broker(name).is_some_and(|it| it.site.is_none() && test(it))
+        })
+    };
+    let home = home.or_else(|| central(|it| it.replica_count() > 1));
+    // Without `links`, every site dials the exposed brokers.
+    let has_hubs = network.spec().links.is_none() && !network.sites().is_empty();
+    let home = home.or_else(|| central(|it| it.expose.is_some()).filter(|_| has_hubs));
+    let home = home.or_else(|| central(|_| true)).unwrap_or_default();
 
     let planned = |broker: &Broker, id| {
         let before = latest.brokers.iter().find(|it| it.id == id);
@@ -115,6 +126,7 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
             id,
             name: broker.name.clone(),
             site: broker.site().into(),
+            exposed_address: sites::exposed_address(broker, history),
             replicas: replicas::next(
                 broker.replica_count(),
                 before.map_or(&[], |it| &it.replicas),
@@ -153,10 +165,11 @@ fn wire(network: &Network, leaving: &[PlannedBroker], latest: &Plan, history: &H
         plan.brokers.iter().any(|it| it.name == *name && !moves::has_store(it, history))
     };
     let newcomers: Vec<_> = network.broker_names().filter(is_new).collect();
-    let names: Vec<_> = leaving.iter().map(|broker| broker.name.as_str()).collect();
-    let tree = graph.with_leaving(&names, &newcomers, home, latest).tree(home, &history.assessment);
+    let graph = graph.with_leaving(network, leaving, &newcomers, home, latest);
+    let tree = graph.tree(home, &history.assessment);
     plan.brokers.extend(leaving.iter().cloned());
     plan.brokers.sort_by(|a, b| a.name.cmp(&b.name));
+    plan.sites = sites::plan(network, &plan.brokers, latest);
     tree.wire(&mut plan);
     plan
 }
