@@ -164,16 +164,29 @@ spec:
                           maxItems: 64
                         serviceAccount:
                           description: >-
-                            NAMESPACE/NAME, or NAMESPACE/* for all of a namespace. A rule has this or
-                            `user`.
+                            NAMESPACE/NAME, or NAMESPACE/* for all of a namespace. SITE/ before either
+                            means that site's cluster. SITE/local/default is the clients on a joined machine's
+                            loopback, and */local/default those of every site. A rule has this or `user`.
                           type: string
-                          maxLength: 317
+                          maxLength: 381
                           x-kubernetes-validations:
                           - rule: >-
-                              self == '' ||
-                              self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
-                            message: must be NAMESPACE/NAME or NAMESPACE/*
+                              self in ['', '*/local/default'] ||
+                              self.matches('^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/){1,2}([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')
+                            message: >-
+                              must be NAMESPACE/NAME or NAMESPACE/*, with or without SITE/ before it, or
+                              */local/default
                           default: ""
+                        sites:
+                          description: >-
+                            The sites where the user may log in, beside the first cluster. Each gets its
+                            password's hash, and can act as the user.
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          maxItems: 256
                         user:
                           description: The name that a client logs in with, if it has only a name and a password.
                           type: string
@@ -185,6 +198,8 @@ spec:
                         message: a rule needs either serviceAccount or user
                       - rule: (size(self.user) > 0) == has(self.passwordSecretRef)
                         message: user and passwordSecretRef go together
+                      - rule: size(self.user) > 0 || !has(self.sites)
+                        message: only a user has sites
                     maxItems: 1024
                     x-kubernetes-list-type: map
                     x-kubernetes-list-map-keys:

@@ -32,8 +32,9 @@ mod token;
 mod tree;
 
 pub use account::{
-    MAX_USER_NAME_BYTES, PASSWORD_ITERATIONS, bare_password, is_account, is_service_account,
-    is_user_name, looks_like_token, token_audience, user_account, without_owner,
+    EVERY_LOCAL_ACCOUNT, LOCAL_ACCOUNT, MAX_USER_NAME_BYTES, PASSWORD_ITERATIONS, as_owner,
+    bare_password, is_account, is_service_account, is_site_name, is_user_name, looks_like_token,
+    split_owner, split_site, token_audience, user_account, without_owner,
 };
 pub use consumer_state::ConsumerState;
 pub use error::{CUT_OFF, Error, Reason, cut_off, displaced, is_displaced, unavailable};

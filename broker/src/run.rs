@@ -92,6 +92,7 @@ async fn run_tasks(
         backend,
         route,
         keyring: keyring.clone(),
+        trusts_loopback: config.trusts_loopback,
         gateway,
         budget,
         spool,

@@ -129,8 +129,8 @@ fn root_schema() -> Value {
     }]);
     let rule = &mut spec["properties"]["access"]["properties"]["rules"]["items"];
     rule["properties"]["serviceAccount"]["x-kubernetes-validations"] = json!([{
-        "rule": "self == '' || self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')",
-        "message": "must be NAMESPACE/NAME or NAMESPACE/*",
+        "rule": "self in ['', '*/local/default'] || self.matches('^([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?/){1,2}([*]|[a-z0-9]([-.a-z0-9]*[a-z0-9])?)$')",
+        "message": "must be NAMESPACE/NAME or NAMESPACE/*, with or without SITE/ before it, or */local/default",
     }]);
     // These two are the list's keys, and a key that may be left out must have a default.
     for key in ["serviceAccount", "user"] {
@@ -145,6 +145,7 @@ fn root_schema() -> Value {
             "rule": "(size(self.user) > 0) == has(self.passwordSecretRef)",
             "message": "user and passwordSecretRef go together",
         },
+        {"rule": "size(self.user) > 0 || !has(self.sites)", "message": "only a user has sites"},
     ]);
     // An operator of 0.1.0 cannot read a rule with those defaults, and would revoke every grant
     // while it waits to be replaced. It hands out no plan that it cannot save here.

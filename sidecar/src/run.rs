@@ -127,6 +127,7 @@ impl Sidecar {
             backend: backend.clone(),
             route: routed,
             keyring: None,
+            trusts_loopback: false,
             budget,
             spool: None,
             stop: abandoned,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Destination, Kind, Pattern, counted,
-    internal::v1::{Answer, Overview, PlannedBroker},
+    internal::v1::{Answer, Examined, Overview, PlannedBroker},
     v1::{Cause, DiagnoseResponse, Finding, Replica},
 };
 use spanmq_home::examination::{finding, join_with, thin_out};
@@ -24,6 +24,25 @@ pub struct Case {
     pub filter: Option<Pattern>,
     /// `None` if the operator did not answer.
     pub overview: Option<Overview>,
+}
+
+impl Case {
+    /// For whoever is no admin: why a move is stuck names queues.
+    pub fn hide_names(&mut self) {
+        for overview in self.overview.iter_mut().filter(|it| !it.stuck.is_empty()) {
+            overview.stuck = vec!["an admin's `spanmq doctor` says why".into()];
+        }
+    }
+}
+
+/// Leaves in a broker's answer only what is wrong with the broker as a whole.
+pub(crate) fn hide_names(answer: &mut Answer) {
+    let is_general = |it: &Finding| matches!(it.cause(), Cause::StoreLost | Cause::DiskFull);
+    if let Some(examined) = &mut answer.examined {
+        let mut findings = std::mem::take(&mut examined.findings);
+        findings.retain(|it| is_general(it) && it.destination.is_empty());
+        *examined = Examined { findings, ..Examined::default() };
+    }
 }
 
 /// Merges the brokers' findings, and adds those about brokers that are silent or behind.

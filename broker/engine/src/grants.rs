@@ -50,13 +50,25 @@ impl ClientGrants {
     }
 
     /// The port's guard has checked this too, but the request may come long after its headers.
-    pub fn check_question(&self, client: ClientId, question: &Question) -> Result<(), Error> {
-        let Some(grants) = self.of(client)? else { return Ok(()) };
-        if let Question::Trace(_) = question {
-            grants.check_manages_any()
-        } else {
-            grants.check_admin()
+    /// Returns the account.
+    pub fn check_question(&self, client: ClientId, question: &Question) -> Result<String, Error> {
+        let Some(grants) = self.of(client)? else { return Ok(String::new()) };
+        match question {
+            Question::Trace(_) => grants.check_manages_any()?,
+            Question::Topology(_) => grants.check_observes()?,
+            Question::Diagnose(case) if case.filter.is_none() => grants.check_observes()?,
+            _ => grants.check_admin()?,
         }
+        Ok(grants.account.to_string())
+    }
+
+    /// Whether an account that asks is of another site than this broker's, and is no admin.
+    pub fn is_outsider(&self, account: &str, my_site: &str) -> bool {
+        let account = Account::new(account).filter(|it| !["", my_site].contains(&it.site()));
+        self.access
+            .as_ref()
+            .zip(account)
+            .is_some_and(|(access, it)| !access.grants_of(it).is_admin())
     }
 
     /// A team may trace a message that has been in one of its own destinations.

@@ -122,6 +122,11 @@ impl Wiring {
         self.name(self.me())
     }
 
+    /// Empty in the first cluster.
+    pub fn my_site(&self) -> &str {
+        self.policy.site()
+    }
+
     pub fn named(&self, name: &str) -> Option<&PlannedBroker> {
         self.plan.brokers.iter().find(|broker| broker.name == name)
     }

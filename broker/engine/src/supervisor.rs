@@ -16,6 +16,7 @@ use crate::{
         status::{Gauges, Status},
     },
     context::Context,
+    doctor,
     eviction::Eviction,
     fan_out::{Announcer, FanOut},
     io::{Actor, ClientId, Effect, Failure, Fatal, Input},
@@ -137,7 +138,7 @@ impl Supervisor {
             }
             Input::Fetched(fetched) => sender.state.store().end_read(fetched),
             Input::Ask { client, question } => match cx.grants.check_question(client, &question) {
-                Ok(()) => queries.ask(&mut cx.network, client, question),
+                Ok(account) => queries.ask(&mut cx.network, client, question, account),
                 Err(error) => cx.effects.close(client, Some(error)),
             },
             Input::Disconnected { client } => {
@@ -279,9 +280,13 @@ impl Supervisor {
     }
 
     /// Answers another broker's admin query, or this one's own, and does what it asks.
-    fn answer(&mut self, asker: BrokerId, Query { id, question }: Query) -> Result<(), Failure> {
-        let share = question.as_ref().map(|it| self.status().answer(it)).unwrap_or_default();
+    fn answer(&mut self, asker: BrokerId, query: Query) -> Result<(), Failure> {
+        let Query { id, question, account } = query;
+        let mut share = question.as_ref().map(|it| self.status().answer(it)).unwrap_or_default();
         let Self { cx, fan_out, receiver, sender, .. } = self;
+        if cx.grants.is_outsider(&account, cx.wiring().my_site()) {
+            doctor::hide_names(&mut share);
+        }
         match question {
             Some(Question::Quit(request)) => {
                 receiver.serve(cx, fan_out, |r, cx, _| r.quit(cx, &request.id))?;

@@ -87,6 +87,11 @@ pub trait Backend: Send + Sync {
         Box::pin(async { Ok(None) })
     }
 
+    /// The same for a client that is trusted for being on this machine, whatever it shows.
+    fn identify_local(&self, _needs: Standing) -> Result<Option<Bearer>, Error> {
+        Ok(None)
+    }
+
     /// The same as [`Self::identify`], for a protocol that has a name and a password.
     fn log_in<'a>(&'a self, login: &'a Login) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
         self.identify(Some(&login.password), Standing::Admitted)
@@ -106,6 +111,8 @@ pub enum Standing {
     Owner,
     /// It manages some destinations, or is an admin.
     Manager,
+    /// It is an admin, or may see how the network stands from its site.
+    Observer,
     Admin,
 }
 
@@ -123,6 +130,8 @@ pub struct Caller {
     pub has_alternatives: bool,
     /// Closes its connection, so that it dials again.
     pub hang_up: Arc<Notify>,
+    /// It is trusted for being on this machine.
+    pub is_local: bool,
 }
 
 /// What a client logs in with. The password is a user's, or a ServiceAccount token.
@@ -136,7 +145,7 @@ pub struct Login {
 /// Whose a token or a password is, and until when.
 #[derive(Clone)]
 pub struct Bearer {
-    /// A ServiceAccount's `NAMESPACE/NAME`, or `user:NAME`.
+    /// `NAMESPACE/NAME`, `SITE/NAMESPACE/NAME` or `user:NAME`.
     pub account: Arc<str>,
     /// In seconds since the Unix epoch.
     pub expires: f64,

@@ -170,6 +170,7 @@ impl Outboxes {
                 only_for: batch.record.only_for.clone(),
                 only_pattern: batch.record.only_pattern.clone(),
                 account: batch.record.account.clone(),
+                ..Forward::default()
             };
             out.send(peer, to_home(series, Request::Forward(forward.into())));
             window.bytes += batch.bytes(&run);

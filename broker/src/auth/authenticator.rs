@@ -8,6 +8,7 @@ use spanmq_api::{
     Error, Reason, bare_password, internal::v1::TokenQuery, limits::MAX_TOKEN_BYTES,
     looks_like_token, token_audience, unavailable,
 };
+use spanmq_engine::Wiring;
 use spanmq_front::{Bearer, Login, Standing};
 use spanmq_home::access::{Access, Account, digest};
 
@@ -48,6 +49,37 @@ fn bearer(account: &Account, expires: f64, max_connections: Option<u64>) -> Bear
     Bearer { account: account.as_str().into(), expires, max_connections, revocation: None }
 }
 
+/// Lets an account in, if it has the standing.
+fn admit(
+    access: &Access,
+    account: &Account,
+    expires: f64,
+    needs: Standing,
+) -> Result<Bearer, Error> {
+    let grants = access.grants_of(account.clone());
+    // A site's account is told the rule that this very call needs.
+    if account.site().is_empty() {
+        grants.check_admitted()?;
+    }
+    match needs {
+        Standing::Admitted => grants.check_admitted()?,
+        Standing::Owner => grants.check_admitted().or_else(|_| grants.check_admin())?,
+        Standing::Manager => grants.check_manages_any()?,
+        Standing::Observer => grants.check_observes()?,
+        Standing::Admin => grants.check_admin()?,
+    }
+    Ok(bearer(account, expires, grants.limits().connections))
+}
+
+/// It is the same for every name, and so does not show which users exist.
+fn wrong_login(site: &str) -> Error {
+    let wrong = "the name or the password is wrong";
+    unauthenticated(match site {
+        "" => wrong.into(),
+        _ => format!("{wrong}, or the user's rule does not have {site} in its `sites`"),
+    })
+}
+
 impl Authenticator {
     pub fn new(status: SharedStatus, operator: OperatorClient) -> Self {
         let (reviews, passwords) = (Reviews::new(operator), Passwords::default());
@@ -82,11 +114,10 @@ impl Authenticator {
         }
         self.passwords.replan(wiring.plan());
         let user = self.passwords.check(&login.user, password, &login.address).await;
-        let user =
-            user.ok_or_else(|| unauthenticated("the name or the password is wrong".into()))?;
-        let grants = access.grants_of(user.account.clone());
-        grants.check_admitted()?;
-        let bearer = bearer(&user.account, f64::INFINITY, grants.limits().connections);
+        let site = wiring.my_site();
+        let user = user.filter(|it| site.is_empty() || access.is_at(&it.account, site));
+        let user = user.ok_or_else(|| wrong_login(site))?;
+        let bearer = admit(access, &user.account, f64::INFINITY, Standing::Admitted)?;
         Ok(Some(Bearer { revocation: Some(user.revocation.clone()), ..bearer }))
     }
 
@@ -107,24 +138,37 @@ impl Authenticator {
                 token_audience(network)
             ))
         })?;
-        let known = self.check(token, network, access).await?;
-        let grants = access.grants_of(known.account.clone());
-        grants.check_admitted()?;
-        match needs {
-            Standing::Admitted | Standing::Owner => {}
-            Standing::Manager => grants.check_manages_any()?,
-            Standing::Admin => grants.check_admin()?,
-        }
-        Ok(Some(bearer(&known.account, known.expires, grants.limits().connections)))
+        let known = self.check(token, &wiring, access).await?;
+        admit(access, &known.account, known.expires, needs).map(Some)
+    }
+
+    /// The same for a client on a joined machine's loopback.
+    pub fn identify_local(&self, needs: Standing) -> Result<Option<Bearer>, Error> {
+        let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
+        let Some(access) = wiring.access() else { return Ok(None) };
+        let account = Account::local(wiring.my_site())
+            .ok_or_else(|| unauthenticated("only a site has a local account".into()))?;
+        admit(access, &account, f64::INFINITY, needs).map(Some)
+    }
+
+    /// Whether a caller may see the names of every site's queues.
+    pub fn is_admin(&self, caller: Option<&Bearer>) -> bool {
+        let Some(wiring) = self.status.plan() else { return false };
+        let account = caller.and_then(|it| Account::new(&it.account));
+        wiring
+            .access()
+            .is_none_or(|access| account.is_some_and(|it| access.grants_of(it).is_admin()))
     }
 
     /// Checks a newer token of the stream that `first` opened.
     pub async fn renew(&self, first: &Bearer, token: &str) -> Result<Bearer, Error> {
-        let wiring = self.status.plan();
+        // A local client's tokens are ignored.
+        let is_local = Account::new(&first.account).is_some_and(|it| it.is_local());
+        let wiring = self.status.plan().filter(|_| !is_local);
         let Some((wiring, access)) = wiring.as_ref().and_then(|it| Some((it, it.access()?))) else {
             return Ok(first.clone());
         };
-        let renewed = self.check(token, &wiring.plan().network, access).await?;
+        let renewed = self.check(token, wiring, access).await?;
         let renewed = bearer(&renewed.account, renewed.expires, None);
         let (theirs, ours) = (&renewed.account, &first.account);
         if theirs != ours {
@@ -152,7 +196,8 @@ impl Authenticator {
         false
     }
 
-    async fn check(&self, token: &str, network: &str, access: &Access) -> Result<Known, Error> {
+    async fn check(&self, token: &str, wiring: &Wiring, access: &Access) -> Result<Known, Error> {
+        let network = &wiring.plan().network;
         if token.len() > MAX_TOKEN_BYTES {
             let bytes = token.len();
             let message = format!("the token has {bytes} bytes and the limit is {MAX_TOKEN_BYTES}");
@@ -180,12 +225,17 @@ impl Authenticator {
                 }
             }
         }
+        let account = jwt.account.at(wiring.my_site());
+        // It would have what a rule gives to the machines.
+        if account.is_local() {
+            return Err(unauthenticated(format!("the token is of {account}, which is reserved")));
+        }
         let mut known = self.known.lock();
         if known.len() == MAX_KNOWN {
             let mut room = MAX_KNOWN / 2;
             known.retain(|_, it| is_good(it) && room.checked_sub(1).map(|it| room = it).is_some());
         }
-        let checked = Known { account: jwt.account, expires: jwt.expires, keys_hash };
+        let checked = Known { account, expires: jwt.expires, keys_hash };
         known.insert(digest, checked.clone());
         Ok(checked)
     }

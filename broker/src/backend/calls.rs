@@ -80,7 +80,10 @@ impl EngineBackend {
             Call::Diagnose(it) => {
                 let filter = filter(&it.destination)?;
                 let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
-                let case = Case { filter, overview: self.overview(OVERVIEW_WITHIN).await };
+                let mut case = Case { filter, overview: self.overview(OVERVIEW_WITHIN).await };
+                if !self.auth.is_admin(caller.bearer.as_ref()) {
+                    case.hide_names();
+                }
                 let is_refusing = matches!(*self.status.route.borrow(), Route::Refuse(_));
                 if is_refusing && !wiring.replicas().is_empty() {
                     return Ok(Reply::Diagnose(doctor::verdict_without_leader(&wiring, &case)));

@@ -55,6 +55,10 @@ impl Backend for EngineBackend {
         Box::pin(self.auth.identify(token, needs))
     }
 
+    fn identify_local(&self, needs: Standing) -> Result<Option<Bearer>, Error> {
+        self.auth.identify_local(needs)
+    }
+
     fn log_in<'a>(&'a self, login: &'a Login) -> BoxFuture<'a, Result<Option<Bearer>, Error>> {
         Box::pin(self.auth.log_in(login))
     }

@@ -26,6 +26,8 @@ const TEMPORARY_MS: u64 = 60_000;
 #[derive(Clone, Debug)]
 pub struct Policy {
     pub me: u32,
+    /// This broker's. Empty in the first cluster.
+    site: Arc<str>,
     names: BTreeMap<u32, String>,
     pub epoch: u64,
     /// Every broker that the network has ever had has a lower number.
@@ -137,6 +139,7 @@ impl Policy {
         let counts = Counts::new(&wanted);
         Self {
             me,
+            site: mine.map_or("", |broker| &broker.site).into(),
             wanted: Arc::new((wanted, counts)),
             names: plan.brokers.iter().map(|broker| (broker.id, broker.name.clone())).collect(),
             epoch: plan.epoch,
@@ -154,8 +157,12 @@ impl Policy {
                 bytes => bytes.min(MAX_BODY_BYTES as u64) as usize,
             },
             outbox_bytes: outbox.map(|outbox| outbox.max_bytes.unwrap_or(u64::MAX)),
-            access: plan.access.as_ref().map(|access| Access::new(access).into()),
+            access: plan.access.as_ref().map(|access| Access::new(access, &plan.sites).into()),
         }
+    }
+
+    pub fn site(&self) -> &str {
+        &self.site
     }
 
     pub fn generation(&self) -> u64 {

@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use prost::{Message, bytes::Bytes};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use spanmq_api::{
-    MAX_ORIGIN_BYTES, MAX_ORIGINS, MAX_USER_NAME_BYTES, Pattern,
+    EVERY_LOCAL_ACCOUNT, LOCAL_ACCOUNT, MAX_ORIGIN_BYTES, MAX_ORIGINS, MAX_USER_NAME_BYTES,
+    Pattern,
     internal::v1::{self as plan, AccountLimits, Grant, TokenKey},
-    is_service_account, is_user_name, parse_origin, user_account,
+    is_account, is_service_account, is_site_name, is_user_name,
+    limits::MAX_BROKERS,
+    parse_origin, split_site, user_account,
 };
 
 use super::{Problem, Quantity, constants::MAX_RULES, problem::Path};
@@ -21,6 +24,7 @@ const MAX_RULES_BYTES: usize = 256 << 10;
 const PATTERN: &str = r"^(queue|topic):(//)?((\*|[^.*>\s]+)\.)*(\*|>|[^.*>\s]+)$";
 const ORIGIN: &str = r"^[-+.A-Za-z0-9]+://([-._A-Za-z0-9]+|\[[.:0-9A-Fa-f]+\])(:[0-9]{1,5})?/?$";
 const USER: &str = r"^([A-Za-z0-9][-._@A-Za-z0-9]*)?$";
+const SITE: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 const SECRET_NAME: &str = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$";
 const SECRET_KEY: &str = r"^[-._A-Za-z0-9]+$";
 
@@ -55,8 +59,10 @@ pub struct Access {
     expecting = "a rule with `serviceAccount` or `user`"
 )]
 pub struct AccessRule {
-    /// NAMESPACE/NAME, or NAMESPACE/* for all of a namespace. A rule has this or `user`.
-    #[schemars(length(max = 317))]
+    /// NAMESPACE/NAME, or NAMESPACE/* for all of a namespace. SITE/ before either means that
+    /// site's cluster. SITE/local/default is the clients on a joined machine's loopback, and
+    /// */local/default those of every site. A rule has this or `user`.
+    #[schemars(length(max = 381))]
     pub service_account: Option<String>,
 
     /// The name that a client logs in with, if it has only a name and a password.
@@ -65,6 +71,11 @@ pub struct AccessRule {
 
     /// Where the user's password is. A change to that Secret applies with no restart.
     pub password_secret_ref: Option<SecretKeyRef>,
+
+    /// The sites where the user may log in, beside the first cluster. Each gets its password's
+    /// hash, and can act as the user.
+    #[schemars(length(max = MAX_BROKERS), inner(length(max = 63), regex(pattern = SITE)))]
+    pub sites: Option<Vec<String>>,
 
     /// Names or patterns that it may publish to, such as "queue:orders.>".
     #[schemars(length(max = MAX_PATTERNS), inner(length(max = 263), regex(pattern = PATTERN)))]
@@ -173,10 +184,17 @@ impl AccessRule {
                 refuse("user", "a rule has `serviceAccount` or `user`, not both")
             }
             (Some(_), None, Some(_)) => refuse("passwordSecretRef", "only a `user` has a password"),
+            (Some(_), None, None) if self.sites.is_some() => {
+                refuse("sites", "only a `user` has sites; write SITE/NAMESPACE/NAME")
+            }
             (Some(account), None, None) => {
                 let one = account.strip_suffix("/*").map(|namespace| format!("{namespace}/any"));
-                if !is_service_account(one.as_deref().unwrap_or(account)) {
-                    let message = format!("{account:?} is not NAMESPACE/NAME or NAMESPACE/*");
+                let is_one = is_account(one.as_deref().unwrap_or(account)) && account.contains('/');
+                if !is_one && account != EVERY_LOCAL_ACCOUNT {
+                    let message = format!(
+                        "{account:?} is not NAMESPACE/NAME or NAMESPACE/*, with or without SITE/ \
+                         before it, or {EVERY_LOCAL_ACCOUNT}"
+                    );
                     return refuse("serviceAccount", &message);
                 }
                 Ok(account.into())
@@ -203,8 +221,19 @@ impl AccessRule {
             manage: check_patterns(self.manage.as_deref(), &at.key("manage"))?,
             admin: self.admin.unwrap_or(false),
             limits: self.limits.as_ref().map(|it| it.check(&at.key("limits"))).transpose()?,
-            ..Default::default()
+            sites: check_sites(self.sites.as_deref().unwrap_or_default(), &at.key("sites"))?,
         })
+    }
+}
+
+/// A site that the manifest lacks is no fault, so that taking one out needs no other edit.
+fn check_sites(sites: &[String], at: &Path) -> Result<Vec<String>, Problem> {
+    at.check_count(sites.len(), MAX_BROKERS)?;
+    match sites.iter().enumerate().find(|(_, site)| !is_site_name(site)) {
+        Some((index, it)) => {
+            Err(at.index(index).problem(format!("{it:?} cannot be a site's name")))
+        }
+        None => Ok(sites.to_vec()),
     }
 }
 
@@ -304,6 +333,28 @@ impl AccessPolicy {
         }
     }
 
+    /// The `access` of the spec that a site is given, for its operator's NetworkPolicy: the rules
+    /// for that cluster's ServiceAccounts, as it would name them. Brokers go by the plan.
+    pub fn spec_for(&self, site: &str) -> Value {
+        let rule = |Grant { service_account, publish, consume, manage, admin, .. }: &Grant| {
+            let (at, name) = split_site(service_account);
+            (at == site && name != LOCAL_ACCOUNT).then(|| {
+                json!({
+                    "serviceAccount": name,
+                    "publish": publish,
+                    "consume": consume,
+                    "manage": manage,
+                    "admin": admin,
+                })
+            })
+        };
+        json!({
+            "allowOwnNamespace": false,
+            "networkPolicy": self.has_network_policy,
+            "rules": Vec::from_iter(self.grants.iter().filter_map(rule)),
+        })
+    }
+
     /// Whether a rule for the whole of `namespace` lets it manage all of `pattern`.
     pub fn lets_declare(&self, namespace: &str, pattern: &Pattern) -> bool {
         let own = self
@@ -314,13 +365,14 @@ impl AccessPolicy {
             .any(|it| it.parse::<Pattern>().is_ok_and(|it| it.covers(pattern)))
     }
 
-    /// The namespaces of the accounts that have any grant. A namespace may come more than once.
+    /// The namespaces of this cluster's accounts that have any grant. One may come more than once.
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
         let gives =
             |it: &&Grant| it.admin || it.publish.len() + it.consume.len() + it.manage.len() > 0;
         self.grants
             .iter()
             .filter(gives)
+            .filter(|it| split_site(&it.service_account).0.is_empty())
             .filter_map(|it| Some(it.service_account.split_once('/')?.0))
     }
 }

@@ -235,6 +235,13 @@ fn a_faulty_rule_for_a_user_is_named_and_left_out() {
         (json!({"serviceAccount": "user:billing"}), ".serviceAccount: \"user:billing\" is not"),
         (json!({"serviceAccount": "a/c", "passwordSecretRef": secret}), ".passwordSecretRef: only"),
         (json!({"user": "a/c", "passwordSecretRef": secret}), ".user: \"a/c\" must start with"),
+        (json!({"serviceAccount": "*/shop/web"}), ".serviceAccount: \"*/shop/web\" is not"),
+        (json!({"serviceAccount": "a/b/c/d"}), ".serviceAccount: \"a/b/c/d\" is not"),
+        (json!({"serviceAccount": "a/c", "sites": ["us"]}), ".sites: only a `user` has"),
+        (
+            json!({"user": "u", "passwordSecretRef": secret, "sites": ["us", "*"]}),
+            ".sites[1]: \"*\" cannot be",
+        ),
         (good.clone(), ".user: \"billing\" has a rule already"),
         (
             json!({"user": "u", "passwordSecretRef": {"name": "other/mq", "key": "k"}}),
@@ -254,6 +261,32 @@ fn a_faulty_rule_for_a_user_is_named_and_left_out() {
         let accounts = Vec::from_iter(grants.iter().map(|it| &it.service_account));
         assert_eq!(accounts, ["n/demo-spanmq-admin", "user:billing", "a/b"]);
     }
+}
+
+#[test]
+fn a_site_gets_its_own_namespaces_and_hashes_and_is_no_namespace_of_the_first_cluster() {
+    use serde_json::json;
+    let rule = |account| json!({"serviceAccount": account, "publish": ["queue:q"]});
+    let secret = json!({"name": "mq", "key": "password"});
+    let user = |name, sites| json!({"user": name, "passwordSecretRef": secret, "sites": sites});
+    let accounts = ["bank/app", "us/shop/*", "eu/web/a", "us/local/default", "*/local/default"];
+    let mut rules = accounts.map(rule).to_vec();
+    rules.extend([user("till", json!(["eu", "us"])), user("billing", json!([]))]);
+    let policy = AccessPolicy::read("n", "demo", &json!({"access": {"rules": rules}}));
+    assert_eq!(policy.problem, None);
+    assert_eq!(Vec::from_iter(policy.namespaces()), ["n", "n", "bank"]);
+
+    let there = AccessPolicy::read("n", "demo", &json!({"access": policy.spec_for("us")}));
+    assert_eq!((&there.problem, there.users.len()), (&None, 0));
+    assert_eq!(Vec::from_iter(there.namespaces()), ["n", "shop"]);
+
+    let mut planned = policy.planned(vec![Default::default()], "digest".into());
+    planned.passwords =
+        ["user:till", "user:billing"].map(|it| (it.into(), Default::default())).into();
+    let copy = planned.for_site("us");
+    assert_eq!(Vec::from_iter(copy.passwords.keys()), ["user:till"]);
+    assert!(copy.keys.is_empty() && copy.metrics_token_sha256.is_empty());
+    assert!(planned.for_site("asia").passwords.is_empty());
 }
 
 #[test]

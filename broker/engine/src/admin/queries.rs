@@ -38,7 +38,13 @@ pub struct AdminQueries {
 }
 
 impl AdminQueries {
-    pub fn ask(&mut self, network: &mut Network, client: ClientId, question: Question) {
+    pub fn ask(
+        &mut self,
+        network: &mut Network,
+        client: ClientId,
+        question: Question,
+        account: String,
+    ) {
         let text =
             |filter: &Option<Pattern>| filter.as_ref().map(Pattern::to_string).unwrap_or_default();
         let asked = match &question {
@@ -60,7 +66,7 @@ impl AdminQueries {
         };
         let brokers: Vec<_> =
             network.wiring().brokers().filter(|it| network.is_reachable(*it)).collect();
-        let query = Query { id: client, question: Some(asked) };
+        let query = Query { id: client, question: Some(asked), account };
         network.multicast(&brokers, Lane::Control, Body::Query(query), None);
         let (deadline, awaited) = (network.now() + ANSWER_WITHIN_MS, brokers.into_iter().collect());
         let query = OpenQuery { question, deadline, awaited, answers: Answers::new() };

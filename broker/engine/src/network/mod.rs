@@ -49,6 +49,7 @@ const RESET_AFTER_KEEPALIVES: u64 = 15;
 
 /// Something that has happened on the channel to a broker, which may be this one.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly all are received, and none is kept")]
 pub enum Event {
     Opened(BrokerId),
     /// What was in flight, either way, may be lost.
@@ -267,7 +268,8 @@ impl Network {
         if peers.is_empty() {
             return;
         }
-        let mut rest = Bytes::from(Envelope { body: Some(body) }.encode_to_vec());
+        let epoch = if self.wiring().my_site().is_empty() { 0 } else { self.wiring().plan().epoch };
+        let mut rest = Bytes::from(Envelope { body: Some(body), epoch }.encode_to_vec());
         while !rest.is_empty() {
             let payload = rest.split_to(rest.len().min(FRAGMENT_BYTES));
             let more = !rest.is_empty();
@@ -345,7 +347,9 @@ impl Network {
         }
         match (arrival, metered) {
             (Some(Arrival::Whole(encoded)), _) => match Envelope::decode(encoded) {
-                Ok(Envelope { body }) => self.events.extend(body.map(|b| Event::Received(peer, b))),
+                Ok(Envelope { body, .. }) => {
+                    self.events.extend(body.map(|b| Event::Received(peer, b)))
+                }
                 Err(_) => self.reset(peer),
             },
             (Some(Arrival::Oversized), _) => self.reset(peer),

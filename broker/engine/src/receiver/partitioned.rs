@@ -155,6 +155,7 @@ impl Lane {
             positions: positions(&share.numbers),
             follows,
             spread: by.spread,
+            ..Append::default()
         };
         let ids = Ids::of(series, share.numbers.iter().copied()).collect();
         let summary = BatchSummary::new(self.destination.whole(), ids);

@@ -76,7 +76,11 @@ async fn check(
     });
     let (_shares, deadline) =
         ([Some(stream), admin_call.transpose()?], deadline::of(&head.headers));
-    let bearer = port.backend.identify(bearer_token(&head.headers), method.needs).await?;
+    let is_local = connection.is_local.load(Relaxed);
+    let bearer = match is_local {
+        true => port.backend.identify_local(method.needs)?,
+        false => port.backend.identify(bearer_token(&head.headers), method.needs).await?,
+    };
     // However full it is, what is held can be settled, and an administrator can look.
     let is_vital = method.settles || method.needs != Standing::Admitted;
     match connection.seat.admit(1, 0) {
@@ -97,6 +101,7 @@ async fn check(
         dialled: head.uri.authority().cloned(),
         has_alternatives: head.headers.contains_key(ALTERNATIVES_HEADER),
         hang_up: connection.hang_up.clone(),
+        is_local,
     };
     Ok((caller, Permit { _shares, _memory: Some(memory) }))
 }

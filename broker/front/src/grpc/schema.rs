@@ -113,6 +113,7 @@ fn methods() -> HashMap<String, Method> {
                         Standing::Manager
                     }
                     "RemoveMessages" | "MoveMessages" | "ReleaseMessages" => Standing::Manager,
+                    "Topology" | "Diagnose" => Standing::Observer,
                     _ => Standing::Admin,
                 };
                 let settles = ["Ack", "Nack", "Extend", "Commit"].contains(&method.name());

@@ -1,6 +1,9 @@
 //! Accepts client connections, and sends each to this process's protocols or to the leader's port.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures::{
     FutureExt,
@@ -53,13 +56,17 @@ pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Prot
         (Admission::new(port.budget.clone(), port.keyring.is_some()), TaskTracker::new());
     let accept_all = async {
         for number in 0.. {
-            let (socket, ..) = select_all(listeners.iter().map(|it| next_socket(it).boxed())).await;
+            let next = select_all(listeners.iter().map(|it| next_socket(it).boxed()));
+            let (socket, listener, _) = next.await;
+            let is_loopback =
+                || socket.peer_addr().is_ok_and(|it| it.ip().to_canonical().is_loopback());
+            let may_be_local = port.trusts_loopback && listener == 0 && is_loopback();
             let connection = Connection::new(socket, admission.seat(number).await);
             let (evicted, port) = (connection.info.seat.evicted.clone(), port.clone());
             let (protocol, served) = (protocol.clone(), served.clone());
             // Boxed, so that a connection does not keep the room for what is over.
             let local = Box::pin(async move {
-                let connection = secure(sort(connection, &port).await?, &port).await?;
+                let connection = admit(connection, &port, may_be_local).await?;
                 Some(served.track_future(protocol(connection)))
             });
             tokio::spawn(evicted.run_until_cancelled_owned(local.then(OptionFuture::from)));
@@ -69,6 +76,19 @@ pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Prot
     drop(listeners);
     served.close();
     served.wait().await;
+}
+
+/// Gives the connection back if it is to be served here, with TLS begun if it needs that.
+async fn admit(mut connection: Connection, port: &Port, may_be_local: bool) -> Option<Connection> {
+    if port.trusts_loopback && !timeout(STALL, connection.speaks_tls()).await.ok()?.ok()? {
+        if may_be_local {
+            connection.info.is_local.store(true, Relaxed);
+            return follow_route(connection, port).await;
+        }
+        // It is refused here. Passed on, it would come to the leader from loopback.
+        return secure(connection, port).await;
+    }
+    secure(sort(connection, port).await?, port).await
 }
 
 /// Gives the connection back if it is a client's, and is to be served here.

@@ -48,6 +48,8 @@ pub struct ConnectionInfo {
     pub hang_up: Arc<Notify>,
     /// Set when it has been refused for want of room, and is to be asked to leave.
     pub is_turned_away: AtomicBool,
+    /// Set if it is trusted for being on this machine.
+    pub is_local: AtomicBool,
     pub seat: Seat,
     pub streams: Quota,
     pub admin_calls: Quota,
@@ -89,6 +91,7 @@ impl Connection {
                 refusal: OnceLock::new(),
                 hang_up: Arc::default(),
                 is_turned_away: AtomicBool::new(false),
+                is_local: AtomicBool::new(false),
                 seat,
                 streams: Quota::default(),
                 admin_calls: Quota::default(),

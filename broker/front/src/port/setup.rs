@@ -17,6 +17,8 @@ pub struct Port {
     pub route: watch::Receiver<Route>,
     /// Without one there is no TLS.
     pub keyring: Option<Keyring>,
+    /// Whether plaintext is taken from loopback at the first of the port's addresses, with no login.
+    pub trusts_loopback: bool,
     /// Without one, all who connect are clients.
     pub gateway: Option<Gateway>,
     pub budget: Budget,

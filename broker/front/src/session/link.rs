@@ -175,7 +175,14 @@ impl<P: Protocol> Link<P> {
         let Access { port, caller, .. } = &self.access;
         let (port, login) =
             (port.clone(), Login { user, password, address: caller.address.clone() });
-        self.start(async move { Event::Identified(port.backend.log_in(&login).await, promise) });
+        let is_local = caller.is_local;
+        self.start(async move {
+            let identity = match is_local {
+                true => port.backend.identify_local(crate::Standing::Admitted),
+                false => port.backend.log_in(&login).await,
+            };
+            Event::Identified(identity, promise)
+        });
     }
 
     /// Makes a client of a stranger, if there is room for it and for its account.

@@ -84,6 +84,7 @@ pub async fn serve<T: Translator>(
     let caller = Caller {
         address: info.address.clone(),
         hang_up: info.hang_up.clone(),
+        is_local: info.is_local.load(std::sync::atomic::Ordering::Relaxed),
         ..Caller::default()
     };
     let doorman = doorman(port.clone(), accounts, info.clone(), T::Protocol::IS_LEAN);

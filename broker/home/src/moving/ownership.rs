@@ -104,6 +104,7 @@ impl OwnershipLog {
             awaits: false,
             takes_edits: true,
             behind: destinations_behind(cx),
+            handed_on: Vec::new(),
         };
         for peer in untold {
             let news = HomeNews { awaits: is_pending(cx, peer, me), ..news.clone() };

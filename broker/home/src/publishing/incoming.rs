@@ -97,7 +97,8 @@ impl IncomingBatch {
 
     /// `None` if it has no messages, or is malformed.
     pub fn forwarded(cx: &Context, route: Route, it: Forward) -> Option<Self> {
-        let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account } = it;
+        let Forward { batch, first_sequence: next, floor, only_for, only_pattern, account, .. } =
+            it;
         let mut batch = IndexedBatch::from_delivery(batch?, next)?;
         (batch.record.only_for, batch.record.only_pattern) = (only_for, only_pattern);
         Some(Self {

@@ -3,9 +3,9 @@
 use std::{fmt, sync::Arc};
 
 use ring::digest::{Context, SHA256};
-use spanmq_api::{Destination, is_account};
+use spanmq_api::{Destination, LOCAL_ACCOUNT, is_account, split_site};
 
-/// `NAMESPACE/NAME` or `user:NAME`. Cheap to clone.
+/// `NAMESPACE/NAME`, `SITE/NAMESPACE/NAME` or `user:NAME`. Cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account(Arc<str>);
 
@@ -17,16 +17,35 @@ impl Account {
     /// From a token's subject, or the user name of a review.
     pub fn of_subject(subject: &str) -> Option<Self> {
         let (namespace, name) = subject.strip_prefix("system:serviceaccount:")?.split_once(':')?;
-        Self::new(&format!("{namespace}/{name}"))
+        Self::new(&format!("{namespace}/{name}")).filter(|it| it.site().is_empty())
+    }
+
+    /// The account of the clients on a site's loopback. The first cluster has none.
+    pub fn local(site: &str) -> Option<Self> {
+        Self::new(&format!("{site}/{LOCAL_ACCOUNT}"))
+    }
+
+    /// What the network calls this ServiceAccount of a site's cluster.
+    pub fn at(&self, site: &str) -> Self {
+        if site.is_empty() { self.clone() } else { Self(format!("{site}/{self}").into()) }
+    }
+
+    /// Empty for a user, and in the first cluster.
+    pub fn site(&self) -> &str {
+        split_site(&self.0).0
+    }
+
+    pub fn is_local(&self) -> bool {
+        !self.site().is_empty() && split_site(&self.0).1 == LOCAL_ACCOUNT
     }
 
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// A user is alone in one of its own name, which no rule can be for.
+    /// With its site, if it has one. A user is alone in one of its own name, which no rule can be for.
     pub fn namespace(&self) -> &str {
-        self.0.split_once('/').map_or(&self.0, |(namespace, _)| namespace)
+        self.0.rsplit_once('/').map_or(&self.0, |(namespace, _)| namespace)
     }
 
     /// 32 hex digits that stand for this account's `name`.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use spanmq_api::{
-    CLAIM, Destination, Error, Kind, Pattern, Reason, ReplyAddress,
+    CLAIM, Destination, Error, Kind, Pattern, Reason, ReplyAddress, as_owner,
     checks::{check_label, invalid},
     internal::v1::AccountLimits,
-    without_owner,
+    split_owner,
 };
 
 use super::account::Account;
@@ -19,6 +19,8 @@ pub struct Grant {
     pub manage: Vec<Pattern>,
     pub admin: bool,
     pub limits: AccountLimits,
+    /// Where a user may log in, beside the first cluster.
+    pub sites: Vec<String>,
 }
 
 impl Grant {
@@ -41,9 +43,12 @@ pub fn denied(message: String) -> Error {
 #[derive(Clone, Debug)]
 pub struct Grants {
     pub account: Account,
-    /// What is granted to the account, and to its namespace.
-    pub(super) given: [Option<Arc<Grant>>; 2],
+    /// What is granted to the account, to its namespace, and to every site's local account.
+    pub(super) given: [Option<Arc<Grant>>; 3],
     pub(super) is_administrator: bool,
+    /// A site's local account or its cluster's administrator, who need no rule to see how the
+    /// network stands.
+    pub(super) is_observer: bool,
 }
 
 impl Grants {
@@ -54,6 +59,18 @@ impl Grants {
     fn require(&self, allows: bool, what: impl FnOnce() -> String) -> Result<(), Error> {
         let message = || format!("no rule in spec.access lets {} {}", self.account, what());
         if allows { Ok(()) } else { Err(denied(message())) }
+    }
+
+    /// Adds the rule that would lift a refusal, for somebody at a site, who has no manifest at hand.
+    fn suggest(&self, checked: Result<(), Error>, fields: &str) -> Result<(), Error> {
+        let (account, error) = match checked {
+            Err(error) if !self.account.site().is_empty() => (&self.account, error),
+            other => return other,
+        };
+        Err(denied(format!(
+            "{}; in the first cluster, add to spec.access.rules: {{serviceAccount: {account}, {fields}}}",
+            error.message()
+        )))
     }
 
     /// Each limit is that of the account's own rule, or else of its namespace's.
@@ -74,26 +91,36 @@ impl Grants {
 
     /// An account with no grant at all may not even reply.
     pub fn check_admitted(&self) -> Result<(), Error> {
-        self.require(self.any(Grant::gives_anything), || "use this network".into())
+        let checked = self.require(self.any(Grant::gives_anything), || "use this network".into());
+        self.suggest(checked, "publish: [PATTERN], consume: [PATTERN]")
     }
 
     pub fn check_admin(&self) -> Result<(), Error> {
-        self.require(self.any(|grant| grant.admin), || "make Admin calls".into())
+        self.suggest(self.require(self.is_admin(), || "make Admin calls".into()), "admin: true")
+    }
+
+    pub fn is_admin(&self) -> bool {
+        self.any(|grant| grant.admin)
+    }
+
+    /// For `topology` and `doctor`. Whoever is no admin sees only their own site's destinations.
+    pub fn check_observes(&self) -> Result<(), Error> {
+        if self.is_observer { Ok(()) } else { self.check_admin() }
     }
 
     /// For the Admin calls that are about destinations, before it is known which.
     pub fn check_manages_any(&self) -> Result<(), Error> {
         let allows = self.any(|grant| grant.admin || !grant.manage.is_empty());
-        self.require(allows, || "make Admin calls, or manage any destination".into())
+        let checked = self.require(allows, || "make Admin calls, or manage any destination".into());
+        self.suggest(checked, "admin: true")
     }
 
     /// Whether `manage` covers a queue or a subscription, named as it is stored. Another
     /// namespace's subscription to a team's topic is not that team's.
     pub fn manages(&self, pattern: &Pattern, durable: &str) -> bool {
-        let is_own = match without_owner(durable) {
-            name if name.len() == durable.len() => true,
-            _ => durable.split('/').next() == Some(self.account.namespace()),
-        };
+        let is_own = split_owner(durable).is_none_or(|(owner, _)| {
+            owner.rsplit_once('/').map_or(owner, |it| it.0) == self.account.namespace()
+        });
         is_own && self.any(|grant| grant.manage.iter().any(|it| it.covers(pattern)))
     }
 
@@ -191,9 +218,12 @@ impl Grants {
 
     /// Whether the account may settle deliveries of a queue or subscription, named as it is stored.
     pub fn may_settle(&self, pattern: &Pattern, durable: &str) -> bool {
-        let rest = durable.strip_prefix(self.account.as_str());
-        let is_own = durable.is_empty() || rest.is_some_and(|rest| rest.starts_with('/'));
-        (is_own || self.is_administrator) && self.check_consume(pattern).is_ok()
+        (self.owns(durable) || self.is_administrator) && self.check_consume(pattern).is_ok()
+    }
+
+    /// Whether a stored name is the account's, or is empty.
+    pub fn owns(&self, stored: &str) -> bool {
+        stored.is_empty() || split_owner(stored).is_some_and(|it| it.0 == self.account.as_str())
     }
 
     /// This account's reply address, if `address` is a bare one.
@@ -213,7 +243,7 @@ impl Grants {
     pub fn own_durable(&self, durable: &mut String) -> Result<(), Error> {
         if !durable.is_empty() && !self.is_administrator {
             check_label("durable name", durable)?;
-            *durable = format!("{}/{durable}", self.account);
+            *durable = format!("{}/{durable}", as_owner(self.account.as_str()));
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ const BARE: &str = "topic:reply.0123456789abcdef0123456789abcdef";
 fn grants() -> Grants {
     let (service_account, publish) = ("shop/*".into(), vec!["queue:q".into()]);
     let grants = vec![plan::Grant { service_account, publish, ..Default::default() }];
-    Access::new(&plan::Access { grants, ..Default::default() })
+    Access::new(&plan::Access { grants, ..Default::default() }, &[])
         .grants_of(Account::new("shop/web").unwrap())
 }
 
@@ -49,7 +49,7 @@ fn a_user_has_its_own_grants_and_names_and_nothing_of_a_namespace_of_that_name()
         ..Default::default()
     };
     let grants = vec![grant("shop/*", "topic:>"), grant("user:shop", "topic:t")];
-    let access = Access::new(&plan::Access { grants, ..Default::default() });
+    let access = Access::new(&plan::Access { grants, ..Default::default() }, &[]);
     let [user, web] =
         ["user:shop", "shop/web"].map(|it| access.grants_of(Account::new(it).unwrap()));
     let topic = "topic:t".parse().unwrap();
@@ -69,6 +69,62 @@ fn a_user_has_its_own_grants_and_names_and_nothing_of_a_namespace_of_that_name()
         Account::of_subject("system:serviceaccount:user:shop").unwrap().as_str(),
         "user/shop"
     );
+}
+
+/// With these rules, the sites `us` and `shop17`, and `gone`, which has been removed.
+fn with_sites(accounts: &[&str]) -> impl Fn(&str) -> Grants + use<> {
+    let grant = |account: &&str| plan::Grant {
+        service_account: (*account).into(),
+        consume: vec!["topic:t".into()],
+        manage: vec!["topic:t".into()],
+        ..Default::default()
+    };
+    let site = |name: &str| plan::PlannedSite {
+        name: name.into(),
+        is_removed: name == "gone",
+        ..Default::default()
+    };
+    let (grants, administrator) = (accounts.iter().map(grant).collect(), "mq/admin".into());
+    let planned = plan::Access { grants, administrator, ..Default::default() };
+    let access = Access::new(&planned, &["us", "shop17", "gone"].map(site));
+    move |account| access.grants_of(Account::new(account).unwrap())
+}
+
+#[test]
+fn a_rule_is_for_one_site_and_only_while_the_manifest_has_that() {
+    let of = with_sites(&["us/*", "bank/*", "us/shop/*", "*/local/default", "gone/a/b", "no/a/b"]);
+    for account in ["us/shop", "us/shop/web", "us/local/default", "shop17/local/default"] {
+        assert_eq!(of(account).check_admitted(), Ok(()), "{account}");
+    }
+    let others = ["shop/web", "us/bank/app", "shop17/shop/web", "local/default", "us/local/other"];
+    for account in others.into_iter().chain(["gone/a/b", "no/a/b", "gone/local/default"]) {
+        assert!(of(account).check_admitted().is_err(), "{account}");
+    }
+}
+
+#[test]
+fn a_site_and_a_namespace_of_one_name_share_no_durable_subscription() {
+    let (of, topic) = (with_sites(&["us/*", "us/shop/*"]), "topic:t".parse().unwrap());
+    let all = [("us/shop", "checkout/x"), ("us/shop/checkout", "x")];
+    for (owner, name) in all {
+        let mut stored = name.to_owned();
+        of(owner).own_durable(&mut stored).unwrap();
+        for (account, _) in all {
+            let may =
+                [of(account).may_settle(&topic, &stored), of(account).manages(&topic, &stored)];
+            assert_eq!(may, [account == owner; 2], "{account} {stored}");
+        }
+    }
+}
+
+#[test]
+fn with_no_rule_a_sites_administrator_only_observes_and_is_told_the_rule() {
+    let of = with_sites(&[]);
+    let observes = |account| of(account).check_observes().is_ok();
+    assert!(observes("us/mq/admin") && observes("shop17/local/default"));
+    assert!(!["us/mq/other", "gone/mq/admin", "local/default"].into_iter().any(observes));
+    let refusal = of("us/mq/admin").check_admin().unwrap_err();
+    assert!(refusal.message().ends_with("{serviceAccount: us/mq/admin, admin: true}"), "{refusal}");
 }
 
 #[test]

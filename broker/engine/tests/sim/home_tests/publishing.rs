@@ -253,12 +253,13 @@ fn mangled_envelopes_cause_no_panic_and_leave_a_log_that_replays() {
 
     let mut random = fastrand::Rng::with_seed(2);
     for _ in 0..5_000 {
-        let mut bytes = Envelope { body: random.choice(&samples).cloned() }.encode_to_vec();
+        let mut bytes =
+            Envelope { body: random.choice(&samples).cloned(), epoch: 0 }.encode_to_vec();
         for _ in 0..random.u8(1..3) {
             let at = random.usize(..bytes.len());
             bytes[at] = [0, 1, 0x7f, random.u8(..)][random.usize(..4)];
         }
-        if let Ok(Envelope { body: Some(body) }) = Envelope::decode(&bytes[..]) {
+        if let Ok(Envelope { body: Some(body), .. }) = Envelope::decode(&bytes[..]) {
             world.send(3, 1, body);
             world.pass(random.u64(..50));
         }
