@@ -45,7 +45,7 @@ pub async fn attach_for_ever(
     let what = format!("the operator at {}", process.config.control);
     let dialler = Dialler::nearby(endpoint, keyring, Identity::operator(&process.config.network));
     let attempt = || attach(&dialler, &process, &operator).inspect(|_| *operator.0.lock() = None);
-    redial_for_ever(&what, attempt).await
+    redial_for_ever(&what, false, attempt).await
 }
 
 /// Returns `Ok` when a stream that brought a plan has ended.

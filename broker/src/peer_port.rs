@@ -20,6 +20,8 @@ use crate::{
 };
 
 const PING_AFTER: Duration = Duration::from_secs(10);
+/// On a slow bridge, a ping waits behind much else.
+const PONG_WITHIN: Duration = Duration::from_secs(20);
 
 /// `passed` are the bridges that have come to the client port. Returns why it stopped.
 pub async fn serve(
@@ -51,8 +53,8 @@ pub async fn serve(
         .initial_connection_window_size(i32::MAX as u32)
         .max_frame_size(dial::FRAME_BYTES)
         .http2_keepalive_interval(Some(PING_AFTER))
-        .http2_keepalive_timeout(Some(PING_AFTER))
-        .initial_stream_window_size(dial::WINDOW_BYTES)
+        .http2_keepalive_timeout(Some(PONG_WITHIN))
+        .initial_stream_window_size(dial::far_window_bytes(&bridges.budget))
         .add_service(PeerServer::with_interceptor(bridges, Peer::admit_brokers))
         .add_service(InterceptedService::new(replicas, admit_replicas))
         // Open to all, for the kubelet.

@@ -74,7 +74,12 @@ async fn run_tasks(
         clock: process.clock,
         network_service: network_service(config.network.rsplit('/').next().unwrap_or_default()),
     });
-    let bridges = Connector { engine, status: status.clone(), keyring: keyring.clone() };
+    let bridges = Connector {
+        engine,
+        status: status.clone(),
+        keyring: keyring.clone(),
+        budget: config.budget.clone(),
+    };
     let replicas = Peers::new(config.identity(), keyring.clone(), status.clone());
     meter.connect(process.clone(), backend.clone());
 

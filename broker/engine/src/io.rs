@@ -27,6 +27,8 @@ pub enum Input {
     Plan(Box<Wiring>),
     /// The bridge to a neighbour has opened or closed.
     Bridge { peer: BrokerId, up: bool },
+    /// The bridge to a neighbour has been measured.
+    RoundTrip { peer: BrokerId, us: u32 },
     /// A frame has come over the bridge from this neighbour.
     Packets { bridge: BrokerId, packets: Vec<Packet> },
     /// Comes before anything else of a client that has shown a token.

@@ -1,6 +1,6 @@
 //! A plan, checked and laid out for one broker's lookups.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use spanmq_api::{
     Pattern,
@@ -69,8 +69,15 @@ impl Wiring {
         &self.tree
     }
 
-    pub(crate) fn reroute(&mut self, tree: Vec<Link>) {
-        (self.next_hops, self.tree) = (next_hops(&tree, self.me()), tree);
+    /// Says whether the tree has other links now, and not only another order.
+    pub(crate) fn reroute(&mut self, tree: Vec<Link>) -> bool {
+        let ends = |tree: &[Link]| BTreeSet::from_iter(tree.iter().map(|it| (it.from, it.to)));
+        let has_changed = ends(&tree) != ends(&self.tree);
+        if has_changed {
+            self.next_hops = next_hops(&tree, self.me());
+        }
+        self.tree = tree;
+        has_changed
     }
 
     /// Whether the operator has found that another broker would serve this one's clients better.
@@ -143,6 +150,11 @@ impl Wiring {
     /// This broker's replicas, or none if it has only the first.
     pub fn replicas(&self) -> &[PlannedReplica] {
         self.planned().map_or(&[], |broker| &broker.replicas)
+    }
+
+    /// Whether a broker is of another site than this one.
+    pub fn is_far(&self, broker: BrokerId) -> bool {
+        self.plan.brokers.iter().any(|it| it.id == broker && it.site != self.my_site())
     }
 
     /// Whether `from` is to dial `to`.

@@ -20,7 +20,7 @@ use crate::{
     eviction::Eviction,
     fan_out::{Announcer, FanOut},
     io::{Actor, ClientId, Effect, Failure, Fatal, Input},
-    network::{Event, Network},
+    network::{Event, Network, QueueCaps},
     plan::{BrokerId, Wiring},
     receiver::{self, Receiver},
     sender::{HomeOutput, Ledger, Sender, Store},
@@ -38,7 +38,7 @@ const TICK_MS: u64 = 20;
 /// out its packets, effects and job. Poll again by [`Self::next_deadline`]. After an `Err` it has
 /// given up, and the process should exit.
 pub struct Supervisor {
-    cx: Context,
+    pub(crate) cx: Context,
     pub(crate) fan_out: FanOut,
     pub(crate) receiver: Child<Receiver>,
     pub(crate) sender: Child<Sender>,
@@ -114,6 +114,7 @@ impl Supervisor {
                 }
             }
             Input::Bridge { peer, up } => cx.network.set_bridge(peer, up),
+            Input::RoundTrip { peer, us } => cx.network.set_round_trip(peer, us),
             Input::Packets { bridge, packets } => {
                 for packet in packets {
                     // A packet may reset a channel, so the events from before it go first.
@@ -380,6 +381,11 @@ impl Supervisor {
     /// The packets to write, each with the peer of its bridge.
     pub fn drain_packets(&mut self) -> impl Iterator<Item = (BrokerId, Packet)> {
         self.cx.network.drain_packets()
+    }
+
+    /// What a bridge's queue may hold now.
+    pub fn queue_caps(&self) -> QueueCaps {
+        self.cx.network.queue_caps()
     }
 
     pub fn take_effects(&mut self) -> Vec<Effect> {

@@ -1,8 +1,11 @@
 //! Plans for tests, and what the simulator does to a broker that no input can.
 
-use spanmq_api::internal::{
-    PLAN_FORMAT,
-    v1::{Link, Plan, PlannedBroker},
+use spanmq_api::{
+    budget::Budget,
+    internal::{
+        PLAN_FORMAT,
+        v1::{Link, Plan, PlannedBroker},
+    },
 };
 
 use crate::{io::Actor, plan::BrokerId, supervisor::Supervisor};
@@ -41,6 +44,10 @@ impl Supervisor {
     pub fn has_planted_fault(&self) -> bool {
         let Self { receiver, sender, .. } = self;
         receiver.planted_faults + sender.planted_faults + sender.ledger.planted_faults > 0
+    }
+
+    pub fn budget(&self) -> &Budget {
+        self.cx.budget()
     }
 
     pub fn knows_no_interest(&self) -> bool {

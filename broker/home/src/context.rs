@@ -49,6 +49,8 @@ pub struct Context {
     pub policy: Policy,
     /// The brokers with an open channel, this one included.
     pub open_peers: BTreeSet<u32>,
+    /// The longest round trip to another site, or zero.
+    pub farthest_ms: u64,
     /// The monotonic time, and what it was at the home's first call. Both are zero before that.
     pub now_ms: u64,
     pub started_at_ms: u64,
@@ -90,6 +92,7 @@ impl Context {
             snapshots: Snapshots::default(),
             policy,
             open_peers,
+            farthest_ms: 0,
             now_ms: 0,
             started_at_ms: 0,
             clock_step: ClockStep::default(),

@@ -22,6 +22,10 @@ pub trait Output {
     /// Sends on the homes lane.
     fn send(&mut self, peer: u32, body: Body);
     fn has_room(&self, peer: u32) -> bool;
+    /// How much more than to a local broker one sender may have on its way to this one.
+    fn extra_bytes(&self, _peer: u32) -> usize {
+        0
+    }
     /// Whether the peer also has the memory for deliveries.
     fn may_deliver(&self, peer: u32) -> bool {
         self.has_room(peer)

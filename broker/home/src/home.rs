@@ -239,6 +239,10 @@ impl Home {
         Ok(())
     }
 
+    pub fn set_farthest_ms(&mut self, round_trip_ms: u64) {
+        self.cx.farthest_ms = round_trip_ms;
+    }
+
     pub fn opened(&mut self, peer: u32) {
         self.cx.open_peers.insert(peer);
         self.moves.opened(peer);

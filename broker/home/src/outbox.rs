@@ -24,8 +24,9 @@ use crate::{
     work::CLOSE_LOOK,
 };
 
-/// What one destination may have unconfirmed.
+/// What one destination may have unconfirmed, unless its home is far.
 const WINDOW_BYTES: u64 = 1 << 20;
+/// As many more are allowed for each 8 ms of round trip, or small batches could not fill a path.
 const MAX_UNCONFIRMED_BATCHES: usize = 1024;
 const RETRY_MS: u64 = 200;
 
@@ -143,9 +144,11 @@ impl Outboxes {
         if window.peer != peer {
             *window = SendWindow { peer, ..SendWindow::default() };
         }
+        let window_bytes = WINDOW_BYTES + out.extra_bytes(peer) as u64;
+        let most_batches = MAX_UNCONFIRMED_BATCHES * (1 + cx.farthest_ms as usize / 8).min(32);
         while cx.open_peers.contains(&peer)
-            && window.bytes < WINDOW_BYTES
-            && window.unconfirmed.len() < MAX_UNCONFIRMED_BATCHES
+            && window.bytes < window_bytes
+            && window.unconfirmed.len() < most_batches
             && let Some(run) = cx.queue(id).backlog.live.first_run(window.sent_below()..to, MAX_RUN)
             // The other home takes what follows a skip only once it is the floor.
             && (run.start == window.sent_below() || window.unconfirmed.is_empty())

@@ -1,11 +1,14 @@
 //! Opens a bridge, from the side that dials and from the side that answers.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, stream::BoxStream};
-use spanmq_api::internal::v1::{
-    AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_client::PeerClient,
-    peer_server::Peer,
+use spanmq_api::{
+    budget::Budget,
+    internal::v1::{
+        AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker,
+        peer_client::PeerClient, peer_server::Peer,
+    },
 };
 use spanmq_engine::{BrokerId, Wiring, greeting};
 use spanmq_tls::{Dialler, Identity, Keyring};
@@ -14,7 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::reader::{BridgeReader, NOT_SERVING};
 use crate::{
-    dial::{cause_of, endpoint, redial_for_ever},
+    dial::{FAR_ANSWER_WITHIN, cause_of, endpoint, far_endpoint, redial_for_ever},
     inbox::{BridgeWriter, EngineHandle},
     sites::identity_of,
     status::SharedStatus,
@@ -29,6 +32,7 @@ pub struct Connector {
     pub status: SharedStatus,
     /// `None` for a broker without TLS.
     pub keyring: Option<Keyring>,
+    pub budget: Budget,
 }
 
 fn greet(status: &SharedStatus, peer: BrokerId) -> Result<Greeting, String> {
@@ -37,8 +41,11 @@ fn greet(status: &SharedStatus, peer: BrokerId) -> Result<Greeting, String> {
     Ok(greeting::greet(wiring, status.incarnation, peer))
 }
 
-async fn hear_greeting(inbound: &mut Streaming<Frame>) -> Result<Greeting, String> {
-    let first = timeout(GREET_WITHIN, inbound.message()).await.map_err(|_| "no greeting came")?;
+async fn hear_greeting(
+    inbound: &mut Streaming<Frame>,
+    within: Duration,
+) -> Result<Greeting, String> {
+    let first = timeout(within, inbound.message()).await.map_err(|_| "no greeting came")?;
     let first = first.map_err(|status| status.message().to_owned())?;
     first.and_then(|frame| frame.greeting).ok_or_else(|| "the first frame is no greeting".into())
 }
@@ -71,12 +78,16 @@ impl Target {
 pub async fn dial_for_ever(connector: Connector, target: Target) {
     let name = target.identity.broker.as_deref().unwrap_or_default();
     let what = format!("broker {name} at {}", target.address);
-    redial_for_ever(&what, || dial(&connector, &target)).await
+    redial_for_ever(&what, target.is_remote, || dial(&connector, &target)).await
 }
 
 /// Returns `Ok` when a bridge that was up has ended.
 async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
-    let endpoint = endpoint(&target.address).map_err(|error| cause_of(&error))?;
+    let (endpoint, within) = match target.is_remote {
+        true => (far_endpoint(&target.address, &connector.budget), FAR_ANSWER_WITHIN),
+        false => (endpoint(&target.address), GREET_WITHIN),
+    };
+    let endpoint = endpoint.map_err(|error| cause_of(&error))?;
     let dialler = Dialler::new(endpoint, connector.keyring.clone(), target.identity.clone());
     let mut client = PeerClient::new(dialler.connect().await.map_err(|error| cause_of(&error))?);
     // A call waits at every replica, so a new leader has its bridges at once, and need not wait
@@ -87,14 +98,13 @@ async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
             .await
             .map_err(|status| status.message().to_owned())?;
     }
-    let writer = Arc::new(BridgeWriter::default());
+    let writer = BridgeWriter::new(target.is_remote);
     let frames = writer.clone().frames(greet(&connector.status, target.broker)?);
     let open = async { client.bridge(frames).await.map_err(|status| status.message().to_owned()) };
     // Ends the frames of a dial that fails or is cancelled, which frees its connection.
     let _close = writer.closed.drop_guard_ref();
-    let mut inbound =
-        timeout(GREET_WITHIN, open).await.map_err(|_| "it did not answer")??.into_inner();
-    let theirs = hear_greeting(&mut inbound).await?;
+    let mut inbound = timeout(within, open).await.map_err(|_| "it did not answer")??.into_inner();
+    let theirs = hear_greeting(&mut inbound, within).await?;
     if theirs.broker != target.broker {
         return Err("it greeted as another broker".into());
     }
@@ -142,8 +152,11 @@ impl Peer for Connector {
         request: Request<Streaming<Frame>>,
     ) -> Result<Response<Self::BridgeStream>, Status> {
         let sender = spanmq_tls::Peer::of(&request);
-        let (mut inbound, writer) = (request.into_inner(), Arc::new(BridgeWriter::default()));
-        let theirs = hear_greeting(&mut inbound).await.map_err(Status::invalid_argument)?;
+        let mut inbound = request.into_inner();
+        let theirs = hear_greeting(&mut inbound, FAR_ANSWER_WITHIN).await;
+        let theirs = theirs.map_err(Status::invalid_argument)?;
+        let writer =
+            BridgeWriter::new(self.status.plan().is_some_and(|it| it.is_far(theirs.broker)));
         let certified = self.check_sender(&sender, &theirs)?;
         let ours = greet(&self.status, theirs.broker).map_err(Status::unavailable)?;
         let reader = BridgeReader::register(&self.engine, &writer, theirs, certified, false).await;

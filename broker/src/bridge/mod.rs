@@ -6,7 +6,7 @@ mod reader;
 use std::{collections::BTreeMap, sync::Arc};
 
 use spanmq_api::internal::v1::Packet;
-use spanmq_engine::{BridgeQueue, BrokerId, Input, Wiring, greeting};
+use spanmq_engine::{BrokerId, Input, QueueCaps, Wiring, greeting};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use self::connect::Connector;
@@ -72,9 +72,9 @@ impl Bridges {
         }
     }
 
-    pub fn push(&self, peer: BrokerId, packet: Packet) {
-        if let (Some(bridge), Some(wiring)) = (self.up.get(&peer), &self.wiring) {
-            bridge.writer.push(packet, BridgeQueue::cap_bytes(wiring));
+    pub fn push(&self, peer: BrokerId, packet: Packet, caps: QueueCaps) {
+        if let Some(bridge) = self.up.get(&peer) {
+            bridge.writer.push(packet, caps);
         }
     }
 }

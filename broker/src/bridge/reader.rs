@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use spanmq_api::internal::v1::{Frame, Greeting};
-use spanmq_engine::{BrokerId, Input};
+use spanmq_engine::{BrokerId, Input, slack_ms};
 use spanmq_tls::Identity;
 use tokio::sync::oneshot;
 use tonic::Streaming;
@@ -12,8 +12,12 @@ use crate::inbox::{Bridge, BridgeCommand, BridgeWriter, Command, EngineHandle, h
 
 pub const NOT_SERVING: &str = "it is starting, or is a replica that does not lead";
 
-/// A bridge is down when this many heartbeat times pass with no frame.
+/// A bridge is down when this many heartbeat times pass with no frame, and more between sites.
 const SILENT_BEATS: u32 = 4;
+/// Stands for the round trip to another site, until that has been measured.
+const ASSUMED_ROUND_TRIP_US: u32 = 300_000;
+/// A round trip is news only if it has changed by this much, and by an eighth.
+const NEWS_US: u32 = 200;
 
 /// A bridge that the driver has accepted. Dropping it takes the bridge down.
 pub struct BridgeReader {
@@ -40,19 +44,32 @@ impl BridgeReader {
         Ok(reader)
     }
 
+    fn most_silent_beats(&self, round_trip_us: u32) -> u32 {
+        let round_trip_ms = if self.writer.is_far { u64::from(round_trip_us) / 1_000 } else { 0 };
+        SILENT_BEATS + (slack_ms(round_trip_ms) as u32 + 500) / 1_000
+    }
+
     /// Passes packets to the engine until the bridge ends or falls silent.
     pub async fn read(self, mut inbound: Streaming<Frame>) {
         let (mut beats, mut silent_beats) = (heartbeats(), 0);
         let mut closed = std::pin::pin!(self.writer.closed.cancelled());
-        while silent_beats < SILENT_BEATS {
+        let (mut most_beats, mut told_us) = (self.most_silent_beats(ASSUMED_ROUND_TRIP_US), None);
+        while silent_beats < most_beats {
             tokio::select! {
                 biased;
                 () = &mut closed => return,
                 frame = inbound.message() => {
-                    let Ok(Some(Frame { packets, .. })) = frame else { return };
+                    let Ok(Some(frame)) = frame else { return };
                     silent_beats = 0;
-                    if !packets.is_empty() {
-                        let input = Input::Packets { bridge: self.peer, packets };
+                    if let Some(us) = self.writer.measure(&frame)
+                        && told_us.is_none_or(|told| us.abs_diff(told) >= NEWS_US.max(told / 8))
+                    {
+                        (most_beats, told_us) = (self.most_silent_beats(us), Some(us));
+                        let input = Input::RoundTrip { peer: self.peer, us };
+                        self.engine.send(Command::Input(input)).await;
+                    }
+                    if !frame.packets.is_empty() {
+                        let input = Input::Packets { bridge: self.peer, packets: frame.packets };
                         self.engine.send(Command::Input(input)).await;
                     }
                 }

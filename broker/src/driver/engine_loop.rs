@@ -292,7 +292,8 @@ impl Driver {
         if let Some(job) = self.engine.take_read() {
             self.reading = Some(blocking(move || job.run()).boxed());
         }
-        self.engine.drain_packets().for_each(|(peer, packet)| self.bridges.push(peer, packet));
+        let caps = self.engine.queue_caps();
+        self.engine.drain_packets().for_each(|(peer, it)| self.bridges.push(peer, it, caps));
         self.carry_out_effects();
         self.clients.follow_window(&self.engine);
         if now < self.status_due {

@@ -5,12 +5,14 @@ use std::{sync::Arc, time::Duration};
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use spanmq_api::internal::v1::{Frame, Greeting, Packet};
-use spanmq_engine::{BridgeQueue, BrokerId};
+use spanmq_engine::{BridgeQueue, BrokerId, QueueCaps};
 use tokio::{
     sync::{Notify, oneshot},
-    time::{Interval, MissedTickBehavior, interval},
+    time::{Instant, Interval, MissedTickBehavior, interval},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::stopwatch::Stopwatch;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -37,17 +39,39 @@ pub struct Bridge {
 }
 
 /// Where the driver puts a bridge's packets, and how it closes the bridge.
-#[derive(Default)]
 pub struct BridgeWriter {
+    /// The bridge leads to another site.
+    pub is_far: bool,
     queue: Mutex<BridgeQueue>,
+    stopwatch: Mutex<Stopwatch>,
     changed: Notify,
     pub closed: CancellationToken,
 }
 
 impl BridgeWriter {
-    pub fn push(&self, packet: Packet, cap_bytes: usize) {
-        self.queue.lock().push(packet, cap_bytes);
+    pub fn new(is_far: bool) -> Arc<Self> {
+        Arc::new(Self {
+            is_far,
+            queue: BridgeQueue::new(is_far).into(),
+            stopwatch: Stopwatch::new(Instant::now()).into(),
+            changed: Notify::new(),
+            closed: CancellationToken::new(),
+        })
+    }
+
+    pub fn push(&self, packet: Packet, caps: QueueCaps) {
+        self.queue.lock().push(packet, caps);
         self.changed.notify_one();
+    }
+
+    /// Takes the stamps of a frame that has come, and gives the round trip if they measure it.
+    pub fn measure(&self, frame: &Frame) -> Option<u32> {
+        if frame.stamp_us == 0 {
+            return None;
+        }
+        let round_trip_us = self.stopwatch.lock().hear(frame, Instant::now());
+        self.changed.notify_one();
+        round_trip_us
     }
 
     /// The frames to write: a greeting, then packets and heartbeats until the writer closes.
@@ -55,17 +79,19 @@ impl BridgeWriter {
         let closed = self.closed.clone().cancelled_owned();
         let rest = stream::unfold((self, heartbeats()), |(writer, mut beats)| async move {
             let packets = writer.next_packets(&mut beats).await;
-            Some((Frame { packets, ..Frame::default() }, (writer, beats)))
+            let mut frame = Frame { packets, ..Frame::default() };
+            writer.stopwatch.lock().stamp(&mut frame, Instant::now());
+            Some((frame, (writer, beats)))
         });
         let first = Frame { greeting: Some(greeting), ..Frame::default() };
         stream::iter([first]).chain(rest.take_until(closed))
     }
 
-    /// Gives none when a heartbeat is due.
+    /// Gives none when a heartbeat or an echo is due.
     async fn next_packets(&self, beats: &mut Interval) -> Vec<Packet> {
         loop {
             let packets = self.queue.lock().take_frame();
-            if !packets.is_empty() {
+            if !packets.is_empty() || self.stopwatch.lock().owes_echo {
                 return packets;
             }
             tokio::select! {

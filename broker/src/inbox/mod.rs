@@ -2,6 +2,7 @@
 
 mod bridge_writer;
 mod responders;
+mod stopwatch;
 
 use std::sync::{
     Arc,

@@ -181,7 +181,10 @@ impl Driver {
         loop {
             let answer = response(self.call.responses.message().await)?;
             self.shared.change(|state| {
-                answer.batch_outcomes.iter().for_each(|outcome| state.pending.answer(outcome));
+                for outcome in &answer.batch_outcomes {
+                    state.pending.widen(&outcome.destination, answer.extra_window_bytes);
+                    state.pending.answer(outcome);
+                }
             });
             if let Some(quit) = answer.quit {
                 return Err(self.shared.told_to_quit(quit));

@@ -33,6 +33,8 @@ struct DestinationBuffer {
     series: [Series; 2],
     /// Whether it is in `Pending::ready`.
     queued: bool,
+    /// How much wider its window is, since its home is far.
+    extra_window: usize,
 }
 
 impl DestinationBuffer {
@@ -59,6 +61,8 @@ pub(super) struct Pending {
     max_body: usize,
     destination_window: usize,
     stream_window: usize,
+    /// The most that any destination's window has been widened by, on this connection.
+    extra_window: usize,
     /// Deadlines count only without a connection. They then limit resends, and not the wait.
     waits_while_connected: bool,
     is_connected: bool,
@@ -78,6 +82,18 @@ impl Pending {
         self.max_body = size(opened.max_body_bytes);
         self.destination_window = size(opened.destination_window_bytes);
         self.stream_window = size(opened.stream_window_bytes);
+        self.extra_window = 0;
+    }
+
+    /// Takes the credit that comes with a destination's outcomes.
+    pub fn widen(&mut self, destination: &str, extra_bytes: u64) {
+        let extra_window = extra_bytes.min(BUFFER_BYTES as u64) as usize;
+        self.extra_window = self.extra_window.max(extra_window);
+        if self.extra_window > 0
+            && let Some(&index) = self.by_name.get(destination)
+        {
+            self.buffers[index].extra_window = extra_window;
+        }
     }
 
     /// Checks and packs a message. `None` means that there is no room for it now.
@@ -106,7 +122,7 @@ impl Pending {
     pub fn write(&mut self) -> Vec<v1::Batch> {
         let (mut batches, mut bytes) = (Vec::new(), 0);
         while bytes < BATCH_BYTES / 2
-            && self.load.written <= self.stream_window
+            && self.load.written <= self.stream_window.saturating_add(self.extra_window)
             && let Some(index) = self.ready.pop_front()
         {
             self.buffers[index].queued = false;
@@ -114,7 +130,9 @@ impl Pending {
                 let buffer = &self.buffers[index];
                 let written = buffer.load().written;
                 // A batch that is larger than the window goes alone.
-                let fits = |len| written == 0 || written + len <= self.destination_window;
+                let extra_window = buffer.extra_window.min(self.extra_window);
+                let window = self.destination_window.saturating_add(extra_window);
+                let fits = |len| written == 0 || written + len <= window;
                 if !buffer.series[usize::from(transient)].next_len().is_some_and(fits) {
                     continue;
                 }
@@ -240,6 +258,7 @@ impl Pending {
             destination: destination.to_string(),
             series,
             queued: false,
+            extra_window: 0,
         });
         self.buffers.len() - 1
     }

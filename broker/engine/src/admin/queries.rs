@@ -16,7 +16,7 @@ use crate::{
     context::Context,
     doctor::Answers,
     io::{ClientId, Effect, Question, Reply},
-    network::Network,
+    network::{Network, slack_ms},
     plan::{BrokerId, Wiring},
 };
 
@@ -68,7 +68,8 @@ impl AdminQueries {
             network.wiring().brokers().filter(|it| network.is_reachable(*it)).collect();
         let query = Query { id: client, question: Some(asked), account };
         network.multicast(&brokers, Lane::Control, Body::Query(query), None);
-        let (deadline, awaited) = (network.now() + ANSWER_WITHIN_MS, brokers.into_iter().collect());
+        let deadline = network.now() + ANSWER_WITHIN_MS + slack_ms(network.farthest_ms()) / 2;
+        let awaited = brokers.into_iter().collect();
         let query = OpenQuery { question, deadline, awaited, answers: Answers::new() };
         self.open.insert(client, query);
     }

@@ -111,6 +111,9 @@ impl Status<'_> {
         Report {
             epoch: network.wiring().plan().epoch,
             bridges_up: network.bridges().filter(|bridge| bridge.up).map(|b| b.peer).collect(),
+            round_trips_us: (network.bridges().filter(|it| it.up && it.round_trip_us > 0))
+                .map(|bridge| (bridge.peer, bridge.round_trip_us))
+                .collect(),
             reachable: (network.wiring().brokers().len() - 1 - unreachable.len()) as u32,
             unreachable,
             disk_full: self.sender.ledger.is_disk_full(),

@@ -305,6 +305,7 @@ impl FanOut {
     /// A broker that has just started gives the others a moment to say what they want.
     fn awaits_interest(&self, network: &Network) -> bool {
         let has_declared = |broker| self.peers.get(&broker).is_some_and(|p| p.taken_at.is_some());
-        network.is_starting() && !network.wiring().brokers().all(has_declared)
+        let is_awaited = |broker| !has_declared(broker) && network.is_awaited_at_start(broker);
+        network.is_starting() && network.wiring().brokers().any(is_awaited)
     }
 }

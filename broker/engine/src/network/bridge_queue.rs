@@ -4,11 +4,21 @@ use std::collections::VecDeque;
 
 use spanmq_api::internal::v1::{Lane, Packet, PacketKind};
 
-use super::lane::{FRAGMENT_OVERHEAD_BYTES, WINDOW_BYTES};
-use crate::plan::Wiring;
+use super::lane::FRAGMENT_OVERHEAD_BYTES;
+use crate::plan::BrokerId;
 
 const FRAME_BYTES: usize = 256 << 10;
-const MOST_WINDOWS: usize = 64;
+/// Between sites. Only a whole frame shows that a bridge is alive, however slow it is.
+const FAR_FRAME_BYTES: usize = 32 << 10;
+
+/// How much each lane of a bridge's queue may hold before it drops a packet.
+#[derive(Clone, Copy)]
+pub struct QueueCaps {
+    pub(super) me: BrokerId,
+    pub(super) own_bytes: usize,
+    /// For the fragments of other brokers.
+    pub(super) transit_bytes: usize,
+}
 
 /// The packets for one bridge, in a queue for each lane. The engine never waits for it: past a cap
 /// it drops packets, and the channels resend them.
@@ -16,6 +26,7 @@ const MOST_WINDOWS: usize = 64;
 pub struct BridgeQueue {
     lanes: [LaneQueue; 3],
     live_goes_first: bool,
+    is_far: bool,
 }
 
 #[derive(Default)]
@@ -32,17 +43,18 @@ fn cost(packet: &Packet) -> usize {
 }
 
 impl BridgeQueue {
-    /// A cap for each lane that fits every broker's window, so that load alone drops nothing.
-    pub fn cap_bytes(wiring: &Wiring) -> usize {
-        let windows = (2 * wiring.brokers().len()).min(MOST_WINDOWS);
-        windows * WINDOW_BYTES + 4 * wiring.max_body_bytes()
+    /// `is_far` if the bridge leads to another site.
+    pub fn new(is_far: bool) -> Self {
+        Self { is_far, ..Self::default() }
     }
 
     pub fn bytes(&self) -> usize {
         self.lanes.iter().map(|lane| lane.bytes).sum()
     }
 
-    pub fn push(&mut self, packet: Packet, cap_bytes: usize) {
+    pub fn push(&mut self, packet: Packet, caps: QueueCaps) {
+        let is_transit = packet.source != caps.me && packet.kind() == PacketKind::Data;
+        let cap_bytes = if is_transit { caps.transit_bytes } else { caps.own_bytes };
         // A probe must stay behind the data that it asks about.
         let lane = match packet.kind() {
             PacketKind::Data | PacketKind::Probe => packet.lane(),
@@ -63,9 +75,10 @@ impl BridgeQueue {
             false => [Lane::Control, Lane::Homes, Lane::Live],
         };
         let (mut frame, mut bytes) = (Vec::new(), 0);
+        let frame_bytes = if self.is_far { FAR_FRAME_BYTES } else { FRAME_BYTES };
         for lane in order {
             let queue = &mut self.lanes[lane as usize];
-            while bytes < FRAME_BYTES
+            while bytes < frame_bytes
                 && let Some(packet) = queue.packets.pop_front()
             {
                 bytes += cost(&packet);
@@ -90,8 +103,9 @@ mod tests {
             ..Packet::default()
         };
         let mut queue = BridgeQueue::default();
-        (0..5).for_each(|_| queue.push(packet(PacketKind::Data, FRAME_BYTES), 2 * FRAME_BYTES));
-        queue.push(packet(PacketKind::Ack, 0), 2 * FRAME_BYTES);
+        let caps = QueueCaps { me: 0, own_bytes: 2 * FRAME_BYTES, transit_bytes: 0 };
+        (0..5).for_each(|_| queue.push(packet(PacketKind::Data, FRAME_BYTES), caps));
+        queue.push(packet(PacketKind::Ack, 0), caps);
         let mut kinds = || queue.take_frame().iter().map(Packet::kind).collect::<Vec<_>>();
         assert_eq!(kinds(), [PacketKind::Ack, PacketKind::Data]);
         assert_eq!(kinds(), [PacketKind::Data]);

@@ -9,13 +9,16 @@ use bytes::Bytes;
 use spanmq_api::{Destination, internal::v1::Ids, limits::MAX_FRAME_BYTES};
 use spanmq_home::Counted;
 
-/// Unacknowledged bytes past which a lane has no room.
+use super::path::Pace;
+
+pub const FRAGMENT_BYTES: usize = 256 << 10;
+/// Unacknowledged bytes past which a lane has no room, unless its path or the budget says otherwise.
 pub const WINDOW_BYTES: usize = 2 << 20;
 /// Makes the byte limits bound the number of small fragments too.
 pub const FRAGMENT_OVERHEAD_BYTES: usize = 128;
-/// The most fragments in one body. The largest that a broker sends has under 300.
+/// The most fragments in one body. The largest that a broker sends has under 2,200.
 const MOST_FRAGMENTS: usize = 4_096;
-const ACK_EVERY_BYTES: usize = WINDOW_BYTES / 8;
+pub const ACK_EVERY_BYTES: usize = WINDOW_BYTES / 8;
 const FIRST_PROBE_MS: u64 = 100;
 const SLOWEST_PROBE_MS: u64 = 1_000;
 
@@ -53,8 +56,10 @@ impl Fragment {
 }
 
 /// The sending half of a lane.
-#[derive(Default)]
 pub struct Outgoing {
+    pub window_bytes: usize,
+    /// Of what has been acknowledged.
+    pub pace: Pace,
     /// Everything unacknowledged, numbered from `first`.
     buffer: VecDeque<Fragment>,
     first: u64,
@@ -65,12 +70,30 @@ pub struct Outgoing {
     /// Counts the rewinds, so that one hole causes one resend.
     pub round: u32,
     progress_at: u64,
+    /// When a probe is due on a local path.
     probe_at: u64,
+}
+
+impl Default for Outgoing {
+    fn default() -> Self {
+        Self {
+            window_bytes: WINDOW_BYTES,
+            pace: Pace::default(),
+            buffer: VecDeque::new(),
+            first: 0,
+            buffered_bytes: 0,
+            sent: 0,
+            sent_bytes: 0,
+            round: 0,
+            progress_at: 0,
+            probe_at: 0,
+        }
+    }
 }
 
 impl Outgoing {
     pub fn has_room(&self) -> bool {
-        self.has_sent_all() && self.sent_bytes < WINDOW_BYTES
+        self.has_sent_all() && self.sent_bytes < self.window_bytes
     }
 
     pub fn has_sent_all(&self) -> bool {
@@ -96,7 +119,7 @@ impl Outgoing {
 
     /// The next fragment and its number, if the window allows.
     pub fn next_in_window(&mut self) -> Option<(u64, Fragment)> {
-        let (sequence, fragment) = (self.sent_bytes < WINDOW_BYTES).then(|| self.next())??;
+        let (sequence, fragment) = (self.sent_bytes < self.window_bytes).then(|| self.next())??;
         Some((sequence, fragment.clone()))
     }
 
@@ -127,12 +150,13 @@ impl Outgoing {
         if round == self.round {
             self.round = self.round.wrapping_add(1);
             (self.sent, self.sent_bytes) = (0, 0);
+            self.pace.halve();
         }
     }
 
     /// When a probe is due, the number below which all has been sent.
-    pub fn take_probe(&mut self, now: u64) -> Option<u64> {
-        if self.is_idle() || now < self.probe_at {
+    pub fn take_probe(&mut self, round_trip_ms: u64, now: u64) -> Option<u64> {
+        if self.is_idle() || now < self.probe_at + round_trip_ms {
             return None;
         }
         self.probe_at = now + self.stalled_ms(now).clamp(FIRST_PROBE_MS, SLOWEST_PROBE_MS);
@@ -169,6 +193,8 @@ pub enum Feedback {
 /// The receiving half of a lane.
 #[derive(Default)]
 pub struct Incoming {
+    /// Of what has arrived in order.
+    pub pace: Pace,
     expected: u64,
     /// Joined only when the last has come, so that each is copied once.
     partial: Vec<Bytes>,
@@ -192,9 +218,7 @@ impl Incoming {
         }
         self.expected += 1;
         self.unacknowledged_bytes += payload.len() + FRAGMENT_OVERHEAD_BYTES;
-        if self.unacknowledged_bytes >= ACK_EVERY_BYTES {
-            self.feedback.get_or_insert(Feedback::Ack);
-        }
+        self.acknowledge_past(ACK_EVERY_BYTES);
         if self.partial.is_empty() && !more {
             return Arrival::Whole(payload);
         }
@@ -208,6 +232,13 @@ impl Incoming {
         }
         self.partial_bytes = 0;
         Arrival::Whole(std::mem::take(&mut self.partial).concat().into())
+    }
+
+    /// Acknowledges, if this much has come since the last time.
+    pub fn acknowledge_past(&mut self, bytes: usize) {
+        if self.unacknowledged_bytes >= bytes {
+            self.feedback.get_or_insert(Feedback::Ack);
+        }
     }
 
     pub fn probed(&mut self, sent_below: u64, round: u32) {
@@ -260,7 +291,7 @@ mod tests {
         (0..2).for_each(|_| outgoing.push(fragment(WINDOW_BYTES), 0));
         assert_eq!(outgoing.next_in_window().unwrap().0, 0);
         assert!(outgoing.next_in_window().is_none() && !outgoing.has_room());
-        assert_eq!((outgoing.take_probe(99), outgoing.take_probe(100)), (None, Some(1)));
+        assert_eq!((outgoing.take_probe(50, 149), outgoing.take_probe(50, 150)), (None, Some(1)));
         outgoing.acknowledge(1, 150);
         assert_eq!(outgoing.next_in_window().unwrap().0, 1);
         outgoing.acknowledge(u64::MAX, 160);

@@ -45,12 +45,18 @@ pub struct LinkStates {
     states: BTreeMap<BrokerId, (LinkState, u64)>,
     /// The brokers whose states the neighbours have yet to be told.
     fresh: BTreeSet<BrokerId>,
+    /// As in this broker's state.
+    silent: Vec<BrokerId>,
     /// Counts this broker's states.
     number: u64,
     renew_at: u64,
     /// The tree may have changed.
     is_dirty: bool,
     has_news: bool,
+}
+
+fn troubles(state: &LinkState) -> [&[BrokerId]; 3] {
+    [&state.down, &state.recovering, &state.silent]
 }
 
 impl LinkStates {
@@ -84,12 +90,43 @@ impl LinkStates {
         (link.up, link.is_owed_all, self.is_dirty) = (up.then_some(None), true, true);
     }
 
+    pub fn set_silent(&mut self, neighbours: Vec<BrokerId>) {
+        self.is_dirty |= neighbours != self.silent;
+        self.silent = neighbours;
+    }
+
+    /// The brokers beyond a link of `tree` whose nearer end has lost the other. Each says whether
+    /// that one is silent, as against the link being down. This broker's own links do not count.
+    pub fn parted(&self, tree: &[Link]) -> BTreeMap<BrokerId, bool> {
+        let mut neighbours = BTreeMap::<_, Vec<_>>::new();
+        for link in tree {
+            neighbours.entry(link.from).or_default().push(link.to);
+            neighbours.entry(link.to).or_default().push(link.from);
+        }
+        let (mut parted, mut frontier) = (BTreeMap::new(), vec![(self.me, None)]);
+        while let Some((near, verdict)) = frontier.pop() {
+            let state = self.states.get(&near).filter(|_| near != self.me).map(|it| &it.0);
+            let silent = state.iter().flat_map(|it| &it.silent).map(|far| (*far, true));
+            let down = state.iter().flat_map(|it| &it.down).map(|far| (*far, false));
+            let lost: BTreeMap<_, _> = silent.chain(down).collect();
+            for far in neighbours.remove(&near).unwrap_or_default() {
+                if neighbours.contains_key(&far) {
+                    let verdict = verdict.or(lost.get(&far).copied());
+                    parted.extend(verdict.map(|was_silent| (far, was_silent)));
+                    frontier.push((far, verdict));
+                }
+            }
+        }
+        parted
+    }
+
     pub fn receive(&mut self, from: BrokerId, news: LinkNews, now: u64) {
         if let Some(links) = news.links.filter(|links| links.epoch > self.links.epoch) {
             self.follow(links);
         }
         if let Some(OwnLink { up: Some(epoch), is_owed_all, .. }) = self.own.get_mut(&from) {
             *is_owed_all |= epoch.replace(news.epoch).is_none() && news.epoch < self.links.epoch;
+            self.has_news |= *is_owed_all;
         }
         for state in news.states.into_iter().filter(|state| state.broker != self.me) {
             let order = |it: &LinkState| (it.incarnation, it.number);
@@ -104,14 +141,12 @@ impl LinkStates {
                 self.states.insert(state.broker, (state, expires_at));
             }
         }
-        self.has_news = true;
+        self.has_news |= !self.fresh.is_empty();
     }
 
     fn differs(&self, state: &LinkState) -> bool {
-        match self.states.get(&state.broker) {
-            Some((held, _)) => (&held.down, &held.recovering) != (&state.down, &state.recovering),
-            None => !state.down.is_empty() || !state.recovering.is_empty(),
-        }
+        let held = self.states.get(&state.broker);
+        held.map_or([&[][..]; 3], |(held, _)| troubles(held)) != troubles(state)
     }
 
     /// Brings this broker's own state up to date, and gives the tree if that may have changed.
@@ -126,7 +161,8 @@ impl LinkStates {
             let expired = self.states.extract_if(.., |_, (_, expires_at)| *expires_at <= now);
             self.is_dirty |= expired.count() > 0;
         }
-        let mut state = LinkState { broker: self.me, incarnation, ..LinkState::default() };
+        let silent = self.silent.clone();
+        let mut state = LinkState { broker: self.me, incarnation, silent, ..LinkState::default() };
         for peer in self.peers() {
             match self.own.get(&peer).filter(|link| link.up.is_some()) {
                 None => state.down.push(peer),
@@ -135,7 +171,7 @@ impl LinkStates {
             }
         }
         let has_changed = self.differs(&state);
-        if has_changed || is_due && state.down.len() + state.recovering.len() > 0 {
+        if has_changed || is_due && troubles(&state).iter().any(|it| !it.is_empty()) {
             self.number += 1;
             let state = LinkState { number: self.number, ..state };
             self.states.insert(self.me, (state, now + PERIODS_OF_LIFE * period_ms));

@@ -7,7 +7,10 @@ mod congestion;
 pub mod greeting;
 mod lane;
 mod link_states;
+mod liveness;
+mod path;
 mod router;
+mod windows;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -23,29 +26,26 @@ use spanmq_api::{
 };
 use spanmq_home::{Counted, trace_step::TraceStep};
 
-pub use self::{bridge_queue::BridgeQueue, lane::BatchSummary};
+pub use self::{
+    bridge_queue::{BridgeQueue, QueueCaps},
+    lane::BatchSummary,
+    path::slack_ms,
+};
 use self::{
     channel::{Channel, LANES},
-    lane::{Arrival, Feedback, Fragment, WINDOW_BYTES},
+    lane::{Arrival, FRAGMENT_BYTES, Feedback, Fragment, WINDOW_BYTES},
     link_states::LinkStates,
+    liveness::{Keepalives, period_ms},
     router::{Metered, Router},
+    windows::Shares,
 };
 use crate::{
     plan::{BrokerId, Wiring},
     telemetry::Telemetry,
 };
 
-const FRAGMENT_BYTES: usize = 256 << 10;
 /// A lane that is this far behind is reset.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
-const KEEPALIVE_MS: u64 = 1_000;
-/// Keepalives cost the square of the network's size, so larger networks send them less often.
-const BROKERS_PER_KEEPALIVE_STEP: usize = 32;
-/// How long a new incarnation waits for brokers that it has not heard from yet.
-const STARTING_MS: u64 = 3_000;
-const FIRST_RETRY_MS: u64 = 20;
-const UNREACHABLE_AFTER_KEEPALIVES: u64 = 3;
-const RESET_AFTER_KEEPALIVES: u64 = 15;
 
 /// Something that has happened on the channel to a broker, which may be this one.
 #[derive(Clone, Debug)]
@@ -64,16 +64,19 @@ pub struct Network {
     router: Router,
     links: LinkStates,
     channels: BTreeMap<BrokerId, Channel>,
+    /// Some broker is of another site.
+    has_sites: bool,
     /// Channels that may have something to send.
     dirty: BTreeSet<BrokerId>,
     events: VecDeque<Event>,
     /// What this broker has sent to itself and not yet taken.
     looped_bytes: usize,
     room_returned: bool,
-    keepalive_at: u64,
-    /// When the channels that are not open get their next keepalive. They get them more often.
-    retry_at: u64,
-    retry_ms: u64,
+    /// A lane may be waiting for an answer. The next tick finds out if none is.
+    has_unacknowledged: bool,
+    keepalives: Keepalives,
+    farthest_ms: u64,
+    shares: Shares,
     budget: Budget,
     /// For what the lanes hold.
     memory: Reservation,
@@ -92,11 +95,13 @@ impl Network {
             channels: BTreeMap::new(),
             dirty: BTreeSet::new(),
             events: [Event::Opened(wiring.me())].into(),
+            has_sites: false,
             looped_bytes: 0,
             room_returned: false,
-            keepalive_at: now,
-            retry_at: now,
-            retry_ms: FIRST_RETRY_MS,
+            has_unacknowledged: false,
+            keepalives: Keepalives::default(),
+            farthest_ms: 0,
+            shares: Shares::default(),
             memory: budget.charge(Holder::Bridges, None, 0),
             budget,
             has_told_congestion: false,
@@ -125,11 +130,6 @@ impl Network {
         self.incarnation
     }
 
-    /// Whether this incarnation is so new that it still waits for brokers that it has not heard.
-    pub fn is_starting(&self) -> bool {
-        self.now < self.started_at + STARTING_MS
-    }
-
     pub fn bridges(&self) -> impl Iterator<Item = &BridgeTraffic> {
         self.router.bridges.values()
     }
@@ -138,9 +138,13 @@ impl Network {
         for (peer, _) in self.channels.extract_if(.., |peer, _| !wiring.contains(*peer)) {
             self.events.push_back(Event::Closed(peer));
         }
-        for peer in wiring.brokers().filter(|peer| *peer != wiring.me()) {
-            self.channels.entry(peer).or_insert_with(|| Channel::new(peer, self.incarnation));
+        let site = wiring.my_site();
+        for peer in wiring.plan().brokers.iter().filter(|peer| peer.id != wiring.me()) {
+            let new = || Channel::new(peer.id, self.incarnation);
+            self.channels.entry(peer.id).or_insert_with(new).is_far = peer.site != site;
         }
+        self.has_sites = self.channels.values().any(|channel| channel.is_far);
+        self.keepalives.follow(&wiring);
         self.router.bridges.retain(|peer, bridge| bridge.up || wiring.contains(*peer));
         self.links.follow(PlannedLinks::of(wiring.plan()));
         for peer in self.links.peers() {
@@ -148,16 +152,20 @@ impl Network {
         }
         self.router.wiring = wiring;
         self.follow_links();
+        self.choose_watches();
         self.paths_changed();
     }
 
     /// Routes by what is known of the links now.
     pub fn follow_links(&mut self) {
-        if let Some(tree) = self.links.update(self.incarnation, self.now, self.keepalive_ms())
-            && tree != self.wiring().tree()
-        {
-            self.router.wiring.reroute(tree);
+        let period_ms = period_ms(self.wiring().brokers().len());
+        let Some(tree) = self.links.update(self.incarnation, self.now, period_ms) else { return };
+        // Without sites, only keepalives show that a broker is back on the link that it had.
+        if tree != self.wiring().tree() && (self.router.wiring.reroute(tree) || !self.has_sites) {
             self.paths_changed();
+        }
+        if self.has_sites {
+            self.choose_watches();
         }
     }
 
@@ -167,9 +175,13 @@ impl Network {
         self.paths_changed();
     }
 
+    pub fn set_round_trip(&mut self, peer: BrokerId, us: u32) {
+        self.router.bridges.entry(peer).and_modify(|bridge| bridge.round_trip_us = us);
+    }
+
     /// Finds out at once what was lost and who can be reached.
     fn paths_changed(&mut self) {
-        (self.keepalive_at, self.retry_at, self.retry_ms) = (self.now, self.now, FIRST_RETRY_MS);
+        self.keepalives.hurry(self.now);
         for channel in self.channels.values_mut() {
             channel.outgoing.iter_mut().for_each(|lane| lane.probe_soon());
         }
@@ -195,29 +207,6 @@ impl Network {
         self.dirty.insert(peer);
     }
 
-    fn keepalive_ms(&self) -> u64 {
-        KEEPALIVE_MS * (self.channels.len() / BROKERS_PER_KEEPALIVE_STEP).max(1) as u64
-    }
-
-    pub fn is_reachable(&self, broker: BrokerId) -> bool {
-        let Some(channel) = self.channels.get(&broker) else { return broker == self.me() };
-        let silent_ms = self.now.saturating_sub(channel.heard_at);
-        channel.is_open()
-            && silent_ms < UNREACHABLE_AFTER_KEEPALIVES * self.keepalive_ms()
-            && self.router.way_to(broker).is_some()
-    }
-
-    /// False once a channel has been reset from this side, as after a long silence, until the
-    /// broker is heard again.
-    pub fn hears(&self, broker: BrokerId) -> bool {
-        self.channels.get(&broker).is_some_and(Channel::knows_peer)
-    }
-
-    /// Whether a lane has had no acknowledgement for as long as makes a broker unreachable.
-    pub fn is_stuck(&self, broker: BrokerId, lane: Lane) -> bool {
-        self.stalled_ms(broker, lane) >= UNREACHABLE_AFTER_KEEPALIVES * self.keepalive_ms()
-    }
-
     /// What has been sent on a lane and not yet taken.
     pub fn backlog_bytes(&self, broker: BrokerId, lane: Lane) -> usize {
         let channel = self.channels.get(&broker);
@@ -236,8 +225,10 @@ impl Network {
         std::mem::take(&mut self.room_returned)
     }
 
+    /// How long a lane has had no acknowledgement, beyond what its path explains.
     pub fn stalled_ms(&self, broker: BrokerId, lane: Lane) -> u64 {
-        self.channels.get(&broker).map_or(0, |c| c.outgoing[lane as usize].stalled_ms(self.now))
+        let Some(channel) = self.channels.get(&broker) else { return 0 };
+        channel.outgoing[lane as usize].stalled_ms(self.now).saturating_sub(channel.slack_ms())
     }
 
     pub fn send(&mut self, broker: BrokerId, lane: Lane, body: Body) {
@@ -255,9 +246,11 @@ impl Network {
         summary: Option<(BatchSummary, &mut Telemetry)>,
     ) {
         let (summary, mut telemetry) = summary.unzip();
+        let mut fragment_bytes = FRAGMENT_BYTES;
         let peers = brokers.iter().filter_map(|peer| {
-            let outgoing =
-                &self.channels.get(peer).filter(|c| c.is_open())?.outgoing[lane as usize];
+            let channel = self.channels.get(peer).filter(|c| c.is_open())?;
+            fragment_bytes = fragment_bytes.min(channel.fragment_bytes(lane, self.now));
+            let outgoing = &channel.outgoing[lane as usize];
             Some((*peer, outgoing.has_room() || summary.is_some() && outgoing.has_sent_all()))
         });
         let peers: Vec<_> = peers.collect();
@@ -269,9 +262,10 @@ impl Network {
             return;
         }
         let epoch = if self.wiring().my_site().is_empty() { 0 } else { self.wiring().plan().epoch };
+        self.has_unacknowledged = true;
         let mut rest = Bytes::from(Envelope { body: Some(body), epoch }.encode_to_vec());
         while !rest.is_empty() {
-            let payload = rest.split_to(rest.len().min(FRAGMENT_BYTES));
+            let payload = rest.split_to(rest.len().min(fragment_bytes));
             let more = !rest.is_empty();
             let fragment = Fragment { payload, more, summary: summary.clone().filter(|_| !more) };
             let mut targets = Vec::with_capacity(peers.len());
@@ -306,13 +300,27 @@ impl Network {
             let target = packet.targets.swap_remove(mine);
             self.accept(&packet, &target, summary.as_ref().map(|it| (it, &mut *telemetry)));
         }
+        // What a far neighbour passes on shows it to be alive, and its keepalives wait behind that.
+        if packet.source != bridge
+            && let Some(neighbour) = self.channels.get_mut(&bridge).filter(|it| it.is_far)
+        {
+            neighbour.heard_at = self.now;
+        }
+        self.charge_transit(&mut packet);
         self.router.forward(packet, summary.as_ref().map(|it| (it, telemetry)), Some(bridge));
     }
 
     fn accept(&mut self, packet: &Packet, target: &Target, metered: Metered) {
         let peer = packet.source;
         let Some(channel) = self.channels.get_mut(&peer) else { return };
+        let was_lost = self.now >= self.keepalives.lost_at(channel);
         let heard = channel.hear(target, self.now);
+        if self.has_sites && (heard.opened || heard.closed || was_lost) {
+            self.keepalives.review_soon();
+        }
+        if channel.is_far && packet.kind == i32::from(PacketKind::Keepalive) {
+            channel.path.hear(target, heard.current, self.now);
+        }
         self.events.extend(heard.closed.then_some(Event::Closed(peer)));
         self.events.extend(heard.opened.then_some(Event::Opened(peer)));
         self.room_returned |= heard.opened;
@@ -322,27 +330,24 @@ impl Network {
         // Kinds and lanes from a later release are left alone.
         let known = (PacketKind::try_from(packet.kind), Lane::try_from(packet.lane));
         let (true, (Ok(kind), Ok(lane))) = (heard.current, known) else { return };
-        let (outgoing, incoming) =
-            (&mut channel.outgoing[lane as usize], &mut channel.incoming[lane as usize]);
         let mut arrival = None;
         match kind {
             PacketKind::Keepalive | PacketKind::LinkNews => {}
-            PacketKind::Probe => incoming.probed(target.sequence, target.round),
-            PacketKind::Data => {
-                let payload = packet.payload.clone();
-                arrival =
-                    Some(incoming.accept(target.sequence, target.round, payload, packet.more));
+            PacketKind::Probe => {
+                channel.incoming[lane as usize].probed(target.sequence, target.round);
             }
+            PacketKind::Data => arrival = Some(channel.accept(lane, target, packet, self.now)),
             PacketKind::Ack | PacketKind::Hole => {
-                self.room_returned |= !outgoing.has_room();
-                outgoing.acknowledge(target.sequence, self.now);
+                self.room_returned |= !channel.outgoing[lane as usize].has_room();
+                channel.acknowledge(lane, target.sequence, self.now);
                 if kind == PacketKind::Hole {
-                    outgoing.rewind(target.round);
+                    channel.outgoing[lane as usize].rewind(target.round);
                 }
+                channel.fit_windows(self.shares.window_bytes, self.now);
                 self.dirty.insert(peer);
             }
         }
-        if incoming.has_feedback() {
+        if channel.incoming[lane as usize].has_feedback() {
             self.dirty.insert(peer);
         }
         match (arrival, metered) {
@@ -383,49 +388,19 @@ impl Network {
         !self.events.is_empty() || self.room_returned
     }
 
-    /// Sends keepalives and probes that are due, and resets channels that have gone silent.
+    /// Runs the timers. Only this walks all the channels, so a turn's work does not grow with them.
     pub fn tick(&mut self) {
-        let (now, keepalive_ms) = (self.now, self.keepalive_ms());
-        let (ping_all, ping_closed) = (now >= self.keepalive_at, now >= self.retry_at);
-        if ping_all {
-            self.keepalive_at = now + keepalive_ms;
-        }
-        if ping_closed {
-            self.retry_at = now + self.retry_ms;
-            self.retry_ms = (self.retry_ms * 2).min(keepalive_ms);
-        }
-        let mut silent = Vec::new();
-        for (peer, channel) in &mut self.channels {
-            if channel.knows_peer()
-                && now > channel.heard_at + RESET_AFTER_KEEPALIVES * keepalive_ms
-            {
-                silent.push(*peer);
-            }
-            if ping_all || (ping_closed && !channel.is_open()) {
-                channel.owes_keepalive = true;
-                self.dirty.insert(*peer);
-            }
-            for lane in LANES {
-                if let Some(sent_below) = channel.outgoing[lane as usize].take_probe(now) {
-                    let targets = vec![channel.target_on(lane, sent_below)];
-                    self.router.originate(signal(PacketKind::Probe, lane, targets), None);
-                }
-            }
-        }
-        silent.into_iter().for_each(|peer| self.reset(peer));
-        let lanes = self.channels.values().flat_map(|channel| &channel.outgoing);
-        self.memory.resize(lanes.map(|lane| lane.buffered_bytes).sum());
+        self.keep_alive();
+        self.review_windows();
     }
 
     /// When [`Self::tick`] next has work, unless a lane is waiting for an answer.
     pub fn next_keepalive_at(&self) -> u64 {
-        let all_open = self.channels.values().all(Channel::is_open);
-        if all_open { self.keepalive_at } else { self.keepalive_at.min(self.retry_at) }
+        self.keepalives.next_at()
     }
 
     pub fn is_busy(&self) -> bool {
-        let mut lanes = self.channels.values().flat_map(|channel| &channel.outgoing);
-        self.has_told_congestion || lanes.any(|lane| !lane.is_idle())
+        self.has_told_congestion || self.has_unacknowledged
     }
 
     /// Sends what was waiting for credit, or was lost.
@@ -458,7 +433,7 @@ impl Network {
         while let Some(peer) = self.dirty.pop_first() {
             let Some(channel) = self.channels.get_mut(&peer) else { continue };
             if std::mem::take(&mut channel.owes_keepalive) {
-                keepalives.push(channel.target(0, 0));
+                keepalives.push(channel.keepalive(self.shares.credit_bytes, self.now));
             }
             for lane in LANES {
                 let (kind, below, round) = match channel.incoming[lane as usize].take_feedback() {

@@ -50,11 +50,13 @@ impl Router {
         let Some(hops_left) = packet.hops_left.checked_sub(1) else { return };
         packet.hops_left = hops_left;
         let first_copy = self.outbound.len();
-        for target in std::mem::take(&mut packet.targets) {
+        let mut targets = std::mem::take(&mut packet.targets);
+        targets.sort_by_cached_key(|target| self.wiring.next_hop(target.broker));
+        for target in targets {
             let Some(hop) = self.way_to(target.broker).filter(|hop| Some(*hop) != from) else {
                 continue;
             };
-            match self.outbound[first_copy..].iter_mut().find(|(bridge, _)| *bridge == hop) {
+            match self.outbound[first_copy..].last_mut().filter(|(bridge, _)| *bridge == hop) {
                 Some((_, copy)) => copy.targets.push(target),
                 None => {
                     self.outbound.push((hop, Packet { targets: vec![target], ..packet.clone() }))

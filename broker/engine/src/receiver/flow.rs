@@ -162,6 +162,13 @@ impl Flow {
         self.batches.is_empty()
     }
 
+    /// How much more than the usual window it may have unconfirmed, since a home is far.
+    pub fn extra_bytes(&self, network: &Network) -> usize {
+        let partitions = self.partitioned.iter().flat_map(|it| it.waiting_at()).map(|it| it.0);
+        let homes = self.home.into_iter().chain(partitions);
+        homes.map(|home| network.extra_bytes_to(home)).max().unwrap_or(0)
+    }
+
     /// Queues a batch, and returns its cost. `index` is an unnumbered one's place in its stream.
     pub fn push(&mut self, batch: CheckedBatch, index: u64, now: u64, wall_ms: u64) -> usize {
         let (first, floor) = batch.numbers.unzip();
@@ -212,7 +219,7 @@ impl Flow {
             Sender { series, is_pinned, spread, known_below, account: self.account.as_ref() };
         match partitioned.send(cx, &sender) {
             true => Progress::Sent,
-            false if partitioned.is_blocked() => Progress::Blocked,
+            false if partitioned.is_blocked(&cx.network) => Progress::Blocked,
             false => progress,
         }
     }
@@ -262,7 +269,7 @@ impl Flow {
             self.sent += 1;
             return Progress::Sent;
         }
-        if self.sent_bytes >= WINDOW_BYTES {
+        if self.sent_bytes >= WINDOW_BYTES + self.extra_bytes(network) {
             return Progress::Idle;
         }
         let home = self.home.unwrap_or_else(|| self.find_home(network.wiring()));

@@ -337,7 +337,11 @@ impl Receiver {
     pub fn settle(&mut self, cx: &mut Context, appended: &Appended) {
         let Some(flow) = self.flows.get_mut(&appended.series) else { return };
         let Some(producer) = self.producers.get_mut(&flow.client) else { return };
+        let extra_bytes = flow.extra_bytes(&cx.network);
+        producer.extra_bytes = producer.extra_bytes.max(extra_bytes);
         for settled in flow.settle(appended, cx.now()) {
+            let told = &mut producer.response.extra_window_bytes;
+            *told = (*told).max(extra_bytes as u64);
             producer.report(cx, &flow.destination, settled);
         }
         self.dirty.insert(flow.client);
@@ -407,7 +411,10 @@ impl Receiver {
 
     /// How many more bytes may be read from a producer's stream.
     pub fn room(&self, cx: &Context, client: ClientId) -> usize {
-        stream_window(cx).saturating_sub(self.producers.get(&client).map_or(0, |p| p.held_bytes))
+        let (window_bytes, producer) = (stream_window(cx), self.producers.get(&client));
+        let far = producer.filter(|_| window_bytes == STREAM_WINDOW_BYTES);
+        (window_bytes + far.map_or(0, |it| it.extra_bytes))
+            .saturating_sub(producer.map_or(0, |it| it.held_bytes))
     }
 
     pub fn client(&self, client: ClientId) -> Option<&Client> {

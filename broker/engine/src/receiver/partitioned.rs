@@ -19,11 +19,11 @@ use spanmq_home::access::Account;
 
 use crate::{
     context::Context,
-    network::BatchSummary,
+    network::{BatchSummary, Network},
     plan::{BrokerId, Wiring},
 };
 
-/// How much of one series may be unconfirmed at its home, or at one partition's.
+/// How much of one series may be unconfirmed at its home, or at one partition's, unless that is far.
 pub const WINDOW_BYTES: usize = 1 << 20;
 pub const RETRY_MS: u64 = 50;
 
@@ -121,8 +121,9 @@ impl Lane {
         }
     }
 
-    fn has_more(&self) -> bool {
-        self.sent < self.shares.len() && self.sent_bytes < WINDOW_BYTES
+    fn has_more(&self, network: &Network) -> bool {
+        let extra_bytes = || self.home.map_or(0, |home| network.extra_bytes_to(home));
+        self.sent < self.shares.len() && self.sent_bytes < WINDOW_BYTES + extra_bytes()
     }
 
     /// Sends the next share, if it can.
@@ -273,7 +274,10 @@ impl Partitioned {
     /// Moves on one share in each lane that can. False if none could.
     pub fn send(&mut self, cx: &mut Context, by: &Sender) -> bool {
         let mut has_moved = false;
-        for lane in self.lanes.values_mut().filter(|lane| lane.has_more()) {
+        for lane in self.lanes.values_mut() {
+            if !lane.has_more(&cx.network) {
+                continue;
+            }
             let freed = lane.give_up(cx.now());
             self.memory.resize(self.memory.bytes() - freed.unwrap_or(0));
             has_moved |= freed.is_some() || lane.send(cx, by);
@@ -282,8 +286,8 @@ impl Partitioned {
     }
 
     /// Whether a lane waits for room or a time, once none can send.
-    pub fn is_blocked(&self) -> bool {
-        self.lanes.values().any(Lane::has_more)
+    pub fn is_blocked(&self, network: &Network) -> bool {
+        self.lanes.values().any(|lane| lane.has_more(network))
     }
 
     pub fn settle(&mut self, appended: &Appended, now: u64) {

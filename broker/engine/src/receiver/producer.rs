@@ -37,6 +37,8 @@ pub struct Producer {
     pub next_index: u64,
     /// The cost of its batches that have no outcome yet.
     pub held_bytes: usize,
+    /// The most that its window has been widened by, for a home that is far.
+    pub extra_bytes: usize,
     /// Once set, no request is read, and the stream ends when nothing is held.
     pub ending: Option<Option<Error>>,
     pub response: ProduceResponse,

@@ -78,7 +78,8 @@ impl Calls {
         (call, account): (Call, String),
         deadline_ms: u64,
     ) -> Result {
-        let longest_ms = if matches!(call, Call::ListQueues(_)) { LIST_MS } else { MAX_CALL_MS };
+        let list_ms = LIST_MS + 4 * cx.out.farthest_ms();
+        let longest_ms = if matches!(call, Call::ListQueues(_)) { list_ms } else { MAX_CALL_MS };
         let settle = |tokens: &[String], action: Action, resent| {
             let (action, ranges) = (action.into(), parse_tokens(tokens)?);
             Ok::<_, Error>(Settle { action, ranges, resent, ..Settle::default() })

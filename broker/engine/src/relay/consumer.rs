@@ -35,6 +35,9 @@ pub struct Consumer {
     /// How many Pulls there have been.
     pub pulls: u64,
     pub unread_bytes: u64,
+    /// What may be on its way on top of the window, from a home that is far; and the most so far.
+    extra_bytes: u64,
+    pub most_extra_bytes: u64,
     pub largest_delivery_bytes: u64,
     /// It has quit, and only waits for the home to answer.
     pub has_quit: bool,
@@ -78,6 +81,8 @@ impl Consumer {
             revoked: Vec::new(),
             pulls: 0,
             unread_bytes: 0,
+            extra_bytes: 0,
+            most_extra_bytes: 0,
             largest_delivery_bytes: 0,
             has_quit: false,
             ending: None,
@@ -93,13 +98,25 @@ impl Consumer {
         }
     }
 
+    pub fn set_extra_bytes(&mut self, bytes: u64) {
+        (self.extra_bytes, self.most_extra_bytes) = (bytes, bytes.max(self.most_extra_bytes));
+    }
+
+    /// How much more may be sent to it.
+    pub fn room_bytes(&self) -> u64 {
+        match WINDOW_BYTES.saturating_sub(self.unread_bytes) {
+            0 => 0,
+            room => room + self.extra_bytes,
+        }
+    }
+
     fn demand(&self, declared: &Declaration) -> Demand {
         if self.has_quit || self.ending.is_some() {
             return Demand::default();
         }
         let Pull { count, no_wait, waits_until_ms, .. } = self.state.pull();
         Demand {
-            byte_limit: declared.bytes + WINDOW_BYTES.saturating_sub(self.unread_bytes),
+            byte_limit: declared.bytes + self.room_bytes(),
             message_limit: if count > 0 { declared.messages + u64::from(count) } else { 0 },
             drain: no_wait.then_some(self.pulls),
             waits_until_ms: if count > 0 { waits_until_ms } else { 0 },
@@ -125,6 +142,9 @@ impl Consumer {
 
     /// Sends the home its demand, unless all that has changed is a little more room.
     pub fn update_demand(&mut self, out: &mut dyn Output) {
+        if self.declared.is_some() {
+            self.set_extra_bytes(out.extra_bytes(self.home));
+        }
         let Some(declared) = &self.declared else { return };
         let demand = self.demand(declared);
         if let Some(declared) = &mut self.declared

@@ -402,7 +402,8 @@ impl Consumers {
             consumer.unread_bytes += cost;
             consumer.largest_delivery_bytes = consumer.largest_delivery_bytes.max(cost);
             // Deliveries stop at the window. Only answers to its own requests can pile up past it.
-            if consumer.unread_bytes > 32 * WINDOW_BYTES + consumer.largest_delivery_bytes {
+            let sent_bytes = consumer.most_extra_bytes + consumer.largest_delivery_bytes;
+            if consumer.unread_bytes > 32 * WINDOW_BYTES + sent_bytes {
                 let message = "this consumer sends requests and does not read the responses";
                 return self.end(cx, caller, Err(Error::new(Reason::LimitReached, message)));
             }

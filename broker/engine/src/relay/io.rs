@@ -27,6 +27,14 @@ pub trait Output {
     fn finish(&mut self, call: u64, result: Result<Reply>);
     /// Why a consumer must end, if the plan has taken its grant away.
     fn revocation(&self, client: u64, pattern: &Pattern) -> Option<Error>;
+    /// How much more than of a local home one consumer may ask of this one.
+    fn extra_bytes(&self, _home: u32) -> u64 {
+        0
+    }
+    /// The longest round trip to another site.
+    fn farthest_ms(&self) -> u64 {
+        0
+    }
     /// The monotonic time.
     fn now_ms(&self) -> u64;
     fn wall_ms(&self) -> u64;

@@ -159,6 +159,14 @@ impl relay::Output for RelayOutput<'_> {
         self.cx.grants.revocation(client, pattern)
     }
 
+    fn extra_bytes(&self, home: BrokerId) -> u64 {
+        self.cx.network.extra_bytes_from(home) as u64
+    }
+
+    fn farthest_ms(&self) -> u64 {
+        self.cx.network.farthest_ms()
+    }
+
     fn now_ms(&self) -> u64 {
         self.cx.now()
     }

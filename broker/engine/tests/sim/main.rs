@@ -5,9 +5,12 @@
 mod blocking_tests;
 mod chaos;
 mod consumer;
+mod distance;
+mod distance_tests;
 mod gap_tests;
 mod history;
 mod home_tests;
+mod hub_tests;
 mod job_tests;
 mod jobs;
 mod mover;

@@ -6,6 +6,8 @@ use spanmq_api::internal::v1::Plan;
 use spanmq_engine::{BrokerId, Store, Supervisor, Wiring};
 use spanmq_store::{FakeDisk, Job, ReadJob};
 
+use super::distance::Work;
+
 const DISK_BYTES: u64 = 128 << 20;
 
 pub struct Node {
@@ -17,6 +19,7 @@ pub struct Node {
     pub job: Option<(u64, Job)>,
     pub read: Option<(u64, ReadJob)>,
     pub disk: FakeDisk,
+    pub work: Work,
     incarnation: u64,
 }
 
@@ -30,6 +33,7 @@ impl Node {
             job: None,
             read: None,
             disk: FakeDisk::new(DISK_BYTES),
+            work: Work::default(),
             incarnation: 0,
         }
     }

@@ -25,6 +25,8 @@ pub struct Producer {
     pub published: Vec<usize>,
     /// For the messages that it sends from now on, by their numbers.
     pub options: Box<dyn Fn(u64) -> Option<Options>>,
+    /// As its last outcomes said.
+    pub extra_window_bytes: usize,
     connections: u32,
     /// What the first broker to answer said.
     pinned_to: Option<String>,
@@ -64,6 +66,7 @@ impl Producer {
             transient,
             published: Vec::new(),
             options: Box::new(|_| None),
+            extra_window_bytes: 0,
             connections: 0,
             pinned_to: None,
             client: None,
@@ -192,6 +195,7 @@ impl Producer {
             if let Some(opened) = response.opened {
                 self.pinned_to.get_or_insert(opened.pinned_to);
             }
+            self.extra_window_bytes = response.extra_window_bytes as usize;
             for outcome in response.batch_outcomes {
                 assert_eq!(outcome.refusal, None);
                 for number in

@@ -13,7 +13,11 @@ use spanmq_engine::{
 };
 use spanmq_model::Event;
 
-use super::{history::History, node::Node};
+use super::{
+    distance::{Distance, Work},
+    history::History,
+    node::Node,
+};
 
 const START_MS: u64 = 1_800_000_000_000;
 const MAX_TURN_WORK: u64 = spanmq_home::testing::MAX_TURN_WORK;
@@ -26,6 +30,8 @@ struct Wire {
     greeting: (Greeting, bool),
     queue: BridgeQueue,
     in_flight: VecDeque<(u64, Vec<Packet>)>,
+    /// Set between sites, if the world has a distance. It is busy until the time.
+    long: Option<(Distance, u64)>,
 }
 
 struct Connection {
@@ -55,6 +61,8 @@ pub struct World {
     nodes: BTreeMap<BrokerId, Node>,
     wires: BTreeMap<(BrokerId, BrokerId), Wire>,
     cut: BTreeSet<(BrokerId, BrokerId)>,
+    silenced: BTreeSet<BrokerId>,
+    distance: Option<Distance>,
     connections: BTreeMap<ClientId, Connection>,
     next_client: ClientId,
 }
@@ -62,6 +70,11 @@ pub struct World {
 impl World {
     /// Starts every broker of the plan, and waits until they all reach each other.
     pub fn new(seed: u64, plan: &Plan) -> Self {
+        Self::apart(seed, plan, None)
+    }
+
+    /// The same, with a distance between sites.
+    pub fn apart(seed: u64, plan: &Plan, distance: impl Into<Option<Distance>>) -> Self {
         let mut world = Self {
             now: START_MS,
             rng: fastrand::Rng::with_seed(seed),
@@ -77,6 +90,8 @@ impl World {
             nodes: BTreeMap::new(),
             wires: BTreeMap::new(),
             cut: BTreeSet::new(),
+            silenced: BTreeSet::new(),
+            distance: distance.into(),
             connections: BTreeMap::new(),
             next_client: 0,
         };
@@ -106,6 +121,10 @@ impl World {
 
     pub fn engine(&mut self, broker: BrokerId) -> Option<&mut Supervisor> {
         self.nodes.get_mut(&broker)?.engine.as_mut()
+    }
+
+    pub fn work(&self, broker: BrokerId) -> Work {
+        self.nodes[&broker].work
     }
 
     pub fn counters(&mut self, broker: BrokerId) -> Counters {
@@ -160,9 +179,15 @@ impl World {
         self.drop_bridge(a, b);
     }
 
+    /// Stalls a broker's bridges until [`Self::mend`], with no word to either end.
+    pub fn silence(&mut self, broker: BrokerId) {
+        self.silenced.insert(broker);
+    }
+
     /// Lets bridges come up again, and brokers notice the connections that were abandoned.
     pub fn mend(&mut self) {
         self.cut.clear();
+        self.silenced.clear();
         std::mem::take(&mut self.abandoned).into_iter().for_each(|client| self.disconnect(client));
     }
 
@@ -234,8 +259,9 @@ impl World {
     ) -> Option<T> {
         let now = self.now;
         let engine = self.engine(broker)?;
-        let outcome = work(engine, now);
-        for effect in engine.take_effects() {
+        let (outcome, effects) = (work(engine, now), engine.take_effects());
+        self.nodes.get_mut(&broker)?.work.steps += 1;
+        for effect in effects {
             match effect {
                 Effect::Denied(error) => panic!("no simulated plan has an access part: {error}"),
                 Effect::Restarted(failure) => {
@@ -270,8 +296,11 @@ impl World {
         for (from, to) in self.wires.keys().copied().collect::<Vec<_>>() {
             let now = self.now;
             while let Some(wire) = self.wires.get_mut(&(from, to))
+                && !self.silenced.contains(&from)
+                && !self.silenced.contains(&to)
                 && let Some((_, packets)) = wire.in_flight.pop_front_if(|(due, _)| *due <= now)
             {
+                packets.iter().for_each(|it| self.nodes.get_mut(&to).unwrap().work.count(it));
                 self.feed(to, Input::Packets { bridge: from, packets });
             }
         }
@@ -300,6 +329,14 @@ impl World {
             }
         }
         for wire in self.wires.values_mut() {
+            if let Some((distance, free_at_us)) = &mut wire.long {
+                wire.in_flight.extend(distance.send(
+                    &mut wire.queue,
+                    free_at_us,
+                    (self.now, STEP_MS),
+                ));
+                continue;
+            }
             let mut frame = wire.queue.take_frame();
             frame.retain(|_| self.rng.f64() >= self.loss);
             if !frame.is_empty() {
@@ -309,9 +346,11 @@ impl World {
     }
 
     fn queue_packets(&mut self, broker: BrokerId) {
-        let Some(engine) = &mut self.nodes.get_mut(&broker).unwrap().engine else { return };
-        let cap_bytes = BridgeQueue::cap_bytes(engine.wiring());
+        let node = self.nodes.get_mut(&broker).unwrap();
+        let Some(engine) = &mut node.engine else { return };
+        let caps = engine.queue_caps();
         for (peer, packet) in engine.drain_packets() {
+            node.work.count(&packet);
             self.payload_bytes += packet.payload.len() as u64;
             let publication =
                 match Envelope::decode(packet.payload.clone()).ok().and_then(|e| e.body) {
@@ -329,7 +368,7 @@ impl World {
                 }
             }
             if let Some(wire) = self.wires.get_mut(&(broker, peer)) {
-                wire.queue.push(packet, cap_bytes);
+                wire.queue.push(packet, caps);
             }
         }
     }
@@ -354,13 +393,22 @@ impl World {
             if greeting::check(acceptor.wiring(), &hello, false).is_err() {
                 continue;
             }
+            let long = self.distance.filter(|_| dialler.wiring().is_far(to)).map(|it| (it, 0));
             for (near, peer, greeting) in [(from, to, (answer, true)), (to, from, (hello, false))] {
-                let wire =
-                    Wire { greeting, queue: BridgeQueue::default(), in_flight: VecDeque::new() };
+                let wire = Wire {
+                    greeting,
+                    queue: BridgeQueue::new(long.is_some()),
+                    in_flight: VecDeque::new(),
+                    long,
+                };
                 self.wires.insert((near, peer), wire);
             }
             self.feed(from, Input::Bridge { peer: to, up: true });
             self.feed(to, Input::Bridge { peer: from, up: true });
+            if let Some(us) = long.map(|(it, _)| it.round_trip_ms as u32 * 1_000) {
+                self.feed(from, Input::RoundTrip { peer: to, us });
+                self.feed(to, Input::RoundTrip { peer: from, us });
+            }
         }
     }
 

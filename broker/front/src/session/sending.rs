@@ -29,6 +29,8 @@ pub struct Sending<P: Protocol> {
     /// By their place in the stream, each with its size and whether it is transient.
     unconfirmed: BTreeMap<u64, (Promise<P>, usize, bool)>,
     unconfirmed_bytes: usize,
+    /// How much wider the window is, for a home that is far.
+    extra_bytes: usize,
     next_index: u64,
     /// These end once nothing is unconfirmed.
     after_all: Vec<Promise<P>>,
@@ -38,7 +40,16 @@ impl<P: Protocol> Default for Sending<P> {
     fn default() -> Self {
         let (stream, unsent, unsent_bytes, unconfirmed, unconfirmed_bytes, next_index, after_all) =
             Default::default();
-        Self { stream, unsent, unsent_bytes, unconfirmed, unconfirmed_bytes, next_index, after_all }
+        Self {
+            stream,
+            unsent,
+            unsent_bytes,
+            unconfirmed,
+            unconfirmed_bytes,
+            extra_bytes: 0,
+            next_index,
+            after_all,
+        }
     }
 }
 
@@ -58,7 +69,8 @@ impl<P: Protocol> Sending<P> {
 
     pub fn has_room(&self, budget: &Budget) -> bool {
         self.unconfirmed_bytes < SMALL_WINDOW_BYTES
-            || self.unconfirmed_bytes < WINDOW_BYTES && !budget.is_pressed(Holder::Publishing)
+            || self.unconfirmed_bytes < WINDOW_BYTES + self.extra_bytes
+                && !budget.is_pressed(Holder::Publishing)
     }
 
     pub fn after_all(&mut self, promise: Promise<P>) {
@@ -113,6 +125,7 @@ impl<P: Protocol> Sending<P> {
                 return Ok(());
             }
         };
+        self.extra_bytes = self.extra_bytes.max(response.extra_window_bytes as usize);
         for outcome in response.outcomes {
             let Some((promise, bytes, is_transient)) = self.unconfirmed.remove(&outcome.index)
             else {

@@ -226,7 +226,8 @@ impl QueueDelivery<'_> {
         let Attachment { route, filter, .. } = self.consumers.get(id).attachment.take()?;
         self.consumers.by_route.remove(&route);
         self.state.changed_pulls.remove(&id);
-        self.cx.timers.set(Timer::Consumer(id), self.cx.now_ms + GRACE_MS);
+        let grace_ms = GRACE_MS + 2 * self.cx.farthest_ms;
+        self.cx.timers.set(Timer::Consumer(id), self.cx.now_ms + grace_ms);
         self.credit_changed(id);
         self.state.attached -= 1;
         self.cx.queue(self.id).used_at_ms = self.cx.now_ms;

@@ -38,8 +38,10 @@ const ROOM_MS: u64 = 1_000;
 impl QueueDelivery<'_> {
     /// Serves the consumers that have credit in turn, each with an equal share of what is ready.
     pub fn dispatch(&mut self, out: &mut dyn Output) -> StoreResult {
-        if self.cx.now_ms < self.state.paused_until_ms && !self.state.unclaimed.is_empty() {
-            self.cx.timers.advance(Timer::Queue(self.id), self.state.paused_until_ms);
+        // A consumer at another site needs a bridge and a channel before it can say what it holds.
+        let paused_until_ms = self.state.paused_until_ms + 4 * self.cx.farthest_ms;
+        if self.cx.now_ms < paused_until_ms && !self.state.unclaimed.is_empty() {
+            self.cx.timers.advance(Timer::Queue(self.id), paused_until_ms);
             return Ok(());
         }
         if !self.restore_key_order()? {

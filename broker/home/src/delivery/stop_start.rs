@@ -130,7 +130,8 @@ impl QueueDelivery<'_> {
         } else {
             let consumer = self.consumers.add(self.id, name, generation);
             self.consumers.get(consumer).gone = gone;
-            self.cx.wake_in(Timer::Consumer(consumer), if gone { TOMBSTONE_MS } else { GRACE_MS });
+            let grace_ms = GRACE_MS + 2 * self.cx.farthest_ms;
+            self.cx.wake_in(Timer::Consumer(consumer), if gone { TOMBSTONE_MS } else { grace_ms });
             self.state.exclusive.extend(exclusive.then_some(consumer));
             consumer
         };

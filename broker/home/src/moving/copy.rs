@@ -142,7 +142,8 @@ impl Session {
 
     /// Whether producers store faster than the copy allows them to.
     pub fn is_outrun(&self, cx: &Context) -> bool {
-        stored_for(cx, self.target) > self.stored_limit && cx.now_ms < self.answered_ms + STALLED_MS
+        let stalled_at_ms = self.answered_ms + STALLED_MS + 2 * cx.farthest_ms;
+        stored_for(cx, self.target) > self.stored_limit && cx.now_ms < stalled_at_ms
     }
 
     /// The target has answered a transfer. Its first answer says how far it has each stream.
@@ -156,7 +157,8 @@ impl Session {
     /// Sends as many transfers as are due, and as the window and the channel take.
     pub fn send(&mut self, cx: &mut Context, out: &mut dyn Output) -> StoreResult {
         let Self { id: session, target, generation, .. } = *self;
-        while out.has_room(target) && self.unanswered.iter().sum::<usize>() < WINDOW_BYTES {
+        let window_bytes = WINDOW_BYTES + out.extra_bytes(target);
+        while out.has_room(target) && self.unanswered.iter().sum::<usize>() < window_bytes {
             let begins = self.copied.is_none();
             if self.has_released || begins && !self.unanswered.is_empty() {
                 break;

@@ -141,7 +141,7 @@ impl Credit {
 pub fn share<'a>(
     parts: impl Iterator<Item = ((u32, u64), &'a mut Credit)>,
     wanted: &Wanted,
-    now_ms: u64,
+    (now_ms, late_ms): (u64, u64),
     mut send: impl FnMut((u32, u64), Demand),
 ) {
     let (mut waiting, mut flowing, mut granted, mut last_turn) = (Vec::new(), 0, 0, 1 << 32);
@@ -161,7 +161,7 @@ pub fn share<'a>(
     for (part, credit) in waiting {
         let messages @ 1.. = free.min(wanted.messages.div_ceil(flowing)) else { break };
         (free, last_turn) = (free - messages, last_turn + 1);
-        (credit.flow, credit.turn) = (Flow::Granted { late_at_ms: now_ms + LATE_MS }, last_turn);
+        (credit.flow, credit.turn) = (Flow::Granted { late_at_ms: now_ms + late_ms }, last_turn);
         send(part, credit.ask((messages, wanted.bytes.div_ceil(flowing)), true, wanted));
     }
 }

@@ -29,7 +29,7 @@ impl Parts {
         let messages = u64::from(most).saturating_sub(self.unsettled_count).min(asked.into());
         Wanted {
             messages,
-            bytes: WINDOW_BYTES.saturating_sub(consumer.unread_bytes),
+            bytes: consumer.room_bytes(),
             listens: asked > 0,
             drain: pull.no_wait.then_some(consumer.pulls),
             waits_until_ms: pull.waits_until_ms,
@@ -68,7 +68,7 @@ impl Parts {
         }
         let is_held_back = self.has_suspect.is_some_and(|only| only != handle)
             || self.parts.get(&handle).is_none_or(|part| part.credit.releasing > 0)
-            || consumer.unread_bytes > 2 * WINDOW_BYTES;
+            || consumer.unread_bytes > 2 * WINDOW_BYTES + consumer.most_extra_bytes;
         if is_held_back { 0 } else { self.wanted(consumer).messages }
     }
 

@@ -35,6 +35,11 @@ pub struct Progress {
     pub has_ended: bool,
 }
 
+/// After this a home's answer is not waited for.
+fn late_ms(cx: &Shared) -> u64 {
+    LATE_MS + 2 * cx.out.farthest_ms()
+}
+
 impl Parts {
     /// Takes a home's answer. An error must end the consumer.
     pub fn answered(
@@ -100,7 +105,7 @@ impl Parts {
             Some(at_ms) => {
                 are_confirmed
                     && self.surveys.any_has_answered()
-                    && (!self.surveys.awaits_any(cx) || at_ms + LATE_MS <= cx.now_ms)
+                    && (!self.surveys.awaits_any(cx) || at_ms + late_ms(cx) <= cx.now_ms)
             }
         }
     }
@@ -120,6 +125,8 @@ impl Parts {
         caller: Caller,
         consumer: &mut Consumer,
     ) -> Result<Progress> {
+        let extra_bytes = self.parts.values().map(|part| cx.out.extra_bytes(part.home)).max();
+        consumer.set_extra_bytes(extra_bytes.unwrap_or(0));
         let (mut progress, mut due_ms) = (Progress::default(), Vec::new());
         let mut respond = |response| progress.responses.push(response);
         if !self.has_left {
@@ -140,7 +147,7 @@ impl Parts {
             });
             respond(ConsumeResponse { subscribed, ..Default::default() });
         } else if !consumer.attached {
-            due_ms.extend(self.found_at_ms.map(|it| it + LATE_MS).filter(|it| *it > cx.now_ms));
+            due_ms.extend(self.found_at_ms.map(|it| it + late_ms(cx)).filter(|it| *it > cx.now_ms));
         }
         // A demand is withdrawn before what is released could come back, and raised after that.
         if !self.wanted(consumer).listens {
@@ -182,7 +189,7 @@ impl Parts {
 
     fn share(&mut self, cx: &mut Shared, wanted: &Wanted) {
         let parts = self.parts.iter_mut().map(|(at, part)| ((part.home, *at), &mut part.credit));
-        credit::share(parts, wanted, cx.now_ms, |(home, handle), demand| {
+        credit::share(parts, wanted, (cx.now_ms, late_ms(cx)), |(home, handle), demand| {
             cx.out.send(home, to_home(handle, Request::Demand(demand)));
         });
     }

@@ -60,6 +60,7 @@ impl Ledger {
     fn running(&mut self, out: &HomeOutput) -> Option<&mut Home> {
         let home = self.store.home.as_mut().filter(|_| !self.has_shut_down)?;
         home.set_clock_step(out.clock_step);
+        home.set_farthest_ms(out.network.farthest_ms());
         home.set_budget(out.network.budget());
         Some(home)
     }

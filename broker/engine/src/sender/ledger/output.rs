@@ -69,6 +69,10 @@ impl Output for HomeOutput<'_> {
         self.network.has_room(peer, Lane::Homes)
     }
 
+    fn extra_bytes(&self, peer: BrokerId) -> usize {
+        self.network.extra_bytes_to(peer)
+    }
+
     fn may_deliver(&self, peer: BrokerId) -> bool {
         self.has_room(peer) && !self.network.is_congested(peer)
     }

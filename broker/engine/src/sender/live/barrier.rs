@@ -59,7 +59,9 @@ impl Barrier {
         if self.waiting.is_empty() {
             return Vec::new();
         }
-        let is_awaited = |broker: &BrokerId| network.is_starting() || network.is_reachable(*broker);
+        let is_awaited = |broker: &BrokerId| {
+            network.is_reachable(*broker) || network.is_awaited_at_start(*broker)
+        };
         let taken = |broker| self.taken(broker);
         let by_all = network.wiring().brokers().filter(is_awaited).map(taken).min().unwrap_or(0);
         let released = self.waiting.extract_if(..=(by_all, ClientId::MAX), |_| true);

@@ -104,7 +104,8 @@ impl Gaps {
     }
 
     pub fn deliver_overdue(&mut self, table: &mut Subscriptions, network: &Network) {
-        let overdue = self.pending.iter().filter(|(_, gap)| gap.due <= network.now());
+        let slack_ms = 2 * network.farthest_ms();
+        let overdue = self.pending.iter().filter(|(_, gap)| gap.due + slack_ms <= network.now());
         for broker in overdue.map(|(broker, _)| *broker).collect::<Vec<_>>() {
             self.deliver(table, network.wiring(), broker);
         }

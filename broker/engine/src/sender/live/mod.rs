@@ -401,6 +401,7 @@ impl LiveSubscribers {
                 self.requesters.delivered(source, ids, cx.now());
             }
             self.slow.set_behind(client, stream.buffer.stale_at().is_some());
+            stream.buffer.slack_bytes = cx.network.live_slack_bytes();
             if stream.is_pausing != stream.buffer.should_pause(stream.is_pausing) {
                 stream.is_pausing = !stream.is_pausing;
                 self.slow.update_pause(&mut self.table, client);

@@ -177,7 +177,8 @@ impl Reader {
         };
         let (rules, mut is_waiting) = (self.rules, false);
         for (&broker, home) in self.homes.iter_mut().filter(|_| !self.is_resting) {
-            let byte_limit = home.taken_bytes + WINDOW_BYTES;
+            let byte_limit =
+                home.taken_bytes + WINDOW_BYTES + network.extra_bytes_from(broker) as u64;
             let request = match home.handle {
                 Some(_) if start.is_some() || byte_limit < home.byte_limit + WINDOW_BYTES / 4 => {
                     continue;
