@@ -8,6 +8,7 @@
 
 pub mod manifest;
 pub mod observed;
+mod overview;
 pub mod passwords;
 pub mod pki;
 pub mod plan;

@@ -1,11 +1,15 @@
 //! What the brokers of one network have reported, and what follows from it.
 
-use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::SystemTime,
+};
 
 use spanmq_api::{
     internal::LinkHealth,
     internal::v1::{
-        Holdings, Link, Loss, OpenStore, Overview, Plan, PlannedBroker, PlannedLinks, QueueCreated,
+        Holdings, Link, Loss, OpenStore, Plan, PlannedBroker, PlannedLinks, QueueCreated,
         QueueRole, ReplicaState, Role, Stranded,
     },
     v1::{BrokerInfo, Counters, Finding},
@@ -96,7 +100,7 @@ impl ReplicaReport {
     }
 }
 
-const STRANDED: &str = "MessagesStranded";
+pub(crate) const STRANDED: &str = "MessagesStranded";
 
 /// Something that a person must put right.
 #[derive(Clone, Debug, PartialEq)]
@@ -200,6 +204,9 @@ impl Observed {
         };
         let stranded = |(name, broker): (&String, &ReplicaReport)| {
             let holdings = broker.holdings.as_ref().filter(|_| broker.epoch == plan.epoch)?;
+            if plan.brokers.iter().any(|it| it.name == *name && plan.is_removed(&it.site)) {
+                return None;
+            }
             // A move that is being prepared may be the cure.
             let stranded = holdings.stranded.as_ref().filter(|_| plan.moving.is_none())?;
             let message = format!(
@@ -234,16 +241,13 @@ impl Observed {
         (1..wanted).contains(&voters).then(|| quorum(voters))
     }
 
-    /// What `spanmq doctor` cannot learn from the brokers. `blocked` says why an edit is stuck.
-    pub fn overview(&self, plan: &Plan, blocked: Option<String>) -> Overview {
-        let short = |broker: &PlannedBroker| Some((broker.id, self.short_of_quorum(broker)?));
-        let stranded = self.faults(plan).into_iter().filter(|fault| fault.reason == STRANDED);
-        Overview {
-            epoch: plan.epoch,
-            lost_quorums: plan.brokers.iter().filter_map(short).collect(),
-            stuck: blocked.into_iter().chain(stranded.map(|fault| fault.message)).collect(),
-            ..Overview::default()
-        }
+    /// Whether a broker of the first cluster that runs `plan` has a working channel to `broker`.
+    pub(crate) fn is_reached(&self, plan: &Plan, broker: &PlannedBroker) -> bool {
+        plan.brokers_at("").filter_map(|it| self.brokers.get(&it.name)).any(|it| {
+            it.epoch == plan.epoch
+                && it.reachable as usize + it.unreachable.len() + 1 == plan.brokers.len()
+                && !it.unreachable.contains(&broker.id)
+        })
     }
 
     /// Whether the plan records the store that the broker has open. If not, a new plan is due.
@@ -297,24 +301,53 @@ impl Observed {
             && (0..replica_count(broker)).all(|number| self.is_in_step(&broker.name, number))
     }
 
-    /// Whether the network is connected, and every replica is in step and runs `plan`.
+    /// Whether the first cluster is connected, and every replica there is in step and runs `plan`.
+    /// Like the two below, it leaves sites out: one may be away for weeks.
     pub fn is_settled(&self, plan: &Plan) -> bool {
-        self.is_connected(plan)
-            && plan.brokers.iter().all(|broker| self.is_whole(broker))
-            && self.attached().all(|replica| replica.epoch == plan.epoch)
+        self.are_settled(plan, &Vec::from_iter(plan.brokers_at("")))
     }
 
     /// Whether every broker runs `plan`, has its bridges up and reaches all the others.
     pub fn is_connected(&self, plan: &Plan) -> bool {
-        self.is_joined(plan) && plan.bridges.iter().all(|bridge| self.is_up(plan, bridge))
+        self.are_connected(plan, &Vec::from_iter(plan.brokers_at("")))
     }
 
     /// Whether every broker runs `plan` and reaches all the others, over whichever links.
     pub fn is_joined(&self, plan: &Plan) -> bool {
-        let reaches_all =
-            |broker: &ReplicaReport| broker.reachable as usize + 1 == plan.brokers.len();
-        plan.brokers.iter().all(|it| self.is_current(plan, &it.name) && self.is_judged(plan, it))
-            && self.brokers.values().all(reaches_all)
+        self.are_joined(plan, &Vec::from_iter(plan.brokers_at("")))
+    }
+
+    /// As [`Self::is_settled`], with every site that the manifest has.
+    pub fn is_settled_everywhere(&self, plan: &Plan) -> bool {
+        let wanted = plan.brokers.iter().filter(|it| !plan.is_removed(&it.site));
+        self.are_settled(plan, &Vec::from_iter(wanted))
+    }
+
+    fn are_settled(&self, plan: &Plan, brokers: &[&PlannedBroker]) -> bool {
+        let groups = brokers.iter().filter_map(|it| self.replicas.get(&it.name));
+        self.are_connected(plan, brokers)
+            && brokers.iter().all(|broker| self.is_whole(broker))
+            && groups.flat_map(BTreeMap::values).all(|replica| replica.epoch == plan.epoch)
+    }
+
+    fn are_connected(&self, plan: &Plan, brokers: &[&PlannedBroker]) -> bool {
+        let ids = BTreeSet::from_iter(brokers.iter().map(|it| it.id));
+        let mut own =
+            plan.bridges.iter().filter(|it| ids.contains(&it.from) && ids.contains(&it.to));
+        self.are_joined(plan, brokers) && own.all(|bridge| self.is_up(plan, bridge))
+    }
+
+    fn are_joined(&self, plan: &Plan, brokers: &[&PlannedBroker]) -> bool {
+        let ids = BTreeSet::from_iter(brokers.iter().map(|it| it.id));
+        let reaches_all = |broker: &ReplicaReport| {
+            let excused = broker.unreachable.iter().filter(|id| !ids.contains(id)).count();
+            broker.reachable as usize + excused + 1 == plan.brokers.len()
+        };
+        brokers.iter().all(|it| {
+            self.is_current(plan, &it.name)
+                && self.is_judged(plan, it)
+                && self.brokers.get(&it.name).is_some_and(reaches_all)
+        })
     }
 }
 

@@ -42,3 +42,9 @@ pub fn may_hold_messages(plan: &Plan, broker: &PlannedBroker) -> bool {
         || plan.rules.iter().any(|rule| rule.all_homes().any(|home| home == broker.id))
         || handovers.any(|it| it.source == broker.id || it.target == broker.id)
 }
+
+/// Whether a broker has a part in a move that can no longer be called off.
+pub fn is_switching(plan: &Plan, broker: u32) -> bool {
+    let decided = plan.moving.iter().filter(|it| it.generation == plan.homes_generation);
+    decided.flat_map(|it| &it.handovers).any(|it| it.source == broker || it.target == broker)
+}

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use spanmq_api::{
     Destination, Kind, Pattern, counted,
     internal::v1::{Answer, Examined, Overview, PlannedBroker},
-    v1::{Cause, DiagnoseResponse, Finding, Replica},
+    v1::{Cause, DiagnoseResponse, Finding, Replica, SiteState},
 };
 use spanmq_home::examination::{finding, join_with, thin_out};
 
@@ -50,11 +50,13 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
     let filter = case.filter.as_ref();
     let epochs = answers.values().map(|answer| answer.epoch);
     let latest = epochs.chain(case.overview.as_ref().map(|it| it.epoch)).max().unwrap_or(0);
-    let mut findings = of_operator(wiring, case);
+    let alone = cut_off_site(wiring, case, &answers);
+    let mut findings = alone.clone().map_or_else(|| of_operator(wiring, case), |it| vec![it]);
     findings.extend(of_replicas(wiring, case.overview.as_ref(), &answers));
     for broker in wiring.plan().brokers.iter().filter(|broker| !broker.forgotten) {
         findings.extend(match answers.get(&broker.id) {
-            None => Some(silent(wiring, case, &answers, broker)),
+            None if alone.is_some() && broker.site != wiring.my_site() => None,
+            None => silent(wiring, case, &answers, broker),
             Some(answer) => (answer.epoch < latest).then(|| lagging(broker, answer.epoch, latest)),
         });
     }
@@ -106,13 +108,46 @@ pub fn verdict(wiring: &Wiring, case: &Case, answers: Answers) -> DiagnoseRespon
         findings.push(finding(Cause::NoConsumer, "", Some(filter), problem, fix));
     }
     omitted = omitted.saturating_add(keep_worst(&mut findings));
+    add_sites(wiring, &mut findings);
     DiagnoseResponse { findings, omitted }
+}
+
+/// Gives each finding about a broker that broker's site.
+pub(crate) fn add_sites(wiring: &Wiring, findings: &mut [Finding]) {
+    for found in findings.iter_mut().filter(|it| it.site.is_empty()) {
+        found.site = wiring.named(&found.broker).map(|it| it.site.clone()).unwrap_or_default();
+    }
+}
+
+/// For a site that hears no broker of the first cluster: the one cause of all that it misses.
+fn cut_off_site(wiring: &Wiring, case: &Case, answers: &Answers) -> Option<Finding> {
+    let site = wiring.plan().site(wiring.my_site())?;
+    if wiring.plan().brokers_at("").any(|it| answers.contains_key(&it.id)) {
+        return None;
+    }
+    let problem = format!(
+        "site {} is cut off from the first cluster: it serves its own homes and live topics, and \
+         the rest waits",
+        site.name
+    );
+    let gateway = site.gateways.first().map_or("an exposed broker", String::as_str);
+    let fix = match case.overview {
+        Some(_) => {
+            "it reaches the operator, so see its brokers' logs for why they have no bridge".into()
+        }
+        None => format!("see that it reaches {gateway}; it catches up by itself then"),
+    };
+    Some(Finding {
+        site: site.name.clone(),
+        ..finding(Cause::SiteUnreachable, "", None, problem, &fix)
+    })
 }
 
 /// Puts the most serious first, and returns how many it has left out.
 pub(crate) fn keep_worst(findings: &mut Vec<Finding>) -> u64 {
     // Causes are numbered from the most serious, but for these.
     findings.sort_by_key(|finding| match finding.cause() {
+        Cause::SiteNotJoined | Cause::SiteUnreachable => (Cause::QuorumLost as i32, finding.cause),
         Cause::ReplicaDown | Cause::Unschedulable => (Cause::StoreLost as i32, finding.cause),
         Cause::RolloutHeld | Cause::VolumeNearlyFull => (Cause::DiskFull as i32, finding.cause),
         Cause::CommitInDoubt => (Cause::MoveStuck as i32, finding.cause),
@@ -200,13 +235,25 @@ fn lost_quorum(name: &str, replicas: usize, healthy: Option<u32>) -> Finding {
     finding(Cause::QuorumLost, name, None, problem, fix)
 }
 
-fn silent(wiring: &Wiring, case: &Case, answers: &Answers, broker: &PlannedBroker) -> Finding {
+/// `None` if a finding about the broker's site says all that there is to say.
+fn silent(
+    wiring: &Wiring,
+    case: &Case,
+    answers: &Answers,
+    broker: &PlannedBroker,
+) -> Option<Finding> {
     let (name, asker, filter) = (&broker.name, wiring.my_name(), case.filter.as_ref());
     if let Some(healthy) = healthy_replicas(case, broker.id) {
-        return lost_quorum(name, broker.replicas.len(), Some(healthy));
+        return Some(lost_quorum(name, broker.replicas.len(), Some(healthy)));
     }
+    if wiring.plan().is_removed(&broker.site) {
+        return None;
+    }
+    let mut sites = case.overview.iter().flat_map(|it| &it.sites);
+    let is_away = sites.any(|it| it.name == broker.site && it.state() != SiteState::Attached);
     let nearer = next_hops(wiring.tree(), broker.id).remove(&wiring.me());
     let fix = &match nearer.filter(|it| !answers.contains_key(it)).map(|it| wiring.name(it)) {
+        _ if is_away => format!("bring site {} into the network", broker.site),
         Some(nearer) => {
             format!("it lies beyond broker {nearer}: bring that one back, or add a link round it")
         }
@@ -215,7 +262,7 @@ fn silent(wiring: &Wiring, case: &Case, answers: &Answers, broker: &PlannedBroke
     if !wiring.policy().may_be_home(broker.id, filter) {
         let problem =
             format!("broker {name} is out of reach of broker {asker}, and so are its clients");
-        return finding(Cause::BrokerUnreachable, name, None, problem, fix);
+        return (!is_away).then(|| finding(Cause::BrokerUnreachable, name, None, problem, fix));
     }
     let of = |filter| match wiring.policy().is_partitioned(filter) {
         true => format!("the home of some partitions of {filter}"),
@@ -225,7 +272,7 @@ fn silent(wiring: &Wiring, case: &Case, answers: &Answers, broker: &PlannedBroke
     let problem = format!(
         "broker {name}, {of}, is out of reach of broker {asker}, so its producers and consumers wait"
     );
-    finding(Cause::HomeUnreachable, name, filter, problem, fix)
+    Some(finding(Cause::HomeUnreachable, name, filter, problem, fix))
 }
 
 fn lagging(PlannedBroker { name, .. }: &PlannedBroker, epoch: u64, latest: u64) -> Finding {
@@ -269,4 +316,56 @@ fn awaited_count(wiring: &Wiring, queue: &Destination) -> Option<String> {
         let has = counted(count.into(), "partition");
         format!("{queue} has {has}, and can get {wanted} only while it is empty and not paused")
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use spanmq_api::{
+        internal::v1::{PlannedSite, Rule},
+        v1::SiteInfo,
+    };
+
+    use super::*;
+    use crate::testing::plan;
+
+    /// Around the hub `b1`, each other broker is a site of its name, and `b3` is a home.
+    fn causes(
+        asked: &str,
+        answering: &[BrokerId],
+        overview: Option<Overview>,
+    ) -> Vec<(Cause, String)> {
+        let mut plan = plan(1, &[(2, 1), (3, 1), (4, 1)]);
+        plan.rules = vec![Rule { pattern: "queue:a".into(), home: Some(3), ..Rule::default() }];
+        for broker in &mut plan.brokers[1..] {
+            broker.site.clone_from(&broker.name);
+            plan.sites.push(PlannedSite { name: broker.name.clone(), ..PlannedSite::default() });
+        }
+        let answers = answering.iter().map(|id| (*id, Answer { epoch: 1, ..Answer::default() }));
+        let (wiring, case) = (Wiring::new(plan, asked).unwrap(), Case { filter: None, overview });
+        let findings = verdict(&wiring, &case, answers.collect()).findings;
+        findings.into_iter().map(|it| (it.cause(), it.site)).collect()
+    }
+
+    #[test]
+    fn a_site_that_is_cut_off_says_only_that() {
+        assert_eq!(causes("b2", &[2], None), [(Cause::SiteUnreachable, "b2".into())]);
+    }
+
+    #[test]
+    fn a_silent_broker_of_a_site_that_is_away_is_named_only_if_it_is_a_home() {
+        let site = |name: &str, state: SiteState| SiteInfo {
+            name: name.into(),
+            state: state.into(),
+            ..SiteInfo::default()
+        };
+        let sites = vec![
+            site("b2", SiteState::Away),
+            site("b3", SiteState::Away),
+            site("b4", SiteState::Attached),
+        ];
+        assert_eq!(
+            causes("b1", &[1], Some(Overview { epoch: 1, sites, ..Overview::default() })),
+            [(Cause::HomeUnreachable, "b3".into()), (Cause::BrokerUnreachable, "b4".into())]
+        );
+    }
 }

@@ -32,7 +32,7 @@ const MAX_RECEIVED: u32 = 1_000;
 const FORGET_WITHIN: Duration = Duration::from_secs(20);
 const FORGET_POLL: Duration = Duration::from_millis(100);
 const OVERVIEW_WITHIN: Duration = Duration::from_secs(2);
-/// A topology can do without the operator, so it waits less.
+/// A topology can do without the operator, so it waits less, unless that is in another site.
 const PLACES_WITHIN: Duration = Duration::from_millis(500);
 
 /// Serves the client port from this process's engine.
@@ -72,7 +72,11 @@ impl EngineBackend {
                 return produce::publish(self.session(caller), request).await.map(Reply::Publish);
             }
             Call::Stats(it) => Question::Stats(filter(&it.destination)?),
-            Call::Topology(_) => Question::Topology(self.overview(PLACES_WITHIN).await),
+            Call::Topology(_) => {
+                let is_far = self.status.plan().is_some_and(|it| !it.my_site().is_empty());
+                let within = if is_far { OVERVIEW_WITHIN } else { PLACES_WITHIN };
+                Question::Topology(self.overview(within).await)
+            }
             Call::Trace(it) => spanmq_engine::trace::check(&it).map(|()| Question::Trace(it))?,
             Call::ListClients(it) => Question::Clients(it.page_token),
             Call::QuitClient(it) => check_label("id", &it.id).map(|()| Question::Quit(it.id))?,

@@ -52,17 +52,20 @@ impl CutOff {
         self.movable.remove(&client);
     }
 
-    /// Judges again, and gives the clients that are to go now. `unreachable` counts other brokers.
+    /// Judges again, and gives the clients that are to go now. Only the brokers of this one's site
+    /// count, since its clients can go to no others.
     pub fn review(
         &mut self,
         engine: &Supervisor,
-        unreachable: usize,
+        unreachable: &[BrokerId],
         hears_operator: bool,
         now: u64,
     ) -> Vec<ClientId> {
         let wiring = engine.wiring();
-        let is_alone = 2 * unreachable >= wiring.brokers().len()
-            && !engine.reaches(wiring.plan().default_home);
+        let near = || wiring.plan().brokers_at(wiring.my_site());
+        let unreachable = near().filter(|it| unreachable.contains(&it.id)).count();
+        let is_alone =
+            2 * unreachable >= near().count() && !engine.reaches(wiring.plan().default_home);
         self.alone_since = is_alone.then(|| self.alone_since.unwrap_or(now));
         let verdict = match self.alone_since {
             // Its producers are pinned to it, and it is there to work alone.

@@ -304,7 +304,7 @@ impl Driver {
         let (status, report) = (&self.process.status, self.engine.report());
         status.send_if_modified(|it| std::mem::replace(&mut it.report, report.clone()) != report);
         self.engine.set_in_step(&status.borrow().replica.in_step);
-        let (lost, hears_operator) = (report.unreachable.len(), self.operator.is_attached());
+        let (lost, hears_operator) = (&report.unreachable, self.operator.is_attached());
         let leaving = self.cut_off.review(&self.engine, lost, hears_operator, now);
         leaving
             .iter()

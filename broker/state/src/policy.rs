@@ -42,6 +42,10 @@ pub struct Policy {
     pub forgotten: BTreeSet<u32>,
     pub is_leaving: bool,
     pub is_closing: bool,
+    /// Its site has been removed, so it has no bridge to pass anything on by.
+    pub is_shut_out: bool,
+    /// The brokers of sites that have never run.
+    pub unstarted: BTreeSet<u32>,
     rules: Arc<[Rule]>,
     /// The number of each rule, under its pattern.
     rule_index: Arc<PatternIndex<usize>>,
@@ -149,6 +153,11 @@ impl Policy {
             forgotten: plan.brokers.iter().filter(|it| it.forgotten).map(|it| it.id).collect(),
             is_leaving: mine.is_some_and(|broker| broker.leaving),
             is_closing: mine.is_some_and(|broker| broker.closing),
+            is_shut_out: mine.is_some_and(|broker| plan.is_removed(&broker.site)),
+            unstarted: (plan.brokers.iter())
+                .filter(|it| !it.site.is_empty() && it.store.is_none())
+                .map(|it| it.id)
+                .collect(),
             retention: RetentionRules::new(patterns.iter().zip(&rules)).into(),
             rules: rules.into(),
             rule_index: Arc::new(patterns.iter().collect()),

@@ -45,6 +45,7 @@ pub fn finding_json(finding: &Finding) -> Value {
     json!({
         "cause": finding.cause().as_str_name().trim_start_matches("CAUSE_"),
         "broker": admin::or_null(&finding.broker),
+        "site": admin::or_null(&finding.site),
         "destination": admin::or_null(&finding.destination),
         "pod": admin::or_null(&finding.pod),
         "node": admin::or_null(&finding.node),

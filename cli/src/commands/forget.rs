@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A broker that came back with an empty or an older store, or a dead one that is being removed
+    /// A broker that came back with an empty or an older store, a dead one that is being removed, or one of a removed site
     broker: String,
     /// Do not ask first
     #[arg(long, short)]

@@ -6,6 +6,8 @@ pub const API_VERSION: &str = "spanmq.io/v1alpha1";
 pub const KIND: &str = "BrokerNetwork";
 /// Lists brokers, with commas between, that may be removed whatever they hold.
 pub const ABANDON_ANNOTATION: &str = "spanmq.io/abandon";
+/// A site's copy of the plan, which stands in for a saved plan that has been lost.
+pub const RECOVERED_PLAN_ANNOTATION: &str = "spanmq.io/recovered-plan";
 /// While it is "true", the operator leaves the network's objects alone, and edits wait.
 pub const PAUSED_ANNOTATION: &str = "spanmq.io/paused";
 

@@ -4,6 +4,7 @@ mod access;
 mod constants;
 pub mod destination;
 mod expose;
+mod label;
 mod network;
 mod problem;
 mod quantity;
@@ -19,10 +20,11 @@ pub use self::{
     access::{AccessPolicy, SecretKeyRef, administrator},
     constants::{
         ABANDON_ANNOTATION, API_VERSION, GROUP, KIND, MAX_NAMES_LENGTH, MAX_REPLICAS,
-        PAUSED_ANNOTATION, REPLICA_COUNTS, VERSION,
+        PAUSED_ANNOTATION, RECOVERED_PLAN_ANNOTATION, REPLICA_COUNTS, VERSION,
     },
     expose::{Expose, ExposeType},
-    network::{Network, is_dns_label},
+    label::is_dns_label,
+    network::Network,
     problem::{Problem, printable},
     quantity::Quantity,
     read::{MAX_FILE_BYTES, ReadError, read},

@@ -13,7 +13,7 @@ use spanmq_api::{
 
 use super::{
     AccessPolicy, AllowedLink, Broker, Problem, Quantity, Site, Spec, WhenDeleted, constants::*,
-    problem::Path, rule::check_size, sites,
+    is_dns_label, problem::Path, rule::check_size, sites,
 };
 
 /// A manifest that has passed every check.
@@ -39,7 +39,10 @@ impl Network {
         let access = AccessPolicy::read(namespace, name, spec);
         let spec: Spec = at.parse(spec)?;
         check_brokers(name, &spec, &at.key("brokers"))?;
+        sites::check_brokers(&spec, &at.key("brokers"))?;
         check_links(&spec, &at)?;
+        let sites = sites::find(&spec);
+        sites::check_leaves(&spec, &sites, &at.key("brokers"))?;
         if let Some(home) = &spec.default_home {
             find_broker(&spec, home, at.key("defaultHome"))?;
         }
@@ -60,7 +63,7 @@ impl Network {
         access.problem.clone().map_or(Ok(()), Err)?;
         spec.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
         let (namespace, name, abandoned) = (namespace.into(), name.into(), String::new());
-        let (here, sites) = (String::new(), sites::find(&spec));
+        let here = String::new();
         let network =
             Self { namespace, name, spec, rules, max_body_bytes, access, abandoned, here, sites };
         network.check_budgets(&at).map(|()| network)
@@ -179,12 +182,6 @@ impl Network {
     }
 }
 
-pub fn is_dns_label(name: &str) -> bool {
-    let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-    let fits = (1..=63).contains(&name.len()) && !name.starts_with('-') && !name.ends_with('-');
-    fits && name.chars().all(allowed)
-}
-
 fn check_label(name: &str, at: Path) -> Result<(), Problem> {
     if is_dns_label(name) {
         return Ok(());
@@ -224,6 +221,8 @@ fn check_brokers(network: &str, spec: &Spec, at: &Path) -> Result<(), Problem> {
         if !seen.insert(name) {
             return Err(at.key("name").problem(format!("broker {name:?} is listed twice")));
         }
+        broker.site.iter().try_for_each(|site| check_label(site, at.key("site")))?;
+        broker.expose.iter().try_for_each(|it| it.check(&at.key("expose")))?;
         if !REPLICA_COUNTS.contains(&broker.replica_count()) {
             let message = format!("replicas must be 1, 3 or 5, not {}", broker.replica_count());
             return Err(at.key("replicas").problem(message));
@@ -260,6 +259,7 @@ fn check_links(spec: &Spec, at_spec: &Path) -> Result<(), Problem> {
         if let Some(cost) = link.cost.filter(|cost| !(1..=MAX_COST).contains(cost)) {
             return Err(at.key("cost").problem(format!("{cost} is not from 1 to {MAX_COST}")));
         }
+        sites::check_link(&spec.brokers[from], &spec.brokers[to], at)?;
         components.union(from, to);
     }
 
@@ -267,15 +267,17 @@ fn check_links(spec: &Spec, at_spec: &Path) -> Result<(), Problem> {
     let components = components.into_labeling();
     let size = |component: &usize| components.iter().filter(|other| *other == component).count();
     let brokers = || components.iter().zip(&spec.brokers);
-    let Some((largest, member)) = brokers().rev().max_by_key(|(component, _)| size(component))
-    else {
+    let candidates = brokers().rev().filter(|(_, broker)| broker.site.is_none());
+    let Some((largest, member)) = candidates.max_by_key(|(component, _)| size(component)) else {
         return Ok(());
     };
     match brokers().enumerate().find(|(_, (component, _))| *component != largest) {
         None => Ok(()),
         Some((index, (_, cut_off))) => Err(at_spec.key("brokers").index(index).problem(format!(
-            "broker {:?} is unreachable: no path in spec.links joins it to {:?}",
-            cut_off.name, member.name
+            "broker {:?} is unreachable: no path in spec.links joins it to {:?}{}",
+            cut_off.name,
+            member.name,
+            sites::way_in(spec, cut_off)
         ))),
     }
 }

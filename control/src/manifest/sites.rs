@@ -1,9 +1,11 @@
 //! What a manifest's brokers and links say of its sites: which links can be dialled, which sites
-//! others pass through, and how far each is from the first cluster.
+//! others pass through, and how far each is from the first cluster. Also what is wrong with them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Broker, Spec};
+use petgraph::unionfind::UnionFind;
+
+use super::{Broker, ExposeType, Problem, Spec, problem::Path};
 
 /// With `links` left out, a site is entered by one broker, so that its own traffic stays inside it.
 const ENTRY_COST: u32 = 2;
@@ -27,7 +29,7 @@ pub struct AllowedLink<'a> {
 }
 
 impl Broker {
-    pub(super) fn can_dial(&self, other: &Self) -> bool {
+    fn can_dial(&self, other: &Self) -> bool {
         self.site == other.site || other.expose.is_some()
     }
 }
@@ -98,4 +100,101 @@ pub(super) fn find(spec: &Spec) -> BTreeMap<String, Site> {
         sites.extend(nearer.iter().map(site));
     }
     sites
+}
+
+fn place(broker: &Broker) -> String {
+    broker.site.as_ref().map_or("the first cluster".into(), |site| format!("site {site:?}"))
+}
+
+fn gateway(spec: &Spec) -> Option<&Broker> {
+    spec.brokers.iter().find(|it| it.site.is_none() && it.expose.is_some())
+}
+
+/// Checks that sites have a way to the operator, and that no two brokers have one address.
+pub(super) fn check_brokers(spec: &Spec, at: &Path) -> Result<(), Problem> {
+    let Some(local) = spec.brokers.iter().find(|broker| broker.site.is_none()) else {
+        return Err(at.clone().problem(
+            "every broker has a `site`: a network needs one in the first cluster, with no `site`",
+        ));
+    };
+    let (mut addresses, mut node_ports) = (BTreeMap::new(), BTreeMap::new());
+    for (index, broker) in spec.brokers.iter().enumerate() {
+        if broker.site.is_some() && gateway(spec).is_none() {
+            return Err(at.index(index).key("site").problem(format!(
+                "{} cannot reach the first cluster, where no broker is exposed: give {:?} an `expose`",
+                place(broker),
+                local.name
+            )));
+        }
+        let Some(expose) = &broker.expose else { continue };
+        let taken = |what: String, other: &String| {
+            let message = format!("broker {other:?} has {what} already: give each its own");
+            Err(at.index(index).key("expose").problem(message))
+        };
+        if let Some(address) = expose.address()
+            && let Some(other) = addresses.insert(address.clone(), &broker.name)
+        {
+            return taken(format!("the address {address}"), other);
+        }
+        if let Some(port) = expose.port.filter(|_| expose.kind() == ExposeType::NodePort)
+            && let Some(other) = node_ports.insert((broker.site(), port), &broker.name)
+        {
+            return taken(format!("the node port {port}"), other);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn check_link(from: &Broker, to: &Broker, at: Path) -> Result<(), Problem> {
+    if from.can_dial(to) {
+        return Ok(());
+    }
+    let fix = match to.can_dial(from) {
+        true => format!("turn the link round, to {{from: {}, to: {}}}", to.name, from.name),
+        false => "give it an `expose`, or link to a broker that has one".into(),
+    };
+    Err(at.problem(format!(
+        "broker {:?} in {} cannot dial {:?} in {}, which is not exposed: {fix}",
+        from.name,
+        place(from),
+        to.name,
+        place(to)
+    )))
+}
+
+/// For a broker that no link leads to: how its site could be reached, if it is in one.
+pub(super) fn way_in(spec: &Spec, broker: &Broker) -> String {
+    let hub = gateway(spec).filter(|_| broker.site.is_some());
+    let hint = |hub: &Broker| {
+        format!(
+            "; it is in {}, so add a link such as {{from: {}, to: {}}}",
+            place(broker),
+            broker.name,
+            hub.name
+        )
+    };
+    hub.map(hint).unwrap_or_default()
+}
+
+/// Checks that the brokers outside leaves are joined without one.
+pub(super) fn check_leaves(
+    spec: &Spec,
+    sites: &BTreeMap<String, Site>,
+    at: &Path,
+) -> Result<(), Problem> {
+    let Some(hub) = gateway(spec).filter(|_| !sites.is_empty()) else { return Ok(()) };
+    let is_leaf = |broker: &Broker| sites.get(broker.site()).is_some_and(|it| !it.is_transit);
+    let numbers: BTreeMap<_, _> = spec.brokers.iter().map(|it| &it.name).zip(0_usize..).collect();
+    let mut joined = UnionFind::new(numbers.len());
+    for link in allowed_links(spec).iter().filter(|it| !is_leaf(it.from) && !is_leaf(it.to)) {
+        joined.union(numbers[&link.from.name], numbers[&link.to.name]);
+    }
+    let is_apart =
+        |it: &&Broker| !is_leaf(it) && !joined.equiv(numbers[&it.name], numbers[&hub.name]);
+    let Some(apart) = spec.brokers.iter().find(is_apart) else { return Ok(()) };
+    Err(at.index(numbers[&apart.name]).problem(format!(
+        "broker {:?} reaches {:?} only through a site that is a leaf, which carries no other's \
+         traffic: add a link that goes round it",
+        apart.name, hub.name
+    )))
 }

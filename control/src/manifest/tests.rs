@@ -303,3 +303,61 @@ fn partitions_and_homes_that_make_no_sense_are_refused() {
         assert_refused(manifest(&format!("  destinations: [{{{rule}}}]")), 8, cause);
     }
 }
+
+#[test]
+fn a_bad_site_or_address_is_refused_with_its_fix() {
+    let exposed = |expose: &str| format!("      expose: {expose}");
+    let hosted = |host: &str| exposed(&format!("{{host: '{host}'}}"));
+    let sites = |rest: &str| format!("      expose: {{}}\n    - {{name: c, site: us}}\n{rest}");
+    let node_port = |host| format!("{{type: NodePort, host: {host}, port: 30400}}");
+    for (rest, line, cause) in [
+        ("      site: US".into(), 8, "brokers[1].site: \"US\" is not a DNS label"),
+        ("      site: ''".into(), 8, "\"\" is not a DNS label"),
+        ("      site: us".into(), 8, "no broker is exposed: give \"a\" an `expose`"),
+        (exposed("{type: NodePort}"), 8, "set `host`"),
+        (exposed("{type: ClusterIP}"), 8, "set `host`"),
+        (exposed("{port: 0}"), 8, "0 is not from 1 to 65535"),
+        (exposed("{type: NodePort, host: n, port: 7400}"), 8, "use one from 30000 to 32767"),
+        (hosted("*.example.com"), 8, "is a wildcard"),
+        (hosted("a.demo.spanmq.internal"), 8, "spanmq keeps for itself"),
+        (hosted("mq.example.com:7400"), 8, "the port goes in `port`"),
+        (hosted("0.0.0.0"), 8, "no address that others can dial"),
+        (hosted("10.0.0.256"), 8, "neither an IP address nor a DNS name"),
+        (hosted("A.Demo.Spanmq.Internal"), 8, "neither an IP address nor a DNS name"),
+        (hosted(""), 8, "neither an IP address nor a DNS name"),
+        (
+            hosted("::1") + "\n    - {name: c, expose: {host: '::1'}}",
+            9,
+            "\"b\" has the address [::1]:7400",
+        ),
+        (
+            format!("{}\n    - {{name: c, expose: {}}}", exposed(&node_port("m")), node_port("n")),
+            9,
+            "the node port 30400",
+        ),
+        (sites("  links: [{from: b, to: c}]"), 10, "turn the link round, to {from: c, to: b}"),
+        (
+            sites("  links: [{from: c, to: a}]"),
+            10,
+            "in site \"us\" cannot dial \"a\" in the first cluster, which is not exposed: give it",
+        ),
+        (
+            sites("  links: [{from: a, to: b}]"),
+            9,
+            "it is in site \"us\", so add a link such as {from: c, to: b}",
+        ),
+        (
+            sites(
+                "    - {name: d, expose: {}}\n  links: [{from: a, to: b}, {from: c, to: b}, {from: c, to: d}]",
+            ),
+            10,
+            "\"d\" reaches \"b\" only through a site that is a leaf",
+        ),
+    ] {
+        assert_refused(manifest(&rest), line, cause);
+    }
+    let only_sites = format!("{HEAD}spec:\n  brokers: [{{name: a, site: us}}]");
+    assert_refused(only_sites, 5, "needs one in the first cluster");
+    let example = read(include_bytes!("../../../examples/sites.yaml")).unwrap().remove(0);
+    assert_eq!(Vec::from_iter(example.sites().keys()), ["shop17", "us"]);
+}

@@ -7,7 +7,8 @@ use crate::observed::Observed;
 /// The brokers that do not reach some other broker which would serve clients better.
 ///
 /// The better one reaches more homes, or else the default home, or else more brokers. So while a
-/// lone hub is dead, no spoke is cut off: its clients would gain nothing at another.
+/// lone hub is dead, no spoke is cut off: its clients would gain nothing at another. It is also in
+/// the same site, since clients can go to no other.
 pub fn find<'a>(plan: &'a Plan, observed: &Observed) -> Vec<&'a str> {
     let homes = HomeMap::of(plan).brokers();
     // One that stores and forwards has clients of its own, and takes no others.
@@ -19,8 +20,9 @@ pub fn find<'a>(plan: &'a Plan, observed: &Observed) -> Vec<&'a str> {
     });
     // One that names nobody has lost nobody, or has yet to start.
     let scored: Vec<_> = scored.filter(|(_, lost, _)| !lost.is_empty()).collect();
-    let best = scored.iter().min_by_key(|(.., losses)| *losses);
-    let worse = scored.iter().filter(|(_, lost, losses)| {
+    let worse = scored.iter().filter(|(broker, lost, losses)| {
+        let near = scored.iter().filter(|(other, ..)| other.site == broker.site);
+        let best = near.min_by_key(|(.., losses)| *losses);
         best.is_some_and(|(best, _, fewest)| fewest < losses && lost.contains(&best.id))
     });
     worse.map(|(broker, ..)| broker.name.as_str()).collect()
@@ -28,7 +30,7 @@ pub fn find<'a>(plan: &'a Plan, observed: &Observed) -> Vec<&'a str> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::{
@@ -39,7 +41,10 @@ mod tests {
 
     /// With the brokers in these parts, as in `"ab cd"`. One that is in none is dead.
     fn cut_off(other_homes: &str, parts: &str) -> String {
-        let brokers = ["a", "b", "c", "d"].map(|name| json!({"name": name}));
+        cut_off_among(["a", "b", "c", "d"].map(|name| json!({"name": name})), other_homes, parts)
+    }
+
+    fn cut_off_among(brokers: [Value; 4], other_homes: &str, parts: &str) -> String {
         let rules = Vec::from_iter(
             other_homes.chars().map(|it| json!({"match": format!("queue:{it}"), "home": it})),
         );
@@ -58,6 +63,17 @@ mod tests {
             observed.record(&name.to_string(), report);
         }
         find(&plan, &observed).concat()
+    }
+
+    #[test]
+    fn only_a_broker_of_the_same_site_can_be_better_off() {
+        let brokers = || {
+            let [c, d] = ["c", "d"].map(|name| json!({"name": name, "site": "us"}));
+            [json!({"name": "a", "expose": {}}), json!({"name": "b"}), c, d]
+        };
+        assert_eq!(cut_off_among(brokers(), "cd", "ab cd"), "");
+        assert_eq!(cut_off_among(brokers(), "", "ab cd"), "");
+        assert_eq!(cut_off_among(brokers(), "", "abc d"), "d");
     }
 
     #[test]

@@ -27,6 +27,13 @@ const LONGEST_GRACE: Duration = Duration::from_secs(6);
 const FIRST_START_GRACE: Duration = Duration::from_secs(30);
 /// A broker that takes no plan for this long is as good as detached.
 const PLAN_GRACE: Duration = Duration::from_secs(1);
+/// The same for a broker of a site, whose plans and reports have farther to go.
+const SITE_PLAN_GRACE: Duration = Duration::from_secs(5);
+/// A site that nobody hears for this long is away.
+const SITE_GRACE: Duration = Duration::from_secs(10);
+/// How long a bridge between two sites may be down. Brokers use their spares meanwhile. It is over
+/// [`SITE_GRACE`], so that a site which goes away and comes back changes no plan.
+const CROSSING_GRACE: Duration = Duration::from_secs(15);
 /// How long brokers have to find a new operator, which moves no working bridge meanwhile.
 const WARM_UP: Duration = Duration::from_secs(15);
 /// How long a broker must look cut off. Brokers take a second to find a spare link.
@@ -51,11 +58,15 @@ pub struct HealthTracker {
     failures: BTreeMap<Ends, (u32, Instant)>,
     /// Since when each broker has looked cut off.
     cut_off: BTreeMap<String, Instant>,
+    /// Since when nobody has heard each site, and whether it counts as away yet.
+    unheard: BTreeMap<String, (Instant, bool)>,
     next_deadline: Option<Instant>,
 }
 
 #[derive(Clone, Debug)]
 struct BrokerHealth {
+    /// Empty in the first cluster.
+    site: String,
     /// The control stream of the broker's leader.
     stream: Option<u64>,
     /// When the broker last attached, detached, became responsive or changed its leader.
@@ -122,21 +133,26 @@ impl HealthTracker {
     fn assess(&mut self, plan: &Plan, observed: &Observed, clock: &mut Clock) -> Assessment {
         self.failures.retain(|_, (_, at)| clock.now < *at + FAILURES_REMEMBERED);
         self.update_brokers(plan, observed, clock);
+        self.update_sites(plan, observed, clock);
         self.update_links(plan, observed, clock);
         let has_detached = self.find_absent(clock);
         let cut_off = self.find_cut_off(plan, observed, clock);
 
         let started_at = *self.started_at.get_or_insert(clock.now);
         self.is_warm = self.is_warm
-            || self.brokers.values().all(|broker| broker.is_responsive || broker.is_absent)
+            || self
+                .brokers
+                .values()
+                .all(|it| it.is_responsive || it.is_absent || !it.site.is_empty())
             || clock.has_reached(started_at + WARM_UP);
 
         let mut problem = |ends: &Ends, link: &LinkHealth| match (link.is_bridge, link.is_up) {
             (true, _) => link.has_failed.then_some(LinkProblem::Dead),
             (false, Some(true)) => {
                 // A detached broker would not hear of the cheaper tree, and be cut off by it.
-                let is_steady =
-                    clock.has_reached(link.since + self.hold_down(ends)) && !has_detached;
+                let is_steady = clock.has_reached(link.since + self.hold_down(ends))
+                    && !has_detached
+                    && [&ends.0, &ends.1].iter().all(|end| self.brokers[*end].is_responsive);
                 (!is_steady).then_some(LinkProblem::Recovering)
             }
             (false, _) => Some(LinkProblem::Dead),
@@ -184,13 +200,15 @@ impl HealthTracker {
                     old.as_ref().and_then(|old| old.behind).filter(|it| it.0 == report.epoch);
                 same.unwrap_or((report.epoch, clock.now))
             });
+            let grace = if broker.site.is_empty() { PLAN_GRACE } else { SITE_PLAN_GRACE };
             let is_responsive = report.is_some()
-                && !behind.is_some_and(|(_, since)| clock.has_reached(since + PLAN_GRACE));
+                && !behind.is_some_and(|(_, since)| clock.has_reached(since + grace));
             let stream = report.map(|report| report.stream);
             let unchanged = old
                 .as_ref()
                 .filter(|old| old.stream == stream && old.is_responsive >= is_responsive);
             let watch = BrokerHealth {
+                site: broker.site.clone(),
                 stream,
                 changed_at: unchanged.map_or(clock.now, |old| old.changed_at),
                 behind,
@@ -207,6 +225,33 @@ impl HealthTracker {
         let linked: BTreeSet<_> = heard.flat_map(|(_, report)| &report.bridges_up).collect();
         for broker in plan.brokers.iter().filter(|broker| linked.contains(&broker.id)) {
             self.brokers.entry(broker.name.clone()).and_modify(|it| it.is_linked = true);
+        }
+    }
+
+    /// A site goes away and comes back as a whole, or the tree would be led through its other
+    /// brokers in turn.
+    fn update_sites(&mut self, plan: &Plan, observed: &Observed, clock: &mut Clock) {
+        let (mut before, now) = (std::mem::take(&mut self.unheard), clock.now);
+        let has_witness = self.brokers.values().any(|it| it.site.is_empty() && it.is_responsive);
+        for site in plan.sites.iter().map(|site| &site.name) {
+            let is_heard = plan.brokers_at(site).any(|broker| {
+                let health = &self.brokers[&broker.name];
+                health.is_responsive || health.is_linked || observed.is_reached(plan, broker)
+            });
+            let (since, was_away) = before.remove(site).unwrap_or((now, false));
+            if !is_heard && (has_witness || was_away) {
+                self.unheard.insert(site.clone(), (since, clock.has_reached(since + SITE_GRACE)));
+            } else if was_away {
+                let is_own =
+                    |name: &String| self.brokers.get(name).is_some_and(|it| it.site == *site);
+                let own = self.links.iter_mut().filter(|((a, b), _)| is_own(a) || is_own(b));
+                for (_, link) in own.filter(|(_, link)| link.is_bridge) {
+                    (link.since, link.has_failed) = (now, false);
+                }
+                for broker in self.brokers.values_mut().filter(|it| it.site == *site) {
+                    (broker.is_absent, broker.changed_at) = (false, now);
+                }
+            }
         }
     }
 
@@ -250,8 +295,8 @@ impl HealthTracker {
         }
     }
 
-    /// Marks the absent brokers. Returns whether any is linked to the others but not to the
-    /// operator.
+    /// Marks the absent brokers. Returns whether any of the first cluster is linked to the others
+    /// but not to the operator.
     fn find_absent(&mut self, clock: &mut Clock) -> bool {
         let mut has_detached = false;
         for (name, broker) in &mut self.brokers {
@@ -261,8 +306,10 @@ impl HealthTracker {
             broker.is_absent = if has(|link| link.is_up == Some(true))
                 || broker.is_linked && !broker.is_responsive
             {
-                has_detached |= !broker.is_responsive;
+                has_detached |= !broker.is_responsive && broker.site.is_empty();
                 false
+            } else if self.unheard.get(&broker.site).is_some_and(|(_, is_away)| *is_away) {
+                true
             } else if broker.is_responsive {
                 // One that is back gets the time to dial its own bridges before others are tried.
                 broker.is_absent && !has_settled()
@@ -282,6 +329,9 @@ impl LinkHealth {
     fn deadline(&self, ends: [&BrokerHealth; 2]) -> Instant {
         if !self.has_been_up && ends.iter().any(|end| !end.has_run) {
             return self.since + FIRST_START_GRACE;
+        }
+        if ends[0].site != ends[1].site {
+            return self.since + CROSSING_GRACE;
         }
         let own = self.since + if self.has_been_up { DOWN_GRACE } else { START_GRACE };
         let started = ends.into_iter().map(|end| end.changed_at + START_GRACE);

@@ -12,6 +12,7 @@ use spanmq_api::internal::v1::{OpenStore, Plan};
 use super::{
     decide,
     health::{HealthTracker, ends},
+    sites_tests,
 };
 use crate::{
     manifest::Network,
@@ -53,7 +54,15 @@ struct World {
 
 impl World {
     fn new(links: &str) -> Self {
-        let (network, mut health, now) = (network(links), HealthTracker::default(), Instant::now());
+        Self::of(network(links))
+    }
+
+    fn with_sites(brokers: &str, links: &str) -> Self {
+        Self::of(sites_tests::checked(&sites_tests::spec(brokers, links)))
+    }
+
+    fn of(network: Network) -> Self {
+        let (mut health, now) = (HealthTracker::default(), Instant::now());
         let observed = Observed::default();
         let plan =
             decide(&network, &health.history(&observed, None, now), |_, _| Default::default());
@@ -81,7 +90,8 @@ impl World {
                 self.observed.detach(&broker.name, 0);
                 continue;
             }
-            let links = [&plan.bridges[..], &plan.avoided].concat();
+            let spares = if plan.sites.is_empty() { &[][..] } else { &plan.spares };
+            let links = [&plan.bridges[..], &plan.avoided, spares].concat();
             let up = named_links(plan, &links).zip(&links).filter(|((a, b), _)| works(a, b));
             let ways = up.flat_map(|(_, it)| [(it.from, it.to), (it.to, it.from)]);
             let report = ReplicaReport {
@@ -271,4 +281,54 @@ fn a_new_broker_has_time_to_start_and_is_used_as_soon_as_it_has() {
     assert_eq!(world.run(60), ["0 ab bc", "30100 ab ac !bc"]);
     world.dead = "";
     assert_eq!(world.run(1), ["0 ab bc"]);
+}
+
+#[test]
+fn a_site_that_comes_and_goes_changes_no_plan() {
+    let mut world = World::with_sites("a! b! x@us y@us z@shop", "");
+    let before = world.plan.clone();
+    for seconds in [2, 12, 60] {
+        (world.cut, world.stray) = (vec!["ax", "ay", "bx", "by"], "xy");
+        world.stays(seconds);
+        // Its spares and its agent may be back before its bridge is.
+        (world.cut, world.stray) = (vec!["ax"], "");
+        world.stays(if seconds > 10 { 5 } else { 0 });
+        world.cut.clear();
+        world.stays(1);
+    }
+    assert_eq!(world.plan, before);
+}
+
+#[test]
+fn a_site_is_away_only_if_nobody_hears_it() {
+    let mut world = World::with_sites("a! x@us y@us", "x>a y>x");
+    let absent = |world: &mut World| {
+        world.stays(60);
+        let history = world.health.history(&world.observed, Some(&world.plan), world.now);
+        String::from_iter(history.assessment.absent)
+    };
+    world.stray = "xy";
+    assert_eq!(absent(&mut world), "");
+    world.cut = vec!["ax"];
+    assert_eq!(absent(&mut world), "xy");
+    world.cut.clear();
+    assert_eq!(absent(&mut world), "");
+}
+
+#[test]
+fn a_site_whose_bridge_stays_down_gets_another_and_goes_back() {
+    let mut world = World::with_sites("a! x!@us z@shop", "x>a z>a z>x");
+    world.cut = vec!["az"];
+    assert_eq!(world.run(20), ["15000 xa zx !za"]);
+    world.cut.clear();
+    assert_eq!(world.run(20), ["5000 xa za"]);
+}
+
+#[test]
+fn a_site_without_its_agent_holds_up_no_cheaper_tree() {
+    let mut world = World::with_sites("a! b c z@shop", "a>b b>c a>c:9 z>a");
+    (world.cut, world.stray) = (vec!["bc"], "z");
+    assert_eq!(world.run(5).len(), 1);
+    world.cut.clear();
+    assert_eq!(world.run(10), ["5000 ab bc za"]);
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use spanmq_api::internal::v1::{HomeMap, Plan, PlannedBroker};
 
-use super::{History, moves::has_store};
-use crate::manifest::Network;
+use super::{History, deferral, moves::has_store};
+use crate::{manifest::Network, plan::is_switching};
 
 /// The brokers of `latest` that `network` does not have, and that cannot go yet.
 pub(super) fn still_there(
@@ -14,20 +14,31 @@ pub(super) fn still_there(
     latest: &Plan,
     history: &History,
 ) -> Vec<PlannedBroker> {
-    let reports = history.reports.into_iter().flat_map(|reports| reports.values());
+    // No site may give up what another holds.
+    let reports = latest.brokers_at("").filter_map(|broker| history.report(&broker.name));
     let given_up: BTreeSet<_> = reports.flat_map(|report| &report.forgotten).collect();
     let removed = latest.brokers.iter().filter(|broker| network.broker(&broker.name).is_none());
     let removed = removed.map(|broker| {
-        let forgotten =
-            broker.forgotten || given_up.contains(&broker.id) || network.abandons(&broker.name);
+        let forgotten = broker.forgotten
+            || given_up.contains(&broker.id)
+            || network.abandons(&broker.name)
+            || has_nothing_to_lose(broker, latest, history);
         let closing = broker.leaving && broker.closing;
         PlannedBroker { leaving: true, forgotten, closing, ..broker.clone() }
     });
     removed.filter(|broker| !may_go(broker, latest, history)).collect()
 }
 
+/// A removed site has no bridge to hand anything over by, so its empty homes are just given up.
+fn has_nothing_to_lose(broker: &PlannedBroker, latest: &Plan, history: &History) -> bool {
+    latest.is_removed(&broker.site)
+        && is_drained(broker, latest, history)
+        && !is_switching(latest, broker.id)
+}
+
 fn may_go(broker: &PlannedBroker, latest: &Plan, history: &History) -> bool {
-    let is_dead = history.assessment.absent.contains(&broker.name);
+    let is_dead = history.assessment.absent.contains(&broker.name)
+        || latest.is_removed(&broker.site) && history.report(&broker.name).is_none();
     let is_empty = is_dead && !broker.has_stored && broker.store_and_forward.is_none();
     let has_closed =
         broker.closing && is_drained(broker, latest, history) && !joins_others(broker, latest);
@@ -61,10 +72,15 @@ fn joins_others(broker: &PlannedBroker, plan: &Plan) -> bool {
 /// Closes the brokers of `next` whose time has come, and keeps the outboxes that have not drained.
 pub(super) fn advance(next: &mut Plan, latest: &Plan, history: &History) {
     let (homes, were_homes) = (busy(next), busy(latest));
+    let missing = deferral::missing(next, history);
+    let is_still = next.moving.as_ref().is_none_or(|change| {
+        change.generation > next.homes_generation && deferral::needs(&change.handovers, &missing)
+    });
     for broker in &mut next.brokers {
         let before = latest.brokers.iter().find(|it| it.id == broker.id);
         if broker.leaving {
-            broker.closing |= !homes.contains(&broker.id) && next.moving.is_none();
+            broker.closing |= !homes.contains(&broker.id) && is_still
+                || next.sites.iter().any(|it| it.name == broker.site && it.is_removed);
         } else if let Some(before) = before.filter(|_| broker.store_and_forward.is_none())
             && before.store_and_forward.is_some()
             && has_store(before, history)

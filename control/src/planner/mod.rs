@@ -2,6 +2,7 @@
 //! next plan comes out. It does no IO.
 
 mod cut_off;
+mod deferral;
 pub(crate) mod health;
 #[cfg(test)]
 mod health_tests;
@@ -16,6 +17,8 @@ pub mod recount;
 mod recount_tests;
 mod replicas;
 mod sites;
+#[cfg(test)]
+mod sites_edit_tests;
 #[cfg(test)]
 mod sites_tests;
 mod spares;
@@ -50,6 +53,26 @@ pub fn decide(
 ) -> (Plan, Option<PendingChange>) {
     let nothing = Plan::default();
     let latest = history.latest().unwrap_or(&nothing);
+    let held = |why| (repair(latest, history), Some(why));
+    let (mut next, pending) = match pending::change_of_site(network, latest) {
+        Some(why) => held(why),
+        None => match advance(network, latest, history) {
+            next if next.brokers.len() > MAX_BROKERS => held(pending::too_many_brokers()),
+            next => {
+                let pending = pending::find(&next, history);
+                (next, pending)
+            }
+        },
+    };
+    // A site's agent fills in the addresses within it.
+    for broker in next.brokers.iter_mut().filter(|broker| broker.site.is_empty()) {
+        replicas::address(broker, &addresses);
+    }
+    (history.conclude(next), pending)
+}
+
+/// The next step from `latest` towards `network`.
+fn advance(network: &Network, latest: &Plan, history: &History) -> Plan {
     let step = |leaving: &[PlannedBroker]| {
         let mut next = wire(network, leaving, latest, history);
         moves::advance(&mut next, latest, history);
@@ -61,15 +84,7 @@ pub fn decide(
         next = step(&leaving);
     }
     leaving::advance(&mut next, latest, history);
-    let mut pending = pending::find(&next, history);
-    if next.brokers.len() > MAX_BROKERS {
-        (next, pending) = (repair(latest, history), Some(pending::too_many_brokers()));
-    }
-    // A site's agent fills in the addresses within it.
-    for broker in next.brokers.iter_mut().filter(|broker| broker.site.is_empty()) {
-        replicas::address(broker, &addresses);
-    }
-    (history.conclude(next), pending)
+    next
 }
 
 /// The running plan, for while the manifest is refused. Its stores and links are still judged.

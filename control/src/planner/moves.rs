@@ -5,7 +5,7 @@ use spanmq_api::internal::{
     v1::{Departing, Handover, HomeMap, Move, Plan, PlannedBroker, Rule},
 };
 
-use super::{History, recount};
+use super::{History, deferral, recount};
 use crate::plan::broker_name;
 
 /// Makes `next`, which has the manifest's homes, the plan that follows `latest`.
@@ -31,6 +31,7 @@ pub(super) fn advance(next: &mut Plan, latest: &Plan, history: &History) {
     }
     if moving.as_ref().is_none_or(|it| it.generation > generation) {
         let prepared = moving.take();
+        goal = deferral::step(&current, &goal, &deferral::missing(next, history)).unwrap_or(goal);
         // Counts change by a move of their own, so that no queue is sealed while a backlog is copied.
         let holders = Vec::from_iter(latest.brokers.iter().filter(|it| counts(it.id)));
         if current == goal {

@@ -18,7 +18,7 @@ pub(super) struct World {
     network: Network,
     pub plan: Plan,
     pub pending: Option<PendingChange>,
-    reports: BTreeMap<String, ReplicaReport>,
+    pub reports: BTreeMap<String, ReplicaReport>,
     dead: Vec<&'static str>,
 }
 
@@ -50,8 +50,9 @@ impl World {
         world
     }
 
-    fn start(&mut self, name: &str) {
+    pub fn start(&mut self, name: &str) {
         let store = Some(OpenStore { id: 7, opening: 1, committed: 9, ..OpenStore::default() });
+        self.dead.retain(|it| *it != name);
         self.reports.insert(name.into(), ReplicaReport { store, ..ReplicaReport::default() });
     }
 
@@ -101,16 +102,16 @@ impl World {
         Holdings { departing: departing.collect(), ..Holdings::default() }
     }
 
-    fn finish(&mut self, name: &str) {
+    pub fn finish(&mut self, name: &str) {
         self.report(name, Holdings { finished: self.plan.homes_generation, ..Holdings::default() });
     }
 
-    fn drain(&mut self, name: &str) {
+    pub fn drain(&mut self, name: &str) {
         self.report(name, Holdings { drained: true, ..Holdings::default() });
     }
 
     /// The default home, the move, and each broker with `?` if it is leaving and `!` if closing.
-    fn state(&self) -> String {
+    pub fn state(&self) -> String {
         let plan = &self.plan;
         let phase = match &plan.moving {
             None => "still",
@@ -134,13 +135,13 @@ impl World {
         )
     }
 
-    fn bridges(&self) -> String {
+    pub fn bridges(&self) -> String {
         let links =
             named_links(&self.plan, &self.plan.bridges).map(|(from, to)| format!("{from}-{to}"));
         Vec::from_iter(links).join(" ")
     }
 
-    fn blocked(&self) -> (&str, &str) {
+    pub fn blocked(&self) -> (&str, &str) {
         let pending = self.pending.as_ref().filter(|pending| pending.is_blocked).unwrap();
         (pending.reason, &pending.message)
     }

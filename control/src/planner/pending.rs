@@ -9,8 +9,9 @@ use spanmq_api::{
 
 use super::{History, leaving, moves, recount};
 use crate::{
-    manifest::printable,
+    manifest::{Network, printable},
     observed::describe_queues,
+    overview::held_after_removal,
     plan::{broker_name, may_hold_messages},
 };
 
@@ -48,6 +49,24 @@ pub(super) fn too_many_brokers() -> PendingChange {
     PendingChange::blocked("EditHeld", message)
 }
 
+/// A broker's store cannot follow it to another site, so such an edit waits.
+pub(super) fn change_of_site(network: &Network, latest: &Plan) -> Option<PendingChange> {
+    let place = |site: &str| match site {
+        "" => "the first cluster".into(),
+        site => format!("site {site}"),
+    };
+    latest.brokers.iter().find_map(|PlannedBroker { name, site, .. }| {
+        let wanted = network.broker(name)?.site();
+        let message = || format!(
+            "broker {name} runs in {}, and cannot move to {}: give the broker there another name, \
+             and {name} hands its homes over and leaves",
+            place(site),
+            place(wanted)
+        );
+        (wanted != site).then(|| PendingChange::blocked("EditHeld", message()))
+    })
+}
+
 /// What is blocked, if anything is, and else the first thing that is under way.
 pub(super) fn find(plan: &Plan, history: &History) -> Option<PendingChange> {
     let moving = plan.moving.iter().flat_map(|change| {
@@ -64,8 +83,8 @@ fn of_recount(plan: &Plan, history: &History) -> Option<PendingChange> {
         return None;
     }
     let (mut occupied, mut has_more) = (BTreeSet::new(), false);
-    for broker in plan.brokers.iter().filter(|it| !it.forgotten) {
-        let absent = of_absent(broker, history).filter(|_| may_hold_messages(plan, broker));
+    for broker in plan.brokers.iter().filter(|it| moves::has_store(it, history)) {
+        let absent = of_absent(broker, plan, history).filter(|_| may_hold_messages(plan, broker));
         if absent.is_some() {
             return absent;
         }
@@ -100,9 +119,22 @@ fn of_recount(plan: &Plan, history: &History) -> Option<PendingChange> {
     Some(PendingChange::blocked(PARTITIONS_HELD, printable(&message)))
 }
 
-/// What a change waits for if it needs `broker`, and that has run before but is not attached.
-fn of_absent(broker: &PlannedBroker, history: &History) -> Option<PendingChange> {
-    let name = &broker.name;
+/// What a change waits for if it needs `broker`, and that has run before but is not attached, or
+/// is in a site that has been removed or has yet to join.
+fn of_absent(broker: &PlannedBroker, plan: &Plan, history: &History) -> Option<PendingChange> {
+    let PlannedBroker { name, site, .. } = broker;
+    if let Some(held) = held_after_removal(plan, broker, history.report(name)) {
+        let message = format!("{}: {}", held.problem, held.fix);
+        return Some(PendingChange::blocked("RemovalBlocked", message));
+    }
+    if plan.is_removed(site) && !broker.forgotten {
+        let message = format!("removing site {site}: waiting for broker {name} to close");
+        return Some(PendingChange::working("RemovingBroker", message));
+    }
+    if plan.site(site).is_some_and(|it| it.member == 0) && history.report(name).is_none() {
+        let message = format!("waiting for site {site} to join, with broker {name}");
+        return Some(PendingChange::working("BrokersNotReady", message));
+    }
     if broker.forgotten || broker.store.is_none() || history.report(name).is_some() {
         return None;
     }
@@ -134,7 +166,7 @@ fn of_handover(
     let ends = [handover.source, handover.target];
     let [source, target] = ends.map(|id| broker_name(plan, id).unwrap_or_default());
     let mut brokers = plan.brokers.iter().filter(|broker| ends.contains(&broker.id));
-    if let Some(pending) = brokers.find_map(|broker| of_absent(broker, history)) {
+    if let Some(pending) = brokers.find_map(|broker| of_absent(broker, plan, history)) {
         return pending;
     }
     let holdings = history.holdings(plan, handover.source);
@@ -175,5 +207,5 @@ fn of_closing(broker: &PlannedBroker, plan: &Plan, history: &History) -> Pending
         false => ("DrainingOutbox", "closing the outbox of"),
     };
     let message = format!("{doing} broker {name}: waiting for {what}");
-    of_absent(broker, history).unwrap_or(PendingChange::working(reason, message))
+    of_absent(broker, plan, history).unwrap_or(PendingChange::working(reason, message))
 }

@@ -35,7 +35,10 @@ pub fn reply(wiring: &Wiring, question: &Question, answers: Answers) -> Reply {
         }),
         Question::Trace(_) => {
             let share = |(id, answer): (_, Answer)| Some((wiring.name(id).into(), answer.traced?));
-            let path = trace::join(answers.into_iter().filter_map(share));
+            let mut path = trace::join(answers.into_iter().filter_map(share));
+            for hop in &mut path.hops {
+                hop.site = wiring.named(&hop.broker).map(|it| it.site.clone()).unwrap_or_default();
+            }
             // A broker of an earlier release answers, with nothing.
             let names = wiring.brokers().map(|id| wiring.name(id).to_owned());
             let unreachable = names.filter(|it| !path.remembered_since.contains_key(it)).collect();
@@ -61,6 +64,11 @@ fn is_lost(wiring: &Wiring, answers: &Answers, name: &str) -> Result<bool, Error
     let broker = wiring.named(name).ok_or_else(unknown)?;
     match answers.get(&broker.id) {
         Some(answer) => Ok(answer.found),
+        None if broker.leaving && !wiring.my_site().is_empty() => {
+            let message =
+                format!("only a broker of the first cluster can forget {name}: ask one there");
+            Err(Error::new(Reason::PermissionDenied, message))
+        }
         None if broker.leaving => Ok(!broker.forgotten),
         None => {
             let message = format!(

@@ -3,6 +3,7 @@
 mod memory;
 mod merge;
 pub mod queries;
+mod sites;
 pub mod status;
 mod topology;
 mod trace;

@@ -10,7 +10,7 @@ use spanmq_api::{
 };
 use spanmq_home::{QueueGauges, examination::Examination};
 
-use super::memory;
+use super::{memory, sites};
 use crate::{client_info, context::Context, fan_out::FanOut, receiver::Receiver, sender::Sender};
 
 /// The metrics of a leading replica. Counts start when it begins to lead.
@@ -67,6 +67,9 @@ impl Status<'_> {
                 let find =
                     |message| cx.telemetry.trace.find(message, cx.clock_step, name_of, id_of);
                 answer.traced = parse_message_id(&request.id).ok().map(find);
+                if let Some(traced) = &mut answer.traced {
+                    sites::add_round_trips(&mut traced.hops, cx.wiring(), cx.network.bridges());
+                }
             }
             Question::Diagnose(request) => {
                 answer.examined = Some(self.examine(request.destination.parse().ok().as_ref()));

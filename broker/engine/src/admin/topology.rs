@@ -5,6 +5,7 @@ use spanmq_api::{
     v1::{Bridge, BridgeState, BrokerInfo, TopologyResponse},
 };
 
+use super::sites;
 use crate::{
     doctor::{self, Answers},
     plan::Wiring,
@@ -17,6 +18,7 @@ pub fn of(wiring: &Wiring, overview: Option<&Overview>, answers: &Answers) -> To
     let mut findings = doctor::of_replicas(wiring, overview, answers);
     findings.extend(answers.values().flat_map(|answer| answer.findings.iter().cloned()));
     doctor::keep_worst(&mut findings);
+    doctor::add_sites(wiring, &mut findings);
     TopologyResponse {
         epoch: plan.epoch,
         bridges: links.into_iter().map(|link| bridge(wiring, answers, link)).collect(),
@@ -24,7 +26,7 @@ pub fn of(wiring: &Wiring, overview: Option<&Overview>, answers: &Answers) -> To
         default_home: wiring.name(plan.default_home).to_owned(),
         unreachable: Vec::new(),
         findings,
-        ..Default::default()
+        sites: sites::of(wiring, overview),
     }
 }
 
@@ -36,7 +38,8 @@ fn broker(planned: &PlannedBroker, overview: Option<&Overview>, answers: &Answer
         leader: answer.map(|answer| answer.replica),
         leading_since: answer.and_then(|answer| answer.leading_since),
         members: doctor::members(planned, overview, answer),
-        ..Default::default()
+        site: planned.site.clone(),
+        address: planned.exposed_address.clone(),
     }
 }
 
@@ -59,5 +62,6 @@ fn bridge(wiring: &Wiring, answers: &Answers, link: &Link) -> Bridge {
         .or(far.map(|far| (far.received, far.sent)))
         .unwrap_or_default();
     let (from, to) = (wiring.name(link.from).to_owned(), wiring.name(link.to).to_owned());
-    Bridge { from, to, state: state.into(), sent, received, ..Default::default() }
+    let round_trip = near.into_iter().chain(far).find_map(sites::round_trip);
+    Bridge { from, to, state: state.into(), sent, received, round_trip }
 }

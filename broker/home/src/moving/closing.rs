@@ -49,7 +49,10 @@ impl Closing {
     pub fn successors(&self, cx: &Context) -> Option<BTreeSet<u32>> {
         self.seal.as_ref().filter(|marks| marks.is_empty())?;
         let mut homes = cx.policy.all_homes();
-        homes.retain(|home| *home != cx.policy.me && cx.policy.outbox_bytes.is_some());
+        // The producers of a removed site can resend nowhere, and a site that has never run has
+        // been sent nothing.
+        let has_records = cx.policy.outbox_bytes.is_some() && !cx.policy.is_shut_out;
+        homes.retain(|it| has_records && *it != cx.policy.me && !cx.policy.unstarted.contains(it));
         Some(homes)
     }
 }

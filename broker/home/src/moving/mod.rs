@@ -253,11 +253,12 @@ impl Moves {
             let mut homes = policy.homes_of(&queue.pattern).into_iter();
             homes.any(|home| home == policy.me || is_pending(cx, policy.me, home))
         };
+        let is_stranded = |it: &Queue| policy.is_shut_out || it.is_stopped() && !has_home(it);
         let waits_for_outbox = policy.is_closing || !behind.is_empty();
         self.follows_plan.then(|| Holdings {
             finished: if is_over { policy.generation() } else { 0 },
             departing: self.departures.describe(cx),
-            stranded: some_queues(cx, |it| it.is_stopped() && it.has_content() && !has_home(it)),
+            stranded: some_queues(cx, |it| it.has_content() && is_stranded(it)),
             spanning: None,
             drained: self.is_drained(cx),
             outbox_bytes: if waits_for_outbox { outbox::total_bytes(cx) } else { 0 },

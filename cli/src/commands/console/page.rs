@@ -34,6 +34,7 @@ pub fn router() -> Router {
         "rates.js",
         "redrive.js",
         "retained.js",
+        "sites.js",
         "stats.js",
         "table.js",
         "trace.js",

@@ -13,7 +13,7 @@ use spanmq_api::{
 };
 use spanmq_client::{Client, Error, Reason, internal::ask};
 
-use self::time::{rfc_3339, unix_ms};
+use self::time::{in_ms, rfc_3339, unix_ms};
 use crate::{admin, connect::Connection, failure::Failure, output::note};
 
 #[derive(clap::Args)]
@@ -114,8 +114,10 @@ fn to_json(id: &str, path: &TraceResponse) -> Value {
 fn hop_json(hop: &Hop) -> Value {
     json!({
         "broker": hop.broker,
+        "site": admin::or_null(&hop.site),
         "event": hop.event,
         "peer": admin::or_null(&hop.peer),
+        "roundTripMs": hop.round_trip.map(in_ms),
         "time": hop.time.map(rfc_3339),
         "destination": admin::or_null(&hop.destination),
         "consumer": admin::or_null(&hop.consumer),

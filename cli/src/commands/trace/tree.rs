@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use spanmq_api::{checks::client_title, v1::Hop};
 
-use super::time::{rfc_3339, unix_ms};
+use super::time::{in_ms, ms_text, rfc_3339, unix_ms};
 
 struct Node<'a> {
     hop: &'a Hop,
@@ -70,9 +70,16 @@ impl Node<'_> {
             "" => String::new(),
             _ => format!("{before}{text}"),
         };
+        let site = part(" in site ", &self.hop.site);
         match self.kind {
-            Kind::Root => broker.clone(),
-            Kind::Crossed => format!("{peer} → {broker}"),
+            Kind::Root => format!("{broker}{site}"),
+            Kind::Crossed => {
+                let round_trip = self.hop.round_trip.map(|it| ms_text(in_ms(it)));
+                format!(
+                    "{peer} → {broker}{site}{}",
+                    part(", round trip ", &round_trip.unwrap_or_default())
+                )
+            }
             Kind::Departed => format!("{broker} → {peer}: not seen to arrive"),
             Kind::Event => {
                 let other = if destination == usual { "" } else { destination };

@@ -1,10 +1,11 @@
 // The console's calls, and what they answer.
 
 /**
- * @typedef {{from: string, to: string, state: "Up" | "Down" | "Standby", sent: number, received: number}} Bridge
+ * @typedef {{from: string, to: string, state: "Up" | "Down" | "Standby", sent: number, received: number, roundTripMs?: number | null}} Bridge
  * @typedef {{inStep: boolean | null, node: string | null}} Member
- * @typedef {{name: string, replicas: number, leader: number | null, leadingSince: string | null, members: Member[]}} Broker
- * @typedef {{label: string, epoch: number, defaultHome: string, brokers: Broker[], bridges: Bridge[]}} Topology
+ * @typedef {{name: string, site: string | null, address: string | null, replicas: number, leader: number | null, leadingSince: string | null, members: Member[]}} Broker
+ * @typedef {{name: string, state: string | null, role: string, version: string | null}} Site
+ * @typedef {{label: string, epoch: number, defaultHome: string, brokers: Broker[], bridges: Bridge[], sites: Site[]}} Topology
  * @typedef {{name: string, durable: string | null}} Target
  * @typedef {{depth: number, inflight: number, consumers: number, bytes: number}} Sizes
  * @typedef {{index: number, name: string, home: string, paused: boolean | null} & Record<keyof Sizes, number | null>} Partition
@@ -15,7 +16,7 @@
  * @typedef {Part & {parts: Part[]}} Queue
  * @typedef {{name: string, broker: string, depth: number}} Outbox
  * @typedef {{id: string, role: string, broker: string, protocol: string, clientId: string, name: string, pod: string, address: string, destination: string, messages: number}} Client
- * @typedef {{broker: string, event: string, peer: string | null, time: string, destination: string | null, consumer: string | null, protocol: string | null, clientId: string | null, detail: string | null}} Hop
+ * @typedef {{broker: string, site: string | null, roundTripMs: number | null, event: string, peer: string | null, time: string, destination: string | null, consumer: string | null, protocol: string | null, clientId: string | null, detail: string | null}} Hop
  * @typedef {[name: string, value: string][]} Fields
  * @typedef {{id: string, properties: Fields, headers: Fields, body: string, isBase64: boolean, isCut: boolean, bodyBytes: number, isHeld: boolean}} Message
  * @typedef {{messages: Message[], next: string | null, gap?: string | null}} MessagePage

@@ -6,9 +6,10 @@
 /**
  * @param {string[]} names
  * @param {{from: string, to: string}[]} links Those that would close a loop are passed over.
+ * @param {string} root A removed site has no link to this one, and is placed beside it.
  * @returns {{places: Place[], links: Set<object>}} Columns and rows count from the centre.
  */
-export function layOut(names, links) {
+export function layOut(names, links, root) {
   /** @type {Map<string, string[]>} */
   const neighbours = new Map(names.map((name) => [name, []]));
   /** @type {Set<object>} */
@@ -19,6 +20,13 @@ export function layOut(names, links) {
     neighbours.get(link.from)?.push(link.to);
     neighbours.get(link.to)?.push(link.from);
     used.add(link);
+  }
+  const placed = new Set(span(root, neighbours).map((place) => place.name));
+  for (const name of names) {
+    if (placed.has(name)) continue;
+    for (const place of span(name, neighbours)) placed.add(place.name);
+    neighbours.get(root)?.push(name);
+    neighbours.get(name)?.push(root);
   }
   const places = span(centre(names[0] ?? "", neighbours), neighbours);
   for (const place of places.toReversed()) {

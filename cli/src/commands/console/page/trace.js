@@ -2,6 +2,7 @@
 
 import { call, reason } from "./api.js";
 import { button, byId, h, lacks, remark, show, typed, warning } from "./dom.js";
+import { inMs } from "./sites.js";
 import { table } from "./table.js";
 import { showPath } from "./tree.js";
 
@@ -11,10 +12,12 @@ import { showPath } from "./tree.js";
 let asked = 0;
 
 /** @param {Hop} hop @param {string | null} usual */
-function tell({ event, peer, destination, consumer, protocol, clientId, detail }, usual) {
+function tell(hop, usual) {
+  const { event, peer, roundTripMs, destination, consumer, protocol, clientId, detail } = hop;
   return [
     event,
     peer && ` ${event === "received" ? "from" : "to"} ${peer}`,
+    roundTripMs && event === "received" && `, round trip ${inMs(roundTripMs)}`,
     destination && (destination !== usual || event === "published") && ` (${destination})`,
     consumer && ` to ${consumer}`,
     clientId &&
@@ -44,7 +47,7 @@ export async function trace(id) {
     !!first &&
       table(path.hops, () => null, [
         ["ms", "number", (hop) => Date.parse(hop.time) - Date.parse(first.time)],
-        ["Broker", "", (hop) => hop.broker],
+        ["Broker", "", (hop) => (hop.site ? `${hop.broker} @${hop.site}` : hop.broker)],
         [`From ${first.time}`, "", (hop) => tell(hop, first.destination)],
       ]),
     !!path.others &&

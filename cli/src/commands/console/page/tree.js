@@ -3,6 +3,7 @@
 import { byId, compact, counted, h, show } from "./dom.js";
 import { layOut } from "./layout.js";
 import { measure, way } from "./rates.js";
+import { inMs, showSites } from "./sites.js";
 
 /**
  * @import {Bridge, Broker, Hop, Topology} from "./api.js"
@@ -52,6 +53,7 @@ export function showTopology(latest, askedAt) {
   const isFirst = !topology;
   [topology, lookedAt, isCurrent] = [latest, askedAt, true];
   draw();
+  showSites(latest);
   const view = byId("tree");
   if (isFirst) view.scrollLeft = (view.scrollWidth - view.clientWidth) / 2;
 }
@@ -75,6 +77,7 @@ function draw() {
   const { places, links } = layOut(
     brokers.map((broker) => broker.name),
     bridges,
+    brokers.find((it) => !it.site)?.name ?? defaultHome,
   );
   const rows = places.map((place) => place.row);
   const isRoomy = Math.max(...rows) - Math.min(...rows) < FEW_ROWS;
@@ -127,12 +130,17 @@ const shorten = (name) =>
   name.length > MAX_NAME ? `${name.slice(0, 9)}…${name.slice(-10)}` : name;
 
 /** @param {Broker} broker */
+const title = ({ name, site }) => (site ? `${shorten(name)} @${shorten(site)}` : shorten(name));
+
+/** @param {string} name */
+const siteOf = (name) => topology?.brokers.find((it) => it.name === name)?.site;
+
+/** @param {Broker} broker */
 const dots = ({ replicas }) => (replicas > 1 ? replicas : 0);
 
 /** @param {Place[]} places @param {Broker[]} brokers @param {boolean} isRoomy */
 function boxesOf(places, brokers, isRoomy) {
-  const width =
-    Math.max(...brokers.map((it) => shorten(it.name).length * LETTER + dots(it) * DOT)) + 32;
+  const width = Math.max(...brokers.map((it) => title(it).length * LETTER + dots(it) * DOT)) + 32;
   const columns = places.map((place) => place.column);
   const room = byId("tree").clientWidth - 1 - 2 * MARGIN - width;
   const fitting = room / Math.max(1, Math.max(...columns) - Math.min(...columns));
@@ -158,7 +166,7 @@ function standby({ from, to, state }, boxes) {
 }
 
 /** @param {Bridge} link @param {Map<string, Box>} boxes */
-function bridge({ from, to, state }, boxes) {
+function bridge({ from, to, state, roundTripMs }, boxes) {
   const [a, b] = [boxes.get(from), boxes.get(to)];
   if (!a || !b) return null;
   const [inner, outer] = Math.abs(a.x) < Math.abs(b.x) ? [a, b] : [b, a];
@@ -177,12 +185,17 @@ function bridge({ from, to, state }, boxes) {
   const isTraced = hops.some((hop) => ways.includes(way(hop.broker, hop.peer)));
   const look = `link ${state}${flows.length > 0 ? " busy" : ""}${isTraced ? " traced" : ""}`;
   const place = { x: end - side * 8, y: outer.y - 10, "text-anchor": side > 0 ? "end" : "start" };
+  const distance = roundTripMs && siteOf(from) !== siteOf(to) ? inMs(roundTripMs) : "";
   return h(
     "g",
     { "data-key": way(from, to) },
     h("path", { class: look, d }, h("title", {}, `${from} to ${to}: ${state}`)),
     state === "Up"
-      ? h("text", { class: "rate", ...place }, flows.length > 0 ? `${flows.join(" ")} /s` : "")
+      ? h(
+          "text",
+          { class: "rate", ...place },
+          flows.length > 0 ? `${flows.join(" ")} /s` : distance,
+        )
       : h("text", { class: "rate bad", ...place }, state.toLowerCase()),
   );
 }
@@ -225,7 +238,7 @@ function node(broker, boxes, isTabStop, isRoomy) {
     },
     h("title", {}, describe(broker)),
     h("rect", { x: -half, y: -height / 2, width: box.width, height, rx: 7 }),
-    h("text", { x: (-dots(broker) * DOT) / 2, "text-anchor": "middle" }, shorten(name)),
+    h("text", { x: (-dots(broker) * DOT) / 2, "text-anchor": "middle" }, title(broker)),
     trouble
       ? h("text", { class: "role bad", ...place }, trouble)
       : h("text", { class: "role traced", ...place }, told),
@@ -234,7 +247,7 @@ function node(broker, boxes, isTabStop, isRoomy) {
 }
 
 /** @param {Broker} broker */
-function describe({ name, replicas, leader, leadingSince, members }) {
+function describe({ name, site, address, replicas, leader, leadingSince, members }) {
   const own = (topology?.bridges ?? []).filter((it) => it.from === name || it.to === name);
   const links = ["Up", "Down", "Standby"].flatMap((state) => {
     const peers = own
@@ -255,6 +268,8 @@ function describe({ name, replicas, leader, leadingSince, members }) {
     : [];
   return [
     `Broker ${name}: ${leader === null ? "no answer" : leads}.`,
+    ...(site ? [`It is in site ${site}.`] : []),
+    ...(address ? [`It is exposed at ${address}.`] : []),
     ...links,
     ...places,
     ...since,
