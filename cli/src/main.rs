@@ -6,6 +6,7 @@ mod connect;
 mod failure;
 mod flags;
 mod input;
+mod local;
 mod logging;
 mod manifest_file;
 mod memory;

@@ -4,8 +4,10 @@
 //! [`manifest`] reads and checks a `BrokerNetwork`, and [`planner`] turns it into a plan.
 //! [`server`] sends plans to the brokers and keeps their reports, which are [`observed`].
 //! [`plan_loop`] joins these, for the Kubernetes operator and for `spanmq dev`. [`pki`] is the
-//! network's CA, and [`passwords`] hashes its users' passwords.
+//! network's CA, and [`passwords`] hashes its users' passwords. [`sites`] says who may join from
+//! elsewhere, and an [`agent`] runs there.
 
+pub mod agent;
 pub mod manifest;
 pub mod observed;
 mod overview;
@@ -17,6 +19,7 @@ pub mod planner;
 pub mod saved_plan;
 pub mod server;
 pub mod service_names;
+pub mod sites;
 mod stores;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -52,8 +52,8 @@ pub struct SiteStatus {
     pub version: String,
     /// Why it was last refused, or is of no use though it is attached.
     pub problem: Option<String>,
-    /// Whether all its replicas have loaded the certificates of the CA as it is now.
-    pub has_certificates: bool,
+    /// The fingerprint of the CAs whose certificates all its replicas have loaded.
+    pub loaded: u64,
     /// What its cluster shows of its replicas.
     pub findings: Vec<Finding>,
     pub brokers: Vec<BrokerInfo>,

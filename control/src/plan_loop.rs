@@ -1,11 +1,12 @@
 //! The planning loop of one network: observe, decide, provision, save, and only then publish.
 //!
 //! The operator, `spanmq dev` and the tests all run [`PlanLoop::pass`], each on its own
-//! [`Platform`]. Nothing else can send a plan to brokers.
+//! [`Platform`]. A site runs [`PlanLoop::follow`]. Nothing else can send a plan to brokers.
 
 use std::{collections::BTreeSet, time::Instant};
 
-use spanmq_api::internal::v1::{Access, Plan, PlannedBroker};
+use prost::bytes::Bytes;
+use spanmq_api::internal::v1::{Access, Plan, PlannedBroker, TokenKey};
 use tokio::time::timeout_at;
 
 use crate::{
@@ -52,6 +53,38 @@ pub struct Desired<'a> {
     pub access: Option<Access>,
     /// Of the web pages that may connect.
     pub origins: &'a [String],
+}
+
+/// The input of one pass at a site.
+#[derive(Default)]
+pub struct Given<'a> {
+    pub site: &'a str,
+    /// From the first cluster. `None` until one has come in this run.
+    pub plan: Option<&'a Plan>,
+    pub saved: Option<&'a Plan>,
+    /// Those of the site's own cluster. A machine has none.
+    pub keys: Vec<TokenKey>,
+    pub metrics_token_sha256: Bytes,
+}
+
+impl Given<'_> {
+    /// The newest plan, with what only the site knows. `latest` is the one that its brokers may have.
+    fn fill_in(&self, latest: Option<&Plan>, platform: &impl Platform) -> Option<Plan> {
+        let given = self.plan.filter(|given| latest.is_none_or(|it| it.epoch <= given.epoch));
+        let mut plan = given.or(latest)?.clone();
+        for broker in plan.brokers.iter_mut().filter(|it| it.site == self.site) {
+            planner::address(broker, |name, number| platform.addresses(name, number));
+        }
+        if let Some(access) = &mut plan.access {
+            access.keys.clone_from(&self.keys);
+            access.metrics_token_sha256 = self.metrics_token_sha256.clone();
+        }
+        if let Some(latest) = latest.filter(|it| it.epoch == plan.epoch) {
+            plan.revision = latest.revision;
+            plan.revision += u64::from(plan != *latest);
+        }
+        Some(plan)
+    }
 }
 
 /// What one pass has seen and decided.
@@ -120,10 +153,38 @@ impl PlanLoop {
         if platform.save(&proposal).await?
             && let Some(plan) = &proposal.plan
         {
-            self.server.publish(plan.clone());
+            self.server.publish(plan.clone(), network);
         }
         let blocked = proposal.pending.as_ref().filter(|it| it.is_blocked);
         self.server.set_blocked(&self.network, blocked.map(|it| it.message.clone()));
+        Ok(proposal)
+    }
+
+    /// The same at a site, which decides nothing. A plan goes out even if the platform refuses to
+    /// provide for it, since it may take a grant away.
+    pub async fn follow<P: Platform>(
+        &mut self,
+        given: Given<'_>,
+        platform: &mut P,
+    ) -> Result<Proposal, P::Error> {
+        let observed = self.server.observe(&self.network);
+        let History { in_force, assessment, .. } =
+            self.health.history(&observed, given.saved, Instant::now());
+        let known = in_force.into_iter().chain(given.saved);
+        let running = known.max_by_key(|plan| (plan.epoch, plan.revision)).cloned();
+        let mut proposal =
+            Proposal { running, absent: assessment.absent, observed, ..Proposal::default() };
+        loop {
+            proposal.plan = given.fill_in(proposal.running.as_ref(), platform);
+            if !matches!(platform.provision(&proposal).await?, Provision::Replan) {
+                break;
+            }
+        }
+        if platform.save(&proposal).await?
+            && let Some(plan) = &proposal.plan
+        {
+            self.server.publish(plan.clone(), None);
+        }
         Ok(proposal)
     }
 

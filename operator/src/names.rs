@@ -34,6 +34,16 @@ pub fn of_ca_secret(network: &str) -> String {
     format!("{}.ca", of_network(network))
 }
 
+/// In the first cluster: the Secret that says who is invited and who has joined.
+pub fn of_sites_secret(network: &str) -> String {
+    format!("{}.sites", of_network(network))
+}
+
+/// In another cluster: the Secret with the site's own key.
+pub fn of_agent_secret(network: &str) -> String {
+    format!("{}.site", of_network(network))
+}
+
 /// The Secret with the network's plan.
 pub fn of_plan_secret(network: &str) -> String {
     format!("{}.plan", of_network(network))

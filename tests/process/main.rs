@@ -31,6 +31,7 @@ mod rewiring;
 mod routing;
 mod selectors;
 mod sidecar;
+mod sites;
 mod stalled_clients;
 mod sticky_keys;
 mod stores;

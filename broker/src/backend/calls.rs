@@ -6,7 +6,7 @@ use spanmq_api::{
     Error, Pattern, Reason,
     budget::Reserved,
     checks::check_label,
-    internal::v1::{Edit, EditAction, OverseeRequest, Overview, SetPaused},
+    internal::v1::{Edit, EditAction, InviteRequest, OverseeRequest, Overview, SetPaused},
     unavailable, v1,
 };
 use spanmq_engine::{
@@ -81,6 +81,7 @@ impl EngineBackend {
             Call::ListClients(it) => Question::Clients(it.page_token),
             Call::QuitClient(it) => check_label("id", &it.id).map(|()| Question::Quit(it.id))?,
             Call::ForgetBroker(it) => return self.forget(&caller, &it.broker).await,
+            Call::InviteSite(it) => return self.invite(&caller, it).await.map(Reply::InviteSite),
             Call::Diagnose(it) => {
                 let filter = filter(&it.destination)?;
                 let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
@@ -215,6 +216,27 @@ impl EngineBackend {
             (self.operator.get()?, self.status.plan()?.plan().network.clone());
         let answer = timeout(within, operator.oversee(OverseeRequest { network })).await;
         Some(answer.ok()?.ok()?.into_inner())
+    }
+
+    /// An invitation gives a site's accounts to whoever has it, so `admin` is not enough.
+    async fn invite(
+        &self,
+        caller: &Caller,
+        request: v1::InviteSiteRequest,
+    ) -> Result<v1::InviteSiteResponse, Error> {
+        let wiring = self.status.plan().ok_or_else(|| unavailable(NO_PLAN))?;
+        let (plan, account) = (wiring.plan(), caller.bearer.as_ref().map(|it| &*it.account));
+        if let Some(access) = plan.access.as_ref().filter(|it| account != Some(&it.administrator)) {
+            let message = format!(
+                "only {} may invite a site: use --network in the first cluster",
+                access.administrator
+            );
+            return Err(Error::new(Reason::PermissionDenied, message));
+        }
+        let away =
+            || unavailable("the broker does not reach the operator, which makes invitations");
+        let request = InviteRequest { network: plan.network.clone(), request: Some(request) };
+        Ok(self.operator.get().ok_or_else(away)?.invite(request).await?.into_inner())
     }
 
     /// Says whether the broker's store is still lost.

@@ -10,6 +10,8 @@ mod dev;
 mod doctor;
 mod forget;
 mod import;
+mod invite;
+mod join;
 mod operator;
 mod plan;
 mod probe;
@@ -131,6 +133,19 @@ pub enum Command {
     /// Accept the loss of a broker's data, so that it serves again or can be removed
     #[command(after_help = examples(&["spanmq forget c --network demo"]))]
     Forget(forget::Args),
+    /// Print an invitation, with which a machine or another cluster joins the network as a site
+    #[command(after_help = examples(&[
+        "spanmq invite shop17 --network demo >invitation",
+        "spanmq invite us --network demo -o yaml | kubectl --context us apply -f -",
+        "spanmq invite shop17 --network demo --replace >invitation",
+    ]))]
+    Invite(invite::Args),
+    /// Run a site's brokers on this machine
+    #[command(after_help = examples(&[
+        "spanmq join --invitation invitation --data /var/lib/spanmq",
+        "spanmq join --data /var/lib/spanmq",
+    ]))]
+    Join(join::Args),
     /// Generate load, and measure rate, latency and loss
     #[command(after_help = examples(&[
         "spanmq bench topic:bench --transient --pub localhost:7400 --sub localhost:7402",
@@ -170,10 +185,10 @@ fn examples(lines: &[&str]) -> String {
 impl Command {
     /// Whether it runs until it is stopped, and so logs what it does.
     pub fn is_server(&self) -> bool {
-        self.uses_every_core() || matches!(self, Self::Sidecar(_))
+        self.uses_every_core() || matches!(self, Self::Sidecar(_) | Self::Join(_))
     }
 
-    /// A sidecar keeps to one thread, so as to stay small.
+    /// A sidecar and an agent keep to one thread, so as to stay small.
     pub fn uses_every_core(&self) -> bool {
         matches!(self, Self::Broker(_) | Self::Dev(_) | Self::Operator(_))
     }
@@ -198,6 +213,8 @@ pub async fn run(command: Command) -> Result<(), Failure> {
         Command::Restore(args) => backup::restore::run(args).await,
         Command::Import(args) => import::run(args).await,
         Command::Forget(args) => forget::run(args).await,
+        Command::Invite(args) => invite::run(args).await,
+        Command::Join(args) => join::run(args).await,
         Command::Bench(args) => bench::run(args).await,
         Command::Completions(args) => completions::run(args, Cli::command()),
         Command::Broker(args) => broker::run(args).await,

@@ -2,7 +2,7 @@
 
 mod credentials;
 
-use std::{env, path::Path, time::Duration};
+use std::{env, ops::Deref, path::Path, time::Duration};
 
 use spanmq_client::{
     Client, Reason,
@@ -16,11 +16,29 @@ use crate::{failure::Failure, output::Format};
 
 /// For calls whose time no flag sets.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const HEADING: &str = "Connection and output";
 const DEFAULT_SERVER: &str = "localhost:7400";
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Connection and output")]
 pub struct Connection {
+    #[command(flatten)]
+    servers: Servers,
+    /// How to print; json is one object a line
+    #[arg(short, long, global = true, value_enum, default_value_t, help_heading = HEADING)]
+    pub output: Format,
+}
+
+impl Deref for Connection {
+    type Target = Servers;
+
+    fn deref(&self) -> &Servers {
+        &self.servers
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = HEADING)]
+pub struct Servers {
     /// Brokers to connect to; the first that answers is used [default: localhost:7400]
     #[arg(
         short,
@@ -36,12 +54,9 @@ pub struct Connection {
     cluster: ClusterFlags,
     #[arg(skip)]
     forward: OnceCell<Forward>,
-    /// How to print; json is one object a line
-    #[arg(short, long, global = true, value_enum, default_value_t)]
-    pub output: Format,
 }
 
-impl Connection {
+impl Servers {
     /// Connects, as "spanmq COMMAND" in the list of clients.
     pub async fn client(&self, command: &str, timeout: Duration) -> Result<Client, Failure> {
         if self.cluster.network.is_none() && (self.server.is_some() || !is_kubectl_plugin()) {

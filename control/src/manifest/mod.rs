@@ -10,6 +10,7 @@ mod problem;
 mod quantity;
 mod read;
 mod rule;
+mod site_spec;
 mod sites;
 mod spec;
 mod template;

@@ -22,6 +22,8 @@ pub struct Network {
     namespace: String,
     name: String,
     spec: Spec,
+    /// The same, as it was written.
+    given: Value,
     /// One for each of `spec.destinations`, without its home, and then those of `Destination`s.
     rules: Vec<Rule>,
     pub(crate) max_body_bytes: u64,
@@ -37,7 +39,7 @@ impl Network {
         check_identity(namespace, name)?;
         let at = Path::top("spec");
         let access = AccessPolicy::read(namespace, name, spec);
-        let spec: Spec = at.parse(spec)?;
+        let (given, spec): (_, Spec) = (spec.clone(), at.parse(spec)?);
         check_brokers(name, &spec, &at.key("brokers"))?;
         sites::check_brokers(&spec, &at.key("brokers"))?;
         check_links(&spec, &at)?;
@@ -46,11 +48,11 @@ impl Network {
         if let Some(home) = &spec.default_home {
             find_broker(&spec, home, at.key("defaultHome"))?;
         }
-        let (given, at_rules) =
+        let (listed, at_rules) =
             (spec.destinations.as_deref().unwrap_or_default(), at.key("destinations"));
-        at_rules.check_count(given.len(), MAX_RULES)?;
+        at_rules.check_count(listed.len(), MAX_RULES)?;
         let mut rules = Vec::new();
-        for (index, rule) in given.iter().enumerate() {
+        for (index, rule) in listed.iter().enumerate() {
             if let Some(home) = &rule.home {
                 find_broker(&spec, home, at_rules.index(index).key("home"))?;
             }
@@ -64,8 +66,18 @@ impl Network {
         spec.template.iter().try_for_each(|it| it.check(&at.key("template")))?;
         let (namespace, name, abandoned) = (namespace.into(), name.into(), String::new());
         let here = String::new();
-        let network =
-            Self { namespace, name, spec, rules, max_body_bytes, access, abandoned, here, sites };
+        let network = Self {
+            namespace,
+            name,
+            spec,
+            given,
+            rules,
+            max_body_bytes,
+            access,
+            abandoned,
+            here,
+            sites,
+        };
         network.check_budgets(&at).map(|()| network)
     }
 
@@ -109,6 +121,16 @@ impl Network {
     pub fn with_declared(mut self, rules: impl IntoIterator<Item = Rule>) -> Self {
         self.rules.extend(rules);
         self
+    }
+
+    /// The same network with all its brokers in one place, and none exposed.
+    pub fn without_sites(mut self) -> Self {
+        self.spec.brokers.iter_mut().for_each(|it| (it.site, it.expose) = (None, None));
+        Self { sites: BTreeMap::new(), ..self }
+    }
+
+    pub(crate) fn given(&self) -> &Value {
+        &self.given
     }
 
     /// For the spec that a site is given, in which its own brokers name no site.

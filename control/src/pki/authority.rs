@@ -6,9 +6,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use rcgen::SubjectPublicKeyInfo;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use spanmq_tls::{CA_FILE, CERTIFICATE_FILE, KEY_FILE};
+use spanmq_tls::{CA_FILE, CERTIFICATE_FILE, KEY_FILE, fingerprint};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Ca, Error, PemPair, expiry};
@@ -151,7 +152,12 @@ impl Authority {
         [self.ca.certificate(), &self.old_cas].concat()
     }
 
-    fn signer(&self) -> &Ca {
+    /// Changes with each step of a rotation.
+    pub fn fingerprint(&self) -> u64 {
+        fingerprint(self.signer().certificate(), &self.bundle())
+    }
+
+    pub fn signer(&self) -> &Ca {
         self.old.as_ref().unwrap_or(&self.ca)
     }
 
@@ -200,6 +206,11 @@ impl Authority {
         self.signer().issue(names, now, LIFETIME)
     }
 
+    /// A certificate for a site's public key, in DER.
+    pub fn sign(&self, names: &[String], key: &[u8], now: SystemTime) -> Result<String, Error> {
+        self.signer().sign(names, &SubjectPublicKeyInfo::from_der(key)?, now, LIFETIME)
+    }
+
     /// The files for a broker, with the certificate that it has if that will still do.
     pub fn broker_files(
         &self,
@@ -220,8 +231,12 @@ impl Authority {
             // A renewal would have to come from the new CA, which not everybody trusts yet.
             return held.is_valid(&self.bundle(), names, now);
         }
-        let enough = self.signer().expiry().min(now + MARGIN);
-        held.is_valid(self.signer().certificate(), names, now)
-            && expiry(&held.certificate).is_ok_and(|end| end >= enough)
+        will_do(held, self.signer().certificate(), names, now)
     }
+}
+
+/// Whether a certificate is from this CA and for these names, and is not yet due for renewal.
+pub fn will_do(held: &PemPair, signer: &str, names: &[String], now: SystemTime) -> bool {
+    let enough = expiry(signer).map_or(now + MARGIN, |end| end.min(now + MARGIN));
+    held.is_valid(signer, names, now) && expiry(&held.certificate).is_ok_and(|end| end >= enough)
 }

@@ -7,7 +7,7 @@ use std::{
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose, date_time_ymd,
+    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, date_time_ymd,
 };
 use rustls::{
     RootCertStore,
@@ -16,6 +16,7 @@ use rustls::{
     server::ParsedCertificate,
     sign::CertifiedKey,
 };
+use serde::{Deserialize, Serialize};
 use x509_parser::parse_x509_certificate;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -39,12 +40,14 @@ pub enum Error {
     Foreign,
     #[error("the CA has run out")]
     Expired,
-    #[error("a later release of the operator wrote the network's CA: upgrade this one")]
+    #[error(
+        "a later release of the operator wrote the network's CA or its record of sites: upgrade this one"
+    )]
     Newer,
 }
 
 /// A certificate and its private key.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PemPair {
     pub certificate: String,
     pub key: String,
@@ -136,6 +139,21 @@ impl Ca {
         now: SystemTime,
         lifetime: Duration,
     ) -> Result<PemPair, Error> {
+        let key = KeyPair::generate()?;
+        Ok(PemPair {
+            certificate: self.sign(names, &key, now, lifetime)?,
+            key: key.serialize_pem(),
+        })
+    }
+
+    /// The same for a key that somebody else has made.
+    pub(super) fn sign(
+        &self,
+        names: &[String],
+        key: &impl PublicKeyData,
+        now: SystemTime,
+        lifetime: Duration,
+    ) -> Result<String, Error> {
         let mut params = CertificateParams::new(names)?;
         params.distinguished_name = common_name("spanmq".into());
         params.is_ca = IsCa::ExplicitNoCa;
@@ -149,13 +167,12 @@ impl Ca {
         let (_, parsed) = parse_x509_certificate(&der).map_err(|_| Error::Unreadable)?;
         let ca_key = CaKey::read(&self.pair.key, &parsed.public_key().subject_public_key.data);
         let issuer = Issuer::from_ca_cert_der(&der, ca_key.ok_or(Error::UnreadableKey)?)?;
-        let key = KeyPair::generate()?;
-        let mut certificate = params.signed_by(&key, &issuer)?.pem();
+        let mut certificate = params.signed_by(key, &issuer)?.pem();
         if !self.is_root {
             // For a client that trusts only the root.
             certificate += &self.pair.certificate;
         }
-        Ok(PemPair { certificate, key: key.serialize_pem() })
+        Ok(certificate)
     }
 }
 

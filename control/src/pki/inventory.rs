@@ -1,20 +1,20 @@
 //! Everything that holds a network's keys and certificates, and what to write there next.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     time::{Duration, SystemTime},
 };
 
-use rustls::pki_types::ServerName;
-use spanmq_api::internal::v1::Plan;
+use spanmq_api::internal::v1::{Plan, PlannedBroker};
 use spanmq_tls::{CA_FILE, CERTIFICATE_FILE, Credentials, Identity, KEY_FILE, fingerprint};
 
 use super::{
     Error, Files, RotationStep,
     authority::{Authority, Source},
     expiry,
+    names::{Holders, names_of},
 };
-use crate::{observed::Observed, plan::all_replicas, service_names as names};
+use crate::{observed::Observed, plan::all_replicas};
 
 /// How much longer a step waits for a replica that does not report it. One that comes back later
 /// gets the newest files from its Secret, not through the network, so it is not locked out.
@@ -25,6 +25,10 @@ const REPLICA_GRACE: Duration = Duration::from_hours(24);
 pub enum Location {
     /// The CA's key, and the state of its rotation. Only the operator reads it.
     Authority,
+    /// Who is invited, and who has joined. Only the operator reads it.
+    Sites,
+    /// At a site, in place of those two: its own key, and what it was last told.
+    Agent,
     /// What clients trust.
     Bundle,
     Broker(String),
@@ -35,7 +39,7 @@ pub enum Location {
 pub struct DesiredCertificates<'a> {
     /// `NAMESPACE/NAME`.
     pub network: &'a str,
-    pub brokers: &'a BTreeSet<String>,
+    pub brokers: &'a Holders,
     /// Host names for the brokers, beside those of their Services.
     pub extra_names: &'a [&'a str],
     pub source: Source<'a>,
@@ -47,8 +51,11 @@ pub struct DesiredCertificates<'a> {
 
 impl DesiredCertificates<'_> {
     pub fn locations(&self) -> Vec<Location> {
-        let brokers = self.brokers.iter().cloned().map(Location::Broker);
-        [Location::Authority, Location::Bundle].into_iter().chain(brokers).collect()
+        let brokers = self.brokers.keys().cloned().map(Location::Broker);
+        [Location::Authority, Location::Sites, Location::Bundle]
+            .into_iter()
+            .chain(brokers)
+            .collect()
     }
 }
 
@@ -100,7 +107,7 @@ impl Inventory {
             match authority.handed_out() {
                 None => authority.note_handed_out(now),
                 Some(since) => {
-                    wait = self.wait(since + desired.step_time, running, observed, now);
+                    wait = self.wait(&authority, since + desired.step_time, running, observed, now);
                     if wait.is_none() {
                         authority.advance();
                     }
@@ -112,7 +119,11 @@ impl Inventory {
     }
 
     /// The control server's certificate and key, which are made anew each time and never stored.
-    pub fn operator_credentials(&self, network: &str, now: SystemTime) -> Option<Credentials> {
+    pub(crate) fn operator_credentials(
+        &self,
+        network: &str,
+        now: SystemTime,
+    ) -> Option<Credentials> {
         let authority = self.authority().ok()??;
         let pair = authority.issue(&[Identity::operator(network).dns_name()], now).ok()?;
         Credentials::new(&pair.certificate, &pair.key, &authority.bundle()).ok()
@@ -133,7 +144,7 @@ impl Inventory {
         matches!(self.authority(), Ok(Some(_)))
     }
 
-    fn authority(&self) -> Result<Option<Authority>, Error> {
+    pub(crate) fn authority(&self) -> Result<Option<Authority>, Error> {
         self.0.get(&Location::Authority).map_or(Ok(None), Authority::read)
     }
 
@@ -159,10 +170,12 @@ impl Inventory {
     ) -> Result<Vec<(Location, Files)>, Error> {
         let bundle = Files::from([(CA_FILE.into(), authority.bundle())]);
         let mut wanted = vec![(Location::Authority, authority.files()), (Location::Bundle, bundle)];
-        for broker in desired.brokers {
+        for (broker, host) in desired.brokers {
             let (location, none) = (Location::Broker(broker.clone()), Files::new());
             let held = self.0.get(&location).unwrap_or(&none);
-            wanted.push((location, authority.broker_files(held, &names_of(broker, desired), now)?));
+            let hosts = host.as_deref().into_iter().chain(desired.extra_names.iter().copied());
+            let names = names_of(&Identity::broker(desired.network, broker), hosts);
+            wanted.push((location, authority.broker_files(held, &names, now)?));
         }
         wanted.retain(|(location, files)| self.0.get(location) != Some(files));
         Ok(wanted)
@@ -170,35 +183,28 @@ impl Inventory {
 
     fn wait(
         &self,
+        authority: &Authority,
         until: SystemTime,
         running: Option<&Plan>,
         observed: &Observed,
         now: SystemTime,
     ) -> Option<RotationWait> {
-        let is_behind = |(name, number): &(String, u32)| {
-            observed.replica(name, *number).map(|it| it.credentials) != self.fingerprint(name)
+        let issuer = authority.fingerprint();
+        let is_behind = |(broker, number): &(&PlannedBroker, u32)| match &*broker.site {
+            "" => {
+                let loaded = observed.replica(&broker.name, *number).map(|it| it.credentials);
+                loaded != self.fingerprint(&broker.name)
+            }
+            // One that is away catches up when it is back, however much it has missed.
+            site => {
+                observed.sites.get(site).is_some_and(|it| it.is_attached && it.loaded != issuer)
+            }
         };
-        let replicas = running.into_iter().flat_map(all_replicas);
-        let behind: Vec<_> =
-            replicas.map(|(it, n)| (it.name.clone(), n)).filter(is_behind).collect();
+        let replicas = running.into_iter().flat_map(all_replicas).filter(is_behind);
+        let behind: Vec<_> = replicas.map(|(it, n)| (it.name.clone(), n)).collect();
         if !behind.is_empty() && now < until + REPLICA_GRACE {
             return Some(RotationWait::Replicas(behind));
         }
         (now < until).then_some(RotationWait::Clients { until })
     }
-}
-
-fn names_of(broker: &str, desired: DesiredCertificates) -> Vec<String> {
-    let (namespace, network) = desired.network.split_once('/').unwrap_or_default();
-    let mut all = vec![Identity::broker(desired.network, broker).dns_name()];
-    for service in [names::of_network(network), names::of_broker(network, broker)] {
-        all.extend(
-            ["", ".svc", ".svc.cluster.local"].map(|end| format!("{service}.{namespace}{end}")),
-        );
-        all.push(service);
-    }
-    all.extend(desired.extra_names.iter().map(ToString::to_string));
-    // A namespace may be all digits, and the last label of a host's name may not.
-    all.retain(|name| ServerName::try_from(name.as_str()).is_ok());
-    all
 }

@@ -7,11 +7,21 @@ mod authority;
 mod ca;
 mod ca_key;
 mod inventory;
+mod keys;
+mod names;
+mod stored_digest;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::{
+    authority::{Authority, will_do},
+    keys::{NewKey, self_signed},
+    names::{exposed_host, names_of},
+    stored_digest::StoredDigest,
+};
 pub use self::{
     authority::{Files, RotationStep, Source},
     ca::{Ca, Error, PemPair, expiry},
     inventory::{DesiredCertificates, Inventory, Location, RotationWait, Update},
+    names::{Holders, holders},
 };

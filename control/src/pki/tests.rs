@@ -1,7 +1,7 @@
 //! Renewals and rotations, on a made-up clock.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fs,
     process::Command,
     time::{Duration, SystemTime},
@@ -41,7 +41,7 @@ impl World {
     }
 
     fn update(&self) -> Result<Update, Error> {
-        let brokers = BTreeSet::from(BROKERS.map(String::from));
+        let brokers = BROKERS.map(|name| (name.into(), None)).into();
         let (network, request) = ("123/demo", self.request);
         let desired = DesiredCertificates {
             source: self.given.as_ref().map_or(Source::Own, Source::Given),

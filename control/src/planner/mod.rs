@@ -33,6 +33,7 @@ use spanmq_api::{
     limits::MAX_BROKERS,
 };
 
+pub(crate) use self::replicas::address;
 use self::{history::Assessment, tree::Graph};
 pub use self::{
     history::History,

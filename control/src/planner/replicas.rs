@@ -27,7 +27,7 @@ pub(super) fn next(
     if count == 1 { Vec::new() } else { (0..count).map(replica).collect() }
 }
 
-pub(super) fn address(broker: &mut PlannedBroker, addresses: impl Fn(&str, u32) -> Addresses) {
+pub(crate) fn address(broker: &mut PlannedBroker, addresses: impl Fn(&str, u32) -> Addresses) {
     broker.peer_address = addresses(&broker.name, 0).peer;
     for (number, replica) in (0..).zip(&mut broker.replicas) {
         let Addresses { peer, client } = addresses(&broker.name, number);

@@ -3,7 +3,7 @@
 mod secrets;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     time::{Duration, Instant, SystemTime},
 };
 
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use spanmq_api::internal::v1::Plan;
 use spanmq_control::{
     observed::Observed,
-    pki::{self, DesiredCertificates, Location, RotationWait, Source, Update},
+    pki::{self, DesiredCertificates, Holders, Location, RotationWait, Source, Update},
     plan::all_replicas,
     server::ControlServer,
 };
@@ -84,8 +84,7 @@ impl<'a> Scope<'a> {
 impl Certificates {
     /// Goes by the plans and not the spec, as a network whose spec is refused still runs.
     pub async fn keep(&mut self, scope: Scope<'_>) -> Result<(), Failure> {
-        let planned = scope.running.into_iter().chain(scope.next).flat_map(|plan| &plan.brokers);
-        let brokers: BTreeSet<_> = planned.map(|broker| broker.name.clone()).collect();
+        let brokers = pki::holders(scope.running.into_iter().chain(scope.next));
         if brokers.is_empty() {
             return Ok(());
         }
@@ -98,10 +97,11 @@ impl Certificates {
             keepers
         ]);
         let mut result = Ok(());
-        if !self
-            .checked
-            .as_ref()
-            .is_some_and(|(at, then)| *then == inputs && at.elapsed() < FRESH_FOR)
+        if scope.server.has_sites_to_store(&scope.owner.id())
+            || !self
+                .checked
+                .as_ref()
+                .is_some_and(|(at, then)| *then == inputs && at.elapsed() < FRESH_FOR)
         {
             (self.checked, self.step_ends) = (None, None);
             result = self.check(scope, &brokers).await;
@@ -136,7 +136,7 @@ impl Certificates {
         self.status.as_ref().is_some_and(|status| status.rotation.is_some())
     }
 
-    async fn check(&mut self, scope: Scope<'_>, brokers: &BTreeSet<String>) -> Result<(), Failure> {
+    async fn check(&mut self, scope: Scope<'_>, brokers: &Holders) -> Result<(), Failure> {
         let annotation = |name| scope.object.annotations().get(name).map(String::as_str);
         let step_time = annotation(STEP_ANNOTATION).map_or(Ok(DEFAULT_STEP), step_time);
         let given = match scope.ca_secret_name() {
@@ -164,13 +164,11 @@ impl Certificates {
         let update = converge(&mut store, desired, scope).await;
 
         // Whatever failed, the brokers that have certificates must be let in.
+        let stored = store_sites(&mut store, scope).await;
         let inventory = store.inventory();
-        if let Some(it) = inventory.operator_credentials(desired.network, SystemTime::now()) {
-            scope.server.set_credentials(it);
-        }
         let fingerprint = |name: &String| Some((name.clone(), inventory.fingerprint(name)?));
-        self.fingerprints.extend(brokers.iter().filter_map(fingerprint));
-        let update = update?;
+        self.fingerprints.extend(brokers.keys().filter_map(fingerprint));
+        let (update, ()) = (update?, stored?);
         self.status = Some(CertificateStatus::new(&scope.owner.name, &inventory, &update));
         if let Some(RotationWait::Clients { until }) = update.wait {
             self.step_ends = Some(until);
@@ -217,10 +215,7 @@ async fn converge(
     for _ in 0..MAX_ROUNDS {
         let update =
             store.inventory().update(desired, scope.running, scope.observed, SystemTime::now());
-        let update = update.map_err(|error| {
-            let reason = if matches!(error, pki::Error::Newer) { "NewerPlan" } else { "Rejected" };
-            Failure::Refused(Cause(reason, error.to_string()))
-        })?;
+        let update = update.map_err(refused)?;
         if update.writes.is_empty() {
             return Ok(update);
         }
@@ -228,8 +223,8 @@ async fn converge(
         let mut refusal = Ok(());
         for (location, files) in update.writes {
             match store.write(&location, &files).await {
-                refused @ Err(Failure::Refused(_)) if location != Location::Authority => {
-                    refusal = refusal.and(refused)
+                failed @ Err(Failure::Refused(_)) if location != Location::Authority => {
+                    refusal = refusal.and(failed)
                 }
                 written => written?,
             }
@@ -238,6 +233,22 @@ async fn converge(
     }
     let message = "something alters the network's Secrets as they are written";
     Err(Failure::Refused(Cause("Rejected", message.into())))
+}
+
+/// Gives the control server the CA, and stores what it has to note of sites.
+async fn store_sites(store: &mut SecretStore<'_>, scope: Scope<'_>) -> Result<(), Failure> {
+    for _ in 0..MAX_ROUNDS {
+        let due =
+            scope.server.take_inventory(&scope.owner.id(), &store.inventory(), SystemTime::now());
+        let Some(files) = due.map_err(refused)? else { break };
+        store.write(&Location::Sites, &files).await?;
+    }
+    Ok(())
+}
+
+fn refused(error: pki::Error) -> Failure {
+    let reason = if matches!(error, pki::Error::Newer) { "NewerPlan" } else { "Rejected" };
+    Failure::Refused(Cause(reason, error.to_string()))
 }
 
 fn step_time(text: &str) -> Result<Duration, Cause> {

@@ -128,6 +128,8 @@ pub async fn given_ca(owner: &Owner, name: &str) -> kube::Result<Result<Ca, Caus
 fn object_at(location: &Location, network: &str) -> (Kind, String) {
     match location {
         Location::Authority => (Kind::Secret, names::of_ca_secret(network)),
+        Location::Sites => (Kind::Secret, names::of_sites_secret(network)),
+        Location::Agent => (Kind::Secret, names::of_agent_secret(network)),
         Location::Bundle => (Kind::ConfigMap, names::of_ca_bundle(network)),
         Location::Broker(broker) => (Kind::Secret, names::of_broker_secret(network, broker)),
     }

@@ -8,6 +8,7 @@ mod project;
 mod proxy;
 pub mod raw;
 mod sidecar;
+pub mod sites;
 pub mod tokens;
 
 use std::{fmt::Debug, fs, ops::Range, path::Path, time::Duration};

@@ -1,11 +1,7 @@
 //! `spanmq dev`: the operator's planning loop and control server, with child processes for pods.
 
 mod certificates;
-mod child;
-mod folder;
-mod local;
-mod ports;
-mod replica;
+mod network;
 
 use std::{
     fs,
@@ -24,11 +20,13 @@ use tokio::{
 };
 use tracing::{error, info};
 
-use self::{
-    folder::{ADDRESS_FILE, Folder},
-    local::LocalNetwork,
+use self::network::{LocalNetwork, as_run};
+use crate::{
+    failure::Failure,
+    local::{ADDRESS_FILE, Folder, LocalBrokers, Owner},
+    manifest_file::ManifestFile,
+    signals::StopSignals,
 };
-use crate::{failure::Failure, manifest_file::ManifestFile, signals::StopSignals};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -63,16 +61,16 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let network = args.file.only_network(&bytes).map_err(Failure::Usage)?;
     let keys = args.token_keys.as_deref().map(token_keys).transpose().map_err(Failure::Usage)?;
     let mut stop = StopSignals::listen()?;
-    let folder = Folder::open(args.data)?;
+    let folder = Folder::open(args.data, Owner::Dev)?;
     let addresses = folder.path().join(ADDRESS_FILE);
 
     let server = if args.tls { ControlServer::with_tls() } else { ControlServer::default() };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let control = listener.local_addr()?;
     let mut plan_loop = PlanLoop::new(&server, network.id());
-    let mut local =
-        LocalNetwork::open(network, folder, args.port, server.clone(), control, keys).await?;
-    local.secrets = args.secrets;
+    let network = as_run(network, &server);
+    let brokers = LocalBrokers::open(network, folder, args.port, server.clone(), control).await?;
+    let mut local = LocalNetwork::new(brokers, server.clone(), keys, args.secrets);
     local.converge(&mut plan_loop).await?;
     info!("addresses are in {}", addresses.display());
 

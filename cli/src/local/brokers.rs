@@ -1,49 +1,45 @@
-//! A network of local processes, kept in line with its manifest.
+//! The brokers that a plan has for this machine, each replica as a child process.
 
-use std::{collections::BTreeMap, fs, io::ErrorKind, net::SocketAddr, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    ffi::OsString,
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures::future::join_all;
 use serde_json::{Value, json};
-use spanmq_api::internal::v1::{Access, Plan, TokenKey};
+use spanmq_api::internal::v1::Plan;
 use spanmq_control::{
     manifest::Network,
-    observed::{Fault, Observed},
-    passwords::{PasswordHashes, Reading},
+    observed::Observed,
     plan::replica_count,
-    plan_loop::{Desired, PlanLoop, Platform, Proposal, Provision},
-    planner::{self, Addresses, History, PendingChange},
+    plan_loop::{Platform, Proposal, Provision},
+    planner::Addresses,
     saved_plan,
     server::ControlServer,
 };
-use tokio::{
-    process::Command,
-    sync::watch,
-    time::{Instant, sleep_until},
-};
-use tracing::{error, info};
+use tokio::{process::Command, sync::watch};
+use tracing::info;
 
 use super::{
-    certificates::{self, Certificates},
     child::{Child, Pids},
-    folder::{ADDRESS_FILE, Folder, State},
+    folder::{ADDRESS_FILE, Folder, Owner, State},
     ports::Port,
     replica::{Replica, ReplicaId},
+    secrets::Secrets,
 };
 
-pub struct LocalNetwork {
+pub struct LocalBrokers {
     network: Network,
     folder: Folder,
-    certificates: Option<Certificates>,
-    certificates_due: Instant,
+    /// `None` without TLS.
+    secrets: Option<Secrets>,
     state: State,
     plan: Option<Plan>,
     server: ControlServer,
-    /// With none, the brokers ask for no tokens and `spec.access.rules` has no effect.
-    token_keys: Option<Vec<TokenKey>>,
-    /// A folder that stands in for the users' Secrets.
-    pub secrets: Option<PathBuf>,
-    passwords: PasswordHashes,
     control: SocketAddr,
     program: PathBuf,
     replicas: BTreeMap<ReplicaId, Replica>,
@@ -53,29 +49,19 @@ pub struct LocalNetwork {
     pid_changes: watch::Receiver<BTreeMap<String, u32>>,
     /// What `network.json` says.
     listed: Value,
-    edits_accepted: u64,
-    pending: Option<PendingChange>,
-    warnings: Vec<String>,
 }
 
-/// A state in which the network was whole: the edit in force, and each replica's incarnation.
-#[derive(PartialEq)]
-pub struct Settled(u64, Vec<u64>);
-
-impl LocalNetwork {
-    /// Loads the last run's state and reserves ports. Nothing runs until `converge`.
+impl LocalBrokers {
+    /// Loads the last run's state and reserves ports. No process starts until [`Self::run`].
     pub async fn open(
         network: Network,
         folder: Folder,
         first_port: u16,
         server: ControlServer,
         control: SocketAddr,
-        token_keys: Option<Vec<TokenKey>>,
     ) -> Result<Self> {
         let mut state = folder.load()?;
-        let place = folder.path().display();
-        let plan = (state.plan.as_deref().map(saved_plan::decode).transpose())
-            .with_context(|| format!("cannot use the plan in {place}"))?;
+        let (place, plan) = (folder.path().display(), folder.plan(&state)?);
         if let Some(Plan { network: other, .. }) = &plan {
             ensure!(*other == network.id(), "{place} holds network {other}: choose another --data");
         }
@@ -85,14 +71,10 @@ impl LocalNetwork {
         let (pids, pid_changes) = watch::channel(BTreeMap::new());
         let mut local = Self {
             network: network.clone(),
-            certificates: server.has_tls().then(|| Certificates::within(folder.path())),
-            certificates_due: Instant::now(),
+            secrets: server.has_tls().then(|| Secrets::within(folder.path())),
             folder,
             state,
             plan,
-            token_keys,
-            secrets: None,
-            passwords: PasswordHashes::default(),
             server,
             control,
             program: std::env::current_exe().context("cannot find this program's file")?,
@@ -101,27 +83,47 @@ impl LocalNetwork {
             pids,
             pid_changes,
             listed: Value::Null,
-            edits_accepted: 0,
-            pending: None,
-            warnings: Vec::new(),
         };
         local.accept(network).await.map_err(|why| anyhow!(why))?;
         Ok(local)
     }
 
-    /// Makes `network` the one to converge on, or says why not and changes nothing.
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    /// The last that was saved.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.plan.as_ref()
+    }
+
+    pub fn secrets(&self) -> Option<&Secrets> {
+        self.secrets.as_ref()
+    }
+
+    /// The client address of each exposed broker's first replica.
+    pub fn exposed(&self) -> BTreeMap<String, String> {
+        let exposed = self.network.local_brokers().filter(|it| it.expose.is_some());
+        exposed.map(|it| (it.name.clone(), self.addresses(&it.name, 0).client)).collect()
+    }
+
+    /// Makes `network` the one to run, or says why not and changes nothing.
     pub async fn accept(&mut self, network: Network) -> Result<(), String> {
         if network.id() != self.network.id() {
             return Err(format!("a running network cannot be renamed to {}", network.id()));
         }
-        let wanted = network.spec().brokers.iter().map(|it| (&*it.name, it.replica_count()));
-        let mut ids = ReplicaId::all(wanted);
+        let mut ids =
+            ReplicaId::all(network.local_brokers().map(|it| (&*it.name, it.replica_count())));
         // A broker that was taken out between two runs must still pass on what it holds.
-        ids.extend(self.plan.iter().flat_map(planned));
+        ids.extend(self.planned(self.plan.as_ref()));
         self.reserve_ports(ids).await?;
         self.network = network;
-        self.edits_accepted += 1;
         Ok(())
+    }
+
+    fn planned(&self, plan: Option<&Plan>) -> Vec<ReplicaId> {
+        let brokers = plan.into_iter().flat_map(|plan| plan.brokers_at(self.network.here()));
+        ReplicaId::all(brokers.map(|broker| (&*broker.name, replica_count(broker))))
     }
 
     /// Reserves ports for all of `ids` that have none yet. On an error it reserves none.
@@ -137,7 +139,8 @@ impl LocalNetwork {
             let client_port = self.client_port(&label, &added).await?;
             let peer_port =
                 Port::kept_or_free(self.state.ports.get(&label).map(|it| it[1])).await?;
-            added.insert(id, Replica { client_port, peer_port, child: None });
+            added
+                .insert(id, Replica { client_port, peer_port, child: None, arguments: Vec::new() });
         }
         self.replicas.extend(added);
         Ok(())
@@ -170,51 +173,66 @@ impl LocalNetwork {
         })
     }
 
-    /// Plans, and starts and stops processes to match.
-    pub async fn converge(&mut self, plan_loop: &mut PlanLoop) -> Result<()> {
-        let (network, saved) = (self.network.clone(), self.plan.clone());
-        let (access, origins) = (self.access().await, &network.access().origins);
-        let desired = Desired { network: Some(&network), saved: saved.as_ref(), access, origins };
-        let Proposal { plan, pending, observed, .. } = plan_loop.pass(desired, self).await?;
-        self.log(pending, plan.iter().flat_map(|plan| observed.faults(plan)).collect());
-        plan.iter().flat_map(planned).for_each(|id| self.run(&id));
+    /// Starts and stops processes to match the saved plan.
+    pub async fn run(&mut self) -> Result<()> {
+        for id in self.planned(self.plan.as_ref()) {
+            self.run_replica(&id).await;
+        }
         join_all(self.removed.drain(..).map(Child::stop)).await;
         self.write_addresses()
     }
 
-    async fn access(&mut self) -> Option<Access> {
-        let (policy, keys) = (self.network.access(), self.token_keys.clone()?);
-        self.passwords.follow(policy, self.plan.as_ref().and_then(|it| it.access.as_ref()));
-        for (user, secret) in &policy.users {
-            let file = self.secrets.as_ref().map(|it| it.join(&secret.name).join(&secret.key));
-            let value = file.and_then(|file| fs::read(file).ok());
-            self.passwords.update(user, value.map_or(Reading::NoSecret, Reading::Value)).await;
-        }
-        let passwords = self.passwords.planned();
-        Some(Access { passwords, ..policy.planned(keys, Default::default()) })
-    }
-
-    /// Starts a replica, unless it is running.
-    fn run(&mut self, id: &ReplicaId) {
-        let Some(replica) = self.replicas.get_mut(id).filter(|it| it.child.is_none()) else {
-            return;
-        };
-        let (label, addresses) = (id.label(), replica.addresses());
+    /// Starts a replica, unless it is running as it should.
+    async fn run_replica(&mut self, id: &ReplicaId) {
+        let (label, arguments) = (id.label(), self.arguments(id));
+        let is_due = |it: &&mut Replica| it.child.is_none() || it.arguments != arguments;
+        let Some(replica) = self.replicas.get_mut(id).filter(is_due) else { return };
+        join_all(replica.child.take().map(Child::stop)).await;
         let mut command = Command::new(&self.program);
-        command.args(["broker", "--exit-with-stdin", "--name", &id.broker]);
-        command.args(["--network", &self.network.id()]);
-        command.args(["--control", &self.control.to_string()]);
-        command.args(["--listen", &addresses.client, "--peer-listen", &addresses.peer]);
-        command.arg("--data").arg(self.folder.of_replica(&label));
-        command.args(["--replica", &id.number.to_string()]);
-        if let Some(certificates) = &self.certificates {
-            command.arg("--tls").arg(certificates.of_broker(&id.broker));
-        }
-        info!("broker {label} takes clients on {}", addresses.client);
-        replica.child = Some(Child::start(label, command, self.pids.clone()));
+        command.args(&arguments);
+        info!("broker {label} takes clients on {}", replica.client_port.address);
+        (replica.child, replica.arguments) =
+            (Some(Child::start(label, command, self.pids.clone())), arguments);
     }
 
-    fn save_state(&mut self, plan: &Plan) -> Result<()> {
+    fn arguments(&self, id: &ReplicaId) -> Vec<OsString> {
+        let Addresses { peer, client } = self.addresses(&id.broker, id.number);
+        let mut flags = BTreeMap::from([
+            ("--name", OsString::from(&id.broker)),
+            ("--replica", id.number.to_string().into()),
+            ("--network", self.network.id().into()),
+            ("--control", self.control.to_string().into()),
+            ("--listen", client.into()),
+            ("--peer-listen", peer.into()),
+            ("--data", self.folder.of_replica(&id.label()).into()),
+        ]);
+        flags.extend(self.secrets.as_ref().map(|it| ("--tls", it.of_broker(&id.broker).into())));
+        if let Some(address) = self.outside_address(id) {
+            let is_shared = self.replicas.get(id).is_some_and(|it| it.ports()[0] == address.port());
+            flags.insert(
+                if is_shared { "--listen" } else { "--expose" },
+                address.to_string().into(),
+            );
+        }
+        let trust = (self.folder.owner == Owner::Join).then_some("--trust-loopback");
+        let words = ["broker", "--exit-with-stdin"].into_iter().chain(trust).map(OsString::from);
+        words.chain(flags.into_iter().flat_map(|(flag, value)| [flag.into(), value])).collect()
+    }
+
+    /// Where a site's exposed broker listens for others. Its first replica does, for all of them.
+    fn outside_address(&self, id: &ReplicaId) -> Option<SocketAddr> {
+        let broker = self.network.broker(&id.broker).filter(|_| id.number == 0)?;
+        let expose = broker.expose.as_ref().filter(|_| self.folder.owner == Owner::Join)?;
+        // The host may be that of a router in front of this machine.
+        let ip = match expose.host.as_deref()?.parse() {
+            Ok(IpAddr::V4(Ipv4Addr::LOCALHOST)) => Ipv4Addr::LOCALHOST.into(),
+            Ok(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
+            _ => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        Some(SocketAddr::new(ip, expose.port()?))
+    }
+
+    pub fn save_state(&mut self, plan: &Plan) -> Result<()> {
         let ports = self.replicas.iter().map(|(id, it)| (id.label(), it.ports())).collect();
         if self.plan.as_ref() != Some(plan) || self.state.ports != ports {
             (self.state.plan, self.state.ports) = (Some(saved_plan::encode(plan)), ports);
@@ -224,26 +242,9 @@ impl LocalNetwork {
         Ok(())
     }
 
-    /// Logs each fault, and what the manifest waits for, once for each time that it arises.
-    fn log(&mut self, pending: Option<PendingChange>, faults: Vec<Fault>) {
-        let warnings: Vec<_> = faults.into_iter().map(|fault| fault.message).collect();
-        warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| error!("{it}"));
-        match &pending {
-            _ if pending == self.pending => {}
-            Some(PendingChange { message, is_blocked: true, .. }) => error!("{message}"),
-            Some(PendingChange { message, .. }) => info!("{message}"),
-            None => info!("the manifest is in force"),
-        }
-        (self.warnings, self.pending) = (warnings, pending);
-    }
-
-    /// Waits until a process starts or ends, or the certificates are due for a look. Safe to
-    /// cancel.
+    /// Waits until a process starts or ends. Safe to cancel.
     pub async fn changed(&mut self) {
-        tokio::select! {
-            _ = self.pid_changes.changed() => {}
-            () = sleep_until(self.certificates_due), if self.certificates.is_some() => {}
-        }
+        let _ = self.pid_changes.changed().await;
     }
 
     fn write_addresses(&mut self) -> Result<()> {
@@ -266,32 +267,22 @@ impl LocalNetwork {
             let leader = observed.leader(name);
             (name.clone(), json!({"addresses": addresses, "pids": pids, "leader": leader}))
         };
-        let brokers = self.plan.iter().flat_map(|plan| &plan.brokers);
+        let brokers = self.plan.iter().flat_map(|plan| plan.brokers_at(self.network.here()));
         json!({"brokers": brokers.map(|broker| describe(&broker.name)).collect::<Value>()})
     }
 
-    /// `None` until the manifest is in force, the network is whole and `network.json` says so.
-    pub fn settled(&self) -> Option<Settled> {
-        let (plan, observed) = (self.plan.as_ref()?, self.server.observe(&self.network.id()));
-        let incarnations = observed.attached().map(|replica| replica.incarnation);
-        (self.pending.is_none()
-            && observed.is_settled(plan)
-            && self.listing(&observed) == self.listed)
-            .then(|| Settled(self.edits_accepted, incarnations.collect()))
+    /// Whether `network.json` is up to date.
+    pub fn is_listed(&self, observed: &Observed) -> bool {
+        self.listing(observed) == self.listed
     }
 
-    /// Leaves how far each store has got, for the next run to judge it by.
-    pub async fn stop(mut self) -> Result<()> {
+    pub async fn stop(&mut self) {
         let children = self.replicas.values_mut().filter_map(|replica| replica.child.take());
         join_all(children.map(Child::stop)).await;
-        let observed = self.server.observe(&self.network.id());
-        let last =
-            self.plan.as_ref().map(|it| planner::with_progress(it, &History::of(&observed, None)));
-        last.map_or(Ok(()), |plan| self.save_state(&plan))
     }
 }
 
-impl Platform for LocalNetwork {
+impl Platform for LocalBrokers {
     type Error = anyhow::Error;
 
     fn addresses(&self, broker: &str, number: u32) -> Addresses {
@@ -300,7 +291,7 @@ impl Platform for LocalNetwork {
     }
 
     async fn provision(&mut self, proposal: &Proposal) -> Result<Provision> {
-        let planned: Vec<_> = proposal.plan.iter().flat_map(planned).collect();
+        let planned = self.planned(proposal.plan.as_ref());
         // A plan that a broker brought may have replicas that neither file knows of.
         if planned.iter().any(|id| !self.replicas.contains_key(id)) {
             self.reserve_ports(planned).await.map_err(|why| anyhow!(why))?;
@@ -326,15 +317,6 @@ impl Platform for LocalNetwork {
 
     async fn save(&mut self, proposal: &Proposal) -> Result<bool> {
         let Some(plan) = &proposal.plan else { return Ok(false) };
-        self.save_state(plan)?;
-        if let Some(certificates) = &self.certificates {
-            certificates.keep(plan, &self.server)?;
-            self.certificates_due = Instant::now() + certificates::LOOK_EVERY;
-        }
-        Ok(true)
+        self.save_state(plan).map(|()| true)
     }
-}
-
-fn planned(plan: &Plan) -> Vec<ReplicaId> {
-    ReplicaId::all(plan.brokers.iter().map(|broker| (&*broker.name, replica_count(broker))))
 }

@@ -1,5 +1,7 @@
 //! One process of a local network.
 
+use std::ffi::OsString;
+
 use spanmq_control::planner::Addresses;
 
 use super::{child::Child, ports::Port};
@@ -33,6 +35,8 @@ pub struct Replica {
     pub peer_port: Port,
     /// `None` until it is in the plan.
     pub child: Option<Child>,
+    /// What `child` was started with.
+    pub arguments: Vec<OsString>,
 }
 
 impl Replica {

@@ -1,18 +1,20 @@
-//! The data folder: `network.json` for scripts, `dev.json` for the next run, and a folder for each
-//! replica of each broker.
+//! The data folder: `network.json` for scripts, `dev.json` or `join.json` for the next run, and a
+//! folder for each replica of each broker.
 
 use std::{
     collections::BTreeMap,
     fs::{self, File, TryLockError},
     io::{ErrorKind, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
+use spanmq_api::internal::v1::Plan;
+use spanmq_control::saved_plan;
 use tempfile::TempDir;
 
-const STATE_FILE: &str = "dev.json";
 pub const ADDRESS_FILE: &str = "network.json";
 const STATE_FORMAT: u32 = 1;
 
@@ -34,7 +36,34 @@ struct Versioned<T> {
     rest: T,
 }
 
+/// The command whose folder it is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owner {
+    Dev,
+    Join,
+}
+
+impl Owner {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Dev => "dev",
+            Self::Join => "join",
+        }
+    }
+
+    fn state_file(self) -> String {
+        format!("{}.json", self.name())
+    }
+}
+
+/// Clones share one lock.
+#[derive(Clone)]
 pub struct Folder {
+    pub owner: Owner,
+    held: Arc<Held>,
+}
+
+struct Held {
     path: PathBuf,
     _lock: File,
     _temporary: Option<TempDir>,
@@ -42,7 +71,7 @@ pub struct Folder {
 
 impl Folder {
     /// Takes `path` for this process alone. Without one, the folder is deleted afterwards.
-    pub fn open(path: Option<PathBuf>) -> Result<Self> {
+    pub fn open(path: Option<PathBuf>, owner: Owner) -> Result<Self> {
         let (path, temporary) = match path {
             Some(path) => (path, None),
             None => {
@@ -53,23 +82,37 @@ impl Folder {
         };
         let cannot_use = || format!("cannot use {} as the data folder", path.display());
         fs::create_dir_all(&path).with_context(cannot_use)?;
-        let lock = File::create(path.join("dev.lock")).with_context(cannot_use)?;
+        let other = if owner == Owner::Dev { Owner::Join } else { Owner::Dev };
+        ensure!(
+            !path.join(other.state_file()).exists(),
+            "{} is a folder of `spanmq {}`: choose another --data",
+            path.display(),
+            other.name()
+        );
+        let lock =
+            File::create(path.join(format!("{}.lock", owner.name()))).with_context(cannot_use)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, _lock: lock, _temporary: temporary }),
+            Ok(()) => {
+                Ok(Self { owner, held: Held { path, _lock: lock, _temporary: temporary }.into() })
+            }
             Err(TryLockError::Error(error)) => Err(error).with_context(cannot_use),
             Err(TryLockError::WouldBlock) => bail!(
-                "another `spanmq dev` is using {}: stop it, or choose another --data",
+                "another `spanmq {}` is using {}: stop it, or choose another --data",
+                owner.name(),
                 path.display()
             ),
         }
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        &self.held.path
     }
 
     pub fn of_replica(&self, label: &str) -> PathBuf {
-        self.path.join(label)
+        match self.owner {
+            Owner::Dev => self.path().join(label),
+            Owner::Join => self.path().join("brokers").join(label),
+        }
     }
 
     /// Deletes the folder of a replica that has left its group, which has all that it held.
@@ -82,7 +125,7 @@ impl Folder {
     }
 
     pub fn load(&self) -> Result<State> {
-        let path = self.path.join(STATE_FILE);
+        let path = self.path().join(self.owner.state_file());
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(State::default()),
             bytes => (bytes.map_err(Into::into).and_then(|bytes| decode(&bytes)))
@@ -90,12 +133,17 @@ impl Folder {
         }
     }
 
+    pub fn plan(&self, state: &State) -> Result<Option<Plan>> {
+        (state.plan.as_deref().map(saved_plan::decode).transpose())
+            .with_context(|| format!("cannot use the plan in {}", self.path().display()))
+    }
+
     pub fn save(&self, state: &State) -> Result<()> {
-        self.replace(STATE_FILE, &Versioned { format: STATE_FORMAT, rest: state })
+        self.replace(&self.owner.state_file(), &Versioned { format: STATE_FORMAT, rest: state })
     }
 
     pub fn replace(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        replace_file(&self.path, name, &format!("{}\n", serde_json::to_string(value)?))
+        replace_file(self.path(), name, &format!("{}\n", serde_json::to_string(value)?))
     }
 }
 
@@ -106,12 +154,13 @@ pub fn replace_file(folder: &Path, name: &str, text: &str) -> Result<()> {
         let mut file = File::create(&draft)?;
         file.write_all(text.as_bytes())?;
         file.sync_data()?;
-        fs::rename(&draft, &path)
+        fs::rename(&draft, &path)?;
+        File::open(folder)?.sync_all()
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-impl Drop for Folder {
+impl Drop for Held {
     /// Removes `network.json`, whose process IDs are about to mean other processes.
     fn drop(&mut self) {
         let _ = fs::remove_file(self.path.join(ADDRESS_FILE));
