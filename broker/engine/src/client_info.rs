@@ -68,7 +68,7 @@ pub fn of_consumer(
     to: &mut Subscribe,
 ) -> Result<(Client, Pattern), Error> {
     if let Some(grants) = cx.grants.of(stream)? {
-        grants.subscription(&mut to.destination, &mut to.durable, &mut to.consumer_id)?;
+        grants.subscription(&mut to.destination, &mut to.durable)?;
         grants.own_durable(&mut to.share)?;
     }
     if let Some(session) = &mut to.session {

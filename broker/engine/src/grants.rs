@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use spanmq_api::{
-    Error, Pattern, Reason, checks::check_label, internal::v1::EditAction, v1::TraceResponse,
-};
+use spanmq_api::{Error, Pattern, Reason, internal::v1::EditAction, v1::TraceResponse};
 use spanmq_home::access::{Access, Account, Grants};
 
 use crate::{
@@ -62,15 +60,6 @@ impl ClientGrants {
         Ok(grants.account.to_string())
     }
 
-    /// Whether an account that asks is of another site than this broker's, and is no admin.
-    pub fn is_outsider(&self, account: &str, my_site: &str) -> bool {
-        let account = Account::new(account).filter(|it| !["", my_site].contains(&it.site()));
-        self.access
-            .as_ref()
-            .zip(account)
-            .is_some_and(|(access, it)| !access.grants_of(it).is_admin())
-    }
-
     /// A team may trace a message that has been in one of its own destinations.
     pub fn check_trace(&self, client: ClientId, trace: &TraceResponse) -> Result<(), Error> {
         let Some(grants) = self.of(client)?.filter(|_| !trace.hops.is_empty()) else {
@@ -93,11 +82,7 @@ impl ClientGrants {
         let Some(grants) = self.of(client)? else { return Ok(String::new()) };
         match call {
             Call::Receive(it) => {
-                grants.subscription(&mut it.destination, &mut it.durable, &mut it.consumer_id)?;
-            }
-            Call::Commit(commit) => {
-                check_label("commit ID", &commit.id)?;
-                grants.own_id(&mut commit.id);
+                grants.subscription(&mut it.destination, &mut it.durable)?;
             }
             Call::BrowseQueue(it) => grants.check_browse(&it.destination.parse()?, &it.durable)?,
             Call::RewindSubscription(it) => {
@@ -119,7 +104,7 @@ impl ClientGrants {
             // Each may touch any queue or durable subscription.
             Call::BackUp(_) => grants.check_admin().and_then(|()| grants.check_consumes_all())?,
             Call::Restore(_) => grants.check_admin().and_then(|()| grants.check_publishes_all())?,
-            Call::Ack(_) | Call::Nack(_) | Call::Extend(_) => {}
+            Call::Ack(_) | Call::Nack(_) | Call::Extend(_) | Call::Commit(_) => {}
             Call::DeleteQueue(it) => grants.check_delete(&it.destination.parse()?, &it.durable)?,
         }
         Ok(grants.account.to_string())

@@ -5,6 +5,7 @@
 //! and `network`, and leaves by `sender`.
 
 mod admin;
+mod boundary;
 mod client_info;
 mod context;
 pub mod doctor;

@@ -159,7 +159,7 @@ impl Wiring {
 
     /// Whether `from` is to dial `to`.
     pub fn dials(&self, from: BrokerId, to: BrokerId) -> bool {
-        dialled(&self.plan).any(|link| *link == Link { from, to })
+        !self.policy.shuts_out(from, to) && dialled(&self.plan).any(|it| *it == Link { from, to })
     }
 
     /// The neighbour on the way to `target`.

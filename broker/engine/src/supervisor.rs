@@ -15,8 +15,8 @@ use crate::{
         queries::AdminQueries,
         status::{Gauges, Status},
     },
+    boundary::{self, Boundary},
     context::Context,
-    doctor,
     eviction::Eviction,
     fan_out::{Announcer, FanOut},
     io::{Actor, ClientId, Effect, Failure, Fatal, Input},
@@ -44,6 +44,7 @@ pub struct Supervisor {
     pub(crate) sender: Child<Sender>,
     queries: AdminQueries,
     eviction: Eviction,
+    boundary: Boundary,
     ticked_at: u64,
     is_stopping: bool,
     /// Which of the broker's replicas runs it.
@@ -75,6 +76,7 @@ impl Supervisor {
             fan_out,
             queries: AdminQueries::default(),
             eviction: Eviction::default(),
+            boundary: Boundary::default(),
             ticked_at: 0,
             is_stopping: false,
             replica: 0,
@@ -116,10 +118,12 @@ impl Supervisor {
             Input::Bridge { peer, up } => cx.network.set_bridge(peer, up),
             Input::RoundTrip { peer, us } => cx.network.set_round_trip(peer, us),
             Input::Packets { bridge, packets } => {
-                for packet in packets {
+                for mut packet in packets {
                     // A packet may reset a channel, so the events from before it go first.
                     self.take_events()?;
-                    self.cx.network.receive(&mut self.cx.telemetry, bridge, packet);
+                    if boundary::admit_packet(&mut self.cx, bridge, &mut packet) {
+                        self.cx.network.receive(&mut self.cx.telemetry, bridge, packet);
+                    }
                 }
             }
             Input::Identified { client, account } => cx.grants.insert(client, account),
@@ -164,9 +168,11 @@ impl Supervisor {
     }
 
     fn rewire(&mut self, wiring: Wiring) -> Result<(), Failure> {
-        let Self { cx, fan_out, receiver, sender, .. } = self;
+        let Self { cx, fan_out, receiver, sender, boundary, .. } = self;
         cx.grants.replan(&wiring);
         cx.network.set_wiring(wiring);
+        boundary.replan(&mut cx.network);
+        fan_out.replan(cx.wiring().policy());
         receiver.serve(cx, fan_out, |r, cx, _| r.resend(cx.wiring(), None))?;
         sender.run(cx, fan_out, Sender::replan)
     }
@@ -235,7 +241,10 @@ impl Supervisor {
 
     /// Hands what has come from other brokers, and from this one, to the part that it is for.
     fn take_events(&mut self) -> Result<(), Failure> {
-        while let Some(event) = self.cx.network.next_event() {
+        while let Some(mut event) = self.cx.network.next_event() {
+            if !self.boundary.admit(&mut self.cx, &self.receiver, &mut event) {
+                continue;
+            }
             if let Event::Received(_, Body::HomeNews(news)) = &event
                 && let Some(change) = &news.change
                 && change.generation > self.wiring().policy().generation()
@@ -285,9 +294,7 @@ impl Supervisor {
         let Query { id, question, account } = query;
         let mut share = question.as_ref().map(|it| self.status().answer(it)).unwrap_or_default();
         let Self { cx, fan_out, receiver, sender, .. } = self;
-        if cx.grants.is_outsider(&account, cx.wiring().my_site()) {
-            doctor::hide_names(&mut share);
-        }
+        boundary::limit_answer(cx.wiring().policy(), (asker, &account), &mut share);
         match question {
             Some(Question::Quit(request)) => {
                 receiver.serve(cx, fan_out, |r, cx, _| r.quit(cx, &request.id))?;

@@ -4,7 +4,7 @@ use spanmq_api::{
     budget::Budget,
     internal::{
         PLAN_FORMAT,
-        v1::{Link, Plan, PlannedBroker},
+        v1::{Lane, Link, Plan, PlannedBroker, envelope::Body},
     },
 };
 
@@ -39,6 +39,11 @@ impl Supervisor {
             Actor::Sender => self.sender.planted_faults += 1,
             Actor::Ledger => self.sender.state.ledger.planted_faults += 1,
         }
+    }
+
+    /// Sends what no honest broker would.
+    pub fn forge(&mut self, to: BrokerId, lane: Lane, body: Body) {
+        self.cx.network.send(to, lane, body);
     }
 
     pub fn has_planted_fault(&self) -> bool {

@@ -28,6 +28,8 @@ const DELIVERIES: &str = "spanmq-dead-deliveries";
 /// These two reasons are for a message from an outbox that its home had no place for.
 pub const TOO_LARGE: &str = "too-large";
 pub const NO_SUBSCRIPTION: &str = "no-subscription";
+/// For one from the outbox of a leaf that may not publish it.
+pub const NOT_GRANTED: &str = "not-granted";
 
 /// Where a dead letter came from.
 #[derive(Clone, PartialEq)]
@@ -76,12 +78,24 @@ pub fn readdressed(batch: &IndexedBatch, span: &Span, to: &Destination) -> Optio
 pub fn send(
     cx: &mut Context,
     queue: Option<u32>,
+    messages: (&IndexedBatch, &Span),
+    deliveries: u32,
+    reason: &str,
+) -> Option<()> {
+    let to = cx.policy.dead_letter(&messages.0.destination)?;
+    send_to(cx, to, queue, messages, deliveries, reason)
+}
+
+/// The same, to another place than the rules give.
+pub fn send_to(
+    cx: &mut Context,
+    to: Destination,
+    queue: Option<u32>,
     (batch, span): (&IndexedBatch, &Span),
     deliveries: u32,
     reason: &str,
 ) -> Option<()> {
-    let to = cx.policy.dead_letter(&batch.destination);
-    let destination = to.filter(|_| cx.log.room(batch.bytes(span)) != Room::Full)?;
+    let destination = Some(to).filter(|_| cx.log.room(batch.bytes(span)) != Room::Full)?;
     let (durable, pattern) = match queue.map(|id| &cx.state.queues[&id].created) {
         Some(created) => (&created.durable, &created.pattern),
         None => (&batch.record.only_for, &batch.record.only_pattern),

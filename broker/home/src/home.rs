@@ -34,7 +34,7 @@ use crate::{
         ordered_commits::{self, OrderedCommits},
     },
     queues, recount,
-    request::{RequestError, RequestResult, Route},
+    request::{RequestError, RequestResult, Route, own_consumer_id},
     retention::{listing, locate, readers::Readers, rewind::Rewinds, trimming::Trimming},
     sessions,
     state::{Queue, Replay},
@@ -130,7 +130,8 @@ impl Home {
         match body {
             Body::Append(it) => Admission { intake, cx, delivery, moves }.append(from, it)?,
             Body::Withdraw(withdraw) => intake.withdraw(from, &withdraw),
-            Body::ToHome(ToHome { handle, request: Some(request), account, for_part }) => {
+            Body::ToHome(ToHome { handle, request: Some(mut request), account, for_part }) => {
+                own_consumer_id(&mut request, &account);
                 let route = Route { peer: from, handle };
                 let (has_fetched, since_ms) = (false, now_ms);
                 self.call(Call { route, request, account, for_part, has_fetched, since_ms })?;

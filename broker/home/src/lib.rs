@@ -42,11 +42,12 @@ mod two_phase;
 mod upkeep;
 mod work;
 
-pub use spanmq_state::{access, deadlines, planted, policy};
+pub use spanmq_state::{access, deadlines, leaf, planted, policy};
 use spanmq_state::{archive, batch, offsets, state};
 
 pub use self::{
     admin::{backup::read_part, gauges::QueueGauges},
+    dead_letters::origin as origin_of_letter,
     delivery::batch_cost,
     effects::{Counted, Output},
     home::Home,

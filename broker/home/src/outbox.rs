@@ -11,7 +11,7 @@ use spanmq_api::{
 use spanmq_store::StoreResult;
 
 use crate::{
-    access::series_of,
+    access::{series_made_by, series_of},
     batch::IndexedBatch,
     context::{Context, RECHECK_MS, Timer},
     effects::{Effect, Output},
@@ -50,6 +50,12 @@ pub fn waiting<'a>(cx: &'a Context, destination: &Destination) -> Option<&'a Off
     Some(&cx.state.queues[&id].backlog.live).filter(|live| !live.is_empty())
 }
 
+pub fn bytes_for(cx: &Context, destination: &Destination) -> u64 {
+    let parts = cx.policy.parts_of(destination).into_iter();
+    let ids = parts.filter_map(|(name, _)| cx.state.find(QueueRole::Outbox, &name.into(), ""));
+    ids.map(|id| cx.state.queues[&id].backlog.bytes).sum()
+}
+
 pub fn total_bytes(cx: &Context) -> u64 {
     cx.state.with_role(QueueRole::Outbox).map(|outbox| outbox.backlog.bytes).sum()
 }
@@ -67,9 +73,10 @@ pub fn fence(cx: &Context, destination: &Destination) -> Option<u64> {
 }
 
 /// The series that an outbox sends in. An emptied store has another ID and so other series, and its
-/// messages are not taken for old ones.
-fn series(cx: &Context, destination: &Destination) -> u64 {
-    series_of(destination, "outbox", &cx.log.identity().store_id.to_string())
+/// messages are not taken for old ones. At a site it comes with its seed.
+fn series(cx: &Context, destination: &Destination) -> (u64, u64) {
+    let own = series_of(destination, "outbox", &cx.log.identity().store_id.to_string());
+    if cx.policy.site().is_empty() { (own, 0) } else { (series_made_by(cx.policy.me, own), own) }
 }
 
 /// What the outboxes have sent and not had confirmed.
@@ -114,8 +121,8 @@ impl Outboxes {
         let peer = cx.policy.home_of(&destination);
         let is_open = cx.open_peers.contains(&peer);
         if is_open {
-            let series = series(cx, &destination);
-            let forward = Forward { floor: cx.state.streams.end(id), ..Forward::default() };
+            let (series, seed) = series(cx, &destination);
+            let forward = Forward { floor: cx.state.streams.end(id), seed, ..Forward::default() };
             cx.after_commit(Effect::Send(peer, to_home(series, Request::Forward(forward.into()))));
             self.windows.remove(&id);
             self.by_series.remove(&series);
@@ -137,7 +144,7 @@ impl Outboxes {
             return Ok(());
         }
         messages::mark(cx, id, cx.state.streams.end(id), 0);
-        let (series, peer) = (series(cx, &destination), cx.policy.home_of(&destination));
+        let ((series, seed), peer) = (series(cx, &destination), cx.policy.home_of(&destination));
         self.by_series.insert(series, id);
         let to = fence(cx, &destination).unwrap_or(u64::MAX).min(cx.queue(id).safe_below);
         let window = self.windows.entry(id).or_default();
@@ -173,6 +180,7 @@ impl Outboxes {
                 only_for: batch.record.only_for.clone(),
                 only_pattern: batch.record.only_pattern.clone(),
                 account: batch.record.account.clone(),
+                seed,
                 ..Forward::default()
             };
             out.send(peer, to_home(series, Request::Forward(forward.into())));

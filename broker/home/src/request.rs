@@ -6,6 +6,8 @@ use spanmq_api::{
 };
 use spanmq_store::StoreError;
 
+use crate::access::Account;
+
 /// Counts up, so a lower one is older. A hold keeps it after its consumer has gone.
 pub type ConsumerId = u64;
 
@@ -25,6 +27,17 @@ pub fn to_relay(route: Route, answer: Answer) -> Body {
 
 pub fn to_home(handle: u64, request: Request) -> Body {
     Body::ToHome(ToHome { handle, request: Some(request), ..ToHome::default() })
+}
+
+/// A broker at a site sends a consumer's ID as it was given, with its account. So no leaf can name
+/// another account's consumer. A name that a broker has made up starts with a zero byte.
+pub fn own_consumer_id(request: &mut Request, account: &str) {
+    if let Request::Declare(declare) = request
+        && let Some(to) = declare.subscribe.as_mut().filter(|it| !it.consumer_id.starts_with('\0'))
+        && let Some(account) = Account::new(account)
+    {
+        to.consumer_id = account.seal(&to.consumer_id);
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 use spanmq_api::{
     Destination, Kind, Pattern,
     checks::consumed_name,
-    internal::v1::{QueueRole, Survey, Surveyed, SurveyedQueue, to_relay::Answer},
+    internal::v1::{Done, QueueRole, Survey, Surveyed, SurveyedQueue, to_relay::Answer},
     limits::MAX_WILDCARD_QUEUES,
 };
 
 use crate::{
     context::Context,
+    leaf::Leaf,
     placement::{check_serves, origin_of},
     request::{RequestResult, Route},
     state::Queue,
@@ -71,6 +72,16 @@ pub fn announce(cx: &mut Context, id: u32) {
     let matching = cx.surveys.iter().filter(|(_, it)| is_matched(it, &cx.state.queues[&id]));
     for route in matching.map(|(route, _)| *route).collect::<Vec<_>>() {
         cx.answer(route, describe(cx, [id]));
+    }
+}
+
+/// Ends those of leaves that have lost their grants. Their relays ask again, and hear why.
+pub fn revoke_at_leaves(cx: &mut Context) {
+    let is_revoked = |route: &Route, pattern: &mut Pattern| {
+        Leaf::other(&cx.policy, route.peer).is_some_and(|leaf| !leaf.may_consume(pattern, ""))
+    };
+    for (route, _) in Vec::from_iter(cx.surveys.extract_if(.., is_revoked)) {
+        cx.answer(route, Answer::Moving(Done {}));
     }
 }
 

@@ -8,6 +8,7 @@ pub mod batch;
 pub mod deadlines;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzzing;
+pub mod leaf;
 pub mod offsets;
 pub mod planted;
 pub mod policy;

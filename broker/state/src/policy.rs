@@ -9,7 +9,7 @@ use spanmq_api::{
     Destination, Kind, Partition, Pattern,
     internal::{
         Counts, Homes, PatternIndex, Spread,
-        v1::{HomeMap, Move, PartitionRule, Plan, Rule, WhenFull},
+        v1::{HomeMap, Move, PartitionRule, Plan, PlannedBroker, Rule, WhenFull},
     },
     limits::{DEFAULT_MAX_BODY_BYTES, MAX_BODY_BYTES},
 };
@@ -28,6 +28,8 @@ pub struct Policy {
     pub me: u32,
     /// This broker's. Empty in the first cluster.
     site: Arc<str>,
+    /// Of the brokers that are not in the first cluster.
+    sites: Arc<BTreeMap<u32, Site>>,
     names: BTreeMap<u32, String>,
     pub epoch: u64,
     /// Every broker that the network has ever had has a lower number.
@@ -55,6 +57,14 @@ pub struct Policy {
     pub outbox_bytes: Option<u64>,
     /// Unset lets anybody do anything.
     pub access: Option<Arc<Access>>,
+}
+
+#[derive(Debug)]
+struct Site {
+    name: String,
+    is_leaf: bool,
+    is_removed: bool,
+    is_broker_closing: bool,
 }
 
 /// A [`Move`] with its patterns read.
@@ -141,8 +151,23 @@ impl Policy {
         let switching = moving.filter(|it| it.generation == generation).cloned();
         let wanted = plan.wanted_partitions();
         let counts = Counts::new(&wanted);
+        let at_site = |broker: &PlannedBroker| {
+            let site = plan.site(&broker.site).filter(|it| !it.is_removed);
+            let (is_leaf, is_removed) = (site.is_none_or(|it| !it.is_transit), site.is_none());
+            (
+                broker.id,
+                Site {
+                    name: broker.site.clone(),
+                    is_leaf,
+                    is_removed,
+                    is_broker_closing: broker.closing,
+                },
+            )
+        };
+        let sites = plan.brokers.iter().filter(|it| !it.site.is_empty()).map(at_site).collect();
         Self {
             me,
+            sites: Arc::new(sites),
             site: mine.map_or("", |broker| &broker.site).into(),
             wanted: Arc::new((wanted, counts)),
             names: plan.brokers.iter().map(|broker| (broker.id, broker.name.clone())).collect(),
@@ -172,6 +197,31 @@ impl Policy {
 
     pub fn site(&self) -> &str {
         &self.site
+    }
+
+    pub fn has_sites(&self) -> bool {
+        !self.sites.is_empty()
+    }
+
+    /// Empty in the first cluster.
+    pub fn site_of(&self, broker: u32) -> &str {
+        self.sites.get(&broker).map_or("", |site| &site.name)
+    }
+
+    /// A broker's site, if that is a leaf.
+    pub fn leaf_site_of(&self, broker: u32) -> Option<&str> {
+        self.sites.get(&broker).filter(|site| site.is_leaf).map(|site| site.name.as_str())
+    }
+
+    /// Whether a broker at a site is to pass on its resend records.
+    pub fn is_closing_at_site(&self, broker: u32) -> bool {
+        self.sites.get(&broker).is_some_and(|site| site.is_broker_closing)
+    }
+
+    /// Whether two brokers are of different sites, one of which has been removed.
+    pub fn shuts_out(&self, a: u32, b: u32) -> bool {
+        let is_removed = |broker| self.sites.get(&broker).is_some_and(|site| site.is_removed);
+        (is_removed(a) || is_removed(b)) && self.site_of(a) != self.site_of(b)
     }
 
     pub fn generation(&self) -> u64 {

@@ -2,6 +2,7 @@
 //! and addresses the batch to the set of brokers that want it.
 
 mod announcer;
+pub mod blinding;
 mod replies;
 mod shares;
 
@@ -16,7 +17,7 @@ use spanmq_api::{
     },
     publication,
 };
-use spanmq_home::clock_step::ClockStep;
+use spanmq_home::{access::digest, clock_step::ClockStep, leaf::Leaf, policy::Policy};
 
 pub use self::announcer::{Announcer, Ending};
 use self::{replies::KeptReplies, shares::Sharer};
@@ -47,12 +48,22 @@ pub struct PeerInterest {
 #[derive(Default)]
 struct Peer {
     interests: BTreeMap<u64, (Pattern, Selector, PeerInterest)>,
-    /// Of the interests that have one.
-    shares: BTreeMap<u64, u64>,
+    /// Of the interests that have one: as it was given, and tied to its owner.
+    shares: BTreeMap<u64, [u64; 2]>,
+    /// Of the interests of a broker at a site that have one.
+    owners: BTreeMap<u64, String>,
+    /// The interests that its site has no grant for. They are not in the index.
+    barred: BTreeSet<u64>,
     /// How many fan-outs there had been when its last version was taken.
     taken_at: Option<u64>,
     /// New subscribers to reply addresses, who get what is kept when their version is taken.
     requesters: BTreeMap<u64, (Destination, Replay)>,
+}
+
+/// Whether a broker may be sent what a pattern matches, for a share or a reply address of `owner`.
+pub fn is_granted(policy: &Policy, broker: BrokerId, pattern: &Pattern, owner: &str) -> bool {
+    Leaf::other(policy, broker)
+        .is_none_or(|it| it.may_consume(pattern, "") && (owner.is_empty() || it.has_account(owner)))
 }
 
 #[derive(Default)]
@@ -80,6 +91,24 @@ impl FanOut {
         (self.index, self.peers, self.skipped, self.tried) = Default::default();
     }
 
+    /// Follows the grants of leaves. One whose plan was ahead has missed what it was barred from.
+    pub fn replan(&mut self, policy: &Policy) {
+        let at_sites = self.peers.iter_mut().filter(|(id, _)| !policy.site_of(**id).is_empty());
+        for (&broker, Peer { interests, owners, barred, .. }) in at_sites {
+            for (id, (pattern, _, want)) in interests {
+                if !is_granted(policy, broker, pattern, owners.get(id).map_or("", |it| it)) {
+                    if barred.insert(*id) {
+                        self.index.remove(pattern, want);
+                        self.unblocked = true;
+                    }
+                } else if barred.remove(id) {
+                    self.index.insert(pattern, *want);
+                    self.skipped.insert(broker);
+                }
+            }
+        }
+    }
+
     pub fn tick(&mut self, network: &Network) {
         self.announcer.refresh(network);
         self.replies.expire(network.now());
@@ -103,7 +132,8 @@ impl FanOut {
     /// Has another broker keep the undelivered replies, since this one is about to go.
     pub fn pass_on_replies(&mut self, network: &mut Network) {
         let staying = network.wiring().plan().brokers.iter().filter(|it| !it.leaving);
-        let mut others = staying.map(|it| it.id).filter(|it| *it != network.me());
+        let is_trusted = |it: &BrokerId| Leaf::other(network.wiring().policy(), *it).is_none();
+        let mut others = staying.map(|it| it.id).filter(|it| *it != network.me() && is_trusted(it));
         if let Some(other) = others.find(|it| network.is_reachable(*it)) {
             for reply in self.replies.pass_on() {
                 network.send(other, Lane::Live, Body::ReplyToKeep(reply.clone()));
@@ -115,6 +145,7 @@ impl FanOut {
     pub fn keep_reply(&mut self, network: &mut Network, reply: Publication) {
         let address = publication::destination(&reply).filter(|it| it.reply_address().is_some());
         let Some(address) = address.filter(|_| reply.count == 1) else { return };
+        let address = blinding::key(network.wiring().my_site(), &address);
         self.index.for_each_match(&address, |want| {
             let kept = KeptReply { interest: want.id, publication: Some(reply.clone()) };
             network.send(want.broker, Lane::Live, Body::KeptReply(kept));
@@ -134,12 +165,14 @@ impl FanOut {
         broker: BrokerId,
         update: InterestUpdate,
     ) {
-        let peer = self.peers.entry(broker).or_default();
+        let (peer, policy) = (self.peers.entry(broker).or_default(), network.wiring().policy());
         for change in update.changes {
             let before = peer.interests.remove(&change.id);
             if let Some((pattern, _, want)) = &before {
                 self.index.remove(pattern, want);
                 peer.shares.remove(&change.id);
+                peer.owners.remove(&change.id);
+                peer.barred.remove(&change.id);
             }
             if change.state() == InterestState::Removed {
                 peer.requesters.remove(&change.id);
@@ -148,10 +181,14 @@ impl FanOut {
             // A selector from a later release lets everything through, for its own broker to judge.
             if change.state() != InterestState::Removed
                 && peer.interests.len() < MAX_INTERESTS
-                && let Ok(pattern) = change.pattern.parse::<Pattern>()
+                && let Ok(mut pattern) = change.pattern.parse::<Pattern>()
                 && let Ok(selector) =
                     selectors::parse(&change.selector).or_else(|_| selectors::parse(""))
             {
+                let is_granted = is_granted(policy, broker, &pattern, &change.account);
+                if let Some(address) = pattern.reply_address().filter(|_| !change.is_blinded) {
+                    pattern = blinding::key(policy.site(), address).into_owned().into();
+                }
                 let paused = change.state() == InterestState::Paused;
                 let (address, replay) = (pattern.reply_address(), change.replay());
                 let want = PeerInterest {
@@ -163,13 +200,22 @@ impl FanOut {
                     is_unreported: address.is_some() && replay == Replay::None,
                 };
                 // A pause, or its end, is no new subscriber.
-                if let Some(address) = address.filter(|_| replay != Replay::None)
+                if let Some(address) = address.filter(|_| replay != Replay::None && is_granted)
                     && before.is_none_or(|(.., before)| before.paused == paused)
                 {
                     peer.requesters.insert(change.id, (address.clone(), replay));
                 }
-                self.index.insert(&pattern, want);
-                peer.shares.extend(want.is_shared.then_some((change.id, change.share)));
+                match is_granted {
+                    true => self.index.insert(&pattern, want),
+                    false => _ = peer.barred.insert(change.id),
+                }
+                if want.is_shared {
+                    let owned = digest(&[&change.share.to_string(), &change.account]) as u64;
+                    peer.shares.insert(change.id, [change.share, owned]);
+                }
+                if !change.account.is_empty() && !policy.site_of(broker).is_empty() {
+                    peer.owners.insert(change.id, change.account);
+                }
                 peer.interests.insert(change.id, (pattern, selector, want));
             }
         }
@@ -214,7 +260,8 @@ impl FanOut {
     /// stuck for the destination's `slowAfter` is not waited for. The topic must be announced too.
     pub fn may_send(&mut self, network: &mut Network, destination: &Destination) -> bool {
         let mut must_wait = self.awaits_interest(network);
-        self.index.for_each_match(destination, |&PeerInterest { broker, paused, .. }| {
+        let key = blinding::key(network.wiring().my_site(), destination);
+        self.index.for_each_match(&key, |&PeerInterest { broker, paused, .. }| {
             must_wait |= paused && network.is_reachable(broker)
                 || network.is_congested(broker)
                 || !network.has_room(broker, Lane::Live)
@@ -234,22 +281,25 @@ impl FanOut {
         publication: Publication,
     ) -> Vec<Ids> {
         self.fan_outs += 1;
+        let key = blinding::key(network.wiring().my_site(), destination);
         if destination.reply_address().is_some() {
-            self.replies.keep(destination, publication.clone(), network.now(), network.budget());
-            self.index.for_each_match(destination, |want| {
+            self.replies.keep(&key, publication.clone(), network.now(), network.budget());
+            self.index.for_each_match(&key, |want| {
                 if want.is_unreported {
                     self.replies.delivered(publication::ids(&publication));
                 }
             });
         }
         let (mut takers, mut selective, mut sharers) = (Vec::new(), Vec::new(), Vec::new());
-        self.index.for_each_match(destination, |want| match want {
+        self.index.for_each_match(&key, |want| match want {
             PeerInterest { broker, .. } if !network.has_room(*broker, Lane::Live) => {
                 _ = self.skipped.insert(*broker)
             }
             &PeerInterest { broker, id, is_shared: true, .. } => {
                 let peer = &self.peers[&broker];
-                let (share, selector) = (peer.shares[&id], &peer.interests[&id].1);
+                // Only with sites can a share be forged, and only then do all name its owner.
+                let share = peer.shares[&id][usize::from(network.wiring().policy().has_sites())];
+                let selector = &peer.interests[&id].1;
                 sharers.push(Sharer { share, broker, interest: id, selector });
             }
             PeerInterest { broker, selective: false, .. } => takers.push(*broker),

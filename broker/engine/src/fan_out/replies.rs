@@ -72,7 +72,7 @@ pub struct KeptReplies {
 }
 
 impl KeptReplies {
-    /// Keeps each message, unless it is kept already.
+    /// Keeps each message, unless it is kept already. At a site, `address` is blinded.
     pub fn keep(
         &mut self,
         address: &Destination,
@@ -89,7 +89,10 @@ impl KeptReplies {
             }
             // Copied, so as not to keep alive the larger buffer that it came in.
             publication.packed = Bytes::copy_from_slice(&publication.packed);
-            publication.destination = address.as_bytes().clone();
+            publication.destination = match *address.as_bytes() == publication.destination {
+                true => address.as_bytes().clone(),
+                false => Bytes::copy_from_slice(&publication.destination),
+            };
             let memory =
                 budget.charge(Holder::Replies, None, publication.packed.len() + OVERHEAD_BYTES);
             let reply = Reply { address: address.clone(), publication, kept_at: now, memory };

@@ -62,6 +62,8 @@ pub struct Channel {
     pub owes_keepalive: bool,
     /// The peer has no memory for more deliveries.
     pub is_congested: bool,
+    /// As in its last `Envelope`.
+    pub epoch: u64,
     pub outgoing: [Outgoing; 3],
     pub incoming: [Incoming; 3],
 }

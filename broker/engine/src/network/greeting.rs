@@ -35,8 +35,16 @@ pub fn check(wiring: &Wiring, theirs: &Greeting, dialled_here: bool) -> Result<(
         return Err(format!("this is broker {mine} of {}, not the one expected", plan.network));
     }
     let (from, to) = if dialled_here { (me, theirs.broker) } else { (theirs.broker, me) };
-    // A dialler with a newer plan knows better.
-    let newer = !dialled_here && theirs.epoch > plan.epoch;
+    let policy = wiring.policy();
+    if policy.shuts_out(from, to) {
+        return Err(format!("the site of broker {name} or of {mine} has been removed"));
+    }
+    // A dialler with a newer plan knows better, unless it may be of another site.
+    let is_beside = match wiring.contains(theirs.broker) {
+        true => policy.site_of(theirs.broker) == policy.site(),
+        false => !policy.has_sites() && !policy.has_ever_had(theirs.broker),
+    };
+    let newer = is_beside && !dialled_here && theirs.epoch > plan.epoch;
     if !newer && !wiring.dials(from, to) {
         return Err(format!("epoch {} has no such bridge between {name} and {mine}", plan.epoch));
     }

@@ -200,7 +200,7 @@ impl Network {
         self.paths_changed();
     }
 
-    fn reset(&mut self, peer: BrokerId) {
+    pub fn reset(&mut self, peer: BrokerId) {
         if self.channels.get_mut(&peer).is_some_and(|channel| channel.reset(self.incarnation)) {
             self.events.push_back(Event::Closed(peer));
         }
@@ -352,7 +352,8 @@ impl Network {
         }
         match (arrival, metered) {
             (Some(Arrival::Whole(encoded)), _) => match Envelope::decode(encoded) {
-                Ok(Envelope { body, .. }) => {
+                Ok(Envelope { body, epoch }) => {
+                    channel.epoch = epoch;
                     self.events.extend(body.map(|b| Event::Received(peer, b)))
                 }
                 Err(_) => self.reset(peer),
@@ -370,6 +371,16 @@ impl Network {
             }
             _ => {}
         }
+    }
+
+    /// Whether the last that a broker at a site has sent was under a later plan than this one's.
+    pub fn is_ahead(&self, broker: BrokerId) -> bool {
+        self.channels.get(&broker).is_some_and(|it| it.epoch > self.wiring().plan().epoch)
+    }
+
+    /// Makes the next event of something that was put aside.
+    pub fn receive_again(&mut self, from: BrokerId, body: Body) {
+        self.events.push_front(Event::Received(from, body));
     }
 
     pub fn next_event(&mut self) -> Option<Event> {

@@ -94,8 +94,10 @@ pub struct Flow {
     pub scheduled: bool,
     /// Its producer's messages go through this broker's outbox.
     pub is_pinned: bool,
-    /// As in `Append`.
+    /// These three are as in `Append`.
     pub spread: u64,
+    pub producer_id: String,
+    pub seed: u64,
     /// Set while its queue has partitions. It then takes the place of the home.
     partitioned: Option<Box<Partitioned>>,
     batches: VecDeque<PendingBatch>,
@@ -137,6 +139,8 @@ impl Flow {
             scheduled: false,
             is_pinned,
             spread: 0,
+            producer_id: String::new(),
+            seed: 0,
             partitioned: None,
             batches: VecDeque::new(),
             memory: budget.charge(Holder::Publishing, Some(user_of(&of.destination)), 0),
@@ -214,9 +218,9 @@ impl Flow {
         else {
             return progress;
         };
-        let Self { series, is_pinned, spread, known_below, .. } = *self;
-        let sender =
-            Sender { series, is_pinned, spread, known_below, account: self.account.as_ref() };
+        let Self { series, is_pinned, spread, known_below, seed, .. } = *self;
+        let (account, producer_id) = (self.account.as_ref(), self.producer_id.as_str());
+        let sender = Sender { series, is_pinned, spread, known_below, account, producer_id, seed };
         match partitioned.send(cx, &sender) {
             true => Progress::Sent,
             false if partitioned.is_blocked(&cx.network) => Progress::Blocked,
@@ -297,6 +301,8 @@ impl Flow {
             attempt,
             pinned,
             spread,
+            producer_id: self.producer_id.clone(),
+            seed: self.seed,
             ..Append::default()
         };
         network.multicast(&[home], Lane::Homes, Body::Append(append), Some((summary, telemetry)));

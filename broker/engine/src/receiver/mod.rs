@@ -9,7 +9,7 @@ mod series;
 use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
 
 use spanmq_api::{
-    Error, Reason,
+    Destination, Error, Reason,
     budget::Holder,
     checks::{check_client, check_label, check_length, invalid},
     displaced,
@@ -19,6 +19,7 @@ use spanmq_api::{
 use spanmq_home::{Counted, trace_step::TraceStep};
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::series::of_producer as series_of_producer;
 use self::{
     flow::{Flow, Progress},
     intake::{CheckedBatch, Packer},
@@ -134,6 +135,7 @@ impl Receiver {
         check_client(&open.protocol, &open.client_id)?;
         check_label("pinned_to", &open.pinned_to)?;
         check_length("spread_key", &open.spread_key)?;
+        let given_id = (!cx.wiring().my_site().is_empty()).then(|| open.producer_id.clone());
         if let Some(grants) = cx.grants.of(client)? {
             grants.own_id(&mut open.producer_id);
         }
@@ -156,6 +158,7 @@ impl Receiver {
         }
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(()) };
         (producer.identity, producer.is_pinned) = (identity, is_pinned);
+        producer.given_id = given_id.unwrap_or_default();
         if !open.spread_key.is_empty() {
             producer.spread = Some(xxh3_64(open.spread_key.as_bytes()));
         }
@@ -225,8 +228,10 @@ impl Receiver {
         }
         self.make_room_for_series(client)?;
         let Some(producer) = self.producers.get_mut(&client) else { return Ok(0) };
-        let (series, next_sequence) = match (batch.numbers.is_some(), &producer.identity) {
-            (true, Some(identity)) => (series::of_producer(identity, batch), 0),
+        let (series, next_sequence, seed) = match (batch.numbers.is_some(), &producer.identity) {
+            (true, Some(identity)) => {
+                (series_of_producer(identity, &batch.destination, batch.transient), 0, 0)
+            }
             (true, None) => return Err(invalid("`batches` need an `open` with a producer_id")),
             (false, _) => self.pool.lend(&cx.network, batch, producer.is_pinned),
         };
@@ -236,6 +241,10 @@ impl Receiver {
         let mut flow =
             Flow::new(client, producer.is_pinned, batch, (series, next_sequence), cx.budget());
         flow.account = cx.grants.of(client)?.map(|grants| grants.account.clone());
+        flow.seed = seed;
+        if batch.numbers.is_some() {
+            flow.producer_id.clone_from(&producer.given_id);
+        }
         // A stream that numbers nothing may be lent another series later, and is the same producer.
         let own =
             if batch.numbers.is_some() { series } else { xxh3_64(producer.info.id.as_bytes()) };
@@ -331,6 +340,10 @@ impl Receiver {
                 None => {}
             }
         }
+    }
+
+    pub fn destination_of(&self, series: u64) -> Option<&Destination> {
+        Some(&self.flows.get(&series)?.destination)
     }
 
     /// Takes a home's answer to a series' batches.

@@ -36,6 +36,8 @@ pub fn no_answer(to: &Destination) -> Refusal {
 pub struct Sender<'a> {
     pub series: u64,
     pub account: Option<&'a Account>,
+    pub producer_id: &'a str,
+    pub seed: u64,
     pub is_pinned: bool,
     pub spread: u64,
     pub known_below: u64,
@@ -156,6 +158,8 @@ impl Lane {
             positions: positions(&share.numbers),
             follows,
             spread: by.spread,
+            producer_id: by.producer_id.into(),
+            seed: by.seed,
             ..Append::default()
         };
         let ids = Ids::of(series, share.numbers.iter().copied()).collect();

@@ -23,6 +23,8 @@ pub struct Producer {
     pub info: Client,
     /// Set by `open`, for a producer that numbers its own messages.
     pub identity: Option<String>,
+    /// At a site: its `producer_id` as it gave it.
+    pub given_id: String,
     /// Stands for it when a partitioned queue spreads messages, unless its series are to.
     pub spread: Option<u64>,
     /// It has sent its first request.

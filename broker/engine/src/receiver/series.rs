@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use spanmq_api::Destination;
-use spanmq_home::access::series_of;
+use spanmq_home::access::{series_made_by, series_of};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{flow::Flow, intake::CheckedBatch};
@@ -12,24 +12,25 @@ const MAX_SPARE: usize = 16_384;
 
 /// The series of a producer that numbers its messages. It is the same on every broker and in every
 /// release, so that a home knows a resend.
-pub fn of_producer(identity: &str, batch: &CheckedBatch) -> u64 {
-    let mode = if batch.transient { "transient" } else { "persistent" };
-    series_of(&batch.destination, mode, identity)
+pub fn of_producer(identity: &str, to: &Destination, is_transient: bool) -> u64 {
+    series_of(to, if is_transient { "transient" } else { "persistent" }, identity)
 }
+
+/// A series, its next number, and at a site its seed.
+type Lent = (u64, u64, u64);
 
 /// Series for producers that send no numbers. An idle one is lent again, so that a million
 /// single calls do not leave a million resend records.
 #[derive(Default)]
 pub struct SeriesPool {
-    /// Series and their next numbers, by destination, whether transient, and whether pinned.
-    spare: HashMap<(Destination, bool, bool), Vec<(u64, u64)>>,
+    /// By destination, whether transient, and whether pinned.
+    spare: HashMap<(Destination, bool, bool), Vec<Lent>>,
     spare_count: usize,
     made: u64,
 }
 
 impl SeriesPool {
-    /// A series and its next number.
-    pub fn lend(&mut self, network: &Network, batch: &CheckedBatch, is_pinned: bool) -> (u64, u64) {
+    pub fn lend(&mut self, network: &Network, batch: &CheckedBatch, is_pinned: bool) -> Lent {
         let key = (batch.destination.clone(), batch.transient, is_pinned);
         if let Some(mut spare) = self.spare.remove(&key)
             && let Some(series) = spare.pop()
@@ -40,7 +41,11 @@ impl SeriesPool {
         }
         self.made += 1;
         let parts = [network.me().into(), network.incarnation(), self.made];
-        (xxh3_64(parts.map(u64::to_le_bytes).as_flattened()), 1)
+        let made = xxh3_64(parts.map(u64::to_le_bytes).as_flattened());
+        match network.wiring().my_site() {
+            "" => (made, 1, 0),
+            _ => (series_made_by(network.me(), made), 1, made),
+        }
     }
 
     pub fn give_back(&mut self, flow: Flow) {
@@ -50,6 +55,6 @@ impl SeriesPool {
         self.spare_count += 1;
         let spare =
             self.spare.entry((flow.destination, flow.transient, flow.is_pinned)).or_default();
-        spare.push((flow.series, flow.next_sequence));
+        spare.push((flow.series, flow.next_sequence, flow.seed));
     }
 }

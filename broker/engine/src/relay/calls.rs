@@ -104,7 +104,8 @@ impl Calls {
                 Request::Settle(Settle { hold, ..settle(&tokens, Action::Extend, false)? })
             }
             Call::Commit(request) => {
-                let (transaction, response) = commit::prepare(cx, &self.used_ids, request)?;
+                let (transaction, response) =
+                    commit::prepare(cx, &self.used_ids, request, &account)?;
                 reply = Reply::Committed(response);
                 Request::Transaction(transaction)
             }
@@ -140,7 +141,7 @@ impl Calls {
             reply = Reply::Listed(ListQueuesResponse { unreachable, ..Default::default() });
             open.into_iter().map(|home| (home, request.clone())).collect()
         } else {
-            cx.routes.route(request)?.into_iter().collect()
+            cx.routes.route(request, &account)?.into_iter().collect()
         };
         let bytes = CALL_BYTES + requests.values().map(Request::encoded_len).sum::<usize>();
         if self.bytes + bytes > MAX_CALLS_BYTES {
@@ -178,8 +179,9 @@ impl Calls {
         };
         let mut requests = std::mem::take(&mut pending.unrouted);
         requests.extend(pending.requests.extract_if(.., is_idle).map(|(_, request)| request));
+        let account = pending.account.clone();
         for request in requests {
-            let parts = match cx.routes.route(request) {
+            let parts = match cx.routes.route(request, &account) {
                 Ok(parts) => parts,
                 Err(error) => return self.fail(cx, id, error),
             };
@@ -227,7 +229,8 @@ impl Calls {
     }
 
     pub fn answered(&mut self, cx: &mut Shared, id: u64, from: u32, answer: Answer) {
-        let Some(pending) = self.pending.get_mut(&id) else { return };
+        let pending = self.pending.get_mut(&id).filter(|it| it.requests.contains_key(&from));
+        let Some(pending) = pending else { return };
         if let Answer::Kept(some) = &answer
             && let Reply::Redriven(RedriveQueueResponse { kept, .. }) | Reply::Edited { kept, .. } =
                 &mut pending.reply

@@ -11,7 +11,10 @@ use spanmq_api::{
     message_id, packed, parse_tokens,
     v1::{Client, CommitRequest, CommitResponse, DeliveryBatch, Properties},
 };
-use spanmq_home::{access::series_of, commit_digest};
+use spanmq_home::{
+    access::{Account, series_of},
+    commit_digest,
+};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{io::Result, shared::Shared};
@@ -72,6 +75,7 @@ pub fn prepare(
     cx: &mut Shared,
     used_ids: &UsedIds,
     request: CommitRequest,
+    account: &str,
 ) -> Result<(Transaction, CommitResponse)> {
     check_label("commit ID", &request.id)?;
     check_length("spread_key", &request.spread_key)?;
@@ -79,7 +83,13 @@ pub fn prepare(
     if request.tokens.len() + request.messages.len() > MAX_TRANSACTION_OPERATIONS {
         return Err(too_large("operations", MAX_TRANSACTION_OPERATIONS));
     }
-    let id = if request.id.is_empty() { cx.made_up_name() } else { request.id };
+    let is_at_site = !cx.routes.policy.site().is_empty();
+    let given_id = if is_at_site { request.id.clone() } else { String::new() };
+    let id = match Account::new(account) {
+        _ if request.id.is_empty() => cx.made_up_name(),
+        Some(account) => account.seal(&request.id),
+        None => request.id,
+    };
     let acknowledged = parse_tokens(&request.tokens)?;
     acknowledged.iter().try_for_each(|range| cx.routes.home_of_token(range).map(drop))?;
 
@@ -117,6 +127,7 @@ pub fn prepare(
     let mut transaction = Transaction {
         batches,
         id,
+        given_id,
         acknowledged,
         wants_duplicates,
         spread,

@@ -2,7 +2,7 @@
 
 use spanmq_api::{
     ConsumerState, Error, HeldTokens, Pattern,
-    internal::v1::{Declare, Demand, Leave, Parting, to_home::Request},
+    internal::v1::{Declare, Demand, Leave, Parting, ToHome, envelope::Body, to_home::Request},
     packed,
     v1::{Action, DeliveryBatch, Pull, Session, Settle, Settled, Subscribe, TokenRange},
 };
@@ -17,6 +17,8 @@ pub struct Consumer {
     /// With each settle, whether the client asked for it.
     pub state: ConsumerState<bool>,
     pub pattern: Pattern,
+    /// Set at a site, whose declarations a home checks.
+    pub account: Box<str>,
     /// Zero until it is known, and if there are several.
     pub home: u32,
     /// Unset while the home has yet to be told of it.
@@ -71,6 +73,7 @@ impl Consumer {
         Self {
             state: ConsumerState::new(subscribe),
             pattern,
+            account: Box::default(),
             home: 0,
             declared: None,
             attached: false,
@@ -133,7 +136,8 @@ impl Consumer {
         let subscribe = Some(self.state.declare(self.held.ranges()));
         let is_first = !std::mem::replace(&mut self.was_declared, true);
         let declare = Declare { subscribe, demand: Some(demand), is_first, ..Declare::default() };
-        self.send(Request::Declare(declare.into()), out);
+        let (request, account) = (Some(Request::Declare(declare.into())), self.account.to_string());
+        out.send(self.home, Body::ToHome(ToHome { handle, request, account, for_part: None }));
         self.send_settles(out);
         if self.has_quit {
             self.leave(Parting::Quit, out);

@@ -13,7 +13,7 @@ use spanmq_api::{
         Settle, Subscribe, Subscribed,
     },
 };
-use spanmq_home::batch_cost;
+use spanmq_home::{access::Account, batch_cost};
 
 use super::{
     consumer::{Consumer, WINDOW_BYTES},
@@ -100,11 +100,19 @@ impl Consumers {
             tokens += u64::from(range.count);
             tokens <= MAX_SETTLED_TOKENS
         });
+        let (Caller::Stream(client) | Caller::Call(client)) = caller;
+        let mut account = cx.out.account_of(client);
+        // From a site the ID goes with its account, and the home makes it that one's own.
+        let owner = cx.routes.policy.site().is_empty().then(|| std::mem::take(&mut account));
         if to.consumer_id.is_empty() {
             (to.consumer_id, to.generation) = (cx.made_up_name(), 0);
+        } else if let Some(owner) = owner.and_then(|it| Account::new(&it)) {
+            to.consumer_id = owner.seal(&to.consumer_id);
         }
         to.prefetch.get_or_insert(DEFAULT_PREFETCH);
-        Ok(self.all.entry(caller).or_insert(Consumer::new(to, pattern).into()))
+        let mut consumer = Consumer::new(to, pattern);
+        consumer.account = account.into();
+        Ok(self.all.entry(caller).or_insert(consumer.into()))
     }
 
     /// Starts a unary receive, as a consumer that pulls once.
@@ -326,6 +334,9 @@ impl Consumers {
         mut answer: Answer,
     ) {
         let Some(consumer) = self.all.get_mut(&caller) else { return };
+        if !self.parts.get(&caller).map_or(consumer.home == from.0, |it| it.has_asked(from)) {
+            return;
+        }
         if let Answer::IsPartial(is_partial) = answer {
             return *consumer.is_partial.get_or_insert_default() |= is_partial;
         }

@@ -35,6 +35,10 @@ pub trait Output {
     fn farthest_ms(&self) -> u64 {
         0
     }
+    /// Empty in a network that asks for no tokens.
+    fn account_of(&self, _client: u64) -> String {
+        String::new()
+    }
     /// The monotonic time.
     fn now_ms(&self) -> u64;
     fn wall_ms(&self) -> u64;

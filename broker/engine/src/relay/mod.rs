@@ -145,7 +145,7 @@ impl Relay {
             && self.part_calls.contains(id)
         {
             let Some(answer) = message.answer else { return };
-            return self.with_part_calls(out, |calls, cx| calls.answered(cx, id, answer));
+            return self.with_part_calls(out, |calls, cx| calls.answered(cx, id, from, answer));
         }
         let (consumers, calls, cx) = &mut self.parts(out);
         match caller.zip(message.answer) {

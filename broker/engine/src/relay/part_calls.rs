@@ -334,8 +334,9 @@ impl PartCalls {
         }
     }
 
-    pub fn answered(&mut self, cx: &mut Shared, id: u64, answer: Answer) {
-        let Some(call) = self.pending.get_mut(&id) else { return };
+    pub fn answered(&mut self, cx: &mut Shared, id: u64, from: u32, answer: Answer) {
+        let call = self.pending.get_mut(&id).filter(|it| it.asked.is_some_and(|it| it.0 == from));
+        let Some(call) = call else { return };
         if let Answer::Kept(kept) = answer {
             return match call.kept.iter_mut().find(|it| it.refusal == kept.refusal) {
                 Some(same) => same.count += kept.count,

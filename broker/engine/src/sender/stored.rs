@@ -167,6 +167,11 @@ impl relay::Output for RelayOutput<'_> {
         self.cx.network.farthest_ms()
     }
 
+    fn account_of(&self, client: ClientId) -> String {
+        let grants = self.cx.grants.of(client).ok().flatten();
+        grants.map(|it| it.account.to_string()).unwrap_or_default()
+    }
+
     fn now_ms(&self) -> u64 {
         self.cx.now()
     }

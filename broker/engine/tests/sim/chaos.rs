@@ -11,7 +11,7 @@ use spanmq_model::{Event, Id, Outcome, exact};
 
 use super::{
     consumer::Consumer,
-    for_each_seed, mover, plan,
+    for_each_seed, leaves, mover, plan,
     producer::{Producer, properties},
     subscriber::Subscriber,
     world::World,
@@ -40,6 +40,7 @@ struct Run {
     is_stormy: bool,
     /// Its edits move what is stored, and remove brokers.
     has_moves: bool,
+    has_sites: bool,
     switches: u32,
     /// Brokers that have not been given the newest plan.
     behind: Vec<BrokerId>,
@@ -100,10 +101,15 @@ fn work(worker: &mut Consumer, world: &mut World, fails: bool) {
 }
 
 impl Run {
+    /// Every third seed has sites.
     fn new(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
         let brokers = rng.u32(2..MAX_BROKERS);
-        let plan = random_plan(&mut rng, 1, brokers);
+        let mut plan = random_plan(&mut rng, 1, brokers);
+        let has_sites = seed % 3 == 2;
+        if has_sites {
+            leaves::assign(&mut plan);
+        }
         let mut world = World::new(rng.u64(..), &plan);
         world.max_delay_ms = rng.u64(..30);
         let live: Vec<_> = (0..6).map(|_| (rng.choice(TOPICS).unwrap(), rng.bool())).collect();
@@ -131,6 +137,7 @@ impl Run {
             subscribers: Vec::new(),
             is_stormy: false,
             has_moves: false,
+            has_sites,
             switches: 0,
             behind: Vec::new(),
         };
@@ -210,6 +217,9 @@ impl Run {
                 let brokers =
                     (self.plan.brokers.len() as u32 + world.rng.u32(..2)).min(MAX_BROKERS);
                 self.plan = random_plan(&mut world.rng, self.plan.epoch + 1, brokers);
+                if self.has_sites {
+                    leaves::assign(&mut self.plan);
+                }
                 self.behind = (1..=brokers).collect();
                 world.rng.shuffle(&mut self.behind);
             }
@@ -285,6 +295,9 @@ impl Run {
             let link = |n| Link { from: order[n], to: order[rng.usize(..n)] };
             next.bridges = (1..order.len()).map(link).collect();
             (next.standby, next.spares, next.avoided) = Default::default();
+        }
+        if self.has_sites {
+            leaves::assign(&mut next);
         }
         let gone = self.world.brokers().into_iter().filter(|broker| !order.contains(broker));
         gone.for_each(|broker| self.world.remove(broker));
@@ -444,6 +457,7 @@ fn with_no_fault_each_subscriber_gets_one_copy_and_no_gap() {
         run.check();
         assert!(run.subscribers.iter().all(|subscriber| subscriber.gaps().is_empty()));
         assert!(run.marks().all(|marks| marks == [false]));
+        assert_eq!(run.world.denials, []);
         run.check_one_copy();
         run.check_recovery();
     });

@@ -13,6 +13,8 @@ mod home_tests;
 mod hub_tests;
 mod job_tests;
 mod jobs;
+mod leaf_tests;
+mod leaves;
 mod mover;
 mod node;
 mod partition_run;

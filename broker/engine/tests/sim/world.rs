@@ -11,11 +11,13 @@ use spanmq_api::{
 use spanmq_engine::{
     Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
 };
+use spanmq_home::access::Account;
 use spanmq_model::Event;
 
 use super::{
     distance::{Distance, Work},
     history::History,
+    leaves,
     node::Node,
 };
 
@@ -52,6 +54,12 @@ pub struct World {
     pub payload_bytes: u64,
     /// How many refusals of an append have gone onto a bridge.
     pub refusals: u32,
+    /// Whose the next clients are, if the plan has an access part.
+    pub account: &'static str,
+    /// What brokers have logged as refused.
+    pub denials: Vec<Error>,
+    /// If set, it gets each envelope that goes onto a bridge, with the broker at the other end.
+    pub tap: Option<Vec<(BrokerId, Body)>>,
     pub history: History,
     pub restarts: Vec<Failure>,
     /// Failures that a supervisor gave up on.
@@ -83,6 +91,9 @@ impl World {
             crossings: BTreeMap::new(),
             payload_bytes: 0,
             refusals: 0,
+            account: leaves::USER,
+            denials: Vec::new(),
+            tap: None,
             history: History::default(),
             restarts: Vec::new(),
             exits: Vec::new(),
@@ -97,7 +108,7 @@ impl World {
         };
         plan.brokers.iter().for_each(|broker| world.give_plan(broker.id, plan));
         world.until("the brokers reach each other", |world| {
-            world.is_whole() && world.all_engines(|engine| engine.wiring().tree() == plan.bridges)
+            world.is_whole() && world.all_route_by(plan)
         });
         world
     }
@@ -133,6 +144,14 @@ impl World {
 
     pub fn all_engines(&self, test: impl Fn(&Supervisor) -> bool) -> bool {
         self.nodes.values().all(|node| node.engine.as_ref().is_some_and(&test))
+    }
+
+    /// Whether each broker's tree is the plan's.
+    pub fn all_route_by(&self, plan: &Plan) -> bool {
+        self.all_engines(|engine| {
+            let tree = engine.wiring().tree();
+            tree == plan.bridges || plan.bridges.iter().all(|bridge| tree.contains(bridge))
+        })
     }
 
     pub fn is_whole(&self) -> bool {
@@ -214,6 +233,10 @@ impl World {
             _ => None,
         };
         self.connections.insert(client, Connection { broker, served_by, inbox: Vec::new() });
+        if self.engine(broker)?.wiring().access().is_some() {
+            let account = Account::new(self.account).unwrap();
+            self.feed(broker, Input::Identified { client, account });
+        }
         self.feed(broker, input);
         Some(client)
     }
@@ -247,7 +270,7 @@ impl World {
         }
     }
 
-    fn feed(&mut self, broker: BrokerId, input: Input) {
+    pub fn feed(&mut self, broker: BrokerId, input: Input) {
         self.turn(broker, |engine, now| engine.handle(input, now));
         self.nodes.entry(broker).and_modify(|node| node.has_input = true);
     }
@@ -259,11 +282,13 @@ impl World {
     ) -> Option<T> {
         let now = self.now;
         let engine = self.engine(broker)?;
+        let has_sites = engine.wiring().policy().has_sites();
         let (outcome, effects) = (work(engine, now), engine.take_effects());
         self.nodes.get_mut(&broker)?.work.steps += 1;
         for effect in effects {
             match effect {
-                Effect::Denied(error) => panic!("no simulated plan has an access part: {error}"),
+                Effect::Denied(error) if has_sites => self.denials.push(error),
+                Effect::Denied(error) => panic!("nothing is refused without sites: {error}"),
                 Effect::Restarted(failure) => {
                     assert!(failure.cause.ends_with("a planted fault"), "{failure}");
                     self.dismiss(|c| c.broker == broker && c.served_by == Some(failure.actor));
@@ -352,6 +377,10 @@ impl World {
         for (peer, packet) in engine.drain_packets() {
             node.work.count(&packet);
             self.payload_bytes += packet.payload.len() as u64;
+            if let Some(tap) = &mut self.tap {
+                let body = Envelope::decode(packet.payload.clone()).ok().and_then(|it| it.body);
+                tap.extend(body.map(|body| (peer, body)));
+            }
             let publication =
                 match Envelope::decode(packet.payload.clone()).ok().and_then(|e| e.body) {
                     Some(Body::Publication(publication)) => Some(publication),

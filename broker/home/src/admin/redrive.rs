@@ -18,6 +18,7 @@ use crate::{
     context::Context,
     dead_letters::{Origin, origin, revived},
     delivery::QueueDelivery,
+    leaf::Leaf,
     offsets::{Span, length, runs_by},
     outbox,
     placement::serves,
@@ -197,6 +198,10 @@ impl Redrive {
         let grants =
             cx.policy.access.as_ref().and_then(|it| Some(it.grants_of(self.caller.clone()?)));
         if let Some(Err(why)) = grants.map(|it| it.check_send_back(&origin.destination)) {
+            return Some(Err(why));
+        }
+        let leaf = Leaf::of(&cx.policy, cx.policy.me);
+        if let Some(Err(why)) = leaf.map(|it| it.check_forwards(&origin.destination)) {
             return Some(Err(why));
         }
         if origin.durable.is_empty() {

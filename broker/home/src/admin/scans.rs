@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use spanmq_api::{
     Error, Pattern, Reason,
+    checks::check_edit,
     internal::v1::{self, Done, Found, to_relay::Answer},
     v1::{PurgeQueueRequest, RedriveQueueRequest},
 };
@@ -18,6 +19,7 @@ use super::{
 use crate::{
     context::Context,
     delivery::Delivery,
+    leaf::Leaf,
     queues,
     request::{RequestResult, Route},
 };
@@ -67,6 +69,9 @@ impl Scans {
 
     pub fn edit(&mut self, cx: &mut Context, route: Route, it: &v1::Edit) -> RequestResult<()> {
         let queue = queues::existing(cx, &it.destination, &it.durable)?;
+        if let Some((leaf, to)) = Leaf::of(&cx.policy, cx.policy.me).zip(check_edit(it)?) {
+            leaf.check_forwards(&to)?;
+        }
         self.begin(cx, route, (queue, u64::MAX), Job::Edit(Edit::new(it)?))
     }
 

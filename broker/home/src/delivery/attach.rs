@@ -164,17 +164,24 @@ impl QueueDelivery<'_> {
         Ok(())
     }
 
-    /// Ends the chosen consumers, since a later connection of their client has come. What they hold
-    /// goes back at no cost.
+    /// Ends the chosen consumers, since a later connection of their client has come.
     fn supersede(&mut self, is_chosen: impl Fn(ConsumerId, &Consumer) -> bool) -> StoreResult {
         for id in self.consumers.of(self.id) {
             if is_chosen(id, self.consumers.get(id)) {
-                self.detach(id).into_iter().for_each(|route| self.cx.refuse(route, superseded()));
-                let held = self.take_undeclared(id, &[]);
-                self.conclude_all(held, Outcome::Returned)?;
-                self.retire(id, false);
+                self.end_consumer(id, superseded())?;
             }
         }
+        Ok(())
+    }
+
+    /// Ends a consumer from this side. What it holds goes back at no cost.
+    pub(super) fn end_consumer(&mut self, id: ConsumerId, why: Error) -> StoreResult {
+        if let Some(route) = self.detach(id) {
+            self.cx.refuse(route, why);
+        }
+        let held = self.take_undeclared(id, &[]);
+        self.conclude_all(held, Outcome::Returned)?;
+        self.retire(id, false);
         Ok(())
     }
 

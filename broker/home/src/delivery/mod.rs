@@ -48,6 +48,7 @@ pub use self::{
 };
 use crate::{
     context::{Context, Timer},
+    leaf::Leaf,
     offsets::{EVERYTHING, length},
     outbox::Outboxes,
     placement::{check_may_settle, has_left, queue_of, was_divided},
@@ -212,6 +213,21 @@ impl Delivery {
         while let Some((_, &id)) = self.consumers.by_route.range(routes.clone()).next() {
             self.queue_for(cx, id).detach(id);
         }
+    }
+
+    /// Ends the consumers at leaves that have lost their grants. A leaf may not do that by itself.
+    pub fn revoke_at_leaves(&mut self, cx: &mut Context) -> StoreResult {
+        let revoked = self.consumers.by_route.iter().filter_map(|(route, id)| {
+            let leaf = Leaf::other(&cx.policy, route.peer)?;
+            let Queue { pattern, created, .. } =
+                &**cx.state.queues.get(&self.consumer(*id)?.queue)?;
+            let what = || format!("consume {} any more", pattern.whole());
+            Some((*id, leaf.require(leaf.may_consume(pattern, &created.durable), what).err()?))
+        });
+        for (id, why) in revoked.collect::<Vec<_>>() {
+            self.queue_for(cx, id).end_consumer(id, why)?;
+        }
+        Ok(())
     }
 
     pub fn leave(&mut self, cx: &mut Context, route: Route, leave: &Leave) -> StoreResult<Answer> {

@@ -83,6 +83,10 @@ impl Moves {
             return Ok(());
         }
         self.ownership.follow_plan(cx);
+        if cx.policy.has_sites() {
+            delivery.revoke_at_leaves(cx)?;
+            surveys::revoke_at_leaves(cx);
+        }
         self.closing.follow_plan(cx);
         arrival::discard_unwanted(cx);
         outbox::wake_all(cx);

@@ -91,7 +91,9 @@ impl OwnershipLog {
         let (me, ownership) = (cx.policy.me, &cx.state.ownership);
         let Some(change) = ownership.change.as_ref().filter(|_| !untold.is_empty()) else { return };
         let takes_part = change.handovers.iter().any(|handover| handover.source == me);
-        if !takes_part && !cx.policy.all_homes().contains(&me) {
+        let gone = cx.state.aliases.values().filter(|it| it.queue == 0 && cx.policy.has_sites());
+        let handed_on: Vec<_> = gone.map(|alias| alias.origin).collect();
+        if !takes_part && !cx.policy.all_homes().contains(&me) && handed_on.is_empty() {
             return;
         }
         let is_here =
@@ -104,7 +106,7 @@ impl OwnershipLog {
             awaits: false,
             takes_edits: true,
             behind: destinations_behind(cx),
-            handed_on: Vec::new(),
+            handed_on,
         };
         for peer in untold {
             let news = HomeNews { awaits: is_pending(cx, peer, me), ..news.clone() };

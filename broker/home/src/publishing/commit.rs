@@ -91,7 +91,8 @@ pub fn by_home(me: u32, it: &Transaction) -> impl Iterator<Item = (u32, &TokenRa
 
 /// Only the home that a repeat would reach may decide a commit, and only with its own tokens there.
 fn is_elsewhere(cx: &Context, it: &Transaction) -> bool {
-    match it.batches.first().filter(|_| it.acknowledged.is_empty()) {
+    match it.batches.first().filter(|_| it.acknowledged.is_empty() && it.coordinator == 0) {
+        _ if ![0, cx.policy.me].contains(&it.coordinator) => true,
         Some(batch) => batch.destination.parse().is_ok_and(|to| {
             !serves(
                 cx,

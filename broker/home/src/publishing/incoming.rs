@@ -30,6 +30,8 @@ pub struct IncomingBatch {
     attempt: u64,
     pub from_outbox: bool,
     pub is_pinned: bool,
+    /// Set if it is from a leaf that may not publish it: why, or for an outbox's, the leaf's name.
+    pub denial: Option<Box<str>>,
     pub batch: IndexedBatch,
     /// The first offset that has not been dealt with.
     pub next: u64,
@@ -40,6 +42,10 @@ pub struct IncomingBatch {
     /// The other counts of partitions that its queue may have had, each with the index that each
     /// message had then.
     former: Vec<(u32, Vec<u32>)>,
+}
+
+fn unless_empty(text: &str) -> Option<Box<str>> {
+    (!text.is_empty()).then(|| text.into())
 }
 
 fn partition_of(destination: &Destination) -> Partition {
@@ -87,6 +93,7 @@ impl IncomingBatch {
             attempt,
             from_outbox: false,
             is_pinned: pinned && from == cx.policy.me,
+            denial: unless_empty(&append.denial),
             former: former.map(|count| (count, indexes(count))).collect(),
             batch: batch.sent_by(&append.account),
             next: publication.first_sequence,
@@ -110,6 +117,7 @@ impl IncomingBatch {
             attempt: 0,
             from_outbox: true,
             is_pinned: false,
+            denial: unless_empty(&it.barred_site),
             batch: batch.sent_by(&account),
             next,
             told_at_ms: cx.now_ms,

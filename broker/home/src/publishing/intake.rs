@@ -15,12 +15,14 @@ use super::{
     storing::{Target, note_duplicates},
 };
 use crate::{
+    access::denied,
     archiving::recall::Recall,
     context::Context,
-    dead_letters::{self, NO_SUBSCRIPTION, TOO_LARGE},
+    dead_letters::{self, NO_SUBSCRIPTION, NOT_GRANTED, TOO_LARGE},
     delivery::Delivery,
     effects::{Effect, TopicEffect},
     fan_out,
+    leaf::barred_queue,
     moving::Moves,
     offsets::{Span, saved_span},
     outbox,
@@ -32,6 +34,8 @@ use crate::{
 };
 
 const MAX_REJECTIONS: usize = 1 << 16;
+/// How much of what a leaf may not publish can be on its way to the queue for that.
+const MAX_BARRED_BYTES: u64 = 1 << 20;
 
 /// The batches that wait for room, and the series that have been turned back.
 #[derive(Default)]
@@ -275,6 +279,11 @@ impl Admission<'_> {
             }
             rest = run;
         }
+        match sent.denial.clone() {
+            Some(site) if sent.from_outbox => return Ok(self.set_aside(sent, rest, &site)),
+            Some(why) => return Ok(Some(Obstacle::Refuse(denied(why.into())))),
+            None => {}
+        }
         let mut target = match Target::new(self.cx, batch, !serves(self.cx, &batch.destination)) {
             Ok(target) => target,
             Err(error) => return Ok(Some(Obstacle::Refuse(error))),
@@ -326,6 +335,19 @@ impl Admission<'_> {
             return Some(Obstacle::Drop);
         }
         self.cx.effects.trace(&batch.destination, TraceStep::DeadLettered, batch.ids(&span));
+        self.advance(sent, span.end, &[]);
+        None
+    }
+
+    /// A leaf's outbox has confirmed these, so they are kept, but apart from any other's messages.
+    fn set_aside(&mut self, sent: &mut IncomingBatch, span: Span, site: &str) -> Option<Obstacle> {
+        let (cx, batch) = (&mut *self.cx, &sent.batch);
+        let to = barred_queue(site).filter(|to| outbox::bytes_for(cx, to) < MAX_BARRED_BYTES);
+        let send = |to| dead_letters::send_to(cx, to, None, (batch, &span), 0, NOT_GRANTED);
+        if to.and_then(send).is_none() {
+            return Some(Obstacle::Drop);
+        }
+        cx.effects.trace(&batch.destination, TraceStep::DeadLettered, batch.ids(&span));
         self.advance(sent, span.end, &[]);
         None
     }

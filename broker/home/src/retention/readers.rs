@@ -19,6 +19,7 @@ use super::{
 use crate::{
     context::{Context, RECHECK_MS, Timer},
     effects::Output,
+    leaf::Leaf,
     offsets::length,
     request::{RequestResult, Route},
     work::{SLICE, TURN, VISIT},
@@ -122,10 +123,13 @@ impl Readers {
         let has_moved = std::mem::replace(&mut self.generation, generation) != generation;
         if std::mem::take(&mut self.has_new_policy) || has_moved {
             let rules = cx.policy.retention.clone();
-            let is_stale = |_: &Route, it: &mut Reader| {
-                has_moved || rules.digest(&it.scan.pattern) != it.rules
+            let is_stale = |route: &Route, it: &mut Reader| {
+                let leaf = Leaf::other(&cx.policy, route.peer);
+                has_moved
+                    || rules.digest(&it.scan.pattern) != it.rules
+                    || leaf.is_some_and(|leaf| !leaf.may_consume(&it.scan.pattern, ""))
             };
-            for (route, _) in self.by_route.extract_if(.., is_stale) {
+            for (route, _) in Vec::from_iter(self.by_route.extract_if(.., is_stale)) {
                 cx.answer(route, Answer::Moving(Done {}));
             }
         }

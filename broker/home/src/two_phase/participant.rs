@@ -47,7 +47,12 @@ fn try_prepare(commit: &mut Commit, from: Route, ranges: &[TokenRange]) -> Reque
     if has_prepared(cx, from) {
         return Ok(());
     }
-    if ranges.iter().any(|range| has_left(cx, range)) || cx.snapshots.is_being_taken(cx.now_ms) {
+    // An attempt's number that another coordinator has prepared under is not to be had.
+    let is_taken = cx.state.in_doubt.prepared.contains_key(&from.handle);
+    if is_taken
+        || ranges.iter().any(|range| has_left(cx, range))
+        || cx.snapshots.is_being_taken(cx.now_ms)
+    {
         return Err(RequestError::Moving);
     }
     if let Some(grants) = cx.grants_of(commit.account)? {

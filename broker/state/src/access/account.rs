@@ -76,3 +76,9 @@ pub fn digest(parts: &[&str]) -> u128 {
 pub fn series_of(destination: &Destination, kind: &str, source: &str) -> u64 {
     (digest(&[destination.as_str(), kind, source]) >> 64) as u64
 }
+
+/// A series that a broker at a site makes up. Given the seed, a home can tell that it is that
+/// broker's own.
+pub fn series_made_by(broker: u32, seed: u64) -> u64 {
+    (digest(&["made", &format!("{broker}/{seed:x}")]) >> 64) as u64
+}

@@ -25,13 +25,13 @@ pub struct Grant {
 
 impl Grant {
     /// A rule may have only limits.
-    fn gives_anything(&self) -> bool {
+    pub fn gives_anything(&self) -> bool {
         self.admin || self.publish.len() + self.consume.len() + self.manage.len() > 0
     }
 }
 
 /// What follows [`CLAIM`] in a queue's name.
-fn claim_in(pattern: &Pattern) -> Option<&str> {
+pub fn claim_in(pattern: &Pattern) -> Option<&str> {
     pattern.literal().filter(|it| it.kind() == Kind::Queue)?.name().strip_prefix(CLAIM)
 }
 
@@ -232,7 +232,7 @@ impl Grants {
         Some(format!("{address}.{}", self.account.seal(id)))
     }
 
-    /// Makes a producer's, consumer's or commit's ID this account's own.
+    /// Makes a producer's ID this account's own.
     pub fn own_id(&self, id: &mut String) {
         if !id.is_empty() {
             *id = self.account.seal(id);
@@ -254,7 +254,6 @@ impl Grants {
         &self,
         destination: &mut String,
         durable: &mut String,
-        consumer_id: &mut String,
     ) -> Result<(), Error> {
         let mut pattern: Pattern = destination.parse()?;
         if let Some(address) = pattern.literal().filter(|it| it.reply_address().is_some()) {
@@ -270,9 +269,6 @@ impl Grants {
             pattern = destination.parse()?;
         }
         self.check_consume(&pattern)?;
-        self.own_durable(durable)?;
-        check_label("consumer ID", consumer_id)?;
-        self.own_id(consumer_id);
-        Ok(())
+        self.own_durable(durable)
     }
 }

@@ -60,7 +60,7 @@ impl Parts {
         let declare =
             Declare { subscribe, demand: None, is_first, is_part: true, is_tentative, seniority };
         let handle = cx.new_handle(caller);
-        cx.send_for_part(at, handle, Request::Declare(declare.into()), "");
+        cx.send_for_part(at, handle, Request::Declare(declare.into()), &consumer.account);
         let (credit, settling) = (Credit::new(handle, has_messages), VecDeque::new());
         let part =
             Part { home: at, destination, is_confirmed: false, is_tentative, credit, settling };

@@ -41,6 +41,12 @@ fn late_ms(cx: &Shared) -> u64 {
 }
 
 impl Parts {
+    /// Whether a handle was given to this broker.
+    pub fn has_asked(&self, (broker, handle): (u32, u64)) -> bool {
+        self.parts.get(&handle).is_some_and(|part| part.home == broker)
+            || self.surveys.0.get(&broker).is_some_and(|home| home.handle == Some(handle))
+    }
+
     /// Takes a home's answer. An error must end the consumer.
     pub fn answered(
         &mut self,

@@ -14,7 +14,7 @@ use crate::relay::shared::{Caller, Shared};
 #[derive(Default)]
 pub struct Home {
     /// Set from its first survey until its channel closes.
-    handle: Option<u64>,
+    pub handle: Option<u64>,
     /// When it is to be asked, if it is.
     due_ms: Option<u64>,
     /// It has answered since it last had to be asked.

@@ -11,6 +11,7 @@ use spanmq_api::{
     v1::GapReason,
 };
 use spanmq_home::{Counted, trace_step::TraceStep};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{interest::Selection, subscriptions::Subscriptions};
 use crate::{io::ClientId, network::Network, plan::BrokerId, recent::Recent, telemetry::Telemetry};
@@ -24,20 +25,23 @@ type Gap = Option<(GapReason, &'static str)>;
 /// A member's number, and which messages of a batch it wants. Unset for all of them.
 type Wanted = (u64, Option<Rc<[bool]>>);
 
-/// For each recent series, its next number and the broker that it last came from.
+/// For each recent series, its next number and the broker that it last came from. In a network
+/// with sites a series goes with a hash of its topic, or a leaf could make another topic's late.
 #[derive(Default)]
-pub struct SeriesOrder(Recent<u64, (u64, BrokerId), ORDERED_SERIES>);
+pub struct SeriesOrder(Recent<(u64, u64), (u64, BrokerId), ORDERED_SERIES>);
 
 impl SeriesOrder {
     /// Cuts off the messages that come after later ones, and says whether subscribers need a gap.
     pub fn check(
         &mut self,
-        telemetry: &mut Telemetry,
+        (network, telemetry): (&Network, &mut Telemetry),
         from: BrokerId,
         destination: &Destination,
         batch: &mut Publication,
     ) -> Gap {
-        let (expected, source) = self.0.touch(&batch.series);
+        let has_sites = network.wiring().policy().has_sites();
+        let topic = if has_sites { xxh3_64(destination.as_bytes()) } else { 0 };
+        let (expected, source) = self.0.touch(&(batch.series, topic));
         // A series has holes where nobody here wanted it, so only one at a move is a sign of loss.
         let has_moved = *source != from && *expected > 0;
         let has_overtaken = has_moved && batch.first_sequence > *expected;
@@ -106,7 +110,10 @@ pub fn dispatch(
 
 /// Buffers each message for the next subscriber of an interest that has a share.
 pub fn share_out(table: &mut Subscriptions, network: &Network, interest: u64, whole: Publication) {
-    let Some(destination) = publication::destination(&whole) else { return };
+    let destination = publication::destination(&whole);
+    let Some(destination) = destination.filter(|it| table.interests.matches(interest, it)) else {
+        return;
+    };
     let slow_after_ms = network.wiring().policy().slow_after_ms(&destination);
     for mut rest in table.interests.select(interest, &whole) {
         while rest.count > 0 {

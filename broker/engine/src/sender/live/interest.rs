@@ -9,16 +9,19 @@ use std::{
 use spanmq_api::{
     Candidate, Destination, Error, Pattern, Reason, Selector,
     internal::PatternIndex,
-    internal::v1::{
-        InterestChange, InterestState, InterestUpdate, Lane, Publication, Replay, envelope::Body,
-    },
+    internal::v1::{InterestChange, InterestState, InterestUpdate, Publication, Replay},
     publication,
     v1::Properties,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::barrier::Barrier;
-use crate::{fan_out::MAX_INTERESTS, io::ClientId, network::Network, plan::BrokerId};
+use crate::{
+    fan_out::{MAX_INTERESTS, blinding},
+    io::ClientId,
+    network::Network,
+    plan::BrokerId,
+};
 
 /// Keeps a whole declaration well under what a lane may hold.
 const MAX_SELECTORS_BYTES: usize = 32 << 20;
@@ -46,6 +49,8 @@ struct Entry {
     /// As in `InterestChange`, with the subscriber whose turn it last was.
     share: u64,
     last_served: ClientId,
+    /// As `account` in `InterestChange`.
+    owner: Box<str>,
 }
 
 impl Entry {
@@ -85,7 +90,7 @@ impl Interests {
     pub fn add(
         &mut self,
         pattern: &Pattern,
-        (selector, share): (Selector, &str),
+        (selector, share, owner): (Selector, &str, &str),
         client: ClientId,
         replay: Replay,
     ) -> Result<(u64, u64), Error> {
@@ -125,6 +130,7 @@ impl Interests {
                 replay,
                 share,
                 last_served: ClientId::MAX,
+                owner: owner.into(),
             })
         });
         entry.subscribers.insert(client);
@@ -178,6 +184,10 @@ impl Interests {
                 visit(entry.select(whole, &properties), &entry.subscribers);
             }
         });
+    }
+
+    pub fn matches(&self, id: u64, destination: &Destination) -> bool {
+        self.entries.get(&id).is_some_and(|entry| entry.pattern.matches(destination))
     }
 
     /// The parts of a batch that one entry's selector lets through.
@@ -245,8 +255,7 @@ impl Interests {
         let last = parts.next_back().unwrap_or_default();
         for (part, version) in parts.map(|part| (part, 0)).chain([(last, version)]) {
             let changes = part.iter().map(|id| self.change(*id)).collect();
-            let update = Body::InterestUpdate(InterestUpdate { version, changes });
-            network.multicast(brokers, Lane::Control, update, None);
+            blinding::send(network, brokers, InterestUpdate { version, changes });
         }
     }
 
@@ -255,7 +264,7 @@ impl Interests {
         if let Some(entry) = self.entries.get(&id) {
             change.pattern = entry.pattern.to_string();
             change.selector = entry.selector.to_string();
-            change.share = entry.share;
+            (change.share, change.account) = (entry.share, entry.owner.to_string());
             change.set_replay(entry.replay);
             let is_paused = !entry.pausing.is_empty();
             change.set_state(if is_paused { InterestState::Paused } else { InterestState::Active });

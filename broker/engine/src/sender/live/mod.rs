@@ -21,7 +21,7 @@ use spanmq_api::{
     checks::{check_label, invalid},
     internal::v1::{KeptReply, Publication, Replay, SharedTurn, envelope::Body},
     live::{Credit, is_live},
-    publication,
+    publication, split_owner,
     v1::{
         Client, ConsumeRequest, ConsumeResponse, MemberChange, MemberNotice, Quit, Subscribe,
         Subscribed,
@@ -97,7 +97,7 @@ impl LiveSubscribers {
             to.start.as_ref().map(|_| Reader::new(id, of, to, cx.wiring().policy())).transpose()?;
         let interest = match &reader {
             Some(reader) if !reader.has_live_part() => check(of, to).map(|_| None)?,
-            _ => Some(self.add(id, of, to)?),
+            _ => Some(self.add(cx, (id, id), of, to)?),
         };
         let credit = Credit::new(to, &info.id);
         let mut stream = LiveStream::new(id, info, credit, interest, cx.budget());
@@ -124,16 +124,28 @@ impl LiveSubscribers {
     }
 
     /// Registers the interest of a stream or a member, and returns its ID.
-    fn add(&mut self, client: ClientId, pattern: &Pattern, to: &Subscribe) -> Result<u64> {
+    fn add(
+        &mut self,
+        cx: &Context,
+        (stream, client): (ClientId, ClientId),
+        pattern: &Pattern,
+        to: &Subscribe,
+    ) -> Result<u64> {
         let selector = check(pattern, to)?;
         let replay = match pattern.reply_address() {
             None => Replay::None,
             Some(_) if to.ignores_repeats => Replay::All,
             Some(_) => Replay::Undelivered,
         };
-
+        let owner = match cx.grants.of(stream)? {
+            Some(it) if replay != Replay::None && !cx.wiring().my_site().is_empty() => {
+                it.account.as_str()
+            }
+            Some(_) => split_owner(&to.share).map_or("", |(owner, _)| owner),
+            None => "",
+        };
         let (id, version) =
-            self.table.interests.add(pattern, (selector, &to.share), client, replay)?;
+            self.table.interests.add(pattern, (selector, &to.share, owner), client, replay)?;
         if let Some(address) = pattern.reply_address() {
             self.requesters.add((id, version), client, address, to.ignores_repeats);
         }
@@ -220,7 +232,7 @@ impl LiveSubscribers {
         if !is_live(&pattern, to) || to.start.is_some() {
             return Err(invalid("only live subscriptions can be merged"));
         }
-        let interest = self.add(id, &pattern, to)?;
+        let interest = self.add(cx, (place.0, id), &pattern, to)?;
         self.table
             .members
             .insert(id, Member { place, info, interest, _memory: memory, ..Member::default() });
@@ -370,7 +382,8 @@ impl LiveSubscribers {
                 self.requesters.deliver(&mut self.table, &cx.network, id, (from, batch.clone()));
             }
         }
-        let gap = self.order.check(&mut cx.telemetry, from, &destination, &mut batch);
+        let gap =
+            self.order.check((&cx.network, &mut cx.telemetry), from, &destination, &mut batch);
         dispatch::dispatch(
             &mut self.table,
             (&cx.network, &mut cx.telemetry),

@@ -100,7 +100,8 @@ impl Requesters {
         interest: u64,
         (from, reply): (BrokerId, Publication),
     ) {
-        let Some(requester) = self.by_interest.get_mut(&interest) else { return };
+        let is_its = |it: &&mut Requester| *it.address.as_bytes() == reply.destination;
+        let Some(requester) = self.by_interest.get_mut(&interest).filter(is_its) else { return };
         let (client, address) = (requester.client, requester.address.clone());
         if table.interests.barrier.holds(requester.version, client) {
             requester.early_bytes += reply.packed.len() + BATCH_OVERHEAD_BYTES;
