@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use tonic::transport::Endpoint;
 
 /// The HTTP/2 window of a local bridge. Channels have their own credit, so it only has to be large.
-const WINDOW_BYTES: u32 = 16 << 20;
+pub const WINDOW_BYTES: u32 = 16 << 20;
 const MOST_WINDOW_BYTES: u32 = 128 << 20;
 
 /// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.

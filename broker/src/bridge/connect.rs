@@ -13,9 +13,13 @@ use spanmq_api::{
 use spanmq_engine::{BrokerId, Wiring, greeting};
 use spanmq_tls::{Dialler, Identity, Keyring};
 use tokio::time::timeout;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming, body::Body, codegen::http};
+use tower::ServiceExt;
 
-use super::reader::{BridgeReader, NOT_SERVING};
+use super::{
+    reader::{BridgeReader, NOT_SERVING},
+    sparingly,
+};
 use crate::{
     dial::{FAR_ANSWER_WITHIN, cause_of, endpoint, far_endpoint, redial_for_ever},
     inbox::{BridgeWriter, EngineHandle},
@@ -89,7 +93,10 @@ async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
     };
     let endpoint = endpoint.map_err(|error| cause_of(&error))?;
     let dialler = Dialler::new(endpoint, connector.keyring.clone(), target.identity.clone());
-    let mut client = PeerClient::new(dialler.connect().await.map_err(|error| cause_of(&error))?);
+    let channel = dialler.connect().await.map_err(|error| cause_of(&error))?;
+    let adapt = if target.is_remote { sparingly } else { std::convert::identity };
+    let mut client =
+        PeerClient::new(channel.map_request(move |it: http::Request<Body>| it.map(adapt)));
     // A call waits at every replica, so a new leader has its bridges at once, and need not wait
     // for those of a silent one to time out. An exposed port finds the leader by itself.
     if !target.is_remote {

@@ -2,6 +2,7 @@
 
 mod connect;
 mod reader;
+mod sparing;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -9,8 +10,8 @@ use spanmq_api::internal::v1::Packet;
 use spanmq_engine::{BrokerId, Input, QueueCaps, Wiring, greeting};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::connect::Connector;
 use self::connect::Target;
+pub use self::{connect::Connector, sparing::sparingly};
 use crate::{
     inbox::{Bridge, BridgeCommand},
     sites::identity_of,

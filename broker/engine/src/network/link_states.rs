@@ -163,7 +163,9 @@ impl LinkStates {
         }
         let silent = self.silent.clone();
         let mut state = LinkState { broker: self.me, incarnation, silent, ..LinkState::default() };
-        for peer in self.peers() {
+        // Of a broker's only link, the other end says all that matters.
+        let has_choice = self.peers().nth(1).is_some();
+        for peer in self.peers().filter(|_| has_choice) {
             match self.own.get(&peer).filter(|link| link.up.is_some()) {
                 None => state.down.push(peer),
                 Some(link) if now < link.trusted_at => state.recovering.push(peer),

@@ -12,62 +12,17 @@ use spanmq_api::internal::v1::{Lane, PacketKind};
 use super::{
     Network,
     channel::{Channel, LANES, Watch},
+    keepalives::{Keepalives, UNREACHABLE_AFTER_KEEPALIVES},
     path::{MOST_SLACK_MS, slack_ms},
     signal,
 };
-use crate::plan::{BrokerId, Wiring};
+use crate::plan::BrokerId;
 
-const KEEPALIVE_MS: u64 = 1_000;
-/// Keepalives cost the square of a site's size, and link states that of the network's. So larger
-/// ones send them less often.
-const BROKERS_PER_STEP: usize = 32;
 /// How long a new incarnation waits for brokers that it has not heard from yet.
 const STARTING_MS: u64 = 3_000;
-const FIRST_RETRY_MS: u64 = 20;
-const UNREACHABLE_AFTER_KEEPALIVES: u64 = 3;
+/// Limits how far one site can slow the timers that concern all.
+const MOST_FARTHEST_MS: u64 = 1_000;
 const RESET_AFTER_KEEPALIVES: u64 = 15;
-
-/// The period of what each of this many brokers tells all the others.
-pub fn period_ms(brokers: usize) -> u64 {
-    KEEPALIVE_MS * (brokers.saturating_sub(1) / BROKERS_PER_STEP).max(1) as u64
-}
-
-/// When keepalives are due.
-#[derive(Default)]
-pub struct Keepalives {
-    period_ms: u64,
-    due_at: u64,
-    /// When the channels that are not open get their next. They get them more often at first.
-    retry_at: u64,
-    retry_ms: u64,
-    /// When a neighbour may have come or gone, which others wait to be told.
-    review_at: u64,
-}
-
-impl Keepalives {
-    pub fn follow(&mut self, wiring: &Wiring) {
-        let mut sizes = BTreeMap::<_, usize>::new();
-        wiring.plan().brokers.iter().for_each(|it| *sizes.entry(&it.site).or_default() += 1);
-        self.period_ms = period_ms(sizes.into_values().max().unwrap_or(0));
-    }
-
-    pub fn hurry(&mut self, now: u64) {
-        (self.due_at, self.retry_at, self.retry_ms) = (now, now, FIRST_RETRY_MS);
-    }
-
-    pub fn review_soon(&mut self) {
-        self.review_at = 0;
-    }
-
-    pub fn next_at(&self) -> u64 {
-        self.due_at.min(self.retry_at).min(self.review_at)
-    }
-
-    /// When a channel that hears no more is out of reach.
-    pub fn lost_at(&self, channel: &Channel) -> u64 {
-        channel.heard_at + UNREACHABLE_AFTER_KEEPALIVES * self.period_ms + channel.slack_ms()
-    }
-}
 
 impl Network {
     /// Whether this incarnation is so new that it may still wait for brokers that it has not heard.
@@ -84,7 +39,7 @@ impl Network {
         self.now < self.started_at + STARTING_MS + slack_ms(u64::from(round_trip_us) / 1_000) / 2
     }
 
-    /// The longest round trip to another site that is within reach, or zero.
+    /// The longest round trip to another site that has a channel or a bridge, or zero.
     pub fn farthest_ms(&self) -> u64 {
         self.farthest_ms
     }
@@ -112,7 +67,7 @@ impl Network {
     }
 
     /// Works out how each channel is watched, from the tree and the link states.
-    pub(super) fn choose_watches(&mut self) {
+    fn choose_watches(&mut self) {
         let wiring = &self.router.wiring;
         let parted = self.links.parted(wiring.tree());
         for (peer, channel) in &mut self.channels {
@@ -129,7 +84,6 @@ impl Network {
                 (watch, None) => watch,
             };
         }
-        self.keepalives.review_soon();
     }
 
     /// Tells the others which neighbours are silent. Gives the rest, each with when it was heard.
@@ -154,15 +108,25 @@ impl Network {
         self.links.set_silent(if neighbours > 1 { silent } else { Vec::new() });
         self.follow_links();
         let open = self.channels.values().filter(|channel| channel.is_open());
-        self.farthest_ms = open.map(Channel::round_trip_ms).fold(farthest_ms, u64::max);
+        self.farthest_ms =
+            open.map(Channel::round_trip_ms).fold(farthest_ms, u64::max).min(MOST_FARTHEST_MS);
         self.keepalives.review_at = review_at;
         heard
     }
 
+    /// Runs the timers. Only this walks all the channels, so a turn's work does not grow with them.
+    pub fn tick(&mut self) {
+        self.keep_alive();
+        self.review_windows();
+    }
+
     /// Sends keepalives and probes that are due, and resets channels that have gone silent.
-    pub(super) fn keep_alive(&mut self) {
+    fn keep_alive(&mut self) {
         self.keepalives.review_at = u64::MAX;
         let heard = if self.has_sites { self.review_neighbours() } else { BTreeMap::new() };
+        if std::mem::take(&mut self.are_watches_stale) {
+            self.choose_watches();
+        }
         let (now, Keepalives { period_ms, due_at, retry_at, retry_ms, .. }) =
             (self.now, &mut self.keepalives);
         let (ping_all, ping_closed) = (now >= *due_at, now >= *retry_at);

@@ -5,11 +5,13 @@ mod bridge_queue;
 mod channel;
 mod congestion;
 pub mod greeting;
+mod keepalives;
 mod lane;
 mod link_states;
 mod liveness;
 mod path;
 mod router;
+mod shares;
 mod windows;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -33,11 +35,11 @@ pub use self::{
 };
 use self::{
     channel::{Channel, LANES},
-    lane::{Arrival, FRAGMENT_BYTES, Feedback, Fragment, WINDOW_BYTES},
+    keepalives::{Keepalives, period_ms},
+    lane::{Arrival, FRAGMENT_BYTES, FRAGMENT_OVERHEAD_BYTES, Feedback, Fragment, WINDOW_BYTES},
     link_states::LinkStates,
-    liveness::{Keepalives, period_ms},
     router::{Metered, Router},
-    windows::Shares,
+    shares::Shares,
 };
 use crate::{
     plan::{BrokerId, Wiring},
@@ -75,6 +77,8 @@ pub struct Network {
     /// A lane may be waiting for an answer. The next tick finds out if none is.
     has_unacknowledged: bool,
     keepalives: Keepalives,
+    /// The tree or the link states have changed since the last tick.
+    are_watches_stale: bool,
     farthest_ms: u64,
     shares: Shares,
     budget: Budget,
@@ -100,6 +104,7 @@ impl Network {
             room_returned: false,
             has_unacknowledged: false,
             keepalives: Keepalives::default(),
+            are_watches_stale: true,
             farthest_ms: 0,
             shares: Shares::default(),
             memory: budget.charge(Holder::Bridges, None, 0),
@@ -152,7 +157,7 @@ impl Network {
         }
         self.router.wiring = wiring;
         self.follow_links();
-        self.choose_watches();
+        self.are_watches_stale = true;
         self.paths_changed();
     }
 
@@ -165,7 +170,8 @@ impl Network {
             self.paths_changed();
         }
         if self.has_sites {
-            self.choose_watches();
+            self.are_watches_stale = true;
+            self.keepalives.review_soon();
         }
     }
 
@@ -310,6 +316,15 @@ impl Network {
         self.router.forward(packet, summary.as_ref().map(|it| (it, telemetry)), Some(bridge));
     }
 
+    /// Has a packet that passes through count until its last copy has been written.
+    fn charge_transit(&self, packet: &mut Packet) {
+        if self.has_sites && packet.kind() == PacketKind::Data && !packet.targets.is_empty() {
+            let bytes = packet.payload.len() + FRAGMENT_OVERHEAD_BYTES;
+            let memory = self.budget.charge(Holder::Bridges, None, bytes);
+            packet.payload = memory.attach(std::mem::take(&mut packet.payload));
+        }
+    }
+
     fn accept(&mut self, packet: &Packet, target: &Target, metered: Metered) {
         let peer = packet.source;
         let Some(channel) = self.channels.get_mut(&peer) else { return };
@@ -397,12 +412,6 @@ impl Network {
     /// Whether there is an event to take, or a lane has room again.
     pub fn has_work(&self) -> bool {
         !self.events.is_empty() || self.room_returned
-    }
-
-    /// Runs the timers. Only this walks all the channels, so a turn's work does not grow with them.
-    pub fn tick(&mut self) {
-        self.keep_alive();
-        self.review_windows();
     }
 
     /// When [`Self::tick`] next has work, unless a lane is waiting for an answer.

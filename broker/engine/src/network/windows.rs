@@ -1,14 +1,12 @@
 //! How much may be on its way: what a path carries, as far as the budgets at both ends allow.
 
-use spanmq_api::{
-    budget::Holder,
-    internal::v1::{Lane, Packet, PacketKind},
-};
+use spanmq_api::{budget::Holder, internal::v1::Lane};
 
 use super::{
     Network,
     bridge_queue::QueueCaps,
-    lane::{ACK_EVERY_BYTES, FRAGMENT_OVERHEAD_BYTES, WINDOW_BYTES},
+    lane::{ACK_EVERY_BYTES, WINDOW_BYTES},
+    shares::Shares,
 };
 use crate::plan::BrokerId;
 
@@ -17,29 +15,6 @@ const MOST_WINDOW_BYTES: usize = 64 << 20;
 const BUSY_BYTES: usize = 32 << 10;
 /// A bridge's queue fits this many local windows at most.
 const QUEUED_WINDOWS: usize = 64;
-
-/// What the budget leaves for each lane, as of the last tick.
-pub struct Shares {
-    /// The most that a lane may have on its way from here.
-    pub window_bytes: usize,
-    /// The same for a lane that leads here, as its sender is told.
-    pub credit_bytes: usize,
-    /// The most that one producer's flow may have beyond its local window.
-    flow_bytes: usize,
-    /// The most that live lanes bring here in a round trip.
-    live_bytes: usize,
-}
-
-impl Default for Shares {
-    fn default() -> Self {
-        Self {
-            window_bytes: WINDOW_BYTES,
-            credit_bytes: WINDOW_BYTES,
-            flow_bytes: 0,
-            live_bytes: 0,
-        }
-    }
-}
 
 impl Network {
     /// Counts what the lanes hold, and shares the budget out among those that are in use.
@@ -93,15 +68,6 @@ impl Network {
     /// What a live subscriber needs in its buffer, to last until paused producers have resumed.
     pub fn live_slack_bytes(&self) -> usize {
         self.shares.live_bytes
-    }
-
-    /// Has a packet that passes through count until its last copy has been written.
-    pub(super) fn charge_transit(&self, packet: &mut Packet) {
-        if self.has_sites && packet.kind() == PacketKind::Data && !packet.targets.is_empty() {
-            let bytes = packet.payload.len() + FRAGMENT_OVERHEAD_BYTES;
-            let memory = self.budget.charge(Holder::Bridges, None, bytes);
-            packet.payload = memory.attach(std::mem::take(&mut packet.payload));
-        }
     }
 
     /// Caps that fit every broker's window, so that load alone drops nothing. While too much is
