@@ -5,6 +5,7 @@ mod budget;
 mod repeats;
 mod retention;
 mod rounds;
+mod stream;
 mod stub;
 
 use anyhow::Result;
@@ -20,6 +21,7 @@ enum Load {
     Repeats(repeats::Args),
     Retention(retention::Args),
     Rounds(rounds::Args),
+    Stream(stream::Args),
     Stub(stub::Args),
 }
 
@@ -31,6 +33,7 @@ async fn main() -> Result<()> {
         Load::Repeats(args) => repeats::run(args),
         Load::Retention(args) => retention::run(args).await,
         Load::Rounds(args) => rounds::run(args).await,
+        Load::Stream(args) => stream::run(args).await,
         Load::Stub(args) => stub::run(args).await,
     }
 }
