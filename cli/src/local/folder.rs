@@ -3,8 +3,9 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File, TryLockError},
+    fs::{self, DirBuilder, File, TryLockError},
     io::{ErrorKind, Write},
+    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -81,7 +82,9 @@ impl Folder {
             }
         };
         let cannot_use = || format!("cannot use {} as the data folder", path.display());
-        fs::create_dir_all(&path).with_context(cannot_use)?;
+        // A site's folder has its keys, and its users' hashes.
+        let mode = if owner == Owner::Join { 0o700 } else { 0o777 };
+        DirBuilder::new().recursive(true).mode(mode).create(&path).with_context(cannot_use)?;
         let other = if owner == Owner::Dev { Owner::Join } else { Owner::Dev };
         ensure!(
             !path.join(other.state_file()).exists(),

@@ -4,6 +4,8 @@
 //! A platform calls [`Agent::update`] whenever its server says that the network has changed.
 
 mod state;
+#[cfg(test)]
+mod tests;
 mod uplink;
 
 use std::{collections::BTreeMap, time::SystemTime};

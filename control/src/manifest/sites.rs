@@ -127,6 +127,12 @@ pub(super) fn check_brokers(spec: &Spec, at: &Path) -> Result<(), Problem> {
             )));
         }
         let Some(expose) = &broker.expose else { continue };
+        let has_given_ca = spec.certificates.as_ref().is_some_and(|it| it.ca_secret_name.is_some());
+        if has_given_ca && broker.site.is_some() && expose.host.is_none() {
+            return Err(at.index(index).key("expose").problem(
+                "set `host`: with a CA of your own, a site may not choose a name for it to sign",
+            ));
+        }
         let taken = |what: String, other: &String| {
             let message = format!("broker {other:?} has {what} already: give each its own");
             Err(at.index(index).key("expose").problem(message))

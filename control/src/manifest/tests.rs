@@ -335,6 +335,11 @@ fn a_bad_site_or_address_is_refused_with_its_fix() {
             9,
             "the node port 30400",
         ),
+        (
+            sites("    - {name: d, site: us, expose: {}}\n  certificates: {caSecretName: ca}"),
+            10,
+            "a site may not choose a name",
+        ),
         (sites("  links: [{from: b, to: c}]"), 10, "turn the link round, to {from: c, to: b}"),
         (
             sites("  links: [{from: c, to: a}]"),

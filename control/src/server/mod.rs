@@ -44,6 +44,8 @@ use crate::{
 /// A broker or a site that vanishes without closing its connection is detached after these two.
 const PING_AFTER: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(4);
+/// Of one site, with all its replicas.
+const MAX_REPORT_BYTES: usize = 1 << 20;
 
 /// Holds each network's latest plan and its brokers' reports. Clones share one state.
 #[derive(Clone, Default)]
@@ -204,7 +206,10 @@ impl ControlServer {
                 brokers,
                 Peer::admit_brokers,
             ))
-            .add_service(SitesServer::new(SiteService(self.state.clone())));
+            .add_service(
+                SitesServer::new(SiteService(self.state.clone()))
+                    .max_decoding_message_size(MAX_REPORT_BYTES),
+            );
         Box::pin(router.serve_with_incoming(incoming))
     }
 }
