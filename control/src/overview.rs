@@ -12,7 +12,7 @@ use spanmq_api::{
 
 use crate::{
     manifest::printable,
-    observed::{Observed, ReplicaReport, STRANDED, describe_queues},
+    observed::{Observed, ReplicaReport, STRANDED},
     plan::{is_switching, may_hold_messages},
 };
 
@@ -35,15 +35,14 @@ pub(crate) fn held_after_removal(
         return None;
     }
     let holds = match report {
-        None if may_hold_messages(plan, broker) => "is not heard, and may hold messages".into(),
+        None if may_hold_messages(plan, broker) => "is not heard, and may hold messages",
         None => return None,
+        // Other sites read this too, so it names no queue.
         Some(report) => match report.holdings.as_ref()? {
-            it if it.outbox_bytes > 0 => "still has messages in its outbox".into(),
-            it => match &it.stranded {
-                Some(queues) => format!("still holds {}", describe_queues(queues)),
-                None if is_switching(plan, broker.id) => "has yet to finish a move".into(),
-                None => return None,
-            },
+            it if it.outbox_bytes > 0 => "still has messages in its outbox",
+            it if it.stranded.is_some() => "still holds messages or durable subscriptions",
+            _ if is_switching(plan, broker.id) => "has yet to finish a move",
+            _ => return None,
         },
     };
     let problem = format!("site {site} has been removed, and its broker {name} {holds}");

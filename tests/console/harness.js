@@ -38,7 +38,7 @@ export async function stop(child) {
 
 /**
  * Starts a network, and a console on its broker `a`.
- * @param {object} spec
+ * @param {{brokers: {site?: string}[]}} spec
  * @param {import("node:test").TestContext} [test] Ends with this, or else with the file's tests.
  */
 export async function network(spec, test) {
@@ -54,8 +54,14 @@ export async function network(spec, test) {
 
   const manifest = join(folder, "network.yaml");
   const header = { apiVersion: "spanmq.io/v1alpha1", kind: "BrokerNetwork" };
-  writeFileSync(manifest, JSON.stringify({ ...header, metadata: { name: "demo" }, spec }));
-  const dev = spawn(SPANMQ, ["dev", "-f", manifest, "--port", "0", "--data", folder], {
+  /** @param {object} spec */
+  const edit = (spec) =>
+    writeFileSync(manifest, JSON.stringify({ ...header, metadata: { name: "demo" }, spec }));
+  edit(spec);
+  // Only with TLS does `dev` leave a site's brokers to that site.
+  const hasSites = spec.brokers.some((broker) => broker.site);
+  const [tls, trust] = hasSites ? [["--tls"], ["--ca", join(folder, "tls/ca.crt")]] : [[], []];
+  const dev = spawn(SPANMQ, ["dev", "-f", manifest, "--port", "0", "--data", folder, ...tls], {
     stdio: ["ignore", "pipe", "ignore"],
   });
   children.push(dev);
@@ -65,7 +71,7 @@ export async function network(spec, test) {
   const processes = (broker) =>
     JSON.parse(readFileSync(join(folder, "network.json"), "utf8")).brokers[broker];
   /** @param {string} broker @param {string[]} words */
-  const at = (broker, words) => [...words, "-s", processes(broker).addresses.join()];
+  const at = (broker, words) => [...words, ...trust, "-s", processes(broker).addresses.join()];
   /** @param {string} broker @param {string[]} words */
   const start = (broker, ...words) => {
     const child = spawn(SPANMQ, at(broker, words));
@@ -96,11 +102,20 @@ export async function network(spec, test) {
     await meanwhile().finally(() => process.kill(pid, "SIGCONT"));
   };
 
+  /** Invites a site, and runs it. @param {string} site */
+  const joinAs = (site) => {
+    const flags = ["--invitation", "-", "--port", "0", "--data", join(folder, `site-${site}`)];
+    const child = spawn(SPANMQ, ["join", ...flags], { stdio: ["pipe", "ignore", "ignore"] });
+    children.push(child);
+    child.stdin.end(run("a", "invite", site));
+    return child;
+  };
+
   const link = await firstLine(start("a", "console", "--port", "0").stdout);
   /** @param {import("node:test").TestContext} test */
   const open = (test) => openPage(test, link);
   const { origin } = new URL(link);
-  return { dev, origin, open, start, run, fill, publishToEach, processes, frozen };
+  return { dev, origin, open, start, run, fill, publishToEach, processes, frozen, edit, joinAs };
 }
 
 /**

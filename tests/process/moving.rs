@@ -23,7 +23,7 @@ async fn homes(project: &Project) -> Value {
 
 /// Publishes and consumes until `edit` is over, behind a backlog of 1,000. Each message must come
 /// once, in order, and not as a redelivery.
-async fn flows_through(from: &Client, to: &Client, edit: impl Future<Output = ()>) {
+pub async fn flows_through(from: &Client, to: &Client, edit: impl Future<Output = ()>) {
     let (producer, mut sent) = (from.producer().await.unwrap(), 0_u32);
     let mut consumer = to.subscribe(Subscription::new("queue:flow").prefetch(64)).await.unwrap();
     let mut round = async |backlog: u32| {

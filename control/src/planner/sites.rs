@@ -47,7 +47,7 @@ pub(super) fn exposed_address(broker: &Broker, history: &History) -> String {
     let Some(expose) = &broker.expose else { return String::new() };
     let complete = |known: &String| {
         let (host, port) = split_address(known).filter(|(host, _)| !host.is_empty())?;
-        Some(join_address(expose.host.as_deref().unwrap_or(host), expose.port().unwrap_or(port)))
+        Some(join_address(expose.host.as_deref().unwrap_or(host), expose.port.unwrap_or(port)))
     };
     let given = history.addresses.and_then(|it| it.get(&broker.name));
     // A broker of an older release brings its plan back without the address.

@@ -98,6 +98,7 @@ fn an_address_is_the_manifests_then_the_clusters_then_the_last_plans() {
     let of = |plan: Plan| plan.brokers[0].exposed_address.clone();
     let node_port = || json!({"type": "NodePort", "host": "::1"});
     assert_eq!(of(address(json!({}), None, None)), "");
+    assert_eq!(of(address(json!({}), Some("lb:1"), None)), "lb:1");
     assert_eq!(of(address(json!({"host": "mq"}), Some("lb:1"), None)), "mq:7400");
     assert_eq!(of(address(node_port(), Some("node:30001"), None)), "[::1]:30001");
     let saved = address(json!({"port": 9}), Some("lb:1"), None);

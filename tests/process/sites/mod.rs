@@ -2,6 +2,7 @@
 
 mod alone;
 mod joining;
+mod planning;
 
 use serde_json::{Value, json};
 
