@@ -2,7 +2,7 @@
 
 mod expiry;
 mod metrics;
-mod openwire;
+pub mod openwire;
 mod passwords;
 mod quotas;
 mod reach;

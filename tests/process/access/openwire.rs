@@ -1,6 +1,6 @@
 //! As much of an OpenWire client as it takes to log in, send and subscribe, over TLS.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use rustls::{
     ClientConfig, RootCertStore,
@@ -51,24 +51,35 @@ fn destination(name: &str) -> Vec<u8> {
 impl OpenWire {
     /// With TLS if the network has it. An error is the exception's class and message.
     pub async fn log_in(network: &Network, user: &str, password: &str) -> Result<Self, String> {
-        let socket = TcpStream::connect(network.address("a")).await.unwrap();
+        let ca = network.data().join("tls/ca.crt");
+        let tls = ca.exists().then_some((&*ca, "localhost"));
+        Self::log_in_at(&network.address("a"), tls, user, password).await
+    }
+
+    /// `tls` is the CA's file and the server's name.
+    pub async fn log_in_at(
+        address: &str,
+        tls: Option<(&Path, &'static str)>,
+        user: &str,
+        password: &str,
+    ) -> Result<Self, String> {
+        let socket = TcpStream::connect(address).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        let socket: Box<dyn Socket> =
-            match CertificateDer::from_pem_file(network.data().join("tls/ca.crt")) {
-                Err(_) => Box::new(socket),
-                Ok(ca) => {
-                    let mut roots = RootCertStore::empty();
-                    roots.add(ca).unwrap();
-                    #[expect(deprecated, reason = "ring is the project's provider")]
-                    let provider = rustls::crypto::ring::default_provider();
-                    let config = ClientConfig::builder_with_provider(provider.into())
-                        .with_safe_default_protocol_versions()
-                        .unwrap()
-                        .with_root_certificates(roots);
-                    let tls = TlsConnector::from(Arc::new(config.with_no_client_auth()));
-                    Box::new(tls.connect("localhost".try_into().unwrap(), socket).await.unwrap())
-                }
-            };
+        let socket: Box<dyn Socket> = match tls {
+            None => Box::new(socket),
+            Some((ca, name)) => {
+                let mut roots = RootCertStore::empty();
+                roots.add(CertificateDer::from_pem_file(ca).unwrap()).unwrap();
+                #[expect(deprecated, reason = "ring is the project's provider")]
+                let provider = rustls::crypto::ring::default_provider();
+                let config = ClientConfig::builder_with_provider(provider.into())
+                    .with_safe_default_protocol_versions()
+                    .unwrap()
+                    .with_root_certificates(roots);
+                let tls = TlsConnector::from(Arc::new(config.with_no_client_auth()));
+                Box::new(tls.connect(name.try_into().unwrap(), socket).await.unwrap())
+            }
+        };
         let connection = format!("ID:test-{}", fastrand::u64(..));
         let (id, client_id) = (object(120, &connection), string("ID:till"));
         let mut client = Self { socket, connection, count: 0 };

@@ -1,5 +1,6 @@
 //! Machines that join a network from outside its first cluster.
 
+mod accounts;
 mod alone;
 mod joining;
 mod planning;
