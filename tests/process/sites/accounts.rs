@@ -73,7 +73,7 @@ async fn the_local_account_only_looks_on_until_a_rule_names_it() {
     till.send("queue:orders").await.unwrap();
     assert_says(till.send("queue:payroll").await, "lets shop/local/default publish");
     till.subscribe("topic:prices", "board").await.unwrap();
-    assert!(first.run("queue list").await.text().contains("site:shop/local/default/"));
+    assert!(first.run("queue ls").await.text().contains("site:shop/local/default/"));
 }
 
 /// Whether any file below a folder has these bytes.

@@ -9,7 +9,10 @@ use spanmq_api::{
     v1::DeliveryBatch,
 };
 
-use super::verdict::{Sender, Verdict};
+use super::{
+    publishing::is_counted,
+    verdict::{Sender, Verdict},
+};
 use crate::receiver::Receiver;
 
 /// A confirm from anybody else would lose the messages. What a former home says late is no loss,
@@ -24,12 +27,24 @@ pub fn check_confirm(by: Sender, receiver: &Receiver, it: &Appended) -> Result<(
 pub fn judge_answer(Sender { leaf, .. }: Sender, it: &ToRelay) -> Verdict {
     let is_own = |batch: &DeliveryBatch| {
         batch.destination.parse().is_ok_and(|from| leaf.is_home_within(&from))
-            && batch.tokens.is_none_or(|tokens| leaf.has(Lease(tokens.lease).home()))
+            && batch.tokens.is_none_or(|tokens| {
+                leaf.has(Lease(tokens.lease).home())
+                    && is_counted(
+                        &batch.packed,
+                        tokens.first_offset.max(batch.first_sequence),
+                        tokens.count,
+                    )
+            })
     };
     let is_allowed = match &it.answer {
         Some(Answer::Deliver(it)) => it.batches.iter().all(is_own),
         Some(Answer::Browsed(it)) => it.batches.iter().all(is_own),
-        Some(Answer::Read(it)) => it.items.iter().flat_map(|item| &item.batch).all(is_own),
+        Some(Answer::Read(it)) => it.items.iter().all(|item| match &item.batch {
+            Some(batch) => {
+                is_own(batch) && is_counted(&batch.packed, batch.first_sequence, item.count)
+            }
+            None => item.count == 0,
+        }),
         _ => true,
     };
     match is_allowed {

@@ -8,7 +8,7 @@ use spanmq_api::{
 use spanmq_home::access::Account;
 
 use super::{
-    publishing::check_messages,
+    publishing::{check_messages, is_counted},
     verdict::{Sender, Verdict},
 };
 use crate::fan_out::is_granted;
@@ -19,12 +19,14 @@ pub fn check_publication(
 ) -> Result<(), Error> {
     let Some(it) = it else { return Ok(()) };
     let to = Destination::from_bytes(&it.destination)?;
+    leaf.require(is_counted(&it.packed, it.first_sequence, it.count), || {
+        "miscount a batch".into()
+    })?;
     if leaf.is_home_of(&to) {
         return Ok(());
     }
     leaf.require(leaf.may_publish(&to), || format!("publish to {to}"))?;
-    let count = check_messages(leaf, &to, &it.packed)?;
-    leaf.require(count == it.count, || "miscount a batch".into())
+    check_messages(leaf, &to, &it.packed)
 }
 
 /// Removes the interests that are forged. One that only lacks a grant is counted here, and the

@@ -21,17 +21,21 @@ fn may_ask_reply_at(leaf: Leaf, reply_to: &str) -> bool {
     reply_to.is_empty() || reply_to.parse().is_ok_and(|it| leaf.may_publish(&it))
 }
 
-/// Checks messages as a producer's broker would have, and counts them.
-pub fn check_messages(leaf: Leaf, to: &Destination, packed: &[u8]) -> Result<u32, Error> {
+/// Whether a batch has as many messages as it says, and numbers for them. What takes it trusts that.
+pub fn is_counted(packed: &[u8], first: u64, count: u32) -> bool {
+    first.checked_add(count.into()).is_some() && packed::items(packed).count() == count as usize
+}
+
+/// Checks messages as a producer's broker would have.
+pub fn check_messages(leaf: Leaf, to: &Destination, packed: &[u8]) -> Result<(), Error> {
     let (is_reply, mut is_allowed) = (to.is_private(), true);
     // The limit in the leaf's plan may be another.
-    let count = packed::check_and_inspect(packed, MAX_BODY_BYTES, |properties| {
+    packed::check_and_inspect(packed, MAX_BODY_BYTES, |properties| {
         is_allowed &= properties.options.as_ref().is_none_or(|options| {
             may_ask_reply_at(leaf, &options.reply_to) && !(is_reply && options.delay.is_some())
         });
     })?;
-    leaf.require(is_allowed, || format!("give a message to {to} that reply_to or delay"))?;
-    Ok(count)
+    leaf.require(is_allowed, || format!("give a message to {to} that reply_to or delay"))
 }
 
 /// A home that took numbers in another's series would drop that one's messages as resends.
@@ -66,7 +70,7 @@ pub fn judge_append(by: Sender, append: &mut Append) -> Verdict {
     };
     let checked = grants.map_or(Ok(()), |it| it.check_publish(&to.whole()));
     match checked.and_then(|()| check_messages(leaf, &to, &publication.packed)) {
-        Ok(_) => Verdict::Take,
+        Ok(()) => Verdict::Take,
         Err(error) if by.is_ahead => later(error),
         // The home refuses it, in its place among the series' confirms.
         Err(error) => {

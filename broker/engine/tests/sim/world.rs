@@ -6,6 +6,7 @@ use prost::Message;
 use spanmq_api::{
     Error, Reason,
     internal::v1::{Envelope, Greeting, Packet, Plan, envelope::Body},
+    publication,
     v1::Counters,
 };
 use spanmq_engine::{
@@ -392,7 +393,7 @@ impl World {
                     _ => None,
                 };
             for p in publication.iter() {
-                for sequence in p.first_sequence..p.first_sequence + u64::from(p.count) {
+                for sequence in (p.first_sequence..publication::end(p)).take(p.packed.len()) {
                     *self.crossings.entry((p.series, sequence, broker, peer)).or_default() += 1;
                 }
             }

@@ -2,6 +2,7 @@
 //! its own, by serving an account that is not its site's, or by a forged envelope.
 
 mod bridges;
+mod garbled;
 mod homes;
 mod live;
 mod publishing;
