@@ -20,7 +20,7 @@ pub mod saved_plan;
 pub mod server;
 pub mod service_names;
 pub mod sites;
-mod stores;
+pub mod stores;
 #[cfg(feature = "testing")]
 pub mod testing;
 pub mod tokens;

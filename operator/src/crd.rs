@@ -11,7 +11,7 @@ use schemars::{
 };
 use serde_json::{Value, json};
 use spanmq_control::manifest::{
-    DestinationRule, GROUP, MAX_NAMES_LENGTH, REPLICA_COUNTS, Spec, VERSION,
+    DestinationRule, GROUP, JOINING_FIELDS, Join, MAX_NAMES_LENGTH, REPLICA_COUNTS, Spec, VERSION,
 };
 
 use crate::{api::Kind, destinations::DestinationStatus, status::Status};
@@ -25,7 +25,13 @@ pub fn broker_network() -> Value {
         ("Bridges", "string", ".status.bridgesUp"),
         ("Epoch", "integer", ".status.epoch"),
     ];
-    definition(Kind::BrokerNetwork, "bn", &columns, root_schema())
+    let mut definition = definition(Kind::BrokerNetwork, "bn", &columns, root_schema());
+    let wide = [("Sites", ".status.sitesAttached"), ("Site", ".status.site")].map(
+        |(name, path)| json!({"name": name, "type": "string", "jsonPath": path, "priority": 1}),
+    );
+    let columns = definition["spec"]["versions"][0]["additionalPrinterColumns"].as_array_mut();
+    columns.into_iter().for_each(|columns| columns.extend(wide.clone()));
+    definition
 }
 
 pub fn destination() -> Value {
@@ -107,12 +113,31 @@ fn destination_schema() -> Value {
 
 fn root_schema() -> Value {
     let mut spec = schema::<Spec>();
+    let fields = spec["properties"].as_object().into_iter().flat_map(|it| it.keys());
+    let of_first_cluster = fields.filter(|field| !JOINING_FIELDS.contains(&field.as_str()));
+    let has_none = Vec::from_iter(of_first_cluster.map(|field| format!("!has(self.{field})")));
+    spec["properties"]["join"] = schema::<Join>();
+    spec["properties"]["join"]["description"] = "Makes this cluster a site of another's network, \
+        in place of `brokers`. `spanmq invite SITE -o yaml` prints it. An `image` or a `template` \
+        beside it is for this site alone."
+        .into();
+    spec.as_object_mut().and_then(|it| it.shift_remove("required"));
     spec["x-kubernetes-validations"] = json!([
+        {"rule": "has(self.brokers) || has(self.join)", "message": "needs brokers, or join"},
+        {
+            "rule": format!("!has(self.join) || {}", has_none.join(" && ")),
+            "message": "beside join there may be only image and template: the rest belongs in the first cluster",
+        },
+        // Otherwise an invitation that is applied to the wrong cluster would replace the manifest.
+        {
+            "rule": "has(self.join) == has(oldSelf.join)",
+            "message": "cannot change between brokers and join: is this the right cluster?",
+        },
         known_broker("links", "from"),
         known_broker("links", "to"),
         known_broker("destinations", "home"),
         {
-            "rule": "!has(self.defaultHome) || self.brokers.exists(b, b.name == self.defaultHome)",
+            "rule": "!has(self.brokers) || !has(self.defaultHome) || self.brokers.exists(b, b.name == self.defaultHome)",
             "messageExpression": "'unknown broker \"%s\": it is not in spec.brokers'\
                 .format([self.defaultHome])",
             "fieldPath": ".defaultHome",
@@ -176,7 +201,7 @@ fn root_schema() -> Value {
                 "message": "metadata.name must be a DNS label that starts with a letter",
             },
             {
-                "rule": format!("!self.spec.brokers.exists(b, {too_long})"),
+                "rule": format!("!has(self.spec.brokers) || !self.spec.brokers.exists(b, {too_long})"),
                 "messageExpression": format!(
                     "'\"%s\" and \"%s\" have more than {MAX_NAMES_LENGTH} characters together'\
                      .format([self.metadata.name, self.spec.brokers.filter(b, {too_long})[0].name])"
@@ -194,7 +219,7 @@ fn known_broker(list: &str, field: &str) -> Value {
     let unknown = format!("has(item.{field}) && !(item.{field} in names)");
     json!({
         "rule": format!(
-            "!has(self.{list}) || !{names}.exists(names, self.{list}.exists(item, {unknown}))"
+            "!has(self.brokers) || !has(self.{list}) || !{names}.exists(names, self.{list}.exists(item, {unknown}))"
         ),
         "messageExpression": format!(
             "'unknown broker \"%s\": it is not in spec.brokers'\

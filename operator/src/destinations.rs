@@ -149,6 +149,13 @@ impl Destinations {
         self.write(vec![(false, cause); self.objects.len()]).await;
     }
 
+    pub async fn report_second_cluster(&self) {
+        let message = "this cluster is only a site of the network: make the Destination in the \
+                       first cluster, or add its rule to the manifest there";
+        self.write(vec![(false, Cause("NotFirstCluster", message.into())); self.objects.len()])
+            .await;
+    }
+
     /// A failure harms only the object that it concerns.
     async fn write(&self, conditions: Vec<(bool, Cause)>) {
         let changed =

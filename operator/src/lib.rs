@@ -1,8 +1,9 @@
 //! Runs `BrokerNetwork`s on Kubernetes. Not for applications: any release may change it.
 //!
 //! [`run`] starts the operator. `reconcile` takes each network through the planning loop of
-//! `spanmq-control`, and keeps its `certificates`, `children` and `status`. `webhook` injects
-//! sidecars. [`forward`] lets the command line reach a network through a kubeconfig.
+//! `spanmq-control`, and keeps its `certificates`, `children` and `status`. In a second cluster,
+//! `site` gets the plan from the first. `webhook` injects sidecars.
+//! [`forward`] lets the command line reach a network through a kubeconfig.
 
 mod api;
 mod certificates;
@@ -16,6 +17,7 @@ mod election;
 mod fake;
 pub mod forward;
 pub mod http;
+mod local;
 pub mod metrics;
 mod metrics_token;
 mod names;
@@ -28,6 +30,7 @@ mod pod_options;
 mod pods;
 mod reconcile;
 mod run;
+mod site;
 mod status;
 #[cfg(test)]
 mod testing;

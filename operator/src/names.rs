@@ -60,6 +60,11 @@ pub fn of_replica(network: &str, broker: &str, number: u32) -> String {
     format!("{network}-spanmq{number}-{broker}")
 }
 
+/// The Service that opens a broker to the outside.
+pub fn of_exposed(network: &str, broker: &str) -> String {
+    format!("{network}-exposed-{broker}")
+}
+
 /// A replica's pod, as its StatefulSet names it.
 pub fn of_pod(network: &str, broker: &str, number: u32) -> String {
     format!("{}-{number}", of_broker(network, broker))

@@ -2,12 +2,14 @@
 # But for the last two, each scenario leaves the network `demo` as examples/hub-and-spoke.yaml has it.
 : "${shared:?}" "${work:?}" "${image:?}" "${binary:?}" "${system:?}" "${namespace:?}" "${patience:?}"
 
+site_scenarios=second_cluster,sites_join,sites_one_copy,sites_under_load,site_alone
+site_scenarios+=,site_replicas,site_away_in_rotation,first_cluster_lost,site_removed,sites_done
 # Most of a scenario is waiting, so those that leave the operator and the node alone run side by side.
 # shellcheck disable=SC2034,SC2054 # `run` reads it, commas and all
 scenarios=(
   install hub_and_spoke idle
   refused_by_the_api_server,refused_in_status,from_outside,injection,bad_credentials,observing,python_examples,other_namespace,rewire,broker_pod_deleted,stored_messages,through_a_proxy,nightly_backup,jms+broker_removed,volumes_grow,broker_cut_off+volume_fills,helm_test,teams
-  sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret,assigned_ids,own_ca
+  "sidecars_as_spokes,paused,bad_image+foreign_objects,foreign_secret,assigned_ids,own_ca+$site_scenarios"
   lease_lost+edited_webhook operator_deleted ipv6 operator_upgraded webhook_certificate ca_rotation replicas tokens+mesh
 )
 # shellcheck disable=SC2034

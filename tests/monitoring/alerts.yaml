@@ -12,6 +12,12 @@ tests:
       - {series: 'spanmq_disk_full{broker="ill"}', values: '1x70'}
       - {series: 'spanmq_bridge_up{broker="well"}', values: '1x70'}
       - {series: 'spanmq_bridge_up{broker="ill"}', values: '0x70'}
+      - {series: 'spanmq_bridge_up{network="well", broker="hub", peer="till"}', values: '0x70'}
+      - {series: 'spanmq_network_broker_away{network="well", site="shop", broker="till"}', values: '1x70'}
+      - {series: 'spanmq_network_site{network="well", site="shop", state="Invited"}', values: '1x70'}
+      - {series: 'spanmq_network_site{network="ill", site="shop", state="Away"}', values: '1x70'}
+      - {series: 'spanmq_network_condition{network="well", condition="Attached"}', values: '1x70'}
+      - {series: 'spanmq_network_condition{network="ill", condition="Attached"}', values: '0x70'}
       - {series: 'spanmq_replicas{broker="well"}', values: '3x70'}
       - {series: 'spanmq_replicas{broker="ill"}', values: '3x70'}
       - {series: 'spanmq_replicas_in_step{broker="well"}', values: '3x70'}
@@ -59,7 +65,7 @@ tests:
     promql_expr_test:
       - expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         eval_time: 65m
-        exp_samples: [{labels: "{}", value: 21}]
+        exp_samples: [{labels: "{}", value: 23}]
       - expr: ALERTS{alertstate="firing", broker!="ill", network!="ill"}
         eval_time: 65m
         exp_samples: []

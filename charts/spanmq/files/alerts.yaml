@@ -34,12 +34,29 @@ groups:
           summary: "Broker {{ $labels.broker }} of {{ $labels.network }} stores nothing new."
           description: Drain its queues, or raise template.storage.size.
       - alert: SpanmqBridgeDown
-        expr: spanmq_bridge_up == 0
+        # A site that is away has an alert of its own.
+        expr: >-
+          spanmq_bridge_up == 0
+          unless on (network, peer) label_replace(spanmq_network_broker_away, "peer", "$1", "broker", "(.*)")
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "Broker {{ $labels.broker }} of {{ $labels.network }} has no bridge to {{ $labels.peer }}."
           description: Run spanmq doctor.
+      - alert: SpanmqSiteAway
+        expr: max by (network, site) (spanmq_network_site{state="Away"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Site {{ $labels.site }} of {{ $labels.network }} is not heard."
+          description: What has its home there is out of reach. See the sites in kubectl describe brokernetwork.
+      - alert: SpanmqSiteNotAttached
+        expr: max by (network) (spanmq_network_condition{condition="Attached"}) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "This cluster is not attached to the first cluster of {{ $labels.network }}."
+          description: The condition Attached in kubectl describe brokernetwork has the reason.
       - alert: SpanmqReplicaDown
         expr: max without (instance, pod) (spanmq_network_problem{reason=~"ReplicaDown"})
         for: 2m

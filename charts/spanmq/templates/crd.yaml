@@ -39,6 +39,14 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Sites
+      type: string
+      jsonPath: .status.sitesAttached
+      priority: 1
+    - name: Site
+      type: string
+      jsonPath: .status.site
+      priority: 1
     schema:
       openAPIV3Schema:
         description: A network of message brokers that behaves like one broker.
@@ -55,8 +63,6 @@ spec:
           spec:
             description: The brokers, and how they may be linked.
             type: object
-            required:
-            - brokers
             properties:
               access:
                 description: >-
@@ -603,17 +609,39 @@ spec:
                         enum:
                         - Retain
                         - Delete
+              join:
+                type: object
+                required:
+                - invitationSecretName
+                properties:
+                  invitationSecretName:
+                    description: >-
+                      A Secret in this namespace, with what `spanmq invite` has printed under the key
+                      `invitation`. It may be deleted once the site has joined.
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                description: >-
+                  Makes this cluster a site of another's network, in place of `brokers`. `spanmq
+                  invite SITE -o yaml` prints it. An `image` or a `template` beside it is for this
+                  site alone.
             x-kubernetes-validations:
-            - rule: "!has(self.links) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.links.exists(item, has(item.from) && !(item.from in names)))"
+            - rule: has(self.brokers) || has(self.join)
+              message: needs brokers, or join
+            - rule: "!has(self.join) || !has(self.access) && !has(self.brokers) && !has(self.certificates) && !has(self.defaultHome) && !has(self.destinations) && !has(self.limits) && !has(self.links)"
+              message: "beside join there may be only image and template: the rest belongs in the first cluster"
+            - rule: has(self.join) == has(oldSelf.join)
+              message: "cannot change between brokers and join: is this the right cluster?"
+            - rule: "!has(self.brokers) || !has(self.links) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.links.exists(item, has(item.from) && !(item.from in names)))"
               messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.brokers.transformMapEntry(i, b, {b.name: true})].map(names, self.links.filter(item, has(item.from) && !(item.from in names))[0].from))"
               fieldPath: .links
-            - rule: "!has(self.links) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.links.exists(item, has(item.to) && !(item.to in names)))"
+            - rule: "!has(self.brokers) || !has(self.links) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.links.exists(item, has(item.to) && !(item.to in names)))"
               messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.brokers.transformMapEntry(i, b, {b.name: true})].map(names, self.links.filter(item, has(item.to) && !(item.to in names))[0].to))"
               fieldPath: .links
-            - rule: "!has(self.destinations) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.destinations.exists(item, has(item.home) && !(item.home in names)))"
+            - rule: "!has(self.brokers) || !has(self.destinations) || ![self.brokers.transformMapEntry(i, b, {b.name: true})].exists(names, self.destinations.exists(item, has(item.home) && !(item.home in names)))"
               messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.brokers.transformMapEntry(i, b, {b.name: true})].map(names, self.destinations.filter(item, has(item.home) && !(item.home in names))[0].home))"
               fieldPath: .destinations
-            - rule: "!has(self.defaultHome) || self.brokers.exists(b, b.name == self.defaultHome)"
+            - rule: "!has(self.brokers) || !has(self.defaultHome) || self.brokers.exists(b, b.name == self.defaultHome)"
               messageExpression: "'unknown broker \"%s\": it is not in spec.brokers'.format([self.defaultHome])"
               fieldPath: .defaultHome
           status:
@@ -624,11 +652,14 @@ spec:
                 description: Bridges that are up, out of all, such as "2/3".
                 type: string
               brokers:
-                description: Each broker, by name.
+                description: Each broker, by name. A second cluster has only its own.
                 additionalProperties:
                   description: Where a replica runs, and since when.
                   type: object
                   properties:
+                    address:
+                      description: HOST:PORT that reaches it from outside, if it is exposed.
+                      type: string
                     counters:
                       description: Counts since it started, up to 30 seconds old. Absent while it is not attached.
                       type: object
@@ -738,10 +769,16 @@ spec:
                       type: integer
                       format: int64
                       minimum: 0
+                    site:
+                      description: Where it runs. Absent for the first cluster.
+                      type: string
                     startedAt:
                       description: When its container started. It changes with each restart, and with each new pod.
                       type: string
                       format: date-time
+                    storeAndForward:
+                      description: Set if it stores and forwards.
+                      type: boolean
                 type: object
               certificates:
                 description: When the certificates run out, and how a rotation of the CA stands.
@@ -762,7 +799,9 @@ spec:
                     type: string
                 type: object
               conditions:
-                description: Ready, Progressing and Degraded.
+                description: >-
+                  Ready, Progressing and Degraded, which are about this cluster's brokers. With
+                  sites, the first cluster has SitesReady too, and each other has Attached.
                 x-kubernetes-list-type: map
                 type: array
                 items:
@@ -837,6 +876,11 @@ spec:
                     from:
                       description: The broker that dials.
                       type: string
+                    roundTripMs:
+                      description: Of a bridge between sites, in milliseconds. Small changes are not written.
+                      type: integer
+                      format: int64
+                      minimum: 0
                     state:
                       description: >-
                         Up or Down for a bridge. A link that is not in the tree is Standby, or Down
@@ -903,8 +947,8 @@ spec:
                   message: this definition is for a later operator
               problems:
                 description: >-
-                  What is wrong with the pods, their nodes and their volumes. The 32 worst are
-                  listed.
+                  What is wrong with the pods, their nodes and their volumes, and with sites. The
+                  32 worst are listed.
                 type: array
                 items:
                   type: object
@@ -924,15 +968,59 @@ spec:
                     reason:
                       description: >-
                         ReplicaDown, Unschedulable, RolloutHeld, VolumeNearlyFull, SharedNode,
-                        SharedZone or Restarted.
+                        SharedZone, Restarted, SiteNotJoined or SiteUnreachable.
+                      type: string
+                    site:
+                      description: The site, if it concerns another than this one.
                       type: string
               readyBrokers:
                 description: Brokers that run the plan, out of all, such as "3/4".
                 type: string
+              site:
+                description: "In a second cluster: the site that it is."
+                type: string
+              sites:
+                description: "In the first cluster: each other site, by name."
+                type: object
+                additionalProperties:
+                  type: object
+                  required:
+                  - leaf
+                  - since
+                  - state
+                  properties:
+                    leaf:
+                      description: Whether no other site's traffic passes through it.
+                      type: boolean
+                    problem:
+                      description: Why it was last refused, or is of no use though it is attached.
+                      type: string
+                    since:
+                      description: When its state last changed.
+                      type: string
+                      format: date-time
+                    state:
+                      description: >-
+                        NotInvited; Invited; Attached while the operator hears it; Away once it has
+                        joined and is not heard; or Removed while the spec no longer has it and it may hold
+                        messages.
+                      type: string
+                      enum:
+                      - NotInvited
+                      - Invited
+                      - Attached
+                      - Away
+                      - Removed
+                    version:
+                      description: The releases that run there, as it has last said.
+                      type: string
+              sitesAttached:
+                description: Sites that the operator hears, out of all, such as "1/2".
+                type: string
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: metadata.name must be a DNS label that starts with a letter
-        - rule: "!self.spec.brokers.exists(b, size(self.metadata.name) + size(b.name) > 44)"
+        - rule: "!has(self.spec.brokers) || !self.spec.brokers.exists(b, size(self.metadata.name) + size(b.name) > 44)"
           messageExpression: "'\"%s\" and \"%s\" have more than 44 characters together'.format([self.metadata.name, self.spec.brokers.filter(b, size(self.metadata.name) + size(b.name) > 44)[0].name])"
           fieldPath: .spec.brokers
 ---

@@ -33,6 +33,7 @@ pub fn collect(lease: String, metrics: Metrics) -> MetricSet {
             let labels = [
                 ("network", id),
                 ("reason", &it.reason),
+                ("site", &it.site),
                 ("broker", &it.broker),
                 ("replica", &it.pod),
                 ("replica_node", &it.node),
@@ -41,5 +42,24 @@ pub fn collect(lease: String, metrics: Metrics) -> MetricSet {
         })
     });
     set.gauge("network_problem", "1 for each problem in its status.").each(problems);
+    let sites = networks.iter().flat_map(|(id, network)| {
+        network.sites.iter().map(move |it| {
+            let labels = [
+                ("network", id),
+                ("site", &it.name),
+                ("state", &it.state),
+                ("version", &it.version),
+            ];
+            (labels.map(|(name, value)| (name, value.to_owned())).into(), true)
+        })
+    });
+    set.gauge("network_site", "1 for each of its sites, by its state.").each(sites);
+    let away = networks.iter().flat_map(|(id, network)| {
+        network.brokers_away.iter().map(move |(broker, site)| {
+            let labels = [("network", id), ("site", site), ("broker", broker)];
+            (labels.map(|(name, value)| (name, value.to_owned())).into(), true)
+        })
+    });
+    set.gauge("network_broker_away", "1 for each broker whose site is not attached.").each(away);
     set
 }

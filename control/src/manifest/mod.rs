@@ -4,6 +4,7 @@ mod access;
 mod constants;
 pub mod destination;
 mod expose;
+mod join;
 mod label;
 mod network;
 mod problem;
@@ -24,6 +25,7 @@ pub use self::{
         PAUSED_ANNOTATION, RECOVERED_PLAN_ANNOTATION, REPLICA_COUNTS, VERSION,
     },
     expose::{Expose, ExposeType},
+    join::{JOINING_FIELDS, Join, JoiningSpec},
     label::is_dns_label,
     network::Network,
     problem::{Problem, printable},

@@ -12,8 +12,8 @@ use spanmq_api::{
 };
 
 use super::{
-    AccessPolicy, AllowedLink, Broker, Problem, Quantity, Site, Spec, WhenDeleted, constants::*,
-    is_dns_label, problem::Path, rule::check_size, sites,
+    AccessPolicy, AllowedLink, Broker, JoiningSpec, Problem, Quantity, Site, Spec, Template,
+    WhenDeleted, constants::*, is_dns_label, problem::Path, rule::check_size, sites,
 };
 
 /// A manifest that has passed every check.
@@ -32,11 +32,14 @@ pub struct Network {
     /// The site that is to run it. Empty in the first cluster.
     here: String,
     sites: BTreeMap<String, Site>,
+    /// That of the `BrokerNetwork` in a second cluster.
+    site_template: Option<Template>,
 }
 
 impl Network {
     pub fn check(namespace: &str, name: &str, spec: &Value) -> Result<Self, Problem> {
         check_identity(namespace, name)?;
+        JoiningSpec::rule_out(spec)?;
         let at = Path::top("spec");
         let access = AccessPolicy::read(namespace, name, spec);
         let (given, spec): (_, Spec) = (spec.clone(), at.parse(spec)?);
@@ -77,6 +80,7 @@ impl Network {
             abandoned,
             here,
             sites,
+            site_template: None,
         };
         network.check_budgets(&at).map(|()| network)
     }
@@ -87,8 +91,10 @@ impl Network {
         let Some((index, broker)) = brokers.find(|(_, it)| self.memory_bytes(it) < least) else {
             return Ok(());
         };
-        let is_own =
-            broker.template.as_ref().is_some_and(|it| it.amount("limits", "memory").is_some());
+        let limits = |it: &Option<Template>| {
+            it.as_ref().is_some_and(|it| it.amount("limits", "memory").is_some())
+        };
+        let is_own = limits(&broker.template) && !limits(&self.site_template);
         let at = if is_own { at.key("brokers").index(index) } else { at.clone() };
         Err(at.key("template").key("resources").key("limits").key("memory").problem(format!(
             "{} is too little for a limits.maxBodyBytes of {}: give broker {:?} at least {}Mi, or \
@@ -100,9 +106,23 @@ impl Network {
         )))
     }
 
+    /// The templates for a broker, of which each overrides those before it.
+    pub fn templates<'a>(
+        &'a self,
+        broker: &'a Broker,
+    ) -> impl DoubleEndedIterator<Item = &'a Template> {
+        self.spec.template.iter().chain(&broker.template).chain(&self.site_template)
+    }
+
+    /// With the image and the template that a second cluster has for itself.
+    pub fn adapted_to(mut self, site: &JoiningSpec) -> Result<Self, Problem> {
+        (self.spec.image, self.site_template) = (site.image.clone(), site.template.clone());
+        self.check_budgets(&Path::top("spec")).map(|()| self)
+    }
+
     /// What the templates put under `requests` or `limits` for a broker's container.
     pub fn amount(&self, broker: &Broker, kind: &str, resource: &str) -> Option<Quantity> {
-        broker.template.iter().chain(&self.spec.template).find_map(|it| it.amount(kind, resource))
+        self.templates(broker).rev().find_map(|it| it.amount(kind, resource))
     }
 
     /// A broker's memory limit. The default is never below what it requests.
@@ -190,7 +210,7 @@ impl Network {
 
     /// What becomes of a broker's volume that is no longer needed.
     pub fn when_deleted(&self, broker: &Broker) -> WhenDeleted {
-        let mut templates = broker.template.iter().chain(&self.spec.template);
+        let mut templates = self.templates(broker).rev();
         templates.find_map(|it| it.storage.as_ref()?.when_deleted).unwrap_or(WhenDeleted::Retain)
     }
 

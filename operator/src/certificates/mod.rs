@@ -15,13 +15,14 @@ use serde_json::{Value, json};
 use spanmq_api::internal::v1::Plan;
 use spanmq_control::{
     observed::Observed,
-    pki::{self, DesiredCertificates, Holders, Location, RotationWait, Source, Update},
+    pki::{self, DesiredCertificates, Holders, Inventory, Location, RotationWait, Source, Update},
     plan::all_replicas,
     server::ControlServer,
 };
 use tracing::warn;
 
-use self::secrets::{SecretStore, given_ca};
+pub use self::secrets::SecretStore;
+use self::secrets::{given_ca, keepers};
 use crate::{
     api::Kind,
     names,
@@ -41,7 +42,6 @@ const LONGEST_STEP: Duration = Duration::from_hours(90 * 24);
 const FRESH_FOR: Duration = Duration::from_secs(10);
 /// A step takes two rounds of writes, and a rotation with nothing to wait for has three steps.
 const MAX_ROUNDS: usize = 10;
-const MAX_CA_KEEPERS: usize = 16;
 
 /// What is known of one network's certificates. Losing it costs one more reading of them.
 #[derive(Default)]
@@ -73,12 +73,6 @@ impl<'a> Scope<'a> {
     fn ca_secret_name(&self) -> Option<&'a str> {
         self.object.data["spec"]["certificates"]["caSecretName"].as_str()
     }
-
-    /// Some of the claims, since an object's list of owners should be short.
-    fn ca_keepers(&self) -> Vec<DynamicObject> {
-        let kept = self.claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none());
-        kept.take(MAX_CA_KEEPERS).cloned().collect()
-    }
 }
 
 impl Certificates {
@@ -88,7 +82,7 @@ impl Certificates {
         if brokers.is_empty() {
             return Ok(());
         }
-        let keepers = Vec::from_iter(scope.ca_keepers().iter().map(ResourceExt::uid));
+        let keepers = Vec::from_iter(keepers(scope.claims).map(ResourceExt::uid));
         let inputs = json!([
             scope.owner.uid,
             brokers,
@@ -108,13 +102,27 @@ impl Certificates {
             self.checked =
                 (result.is_ok() && !self.is_rotating()).then(|| (Instant::now(), inputs));
         }
-        // If this fails, the kubelet only takes longer.
-        if !matches!(result, Err(Failure::Api(_)))
-            && let Err(error) = self.refresh_mounts(scope).await
-        {
-            warn!("cannot tell the kubelet of new certificates: {error}");
+        if !matches!(result, Err(Failure::Api(_))) {
+            self.hand_over(scope).await;
         }
         result
+    }
+
+    /// In place of [`Self::keep`] in a second cluster, whose agent has got the certificates.
+    pub fn take(&mut self, inventory: &Inventory) {
+        for location in inventory.0.keys() {
+            if let Location::Broker(name) = location {
+                self.fingerprints.extend(inventory.fingerprint(name).map(|it| (name.clone(), it)));
+            }
+        }
+        self.status = Some(CertificateStatus::of_site(inventory));
+    }
+
+    /// Hurries the files to the pods. If that fails, the kubelet only takes longer.
+    pub async fn hand_over(&self, scope: Scope<'_>) {
+        if let Err(error) = self.refresh_mounts(scope).await {
+            warn!("cannot tell the kubelet of new certificates: {error}");
+        }
     }
 
     /// How soon a rotation may go on, if no broker reports anything.
@@ -173,7 +181,7 @@ impl Certificates {
         if let Some(RotationWait::Clients { until }) = update.wait {
             self.step_ends = Some(until);
         }
-        store.keep_ca_with(&scope.ca_keepers()).await?;
+        store.keep_keys_with(scope.claims).await?;
         refusal.map_or(step_time.map(drop).map_err(Failure::Refused), Err)
     }
 
@@ -184,7 +192,9 @@ impl Certificates {
         for (broker, number) in scope.running.into_iter().flat_map(all_replicas) {
             let Some(wanted) = self.fingerprints.get(&broker.name) else { continue };
             let replica = scope.observed.replica(&broker.name, number);
-            if replica.map_or(self.is_rotating(), |it| it.credentials != *wanted) {
+            if replica.map_or(self.is_rotating() || !broker.site.is_empty(), |it| {
+                it.credentials != *wanted
+            }) {
                 behind
                     .insert(names::of_pod(network, &broker.name, number), format!("{wanted:016x}"));
             }

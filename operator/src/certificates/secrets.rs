@@ -20,6 +20,10 @@ use crate::{
 };
 
 const READS_AT_ONCE: usize = 8;
+/// An object's list of owners should be short.
+const MAX_KEEPERS: usize = 16;
+/// What outlives a network for as long as its volumes do, since it cannot be made again.
+const KEPT: [Location; 3] = [Location::Authority, Location::Sites, Location::Agent];
 
 pub struct SecretStore<'a> {
     owner: &'a Owner,
@@ -29,6 +33,14 @@ pub struct SecretStore<'a> {
 
 impl<'a> SecretStore<'a> {
     pub async fn read(owner: &'a Owner, locations: Vec<Location>) -> kube::Result<Self> {
+        let mut store = Self { owner, found: BTreeMap::new() };
+        store.read_more(locations).await.map(|()| store)
+    }
+
+    /// Reads those that it has not found before.
+    pub async fn read_more(&mut self, mut locations: Vec<Location>) -> kube::Result<()> {
+        locations.retain(|location| !self.found.contains_key(location));
+        let owner = self.owner;
         let read = |location: Location| {
             let (kind, name) = object_at(&location, &owner.name);
             let api = owner.api(kind);
@@ -36,14 +48,15 @@ impl<'a> SecretStore<'a> {
         };
         let reads: Vec<_> = locations.into_iter().map(read).collect();
         let found: Vec<_> = stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
-        Ok(Self { owner, found: found.into_iter().flatten().collect() })
+        self.found.extend(found.into_iter().flatten());
+        Ok(())
     }
 
-    /// A CA that has outlived an earlier network of this name is this one's, as its volumes are.
+    /// Keys that have outlived an earlier network of this name are this one's, as its volumes are.
     fn is_ours(&self, location: &Location, object: &DynamicObject) -> bool {
         let mut labels = names::selector(&self.owner.name, None).into_iter();
         is_owned_by(object, &self.owner.uid)
-            || *location == Location::Authority
+            || KEPT.contains(location)
                 && object
                     .owner_references()
                     .iter()
@@ -51,20 +64,19 @@ impl<'a> SecretStore<'a> {
                 && labels.all(|(key, value)| object.labels().get(&key) == Some(&value))
     }
 
-    /// Has these claims own the CA beside the network, so that it lasts as long as any of them.
-    pub async fn keep_ca_with(&self, claims: &[DynamicObject]) -> kube::Result<()> {
-        let Some(secret) = self.found.get(&Location::Authority) else { return Ok(()) };
+    /// Has some claims own the CA's and the sites' keys beside the network, so that they last as long
+    /// as any of those.
+    pub async fn keep_keys_with(&self, claims: &[DynamicObject]) -> kube::Result<()> {
         let mut owners = self.owner.child(Kind::Secret, "", None).owner_references().to_vec();
-        owners.extend(
-            claims.iter().filter_map(|it| it.owner_ref(&Kind::PersistentVolumeClaim.resource())),
-        );
-        if self.is_ours(&Location::Authority, secret) && secret.owner_references() != owners {
-            let mut secret = secret.clone();
-            secret.metadata.owner_references = Some(owners);
-            self.owner
-                .api(Kind::Secret)
-                .replace(&secret.name_any(), &post_params(), &secret)
-                .await?;
+        let kind = Kind::PersistentVolumeClaim.resource();
+        owners.extend(keepers(claims).filter_map(|claim| claim.owner_ref(&kind)));
+        for (location, secret) in KEPT.iter().filter_map(|it| self.found.get_key_value(it)) {
+            if self.is_ours(location, secret) && secret.owner_references() != owners {
+                let mut secret = secret.clone();
+                secret.metadata.owner_references = Some(owners.clone());
+                let api = self.owner.api(Kind::Secret);
+                api.replace(&secret.name_any(), &post_params(), &secret).await?;
+            }
         }
         Ok(())
     }
@@ -94,6 +106,13 @@ impl<'a> SecretStore<'a> {
         Ok(())
     }
 
+    pub async fn write_all(&mut self, writes: Vec<(Location, Files)>) -> Result<(), Failure> {
+        for (location, files) in writes {
+            self.write(&location, &files).await?;
+        }
+        Ok(())
+    }
+
     /// Deletes what was read, if it is the network's own.
     pub async fn delete_all(&self) -> kube::Result<()> {
         for (location, object) in &self.found {
@@ -103,6 +122,10 @@ impl<'a> SecretStore<'a> {
         }
         Ok(())
     }
+}
+
+pub fn keepers(claims: &[DynamicObject]) -> impl Iterator<Item = &DynamicObject> {
+    claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).take(MAX_KEEPERS)
 }
 
 /// The CA in a Secret of the user's, or why it will not do.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 use spanmq_control::{
-    manifest::{Broker, Network, Problem, Quantity, Resources, Template, merge_pods},
+    manifest::{Broker, Network, Problem, Quantity, Resources, merge_pods},
     plan::quorum,
     planner::Addresses,
 };
@@ -51,8 +51,12 @@ pub fn addresses(owner: &Owner, broker: &str, replica: u32) -> Addresses {
 impl ChildBuilder<'_> {
     /// The Service for clients of `broker`, or with none, of the network.
     pub fn service(&self, broker: Option<&str>) -> DynamicObject {
-        let mut selector = names::selector(self.network.name(), broker);
-        selector.extend(broker.is_none().then(|| (OUTBOX_LABEL.into(), false.to_string())));
+        // A broker that stores and forwards is left out, unless no other could take its clients.
+        let local = Vec::from_iter(self.network.local_brokers());
+        let only = local.first().filter(|it| local.len() == 1 && it.outbox().is_some());
+        let selected = broker.or(only.map(|it| &*it.name));
+        let mut selector = names::selector(self.network.name(), selected);
+        selector.extend(selected.is_none().then(|| (OUTBOX_LABEL.into(), false.to_string())));
         let ports = [port("tls-client", CLIENT_PORT)];
         let spec =
             json!({"selector": selector, "ports": ports, "ipFamilyPolicy": "PreferDualStack"});
@@ -79,11 +83,11 @@ impl ChildBuilder<'_> {
     }
 
     pub fn claim(&self, broker: &Broker) -> Claim {
-        let storage = || self.templates(broker).filter_map(|it| it.storage.as_ref());
-        let size = storage().filter_map(|it| it.size.as_ref()).last();
+        let storage = || self.network.templates(broker).filter_map(|it| it.storage.as_ref());
+        let size = storage().filter_map(|it| it.size.as_ref()).next_back();
         Claim {
             size: size.map_or(DEFAULT_STORAGE.into(), |size| size.to_string()),
-            class: storage().filter_map(|it| it.storage_class_name.clone()).last(),
+            class: storage().filter_map(|it| it.storage_class_name.clone()).next_back(),
         }
     }
 
@@ -140,15 +144,10 @@ impl ChildBuilder<'_> {
         self.owner.child(kind, &name, broker).data(json!({"spec": spec}))
     }
 
-    /// The network's template and then the broker's, which overrides it.
-    fn templates<'a>(&'a self, broker: &'a Broker) -> impl Iterator<Item = &'a Template> {
-        self.network.spec().template.iter().chain(&broker.template)
-    }
-
     pub(super) fn pod(&self, broker: &Broker) -> Result<Value, Problem> {
         let mut pods = vec![self.base_pod(&broker.name)];
         pods.extend(self.has_default_resources.then(|| self.default_resources(broker)));
-        for template in self.templates(broker) {
+        for template in self.network.templates(broker) {
             pods.extend(template.resources.iter().map(resources_patch).chain(template.pod.clone()));
         }
         let mut selector = names::selector(self.network.name(), Some(&broker.name));

@@ -3,6 +3,7 @@
 mod access;
 mod builder;
 mod endpoints;
+mod expose;
 mod owned;
 mod placement;
 mod rebuild;
@@ -19,5 +20,5 @@ pub use self::{
     endpoints::drop_bad_pods,
     owned::ApplyCache,
     rebuild::note_lost_nodes,
-    workload::{Scope, Workload},
+    workload::{Scope, Workload, stop_brokers},
 };

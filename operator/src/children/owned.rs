@@ -24,13 +24,15 @@ pub struct Owned {
     live: BTreeMap<String, DynamicObject>,
     /// The children that should exist.
     pub wanted: Vec<DynamicObject>,
+    /// The names of others, which stay as they are if they exist.
+    pub kept: Vec<String>,
 }
 
 impl Owned {
     pub async fn list(owner: &Owner, kind: Kind) -> kube::Result<Self> {
         let ours = owner.list(kind).await?.into_iter().filter(|it| is_owned_by(it, &owner.uid));
         let live = ours.map(|it| (it.name_any(), it)).collect();
-        Ok(Self { owner: owner.clone(), kind, live, wanted: Vec::new() })
+        Ok(Self { owner: owner.clone(), kind, live, wanted: Vec::new(), kept: Vec::new() })
     }
 
     pub fn get(&self, name: &str) -> Option<&DynamicObject> {
@@ -92,8 +94,13 @@ impl Owned {
 
     /// Deletes the children that are not wanted.
     pub async fn prune(&self) -> kube::Result<()> {
-        for object in self.all() {
-            let is_wanted = self.wanted.iter().any(|it| it.metadata.name == object.metadata.name);
+        self.prune_if(|_| true).await
+    }
+
+    pub async fn prune_if(&self, is_due: impl Fn(&DynamicObject) -> bool) -> kube::Result<()> {
+        for object in self.all().filter(|object| is_due(object)) {
+            let is_wanted = self.wanted.iter().any(|it| it.metadata.name == object.metadata.name)
+                || self.kept.contains(&object.name_any());
             if !is_wanted && object.metadata.deletion_timestamp.is_none() {
                 self.owner.delete(self.kind, object).await?;
             }

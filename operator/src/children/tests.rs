@@ -9,7 +9,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use spanmq_control::manifest::{Broker, Network};
 
-use super::{access::network_policy, builder::ChildBuilder, stateful_set::*};
+use super::{
+    access::{network_policy, policy_for_outsiders},
+    builder::ChildBuilder,
+    expose,
+    stateful_set::*,
+};
 use crate::{api::Kind, fake::FakeApi, owner::Owner, pod_options::PodOptions};
 
 fn with_builder<T>(spec: Value, build: impl FnOnce(ChildBuilder) -> T) -> T {
@@ -174,4 +179,41 @@ async fn a_pod_fits_a_platform_that_has_ipv6_and_assigns_ids() {
         ChildBuilder { options, ..builder }.pod(&Broker::named("a")).unwrap().to_string()
     });
     assert_eq!(["[::]:740", "0.0.0.0", "65532"].map(|it| pod.matches(it).count()), [3, 0, 0]);
+}
+
+#[tokio::test]
+async fn the_networks_service_leads_to_a_clusters_only_broker_even_if_it_stores_and_forwards() {
+    let spec = json!({"brokers": [{"name": "a", "storeAndForward": {"enabled": true}}]});
+    let [of_network, of_broker] =
+        with_builder(spec, |it| [None, Some("a")].map(|of| it.service(of)));
+    assert_eq!(of_network.data["spec"]["selector"], of_broker.data["spec"]["selector"]);
+}
+
+#[tokio::test]
+async fn only_exposed_brokers_are_opened_to_outsiders() {
+    let hub = json!({"name": "hub", "expose": {"port": 443, "annotations": {"lb": "internal"}}});
+    let spec = json!({"brokers": [hub, {"name": "b"}], "access": {"networkPolicy": true}});
+    with_builder(spec, |it| {
+        let given = it.network.spec().brokers[0].expose.as_ref().unwrap();
+        let [idle, serving] =
+            [false, true].map(|ready| expose::service(it.owner, "hub", given, ready));
+        assert_eq!(
+            [&idle, &serving].map(|it| &it.data["spec"]["publishNotReadyAddresses"]),
+            [true, false]
+        );
+        let Service { metadata, spec, .. } = serde_json::from_value(json!(serving)).unwrap();
+        assert_eq!(metadata.annotations.unwrap()["lb"], "internal");
+        assert_eq!(json!(spec), serving.data["spec"]);
+        assert_eq!(
+            json!(spec)["ports"],
+            json!([{"name": "tls-client", "port": 443, "targetPort": 7400}])
+        );
+
+        let policy = policy_for_outsiders(it.network, None).unwrap();
+        assert_eq!(policy["spec"]["podSelector"]["matchExpressions"][0]["values"], json!(["hub"]));
+        assert_eq!(
+            policy["spec"]["ingress"],
+            json!([{"ports": [{"protocol": "TCP", "port": 7400}]}])
+        );
+    });
 }

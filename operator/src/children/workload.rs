@@ -13,6 +13,7 @@ use spanmq_control::{
 
 use super::{
     builder::ChildBuilder,
+    expose,
     owned::{ApplyCache, Owned},
     placement::{self, Placement},
     rebuild::{Lost, Replicas},
@@ -39,7 +40,7 @@ pub struct Scope<'a> {
     pub config: &'a Config,
     pub owner: &'a Owner,
     pub network: &'a Network,
-    /// The plan for `network`, and the one that it follows.
+    /// This cluster's part of the plan for `network`, and of the one that it follows.
     pub plan: &'a Plan,
     pub running: Option<&'a Plan>,
     pub observed: &'a Observed,
@@ -49,12 +50,27 @@ pub struct Scope<'a> {
     pub options: PodOptions,
 }
 
+impl<'a> Scope<'a> {
+    /// The spec's brokers that are to run here, with their entries in the plan. A second cluster
+    /// may have a spec that is a step ahead of its plan, or behind.
+    fn staying(self) -> impl Iterator<Item = (&'a Broker, &'a PlannedBroker)> {
+        self.network.local_brokers().filter_map(|broker| {
+            Some((
+                broker,
+                self.plan.brokers.iter().find(|it| it.name == broker.name && !it.leaving)?,
+            ))
+        })
+    }
+}
+
 pub struct Workload {
     /// The image for when the spec names none. The spec's becomes this only once it has worked, so
     /// that taking a bad image out of the spec undoes it.
     pub image_to_keep: String,
     /// A note for each replica that has been given a new volume.
     pub rebuilt: Vec<String>,
+    /// HOST:PORT of the exposed brokers, by their names.
+    pub addresses: BTreeMap<String, String>,
     services: Owned,
     /// The wanted sets are those of the spec's brokers, in order, and then those that are leaving.
     sets: Owned,
@@ -84,8 +100,8 @@ impl Workload {
             lost.extend(replicas.next_to_rebuild(broker).await?.map(|it| (&*broker.name, it)));
         }
 
-        let (image_to_keep, rebuilt) = (kept_image.clone(), Vec::new());
-        let mut workload = Self { image_to_keep, rebuilt, services, sets, budgets };
+        let (image_to_keep, (rebuilt, addresses)) = (kept_image.clone(), Default::default());
+        let mut workload = Self { image_to_keep, rebuilt, addresses, services, sets, budgets };
         let builder = ChildBuilder {
             has_default_resources: true,
             network,
@@ -99,6 +115,7 @@ impl Workload {
         workload.services.check_names().await?;
         workload.sets.check_names().await?;
         workload.budgets.check_names().await?;
+        workload.expose(scope, cache).await?;
         workload.write(scope, cache).await.map_err(Failure::of_write)?;
         for (broker, lost) in lost {
             // The new pod must be made from the template that keeps it apart from the others.
@@ -114,7 +131,12 @@ impl Workload {
         }
 
         let mut outstanding = volumes::grow(owner, claims, &volumes).await?;
-        for (broker, wanted) in network.broker_names().zip(&workload.sets.wanted) {
+        workload.addresses = expose::addresses(owner, network, &workload.services);
+        outstanding.awaited = outstanding
+            .awaited
+            .or_else(|| expose::awaited(owner, scope.staying(), &workload.addresses));
+        for ((Broker { name: broker, .. }, _), wanted) in scope.staying().zip(&workload.sets.wanted)
+        {
             let (live, pods) =
                 (workload.sets.get(&wanted.name_any()).unwrap_or(wanted), pods.of_broker(broker));
             let are = |is_current| {
@@ -150,11 +172,10 @@ impl Workload {
     ) -> Result<Vec<DesiredVolumes>, Problem> {
         self.services.wanted.push(builder.service(None));
         let mut volumes = Vec::new();
-        for broker in &scope.network.spec().brokers {
+        for (broker, planned) in scope.staying() {
             let (live, asked) = (self.set_of(scope.owner, &broker.name), builder.claim(broker));
             let running = live.map_or(0, pod_count);
-            let planned = scope.plan.brokers.iter().find(|planned| planned.name == broker.name);
-            let pods = planned.map_or(running, |it| rollout::size(it, running, scope.observed));
+            let pods = rollout::size(planned, running, scope.observed);
             let made = live.and_then(Claim::of).unwrap_or_else(|| asked.clone());
             let mut set = builder.stateful_set(broker, &made, pods)?;
             // Pods that work with the plain options, or with no resources, stay so until they change
@@ -177,13 +198,21 @@ impl Workload {
                 .any(|it| *it == broker.name);
             placement::place(&mut set, live, &scope.pods.of_broker(&broker.name), lost, is_moving);
             self.want(builder, &broker.name, set);
+            if let Some(expose) = &broker.expose {
+                let is_ready = scope.pods.of_broker(&broker.name).iter().any(|pod| pod.is_ready);
+                let service = expose::service(scope.owner, &broker.name, expose, is_ready);
+                self.services.wanted.push(service);
+            }
             volumes.push(DesiredVolumes { broker: broker.name.clone(), pods, asked, made });
         }
-        for planned in scope.plan.brokers.iter().filter(|it| it.leaving && !it.forgotten) {
+        let stays = |broker: &PlannedBroker| scope.staying().any(|(_, it)| it.id == broker.id);
+        for planned in scope.plan.brokers.iter().filter(|it| !stays(it) && !it.forgotten) {
             let broker = Broker::named(&planned.name);
             let set =
                 builder.stateful_set(&broker, &builder.claim(&broker), replica_count(planned))?;
             self.want(builder, &broker.name, set);
+            // Sites may need it to pass on what they hold. The spec no longer says how it is made.
+            self.services.kept.push(names::of_exposed(&scope.owner.name, &broker.name));
         }
         Ok(volumes)
     }
@@ -201,6 +230,25 @@ impl Workload {
         self.sets.get(&names::of_broker(&owner.name, broker))
     }
 
+    /// Applies the Services of exposed brokers. Those that are given up go first, since another may
+    /// want their ports.
+    async fn expose(&mut self, scope: Scope<'_>, cache: &mut ApplyCache) -> Result<(), Failure> {
+        let Scope { owner, plan, running, .. } = scope;
+        let known = || running.into_iter().chain([plan]).flat_map(|plan| &plan.brokers);
+        let is_given_up = |service: &DynamicObject| {
+            expose::broker_of(owner, service).is_some_and(|name| known().any(|it| it.name == name))
+        };
+        self.services.prune_if(is_given_up).await?;
+        for (broker, _) in scope.staying().filter(|(broker, _)| broker.expose.is_some()) {
+            let is_its = |services: &Owned, index: usize| {
+                expose::broker_of(owner, &services.wanted[index]) == Some(&broker.name)
+            };
+            let applied = self.services.apply_if(cache, is_its).await;
+            applied.map_err(|error| expose::failure(&broker.name, error))?;
+        }
+        Ok(())
+    }
+
     async fn write(&mut self, scope: Scope<'_>, cache: &mut ApplyCache) -> kube::Result<()> {
         let Scope { owner, network, plan, running, .. } = scope;
         self.services.apply_all(cache).await?;
@@ -210,7 +258,7 @@ impl Workload {
         for claim in volumes::discarded(network, running.unwrap_or(plan), plan) {
             api::delete(&owner.api(kind), kind, &claim, None).await?;
         }
-        let staying = network.spec().brokers.len();
+        let staying = scope.staying().count();
         self.sets.apply_if(cache, |sets, index| may_apply(sets, index, staying)).await?;
         for broker in &plan.brokers {
             self.replace_a_pod(scope, broker).await?;
@@ -244,6 +292,15 @@ impl Workload {
         }
         Ok(())
     }
+}
+
+/// Stops every broker. Scaling keeps the volumes, whatever `whenDeleted` says.
+pub async fn stop_brokers(owner: &Owner) -> kube::Result<()> {
+    let (sets, api) = (Owned::list(owner, Kind::StatefulSet).await?, owner.api(Kind::StatefulSet));
+    for set in sets.all().filter(|set| pod_count(set) > 0) {
+        api::if_found(api::merge(&api, &set.name_any(), json!({"spec": {"replicas": 0}})).await)?;
+    }
+    Ok(())
 }
 
 /// Whether the wanted set at `index` may be applied now. The first `staying` are the spec's.

@@ -1,9 +1,12 @@
 //! Reconciles networks: runs a pass over one, remembers what the next needs, and says when it is
 //! due.
 
+mod input;
 mod pass;
 #[cfg(test)]
 mod password_tests;
+#[cfg(test)]
+mod site_tests;
 #[cfg(test)]
 mod tests;
 
@@ -15,33 +18,28 @@ use std::{
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use bytes::Bytes;
 use kube::{
-    Client, ResourceExt,
+    Client,
     api::DynamicObject,
     runtime::{controller::Action, events::Recorder},
 };
 use parking_lot::Mutex;
-use spanmq_api::internal::v1::{Access, Plan, TokenKey};
+use spanmq_api::internal::v1::{Access, TokenKey};
 use spanmq_control::{
-    manifest::{ABANDON_ANNOTATION, AccessPolicy, Network, PAUSED_ANNOTATION},
-    plan_loop::{Desired, PlanLoop},
-    saved_plan::{self, BadPlan},
+    agent::Agent,
+    manifest::{ABANDON_ANNOTATION, AccessPolicy, JoiningSpec, Network, Problem},
+    plan_loop::{Desired, Given, PlanLoop, Platform, Proposal},
     server::ControlServer,
 };
 use tokio::sync::watch;
 use tracing::warn;
 
-use self::pass::{Cluster, Input, NetworkCache, Pass};
+use self::{
+    input::{Input, Reading},
+    pass::{Cluster, NetworkCache, Pass},
+};
 use crate::{
-    Config,
-    api::{Kind, is_conflict},
-    destinations::Destinations,
-    metrics::SharedMetrics,
-    names,
-    nodes::Nodes,
-    owner::Owner,
-    passwords::PasswordReader,
-    plan_store::PlanStore,
-    pods::Pods,
+    Config, api::is_conflict, children, destinations::Destinations, metrics::SharedMetrics, names,
+    nodes::Nodes, owner::Owner, passwords::PasswordReader, plan_store::PlanStore, site,
     status::Cause,
 };
 
@@ -67,6 +65,8 @@ struct NetworkState {
     plan_loop: PlanLoop,
     cache: NetworkCache,
     passwords: PasswordReader,
+    /// In a second cluster.
+    agent: Option<Agent>,
     /// Read again after any failure.
     store: Option<PlanStore>,
     backoff: ExponentialBackoff,
@@ -111,6 +111,7 @@ impl Reconciler {
             plan_loop: PlanLoop::new(&self.cluster.server, id.clone()),
             cache: NetworkCache::new(),
             passwords: PasswordReader::default(),
+            agent: None,
             store: None,
             backoff: RETRY.build(),
         });
@@ -146,96 +147,125 @@ impl Reconciler {
             Some(store) => store,
             None => PlanStore::read(&owner).await?,
         };
-        let (mut destinations, pods, claims) = tokio::try_join!(
+        let nodes = self.nodes.borrow().clone();
+        let (destinations, reading) = tokio::try_join!(
             Destinations::list(client, config, &owner.namespace, &owner.name),
-            owner.list(Kind::Pod),
-            owner.list(Kind::PersistentVolumeClaim),
+            Reading::of(object, owner.clone(), &store, nodes),
         )?;
-        let policy = AccessPolicy::read(&owner.namespace, &owner.name, &object.data["spec"]);
-        let (saved, newer) = saved_plan(object, &owner, &store);
-        let (network, is_paused) = read_spec(object, &owner, newer.as_ref());
-        let declared = destinations.judge(&policy);
-        let (mut pods, nodes) = (Pods::of(&owner.name, &pods), self.nodes.borrow().clone());
-        if nodes.is_some() {
-            crate::children::note_lost_nodes(&owner, &claims, &mut pods).await?;
-        }
-        let saved_access = saved.as_ref().and_then(|plan| plan.access.as_ref());
-        state.passwords.read(&owner, &policy, saved_access).await;
-        let passwords = state.passwords.hashes.planned();
-        let input = Input {
-            object,
-            network: network.map(|network| network.with_declared(declared)),
-            access: Access { passwords, ..self.access(&policy, saved_access) },
-            unusable_passwords: state.passwords.shortfall(),
-            saved,
-            is_paused,
-            has_newer_plan: newer.is_some(),
-            pods,
-            claims,
-            nodes,
-            owner,
+        let (delay, is_saved) = match JoiningSpec::is_meant_by(&object.data["spec"]) {
+            false => self.lead(reading, destinations, state, &mut store).await?,
+            true => self.follow(reading, destinations, state, &mut store).await?,
         };
-        let (network, saved) = (input.network.as_ref().ok(), input.saved.as_ref());
-        let (access, origins) = (Some(input.access.clone()), &policy.origins);
-        let desired = Desired { network, saved, access, origins };
-        let mut pass = Pass::new(&self.cluster, &input, &mut state.cache, &mut store);
-        let proposal = state.plan_loop.pass(desired, &mut pass).await?;
-        let is_saved = pass.is_saved;
-        let delay = pass.finish(&proposal).await?;
         if is_saved {
             state.store = Some(store);
-        }
-        if is_saved || proposal.plan.is_none() {
-            let own_rules = object.data["spec"]["destinations"].as_array().map_or(0, Vec::len);
-            destinations.report(&proposal, own_rules).await;
         }
         let deadline = state.plan_loop.next_deadline().into_iter().chain(state.passwords.due).min();
         Ok(deadline.map_or(delay, |at| delay.min(at.saturating_duration_since(Instant::now()))))
     }
 
-    fn access(&self, policy: &AccessPolicy, saved: Option<&Access>) -> Access {
+    /// A pass in the first cluster, which makes the plan. Also says whether that has been saved.
+    async fn lead(
+        &self,
+        mut reading: Reading<'_>,
+        mut destinations: Destinations,
+        state: &mut NetworkState,
+        store: &mut PlanStore,
+    ) -> kube::Result<(Duration, bool)> {
+        reading.recover();
+        let Reading { object, owner, saved, refusal, .. } = &reading;
+        let spec = &object.data["spec"];
+        let policy = AccessPolicy::read(&owner.namespace, &owner.name, spec);
+        let declared = destinations.judge(&policy);
+        let network = refusal.clone().map_or(Ok(()), Err).and_then(|()| {
+            let network = Network::check(&owner.namespace, &owner.name, spec).map_err(invalid)?;
+            Ok(network.abandoning(reading.annotation(ABANDON_ANNOTATION)).with_declared(declared))
+        });
+        let saved_access = saved.as_ref().and_then(|plan| plan.access.as_ref());
+        state.passwords.read(owner, &policy, saved_access).await;
+        let (keys, digest) = self.token_checks(saved_access);
+        let passwords = state.passwords.hashes.planned();
+        let access = Access { passwords, ..policy.planned(keys, digest) };
+        let own_rules = spec["destinations"].as_array().map_or(0, Vec::len);
+        let unusable_passwords = state.passwords.shortfall();
+        let input = Input { reading, network, access, unusable_passwords, standing: None };
+
+        let (network, saved) = (input.network.as_ref().ok(), input.reading.saved.as_ref());
+        let (access, origins) = (Some(input.access.clone()), &policy.origins);
+        let desired = Desired { network, saved, access, origins };
+        let mut pass = Pass::new(&self.cluster, &input, &mut state.cache, store);
+        let proposal = state.plan_loop.pass(desired, &mut pass).await?;
+        let is_saved = pass.is_saved;
+        let delay = pass.finish(&proposal).await?;
+        if is_saved || proposal.plan.is_none() {
+            destinations.report(&proposal, own_rules).await;
+        }
+        Ok((delay, is_saved))
+    }
+
+    /// The same in a second cluster, which is given the plan.
+    async fn follow(
+        &self,
+        reading: Reading<'_>,
+        destinations: Destinations,
+        state: &mut NetworkState,
+        store: &mut PlanStore,
+    ) -> kube::Result<(Duration, bool)> {
+        let Reading { object, owner, saved, refusal, .. } = &reading;
+        let spec = (refusal.clone().map_or(Ok(()), Err))
+            .and_then(|()| JoiningSpec::check(&object.data["spec"]).map_err(invalid));
+        let (server, saved) = (&self.cluster.server, saved.as_ref());
+        let site = site::attend(
+            &mut state.agent,
+            server,
+            owner,
+            &reading.claims,
+            spec.as_ref().ok(),
+            saved,
+        )
+        .await?;
+        state.cache.certificates.take(&site.inventory);
+        let given = site.view.as_ref().ok().and_then(|view| view.plan.as_ref());
+        let (standing, network) = site.judge(spec.as_ref(), given.or(saved));
+        if standing.is_shut_out && !reading.is_paused {
+            children::stop_brokers(owner).await?;
+        }
+        let is_attached = standing.is_attached();
+        let (keys, metrics_token_sha256) =
+            self.token_checks(saved.and_then(|it| it.access.as_ref()));
+        let rules = given.or(saved).and_then(|plan| plan.access.clone()).unwrap_or_default();
+        let access = Access { keys, metrics_token_sha256, ..rules };
+        let has_joined = site.view.as_ref().is_ok_and(|view| view.has_joined);
+        let input =
+            Input { reading, network, access, unusable_passwords: None, standing: Some(standing) };
+
+        let mut pass = Pass::new(&self.cluster, &input, &mut state.cache, store);
+        let proposal = if has_joined {
+            let Access { keys, metrics_token_sha256, .. } = input.access.clone();
+            let (site, saved) = (input.site(), input.reading.saved.as_ref());
+            let given = Given { site, plan: given, saved, keys, metrics_token_sha256 };
+            state.plan_loop.follow(given, &mut pass).await?
+        } else {
+            // Which brokers of a plan would be its own is not known, so only the status is written.
+            let nothing = Proposal::default();
+            pass.provision(&nothing).await?;
+            pass.save(&nothing).await?;
+            nothing
+        };
+        let is_saved = pass.is_saved;
+        let delay = pass.finish(&proposal).await?;
+        destinations.report_second_cluster().await;
+        Ok((if is_attached { delay } else { delay.min(site::INVITATION_PERIOD) }, is_saved))
+    }
+
+    /// This cluster's keys for tokens, and the digest of its metrics token.
+    fn token_checks(&self, saved: Option<&Access>) -> (Vec<TokenKey>, Bytes) {
         let keys = self.token_keys.borrow().clone().or_else(|| Some(saved?.keys.clone()));
         let digest = self.metrics_digest.borrow().clone();
         let digest = digest.or_else(|| Some(saved?.metrics_token_sha256.clone()));
-        policy.planned(keys.unwrap_or_default(), digest.unwrap_or_default())
+        (keys.unwrap_or_default(), digest.unwrap_or_default())
     }
 }
 
-/// The newer of the plans in the Secret and, from an earlier release, in the status. With it comes
-/// the error, if a later release wrote either.
-fn saved_plan(
-    object: &DynamicObject,
-    owner: &Owner,
-    store: &PlanStore,
-) -> (Option<Plan>, Option<Cause>) {
-    let in_status = saved_plan::decode(object.data["status"]["plan"].as_str().unwrap_or_default());
-    let both = [&in_status, &store.plan];
-    let newer =
-        both.iter().find_map(|it| it.as_ref().err().filter(|it| matches!(it, BadPlan::Newer(_))));
-    // A status that was copied from another network holds that one's plan.
-    let own = both.into_iter().flatten().filter(|plan| plan.network == owner.id());
-    (
-        own.max_by_key(|plan| plan.epoch).cloned(),
-        newer.map(|error| Cause("NewerPlan", error.to_string())),
-    )
-}
-
-/// The network, or why it is refused, and whether it is paused.
-fn read_spec(
-    object: &DynamicObject,
-    owner: &Owner,
-    newer: Option<&Cause>,
-) -> (Result<Network, Cause>, bool) {
-    let annotation = |name| object.annotations().get(name).map(String::as_str);
-    let paused = annotation(PAUSED_ANNOTATION).map_or(Ok(false), str::parse);
-    let network = match newer {
-        Some(cause) => Err(cause.clone()),
-        None if paused.is_err() => {
-            Err(Cause("InvalidSpec", format!("{PAUSED_ANNOTATION} must be true or false")))
-        }
-        None => Network::check(&owner.namespace, &owner.name, &object.data["spec"])
-            .map(|network| network.abandoning(annotation(ABANDON_ANNOTATION)))
-            .map_err(|problem| Cause("InvalidSpec", problem.to_string())),
-    };
-    (network, paused == Ok(true))
+fn invalid(problem: Problem) -> Cause {
+    Cause("InvalidSpec", problem.to_string())
 }

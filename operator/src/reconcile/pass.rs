@@ -6,17 +6,13 @@ use std::time::{Duration, Instant};
 use k8s_openapi::jiff::Timestamp;
 use kube::{
     Client, Resource,
-    api::DynamicObject,
     runtime::events::{Event, EventType, Recorder},
 };
 use serde::Deserialize;
 use serde_json::json;
-use spanmq_api::{
-    internal::v1::{Access, Plan},
-    v1::Finding,
-};
+use spanmq_api::{internal::v1::Plan, v1::Finding};
 use spanmq_control::{
-    manifest::Network,
+    observed::Observed,
     plan_loop::{Platform, Proposal, Provision},
     planner::Addresses,
     server::ControlServer,
@@ -24,18 +20,19 @@ use spanmq_control::{
 use tracing::{info, warn};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::input::{Input, Reading};
 use crate::{
     Config,
     api::{Kind, is_conflict, post_params},
     certificates::{self, Certificates},
     children::{self, ApplyCache, Workload},
+    local,
     metrics::{NetworkMetrics, SharedMetrics},
     names,
-    nodes::Nodes,
-    owner::{Failure, Owner},
+    owner::Failure,
     plan_store::PlanStore,
     pod_options::PodOptions,
-    pods::Pods,
+    site::is_on_its_way,
     status::{
         Cause, Outcome, Status, events,
         findings::{Survey, is_outage},
@@ -62,23 +59,6 @@ pub struct Cluster {
     pub metrics: SharedMetrics,
 }
 
-/// A `BrokerNetwork`, as it was read.
-pub struct Input<'a> {
-    pub object: &'a DynamicObject,
-    pub owner: Owner,
-    pub network: Result<Network, Cause>,
-    pub saved: Option<Plan>,
-    pub access: Access,
-    /// Names the users that cannot log in for want of a password.
-    pub unusable_passwords: Option<Cause>,
-    pub is_paused: bool,
-    /// A later release wrote the saved plan, which must never be written over.
-    pub has_newer_plan: bool,
-    pub pods: Pods,
-    pub claims: Vec<DynamicObject>,
-    pub nodes: Nodes,
-}
-
 /// What one pass over a network leaves for the next.
 pub struct NetworkCache {
     /// Until then, a broker that is not attached may only be looking for this operator.
@@ -88,7 +68,7 @@ pub struct NetworkCache {
     handout_began: Option<Instant>,
     options: Option<PodOptions>,
     applied: ApplyCache,
-    certificates: Certificates,
+    pub certificates: Certificates,
 }
 
 impl NetworkCache {
@@ -131,7 +111,7 @@ impl<'a> Pass<'a> {
         cache: &'a mut NetworkCache,
         store: &'a mut PlanStore,
     ) -> Self {
-        let old = Status::deserialize(&input.object.data["status"]).unwrap_or_default();
+        let old = Status::deserialize(&input.reading.object.data["status"]).unwrap_or_default();
         let grace = cache.grace_ends.saturating_duration_since(Instant::now());
         let (outcome, workload, delay) = (Outcome::Paused, None, COUNTER_PERIOD);
         let (is_saved, findings) = Default::default();
@@ -151,15 +131,22 @@ impl<'a> Pass<'a> {
     }
 
     /// Prunes what the published plan has no use for. Returns how soon another pass is due.
-    pub async fn finish(self, proposal: &Proposal) -> kube::Result<Duration> {
-        let (Input { owner, pods, .. }, places) = (self.input, self.survey(proposal).places());
+    pub async fn finish(self, whole: &Proposal) -> kube::Result<Duration> {
+        let proposal = &self.input.part_of(whole);
+        let (Reading { owner, pods, .. }, places) =
+            (&self.input.reading, self.survey(proposal).places());
         self.cluster.server.describe(&owner.id(), places, self.findings);
+        if let Some(workload) = &self.workload {
+            self.cluster.server.set_addresses(&owner.id(), workload.addresses.clone());
+        }
         children::drop_bad_pods(owner, pods, proposal).await?;
         // If the saved plan was lost, only the brokers' knows of one that is still draining.
         let has_heard =
             self.is_saved && self.grace.is_zero() && proposal.observed.attached().next().is_some();
-        if has_heard && let Some((workload, plan)) = self.workload.zip(proposal.plan.as_ref()) {
-            self.cache.certificates.prune(&self.input.owner, plan).await?;
+        // A volume may go with its StatefulSet, and those of a removed site are to stay.
+        let may_prune = has_heard && self.input.removal(whole).is_none();
+        if may_prune && let Some((workload, plan)) = self.workload.zip(proposal.plan.as_ref()) {
+            self.cache.certificates.prune(&self.input.reading.owner, plan).await?;
             workload.prune().await?;
         }
         let grace = (!self.grace.is_zero()).then_some(self.grace);
@@ -174,14 +161,14 @@ impl<'a> Pass<'a> {
     where
         'a: 'b,
     {
-        let Input { pods, nodes, .. } = self.input;
+        let Reading { pods, nodes, .. } = &self.input.reading;
         Survey { proposal, pods, nodes, is_warm: self.grace.is_zero(), now: Timestamp::now() }
     }
 
     /// An API error fails the pass, unless the access rules have changed: a revocation must not
     /// wait for other objects, which the next pass tries again.
     fn refuse(&self, failure: Failure) -> kube::Result<Cause> {
-        let Input { saved, access, .. } = self.input;
+        let Input { reading: Reading { saved, .. }, access, .. } = self.input;
         let changes_access = saved.as_ref().is_some_and(|it| it.access.as_ref() != Some(access));
         match failure {
             Failure::Api(error) if !changes_access => Err(error),
@@ -189,23 +176,35 @@ impl<'a> Pass<'a> {
         }
     }
 
-    async fn apply(&mut self, proposal: &Proposal) -> kube::Result<Outcome> {
-        let (
-            Cluster { client, config, server, .. },
-            Input { object, owner, pods, claims, nodes, .. },
-        ) = (self.cluster, self.input);
-        let (running, observed) = (proposal.running.as_ref(), &proposal.observed);
-        let next = proposal.plan.as_ref().filter(|_| !self.input.is_paused);
+    /// Why the brokers may lack their certificates.
+    async fn certify(&mut self, whole: &Proposal) -> kube::Result<Option<Cause>> {
+        let Reading { object, owner, claims, is_paused, .. } = &self.input.reading;
+        let (running, observed) = (whole.running.as_ref(), &whole.observed);
+        let (server, next) = (&self.cluster.server, whole.plan.as_ref().filter(|_| !is_paused));
         let scope = certificates::Scope { server, object, owner, running, next, observed, claims };
-        let uncertified = self.cache.certificates.keep(scope).await.err();
-        let uncertified = uncertified.map(|failure| self.refuse(failure)).transpose()?;
+        let certificates = &mut self.cache.certificates;
+        if self.input.standing.is_some() {
+            certificates.hand_over(scope).await;
+            return Ok(None);
+        }
+        certificates.keep(scope).await.err().map(|failure| self.refuse(failure)).transpose()
+    }
+
+    async fn apply(&mut self, whole: &Proposal) -> kube::Result<Outcome> {
+        let (uncertified, proposal) = (self.certify(whole).await?, &self.input.part_of(whole));
+        let (Cluster { client, config, .. }, Reading { owner, pods, claims, nodes, .. }) =
+            (self.cluster, &self.input.reading);
+        let (running, observed) = (proposal.running.as_ref(), &proposal.observed);
+        let next = proposal.plan.as_ref().filter(|_| !self.input.reading.is_paused);
         let network = match &self.input.network {
             Ok(network) => network,
+            Err(cause) if is_on_its_way(cause) => return Ok(Outcome::Joining(cause.clone())),
             Err(cause) => return Ok(Outcome::Refused(cause.clone())),
         };
         let cache = &mut self.cache.applied;
         // The rules must reach the brokers even if this fails.
-        let unmet = children::apply_access(owner, network, cache).await.err();
+        let unmet =
+            children::apply_access(owner, network, proposal.plan.as_ref(), cache).await.err();
         // A pod must not mount a Secret that is somebody else's.
         if let Some(cause) = uncertified {
             return Ok(Outcome::Refused(cause));
@@ -233,8 +232,14 @@ impl<'a> Pass<'a> {
         match Workload::apply(scope, &self.old.image, cache).await {
             Ok((workload, mut outstanding)) => {
                 outstanding.pending = proposal.pending.clone();
+                outstanding.is_pending_elsewhere = local::waits_for_a_site(whole);
                 outstanding.shortfall = (outstanding.shortfall.or(unmet.map(Failure::into_cause)))
                     .or_else(|| self.input.unusable_passwords.clone());
+                if let Some((standing, plan)) =
+                    self.input.standing.as_ref().zip(whole.plan.as_ref())
+                {
+                    standing.add_to(&mut outstanding, plan, &whole.observed);
+                }
                 for note in &workload.rebuilt {
                     let (reason, action) =
                         ("Rebuilding".into(), format!("Rebuild{:x}", xxh3_64(note.as_bytes())));
@@ -249,14 +254,38 @@ impl<'a> Pass<'a> {
                     .await;
                 }
                 self.workload = Some(workload);
-                Ok(Outcome::Applied(outstanding))
+                Ok(self
+                    .input
+                    .removal(whole)
+                    .map_or(Outcome::Applied(outstanding), Outcome::Refused))
             }
             Err(failure) => self.refuse(failure).map(Outcome::Refused),
         }
     }
 
+    /// `plan` and `observed` are of the whole network, and `survey` of this cluster's part.
+    fn next_status(&self, plan: Option<&Plan>, observed: &Observed, survey: &Survey) -> Status {
+        let (Input { reading: Reading { object, .. }, standing, .. }, old, now) =
+            (self.input, &self.old, survey.now);
+        let (generation, part) = (object.metadata.generation.unwrap_or_default(), survey.proposal);
+        let mut status =
+            old.next(generation, plan.and(part.plan.as_ref()), &part.observed, &self.outcome, now);
+        status.site = self.input.site().into();
+        if let Some(plan) = plan.filter(|plan| !plan.sites.is_empty()) {
+            status.describe(plan, observed);
+            status.steady_round_trips(old);
+        }
+        status.add_survey(old, survey, &self.findings);
+        match (standing, plan) {
+            (Some(standing), _) => status.add_attachment(old, standing.attached.clone(), now),
+            (None, Some(plan)) => status.add_sites(old, plan, observed, now),
+            (None, None) => {}
+        }
+        status
+    }
+
     async fn write_status(&mut self, status: &Status) -> kube::Result<()> {
-        let (owner, mut object) = (&self.input.owner, self.input.object.clone());
+        let (owner, mut object) = (&self.input.reading.owner, self.input.reading.object.clone());
         object.data["status"] = json!(status);
         owner.api(Kind::BrokerNetwork).replace_status(&owner.name, &post_params(), &object).await?;
         self.cache.status_written = Instant::now();
@@ -268,8 +297,8 @@ impl<'a> Pass<'a> {
 
     async fn record(&self, event: &Event) {
         let note = event.note.as_deref().unwrap_or_default();
-        info!(network = self.input.owner.id(), reason = event.reason, "{note}");
-        let reference = self.input.object.object_ref(&Kind::BrokerNetwork.resource());
+        info!(network = self.input.reading.owner.id(), reason = event.reason, "{note}");
+        let reference = self.input.reading.object.object_ref(&Kind::BrokerNetwork.resource());
         if let Err(error) = self.cluster.recorder.publish(event, &reference).await {
             warn!("cannot record an event: {error}");
         }
@@ -280,6 +309,7 @@ impl<'a> Pass<'a> {
     fn patience(
         &mut self,
         Proposal { plan, observed, .. }: &Proposal,
+        whole: &Observed,
         generation: i64,
     ) -> Duration {
         let epoch = plan.as_ref().map_or(0, |plan| plan.epoch);
@@ -287,11 +317,10 @@ impl<'a> Pass<'a> {
         let began = &mut self.cache.handout_began;
         *began = is_handing_out.then(|| began.unwrap_or_else(Instant::now));
         let is_down = |broker: &str, number| {
-            let pod = names::of_pod(&self.input.owner.name, broker, number);
+            let pod = names::of_pod(&self.input.reading.owner.name, broker, number);
             self.findings.iter().any(|it| it.pod == pod && is_outage(it))
         };
-        let mut missing =
-            self.old.working().filter(|(name, n)| observed.replica(name, *n).is_none());
+        let mut missing = self.old.working().filter(|(name, n)| whole.replica(name, *n).is_none());
         match *began {
             _ if generation != self.old.observed_generation => Duration::ZERO,
             _ if !self.grace.is_zero() && missing.any(|(name, number)| !is_down(name, number)) => {
@@ -309,7 +338,7 @@ impl Platform for Pass<'_> {
     type Error = kube::Error;
 
     fn addresses(&self, broker: &str, replica: u32) -> Addresses {
-        children::addresses(&self.input.owner, broker, replica)
+        children::addresses(&self.input.reading.owner, broker, replica)
     }
 
     async fn provision(&mut self, proposal: &Proposal) -> kube::Result<Provision> {
@@ -317,11 +346,11 @@ impl Platform for Pass<'_> {
         Ok(if self.workload.is_some() { Provision::Done } else { Provision::Refused })
     }
 
-    async fn save(&mut self, proposal: &Proposal) -> kube::Result<bool> {
-        let (input, observed) = (self.input, &proposal.observed);
-        let mut plan = proposal.plan.as_ref().filter(|_| !input.has_newer_plan);
+    async fn save(&mut self, whole: &Proposal) -> kube::Result<bool> {
+        let (input, proposal) = (self.input, &self.input.part_of(whole));
+        let mut plan = whole.plan.as_ref().filter(|_| !input.reading.has_newer_plan);
         if let Some(next) = plan {
-            match self.store.save(&input.owner, next).await {
+            match self.store.save(&input.reading.owner, next).await {
                 Ok(()) => self.is_saved = true,
                 Err(Failure::Api(error)) => return Err(error),
                 Err(Failure::Refused(cause)) => {
@@ -330,14 +359,13 @@ impl Platform for Pass<'_> {
             }
         }
         let (survey, generation) =
-            (self.survey(proposal), input.object.metadata.generation.unwrap_or_default());
+            (self.survey(proposal), input.reading.object.metadata.generation.unwrap_or_default());
         self.findings = survey.findings(match &self.outcome {
             Outcome::Applied(outstanding) => &outstanding.outdated,
             _ => &[],
         });
-        let (patience, old) = (self.patience(proposal, generation), &self.old);
-        let mut status = old.next(generation, plan, observed, &self.outcome, survey.now);
-        status.add_survey(old, &survey, &self.findings);
+        let patience = self.patience(proposal, &whole.observed, generation);
+        let (old, mut status) = (&self.old, self.next_status(plan, &whole.observed, &survey));
         if self.is_saved {
             status.plan.clear();
         }
@@ -369,7 +397,7 @@ impl Platform for Pass<'_> {
         if !status.moves.is_empty() {
             self.delay = self.delay.min(MOVE_PERIOD);
         }
-        self.cluster.metrics.lock().networks.insert(input.owner.id(), metrics);
+        self.cluster.metrics.lock().networks.insert(input.reading.owner.id(), metrics);
         Ok(self.is_saved)
     }
 }

@@ -18,15 +18,15 @@ use spanmq_control::{
 use tokio::net::TcpListener;
 
 use super::Reconciler;
-use crate::{fake::FakeApi, plan_store, testing};
+use crate::{api::items, fake::FakeApi, plan_store, testing};
 
 pub(super) const ID: &str = "shop/demo";
 pub(super) const NETWORK: &str = "brokernetworks/demo";
-const PLAN: &str = "secrets/demo-spanmq.plan";
+pub(super) const PLAN: &str = "secrets/demo-spanmq.plan";
 
 pub(super) struct Operator {
     pub api: FakeApi,
-    server: ControlServer,
+    pub server: ControlServer,
     pub reconciler: Reconciler,
 }
 
@@ -42,7 +42,10 @@ impl Operator {
 
     /// With no memory of any earlier operator.
     pub fn on(api: FakeApi) -> Self {
-        let server = ControlServer::default();
+        Self::with_server(api, ControlServer::default())
+    }
+
+    pub fn with_server(api: FakeApi, server: ControlServer) -> Self {
         let reconciler =
             Reconciler::new(api.client(), testing::config(), server.clone(), Default::default());
         Self { api, server, reconciler }
@@ -58,7 +61,7 @@ impl Operator {
         self.api.edit(NETWORK, |it| it["spec"] = spec(brokers));
     }
 
-    fn end_grace(&self) {
+    pub fn end_grace(&self) {
         self.reconciler.networks.lock().get_mut(ID).unwrap().cache.grace_ends = Instant::now();
     }
 
@@ -74,7 +77,7 @@ impl Operator {
         client.attach(reports.chain(stream::pending())).await.unwrap()
     }
 
-    fn saved(&self) -> Option<Plan> {
+    pub fn saved(&self) -> Option<Plan> {
         plan_store::decode(self.api.get(PLAN)["data"]["plan.pb.gz"].as_str()?).ok()
     }
 
@@ -84,13 +87,17 @@ impl Operator {
 
     /// The status and the reason, as in `True Settled`.
     pub fn condition(&self, kind: &str) -> String {
-        let network = self.api.get(NETWORK);
-        let all = network["status"]["conditions"].as_array().unwrap();
-        let found = all.iter().find(|it| it["type"] == kind).unwrap();
-        ["status", "reason"].map(|key| found[key].as_str().unwrap()).join(" ")
+        ["status", "reason"].map(|key| self.of_condition(kind, key)).join(" ")
     }
 
-    fn children(&self) -> Vec<String> {
+    /// Empty if there is no such condition.
+    pub fn of_condition(&self, kind: &str, key: &str) -> String {
+        let network = self.api.get(NETWORK);
+        let found = items(&network["status"]["conditions"]).find(|it| it["type"] == kind);
+        found.and_then(|it| it[key].as_str()).unwrap_or_default().into()
+    }
+
+    pub fn children(&self) -> Vec<String> {
         let is_child = |path: &String| {
             self.api.get(path)["metadata"]["ownerReferences"][0]["uid"]
                 == self.api.get(NETWORK)["metadata"]["uid"]

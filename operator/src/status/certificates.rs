@@ -31,13 +31,16 @@ pub struct CertificateStatus {
 
 impl CertificateStatus {
     pub fn new(network: &str, inventory: &Inventory, update: &Update) -> Self {
-        let time = |time: SystemTime| Timestamp::try_from(time).ok().map(Time);
         Self {
             expires: inventory.first_expiry().and_then(time),
             ca_expires: time(update.ca_expiry),
             rotation: update.step,
             waiting_for: update.wait.as_ref().map(|wait| describe(network, wait)),
         }
+    }
+
+    pub fn of_site(inventory: &Inventory) -> Self {
+        Self { expires: inventory.first_expiry().and_then(time), ..Self::default() }
     }
 
     /// The reason and the note of an event, if a rotation has moved on since `old`.
@@ -51,6 +54,10 @@ impl CertificateStatus {
             None => ("CaRotated", "the rotation of the CA has ended"),
         })
     }
+}
+
+fn time(time: SystemTime) -> Option<Time> {
+    Timestamp::try_from(time).ok().map(Time)
 }
 
 fn describe(network: &str, wait: &RotationWait) -> String {

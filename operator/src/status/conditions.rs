@@ -25,7 +25,8 @@ const SETTLED: &str = "Settled";
 const PAUSED: &str = "Paused";
 
 impl Status {
-    /// The status that follows this one. `plan` is `None` if there has never been a good spec.
+    /// The status that follows this one. `plan` and `observed` are this cluster's part of the
+    /// network. There is no plan if there has never been a good spec.
     pub fn next(
         &self,
         generation: i64,
@@ -34,12 +35,16 @@ impl Status {
         outcome: &Outcome,
         now: Timestamp,
     ) -> Self {
-        let mut next = Self { observed_generation: generation, ..self.clone() };
+        let mut next =
+            Self { observed_generation: generation, site: String::new(), ..self.clone() };
         if let Some(plan) = plan {
             next.describe(plan, observed);
         }
         let [mut ready, progressing, mut degraded] = match outcome {
             Outcome::Refused(cause) => [false, false, true].map(|holds| (holds, cause.clone())),
+            Outcome::Joining(cause) => {
+                [(false, cause.clone()), (true, cause.clone()), degraded_by(None)]
+            }
             Outcome::Applied(outstanding) => self.judge(&next, plan, observed, outstanding, now),
             Outcome::Paused if self.has_settled(generation) => {
                 let [ready, _, degraded] =
@@ -76,9 +81,10 @@ impl Status {
         next: &Self,
         plan: Option<&Plan>,
         observed: &Observed,
-        Outstanding { rolling, outdated, pending, awaited, shortfall }: &Outstanding,
+        outstanding: &Outstanding,
         now: Timestamp,
     ) -> [(bool, Cause); 3] {
+        let Outstanding { rolling, outdated, pending, awaited, shortfall, .. } = outstanding;
         let generation = next.observed_generation;
         if let Some(PendingChange { reason, message, is_blocked }) = pending {
             let cause = Cause(reason, message.clone());
@@ -89,7 +95,12 @@ impl Status {
             };
             let trouble = (*is_blocked || is_late).then(|| cause.clone()).or_else(late_outage);
             let degraded = degraded_by(trouble);
-            return [(false, cause.clone()), (!is_blocked, cause), degraded];
+            let ready = match outstanding.is_pending_elsewhere {
+                true => next.outage(plan, observed, rolling, true).or_else(|| awaited.clone()),
+                false => Some(cause.clone()),
+            };
+            let ready = ready.map_or((true, network_up()), |cause| (false, cause));
+            return [ready, (!is_blocked, cause), degraded];
         }
         // A refused growth comes first: it is why the volume stays full.
         let otherwise = (shortfall.clone())
@@ -126,8 +137,7 @@ impl Status {
         rolling: &[String],
         has_settled: bool,
     ) -> Option<Cause> {
-        let connecting = || Cause("Connecting", "not every broker reaches every other yet".into());
-        let Some(plan) = plan else { return Some(connecting()) };
+        let Some(plan) = plan else { return Some(Cause::connecting()) };
         let named = |test: &dyn Fn(&String, &BrokerStatus) -> bool| -> Vec<String> {
             self.brokers.iter().filter(|it| test(it.0, it.1)).map(|it| it.0.clone()).collect()
         };
@@ -146,7 +156,7 @@ impl Status {
             .or_else(|| {
                 pods_awaited(&named(&|name, it| it.replicas.is_empty() && rolling.contains(name)))
             })
-            .or_else(|| (!observed.is_joined(plan)).then(connecting))
+            .or_else(|| (!observed.is_joined(plan)).then(Cause::connecting))
     }
 
     fn progress(&self, generation: i64) -> Option<&Condition> {
@@ -196,7 +206,7 @@ fn degraded_by(trouble: Option<Cause>) -> (bool, Cause) {
 }
 
 fn network_up() -> Cause {
-    Cause("NetworkUp", "every broker reaches every other".into())
+    Cause("NetworkUp", "every broker in this cluster reaches every other".into())
 }
 
 fn pods_awaited(brokers: &[String]) -> Option<Cause> {
@@ -210,7 +220,7 @@ fn detour(plan: &Plan, observed: &Observed, has_settled: bool) -> Option<Cause> 
     Cause::listing("LinksAvoided", "routing around links that are down", &down)
 }
 
-fn links_down(plan: &Plan, links: &[Link], observed: &Observed) -> Vec<String> {
+pub(super) fn links_down(plan: &Plan, links: &[Link], observed: &Observed) -> Vec<String> {
     let down = named_links(plan, links).zip(links).filter(|(_, link)| !observed.is_up(plan, link));
     down.map(|((from, to), _)| format!("{from} -> {to}")).collect()
 }

@@ -1,9 +1,10 @@
 //! The Events of a network.
 
 use kube::runtime::events::{Event, EventType};
+use spanmq_control::manifest::printable;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Status;
+use super::{Problem, SiteState, Status};
 
 /// What is worth telling of the step from one status to the next.
 pub fn events(old: &Status, new: &Status) -> Vec<Event> {
@@ -23,7 +24,8 @@ pub fn events(old: &Status, new: &Status) -> Vec<Event> {
     if let Some((reason, note)) = new.certificates.event_since(&old.certificates) {
         events.push(event(EventType::Normal, reason, note.into()));
     }
-    for (kind, type_) in [("Ready", EventType::Normal), ("Degraded", EventType::Warning)] {
+    let (normal, warning) = (EventType::Normal, EventType::Warning);
+    for (kind, type_) in [("Ready", normal), ("Degraded", warning), ("Attached", normal)] {
         let [before, after] =
             [old, new].map(|status| status.condition(kind).filter(|it| it.status == "True"));
         if let Some(after) = after
@@ -35,7 +37,23 @@ pub fn events(old: &Status, new: &Status) -> Vec<Event> {
             events.push(event(type_, &after.reason, after.message.clone()));
         }
     }
-    for problem in new.problems.iter().filter(|it| !old.problems.contains(it)) {
+    // One event for all the sites that have changed alike, as a hub's failure takes many with it.
+    for (state, sites) in new.sites_changed_since(old) {
+        let (type_, reason, what) = match state {
+            SiteState::NotInvited => {
+                (EventType::Normal, "SiteNotInvited", "in need of an invitation")
+            }
+            SiteState::Invited => (EventType::Normal, "SiteInvited", "invited"),
+            SiteState::Attached => (EventType::Normal, "SiteAttached", "attached"),
+            SiteState::Away => (EventType::Warning, "SiteAway", "not heard"),
+            SiteState::Removed => (EventType::Normal, "SiteRemoved", "removed, and shut out"),
+        };
+        let note = printable(&format!("{what}: {}", sites.join(", ")));
+        let action = format!("Sites{:x}", xxh3_64(note.as_bytes()));
+        events.push(Event { action, ..event(type_, reason, note) });
+    }
+    let is_told = |it: &&Problem| old.problems.contains(it) || it.reason.starts_with("Site");
+    for problem in new.problems.iter().filter(|it| !is_told(it)) {
         let action = format!("Problem{:x}", xxh3_64(problem.message.as_bytes()));
         events.push(Event {
             action,

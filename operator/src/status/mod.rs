@@ -9,6 +9,8 @@ mod network;
 mod outcome;
 mod problems;
 mod replicas;
+mod site_status;
+mod sites;
 mod size;
 #[cfg(test)]
 mod tests;
@@ -19,4 +21,5 @@ pub use self::{
     events::events,
     network::{Problem, Status},
     outcome::{Cause, Outcome, Outstanding},
+    site_status::SiteState,
 };

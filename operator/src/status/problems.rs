@@ -15,7 +15,13 @@ use super::{
 const MAX_PROBLEMS: usize = 32;
 
 impl Status {
-    /// `old` is the status that this one follows.
+    /// Adds what is wrong with other sites, as far as this cluster's own problems leave room.
+    pub fn add_problems(&mut self, findings: &[Finding]) {
+        let room = MAX_PROBLEMS.saturating_sub(self.problems.len());
+        self.problems.extend(findings.iter().take(room).map(problem));
+    }
+
+    /// `old` is the status that this one follows. `findings` are this cluster's.
     pub fn add_survey(&mut self, old: &Self, survey: &Survey, findings: &[Finding]) {
         for (name, broker) in &mut self.brokers {
             let place = |number| {
@@ -57,9 +63,10 @@ impl Status {
 }
 
 fn problem(finding: &Finding) -> Problem {
-    let Finding { broker, pod, node, problem, fix, .. } = finding.clone();
+    let Finding { broker, pod, node, site, problem, fix, .. } = finding.clone();
     Problem {
         reason: format!("{:?}", finding.cause()),
+        site,
         broker,
         pod,
         node,

@@ -10,7 +10,7 @@ const MAX_BYTES: usize = 250 << 10;
 type Detail = (&'static str, fn(&mut Status));
 
 /// From the least needed.
-const DETAILS: [Detail; 6] = [
+const DETAILS: [Detail; 8] = [
     ("standby links", |it| it.links.retain(|link| !link.stands_by())),
     ("homes", |it| it.brokers.values_mut().for_each(|broker| broker.homes.clear())),
     ("replicas of brokers that have all in step", |it| {
@@ -22,6 +22,10 @@ const DETAILS: [Detail; 6] = [
     ("moves and links after the first 100", |it| {
         (it.moves.truncate(100), it.links.truncate(100)).0
     }),
+    ("problems and versions of sites", |it| {
+        it.sites.values_mut().for_each(|site| (site.problem, site.version) = Default::default());
+    }),
+    ("nodes", |it| it.brokers.values_mut().for_each(|broker| broker.place.node = None)),
 ];
 
 impl Status {

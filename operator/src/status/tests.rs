@@ -7,13 +7,14 @@ use serde_json::json;
 use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore, Plan, PlannedReplica};
 use spanmq_control::{
     manifest::Network,
-    observed::{Observed, ReplicaReport, unreplicated},
+    observed::{Observed, ReplicaReport, SiteStatus, unreplicated},
     plan_loop::Proposal,
     planner::{self, History},
 };
 
 use super::{findings::Survey, *};
 use crate::{
+    local,
     nodes::Node,
     pods::{BrokerPod, Pods},
     testing::WithGroup,
@@ -316,4 +317,92 @@ fn the_status_of_the_largest_network_is_under_256_kib() {
     status.fit();
     assert!(json!(status).to_string().len() < 256 << 10);
     assert_eq!((status.brokers.len(), status.problems.len(), status.omitted.len()), (256, 32, 5));
+}
+
+/// `hub` is exposed, and each of `shops` is a site with one broker of its name.
+fn with_sites(shops: &[String]) -> Plan {
+    let hub = json!({"name": "hub", "expose": {"host": "mq.example.com"}});
+    let shops = shops.iter().map(|name| json!({"name": name, "site": name}));
+    let spec = json!({"brokers": Vec::from_iter([hub].into_iter().chain(shops))});
+    let network = Network::check("default", "d", &spec).unwrap();
+    let mut plan = planner::decide(&network, &History::default(), |_, _| Default::default()).0;
+    plan.brokers.iter_mut().for_each(|broker| broker.store = Some(KnownStore::default()));
+    plan
+}
+
+/// The first cluster's status. All sites have joined, and are bridged if they have a round trip.
+fn of_first_cluster(old: &Status, plan: &Plan, round_trip_ms: Option<u32>) -> Status {
+    let mut observed = Observed::default();
+    for broker in plan.brokers.iter().filter(|it| it.site.is_empty() || round_trip_ms.is_some()) {
+        let others =
+            Vec::from_iter(plan.brokers.iter().map(|it| it.id).filter(|id| *id != broker.id));
+        let (bridges_up, unreachable): (Vec<_>, Vec<_>) =
+            others.iter().partition(|_| round_trip_ms.is_some());
+        let round_trips = bridges_up.iter().filter_map(|id| Some((*id, round_trip_ms? * 1_000)));
+        let report = ReplicaReport {
+            state: unreplicated(),
+            store: Some(OpenStore::default()),
+            epoch: plan.epoch,
+            reachable: bridges_up.len() as u32,
+            round_trips_us: round_trips.collect(),
+            bridges_up,
+            unreachable,
+            ..ReplicaReport::default()
+        };
+        observed.record(&broker.name, report);
+    }
+    for site in &plan.sites {
+        let (is_attached, problem) = (round_trip_ms.is_some(), None);
+        let status = SiteStatus {
+            member: 1,
+            is_attached,
+            problem,
+            version: "0.2.0".into(),
+            ..Default::default()
+        };
+        observed.sites.insert(site.name.clone(), status);
+    }
+    let whole = Proposal { observed, plan: Some(plan.clone()), ..Proposal::default() };
+    let (part, outcome) = (local::part_of(&whole, ""), Outcome::Applied(Outstanding::default()));
+    let mut status = old.next(1, part.plan.as_ref(), &part.observed, &outcome, at(0));
+    status.problems.clear();
+    status.describe(plan, &whole.observed);
+    status.steady_round_trips(old);
+    status.add_sites(old, plan, &whole.observed, at(0));
+    status
+}
+
+#[test]
+fn a_site_that_is_away_shows_in_its_own_condition_and_leaves_the_network_ready() {
+    let plan = with_sites(&["shop".into()]);
+    let up = of_first_cluster(&Status::default(), &plan, Some(80));
+    assert_eq!(true_conditions(&up), ["Ready NetworkUp", "SitesReady SitesUp"]);
+    let shown = json!(up);
+    assert_eq!(shown["brokers"]["hub"]["address"], "mq.example.com:7400");
+    assert_eq!([&shown["brokers"]["shop"]["site"], &shown["sitesAttached"]], ["shop", "1/1"]);
+    assert_eq!(
+        shown["links"],
+        json!([{"from": "shop", "to": "hub", "state": "Up", "roundTripMs": 80}])
+    );
+    assert_eq!(of_first_cluster(&up, &plan, Some(95)), up);
+    let slower = of_first_cluster(&up, &plan, Some(200));
+    assert!(slower != up && slower.without_counters() == up.without_counters());
+
+    let away = of_first_cluster(&up, &plan, None);
+    assert_eq!(true_conditions(&away), ["Ready NetworkUp"]);
+    assert_eq!(away.condition("SitesReady").unwrap().reason, "SitesAway");
+    assert_eq!((problems(&away), &*away.ready_brokers), (vec!["SiteUnreachable".into()], "1/2"));
+    assert_eq!(Vec::from_iter(events(&up, &away).into_iter().map(|it| it.reason)), ["SiteAway"]);
+}
+
+#[test]
+fn a_status_has_room_for_200_sites_and_their_loss_is_one_event() {
+    let plan = with_sites(&Vec::from_iter((0..200).map(|number| format!("{number:s>43}"))));
+    let up = of_first_cluster(&Status::default(), &plan, Some(80));
+    let away = of_first_cluster(&up, &plan, None);
+    assert_eq!(events(&up, &away).len(), 1);
+    for mut status in [up, away] {
+        status.fit();
+        assert_eq!((status.sites.len(), status.links.len(), status.omitted.len()), (200, 200, 0));
+    }
 }

@@ -92,8 +92,11 @@ impl Target {
     /// For a pod that names a broker, the network's Service. A broker that stores and forwards has
     /// no stand-in: messages sent through another would pass those in its outbox.
     pub fn fallback(&self, network: Option<&DynamicObject>) -> Option<String> {
-        let broker = named(&network?.data["spec"]["brokers"], self.broker.as_ref()?);
-        let is_pinned = broker.is_some_and(|it| it["storeAndForward"]["enabled"] == true);
+        let (network, broker) = (&network?.data, self.broker.as_ref()?);
+        let is_pinned = match named(&network["spec"]["brokers"], broker) {
+            Some(broker) => broker["storeAndForward"]["enabled"] == true,
+            None => network["status"]["brokers"][broker]["storeAndForward"] == true,
+        };
         (!is_pinned).then(|| Self { broker: None, ..self.clone() }.upstream())
     }
 
@@ -124,14 +127,20 @@ impl Target {
             ));
         };
         let (spec, status) = (&found.data["spec"], &found.data["status"]);
-        if let Some(broker) = &self.broker
-            && named(&spec["brokers"], broker).is_none()
-            && status["brokers"][broker].is_null()
-        {
-            return Err(format!(
-                "the label {UPSTREAM_LABEL} names the broker {broker:?}, and network \
-                 {namespace}/{network} has none of that name"
-            ));
+        if let Some(broker) = &self.broker {
+            let known = named(&spec["brokers"], broker).or(status["brokers"].get(broker));
+            let problem = match known.map(|it| text(&it["site"])) {
+                Some(site) if site == text(&status["site"]) => None,
+                Some(site) => Some(format!("runs it at the site {:?}", site.unwrap_or_default())),
+                None if spec["join"].is_null() => Some("has none of that name".into()),
+                None => Some("has none of that name in this cluster".into()),
+            };
+            if let Some(problem) = problem {
+                return Err(format!(
+                    "the label {UPSTREAM_LABEL} names the broker {broker:?}, and network \
+                     {namespace}/{network} {problem}"
+                ));
+            }
         }
 
         // An edit's image reaches applications only once every broker has run it.
