@@ -7,7 +7,7 @@ DURATION ?= 1m
 NEED_FOR_CHAOS = tools/need ip nft javac $(JARS)/activemq-client.jar && bash -e tests/python/stubs.sh
 BUILD_CHAOS = cargo build --workspace --bins --examples --locked
 
-.PHONY: test with-python without-python lint lint-java e2e upgrade budget chaos chaos-planted fuzz demo bench crds dist packaging
+.PHONY: test with-python without-python lint lint-java e2e upgrade budget chaos chaos-cluster chaos-sites chaos-build chaos-planted fuzz demo bench crds dist packaging
 
 # Every check that needs no cluster.
 test: lint
@@ -60,10 +60,16 @@ budget:
 	cargo test --workspace --locked --test process budget -- --ignored --test-threads 1
 
 # Real brokers under seeded faults, judged by what their clients saw: make chaos DURATION=1h SEED=7
+# The rounds with sites mostly wait, so they run beside the others.
 chaos:
+	$(MAKE) --jobs=2 --output-sync=target chaos-cluster chaos-sites
+
+chaos-cluster chaos-sites: chaos-build
+	target/debug/examples/chaos run $(if $(filter chaos-sites,$@),--sites) --duration $(DURATION) $(if $(SEED),--seed $(SEED))
+
+chaos-build:
 	$(NEED_FOR_CHAOS)
 	$(BUILD_CHAOS)
-	target/debug/examples/chaos run --duration $(DURATION) $(if $(SEED),--seed $(SEED))
 
 # Fails unless that checker catches brokers that break a promise. Their build must not keep its name.
 chaos-planted:

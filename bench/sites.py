@@ -29,7 +29,7 @@ AT_SITE = ["nsenter", "--net=/run/netns/site"]
 HUB, SITE = "10.79.1.1", "127.0.0.1:7400"
 EXPOSED_PORT, TCP_PORT = 30400, 30401
 BODY_BYTES = 16 << 10
-WARM_SECONDS = 4
+WARM_ROUND_TRIPS = 40
 LARGE_BUFFER_BYTES = 64 << 20
 
 # One plain stream. The receiver reports as `load stream take` does, in bytes.
@@ -83,9 +83,10 @@ class Network:
 
     def depth(self) -> int:
         """Of all queues and outboxes."""
-        command = [self.args.spanmq, "queue", "list", "-s", self.hub.address("hub"), *self.trust()]
-        listing = json.loads(subprocess.check_output([*command, "-o", "json"]))
-        return sum(it["depth"] + it["inflight"] for it in listing["queues"] + listing["outboxes"])
+        command = [self.args.spanmq, "queue", "ls", "-s", self.hub.address("hub"), *self.trust()]
+        output = subprocess.check_output([*command, "-o", "json"], stderr=subprocess.DEVNULL)
+        queues = json.loads(output)["queues"] + json.loads(output)["outboxes"]
+        return sum(it["depth"] + it.get("inflight", 0) for it in queues)
 
     @contextmanager
     def flow(self, name: str, take: list[str], send: list[str]) -> Iterator[Server]:
@@ -147,11 +148,11 @@ def network(
         yield net
 
 
-def speed(taker: Server, unit_bytes: int, seconds: int) -> float:
+def speed(taker: Server, unit_bytes: int, args: argparse.Namespace) -> float:
     """In MB/s, once the windows have opened."""
-    time.sleep(WARM_SECONDS)
+    time.sleep(WARM_ROUND_TRIPS * args.round_trip / 1000)
     began, before, _ = progress(taker)
-    time.sleep(seconds)
+    time.sleep(args.seconds)
     ended, after, gaps = progress(taker)
     if gaps or ended == began:
         sys.exit(f"bench: the flow stalled, or had a gap:\n{taker.log.read_text()[-2000:]}")
@@ -159,21 +160,22 @@ def speed(taker: Server, unit_bytes: int, seconds: int) -> float:
 
 
 def rate(args: argparse.Namespace) -> None:
-    print("\n| TCP buffers, at 100 ms | plain TCP | transient | persistent |\n|---|---|---|---|")
+    print(f"\n| TCP buffers, at {args.round_trip} ms | plain TCP | transient | persistent |")
+    print("|---|---|---|---|")
     for is_large in (False, True):
-        with network(args, 65_000, 100) as net:
+        with network(args, 65_000, args.round_trip) as net:
             settings = "/proc/sys/net/ipv4/tcp_rmem /proc/sys/net/ipv4/tcp_wmem"
             enlarge = f"for it in {settings}; do echo 4096 131072 {LARGE_BUFFER_BYTES} > $it; done"
             for prefix in [[], AT_SITE] if is_large else []:
                 shell(enlarge, *prefix)
             python = [sys.executable, "-c"]
             with net.flow("tcp", [*python, TCP_TAKE], [*AT_SITE, *python, TCP_SEND]) as taker:
-                plain = speed(taker, 1, args.seconds)
+                plain = speed(taker, 1, args)
             cells = [f"up to {LARGE_BUFFER_BYTES >> 20} MiB" if is_large else "as they are"]
             cells.append(f"{plain:.0f} MB/s")
             for destination in ("topic:rate", "queue:rate"):
                 with net.messages(destination[:5], destination) as taker:
-                    ours = speed(taker, BODY_BYTES, args.seconds)
+                    ours = speed(taker, BODY_BYTES, args)
                 cells.append(f"{ours:.0f} MB/s, {ours / plain:.0%}")
             print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -230,6 +232,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="of those three (default: all)")
     parser.add_argument("--seconds", type=int, default=8, metavar="N", help="for each rate")
+    parser.add_argument("--round-trip", type=int, default=100, metavar="MS", help="for rate")
     parser.add_argument("--messages", type=int, default=1_000_000, metavar="N", help="for outbox")
     parser.add_argument("--minutes", type=float, default=10, metavar="N", help="for flaps")
     parser.add_argument("--congestion", default="cubic", metavar="NAME", help="TCP's, for flaps")

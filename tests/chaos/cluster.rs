@@ -10,8 +10,9 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use spanmq_api::internal::v1::PlannedBroker;
-use spanmq_client::Client;
+use fastrand::Rng;
+use spanmq_api::{internal::v1::PlannedBroker, v1::InviteSiteRequest};
+use spanmq_client::{Client, internal::ask};
 use spanmq_control::plan::{broker_name, named_links};
 use spanmq_model::{Event, Phase, progress};
 use tokio::{task::JoinSet, time::sleep};
@@ -23,7 +24,10 @@ use crate::{
     network::{self, Node},
     operator::{FIRST_HOMES, Homes, Operator, Sizes},
     processes::{Processes, Program},
+    secrets::Secrets,
+    wide_area::{HUB, SITES, WideArea},
     witness::Witness,
+    workloads::connect_to,
 };
 
 const POLL: Duration = Duration::from_millis(50);
@@ -33,6 +37,9 @@ pub struct Cluster {
     pub history: History,
     pub operator: Operator,
     pub processes: Processes,
+    /// These two are set for a network with sites.
+    pub wide_area: Option<Arc<WideArea>>,
+    pub secrets: Option<Secrets>,
     pub sizes: Sizes,
     pub homes: Homes,
     /// Greedy and stalled clients, until the next healing.
@@ -53,16 +60,19 @@ impl Cluster {
         folder: &Path,
         disks: Disks,
         sizes: Sizes,
+        wide_area: Option<Arc<WideArea>>,
         patience: Duration,
     ) -> Result<Self> {
-        let history = History::new();
-        let operator = Operator::new(&sizes, history.clone())?;
-        let processes = Processes::new(program, folder, disks, history.clone());
+        let (history, secrets) = (History::new(), wide_area.as_ref().map(|_| Secrets::new(folder)));
+        let operator = Operator::new(&sizes, secrets.clone(), history.clone())?;
+        let processes = Processes::new(program, folder, disks, secrets.clone(), history.clone());
         let (homes, is_behind) = (FIRST_HOMES, Arc::default());
         Ok(Self {
             history,
             operator,
             processes,
+            wide_area,
+            secrets,
             sizes,
             homes,
             crowd: JoinSet::new(),
@@ -75,8 +85,25 @@ impl Cluster {
 
     pub async fn start(&mut self) -> Result<()> {
         self.heal().await?;
+        if let Some(secrets) = self.secrets.clone() {
+            self.invite(&secrets).await?;
+        }
         if let Some(why) = self.wait_out(Self::unsettled).await? {
             bail!("the network did not start: {why}");
+        }
+        Ok(())
+    }
+
+    /// Each site joins as soon as it has its invitation.
+    async fn invite(&mut self, secrets: &Secrets) -> Result<()> {
+        if self.wait_out(|it| it.leader(HUB).is_none().then_some(())).await?.is_some() {
+            bail!("the hub did not start");
+        }
+        let client = connect_to(self, &HUB.to_string(), self.patience, &mut Rng::new()).await?;
+        for (_, site, _) in SITES {
+            let request = InviteSiteRequest { site: site.into(), ..InviteSiteRequest::default() };
+            let invited = ask(&client, async |mut admin| admin.invite_site(request.clone()).await);
+            std::fs::write(secrets.invitation(site), invited.await?.invitation)?;
         }
         Ok(())
     }
@@ -152,7 +179,7 @@ impl Cluster {
                 Vec::from_iter(holdings)
             ));
         }
-        (!observed.is_settled(&plan)).then(|| {
+        (!observed.is_settled_everywhere(&plan)).then(|| {
             let reports = observed.replicas.iter().flat_map(|(name, replicas)| {
                 replicas.iter().map(move |(number, replica)| {
                     let (epoch, role, in_step) =
@@ -205,6 +232,9 @@ impl Cluster {
     /// Ends every fault.
     pub async fn heal(&mut self) -> Result<()> {
         network::heal().await?;
+        if let Some(wide_area) = &self.wide_area {
+            wide_area.heal().await?;
+        }
         crowd::disperse(&mut self.crowd).await?;
         self.processes.disks.restore().await?;
         if self.has_planner() {

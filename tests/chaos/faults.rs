@@ -119,7 +119,7 @@ impl Schedule {
 }
 
 /// Says what it did. A fault that needs replicas where there are none falls back on a kill.
-async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {
+pub async fn inject(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {
     let nodes = cluster.nodes();
     let mut brokers = Vec::from_iter(nodes.iter().map(|node| node.broker));
     brokers.dedup();

@@ -13,6 +13,9 @@ mod planted;
 mod processes;
 mod round;
 mod sandbox;
+mod secrets;
+mod site_faults;
+mod wide_area;
 mod witness;
 mod workloads;
 
@@ -31,6 +34,8 @@ use self::{
     faults::Fault,
     processes::Program,
     round::{Round, Setting},
+    site_faults::SiteFault,
+    wide_area::WideArea,
     workloads::mix::Mix,
 };
 
@@ -83,12 +88,19 @@ struct Run {
     /// The kinds of fault [default: all]
     #[arg(long, value_name = "KIND,…", value_delimiter = ',')]
     faults: Vec<Fault>,
-    /// How many replicas the default home starts with [default: 3 or 5, by the seed]
+    /// How many replicas the default home starts with [default: 3 or 5, by the seed; with
+    /// --sites, 1 or 3 by the first]
     #[arg(long, value_name = "N")]
     replicas: Option<u8>,
     /// Which clients take part
     #[arg(long, default_value = "all")]
     mix: Mix,
+    /// Play a hub and three sites, behind NATs and long links
+    #[arg(long, conflicts_with_all = ["faults", "mix"])]
+    sites: bool,
+    /// The kinds of fault with --sites [default: all]
+    #[arg(long, value_name = "KIND,…", value_delimiter = ',', requires = "sites")]
+    site_faults: Vec<SiteFault>,
 }
 
 fn main() -> ExitCode {
@@ -111,7 +123,8 @@ fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
         return sandbox::enter();
     }
     let program = Program { path: spanmq.canonicalize()?, planted_fault: None };
-    let setting = Setting { program, data, patience, mix: Mix::All, disks_seed: None };
+    let setting =
+        Setting { program, data, patience, mix: Mix::All, disks_seed: None, wide_area: None };
     let work = async {
         network::build().await?;
         match command {
@@ -130,13 +143,20 @@ fn start(Cli { command, spanmq, data, patience }: Cli) -> Result<ExitCode> {
 }
 
 async fn run(setting: Setting, args: Run) -> Result<()> {
-    let Run { seed, duration, round, faults, replicas, mix } = args;
-    let setting = Setting { mix, ..setting };
+    let Run { seed, duration, round, faults, replicas, mix, sites, site_faults } = args;
     let first = seed.unwrap_or_else(|| fastrand::u64(..1_000_000));
+    let wide_area = match sites {
+        true => Some(WideArea::build(replicas.unwrap_or([1, 3][first as usize % 2])).await?.into()),
+        false => None,
+    };
+    let (setting, length) = (Setting { mix, wide_area, ..setting }, round.min(duration));
     let (started, mut rounds, mut total) = (Instant::now(), 0, Tally::default());
     while rounds == 0 || started.elapsed() < duration {
         let seed = first.wrapping_add(rounds);
-        let round = Round::chaos(&setting, seed, round.min(duration), &faults, replicas).await?;
+        let round = match sites {
+            true => Round::sites(&setting, seed, length, &site_faults).await?,
+            false => Round::chaos(&setting, seed, length, &faults, replicas).await?,
+        };
         println!("seed {seed}: {}", Tally::of(&round.history.records()));
         round.judge(&mut total).with_context(|| format!("seed {seed}"))?;
         rounds += 1;

@@ -1,6 +1,6 @@
 //! The operator's own planning loop and control server, on a runtime that can be taken away.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Result, anyhow};
 use serde_json::json;
@@ -13,12 +13,15 @@ use tokio::{
     net::TcpListener,
     runtime::{Builder, Runtime},
     sync::watch,
+    time::interval,
 };
 
 use crate::{
     crowd,
     history::History,
     network::{GUEST, Node, OPERATOR},
+    secrets::Secrets,
+    wide_area::{EXPOSED_HOST, HUB, site_of},
     workloads::{late_reader, mix},
 };
 
@@ -36,15 +39,22 @@ pub type Homes = [char; 3];
 pub const FIRST_HOMES: Homes = ['b', 'c', 'c'];
 
 /// The tree is a - b - c - d, and every bridge has a standby. `a` stores and forwards, and so does
-/// the guest, which has links to `b` and `d`.
-fn manifest(sizes: &Sizes, homes: Homes) -> Result<Network> {
+/// the guest, which has links to `b` and `d`. With sites, `b` is exposed and the others each dial it.
+fn manifest(sizes: &Sizes, homes: Homes, has_sites: bool) -> Result<Network> {
     let brokers = sizes.iter().map(|(name, replicas)| {
         let outbox = json!({"enabled": matches!(*name, 'a' | GUEST)});
-        json!({"name": name, "replicas": replicas, "storeAndForward": outbox})
+        let mut broker = json!({"name": name, "replicas": replicas, "storeAndForward": outbox});
+        match site_of(*name) {
+            _ if !has_sites => {}
+            Some(site) => broker["site"] = site.into(),
+            None => broker["expose"] = json!({"host": EXPOSED_HOST}),
+        }
+        broker
     });
     let links = [('a', 'b', 1), ('c', 'b', 1), ('d', 'c', 1), ('d', 'b', 10), ('a', 'c', 10)];
     let links = links.into_iter().chain([(GUEST, 'b', 1), (GUEST, 'd', 10)]);
-    let links = links.filter(|(from, ..)| sizes.contains_key(from));
+    let links =
+        links.filter(|(from, to, _)| sizes.contains_key(from) && (!has_sites || *to == HUB));
     // Nothing is to wait long after a nack, and only one queue limits the failures.
     let patient = |pattern: &str| {
         let redelivery = json!({"delay": "50ms", "maxDelay": "200ms"});
@@ -80,13 +90,15 @@ pub struct Operator {
     manifest: watch::Sender<Network>,
     saved: watch::Sender<Option<Plan>>,
     running: Option<(ControlServer, Runtime)>,
+    /// Set for a network with sites.
+    secrets: Option<Secrets>,
     history: History,
 }
 
 impl Operator {
-    pub fn new(sizes: &Sizes, history: History) -> Result<Self> {
-        let manifest = watch::Sender::new(manifest(sizes, FIRST_HOMES)?);
-        Ok(Self { manifest, saved: watch::Sender::new(None), running: None, history })
+    pub fn new(sizes: &Sizes, secrets: Option<Secrets>, history: History) -> Result<Self> {
+        let manifest = watch::Sender::new(manifest(sizes, FIRST_HOMES, secrets.is_some())?);
+        Ok(Self { manifest, saved: watch::Sender::new(None), running: None, secrets, history })
     }
 
     /// With no memory but the saved plan. Does nothing if it runs.
@@ -95,9 +107,11 @@ impl Operator {
             return Ok(());
         }
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let server = ControlServer::default();
+        let (secrets, saved) = (self.secrets.clone(), self.saved.clone());
+        let server =
+            if secrets.is_some() { ControlServer::with_tls() } else { ControlServer::default() };
         let work =
-            runtime.spawn(operate(server.clone(), self.manifest.subscribe(), self.saved.clone()));
+            runtime.spawn(operate(server.clone(), self.manifest.subscribe(), saved, secrets));
         let history = self.history.clone();
         tokio::spawn(async move {
             match work.await {
@@ -119,7 +133,7 @@ impl Operator {
     }
 
     pub fn edit(&self, sizes: &Sizes, homes: Homes) -> Result<()> {
-        self.manifest.send_replace(manifest(sizes, homes)?);
+        self.manifest.send_replace(manifest(sizes, homes, self.secrets.is_some())?);
         Ok(())
     }
 
@@ -142,11 +156,27 @@ async fn operate(
     server: ControlServer,
     manifest: watch::Receiver<Network>,
     saved: watch::Sender<Option<Plan>>,
+    secrets: Option<Secrets>,
 ) -> Result<()> {
+    let mut plans = saved.subscribe();
+    let certify = async {
+        let Some(secrets) = secrets else { return std::future::pending().await };
+        plans.mark_changed();
+        let mut ticks = interval(Duration::from_millis(20));
+        for tick in 0.. {
+            ticks.tick().await;
+            let is_due =
+                tick % 25 == 0 || plans.has_changed()? || server.has_sites_to_store(NETWORK);
+            let plan = is_due.then(|| plans.borrow_and_update().clone()).flatten();
+            plan.iter().try_for_each(|plan| secrets.keep(plan, &server))?;
+        }
+        Ok(())
+    };
     let listener = TcpListener::bind((OPERATOR, CONTROL_PORT)).await?;
     let platform = InMemory { saved, access: None, addresses: Box::new(addresses) };
     tokio::select! {
         () = platform.run(&server, manifest) => Ok(()),
+        ended = certify => ended,
         ended = server.serve(listener) => Ok(ended?),
     }
 }

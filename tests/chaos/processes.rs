@@ -19,10 +19,13 @@ use crate::{
     history::History,
     network::{Node, OPERATOR},
     operator::{BUDGET_MIB, CONTROL_PORT, NETWORK},
+    secrets::Secrets,
+    wide_area::site_of,
 };
 
 /// A broker survives the panic of one of its actors, so only its log tells.
-const ALARMS: [&str; 2] = ["panicked at", "it was restarted"];
+/// A site's agent starts a broker again that has ended.
+const ALARMS: [&str; 3] = ["panicked at", "it was restarted", "starting it again"];
 
 /// The `spanmq` to run.
 #[derive(Clone)]
@@ -41,6 +44,8 @@ pub struct Processes {
     pub disks: Disks,
     pub program: Program,
     pub folder: PathBuf,
+    /// Set for a network with sites.
+    secrets: Option<Secrets>,
     history: History,
     running: BTreeMap<Node, Process>,
     kept_down: BTreeSet<Node>,
@@ -49,9 +54,24 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(program: Program, folder: &Path, disks: Disks, history: History) -> Self {
+    pub fn new(
+        program: Program,
+        folder: &Path,
+        disks: Disks,
+        secrets: Option<Secrets>,
+        history: History,
+    ) -> Self {
         let (running, kept_down, clients) = Default::default();
-        Self { disks, program, folder: folder.into(), history, running, kept_down, clients }
+        Self {
+            disks,
+            program,
+            folder: folder.into(),
+            secrets,
+            history,
+            running,
+            kept_down,
+            clients,
+        }
     }
 
     pub fn data(&self, node: Node) -> PathBuf {
@@ -87,16 +107,40 @@ impl Processes {
         Ok(())
     }
 
-    fn start(&mut self, node: Node) -> Result<()> {
-        let mut log = File::options().create(true).append(true).open(self.log(node))?;
-        writeln!(log, "--- started at {} µs of the history", self.history.now_us())?;
+    /// `None` until it has its certificate, or its invitation.
+    fn command(&self, node: Node) -> Option<Command> {
         let mut command = node.command();
-        command.arg(&self.program.path).args(["broker", "--network", NETWORK]);
+        command.arg(&self.program.path);
+        if let Some((secrets, site)) = self.secrets.as_ref().zip(site_of(node.broker)) {
+            let invitation = Some(secrets.invitation(site)).filter(|it| it.exists())?;
+            command.args(["join", "--invitation"]).arg(invitation);
+            return Some(command);
+        }
+        command.args(["broker", "--network", NETWORK]);
+        if let Some(secrets) = &self.secrets {
+            command
+                .arg("--tls")
+                .arg(Some(secrets.of_broker(node.broker)).filter(|it| it.exists())?);
+        }
         command.args(["--name", &node.broker.to_string()]);
         command.args(["--replica", &node.replica.to_string()]);
         command.args(["--control", &format!("{OPERATOR}:{CONTROL_PORT}")]);
         command.args(["--listen", &node.client_address().to_string()]);
         command.args(["--peer-listen", &node.peer_address().to_string()]);
+        Some(command)
+    }
+
+    /// The broker that a site's agent runs at this node.
+    fn broker_of_site(&self, node: Node) -> Option<u32> {
+        let listing = fs::read(self.data(node).join("network.json")).ok()?;
+        let listing: serde_json::Value = serde_json::from_slice(&listing).ok()?;
+        Some(listing["brokers"][node.broker.to_string()]["pids"][0].as_u64()? as u32)
+    }
+
+    fn start(&mut self, node: Node) -> Result<()> {
+        let Some(mut command) = self.command(node) else { return Ok(()) };
+        let mut log = File::options().create(true).append(true).open(self.log(node))?;
+        writeln!(log, "--- started at {} µs of the history", self.history.now_us())?;
         command.arg("--data").arg(self.data(node));
         command.envs(self.program.planted_fault.map(|name| ("SPANMQ_PLANTED_FAULT", name)));
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log).kill_on_drop(true);
@@ -127,10 +171,16 @@ impl Processes {
         self.reap(node)?;
         self.kept_down.insert(node);
         if let Some(mut process) = self.running.remove(&node) {
-            if let Some(peak @ BUDGET_MIB..) = process.child.id().and_then(peak_mib) {
+            let broker = self.broker_of_site(node);
+            if let Some(peak @ BUDGET_MIB..) = broker.or(process.child.id()).and_then(peak_mib) {
                 self.history.fail(node, format_args!("it has had {peak} MiB of memory"));
             }
-            process.child.kill().await?;
+            // Stopped first, it cannot take its agent's end for a request to stop in good order.
+            let broker = broker.and_then(|id| Pid::from_raw(id as i32));
+            broker.into_iter().for_each(|pid| _ = kill_process(pid, Signal::STOP));
+            process.child.start_kill()?;
+            broker.into_iter().for_each(|pid| _ = kill_process(pid, Signal::KILL));
+            process.child.wait().await?;
         }
         Ok(())
     }
@@ -152,6 +202,10 @@ impl Processes {
     pub fn release(&mut self) -> Result<()> {
         self.kept_down.clear();
         self.running.keys().try_for_each(|node| self.signal(*node, Signal::CONT))
+    }
+
+    pub fn release_one(&mut self, node: Node) {
+        self.kept_down.remove(&node);
     }
 
     pub fn is_serving(&self, node: Node) -> bool {

@@ -3,10 +3,12 @@
 use std::{
     fs,
     path::PathBuf,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
 use fastrand::Rng;
 use spanmq_client::Client;
 use spanmq_model::{Event, Phase, Verdict, check, progress::Tally};
@@ -20,7 +22,9 @@ use crate::{
     history::History,
     operator::Sizes,
     processes::Program,
-    workloads::{Workloads, connect, mix::Mix},
+    site_faults::{self, SiteFault},
+    wide_area::WideArea,
+    workloads::{self, Workloads, connect, mix::Mix},
 };
 
 const WITNESS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,6 +39,8 @@ pub struct Setting {
     pub mix: Mix,
     /// Set for disks of uneven sizes, which follow from it.
     pub disks_seed: Option<u64>,
+    /// Set for a network with sites.
+    pub wide_area: Option<Arc<WideArea>>,
 }
 
 pub struct Round {
@@ -78,7 +84,14 @@ impl Round {
             Some(seed) => Disks::uneven(folder.path(), &mut Rng::with_seed(seed)).await?,
             None => Disks::default(),
         };
-        let mut cluster = Cluster::new(program.clone(), folder.path(), disks, sizes, *patience)?;
+        let mut cluster = Cluster::new(
+            program.clone(),
+            folder.path(),
+            disks,
+            sizes,
+            setting.wide_area.clone(),
+            *patience,
+        )?;
         let played = async {
             cluster.start().await?;
             script(&mut cluster).await
@@ -138,6 +151,43 @@ impl Round {
                 }
                 println!("           healed, and whole after {:.1?}", healed.elapsed());
                 if started.elapsed() >= duration && !(loses_planner && cluster.has_planner()) {
+                    break;
+                }
+            }
+            workloads.drain(cluster).await
+        })
+        .await
+    }
+
+    /// The same for a hub and its sites, which `setting` must have.
+    pub async fn sites(
+        setting: &Setting,
+        seed: u64,
+        duration: Duration,
+        kinds: &[SiteFault],
+    ) -> Result<Self> {
+        let (mut rng, name) = (Rng::with_seed(seed), format!("sites-{seed}"));
+        let kinds = if kinds.is_empty() { SiteFault::value_variants() } else { kinds };
+        let replicas = setting.wide_area.as_ref().context("there are no sites")?.hub_replicas;
+        println!("seed {seed}: three sites, and {replicas} of b");
+        // The time that the sites take to join counts too.
+        let started = Instant::now();
+        Self::play(setting, &name, sizes(replicas, 1), async |cluster| {
+            let workloads =
+                Workloads::start(workloads::sites::parts(0.002), cluster, &mut rng).await?;
+            let mut deck = Vec::new();
+            loop {
+                if deck.is_empty() {
+                    deck = kinds.to_vec();
+                    rng.shuffle(&mut deck);
+                }
+                site_faults::episode(&mut deck, cluster, &mut rng).await?;
+                let healed = Instant::now();
+                if !cluster.recover().await? {
+                    break;
+                }
+                println!("           healed, and whole after {:.1?}", healed.elapsed());
+                if started.elapsed() >= duration {
                     break;
                 }
             }

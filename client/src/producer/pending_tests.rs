@@ -142,6 +142,21 @@ fn the_stream_window_bounds_all_destinations_and_a_large_body_goes_alone() {
 }
 
 #[test]
+fn credit_for_a_far_home_widens_its_destination_and_the_stream() {
+    let mut rig = Rig::new();
+    for name in ["topic:a", "topic:b"].repeat(4) {
+        rig.offer(Message::new(name, &vec![0; 300_000])).unwrap().unwrap();
+    }
+    assert_eq!(rig.write().len(), 2);
+    rig.pending.widen("topic:a", 1_000_000);
+    rig.answer(1, 1, None);
+    assert_eq!(
+        Vec::from_iter(rig.write_all().into_iter().map(|it| it.destination)),
+        ["topic:a"; 3]
+    );
+}
+
+#[test]
 fn a_trickle_that_gets_no_answers_ends_up_in_one_batch() {
     let mut rig = Rig::new();
     let written = (0..2000).flat_map(|_| (rig.send("topic:a"), rig.write()).1).count();

@@ -18,14 +18,14 @@ pub const REDRIVEN: &str = "queue:c.dlq.keyed";
 pub const TIMED: &str = "queue:c.timed";
 pub const DEAD: &str = "queue:dlq.c.timed";
 /// Seconds. Many a fault outlasts the short one, and leaves outcomes unknown.
-const HASTY: u64 = 3;
+pub const HASTY: u64 = 3;
 pub const PATIENT: u64 = 20;
 
-fn producer(name: &'static str, brokers: &'static str, timeout_s: u64, output: Output) -> Part {
+pub fn producer(name: &'static str, brokers: &'static str, timeout_s: u64, output: Output) -> Part {
     Part { name, brokers, timeout_s, role: Role::Producer(output) }
 }
 
-fn consumer(name: &'static str, brokers: &'static str, timeout_s: u64, habits: Habits) -> Part {
+pub fn consumer(name: &'static str, brokers: &'static str, timeout_s: u64, habits: Habits) -> Part {
     Part { name, brokers, timeout_s, role: Role::Consumer(habits) }
 }
 
@@ -37,7 +37,7 @@ fn plain(_: &mut Rng) -> Options {
     Options::default()
 }
 
-fn keyed(rng: &mut Rng) -> Options {
+pub fn keyed(rng: &mut Rng) -> Options {
     Options { key: Some(rng.u8(..8)), ..Options::default() }
 }
 

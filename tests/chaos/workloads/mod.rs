@@ -10,6 +10,7 @@ mod partitions;
 mod producer;
 mod protocols;
 mod redriver;
+pub mod sites;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -25,7 +26,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{actor::Actor, consumer::Habits, producer::Output};
-use crate::{cluster::Cluster, network::Node};
+use crate::{cluster::Cluster, network::Node, secrets::SERVER_NAME, wide_area::HUB};
 
 /// Longer than it takes the most patient client to end a call and then close.
 const STOP_WITHIN: Duration = Duration::from_secs(60);
@@ -81,6 +82,20 @@ pub async fn connect(brokers: &str, timeout: Duration, rng: &mut Rng) -> Result<
     Ok(Client::builder(addresses(brokers, rng).join(",")).timeout(timeout).connect().await?)
 }
 
+/// The same, with TLS where the cluster asks for it.
+pub async fn connect_to(
+    cluster: &Cluster,
+    brokers: &str,
+    timeout: Duration,
+    rng: &mut Rng,
+) -> Result<Client> {
+    let Some(secrets) = cluster.secrets.as_ref().filter(|_| brokers.contains(HUB)) else {
+        return connect(brokers, timeout, rng).await;
+    };
+    let builder = Client::builder(addresses(brokers, rng).join(",")).timeout(timeout);
+    Ok(builder.ca_file(secrets.ca(HUB)).server_name(SERVER_NAME).connect().await?)
+}
+
 #[derive(Default)]
 struct Crew {
     tasks: JoinSet<()>,
@@ -93,7 +108,8 @@ impl Crew {
         let (timeout, history) = (Duration::from_secs(timeout_s), cluster.history.clone());
         let (stop, is_behind, own) = (&self.stop, cluster.is_behind.clone(), rng.fork());
         let mut actor = async || {
-            let (client, history) = (connect(brokers, timeout, rng).await?, history.clone());
+            let (client, history) =
+                (connect_to(cluster, brokers, timeout, rng).await?, history.clone());
             anyhow::Ok(Actor { name, client, timeout, history, stop: stop.clone() })
         };
         let foreign = |settings, rng| foreign::Client {
@@ -178,7 +194,7 @@ impl Workloads {
         let (history, patience) = (cluster.history.clone(), cluster.patience);
         history.enter(Phase::Draining);
         cluster.during(self.producers.finish()).await??;
-        let client = connect("b", patience, &mut Rng::with_seed(0)).await?;
+        let client = connect_to(cluster, "b", patience, &mut Rng::with_seed(0)).await?;
         let left = cluster.during(wait_until_empty(&client, patience)).await??;
         cluster.wait_out(|it| live::is_owed_more(&it.history.records()).then_some(())).await?;
         history.enter(Phase::Drained);

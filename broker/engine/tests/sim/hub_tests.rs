@@ -73,8 +73,9 @@ fn compare(sizes: &[u32]) {
         for (unit, of) in UNITS.iter().enumerate() {
             let row = Vec::from_iter(all.iter().map(|it| it[phase][unit]));
             println!("{of} for each of {sizes:?} sites {name}: {row:.0?}");
-            // Every pair of sites opens a channel at a cold start. IDs grow by a byte.
-            let is_flat = row.iter().all(|it| *it <= row[0] * 1.1);
+            // Every pair of sites opens a channel at a cold start. IDs grow by a byte, and
+            // a phase may catch one keepalive more.
+            let is_flat = row.iter().all(|it| *it <= row[0] * 1.25);
             assert!(is_flat || phase == 0, "{of} {name} grow");
         }
     }
