@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream};
+use futures::stream;
 use spanmq_api::internal::v1::{Role, peer_server::PeerServer, replicas_server::ReplicasServer};
 use spanmq_front::grpc;
 use spanmq_tls::{Answer, Directory, Identity, Peer};
@@ -58,10 +58,8 @@ pub async fn serve(
     };
     let service = PeerServer::with_interceptor(bridges.clone(), Peer::admit_brokers);
     // Apart from the rest, so that strangers from outside displace no replica.
-    let passed = spanmq_tls::accept(
-        stream::poll_fn(move |cx| passed.poll_recv(cx)).inspect(spanmq_tls::limit_unsent),
-        directory.clone(),
-    );
+    let passed =
+        spanmq_tls::accept(stream::poll_fn(move |cx| passed.poll_recv(cx)), directory.clone());
     let far = server(dial::far_window_bytes(&bridges.budget), FAR_PONG_WITHIN)
         .layer(MapResponseLayer::new(|it: http::Response<Body>| it.map(sparingly)))
         .add_service(service.clone());

@@ -97,7 +97,6 @@ impl Call {
                 (Asked::Registrar { network: network.clone(), ca: short_digest(ca) }, key.0.clone())
             }
         };
-        let is_far = matches!(&self, Self::Party(own, peer) if own.identity().site != peer.site);
         let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
@@ -108,9 +107,6 @@ impl Call {
         let name = ServerName::try_from(asked.dns_name())?;
         let socket = TcpStream::connect(uri.authority().map_or("", |it| it.as_str())).await?;
         socket.set_nodelay(true)?;
-        if is_far {
-            crate::limit_unsent(&socket);
-        }
         match TlsConnector::from(Arc::new(config)).connect(name, socket).await {
             Ok(stream) => Ok(TokioIo::new(stream)),
             Err(error) => Err(explain(&error, &asked).unwrap_or(error.into())),

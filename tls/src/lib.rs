@@ -20,5 +20,5 @@ pub use self::{
     peer::Peer,
     pending::{IDENTIFY_WITHIN, PendingConnections},
     registrar::{Chain, Digest, Registrar, certificate_digest, sha256, short_digest},
-    socket::{Socket, begins_with_tls, handshake, limit_unsent, next_socket, peek_asked, sockets},
+    socket::{Socket, begins_with_tls, handshake, next_socket, peek_asked, sockets},
 };

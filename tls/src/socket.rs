@@ -38,13 +38,6 @@ pub async fn next_socket(listener: &TcpListener) -> TcpStream {
     }
 }
 
-/// For a connection to another site. What it cannot send yet stays with its writer, who may then
-/// put something more urgent first.
-pub fn limit_unsent(_socket: &TcpStream) {
-    #[cfg(target_os = "linux")]
-    let _ = socket2::SockRef::from(_socket).set_tcp_notsent_lowat(64 << 10);
-}
-
 pub fn sockets(listener: TcpListener) -> impl Stream<Item = TcpStream> {
     stream::unfold(listener, async |it| Some((next_socket(&it).await, it)))
 }
