@@ -55,6 +55,12 @@ async fn a_site_restarts_from_its_disk_serves_what_it_can_and_drains_in_order() 
     assert_eq!(text(message(&mut live).await), "1");
     assert!(!shop.log().contains("\nready\n"));
 
+    let backup = format!("backup {}", first.files.path().join("backup").display());
+    let (whole, rest) = (first.run(&backup), format!("{backup} --without-sites"));
+    let (whole, rest) = tokio::join!(whole, first.json(&rest));
+    whole.assert_failed(1, "broker till does not answer");
+    assert_eq!(rest["messages"], 0);
+
     first.mend();
     shop.ready().await;
     shop.fill("till", "queue:orders", 1_000..1_001).await;

@@ -1,15 +1,12 @@
 //! `spanmq backup`.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::Context;
 use serde_json::json;
 use spanmq_api::{
     counted,
-    v1::{BackUpResponse, StatsRequest},
+    v1::{BackUpResponse, BrokerInfo, TopologyRequest},
 };
 use spanmq_client::{Client, internal::ask};
 
@@ -35,18 +32,22 @@ pub struct Args {
     /// Leave out a broker that is down or has lost its store
     #[arg(long, value_name = "BROKER")]
     without: Vec<String>,
+    /// Leave out the brokers of every site, so that one that is away does not fail the backup
+    #[arg(long)]
+    without_sites: bool,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub async fn run(Args { file, without, connection }: Args) -> Result<(), Failure> {
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let Args { file, connection, .. } = &args;
     if file.exists() && !file.is_file() {
         return Err(Failure::usage(format!("{} is not a plain file", file.display())));
     }
     let mut stop = StopSignals::listen()?;
     let mut attempts = 1..ATTEMPTS;
     let Summary { queues, messages, .. } = loop {
-        match attempt(&file, &without, &connection, &mut stop).await {
+        match attempt(&args, &mut stop).await {
             Ok(summary) => break summary,
             Err(Interruption::Transient(why)) if attempts.next().is_some() => {
                 note(format!("{why}; starting again"))
@@ -63,19 +64,15 @@ pub async fn run(Args { file, without, connection }: Args) -> Result<(), Failure
     admin::print(connection.output, &json, |out| out.line(done.as_bytes())).await
 }
 
-async fn attempt(
-    file: &Path,
-    without: &[String],
-    connection: &Connection,
-    stop: &mut StopSignals,
-) -> Result<Summary, Interruption> {
+async fn attempt(args: &Args, stop: &mut StopSignals) -> Result<Summary, Interruption> {
+    let Args { file, connection, .. } = args;
     let cannot_write = || format!("cannot write {}", file.display());
     let stopped = || Failure::failed("stopped; no backup was made");
     // Dropping the writer removes what it has written.
     let mut writer = Writer::begin(file).with_context(cannot_write).map_err(Failure::from)?;
     let survey = async {
         let client = connection.client("backup", DEFAULT_TIMEOUT).await?;
-        let (brokers, listed) = (brokers(&client, without).await?, client.queues("").await?);
+        let (brokers, listed) = (brokers(&client, args).await?, client.queues("").await?);
         let bytes = listed.queues.iter().chain(&listed.outboxes).map(|queue| queue.bytes).sum();
         Ok::<_, Failure>((client, brokers, progress_bar("saving", bytes)))
     };
@@ -110,16 +107,21 @@ async fn attempt(
     Ok(summary)
 }
 
-async fn brokers(client: &Client, without: &[String]) -> Result<Vec<String>, Failure> {
-    let stats = ask(client, async |mut admin| admin.stats(StatsRequest::default()).await).await?;
-    let is_known =
-        |name: &String| stats.brokers.contains_key(name) || stats.unreachable.contains(name);
-    if let Some(name) = without.iter().find(|name| !is_known(name)) {
+async fn brokers(client: &Client, args: &Args) -> Result<Vec<String>, Failure> {
+    let network = ask(client, async |mut admin| admin.topology(TopologyRequest {}).await).await?;
+    let is_known = |name: &String| network.brokers.iter().any(|it| it.name == *name);
+    if let Some(name) = args.without.iter().find(|name| !is_known(name)) {
         return Err(Failure::usage(format!("there is no broker {name:?}")));
     }
-    if let Some(name) = stats.unreachable.iter().find(|name| !without.contains(name)) {
+    let is_left_out = |it: &BrokerInfo| {
+        args.without.contains(&it.name) || args.without_sites && !it.site.is_empty()
+    };
+    let wanted = network.brokers.iter().filter(|it| !is_left_out(it));
+    let silent = wanted.clone().find(|it| network.unreachable.contains(&it.name));
+    if let Some(BrokerInfo { name, site, .. }) = silent {
+        let or_all = if site.is_empty() { "" } else { ", and --without-sites every site" };
         let message = format!("broker {name} does not answer; --without {name} leaves it out");
-        return Err(Failure::failed(message));
+        return Err(Failure::failed(message + or_all));
     }
-    Ok(stats.brokers.into_keys().filter(|name| !without.contains(name)).collect())
+    Ok(wanted.map(|it| it.name.clone()).collect())
 }
