@@ -22,11 +22,11 @@ use tonic::{
 use super::state::Contact;
 use crate::{manifest::printable, server::ControlServer};
 
-const CONNECT_WITHIN: Duration = Duration::from_secs(10);
+const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 const ANSWER_WITHIN: Duration = Duration::from_secs(15);
 /// These notice a path that has gone, as when a NAT has forgotten its mapping.
 const PING_AFTER: Duration = Duration::from_secs(2);
-const PONG_WITHIN: Duration = Duration::from_secs(8);
+const PONG_WITHIN: Duration = Duration::from_secs(5);
 /// Counters, and how far each store has got, go up no more often than this.
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 /// The jitter adds up to as much again.
