@@ -51,11 +51,19 @@ fn bearer(account: &Account, expires: f64, max_connections: Option<u64>) -> Bear
 
 /// Lets an account in, if it has the standing.
 fn admit(
+    wiring: &Wiring,
     access: &Access,
     account: &Account,
     expires: f64,
     needs: Standing,
 ) -> Result<Bearer, Error> {
+    let site = wiring.my_site();
+    if wiring.plan().is_removed(site) {
+        let message = format!(
+            "site {site} has been taken out of the manifest, and its accounts count no more"
+        );
+        return Err(Error::new(Reason::PermissionDenied, message));
+    }
     let grants = access.grants_of(account.clone());
     // A site's account is told the rule that this very call needs.
     if account.site().is_empty() {
@@ -117,7 +125,7 @@ impl Authenticator {
         let site = wiring.my_site();
         let user = user.filter(|it| site.is_empty() || access.is_at(&it.account, site));
         let user = user.ok_or_else(|| wrong_login(site))?;
-        let bearer = admit(access, &user.account, f64::INFINITY, Standing::Admitted)?;
+        let bearer = admit(&wiring, access, &user.account, f64::INFINITY, Standing::Admitted)?;
         Ok(Some(Bearer { revocation: Some(user.revocation.clone()), ..bearer }))
     }
 
@@ -139,7 +147,7 @@ impl Authenticator {
             ))
         })?;
         let known = self.check(token, &wiring, access).await?;
-        admit(access, &known.account, known.expires, needs).map(Some)
+        admit(&wiring, access, &known.account, known.expires, needs).map(Some)
     }
 
     /// The same for a client on a joined machine's loopback.
@@ -148,7 +156,7 @@ impl Authenticator {
         let Some(access) = wiring.access() else { return Ok(None) };
         let account = Account::local(wiring.my_site())
             .ok_or_else(|| unauthenticated("only a site has a local account".into()))?;
-        admit(access, &account, f64::INFINITY, needs).map(Some)
+        admit(&wiring, access, &account, f64::INFINITY, needs).map(Some)
     }
 
     /// Whether a caller may see the names of every site's queues.

@@ -1,9 +1,15 @@
 //! `spanmq invite`.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    io::{self, IsTerminal},
+    time::{Duration, SystemTime},
+};
 
 use serde_json::json;
-use spanmq_api::v1::{InviteSiteRequest, InviteSiteResponse};
+use spanmq_api::{
+    Error, Reason,
+    v1::{InviteSiteRequest, InviteSiteResponse},
+};
 use spanmq_client::internal::ask;
 use spanmq_control::{
     manifest::{API_VERSION, KIND},
@@ -47,7 +53,9 @@ pub async fn run(Args { site, replace, valid_for, output, servers }: Args) -> Re
     let request =
         InviteSiteRequest { site: site.clone(), replace, valid_for: valid_for.try_into().ok() };
     let InviteSiteResponse { invitation: line, expires, has_joined } =
-        ask(&client, async |mut admin| admin.invite_site(request.clone()).await).await?;
+        ask(&client, async |mut admin| admin.invite_site(request.clone()).await)
+            .await
+            .map_err(refusal)?;
     let invitation = Invitation::read(line.as_bytes()).map_err(Failure::failed)?;
     let expires = expires.and_then(|it| it.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
     let expires = humantime::format_rfc3339_seconds(expires).to_string();
@@ -61,14 +69,26 @@ pub async fn run(Args { site, replace, valid_for, output, servers }: Args) -> Re
         }
     }
     stdout.flush().await?;
-    match has_joined {
-        true => note(format_args!(
+    if has_joined {
+        note(format_args!(
             "site {site} has joined already, so this invitation will be refused: to put another \
              machine or cluster in its place, run this again with --replace"
-        )),
-        false => note(format_args!("it works once, until {expires}; keep it secret until then")),
+        ));
+    } else if io::stderr().is_terminal() {
+        // Anywhere else it may end up in the invitation's file.
+        note(format_args!("it works once, until {expires}; keep it secret until then"));
     }
     Ok(())
+}
+
+/// A broker's advice on a refused `Admin` call is to add a rule, and no rule allows this one.
+fn refusal(error: Error) -> Error {
+    let message = "only the network's own administrator may invite a site: use --network in the first cluster";
+    if error.reason() == Reason::PermissionDenied {
+        Error::new(error.reason(), message)
+    } else {
+        error
+    }
 }
 
 /// The names are DNS labels, which need only quotes to stay text.

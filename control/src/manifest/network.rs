@@ -14,6 +14,7 @@ use spanmq_api::{
 use super::{
     AccessPolicy, AllowedLink, Broker, JoiningSpec, Problem, Quantity, Site, Spec, Template,
     WhenDeleted, constants::*, is_dns_label, problem::Path, rule::check_size, sites,
+    spec::LinkSpec,
 };
 
 /// A manifest that has passed every check.
@@ -143,8 +144,22 @@ impl Network {
         self
     }
 
-    /// The same network with all its brokers in one place, and none exposed.
+    /// The same network with all its brokers in one place, and none exposed. It keeps the links
+    /// that sites would have, and a default home of the first cluster.
     pub fn without_sites(mut self) -> Self {
+        if !self.sites.is_empty() {
+            let listed = |AllowedLink { from, to, cost }| LinkSpec {
+                from: from.name.clone(),
+                to: to.name.clone(),
+                cost: Some(cost),
+            };
+            let home = self
+                .local_brokers()
+                .min_by_key(|it| (it.replica_count() == 1, it.expose.is_none()));
+            let home = home.map(|it| it.name.clone());
+            self.spec.links = Some(self.links().into_iter().map(listed).collect());
+            self.spec.default_home = self.spec.default_home.or(home);
+        }
         self.spec.brokers.iter_mut().for_each(|it| (it.site, it.expose) = (None, None));
         Self { sites: BTreeMap::new(), ..self }
     }

@@ -366,3 +366,15 @@ fn a_bad_site_or_address_is_refused_with_its_fix() {
     let example = read(include_bytes!("../../../examples/sites.yaml")).unwrap().remove(0);
     assert_eq!(Vec::from_iter(example.sites().keys()), ["shop17", "us"]);
 }
+
+#[test]
+fn without_its_sites_a_network_keeps_their_links_and_its_home() {
+    let network =
+        read(include_bytes!("../../../examples/sites.yaml")).unwrap().remove(0).without_sites();
+    let links = Vec::from_iter(network.links().iter().map(|it| (&*it.from.name, &*it.to.name)));
+    assert_eq!(links, [("east", "hub"), ("till", "hub")]);
+    assert_eq!(
+        (network.spec().default_home.as_deref(), network.local_brokers().count()),
+        (Some("hub"), 3)
+    );
+}

@@ -81,6 +81,12 @@ pub async fn invite(
 
 fn invitable<'a>(plan: &'a Plan, name: &str) -> Result<&'a PlannedSite, Error> {
     let Some(site) = plan.site(name).filter(|site| !site.is_removed) else {
+        if let Some(broker) =
+            plan.brokers.iter().find(|it| it.name == name && it.site != name && !it.site.is_empty())
+        {
+            let message = format!("{name} is a broker: invite its site, {}", broker.site);
+            return Err(Error::new(Reason::NotFound, message));
+        }
         let message = format!(
             "the network has no site {:?}: give a broker that `site` in the manifest, and see in \
              its status that the edit is in force",

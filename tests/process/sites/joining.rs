@@ -103,7 +103,10 @@ async fn a_bad_invitation_is_refused_saying_which_and_a_secret_shows_nowhere() {
         assert!(!text.contains(&secret[..20]), "{text}");
     }
     // A service starts it with the same flags each time.
+    shop.spanmq("till", "invite shop").await.exit().await.assert_failed(1, "own administrator");
     shop.stop().await;
+    shop.start(Some(spare.as_bytes()));
+    shop.exit().await.assert_failed(2, "with only --data it goes on");
     shop.start(Some(good.as_bytes()));
     shop.ready().await;
 }
@@ -120,6 +123,7 @@ async fn only_the_administrator_invites_and_only_a_site_of_the_manifest() {
     let invited = ask(&watch, async |mut admin| admin.invite_site(request.clone()).await).await;
     assert_refused(invited, Reason::PermissionDenied, ADMIN);
     first.run("invite shoe").await.assert_failed(1, "has no site \"shoe\"");
+    first.run("invite till").await.assert_failed(1, "invite its site, shop");
     first.run("invite shop --valid-for 31d").await.assert_failed(1, "up to 30 days");
     plain.spanmq("a", "invite shop").exit().await.assert_failed(1, "`spanmq dev` runs the brokers");
     assert!(first.invite("shop -o yaml").await.contains("name: \"test-spanmq-invitation\""));

@@ -213,6 +213,9 @@ async fn a_removed_site_that_holds_messages_waits_to_be_put_back_or_forgotten() 
     finds(&first, "its broker till is not heard, and may hold messages").await;
     first.mend();
     finds(&first, "its broker till still has messages in its outbox").await;
+    shop.logs("has been taken out of the manifest, and takes no clients").await;
+    let refused = shop.spanmq("till", "pub queue:orders x").await.exit().await;
+    refused.assert_failed(1, "has been taken out of the manifest");
     first.run("forget till --yes").await.text();
     shop.exit().await.assert_failed(2, "site shop has been removed");
     assert_eq!(first.json("queue ls queue:orders").await["queues"], json!([]));

@@ -18,7 +18,7 @@ use spanmq_control::{
 };
 use tokio::net::TcpListener;
 
-use self::site::Site;
+use self::site::{Site, with_way_out};
 use crate::{
     failure::Failure,
     local::{Folder, Owner, Secrets},
@@ -48,7 +48,8 @@ pub async fn run(Args { invitation, data, port }: Args) -> Result<(), Failure> {
             Failure::usage(format!("{}: {why}", data.join("tls/agent.json").display()))
         })?;
     let invitation = match invitation {
-        Some(file) => read_invitation(&file, joined.is_some())?,
+        Some(file) => read_invitation(&file, joined.is_some())
+            .map_err(|it| with_way_out(it, joined.is_some()))?,
         None => None,
     };
     let network =

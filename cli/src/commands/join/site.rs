@@ -120,12 +120,19 @@ impl Site {
     }
 
     /// Fails if the site may not run, and logs what else is wrong, once for each time that it arises.
-    fn judge(&mut self, View { site, link, joining, problem, .. }: &View) -> Result<(), Failure> {
+    fn judge(
+        &mut self,
+        View { site, link, joining, problem, plan, has_joined, .. }: &View,
+    ) -> Result<(), Failure> {
         self.copy_since =
             matches!(link, Link::Copy(_)).then(|| self.copy_since.unwrap_or_else(Instant::now));
         let trouble = match (joining, link) {
             (Some(Link::Refused(why)), _) => {
-                return Err(Failure::usage(format!("cannot join as site {site}: {why}")));
+                let refusal = Failure::usage(format!("cannot join as site {site}: {why}"));
+                return Err(with_way_out(
+                    refusal,
+                    *has_joined && !matches!(link, Link::Dismissed(_)),
+                ));
             }
             (Some(Link::Away(why)), _) => Some(format!("cannot join yet: {why}; still trying")),
             (Some(_), _) | (_, Link::Dialling | Link::Attached) => None,
@@ -147,7 +154,13 @@ impl Site {
                 "cannot reach the first cluster's operator: {why}; going on without it"
             )),
         };
-        let warnings = Vec::from_iter(trouble.into_iter().chain(problem.clone()));
+        let removal = plan.as_ref().filter(|plan| plan.is_removed(site)).map(|_| {
+            format!(
+                "site {site} has been taken out of the manifest, and takes no clients. If it holds \
+                 messages, it waits until it is put back or `spanmq forget` gives them up"
+            )
+        });
+        let warnings = Vec::from_iter(trouble.into_iter().chain(problem.clone()).chain(removal));
         warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| warn!("{it}"));
         if *link == Link::Attached && !self.is_attached {
             info!("attached as site {site}");
@@ -200,6 +213,15 @@ impl Site {
             Some(()) = async { self.brokers.as_mut()?.changed().await; Some(()) } => {}
             () = sleep_until(due) => {}
         }
+    }
+}
+
+/// A bad invitation must not make a site that works look broken.
+pub fn with_way_out(refusal: Failure, has_joined: bool) -> Failure {
+    match has_joined {
+        true => refusal
+            .followed_by("This folder has joined before: with only --data it goes on as it was"),
+        false => refusal,
     }
 }
 
