@@ -23,7 +23,7 @@ from pathlib import Path
 
 from servers import Dev, Server, arguments, workspace, write_manifest
 
-UNSHARE = "unshare --user --map-root-user --net --mount-proc --pid --fork --kill-child".split()
+UNSHARE = ["unshare", "--map-root-user", "--net", "--mount-proc", "--pid", "--fork", "--kill-child"]
 WAN = Path(__file__).resolve().parent.parent / "tests" / "chaos" / "wan.py"
 AT_SITE = ["nsenter", "--net=/run/netns/site"]
 HUB, SITE = "10.79.1.1", "127.0.0.1:7400"

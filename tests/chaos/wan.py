@@ -3,12 +3,12 @@
     wan.py MTU NAMESPACE…
 
 Link N, counted from 1, has the address 10.79.N.1 here. In its namespace it is the device `wan`,
-with 10.79.N.2 and the default route. The first line of output is `netem` if the kernel has that, and
-otherwise `relay`: this process then carries each IP packet between two TUN devices, until stdin ends.
-Either way it is real TCP that meets the delay and the loss.
+with 10.79.N.2 and the default route. The first line of output is `netem` if the kernel has that,
+and otherwise `relay`: this process then carries each IP packet between two TUN devices, until stdin
+ends. Either way it is real TCP that meets the delay and the loss.
 
-Each line of input is `NAMESPACE ROUND_TRIP_MS LOSS_FROM_IT LOSS_TO_IT`, with losses from 0 to 1, and
-is answered with `ok`.
+Each line of input is `NAMESPACE ROUND_TRIP_MS LOSS_FROM_IT LOSS_TO_IT`, with losses from 0 to 1,
+and is answered with `ok`.
 """
 
 from __future__ import annotations
@@ -91,11 +91,12 @@ class Link:
         ip(there, "-n", namespace)
 
     def shape(self, round_trip_ms: float, losses: list[float]) -> None:
-        for way, loss in zip(self.ways, losses):
-            way.delay, way.loss = round_trip_ms / 2000, loss
-        ends = [] if self.ways else [f"-n {self.namespace} qdisc replace dev wan"]
-        ends += [] if self.ways else [f"qdisc replace dev {self.device}"]
-        for end, loss in zip(ends, losses):
+        if self.ways:
+            for way, loss in zip(self.ways, losses, strict=True):
+                way.delay, way.loss = round_trip_ms / 2000, loss
+            return
+        ends = [f"-n {self.namespace} qdisc replace dev wan", f"qdisc replace dev {self.device}"]
+        for end, loss in zip(ends, losses, strict=True):
             netem = f"limit {QUEUE_PACKETS} delay {round_trip_ms / 2}ms loss {loss * 100}%"
             subprocess.run(f"tc {end} root netem {netem}".split(), check=True)
 
