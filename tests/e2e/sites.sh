@@ -296,7 +296,7 @@ site_removed() {
   second admin pub queue:us.left behind </dev/null
   edit world "$(network world '{spec: {destinations: null, brokers: .spec.brokers | map(select(.site != "us"))}}')"
   await second has_condition world Ready '^False SiteRemoved'
-  await has_condition world Degraded '^True RemovalBlocked: .*queue:us.left.*spanmq forget east'
+  await has_condition world Degraded '^True RemovalBlocked: .*east still holds messages.*spanmq forget east'
   await has_condition world Ready ^True
   await prints "shop Attached, us Removed" site_states
   lacks east links world || fail "a removed site has a link"
