@@ -139,10 +139,12 @@ async fn a_replaced_machine_is_shut_out_with_the_certificates_that_it_has() {
 
     // Its agent does not obey, so only the hub can end its bridge.
     let agent = crate::harness::Frozen::new(old.pid());
-    let mut new = Machine::new();
-    new.start(Some(first.invite("shop --replace").await.as_bytes()));
-    new.ready().await;
+    let (mut new, invitation) = (Machine::new(), first.invite("shop --replace").await);
+    eventually(json!("Down"), async || first.json("topology").await["bridges"][0]["state"].take())
+        .await;
     producer.send(Message::new("topic:t", "old").transient(true)).await.unwrap();
+    new.start(Some(invitation.as_bytes()));
+    new.ready().await;
     new.fill("till", "topic:t", 0..1).await;
     assert_eq!(text(crate::harness::message_after_restart(&mut seen).await), "0");
     drop(agent);
