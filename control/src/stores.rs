@@ -4,8 +4,17 @@ use spanmq_api::internal::v1::{KnownStore, Loss, OpenStore, Plan, PlannedBroker}
 
 use crate::plan::may_hold_messages;
 
+/// Records in `plan` the verdict on each store that is `reported`, by its broker's name.
+pub fn judge_all<'a>(plan: &mut Plan, reported: impl Fn(&str) -> Option<&'a OpenStore>) {
+    let judge = |it: &PlannedBroker| Some(judge_broker(plan, it, reported(&it.name)?));
+    let verdicts = Vec::from_iter(plan.brokers.iter().map(judge));
+    for (broker, verdict) in plan.brokers.iter_mut().zip(verdicts) {
+        broker.store = verdict.or(broker.store);
+    }
+}
+
 /// As [`judge`], but a broker that has held nothing has lost nothing.
-pub fn judge_broker(plan: &Plan, broker: &PlannedBroker, open: &OpenStore) -> KnownStore {
+pub(crate) fn judge_broker(plan: &Plan, broker: &PlannedBroker, open: &OpenStore) -> KnownStore {
     let known = judge(broker.store, open);
     if known.loss() == Loss::None || may_hold_messages(plan, broker) {
         known

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use spanmq_api::internal::v1::{Link, Plan, PlannedBroker};
 use spanmq_control::{
-    observed::Observed, plan::may_hold_messages, plan_loop::Proposal, stores::judge_broker,
+    observed::Observed, plan::may_hold_messages, plan_loop::Proposal, stores::judge_all,
 };
 
 /// `whole` as if the network had only the brokers of `site`. Children, pods' findings and `Ready`
@@ -23,13 +23,7 @@ pub fn part_of(whole: &Proposal, site: &str) -> Proposal {
 /// there, and it serves all the same.
 pub fn judge_stores(part: &mut Proposal) {
     let Some(plan) = &mut part.plan else { return };
-    let judge = |it: &PlannedBroker| {
-        Some(judge_broker(plan, it, part.observed.brokers.get(&it.name)?.store.as_ref()?))
-    };
-    let verdicts = Vec::from_iter(plan.brokers.iter().map(judge));
-    for (broker, verdict) in plan.brokers.iter_mut().zip(verdicts) {
-        broker.store = verdict.or(broker.store);
-    }
+    judge_all(plan, |name| part.observed.brokers.get(name)?.store.as_ref());
 }
 
 /// Whether the change that is under way needs a site that is away or removed.

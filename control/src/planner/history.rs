@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use prost::Message;
 use spanmq_api::internal::{
     ACCESS_PLAN_FORMAT, OPEN_PLAN_FORMAT, PLAN_FORMAT,
-    v1::{Access, Holdings, OpenStore, Plan, PlannedBroker},
+    v1::{Access, Holdings, OpenStore, Plan},
 };
 
 use crate::{
@@ -145,12 +145,7 @@ impl<'a> History<'a> {
         if plan.epoch == 0 || has_news || contested || self.highest_epoch > plan.epoch {
             plan.epoch = plan.epoch.max(self.highest_epoch).saturating_add(1);
             self.add_progress(&mut plan);
-            let judge =
-                |it: &PlannedBroker| Some(stores::judge_broker(&plan, it, reported(&it.name)?));
-            let verdicts: Vec<_> = plan.brokers.iter().map(judge).collect();
-            for (broker, verdict) in plan.brokers.iter_mut().zip(verdicts) {
-                broker.store = verdict.or(broker.store);
-            }
+            stores::judge_all(&mut plan, reported);
         }
         plan
     }

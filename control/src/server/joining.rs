@@ -27,7 +27,6 @@ const LONGEST_VALIDITY: Duration = Duration::from_hours(30 * 24);
 const STORE_WITHIN: Duration = Duration::from_secs(8);
 /// For a manifest that has only just been applied, and an address that is on its way.
 const PLAN_WITHIN: Duration = Duration::from_secs(3);
-const MAX_GATEWAYS: usize = 8;
 
 pub async fn invite(
     state: &Mutex<State>,
@@ -61,8 +60,7 @@ pub async fn invite(
         let mut state = state.lock();
         let (entry, roster) = state.with_sites(network)?;
         let (plan, ca) = (entry.plan(), signer_digest(&roster.authority));
-        let gateways =
-            invitable(&plan, &site)?.gateways.iter().take(MAX_GATEWAYS).cloned().collect();
+        let gateways = invitable(&plan, &site)?.gateways.clone();
         if replace {
             roster.registry.vacate(&site);
         }
