@@ -31,13 +31,13 @@ lint:
 	cargo deny --locked check licenses bans sources
 	tools/layers
 	cargo fmt --all --check
-	cargo fmt --manifest-path bench/nats-load/Cargo.toml --check
+	cargo fmt --manifest-path bench/peer-load/Cargo.toml --check
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	shellcheck --external-sources $(SCRIPTS)
 	actionlint .github/workflows/*.yml
 	helm lint --quiet --strict --kube-version 1.33.0 charts/spanmq
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	cargo clippy --manifest-path bench/nats-load/Cargo.toml --target-dir target/nats-load \
+	cargo clippy --manifest-path bench/peer-load/Cargo.toml --target-dir target/peer-load \
 		--all-targets --locked -- -D warnings
 
 # The JMS clients of the benchmark and of chaos. It is apart from `lint`, which needs no Java.

@@ -1,4 +1,4 @@
-"""Runs each load through spanmq, NATS and ActiveMQ, in turns, and prints the ratios.
+"""Runs each load through spanmq and its peers, in turns, and prints the ratios.
 
 Each has hub b with spokes a, c and d. Transient messages go from a to both c and d. Persistent
 ones go from a to a queue, and on to a consumer on c.
@@ -20,6 +20,7 @@ import chart
 import idle
 import jms
 import nats
+import rabbitmq
 from contender import Contender, Load, take_turns
 from ours import JMS, OURS, SIDECARS, STUB, TLS, Spanmq
 from servers import arguments, workspace
@@ -62,13 +63,13 @@ CASES = {
         "transient topic, 128 bytes",
         Load(),
         [
-            Goal(OURS, nats.CORE, 3),
+            Goal(OURS, nats.CORE, 6),
             Goal(OURS, activemq.NAME, 25),
             *OVERHEADS,
             Goal(STUB, nats.CORE, 1),
         ],
     ),
-    "kib": Case("transient topic, 1 KiB", Load(size=1024), [Goal(OURS, nats.CORE, 2)]),
+    "kib": Case("transient topic, 1 KiB", Load(size=1024), [Goal(OURS, nats.CORE, 2.5)]),
     "persistent": Case(
         "persistent queue, 256 in flight",
         Load(inflight=256),
@@ -79,8 +80,28 @@ CASES = {
             *OVERHEADS,
         ],
     ),
+    "services": Case(
+        "64 services, each waiting for its confirm",
+        Load(inflight=1, services=64),
+        [
+            Goal(STUB, nats.UNSYNCED, 1.2),
+            Goal(STUB, nats.UNSYNCED, 0.5, "brokerCpuUs"),
+            Goal(OURS, nats.UNSYNCED, 2),
+            Goal(STUB, nats.SYNCED, 1),
+        ],
+    ),
+    "replicas": Case(
+        "64 services, with three replicas",
+        Load(inflight=1, services=64, replicas=3),
+        [
+            Goal(STUB, rabbitmq.NAME, 3),
+            Goal(OURS, rabbitmq.NAME, 3),
+            Goal(STUB, nats.UNSYNCED, 1),
+            Goal(STUB, nats.SYNCED, 1),
+        ],
+    ),
     "single": Case(
-        "persistent queue, one in flight", Load(inflight=1), [Goal(OURS, nats.SYNCED, 1)]
+        "persistent queue, one in flight", Load(inflight=1), [Goal(OURS, nats.SYNCED, 1.3)]
     ),
     "latency": Case(
         "transient topic, 1,000 a second",
@@ -104,6 +125,11 @@ class Field:
         self.java: jms.JavaClients | None = None
 
     def contenders(self, name: str, load: Load, case_stack: ExitStack) -> list[Contender]:
+        if load.services and name in (OURS, STUB):
+            own = Spanmq.for_services(case_stack, self.folder, self.args, load)
+            return [own.contender(load) if name == OURS else own.stub(self.args.load_client, load)]
+        if name == rabbitmq.NAME:
+            return self.rabbitmq(load, case_stack) if rabbitmq.is_installed() else []
         if name == STUB:
             return [self.spanmq(OURS).stub(self.args.load_client, load)]
         if name in (OURS, TLS, SIDECARS):
@@ -114,8 +140,18 @@ class Field:
             return [self.warm_jms(self.activemq_home, load)] if self.activemq_home else []
         if not self.nats:
             return []
-        peer = nats.Nats.start(case_stack, self.folder, self.nats[0], self.args.nats_load, name)
-        return peer.contenders(load)
+        program, clients = self.nats[0], self.args.peer_load
+        return nats.Nats.start(case_stack, self.folder, program, clients, name, load).contenders(
+            load
+        )
+
+    def rabbitmq(self, load: Load, stack: ExitStack) -> list[Contender]:
+        version, contenders = rabbitmq.contenders(stack, self.folder, self.args.peer_load, load)
+        self.versions[rabbitmq.NAME] = version
+        # The first round declares the queues.
+        contenders[0].run(self.args.seconds)
+        contenders[0].rounds.clear()
+        return contenders
 
     def spanmq(self, name: str) -> Spanmq:
         if name not in self.ours:
@@ -226,11 +262,11 @@ def main() -> None:
             results[key] = {"rounds": rounds, "goals": list(judge(case, contenders))}
             if key in JMS_CASES:
                 print(*map(jms.describe_client, contenders), sep="\n", flush=True)
-            if key in ("transient", "persistent"):
+            if key in ("transient", "persistent", "services"):
                 shown = (
                     best(contenders, name, "rate")
                     for name in names
-                    if name not in (TLS, SIDECARS, STUB)
+                    if name not in (TLS, SIDECARS) and (name != STUB or case.load.services)
                 )
                 bars[case.title] = {it.name: it.median("rate") for it in shown if it}
         results["versions"] = field.versions

@@ -26,10 +26,16 @@ class Load:
     rate: int = 0
     # For the Java client: so many threads send, each of which waits for every confirm.
     threads: int = 0
+    # So many producers, each with its own connection, queue and worker. The home is then on a.
+    services: int = 0
+    # How many copies of its queues the home keeps.
+    replicas: int = 1
 
     def flags(self, seconds: float) -> list[str]:
         flags = ["--size", str(self.size), "--duration", f"{seconds * 1000:.0f}ms"]
         flags += ["--inflight", str(self.inflight), "--prefetch", "1024"] if self.inflight else []
+        if self.services:
+            flags += ["--producers", str(self.services), "--destinations", str(self.services)]
         return flags + (["--rate", str(self.rate)] if self.rate else [])
 
     def endpoints(self, addresses: dict[str, str]) -> list[str]:
@@ -89,6 +95,12 @@ class Contender:
 
     def median(self, key: str) -> float:
         return median(report[key] for report in self.rounds)
+
+
+def on_threads(name: str, command: list[str], load: Load, pids: list[int]) -> list[Contender]:
+    """A peer, with its client both ways."""
+    variants = {"client on one thread": command, "client on all cores": [*command, "--threads"]}
+    return [Contender(name, client_process(it, load), pids, how) for how, it in variants.items()]
 
 
 def take_turns(title: str, contenders: Sequence[Contender], rounds: int, seconds: float) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from contender import Contender, Load, client_process
-from servers import HUB_AND_SPOKE, Dev, start_sidecar
+from servers import HUB_AND_SPOKE, Dev, start_sidecar, write_manifest
 
 OURS, TLS = "spanmq", "spanmq with TLS"
 SIDECARS, STUB = "spanmq through sidecars", "spanmq with a plain stub"
@@ -41,6 +41,21 @@ class Spanmq:
         trust = ["--ca", str(dev.data / "tls" / "ca.crt")] if name == TLS else []
         return cls(name, args.spanmq, folder, addresses, pids, trust)
 
+    @classmethod
+    def for_services(
+        cls, stack: ExitStack, parent: Path, args: argparse.Namespace, load: Load
+    ) -> Spanmq:
+        """The same tree, with the home on a."""
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        spec: dict[str, object] = {
+            "brokers": [{"name": "a", "replicas": load.replicas}, *({"name": it} for it in "bcd")],
+            "links": [{"from": spoke, "to": "b"} for spoke in "acd"],
+            "defaultHome": "a",
+        }
+        dev = Dev.start(stack, folder, [args.spanmq], write_manifest(folder, spec))
+        addresses = {"a": dev.leader_address(args.spanmq, "a"), "c": dev.address("c")}
+        return cls(OURS, args.spanmq, folder, addresses, dev.pids())
+
     def behind_sidecars(self, stack: ExitStack) -> Spanmq:
         """The same brokers. The sidecars' CPU counts as theirs."""
         addresses, pids = {}, list(self.pids)
@@ -57,5 +72,6 @@ class Spanmq:
         return Contender(self.name, client, self.pids)
 
     def stub(self, load_client: str, load: Load) -> Contender:
-        client = client_process([load_client, "stub", *load.endpoints(self.addresses)], load)
+        command = [load_client, "services" if load.services else "stub"]
+        client = client_process([*command, *load.endpoints(self.addresses)], load)
         return Contender(STUB, client, self.pids)

@@ -139,9 +139,9 @@ def rows(stack: ExitStack, folder: Path, args: argparse.Namespace) -> None:
     def beside(peer: System, destination: str) -> list[System]:
         return [System("spanmq", dev.address("a"), dev.pid("a"), destination), peer]
 
-    if "amqp" in args.rows and is_installed("rabbitmq-server", "conda-forge's rabbitmq-server"):
+    if "amqp" in args.rows and rabbitmq.is_installed():
         with ExitStack() as peers:
-            version, pid = rabbitmq.start(peers, folder, address := activemq.free_address())
+            version, (pid,) = rabbitmq.start(peers, folder, [address := activemq.free_address()])
             systems = beside(System(f"RabbitMQ {version}", address, pid, rabbitmq.QUEUE), "amqp")
             title = "AMQP, durable, 1 KiB"
             compare(title, systems, through_a_queue("amqp"), 30_000 // scale, rounds)

@@ -61,7 +61,7 @@ def replay(args: argparse.Namespace) -> None:
             store = f'jetstream {{store_dir: "{folder}"}}'
             server = nats.start_server(stack, folder, found[0], "a", store)
             address = server.wait_for(r"Listening for client connections on (\S+)\n")
-            theirs = [str(Path(args.nats_load).with_name("nats-replay")), address]
+            theirs = [str(args.peer_load / "nats-replay"), address]
             step(theirs, "fill", count)
             readers |= {f"JetStream {found[1]}, {how}": (theirs, how) for how in ("push", "pull")}
         rounds = [

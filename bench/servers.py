@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 START_SECONDS = 120
 STOP_SECONDS = 15
@@ -23,8 +24,9 @@ HUB_AND_SPOKE = Path(__file__).resolve().parent.parent / "examples" / "hub-and-s
 def arguments(description: str | None) -> argparse.ArgumentParser:
     """With the flags that bench/run gives to every benchmark."""
     parser = argparse.ArgumentParser(description=description)
-    for program in ("--spanmq", "--load-client", "--nats-load"):
+    for program in ("--spanmq", "--load-client"):
         parser.add_argument(program, required=True, metavar="PATH")
+    parser.add_argument("--peer-load", required=True, type=Path, metavar="DIR")
     parser.add_argument("--data", required=True, metavar="DIR", help="a folder on a real disk")
     return parser
 
@@ -114,10 +116,23 @@ class Dev:
     def pid(self, broker: str) -> int:
         return int(self._first(broker, "pids"))
 
+    def pids(self) -> list[int]:
+        """Of every replica of every broker."""
+        return [pid for broker in self._brokers().values() for pid in broker["pids"]]
+
+    def leader_address(self, spanmq: str, broker: str) -> str:
+        """A follower would pass its clients on, at a cost."""
+        command = [spanmq, "topology", "-s", self.address(broker), "-o", "json"]
+        shown = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        leader = next(it for it in shown["brokers"] if it["name"] == broker)["leader"] or 0
+        return str(self._brokers()[broker]["addresses"][leader])
+
     def _first(self, broker: str, key: str) -> str | int:
-        brokers = json.loads((self.data / "network.json").read_text())["brokers"]
-        first: str | int = brokers[broker][key][0]
+        first: str | int = self._brokers()[broker][key][0]
         return first
+
+    def _brokers(self) -> dict[str, dict[str, list[Any]]]:
+        return dict(json.loads((self.data / "network.json").read_text())["brokers"])
 
 
 def start_sidecar(stack: ExitStack, log: Path, spanmq: str, upstream: str) -> tuple[Server, str]:

@@ -42,7 +42,7 @@ def main() -> None:
         systems = [[ours.contender(load) for load in loads]]
         if found := nats.find():
             for name in (nats.SYNCED, nats.UNSYNCED):
-                peer = nats.Nats.start(stack, folder, found[0], args.nats_load, name)
+                peer = nats.Nats.start(stack, folder, found[0], args.peer_load, name, loads[0])
                 systems.append([peer.contenders(load)[0] for load in loads])
         if home := activemq.find():
             network = activemq.ActiveMq.start(stack, folder, home)

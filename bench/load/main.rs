@@ -5,6 +5,7 @@ mod budget;
 mod repeats;
 mod retention;
 mod rounds;
+mod services;
 mod stream;
 mod stub;
 
@@ -21,6 +22,7 @@ enum Load {
     Repeats(repeats::Args),
     Retention(retention::Args),
     Rounds(rounds::Args),
+    Services(services::Args),
     Stream(stream::Args),
     Stub(stub::Args),
 }
@@ -33,6 +35,7 @@ async fn main() -> Result<()> {
         Load::Repeats(args) => repeats::run(args),
         Load::Retention(args) => retention::run(args).await,
         Load::Rounds(args) => rounds::run(args).await,
+        Load::Services(args) => services::run(args).await,
         Load::Stream(args) => stream::run(args).await,
         Load::Stub(args) => stub::run(args).await,
     }

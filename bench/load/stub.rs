@@ -3,14 +3,14 @@
 
 use std::vec;
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt, stream};
 use spanmq_api::v1::{
     ConsumeRequest, ConsumeResponse, Delivery, Message, ProduceRequest, ProduceResponse, Subscribe,
     broker_client::BrokerClient,
 };
-use spanmq_load::{Load, Sink, Source};
+use spanmq_load::{Load, Route, Sink, Source};
 use tokio::{sync::mpsc, task::JoinHandle};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Streaming, transport::Channel};
@@ -29,17 +29,20 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    ensure!(args.load.is_single(), "this load has one producer and one topic");
     let mut subscribers = Vec::new();
     for address in &args.subscribers {
         subscribers.push(Subscriber::open(address).await?);
     }
     let publisher = Publisher::open(&args.publisher).await?;
-    let report = spanmq_load::run(&args.load, publisher, subscribers).await?;
+    let report =
+        spanmq_load::run(&args.load, vec![Route { sinks: vec![publisher], sources: subscribers }])
+            .await?;
     println!("{}", serde_json::to_string(&report)?);
     Ok(())
 }
 
-async fn connect(address: &str) -> Result<BrokerClient<Channel>> {
+pub async fn connect(address: &str) -> Result<BrokerClient<Channel>> {
     Ok(BrokerClient::new(Channel::from_shared(format!("http://{address}"))?.connect().await?))
 }
 

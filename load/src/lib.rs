@@ -1,38 +1,35 @@
 //! Drives a load and measures it, for any broker. `spanmq bench` and the benchmarks' other clients
 //! share this, so that their figures compare.
 
+mod consume;
+mod publish;
+
 use std::{
     fmt,
     hash::{BuildHasher, RandomState},
     num::NonZeroU64,
     sync::{
-        Arc, OnceLock,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
 use clap::builder::RangedU64ValueParser;
+use futures::future::try_join_all;
 use hdrhistogram::Histogram;
 use serde::Serialize;
-use tokio::{
-    sync::Notify,
-    task::{JoinSet, spawn_blocking, yield_now},
-    time::timeout,
-};
+use tokio::{sync::Notify, task::JoinSet};
 
 /// A body starts with the run's tag, the message's number and its time, as two `u64`.
 const STAMP_BYTES: usize = 16;
 const NUMBER_BITS: u32 = 44;
 /// Messages handled between looks at anything else.
 const STRIDE: u64 = 256;
-/// The publisher stays within this of the slowest consumer. A broker that has no back-pressure
-/// of its own could otherwise be measured only by what it drops.
-const LEAD_BYTES: usize = 4 << 20;
 /// After this much silence, what has not come is lost.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// How long a consumer that has everything still listens for duplicates.
-const LINGER: Duration = Duration::from_millis(200);
+const MOST_SPREAD: u64 = 10_000;
+const HOUR_US: u64 = 3_600_000_000;
 
 #[derive(clap::Args)]
 pub struct Load {
@@ -50,6 +47,49 @@ pub struct Load {
     /// Messages a second, with latency timed from when each was due [default: flat out]
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU64>,
+    /// Publish on this many connections
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = spread())]
+    pub producers: usize,
+    /// Publish to this many destinations, DEST.0 to DEST.N-1 [default: DEST itself]
+    #[arg(long, value_name = "N", value_parser = spread())]
+    destinations: Option<usize>,
+}
+
+fn spread() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MOST_SPREAD)
+}
+
+/// One destination of a load, and the connections that serve it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Share {
+    pub destination: String,
+    /// Each is below [`Load::producers`].
+    pub producers: Vec<usize>,
+    /// The connection of its consumer at each broker. It is below [`Load::consumers`].
+    pub consumer: usize,
+}
+
+impl Load {
+    pub fn is_single(&self) -> bool {
+        self.producers == 1 && self.destinations.is_none()
+    }
+
+    /// How many connections the consumers have at each of their brokers.
+    pub fn consumers(&self) -> usize {
+        self.producers.min(self.destinations.unwrap_or(1))
+    }
+
+    /// Deals out the producers and the destinations, so that none is left idle.
+    pub fn shares(&self, name: &str) -> Vec<Share> {
+        let share = |at: usize| Share {
+            destination: self.destinations.map_or(name.into(), |_| format!("{name}.{at}")),
+            producers: (at % self.producers..self.producers)
+                .step_by(self.destinations.unwrap_or(1))
+                .collect(),
+            consumer: at % self.producers,
+        };
+        (0..self.destinations.unwrap_or(1)).map(share).collect()
+    }
 }
 
 /// Where the load goes in.
@@ -61,7 +101,7 @@ pub trait Sink {
     async fn finish(self) -> Result<(), Self::Error>;
 }
 
-/// Where it comes out. Each source is to get every message.
+/// Where it comes out. Each source is to get every message of its destination.
 pub trait Source: Send + 'static {
     type Error: Send;
     /// Waits for a message. Cancelling this must lose none.
@@ -96,162 +136,75 @@ impl fmt::Display for Report {
     }
 }
 
-/// What the publisher and the consumers know of each other.
+/// The two ends of one destination.
+pub struct Route<K, S> {
+    pub sinks: Vec<K>,
+    pub sources: Vec<S>,
+}
+
+/// What the publishers and the consumers of one destination know of each other.
 struct Run {
     start: Instant,
     /// Tells this run's messages from any others on the destination.
     tag: u64,
+    /// Which destination this is, and of how many.
+    place: (u64, u64),
     /// No message has this number or a higher one yet.
     issued: AtomicU64,
-    /// How many were published, once that is over.
-    published: OnceLock<u64>,
+    /// Set once all publishing is over.
+    has_ended: OnceLock<()>,
     /// For each consumer, one more than the highest number that it has seen.
     reached: Vec<AtomicU64>,
     progress: Notify,
+    /// Shared by all destinations.
+    latency_us: Arc<Mutex<Histogram<u64>>>,
 }
 
 pub async fn run<S: Source>(
     load: &Load,
-    sink: impl Sink<Error = S::Error>,
-    sources: Vec<S>,
+    routes: Vec<Route<impl Sink<Error = S::Error>, S>>,
 ) -> Result<Report, S::Error> {
-    let run = Arc::new(Run {
-        start: Instant::now(),
-        tag: RandomState::new().hash_one(0) >> NUMBER_BITS,
-        issued: AtomicU64::new(0),
-        published: OnceLock::new(),
-        reached: sources.iter().map(|_| AtomicU64::new(0)).collect(),
-        progress: Notify::new(),
-    });
-    let consumers: JoinSet<_> =
-        sources.into_iter().enumerate().map(|(at, from)| consume(run.clone(), at, from)).collect();
-    let published = publish(&run, load, sink).await?;
-    run.published.get_or_init(|| published);
+    let latency_us = Histogram::new_with_max(HOUR_US, 3).expect("these bounds are valid");
+    let (latency_us, count) = (Arc::new(Mutex::new(latency_us)), routes.len() as u64);
+    let (start, tag) = (Instant::now(), RandomState::new().hash_one(0) >> NUMBER_BITS);
+    let (mut runs, mut publishers, mut consumers) = (Vec::new(), Vec::new(), JoinSet::new());
+    for (at, Route { sinks, sources }) in (0..).zip(routes) {
+        let run = Arc::new(Run {
+            start,
+            tag,
+            place: (at, count),
+            issued: AtomicU64::new(0),
+            has_ended: OnceLock::new(),
+            reached: sources.iter().map(|_| AtomicU64::new(0)).collect(),
+            progress: Notify::new(),
+            latency_us: latency_us.clone(),
+        });
+        for (index, source) in sources.into_iter().enumerate() {
+            consumers.spawn(consume::all(run.clone(), index, source));
+        }
+        publishers.extend(sinks.into_iter().map(|sink| publish::all(run.clone(), load, sink)));
+        runs.push(run);
+    }
+    try_join_all(publishers).await?;
+    runs.iter().for_each(|run| _ = run.has_ended.set(()));
 
     let (mut lost, mut duplicates, mut end) = (0, 0, Duration::ZERO);
-    let mut latency = histogram();
     for tally in consumers.join_all().await {
         let tally = tally?;
-        lost += published.saturating_sub(tally.distinct);
+        lost += tally.lost;
         duplicates += tally.duplicates;
         end = end.max(tally.last_arrival);
-        latency += tally.latency_us;
     }
+    let published = runs.iter().map(|run| run.issued.load(Relaxed)).sum();
+    let latency_us = latency_us.lock().expect("no consumer has panicked");
     Ok(Report {
         rate: if end.is_zero() { 0 } else { (published as f64 / end.as_secs_f64()).round() as u64 },
-        p50_us: latency.value_at_quantile(0.5),
-        p99_us: latency.value_at_quantile(0.99),
+        p50_us: latency_us.value_at_quantile(0.5),
+        p99_us: latency_us.value_at_quantile(0.99),
         lost,
         duplicates,
         published,
     })
-}
-
-async fn publish<S: Sink>(run: &Run, load: &Load, mut sink: S) -> Result<u64, S::Error> {
-    let mut body = vec![b'x'; load.size];
-    let lead = (LEAD_BYTES / load.size).max(2) as u64;
-    let mut number = 0;
-    // What fell due during a stall is still sent, or the stall would not count against it.
-    let end = load.duration.saturating_add(load.rate.map_or(Duration::ZERO, |_| PATIENCE));
-    'run: while let Some(left) = end.checked_sub(run.start.elapsed()) {
-        let slowest = run.reached.iter().map(|reached| reached.load(Relaxed)).min();
-        let limit = slowest.unwrap_or(number) + lead;
-        // If all of the lead was lost, nothing would ever arrive: then patience runs out.
-        if number >= limit && timeout(PATIENCE.min(left), run.progress.notified()).await.is_ok() {
-            continue;
-        }
-        let stride_end = limit.clamp(number + 1, number + STRIDE);
-        run.issued.store(stride_end, Relaxed);
-        while number < stride_end {
-            let mut time = run.start.elapsed();
-            if let Some(rate) = load.rate {
-                let due = Duration::from_secs_f64(number as f64 / rate.get() as f64);
-                if due >= load.duration {
-                    break 'run;
-                }
-                if let Some(early) = due.checked_sub(time) {
-                    // The runtime's timer would add up to a millisecond to every latency.
-                    let _ = spawn_blocking(move || std::thread::sleep(early)).await;
-                }
-                time = due;
-            }
-            body[..8].copy_from_slice(&(run.tag << NUMBER_BITS | number).to_le_bytes());
-            body[8..STAMP_BYTES].copy_from_slice(&(time.as_nanos() as u64).to_le_bytes());
-            sink.publish(&body).await?;
-            number += 1;
-            if time >= load.duration {
-                break 'run;
-            }
-        }
-        yield_now().await;
-    }
-    sink.finish().await?;
-    Ok(number)
-}
-
-async fn consume<S: Source>(run: Arc<Run>, index: usize, mut source: S) -> Result<Tally, S::Error> {
-    let mut tally = Tally::new();
-    let mut published_at = None;
-    loop {
-        let waited = timeout(LINGER, source.wait(|body| tally.count(&run, body))).await.ok();
-        if waited.transpose()?.is_some() {
-            (1..STRIDE).all(|_| source.poll(|body| tally.count(&run, body)));
-            run.reached[index].store(tally.reached, Relaxed);
-            run.progress.notify_one();
-        }
-        if let Some(&published) = run.published.get() {
-            let now = run.start.elapsed();
-            let quiet_since = tally.last_arrival.max(*published_at.get_or_insert(now));
-            if now >= quiet_since + if tally.distinct < published { PATIENCE } else { LINGER } {
-                return source.finish().await.map(|()| tally);
-            }
-        }
-    }
-}
-
-fn histogram() -> Histogram<u64> {
-    const HOUR_US: u64 = 3_600_000_000;
-    Histogram::new_with_max(HOUR_US, 3).expect("these bounds are valid")
-}
-
-/// What one consumer has seen.
-struct Tally {
-    /// A bit for each number.
-    seen: Vec<u64>,
-    distinct: u64,
-    duplicates: u64,
-    reached: u64,
-    last_arrival: Duration,
-    latency_us: Histogram<u64>,
-}
-
-impl Tally {
-    fn new() -> Self {
-        let (last_arrival, latency_us) = (Duration::ZERO, histogram());
-        Self { seen: Vec::new(), distinct: 0, duplicates: 0, reached: 0, last_arrival, latency_us }
-    }
-
-    fn count(&mut self, run: &Run, body: &[u8]) {
-        let [label, time, ..] = body.as_chunks().0 else { return };
-        let number = u64::from_le_bytes(*label) ^ run.tag << NUMBER_BITS;
-        if number >= run.issued.load(Relaxed) {
-            return;
-        }
-        let (word, bit) = ((number / 64) as usize, 1 << (number % 64));
-        if word >= self.seen.len() {
-            self.seen.resize(word + 1, 0);
-        }
-        if self.seen[word] & bit != 0 {
-            self.duplicates += 1;
-            return;
-        }
-        self.seen[word] |= bit;
-        self.distinct += 1;
-        self.reached = self.reached.max(number + 1);
-        self.last_arrival = run.start.elapsed();
-        let nanos = (self.last_arrival.as_nanos() as u64).saturating_sub(u64::from_le_bytes(*time));
-        self.latency_us.saturating_record(nanos / 1000);
-    }
 }
 
 #[cfg(test)]
@@ -307,8 +260,43 @@ mod tests {
 
     async fn measure(copies: fn(u64) -> usize, delay: fn(u64) -> Duration) -> Report {
         let (to, from) = mpsc::unbounded_channel();
-        let load = Load { size: 16, duration: Duration::from_secs(2), rate: NonZeroU64::new(200) };
-        run(&load, &mut Faulty { to, number: 0, copies, delay }, vec![from]).await.unwrap()
+        let sink = &mut Faulty { to, number: 0, copies, delay };
+        run(&load(1, None), vec![Route { sinks: vec![sink], sources: vec![from] }]).await.unwrap()
+    }
+
+    fn load(producers: usize, destinations: Option<usize>) -> Load {
+        let (duration, rate) = (Duration::from_secs(2), NonZeroU64::new(200));
+        Load { size: 16, duration, rate, producers, destinations }
+    }
+
+    #[test]
+    fn every_producer_and_every_destination_has_a_share() {
+        let dealt = |producers, destinations| {
+            let shares = load(producers, destinations).shares("q").into_iter();
+            let text = |it: Share| format!("{} {:?} {}", it.destination, it.producers, it.consumer);
+            shares.map(text).collect::<Vec<_>>()
+        };
+        assert_eq!(dealt(2, None), ["q [0, 1] 0"]);
+        assert_eq!(dealt(3, Some(2)), ["q.0 [0, 2] 0", "q.1 [1] 1"]);
+        assert_eq!(dealt(2, Some(3)), ["q.0 [0] 0", "q.1 [1] 1", "q.2 [0] 0"]);
+    }
+
+    #[tokio::test]
+    async fn a_rate_is_that_of_all_producers_and_a_loss_at_any_counts() {
+        let loses_one: fn(u64) -> usize = |number| usize::from(number != 3);
+        let (mut sinks, mut sources) = (Vec::new(), Vec::new());
+        for copies in [|_| 1, loses_one] {
+            let (to, from) = mpsc::unbounded_channel();
+            let sink =
+                |copies| Faulty { to: to.clone(), number: 0, copies, delay: |_| Duration::ZERO };
+            sinks.push([sink(copies), sink(|_| 1)]);
+            sources.push(from);
+        }
+        let routes = sinks.iter_mut().zip(sources);
+        let routes =
+            routes.map(|(to, from)| Route { sinks: to.iter_mut().collect(), sources: vec![from] });
+        let report = run(&load(4, Some(2)), routes.collect()).await.unwrap();
+        assert_eq!((report.published, report.lost, report.duplicates), (400, 1, 0));
     }
 
     #[tokio::test]

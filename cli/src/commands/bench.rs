@@ -9,7 +9,7 @@ use futures::future::{select_all, try_join_all};
 use serde_json::json;
 use spanmq_api::{Destination, Kind};
 use spanmq_client::{Client, Consumer, Error, Event, Message, Producer, Receipt, Subscription};
-use spanmq_load::{Load, Sink, Source};
+use spanmq_load::{Load, Route, Share, Sink, Source};
 
 use crate::{
     admin,
@@ -31,7 +31,7 @@ pub struct Args {
     subscribers: Vec<String>,
     #[command(flatten)]
     load: Load,
-    /// The most messages that may be unconfirmed [default: as many as the broker allows]
+    /// The most messages that a producer may have unconfirmed for a destination [default: as many as the broker allows]
     #[arg(long, value_name = "N")]
     inflight: Option<NonZeroUsize>,
     /// The most messages that each consumer of a queue may have unacknowledged
@@ -53,23 +53,39 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         Some(address) => args.connection.client_at(address, flag, "bench", DEFAULT_TIMEOUT).await,
         None => args.connection.client("bench", DEFAULT_TIMEOUT).await,
     };
-    let client = connect(args.publisher.as_ref(), "--pub").await?;
-    if is_queue {
-        check_unused(&client, &args.destination).await?;
+    let (shares, mut producers) = (args.load.shares(&args.destination), Vec::new());
+    for index in 0..args.load.producers {
+        let client = connect(args.publisher.as_ref(), "--pub").await?;
+        for share in shares.iter().filter(|_| is_queue && index == 0) {
+            check_unused(&client, &share.destination).await?;
+        }
+        producers.push(client.producer().await?);
     }
-    let subscription = Subscription::new(&args.destination).prefetch(args.prefetch.get());
-    let mut consumers = Vec::new();
-    for index in 0..args.subscribers.len().max(1) {
-        let client = connect(args.subscribers.get(index), "--sub").await?;
-        consumers.push(client.subscribe(subscription.clone()).await?);
+    let mut subscribers = Vec::new();
+    for _ in 0..args.load.consumers() {
+        let each = (0..args.subscribers.len().max(1)).map(|at| args.subscribers.get(at));
+        subscribers.push(try_join_all(each.map(|address| connect(address, "--sub"))).await?);
     }
-    let groups = match is_queue {
-        true => vec![Group(consumers)],
-        false => consumers.into_iter().map(|consumer| Group(vec![consumer])).collect(),
-    };
-    let producer = client.producer().await?;
-    let publisher = Publisher { args: &args, producer, unconfirmed: VecDeque::new(), last_key: 0 };
-    let report = with_spinner("measuring", spanmq_load::run(&args.load, publisher, groups)).await?;
+    let mut routes = Vec::new();
+    for Share { destination, producers: own, consumer } in &shares {
+        let subscription = Subscription::new(destination).prefetch(args.prefetch.get());
+        let each = subscribers[*consumer].iter().map(|it| it.subscribe(subscription.clone()));
+        let consumers = try_join_all(each).await?;
+        let sources = match is_queue {
+            true => vec![Group(consumers)],
+            false => consumers.into_iter().map(|consumer| Group(vec![consumer])).collect(),
+        };
+        let publisher = |at: &usize| Publisher {
+            args: &args,
+            destination,
+            producer: &producers[*at],
+            unconfirmed: VecDeque::new(),
+            last_key: 0,
+        };
+        routes.push(Route { sinks: own.iter().map(publisher).collect(), sources });
+    }
+    let report = with_spinner("measuring", spanmq_load::run(&args.load, routes)).await?;
+    try_join_all(producers.into_iter().map(Producer::close)).await?;
     let text = report.to_string();
     admin::print(args.connection.output, &json!(report), |out| out.line(text.as_bytes())).await
 }
@@ -87,7 +103,8 @@ async fn check_unused(client: &Client, name: &str) -> Result<(), Failure> {
 
 struct Publisher<'a> {
     args: &'a Args,
-    producer: Producer,
+    destination: &'a str,
+    producer: &'a Producer,
     /// Kept only with `--inflight`.
     unconfirmed: VecDeque<Receipt>,
     last_key: u32,
@@ -97,7 +114,7 @@ impl Sink for Publisher<'_> {
     type Error = Error;
 
     async fn publish(&mut self, body: &[u8]) -> Result<(), Error> {
-        let mut message = Message::new(&self.args.destination, body).transient(self.args.transient);
+        let mut message = Message::new(self.destination, body).transient(self.args.transient);
         if let Some(keys) = self.args.keys {
             self.last_key = (self.last_key + 1) % keys;
             message = message.key(self.last_key.to_string());
@@ -115,7 +132,7 @@ impl Sink for Publisher<'_> {
     }
 
     async fn finish(self) -> Result<(), Error> {
-        self.producer.close().await
+        self.producer.flush().await
     }
 }
 

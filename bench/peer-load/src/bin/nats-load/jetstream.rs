@@ -1,4 +1,4 @@
-//! A work-queue stream on disk, with confirmed publishes and one acknowledging consumer.
+//! A work-queue stream on disk, with confirmed publishes and an acknowledging consumer for each subject.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -14,7 +14,7 @@ use async_nats::{
 };
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
-use spanmq_load::{Report, Sink, Source};
+use spanmq_load::{Report, Route, Sink, Source};
 use tokio::time::{Instant, sleep};
 
 use crate::{Args, SUBJECT};
@@ -24,32 +24,47 @@ const STREAM: &str = "BENCH";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn run(args: Args) -> Result<Report> {
-    let (_, publishing) = connect(&args.publisher).await?;
+    let (mut producers, mut consumers, mut routes) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..args.load.producers {
+        producers.push(connect(&args.publisher).await?.1);
+    }
+    for _ in 0..args.load.consumers() {
+        consumers.push(connect(args.subscribers.first().context("no --sub")?).await?);
+    }
     let config = stream::Config {
         name: STREAM.into(),
-        subjects: vec![SUBJECT.to_string()],
+        subjects: vec![SUBJECT.to_string(), format!("{SUBJECT}.>")],
         retention: RetentionPolicy::WorkQueue,
         storage: StorageType::File,
+        num_replicas: args.replicas,
         ..Default::default()
     };
-    publishing.create_stream(config).await?;
+    producers[0].create_stream(config).await?;
 
-    let (client, consuming) = connect(args.subscribers.first().context("no --sub")?).await?;
-    let config = pull::Config {
-        durable_name: Some("worker".into()),
-        ack_policy: AckPolicy::Explicit,
-        max_ack_pending: args.prefetch.into(),
-        ..Default::default()
-    };
-    let consumer = consuming.create_consumer_on_stream(config, STREAM).await?;
-    let batch = consumer.stream().max_messages_per_batch(args.prefetch.into());
-    let worker = Worker { client, messages: batch.messages().await?, to_ack: Vec::new() };
-
-    let (context, inflight) = (publishing.clone(), args.inflight);
-    let publisher = Publisher { context, inflight, unconfirmed: VecDeque::new() };
-    let report = spanmq_load::run(&args.load, publisher, vec![worker]).await?;
+    for (at, share) in args.load.shares(&SUBJECT).into_iter().enumerate() {
+        let (client, consuming) = consumers[share.consumer].clone();
+        let config = pull::Config {
+            durable_name: Some(format!("worker-{at}")),
+            filter_subject: if args.load.is_single() { "" } else { &share.destination }.into(),
+            ack_policy: AckPolicy::Explicit,
+            max_ack_pending: args.prefetch.into(),
+            ..Default::default()
+        };
+        let consumer = consuming.create_consumer_on_stream(config, STREAM).await?;
+        let batch = consumer.stream().max_messages_per_batch(args.prefetch.into());
+        let worker = Worker { client, messages: batch.messages().await?, to_ack: Vec::new() };
+        let publisher = |at: &usize| Publisher {
+            context: producers[*at].clone(),
+            subject: share.destination.as_str().into(),
+            inflight: args.inflight,
+            unconfirmed: VecDeque::new(),
+        };
+        let sinks = share.producers.iter().map(publisher).collect();
+        routes.push(Route { sinks, sources: vec![worker] });
+    }
+    let report = spanmq_load::run(&args.load, routes).await?;
     // Acknowledgements that it is still working off must not slow the next round.
-    publishing.delete_stream(STREAM).await?;
+    producers[0].delete_stream(STREAM).await?;
     Ok(report)
 }
 
@@ -70,6 +85,7 @@ async fn connect(address: &str) -> Result<(Client, Context)> {
 
 struct Publisher {
     context: Context,
+    subject: Subject,
     inflight: usize,
     unconfirmed: VecDeque<PublishAckFuture>,
 }
@@ -78,7 +94,8 @@ impl Sink for Publisher {
     type Error = Error;
 
     async fn publish(&mut self, body: &[u8]) -> Result<()> {
-        let confirmation = self.context.publish(SUBJECT, Bytes::copy_from_slice(body)).await?;
+        let confirmation =
+            self.context.publish(self.subject.clone(), Bytes::copy_from_slice(body)).await?;
         self.unconfirmed.push_back(confirmation);
         if self.unconfirmed.len() >= self.inflight
             && let Some(oldest) = self.unconfirmed.pop_front()

@@ -5,12 +5,12 @@ mod jetstream;
 
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use async_nats::{Client, Subject, Subscriber};
 use bytes::Bytes;
 use clap::Parser;
 use futures::{FutureExt, StreamExt};
-use spanmq_load::{Load, Report, Sink, Source};
+use spanmq_load::{Load, Report, Route, Sink, Source};
 use tokio::{runtime::Builder, time::timeout};
 
 #[global_allocator]
@@ -36,6 +36,9 @@ struct Args {
     /// Use a work-queue stream on the server in the JetStream domain "hub"
     #[arg(long)]
     jetstream: bool,
+    /// With --jetstream, how many servers keep the stream
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    replicas: usize,
     /// With --jetstream, the most messages that may be unconfirmed
     #[arg(long, value_name = "N", default_value_t = 256)]
     inflight: usize,
@@ -56,6 +59,7 @@ fn main() -> Result<()> {
 }
 
 async fn run(args: Args) -> Result<Report> {
+    ensure!(args.load.is_single(), "only --jetstream spreads its load");
     let publisher = async_nats::connect(&args.publisher).await?;
     let mut subscribers = Vec::new();
     for address in &args.subscribers {
@@ -66,7 +70,8 @@ async fn run(args: Args) -> Result<Report> {
         reached.with_context(|| format!("no message got through to {address}"))??;
         subscribers.push(Listener(subscriber));
     }
-    spanmq_load::run(&args.load, Publisher(publisher), subscribers).await
+    let route = Route { sinks: vec![Publisher(publisher)], sources: subscribers };
+    spanmq_load::run(&args.load, vec![route]).await
 }
 
 /// Interest spreads after `subscribe` has returned. The measurement ignores these empty probes.
