@@ -43,6 +43,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed("Envelope.body.answer")
         .boxed("Envelope.body.transfer")
         .boxed("Envelope.body.home_news")
+        .boxed("Marked.roster")
         .boxed("Record.change.ownership")
         .boxed("Record.change.restated")
         .boxed("Record.change.session")

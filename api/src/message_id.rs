@@ -1,10 +1,17 @@
 //! A message's ID is its series and its number there.
 
+use std::fmt::Write;
+
 use crate::{Error, Reason, internal::v1::Ids, limits::MAX_NAME_BYTES};
 
 /// The ID of the message with this number in this series.
 pub fn message_id(series: u64, sequence: u64) -> String {
-    format!("{series:016x}-{sequence}")
+    let mut id = String::with_capacity(32);
+    id.extend(
+        (0..16).rev().filter_map(|at| char::from_digit((series >> (4 * at)) as u32 & 15, 16)),
+    );
+    let _ = write!(id, "-{sequence}");
+    id
 }
 
 /// The series and the number.

@@ -1,6 +1,6 @@
 //! Destinations, and the patterns that match them.
 
-use std::{fmt, str::FromStr};
+use std::{borrow::Borrow, fmt, str::FromStr};
 
 use bytes::Bytes;
 
@@ -71,9 +71,23 @@ pub fn check_length(what: &str, text: &str) -> Result<(), Error> {
 impl Destination {
     /// Checks a name that a client wants to publish to. See [`Pattern::check_new`].
     pub fn for_publishing(text: &str) -> Result<Self, Error> {
+        if let Some(plain) = Self::plain(text.as_bytes()) {
+            return Ok(plain);
+        }
         let destination: Self = text.parse()?;
         destination.check_new()?;
         Ok(destination)
+    }
+
+    /// Nearly all names are words of letters and digits, which one pass can tell to be sound.
+    fn plain(text: &[u8]) -> Option<Self> {
+        let name = text.strip_prefix(b"queue:").or_else(|| text.strip_prefix(b"topic:"))?;
+        let last = name.iter().try_fold(b'.', |before, &byte| match byte {
+            b'.' => (before != b'.').then_some(byte),
+            b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b'-' | b'_' => Some(byte),
+            _ => None,
+        })?;
+        (last != b'.' && name.len() <= MAX_NAME_BYTES).then(|| Self(Bytes::copy_from_slice(text)))
     }
 
     fn check_new(&self) -> Result<(), Error> {
@@ -85,7 +99,7 @@ impl Destination {
     /// Checks a name from another broker or from disk. It is copied, so as not to keep the
     /// buffer that it came in alive.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
-        String::from_utf8_lossy(bytes).parse()
+        Self::plain(bytes).map_or_else(|| String::from_utf8_lossy(bytes).parse(), Ok)
     }
 
     pub fn kind(&self) -> Kind {
@@ -106,7 +120,7 @@ impl Destination {
     }
 
     pub fn partition(&self) -> Option<Partition> {
-        Some(split_partition(self.as_str())?.1)
+        Some(split_partition(may_be_partition(&self.0).then(|| self.as_str())?)?.1)
     }
 
     /// The name that clients know: for a partition, that of its queue.
@@ -180,7 +194,8 @@ impl Pattern {
 
     /// The one destination that this matches, if it has no wildcard.
     pub fn literal(&self) -> Option<&Destination> {
-        self.words().all(|word| !is_wildcard(word)).then_some(&self.0)
+        // These come only as whole words.
+        (!self.0.0.iter().any(|byte| matches!(byte, b'*' | b'>'))).then_some(&self.0)
     }
 
     pub fn is_temporary(&self) -> bool {
@@ -261,18 +276,19 @@ impl Pattern {
     }
 }
 
+/// A quick look at its ends: a count has one digit or two.
+fn may_be_partition(text: &[u8]) -> bool {
+    matches!(text, [b'q', .., b'/', _] | [b'q', .., b'/', _, _])
+}
+
 fn split_partition(text: &str) -> Option<(&str, Partition)> {
-    let (whole, rest) = text.starts_with('q').then(|| text.rsplit_once('?'))??;
+    let (whole, rest) = may_be_partition(text.as_bytes()).then(|| text.rsplit_once('?'))??;
     let (index, count) = rest.strip_prefix("partition=")?.split_once('/')?;
     let number = |it: &str| it.parse().ok().filter(|n| it.len() == 1 + usize::from(*n > 9));
     let (index, count) = (number(index)?, number(count)?);
     let is_sound = index < count && (2..=MAX_PARTITIONS).contains(&count);
     (is_sound && whole.len() > PREFIX_BYTES && !whole.ends_with('.'))
         .then_some((whole, Partition { index, count }))
-}
-
-fn is_wildcard(word: &str) -> bool {
-    word == "*" || word == ">"
 }
 
 /// What to say of a name that has another broker's syntax in it.
@@ -339,7 +355,7 @@ impl FromStr for Destination {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text, false).map_err(|why| {
+        Self::plain(text.as_bytes()).map_or_else(|| parse(text, false), Ok).map_err(|why| {
             Error::new(Reason::InvalidName, format!("bad destination {}: {why}", quoted(text)))
         })
     }
@@ -352,6 +368,12 @@ impl FromStr for Pattern {
         parse(text, true).map(Self).map_err(|why| {
             Error::new(Reason::InvalidPattern, format!("bad pattern {}: {why}", quoted(text)))
         })
+    }
+}
+
+impl Borrow<[u8]> for Destination {
+    fn borrow(&self) -> &[u8] {
+        &self.0
     }
 }
 
@@ -381,6 +403,15 @@ impl fmt::Display for Pattern {
 
 #[cfg(test)]
 mod tests {
+    proptest::proptest! {
+        #[test]
+        fn a_plain_name_passes_the_full_checks(text in "(queue|topic):[a-zZ9_.:/#*-]{0,6}") {
+            if let Some(plain) = Destination::plain(text.as_bytes()) {
+                assert_eq!((parse(&text, false), plain.check_new()), (Ok(plain), Ok(())));
+            }
+        }
+    }
+
     use super::*;
 
     #[test]

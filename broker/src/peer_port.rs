@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::stream;
-use spanmq_api::internal::v1::{Role, peer_server::PeerServer, replicas_server::ReplicasServer};
+use spanmq_api::internal::v1::{Role, replicas_server::ReplicasServer};
 use spanmq_front::grpc;
 use spanmq_tls::{Answer, Directory, Identity, Peer};
 use tokio::{
@@ -56,7 +56,7 @@ pub async fn serve(
             .http2_keepalive_timeout(Some(pong_within))
             .initial_stream_window_size(window_bytes)
     };
-    let service = PeerServer::with_interceptor(bridges.clone(), Peer::admit_brokers);
+    let service = InterceptedService::new(bridges.clone(), Peer::admit_brokers);
     // Apart from the rest, so that strangers from outside displace no replica.
     let passed =
         spanmq_tls::accept(stream::poll_fn(move |cx| passed.poll_recv(cx)), directory.clone());

@@ -18,7 +18,7 @@ use crate::{
     control::{self, OperatorClient},
     credentials::Reloader,
     data_dir::DataDir,
-    dial::{self, cause_of},
+    dial,
     driver::EngineRunner,
     inbox::EngineHandle,
     lifecycle::Lifecycle,
@@ -106,9 +106,9 @@ async fn run_tasks(
     let client_port = spanmq_protocols::serve(clients, port);
     let close = closed.clone().drop_guard();
     tasks.spawn(async {
-        let cause = client_port.await.err().map(|error| cause_of(&*error));
+        client_port.await;
         drop(close);
-        format!("the client port closed: {}", cause.unwrap_or_default())
+        "the client port closed".to_owned()
     });
     tasks.spawn(auth.clone().follow_plans());
     let membership = replica::SharedMembership::default();

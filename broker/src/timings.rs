@@ -1,4 +1,4 @@
-//! How long the engine's turns and its log's commits take.
+//! How long the engine's turns and its log's commits take, and how many packets it sends.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ pub struct Timings {
     /// How many writes of the log have ended, and how long they took.
     pub commits: u64,
     pub commit_time: Duration,
+    pub packets: u64,
     minute: u64,
     /// In that minute, and in the one before.
     longest_turns_ms: [u64; 2],

@@ -5,6 +5,7 @@ mod commands;
 mod connect;
 mod failure;
 mod flags;
+mod huge_pages;
 mod input;
 mod local;
 mod logging;
@@ -30,9 +31,13 @@ use crate::{
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    huge_pages::put_off();
     let name = if is_kubectl_plugin() { "kubectl spanmq" } else { "spanmq" };
     let matches = Cli::command().bin_name(name).get_matches();
     let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if !matches!(command, Command::Broker(_) | Command::Sidecar(_)) {
+        huge_pages::allow();
+    }
     let Err(failure) = logging::start(command.is_server()).and_then(|()| block_on(command)) else {
         return ExitCode::SUCCESS;
     };

@@ -11,6 +11,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LOOK_CLOSELY_EVERY: Duration = Duration::from_millis(50);
 /// The most that the program's own pages count as. The system can drop them, and a debug build has more.
 const PROGRAM_BYTES: usize = 16 << 20;
+/// A process with more memory of its own than this is not at rest.
+const BUSY_BYTES: usize = 6 << 20;
 /// Version 1 of cgroups writes "no limit" as a number above this.
 const NO_LIMIT: usize = 1 << 60;
 
@@ -37,24 +39,29 @@ fn limit_in(root: &Path, cgroups: &str) -> Option<usize> {
     cgroups.lines().filter_map(limit_of).min().filter(|limit| *limit < NO_LIMIT)
 }
 
-fn resident_bytes() -> Option<usize> {
+/// What counts toward its budget, and its own part of that.
+fn resident_bytes() -> Option<(usize, usize)> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let bytes = |field| {
         let line = status.lines().find_map(|line| line.strip_prefix(field))?;
         Some(line.split_whitespace().next()?.parse::<usize>().ok()? << 10)
     };
     let (all, program) = (bytes("VmRSS:")?, bytes("RssFile:").unwrap_or(0));
-    Some(all.saturating_sub(program) + program.min(PROGRAM_BYTES))
+    let own = all.saturating_sub(program);
+    Some((own + program.min(PROGRAM_BYTES), own))
 }
 
 /// Tells the budget the process's size, and has the allocator give back what is free. By itself
-/// that does so only while it is in use.
-pub fn watch(budget: Budget) -> AbortOnDropHandle<()> {
+/// that does so only while it is in use. `on_busy` is called while its heap shows that it has work.
+pub fn watch(budget: Budget, on_busy: fn()) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(async move {
         loop {
-            let (resident, limit) = (resident_bytes().unwrap_or(0), budget.limit());
+            let ((resident, own), limit) = (resident_bytes().unwrap_or_default(), budget.limit());
+            if own > BUSY_BYTES {
+                on_busy();
+            }
             mimalloc::collect(resident > limit / 4 * 3);
-            budget.set_resident(resident_bytes().unwrap_or(0));
+            budget.set_resident(resident_bytes().unwrap_or_default().0);
             sleep(if resident > limit / 2 { LOOK_CLOSELY_EVERY } else { LOOK_EVERY }).await;
         }
     }))

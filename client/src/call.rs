@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes};
 use futures::{FutureExt, Stream, StreamExt, future::BoxFuture, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use prost::Message;
+use prost::{DecodeError, Message};
 use spanmq_api::{
     Error, Reason,
     budget::{Budget, Holder, Reservation, User, new_user, user_named},
@@ -28,12 +28,16 @@ use crate::credentials::Channel;
 /// A response this small has no reservation. Its stream's own covers it.
 const UNCOUNTED_BYTES: usize = 256;
 
-/// Even if every other stream stalls, a connection has room for one more.
-pub const STREAM_WINDOW_BYTES: usize = i32::MAX as usize / MAX_STREAMS as usize;
+/// A response this large is most of the buffer that it came in, and stays there.
+const SHARED_BYTES: usize = 128 << 10;
+/// Streams hold each other back only once 2 GiB wait unread in this process.
+pub const STREAM_WINDOW_BYTES: usize = 2 << 20;
+/// For a process with a budget. Even if every other stream stalls, there is room for one more.
+const NARROW_WINDOW_BYTES: usize = i32::MAX as usize / MAX_STREAMS as usize;
 
 /// How much a broker may send ahead on each stream of a process with this budget.
 pub fn stream_window_bytes(budget: &Budget) -> usize {
-    (budget.limit() / 2_048).clamp(64 << 10, STREAM_WINDOW_BYTES)
+    (budget.limit() / 2_048).clamp(64 << 10, NARROW_WINDOW_BYTES)
 }
 
 /// The responses of a call. Dropping it cancels the call.
@@ -150,6 +154,12 @@ impl<R: Message + Default> Responses<R> {
         loop {
             match &mut self.reading {
                 Reading::Prefix => match self.unread.take_prefix() {
+                    Some((_, length))
+                        if self.budget.is_none()
+                            && (SHARED_BYTES..=self.unread.chunk().len()).contains(&length) =>
+                    {
+                        return self.unread.decode(length).map(Some).map_err(malformed);
+                    }
                     Some((_, length)) => self.reading = self.begin(length)?,
                     None if self.read().await? => {}
                     None if self.unread.has_remaining() => return Err(cut_short()),
@@ -188,9 +198,7 @@ impl<R: Message + Default> Responses<R> {
                             bytes = memory.attach(bytes);
                         }
                         self.reading = Reading::Prefix;
-                        return R::decode(bytes)
-                            .map(Some)
-                            .map_err(|it| Status::internal(it.to_string()));
+                        return R::decode(bytes).map(Some).map_err(malformed);
                     }
                     self.read().await?.then_some(()).ok_or_else(cut_short)?;
                 }
@@ -240,6 +248,10 @@ impl<R: Message + Default> Responses<R> {
             }
         }
     }
+}
+
+fn malformed(cause: DecodeError) -> Status {
+    Status::internal(cause.to_string())
 }
 
 fn cut_short() -> Status {

@@ -43,7 +43,7 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 /// The most that HTTP/2 allows. It is a limit, not an allocation.
 const CONNECTION_WINDOW_BYTES: u32 = i32::MAX as u32;
 /// Fewer and larger frames than HTTP/2's 16 KiB take less CPU.
-const HTTP2_FRAME_BYTES: u32 = 128 << 10;
+const HTTP2_FRAME_BYTES: u32 = 256 << 10;
 
 /// One connection at a time, to any of some brokers.
 #[derive(Debug)]

@@ -21,8 +21,14 @@ pub async fn all<S: Source>(run: Arc<Run>, index: usize, mut source: S) -> Resul
             (1..STRIDE).all(|_| source.poll(|body| tally.count(&run, body)));
             run.reached[index].store(tally.reached, Relaxed);
             run.progress.notify_waiters();
+            if !tally.sent_at_ns.is_empty() {
+                tally.last_arrival = run.start.elapsed();
+            }
+            let now_ns = tally.last_arrival.as_nanos() as u64;
             let mut latency_us = run.latency_us.lock().expect("no consumer has panicked");
-            tally.latencies_us.drain(..).for_each(|us| latency_us.saturating_record(us));
+            for sent_at_ns in tally.sent_at_ns.drain(..) {
+                latency_us.saturating_record(now_ns.saturating_sub(sent_at_ns) / 1000);
+            }
         }
         if run.has_ended.get().is_some() {
             let now = run.start.elapsed();
@@ -44,8 +50,8 @@ pub struct Tally {
     pub duplicates: u64,
     reached: u64,
     pub last_arrival: Duration,
-    /// Those that are not in the histogram yet.
-    latencies_us: Vec<u64>,
+    /// Of those that have just come together. The clock is read once for all of them.
+    sent_at_ns: Vec<u64>,
 }
 
 impl Tally {
@@ -66,8 +72,6 @@ impl Tally {
         self.seen[word] |= bit;
         self.distinct += 1;
         self.reached = self.reached.max(number + 1);
-        self.last_arrival = run.start.elapsed();
-        let nanos = (self.last_arrival.as_nanos() as u64).saturating_sub(u64::from_le_bytes(*time));
-        self.latencies_us.push(nanos / 1000);
+        self.sent_at_ns.push(u64::from_le_bytes(*time));
     }
 }

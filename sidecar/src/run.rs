@@ -41,7 +41,7 @@ pub struct Config {
     pub budget: Budget,
 }
 
-/// Why a sidecar could not start, or stopped.
+/// Why a sidecar could not start.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum SidecarError {
@@ -52,8 +52,6 @@ pub enum SidecarError {
         "cannot listen on {address}: {cause}; stop what uses it, or choose another with --listen or --ports"
     )]
     Listen { address: String, cause: io::Error },
-    #[error("the sidecar's port closed: {0}")]
-    Stopped(String),
 }
 
 /// A sidecar that listens, and does not serve yet.
@@ -111,11 +109,7 @@ impl Sidecar {
     }
 
     /// Serves until `shutdown` ends, and then finishes what is in flight.
-    pub async fn run(
-        self,
-        meter: Meter,
-        shutdown: impl Future<Output = ()>,
-    ) -> Result<(), SidecarError> {
+    pub async fn run(self, meter: Meter, shutdown: impl Future<Output = ()>) {
         let Upstream { connection, budget, .. } = self.upstream.clone();
         connection.keep_seeking(self.has_fallback);
         let backend = SidecarBackend::start(self.upstream, self.origins, &meter);
@@ -140,8 +134,8 @@ impl Sidecar {
             tokio::time::sleep(LINGER).await;
         };
         tokio::select! {
-            served = serve => served.map_err(|error| SidecarError::Stopped(error.to_string())),
-            () = stop => Ok(()),
+            () = serve => {}
+            () = stop => {}
             never = backend.pool.close_idle() => match never {},
         }
     }

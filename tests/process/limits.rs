@@ -188,7 +188,14 @@ async fn the_streams_of_a_connection_share_its_limit_of_destinations() {
         streams.push(raw::produce(&greedy, request).await.unwrap());
     }
     let probe = async || publish(&greedy, transient()).await.map_err(|error| error.reason());
-    eventually(Err(Reason::LimitReached), probe).await;
+    // A probe may have had the last place when a stream was refused, so each is sent one more.
+    let crowded = async || {
+        let messages = vec![raw::message(&format!("queue:more.{}", streams.len()), "")];
+        let request = ProduceRequest { messages, ..Default::default() };
+        streams.extend(raw::produce(&greedy, request).await.ok());
+        probe().await
+    };
+    eventually(Err(Reason::LimitReached), crowded).await;
     assert_names(publish(&greedy, transient()).await.unwrap_err(), Reason::LimitReached, "65536");
     publish(&other, transient()).await.unwrap();
 

@@ -26,6 +26,8 @@ pub struct Ledger<R> {
     pools: [Pool<R>; HOLDERS],
     /// How many wait, in all pools.
     waiting: usize,
+    /// Unset while no pool has a queue, not even one of those that have given up.
+    has_queues: bool,
     /// They wait until deliveries are pressed.
     watchers: Vec<oneshot::Sender<()>>,
 }
@@ -75,8 +77,8 @@ impl<R> Pool<R> {
 
 impl<R> Ledger<R> {
     pub fn new(kind: Kind, limit: usize) -> Self {
-        let (resident, refusals, pools, waiting, watchers) = Default::default();
-        Self { kind, limit, resident, refusals, pools, waiting, watchers }
+        let (resident, refusals, pools, waiting, has_queues, watchers) = Default::default();
+        Self { kind, limit, resident, refusals, pools, waiting, has_queues, watchers }
     }
 
     pub fn held(&self, holder: Holder) -> usize {
@@ -167,7 +169,7 @@ impl<R> Ledger<R> {
             pool.stuck_at = None;
         }
         queue.push_back((bytes, grant));
-        self.waiting += 1;
+        (self.waiting, self.has_queues) = (self.waiting + 1, true);
     }
 
     /// Drops those at either end of a user's queue that have given up.
@@ -185,9 +187,13 @@ impl<R> Ledger<R> {
     /// Counts the bytes of those that need wait no longer, and gives them.
     pub fn take_grants(&mut self) -> Vec<(Holder, User, usize, Grant<R>)> {
         let mut grants = Vec::new();
+        if !std::mem::take(&mut self.has_queues) {
+            return grants;
+        }
         for holder in Holder::ALL {
             if self.has_waiters(holder) {
                 self.serve(holder, &mut grants);
+                self.has_queues |= self.has_waiters(holder);
             }
         }
         grants

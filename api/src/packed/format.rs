@@ -1,7 +1,10 @@
 //! Writes, reads and checks a packed buffer.
 
 use bytes::{BufMut, Bytes, BytesMut};
-use prost::{Message, encoding::decode_varint, encoding::encode_varint};
+use prost::{
+    Message,
+    encoding::{decode_varint, encode_varint, encoded_len_varint},
+};
 
 use crate::{
     Destination, Error, Reason,
@@ -12,6 +15,8 @@ use crate::{
 /// Appends one message to a packed buffer.
 pub fn push(packed: &mut BytesMut, properties: &Properties, body: &[u8]) {
     let length = properties.encoded_len();
+    let lengths = encoded_len_varint(length as u64) + encoded_len_varint(body.len() as u64);
+    packed.reserve(lengths + length + body.len());
     encode_varint(length as u64, packed);
     if length > 0 {
         properties.encode_raw(packed);

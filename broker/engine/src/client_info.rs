@@ -56,7 +56,12 @@ pub fn credit_of(commit: &CommitRequest, account: Option<&Account>) -> Option<Cr
 /// later client.
 pub fn id(network: &Network, client: ClientId) -> String {
     let hash = xxh3_64_with_seed(&client.to_le_bytes(), network.incarnation());
-    format!("{}-{:012x}", network.wiring().my_name(), hash >> 16)
+    // Each unary call has one, and padding through `format!` is slow.
+    let (name, digits) =
+        (network.wiring().my_name(), (4..16).rev().map(|at| (hash >> (4 * at)) as u32 & 15));
+    let mut id = String::with_capacity(name.len() + 13);
+    id.extend(name.chars().chain(['-']).chain(digits.filter_map(|it| char::from_digit(it, 16))));
+    id
 }
 
 /// Checks what a consumer says of itself, and that the account of its `stream` may subscribe.

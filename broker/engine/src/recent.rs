@@ -1,6 +1,6 @@
 //! A map that forgets what has not been used for longest.
 
-use std::{hash::Hash, mem};
+use std::{borrow::Borrow, hash::Hash, mem};
 
 use foldhash::HashMap;
 
@@ -27,6 +27,14 @@ impl<K: Hash + Eq + Clone, V: Default, const KEEP: usize> Recent<K, V, KEEP> {
             self.young.insert(key.clone(), kept);
         }
         self.young.get_mut(key).expect("it was there, or has just been put there")
+    }
+
+    /// The value of a key, if that has been used so lately that it needs no touch.
+    pub fn fresh<Q: Hash + Eq + ?Sized>(&mut self, key: &Q) -> Option<&mut V>
+    where
+        K: Borrow<Q>,
+    {
+        self.young.get_mut(key)
     }
 
     /// Looks a key up, which does not count as a use.

@@ -44,10 +44,21 @@ pub struct Stats {
 
 impl Stats {
     pub fn add(&mut self, destination: &Destination, count: Counted, messages: impl Into<u64>) {
-        let messages = messages.into();
         let whole = destination.partition().map(|_| destination.whole());
+        self.add_named(whole.as_ref().unwrap_or(destination).as_bytes(), count, messages.into());
+    }
+
+    /// The same for a name that has not been checked. A bad one counts nothing.
+    pub fn add_named(&mut self, name: &[u8], count: Counted, messages: u64) {
+        let own = match self.by_destination.fresh(name) {
+            Some(counters) => counters,
+            None => match Destination::from_bytes(name) {
+                Ok(destination) => self.by_destination.touch(&destination.whole()),
+                Err(_) => return,
+            },
+        };
+        apply(count, own, messages);
         apply(count, &mut self.total, messages);
-        apply(count, self.by_destination.touch(whole.as_ref().unwrap_or(destination)), messages);
     }
 
     /// A restarted Ledger counts what it had dispatched again, as consumers claim it.

@@ -92,7 +92,9 @@ impl TraceLog {
     /// For a step that is neither the crossing of a bridge nor a delivery.
     pub fn record(&mut self, step: TraceStep, ids: Ids, destination: &Destination) {
         let hash = xxh3_64(destination.as_whole().as_bytes());
-        self.destinations.touch(&hash).get_or_insert_with(|| destination.whole());
+        if self.destinations.fresh(&hash).is_none() {
+            self.destinations.touch(&hash).get_or_insert_with(|| destination.whole());
+        }
         self.push(step, ids, hash);
     }
 

@@ -6,6 +6,7 @@ mod call;
 pub mod grpc;
 mod header_text;
 pub mod jms;
+mod on_wake;
 pub mod port;
 pub mod session;
 mod unpack;
@@ -16,6 +17,7 @@ pub use self::{
     },
     call::{Call, Reply},
     header_text::header_text,
+    on_wake::OnWake,
     port::{Gateway, Port, Route, Spool},
     unpack::deliveries,
 };

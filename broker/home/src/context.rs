@@ -18,6 +18,7 @@ use crate::{
     deadlines::Deadlines,
     division::Division,
     effects::{Effect, Effects},
+    lingering::Lingering,
     memory::Memory,
     policy::Policy,
     request::{ConsumerId, Route, to_relay},
@@ -61,6 +62,7 @@ pub struct Context {
     /// Queues that may have something to do at the next flush.
     pub dirty: BTreeSet<u32>,
     pub work: Work,
+    pub lingering: Lingering,
     /// Set while a handover copies: the deduplication records logged since it last looked.
     pub dedup_feed: Option<Vec<Change>>,
     /// The bytes ever stored in queues that were bound for each other broker.
@@ -101,6 +103,7 @@ impl Context {
             timers: Deadlines::default(),
             dirty,
             work: Work::default(),
+            lingering: Lingering::default(),
             dedup_feed: None,
             stored_for: BTreeMap::new(),
             divisions: BTreeMap::new(),

@@ -70,6 +70,8 @@ pub struct Home {
     ordered_commits: OrderedCommits,
     /// Set if the archive has more to do at once.
     is_archiving: bool,
+    /// Set while it has no queue and nothing to do, as on most brokers: how long its log is.
+    dormant_at: Option<u64>,
 }
 
 impl Home {
@@ -105,6 +107,7 @@ impl Home {
             trimming,
             ordered_commits: OrderedCommits::default(),
             is_archiving,
+            dormant_at: None,
         };
         home.count_memory();
         home
@@ -125,6 +128,7 @@ impl Home {
     /// Takes what is for a home on the homes lane, and ignores the rest.
     pub fn handle(&mut self, from: u32, body: Body, now_ms: u64) -> StoreResult {
         self.set_time(now_ms);
+        self.wake();
         let Self { cx, delivery, intake, moves, .. } = self;
         moves.follow_plan(cx, delivery)?;
         match body {
@@ -245,6 +249,7 @@ impl Home {
     }
 
     pub fn opened(&mut self, peer: u32) {
+        self.wake();
         self.cx.open_peers.insert(peer);
         self.moves.opened(peer);
         self.coordinator.opened(&mut self.cx, peer);
@@ -256,6 +261,7 @@ impl Home {
 
     pub fn closed(&mut self, peer: u32, now_ms: u64) {
         self.set_time(now_ms);
+        self.wake();
         self.cx.open_peers.remove(&peer);
         let routes = Route { peer, handle: 0 }..=Route { peer, handle: u64::MAX };
         surveys::end(&mut self.cx, routes.clone());
@@ -276,6 +282,9 @@ impl Home {
     pub fn flush(&mut self, now_ms: u64, out: &mut dyn Output) -> StoreResult {
         self.set_time(now_ms);
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
+        if self.dormant_at == Some(self.cx.log.appended()) && self.cx.timers.next() > Some(now_ms) {
+            return Ok(());
+        }
         self.moves.follow_plan(&mut self.cx, &mut self.delivery)?;
         while let Some(timer) = self.cx.timers.pop_due(self.cx.now_ms) {
             match timer {
@@ -309,7 +318,24 @@ impl Home {
         self.flush_effects(out);
         fan_out::log_informed(&mut self.cx, out, &mut self.informed_at);
         self.count_memory();
+        self.dormant_at = self.is_dormant().then(|| self.cx.log.appended());
         Ok(())
+    }
+
+    /// Whether only an input or a timer can give it work.
+    fn is_dormant(&self) -> bool {
+        let Self { cx, intake, readers, .. } = self;
+        cx.state.queues.is_empty()
+            && cx.log.committed() == cx.log.appended()
+            && intake.waiting_bytes + readers.memory_bytes() == 0
+            && self.is_at_rest()
+            && self.next_deadline() > Some(cx.now_ms + RECHECK_MS)
+    }
+
+    fn wake(&mut self) {
+        if self.dormant_at.take().is_some() {
+            self.count_memory();
+        }
     }
 
     fn count_memory(&mut self) {
@@ -345,6 +371,7 @@ impl Home {
 
     /// Takes what the log's job has read.
     pub fn fetched(&mut self, fetched: Fetched) {
+        self.wake();
         self.cx.log.finish_read(fetched);
         self.cx.dirty.append(&mut self.cx.work.waiting_for_disk);
         self.parked.wake();
@@ -376,7 +403,10 @@ impl Home {
         cx.work.add(VISIT);
         cx.work.begin_slice();
         let Some(queue) = cx.state.queues.get(&id) else { return Ok(()) };
-        cx.timers.remove(Timer::Queue(id));
+        // A timer that comes too early costs less than setting it anew for each message.
+        if delivery.of(queue).attached == 0 {
+            cx.timers.remove(Timer::Queue(id));
+        }
         if queue.created.displaced && cx.state.in_doubt.offsets(id).is_none() {
             return merge_displaced(cx, delivery, id);
         }
@@ -473,12 +503,14 @@ impl Home {
     /// Notes exactly what has been delivered, so that the next start marks no other message as
     /// redelivered. Let the log commit after this, and use the home no more.
     pub fn shut_down(&mut self) {
+        self.cx.log.linger(None);
         for id in self.cx.state.ids_where(Queue::is_served) {
             self.delivery.queue(&mut self.cx, id).lower_mark();
         }
     }
 
     pub fn set_policy(&mut self, policy: Policy) {
+        self.wake();
         (self.cx.policy, self.moves.follows_plan) = (policy, false);
         (self.readers.has_new_policy, self.trimming.revision) = (true, None);
     }

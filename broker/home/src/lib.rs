@@ -19,6 +19,7 @@ mod effects;
 pub mod examination;
 mod fan_out;
 mod home;
+mod lingering;
 mod memory;
 mod messages;
 mod moving;

@@ -38,6 +38,7 @@ pub fn append(cx: &mut Context, queues: &[u32], messages: Messages) {
             *cx.stored_for.entry(target).or_default() += messages.packed.len() as u64;
         }
     }
+    cx.lingering.note_stored(cx.now_ms);
     for queue in queues {
         cx.queue(*queue).used_at_ms = cx.now_ms;
         cx.dirty.insert(*queue);

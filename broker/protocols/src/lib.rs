@@ -17,7 +17,6 @@ use spanmq_front::{
 };
 use spanmq_openwire::{self as openwire, Programs};
 use tokio::net::TcpListener;
-use tonic::codegen::StdError;
 
 use self::spoken::{FIRST_BYTES, Spoken, Translated};
 
@@ -31,10 +30,10 @@ struct Shared {
 }
 
 /// Serves a client port, at each of its addresses. After its `stop`, it ends when the open calls have.
-pub fn serve(listeners: Vec<TcpListener>, port: Port) -> BoxFuture<'static, Result<(), StdError>> {
+pub fn serve(listeners: Vec<TcpListener>, port: Port) -> BoxFuture<'static, ()> {
     Box::pin(async move {
         let (port, accounts) = (Arc::new(port), Arc::new(Accounts::default()));
-        let (http2, health) = grpc::start(port.clone(), accounts.clone())?;
+        let (http2, health) = grpc::start(port.clone(), accounts.clone());
         let shared = Shared { port: port.clone(), accounts, http2, programs: Programs::default() };
         let protocol = Arc::new(move |connection| {
             choose(shared.clone(), connection).boxed().then(OptionFuture::from).map(drop).boxed()
@@ -42,7 +41,7 @@ pub fn serve(listeners: Vec<TcpListener>, port: Port) -> BoxFuture<'static, Resu
         tokio::select! {
             biased;
             never = health => match never {},
-            () = port::accept(listeners, port, protocol) => Ok(()),
+            () = port::accept(listeners, port, protocol) => {}
         }
     })
 }

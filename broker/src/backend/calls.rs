@@ -17,7 +17,7 @@ use spanmq_engine::{
 use spanmq_front::{Call, Caller, Reply, Route, deliveries};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{produce, session::Session};
+use super::session::Session;
 use crate::{
     auth::Authenticator,
     clock::Clock,
@@ -65,12 +65,8 @@ impl EngineBackend {
         caller: Caller,
         call: Reserved<Call>,
     ) -> Result<Reply, Error> {
-        let Reserved { value: call, memory } = call;
+        let Reserved { value: call, memory: _memory } = call;
         let question = match call {
-            Call::Publish(value) => {
-                let request = Reserved { value, memory };
-                return produce::publish(self.session(caller), request).await.map(Reply::Publish);
-            }
             Call::Stats(it) => Question::Stats(filter(&it.destination)?),
             Call::Topology(_) => {
                 let is_far = self.status.plan().is_some_and(|it| !it.my_site().is_empty());

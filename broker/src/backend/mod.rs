@@ -7,7 +7,7 @@ mod session;
 
 use std::sync::Arc;
 
-use futures::future::BoxFuture;
+use futures::{TryFutureExt, future::BoxFuture};
 use spanmq_api::{
     Error,
     budget::Reserved,
@@ -24,7 +24,7 @@ impl Backend for EngineBackend {
         caller: Caller,
         requests: Messages<Reserved<ProduceRequest>>,
     ) -> Result<Messages<ProduceResponse>, Error> {
-        Ok(produce::open(self.session(caller), false, requests))
+        Ok(produce::open(self.session(caller), requests))
     }
 
     fn open_consumer(
@@ -36,7 +36,14 @@ impl Backend for EngineBackend {
     }
 
     fn call(&self, caller: Caller, call: Reserved<Call>) -> BoxFuture<'_, Result<Reply, Error>> {
-        Box::pin(self.answer(caller, call))
+        // The future of all other calls is large, and would be copied for each message.
+        match call {
+            Reserved { value: Call::Publish(value), memory } => {
+                let published = produce::publish(self.session(caller), Reserved { value, memory });
+                Box::pin(published.map_ok(Reply::Publish))
+            }
+            call => Box::pin(self.answer(caller, call)),
+        }
     }
 
     fn max_body_bytes(&self) -> usize {

@@ -2,16 +2,19 @@
 
 use std::{pin::pin, sync::Arc};
 
-use futures::{FutureExt, Stream, StreamExt, TryStreamExt, channel::mpsc, stream};
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, channel::mpsc};
 use prost::Message as _;
 use spanmq_api::{
     Error, Reason,
     budget::Reserved,
-    v1::{Outcome, ProduceRequest, ProduceResponse, PublishRequest, PublishResponse},
+    v1::{Outcome, ProduceRequest, ProduceResponse, PublishRequest, PublishResponse, Quit},
 };
 use spanmq_engine::Input;
 use spanmq_front::Messages;
-use tokio::time::{sleep, timeout_at};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout_at},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::session::Session;
@@ -20,17 +23,15 @@ use crate::{
     inbox::{Command, ReadWindow, Responder, Responses, cut_short},
 };
 
-/// `unsafe_to_repeat` is for the stream behind a unary call.
 pub fn open(
     session: Session,
-    unsafe_to_repeat: bool,
     requests: Messages<Reserved<ProduceRequest>>,
 ) -> Messages<ProduceResponse> {
     let (client, address) = (session.client, session.caller.address.clone());
     let ((responses, outgoing), window) = (mpsc::unbounded(), ReadWindow::new());
     let responder = Responder::Producer(Responses(responses), window.clone());
     let input = Input::ProducerConnected { client, address };
-    session.engine.notify(session.open(responder, input, unsafe_to_repeat));
+    session.engine.notify(session.open(responder, input, false));
     let session = Arc::new(session);
     let reader = match session.token() {
         Some(token) => tokio::spawn(read_within(token, session.clone(), requests, window.clone())),
@@ -90,21 +91,26 @@ async fn read(
     session.notify(Input::ProducerFinished { client, error });
 }
 
-/// A stream of one message.
+/// To the engine it is a stream of one message. It needs no task and no window.
 pub async fn publish(
     session: Session,
     request: Reserved<PublishRequest>,
 ) -> Result<PublishResponse, Error> {
-    let alone = |it: PublishRequest| ProduceRequest {
-        messages: vec![it.message.unwrap_or_default()],
-        quit: Some(Default::default()),
-        ..Default::default()
+    session.check_token()?;
+    let (client, address) = (session.client, session.caller.address.clone());
+    let (messages, quit) = (vec![request.value.message.unwrap_or_default()], Some(Quit::default()));
+    let (alone, (sender, reply)) =
+        (ProduceRequest { messages, quit, ..Default::default() }, oneshot::channel());
+    let input = Input::ProducerConnected { client, address };
+    session.engine.notify(session.open(Responder::Publish(sender), input, true));
+    let answer = async {
+        let input = Input::Produce { client, request: alone.into() };
+        session.engine.send_with(Command::Input(input), Some(request.memory)).await;
+        session.wait_for(reply, GRACE).await.transpose()
     };
-    let (requests, deadline) = (stream::iter([Ok(request.map(alone))]), session.caller.deadline);
-    let mut responses = open(session, true, requests.boxed());
-    let response = match deadline {
-        None => responses.try_next().await?,
-        Some(deadline) => timeout_at(deadline, responses.try_next()).await.map_err(|_| {
+    let response = match session.caller.deadline {
+        None => answer.await?,
+        Some(deadline) => timeout_at(deadline, answer).await.map_err(|_| {
             let message = "the message may or may not have been published: it was not confirmed \
                            by the call's deadline; a repeat is safe only with an idempotency key";
             Error::new(Reason::OutcomeUnknown, message)

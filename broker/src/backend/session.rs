@@ -69,12 +69,17 @@ impl Session {
         self.check_token()?;
         let receives =
             matches!(&input, Input::Call { call, .. } if matches!(**call, Call::Receive(_)));
-        let (sender, mut reply) = oneshot::channel();
-        let (client, responder) = (self.client, Responder::Call(sender));
-        self.engine.send(self.open(responder, input, unsafe_to_repeat)).await;
+        let (sender, reply) = oneshot::channel();
+        self.engine.send(self.open(Responder::Call(sender), input, unsafe_to_repeat)).await;
+        let reply = self.wait_for(reply, if receives { Duration::ZERO } else { GRACE }).await;
+        reply.unwrap_or_else(|| Err(cut_short("the broker is stopping", unsafe_to_repeat)))
+    }
+
+    /// Waits for the engine's answer, and has the call end so long after its token has.
+    pub async fn wait_for<T>(&self, mut reply: oneshot::Receiver<T>, grace: Duration) -> Option<T> {
         let overdue = async {
             self.caller.bearer.as_ref()?.expired().await;
-            sleep(if receives { Duration::ZERO } else { GRACE }).await;
+            sleep(grace).await;
             Some(())
         };
         let reply = tokio::select! {
@@ -82,11 +87,11 @@ impl Session {
             reply = &mut reply => reply,
             // The driver decides between the two, so that no delivery is taken and then dropped.
             Some(()) = overdue => {
-                self.engine.notify(Command::Dismiss { client, why: EXPIRED });
+                self.engine.notify(Command::Dismiss { client: self.client, why: EXPIRED });
                 reply.await
             }
         };
-        reply.unwrap_or_else(|_| Err(cut_short("the broker is stopping", unsafe_to_repeat)))
+        reply.ok()
     }
 }
 

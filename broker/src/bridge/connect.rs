@@ -1,22 +1,32 @@
 //! Opens a bridge, from the side that dials and from the side that answers.
 
-use std::time::Duration;
+use std::{
+    convert::{Infallible, identity},
+    task::{Context, Poll},
+    time::Duration,
+};
 
-use futures::{StreamExt, stream::BoxStream};
+use futures::{FutureExt, StreamExt, future::BoxFuture};
 use spanmq_api::{
     budget::Budget,
+    framing::Framed,
     internal::v1::{
-        AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker,
-        peer_client::PeerClient, peer_server::Peer,
+        AwaitLeadRequest, AwaitLeadResponse, Frame, Greeting, PlannedBroker, peer_server,
     },
 };
 use spanmq_engine::{BrokerId, Wiring, greeting};
 use spanmq_tls::{Dialler, Identity, Keyring};
 use tokio::time::timeout;
-use tonic::{Request, Response, Status, Streaming, body::Body, codegen::http};
-use tower::ServiceExt;
+use tonic::{
+    Status,
+    body::Body,
+    codegen::http::{Request, Response},
+    server::NamedService,
+};
+use tower::Service;
 
 use super::{
+    codec::{self, AWAIT_LEAD, BRIDGE, Inbound},
     reader::{BridgeReader, NOT_SERVING},
     sparingly,
 };
@@ -45,11 +55,9 @@ fn greet(status: &SharedStatus, peer: BrokerId) -> Result<Greeting, String> {
     Ok(greeting::greet(wiring, status.incarnation, peer))
 }
 
-async fn hear_greeting(
-    inbound: &mut Streaming<Frame>,
-    within: Duration,
-) -> Result<Greeting, String> {
-    let first = timeout(within, inbound.message()).await.map_err(|_| "no greeting came")?;
+async fn hear_greeting(inbound: &mut Inbound, within: Duration) -> Result<Greeting, String> {
+    let first =
+        timeout(within, inbound.message::<Frame>()).await.map_err(|_| "no greeting came")?;
     let first = first.map_err(|status| status.message().to_owned())?;
     first.and_then(|frame| frame.greeting).ok_or_else(|| "the first frame is no greeting".into())
 }
@@ -94,23 +102,22 @@ async fn dial(connector: &Connector, target: &Target) -> Result<(), String> {
     let endpoint = endpoint.map_err(|error| cause_of(&error))?;
     let dialler = Dialler::new(endpoint, connector.keyring.clone(), target.identity.clone());
     let channel = dialler.connect().await.map_err(|error| cause_of(&error))?;
-    let adapt = if target.is_remote { sparingly } else { std::convert::identity };
-    let mut client =
-        PeerClient::new(channel.map_request(move |it: http::Request<Body>| it.map(adapt)));
     // A call waits at every replica, so a new leader has its bridges at once, and need not wait
     // for those of a silent one to time out. An exposed port finds the leader by itself.
     if !target.is_remote {
-        client
-            .await_lead(AwaitLeadRequest {})
-            .await
-            .map_err(|status| status.message().to_owned())?;
+        let call =
+            codec::call(channel.clone(), AWAIT_LEAD, codec::one(AwaitLeadRequest {}), identity);
+        let answer = async { call.await?.message::<AwaitLeadResponse>().await };
+        answer.await.map_err(|status| status.message().to_owned())?;
     }
     let writer = BridgeWriter::new(target.is_remote);
     let frames = writer.clone().frames(greet(&connector.status, target.broker)?);
-    let open = async { client.bridge(frames).await.map_err(|status| status.message().to_owned()) };
+    let adapt = if target.is_remote { sparingly } else { identity };
+    let open = codec::call(channel, BRIDGE, frames.map(Framed::of_packets), adapt);
     // Ends the frames of a dial that fails or is cancelled, which frees its connection.
     let _close = writer.closed.drop_guard_ref();
-    let mut inbound = timeout(within, open).await.map_err(|_| "it did not answer")??.into_inner();
+    let opened = timeout(within, open).await.map_err(|_| "it did not answer")?;
+    let mut inbound = opened.map_err(|status| status.message().to_owned())?;
     let theirs = hear_greeting(&mut inbound, within).await?;
     if theirs.broker != target.broker {
         return Err("it greeted as another broker".into());
@@ -140,26 +147,21 @@ impl Connector {
         let identity = identity_of(plan, broker);
         sender.must_be(&identity).map(|()| Some(identity))
     }
-}
 
-#[tonic::async_trait]
-impl Peer for Connector {
-    type BridgeStream = BoxStream<'static, Result<Frame, Status>>;
-
-    async fn await_lead(
-        &self,
-        _: Request<AwaitLeadRequest>,
-    ) -> Result<Response<AwaitLeadResponse>, Status> {
-        let _ = self.status.subscribe().wait_for(|status| status.serving_plan.is_some()).await;
-        Ok(Response::new(AwaitLeadResponse {}))
+    async fn answer(self, request: Request<Body>) -> Result<Response<Body>, Status> {
+        match request.uri().path() {
+            AWAIT_LEAD => {
+                let _ = self.status.subscribe().wait_for(|it| it.serving_plan.is_some()).await;
+                Ok(codec::response(codec::one(AwaitLeadResponse {})))
+            }
+            BRIDGE => self.bridge(tonic::Request::from_http(request)).await,
+            _ => Err(Status::unimplemented("")),
+        }
     }
 
-    async fn bridge(
-        &self,
-        request: Request<Streaming<Frame>>,
-    ) -> Result<Response<Self::BridgeStream>, Status> {
+    async fn bridge(&self, request: tonic::Request<Body>) -> Result<Response<Body>, Status> {
         let sender = spanmq_tls::Peer::of(&request);
-        let mut inbound = request.into_inner();
+        let mut inbound = Inbound::new(request.into_inner());
         let theirs = hear_greeting(&mut inbound, FAR_ANSWER_WITHIN).await;
         let theirs = theirs.map_err(Status::invalid_argument)?;
         let writer =
@@ -168,6 +170,24 @@ impl Peer for Connector {
         let ours = greet(&self.status, theirs.broker).map_err(Status::unavailable)?;
         let reader = BridgeReader::register(&self.engine, &writer, theirs, certified, false).await;
         tokio::spawn(reader.map_err(Status::failed_precondition)?.read(inbound));
-        Ok(Response::new(writer.frames(ours).map(Ok).boxed()))
+        Ok(codec::response(writer.frames(ours).map(Framed::of_packets)))
+    }
+}
+
+impl NamedService for Connector {
+    const NAME: &'static str = peer_server::SERVICE_NAME;
+}
+
+impl Service<Request<Body>> for Connector {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Body>) -> Self::Future {
+        self.clone().answer(request).map(|it| Ok(it.unwrap_or_else(Status::into_http))).boxed()
     }
 }

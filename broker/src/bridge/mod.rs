@@ -1,5 +1,6 @@
 //! The bridges that are up, and the diallers that keep the planned ones so.
 
+mod codec;
 mod connect;
 mod reader;
 mod sparing;

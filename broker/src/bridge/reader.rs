@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use spanmq_api::internal::v1::{Frame, Greeting};
 use spanmq_engine::{BrokerId, Input, slack_ms};
+use spanmq_front::OnWake;
 use spanmq_tls::Identity;
 use tokio::sync::oneshot;
-use tonic::Streaming;
 
+use super::codec::Inbound;
 use crate::inbox::{Bridge, BridgeCommand, BridgeWriter, Command, EngineHandle, heartbeats};
 
 pub const NOT_SERVING: &str = "it is starting, or is a replica that does not lead";
@@ -50,15 +51,15 @@ impl BridgeReader {
     }
 
     /// Passes packets to the engine until the bridge ends or falls silent.
-    pub async fn read(self, mut inbound: Streaming<Frame>) {
+    pub async fn read(self, mut inbound: Inbound) {
         let (mut beats, mut silent_beats) = (heartbeats(), 0);
-        let mut closed = std::pin::pin!(self.writer.closed.cancelled());
+        let mut closed = OnWake::new(self.writer.closed.cancelled());
         let (mut most_beats, mut told_us) = (self.most_silent_beats(ASSUMED_ROUND_TRIP_US), None);
         while silent_beats < most_beats {
             tokio::select! {
                 biased;
                 () = &mut closed => return,
-                frame = inbound.message() => {
+                frame = inbound.message::<Frame>() => {
                     let Ok(Some(frame)) = frame else { return };
                     silent_beats = 0;
                     if let Some(us) = self.writer.measure(&frame)

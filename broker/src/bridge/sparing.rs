@@ -9,8 +9,8 @@ use http_body_util::{BodyStream, StreamBody};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tonic::body::Body;
 
-/// How many frames HTTP/2 may hold.
-const UNWRITTEN: usize = 2;
+/// How many pieces HTTP/2 may hold. A frame with a large payload has two.
+const UNWRITTEN: usize = 3;
 
 /// HTTP/2 drops this once it has written it.
 struct Unwritten {

@@ -9,6 +9,7 @@ use futures::{
 };
 use spanmq_api::unavailable;
 use spanmq_engine::{ClientId, Effect, Fatal, Input, Store, Supervisor, Wiring};
+use spanmq_front::OnWake;
 use spanmq_store::{Fetched, Finished, Job};
 use tokio::{
     task::yield_now,
@@ -127,7 +128,7 @@ impl Driver {
 
         let mut commands = Vec::new();
         let mut timer = std::pin::pin!(sleep(Duration::ZERO));
-        let mut stopped = std::pin::pin!(self.stop.clone().cancelled_owned());
+        let mut stopped = OnWake::new(self.stop.clone().cancelled_owned());
         let (mut timer_at, mut has_more) = (0, false);
         loop {
             let mut written = None;
@@ -159,8 +160,9 @@ impl Driver {
             for (command, _held) in commands.drain(..) {
                 self.apply(command, now)?;
             }
-            let mut deadline = self.finish_turn(now)?;
+            self.poll_engine(now)?;
             self.timings.note_turn(now, self.process.clock.now());
+            let mut deadline = self.finish_turn(now)?;
             match self.phase {
                 Phase::Serving => {}
                 Phase::Draining(until) if now >= until || self.is_idle() => {
@@ -284,8 +286,8 @@ impl Driver {
         Ok(())
     }
 
-    /// Returns when the next turn is due.
-    fn finish_turn(&mut self, now: u64) -> Result<u64, Fatal> {
+    /// Starts the engine's jobs, and gives its packets to the bridges.
+    fn poll_engine(&mut self, now: u64) -> Result<(), Fatal> {
         if let Some(job) = self.engine.poll(now)? {
             (self.writing, self.write_began) = (Some(self.writer.write(job)), Instant::now());
         }
@@ -293,7 +295,15 @@ impl Driver {
             self.reading = Some(blocking(move || job.run()).boxed());
         }
         let caps = self.engine.queue_caps();
-        self.engine.drain_packets().for_each(|(peer, it)| self.bridges.push(peer, it, caps));
+        for (peer, packet) in self.engine.drain_packets() {
+            self.bridges.push(peer, packet, caps);
+            self.timings.packets += 1;
+        }
+        Ok(())
+    }
+
+    /// Returns when the next turn is due.
+    fn finish_turn(&mut self, now: u64) -> Result<u64, Fatal> {
         self.carry_out_effects();
         self.clients.follow_window(&self.engine);
         if now < self.status_due {

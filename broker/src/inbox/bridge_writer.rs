@@ -1,13 +1,18 @@
 //! The side of a bridge that the engine's task writes to: a queue of packets, sent as frames.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    task::{Poll, Waker},
+    time::Duration,
+};
 
 use futures::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use spanmq_api::internal::v1::{Frame, Greeting, Packet};
 use spanmq_engine::{BridgeQueue, BrokerId, QueueCaps};
+use spanmq_front::OnWake;
 use tokio::{
-    sync::{Notify, oneshot},
+    sync::oneshot,
     time::{Instant, Interval, MissedTickBehavior, interval},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -42,64 +47,56 @@ pub struct Bridge {
 pub struct BridgeWriter {
     /// The bridge leads to another site.
     pub is_far: bool,
-    queue: Mutex<BridgeQueue>,
-    stopwatch: Mutex<Stopwatch>,
-    changed: Notify,
+    state: Mutex<State>,
     pub closed: CancellationToken,
+}
+
+struct State {
+    queue: BridgeQueue,
+    stopwatch: Stopwatch,
+    /// Set while the stream of frames has nothing to give.
+    waiting: Option<Waker>,
 }
 
 impl BridgeWriter {
     pub fn new(is_far: bool) -> Arc<Self> {
-        Arc::new(Self {
-            is_far,
-            queue: BridgeQueue::new(is_far).into(),
-            stopwatch: Stopwatch::new(Instant::now()).into(),
-            changed: Notify::new(),
-            closed: CancellationToken::new(),
-        })
+        let (queue, stopwatch) = (BridgeQueue::new(is_far), Stopwatch::new(Instant::now()));
+        let state = State { queue, stopwatch, waiting: None }.into();
+        Arc::new(Self { is_far, state, closed: CancellationToken::new() })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        state.waiting.take().into_iter().for_each(Waker::wake);
+        change(&mut state)
     }
 
     pub fn push(&self, packet: Packet, caps: QueueCaps) {
-        self.queue.lock().push(packet, caps);
-        self.changed.notify_one();
+        self.change(|state| state.queue.push(packet, caps));
     }
 
     /// Takes the stamps of a frame that has come, and gives the round trip if they measure it.
     pub fn measure(&self, frame: &Frame) -> Option<u32> {
-        if frame.stamp_us == 0 {
-            return None;
-        }
-        let round_trip_us = self.stopwatch.lock().hear(frame, Instant::now());
-        self.changed.notify_one();
-        round_trip_us
+        (frame.stamp_us != 0).then(|| self.change(|it| it.stopwatch.hear(frame, Instant::now())))?
     }
 
     /// The frames to write: a greeting, then packets and heartbeats until the writer closes.
     pub fn frames(self: Arc<Self>, greeting: Greeting) -> impl Stream<Item = Frame> + Send {
-        let closed = self.closed.clone().cancelled_owned();
-        let rest = stream::unfold((self, heartbeats()), |(writer, mut beats)| async move {
-            let packets = writer.next_packets(&mut beats).await;
-            let mut frame = Frame { packets, ..Frame::default() };
-            writer.stopwatch.lock().stamp(&mut frame, Instant::now());
-            Some((frame, (writer, beats)))
+        let (closed, mut beats) =
+            (OnWake::new(self.closed.clone().cancelled_owned()), heartbeats());
+        let rest = stream::poll_fn(move |cx| {
+            let State { queue, stopwatch, waiting } = &mut *self.state.lock();
+            let mut frame = Frame { packets: queue.take_frame(), ..Frame::default() };
+            if frame.packets.is_empty() && !stopwatch.owes_echo && beats.poll_tick(cx).is_pending()
+            {
+                *waiting = Some(cx.waker().clone());
+                return Poll::Pending;
+            }
+            stopwatch.stamp(&mut frame, Instant::now());
+            Poll::Ready(Some(frame))
         });
         let first = Frame { greeting: Some(greeting), ..Frame::default() };
         stream::iter([first]).chain(rest.take_until(closed))
-    }
-
-    /// Gives none when a heartbeat or an echo is due.
-    async fn next_packets(&self, beats: &mut Interval) -> Vec<Packet> {
-        loop {
-            let packets = self.queue.lock().take_frame();
-            if !packets.is_empty() || self.stopwatch.lock().owes_echo {
-                return packets;
-            }
-            tokio::select! {
-                biased;
-                () = self.changed.notified() => {}
-                _ = beats.tick() => return packets,
-            }
-        }
     }
 }
 

@@ -27,6 +27,8 @@ impl<T> Drop for Responses<T> {
 /// The way back to one stream or call.
 pub enum Responder {
     Producer(Responses<Box<ProduceResponse>>, ReadWindow),
+    /// A producer of one message.
+    Publish(oneshot::Sender<Result<ProduceResponse, Error>>),
     Consumer(Responses<Outgoing>),
     Call(oneshot::Sender<Result<Reply, Error>>),
 }
@@ -35,6 +37,7 @@ impl Responder {
     pub fn fail(self, error: Error) {
         match self {
             Self::Producer(responses, _) => responses.send(Err(error)),
+            Self::Publish(reply) => drop(reply.send(Err(error))),
             Self::Consumer(responses) => responses.send(Err(error)),
             Self::Call(reply) => drop(reply.send(Err(error))),
         }
@@ -123,6 +126,8 @@ impl Responders {
                     let (room, bytes) = (engine.producer_room(client), response.encoded_len());
                     window.update(|it| (it.room, it.waiting) = (room, it.waiting + bytes));
                     responses.send(Ok(response.into()));
+                } else if let Some(Responder::Publish(reply)) = self.remove(client) {
+                    let _ = reply.send(Ok(response));
                 }
             }
             Effect::Consumed { client, response, cost, memory } => {
@@ -145,7 +150,9 @@ impl Responders {
             Effect::Restarted(failure) => {
                 tracing::error!("{failure}; it was restarted");
                 let is_its_client = |it: &Responder| match it {
-                    Responder::Producer(..) => failure.actor == Actor::Receiver,
+                    Responder::Producer(..) | Responder::Publish(_) => {
+                        failure.actor == Actor::Receiver
+                    }
                     _ => failure.actor == Actor::Sender,
                 };
                 self.dismiss("the broker restarted a part of itself", is_its_client);

@@ -107,7 +107,8 @@ impl IndexedBatch {
             _ => Destination::from_bytes(&record.destination).ok()?,
         };
         let total = u32::try_from(record.packed.len()).ok()?;
-        let (mut info, mut start) = (Vec::new(), 0);
+        // Many have one message.
+        let (mut info, mut start) = (Vec::with_capacity(1), 0);
         for item in packed::items(&record.packed) {
             let bytes = item.packed_len as u32;
             let mut found = MessageInfo { start, bytes, ..MessageInfo::PLAIN };

@@ -134,12 +134,17 @@ impl Offsets {
 
     /// Adds or removes the part of a span that lies in one block.
     fn set_in_block(&mut self, block: u64, span: &Span, is_member: bool) {
-        let (mut index, mut words) = (self.index(block), [0; WORDS]);
+        let mut index = self.index(block);
         let old = self.stretches.get(index).filter(|it| it.first <= block).copied();
-        for (at, word) in words.iter_mut().enumerate() {
-            let (old, mask) = (old.map_or(0, |it| it.words[at]), mask(block, at, span));
-            *word = if is_member { old | mask } else { old & !mask };
-            self.len = self.len + u64::from(word.count_ones()) - u64::from(old.count_ones());
+        let mut words = old.map_or([0; WORDS], |it| it.words);
+        let word_of =
+            |offset: u64| (offset.saturating_sub(block * BLOCK).min(BLOCK - 1) / 64) as usize;
+        let touched = word_of(span.start)..word_of(span.end - 1) + 1;
+        for (at, word) in touched.clone().zip(&mut words[touched]) {
+            let changed = mask(block, at, span) & if is_member { !*word } else { *word };
+            let count = u64::from(changed.count_ones());
+            *word ^= changed;
+            self.len = if is_member { self.len + count } else { self.len - count };
         }
         match old {
             None if words == [0; WORDS] => return,

@@ -8,7 +8,7 @@ use spanmq_broker::{Config, DEFAULT_TRACE_STEPS, Meter};
 
 use crate::{
     failure::Failure,
-    memory,
+    huge_pages, memory,
     metrics::{self, MetricsFlag},
     signals::StopSignals,
 };
@@ -74,7 +74,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     };
     let (meter, budget, memory_limit) =
         (Meter::default(), Budget::default(), memory::cgroup_limit());
-    let _watching = memory::watch(budget.clone());
+    let _watching = memory::watch(budget.clone(), huge_pages::allow);
     let source = (meter.clone(), network.clone(), name.clone(), budget.clone());
     let read = move |is_authorized| {
         let (meter, network, name, budget) = source.clone();

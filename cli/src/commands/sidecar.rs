@@ -1,10 +1,7 @@
 //! `spanmq sidecar`: what runs beside an application in its pod.
 
 use std::{
-    env,
     io::{self, Write},
-    os::unix::process::CommandExt,
-    process::Command,
     time::Duration,
 };
 
@@ -24,8 +21,6 @@ use crate::{
     metrics::{self, MetricsFlag},
     signals::StopSignals,
 };
-
-const HUGE_PAGES: &str = "MIMALLOC_ALLOW_THP";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,12 +65,11 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    disable_huge_pages();
     let Args { server, fallback, credentials, listen, pod, drain_timeout, .. } = args;
     let mut stop = StopSignals::listen()?;
     let limit = memory::cgroup_limit().into_iter().chain(args.memory).min();
     let budget = Budget::new(Kind::Sidecar, limit.unwrap_or(DEFAULT_BUDGET_BYTES));
-    let _watching = memory::watch(budget.clone());
+    let _watching = memory::watch(budget.clone(), || ());
     let config = Config {
         upstream: server.clone(),
         fallback,
@@ -100,18 +94,8 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let _metrics = args.metrics.serve(read).await.inspect_err(|it| tracing::warn!("{it:#}"));
     // The sidecar serves whether or not anybody reads this line.
     let _ = writeln!(io::stdout(), "listening on {}", sidecar.address());
-    sidecar.run(meter, stop.requested()).await.map_err(failure)
-}
-
-/// With huge pages the allocator holds 8 MiB for a heap of one. It reads its settings before `main`,
-/// so the process starts again in its own place. If that fails, it goes on as it is.
-fn disable_huge_pages() {
-    if env::var_os(HUGE_PAGES).is_none()
-        && let Ok(program) = env::current_exe()
-    {
-        let cause = Command::new(program).args(env::args_os().skip(1)).env(HUGE_PAGES, "0").exec();
-        tracing::debug!(%cause, "huge pages stay on");
-    }
+    sidecar.run(meter, stop.requested()).await;
+    Ok(())
 }
 
 fn failure(error: SidecarError) -> Failure {

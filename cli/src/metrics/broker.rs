@@ -28,6 +28,8 @@ pub fn collect(network: String, broker: String, readings: Readings) -> MetricSet
         set.gauge("replicas_in_step", "Voters that have caught up.").is(replica.in_step.len());
         set.counter("log_commits", "Groups of records that its log has synced.").is(commits);
         set.counter("log_commit_seconds", "The time that those took.").is(time.as_secs_f64());
+        set.counter("log_records", "Records that it has logged.").is(gauges.home.records);
+        set.counter("bridge_packets", "Packets that it has sent or passed on.").is(timings.packets);
         traffic(&mut set, &gauges);
         home(&mut set, &gauges.home);
     }

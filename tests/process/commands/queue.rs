@@ -142,6 +142,22 @@ async fn bench_shares_a_queue_and_leaves_real_messages_alone() {
 }
 
 #[tokio::test]
+async fn bench_spreads_its_load_over_connections_and_numbered_queues() {
+    let network = Shape::chain().start().await;
+    let bench = "bench queue:q --duration 500ms --inflight 1 --producers 5 --destinations 3";
+    let report = network.json(bench).await;
+    assert_eq!((&report["lost"], &report["duplicates"]), (&json!(0), &json!(0)));
+    let listed = network.json("queue ls").await;
+    let names = listed["queues"].as_array().unwrap().iter().map(|it| it["name"].clone());
+    assert_eq!(Value::from_iter(names), json!(["queue:q.0", "queue:q.1", "queue:q.2"]));
+
+    network.fill("a", "queue:q.2", 0..1).await;
+    network.spanmq("a", bench).exit().await.assert_failed(1, "queue:q.2 has messages");
+    let none = network.spanmq("a", "bench queue:q --producers 0");
+    none.exit().await.assert_failed(2, "1..=10000");
+}
+
+#[tokio::test]
 async fn bad_usage_is_exit_code_2_with_its_cause() {
     for (arguments, cause) in [
         ("sub queue:q --selector a=1)", "position 4"),

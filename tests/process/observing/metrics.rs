@@ -65,6 +65,8 @@ async fn the_leader_has_the_traffic_and_the_queues_and_a_follower_has_none() {
         assert_eq!(values(&home, name, labels), [value], "{name} {labels} in {home}");
     }
     assert!(values(&home, "log_commits_total", "")[0] >= 2.0);
+    assert!(values(&home, "log_records_total", "")[0] > values(&home, "log_commits_total", "")[0]);
+    assert!(values(&home, "bridge_packets_total", "")[0] >= 2.0);
     let follower = scrape_replica(&network, label(network.followers("b").await[0])).await;
     assert_eq!(values(&follower, "leading", ""), [0.0]);
     assert!(!follower.contains("spanmq_queue_depth"), "{follower}");

@@ -89,7 +89,9 @@ pub fn flip_a_bit(folder: &Path) {
 
 pub async fn three_with_a_needle() -> Network {
     let network = three_with(0).await;
-    network.spanmq("a", "pub queue:hay needle").exit().await.text();
+    // A small message would be delivered from memory.
+    let publish = format!("pub queue:hay needle -H padding={}", "x".repeat(5_000));
+    network.spanmq("a", &publish).exit().await.text();
     network.fill("a", "queue:q", 0..100).await;
     let has_all = |replica| has_stored(&network.folder_of("a", replica), "queue:q");
     eventually(true, async || (0..3).all(has_all)).await;

@@ -39,6 +39,7 @@ fn cost(packet: &Packet) -> usize {
     packet.payload.len()
         + size_of_val(&packet.targets[..])
         + size_of_val(&packet.ids[..])
+        + packet.further.iter().map(|it| size_of_val(it) + size_of_val(&it.ids[..])).sum::<usize>()
         + FRAGMENT_OVERHEAD_BYTES
 }
 

@@ -62,6 +62,8 @@ pub struct Channel {
     pub owes_keepalive: bool,
     /// The peer has no memory for more deliveries.
     pub is_congested: bool,
+    /// Its keepalives say that it reads a `Bundle`.
+    pub takes_bundles: bool,
     /// As in its last `Envelope`.
     pub epoch: u64,
     pub outgoing: [Outgoing; 3],
@@ -104,7 +106,7 @@ impl Channel {
     /// The address of a keepalive. `credit_bytes` is what each of the peer's lanes may have.
     pub fn keepalive(&mut self, credit_bytes: usize, now: u64) -> Target {
         if !self.is_far {
-            return self.target(0, 0);
+            return Target { takes_bundles: true, ..self.target(0, 0) };
         }
         self.carried_bytes = 0;
         let (credit_bytes, wants_answer) =
@@ -215,7 +217,7 @@ impl Channel {
     }
 
     fn clear(&mut self) -> bool {
-        self.is_congested = false;
+        (self.is_congested, self.takes_bundles) = (false, false);
         if self.watch == Watch::Vouched {
             self.watch = Watch::Unasked;
         }

@@ -5,11 +5,11 @@
 
 use std::collections::VecDeque;
 
-use bytes::Bytes;
-use spanmq_api::{Destination, internal::v1::Ids, limits::MAX_FRAME_BYTES};
+use bytes::{Buf, Bytes};
+use spanmq_api::{Destination, framing::Pieces, internal::v1::Ids, limits::MAX_FRAME_BYTES};
 use spanmq_home::Counted;
 
-use super::path::Pace;
+use super::{bundle::OpenBundle, path::Pace};
 
 pub const FRAGMENT_BYTES: usize = 256 << 10;
 /// Unacknowledged bytes past which a lane has no room, unless its path or the budget says otherwise.
@@ -36,17 +36,13 @@ impl BatchSummary {
     pub fn new(destination: Destination, ids: Vec<Ids>) -> Self {
         Self { destination, ids, departure: Counted::Forwarded }
     }
-
-    pub fn messages(&self) -> u64 {
-        self.ids.iter().map(|ids| u64::from(ids.count)).sum()
-    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Fragment {
     pub payload: Bytes,
     pub more: bool,
-    pub summary: Option<BatchSummary>,
+    pub summaries: Vec<BatchSummary>,
 }
 
 impl Fragment {
@@ -60,6 +56,8 @@ pub struct Outgoing {
     pub window_bytes: usize,
     /// Of what has been acknowledged.
     pub pace: Pace,
+    /// What is to be the next fragment, by the end of this turn.
+    pub bundle: Option<OpenBundle>,
     /// Everything unacknowledged, numbered from `first`.
     buffer: VecDeque<Fragment>,
     first: u64,
@@ -79,6 +77,7 @@ impl Default for Outgoing {
         Self {
             window_bytes: WINDOW_BYTES,
             pace: Pace::default(),
+            bundle: None,
             buffer: VecDeque::new(),
             first: 0,
             buffered_bytes: 0,
@@ -176,7 +175,7 @@ impl Outgoing {
 /// What became of an arriving fragment.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Arrival {
-    Whole(Bytes),
+    Whole(Pieces),
     Partial,
     Duplicate,
     /// It came after a hole, and will come again.
@@ -196,9 +195,9 @@ pub struct Incoming {
     /// Of what has arrived in order.
     pub pace: Pace,
     expected: u64,
-    /// Joined only when the last has come, so that each is copied once.
-    partial: Vec<Bytes>,
-    partial_bytes: usize,
+    /// The fragments of a body whose last has yet to come, and how many those are.
+    partial: Pieces,
+    fragments: usize,
     unacknowledged_bytes: usize,
     reported_hole: Option<(u64, u32)>,
     feedback: Option<Feedback>,
@@ -219,19 +218,14 @@ impl Incoming {
         self.expected += 1;
         self.unacknowledged_bytes += payload.len() + FRAGMENT_OVERHEAD_BYTES;
         self.acknowledge_past(ACK_EVERY_BYTES);
-        if self.partial.is_empty() && !more {
-            return Arrival::Whole(payload);
-        }
-        self.partial_bytes += payload.len();
-        if self.partial_bytes > MAX_FRAME_BYTES || self.partial.len() == MOST_FRAGMENTS {
+        if self.partial.remaining() + payload.len() > MAX_FRAME_BYTES
+            || self.fragments == MOST_FRAGMENTS
+        {
             return Arrival::Oversized;
         }
         self.partial.push(payload);
-        if more {
-            return Arrival::Partial;
-        }
-        self.partial_bytes = 0;
-        Arrival::Whole(std::mem::take(&mut self.partial).concat().into())
+        self.fragments = if more { self.fragments + 1 } else { 0 };
+        if more { Arrival::Partial } else { Arrival::Whole(std::mem::take(&mut self.partial)) }
     }
 
     /// Acknowledges, if this much has come since the last time.
@@ -263,7 +257,7 @@ mod tests {
     use super::*;
 
     fn fragment(bytes: usize) -> Fragment {
-        Fragment { payload: vec![0; bytes].into(), more: false, summary: None }
+        Fragment { payload: vec![0; bytes].into(), more: false, summaries: Vec::new() }
     }
 
     #[test]

@@ -164,7 +164,7 @@ impl Network {
                 if let Some(below) = channel.outgoing[lane as usize].take_probe(round_trip_ms, now)
                 {
                     let targets = vec![channel.target_on(lane, below)];
-                    self.router.originate(signal(PacketKind::Probe, lane, targets), None);
+                    self.router.originate(signal(PacketKind::Probe, lane, targets));
                 }
             }
         }

@@ -2,6 +2,7 @@
 //! order, or the channel closes at both ends.
 
 mod bridge_queue;
+mod bundle;
 mod channel;
 mod congestion;
 pub mod greeting;
@@ -11,12 +12,12 @@ mod link_states;
 mod liveness;
 mod path;
 mod router;
+mod sending;
 mod shares;
 mod windows;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{
     Destination,
@@ -30,24 +31,23 @@ use spanmq_home::{Counted, trace_step::TraceStep};
 
 pub use self::{
     bridge_queue::{BridgeQueue, QueueCaps},
+    bundle::unpack,
     lane::BatchSummary,
     path::slack_ms,
 };
 use self::{
+    bundle::OpenBundle,
     channel::{Channel, LANES},
     keepalives::{Keepalives, period_ms},
-    lane::{Arrival, FRAGMENT_BYTES, FRAGMENT_OVERHEAD_BYTES, Feedback, Fragment, WINDOW_BYTES},
+    lane::{Arrival, FRAGMENT_OVERHEAD_BYTES, Feedback, Outgoing, WINDOW_BYTES},
     link_states::LinkStates,
-    router::{Metered, Router},
+    router::{Router, summaries},
     shares::Shares,
 };
 use crate::{
     plan::{BrokerId, Wiring},
     telemetry::Telemetry,
 };
-
-/// A lane that is this far behind is reset.
-const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 /// Something that has happened on the channel to a broker, which may be this one.
 #[derive(Clone, Debug)]
@@ -216,7 +216,9 @@ impl Network {
     /// What has been sent on a lane and not yet taken.
     pub fn backlog_bytes(&self, broker: BrokerId, lane: Lane) -> usize {
         let channel = self.channels.get(&broker);
-        channel.map_or(self.looped_bytes, |it| it.outgoing[lane as usize].buffered_bytes)
+        let bytes =
+            |it: &Outgoing| it.buffered_bytes + it.bundle.as_ref().map_or(0, OpenBundle::bytes);
+        channel.map_or(self.looped_bytes, |it| bytes(&it.outgoing[lane as usize]))
     }
 
     /// Whether bulk may be sent now. [`Self::take_room_returned`] says when to ask again.
@@ -237,57 +239,6 @@ impl Network {
         channel.outgoing[lane as usize].stalled_ms(self.now).saturating_sub(channel.slack_ms())
     }
 
-    pub fn send(&mut self, broker: BrokerId, lane: Lane, body: Body) {
-        self.multicast(&[broker], lane, body, None);
-    }
-
-    /// Sends to every open channel among `brokers`. Those with room share their packets, however
-    /// large the body; the others get their own copies as credit returns. A body with messages
-    /// comes with their `summary`, and may overrun the window: its sender has asked for room.
-    pub fn multicast(
-        &mut self,
-        brokers: &[BrokerId],
-        lane: Lane,
-        body: Body,
-        summary: Option<(BatchSummary, &mut Telemetry)>,
-    ) {
-        let (summary, mut telemetry) = summary.unzip();
-        let mut fragment_bytes = FRAGMENT_BYTES;
-        let peers = brokers.iter().filter_map(|peer| {
-            let channel = self.channels.get(peer).filter(|c| c.is_open())?;
-            fragment_bytes = fragment_bytes.min(channel.fragment_bytes(lane, self.now));
-            let outgoing = &channel.outgoing[lane as usize];
-            Some((*peer, outgoing.has_room() || summary.is_some() && outgoing.has_sent_all()))
-        });
-        let peers: Vec<_> = peers.collect();
-        if brokers.contains(&self.me()) {
-            self.looped_bytes += body.encoded_len();
-            self.events.push_back(Event::Received(self.me(), body.clone()));
-        }
-        if peers.is_empty() {
-            return;
-        }
-        let epoch = if self.wiring().my_site().is_empty() { 0 } else { self.wiring().plan().epoch };
-        self.has_unacknowledged = true;
-        let mut rest = Bytes::from(Envelope { body: Some(body), epoch }.encode_to_vec());
-        while !rest.is_empty() {
-            let payload = rest.split_to(rest.len().min(fragment_bytes));
-            let more = !rest.is_empty();
-            let fragment = Fragment { payload, more, summary: summary.clone().filter(|_| !more) };
-            let mut targets = Vec::with_capacity(peers.len());
-            for (peer, shares) in &peers {
-                let Some(channel) = self.channels.get_mut(peer) else { continue };
-                let outgoing = &mut channel.outgoing[lane as usize];
-                outgoing.push(fragment.clone(), self.now);
-                if *shares && let Some((sequence, _)) = outgoing.next() {
-                    targets.push(channel.target_on(lane, sequence));
-                }
-            }
-            send_data(&mut self.router, telemetry.as_deref_mut(), lane, fragment, targets);
-        }
-        self.dirty.extend(peers.iter().filter(|(_, shares)| !shares).map(|(peer, _)| peer));
-    }
-
     /// Takes a packet from a bridge: accepts it if this broker is a target, and forwards it.
     pub fn receive(&mut self, telemetry: &mut Telemetry, bridge: BrokerId, mut packet: Packet) {
         if packet.kind() == PacketKind::LinkNews {
@@ -296,15 +247,10 @@ impl Network {
             }
             return;
         }
-        let summary = Some(&packet.ids).filter(|ids| !ids.is_empty()).and_then(|ids| {
-            Some(BatchSummary::new(Destination::from_bytes(&packet.destination).ok()?, ids.clone()))
-        });
-        if let Some(summary) = &summary {
-            self.router.count_arrival(telemetry, bridge, summary);
-        }
+        self.router.count_arrival(telemetry, bridge, &packet);
         if let Some(mine) = packet.targets.iter().position(|target| target.broker == self.me()) {
             let target = packet.targets.swap_remove(mine);
-            self.accept(&packet, &target, summary.as_ref().map(|it| (it, &mut *telemetry)));
+            self.accept(&packet, &target, telemetry);
         }
         // What a far neighbour passes on shows it to be alive, and its keepalives wait behind that.
         if packet.source != bridge
@@ -313,7 +259,7 @@ impl Network {
             neighbour.heard_at = self.now;
         }
         self.charge_transit(&mut packet);
-        self.router.forward(packet, summary.as_ref().map(|it| (it, telemetry)), Some(bridge));
+        self.router.pass_on(telemetry, bridge, packet);
     }
 
     /// Has a packet that passes through count until its last copy has been written.
@@ -325,7 +271,7 @@ impl Network {
         }
     }
 
-    fn accept(&mut self, packet: &Packet, target: &Target, metered: Metered) {
+    fn accept(&mut self, packet: &Packet, target: &Target, telemetry: &mut Telemetry) {
         let peer = packet.source;
         let Some(channel) = self.channels.get_mut(&peer) else { return };
         let was_lost = self.now >= self.keepalives.lost_at(channel);
@@ -347,7 +293,10 @@ impl Network {
         let (true, (Ok(kind), Ok(lane))) = (heard.current, known) else { return };
         let mut arrival = None;
         match kind {
-            PacketKind::Keepalive | PacketKind::LinkNews => {}
+            PacketKind::Keepalive => {
+                channel.takes_bundles = target.takes_bundles && !channel.is_far
+            }
+            PacketKind::LinkNews => {}
             PacketKind::Probe => {
                 channel.incoming[lane as usize].probed(target.sequence, target.round);
             }
@@ -365,23 +314,23 @@ impl Network {
         if channel.incoming[lane as usize].has_feedback() {
             self.dirty.insert(peer);
         }
-        match (arrival, metered) {
-            (Some(Arrival::Whole(encoded)), _) => match Envelope::decode(encoded) {
-                Ok(Envelope { body, epoch }) => {
+        match arrival {
+            Some(Arrival::Whole(payload)) => {
+                let Some(envelopes) = unpack(payload, !channel.is_far) else {
+                    return self.reset(peer);
+                };
+                for Envelope { body, epoch } in envelopes {
                     channel.epoch = epoch;
-                    self.events.extend(body.map(|b| Event::Received(peer, b)))
+                    self.events.extend(body.map(|body| Event::Received(peer, body)));
                 }
-                Err(_) => self.reset(peer),
-            },
-            (Some(Arrival::Oversized), _) => self.reset(peer),
-            (Some(Arrival::Duplicate), Some((of, telemetry))) => {
-                for ids in &of.ids {
-                    telemetry.record(
-                        Counted::Duplicate,
-                        TraceStep::Duplicate,
-                        *ids,
-                        &of.destination,
-                    );
+            }
+            Some(Arrival::Oversized) => self.reset(peer),
+            Some(Arrival::Duplicate) => {
+                for (name, all) in summaries(packet) {
+                    let Ok(to) = Destination::from_bytes(name) else { continue };
+                    for ids in all {
+                        telemetry.record(Counted::Duplicate, TraceStep::Duplicate, *ids, &to);
+                    }
                 }
             }
             _ => {}
@@ -423,25 +372,7 @@ impl Network {
         self.has_told_congestion || self.has_unacknowledged
     }
 
-    /// Sends what was waiting for credit, or was lost.
-    pub fn resend(&mut self, telemetry: &mut Telemetry) {
-        let mut overrun = Vec::new();
-        for peer in &self.dirty {
-            let Some(channel) = self.channels.get_mut(peer) else { continue };
-            for lane in LANES {
-                while let Some((at, fragment)) = channel.outgoing[lane as usize].next_in_window() {
-                    let targets = vec![channel.target_on(lane, at)];
-                    send_data(&mut self.router, Some(telemetry), lane, fragment, targets);
-                }
-            }
-            if channel.outgoing.iter().any(|lane| lane.buffered_bytes > MAX_BACKLOG_BYTES) {
-                overrun.push(*peer);
-            }
-        }
-        overrun.into_iter().for_each(|peer| self.reset(peer));
-    }
-
-    /// Sends the acknowledgements, keepalives and news of links that are owed.
+    /// Sends the bundles, and the acknowledgements, keepalives and news of links that are owed.
     pub fn acknowledge(&mut self) {
         self.links.tell(self.now, |peer, news| {
             let packet = signal(PacketKind::LinkNews, Lane::Control, Vec::new());
@@ -451,6 +382,7 @@ impl Network {
         });
         let mut keepalives = Vec::new();
         while let Some(peer) = self.dirty.pop_first() {
+            LANES.into_iter().for_each(|lane| self.seal(peer, lane));
             let Some(channel) = self.channels.get_mut(&peer) else { continue };
             if std::mem::take(&mut channel.owes_keepalive) {
                 keepalives.push(channel.keepalive(self.shares.credit_bytes, self.now));
@@ -461,10 +393,10 @@ impl Network {
                     Some((Feedback::Hole { round }, below)) => (PacketKind::Hole, below, round),
                     None => continue,
                 };
-                self.router.originate(signal(kind, lane, vec![channel.target(below, round)]), None);
+                self.router.originate(signal(kind, lane, vec![channel.target(below, round)]));
             }
         }
-        self.router.originate(signal(PacketKind::Keepalive, Lane::Control, keepalives), None);
+        self.router.originate(signal(PacketKind::Keepalive, Lane::Control, keepalives));
     }
 
     /// The packets to write, each with the peer of its bridge.
@@ -476,19 +408,4 @@ impl Network {
 /// A packet with no payload.
 fn signal(kind: PacketKind, lane: Lane, targets: Vec<Target>) -> Packet {
     Packet { kind: kind.into(), lane: lane.into(), targets, ..Packet::default() }
-}
-
-fn send_data(
-    router: &mut Router,
-    telemetry: Option<&mut Telemetry>,
-    lane: Lane,
-    fragment: Fragment,
-    targets: Vec<Target>,
-) {
-    let Fragment { payload, more, summary } = fragment;
-    let mut packet = Packet { payload, more, ..signal(PacketKind::Data, lane, targets) };
-    if let Some(BatchSummary { destination, ids, .. }) = &summary {
-        (packet.destination, packet.ids) = (destination.as_bytes().clone(), ids.clone());
-    }
-    router.originate(packet, summary.as_ref().zip(telemetry));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use spanmq_api::internal::v1::{BridgeTraffic, Packet};
+use spanmq_api::internal::v1::{BridgeTraffic, Ids, Packet};
 use spanmq_home::{Counted, trace_step::TraceStep};
 
 use super::lane::BatchSummary;
@@ -11,8 +11,25 @@ use crate::{
     telemetry::Telemetry,
 };
 
-/// For a packet that carries messages: which they are, and where to record their passing.
-pub type Metered<'a> = Option<(&'a BatchSummary, &'a mut Telemetry)>;
+/// The messages of a packet, by the names of their destinations.
+pub fn summaries(packet: &Packet) -> impl Iterator<Item = (&[u8], &[Ids])> {
+    let further = packet.further.iter().map(|it| (&it.destination[..], &it.ids[..]));
+    let all = [(&packet.destination[..], &packet.ids[..])].into_iter().chain(further);
+    all.filter(|(_, ids)| !ids.is_empty())
+}
+
+/// Counts and traces messages that cross a bridge, and says how many they are.
+fn cross(
+    telemetry: &mut Telemetry,
+    (count, step): (Counted, TraceStep),
+    bridge: BrokerId,
+    (name, ids): (&[u8], &[Ids]),
+) -> u64 {
+    let messages = ids.iter().map(|ids| u64::from(ids.count)).sum();
+    telemetry.stats.add_named(name, count, messages);
+    telemetry.trace.record_crossing(step, ids, bridge);
+    messages
+}
 
 pub struct Router {
     pub wiring: Wiring,
@@ -31,43 +48,54 @@ impl Router {
         self.wiring.next_hop(target).filter(|hop| self.bridges.get(hop).is_some_and(|b| b.up))
     }
 
-    pub fn count_arrival(&mut self, telemetry: &mut Telemetry, from: BrokerId, of: &BatchSummary) {
-        telemetry.stats.add(&of.destination, Counted::Enqueued, of.messages());
-        telemetry.trace.record_crossing(TraceStep::Received, &of.ids, from);
-        self.bridges.entry(from).and_modify(|bridge| bridge.received += of.messages());
+    pub fn count_arrival(&mut self, telemetry: &mut Telemetry, from: BrokerId, packet: &Packet) {
+        let how = (Counted::Enqueued, TraceStep::Received);
+        let messages: u64 = summaries(packet).map(|it| cross(telemetry, how, from, it)).sum();
+        self.bridges.get_mut(&from).into_iter().for_each(|bridge| bridge.received += messages);
+    }
+
+    /// For messages that start here.
+    pub fn count_sent(&mut self, telemetry: &mut Telemetry, hop: BrokerId, of: &BatchSummary) {
+        let how = (of.departure, TraceStep::Forwarded);
+        let messages = cross(telemetry, how, hop, (of.destination.as_bytes(), &of.ids));
+        self.bridges.get_mut(&hop).into_iter().for_each(|bridge| bridge.sent += messages);
     }
 
     /// Sends a packet that starts here.
-    pub fn originate(&mut self, packet: Packet, metered: Metered) {
-        // No path in a tree is longer, so only a loop between two trees runs out of hops.
-        let hops_left = self.wiring.brokers().len() as u32;
-        self.forward(Packet { source: self.wiring.me(), hops_left, ..packet }, metered, None);
+    pub fn originate(&mut self, packet: Packet) {
+        if !packet.targets.is_empty() {
+            // No path in a tree is longer, so only a loop between two trees runs out of hops.
+            let hops_left = self.wiring.brokers().len() as u32;
+            self.forward(Packet { source: self.wiring.me(), hops_left, ..packet }, None);
+        }
+    }
+
+    /// Sends on a packet that has come over a bridge, and counts its messages.
+    pub fn pass_on(&mut self, telemetry: &mut Telemetry, from: BrokerId, packet: Packet) {
+        let (first_copy, how) = (self.outbound.len(), (Counted::Forwarded, TraceStep::Forwarded));
+        self.forward(packet, Some(from));
+        for (hop, copy) in &self.outbound[first_copy..] {
+            let messages: u64 = summaries(copy).map(|it| cross(telemetry, how, *hop, it)).sum();
+            self.bridges.get_mut(hop).into_iter().for_each(|bridge| bridge.sent += messages);
+        }
     }
 
     /// Sends one copy on each bridge that leads to some of the targets, but never back to `from`.
     /// Targets with no way forward are dropped: their channels resend.
-    pub fn forward(&mut self, mut packet: Packet, metered: Metered, from: Option<BrokerId>) {
+    fn forward(&mut self, mut packet: Packet, from: Option<BrokerId>) {
         let Some(hops_left) = packet.hops_left.checked_sub(1) else { return };
         packet.hops_left = hops_left;
-        let first_copy = self.outbound.len();
         let mut targets = std::mem::take(&mut packet.targets);
         targets.sort_by_cached_key(|target| self.wiring.next_hop(target.broker));
-        for target in targets {
-            let Some(hop) = self.way_to(target.broker).filter(|hop| Some(*hop) != from) else {
-                continue;
-            };
-            match self.outbound[first_copy..].last_mut().filter(|(bridge, _)| *bridge == hop) {
-                Some((_, copy)) => copy.targets.push(target),
-                None => {
-                    self.outbound.push((hop, Packet { targets: vec![target], ..packet.clone() }))
-                }
+        while let Some(first) = targets.first() {
+            let way = self.wiring.next_hop(first.broker);
+            let hop = self.way_to(first.broker).filter(|hop| Some(*hop) != from);
+            let count = targets.partition_point(|it| self.wiring.next_hop(it.broker) == way);
+            if count == targets.len() {
+                return self.outbound.extend(hop.map(|hop| (hop, Packet { targets, ..packet })));
             }
-        }
-        let Some((summary, telemetry)) = metered else { return };
-        for (hop, _) in &self.outbound[first_copy..] {
-            telemetry.stats.add(&summary.destination, summary.departure, summary.messages());
-            telemetry.trace.record_crossing(TraceStep::Forwarded, &summary.ids, *hop);
-            self.bridges.entry(*hop).and_modify(|bridge| bridge.sent += summary.messages());
+            let targets = targets.drain(..count).collect();
+            self.outbound.extend(hop.map(|hop| (hop, Packet { targets, ..packet.clone() })));
         }
     }
 }

@@ -142,7 +142,8 @@ impl Flow {
             producer_id: String::new(),
             seed: 0,
             partitioned: None,
-            batches: VecDeque::new(),
+            // A unary call has one batch, and a batch is large.
+            batches: VecDeque::with_capacity(1),
             memory: budget.charge(Holder::Publishing, Some(user_of(&of.destination)), 0),
             sent: 0,
             sent_bytes: 0,

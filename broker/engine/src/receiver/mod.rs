@@ -6,8 +6,9 @@ mod partitioned;
 mod producer;
 mod series;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque, btree_map::Entry};
+use std::collections::{BTreeMap, BTreeSet, VecDeque, hash_map::Entry};
 
+use foldhash::HashMap;
 use spanmq_api::{
     Destination, Error, Reason,
     budget::Holder,
@@ -58,14 +59,14 @@ struct Connection {
 
 #[derive(Default)]
 pub struct Receiver {
-    producers: BTreeMap<ClientId, Producer>,
+    producers: BTreeMap<ClientId, Box<Producer>>,
     /// The stream that has each `producer_id`.
     identities: BTreeMap<String, ClientId>,
     /// The streams that have a client ID, each after its [`client_info::key`].
     named: BTreeSet<(u64, ClientId)>,
-    connections: BTreeMap<String, Connection>,
+    connections: HashMap<String, Connection>,
     /// By series.
-    flows: BTreeMap<u64, Flow>,
+    flows: BTreeMap<u64, Box<Flow>>,
     pool: SeriesPool,
     /// Series that take turns, a batch at a time.
     ready: VecDeque<u64>,
@@ -89,7 +90,7 @@ impl Receiver {
                 let info = client_info::new(cx, client, address);
                 let is_pinned = cx.wiring().stores_and_forwards();
                 let producer = Producer { client, info, is_pinned, ..Producer::default() };
-                self.producers.insert(client, producer);
+                self.producers.insert(client, producer.into());
             }
             Input::Produce { client, request } => {
                 let quits = request.quit.is_some();
@@ -249,7 +250,7 @@ impl Receiver {
         let own =
             if batch.numbers.is_some() { series } else { xxh3_64(producer.info.id.as_bytes()) };
         flow.spread = producer.spread.unwrap_or(own);
-        self.flows.insert(series, flow);
+        self.flows.insert(series, flow.into());
         producer.series.insert(key, series);
         if let Some(connection) = self.connections.get_mut(&producer.info.address) {
             connection.series += 1;
@@ -280,14 +281,15 @@ impl Receiver {
     /// Returns how many series the producer has left.
     fn drop_idle_series(&mut self, client: ClientId) -> usize {
         let Some(producer) = self.producers.get_mut(&client) else { return 0 };
-        let is_idle = |_: &_, series: &mut u64| self.flows.get(series).is_some_and(Flow::is_idle);
+        let is_idle =
+            |_: &_, series: &mut u64| self.flows.get(series).is_some_and(|it| it.is_idle());
         let idle: Vec<_> = producer.series.extract_if(.., is_idle).collect();
         if let Some(connection) = self.connections.get_mut(&producer.info.address) {
             connection.series -= idle.len();
         }
         for ((_, _, numbered), series) in idle {
             if let Some(flow) = self.flows.remove(&series).filter(|_| !numbered) {
-                self.pool.give_back(flow);
+                self.pool.give_back(*flow);
             }
         }
         producer.sweep_at = 2 * producer.series.len();
@@ -324,7 +326,9 @@ impl Receiver {
         if let Some(identity) = &producer.identity {
             self.identities.remove(identity);
         }
-        self.named.remove(&(client_info::key(&producer.info), client));
+        if !producer.info.client_id.is_empty() {
+            self.named.remove(&(client_info::key(&producer.info), client));
+        }
         if let Entry::Occupied(mut entry) = self.connections.entry(producer.info.address) {
             let connection = entry.get_mut();
             connection.series -= producer.series.len();
@@ -335,7 +339,7 @@ impl Receiver {
         }
         for ((_, _, numbered), series) in producer.series {
             match self.flows.remove(&series) {
-                Some(flow) if flow.is_idle() && !numbered => self.pool.give_back(flow),
+                Some(flow) if flow.is_idle() && !numbered => self.pool.give_back(*flow),
                 Some(flow) => flow.withdraw(network),
                 None => {}
             }
@@ -412,7 +416,7 @@ impl Receiver {
         let account_of = |id| cx.grants.of(id).ok().flatten().map(|it| &it.account);
         let mut streams = self.named.range((key, 0)..=(key, u64::MAX)).map(|(_, id)| *id);
         let own = streams.rfind(|id| account_of(*id) == account.as_ref());
-        if let Some(Producer { info, .. }) = own.and_then(|id| self.producers.get_mut(&id)) {
+        if let Some(info) = own.and_then(|id| self.producers.get_mut(&id)).map(|it| &mut it.info) {
             (info.messages, info.destination) =
                 (info.messages + client.messages, client.destination);
         }

@@ -127,7 +127,7 @@ impl Consumer {
     }
 
     /// Tells the home all that it wants, holds and has settled, under a new handle.
-    pub fn declare(&mut self, handle: u64, out: &mut dyn Output) {
+    pub fn declare(&mut self, handle: u64, is_stream: bool, out: &mut dyn Output) {
         if Planted::ForgottenPull.is_on() && self.attached {
             self.state.end_pull();
         }
@@ -135,7 +135,8 @@ impl Consumer {
         self.declared = Some(Declaration { handle, told: demand, ..Declaration::default() });
         let subscribe = Some(self.state.declare(self.held.ranges()));
         let is_first = !std::mem::replace(&mut self.was_declared, true);
-        let declare = Declare { subscribe, demand: Some(demand), is_first, ..Declare::default() };
+        let declare =
+            Declare { subscribe, demand: Some(demand), is_first, is_stream, ..Declare::default() };
         let (request, account) = (Some(Request::Declare(declare.into())), self.account.to_string());
         out.send(self.home, Body::ToHome(ToHome { handle, request, account, for_part: None }));
         self.send_settles(out);

@@ -209,7 +209,7 @@ impl Consumers {
         }
         consumer.home = homes.first().copied().unwrap_or_default();
         if cx.routes.open_peers.contains(&consumer.home) {
-            consumer.declare(cx.new_handle(caller), cx.out);
+            consumer.declare(cx.new_handle(caller), matches!(caller, Caller::Stream(_)), cx.out);
         }
     }
 

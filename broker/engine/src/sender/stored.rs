@@ -107,10 +107,9 @@ impl RelayOutput<'_> {
         for (batch, tokens) in batches.iter().filter_map(|batch| Some((batch, batch.tokens?))) {
             messages += u64::from(tokens.count);
             self.cx.telemetry.trace.push(TraceStep::Delivered, ids_of(batch), client);
-            if Lease(tokens.lease).home() != self.cx.network.me()
-                && let Ok(destination) = batch.destination.parse()
-            {
-                self.cx.telemetry.stats.add(&destination, Counted::Delivered, tokens.count);
+            if Lease(tokens.lease).home() != self.cx.network.me() {
+                let (name, stats) = (batch.destination.as_bytes(), &mut self.cx.telemetry.stats);
+                stats.add_named(name, Counted::Delivered, tokens.count.into());
             }
         }
         messages

@@ -59,6 +59,47 @@ fn a_message_goes_only_toward_its_home_or_a_subscriber() {
 }
 
 #[test]
+fn small_messages_of_one_turn_share_a_packet_and_each_counts_on_its_way() {
+    let mut world = hub_and_spoke();
+    let topics = Vec::from_iter((0..50).map(|n| format!("topic:t.{n}")));
+    let mut subscriber = Subscriber::live(&mut world, 3, "topic:t.*");
+    let new = |(id, topic): (usize, &String)| Producer::new(id, topic, true).at(&mut world, 1);
+    let mut producers = Vec::from_iter(topics.iter().enumerate().map(new));
+    // The last is too large for a bundle, and must not pass the others of its producer.
+    let mut round = |world: &mut World, last_bytes| {
+        let before = world.work(1).packets;
+        producers.iter_mut().for_each(|producer| producer.publish(world, 1, 16));
+        producers[0].publish(world, 1, last_bytes);
+        world.pass(200, |world| {
+            producers.iter_mut().for_each(|producer| _ = producer.poll(world));
+            subscriber.poll(world);
+        });
+        world.work(1).packets - before
+    };
+    round(&mut world, 16);
+    let packets = round(&mut world, 10_000);
+    assert!(packets < 20, "{packets} packets for 51 messages");
+    assert_eq!(subscriber.numbers_from(0), [1, 2, 3, 4]);
+    assert!((1..50).all(|id| subscriber.numbers_from(id) == [1, 2]));
+    assert_eq!([1, 2].map(|broker| world.counters(broker).forward), [102; 2]);
+}
+
+#[test]
+fn a_broker_that_has_not_said_that_it_reads_bundles_is_sent_none() {
+    let mut world = hub_and_spoke();
+    world.hides_bundles = true;
+    world.crash(3);
+    world.start(3);
+    let mut subscriber = Subscriber::live(&mut world, 3, "topic:a");
+    let mut producer = Producer::new(0, "topic:a", true).at(&mut world, 1);
+    run(&mut world, 2_000, &mut producer, &mut [&mut subscriber]);
+    let before = world.bundles;
+    producer.publish(&mut world, 3, 16);
+    run(&mut world, 200, &mut producer, &mut [&mut subscriber]);
+    assert_eq!((subscriber.numbers_from(0), world.bundles), (vec![1, 2, 3], before));
+}
+
+#[test]
 fn what_no_selector_wants_crosses_no_bridge_toward_it() {
     let mut world = hub_and_spoke();
     let [mut c, mut d] = [(3, "n = 0"), (4, "n = 1")].map(|(broker, selector)| {
@@ -345,6 +386,7 @@ fn nonsense_from_a_peer_fails_no_actor() {
     for _ in 0..2_000 {
         let rng = &mut world.rng;
         let target = Target {
+            takes_bundles: rng.bool(),
             broker: rng.u32(..6),
             source_session: sessions[0],
             target_session: sessions[1],
@@ -356,6 +398,7 @@ fn nonsense_from_a_peer_fails_no_actor() {
             wants_answer: rng.bool(),
         };
         let packet = Packet {
+            further: vec![spanmq_api::internal::v1::Summary::default(); rng.usize(..3)],
             source: rng.u32(..6),
             targets: vec![target; rng.usize(..3)],
             hops_left: rng.u32(..3),

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use prost::Message;
 use spanmq_api::{
     Error, Reason,
-    internal::v1::{Envelope, Greeting, Packet, Plan, envelope::Body},
+    internal::v1::{Greeting, Packet, Plan, envelope::Body},
     publication,
     v1::Counters,
 };
 use spanmq_engine::{
     Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
+    unpack,
 };
 use spanmq_home::access::Account;
 use spanmq_model::Event;
@@ -53,6 +53,9 @@ pub struct World {
     pub crossings: BTreeMap<(u64, u64, BrokerId, BrokerId), u32>,
     /// Of all the fragments that have gone onto a bridge.
     pub payload_bytes: u64,
+    pub bundles: u64,
+    /// Keepalives lose the word that their sender reads bundles, as through an earlier release.
+    pub hides_bundles: bool,
     /// How many refusals of an append have gone onto a bridge.
     pub refusals: u32,
     /// Whose the next clients are, if the plan has an access part.
@@ -91,6 +94,8 @@ impl World {
             max_delay_ms: 4,
             crossings: BTreeMap::new(),
             payload_bytes: 0,
+            bundles: 0,
+            hides_bundles: false,
             refusals: 0,
             account: leaves::USER,
             denials: Vec::new(),
@@ -375,26 +380,28 @@ impl World {
         let node = self.nodes.get_mut(&broker).unwrap();
         let Some(engine) = &mut node.engine else { return };
         let caps = engine.queue_caps();
-        for (peer, packet) in engine.drain_packets() {
+        for (peer, mut packet) in engine.drain_packets() {
+            packet.targets.iter_mut().for_each(|it| it.takes_bundles &= !self.hides_bundles);
             node.work.count(&packet);
             self.payload_bytes += packet.payload.len() as u64;
-            if let Some(tap) = &mut self.tap {
-                let body = Envelope::decode(packet.payload.clone()).ok().and_then(|it| it.body);
-                tap.extend(body.map(|body| (peer, body)));
-            }
-            let publication =
-                match Envelope::decode(packet.payload.clone()).ok().and_then(|e| e.body) {
-                    Some(Body::Publication(publication)) => Some(publication),
-                    Some(Body::Append(append)) => append.publication,
-                    Some(Body::Appended(answer)) => {
+            let envelopes = unpack(packet.payload.clone().into(), true).unwrap_or_default();
+            let is_bundle = unpack(packet.payload.clone().into(), false).is_none();
+            self.bundles += u64::from(is_bundle && !envelopes.is_empty());
+            for body in envelopes.into_iter().filter_map(|it| it.body) {
+                self.tap.iter_mut().for_each(|tap| tap.push((peer, body.clone())));
+                let publication = match body {
+                    Body::Publication(publication) => Some(publication),
+                    Body::Append(append) => append.publication,
+                    Body::Appended(answer) => {
                         self.refusals += u32::from(answer.refusal.is_some());
                         None
                     }
                     _ => None,
                 };
-            for p in publication.iter() {
-                for sequence in (p.first_sequence..publication::end(p)).take(p.packed.len()) {
-                    *self.crossings.entry((p.series, sequence, broker, peer)).or_default() += 1;
+                for p in publication.iter() {
+                    for sequence in (p.first_sequence..publication::end(p)).take(p.packed.len()) {
+                        *self.crossings.entry((p.series, sequence, broker, peer)).or_default() += 1;
+                    }
                 }
             }
             if let Some(wire) = self.wires.get_mut(&(broker, peer)) {

@@ -32,6 +32,7 @@ use super::{
 use crate::{
     backend::{Caller, Deliveries, Messages, Outgoing},
     call::Decoder,
+    on_wake::Gate,
     port::{Accounts, ConnectionInfo, Port},
     unpack::{Format, in_format},
 };
@@ -160,7 +161,12 @@ async fn duplex(read: impl Future<Output = ()>, write: impl Future<Output = Resu
     let mut read = std::pin::pin!(read.fuse());
     let written = {
         let mut write = std::pin::pin!(write);
-        poll_fn(|cx| (read.poll_unpin(cx), write.poll_unpin(cx)).1).await
+        let (mut reading, mut writing) = (Gate::default(), Gate::default());
+        poll_fn(|cx| {
+            let _ = reading.poll(cx, |cx| read.poll_unpin(cx));
+            writing.poll(cx, |cx| write.poll_unpin(cx))
+        })
+        .await
     };
     if written.is_err() && !futures::future::FusedFuture::is_terminated(&*read) {
         read.await;

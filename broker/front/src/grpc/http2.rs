@@ -2,9 +2,8 @@
 //! before any other connection is read.
 
 use std::{
-    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -16,8 +15,11 @@ use tokio::{
     time::{sleep_until, timeout},
 };
 
-use super::{calls::Services, rerun::poll_with_reruns, responses::SendRoom};
-use crate::port::{Connection, ConnectionInfo, quota::Quota};
+use super::{calls::Services, rerun::poll_with_reruns, responses::SendRoom, widening::Widening};
+use crate::{
+    on_wake::{Gate, OnWake},
+    port::{Connection, ConnectionInfo, quota::Quota},
+};
 
 /// HTTP/2 lets in a few more than the limit, so that they get a refusal and do not queue.
 const HTTP2_STREAMS: u32 = MAX_STREAMS + 100;
@@ -49,11 +51,12 @@ const BUDGET_PER_LARGE_BYTES: usize = 8 << 20;
 pub struct Http2 {
     services: Services,
     large: Quota,
+    wide: Quota,
 }
 
 impl Http2 {
     pub fn new(services: Services) -> Self {
-        Self { services, large: Quota::default() }
+        Self { services, large: Quota::default(), wide: Quota::default() }
     }
 
     pub async fn serve(self: Arc<Self>, connection: Connection) {
@@ -74,19 +77,39 @@ impl Http2 {
         let Some(Ok(mut http2)) = handshake.await else { return };
 
         let (room, mut calls) = (SendRoom::new(buffers.send_bytes), FuturesUnordered::new());
-        let mut silence = pin!(silence(http2.ping_pong(), &info));
-        let mut stopped = pin!(port.stop.cancelled().fuse());
+        let mut silence = OnWake::new(silence(http2.ping_pong(), &info));
+        let mut stopped = OnWake::new(port.stop.cancelled()).fuse();
+        let (mut socket, mut has_gone_away) = (Gate::default(), false);
+        let mut widening = large.is_some().then(|| Widening::new(&self.wide, &port.budget));
         // So what the calls send is written before other connections add theirs.
         poll_with_reruns(|cx| {
-            if stopped.poll_unpin(cx).is_ready() || info.is_turned_away.load(Relaxed) {
+            let is_to_go = stopped.poll_unpin(cx).is_ready() || info.is_turned_away.load(Relaxed);
+            if is_to_go && !std::mem::replace(&mut has_gone_away, true) {
                 http2.graceful_shutdown();
+                socket.open();
             }
-            while let Poll::Ready(accepted) = http2.poll_accept(cx) {
-                let Some(Ok((request, respond))) = accepted else { return Poll::Ready(()) };
-                calls.push(self.services.answer(&info, &room, request, respond));
+            run_ready(&mut calls, cx);
+            let accepted = socket.poll(cx, |cx| {
+                while let Poll::Ready(accepted) = http2.poll_accept(cx) {
+                    let Some(Ok((request, respond))) = accepted else { return Poll::Ready(false) };
+                    calls.push(self.services.answer(&info, &room, request, respond));
+                }
+                if let Some(widening) = &mut widening {
+                    widening.review(info.read_bytes.load(Relaxed), calls.len(), |wider| {
+                        let set = http2
+                            .set_initial_window_size(wider.unwrap_or(buffers.stream_window_bytes));
+                        // The setting has yet to be written. One that is refused is tried again
+                        // when the client has answered the last.
+                        set.inspect(|()| cx.waker().wake_by_ref()).is_ok()
+                    });
+                }
+                Poll::Ready(true)
+            });
+            match accepted {
+                Poll::Ready(false) => return Poll::Ready(()),
+                Poll::Ready(true) => run_ready(&mut calls, cx),
+                Poll::Pending => {}
             }
-            // Otherwise each of thousands of calls would be polled again for every few that ran.
-            while unconstrained(calls.next()).poll_unpin(cx) == Poll::Ready(Some(())) {}
             silence.poll_unpin(cx)
         })
         .await;
@@ -94,6 +117,11 @@ impl Http2 {
         drop(http2);
         calls.count().await;
     }
+}
+
+fn run_ready(calls: &mut FuturesUnordered<impl Future<Output = ()>>, cx: &mut Context) {
+    // Otherwise each of thousands of calls would be polled again for every few that ran.
+    while unconstrained(calls.next()).poll_unpin(cx) == Poll::Ready(Some(())) {}
 }
 
 /// Ends when a client has sent nothing for a while, and does not answer a ping.

@@ -1,5 +1,7 @@
 //! Health and reflection, which tonic's own services answer.
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, future::ready};
 use http_body::Frame;
@@ -13,7 +15,7 @@ use tonic::{
     Code, Status,
     body::Body,
     codegen::{
-        Service, StdError,
+        Service,
         http::{Request, request::Parts},
     },
     service::Routes,
@@ -23,27 +25,33 @@ use tonic_health::server::HealthReporter;
 use super::responses::Encoded;
 use crate::backend::Messages;
 
-pub fn services() -> Result<(HealthReporter, Routes), StdError> {
-    let reflection = || {
+pub fn health() -> (HealthReporter, Routes) {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    (reporter, Routes::new(health).prepare())
+}
+
+/// It takes time and memory that most processes can do without.
+static REFLECTION: LazyLock<Routes> = LazyLock::new(|| {
+    let builder = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(v1::DESCRIPTORS)
             // With it a tool such as grpcurl can print an error's reason.
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let (reporter, health) = tonic_health::server::health_reporter();
-    let routes = Routes::new(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
-    Ok((reporter, routes.prepare()))
-}
+    Routes::new(builder().build_v1().expect("the build made the descriptors"))
+        .add_service(builder().build_v1alpha().expect("the build made the descriptors"))
+        .prepare()
+});
 
 /// Gives a call's responses. A path that is no method is `UNIMPLEMENTED`.
 pub async fn call(
-    mut services: Routes,
+    health: Routes,
     mut head: Parts,
     requests: Messages<Reserved<Bytes>>,
 ) -> Result<impl Stream<Item = Result<Encoded, Status>> + Unpin, Status> {
+    let is_reflection = head.uri.path().starts_with("/grpc.reflection.");
+    let mut services = if is_reflection { REFLECTION.clone() } else { health };
     // The requests have been inflated.
     head.headers.remove("grpc-encoding");
     let frames = requests.map_err(Status::from).map_ok(|Reserved { value, .. }| {

@@ -13,12 +13,12 @@ mod scan;
 mod schema;
 #[cfg(test)]
 mod tests;
+mod widening;
 
 use std::{convert::Infallible, sync::Arc};
 
 use spanmq_api::v1::{admin_server, broker_server};
 use tokio::sync::watch;
-use tonic::codegen::StdError;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use self::calls::Services;
@@ -33,10 +33,10 @@ const SERVICES: [&str; 3] = ["", broker_server::SERVICE_NAME, admin_server::SERV
 pub fn start(
     port: Arc<Port>,
     accounts: Arc<Accounts>,
-) -> Result<(Arc<Http2>, impl Future<Output = Infallible>), StdError> {
-    let (reporter, library) = library::services()?;
+) -> (Arc<Http2>, impl Future<Output = Infallible>) {
+    let (reporter, library) = library::health();
     let health = report_health(reporter, &SERVICES, port.route.clone(), |it| *it == Route::Local);
-    Ok((Arc::new(Http2::new(Services::new(port, accounts, library))), health))
+    (Arc::new(Http2::new(Services::new(port, accounts, library))), health)
 }
 
 /// Keeps gRPC health in line with something that is watched.

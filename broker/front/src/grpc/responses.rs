@@ -1,7 +1,7 @@
 //! Writes a call's responses. HTTP/2 is given only what the client has room for, so the rest is
 //! still here, to be spooled if the client does not read and memory is short.
 
-use std::{collections::VecDeque, future::poll_fn, sync::Arc, time::Duration};
+use std::{collections::VecDeque, future::poll_fn, io::IoSlice, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes};
 use futures::{FutureExt, Stream, StreamExt};
@@ -26,6 +26,11 @@ use crate::port::{Port, SPOOL_AFTER, Spool, Spooled, stall::STALL};
 
 /// Responses that are ready go out together, up to this.
 const JOINED_BYTES: usize = 32 << 10;
+/// A chunk shares its bytes only if it is larger than any on a connection with small buffers, and
+/// what it comes from is within these.
+const LEAST_SHARED_BYTES: usize = 33 << 10;
+const MOST_SHARED_BYTES: usize = 1 << 20;
+const MOST_SHARED_PIECES: usize = 8;
 /// A client that takes less than this in `SPOOL_AFTER` is behind.
 const PROGRESS_BYTES: u64 = 64 << 10;
 /// With no spool, a client may be busy for this long while only its own destination waits.
@@ -44,19 +49,23 @@ impl SendRoom {
     }
 }
 
-/// Bytes that HTTP/2 has yet to write. They are a copy, and so keep no large body in memory.
+/// Bytes that HTTP/2 has yet to write.
 pub struct Chunk {
-    bytes: Bytes,
+    bytes: Pieces,
     _held: (OwnedSemaphorePermit, Reservation),
 }
 
 impl Buf for Chunk {
     fn remaining(&self) -> usize {
-        self.bytes.len()
+        self.bytes.remaining()
     }
 
     fn chunk(&self) -> &[u8] {
-        &self.bytes
+        self.bytes.chunk()
+    }
+
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        self.bytes.chunks_vectored(slices)
     }
 
     fn advance(&mut self, count: usize) {
@@ -222,10 +231,9 @@ impl<'a> Responses<'a> {
             let read = self.spooled.read(length).await;
             read.map_err(|cause| tracing::warn!("cannot read a spooled response: {cause}"))
                 .map_err(|()| Gone)?
+                .into()
         } else {
-            let mut copy = Vec::with_capacity(length);
-            self.unwritten.fill(&mut copy, length);
-            copy.into()
+            self.take_chunk(length)
         };
         self.written_bytes += length as u64;
         if self.written_bytes >= self.progress.1 + PROGRESS_BYTES {
@@ -233,6 +241,25 @@ impl<'a> Responses<'a> {
         }
         let memory = self.port.budget.charge(Holder::Deliveries, None, length);
         self.stream.send_data(Chunk { bytes, _held: (room, memory) }, false).map_err(|_| Gone)
+    }
+
+    /// The responses' own bytes, if memory is plentiful. Otherwise a copy: a socket may stall, and
+    /// a chunk keeps all of each buffer that it has a part of.
+    fn take_chunk(&mut self, length: usize) -> Pieces {
+        let (mut chunk, unwritten) = (Pieces::default(), &mut self.unwritten);
+        let may_share = length >= LEAST_SHARED_BYTES
+            && unwritten.remaining() <= MOST_SHARED_BYTES
+            && unwritten.count() <= MOST_SHARED_PIECES
+            && !self.port.budget.is_pressed(Holder::Deliveries);
+        if !may_share {
+            let mut copy = Vec::with_capacity(length);
+            unwritten.fill(&mut copy, length);
+            return Bytes::from(copy).into();
+        }
+        while let left @ 1.. = length - chunk.remaining() {
+            chunk.push(unwritten.pop_up_to(left).unwrap_or_default());
+        }
+        chunk
     }
 
     /// Frees the memory of all that the client has yet to read. With no spool, that ends the call.

@@ -1,13 +1,14 @@
 //! Accepts client connections, and sends each to this process's protocols or to the leader's port.
 
 use std::{
+    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, OptionFuture, select_all},
+    future::{BoxFuture, OptionFuture, select, select_all},
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use spanmq_api::{Error, Reason};
@@ -25,6 +26,7 @@ use super::{
     setup::{Port, Route},
     stall::STALL,
 };
+use crate::OnWake;
 
 /// For the last answers of a leader that has stepped down to reach its clients.
 const LINGER: Duration = Duration::from_millis(100);
@@ -69,7 +71,10 @@ pub async fn accept(listeners: Vec<TcpListener>, port: Arc<Port>, protocol: Prot
                 let connection = admit(connection, &port, may_be_local).await?;
                 Some(served.track_future(protocol(connection)))
             });
-            tokio::spawn(evicted.run_until_cancelled_owned(local.then(OptionFuture::from)));
+            tokio::spawn(async move {
+                let evicted = OnWake::new(evicted.cancelled_owned());
+                select(evicted, pin!(local.then(OptionFuture::from))).await;
+            });
         }
     };
     port.stop.run_until_cancelled(accept_all).await;
@@ -140,7 +145,7 @@ async fn follow_route(connection: Connection, port: &Port) -> Option<Connection>
         if let Err(why) = connection.info.seat.admit(2, BUFFER_BYTES) {
             return Some(connection.refusing(why).until(sleep(REFUSE_FOR)));
         }
-        let mut moved = std::pin::pin!(route.wait_for(|route| *route != chosen).map(drop));
+        let mut moved = pin!(route.wait_for(|route| *route != chosen).map(drop));
         let dial = async {
             let dialled = timeout(CONNECT_WITHIN, TcpStream::connect(leader)).await;
             if !matches!(dialled, Ok(Ok(_))) {

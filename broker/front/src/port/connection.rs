@@ -4,12 +4,15 @@ use std::{
     io::{self, ErrorKind},
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
     task::{Context, Poll},
     time::Duration,
 };
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
@@ -30,6 +33,7 @@ use super::{
     quota::{Quota, Share},
     stall::Stall,
 };
+use crate::OnWake;
 
 /// HTTP/2 starts to ping a client only once it has sent this much.
 const PREFACE_BYTES: usize = 24;
@@ -57,13 +61,14 @@ pub struct ConnectionInfo {
     /// Those that it counts toward.
     pub accounts: Mutex<Vec<(Arc<str>, Share)>>,
     pub heard_at: Mutex<Instant>,
+    pub read_bytes: AtomicUsize,
 }
 
 pub struct Connection {
     socket: Socket,
     pub info: Arc<ConnectionInfo>,
     /// Ends when the connection must, and is `None` after that.
-    cutoff: Option<BoxFuture<'static, ()>>,
+    cutoff: Option<OnWake<'static>>,
     /// What has been looked at, and is still to be read.
     peeked: Vec<u8>,
     preface_left: usize,
@@ -98,8 +103,9 @@ impl Connection {
                 health_calls: Quota::default(),
                 accounts: Mutex::default(),
                 heard_at: Mutex::new(Instant::now()),
+                read_bytes: AtomicUsize::new(0),
             }),
-            cutoff: Some(std::future::pending().boxed()),
+            cutoff: Some(OnWake::new(std::future::pending())),
             peeked: Vec::new(),
             preface_left: PREFACE_BYTES,
             greeting: Stall::default(),
@@ -109,7 +115,7 @@ impl Connection {
     }
 
     pub fn until(self, cutoff: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self { cutoff: Some(cutoff.boxed()), ..self }
+        Self { cutoff: Some(OnWake::new(cutoff)), ..self }
     }
 
     /// Each of its calls will be refused, for this reason.
@@ -223,6 +229,7 @@ impl AsyncRead for Connection {
         let read = Pin::new(&mut self.socket).poll_read(cx, into);
         if read.is_ready() {
             *self.info.heard_at.lock() = Instant::now();
+            self.info.read_bytes.fetch_add(into.filled().len() - before, Relaxed);
         }
         self.preface_left = self.preface_left.saturating_sub(into.filled().len() - before);
         if self.preface_left == 0 {

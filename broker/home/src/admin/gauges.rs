@@ -22,6 +22,8 @@ pub struct QueueGauges {
     pub bytes: u64,
     pub outbox_depth: u64,
     pub is_disk_full: bool,
+    /// How many its log has taken since it was opened.
+    pub records: u64,
     /// One for each rule.
     pub retained: Vec<v1::Retained>,
 }
@@ -67,6 +69,7 @@ impl QueueGauges {
         let mut all: Vec<_> = cx.state.consumable().collect();
         let outboxes = cx.state.with_role(QueueRole::Outbox);
         let totals = Self {
+            records: cx.log.appended(),
             shown: Vec::new(),
             retained: Vec::new(),
             queues: 0,

@@ -59,6 +59,7 @@ impl QueueDelivery<'_> {
         consumer.keeper = keeper;
         (consumer.priority, consumer.hold_ms) = (priority, hold_ms);
         (consumer.is_part, consumer.seniority) = (declare.is_part, declare.seniority);
+        consumer.is_stream = declare.is_stream;
         consumer.turn = turn(priority, number_of(consumer.turn));
         consumer.title = client_title(&subscribe.protocol, &subscribe.client_id);
         consumer.holder = Some(Box::new(MessageHolder {
@@ -113,6 +114,8 @@ impl QueueDelivery<'_> {
             sent_bytes: 0,
             sent_messages: 0,
         });
+        // A client that does not count its connections may hold what it has not declared.
+        self.enlist(id, declare.is_stream && (!declare.is_first || subscribe.generation > 1));
         self.shorten_reservation();
         self.tell_wait(id, route);
         self.cx.after_commit(Effect::Attached(id, route));
@@ -289,6 +292,7 @@ impl QueueDelivery<'_> {
     /// Ends a detached consumer. One with a generation can leave a tombstone.
     fn retire(&mut self, id: ConsumerId, leaves_tombstone: bool) {
         self.consumers.get(id).gone = true;
+        self.delist(id);
         self.set_exclusive(id, false);
         self.unstick_keys(id);
         self.set_dirty();
@@ -308,6 +312,7 @@ impl QueueDelivery<'_> {
 
     /// Forgets every consumer. Those that are attached are told to look for the queue's new home.
     pub(super) fn dismiss_consumers(&mut self) {
+        self.end_roster();
         if let Some(route) = self.consumers.owners.remove(self.id) {
             self.cx.answer(route, Answer::Moving(Done {}));
         }

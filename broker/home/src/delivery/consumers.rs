@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use spanmq_api::{
     Selector,
     internal::v1::Demand,
@@ -35,7 +36,7 @@ pub fn number_of(turn: u64) -> u64 {
 
 #[derive(Default)]
 pub struct Consumers {
-    pub by_id: BTreeMap<ConsumerId, Consumer>,
+    pub by_id: HashMap<ConsumerId, Box<Consumer>>,
     /// By the queue and the consumer's own name.
     pub by_name: BTreeMap<(u32, String), ConsumerId>,
     /// The consumers that are attached.
@@ -71,8 +72,9 @@ pub struct Consumer {
     pub hold_ms: Option<u64>,
     /// It reads other queues too, and may hold their messages.
     pub is_part: bool,
-    /// As in `Declare`.
+    /// These two are as in `Declare`.
     pub seniority: u64,
+    pub is_stream: bool,
     pub keeper: Option<Keeper>,
     pub attachment: Option<Attachment>,
     /// Its grace is over, and this is only its tombstone.
@@ -175,7 +177,7 @@ impl Consumers {
         let id = self.next_number();
         self.by_name.insert((queue, name.clone()), id);
         let consumer = Consumer { queue, name, generation, turn: id, ..Consumer::default() };
-        self.by_id.insert(id, consumer);
+        self.by_id.insert(id, consumer.into());
         id
     }
 

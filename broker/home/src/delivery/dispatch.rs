@@ -40,10 +40,12 @@ impl QueueDelivery<'_> {
     pub fn dispatch(&mut self, out: &mut dyn Output) -> StoreResult {
         // A consumer at another site needs a bridge and a channel before it can say what it holds.
         let paused_until_ms = self.state.paused_until_ms + 4 * self.cx.farthest_ms;
-        if self.cx.now_ms < paused_until_ms && !self.state.unclaimed.is_empty() {
+        let awaits_any = self.state.awaited.as_ref().is_none_or(|awaited| !awaited.is_empty());
+        if self.cx.now_ms < paused_until_ms && awaits_any && !self.state.unclaimed.is_empty() {
             self.cx.timers.advance(Timer::Queue(self.id), paused_until_ms);
             return Ok(());
         }
+        self.begin_roster();
         if !self.restore_key_order()? {
             return Ok(());
         }
@@ -153,7 +155,8 @@ impl QueueDelivery<'_> {
         };
         let correlation_id = selector.as_ref().and_then(Selector::correlation_id);
         let (mut reached, mut skips_suspects) = (None, false);
-        let is_partition = self.cx.queue(self.id).pattern.partition().is_some();
+        let Queue { ref pattern, safe_below, .. } = *self.cx.queue(self.id);
+        let is_partition = pattern.partition().is_some();
         while response.end.is_none() {
             let backlog = &self.cx.queue(self.id).backlog;
             let suspects = backlog.suspect_candidates(filter);
@@ -166,6 +169,11 @@ impl QueueDelivery<'_> {
                 response.end = Some(End::Empty);
                 break;
             };
+            // A message that has just been stored need not be looked at before its mark commits.
+            if span.start >= safe_below && selector.is_none() && first_since_ms.is_none() {
+                (reached, response.end) = (reached.max(Some(span.start)), Some(End::Later));
+                break;
+            }
             let is_candidate = match correlation_id.filter(|_| offered_key.is_none()) {
                 _ if self.cx.must_pause(self.id) => None,
                 Some(wanted) => self.may_have(wanted, span.start, filter)?,

@@ -19,6 +19,7 @@ mod prepared;
 mod queue;
 mod redelivery;
 mod removal;
+mod roster;
 mod settle;
 mod sticky_keys;
 mod stop_start;
@@ -27,11 +28,9 @@ mod timeouts;
 mod verdict;
 mod waits;
 
-use std::{
-    collections::{BTreeMap, btree_map::Entry},
-    ops::RangeInclusive,
-};
+use std::{collections::hash_map::Entry, ops::RangeInclusive};
 
+use foldhash::HashMap;
 use spanmq_api::{
     internal::v1::{Declare, Demand, Done, Leave, Parting, record::Change, to_relay::Answer},
     span_of,
@@ -65,7 +64,7 @@ const DISK_PARTS: u64 = 10;
 #[derive(Default)]
 pub struct Delivery {
     /// By queue number, from a queue's first use until it is idle.
-    queues: BTreeMap<u32, Box<DeliveryState>>,
+    queues: HashMap<u32, Box<DeliveryState>>,
     /// Stands for the state of a queue before its first use.
     unused: DeliveryState,
     consumers: Consumers,
@@ -92,7 +91,7 @@ impl Delivery {
     }
 
     pub fn consumer(&self, id: ConsumerId) -> Option<&Consumer> {
-        self.consumers.by_id.get(&id)
+        self.consumers.by_id.get(&id).map(Box::as_ref)
     }
 
     pub fn owners(&mut self) -> &mut Owners {
@@ -282,6 +281,7 @@ impl Delivery {
             check_may_settle(cx, &grants, &settle.ranges)?;
         }
         let (settlement, mut stale) = (Settlement::new(settle, asker.is_none()), 0);
+        let was_hurried = cx.log.is_hurried();
         for range in &settle.ranges {
             let Some(id) = queue_of(cx, range).filter(|id| only.is_none_or(|it| it == *id)) else {
                 stale += u64::from(range.count);
@@ -298,6 +298,12 @@ impl Delivery {
                 Settlement::End(_) if settle.resent => 0,
                 _ => u64::from(range.count) - settled,
             };
+        }
+        // A consumer with nothing left to do loses nothing by a later answer.
+        if let Some(asker) = asker.filter(|_| !was_hurried)
+            && cx.queue(self.consumers.get(asker).queue).backlog.live.is_empty()
+        {
+            cx.log.linger(cx.lingering.wait(cx.now_ms));
         }
         Ok(Answer::Settled(Settled { id: settle.id, stale: stale.try_into().unwrap_or(u32::MAX) }))
     }

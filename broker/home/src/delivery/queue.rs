@@ -49,6 +49,10 @@ pub struct DeliveryState {
     pub unclaimed: Offsets,
     /// Nothing goes out before this, so that consumers can declare what they hold.
     pub paused_until_ms: u64,
+    /// Those of the last boot's roster that have yet to. With none left, the pause is over.
+    pub awaited: Option<BTreeSet<u64>>,
+    /// When to see whether it can have a roster, if it has none.
+    pub roster_due_ms: u64,
     pub leases: LeaseCounter,
     pub delivered_at_ms: u64,
     pub acknowledged_at_ms: u64,

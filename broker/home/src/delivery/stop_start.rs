@@ -26,6 +26,7 @@ impl QueueDelivery<'_> {
     /// After a replay, whatever is below the mark may be with a consumer.
     pub(super) fn start_after_replay(&mut self) {
         self.state.paused_until_ms = self.cx.now_ms + GRACE_MS;
+        self.state.awaited = self.roster(1).cloned();
         let queue = self.cx.queue(self.id);
         if queue.is_consumable() {
             let Queue { backlog, marked_below, .. } = queue;

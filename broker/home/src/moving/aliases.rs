@@ -42,7 +42,7 @@ pub fn forget_old(cx: &mut Context, delivery: &Delivery) -> bool {
     let old = cx.state.aliases.values().filter(|alias| alias.until_ms <= uptime_ms);
     let old: BTreeSet<_> = old.map(|alias| alias.queue).collect();
     let (mut in_use, mut unsure) = (BTreeSet::new(), BTreeSet::new());
-    for (id, queue) in old.iter().filter_map(|id| queues.get_key_value(id)) {
+    for (id, queue) in old.iter().filter_map(|id| Some((id, queues.get(id)?))) {
         let state = delivery.of(queue);
         in_use.extend(state.holds.overlapping(EVERYTHING).map(|it| it.lease.origin()));
         if !state.unclaimed.is_empty() || queue.is_stopped() {

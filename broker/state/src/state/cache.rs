@@ -5,6 +5,8 @@ use std::{
     sync::Arc,
 };
 
+use bytes::Bytes;
+use foldhash::HashMap;
 use spanmq_api::internal::v1::{Record, record::Change};
 use spanmq_store::{FileLog, Place, StoreResult};
 
@@ -16,7 +18,7 @@ const FOLLOWED_READERS: usize = 8;
 
 #[derive(Default)]
 pub struct Cache {
-    pages: BTreeMap<ChunkId, Page>,
+    pages: HashMap<ChunkId, Page>,
     by_age: BTreeMap<u64, ChunkId>,
     clock: u64,
     pub bytes: usize,
@@ -63,6 +65,37 @@ impl Cache {
         self.ends.contains(&id)
     }
 
+    /// Takes the record that a chunk has just been given, if all before it are here.
+    pub fn keep(
+        &mut self,
+        id: ChunkId,
+        chunk: &Chunk,
+        places_before: usize,
+        mut batch: IndexedBatch,
+    ) {
+        let is_next = self.pages.get(&id).map_or(0, |page| page.places_read) == places_before;
+        if is_next && self.bytes < self.most_bytes {
+            // They may be a small part of a frame.
+            batch.record.packed = Bytes::copy_from_slice(&batch.record.packed);
+            batch.record.destination = batch.destination.as_bytes().clone();
+            self.bytes += batch.weight();
+            let page = self.page(id, chunk);
+            (page.places_read, page.places_end) = (chunk.places.len(), chunk.places_end);
+            page.bytes += batch.weight();
+            page.batches.push(Arc::new(batch));
+        }
+    }
+
+    fn page(&mut self, id: ChunkId, chunk: &Chunk) -> &mut Page {
+        self.pages.entry(id).or_insert_with(|| {
+            self.clock += 1;
+            self.by_age.insert(self.clock, id);
+            self.ends.truncate(FOLLOWED_READERS - 1);
+            self.ends.push_front((id.0, chunk.end));
+            Page { age: self.clock, ..Page::default() }
+        })
+    }
+
     pub fn load(
         &mut self,
         log: &FileLog,
@@ -70,13 +103,7 @@ impl Cache {
         chunk: &Chunk,
     ) -> StoreResult<&[Arc<IndexedBatch>]> {
         self.trim(self.most_bytes, Some(id));
-        let page = self.pages.entry(id).or_insert_with(|| {
-            self.clock += 1;
-            self.by_age.insert(self.clock, id);
-            self.ends.truncate(FOLLOWED_READERS - 1);
-            self.ends.push_front((id.0, chunk.end));
-            Page { age: self.clock, ..Page::default() }
-        });
+        let (page, mut added) = (self.page(id, chunk), 0);
         if page.places_read < chunk.places.len() {
             let places: Vec<_> = chunk.places(page.places_read, page.places_end).collect();
             for record in log.read::<Record>(&places)? {
@@ -84,13 +111,14 @@ impl Cache {
                 if let Some(Change::Messages(record) | Change::Copied(record)) = record.change
                     && let Some(batch) = IndexedBatch::new(record, likely)
                 {
-                    page.bytes += batch.weight();
-                    self.bytes += batch.weight();
+                    added += batch.weight();
                     page.batches.push(Arc::new(batch));
                 }
             }
+            page.bytes += added;
             (page.places_read, page.places_end) = (chunk.places.len(), chunk.places_end);
         }
-        Ok(&page.batches)
+        self.bytes += added;
+        Ok(&self.pages[&id].batches)
     }
 }

@@ -1,7 +1,5 @@
 //! The state as a [`Checkpoint`], and back.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 use prost::Message;
 use spanmq_api::{Lease, internal::v1::Checkpoint};
@@ -9,14 +7,16 @@ use spanmq_api::{Lease, internal::v1::Checkpoint};
 use super::{
     Backlog, Queue, Retention, State,
     draft::{Draft, Encode, PAGE_ENTRIES},
+    id_map::IdMap,
     last_values::LastValues,
+    roster::Roster,
 };
 use crate::offsets::{Offsets, check_number};
 
 /// The field of a [`Checkpoint`] that has the queues.
 const QUEUES_TAG: u32 = 6;
 
-fn encoder(queues: &BTreeMap<u32, Box<Queue>>) -> impl Encode<u32> {
+fn encoder(queues: &IdMap<Box<Queue>>) -> impl Encode<u32> {
     |first, end: Option<u32>, page: &mut Vec<u8>| {
         let mut own = queues.range(first..).take_while(|(id, _)| end.is_none_or(|end| **id < end));
         for (_, queue) in own.by_ref().take(PAGE_ENTRIES) {
@@ -117,6 +117,7 @@ impl State {
             let (marked_below, exclusive) =
                 (saved.marked_below, std::mem::take(&mut saved.exclusive));
             let retention = saved.retention.take().unwrap_or_default();
+            queue.roster = saved.roster.take().and_then(Roster::restore);
             queue.rewinding = saved.rewinding.take().map(Box::new);
             let backlog = Backlog::restore(saved)?;
             if let Some(own) = &mut queue.retention {

@@ -7,12 +7,14 @@ mod checkpoint;
 mod chunk;
 mod dedup;
 mod draft;
+mod id_map;
 mod in_doubt;
 mod last_values;
 mod owners;
 mod queue;
 mod resends;
 mod retention;
+mod roster;
 mod sessions;
 mod stores;
 mod streams;
@@ -42,7 +44,10 @@ pub use self::{
     sessions::entry_bytes,
     streams::TOPICS,
 };
-use self::{draft::Draft, in_doubt::InDoubt, stores::Stores, streams::Streams};
+use self::{
+    draft::Draft, id_map::IdMap, in_doubt::InDoubt, roster::Roster, stores::Stores,
+    streams::Streams,
+};
 use crate::{
     batch::IndexedBatch,
     offsets::{EVERYTHING, Span, check_number, length, span_from},
@@ -91,7 +96,7 @@ pub struct State {
     /// Summed over all runs. Records expire by this, so that an outage does not use up their time.
     pub uptime_ms: u64,
     pub streams: Streams,
-    pub queues: BTreeMap<u32, Box<Queue>>,
+    pub queues: IdMap<Box<Queue>>,
     pub series: ResendRecords,
     pub idempotency_keys: DedupTable,
     pub commits: DedupTable,
@@ -247,9 +252,10 @@ impl State {
                 self.uptime_ms = self.uptime_ms.max(check_number(taken.uptime_ms)?);
                 self.series.insert(taken);
             }
-            Change::Marked(marked) => {
+            Change::Marked(mut marked) => {
                 let queue = self.queue(marked.queue)?;
                 queue.marked_below = marked.below;
+                Roster::change(&mut queue.roster, &mut marked);
                 queue.change_waits(marked.waits);
                 queue.created.is_tentative =
                     marked.is_tentative.unwrap_or(queue.created.is_tentative);
@@ -474,20 +480,21 @@ impl State {
             return Err(format!("offset {} is out of order in stream {stream}", span.start));
         }
         check_number(span.end)?;
-        let mut unconfirmed = 0;
+        let (mut unconfirmed, mut is_next) = (0, false);
         for id in queues {
             let queue = self.queue(*id)?;
             if queue.stream() != stream {
                 return Err(format!("queue {id} does not read stream {stream}"));
             }
+            is_next |= queue.backlog.ready() == 0;
             unconfirmed += queue.add(&batch);
             if queue.retention.is_some() {
                 self.stores.index(&mut self.queues, *id, &batch)?;
             }
         }
         self.next_offset = self.next_offset.max(span.end);
-        self.streams.push(&batch, place, unconfirmed);
-        self.last_destination = Some(batch.destination);
+        self.last_destination = Some(batch.destination.clone());
+        self.streams.push(batch, place, unconfirmed, is_next);
         Ok(())
     }
 

@@ -16,6 +16,7 @@ use spanmq_api::{
 use super::{
     backlog::{Backlog, EXPIRY_BLOCK},
     retention::Retention,
+    roster::Roster,
 };
 use crate::{
     batch::{IndexedBatch, MessageInfo},
@@ -34,6 +35,7 @@ pub struct Queue {
     pub exclusive: String,
     /// The pulls that wait, by consumer ID.
     pub waits: BTreeMap<String, Wait>,
+    pub roster: Option<Box<Roster>>,
     /// Set for a store.
     pub retention: Option<Box<Retention>>,
     /// Set while a durable subscription is being given retained messages: from where.
@@ -110,6 +112,7 @@ impl Queue {
             marked_below: 0,
             exclusive: String::new(),
             waits: BTreeMap::new(),
+            roster: None,
             safe_below: 0,
             has_marked: false,
             used_at_ms: 0,
@@ -194,6 +197,7 @@ impl Queue {
             exclusive,
             waits: self.waits.iter().map(|(name, wait)| (name.clone(), wait.until_ms)).collect(),
             retention: self.retention.as_ref().map(|it| it.save(save)),
+            roster: self.roster.as_deref().map(Roster::save),
             rewinding: self.rewinding.as_deref().cloned(),
             ..self.backlog.save(save)
         }

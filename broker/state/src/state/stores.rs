@@ -1,6 +1,6 @@
 //! A home's stores of retained messages, and what the records about them do.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use spanmq_api::{
     internal::v1::{Regained, Trimmed},
@@ -20,7 +20,7 @@ use crate::{
     offsets::{length, span_from},
 };
 
-type Queues = BTreeMap<u32, Box<Queue>>;
+type Queues = super::id_map::IdMap<Box<Queue>>;
 type Applied<T = ()> = Result<T, String>;
 
 #[derive(Default)]

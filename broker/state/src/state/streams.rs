@@ -28,6 +28,8 @@ use crate::{
 pub const TOPICS: u32 = 0;
 
 const CHUNK_BYTES: u64 = 64 << 10;
+/// Up to this size, reading a record back costs more than keeping it as it is logged.
+const KEPT_BYTES: u64 = 4 << 10;
 /// The field of a checkpoint that has the streams, and that of a stream that has its chunks.
 const STREAMS_TAG: u32 = 5;
 const CHUNKS_TAG: u32 = 3;
@@ -134,7 +136,8 @@ impl Streams {
         self.ends.get(&stream).copied().unwrap_or(0)
     }
 
-    pub fn push(&mut self, batch: &IndexedBatch, place: Place, unconfirmed: u64) {
+    /// `is_next` if a queue has nothing else to deliver first.
+    pub fn push(&mut self, batch: IndexedBatch, place: Place, unconfirmed: u64, is_next: bool) {
         let (stream, span, account) = (batch.record.stream, batch.span(), &batch.record.account);
         self.ends.insert(stream, span.end);
         touch(&mut self.draft, (stream, u64::MAX)..=(stream, u64::MAX));
@@ -161,12 +164,16 @@ impl Streams {
         });
         let share = (!account.is_empty())
             .then(|| (self.sums.owners.number_of(account), batch.size() as u32));
+        let places_before = chunk.places.len();
         self.sums.change(chunk, |chunk| {
             share.into_iter().for_each(|share| chunk.add_share(share));
             chunk.push(place, length(&span));
             chunk.end = span.end;
             chunk.unconfirmed = chunk.unconfirmed.saturating_add(unconfirmed);
         });
+        if is_next && place.bytes <= KEPT_BYTES {
+            self.cache.keep((stream, first), chunk, places_before, batch);
+        }
     }
 
     /// One more queue has these messages, which another has yet to confirm.

@@ -67,8 +67,11 @@ pub struct FileLog {
     /// The segment that appends go to, and where in it `open_group` starts.
     segment: u64,
     offset: u64,
+    framing: Framing,
     zeroing: Zeroing,
     open_group: BytesMut,
+    /// Set while that waits for more records: until when.
+    lingers_until_ms: Option<u64>,
     /// The operations that are not known to be on disk yet.
     ops: VecDeque<Arc<DiskOp>>,
     ops_bytes: u64,
@@ -112,8 +115,10 @@ impl FileLog {
             checkpoint: index.checkpoint,
             segment: last.number,
             offset: last.bytes,
+            framing: Framing::new(index.store_id, last.number),
             zeroing: Zeroing::new(space),
             open_group: BytesMut::new(),
+            lingers_until_ms: None,
             ops: VecDeque::new(),
             ops_bytes: 0,
             max_uncommitted_bytes: MAX_UNCOMMITTED_BYTES,
@@ -132,7 +137,8 @@ impl FileLog {
     /// The next job, unless one is out or there is nothing to do. Call it after each flush of the
     /// home, never from within one.
     pub fn take_job(&mut self, now_ms: u64) -> Option<Job> {
-        let has_work = !self.stuck && (!self.open_group.is_empty() || !self.ops.is_empty());
+        self.lingers_until_ms.take_if(|until_ms| *until_ms <= now_ms);
+        let has_work = !self.stuck && (self.is_hurried() || !self.ops.is_empty());
         if self.job_out || !has_work && self.next_deadline().is_none_or(|due| now_ms < due) {
             return None;
         }
@@ -143,7 +149,7 @@ impl FileLog {
         if self.offset >= self.usage.segment_bytes && self.open_group.is_empty() {
             self.roll(None);
         }
-        (self.job_out, self.last_job_ms) = (true, now_ms);
+        (self.job_out, self.last_job_ms, self.lingers_until_ms) = (true, now_ms, None);
         Some(Job { disk: self.disk.clone(), ops: self.ops.clone() })
     }
 
@@ -179,7 +185,18 @@ impl FileLog {
     /// When to call [`Self::take_job`] even if nothing has happened.
     pub fn next_deadline(&self) -> Option<u64> {
         let tight = self.room(self.reserve_bytes()) == Room::Full;
-        (tight && !self.job_out).then_some(self.last_job_ms + PROBE_MS)
+        let probe_ms = tight.then_some(self.last_job_ms + PROBE_MS);
+        probe_ms.into_iter().chain(self.lingers_until_ms).min().filter(|_| !self.job_out)
+    }
+
+    /// Whether it has records for the next job that are not to wait for others.
+    pub fn is_hurried(&self) -> bool {
+        !self.open_group.is_empty() && self.lingers_until_ms.is_none()
+    }
+
+    /// Has the records that no job has taken wait until then, or until one more is appended.
+    pub fn linger(&mut self, until_ms: Option<u64>) {
+        self.lingers_until_ms = until_ms.filter(|_| !self.open_group.is_empty());
     }
 
     pub fn identity(&self) -> Identity {
@@ -204,7 +221,7 @@ impl FileLog {
         header.copy_from_slice(&framing.header(offset, (length as u32).to_le_bytes(), record));
 
         let place = Place { segment: self.segment, offset, bytes: self.end() - offset };
-        self.appended += 1;
+        (self.appended, self.lingers_until_ms) = (self.appended + 1, None);
         self.usage.replay_bytes += place.bytes;
         place
     }
@@ -264,7 +281,11 @@ impl FileLog {
     }
 
     fn framing(&self, segment: u64) -> Framing {
-        Framing::new(self.identity.store_id, segment)
+        if segment == self.segment {
+            self.framing
+        } else {
+            Framing::new(self.identity.store_id, segment)
+        }
     }
 
     fn end(&self) -> u64 {
@@ -292,6 +313,7 @@ impl FileLog {
     fn roll(&mut self, checkpoint: Option<Bytes>) {
         let closed = (self.segment > 0).then_some((self.segment, self.offset));
         self.segment += 1;
+        self.framing = Framing::new(self.identity.store_id, self.segment);
         (self.offset, self.zeroing) = (FILE_HEADER_BYTES as u64, Zeroing::new(self.usage.space));
         if checkpoint.is_some() {
             self.checkpoint = self.segment;

@@ -57,8 +57,15 @@ impl Parts {
             ..consumer.state.subscribe.clone()
         });
         let (is_first, seniority) = (!consumer.attached, self.seniority);
-        let declare =
-            Declare { subscribe, demand: None, is_first, is_part: true, is_tentative, seniority };
+        let declare = Declare {
+            subscribe,
+            demand: None,
+            is_first,
+            is_part: true,
+            is_tentative,
+            seniority,
+            is_stream: matches!(caller, Caller::Stream(_)),
+        };
         let handle = cx.new_handle(caller);
         cx.send_for_part(at, handle, Request::Declare(declare.into()), &consumer.account);
         let (credit, settling) = (Credit::new(handle, has_messages), VecDeque::new());

@@ -47,6 +47,13 @@ impl Output for HomeOutput<'_> {
                     .map(|it| BatchSummary { ids: ids.collect(), ..it });
                 send(body, summary);
             }
+            Body::ToRelay(ToRelay {
+                answer: Some(Answer::Deliver(Deliver { batches, .. })),
+                ..
+            }) if batches.iter().all(|it| it.destination == batches[0].destination) => {
+                let summary = summarize(batches, Counted::Relayed);
+                send(body, summary);
+            }
             Body::ToRelay(ToRelay { handle, answer: Some(Answer::Deliver(deliver)) }) => {
                 // A packet names one destination, for the counters along its way.
                 for batches in deliver.batches.chunk_by(|a, b| a.destination == b.destination) {

@@ -81,6 +81,8 @@ pub struct World {
     pub frozen: bool,
     /// An engine may read its disk by itself, as it does for a step that needs more than is fetched.
     pub may_wait_for_disk: bool,
+    /// Otherwise [`Self::run`] commits what would wait for the next message, since its clock stands.
+    pub may_linger: bool,
     pub sequences: BTreeMap<String, u64>,
     cut: BTreeSet<(u32, u32)>,
     last_id: u64,
@@ -295,6 +297,7 @@ impl World {
             random: fastrand::Rng::with_seed(1),
             frozen: false,
             may_wait_for_disk: false,
+            may_linger: false,
             sequences: BTreeMap::new(),
             cut: BTreeSet::new(),
             last_id: 0,
@@ -485,6 +488,9 @@ impl World {
                     while self.carry(from, to) {}
                 }
                 self.flush(to);
+                if !self.may_linger {
+                    self.broker(to).0.home.log_mut().linger(None);
+                }
                 moved |= self.read(to) | (!self.frozen && self.write(to));
             }
             let in_flight = self.seen.channels.values().any(|channel| !channel.is_empty());

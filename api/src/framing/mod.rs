@@ -1,7 +1,10 @@
-//! gRPC's framing of messages, for the client port and the Rust client. Unlike tonic's it shares
-//! large bodies, and keeps no buffer from one message to the next.
+//! gRPC's framing of messages, for the client port, bridges and the Rust client. Unlike tonic's it
+//! shares large bodies, and keeps no buffer from one message to the next.
 
-use std::{collections::VecDeque, mem::take};
+mod bridge;
+mod pieces;
+
+use std::mem::take;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use prost::{
@@ -9,68 +12,13 @@ use prost::{
     encoding::{WireType, encode_key, encode_varint, encoded_len_varint, key_len},
 };
 
+pub use self::{bridge::envelope_pieces, pieces::Pieces};
 use crate::v1::{ConsumeResponse, ProduceRequest};
 
 /// The bytes before each message: whether it is compressed, and its length.
 pub const PREFIX_BYTES: usize = 5;
 /// A body this large is shared. A smaller one is copied.
 const SHARED_BYTES: usize = 4 << 10;
-
-/// Bytes in order, as they have come or are to go.
-#[derive(Default)]
-pub struct Pieces {
-    pieces: VecDeque<Bytes>,
-    bytes: usize,
-}
-
-impl Pieces {
-    pub fn push(&mut self, piece: Bytes) {
-        self.bytes += piece.len();
-        self.pieces.extend((!piece.is_empty()).then_some(piece));
-    }
-
-    pub fn pop(&mut self) -> Option<Bytes> {
-        self.pieces.pop_front().inspect(|piece| self.bytes -= piece.len())
-    }
-
-    pub fn count(&self) -> usize {
-        self.pieces.len()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Bytes> {
-        self.pieces.iter()
-    }
-
-    /// Takes a message's prefix, if all of it is here: whether it is compressed, and its length.
-    pub fn take_prefix(&mut self) -> Option<(bool, usize)> {
-        (self.bytes >= PREFIX_BYTES).then(|| (self.get_u8() != 0, self.get_u32() as usize))
-    }
-
-    /// Moves bytes to a message until it has this many, and says how many it has moved.
-    pub fn fill(&mut self, message: &mut Vec<u8>, length: usize) -> usize {
-        let moved = self.bytes.min(length - message.len());
-        message.put(Buf::take(self, moved));
-        moved
-    }
-}
-
-impl Buf for Pieces {
-    fn remaining(&self) -> usize {
-        self.bytes
-    }
-
-    fn chunk(&self) -> &[u8] {
-        self.pieces.front().map_or(&[], |piece| piece)
-    }
-
-    fn advance(&mut self, mut count: usize) {
-        self.bytes -= count;
-        while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len() <= count) {
-            count -= piece.len();
-        }
-        self.pieces.front_mut().into_iter().for_each(|piece| piece.advance(count));
-    }
-}
 
 /// A message with its prefix.
 pub struct Framed {
@@ -125,7 +73,7 @@ impl Framed {
 
     /// For a message that is encoded already.
     pub fn of_pieces(pieces: Pieces) -> Self {
-        Self { copied_bytes: pieces.bytes, pieces, unfinished: BytesMut::new() }
+        Self { copied_bytes: pieces.remaining(), pieces, unfinished: BytesMut::new() }
     }
 
     fn begin(length: usize, shared_bytes: usize) -> Self {
@@ -142,14 +90,20 @@ impl Framed {
     }
 
     /// Adds a field that is a message. Its body goes last, since fields may come in any order.
-    fn put<M: Message>(
+    fn put<M: Message>(&mut self, tag: u32, it: M, body_tag: u32, of: fn(&mut M) -> &mut Bytes) {
+        self.put_over(SHARED_BYTES, tag, it, body_tag, of);
+    }
+
+    /// The same, and shares a body only from this size on.
+    fn put_over<M: Message>(
         &mut self,
+        least: usize,
         tag: u32,
         mut it: M,
         body_tag: u32,
         of: fn(&mut M) -> &mut Bytes,
     ) {
-        if of(&mut it).len() < SHARED_BYTES {
+        if of(&mut it).len() < least {
             return prost::encoding::message::encode(tag, &it, &mut self.unfinished);
         }
         let body = take(of(&mut it));
