@@ -422,3 +422,22 @@ fn only_a_plan_that_retains_has_the_format_that_older_brokers_refuse() {
         assert_eq!(plan_after(&network, None).format, format);
     }
 }
+
+#[test]
+fn a_plan_stored_in_format_3_keeps_its_sites_partitions_and_retention() {
+    let spec = json!({
+        "brokers": [
+            {"name": "a", "expose": {"host": "a.example", "port": 7402}},
+            {"name": "b"},
+            {"name": "till", "site": "shop", "storeAndForward": {"enabled": true}},
+        ],
+        "destinations": [
+            {"match": "queue:clicks", "partitions": 4, "homes": ["a", "b"]},
+            {"match": "topic:events.>", "retain": {"maxAge": "7d"}, "keepLast": true},
+        ],
+    });
+    let sample = include_str!("../../tests/samples/plan-format-3.txt");
+    let saved = saved_plan::decode(sample.trim()).unwrap();
+    assert_eq!((saved.format, saved.sites.len()), (3, 1));
+    assert_eq!(plan_after(&network(spec), Some(&saved)), saved);
+}

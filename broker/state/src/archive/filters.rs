@@ -89,6 +89,16 @@ impl Filters {
 mod tests {
     use super::*;
 
+    /// Logs hold these bytes, so they must never change.
+    #[test]
+    fn a_filter_is_that_of_log_format_2() {
+        let filter = filter_of(&[1, crate::archive::hash_of_series(7), u128::MAX]);
+        assert_eq!(
+            (filter.len(), xxhash_rust::xxh3::xxh3_64(&filter)),
+            (90_112, 13_394_898_372_915_283_813)
+        );
+    }
+
     #[test]
     fn it_finds_every_entry_and_few_others_also_in_a_slot_that_is_used_again() {
         let entries =

@@ -1,5 +1,5 @@
-//! The stored sample of log format 2. It has all that format 2 added, once in a checkpoint and once
-//! in the records after that.
+//! The first stored sample of log format 2: what that added to queues and their delivery, once in a
+//! checkpoint and once in the records after that.
 //!
 //! Every later release must pass these tests. Never change the sample; add one for a new format.
 
@@ -12,7 +12,7 @@ use spanmq_store::{Disk, Replayed};
 use super::world::*;
 
 /// Each names the destinations of one half of the sample: up to the checkpoint, and after it.
-const PARTS: [&str; 2] = ["before", "after"];
+pub const PARTS: [&str; 2] = ["before", "after"];
 /// The dead letters of two bodies of this size take over a tenth of [`SMALL_DISK_BYTES`].
 const EXPIRED_BYTES: usize = 3_500;
 const SMALL_DISK_BYTES: u64 = 64 << 10;
@@ -82,18 +82,27 @@ fn write_sample(folder: &Path) {
             world.run();
         }
     }
+    save(&world, 1, folder);
+}
+
+/// Writes a broker's store as a sample.
+pub fn save(world: &World, broker: u32, folder: &Path) {
     fs::create_dir_all(folder).unwrap();
-    let files = world.brokers[&1].disk.contents();
+    let files = world.brokers[&broker].disk.contents();
     for (name, bytes) in files.into_iter().filter(|(name, _)| name != "ballast") {
         fs::write(folder.join(name), bytes).unwrap();
     }
 }
 
-/// The sample on a disk of this size.
 fn sample(disk_bytes: u64) -> FakeDisk {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("samples/format-2");
+    load("format-2", disk_bytes, write_sample)
+}
+
+/// A sample on a disk of this size. With `SPANMQ_WRITE_SAMPLE`, one that is missing is written.
+pub fn load(name: &str, disk_bytes: u64, write: impl FnOnce(&Path)) -> FakeDisk {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("samples").join(name);
     if std::env::var_os("SPANMQ_WRITE_SAMPLE").is_some() && !folder.exists() {
-        write_sample(&folder);
+        write(&folder);
     }
     let disk = FakeDisk::new(disk_bytes);
     for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {

@@ -13,6 +13,7 @@ mod exclusive;
 mod exits;
 mod features;
 mod format_2;
+mod format_2_kept;
 mod lingering;
 mod moving;
 mod outbox;
