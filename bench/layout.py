@@ -34,7 +34,13 @@ def output(*command: str | Path) -> str:
 
 def traced(folder: Path, program: str) -> list[str]:
     flags = ["--trace-children=yes", "--demangle=no", "--compress-strings=no", "--quiet"]
-    return ["valgrind", "--tool=callgrind", f"--callgrind-out-file={folder}/ran.%p", *flags, program]
+    return [
+        "valgrind",
+        "--tool=callgrind",
+        f"--callgrind-out-file={folder}/ran.%p",
+        *flags,
+        program,
+    ]
 
 
 def functions(folder: Path, command: str) -> set[str]:
@@ -68,8 +74,12 @@ def at_work(folder: Path, args: Namespace, name: str) -> None:
             brokers.contender(load).run(1)
         if name == OURS:
             brokers.stub(args.load_client, Load(inflight=1, services=4)).run(1)
-        address = start_sidecar(stack, folder, launcher, "-s", brokers.addresses["a"], *brokers.flags)
-        output(args.spanmq, "bench", "queue:q", "--duration", "1s", "--inflight", "4", "-s", address)
+        address = start_sidecar(
+            stack, folder, launcher, "-s", brokers.addresses["a"], *brokers.flags
+        )
+        output(
+            args.spanmq, "bench", "queue:q", "--duration", "1s", "--inflight", "4", "-s", address
+        )
 
 
 def sections(program: Path) -> dict[str, set[tuple[str, str]]]:
@@ -106,7 +116,9 @@ def describe(places: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def without_hash(section: str) -> str:
-    return re.sub(r"(?<=Cs)[0-9A-Za-z]{10,11}_", "*_", re.sub(r"17h[0-9a-f]{16}E.*", "17h*", section))
+    return re.sub(
+        r"(?<=Cs)[0-9A-Za-z]{10,11}_", "*_", re.sub(r"17h[0-9a-f]{16}E.*", "17h*", section)
+    )
 
 
 def main() -> None:

@@ -35,7 +35,9 @@ DEFINITIONS = {
 
 def is_installed() -> bool:
     if not (found := shutil.which("rabbitmq-server")):
-        print("bench: RabbitMQ is left out. Install conda-forge's rabbitmq-server.", file=sys.stderr)
+        print(
+            "bench: RabbitMQ is left out. Install conda-forge's rabbitmq-server.", file=sys.stderr
+        )
     return bool(found)
 
 

@@ -19,7 +19,12 @@ from ours import TLS, Spanmq
 from servers import arguments, workspace
 
 SECONDS = 4
-LOADS = {"transient": Load(), "persistent": Load(inflight=256), "latency": Load(rate=1000)}
+LOADS = {
+    "transient": Load(),
+    "persistent": Load(inflight=256),
+    "latency": Load(rate=1000),
+    "services": Load(inflight=1, services=64),
+}
 # A sample belongs to the first stage that any of its frames matches.
 STAGES = {
     "engine": r"spanmq_broker::driver|spanmq_engine::supervisor",
@@ -58,12 +63,17 @@ def main() -> None:
     with workspace(args.data) as (stack, folder):
         network = Spanmq.start(stack, folder, args, TLS)
         for case in args.case or LOADS:
-            contender = network.contender(LOADS[case])
+            load = LOADS[case]
+            if load.services:
+                own = Spanmq.for_services(stack, folder, args, load)
+                contender = own.stub(args.load_client, load)
+            else:
+                contender = network.contender(load)
             # Sampling has a cost, so the CPU for a message is from a round without it.
             cpu_us = contender.run(SECONDS)["brokerCpuUs"]
             brokers = sample(folder, contender)
             total = sum(counts.total() for counts in brokers)
-            print(f"\n{case}, with TLS: shares of {cpu_us:.2f} µs a message\n")
+            print(f"\n{case}, {contender.name}: shares of {cpu_us:.2f} µs a message\n")
             print("broker" + "".join(f"{stage:>12}" for stage in STAGES))
             for name, counts in [
                 *zip("abcd", brokers, strict=True),
