@@ -7,7 +7,10 @@ use std::{
 
 use tokio::time::timeout;
 
-use crate::{NUMBER_BITS, PATIENCE, Run, STRIDE, Source};
+use crate::{
+    ends::Source,
+    run::{NUMBER_BITS, PATIENCE, Run, STRIDE},
+};
 
 /// How long a consumer that has everything still listens for duplicates.
 const LINGER: Duration = Duration::from_millis(200);

@@ -10,7 +10,11 @@ use tokio::{
     time::timeout,
 };
 
-use crate::{Load, NUMBER_BITS, PATIENCE, Run, STAMP_BYTES, STRIDE, Sink};
+use crate::{
+    ends::Sink,
+    load::Load,
+    run::{NUMBER_BITS, PATIENCE, Run, STAMP_BYTES, STRIDE},
+};
 
 /// The publishers together stay within this of the slowest consumers. A broker that has no
 /// back-pressure of its own could otherwise be measured only by what it drops.

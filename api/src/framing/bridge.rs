@@ -5,7 +5,10 @@ use std::mem::take;
 use bytes::{Buf, Bytes};
 use prost::Message;
 
-use super::{Framed, PREFIX_BYTES, Pieces};
+use super::{
+    framed::Framed,
+    pieces::{PREFIX_BYTES, Pieces},
+};
 use crate::internal::v1::{Envelope, Frame, ToRelay, envelope::Body, to_relay::Answer};
 
 /// Each shared body takes a fragment and a write of its own, which a smaller one is not worth.

@@ -5,7 +5,8 @@ use std::{collections::VecDeque, io::IoSlice};
 use bytes::{Buf, BufMut, Bytes};
 use prost::{DecodeError, Message};
 
-use super::PREFIX_BYTES;
+/// The bytes before each message: whether it is compressed, and its length.
+pub const PREFIX_BYTES: usize = 5;
 
 /// Bytes in order, as they have come or are to go.
 #[derive(Debug, Default, PartialEq, Eq)]

@@ -32,7 +32,7 @@ mod wills;
 pub use self::{
     admin::status::Gauges,
     io::{Actor, ClientId, Effect, Failure, Fatal, Input, Question, Reply},
-    network::{BridgeQueue, QueueCaps, greeting, slack_ms, unpack},
+    network::{BridgeQueue, QueueCaps, greeting, slack_ms},
     plan::{BrokerId, PlanError, Wiring},
     sender::{Store, UNDRAINED_BYTES},
     supervisor::Supervisor,

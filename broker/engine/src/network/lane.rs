@@ -6,10 +6,15 @@
 use std::collections::VecDeque;
 
 use bytes::{Buf, Bytes};
-use spanmq_api::{Destination, framing::Pieces, internal::v1::Ids, limits::MAX_FRAME_BYTES};
+use spanmq_api::{
+    Destination,
+    framing::{OpenBundle, Pieces},
+    internal::v1::Ids,
+    limits::MAX_FRAME_BYTES,
+};
 use spanmq_home::Counted;
 
-use super::{bundle::OpenBundle, path::Pace};
+use super::path::Pace;
 
 pub const FRAGMENT_BYTES: usize = 256 << 10;
 /// Unacknowledged bytes past which a lane has no room, unless its path or the budget says otherwise.
@@ -57,7 +62,7 @@ pub struct Outgoing {
     /// Of what has been acknowledged.
     pub pace: Pace,
     /// What is to be the next fragment, by the end of this turn.
-    pub bundle: Option<OpenBundle>,
+    pub bundle: Option<OpenBundle<BatchSummary>>,
     /// Everything unacknowledged, numbered from `first`.
     buffer: VecDeque<Fragment>,
     first: u64,

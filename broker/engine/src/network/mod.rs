@@ -2,7 +2,6 @@
 //! order, or the channel closes at both ends.
 
 mod bridge_queue;
-mod bundle;
 mod channel;
 mod congestion;
 pub mod greeting;
@@ -22,6 +21,7 @@ use prost::Message;
 use spanmq_api::{
     Destination,
     budget::{Budget, Holder, Reservation},
+    framing::{OpenBundle, unpack_envelopes},
     internal::v1::{
         BridgeTraffic, Envelope, Lane, LinkNews, Packet, PacketKind, PlannedLinks, Target,
         envelope::Body,
@@ -31,15 +31,13 @@ use spanmq_home::{Counted, trace_step::TraceStep};
 
 pub use self::{
     bridge_queue::{BridgeQueue, QueueCaps},
-    bundle::unpack,
     lane::BatchSummary,
     path::slack_ms,
 };
 use self::{
-    bundle::OpenBundle,
-    channel::{Channel, LANES},
+    channel::Channel,
     keepalives::{Keepalives, period_ms},
-    lane::{Arrival, FRAGMENT_OVERHEAD_BYTES, Feedback, Outgoing, WINDOW_BYTES},
+    lane::{Arrival, FRAGMENT_OVERHEAD_BYTES, Outgoing, WINDOW_BYTES},
     link_states::LinkStates,
     router::{Router, summaries},
     shares::Shares,
@@ -316,7 +314,7 @@ impl Network {
         }
         match arrival {
             Some(Arrival::Whole(payload)) => {
-                let Some(envelopes) = unpack(payload, !channel.is_far) else {
+                let Some(envelopes) = unpack_envelopes(payload, !channel.is_far) else {
                     return self.reset(peer);
                 };
                 for Envelope { body, epoch } in envelopes {
@@ -370,33 +368,6 @@ impl Network {
 
     pub fn is_busy(&self) -> bool {
         self.has_told_congestion || self.has_unacknowledged
-    }
-
-    /// Sends the bundles, and the acknowledgements, keepalives and news of links that are owed.
-    pub fn acknowledge(&mut self) {
-        self.links.tell(self.now, |peer, news| {
-            let packet = signal(PacketKind::LinkNews, Lane::Control, Vec::new());
-            self.router
-                .outbound
-                .push((peer, Packet { payload: news.encode_to_vec().into(), ..packet }));
-        });
-        let mut keepalives = Vec::new();
-        while let Some(peer) = self.dirty.pop_first() {
-            LANES.into_iter().for_each(|lane| self.seal(peer, lane));
-            let Some(channel) = self.channels.get_mut(&peer) else { continue };
-            if std::mem::take(&mut channel.owes_keepalive) {
-                keepalives.push(channel.keepalive(self.shares.credit_bytes, self.now));
-            }
-            for lane in LANES {
-                let (kind, below, round) = match channel.incoming[lane as usize].take_feedback() {
-                    Some((Feedback::Ack, below)) => (PacketKind::Ack, below, 0),
-                    Some((Feedback::Hole { round }, below)) => (PacketKind::Hole, below, round),
-                    None => continue,
-                };
-                self.router.originate(signal(kind, lane, vec![channel.target(below, round)]));
-            }
-        }
-        self.router.originate(signal(PacketKind::Keepalive, Lane::Control, keepalives));
     }
 
     /// The packets to write, each with the peer of its bridge.

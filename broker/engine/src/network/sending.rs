@@ -1,16 +1,16 @@
-//! Puts bodies on lanes, and their fragments on the way.
+//! Puts bodies on lanes, and their fragments and acknowledgements on the way.
 
 use bytes::Buf;
+use prost::Message;
 use spanmq_api::{
-    framing::envelope_pieces,
+    framing::{BUNDLED_BYTES, envelope_pieces},
     internal::v1::{Envelope, Lane, Packet, PacketKind, Summary, Target, envelope::Body},
 };
 
 use super::{
     Event, Network,
-    bundle::BUNDLED_BYTES,
     channel::LANES,
-    lane::{BatchSummary, FRAGMENT_BYTES, Fragment},
+    lane::{BatchSummary, FRAGMENT_BYTES, Feedback, Fragment},
     router::Router,
     signal,
 };
@@ -68,12 +68,13 @@ impl Network {
     }
 
     /// Sends a lane's bundle, if it has one. Its messages have been counted.
-    pub(super) fn seal(&mut self, peer: BrokerId, lane: Lane) {
+    fn seal(&mut self, peer: BrokerId, lane: Lane) {
         let Some(channel) = self.channels.get_mut(&peer) else { return };
         let outgoing = &mut channel.outgoing[lane as usize];
         let Some(bundle) = outgoing.bundle.take() else { return };
         let is_next = outgoing.has_sent_all();
-        outgoing.push(bundle.seal(), self.now);
+        let (payload, summaries) = bundle.seal();
+        outgoing.push(Fragment { payload, more: false, summaries }, self.now);
         self.has_unacknowledged = true;
         if is_next && let Some((sequence, fragment)) = outgoing.next() {
             let packet = data(lane, fragment, Vec::new());
@@ -119,6 +120,33 @@ impl Network {
             send_data(&mut self.router, telemetry.as_deref_mut(), lane, &fragment, targets);
         }
         self.dirty.extend(peers.iter().filter(|(_, shares)| !shares).map(|(peer, _)| peer));
+    }
+
+    /// Sends the bundles, and the acknowledgements, keepalives and news of links that are owed.
+    pub fn acknowledge(&mut self) {
+        self.links.tell(self.now, |peer, news| {
+            let packet = signal(PacketKind::LinkNews, Lane::Control, Vec::new());
+            self.router
+                .outbound
+                .push((peer, Packet { payload: news.encode_to_vec().into(), ..packet }));
+        });
+        let mut keepalives = Vec::new();
+        while let Some(peer) = self.dirty.pop_first() {
+            LANES.into_iter().for_each(|lane| self.seal(peer, lane));
+            let Some(channel) = self.channels.get_mut(&peer) else { continue };
+            if std::mem::take(&mut channel.owes_keepalive) {
+                keepalives.push(channel.keepalive(self.shares.credit_bytes, self.now));
+            }
+            for lane in LANES {
+                let (kind, below, round) = match channel.incoming[lane as usize].take_feedback() {
+                    Some((Feedback::Ack, below)) => (PacketKind::Ack, below, 0),
+                    Some((Feedback::Hole { round }, below)) => (PacketKind::Hole, below, round),
+                    None => continue,
+                };
+                self.router.originate(signal(kind, lane, vec![channel.target(below, round)]));
+            }
+        }
+        self.router.originate(signal(PacketKind::Keepalive, Lane::Control, keepalives));
     }
 
     /// Sends what was waiting for credit, or was lost.

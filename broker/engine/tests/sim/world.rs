@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use spanmq_api::framing::unpack_envelopes;
 use spanmq_api::{
     Error, Reason,
     internal::v1::{Greeting, Packet, Plan, envelope::Body},
@@ -10,7 +11,6 @@ use spanmq_api::{
 };
 use spanmq_engine::{
     Actor, BridgeQueue, BrokerId, ClientId, Effect, Failure, Fatal, Input, Supervisor, greeting,
-    unpack,
 };
 use spanmq_home::access::Account;
 use spanmq_model::Event;
@@ -384,8 +384,9 @@ impl World {
             packet.targets.iter_mut().for_each(|it| it.takes_bundles &= !self.hides_bundles);
             node.work.count(&packet);
             self.payload_bytes += packet.payload.len() as u64;
-            let envelopes = unpack(packet.payload.clone().into(), true).unwrap_or_default();
-            let is_bundle = unpack(packet.payload.clone().into(), false).is_none();
+            let envelopes =
+                unpack_envelopes(packet.payload.clone().into(), true).unwrap_or_default();
+            let is_bundle = unpack_envelopes(packet.payload.clone().into(), false).is_none();
             self.bundles += u64::from(is_bundle && !envelopes.is_empty());
             for body in envelopes.into_iter().filter_map(|it| it.body) {
                 self.tap.iter_mut().for_each(|tap| tap.push((peer, body.clone())));
