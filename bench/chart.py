@@ -13,18 +13,19 @@ def text(x: float, y: int, words: str, style: str = "") -> str:
 
 
 def draw(groups: dict[str, dict[str, float]], caption: str) -> str:
-    """Each group has its own scale, from zero, and ours comes first in it."""
+    """Each group has its own scale, from zero."""
     shapes, y = [text(16, 28, caption, 'font-size="16" font-weight="bold"')], 36
     for title, rates in groups.items():
         y += ROW
         shapes.append(text(16, y, title, 'font-weight="bold"'))
-        for place, (name, rate) in enumerate(rates.items()):
+        for name, rate in sorted(rates.items(), key=lambda it: not it[0].startswith("spanmq")):
             y += ROW
             length = max(1, LONGEST_BAR * rate / max(rates.values()))
+            colour = OURS if name.startswith("spanmq") else THEIRS
             shapes += [
                 text(LABELS - 10, y, name, 'text-anchor="end"'),
                 f'<rect x="{LABELS}" y="{y - 14}" width="{length:.0f}" height="18"'
-                f' fill="{THEIRS if place else OURS}"/>',
+                f' fill="{colour}"/>',
                 text(LABELS + length + 8, y, f"{float(f'{rate:.3g}'):,.0f}"),
             ]
         y += ROW // 2

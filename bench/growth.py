@@ -15,7 +15,7 @@ from statistics import median
 import rounds
 from contender import Load
 from ours import Spanmq
-from servers import arguments, workspace
+from servers import arguments, with_memory, workspace, write_manifest
 from usage import cpu_seconds
 
 # The flag that grows, from and to, and the other flags of `load rounds`.
@@ -25,11 +25,17 @@ SHAPES = {
     "subscribers": ("--subscribers", 10, 1_000, "--rounds 300 --destinations 1 --round 10"),
     "connections": ("--destinations", 100, 10_000, "--rounds 1000 --streams 1"),
 }
+# The default budget has no room for 100,000 streams on one broker.
+ROOMY = {
+    "brokers": [{"name": it} for it in "abcd"],
+    "links": [{"from": spoke, "to": "b"} for spoke in "acd"],
+    **with_memory("4Gi"),
+}
 
 
 def cpu_us(args: argparse.Namespace, folder: Path, flags: list[str]) -> float:
     with ExitStack() as stack:
-        network = Spanmq.start(stack, folder, args)
+        network = Spanmq.start(stack, folder, args, manifest=write_manifest(folder, ROOMY))
         ends = ["--pub", network.addresses["a"], "--sub", network.addresses["c"]]
         command = [args.load_client, "rounds", *ends, *flags]
         seconds, deliveries = rounds.measure(command, lambda: cpu_seconds(network.pids))

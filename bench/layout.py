@@ -61,6 +61,8 @@ def at_rest(folder: Path, args: Namespace) -> None:
     with ExitStack() as stack:
         dev = Dev.start(stack, folder, traced(folder, args.spanmq), lone_broker(folder))
         address = start_sidecar(stack, folder, traced(folder, args.spanmq), "-s", dev.address("a"))
+        live = [args.spanmq, "sub", "topic:t", "-s", address]
+        Server.start(stack, folder / "sub.log", live).wait_for(r"^(ready)$")
         for command in (["pub", "queue:q", "x"], ["sub", "queue:q", "--count", "1"]):
             output(args.spanmq, *command, "-s", address)
         time.sleep(REST_SECONDS)

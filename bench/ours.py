@@ -33,10 +33,11 @@ class Spanmq:
         args: argparse.Namespace,
         name: str = OURS,
         launcher: list[str] | None = None,
+        manifest: Path = HUB_AND_SPOKE,
     ) -> Spanmq:
         folder = Path(tempfile.mkdtemp(dir=parent))
         program = launcher or [args.spanmq]
-        dev = Dev.start(stack, folder, program, HUB_AND_SPOKE, *(["--tls"] if name == TLS else []))
+        dev = Dev.start(stack, folder, program, manifest, *(["--tls"] if name == TLS else []))
         addresses, pids = {it: dev.address(it) for it in "abcd"}, [dev.pid(it) for it in "abcd"]
         trust = ["--ca", str(dev.data / "tls" / "ca.crt")] if name == TLS else []
         return cls(name, args.spanmq, folder, addresses, pids, trust)

@@ -54,6 +54,7 @@ def main() -> None:
             return contenders
 
         print(f"\nsidecars on one broker; {os.cpu_count()} CPUs\n")
+        print_memory("idle, with no client", near)
         idle = [args.spanmq, "sub", "topic:idle", "-s", consuming]
         Server.start(stack, folder / "idle.log", idle).wait_for(r"^(ready)$")
         print_memory("idle, connected, with one subscriber", far)
