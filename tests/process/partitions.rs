@@ -253,8 +253,8 @@ async fn a_paused_partition_is_shown_and_doctor_speaks_of_the_queue_that_it_is_a
     let said = ["queue:clicks has 3 partitions, and can get 2 only", "queue:a3 and 1 more"];
     let has_said = |text: String| said.map(|it| text.contains(it));
     eventually([true; 2], async || has_said(doctor().await)).await;
-    let named = network.spanmq("b", "doctor queue:a3").exit().await.stdout;
-    assert_eq!(named.matches("a move is stuck").count(), 1, "{named}");
+    let named = async || network.spanmq("b", "doctor queue:a3").exit().await.stdout;
+    eventually(1, async || named().await.matches("a move is stuck").count()).await;
 }
 
 #[tokio::test]

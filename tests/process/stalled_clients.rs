@@ -79,12 +79,20 @@ async fn never_reads(network: &Network, address: &str, topic: &str) {
     let mut socket = call(address, "Consume", &prefixed).await;
     let is_listed = async || network.json("clients").await["consumers"].to_string().contains(topic);
     eventually(true, is_listed).await;
-    // More than the sockets on the way hold.
+    // It goes on to the end, since the subscriber may be shed before the sockets on the way are full.
     let (producer, body) = (network.producer("a").await, Bytes::from(vec![0; 1 << 20]));
-    for _ in 0..32 {
-        producer.publish(spanmq_client::Message::new(topic, &body).transient(true)).await.unwrap();
+    let publishing = async {
+        let mut pace = tokio::time::interval(std::time::Duration::from_millis(200));
+        loop {
+            pace.tick().await;
+            let message = spanmq_client::Message::new(topic, &body).transient(true);
+            producer.publish(message).await.unwrap();
+        }
+    };
+    tokio::select! {
+        () = dropped(&mut socket) => {}
+        () = publishing => {}
     }
-    dropped(&mut socket).await;
     eventually(false, is_listed).await;
 }
 

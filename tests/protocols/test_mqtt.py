@@ -249,6 +249,8 @@ class Features(Case):
         Raw(self, self.address("c"), self.name).subscribe("full/1", 1)
         with self.assertRaisesRegex(RefusedError, "Quota exceeded: DESTINATION_FULL"):
             self.sender.publish("full/1", "x" * 200)
+        with self.assertRaisesRegex(RefusedError, "Packet identifier not found: NOT_FOUND"):
+            self.sender.publish("full/1", "x" * 200, qos=2)
         with self.assertRaisesRegex(RefusedError, "Topic name invalid: INVALID_NAME"):
             self.sender.publish("x" * 300, "")
         with self.assertRaisesRegex(RefusedError, "Topic filter invalid: INVALID_PATTERN"):

@@ -51,8 +51,8 @@ pub struct Publishing {
     answered: u64,
     /// By their packet IDs.
     arrivals: BTreeMap<u16, Arrival>,
-    /// The PUBCOMPs that wait for the session.
-    releases: VecDeque<(Mark, u16)>,
+    /// The PUBCOMPs that wait for the session, and whether each is for a known message.
+    releases: VecDeque<(Mark, u16, bool)>,
     /// Persistent messages at QoS 0 that are unconfirmed. A transient one would pass them.
     unconfirmed_at_0: usize,
     /// Transient messages that the broker has yet to send on. A persistent one would pass them.
@@ -224,10 +224,11 @@ impl Publishing {
 
     /// Takes a PUBREL. The client may use its ID again after the PUBCOMP, so the session forgets it first.
     pub fn release(&mut self, client: &mut Client, id: u16) {
-        if self.arrivals.remove(&id).is_some() {
+        let is_known = self.arrivals.remove(&id).is_some();
+        if is_known {
             client.session.remove(id.into());
         }
-        self.releases.push_back((client.session.mark(), id));
+        self.releases.push_back((client.session.mark(), id, is_known));
     }
 
     /// Sends on and answers all that need wait no longer. An error ends the connection.
@@ -240,8 +241,19 @@ impl Publishing {
             self.pass_on(link, message, due);
         }
         self.sending.flush(link);
-        while let Some((_, id)) = self.releases.pop_front_if(|it| session.has_stored(it.0)) {
-            replies.step(Step::Comp, id);
+        while let Some((_, id, is_known)) =
+            self.releases.pop_front_if(|it| session.has_stored(it.0))
+        {
+            // Paho releases a message that was refused, and tells its program only the PUBCOMP's code.
+            if is_known || replies.version != Version::V5 {
+                replies.step(Step::Comp, id);
+            } else {
+                let why = Error::new(
+                    Reason::NotFound,
+                    "the message with this packet ID was refused, or has been released already",
+                );
+                replies.refuse_publish(Step::Comp, id, codes::UNKNOWN_PACKET_ID, &why);
+            }
         }
         let is_due = |it: &mut Answer| it.outcome.is_some() && session.has_stored(it.after);
         while let Some(Answer { step, id, outcome, .. }) = self.answers.pop_front_if(is_due) {

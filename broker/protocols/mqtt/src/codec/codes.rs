@@ -22,6 +22,7 @@ pub const SILENT: u8 = 0x8D;
 pub const TAKEN_OVER: u8 = 0x8E;
 pub const BAD_FILTER: u8 = 0x8F;
 pub const BAD_TOPIC: u8 = 0x90;
+pub const UNKNOWN_PACKET_ID: u8 = 0x92;
 pub const BAD_ALIAS: u8 = 0x94;
 pub const TOO_LARGE: u8 = 0x95;
 pub const QUOTA_EXCEEDED: u8 = 0x97;
