@@ -71,6 +71,8 @@ pub struct Context {
     pub divisions: BTreeMap<u32, Division>,
     /// The displaced queues whose messages have yet to join a durable subscription here.
     pub merging: BTreeSet<u32>,
+    /// How long the log was when the last of those had joined.
+    pub merged_at: u64,
     /// The consumers of wildcards and of partitions, which are told of each new queue that they match.
     pub surveys: BTreeMap<Route, Pattern>,
     pub seal: Option<Seal>,
@@ -108,6 +110,7 @@ impl Context {
             stored_for: BTreeMap::new(),
             divisions: BTreeMap::new(),
             merging: BTreeSet::new(),
+            merged_at: 0,
             surveys: BTreeMap::new(),
             seal: None,
         }

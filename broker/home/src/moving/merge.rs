@@ -56,6 +56,7 @@ pub fn merge_displaced(cx: &mut Context, delivery: &mut Delivery, id: u32) -> St
     }
     delivery.delete(cx, id);
     if cx.merging.remove(&id) {
+        cx.merged_at = cx.log.appended();
         outbox::wake_all(cx);
     }
     Ok(())

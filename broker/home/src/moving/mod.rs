@@ -279,7 +279,9 @@ impl Moves {
 
     /// Whether all that this home has got or given is in its place in the log.
     fn is_logged(&self, cx: &Context) -> bool {
-        self.ownership.is_committed(cx) && cx.merging.is_empty()
+        self.ownership.is_committed(cx)
+            && cx.merging.is_empty()
+            && cx.log.committed() >= cx.merged_at
     }
 
     /// Whether a broker that is closing has passed on all that it must.

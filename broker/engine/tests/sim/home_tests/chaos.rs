@@ -146,8 +146,13 @@ impl Run {
 
     fn produce(&mut self, index: usize) {
         for (_, appended) in self.world.seen.appended.drain(..) {
-            assert_eq!(appended.refusal, None);
             let producer = &mut self.producers[appended.series as usize];
+            if let Some(refusal) = appended.refusal {
+                // Of a batch that came by a broker that its producer has left, and after a hole.
+                assert!(!producer.pinned && refusal.reason == "OUT_OF_SEQUENCE", "{refusal:?}");
+                producer.sent = 0;
+                continue;
+            }
             for number in producer.confirmed + 1..appended.next_sequence {
                 let (id, outcome) = (id(appended.series as usize, number), Outcome::Confirmed);
                 self.history.record(self.world.now, Event::Published { id, outcome });

@@ -457,6 +457,28 @@ fn a_join_puts_a_long_backlog_before_what_is_published_meanwhile() {
     assert!(bodies(&world.drain(stream)) == format!("a1 {}", numbers(0..20_001)));
 }
 
+/// The next move would let new messages pass a backlog that a crash had displaced again.
+#[test]
+fn a_join_is_not_finished_before_it_has_committed() {
+    let mut world = spanning();
+    (0..20).for_each(|_| _ = world.publish("topic:t.b", &plain(&numbers(0..1_000))));
+    world.begin_move(|homes| homes.rules.clear());
+    world.replan();
+    world.pass(100);
+    assert!(world.advance_move());
+    world.replan();
+    let finished = |world: &World| world.brokers[&1].home.holdings().map(|it| it.finished);
+    while finished(&world) != Some(world.plan.homes_generation) {
+        world.now += 10;
+        for id in [2, 1] {
+            while world.carry(3 - id, id) || world.read(id) || world.write(id) {}
+            world.flush(id);
+        }
+    }
+    world.crash(1);
+    assert_eq!(world.broker(1).0.home.bodies("topic:t.*", "d").len(), 20_000);
+}
+
 #[test]
 fn a_part_that_moves_whole_keeps_its_tokens_and_homes_can_swap_topics() {
     let mut world = spanning();
