@@ -60,9 +60,10 @@ impl QueueDelivery<'_> {
     fn save_consumers(&mut self) -> Custody {
         let mut holders = BTreeMap::new();
         for id in self.consumers.of(self.id) {
-            let Consumer { ref name, generation, gone, .. } = *self.consumers.get(id);
+            let Consumer { ref name, generation, gone, keeper, .. } = *self.consumers.get(id);
             let (name, exclusive) = (name.clone(), self.state.exclusive.contains(&id));
-            holders.insert(id, Holder { name, generation, gone, exclusive, held: Vec::new() });
+            let held = Vec::new();
+            holders.insert(id, Holder { name, generation, gone, exclusive, held, keeper });
         }
         let (mut seen, mut unclaimed) = (self.backlog().seen.clone(), self.state.unclaimed.clone());
         let mut holds: Vec<_> = self.state.holds.overlapping(EVERYTHING).collect();
@@ -125,12 +126,13 @@ impl QueueDelivery<'_> {
 
     /// Keeps a consumer's deliveries for it, as for one that has just lost its connection.
     fn restore_consumer(&mut self, holder: Holder) -> StoreResult {
-        let Holder { name, generation, gone, exclusive, held } = holder;
+        let Holder { name, generation, gone, exclusive, held, keeper } = holder;
         let consumer = if name.is_empty() {
             self.consumers.next_number()
         } else {
             let consumer = self.consumers.add(self.id, name, generation);
-            self.consumers.get(consumer).gone = gone;
+            let restored = self.consumers.get(consumer);
+            (restored.gone, restored.keeper) = (gone, keeper);
             let grace_ms = GRACE_MS + 2 * self.cx.farthest_ms;
             self.cx.wake_in(Timer::Consumer(consumer), if gone { TOMBSTONE_MS } else { grace_ms });
             self.state.exclusive.extend(exclusive.then_some(consumer));

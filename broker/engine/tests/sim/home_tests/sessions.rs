@@ -125,6 +125,19 @@ fn a_keepers_later_generation_gets_what_the_earlier_held() {
     assert!(world.list("").queues.is_empty());
 }
 
+#[test]
+fn a_keepers_later_generation_keeps_its_order_across_a_move() {
+    let mut world = World::new([]);
+    let old = keep(&mut world, 3, 1, 1, HOUR_MS);
+    world.publish("topic:t.a", &plain("a"));
+    assert_eq!(bodies(&world.take(old)), "a");
+    world.vanish(old);
+    world.move_all_to(2);
+    world.publish("topic:t.a", &plain("b"));
+    let new = keep(&mut world, 1, 1, 2, HOUR_MS);
+    assert_eq!(bodies(&world.take(new)), "a b");
+}
+
 fn retain(world: &mut World, topic: &str, body: &str) {
     world.publish(topic, &[with(body, |it| it.retain = true), with("plain", |_| {})]);
 }
