@@ -1,6 +1,10 @@
 //! What a load is, as flags, and how it is dealt out.
 
-use std::{num::NonZeroU64, time::Duration};
+use std::{
+    num::NonZeroU64,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
 
 use clap::builder::RangedU64ValueParser;
 
@@ -24,12 +28,14 @@ pub struct Load {
     /// Messages a second, with latency timed from when each was due [default: flat out]
     #[arg(long, value_name = "N")]
     pub(crate) rate: Option<NonZeroU64>,
-    /// Publish on this many connections
+    /// Publish on this many connections, up to 10,000
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = spread())]
     pub producers: usize,
-    /// Publish to this many destinations, DEST.0 to DEST.N-1 [default: DEST itself]
+    /// Publish to this many destinations, up to 10,000: DEST.0 to DEST.N-1 [default: DEST itself]
     #[arg(long, value_name = "N", value_parser = spread())]
     pub(crate) destinations: Option<usize>,
+    #[arg(skip)]
+    pub(crate) is_stopped: AtomicBool,
 }
 
 fn spread() -> RangedU64ValueParser<usize> {
@@ -47,6 +53,11 @@ pub struct Share {
 }
 
 impl Load {
+    /// Ends the publishing early. What was published is still consumed.
+    pub fn stop(&self) {
+        self.is_stopped.store(true, Relaxed);
+    }
+
     pub fn is_single(&self) -> bool {
         self.producers == 1 && self.destinations.is_none()
     }

@@ -82,9 +82,12 @@ pub async fn run<S: Source>(
         end = end.max(tally.last_arrival);
     }
     let published = runs.iter().map(|run| run.issued.load(Relaxed)).sum();
+    // At a set rate, the last message's turn lasts until the next one would have been due.
+    let turns = load.rate.map_or(0.0, |rate| published as f64 / rate.get() as f64);
+    let seconds = end.as_secs_f64().max(turns);
     let latency_us = latency_us.lock().expect("no consumer has panicked");
     Ok(Report {
-        rate: if end.is_zero() { 0 } else { (published as f64 / end.as_secs_f64()).round() as u64 },
+        rate: if end.is_zero() { 0 } else { (published as f64 / seconds).round() as u64 },
         p50_us: latency_us.value_at_quantile(0.5),
         p99_us: latency_us.value_at_quantile(0.99),
         lost,
@@ -153,7 +156,7 @@ mod tests {
 
     fn load(producers: usize, destinations: Option<usize>) -> Load {
         let (duration, rate) = (Duration::from_secs(2), NonZeroU64::new(200));
-        Load { size: 16, duration, rate, producers, destinations }
+        Load { size: 16, duration, rate, producers, destinations, is_stopped: false.into() }
     }
 
     #[test]
@@ -184,6 +187,15 @@ mod tests {
             routes.map(|(to, from)| Route { sinks: to.iter_mut().collect(), sources: vec![from] });
         let report = run(&load(4, Some(2)), routes.collect()).await.unwrap();
         assert_eq!((report.published, report.lost, report.duplicates), (400, 1, 0));
+    }
+
+    #[tokio::test]
+    async fn a_low_rate_is_not_overstated() {
+        let (to, from) = mpsc::unbounded_channel();
+        let sink = &mut Faulty { to, number: 0, copies: |_| 1, delay: |_| Duration::ZERO };
+        let load = Load { rate: NonZeroU64::new(1), ..load(1, None) };
+        let report = run(&load, vec![Route { sinks: vec![sink], sources: vec![from] }]).await;
+        assert!(report.as_ref().is_ok_and(|it| it.published == 2 && it.rate <= 1), "{report:?}");
     }
 
     #[tokio::test]

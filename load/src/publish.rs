@@ -39,7 +39,7 @@ pub async fn all<S: Sink>(run: Arc<Run>, load: &Load, mut sink: S) -> Result<(),
             let turn = (number * places + place) as f64;
             let due =
                 load.rate.map_or(now, |rate| Duration::from_secs_f64(turn / rate.get() as f64));
-            if due >= load.duration {
+            if due >= load.duration || load.is_stopped.load(Relaxed) {
                 break 'run;
             }
             run.issued.store(number + 1, Relaxed);

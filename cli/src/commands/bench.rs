@@ -5,9 +5,10 @@ use std::{
     num::{NonZeroU32, NonZeroUsize},
 };
 
+use clap::value_parser;
 use futures::future::{select_all, try_join_all};
 use serde_json::json;
-use spanmq_api::{Destination, Kind};
+use spanmq_api::{Destination, Kind, limits::MAX_PREFETCH};
 use spanmq_client::{Client, Consumer, Error, Event, Message, Producer, Receipt, Subscription};
 use spanmq_load::{Load, Route, Share, Sink, Source};
 
@@ -16,6 +17,7 @@ use crate::{
     connect::{Connection, DEFAULT_TIMEOUT},
     failure::Failure,
     output::progress::with_spinner,
+    signals::StopSignals,
 };
 
 #[derive(clap::Args)]
@@ -35,8 +37,8 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     inflight: Option<NonZeroUsize>,
     /// The most messages that each consumer of a queue may have unacknowledged
-    #[arg(long, value_name = "N", default_value = "1024")]
-    prefetch: NonZeroU32,
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = value_parser!(u32).range(1..=MAX_PREFETCH.into()))]
+    prefetch: u32,
     /// Give the messages this many keys, in turn [default: none]
     #[arg(long, value_name = "N")]
     keys: Option<NonZeroU32>,
@@ -68,7 +70,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     }
     let mut routes = Vec::new();
     for Share { destination, producers: own, consumer } in &shares {
-        let subscription = Subscription::new(destination).prefetch(args.prefetch.get());
+        let subscription = Subscription::new(destination).prefetch(args.prefetch);
         let each = subscribers[*consumer].iter().map(|it| it.subscribe(subscription.clone()));
         let consumers = try_join_all(each).await?;
         let sources = match is_queue {
@@ -84,7 +86,17 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         };
         routes.push(Route { sinks: own.iter().map(publisher).collect(), sources });
     }
-    let report = with_spinner("measuring", spanmq_load::run(&args.load, routes)).await?;
+    // The first signal lets the queues drain, since the next run would refuse what is left.
+    let mut stop = StopSignals::listen()?;
+    let stopping = async {
+        stop.requested().await;
+        args.load.stop();
+        stop.requested().await;
+    };
+    let report = tokio::select! {
+        report = with_spinner("measuring", spanmq_load::run(&args.load, routes)) => report?,
+        () = stopping => return Err(Failure::failed("stopped before all was consumed")),
+    };
     try_join_all(producers.into_iter().map(Producer::close)).await?;
     let text = report.to_string();
     admin::print(args.connection.output, &json!(report), |out| out.line(text.as_bytes())).await
@@ -95,7 +107,8 @@ async fn check_unused(client: &Client, name: &str) -> Result<(), Failure> {
     let queues = client.queues(name).await?.queues;
     if queues.iter().any(|queue| queue.depth + queue.inflight + queue.consumers > 0) {
         return Err(Failure::failed(format!(
-            "{name} has messages or consumers, and bench would take its messages; name another"
+            "{name} has messages or consumers, and bench would take its messages; name another, or \
+             empty it with `spanmq queue purge`"
         )));
     }
     Ok(())

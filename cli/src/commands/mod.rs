@@ -150,6 +150,7 @@ pub enum Command {
     #[command(after_help = examples(&[
         "spanmq bench topic:bench --transient --pub localhost:7400 --sub localhost:7402",
         "spanmq bench queue:bench --inflight 256 --duration 10s",
+        "spanmq bench queue:bench --producers 64 --destinations 64 --inflight 1",
     ]))]
     Bench(bench::Args),
     /// Print a shell's completions for spanmq

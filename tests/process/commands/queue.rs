@@ -158,6 +158,16 @@ async fn bench_spreads_its_load_over_connections_and_numbered_queues() {
 }
 
 #[tokio::test]
+async fn bench_that_is_stopped_reports_and_leaves_its_queues_empty() {
+    let network = Shape::chain().start().await;
+    let bench = network.spanmq("a", "bench queue:q --duration 1h --destinations 2 --prefetch 64");
+    eventually(true, async || network.counter("enqueue").await[0] > 0).await;
+    bench.terminate();
+    assert!(bench.exit().await.text().contains(" 0 lost"));
+    assert_eq!([network.size("queue:q.0").await, network.size("queue:q.1").await], [(0, 0); 2]);
+}
+
+#[tokio::test]
 async fn bad_usage_is_exit_code_2_with_its_cause() {
     for (arguments, cause) in [
         ("sub queue:q --selector a=1)", "position 4"),
