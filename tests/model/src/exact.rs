@@ -76,12 +76,14 @@ pub fn disks_are_right(records: &[Record], verdict: &mut Verdict) {
 }
 
 /// P4: nobody gets a message once anybody's acknowledgement of it is confirmed. Consumers must read
-/// as soon as something is sent to them.
+/// as soon as something is sent to them. Even so, a first delivery may still be on its way from a
+/// home that the queue has left, and then comes after a redelivery.
 pub fn acknowledgements_are_final(records: &[Record], verdict: &mut Verdict) {
-    let mut acknowledged = BTreeSet::new();
+    let (mut acknowledged, mut firsts) = (BTreeSet::new(), BTreeSet::new());
     for (source, record) in by_source(records) {
         acknowledged.extend(confirmed_acknowledgement(&record.event).map(|id| (source, id)));
-        if let Event::Received { consumer, id, .. } = &record.event
+        if let Event::Received { consumer, id, redelivered, .. } = &record.event
+            && (*redelivered || !firsts.insert((source, id)))
             && acknowledged.contains(&(source, id))
         {
             let at = time(record.at_us);

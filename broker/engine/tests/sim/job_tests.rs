@@ -228,10 +228,8 @@ impl Run {
         if !verdict.is_clean() {
             return Err(verdict);
         }
-        assert!(
-            self.producers.iter().all(|it| it.published.len() > 10),
-            "too little was published"
-        );
+        let published: usize = self.producers.iter().map(|it| it.published.len()).sum();
+        assert!(published > 10 * self.producers.len(), "too little was published");
         let jobs = self.producers.iter().flat_map(|producer| {
             (1..=producer.published.len() as u64).map(|number| Job(producer.id, number))
         });

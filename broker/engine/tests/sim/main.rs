@@ -1,6 +1,6 @@
 //! Whole networks of cores in one thread, from one seed.
 //!
-//! `SPANMQ_SEED=7` replays one run, and `SPANMQ_SEEDS=10000` tries more.
+//! `SPANMQ_SEED=7` replays one run, and `SPANMQ_SEEDS=10000` tries more. Together they go on from a seed.
 
 mod blocking_tests;
 mod chaos;
@@ -38,11 +38,8 @@ use spanmq_engine::testing::plan;
 /// Runs `scenario` on many seeds, and names the one that fails.
 fn for_each_seed(default_count: u64, mut scenario: impl FnMut(u64)) {
     let number = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
-    let seeds = match number("SPANMQ_SEED") {
-        Some(seed) => seed..seed + 1,
-        None => 0..number("SPANMQ_SEEDS").unwrap_or(default_count),
-    };
-    for seed in seeds {
+    let (first, count) = number("SPANMQ_SEED").map_or((0, default_count), |seed| (seed, 1));
+    for seed in first..first + number("SPANMQ_SEEDS").unwrap_or(count) {
         let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| scenario(seed)));
         assert!(outcome.is_ok(), "seed {seed} failed; replay it with SPANMQ_SEED={seed}");
     }
