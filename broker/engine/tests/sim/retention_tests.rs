@@ -295,7 +295,7 @@ fn under_faults_and_moves_a_late_reader_has_no_hole_no_double_and_no_gap() {
 #[test]
 fn where_retention_passes_a_reader_a_gap_stands_before_each_hole() {
     let mut holes = 0;
-    for_each_seed(5, |seed| {
+    let mut check = |seed| {
         let run = stormy_run(seed, Retain { max_age_ms: Some(2_000), max_bytes: Some(2_000) });
         for reader in run.readers.iter().filter(|it| it.subscribe.selector.is_empty()) {
             // For each producer, its last number and whether a gap has come since.
@@ -313,8 +313,11 @@ fn where_retention_passes_a_reader_a_gap_stands_before_each_hole() {
                 holes += usize::from(before > 0 && number > before + 1);
             }
         }
-    });
-    assert!(holes > 0 || std::env::var_os("SPANMQ_SEED").is_some());
+    };
+    for_each_seed(5, &mut check);
+    // In these a reader starts while a store from an earlier home is trimmed less than the next.
+    [457, 922].into_iter().for_each(check);
+    assert!(holes > 0);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::{
     placement::check_serves,
     prefetch::Prefetch,
     request::{RequestError, RequestResult},
-    state::{BLOCK_BYTES, MAX_RUN},
+    state::{BLOCK_BYTES, MAX_RUN, Queue},
 };
 
 /// The most blocks that are read for one ID. Only a clash of hashes makes it more than one.
@@ -141,6 +141,8 @@ pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResu
     };
     let is_id = matches!(point, Point::AfterId(_));
     let (mut cursor, mut is_partial) = (Cursor { shown: shown.into(), ..Cursor::default() }, false);
+    // The patterns of the stores in which the reader will have found messages by then.
+    let mut begun = Vec::new();
     for (place, section) in sections.iter().enumerate() {
         let (live_from, stamp) = (cx.state.streams.end(section.stream), section.stamp(cx));
         let mut at = Position { live_from, stamp, ..section.position(cx, &Cursor::default()) };
@@ -158,6 +160,15 @@ pub fn locate(cx: &mut Context, pattern: &Pattern, start: &Start) -> RequestResu
             }
             _ => is_partial |= since_ms.is_some_and(|ms| seek(cx, section, &mut at, ms, is_id)),
         }
+        // A later section may have let go of messages before an earlier one has. That is a hole.
+        let histories = section.stores.iter().filter(|it| it.1).map(|it| &cx.state.queues[&it.0]);
+        let floor = |store: &Queue| cx.state.retention(store.id()).trimmed.floor;
+        let follows = |store: &Queue| begun.iter().any(|it| store.pattern.overlaps(it));
+        if at.next_offset == 0 && histories.clone().any(|it| floor(it) > 0 && follows(it)) {
+            at.stamp = 0;
+        }
+        let to_read = histories.filter(|it| it.backlog.live.end() > floor(it).max(at.next_offset));
+        begun.extend(to_read.map(|it| it.pattern.clone()));
         cursor.positions.push(at);
     }
     Ok(Located {
