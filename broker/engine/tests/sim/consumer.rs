@@ -33,6 +33,8 @@ pub struct Consumer {
     is_pulling: bool,
     unanswered: BTreeMap<u64, (Action, Delivery)>,
     settles: u64,
+    /// The settles up to this one have been sent on an earlier connection too, if still unanswered.
+    resent_up_to: u64,
 }
 
 impl Consumer {
@@ -46,6 +48,7 @@ impl Consumer {
             is_pulling: false,
             unanswered: BTreeMap::new(),
             settles: 0,
+            resent_up_to: 0,
         }
     }
 
@@ -69,6 +72,7 @@ impl Consumer {
         let connected =
             |client| Input::ConsumerConnected { client, address: String::new(), subscribe };
         (self.client, self.is_pulling) = (world.connect(broker, connected), false);
+        self.resent_up_to = self.settles;
         self.unanswered.keys().for_each(|id| self.send_settle(world, *id, true));
     }
 
@@ -152,7 +156,12 @@ impl Consumer {
         }
         if let Some(settled) = response.settled {
             let settle = self.unanswered.remove(&settled.id).expect("one answer each");
-            let outcome = if settled.stale == 0 { Outcome::Confirmed } else { Outcome::Refused };
+            let outcome = match settled.stale {
+                0 => Outcome::Confirmed,
+                // The first copy may yet arrive, after a restart has made its token good again.
+                _ if settled.id <= self.resent_up_to => Outcome::Unknown,
+                _ => Outcome::Refused,
+            };
             self.record_settled(world, settle, outcome);
         }
         for batch in &response.batches {
