@@ -54,13 +54,15 @@ class Network:
 
 
 @contextmanager
-def network(args: argparse.Namespace, replicas: int = 1) -> Iterator[Network]:
+def network(
+    args: argparse.Namespace, replicas: int = 1, memory: str = "256Mi"
+) -> Iterator[Network]:
     spec = {
         "brokers": [{"name": "a"}, {"name": "b", "replicas": replicas}],
         "links": [{"from": "a", "to": "b"}],
         "defaultHome": "b",
         "destinations": [{"match": "queue:tenant.>", "whenExpired": "Drop"}],
-        **with_memory("256Mi"),
+        **with_memory(memory),
     }
     with workspace(args.data) as (stack, folder):
         dev = Dev.start(stack, folder, [args.spanmq], write_manifest(folder, spec))
@@ -110,7 +112,7 @@ def queues(args: argparse.Namespace) -> None:
     os.environ["SPANMQ_TRACE_STEPS"] = "1000"
     print()
     for step, what in (("empty-queues", "empty"), ("queues", "with a message")):
-        with network(args) as it:
+        with network(args, memory="1Gi") as it:
             sizes = []
             for count in QUEUES:
                 it.load(step, count)
