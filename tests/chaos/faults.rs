@@ -268,6 +268,7 @@ fn edit(fault: Fault, cluster: &mut Cluster, rng: &mut Rng) -> Result<String> {
             *home = pick(rng, &brokers)?;
         }
     }
+    cluster.history.set_homes_moving(true);
     cluster.operator.edit(&cluster.sizes, cluster.homes)?;
     let [default, queues, topics] = cluster.homes;
     Ok(format!("{what}make the homes {default}, {queues} and {topics}"))

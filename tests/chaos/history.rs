@@ -5,7 +5,10 @@ use std::{
     fs::File,
     io::{BufRead, BufReader, BufWriter, Write},
     path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
@@ -17,18 +20,27 @@ use spanmq_model::{Event, Phase, Record};
 pub struct History {
     started: Instant,
     records: Arc<Mutex<Vec<Record>>>,
+    are_homes_moving: Arc<AtomicBool>,
 }
 
 impl History {
     pub fn new() -> Self {
-        Self { started: Instant::now(), records: Arc::default() }
+        Self { started: Instant::now(), records: Arc::default(), are_homes_moving: Arc::default() }
     }
 
     pub fn now_us(&self) -> u64 {
         self.started.elapsed().as_micros() as u64
     }
 
-    pub fn record(&self, event: Event) {
+    /// While they are, a message may be fanned out by either home of its topic.
+    pub fn set_homes_moving(&self, are_moving: bool) {
+        self.are_homes_moving.store(are_moving, Relaxed);
+    }
+
+    pub fn record(&self, mut event: Event) {
+        if let Event::Sent { has_one_path, .. } = &mut event {
+            *has_one_path &= !self.are_homes_moving.load(Relaxed);
+        }
         self.records().push(Record { at_us: self.now_us(), event });
     }
 

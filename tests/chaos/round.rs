@@ -149,6 +149,7 @@ impl Round {
                 if !cluster.recover().await? {
                     break;
                 }
+                cluster.history.set_homes_moving(false);
                 println!("           healed, and whole after {:.1?}", healed.elapsed());
                 if started.elapsed() >= duration && !(loses_planner && cluster.has_planner()) {
                     break;

@@ -44,6 +44,8 @@ class Client(ABC):
     def __init__(self, name: str, addresses: list[str]) -> None:
         self.name, self.addresses, self.is_sheltered = name, cycle(addresses), len(addresses) == 1
         self.source = ""
+        # It has connected again, and with no session the broker takes it for another consumer.
+        self.is_another = False
 
     def connect(self) -> None:
         """Tries one address after another, and subscribes if it had."""
@@ -60,6 +62,7 @@ class Client(ABC):
             raise ConnectionError(f"the connection to the sidecar has broken: {why}")
         self.close()
         self.connect()
+        self.is_another = not isinstance(self, Mqtt)
 
     @abstractmethod
     def open(self, host: str, port: int) -> None: ...
@@ -199,6 +202,10 @@ class Mqtt(Client):
     def open(self, host: str, port: int) -> None:
         lasting = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
         lasting.SessionExpiryInterval = 3600
+        # After two tries in a row, paho 2.2 would publish again what it has already released.
+        for message in self.client._out_messages.values():
+            if message.state == mqtt.mqtt_ms_resend_pubrel:
+                message.state = mqtt.mqtt_ms_wait_for_pubcomp
         self.client.connect(host, port, HEARTBEAT_SECONDS, clean_start=False, properties=lasting)
 
     def close(self) -> None:
@@ -274,6 +281,9 @@ class Calls(socketserver.StreamRequestHandler):
             case ["receive", "0"]:
                 # The checker ends a receive by closing its side.
                 while not select.select([self.connection], [], [], 0)[0]:
+                    if self.client.is_another:
+                        self.client.is_another = False
+                        return "another", b""
                     if received := self.client.poll():
                         return "redelivered" if received[1] else "new", received[0]
             case _:

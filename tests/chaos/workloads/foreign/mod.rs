@@ -11,8 +11,8 @@ use spanmq_model::{Event, Id, Options, Outcome, Settling, Source};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use self::remote::{Got, Remote, Thrown};
 pub use self::remote::{Library, Mode, SIDECAR, start};
-use self::remote::{Remote, Thrown};
 use super::{
     body,
     consumer::{Habits, RECEIVE_WAIT},
@@ -118,7 +118,15 @@ impl Client {
             let leaves_at = Instant::now() + Duration::from_millis(self.rng.u64(300..4_000));
             while !(self.stop.is_cancelled() || habits.comes_and_goes && Instant::now() > leaves_at)
             {
-                let Some((id, marked)) = remote.receive(wait, &self.stop).await? else { continue };
+                let (id, marked) = match remote.receive(wait, &self.stop).await? {
+                    Got::Message(id, marked) => (id, marked),
+                    Got::AnotherConsumer => {
+                        self.history.record(Event::Closed { consumer: self.name.into() });
+                        self.record_subscribed(habits, self.history.now_us());
+                        continue;
+                    }
+                    Got::Nothing => continue,
+                };
                 self.record_received(&id, marked);
                 if self.settings.mode == Mode::ClientAcknowledge && !self.stop.is_cancelled() {
                     remote.must("acknowledge").await?;
@@ -137,13 +145,17 @@ impl Client {
     }
 
     async fn subscribe(&self, remote: &mut Remote, habits: Habits) -> Result<Source> {
-        let (asked_us, source) =
-            (self.history.now_us(), Source::new(habits.source, habits.durable));
+        let asked_us = self.history.now_us();
         let request = match habits.durable {
             Some(name) => format!("subscribe {} {name}", habits.source),
             None => format!("consume {}", habits.source),
         };
         remote.must(&request).await?;
+        Ok(self.record_subscribed(habits, asked_us))
+    }
+
+    fn record_subscribed(&self, habits: Habits, asked_us: u64) -> Source {
+        let source = Source::new(habits.source, habits.durable);
         self.history.record(Event::Subscribed {
             consumer: self.name.into(),
             source: source.clone(),
@@ -153,14 +165,14 @@ impl Client {
             exclusive: false,
         });
         self.history.record(Event::HearsNoGaps { consumer: self.name.into() });
-        Ok(source)
+        source
     }
 
     /// Each try publishes under new numbers, as the Rust client's transactions do.
     async fn transact(&mut self, remote: &mut Remote, habits: Habits) -> Result<()> {
         let (mut number, mut rolled_back) = (0, HashSet::new());
         while !self.stop.is_cancelled()
-            && let Some((taken, marked)) = remote.receive(Duration::ZERO, &self.stop).await?
+            && let Got::Message(taken, marked) = remote.receive(Duration::ZERO, &self.stop).await?
         {
             // The client redelivers from its own memory, which says nothing of what the home has sent.
             if !(rolled_back.remove(&taken) && marked) {

@@ -104,6 +104,15 @@ impl Thrown {
     }
 }
 
+/// What a receive has ended with.
+pub enum Got {
+    /// With whether it is marked.
+    Message(Id, bool),
+    /// The client has connected again, as a new consumer beside its old one.
+    AnotherConsumer,
+    Nothing,
+}
+
 /// One client's connection, with one session.
 pub struct Remote(BufStream<TcpStream>);
 
@@ -176,12 +185,8 @@ impl Remote {
         self.call(request, &[]).await?.or_else(|Thrown(why)| bail!("{request}: {why}"))
     }
 
-    /// A message, and whether it is marked. A wait of zero has no end, and `stop` closes the connection.
-    pub async fn receive(
-        &mut self,
-        wait: Duration,
-        stop: &CancellationToken,
-    ) -> Result<Option<(Id, bool)>> {
+    /// A wait of zero has no end, and `stop` closes the connection.
+    pub async fn receive(&mut self, wait: Duration, stop: &CancellationToken) -> Result<Got> {
         self.ask(&format!("receive {}", wait.as_millis()), &[]).await?;
         // The answer is read all the same, as it may be a message that has been acknowledged.
         if stop.run_until_cancelled(self.0.fill_buf()).await.is_none() {
@@ -189,9 +194,10 @@ impl Remote {
         }
         match self.answer().await? {
             (text, body) if text == "new" || text == "redelivered" => {
-                Ok(Some((body::read(&body).context("a body is garbled")?, text != "new")))
+                Ok(Got::Message(body::read(&body).context("a body is garbled")?, text != "new"))
             }
-            (text, _) if text == "ok" && !wait.is_zero() || stop.is_cancelled() => Ok(None),
+            (text, _) if text == "another" => Ok(Got::AnotherConsumer),
+            (text, _) if text == "ok" && !wait.is_zero() || stop.is_cancelled() => Ok(Got::Nothing),
             (text, _) => bail!("a receive gave no message: {text}"),
         }
     }
