@@ -12,7 +12,8 @@ use crate::{
     state::RESEND_MS,
 };
 
-/// The origins that each of these queues answers for, with how much longer it must.
+/// The origins that each of these queues answers for, with how much longer it must. Its own is first,
+/// and comes again if the queue has been divided.
 pub fn origins(cx: &Context, queues: &[u32]) -> BTreeMap<u32, Vec<Alias>> {
     let own = |id: &u32| {
         let origin = origin_of(cx, *id);
@@ -32,6 +33,16 @@ pub fn log(cx: &mut Context, aliases: &[Alias], queue: u32) {
         // An alias that is due to go may be kept by a delivery, which a restart must not lose.
         let until_ms = cx.state.uptime_ms + (*until_ms).clamp(TOMBSTONE_MS, RESEND_MS);
         cx.record(Change::Alias(Alias { origin: *origin, queue, until_ms }));
+    }
+}
+
+/// Has a queue that has arrived answer for its [`origins`]. One that was divided stays so.
+pub fn adopt(cx: &mut Context, origins: &[Alias], queue: u32) {
+    log(cx, origins, queue);
+    if let [own, others @ ..] = origins
+        && let Some(divided) = others.iter().find(|it| it.origin == own.origin)
+    {
+        log(cx, &[Alias { origin: origin_of(cx, queue), ..*divided }], queue);
     }
 }
 

@@ -250,7 +250,7 @@ pub fn take_over(cx: &mut Context, ownership: &mut OwnershipLog, source: u32, re
         let displaced = displaced && role != QueueRole::Retained;
         cx.record(Change::Arrived(Arrived { queue: id, next_offset, displaced }));
         if !displaced {
-            aliases::log(cx, &aliases, id);
+            aliases::adopt(cx, &aliases, id);
         } else if let Some(named) = named {
             if cx.queue(id).created.is_paused {
                 queues::set_paused(cx, named, true);

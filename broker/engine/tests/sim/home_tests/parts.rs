@@ -436,6 +436,20 @@ fn a_split_takes_each_message_along_with_its_topic() {
 }
 
 #[test]
+fn a_resent_ack_is_not_confirmed_for_a_message_that_left_before_its_queue_moved() {
+    let mut world = World::new([]);
+    let stream = world.subscribe(3, to(ALL, 9));
+    publish(&mut world, "b1");
+    let held = world.take(stream);
+    world.vanish(stream);
+    split(&mut world);
+    world.move_all_to(3);
+    let resent = AckRequest { tokens: tokens(&held), resent: true };
+    assert_eq!(world.call(Call::Ack(resent)), Err(Reason::StaleToken));
+    assert_eq!(parts(&mut world), ["b2 1", "b3 0"]);
+}
+
+#[test]
 fn a_join_puts_a_long_backlog_before_what_is_published_meanwhile() {
     let mut world = spanning();
     publish(&mut world, "a1");
