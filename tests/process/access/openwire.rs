@@ -12,8 +12,9 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::harness::{Network, in_time};
+use crate::harness::{Network, Shape, in_time};
 
+const GREETING: &[u8] = b"\x01ActiveMQ\0\0\0\x0c\0";
 const CONNECTION_INFO: u8 = 3;
 const CONSUMER_INFO: u8 = 5;
 const CONNECTION_ERROR: u8 = 16;
@@ -83,7 +84,7 @@ impl OpenWire {
         let connection = format!("ID:test-{}", fastrand::u64(..));
         let (id, client_id) = (object(120, &connection), string("ID:till"));
         let mut client = Self { socket, connection, count: 0 };
-        client.write(b"\x01ActiveMQ\0\0\0\x0c\0").await;
+        client.write(GREETING).await;
         let fields = [id, client_id, string(password), string(user), vec![0; 6]];
         client.request(CONNECTION_INFO, &fields).await.map(|()| client)
     }
@@ -146,4 +147,15 @@ impl OpenWire {
         };
         in_time("a frame", read).await
     }
+}
+
+/// An error would reach the exception listener of a program that is in the midst of a failover.
+#[tokio::test]
+async fn a_client_that_has_only_greeted_is_sent_away_with_no_error() {
+    let mut network = Shape::single().start().await;
+    let socket = Box::new(TcpStream::connect(network.address("a")).await.unwrap());
+    let mut client = OpenWire { socket, connection: String::new(), count: 0 };
+    client.write(GREETING).await;
+    client.next(&GREETING[..1]).await.expect("the broker's greeting");
+    assert_eq!(tokio::join!(client.ended(), network.stop()).0, "");
 }

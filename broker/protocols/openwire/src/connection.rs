@@ -150,10 +150,11 @@ impl session::Translator for Connection {
         self.is_sent_away || self.translator.sending.is_idle()
     }
 
-    /// A client that reconnects by itself is told nothing of trouble that passes.
+    /// A client that reconnects by itself is told nothing of trouble that passes, and nor is one that has
+    /// yet to say whether it does.
     fn send_away(&mut self, why: Error) {
         let client = &mut self.translator.client;
-        let comes_back = client.reconnects && is_passing(&why);
+        let comes_back = (client.reconnects || client.connection.is_empty()) && is_passing(&why);
         if !comes_back && self.max_inactivity_ms.is_some() {
             client.replies.error(Exception::from(why).throwable());
         }
