@@ -1,8 +1,11 @@
 import static org.junit.Assert.assertEquals;
 import static org.junit.Assert.assertFalse;
 import static org.junit.Assert.assertNull;
+import static org.junit.Assert.assertThrows;
 import static org.junit.Assert.assertTrue;
+import static org.junit.Assume.assumeFalse;
 
+import java.io.IOException;
 import java.util.List;
 import java.util.concurrent.Callable;
 import java.util.concurrent.Future;
@@ -15,7 +18,11 @@ import javax.jms.MessageConsumer;
 import javax.jms.Queue;
 import javax.jms.Session;
 import javax.jms.TransactionRolledBackException;
+import org.apache.activemq.ActiveMQConnection;
+import org.apache.activemq.ActiveMQSession;
 import org.apache.activemq.command.ActiveMQQueue;
+import org.apache.activemq.transaction.Synchronization;
+import org.apache.activemq.transport.failover.FailoverTransport;
 import org.junit.ClassRule;
 import org.junit.Test;
 
@@ -149,5 +156,35 @@ public final class FailoverTest extends Fixture {
         assertEquals("end", text(next(results)));
         working.get();
         assertEquals(0, NETWORK.stored("queue:dlq." + name));
+    }
+
+    /** The client replays a transaction's sends on its next connection, but not its acknowledgements. */
+    @Test
+    public void aCommitThatHasLostItsAcknowledgementIsRolledBack() throws Exception {
+        assumeFalse(hasSidecar);
+        Queue jobs = new ActiveMQQueue(name), results = new ActiveMQQueue(name + ".results");
+        send(session("a"), jobs, "job");
+        ActiveMQConnection connection = (ActiveMQConnection) connect("b", "");
+        ActiveMQSession worker = (ActiveMQSession) connection.createSession(true, Session.SESSION_TRANSACTED);
+        MessageConsumer consumer = worker.createConsumer(jobs);
+        next(consumer);
+        send(worker, results, "result");
+        // This runs once the consumer has sent its acknowledgement.
+        worker.getTransactionContext().addSynchronization(new Synchronization() {
+            @Override
+            public void beforeEnd() throws InterruptedException {
+                FailoverTransport transport = connection.getTransport().narrow(FailoverTransport.class);
+                transport.handleTransportFailure(new IOException("cut"));
+                // As when the client notices the cut just after it has checked this.
+                worker.getTransactionContext().setRollbackOnly(false);
+            }
+        });
+        assertThrows(TransactionRolledBackException.class, worker::commit);
+        assertEquals(0, NETWORK.stored("queue:" + name + ".results"));
+
+        expect(consumer, "job*");
+        send(worker, results, "result");
+        worker.commit();
+        assertEquals(1, NETWORK.stored("queue:" + name + ".results"));
     }
 }

@@ -11,6 +11,7 @@ mod exception;
 pub mod fuzzing;
 mod held;
 mod protocol;
+mod replay;
 mod siblings;
 mod subscribing;
 mod temporaries;

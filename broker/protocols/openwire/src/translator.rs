@@ -24,6 +24,7 @@ use super::{
     convert::Intake,
     exception::Exception,
     protocol::{Due, Link, OpenWire, Promise},
+    replay::Replay,
     siblings::Programs,
     subscribing,
     temporaries::{Parts, Temporaries},
@@ -40,6 +41,7 @@ pub struct Translator {
     pub sending: Sending<OpenWire>,
     pub consumers: Consumers,
     transactions: Transactions<OpenWire>,
+    replay: Replay,
     /// The producers that wait for room in a window.
     windows: HashSet<ProducerId>,
     temporaries: Temporaries,
@@ -47,9 +49,9 @@ pub struct Translator {
 
 impl Translator {
     pub fn new(client: Client, link: Link, programs: Programs) -> Self {
-        let (sending, consumers, transactions, windows) = Default::default();
+        let (sending, consumers, transactions, replay, windows) = Default::default();
         let temporaries = Temporaries::new(programs);
-        Self { client, link, sending, consumers, transactions, windows, temporaries }
+        Self { client, link, sending, consumers, transactions, replay, windows, temporaries }
     }
 
     fn temporaries<T>(&mut self, act: impl FnOnce(&mut Temporaries, Parts) -> T) -> T {
@@ -78,6 +80,7 @@ impl Translator {
             window: window.map(|producer| (producer.clone(), window_bytes)),
             may_be_replayed: is_replayed && has_reconnected,
         });
+        self.replay.note(&command);
         let mut result = Ok(());
         match command {
             Command::KeepAlive if awaits.is_some() => self.client.replies.keep_alive(),
@@ -114,9 +117,14 @@ impl Translator {
                 result = self.transactions.begin(&self.link, id)
             }
             Command::Transaction(id, TransactionStep::Rollback) => {
-                _ = self.transactions.roll_back(id)
+                self.replay.take_doubt(id);
+                self.transactions.roll_back(id);
             }
             Command::Transaction(id, TransactionStep::Commit) => {
+                if let Some(why) = self.replay.take_doubt(id) {
+                    // The commit reports it.
+                    let _ = self.transactions.acknowledge(id, Err::<[_; 0], _>(why));
+                }
                 let token_of = |(key, dispatch): &_| self.consumers.token_of(*key, *dispatch);
                 self.transactions.commit(&mut self.link, id, token_of, promise.part());
             }
@@ -228,12 +236,16 @@ impl Translator {
 
     fn send(&mut self, message: JmsMessage, promise: &Promise) -> Result<(), Exception> {
         let (transaction, now_ms) = (message.transaction, self.client.now_ms as i64);
+        let session = message.id.producer.session;
         let max_body_bytes = self.link.access.port.backend.max_body_bytes();
         let messages =
             Intake { now_ms, max_body_bytes, may_resend: self.client.reconnects }.messages(message);
         let messages = messages.and_then(|it| Ok(self.link.access.admit_copies(it)?));
         if let Some(TransactionId::Local(id)) = transaction {
             let added = self.transactions.send(id, messages);
+            if added.is_ok() {
+                self.replay.sent(id, || self.consumers.has_any_of(session));
+            }
             return if promise.is_awaited() { added } else { Ok(()) };
         }
         messages?.into_iter().for_each(|message| self.sending.send(message, promise.part()));
@@ -244,6 +256,7 @@ impl Translator {
         if let Some(((dispatches, is_whole), id)) =
             self.consumers.acknowledge(&mut self.client, ack, promise)?.zip(ack.transaction)
         {
+            self.replay.take_doubt(id);
             let named = dispatches.into_iter().map(|dispatch| (ack.consumer, dispatch));
             // Its commit reports a failure.
             let _ =

@@ -70,6 +70,11 @@ pub struct Consumers {
 }
 
 impl Consumers {
+    pub fn has_any_of(&self, session: i64) -> bool {
+        let key = |number| ConsumerKey { session, number };
+        self.by_key.range(key(i64::MIN)..=key(i64::MAX)).next().is_some()
+    }
+
     /// For a commit, which fails unless the consumer holds the dispatch still.
     pub fn token_of(&self, key: ConsumerKey, dispatch: i64) -> Result<Option<Token>, Error> {
         let held = self.by_key.get(&key).and_then(|it| it.held.get(dispatch));
